@@ -5,22 +5,24 @@ import os
 import pytest
 
 from ci_gpu.model import Mark
-from tests.compatibility.interface import SAMPLE
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
+from tests.support.program import ROOT
+
+RECORDING = ROOT / "tests/compatibility/samples/0.1.0/recording"
 
 
 @pytest.mark.parametrize(
     ("args", "variables", "named"),
     [
-        (("rank", SAMPLE / "report.json", "--sizes", "16GiB"), {}, "--sizes"),
-        (("rank", SAMPLE / "report.json", "--stall-after", "1m"), {}, "--stall-after"),
-        (("report", SAMPLE / "recording", "--interval", "5"), {}, "--interval"),
-        (("report", SAMPLE / "recording", "--format", "csv", "--sizes", "1GiB"), {}, "--sizes"),
-        (("start", "--strict", "--tests"), {}, "--tests"),
-        (("start", "--strict", "--price-per-hour", "2"), {}, "--price-per-hour"),
+        (("report", RECORDING, "--format", "csv", "--sizes", "1GiB"), {}, "--sizes"),
         (("start", "--strict"), {"CI_GPU_TESTS": "1"}, "CI_GPU_TESTS"),
         (("start", "--strict"), {"CI_GPU_TORCH_PEAK": "1"}, "CI_GPU_TORCH_PEAK"),
         (("start", "--strict"), {"CI_GPU_HEADERS": "a=hunter2"}, "CI_GPU_HEADERS"),
+        (
+            ("start", "--headers", "a=hunter2"),
+            {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1"},
+            "--headers",
+        ),
         (("run", "--strict", "--no-tests", "--torch-peak", "true"), {}, "--torch-peak"),
         (("run", "--strict", "--name", "a", "true"), {}, "--name"),
     ],
@@ -50,6 +52,8 @@ def test_torch_peak_implies_tests(simulated):
     assert "test_end" in [mark.kind for mark in simulated.records(Mark)]
 
 
-def test_a_bare_budget_asks_for_a_unit_and_still_means_bytes(program):
-    said = program.run("check", SAMPLE / "recording", "--max-memory", "20", status=1).stderr
-    assert ("give one, as in 20GiB" in said, "limit of 20 B" in said) == (True, True)
+@pytest.mark.parametrize(
+    "args", [("rank", ".", "--sizes=16GiB"), ("report", "--interval=5"), ("start", "--tests")]
+)
+def test_a_command_refuses_a_flag_that_it_does_not_use(program, args):
+    assert f"unrecognized arguments: {args[-1]}" in program.run(*args, status=2).stderr

@@ -12,6 +12,7 @@ from ci_gpu.ci.jenkins import JENKINS
 from ci_gpu.ci.own_container import own_container
 from ci_gpu.ci.system import Description, Read, System, public_url, reader
 from ci_gpu.model import Job, TraceParent, Warn
+from ci_gpu.pytest_plugin.plugin.redaction import Redactor
 
 _SYSTEMS = (BUILDKITE, GITHUB, GITLAB, JENKINS)
 MAX_KEY_CHARACTERS = 1024
@@ -21,8 +22,14 @@ _TRACEPARENT = f"(?!ff)[0-9a-f]{{2}}-{_IDS}-[0-9a-f]{{2}}"
 
 
 def identify_job(environ: Mapping[str, str], root: str = "/", *, name: str | None = None) -> Job:
-    """`name` is the user's, and stands for the job's name and its key."""
-    read, machine = reader(environ), os.uname()
+    """The job that has these variables, without its secrets.
+
+    `name` is the user's, and stands for the job's name and its key.
+    """
+    redact = Redactor(environ).redact
+    read = reader(environ, redact)
+    name = redact(name) if name else None
+    machine = os.uname()
     host = machine.nodename.encode(errors="replace").decode()
     resource = {"host.name": host, "host.arch": _ARCHITECTURES.get(machine.machine, machine.machine)}
     resource |= own_container(root)

@@ -48,11 +48,14 @@ class System(NamedTuple):
     is_default_branch: Callable[[Read], bool] = lambda _: False  # and no pull request's code is run
 
 
-def reader(environ: Mapping[str, str]) -> Read:
-    # Bytes that are not UTF-8 arrive as lone surrogates, which no encoder accepts.
+def reader(environ: Mapping[str, str], redact: Callable[[str], str] = str) -> Read:
+    """Reads the variables. Each value goes through `redact` before it is cut."""
+
     def read(name: str) -> str:
         most = None if name.endswith("_MATRIX") else _MAX_CHARACTERS  # JSON, which is no use in part
-        return environ.get(name, "").strip()[:most].encode(errors="replace").decode()
+        value = redact(environ.get(name, "")).strip()[:most]
+        # Bytes that are not UTF-8 arrive as lone surrogates, which no encoder accepts.
+        return value.encode(errors="replace").decode()
 
     return read
 

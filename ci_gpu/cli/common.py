@@ -3,13 +3,17 @@
 import argparse
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from ci_gpu.cli import no_effect
 from ci_gpu.messages import say
 from ci_gpu.model import UserError
 from ci_gpu.plain_text import plain
-from ci_gpu.settings import SETTINGS, Settings, resolve_settings
+from ci_gpu.settings import SETTINGS, Setting, Settings, resolve_settings
+
+if TYPE_CHECKING:
+    from ci_gpu.sidecar.job_command import JobCommand
 
 _T = TypeVar("_T")
 
@@ -25,6 +29,13 @@ class Invocation:
         self.environ = environ
         self.settings = Settings()
         self.warnings: list[str] = []
+
+    @cached_property
+    def job(self) -> "JobCommand":
+        """The runner of `args.command`. From its first use on, signals are kept for that command."""
+        from ci_gpu.sidecar.job_command import JobCommand
+
+        return JobCommand()
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -54,16 +65,36 @@ class Command(NamedTuple):
 
     run: Run
     example: str
-    groups: tuple[str, ...] = ()  # the settings that it uses, by group or by name; it accepts all
+    groups: tuple[str, ...] = ()  # the settings that it uses, by group or by name
     add_arguments: Callable[[argparse.ArgumentParser], None] | None = None
     inside_jobs: bool = False  # an error is one warning and no failure, unless --strict
     error_status: int = 1  # after a UserError, outside jobs
     samples: bool = False  # it starts a sampler
 
     def execute(self, name: str, summary: str, argv: Sequence[str], environ: Mapping[str, str]) -> int:
+        """Parses the arguments, runs the command, and returns its exit status."""
         call = Invocation(self._parser(name, summary).parse_args(argv), environ)
+        job_argv = getattr(call.args, "command", None)
+        try:
+            if not self._read_settings(call):
+                return 2
+            if self.samples:
+                no_effect.tell_unused_by_sampler(call, name, self.groups)
+            return self.run(call)
+        except Exception as error:
+            if isinstance(error, BrokenPipeError) and not job_argv:
+                raise
+            call.warn(describe_error(error))
+        # Status 0 must mean that the job's command ran and ended with 0. A gate runs it only after a yes.
+        if job_argv and (self.inside_jobs or call.job.was_started):
+            status = call.job.finish(job_argv, environ)
+            return status or call.status()
+        return call.status() if self.inside_jobs else self.error_status
+
+    def _read_settings(self, call: Invocation) -> bool:
+        """Returns whether the command can go on."""
         bad: list[str] = []
-        call.settings = resolve_settings(environ, vars(call.args), self.groups, bad.append)
+        call.settings = resolve_settings(call.environ, vars(call.args), self.groups, bad.append)
         carry_on = self.inside_jobs and not call.settings.strict
         if call.settings.sources and not carry_on:  # else the sampler tells of it
             from ci_gpu.devices.vendors import known_sources
@@ -71,20 +102,7 @@ class Command(NamedTuple):
             known_sources(call.settings.sources, bad.append)
         for message in bad:
             call.warn(message + ("; using the default" if carry_on else ""))
-        if bad and not carry_on:
-            return 2
-        no_effect.tell_unused_flags(call, name, self.groups)
-        if self.samples:
-            no_effect.tell_unused_by_sampler(call, name, self.groups)
-        try:
-            return self.run(call)
-        except BrokenPipeError:
-            raise
-        except (UserError, OSError) as error:
-            call.warn(str(error))
-        except Exception as error:
-            call.warn(f"internal error, please report it: {type(error).__name__}: {error}")
-        return call.status() if self.inside_jobs else self.error_status
+        return carry_on or not bad
 
     def _parser(self, name: str, summary: str) -> argparse.ArgumentParser:
         parser = _Parser(
@@ -98,16 +116,26 @@ class Command(NamedTuple):
             self.add_arguments(parser)
         group = parser.add_argument_group("settings (each is also a variable: --foo-bar is CI_GPU_FOO_BAR)")
         for setting in SETTINGS:
-            flag, field = setting.flag, setting.field
-            shown = setting.description if setting.is_among(self.groups) else argparse.SUPPRESS
-            if setting.metavar:
-                group.add_argument(flag, dest=field, metavar=setting.metavar, help=shown)
-            else:
-                group.add_argument(flag, dest=field, action="store_const", const="on", help=shown)
-                is_on = setting.default and setting.is_among(self.groups)
-                off, shown = f"--no-{setting.name}", "turn that off" if is_on else argparse.SUPPRESS
-                group.add_argument(off, dest=field, action="store_const", const="off", help=shown)
+            if setting.is_among(self.groups):
+                _add_setting(group, setting)
         return parser
+
+
+def _add_setting(group: "argparse._ArgumentGroup", setting: Setting) -> None:
+    field = setting.field
+    if setting.metavar:
+        group.add_argument(setting.flag, dest=field, metavar=setting.metavar, help=setting.description)
+        return
+    group.add_argument(setting.flag, dest=field, action="store_const", const="on", help=setting.description)
+    shown = "turn that off" if setting.default else argparse.SUPPRESS
+    group.add_argument(f"--no-{setting.name}", dest=field, action="store_const", const="off", help=shown)
+
+
+def describe_error(error: Exception) -> str:
+    """The line that tells the user of an error that ended a command."""
+    if isinstance(error, UserError | OSError):
+        return str(error)
+    return f"internal error, please report it: {type(error).__name__}: {error}"
 
 
 def command(*fields: Any, **options: Any) -> Callable[[Run], Command]:

@@ -41,12 +41,13 @@ def main(call: Invocation) -> int:
     metrics_endpoint = diagnose.try_endpoint(settings, environ, "metrics") if settings.metrics else None
     devices = [device_json(state) | _health(state) for state in snapshot.devices]
     verdict, reason = _verdict(snapshot, endpoint, metrics_endpoint)
+    job = identify_job(environ, name=settings.job_name)  # which takes secrets out of the name
     document = {
         "version": __version__,
         "verdict": verdict,
         "reason": reason,
-        "ci_system": identify_job(environ).system,
-        "settings": _changed_settings(settings),
+        "ci_system": job.system,
+        "settings": _changed_settings(settings._replace(job_name=settings.job_name and job.name)),
         "sources": list(_sources(snapshot, settings)),
         "narrowed_by": {v.vendor: v.narrowed_by for v in snapshot.vendors if _has_worked(v.attempts)},
         "trace_parent": parent and {k: v for k, v in parent._asdict().items() if k != "trace_state"},

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ci_gpu.cli.arguments import add_json_argument
-from ci_gpu.cli.common import Command, Invocation, Run
+from ci_gpu.cli.common import Command, Invocation, Run, describe_error
 from ci_gpu.gates.answer import Answer, Result
 from ci_gpu.messages import say
 from ci_gpu.model import UserError
@@ -58,10 +58,10 @@ def gate(
             return BAD_USAGE
         except BrokenPipeError:
             raise
-        except (UserError, OSError) as error:
-            reason = str(error)
         except Exception as error:
-            reason = f"internal error, please report it: {type(error).__name__}: {error}"
+            if getattr(call.args, "command", None) and call.job.was_started:
+                raise  # the answer was yes, and the status is now the command's
+            reason = describe_error(error)
         return give_answer(call, Answer(Result.UNKNOWN, reason))
 
     return lambda run: Command(

@@ -4,6 +4,7 @@ import argparse
 
 from ci_gpu.cli.common import JOB_GROUPS, Invocation, command
 from ci_gpu.model import UserError
+from ci_gpu.pytest_plugin.plugin.redaction import Redactor
 from ci_gpu.recording import inbox
 from ci_gpu.sidecar.location import control_directory, directory_to_control, future_control_directory
 
@@ -16,7 +17,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(call: Invocation) -> int:
     if call.settings.disabled:
         return 0
-    name = " ".join(call.args.name).strip()
+    name = Redactor(call.environ).redact(" ".join(call.args.name)).strip()
     if not name:
         raise UserError("a phase needs a name that is not empty")
     directory = directory_to_control(call.settings, call.environ)

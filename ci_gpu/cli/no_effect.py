@@ -13,13 +13,6 @@ if TYPE_CHECKING:
 _NEED_AN_ENDPOINT = ("headers", "protocol", "token-command")
 
 
-def tell_unused_flags(call: "Invocation", command: str, groups: Collection[str]) -> None:
-    """Variables are left alone: most are set for the whole job, and meant for another of its commands."""
-    for setting in SETTINGS:
-        if getattr(call.args, setting.field) and not setting.is_among(groups):
-            _tell(call, setting, f"'{command}' does not use it")
-
-
 def tell_unused_by_sampler(call: "Invocation", command: str, groups: Collection[str]) -> None:
     """For the commands that start a sampler, which is what a job's variables are meant for."""
     if call.settings.disabled:
@@ -28,16 +21,13 @@ def tell_unused_by_sampler(call: "Invocation", command: str, groups: Collection[
     for setting, _ in changed_settings(
         resolve_settings(call.environ, {}, () if injects_plugin else ("tests",), lambda _: None)
     ):
-        if call.environ.get(setting.variable) and not getattr(call.args, setting.field):
+        if call.environ.get(setting.variable):
             _tell(
                 call, setting, f"'{command}' cannot reach the job's pytest; use 'run', or 'pytest --ci-gpu'"
             )
-    has_endpoint = call.settings.endpoint or any(
-        _names_endpoint(*variable) for variable in call.environ.items()
-    )
     for setting, _ in changed_settings(call.settings):
-        if setting.name in _NEED_AN_ENDPOINT and not has_endpoint:
-            _tell(call, setting, "there is no endpoint")
+        if setting.name in _NEED_AN_ENDPOINT and not call.settings.endpoint:
+            _tell(call, setting, "it is only for CI_GPU_ENDPOINT, which is not set")
         elif setting.name == "torch-peak" and not call.settings.tests:
             _tell(call, setting, "tests are turned off")
         elif setting.name == "all-devices" and call.settings.devices:
@@ -46,7 +36,7 @@ def tell_unused_by_sampler(call: "Invocation", command: str, groups: Collection[
 
 def tell_without_findings(call: "Invocation", why: str, but: Collection[str] = ()) -> None:
     for setting in SETTINGS:
-        if setting.group == "findings" and setting.name not in but and getattr(call.args, setting.field):
+        if setting.group == "findings" and setting.name not in but and _is_flag(call, setting):
             _tell(call, setting, why)
 
 
@@ -55,11 +45,10 @@ def tell_unheeded(call: "Invocation", joined: "Sampling") -> None:
         _tell(call, setting, "the job's sampler was started without it")
 
 
-def _names_endpoint(name: str, value: str) -> bool:
-    return name.startswith("OTEL_EXPORTER_OTLP_") and name.endswith("ENDPOINT") and bool(value.strip())
+def _is_flag(call: "Invocation", setting: Setting) -> bool:
+    return bool(getattr(call.args, setting.field, None))
 
 
 def _tell(call: "Invocation", setting: Setting, why: str) -> None:
-    say(
-        f"{setting.flag if getattr(call.args, setting.field) else setting.variable} has no effect here: {why}"
-    )
+    name = setting.flag if _is_flag(call, setting) else setting.variable
+    say(f"{name} has no effect here: {why}")

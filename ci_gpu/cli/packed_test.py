@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from ci_gpu.pytest_plugin.plugin.ids import look_up
+from ci_gpu.pytest_plugin.plugin.ids import stable_key
 from ci_gpu.pytest_plugin.plugin.packing.booker import Booker, Holdings
 from ci_gpu.pytest_plugin.plugin.packing.bookings import Company
 from ci_gpu.pytest_plugin.plugin.packing.feed import Expected, folder_of, read_history
@@ -22,24 +22,25 @@ class Attempt(Protocol):
 def run_packed(inbox: str, name: str, process: str, job: JobCommand, attempt: Attempt) -> int:
     """Returns the status of the attempt that counts."""
     folder = folder_of(inbox)
-    try:
-        booker = Booker(folder, process) if folder else None
-    except OSError:
-        booker = None
-    if not (folder and booker):
+    if not folder:
         return attempt({}, bool)
-    needs_bytes = Expected(*look_up(read_history(folder), name) or ()).needs_bytes
+    # The history comes once the sampler has found the devices, which the booker needs to know.
+    needs_bytes = Expected(*read_history(folder).get(stable_key(name), ())).needs_bytes
+    try:
+        booker = Booker(folder, process)
+    except OSError:
+        return attempt({}, bool)
     is_excused = False
 
     def excuses() -> bool:
         nonlocal is_excused
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(Exception):
             is_excused = not job.was_told_to_end() and booker.has_had_company()
         return is_excused
 
     def book_and_run(company: Company) -> int:
         mask: dict[str, str] = {}
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(Exception):
             may_rotate = company == "beside"
             mask = booker.book(
                 needs_bytes or (), company, Holdings(), may_rotate=may_rotate, gives_up=job.was_told_to_end

@@ -11,7 +11,6 @@ from ci_gpu.gates.holds import DEFAULT_LOCK_DIR, Holds
 from ci_gpu.gates.masks import mask_for, masked_environment
 from ci_gpu.gates.pick import Choice, Order, choose
 from ci_gpu.sampler.snapshot import Snapshot
-from ci_gpu.sidecar.job_command import JobCommand
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,9 +41,8 @@ def main(call: Invocation) -> int:
         if not (choice.devices and args.command):
             return status
         environ = masked_environment(call.environ, choice.devices, devices) | holds.share_with_children()
-        job = JobCommand()
-        status = job.run(args.command, environ, holds.keep_for)
-    job.follow_interrupt()
+        status = call.job.run(args.command, environ, holds.keep_for)
+    call.job.follow_interrupt()
     return status
 
 

@@ -11,7 +11,7 @@ from ci_gpu.cli.node_fault import retry_status_after, wait_for_faults
 from ci_gpu.messages import say
 from ci_gpu.sidecar.client import Sampling, find_sampler, start_sampler
 from ci_gpu.sidecar.detached import Sidecar
-from ci_gpu.sidecar.job_command import JobCommand, program_name
+from ci_gpu.sidecar.job_command import program_name
 from ci_gpu.sidecar.relay import Relay
 from ci_gpu.sidecar.watched import WatchedProcess
 from ci_gpu.units import MIB
@@ -31,7 +31,7 @@ class _Run:
 
     def __init__(self, call: Invocation) -> None:
         self._call = call
-        self._job = JobCommand()
+        self._job = call.job
         self._variables: dict[str, str] = {}
         self._first: Sampling | None = None
         self._relay: Relay | None = None

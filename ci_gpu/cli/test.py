@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from ci_gpu import procfs
 from ci_gpu.cli.common import JOB_GROUPS, Invocation, add_command_argument, command
 from ci_gpu.model import DIED, TEST_PROCESS_VARIABLE, UserError
+from ci_gpu.pytest_plugin.plugin.redaction import Redactor
 from ci_gpu.recording import inbox
-from ci_gpu.sidecar.job_command import JobCommand, program_name
+from ci_gpu.sidecar.job_command import program_name
 from ci_gpu.sidecar.location import control_directory, enclosing_directory
 
 
@@ -21,17 +22,19 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @command("ci-gpu test --name matmul -- ./matmul_test", JOB_GROUPS, _add_arguments, inside_jobs=True)
 def main(call: Invocation) -> int:
-    job, argv = JobCommand(), call.args.command
-    control = None if call.settings.disabled else _find_control(call)
+    job = call.job
+    argv = call.args.command
+    folder = None if call.settings.disabled else _find_inbox(call)
     own = procfs.stat(os.getpid())
-    if not control or not own:
+    if not folder or not own:
         job.become(argv, call.environ)
     process = procfs.identity(own)
     name = (call.args.name or "").strip() or _runners_name(call.environ) or program_name(argv, call.environ)
+    name = Redactor(call.environ).redact(name)
 
     def send(kind: str, **fields: str | int | None) -> None:
         with contextlib.suppress(OSError):  # a test's output is its runner's to judge, so nothing is printed
-            inbox.send(control, kind, name=name, process=process, **fields)
+            inbox.send_to(folder, kind, name=name, process=process, **fields)
 
     def attempt(
         variables: Mapping[str, str], excuses: Callable[[], bool], **booking: str | int | None
@@ -42,24 +45,25 @@ def main(call: Invocation) -> int:
         send("test_end", outcome="passed" if not status else "rerun" if excuses() else failure)
         return status
 
-    if os.path.exists(os.path.join(control, inbox.INBOX, inbox.PACK)):
+    if os.path.exists(os.path.join(folder, inbox.PACK)):
         from ci_gpu.cli.packed_test import run_packed
 
-        status = run_packed(os.path.join(control, inbox.INBOX), name, process, job, attempt)
+        status = run_packed(folder, name, process, job, attempt)
     else:
         status = attempt({}, bool)
     job.follow_death()
     return status
 
 
-def _find_control(call: Invocation) -> str | None:
+def _find_inbox(call: Invocation) -> str | None:
     if folder := call.environ.get(inbox.VARIABLE):  # all that a container or a sandbox may be given
-        return os.path.dirname(folder) if os.path.isdir(folder) else None
+        return folder if os.path.isdir(folder) else None
     try:
         directory = enclosing_directory(call.settings, call.environ)
-        return control_directory(directory, call.environ) if directory else None
+        control = control_directory(directory, call.environ) if directory else None
     except (OSError, UserError):
         return None
+    return os.path.join(control, inbox.INBOX) if control else None
 
 
 def _runners_name(environ: Mapping[str, str]) -> str:

@@ -1,4 +1,6 @@
-"""How a job talks to its sampler: `inbox/` in the recording, which alone is shared with a container.
+"""How a job talks to its sampler: `private/inbox/` in the recording, which alone is shared with a container.
+
+Any user of the container may write to it, so the folder above it keeps the host's other users out.
 
 A sender appends one line of JSON to `inbox/messages` in one write, then writes any byte to the FIFO
 `inbox/wake`. A line has `steady_ns` (CLOCK_BOOTTIME), and the fields of a `Mark` less its time, with each of
@@ -15,7 +17,9 @@ from typing import Any
 from ci_gpu.clock import steady_ns
 from ci_gpu.recording.codec import MAX_LINE_BYTES
 
-INBOX, MESSAGES, WAKE = "inbox", "messages", "wake"
+INBOX = "private/inbox"
+MESSAGES = "messages"
+WAKE = "wake"
 VARIABLE, PACK = "CI_GPU_INBOX", "pack"  # the pytest plugin has a copy of both
 STOP_BYTE = b"s"  # stops the sampler even when the disk is too full for a message
 _decode = json.JSONDecoder().raw_decode
@@ -23,30 +27,48 @@ _MAX_TEXT_CHARACTERS = 10_000  # the sampler cuts a name shorter still, and says
 
 
 def send(directory: str, kind: str, **fields: str | int | None) -> None:
-    """Raises OSError. A sampler that is still starting finds the message when it is up."""
-    os.makedirs(directory, mode=0o700, exist_ok=True)
-    os.makedirs(os.path.join(directory, INBOX), mode=0o700, exist_ok=True)
+    """Leaves a message for the sampler of a directory, which may still be starting. Raises OSError."""
+    send_to(_make_inbox(directory), kind, **fields)
+
+
+def send_to(inbox: str, kind: str, **fields: str | int | None) -> None:
+    """Leaves a message in an inbox that exists. Raises OSError."""
     fields = {name: v[:_MAX_TEXT_CHARACTERS] if isinstance(v, str) else v for name, v in fields.items()}
     line = json.dumps({"steady_ns": steady_ns(), "kind": kind, **fields}).encode()
-    descriptor = _open_messages(directory, os.O_WRONLY | os.O_APPEND)
+    descriptor = _open_messages(inbox, os.O_WRONLY | os.O_APPEND)
     try:
         os.write(descriptor, b"\n" + line + b"\n")  # the first newline ends any torn line
     finally:
         os.close(descriptor)
-    wake(directory)
+    _wake(inbox, b".")
 
 
 def wake(directory: str, byte: bytes = b".") -> None:
+    """Has the sampler of a directory look at its inbox and its locks."""
+    _wake(os.path.join(directory, INBOX), byte)
+
+
+def _wake(inbox: str, byte: bytes) -> None:
     with contextlib.suppress(OSError):  # no sampler, or one that has wake-ups waiting
-        descriptor = os.open(os.path.join(directory, INBOX, WAKE), os.O_WRONLY | os.O_NONBLOCK)
+        descriptor = os.open(os.path.join(inbox, WAKE), os.O_WRONLY | os.O_NONBLOCK)
         try:
             os.write(descriptor, byte)
         finally:
             os.close(descriptor)
 
 
-def _open_messages(directory: str, flags: int) -> int:
-    path = os.path.join(directory, INBOX, MESSAGES)
+def _make_inbox(directory: str) -> str:
+    inbox = os.path.join(directory, INBOX)
+    private = os.path.dirname(inbox)
+    for folder in (directory, private, inbox):
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+    if os.stat(private).st_mode & 0o077:  # as after `chmod -R`
+        os.chmod(private, 0o700)
+    return inbox
+
+
+def _open_messages(inbox: str, flags: int) -> int:
+    path = os.path.join(inbox, MESSAGES)
     return os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
 
@@ -54,14 +76,14 @@ class Inbox:
     """The sampler's end."""
 
     def __init__(self, directory: str) -> None:
-        self._wake_path = wake_path = os.path.join(directory, INBOX, WAKE)
-        os.makedirs(os.path.dirname(wake_path), mode=0o700, exist_ok=True)
+        inbox = _make_inbox(directory)
+        self._wake_path = wake_path = os.path.join(inbox, WAKE)
         with contextlib.suppress(FileExistsError):
             os.mkfifo(wake_path, 0o600)
         # Open for writing too, so that it never reads as ended.
         self.descriptor = os.open(wake_path, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
         try:
-            self._messages = _open_messages(directory, os.O_RDONLY)
+            self._messages = _open_messages(inbox, os.O_RDONLY)
         except OSError:
             os.close(self.descriptor)
             raise

@@ -23,6 +23,8 @@ class JobCommand:
     def __init__(self) -> None:
         self._caught: set[int] = set()
         self.died_of: int | None = None
+        self._pid: int | None = None  # while it runs
+        self._status: int | None = None  # once it has ended
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the exit status is lost
         self._jobs_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
 
@@ -40,19 +42,37 @@ class JobCommand:
         pid = os.fork()  # posix_spawn would leave two of glibc's own signals ignored
         if pid == 0:
             self.become(argv, environ)
+        self._pid = pid
         with contextlib.closing(GroupWitness()) as witness:
             if on_start:
                 on_start(pid)
-            while True:
-                number = signal.sigwaitinfo({*_FORWARDED, signal.SIGCHLD}).si_signo
-                if number != signal.SIGCHLD:
-                    self._caught.add(number)
-                    _pass_on(number, pid, witness)
-                    if on_cancel and number in _ENDING:
-                        on_cancel()
-                elif (code := _reap(pid, witness)) is not None:
-                    self.died_of = -code if code < 0 else None
-                    return code if code >= 0 else 128 - code
+            return self._wait(pid, witness, on_cancel)
+
+    @property
+    def was_started(self) -> bool:
+        """Whether the command runs, or has run."""
+        return self._pid is not None or self._status is not None
+
+    def finish(self, argv: Sequence[str], environ: Mapping[str, str]) -> int:
+        """After an error of ci-gpu's own: gives the command's status, and runs it first if it has not run."""
+        if self._pid is not None:
+            return self._wait(self._pid, None, None)
+        if self._status is None:
+            self.become(argv, environ)
+        return self._status
+
+    def _wait(self, pid: int, witness: GroupWitness | None, on_cancel: Callable[[], None] | None) -> int:
+        while (code := _reap(pid, witness)) is None:
+            number = signal.sigwaitinfo({*_FORWARDED, signal.SIGCHLD}).si_signo
+            if number != signal.SIGCHLD:
+                self._caught.add(number)
+                _pass_on(number, pid, witness)
+                if on_cancel and number in _ENDING:
+                    on_cancel()
+        self._pid = None
+        self.died_of = -code if code < 0 else None
+        self._status = code if code >= 0 else 128 - code
+        return self._status
 
     def follow_interrupt(self) -> None:
         """Dies of SIGINT if the command did, or if it came later. A shell would go on after a mere 130."""
@@ -71,8 +91,10 @@ class JobCommand:
             _die_of(self.died_of)
 
     def become(self, argv: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
-        status, environ = 127, _as_inherited(environ)
+        """Replaces this process with the command."""
+        status = 127
         try:
+            environ = _as_inherited(environ)
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these for itself
                 signal.signal(number, signal.SIG_DFL)
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -111,21 +133,21 @@ def _without_arguments(word: str) -> str:
     return word if first[0] == word else f"{first[0]} ..."
 
 
-def _pass_on(number: int, pid: int, witness: GroupWitness) -> None:
+def _pass_on(number: int, pid: int, witness: GroupWitness | None) -> None:
     """Unless the command has it already: a second one means "abort" to many programs."""
     with contextlib.suppress(OSError):
-        if witness.has_got(number) and os.getpgid(pid) == os.getpgrp():
+        if witness and witness.has_got(number) and os.getpgid(pid) == os.getpgrp():
             signal.sigtimedwait({number}, 0)  # as from `timeout`, which signals its child and then the group
         else:
             os.kill(pid, number)
 
 
-def _reap(pid: int, witness: GroupWitness) -> int | None:
+def _reap(pid: int, witness: GroupWitness | None) -> int | None:
     """The command's exit code, once it has ended. As pid 1 it also reaps the orphans that come to it."""
     while (ended := os.waitpid(-1 if os.getpid() == 1 else pid, os.WNOHANG))[0]:
         if ended[0] == pid:
             return os.waitstatus_to_exitcode(ended[1])
-        if ended[0] == witness.pid:
+        if witness and ended[0] == witness.pid:
             witness.pid = None
     return None
 

@@ -13,7 +13,7 @@ from ci_gpu.baseline.file import Missing, read_baseline
 from ci_gpu.baseline.identity import kind_of
 from ci_gpu.clock import Clock, steady_ns
 from ci_gpu.model import Device, Devices, MemoryReads, Processes, Record, Run, Sample, UserError, Warn
-from ci_gpu.pytest_plugin.plugin.ids import without_group
+from ci_gpu.pytest_plugin.plugin.ids import stable_key
 from ci_gpu.pytest_plugin.plugin.packing import feed
 from ci_gpu.pytest_plugin.plugin.packing.feed import DeviceState, Expected, Readings
 from ci_gpu.units import NS_PER_S
@@ -132,7 +132,7 @@ class PackFeed:
                 if not isinstance(error, Missing):
                     self._warn(f"tests run one at a time: {error}")
             history = {
-                without_group(name): Expected(each.packed_needs_bytes, each.duration_s)
+                stable_key(name): Expected(each.packed_needs_bytes, each.duration_s)
                 for name, each in expectations(shards).items()
             }
             self._write(feed.HISTORY, history)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from ci_gpu.ci.identity import identify_job, trace_parent
 from ci_gpu.clock import Clock
 from ci_gpu.export.options import wire_options
-from ci_gpu.model import End, Note, Record, Run, Warn
+from ci_gpu.model import End, Failure, Mark, Note, Record, Run, Warn
+from ci_gpu.pytest_plugin.plugin.redaction import Redactor
 from ci_gpu.recording.writer import LiveSegment
 from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.units import NS_PER_S
@@ -16,18 +17,23 @@ _MAX_WARNINGS = 50
 
 
 class Recorder:
-    """Writes a run's records and warnings."""
+    """Writes a run's records and warnings, without the secrets that the sidecar knows.
 
-    def __init__(self, directory: str, clock: Clock, tell_user: Warn) -> None:
+    A later step may have others, so each of the job's processes removes its own before it sends a name.
+    """
+
+    def __init__(self, plan: SessionPlan, clock: Clock, tell_user: Warn) -> None:
+        self._redact = Redactor(plan.environ).redact
         self.listeners: list[Callable[[Record], None]] = []
         self.warnings: set[str] = set()
         self._clock = clock
         self._tell_user = tell_user
         self._notes: deque[str] = deque()
-        self.segment = LiveSegment(directory, self.warn)
+        self.segment = LiveSegment(plan.directory, self.warn)
 
     def warn(self, message: str) -> None:
         """Tells the user once. Any thread may call it; the note is recorded with the next record."""
+        message = self._redact(message)
         if message not in self.warnings and len(self.warnings) < _MAX_WARNINGS:
             self.warnings.add(message)
             self._notes.append(message)
@@ -36,6 +42,10 @@ class Recorder:
     def add(self, record: Record, *, more_follow: bool = False) -> None:
         if type(record) is End:
             self.record_notes()
+        elif type(record) is Mark:
+            record = record._replace(name=self._redact(record.name))
+        elif type(record) is Failure:
+            record = record._replace(test=self._redact(record.test))
         self.segment.append(record, more_follow=more_follow)
         for listener in self.listeners:
             listener(record)

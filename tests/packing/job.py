@@ -44,7 +44,7 @@ def attempts(test):
 
 def waiting():
     """How many of the job's processes wait for a booking."""
-    ledger = Path(os.environ["CI_GPU_DIR"], "inbox", "pack", "ledger")
+    ledger = Path(os.environ["CI_GPU_DIR"], "private/inbox", "pack", "ledger")
     return json.dumps(json.JSONDecoder().raw_decode(ledger.read_text())[0]).count('"waiting"')
 
 

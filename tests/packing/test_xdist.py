@@ -356,7 +356,9 @@ def kill_sidecar(program):
     with open("/proc/locks") as locks:
         [pid] = [line.split()[4] for line in locks if f":{lock_inode} " in line]
     os.kill(int(pid), signal.SIGKILL)
-    wait_for(lambda: feed.now_ns() > feed.read_readings(program.recording / "inbox" / "pack").expires_ns)
+    wait_for(
+        lambda: feed.now_ns() > feed.read_readings(program.recording / "private/inbox" / "pack").expires_ns
+    )
 
 
 def test_workers_have_rotated_masks_and_a_test_is_booked_on_the_devices_it_uses(program, nvidia):

@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 from ci_gpu.pytest_plugin.inject import plugin_environment
+from ci_gpu.recording.inbox import INBOX
 
 PYTEST = (sys.executable, "-m", "pytest")
 QUIET = ("-q", "-W", "error", "-p", "no:cacheprovider", "-p", "no:hypothesispytest")
@@ -34,7 +35,7 @@ def run_pytest(program, *args, command=PYTEST, status=0, **variables):
 
 
 def messages(program):
-    lines = (program.recording / "inbox" / "messages").read_text().splitlines()
+    lines = (program.recording / INBOX / "messages").read_text().splitlines()
     return [json.loads(line) for line in lines if line]
 
 

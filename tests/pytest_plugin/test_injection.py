@@ -10,6 +10,7 @@ import pytest
 
 from ci_gpu.model import End, Mark
 from ci_gpu.pytest_plugin.inject import plugin_environment
+from ci_gpu.recording.inbox import INBOX
 from ci_gpu.recording.live_samplers import live_samplers
 from tests.pytest_plugin.suite import PYTEST, QUIET, run_pytest, write_tests
 from tests.support.program import need_program
@@ -115,7 +116,7 @@ def test_docker_args_open_up_the_inbox_and_nothing_else(job):
     assert (done.stdout.split(), done.stderr) == (
         [
             f"--volume={job.recording}/plugin:/.ci-gpu/plugin:ro,z",
-            f"--volume={job.recording}/inbox:/.ci-gpu/inbox:z",
+            f"--volume={job.recording}/private/inbox:/.ci-gpu/inbox:z",
             "--env=PYTHONPATH=/src:/.ci-gpu/plugin",
             "--env=CI_GPU_INBOX=/.ci-gpu/inbox",
             "--env=CI_GPU_TORCH_PEAK=1",
@@ -123,14 +124,29 @@ def test_docker_args_open_up_the_inbox_and_nothing_else(job):
         "",
     )
     paths = [job.recording, *job.recording.iterdir()]
-    assert {path.name for path in paths if stat.S_IMODE(path.stat().st_mode) & 0o077} == {"inbox", "plugin"}
+    assert {path.name for path in paths if stat.S_IMODE(path.stat().st_mode) & 0o077} == {"plugin"}
+
+
+def test_another_user_of_the_host_cannot_reach_the_inbox_in_a_directory_that_the_job_made(job):
+    if os.geteuid():
+        pytest.skip("only root can change its user")
+    job.recording.mkdir(mode=0o755)
+    job.run("start", "--pid", os.getpid())
+    job.run("docker-args")
+
+    def can_write(path, cwd):
+        return subprocess.run(["test", "-w", path], cwd=cwd, user=65534, group=65534).returncode == 0
+
+    assert can_write("wake", cwd=job.recording / INBOX)  # as in the container, where it is mounted
+    assert not can_write(f"{INBOX}/wake", cwd=job.recording)
+    assert not can_write(f"{INBOX}/messages", cwd=job.recording)
 
 
 def test_docker_args_quote_an_odd_path(job):
     directory = job.folder / "it's $(a) *"
     done = job.run("docker-args", "--dir", directory)
     words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {done.stdout}"], text=True).splitlines()
-    assert words[1] == f"--volume={directory}/inbox:/.ci-gpu/inbox:z"
+    assert words[1] == f"--volume={directory}/private/inbox:/.ci-gpu/inbox:z"
     assert "eval" in done.stderr
 
 

@@ -79,7 +79,7 @@ def test_it_imports_only_the_standard_library():
     nodes = [node for source in sources for node in ast.walk(ast.parse(source.read_text()))]
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
-    assert imported - {"pytest"} <= sys.stdlib_module_names
+    assert {name.partition(".")[0] for name in imported} - {"pytest"} <= sys.stdlib_module_names
 
 
 def test_it_is_inert_unless_asked_for(injected):

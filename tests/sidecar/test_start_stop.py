@@ -77,7 +77,7 @@ def test_a_removed_recording_is_put_back_and_can_be_stopped(simulated):
     simulated.run("start")
     before = simulated.wait_for_samples(2)
     shutil.rmtree(simulated.recording, ignore_errors=True)
-    wait_for((simulated.recording / "inbox" / "wake").exists)
+    wait_for((simulated.recording / "private/inbox" / "wake").exists)
     simulated.run("stop")
     assert simulated.records(Sample)[: len(before)] == before
     assert simulated.records(End)[0].reason == "stop"

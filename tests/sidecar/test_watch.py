@@ -152,11 +152,11 @@ def test_a_hung_probe_dies_with_its_sidecar(program, nvidia):
 
 
 def test_what_an_earlier_run_left_in_the_inbox_is_not_obeyed(simulated):
-    (simulated.recording / "inbox").mkdir(parents=True)
+    (simulated.recording / "private/inbox").mkdir(parents=True)
     long_ago_ns, just_now_ns = steady_ns() - 60 * NS_PER_S, steady_ns()
     left = [("phase", long_ago_ns), ("test_start", long_ago_ns), ("stop", just_now_ns), ("stop", 1 << 62)]
     lines = [json.dumps({"steady_ns": time_ns, "kind": kind, "name": "old"}) for kind, time_ns in left]
-    (simulated.recording / "inbox/messages").write_text("\n".join([*lines, ""]))
+    (simulated.recording / "private/inbox/messages").write_text("\n".join([*lines, ""]))
     sidecar = simulated.watch()
     simulated.wait_for_samples(3)
     simulated.stop(sidecar)

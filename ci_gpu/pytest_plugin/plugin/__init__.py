@@ -4,86 +4,22 @@ This package is copied into the job's own Python, so it imports only the standar
 runs on 3.8. It never prints, raises only for a plan that it cannot follow, and waits only when tests are
 packed.
 
+Any pytest of the job loads this file, so it must be valid in every version of Python.
+
 PYTEST_DONT_REWRITE
 """
 
-from __future__ import annotations
-
-import os
-import traceback
-from contextlib import suppress
-from typing import Any
+import sys
 
 INBOX_VARIABLE = "CI_GPU_INBOX"
 TORCH_PEAK_VARIABLE = "CI_GPU_TORCH_PEAK"
-# An injected and an installed copy of this package know each other by these.
-_MARKER_NAME, _SELECTOR_NAME = "ci-gpu-marker", "ci-gpu-selector"
-_MARKER_HELP = 'ci_gpu(need="20GiB", alone=False): what a test needs of the GPU when ci-gpu packs tests'
-
-
-def pytest_sessionstart(session: Any) -> None:
-    if os.environ.get("CI_GPU_PLAN_GROUP", "").strip() and not session.config.pluginmanager.has_plugin(
-        _SELECTOR_NAME
-    ):
-        from .selector import Selector
-
-        session.config.pluginmanager.register(Selector(session.config), _SELECTOR_NAME)
-    with suppress(Exception):
-        config, inbox = session.config, os.environ.get(INBOX_VARIABLE)
-        if not inbox or config.pluginmanager.has_plugin(_MARKER_NAME) or _is_inside_a_test():
-            return
-        from .packing.feed import folder_of
-
-        config.addinivalue_line("markers", _MARKER_HELP)
-        pack_folder = None if config.getoption("collectonly") else folder_of(inbox)
-        register = _register_controller if config.pluginmanager.has_plugin("dsession") else _register_marker
-        register(session, inbox, pack_folder)
-
-
-def _register_marker(session: Any, inbox: str, pack_folder: str | None) -> None:
-    from .counters import Counters
-    from .marker import Marker
-    from .sender import Sender
-
-    has_baseline = os.environ.get("CI_GPU_BASELINE", "").strip().lower() not in (
-        "",
-        "0",
-        "false",
-        "no",
-        "off",
-    )
-    switch = os.environ.get(TORCH_PEAK_VARIABLE, "").strip().lower() or str(
-        int(has_baseline or bool(pack_folder))
-    )
-    plugins, sender = session.config.pluginmanager, Sender(inbox)
-    marker = Marker(sender, Counters(resets_peak=switch in ("1", "true", "yes", "on", "y")))
-    plugins.register(marker, _MARKER_NAME)
-    if pack_folder:
-        from .packing.packer import Packer
-
-        plugins.register(Packer(session, pack_folder, marker, sender.identity() or ""))
-
-
-def _register_controller(session: Any, inbox: str, pack_folder: str | None) -> None:
-    from .marker import CrashMarker
-    from .sender import Sender
-
-    config = session.config
-    if config.getoption("dist") != "each":  # there, an id does not say which worker is meant
-        config.pluginmanager.register(CrashMarker(Sender(inbox)), _MARKER_NAME)
-    if pack_folder:
-        from .packing.controller import Controller, can_schedule
-
-        if can_schedule(config):
-            config.pluginmanager.register(Controller(session, pack_folder, Sender(inbox)))
 
 
 class ByName:
-    """For the second entry point, since pytest refuses one object under two names."""
-
-    pytest_sessionstart = staticmethod(pytest_sessionstart)
+    """The plugin under its second entry point, since pytest refuses one object under two names."""
 
 
-def _is_inside_a_test() -> bool:
-    """A session that a test runs in its own process is a part of that test."""
-    return any(frame.f_code.co_name == "pytest_runtest_protocol" for frame, _ in traceback.walk_stack(None))
+if sys.version_info >= (3, 8):  # noqa: UP036
+    from .hooks import pytest_sessionstart
+
+    ByName.pytest_sessionstart = staticmethod(pytest_sessionstart)  # type: ignore[attr-defined]

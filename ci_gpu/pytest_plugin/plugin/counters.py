@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from contextlib import suppress
 from typing import Any, Collection, NamedTuple
 
 from .frameworks import CACHING_MODULES, Allocator, Frameworks, TorchAllocator
+from .real import calls
 
 _WORTH_COLLECTING_BYTES = 1 << 30
 _WORTH_GIVING_BACK_BYTES = 1 << 27  # less fits in any booking's headroom
@@ -143,7 +143,7 @@ class Counters:
         if max(growths_bytes) > _WORTH_GIVING_BACK_BYTES:
             for name in ("last_exc", "last_type", "last_value", "last_traceback"):
                 vars(sys).pop(name, None)  # pytest keeps a failed test's frames there
-            gc.collect()
+            calls.collect_garbage()
         for allocator, row in self.rows.items():
             is_cached = (row.end_reserved_bytes or 0) - row.end_bytes > _WORTH_GIVING_BACK_BYTES
             if isinstance(allocator, TorchAllocator) and (is_cached or row.end_bytes > row.start_bytes):
@@ -170,7 +170,7 @@ class Counters:
     def end_session(self) -> list[Row]:
         """A tensor that only a cycle of references keeps is no leak, and only a collection shows that."""
         if any(usage.kept_bytes >= _WORTH_COLLECTING_BYTES for usage in self._usages.values()):
-            gc.collect()
+            calls.collect_garbage()
         return list(self._read().values())
 
     def _in_use(self) -> Collection[tuple[Allocator, _Usage]]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import linecache
 import re
-import signal
-import subprocess
-import traceback
+from contextlib import suppress
+from signal import SIGKILL
+from subprocess import CalledProcessError
 from typing import Any, Callable, Iterator
+
+from .real import read_bytes
 
 _MOST_CHARACTERS = 200_000  # of each text, from its end
 _MOST_CHAINED = 20
@@ -42,17 +43,21 @@ _SIZES = {
     "allowed_bytes": rf"{_SIZE} allowed",
     "live_bytes": rf"{_SIZE} (?:is allocated by PyTorch|already allocated)",
 }
-_ORDINAL = r"\b(?:GPU|NPU) (\d{1,4})(?: has|;)|on device (\d{1,4}) would"
+_ORDINAL = re.compile(r"\b(?:GPU|NPU) (\d{1,4})(?: has|;)|on device (\d{1,4}) would")
+_HAS_PRINTED_CAUSE = re.compile("Engine core initialization failed|CUBLAS_STATUS_ALLOC_FAILED")
+# Compiled now, since a test may mock `re`.
+_KIND_PATTERNS = {kind: re.compile(pattern) for kind, pattern in _KINDS}
+_SIZE_PATTERNS = {field: re.compile(pattern) for field, pattern in _SIZES.items()}
 
 
 def recognize(error: BaseException, output: Callable[[], str]) -> dict[str, Any] | None:
     """The fields of `ci_gpu.model.Failure`, with `ordinal` and `live_bytes`. The test printed `output`."""
     errors = list(_chain(error))
     texts = [_text(each) for each in errors]
-    if any(re.search("Engine core initialization failed|CUBLAS_STATUS_ALLOC_FAILED", text) for text in texts):
+    if any(_HAS_PRINTED_CAUSE.search(text) for text in texts):
         texts.append(output()[-_MOST_CHARACTERS:])  # the cause is printed by vLLM's engine, or by the kernel
-    for kind, pattern in _KINDS:
-        if text := next((text for text in texts if re.search(pattern, text)), None):
+    for kind, pattern in _KIND_PATTERNS.items():
+        if text := next((text for text in texts if pattern.search(text)), None):
             is_pinned = "error: out of memory" in text and any(map(_was_pinning, errors))
             return {"failure": "host_out_of_memory" if is_pinned else kind, **_numbers(text)}
     if any(isinstance(each, MemoryError) for each in errors):
@@ -76,27 +81,39 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def _text(error: BaseException) -> str:
-    text = error.stderr or error.output if isinstance(error, subprocess.CalledProcessError) else error
+    text = error.stderr or error.output if isinstance(error, CalledProcessError) else error
     return str(text)[-_MOST_CHARACTERS:]
 
 
 def _was_pinning(error: BaseException) -> bool:
     """Pinned memory is the host's, and its lack is reported in the same words as a device's."""
-    places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    sources = (code.co_name + linecache.getline(code.co_filename, line) for code, line in places[-1:])
-    return any("pin_memory" in source for source in sources) or "pin memory" in str(error)
+    return "pin_memory" in _innermost_code(error) or "pin memory" in str(error)
+
+
+def _innermost_code(error: BaseException) -> str:
+    """The name of the function that raised it, and the source of that line."""
+    place = error.__traceback__
+    if place is None:
+        return ""
+    while place.tb_next:
+        place = place.tb_next
+    code = place.tb_frame.f_code
+    with suppress(OSError, IndexError):
+        line = read_bytes(code.co_filename).splitlines()[place.tb_lineno - 1]
+        return f"{code.co_name} {line!r}"
+    return code.co_name
 
 
 def _was_killed(error: BaseException) -> bool:
-    statuses = (-signal.SIGKILL, 128 + signal.SIGKILL)
-    return isinstance(error, subprocess.CalledProcessError) and error.returncode in statuses
+    statuses = (-SIGKILL, 128 + SIGKILL)
+    return isinstance(error, CalledProcessError) and error.returncode in statuses
 
 
 def _numbers(text: str) -> dict[str, int | None]:
-    found = re.search(_ORDINAL, text)
+    found = _ORDINAL.search(text)
     numbers = {"ordinal": int(found[1] or found[2]) if found else None}
-    for field, pattern in _SIZES.items():
-        if found := re.search(pattern, text):
+    for field, pattern in _SIZE_PATTERNS.items():
+        if found := pattern.search(text):
             number, unit = filter(None, found.groups())
             numbers[field] = round(float(number.replace(",", "")) * _UNITS[unit[0].lower()])
     return numbers

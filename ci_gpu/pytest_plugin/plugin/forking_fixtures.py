@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-import time
 from contextlib import suppress
 from typing import Collection
+
+from .real import now_ns, read_bytes
 
 _NS_PER_TICK = 10**9 // os.sysconf("SC_CLK_TCK")
 
@@ -18,8 +19,8 @@ class ForkingFixtures:
 
     def moment(self) -> tuple[int, bytes]:
         """The time, and the latest pid that the kernel has handed out."""
-        with suppress(Exception), open("/proc/loadavg", "rb") as file:
-            return time.clock_gettime_ns(time.CLOCK_BOOTTIME) // _NS_PER_TICK, file.read().split()[-1]
+        with suppress(Exception):
+            return now_ns() // _NS_PER_TICK, read_bytes("/proc/loadavg").split()[-1]
         return 0, b""
 
     def add(self, name: str, before: tuple[int, bytes]) -> None:

@@ -11,6 +11,7 @@ from itertools import repeat
 from typing import Any, Callable, Iterator
 
 from .peak_bounds import JaxBounds, TorchBounds
+from .real import calls
 
 # These keep memory that was freed, so the driver's figure for their process says nothing of a leak.
 CACHING_MODULES = ("torch", "jax", "tensorflow", "cupy", "rmm", "paddle", "onnxruntime")
@@ -135,5 +136,6 @@ class Frameworks:
 
 def loaded_libcuda() -> ctypes.CDLL | None:
     with suppress(OSError):
-        return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        library: ctypes.CDLL = calls.load_library("libcuda.so.1", os.RTLD_NOLOAD)
+        return library
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from binascii import crc32
 
-from .ids import bounded, without_group
+from .ids import stable_key
 
 PLAN_VARIABLE, GROUP_VARIABLE = "CI_GPU_PLAN", "CI_GPU_PLAN_GROUP"
 FORMAT, KIND, REST = 1, "ci-gpu plan", "rest"
@@ -26,13 +26,13 @@ class Group:
         if self._name not in {**sizes, **shards}:
             raise PlanError(f"the plan {path} has no group {name!r}, only {', '.join([*sizes, *shards])}")
         groups = shards if self._shard_count else sizes
-        self._by_test = {without_group(test): group for group, tests in groups.items() for test in tests}
+        self._by_test = {stable_key(test): group for group, tests in groups.items() for test in tests}
 
-    def __contains__(self, test_id: str) -> bool:
-        test_id = without_group(bounded(test_id))
-        if test_id in self._by_test or not self._shard_count:
-            return self._by_test.get(test_id, REST) == self._name
-        return str(crc32(test_id.encode(errors="replace")) % self._shard_count + 1) == self._name
+    def __contains__(self, name: str) -> bool:
+        key = stable_key(name)
+        if key in self._by_test or not self._shard_count:
+            return self._by_test.get(key, REST) == self._name
+        return str(crc32(key.encode(errors="replace")) % self._shard_count + 1) == self._name
 
 
 def _read(path: str) -> tuple[dict[str, list[str]], ...]:

@@ -1,28 +1,58 @@
-"""The name under which a test is recorded."""
+"""The name under which a test is recorded, and the key by which it is known from run to run."""
 
 from __future__ import annotations
 
+import os
+import re
 from binascii import crc32
-from typing import Mapping, TypeVar
+from contextlib import suppress
+
+from .real import read_bytes
+from .redaction import Redactor
 
 MAX_ID_CHARACTERS = 2000
-_Value = TypeVar("_Value")
+_ADDRESS = re.compile(r"(?<= at )0x[0-9a-fA-F]+|0x[0-9a-fA-F]{12}\b|(?<= id=')\d{9,}")
 
 
-def bounded(test_id: str) -> str:
+class Namer:
+    """Turns the ids that a runner gives its tests into the names that ci-gpu records."""
+
+    def __init__(self) -> None:
+        self._redactor = Redactor(_initial_environment())
+        self.learn_secrets()
+
+    def learn_secrets(self) -> None:
+        """Looks at the variables again, since a test module may have loaded some from a file."""
+        self._redactor.learn(dict(os.environ))
+
+    def name(self, test_id: str) -> str:
+        """The id without secrets, and of a bounded length."""
+        return _bounded(self._redactor.redact(test_id))
+
+
+def stable_key(name: str) -> str:
+    """What stays the same of a test's name in every run: all but objects' addresses and xdist's group."""
+    return _ADDRESS.sub("0x", _without_group(name))
+
+
+def _initial_environment() -> dict[str, str]:
+    """The variables with which this process was started, though it may have removed some since."""
+    with suppress(OSError):
+        entries = read_bytes("/proc/self/environ").decode(errors="surrogateescape").split("\0")
+        return dict(entry.partition("=")[::2] for entry in entries)
+    return {}
+
+
+def _bounded(test_id: str) -> str:
     """A checksum stands for the rest of a long id, so that two which begin alike stay apart."""
     if len(test_id) <= MAX_ID_CHARACTERS:
         return test_id
-    ending = f"...{crc32(test_id.encode(errors='replace')):08x}"
+    ending = f"...{crc32(_ADDRESS.sub('0x', test_id).encode(errors='replace')):08x}"
     return test_id[: MAX_ID_CHARACTERS - len(ending)] + ending
 
 
-def without_group(test_id: str) -> str:
+def _without_group(test_id: str) -> str:
     """Before 3.9, xdist's `--dist loadgroup` appends `@` and the group to an id."""
     at = test_id.rfind("@")
-    return test_id[:at] if at > max(test_id.rfind("]"), test_id.rfind("::")) and "::" in test_id else test_id
-
-
-def look_up(by_id: Mapping[str, _Value], test_id: str) -> _Value | None:
-    """`by_id` has its ids `without_group`."""
-    return by_id.get(without_group(bounded(test_id)))
+    has_group = "::" in test_id and at > max(test_id.rfind("]"), test_id.rfind("::"))
+    return test_id[:at] if has_group else test_id

@@ -11,8 +11,9 @@ import pytest
 from .counters import Counters
 from .failures import recognize
 from .forking_fixtures import ForkingFixtures
-from .ids import bounded
-from .sender import Sender, quote
+from .ids import Namer
+from .real import encode_json
+from .sender import Sender
 
 TEST_PROCESS_VARIABLE = "CI_GPU_TEST_PROCESS"
 DIED = "died"
@@ -23,14 +24,20 @@ _HAS_PLAIN_WRAPPERS = getattr(pytest, "version_tuple", (0,))[0] >= 8  # they are
 class Marker:
     """A test lasts from before its fixtures are set up until they are torn down."""
 
-    def __init__(self, sender: Sender, counters: Counters) -> None:
-        self._sender, self.counters = sender, counters
+    def __init__(self, sender: Sender, namer: Namer, counters: Counters) -> None:
+        self._sender = sender
+        self.namer = namer
+        self.counters = counters
         self.forking = ForkingFixtures()
         self._name = self._booking = ""
         self._process: str | None = None
         self._outcome: str | None = None
         self._sets_up_shared = self._follows_fixtures = False
         os.environ[TEST_PROCESS_VARIABLE] = sender.identity() or ""  # for a server that detaches
+
+    def pytest_collection_modifyitems(self) -> None:
+        with suppress(Exception):
+            self.namer.learn_secrets()
 
     def pytest_unconfigure(self) -> None:
         os.environ.pop(TEST_PROCESS_VARIABLE, None)
@@ -41,7 +48,7 @@ class Marker:
         if need_bytes is not None:
             self._booking += f',"booked_need_bytes":{need_bytes}'
         if first_uuid:
-            self._booking += f',"first_uuid":{quote(first_uuid)}'
+            self._booking += f',"first_uuid":{encode_json(first_uuid)}'
 
     def note_withheld(self) -> None:
         """The running test has failed, and will be run again."""
@@ -50,7 +57,7 @@ class Marker:
     # What runs for each test has `try`, as `suppress` would add a tenth to its time.
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         try:
-            self._name, self._process, self._outcome = bounded(nodeid), self._sender.identity(), None
+            self._name, self._process, self._outcome = self.namer.name(nodeid), self._sender.identity(), None
             self._sets_up_shared = False
             self.counters.begin_test()
             self._sender.send_encoded("test_start", self._name, self._process, self._booking)
@@ -77,7 +84,7 @@ class Marker:
         with suppress(Exception):
             if failure := recognize(call.excinfo.value, lambda: report.capstdout + report.capstderr):
                 counters = self.counters.at_failure(failure.pop("ordinal"), failure.pop("live_bytes", 0))
-                process, test = self._sender.identity(), bounded(node.nodeid)
+                process, test = self._sender.identity(), self.namer.name(node.nodeid)
                 ticks = self.forking.ticks_of(self.counters.fixture_names)
                 self._sender.send("failure", test, process, counters=counters, fixture_ticks=ticks, **failure)
 
@@ -91,7 +98,7 @@ class Marker:
     def pytest_runtest_logfinish(self) -> None:
         try:
             if self._sender.identity() == self._process:  # else a fork of the test has come back into pytest
-                members = f',"outcome":{quote(self._outcome or "")}{self.counters.end_test()}'
+                members = f',"outcome":{encode_json(self._outcome or "")}{self.counters.end_test()}'
                 members += ',"sets_up_shared":true' * self._sets_up_shared
                 if self.forking.ticks:
                     members += f',"fixture_ticks":{self.forking.ticks_of(self.counters.fixture_names)}'
@@ -121,13 +128,14 @@ class FixtureFollower:
 class CrashMarker:
     """For xdist's controller. It runs no test, but hears of a crash that the sampler may be unable to see."""
 
-    def __init__(self, sender: Sender) -> None:
+    def __init__(self, sender: Sender, namer: Namer) -> None:
         self._sender = sender
+        self.namer = namer
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         with suppress(Exception):
             if report.when == "???":  # xdist's own report on the test of a worker that crashed
-                self._sender.send("test_end", bounded(report.nodeid), None, outcome=DIED)
+                self._sender.send("test_end", self.namer.name(report.nodeid), None, outcome=DIED)
 
 
 def _outcome(report: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from .groups import GROUP_VARIABLE, PLAN_VARIABLE, Group, PlanError
+from .ids import Namer
 
 _HAS_DESELECTED = "ci_gpu_has_deselected"
 
@@ -28,9 +29,10 @@ class Selector:
 
     @pytest.hookimpl(trylast=True)  # after -k and -m, so that a choice of no test at all still fails
     def pytest_collection_modifyitems(self, config: Any, items: list[Any]) -> None:
-        others = [item for item in items if item.nodeid not in self._group]
+        namer = Namer()
+        others = [item for item in items if namer.name(item.nodeid) not in self._group]
         if others:
-            items[:] = [item for item in items if item.nodeid in self._group]
+            items[:] = [item for item in items if namer.name(item.nodeid) in self._group]
             config.hook.pytest_deselected(items=others)
             self._output[_HAS_DESELECTED] = True
 

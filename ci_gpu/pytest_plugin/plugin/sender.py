@@ -2,61 +2,54 @@
 
 from __future__ import annotations
 
-import json
 import os
-import time
 from contextlib import suppress
 
+from .real import calls, encode_json, now_ns, read_bytes
+
 _BETWEEN_WAKES_NS = 50_000_000  # the sampler looks again by itself, twice this long after a message
-quote = json.JSONEncoder().encode
+_CAREFUL = os.O_NONBLOCK | os.O_NOFOLLOW
+_TO_MESSAGES = os.O_WRONLY | os.O_APPEND | _CAREFUL
+_TO_WAKE = os.O_RDWR | _CAREFUL  # as its own reader, it gets no SIGPIPE
 
 
 class Sender:
-    """Keeps its own references to what tests patch, and no descriptor that a test could close or reuse."""
+    """A process's way to the sampler. It keeps no descriptor that a test could close or reuse."""
 
     def __init__(self, inbox: str) -> None:
-        self._open, self._read, self._write, self._close = os.open, os.read, os.write, os.close
-        self._getpid, self._now_ns, self._encode = (
-            os.getpid,
-            time.clock_gettime_ns,
-            json.JSONEncoder(check_circular=False).encode,
-        )
-        self._clock = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
-        self._messages = (os.path.join(inbox, "messages"), os.O_WRONLY | os.O_APPEND)
-        self._wake = (os.path.join(inbox, "wake"), os.O_RDWR)  # as its own reader, it gets no SIGPIPE
-        self._careful = os.O_NONBLOCK | os.O_NOFOLLOW
+        self._messages_path = f"{inbox}/messages"
+        self._wake_path = f"{inbox}/wake"
         self._next_wake_ns = 0
-        self._identities: dict[int, str | None] = {}
+        self._identities: dict[int, str | None] = {}  # by pid, since a test may fork
 
     def identity(self) -> str | None:
-        """As `ci_gpu.procfs.identity` gives it, from any PID namespace."""
-        pid = self._getpid()
+        """This process, as `ci_gpu.procfs.identity` names it from any PID namespace."""
+        pid = calls.getpid()
         if pid not in self._identities:
             self._identities[pid] = None
             with suppress(OSError):
-                descriptor = self._open("/proc/self/stat", os.O_RDONLY)
-                try:
-                    start_ticks = int(self._read(descriptor, 4096).rpartition(b") ")[2].split()[19])
-                finally:
-                    self._close(descriptor)
+                start_ticks = int(read_bytes("/proc/self/stat").rpartition(b") ")[2].split()[19])
                 self._identities[pid] = f"{pid}:{start_ticks}"
         return self._identities[pid]
 
     def send(self, kind: str, name: str, process: str | None, **fields: object) -> None:
-        self.send_encoded(kind, name, process, "," + self._encode(fields)[1:-1] if fields else "")
+        """Raises OSError."""
+        members = "," + encode_json(fields)[1:-1] if fields else ""
+        self.send_encoded(kind, name, process, members)
 
     def send_encoded(self, kind: str, name: str, process: str | None, members: str = "") -> None:
         """For each test. `members` is JSON, after a comma: an encoder would take five times as long."""
-        now_ns = self._now_ns(self._clock)
-        line = f'"steady_ns":{now_ns},"kind":"{kind}","name":{quote(name)},"process":"{process or ""}"'
-        self._append(*self._messages, f"\n{{{line}{members}}}\n".encode())
-        if now_ns >= self._next_wake_ns:
-            self._append(*self._wake, b".")
-            self._next_wake_ns = now_ns + _BETWEEN_WAKES_NS
+        time_ns = now_ns()
+        line = f'"steady_ns":{time_ns},"kind":"{kind}","name":{encode_json(name)},"process":"{process or ""}"'
+        _append(self._messages_path, _TO_MESSAGES, f"\n{{{line}{members}}}\n".encode())
+        if time_ns >= self._next_wake_ns:
+            _append(self._wake_path, _TO_WAKE, b".")
+            self._next_wake_ns = time_ns + _BETWEEN_WAKES_NS
 
-    def _append(self, path: str, flags: int, data: bytes) -> None:
-        descriptor = self._open(path, flags | self._careful)
-        try:
-            self._write(descriptor, data)
-        finally:
-            self._close(descriptor)
+
+def _append(path: str, flags: int, data: bytes) -> None:
+    descriptor = calls.open(path, flags)
+    try:
+        calls.write(descriptor, data)
+    finally:
+        calls.close(descriptor)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from typing import Callable, NamedTuple, Sequence
 
+from ..real import calls, now_ns
 from .bookings import Bookings, Company, Member
-from .feed import now_ns, read_readings, sleep, with_headroom
+from .feed import read_readings, with_headroom
 from .ledger import Ledger
 from .masks import by_place, device_order, rotated_mask, rotated_order, rotation_count
 
@@ -85,7 +86,7 @@ class Booker:
                         member.state, member.has_run = "running", True
                         self.company, self.started_ns = member.company, now_ns()
                         return rotated_mask(self.readings, rotation)
-            sleep(_POLL_S)
+            calls.sleep(_POLL_S)
         return {}
 
     def release(self, holdings: Holdings, *, will_stay: bool) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Generator
 
 import pytest
 
-from ..ids import bounded
+from ..ids import Namer
 from ..marker import DIED
 from ..sender import Sender
 from .exchange import WORKER_INPUT, Exchange
@@ -63,7 +63,7 @@ class Controller:
         self._workers.end(node, has_crashed=error is not None)
         if error is not None and (test_id := self._scheduler.running_beside_others(node)):
             with suppress(OSError):
-                self._sender.send("test_end", bounded(test_id), None, outcome=DIED)
+                self._sender.send("test_end", Namer().name(test_id), None, outcome=DIED)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtestloop(self) -> Generator[None, Any, None]:

@@ -8,17 +8,17 @@ from typing import Any, Mapping
 
 import pytest
 
-from ..ids import look_up
+from ..ids import Namer, stable_key
 from .feed import Expected
 
 MARKER = "ci_gpu"
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([kmgt])(i?)(b?)\s*", re.IGNORECASE)
 
 
-def expected_of(item: Any, history: Mapping[str, Any]) -> Expected:
+def expected_of(item: Any, namer: Namer, history: Mapping[str, Any]) -> Expected:
     if _will_be_skipped(item):  # it never gets a history, and would take its whole group to the last worker
         return Expected((), 0)
-    expected = Expected(*look_up(history, item.nodeid) or ())
+    expected = Expected(*history.get(stable_key(namer.name(item.nodeid)), ()))
     markers = list(item.iter_markers(MARKER))
     if not markers:
         return expected

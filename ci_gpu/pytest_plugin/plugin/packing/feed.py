@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import time
 from typing import Any, NamedTuple, Sequence
 
-from .real import read_json
+from ..real import calls, now_ns, read_json
 
 FOLDER = "pack"  # in the inbox
 READINGS, HISTORY, LEDGER, MEMBERS = "readings", "history", "ledger", "members"
@@ -14,8 +13,6 @@ MIB = 1 << 20
 CONTEXT_BYTES = 1024 * MIB  # taken for a context's size
 _HEADROOM_SHARE, _LEAST_HEADROOM_BYTES = 0.1, 256 * MIB
 _HISTORY_WAIT_S = 60
-_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
-_clock_gettime_ns, sleep = time.clock_gettime_ns, time.sleep  # a test may patch `time`
 
 
 class DeviceState(NamedTuple):
@@ -46,10 +43,6 @@ class Expected(NamedTuple):
     duration_s: float = 1.0
 
 
-def now_ns() -> int:
-    return _clock_gettime_ns(_CLOCK)
-
-
 def folder_of(inbox: str) -> str | None:
     """None unless the job's sampler was started to pack, and this process is to take part."""
     folder, environ = os.path.join(inbox, FOLDER), os.environ
@@ -73,7 +66,7 @@ def await_history(folder: str) -> None:
     while not os.path.exists(os.path.join(folder, HISTORY)):
         if now_ns() > min(deadline_ns, read_readings(folder).expires_ns):
             return
-        sleep(0.02)
+        calls.sleep(0.02)
 
 
 def read_history(folder: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from ..counters import Counters
 from ..forking_fixtures import ForkingFixtures
+from ..real import calls
 from .booker import Holdings
 from .feed import CONTEXT_BYTES
 
@@ -71,7 +72,7 @@ def _listed(sizes_bytes: Mapping[int, int]) -> list[int]:
 def _has_children() -> bool:
     """A fixture is taken to have forked if any process of the host did meanwhile."""
     try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        calls.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return False
     return True

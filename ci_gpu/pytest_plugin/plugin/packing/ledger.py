@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Iterator
 
+from ..real import calls, load, now_ns, store
 from .bookings import Bookings
-from .feed import LEDGER, MEMBERS, now_ns
-from .real import calls, load, store
+from .feed import LEDGER, MEMBERS
 
 
 class Ledger:

@@ -11,11 +11,12 @@ import pytest
 
 from ..frameworks import CACHING_MODULES, loaded_libcuda
 from ..marker import Marker
+from ..real import now_ns
 from .booker import Booker
 from .bookings import Company
 from .exchange import WORKER_INPUT, Collected, Exchange
 from .expected import expected_of
-from .feed import CONTEXT_BYTES, Expected, now_ns, read_history
+from .feed import CONTEXT_BYTES, Expected, read_history
 from .held_reports import HeldReports, Untouched
 from .holdings import Account
 from .second_attempt import Failure, failure_of, is_of_other_tests, uphold_if_skipped
@@ -51,7 +52,9 @@ class Packer:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: Any) -> None:
         with suppress(Exception):
-            self._expected = {item: expected_of(item, self._history) for item in session.items}
+            self._expected = {
+                item: expected_of(item, self._marker.namer, self._history) for item in session.items
+            }
             self._history = {}
             if self._exchange:
                 tests = [Collected(*self._expected[item], _xdist_group(item)) for item in session.items]
