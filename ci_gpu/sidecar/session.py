@@ -34,7 +34,7 @@ class Session:
         """Raises `directory.Busy` if the job has a live sampler in the directory."""
         self._plan, self._clock = plan, clock
         self._directory = ControlDirectory(plan)
-        self.recorder = Recorder(plan.directory, clock, tell_user)
+        self.recorder = Recorder(plan, clock, tell_user)
         self._end_ns = 0
         self._closers: list[Callable[[], None]] = []
 

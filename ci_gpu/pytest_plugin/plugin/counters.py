@@ -1,13 +1,17 @@
-"""Reads the frameworks' counters around each test, for `ci_gpu.model.Counters`."""
+"""Gives each test and each shared fixture its row of `ci_gpu.model.Counters`, for each device."""
 
 from __future__ import annotations
 
 import sys
 from contextlib import suppress
-from typing import Any, Collection, NamedTuple
+from resource import RUSAGE_CHILDREN
+from typing import Collection, Hashable, NamedTuple
 
-from .frameworks import CACHING_MODULES, Allocator, Frameworks, TorchAllocator
-from .real import calls
+from .allocators import Allocator, TorchAllocator
+from .frameworks import CACHING_MODULES
+from .gauges import Gauges
+from .meter import NOISE_BYTES, Meter, SharedFixture, Usage
+from .real import calls, encode_json
 
 _WORTH_COLLECTING_BYTES = 1 << 30
 _WORTH_GIVING_BACK_BYTES = 1 << 27  # less fits in any booking's headroom
@@ -30,115 +34,191 @@ class Row(NamedTuple):
     inherited_bytes: int = 0
     set_up_bytes: int = 0
     torn_down_bytes: int = 0
-
-
-_ROW = ',["%s","%s","%s"' + ",%s" * (len(Row._fields) - 3) + "]"  # its texts are hex digits and the like
-
-
-class _Usage:
-    """Who has one allocator's live memory."""
-
-    def __init__(self) -> None:
-        self.at_start: Any = None  # the counters when the test began
-        self.latest: Any = None  # those at its end, which also serve for the next test's start
-        self.imported_bytes = 0  # taken before the first test, as any process of the suite would
-        self.fixture_bytes: dict[Any, int] = {}  # by the definition of each shared fixture that is set up
-        self.shared_at_start: dict[Any, int] = {}
-        self.set_up_bytes = self.torn_down_bytes = 0  # of shared fixtures, in this test
-        self.kept_bytes = 0  # all that tests have ended with beyond what they began with
+    own_bytes: int | None = None
+    kept_bytes: int | None = None
+    alone_peak_bytes: int | None = None
 
 
 class Counters:
-    """No method raises. An allocator that cannot be read is left out."""
+    """The frameworks' counters, test by test."""
 
-    def __init__(self, *, resets_peak: bool) -> None:
+    def __init__(self, *, resets_peaks: bool) -> None:
         self.fixture_names: Collection[str] = ()  # those that the running test asks for
         self.rows: dict[Allocator, Row] = {}  # of the last test
+        self.refusals = 0  # how often the last test ran out of memory, whether or not it caught the error
         self.gives_cache_back = False  # after each test, when tests are packed
-        self._resets_peak = resets_peak
-        self._frameworks = Frameworks()
-        self._usages: dict[Allocator, _Usage] = {}
-        self._is_first = True
+        self._resets_peaks = resets_peaks
+        self._gauges = Gauges(resets_peaks=resets_peaks)
+        self._set_up: dict[Hashable, str] = {}  # in the running test: each shared fixture's name, by its key
+        self._torn_down: set[Hashable] = set()
+        self._swapped_bytes: dict[Allocator, int] = {}  # torn down, and set up again with another parameter
+        self._is_tearing_down = False
+        self._held_values: list[object] = []
+        self._kept_bytes = 0  # by all tests
+        self._children_faults = 0
+
+    def begin_session(self) -> list[Row]:
+        """Gives a row for each device on which importing the tests has taken memory."""
+        self._gauges.read()
+        rows = []
+        for allocator, meter in self._gauges.meters.items():
+            meter.imported_bytes = meter.level.live_bytes
+            if meter.imported_bytes > NOISE_BYTES:
+                rows.append(Row(*_identity(allocator), own_bytes=0, kept_bytes=meter.imported_bytes))
+        return rows
 
     def begin_test(self) -> None:
+        """Begins at the reading that ended the last test, which saves one."""
         self.fixture_names = ()
-        if self._resets_peak and not self._frameworks.sees_resets:
-            with suppress(Exception):
-                self._frameworks.watch_resets()
-        # Later tests follow one whose end has just looked for new allocators.
-        for allocator, usage in self._in_use() if self._is_first else self._usages.items():
-            usage.shared_at_start = usage.fixture_bytes.copy()
-            usage.set_up_bytes = usage.torn_down_bytes = 0
-            try:
-                if self._resets_peak and isinstance(allocator, TorchAllocator):
-                    allocator.reset_peak()
-                usage.at_start = usage.latest or allocator.read()
-                if self._resets_peak and allocator.framework == "torch":  # as another reading would show
-                    live = usage.at_start["allocated_bytes"]["all"]
-                    live["peak"] = live["current"]
-                live_bytes = allocator.bounds.live_bytes(usage.at_start)
-                usage.imported_bytes = live_bytes if self._is_first else min(usage.imported_bytes, live_bytes)
-            except Exception:
-                usage.at_start = None
-            usage.latest = None
-        self._is_first = False
+        self._set_up = {}
+        self._torn_down = set()
+        self._swapped_bytes = {}
+        self._children_faults = _children_faults()
+        self._gauges.begin_test()
 
-    def unshared_bytes(self) -> dict[Allocator, int]:
-        """Live memory that no shared fixture took."""
-        sizes_bytes = {}
-        for allocator, usage in self._in_use():
-            with suppress(Exception):
-                live_bytes = allocator.bounds.live_bytes(allocator.read())
-                sizes_bytes[allocator] = live_bytes - sum(usage.fixture_bytes.values())
-        return sizes_bytes
+    def begin_set_up(self) -> None:
+        """A shared fixture is about to be set up."""
+        self.end_teardown()
+        self._gauges.open_span()
 
-    def add_fixture(self, fixturedef: Any, before_bytes: dict[Allocator, int]) -> bool:
-        """Returns whether it took any memory."""
-        for allocator, after_bytes in self.unshared_bytes().items():
-            if (taken_bytes := after_bytes - before_bytes.get(allocator, 0)) > 0:
-                self._usages[allocator].fixture_bytes[fixturedef] = taken_bytes
-                self._usages[allocator].set_up_bytes += taken_bytes
-        return any(fixturedef in usage.fixture_bytes for usage in self._usages.values())
+    def end_set_up(self, key: Hashable, name: str) -> list[Row]:
+        """Gives a row for each device of which that fixture has taken memory."""
+        self._set_up[key] = name
+        self._torn_down.discard(key)
+        rows = []
+        for allocator, usage in self._gauges.close_span().items():
+            fixtures = self._gauges.meters[allocator].fixtures
+            if key in fixtures:
+                earlier_bytes = self._swapped_bytes.get(allocator, 0)
+                self._swapped_bytes[allocator] = earlier_bytes + fixtures.pop(key).usage.kept_bytes
+            if usage.kept_bytes or usage.own_bytes:
+                fixtures[key] = SharedFixture(name, usage)
+                rows.append(
+                    Row(*_identity(allocator), own_bytes=usage.own_bytes, kept_bytes=usage.kept_bytes)
+                )
+        return rows
 
-    def drop_fixture(self, fixturedef: Any) -> None:
-        for usage in self._usages.values():
-            usage.torn_down_bytes += usage.fixture_bytes.pop(fixturedef, 0)
+    def begin_teardown(self, key: Hashable, value: object) -> None:
+        """A shared fixture is about to be torn down. `value` is its value, if the running test has that.
 
-    def end_test(self) -> str:
+        pytest lets go of all the test's arguments at once. Holding this one a moment longer tells its memory
+        from theirs.
+        """
+        self._torn_down.add(key)
+        self._held_values.append(value)
+        if not self._is_tearing_down:
+            self._is_tearing_down = True
+            self._gauges.open_span()
+
+    def end_teardown(self) -> None:
+        """Something else than a shared fixture's teardown is about to run."""
+        if self._is_tearing_down:
+            self._is_tearing_down = False
+            self._gauges.close_span()
+
+    def end_test(self, *, has_raised: bool) -> str:
         """The JSON members that a test's end has beyond its name and outcome."""
-        self.refresh()
-        rows, members = self.rows, ""
-        for allocator, row in rows.items():
-            self._usages[allocator].kept_bytes += max(0, row.end_bytes - row.start_bytes - row.set_up_bytes)
-            members += (_ROW % row).replace("None", "null").replace("True", "true").replace("False", "false")
-        members = members and f',"counters":[{members[1:]}]'
-        if self._resets_peak:
-            try:
-                members += f',"framework_peak_bytes":{self._torch_peak_bytes(rows):d}'
-            except Exception:
-                members += ',"framework_peak_bytes":null'
-        if rows or not sys.modules.keys().isdisjoint(CACHING_MODULES):
-            members += ',"has_cache":true'
-        return members
+        self.end_teardown()
+        meters = self._gauges.meters
+        usages = self._gauges.close_span()
+        self.refusals = sum(meter.refusals for meter in meters.values())
+        self.rows = {}
+        for allocator, usage in usages.items():
+            if has_raised and usage.own_bytes is not None:  # its traceback has its locals
+                usage = usage._replace(own_bytes=usage.own_bytes + usage.kept_bytes, kept_bytes=0)
+            meter = meters[allocator]
+            if meter.highest.reserved_peak_bytes:
+                self.rows[allocator] = self._row(allocator, meter, usage)
+            for key in self._torn_down:
+                meter.fixtures.pop(key, None)
+        if self._held_values:
+            self._held_values = []
+            self._read_ends()
+        if self.gives_cache_back:
+            self._give_back()
+        self._kept_bytes += sum(max(0, row.end_bytes - row.start_bytes) for row in self.rows.values())
+        return self._members()
 
     def refresh(self) -> None:
-        self.rows = self._read()
-        if self.gives_cache_back and self.holds_much:
-            with suppress(Exception):
-                self._give_back()
-            self.rows = self._read()
+        """Reads the end of the last test again, after more of its fixtures have been torn down."""
+        self.end_teardown()
+        self._held_values = []
+        self._read_ends()
+        if self.gives_cache_back:
+            self._give_back()
 
     @property
     def holds_much(self) -> bool:
+        """Whether the last test left more reserved than a booking's headroom covers."""
         return any((row.end_reserved_bytes or 0) > _WORTH_GIVING_BACK_BYTES for row in self.rows.values())
 
     def asked_bytes(self, allocator: Allocator, fixture_names: Collection[str]) -> int:
         """The live memory that a test with these fixtures would have with a process to itself."""
-        usage = self._usages[allocator]
-        sizes_bytes = (size for each, size in usage.fixture_bytes.items() if each.argname in fixture_names)
-        return usage.imported_bytes + sum(sizes_bytes)
+        return self._gauges.meters[allocator].asked_bytes(fixture_names)
+
+    def at_failure(self, ordinal: int | None, live_bytes: int) -> Row | None:
+        """The row so far of the device that an error names, or else of the fullest."""
+        self._gauges.read()
+        rows = [
+            self._row(allocator, meter, Usage(None, 0))
+            for allocator, meter in self._gauges.meters.items()
+            if ordinal == allocator.ordinal or (ordinal is None and meter.highest.reserved_peak_bytes)
+        ]
+        row = max(rows, key=lambda row: row.end_bytes, default=None)
+        # By now a collection of garbage may have freed what stood in the way. The error's own figure has it.
+        if row and live_bytes > row.end_bytes * 1.01:
+            return row._replace(end_bytes=live_bytes)
+        return row
+
+    def end_session(self) -> list[Row]:
+        """What is live after the last test. Only a collection tells a leak from a cycle of references."""
+        if self._kept_bytes >= _WORTH_COLLECTING_BYTES:
+            calls.collect_garbage()
+        self._read_ends()
+        return [Row(*row[:3], end_bytes=row.end_bytes) for row in self.rows.values()]
+
+    def close(self) -> None:
+        """After the session."""
+        self._gauges.close()
+
+    def _row(self, allocator: Allocator, meter: Meter, usage: Usage) -> Row:
+        names = {*self.fixture_names, *self._set_up.values()}
+        swapped_bytes = self._swapped_bytes.get(allocator, 0)
+        set_up_bytes = _taken_bytes(meter, self._set_up)
+        asked_bytes = meter.asked_bytes(names)
+        is_settled = usage.own_bytes is not None
+        return Row(
+            *_identity(allocator),
+            start_bytes=meter.start.live_bytes,
+            end_bytes=meter.level.live_bytes,
+            least_peak_bytes=meter.highest.peak_bytes,
+            most_peak_bytes=meter.highest.peak_bytes if is_settled else None,
+            least_reserved_bytes=meter.least_reserved_bytes,
+            most_reserved_bytes=meter.highest.reserved_peak_bytes,
+            end_reserved_bytes=meter.level.reserved_bytes,
+            is_used=usage.has_allocated or any(fixture.name in names for fixture in meter.fixtures.values()),
+            inherited_bytes=max(0, meter.start.live_bytes - swapped_bytes - (asked_bytes - set_up_bytes)),
+            set_up_bytes=set_up_bytes,
+            torn_down_bytes=_taken_bytes(meter, self._torn_down) + swapped_bytes,
+            own_bytes=usage.own_bytes,
+            kept_bytes=usage.kept_bytes,
+            alone_peak_bytes=meter.alone_peak_bytes(usage, names),
+        )
+
+    def _read_ends(self) -> None:
+        self._gauges.read()
+        for allocator, meter in self._gauges.meters.items():
+            if allocator in self.rows:
+                row = self.rows[allocator]
+                self.rows[allocator] = row._replace(
+                    end_bytes=meter.level.live_bytes,
+                    end_reserved_bytes=meter.level.reserved_bytes,
+                    least_reserved_bytes=min(row.least_reserved_bytes or 0, meter.level.reserved_bytes),
+                )
 
     def _give_back(self) -> None:
+        if not self.holds_much:
+            return
         growths_bytes = (row.end_bytes - row.start_bytes - row.set_up_bytes for row in self.rows.values())
         if max(growths_bytes) > _WORTH_GIVING_BACK_BYTES:
             for name in ("last_exc", "last_type", "last_value", "last_traceback"):
@@ -147,60 +227,41 @@ class Counters:
         for allocator, row in self.rows.items():
             is_cached = (row.end_reserved_bytes or 0) - row.end_bytes > _WORTH_GIVING_BACK_BYTES
             if isinstance(allocator, TorchAllocator) and (is_cached or row.end_bytes > row.start_bytes):
-                allocator.empty_cache()
+                with suppress(Exception):
+                    allocator.empty_cache()
+        self._read_ends()
 
-    def _torch_peak_bytes(self, rows: dict[Allocator, Row]) -> int | None:
-        """The counters have it already, where they count. Where they do not, a 0 is unknown."""
-        if counted := [
-            row.least_peak_bytes for each, row in rows.items() if isinstance(each, TorchAllocator)
-        ]:
-            return max(counted)
-        peaks_bytes = (each.peak_bytes() for each in self._usages if isinstance(each, TorchAllocator))
-        return max(peaks_bytes, default=0) or None
+    def _members(self) -> str:
+        members = ""
+        if self.rows:
+            members += ',"counters":' + encode_json(list(self.rows.values()))
+        meters = self._gauges.meters
+        peaks_bytes = [meters[each].highest.framework_peak_bytes for each in self.rows if each in meters]
+        if self._resets_peaks and any(peaks_bytes):
+            members += f',"framework_peak_bytes":{max(peaks_bytes):d}'
+        if self.rows or not sys.modules.keys().isdisjoint(CACHING_MODULES):
+            members += ',"has_cache":true'
+        if not self.rows and self._has_left_torch_idle():
+            members += ',"left_torch_idle":true'
+        return members
 
-    def at_failure(self, ordinal: int | None, live_bytes: int) -> Row | None:
-        """Those of the device that the error names, or else of the fullest."""
-        rows = [row for allocator, row in self._read().items() if ordinal in (None, allocator.ordinal)]
-        if not rows:  # its very first allocation was refused
-            rows = [Row(*_identity(allocator)) for allocator in self._usages if allocator.ordinal == ordinal]
-        row = max(rows, key=lambda row: row.end_bytes, default=None)
-        # By now a collection of garbage may have freed what stood in the way. The error's own figure has it.
-        return row._replace(end_bytes=live_bytes) if row and live_bytes > row.end_bytes * 1.01 else row
+    def _has_left_torch_idle(self) -> bool:
+        """Whether a test without any row surely allocated nothing. Under pytest-forked, a child runs it."""
+        is_counted = self._gauges.frameworks.counts_torch and not self._gauges.has_lost_one
+        return is_counted and _children_faults() == self._children_faults
 
-    def end_session(self) -> list[Row]:
-        """A tensor that only a cycle of references keeps is no leak, and only a collection shows that."""
-        if any(usage.kept_bytes >= _WORTH_COLLECTING_BYTES for usage in self._usages.values()):
-            calls.collect_garbage()
-        return list(self._read().values())
 
-    def _in_use(self) -> Collection[tuple[Allocator, _Usage]]:
-        self._frameworks.find()
-        for allocator in self._frameworks.allocators[len(self._usages) :]:
-            self._usages[allocator] = _Usage()
-        return self._usages.items()
+def _children_faults() -> int:
+    """A number that rises whenever a child process has ended and been waited for."""
+    faults: int = calls.getrusage(RUSAGE_CHILDREN).ru_minflt
+    return faults
 
-    def _read(self) -> dict[Allocator, Row]:
-        rows = {}
-        for allocator, usage in self._in_use():
-            try:
-                allocator.bounds.sees_resets = self._frameworks.sees_resets
-                usage.latest = allocator.read()
-                bounds = allocator.bounds.between(usage.at_start, usage.latest)
-            except Exception:
-                usage.latest = bounds = None
-            if bounds:
-                asked_bytes = 0
-                for fixturedef, size_bytes in usage.shared_at_start.items():
-                    asked_bytes += size_bytes * (fixturedef.argname in self.fixture_names)
-                is_used = bounds.has_allocated or asked_bytes > 0
-                inherited_bytes = max(0, bounds.start_bytes - usage.imported_bytes - asked_bytes)
-                fixtures_bytes = (usage.set_up_bytes, usage.torn_down_bytes)
-                rows[allocator] = Row._make(
-                    (*_identity(allocator), *bounds[:-1], is_used, inherited_bytes, *fixtures_bytes)
-                )
-        return rows
+
+def _taken_bytes(meter: Meter, keys: Collection[Hashable]) -> int:
+    return sum(meter.fixtures[key].usage.kept_bytes for key in keys if key in meter.fixtures)
 
 
 def _identity(allocator: Allocator) -> tuple[str, str, str]:
     # vLLM fills the device with live tensors, so there even PyTorch's counters show a reservation.
-    return "vllm" if "vllm" in sys.modules else allocator.framework, allocator.uuid, allocator.pci_address
+    framework = "vllm" if "vllm" in sys.modules else allocator.framework
+    return framework, allocator.uuid, allocator.pci_address

@@ -6,135 +6,176 @@ import ctypes
 import os
 import sys
 from contextlib import suppress
-from functools import wraps
+from functools import partial
 from itertools import repeat
+from types import ModuleType
 from typing import Any, Callable, Iterator
 
-from .peak_bounds import JaxBounds, TorchBounds
+from .allocators import Allocator, JaxAllocator, TorchAllocator
 from .real import calls
+from .torch_hooks import TorchHooks, real_function
 
 # These keep memory that was freed, so the driver's figure for their process says nothing of a leak.
 CACHING_MODULES = ("torch", "jax", "tensorflow", "cupy", "rmm", "paddle", "onnxruntime")
+_NO_CACHING_VARIABLES = ("PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CACHING")
 _MAX_DEVICES = 64
+_Uuid = ctypes.c_char * 16
 
 
-class Allocator:
-    """One framework's allocator on one device."""
+class TorchBackend:
+    """`torch.cuda` or `torch.xpu`, and those of its devices that have no allocator yet."""
 
-    def __init__(self, framework: str, ordinal: int, read: Callable[[], Any], bounds: Any) -> None:
-        self.framework, self.ordinal, self.read, self.bounds = framework, ordinal, read, bounds
-        self.uuid = self.pci_address = ""
+    def __init__(self, name: str, module: Any, hooks: TorchHooks) -> None:
+        self._name = name
+        self._module = module
+        self._hooks = hooks
+        self._is_initialized: Callable[[], bool] | None = None
+        self._unfound: list[int] | None = None  # None until the back end has started
+        self._get_context_state: Any = None
+        self._flags = ctypes.byref(ctypes.c_uint())
+        self._are_active = (ctypes.c_int * _MAX_DEVICES)()
+        self._states = [ctypes.byref(self._are_active, 4 * place) for place in range(_MAX_DEVICES)]
+        self.is_counting = True  # False: it has started with an allocator that keeps no counters
 
+    def new_allocators(self) -> list[TorchAllocator]:
+        """Those of the devices that have come into use since the last call."""
+        if self._unfound is None:
+            self._notice_start()
+        if not self._unfound:
+            return []
+        ordinals = self._with_a_context(self._unfound)
+        self._unfound = [ordinal for ordinal in self._unfound if ordinal not in ordinals]
+        return [self._allocator(ordinal) for ordinal in ordinals]
 
-class TorchAllocator(Allocator):
-    """One of PyTorch's back ends, whose peak can be reset."""
+    def _notice_start(self) -> None:
+        if self._is_initialized is None:
+            self._is_initialized = real_function(self._module, "is_initialized")
+        if self._is_initialized is None or self._is_initialized() is not True:
+            return
+        self._hooks.wrap_public(self._name, self._module)
+        count_devices = self._function(f"_{self._name}_getDeviceCount", "device_count")
+        if count_devices is None or self._name not in self._hooks.originals:
+            self.is_counting = False
+            return
+        self._unfound = list(range(min(count_devices(), _MAX_DEVICES)))
+        allocator_name = self._function(f"_{self._name}_getAllocatorBackend")
+        is_plugged_in = allocator_name is not None and allocator_name() == "pluggable"
+        is_turned_off = any(os.environ.get(name, "0") != "0" for name in _NO_CACHING_VARIABLES)
+        self.is_counting = not is_plugged_in and not is_turned_off
+        if self._name == "cuda" and getattr(sys.modules.get("torch.version"), "cuda", None):
+            self._get_context_state = getattr(loaded_libcuda(), "cuDevicePrimaryCtxGetState", None)
 
-    def __init__(self, backend: Any, ordinal: int) -> None:
-        super().__init__(
-            "torch", ordinal, lambda: backend.memory_stats_as_nested_dict(ordinal), TorchBounds()
+    def _with_a_context(self, ordinals: list[int]) -> list[int]:
+        """The driver tells of a context in a tenth of the time that reading an unused device's counters takes."""
+        if self._get_context_state is None:
+            return ordinals
+        errors = list(map(self._get_context_state, ordinals, repeat(self._flags), self._states))
+        return [ordinal for place, ordinal in enumerate(ordinals) if errors[place] or self._are_active[place]]
+
+    def _allocator(self, ordinal: int) -> TorchAllocator:
+        functions = self._hooks.originals[self._name]
+        read = partial(functions.read, ordinal)
+        allocator = TorchAllocator(
+            ordinal, read, partial(functions.reset_peaks, ordinal), functions.empty_cache
         )
-        self._backend = backend
-        reset = backend.reset_peak_memory_stats
-        self._reset = getattr(reset, "__wrapped__", reset)
-        with suppress(Exception):  # older releases have neither
-            properties = backend.get_device_properties(ordinal)
-            self.uuid = str(properties.uuid)
-            place = (properties.pci_domain_id, properties.pci_bus_id, properties.pci_device_id)
-            self.pci_address = "{:04x}:{:02x}:{:02x}.0".format(*place)
+        # The public one calls others, which a test may have mocked.
+        get_properties = self._function("_get_device_properties", "get_device_properties")
+        if get_properties is not None:
+            with suppress(Exception):  # older releases have no UUID, or no address
+                properties = get_properties(ordinal)
+                allocator.uuid = str(properties.uuid)
+                place = (properties.pci_domain_id, properties.pci_bus_id, properties.pci_device_id)
+                allocator.pci_address = "{:04x}:{:02x}:{:02x}.0".format(*place)
+        return allocator
 
-    def reset_peak(self) -> None:
-        self.bounds.hidden_peak_bytes = 0
-        self._reset(self.ordinal)
-
-    def empty_cache(self) -> None:
-        self._backend.empty_cache()
-
-    def peak_bytes(self) -> int:
-        """Since `reset_peak`, also if the test has reset it too."""
-        return max(int(self._backend.max_memory_allocated(self.ordinal)), int(self.bounds.hidden_peak_bytes))
+    def _function(self, *names: str) -> Callable[..., Any] | None:
+        """The first of these that `torch._C` or the back end has."""
+        holders = (sys.modules.get("torch._C"), self._module)
+        functions = (real_function(holder, name) for name in names for holder in holders)
+        return next(filter(None, functions), None)
 
 
 class Frameworks:
-    """Each allocator is found once, and joins `allocators`."""
+    """The process's frameworks. It has PyTorch's counters wrapped from the moment that they exist."""
 
-    def __init__(self) -> None:
-        self.allocators: list[Allocator] = []
-        self._unfound: dict[str, list[int]] = {}  # by PyTorch's back end, once that has started
-        self._has_jax = self.sees_resets = False
-        self._get_context_state: Any = None
-        self._flags, self._are_active = ctypes.byref(ctypes.c_uint()), (ctypes.c_int * _MAX_DEVICES)()
-        self._states = [ctypes.byref(self._are_active, 4 * place) for place in range(_MAX_DEVICES)]
+    def __init__(self, hooks: TorchHooks) -> None:
+        self._hooks = hooks
+        self._backends: list[TorchBackend] | None = None  # None until PyTorch has been imported
+        self._has_jax = False
+        self._is_gpu_build = False
+        self._wrap_torch()
+        if not hooks.originals:
+            sys.meta_path.insert(0, self)
 
-    def find(self) -> None:
-        torch = sys.modules.get("torch")
-        for name in ("cuda", "xpu") if torch else ():  # ROCm goes by the name of cuda
+    def find_spec(self, name: str, *_: object) -> None:
+        """As an importer it finds nothing. It only learns in time that a test is importing PyTorch."""
+        if name.startswith("torch.") and self._backends is None:
+            with suppress(Exception):
+                self._wrap_torch()
+
+    def stop_watching_imports(self) -> None:
+        """Leaves the import system as it was."""
+        with suppress(ValueError):
+            sys.meta_path.remove(self)
+
+    @property
+    def counts_torch(self) -> bool:
+        """Whether PyTorch is loaded, and whatever it allocates on a GPU shows in its counters."""
+        return self._is_gpu_build and all(backend.is_counting for backend in self._backends or ())
+
+    def new_allocators(self) -> list[Allocator]:
+        """Those that have come into use since the last call."""
+        if self._backends is None:
+            self._notice_torch()
+        allocators: list[Allocator] = []
+        for backend in self._backends or ():
             try:
-                if name not in self._unfound:
-                    self._notice_start(torch, name)
-                if self._unfound.get(name):
-                    self._find_torch(torch, name)
+                allocators += backend.new_allocators()
             except Exception:
-                continue
+                backend.is_counting = False
         if not self._has_jax and "jax" in sys.modules:
             with suppress(Exception):
-                self.allocators += self._find_jax()
+                allocators += self._find_jax()
+        return allocators
 
-    def watch_resets(self) -> None:
-        """Has PyTorch's functions that reset the peak note it first. Only for a job that asked for peaks."""
-        if self.sees_resets or not hasattr(sys.modules.get("torch"), "cuda"):
+    def _wrap_torch(self) -> None:
+        native = sys.modules.get("torch._C")
+        if isinstance(native, ModuleType):
+            self._hooks.wrap_native(native)
+        graphs = sys.modules.get("torch.cuda.graphs")
+        if isinstance(graphs, ModuleType):
+            self._hooks.wrap_graphs(vars(graphs).get("CUDAGraph"))
+
+    def _notice_torch(self) -> None:
+        torch = sys.modules.get("torch")
+        if not isinstance(torch, ModuleType) or "cuda" not in vars(torch):
             return
-        self.sees_resets = True
-        for name in ("cuda", "xpu", "accelerator"):
-            for module in map(sys.modules.get, (f"torch.{name}", f"torch.{name}.memory")):
-                if reset := getattr(module, "reset_peak_memory_stats", None):
-                    vars(module)["reset_peak_memory_stats"] = self._noting_peaks(reset)
-
-    def _noting_peaks(self, reset: Callable[..., None]) -> Callable[..., None]:
-        @wraps(reset)
-        def reset_peak_memory_stats(*args: Any, **kwargs: Any) -> None:
-            with suppress(Exception):
-                self.find()
-                for allocator in self.allocators:
-                    if isinstance(allocator, TorchAllocator):
-                        allocator.bounds.hidden_peak_bytes = allocator.peak_bytes()
-            reset(*args, **kwargs)
-
-        return reset_peak_memory_stats
-
-    def _notice_start(self, torch: Any, name: str) -> None:
-        backend = getattr(torch, name, None)
-        if backend is not None and backend.is_initialized() is True:
-            self._unfound[name] = list(range(min(backend.device_count(), _MAX_DEVICES)))
-            if name == "cuda" and getattr(getattr(torch, "version", None), "cuda", None):
-                self._get_context_state = getattr(loaded_libcuda(), "cuDevicePrimaryCtxGetState", None)
-
-    def _find_torch(self, torch: Any, name: str) -> None:
-        ordinals = self._unfound[name]
-        # The driver tells of a context in a tenth of the time that reading an unused device's counters takes.
-        if name == "cuda" and self._get_context_state:
-            errors = list(map(self._get_context_state, ordinals, repeat(self._flags), self._states))
-            are_active = self._are_active[: len(ordinals)]
-            if not any(errors) and not any(are_active):
-                return
-            ordinals = [each for place, each in enumerate(ordinals) if errors[place] or are_active[place]]
-        self._unfound[name] = [each for each in self._unfound[name] if each not in ordinals]
-        self.allocators += [TorchAllocator(getattr(torch, name), ordinal) for ordinal in ordinals]
+        self._wrap_torch()
+        self._is_gpu_build = bool(self._hooks.originals.keys() & {"cuda", "xpu"})
+        names = [name for name in ("cuda", "xpu") if name in vars(torch)]
+        self._backends = [TorchBackend(name, vars(torch)[name], self._hooks) for name in names]
+        self.stop_watching_imports()
 
     def _find_jax(self) -> Iterator[Allocator]:
         # Each public way to ask would start the back ends.
-        if sys.modules["jax._src.xla_bridge"].backends_are_initialized() is not True:
+        bridge = sys.modules["jax._src.xla_bridge"]
+        is_started = real_function(bridge, "backends_are_initialized")
+        local_devices = real_function(sys.modules["jax"], "local_devices")
+        if not is_started or not local_devices or is_started() is not True:
             return
         self._has_jax = True
-        for device in sys.modules["jax"].local_devices():
+        for device in local_devices():
             if device.platform != "cpu":
-                allocator = Allocator("jax", device.local_hardware_id, device.memory_stats, JaxBounds())
-                uuid, libcuda = ctypes.create_string_buffer(16), loaded_libcuda()
+                allocator = JaxAllocator(device.local_hardware_id, device.memory_stats)
+                uuid = _Uuid()
+                libcuda = loaded_libcuda()
                 if libcuda and libcuda.cuDeviceGetUuid_v2(uuid, allocator.ordinal) == 0:
                     allocator.uuid = uuid.raw.hex()
                 yield allocator
 
 
 def loaded_libcuda() -> ctypes.CDLL | None:
+    """NVIDIA's driver library, if the process has loaded it."""
     with suppress(OSError):
         library: ctypes.CDLL = calls.load_library("libcuda.so.1", os.RTLD_NOLOAD)
         return library

@@ -40,18 +40,15 @@ def _register_marker(session: Any, inbox: str, pack_folder: str | None) -> None:
     from .marker import Marker
     from .sender import Sender
 
-    has_baseline = os.environ.get("CI_GPU_BASELINE", "").strip().lower() not in (
-        "",
+    is_turned_off = os.environ.get(TORCH_PEAK_VARIABLE, "").strip().lower() in (
         "0",
         "false",
         "no",
         "off",
-    )
-    switch = os.environ.get(TORCH_PEAK_VARIABLE, "").strip().lower() or str(
-        int(has_baseline or bool(pack_folder))
+        "n",
     )
     plugins, sender = session.config.pluginmanager, Sender(inbox)
-    marker = Marker(sender, Namer(), Counters(resets_peak=switch in ("1", "true", "yes", "on", "y")))
+    marker = Marker(sender, Namer(), Counters(resets_peaks=not is_turned_off))
     plugins.register(marker, _MARKER_NAME)
     if pack_folder:
         from .packing.packer import Packer

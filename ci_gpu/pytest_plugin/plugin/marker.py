@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generator
 
 import pytest
 
-from .counters import Counters
+from .counters import Counters, Row
 from .failures import recognize
 from .forking_fixtures import ForkingFixtures
 from .ids import Namer
@@ -17,12 +19,15 @@ from .sender import Sender
 
 TEST_PROCESS_VARIABLE = "CI_GPU_TEST_PROCESS"
 DIED = "died"
+IMPORTS = "(imports)"  # stands as a fixture's name for the memory that importing the tests takes
+# pytest makes a fixture of each `setUpClass`, `setup_module` and the like.
+_MADE_UP_FIXTURE = re.compile(r"_(?:unittest|xunit)_(\w+?)_fixture_.*")
 _FAILED = ("failed", "error")
 _HAS_PLAIN_WRAPPERS = getattr(pytest, "version_tuple", (0,))[0] >= 8  # they are twice as quick
 
 
 class Marker:
-    """A test lasts from before its fixtures are set up until they are torn down."""
+    """Marks each test, which lasts from before its fixtures are set up until they are torn down."""
 
     def __init__(self, sender: Sender, namer: Namer, counters: Counters) -> None:
         self._sender = sender
@@ -32,7 +37,9 @@ class Marker:
         self._name = self._booking = ""
         self._process: str | None = None
         self._outcome: str | None = None
-        self._sets_up_shared = self._follows_fixtures = False
+        self._has_raised = False
+        self._sets_up_shared = False
+        self._follower: FixtureFollower | None = None
         os.environ[TEST_PROCESS_VARIABLE] = sender.identity() or ""  # for a server that detaches
 
     def pytest_collection_modifyitems(self) -> None:
@@ -41,6 +48,7 @@ class Marker:
 
     def pytest_unconfigure(self) -> None:
         os.environ.pop(TEST_PROCESS_VARIABLE, None)
+        self.counters.close()
 
     def note_booking(self, packing: str, need_bytes: int | None, first_uuid: str | None) -> None:
         """Of the next test."""
@@ -57,8 +65,14 @@ class Marker:
     # What runs for each test has `try`, as `suppress` would add a tenth to its time.
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         try:
-            self._name, self._process, self._outcome = self.namer.name(nodeid), self._sender.identity(), None
+            is_first = self._process is None
+            self._name = self.namer.name(nodeid)
+            self._process = self._sender.identity()
+            self._outcome = None
+            self._has_raised = False
             self._sets_up_shared = False
+            if is_first:
+                self._send_fixture(IMPORTS, self.counters.begin_session())
             self.counters.begin_test()
             self._sender.send_encoded("test_start", self._name, self._process, self._booking)
         except Exception:
@@ -67,17 +81,31 @@ class Marker:
     @pytest.hookimpl(**{"wrapper" if _HAS_PLAIN_WRAPPERS else "hookwrapper": True})  # type: ignore[call-overload,untyped-decorator]
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, Any, Any]:
         if fixturedef.scope == "function":
+            self.counters.end_teardown()
             return (yield)
         self._sets_up_shared = True
-        unshared_bytes, before = self.counters.unshared_bytes(), self.forking.moment()
+        self.counters.begin_set_up()
+        before = self.forking.moment()
         try:
             return (yield)
         finally:
-            self.forking.add(fixturedef.argname, before)
-            has_taken = self.counters.add_fixture(fixturedef, unshared_bytes)
-            if (has_taken or self.forking.ticks) and not self._follows_fixtures:
-                self._follows_fixtures = True
-                request.config.pluginmanager.register(FixtureFollower(self.counters))
+            with suppress(Exception):
+                self._end_set_up(fixturedef, request, before)
+
+    def _end_set_up(self, fixturedef: Any, request: Any, before: tuple[int, bytes]) -> None:
+        rows = self.counters.end_set_up(fixturedef, fixturedef.argname)
+        self.forking.add(fixturedef.argname, before)
+        if self._follower is None:
+            self._follower = FixtureFollower(self.counters, request._pyfuncitem)
+            request.config.pluginmanager.register(self._follower)
+        # The last one to be added runs first, and so before the fixture's own teardown.
+        request.addfinalizer(partial(self._follower.begin_teardown, fixturedef))
+        self._send_fixture(_fixture_id(fixturedef, request), rows)
+
+    def _send_fixture(self, name: str, rows: list[Row]) -> None:
+        if rows:
+            with suppress(OSError):
+                self._sender.send("fixture", self.namer.name(name), self._process, counters=rows)
 
     def pytest_exception_interact(self, node: Any, call: Any, report: Any) -> None:
         """Called for an error that a test, a fixture or a module's import did not catch."""
@@ -90,6 +118,8 @@ class Marker:
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         try:
+            self.counters.end_teardown()
+            self._has_raised |= report.outcome != "passed" and report.when != "teardown"
             if (report.when == "call" or report.outcome != "passed") and self._outcome not in _FAILED:
                 self._outcome = _outcome(report)
         except Exception:
@@ -98,7 +128,8 @@ class Marker:
     def pytest_runtest_logfinish(self) -> None:
         try:
             if self._sender.identity() == self._process:  # else a fork of the test has come back into pytest
-                members = f',"outcome":{encode_json(self._outcome or "")}{self.counters.end_test()}'
+                members = f',"outcome":{encode_json(self._outcome or "")}'
+                members += self.counters.end_test(has_raised=self._has_raised)
                 members += ',"sets_up_shared":true' * self._sets_up_shared
                 if self.forking.ticks:
                     members += f',"fixture_ticks":{self.forking.ticks_of(self.counters.fixture_names)}'
@@ -113,16 +144,22 @@ class Marker:
 
 
 class FixtureFollower:
-    """Joins in once a shared fixture has taken memory or forked, since each hook costs every test."""
+    """Knows the running test's fixtures. It joins in with the first shared one, as each hook costs every test."""
 
-    def __init__(self, counters: Counters) -> None:
+    def __init__(self, counters: Counters, item: Any) -> None:
         self._counters = counters
+        self.pytest_runtest_setup(item)
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: Any) -> None:
+        self._item = item
         self._counters.fixture_names = getattr(item, "fixturenames", ())
 
-    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
-        self._counters.drop_fixture(fixturedef)
+    def begin_teardown(self, fixturedef: Any) -> None:
+        """Called just before a shared fixture is torn down."""
+        with suppress(Exception):
+            arguments = getattr(self._item, "funcargs", None) or {}
+            self._counters.begin_teardown(fixturedef, arguments.get(fixturedef.argname))
 
 
 class CrashMarker:
@@ -136,6 +173,15 @@ class CrashMarker:
         with suppress(Exception):
             if report.when == "???":  # xdist's own report on the test of a worker that crashed
                 self._sender.send("test_end", self.namer.name(report.nodeid), None, outcome=DIED)
+
+
+def _fixture_id(fixturedef: Any, request: Any) -> str:
+    """Like a test's id: the class, file or package that shares it, its name, and its parameter."""
+    name = _MADE_UP_FIXTURE.sub(r"\1", fixturedef.argname)
+    if hasattr(request, "param"):
+        is_plain = type(request.param) in (str, int, float, bool, type(None))
+        name += f"[{request.param if is_plain else request.param_index}]"
+    return name if fixturedef.scope == "session" else f"{request.node.nodeid}::{name}"
 
 
 def _outcome(report: Any) -> str:

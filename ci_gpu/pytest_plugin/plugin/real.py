@@ -11,6 +11,7 @@ import fcntl
 import gc
 import json
 import os
+import resource
 import time
 from types import SimpleNamespace
 from typing import Any
@@ -24,6 +25,7 @@ calls = SimpleNamespace(
     close=os.close,
     lockf=fcntl.lockf,
     getpid=os.getpid,
+    getrusage=resource.getrusage,
     waitid=os.waitid,
     clock_gettime_ns=time.clock_gettime_ns,
     sleep=time.sleep,

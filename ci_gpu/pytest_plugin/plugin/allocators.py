@@ -1,0 +1,134 @@
+"""Reads the counters of PyTorch's and JAX's allocators, in one form for both."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple
+
+
+class Level(NamedTuple):
+    """One reading of an allocator's counters. A peak is the highest since it was last reset."""
+
+    live_bytes: int = 0  # what the tensors asked for, without the allocator's rounding
+    peak_bytes: int = 0
+    reserved_bytes: int = 0  # live memory and the cache
+    reserved_peak_bytes: int = 0
+    allocations_bytes: int | None = 0  # the sum of all allocations so far; None if it is not counted
+    released_bytes: int | None = 0  # the sum of all that went back to the driver, likewise
+    refusals: int = 0  # how often it has run out of memory
+    framework_peak_bytes: int = 0  # as the framework's own function gives it
+
+
+class Allocator:
+    """One framework's allocator on one device."""
+
+    framework = ""
+
+    def __init__(self, ordinal: int, read_stats: Callable[[], Any]) -> None:
+        self.ordinal = ordinal  # the process's own number for the device
+        self.uuid = ""
+        self.pci_address = ""
+        self._read_stats = read_stats
+
+    def read(self) -> Level:
+        """The counters as they are now."""
+        raise NotImplementedError
+
+    def read_and_reset(self) -> tuple[Level, Level]:
+        """The counters before and after their peaks are reset, where the framework can reset them."""
+        level = self.read()
+        return level, level
+
+
+class JaxAllocator(Allocator):
+    """JAX's allocator, whose peak cannot be reset and whose pool never shrinks."""
+
+    framework = "jax"
+
+    def read(self) -> Level:
+        stats = self._read_stats()
+        peak_bytes = stats["peak_bytes_in_use"]
+        pool_bytes = stats.get("pool_bytes") or peak_bytes
+        # It counts allocations and not their bytes, which shows just as well whether there was one.
+        allocations = stats.get("num_allocs") or None
+        return Level(stats["bytes_in_use"], peak_bytes, pool_bytes, pool_bytes, allocations)
+
+
+class TorchAllocator(Allocator):
+    """PyTorch's caching allocator. It remembers the peaks that ci-gpu resets, to show them to the job."""
+
+    framework = "torch"
+
+    def __init__(
+        self,
+        ordinal: int,
+        read_stats: Callable[[], Any],
+        reset_peaks: Callable[[], None],
+        empty_cache: Callable[[], None],
+    ) -> None:
+        super().__init__(ordinal, read_stats)
+        self.empty_cache = empty_cache
+        self._reset_peaks = reset_peaks
+        self._hidden_peaks: dict[Any, Any] = {}  # shaped like the stats, with a peak for each statistic
+
+    def read(self) -> Level:
+        return _torch_level(self._read_stats())
+
+    def read_and_reset(self) -> tuple[Level, Level]:
+        stats = self._read_stats()
+        level = _torch_level(stats)
+        if level.peak_bytes == level.live_bytes and level.reserved_peak_bytes == level.reserved_bytes:
+            return level, level
+        _keep_peaks(stats, self._hidden_peaks)
+        self._reset_peaks()
+        after_reset = level._replace(
+            peak_bytes=level.live_bytes,
+            reserved_peak_bytes=level.reserved_bytes,
+            framework_peak_bytes=stats["allocated_bytes"]["all"]["current"],
+        )
+        return level, after_reset
+
+    def restore_peaks(self, stats: dict[Any, Any]) -> None:
+        """Changes PyTorch's stats into what they would be if ci-gpu had never reset them."""
+        _restore_peaks(stats, self._hidden_peaks)
+
+    def forget_peaks(self) -> None:
+        """For when the job has reset the peaks itself."""
+        self._hidden_peaks = {}
+
+
+def _torch_level(stats: dict[str, Any]) -> Level:
+    blocks = stats["allocated_bytes"]["all"]
+    reserved = stats["reserved_bytes"]["all"]
+    requested = stats.get("requested_bytes", {}).get("all", {})
+    # A block's size depends on what was in the cache, and so on earlier tests. cudaMallocAsync and old
+    # releases count nothing else, and the former keeps no sums.
+    live = requested if requested.get("peak") else blocks
+    has_sums = bool(blocks["allocated"]) or not blocks["peak"]
+    return Level(
+        live["current"],
+        max(live["peak"], live["current"]),
+        reserved["current"],
+        max(reserved["peak"], reserved["current"]),
+        blocks["allocated"] if has_sums else None,
+        reserved["freed"] if has_sums else None,
+        stats.get("num_ooms", 0),
+        blocks["peak"],
+    )
+
+
+def _keep_peaks(stats: dict[Any, Any], peaks: dict[Any, Any]) -> None:
+    for key, value in stats.items():
+        if type(value) is not dict:
+            continue
+        if "peak" not in value:
+            _keep_peaks(value, peaks.setdefault(key, {}))
+        elif value["peak"] > peaks.get(key, 0):
+            peaks[key] = value["peak"]
+
+
+def _restore_peaks(stats: dict[Any, Any], peaks: dict[Any, Any]) -> None:
+    for key in stats.keys() & peaks.keys():
+        if "peak" in stats[key]:
+            stats[key]["peak"] = max(stats[key]["peak"], peaks[key])
+        else:
+            _restore_peaks(stats[key], peaks[key])

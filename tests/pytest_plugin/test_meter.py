@@ -1,0 +1,67 @@
+"""A test's own memory, from made-up sequences of what an allocator goes through."""
+
+import pytest
+
+from ci_gpu.pytest_plugin.plugin.allocators import Level
+from ci_gpu.pytest_plugin.plugin.meter import Meter
+from ci_gpu.units import GIB
+
+
+def measure(steps, *, live=0, garbage=0, earlier_peak=0, resets=True):
+    """The own and the kept GiB of a test.
+
+    A step is GiB to allocate or free, `(` or `)` around a shared fixture, or `gc` and the GiB that it frees.
+    """
+    peak, allocated = max(live, earlier_peak), 1
+
+    def read():
+        nonlocal peak
+        level = Level(live * GIB, peak * GIB, allocations_bytes=allocated * GIB)
+        peak = live if resets else peak
+        return level, level._replace(peak_bytes=peak * GIB)
+
+    meter = Meter(read()[1])
+    meter.garbage_bytes = garbage * GIB
+    meter.begin_test()
+    for step in steps.split():
+        if step in "()":
+            meter.add(*read())
+            (meter.open_span if step == "(" else meter.close_span)()
+        elif step.startswith("gc"):
+            live -= int(step[2:])
+            meter.add(*read())
+            meter.add_collection(int(step[2:]) * GIB)
+        else:
+            live += int(step)
+            peak, allocated = max(peak, live), allocated + max(0, int(step))
+    meter.add(*read())
+    usage = meter.close_span()
+    return None if usage.own_bytes is None else usage.own_bytes / GIB, usage.kept_bytes / GIB
+
+
+CASES = {
+    "nothing": ("", {"live": 5}, (0, 0)),
+    "two at once, then one": ("1 2 -3 2 -2", {}, (3, 0)),
+    "after a larger test": ("2 -2", {"earlier_peak": 30}, (2, 0)),
+    "beside what others keep": ("2 -2", {"live": 9}, (2, 0)),
+    "it loads a cached model": ("6 2 -2", {}, (2, 6)),
+    "it sets a fixture up, whose own peak is higher": ("( 20 -14 ) 2 -2", {}, (2, 0)),
+    "it is the only test of its fixture": ("( 6 ) 2 -2 ( -6 )", {}, (2, 0)),
+    "it loads a cached model, and tears a fixture down": ("4 2 -2 ( -6 )", {"live": 6}, (2, 4)),
+    "a fixture changes its parameter": ("( -6 ) ( 3 ) 2 -2", {"live": 6}, (2, 0)),
+    "it asks for a fixture in mid-test": ("1 ( 6 ) 2 -3", {}, (3, 0)),
+    "it frees what another kept": ("2 -2 -9", {"live": 9}, (2, 0)),
+    "earlier garbage goes first": ("gc8 2 -2", {"live": 8, "garbage": 8}, (2, 0)),
+    "earlier garbage goes before its peak": ("1 gc8 2 -3", {"live": 8, "garbage": 8}, (3, 0)),
+    "earlier garbage goes after its peak": ("3 -3 gc8", {"live": 8, "garbage": 8}, (3, 0)),
+    "it collects first, and leaves as much garbage": ("gc4 4 2 -2", {"live": 4, "garbage": 4}, (2, 4)),
+    "it collects its own garbage beside a cached model": ("4 2 -2 gc4", {"live": 6, "garbage": 6}, (6, 0)),
+    "no reset, and a new peak": ("8 -8", {"earlier_peak": 5, "resets": False}, (8, 0)),
+    "no reset, and an earlier peak hides it": ("2 -2", {"earlier_peak": 5, "resets": False}, (None, 0)),
+    "no reset, and no allocation": ("", {"earlier_peak": 5, "resets": False}, (0, 0)),
+}
+
+
+@pytest.mark.parametrize(("steps", "before", "expected"), CASES.values(), ids=CASES)
+def test_own_and_kept_memory(steps, before, expected):
+    assert measure(steps, **before) == expected
