@@ -20,7 +20,7 @@ inputs:
   interval:
     description: "Time between samples, 0.05s to 1h (default: 1s)."
   peak-interval:
-    description: "Read memory this often between samples, all through the job; 'off' for never (default: 0.1s while a test runs)."
+    description: "Read memory this often between samples, all through the job; 'off' for never (default: 0.1s while a test runs, and all through a job with a baseline or a memory budget)."
   host-metrics:
     description: "Also sample the job's CPU, memory, disk and network (default: on)."
   job-name:

@@ -9,8 +9,8 @@ import argparse
 import random
 import sys
 
-from ci_gpu.baseline.against import changes_of
 from ci_gpu.baseline.change import METRICS
+from ci_gpu.baseline.figure_changes import changes_of
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.units import GIB
 

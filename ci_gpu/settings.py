@@ -22,6 +22,8 @@ Group = Literal[
     "locks",
     "budget",
 ]
+_MEMORY_LIMIT_VARIABLES = ("CI_GPU_MAX_MEMORY", "CI_GPU_MAX_TEST_MEMORY", "CI_GPU_MAX_MEMORY_GROWTH")
+_PEAK_INTERVAL_FOR_GATES_S = 0.1
 
 
 class Settings(NamedTuple):
@@ -141,7 +143,7 @@ def _sources(text: str) -> tuple[str, ...]:
 
 def _trace_budget_bytes(text: str) -> int:
     size_bytes = parse_size_bytes(text)
-    if 0 < size_bytes < 16 * KIB:  # such as 2 for 2MiB, which would make a trace of each sample
+    if 0 < size_bytes < 16 * KIB:  # it would make a trace of each sample
         raise UserError("expected a size of at least 16KiB, or none")
     return size_bytes
 
@@ -171,10 +173,14 @@ def _exit_status(text: str) -> int:
     return int(text)
 
 
+def _finding_words(text: str) -> tuple[str, ...]:
+    return _words(text.lower().replace("-", "_"))
+
+
 def parse_finding_codes(text: str) -> tuple[str, ...]:
     from ci_gpu.analysis.findings import RULES  # only if asked, as the sampling path has no other use for it
 
-    codes = _words(text.lower().replace("-", "_"))
+    codes = _finding_words(text)
     if strange := [code for code in codes or [""] if code not in RULES]:
         raise UserError(f"there is no finding {strange[0]!r}; the codes are {', '.join(RULES)}")
     return codes
@@ -195,7 +201,7 @@ SETTINGS = (
     Setting("peak-interval", "peak_interval_s", "sampling", "DURATION",
             _or_off(_duration(0.01, 3600, "0.01 s to 1 h")),
             "read memory this often between samples, all through the job; 'off' for never",
-            "0.1s while a test runs"),
+            "0.1s while a test runs, and all through a job with a baseline or a memory budget"),
     Setting("host-metrics", "host_metrics", "sampling", None, parse_switch,
             "also sample the job's CPU, memory, disk and network", "on", "host.md"),
     Setting("job-name", "job_name", "sampling", "NAME", _name,
@@ -300,7 +306,16 @@ def resolve_settings(
         values.setdefault("torch_peak", values.get("tests", True))
     if values.get("torch_peak") or values.get("plan_group"):
         values.setdefault("tests", True)
+    if "sampling" in groups and (values.get("baseline") or _has_memory_budget(environ)):
+        values.setdefault("peak_interval_s", _PEAK_INTERVAL_FOR_GATES_S)
     return Settings(**values)
+
+
+def _has_memory_budget(environ: Mapping[str, str]) -> bool:
+    """Whether a gate will judge the job's peak. The integrations turn their options into these variables."""
+    if "near_oom" in _finding_words(environ.get("CI_GPU_FAIL_ON", "")):
+        return True
+    return any(environ.get(variable, "").strip() for variable in _MEMORY_LIMIT_VARIABLES)
 
 
 def changed_settings(settings: Settings) -> list[tuple[Setting, object]]:

@@ -63,6 +63,7 @@ HOOK_ANNOTATE_S = (30, 4)
 
 BASELINE_LOCK_S = 300  # while other jobs add their runs
 CACHE_REQUEST_S = 20  # to GitHub's cache
+CACHE_RETRY_WAITS_S = (0.5, 2)  # before its second and third attempt
 
 # The commands that look at the devices themselves.
 LEAST_LOOK_S = 4  # enough to give up on a device that hangs, and to read the others

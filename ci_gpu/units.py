@@ -38,15 +38,14 @@ def parse_duration_s(text: str) -> float:
 
 
 def parse_size_bytes(text: str) -> int:
+    """Reads a size. Whoever types a bare 40 or 40000 does not mean bytes, so that is refused."""
     match = re.fullmatch(_QUANTITY, text.strip().lower())
     if not match or match[2] not in _BYTES:
         raise UserError("expected a size such as 16GiB, 16 GB or 512MiB")
-    return round(float(match[1]) * _BYTES[match[2]])
-
-
-def lacks_unit(text: str) -> bool:
-    """A bare 40 or 40000 means GiB, MiB or percent to the user, and not bytes."""
-    return not text.strip()[-1].isalpha() and 0 < parse_number(text) < MIB
+    number, unit = match.groups()
+    if not unit and 0 < float(number) < MIB:
+        raise UserError("give a unit, as in 16GiB or 512MiB")
+    return round(float(number) * _BYTES[unit])
 
 
 def parse_number(text: str) -> float:

@@ -2,6 +2,7 @@ import pytest
 
 from ci_gpu.cli.common import SAMPLER_GROUPS
 from ci_gpu.cli.main import COMMANDS
+from ci_gpu.gates.budget import BUDGET_OPTIONS
 from ci_gpu.model import UserError
 from ci_gpu.plain_text import plain
 from ci_gpu.settings import SETTINGS, Settings, resolve_settings
@@ -30,10 +31,44 @@ def test_bad_durations(text):
 
 @pytest.mark.parametrize(
     ("text", "size_bytes"),
-    [("16GiB", 16 << 30), ("16 GB", 16 * 10**9), ("512mib", 512 << 20), ("1.5Gi", 3 << 29), ("7", 7)],
+    [
+        ("16GiB", 16 << 30),
+        ("16 GB", 16 * 10**9),
+        ("512mib", 512 << 20),
+        ("1.5Gi", 3 << 29),
+        ("7 B", 7),
+        ("0", 0),
+        ("1048576", 1 << 20),
+    ],
 )
 def test_sizes(text, size_bytes):
     assert parse_size_bytes(text) == size_bytes
+
+
+SIZES = [setting for setting in (*SETTINGS, *BUDGET_OPTIONS) if "SIZE" in (setting.metavar or "")]
+
+
+@pytest.mark.parametrize("setting", SIZES, ids=lambda setting: setting.name)
+@pytest.mark.parametrize("text", ["20", "0.5", "1048575"])
+def test_every_size_refuses_a_bare_number_under_a_mebibyte(setting, text):
+    with pytest.raises(UserError, match="give a unit"):
+        setting.parse(f"L4={text}" if setting.name == "sizes" else text)
+
+
+@pytest.mark.parametrize(
+    ("environ", "interval_s"),
+    [
+        ({"CI_GPU_MAX_MEMORY": "20GiB"}, 0.1),
+        ({"CI_GPU_MAX_MEMORY_GROWTH": "10%"}, 0.1),
+        ({"CI_GPU_FAIL_ON": "stall, Near-OOM"}, 0.1),
+        ({"CI_GPU_BASELINE": "main.json"}, 0.1),
+        ({"CI_GPU_MAX_MEMORY": "20GiB", "CI_GPU_PEAK_INTERVAL": "off"}, 0),
+        ({"CI_GPU_MAX_MEMORY": " ", "CI_GPU_FAIL_ON": "host_near_oom", "CI_GPU_MIN_UTILIZATION": "5"}, None),
+    ],
+)
+def test_a_memory_budget_has_peaks_read_between_ticks(environ, interval_s):
+    settings = resolve_settings(environ, {}, (*SAMPLER_GROUPS, "baseline"), pytest.fail)
+    assert settings.peak_interval_s == interval_s
 
 
 def test_the_flag_wins_and_an_empty_variable_is_unset():

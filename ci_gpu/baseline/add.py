@@ -1,12 +1,14 @@
 """Adds runs to a baseline."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ci_gpu.analysis.report import Report
 from ci_gpu.baseline.file import Baseline
-from ci_gpu.baseline.history import Shard, shard_of, with_shard
+from ci_gpu.baseline.history import Shard, recent_gpu_tests, shard_of, with_shard
 from ci_gpu.baseline.identity import device_kind, job_key, why_no_baseline
+from ci_gpu.baseline.skipped import has_skipped_finding, skipped_gpu_tests, skipped_ids
+from ci_gpu.model import Warn
 
 _SPOILED = "is a shard of a build that did not all pass"
 
@@ -19,10 +21,20 @@ class Candidate(NamedTuple):
     devices: str
     shard: Shard
     objection: str | None
+    skipped: frozenset[str]  # the ids of tests
+    has_skipped_finding: bool
 
     @classmethod
     def of(cls, label: str, report: Report) -> "Candidate":
-        return cls(label, job_key(report), device_kind(report), shard_of(report), why_no_baseline(report))
+        return cls(
+            label,
+            job_key(report),
+            device_kind(report),
+            shard_of(report),
+            why_no_baseline(report),
+            skipped_ids(report),
+            has_skipped_finding(report),
+        )
 
 
 def refusals(candidates: Sequence[Candidate]) -> dict[int, str]:
@@ -44,15 +56,35 @@ def _is_made_good(failed: Candidate, other: Candidate) -> bool:
     return was_retried and not other.objection and failed.key == other.key
 
 
-def add(baseline: Baseline, candidates: Iterable[Candidate]) -> int:
-    """Returns how many were new to it. Raises UserError."""
+def add(baseline: Baseline, candidates: Sequence[Candidate], tell: Warn) -> int:
+    """Returns how many were new to it, and tells of those that set no level. Raises UserError."""
     histories: dict[tuple[str, str], list[Shard]] = {}
     added = 0
-    for _, key, devices, shard, _ in candidates:
-        if (key, devices) not in histories:
-            histories[key, devices] = baseline.shards(key, devices)
-        histories[key, devices] = with_shard(histories[key, devices], shard)
-        added += any(each is shard for each in histories[key, devices])
+    for candidate in sorted(candidates, key=lambda each: each.shard.start):
+        kind = (candidate.key, candidate.devices)
+        if kind not in histories:
+            histories[kind] = baseline.shards(*kind)
+        shard = candidate.shard
+        if _has_skipped_gpu_tests(candidate, histories[kind]):
+            offered = [each.shard for each in candidates if (each.key, each.devices) == kind]
+            build = [each for each in (*histories[kind], *offered) if each.build_id == shard.build_id]
+            if not any(each.uses_gpu for each in build):
+                tell(f"{candidate.label} is left out: the run skipped its GPU tests")
+                continue
+            # It stays, or a test that main skips for good would be missed for ever.
+            tell(f"{candidate.label} skipped GPU tests, so only the tests that ran are kept")
+            shard = shard.without_levels()
+        histories[kind] = with_shard(histories[kind], shard)
+        added += any(each is shard for each in histories[kind])
     for (key, devices), shards in histories.items() if added else ():
         baseline.replace(key, devices, shards)
     return added
+
+
+def _has_skipped_gpu_tests(candidate: Candidate, history: Sequence[Shard]) -> bool:
+    if candidate.has_skipped_finding:
+        return True
+    if not candidate.skipped:
+        return False
+    earlier = recent_gpu_tests([each for each in history if each.build_id != candidate.shard.build_id])
+    return bool(skipped_gpu_tests(candidate.skipped, candidate.shard.tests, map(dict.items, earlier)))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ci_gpu.analysis.meters import highest
 from ci_gpu.analysis.report import Report, TestReport
+from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
 from ci_gpu.baseline.identity import is_packed
 from ci_gpu.report.json_values import to_seconds
 
@@ -25,12 +26,18 @@ class Figures(NamedTuple):
     def sure_need_bytes(self) -> int | None:
         return (self.least_need_bytes or 0) if self.need_basis == "upper_bound" else self.memory_need_bytes
 
+    @property
+    def uses_gpu(self) -> bool:
+        """Whether a test is known to take memory of a device."""
+        size_bytes = self.memory_peak_bytes if self.memory_need_bytes is None else self.sure_need_bytes
+        return (size_bytes or 0) > (0 if self.need_basis == "upper_bound" else MEMORY_NOISE_BYTES)
+
 
 def of_tests(report: Report, *, only_passed: bool = False) -> Iterator[tuple[str, Figures]]:
-    """A test that was run again comes again."""
+    """A test that was run again comes again. One that was skipped has no figures."""
     uuids = [device.uuid for device in report.devices]
     for test in report.tests:
-        if only_passed and test.outcome in ("failed", "error", "skipped", "rerun"):
+        if test.outcome == "skipped" or (only_passed and test.outcome in ("failed", "error", "rerun")):
             continue
         need = (test.memory_need_bytes, test.memory_need_basis, test.memory_least_need_bytes)
         use = (test.memory_peak_bytes, _seconds(test.duration_ns), _rounded(test.utilization_mean))

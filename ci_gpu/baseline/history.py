@@ -1,16 +1,21 @@
 """One job's last passing runs on one kind of device."""
 
 import hashlib
+import time
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 from ci_gpu.analysis.report import Report
 from ci_gpu.baseline import figures
+from ci_gpu.baseline.addresses import matchable, shared_id
 from ci_gpu.baseline.figures import Figures, by_name, joined
 from ci_gpu.baseline.identity import build_id, is_packed
+from ci_gpu.units import NS_PER_S, iso_time
 
 MAX_RUNS = 10
+_RUNS_TO_ACCEPT_SKIP = 2  # of main: a test that they have all skipped is no longer expected
+_CLOCK_SKEW_NS = 300 * NS_PER_S  # between the machines of one fleet
 _ROUNDING_NS = 2_000_000  # of the times in a JSON report
 
 
@@ -36,6 +41,20 @@ class Shard(NamedTuple):
     def ran_in_a_row(self) -> bool:
         return not self.has_overlapping_tests
 
+    @property
+    def uses_gpu(self) -> bool:
+        """Whether any of its tests does."""
+        return any(test.uses_gpu for test in self.tests.values())
+
+    @property
+    def sets_levels(self) -> bool:
+        """Whether the figures of its job and phases are ones to hold a later run to."""
+        return self.job != Figures()
+
+    def without_levels(self) -> "Shard":
+        """For a run that skipped a part of its work: only the tests that ran show anything."""
+        return self._replace(job=Figures(), phases={})
+
     def without_times(self) -> "Shard":
         phases, tests = (
             {name: each._replace(duration_s=None) for name, each in named.items()}
@@ -47,9 +66,13 @@ class Shard(NamedTuple):
         """Legs that a CI system gives one name can be told apart only by their tests."""
         if set(self.run_ids) & set(other.run_ids):
             return (other.job.duration_s or 0) > (self.job.duration_s or 0)
-        is_same_job = (self.build_id, self.name) == (other.build_id, other.name)
-        has_same_work = not (self.tests and other.tests) or not self.tests.keys().isdisjoint(other.tests)
-        return is_same_job and other.attempt > self.attempt and has_same_work
+        if (self.build_id, self.name) != (other.build_id, other.name) or other.attempt <= self.attempt:
+            return False
+        return not (self.tests and other.tests) or not self.test_ids().isdisjoint(other.test_ids())
+
+    def test_ids(self) -> set[str]:
+        """The ids of its tests, without addresses."""
+        return set(map(shared_id, self.tests))
 
 
 class Run(NamedTuple):
@@ -58,7 +81,13 @@ class Run(NamedTuple):
     job_count: int
     job: Figures
     phases: dict[str, Figures]
-    tests: dict[str, Figures]
+    tests: dict[str, Figures]  # by names without addresses
+    sets_levels: bool
+
+    @property
+    def ran_only_cpu_tests(self) -> bool:
+        """Whether it has tests, and none of them is known to use the GPU."""
+        return bool(self.tests) and not any(test.uses_gpu for test in self.tests.values())
 
 
 def shard_of(report: Report) -> Shard:
@@ -92,11 +121,35 @@ def with_shard(shards: Sequence[Shard], new: Shard) -> list[Shard]:
 
 
 def builds(shards: Sequence[Shard]) -> list[list[Shard]]:
-    """The oldest first."""
+    """The oldest first. One that is dated in the future had a wrong clock, and counts as the oldest."""
     by_build: dict[str, list[Shard]] = {}
     for shard in shards:
         by_build.setdefault(shard.build_id, []).append(shard)
-    return sorted(by_build.values(), key=lambda build: min(shard.start for shard in build))
+    now = iso_time(time.time_ns() + _CLOCK_SKEW_NS)
+
+    def age_order(build: list[Shard]) -> tuple[bool, str]:
+        start = min(shard.start for shard in build)
+        return start <= now, start
+
+    return sorted(by_build.values(), key=age_order)
+
+
+def recent_gpu_tests(shards: Sequence[Shard]) -> list[dict[str, Figures]]:
+    """The tests of the last builds that used the GPU, which a new run is expected not to skip."""
+    on_gpu = [build for build in builds(shards) if any(shard.uses_gpu for shard in build)]
+    return [added_up(build).tests for build in on_gpu[-_RUNS_TO_ACCEPT_SKIP:]]
+
+
+def has_twins(build: Sequence[Shard]) -> bool:
+    """Whether two jobs of a build cannot be told apart, as with two calls of one reusable workflow.
+
+    Shards differ in most of their tests or, if they have none, in their names.
+    """
+    names = [shard.name for shard in build if not shard.tests]
+    if len(set(names)) < len(names):
+        return True
+    pairs = combinations([shard.test_ids() for shard in build if shard.tests], 2)
+    return any(2 * len(one & other) > max(len(one), len(other)) for one, other in pairs)
 
 
 def added_up(shards: Sequence[Shard]) -> Run:
@@ -107,4 +160,5 @@ def added_up(shards: Sequence[Shard]) -> Run:
             earlier = tests.get(name)
             tests[name] = joined([earlier, each])._replace(duration_s=each.duration_s) if earlier else each
     phases = by_name(pair for shard in shards for pair in shard.phases.items())
-    return Run(len(shards), joined([shard.job for shard in shards]), phases, tests)
+    job = joined([shard.job for shard in shards])
+    return Run(len(shards), job, phases, matchable(tests), all(shard.sets_levels for shard in shards))

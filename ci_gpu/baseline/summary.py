@@ -1,14 +1,16 @@
 """Puts the changes against a baseline into a job's own report."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ci_gpu.analysis.load import load_report
-from ci_gpu.analysis.names import count, quoted
-from ci_gpu.analysis.report import ChangeReport, ChangesReport, Report
+from ci_gpu.analysis.names import count, listing, quoted
+from ci_gpu.analysis.report import ChangeReport, ChangesReport, Finding, Report
 from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
 from ci_gpu.baseline.change import METRICS, Change
 from ci_gpu.baseline.comparison import Comparison
+from ci_gpu.baseline.omissions import describe_skipped
+from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
 from ci_gpu.model import UserError
 from ci_gpu.recording.reader import Segment
 from ci_gpu.settings import Settings
@@ -25,12 +27,13 @@ class Against(NamedTuple):
     is_missing: bool = False
 
 
-def against_file(reports: Sequence[Report], path: str) -> Against:
+def against_file(reports: Sequence[Report], path: str, *, is_whole_build: bool = False) -> Against:
+    """Compares one job, or its shards, with the baseline at `path`."""
     from ci_gpu.baseline.against import compare_with_baseline
     from ci_gpu.baseline.file import Missing, read_baseline
 
     try:
-        return Against(compare_with_baseline(reports, read_baseline(path)))
+        return Against(compare_with_baseline(reports, read_baseline(path), is_whole_build=is_whole_build))
     except UserError as error:
         return Against(None, str(error), isinstance(error, Missing))
 
@@ -42,7 +45,35 @@ def load_with_changes(
     report = with_packing(load_report(segments, settings, timelines=timelines, series=series), settings)
     if not (settings.baseline and report.devices):
         return report
-    return report._replace(baseline=changes_report(against_file([report], settings.baseline)))
+    return with_changes(report, against_file([report], settings.baseline), settings)
+
+
+def with_changes(report: Report, against: Against, settings: Settings) -> Report:
+    """The report with all that its baseline adds to it."""
+    report = with_skipped_tests(report, against, settings.ignore)
+    return report._replace(baseline=changes_report(against))
+
+
+def with_skipped_tests(report: Report, against: Against, ignore: Collection[str]) -> Report:
+    """Warns of the GPU tests of main that the run skipped, and withdraws the advice on sizes."""
+    names = against.comparison.skipped_gpu_tests if against.comparison else ()
+    if not names:
+        return report
+    message = (
+        f"{describe_skipped(names, 'on main')} ({listing(list(map(quoted, names[:3])), 3, len(names))}), "
+        "so this run has not shown what the job needs: see why with pytest -rs."
+    )
+    warning = Finding(SKIPPED, message, "warning", tuple(device.uuid for device in report.devices))
+    withdrawn = (SKIPPED, *SIZING_ADVICE)
+    shown = [finding for finding in report.findings if finding.code not in withdrawn]
+    ignored = [finding for finding in report.ignored_findings if finding.code not in withdrawn]
+    if SKIPPED in (ignore or {code for run in report.runs for code in run.ignored_findings}):
+        ignored.append(warning)
+    else:  # the gravest stay first
+        shown.insert(sum(finding.level == "error" for finding in shown), warning)
+    return report._replace(
+        findings=tuple(shown), ignored_findings=tuple(ignored), xdist_workers=None, xdist_advice=None
+    )
 
 
 def with_packing(report: Report, settings: Settings) -> Report:
@@ -68,9 +99,10 @@ def changes_report(against: Against) -> ChangesReport:
     )
     new = sorted(test.name for test in comparison.tests if not test.base)
     vanished = sorted(test.name for test in comparison.tests if not test.new)
+    problems = (*comparison.cuts, *comparison.omissions, *comparison.blind_spots)
     return ChangesReport(
         comparison.baseline_runs or 0,
-        next(iter((*comparison.cuts, *comparison.blind_spots)), None) or _doubt(comparison),
+        problems[0] if problems else _doubt(comparison),
         tuple(changes[:_MOST_LISTED]),
         len(changes),
         tuple(new[:_MOST_LISTED]),

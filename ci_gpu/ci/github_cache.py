@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import json
 import os
+import time
 import urllib.error
 import urllib.request
 from collections.abc import Mapping
@@ -15,6 +16,11 @@ from ci_gpu.model import UserError
 from ci_gpu.plain_text import plain
 
 _SERVICE = "/twirp/github.actions.results.api.v1.CacheService/"
+_BUSY_STATUSES = (408, 429)
+
+
+class _Unavailable(UserError):
+    """A failure that may be over at the next attempt."""
 
 
 class GithubCache:
@@ -31,6 +37,8 @@ class GithubCache:
 
     def restore(self, prefix: str) -> bytes | None:
         """The newest entry of this branch, or else of the base or the default branch. Raises UserError."""
+        if not self.is_readable:
+            raise UserError("this job may not read the cache")
         answer = self._call("GetCacheEntryDownloadURL", key=prefix, restore_keys=[prefix])
         return self._request(_signed_url(answer, "download")) if answer.get("ok") else None
 
@@ -64,17 +72,26 @@ class GithubCache:
         request = urllib.request.Request(url, body, {"User-Agent": "ci-gpu"}, method=method)
         for name, value in headers.items():
             request.add_unredirected_header(name, value)
-        try:
-            with urllib.request.urlopen(request, timeout=timeouts.CACHE_REQUEST_S) as response:
-                return bytes(response.read())
-        except urllib.error.HTTPError as error:
-            raise UserError(f"the cache service answered {error.code}") from None
-        except OSError as error:
-            raise UserError(
-                f"the cache service cannot be reached ({getattr(error, 'reason', error)})"
-            ) from None
-        except (http.client.HTTPException, ValueError) as error:
-            raise UserError(f"the cache service's answer is broken ({type(error).__name__})") from None
+        for wait_s in timeouts.CACHE_RETRY_WAITS_S:
+            try:
+                return _send(request)
+            except _Unavailable:
+                time.sleep(wait_s)
+        return _send(request)
+
+
+def _send(request: urllib.request.Request) -> bytes:
+    try:
+        with urllib.request.urlopen(request, timeout=timeouts.CACHE_REQUEST_S) as response:
+            return bytes(response.read())
+    except urllib.error.HTTPError as error:
+        kind = _Unavailable if error.code >= 500 or error.code in _BUSY_STATUSES else UserError
+        raise kind(f"the cache service answered {error.code}") from None
+    except OSError as error:
+        reason = getattr(error, "reason", error)
+        raise _Unavailable(f"the cache service cannot be reached ({reason})") from None
+    except (http.client.HTTPException, ValueError) as error:
+        raise _Unavailable(f"the cache service's answer is broken ({type(error).__name__})") from None
 
 
 def _signed_url(answer: Mapping[str, Any], way: str) -> str:

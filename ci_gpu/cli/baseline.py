@@ -24,9 +24,11 @@ def main(call: Invocation) -> int:
         call.warn(message)
     accepted = [each for place, each in enumerate(candidates) if place not in refused]
     with changing(call.args.file) as baseline:
-        added = add(baseline, accepted)
+        added = add(baseline, accepted, call.warn)
     others = (
-        f"; {len(accepted) - added:,} were there already, or are outdated" if len(accepted) > added else ""
+        f"; {len(accepted) - added:,} were there already, are outdated or were left out"
+        if len(accepted) > added
+        else ""
     )
     say(f"added {count(added, 'run')} to {call.args.file}{others}")
     return call.status()

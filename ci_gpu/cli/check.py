@@ -1,19 +1,17 @@
 """`ci-gpu check`: holds recordings to a budget."""
 
 import argparse
-from functools import partial
 
 from ci_gpu.analysis.load import load_report
 from ci_gpu.baseline.summary import against_file
-from ci_gpu.cli.arguments import parse_limit
 from ci_gpu.cli.common import Invocation, argument_type
 from ci_gpu.cli.gate import BadUsage, gate, give_answer
 from ci_gpu.cli.no_effect import tell_without_findings
 from ci_gpu.gates.answer import Objection, decide, unknown
 from ci_gpu.gates.budget import BUDGET_OPTIONS, Budget
-from ci_gpu.gates.check import NEEDS_A_BASELINE, WITHIN_BUDGET, check, unseen_faults, with_unseen_faults
+from ci_gpu.gates.check import NEEDS_A_BASELINE, WITHIN_BUDGET, check
 from ci_gpu.model import UserError
-from ci_gpu.sidecar.location import jobs_segments, recording_to_read
+from ci_gpu.sidecar.location import jobs_segments, own_recording
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +22,20 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             option.flag,
             dest=option.field,
-            type=argument_type(partial(parse_limit, option)),
+            type=argument_type(option.parse),
             action="extend" if option.is_list else "store",
             metavar=option.metavar,
             help=option.description,
         )
+
+
+def _own_recording(call: Invocation) -> str:
+    directory = own_recording(call.settings, call.environ)
+    if directory is None:
+        raise UserError(
+            "no recording is known to be this job's; name it, or set CI_GPU_DIR for the run and the check"
+        )
+    return directory
 
 
 @gate(
@@ -39,14 +46,13 @@ def main(call: Invocation) -> int:
     budget = Budget(**{name: value for name in Budget._fields if (value := getattr(args, name)) is not None})
     if not budget.has_limits:
         raise BadUsage("give a budget: --max-memory, --max-test-memory, --min-utilization or --fail-on")
-    baseline = call.settings.baseline if budget.growth_limits else None
+    baseline = call.settings.baseline if budget.uses_baseline else None
     if budget.growth_limits and not baseline:
         raise BadUsage(f"{NEEDS_A_BASELINE}: give --baseline")
     if not budget.fail_on:
         tell_without_findings(call, "there is no --fail-on", but=("baseline",) if baseline else ())
-    paths = args.recordings or [recording_to_read(call.settings, call.environ)]
+    paths = args.recordings or [_own_recording(call)]
     objections: list[Objection] = []
-    unseen: list[str] = []
     simulated = False
     for path in paths:  # each must meet the budget by itself
         try:
@@ -60,8 +66,7 @@ def main(call: Invocation) -> int:
             objections.append(unknown(str(error)))
             continue
         simulated |= report.simulated
-        unseen += unseen_faults(report, budget)
         prefix = f"{path}: " if len(paths) > 1 else ""
         found = check(report, budget, against_file([report], baseline) if baseline else None)
         objections += [each._replace(message=prefix + each.message) for each in found]
-    return give_answer(call, decide(objections, with_unseen_faults(WITHIN_BUDGET, unseen)), simulated)
+    return give_answer(call, decide(objections, WITHIN_BUDGET), simulated)

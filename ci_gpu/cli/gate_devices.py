@@ -2,17 +2,18 @@
 
 import argparse
 
-from ci_gpu.cli.arguments import PERCENT, parse_size_with_unit
+from ci_gpu.cli.arguments import PERCENT
 from ci_gpu.cli.common import Invocation, argument_type
 from ci_gpu.cli.gate import BadUsage
 from ci_gpu.model import UserError
 from ci_gpu.sampler.snapshot import Snapshot, SnapshotReader
+from ci_gpu.units import parse_size_bytes
 
 
 def add_needs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--free",
-        type=argument_type(parse_size_with_unit),
+        type=argument_type(parse_size_bytes),
         metavar="SIZE",
         help="the least free memory on each device",
     )

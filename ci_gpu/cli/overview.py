@@ -1,7 +1,9 @@
 """`ci-gpu overview`: one page for all the jobs of a build."""
 
 import argparse
+from functools import partial
 
+from ci_gpu.baseline.summary import against_file
 from ci_gpu.cli.arguments import add_json_argument
 from ci_gpu.cli.common import Invocation, command
 from ci_gpu.cli.fleet_output import add_page_arguments, prepare_stdout, print_page
@@ -25,7 +27,9 @@ def main(call: Invocation) -> int:
     collected = collect(call.args.paths, say, whole=True)
     if not collected.reports:
         raise UserError("there is nothing to show: no report or recording could be read")
-    page = overview(collected, call.settings.prices, call.settings.baseline)
+    path = call.settings.baseline
+    compare = partial(against_file, path=path, is_whole_build=True) if path else None
+    page = overview(collected, call.settings.prices, compare)
     prepare_stdout(call.args.format)
     if call.args.format == "json":
         print(json_text(overview_json(page)))

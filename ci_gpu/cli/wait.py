@@ -2,7 +2,6 @@
 
 import argparse
 
-from ci_gpu.cli.arguments import parse_size_with_unit
 from ci_gpu.cli.common import Invocation, argument_type
 from ci_gpu.cli.device_view import device_json
 from ci_gpu.cli.gate import gate, give_answer
@@ -11,14 +10,14 @@ from ci_gpu.gates.needs import Needs
 from ci_gpu.gates.wait import wait
 from ci_gpu.messages import say
 from ci_gpu.model import UserError
-from ci_gpu.units import parse_duration_s, parse_percent
+from ci_gpu.units import parse_duration_s, parse_percent, parse_size_bytes
 
 
 def _parse_used_below(text: str) -> Needs:
     if text.strip().endswith("%"):
         needs = Needs(used_below_percent=parse_percent(text))
     else:
-        needs = Needs(used_below_bytes=parse_size_with_unit(text))
+        needs = Needs(used_below_bytes=parse_size_bytes(text))
     if not (needs.used_below_percent or needs.used_below_bytes):
         raise UserError("nothing is below 0; with no condition, wait waits for empty devices")
     return needs

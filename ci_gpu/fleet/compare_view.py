@@ -21,7 +21,8 @@ def warnings_of(comparison: Comparison) -> list[str]:
     ]
     # Between two runs, the warning on their hardware has told of it.
     mismatches = [why for why in comparison.mismatches if not why.startswith("the base ran on")]
-    return [*comparison.warnings, *cuts, *(f"{why[0].upper()}{why[1:]}." for why in mismatches)]
+    reasons = (*mismatches, *comparison.omissions)
+    return [*comparison.warnings, *cuts, *(f"{why[0].upper()}{why[1:]}." for why in reasons)]
 
 
 def comparison_json(comparison: Comparison) -> dict[str, object]:

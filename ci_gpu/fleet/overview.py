@@ -1,12 +1,12 @@
 """One page for all the jobs of a build."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ci_gpu.analysis.names import count, shorten, word
 from ci_gpu.analysis.report import ChangesReport, Report
 from ci_gpu.baseline.identity import build_id, device_kind, has_passed, job_key
-from ci_gpu.baseline.summary import Against, against_file, changes_report
+from ci_gpu.baseline.summary import Against, changes_report
 from ci_gpu.fleet.collect import Collected
 from ci_gpu.fleet.page import Block, Item, Listing
 from ci_gpu.fleet.rank import JobRow, total
@@ -31,13 +31,17 @@ class Overview(NamedTuple):
     groups: list[tuple[list[Report], Against | None]]  # each job's shards, and their comparison
 
 
-def overview(collected: Collected, prices: Prices | None, baselines: dict[str, str] | str | None) -> Overview:
-    """`baselines` is a file, or one for each job's key. Without any, each report's own changes are shown."""
+def overview(
+    collected: Collected, prices: Prices | None, compare: Callable[[Sequence[Report]], Against] | None
+) -> Overview:
+    """`compare` sets a job's shards against its baseline. Without it, each report's own changes are shown."""
     reports = collected.reports
     latest = [report for report in reports if not any(_is_retried_by(report, other) for other in reports)]
     jobs = [(report, total([report], prices)) for report in latest]
     jobs.sort(key=lambda job: (-(job[1].idle_cost or 0), -(job[1].idle_gpu_hours or 0), _name(job[0])))
-    groups = [(shards, _against(shards, baselines)) for shards in by_job(latest)]
+    groups = [
+        (shards, compare(shards) if compare and shards[0].devices else None) for shards in by_job(latest)
+    ]
     changes = [pair for group in groups for pair in _changes(*group)]
     changes.sort(key=lambda pair: (not changes_wording.has_growth(pair[1]), _name(pair[0])))
     return Overview(total(reports, prices), jobs, changes, collected, groups)
@@ -53,11 +57,6 @@ def by_job(reports: Sequence[Report]) -> list[list[Report]]:
 def _is_retried_by(report: Report, other: Report) -> bool:
     place, others = ((build_id(each), job_key(each), each.job.shard) for each in (report, other))
     return place == others and place[0] is not None and (other.job.attempt or 0) > (report.job.attempt or 0)
-
-
-def _against(shards: list[Report], baselines: dict[str, str] | str | None) -> Against | None:
-    path = baselines.get(job_key(shards[0])) if isinstance(baselines, dict) else baselines
-    return against_file(shards, path) if path and shards[0].devices else None
 
 
 def _changes(shards: list[Report], against: Against | None) -> list[tuple[Report, ChangesReport]]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ci_gpu.analysis.findings import RULES
 from ci_gpu.analysis.thresholds import MIN_KNOWN_SHARE
+from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
 from ci_gpu.gates.growth import Limit, parse_memory_limit, parse_time_limit
 from ci_gpu.settings import Setting, parse_finding_codes
 from ci_gpu.units import parse_percent, parse_share, parse_size_bytes
@@ -23,6 +24,11 @@ class Budget(NamedTuple):
     @property
     def growth_limits(self) -> list[Limit]:
         return [limit for limit in (self.max_memory_growth, self.max_time_growth) if limit]
+
+    @property
+    def uses_baseline(self) -> bool:
+        """Whether a baseline, if there is one, can change the answer."""
+        return bool(self.growth_limits) or any(code in (SKIPPED, *SIZING_ADVICE) for code in self.fail_on)
 
     @property
     def has_limits(self) -> bool:

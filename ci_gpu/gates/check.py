@@ -1,14 +1,15 @@
 """Holds a report to a budget."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ci_gpu.analysis.coverage import Basis, shortfalls
 from ci_gpu.analysis.findings import RULES
 from ci_gpu.analysis.findings.evidence import Evidence
-from ci_gpu.analysis.names import device_labels, listing, quoted, word
-from ci_gpu.analysis.report import DeviceReport, Report
+from ci_gpu.analysis.names import device_labels, quoted, word
+from ci_gpu.analysis.report import Report
 from ci_gpu.analysis.thresholds import MIN_KNOWN_SHARE
-from ci_gpu.baseline.summary import Against
+from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
+from ci_gpu.baseline.summary import Against, with_skipped_tests
 from ci_gpu.gates.answer import Objection, no, sizes_apart, unknown
 from ci_gpu.gates.budget import Budget
 from ci_gpu.gates.growth import growth_objections
@@ -17,36 +18,41 @@ from ci_gpu.units import format_duration_ns
 
 WITHIN_BUDGET = "within budget"
 NEEDS_A_BASELINE = "a limit on growth needs a baseline"
+_FINDINGS_OF_FAULTS = ("hardware_fault", "node_maintenance")
 # For recordings of release 0.1.0, whose inventories do not say.
 _SOURCES_WITHOUT_FAULTS = ("ixml", "ixsmi", "mthreads-gmi", "xpu-smi", "cnmon", "mx-smi")
 
 
 def check(report: Report, budget: Budget, against: Against | None = None) -> list[Objection]:
-    """What stands in the way of a yes. Without `against`, growth is not checked."""
+    """What stands in the way of a yes. Without `against`, nothing is held to a baseline."""
+    if against:
+        report = with_skipped_tests(report, against, ignore=())
     objections = [*_breaches(report, budget), *_unknowns(report, budget)]
-    if against and against.comparison:
-        objections += growth_objections(against.comparison, budget.growth_limits)
-    elif against and budget.growth_limits:
-        objections.append(unknown(against.problem or ""))
+    if against:
+        objections += _against_baseline(report, budget, against)
     return objections
 
 
-def unseen_faults(report: Report, budget: Budget) -> list[str]:
-    """The devices on which the budget asks for no hardware fault, and none could have been seen."""
+def _against_baseline(report: Report, budget: Budget, against: Against) -> Iterator[Objection]:
+    comparison = against.comparison
+    if comparison:
+        yield from growth_objections(comparison, budget.growth_limits)
+    elif budget.growth_limits:
+        yield unknown(against.problem or "")
+    if SKIPPED in budget.fail_on:
+        problems = comparison.mismatches if comparison else [against.problem]
+        yield from (unknown(f"{SKIPPED}: {problem}") for problem in problems)
+    if comparison and comparison.skipped_gpu_tests:
+        withdrawn = [code for code in budget.fail_on if code in SIZING_ADVICE]
+        yield from (unknown(f"{code}: tests that use the GPU were skipped") for code in withdrawn)
+
+
+def _unseen_faults(report: Report, code: str) -> Iterator[Objection]:
     labels = device_labels(report)
-    blind = [d for d in report.devices if "hardware_fault" in budget.fail_on and not _reports_faults(d)]
-    return [f"{labels[device.uuid]} ({word(device.source)})" for device in blind]
-
-
-def with_unseen_faults(reason: str, devices: Iterable[str]) -> str:
-    """A yes stays one, and says what it does not cover."""
-    if names := listing(list(dict.fromkeys(devices))):
-        return f"{reason}, but hardware_fault was not checked on {names}, whose source cannot see faults"
-    return reason
-
-
-def _reports_faults(device: DeviceReport) -> bool:
-    return device.inventory.get("reports_faults", device.source not in _SOURCES_WITHOUT_FAULTS)
+    for device in report.devices:
+        if not device.inventory.get("reports_faults", device.source not in _SOURCES_WITHOUT_FAULTS):
+            message = f"{code}: the source of {labels[device.uuid]}, {word(device.source)}, cannot see faults"
+            yield unknown(message, device.uuid)
 
 
 def _breaches(report: Report, budget: Budget) -> Iterator[Objection]:
@@ -128,3 +134,5 @@ def _unknowns(report: Report, budget: Budget) -> Iterator[Objection]:
         least_share = max(budget.min_coverage, MIN_KNOWN_SHARE * RULES[code].argues_from_absence)
         for message, uuid in shortfalls(report, RULES[code].rests_on, least_share):
             yield unknown(f"{code}: {message}", uuid)
+        if code in _FINDINGS_OF_FAULTS:
+            yield from _unseen_faults(report, code)

@@ -7,18 +7,11 @@ from ci_gpu.analysis.names import count, quoted
 from ci_gpu.baseline.change import PLAIN_NOISE, Change, Metric
 from ci_gpu.baseline.comparison import Comparison
 from ci_gpu.gates.answer import Objection, no, unknown
-from ci_gpu.model import UserError
-from ci_gpu.units import (
-    format_duration,
-    format_size,
-    lacks_unit,
-    parse_duration_s,
-    parse_number,
-    parse_size_bytes,
-)
+from ci_gpu.units import format_duration, format_size, parse_duration_s, parse_number, parse_size_bytes
 
 _BRIEF_S = 1  # a phase or test that is shorter may fall between two samples
 _FORMATS: dict[Metric, Callable[[float], str]] = {"memory_bytes": format_size, "duration_s": format_duration}
+_NOUNS: dict[Metric, str] = {"memory_bytes": "use of memory", "duration_s": "time"}
 
 
 class Limit(NamedTuple):
@@ -40,10 +33,7 @@ class Limit(NamedTuple):
 def parse_memory_limit(text: str) -> Limit:
     if text.strip().endswith("%"):
         return Limit("memory_bytes", parse_number(text.strip()[:-1]), is_percent=True)
-    size_bytes = parse_size_bytes(text)
-    if lacks_unit(text):
-        raise UserError(f"give a unit, as in {text.strip()}MiB or {text.strip()}%")
-    return Limit("memory_bytes", size_bytes)
+    return Limit("memory_bytes", parse_size_bytes(text))
 
 
 def parse_time_limit(text: str) -> Limit:
@@ -55,12 +45,18 @@ def parse_time_limit(text: str) -> Limit:
 
 def growth_objections(comparison: Comparison, limits: Iterable[Limit]) -> Iterator[Objection]:
     for limit in limits:
-        yield from map(unknown, (*comparison.mismatches, *comparison.cuts))
+        yield from map(unknown, (*comparison.mismatches, *comparison.cuts, *comparison.omissions))
         yield from map(unknown, comparison.blind_spots if limit.metric == "memory_bytes" else ())
         # The times of a run that broke off say nothing, but the memory that it took does.
         if not comparison.mismatches and not (comparison.cuts and limit.metric == "duration_s"):
             for change in (each for each in comparison.in_both() if each.is_judged(limit.metric)):
                 yield from _objections(change, limit, comparison.baseline_runs)
+            if not comparison.omissions and not _has_known_change(comparison, limit.metric):
+                yield unknown(f"no {_NOUNS[limit.metric]} is known for both the new run and an earlier one")
+
+
+def _has_known_change(comparison: Comparison, metric: Metric) -> bool:
+    return any(change.is_judged(metric) and change.move(metric) for change in comparison.in_both())
 
 
 def _objections(change: Change, limit: Limit, baseline_runs: int | None) -> Iterator[Objection]:

@@ -13,7 +13,13 @@ from ci_gpu.recording.locks import DRIVER_LOCK, PAUSE_LOCK, is_locked, take_lock
 from ci_gpu.recording.reader import Segment, segment_of
 from ci_gpu.settings import SETTINGS, Setting, Settings
 from ci_gpu.sidecar.detached import Sidecar
-from ci_gpu.sidecar.location import directory_for, enclosing_directory, jobs_samplers, own_lineage
+from ci_gpu.sidecar.location import (
+    directory_for,
+    enclosing_directory,
+    jobs_samplers,
+    note_caller,
+    own_lineage,
+)
 from ci_gpu.sidecar.plan import SessionPlan, plan_session
 from ci_gpu.sidecar.watched import WatchedProcess
 
@@ -76,6 +82,7 @@ def start_sampler(
             joined.plan, warn, first_sample_s=first_sample_s, is_cancelled=is_cancelled, **sidecar_options
         )
     sampling = Sampling(plan, next((s for s in samplers if s.run_id == plan.sampler.run_id), None), sidecar)
+    note_caller(plan.directory)
     if marks_beginning:
         with contextlib.suppress(OSError):
             sampling.send("began")

@@ -1,9 +1,11 @@
 """Where a job's recording is, when nobody has said.
 
 In CI it is named after the job. Elsewhere it is named after the watched process, so that any command
-which that process runs can find it among its own ancestors.
+which that process runs can find it among its own ancestors. Such a recording also says who started it,
+so that the caller's next command can find it once it has ended.
 """
 
+import contextlib
 import os
 import stat
 from binascii import crc32
@@ -15,8 +17,10 @@ from ci_gpu.model import UserError
 from ci_gpu.recording.live_samplers import FOLDER_PREFIX, LiveSampler, is_live, live_samplers
 from ci_gpu.recording.reader import Segment, open_recording, segment_paths
 from ci_gpu.settings import Settings
+from ci_gpu.sidecar.watched import calling_shell_pid, is_shell
 
 _LOCAL = "local-"
+_CALLER_FILE = "caller"
 
 
 def default_root(environ: Mapping[str, str]) -> str:
@@ -70,15 +74,41 @@ def directory_to_control(settings: Settings, environ: Mapping[str, str]) -> str 
     return ours[0] if len(ours) == 1 else enclosing
 
 
-def recording_to_read(settings: Settings, environ: Mapping[str, str]) -> str:
+def note_caller(directory: str) -> None:
+    """Writes into a new local recording who started this process, for `own_recording`."""
+    if os.path.basename(directory).startswith(_LOCAL):
+        with contextlib.suppress(OSError), open(os.path.join(directory, _CALLER_FILE), "w") as file:
+            file.write(_caller_name(os.getppid()))
+
+
+def own_recording(settings: Settings, environ: Mapping[str, str]) -> str | None:
+    """The recording of the job that this process belongs to, or None if it cannot be told from others."""
     enclosing = enclosing_directory(settings, environ)
     if enclosing and (named_directory(settings, environ) or live_samplers(enclosing)):
         return enclosing
     root = default_root(environ)
-    segments = [path for directory in recordings_in(root) for path in segment_paths(directory).values()]
-    if not segments:
+    callers = {path: procfs.read_file(os.path.join(path, _CALLER_FILE)) for path in recordings_in(root)}
+    # A shell may become its last command, so this process may itself be the caller.
+    for pid in (os.getpid(), os.getppid(), calling_shell_pid()):
+        name = _caller_name(pid).encode()
+        started = [path for path, caller in callers.items() if caller == name]
+        # A shell is one job. Any other program may be a runner, which starts the steps of many.
+        if len(started) > 1 and pid != os.getpid() and not is_shell(pid):
+            return None
+        if latest := _latest([*started, _local_directory(root, pid)]):
+            return latest
+    return enclosing
+
+
+def recording_to_read(settings: Settings, environ: Mapping[str, str]) -> str:
+    """The job's own recording, or else the user's latest, which is good enough to show but not to judge."""
+    if own := own_recording(settings, environ):
+        return own
+    root = default_root(environ)
+    latest = _latest(recordings_in(root))
+    if latest is None:
         raise UserError(f"there is no recording in {root}; name one, or make one with 'ci-gpu run -- CMD'")
-    return os.path.dirname(max(segments, key=os.path.getmtime))
+    return latest
 
 
 def jobs_segments(path: str, settings: Settings, environ: Mapping[str, str]) -> tuple[list[Segment], bool]:
@@ -141,3 +171,16 @@ def recordings_in(root: str) -> list[str]:
 def _local_directory(root: str, pid: int) -> str:
     process = procfs.stat(pid)
     return os.path.join(root, f"{_LOCAL}{pid}-{process.start_ticks if process else 0}")
+
+
+def _caller_name(pid: int) -> str:
+    """Jobs that a runner has put into sessions of their own are told apart by those."""
+    process = procfs.stat(pid)
+    return f"{pid} {process.start_ticks if process else 0} {os.getsid(0)}"
+
+
+def _latest(directories: Sequence[str]) -> str | None:
+    """The recording that was last written to."""
+    existing = filter(os.path.isdir, directories)
+    segments = [path for directory in existing for path in segment_paths(directory).values()]
+    return os.path.dirname(max(segments, key=os.path.getmtime)) if segments else None

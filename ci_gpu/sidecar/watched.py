@@ -7,6 +7,8 @@ from typing import NamedTuple
 from ci_gpu import procfs
 from ci_gpu.model import UserError
 
+_SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
+
 
 class WatchedProcess(NamedTuple):
     pid: int
@@ -41,13 +43,17 @@ class WatchedProcess(NamedTuple):
         return None
 
 
+def is_shell(pid: int) -> bool:
+    """Whether the process runs one of the usual shells."""
+    return procfs.program_name(pid) in _SHELLS
+
+
 def calling_shell_pid() -> int:
     """The parent, or the shell above it where that is a subshell such as `$(ci-gpu start 2>log)`."""
-    shells = ("sh", "ash", "bash", "dash", "ksh", "zsh")
     for process in procfs.ancestry(os.getppid()):
         program = procfs.program_name(process.pid)
         if not (
-            process.is_bare_fork and program in shells and procfs.program_name(process.parent_pid) == program
+            process.is_bare_fork and program in _SHELLS and procfs.program_name(process.parent_pid) == program
         ):
             return process.pid
     return os.getppid()

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from ci_gpu.baseline import against
+from ci_gpu.baseline import figure_changes
 from ci_gpu.baseline.noise import Series, bands
 from ci_gpu.cli.main import main
 from ci_gpu.units import GIB
@@ -156,10 +156,10 @@ def test_time_against_its_history(changes, history, now, change):
 @pytest.mark.parametrize(
     ("rule", "runs", "noise", "growth"),
     [
-        (against._MEMORY, 1, 0.01, 1.1),
-        (against._MEMORY, 10, 0.01, 1.1),
-        (against._TEST_TIME, 10, 0.03, 1.3),
-        (against._TEST_TIME, 10, 0.2, None),
+        (figure_changes._MEMORY, 1, 0.01, 1.1),
+        (figure_changes._MEMORY, 10, 0.01, 1.1),
+        (figure_changes._TEST_TIME, 10, 0.03, 1.3),
+        (figure_changes._TEST_TIME, 10, 0.2, None),
     ],
 )
 def test_5000_noisy_tests(rule, runs, noise, growth):
@@ -187,7 +187,7 @@ def test_a_small_suite_with_noisy_times_stays_quiet(tests, runs):
             Series([60 * chance.gauss(1, 0.2) for _ in range(runs)], 60 * chance.gauss(1, 0.2))
             for _ in range(tests)
         ]
-        found = zip(all_series, bands(all_series, against._TEST_TIME), strict=True)
+        found = zip(all_series, bands(all_series, figure_changes._TEST_TIME), strict=True)
         alarms += any(not -band.below <= series.new - band.usual <= band.above for series, band in found)
     assert alarms <= 10
 

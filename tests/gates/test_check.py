@@ -119,7 +119,15 @@ def test_a_missing_or_empty_recording_cannot_tell(program):
 
 @pytest.mark.parametrize(
     "flags",
-    ["", "--fail-on stal", "--fail-on ,", "--max-memory lots", "--min-utilization 101", "--min-coverage 80"],
+    [
+        "",
+        "--fail-on stal",
+        "--fail-on ,",
+        "--max-memory lots",
+        "--max-memory 20",
+        "--min-utilization 101",
+        "--min-coverage 80",
+    ],
 )
 def test_bad_usage(program, flags):
     assert program.run("check", *flags.split(), status=2).stderr

@@ -25,6 +25,7 @@ class CacheService(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/"
         self.entries, self.reserved, self.blobs = [], {}, {}
         self.failing = ()  # the calls that get a 503
+        self.failures_left = 0  # so many calls of any kind get a 500
         self.is_read_only = False
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -76,7 +77,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request, method = json.loads(self._body()), self.path.removeprefix(_PATH)
         scope = self.headers.get("Authorization", "").removeprefix("Bearer ")
-        if method in self.server.failing or not scope.startswith("refs/"):
+        if self.server.failures_left:
+            self.server.failures_left -= 1
+            self._reply(500, b'{"code":"internal","msg":"no"}')
+        elif method in self.server.failing or not scope.startswith("refs/"):
             self._reply(503 if scope.startswith("refs/") else 401, b'{"code":"unavailable","msg":"no"}')
         else:
             self._reply(200, json.dumps(self.server.answer(method, scope, request)).encode())

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from ci_gpu.baseline.file import Baseline, read_baseline
+from tests.baseline import runs
 from tests.ci.jobs import GITLAB
 from tests.integrations.agent import Job
 from tests.integrations.cache_service import MAIN, CacheService
@@ -105,7 +106,7 @@ def test_githubs_own_client_works_with_the_stand_in(program, cache):
 def test_a_pull_request_is_held_to_main(workflow, cache):
     first = workflow(MAIN, 10)
     assert (first.status, first.told("warning"), len(cache.entries)) == (0, [], 1)
-    assert "there is no baseline yet" in first.summary
+    assert first.summary.startswith("**Growth not checked:** there is no baseline yet")
     same, grown = workflow(PULL, 10), workflow(PULL, 13)
     assert (same.status, grown.status, len(cache.entries)) == (0, 1, 1)
     assert "No change against main (1 run, too few for times)." in same.summary
@@ -128,15 +129,47 @@ def test_only_a_passing_run_of_the_default_branch_is_saved(workflow, cache, ref,
 
 
 @pytest.mark.parametrize("trouble", ["down", "gone", "read-only", "unreadable"])
-def test_a_cache_in_trouble_fails_no_job_and_hides_no_history(workflow, cache, trouble):
+def test_a_cache_in_trouble_fails_no_job_without_a_limit_and_hides_no_history(workflow, cache, trouble):
     cache.is_read_only = trouble == "read-only"
     cache.failing = {
         "down": ("GetCacheEntryDownloadURL", "CreateCacheEntry"),
         "unreadable": ("GetCacheEntryDownloadURL",),
     }.get(trouble, ())
-    done = workflow(MAIN, 10, variables={"ACTIONS_RESULTS_URL": ""} if trouble == "gone" else {})
+    variables = {"ACTIONS_RESULTS_URL": ""} if trouble == "gone" else {}
+    done = workflow(MAIN, 10, variables=variables, max_memory_growth="")
     assert (done.status, cache.entries) == (0, [])
     assert "cannot save the baseline" in done.told("warning")[0]
+
+
+def test_a_cache_that_fails_is_asked_again_and_then_the_gate_cannot_tell(workflow, cache):
+    workflow(MAIN, 10)
+    cache.failures_left = 2
+    grown = workflow(PULL, 13)
+    assert ("Budget exceeded" in grown.summary, "cannot restore" in grown.log) == (True, False)
+    cache.failures_left = 99
+    blind = workflow(PULL, 13)
+    assert blind.status == 1
+    assert blind.summary.startswith("**Budget not checked:** cannot restore the baseline")
+    assert "no baseline yet" not in blind.summary
+
+
+@pytest.mark.parametrize(
+    ("trouble", "status", "title"),
+    [
+        ("none", 0, "Growth not checked"),
+        ("cache", 1, "Budget not checked"),
+        ("report", 1, "Budget not checked"),
+    ],
+)
+def test_the_overview_says_what_it_has_not_checked(program, workflow, cache, trouble, status, title):
+    (program.cwd / "reports").mkdir()
+    (program.cwd / "reports/unit.json").write_text(json.dumps(runs.run(runs.needs("a", 2))))
+    if trouble == "report":
+        (program.cwd / "reports/torn.json").write_text('{"format": 1, "dev')
+    cache.failures_left = 99 if trouble == "cache" else 0
+    inputs = {"reports": "reports", "baseline": "true", "max_memory_growth": "10%"}
+    done = workflow.runner(PULL).main(command="overview", **inputs)
+    assert (done.status, f"**{title}:**" in done.summary) == (status, True)
 
 
 def test_a_damaged_entry_is_told_of_and_main_starts_anew(workflow, cache):

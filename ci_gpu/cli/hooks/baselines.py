@@ -10,11 +10,16 @@ from ci_gpu.analysis.names import count
 from ci_gpu.analysis.report import Report
 from ci_gpu.baseline.add import Candidate, add, refusals
 from ci_gpu.baseline.file import FORMAT, KIND, Baseline, changing
+from ci_gpu.baseline.identity import job_key
+from ci_gpu.baseline.summary import Against, against_file
 from ci_gpu.ci.github_cache import GithubCache
 from ci_gpu.ci.identity import is_default_branch
 from ci_gpu.cli.common import Invocation
-from ci_gpu.cli.hooks.job import RESTORED_ENDING, is_cached, is_on, option
+from ci_gpu.cli.hooks.job import RESTORED_ENDING, is_cached, is_on, option, own_key
 from ci_gpu.model import UserError
+
+NO_BASELINE_YET = "there is no baseline yet; a passing run of the default branch makes one"
+CANNOT_RESTORE = "cannot restore the baseline"
 
 
 def restored_path(call: Invocation, key: str) -> str:
@@ -24,14 +29,28 @@ def restored_path(call: Invocation, key: str) -> str:
     )
 
 
-def restore(call: Invocation, key: str) -> str:
-    """Returns the file's path. There is no such file if there is no baseline, or the cache fails."""
-    path, cache = restored_path(call, key), _cache(call)
-    with call.surviving("cannot restore the baseline"):
-        Path(path).unlink(missing_ok=True)
-        if cache.is_readable and (data := cache.restore(_prefix(key))):
-            Path(path).write_bytes(data)
-    return path
+def restore(call: Invocation, key: str) -> None:
+    """Fetches the job's baseline to `restored_path`, if it has one. Raises UserError or OSError."""
+    path = Path(restored_path(call, key))
+    path.unlink(missing_ok=True)
+    data = _cache(call).restore(_prefix(key))
+    if data is not None:
+        path.write_bytes(data)
+
+
+def compare(call: Invocation, reports: Sequence[Report], *, is_whole_build: bool = False) -> Against:
+    """Sets a job against its baseline. Only the cache itself can say that it has none."""
+    path = call.settings.baseline or ""
+    if is_cached(call):
+        key = job_key(reports[0]) if is_whole_build else own_key(call)
+        path = restored_path(call, key)
+        try:
+            if is_whole_build or not os.path.exists(path):
+                restore(call, key)
+        except (UserError, OSError) as error:
+            return Against(None, f"{CANNOT_RESTORE}: {error}")
+    against = against_file(reports, path, is_whole_build=is_whole_build)
+    return against._replace(problem=NO_BASELINE_YET) if against.is_missing else against
 
 
 def save(call: Invocation, reports: Sequence[Report]) -> None:
@@ -46,32 +65,36 @@ def save(call: Invocation, reports: Sequence[Report]) -> None:
     candidates = [Candidate.of(report.job.key or "the job", report) for report in reports]
     refused = refusals(candidates)
     for message in refused.values():
-        print(f"ci-gpu: baseline: {message}", flush=True)
+        _tell(message)
     accepted = [each for place, each in enumerate(candidates) if place not in refused]
     for key in dict.fromkeys(each.key for each in accepted):
         with call.surviving("cannot save the baseline"):
             runs = [each for each in accepted if each.key == key]
             if added := _save_in_cache(call, key, runs) if is_cached(call) else _save_in_file(call, runs):
-                print(f"ci-gpu: baseline: saved {count(added, 'run')}", flush=True)
+                _tell(f"saved {count(added, 'run')}")
+
+
+def _tell(message: str) -> None:
+    print(f"ci-gpu: baseline: {message}", flush=True)
 
 
 def _save_in_file(call: Invocation, runs: Sequence[Candidate]) -> int:
     with changing(call.settings.baseline or "") as baseline:
-        return add(baseline, runs)
+        return add(baseline, runs, _tell)
 
 
 def _save_in_cache(call: Invocation, key: str, runs: Sequence[Candidate]) -> int:
     """Onto the newest entry, as another build may have saved meanwhile. Without that, nothing is saved."""
     cache, baseline = _cache(call), Baseline("in the cache")
     if not cache.is_writable:
-        print("ci-gpu: baseline: not saved, as the cache is read-only for this job", flush=True)
+        _tell("not saved, as the cache is read-only for this job")
         return 0
     data = cache.restore(_prefix(key)) if cache.is_readable else None
     try:
-        added = add(baseline := Baseline.parse(baseline.name, data) if data else baseline, runs)
+        added = add(baseline := Baseline.parse(baseline.name, data) if data else baseline, runs, _tell)
     except UserError:
         call.warn("the baseline in the cache is damaged; a new one begins with this run")
-        added = add(baseline := Baseline(baseline.name), runs)
+        added = add(baseline := Baseline(baseline.name), runs, _tell)
     if added:
         cache.save(_prefix(key), baseline.to_bytes())
     return added

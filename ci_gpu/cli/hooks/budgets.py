@@ -1,26 +1,25 @@
 """Holds a job, or all the jobs of a build, to the budget among an integration's options."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ci_gpu.analysis.names import quoted
 from ci_gpu.analysis.report import Report
+from ci_gpu.baseline.comparison import all_gpu_tests_skipped
 from ci_gpu.baseline.identity import job_key
 from ci_gpu.baseline.summary import Against
-from ci_gpu.cli.arguments import parse_limit
 from ci_gpu.cli.common import Invocation
 from ci_gpu.cli.gate import BAD_USAGE
 from ci_gpu.cli.hooks.job import is_cached, option
-from ci_gpu.gates.answer import Objection, Result, decide
+from ci_gpu.gates.answer import Objection, Result, decide, in_one_line, unknown
 from ci_gpu.gates.budget import BUDGET_OPTIONS, Budget
-from ci_gpu.gates.check import NEEDS_A_BASELINE, WITHIN_BUDGET, check, unseen_faults, with_unseen_faults
+from ci_gpu.gates.check import NEEDS_A_BASELINE, WITHIN_BUDGET, check
 from ci_gpu.model import UserError
+from ci_gpu.report.markdown_text import sentence
 
 if TYPE_CHECKING:
     from ci_gpu.cli.hooks.ending import Ending
     from ci_gpu.fleet.overview import Overview
-
-NO_BASELINE_YET = "there is no baseline yet; a passing run of the default branch makes one"
 
 
 class Checked(NamedTuple):
@@ -29,11 +28,19 @@ class Checked(NamedTuple):
     status: int  # as `ci-gpu check` would end
     reason: str
     fails_beyond_growth: bool = True
-    has_unseen_faults: bool = False
+    lacks_baseline: bool = False  # growth was not checked, which fails no job's first run
 
     @property
     def title(self) -> str:
-        return {0: "Budget met", 1: "Budget exceeded"}.get(self.status, "Budget not checked")
+        if self.status == Result.NO:
+            return "Budget exceeded"
+        if self.status != Result.YES:
+            return "Budget not checked"
+        return "Growth not checked" if self.lacks_baseline else "Budget met"
+
+    def markdown(self) -> str:
+        """The answer as a line of the job's page."""
+        return f"**{self.title}:** {sentence(self.reason[:1000])}\n"
 
 
 def check_budget(call: Invocation, ending: "Ending | None") -> Checked | None:
@@ -42,40 +49,47 @@ def check_budget(call: Invocation, ending: "Ending | None") -> Checked | None:
         return budget
     if not ending:
         return Checked(Result.UNKNOWN, "there is no recording")
-    is_first = budget.growth_limits and ending.against and ending.against.is_missing
-    why_yes = f"growth was not checked, as {NO_BASELINE_YET}" if is_first else WITHIN_BUDGET
-    unseen = unseen_faults(ending.report, budget)
-    result, reason, _ = decide(
-        _objections([ending.report], budget, ending.against), with_unseen_faults(why_yes, unseen)
-    )
-    prefix = "SIMULATED devices: " if ending.report.simulated else ""
-    return Checked(result, prefix + reason, bool(result and check(ending.report, budget)), bool(unseen))
+    report = ending.own_report
+    unchecked = _why_unchecked(budget, ending.against)
+    result, reason, _ = decide(_objections([report], budget, ending.against), unchecked or WITHIN_BUDGET)
+    prefix = "SIMULATED devices: " if report.simulated else ""
+    return Checked(result, prefix + reason, bool(result and check(report, budget)), bool(unchecked))
 
 
 def check_build(call: Invocation, page: "Overview") -> Checked | None:
     """None if no budget is set."""
     if not isinstance(budget := _budget(call), Budget):
         return budget
-    objections = [
-        each._replace(message=f"in {quoted(job_key(shards[0]))}, {each.message}")
-        for shards, against in page.groups
-        for each in _objections(shards, budget, against)
-    ]
-    unseen = [name for shards, _ in page.groups for shard in shards for name in unseen_faults(shard, budget)]
-    result, reason, _ = decide(objections, with_unseen_faults(WITHIN_BUDGET, unseen))
-    return Checked(result, reason, has_unseen_faults=bool(unseen))
+    objections = [unknown(f"a report was left out: {why}") for why in page.collected.skipped]
+    unchecked = []
+    for shards, against in page.groups:
+        prefix = f"in {quoted(job_key(shards[0]))}, "
+        found = _objections(shards, budget, against)
+        objections += [each._replace(message=prefix + each.message) for each in found]
+        if why := _why_unchecked(budget, against):
+            unchecked.append(unknown(prefix + why))
+    result, reason, _ = decide(objections, in_one_line(unchecked) or WITHIN_BUDGET)
+    return Checked(result, reason, lacks_baseline=bool(unchecked))
 
 
 def budget_status(call: Invocation, budget: Checked | None) -> int:
-    if budget and (budget.status or budget.has_unseen_faults):
+    if budget and budget.status:
         call.warn(f"{budget.title}: {budget.reason}")
     return budget.status if budget else 0
 
 
+def _why_unchecked(budget: Budget, against: Against | None) -> str | None:
+    """A job's first run has nothing to have grown from."""
+    return against.problem if budget.growth_limits and against and against.is_missing else None
+
+
 def _objections(shards: Sequence[Report], budget: Budget, against: Against | None) -> list[Objection]:
-    # A job's first run has nothing to have grown from.
-    growth = check(shards[0], budget, None if against and against.is_missing else against)
-    return growth + [each for shard in shards[1:] for each in check(shard, budget)]
+    is_first = bool(against and against.is_missing)
+    objections = check(shards[0], budget, None if is_first else against)
+    objections += [each for shard in shards[1:] for each in check(shard, budget)]
+    if is_first and budget.growth_limits:  # such a run makes no baseline, so the next would pass too
+        objections += map(unknown, all_gpu_tests_skipped("new", shards))
+    return objections
 
 
 def _budget(call: Invocation) -> Budget | Checked | None:
@@ -83,10 +97,10 @@ def _budget(call: Invocation) -> Budget | Checked | None:
     texts = {setting: text for setting in BUDGET_OPTIONS if (text := option(call, setting.name))}
     if all(setting.field == "min_coverage" for setting in texts):
         return None
-    limits = {}
+    limits: dict[str, Any] = {}
     for setting, text in texts.items():
         try:
-            limits[setting.field] = parse_limit(setting, text)
+            limits[setting.field] = setting.parse(text)
         except UserError as error:
             return Checked(BAD_USAGE, f"{setting.name}: {error}")
     budget = Budget(**limits)

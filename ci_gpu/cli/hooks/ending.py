@@ -5,16 +5,15 @@ import os
 import sys
 
 from ci_gpu.analysis.load import load_report
-from ci_gpu.baseline.summary import Against, against_file, changes_report, with_packing
+from ci_gpu.baseline.summary import Against, with_changes, with_packing
 from ci_gpu.cli.common import SAMPLER_GROUPS, Invocation
-from ci_gpu.cli.hooks.budgets import NO_BASELINE_YET, Checked
+from ci_gpu.cli.hooks.budgets import Checked
 from ci_gpu.cli.hooks.job import has_reached, is_cached, own_key, reach
 from ci_gpu.clock import Clock
 from ci_gpu.model import UserError
 from ci_gpu.recording.checkpoint import read_delivery
 from ci_gpu.recording.reader import Segment, segment_paths
 from ci_gpu.report import json_report, markdown, terminal, wording
-from ci_gpu.report.markdown_text import sentence
 from ci_gpu.settings import resolve_settings
 from ci_gpu.sidecar.client import stop_sampler
 from ci_gpu.sidecar.location import jobs_samplers, jobs_segments, named_directory
@@ -30,20 +29,22 @@ class Ending:
         self.latest = segments[-1]
         self.directory = self.latest.directory
         self._has_company = len(segments) < len(segment_paths(self.directory))
-        self.report = report = with_packing(load_report(segments, call.settings, series=True), call.settings)
+        # What the recording shows by itself, and that with what the baseline adds.
+        self.own_report = with_packing(load_report(segments, call.settings, series=True), call.settings)
+        self.report = self.own_report
         self.against: Against | None = None
-        if call.settings.baseline and report.devices:
-            self.against = against_file([report], call.settings.baseline)
-            if self.against.is_missing:
-                self.against = self.against._replace(problem=NO_BASELINE_YET)
-            self.report = report._replace(baseline=changes_report(self.against))
+        if call.settings.baseline and self.report.devices:
+            from ci_gpu.cli.hooks.baselines import compare
+
+            self.against = compare(call, [self.own_report])
+            self.report = with_changes(self.own_report, self.against, call.settings)
 
     def save_baseline(self, budget: Checked | None) -> None:
         """Growth that has reached the default branch is the new normal, so it keeps no run out."""
         if self._call.settings.baseline and not (budget and budget.fails_beyond_growth):
             from ci_gpu.cli.hooks.baselines import save
 
-            save(self._call, [self.report])
+            save(self._call, [self.own_report])
 
     @property
     def is_published(self) -> bool:
@@ -65,7 +66,7 @@ class Ending:
             flush=True,
         )
         reach(self.latest, "published")
-        answer = f"**{budget.title}:** {sentence(budget.reason[:1000])}\n" if budget else ""
+        answer = budget.markdown() if budget else ""
         parts = (answer, markdown.render(self.report))
         return "\n".join(filter(None, reversed(parts) if self.report.verdict else parts))
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ci_gpu import procfs, timeouts
@@ -23,9 +24,11 @@ def start(call: Invocation) -> int:
     worker_pid = next((p.pid for p in procfs.ancestry(call.args.pid) if p.name not in _SHELLS), 0)
     environ = call.environ
     if is_cached(call):
-        from ci_gpu.cli.hooks.baselines import restore
+        from ci_gpu.cli.hooks.baselines import CANNOT_RESTORE, restore, restored_path
 
-        environ = {**environ, variable_for("baseline"): restore(call, own_key(call))}
+        with call.surviving(CANNOT_RESTORE):
+            restore(call, own_key(call))
+        environ = {**environ, variable_for("baseline"): restored_path(call, own_key(call))}
     variables = begin(call, worker_pid, environ)
     if not variables:
         return 1
@@ -80,7 +83,6 @@ def stop(call: Invocation) -> int:
 @command("ci-gpu github-overview")
 def build_overview(call: Invocation) -> int:
     """For a build's last job, which has the other jobs' reports."""
-    from ci_gpu.baseline.identity import job_key
     from ci_gpu.cli.hooks import baselines
     from ci_gpu.cli.hooks.budgets import budget_status, check_build
     from ci_gpu.fleet.collect import collect
@@ -92,14 +94,18 @@ def build_overview(call: Invocation) -> int:
     collected = collect(option(call, "reports").splitlines() or ["."], call.warn, whole=True)
     if not collected.reports:
         raise UserError("there is no overview: no report could be read")
-    keys = dict.fromkeys(map(job_key, collected.reports)) if is_cached(call) else {}
-    files = {key: baselines.restore(call, key) for key in keys} or call.settings.baseline
-    page = overview(collected, call.settings.prices, files)
+    has_baseline = is_cached(call) or call.settings.baseline
+    compare = partial(baselines.compare, call, is_whole_build=True) if has_baseline else None
+    page = overview(collected, call.settings.prices, compare)
     blocks = list(overview_blocks(page, MOST_ROWS))
     print(as_text(blocks), flush=True)
-    with call.surviving("cannot write the job summary"):
-        _append(call, "GITHUB_STEP_SUMMARY", f"### ci-gpu: overview\n\n{as_markdown(blocks)}\n")
+    for _, against in page.groups:
+        if against and against.problem and not against.is_missing:
+            call.warn(against.problem)
     budget = check_build(call, page)  # before a shared file gains this build
+    with call.surviving("cannot write the job summary"):
+        answer = f"{budget.markdown()}\n" if budget else ""
+        _append(call, "GITHUB_STEP_SUMMARY", f"### ci-gpu: overview\n\n{answer}{as_markdown(blocks)}\n")
     baselines.save(call, collected.reports)
     return budget_status(call, budget)
 

@@ -1,0 +1,69 @@
+"""With no CI_GPU_DIR and no known CI system, `check` judges the caller's own run and no other."""
+
+import subprocess
+
+import pytest
+
+from tests.support.program import TIMEOUT_S
+
+CHECK = "ci-gpu check --max-memory 10GiB --min-coverage 0"
+HOLD = """
+import sys
+from tests.support.nvidia import GIB, Nvidia
+Nvidia.attach().gpus[0].hold(int(sys.argv[1]) * GIB)
+import os
+from ci_gpu.model import Sample
+from ci_gpu.recording.reader import open_recording
+from tests.support.program import wait_for
+
+def count():
+    return sum(isinstance(e.record, Sample) for e in open_recording(os.environ["CI_GPU_DIR"])[-1].entries())
+
+enough = count() + 2
+wait_for(lambda: count() >= enough)
+"""
+
+
+def run(size_gib):
+    return f"ci-gpu run -- python hold.py {size_gib}"
+
+
+def other_job(size_gib):
+    return f"sh -c '{run(size_gib)}; true'"
+
+
+@pytest.fixture
+def shell(program, nvidia):
+    nvidia.add_gpu()
+    del program.env["CI_GPU_DIR"]
+    (program.cwd / "hold.py").write_text(HOLD)
+
+    def shell(script):
+        options = {"env": program.env, "cwd": program.cwd, "timeout": TIMEOUT_S}
+        return subprocess.run(["bash", "-c", script], capture_output=True, text=True, **options)
+
+    return shell
+
+
+@pytest.mark.parametrize("ending", ["", "; exit $?"], ids=["the shell becomes check", "the shell waits"])
+def test_a_later_run_of_another_job_is_not_checked(shell, ending):
+    done = shell(f"{run(1)}; {run(20)}; {other_job(1)}; {CHECK}{ending}")
+    assert (done.returncode, "over the limit of 10.0 GiB" in done.stderr) == (1, True)
+
+
+def test_a_job_that_has_no_run_cannot_tell_but_report_shows_the_latest(shell):
+    done = shell(f"{other_job(1)}; {CHECK}")
+    assert (done.returncode, "set CI_GPU_DIR" in done.stderr) == (3, True)
+    assert shell("ci-gpu report").returncode == 0
+
+
+def test_after_start_and_stop(shell):
+    script = f"ci-gpu start; {run(20)}; ci-gpu stop; {other_job(1)}; answer=$({CHECK} 2>&1); exit $?"
+    assert shell(script).returncode == 1
+
+
+def test_a_runner_that_starts_the_steps_of_several_jobs_is_no_job(shell, program):
+    program.run(*run(1).split()[1:])
+    program.run(*CHECK.split()[1:])
+    program.run(*run(1).split()[1:])
+    program.run(*CHECK.split()[1:], status=3)
