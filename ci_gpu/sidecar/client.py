@@ -54,7 +54,11 @@ class Sampling(NamedTuple):
 
     def unheeded_settings(self) -> list[Setting]:
         """Those that the command was given, and the sampler that it joined was not."""
-        differing = _names(set(self.plan.sampler.choices) - set(self.sampler.choices)) if self.sampler else ()
+        if not self.sampler:
+            return []
+        differing = _names(set(self.plan.sampler.choices) - set(self.sampler.choices))
+        if "baseline" in differing:  # it implies a peak-interval, which the user may never have given
+            differing.discard("peak-interval")
         return [s for s in SETTINGS if s.name in differing and s.group in _SAMPLER_GROUPS]
 
 

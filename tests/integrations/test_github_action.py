@@ -171,15 +171,15 @@ def test_only_a_budget_fails_the_job(program, nvidia):
     assert "Budget exceeded" in post.told("error")[0]
 
 
-def test_a_budget_that_is_met_warns_of_faults_that_could_not_be_seen(simulated):
+def test_a_budget_on_faults_that_could_not_be_seen_cannot_tell(simulated):
     runner = Runner(simulated)
     main = runner.main(fail_on="hardware_fault", min_coverage=0.01)
     follow(simulated, runner.env)
     simulated.wait_for_samples(3)
     post = runner.post(main)
-    assert post.status == 0
-    assert "cannot see faults" in post.summary
-    assert any("cannot see faults" in warning for warning in post.told("warning"))
+    assert post.status == 1
+    assert post.summary.startswith("**Budget not checked:**")
+    assert "cannot see faults" in post.told("error")[0]
 
 
 def test_a_budget_that_cannot_be_checked_fails(simulated, launched):
