@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.pytorch.truth import CONTEXT_BYTES, Truth, copy_model_suite
 from tests.support.nvidia import GIB, MIB
 from tests.support.nvidia_driver.build import build_runtime
 from tests.support.program import ROOT
+
+collect_ignore = ["model_suite"]  # it is the job that the tests here run
 
 MEASURE = """
 import pynvml, torch
@@ -24,11 +27,11 @@ class Bench(NamedTuple):
 
     nvidia: object  # None on a real GPU
     unit_bytes: int = GIB
-    context_bytes: int = 520 * MIB
+    context_bytes: int = CONTEXT_BYTES
     uuid: str = ""
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="session")
 def _needs_pytorch(request):
     if not request.config.getoption("torch"):
         pytest.skip("run by scripts/test --torch")
@@ -57,3 +60,20 @@ def bench(request, program):
         program.env["LD_PRELOAD"] = str(build_runtime(bench.nvidia.folder))
     program.env["SCENARIO_UNIT_BYTES"] = str(bench.unit_bytes)
     return bench
+
+
+@pytest.fixture
+def stand_in(bench):
+    """The simulated driver under the stand-in runtime, as yet with no GPU."""
+    if not bench.nvidia:
+        pytest.skip("it needs the simulated driver")
+    return bench.nvidia
+
+
+@pytest.fixture(scope="session")
+def truth(tmp_path_factory):
+    """What the tests of the model suite take, found without ci-gpu."""
+    suite_folder = tmp_path_factory.mktemp("model_suite")
+    copy_model_suite(suite_folder)
+    with Truth(suite_folder, tmp_path_factory.mktemp("driver")) as truth:
+        yield truth

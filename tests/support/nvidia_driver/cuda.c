@@ -1,18 +1,21 @@
 /* libcuda.so.1: enumeration under CUDA_VISIBLE_DEVICES, and enough of a context to run a workload on. */
+#include <pthread.h>
 #include <sys/file.h>
 
+#include "addresses.h"
 #include "core.h"
 
 typedef int CUresult;
 enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_DEVICE = 101, INVALID_CONTEXT = 201 };
 typedef struct { Unit *unit; Holder *holder; } Context;
-typedef struct { uint64_t pointer, bytes; Holder *holder; } Allocation;
+typedef struct Allocation { uint64_t pointer, bytes; Holder *holder; struct Allocation *next; } Allocation;
 
 static Unit *visible[MAX_UNITS];
 static int visible_count;
 static Context contexts[MAX_UNITS];
 static __thread Context *context;
-static Allocation allocations[4096];
+static Allocation *allocations;
+static pthread_mutex_t allocations_lock = PTHREAD_MUTEX_INITIALIZER; /* autograd has a thread for each device */
 
 static int is_listed(Unit **list, int count, Unit *unit) {
     for (int i = 0; i < count; i++)
@@ -63,6 +66,8 @@ CUresult cuInit(unsigned flags) {
 CUresult cuDeviceGetCount(int *count) { ENTER(NULL); *count = visible_count; return OK; }
 CUresult cuDeviceGet(int *device, int ordinal) { ENTER(NULL); *device = ordinal; return ordinal < visible_count ? OK : INVALID_DEVICE; }
 
+CUresult cuDeviceGetName(char *name, int size, int device) { ENTER(NULL); snprintf(name, size, "%s", visible[device]->name); return OK; }
+
 CUresult cuDeviceGetUuid_v2(unsigned char *bytes, int device) {
     ENTER(NULL);
     const char *text = visible[device]->uuid + strlen(visible[device]->uuid) - 36;
@@ -84,10 +89,13 @@ static CUresult take(Unit *unit, Holder **holder, uint64_t bytes) {
         for (*holder = unit->holders; is_holding(*holder); ++*holder) {}
         **holder = (Holder){.pid = getpid(), .kind = COMPUTE, .mortal = 1};
     }
-    if (fits) (*holder)->bytes += bytes;
+    if (fits) __atomic_fetch_add(&(*holder)->bytes, bytes, __ATOMIC_RELAXED);
     close(lock);
     return fits ? OK : OUT_OF_MEMORY;
 }
+
+/* Every feature that is asked for in this way, such as handles for other hosts, is absent. */
+CUresult cuDeviceGetAttribute(int *value, int attribute, int device) { ENTER(NULL); *value = 0; return OK; }
 
 CUresult cuDeviceTotalMem_v2(size_t *bytes, int device) { ENTER(NULL); *bytes = capacity_bytes(visible[device]); return OK; }
 
@@ -120,30 +128,52 @@ CUresult cuMemGetInfo_v2(size_t *free, size_t *total) {
     return OK;
 }
 
-CUresult cuMemAlloc_v2(uint64_t *pointer, size_t bytes) {
+static uint64_t reserve_addresses(size_t bytes) {
     enum { PAGE_BYTES = 2 << 20 };
-    static uint64_t next_pointer = 1ULL << 48; /* no memory lies behind it */
+    static uint64_t next_offset;
+    uint64_t offset = __atomic_fetch_add(&next_offset, (bytes / PAGE_BYTES + 1) * PAGE_BYTES, __ATOMIC_RELAXED);
+    return first_address(context - contexts) + offset;
+}
+
+CUresult cuMemAlloc_v2(uint64_t *pointer, size_t bytes) {
     ENTER(NULL);
     if (!context) return INVALID_CONTEXT;
     if (take(context->unit, &context->holder, bytes)) return OUT_OF_MEMORY;
-    Allocation *slot = allocations;
-    while (slot->pointer) slot++;
-    *slot = (Allocation){*pointer = next_pointer, bytes, context->holder};
-    next_pointer += (bytes / PAGE_BYTES + 1) * PAGE_BYTES;
+    *pointer = reserve_addresses(bytes);
+    Allocation *allocation = malloc(sizeof *allocation);
+    pthread_mutex_lock(&allocations_lock);
+    *allocation = (Allocation){*pointer, bytes, context->holder, allocations};
+    allocations = allocation;
+    pthread_mutex_unlock(&allocations_lock);
     return OK;
 }
 
 CUresult cuMemFree_v2(uint64_t pointer) {
     ENTER(NULL);
-    for (Allocation *slot = allocations; slot < allocations + LENGTH(allocations); slot++) {
-        if (slot->pointer != pointer) continue;
-        slot->holder->bytes -= slot->bytes;
-        slot->pointer = 0;
-        return OK;
-    }
-    return INVALID_VALUE;
+    pthread_mutex_lock(&allocations_lock);
+    Allocation **link = &allocations;
+    while (*link && (*link)->pointer != pointer) link = &(*link)->next;
+    Allocation *allocation = *link;
+    if (allocation) *link = allocation->next;
+    pthread_mutex_unlock(&allocations_lock);
+    if (!allocation) return INVALID_VALUE;
+    __atomic_fetch_sub(&allocation->holder->bytes, allocation->bytes, __ATOMIC_RELAXED);
+    free(allocation);
+    return OK;
 }
 
+/* For PyTorch's expandable segments, which take addresses and memory apart. Mapping one to the other is a no-op. */
+CUresult cuMemAddressReserve(uint64_t *pointer, size_t bytes, ...) {
+    ENTER(NULL);
+    if (!context) return INVALID_CONTEXT;
+    *pointer = reserve_addresses(bytes);
+    return OK;
+}
+
+CUresult cuMemCreate(uint64_t *handle, size_t bytes, ...) { ENTER(NULL); return cuMemAlloc_v2(handle, bytes); }
+CUresult cuMemRelease(uint64_t handle) { ENTER(NULL); return cuMemFree_v2(handle); }
+
+CUresult cuCtxGetCurrent(Context **out) { ENTER(NULL); *out = context; return OK; }
 CUresult cuCtxSetCurrent(Context *given) { ENTER(NULL); context = given; return OK; }
 CUresult cuCtxSynchronize(void) { ENTER(NULL); return OK; }
 CUresult cuModuleLoadData(void **module, const char *ptx) { ENTER(NULL); *module = strdup(ptx); return context ? OK : INVALID_CONTEXT; }
@@ -151,7 +181,12 @@ CUresult cuModuleLoadData(void **module, const char *ptx) { ENTER(NULL); *module
 CUresult cuModuleGetFunction(void **function, const char *module, const char *name) {
     enum { NOT_FOUND = 500 };
     ENTER(NULL);
-    return (*function = strstr(module, name)) ? OK : NOT_FOUND;
+    int is_binary = !strncmp(module, "\177ELF", 4); /* as from NVRTC; only PTX is searched */
+    *function = is_binary ? (void *)module : strstr(module, name);
+    return *function ? OK : NOT_FOUND;
 }
 
 CUresult cuLaunchKernel(void *function, ...) { ENTER(NULL); return context ? OK : INVALID_CONTEXT; }
+
+/* NVRTC asks for the driver's private calls, for its cache, and does without them if refused. */
+CUresult cuGetExportTable(const void **table, const void *id) { ENTER(NULL); *table = NULL; return INVALID_VALUE; }
