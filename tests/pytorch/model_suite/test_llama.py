@@ -27,5 +27,5 @@ def test_decoding_with_a_cache_in_half_precision():
     output = llama(models.make_batch(llama, 8)["input_ids"], use_cache=True)
     for _ in range(4):
         next_tokens = output.logits[:, -1:].argmax(-1)
-        output = llama(next_tokens, past_key_values=output.past_key_values, use_cache=True)
+        output = llama(next_tokens, cache=output.past_key_values, use_cache=True)
     assert output.past_key_values.get_seq_length() == 260
