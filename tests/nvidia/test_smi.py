@@ -14,6 +14,12 @@ from tests.support.sources import (
 
 FIELDS = ("index", *formats.MAIN_FIELDS, "memory.total", "temperature.gpu", "power.draw")
 ROW = "3, 57 %, 1234 MiB, 40960 MiB, 61, 250.50 W"
+ONLY_TWO_RUNS_START = """#!/bin/sh
+if mkdir {real}.first 2>/dev/null || mkdir {real}.second 2>/dev/null; then
+  exec {real} "$@"
+fi
+exec sleep 600
+"""
 
 
 @pytest.fixture
@@ -70,9 +76,41 @@ def test_one_process_serves_every_tick_though_it_is_slower_than_they_are(nvidia,
     nvidia.set(cut_lines=20_000)
     nvidia.noise("nvmlDeviceGetHandleByIndex")
     opened = open_smi()
-    starts = nvidia.calls("nvidia-smi")
     assert [[reading.utilization for reading in opened.read()] for _ in range(8)] == [[12, 12]] * 8
-    assert nvidia.calls("nvidia-smi") == starts
+    assert nvidia.calls("nvidia-smi") == 3  # the listing, the first loop, and the one that takes over
+
+
+def test_samples_come_from_the_second_run(program, nvidia):
+    """Where the tool takes seconds to start, each run before them delays the first by as much."""
+    own = nvidia.add_gpus(2, utilization=55)[1]
+    nvidia.remove("libnvidia-ml.so.1")
+    tool = nvidia.folder / "nvidia-smi"
+    real = tool.rename(tool.with_name("real-smi"))
+    tool.write_text(ONLY_TWO_RUNS_START.format(real=real))
+    tool.chmod(0o755)
+    sidecar = program.watch(CUDA_VISIBLE_DEVICES=own.uuid)
+    samples = program.wait_for_samples(3)
+    program.stop(sidecar)
+    readings = {(r.uuid, r.utilization, r.power_w) for sample in samples for r in sample.readings}
+    assert readings == {(own.uuid, 55, 70)}
+    assert program.report()["devices"][0]["inventory"]["pci_address"] == "0000:1b:00.0"
+
+
+def test_what_never_changes_is_soon_no_longer_asked_for(nvidia, open_smi):
+    nvidia.add_gpu(utilization=12)
+    opened = open_smi()
+    rule = nvidia.hang("nvmlDeviceGetPciInfo")
+    wait_for(lambda: rule.hits)
+    nvidia.gpus[0].set(utilization=77)
+    wait_for(lambda: [reading.utilization for reading in opened.read()] == [77])
+
+
+def test_a_first_loop_that_prints_nothing_is_given_up(nvidia, open_smi, monkeypatch):
+    nvidia.add_gpu()
+    nvidia.hang("nvmlDeviceGetUtilizationRates")
+    monkeypatch.setattr("ci_gpu.devices.nvidia.smi.tool.Tool.start_left_s", 1)
+    with pytest.raises(ToolTimeout, match="did not answer within 1 s"):
+        open_smi()
 
 
 def test_a_row_is_used_once_and_a_silent_tool_is_given_up(nvidia, open_smi, monkeypatch):

@@ -86,5 +86,9 @@ def replay(capture_path, program):
             tool.answer(arguments, run["stdout"], every_s=0.1)
         else:
             tool.answer(arguments, run["stdout"], run["stderr"], run["status"])
-            if run["tool"] == "nvidia-smi" and "utilization.gpu" in arguments and not run["status"]:
-                tool.answer("--query-gpu=* -lms *", run["stdout"], every_s=0.05)
+            if run["tool"] == "nvidia-smi" and "utilization.gpu" in arguments:
+                loop = f"{arguments} *-lms *"
+                if run["status"]:
+                    tool.answer(loop, run["stdout"], run["stderr"], run["status"])
+                else:
+                    tool.answer(loop, run["stdout"], every_s=0.05)

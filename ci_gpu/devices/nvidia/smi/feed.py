@@ -1,7 +1,7 @@
 """The rows of one looping nvidia-smi. Each is used once at most."""
 
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ci_gpu import timeouts
@@ -24,6 +24,14 @@ class TimedRow(NamedTuple):
     end_ns: int
 
 
+class FieldRefused(SourceError):
+    """The tool does not know one of the fields, and so answers for none."""
+
+    def __init__(self, field: str) -> None:
+        super().__init__(f"it does not know the field {field}")
+        self.field = field
+
+
 class Feed:
     """The tool's period is its pause plus its work, so it drifts against the ticks.
 
@@ -34,7 +42,8 @@ class Feed:
         self, tool: Tool, fields: Sequence[str], indices: Sequence[int], pause_s: float, host: Host
     ) -> None:
         self.indices = indices
-        self._fields, self._host = fields, host
+        self.fields = fields
+        self._host = host
         self._pause_ns = round(pause_s * NS_PER_S)
         self._listened_ns = host.clock.now_ns()
         self._next_read_ns = dict.fromkeys(indices, self._listened_ns)  # each GPU's, at the earliest
@@ -45,12 +54,14 @@ class Feed:
         self._last_notice = ""  # the tool prints its errors among its rows
         self._taken_s = self._heard_s = time.monotonic()
 
-    def await_rows(self, wanted: Collection[int], waits_s: Iterable[float]) -> None:
-        self._receive(0)
-        for wait_s in waits_s:
-            if self._rows.keys() >= set(wanted):
-                return
-            self._receive(wait_s)
+    def await_first_round(self, timeout_s: float) -> dict[int, formats.Cells]:
+        """The first row of each GPU, by index. The rows stay unused, for the first tick."""
+        last_index = self.indices[-1]
+        self._await_rows([last_index], timeout_s)
+        if last_index not in self._rows and not self._host.is_ending():
+            raise ToolTimeout(f"nvidia-smi did not answer within {timeout_s:g} s")
+        self._taken_s = time.monotonic()
+        return {index: row.cells for index, row in self._rows.items()}
 
     def has_begun(self) -> bool:
         self._receive(0)
@@ -62,7 +73,7 @@ class Feed:
             self._drop_old_rows()
         # Waiting again for one that stays silent would delay the others.
         timeout_s = min(tick_wait_s(self._host), max(0.85 * self._host.interval_s, 0.5))
-        self.await_rows(set(wanted) - self._silent or wanted, short_waits_s(self._host, timeout_s))
+        self._await_rows(set(wanted) - self._silent or wanted, timeout_s)
         rows, self._rows, self._taken_s = self._rows, {}, time.monotonic()
         self._silent = set(wanted) - rows.keys()
         if self._taken_s - self._heard_s > timeouts.TOOL_S:
@@ -71,6 +82,13 @@ class Feed:
 
     def close(self) -> None:
         self._stream.close()
+
+    def _await_rows(self, wanted: Collection[int], timeout_s: float) -> None:
+        self._receive(0)
+        for wait_s in short_waits_s(self._host, timeout_s):
+            if self._rows.keys() >= set(wanted):
+                return
+            self._receive(wait_s)
 
     def _drop_old_rows(self) -> None:
         """A full pipe stops the tool, which then finishes an old round as soon as there is room."""
@@ -84,11 +102,14 @@ class Feed:
         lines = self._stream.lines(wait_s)
         since_ns, self._listened_ns = self._listened_ns, self._host.clock.now_ns()
         for line in lines:
-            if cells := formats.parse_row(line, self._fields):
+            if cells := formats.parse_row(line, self.fields):
                 self._keep(cells, since_ns)
             elif line.strip():
                 self._last_notice = line
         if status is not None:
+            refused = formats.refused_field(self._last_notice + self._stream.stderr)
+            if refused is not None and refused in self.fields[1:]:
+                raise FieldRefused(refused)
             complaint = Output(status, self._last_notice, self._stream.stderr).complaint()
             raise SourceError(f"it ended with status {status}: {complaint}")
 

@@ -14,6 +14,7 @@ SENSORS = (
     "clocks_throttle_reasons.active",  # renamed in driver 530, but this name works before and after
 )
 EACH_TICK = (*MAIN_FIELDS, "memory.total", "memory.free", *SENSORS, "mig.mode.current")
+AT_START = tuple(dict.fromkeys((*EACH_TICK, *IDENTITY)))
 REMAPS = ("remapped_rows.pending", "remapped_rows.failure")
 HEALTH = (
     "ecc.errors.uncorrected.volatile.total",
@@ -21,4 +22,4 @@ HEALTH = (
     "gpu_recovery_action",
     *REMAPS,
 )
-QUERIES = (IDENTITY, EACH_TICK, INVENTORY, HEALTH)
+QUERIES = (AT_START, EACH_TICK, INVENTORY, HEALTH)

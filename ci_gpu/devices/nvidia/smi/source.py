@@ -4,12 +4,11 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from ci_gpu.devices.common.tools import short_waits_s
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.nvidia import identity
 from ci_gpu.devices.nvidia.driver_versions import lists_local_pids
 from ci_gpu.devices.nvidia.smi import fields, formats
-from ci_gpu.devices.nvidia.smi.feed import Feed, TimedRow
+from ci_gpu.devices.nvidia.smi.feed import Feed, FieldRefused, TimedRow
 from ci_gpu.devices.nvidia.smi.processes import ProcessLists
 from ci_gpu.devices.nvidia.smi.query import Query
 from ci_gpu.devices.nvidia.smi.tool import Tool
@@ -25,12 +24,17 @@ _SENSORS = ("temperature_c", "power_w", "clock_mhz", "throttle_reasons")
 
 
 class SmiSource(Source):
-    """One looping nvidia-smi. On a slow driver it has only utilization and memory: the rest come apart."""
+    """Samples through one looping nvidia-smi.
+
+    The tool can take seconds to start, so only the listing precedes the first loop, which asks every GPU
+    for everything. A leaner loop then takes over. On a slow driver that has only utilization and memory,
+    and the sensors come from runs of their own.
+    """
 
     reads_all_at_once = True
     _feed: Feed | None = None
-    _narrower: Feed | None = None  # of the job's GPUs alone, until it has begun and takes over
-    _has_tried_narrower = False
+    _leaner: Feed | None = None  # of the job's GPUs and a tick's fields, until it has begun and takes over
+    _leaner_indices: Sequence[int] = ()  # of the last one that was tried
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -48,21 +52,27 @@ class SmiSource(Source):
         began_s = time.monotonic()
         listed = tool.list_gpus()
         listing_s = time.monotonic() - began_s
-        self._static = {row["index"]: row for row in tool.query_known(("index", *fields.IDENTITY))[1]}
+        self._static, first_round_s = self._start_first_feed([gpu.number for gpu in listed if gpu.name])
         # Both runs open the driver, and the second also asks each GPU for its fields.
-        field_s = (time.monotonic() - began_s - 2 * listing_s) / len(fields.IDENTITY)
+        field_s = (first_round_s - listing_s) / len(fields.AT_START)
         self.is_slow = field_s * len(fields.EACH_TICK) > max(_SLOW_ROUND_S, self.host.interval_s / 2)
         devices = [device for gpu in listed for device in self._describe(gpu)]
         self._cards = {device.uuid: device for device in devices if not device.parent_uuid}
-
-        indices = [gpu.number for gpu in listed if gpu.name]
-        self._fields = ["index", *formats.MAIN_FIELDS, *["memory.free"] * self.host.only_looks]
-        if not self.is_slow:
-            self._fields = tool.query_known(("index", *fields.EACH_TICK))[0]
-        self._feed = self._start_feed(tool, indices)
-        # So that a slow start is no gap.
-        self._feed.await_rows(indices[-1:], short_waits_s(self.host, tool.start_left_s))
         return devices
+
+    def _start_first_feed(self, indices: Sequence[int]) -> tuple[dict[str, formats.Cells], float]:
+        """Returns each GPU's first row by its index, and how long the tool took to print them."""
+        known_fields = ["index", *fields.AT_START]
+        while True:
+            began_s = time.monotonic()
+            self._feed = Feed(self._tool, known_fields, indices, self._pause_s(), self.host)
+            try:
+                rows = self._feed.await_first_round(self._tool.start_left_s)
+            except FieldRefused as refusal:
+                self._feed.close()
+                known_fields.remove(refusal.field)
+            else:
+                return {str(index): cells for index, cells in rows.items()}, time.monotonic() - began_s
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
         self._process_lists = ProcessLists(self.host)
@@ -126,39 +136,54 @@ class SmiSource(Source):
         return any(lists_local_pids(row.get("driver_version")) for row in self._static.values())
 
     def close(self) -> None:
-        for feed in filter(None, (self._feed, self._narrower)):
+        for feed in filter(None, (self._feed, self._leaner)):
             feed.close()
         for query in (self._inventory, self._sensors, self._health, self._remaps):
             query.close()
 
-    def _start_feed(self, tool: Tool, indices: Sequence[int]) -> Feed:
-        pause_s = _PAUSE_WHEN_SLOW_S if self.is_slow else min(self.host.interval_s / 2, _MAX_PAUSE_S)
-        if self.is_slow and self.host.interval_s > _MAX_PAUSE_S * 2:
-            pause_s = _MAX_PAUSE_S
-        return Feed(tool, self._fields, indices, pause_s, self.host)
+    def _pause_s(self) -> float:
+        """How long a loop rests between its rounds."""
+        if not self.is_slow:
+            return min(self.host.interval_s / 2, _MAX_PAUSE_S)
+        if self.host.interval_s > _MAX_PAUSE_S * 2:
+            return _MAX_PAUSE_S
+        return _PAUSE_WHEN_SLOW_S
+
+    def _tick_fields(self) -> Sequence[str]:
+        if not self.is_slow:
+            return fields.EACH_TICK
+        if self.host.only_looks:
+            return (*formats.MAIN_FIELDS, "memory.free")
+        return formats.MAIN_FIELDS
 
     def _feed_for(self, wanted: set[int]) -> Feed:
         """Leaves out the neighbours' GPUs as soon as it can, since one that hangs would stop every row."""
         assert self._feed is not None
-        if not wanted <= set((self._narrower or self._feed).indices):
+        if not wanted <= set((self._leaner or self._feed).indices):
             raise DevicesChanged  # one that was set aside is back
-        if self._narrower:
-            self._hand_over(self._feed, self._narrower)
-        elif not self._has_tried_narrower and wanted and wanted < set(self._feed.indices):
-            self._has_tried_narrower = True
-            indices = sorted(wanted)
-            self._tool = self._tool.narrowed_to(indices)
-            self._narrower = self._start_feed(self._tool, indices)
+        if self._leaner:
+            self._hand_over(self._feed, self._leaner)
+        elif wanted and wanted != set(self._leaner_indices):
+            self._start_leaner_feed(self._feed, sorted(wanted))
         return self._feed
 
-    def _hand_over(self, wide: Feed, narrower: Feed) -> None:
+    def _start_leaner_feed(self, present: Feed, indices: Sequence[int]) -> None:
+        self._leaner_indices = indices
+        if len(indices) < len(present.indices):
+            self._tool = self._tool.narrowed_to(indices)
+        known_fields = [field for field in ("index", *self._tick_fields()) if field in present.fields]
+        self._leaner = Feed(self._tool, known_fields, indices, self._pause_s(), self.host)
+
+    def _hand_over(self, present: Feed, leaner: Feed) -> None:
         try:
-            if narrower.has_begun():
-                wide.close()
-                self._feed, self._narrower = narrower, None
-        except SourceError:  # the wide one still serves, also if this tool takes no list of GPUs
-            narrower.close()
-            self._narrower, self._tool = None, self._wide_tool
+            if leaner.has_begun():
+                present.close()
+                self._feed = leaner
+                self._leaner = None
+        except SourceError:  # the present one still serves, also if this tool takes no list of GPUs
+            leaner.close()
+            self._leaner = None
+            self._tool = self._wide_tool
 
     def _card(self, device: Device) -> Device:
         return self._cards[device.parent_uuid or device.uuid]

@@ -49,20 +49,6 @@ class Tool:
     def start(self, what: str, fields: Sequence[str]) -> Call:
         return Call(self._command(what, fields), self._environ)
 
-    def query_known(self, fields: Sequence[str]) -> tuple[list[str], list[formats.Cells]]:
-        """The fields that this driver has, and a row of them for each GPU. One that it lacks fails all."""
-        known = list(fields)
-        while True:
-            output = run_tool(self._command("gpu", known), self._environ, self.start_left_s)
-            refused = formats.refused_field(output.stdout + output.stderr)
-            if refused not in known[1:]:
-                break
-            known.remove(refused)
-        rows = formats.parse_rows(output.stdout, known)
-        if not rows:
-            raise SourceError(output.complaint())
-        return known, rows
-
     def loop(self, fields: Sequence[str], period_s: float) -> LineStream:
         return LineStream([*self._command("gpu", fields), "-lms", str(round(period_s * 1000))], self._environ)
 
