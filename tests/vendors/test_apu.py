@@ -98,6 +98,42 @@ def test_a_card_is_not_taken_for_an_apu(machine, target, files, is_apu):
     assert (reading.memory_used_bytes, reading.gtt_used_bytes) == expected
 
 
+MI300A_ID = {"uevent": f"DRIVER=amdgpu\nPCI_ID=1002:74A0\nPCI_SLOT_NAME={APU.address}"}
+NO_VRAM = {"mem_info_vram_used": 0, "mem_info_vram_total": 0}
+
+
+@pytest.mark.parametrize("case", SOURCES)
+@pytest.mark.parametrize(
+    ("listed_gib", "files"),
+    [((0, 0), NO_VRAM), ((20, 120), NO_VRAM), ((20, 120), MI300A_ID)],
+    ids=["no VRAM", "the source gives GTT as VRAM", "no files for VRAM"],
+)
+def test_an_mi300a_has_only_gtt(machine, case, listed_gib, files):
+    card = APU._replace(used_mib=listed_gib[0] << 10, total_mib=listed_gib[1] << 10)
+    install(machine, case, card, gtt_gib=(20, 120), target=90402, files=files)
+    for name in NO_VRAM.keys() - files.keys():
+        (machine.program.sysroot / FOLDER / name).unlink()
+    assert memory(machine, case) == (20 * GIB, 120 * GIB, 100 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("name", "vram_mib", "used_bytes"),
+    [
+        ("AMD Instinct MI300A", (0, 0), 5000 * MIB),
+        ("AMD Instinct MI300A", (5000, 16000), 5000 * MIB),
+        ("AMD Instinct MI300X", (300, 1024), 300 * MIB),
+    ],
+)
+def test_without_sysfs_amd_smi_knows_an_mi300a_by_its_name(machine, name, vram_mib, used_bytes):
+    card = APU._replace(used_mib=vram_mib[0], total_mib=vram_mib[1])
+    static = json.loads(layouts.amd_smi_static([card]))
+    static["gpu_data"][0]["asic"] |= {"target_graphics_version": "gfx942", "market_name": name}
+    metric = json.loads(layouts.amd_smi_metric([card]))
+    metric["gpu_data"][0]["mem_usage"] |= {"used_gtt": 5000, "total_gtt": 16000}
+    machine.tool("amd-smi").answer("static --json", json.dumps(static)).answer("metric *", json.dumps(metric))
+    assert memory(machine, "amd-smi")[0] == used_bytes
+
+
 def test_a_hygon_card_is_never_one(machine):
     install(machine, "hygon-sysfs", target=None, files={"hwmon/hwmon7/power1_average": 1}, vendor=HYGON)
     assert memory(machine, "hygon-sysfs")[0] == 300 * MIB

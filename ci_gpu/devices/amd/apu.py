@@ -2,7 +2,7 @@
 
 import os
 
-from ci_gpu.devices.amd.inventory import gfx_target, hwmon_folder
+from ci_gpu.devices.amd.inventory import gfx_target, hwmon_folder, pci_device_id
 from ci_gpu.devices.amd.topology import Gpu
 from ci_gpu.devices.common import quantities, sysfs
 from ci_gpu.devices.host import Host
@@ -16,10 +16,25 @@ _APU_TARGETS = (
 _FILES_OF_A_CARD = ("mem_busy_percent", "mem_info_vram_vendor", "pcie_bw", "pcie_replay_count")
 _SENSORS_OF_A_CARD = ("fan1_input", "pwm1", "temp2_input", "temp3_input")
 _USUAL_CARVE_OUT_BYTES = 512 * MIB
+_MI300A_DEVICE_ID = 0x74A0
 
 
-def is_apu(gpu: Gpu, listed_target: str | None) -> bool:
+def has_no_carve_out(gpu: Gpu, listed_name: str | None) -> bool:
+    """Whether this is an APU that has only GTT, as an MI300A does.
+
+    Its gfx target and its sensors are those of an MI300X, which is a card.
+    """
+    if pci_device_id(gpu) == _MI300A_DEVICE_ID:
+        return True
+    if listed_name and "MI300A" in listed_name.upper():
+        return True
+    return gpu.folder is not None and sysfs.read_int(f"{gpu.folder}/mem_info_vram_total") == 0
+
+
+def is_apu(gpu: Gpu, listed_name: str | None, listed_target: str | None) -> bool:
     """The surest sign comes first. Sizes prove little: a carve-out can be larger than any card's memory."""
+    if has_no_carve_out(gpu, listed_name):
+        return True
     hwmon = hwmon_folder(gpu)
     if hwmon and sysfs.read_text(f"{hwmon}/in1_label") == "vddnb":  # the voltage of the north bridge
         return True

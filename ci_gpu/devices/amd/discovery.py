@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ci_gpu.devices.amd.apu import is_apu, with_both_pools
+from ci_gpu.devices.amd.apu import has_no_carve_out, is_apu, with_both_pools
 from ci_gpu.devices.amd.inventory import read_inventory
 from ci_gpu.devices.amd.topology import Gpu, read_topology, unique_id
 from ci_gpu.devices.common import quantities, sysfs
@@ -37,6 +37,7 @@ class Discovery:
         # Opening a node can wake its card, so it is done once. From outside a container, its grant decides.
         self.usable = [gpu for gpu in self.topology.gpus if host.container or self._can_open(gpu)]
         self.gpus: dict[str, Gpu] = {}
+        self._without_carve_out: set[str] = set()  # by UUID
         if (self.topology.gpus or self.topology.denied) and not self.usable:
             raise Absent(f"no {vendor} GPU has a node in /dev/dri that this process can open")
         others = (pci for name, pci in PCI_VENDORS.items() if name != vendor)
@@ -75,7 +76,7 @@ class Discovery:
         for row, gpu in pairs:
             card = _uuid_of(gpu) or row.uuid or f"{self._vendor}-{gpu.address or row.number}"
             parent = None if gpu.partition is None else card
-            is_unified = self._vendor == "amd" and is_apu(gpu, row.inventory.get("gfx_target"))
+            is_unified = self._vendor == "amd" and is_apu(gpu, row.name, row.inventory.get("gfx_target"))
             facts = quantities.inventory_of(
                 pci_address=gpu.address or None,
                 partition=bool(parent) or None,
@@ -92,6 +93,12 @@ class Discovery:
             parents.append(parent)
         devices = as_devices(rows, self._vendor, source)
         self.gpus = {device.uuid: gpu for device, (_, gpu) in zip(devices, pairs, strict=True)}
+        self._without_carve_out = {
+            device.uuid
+            for device in devices
+            if device.inventory.get("unified_memory")
+            if has_no_carve_out(self.gpus[device.uuid], device.name)
+        }
         return [d._replace(parent_uuid=p, memory_pool=p) for d, p in zip(devices, parents, strict=True)]
 
     def inventory(self, device: Device) -> Inventory:
@@ -102,6 +109,9 @@ class Discovery:
 
     def with_gtt(self, device: Device, reading: Reading) -> Reading:
         """GTT counts only on an APU, where it holds most of what is in use."""
+        if device.uuid in self._without_carve_out:
+            # What a library or tool calls VRAM there is nothing, or GTT under another name.
+            reading = reading._replace(memory_used_bytes=0, memory_total_bytes=0)
         if device.inventory.get("unified_memory"):
             return with_both_pools(reading, self.gpus[device.uuid], self._host)
         if reading.gtt_used_bytes is None and reading.gtt_total_bytes is None:

@@ -26,7 +26,8 @@ def gfx_target(gpu: Gpu) -> str | None:
     return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" if version else None
 
 
-def _pci_device_id(gpu: Gpu) -> int | None:
+def pci_device_id(gpu: Gpu) -> int | None:
+    """The number of the model on the PCI bus, from DRM or else from KFD."""
     ids = sysfs.read_pairs(f"{gpu.folder}/uevent", "=").get("PCI_ID", "") if gpu.folder else ""
     match = re.fullmatch(r"\w{4}:([0-9A-Fa-f]{4})", ids)
     return int(match[1], 16) if match else gpu.properties.get("device_id")
@@ -36,7 +37,7 @@ def product_name(gpu: Gpu, host: Host, vendor: str) -> str:
     """Radeons leave `product_name` empty, and libdrm's list has their names."""
     if gpu.folder and (name := sysfs.read_text(f"{gpu.folder}/product_name")):
         return name
-    device_id = _pci_device_id(gpu)
+    device_id = pci_device_id(gpu)
     if device_id is None:
         return f"{vendor} device"
     revision = (sysfs.read_text(f"{gpu.folder}/revision") or "").removeprefix("0x")
@@ -57,7 +58,7 @@ def read_inventory(gpu: Gpu, host: Host) -> Inventory:
         gfx_target=gfx_target(gpu),
         cores=gpu.properties["simd_count"] // simds if simds else None,
         card_index=gpu.card_number,
-        sriov_function=True if _pci_device_id(gpu) == _MI300X_VIRTUAL_FUNCTION else None,
+        sriov_function=True if pci_device_id(gpu) == _MI300X_VIRTUAL_FUNCTION else None,
     )
     return inventory if gpu.partition is not None else inventory | _of_whole_card(gpu)
 
