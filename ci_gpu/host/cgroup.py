@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ci_gpu import procfs
 
 _MOST_FOLDERS = 64
+_READ_BYTES = 8192
 
 
 class Cgroup:
@@ -21,7 +22,11 @@ class Cgroup:
             if file not in self._descriptors:
                 self._descriptors[file] = -1
                 self._descriptors[file] = os.open(f"{self.folder}/{file}", os.O_RDONLY)
-            return os.pread(self._descriptors[file], 8192, 0)
+            text = part = os.pread(self._descriptors[file], _READ_BYTES, 0)
+            while len(part) == _READ_BYTES:  # as on a host with a hundred disks
+                part = os.pread(self._descriptors[file], _READ_BYTES, len(text))
+                text += part
+            return text
         except OSError:
             return b""
 

@@ -1,7 +1,8 @@
 """The job's use, from each cgroup that it has to itself. Orphans and other users count there too."""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 
 from ci_gpu import procfs
 from ci_gpu.host.cgroup import Cgroup, Cgroups
@@ -13,6 +14,24 @@ _RECLAIMABLE = {
     1: (b"total_active_file ", b"total_inactive_file "),
     2: (b"active_file ", b"inactive_file ", b"slab_reclaimable "),
 }
+_DISK_FILES = {1: "blkio.throttle.io_service_bytes", 2: "io.stat"}
+_DISK_WORD = re.compile(
+    rb"(?P<device>\d+:\d+|\(unknown\))|\b(?:rbytes=|Read )(?P<read>\d+)|\b(?:wbytes=|Write )(?P<written>\d+)"
+)
+
+
+def disk_counts(text: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """Each count in either version's file, as a device, bytes read and bytes written.
+
+    A count belongs to the last device before it. Lines do not matter, since some kernels end none after
+    a device that has no counts: `8:0 8:16 rbytes=512 wbytes=0`.
+    """
+    device = b""
+    for word in _DISK_WORD.finditer(text):
+        if word["device"]:
+            device = word["device"]
+        else:
+            yield device, int(word["read"] or 0), int(word["written"] or 0)
 
 
 def memory_without_cache_bytes(cgroup: Cgroup) -> int | None:
@@ -96,18 +115,16 @@ class CgroupUsage:
         """Read and written. Version 1 has no line for a disk unless it counts it."""
         if not (cgroup := self.own.get("disk")):
             return None
-        totals = [0, 0]
-        for line in cgroup.read(
-            "blkio.throttle.io_service_bytes" if cgroup.version == 1 else "io.stat"
-        ).splitlines():
-            device, *words = line.replace(b"=", b" ").split()
+        read_bytes = written_bytes = 0
+        text = cgroup.read(_DISK_FILES[cgroup.version])
+        for device, more_read_bytes, more_written_bytes in disk_counts(text):
             if not self._stands_on_others(device):
-                figures = dict(zip(words[::2], words[1::2], strict=False))
-                totals[0] += int(figures.get(b"rbytes") or figures.get(b"Read") or 0)
-                totals[1] += int(figures.get(b"wbytes") or figures.get(b"Write") or 0)
-        if not any(totals):
+                read_bytes += more_read_bytes
+                written_bytes += more_written_bytes
+        if not read_bytes and not written_bytes:
             return None
-        read, written = self._take("disk read", totals[0] + 1), self._take("disk written", totals[1] + 1)
+        read = self._take("disk read", read_bytes + 1)
+        written = self._take("disk written", written_bytes + 1)
         return None if read is None or written is None else (read, written)
 
     def take_disk_wait_ns(self) -> int | None:

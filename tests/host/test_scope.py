@@ -208,6 +208,29 @@ def test_version_2_gives_the_jobs_use(version_2, tmp_path):
     assert (usage.take_cpu_ns(), usage.memory_bytes(), usage.take_disk_bytes()) == (None, None, None)
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "8:0 8:16 rbytes={read} wbytes={written} rios=9 wios=0 dbytes=0 dios=0\n",
+        "7:1 8:0 8:16 rbytes={read} wbytes={written} rios=9\n",
+        "253:0 8:0 rbytes={read} wbytes={written}\n",  # the counts are not those of the stacked device
+        "8:16 253:0 rbytes={read} wbytes={written}\n8:0 rbytes={read} wbytes={written}\n",
+        "8:16 rbytes={read} wbytes=0 8:0 rbytes=0 wbytes={written}\n",
+        "8:16 \n\n8:0 rbytes={read} wbytes={written} cost.vrate=100.00 cost.usage=7\n7:1 7:2",
+        "253:0 rbytes={read} wbytes={written}\n(unknown) rbytes={read} wbytes={written}\n",
+        pytest.param("7:1 rbytes=1 wbytes=0\n" * 900 + "8:0 rbytes={read} wbytes={written}\n", id="long"),
+    ],
+)
+def test_disk_traffic_belongs_to_the_last_device_named_before_it(version_2, tmp_path, layout):
+    cgroups, _ = version_2
+    usage = CgroupUsage(cgroups, str(tmp_path))
+    usage.review(lambda: {8}, set())
+    for step in (1, 2):
+        Path(cgroups.find("").folder, "io.stat").write_text(layout.format(read=step * 30, written=step * 10))
+        traffic_bytes = usage.take_disk_bytes()
+    assert traffic_bytes == (30, 10)
+
+
 def test_an_ancestors_quota_and_limit_bind_the_job(version_2):
     cgroups, count = version_2
     limits = Limits(cgroups)
