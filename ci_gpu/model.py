@@ -4,6 +4,7 @@ These are named tuples because the sampling path can afford neither to import `d
 copy objects. A recording stores them by field name, so a new field needs a default.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, TypedDict
 
@@ -210,6 +211,16 @@ class Devices(NamedTuple):
     vendor: str
     devices: tuple[Device, ...]
     narrowed_by: str | None = None  # None: all of the host's devices, which may include a neighbour's
+    watches_mask: bool = False  # work outside the mask would be noticed, or there is no device outside it
+
+
+class OutsideMask(NamedTuple):
+    """A process of the job has memory on a device that the job's mask leaves out."""
+
+    time_ns: int
+    uuid: str
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    process: str  # its name
 
 
 class Sample(NamedTuple):
@@ -370,6 +381,7 @@ class Unknown(NamedTuple):
 Record = (
     Run
     | Devices
+    | OutsideMask
     | Sample
     | MemoryReads
     | Processes
@@ -385,6 +397,11 @@ Record = (
     | Unknown
 )
 """A record's `type` in a recording is the name of its class in lower case, but `memory` and `host`."""
+
+
+def is_mask(narrowed_by: str | None) -> bool:
+    """Whether a vendor's variable chose the devices. Unlike a container, it does not keep the job to them."""
+    return bool(narrowed_by and re.fullmatch(MASK_VARIABLES, narrowed_by))
 
 
 def is_cancel(record: Record) -> bool:

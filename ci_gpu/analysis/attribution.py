@@ -56,7 +56,7 @@ class Attribution:
         key = mark.process or mark.name
         if key in self._running or len(self._running) >= _MAX_RUNNING:
             abandoned = self._running.pop(key if key in self._running else next(iter(self._running)))
-            self._settle(abandoned, now)
+            self._settle(abandoned, now, read_ns)
             self._report(abandoned, mark.time_ns, None)
         # What an earlier test took after the last reading would otherwise be charged to this one.
         since_ns = max(mark.time_ns - self._fresh_for_ns, self._latest_start_ns.get(mark.process or "", 0))
@@ -82,7 +82,7 @@ class Attribution:
             del self._running[key]
             others = [end for end in self._latest_ends if end[0] != test.start.process]
             self._latest_ends = [(test.start.process, mark.time_ns), *others[:1]]
-            self._settle(test, now)
+            self._settle(test, now, read_ns)
             self.needs.end(test, now, read_ns)
             if self._leaks and test.first:
                 self._check_leaks(test)
@@ -124,9 +124,9 @@ class Attribution:
             if test.start.time_ns <= start_ns:
                 test.add(now, read, start_ns)
 
-    def close(self, end_ns: int, now: Occupancy) -> None:
+    def close(self, end_ns: int, now: Occupancy, read_ns: Mapping[str, int]) -> None:
         for test in self._running.values():
-            self._settle(test, now)
+            self._settle(test, now, read_ns)
         for test in (*self._waiting, *self._running.values()):
             self._report(test, end_ns, None)
         self._failures.close()
@@ -135,14 +135,13 @@ class Attribution:
     def _report(self, test: TestReadings, end_ns: int, after: Occupancy | None) -> int | None:
         return self.needs.append(test, test.report(end_ns, after, self._offset_ns))
 
-    def _settle(self, test: TestReadings, now: Occupancy) -> None:
+    def _settle(self, test: TestReadings, now: Occupancy, read_ns: Mapping[str, int]) -> None:
         """A reading of an idle device says nothing of a test that ran on another."""
         if test.first:
             vendors = {self._devices[uuid].vendor for uuid in test.first}
             readable = [uuid for uuid in now.used_bytes if self._devices[uuid].vendor in vendors]
-            test.settle(
-                readable, [uuid for uuid in readable if uuid in self.in_use] or readable, self._latest_lists
-            )
+            needed = [uuid for uuid in readable if uuid in self.in_use] or readable
+            test.settle(readable, needed, self._latest_lists, read_ns)
 
     def _end_waits(self, now: Occupancy, read: Mapping[str, int], start_ns: int) -> None:
         waiting, self._waiting = self._waiting, []

@@ -11,11 +11,14 @@ from typing import Literal, NamedTuple
 from ci_gpu.analysis.names import device_labels
 from ci_gpu.analysis.report import DeviceReport, Report
 from ci_gpu.analysis.thresholds import MIN_KNOWN_SHARE
+from ci_gpu.analysis.unknown_owners import may_show_a_neighbour
 
 Timed = Literal["memory", "utilization", "state", "owners"]  # "state": either of the first two
 Basis = Literal[
     Timed,
     "tests",
+    "test_outcomes",
+    "mask",
     "whole_job",
     "total_memory",
     "throttling",
@@ -25,6 +28,9 @@ Basis = Literal[
     "cpu_throttling",
 ]
 """What a finding or a budget rests on."""
+
+
+_NO_TESTS = "the recording has no tests; the pytest plugin marks them"
 
 
 class Shortfall(NamedTuple):
@@ -44,7 +50,10 @@ def is_known(device: DeviceReport, metric: Timed, least_share: float = MIN_KNOWN
 
 
 def is_memory_known(report: Report) -> bool:
-    return bool(report.devices) and all(is_known(device, "memory") for device in report.devices)
+    """Whether the memory that was read is all of the job's, and nobody else's device is in it."""
+    if not report.devices or report.devices_outside_mask or any(map(may_show_a_neighbour, report.devices)):
+        return False
+    return all(is_known(device, "memory") for device in report.devices)
 
 
 def ran_whole(report: Report) -> bool:
@@ -62,24 +71,51 @@ def known_share(device: DeviceReport, metric: Timed) -> float:
 
 
 def shortfalls(report: Report, bases: Iterable[Basis], least_share: float) -> Iterator[Shortfall]:
-    labels = device_labels(report)
     for basis in bases:
         if basis == "tests":
             yield from _unmeasured_tests(report, least_share)
-        elif basis == "host":
-            if not report.host or not is_enough(report.host.sampled_ns, _expected_ns(report), least_share):
-                yield Shortfall(f"the host's metrics were {'seldom' if report.host else 'not'} sampled")
-        elif basis == "cpu_throttling":
-            if report.host and report.host.cpu_throttled_ns is None:
-                yield Shortfall("the job's CPU quota and throttling are unknown")
-        elif basis == "whole_job":
-            if not ran_whole(report) and not report.has_killed_run:
-                yield Shortfall("the job or a test failed, so it has not shown all that it uses")
+        elif basis in ("test_outcomes", "mask", "host", "cpu_throttling", "whole_job"):
+            if problem := _problem_of_job(report, basis, least_share):
+                yield Shortfall(problem)
         elif basis != "memory_after" or not _knows_what_tests_left(report):
-            for device in report.devices:
-                if problem := _problem(device, basis, least_share):
-                    statuses = f" ({', '.join(device.statuses)})" if device.statuses else ""
-                    yield Shortfall(f"{labels[device.uuid]}'s {problem}{statuses}", device.uuid)
+            yield from _shortfalls_of_devices(report, basis, least_share)
+
+
+def _problem_of_job(report: Report, basis: Basis, least_share: float) -> str | None:
+    host = report.host
+    if basis == "test_outcomes" and not report.tests:
+        return _NO_TESTS
+    if basis == "mask" and report.has_unwatched_mask:
+        return "the processes on the devices outside the mask could not be watched"
+    if basis == "host" and not (host and is_enough(host.sampled_ns, _expected_ns(report), least_share)):
+        return f"the host's metrics were {'seldom' if host else 'not'} sampled"
+    if basis == "cpu_throttling" and host and host.cpu_throttled_ns is None:
+        return "the job's CPU quota and throttling are unknown"
+    if basis == "whole_job" and not ran_whole(report) and not report.has_killed_run:
+        return "the job or a test failed, so it has not shown all that it uses"
+    return None
+
+
+def _shortfalls_of_devices(report: Report, basis: Basis, least_share: float) -> Iterator[Shortfall]:
+    if report.devices_outside_mask and basis in ("memory", "utilization", "state"):
+        yield Shortfall("the job used a GPU outside its mask, which was not sampled")
+    labels = device_labels(report)
+    for device in report.devices:
+        label = labels[device.uuid]
+        if _rests_on_unknown_owner(report, device, basis):
+            cure = "name the job's devices with a mask or --devices"
+            yield Shortfall(f"the host has a neighbour, and {label}'s owner is unknown; {cure}", device.uuid)
+        elif problem := _problem(device, basis, least_share):
+            statuses = f" ({', '.join(device.statuses)})" if device.statuses else ""
+            yield Shortfall(f"{label}'s {problem}{statuses}", device.uuid)
+
+
+def _rests_on_unknown_owner(report: Report, device: DeviceReport, basis: Basis) -> bool:
+    """An empty and healthy device changes no answer, whoever has it, except one about idleness."""
+    if not device.owner_is_unknown:
+        return False
+    has_fault = basis == "state" and any(fault.uuid == device.uuid for fault in report.faults)
+    return basis == "utilization" or has_fault or may_show_a_neighbour(device)
 
 
 def _expected_ns(report: Report) -> int:
@@ -130,6 +166,6 @@ def _unmeasured_tests(report: Report, least_share: float) -> Iterator[Shortfall]
     measured_ns = [test.duration_ns or 0 for test in report.tests if test.memory_need_bytes is not None]
     all_ns = sum(test.duration_ns or 0 for test in report.tests)
     if not total:
-        yield Shortfall("the recording has no tests; the pytest plugin marks them")
+        yield Shortfall(_NO_TESTS)
     elif not measured_ns or not is_enough(sum(measured_ns), all_ns, least_share):
         yield Shortfall(f"the memory of {total - len(measured_ns):,} of {total:,} tests is unknown")

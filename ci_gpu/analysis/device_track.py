@@ -7,7 +7,7 @@ from ci_gpu.analysis.device_meters import Activity, Memory, Sensors
 from ci_gpu.analysis.meters import Log, highest, known
 from ci_gpu.analysis.report import DeviceReport, MemoryUse, Stats, Uncached
 from ci_gpu.analysis.series import Series, status_codes
-from ci_gpu.analysis.thresholds import FOREIGN_PROCESS_BYTES, idle_use_bytes
+from ci_gpu.analysis.thresholds import idle_use_bytes, is_neighbour
 from ci_gpu.analysis.timeline import Timeline
 from ci_gpu.metrics import GAUGES, Reading
 from ci_gpu.model import Device, Process
@@ -84,8 +84,7 @@ class DeviceTrack:
         else:  # an empty list beside used memory may be a PID namespace's doing
             self._owners_known_up_to_bytes = inf if processes else idle_use_bytes(self.device)
         for process in processes or ():
-            small = 0 < (process.memory_bytes or 0) < FOREIGN_PROCESS_BYTES
-            if process.owner == "foreign" and not small:
+            if is_neighbour(process):
                 earlier = self._foreign.get(process.pid)
                 if earlier or len(self._foreign) < _MAX_FOREIGN_PROCESSES:
                     most_bytes = highest(process.memory_bytes, earlier.memory_bytes if earlier else None)

@@ -19,6 +19,7 @@ class EndedTests:
     def add(self, report: TestReport, *, is_measured: bool) -> int | None:
         """Returns its place among the `reports`, if it is kept."""
         self._tally.unmeasured_tests += not is_measured and report.outcome != "skipped"
+        self._tally.skipped_tests += report.outcome == "skipped"
         if not self._tally.keeps_all_tests:
             if len(self.reports) >= _MAX_NOTABLE:
                 return None

@@ -1,6 +1,7 @@
 """Reads recordings, once, into a Report."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from ci_gpu.analysis.findings import find_all
 from ci_gpu.analysis.findings.evidence import Evidence
@@ -23,10 +24,11 @@ def load_report(
     # Asked first: a run that ends meanwhile was not killed.
     live = [segment.is_being_written() for _, segment in runs]
     stall_after_ns = round((settings.stall_after_s or 0) * NS_PER_S)
-    summarizer = Summarizer(timelines=timelines, series=series, stall_after_ns=stall_after_ns)
-    for run, segment in runs:
-        for record in records(run, segment):
-            summarizer.add(record)
+    make_summarizer = partial(Summarizer, timelines=timelines, series=series, stall_after_ns=stall_after_ns)
+    summarizer = _sum_up(runs, make_summarizer())
+    # Whose a device is may show only at the end, and a total cannot give its figures back.
+    if neighbours_devices := summarizer.neighbours_devices:
+        summarizer = _sum_up(runs, make_summarizer(left_out=neighbours_devices))
     report = summarizer.finish()
     unended = [is_live for is_live, run in zip(live, report.runs, strict=True) if run.end_reason is None]
     report = report._replace(
@@ -39,10 +41,20 @@ def load_report(
     return with_xdist_workers(conclude(report, settings))
 
 
-def conclude(report: Report, settings: Settings) -> Report:
-    """Adds the verdict and the findings. `settings.ignore` replaces what the runs were told to ignore."""
-    report = report._replace(verdict=find_verdict(report))
-    findings = find_all(Evidence(report, settings))
+def _sum_up(runs: Sequence[tuple[Run, Segment]], summarizer: Summarizer) -> Summarizer:
+    for run, segment in runs:
+        for record in records(run, segment):
+            summarizer.add(record)
+    return summarizer
+
+
+def conclude(report: Report, settings: Settings, *, names_strangers: bool = True) -> Report:
+    """Adds the verdict and the findings. `settings.ignore` replaces what the runs were told to ignore.
+
+    Without `names_strangers`, their messages give only a count and a size of processes that may be others'.
+    """
+    report = report._replace(verdict=find_verdict(report, names_strangers=names_strangers))
+    findings = find_all(Evidence(report, settings, names_strangers))
     ignored = settings.ignore or {code for run in report.runs for code in run.ignored_findings}
     return report._replace(
         findings=tuple(finding for finding in findings if finding.code not in ignored),

@@ -118,6 +118,9 @@ class DeviceReport(NamedTuple):
     parent_uuid: str | None
     memory_pool: str | None
     inventory: Inventory
+    owner_is_unknown: bool = False  # the host has a neighbour, and nothing shows whose this device is
+    is_used_by_job: Internal[bool] = False  # by a list of processes or a framework's counters
+    has_only_known_owners: Internal[bool] = False  # of every process that was on it, it is known whose it was
     ticks: Internal[int] = 0
     owners_known_ns: Internal[int] = 0  # while it was known whose each process is
     memory_peak_time_ns: Internal[int | None] = None
@@ -135,6 +138,24 @@ class DeviceReport(NamedTuple):
     @property
     def utilization_known_ns(self) -> int:
         return self.busy_ns + self.idle_ns
+
+
+class LeftOutDevice(NamedTuple):
+    """A neighbour's device, which was sampled and has no part in the report."""
+
+    uuid: str
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    name: str
+    host: str | None
+    hardware_faults: int
+
+
+class OutsideDevice(NamedTuple):
+    """A device that the job used though its mask leaves it out. It was not sampled."""
+
+    uuid: str
+    index: int | None = None  # type: ignore[assignment]  # both are None where only a framework named it
+    process: str | None = None
 
 
 class PhaseReport(NamedTuple):
@@ -442,6 +463,10 @@ class Report(NamedTuple):
     delivery: Delivery = Delivery()
     warnings: tuple[str, ...] = ()
     damaged_lines: int = 0
+    left_out_devices: tuple[LeftOutDevice, ...] = ()
+    devices_outside_mask: tuple[OutsideDevice, ...] = ()
+    has_unwatched_mask: Internal[bool] = False  # work outside it could have gone unnoticed
+    skipped_tests: Internal[int] = 0
     samples: Internal[int] = 0
     utilization_max: Internal[float | None] = None
     xdist_advice: Internal[str | None] = None

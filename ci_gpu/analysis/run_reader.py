@@ -11,7 +11,7 @@ from ci_gpu.analysis.idle_time import IdleTime
 from ci_gpu.analysis.memory_feed import MemoryFeed, Read
 from ci_gpu.analysis.meters import Load, load_of
 from ci_gpu.analysis.phases import Phases
-from ci_gpu.analysis.report import GapReport, Stall
+from ci_gpu.analysis.report import GapReport, OutsideDevice, Stall
 from ci_gpu.analysis.stall import StallDetector
 from ci_gpu.analysis.tally import Tally
 from ci_gpu.analysis.thresholds import DEFAULT_STALL_AFTER_NS, START_UP_NS
@@ -40,7 +40,7 @@ class RunReader:
         self._offset_ns = tally.begin_run(run)
         self._phases = Phases(tally.phases, self._offset_ns)
         stall_after_ns = stall_after_ns or run.stall_after_ns or DEFAULT_STALL_AFTER_NS
-        self._stalls = StallDetector(stall_after_ns)
+        self._stalls = StallDetector(stall_after_ns, tally.owners[run.job.host])
         self._stalls.add(run)
         self._ended = EndedTests(tally, stall_after_ns)
         self._tests = Attribution(
@@ -80,6 +80,8 @@ class RunReader:
             self._tally.add_fault(record._replace(uuid=self._listed_uuid(record.uuid), time_ns=time_ns))
         elif type(record) is model.Failure:
             self._tests.add_failure(record, self._memory.now)
+        elif type(record) is model.OutsideMask:
+            self._tally.outside_mask[record.uuid] = OutsideDevice(record.uuid, record.index, record.process)
         elif type(record) is model.OomKill:
             self._tally.oom_kills_ns.append(self._elapsed_ns(record.time_ns))
         elif type(record) is model.HostScopes:
@@ -94,7 +96,7 @@ class RunReader:
         self._memory.advance(_END_OF_TIME_NS)
         self._phases.close(end_ns)
         self._idle.close(end_ns + self._offset_ns)
-        self._tests.close(end_ns, self._memory.now)
+        self._tests.close(end_ns, self._memory.now, self._memory.read_ns)
         self._take_needs()
         for start_ns, stall_end_ns, held in filter(None, (self._stalls.longest, self._stalls.latest)):
             held = held._replace(uuid=self._listed_uuid(held.uuid))
@@ -130,6 +132,7 @@ class RunReader:
                 self._devices[device.uuid] = track.device = track.device._replace(inventory=inventory)
         if record.devices:
             self._narrowed_by[record.vendor] = record.narrowed_by
+            self._tally.has_unwatched_mask |= model.is_mask(record.narrowed_by) and not record.watches_mask
 
     def _take_device(self, device: model.Device) -> DeviceTrack:
         track = self._tracks[device.uuid] = self._tally.track(self._run.job.host, device)
@@ -219,10 +222,22 @@ class RunReader:
             self._tests.start(mark, self._memory.now, self._memory.read_ns)
         elif mark.kind == "test_end":
             self._tests.end(mark, self._memory.now, self._memory.read_ns)
+            for counters in mark.counters:
+                self._note_if_outside_mask(counters)
         elif mark.kind == "session_end":
             self._tests.needs.end_session(mark)
         elif mark.kind == "cancelled" and self._cancelled_ns is None:
             self._cancelled_ns = self._elapsed_ns(mark.time_ns)
+
+    def _note_if_outside_mask(self, counters: model.Counters) -> None:
+        """Only a whole NVIDIA GPU is sure to have the same UUID in a framework as in the driver."""
+        if not counters.is_used or not counters.uuid or self._tests.needs.uuid_of(counters):
+            return
+        is_masked = model.is_mask(self._narrowed_by.get("nvidia"))
+        devices = self._devices.values()
+        if is_masked and all(d.vendor == "nvidia" and d.uuid.startswith("GPU-") for d in devices):
+            uuid = "GPU-" + counters.uuid.removeprefix("GPU-")
+            self._tally.outside_mask.setdefault(uuid, OutsideDevice(uuid))
 
 
 def _timed_reads(sample: model.Sample, load: Load | None) -> list[Read]:

@@ -3,9 +3,9 @@
 import re
 
 from ci_gpu.analysis.idle_cause import is_working
+from ci_gpu.analysis.owners import DeviceOwners
 from ci_gpu.analysis.report import Stall
 from ci_gpu.analysis.thresholds import (
-    DEFAULT_STALL_AFTER_NS,
     STALL_POWER_DRIFT_SHARE,
     STALL_POWER_LIMIT_SHARE,
     STALL_SM_DRIFT,
@@ -26,9 +26,13 @@ _FULL_PERCENT = 99  # a slice's utilization has decimals
 
 
 class StallDetector:
-    """A stall is every device standing still while the job holds memory on one. Unknown time is no stall."""
+    """A stall is every device standing still while the job holds memory on one. Unknown time is no stall.
 
-    def __init__(self, after_ns: int = DEFAULT_STALL_AFTER_NS) -> None:
+    A neighbour's device does not count. The caller keeps `owners` up to date.
+    """
+
+    def __init__(self, after_ns: int, owners: DeviceOwners) -> None:
+        self._owners = owners
         self.longest: Stall | None = None
         self.latest: Stall | None = None
         self._after_ns = after_ns
@@ -57,13 +61,17 @@ class StallDetector:
         elif type(record) is Processes:
             self._processes |= {} if record.outdated else {record.uuid: record.processes}
         elif type(record) is Gap:
-            self._changed_ns = max(self._changed_ns, record.time_ns + record.duration_ns)
+            self._add_gap(record)
         elif type(record) is Devices:
             self._devices = {u: d for u, d in self._devices.items() if d.vendor != record.vendor}
             self._devices |= {device.uuid: device for device in record.devices}
         elif type(record) is Run:
             self._start_run(record.interval_ns)
         return self.longest is not None
+
+    def _add_gap(self, gap: Gap) -> None:
+        if not gap.uuids or not self._owners.neighbours.issuperset(gap.uuids):
+            self._changed_ns = max(self._changed_ns, gap.time_ns + gap.duration_ns)
 
     def _add_mark(self, mark: Mark) -> None:
         if mark.kind != "cancelled":
@@ -79,9 +87,8 @@ class StallDetector:
             earlier_bytes and host.cpu_cores and self._host_bytes - earlier_bytes >= MIB
         ):
             return
-        if not _COMPILERS.fullmatch(host.process or "") and any(
-            each.utilization for each in self._still.values()
-        ):
+        loaded = {uuid for uuid, reading in self._still.items() if reading.utilization}
+        if not _COMPILERS.fullmatch(host.process or "") and loaded - self._owners.neighbours:
             return
         if host.start_ns - self._worked_ns > NS_PER_S:
             self._working_since_ns = host.start_ns
@@ -91,13 +98,17 @@ class StallDetector:
 
     def _add_reads(self, reads: MemoryReads) -> None:
         if not reads.used_bytes.items() <= self._used_bytes.items():
+            changed = {uuid for uuid, _ in reads.used_bytes.items() - self._used_bytes.items()}
             self._used_bytes.update(reads.used_bytes)
-            self._changed_ns = max(self._changed_ns, reads.time_ns)
+            if changed - self._owners.neighbours:
+                self._changed_ns = max(self._changed_ns, reads.time_ns)
 
     def _add_sample(self, sample: Sample) -> None:
         time_ns, readings, _ = sample
         for reading in readings:
             uuid = reading.uuid
+            if uuid in self._owners.neighbours:
+                continue
             if time_ns - self._seen_ns.get(uuid, 0) > self._silence_ns or not self._stands_still(reading):
                 self._still[uuid] = reading
                 if time_ns > self._changed_ns:
@@ -155,15 +166,15 @@ class StallDetector:
         return held_bytes if held_bytes > idle_use_bytes(device) else 0
 
     def _confirm(self, time_ns: int) -> None:
-        if not self._devices or any(
-            time_ns - self._seen_ns.get(u, 0) > self._silence_ns for u in self._devices
-        ):
+        uuids = [uuid for uuid in self._devices if uuid not in self._owners.neighbours]
+        if not uuids or any(time_ns - self._seen_ns.get(uuid, 0) > self._silence_ns for uuid in uuids):
             return
-        loaded = [self._still[uuid] for uuid in self._devices if self._still[uuid].utilization]
+        loaded = [self._still[uuid] for uuid in uuids if self._still[uuid].utilization]
         if any(each.power_w is None and each.sm_activity is None for each in loaded):
             return  # it may be steady work
-        held = max((self._still[uuid] for uuid in self._devices), key=self._held_bytes)
-        if self._held_bytes(held):
+        own = [self._still[uuid] for uuid in uuids if uuid not in self._owners.unknown]
+        held = max(own, key=self._held_bytes, default=None)
+        if held and self._held_bytes(held):
             self.latest = Stall(self._changed_ns, time_ns, held)
             if not self.longest or self.latest.duration_ns > self.longest.duration_ns:
                 self.longest = self.latest

@@ -1,13 +1,14 @@
 """What is kept from one run to the next."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from operator import attrgetter
 
 from ci_gpu.analysis.device_track import DeviceTrack
 from ci_gpu.analysis.host_track import HostTrack
 from ci_gpu.analysis.idle_stretches import IdleStretches
 from ci_gpu.analysis.meters import Log, UtilizationMeter, highest
+from ci_gpu.analysis.owners import DeviceOwners
 from ci_gpu.analysis.packed import PackedList
 from ci_gpu.analysis.report import (
     DeviceReport,
@@ -15,12 +16,15 @@ from ci_gpu.analysis.report import (
     GapReport,
     JobReport,
     Leak,
+    LeftOutDevice,
+    OutsideDevice,
     PhaseReport,
     Report,
     RunReport,
     Stall,
     TestReport,
 )
+from ci_gpu.analysis.unknown_owners import without_doubtful_figures
 from ci_gpu.model import Device, End, Fault, Run
 from ci_gpu.units import NS_PER_S, iso_time
 
@@ -36,6 +40,10 @@ class Tally:
     def __init__(self, *, timelines: bool, tests: bool, series: bool = False) -> None:
         self.keeps_all_tests, self.unmeasured_tests = tests, 0
         self.has_hardware_fault = self.is_packed = self.has_failed_command = False
+        self.skipped_tests = 0
+        self.owners: dict[str, DeviceOwners] = {}  # by host
+        self.outside_mask: dict[str, OutsideDevice] = {}  # by UUID
+        self.has_unwatched_mask = False
         self.stalls: Log[Stall] = Log()
         self.meter = UtilizationMeter()
         self.host, self.idle = HostTrack(series=series), IdleStretches()
@@ -124,16 +132,17 @@ class Tally:
         if len(self._warnings) < MAX_WARNINGS:
             self._warnings[message] = None
 
-    def report(self) -> Report:
-        """Without what only `load_report` knows, such as the findings."""
+    def report(self, left_out: Mapping[str, Collection[str]]) -> Report:
+        """Without what only `load_report` knows, such as the findings. `left_out` has UUIDs by host."""
         duration_ns = self._until_ns + self._offset_ns
-        devices = tuple(track.report(duration_ns) for track in self._tracks.values())
+        devices = tuple(self._device_report(host, uuid, duration_ns) for host, uuid in self._tracks)
+        sampled = {uuid for _, uuid in self._tracks}
         statuses = [run.exit_status for run in self._runs]
         self.tests.sort(attrgetter("start_ns"))
         self._excuse_crashes()
         # Each run knows only its own devices, so in runs side by side it is unknown when all were idle.
         knows_idle = self.meter.mean is not None and not self._has_overlap
-        return Report(
+        report = Report(
             simulated=self._is_simulated or any(device.source == "simulated" for device in devices),
             state="ended",
             duration_ns=duration_ns,
@@ -168,7 +177,30 @@ class Tally:
             leaks=tuple(self.leaks),
             failures=tuple(sorted(self.failures, key=lambda failure: failure.error.time_ns)),
             oom_kills_ns=tuple(self.oom_kills_ns),
+            left_out_devices=tuple(self._left_out_devices(left_out)),
+            # A command that was given other devices than the job's has had them sampled in a run of its own.
+            devices_outside_mask=tuple(d for d in self.outside_mask.values() if d.uuid not in sampled),
+            has_unwatched_mask=self.has_unwatched_mask,
+            skipped_tests=self.skipped_tests,
         )
+        return without_doubtful_figures(report)
+
+    def _device_report(self, host: str, uuid: str, duration_ns: int) -> DeviceReport:
+        owners = self.owners[host]
+        report = self._tracks[host, uuid].report(duration_ns)
+        return report._replace(
+            # A neighbour's device is here only if that became known after its figures were counted.
+            owner_is_unknown=uuid in owners.unknown or uuid in owners.neighbours,
+            is_used_by_job=uuid in owners.used_by_job,
+            has_only_known_owners=owners.has_only_known_owners(uuid),
+        )
+
+    def _left_out_devices(self, left_out: Mapping[str, Collection[str]]) -> Iterator[LeftOutDevice]:
+        for host, owners in self.owners.items():
+            for uuid, device in owners.devices.items():
+                if uuid in left_out.get(host, ()):
+                    faults = owners.hardware_faults[uuid]
+                    yield LeftOutDevice(uuid, device.index, device.name, host or None, faults)
 
     def _excuse_crashes(self) -> None:
         """A test that crashed beside others counts with the outcome of its run alone."""

@@ -11,6 +11,7 @@ from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES, idle_use_bytes
 from ci_gpu.model import DIED, Device, Failure, Mark, Processes
 
 _NO_PEAK = (-1, "")  # bytes, UUID
+_EDGE_SHARE = 0.25  # of a test's time, at each end
 
 
 class TestReadings:
@@ -27,6 +28,7 @@ class TestReadings:
         self.meter = UtilizationMeter()
         self.host: HostUse | None = None
         self.first: dict[str, Occupancy] = {}  # by the device that was read
+        self._first_ns: dict[str, int] = {}
         self.fullest: dict[str, Occupancy] = {}
         self.fullest_ns: dict[str, int] = {}
         self.last: Occupancy | None = None
@@ -40,8 +42,8 @@ class TestReadings:
         self._own_peak_ns = 0
         self.left_over_bytes = 0  # the level from which `memory_left_bytes` counts
         self._own_is_known = start.process is not None
-        self._listed: set[str] = set()  # the devices of which it has a reading with an up-to-date list
-        self._unlisted_peak_bytes = -1  # among the other readings
+        self._listed_peaks_bytes: dict[str, int] = {}  # by device, among readings with an up-to-date list
+        self._unlisted_peaks_bytes: dict[str, int] = {}  # among the other readings
         self._least_unexplained_bytes: dict[str, int] = {}
         self._unexplained_growth_bytes: dict[str, int] = {}
 
@@ -55,11 +57,12 @@ class TestReadings:
             if used_bytes == earlier.get(uuid) and last.lists.get(uuid) is listed:
                 continue
             self.first.setdefault(uuid, now)
+            self._first_ns.setdefault(uuid, time_ns)
             self._note_device(now, uuid, used_bytes, time_ns)
             if listed and (listed.outdated or self.is_from_before(listed, self._lists_from_ns)):
-                self._unlisted_peak_bytes = max(used_bytes, self._unlisted_peak_bytes)
+                _raise_to(self._unlisted_peaks_bytes, uuid, used_bytes)
             elif process and self._own_is_known:
-                self._listed.add(uuid)
+                _raise_to(self._listed_peaks_bytes, uuid, used_bytes)
                 own_bytes = now.held_by(process, uuid, self._devices[uuid])
                 if own_bytes is None:
                     self._own_is_known = False
@@ -109,27 +112,55 @@ class TestReadings:
             self._own_is_known, self._unexplained_growth_bytes[uuid] = False, size_bytes - least_bytes
 
     def settle(
-        self, readable: Collection[str], needed: Collection[str], latest_lists: Mapping[str, Processes]
+        self,
+        readable: Collection[str],
+        needed: Collection[str],
+        latest_lists: Mapping[str, Processes],
+        read_ns: Mapping[str, int],
     ) -> None:
         """Chooses the basis. Without a reading of each of the `needed` devices, the peak is unknown.
 
-        So it is if the test seems to have used nothing, and any device that it could have used went unread.
+        So it is if the test seems to have used nothing, and any device that it could have used went unread,
+        or was read only as the test began or ended. `read_ns` says when each was read last.
         """
         if not self.first or not all(uuid in self.first for uuid in needed):
             return
+        listed = self._listed_peaks_bytes
+        unlisted_peak_bytes = max(self._unlisted_peaks_bytes.values(), default=-1)
         if not self._own_is_known:
             self.basis = "device"
-        elif self._listed and self._unlisted_peak_bytes <= self._own_peak[0] + MEMORY_NOISE_BYTES:
+        elif listed and unlisted_peak_bytes <= self._own_peak[0] + MEMORY_NOISE_BYTES:
             self.basis = "process"
         elif not self.overlapped and not self._shares(latest_lists.get(self._device_peak[1])):
             self.basis = "device"  # which is then all its own
-        elif self._listed and all(uuid in self._listed for uuid in needed):
+        elif listed and all(uuid in listed for uuid in needed) and not self._may_have_peaked_unlisted():
             self.basis = "process"
         peak_bytes, uuid = self._peak
         is_empty = self.basis and peak_bytes <= idle_use_bytes(self._devices[uuid])
-        if is_empty and not all(each in self.first for each in readable):
+        if is_empty and not all(self._was_read_midway(each, read_ns) for each in readable):
             self.basis = None
         self.uuid = uuid if self.basis else ""
+
+    def _may_have_peaked_unlisted(self) -> bool:
+        """Whether a reading without a list has memory that the lists do not rule out as the test's."""
+        for uuid, used_bytes in self._unlisted_peaks_bytes.items():
+            idle_bytes = idle_use_bytes(self._devices[uuid])
+            # One worker can take just what another frees, so a list from before the test took any is no use.
+            has_seen_its_memory = self._own_peak[0] > idle_bytes
+            explained_bytes = self._listed_peaks_bytes.get(uuid, 0) if has_seen_its_memory else 0
+            if used_bytes > max(explained_bytes, self._own_peak[0], idle_bytes) + MEMORY_NOISE_BYTES:
+                return True
+        return False
+
+    def _was_read_midway(self, uuid: str, read_ns: Mapping[str, int]) -> bool:
+        """At its very start a test has not taken its memory yet, and at its very end it has freed it."""
+        if uuid not in self.first:
+            return False
+        if self.end is None:
+            return True
+        edge_ns = (self.end.time_ns - self.start.time_ns) * _EDGE_SHARE
+        is_early_enough = self._first_ns[uuid] <= self.end.time_ns - edge_ns
+        return is_early_enough and read_ns[uuid] >= self.start.time_ns + edge_ns
 
     def report(self, end_ns: int, after: Occupancy | None, offset_ns: int) -> TestReport:
         start, end, uuid = self.start, self.end, self.uuid
@@ -209,6 +240,10 @@ class TestReadings:
         memory_use = self.last and self.last.memory_use(self.uuid)
         has_neighbour = memory_use and any(other.owner == "foreign" for other in memory_use.processes)
         return self.basis == "process" or not (self.overlapped or has_neighbour)
+
+
+def _raise_to(peaks_bytes: dict[str, int], uuid: str, used_bytes: int) -> None:
+    peaks_bytes[uuid] = max(used_bytes, peaks_bytes.get(uuid, 0))
 
 
 def _lower(a: int | None, b: int | None) -> int | None:

@@ -1,7 +1,7 @@
 """Every threshold that a finding rests on. docs/findings.md explains them."""
 
 from ci_gpu.analysis.report import DeviceReport
-from ci_gpu.model import Device
+from ci_gpu.model import Device, Process
 from ci_gpu.units import GIB, KIB, MIB, NS_PER_S
 
 # What a device shows as used with no process on it.
@@ -69,6 +69,12 @@ HOST_NEAR_OOM_FREE_SHARE = 0.1  # the host's memory is read only once a tick
 EVENT_DELAY_NS, HEALTH_DELAY_NS = NS_PER_S, 12 * NS_PER_S  # how much later than its harm a fault is noticed
 OOM_KILL_WITHIN_NS = 10 * NS_PER_S  # of the end of the test or job that it is blamed for
 MOST_DYING_NS = 15 * NS_PER_S  # from the end of a stall to that of the test or job
+
+
+def is_neighbour(process: Process) -> bool:
+    """Whether it is known not to be the job's, and holds enough to matter or an unknown amount."""
+    is_small = 0 < (process.memory_bytes or 0) < FOREIGN_PROCESS_BYTES
+    return process.owner == "foreign" and not is_small
 
 
 def idle_use_bytes(device: Device | DeviceReport) -> int:

@@ -48,6 +48,7 @@ class DeviceUsage:
     power_w: Stats | None
     memory_peak_bytes: int | None  # includes reads between samples
     memory_total_bytes: int | None
+    owner_is_unknown: bool = False  # the host has a neighbour, and these figures may be that one's
 
 
 @dataclass(frozen=True, kw_only=True)

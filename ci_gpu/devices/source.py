@@ -49,6 +49,7 @@ class Source(ABC):
     reads_all_at_once: ClassVar[bool] = False  # as a tool does; else `read` is given one device at a time
     reads_memory_alone: ClassVar[bool] = False  # whether it has `read_memory`
     fills_in: ClassVar[bool] = False  # whether it may have metrics that its vendor's earlier sources lack
+    opens_twice: ClassVar[bool] = False  # whether another thread may open and close a second one beside it
     health_interval_s = 10.0
     is_slow = False  # for one that reads all at once: a device is left out because its answer takes long
 

@@ -2,9 +2,10 @@
 
 from heapq import nlargest
 
-from ci_gpu.analysis.names import count, listing, quoted, word
+from ci_gpu.analysis.names import count, device_labels, listing, quoted, word
 from ci_gpu.analysis.report import DeviceReport, Finding, GapReport, PhaseReport, Report, Stats, TestReport
 from ci_gpu.analysis.thresholds import idle_use_bytes
+from ci_gpu.analysis.unknown_owners import may_show_a_neighbour
 from ci_gpu.metrics import GAUGES, Metric
 from ci_gpu.model import Fault
 from ci_gpu.report import packing_wording
@@ -59,6 +60,8 @@ def headline(report: Report) -> str:
         parts.append(f"on average {percent(report.utilization_mean)} utilization{sms}")
     if report.memory_peak_bytes is not None:
         parts.append(f"peak {size(report.memory_peak_bytes)}")
+    if any(map(may_show_a_neighbour, report.devices)):
+        parts.append("the job's own use is unknown")
     if report.exit_status:
         parts.append(f"exit {report.exit_status}")
     subject = f"{count(len(report.devices), 'GPU')} for {format_duration_ns(report.duration_ns)}"
@@ -153,14 +156,33 @@ def caveats(report: Report) -> list[str]:
         lines.append("The sampler was killed, so what came after its last record is unknown.")
     if len(report.runs) > 1:
         lines.append(f"These are {len(report.runs)} runs; time between them is left out.")
-    if report.narrowed_by is None and not _has_host_to_itself(report):
-        lines.append(
-            "Nothing narrowed the host's devices to this job's, so figures may include a neighbour's work."
-        )
+    lines += _about_owners(report)
     if report.damaged_lines:
         lines.append(f"Skipped {count(report.damaged_lines, 'damaged line')} of the recording.")
     if report.is_cut_at_limit:
         lines.append("Only the first 1 GiB of the recording was read.")
+    return lines
+
+
+def _about_owners(report: Report) -> list[str]:
+    """Which devices were left out, and which may not be the job's."""
+    lines = []
+    if left_out := report.left_out_devices:
+        names = listing([f"GPU {device.index}" for device in left_out], most=8)
+        verb = "was" if len(left_out) == 1 else "were"
+        lines.append(f"{names} {verb} left out of this report, being used only by a neighbour.")
+    if faulty := [f"GPU {device.index}" for device in left_out if device.hardware_faults]:
+        lines.append(f"A hardware fault on {listing(faulty)} is not this job's: tell the node's owner.")
+    labels = device_labels(report)
+    if unknown := [labels[device.uuid] for device in report.devices if device.owner_is_unknown]:
+        lines.append(
+            f"The host has a neighbour, and the owner of {listing(unknown, most=8)} is unknown, so nothing "
+            "is concluded from that use. Name the job's devices with a mask or --devices."
+        )
+    if not lines and report.narrowed_by is None and not _has_host_to_itself(report):
+        lines.append(
+            "Nothing narrowed the host's devices to this job's, so figures may include a neighbour's work."
+        )
     return lines
 
 
@@ -174,7 +196,7 @@ def notes(report: Report) -> list[str]:
 
 
 def _has_host_to_itself(report: Report) -> bool:
-    if len(report.devices) != 1:
+    if len(report.devices) != 1 or report.left_out_devices:
         return False
     [device] = report.devices
     was_taken = device.before_job and device.before_job.used_bytes > idle_use_bytes(device)

@@ -25,11 +25,11 @@ class Ownership:
         self._container = container
         self._job_ids = {name.encode(): environ[name].encode() for name in JOB_VARIABLES if environ.get(name)}
         # A host's pid means another process, or none, inside a PID namespace.
-        self._knows_pids = pids_are_local or procfs.in_host_pid_namespace()
+        self.knows_pids = pids_are_local or procfs.in_host_pid_namespace()
         self._known: dict[tuple[int, int], Process] = {}
 
     def describe(self, process: Process) -> Process:
-        stat = procfs.stat(process.pid) if self._knows_pids else None
+        stat = procfs.stat(process.pid) if self.knows_pids else None
         if stat is None:
             return process
         key = (stat.pid, stat.start_ticks)

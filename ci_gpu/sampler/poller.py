@@ -11,6 +11,7 @@ from ci_gpu.model import Device, GapReason, Health, Sample
 from ci_gpu.sampler.channel import Channel
 from ci_gpu.sampler.fill_in import FillIn
 from ci_gpu.sampler.main_reads import MainReads
+from ci_gpu.sampler.mask_watch import MaskWatch
 from ci_gpu.sampler.optional_reads import OptionalReads
 from ci_gpu.sampler.ownership import Ownership
 from ci_gpu.sampler.peaks import Peaks
@@ -37,7 +38,9 @@ class Poller:
         ownership: Ownership,
         channel: Channel,
         stand_bys: Sequence[StandBy],
+        mask_watch: MaskWatch | None,
     ) -> None:
+        self._mask_watch = mask_watch
         self._source, self._all_devices, self._channel = source, devices, channel
         self._now_ns = source.host.clock.now_ns
         self._peaks = Peaks(channel.send)
@@ -186,6 +189,9 @@ class Poller:
         return Sample(sample.time_ns, tuple(readings), sample.duration_ns)
 
     def _read_events(self) -> None:
+        if self._mask_watch:
+            for found in self._mask_watch.take_found():
+                self._channel.send(found)
         for _ in self._optional.read_events():
             self._channel.flush()
 

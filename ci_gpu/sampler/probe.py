@@ -14,8 +14,10 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.scope import narrow, unmatched_places
 from ci_gpu.devices.source import Absent, DevicesChanged, Source, SourceError
 from ci_gpu.devices.stand_by import StandBy, stand_bys
+from ci_gpu.model import is_mask
 from ci_gpu.sampler.channel import Channel
 from ci_gpu.sampler.heartbeat import Heartbeat
+from ci_gpu.sampler.mask_watch import MaskWatch, outside_devices
 from ci_gpu.sampler.ownership import Ownership
 from ci_gpu.sampler.poller import Poller
 from ci_gpu.sampler.protocol import Attempt, Broken, Opened, ProbePlan, Reopening, Warned
@@ -47,6 +49,7 @@ class Probe:
         )
         self._source: Source | None = None
         self._stand_bys: list[StandBy] = []
+        self._mask_watch: MaskWatch | None = None
 
     def run(self) -> None:
         """Raises EOFError or BrokenPipeError once it is dismissed."""
@@ -98,10 +101,18 @@ class Probe:
         # An earlier source has failed, and the plan has only those that CI_GPU_SOURCE allows.
         later = list(vendor.SOURCES)[list(vendor.SOURCES).index(name) + 1 :]
         self._stand_bys = stand_bys({n: vendor.SOURCES[n] for n in later if n in plan.sources}, devices, host)
-        poller = Poller(source, devices, ownership, self._channel, self._stand_bys)
-        return poller, Opened((), name, poller.prepare(), narrowed_by)
+        outside = outside_devices(found, devices) if is_mask(narrowed_by) else []
+        can_watch = source.opens_twice and ownership.knows_pids and not (plan.only_looks or plan.container)
+        if devices and outside and narrowed_by and can_watch and plan.signs.watched_pid:
+            self._mask_watch = MaskWatch(source, narrowed_by, devices, outside, plan.signs.watched_pid)
+        watches_mask = is_mask(narrowed_by) and (self._mask_watch is not None or not outside)
+        poller = Poller(source, devices, ownership, self._channel, self._stand_bys, self._mask_watch)
+        return poller, Opened((), name, poller.prepare(), narrowed_by, watches_mask)
 
     def close(self) -> None:
+        if self._mask_watch:
+            self._mask_watch.close()
+            self._mask_watch = None
         while self._stand_bys:
             self._stand_bys.pop().close()
         source, self._source = self._source, None

@@ -87,6 +87,7 @@ class Opened(NamedTuple):
     source: str | None = None  # None: none worked
     devices: tuple[Device, ...] = ()
     narrowed_by: str | None = None
+    watches_mask: bool = False  # as in `Devices`
 
 
 class Tick(NamedTuple):

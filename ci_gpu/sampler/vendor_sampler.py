@@ -39,6 +39,7 @@ class VendorSampler:
         self._has_overslept = False
         self._last_read_ns: int | None = None  # while one is awaited: when it was asked for
         self._narrowed_by: str | None = None
+        self._watches_mask = False
 
     @property
     def is_on_last_read(self) -> bool:
@@ -141,6 +142,7 @@ class VendorSampler:
     def _on_opened(self, opened: Opened, now_ns: int) -> None:
         vendor = self.supervisor.plan.vendor
         if opened.devices:
+            self._watches_mask = opened.watches_mask
             earlier = {d.uuid: d.inventory for d in self.devices if d.source == opened.source}
             devices = [d._replace(inventory=earlier.get(d.uuid, {}) | d.inventory) for d in opened.devices]
             self._list_devices((*devices, *_vanished(self.devices, opened)), {}, opened.narrowed_by, now_ns)
@@ -158,9 +160,8 @@ class VendorSampler:
         listed = tuple(d._replace(inventory=d.inventory | added.get(d.uuid, {})) for d in devices)
         if (listed, narrowed_by) != (self.devices, self._narrowed_by):
             self.devices, self._narrowed_by = listed, narrowed_by
-            self._emit(
-                Devices(self._last_read_ns or now_ns, self.supervisor.plan.vendor, listed, narrowed_by)
-            )
+            time_ns = self._last_read_ns or now_ns
+            self._emit(Devices(time_ns, self.supervisor.plan.vendor, listed, narrowed_by, self._watches_mask))
 
     def _on_failure(self, reason: GapReason, message: str, now_ns: int) -> None:
         self._go_down(reason, now_ns)

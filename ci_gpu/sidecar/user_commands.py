@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Mapping
 
+from ci_gpu.analysis.owners import DeviceOwners
 from ci_gpu.analysis.stall import StallDetector
 from ci_gpu.analysis.thresholds import DEFAULT_STALL_AFTER_NS
 from ci_gpu.model import Fault, Record, Warn
@@ -15,10 +16,12 @@ class StallCommand:
 
     def __init__(self, command: str, after_ns: int | None, environ: Mapping[str, str], warn: Warn) -> None:
         self._command, self._environ, self._warn = command, environ, warn
-        self._detector: StallDetector | None = StallDetector(after_ns or DEFAULT_STALL_AFTER_NS)
+        self._owners = DeviceOwners()
+        self._detector: StallDetector | None = StallDetector(after_ns or DEFAULT_STALL_AFTER_NS, self._owners)
         self._pid: int | None = None
 
     def notice(self, record: Record) -> None:
+        self._owners.add(record)
         if self._detector and self._detector.add(record):
             self._detector = None
             self._pid = _spawn("--on-stall", self._command, self._environ, self._warn, keeps_stderr=True)
@@ -31,7 +34,10 @@ class StallCommand:
 
 
 class FaultCommand:
-    """A job ends within moments of a fault, so it has none of the job's streams, and may outlive the run."""
+    """A job ends within moments of a fault, so it has none of the job's streams, and may outlive the run.
+
+    It is there to drain a sick node, so it runs for a fault of any sampled device, whoever used that.
+    """
 
     def __init__(self, command: str, environ: Mapping[str, str], warn: Warn) -> None:
         self._command, self._warn, self._has_run = command, warn, False

@@ -67,6 +67,36 @@ def test_the_basis_is_the_device_unless_the_list_shows_the_tests_share(holders):
     assert memory(run.add(Processes(run.ns(0), "GPU-0", holders)).end()) == {"a": ("device", 6, 6, 6)}
 
 
+def listed(run, at_s, used_gib, *processes):
+    run.add(Processes(run.ns(at_s), "GPU-0", processes, used_bytes=used_gib * GIB))
+    return run.reads(at_s, used_gib)
+
+
+def unlisted(run, at_s, used_gib):
+    """The list of processes has to wait for its turn."""
+    return run.add(Processes(run.ns(at_s), "GPU-0", None, outdated=True)).reads(at_s, used_gib)
+
+
+@pytest.mark.parametrize(
+    ("own_gib", "others_gib", "later_gib", "peak_gib"),
+    [(0, 1, 31, None), (0, 30, 30, None), (1, 1, 31, None), (30, 1, 30, 30), (0, 1, 0, 0)],
+    ids=["taken later", "handed over", "grown later", "only fell", "emptied"],
+)
+def test_a_workers_peak_is_unknown_if_it_may_lie_where_no_list_was_read(
+    own_gib, others_gib, later_gib, peak_gib
+):
+    run = Recording().samples([0]).test("a", 0.1, 0.5).test("other", 0.05, 0.6, pid=101)
+    own = [holder(100, own_gib)] if own_gib else []
+    listed(run, 0.12, own_gib + others_gib, holder(101, others_gib), *own)
+    assert memory(unlisted(run, 0.3, later_gib).end())["a"][2] == peak_gib
+
+
+@pytest.mark.parametrize(("at_s", "peak_gib"), [(0.11, None), (0.3, 0), (0.49, None)])
+def test_a_reading_at_a_tests_very_start_or_end_does_not_show_that_it_used_nothing(at_s, peak_gib):
+    run = Recording().samples([0]).test("a", 0.1, 0.5)
+    assert memory(listed(run, at_s, 0).end())["a"][2] == peak_gib
+
+
 def test_the_start_does_not_bridge_a_gap():
     run = Recording().samples([0], 1).gap(1).samples([0, 0], 7).test("a", 1.2, 2.5).end()
     assert memory(run) == {"a": ("device", 7, 7, 7)}

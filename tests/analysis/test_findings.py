@@ -6,7 +6,7 @@ import pytest
 
 from ci_gpu.analysis import findings
 from ci_gpu.analysis.load import load_report
-from ci_gpu.model import Process
+from ci_gpu.model import Counters, OutsideMask, Process
 from ci_gpu.prices import Prices
 from ci_gpu.settings import Settings
 from ci_gpu.units import GIB, MIB, NS_PER_S
@@ -321,6 +321,64 @@ MISSING |= {
 }
 
 
+def skipping(run, outcome="skipped"):
+    return run.test("on_cpu", 0.1, 2).test("on_gpu", 2.1, 2.2, outcome)
+
+
+def untouched(**options):
+    return Recording(**options).samples([0] * 3)
+
+
+def strayed(run):
+    return run.add(OutsideMask(run.ns(1), "GPU-5", 5, "pytest"))
+
+
+def allocating_on(uuid, run, is_used=True):
+    counters = Counters("torch", uuid, least_peak_bytes=4 * GIB * is_used, is_used=is_used)
+    return run.test("t", 0.1, 0.2, counters=(counters,))
+
+
+FIRES |= {
+    "outside_mask": [
+        (strayed(untouched()).end(), 'on GPU 5 in "pytest"'),
+        (strayed(busy([8] * 3)).end(exit_status=1), "pass CUDA_VISIBLE_DEVICES on"),
+        (allocating_on("5", untouched(devices=[gpu(uuid="GPU-a")])).end(), "on GPU-5."),
+    ],
+    "gpu_tests_skipped": [
+        (skipping(untouched()).end(), "skipped 1 test and never touched GPU 0"),
+        (skipping(busy([6, 7, 6]).holders(0, STRANGER)).end(), "never touched GPU 0"),
+    ],
+}
+INNOCENT |= {
+    "outside_mask": [
+        allocating_on("GPU-0", untouched()).end(),
+        allocating_on("GPU-5", untouched(), is_used=False).end(),
+        strayed(untouched(devices=6)).end(),  # another run has sampled it
+    ],
+    "gpu_tests_skipped": [
+        skipping(busy([0, 4, 0])).end(),
+        skipping(untouched(), "passed").end(),
+        skipping(untouched(), "xfailed").end(),
+        skipping(untouched()).end(exit_status=1),  # it may have broken off before its GPU tests
+        skipping(Recording(2).samples([{0: 0, 1: 9}] * 3)).end(),
+        skipping(allocating_on("GPU-0", untouched())).end(),  # between two readings
+        skipping(strayed(untouched())).end(),
+    ],
+}
+MISSING |= {
+    "outside_mask": [
+        allocating_on("", untouched(devices=2)).end(),
+        allocating_on("GPU-5", untouched(narrowed_by="CI_GPU_DEVICES")).end(),
+        allocating_on("GPU-5", untouched(devices=[gpu(inventory={"partition": True}, uuid="MIG-a")])).end(),
+    ],
+    "gpu_tests_skipped": [
+        skipping(Recording().samples([None] * 3)).end(),
+        skipping(untouched().gap(9)).end(),
+        skipping(busy([6, 7, 6]).holders(0, STRANGER, holder(8, 1, owner="unknown"))).end(),
+    ],
+}
+
+
 def cases(table):
     listed = [(code, number, case) for code in findings.RULES for number, case in enumerate(table[code])]
     return [pytest.param(code, case, id=f"{code}-{number}") for code, number, case in listed]
@@ -350,6 +408,30 @@ def test_it_lets_the_innocent_pass(load, code, run):
 @pytest.mark.parametrize(("code", "run"), cases(MISSING))
 def test_it_is_silent_without_its_data(load, code, run):
     assert messages(load(run), code) == []
+
+
+@pytest.mark.parametrize(
+    ("spoil", "run", "advice", "warning"),
+    [
+        (
+            skipping,
+            lambda: untouched().samples([0] * 70),
+            ["unused_device", "mostly_idle"],
+            "gpu_tests_skipped",
+        ),
+        (strayed, lambda: untouched().samples([0] * 70), ["unused_device", "mostly_idle"], "outside_mask"),
+        (strayed, lambda: busy([1, 8, 2]), ["fits_smaller"], "outside_mask"),
+    ],
+)
+def test_work_that_missed_the_devices_brings_no_advice_to_give_them_up(tmp_path, spoil, run, advice, warning):
+    def codes(recording, folder):
+        (tmp_path / folder).mkdir()
+        return [
+            each.code for each in load_report(recording.end().write(tmp_path / folder), Settings()).findings
+        ]
+
+    assert codes(run(), "plain") == advice
+    assert codes(spoil(run()), "spoilt") == [warning]
 
 
 def test_the_users_own_sizes_replace_the_list(load):

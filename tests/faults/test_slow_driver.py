@@ -122,7 +122,7 @@ def test_no_test_gets_anothers_memory(program, nvidia, call_s, gpu, options):
         int(test["id"][:-1].partition("[")[2]): test["memory_peak_bytes"]
         for test in run_tests(program, *options)["tests"]
     }
-    assert {peaks[number] for number in range(1, 24, 2)} <= {None, 0, GIB}
+    assert {peaks[number] for number in range(1, 24, 2)} <= {None, GIB}
     large = [peaks[number] for number in range(0, 24, 2)]
     assert set(large) <= {None, 30 * GIB}
     assert "holding 29.0 GiB" not in str(program.report()["findings"])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ci_gpu.analysis.coverage import Basis
-from ci_gpu.analysis.findings import health, host, idle, memory, sizing, time
+from ci_gpu.analysis.findings import health, host, idle, memory, missed_work, sizing, time
 from ci_gpu.analysis.findings.evidence import Evidence, Found
 from ci_gpu.analysis.report import Finding, Level
 
@@ -23,6 +23,13 @@ RULES = {
     for rule in (  # the gravest first
         Rule(health.hardware_fault, "error", ("state",)),
         Rule(time.stall, "warning", ("utilization", "memory")),
+        Rule(missed_work.outside_mask, "warning", ("mask",)),
+        Rule(
+            missed_work.gpu_tests_skipped,
+            "warning",
+            ("utilization", "memory", "whole_job", "test_outcomes"),
+            argues_from_absence=True,
+        ),
         Rule(memory.near_oom, "warning", ("memory", "total_memory")),
         Rule(host.host_near_oom, "warning", ("host",)),
         Rule(memory.dirty_start, "warning", ("memory_before",)),
@@ -46,7 +53,10 @@ RULES = {
 def find_all(evidence: Evidence) -> tuple[Finding, ...]:
     """At most one for each code."""
     findings = []
+    has_missed_work = missed_work.has_missed_work(evidence.report)
     for code, rule in RULES.items():
+        if has_missed_work and rule.level == "advice" and rule.argues_from_absence:
+            continue  # the work that would have used the devices ran elsewhere, or not at all
         if found := list(rule.find(evidence)):
             uuids = dict.fromkeys(uuid for _, uuids in found for uuid in uuids)
             findings.append(

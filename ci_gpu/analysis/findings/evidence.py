@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ci_gpu.analysis import thresholds
-from ci_gpu.analysis.names import device_labels, listing, quoted
+from ci_gpu.analysis.names import count, describe_process, device_labels, listing, quoted
 from ci_gpu.analysis.report import DeviceReport, Report, TestReport
+from ci_gpu.model import Fault, Process
 from ci_gpu.settings import Settings
+from ci_gpu.units import format_size
 
 Found = Iterator[tuple[str, Sequence[str]]]
 """What a rule yields: a sentence, and the UUIDs of the devices that it is about."""
@@ -17,6 +19,26 @@ class Evidence(NamedTuple):
 
     report: Report
     settings: Settings
+    names_strangers: bool = True  # False for messages that are sent to a collector
+
+    @property
+    def devices(self) -> list[DeviceReport]:
+        """Those that are known to be the job's. Nothing is concluded from any other."""
+        return [device for device in self.report.devices if not device.owner_is_unknown]
+
+    @property
+    def faults(self) -> list[Fault]:
+        """Those of the same devices."""
+        unknown = {device.uuid for device in self.report.devices if device.owner_is_unknown}
+        return [fault for fault in self.report.faults if fault.uuid not in unknown]
+
+    def describe(self, processes: Sequence[Process], most: int = 3) -> str:
+        """Lists processes. Any that may be a neighbour's is only counted, unless `names_strangers` is set."""
+        if self.names_strangers or all(process.owner == "job" for process in processes):
+            return listing(list(map(describe_process, processes)), most)
+        sizes_bytes = [process.memory_bytes or 0 for process in processes]
+        size = f" ({format_size(sum(sizes_bytes))})" if all(sizes_bytes) else ""
+        return count(len(processes), "process", "processes") + size
 
     def name(self, *uuids: str) -> str:
         labels = device_labels(self.report)

@@ -3,14 +3,14 @@
 from ci_gpu.analysis import thresholds
 from ci_gpu.analysis.coverage import is_known, known_share
 from ci_gpu.analysis.findings.evidence import Evidence, Found, uuids_of
-from ci_gpu.analysis.names import count, describe_process, listing, quoted, word
+from ci_gpu.analysis.names import count, listing, quoted, word
 from ci_gpu.units import format_duration_ns
 
 _THROTTLE_CAUSES = {"power": "its power limit", "thermal": "heat", "hardware": "a hardware slowdown"}
 
 
 def hardware_fault(evidence: Evidence) -> Found:
-    faults = [fault for fault in evidence.report.faults if fault.blame == "hardware"]
+    faults = [fault for fault in evidence.faults if fault.blame == "hardware"]
     if faults:
         first = faults[0]
         more = f", and {count(len(faults) - 1, 'more fault')}" if len(faults) > 1 else ""
@@ -24,7 +24,7 @@ def hardware_fault(evidence: Evidence) -> Found:
 
 
 def node_maintenance(evidence: Evidence) -> Found:
-    faults = [fault for fault in evidence.report.faults if fault.preexisting]
+    faults = [fault for fault in evidence.faults if fault.preexisting]
     if faults:
         uuids = list(dict.fromkeys(fault.uuid for fault in faults))
         messages = [quoted(fault.message) for fault in faults if fault.uuid == uuids[0]]
@@ -36,11 +36,12 @@ def node_maintenance(evidence: Evidence) -> Found:
 
 
 def foreign_process(evidence: Evidence) -> Found:
-    shared = [d for d in evidence.report.devices if d.foreign_processes]
+    shared = [d for d in evidence.devices if d.foreign_processes]
     if shared:
-        strangers = {(d.host, p.pid): describe_process(p) for d in shared for p in d.foreign_processes}
+        strangers = {(d.host, p.pid): p for d in shared for p in d.foreign_processes}
+        described = evidence.describe(list(strangers.values()))
         yield (
-            f"The job shared {evidence.name(*uuids_of(shared))} with {listing(list(strangers.values()))}, "
+            f"The job shared {evidence.name(*uuids_of(shared))} with {described}, "
             "which it did not start, so its timings and figures are suspect: give it devices of its own.",
             uuids_of(shared),
         )
@@ -49,7 +50,7 @@ def foreign_process(evidence: Evidence) -> Found:
 def throttled(evidence: Evidence) -> Found:
     slowed = [
         d
-        for d in evidence.report.devices
+        for d in evidence.devices
         if d.throttled_ns and d.throttled_ns >= d.busy_ns * thresholds.THROTTLED_SHARE
     ]
     if slowed:

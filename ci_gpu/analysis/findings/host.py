@@ -41,7 +41,7 @@ def cpu_throttled(evidence: Evidence) -> Found:
 
 
 def input_bound(evidence: Evidence) -> Found:
-    host, used = evidence.report.host, uuids_of(list(filter(shows_use, evidence.report.devices)))
+    host, used = evidence.report.host, uuids_of(list(filter(shows_use, evidence.devices)))
     if (
         host
         and (found := host.loader_bottleneck)

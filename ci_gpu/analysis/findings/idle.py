@@ -18,7 +18,7 @@ _CAUSES = {
 
 
 def mostly_idle(evidence: Evidence) -> Found:
-    judged = [d for d in evidence.report.devices if is_known(d, "utilization")]
+    judged = [d for d in evidence.devices if is_known(d, "utilization")]
     if not judged or max(d.since_first_sample_ns for d in judged) < thresholds.MOSTLY_IDLE_AFTER_NS:
         return
     idle_ns = sum(d.idle_ns for d in judged)

@@ -2,13 +2,13 @@
 
 from ci_gpu.analysis import thresholds
 from ci_gpu.analysis.findings.evidence import Evidence, Found, usable_bytes, uuids_of
-from ci_gpu.analysis.names import count, describe_process, listing, quoted
+from ci_gpu.analysis.names import count, quoted
 from ci_gpu.analysis.report import DeviceReport, Leak, MemoryUse
 from ci_gpu.units import format_size
 
 
 def near_oom(evidence: Evidence) -> Found:
-    tight = [d for d in evidence.report.devices if _free_share_at_peak(d) <= thresholds.NEAR_OOM_FREE_SHARE]
+    tight = [d for d in evidence.devices if _free_share_at_peak(d) <= thresholds.NEAR_OOM_FREE_SHARE]
     tight = [device for device in tight if not evidence.is_filled_by_packing(*_live_peak(device))]
     if tight:
         tight.sort(key=_free_share_at_peak)
@@ -41,14 +41,14 @@ def _free_share_at_peak(device: DeviceReport) -> float:
 def dirty_start(evidence: Evidence) -> Found:
     dirty = {
         d.uuid: d.before_job
-        for d in evidence.report.devices
+        for d in evidence.devices
         if d.before_job and d.before_job.used_bytes > thresholds.idle_use_bytes(d)
     }
     if dirty:
         uuids, worst = _fullest_first(dirty)
         yield (
             f"{format_size(worst.used_bytes)} of {evidence.name(uuids[0])} was taken before the job began"
-            f"{_processes(worst)}{evidence.likewise(uuids)}: "
+            f"{_processes(evidence, worst)}{evidence.likewise(uuids)}: "
             "clean up after the previous job, or wait for the device with 'ci-gpu wait'.",
             uuids,
         )
@@ -58,14 +58,14 @@ def memory_left_behind(evidence: Evidence) -> Found:
     yield from _left_by_tests(evidence)
     left = {
         d.uuid: d.left_by_job
-        for d in evidence.report.devices
+        for d in evidence.devices
         if d.left_by_job and d.left_by_job.used_bytes >= thresholds.LEFT_BEHIND_BYTES
     }
     if left:
         uuids, worst = _fullest_first(left)
         yield (
             f"The job ended with {format_size(worst.used_bytes)} more in use on {evidence.name(uuids[0])} "
-            f"than it began with{_processes(worst)}{evidence.likewise(uuids)}: "
+            f"than it began with{_processes(evidence, worst)}{evidence.likewise(uuids)}: "
             "stop what it started, or the next job will find that memory taken.",
             uuids,
         )
@@ -91,6 +91,6 @@ def _fullest_first(memory_uses: dict[str, MemoryUse]) -> tuple[list[str], Memory
     return uuids, memory_uses[uuids[0]]
 
 
-def _processes(memory_use: MemoryUse) -> str:
+def _processes(evidence: Evidence, memory_use: MemoryUse) -> str:
     processes = sorted(memory_use.processes, key=lambda process: -(process.memory_bytes or 0))
-    return f", held by {listing(list(map(describe_process, processes)), most=2)}" if processes else ""
+    return f", held by {evidence.describe(processes, most=2)}" if processes else ""

@@ -12,7 +12,7 @@ from ci_gpu.units import format_size
 def preallocated(evidence: Evidence) -> Found:
     reserved = [
         device
-        for device in evidence.report.devices
+        for device in evidence.devices
         if _looks_reserved(device)
         and not evidence.is_filled_by_packing(device.memory_peak_bytes or 0, device.memory_peak_time_ns or 0)
     ]
@@ -43,7 +43,7 @@ def _looks_reserved(device: DeviceReport) -> bool:
 
 def fits_smaller(evidence: Evidence) -> Found:
     report = evidence.report
-    used = list(filter(shows_use, report.devices))
+    used = list(filter(shows_use, evidence.devices))
     if not used or not ran_whole(report) or not is_memory_known(report) or any(map(_looks_reserved, used)):
         return
     if any(d.spills_to_host or not d.memory_total_bytes for d in used):
@@ -108,6 +108,8 @@ def with_xdist_workers(report: Report) -> Report:
     """How many of the heaviest test fit on its device at once."""
     heaviest = max(report.tests, key=lambda test: test.memory_need_bytes or 0, default=None)
     if not heaviest or not (need_bytes := heaviest.memory_need_bytes) or not ran_whole(report):
+        return report
+    if report.devices_outside_mask:
         return report
     device = next((d for d in report.devices if d.uuid == heaviest.device_uuid), None)
     if not device or any(t.memory_peak_bytes and t.memory_need_bytes is None for t in report.tests):

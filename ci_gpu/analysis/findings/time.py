@@ -18,7 +18,7 @@ def stall(evidence: Evidence) -> Found:
 
 
 def unused_device(evidence: Evidence) -> Found:
-    devices = evidence.report.devices
+    devices = evidence.devices
     unused = [d for d in devices if is_known(d, "utilization") and is_known(d, "memory") and not shows_use(d)]
     if unused and ran_whole(evidence.report):
         advice = "ask for fewer devices" if len(unused) < len(devices) else "run it without a device"

@@ -22,7 +22,7 @@ _ERRORS = {
 
 
 def node_fault(failed: FailedRun) -> Verdict | None:
-    faults = [f for f in failed.report.faults if f.blame == "hardware" and failed.covers(f.time_ns)]
+    faults = [f for f in failed.evidence.faults if f.blame == "hardware" and failed.covers(f.time_ns)]
     short_of_memory = {each.error.test for each in failed.errors if lacks_memory(failed, each)}
     for fault in faults:
         is_prompt = fault.kind in ("xid", "lost")
@@ -121,6 +121,12 @@ def _lasted_until(found: Stall, end_ns: int, interval_ns: int) -> bool:
     return end_ns - found.end_ns <= dying_ns + 2 * interval_ns
 
 
+def _fault_of_unknown_owner(failed: FailedRun) -> Fault | None:
+    unknown = {device.uuid for device in failed.report.devices if device.owner_is_unknown}
+    faults = (f for f in failed.report.faults if f.blame == "hardware" and f.uuid in unknown)
+    return next((fault for fault in faults if failed.covers(fault.time_ns)), None)
+
+
 def other(failed: FailedRun) -> Verdict:
     run, tests = failed.run, failed.failed_tests
     if run.end_reason is None:
@@ -134,9 +140,14 @@ def other(failed: FailedRun) -> Verdict:
         sentences.append(f"Test {quoted(error.test)} ended on {_ERRORS[error.failure]}.")
     if unfinished := [quoted(test.id) for test in failed.tests if not test.has_failed]:
         sentences.append(f"Still running then: {listing(unfinished, 2)}.")
+    doubtful = _fault_of_unknown_owner(failed)
+    if doubtful:
+        sentences.append(
+            f"{failed.name(doubtful.uuid)} had a hardware fault, but whether it is the job's is unknown."
+        )
     if kills_ns := list(filter(failed.covers, failed.report.oom_kills_ns)):
         when = format_duration_ns(kills_ns[-1])
         sentences.append(f"At {when} the kernel killed a process for lack of memory, perhaps not this job's.")
-    elif not error:
+    elif not error and not doubtful:
         sentences.append("Nothing that was measured explains it.")
     return Verdict("other", False, " ".join(sentences), tuple(test.id for test in failed.tests))

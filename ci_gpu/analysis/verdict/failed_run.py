@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 from ci_gpu.analysis.findings.evidence import Evidence
 from ci_gpu.analysis.names import count, listing, quoted
-from ci_gpu.analysis.report import FailureReport, Report, RunReport, TestReport
-from ci_gpu.settings import Settings
+from ci_gpu.analysis.report import FailureReport, RunReport, TestReport
 
 
 class FailedRun:
     """A run that failed, and the tests and errors that had a part in that."""
 
-    def __init__(self, report: Report, run: RunReport) -> None:
-        self.report, self.run = report, run
-        self.name = Evidence(report, Settings()).name
+    def __init__(self, evidence: Evidence, run: RunReport) -> None:
+        self.evidence = evidence
+        self.report = evidence.report
+        self.run = run
+        self.name = evidence.name
         self.start_ns, self.end_ns = run.start_ns, run.start_ns + run.duration_ns
         self.tests = self._last_attempts()  # those that failed or never ended, in the order of their ends
         self.errors = self._errors()

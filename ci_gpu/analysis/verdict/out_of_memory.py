@@ -2,7 +2,7 @@
 
 from ci_gpu.analysis import thresholds
 from ci_gpu.analysis.findings.evidence import usable_bytes
-from ci_gpu.analysis.names import count, describe_process, listing, quoted
+from ci_gpu.analysis.names import count, listing, quoted
 from ci_gpu.analysis.report import FailureReport, Holding, Verdict
 from ci_gpu.analysis.verdict.failed_run import FailedRun
 from ci_gpu.model import Counters
@@ -54,6 +54,7 @@ class _Shortage:
 
     def __init__(self, failed: FailedRun, failure: FailureReport) -> None:
         self._error, self._holdings = failure.error, failure.holdings
+        self._evidence = failed.evidence
         self._device = failed.name(failure.uuid) if failure.uuid else "a GPU"
         self._total_bytes = _total_bytes(failed, failure)
         self._counters = counters = failure.error.counters or Counters()
@@ -135,5 +136,5 @@ class _Shortage:
         if tests:
             return f"another worker, in {tests}"
         processes = sorted(holding.processes, key=lambda process: -(process.memory_bytes or 0))
-        named = listing([describe_process(process._replace(memory_bytes=None)) for process in processes], 2)
-        return _HOLDERS[holding.holder][0] + (f": {named}" if named else "")
+        named = self._evidence.describe([process._replace(memory_bytes=None) for process in processes], 2)
+        return _HOLDERS[holding.holder][0] + (f": {named}" if processes else "")

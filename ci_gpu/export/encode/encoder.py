@@ -1,10 +1,13 @@
 """Builds any closed batch again from the recording, so that none has to be kept in memory."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+from ci_gpu.analysis.owners import DeviceOwners
 from ci_gpu.export.encode.device_history import DeviceHistory
-from ci_gpu.export.encode.samples import BatchRecords
+from ci_gpu.export.encode.samples import BatchRecords, OtherDevices
 from ci_gpu.export.encode.spans import Span, SpanMaker, resource_of
 from ci_gpu.export.encode.totals import Totals
 from ci_gpu.model import Attributes, Devices, Run, Unknown
@@ -31,12 +34,25 @@ class Encoder:
         self._segment, self._run, self._resource = segment, run, resource_of(run)
         self._maker = SpanMaker(run)
         self._totals = Totals(run, self._maker)
+        self._owners = DeviceOwners()
+        self._others = [(0, OtherDevices())]  # from which record's number on
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry.record, Devices):
             self.history.add(entry.number, entry.record)
         if not isinstance(entry.record, Unknown):
             self._totals.add(entry.record)
+            self._follow_owners(entry)
+
+    def _follow_owners(self, entry: Entry) -> None:
+        self._owners.add(entry.record)
+        earlier = self._others[-1][1]
+        others = OtherDevices(self._owners.neighbours, self._owners.unknown)
+        if others != earlier:
+            self._others.append((entry.number, others))
+        if others.neighbours != earlier.neighbours:
+            records = (each.record for each in self._segment.entries(0, entry.number))
+            self._totals.start_over(others.neighbours, (r for r in records if not isinstance(r, Unknown)))
 
     def encode(self, batch: Batch, signal: Signal) -> Encoded:
         if signal == "traces":
@@ -59,7 +75,9 @@ class Encoder:
 
     def _records(self, batch: Batch) -> BatchRecords:
         entries = self._segment.entries(batch.first, batch.last)
-        return BatchRecords(self._run, self.history.before(batch.first), entries)
+        # As at the batch's end, so that it is the same whenever it is built.
+        _, others = self._others[bisect_right(self._others, max(batch.last, 0), key=itemgetter(0)) - 1]
+        return BatchRecords(self._run, self.history.before(batch.first), entries, others)
 
     def _bodies(self, items: Sequence[Any], encode: Callable[[Any, Attributes], bytes]) -> list[bytes]:
         body = encode(items, self._resource) if items else b""

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ci_gpu.analysis.meters import highest
+from ci_gpu.analysis.owners import without_devices
+from ci_gpu.analysis.thresholds import IDLE_USE_BYTES, idle_use_bytes
 from ci_gpu.export.encode.device_history import DeviceHistory
 from ci_gpu.export.encode.downsample import Downsampler, Tick
 from ci_gpu.export.encode.spans import Event, Span, SpanMaker, whole_percent, wire_attributes, wire_text
@@ -26,18 +28,29 @@ _HOST_ATTRIBUTES = [
 ]
 
 
+class OtherDevices(NamedTuple):
+    """The UUIDs of the sampled devices that are not known to be the job's."""
+
+    neighbours: frozenset[str] = frozenset()  # nothing of these is sent
+    unknown: frozenset[str] = frozenset()
+
+
 class BatchRecords:
     """What one batch holds. `history` is as it was before the batch, and is brought up to date."""
 
-    def __init__(self, run: Run, history: DeviceHistory, entries: Iterable[Entry]) -> None:
+    def __init__(
+        self, run: Run, history: DeviceHistory, entries: Iterable[Entry], others: OtherDevices
+    ) -> None:
+        self._unknown_owners = others.unknown
         self._interval_ns = run.wire.export_interval_ns or run.interval_ns
         self._gaps: list[Gap] = []
         self._faults: list[Fault] = []
         self._end_ns = 0
         self._count = 0
         downsampler = Downsampler(run)
-        for number, record in entries:
+        for number, whole_record in entries:
             self._count += 1
+            record = without_devices(whole_record, others.neighbours)
             if isinstance(record, Sample):
                 downsampler.add(record, history)
                 self._end_ns = max(self._end_ns, record.time_ns)
@@ -49,8 +62,8 @@ class BatchRecords:
                 self._end_ns = max(self._end_ns, record.time_ns + record.duration_ns)
             elif isinstance(record, Fault):
                 self._faults.append(record)
-            elif isinstance(record, Devices):
-                history.add(number, record)
+            elif isinstance(whole_record, Devices):
+                history.add(number, whole_record)
         self.ticks, self.host_samples = downsampler.ticks, downsampler.host_samples()
 
     def are_lost(self, batch: Batch) -> bool:
@@ -66,15 +79,27 @@ class BatchRecords:
             return None
         events.sort(key=lambda event: event.time_ns)
         times_ns = (events[0].time_ns, max(events[-1].time_ns, self._end_ns))
-        attributes = {
-            "gpu.sample.interval_ms": self._interval_ns / NS_PER_MS,
+        attributes = {"gpu.sample.interval_ms": self._interval_ns / NS_PER_MS, **self._totals()}
+        return maker.make("samples", batch.first, batch.trace, times_ns, attributes, events)
+
+    def _totals(self) -> dict[str, float | None]:
+        """There are none if they may have a neighbour's use in them."""
+        if any(_is_in_use(tick) for tick in self.ticks if tick.reading.uuid in self._unknown_owners):
+            return {}
+        return {
             "gpu.utilization.mean": whole_percent(_mean_utilization(self.ticks)),
             "gpu.memory.peak": highest(
                 *(tick.reading.memory_peak_bytes for tick in self.ticks),
                 *(tick.reading.memory_used_bytes for tick in self.ticks),
             ),
         }
-        return maker.make("samples", batch.first, batch.trace, times_ns, attributes, events)
+
+
+def _is_in_use(tick: Tick) -> bool:
+    reading = tick.reading
+    idle_bytes = idle_use_bytes(tick.device) if tick.device else IDLE_USE_BYTES
+    peak_bytes = highest(reading.memory_used_bytes, reading.memory_peak_bytes) or 0
+    return bool(reading.utilization) or peak_bytes > idle_bytes
 
 
 def _mean_utilization(ticks: Iterable[Tick]) -> float | None:

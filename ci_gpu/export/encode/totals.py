@@ -3,12 +3,14 @@
 import threading
 from binascii import crc32
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
+from ci_gpu.analysis.findings.evidence import Evidence
 from ci_gpu.analysis.load import conclude
 from ci_gpu.analysis.report import DeviceReport, PhaseReport, Report, TestReport
 from ci_gpu.analysis.summarizer import LATENESS_NS, Summarizer
+from ci_gpu.analysis.unknown_owners import may_show_a_neighbour
 from ci_gpu.export.encode.host import host_attributes, use_attributes
 from ci_gpu.export.encode.results import job_result, result_of_test
 from ci_gpu.export.encode.spans import (
@@ -39,7 +41,7 @@ class Totals:
 
     def __init__(self, run: Run, maker: SpanMaker) -> None:
         self._run, self._maker = run, maker
-        self._summarizer = Summarizer(timelines=False, tests=run.wire.test_spans)
+        self._summarizer = self._new_summarizer(frozenset())
         self._latest_ns = self._latest_mark_ns = self._known_until_ns = 0
         self._ended: list[PhaseReport | TestReport] = []  # by `_known_until_ns`, in order of their ends
         self._errors: dict[str, list[Failure]] = {}  # by test
@@ -52,6 +54,20 @@ class Totals:
             self._latest_ns = max(self._latest_ns, record.time_ns)
             if isinstance(record, Mark) and makes_a_span(self._run, record):
                 self._latest_mark_ns = max(self._latest_mark_ns, record.time_ns)
+
+    def start_over(self, left_out: frozenset[str], records: Iterable[Record]) -> None:
+        """Sums up the records that have been added so far again, without those devices."""
+        summarizer = self._new_summarizer(left_out)
+        for record in records:
+            summarizer.add(record)
+        with self._lock:
+            self._summarizer = summarizer
+            self._known_until_ns = 0
+
+    def _new_summarizer(self, left_out: frozenset[str]) -> Summarizer:
+        return Summarizer(
+            timelines=False, tests=self._run.wire.test_spans, left_out={self._run.job.host: left_out}
+        )
 
     def spans(self, batch: Batch) -> list[Span]:
         with self._lock:
@@ -82,7 +98,7 @@ class Totals:
         if is_final:
             is_killed = report.runs[-1].end_reason is None
             report = report._replace(state="killed" if is_killed else "ended", has_killed_run=is_killed)
-            report = conclude(report, Settings())
+            report = conclude(report, Settings(), names_strangers=False)
             times_ns = (self._run.time_ns, self._run.time_ns + report.duration_ns)
             # At the start, since a CI system may close the parent span before it stops the sampler.
             events = [
@@ -144,17 +160,24 @@ def _test_attributes(test: TestReport) -> RawAttributes:
     }
 
 
-def _time_and_fault_attributes(devices: Sequence[DeviceReport], faults: Sequence[Fault]) -> RawAttributes:
+def _time_attributes(devices: Sequence[DeviceReport]) -> RawAttributes:
     return {
         "gpu.busy_ms": sum(device.busy_ns for device in devices) / NS_PER_MS,
         "gpu.idle_ms": sum(device.idle_ns for device in devices) / NS_PER_MS,
         "gpu.unknown_ms": sum(device.unknown_ns for device in devices) / NS_PER_MS,
+    }
+
+
+def _fault_attributes(faults: Sequence[Fault]) -> RawAttributes:
+    return {
         "gpu.fault.count": len(faults),
         "gpu.fault.hardware_count": sum(fault.blame == "hardware" for fault in faults),
     }
 
 
 def _job_attributes(report: Report) -> RawAttributes:
+    evidence = Evidence(report, Settings())
+    is_in_doubt = any(map(may_show_a_neighbour, report.devices))
     return {
         "ci.gpu.job.id": report.job.id,
         "ci.gpu.job.name": report.job.name,
@@ -162,12 +185,14 @@ def _job_attributes(report: Report) -> RawAttributes:
         **job_result(report),
         "process.exit.code": report.exit_status,
         "gpu.device.count": len(report.devices),
+        "gpu.device.left_out_count": len(report.left_out_devices) or None,
         "gpu.narrowed_by": report.narrowed_by,
         "gpu.gap.count": len(report.gaps) + report.gaps_left_out,
         "gpu.energy_j": report.energy_j,
         **_usage_attributes(*_usage(report)),
         **host_attributes(report),
-        **_time_and_fault_attributes(report.devices, report.faults),
+        **({} if is_in_doubt else _time_attributes(report.devices)),
+        **_fault_attributes(evidence.faults),
     }
 
 
@@ -185,6 +210,7 @@ def _device_attributes(report: Report, device: DeviceReport) -> Attributes:
         "gpu.vendor": device.vendor,
         "gpu.source": device.source,
         **{f"gpu.source.{name}": each for name, each in device.inventory.get("metric_sources", {}).items()},
+        "gpu.owner_is_unknown": device.owner_is_unknown or None,
         "gpu.parent_uuid": device.parent_uuid,
         "gpu.memory.pool": device.memory_pool,
         "gpu.memory.total": device.memory_total_bytes,
@@ -195,6 +221,7 @@ def _device_attributes(report: Report, device: DeviceReport) -> Attributes:
         "gpu.energy_j": device.energy_j,
         "gpu.throttled_ms": None if device.throttled_ns is None else device.throttled_ns / NS_PER_MS,
         **_usage_attributes(device.samples, mean, top, device.memory_peak_bytes),
-        **_time_and_fault_attributes([device], [f for f in report.faults if f.uuid == device.uuid]),
+        **_time_attributes([device]),
+        **_fault_attributes([f for f in report.faults if f.uuid == device.uuid]),
     }
     return wire_attributes(attributes)

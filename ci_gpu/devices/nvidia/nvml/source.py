@@ -22,6 +22,7 @@ _HEALTH_TICKS, _HEALTH_MAX_S = 10, 10.0  # and at once after an event
 
 class NvmlSource(Source):
     reads_memory_alone = True
+    opens_twice = True
     _driver: "Driver"
 
     def __init__(self, host: Host, now_s: Callable[[], float] = time.monotonic) -> None:
