@@ -234,8 +234,8 @@ class RunReader:
         if not counters.is_used or not counters.uuid or self._tests.needs.uuid_of(counters):
             return
         is_masked = model.is_mask(self._narrowed_by.get("nvidia"))
-        devices = self._devices.values()
-        if is_masked and all(d.vendor == "nvidia" and d.uuid.startswith("GPU-") for d in devices):
+        are_whole_gpus = all((d.mask_value or "").startswith("GPU-") for d in self._devices.values())
+        if is_masked and are_whole_gpus:
             uuid = "GPU-" + counters.uuid.removeprefix("GPU-")
             self._tally.outside_mask.setdefault(uuid, OutsideDevice(uuid))
 

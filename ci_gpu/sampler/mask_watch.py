@@ -105,7 +105,8 @@ class MaskWatch:
         environ = procfs.environ(pid)
         if self._variable in environ:
             return not _entries(os.fsdecode(environ[self._variable])) <= self._allowed
-        return any(environ)  # nothing at all can be read of a process that is ending
+        # A process that is ending has no variables, and `run`'s `GroupWitness` has only this one.
+        return any(environ.keys() - {b"LD_LIBRARY_PATH"})
 
     def _pids_if_changed(self, device: Device) -> list[int]:
         """A list locks every GPU of the host, so it is read only when a process may have come."""

@@ -325,8 +325,9 @@ def skipping(run, outcome="skipped"):
     return run.test("on_cpu", 0.1, 2).test("on_gpu", 2.1, 2.2, outcome)
 
 
-def untouched(**options):
-    return Recording(**options).samples([0] * 3)
+def untouched(devices=1, **options):
+    whole_gpus = [gpu(index, mask_value=f"GPU-{index}") for index in range(devices)]
+    return Recording(whole_gpus, **options).samples([0] * 3)
 
 
 def strayed(run):
@@ -342,7 +343,7 @@ FIRES |= {
     "outside_mask": [
         (strayed(untouched()).end(), 'on GPU 5 in "pytest"'),
         (strayed(busy([8] * 3)).end(exit_status=1), "pass CUDA_VISIBLE_DEVICES on"),
-        (allocating_on("5", untouched(devices=[gpu(uuid="GPU-a")])).end(), "on GPU-5."),
+        (allocating_on("5", untouched()).end(), "on GPU-5."),
     ],
     "gpu_tests_skipped": [
         (skipping(untouched()).end(), "skipped 1 test and never touched GPU 0"),
@@ -369,7 +370,7 @@ MISSING |= {
     "outside_mask": [
         allocating_on("", untouched(devices=2)).end(),
         allocating_on("GPU-5", untouched(narrowed_by="CI_GPU_DEVICES")).end(),
-        allocating_on("GPU-5", untouched(devices=[gpu(inventory={"partition": True}, uuid="MIG-a")])).end(),
+        allocating_on("5", Recording().samples([0] * 3)).end(),  # a split GPU, whose slice is not known
     ],
     "gpu_tests_skipped": [
         skipping(Recording().samples([None] * 3)).end(),

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 
 import pytest
 
@@ -98,12 +99,14 @@ def test_the_report_is_that_of_a_host_without_the_neighbours_device(tmp_path):
     assert [device.uuid for device in ci_gpu.load(tmp_path / "shared").devices] == ["GPU-0"]
 
 
-@pytest.mark.parametrize("module", [terminal, markdown, html])
-def test_the_report_says_what_it_left_out_and_what_is_unknown(load, module):
-    text = " ".join(rendered(module, load(host([OWN], [NEIGHBOUR], []).fault(3, device=1).end())).split())
-    assert "GPU 1 was left out" in text
-    assert "A hardware fault on GPU 1 is not" in text
-    assert "the owner of GPU 2 is unknown" in text
+def test_the_report_says_what_it_left_out_and_what_is_unknown(load):
+    report = load(host([OWN], [NEIGHBOUR], []).fault(3, device=1).end())
+    page = re.sub("</?a[^>]*>", "", rendered(html, report))
+    for output in (terminal.render(report, terminal.Style()), rendered(markdown, report), page):
+        text = " ".join(output.split())
+        assert "GPU 1 was left out" in text
+        assert "A hardware fault on GPU 1 is not" in text
+        assert "the owner of GPU 2 is unknown" in text
 
 
 def test_what_one_run_shows_holds_for_the_hosts_other_runs(tmp_path):
@@ -113,7 +116,7 @@ def test_what_one_run_shows_holds_for_the_hosts_other_runs(tmp_path):
 
 
 def test_nothing_is_concluded_from_a_device_of_unknown_owner(load):
-    run = host([OWN], [NEIGHBOUR, STRANGER._replace(memory_bytes=GIB, lineage=())]).began(0.1)
+    run = host([OWN], [NEIGHBOUR, STRANGER._replace(memory_bytes=GIB, lineage=())])
     report = load(run.phase(0.2, "fit").test("t", 0.5, 8.5, "failed").fault(8, device=1).end(exit_status=1))
     assert (report.findings, report.verdict.cause, report.verdict.retry) == ((), "other", False)
     assert "GPU 1 had a hardware fault, but whether it is the job's is unknown" in report.verdict.message

@@ -4,7 +4,7 @@ import pytest
 
 from ci_gpu.clock import Clock
 from ci_gpu.export.flush import Flusher
-from ci_gpu.model import Failure, MemoryReads, WireOptions
+from ci_gpu.model import Failure, WireOptions
 from ci_gpu.settings import Settings
 from ci_gpu.units import GIB, NS_PER_S
 from tests.support.program import TIMEOUT_S
@@ -36,7 +36,7 @@ def test_no_message_names_a_process_that_may_be_a_neighbours(flush, receiver, ow
     run = Recording(wire=WIRE).samples([50] * 10, [50] + [52] * 9).began(0.1)
     run.holders(0, neighbour(50, owner)).holders(1, neighbour(50, owner), OWN).test("t", 0.5, 8, "failed")
     run.add(Failure(run.ns(7.5), "out_of_memory", "t", "100:1", requested_bytes=40 * GIB))
-    run.add(MemoryReads(run.ns(10), {"GPU-0": 52 * GIB}))
+    run.holders(10, neighbour(50, owner), holder(555, 2)).reads(10, 52)
     job = flush(run.end(exit_status=1))
     assert "held by 1 process (50.0 GiB)" in job["ci.gpu.finding.dirty_start"]
     assert "50.0 GiB by a neighbour: 1 process" in job["ci.gpu.verdict.message"]
