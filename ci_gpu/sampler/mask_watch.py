@@ -32,6 +32,8 @@ class Descendants:
         """Those that have been seen below it, also if they have been orphaned since."""
         new = filter(None, map(procfs.stat, self._new_pids.take()))
         for process in sorted(new, key=lambda process: (process.start_ticks, process.pid)):
+            if process.pid == os.getppid():
+                continue  # the sidecar, and so all that it starts
             if process.parent_pid == self._root_pid or process.parent_pid in self._start_ticks:
                 self._start_ticks[process.pid] = process.start_ticks
         found = filter(None, map(procfs.stat, self._start_ticks))
