@@ -69,7 +69,7 @@ def _breaches(report: Report, budget: Budget) -> Iterator[Objection]:
 
 
 def _fuller_devices(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]:
-    for d in sorted(evidence.report.devices, key=lambda d: -(d.memory_peak_bytes or 0)):
+    for d in sorted(evidence.devices, key=lambda d: -(d.memory_peak_bytes or 0)):
         if d.memory_peak_bytes is not None and d.memory_peak_bytes > limit_bytes:
             peak, limit = sizes_apart(d.memory_peak_bytes, limit_bytes)
             uuid = d.uuid
@@ -107,7 +107,7 @@ def _heavier_tests(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]:
 
 
 def _idler_devices(evidence: Evidence, least: float) -> Iterator[Objection]:
-    for d in evidence.report.devices:
+    for d in evidence.devices:
         # Rounded as in the report, so that the error of a sum of floats is no breach.
         if d.utilization and (mean := round(d.utilization.mean, 3)) < least:
             measured = f"{mean:g}% utilization in {format_duration_ns(d.utilization_known_ns)} of samples"

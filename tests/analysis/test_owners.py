@@ -144,6 +144,9 @@ def test_a_fault_of_the_jobs_own_device_is_still_the_nodes(load):
         (host([OWN], [NEIGHBOUR], [STRANGER]), "--fail-on near_oom", 3),
         (host([OWN], [NEIGHBOUR], [STRANGER], own_utilization=0), "--fail-on stall", 3),
         (host([], [NEIGHBOUR]), "--max-memory 80GiB", 3),
+        (host([OWN], [NEIGHBOUR], [STRANGER]), "--max-memory 4GiB", 3),
+        (host([OWN], [NEIGHBOUR], [STRANGER]), "--max-memory 1GiB", 1),
+        (host([OWN], [NEIGHBOUR], []), "--min-utilization 10", 3),
     ],
 )
 def test_gates(tmp_path, run, flags, status):
