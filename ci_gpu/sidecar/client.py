@@ -13,7 +13,13 @@ from ci_gpu.recording.locks import DRIVER_LOCK, PAUSE_LOCK, is_locked, take_lock
 from ci_gpu.recording.reader import Segment, segment_of
 from ci_gpu.settings import SETTINGS, Setting, Settings
 from ci_gpu.sidecar.detached import Sidecar
-from ci_gpu.sidecar.location import directory_for, enclosing_directory, jobs_samplers, own_lineage
+from ci_gpu.sidecar.location import (
+    directory_for,
+    enclosing_directory,
+    jobs_samplers,
+    note_caller,
+    own_lineage,
+)
 from ci_gpu.sidecar.plan import SessionPlan, plan_session
 from ci_gpu.sidecar.watched import WatchedProcess
 
@@ -48,7 +54,11 @@ class Sampling(NamedTuple):
 
     def unheeded_settings(self) -> list[Setting]:
         """Those that the command was given, and the sampler that it joined was not."""
-        differing = _names(set(self.plan.sampler.choices) - set(self.sampler.choices)) if self.sampler else ()
+        if not self.sampler:
+            return []
+        differing = _names(set(self.plan.sampler.choices) - set(self.sampler.choices))
+        if "baseline" in differing:  # it implies a peak-interval, which the user may never have given
+            differing.discard("peak-interval")
         return [s for s in SETTINGS if s.name in differing and s.group in _SAMPLER_GROUPS]
 
 
@@ -76,6 +86,7 @@ def start_sampler(
             joined.plan, warn, first_sample_s=first_sample_s, is_cancelled=is_cancelled, **sidecar_options
         )
     sampling = Sampling(plan, next((s for s in samplers if s.run_id == plan.sampler.run_id), None), sidecar)
+    note_caller(plan.directory)
     if marks_beginning:
         with contextlib.suppress(OSError):
             sampling.send("began")
