@@ -3,15 +3,17 @@
 It imports nothing by the name `ci_gpu`, which on the job's path may be another module, as it is in vLLM.
 """
 
-import importlib.util
+import importlib
 import json
 import os
-import subprocess
 import sys
+from subprocess import DEVNULL, TimeoutExpired, run
+from types import ModuleType
 from typing import Any
 
 _ROOT = os.path.dirname(os.path.abspath(__file__))
 _COMMAND = f"import sys; sys.path.insert(0, {_ROOT!a}); from ci_gpu.__main__ import main; main()"
+_PACKAGE = "pytest_ci_gpu_marks"  # ci-gpu's folder, under a name that is sure to be free
 _TIMEOUT_S = 600
 
 
@@ -27,13 +29,9 @@ def pytest_sessionstart(session: Any) -> None:
     if config.getoption("ci_gpu") and not (hasattr(config, "workerinput") or config.getoption("collectonly")):
         config.pluginmanager.register(Sampling())
     if os.environ.get("CI_GPU_INBOX") or os.environ.get("CI_GPU_PLAN_GROUP"):
-        path = os.path.join(_ROOT, "ci_gpu", "pytest_plugin", "plugin", "__init__.py")
-        spec = importlib.util.spec_from_file_location("pytest_ci_gpu_marks", path)
-        assert spec
-        assert spec.loader
-        plugin = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(plugin)
-        plugin.pytest_sessionstart(session)
+        package = sys.modules.setdefault(_PACKAGE, ModuleType(_PACKAGE))
+        package.__path__ = [os.path.join(_ROOT, "ci_gpu")]
+        importlib.import_module(f"{_PACKAGE}.pytest_plugin").pytest_sessionstart(session)
 
 
 class Sampling:
@@ -65,15 +63,15 @@ class Sampling:
 
     def _run(self, if_it_fails: str, *args: str) -> str:
         try:
-            done = subprocess.run(
+            done = run(
                 [sys.executable, "-c", _COMMAND, *args],
                 env=self._environ,
-                stdin=subprocess.DEVNULL,
+                stdin=DEVNULL,
                 capture_output=True,
                 errors="replace",
                 timeout=_TIMEOUT_S,
             )
-        except (OSError, subprocess.TimeoutExpired) as error:
+        except (OSError, TimeoutExpired) as error:
             self._said += f"ci-gpu: {if_it_fails}: {type(error).__name__}\n"
             return ""
         self._said += done.stderr

@@ -39,7 +39,7 @@ class Settings(NamedTuple):
     on_stall: str | None = None
     on_fault: str | None = None
     tests: bool = False
-    torch_peak: bool = False
+    torch_peak: bool = True
     pack: bool = False
     plan: str | None = None
     plan_group: str | None = None
@@ -214,10 +214,10 @@ SETTINGS = (
     Setting("tests", "tests", "tests", None, parse_switch, "give each pytest test its own figures",
             page="tests.md#tests"),
     Setting("torch-peak", "torch_peak", "tests", None, parse_switch,
-            "make each test's need exact, by resetting PyTorch's peak before it; implies tests",
-            page="tests.md#what-a-test-needs"),
+            "reset PyTorch's peak for each test, unseen by the tests; asking for it implies tests",
+            "on, where tests are measured", "test-memory.md#how-it-is-measured"),
     Setting("pack", "pack", "sampling", None, parse_switch,
-            "start a test only when its need in the baseline fits on the GPUs; implies torch-peak",
+            "start a test only when its need in the baseline fits on the GPUs; implies tests",
             page="pack.md"),
     Setting("plan", "plan", "tests", "FILE", _path, "the JSON of 'ci-gpu plan', for --plan-group",
             page="plan.md#run-one-group"),
@@ -263,7 +263,7 @@ SETTINGS = (
     Setting("price-per-hour", "prices", "findings", "[MODEL=]PRICE,...", parse_prices,
             "what one device costs for an hour, as in 2.50 or H100=4.10,L4=0.70", page="fleet.md#prices"),
     Setting("baseline", "baseline", "findings", "FILE", _baseline,
-            "show the changes against this file, or in the Action, true for its cache; implies torch-peak",
+            "show the changes against this file, or in the Action, true for its cache; implies tests",
             page="baseline.md"),
     Setting("sizes", "sizes", "findings", "[NAME=]SIZE,...", _sizes,
             "the usable memory of the devices that the job could move to, as in L4=22GiB,A100=39GiB",
@@ -302,9 +302,7 @@ def resolve_settings(
             on_bad(f"{setting.flag if from_flag else setting.variable}: {error}")
     if environ.get("CI_INFRA_GPU_SAMPLING", "").strip().lower() in ("0", "false", "no", "off"):
         values["disabled"] = True
-    if values.get("baseline") or values.get("pack"):
-        values.setdefault("torch_peak", values.get("tests", True))
-    if values.get("torch_peak") or values.get("plan_group"):
+    if any(values.get(field) for field in ("baseline", "pack", "torch_peak", "plan_group")):
         values.setdefault("tests", True)
     if "sampling" in groups and (values.get("baseline") or _has_memory_budget(environ)):
         values.setdefault("peak_interval_s", _PEAK_INTERVAL_FOR_GATES_S)

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from ci_gpu.pytest_plugin.plugin.redaction import Redactor
+from ci_gpu.inprocess.redaction import Redactor
 from tests.ci.jobs import GITHUB
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 

@@ -4,27 +4,21 @@ import re
 from collections.abc import Mapping
 
 from ci_gpu.baseline.figures import Figures
+from ci_gpu.inprocess.ids import NO_ADDRESS, without_addresses
 
-_NO_ADDRESS = "0x..."
-_ADDRESS = re.compile(
-    r"""(?<=\bat[ ])0x[0-9a-fA-F]{6,16}\b  # <Config object at 0x7f3a2c1d0e50>
-    | (?<![0-9a-zA-Z])0x[0-9a-f]{12}\b  # a pointer by itself
-    | (?<=\bid=')[0-9]{9,20}(?='>)  # <Mock id='139887531232848'>""",
-    re.VERBOSE,
-)
 _PLACE = re.compile(r" \(\d+ of \d+\)$")
 
 
 def has_address(test_id: str) -> bool:
     """Whether the id will be another in the next run."""
-    return ("0x" in test_id or "id='" in test_id) and _ADDRESS.search(test_id) is not None
+    return without_addresses(test_id) != test_id
 
 
 def shared_id(name: str) -> str:
     """The id without its addresses. It also takes a name that `matchable` gave."""
-    if _NO_ADDRESS in name:
+    if NO_ADDRESS in name:
         name = _PLACE.sub("", name)
-    return _ADDRESS.sub(_NO_ADDRESS, name) if has_address(name) else name
+    return without_addresses(name)
 
 
 def matchable(tests: Mapping[str, Figures]) -> dict[str, Figures]:

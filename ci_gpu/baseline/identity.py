@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from ci_gpu.analysis.coverage import is_memory_known
 from ci_gpu.analysis.names import count
 from ci_gpu.analysis.report import JobReport, Report
+from ci_gpu.analysis.unknown_owners import may_show_a_neighbour
 
 _CUT_SHORT = {"killed": "lost its sampler before the end", "running": "had not ended"}
 
@@ -77,5 +78,9 @@ def why_no_baseline(report: Report) -> str | None:
         return "is not known to have passed; give 'ci-gpu stop' an --exit-status"
     if not report.devices:
         return "sampled no GPU"
-    has_counters = any(test.memory_need_basis == "exact" for test in report.tests)
+    if report.devices_outside_mask:
+        return "worked outside its mask"
+    if any(map(may_show_a_neighbour, report.devices)):
+        return "may show a neighbour's use of a GPU"
+    has_counters = any(test.memory_own_bytes for test in report.tests)
     return None if has_counters or is_memory_known(report) else "has too few samples of memory"

@@ -12,7 +12,7 @@ from ci_gpu.ci.jenkins import JENKINS
 from ci_gpu.ci.own_container import own_container
 from ci_gpu.ci.system import Description, Read, System, public_url, reader
 from ci_gpu.model import Job, TraceParent, Warn
-from ci_gpu.pytest_plugin.plugin.redaction import Redactor
+from ci_gpu.inprocess.redaction import Redactor
 
 _SYSTEMS = (BUILDKITE, GITHUB, GITLAB, JENKINS)
 MAX_KEY_CHARACTERS = 1024

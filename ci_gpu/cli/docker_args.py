@@ -21,7 +21,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @command(
     "ci-gpu start --container tests\ndocker run --name tests --gpus all $(ci-gpu docker-args) IMAGE pytest",
-    (*JOB_GROUPS, "torch-peak", "baseline", "plan", "plan-group"),
+    (*JOB_GROUPS, "torch-peak", "plan", "plan-group"),
     _add_arguments,
     inside_jobs=True,
 )

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from ci_gpu.pytest_plugin.plugin.ids import stable_key
-from ci_gpu.pytest_plugin.plugin.packing.booker import Booker, Holdings
-from ci_gpu.pytest_plugin.plugin.packing.bookings import Company
-from ci_gpu.pytest_plugin.plugin.packing.feed import Expected, folder_of, read_history
+from ci_gpu.inprocess.ids import stable_key
+from ci_gpu.packing.booker import Booker, Holdings
+from ci_gpu.packing.bookings import Company
+from ci_gpu.packing.feed import Expected, folder_of, read_history
 from ci_gpu.sidecar.job_command import JobCommand
 
 

@@ -105,11 +105,11 @@ class _Run:
     def _inject_plugin(self, sampling: Sampling) -> None:
         call = self._call
         with call.surviving("cannot inject the pytest plugin"):
-            from ci_gpu.pytest_plugin.inject import plan_environment, plugin_environment
+            from ci_gpu.pytest_plugin.inject import option_variables, plugin_environment
 
             control = sampling.sampler.control if sampling.sampler else None
             self._variables |= plugin_environment(sampling.directory, call.environ, control)
-            self._variables |= plan_environment(call.settings)
+            self._variables |= option_variables(call.settings)
             self._variables["CI_GPU_TORCH_PEAK"] = str(int(call.settings.torch_peak))
 
     def _finish(self, sampling: Sampling, sidecar: Sidecar, status: int) -> None:

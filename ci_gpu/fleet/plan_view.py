@@ -7,7 +7,7 @@ from ci_gpu.analysis.names import count, quoted
 from ci_gpu.baseline.comparison import NO_NAME
 from ci_gpu.fleet.page import Block, Table
 from ci_gpu.fleet.plan import NO_GPU, Group, Plan
-from ci_gpu.pytest_plugin.plugin.groups import FORMAT, KIND, REST
+from ci_gpu.inprocess.groups import FORMAT, KIND, REST
 from ci_gpu.units import format_duration, format_size
 
 

@@ -1,1 +1,24 @@
-"""The pytest plugin, and the ways into a job's test run."""
+"""The pytest plugin, which joins `inprocess` and `packing`, and `inject.py`, which copies all three into a job.
+
+It does nothing unless CI_GPU_INBOX or CI_GPU_PLAN_GROUP is set. It raises only for a plan that it cannot
+follow, and waits only when tests are packed.
+
+Any pytest of the job loads this file, so it must be valid in every version of Python.
+
+PYTEST_DONT_REWRITE
+"""
+
+import sys
+
+INBOX_VARIABLE = "CI_GPU_INBOX"
+TORCH_PEAK_VARIABLE = "CI_GPU_TORCH_PEAK"
+
+
+class ByName:
+    """The plugin under its second entry point, since pytest refuses one object under two names."""
+
+
+if sys.version_info >= (3, 8):  # noqa: UP036
+    from .hooks import pytest_sessionstart
+
+    ByName.pytest_sessionstart = staticmethod(pytest_sessionstart)  # type: ignore[attr-defined]

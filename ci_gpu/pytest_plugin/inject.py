@@ -5,19 +5,21 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ci_gpu.model import UserError
-from ci_gpu.pytest_plugin.plugin import INBOX_VARIABLE, TORCH_PEAK_VARIABLE
-from ci_gpu.pytest_plugin.plugin.groups import GROUP_VARIABLE, PLAN_VARIABLE
+from ci_gpu.pytest_plugin import INBOX_VARIABLE, TORCH_PEAK_VARIABLE
+from ci_gpu.inprocess.groups import GROUP_VARIABLE, PLAN_VARIABLE
 from ci_gpu.recording.inbox import INBOX, MESSAGES, WAKE, Inbox
 from ci_gpu.settings import Settings
 from ci_gpu.sidecar.location import control_directory, future_control_directory
 from ci_gpu.version import __version__
 
 MODULE = "ci_gpu_pytest"
+_ENTRY = f"{MODULE}.pytest_plugin"
 _METADATA = f"{MODULE}.dist-info"
 # `-p NAME` loads the entry point of that name, else the module, and fails the run if there is neither. This
 # module is always there and has no hooks, so a script that replaces PYTHONPATH loses only the marks.
 _HARMLESS_NAME = "pytest.__main__"
-_ENTRY_POINTS = f"[pytest11]\n{MODULE} = {MODULE}\n{_HARMLESS_NAME} = {MODULE}:ByName\n"
+_ENTRY_POINTS = f"[pytest11]\n{MODULE} = {_ENTRY}\n{_HARMLESS_NAME} = {_ENTRY}:ByName\n"
+_COPIED_PACKAGES = ("inprocess", "packing", "pytest_plugin")
 _PLUGIN_IN_CONTAINER, _INBOX_IN_CONTAINER = "/.ci-gpu/plugin", "/.ci-gpu/inbox"
 _PLAN_IN_CONTAINER = "/.ci-gpu/plan.json"
 
@@ -33,9 +35,11 @@ def plugin_environment(
     return variables
 
 
-def plan_environment(settings: Settings) -> dict[str, str]:
-    """What has pytest run one group of a plan."""
+def option_variables(settings: Settings) -> dict[str, str]:
+    """The variables by which the plugin learns of its settings."""
     variables = {PLAN_VARIABLE: settings.plan, GROUP_VARIABLE: settings.plan_group}
+    if not settings.torch_peak:
+        variables[TORCH_PEAK_VARIABLE] = "0"
     return {name: value for name, value in variables.items() if value}
 
 
@@ -48,9 +52,7 @@ def container_arguments(
     os.chmod(os.path.join(inbox, MESSAGES), 0o622)
     os.chmod(os.path.join(inbox, WAKE), 0o666)
     variables = _variables(_PLUGIN_IN_CONTAINER, _INBOX_IN_CONTAINER, python_path)
-    if settings.torch_peak:
-        variables[TORCH_PEAK_VARIABLE] = "1"
-    variables |= plan_environment(settings._replace(plan=settings.plan and _PLAN_IN_CONTAINER))
+    variables |= option_variables(settings._replace(plan=settings.plan and _PLAN_IN_CONTAINER))
     return [
         # Unlike --mount, --volume does not fail if the engine cannot see the path. z is for SELinux.
         f"--volume={plugin}:{_PLUGIN_IN_CONTAINER}:ro,z",
@@ -75,11 +77,11 @@ def _prepare(directory: str, environ: Mapping[str, str], control: str | None = N
     os.makedirs(control, mode=0o700, exist_ok=True)
     Inbox(control).close()
     plugin = os.path.join(control, "plugin")
-    package = Path(__file__).parent / "plugin"
+    root = Path(__file__).parents[1]
+    sources = [path for package in _COPIED_PACKAGES for path in (root / package).rglob("*.py")]
     files = {  # the entry point goes last, once all that it leads to is there
-        **{
-            f"{MODULE}/{path.relative_to(package)}": path.read_text("utf-8") for path in package.rglob("*.py")
-        },
+        **{f"{MODULE}/{path.relative_to(root)}": path.read_text("utf-8") for path in sources},
+        f"{MODULE}/__init__.py": '"""PYTEST_DONT_REWRITE"""\n',
         f"{_METADATA}/METADATA": f"Metadata-Version: 2.1\nName: {MODULE}\nVersion: {__version__}\n",
         f"{_METADATA}/entry_points.txt": _ENTRY_POINTS,
     }

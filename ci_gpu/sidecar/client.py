@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from ci_gpu import timeouts
+from ci_gpu.inprocess.redaction import Redactor
 from ci_gpu.model import UserError, Warn
 from ci_gpu.recording import inbox
 from ci_gpu.recording.live_samplers import LiveSampler, is_live, live_samplers
@@ -39,8 +40,9 @@ class Sampling(NamedTuple):
         return self.plan.directory
 
     def send(self, kind: str, name: str = "", **fields: str) -> None:
-        """Raises OSError."""
+        """Leaves a mark, without the secrets that this command knows. Raises OSError."""
         if self.sampler:
+            name = Redactor(self.plan.environ).redact(name)
             inbox.send(self.sampler.control, kind, name=name, **fields)
 
     def segment(self) -> Segment | None:

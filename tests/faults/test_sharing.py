@@ -204,7 +204,7 @@ def test_run_prints_the_summary_of_very_many_tests(simulated, request):
     count = 500_000 if request.config.option.long else 5000
     script = f"""if True:
         import os
-        from ci_gpu.pytest_plugin.plugin.sender import Sender
+        from ci_gpu.inprocess.sender import Sender
         sender = Sender(os.environ["CI_GPU_INBOX"])
         for number in range({count}):
             for kind in ("test_start", "test_end"):

@@ -1,8 +1,8 @@
 """The rules by which a test may start."""
 
-from ci_gpu.pytest_plugin.plugin.packing.bookings import Bookings, Member
-from ci_gpu.pytest_plugin.plugin.packing.feed import DeviceState, Readings
-from ci_gpu.pytest_plugin.plugin.packing.masks import rotation_count
+from ci_gpu.packing.bookings import Bookings, Member
+from ci_gpu.packing.feed import DeviceState, Readings
+from ci_gpu.packing.masks import rotation_count
 from ci_gpu.units import NS_PER_S
 
 CARD = DeviceState("GPU-0", ["0"], capacity_bytes=80)

@@ -2,7 +2,7 @@
 
 from ci_gpu.clock import Clock
 from ci_gpu.model import Device, Devices, Job, MemoryReads, Process, Processes, Run
-from ci_gpu.pytest_plugin.plugin.packing.feed import read_readings
+from ci_gpu.packing.feed import read_readings
 from ci_gpu.sidecar.pack_feed import PackFeed
 from ci_gpu.units import GIB
 

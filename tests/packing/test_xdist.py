@@ -8,7 +8,7 @@ import pytest
 
 from ci_gpu.baseline.expectations import expectations
 from ci_gpu.baseline.file import read_baseline
-from ci_gpu.pytest_plugin.plugin.packing import feed
+from ci_gpu.packing import feed
 from tests.packing.suite import PYTEST, company, events, pack, start, starts, summary, write
 from tests.support.nvidia import GIB, MIB
 from tests.support.program import need_program, wait_for

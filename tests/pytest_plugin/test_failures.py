@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from ci_gpu.model import Failure
-from ci_gpu.pytest_plugin.plugin.failures import recognize
+from ci_gpu.inprocess.failures import recognize
 from ci_gpu.units import GIB, MIB
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ci_gpu.pytest_plugin.plugin.allocators import Level
-from ci_gpu.pytest_plugin.plugin.meter import Meter
+from ci_gpu.inprocess.allocators import Level
+from ci_gpu.inprocess.meter import Meter
 from ci_gpu.units import GIB
 
 

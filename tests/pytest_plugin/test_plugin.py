@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from ci_gpu import procfs
+from ci_gpu import inprocess, procfs
 from ci_gpu.model import DIED
-from ci_gpu.pytest_plugin import plugin
-from ci_gpu.pytest_plugin.plugin.sender import Sender
+from ci_gpu.inprocess.sender import Sender
 from ci_gpu.sidecar.marks import MAX_NAME_CHARACTERS
 from tests.pytest_plugin.suite import PYTEST, ends, inject, marks, messages, pairs, run_pytest, write_tests
 from tests.support.program import need_program
@@ -75,7 +74,7 @@ def test_the_process_is_named_as_the_sampler_names_it():
 
 
 def test_it_imports_only_the_standard_library():
-    sources = Path(plugin.__file__).parent.glob("*.py")
+    sources = Path(inprocess.__file__).parent.glob("*.py")
     nodes = [node for source in sources for node in ast.walk(ast.parse(source.read_text()))]
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}

@@ -78,11 +78,9 @@ def begin(call: Invocation, pid: int, environ: Mapping[str, str]) -> dict[str, s
         variables["CI_GPU_DISABLED"] = "1"  # so that `mark` and `run` in later steps do nothing, quietly
     elif starting.settings.tests:
         with call.surviving("cannot inject the pytest plugin"):
-            from ci_gpu.pytest_plugin.inject import plan_environment, plugin_environment
+            from ci_gpu.pytest_plugin.inject import option_variables, plugin_environment
 
-            variables |= plugin_environment(directory, environ) | plan_environment(starting.settings)
-        if starting.settings.torch_peak:
-            variables[variable_for("torch-peak")] = "1"  # the plugin reads it
+            variables |= plugin_environment(directory, environ) | option_variables(starting.settings)
     return variables
 
 

@@ -6,7 +6,7 @@ import os
 from ci_gpu.cli.common import SAMPLER_GROUPS, Invocation, command
 from ci_gpu.cli.hooks.job import add_pid
 from ci_gpu.cli.start import start_in_background
-from ci_gpu.pytest_plugin.plugin import INBOX_VARIABLE
+from ci_gpu.pytest_plugin import INBOX_VARIABLE
 from ci_gpu.recording.inbox import INBOX
 
 

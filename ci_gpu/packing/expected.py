@@ -8,7 +8,7 @@ from typing import Any, Mapping
 
 import pytest
 
-from ..ids import Namer, stable_key
+from ..inprocess.ids import Namer, stable_key
 from .feed import Expected
 
 MARKER = "ci_gpu"

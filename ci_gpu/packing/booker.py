@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Callable, NamedTuple, Sequence
 
-from ..real import calls, now_ns
+from ..inprocess.real import calls, now_ns
 from .bookings import Bookings, Company, Member
 from .feed import read_readings, with_headroom
 from .ledger import Ledger

@@ -9,9 +9,9 @@ from typing import Any, Generator
 
 import pytest
 
-from ..ids import Namer
-from ..marker import DIED
-from ..sender import Sender
+from ..inprocess.ids import Namer
+from ..inprocess.marker import DIED
+from ..inprocess.sender import Sender
 from .exchange import WORKER_INPUT, Exchange
 from .feed import await_history, read_readings
 from .scheduler import PackScheduling

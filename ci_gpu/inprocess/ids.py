@@ -11,7 +11,13 @@ from .real import read_bytes
 from .redaction import Redactor
 
 MAX_ID_CHARACTERS = 2000
-_ADDRESS = re.compile(r"(?<= at )0x[0-9a-fA-F]+|0x[0-9a-fA-F]{12}\b|(?<= id=')\d{9,}")
+NO_ADDRESS = "0x..."
+_ADDRESS = re.compile(
+    r"""(?<=\bat[ ])0x[0-9a-fA-F]{6,16}\b  # <Config object at 0x7f3a2c1d0e50>
+    | (?<![0-9a-zA-Z])0x[0-9a-f]{12}\b  # a pointer by itself
+    | (?<=\bid=')[0-9]{9,20}(?='>)  # <Mock id='139887531232848'>""",
+    re.VERBOSE,
+)
 
 
 class Namer:
@@ -32,7 +38,13 @@ class Namer:
 
 def stable_key(name: str) -> str:
     """What stays the same of a test's name in every run: all but objects' addresses and xdist's group."""
-    return _ADDRESS.sub("0x", _without_group(name))
+    return without_addresses(_without_group(name))
+
+
+def without_addresses(name: str) -> str:
+    """The name with the same mark for each object's address, which differs from run to run."""
+    may_have_one = "0x" in name or "id='" in name  # which is far quicker to see
+    return _ADDRESS.sub(NO_ADDRESS, name) if may_have_one else name
 
 
 def _initial_environment() -> dict[str, str]:
@@ -47,7 +59,7 @@ def _bounded(test_id: str) -> str:
     """A checksum stands for the rest of a long id, so that two which begin alike stay apart."""
     if len(test_id) <= MAX_ID_CHARACTERS:
         return test_id
-    ending = f"...{crc32(_ADDRESS.sub('0x', test_id).encode(errors='replace')):08x}"
+    ending = f"...{crc32(without_addresses(test_id).encode(errors='replace')):08x}"
     return test_id[: MAX_ID_CHARACTERS - len(ending)] + ending
 
 

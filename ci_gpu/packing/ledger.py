@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Iterator
 
-from ..real import calls, load, now_ns, store
+from ..inprocess.real import calls, load, now_ns, store
 from .bookings import Bookings
 from .feed import LEDGER, MEMBERS
 

@@ -9,9 +9,9 @@ from typing import Any, Generator, Sequence
 
 import pytest
 
-from ..frameworks import CACHING_MODULES, loaded_libcuda
-from ..marker import Marker
-from ..real import now_ns
+from ..inprocess.frameworks import CACHING_MODULES, loaded_libcuda
+from ..inprocess.marker import Marker
+from ..inprocess.real import now_ns
 from .booker import Booker
 from .bookings import Company
 from .exchange import WORKER_INPUT, Collected, Exchange

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Sequence
 
-from ..real import read_json, write_json
+from ..inprocess.real import read_json, write_json
 from .second_attempt import Failure
 
 WORKER_INPUT = "ci_gpu_exchange"  # the folder, and the name by which the controller knows the worker

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, NamedTuple, Sequence
 
-from ..real import calls, now_ns, read_json
+from ..inprocess.real import calls, now_ns, read_json
 
 FOLDER = "pack"  # in the inbox
 READINGS, HISTORY, LEDGER, MEMBERS = "readings", "history", "ledger", "members"

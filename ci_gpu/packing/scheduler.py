@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import pytest
 from xdist.report import report_collection_diff  # type: ignore[import-untyped]
 
-from ..real import now_ns
+from ..inprocess.real import now_ns
 from .exchange import Collected, Exchange
 from .second_attempt import Failure
 from .timetable import Timetable, Unit

@@ -6,9 +6,9 @@ import os
 from collections import Counter
 from typing import Any, Mapping, Sequence
 
-from ..counters import Counters
-from ..forking_fixtures import ForkingFixtures
-from ..real import calls
+from ..inprocess.counters import Counters
+from ..inprocess.forking_fixtures import ForkingFixtures
+from ..inprocess.real import calls
 from .booker import Holdings
 from .feed import CONTEXT_BYTES
 

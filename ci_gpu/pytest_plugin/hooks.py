@@ -19,14 +19,14 @@ def pytest_sessionstart(session: Any) -> None:
     if os.environ.get("CI_GPU_PLAN_GROUP", "").strip() and not session.config.pluginmanager.has_plugin(
         _SELECTOR_NAME
     ):
-        from .selector import Selector
+        from ..inprocess.selector import Selector
 
         session.config.pluginmanager.register(Selector(session.config), _SELECTOR_NAME)
     with suppress(Exception):
         config, inbox = session.config, os.environ.get(INBOX_VARIABLE)
         if not inbox or config.pluginmanager.has_plugin(_MARKER_NAME) or _is_inside_a_test():
             return
-        from .packing.feed import folder_of
+        from ..packing.feed import folder_of
 
         config.addinivalue_line("markers", _MARKER_HELP)
         pack_folder = None if config.getoption("collectonly") else folder_of(inbox)
@@ -35,10 +35,10 @@ def pytest_sessionstart(session: Any) -> None:
 
 
 def _register_marker(session: Any, inbox: str, pack_folder: str | None) -> None:
-    from .counters import Counters
-    from .ids import Namer
-    from .marker import Marker
-    from .sender import Sender
+    from ..inprocess.counters import Counters
+    from ..inprocess.ids import Namer
+    from ..inprocess.marker import Marker
+    from ..inprocess.sender import Sender
 
     is_turned_off = os.environ.get(TORCH_PEAK_VARIABLE, "").strip().lower() in (
         "0",
@@ -51,21 +51,21 @@ def _register_marker(session: Any, inbox: str, pack_folder: str | None) -> None:
     marker = Marker(sender, Namer(), Counters(resets_peaks=not is_turned_off))
     plugins.register(marker, _MARKER_NAME)
     if pack_folder:
-        from .packing.packer import Packer
+        from ..packing.packer import Packer
 
         plugins.register(Packer(session, pack_folder, marker, sender.identity() or ""))
 
 
 def _register_controller(session: Any, inbox: str, pack_folder: str | None) -> None:
-    from .ids import Namer
-    from .marker import CrashMarker
-    from .sender import Sender
+    from ..inprocess.ids import Namer
+    from ..inprocess.marker import CrashMarker
+    from ..inprocess.sender import Sender
 
     config = session.config
     if config.getoption("dist") != "each":  # there, an id does not say which worker is meant
         config.pluginmanager.register(CrashMarker(Sender(inbox), Namer()), _MARKER_NAME)
     if pack_folder:
-        from .packing.controller import Controller, can_schedule
+        from ..packing.controller import Controller, can_schedule
 
         if can_schedule(config):
             config.pluginmanager.register(Controller(session, pack_folder, Sender(inbox)))
