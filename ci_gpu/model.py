@@ -19,7 +19,7 @@ Owner = Literal["job", "foreign", "unknown"]
 Blame = Literal["hardware", "application", "unknown"]
 RecoveryAction = Literal["none", "reset", "reboot", "drain_and_reset", "other"]
 MarkKind = Literal[
-    "began", "cancelled", "phase", "phase_end", "step", "test_start", "test_end", "session_end"
+    "began", "cancelled", "phase", "phase_end", "step", "test_start", "test_end", "fixture", "session_end"
 ]
 FailureKind = Literal[
     "out_of_memory",
@@ -280,9 +280,9 @@ TEST_PROCESS_VARIABLE = "CI_GPU_TEST_PROCESS"  # `procfs.identity` of the proces
 
 
 class Counters(NamedTuple):
-    """What a framework's allocator on one device says of one test. A size is of live blocks, unless reserved.
+    """What a framework's allocator on one device says of one test or shared fixture.
 
-    Counters are read only as the test begins and ends, so what lies between is known as a range.
+    A size is of live tensors, unless it is reserved. The peak is a range only where it was not reset.
     """
 
     framework: str = ""  # "torch", "jax", or "vllm" for either of them beside vLLM
@@ -299,6 +299,9 @@ class Counters(NamedTuple):
     inherited_bytes: int = 0  # at its start, from earlier tests and from fixtures that it did not ask for
     set_up_bytes: int = 0  # taken by the shared fixtures that it set up
     torn_down_bytes: int = 0  # once taken by those that it tore down
+    own_bytes: int | None = None  # its peak, less what was live before and after it
+    kept_bytes: int | None = None  # what it allocated and left live
+    alone_peak_bytes: int | None = None  # in a process of its own, with its fixtures and CUDA graphs
 
 
 class Mark(NamedTuple):
@@ -308,6 +311,7 @@ class Mark(NamedTuple):
     `cancelled`: the command has been told to end, and SIGKILL may follow.
     `phase_end`: the named phase ends, and the one that it interrupted goes on. A command's has its outcome.
     `step`: a step of the CI system begins, or with no name one ends. It is a phase while no other is on.
+    `fixture`: a shared fixture has been set up, and has taken memory.
     `session_end`: a process has run its last test.
     """
 
@@ -325,6 +329,7 @@ class Mark(NamedTuple):
     packing: Packing | None = None  # these three are at the start of a test under `--pack`
     booked_need_bytes: int | None = None  # from its history or its marker, without headroom
     first_uuid: str | None = None  # the first device in its mask, if that is not the job's first
+    left_torch_idle: bool = False  # PyTorch is loaded, and has never allocated on a device
 
 
 class Failure(NamedTuple):

@@ -163,7 +163,8 @@ def _problem(device: DeviceReport, basis: Basis, least_share: float) -> str | No
 def _unmeasured_tests(report: Report, least_share: float) -> Iterator[Shortfall]:
     """Without counters, a test that is over between two reads has no need. Such tests count by time."""
     total = len(report.tests)
-    measured_ns = [test.duration_ns or 0 for test in report.tests if test.memory_need_bytes is not None]
+    measured = (test for test in report.tests if test.memory_need_bytes is not None or test.most_need_bytes)
+    measured_ns = [test.duration_ns or 0 for test in measured]
     all_ns = sum(test.duration_ns or 0 for test in report.tests)
     if not total:
         yield Shortfall(_NO_TESTS)

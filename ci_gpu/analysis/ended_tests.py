@@ -1,11 +1,12 @@
 """Where the reports of a run's tests go."""
 
-from ci_gpu.analysis.report import TestReport
+from ci_gpu.analysis.report import FixtureReport, TestReport
 from ci_gpu.analysis.tally import Tally
 from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
 
 _UNREMARKABLE = ("passed", "skipped", "xfailed", "xpassed")
 _MAX_NOTABLE = 2000
+_MAX_FIXTURES = 50_000
 
 
 class EndedTests:
@@ -14,7 +15,26 @@ class EndedTests:
     def __init__(self, tally: Tally, stall_after_ns: int) -> None:
         self.reports = tally.tests
         self._tally, self._stall_after_ns = tally, stall_after_ns
+        self._workers: dict[str, int] = {}
         self._failed: set[str] = set()
+
+    def worker_of(self, process: str | None) -> int | None:
+        """The number of a process that runs tests."""
+        if process is None:
+            return None
+        if process not in self._workers:
+            self._workers[process] = self._tally.worker_count
+            self._tally.worker_count += 1
+        return self._workers[process]
+
+    def add_fixture(self, fixture: FixtureReport) -> None:
+        """Of a fixture that one process sets up several times, the largest is kept."""
+        fixtures = self._tally.fixtures
+        key = (fixture.id, fixture.worker)
+        if key in fixtures:
+            fixtures[key] = max(fixtures[key], fixture, key=lambda each: each.memory_kept_bytes)
+        elif self._tally.keeps_all_tests and len(fixtures) < _MAX_FIXTURES:
+            fixtures[key] = fixture
 
     def add(self, report: TestReport, *, is_measured: bool) -> int | None:
         """Returns its place among the `reports`, if it is kept."""

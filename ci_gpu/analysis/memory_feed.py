@@ -4,12 +4,12 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ci_gpu.analysis.attribution import Attribution
 from ci_gpu.analysis.device_track import DeviceTrack
 from ci_gpu.analysis.meters import Load
 from ci_gpu.analysis.occupancy import Occupancy
 from ci_gpu.analysis.phases import Phases
 from ci_gpu.analysis.report import MemoryUse
+from ci_gpu.analysis.test_memory.attribution import Attribution
 from ci_gpu.analysis.thresholds import idle_use_bytes
 from ci_gpu.model import Processes
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from ci_gpu import model
-from ci_gpu.analysis.holders import uuid_for
+from ci_gpu.analysis.test_memory.holders import uuid_for
 from ci_gpu.analysis.thresholds import idle_use_bytes, is_neighbour
 
 

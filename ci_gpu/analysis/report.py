@@ -16,7 +16,7 @@ Internal = Annotated[_T, "internal"]
 """Left out of the JSON, whose keys are a promise. A report that was read from JSON has the default."""
 
 Level = Literal["error", "warning", "advice"]
-NeedBasis = Literal["exact", "upper_bound", "sampled"]
+NeedBasis = Literal["exact", "lower_bound", "sampled"]
 Cause = Literal["out_of_memory", "host_out_of_memory", "node_fault", "stall", "other"]
 IdleCause = Literal["cpu", "disk", "network", "waiting", "unknown"]
 
@@ -77,14 +77,13 @@ class Uncached(NamedTuple):
 
     least_bytes: int  # surely reached...
     time_ns: int  # ...at this time
-    most_bytes: int  # enough for the job
     torch_reserved_bytes: int  # the most that PyTorch's counters account for, its cache included
 
     def higher(self, other: "Uncached | None") -> "Uncached":
         if other is None:
             return self
         sure = self if self.least_bytes > other.least_bytes else other
-        return Uncached(*sure[:2], max(self[2], other[2]), max(self[3], other[3]))
+        return sure._replace(torch_reserved_bytes=max(self.torch_reserved_bytes, other.torch_reserved_bytes))
 
 
 class DeviceReport(NamedTuple):
@@ -191,19 +190,24 @@ class TestReport(NamedTuple):
     memory_start_bytes: int | None
     memory_end_bytes: int | None
     framework_peak_bytes: int | None
-    uuid: str | None  # the device of the peak, the start and the end
-    memory_need_bytes: int | None = None  # of its fullest device, with a process to itself
+    uuid: str | None  # where it allocated the most, else read the highest; of the peak, the start and the end
+    memory_own_bytes: int | None = None  # its peak above what was live before and after it
+    memory_kept_bytes: int | None = None  # what it allocated and left live, such as a cached model
+    memory_held_bytes: int | None = None  # by its process, with the cache: known to be enough
+    memory_need_bytes: int | None = None  # the least that it takes of its fullest device on its own
     memory_need_basis: NeedBasis | None = None
     cpu_cores_mean: float | None = None  # these four are the whole job's while it ran
     host_memory_peak_bytes: int | None = None
     disk_bytes_per_s: int | None = None
     network_bytes_per_s: int | None = None
-    memory_least_need_bytes: int | None = None  # where the need is an upper bound
     memory_needs_bytes: Mapping[str, int] | None = None  # by UUID, unless it is all on `uuid`
+    memory_held_by_uuid: Mapping[str, int] | None = None  # likewise
+    worker: int | None = None  # counts the job's processes that ran tests, from 0
     packing: Packing | None = None  # these three are as in a `Mark`
     booked_need_bytes: int | None = None
     first_uuid: str | None = None
     samples: Internal[int] = 0
+    most_need_bytes: Internal[int | None] = None  # where an earlier peak of its process hides its need
     utilization_max: Internal[float | None] = None
     memory_peak_time_ns: Internal[int | None] = None
     finished: Internal[bool] = True  # False: it was still running when its process or the recording ended
@@ -220,16 +224,20 @@ class TestReport(NamedTuple):
         return self.died or self.outcome in ("failed", "error")
 
     @property
-    def device_uuid(self) -> str | None:
-        """Its fullest device."""
+    def fullest_uuid(self) -> str | None:
+        """The device of which it needs the most."""
         needs = self.memory_needs_bytes
         return max(needs, key=needs.__getitem__) if needs else self.uuid
 
-    @property
-    def sure_need_bytes(self) -> int | None:
-        """What it is known to need at the least."""
-        is_bound = self.memory_need_basis == "upper_bound"
-        return self.memory_least_need_bytes if is_bound else self.memory_need_bytes
+
+class FixtureReport(NamedTuple):
+    """What a shared fixture's set-up took in one process. Importing the tests counts as one, `(imports)`."""
+
+    id: str
+    worker: int
+    uuid: str | None  # the device of which it took the most
+    memory_own_bytes: int | None  # these two are as a test's
+    memory_kept_bytes: int
 
 
 class Bottleneck(NamedTuple):
@@ -452,6 +460,7 @@ class Report(NamedTuple):
     phases: tuple[PhaseReport, ...]
     tests: Sequence[TestReport]  # in the order of their starts
     unfinished_tests: tuple[str, ...]
+    fixtures: tuple[FixtureReport, ...] = ()
     verdict: Verdict | None = None
     host: HostReport | None = None
     idle_causes_ns: Mapping[str, int] | None = None  # by IdleCause

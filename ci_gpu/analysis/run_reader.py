@@ -4,7 +4,6 @@ from itertools import islice
 from operator import attrgetter
 
 from ci_gpu import model
-from ci_gpu.analysis.attribution import Attribution
 from ci_gpu.analysis.device_track import DeviceTrack
 from ci_gpu.analysis.ended_tests import EndedTests
 from ci_gpu.analysis.idle_time import IdleTime
@@ -14,6 +13,7 @@ from ci_gpu.analysis.phases import Phases
 from ci_gpu.analysis.report import GapReport, OutsideDevice, Stall
 from ci_gpu.analysis.stall import StallDetector
 from ci_gpu.analysis.tally import Tally
+from ci_gpu.analysis.test_memory.attribution import Attribution
 from ci_gpu.analysis.thresholds import DEFAULT_STALL_AFTER_NS, START_UP_NS
 from ci_gpu.metrics import HostSample
 
@@ -224,6 +224,8 @@ class RunReader:
             self._tests.end(mark, self._memory.now, self._memory.read_ns)
             for counters in mark.counters:
                 self._note_if_outside_mask(counters)
+        elif mark.kind == "fixture":
+            self._tests.add_fixture(mark)
         elif mark.kind == "session_end":
             self._tests.needs.end_session(mark)
         elif mark.kind == "cancelled" and self._cancelled_ns is None:

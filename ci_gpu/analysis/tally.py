@@ -13,6 +13,7 @@ from ci_gpu.analysis.packed import PackedList
 from ci_gpu.analysis.report import (
     DeviceReport,
     FailureReport,
+    FixtureReport,
     GapReport,
     JobReport,
     Leak,
@@ -49,6 +50,8 @@ class Tally:
         self.host, self.idle = HostTrack(series=series), IdleStretches()
         self.phases: Log[PhaseReport] = Log()
         self.tests = PackedList(TestReport)
+        self.fixtures: dict[tuple[str, int], FixtureReport] = {}  # by id and worker
+        self.worker_count = 0
         self.leaks: Log[Leak] = Log()
         self.failures: Log[FailureReport] = Log()
         self.oom_kills_ns: Log[int] = Log()
@@ -165,6 +168,7 @@ class Tally:
             phases=tuple(self.phases),
             tests=self.tests,
             unfinished_tests=tuple(test.id for test in self.tests if not test.finished),
+            fixtures=tuple(self.fixtures.values()),
             host=self.host.report(len(self.oom_kills_ns)),
             idle_causes_ns=self.idle.causes_ns if knows_idle else None,
             idle_stretches=self.idle.longest_first(self.tests) if knows_idle else (),

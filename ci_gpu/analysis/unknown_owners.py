@@ -53,10 +53,17 @@ def _without_doubt(test: TestReport, doubtful: set[str]) -> TestReport:
         )
         if test.memory_need_basis == "sampled":
             return _without_need(test)
-    return _without_need(test) if test.memory_need_bytes and test.device_uuid in doubtful else test
+    return _without_need(test) if test.memory_need_bytes and test.fullest_uuid in doubtful else test
 
 
 def _without_need(test: TestReport) -> TestReport:
+    """Own memory stays where the counters alone gave it."""
+    if test.memory_need_basis == "sampled":
+        test = test._replace(memory_own_bytes=None)
     return test._replace(
-        memory_need_bytes=None, memory_need_basis=None, memory_least_need_bytes=None, memory_needs_bytes=None
+        memory_need_bytes=None,
+        memory_need_basis=None,
+        memory_needs_bytes=None,
+        memory_held_bytes=None,
+        memory_held_by_uuid=None,
     )

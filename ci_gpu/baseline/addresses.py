@@ -45,4 +45,4 @@ def matchable(tests: Mapping[str, Figures]) -> dict[str, Figures]:
 
 
 def _size_bytes(test: Figures) -> tuple[int, int]:
-    return test.memory_need_bytes or test.memory_peak_bytes or 0, test.sure_need_bytes or 0
+    return test.memory_need_bytes or test.memory_peak_bytes or 0, test.memory_need_bytes or 0

@@ -39,7 +39,7 @@ def of_tests(report: Report, *, only_passed: bool = False) -> Iterator[tuple[str
     for test in report.tests:
         if test.outcome == "skipped" or (only_passed and test.outcome in ("failed", "error", "rerun")):
             continue
-        need = (test.memory_need_bytes, test.memory_need_basis, test.memory_least_need_bytes)
+        need = (test.memory_need_bytes, test.memory_need_basis, None)
         use = (test.memory_peak_bytes, _seconds(test.duration_ns), _rounded(test.utilization_mean))
         yield test.id, Figures(*use, test.memory_basis, *need, _needs_bytes(test, uuids))
 
@@ -103,7 +103,7 @@ def _needs_by_time(report: Report, stretches: Sequence[tuple[int, int]]) -> list
             for place, (start_ns, end_ns) in enumerate(stretches):
                 if start_ns <= test.start_ns < end_ns:
                     most_bytes[place] = max(most_bytes[place], need_bytes)
-                    least_bytes[place] = max(least_bytes[place], test.sure_need_bytes or 0)
+                    least_bytes[place] = max(least_bytes[place], test.memory_need_bytes or 0)
                     has_counters[place] |= test.memory_need_basis != "sampled"
     return [
         Figures(None, None, None, None, most, *(("exact", None) if least == most else ("upper_bound", least)))

@@ -24,7 +24,7 @@ def packing_report(report: Report, baseline_path: str | None) -> PackingReport:
     for test in report.tests:
         if test.packing:
             last[test.id] = test
-            booked_bytes, need_bytes = test.booked_need_bytes, test.sure_need_bytes or 0
+            booked_bytes, need_bytes = test.booked_need_bytes, test.memory_need_bytes or 0
             if booked_bytes is not None and _has_outgrown(booked_bytes, need_bytes):
                 outgrown[test.id] = OutgrownReport(test.id, booked_bytes, need_bytes)
     only_alone = [test.id for test in last.values() if test.packing == "again" and test.outcome == "passed"]

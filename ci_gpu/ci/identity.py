@@ -11,8 +11,8 @@ from ci_gpu.ci.gitlab import GITLAB
 from ci_gpu.ci.jenkins import JENKINS
 from ci_gpu.ci.own_container import own_container
 from ci_gpu.ci.system import Description, Read, System, public_url, reader
-from ci_gpu.model import Job, TraceParent, Warn
 from ci_gpu.inprocess.redaction import Redactor
+from ci_gpu.model import Job, TraceParent, Warn
 
 _SYSTEMS = (BUILDKITE, GITHUB, GITLAB, JENKINS)
 MAX_KEY_CHARACTERS = 1024

@@ -11,9 +11,9 @@ from ci_gpu.cli.common import Invocation, command
 from ci_gpu.cli.fleet_output import add_page_arguments, prepare_stdout, print_page
 from ci_gpu.fleet.plan import NO_GPU, make_plan
 from ci_gpu.fleet.plan_view import plan_blocks, plan_json
+from ci_gpu.inprocess.groups import REST
 from ci_gpu.model import UserError
 from ci_gpu.plain_text import json_text
-from ci_gpu.inprocess.groups import REST
 
 _MOST_SHARDS = 1000
 _SMALLER_SHARE = 0.9  # a card with more than this of the job's own memory is no smaller

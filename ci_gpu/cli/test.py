@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 
 from ci_gpu import procfs
 from ci_gpu.cli.common import JOB_GROUPS, Invocation, add_command_argument, command
-from ci_gpu.model import DIED, TEST_PROCESS_VARIABLE, UserError
 from ci_gpu.inprocess.redaction import Redactor
+from ci_gpu.model import DIED, TEST_PROCESS_VARIABLE, UserError
 from ci_gpu.recording import inbox
 from ci_gpu.sidecar.job_command import program_name
 from ci_gpu.sidecar.location import control_directory, enclosing_directory

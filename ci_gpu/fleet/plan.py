@@ -8,9 +8,9 @@ from ci_gpu.analysis.sizes import Size
 from ci_gpu.analysis.thresholds import MAX_XDIST_WORKERS
 from ci_gpu.baseline.expectations import Expectation, expectations
 from ci_gpu.baseline.history import Shard
-from ci_gpu.prices import Prices
 from ci_gpu.inprocess.groups import REST
 from ci_gpu.packing.feed import CONTEXT_BYTES, with_headroom
+from ci_gpu.prices import Prices
 from ci_gpu.units import NS_PER_S
 
 NO_GPU = "no-gpu"

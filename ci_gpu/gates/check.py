@@ -78,31 +78,22 @@ def _fuller_devices(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]
 
 
 def _heavier_tests(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]:
-    """An upper bound over the limit shows nothing, unless the least that the test needs is over it too."""
     over = [test for test in evidence.report.tests if (test.memory_need_bytes or 0) > limit_bytes]
-    for test in sorted(over, key=lambda test: -(test.sure_need_bytes or 0)):
-        is_breach, is_bound = (
-            (test.sure_need_bytes or 0) > limit_bytes,
-            test.memory_need_basis == "upper_bound",
-        )
-        need, limit = sizes_apart(
-            (test.sure_need_bytes if is_breach else test.memory_need_bytes) or 0, limit_bytes
-        )
-        uuid = test.device_uuid
+    for test in sorted(over, key=lambda test: -(test.memory_need_bytes or 0)):
+        need, limit = sizes_apart(test.memory_need_bytes or 0, limit_bytes)
+        uuid = test.fullest_uuid
         where = f" on {evidence.name(uuid)}" if uuid else ""
-        if is_breach:
-            is_unlisted = test.memory_basis == "device" and test.memory_need_basis == "sampled"
-            where += " (with the memory there that no process explains)" if is_unlisted else ""
-            needs = "needs at least" if is_bound else "needs"
-            yield no(f"test {quoted(test.id)} {needs} {need}{where}, over the limit of {limit}", uuid)
-        else:
-            cure = "--torch-peak gives its exact need"
-            if test.framework_peak_bytes is not None:
-                cure = (
-                    "its memory could not be told from that of other tests or fixtures, so run it on its own"
-                )
+        if test.memory_basis == "device" and test.memory_need_basis == "sampled":
+            where += " (with the memory there that no process explains)"
+        needs = "needs at least" if test.memory_need_basis == "lower_bound" else "needs"
+        yield no(f"test {quoted(test.id)} {needs} {need}{where}, over the limit of {limit}", uuid)
+    for test in evidence.report.tests:
+        if test.most_need_bytes and test.most_need_bytes > limit_bytes:
+            most, limit = sizes_apart(test.most_need_bytes, limit_bytes)
             yield unknown(
-                f"test {quoted(test.id)} needs at most {need}{where}, and the limit is {limit}; {cure}", uuid
+                f"test {quoted(test.id)} may need up to {most}, and the limit is {limit}: an earlier peak "
+                "hides its own, since peaks are not reset under --no-torch-peak or for JAX",
+                test.uuid,
             )
 
 

@@ -127,7 +127,7 @@ class Counters:
             if has_raised and usage.own_bytes is not None:  # its traceback has its locals
                 usage = usage._replace(own_bytes=usage.own_bytes + usage.kept_bytes, kept_bytes=0)
             meter = meters[allocator]
-            if meter.highest.reserved_peak_bytes:
+            if meter.highest.reserved_peak_bytes or meter.refusals:
                 self.rows[allocator] = self._row(allocator, meter, usage)
             for key in self._torn_down:
                 meter.fixtures.pop(key, None)
@@ -192,7 +192,7 @@ class Counters:
             start_bytes=meter.start.live_bytes,
             end_bytes=meter.level.live_bytes,
             least_peak_bytes=meter.highest.peak_bytes,
-            most_peak_bytes=meter.highest.peak_bytes if is_settled else None,
+            most_peak_bytes=meter.highest.peak_bytes if is_settled else meter.level.peak_bytes,
             least_reserved_bytes=meter.least_reserved_bytes,
             most_reserved_bytes=meter.highest.reserved_peak_bytes,
             end_reserved_bytes=meter.level.reserved_bytes,

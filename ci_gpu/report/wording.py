@@ -237,7 +237,7 @@ def describe_fault(fault: Fault, labels: dict[str, str]) -> str:
 def heaviest_tests(report: Report, most: int) -> list[TestReport]:
     """By need. Of upper bounds that are alike, the one that is surely the largest comes first."""
     measured = (t for t in report.tests if t.memory_need_bytes is not None or t.memory_peak_bytes is not None)
-    return nlargest(most, measured, key=lambda t: (t.memory_need_bytes or 0, t.sure_need_bytes or 0))
+    return nlargest(most, measured, key=lambda t: (t.memory_need_bytes or 0, t.memory_need_bytes or 0))
 
 
 def need_basis(test: TestReport) -> str:

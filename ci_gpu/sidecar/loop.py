@@ -185,7 +185,12 @@ class Loop:
             self._end = End(time_ns, "stop", status if type(status) is int else None, job_status)
         elif record := record_from(message, max(time_ns, self._start_ns), self._recorder.warn):
             self._recorder.add(record, more_follow=True)
-            if type(record) is not Mark or record.kind in ("test_start", "test_end", "session_end"):
+            if type(record) is not Mark or record.kind in (
+                "test_start",
+                "test_end",
+                "fixture",
+                "session_end",
+            ):
                 self._inbox_rests_until_ns = time_ns + _INBOX_REST_NS
             if type(record) is Mark and record.kind in ("test_start", "test_end"):
                 self._follow_test(record)

@@ -31,20 +31,18 @@ def record_from(message: dict[str, Any], time_ns: int, warn: Warn) -> Mark | Fai
         time_ns,
         message["kind"],
         name[:MAX_NAME_CHARACTERS],
-        _text(get("process"), 64),
-        _text(get("outcome"), 64),
-        _size(get("framework_peak_bytes")),
-        _counters(message["counters"]) if "counters" in message else (),
-        get("has_cache") is True,
-        get("sets_up_shared") is True,
-        _ticks(message["fixture_ticks"]) if "fixture_ticks" in message else (),
-        *_booking(message) if "packing" in message else (),
+        process=_text(get("process"), 64),
+        outcome=_text(get("outcome"), 64),
+        framework_peak_bytes=_size(get("framework_peak_bytes")),
+        counters=_counters(get("counters")),
+        has_cache=get("has_cache") is True,
+        sets_up_shared=get("sets_up_shared") is True,
+        fixture_ticks=_ticks(get("fixture_ticks")),
+        packing=get("packing") if get("packing") in _PACKINGS else None,
+        booked_need_bytes=_size(get("booked_need_bytes")),
+        first_uuid=_text(get("first_uuid"), 200),
+        left_torch_idle=get("left_torch_idle") is True,
     )
-
-
-def _booking(message: dict[str, Any]) -> tuple[Any, ...]:
-    packing = message["packing"] if message["packing"] in _PACKINGS else None
-    return packing, _size(message.get("booked_need_bytes")), _text(message.get("first_uuid"), 200)
 
 
 def _ticks(values: object) -> tuple[tuple[int, ...], ...]:

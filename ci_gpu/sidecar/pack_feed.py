@@ -12,8 +12,8 @@ from ci_gpu.baseline.expectations import expectations
 from ci_gpu.baseline.file import Missing, read_baseline
 from ci_gpu.baseline.identity import kind_of
 from ci_gpu.clock import Clock, steady_ns
-from ci_gpu.model import Device, Devices, MemoryReads, Processes, Record, Run, Sample, UserError, Warn
 from ci_gpu.inprocess.ids import stable_key
+from ci_gpu.model import Device, Devices, MemoryReads, Processes, Record, Run, Sample, UserError, Warn
 from ci_gpu.packing import feed
 from ci_gpu.packing.feed import DeviceState, Expected, Readings
 from ci_gpu.units import NS_PER_S

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from ci_gpu.ci.identity import identify_job, trace_parent
 from ci_gpu.clock import Clock
 from ci_gpu.export.options import wire_options
-from ci_gpu.model import End, Failure, Mark, Note, Record, Run, Warn
 from ci_gpu.inprocess.redaction import Redactor
+from ci_gpu.model import End, Failure, Mark, Note, Record, Run, Warn
 from ci_gpu.recording.writer import LiveSegment
 from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.units import NS_PER_S

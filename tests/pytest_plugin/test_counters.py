@@ -2,8 +2,8 @@
 
 import pytest
 
-from ci_gpu.model import Counters
 from ci_gpu.inprocess.counters import Row
+from ci_gpu.model import Counters
 from ci_gpu.units import GIB, MIB
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from ci_gpu.model import Failure
 from ci_gpu.inprocess.failures import recognize
+from ci_gpu.model import Failure
 from ci_gpu.units import GIB, MIB
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from ci_gpu import inprocess, procfs
-from ci_gpu.model import DIED
 from ci_gpu.inprocess.sender import Sender
+from ci_gpu.model import DIED
 from ci_gpu.sidecar.marks import MAX_NAME_CHARACTERS
 from tests.pytest_plugin.suite import PYTEST, ends, inject, marks, messages, pairs, run_pytest, write_tests
 from tests.support.program import need_program

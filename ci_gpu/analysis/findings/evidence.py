@@ -53,7 +53,7 @@ class Evidence(NamedTuple):
         tests = [test for test in self.report.tests if test.start_ns <= time_ns <= test.end_ns]
         if using_memory:
             tests = [test for test in tests if self._may_fill(test, uuid)]
-        tests.sort(key=lambda test: (test.device_uuid != uuid, -(test.memory_need_bytes or 0)))
+        tests.sort(key=lambda test: (test.fullest_uuid != uuid, -(test.memory_need_bytes or 0)))
         if tests:
             ids = listing([quoted(test.id) for test in tests], most=2)
             return f" in test{'s' if len(tests) > 1 else ''} {ids}"
@@ -63,15 +63,17 @@ class Evidence(NamedTuple):
     def is_filled_by_packing(self, used_bytes: int, time_ns: int) -> bool:
         """Whether packed tests took that much only together, which is what packing is for."""
         tests = [t for t in self.report.tests if t.packing == "beside" and t.start_ns <= time_ns <= t.end_ns]
-        own_bytes = (t.memory_peak_bytes if t.memory_basis == "process" else t.sure_need_bytes for t in tests)
+        own_bytes = (
+            t.memory_peak_bytes if t.memory_basis == "process" else t.memory_need_bytes for t in tests
+        )
         most_bytes = max(filter(None, own_bytes), default=0)
         return len(tests) > 1 and most_bytes * (1 + thresholds.HEADROOM_SHARE) < used_bytes
 
     def _may_fill(self, test: TestReport, uuid: str) -> bool:
         """Whether it had memory on that device, as far as its fullest device shows."""
-        is_placed = test.device_uuid == uuid and not (test.overlapped and test.memory_need_bytes is None)
+        is_placed = test.fullest_uuid == uuid and not (test.overlapped and test.memory_need_bytes is None)
         is_only_device = len(self.report.devices) == 1
-        is_empty = test.sure_need_bytes == 0 or (
+        is_empty = test.memory_need_bytes == 0 or (
             test.memory_need_bytes is None and test.memory_peak_bytes == 0
         )
         return not is_empty and (is_placed or is_only_device or not test.overlapped)

@@ -49,8 +49,8 @@ def fits_smaller(evidence: Evidence) -> Found:
     if any(d.spills_to_host or not d.memory_total_bytes for d in used):
         return
     peak_bytes = max(
-        *((d.uncached.most_bytes if d.uncached else d.memory_peak_bytes) or 0 for d in used),
-        max((test.memory_need_bytes or 0 for test in report.tests), default=0),
+        *(d.memory_peak_bytes or 0 for d in used),
+        max((test.memory_held_bytes or 0 for test in report.tests), default=0),
     )
     if peak_bytes <= thresholds.MEMORY_NOISE_BYTES:  # less than any context takes, so the work was not seen
         return
@@ -111,7 +111,7 @@ def with_xdist_workers(report: Report) -> Report:
         return report
     if report.devices_outside_mask:
         return report
-    device = next((d for d in report.devices if d.uuid == heaviest.device_uuid), None)
+    device = next((d for d in report.devices if d.uuid == heaviest.fullest_uuid), None)
     if not device or any(t.memory_peak_bytes and t.memory_need_bytes is None for t in report.tests):
         return report  # a test whose share of a device is unknown may be heavier
     room_bytes = usable_bytes(device)

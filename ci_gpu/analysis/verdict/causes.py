@@ -56,7 +56,7 @@ def _passed_on(failed: FailedRun, uuid: str) -> list[TestReport]:
     return [
         test
         for test in failed.report.tests
-        if test.outcome == "passed" and test.sure_need_bytes and (is_unused or test.device_uuid == uuid)
+        if test.outcome == "passed" and test.memory_need_bytes and (is_unused or test.fullest_uuid == uuid)
     ]
 
 

@@ -151,6 +151,8 @@ def _test_attributes(test: TestReport) -> RawAttributes:
     return {
         "test.case.name": test.id,
         "gpu.uuid": test.uuid,
+        "gpu.memory.own": test.memory_own_bytes,
+        "gpu.memory.held": test.memory_held_bytes,
         "gpu.memory.need": test.memory_need_bytes,
         "gpu.memory.need_basis": test.memory_need_basis,
         "gpu.memory.basis": test.memory_basis,

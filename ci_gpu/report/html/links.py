@@ -111,7 +111,7 @@ class Links:
         assert verdict
         place = self._tests.get(quoted(verdict.tests[0])[1:-1]) if verdict.tests else None
         test = None if place is None else report.tests[place]
-        uuid = next(iter(verdict.uuids), None) or (test.device_uuid if test else None)
+        uuid = next(iter(verdict.uuids), None) or (test.uuid if test else None)
         faults = [fault.time_ns for fault in report.faults if fault.blame == "hardware"]
         when: Stretch | int = Stretch(test.start_ns, test.end_ns) if test else report.duration_ns
         if verdict.cause == "node_fault" and faults:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from ci_gpu.analysis.holders import is_of_fixture, total_bytes
-from ci_gpu.analysis.needs import Needs
 from ci_gpu.analysis.occupancy import Occupancy
 from ci_gpu.analysis.report import FailureReport, Holding
-from ci_gpu.analysis.test_readings import TestReadings
+from ci_gpu.analysis.test_memory.holders import is_of_fixture, total_bytes
+from ci_gpu.analysis.test_memory.readings import TestReadings
+from ci_gpu.analysis.test_memory.tracker import Tracker
 from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES, idle_use_bytes
 from ci_gpu.model import Counters, Device, Failure, Process
 
@@ -28,7 +28,7 @@ class Failures:
     """The readings on both sides of a failure are looked at, since either may have missed its moment."""
 
     def __init__(
-        self, reports: list[FailureReport], devices: Mapping[str, Device], needs: Needs, offset_ns: int
+        self, reports: list[FailureReport], devices: Mapping[str, Device], needs: Tracker, offset_ns: int
     ) -> None:
         self.pending: list[_Pending] = []
         self._reports, self._devices, self._needs, self._offset_ns = reports, devices, needs, offset_ns

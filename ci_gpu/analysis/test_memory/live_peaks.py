@@ -1,14 +1,14 @@
 """How full each device would have been without the memory that frameworks had freed and kept."""
 
-from ci_gpu.analysis.allocator import Allocator
-from ci_gpu.analysis.holders import Holders
-from ci_gpu.analysis.need import CountedTest, Need
 from ci_gpu.analysis.occupancy import Occupancy
 from ci_gpu.analysis.report import Uncached
-from ci_gpu.analysis.test_readings import TestReadings
+from ci_gpu.analysis.test_memory.allocator_track import AllocatorTrack
+from ci_gpu.analysis.test_memory.holders import Holders
+from ci_gpu.analysis.test_memory.readings import TestReadings
+from ci_gpu.analysis.test_memory.sighting import CountedTest
 
 
-class UncachedPeaks:
+class LivePeaks:
     """A reading inside a test is judged at that test's end, when its counters are known."""
 
     def __init__(self, holders: Holders) -> None:
@@ -16,10 +16,10 @@ class UncachedPeaks:
         self.counted: set[str] = set()  # the devices on which a framework has had counters
         self._holders = holders
         self._running: set[str | None] = set()
-        self._allocators: dict[Allocator, None] = {}  # those whose process still has its memory
+        self._allocators: dict[AllocatorTrack, None] = {}  # those whose process still has its memory
         self._unjudged: dict[str, tuple[int, int]] = {}  # the highest use of a device that has none, and when
 
-    def idle_allocators(self) -> list[Allocator]:
+    def idle_allocators(self) -> list[AllocatorTrack]:
         return [allocator for allocator in self._allocators if allocator.process not in self._running]
 
     def add_change(self, now: Occupancy, uuid: str, time_ns: int) -> None:
@@ -29,7 +29,7 @@ class UncachedPeaks:
                 self._unjudged[uuid] = (used_bytes, time_ns)
         elif not self._running:
             live_bytes = used_bytes - sum(allocator.cache_bytes for allocator in allocators)
-            self._raise(uuid, live_bytes, time_ns, used_bytes - max(a.cache_bytes for a in allocators))
+            self._raise(uuid, live_bytes, time_ns)
 
     def start_test(self, process: str | None) -> None:
         if not self._running:
@@ -49,20 +49,17 @@ class UncachedPeaks:
             reserved_bytes = sum(c.most_reserved_bytes or c.end_reserved_bytes or 0 for c in own)
             used_bytes = test.fullest[uuid].used_bytes[uuid] if uuid in test.fullest else 0
             least_bytes = used_bytes - max(0, reserved_bytes - sum(c.least_peak_bytes for c in own))
-            most_bytes = used_bytes - max(0, reserved_bytes - sum(c.most_peak_bytes or 1 << 63 for c in own))
-            # Another process's cache is no danger in itself, but a smaller device would have to hold it.
             least_bytes -= sum(allocator.cache_bytes for allocator in others)
             if any(counters.framework == "torch" for counters in own):
                 reserved_bytes += sum(allocator.latest.end_reserved_bytes or 0 for allocator in others)
             else:
                 reserved_bytes = 0
-            self._raise(uuid, least_bytes, test.fullest_ns.get(uuid, 0), most_bytes, reserved_bytes)
+            self._raise(uuid, least_bytes, test.fullest_ns.get(uuid, 0), reserved_bytes)
 
-    def add_needs(self, test: TestReadings, needs: list[Need]) -> None:
-        """They have the peaks that fell between two readings."""
-        for need in needs:
-            if need.uuid:
-                self._raise(need.uuid, need.least_bytes, test.start.time_ns, need.size_bytes)
+    def add_need(self, uuid: str | None, need_bytes: int | None, time_ns: int) -> None:
+        """A test's need has the peak that fell between two readings."""
+        if uuid and need_bytes:
+            self._raise(uuid, need_bytes, time_ns)
 
     def has_test_process(self, now: Occupancy, uuid: str, time_ns: int) -> bool:
         memory_use = now.memory_use(uuid)
@@ -72,17 +69,13 @@ class UncachedPeaks:
     def close(self) -> None:
         while self._unjudged:
             uuid, (used_bytes, time_ns) = self._unjudged.popitem()
-            self._raise(uuid, used_bytes, time_ns, used_bytes)
+            self._raise(uuid, used_bytes, time_ns)
 
-    def _still_on(self, uuid: str, now: Occupancy, time_ns: int) -> list[Allocator]:
+    def _still_on(self, uuid: str, now: Occupancy, time_ns: int) -> list[AllocatorTrack]:
         for allocator in self.idle_allocators():
             if allocator.uuid in (uuid, None) and allocator.is_gone(now, time_ns, self._holders):
                 del self._allocators[allocator]
         return [allocator for allocator in self._allocators if allocator.uuid == uuid]
 
-    def _raise(
-        self, uuid: str, least_bytes: int, time_ns: int, most_bytes: int, torch_bytes: int = 0
-    ) -> None:
-        self.by_uuid[uuid] = Uncached(least_bytes, time_ns, most_bytes, torch_bytes).higher(
-            self.by_uuid.get(uuid)
-        )
+    def _raise(self, uuid: str, live_bytes: int, time_ns: int, torch_bytes: int = 0) -> None:
+        self.by_uuid[uuid] = Uncached(live_bytes, time_ns, torch_bytes).higher(self.by_uuid.get(uuid))

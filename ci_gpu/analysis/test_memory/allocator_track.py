@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from ci_gpu.analysis.holders import Holders, Share
-from ci_gpu.analysis.leaks import KeptMemory
 from ci_gpu.analysis.occupancy import Occupancy
+from ci_gpu.analysis.test_memory.holders import Holders, Share
+from ci_gpu.analysis.test_memory.kept import KeptMemory
 from ci_gpu.analysis.thresholds import EXACT_WITHIN_BYTES, MEMORY_NOISE_BYTES
 from ci_gpu.model import Counters
 from ci_gpu.units import NS_PER_S
@@ -13,10 +13,11 @@ _EXITS_WITHIN_NS = 5 * NS_PER_S  # of its session's end
 _MAX_RANGES = 64
 
 
-class Allocator:
-    """Outside lie the context and libraries' own memory: the driver's figure less the reserved bytes.
+class AllocatorTrack:
+    """Estimates a process's memory outside its allocator: the context, and other libraries' own.
 
-    The two are read at different moments, so a reading is held against the whole range that was reserved.
+    That is the driver's figure less the reserved bytes. The two are read at different moments, so a
+    reading is held against the whole range that was reserved.
     """
 
     def __init__(self, process: str, uuid: str | None, since_ns: int) -> None:

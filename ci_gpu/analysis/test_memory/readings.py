@@ -1,7 +1,7 @@
 """The readings that fell wholly inside one test, and the figures that they give it."""
 
 from collections.abc import Collection, Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ci_gpu.analysis.host_use import HostUse
 from ci_gpu.analysis.meters import UtilizationMeter, known
@@ -14,6 +14,14 @@ _NO_PEAK = (-1, "")  # bytes, UUID
 _EDGE_SHARE = 0.25  # of a test's time, at each end
 
 
+class _OwnPeak(NamedTuple):
+    """The highest reading of a test's own processes on one device."""
+
+    size_bytes: int
+    moment: Occupancy
+    time_ns: int
+
+
 class TestReadings:
     """One test. Its memory is that of its own processes where the lists show it, else the device's."""
 
@@ -24,6 +32,8 @@ class TestReadings:
         self.end: Mark | None = None
         self.refusal: Failure | None = None  # of a device's memory
         self.overlapped = False
+        self.worker: int | None = None
+        self._after: Occupancy | None = None  # the first reading after its end
         self.follows_ns = 0  # the start of the test before it in its process
         self.meter = UtilizationMeter()
         self.host: HostUse | None = None
@@ -38,8 +48,7 @@ class TestReadings:
         self.before, self._devices, self._lists_from_ns = before, devices, lists_from_ns
         self._read: Mapping[str, int] = {}
         self._device_peak = self._own_peak = _NO_PEAK
-        self._at_own_peak: Occupancy | None = None
-        self._own_peak_ns = 0
+        self._own_peaks: dict[str, _OwnPeak] = {}  # by device
         self.left_over_bytes = 0  # the level from which `memory_left_bytes` counts
         self._own_is_known = start.process is not None
         self._listed_peaks_bytes: dict[str, int] = {}  # by device, among readings with an up-to-date list
@@ -66,9 +75,10 @@ class TestReadings:
                 own_bytes = now.held_by(process, uuid, self._devices[uuid])
                 if own_bytes is None:
                     self._own_is_known = False
-                elif own_bytes > self._own_peak[0]:
-                    self._own_peak, self._at_own_peak = (own_bytes, uuid), now
-                    self._own_peak_ns = time_ns
+                elif uuid not in self._own_peaks or own_bytes > self._own_peaks[uuid].size_bytes:
+                    self._own_peaks[uuid] = _OwnPeak(own_bytes, now, time_ns)
+                    if own_bytes > self._own_peak[0]:
+                        self._own_peak = (own_bytes, uuid)
 
     def _note_device(self, now: Occupancy, uuid: str, used_bytes: int, time_ns: int) -> None:
         # Of equal readings the later has the better list.
@@ -80,7 +90,13 @@ class TestReadings:
 
     def moments(self, uuid: str) -> list[Occupancy]:
         """The readings of a device that may have the test's peak."""
-        return [self.fullest[uuid], *known([self._at_own_peak] if self._own_peak[1] == uuid else [])]
+        own_peak = self._own_peaks.get(uuid)
+        return [self.fullest[uuid], own_peak.moment] if own_peak else [self.fullest[uuid]]
+
+    def pids_after(self, uuid: str | None) -> set[int]:
+        """The processes that are known to have been on a device after the test."""
+        memory_use = self._after.memory_use(uuid) if self._after and uuid else None
+        return {process.pid for process in memory_use.processes} if memory_use else set()
 
     def is_listed_by_lineage(self, moment: Occupancy, uuid: str) -> bool:
         memory_use = moment.memory_use(uuid)
@@ -141,6 +157,16 @@ class TestReadings:
             self.basis = None
         self.uuid = uuid if self.basis else ""
 
+    def move_to(self, uuid: str) -> None:
+        """Takes its figures from the device on which it allocated, and not from a fuller one."""
+        if self.basis == "process" and uuid in self._own_peaks:
+            self._own_peak = (self._own_peaks[uuid].size_bytes, uuid)
+        elif self.basis == "device" and uuid in self.fullest:
+            self._device_peak = (self.fullest[uuid].used_bytes[uuid], uuid)
+        else:
+            self.basis = None
+        self.uuid = uuid if self.basis else ""
+
     def _may_have_peaked_unlisted(self) -> bool:
         """Whether a reading without a list has memory that the lists do not rule out as the test's."""
         for uuid, used_bytes in self._unlisted_peaks_bytes.items():
@@ -163,6 +189,7 @@ class TestReadings:
         return is_early_enough and read_ns[uuid] >= self.start.time_ns + edge_ns
 
     def report(self, end_ns: int, after: Occupancy | None, offset_ns: int) -> TestReport:
+        self._after = after
         start, end, uuid = self.start, self.end, self.uuid
         died = end is not None and end.outcome == DIED
         finished = end is not None and not died
@@ -190,6 +217,7 @@ class TestReadings:
             memory_end_bytes=end_bytes,
             memory_left_bytes=left_bytes,
             framework_peak_bytes=end.framework_peak_bytes if end else None,
+            worker=self.worker,
             packing=start.packing,
             booked_need_bytes=start.booked_need_bytes,
             first_uuid=start.first_uuid,
@@ -221,7 +249,7 @@ class TestReadings:
 
     @property
     def _peak_ns(self) -> int:
-        return self._own_peak_ns if self.basis == "process" else self.fullest_ns[self.uuid]
+        return self._own_peaks[self.uuid].time_ns if self.basis == "process" else self.fullest_ns[self.uuid]
 
     def _level(self, moment: Occupancy | None) -> int | None:
         if moment is None:

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ci_gpu.analysis.ended_tests import EndedTests
-from ci_gpu.analysis.failures import Failures
 from ci_gpu.analysis.host_use import HostUse
 from ci_gpu.analysis.meters import Load
-from ci_gpu.analysis.needs import Needs
 from ci_gpu.analysis.occupancy import Occupancy, unexplained_bytes
-from ci_gpu.analysis.report import FailureReport
-from ci_gpu.analysis.test_readings import TestReadings
+from ci_gpu.analysis.report import FailureReport, FixtureReport
+from ci_gpu.analysis.test_memory.failures import Failures
+from ci_gpu.analysis.test_memory.readings import TestReadings
+from ci_gpu.analysis.test_memory.tracker import Tracker
 from ci_gpu.analysis.thresholds import LEFT_BEHIND_READS_APART_NS, MEMORY_NOISE_BYTES
 from ci_gpu.metrics import HostSample
 from ci_gpu.model import DIED, Device, Failure, Mark, Processes
@@ -41,8 +41,9 @@ class Attribution:
         self.in_use: set[str] = set()  # the devices that have had a process on them
         self._ended, self._offset_ns = ended.reports, offset_ns
         self._devices = devices
+        self._ended_tests = ended
         self._fresh_for_ns = max(interval_ns, NS_PER_S) * 3 // 2  # how near a boundary a reading must be
-        self.needs = Needs(ended, devices, self._fresh_for_ns)
+        self.needs = Tracker(ended, devices, self._fresh_for_ns)
         self._failures = Failures(failures, devices, self.needs, offset_ns)
         self._running: dict[str, TestReadings] = {}  # by process, which runs one test at a time
         self._waiting: list[TestReadings] = []
@@ -66,6 +67,7 @@ class Attribution:
         others_end_ns = next((ns for process, ns in self._latest_ends if process != mark.process), 0)
         lists_from_ns = mark.time_ns if self._running else others_end_ns
         test = self._running[key] = TestReadings(mark, now, self._devices, lists_from_ns)
+        test.worker = self._ended_tests.worker_of(mark.process)
         test.follows_ns = self._latest_start_ns.get(mark.process or "", 0)
         self._latest_start_ns[mark.process or ""] = mark.time_ns
         self.needs.start(test)
@@ -90,6 +92,16 @@ class Attribution:
                 self._waiting.append(test)
             else:
                 self._report(test, mark.time_ns, None)
+
+    def add_fixture(self, mark: Mark) -> None:
+        """Notes what a shared fixture's set-up took of its fullest device."""
+        worker = self._ended_tests.worker_of(mark.process)
+        if worker is None or not mark.counters:
+            return
+        counters = max(mark.counters, key=lambda each: each.kept_bytes or 0)
+        uuid = self.needs.listed_uuid(self.needs.uuid_of(counters))
+        fixture = FixtureReport(mark.name, worker, uuid, counters.own_bytes, counters.kept_bytes or 0)
+        self._ended_tests.add_fixture(fixture)
 
     def add_failure(self, failure: Failure, now: Occupancy) -> None:
         self._failures.add(failure, now, self._running)
@@ -142,6 +154,8 @@ class Attribution:
             readable = [uuid for uuid in now.used_bytes if self._devices[uuid].vendor in vendors]
             needed = [uuid for uuid in readable if uuid in self.in_use] or readable
             test.settle(readable, needed, self._latest_lists, read_ns)
+            if test.end and (uuid := self.needs.allocated_on(test.end)):
+                test.move_to(uuid)
 
     def _end_waits(self, now: Occupancy, read: Mapping[str, int], start_ns: int) -> None:
         waiting, self._waiting = self._waiting, []

@@ -1,0 +1,1 @@
+"""What memory each test took. `estimate.py` has the formula, and `attribution.py` is the way in."""
