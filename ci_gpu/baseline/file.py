@@ -1,7 +1,8 @@
 """The baseline's file: JSON, in which each job's tests are one compressed text."""
 
-import base64
 import fcntl
+import hashlib
+import io
 import json
 import os
 import tempfile
@@ -9,19 +10,22 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date, timedelta
-from itertools import accumulate, pairwise
 from typing import Any
 
 from ci_gpu.baseline.figures import Figures
-from ci_gpu.baseline.history import Shard
+from ci_gpu.baseline.history import Shard, builds
+from ci_gpu.baseline.tables import MAX_RESULTS, pack_tests, unpack_tests
 from ci_gpu.model import UserError
+from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.recording.locks import try_lock, wait_until
+from ci_gpu.report.json_stream import JsonReader
 from ci_gpu.report.json_values import WrongType, from_json
 from ci_gpu.timeouts import BASELINE_LOCK_S
-from ci_gpu.units import GIB, MIB
+from ci_gpu.units import MIB, format_size
 
 FORMAT = 1
 KIND = "ci-gpu baseline"
+MAX_FILE_BYTES = 128 * MIB
 _KEPT_FOR = timedelta(days=90)  # a job that has not run for this long, by the newest run's date
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error, WrongType)
 
@@ -39,21 +43,24 @@ class Baseline:
 
     @classmethod
     def parse(cls, name: str, data: bytes) -> "Baseline":
-        """Raises UserError."""
+        """A baseline from the bytes of its file. Raises UserError."""
         baseline = cls(name)
         with _reading(name):
-            document = json.loads(data)
-            if (
-                isinstance(version := document.get("format"), int | float)
-                and version > FORMAT
-                and (document.get("kind") == KIND or "jobs" in document)
-            ):
+            if len(data) > MAX_FILE_BYTES:
+                raise TooLarge(f"it is over {format_size(MAX_FILE_BYTES)}")
+            document = _document(data)
+            version = from_json(float, document.get("format"), "format")
+            if version > FORMAT and (document.get("kind") == KIND or "jobs" in document):
                 raise UserError(
                     f"{name} has baseline format {version:g}, and this ci-gpu reads {FORMAT}: upgrade it"
                 )
             if document.get("kind") != KIND:
                 raise UserError(f"{name} is no baseline of ci-gpu's")
-            baseline._jobs = {(str(job["key"]), str(job["devices"])): job for job in document["jobs"]}
+            for job in document["jobs"]:
+                kind = (from_json(str, job["key"], "key"), from_json(str, job["devices"], "devices"))
+                if not all(isinstance(shard["start"], str) for shard in job["shards"]):
+                    raise ValueError("a run's start is not text")
+                baseline._jobs[kind] = job
         return baseline
 
     def kinds(self) -> list[tuple[str, str]]:
@@ -65,15 +72,21 @@ class Baseline:
         if not (job := self._jobs.get((key, devices))):
             return []
         with _reading(self.name):
-            tests = _unpacked(job["tests"])
+            tests = unpack_tests(job["tests"])
             return [_shard_from(members, each) for members, each in zip(job["shards"], tests, strict=True)]
 
     def replace(self, key: str, devices: str, shards: Sequence[Shard]) -> None:
+        """Sets a job's history, without the oldest runs if they would take it past what can be read."""
+        while sum(len(shard.tests) for shard in shards) > MAX_RESULTS:
+            _, *later = builds(shards)
+            if not later:
+                raise TooLarge(f"a run of over {MAX_RESULTS:,} tests does not fit into a baseline")
+            shards = [shard for build in later for shard in build]
         self._jobs[key, devices] = {
             "key": key,
             "devices": devices,
             "shards": list(map(_shard_members, shards)),
-            "tests": _packed([shard.tests for shard in shards]),
+            "tests": pack_tests([shard.tests for shard in shards]),
         }
 
     def to_bytes(self) -> bytes:
@@ -105,7 +118,7 @@ def read_baseline(path: str) -> Baseline:
     """Raises UserError."""
     try:
         with open(path, "rb") as file:
-            return Baseline.parse(path, file.read())
+            return Baseline.parse(path, file.read(MAX_FILE_BYTES + 1))
     except FileNotFoundError:
         raise Missing(f"there is no baseline at {path} yet") from None
     except OSError as error:
@@ -123,10 +136,14 @@ def changing(path: str) -> Iterator[Baseline]:
                 baseline = read_baseline(path)
             except Missing:
                 baseline = Baseline(path)
-            before = baseline.to_bytes()
+            digest_before = hashlib.sha256(baseline.to_bytes()).digest()
             yield baseline
-            if (after := baseline.to_bytes()) != before:
-                _write(path, after)
+            data = baseline.to_bytes()
+            if len(data) > MAX_FILE_BYTES:
+                size = format_size(MAX_FILE_BYTES)
+                raise TooLarge(f"the baseline {path} would grow past {size}; give some jobs another file")
+            if hashlib.sha256(data).digest() != digest_before:
+                _write(path, data)
     except OSError as error:
         raise UserError(f"cannot write the baseline {path}: {error.strerror}") from None
 
@@ -170,8 +187,26 @@ def _write(path: str, data: bytes) -> None:
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
+    except TooLarge as error:
+        raise TooLarge(f"the baseline {name} is too large ({error}); remove it to start anew") from None
     except _DAMAGE as error:
         raise UserError(f"the baseline {name} is damaged ({error}); remove it to start anew") from None
+
+
+def _document(data: bytes) -> dict[str, Any]:
+    """The file's JSON, read a job at a time so that the limits hold."""
+    reader = JsonReader(io.BufferedReader(io.BytesIO(data)), MemoryLimit())
+    if not reader.take("{"):
+        raise ValueError("it is not a JSON object")
+    document = {}
+    for key in reader.keys():  # noqa: SIM118 - it is no dict
+        if key == "jobs" and reader.take("["):
+            document[key] = [reader.value() for _ in reader.items()]
+        else:
+            document[key] = reader.value()
+    if reader.peek():
+        raise ValueError("text follows its end")
+    return document
 
 
 def _shard_members(shard: Shard) -> dict[str, Any]:
@@ -189,54 +224,3 @@ def _shard_from(members: dict[str, Any], tests: dict[str, Figures]) -> Shard:
     ]
     phases = {name: from_json(Figures, each, name) for name, each in members["phases"].items()}
     return Shard._make([*plain, from_json(Figures, members["job"], "job"), phases, tests])
-
-
-def _packed(shards: Sequence[dict[str, Figures]]) -> str:
-    """Each id once, and each figure as a column, in milliseconds or MiB."""
-    ids = sorted({name for tests in shards for name in tests})
-    tables = []
-    for tests in shards:
-        places = [place for place, name in enumerate(ids) if name in tests]
-        steps = [later - place for place, later in pairwise([0, *places])]
-        tables.append([steps, *zip(*(_row(tests[ids[place]]) for place in places), strict=True)])
-    text = json.dumps({"ids": ids, "tables": tables}, separators=(",", ":"))
-    return base64.b64encode(zlib.compress(text.encode())).decode()
-
-
-def _row(test: Figures) -> tuple[Any, ...]:
-    has_need = test.memory_need_bytes is not None
-    size_bytes = test.memory_need_bytes if has_need else test.memory_peak_bytes
-    return (
-        None if test.duration_s is None else round(test.duration_s * 1000),
-        size_bytes and -(-size_bytes // MIB),
-        (test.need_basis or "sampled") if has_need else test.memory_basis,
-        test.least_need_bytes and max(1, test.least_need_bytes // MIB),  # 0 is for a test that took nothing
-        test.needs_bytes and [-(-each // MIB) for each in test.needs_bytes],
-    )
-
-
-def _unpacked(text: str) -> list[dict[str, Figures]]:
-    unpacker = zlib.decompressobj()
-    data = unpacker.decompress(base64.b64decode(text), GIB)
-    if not unpacker.eof:
-        raise ValueError("its tests are cut short")
-    document = json.loads(data)
-    return [
-        {
-            document["ids"][place]: _test_from(*row)
-            for place, *row in zip(accumulate(steps), *columns, strict=True)
-        }
-        for steps, *columns in document["tables"]
-    ]
-
-
-def _test_from(time_ms: Any, size_mib: Any, basis: Any, least_mib: Any, each_mib: Any) -> Figures:
-    if not {type(time_ms), type(size_mib), type(least_mib), *map(type, each_mib or ())} <= {int, type(None)}:
-        raise ValueError("a test's figure is no whole number")
-    duration_s, size_bytes = time_ms and time_ms / 1000, size_mib and size_mib * MIB
-    if basis in (None, "process", "device"):
-        return Figures(size_bytes, duration_s, None, basis)
-    needs_bytes = each_mib and tuple(size * MIB for size in each_mib)
-    return Figures(
-        None, duration_s, None, None, size_bytes, basis, least_mib and least_mib * MIB, needs_bytes
-    )

@@ -6,6 +6,7 @@ import math
 from ci_gpu.cli.common import Invocation, argument_type, command
 from ci_gpu.clock import Clock
 from ci_gpu.export.flush import Flusher
+from ci_gpu.export.transport.endpoint import why_turned_off
 from ci_gpu.model import UserError
 from ci_gpu.plain_text import plain
 from ci_gpu.recording.checkpoint import count_batches
@@ -61,7 +62,8 @@ def _flush(call: Invocation, flusher: Flusher, path: str) -> bool:
         if after.unsent and segment.is_being_written():
             call.warn(f"the sampler of {path} still runs, and its open batch is left to it")
     if unsent and not flusher.has_destination:
-        call.warn("there is no endpoint: set CI_GPU_ENDPOINT or OTEL_EXPORTER_OTLP_ENDPOINT")
+        why = why_turned_off("traces", call.settings, call.environ)
+        call.warn(f"there is no endpoint: {why or 'set CI_GPU_ENDPOINT or OTEL_EXPORTER_OTLP_ENDPOINT'}")
     state = "no endpoint is set; nothing is owed"
     if unsent or flusher.has_destination:
         state = f"sent {count_batches(sent)}, {unsent} unsent"

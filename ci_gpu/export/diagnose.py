@@ -11,7 +11,7 @@ from ci_gpu.clock import Clock
 from ci_gpu.export.encode.spans import Context, Span, resource_of, wire_attributes
 from ci_gpu.export.options import resource_attributes
 from ci_gpu.export.transport.client import Client
-from ci_gpu.export.transport.endpoint import find_endpoint
+from ci_gpu.export.transport.endpoint import find_endpoint, tell_withheld_credentials
 from ci_gpu.export.transport.outcome import Outcome, timed_out
 from ci_gpu.export.worker import join_by, start_worker
 from ci_gpu.metrics import Instrument
@@ -42,8 +42,9 @@ def try_endpoint(
         return EndpointTest("(not a URL)", settings.protocol or "http/protobuf", False, str(error))
     if endpoint is None:
         return None
+    tell_withheld_credentials(settings, remarks.append)
     endpoint = endpoint._replace(timeout_s=min(endpoint.timeout_s, timeouts.DOCTOR_REQUEST_S))
-    client = Client(endpoint, settings, environ, Clock())
+    client = Client(endpoint, environ, Clock())
     wire = WireOptions(resource=resource_attributes(environ, lambda _: None))
     run = Run(time.time_ns(), os.urandom(16).hex(), 0, identify_job(environ), wire=wire)
     outcomes = [timed_out(timeouts.DOCTOR_ENDPOINT_S)]

@@ -119,7 +119,7 @@ class Exporter:
         for endpoint in destinations.endpoints:
             from ci_gpu.export.transport.client import Client
 
-            sender = queue.sender(Client(endpoint, self._settings, self._environ, self._clock), self._clock)
+            sender = queue.sender(Client(endpoint, self._environ, self._clock), self._clock)
             self._senders.append((sender, wake := threading.Event()))
             self._threads.append(
                 start_worker(partial(self._send_batches, sender, wake), self._warnings.stopped)

@@ -11,6 +11,7 @@ from ci_gpu.clock import Clock
 from ci_gpu.export.options import find_destinations
 from ci_gpu.export.queue import BatchQueue
 from ci_gpu.export.transport.client import Client
+from ci_gpu.export.transport.endpoint import tell_withheld_credentials
 from ci_gpu.export.warnings import ExportWarnings
 from ci_gpu.export.worker import join_by, start_worker
 from ci_gpu.model import Delivery, Run, UserError, Warn
@@ -29,10 +30,14 @@ class Flusher:
         self, settings: Settings, environ: Mapping[str, str], clock: Clock, warn: Warn, timeout_s: float
     ) -> None:
         """`timeout_s` is for all segments together, and may be infinite."""
-        self._settings, self._environ, self._clock, self._warn = settings, environ, clock, warn
+        self._environ = environ
+        self._clock = clock
+        self._warn = warn
         self._timeout_s = timeout_s
         self._deadline = time.monotonic() + timeout_s
         self._destinations = find_destinations(settings, environ, warn, metrics=True)
+        if self._destinations.endpoints:
+            tell_withheld_credentials(settings, warn)
 
     @property
     def has_destination(self) -> bool:
@@ -68,10 +73,7 @@ class Flusher:
         destinations = self._destinations
         if not run.wire.metrics:
             destinations = destinations._replace(metrics=None)
-        clients = [
-            Client(endpoint, self._settings, self._environ, self._clock)
-            for endpoint in destinations.endpoints
-        ]
+        clients = [Client(endpoint, self._environ, self._clock) for endpoint in destinations.endpoints]
         queue = BatchQueue(segment, run, checkpoint, destinations, warnings)
         worker = start_worker(
             partial(self._send, queue, clients, checkpoint.latest.last if is_live else None),

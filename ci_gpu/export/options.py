@@ -56,7 +56,7 @@ def wire_options(settings: Settings, environ: Mapping[str, str], warn: Warn) -> 
     exporting = any(destinations)
     metrics = settings.metrics
     if metrics and exporting and not destinations.metrics:
-        warn("metrics need CI_GPU_ENDPOINT, OTEL_EXPORTER_OTLP_ENDPOINT or its METRICS form; none are sent")
+        warn(_why_no_metrics(settings, environ))
         metrics = False
     budget_bytes = settings.trace_budget_bytes
     if budget_bytes is None and not environ.get("CI_INFRA_TRACE_ID", "").strip():
@@ -75,6 +75,14 @@ def wire_options(settings: Settings, environ: Mapping[str, str], warn: Warn) -> 
         test_spans=settings.test_spans,
         resource=resource_attributes(environ, warn),
     )
+
+
+def _why_no_metrics(settings: Settings, environ: Mapping[str, str]) -> str:
+    from ci_gpu.export.transport.endpoint import why_turned_off
+
+    if why := why_turned_off("metrics", settings, environ):
+        return f"no metrics are sent, as {why}"
+    return "metrics need CI_GPU_ENDPOINT, OTEL_EXPORTER_OTLP_ENDPOINT or its METRICS form; none are sent"
 
 
 def resource_attributes(environ: Mapping[str, str], warn: Warn) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Unpacks the .zip and .gz files in which CI systems hand out artifacts."""
 
 import gzip
+import io
 import os
 import tarfile
 import zipfile
@@ -9,24 +10,32 @@ from collections.abc import Iterator
 from typing import IO
 
 from ci_gpu.model import UserError
+from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.units import GIB, MIB, format_size
 
 MAX_UNPACKED_BYTES = GIB
 ENDINGS = (".zip", ".gz", ".tgz")
 _WANTED = (".json", ".jsonl", *ENDINGS)
 _MAX_MEMBERS = 100_000
+_MAX_PASSED_BYTES = 8 * GIB
+_MAX_ZIP_INDEX_BYTES = 16 * MIB
+_CHUNK_BYTES = MIB
+_Member = IO[bytes] | gzip.GzipFile
 
 
 class Unpacker:
     """One archive, and those inside it, within one limit."""
 
     def __init__(self) -> None:
-        self._left_bytes, self._left_members = MAX_UNPACKED_BYTES, _MAX_MEMBERS
+        self.memory = MemoryLimit()  # for reading all that it holds
+        self._left_bytes = MAX_UNPACKED_BYTES
+        self._left_members = _MAX_MEMBERS
+        self._passed_bytes = 0
 
     def unpack(self, path: str, target: str) -> None:
         """Only what may be a report or a recording, and never outside `target`. Raises UserError."""
         try:
-            for name, member in _members(path):
+            for name, member in self._members(path):
                 parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
                 if os.path.exists(os.path.join(target, *parts)):  # an archive can have one name twice
                     parts.insert(0, f"again-{self._left_members}")
@@ -42,33 +51,71 @@ class Unpacker:
         ) as error:
             raise UserError(f"cannot unpack it: {getattr(error, 'strerror', None) or error}") from None
 
-    def _copy(self, member: IO[bytes] | gzip.GzipFile, path: str) -> None:
+    def _copy(self, member: _Member, path: str) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        self._left_members -= 1
         with member, open(path, "wb") as file:
-            while self._left_bytes >= 0 and (chunk := member.read(MIB)):
+            while self._left_bytes >= 0 and (chunk := member.read(_CHUNK_BYTES)):
                 self._left_bytes -= file.write(chunk)
-        if self._left_bytes < 0 or self._left_members < 0:
-            raise UserError(f"it unpacks to over {format_size(MAX_UNPACKED_BYTES)} or {_MAX_MEMBERS:,} files")
+        if self._left_bytes < 0:
+            raise TooLarge(f"it unpacks to over {format_size(MAX_UNPACKED_BYTES)}")
 
+    def _members(self, path: str) -> Iterator[tuple[str, _Member]]:
+        if path.lower().endswith(".zip"):
+            yield from self._zip_members(path)
+        elif path.lower().endswith((".tar.gz", ".tgz")):
+            yield from self._tar_members(path)
+        else:
+            self._count_member()
+            name = os.path.basename(path)[:-3]
+            yield name if name.lower().endswith(_WANTED) else f"{name}.json", gzip.GzipFile(path)
 
-def _members(path: str) -> Iterator[tuple[str, IO[bytes] | gzip.GzipFile]]:
-    if path.lower().endswith(".zip"):
-        with zipfile.ZipFile(path) as zipped:
-            yield from (
-                (entry.filename, zipped.open(entry))
-                for entry in zipped.infolist()
-                if entry.filename.lower().endswith(_WANTED)
-            )
-    elif path.lower().endswith((".tar.gz", ".tgz")):
-        with tarfile.open(path) as tar:
+    def _zip_members(self, path: str) -> Iterator[tuple[str, _Member]]:
+        with _ZipStream(path) as stream, zipfile.ZipFile(stream) as zipped:
+            for entry in zipped.infolist():
+                self._count_member()
+                if not entry.filename.lower().endswith(_WANTED):
+                    continue
+                # zipfile puts no bound on what one read of the other methods unpacks to.
+                if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise ValueError("it is compressed with another method than deflate")
+                yield entry.filename, zipped.open(entry)
+
+    def _tar_members(self, path: str) -> Iterator[tuple[str, _Member]]:
+        with _TarStream(path) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
             for entry in tar:
-                if (
-                    entry.isfile()
-                    and entry.name.lower().endswith(_WANTED)
-                    and (file := tar.extractfile(entry))
-                ):
-                    yield entry.name, file
-    else:
-        name = os.path.basename(path)[:-3]
-        yield name if name.lower().endswith(_WANTED) else f"{name}.json", gzip.GzipFile(path)
+                self._count_member()
+                self.memory.count(entry.offset_data - entry.offset)  # tarfile keeps every header
+                if entry.isfile() and entry.name.lower().endswith(_WANTED):
+                    if file := tar.extractfile(entry):
+                        yield entry.name, file
+                else:
+                    self._pass_over(entry.size)
+
+    def _count_member(self) -> None:
+        self._left_members -= 1
+        if self._left_members < 0:
+            raise TooLarge(f"it has over {_MAX_MEMBERS:,} files")
+
+    def _pass_over(self, size_bytes: int) -> None:
+        """A file in a .tar.gz has to be unpacked even to get past it."""
+        self._passed_bytes += size_bytes
+        if self._passed_bytes > _MAX_PASSED_BYTES:
+            raise TooLarge(f"it has over {format_size(_MAX_PASSED_BYTES)} of other files than reports")
+
+
+class _ZipStream(io.FileIO):
+    """Refuses a huge list of files, which zipfile reads in one piece."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is not None and size > _MAX_ZIP_INDEX_BYTES:
+            raise TooLarge(f"its list of files is over {format_size(_MAX_ZIP_INDEX_BYTES)}")
+        return super().read(size)
+
+
+class _TarStream(gzip.GzipFile):
+    """Refuses a huge header, which tarfile reads in one piece."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is not None and not 0 <= size <= _CHUNK_BYTES:
+            raise TooLarge(f"a file's header in it is over {format_size(_CHUNK_BYTES)}")
+        return super().read(size)

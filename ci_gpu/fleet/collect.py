@@ -11,6 +11,7 @@ from ci_gpu.baseline.file import is_baseline
 from ci_gpu.baseline.identity import run_ids, who
 from ci_gpu.fleet import archives
 from ci_gpu.model import UserError, Warn
+from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.recording.reader import WHY_UNREADABLE, open_recording, segment_paths
 from ci_gpu.report import json_report
 from ci_gpu.settings import Settings
@@ -85,8 +86,10 @@ class _Finder:
                 yield from self._unpacked(path, name, unpacker or archives.Unpacker(), depth + 1)
                 continue
             try:
-                reports = _open_reports(path)
+                reports = _open_reports(path, unpacker.memory if unpacker else MemoryLimit())
             except UserError as error:
+                if unpacker and isinstance(error, TooLarge):
+                    raise  # the rest of the archive is not tried
                 self._skip(f"{name}: {error}")
                 continue
             while reports:  # so that nothing here keeps one that its reader is done with
@@ -103,7 +106,12 @@ class _Finder:
             except UserError as error:
                 self._skip(f"{label}: {error}")
                 return
-            yield from self._within(folder, label, unpacker, depth)
+            try:
+                yield from self._within(folder, label, unpacker, depth)
+            except TooLarge as error:
+                if depth > 1:
+                    raise
+                self._skip(f"{label}: {error}")
 
     def _paths_below(self, top: str) -> Iterator[str]:
         for folder, folders, names in os.walk(
@@ -124,17 +132,17 @@ class _Finder:
             yield from (path for path in paths if not (os.access(path, os.R_OK) and is_baseline(path)))
 
 
-def _open_reports(path: str) -> list[Report]:
+def _open_reports(path: str, limit: MemoryLimit) -> list[Report]:
     """Raises UserError, which lacks the path."""
     if os.path.isdir(path) or (path.endswith(".jsonl") and os.path.isfile(path)):
-        report = load_report(open_recording(path), Settings(), timelines=False)
+        report = load_report(open_recording(path, limit), Settings(), timelines=False)
         if report.runs:
             return [report]
         if os.path.isdir(path):
             raise UserError(f"no record in it can be read: {WHY_UNREADABLE}")
     try:
         with open(path, "rb") as stream:
-            return list(json_report.read(stream))
+            return list(json_report.read(stream, limit))
     except OSError as error:
         raise UserError(f"cannot read it: {error.strerror}") from None
 

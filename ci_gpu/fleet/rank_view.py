@@ -41,7 +41,8 @@ def ranking_json(ranking: Ranking) -> dict[str, object]:
 def write_ranking_csv(ranking: Ranking, stream: TextIO) -> None:
     """One table, whose column `kind` tells jobs from hosts. Unknown is an empty cell."""
     causes = [f"idle_gpu_hours_{cause}" for cause in get_args(IdleCause)]
-    columns = dict.fromkeys(("kind", *JobRow._fields[:-2], *HostRow._fields, "key", *causes))
+    job_columns = [name for name in JobRow._fields if name != "idle_gpu_hours_by_cause"]
+    columns = dict.fromkeys(("kind", "name", "key", *job_columns, *causes, *HostRow._fields))
     writer = csv.DictWriter(stream, list(columns), lineterminator="\n", extrasaction="ignore")
     writer.writeheader()
     for kind, rows in (("job", ranking.jobs), ("host", ranking.hosts)):

@@ -3,13 +3,12 @@
 import json
 from binascii import crc32
 from collections.abc import Callable
-from operator import itemgetter
-from types import UnionType
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple, get_args
 
 from ci_gpu import model
 from ci_gpu.metrics import HostSample, Reading
 from ci_gpu.model import Record, UserError
+from ci_gpu.recording.fields import object_reader, row_reader
 
 FORMAT = 1
 MAX_LINE_BYTES = 1 << 20
@@ -75,22 +74,25 @@ def encode(number: int, record: Record) -> bytes:
 
 
 def decode(line: bytes) -> Entry | None:
-    """None for a line that is torn or damaged."""
+    """None for a line that is torn, fails its checksum, or has a value of the wrong type."""
     if b'"format"' in line[:16]:
         _refuse_newer_format(line)
     fields = unseal(line)
     if fields is None:
         return None
     try:
+        if type(fields["n"]) is not int or type(fields["type"]) is not str:
+            return None
         record = _DECODERS.get(fields["type"], _unknown)(fields)
-        entry: Entry = _new_tuple(Entry, (int(fields["n"]), record))
+        entry: Entry = _new_tuple(Entry, (fields["n"], record))
     except (AttributeError, KeyError, TypeError, ValueError):
         return None
     return entry
 
 
 def _unknown(fields: dict[str, Any]) -> model.Unknown:
-    return model.Unknown(fields.get("time_ns", 0))
+    unknown: model.Unknown = _read_unknown({"time_ns": 0} | fields)
+    return unknown
 
 
 def _refuse_newer_format(line: bytes) -> None:
@@ -116,61 +118,18 @@ def _by_name(value: Any) -> Any:
     return [_by_name(item) for item in value] if isinstance(value, tuple) else value
 
 
-def _readings(rows: list[list[Any]]) -> tuple[Reading, ...]:
-    readings = []
-    for row in rows:
-        row += _PADDING[len(row) :]
-        del row[_COLUMNS:]
-        if row[_REASONS_COLUMN] is not None:
-            row[_REASONS_COLUMN] = tuple(row[_REASONS_COLUMN])
-        readings.append(_new_tuple(Reading, row))
-    return tuple(readings)
-
-
 def _host_sample(fields: dict[str, Any]) -> HostSample:
-    return HostSample(fields["time_ns"], *fields["values"][: len(HostSample._fields) - 1])
+    sample: HostSample = _read_host_row([fields["time_ns"], *fields["values"]])
+    return sample
 
 
-def _converter(annotation: Any) -> Callable[[Any], object] | None:
-    """From a value in JSON to one of this type, or None if they are the same."""
-    arguments = get_args(annotation)
-    if annotation == tuple[Reading, ...]:
-        return _readings
-    if get_origin(annotation) is UnionType:
-        return _converter(arguments[0])
-    if get_origin(annotation) is tuple:
-        convert = _converter(arguments[0])
-        return (lambda items: tuple(map(convert, items))) if convert else tuple
-    return _decoder(annotation) if hasattr(annotation, "_fields") else None
-
-
-def _decoder(kind: Any) -> Callable[[dict[str, Any]], Any]:
-    """It passes over unknown fields, so that one can be added without a new format."""
-    names = kind._fields
-    values_of = itemgetter(*names) if len(names) > 1 else lambda fields: (fields[names[0]],)
-    converters = [
-        (name, c) for name, annotation in kind.__annotations__.items() if (c := _converter(annotation))
-    ]
-
-    def decode_fields(fields: dict[str, Any]) -> Any:
-        for name, convert in converters:
-            if (value := fields.get(name)) is not None:
-                fields[name] = convert(value)
-        try:
-            return _new_tuple(kind, values_of(fields))
-        except KeyError:  # written before a field was added
-            return kind(**{name: fields[name] for name in kind._fields if name in fields})
-
-    return decode_fields
-
-
+_read_host_row = row_reader(HostSample)
+_read_unknown = object_reader(model.Unknown)
 _COLUMNS = len(Reading._fields)
-_PADDING = [None] * _COLUMNS
 _USUAL_COLUMNS = Reading._fields.index("throttle_reasons") + 1
 _USUAL_END = ((), *[None] * (_COLUMNS - _USUAL_COLUMNS))  # not throttled, and nothing further
-_REASONS_COLUMN = Reading._fields.index("throttle_reasons")
 _NAMES = {kind: kind.__name__.lower() for kind in get_args(Record)}
 _NAMES |= {model.MemoryReads: "memory", HostSample: "host"}
 _DECODERS: dict[str, Callable[[dict[str, Any]], Record]]
-_DECODERS = {name: _decoder(kind) for kind, name in _NAMES.items() if kind is not model.Unknown}
+_DECODERS = {name: object_reader(kind) for kind, name in _NAMES.items() if kind is not model.Unknown}
 _DECODERS["host"] = _host_sample

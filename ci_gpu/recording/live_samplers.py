@@ -15,7 +15,7 @@ FOLDER_PREFIX = "sampler-"
 
 
 class LiveSampler(NamedTuple):
-    """Where a sampler listens, and what it says of itself. One of the first release says nothing."""
+    """Where a sampler listens, and what it says of itself. On a full disk it can say nothing."""
 
     control: str  # the folder with its locks and inbox
     run_id: str = ""

@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 from ci_gpu.model import Delivery, Devices, Note, Record, Run, Unknown, UserError
 from ci_gpu.recording.codec import MAX_LINE_BYTES, Entry, NewerFormat, decode
+from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.recording.live_samplers import live_samplers
 
 MAX_RECORDING_BYTES = 1 << 30
@@ -20,8 +21,9 @@ _BUFFER_BYTES = 1 << 15
 class Segment:
     """One run of a sampler: one file of a recording."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, limit: MemoryLimit | None = None) -> None:
         self.path = path
+        self._limit = limit  # on what its readers build from it
         self.damaged_lines = 0  # met by the latest whole pass; a torn last line does not count
         self.cut_at_limit = False
         self.final_delivery: Delivery | None = None  # left by its own sidecar, in case the disk failed
@@ -69,8 +71,8 @@ class Segment:
         try:
             with open(self.path, "rb", buffering=_BUFFER_BYTES) as stream:
                 yield from self._entries_in(stream, first, last)
-        except NewerFormat as error:
-            raise NewerFormat(f"{self.path}: {error}") from None
+        except (NewerFormat, TooLarge) as error:
+            raise type(error)(f"{self.path}: {error}") from None
         except OSError as error:
             raise UserError(f"cannot read {self.path}: {error.strerror}") from None
 
@@ -83,6 +85,8 @@ class Segment:
             if offset > MAX_RECORDING_BYTES:
                 self.cut_at_limit = True
                 break
+            if self._limit:
+                self._limit.count(len(line))
             entry = decode(line)
             if entry is None:
                 damaged += not line or (line.endswith(b"\n") and not line.isspace())
@@ -137,10 +141,14 @@ def segment_paths(directory: str) -> dict[int, str]:
     return dict(sorted((int(match[1]), os.path.join(directory, match[0])) for match in matches))
 
 
-def open_recording(path: str) -> list[Segment]:
-    """The segments of a recording's directory, oldest first, or the one segment that `path` names."""
+def open_recording(path: str, limit: MemoryLimit | None = None) -> list[Segment]:
+    """The segments of a recording's directory, oldest first, or the one segment that `path` names.
+
+    Without a `limit` to share with other files, the recording has one of its own.
+    """
+    limit = limit or MemoryLimit()
     if os.path.isfile(path) and path.endswith(".jsonl"):
-        return [Segment(path)]
+        return [Segment(path, limit)]
     if not os.path.exists(path):
         raise UserError(f"no recording at {path}: there is no such directory")
     try:
@@ -149,7 +157,7 @@ def open_recording(path: str) -> list[Segment]:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     if not paths:
         raise UserError(f"no recording at {path}: it holds no run-*.jsonl")
-    return [Segment(path) for path in paths.values()]
+    return [Segment(path, limit) for path in paths.values()]
 
 
 def segment_of(directory: str, run_id: str) -> Segment | None:

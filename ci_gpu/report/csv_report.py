@@ -12,14 +12,7 @@ from ci_gpu.plain_text import plain
 from ci_gpu.recording.reader import Segment
 from ci_gpu.units import NS_PER_S, iso_time
 
-_METRICS = (
-    "utilization",
-    "memory_used_bytes",
-    "memory_peak_bytes",
-    "memory_total_bytes",
-    *list(GAUGES)[:3],
-)
-_LATER_GAUGES = list(GAUGES)[3:]  # last, so that no column of the first release moves
+_METRICS = ("utilization", "memory_used_bytes", "memory_peak_bytes", "memory_total_bytes", *GAUGES)
 _NO_HOST = ("",) * (len(HOST_METRICS) + 1)
 _DEVICE = ("uuid", "index", "name", "vendor", "host", "narrowed_by", "simulated")
 
@@ -33,7 +26,7 @@ def spreadsheet_text(text: str | None) -> str:
 def write_csv(segments: Sequence[Segment], stream: TextIO) -> None:
     runs = runs_in_order(segments)  # a recording that cannot be read is refused before anything is written
     writer = csv.writer(stream, lineterminator="\n")
-    own = ("time", "elapsed_s", *_DEVICE, *_METRICS, "throttle_reasons", "status", *_LATER_GAUGES)
+    own = ("time", "elapsed_s", *_DEVICE, *_METRICS, "throttle_reasons", "status")
     writer.writerow((*own, *(f"host_{name}" for name in (*HOST_METRICS, "process"))))
     for run, segment in runs:
         writer.writerows(_rows(run, segment))
@@ -86,5 +79,4 @@ def _readings(
             *_cells(reading, _METRICS),
             _throttling(reading.throttle_reasons),
             reading.status and spreadsheet_text(reading.status),
-            *_cells(reading, _LATER_GAUGES),
         )

@@ -10,11 +10,15 @@ from ci_gpu.analysis.report import DeviceReport, GapReport, Report, Stats, TestR
 from ci_gpu.analysis.thresholds import START_UP_NS
 from ci_gpu.metrics import GAUGES
 from ci_gpu.model import UserError
+from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.report.json_stream import JsonReader, write_object
 from ci_gpu.report.json_values import WrongType, from_json, to_json, to_seconds
 from ci_gpu.units import NS_PER_S
 
 FORMAT = 1
+MAX_REPORTS = 50_000  # these two are for a whole file
+MAX_TESTS = 1_000_000
+_MAX_GAPS = 1_000_000
 _Object = dict[str, Any]
 
 
@@ -26,22 +30,29 @@ def write(report: Report, stream: TextIO) -> None:
     write_object({"format": FORMAT, "verdict": None, **members}, stream)
 
 
-def read(stream: io.BufferedReader) -> Iterator[Report]:
-    """A file may hold several, in a list or one after another. Raises UserError."""
+def read(stream: io.BufferedReader, limit: MemoryLimit | None = None) -> Iterator[Report]:
+    """The reports of a file, which may hold several, in a list or one after another. Raises UserError."""
+    report_count = 0
+    test_count = 0
     try:
-        reader = JsonReader(stream)
+        reader = JsonReader(stream, limit or MemoryLimit())
         if not reader.peek():
             raise UserError("it is empty")
         while reader.peek():
             is_list = reader.take("[")
             for _ in reader.items() if is_list and reader.peek() != "]" else [0]:
-                yield _read_one(reader)
+                if report_count == MAX_REPORTS:
+                    raise TooLarge(f"it has over {MAX_REPORTS:,} reports")
+                report = _read_one(reader, MAX_TESTS - test_count)
+                report_count += 1
+                test_count += len(report.tests)
+                yield report
     except UnicodeError:
         raise UserError("it is not JSON in UTF-8 or UTF-16; if it is an archive, unpack it") from None
     except (ValueError, RecursionError) as error:
         raise UserError(f"it is not JSON: {error}") from None
     except WrongType as error:
-        raise UserError(str(error).removeprefix(".")) from None
+        raise UserError(f"it is damaged: {str(error).removeprefix('.')}") from None
 
 
 def _device_to_json(device: DeviceReport, report: Report) -> _Object:
@@ -61,17 +72,22 @@ def _gap_to_json(gap: GapReport) -> list[_Object]:
     return [members | {"uuid": uuid} for uuid in members.pop("uuids") or [None]]
 
 
-def _read_one(reader: JsonReader) -> Report:
+def _read_one(reader: JsonReader, most_tests: int) -> Report:
     if not reader.take("{"):
         if reader.peek() != "]":
             reader.value()
         raise UserError("the report is not a JSON object")
     members: _Object = {}
     tests = PackedList(TestReport)
+    gaps: list[GapReport] = []
     for key in reader.keys():  # noqa: SIM118 - it is no dict
         if key == "tests" and reader.take("["):
             for place in reader.items():
+                if len(tests) == most_tests:
+                    raise TooLarge(f"it has over {MAX_TESTS:,} tests")
                 tests.append(from_json(TestReport, reader.value(), f"tests[{place}]"))
+        elif key == "gaps":
+            gaps = _read_gaps(reader)
         else:
             members[key] = reader.value()
         if key == "format" and (version := from_json(float, members[key], key)) > FORMAT:
@@ -83,17 +99,27 @@ def _read_one(reader: JsonReader) -> Report:
     devices = tuple(
         _completed(d, raw, report) for d, raw in zip(report.devices, _listed(members["devices"]), strict=True)
     )
-    gaps = zip(report.gaps, _listed(members.get("gaps")), strict=True)
     return report._replace(
         simulated=report.simulated or any(device.vendor == "simulated" for device in devices),
         devices=devices,
         memory_peak_bytes=highest(*(device.memory_peak_bytes for device in devices)),
-        gaps=tuple(
-            gap._replace(uuids=from_json(tuple[str, ...], raw.get("uuid"), "uuid")) for gap, raw in gaps
-        ),
+        gaps=tuple(gaps),
         tests=tests or report.tests,
         lists_faults=members.get("faults") is not None,
     )
+
+
+def _read_gaps(reader: JsonReader) -> list[GapReport]:
+    """One at a time, since a slow driver and many devices can make hundreds of thousands."""
+    items = (reader.value() for _ in reader.items()) if reader.take("[") else _listed(reader.value())
+    gaps = []
+    for place, item in enumerate(items):
+        if place == _MAX_GAPS:
+            raise TooLarge(f"it has over {_MAX_GAPS:,} gaps")
+        gap = from_json(GapReport, item, f"gaps[{place}]")
+        uuids = from_json(tuple[str, ...], (item or {}).get("uuid"), f"gaps[{place}].uuid")
+        gaps.append(gap._replace(uuids=uuids))
+    return gaps
 
 
 def _listed(value: Any) -> list[_Object]:

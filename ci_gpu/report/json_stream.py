@@ -6,11 +6,16 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TextIO
 
-from ci_gpu.model import UserError
 from ci_gpu.plain_text import plain_json
+from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.units import MIB
 
-_MAX_VALUE_CHARACTERS = 256 * MIB
+# One value is decoded in one step, where each of its items can take 150 bytes of memory.
+_MAX_VALUE_CHARACTERS = 32 * MIB
+_MAX_VALUE_ITEMS = 2_000_000
+_MAX_KEYS = 1000  # of an object that is read a key at a time
+_LEAST_READ_CHARACTERS = MIB // 16
+_MOST_READ_CHARACTERS = 2 * MIB
 _LOOK_AHEAD = 32  # more than a number that is cut off can lack
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # each of several joined files may begin with a byte order mark
 _decode = json.JSONDecoder().raw_decode
@@ -32,9 +37,10 @@ def write_object(members: Mapping[str, object], stream: TextIO) -> None:
 
 
 class JsonReader:
-    """A cursor in a stream of JSON values. Its methods raise ValueError where the text is not JSON."""
+    """A cursor in a stream of JSON values. Its methods raise TooLarge, or ValueError for what is not JSON."""
 
-    def __init__(self, stream: io.BufferedReader) -> None:
+    def __init__(self, stream: io.BufferedReader, limit: MemoryLimit) -> None:
+        self._limit = limit
         self._stream = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)))
         self._text, self._at = "", 0
 
@@ -76,18 +82,24 @@ class JsonReader:
 
     def keys(self) -> Iterator[str]:
         """After the opening brace. The caller reads each key's value."""
-        for _ in self.items("}"):
+        for place in self.items("}"):
+            if place == _MAX_KEYS:
+                raise TooLarge(f"an object in it has over {_MAX_KEYS:,} keys")
             key = self.value()
             if not (isinstance(key, str) and self.take(":")):
                 raise ValueError("expected a key and ':'")
             yield key
 
     def _read_more(self) -> bool:
-        unread = len(self._text) - self._at
-        if unread > _MAX_VALUE_CHARACTERS:
-            raise UserError(
+        unread = self._text[self._at :]
+        if len(unread) > _MAX_VALUE_CHARACTERS or sum(map(unread.count, ",[{")) > _MAX_VALUE_ITEMS:
+            raise TooLarge(
                 f"it is not JSON, or one of its values is larger than {_MAX_VALUE_CHARACTERS // MIB} MiB"
+                f" or {_MAX_VALUE_ITEMS:,} items"
             )
-        if more := self._stream.read(max(unread, MIB // 16)):
-            self._text, self._at = self._text[self._at :] + more, 0
+        more = self._stream.read(min(max(len(unread), _LEAST_READ_CHARACTERS), _MOST_READ_CHARACTERS))
+        self._limit.count(len(more))
+        if more:
+            self._text = unread + more
+            self._at = 0
         return bool(more)

@@ -10,8 +10,10 @@ from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin, is_typeddict
 
 from ci_gpu.model import UserError
+from ci_gpu.recording.limits import TooLarge
 from ci_gpu.units import NS_PER_S
 
+_MAX_ITEMS = 100_000  # an empty object is 3 bytes of text, and can become 1 KiB
 _TOO_LARGE = 1 << 63
 _UNKNOWN = (None, "", "NaN", inf, -inf)
 _Convert = Callable[[Any], Any]
@@ -68,7 +70,7 @@ def _reader(annotation: Any, is_time: bool) -> _Convert:
         return lambda value: None if value in _UNKNOWN or value != value else read(value)
     if origin in (tuple, Sequence):
         return partial(_items, _reader(arguments[0], is_time))
-    if origin is Mapping:
+    if origin in (Mapping, dict):
         return lambda value: {k: _reader(arguments[1], is_time)(v) for k, v in _object(value).items()}
     if hasattr(annotation, "_fields"):
         return _fields_reader(annotation)
@@ -78,8 +80,20 @@ def _reader(annotation: Any, is_time: bool) -> _Convert:
         return lambda value: _text(value).lower() in ("true", "1")
     if annotation is float:
         return _number
-    assert annotation is str or origin is Literal or is_typeddict(annotation)
-    return _object if is_typeddict(annotation) else _text
+    if is_typeddict(annotation):
+        return partial(_known_members, annotation)
+    assert annotation is str or origin is Literal
+    return _text
+
+
+def _known_members(kind: Any, value: object) -> dict[str, Any]:
+    """Of a TypedDict, in which a key that is unknown is left out."""
+    types = kind.__annotations__
+    return {
+        key: from_json(types[key], item, f".{key}")
+        for key, item in _object(value).items()
+        if key in types and item is not None
+    }
 
 
 def _fields_reader(kind: Any) -> _Convert:
@@ -109,6 +123,8 @@ def _at(step: str, convert: _Convert, value: object) -> Any:
 def _items(convert: _Convert, value: object) -> tuple[Any, ...]:
     """PowerShell writes a list of one as the item alone."""
     items = value if isinstance(value, list) else [] if value is None else [value]
+    if len(items) > _MAX_ITEMS:
+        raise TooLarge(f"a list in it has over {_MAX_ITEMS:,} items")
     return tuple(_at(f"[{place}]", convert, item) for place, item in enumerate(items))
 
 

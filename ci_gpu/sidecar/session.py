@@ -36,6 +36,7 @@ class Session:
         self._directory = ControlDirectory(plan)
         self.recorder = Recorder(plan.directory, clock, tell_user)
         self._end_ns = 0
+        self._is_ending = threading.Event()
         self._closers: list[Callable[[], None]] = []
 
     def run(
@@ -133,11 +134,13 @@ class Session:
 
     def _prune(self) -> None:
         root = default_root(self._plan.environ)
-        threading.Thread(target=prune, args=(root, time.time()), daemon=True).start()
+        arguments = (root, time.time(), self.recorder.warn, self._is_ending)
+        threading.Thread(target=prune, args=arguments, daemon=True).start()
 
     def _finish(self, sampler: Sampler, end: End) -> None:
         probe_deadline_s = time.monotonic() + timeouts.PROBE_EXIT_S
         self._end_ns = end.time_ns
+        self._is_ending.set()
         sampler.finish(end.time_ns)
         self.recorder.add(end)
         for close in self._closers:

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_gpu.analysis.load import load_report
+from ci_gpu.recording.limits import MemoryLimit
 from ci_gpu.recording.reader import open_recording
 from ci_gpu.report import json_report
 from ci_gpu.report.json_stream import JsonReader
@@ -41,6 +42,6 @@ def test_the_first_releases_report_loses_no_key():
 @pytest.mark.parametrize("padding", [0, 65_500, 65_520, 65_530])
 @given(st.lists(SCALARS | st.lists(SCALARS), max_size=9))
 def test_a_value_may_lie_across_two_reads(padding, items):
-    reader = JsonReader(stream(" " * padding + json.dumps(items)))
+    reader = JsonReader(stream(" " * padding + json.dumps(items)), MemoryLimit())
     assert reader.take("[")
     assert [reader.value() for _ in reader.items()] == items

@@ -12,7 +12,6 @@ from ci_gpu.export.transport.auth import BearerToken
 from ci_gpu.export.transport.endpoint import Endpoint
 from ci_gpu.export.transport.outcome import Outcome
 from ci_gpu.model import UserError
-from ci_gpu.settings import Settings
 
 
 class Transport(Protocol):
@@ -25,11 +24,9 @@ class Transport(Protocol):
 class Client:
     """Adds the headers and the token to each request."""
 
-    def __init__(
-        self, endpoint: Endpoint, settings: Settings, environ: Mapping[str, str], clock: Clock
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, environ: Mapping[str, str], clock: Clock) -> None:
         self.endpoint = endpoint
-        self._token = BearerToken(settings.token_command, environ, clock) if settings.token_command else None
+        self._token = BearerToken(endpoint.token_command, environ, clock) if endpoint.token_command else None
         self._transport: Transport | None = None
 
     def warm_up(self) -> None:

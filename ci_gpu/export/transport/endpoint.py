@@ -33,6 +33,7 @@ class Endpoint(NamedTuple):
     certificate: str | None
     client_certificate: str | None
     client_key: str | None
+    token_command: str | None
 
     @property
     def label(self) -> str:
@@ -66,19 +67,23 @@ class _Variables:
 def find_endpoint(
     signal: Signal, settings: Settings, environ: Mapping[str, str], warn: Warn
 ) -> Endpoint | None:
-    """None if there is none. Raises UserError for a URL that cannot be used."""
-    if is_sdk_disabled(environ):
+    """The signal's receiver, if any. Raises UserError for a URL that cannot be used.
+
+    Credentials never cross: ci-gpu's go only to CI_GPU_ENDPOINT, and OpenTelemetry's only to its endpoint.
+    """
+    if why_turned_off(signal, settings, environ):
         return None
     otel = _Variables({} if settings.endpoint else environ, signal)
     if not (settings.endpoint or otel["ENDPOINT"]):
         return None
     parts = _split_url(settings.endpoint, otel)
     protocol = settings.protocol or _protocol(otel, parts, environ, warn)
-    headers = (
-        _basic_authorization(parts)
-        | _headers(otel["HEADERS"], otel.name("HEADERS"), warn)
-        | _headers(settings.headers or "", "CI_GPU_HEADERS", warn)
-    )
+    if settings.endpoint:
+        headers = _headers(settings.headers or "", "CI_GPU_HEADERS", warn)
+        token_command = settings.token_command
+    else:
+        headers = _headers(otel["HEADERS"], otel.name("HEADERS"), warn)
+        token_command = None
     path = parts.path
     is_vllms = signal == "traces" and settings.endpoint == environ.get("CI_INFRA_OTEL_ENDPOINT", "").strip()
     if not (otel.is_own("ENDPOINT") or (is_vllms and path)):  # those two are full URLs
@@ -87,17 +92,38 @@ def find_endpoint(
         signal,
         parts._replace(netloc=parts.netloc.rpartition("@")[2], path=path, fragment="").geturl(),
         protocol,
-        headers,
+        _basic_authorization(parts) | headers,
         _compression(otel, warn),
         _timeout_s(otel, warn),
         otel["CERTIFICATE"] or _trusted_bundle(environ),
         otel["CLIENT_CERTIFICATE"] or None,
         otel["CLIENT_KEY"] or None,
+        token_command,
     )
 
 
 def is_sdk_disabled(environ: Mapping[str, str]) -> bool:
     return environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+
+
+def why_turned_off(signal: Signal, settings: Settings, environ: Mapping[str, str]) -> str | None:
+    """Names the variable of OpenTelemetry's that forbids sending this signal, if one does."""
+    if is_sdk_disabled(environ):
+        return "OTEL_SDK_DISABLED is true"
+    variable = f"OTEL_{signal.upper()}_EXPORTER"
+    if not settings.endpoint and environ.get(variable, "").strip().lower() == "none":
+        return f"{variable} is none"
+    return None
+
+
+def tell_withheld_credentials(settings: Settings, warn: Warn) -> None:
+    """Names each of ci-gpu's own credentials that is set, and has no endpoint of ci-gpu's own to go to."""
+    if settings.endpoint:
+        return
+    credentials = {"CI_GPU_HEADERS": settings.headers, "CI_GPU_TOKEN_COMMAND": settings.token_command}
+    for variable, value in credentials.items():
+        if value:
+            warn(f"{variable} is not used: it is only for CI_GPU_ENDPOINT, which is not set")
 
 
 def _split_url(own_url: str | None, otel: _Variables) -> SplitResult:

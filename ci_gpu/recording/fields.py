@@ -1,0 +1,134 @@
+"""Turns the JSON of a recording's line into a record, and checks each value against its annotation.
+
+A reader raises TypeError or ValueError for a value of the wrong type, which makes the line a damaged one.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from math import isfinite
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Union, get_args, get_origin, is_typeddict
+
+from ci_gpu.metrics import Reading
+
+_Read = Callable[[Any], Any]
+_new_tuple: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long
+
+
+class _Field(NamedTuple):
+    """How the values of one annotation are read."""
+
+    plain_types: frozenset[type]  # taken as they are, without the cost of a call
+    convert: _Read  # for a value of any other type
+
+    def read(self, value: Any) -> Any:
+        return value if type(value) in self.plain_types else self.convert(value)
+
+
+def object_reader(kind: Any) -> _Read:
+    """Reads a NamedTuple that is stored by name. Unknown names are passed over, so a field can be added."""
+    fields = [(name, *_field(annotation)) for name, annotation in kind.__annotations__.items()]
+    defaults = kind._field_defaults
+
+    def read(members: Any) -> Any:
+        _require(dict, members)
+        values = []
+        for name, plain_types, convert in fields:
+            if name in members:
+                value = members[name]
+                values.append(value if type(value) in plain_types else convert(value))
+            elif name in defaults:  # written before the field was added
+                values.append(defaults[name])
+            else:
+                raise ValueError(f"it lacks {name}")
+        return _new_tuple(kind, values)
+
+    return read
+
+
+def row_reader(kind: Any) -> _Read:
+    """Reads a NamedTuple that is stored by position. Its row may be shorter or longer than it."""
+    fields = [_field(annotation) for annotation in kind.__annotations__.values()]
+    plain_types = [field.plain_types for field in fields]
+    defaults = [kind._field_defaults.get(name) for name in kind._fields]
+    least_length = len(fields) - len(kind._field_defaults)
+
+    def read(row: Any) -> Any:
+        if type(row) is not list or len(row) < least_length:
+            raise TypeError("expected a row")
+        del row[len(fields) :]
+        for place, value in enumerate(row):
+            if type(value) not in plain_types[place]:
+                row[place] = fields[place].convert(value)
+        return _new_tuple(kind, row + defaults[len(row) :])
+
+    return read
+
+
+def _field(annotation: Any) -> _Field:
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
+    if origin is Annotated:
+        return _field(arguments[0])
+    if origin in (Union, UnionType):
+        choices = [_field(argument) for argument in arguments]
+        return _Field(frozenset().union(*(choice.plain_types for choice in choices)), choices[0].convert)
+    if origin is Literal:  # a later release may have more words
+        return _field(str)
+    if annotation is int:
+        return _Field(frozenset({int}), _rounded)
+    if annotation is float:
+        return _Field(frozenset({int, float}), _refuse)
+    if annotation in (str, bool, NoneType):
+        return _Field(frozenset({annotation}), _refuse)
+    return _Field(frozenset(), _container_reader(annotation))
+
+
+def _container_reader(annotation: Any) -> _Read:
+    origin = get_origin(annotation)
+    if origin is tuple:
+        return partial(_items, _field(get_args(annotation)[0]))
+    if origin in (Mapping, dict):
+        return partial(_members, _field(get_args(annotation)[1]))
+    if is_typeddict(annotation):
+        return partial(
+            _known_members, {key: _field(each) for key, each in annotation.__annotations__.items()}
+        )
+    return row_reader(annotation) if annotation is Reading else object_reader(annotation)
+
+
+def _items(field: _Field, items: Any) -> tuple[Any, ...]:
+    _require(list, items)
+    return tuple(map(field.read if field.plain_types else field.convert, items))
+
+
+def _members(field: _Field, members: Any) -> dict[str, Any]:
+    _require(dict, members)
+    return {key: field.read(value) for key, value in members.items()}
+
+
+def _known_members(fields: Mapping[str, _Field], members: Any) -> dict[str, Any]:
+    """An inventory is its vendor's word. One odd value in it must not cost the list of devices."""
+    _require(dict, members)
+    known = {}
+    for key, value in members.items():
+        with contextlib.suppress(KeyError, TypeError):
+            known[key] = fields[key].read(value)
+    return known
+
+
+def _rounded(value: Any) -> int:
+    """A rate or a vendor's figure may have been recorded with a fraction."""
+    if type(value) is not float or not isfinite(value):
+        _refuse(value)
+    return round(value)
+
+
+def _require(kind: type, value: object) -> None:
+    if type(value) is not kind:
+        _refuse(value)
+
+
+def _refuse(value: object) -> NoReturn:
+    raise TypeError(f"a {type(value).__name__} does not belong here")

@@ -1,0 +1,44 @@
+"""The limit on the memory that reading one stored file may take. Every reader of such files shares it."""
+
+import mmap
+
+from ci_gpu.model import UserError
+from ci_gpu.units import MIB, format_size
+
+MAX_GROWTH_BYTES = 384 * MIB
+_READ_BYTES_PER_CHECK = MIB // 4
+
+
+class TooLarge(UserError):
+    """A file is past one of the limits on what is read."""
+
+
+class MemoryLimit:
+    """Refuses a file once the process has grown too much while reading it.
+
+    The growth is measured, since a file's size says little of it: three bytes of JSON can become a kilobyte.
+    """
+
+    def __init__(self) -> None:
+        self._start_bytes: int | None = None
+        self._unchecked_bytes = 0
+
+    def count(self, read_bytes: int) -> None:
+        """To be told of each piece that is read. Raises TooLarge."""
+        self._unchecked_bytes += read_bytes
+        if self._unchecked_bytes < _READ_BYTES_PER_CHECK:
+            return
+        self._unchecked_bytes = 0
+        used_bytes = _resident_bytes()
+        if self._start_bytes is None:
+            self._start_bytes = used_bytes
+        if used_bytes - self._start_bytes > MAX_GROWTH_BYTES:
+            raise TooLarge(f"reading it takes over {format_size(MAX_GROWTH_BYTES)} of memory")
+
+
+def _resident_bytes() -> int:
+    try:
+        with open("/proc/self/statm", "rb") as statm:
+            return int(statm.read().split()[1]) * mmap.PAGESIZE
+    except OSError:  # without /proc, only the limits on counts and sizes hold
+        return 0

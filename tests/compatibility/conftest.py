@@ -1,0 +1,1 @@
+from tests.fleet.conftest import call  # noqa: F401

@@ -1,0 +1,160 @@
+"""Small files that unpack to huge ones are refused, by a process that may have only 1 GiB."""
+
+import base64
+import gzip
+import json
+import resource
+import tarfile
+import zipfile
+import zlib
+
+import pytest
+
+from ci_gpu.baseline import file as baseline_file
+from ci_gpu.baseline.figures import Figures
+from ci_gpu.baseline.file import Baseline, changing, read_baseline
+from ci_gpu.model import Note, UserError
+from ci_gpu.recording.codec import encode
+from ci_gpu.report import json_report
+from ci_gpu.units import GIB, MIB
+from tests.recording.damage import SAMPLE
+
+RUN = SAMPLE / "recording" / "run-0001.jsonl"
+REPORT = b'{"duration_s":1,"devices":[]'
+KIND = ("tests/unit", "NVIDIA H100 80GB HBM3")
+
+
+def cap_memory():
+    resource.setrlimit(resource.RLIMIT_AS, (GIB, GIB))
+
+
+def gzipped(*parts):
+    """A part is bytes, or bytes and how often they come. Joined gzip members are one file."""
+    pairs = [part if isinstance(part, tuple) else (part, 1) for part in parts]
+    return b"".join(gzip.compress(data) * count for data, count in pairs)
+
+
+def long_notes():
+    return b"".join(encode(number, Note(1, "x" * 500_000)) for number in (100, 101))
+
+
+def tar_header(size_bytes, kind=tarfile.REGTYPE):
+    header = tarfile.TarInfo("weights.bin")
+    header.size = size_bytes
+    header.type = kind
+    return header.tobuf(tarfile.GNU_FORMAT)
+
+
+ARCHIVES = {
+    "items.json.gz": (lambda: gzipped(b'{"devices":[', (b"{}," * 350_000, 300)), "2,000,000 items"),
+    "text.json.gz": (lambda: gzipped('{"a":"😀'.encode(), (b"x" * MIB, 300)), "larger than 32 MiB"),
+    "devices.json.gz": (
+        lambda: gzipped(b'{"duration_s":1,"devices":[', b"{}," * 900_000, b"{}]}"),
+        "over 100,000 items",
+    ),
+    "keys.json.gz": (lambda: gzipped(b"{", (b'"a":0,' * 200_000, 20)), "over 1,000 keys"),
+    "ids.json.gz": (
+        lambda: gzipped(REPORT + b',"tests":[', (b'{"id":"%s"},' % (b"x" * MIB), 500)),
+        "over 384 MiB of memory",
+    ),
+    "run-0001.jsonl.gz": (lambda: gzipped(RUN.read_bytes(), (long_notes(), 500)), "over 384 MiB of memory"),
+    "header.tgz": (lambda: gzipped(tar_header(2 * GIB, tarfile.XHDTYPE), (bytes(MIB), 2048)), "header in it"),
+    "other.tgz": (lambda: gzipped(tar_header(9 * GIB), (bytes(MIB), 9)), "8 GiB of other files"),
+}
+
+
+@pytest.mark.parametrize("name", ARCHIVES)
+def test_rank_skips_what_is_too_large_and_reads_the_rest(program, name):
+    make, words = ARCHIVES[name]
+    (program.cwd / name).write_bytes(make())
+    done = program.run("rank", "--json", name, SAMPLE / "report.json", preexec_fn=cap_memory)
+    ranked = json.loads(done.stdout)
+    [skipped] = ranked["skipped"]
+    assert words in skipped
+    assert [job["key"] for job in ranked["jobs"]] == ["tests/unit"]
+
+
+def test_a_zip_that_cannot_be_unpacked_piece_by_piece_is_refused(program):
+    with zipfile.ZipFile(program.cwd / "a.zip", "w", zipfile.ZIP_BZIP2) as zipped:
+        zipped.write(SAMPLE / "report.json", "report.json")
+    with zipfile.ZipFile(program.cwd / "b.zip", "w") as zipped:
+        for number in range(300):
+            zipped.writestr(str(number).ljust(60_000, "x"), "")
+    said = program.run("rank", "a.zip", "b.zip", SAMPLE / "report.json").stderr
+    assert "another method than deflate" in said
+    assert "list of files is over 16 MiB" in said
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"), [("MAX_REPORTS", "over 3 reports"), ("MAX_TESTS", "over 3 tests")]
+)
+def test_reports_and_tests_are_counted_over_a_whole_file(tmp_path, monkeypatch, limit, words):
+    monkeypatch.setattr(json_report, limit, 3)
+    path = tmp_path / "many.json"
+    path.write_bytes((REPORT + b',"tests":[{"id":"a"}]}') * 4)
+    with path.open("rb") as stream:
+        reports = json_report.read(stream)
+        assert [len(next(reports).tests) for _ in range(3)] == [1, 1, 1]
+        with pytest.raises(UserError, match=words):
+            next(reports)
+
+
+def baseline_with(tests_text):
+    baseline = json.loads((SAMPLE / "baseline.json").read_text())
+    baseline["jobs"][0]["tests"] = base64.b64encode(zlib.compress(tests_text, 1)).decode()
+    return json.dumps(baseline).encode()
+
+
+BASELINES = {
+    "unpacked": (lambda: baseline_with(b'{"ids":[' + b"[]," * (45 * MIB)), "unpack to over 128 MiB"),
+    "items": (lambda: baseline_with(b'{"ids":[[' + b"[]," * (30 * MIB)), "2,000,000 items"),
+    "results": (
+        lambda: baseline_with(b'{"ids":["a"],"tables":[[[' + b"0," * 1_600_000 + b"0]]]}"),
+        "over 1,500,000 results",
+    ),
+    "shards": (lambda: baseline_with(b'{"tables":[' + b"[[]]," * MIB), "over 20,000 shards"),
+    "file": (lambda: b'{"kind":"ci-gpu baseline"'.ljust(128 * MIB + 1), "it is over 128 MiB"),
+}
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_compare_cannot_tell_by_a_baseline_that_is_too_large(program, name):
+    make, words = BASELINES[name]
+    path = program.cwd / "baseline.json"
+    path.write_bytes(make())
+    done = program.run("compare", path, RUN, "--max-memory-growth", "1%", status=3, preexec_fn=cap_memory)
+    path.unlink()
+    assert "is too large" in done.stderr
+    assert words in done.stderr
+
+
+def history(test_count, run_count):
+    [shard] = read_baseline(str(SAMPLE / "baseline.json")).shards(*KIND)
+    figures = Figures(None, 1.5, None, None, GIB, "exact")
+    tests = {f"tests/test_{n // 500}.py::test_paged[float16-{n}]": figures for n in range(test_count)}
+    return [
+        shard._replace(build_id=str(run), start=f"2026-01-{run + 1:02}T00:00:00Z", tests=tests)
+        for run in range(run_count)
+    ]
+
+
+def test_ten_runs_of_50000_tests_are_within_the_limits(program):
+    baseline = Baseline("large")
+    baseline.replace(*KIND, history(50_000, 10))
+    (program.cwd / "baseline.json").write_bytes(baseline.to_bytes())
+    plan = json.loads(program.run("plan", "baseline.json", "--json", preexec_fn=cap_memory).stdout)
+    assert sum(len(size["tests"]) for size in plan["sizes"]) == 50_000
+
+
+def test_a_baseline_is_never_written_past_its_limits(tmp_path, monkeypatch):
+    path = tmp_path / "baseline.json"
+    monkeypatch.setattr(baseline_file, "MAX_RESULTS", 25)
+    with changing(str(path)) as baseline:
+        baseline.replace(*KIND, history(10, 4))
+    assert [shard.build_id for shard in read_baseline(str(path)).shards(*KIND)] == ["2", "3"]
+    written = path.read_bytes()
+    shards = history(10, 1)
+    monkeypatch.setattr(baseline_file, "MAX_FILE_BYTES", len(written))
+    with pytest.raises(UserError, match="would grow past"), changing(str(path)) as baseline:
+        baseline.replace("another job", KIND[1], shards)
+    assert path.read_bytes() == written
