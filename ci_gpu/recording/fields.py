@@ -99,6 +99,8 @@ def _container_reader(annotation: Any) -> _Read:
 
 
 def _items(field: _Field, items: Any) -> tuple[Any, ...]:
+    if items == []:  # as in nearly every reading
+        return ()
     _require(list, items)
     return tuple(map(field.read if field.plain_types else field.convert, items))
 

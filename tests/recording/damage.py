@@ -39,7 +39,7 @@ def swaps(document, other_values, seen, label=""):
 
 
 def damaged_files(kind, folder, other_values):
-    """Writes each damaged file of this kind in turn. Yields what was swapped, and the commands that read it."""
+    """Writes each damaged file in turn. Yields what was swapped, and the commands that read it."""
     return {"report": _reports, "baseline": _baselines, "recording": _recordings}[kind](folder, other_values)
 
 

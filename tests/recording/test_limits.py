@@ -59,7 +59,7 @@ ARCHIVES = {
     ),
     "run-0001.jsonl.gz": (lambda: gzipped(RUN.read_bytes(), (long_notes(), 500)), "over 384 MiB of memory"),
     "header.tgz": (lambda: gzipped(tar_header(2 * GIB, tarfile.XHDTYPE), (bytes(MIB), 2048)), "header in it"),
-    "other.tgz": (lambda: gzipped(tar_header(9 * GIB), (bytes(MIB), 9)), "8 GiB of other files"),
+    "other.tgz": (lambda: gzipped(tar_header(9 * GIB), (bytes(MIB), 9)), "8.0 GiB of other files"),
 }
 
 
