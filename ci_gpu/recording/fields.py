@@ -93,7 +93,7 @@ def _container_reader(annotation: Any) -> _Read:
         return partial(_members, _field(get_args(annotation)[1]))
     if is_typeddict(annotation):
         return partial(
-            _known_members, {key: _field(each) for key, each in annotation.__annotations__.items()}
+            _typed_members, {key: _field(each) for key, each in annotation.__annotations__.items()}
         )
     return row_reader(annotation) if annotation is Reading else object_reader(annotation)
 
@@ -110,14 +110,14 @@ def _members(field: _Field, members: Any) -> dict[str, Any]:
     return {key: field.read(value) for key, value in members.items()}
 
 
-def _known_members(fields: Mapping[str, _Field], members: Any) -> dict[str, Any]:
+def _typed_members(fields: Mapping[str, _Field], members: Any) -> dict[str, Any]:
     """An inventory is its vendor's word. One odd value in it must not cost the list of devices."""
     _require(dict, members)
-    known = {}
+    kept = {}
     for key, value in members.items():
-        with contextlib.suppress(KeyError, TypeError):
-            known[key] = fields[key].read(value)
-    return known
+        with contextlib.suppress(TypeError):
+            kept[key] = fields.get(key, _ANY_SCALAR).read(value)
+    return kept
 
 
 def _rounded(value: Any) -> int:
@@ -134,3 +134,6 @@ def _require(kind: type, value: object) -> None:
 
 def _refuse(value: object) -> NoReturn:
     raise TypeError(f"a {type(value).__name__} does not belong here")
+
+
+_ANY_SCALAR = _Field(frozenset({str, int, float, bool}), _refuse)  # for a key that a later release added
