@@ -14,8 +14,6 @@ jobs:
     timeout-minutes: 20
     steps:
       - uses: actions/checkout@v6
-        with:
-          fetch-depth: 0 # one test runs the first release
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
