@@ -66,7 +66,7 @@ class TorchBackend:
             self._get_context_state = getattr(loaded_libcuda(), "cuDevicePrimaryCtxGetState", None)
 
     def _with_a_context(self, ordinals: list[int]) -> list[int]:
-        """The driver tells of a context in a tenth of the time that reading an unused device's counters takes."""
+        """Asking the driver takes a tenth of the time of reading an unused device's counters."""
         if self._get_context_state is None:
             return ordinals
         errors = list(map(self._get_context_state, ordinals, repeat(self._flags), self._states))

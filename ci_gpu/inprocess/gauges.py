@@ -70,7 +70,7 @@ class Gauges:
             gc.callbacks.remove(self._on_collection)
 
     def _may_read(self) -> bool:
-        """Reading can set off a collection, and in a forked child the allocator's lock may be held for ever."""
+        """Reading can set off a collection, and in a fork the allocator's lock may be held for ever."""
         return not self._is_reading and calls.getpid() == self._pid
 
     def _add_meter(self, allocator: Allocator) -> None:
@@ -120,7 +120,7 @@ class Gauges:
         self._is_capturing = True
 
     def after_capture(self) -> Callable[[], None]:
-        """Charges the free part of the new graph's pool to the running span, for as long as the graph lives."""
+        """Charges the free part of the new graph's pool to the running span, while the graph lives."""
         self._is_capturing = False
         cached_bytes = {meter: _cached_bytes(meter.level) for meter in self.meters.values()}
         # A shared pool lends its free part to this graph, so it must not count twice.

@@ -144,7 +144,7 @@ class Marker:
 
 
 class FixtureFollower:
-    """Knows the running test's fixtures. It joins in with the first shared one, as each hook costs every test."""
+    """Knows the running test's fixtures. It joins at the first shared one, as hooks cost every test."""
 
     def __init__(self, counters: Counters, item: Any) -> None:
         self._counters = counters

@@ -1,4 +1,4 @@
-"""The pytest plugin, which joins `inprocess` and `packing`, and `inject.py`, which copies all three into a job.
+"""The pytest plugin, which joins `inprocess` and `packing`. `inject.py` copies all three into a job.
 
 It does nothing unless CI_GPU_INBOX or CI_GPU_PLAN_GROUP is set. It raises only for a plan that it cannot
 follow, and waits only when tests are packed.

@@ -6,7 +6,9 @@ import inspect
 import sys
 from unittest import mock
 
-LIBRARY = "ctypes fcntl gc io json linecache os os.path re resource signal subprocess tempfile time traceback warnings"
+LIBRARY = """
+ctypes fcntl gc io json linecache os os.path re resource signal subprocess tempfile time traceback warnings
+"""
 
 
 @contextlib.contextmanager

@@ -64,7 +64,7 @@ class Evidence(NamedTuple):
         """Whether packed tests took that much only together, which is what packing is for."""
         tests = [t for t in self.report.tests if t.packing == "beside" and t.start_ns <= time_ns <= t.end_ns]
         own_bytes = (
-            t.memory_peak_bytes if t.memory_basis == "process" else t.memory_need_bytes for t in tests
+            t.memory_held_bytes for t in tests
         )
         most_bytes = max(filter(None, own_bytes), default=0)
         return len(tests) > 1 and most_bytes * (1 + thresholds.HEADROOM_SHARE) < used_bytes

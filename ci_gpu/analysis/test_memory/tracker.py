@@ -107,13 +107,9 @@ class Tracker:
 
     def allocated_on(self, end: Mark) -> str | None:
         """The device on which a test's counters show the most of its own."""
-        sizes = [
-            (counters, (counters.own_bytes or 0) + (counters.kept_bytes or 0)) for counters in end.counters
-        ]
-        used = [
-            (size_bytes, self.uuid_of(counters) or "") for counters, size_bytes in sizes if counters.is_used
-        ]
-        return max(used, default=(0, ""))[1] or None
+        used = [counters for counters in end.counters if counters.is_used]
+        most = max(used, key=lambda each: (each.own_bytes or 0) + (each.kept_bytes or 0), default=None)
+        return self.uuid_of(most) if most else None
 
     def listed_uuid(self, uuid: str | None) -> str | None:
         return uuid and self._devices[uuid].uuid
