@@ -35,10 +35,10 @@ configuration:
       description: "Give each pytest test its own figures."
     torch-peak:
       type: boolean
-      description: "Make each test's need exact, by resetting PyTorch's peak before it; implies tests."
+      description: "Reset PyTorch's peak for each test, unseen by the tests; asking for it implies tests (default: on, where tests are measured)."
     pack:
       type: boolean
-      description: "Start a test only when its need in the baseline fits on the GPUs; implies torch-peak."
+      description: "Start a test only when its need in the baseline fits on the GPUs; implies tests."
     plan:
       type: [string]
       description: "The JSON of 'ci-gpu plan', for --plan-group."
@@ -101,7 +101,7 @@ configuration:
       description: "What one device costs for an hour, as in 2.50 or H100=4.10,L4=0.70."
     baseline:
       type: [string, boolean]
-      description: "Show the changes against this file, or in the Action, true for its cache; implies torch-peak."
+      description: "Show the changes against this file, or in the Action, true for its cache; implies tests."
     sizes:
       type: [string, array]
       description: "The usable memory of the devices that the job could move to, as in L4=22GiB,A100=39GiB (default: common NVIDIA cards and slices)."
@@ -125,7 +125,7 @@ configuration:
       description: "Fail if any device's mean utilization is below this percentage."
     fail-on:
       type: [string, array]
-      description: "Fail on these findings, of hardware_fault, stall, near_oom, host_near_oom, dirty_start, foreign_process, throttled, cpu_throttled, node_maintenance, memory_left_behind, low_coverage, unused_device, mostly_idle, input_bound, preallocated, fits_smaller."
+      description: "Fail on these findings, of hardware_fault, stall, outside_mask, gpu_tests_skipped, near_oom, host_near_oom, dirty_start, foreign_process, throttled, cpu_throttled, node_maintenance, memory_left_behind, low_coverage, unused_device, mostly_idle, input_bound, preallocated, fits_smaller."
     min-coverage:
       type: [string, number]
       description: "The share of the time for which a figure must be known (default: 0.8)."

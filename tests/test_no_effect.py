@@ -16,14 +16,13 @@ RECORDING = ROOT / "tests/compatibility/samples/0.1.0/recording"
     [
         (("report", RECORDING, "--format", "csv", "--sizes", "1GiB"), {}, "--sizes"),
         (("start", "--strict"), {"CI_GPU_TESTS": "1"}, "CI_GPU_TESTS"),
-        (("start", "--strict"), {"CI_GPU_TORCH_PEAK": "1"}, "CI_GPU_TORCH_PEAK"),
+        (("start", "--strict"), {"CI_GPU_TORCH_PEAK": "0"}, "CI_GPU_TORCH_PEAK"),
         (("start", "--strict"), {"CI_GPU_HEADERS": "a=hunter2"}, "CI_GPU_HEADERS"),
         (
             ("start", "--headers", "a=hunter2"),
             {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1"},
             "--headers",
         ),
-        (("run", "--strict", "--no-tests", "--torch-peak", "true"), {}, "--torch-peak"),
         (("run", "--strict", "--name", "a", "true"), {}, "--name"),
     ],
 )

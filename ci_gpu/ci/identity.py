@@ -87,17 +87,6 @@ def may_be_same_job(signature: Sequence[str], other: Sequence[str]) -> bool:
     return all(a == b or not (a and b) for a, b in zip(signature, other, strict=False))
 
 
-def may_have_recorded(job: Job, recorded: Job) -> bool:
-    """Whether a run's job may be this one."""
-    if recorded.signature or not (recorded.system and job.system):
-        return may_be_same_job(job.signature, recorded.signature)
-    # The first release kept no signature. On GitHub, only the Action's steps know the job's id.
-    same_url = job.resource.get("cicd.pipeline.run.url.full") == recorded.resource.get(
-        "cicd.pipeline.run.url.full"
-    )
-    return job.id == recorded.id or (job.system == "github" and same_url and job.name == recorded.name)
-
-
 def trace_parent(environ: Mapping[str, str], mode: str, warn: Warn) -> TraceParent | None:
     """None: ci-gpu's own job span is the root. `mode` is the `parent` setting."""
     read = reader(environ)

@@ -135,6 +135,8 @@ def describe_error(error: Exception) -> str:
     """The line that tells the user of an error that ended a command."""
     if isinstance(error, UserError | OSError):
         return str(error)
+    if isinstance(error, MemoryError):
+        return "there is not enough memory for this"
     return f"internal error, please report it: {type(error).__name__}: {error}"
 
 

@@ -10,7 +10,7 @@ from ci_gpu.cli.device_view import device_json, title, wrap
 from ci_gpu.devices.vendors import VENDORS, VENDORS_BY_NAME
 from ci_gpu.export import diagnose
 from ci_gpu.export.options import resource_attributes, spool_directory
-from ci_gpu.export.transport.endpoint import is_sdk_disabled
+from ci_gpu.export.transport.endpoint import why_turned_off
 from ci_gpu.plain_text import json_text
 from ci_gpu.sampler.faults import REMAP_FAILED
 from ci_gpu.sampler.protocol import Attempt
@@ -56,7 +56,7 @@ def main(call: Invocation) -> int:
         "devices": devices,
         "problems": snapshot.problems,
     }
-    print(json_text(document) if call.args.json else "\n".join(_lines(document, snapshot, environ)))
+    print(json_text(document) if call.args.json else "\n".join(_lines(document, snapshot, call)))
     if call.args.capture:
         from ci_gpu.devices.capture import write_capture
 
@@ -121,17 +121,19 @@ def _setting_text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _destinations(document: _Object, environ: Mapping[str, str]) -> Iterator[str]:
+def _destinations(document: _Object, settings: Settings, environ: Mapping[str, str]) -> Iterator[str]:
     for key, lead in (("endpoint", ""), ("metrics_endpoint", "metrics to ")):
         if document[key]:
             yield lead + "{endpoint} over {protocol}: {detail}".format(**document[key])
-    if is_sdk_disabled(environ):
-        yield "none, as OTEL_SDK_DISABLED is true"
+    if why := why_turned_off("traces", settings, environ):
+        yield f"none, as {why}"
+    if settings.metrics and (why := why_turned_off("metrics", settings, environ)):
+        yield f"none for metrics, as {why}"
     if spool_dir := spool_directory(environ):
         yield f"spans are written to the spool {spool_dir}"
 
 
-def _lines(document: _Object, snapshot: Snapshot, environ: Mapping[str, str]) -> Iterator[str]:
+def _lines(document: _Object, snapshot: Snapshot, call: Invocation) -> Iterator[str]:
     def section(heading: str, items: list[str]) -> Iterator[str]:
         for number, item in enumerate(items):
             yield from wrap(f"{'' if number else heading:<10}", item)
@@ -160,5 +162,6 @@ def _lines(document: _Object, snapshot: Snapshot, environ: Mapping[str, str]) ->
     relation = "its own, linked to" if parent and parent["link_only"] else "under"
     trace = relation + " span {span_id} of trace {trace_id}, from {origin}"
     yield from section("Trace", [trace.format(**parent) if parent else "no parent, so ci-gpu's own"])
-    yield from section("Endpoint", list(_destinations(document, environ)) or ["none, so nothing is sent"])
+    destinations = list(_destinations(document, call.settings, call.environ))
+    yield from section("Endpoint", destinations or ["none, so nothing is sent"])
     yield from section("Verdict", [": ".join(filter(None, (document["verdict"], document["reason"])))])

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ci_gpu.cli.common import Invocation
     from ci_gpu.sidecar.client import Sampling
 
-_NEED_AN_ENDPOINT = ("headers", "protocol", "token-command")
+_CREDENTIALS = ("headers", "token-command")
 
 
 def tell_unused_by_sampler(call: "Invocation", command: str, groups: Collection[str]) -> None:
@@ -26,10 +26,8 @@ def tell_unused_by_sampler(call: "Invocation", command: str, groups: Collection[
                 call, setting, f"'{command}' cannot reach the job's pytest; use 'run', or 'pytest --ci-gpu'"
             )
     for setting, _ in changed_settings(call.settings):
-        if setting.name in _NEED_AN_ENDPOINT and not call.settings.endpoint:
+        if setting.name in _CREDENTIALS and not call.settings.endpoint:
             _tell(call, setting, "it is only for CI_GPU_ENDPOINT, which is not set")
-        elif setting.name == "torch-peak" and not call.settings.tests:
-            _tell(call, setting, "tests are turned off")
         elif setting.name == "all-devices" and call.settings.devices:
             _tell(call, setting, "the devices are named")
 

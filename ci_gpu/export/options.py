@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from ci_gpu.inprocess.redaction import Redactor, is_secret_name
 from ci_gpu.model import UserError, Warn, WireOptions
 from ci_gpu.settings import Settings
 from ci_gpu.units import MIB, NS_PER_S
@@ -86,6 +87,7 @@ def _why_no_metrics(settings: Settings, environ: Mapping[str, str]) -> str:
 
 
 def resource_attributes(environ: Mapping[str, str], warn: Warn) -> dict[str, str]:
+    """The attributes that the job's OTEL_ variables give its spans, without secrets."""
     entries = [e.partition("=") for e in environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(",") if e.strip()]
     resource = {}
     if not all(name.strip() and equals for name, equals, _ in entries):
@@ -96,4 +98,7 @@ def resource_attributes(environ: Mapping[str, str], warn: Warn) -> dict[str, str
         resource = {unquote(name.strip()): unquote(value.strip()) for name, _, value in entries}
     if service_name := environ.get("OTEL_SERVICE_NAME", "").strip():
         resource["service.name"] = service_name
-    return resource
+    redact = Redactor(environ).redact
+    return {
+        redact(name): "***" if is_secret_name(name) else redact(value) for name, value in resource.items()
+    }

@@ -162,6 +162,21 @@ class FixtureFollower:
             self._counters.begin_teardown(fixturedef, arguments.get(fixturedef.argname))
 
 
+class SkippedFileMarker:
+    """Marks a file that skips itself as it is imported, as one skipped test. Its own tests are never seen."""
+
+    def __init__(self, sender: Sender, namer: Namer) -> None:
+        self._sender = sender
+        self._namer = namer
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if report.skipped:
+            with suppress(Exception):
+                name = self._namer.name(report.nodeid)
+                self._sender.send("test_start", name, None)
+                self._sender.send("test_end", name, None, outcome="skipped")
+
+
 class CrashMarker:
     """For xdist's controller. It runs no test, but hears of a crash that the sampler may be unable to see."""
 

@@ -37,7 +37,7 @@ def pytest_sessionstart(session: Any) -> None:
 def _register_marker(session: Any, inbox: str, pack_folder: str | None) -> None:
     from ..inprocess.counters import Counters
     from ..inprocess.ids import Namer
-    from ..inprocess.marker import Marker
+    from ..inprocess.marker import Marker, SkippedFileMarker
     from ..inprocess.sender import Sender
 
     is_turned_off = os.environ.get(TORCH_PEAK_VARIABLE, "").strip().lower() in (
@@ -50,6 +50,8 @@ def _register_marker(session: Any, inbox: str, pack_folder: str | None) -> None:
     plugins, sender = session.config.pluginmanager, Sender(inbox)
     marker = Marker(sender, Namer(), Counters(resets_peaks=not is_turned_off))
     plugins.register(marker, _MARKER_NAME)
+    if getattr(session.config, "workerinput", {}).get("workerid", "gw0") == "gw0":  # all collect the same
+        plugins.register(SkippedFileMarker(sender, marker.namer))
     if pack_folder:
         from ..packing.packer import Packer
 

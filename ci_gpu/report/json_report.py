@@ -8,6 +8,7 @@ from ci_gpu.analysis.meters import highest
 from ci_gpu.analysis.packed import PackedList
 from ci_gpu.analysis.report import DeviceReport, GapReport, Report, Stats, TestReport
 from ci_gpu.analysis.thresholds import START_UP_NS
+from ci_gpu.analysis.unknown_owners import may_show_a_neighbour
 from ci_gpu.metrics import GAUGES
 from ci_gpu.model import UserError
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
@@ -85,7 +86,7 @@ def _read_one(reader: JsonReader, most_tests: int) -> Report:
             for place in reader.items():
                 if len(tests) == most_tests:
                     raise TooLarge(f"it has over {MAX_TESTS:,} tests")
-                tests.append(from_json(TestReport, reader.value(), f"tests[{place}]"))
+                tests.append(from_json(TestReport, _migrated_test(reader.value()), f"tests[{place}]"))
         elif key == "gaps":
             gaps = _read_gaps(reader)
         else:
@@ -99,14 +100,23 @@ def _read_one(reader: JsonReader, most_tests: int) -> Report:
     devices = tuple(
         _completed(d, raw, report) for d, raw in zip(report.devices, _listed(members["devices"]), strict=True)
     )
+    peak_bytes = highest(*(device.memory_peak_bytes for device in devices))
     return report._replace(
         simulated=report.simulated or any(device.vendor == "simulated" for device in devices),
         devices=devices,
-        memory_peak_bytes=highest(*(device.memory_peak_bytes for device in devices)),
+        memory_peak_bytes=None if any(map(may_show_a_neighbour, devices)) else peak_bytes,
         gaps=tuple(gaps),
         tests=tests or report.tests,
         lists_faults=members.get("faults") is not None,
     )
+
+
+def _migrated_test(test: Any) -> Any:
+    """An earlier release gave an upper bound as a test's need, and the least need beside it."""
+    if not isinstance(test, dict) or test.get("memory_need_basis") != "upper_bound":
+        return test
+    least = {"memory_need_bytes": test.get("memory_least_need_bytes"), "memory_need_basis": "lower_bound"}
+    return test | least | {"memory_needs_bytes": None}
 
 
 def _read_gaps(reader: JsonReader) -> list[GapReport]:

@@ -12,7 +12,7 @@ from binascii import crc32
 from collections.abc import Mapping, Sequence
 
 from ci_gpu import procfs
-from ci_gpu.ci.identity import identify_job, job_folder, job_signature, may_be_same_job, may_have_recorded
+from ci_gpu.ci.identity import job_folder, job_signature, may_be_same_job
 from ci_gpu.model import UserError
 from ci_gpu.recording.live_samplers import FOLDER_PREFIX, LiveSampler, is_live, live_samplers
 from ci_gpu.recording.reader import Segment, open_recording, segment_paths
@@ -120,8 +120,8 @@ def jobs_segments(path: str, settings: Settings, environ: Mapping[str, str]) -> 
     segments, own_directory = open_recording(path), named_directory(settings, environ)
     if not own_directory or os.path.realpath(path) != os.path.realpath(own_directory):
         return segments, True
-    job = identify_job(environ)
-    own = [s for s in segments if (run := s.run()) is None or may_have_recorded(job, run.job)]
+    job = job_signature(environ)
+    own = [s for s in segments if (run := s.run()) is None or may_be_same_job(job, run.job.signature)]
     return own or segments, bool(own)
 
 

@@ -81,6 +81,15 @@ def test_it_imports_only_the_standard_library():
     assert {name.partition(".")[0] for name in imported} - {"pytest"} <= sys.stdlib_module_names
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_file_that_skips_itself_is_one_skipped_test(injected, workers):
+    write_tests(injected, "import pytest\npytest.importorskip('no_such_framework')", "test_gpu.py")
+    write_tests(injected, "def test_a(): pass")
+    run_pytest(injected, f"-n{workers}")
+    assert sorted(marks(injected)) == sorted(pairs("test_gpu.py", "test_a"))
+    assert ends(injected, "outcome")["test_gpu.py"] == "skipped"
+
+
 def test_it_is_inert_unless_asked_for(injected):
     write_tests(injected, "def test_a(): pass")
     run_pytest(injected, CI_GPU_INBOX=None)

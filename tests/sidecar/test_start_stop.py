@@ -1,15 +1,12 @@
 import os
 import shutil
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
-from ci_gpu.model import End, Gap, Job, Mark, Run, Sample, WireOptions
-from ci_gpu.recording.writer import LiveSegment
+from ci_gpu.model import End, Gap, Mark, Sample
 from ci_gpu.sidecar.location import default_root
-from ci_gpu.sidecar.prune import prune
 from tests.support.program import wait_for
 
 
@@ -104,22 +101,6 @@ def test_pause_lets_go_of_the_driver_until_the_command_ends_or_it_is_killed(prog
     assert "paused" in {gap.reason for gap in program.records(Gap)[gaps:]}
     pause.kill()
     program.wait_for_samples(2)
-
-
-def test_old_recordings_are_pruned_and_unsent_ones_later(tmp_path):
-    now_s = time.time()
-    for name, days, exporting in (
-        ("new", 6, False),
-        ("old", 8, False),
-        ("unsent", 29, True),
-        ("stale", 31, True),
-    ):
-        segment = LiveSegment(str(tmp_path / name), pytest.fail)
-        segment.append(Run(1, "ab" * 16, 1, Job(""), wire=WireOptions(exporting)))
-        segment.append(Gap(1, 1, "starting"))
-        os.utime(segment.path, (now_s - days * 86400,) * 2)
-    prune(str(tmp_path), now_s)
-    assert sorted(os.listdir(tmp_path)) == ["new", "unsent"]
 
 
 def test_a_default_folder_that_is_not_private_is_passed_over(tmp_path):

@@ -63,9 +63,7 @@ class Evidence(NamedTuple):
     def is_filled_by_packing(self, used_bytes: int, time_ns: int) -> bool:
         """Whether packed tests took that much only together, which is what packing is for."""
         tests = [t for t in self.report.tests if t.packing == "beside" and t.start_ns <= time_ns <= t.end_ns]
-        own_bytes = (
-            t.memory_held_bytes for t in tests
-        )
+        own_bytes = (t.memory_held_bytes for t in tests)
         most_bytes = max(filter(None, own_bytes), default=0)
         return len(tests) > 1 and most_bytes * (1 + thresholds.HEADROOM_SHARE) < used_bytes
 
