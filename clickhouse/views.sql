@@ -159,13 +159,15 @@ SELECT
 FROM ci_gpu_total_spans(since = {since:DateTime})
 WHERE span_name = 'ci.gpu.job';
 
--- One row for each run of each test, with its need.
+-- One row for each run of each test, with its memory.
 CREATE OR REPLACE VIEW ci_gpu_tests AS
 SELECT
     * EXCEPT (span_name, span),
     span['test.case.name'] AS test,
     nullIf(span['ci.gpu.test.outcome'], '') AS outcome,
     toInt64OrNull(span['gpu.memory.need']) AS need_bytes,
-    nullIf(span['gpu.memory.need_basis'], '') AS need_basis
+    nullIf(span['gpu.memory.need_basis'], '') AS need_basis,
+    toInt64OrNull(span['gpu.memory.own']) AS own_bytes,
+    toInt64OrNull(span['gpu.memory.held']) AS held_bytes
 FROM ci_gpu_total_spans(since = {since:DateTime})
 WHERE span_name != 'ci.gpu.job';

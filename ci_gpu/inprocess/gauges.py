@@ -124,22 +124,22 @@ class Gauges:
         self._is_capturing = False
         cached_bytes = {meter: _cached_bytes(meter.level) for meter in self.meters.values()}
         # A shared pool lends its free part to this graph, so it must not count twice.
-        earlier_pools = {span: span.graph_bytes for span in self._running_spans()}
+        earlier_pools = {span: span.pool_bytes for span in self._running_spans()}
         for span in earlier_pools:
-            span.graph_bytes = 0
+            span.pool_bytes = 0
         self.read()
         pools: dict[Span, int] = {}
         for meter in self.meters.values():
             if meter.spans:
                 span = meter.spans[-1]
                 pools[span] = _cached_bytes(meter.level) - cached_bytes.get(meter, 0)
-                span.graph_bytes = earlier_pools.get(span, 0) + pools[span]
+                span.pool_bytes = earlier_pools.get(span, 0) + pools[span]
                 span.add_peak(meter.level.live_bytes, is_seen=True)
 
         def on_free() -> None:
             self.read()
             for span, size_bytes in pools.items():
-                span.graph_bytes = max(0, span.graph_bytes - size_bytes)
+                span.pool_bytes = max(0, span.pool_bytes - size_bytes)
 
         return on_free
 

@@ -24,7 +24,8 @@ class Usage(NamedTuple):
     own_bytes: int | None  # at its peak, and freed again; None if the counters do not settle it
     kept_bytes: int  # still live at its end
     has_allocated: bool = True
-    graph_bytes: int = 0  # what the private pools of its CUDA graphs add to its memory
+    graph_bytes: int = 0  # what the private pools of its CUDA graphs add to its peak
+    pool_bytes: int = 0  # the free part of those pools, for the graphs that outlive it
 
 
 class Span:
@@ -33,7 +34,7 @@ class Span:
     def __init__(self, start_bytes: int) -> None:
         self.start_bytes = start_bytes
         self.nested_bytes = 0
-        self.graph_bytes = 0  # reserved by its live CUDA graphs, beyond their live tensors
+        self.pool_bytes = 0  # reserved by its live CUDA graphs, beyond their live tensors
         self.has_allocated = False
         self.collected_bytes = 0  # freed by collections, and possibly the garbage of earlier tests
         self._lowest_bytes = start_bytes
@@ -48,7 +49,7 @@ class Span:
             self._unseen_peak_bytes = max(self._unseen_peak_bytes, peak_bytes)
             return
         self._peaks[self.collected_bytes] = max(peak_bytes, self._peaks.get(self.collected_bytes, peak_bytes))
-        self._peak_with_graphs_bytes = max(self._peak_with_graphs_bytes, peak_bytes + self.graph_bytes)
+        self._peak_with_graphs_bytes = max(self._peak_with_graphs_bytes, peak_bytes + self.pool_bytes)
 
     def add_collection(self, freed_bytes: int, live_bytes: int) -> None:
         """Takes what a collection of garbage has just freed, and what is live after it."""
@@ -70,7 +71,11 @@ class Span:
         is_settled = self._unseen_peak_bytes <= peak_bytes
         graph_bytes = max(0, self._peak_with_graphs_bytes - peak_bytes)
         return Usage(
-            max(0, own_bytes) if is_settled else None, max(0, kept_bytes), self.has_allocated, graph_bytes
+            max(0, own_bytes) if is_settled else None,
+            max(0, kept_bytes),
+            self.has_allocated,
+            graph_bytes,
+            self.pool_bytes,
         )
 
 
@@ -168,6 +173,7 @@ class Meter:
         live_bytes = peak_bytes = self.imported_bytes
         usages = [fixture.usage for fixture in self.fixtures.values() if fixture.name in fixture_names]
         for usage in (*usages, test):
-            live_bytes += usage.kept_bytes + usage.graph_bytes
-            peak_bytes = max(peak_bytes, live_bytes + (usage.own_bytes or 0))
+            live_bytes += usage.kept_bytes
+            peak_bytes = max(peak_bytes, live_bytes + (usage.own_bytes or 0) + usage.graph_bytes)
+            live_bytes += usage.pool_bytes
         return peak_bytes

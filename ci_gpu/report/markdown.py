@@ -106,11 +106,13 @@ def _phases(report: Report) -> str:
 
 def _tests(report: Report) -> str:
     tests = wording.heaviest_tests(report, _MOST_ROWS)
+    has_own = wording.has_own_memory(tests)
     rows = [
         (
             code(test.id),
             escape(wording.outcome(test)),
             format_duration_ns(test.duration_ns),
+            *([wording.size(test.memory_own_bytes)] if has_own else []),
             wording.size(test.memory_need_bytes),
             wording.need_basis(test),
             *map(wording.size, (test.memory_start_bytes, test.memory_peak_bytes, test.memory_end_bytes)),
@@ -118,10 +120,13 @@ def _tests(report: Report) -> str:
         )
         for test in tests
     ]
-    titles = ("Test", "Outcome", "Time", "Need", "Basis", "Used at start", "Peak", "At end")
+    own_title = ["Own memory"] if has_own else []
+    titles = ("Test", "Outcome", "Time", *own_title, "Need", "Basis", "Used at start", "Peak", "At end")
     figures = table((*titles, *_use_titles(report)), rows)
     title = "Tests" + wording.shown_of(len(tests), len(report.tests), "heaviest")
-    return _collapsed(title, figures, escape(report.xdist_advice) if report.xdist_advice else "")
+    kept = wording.most_kept(report)
+    advice = report.xdist_advice
+    return _collapsed(title, figures, sentence(kept) if kept else "", escape(advice) if advice else "")
 
 
 def _details(report: Report, labels: dict[str, str]) -> Iterator[str]:

@@ -134,17 +134,15 @@ class _Page:
 
     def _tests(self) -> Iterator[str]:
         tests = wording.heaviest_tests(self._report, _MOST_TESTS)
-        rows = [
-            (
-                test.id,
-                wording.outcome(test),
-                wording.size(test.memory_need_bytes),
-                wording.need_basis(test),
-            )
-            for test in tests
-        ]
         title = "Tests" + wording.shown_of(len(tests), len(self._report.tests), "heaviest")
-        yield from self._table((title, "outcome", "need", "basis"), rows)
+        columns = {title: [test.id for test in tests], "outcome": list(map(wording.outcome, tests))}
+        if wording.has_own_memory(tests):
+            columns["own memory"] = [wording.size(test.memory_own_bytes) for test in tests]
+        columns["need"] = [wording.size(test.memory_need_bytes) for test in tests]
+        columns["basis"] = list(map(wording.need_basis, tests))
+        yield from self._table(list(columns), list(zip(*columns.values(), strict=True)))
+        if kept := wording.most_kept(self._report):
+            yield from self._wrap(kept, indent=2)
         if self._report.xdist_advice:
             yield from self._wrap(self._report.xdist_advice, indent=2)
         elif self._report.tests and not tests:

@@ -1,16 +1,27 @@
 """The sentences and figures that the formats for people share. Plain text, with names in double quotes."""
 
+from collections.abc import Iterable
 from heapq import nlargest
+from itertools import chain
 
-from ci_gpu.analysis.names import count, device_labels, listing, quoted, word
-from ci_gpu.analysis.report import DeviceReport, Finding, GapReport, PhaseReport, Report, Stats, TestReport
+from ci_gpu.analysis.names import count, device_labels, listing, quoted, shorten, word
+from ci_gpu.analysis.report import (
+    DeviceReport,
+    Finding,
+    FixtureReport,
+    GapReport,
+    PhaseReport,
+    Report,
+    Stats,
+    TestReport,
+)
 from ci_gpu.analysis.thresholds import idle_use_bytes
 from ci_gpu.analysis.unknown_owners import may_show_a_neighbour
 from ci_gpu.metrics import GAUGES, Metric
 from ci_gpu.model import Fault
 from ci_gpu.report import packing_wording
 from ci_gpu.report.changes_wording import has_growth
-from ci_gpu.units import format_duration_ns, format_size
+from ci_gpu.units import GIB, format_duration_ns, format_size
 
 UNKNOWN = "unknown"
 SIMULATED = "SIMULATED devices: no figure here comes from a real GPU."
@@ -235,9 +246,32 @@ def describe_fault(fault: Fault, labels: dict[str, str]) -> str:
 
 
 def heaviest_tests(report: Report, most: int) -> list[TestReport]:
-    """By need. Of upper bounds that are alike, the one that is surely the largest comes first."""
-    measured = (t for t in report.tests if t.memory_need_bytes is not None or t.memory_peak_bytes is not None)
-    return nlargest(most, measured, key=lambda t: (t.memory_need_bytes or 0, t.memory_need_bytes or 0))
+    """By own memory, and by need where a test has none."""
+    measured = (test for test in report.tests if _weight_bytes(test) is not None)
+    return nlargest(most, measured, key=lambda test: (_weight_bytes(test), test.memory_need_bytes or 0))
+
+
+def _weight_bytes(test: TestReport) -> int | None:
+    if test.memory_own_bytes is not None:
+        return test.memory_own_bytes
+    if test.memory_need_bytes is None and test.memory_peak_bytes is not None:
+        return 0  # its peak may be the cache of other tests
+    return test.memory_need_bytes
+
+
+def has_own_memory(tests: Iterable[TestReport]) -> bool:
+    """Whether a table of these tests needs a column for it."""
+    return any(test.memory_own_bytes is not None for test in tests)
+
+
+def most_kept(report: Report) -> str | None:
+    """A sentence on the test or fixture that left the most memory live, which own memory leaves out."""
+    keepers: Iterable[FixtureReport | TestReport] = chain(report.fixtures, report.tests)
+    keeper = max(keepers, key=lambda each: each.memory_kept_bytes or 0, default=None)
+    if keeper is None or (keeper.memory_kept_bytes or 0) < GIB:
+        return None
+    name = quoted(shorten(keeper.id))
+    return f"Own memory leaves out what stays live. {name} kept the most: {size(keeper.memory_kept_bytes)}."
 
 
 def need_basis(test: TestReport) -> str:

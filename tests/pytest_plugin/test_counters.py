@@ -7,41 +7,43 @@ from ci_gpu.model import Counters
 from ci_gpu.units import GIB, MIB
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 
-# It caches nothing, and books its memory in the simulated driver.
+# It caches nothing, and books its memory in the simulated driver. Its stats have only XPU's keys.
 TORCH = """
     import os, sys, types
     from tests.support.nvidia import Nvidia
 
     BACKEND, ALLOCATOR = os.environ["BACKEND"], os.environ["ALLOCATOR"]
-    gpu, live, peak, total, count = Nvidia.attach().gpus[0], 0, 0, 0, 0
+    gpu, peak, total = Nvidia.attach().gpus[0], 0, 0
 
     def use(size):
-        global peak, total, count
+        global peak, total
         gpu.hold(300 << 20)
-        peak, total, count = max(peak, size), total + size, count + 1
+        peak, total = max(peak, size), total + size
 
     def stats(device):
-        def pools(peak, total):
-            peak, total = {"native": (peak, total), "async": (peak, 0), "none": (0, 0)}[ALLOCATOR]
-            stat = {"current": 0, "peak": peak, "allocated": total, "freed": total}
-            pooled = stat if ALLOCATOR == "native" else dict.fromkeys(stat, 0)
-            return {"all": stat, "large_pool": pooled, "small_pool": dict.fromkeys(stat, 0)}
-
-        sizes, counts = pools(peak, total), pools(int(ALLOCATOR == "native"), count)
-        return {"allocated_bytes": sizes, "reserved_bytes": sizes, "allocation": counts, "segment": counts}
+        counted = {"native": (peak, total), "cudaMallocAsync": (peak, 0), "pluggable": (0, 0)}[ALLOCATOR]
+        stat = {"current": 0, "peak": counted[0], "allocated": counted[1], "freed": counted[1]}
+        requested = stat if ALLOCATOR == "native" else dict.fromkeys(stat, 0)
+        names = dict.fromkeys(("allocated_bytes", "reserved_bytes", "active_bytes"), stat)
+        names["requested_bytes"] = requested
+        return {name: {"all": dict(each)} for name, each in names.items()}
 
     def reset(device):
         global peak
         peak = 0
 
+    _C = sys.modules["torch._C"] = types.ModuleType("torch._C")
+    vars(_C)[f"_{BACKEND}_getAllocatorBackend"] = lambda: ALLOCATOR
     for name in ("cuda", "xpu"):
         globals()[name] = types.SimpleNamespace(
-            is_initialized=lambda name=name: name == BACKEND and count > 0,
-            device_count=lambda: 1,
-            memory_stats_as_nested_dict=stats,
-            reset_peak_memory_stats=reset,
-            max_memory_allocated=lambda device: stats(device)["allocated_bytes"]["all"]["peak"],
+            is_initialized=lambda name=name: name == BACKEND and total > 0, device_count=lambda: 1
         )
+    if "EXTENSION" not in os.environ:
+        vars(_C).update({f"_{BACKEND}_memoryStats": stats, f"_{BACKEND}_resetPeakMemoryStats": reset})
+        highest = lambda: vars(_C)[f"_{BACKEND}_memoryStats"](0)["allocated_bytes"]["all"]["peak"]
+    else:
+        vars(xpu).update(memory_stats_as_nested_dict=stats, reset_peak_memory_stats=reset)
+        highest = lambda: xpu.memory_stats_as_nested_dict(0)["allocated_bytes"]["all"]["peak"]
 """
 JAX = """
     import sys, types
@@ -56,6 +58,8 @@ JAX = """
         assert is_started()
         return [types.SimpleNamespace(platform="gpu", local_hardware_id=0, memory_stats=stats.copy)]
 
+    highest = lambda: stats["peak_bytes_in_use"]
+
     def use(size):
         Nvidia.attach().gpus[0].hold((60 << 30) + (300 << 20))
         peak = max(stats["peak_bytes_in_use"], size)
@@ -63,53 +67,58 @@ JAX = """
         stats["num_allocs"] += 1
 """
 SUITE = """
-    from {module} import use
+    from {module} import highest, use
     from tests.pytorch.job import be_seen
     def test_large(): use(8 << 30)
     def test_small(): use(2 << 30)
     def test_idle(): be_seen()
+    def test_sees_the_highest_peak(): assert highest() == {highest_gib} << 30
 """
 
 
-def needs(program, *flags, module="torch", **variables):
-    write_tests(program, SUITE.format(module=module))
-    program.run("run", "--tests", *flags, "--", *PYTEST, *QUIET, CI_GPU_INTERVAL=1, **variables)
-    tests = program.report()["tests"][:2]
+def figures(program, module="torch", highest_gib=8, **variables):
+    """Of the first two tests: own memory and need in GiB, without the context, and the need's basis."""
+    write_tests(program, SUITE.format(module=module, highest_gib=highest_gib))
+    program.run("run", "--tests", "--", *PYTEST, *QUIET, CI_GPU_INTERVAL=1, **variables)
     return [
-        (t["memory_need_bytes"] and (t["memory_need_bytes"] - 300 * MIB) / GIB, t["memory_need_basis"])
-        for t in tests
+        (
+            test["memory_own_bytes"] and test["memory_own_bytes"] / GIB,
+            test["memory_need_bytes"] and round(test["memory_need_bytes"] / GIB),
+            test["memory_need_basis"],
+        )
+        for test in program.report()["tests"][:2]
     ]
 
 
 # ROCm goes by the name of cuda, and has no libcuda to ask.
-@pytest.mark.parametrize(("backend", "flags"), [("cuda", ()), ("xpu", ()), ("xpu", ("--torch-peak",))])
-def test_other_back_ends(program, nvidia, backend, flags):
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"BACKEND": "cuda", "ALLOCATOR": "native"},
+        {"BACKEND": "cuda", "ALLOCATOR": "cudaMallocAsync"},
+        {"BACKEND": "xpu", "ALLOCATOR": "native"},
+        {"BACKEND": "xpu", "ALLOCATOR": "native", "EXTENSION": "1"},
+    ],
+)
+def test_other_back_ends(program, nvidia, variables):
     nvidia.add_gpu()
     write_tests(program, TORCH, "torch.py")
-    assert needs(program, *flags, BACKEND=backend, ALLOCATOR="native") == [(8, "exact"), (2, "exact")]
-
-
-@pytest.mark.parametrize(("flags", "least_gib"), [((), 8), (("--torch-peak",), 2)])
-def test_totals_that_read_0_do_not_make_a_need_of_0(program, nvidia, flags, least_gib):
-    nvidia.add_gpu()
-    write_tests(program, TORCH, "torch.py")
-    _, (size_gib, basis) = needs(program, *flags, BACKEND="cuda", ALLOCATOR="async")
-    assert least_gib <= size_gib <= least_gib + 1
-    assert basis == "upper_bound" or (flags and basis == "exact")
+    assert [each[:2] for each in figures(program, **variables)] == [(8, 8), (2, 2)]
 
 
 def test_counters_that_all_read_0_are_unknown(program, nvidia):
     nvidia.add_gpu()
     write_tests(program, TORCH, "torch.py")
-    bases = {basis for _, basis in needs(program, "--torch-peak", BACKEND="cuda", ALLOCATOR="none")}
-    assert bases <= {None, "sampled"}
+    found = figures(program, highest_gib=0, BACKEND="cuda", ALLOCATOR="pluggable")
+    assert {(own, basis) for own, _, basis in found} <= {(None, None), (None, "sampled")}
     assert {test["framework_peak_bytes"] for test in program.report()["tests"]} == {None}
 
 
 def test_jax_needs_what_it_uses_and_not_its_pool(program, nvidia):
     nvidia.add_gpu()
     write_tests(program, JAX, "jax.py")
-    assert needs(program, module="jax") == [(8, "exact"), (8, "upper_bound")]
+    assert figures(program, module="jax") == [(8, 8, "exact"), (None, None, None)]
+    assert program.report()["tests"][1]["memory_held_bytes"] == 60 * GIB + 300 * MIB
 
 
 def test_the_plugin_sends_the_fields_in_the_order_that_the_sampler_takes_them():

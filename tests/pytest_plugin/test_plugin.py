@@ -37,16 +37,6 @@ OUTCOMES = """
     @pytest.mark.xfail
     def test_xpassed(): pass
 """
-TORCH = """
-    class cuda:
-        started, peaks = False, [0, 0]
-        def is_initialized(): return cuda.started
-        def device_count():
-            assert cuda.started
-            return 2
-        def reset_peak_memory_stats(device): cuda.peaks[device] = 0
-        def max_memory_allocated(device): return cuda.peaks[device]
-"""
 
 
 @pytest.fixture
@@ -176,30 +166,6 @@ def test_huge_and_odd_ids_arrive_bounded_and_apart(injected):
     first, second, odd = ends(injected, "name").values()
     assert (len(first), len(second)) == (MAX_NAME_CHARACTERS, MAX_NAME_CHARACTERS)
     assert odd == 'test_it.py::test_a["\né\udc80]'
-
-
-@pytest.mark.parametrize(
-    ("asked", "peaks"), [("True", [None, None, 900, 5, None]), (None, [None] * 5)], ids=["asked", "not asked"]
-)
-def test_torchs_own_peak(injected, asked, peaks):
-    write_tests(injected, TORCH, "torch.py")
-    write_tests(
-        injected,
-        f"""
-        import sys
-        def test_without_torch(): assert "torch" not in sys.modules
-        def test_without_cuda():
-            global cuda
-            from torch import cuda
-        def test_large(): cuda.started, cuda.peaks = True, [300, 900]
-        def test_small():
-            assert cuda.peaks == {[0, 0] if asked else [300, 900]}
-            cuda.peaks[0] = 5
-        def test_broken(): del cuda.max_memory_allocated
-        """,
-    )
-    run_pytest(injected, CI_GPU_TORCH_PEAK=asked)
-    assert list(ends(injected, "framework_peak_bytes").values()) == peaks
 
 
 def test_a_job_that_loses_the_folder_still_runs(injected):

@@ -1,14 +1,14 @@
 """Whole jobs with a known truth: each test's need, the verdict, and all of the findings.
 
-A need is the truth without the context, in the units of `job.take`, and the basis that it must have.
+A size is in the units of `job.take`. A need is the truth without the context, with its basis.
 """
 
 import random
 from typing import NamedTuple
 
-EXACT, BOUND, SAMPLED = "exact", "upper_bound", "sampled"
+EXACT, BOUND, SAMPLED = "exact", "lower_bound", "sampled"
 EITHER = (EXACT, BOUND)
-TORCH_PEAK = ("--torch-peak",)
+NO_RESETS = ("--no-torch-peak",)
 SMALLER = ("fits_smaller",)
 
 
@@ -23,8 +23,9 @@ class Verdict(NamedTuple):
 class Scenario(NamedTuple):
     name: str
     source: str
-    needs: dict = {}  # by test: (size, basis), and the most that a bound may be
+    needs: dict = {}  # by test: (size, basis), or None if it must be unknown
     findings: tuple = ()
+    owns: dict = {}  # by test: its own memory
     verdict: Verdict | None = None
     flags: tuple = ()  # for ci-gpu
     options: tuple = ()  # for pytest
@@ -45,7 +46,7 @@ def suite(sizes, call="take"):
 
 
 def needs_of(sizes, basis):
-    return {f"test_{place}": (size, basis, size) for place, size in enumerate(sizes)}
+    return {f"test_{place}": (size, basis) for place, size in enumerate(sizes)}
 
 
 def oom(test, *says, retry=False, device=0):
@@ -88,19 +89,110 @@ HEALTHY = [
     Scenario("ordered", suite(SIZES), needs_of(SIZES, EXACT), SMALLER),
     Scenario("shuffled", suite(SHUFFLED), needs_of(SHUFFLED, EXACT), SMALLER),
     Scenario("ever larger", suite([1, 2, 4, 8], "use"), needs_of([1, 2, 4, 8], EXACT), SMALLER),
-    Scenario("many blocks", LAYERS, {"test_large": (30, EXACT), "test_layers": (3, BOUND, 30)}, SMALLER),
     Scenario(
-        "many blocks, with --torch-peak",
+        "many blocks",
         LAYERS,
         {"test_large": (30, EXACT), "test_layers": (3, EXACT)},
         SMALLER,
-        flags=TORCH_PEAK,
+        {"test_large": 30, "test_layers": 3},
+    ),
+    Scenario(
+        "many blocks, and no resets",
+        LAYERS,
+        {"test_large": (30, EXACT), "test_layers": None},
+        SMALLER,
+        {"test_large": 30, "test_layers": None},
+        flags=NO_RESETS,
+    ),
+    Scenario(
+        "whatever others keep",
+        """
+        import functools, unittest
+        imported = take(1)
+        @functools.lru_cache
+        def cached(): return take(6)
+        @pytest.fixture(scope="class", params=[3, 5])
+        def shared(request): scratch = take(9); return take(request.param)
+        @pytest.fixture
+        def inputs(): return take(0.5)
+
+        def test_loads(): cached(); take(2)
+        def test_reuses(): cached(); take(2)
+        class TestAlone:
+            def test_only_user(self, shared, inputs): take(2)
+        class TestKeeps(unittest.TestCase):
+            @classmethod
+            def setUpClass(cls): cls.model = take(4)
+            def setUp(self): self.inputs = take(0.5)
+            def test_in_a_class(self): take(2)
+        def test_last(): take(2)
+        """,
+        {
+            "test_loads": (9, EXACT),
+            "test_reuses": (3, BOUND),
+            "TestAlone::test_only_user[3]": (13, BOUND),
+            "TestAlone::test_only_user[5]": (15, BOUND),
+            "test_last": (3, BOUND),
+        },
+        SMALLER,
+        {
+            **dict.fromkeys(("test_loads", "test_reuses", "test_last"), 2),
+            **dict.fromkeys(("TestAlone::test_only_user[3]", "TestAlone::test_only_user[5]"), 2.5),
+            "TestKeeps::test_in_a_class": 2.5,
+        },
+    ),
+    Scenario(
+        "garbage of earlier tests is collected in mid-test",
+        """
+        import gc
+        gc.disable()
+        def litter(size): cycle = [take(size)]; cycle.append(cycle)
+        def test_litters(): litter(8)
+        def test_collects_first(): gc.collect(); take(2)
+        @pytest.mark.xfail
+        def test_fails(): local = take(6); assert not local.numel()
+        def test_collects_midway(): x = take(1); gc.collect(); take(2)
+        def test_litters_again(): litter(8)
+        def test_collects_last(): take(3); gc.collect()
+        """,
+        findings=SMALLER,
+        owns={"test_collects_first": 2, "test_fails": 6, "test_collects_midway": 3, "test_collects_last": 3},
+    ),
+    Scenario(
+        "a CUDA graph's pool",
+        """
+        def capture(size):
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph): take(size)
+            return graph
+        @pytest.fixture(scope="class")
+        def shared(): return capture(6)
+        def test_beside_its_graph(): graph = capture(20); take(10)
+        def test_after_its_graph(): capture(12); take(10)
+        class TestShared:
+            def test_first(self, shared): pass
+            def test_second(self, shared): take(1)
+        """,
+        {
+            "test_beside_its_graph": (30, EXACT),
+            "test_after_its_graph": (12, EXACT),
+            "TestShared::test_second": (7, EXACT),
+        },
+        SMALLER,
+        {"test_beside_its_graph": 20, "test_after_its_graph": 12},
+    ),
+    Scenario(
+        "expandable segments",
+        suite([8, 2, 4], "use"),
+        needs_of([8, 2, 4], EXACT),
+        SMALLER,
+        {"test_1": 2},
+        variables={"PYTORCH_ALLOC_CONF": "expandable_segments:True"},
     ),
     Scenario(
         "caches that fill the device",
         suite([24, 26, 28, 1], "use"),
         needs_of([24, 26, 28, 1], EXACT),
-        SMALLER,
     ),
     Scenario(
         "a test of three quarters of the device",
@@ -148,7 +240,7 @@ HEALTHY = [
         {
             "test_sets_it_up": (12, EXACT),
             "test_only_reads_it": (10, EXACT),
-            "test_does_not_ask": (1, BOUND, 11),
+            "test_does_not_ask": (1, BOUND),
             "test_tears_it_down": (14, EXACT),
         },
         SMALLER,
@@ -165,6 +257,7 @@ HEALTHY = [
         """,
         {"test_server": (12, SAMPLED), "test_client_and_server": (8, SAMPLED), "test_later": (1, EXACT)},
         SMALLER,
+        {"test_client_and_server": 8.5},
     ),
     Scenario(
         "a server that is a shared fixture",
@@ -188,8 +281,9 @@ HEALTHY = [
         def test_without(): use(2)
         def test_with(engine): use(2)
         """,
-        {"test_without": (2, BOUND, 14.6), "test_with": (14, SAMPLED)},
+        {"test_without": (2, BOUND), "test_with": (14, SAMPLED)},
         SMALLER,
+        {"test_first": 1, "test_without": 2, "test_with": 2},
     ),
     Scenario(
         "a server, and a driver that gives no process its size",
@@ -231,19 +325,15 @@ HEALTHY = [
     Scenario(
         "tests that reset the peak",
         RESETS,
-        {
-            "test_resets": (20, BOUND, 21),
-            "test_resets_in_the_cache": (12, BOUND, 18),
-            "test_later": (2, EXACT),
-        },
+        {"test_resets": (20, EXACT), "test_resets_in_the_cache": (12, EXACT), "test_later": (2, EXACT)},
         SMALLER,
     ),
     Scenario(
-        "tests that reset the peak, with --torch-peak",
+        "tests that reset the peak, when ci-gpu does not",
         RESETS,
-        {"test_resets": (20, EXACT), "test_resets_in_the_cache": (12, EXACT), "test_later": (2, EXACT)},
+        {"test_resets": (20, EXACT), "test_resets_in_the_cache": (12, EXACT), "test_later": None},
         SMALLER,
-        flags=TORCH_PEAK,
+        flags=NO_RESETS,
     ),
     Scenario(
         "tests that reset the totals",
@@ -252,7 +342,7 @@ HEALTHY = [
         def test_resets(): torch.cuda.reset_accumulated_memory_stats(); take(4)
         def test_resets_again(): torch.cuda.reset_accumulated_memory_stats(); take(10)
         """,
-        {"test_large": (20, EXACT), "test_resets": (4, BOUND, 20), "test_resets_again": (10, BOUND, 20)},
+        {"test_large": (20, EXACT), "test_resets": (4, EXACT), "test_resets_again": (10, EXACT)},
         SMALLER,
     ),
     Scenario(
@@ -263,7 +353,7 @@ HEALTHY = [
             with pytest.raises(torch.OutOfMemoryError) as caught: take(90)
         def test_later(): use(1)
         """,
-        {"test_catches": (20, EXACT), "test_later": (1, EITHER, 21)},
+        {"test_catches": (20, EXACT), "test_later": (1, EITHER)},
         SMALLER,
     ),
     Scenario(
@@ -278,7 +368,7 @@ HEALTHY = [
             use(1)
         def test_later(): use(1)
         """,
-        {"test_first": (4, EXACT), "test_later": (1, BOUND, 4.1)},
+        {"test_first": (4, EXACT), "test_later": (1, BOUND)},
         SMALLER,
     ),
     Scenario(
@@ -291,7 +381,7 @@ HEALTHY = [
     Scenario(
         "the host's pids, and two workers",
         TWO_WORKERS,
-        {name: (size, EITHER, size + 1) for name, size in WORKERS_NEEDS.items()},
+        {name: (size, EITHER) for name, size in WORKERS_NEEDS.items()},
         SMALLER,
         options=WORKERS,
         has_host_pids=True,
@@ -352,7 +442,7 @@ SICK = [
         def test_leaks(): kept.append(take(4))
         def test_later(): take(1)
         """,
-        {"test_leaks": (4, EXACT), "test_later": (1, BOUND, 5)},
+        {"test_leaks": (4, EXACT), "test_later": (1, BOUND)},
         ("memory_left_behind", "fits_smaller"),
         names={"memory_left_behind": ("test_leaks", "test_large")},
     ),
@@ -456,7 +546,7 @@ SICK = [
             try: take(50)
             finally: gc.collect()
         """,
-        {"test_victim": (50, SAMPLED)},
+        {"test_victim": (50, BOUND)},
         verdict=oom("test_victim", "earlier test", "test_cycle"),
     ),
     Scenario(

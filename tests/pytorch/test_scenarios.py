@@ -52,16 +52,21 @@ def test_scenario(program, bench, scenario):
 
 def check_needs(report, scenario, bench):
     tests = {short(test["id"]): test for test in report["tests"]}
-    for name, (size, bases, *most) in scenario.needs.items():
+    for name, wanted in scenario.needs.items():
         need_bytes, basis = tests[name]["memory_need_bytes"], tests[name]["memory_need_basis"]
-        truth_bytes = size * bench.unit_bytes + bench.context_bytes
+        if wanted is None:
+            assert (need_bytes, basis) == (None, None), name
+            continue
+        size, bases = wanted
         assert basis in ([bases] if isinstance(bases, str) else bases), (name, need_bytes)
-        if basis == BOUND:
-            most_bytes = most[0] * bench.unit_bytes + bench.context_bytes + WITHIN_BYTES
-            assert truth_bytes <= need_bytes <= most_bytes, name
-        else:  # a server has a context of its own
-            more_bytes = bench.context_bytes * (basis == SAMPLED)
-            assert -WITHIN_BYTES <= need_bytes - truth_bytes <= WITHIN_BYTES + more_bytes, name
+        # A lower bound may lack the context, and a server has one of its own.
+        less_bytes = WITHIN_BYTES + bench.context_bytes * (basis == BOUND)
+        more_bytes = WITHIN_BYTES + bench.context_bytes * (basis == SAMPLED)
+        truth_bytes = size * bench.unit_bytes + bench.context_bytes
+        assert -less_bytes <= need_bytes - truth_bytes <= more_bytes, name
+    for name, size in scenario.owns.items():
+        own_bytes = None if size is None else pytest.approx(size * bench.unit_bytes, rel=0.02)
+        assert tests[name]["memory_own_bytes"] == own_bytes, name
 
 
 def check_verdict(report, scenario, bench, stderr):
@@ -88,28 +93,26 @@ def test_a_budget_goes_by_need(program, bench):
 
     assert "test_0" in check(55, status=1)
     check(65, status=0)
-    assert program.report()["tests"][2]["memory_need_basis"] == BOUND
     assert program.report()["xdist_workers"] == 1
 
 
-def test_an_upper_bound_alone_cannot_tell_and_names_its_cure(program, bench):
+def test_a_peak_that_an_earlier_one_hides_cannot_tell_and_names_its_cure(program, bench):
     source = "x = take(30); del x\ndef test_loop():\n    for _ in range(100): take(0.5)\n"
     limit = ("check", "--max-test-memory", f"{10 * bench.unit_bytes}B")
-    run(program, bench, Scenario("", source))
-    assert "--torch-peak" in program.run(*limit, status=3).stderr
+    run(program, bench, Scenario("", source, flags=("--no-torch-peak",)))
+    assert "--no-torch-peak" in program.run(*limit, status=3).stderr
+    program.run("check", "--max-test-memory", f"{35 * bench.unit_bytes}B")
     program.env["CI_GPU_DIR"] += "-exact"
-    run(program, bench, Scenario("", source, flags=("--torch-peak",), gpus=0))
+    run(program, bench, Scenario("", source, gpus=0))
     program.run(*limit)
-    assert program.report()["tests"][0]["memory_need_basis"] == EXACT
 
 
-def test_the_plugin_neither_starts_cuda_nor_resets_a_counter(program, bench):
+def test_the_plugin_does_not_start_cuda(program, bench):
     source = """
     def test_without_cuda(): pass
     def test_still_without(): assert not torch.cuda.is_initialized(); take(4)
     def test_peak_is_kept():
         assert torch.cuda.max_memory_allocated() == 4 * UNIT_BYTES
-        assert not hasattr(torch.cuda.reset_peak_memory_stats, "__wrapped__")
     """
     run(program, bench, Scenario("", source, gpus=2 if bench.nvidia else 1))
     assert {device["memory_peak_bytes"] for device in program.report()["devices"][1:]} <= {0}

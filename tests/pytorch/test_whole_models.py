@@ -8,6 +8,7 @@ import pytest
 
 from tests.integrations.checkout import copy_checkout, fill_cache
 from tests.pytest_plugin.suite import PYTEST, write_tests
+from tests.pytorch.test_own_memory import about
 from tests.pytorch.test_scenarios import WITHIN_BYTES
 from tests.pytorch.truth import CONTEXT_BYTES, copy_model_suite
 from tests.support.nvidia import GIB
@@ -73,15 +74,17 @@ def check_job(summary, receiver, gpu, peak_bytes):
 
 
 def check_tests(receiver, truth):
-    """No need is too low, and one that is called exact is what the test takes with a process to itself."""
+    """The true need lies between need and held, and is the need where that is called exact."""
     spans = {span.attributes["test.case.name"]: span.attributes for span in receiver.spans("ci.gpu.test")}
     assert len(spans) == 30
     exact_ids = []
+    owns_bytes = truth.own_bytes()
     for test_id in truth.test_ids():
         span = spans[test_id]
         assert span["ci.gpu.test.outcome"] == "passed"
         true_need_bytes = truth.peaks(test_id)[test_id].live_bytes + CONTEXT_BYTES
-        assert span["gpu.memory.need"] > true_need_bytes - WITHIN_BYTES, test_id
+        assert span["gpu.memory.need"] <= true_need_bytes <= span["gpu.memory.held"], test_id
+        assert span["gpu.memory.own"] == about(owns_bytes[test_id]), test_id
         if span["gpu.memory.need_basis"] == "exact":
             assert span["gpu.memory.need"] == pytest.approx(true_need_bytes, abs=WITHIN_BYTES), test_id
             exact_ids.append(test_id)

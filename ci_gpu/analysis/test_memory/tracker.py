@@ -143,8 +143,6 @@ class Tracker:
     def _with_figures(self, test: TestReadings, report: TestReport) -> TestReport:
         counted = self._counted.pop(test, [])
         estimates: _Estimates = [(each.allocator.uuid, self._estimate(test, each)) for each in counted]
-        for uuid, figures in estimates:
-            self.peaks.add_need(uuid, figures.need_bytes, test.start.time_ns)
         counted_uuids = {uuid for uuid, _ in estimates}
         if not counted or (test.uuid and not counted_uuids & {test.uuid, None}):
             estimates += self._sampled(test, report.memory_peak_bytes)
@@ -162,9 +160,11 @@ class Tracker:
     def _estimate(self, test: TestReadings, counted: CountedTest) -> Estimate:
         uuid = counted.allocator.uuid
         seen = counted.sighting(test.pids_after(uuid))
+        figures = estimate(counted.counters, seen)
+        self.peaks.add_need(uuid, figures.need_bytes, test.start.time_ns)
         refusal = test.refusal
         if refusal is None or (refusal.counters and self.uuid_of(refusal.counters) != uuid):
-            return estimate(counted.counters, seen)
+            return figures
         at_refusal = refusal.counters or counted.counters
         live_bytes = max(0, at_refusal.end_bytes - at_refusal.inherited_bytes)
         return estimate(counted.counters, seen, live_bytes + (refusal.requested_bytes or 0))

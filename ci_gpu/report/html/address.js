@@ -1,6 +1,7 @@
 // Keeps all that was chosen in the page's address, so that it can be sent on, and Back undoes it.
 
-const FILTER_DEFAULTS = { sort: "-needBytes", name: "", outcome: "", on: "" };
+const WEIGHT_KEY = document.querySelector('#tests [data-key="ownBytes"]') ? "ownBytes" : "needBytes";
+const FILTER_DEFAULTS = { sort: `-${WEIGHT_KEY}`, name: "", outcome: "", on: "" };
 
 function readSpan(text) {
   const [, start, end] = /^(\d+)-(\d+)$/.exec(text ?? "") ?? [];

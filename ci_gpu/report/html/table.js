@@ -16,7 +16,7 @@ class TestTable {
   constructor(scene, address) {
     Object.assign(this, { scene, address, filters: address.filters });
     this.headings = [...document.querySelectorAll("#tests th")];
-    this.highestBytes = scene.tests.reduce((highest, test) => Math.max(highest, test.needBytes), 1);
+    this.highestBytes = scene.tests.reduce((highest, test) => Math.max(highest, test[WEIGHT_KEY]), 1);
     for (const [outcome, group] of Map.groupBy(scene.tests, (test) => test.outcome)) {
       byId("test-outcome").add(new Option(`${outcome} (${group.length.toLocaleString("en")})`, outcome));
     }
@@ -85,9 +85,9 @@ class TestTable {
       } else cell.append((CELL_TEXTS[key] ?? formatSize)(test[key]));
       if (test[key] === null) cell.className = "unknown";
       else if (key === "outcome" && hasFailed(test)) cell.className = "failure";
-      else if (key === "needBytes") {
+      else if (key === WEIGHT_KEY) {
         cell.className = "bar";
-        cell.style.setProperty("--share", test.needBytes / this.highestBytes);
+        cell.style.setProperty("--share", test[key] / this.highestBytes);
       }
       return cell;
     });

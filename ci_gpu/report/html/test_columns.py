@@ -10,6 +10,7 @@ from ci_gpu.report.html.steps import size_code
 from ci_gpu.units import NS_PER_MS
 
 _SIZES = {
+    "ownBytes": "memory_own_bytes",
     "needBytes": "memory_need_bytes",
     "startBytes": "memory_start_bytes",
     "peakBytes": "memory_peak_bytes",
@@ -47,14 +48,16 @@ def columns_of_tests(report: Report, id_length: int) -> dict[str, list[Any]]:
 
 
 def devices_of(test: TestReport, places: Mapping[str, int]) -> list[int]:
-    """By their places in the report, its fullest first. Among several, a test that took nothing has none."""
+    """By their places in the report, first the one where it allocated the most.
+
+    Among several devices, a test that took nothing has none.
+    """
     if len(places) == 1:
         return [0]
-    needs = test.memory_needs_bytes or {
-        test.uuid or "": test.memory_need_bytes or test.memory_peak_bytes or 0
-    }
-    return [
-        places[uuid]
-        for uuid in sorted(needs, key=lambda uuid: -needs[uuid])
-        if uuid in places and needs[uuid]
-    ]
+    if test.memory_needs_bytes:
+        needs = test.memory_needs_bytes
+        uuids = sorted(needs, key=lambda uuid: (uuid != test.uuid, -needs[uuid]))
+    else:
+        size_bytes = test.memory_peak_bytes if test.memory_need_bytes is None else test.memory_need_bytes
+        uuids = [test.uuid] if test.uuid and size_bytes else []
+    return [places[uuid] for uuid in uuids if uuid in places]

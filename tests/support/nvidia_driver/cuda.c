@@ -165,12 +165,18 @@ CUresult cuMemFree_v2(uint64_t pointer) {
 /* For PyTorch's expandable segments, which take addresses and memory apart. Mapping one to the other is a no-op. */
 CUresult cuMemAddressReserve(uint64_t *pointer, size_t bytes, ...) {
     ENTER(NULL);
-    if (!context) return INVALID_CONTEXT;
     *pointer = reserve_addresses(bytes);
     return OK;
 }
 
-CUresult cuMemCreate(uint64_t *handle, size_t bytes, ...) { ENTER(NULL); return cuMemAlloc_v2(handle, bytes); }
+/* It names its device itself, and so can be a process's first allocation. */
+typedef struct { int type, handle_types, location_type, device; } AllocationProperties;
+CUresult cuMemCreate(uint64_t *handle, size_t bytes, const AllocationProperties *properties, ...) {
+    ENTER(NULL);
+    CUresult error = context ? OK : cuDevicePrimaryCtxRetain(&context, properties->device);
+    return error ? error : cuMemAlloc_v2(handle, bytes);
+}
+
 CUresult cuMemRelease(uint64_t handle) { ENTER(NULL); return cuMemFree_v2(handle); }
 
 CUresult cuCtxGetCurrent(Context **out) { ENTER(NULL); *out = context; return OK; }
