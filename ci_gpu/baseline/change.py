@@ -66,7 +66,7 @@ class Change(NamedTuple):
             return None
         if metric == "memory_bytes":
             if base.memory_need_bytes is not None and new.memory_need_bytes is not None:
-                return Move(before, now, base.sure_need_bytes or 0, new.sure_need_bytes or 0)
+                return Move(before, now, before, now)
             has_counters = self.kind == "test" and {base.need_basis, new.need_basis} - {None, "sampled"}
             if has_counters or len({base.memory_basis, new.memory_basis} - {None}) > 1:
                 return None

@@ -74,9 +74,6 @@ def _change(
     base = base._replace(duration_s=round(time.usual if time else median(times_s), 3) if times_s else None)
     if memory:
         usual: dict[str, Any] = {_sizes_bytes(history, new)[0]: round(memory.usual)}
-        base = base._replace(
-            **usual,
-            least_need_bytes=base.least_need_bytes and min(base.least_need_bytes, round(memory.usual)),
-        )
+        base = base._replace(**usual)
     noise = {"memory_bytes": memory and memory[1:], "duration_s": time and time[1:]}
     return Change(kind, name, base[:], new[:], noise)

@@ -1,64 +1,97 @@
-"""What is compared of a job, a phase and a test."""
+"""What a baseline keeps, and a comparison looks at, of a job, a phase, a test and a shared fixture."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Literal, NamedTuple
 
 from ci_gpu.analysis.meters import highest
 from ci_gpu.analysis.report import Report, TestReport
 from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
-from ci_gpu.baseline.identity import is_packed
 from ci_gpu.report.json_values import to_seconds
+
+HeldBasis = Literal["emptied_cache", "used_cache", "live"]
+"""How held memory was measured: from an emptied cache, which is tight; with what earlier tests left in the
+cache; or by an earlier release, which knew only live memory and so may fall short."""
 
 
 class Figures(NamedTuple):
-    """A job's or phase's need is its heaviest test's, where there are counters: a peak has caches in it."""
+    """The figures of one run. A job and a phase have only the first three."""
 
     memory_peak_bytes: int | None = None
     duration_s: float | None = None
     utilization_mean: float | None = None
     memory_basis: str | None = None
-    memory_need_bytes: int | None = None
+    memory_need_bytes: int | None = None  # the least that it needs
     need_basis: str | None = None
-    least_need_bytes: int | None = None  # where the need is an upper bound
-    needs_bytes: tuple[int, ...] | None = None  # of each device from the test's first on, unless only of that
+    memory_own_bytes: int | None = None
+    memory_kept_bytes: int | None = None
+    held_bytes: tuple[int, ...] | None = None  # by its process's own numbers for the devices
+    held_basis: HeldBasis | None = None
+    worker: int | None = None  # its process, among those of its shard
+    turn: int | None = None  # its place among its shard's tests, in the order of their starts
+    outcome: str | None = None
 
     @property
-    def sure_need_bytes(self) -> int | None:
-        return (self.least_need_bytes or 0) if self.need_basis == "upper_bound" else self.memory_need_bytes
+    def has_counters(self) -> bool:
+        """Whether a framework's counters measured it, and not the driver's readings alone."""
+        return self.memory_kept_bytes is not None or self.need_basis in ("exact", "lower_bound")
 
     @property
     def uses_gpu(self) -> bool:
         """Whether a test is known to take memory of a device."""
-        size_bytes = self.memory_peak_bytes if self.memory_need_bytes is None else self.sure_need_bytes
-        return (size_bytes or 0) > (0 if self.need_basis == "upper_bound" else MEMORY_NOISE_BYTES)
+        size_bytes = self.memory_peak_bytes if self.memory_need_bytes is None else self.memory_need_bytes
+        return (size_bytes or 0) > (0 if self.has_counters else MEMORY_NOISE_BYTES)
 
 
 def of_tests(report: Report, *, only_passed: bool = False) -> Iterator[tuple[str, Figures]]:
     """A test that was run again comes again. One that was skipped has no figures."""
     uuids = [device.uuid for device in report.devices]
-    for test in report.tests:
+    for turn, test in enumerate(report.tests):
         if test.outcome == "skipped" or (only_passed and test.outcome in ("failed", "error", "rerun")):
             continue
-        need = (test.memory_need_bytes, test.memory_need_basis, None)
-        use = (test.memory_peak_bytes, _seconds(test.duration_ns), _rounded(test.utilization_mean))
-        yield test.id, Figures(*use, test.memory_basis, *need, _needs_bytes(test, uuids))
+        held_bytes, held_basis = _held(test, uuids)
+        figures = Figures(
+            memory_peak_bytes=test.memory_peak_bytes,
+            duration_s=_seconds(test.duration_ns),
+            utilization_mean=_rounded(test.utilization_mean),
+            memory_basis=test.memory_basis,
+            memory_need_bytes=test.memory_need_bytes,
+            need_basis=test.memory_need_basis,
+            memory_own_bytes=test.memory_own_bytes,
+            memory_kept_bytes=test.memory_kept_bytes,
+            held_bytes=held_bytes,
+            held_basis=held_basis,
+            worker=test.worker,
+            turn=turn,
+            outcome=test.outcome,
+        )
+        yield test.id, figures
+
+
+def of_fixtures(report: Report) -> Iterator[tuple[str, Figures]]:
+    """A shared fixture comes once for each process that set it up."""
+    for fixture in report.fixtures:
+        figures = Figures(
+            memory_own_bytes=fixture.memory_own_bytes,
+            memory_kept_bytes=fixture.memory_kept_bytes,
+            worker=fixture.worker,
+        )
+        yield fixture.id, figures
 
 
 def of_phases(report: Report) -> Iterator[tuple[str, Figures]]:
-    needs = _needs_by_time(report, [(phase.start_ns, phase.end_ns) for phase in report.phases])
-    for phase, need in zip(report.phases, needs, strict=True):
-        peak_bytes = _unpacked_peak_bytes(report, phase.memory_peak_bytes, phase.start_ns, phase.end_ns)
-        use = (peak_bytes, _seconds(phase.duration_ns), _rounded(phase.utilization_mean))
-        yield phase.name, Figures._make((*use, None, *need[4:]))
+    """A phase that was resumed comes again."""
+    for phase in report.phases:
+        duration_s = _seconds(phase.duration_ns)
+        yield phase.name, Figures(phase.memory_peak_bytes, duration_s, _rounded(phase.utilization_mean))
 
 
 def of_job(report: Report) -> Figures:
+    """The figures of the job as a whole."""
     mean = _weighted_mean(
         (d.utilization and d.utilization.mean, d.utilization_known_ns) for d in report.devices
     )
-    [need] = _needs_by_time(report, [(0, 1 << 63)])
-    peak_bytes = _unpacked_peak_bytes(report, report.memory_peak_bytes, 0, 1 << 63)
-    return Figures(peak_bytes, _seconds(report.duration_ns or None), mean, None, *need[4:])
+    return Figures(report.memory_peak_bytes, _seconds(report.duration_ns or None), mean)
 
 
 def joined(parts: Sequence[Figures]) -> Figures:
@@ -68,58 +101,48 @@ def joined(parts: Sequence[Figures]) -> Figures:
     fullest = max(parts, key=lambda part: -1 if part.memory_peak_bytes is None else part.memory_peak_bytes)
     heaviest = max(parts, key=lambda part: -1 if part.memory_need_bytes is None else part.memory_need_bytes)
     durations_s = [part.duration_s for part in parts]
-    least_bytes = highest(*(part.sure_need_bytes for part in parts))
     return heaviest._replace(
         memory_peak_bytes=fullest.memory_peak_bytes,
         memory_basis=fullest.memory_basis,
         duration_s=None if None in durations_s else round(sum(filter(None, durations_s)), 3),
         utilization_mean=_weighted_mean((part.utilization_mean, part.duration_s) for part in parts),
-        least_need_bytes=least_bytes if heaviest.need_basis == "upper_bound" else None,
+        memory_own_bytes=highest(*(part.memory_own_bytes for part in parts)),
+        memory_kept_bytes=highest(*(part.memory_kept_bytes for part in parts)),
+        held_bytes=most_held_bytes(parts),
     )
 
 
+def most_held_bytes(parts: Iterable[Figures]) -> tuple[int, ...] | None:
+    """The most that any of them held of each device."""
+    by_device = zip_longest(*(part.held_bytes or () for part in parts), fillvalue=0)
+    return tuple(map(max, by_device)) or None
+
+
 def by_name(named: Iterable[tuple[str, Figures]]) -> dict[str, Figures]:
+    """Joins the figures that have the same name."""
     figures: dict[str, Figures] = {}
     for name, each in named:
         figures[name] = joined([figures[name], each]) if name in figures else each
     return figures
 
 
-def _unpacked_peak_bytes(report: Report, peak_bytes: int | None, start_ns: int, end_ns: int) -> int | None:
-    """The peak of packed tests says only which of them happened to meet, so the heaviest stands in."""
-    tests = report.tests if is_packed(report) else ()
-    needs_bytes = [t.memory_need_bytes for t in tests if t.packing and start_ns <= t.start_ns < end_ns]
-    return highest(*needs_bytes) if needs_bytes else peak_bytes
+def _held(test: TestReport, uuids: list[str]) -> tuple[tuple[int, ...] | None, HeldBasis | None]:
+    if test.memory_held_bytes is not None:
+        held_bytes = _by_number(test, test.memory_held_bytes, test.memory_held_by_uuid, uuids)
+        return held_bytes, "emptied_cache" if test.packing else "used_cache"
+    if test.memory_need_bytes is None or test.memory_need_basis == "lower_bound":
+        return None, None
+    return _by_number(test, test.memory_need_bytes, test.memory_needs_bytes, uuids), "live"
 
 
-def _needs_by_time(report: Report, stretches: Sequence[tuple[int, int]]) -> list[Figures]:
-    most_bytes, least_bytes, has_counters = (
-        [0] * len(stretches),
-        [0] * len(stretches),
-        [False] * len(stretches),
-    )
-    for test in report.tests if stretches else ():
-        if need_bytes := test.memory_need_bytes:
-            for place, (start_ns, end_ns) in enumerate(stretches):
-                if start_ns <= test.start_ns < end_ns:
-                    most_bytes[place] = max(most_bytes[place], need_bytes)
-                    least_bytes[place] = max(least_bytes[place], test.memory_need_bytes or 0)
-                    has_counters[place] |= test.memory_need_basis != "sampled"
-    return [
-        Figures(None, None, None, None, most, *(("exact", None) if least == most else ("upper_bound", least)))
-        if is_counted
-        else Figures()
-        for most, least, is_counted in zip(most_bytes, least_bytes, has_counters, strict=True)
-    ]
-
-
-def _needs_bytes(test: TestReport, uuids: list[str]) -> tuple[int, ...] | None:
-    if len(uuids) < 2 or not test.memory_need_bytes or not (test.memory_needs_bytes or test.uuid):
-        return None
-    by_uuid = test.memory_needs_bytes or {test.uuid or "": test.memory_need_bytes}
+def _by_number(
+    test: TestReport, size_bytes: int, by_uuid: Mapping[str, int] | None, uuids: list[str]
+) -> tuple[int, ...]:
+    """A size for each device from the test's first on, or only one if it took nothing of the others."""
+    by_uuid = by_uuid or {test.uuid or "": size_bytes}
     first = uuids.index(test.first_uuid) if test.first_uuid in uuids else 0
     sizes_bytes = tuple(by_uuid.get(uuid, 0) for uuid in uuids[first:] + uuids[:first])
-    return sizes_bytes if any(sizes_bytes[1:]) else None
+    return sizes_bytes if any(sizes_bytes[1:]) else (size_bytes,)
 
 
 def _seconds(time_ns: int | None) -> float | None:

@@ -23,10 +23,11 @@ from ci_gpu.report.json_values import WrongType, from_json
 from ci_gpu.timeouts import BASELINE_LOCK_S
 from ci_gpu.units import MIB, format_size
 
-FORMAT = 1
+FORMAT = 2  # format 1 is read too; its reader would take today's least needs for enough
 KIND = "ci-gpu baseline"
 MAX_FILE_BYTES = 128 * MIB
 _KEPT_FOR = timedelta(days=90)  # a job that has not run for this long, by the newest run's date
+_PLAIN_FIELDS = Shard._fields[: Shard._fields.index("job")]
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error, WrongType)
 
 
@@ -73,11 +74,12 @@ class Baseline:
             return []
         with _reading(self.name):
             tests = unpack_tests(job["tests"])
-            return [_shard_from(members, each) for members, each in zip(job["shards"], tests, strict=True)]
+            fixtures = unpack_tests(job["fixtures"]) if "fixtures" in job else [{}] * len(tests)
+            return [_shard_from(*parts) for parts in zip(job["shards"], tests, fixtures, strict=True)]
 
     def replace(self, key: str, devices: str, shards: Sequence[Shard]) -> None:
         """Sets a job's history, without the oldest runs if they would take it past what can be read."""
-        while sum(len(shard.tests) for shard in shards) > MAX_RESULTS:
+        while sum(max(len(shard.tests), len(shard.fixtures)) for shard in shards) > MAX_RESULTS:
             _, *later = builds(shards)
             if not later:
                 raise TooLarge(f"a run of over {MAX_RESULTS:,} tests does not fit into a baseline")
@@ -87,6 +89,7 @@ class Baseline:
             "devices": devices,
             "shards": list(map(_shard_members, shards)),
             "tests": pack_tests([shard.tests for shard in shards]),
+            "fixtures": pack_tests(list(map(_fixtures_by_worker, shards))),
         }
 
     def to_bytes(self) -> bytes:
@@ -209,18 +212,26 @@ def _document(data: bytes) -> dict[str, Any]:
     return document
 
 
+def _fixtures_by_worker(shard: Shard) -> dict[str, Figures]:
+    """A table has each name once."""
+    return {f"{name} {fixture.worker}": fixture for name, fixture in shard.fixtures}
+
+
 def _shard_members(shard: Shard) -> dict[str, Any]:
+    members = {name: getattr(shard, name) for name in _PLAIN_FIELDS}
     phases = {name: _members(each) for name, each in shard.phases.items()}
-    return shard._asdict() | {"job": _members(shard.job), "phases": phases, "tests": len(shard.tests)}
+    return members | {"job": _members(shard.job), "phases": phases, "tests": len(shard.tests)}
 
 
 def _members(figures: Figures) -> dict[str, Any]:
     return {name: value for name, value in figures._asdict().items() if value is not None}
 
 
-def _shard_from(members: dict[str, Any], tests: dict[str, Figures]) -> Shard:
-    plain = [
-        from_json(kind, members.get(name), name) for name, kind in list(Shard.__annotations__.items())[:-3]
-    ]
-    phases = {name: from_json(Figures, each, name) for name, each in members["phases"].items()}
-    return Shard._make([*plain, from_json(Figures, members["job"], "job"), phases, tests])
+def _shard_from(members: dict[str, Any], tests: dict[str, Figures], fixtures: dict[str, Figures]) -> Shard:
+    return Shard(
+        **{name: from_json(Shard.__annotations__[name], members.get(name), name) for name in _PLAIN_FIELDS},
+        job=from_json(Figures, members["job"], "job"),
+        phases={name: from_json(Figures, each, name) for name, each in members["phases"].items()},
+        tests=tests,
+        fixtures=[(name.rpartition(" ")[0], fixture) for name, fixture in fixtures.items()],
+    )

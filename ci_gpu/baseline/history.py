@@ -36,9 +36,11 @@ class Shard(NamedTuple):
     job: Figures
     phases: dict[str, Figures]
     tests: dict[str, Figures]
+    fixtures: Sequence[tuple[str, Figures]] = ()  # each once for each process that set it up
 
     @property
     def ran_in_a_row(self) -> bool:
+        """Whether no test ran beside another, as they do under xdist."""
         return not self.has_overlapping_tests
 
     @property
@@ -109,6 +111,7 @@ def shard_of(report: Report) -> Shard:
         figures.of_job(report),
         by_name(figures.of_phases(report)),
         by_name(figures.of_tests(report, only_passed=True)),
+        list(figures.of_fixtures(report)),
     )
 
 

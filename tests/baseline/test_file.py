@@ -76,7 +76,7 @@ def test_shards_add_up_and_a_later_attempt_replaces_an_earlier(add, path, names)
     add(shard(names[1], needs("b", 3), attempt=2, duration_s=25))
     add(shard(names[1], needs("b", 9)))
     [whole] = runs_in(path)
-    assert (whole.job.duration_s, whole.job.memory_need_bytes) == (35, 3 * GIB)
+    assert whole.job.duration_s == 35
     assert {name: each.memory_need_bytes for name, each in whole.tests.items()} == {"a": GIB, "b": 3 * GIB}
 
 
@@ -98,10 +98,10 @@ def test_a_tests_need_is_kept_for_each_device(add, path):
             devices=[device(), device(uuid="GPU-1")],
         )
     )
-    assert [each.needs_bytes for each in runs_in(path)[0].tests.values()] == [
+    assert [each.held_bytes for each in runs_in(path)[0].tests.values()] == [
         (GIB, 5 * GIB),
         (0, 2 * GIB),
-        None,
+        (2 * GIB,),
     ]
 
 
@@ -126,8 +126,8 @@ def with_text_for_a_size(text):
         (lambda text: text[:-40], "is damaged"),
         (lambda text: "", "is damaged"),
         (lambda text: text[:-14] + "AAAAAAAA" + text[-6:], "is damaged"),
-        (lambda text: text.replace('"format":1', '"format":2'), "baseline format 2"),
-        (lambda text: '{"kind": "ci-gpu baseline", "format": 2}', "baseline format 2"),
+        (lambda text: text.replace('"format":2', '"format":3'), "baseline format 3"),
+        (lambda text: '{"kind": "ci-gpu baseline", "format": 3}', "baseline format 3"),
         (with_text_for_a_size, "is damaged"),
         (lambda text: json.dumps(run()), "is no baseline"),
     ],
@@ -182,6 +182,6 @@ def test_a_file_of_format_1_opens_whole_and_takes_more(add, path):
     first, second, _ = runs_in(path)
     assert (first.job.duration_s, first.phases["build"].duration_s, second.job_count) == (3600, 7, 2)
     assert first.tests == {
-        "a": Figures(None, 5, None, None, GIB, "exact"),
-        "b": Figures(None, 0.25, None, None, 8 * GIB, "upper_bound", 2 * GIB, (GIB, 8 * GIB)),
+        "a": Figures(None, 5, None, None, GIB, "exact", held_bytes=(GIB,), held_basis="live"),
+        "b": Figures(None, 0.25, None, None, 2 * GIB, "lower_bound", None, None, (GIB, 8 * GIB), "live"),
     }

@@ -33,7 +33,7 @@ def restore(call: Invocation, key: str) -> None:
     """Fetches the job's baseline to `restored_path`, if it has one. Raises UserError or OSError."""
     path = Path(restored_path(call, key))
     path.unlink(missing_ok=True)
-    data = _cache(call).restore(_prefix(key))
+    data = _newest_entry(call, key)
     if data is not None:
         path.write_bytes(data)
 
@@ -89,7 +89,7 @@ def _save_in_cache(call: Invocation, key: str, runs: Sequence[Candidate]) -> int
     if not cache.is_writable:
         _tell("not saved, as the cache is read-only for this job")
         return 0
-    data = cache.restore(_prefix(key)) if cache.is_readable else None
+    data = _newest_entry(call, key) if cache.is_readable else None
     try:
         added = add(baseline := Baseline.parse(baseline.name, data) if data else baseline, runs, _tell)
     except UserError:
@@ -100,8 +100,17 @@ def _save_in_cache(call: Invocation, key: str, runs: Sequence[Candidate]) -> int
     return added
 
 
-def _cache(call: Invocation) -> GithubCache:
-    return GithubCache(call.environ, f"{KIND} {FORMAT}")  # a release never meets another format's entries
+def _newest_entry(call: Invocation, key: str) -> bytes | None:
+    """Until this release has saved one, it goes on from that of an earlier format."""
+    for file_format in range(FORMAT, 0, -1):
+        data = _cache(call, file_format).restore(_prefix(key))
+        if data is not None:
+            return data
+    return None
+
+
+def _cache(call: Invocation, file_format: int = FORMAT) -> GithubCache:
+    return GithubCache(call.environ, f"{KIND} {file_format}")  # a release never meets a later format
 
 
 def _prefix(key: str) -> str:
