@@ -29,10 +29,9 @@ def trial(seed: int, runs: int, time_noise: float, *, grows: bool) -> list[set[i
             str(place): Figures(
                 duration_s=max(0, time_s * chance.gauss(1, time_noise))
                 * (TIME_GROWTH if place < grown else 1),
-                memory_need_bytes=int(
+                memory_own_bytes=int(
                     size * chance.gauss(1, MEMORY_NOISE) * (MEMORY_GROWTH if place < grown else 1)
                 ),
-                need_basis="exact",
             )
             for place, (size, time_s) in enumerate(usual)
         }

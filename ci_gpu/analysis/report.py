@@ -395,7 +395,7 @@ class Finding(NamedTuple):
 class ChangeReport(NamedTuple):
     """A figure that has moved beyond its noise."""
 
-    kind: Literal["job", "phase", "test"]
+    kind: Literal["job", "phase", "test", "fixture"]
     name: str
     metric: Literal["memory_bytes", "duration_s"]
     base: float

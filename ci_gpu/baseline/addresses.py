@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from ci_gpu.baseline.change import memory_field
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.inprocess.ids import NO_ADDRESS, without_addresses
 
@@ -45,4 +46,4 @@ def matchable(tests: Mapping[str, Figures]) -> dict[str, Figures]:
 
 
 def _size_bytes(test: Figures) -> tuple[int, int]:
-    return test.memory_need_bytes or test.memory_peak_bytes or 0, test.memory_need_bytes or 0
+    return getattr(test, memory_field(test)) or 0, test.memory_need_bytes or 0

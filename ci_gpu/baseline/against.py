@@ -6,20 +6,23 @@ from typing import NamedTuple
 
 from ci_gpu.analysis.names import count, listing, quoted
 from ci_gpu.analysis.report import Report
-from ci_gpu.baseline.change import Change
+from ci_gpu.baseline.change import Change, largest_first
 from ci_gpu.baseline.comparison import (
     NO_NAME,
     Comparison,
     all_gpu_tests_skipped,
-    apart_from_new_tests,
     blind_spots,
+    shared_changes,
+    with_first_tests,
     without_skipped,
 )
+from ci_gpu.baseline.explained import with_order_of_memory, with_order_of_time
 from ci_gpu.baseline.figure_changes import LEAST_RUNS_FOR_TIME, changes_of
 from ci_gpu.baseline.file import Baseline, Missing
 from ci_gpu.baseline.history import Run, Shard, added_up, builds, has_twins, recent_gpu_tests, shard_of
 from ci_gpu.baseline.identity import device_kind, job_key, why_cut
 from ci_gpu.baseline.omissions import count_tests, describe_skipped, too_few_compared
+from ci_gpu.baseline.order import Process, processes_of
 from ci_gpu.baseline.skipped import skipped_gpu_tests, skipped_ids
 
 _RECENT_RUNS = 3  # of which one at least is taken to have all its shards
@@ -49,7 +52,7 @@ def compare_with_baseline(
     new = added_up(new_shards)
     key = job_key(kept[0])
     earlier = _earlier(baseline.shards(key, device_kind(kept[0])), new_shards)
-    has_counters = any(test.need_basis == "exact" for test in new.tests.values())
+    has_counters = any(test.has_counters for test in new.tests.values())
     comparison = Comparison(
         Change("job", kept[0].job.name or key or NO_NAME, None, new.job[:]),
         simulated=any(report.simulated for report in kept),
@@ -98,7 +101,14 @@ def _with_changes(
         alike = [run for run in alike if not run.ran_only_cpu_tests] or alike
     is_whole = not (is_part or comparison.cuts)
     tests = changes_of("test", new.tests, [run.tests for run in runs], is_whole=is_whole)
-    job, *phases = apart_from_new_tests(_job_and_phases(comparison.job.name, new, alike), tests)
+    before = _latest_processes(earlier, usual_count)
+    timed = [shard for shard in earlier if bool(shard.is_packed) == is_packed]
+    timed_before = before if len(timed) == len(earlier) else _latest_processes(timed, usual_count)
+    now = _processes(each.shard for each in offered)
+    tests = [with_order_of_time(with_order_of_memory(test, before, now), timed_before, now) for test in tests]
+    tests.sort(key=largest_first)
+    fixtures = changes_of("fixture", new.fixtures, [run.fixtures for run in runs], is_whole=False)
+    job, *phases = with_first_tests(_job_and_phases(comparison.job.name, new, alike), tests)
 
     # A job that main does not shard yet has shards under names that the baseline lacks.
     is_shard = not is_whole_build and (is_part or (None not in names and not same_shards))
@@ -120,7 +130,23 @@ def _with_changes(
         lacks_runs_for_time=sum(map(_is_timed, runs)) < LEAST_RUNS_FOR_TIME,
         omissions=omissions[:1],
         skipped_gpu_tests=skipped_on_gpu,
+        shared=shared_changes(fixtures, before, now),
     )
+
+
+def _processes(shards: Iterable[Shard]) -> list[Process]:
+    return [process for shard in shards for process in processes_of(shard.tests.items(), shard.fixtures)]
+
+
+def _latest_processes(shards: Sequence[Shard], usual_count: int) -> list[Process]:
+    """Those of the latest build. Earlier builds stand in for the shards that it lacks."""
+    latest: list[Shard] = []
+    for build in reversed(builds(shards)):
+        names = {name for shard in latest for name in shard.tests}
+        latest += [shard for shard in build if names.isdisjoint(shard.tests)]
+        if len(build) >= usual_count:
+            break
+    return _processes(latest)
 
 
 def _is_timed(run: Run) -> bool:
@@ -131,7 +157,8 @@ def _job_and_phases(name: str, new: Run, alike: Sequence[Run]) -> list[Change]:
     job = changes_of("job", {name: new.job}, [{name: run.job} for run in alike], is_whole=False)
     if not alike:
         return job
-    return job + changes_of("phase", new.phases, [run.phases for run in alike], is_whole=True)
+    phases = changes_of("phase", new.phases, [run.phases for run in alike], is_whole=True)
+    return job + sorted(phases, key=largest_first)
 
 
 def _earlier(shards: Sequence[Shard], new: Sequence[Shard]) -> list[Shard]:

@@ -1,13 +1,12 @@
-"""The job, a phase or a test, before and now."""
+"""The job, a phase, a test or a shared fixture, before and now."""
 
 import struct
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
-from ci_gpu.baseline.figures import Figures
+from ci_gpu.baseline.figures import OF_TESTS, Figures
 
-Kind = Literal["job", "phase", "test"]
+Kind = Literal["job", "phase", "test", "fixture"]
 Metric = Literal["memory_bytes", "duration_s"]
 METRICS: tuple[Metric, ...] = ("memory_bytes", "duration_s")
 TIME_NOISE_S = 1
@@ -15,16 +14,17 @@ PLAIN_NOISE = {"memory_bytes": MEMORY_NOISE_BYTES, "duration_s": TIME_NOISE_S}  
 
 
 class Move(NamedTuple):
-    """A figure on both sides. An upper bound lies between the least and itself."""
+    """A figure on both sides. Unchanged code could give anything from the floor to the ceiling."""
 
     base: float
     new: float
-    least_base: float
-    least_new: float
+    floor: float
+    ceiling: float
 
     @property
     def sure_growth(self) -> float:
-        return round(max(0, self.least_new - self.base) + min(0, self.new - self.least_base), 3)
+        """How far the new figure is above the ceiling, or (negative) below the floor."""
+        return round(max(0, self.new - self.ceiling) + min(0, self.new - self.floor), 3)
 
 
 class Change(NamedTuple):
@@ -35,59 +35,69 @@ class Change(NamedTuple):
     base: tuple[Any, ...] | None  # Figures; None if it is only on the other side
     new: tuple[Any, ...] | None
     noise: dict[str, tuple[float, float] | None] | None = None  # above and below, as a baseline shows it
-    is_need_of_new_test: bool = False
+    explained: dict[str, tuple[float, float]] | None = None  # the floor and the ceiling, by the tests' order
+    is_of_kept_memory: bool = False
 
     def sides(self) -> tuple[Figures, Figures]:
+        """The figures before and now. Those of a missing side are empty."""
         return Figures(*self.base or ()), Figures(*self.new or ())
+
+    def explaining(self, metric: Metric, value: float) -> "Change":
+        """The same, where unchanged code could give anything between the base and this value."""
+        return self._replace(explained={**(self.explained or {}), metric: (value, value)})
+
+    @property
+    def memory_field(self) -> str:
+        """The field of its figures that memory goes by."""
+        if self.is_of_kept_memory:
+            return "memory_kept_bytes"
+        return memory_field(*(Figures(*side) for side in (self.base, self.new) if side))
 
     @property
     def bases_differ(self) -> bool:
-        return (
-            bool(self.base and self.new)
-            and self.move("memory_bytes") is None
-            and None not in self.memory_bytes()
+        """Whether both sides have memory, measured in ways that cannot be set against each other."""
+        if not (self.base and self.new) or self.move("memory_bytes"):
+            return False
+        return all(
+            side.memory_need_bytes is not None or side.memory_peak_bytes is not None for side in self.sides()
         )
 
     def memory_bytes(self) -> tuple[int | None, int | None]:
-        """Each side's need, or else its peak."""
+        """The memory before and now."""
         base, new = self.sides()
-        if base.memory_need_bytes is not None and new.memory_need_bytes is not None:
-            return base.memory_need_bytes, new.memory_need_bytes
-        before, now = (_need_or_peak(side, is_alone=not (self.base and self.new)) for side in (base, new))
-        return before, now
+        field = self.memory_field
+        return getattr(base, field), getattr(new, field)
 
     def move(self, metric: Metric) -> Move | None:
         """None if it is unknown, or was measured in ways that cannot be set against each other."""
         base, new = self.sides()
-        before: float | None
-        now: float | None
-        before, now = (base.duration_s, new.duration_s) if metric == "duration_s" else self.memory_bytes()
+        field = "duration_s" if metric == "duration_s" else self.memory_field
+        before = getattr(base, field)
+        now = getattr(new, field)
         if before is None or now is None:
             return None
-        if metric == "memory_bytes":
-            if base.memory_need_bytes is not None and new.memory_need_bytes is not None:
-                return Move(before, now, before, now)
-            has_counters = self.kind == "test" and {base.need_basis, new.need_basis} - {None, "sampled"}
-            if has_counters or len({base.memory_basis, new.memory_basis} - {None}) > 1:
-                return None
-        return Move(before, now, before, now)
+        reach = [before, *(self.explained or {}).get(metric, ())]
+        if field == "memory_need_bytes":
+            reach += _reach_of_need(base, new)
+        elif field == "memory_peak_bytes" and OF_TESTS in (base.memory_basis, new.memory_basis):
+            reach.append(0)
+        elif field == "memory_peak_bytes" and not _are_peaks_alike(base, new):
+            return None
+        return Move(before, now, min(reach), max(reach))
 
     def is_judged(self, metric: Metric) -> bool:
-        """A new test is listed apart, and so is what it does to the need of its job."""
-        return not (self.is_need_of_new_test and metric == "memory_bytes")
-
-    def may_hide_growth(self, allowed_bytes: Callable[[float], float]) -> bool:
-        """By an upper bound. Bounds that have not moved are of the same work, and a test that
-        allocates nothing has not grown."""
-
-        def is_over(base: float, new: float) -> bool:
-            return new - base > max(allowed_bytes(base), MEMORY_NOISE_BYTES)
-
-        if not (move := self.move("memory_bytes")):
-            return False
-        is_bound = move.least_base < move.base or move.least_new < move.new
-        has_moved = is_over(move.base, move.new) or is_over(move.least_base, move.least_new)
-        return is_bound and has_moved and move.least_new > 0 and is_over(move.least_base, move.new)
+        """Whether the figure says anything of the code."""
+        if metric == "duration_s":
+            return self.kind != "fixture" and not self.is_of_kept_memory
+        base, new = self.sides()
+        field = self.memory_field
+        if field == "memory_need_bytes":  # an old report may give only the least that a test needed
+            return base.need_basis != "lower_bound" or base.held_bytes is not None
+        if field == "memory_peak_bytes":
+            if base.memory_basis == OF_TESTS and base.memory_peak_bytes is None:
+                return False
+            return self.kind != "fixture" and new.memory_basis != OF_TESTS
+        return True
 
     def real_growth(self, metric: Metric) -> float:
         """0 unless it is sure, and beyond the noise. A fall is negative."""
@@ -96,17 +106,33 @@ class Change(NamedTuple):
         return move.sure_growth if move and noise and not -noise[1] <= move.sure_growth <= noise[0] else 0
 
 
-def _need_or_peak(side: Figures, *, is_alone: bool) -> int | None:
-    has_need = side.memory_need_bytes is not None
-    return (
-        side.memory_need_bytes
-        if side.memory_peak_bytes is None or (is_alone and has_need)
-        else side.memory_peak_bytes
-    )
+def memory_field(*sides: Figures) -> str:
+    """Own memory where all sides have it, else the need, else the peak."""
+    for field in ("memory_own_bytes", "memory_need_bytes"):
+        if all(getattr(side, field) is not None for side in sides):
+            return field
+    return "memory_peak_bytes"
+
+
+def _reach_of_need(base: Figures, new: Figures) -> list[int]:
+    """Without own memory, as from an earlier release, a need may be known only to lie within bounds."""
+    reach = []
+    if base.held_basis == "live" or base.need_basis == "lower_bound":
+        reach += base.held_bytes or ()
+    if new.need_basis == "lower_bound" or (base.held_basis == "live") != (new.held_basis == "live"):
+        reach.append(0)
+    return reach
+
+
+def _are_peaks_alike(base: Figures, new: Figures) -> bool:
+    """A test with counters has its framework's cache in its peak."""
+    if base.has_counters or new.has_counters:
+        return False
+    return len({base.memory_basis, new.memory_basis} - {None}) < 2
 
 
 def largest_first(change: Change) -> bytes:
     """By memory, and then by time. Noise does not outrank a real change. Bytes take the least memory."""
-    moves = [abs(move.sure_growth) if (move := change.move(metric)) else 0 for metric in METRICS]
+    moves = [abs(move.new - move.base) if (move := change.move(metric)) else 0 for metric in METRICS]
     real = [size and abs(change.real_growth(metric)) for size, metric in zip(moves, METRICS, strict=True)]
     return (int.from_bytes(struct.pack(">4f", *real, *moves), "big") ^ ((1 << 128) - 1)).to_bytes(16, "big")

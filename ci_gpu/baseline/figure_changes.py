@@ -7,7 +7,7 @@ from typing import Any
 
 from ci_gpu.analysis.meters import known
 from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
-from ci_gpu.baseline.change import TIME_NOISE_S, Change, Kind, largest_first
+from ci_gpu.baseline.change import TIME_NOISE_S, Change, Kind, memory_field
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.noise import Band, Rule, Series, bands
 
@@ -30,7 +30,7 @@ _SAMPLED_WELL_S = 0.5  # in a shorter test the readings may miss the peak, in an
 def changes_of(
     kind: Kind, new: Mapping[str, Figures], runs: Sequence[Mapping[str, Figures]], *, is_whole: bool
 ) -> list[Change]:
-    """The largest change first. If the run `is_whole`, what only the last of `runs` has is listed too."""
+    """If the run `is_whole`, what only the last of `runs` has is listed too."""
     histories = {name: [run[name] for run in runs if name in run] for name in new}
     memory = bands([_memory_series(histories[name], each) for name, each in new.items()], _MEMORY)
     times = bands(
@@ -43,13 +43,12 @@ def changes_of(
     ]
     if is_whole:
         changes += [Change(kind, name, each[:], None) for name, each in runs[-1].items() if name not in new]
-    return sorted(changes, key=largest_first)
+    return changes
 
 
 def _sizes_bytes(history: Sequence[Figures], new: Figures) -> tuple[str, list[int]]:
     """The field that memory goes by, and its values."""
-    has_need = bool(history) and None not in (history[-1].memory_need_bytes, new.memory_need_bytes)
-    field = "memory_need_bytes" if has_need else "memory_peak_bytes"
+    field = memory_field(*history[-1:], new)
     return field, known(getattr(each, field) for each in history)
 
 

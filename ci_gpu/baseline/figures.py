@@ -1,5 +1,6 @@
 """What a baseline keeps, and a comparison looks at, of a job, a phase, a test and a shared fixture."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Literal, NamedTuple
@@ -7,7 +8,13 @@ from typing import Literal, NamedTuple
 from ci_gpu.analysis.meters import highest
 from ci_gpu.analysis.report import Report, TestReport
 from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
+from ci_gpu.baseline.identity import has_overlapping_tests, is_packed
 from ci_gpu.report.json_values import to_seconds
+
+IMPORTS = "(imports)"  # a report's name for what importing the tests keeps
+OTHER_TESTS = "(other tests)"  # stands as a fixture's name for what the tests without a turn keep
+OF_TESTS = "tests"  # the basis of a job's or phase's peak that depends on the order of its tests
+_NOT_PASSED = ("failed", "error", "rerun")
 
 HeldBasis = Literal["emptied_cache", "used_cache", "live"]
 """How held memory was measured: from an emptied cache, which is tight; with what earlier tests left in the
@@ -15,7 +22,7 @@ cache; or by an earlier release, which knew only live memory and so may fall sho
 
 
 class Figures(NamedTuple):
-    """The figures of one run. A job and a phase have only the first three."""
+    """The figures of one run. A job and a phase have only the first four."""
 
     memory_peak_bytes: int | None = None
     duration_s: float | None = None
@@ -28,13 +35,13 @@ class Figures(NamedTuple):
     held_bytes: tuple[int, ...] | None = None  # by its process's own numbers for the devices
     held_basis: HeldBasis | None = None
     worker: int | None = None  # its process, among those of its shard
-    turn: int | None = None  # its place among its shard's tests, in the order of their starts
+    turn: int | None = None  # its place among its shard's tests; None unless it ran once, and passed
     outcome: str | None = None
 
     @property
     def has_counters(self) -> bool:
         """Whether a framework's counters measured it, and not the driver's readings alone."""
-        return self.memory_kept_bytes is not None or self.need_basis in ("exact", "lower_bound")
+        return _has_counters(self.memory_kept_bytes, self.need_basis)
 
     @property
     def uses_gpu(self) -> bool:
@@ -46,8 +53,8 @@ class Figures(NamedTuple):
 def of_tests(report: Report, *, only_passed: bool = False) -> Iterator[tuple[str, Figures]]:
     """A test that was run again comes again. One that was skipped has no figures."""
     uuids = [device.uuid for device in report.devices]
-    for turn, test in enumerate(report.tests):
-        if test.outcome == "skipped" or (only_passed and test.outcome in ("failed", "error", "rerun")):
+    for turn, test in _with_turns(report):
+        if test.outcome == "skipped" or (only_passed and test.outcome in _NOT_PASSED):
             continue
         held_bytes, held_basis = _held(test, uuids)
         figures = Figures(
@@ -77,13 +84,26 @@ def of_fixtures(report: Report) -> Iterator[tuple[str, Figures]]:
             worker=fixture.worker,
         )
         yield fixture.id, figures
+    kept_bytes = Counter[int | None]()
+    for turn, test in _with_turns(report):
+        if turn is None and test.memory_kept_bytes:
+            kept_bytes[test.worker] += test.memory_kept_bytes
+    for worker, size_bytes in kept_bytes.items():
+        yield OTHER_TESTS, Figures(memory_kept_bytes=size_bytes, worker=worker)
 
 
 def of_phases(report: Report) -> Iterator[tuple[str, Figures]]:
     """A phase that was resumed comes again."""
+    spans = _order_dependent_spans(report) if report.phases else []
     for phase in report.phases:
-        duration_s = _seconds(phase.duration_ns)
-        yield phase.name, Figures(phase.memory_peak_bytes, duration_s, _rounded(phase.utilization_mean))
+        has_tests = any(phase.start_ns <= start_ns < phase.end_ns for start_ns, _ in spans)
+        figures = Figures(
+            memory_peak_bytes=phase.memory_peak_bytes,
+            duration_s=_seconds(phase.duration_ns),
+            utilization_mean=_rounded(phase.utilization_mean),
+            memory_basis=OF_TESTS if has_tests else None,
+        )
+        yield phase.name, figures
 
 
 def of_job(report: Report) -> Figures:
@@ -91,7 +111,8 @@ def of_job(report: Report) -> Figures:
     mean = _weighted_mean(
         (d.utilization and d.utilization.mean, d.utilization_known_ns) for d in report.devices
     )
-    return Figures(report.memory_peak_bytes, _seconds(report.duration_ns or None), mean)
+    basis = OF_TESTS if _may_have_peaked_in_tests(report) else None
+    return Figures(report.memory_peak_bytes, _seconds(report.duration_ns or None), mean, basis)
 
 
 def joined(parts: Sequence[Figures]) -> Figures:
@@ -124,6 +145,39 @@ def by_name(named: Iterable[tuple[str, Figures]]) -> dict[str, Figures]:
     for name, each in named:
         figures[name] = joined([figures[name], each]) if name in figures else each
     return figures
+
+
+def _with_turns(report: Report) -> Iterator[tuple[int | None, TestReport]]:
+    run_counts = Counter(hash(test.id) for test in report.tests)  # the ids would take far more memory
+    for turn, test in enumerate(report.tests):
+        has_turn = run_counts[hash(test.id)] == 1 and test.outcome not in (*_NOT_PASSED, "skipped")
+        yield turn if has_turn else None, test
+
+
+def _order_dependent_spans(report: Report) -> list[tuple[int, int]]:
+    """The times of the tests in which a peak shows a framework's cache, or which tests happened to meet."""
+    may_meet = is_packed(report) or has_overlapping_tests(report)
+    return [
+        (test.start_ns, test.end_ns)
+        for test in report.tests
+        if test.memory_need_bytes != 0
+        and (may_meet or _has_counters(test.memory_kept_bytes, test.memory_need_basis))
+    ]
+
+
+def _may_have_peaked_in_tests(report: Report) -> bool:
+    spans = _order_dependent_spans(report)
+    fullest = max(report.devices, key=lambda device: device.memory_peak_bytes or 0, default=None)
+    peak_ns = fullest and fullest.memory_peak_time_ns
+    if peak_ns is None:  # JSON does not have it
+        return bool(spans)
+    # A test's cache outlasts it, and may first be seen by a later reading.
+    late_ns = 2 * max((run.interval_ns for run in report.runs), default=0)
+    return any(start_ns <= peak_ns <= end_ns + late_ns for start_ns, end_ns in spans)
+
+
+def _has_counters(kept_bytes: int | None, need_basis: str | None) -> bool:
+    return kept_bytes is not None or need_basis in ("exact", "lower_bound")
 
 
 def _held(test: TestReport, uuids: list[str]) -> tuple[tuple[int, ...] | None, HeldBasis | None]:

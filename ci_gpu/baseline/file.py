@@ -8,12 +8,13 @@ import os
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import date, timedelta
 from typing import Any
 
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.history import Shard, builds
+from ci_gpu.baseline.rows import migrated_stretch
 from ci_gpu.baseline.tables import MAX_RESULTS, pack_tests, unpack_tests
 from ci_gpu.model import UserError
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
@@ -26,6 +27,8 @@ from ci_gpu.units import MIB, format_size
 FORMAT = 2  # format 1 is read too; its reader would take today's least needs for enough
 KIND = "ci-gpu baseline"
 MAX_FILE_BYTES = 128 * MIB
+PROBLEM_ENDING = ".problem"  # of a note, in place of a baseline, on why it could not be fetched
+_MAX_PROBLEM_CHARACTERS = 1000
 _KEPT_FOR = timedelta(days=90)  # a job that has not run for this long, by the newest run's date
 _PLAIN_FIELDS = Shard._fields[: Shard._fields.index("job")]
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error, WrongType)
@@ -123,6 +126,8 @@ def read_baseline(path: str) -> Baseline:
         with open(path, "rb") as file:
             return Baseline.parse(path, file.read(MAX_FILE_BYTES + 1))
     except FileNotFoundError:
+        with suppress(OSError), open(path + PROBLEM_ENDING, errors="replace") as note:
+            raise UserError(note.read(_MAX_PROBLEM_CHARACTERS)) from None
         raise Missing(f"there is no baseline at {path} yet") from None
     except OSError as error:
         raise UserError(f"cannot read the baseline {path}: {error.strerror}") from None
@@ -228,10 +233,13 @@ def _members(figures: Figures) -> dict[str, Any]:
 
 
 def _shard_from(members: dict[str, Any], tests: dict[str, Figures], fixtures: dict[str, Figures]) -> Shard:
+    def stretch(figures: object, name: str) -> Figures:
+        return migrated_stretch(from_json(Figures, figures, name), is_packed=bool(members.get("is_packed")))
+
     return Shard(
         **{name: from_json(Shard.__annotations__[name], members.get(name), name) for name in _PLAIN_FIELDS},
-        job=from_json(Figures, members["job"], "job"),
-        phases={name: from_json(Figures, each, name) for name, each in members["phases"].items()},
+        job=stretch(members["job"], "job"),
+        phases={name: stretch(each, name) for name, each in members["phases"].items()},
         tests=tests,
         fixtures=[(name.rpartition(" ")[0], fixture) for name, fixture in fixtures.items()],
     )

@@ -3,20 +3,19 @@
 import hashlib
 import time
 from collections.abc import Sequence
-from itertools import combinations, pairwise
+from itertools import combinations
 from typing import NamedTuple
 
 from ci_gpu.analysis.report import Report
 from ci_gpu.baseline import figures
 from ci_gpu.baseline.addresses import matchable, shared_id
 from ci_gpu.baseline.figures import Figures, by_name, joined
-from ci_gpu.baseline.identity import build_id, is_packed
+from ci_gpu.baseline.identity import build_id, has_overlapping_tests, is_packed
 from ci_gpu.units import NS_PER_S, iso_time
 
 MAX_RUNS = 10
 _RUNS_TO_ACCEPT_SKIP = 2  # of main: a test that they have all skipped is no longer expected
 _CLOCK_SKEW_NS = 300 * NS_PER_S  # between the machines of one fleet
-_ROUNDING_NS = 2_000_000  # of the times in a JSON report
 
 
 class Shard(NamedTuple):
@@ -84,6 +83,7 @@ class Run(NamedTuple):
     job: Figures
     phases: dict[str, Figures]
     tests: dict[str, Figures]  # by names without addresses
+    fixtures: dict[str, Figures]
     sets_levels: bool
 
     @property
@@ -107,7 +107,7 @@ def shard_of(report: Report) -> Shard:
         len(report.devices),
         min((d.memory_total_bytes for d in report.devices if d.memory_total_bytes), default=None),
         is_packed(report),
-        any(later.start_ns < test.end_ns - _ROUNDING_NS for test, later in pairwise(report.tests)),
+        has_overlapping_tests(report),
         figures.of_job(report),
         by_name(figures.of_phases(report)),
         by_name(figures.of_tests(report, only_passed=True)),
@@ -164,4 +164,7 @@ def added_up(shards: Sequence[Shard]) -> Run:
             tests[name] = joined([earlier, each])._replace(duration_s=each.duration_s) if earlier else each
     phases = by_name(pair for shard in shards for pair in shard.phases.items())
     job = joined([shard.job for shard in shards])
-    return Run(len(shards), job, phases, matchable(tests), all(shard.sets_levels for shard in shards))
+    fixtures = by_name(pair for shard in shards for pair in shard.fixtures)
+    return Run(
+        len(shards), job, phases, matchable(tests), fixtures, all(shard.sets_levels for shard in shards)
+    )

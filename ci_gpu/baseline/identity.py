@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Hashable, Iterable
+from itertools import pairwise
 
 from ci_gpu.analysis.coverage import is_memory_known
 from ci_gpu.analysis.names import count
 from ci_gpu.analysis.report import JobReport, Report
 from ci_gpu.analysis.unknown_owners import may_show_a_neighbour
 
+_ROUNDING_NS = 2_000_000  # of the times in a JSON report
 _CUT_SHORT = {"killed": "lost its sampler before the end", "running": "had not ended"}
 
 
@@ -31,6 +33,11 @@ def kind_of(names: Iterable[str | None], *, is_simulated: bool) -> str:
 def is_packed(report: Report) -> bool:
     """Its times compare only with those of other such runs."""
     return report.is_packed or report.packing is not None
+
+
+def has_overlapping_tests(report: Report) -> bool:
+    """Whether any test ran beside another, as they do under xdist."""
+    return any(later.start_ns < test.end_ns - _ROUNDING_NS for test, later in pairwise(report.tests))
 
 
 def build_id(report: Report) -> str | None:

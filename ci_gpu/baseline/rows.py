@@ -1,9 +1,12 @@
-"""A test's figures as a row of a baseline's table, in milliseconds and MiB. Format 1 had other rows."""
+"""A test's figures as a row of a baseline's table, in milliseconds and MiB.
+
+All that reads format 1 is here too.
+"""
 
 import sys
 from typing import Any
 
-from ci_gpu.baseline.figures import Figures
+from ci_gpu.baseline.figures import OF_TESTS, Figures
 from ci_gpu.units import MIB
 
 MOST_COLUMNS = 10
@@ -49,6 +52,14 @@ def from_row(row: list[Any]) -> Figures:
         turn=None if turn is None else whole_number(turn),
         outcome=_word(outcome),
     )
+
+
+def migrated_stretch(figures: Figures, *, is_packed: bool) -> Figures:
+    """Format 1 gave a job or a phase its heaviest test's need, which in a packed run was its peak too."""
+    if figures.memory_need_bytes is None:
+        return figures
+    peak_bytes = None if is_packed else figures.memory_peak_bytes
+    return Figures(peak_bytes, figures.duration_s, figures.utilization_mean, OF_TESTS)
 
 
 def whole_number(value: object) -> int:

@@ -89,10 +89,10 @@ def changes_report(against: Against) -> ChangesReport:
     if comparison is None or comparison.mismatches:
         return ChangesReport(0, comparison.mismatches[0] if comparison else against.problem)
     changes = [
-        ChangeReport(change.kind, change.name, metric, move.base, move.least_new if growth > 0 else move.new)
+        ChangeReport(change.kind, change.name, metric, move.base, move.new)
         for change in comparison.in_both()
         for metric in METRICS
-        if (growth := change.real_growth(metric)) and (move := change.move(metric))
+        if change.real_growth(metric) and (move := change.move(metric))
     ]
     changes.sort(
         key=lambda each: (each.new < each.base, METRICS.index(each.metric), -abs(each.new - each.base))
@@ -125,8 +125,8 @@ def _doubt(comparison: Comparison) -> str | None:
 
 def _is_in_doubt(test: Change) -> bool:
     move = test.move("memory_bytes")
-    if not move or test.real_growth("memory_bytes"):
+    if not move:
         return test.bases_differ
     if test.noise and not test.noise["memory_bytes"]:
         return move.sure_growth > max(move.base * _NOTABLE_GROWTH, MEMORY_NOISE_BYTES)
-    return test.may_hide_growth(lambda base: base * _NOTABLE_GROWTH)
+    return False

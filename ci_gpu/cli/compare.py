@@ -5,8 +5,8 @@ import sys
 from operator import itemgetter
 
 from ci_gpu.baseline.against import compare_with_baseline
-from ci_gpu.baseline.comparison import compare_runs
 from ci_gpu.baseline.file import is_baseline, read_baseline
+from ci_gpu.baseline.two_runs import compare_runs
 from ci_gpu.cli.common import Invocation, argument_type
 from ci_gpu.cli.fleet_output import add_page_arguments, prepare_stdout, print_page
 from ci_gpu.cli.gate import answer_json, gate, say_answer

@@ -12,6 +12,14 @@ from ci_gpu.report.wording import SIMULATED, UNKNOWN, percent, shown_of
 from ci_gpu.units import format_duration, format_size
 
 _FORMATS: dict[Metric, Callable[[float], str]] = {"memory_bytes": format_size, "duration_s": format_duration}
+_FIELDS = (
+    "memory_own_bytes",
+    "memory_kept_bytes",
+    "memory_need_bytes",
+    "memory_peak_bytes",
+    "duration_s",
+    "utilization_mean",
+)
 _HEADERS = ("Memory", "Change", "Time", "Change", "Utilization")
 
 
@@ -33,18 +41,23 @@ def comparison_json(comparison: Comparison) -> dict[str, object]:
         "job": _change_json(comparison.job),
         "phases": map(_change_json, comparison.phases),
         "tests": map(_change_json, comparison.tests),
+        "shared": map(_change_json, comparison.shared),
     }
 
 
 def _change_json(change: Change) -> dict[str, object]:
     members: dict[str, object] = {
+        "kind": change.kind,
         "id" if change.kind == "test" else "name": change.name,
         "only_in": "new" if not change.base else "base" if not change.new else None,
     }
     base, new = change.sides()
-    for field in ("memory_peak_bytes", "duration_s", "utilization_mean", "memory_need_bytes"):
+    for field in _FIELDS:
         before, now = getattr(base, field), getattr(new, field)
-        is_alike = field != "memory_peak_bytes" or len({base.memory_basis, new.memory_basis} - {None}) < 2
+        is_alike = field != "memory_peak_bytes" or {base.memory_basis, new.memory_basis} != {
+            "process",
+            "device",
+        }
         growth = round(now - before, 3) if before is not None and now is not None and is_alike else None
         members[field] = {"base": before, "new": now, "change": growth}
     for metric, key in zip(METRICS, ("memory_change", "time_change"), strict=True):
@@ -66,6 +79,9 @@ def comparison_blocks(comparison: Comparison, most: int) -> Iterator[Block]:
     yield Table("From the base to the new run", ("Job", *_HEADERS), [_cells(comparison.job)])
     yield from _tables("Phase", comparison.phases, most)
     yield from _tables("Test", comparison.tests, most)
+    if rows := list(map(_shared_cells, comparison.shared[:most])):
+        title = "Shared fixtures and kept memory" + shown_of(len(rows), len(comparison.shared))
+        yield Table(title, ("Test or fixture", "Figure", "Memory", "Change"), rows)
 
 
 def _tables(noun: str, changes: Sequence[Change], most: int) -> Iterator[Table]:
@@ -93,6 +109,12 @@ def _cells(change: Change) -> list[str]:
     ]
 
 
+def _shared_cells(change: Change) -> list[str]:
+    figure = "kept" if change.is_of_kept_memory else "own"
+    sizes = _both(change, change.memory_bytes(), format_size)
+    return [change.name, figure, sizes, _growth(change, "memory_bytes")]
+
+
 def _both(change: Change, values: Sequence[float | None], show: Callable[[float], str]) -> str:
     present = compress(values, (change.base, change.new))
     return " to ".join(dict.fromkeys(UNKNOWN if value is None else show(value) for value in present))
@@ -102,9 +124,14 @@ def _growth(change: Change, metric: Metric) -> str:
     if not (change.base and change.new):
         return "added" if change.new else "removed"
     move, show = change.move(metric), _FORMATS[metric]
-    if not move or not (growth := move.sure_growth):
-        return "none" if move and move.base == move.new else UNKNOWN
+    if not move:
+        return UNKNOWN
+    growth = move.new - move.base
+    if not growth:
+        return "none"
     if show(abs(growth)) == show(0):
         return "about none"
+    if not move.sure_growth or not change.is_judged(metric):
+        return "not comparable"
     share = f" ({growth / move.base:+.0%})" if move.base and abs(growth / move.base) > 0.005 else ""
     return f"{'+' if growth > 0 else '-'}{show(abs(growth))}{share}"

@@ -12,6 +12,12 @@ from ci_gpu.units import format_duration, format_size, parse_duration_s, parse_n
 _BRIEF_S = 1  # a phase or test that is shorter may fall between two samples
 _FORMATS: dict[Metric, Callable[[float], str]] = {"memory_bytes": format_size, "duration_s": format_duration}
 _NOUNS: dict[Metric, str] = {"memory_bytes": "use of memory", "duration_s": "time"}
+_MEMORY_NOUNS = {
+    "memory_own_bytes": "own memory",
+    "memory_kept_bytes": "kept memory",
+    "memory_need_bytes": "memory need",
+    "memory_peak_bytes": "peak memory",
+}
 
 
 class Limit(NamedTuple):
@@ -60,18 +66,30 @@ def _has_known_change(comparison: Comparison, metric: Metric) -> bool:
 
 
 def _objections(change: Change, limit: Limit, baseline_runs: int | None) -> Iterator[Objection]:
-    move, show, (base, new) = change.move(limit.metric), _FORMATS[limit.metric], change.sides()
-    noun = "memory need" if None not in (base.memory_need_bytes, new.memory_need_bytes) else "peak memory"
-    what = f"the {noun if limit.metric == 'memory_bytes' else 'time'} of "
-    what += "the job" if change.kind == "job" else f"{change.kind} {quoted(change.name)}"
-    is_brief = all(side.duration_s is not None and side.duration_s < _BRIEF_S for side in (base, new))
+    move = change.move(limit.metric)
+    what = _describe(change, limit.metric)
     if move is None:
-        yield from [] if is_brief else [unknown(f"the change in {what} is unknown")]
-    elif move.sure_growth > limit.allows(move.base, change):
-        grew = f"{what} grew from {show(move.base)} to {show(move.least_new)}, by more than {limit}"
+        if not _is_too_brief(change, limit.metric):
+            yield unknown(f"the change in {what} is unknown")
+    elif move.sure_growth > limit.allows(move.ceiling, change):
+        show = _FORMATS[limit.metric]
+        grew = f"{what} grew from {show(move.base)} to {show(move.new)}, by more than {limit}"
         if change.noise is None or change.real_growth(limit.metric):
             yield no(grew)
-        elif change.noise[limit.metric] is None and not is_brief:
+        elif change.noise[limit.metric] is None and not _is_too_brief(change, limit.metric):
             yield unknown(f"{grew}, but {count(baseline_runs or 0, 'run')} cannot show whether that is noise")
-    elif limit.metric == "memory_bytes" and change.may_hide_growth(lambda base: limit.allows(base, change)):
-        yield unknown(f"{what} has only an upper bound, which may hide growth; --torch-peak makes it exact")
+
+
+def _describe(change: Change, metric: Metric) -> str:
+    noun = "time" if metric == "duration_s" else _MEMORY_NOUNS[change.memory_field]
+    who = "the job" if change.kind == "job" else f"{change.kind} {quoted(change.name)}"
+    return f"the {noun} of {who}"
+
+
+def _is_too_brief(change: Change, metric: Metric) -> bool:
+    """Whether it may have fallen between two samples, so that a missing figure hides nothing."""
+    base, new = change.sides()
+    are_brief = [side.duration_s is not None and side.duration_s < _BRIEF_S for side in (base, new)]
+    if metric == "memory_bytes" and not base.uses_gpu and not new.uses_gpu:
+        return any(are_brief)  # the other side may have had a warm-up, or a time that does not compare
+    return all(are_brief)

@@ -6,6 +6,8 @@ from ci_gpu.analysis.names import count, listing, quoted
 from ci_gpu.analysis.report import ChangeReport, ChangesReport
 from ci_gpu.units import format_duration, format_size
 
+KEPT_BY_JOB = "(kept memory)"  # stands as the job's name for all that one of its processes keeps
+
 
 def title(report: ChangesReport) -> str:
     """All that there is to say, if nothing has changed."""
@@ -36,7 +38,9 @@ def lines(report: ChangesReport, most: int) -> list[str]:
 
 
 def describe(change: ChangeReport) -> str:
-    who = {"job": "The job", "phase": f"Phase {quoted(change.name)}"}.get(change.kind, quoted(change.name))
+    """One change, as a sentence."""
+    name = quoted(change.name)
+    who = {"job": "The job", "phase": f"Phase {name}", "fixture": f"Fixture {name}"}.get(change.kind, name)
     share = f"{abs(change.new / change.base - 1):.0%} " if change.base else ""
     way = "more" if change.new > change.base else "less"
     show: Callable[[float], str]
@@ -45,6 +49,8 @@ def describe(change: ChangeReport) -> str:
         if change.metric == "memory_bytes"
         else ("takes", "time", format_duration)
     )
+    if change.kind == "job" and change.name == KEPT_BY_JOB:
+        verb = "keeps"
     return f"{who} {verb} {share}{way} {noun} than on main: {show(change.base)} to {show(change.new)}."
 
 

@@ -11,6 +11,7 @@ from ci_gpu.cli.main import main
 from ci_gpu.units import GIB
 from tests.baseline.runs import needs, run
 from tests.fleet.reports import device
+from tests.support.program import ROOT
 
 GATE = ("--max-memory-growth", "10%", "--max-time-growth", "20%")
 
@@ -67,22 +68,40 @@ def test_what_cannot_be_compared_is_never_no_growth(gate, keys, words):
     assert (status, words in said) == (3, True)
 
 
-def bound(least_gib, most_gib):
-    return needs("a", most_gib, basis="upper_bound", memory_least_need_bytes=least_gib * GIB)
+@pytest.mark.parametrize(("size_gib", "status"), [(1, 0), (7, 0), (12, 1)])
+def test_a_baseline_of_format_1_holds_a_need_to_its_upper_bound(capfd, save, size_gib, status):
+    counted = {"memory_own_bytes": GIB, "memory_kept_bytes": GIB}
+    now = run(needs("a", 1, **counted), needs("b", size_gib, basis="lower_bound", **counted))
+    assert (
+        main(["compare", str(ROOT / "tests/baseline/format-1.json"), str(save(now)), *GATE[:2]], {}) == status
+    )
+    assert "less memory" not in capfd.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("before", "now", "status"),
-    [
-        (bound(2, 30), bound(2, 30), 0),
-        (needs("a", 3), bound(2, 30), 3),
-        (bound(2, 30), needs("a", 9), 3),
-        (bound(2, 8), bound(12, 30), 1),
-        (bound(0, 1), bound(0, 30), 0),  # it allocates nothing
-    ],
-)
-def test_an_upper_bound_shows_growth_only_if_its_least_does(gate, before, now, status):
-    assert gate(three(needs("big", 60), before), run(needs("big", 60), now))[0] == status
+def test_a_report_that_has_only_the_least_need_raises_no_alarm(gate):
+    bound = needs("a", 30, basis="upper_bound", memory_least_need_bytes=2 * GIB)
+    assert gate(three(needs("big", 60), bound), run(needs("big", 60), needs("a", 9)))[0] == 0
+
+
+def test_own_memory_counts_and_the_need_does_not(gate):
+    def with_own(own_gib, need_gib):
+        return needs("a", need_gib, memory_own_bytes=own_gib * GIB, memory_kept_bytes=0)
+
+    assert gate(three(with_own(2, 3)), run(with_own(2, 9)))[0] == 0
+    status, words = gate(three(with_own(2, 3)), run(with_own(4, 3)))
+    assert status == 1
+    assert 'the own memory of test "a" grew from 2.0 GiB to 4.0 GiB' in words
+
+
+def test_growth_in_a_phase_without_tests_is_found_below_the_tests_cache(gate):
+    def with_training(peak_gib):
+        tests = {"name": "test", "start_s": 0, "duration_s": 9, "memory_peak_bytes": 70 * GIB}
+        training = {"name": "train", "start_s": 9, "duration_s": 9, "memory_peak_bytes": peak_gib * GIB}
+        return run(needs("a", 2), phases=[tests, training], devices=[device(peak_gib=70)])
+
+    status, words = gate([with_training(10) for _ in range(3)], with_training(20))
+    assert status == 1
+    assert 'the peak memory of phase "train" grew' in words
 
 
 def test_shards_add_up_and_new_and_vanished_tests_are_listed_apart(gate):
@@ -229,11 +248,9 @@ def test_a_shard_without_tests_is_held_to_its_own_past(against_kept, peak_gib, s
     assert against_kept(whole, shard("second", 0, devices=[device(peak_gib=peak_gib)]))[0] == status
 
 
-@pytest.mark.parametrize(
-    ("before", "now"),
-    [(needs("a", 3), bound(2, 30)), (needs("a", 3, 0.2, "sampled"), needs("a", 30, 0.2, "sampled"))],
-)
-def test_growth_that_cannot_be_shown_is_not_called_no_change(against_kept, before, now):
+def test_growth_that_cannot_be_shown_is_not_called_no_change(against_kept):
+    before = needs("a", 3, 0.2, "sampled")
+    now = needs("a", 30, 0.2, "sampled")
     words = " ".join(against_kept([run(needs("big", 60), before)], run(needs("big", 60), now))[1].split())
     assert "No change" not in words
     assert '(1 run, too few for times): the memory of "a" may have grown' in words

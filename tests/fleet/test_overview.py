@@ -57,7 +57,7 @@ def test_as_json(build):
     assert [(each["key"], each["verdict"]["cause"]) for each in page["failures"]] == [
         ("broken", "out_of_memory")
     ]
-    assert (page["changes"][0]["key"], page["changes"][0]["change_count"]) == ("grows", 2)
+    assert (page["changes"][0]["key"], page["changes"][0]["change_count"]) == ("grows", 1)
     assert (page["total"]["gpu_hours"], page["total"]["cost"], page["jobs"][0]["key"]) == (6, 12, "idles")
 
 

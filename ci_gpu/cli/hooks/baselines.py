@@ -9,7 +9,7 @@ from pathlib import Path
 from ci_gpu.analysis.names import count
 from ci_gpu.analysis.report import Report
 from ci_gpu.baseline.add import Candidate, add, refusals
-from ci_gpu.baseline.file import FORMAT, KIND, Baseline, changing
+from ci_gpu.baseline.file import FORMAT, KIND, PROBLEM_ENDING, Baseline, changing
 from ci_gpu.baseline.identity import job_key
 from ci_gpu.baseline.summary import Against, against_file
 from ci_gpu.ci.github_cache import GithubCache
@@ -33,7 +33,13 @@ def restore(call: Invocation, key: str) -> None:
     """Fetches the job's baseline to `restored_path`, if it has one. Raises UserError or OSError."""
     path = Path(restored_path(call, key))
     path.unlink(missing_ok=True)
-    data = _newest_entry(call, key)
+    note = Path(f"{path}{PROBLEM_ENDING}")
+    note.unlink(missing_ok=True)
+    try:
+        data = _newest_entry(call, key)
+    except UserError as error:
+        note.write_text(f"{CANNOT_RESTORE}: {error}", errors="replace")  # for a later step that reads it
+        raise
     if data is not None:
         path.write_bytes(data)
 
