@@ -76,25 +76,22 @@ class Process:
 
     def movable_bytes(self, name: str, now: "Process") -> int:
         """How much more `name` may keep in the process `now` than it did here."""
-        followed = [other for other in self.keepers[:_MOST_FOLLOWED] if other not in (OTHER_TESTS, IMPORTS)]
-        size_bytes = sum(step.kept_bytes for step in self.displaced(name, now, followed))
-        if not self._is_same_until(name, now):
-            size_bytes += self._small_kept_bytes
-        # A shard may import fewer files.
-        size_bytes += max(0, self.kept_bytes(IMPORTS) - now.kept_bytes(IMPORTS))
         # Garbage that was collected in mid-test has counted as the test's own.
-        size_bytes += max(0, self.steps[name].own_bytes - now.steps[name].own_bytes)
-        return size_bytes + self.kept_bytes(OTHER_TESTS)
+        garbage_bytes = max(0, self.steps[name].own_bytes - now.steps[name].own_bytes)
+        return self._displaced_bytes(name, now) + garbage_bytes
 
     def movable_own_bytes(self, name: str, now: "Process") -> int:
         """How much more own memory `name` may have in the process `now` than it had here."""
         step = self.steps[name]
-        gained_bytes = now.steps[name].kept_bytes - step.kept_bytes
-        if gained_bytes <= MEMORY_NOISE_BYTES:  # what it kept here may have hidden as much of its peak
-            return max(0, -gained_bytes)
+        kept_bytes = now.steps[name].kept_bytes
+        # What it kept here, and may not keep now, may have hidden as much of its peak.
+        still_kept_bytes = max(0, kept_bytes - self._displaced_bytes(name, now)) if kept_bytes else 0
+        hidden_bytes = max(0, step.kept_bytes - still_kept_bytes)
+        if kept_bytes <= step.kept_bytes + MEMORY_NOISE_BYTES:
+            return hidden_bytes
         # It has loaded a model in another's stead, and loading has a peak of its own.
         loaders = self.displaced(name, now, self.keepers[:_MOST_FOLLOWED])
-        return max(0, max((loader.own_bytes for loader in loaders), default=0) - step.own_bytes)
+        return max(hidden_bytes, *(loader.own_bytes - step.own_bytes for loader in loaders), 0)
 
     def movable_s(self, name: str, now: "Process") -> float:
         """How much longer the test `name` may take in the process `now` than it did here."""
@@ -108,6 +105,14 @@ class Process:
     def kept_bytes(self, name: str) -> int:
         """What that step kept, or 0 if there is none."""
         return self.steps[name].kept_bytes if name in self.steps else 0
+
+    def _displaced_bytes(self, name: str, now: "Process") -> int:
+        followed = [other for other in self.keepers[:_MOST_FOLLOWED] if other not in (OTHER_TESTS, IMPORTS)]
+        size_bytes = sum(step.kept_bytes for step in self.displaced(name, now, followed))
+        if not self._is_same_until(name, now):
+            size_bytes += self._small_kept_bytes
+        size_bytes += max(0, self.kept_bytes(IMPORTS) - now.kept_bytes(IMPORTS))  # a shard may import less
+        return size_bytes + self.kept_bytes(OTHER_TESTS)
 
     def _is_same_until(self, name: str, now: "Process") -> bool:
         """Whether both processes ran the same tests in the same order, up to that step."""

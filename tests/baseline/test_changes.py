@@ -1,7 +1,9 @@
 """A run against a baseline: what is a change, and what is noise."""
 
+import base64
 import json
 import random
+import zlib
 
 import pytest
 
@@ -69,12 +71,17 @@ def test_what_cannot_be_compared_is_never_no_growth(gate, keys, words):
 
 
 @pytest.mark.parametrize(("size_gib", "status"), [(1, 0), (7, 0), (12, 1)])
-def test_a_baseline_of_format_1_holds_a_need_to_its_upper_bound(capfd, save, size_gib, status):
-    counted = {"memory_own_bytes": GIB, "memory_kept_bytes": GIB}
-    now = run(needs("a", 1, **counted), needs("b", size_gib, basis="lower_bound", **counted))
-    assert (
-        main(["compare", str(ROOT / "tests/baseline/format-1.json"), str(save(now)), *GATE[:2]], {}) == status
+def test_a_baseline_of_format_1_holds_a_need_to_its_upper_bound(capfd, save, tmp_path, size_gib, status):
+    document = json.loads((ROOT / "tests/baseline/format-1.json").read_text())
+    [job] = document["jobs"]
+    tests = {"ids": ["a"], "tables": [[[0], [5000], [8192], ["upper_bound"], [2048], [None]]]}
+    job["tests"] = base64.b64encode(zlib.compress(json.dumps(tests).encode())).decode()
+    del job["shards"][1:]
+    (tmp_path / "old.json").write_text(json.dumps(document))
+    now = run(
+        needs("a", size_gib, memory_own_bytes=GIB, memory_held_bytes=20 * GIB), devices=[device(peak_gib=70)]
     )
+    assert main(["compare", str(tmp_path / "old.json"), str(save(now)), *GATE[:2]], {}) == status
     assert "less memory" not in capfd.readouterr().out
 
 

@@ -32,14 +32,13 @@ LAYOUTS = {
 
 
 @pytest.fixture(params=["baseline", "plain"])
-def changes(request, capfd, call, save, tmp_path):
+def changes(request, capfd, call, save):
     """The gate's status, and the names of what changed in memory and in time."""
 
     def changes(builds, reports):
         before = save(builds[-1][0])
         if request.param == "baseline" or len(builds[-1]) > 1:
-            before = tmp_path / "kept"
-            before.unlink(missing_ok=True)
+            before = before.with_suffix(".baseline")
             call("baseline", "add", before, *(save(report) for build in builds for report in build))
         args = ("compare", before, *map(save, reports), "--json", "--max-memory-growth", "10%")
         status = main(list(map(str, args)), {})
@@ -126,8 +125,8 @@ def test_a_warm_up_that_moves_to_a_shards_first_test_is_no_change_and_a_slow_tes
 @pytest.mark.parametrize(("test_gib", "script_gib", "status"), [(50, 20, 0), (10, 40, 1)])
 def test_the_jobs_peak_counts_only_outside_its_tests(call, tmp_path, test_gib, script_gib, status):
     def record(name, test_gib, script_gib):
-        recording = Recording().samples([90] * 60, [test_gib] * 20 + [0] * 20 + [script_gib] * 20)
-        recording.test("a", 1, 18).test("b", 2, 19).end().write(tmp_path / name)
+        recording = Recording().samples([90] * 60, [0] * 5 + [test_gib] * 15 + [0] * 20 + [script_gib] * 20)
+        recording.test("a", 1, 18).test("b", 2, 19, pid=101).end().write(tmp_path / name)
         return tmp_path / name
 
     sides = (record("main", 10, 20), record("pull", test_gib, script_gib))

@@ -1,5 +1,6 @@
 """One line in a workflow keeps a baseline, and the recipes for Buildkite and GitLab do the same."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -178,6 +179,24 @@ def test_a_damaged_entry_is_told_of_and_main_starts_anew(workflow, cache):
     assert (workflow(PULL, 10).status, workflow(PULL, 10, max_memory_growth="").status) == (1, 0)
     assert "is damaged" in workflow(MAIN, 10, max_memory_growth="").log
     assert (len(cache.entries), len(saved_runs(cache))) == (2, 1)
+
+
+def test_the_history_of_format_1_is_carried_on(workflow, cache):
+    workflow(MAIN, 10)
+    [entry] = cache.entries
+    cache.entries[0] = entry._replace(version=hashlib.sha256(b"ci-gpu baseline 1").hexdigest())
+    cache.blobs[entry.blob] = cache.blobs[entry.blob].replace(b'"format":2', b'"format":1')
+    workflow(MAIN, 10)
+    assert (cache.entries[1].version, len(saved_runs(cache))) == (entry.version, 2)
+
+
+def test_a_later_check_says_that_the_cache_has_failed(workflow, cache, job):
+    cache.failures_left = 99
+    runner = workflow.runner(PULL)
+    main = runner.main(baseline="true")
+    check = runner.shell(f"{job(1)}; ci-gpu check --max-memory-growth 10%")
+    runner.post(main)
+    assert (check.status, "cannot restore the baseline" in check.log) == (3, True)
 
 
 def test_each_leg_of_a_matrix_has_its_own_baseline(workflow, cache):
