@@ -8,12 +8,13 @@ import os
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import date, timedelta
 from typing import Any
 
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.history import Shard, builds
+from ci_gpu.baseline.rows import migrated_stretch
 from ci_gpu.baseline.tables import MAX_RESULTS, pack_tests, unpack_tests
 from ci_gpu.model import UserError
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
@@ -23,10 +24,13 @@ from ci_gpu.report.json_values import WrongType, from_json
 from ci_gpu.timeouts import BASELINE_LOCK_S
 from ci_gpu.units import MIB, format_size
 
-FORMAT = 1
+FORMAT = 2  # format 1 is read too; its reader would take today's least needs for enough
 KIND = "ci-gpu baseline"
 MAX_FILE_BYTES = 128 * MIB
+PROBLEM_ENDING = ".problem"  # of a note, in place of a baseline, on why it could not be fetched
+_MAX_PROBLEM_CHARACTERS = 1000
 _KEPT_FOR = timedelta(days=90)  # a job that has not run for this long, by the newest run's date
+_PLAIN_FIELDS = Shard._fields[: Shard._fields.index("job")]
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error, WrongType)
 
 
@@ -73,11 +77,12 @@ class Baseline:
             return []
         with _reading(self.name):
             tests = unpack_tests(job["tests"])
-            return [_shard_from(members, each) for members, each in zip(job["shards"], tests, strict=True)]
+            fixtures = unpack_tests(job["fixtures"]) if "fixtures" in job else [{}] * len(tests)
+            return [_shard_from(*parts) for parts in zip(job["shards"], tests, fixtures, strict=True)]
 
     def replace(self, key: str, devices: str, shards: Sequence[Shard]) -> None:
         """Sets a job's history, without the oldest runs if they would take it past what can be read."""
-        while sum(len(shard.tests) for shard in shards) > MAX_RESULTS:
+        while sum(max(len(shard.tests), len(shard.fixtures)) for shard in shards) > MAX_RESULTS:
             _, *later = builds(shards)
             if not later:
                 raise TooLarge(f"a run of over {MAX_RESULTS:,} tests does not fit into a baseline")
@@ -87,6 +92,7 @@ class Baseline:
             "devices": devices,
             "shards": list(map(_shard_members, shards)),
             "tests": pack_tests([shard.tests for shard in shards]),
+            "fixtures": pack_tests(list(map(_fixtures_by_worker, shards))),
         }
 
     def to_bytes(self) -> bytes:
@@ -120,6 +126,8 @@ def read_baseline(path: str) -> Baseline:
         with open(path, "rb") as file:
             return Baseline.parse(path, file.read(MAX_FILE_BYTES + 1))
     except FileNotFoundError:
+        with suppress(OSError), open(path + PROBLEM_ENDING, errors="replace") as note:
+            raise UserError(note.read(_MAX_PROBLEM_CHARACTERS)) from None
         raise Missing(f"there is no baseline at {path} yet") from None
     except OSError as error:
         raise UserError(f"cannot read the baseline {path}: {error.strerror}") from None
@@ -209,18 +217,29 @@ def _document(data: bytes) -> dict[str, Any]:
     return document
 
 
+def _fixtures_by_worker(shard: Shard) -> dict[str, Figures]:
+    """A table has each name once."""
+    return {f"{name} {fixture.worker}": fixture for name, fixture in shard.fixtures}
+
+
 def _shard_members(shard: Shard) -> dict[str, Any]:
+    members = {name: getattr(shard, name) for name in _PLAIN_FIELDS}
     phases = {name: _members(each) for name, each in shard.phases.items()}
-    return shard._asdict() | {"job": _members(shard.job), "phases": phases, "tests": len(shard.tests)}
+    return members | {"job": _members(shard.job), "phases": phases, "tests": len(shard.tests)}
 
 
 def _members(figures: Figures) -> dict[str, Any]:
     return {name: value for name, value in figures._asdict().items() if value is not None}
 
 
-def _shard_from(members: dict[str, Any], tests: dict[str, Figures]) -> Shard:
-    plain = [
-        from_json(kind, members.get(name), name) for name, kind in list(Shard.__annotations__.items())[:-3]
-    ]
-    phases = {name: from_json(Figures, each, name) for name, each in members["phases"].items()}
-    return Shard._make([*plain, from_json(Figures, members["job"], "job"), phases, tests])
+def _shard_from(members: dict[str, Any], tests: dict[str, Figures], fixtures: dict[str, Figures]) -> Shard:
+    def stretch(figures: object, name: str) -> Figures:
+        return migrated_stretch(from_json(Figures, figures, name), is_packed=bool(members.get("is_packed")))
+
+    return Shard(
+        **{name: from_json(Shard.__annotations__[name], members.get(name), name) for name in _PLAIN_FIELDS},
+        job=stretch(members["job"], "job"),
+        phases={name: stretch(each, name) for name, each in members["phases"].items()},
+        tests=tests,
+        fixtures=[(name.rpartition(" ")[0], fixture) for name, fixture in fixtures.items()],
+    )
