@@ -124,6 +124,9 @@ class HostSample(NamedTuple):
     loaders_busy_percent: Annotated[float | None, Metric("%", "mean")] = None
     loaders_blocked_percent: Annotated[float | None, Metric("%", "mean")] = None
     misses_work: bool = False  # some of the job's work may be out of sight, as behind `docker run`
+    frameworks: tuple[
+        str, ...
+    ] = ()  # those that the job has loaded; read only after device memory has jumped
 
     @property
     def start_ns(self) -> int:

@@ -1,5 +1,6 @@
 """One device through one or more runs: its ticks, and the time for which each reading counts."""
 
+from collections.abc import Collection
 from math import inf
 
 from ci_gpu.analysis.columns import to_columns
@@ -31,6 +32,7 @@ class DeviceTrack:
         self._timeline = Timeline() if timeline else None
         self._series = Series() if series else None
         self._statuses: set[str] = set()
+        self._reserving_frameworks: set[str] = set()
         self._foreign: dict[int, Process] = {}
         self._reserved_bytes: int | None = None
         self._spills_to_host = False
@@ -90,6 +92,13 @@ class DeviceTrack:
                     most_bytes = highest(process.memory_bytes, earlier.memory_bytes if earlier else None)
                     self._foreign[process.pid] = process._replace(memory_bytes=most_bytes)
 
+    def add_frameworks(self, names: Collection[str]) -> None:
+        """Takes the frameworks that one look at the job, or one test's counters, have named."""
+        if "vllm" in names:
+            self._reserving_frameworks.add("vllm")
+        elif "torch" not in names:  # a PyTorch job often loads the others too, as for TensorBoard
+            self._reserving_frameworks.update(names)
+
     def close(self, expected_from_ns: int, end_ns: int) -> None:
         """Ends the device's part in a run, in which it should have been sampled from `expected_from_ns`."""
         expected_from_ns += self._offset_ns
@@ -136,6 +145,7 @@ class DeviceTrack:
             memory_total_bytes=memory.total_bytes,
             memory_reserved_bytes=self._reserved_bytes,
             memory_plateau_bytes=memory.plateau_bytes,
+            reserving_frameworks=tuple(sorted(self._reserving_frameworks)),
             uncached=self.uncached if self.has_counters else None,
             spills_to_host=self._spills_to_host,
             gauges={name: meter.stats() for name, meter in sensors.gauges.items()},

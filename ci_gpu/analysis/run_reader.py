@@ -178,6 +178,9 @@ class RunReader:
             self._memory.under_way += _timed_reads(sample, load)
 
     def _add_host(self, sample: HostSample) -> None:
+        if sample.frameworks:
+            for track in self._tracks.values():
+                track.add_frameworks(sample.frameworks)
         self._phases.add_host(sample)
         self._tests.add_host(sample)
         sample = HostSample._make((sample.time_ns + self._offset_ns, *sample[1:]))
@@ -224,6 +227,8 @@ class RunReader:
             self._tests.end(mark, self._memory.now, self._memory.read_ns)
             for counters in mark.counters:
                 self._note_if_outside_mask(counters)
+                if track := self._tracks.get(self._tests.needs.uuid_of(counters) or ""):
+                    track.add_frameworks([counters.framework])
         elif mark.kind == "fixture":
             self._tests.add_fixture(mark)
         elif mark.kind == "session_end":

@@ -20,6 +20,8 @@ MOST_USUAL_OUTSIDE_BYTES = 2 * GIB  # the context, kernels and handles; more is 
 HEADROOM_SHARE = 0.1  # of the peak
 SMALLER_SHARE = 0.9  # a size is smaller up to this share of the device's total
 MAX_XDIST_WORKERS = 64
+ONE_PROCESS_VENDORS = ("tpu", "neuron")  # their devices are always exclusive
+JAX_LIMIT_SHARE = 0.75  # of a device: JAX takes no more, even when it does not preallocate
 
 RESERVATION_STEP_SHARE = 0.35  # of the total, in one tick
 RESERVATION_SHARES = ((0.74, 0.78), (0.88, 1.0))  # JAX; vLLM and TensorFlow
@@ -28,6 +30,9 @@ RESERVATION_DRIFT_SHARE = 0.05  # of the total, after the step
 MEMORY_NOISE_BYTES = 32 * MIB  # used memory moves by this much with no process
 NEAR_OOM_FREE_SHARE = 0.05
 LEFT_BEHIND_BYTES = GIB  # more than the CUDA context that a process's first test makes
+MOST_CACHED_MODELS = 4  # one amount that is kept more often than this is a leak...
+LEAST_LEAKS = 3  # ...and so is one that is kept this often, if most tests keep it
+SAME_AMOUNT_SHARE = 0.02
 LEFT_BEHIND_READS_APART_NS = NS_PER_S // 2  # further apart, memory that moved cannot be put down to a test
 FOREIGN_PROCESS_BYTES = 32 * MIB  # a display server keeps a few MiB on every card
 

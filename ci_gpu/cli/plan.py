@@ -9,9 +9,11 @@ from ci_gpu.baseline.file import Baseline, read_baseline
 from ci_gpu.cli.arguments import COUNT, add_json_argument
 from ci_gpu.cli.common import Invocation, command
 from ci_gpu.cli.fleet_output import add_page_arguments, prepare_stdout, print_page
-from ci_gpu.fleet.plan import NO_GPU, make_plan
+from ci_gpu.fleet.plan import make_plan
+from ci_gpu.fleet.plan_sizes import NO_GPU
 from ci_gpu.fleet.plan_view import plan_blocks, plan_json
 from ci_gpu.inprocess.groups import REST
+from ci_gpu.messages import say
 from ci_gpu.model import UserError
 from ci_gpu.plain_text import json_text
 
@@ -26,6 +28,13 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--shards", type=COUNT, default=0, metavar="N", help="also make N shards of equal time"
+    )
+    parser.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="keep the tests whose id contains this text in the group rest; may be repeated",
     )
     add_page_arguments(parser, ("text", "markdown", "json"), rows=5)
     add_json_argument(parser)
@@ -50,7 +59,11 @@ def main(call: Invocation) -> int:
     names += map(str, range(1, args.shards + 1))
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise UserError(f"--sizes: two groups would be named {quoted(twice)}")
-    plan = make_plan(kind, history, sizes, args.shards, call.settings.prices)
+    keep = [text.strip() for text in args.keep if text.strip()]
+    plan = make_plan(kind, history, sizes, args.shards, call.settings.prices, keep)
+    for text in keep:
+        if not any(text in name for name in plan.rest_reasons):
+            say(f"--keep: no test's id contains {quoted(text)}")
     prepare_stdout(args.format)
     if args.format == "json":
         print(json_text(plan_json(plan)))

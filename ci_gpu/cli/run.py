@@ -12,6 +12,7 @@ from ci_gpu.messages import say
 from ci_gpu.sidecar.client import Sampling, find_sampler, start_sampler
 from ci_gpu.sidecar.detached import Sidecar
 from ci_gpu.sidecar.job_command import program_name
+from ci_gpu.sidecar.location import directory_for
 from ci_gpu.sidecar.relay import Relay
 from ci_gpu.sidecar.watched import WatchedProcess
 from ci_gpu.units import MIB
@@ -48,6 +49,8 @@ class _Run:
                 sampling = self._begin()
                 if call.settings.tests:
                     self._inject_plugin(sampling)
+        if call.settings.plan_group and "PYTEST_ADDOPTS" not in self._variables:
+            self._inject_selection()
         environ = {**call.environ, **self._variables}
         status = self._job.run(call.args.command, environ, self._on_start, self._on_cancel)
         with call.surviving("cannot finish the recording"):
@@ -111,6 +114,15 @@ class _Run:
             self._variables |= plugin_environment(sampling.directory, call.environ, control)
             self._variables |= option_variables(call.settings)
             self._variables["CI_GPU_TORCH_PEAK"] = str(int(call.settings.torch_peak))
+
+    def _inject_selection(self) -> None:
+        """Without it, each job of a plan would run all the tests whenever nothing is sampled."""
+        call = self._call
+        with call.surviving("cannot select the plan's group"):
+            from ci_gpu.pytest_plugin.inject import selection_environment
+
+            directory = directory_for(os.getpid(), call.settings, call.environ)
+            self._variables |= selection_environment(directory, call.environ, call.settings)
 
     def _finish(self, sampling: Sampling, sidecar: Sidecar, status: int) -> None:
         # The summary reads the whole segment, be it long for its hours or for its tests.

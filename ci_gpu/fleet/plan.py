@@ -8,12 +8,12 @@ from ci_gpu.analysis.sizes import Size
 from ci_gpu.analysis.thresholds import MAX_XDIST_WORKERS
 from ci_gpu.baseline.expectations import Expectation, expectations
 from ci_gpu.baseline.history import Shard
+from ci_gpu.fleet.plan_sizes import NO_GPU, Division, Reason, divide
 from ci_gpu.inprocess.groups import REST
 from ci_gpu.packing.feed import CONTEXT_BYTES, with_headroom
 from ci_gpu.prices import Prices
 from ci_gpu.units import NS_PER_S
 
-NO_GPU = "no-gpu"
 _WORTHWHILE_SHARE = 0.1  # more workers are not worth having unless they save this much
 _LEAST_TEST_S = 0.001
 
@@ -42,6 +42,8 @@ class Plan(NamedTuple):
     packed_duration_s: float  # the least that so many workers could take
     sizes: Sequence[Group]
     shards: Sequence[Group]
+    rest_reasons: Mapping[str, Reason]  # these two are as in a `Division`
+    loose_count: int
 
 
 def make_plan(
@@ -50,7 +52,9 @@ def make_plan(
     sizes: Sequence[Size],
     shard_count: int,
     prices: Prices | None,
+    keep: Sequence[str] = (),
 ) -> Plan:
+    """The plan of one job. `keep` has parts of the ids of tests that are to stay in `rest`."""
     tests = {name: test for name, test in sorted(expectations(history).items()) if test.is_current}
     device_count, total_bytes = history[-1].device_count, history[-1].memory_total_bytes or 0
     times_s = [
@@ -59,31 +63,27 @@ def make_plan(
     workers = next(
         at + 1 for at, time_s in enumerate(times_s) if time_s <= min(times_s) * (1 + _WORTHWHILE_SHARE)
     )
+    division = divide(tests, history, sizes, keep)
     return Plan(
         *kind,
         device_count,
         sum(test.duration_s for test in tests.values()),
         all(test.is_timed_in_a_row for test in tests.values()),
-        sum(test.needs_bytes is None for test in tests.values()),
+        sum(test.held_bytes is None for test in tests.values()),
         workers,
         times_s[workers - 1],
-        [_with_savings(group, kind[1], device_count, prices) for group in _by_size(tests, sizes)],
+        [_with_savings(group, kind[1], device_count, prices) for group in _groups(tests, division, sizes)],
         _shards(tests, shard_count),
+        division.rest_reasons,
+        division.loose_count,
     )
 
 
-def _by_size(tests: Mapping[str, Expectation], sizes: Sequence[Size]) -> list[Group]:
-    sizes = sorted(sizes, key=lambda size: size.usable_bytes)
-    ids: dict[str, list[str]] = {name: [] for name in (NO_GPU, *(size.label for size in sizes), REST)}
-    for name, test in tests.items():
-        first_bytes, *others_bytes = test.needs_bytes or (0,)
-        fitting = (size.label for size in sizes if with_headroom(first_bytes) <= size.usable_bytes)
-        may_move = test.uses_gpu and not any(others_bytes)
-        ids[NO_GPU if test.uses_gpu is False else next(fitting, REST) if may_move else REST].append(name)
+def _groups(tests: Mapping[str, Expectation], division: Division, sizes: Sequence[Size]) -> list[Group]:
     usable_bytes = {size.label: size.usable_bytes for size in sizes}
     return [
         Group(name, names, sum(tests[each].duration_s for each in names), usable_bytes.get(name))
-        for name, names in ids.items()
+        for name, names in division.tests_by_group.items()
     ]
 
 

@@ -1,14 +1,26 @@
 """A plan as a page, and as the JSON from which pytest runs one group."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ci_gpu.analysis.names import count, quoted
 from ci_gpu.baseline.comparison import NO_NAME
 from ci_gpu.fleet.page import Block, Table
-from ci_gpu.fleet.plan import NO_GPU, Group, Plan
+from ci_gpu.fleet.plan import Group, Plan
+from ci_gpu.fleet.plan_sizes import NO_GPU, Reason
 from ci_gpu.inprocess.groups import FORMAT, KIND, REST
 from ci_gpu.units import format_duration, format_size
+
+_REASONS: dict[Reason, str] = {
+    "too_large": "held more than any of the sizes has",
+    "cache": "held too much, counting the cache of earlier tests",
+    "kept_by_others": "would not fit beside what other tests keep",
+    "several_gpus": "used several GPUs, or another than the first",
+    "unmeasured": "never measured",
+    "old_baseline": "measured only by an earlier ci-gpu, until main runs again",
+    "expected_failure": "expected to fail",
+    "keep_option": "named by --keep",
+}
 
 
 def plan_blocks(plan: Plan, most_rows: int) -> Iterator[Block]:
@@ -22,16 +34,17 @@ def plan_blocks(plan: Plan, most_rows: int) -> Iterator[Block]:
     width = len(headers) - all(group.saved_cost is None for group in plan.sizes)
     rows = [_size_row(group)[:width] for group in plan.sizes]
     yield Table("Each test, by the smallest size that it fits with headroom", headers[:width], rows)
-    yield (
-        f"{quoted(REST)} stays where it is: tests that are larger, use several GPUs, or are new"
-        + (f", and {plan.unmeasured_count:,} whose need was never measured" if plan.unmeasured_count else "")
-        + ". Savings are for one run, if the tests take as long elsewhere."
-    )
+    yield "Savings are for one run, if the tests take as long elsewhere."
     for group in plan.sizes:
-        if group.name != REST and group.tests and most_rows:
+        if group.name != REST:
             title = "Took no GPU memory" if group.name == NO_GPU else f"Fit {group.name}"
-            more = f" (the first {most_rows}; --json has all)" * (len(group.tests) > most_rows)
-            yield Table(title + more, ("Test",), [(name,) for name in group.tests[:most_rows]])
+            yield from _list_of_tests(title, group.tests, most_rows)
+    yield from _rest_blocks(plan, most_rows)
+    if plan.loose_count:
+        yield (
+            f"{count(plan.loose_count, 'test')} might fit a smaller size without the cache that earlier "
+            "tests left. One run of main with --pack measures that."
+        )
     yield (
         f"With --pack, {count(plan.workers, 'worker')} {'is' if plan.workers == 1 else 'are'} worth having, "
         f"for {format_duration(plan.packed_duration_s)} at best. "
@@ -40,6 +53,25 @@ def plan_blocks(plan: Plan, most_rows: int) -> Iterator[Block]:
     if plan.shards:
         rows = [(each.name, f"{len(each.tests):,}", format_duration(each.duration_s)) for each in plan.shards]
         yield Table("Shards", ("Shard", "Tests", "Time"), rows)
+
+
+def _rest_blocks(plan: Plan, most_rows: int) -> Iterator[Block]:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in plan.rest_reasons.items():
+        by_reason.setdefault(_REASONS[reason], []).append(name)
+    if by_reason:
+        rows = [(why, f"{len(names):,}") for why, names in by_reason.items()]
+        yield Table(f"Why tests stay in {quoted(REST)}, as new ones do too", ("Reason", "Tests"), rows)
+    for why, names in by_reason.items():
+        yield from _list_of_tests(f"In {REST}: {why}", names, most_rows)
+
+
+def _list_of_tests(title: str, names: Sequence[str], most_rows: int) -> Iterator[Block]:
+    if not names or not most_rows:
+        return
+    if len(names) > most_rows:
+        title += f" (the first {most_rows}; --json has all)"
+    yield Table(title, ("Test",), [(name,) for name in names[:most_rows]])
 
 
 def _size_row(group: Group) -> tuple[str, ...]:

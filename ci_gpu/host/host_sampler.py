@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from ci_gpu import procfs
 from ci_gpu.clock import steady_ns
 from ci_gpu.host.cgroup import Cgroups
+from ci_gpu.host.frameworks import LoadedFrameworks
 from ci_gpu.host.membership import Membership
 from ci_gpu.host.meter import HostMeter, has_false_zeros
 from ci_gpu.host.oom_kills import OomKills
@@ -34,6 +35,7 @@ class HostSampler:
         self._membership = Membership(self._tree, watched_pid, signs)
         self._cgroups: Cgroups | None = Cgroups(watched_pid or os.getpid(), self._sysroot)
         self._oom_kills: OomKills | None = OomKills(self._cgroups)
+        self._frameworks = LoadedFrameworks()
         self._meter: HostMeter | None = None
         self._scopes: dict[str, Scope] = {}
         self._has_ticked = self._awaits_container = False
@@ -50,6 +52,8 @@ class HostSampler:
     def notice(self, record: Record) -> None:
         if type(record) is Sample or type(record) is Gap:
             self._has_ticked = True
+        if type(record) is Sample and self._is_on:
+            self._frameworks.notice(record.readings)
 
     def step(self, now_ns: int, *, is_last: bool = False) -> None:
         has_ticked, self._has_ticked = self._has_ticked, False
@@ -88,4 +92,7 @@ class HostSampler:
                 self._scopes = meter.scopes.copy()
                 counts_kills = self._oom_kills and self._oom_kills.are_counted and not has_false_zeros()
                 self._emit(HostScopes(now_ns, self._scopes, counts_oom_kills=bool(counts_kills)))
+            if names := self._frameworks.take_names():
+                sample = sample._replace(frameworks=names)
             self._emit(sample)
+        self._frameworks.look(self._tree.members.values())

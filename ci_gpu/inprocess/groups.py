@@ -27,12 +27,23 @@ class Group:
             raise PlanError(f"the plan {path} has no group {name!r}, only {', '.join([*sizes, *shards])}")
         groups = shards if self._shard_count else sizes
         self._by_test = {stable_key(test): group for group, tests in groups.items() for test in tests}
+        is_smaller = not self._shard_count and self._name != REST
+        self._moved = {key for key, group in self._by_test.items() if is_smaller and group == self._name}
 
     def __contains__(self, name: str) -> bool:
         key = stable_key(name)
         if key in self._by_test or not self._shard_count:
             return self._by_test.get(key, REST) == self._name
         return str(crc32(key.encode(errors="replace")) % self._shard_count + 1) == self._name
+
+    def moved_test(self, name: str) -> list[str]:
+        """The test, if the plan moved it to this group from the baseline's machine. A shard moves none."""
+        key = stable_key(name)
+        return [key] if key in self._moved else []
+
+    def moved_tests_in(self, name: str) -> list[str]:
+        """Likewise, those in a folder, a file or a class."""
+        return [key for key in self._moved if key.startswith((f"{name}/", f"{name}::"))]
 
 
 def _read(path: str) -> tuple[dict[str, list[str]], ...]:

@@ -1,20 +1,23 @@
-"""The hooks that deselect the tests of a plan's other groups."""
+"""The hooks that run one group of a plan, and fail it if it skips a test that no other group runs."""
 
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 import pytest
 
-from .groups import GROUP_VARIABLE, PLAN_VARIABLE, Group, PlanError
+from .groups import GROUP_VARIABLE, PLAN_VARIABLE, REST, Group, PlanError
 from .ids import Namer
 
 _HAS_DESELECTED = "ci_gpu_has_deselected"
+_LOST_TESTS = "ci_gpu_lost_tests"
+_UNFAILED = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class Selector:
-    """In xdist's controller it only learns whether any were deselected."""
+    """Deselects the tests of other groups. xdist's controller learns from its workers what they did."""
 
     def __init__(self, config: Any) -> None:
         """Raises UsageError: each job would run all the tests, or some would be run by none."""
@@ -23,27 +26,57 @@ class Selector:
             self._group = Group(os.environ.get(PLAN_VARIABLE, "").strip(), self._name)
         except PlanError as error:
             raise pytest.UsageError(f"ci-gpu: {error}") from None
+        self._is_worker = hasattr(config, "workeroutput")
         self._output = getattr(config, "workeroutput", {})
+        self._lost_tests: list[str] = []
+        self._output[_LOST_TESTS] = self._lost_tests
+        self._namer = Namer()
         if not config.pluginmanager.has_plugin("dsession"):
             del os.environ[GROUP_VARIABLE]  # a pytest that a test starts runs all of its own tests
 
+    def pytest_collectreport(self, report: Any) -> None:
+        if report.skipped:
+            self._lost_tests += self._group.moved_tests_in(self._namer.name(report.nodeid))
+
     @pytest.hookimpl(trylast=True)  # after -k and -m, so that a choice of no test at all still fails
     def pytest_collection_modifyitems(self, config: Any, items: list[Any]) -> None:
-        namer = Namer()
-        others = [item for item in items if namer.name(item.nodeid) not in self._group]
+        self._namer.learn_secrets()
+        others = [item for item in items if self._namer.name(item.nodeid) not in self._group]
         if others:
-            items[:] = [item for item in items if namer.name(item.nodeid) in self._group]
+            items[:] = [item for item in items if self._namer.name(item.nodeid) in self._group]
             config.hook.pytest_deselected(items=others)
             self._output[_HAS_DESELECTED] = True
 
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        # A subtest has a context. The baseline does not tell whether that one was skipped there too.
+        if report.skipped and not hasattr(report, "wasxfail") and not hasattr(report, "context"):
+            self._lost_tests += self._group.moved_test(self._namer.name(report.nodeid))
+
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        if _HAS_DESELECTED in getattr(node, "workeroutput", {}):
+        output = getattr(node, "workeroutput", {})
+        self._lost_tests += output.get(_LOST_TESTS, ())
+        if _HAS_DESELECTED in output:
             self._output[_HAS_DESELECTED] = True
 
     def pytest_sessionfinish(self, session: Any) -> None:
-        if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and _HAS_DESELECTED in self._output:
+        if self._lost_tests and session.exitstatus in _UNFAILED:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        elif session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and _HAS_DESELECTED in self._output:
             session.exitstatus = 0  # an empty group is no failure
 
     def pytest_unconfigure(self) -> None:
         os.environ[GROUP_VARIABLE] = self._name
+        if self._lost_tests and not self._is_worker:
+            sys.stderr.write(_lost_message(self._name.strip(), sorted(set(self._lost_tests))))
+
+
+def _lost_message(group_name: str, tests: list[str]) -> str:
+    lines = [
+        f'ci-gpu: the group "{group_name}" fails. These tests passed in the baseline and were skipped here, '
+        "so no job runs them:",
+        *(f"  {test!r}" if not test.isprintable() else f"  {test}" for test in tests),
+        f"ci-gpu: keep them in \"{REST}\": make the plan again with 'ci-gpu plan --keep TEXT', "
+        "where TEXT is a test's id or a part of it, such as its file.",
+    ]
+    return "\n".join(lines) + "\n"

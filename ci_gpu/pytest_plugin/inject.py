@@ -28,11 +28,15 @@ def plugin_environment(
     directory: str, environ: Mapping[str, str], control: str | None = None
 ) -> dict[str, str]:
     """Prepares the plugin for the recording in `directory`, and returns the variables to export."""
-    variables = _variables(*_prepare(directory, environ, control), environ.get("PYTHONPATH", ""))
-    # By name as well, for a pytest that is told to load no plugin by itself.
-    own, option = environ.get("PYTEST_ADDOPTS", ""), f"-p {_HARMLESS_NAME}"
-    variables["PYTEST_ADDOPTS"] = own if option in own else f"{option} {own}".rstrip()
-    return variables
+    control = _control_folder(directory, environ, control)
+    inbox = _open_inbox(control)
+    return _loading_variables(_copy_plugin(control), environ) | {INBOX_VARIABLE: inbox}
+
+
+def selection_environment(directory: str, environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    """The variables with which pytest runs one group of a plan, and marks no test. It needs no sampler."""
+    plugin = _copy_plugin(_control_folder(directory, environ))
+    return _loading_variables(plugin, environ) | option_variables(settings)
 
 
 def option_variables(settings: Settings) -> dict[str, str]:
@@ -47,35 +51,59 @@ def container_arguments(
     directory: str, environ: Mapping[str, str], python_path: str, settings: Settings
 ) -> list[str]:
     """Flags for `docker run` or `podman run`. Any user of the container can then add marks, and read none."""
-    plugin, inbox = _prepare(directory, environ)
-    os.chmod(inbox, 0o711)
-    os.chmod(os.path.join(inbox, MESSAGES), 0o622)
-    os.chmod(os.path.join(inbox, WAKE), 0o666)
-    variables = _variables(_PLUGIN_IN_CONTAINER, _INBOX_IN_CONTAINER, python_path)
-    variables |= option_variables(settings._replace(plan=settings.plan and _PLAN_IN_CONTAINER))
+    control = _control_folder(directory, environ)
+    # Unlike --mount, --volume does not fail if the engine cannot see the path. z is for SELinux.
+    volumes = [f"{_copy_plugin(control)}:{_PLUGIN_IN_CONTAINER}:ro,z"]
+    variables = {"PYTHONPATH": _with_plugin(python_path, _PLUGIN_IN_CONTAINER)}
+    if not settings.disabled:
+        inbox = _open_inbox(control)
+        os.chmod(inbox, 0o711)
+        os.chmod(os.path.join(inbox, MESSAGES), 0o622)
+        os.chmod(os.path.join(inbox, WAKE), 0o666)
+        volumes.append(f"{inbox}:{_INBOX_IN_CONTAINER}:z")
+        variables[INBOX_VARIABLE] = _INBOX_IN_CONTAINER
+    if settings.plan:
+        volumes.append(f"{settings.plan}:{_PLAN_IN_CONTAINER}:ro,z")
+        settings = settings._replace(plan=_PLAN_IN_CONTAINER)
+    variables |= option_variables(settings)
     return [
-        # Unlike --mount, --volume does not fail if the engine cannot see the path. z is for SELinux.
-        f"--volume={plugin}:{_PLUGIN_IN_CONTAINER}:ro,z",
-        f"--volume={inbox}:{_INBOX_IN_CONTAINER}:z",
-        *[f"--volume={settings.plan}:{_PLAN_IN_CONTAINER}:ro,z"] * bool(settings.plan),
+        *(f"--volume={volume}" for volume in volumes),
         *(f"--env={name}={value}" for name, value in variables.items()),
     ]
 
 
-def _variables(plugin: str, inbox: str, python_path: str) -> dict[str, str]:
-    if plugin not in python_path.split(":"):
-        python_path = f"{python_path}:{plugin}" if python_path else plugin
-    return {"PYTHONPATH": python_path, INBOX_VARIABLE: inbox}
+def _loading_variables(plugin: str, environ: Mapping[str, str]) -> dict[str, str]:
+    # By name as well, for a pytest that is told to load no plugin by itself.
+    option = f"-p {_HARMLESS_NAME}"
+    options = environ.get("PYTEST_ADDOPTS", "")
+    if option not in options:
+        options = f"{option} {options}".rstrip()
+    return {"PYTHONPATH": _with_plugin(environ.get("PYTHONPATH", ""), plugin), "PYTEST_ADDOPTS": options}
 
 
-def _prepare(directory: str, environ: Mapping[str, str], control: str | None = None) -> tuple[str, str]:
-    """Returns the plugin's folder and the inbox. The sampler may be yet to start."""
+def _with_plugin(python_path: str, plugin: str) -> str:
+    if plugin in python_path.split(":"):
+        return python_path
+    return f"{python_path}:{plugin}" if python_path else plugin
+
+
+def _control_folder(directory: str, environ: Mapping[str, str], control: str | None = None) -> str:
+    """Makes the folder for the plugin and the inbox. The sampler may be yet to start."""
     control = control or control_directory(directory, environ) or future_control_directory(directory, environ)
     control = os.path.abspath(control)
     if ":" in control:
         raise UserError(f"{control} has a colon, which splits PYTHONPATH and --volume; choose another --dir")
     os.makedirs(control, mode=0o700, exist_ok=True)
+    return control
+
+
+def _open_inbox(control: str) -> str:
     Inbox(control).close()
+    return os.path.join(control, INBOX)
+
+
+def _copy_plugin(control: str) -> str:
+    """Returns the plugin's folder."""
     plugin = os.path.join(control, "plugin")
     root = Path(__file__).parents[1]
     sources = [path for package in _COPIED_PACKAGES for path in (root / package).rglob("*.py")]
@@ -90,7 +118,7 @@ def _prepare(directory: str, environ: Mapping[str, str], control: str | None = N
         os.chmod(os.path.join(plugin, folder), 0o755)
     for name, text in files.items():
         _write_whole(os.path.join(plugin, name), text, draft=os.path.join(control, f"draft-{os.getpid()}"))
-    return plugin, os.path.join(control, INBOX)
+    return plugin
 
 
 def _write_whole(path: str, text: str, draft: str) -> None:

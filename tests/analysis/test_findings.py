@@ -40,15 +40,29 @@ def still(utilization=0, memory_gib=8, devices=1, **figures):
     return Recording(devices, **SHORT_STALL).samples([utilization] * 8, memory_gib, **figures)
 
 
+def in_turn(*levels_gib):
+    """A test for each level, at which it leaves the device. The first begins with 1 GiB."""
+    run = busy([1, *(level for level in levels_gib for _ in range(2))])
+    for at in range(len(levels_gib)):
+        run.test(f"t{at}", 2 * at + 0.5, 2 * at + 1.5)
+    return run.end()
+
+
 def back_to_back(at_end_gib, next_at_start_gib, next_at_end_gib):
-    """Test "t" begins with 1 GiB, and no reading falls between it and the next."""
+    """Test "t" begins with 1 GiB, and no reading falls between it and the next. A third fills the device."""
     run = busy([1]).reads(0.3, at_end_gib).reads(0.4, next_at_start_gib).reads(0.5, next_at_end_gib)
+    run.reads(0.7, 78).test("large", 0.6, 0.8)
     return run.test("t", 0.1, 0.35).test("next", 0.36, 0.55).end()
+
+
+def loading(memory_gib, *frameworks, **figures):
+    """A job whose processes have these loaded."""
+    return busy(memory_gib, host={"frameworks": frameworks}, **figures)
 
 
 def packed(*needs_gib):
     """Tests side by side, which take their memory at once and keep it."""
-    run = busy([0, sum(needs_gib), sum(needs_gib)])
+    run = loading([0, sum(needs_gib), sum(needs_gib)], "jax")
     run.holders(0.9, *(holder(100 + at, need_gib) for at, need_gib in enumerate(needs_gib)))
     for at in range(len(needs_gib)):
         run.mark(0.5, "test_start", f"t{at}", process=f"{100 + at}:1", packing="beside")
@@ -70,7 +84,11 @@ FIRES = {
             '"T4" (14.5 GiB usable) with at least 10% to spare: try the job on 2',
         ),
     ],
-    "preallocated": [(busy([0, 14, 72, 73]).end(), "72.0 GiB, 90%"), (busy([0, 60, 60]).end(), "75%")],
+    "preallocated": [
+        (loading([0, 14, 72, 73], "torch", "vllm").end(), "72.0 GiB, 90% of its memory"),
+        (loading([0, 60, 60], "jax").end(), "by JAX and not the need: to see what fits, set XLA_PYTHON"),
+        (loading([0, 78, 78], "tensorflow").end(), "TF_FORCE_GPU_ALLOW_GROWTH"),
+    ],
     "unused_device": [
         (Recording(2).samples([{0: 9, 1: 0}] * 2).end(), "GPU 1 did no work"),
         (Recording().samples([0] * 3, 6).began(0.1).end(), "run it without a device"),
@@ -90,14 +108,10 @@ FIRES = {
     ],
     "foreign_process": [(busy([0, 6]).holders(1, STRANGER).end(), '"train" (pid 7')],
     "memory_left_behind": [
-        (busy([1, 9, 5, 5]).test("t", 0.5, 2.5).end(), 'Test "t" ended holding 4.0 GiB'),
+        (in_turn(5, 9, 13), "(12.0 GiB with 2 other tests), so memory grew test after test"),
         (
             back_to_back(9, 7, 5),
-            'Test "t" ended holding 4.0 GiB',
-        ),
-        (
-            busy([1, 5, 5, 1]).test("t", 0.5, 1.5).test("frees it", 1.6, 3.5).end(),
-            'Test "t" ended holding 4.0',
+            'Test "t" ended holding 4.0 GiB that it did not start with, and "large" later',
         ),
         (
             busy([1, 9]).began(0.1).holders(2, holder(9, 4)).reads(2, 5).end(2),
@@ -115,7 +129,7 @@ FIRES = {
             .end(),
             'in test "t", so',
         ),
-        (busy([0, 78, 78]).end(), "78.0 GiB"),  # preallocated too
+        (loading([0, 78, 78], "vllm").end(), "78.0 GiB"),  # preallocated too
         (busy([14], total_gib=15, memory_free_bytes=400 * MIB).end(), "14.0 GiB"),  # the driver has the rest
     ],
     "stall": [
@@ -148,10 +162,12 @@ INNOCENT = {
         busy([1, 8], devices=[gpu(vendor="ascend")]).end(),
     ],
     "preallocated": [
-        busy([0, 20, 40, 60, 72, 72]).end(),
-        busy([0, 72, 3]).end(),
-        busy([0, 40, 40]).end(),
-        busy([0, 60, 60, 68]).end(),
+        loading([0, 20, 40, 60, 72, 72], "jax").end(),
+        loading([0, 72, 3], "jax").end(),
+        loading([0, 40, 40], "jax").end(),
+        loading([0, 60, 60, 68], "jax").end(),
+        loading([0, 60, 60], "torch").end(),
+        loading([0, 72, 72], "tensorflow", "torch").end(),  # as for TensorBoard
     ],
     "unused_device": [
         Recording().samples([0] * 3, [0, 2, 0]).end(),
@@ -172,6 +188,8 @@ INNOCENT = {
     "memory_left_behind": [
         busy([1, 9, 9, 1]).test("freed at its very end", 0.5, 2.5).end(),
         back_to_back(9, 6, 1),
+        in_turn(5, 5, 5),
+        in_turn(*[5, 1] * 6),  # each is freed by the next test
         busy([0, 0.5, 0.5]).test("made the context", 0.5, 1.5).end(),
         busy([1, 5, 5]).test("took it", 0.1, 0.2).test("found it taken", 0.5, 1.5).end(),
         busy([1, 5, 5]).test("a", 0.5, 1.5).test("b", 0.5, 1.5, pid=101).end(),
@@ -203,7 +221,12 @@ INNOCENT = {
 
 MISSING = {
     "fits_smaller": [busy([None] * 3).end(), busy([1, 8]).gap(5).end(), busy([1, 8], total_gib=None).end()],
-    "preallocated": [busy([0, 72, 72], total_gib=None).end(), busy([0]).gap(2).samples([9, 9], 72).end()],
+    "preallocated": [
+        loading([0, 72, 72], "vllm", total_gib=None).end(),
+        loading([0], "vllm").gap(2).samples([9, 9], 72).end(),
+        busy([0, 72, 72]).end(),  # its processes were not seen
+        loading([0, 72, 72]).end(),
+    ],
     "unused_device": [
         Recording().samples([None] * 3).end(),
         Recording().samples([0] * 3, None).end(),
@@ -482,9 +505,9 @@ def test_a_card_that_packed_tests_fill_only_together_calls_for_no_advice(load, n
     assert {finding.code for finding in load(packed(*needs_gib)).findings} == codes
 
 
-def test_a_packed_job_is_not_told_to_use_fewer_workers(load):
+def test_a_packed_job_gets_no_count_of_workers(load):
     report = load(packed(40, 5))
-    assert (report.xdist_workers, report.xdist_advice) == (1, None)
+    assert (report.xdist_workers, report.xdist_advice) == (None, None)
 
 
 def test_the_docs_say_what_to_do_about_every_finding():

@@ -85,14 +85,14 @@ def test_a_json_report_gives_its_figures(call, sample):
 
 
 @each_sample("baseline.json")
-def test_a_baseline_gives_the_plan_that_it_gave(call, sample):
+def test_a_baseline_gives_the_same_shards_and_no_size_by_live_memory(call, sample):
     old = stored(sample, "plan.json")
     new = json.loads(
         call("plan", sample / "baseline.json", "--sizes", "L4=22GiB", "--shards", 2, "--json")[0]
     )
-    for kind in ("sizes", "shards"):
-        for key in ("name", "tests", "duration_s"):
-            assert [group[key] for group in new[kind]] == [group[key] for group in old[kind]]
+    assert new["shards"] == old["shards"]
+    assert new["sizes"][0] == old["sizes"][0]
+    assert new["rest_reasons"] == {f"test_it.py::test_{size}": "old_baseline" for size in ("small", "large")}
 
 
 @each_sample("plan.json")

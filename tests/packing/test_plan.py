@@ -8,18 +8,19 @@ import pytest
 from tests.baseline.runs import needs, run
 from tests.fleet.reports import device
 from tests.packing.suite import PYTEST, learn, pack, starts, write
+from tests.packing.test_plan_sizes import held
 from tests.support.recordings import gib
 
 IDS = "test_it.py::test_it[%s]"
-TWO_GPUS = {"memory_needs_bytes": {"GPU-0": gib(2), "GPU-1": gib(2)}}
+TWO_GPUS = {"memory_held_by_uuid": {"GPU-0": gib(2), "GPU-1": gib(2)}}
 TESTS = [
-    needs(IDS % "cpu", 0, 600, "sampled"),
-    needs(IDS % "idle", 0.5, 300, "upper_bound", memory_least_need_bytes=0),
-    needs(IDS % "speck", 1, 60, "upper_bound", memory_least_need_bytes=512),
-    needs(IDS % "small", 10, 1800),
-    needs(IDS % "tight", 21, 900),
-    needs(IDS % "large", 60, 900),
-    needs(IDS % "two", 2, 840, **TWO_GPUS),
+    held(IDS % "cpu", 0, duration_s=600, basis="sampled"),
+    held(IDS % "idle", 0.5, 0, 300),
+    held(IDS % "speck", 1, duration_s=60),
+    held(IDS % "small", 10, duration_s=1800),
+    held(IDS % "tight", 21, duration_s=900),
+    held(IDS % "large", 60, duration_s=900),
+    held(IDS % "two", 2, duration_s=840, **TWO_GPUS),
     {"id": IDS % "unmeasured", "outcome": "passed", "duration_s": 0.01},
 ]
 FLAGS = ("baseline.json", "--sizes", "L4=21.9GiB, L40S=44.3GiB", "--shards", "3")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ci_gpu.analysis.coverage import Basis
-from ci_gpu.analysis.findings import health, host, idle, memory, missed_work, sizing, time
+from ci_gpu.analysis.findings import health, host, idle, left_behind, memory, missed_work, sizing, time
 from ci_gpu.analysis.findings.evidence import Evidence, Found
 from ci_gpu.analysis.report import Finding, Level
 
@@ -37,7 +37,7 @@ RULES = {
         Rule(health.throttled, "warning", ("state", "throttling")),
         Rule(host.cpu_throttled, "warning", ("host", "cpu_throttling")),
         Rule(health.node_maintenance, "warning", ("state",)),
-        Rule(memory.memory_left_behind, "warning", ("memory_after",)),
+        Rule(left_behind.memory_left_behind, "warning", ("memory_after",)),
         Rule(health.low_coverage, "warning"),
         Rule(time.unused_device, "advice", ("utilization", "memory", "whole_job"), argues_from_absence=True),
         Rule(idle.mostly_idle, "advice", ("utilization",), argues_from_absence=True),

@@ -3,28 +3,39 @@
 from ci_gpu.analysis import thresholds
 from ci_gpu.analysis.coverage import is_known, is_memory_known, ran_whole
 from ci_gpu.analysis.findings.evidence import Evidence, Found, shows_use, usable_bytes, uuids_of
+from ci_gpu.analysis.findings.workers import enough_for_all_bytes, enough_for_one_bytes, workers_by_device
 from ci_gpu.analysis.names import count, quoted
-from ci_gpu.analysis.report import DeviceReport, Report
+from ci_gpu.analysis.report import DeviceReport, Report, TestReport
 from ci_gpu.analysis.sizes import NVIDIA_SIZES, Size
 from ci_gpu.units import format_size
 
+_CURES = {
+    "jax": ("JAX", "set XLA_PYTHON_CLIENT_PREALLOCATE=false"),
+    "tensorflow": ("TensorFlow", "set TF_FORCE_GPU_ALLOW_GROWTH=true"),
+    "vllm": ("vLLM", "lower gpu_memory_utilization"),
+}
+
 
 def preallocated(evidence: Evidence) -> Found:
+    """A device was filled in one step, in a job that has a framework which takes memory ahead."""
     reserved = [
         device
         for device in evidence.devices
         if _looks_reserved(device)
+        and _CURES.keys() & device.reserving_frameworks
         and not evidence.is_filled_by_packing(device.memory_peak_bytes or 0, device.memory_peak_time_ns or 0)
     ]
     if reserved:
         first, uuids = reserved[0], uuids_of(reserved)
         level_bytes = first.memory_plateau_bytes or 0
+        names, cures = zip(
+            *(_CURES[name] for name in _CURES if name in first.reserving_frameworks), strict=True
+        )
         yield (
             f"{evidence.name(uuids[0])} jumped to {format_size(level_bytes)}, "
             f"{level_bytes / (first.memory_total_bytes or 1):.0%} of its memory, and stayed there"
-            f"{evidence.likewise(uuids)}, which looks like a framework's reservation and not the need: "
-            "to see what fits, lower vLLM's gpu_memory_utilization, or turn off preallocation in JAX or "
-            "TensorFlow.",
+            f"{evidence.likewise(uuids)}, which looks like a reservation by {' or '.join(names)} "
+            f"and not the need: to see what fits, {' or '.join(cures)}.",
             uuids,
         )
 
@@ -42,40 +53,60 @@ def _looks_reserved(device: DeviceReport) -> bool:
 
 
 def fits_smaller(evidence: Evidence) -> Found:
+    """All that the job held, its caches included, fits a smaller device with headroom."""
     report = evidence.report
     used = list(filter(shows_use, evidence.devices))
-    if not used or not ran_whole(report) or not is_memory_known(report) or any(map(_looks_reserved, used)):
+    if not used or not ran_whole(report) or not is_memory_known(report) or any(map(_hides_its_need, used)):
         return
-    if any(d.spills_to_host or not d.memory_total_bytes for d in used):
+    if any(d.spills_to_host or not d.memory_total_bytes for d in used) or _has_unknown_shares(report):
         return
-    peak_bytes = max(
-        *(d.memory_peak_bytes or 0 for d in used),
-        max((test.memory_held_bytes or 0 for test in report.tests), default=0),
-    )
-    if peak_bytes <= thresholds.MEMORY_NOISE_BYTES:  # less than any context takes, so the work was not seen
+    peak_bytes = max(map(_peak_bytes, used))
+    held_bytes = max([peak_bytes, *map(enough_for_all_bytes, workers_by_device(report).values())])
+    if held_bytes <= thresholds.MEMORY_NOISE_BYTES:  # less than any context takes, so the work was not seen
         return
     total_bytes = max(d.memory_total_bytes or 0 for d in used)
-    least_bytes, most_bytes = (
-        peak_bytes * (1 + thresholds.HEADROOM_SHARE),
-        total_bytes * thresholds.SMALLER_SHARE,
-    )
+    least_bytes = held_bytes * (1 + thresholds.HEADROOM_SHARE)
+    if any("jax" in device.reserving_frameworks for device in used):
+        least_bytes /= thresholds.JAX_LIMIT_SHARE
+    most_bytes = total_bytes * thresholds.SMALLER_SHARE
     fitting = [size for size in _sizes(evidence, used) if least_bytes <= size.usable_bytes <= most_bytes]
     if not fitting:
         return
     # Between equals, a slice of the card that the fleet already has.
-    size = min(fitting, key=lambda s: (s.usable_bytes, not s.is_slice_of(used[0].name)))
+    size = min(fitting, key=lambda each: (each.usable_bytes, each.slice_of is None))
     target = "that" if len(used) == 1 else f"{len(used)} of those"
-    without_cache = ", without what frameworks had cached," if any(d.uncached for d in used) else ""
+    remark = ""
+    if any(map(_others_bytes, used)):
+        remark = ", which may include memory that was not the job's,"
+    elif held_bytes > peak_bytes and any(test.overlapped for test in report.tests):
+        remark = ", which its workers could reach together,"
     unconfirmed = ", once a complete and passing run confirms the peak" if report.state == "running" else ""
-    shared = ", which may include memory that was not the job's," if any(map(_others_bytes, used)) else ""
     yield (
-        f"The peak of {format_size(peak_bytes)} out of {format_size(total_bytes)}"
-        f"{shared or without_cache} fits "
+        f"The peak of {format_size(held_bytes)} out of {format_size(total_bytes)}{remark} fits "
         f"{quoted(size.label)} ({format_size(size.usable_bytes)} usable) with at least "
-        f"{thresholds.HEADROOM_SHARE:.0%} to spare: try the job on {target}"
-        f"{unconfirmed}."
+        f"{thresholds.HEADROOM_SHARE:.0%} to spare: try the job on {target}{unconfirmed}."
         f"{_unmeasured(report)}",
         uuids_of(used),
+    )
+
+
+def _peak_bytes(device: DeviceReport) -> int:
+    """The highest reading, or what the frameworks' counters show between two readings."""
+    counted_bytes = 0
+    if device.uncached:
+        counted_bytes = max(device.uncached.least_bytes, device.uncached.torch_reserved_bytes)
+    return max(device.memory_peak_bytes or 0, counted_bytes)
+
+
+def _hides_its_need(device: DeviceReport) -> bool:
+    """What a framework takes as a share of this device says nothing of another device."""
+    return _looks_reserved(device) or "vllm" in device.reserving_frameworks
+
+
+def _has_unknown_shares(report: Report) -> bool:
+    """Whether a test ran beside others, and it is not known what its own process held."""
+    return any(
+        test.overlapped and test.memory_peak_bytes and test.memory_held_bytes is None for test in report.tests
     )
 
 
@@ -99,34 +130,58 @@ def _sizes(evidence: Evidence, used: list[DeviceReport]) -> list[Size]:
         return [Size(*size) for size in evidence.settings.sizes]
     if any(d.vendor not in ("nvidia", "simulated") for d in used):
         return []
+    cards = [size for size in NVIDIA_SIZES if not size.slice_of]
     # Slices cannot talk to one another, as the devices of a job that uses several may need to.
-    needs_cards = len(used) > 1 and not all(d.parent_uuid for d in used)
-    return [size for size in NVIDIA_SIZES if not (needs_cards and size.slice_of)]
+    if len(used) > 1 and not all(d.parent_uuid for d in used):
+        return cards
+    return cards + [size for size in NVIDIA_SIZES if size.is_slice_of(used[0].name)]
 
 
 def with_xdist_workers(report: Report) -> Report:
-    """How many of the heaviest test fit on its device at once."""
-    heaviest = max(report.tests, key=lambda test: test.memory_need_bytes or 0, default=None)
-    if not heaviest or not (need_bytes := heaviest.memory_need_bytes) or not ran_whole(report):
+    """Adds how many workers fit on a device, if each holds as much as the fullest process did."""
+    # Packed tests start from an emptied cache, so they do not show what a plain worker would hold.
+    if report.is_packed or report.devices_outside_mask or not ran_whole(report):
         return report
-    if report.devices_outside_mask:
-        return report
-    device = next((d for d in report.devices if d.uuid == heaviest.fullest_uuid), None)
-    if not device or any(t.memory_peak_bytes and t.memory_need_bytes is None for t in report.tests):
+    if any(test.memory_peak_bytes and test.memory_held_bytes is None for test in report.tests):
         return report  # a test whose share of a device is unknown may be heavier
-    room_bytes = usable_bytes(device)
-    if not room_bytes or not is_known(device, "memory") or not shows_use(device) or _looks_reserved(device):
+    devices = {device.uuid: device for device in report.devices if shows_use(device)}
+    rooms = []
+    for uuid, workers in workers_by_device(report).items():
+        # A test that no reading fell in may name no device.
+        device = devices.get(uuid or "") if len(devices) > 1 else next(iter(devices.values()), None)
+        room = _room(report, device, enough_for_one_bytes(workers)) if device else None
+        if room is None:
+            return report
+        rooms.append(room)
+    if not rooms:
         return report
+    worker_count, advice = min(rooms)
+    return report._replace(xdist_workers=worker_count, xdist_advice=advice)
+
+
+def _room(report: Report, device: DeviceReport, held_bytes: int) -> tuple[int, str] | None:
+    """How many workers that hold so much fit on the device, and a sentence that says so."""
+    if _is_exclusive(device):
+        return 1, "A device takes one process at a time, so it has room for 1 xdist worker (pytest -n 1)."
+    room_bytes = usable_bytes(device)
+    if not room_bytes or not is_known(device, "memory") or _hides_its_need(device):
+        return None
     others_bytes = _others_bytes(device)
-    if others_bytes and (heaviest.memory_basis, heaviest.memory_need_basis) == ("device", "sampled"):
-        return report  # its figure may have a part of theirs in it
-    beside = f", beside the {format_size(others_bytes)} that others held" if others_bytes else ""
-    fitting = int((room_bytes - others_bytes) / (need_bytes * (1 + thresholds.HEADROOM_SHARE)))
+    if others_bytes and any(map(_is_read_from_whole_device, report.tests)):
+        return None  # its figure may have a part of theirs in it
+    fitting = int((room_bytes - others_bytes) / (held_bytes * (1 + thresholds.HEADROOM_SHARE)))
     workers = min(max(fitting, 1), thresholds.MAX_XDIST_WORKERS)
-    if report.is_packed:  # the advice would be to give up the workers that packing makes safe
-        return report._replace(xdist_workers=workers)
-    return report._replace(
-        xdist_workers=workers,
-        xdist_advice=f"At the heaviest test's {format_size(need_bytes)} each, a device has room for "
-        f"{count(workers, 'xdist worker')} (pytest -n {workers}){beside}.{_unmeasured(report)}",
+    beside = f", beside the {format_size(others_bytes)} that others held" if others_bytes else ""
+    return workers, (
+        f"At {format_size(held_bytes)} each, cache included, a device has room for "
+        f"{count(workers, 'xdist worker')} (pytest -n {workers}){beside}.{_unmeasured(report)}"
     )
+
+
+def _is_exclusive(device: DeviceReport) -> bool:
+    compute_mode = device.inventory.get("compute_mode", "")
+    return compute_mode.lower().startswith("exclusive") or device.vendor in thresholds.ONE_PROCESS_VENDORS
+
+
+def _is_read_from_whole_device(test: TestReport) -> bool:
+    return test.memory_basis == "device" and test.memory_need_basis == "sampled"

@@ -81,6 +81,11 @@ def begin(call: Invocation, pid: int, environ: Mapping[str, str]) -> dict[str, s
             from ci_gpu.pytest_plugin.inject import option_variables, plugin_environment
 
             variables |= plugin_environment(directory, environ) | option_variables(starting.settings)
+    if starting.settings.plan_group and "PYTEST_ADDOPTS" not in variables:
+        with call.surviving("cannot select the plan's group"):
+            from ci_gpu.pytest_plugin.inject import selection_environment
+
+            variables |= selection_environment(directory, environ, starting.settings)
     return variables
 
 
