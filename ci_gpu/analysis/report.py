@@ -126,6 +126,7 @@ class DeviceReport(NamedTuple):
     uncached: Internal[Uncached | None] = None  # None: no framework's counters tell a cache from the rest
     memory_reserved_bytes: Internal[int | None] = None  # the driver's own: neither used nor free
     memory_plateau_bytes: Internal[int | None] = None  # the highest that a large step reached and a tick kept
+    reserving_frameworks: Internal[tuple[str, ...]] = ()  # the job's that take memory ahead of their need
     spills_to_host: Internal[bool] = False  # an APU, which goes on in system memory when its own is full
     longest_idle: Internal[Stretch | None] = None
     before_job: Internal[MemoryUse | None] = None  # the fullest just before a watched command began

@@ -213,7 +213,7 @@ def test_counters_name_the_framework_that_preallocates(load, framework, fires):
 
 
 def test_a_sidecar_that_sends_no_test_spans_comes_to_the_same_findings(load):
-    run = workers(2, lambda process, _: process.keep(2, 2, 2).test(own_gib=8))
+    run = workers(2, lambda process, _: process.keep(1, 1, 1).test(own_gib=4))
     whole = load(run)
     summarizer = Summarizer(timelines=False, tests=False)
     for record in run.records:

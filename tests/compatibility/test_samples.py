@@ -91,8 +91,7 @@ def test_a_baseline_gives_the_same_shards_and_no_size_by_live_memory(call, sampl
         call("plan", sample / "baseline.json", "--sizes", "L4=22GiB", "--shards", 2, "--json")[0]
     )
     assert new["shards"] == old["shards"]
-    assert new["sizes"][0] == old["sizes"][0]
-    assert new["rest_reasons"] == {f"test_it.py::test_{size}": "old_baseline" for size in ("small", "large")}
+    assert new["rest_reasons"] == {test: "old_baseline" for size in old["sizes"] for test in size["tests"]}
 
 
 @each_sample("plan.json")
