@@ -82,7 +82,7 @@ def with_torch(tests: int, rounds: int) -> int:
         timed(folder, plain, "ci_gpu", "start", "--strict", "--pid", str(os.getpid()))
         plain["LD_PRELOAD"] = str(build_runtime(nvidia.folder))
         injected = plain | plugin_environment(plain["CI_GPU_DIR"], plain)
-        kinds = {"plugin": injected, "--torch-peak": injected | {"CI_GPU_TORCH_PEAK": "1"}}
+        kinds = {"plugin": injected, "--no-torch-peak": injected | {"CI_GPU_TORCH_PEAK": "0"}}
         added_ms = {
             name: min(added_cpu_ms(folder, env) for _ in range(rounds)) for name, env in kinds.items()
         }

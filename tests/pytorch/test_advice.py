@@ -1,4 +1,4 @@
-"""On PyTorch's real allocator, what is advised passes on a card of that size, and healthy jobs get no alarm."""
+"""On the real allocator, what is advised passes on a card of that size, and healthy jobs get no alarm."""
 
 import json
 import re
@@ -57,7 +57,8 @@ TRAINING = """
 import sys, torch
 from tests.host.job import be_seen
 be_seen(0.5)
-weights = torch.empty(int(torch.cuda.mem_get_info()[1] * float(sys.argv[1])), dtype=torch.uint8, device="cuda")
+size = int(torch.cuda.mem_get_info()[1] * float(sys.argv[1]))
+weights = torch.empty(size, dtype=torch.uint8, device="cuda")
 be_seen(1)
 """
 
