@@ -10,6 +10,7 @@ from ci_gpu.analysis.report import Report
 from ci_gpu.api.results import Recording, read_report
 from ci_gpu.api.values import Error
 from ci_gpu.api.warnings import refuse, warn
+from ci_gpu.export.transport.endpoint import tell_withheld_credentials
 from ci_gpu.model import UserError
 from ci_gpu.settings import SETTINGS, Settings, resolve_settings
 from ci_gpu.sidecar.client import Sampling, start_sampler
@@ -46,6 +47,7 @@ class Run(Recording):
         if not (jobs_own and control_directory(jobs_own, environ)):
             directory = named_directory(settings, environ) or _new_directory(environ)
             if self._start_in(directory, settings, environ):
+                tell_withheld_credentials(settings, warn)
                 return
         # Beside the job's sampler, which already sends these devices' samples and watches for a stall.
         quiet = {name: text for name, text in environ.items() if not name.startswith(_DESTINATIONS)}

@@ -2,10 +2,12 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ci_gpu.ci.system import Description, Read, System, public_url
+from ci_gpu.inprocess.redaction import placeholder
+from ci_gpu.inprocess.secret_values import SecretFinder
 from ci_gpu.model import TraceParent
 
 CHECK_RUN_VARIABLE = "CI_GPU_GITHUB_CHECK_RUN_ID"  # `job.check_run_id`, for which the runner has no variable
@@ -46,6 +48,27 @@ def _describe(read: Read) -> Description:
         change_id=ref.split("/")[2] if ref.startswith("refs/pull/") else "",
         base_branch=read("GITHUB_BASE_REF"),
     )
+
+
+def with_public_matrix(environ: Mapping[str, str], redact: Callable[[str], str]) -> Mapping[str, str]:
+    """The variables, with the matrix's values redacted one by one, so that it stays JSON.
+
+    A secret is named after its field, which is the same whatever other variables a step has.
+    """
+    finder = SecretFinder(environ)
+
+    def public(field: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: public(key, item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [public(field, item) for item in value]
+        if value is None:
+            return None
+        text = value if isinstance(value, str) else json.dumps(value)
+        return placeholder(field) if finder.is_secret_field(field, text) else redact(text)
+
+    matrix = _parsed(environ.get(MATRIX_VARIABLE, ""))
+    return {**environ, MATRIX_VARIABLE: json.dumps(public("", matrix))}
 
 
 def _parsed(text: str | bytes) -> Any:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from ci_gpu.ci.buildkite import BUILDKITE
-from ci_gpu.ci.github import GITHUB, receiver_parent
+from ci_gpu.ci.github import GITHUB, receiver_parent, with_public_matrix
 from ci_gpu.ci.gitlab import GITLAB
 from ci_gpu.ci.jenkins import JENKINS
 from ci_gpu.ci.own_container import own_container
@@ -26,8 +26,8 @@ def identify_job(environ: Mapping[str, str], root: str = "/", *, name: str | Non
 
     `name` is the user's, and stands for the job's name and its key.
     """
-    redact = Redactor(environ).redact
-    read = reader(environ, redact)
+    redact = Redactor(environ).redact_name
+    read = reader(with_public_matrix(environ, redact), redact)
     name = redact(name) if name else None
     machine = os.uname()
     host = machine.nodename.encode(errors="replace").decode()

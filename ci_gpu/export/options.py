@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from ci_gpu.inprocess.redaction import Redactor, is_secret_name
+from ci_gpu.inprocess.redaction import Redactor
+from ci_gpu.inprocess.secret_values import SecretFinder
 from ci_gpu.model import UserError, Warn, WireOptions
 from ci_gpu.settings import Settings
 from ci_gpu.units import MIB, NS_PER_S
@@ -99,6 +100,7 @@ def resource_attributes(environ: Mapping[str, str], warn: Warn) -> dict[str, str
     if service_name := environ.get("OTEL_SERVICE_NAME", "").strip():
         resource["service.name"] = service_name
     redact = Redactor(environ).redact
+    is_secret = SecretFinder(environ).is_secret
     return {
-        redact(name): "***" if is_secret_name(name) else redact(value) for name, value in resource.items()
+        redact(name): "***" if is_secret(name, value) else redact(value) for name, value in resource.items()
     }

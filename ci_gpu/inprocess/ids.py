@@ -33,7 +33,7 @@ class Namer:
 
     def name(self, test_id: str) -> str:
         """The id without secrets, and of a bounded length."""
-        return _bounded(self._redactor.redact(test_id))
+        return _bounded(self._redactor.redact_test_id(test_id))
 
 
 def stable_key(name: str) -> str:

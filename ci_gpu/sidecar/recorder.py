@@ -23,7 +23,7 @@ class Recorder:
     """
 
     def __init__(self, plan: SessionPlan, clock: Clock, tell_user: Warn) -> None:
-        self._redact = Redactor(plan.environ).redact
+        self._redactor = Redactor(plan.environ)
         self.listeners: list[Callable[[Record], None]] = []
         self.warnings: set[str] = set()
         self._clock = clock
@@ -33,7 +33,7 @@ class Recorder:
 
     def warn(self, message: str) -> None:
         """Tells the user once. Any thread may call it; the note is recorded with the next record."""
-        message = self._redact(message)
+        message = self._redactor.redact(message)
         if message not in self.warnings and len(self.warnings) < _MAX_WARNINGS:
             self.warnings.add(message)
             self._notes.append(message)
@@ -43,9 +43,10 @@ class Recorder:
         if type(record) is End:
             self.record_notes()
         elif type(record) is Mark:
-            record = record._replace(name=self._redact(record.name))
+            redact = self._redactor.redact if record.kind == "phase" else self._redactor.redact_test_id
+            record = record._replace(name=redact(record.name))
         elif type(record) is Failure:
-            record = record._replace(test=self._redact(record.test))
+            record = record._replace(test=self._redactor.redact_test_id(record.test))
         self.segment.append(record, more_follow=more_follow)
         for listener in self.listeners:
             listener(record)

@@ -4,6 +4,7 @@ import pytest
 
 from ci_gpu.export.options import find_destinations, wire_options
 from ci_gpu.settings import Settings
+from tests.api.test_api import python
 from tests.export.rig import SECRET
 from tests.support.recordings import Recording
 
@@ -25,6 +26,8 @@ def job(simulated, receiver):
 
 
 def send(job, command):
+    if command == "record":
+        return python(job, "with ci_gpu.record() as run: more_samples(run)")
     if command == "flush":
         Recording().samples([0] * 3).end().write(job.recording)
     if command != "run":
@@ -35,7 +38,7 @@ def send(job, command):
     return done
 
 
-@pytest.mark.parametrize("command", ["run", "flush", "doctor"])
+@pytest.mark.parametrize("command", ["run", "flush", "doctor", "record"])
 def test_without_its_own_endpoint_no_credential_is_sent(job, receiver, command):
     done = send(job, command)
     assert {request.headers.get("x-agent") for request in receiver.requests} == {"theirs"}
@@ -47,7 +50,7 @@ def test_without_its_own_endpoint_no_credential_is_sent(job, receiver, command):
         assert "CI_GPU_TOKEN_COMMAND is not used" in said
 
 
-@pytest.mark.parametrize("command", ["run", "flush", "doctor"])
+@pytest.mark.parametrize("command", ["run", "flush", "doctor", "record"])
 def test_its_own_endpoint_gets_its_credentials_and_no_others(job, receiver, command):
     job.env["CI_GPU_ENDPOINT"] = receiver.url
     done = send(job, command)
