@@ -68,4 +68,6 @@ class EndedTests:
 
 def _took_nothing(report: TestReport) -> bool:
     """False too for a test whose figures are yet to be settled."""
+    if report.memory_need_bytes and report.memory_need_basis != "sampled":
+        return False  # its counters show that it allocated, however little
     return report.memory_need_bytes is not None and report.memory_need_bytes <= MEMORY_NOISE_BYTES

@@ -66,7 +66,12 @@ def add(baseline: Baseline, candidates: Sequence[Candidate], tell: Warn) -> int:
             histories[kind] = baseline.shards(*kind)
         shard = candidate.shard
         if _has_skipped_gpu_tests(candidate, histories[kind]):
-            offered = [each.shard for each in candidates if (each.key, each.devices) == kind]
+            # Where the report itself warns, all that a test seems to use is a bare context.
+            offered = [
+                each.shard
+                for each in candidates
+                if (each.key, each.devices) == kind and not each.has_skipped_finding
+            ]
             build = [each for each in (*histories[kind], *offered) if each.build_id == shard.build_id]
             if not any(each.uses_gpu for each in build):
                 tell(f"{candidate.label} is left out: the run skipped its GPU tests")

@@ -51,12 +51,14 @@ def compare_with_baseline(
     new_shards = [each.shard for each in offered]
     new = added_up(new_shards)
     key = job_key(kept[0])
-    earlier = _earlier(baseline.shards(key, device_kind(kept[0])), new_shards)
+    stored = baseline.shards(key, device_kind(kept[0]))
+    twins = _twins(key, stored, new_shards)
+    earlier = stored if twins else _earlier(stored, new_shards)
     has_counters = any(test.has_counters for test in new.tests.values())
     comparison = Comparison(
         Change("job", kept[0].job.name or key or NO_NAME, None, new.job[:]),
         simulated=any(report.simulated for report in kept),
-        mismatches=_mismatches(kept, baseline, has_runs=bool(earlier)) or _twins(key, earlier, new_shards),
+        mismatches=_mismatches(kept, baseline, has_runs=bool(earlier)) or twins,
         cuts=list(dict.fromkeys(f"the new run {each.why_cut}" for each in offered if each.why_cut)),
         blind_spots=[] if has_counters else blind_spots("new", kept),
         baseline_runs=len(builds(earlier)),
@@ -177,6 +179,14 @@ def _is_same_job(shard: Shard, other: Shard) -> bool:
     return shard.name == other.name and (shard.job_id == other.job_id or shard.attempt != other.attempt)
 
 
+def _is_surely_same_job(shard: Shard, other: Shard) -> bool:
+    """Where GitHub does not give a job's id, one is made of the build's id and its name. Twins share it."""
+    if set(shard.run_ids) & set(other.run_ids):
+        return True
+    has_made_up_id = (shard.job_id or "").startswith(f"{shard.build_id}-")
+    return _is_same_job(shard, other) and not (has_made_up_id and shard.attempt == other.attempt)
+
+
 def _latest_attempts(offered: Sequence[_Offered]) -> list[_Offered]:
     def is_replaced(each: _Offered) -> bool:
         # A failed one may not have got to any test.
@@ -186,8 +196,16 @@ def _latest_attempts(offered: Sequence[_Offered]) -> list[_Offered]:
     return list({each.shard.run_ids: each for each in offered if not is_replaced(each)}.values())
 
 
-def _twins(key: str, earlier: Sequence[Shard], new: Sequence[Shard]) -> list[str]:
-    if not any(map(has_twins, [*builds(earlier)[-_RECENT_RUNS:], *builds(new)])):
+def _twins(key: str, stored: Sequence[Shard], new: Sequence[Shard]) -> list[str]:
+    """Looks at the last builds, and at the run's own, of which the baseline may have other jobs already."""
+    own_builds = {shard.build_id for shard in new}
+    earlier = [shard for shard in stored if shard.build_id not in own_builds]
+    siblings = [
+        shard
+        for shard in stored
+        if shard.build_id in own_builds and not any(_is_surely_same_job(shard, each) for each in new)
+    ]
+    if not any(map(has_twins, [*builds(earlier)[-_RECENT_RUNS:], *builds([*siblings, *new])])):
         return []
     return [
         f"several jobs of one build have the key {quoted(key or NO_NAME)} and cannot be told apart; "

@@ -8,12 +8,11 @@ from ci_gpu.analysis.coverage import is_memory_known
 from ci_gpu.analysis.packed import PackedList
 from ci_gpu.analysis.report import Report
 from ci_gpu.baseline import figures
-from ci_gpu.baseline.addresses import shared_id
 from ci_gpu.baseline.change import Change, largest_first
 from ci_gpu.baseline.explained import with_order_of_memory
 from ci_gpu.baseline.kept import kept_growth
 from ci_gpu.baseline.order import Process
-from ci_gpu.baseline.skipped import SKIPPED
+from ci_gpu.baseline.skipped import SKIPPED, SkippedTests
 
 NO_NAME = "(no name)"
 
@@ -53,10 +52,10 @@ def shared_changes(
 
 def without_skipped(tests: Sequence[Change], skipped: Iterable[str]) -> Sequence[Change]:
     """A test that was skipped has not vanished."""
-    names = set(map(shared_id, skipped))
-    if not names:
+    names = SkippedTests(skipped)
+    if not names.counts:
         return tests
-    return PackedList(Change, (test for test in tests if test.new or shared_id(test.name) not in names))
+    return PackedList(Change, (test for test in tests if test.new or test.name not in names))
 
 
 def all_gpu_tests_skipped(side: str, reports: Sequence[Report]) -> list[str]:

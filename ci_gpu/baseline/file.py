@@ -113,7 +113,7 @@ class Baseline:
 def is_baseline(path: str) -> bool:
     """By its two ends, since a report can be large and another tool may have sorted the keys."""
     if not os.path.isfile(path):
-        return False
+        return os.path.isfile(path + PROBLEM_ENDING)  # one that could not be fetched
     with open(path, "rb") as file:
         head = file.read(256)
         file.seek(max(0, os.path.getsize(path) - 256))

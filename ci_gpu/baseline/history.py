@@ -146,13 +146,13 @@ def recent_gpu_tests(shards: Sequence[Shard]) -> list[dict[str, Figures]]:
 def has_twins(build: Sequence[Shard]) -> bool:
     """Whether two jobs of a build cannot be told apart, as with two calls of one reusable workflow.
 
-    Shards differ in most of their tests or, if they have none, in their names.
+    Each shard has mostly tests of its own or, if it has none, a name of its own.
     """
     names = [shard.name for shard in build if not shard.tests]
     if len(set(names)) < len(names):
         return True
     pairs = combinations([shard.test_ids() for shard in build if shard.tests], 2)
-    return any(2 * len(one & other) > max(len(one), len(other)) for one, other in pairs)
+    return any(2 * len(one & other) > min(len(one), len(other)) for one, other in pairs)
 
 
 def added_up(shards: Sequence[Shard]) -> Run:

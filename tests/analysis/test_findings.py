@@ -357,6 +357,12 @@ def strayed(run):
     return run.add(OutsideMask(run.ns(1), "GPU-5", 5, "pytest"))
 
 
+def opened(memory_gib=(0, 0.5, 0.5, 0.5, 0.5), utilization=0, **end_fields):
+    """A context is made as the tests are collected. One test passes, and one is skipped."""
+    run = Recording().samples([utilization] * len(memory_gib), list(memory_gib)).holders(1, holder(100, 0.5))
+    return run.test("on_cpu", 1.5, 3.5, **end_fields).test("on_gpu", 3.6, 3.7, "skipped")
+
+
 def allocating_on(uuid, run, is_used=True):
     counters = Counters("torch", uuid, least_peak_bytes=4 * GIB * is_used, is_used=is_used)
     return run.test("t", 0.1, 0.2, counters=(counters,))
@@ -371,6 +377,7 @@ FIRES |= {
     "gpu_tests_skipped": [
         (skipping(untouched()).end(), "skipped 1 test and never touched GPU 0"),
         (skipping(busy([6, 7, 6]).holders(0, STRANGER)).end(), "never touched GPU 0"),
+        (opened(left_torch_idle=True).end(), "skipped 1 test and only opened GPU 0"),
     ],
 }
 INNOCENT |= {
@@ -387,6 +394,9 @@ INNOCENT |= {
         skipping(Recording(2).samples([{0: 0, 1: 9}] * 3)).end(),
         skipping(allocating_on("GPU-0", untouched())).end(),  # between two readings
         skipping(strayed(untouched())).end(),
+        opened(utilization=5, left_torch_idle=True).end(),
+        opened((0, 0.5, 0.5, 0.5, 0.5, 9), left_torch_idle=True).end(),  # a script after the tests
+        opened(counters=(Counters("torch", "GPU-0", least_peak_bytes=512, is_used=True),)).end(),
     ],
 }
 MISSING |= {
@@ -398,6 +408,7 @@ MISSING |= {
     "gpu_tests_skipped": [
         skipping(Recording().samples([None] * 3)).end(),
         skipping(untouched().gap(9)).end(),
+        opened().end(),  # no counters tell a small test from a context
         skipping(busy([6, 7, 6]).holders(0, STRANGER, holder(8, 1, owner="unknown"))).end(),
     ],
 }

@@ -187,6 +187,31 @@ def test_two_calls_of_one_workflow_are_no_shards(add, compare, has_tests, is_who
     assert (status, "job-name" in said, "No change" in said) == (3, True, False)
 
 
+def test_a_call_that_runs_a_few_of_its_twins_tests_is_no_shard(add, compare):
+    add(shard("main", "unit", *suite("t", 2, range(2))), shard("main", "unit", *suite("t", 30, range(9))))
+    status, said = compare(shard("pull", "unit", *suite("t", 28, range(2))))
+    assert (status, "job-name" in said) == (3, True)
+
+
+@pytest.mark.parametrize("tests", [[], suite("t")])
+@pytest.mark.parametrize("has_history", [False, True])
+@pytest.mark.parametrize("job_ids", [("71", "72"), ("5-1-unit", "5-1-unit")])
+def test_a_twin_in_the_runs_own_build_is_named_as_that(add, compare, job_ids, has_history, tests):
+    if has_history:
+        add(shard("4", "unit", *tests))
+    add(shard("5", "unit", *tests, job_id=job_ids[0]))
+    status, said = compare(shard("5", "unit", *tests, job_id=job_ids[1]))
+    assert (status, "job-name" in said) == (3, True)
+
+
+def test_a_job_is_no_twin_of_itself(add, compare):
+    first = shard("5", "unit", *suite("t"), job_id="71")
+    add(first)
+    again = run(*suite("t"), job={"build_id": "5", "shard": "unit", "id": "72", "attempt": 2})
+    later_command = shard("5", "unit", *suite("t"), job_id="71")
+    assert [compare(each)[0] for each in (first, again, later_command)] == [0, 0, 0]
+
+
 def test_jobs_of_one_name_with_tests_of_their_own_are_shards(add, compare):
     add(*(shard("main", "unit", needs("set_up", 1), *suite(folder)) for folder in "ab"))
     assert compare(shard("pull", "unit", needs("set_up", 1), *suite("a")))[0] == 0
@@ -213,6 +238,35 @@ def test_skipped_gpu_tests_are_called_that(gate, number, words):
     assert not any(wrong in said.lower() for wrong in ("vanished", "less memory", "no change"))
 
 
+FLASH = [needs(f"gpu/test_flash.py::TestFlash::test_it[{size}]", size) for size in (2, 30)]
+
+
+@pytest.mark.parametrize(
+    "parent",
+    [
+        "gpu",
+        "gpu/test_flash.py",
+        "gpu/test_flash.py::TestFlash",
+        "gpu/test_flash.py::TestFlash::test_it[NOTSET]",
+    ],
+)
+def test_what_skips_itself_stands_for_its_tests(gate, parent):
+    status, said = gate(run(*suite("t"), *FLASH), run(*suite("t"), *skipped([{"id": parent}])))
+    assert (status, "2 tests that use the GPU" in said, "vanished" in said.lower()) == (3, True, False)
+
+
+@pytest.mark.parametrize("other", ["gp", "gpu/test_fl", "gpu/test_flash.py::TestFlash::test_it[4]"])
+def test_and_for_no_others(gate, other):
+    assert gate(run(*suite("t"), *FLASH), run(*suite("t"), *skipped([{"id": other}])))[0] == 0
+
+
+def test_a_skipped_file_sets_no_level(add):
+    add(run(*suite("t"), *FLASH))
+    assert "only the tests that ran are kept" in add(
+        run(*suite("t"), *skipped([{"id": "gpu/test_flash.py"}]))
+    )
+
+
 def test_a_skipped_test_that_takes_no_gpu_or_never_ran_is_no_trouble(gate):
     never = skipped([needs("needs_8_gpus", 1)])
     status, said = gate(
@@ -231,6 +285,13 @@ def test_runs_without_their_gpu_tests_never_become_the_level(add, compare):
 def test_nor_does_such_a_run_begin_a_baseline(add, kept):
     assert "left out" in add(skipping(findings=[WARNING]))
     assert not kept.exists()
+
+
+def test_nor_one_whose_tests_only_show_a_context(add):
+    add(healthy())
+    assert "left out" in add(
+        run(needs("cpu_0", 0.5, basis="sampled"), *skipped(suite("t")), findings=[WARNING])
+    )
 
 
 def test_such_runs_that_an_earlier_release_kept_set_no_level(add, compare):

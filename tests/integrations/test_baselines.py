@@ -195,8 +195,11 @@ def test_a_later_check_says_that_the_cache_has_failed(workflow, cache, job):
     runner = workflow.runner(PULL)
     main = runner.main(baseline="true")
     check = runner.shell(f"{job(1)}; ci-gpu check --max-memory-growth 10%")
+    compare = runner.shell('ci-gpu compare "$CI_GPU_BASELINE" "$CI_GPU_DIR" --max-memory-growth 10%')
+    skips = runner.shell("ci-gpu check --fail-on gpu_tests_skipped")
     runner.post(main)
-    assert (check.status, "cannot restore the baseline" in check.log) == (3, True)
+    for step in (check, compare, skips):
+        assert (step.status, "cannot restore the baseline" in step.log) == (3, True)
 
 
 def test_each_leg_of_a_matrix_has_its_own_baseline(workflow, cache):

@@ -37,11 +37,12 @@ def restore(call: Invocation, key: str) -> None:
     note.unlink(missing_ok=True)
     try:
         data = _newest_entry(call, key)
-    except UserError as error:
+        if data is not None:
+            path.write_bytes(data)
+    except (UserError, OSError) as error:
+        path.unlink(missing_ok=True)
         note.write_text(f"{CANNOT_RESTORE}: {error}", errors="replace")  # for a later step that reads it
         raise
-    if data is not None:
-        path.write_bytes(data)
 
 
 def compare(call: Invocation, reports: Sequence[Report], *, is_whole_build: bool = False) -> Against:
