@@ -1,11 +1,15 @@
 """ci-gpu's credentials go only to its own endpoint, and OpenTelemetry's switches hold for theirs."""
 
+import subprocess
+
 import pytest
 
 from ci_gpu.export.options import find_destinations, wire_options
 from ci_gpu.settings import Settings
 from tests.api.test_api import python
 from tests.export.rig import SECRET
+from tests.integrations.runner import Runner
+from tests.pytest_plugin.suite import PYTEST, write_tests
 from tests.support.recordings import Recording
 
 URL = "http://collector:4318"
@@ -57,6 +61,19 @@ def test_its_own_endpoint_gets_its_credentials_and_no_others(job, receiver, comm
     sent = {tuple(map(r.headers.get, ("x-api-key", "authorization", "x-agent"))) for r in receiver.requests}
     assert sent == {(SECRET, f"Bearer {SECRET}", None)}
     assert "not used" not in done.stdout + done.stderr
+
+
+def test_the_action_says_what_it_withholds(job):
+    runner = Runner(job)
+    main = runner.main()
+    runner.post(main)
+    assert (main.status, "CI_GPU_HEADERS is not used" in main.log) == (0, True)
+
+
+def test_so_does_pytests_option(job):
+    write_tests(job, "def test_it(): pass")
+    done = subprocess.run([*PYTEST, "--ci-gpu"], env=job.env, cwd=job.cwd, capture_output=True, text=True)
+    assert (done.returncode, "CI_GPU_HEADERS is not used" in done.stdout + done.stderr) == (0, True)
 
 
 @pytest.mark.parametrize(

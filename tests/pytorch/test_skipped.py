@@ -1,4 +1,4 @@
-"""A job whose GPU tests skip themselves is called that, though it has opened the device or runs other tests."""
+"""A job whose GPU tests skip themselves is called that, even if it opens the device or runs other tests."""
 
 import pytest
 

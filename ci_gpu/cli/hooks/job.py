@@ -9,6 +9,8 @@ from typing import Literal
 from ci_gpu.ci.identity import identify_job
 from ci_gpu.cli.common import SAMPLER_GROUPS, Invocation, parse_pid
 from ci_gpu.cli.start import start_in_background
+from ci_gpu.export.transport.endpoint import tell_withheld_credentials
+from ci_gpu.messages import say
 from ci_gpu.model import UserError
 from ci_gpu.recording.reader import Segment
 from ci_gpu.settings import resolve_settings
@@ -63,6 +65,7 @@ def begin(call: Invocation, pid: int, environ: Mapping[str, str]) -> dict[str, s
         sampling = start_in_background(starting, pid, joins_enclosing=False)
     if sampling is None:
         return {}
+    tell_withheld_credentials(starting.settings, say)
     directory = sampling.directory
     if starting.warnings and (segment := sampling.segment()):
         reach(segment, "warned-at-start")
