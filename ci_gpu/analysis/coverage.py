@@ -104,7 +104,7 @@ def _shortfalls_of_devices(report: Report, basis: Basis, least_share: float) -> 
         label = labels[device.uuid]
         if _rests_on_unknown_owner(report, device, basis):
             cure = "name the job's devices with a mask or --devices"
-            yield Shortfall(f"the host has a neighbour, and {label}'s owner is unknown; {cure}", device.uuid)
+            yield Shortfall(f"{label}'s owner is unknown, and may be a neighbour; {cure}", device.uuid)
         elif problem := _problem(device, basis, least_share):
             statuses = f" ({', '.join(device.statuses)})" if device.statuses else ""
             yield Shortfall(f"{label}'s {problem}{statuses}", device.uuid)

@@ -32,6 +32,7 @@ class DeviceTrack:
         self._timeline = Timeline() if timeline else None
         self._series = Series() if series else None
         self._statuses: set[str] = set()
+        self._reports_faults: dict[str, bool] = {}  # by source
         self._reserving_frameworks: set[str] = set()
         self._foreign: dict[int, Process] = {}
         self._reserved_bytes: int | None = None
@@ -68,6 +69,14 @@ class DeviceTrack:
         used_bytes = reading.memory_used_bytes
         if (inf if used_bytes is None else used_bytes) <= self._owners_known_up_to_bytes:
             self._owners_known_ns += self._interval_ns
+
+    def add_inventory(self, device: Device) -> None:
+        """Takes a later description: a slow driver's inventory comes late, and the source may change."""
+        inventory = self.device.inventory | device.inventory
+        if "reports_faults" in device.inventory:
+            self._reports_faults[device.source] = device.inventory["reports_faults"]
+            inventory["reports_faults"] = all(self._reports_faults.values())
+        self.device = self.device._replace(inventory=inventory)
 
     def add_memory(self, time_ns: int, used_bytes: int) -> None:
         self._memory.add_read(time_ns + self._offset_ns, used_bytes)

@@ -28,6 +28,7 @@ class DeviceOwners:
         self._given: set[str] = set()  # by a container, a mask or a setting
         self._used_by_foreign: set[str] = set()
         self._used_by_unknown: set[str] = set()
+        self._used_by_possible_neighbour: set[str] = set()
         self._taken_before_job: set[str] = set()
         self._unlisted: set[str] = set()  # their latest list of processes could not be read
         self._unread: set[str] = set()  # in this run
@@ -106,6 +107,8 @@ class DeviceOwners:
                 self._note(self.used_by_job, listed.uuid)
             elif process.owner == "unknown":
                 self._note(self._used_by_unknown, listed.uuid)
+                if _may_be_neighbour(process) and not self._is_in_container:
+                    self._note(self._used_by_possible_neighbour, listed.uuid)
             elif is_neighbour(process):
                 self._note(self._used_by_foreign, listed.uuid)
 
@@ -117,12 +120,24 @@ class DeviceOwners:
     def _decide(self) -> None:
         not_given = self.devices.keys() - self._given
         unclaimed = not_given - self.used_by_job
-        has_neighbour = bool(not_given & self._used_by_foreign or unclaimed & self._taken_before_job)
+        doubtful = self._taken_before_job | self._used_by_possible_neighbour
+        has_neighbour = bool(not_given & self._used_by_foreign or unclaimed & doubtful)
         if len(self.devices) < 2 or not has_neighbour:
             unclaimed = set()
         only_foreign = (unclaimed & self._used_by_foreign) - self._used_by_unknown
         self.neighbours = frozenset(only_foreign if self.used_by_job else ())
         self.unknown = frozenset(unclaimed - self.neighbours)
+
+
+def _may_be_neighbour(process: model.Process) -> bool:
+    """Whether a process of unknown owner was looked up, and would have had a sign if it were the job's.
+
+    A container inherits nothing from whoever starts it. Its processes have another pid inside it.
+    """
+    if not process.lineage:
+        return False
+    is_in_container = process.lineage[0].partition(":")[0] != str(process.pid)
+    return not is_in_container and is_neighbour(process._replace(owner="foreign"))
 
 
 def without_devices(record: model.Record, uuids: Collection[str]) -> model.Record | None:

@@ -126,10 +126,9 @@ class RunReader:
                     self._joined_ns[device.uuid] = record.time_ns
                 elif self._early_gap_ns is not None:
                     self._tracks[device.uuid].add_gap(self._early_gap_ns)
-            else:  # a slow driver's inventory comes late
-                track = self._tracks[device.uuid]
-                inventory = track.device.inventory | device.inventory
-                self._devices[device.uuid] = track.device = track.device._replace(inventory=inventory)
+            track = self._tracks[device.uuid]
+            track.add_inventory(device)
+            self._devices[device.uuid] = track.device
         if record.devices:
             self._narrowed_by[record.vendor] = record.narrowed_by
             self._tally.has_unwatched_mask |= model.is_mask(record.narrowed_by) and not record.watches_mask

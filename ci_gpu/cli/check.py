@@ -7,11 +7,13 @@ from ci_gpu.baseline.summary import against_file
 from ci_gpu.cli.common import Invocation, argument_type
 from ci_gpu.cli.gate import BadUsage, gate, give_answer
 from ci_gpu.cli.no_effect import tell_without_findings
-from ci_gpu.gates.answer import Objection, decide, unknown
+from ci_gpu.gates.answer import decide, unknown
 from ci_gpu.gates.budget import BUDGET_OPTIONS, Budget
 from ci_gpu.gates.check import NEEDS_A_BASELINE, WITHIN_BUDGET, check
 from ci_gpu.model import UserError
-from ci_gpu.sidecar.location import jobs_segments, own_recording
+from ci_gpu.sidecar.location import OwnRecordings, jobs_segments, own_recordings
+
+_CURE = "name the recording, or set CI_GPU_DIR for the run and the check"
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,13 +31,13 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def _own_recording(call: Invocation) -> str:
-    directory = own_recording(call.settings, call.environ)
-    if directory is None:
-        raise UserError(
-            "no recording is known to be this job's; name it, or set CI_GPU_DIR for the run and the check"
-        )
-    return directory
+def _recordings(call: Invocation) -> OwnRecordings:
+    if call.args.recordings:
+        return OwnRecordings(call.args.recordings)
+    own = own_recordings(call.settings, call.environ)
+    if not own.certain:
+        raise UserError(f"no recording is known to be this job's; {_CURE}")
+    return own
 
 
 @gate(
@@ -51,8 +53,8 @@ def main(call: Invocation) -> int:
         raise BadUsage(f"{NEEDS_A_BASELINE}: give --baseline")
     if not budget.fail_on:
         tell_without_findings(call, "there is no --fail-on", but=("baseline",) if baseline else ())
-    paths = args.recordings or [_own_recording(call)]
-    objections: list[Objection] = []
+    paths, doubtful = _recordings(call)
+    objections = [unknown(f"{path} may be this job's too; {_CURE}") for path in doubtful]
     simulated = False
     for path in paths:  # each must meet the budget by itself
         try:

@@ -78,6 +78,9 @@ class _Run:
     def _begin(self) -> Sampling:
         call = self._call
         sampling = find_sampler(call.settings, call.environ, WatchedProcess.find(os.getpid()), os.getpid())
+        # The sampler knows the command's daemons by this variable.
+        environ = {**sampling.plan.environ, "CI_GPU_DIR": sampling.directory}
+        sampling = sampling._replace(plan=sampling.plan._replace(environ=environ))
         if not sampling.sampler:
             sampling = start_sampler(
                 sampling.plan,

@@ -50,6 +50,7 @@ class Source(ABC):
     reads_memory_alone: ClassVar[bool] = False  # whether it has `read_memory`
     fills_in: ClassVar[bool] = False  # whether it may have metrics that its vendor's earlier sources lack
     opens_twice: ClassVar[bool] = False  # whether another thread may open and close a second one beside it
+    faults_need_events: ClassVar[bool] = False  # whether its vendor tells of some faults only in events
     health_interval_s = 10.0
     is_slow = False  # for one that reads all at once: a device is left out because its answer takes long
 

@@ -19,8 +19,6 @@ from ci_gpu.units import format_duration_ns
 WITHIN_BUDGET = "within budget"
 NEEDS_A_BASELINE = "a limit on growth needs a baseline"
 _FINDINGS_OF_FAULTS = ("hardware_fault", "node_maintenance")
-# For recordings of release 0.1.0, whose inventories do not say.
-_SOURCES_WITHOUT_FAULTS = ("ixml", "ixsmi", "mthreads-gmi", "xpu-smi", "cnmon", "mx-smi")
 
 
 def check(report: Report, budget: Budget, against: Against | None = None) -> list[Objection]:
@@ -50,7 +48,7 @@ def _against_baseline(report: Report, budget: Budget, against: Against) -> Itera
 def _unseen_faults(report: Report, code: str) -> Iterator[Objection]:
     labels = device_labels(report)
     for device in report.devices:
-        if not device.inventory.get("reports_faults", device.source not in _SOURCES_WITHOUT_FAULTS):
+        if not device.inventory.get("reports_faults"):
             message = f"{code}: the source of {labels[device.uuid]}, {word(device.source)}, cannot see faults"
             yield unknown(message, device.uuid)
 

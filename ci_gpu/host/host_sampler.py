@@ -11,7 +11,7 @@ from ci_gpu.host.membership import Membership
 from ci_gpu.host.meter import HostMeter, has_false_zeros
 from ci_gpu.host.oom_kills import OomKills
 from ci_gpu.host.tree import ProcessTree
-from ci_gpu.model import JOB_VARIABLES, Container, Gap, HostScopes, OomKill, Record, Sample, Scope, Warn
+from ci_gpu.model import Container, Gap, HostScopes, OomKill, Record, Sample, Scope, Warn
 from ci_gpu.settings import Settings
 from ci_gpu.units import NS_PER_S
 
@@ -31,8 +31,7 @@ class HostSampler:
         self._interval_ns = round(settings.interval_s * NS_PER_S)
         self._is_on = settings.host_metrics and procfs.shows_own_pid_namespace()
         self._tree = ProcessTree()
-        signs = {name: variables.get(name, "") for name in (*JOB_VARIABLES, "CI_GPU_DIR")}
-        self._membership = Membership(self._tree, watched_pid, signs)
+        self._membership = Membership(self._tree, watched_pid, variables)
         self._cgroups: Cgroups | None = Cgroups(watched_pid or os.getpid(), self._sysroot)
         self._oom_kills: OomKills | None = OomKills(self._cgroups)
         self._frameworks = LoadedFrameworks()

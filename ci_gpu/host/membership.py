@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from queue import SimpleQueue
 
 from ci_gpu import procfs
+from ci_gpu.host.job_ids import is_same_job
 from ci_gpu.host.new_pids import NewPids
 from ci_gpu.host.tree import ProcessTree
-from ci_gpu.model import JOB_VARIABLES, Container, Owner
+from ci_gpu.model import Container, Owner
 
 _KERNEL_THREADS = 2  # their parent, on a host
 _HOST_INITS = ("systemd", "init")
+_DIRECTORY = b"CI_GPU_DIR"
 
 
 class Membership:
@@ -28,7 +30,7 @@ class Membership:
         self._own = {os.getpid()}
         self._takes_all = watched_pid is None and _is_in_a_container()
         self._container: Container | None = None
-        self._signs = {name.encode(): os.fsencode(variables[name]) for name in variables if variables[name]}
+        self._environ = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
         self._undecided: set[int] = set()
         self._questions: SimpleQueue[procfs.Stat] | None = None
         self._answers: deque[tuple[procfs.Stat, Owner]] = deque()
@@ -107,9 +109,11 @@ class Membership:
             is_inside = self._container.id.encode() in (procfs.read(stat.pid, "cgroup") or b"")
             return "job" if is_inside else "foreign"
         environ = procfs.environ(stat.pid)
-        for name, own in self._signs.items():
-            if name in environ and (name.decode() in JOB_VARIABLES or stat.parent_pid == 1):
-                return "job" if environ[name] == own else "foreign"
+        has_jobs_id = is_same_job(self._environ, environ)
+        if has_jobs_id is not None:
+            return "job" if has_jobs_id else "foreign"
+        if _DIRECTORY in environ and stat.parent_pid == 1:
+            return "job" if environ[_DIRECTORY] == self._environ.get(_DIRECTORY) else "foreign"
         return "unknown"
 
 

@@ -19,6 +19,7 @@ _SAMPLE = b'{"n":%d,"type":"sample","time_ns":%d,"duration_ns":%d,"readings":%s'
 _HOST = b'{"n":%d,"type":"host","time_ns":%d,"values":%s'
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _from_json = json.JSONDecoder().raw_decode
+_SOURCES_WITHOUT_FAULTS = ("ixml", "ixsmi", "mthreads-gmi", "xpu-smi", "cnmon", "mx-smi")
 _new_tuple: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long
 
 
@@ -123,6 +124,23 @@ def _host_sample(fields: dict[str, Any]) -> HostSample:
     return sample
 
 
+def _devices(fields: dict[str, Any]) -> model.Devices:
+    record: model.Devices = _read_devices(fields)
+    if "watches_mask" in fields:  # no earlier release wrote it
+        return record
+    return record._replace(devices=tuple(map(_of_earlier_release, record.devices)))
+
+
+def _of_earlier_release(device: model.Device) -> model.Device:
+    """0.1.0 did not say whether a source sees faults, and 897173d said so of one that misses XIDs."""
+    inventory = device.inventory.copy()
+    inventory.setdefault("reports_faults", device.source not in _SOURCES_WITHOUT_FAULTS)
+    if device.source == "nvidia-smi":
+        inventory["reports_faults"] = False
+    return device._replace(inventory=inventory)
+
+
+_read_devices = object_reader(model.Devices)
 _read_host_row = row_reader(HostSample)
 _read_unknown = object_reader(model.Unknown)
 _COLUMNS = len(Reading._fields)
@@ -133,3 +151,4 @@ _NAMES |= {model.MemoryReads: "memory", HostSample: "host"}
 _DECODERS: dict[str, Callable[[dict[str, Any]], Record]]
 _DECODERS = {name: object_reader(kind) for kind, name in _NAMES.items() if kind is not model.Unknown}
 _DECODERS["host"] = _host_sample
+_DECODERS["devices"] = _devices

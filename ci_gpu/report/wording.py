@@ -187,14 +187,23 @@ def _about_owners(report: Report) -> list[str]:
     labels = device_labels(report)
     if unknown := [labels[device.uuid] for device in report.devices if device.owner_is_unknown]:
         lines.append(
-            f"The host has a neighbour, and the owner of {listing(unknown, most=8)} is unknown, so nothing "
-            "is concluded from that use. Name the job's devices with a mask or --devices."
+            f"The host may have a neighbour, and the owner of {listing(unknown, most=8)} is unknown, so "
+            "nothing is concluded from that use. Name the job's devices with a mask or --devices."
         )
     if not lines and report.narrowed_by is None and not _has_host_to_itself(report):
-        lines.append(
-            "Nothing narrowed the host's devices to this job's, so figures may include a neighbour's work."
-        )
+        lines.append(f"Nothing narrowed the host's devices. {_why_devices_count(report)}")
     return lines
+
+
+def _why_devices_count(report: Report) -> str:
+    """What the findings and the verdict have taken for granted."""
+    labels = device_labels(report)
+    if shared := [labels[device.uuid] for device in report.devices if device.foreign_processes]:
+        counts, its = ("counts", "its") if len(shared) == 1 else ("count", "their")
+        return f"{listing(shared)} {counts} as this job's, and {its} figures include a neighbour's use."
+    if len(report.devices) == 1:
+        return "The only one counts as this job's, with memory that a neighbour may have taken earlier."
+    return "With no sign of a neighbour, all are taken to be this job's."
 
 
 def notes(report: Report) -> list[str]:

@@ -1,4 +1,4 @@
-"""Notices that a process of the job has lost the job's mask, and uses a device outside of it."""
+"""Notices that a process of the job uses a device outside the job's mask."""
 
 import contextlib
 import os
@@ -43,23 +43,19 @@ class Descendants:
 
 
 class MaskWatch:
-    """Looks at the devices outside the mask, but only while a process of the job has a wider mask or none.
+    """Looks at the devices outside the mask for processes of the job.
 
+    It looks whatever the variables of those processes say: /proc does not show what one has set itself.
     It has a thread and a source of its own, so that a neighbour's hung device never delays a sample.
     Of what it reads there, only the fact that a process of the job was listed leaves it.
     """
 
-    def __init__(
-        self, source: Source, variable: str, own: Sequence[Device], outside: Sequence[Device], root_pid: int
-    ) -> None:
+    def __init__(self, source: Source, outside: Sequence[Device], root_pid: int) -> None:
         # A host without the probe's heartbeat, whose deadlines are for the ticks' calls.
         host = source.host
         apart = Host(host.environ, host.clock, LockBudget(time.monotonic), host.sysroot, host.interval_s)
         self._source = type(source)(apart)
         self._is_open = False
-        self._variable = os.fsencode(variable)
-        self._allowed = _entries(host.environ[variable])
-        self._allowed.update(name for device in own for name in (device.uuid, device.mask_value) if name)
         self._outside = deque(outside)  # the one whose turn it is comes first
         self._listed_at_bytes: dict[str, int] = {}  # by UUID
         self._descendants = Descendants(root_pid)
@@ -88,7 +84,7 @@ class MaskWatch:
         self._close_source()
 
     def _look(self) -> None:
-        names = {each.pid: each.name for each in self._descendants.current() if self._has_lost_mask(each.pid)}
+        names = {each.pid: each.name for each in self._descendants.current()}
         if not names:
             return
         if not self._is_open:
@@ -102,13 +98,6 @@ class MaskWatch:
                 self._found.append(OutsideMask(now_ns, device.uuid, device.index, strays[0]))
             else:
                 self._outside.append(device)
-
-    def _has_lost_mask(self, pid: int) -> bool:
-        environ = procfs.environ(pid)
-        if self._variable in environ:
-            return not _entries(os.fsdecode(environ[self._variable])) <= self._allowed
-        # A process that is ending has no variables, and `run`'s `GroupWitness` has only this one.
-        return any(environ.keys() - {b"LD_LIBRARY_PATH"})
 
     def _pids_if_changed(self, device: Device) -> list[int]:
         """A list locks every GPU of the host, so it is read only when a process may have come."""
@@ -131,8 +120,3 @@ def outside_devices(found: Sequence[Device], own: Sequence[Device]) -> list[Devi
     split_uuids = {device.parent_uuid for device in found}
     others = [device for device in found if device.uuid not in own_uuids | split_uuids]
     return [device for device in others if device.parent_uuid not in own_uuids]
-
-
-def _entries(mask: str) -> set[str]:
-    """Without those that hide every device."""
-    return {entry.strip() for entry in mask.split(",")} - {"", "-1"}

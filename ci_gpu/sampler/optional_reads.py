@@ -145,7 +145,8 @@ class OptionalReads:
         """After a whole round of health, which comes after `subscribe`."""
         if not self.inventories[uuid].get("reports_faults"):
             has_health = any(value is not None for value in self._told.get(uuid, [])[1:])
-            does = has_health or any(self._source.has_events(d) for d in self.devices if d.uuid == uuid)
+            has_events = any(self._source.has_events(d) for d in self.devices if d.uuid == uuid)
+            does = has_events or (has_health and not self._source.faults_need_events)
             if does != self.inventories[uuid].get("reports_faults"):
                 self._add_inventory(uuid, {"reports_faults": does})
 

@@ -3,12 +3,16 @@
 It runs in the probe, since a read of /proc can hang.
 """
 
+import os
 import pwd
 import re
 from collections.abc import Mapping
+from functools import cached_property
 
 from ci_gpu import procfs
-from ci_gpu.model import JOB_VARIABLES, TEST_PROCESS_VARIABLE, Container, Owner, Process
+from ci_gpu.host.job_ids import Environ, is_same_job
+from ci_gpu.model import TEST_PROCESS_VARIABLE, Container, Owner, Process
+from ci_gpu.sampler.job_family import JobFamily
 from ci_gpu.sampler.protocol import JobSigns
 
 _MAX_ANCESTORS = 16
@@ -23,7 +27,7 @@ class Ownership:
     ) -> None:
         self._signs = signs
         self._container = container
-        self._job_ids = {name.encode(): environ[name].encode() for name in JOB_VARIABLES if environ.get(name)}
+        self._environ = {os.fsencode(name): os.fsencode(value) for name, value in environ.items()}
         # A host's pid means another process, or none, inside a PID namespace.
         self.knows_pids = pids_are_local or procfs.in_host_pid_namespace()
         self._known: dict[tuple[int, int], Process] = {}
@@ -49,17 +53,23 @@ class Ownership:
             lineage += (starter,)
         return Process(stat.pid, None, None, _user(stat.pid), self._owner(ancestry, environ), lineage)
 
-    def _owner(self, ancestry: list[procfs.Stat], environ: Mapping[bytes, bytes]) -> Owner:
-        process, signs = ancestry[0], self._signs
-        if any((p.pid, p.start_ticks) == (signs.watched_pid, signs.watched_start_ticks) for p in ancestry):
+    def _owner(self, ancestry: list[procfs.Stat], environ: Environ) -> Owner:
+        watched = (self._signs.watched_pid, self._signs.watched_start_ticks)
+        if any((each.pid, each.start_ticks) == watched for each in ancestry):
             return "job"
-        if same_ids := [environ[name] == own for name, own in self._job_ids.items() if environ.get(name)]:
-            return "job" if any(same_ids) else "foreign"
-        if self._in_jobs_container(process.pid):
+        has_jobs_id = is_same_job(self._environ, environ)
+        if has_jobs_id is not None:
+            return "job" if has_jobs_id else "foreign"
+        if self._in_jobs_container(ancestry[0].pid):
             return "job"
-        # One that is younger may be a daemon or a container that the job started.
-        older = signs.watched_start_ticks is not None and process.start_ticks < signs.watched_start_ticks
-        return "foreign" if older else "unknown"
+        return self._family.owner(ancestry) if self._family else "unknown"
+
+    @cached_property
+    def _family(self) -> JobFamily | None:
+        signs = self._signs
+        if signs.watched_pid is None or signs.watched_start_ticks is None:
+            return None
+        return JobFamily(signs.watched_pid, signs.watched_start_ticks, self._environ)
 
     def _in_jobs_container(self, pid: int) -> bool:
         cgroup = procfs.read(pid, "cgroup")

@@ -103,8 +103,8 @@ class Probe:
         self._stand_bys = stand_bys({n: vendor.SOURCES[n] for n in later if n in plan.sources}, devices, host)
         outside = outside_devices(found, devices) if is_mask(narrowed_by) else []
         can_watch = source.opens_twice and ownership.knows_pids and not (plan.only_looks or plan.container)
-        if devices and outside and narrowed_by and can_watch and plan.signs.watched_pid:
-            self._mask_watch = MaskWatch(source, narrowed_by, devices, outside, plan.signs.watched_pid)
+        if devices and outside and can_watch and plan.signs.watched_pid:
+            self._mask_watch = MaskWatch(source, outside, plan.signs.watched_pid)
         watches_mask = is_mask(narrowed_by) and (self._mask_watch is not None or not outside)
         poller = Poller(source, devices, ownership, self._channel, self._stand_bys, self._mask_watch)
         return poller, Opened((), name, poller.prepare(), narrowed_by, watches_mask)

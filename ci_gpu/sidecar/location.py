@@ -10,17 +10,25 @@ import os
 import stat
 from binascii import crc32
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ci_gpu import procfs
 from ci_gpu.ci.identity import job_folder, job_signature, may_be_same_job
+from ci_gpu.host.callers import callers, is_shell
 from ci_gpu.model import UserError
 from ci_gpu.recording.live_samplers import FOLDER_PREFIX, LiveSampler, is_live, live_samplers
 from ci_gpu.recording.reader import Segment, open_recording, segment_paths
 from ci_gpu.settings import Settings
-from ci_gpu.sidecar.watched import calling_shell_pid, is_shell
 
 _LOCAL = "local-"
 _CALLER_FILE = "caller"
+
+
+class OwnRecordings(NamedTuple):
+    """The recordings of the job that a process belongs to."""
+
+    certain: Sequence[str] = ()
+    doubtful: Sequence[str] = ()  # from a script or program below the caller, which may be another job
 
 
 def default_root(environ: Mapping[str, str]) -> str:
@@ -75,35 +83,45 @@ def directory_to_control(settings: Settings, environ: Mapping[str, str]) -> str 
 
 
 def note_caller(directory: str) -> None:
-    """Writes into a new local recording who started this process, for `own_recording`."""
+    """Writes who started this process into a new local recording: a line of callers, and one of ancestors."""
     if os.path.basename(directory).startswith(_LOCAL):
         with contextlib.suppress(OSError), open(os.path.join(directory, _CALLER_FILE), "w") as file:
-            file.write(_caller_name(os.getppid()))
+            print(*map(_caller_name, callers(os.getpid())), file=file)
+            print(*own_lineage(), file=file)
 
 
-def own_recording(settings: Settings, environ: Mapping[str, str]) -> str | None:
-    """The recording of the job that this process belongs to, or None if it cannot be told from others."""
-    enclosing = enclosing_directory(settings, environ)
-    if enclosing and (named_directory(settings, environ) or live_samplers(enclosing)):
-        return enclosing
+def own_recordings(settings: Settings, environ: Mapping[str, str]) -> OwnRecordings:
+    """The job's directory, or else all that the nearest of this process's callers to have any has started."""
+    if named := named_directory(settings, environ):
+        return OwnRecordings([named])
     root = default_root(environ)
-    callers = {path: procfs.read_file(os.path.join(path, _CALLER_FILE)) for path in recordings_in(root)}
+    notes = {path: _read_callers(path) for path in sorted(recordings_in(root))}
+    below: list[str] = []
     # A shell may become its last command, so this process may itself be the caller.
-    for pid in (os.getpid(), os.getppid(), calling_shell_pid()):
-        name = _caller_name(pid).encode()
-        started = [path for path, caller in callers.items() if caller == name]
+    for caller in filter(None, [procfs.stat(os.getpid()), *callers(os.getpid())]):
+        name = _caller_name(caller)
+        identity = procfs.identity(caller)
+        started = [path for path, (names, _) in notes.items() if name in names]
+        below = [path for path, (_, ancestors) in notes.items() if identity in ancestors]
         # A shell is one job. Any other program may be a runner, which starts the steps of many.
-        if len(started) > 1 and pid != os.getpid() and not is_shell(pid):
-            return None
-        if latest := _latest([*started, _local_directory(root, pid)]):
-            return latest
-    return enclosing
+        if len(started) > 1 and caller.pid != os.getpid() and not is_shell(caller.pid):
+            break
+        watching = _local_directory(root, caller.pid)
+        certain = [path for path in notes if path in (*started, watching) and segment_paths(path)]
+        if certain:
+            return OwnRecordings(certain, [path for path in below if path not in certain])
+        if below:
+            break
+    enclosing = enclosing_directory(settings, environ)
+    if enclosing is None:
+        return OwnRecordings()
+    return OwnRecordings([enclosing], [path for path in below if path != enclosing])
 
 
 def recording_to_read(settings: Settings, environ: Mapping[str, str]) -> str:
-    """The job's own recording, or else the user's latest, which is good enough to show but not to judge."""
-    if own := own_recording(settings, environ):
-        return own
+    """The job's latest recording, or else the user's, which is good enough to show but not to judge."""
+    if own := own_recordings(settings, environ).certain:
+        return own[0] if len(own) == 1 else _latest(own) or own[0]
     root = default_root(environ)
     latest = _latest(recordings_in(root))
     if latest is None:
@@ -173,10 +191,16 @@ def _local_directory(root: str, pid: int) -> str:
     return os.path.join(root, f"{_LOCAL}{pid}-{process.start_ticks if process else 0}")
 
 
-def _caller_name(pid: int) -> str:
+def _caller_name(caller: procfs.Stat) -> str:
     """Jobs that a runner has put into sessions of their own are told apart by those."""
-    process = procfs.stat(pid)
-    return f"{pid} {process.start_ticks if process else 0} {os.getsid(0)}"
+    return f"{procfs.identity(caller)}:{os.getsid(0)}"
+
+
+def _read_callers(directory: str) -> tuple[list[str], list[str]]:
+    """The callers and the ancestors that `note_caller` has written."""
+    text = (procfs.read_file(os.path.join(directory, _CALLER_FILE)) or b"").decode(errors="replace")
+    names, _, ancestors = text.partition("\n")
+    return names.split(), ancestors.split()
 
 
 def _latest(directories: Sequence[str]) -> str | None:

@@ -5,9 +5,8 @@ import os
 from typing import NamedTuple
 
 from ci_gpu import procfs
+from ci_gpu.host.callers import is_subshell
 from ci_gpu.model import UserError
-
-_SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 
 
 class WatchedProcess(NamedTuple):
@@ -43,18 +42,10 @@ class WatchedProcess(NamedTuple):
         return None
 
 
-def is_shell(pid: int) -> bool:
-    """Whether the process runs one of the usual shells."""
-    return procfs.program_name(pid) in _SHELLS
-
-
 def calling_shell_pid() -> int:
     """The parent, or the shell above it where that is a subshell such as `$(ci-gpu start 2>log)`."""
     for process in procfs.ancestry(os.getppid()):
-        program = procfs.program_name(process.pid)
-        if not (
-            process.is_bare_fork and program in _SHELLS and procfs.program_name(process.parent_pid) == program
-        ):
+        if not is_subshell(process):
             return process.pid
     return os.getppid()
 

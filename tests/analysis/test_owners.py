@@ -20,6 +20,8 @@ from tests.support.recordings import JOB, Recording, holder, rendered
 OWN = holder(100, 2)
 NEIGHBOUR = holder(7, 77, owner="foreign", name="train")
 STRANGER = holder(8, 77, owner="unknown")
+CONTAINED = STRANGER._replace(lineage=("1:1",))  # it has another pid inside its container
+HIDDEN = STRANGER._replace(lineage=())  # its pid is a host's, seen from a container
 DISPLAY = holder(3, 0.004, owner="foreign", name="Xorg")
 
 
@@ -66,7 +68,12 @@ OWNERS = {
     "memory was taken before the job": (host([OWN], [STRANGER]).began(0.1), "j?"),
     "the same in a container": (host([OWN], [STRANGER], **in_container()).began(0.1), "jj"),
     "the job itself had taken it": (host([], [OWN]).began(0.1), "jj"),
-    "no sign of a neighbour": (host([OWN], [STRANGER], []), "jjj"),
+    "a stranger comes later": (host([OWN], [STRANGER], []), "j??"),
+    "while the job uses none": (host([], [STRANGER]), "??"),
+    "to the job's own device": (host([OWN, STRANGER], []), "jj"),
+    "a container is no sign of a neighbour": (host([OWN], [CONTAINED], []), "jjj"),
+    "unless it was there before": (host([OWN], [CONTAINED]).began(0.1), "j?"),
+    "nor is a pid that cannot be looked up": (host([OWN], [HIDDEN]), "jj"),
     "a display server is none": (host([OWN], [DISPLAY]), "jj"),
     "under a mask": (host([OWN], [NEIGHBOUR], narrowed_by="CUDA_VISIBLE_DEVICES"), "jj"),
     "the only device": (host([NEIGHBOUR]), "j"),
@@ -130,6 +137,19 @@ def test_nothing_is_concluded_from_a_device_of_unknown_owner(load):
 def test_a_fault_of_the_jobs_own_device_is_still_the_nodes(load):
     verdict = load(host([OWN], [NEIGHBOUR]).fault(9).end(exit_status=1)).verdict
     assert (verdict.cause, verdict.retry, verdict.uuids) == ("node_fault", True, ("GPU-0",))
+
+
+@pytest.mark.parametrize(
+    ("run", "words"),
+    [
+        (host([OWN], []), "With no sign of a neighbour, all are taken to be this job's"),
+        (host([OWN, NEIGHBOUR]), "GPU 0 counts as this job's, and its figures include a neighbour's use"),
+    ],
+)
+def test_beside_a_node_fault_the_report_says_that_the_device_counts_as_the_jobs(load, run, words):
+    report = load(run.fault(9).end(exit_status=1))
+    assert report.verdict.cause == "node_fault"
+    assert words in rendered(markdown, report).replace("\\", "")
 
 
 @pytest.mark.parametrize(

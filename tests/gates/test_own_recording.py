@@ -67,3 +67,31 @@ def test_a_runner_that_starts_the_steps_of_several_jobs_is_no_job(shell, program
     program.run(*CHECK.split()[1:])
     program.run(*run(1).split()[1:])
     program.run(*CHECK.split()[1:], status=3)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"{run(1)}; timeout 100 {run(20)}; {CHECK}",
+        f"{run(1)}; ({run(20)}; true); {CHECK}; exit $?",
+        f"{run(20)}; {run(1)}; timeout 100 {CHECK}; exit $?",
+        f"{run(20)}; ci-gpu start; {CHECK}; exit $?",
+    ],
+    ids=["behind timeout", "in a subshell", "not the last", "before a live sampler"],
+)
+def test_every_run_of_the_shell_is_checked(shell, script):
+    done = shell(script)
+    assert (done.returncode, "over the limit of 10.0 GiB" in done.stderr) == (1, True)
+
+
+def test_runs_within_budget_pass_wherever_the_shell_started_them(shell):
+    assert shell(f"timeout 100 {run(1)}; ({run(1)}; true); {CHECK}").returncode == 0
+
+
+def test_a_run_that_a_script_of_the_shell_started_may_be_its_own(shell):
+    done = shell(f"{run(1)}; {other_job(20)}; {CHECK}")
+    assert (done.returncode, "may be this job's" in done.stderr) == (3, True)
+
+
+def test_a_subshell_with_a_run_of_its_own_is_a_job(shell):
+    assert shell(f"({run(20)}; true); ({run(1)}; {CHECK}; exit $?)").returncode == 0

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from ci_gpu.model import Devices
+from ci_gpu.recording import codec
 from tests.support.recordings import Recording, gpu
 from tests.vendors.layouts import CARDS
 
@@ -57,8 +59,41 @@ def test_a_card_without_ecc_still_has_xids(program, nvidia, source, sees):
     assert program.run(*CHECK, status=None).returncode == (0 if sees else 3)
 
 
-def test_a_recording_that_does_not_say_goes_by_its_source(program):
-    Recording([gpu(0, source="mx-smi"), gpu(1)]).samples([50] * 5).end().write(program.recording)
-    assert NOTICE.format("mx-smi") in program.run(*CHECK, program.recording, status=3).stderr
+@pytest.mark.parametrize(
+    ("source", "unsupported"), [("nvidia-smi", None), ("nvml", "nvmlDeviceRegisterEvents")]
+)
+def test_counts_of_errors_do_not_make_up_for_xids(program, nvidia, source, unsupported):
+    nvidia.add_gpu()
+    if unsupported:
+        nvidia.unsupport(unsupported)
+    record(program, "--source", source)
+    assert NOTICE.format(source) in program.run(*CHECK, status=3).stderr
+
+
+def test_a_run_that_ended_before_it_knew_cannot_tell(program):
+    Recording([gpu(0, inventory={})]).samples([50] * 5).end().write(program.recording)
+    assert NOTICE.format("nvml") in program.run(*CHECK, status=3).stderr
     assert "cannot see" in program.run("check", "--fail-on", "node_maintenance", status=3).stderr
     assert program.run("check", "--fail-on", "stall", program.recording).stderr == "ci-gpu: within budget\n"
+
+
+def test_a_better_source_does_not_make_up_for_the_time_before_it(program):
+    run = Recording([gpu(0, source="nvidia-smi", inventory={"reports_faults": False})]).samples([50] * 5)
+    run.add(Devices(run.ns(3), "nvidia", (gpu(0, inventory={"reports_faults": True}),)))
+    run.end().write(program.recording)
+    program.run(*CHECK, status=3)
+
+
+@pytest.mark.parametrize(
+    ("source", "inventory", "sees"),
+    [
+        ("mx-smi", {}, False),
+        ("nvml", {}, True),
+        ("amd-sysfs", {"reports_faults": False}, False),
+        ("nvidia-smi", {"reports_faults": True}, False),
+    ],
+)
+def test_an_earlier_releases_recording_goes_by_its_source(source, inventory, sees):
+    device = gpu(0, source=source, inventory=inventory)._asdict()
+    line = codec.seal({"n": 1, "type": "devices", "time_ns": 1, "vendor": "any", "devices": [device]})
+    assert codec.decode(line).record.devices[0].inventory == {"reports_faults": sees}

@@ -69,12 +69,22 @@ def test_a_job_that_loses_its_mask_and_keeps_to_its_gpu_is_not_blamed_for_a_neig
     program.run("check", "--fail-on", "outside_mask")
 
 
-def test_a_job_that_keeps_its_mask_leaves_the_other_gpus_alone(program, nvidia):
+def test_a_process_that_sets_its_own_mask_is_seen_outside_the_jobs(program, nvidia):
+    nvidia.add_gpus(2)
+    script = f"import os; os.environ['CUDA_VISIBLE_DEVICES'] = '0'\n{HOLD}"
+    job = program.start("run", "--", sys.executable, "-c", script, 0, 0, CUDA_VISIBLE_DEVICES=1)
+    program.wait_for_record(OutsideMask)
+    finish(program, job)
+    assert [finding["code"] for finding in program.report()["findings"]] == ["outside_mask"]
+    program.run("check", "--max-memory", "1GiB", status=3)
+
+
+def test_an_empty_gpu_outside_the_mask_costs_no_lock(program, nvidia):
     _, theirs = nvidia.add_gpus(2)
     job = program.start("run", "--", *holding(0), CUDA_VISIBLE_DEVICES=0)
-    program.wait_for_samples(10)
+    wait_for(lambda: nvidia.calls("nvmlDeviceGetMemoryInfo", theirs) >= 3)
     finish(program, job)
-    assert (nvidia.calls("nvmlDeviceGetMemoryInfo", theirs), nvidia.calls("nvmlInit")) == (0, 1)
+    assert nvidia.calls("*RunningProcesses*", theirs) == 0
 
 
 def test_a_hung_gpu_outside_the_mask_stops_no_sampling(program, nvidia):

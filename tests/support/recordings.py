@@ -38,7 +38,10 @@ def on(process, cores, **figures):
 
 
 def gpu(index=0, **fields):
-    return Device(f"GPU-{index}", index, "NVIDIA H100", "nvidia", "nvml")._replace(**fields)
+    device = Device(
+        f"GPU-{index}", index, "NVIDIA H100", "nvidia", "nvml", inventory={"reports_faults": True}
+    )
+    return device._replace(**fields)
 
 
 def holder(pid, memory_gib, *ancestors, owner="job", name="python", user="ci"):

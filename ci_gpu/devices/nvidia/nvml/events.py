@@ -26,7 +26,7 @@ class Events:
     def __init__(self, library: Handle) -> None:
         self._library = library
         self._set: Handle | None = None
-        self._registered: set[Handle] = set()
+        self._registered: dict[Handle, int] = {}  # each card's types of event
         self._event = pynvml.c_nvmlEventData_t()
         self._event_pointer = ctypes.byref(self._event)
 
@@ -36,14 +36,16 @@ class Events:
         if not self._set or card in self._registered:
             return
         card.ask("nvmlDeviceRegisterEvents", _WANTED, *self._set.pointer)
+        supported = _WANTED
         if card.error:  # one unsupported type fails them all
             supported = card.ask("nvmlDeviceGetSupportedEventTypes") or _XID
             card.ask("nvmlDeviceRegisterEvents", supported & _WANTED, *self._set.pointer)
         if not card.error:
-            self._registered.add(card)
+            self._registered[card] = supported & _WANTED
 
-    def is_registered(self, card: Handle | None) -> bool:
-        return card in self._registered
+    def tells_of_xids(self, card: Handle | None) -> bool:
+        """Whether the driver has agreed to announce the card's XID errors."""
+        return card is not None and bool(self._registered.get(card, 0) & _XID)
 
     def read(self, readers: Sequence[DeviceReader]) -> Iterator[Fault | Health]:
         told: list[Fault | Health] = []  # some XIDs come once for each open channel

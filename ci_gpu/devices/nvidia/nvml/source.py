@@ -23,6 +23,7 @@ _HEALTH_TICKS, _HEALTH_MAX_S = 10, 10.0  # and at once after an event
 class NvmlSource(Source):
     reads_memory_alone = True
     opens_twice = True
+    faults_need_events = True
     _driver: "Driver"
 
     def __init__(self, host: Host, now_s: Callable[[], float] = time.monotonic) -> None:
@@ -70,7 +71,7 @@ class NvmlSource(Source):
             self._driver.events.register(card)
 
     def has_events(self, device: Device) -> bool:
-        return self._driver.events.is_registered(self._driver.readers[device.uuid].card)
+        return self._driver.events.tells_of_xids(self._driver.readers[device.uuid].card)
 
     def read_events(self, devices: Sequence[Device]) -> Iterator[Fault | Health]:
         return self._driver.events.read([self._driver.readers[device.uuid] for device in devices])

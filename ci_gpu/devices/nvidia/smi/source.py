@@ -32,6 +32,7 @@ class SmiSource(Source):
     """
 
     reads_all_at_once = True
+    faults_need_events = True  # and it has none, so it misses every XID
     _feed: Feed | None = None
     _leaner: Feed | None = None  # of the job's GPUs and a tick's fields, until it has begun and takes over
     _leaner_indices: Sequence[int] = ()  # of the last one that was tried

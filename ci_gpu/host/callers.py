@@ -1,0 +1,41 @@
+"""Finds the shell or program that gave a command, behind subshells and wrappers such as `timeout`."""
+
+import os
+from collections.abc import Iterator
+from itertools import pairwise
+
+from ci_gpu import procfs
+
+_SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
+
+
+def is_shell(pid: int) -> bool:
+    """Whether the process runs one of the usual shells."""
+    return procfs.program_name(pid) in _SHELLS
+
+
+def is_subshell(process: procfs.Stat) -> bool:
+    """Whether the process is a copy that a shell has made of itself, as for `( )` or `$( )`."""
+    if not process.is_bare_fork or not is_shell(process.pid):
+        return False
+    return procfs.program_name(process.parent_pid) == procfs.program_name(process.pid)
+
+
+def is_wrapper(parent: procfs.Stat, child: procfs.Stat) -> bool:
+    """Whether the parent was only asked to run the child: its command line ends as the child's does."""
+    ending = _last_words(child.pid)
+    return bool(ending) and not is_shell(parent.pid) and _last_words(parent.pid) == ending
+
+
+def callers(pid: int) -> Iterator[procfs.Stat]:
+    """The wrappers and subshells above a process, nearest first, and then what started those."""
+    for child, parent in pairwise(procfs.ancestry(pid)):
+        yield parent
+        if not is_subshell(parent) and not is_wrapper(parent, child):
+            return
+
+
+def _last_words(pid: int) -> list[bytes]:
+    """Without folders, since a program that was found on PATH gets its whole path."""
+    words = (procfs.read(pid, "cmdline") or b"").split(b"\0")[:-1]
+    return [os.path.basename(word) for word in words[-2:]]
