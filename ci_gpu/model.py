@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, TypedDict
 
+from ci_gpu.inprocess.constants import DIED as DIED
+from ci_gpu.inprocess.constants import TEST_PROCESS_VARIABLE as TEST_PROCESS_VARIABLE
 from ci_gpu.metrics import HostSample, Reading
 
 Attributes = Mapping[str, str | int | bool]
@@ -19,7 +21,16 @@ Owner = Literal["job", "foreign", "unknown"]
 Blame = Literal["hardware", "application", "unknown"]
 RecoveryAction = Literal["none", "reset", "reboot", "drain_and_reset", "other"]
 MarkKind = Literal[
-    "began", "cancelled", "phase", "phase_end", "step", "test_start", "test_end", "fixture", "session_end"
+    "began",
+    "cancelled",
+    "phase",
+    "phase_end",
+    "step",
+    "test_start",
+    "test_end",
+    "fixture",
+    "session_end",
+    "workers_start",
 ]
 FailureKind = Literal[
     "out_of_memory",
@@ -31,7 +42,7 @@ FailureKind = Literal[
     "ecc_error",
     "kernel_resources",
 ]
-Packing = Literal["beside", "alone", "again"]  # again: alone, having failed beside others
+Packing = Literal["beside", "alone", "again"]  # again: alone, having been refused memory beside others
 JobStatus = Literal["success", "failure", "cancelled"]
 Scope = Literal["cgroup_v2", "cgroup_v1", "process_tree", "namespace", "shared"]
 
@@ -274,11 +285,6 @@ class Fault(NamedTuple):
     preexisting: bool = False  # it was there before the job, and does not harm it
 
 
-# The pytest plugin has a copy of both.
-DIED = "died"  # the outcome of a test whose process went before it ended
-TEST_PROCESS_VARIABLE = "CI_GPU_TEST_PROCESS"  # `procfs.identity` of the process that runs the tests
-
-
 class Counters(NamedTuple):
     """What a framework's allocator on one device says of one test or shared fixture.
 
@@ -313,6 +319,7 @@ class Mark(NamedTuple):
     `step`: a step of the CI system begins, or with no name one ends. It is a phase while no other is on.
     `fixture`: a shared fixture has been set up, and has taken memory.
     `session_end`: a process has run its last test.
+    `workers_start`: xdist begins to start the workers of a packed run.
     """
 
     time_ns: int

@@ -430,9 +430,9 @@ class PackingReport(NamedTuple):
 
     test_count: int
     alone_count: int  # without those that were run again
-    duration_ns: int  # from the first one's start to the last one's end
-    in_a_row_ns: int
-    is_estimate: bool  # some of that time was measured beside other tests
+    duration_ns: int  # from the workers' start to the last one's end
+    in_a_row_ns: int | None  # of those that the baseline has timed in a row; None if it has timed none
+    is_estimate: bool  # it lacks such a time for some, so `in_a_row_ns` is too low
     passed_only_alone: tuple[str, ...]
     passed_only_alone_count: int
     outgrown: tuple[OutgrownReport, ...]
@@ -487,6 +487,7 @@ class Report(NamedTuple):
     failures: Internal[tuple[FailureReport, ...]] = ()
     oom_kills_ns: Internal[tuple[int, ...]] = ()
     is_packed: Internal[bool] = False
+    workers_starts_ns: Internal[tuple[int, ...]] = ()  # when xdist began to start packed workers
     has_failed_command: Internal[bool] = False  # of a `run` that had joined the job's sampler
     has_killed_run: Internal[bool] = False  # also while another is running
     is_cut_at_limit: Internal[bool] = False

@@ -42,6 +42,7 @@ class Tally:
         self.keeps_all_tests, self.unmeasured_tests = tests, 0
         self.has_hardware_fault = self.is_packed = self.has_failed_command = False
         self.skipped_tests = 0
+        self.workers_starts_ns: list[int] = []
         self.owners: dict[str, DeviceOwners] = {}  # by host
         self.outside_mask: dict[str, OutsideDevice] = {}  # by UUID
         self.has_unwatched_mask = False
@@ -142,7 +143,6 @@ class Tally:
         sampled = {uuid for _, uuid in self._tracks}
         statuses = [run.exit_status for run in self._runs]
         self.tests.sort(attrgetter("start_ns"))
-        self._excuse_crashes()
         # Each run knows only its own devices, so in runs side by side it is unknown when all were idle.
         knows_idle = self.meter.mean is not None and not self._has_overlap
         report = Report(
@@ -177,6 +177,7 @@ class Tally:
             latest_stall=max(self.stalls, key=attrgetter("end_ns"), default=None),
             unmeasured_tests=self.unmeasured_tests,
             is_packed=self.is_packed,
+            workers_starts_ns=tuple(self.workers_starts_ns),
             has_failed_command=self.has_failed_command,
             leaks=tuple(self.leaks),
             failures=tuple(sorted(self.failures, key=lambda failure: failure.error.time_ns)),
@@ -205,13 +206,6 @@ class Tally:
                 if uuid in left_out.get(host, ()):
                     faults = owners.hardware_faults[uuid]
                     yield LeftOutDevice(uuid, device.index, device.name, host or None, faults)
-
-    def _excuse_crashes(self) -> None:
-        """A test that crashed beside others counts with the outcome of its run alone."""
-        if run_again := self.is_packed and {test.id for test in self.tests if test.packing == "again"}:
-            for place, test in enumerate(self.tests):
-                if test.died and test.id in run_again and test.packing != "again":
-                    self.tests[place] = test._replace(outcome="rerun", finished=True, died=False)
 
 
 def _job_report(run: Run) -> JobReport:

@@ -4,12 +4,13 @@ import argparse
 import contextlib
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from ci_gpu import procfs
+from ci_gpu import packing, procfs
 from ci_gpu.cli.common import JOB_GROUPS, Invocation, add_command_argument, command
+from ci_gpu.inprocess.constants import DIED, TEST_PROCESS_VARIABLE
 from ci_gpu.inprocess.redaction import Redactor
-from ci_gpu.model import DIED, TEST_PROCESS_VARIABLE, UserError
+from ci_gpu.model import UserError
 from ci_gpu.recording import inbox
 from ci_gpu.sidecar.job_command import program_name
 from ci_gpu.sidecar.location import control_directory, enclosing_directory
@@ -22,37 +23,54 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @command("ci-gpu test --name matmul -- ./matmul_test", JOB_GROUPS, _add_arguments, inside_jobs=True)
 def main(call: Invocation) -> int:
-    job = call.job
-    argv = call.args.command
     folder = None if call.settings.disabled else _find_inbox(call)
     own = procfs.stat(os.getpid())
     if not folder or not own:
-        job.become(argv, call.environ)
-    process = procfs.identity(own)
-    name = (call.args.name or "").strip() or _runners_name(call.environ) or program_name(argv, call.environ)
-    name = Redactor(call.environ).redact(name)
+        call.job.become(call.args.command, call.environ)
+    test = _TestCommand(call, folder, procfs.identity(own))
+    if os.path.exists(os.path.join(folder, packing.FOLDER)):
+        from ci_gpu.packing.outside.command import run_packed
 
-    def send(kind: str, **fields: str | int | None) -> None:
-        with contextlib.suppress(OSError):  # a test's output is its runner's to judge, so nothing is printed
-            inbox.send_to(folder, kind, name=name, process=process, **fields)
-
-    def attempt(
-        variables: Mapping[str, str], excuses: Callable[[], bool], **booking: str | int | None
-    ) -> int:
-        send("test_start", **booking)
-        status = job.run(argv, {**call.environ, **variables, TEST_PROCESS_VARIABLE: process})
-        failure = DIED if job.died_of == signal.SIGKILL else "failed"
-        send("test_end", outcome="passed" if not status else "rerun" if excuses() else failure)
-        return status
-
-    if os.path.exists(os.path.join(folder, inbox.PACK)):
-        from ci_gpu.cli.packed_test import run_packed
-
-        status = run_packed(folder, name, process, job, attempt)
+        status = run_packed(folder, test)
     else:
-        status = attempt({}, bool)
-    job.follow_death()
+        status = test.run({})
+    test.mark_end()
+    call.job.follow_death()
     return status
+
+
+class _TestCommand:
+    """Runs the command, and marks it as a test. Packing's `TestCommand` describes the methods."""
+
+    def __init__(self, call: Invocation, folder: str, process: str) -> None:
+        self._call = call
+        self._folder = folder
+        self._status = 0
+        self.process = process
+        name = (call.args.name or "").strip() or _runners_name(call.environ)
+        self.name = Redactor(call.environ).redact(name or program_name(call.args.command, call.environ))
+
+    def run(self, variables: Mapping[str, str], **booking: str | int | None) -> int:
+        job = self._call.job
+        job.follow_ending()
+        self._send("test_start", **booking)
+        environ = {**self._call.environ, **variables, TEST_PROCESS_VARIABLE: self.process}
+        self._status = job.run(self._call.args.command, environ)
+        return self._status
+
+    def mark_end(self, outcome: str | None = None) -> None:
+        if outcome is None and self._status == 0:
+            outcome = "passed"
+        elif outcome is None:
+            outcome = DIED if self._call.job.died_of == signal.SIGKILL else "failed"
+        self._send("test_end", outcome=outcome)
+
+    def was_told_to_end(self) -> bool:
+        return self._call.job.was_told_to_end()
+
+    def _send(self, kind: str, **fields: str | int | None) -> None:
+        with contextlib.suppress(OSError):  # a test's output is its runner's to judge, so nothing is printed
+            inbox.send_to(self._folder, kind, name=self.name, process=self.process, **fields)
 
 
 def _find_inbox(call: Invocation) -> str | None:

@@ -139,6 +139,11 @@ class Counters:
         self._kept_bytes += sum(max(0, row.end_bytes - row.start_bytes) for row in self.rows.values())
         return self._members()
 
+    def count_refusals(self) -> int:
+        """How often the running test has run out of memory so far."""
+        self._gauges.read()
+        return sum(meter.refusals for meter in self._gauges.meters.values())
+
     def refresh(self) -> None:
         """Reads the end of the last test again, after more of its fixtures have been torn down."""
         self.end_teardown()

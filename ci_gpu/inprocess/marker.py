@@ -10,6 +10,7 @@ from typing import Any, Generator
 
 import pytest
 
+from .constants import DIED, TEST_PROCESS_VARIABLE
 from .counters import Counters, Row
 from .failures import recognize
 from .forking_fixtures import ForkingFixtures
@@ -17,8 +18,6 @@ from .ids import Namer
 from .real import encode_json
 from .sender import Sender
 
-TEST_PROCESS_VARIABLE = "CI_GPU_TEST_PROCESS"
-DIED = "died"
 IMPORTS = "(imports)"  # stands as a fixture's name for the memory that importing the tests takes
 # pytest makes a fixture of each `setUpClass`, `setup_module` and the like.
 _MADE_UP_FIXTURE = re.compile(r"_(?:unittest|xunit)_(\w+?)_fixture_.*")
@@ -38,6 +37,7 @@ class Marker:
         self._process: str | None = None
         self._outcome: str | None = None
         self._has_raised = False
+        self._measured: str | None = None  # the JSON members of the running test's memory
         self._sets_up_shared = False
         self._follower: FixtureFollower | None = None
         os.environ[TEST_PROCESS_VARIABLE] = sender.identity() or ""  # for a server that detaches
@@ -51,16 +51,25 @@ class Marker:
         self.counters.close()
 
     def note_booking(self, packing: str, need_bytes: int | None, first_uuid: str | None) -> None:
-        """Of the next test."""
+        """Notes how the next test is packed."""
         self._booking = f',"packing":"{packing}"'
         if need_bytes is not None:
             self._booking += f',"booked_need_bytes":{need_bytes}'
         if first_uuid:
             self._booking += f',"first_uuid":{encode_json(first_uuid)}'
 
-    def note_withheld(self) -> None:
-        """The running test has failed, and will be run again."""
-        self._outcome = "rerun"
+    def note_repeated(self) -> None:
+        """Notes that the running test will be run again, and that only that attempt counts."""
+        if self._outcome != "passed":
+            self._outcome = "rerun"
+
+    def measure_test(self) -> None:
+        """Ends the measuring of the running test, unless that has been done."""
+        try:
+            if self._measured is None:
+                self._measured = self.counters.end_test(has_raised=self._has_raised)
+        except Exception:
+            return
 
     # What runs for each test has `try`, as `suppress` would add a tenth to its time.
     def pytest_runtest_logstart(self, nodeid: str) -> None:
@@ -70,6 +79,7 @@ class Marker:
             self._process = self._sender.identity()
             self._outcome = None
             self._has_raised = False
+            self._measured = None
             self._sets_up_shared = False
             if is_first:
                 self._send_fixture(IMPORTS, self.counters.begin_session())
@@ -129,7 +139,8 @@ class Marker:
         try:
             if self._sender.identity() == self._process:  # else a fork of the test has come back into pytest
                 members = f',"outcome":{encode_json(self._outcome or "")}'
-                members += self.counters.end_test(has_raised=self._has_raised)
+                self.measure_test()
+                members += self._measured or ""
                 members += ',"sets_up_shared":true' * self._sets_up_shared
                 if self.forking.ticks:
                     members += f',"fixture_ticks":{self.forking.ticks_of(self.counters.fixture_names)}'

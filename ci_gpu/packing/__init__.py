@@ -1,1 +1,12 @@
-"""Starts a test only when its need fits on the devices. docs/pack.md has the rules."""
+"""Starts a test only when its memory fits on the devices. docs/pack.md has the rules.
+
+The modules here are copied into the job's Python, so they keep to the rules of `inprocess`. Those in
+`outside/` run only in ci-gpu's own processes.
+
+    feed, ledger           the files that a job's processes share
+    bookings, booker       when a test may start
+    packer, attempts       the hooks of a process that runs tests
+    controller, scheduler  the hooks of xdist's controller
+"""
+
+FOLDER = "pack"  # in the inbox; it is there only if the sampler was started with `--pack`

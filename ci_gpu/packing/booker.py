@@ -1,21 +1,23 @@
-"""One process's part in the job's bookings."""
+"""Books memory for the tests of one process, and waits until each may start."""
 
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import Callable, NamedTuple, Sequence
 
 from ..inprocess.real import calls, now_ns
-from .bookings import Bookings, Company, Member
-from .feed import read_readings, with_headroom
+from .bookings import Bookings, Member
+from .feed import Expected, read_readings, with_headroom
 from .ledger import Ledger
 from .masks import by_place, device_order, rotated_mask, rotated_order, rotation_count
 
 _POLL_S = 0.01
+_LONG_AGO_NS = 0
 
 
 class Holdings(NamedTuple):
-    """What a process has between two tests. Each size is by its own number for the device."""
+    """What a process holds between two tests. Each size is by its own number for the device."""
 
     held_bytes: Sequence[int] = ()
     unasked_bytes: Sequence[int] = ()  # the part of it that the next test's need does not include
@@ -24,128 +26,162 @@ class Holdings(NamedTuple):
 
 
 class Booker:
-    """Its methods raise OSError if the ledger is gone."""
+    """One process's part in the job's bookings. If those cannot be read or written, its tests take turns."""
 
-    def __init__(self, folder: str, identity: str) -> None:
-        self._folder, self._identity, self._ledger = folder, identity, Ledger(folder)
-        self.readings = read_readings(folder)
-        self.company: Company = "beside"  # as it was granted
-        self.started_ns = 0
-        self._order: list[int] | None = None
-        self._device_count = len(self.readings.devices)
+    def __init__(self, folder: str, identity: str, *, moves_each_test: bool = False) -> None:
+        """With `moves_each_test`, a test gets whichever device has room as its first. Raises OSError."""
+        self.is_alone = False  # as the running test was granted
+        self.started_ns = 0  # likewise
+        self._folder = folder
+        self._identity = identity
+        self._ledger = Ledger(folder, identity)
+        self._readings = read_readings(folder)
+        self._device_count = len(self._readings.devices)
+        self._rotation_count = rotation_count(self._readings, os.environ) if moves_each_test else 1
+        self._rotation = 0
+        self.order = device_order(self._readings, os.environ)  # its devices' places among the job's
 
     @property
-    def first_uuid(self) -> str | None:
-        """Of the process's first device, if that is not the job's first."""
-        return self.readings.devices[self._order[0]].uuid if self._order and self._order[0] else None
+    def mask(self) -> dict[str, str]:
+        """The variable that gives the process or its test the devices that were booked, if one is needed."""
+        return rotated_mask(self._readings, self._rotation)
 
-    def packing(self, *, is_again: bool) -> str:
-        """How the booked test runs, as its mark has it."""
-        return "again" if is_again else "beside" if self.company == "beside" else "alone"
+    def uuid_if_not_first(self, place: int) -> str | None:
+        """The UUID of the job's device at that place, unless it is the first."""
+        return self._readings.devices[place].uuid if place else None
 
-    def join(self, *, may_rotate: bool) -> dict[str, str]:
-        """Returns the mask that spreads it over the devices, if it is to set one."""
-        with self._ledger.changing() as bookings:
+    def join(self, *, may_rotate: bool) -> None:
+        """Enters the process in the bookings. One that `may_rotate` gets the least used `mask`."""
+        with suppress(Exception), self._ledger.changing() as bookings:
             taken = [member.rotation for member in bookings.members.values()]
-            count = rotation_count(self.readings, os.environ) if may_rotate else 1
-            member = self._member(bookings)
-            member.rotation = min(range(count), key=taken.count)
-        return rotated_mask(self.readings, member.rotation)
+            if may_rotate:
+                self._rotation = min(range(rotation_count(self._readings, os.environ)), key=taken.count)
+            self._member(bookings).rotation = self._rotation
+
+    def follow_mask(self) -> None:
+        """Looks at the process's mask again, since the suite may have set one."""
+        self.order = device_order(self._readings, os.environ)
 
     def book(
         self,
-        needs_bytes: Sequence[int],
-        company: Company,
+        expected: Expected,
         holdings: Holdings,
         *,
-        may_rotate: bool = False,
-        gives_up: Callable[[], bool] = bool,
-    ) -> dict[str, str]:
-        """Ends the last booking, and waits for this one. Returns the mask for it, if it `may_rotate`."""
-        if not self.started_ns:  # by now a conftest.py has set any mask of its own
-            self._order = device_order(self.readings, os.environ)
-        rotations = range(rotation_count(self.readings, os.environ) if may_rotate else 1)
-        asked_ns = 0
-        while not gives_up():
-            is_current = self._read()
+        goes_first: bool = False,
+        gives_up: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Ends the last booking, and waits until a test may start."""
+        self._ledger.end_turn()
+        has_booking = True
+        try:
             with self._ledger.changing() as bookings:
-                member = self._member(bookings)
-                if not asked_ns:
-                    bookings.take_readings(self.readings.devices)
-                    self._end(bookings, member, holdings)
-                    asked_ns = now_ns()
-                member.state, member.since_ns = "waiting", asked_ns
-                member.company = "alone" if company == "beside" and not is_current else company
-                bookings.take_readings(self.readings.devices)
-                for rotation in self._emptiest_first(rotations, bookings):
-                    self._order = rotated_order(len(rotations), rotation) if rotations[1:] else self._order
-                    member.booked_bytes = self._booking(needs_bytes, holdings)
-                    if bookings.may_start(member, self.readings, now_ns()):
-                        if bookings.is_blocked(member, self.readings):
-                            member.company = "last"
-                        member.state, member.has_run = "running", True
-                        self.company, self.started_ns = member.company, now_ns()
-                        return rotated_mask(self.readings, rotation)
+                member = self._end_test(bookings, holdings)
+                member.state = "waiting"
+                member.since_ns = _LONG_AGO_NS if goes_first else now_ns()
+                has_started = self._try_to_start(bookings, expected, holdings)
+            while not has_started and not gives_up():
+                calls.sleep(_POLL_S)
+                with self._ledger.changing() as bookings:
+                    has_started = self._try_to_start(bookings, expected, holdings)
+        except Exception:
+            has_booking = False
+            self.is_alone = True
+        while not self._ledger.take_turn(is_shared=has_booking) and not gives_up():
             calls.sleep(_POLL_S)
-        return {}
+        self.started_ns = now_ns()
 
-    def release(self, holdings: Holdings, *, will_stay: bool) -> None:
-        """After its last test. Nobody waits for a process to leave that `will_stay`."""
-        with self._ledger.changing() as bookings:
-            member = self._member(bookings)
-            self._end(bookings, member, holdings)
-            if will_stay:
-                member.since_ns = 0
+    def release(self, holdings: Holdings, *, will_stay: bool = False) -> None:
+        """Ends the last booking. Nobody waits for a process to leave that `will_stay`."""
+        self._ledger.end_turn()
+        with suppress(Exception), self._ledger.changing() as bookings:
+            member = self._end_test(bookings, holdings)
+            member.since_ns = _LONG_AGO_NS if will_stay else now_ns()
 
-    def has_had_company(self) -> bool:
-        """Whether another process of the job may have been in the running test's way."""
-        with self._ledger.changing() as bookings:
-            member = self._member(bookings)
-            others = (other for other in bookings.members.values() if other is not member)
-            return bookings.left_ns > self.started_ns or any(other.has_run for other in others)
+    def ran_concurrently(self) -> bool:
+        """Whether another test has run beside the running one, or may have."""
+        if self.is_alone:
+            return False
+        try:
+            with self._ledger.changing() as bookings:
+                return self._member(bookings).ran_concurrently
+        except Exception:
+            return True
+
+    def _try_to_start(self, bookings: Bookings, expected: Expected, holdings: Holdings) -> bool:
+        member = self._member(bookings)
+        has_current_readings = self._read()
+        member.is_alone = expected.runs_alone or not has_current_readings
+        bookings.take_readings(self._readings.devices)
+        for rotation in self._rotations_to_try(bookings, expected):
+            if self._rotation_count > 1:
+                self._rotation = rotation
+                self.order = rotated_order(self._rotation_count, rotation)
+            self._ask(member, expected, holdings)
+            if bookings.may_start(member, self._readings, now_ns()):
+                bookings.start(member, self._readings)
+                self.is_alone = member.is_alone
+                return True
+        return False
+
+    def _rotations_to_try(self, bookings: Bookings, expected: Expected) -> list[int]:
+        """The emptiest device comes first."""
+        if self._rotation_count == 1 or expected.needs_bytes is None:
+            return [0]
+        members = bookings.members.values()
+        places = range(self._rotation_count)
+        return sorted(places, key=lambda place: sum(member.claimed_bytes(place) for member in members))
+
+    def _ask(self, member: Member, expected: Expected, holdings: Holdings) -> None:
+        needs_bytes = self._placed(expected.needs_bytes or ())
+        unasked_bytes = self._placed(holdings.unasked_bytes)
+        for place, need_bytes in enumerate(needs_bytes):
+            member.booked_bytes[place] = with_headroom(need_bytes) + unasked_bytes[place] if need_bytes else 0
+            is_visible = self.order is None or place in self.order
+            member.uses[place] = is_visible if expected.needs_bytes is None else need_bytes > 0
+
+    def _end_test(self, bookings: Bookings, holdings: Holdings) -> Member:
+        member = self._member(bookings)
+        was_running = member.state == "running"
+        if was_running:
+            self._read()
+            bookings.take_readings(self._readings.devices)
+        before_bytes = [member.claimed_bytes(place) for place in range(self._device_count)]
+        member.state = "idle"
+        member.held_bytes = self._placed(holdings.held_bytes)
+        if was_running:
+            self._note_freed(bookings, member, holdings, before_bytes)
+        return member
+
+    def _note_freed(
+        self, bookings: Bookings, member: Member, holdings: Holdings, before_bytes: Sequence[int]
+    ) -> None:
+        """Only a later reading can show whether memory outside the allocators was given back."""
+        accounted_bytes = self._placed(holdings.accounted_bytes)
+        if holdings.needed_bytes is None:
+            needed_bytes = [device.capacity_bytes for device in self._readings.devices]
+        else:
+            needed_bytes = self._placed(holdings.needed_bytes)
+        for place, held_bytes in enumerate(member.held_bytes):
+            most_bytes = max(needed_bytes[place], member.measured_bytes[place])
+            outside_bytes = max(0, most_bytes - accounted_bytes[place])
+            member.measured_bytes[place] = held_bytes + outside_bytes if outside_bytes else 0
+            if outside_bytes or before_bytes[place] > with_headroom(held_bytes):
+                bookings.freed_ns = now_ns()
 
     def _read(self) -> bool:
-        """Without current readings, tests take turns."""
+        """Takes the newest readings, and says whether they are current."""
         readings = read_readings(self._folder)
-        if len(readings.devices) != self._device_count or not readings.devices:
+        if not readings.devices or len(readings.devices) != self._device_count:
             return False
-        self.readings = readings
+        self._readings = readings
         return now_ns() < readings.expires_ns
 
     def _member(self, bookings: Bookings) -> Member:
         if self._ledger.slot not in bookings.members:
-            member = bookings.members[self._ledger.slot] = Member(self._identity, self._device_count)
+            member = Member.new(self._identity, self._device_count)
             member.since_ns = now_ns()
+            bookings.members[self._ledger.slot] = member
         return bookings.members[self._ledger.slot]
 
-    def _end(self, bookings: Bookings, member: Member, holdings: Holdings) -> None:
-        if member.state != "running":
-            member.state, member.held_bytes = "idle", self._placed(holdings.held_bytes)
-            return
-        before_bytes = list(map(member.claimed_bytes, range(self._device_count)))
-        member.state, member.since_ns, member.held_bytes = "idle", now_ns(), self._placed(holdings.held_bytes)
-        accounted_bytes, needed_bytes = self._placed(holdings.accounted_bytes), holdings.needed_bytes
-        most_bytes = [device.capacity_bytes for device in self.readings.devices]
-        for place, size_bytes in enumerate(
-            most_bytes if needed_bytes is None else self._placed(needed_bytes)
-        ):
-            # Only a reading can show whether memory outside the allocators was given back.
-            outside_bytes = max(0, max(size_bytes, member.measured_bytes[place]) - accounted_bytes[place])
-            member.measured_bytes[place] = outside_bytes and member.held_bytes[place] + outside_bytes
-            if outside_bytes or before_bytes[place] > with_headroom(member.held_bytes[place]):
-                bookings.freed_ns = member.since_ns
-
-    def _booking(self, needs_bytes: Sequence[int], holdings: Holdings) -> list[int]:
-        pairs = zip(self._placed(needs_bytes), self._placed(holdings.unasked_bytes))
-        return [
-            need_bytes and with_headroom(need_bytes) + unasked_bytes for need_bytes, unasked_bytes in pairs
-        ]
-
     def _placed(self, sizes_bytes: Sequence[int]) -> list[int]:
-        return by_place(sizes_bytes, self._order, self._device_count)
-
-    def _emptiest_first(self, rotations: range, bookings: Bookings) -> Sequence[int]:
-        members = bookings.members.values()
-        if not rotations[1:]:
-            return rotations
-        return sorted(rotations, key=lambda place: sum(member.claimed_bytes(place) for member in members))
+        return by_place(sizes_bytes, self.order, self._device_count)

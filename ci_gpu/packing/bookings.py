@@ -1,65 +1,106 @@
-"""The job's bookings, and the rules by which a test may start. Each list of sizes is by device."""
+"""The job's bookings of memory, and the rules by which a test may start."""
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Literal, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Sequence
 
 from .feed import DeviceState, Readings
 
-# alone: no other test runs. last: nor is any other process left that could still finish.
-Company = Literal["beside", "alone", "last"]
-_GIVEN_UP_ON_NS = 10 * 10**9  # a process that has been without a test for so long may never leave
+_PATIENCE_NS = 10 * 10**9  # for an idle process to leave, or for a reading to show that it has
 
 
+@dataclass
 class Member:
-    """A process that runs tests."""
+    """A process that runs tests. Each list is in the order of the job's devices."""
 
-    def __init__(self, identity: str, device_count: int, rotation: int = 0) -> None:
-        self.identity, self.rotation = identity, rotation
-        self.state = "idle"  # or "waiting", or "running"
-        self.since_ns = 0  # when it asked for its test, or else fell idle
-        self.company: Company = "beside"
-        self.has_run = False
-        self.booked_bytes = [0] * device_count  # for its test, with all that it holds
-        self.held_bytes = [0] * device_count  # between tests, by its own account
-        self.measured_bytes = [0] * device_count  # by the last reading, or what it may hold until the next
+    identity: str
+    booked_bytes: list[int]  # for its test, with all that it holds
+    held_bytes: list[int]  # between tests, by its own account
+    measured_bytes: list[int]  # by the last reading, or what it may hold until the next
+    uses: list[bool]  # whether its test may use the device
+    has_used: list[bool]  # whether any of its tests may have, and so left a context there
+    state: Literal["idle", "waiting", "running"] = "idle"
+    since_ns: int = 0  # when it asked for its test, or else fell idle
+    is_alone: bool = False  # no other test may run beside its test
+    ran_concurrently: bool = False  # another test has run beside its test
+    rotation: int = 0  # of its mask
+
+    @classmethod
+    def new(cls, identity: str, device_count: int) -> Member:
+        """A member that has run nothing yet."""
+        return cls(
+            identity,
+            booked_bytes=[0] * device_count,
+            held_bytes=[0] * device_count,
+            measured_bytes=[0] * device_count,
+            uses=[False] * device_count,
+            has_used=[False] * device_count,
+        )
 
     def idle_bytes(self, place: int) -> int:
-        return max(self.held_bytes[place], 0 if self.state == "running" else self.measured_bytes[place])
+        """What it takes of a device while it runs no test."""
+        if self.state == "running":
+            return self.held_bytes[place]
+        return max(self.held_bytes[place], self.measured_bytes[place])
 
     def running_bytes(self, place: int) -> int:
+        """What it takes of a device while its test runs."""
         return max(self.booked_bytes[place], self.held_bytes[place], self.measured_bytes[place])
 
     def claimed_bytes(self, place: int) -> int:
+        """What it takes of a device now."""
         return self.running_bytes(place) if self.state == "running" else self.idle_bytes(place)
 
 
+@dataclass
 class Bookings:
-    """What the ledger holds."""
+    """What all the job's processes have booked, and what else is on the devices."""
 
-    def __init__(self, stored: dict[str, Any]) -> None:
-        self.members: dict[str, Member] = {}  # by slot
-        self.others_bytes: dict[str, int] = {}  # by UUID: neighbours, and whatever no member accounts for
-        self.freed_ns = 0  # an earlier reading may show memory that has since been given back
-        self.left_ns = 0  # when the last process that had run a test was seen to be gone
-        vars(self).update(stored)
-        for slot, fields in stored.get("members", {}).items():
-            self.members[slot] = Member("", 0)
-            vars(self.members[slot]).update(fields)
-
-    def remove(self, slot: str, now_ns: int) -> None:
-        if self.members.pop(slot).has_run:
-            self.left_ns = self.freed_ns = now_ns
+    members: dict[str, Member] = field(default_factory=dict)  # by slot
+    others_bytes: dict[str, int] = field(default_factory=dict)  # by UUID: what no member accounts for
+    freed_ns: int = 0  # an earlier reading may show memory that has since been given back
 
     def take_readings(self, devices: Sequence[DeviceState]) -> None:
+        """Divides each device's used memory between the members and the others."""
         for place, device in enumerate(devices):
             if device.read_ns > self.freed_ns:
                 self._take_reading(place, device)
 
+    def may_start(self, asker: Member, readings: Readings, now_ns: int) -> bool:
+        """Whether a waiting member's test may start now."""
+        running = self._others(asker, "running")
+        if any(member.is_alone for member in running):
+            return False
+        if self._is_blocked(asker, readings):
+            return not running and self._is_last_resort(asker, readings, now_ns)
+        earlier = [
+            member
+            for member in self._others(asker, "waiting")
+            if member.since_ns < asker.since_ns and not self._is_blocked(member, readings)
+        ]
+        if asker.is_alone:
+            return not running and not earlier
+        if not self._fits(asker, running, readings):
+            return False
+        return all(self._may_pass(asker, member, readings) for member in earlier)
+
+    def start(self, asker: Member, readings: Readings) -> None:
+        """Notes that a waiting member's test starts."""
+        running = self._others(asker, "running")
+        asker.is_alone |= self._is_blocked(asker, readings)
+        asker.state = "running"
+        asker.has_used = [before or now for before, now in zip(asker.has_used, asker.uses)]
+        asker.ran_concurrently = bool(running)
+        for member in running:
+            member.ran_concurrently = True
+
     def _take_reading(self, place: int, device: DeviceState) -> None:
-        rest_bytes, unlisted = device.used_bytes, []
+        holders = device.holders or {}
+        rest_bytes = device.used_bytes
+        unlisted = []
         for member in self.members.values():
-            member.measured_bytes[place] = (device.holders or {}).get(member.identity, 0)
+            member.measured_bytes[place] = holders.get(member.identity, 0)
             rest_bytes -= member.measured_bytes[place]
             if not member.measured_bytes[place]:
                 unlisted.append(member)
@@ -69,49 +110,53 @@ class Bookings:
             least_bytes = max(least_bytes, min(self.others_bytes.get(device.uuid, 0), rest_bytes))
         self.others_bytes[device.uuid] = max(0, least_bytes)
 
-    def may_start(self, asker: Member, readings: Readings, now_ns: int) -> bool:
-        others = [member for member in self.members.values() if member is not asker]
-        running = [member for member in others if member.state == "running"]
-        if any(member.company != "beside" for member in running):
+    def _others(self, asker: Member, state: str) -> list[Member]:
+        return [member for member in self.members.values() if member is not asker and member.state == state]
+
+    def _may_pass(self, asker: Member, earlier: Member, readings: Readings) -> bool:
+        """Whoever asked earlier waits only for the tests that were running by then."""
+        if earlier.is_alone:
             return False
-        waiting = [member for member in others if member.state == "waiting"]
-        earlier = [member for member in waiting if member.since_ns < asker.since_ns]
-        if self.is_blocked(asker, readings):
-            is_first = all(self.is_blocked(member, readings) for member in waiting) and not earlier
-            leaving = (m for m in others if m.state == "idle" and now_ns - m.since_ns < _GIVEN_UP_ON_NS)
-            may_soon_fit = asker.company == "beside" and self._awaits_reading(readings, now_ns)
-            return is_first and not running and not any(leaving) and not may_soon_fit
-        earlier = [member for member in earlier if not self.is_blocked(member, readings)]
-        if asker.company == "alone":
-            return not running and not earlier
-        return self._fits(asker, [asker, *running], readings) and all(
-            # Whoever asked earlier waits only for the tests that were running by then.
-            member.company == "beside"
-            and self._fits(
-                member, [member, asker, *(m for m in running if m.since_ns > member.since_ns)], readings
-            )
-            for member in earlier
-        )
+        passed = [member for member in self._others(asker, "running") if member.since_ns > earlier.since_ns]
+        return self._fits(earlier, [asker, *passed], readings)
 
-    def is_blocked(self, member: Member, readings: Readings) -> bool:
-        """Whether it has to wait for other processes to leave, and not only for their tests to end."""
-        return member.company == "last" or (
-            member.company == "beside" and not self._fits(member, [member], readings)
-        )
+    def _is_blocked(self, member: Member, readings: Readings) -> bool:
+        """Whether its test has to wait for other processes to leave, and not only for their tests to end."""
+        return not self._fits(member, [], readings)
 
-    def _awaits_reading(self, readings: Readings, now_ns: int) -> bool:
-        """Whether the next one may show that memory has been given back."""
+    def _is_last_resort(self, asker: Member, readings: Readings, now_ns: int) -> bool:
+        """Whether waiting can make no more room for a blocked test, so that it may as well try."""
+        for member in self._others(asker, "waiting"):
+            if not self._is_blocked(member, readings):
+                return False
+            if _rank_when_blocked(member, readings) < _rank_when_blocked(asker, readings):
+                return False
+        if any(now_ns - member.since_ns < _PATIENCE_NS for member in self._others(asker, "idle")):
+            return False
         is_unread = any(0 < device.read_ns <= self.freed_ns for device in readings.devices)
-        return is_unread and now_ns - self.freed_ns < _GIVEN_UP_ON_NS
+        awaits_reading = is_unread and now_ns - self.freed_ns < _PATIENCE_NS
+        return not awaits_reading
 
-    def _fits(self, asker: Member, running: Iterable[Member], readings: Readings) -> bool:
-        running = set(running)
+    def _fits(self, asker: Member, running: Sequence[Member], readings: Readings) -> bool:
+        """Whether the asker's test fits if those members run theirs, and the rest are idle."""
+        others = [member for member in self.members.values() if member is not asker]
         for place, device in enumerate(readings.devices):
-            if asker.booked_bytes[place] > asker.held_bytes[place]:
-                taken_bytes = self.others_bytes.get(device.uuid, 0) + sum(
-                    member.running_bytes(place) if member in running else member.idle_bytes(place)
-                    for member in self.members.values()
-                )
-                if taken_bytes > device.capacity_bytes:
-                    return False
+            if device.is_exclusive and asker.uses[place] and any(other.has_used[place] for other in others):
+                return False
+            if asker.booked_bytes[place] <= asker.held_bytes[place]:
+                continue
+            taken_bytes = self.others_bytes.get(device.uuid, 0) + asker.running_bytes(place)
+            for other in others:
+                is_running = any(other is member for member in running)
+                taken_bytes += other.running_bytes(place) if is_running else other.idle_bytes(place)
+            if taken_bytes > device.capacity_bytes:
+                return False
         return True
+
+
+def _rank_when_blocked(member: Member, readings: Readings) -> tuple[bool, int, int]:
+    """The lowest goes first: whoever has an exclusive device, and then the likeliest to fit."""
+    has_exclusive = any(
+        used and device.is_exclusive for used, device in zip(member.has_used, readings.devices)
+    )
+    return not has_exclusive, sum(member.booked_bytes), member.since_ns

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from typing import Any, Mapping
+from typing import Mapping
 
 import pytest
 
@@ -15,10 +15,11 @@ MARKER = "ci_gpu"
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([kmgt])(i?)(b?)\s*", re.IGNORECASE)
 
 
-def expected_of(item: Any, namer: Namer, history: Mapping[str, Any]) -> Expected:
-    if _will_be_skipped(item):  # it never gets a history, and would take its whole group to the last worker
+def expected_of(item: pytest.Item, namer: Namer, history: Mapping[str, Expected]) -> Expected:
+    """What to expect of a test. If its marker is not understood, it gets a warning and runs alone."""
+    if _will_be_skipped(item):  # it never gets a history, and the others would wait for it in every run
         return Expected((), 0)
-    expected = Expected(*history.get(stable_key(namer.name(item.nodeid)), ()))
+    expected = history.get(stable_key(namer.name(item.nodeid)), Expected())
     markers = list(item.iter_markers(MARKER))
     if not markers:
         return expected
@@ -26,8 +27,7 @@ def expected_of(item: Any, namer: Namer, history: Mapping[str, Any]) -> Expected
     try:
         if options.keys() - {"need", "alone"} or any(marker.args for marker in markers):
             raise ValueError("it takes only need= and alone=")
-        if options.get("alone"):
-            return expected._replace(needs_bytes=None)
+        expected = expected._replace(wants_no_others=bool(options.get("alone")))
         if "need" in options:
             sizes = options["need"] if isinstance(options["need"], (list, tuple)) else [options["need"]]
             return expected._replace(needs_bytes=list(map(_size_bytes, sizes)))
@@ -40,7 +40,7 @@ def expected_of(item: Any, namer: Namer, history: Mapping[str, Any]) -> Expected
     return expected
 
 
-def _will_be_skipped(item: Any) -> bool:
+def _will_be_skipped(item: pytest.Item) -> bool:
     conditions = (
         condition
         for marker in item.iter_markers("skipif")
@@ -55,11 +55,11 @@ def _will_be_skipped(item: Any) -> bool:
 
 
 def _size_bytes(size: object) -> int:
+    """As on the command line, "GB" is decimal, and "GiB" and "G" are binary."""
     if size in (0, "0"):
         return 0
     if not (match := _SIZE.fullmatch(str(size))):
         raise ValueError(f'{size!r} is no size such as "20GiB"')
     number, prefix, binary, suffix = match.groups()
-    return int(
-        float(number) * (1000 if suffix and not binary else 1024) ** ("kmgt".index(prefix.lower()) + 1)
-    )
+    base = 1000 if suffix and not binary else 1024
+    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1))

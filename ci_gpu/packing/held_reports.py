@@ -1,52 +1,43 @@
-"""Keeps a test's reports from pytest until it is known whether they count."""
+"""Keeps a test's reports from pytest's other plugins until it is known whether they count.
+
+pytest has no way to cancel a call of a hook. So one wrapper ends the call with an exception before any
+plugin has seen the report, and another around it swallows that exception.
+"""
 
 from __future__ import annotations
 
-import sys
-from contextlib import suppress
-from typing import Any, Callable
+from typing import Callable, Generator
+
+import pytest
+
+from .wrappers import outer_wrapper
 
 
-class HeldReports:
-    """Stands for a test's hooks. At the end of each attempt, `counts` says whether its reports are logged."""
-
-    def __init__(self, hooks: Any, counts: Callable[[list[Any]], bool]) -> None:
-        self._hooks, self._counts = hooks, counts
-        self._reports: list[Any] = []
-        self.withheld: list[Any] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._hooks, name)
-
-    def pytest_runtest_logreport(self, report: Any) -> None:
-        self._reports.append(report)
-
-    def pytest_runtest_logfinish(self, **arguments: Any) -> None:
-        if not self._counts(self._reports):
-            self.withheld, self._reports = self._reports, []
-        self.flush()
-        self._hooks.pytest_runtest_logfinish(**arguments)
-
-    def flush(self) -> None:
-        while self._reports:
-            self._hooks.pytest_runtest_logreport(report=self._reports.pop(0))
+class _Held(Exception):
+    """Ends a call of `pytest_runtest_logreport`."""
 
 
-class Untouched:
-    """What running a test changes in its item, so that it can run again in the same process."""
+def hold_reports(config: pytest.Config, holds: Callable[[pytest.TestReport], bool]) -> None:
+    """From now on, no plugin is given a report for which `holds` returns true."""
+    config.pluginmanager.register(_Interrupter(holds))
+    config.pluginmanager.register(_Swallower())  # the later one is the outer
 
-    def __init__(self, item: Any) -> None:
-        self._item, self._properties = item, list(item.user_properties)
-        self._globals = dict(item.dtest.globs) if hasattr(item, "dtest") else None
 
-    def restore(self) -> None:
-        item = self._item
-        with suppress(Exception):  # a shared fixture that has failed would only raise its error again
-            item.session._setupstate.teardown_exact(None)
-        with suppress(Exception):  # or it would fail for the first attempt's subtests
-            item.config.stash[sys.modules["_pytest.subtests"].failed_subtests_key].pop(item.id)
-        item.user_properties[:], item._report_sections[:] = self._properties, []
-        if vars(item).pop("_instance", None) is not None:
-            item._obj = None
-        if self._globals is not None:
-            item.dtest.globs.update(self._globals)
+class _Interrupter:
+    def __init__(self, holds: Callable[[pytest.TestReport], bool]) -> None:
+        self._holds = holds
+
+    @outer_wrapper
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, object, object]:
+        if self._holds(report):
+            raise _Held
+        return (yield)
+
+
+class _Swallower:
+    @outer_wrapper
+    def pytest_runtest_logreport(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        except _Held:
+            return []

@@ -8,11 +8,12 @@ from .feed import Readings
 
 
 def rotated_order(count: int, rotation: int) -> list[int]:
+    """The places of so many devices, beginning at `rotation`."""
     return [(rotation + ordinal) % count for ordinal in range(count)]
 
 
 def rotated_mask(readings: Readings, rotation: int) -> dict[str, str]:
-    """The variable to set, if any."""
+    """The variable that gives a process that order, if one is needed."""
     if not rotation:
         return {}
     order = rotated_order(len(readings.devices), rotation)
@@ -20,7 +21,7 @@ def rotated_mask(readings: Readings, rotation: int) -> dict[str, str]:
 
 
 def rotation_count(readings: Readings, environ: Mapping[str, str]) -> int:
-    """A process that was given a mask of its own keeps it."""
+    """How many orders a process can be given. One that has a mask of its own keeps it."""
     has_jobs_mask = environ.get(readings.mask_variable) == readings.mask
     # A container that was given only some of the job's GPUs has its own numbers for them.
     given = environ.get("NVIDIA_VISIBLE_DEVICES", "")
@@ -47,7 +48,7 @@ def device_order(readings: Readings, environ: Mapping[str, str]) -> list[int] | 
 
 
 def by_place(sizes_bytes: Sequence[int], order: Sequence[int] | None, count: int) -> list[int]:
-    """From sizes by the process's own numbers. Where those do not match, the largest may be on any."""
+    """Turns sizes by a process's numbers into sizes by place. If in doubt, the largest may be on any."""
     if order is None or any(sizes_bytes[len(order) :]):
         largest_bytes = max(sizes_bytes, default=0)
         return [largest_bytes if order is None or place in order else 0 for place in range(count)]

@@ -5,175 +5,172 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
-from typing import Any, Generator, Sequence
+from typing import Generator
 
 import pytest
 
 from ..inprocess.frameworks import CACHING_MODULES, loaded_libcuda
 from ..inprocess.marker import Marker
-from ..inprocess.real import now_ns
+from ..inprocess.real import calls, now_ns
+from .attempts import Attempt, Referee
 from .booker import Booker
-from .bookings import Company
-from .exchange import WORKER_INPUT, Collected, Exchange
 from .expected import expected_of
-from .feed import CONTEXT_BYTES, Expected, read_history
-from .held_reports import HeldReports, Untouched
+from .feed import CONTEXT_BYTES, Expected, await_history, read_history, spreads_itself
 from .holdings import Account
-from .second_attempt import Failure, failure_of, is_of_other_tests, uphold_if_skipped
+from .link import Collected, WorkerLink, worker_number
+from .wrappers import outer_wrapper
 
-_REUSED_FOR_NS = 100_000_000  # quick tests share a booking, since the ledger would take longer than they do
+_SHARED_FOR_NS = 100_000_000  # quick tests share a booking, since the ledger would take longer than they do
 
 
 class Packer:
-    """If anything in it fails, the test runs without a booking."""
+    """A pytest plugin that books GPU memory before each test, and makes the second attempt at one."""
 
-    def __init__(self, session: Any, folder: str, marker: Marker, identity: str) -> None:
-        self._session, self._marker, self._history = session, marker, read_history(folder)
-        self._booker, self._account = Booker(folder, identity), Account(marker.counters, marker.forking)
-        worker_input = getattr(session.config, "workerinput", {})
-        exchange_folder, self._worker = worker_input.get(WORKER_INPUT, ("", ""))
-        self._exchange = Exchange(exchange_folder) if exchange_folder else None
-        self._is_last: bool | None = None
-        self._expected: dict[Any, Expected] = {}
-        self._booked: tuple[Sequence[int], Company] | None = None
-        self._indexes: dict[Any, int] = {}
-        self._item: Any = None
-        self._held: HeldReports | None = None
-        self._earlier: Failure | None = None  # how the running test failed beside others
-        self._is_final = False  # whether the running attempt counts, whatever comes of it
-        self._pid, self._getpid = os.getpid(), os.getpid
+    def __init__(self, config: pytest.Config, folder: str, marker: Marker, identity: str) -> None:
+        """Raises OSError."""
+        self._link = WorkerLink.take(config)
+        await_history(folder)
+        self._history = read_history(folder)
+        self._worker_id: str | None = getattr(config, "workerinput", {}).get("workerid")
+        self._chooses_device = self._worker_id is not None and spreads_itself(folder)
+        # Under another scheduler a worker may wait long for its next test, and lives to the session's end.
+        self._has_foreign_scheduler = self._worker_id is not None and self._link is None
+        self._marker = marker
+        self._booker = Booker(folder, identity)
+        self._account = Account(marker.counters, marker.forking)
+        self._referee = Referee(config, marker, self._booker.ran_concurrently)
+        self._expected: dict[pytest.Item, Expected] = {}
+        self._booked: Expected | None = None  # for the test that made the present booking
+        self._is_in_a_test = False
+        self._pid = calls.getpid()
         # A runtime reads its mask once, perhaps already while a conftest.py imported it.
         has_runtime = loaded_libcuda() or not sys.modules.keys().isdisjoint(CACHING_MODULES)
-        os.environ.update(self._booker.join(may_rotate=not (worker_input or has_runtime)))
+        self._booker.join(may_rotate=self._worker_id is None and not has_runtime)
+        os.environ.update(self._booker.mask)
         marker.counters.gives_cache_back = True
-        hooks_of = session.gethookproxy
-        session.gethookproxy = lambda path: self._held if self._holds(path) else hooks_of(path)
+        config.pluginmanager.register(self._referee)
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_finish(self, session: Any) -> None:
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """Finds what to expect of each test, and tells the controller before xdist sends it the ids."""
         with suppress(Exception):
-            self._expected = {
-                item: expected_of(item, self._marker.namer, self._history) for item in session.items
-            }
+            self._booker.follow_mask()
+            self._booker.release(self._account.holdings(None))
+            history = self._history
+            if self._chooses_device:
+                history = {key: _on_one_device(expected) for key, expected in history.items()}
+            self._expected = {item: expected_of(item, self._marker.namer, history) for item in session.items}
             self._history = {}
-            if self._exchange:
-                tests = [Collected(*self._expected[item], _xdist_group(item)) for item in session.items]
-                self._exchange.put_collected(self._worker, tests)
+            if self._link:
+                self._link.send([Collected.of(item, self._expected[item]) for item in session.items])
 
-    # Outermost, so that no timeout's clock runs while it waits.
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_protocol(self, item: Any, nextitem: Any) -> Generator[None, Any, None]:
-        if item is self._item:  # its second attempt
-            yield
-            return
-        needs_bytes = self._expected.get(item, Expected()).needs_bytes
-        if self._is_last is None:
-            self._is_last = bool(self._exchange and self._exchange.is_last(self._worker))
-        company: Company = "last" if self._is_last else "alone" if needs_bytes is None else "beside"
-        self._earlier = (
-            self._exchange.failure(self._index(item)) if self._is_last and self._exchange else None
+    @outer_wrapper
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
+        """Waits for the test's booking. It is the outermost wrapper, so no timeout's clock runs meanwhile."""
+        if self._is_in_a_test or calls.getpid() != self._pid:
+            return (yield)
+        expected = self._expected_here(item)
+        self._book(item, expected)
+        attempt = Attempt(
+            item, is_final=self._booker.is_alone or item.config.getoption("usepdb", default=False)
         )
-        self._book(item, needs_bytes, company)
-        untouched = None if self._exchange else Untouched(item)
-        self._begin_attempt(item)
-        outcome = yield
+        self._is_in_a_test = True
+        self._referee.begin(attempt)
         try:
-            if self._end_attempt(item, needs_bytes) and untouched and not outcome.excinfo:
-                untouched.restore()
-                self._marker.counters.refresh()
-                self._book(item, needs_bytes, "last")
-                self._begin_attempt(item)
-                try:
-                    item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
-                finally:
-                    self._end_attempt(item, needs_bytes)
+            result = yield
+        except BaseException:
+            self._referee.end(attempt, was_interrupted=True)
+            raise
+        else:
+            self._referee.end(attempt, was_interrupted=False)
+            self._account.add_test(item, expected.needs_bytes)
+            if attempt.is_repeated:
+                self._repeat(attempt, expected, nextitem)
         finally:
-            self._item = None
-
-    def pytest_exception_interact(self, node: Any, call: Any) -> None:
-        with suppress(Exception):
-            self._is_final |= node is self._item and is_of_other_tests(node, call)
+            self._is_in_a_test = False
+        if calls.getpid() == self._pid and not self._covers(nextitem):
+            self._release()
+        return result
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
+        """Frees the process's share, however the session has ended."""
+        if calls.getpid() == self._pid:
+            self._release(will_stay=self._has_foreign_scheduler)
+
+    def _repeat(self, first: Attempt, expected: Expected, nextitem: pytest.Item | None) -> None:
+        item = first.item
+        self._referee.prepare_repeat(first)
         with suppress(Exception):
-            if self._getpid() == self._pid:
-                is_worker = hasattr(self._session.config, "workerinput")  # it lives as long as its controller
-                self._booker.release(self._account.holdings(None), will_stay=is_worker and not self._exchange)
-
-    def _holds(self, path: Any) -> bool:
-        return self._held is not None and path is self._item.path
-
-    def _begin_attempt(self, item: Any) -> None:
-        self._item = item
-        self._is_final = bool(
-            self._is_last or self._earlier or item.config.getoption("usepdb", default=False)
-        )
-        if self._earlier or not self._is_final:
-            self._held = HeldReports(item.ihook, self._counts)
-
-    def _end_attempt(self, item: Any, needs_bytes: Sequence[int] | None) -> bool:
-        """Returns whether it was withheld."""
-        held, self._held = self._held, None
-        if held:
-            held.flush()
-        self._note_end(item, needs_bytes)
-        return bool(held and held.withheld)
-
-    def _book(self, item: Any, needs_bytes: Sequence[int] | None, company: Company) -> None:
-        booker = self._booker
+            self._booker.book(Expected(), self._account.holdings(item), goes_first=True)
+        self._booked = None
+        self._marker.note_booking("again", _largest_bytes(expected), self._first_uuid())
+        second = Attempt(item, first)
+        self._referee.begin(second)
         try:
-            if self._getpid() != self._pid:
-                return
-            if not self._is_covered(needs_bytes or (), company):
-                self._booked = None
-                booker.book(needs_bytes or (), company, self._account.holdings(item))
-                self._booked = (needs_bytes or (), company)
-            packing = booker.packing(is_again=bool(self._earlier))
-            self._marker.note_booking(packing, max(needs_bytes) if needs_bytes else None, booker.first_uuid)
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
+        finally:
+            self._referee.end(second, was_interrupted=False)
+        self._account.add_test(item, None)
+
+    def _book(self, item: pytest.Item, expected: Expected) -> None:
+        try:
+            if self._booked is None:
+                self._booker.book(expected, self._account.holdings(item))
+                self._booked = expected
+            packing = "alone" if self._booker.is_alone else "beside"
+            self._marker.note_booking(packing, _largest_bytes(expected), self._first_uuid())
         except Exception:
             return
 
-    def _is_covered(self, needs_bytes: Sequence[int], company: Company) -> bool:
-        """Whether the last test's booking will do."""
-        if not self._booked or now_ns() - self._booker.started_ns > _REUSED_FOR_NS:
+    def _release(self, *, will_stay: bool = False) -> None:
+        self._booked = None
+        with suppress(Exception):
+            self._booker.release(self._account.holdings(None), will_stay=will_stay)
+
+    def _covers(self, nextitem: pytest.Item | None) -> bool:
+        """Whether the present booking will do for the next test too."""
+        if self._booked is None or nextitem is None or self._has_foreign_scheduler:
             return False
-        booked_bytes, booked_company = self._booked
-        if company != booked_company or company != self._booker.company:
+        booked_bytes = self._booked.needs_bytes
+        expected = self._expected_here(nextitem)
+        if booked_bytes is None or expected.needs_bytes is None:
+            # The others wait once for a row of tests with no history, and not once for each.
+            return booked_bytes is None and expected.needs_bytes is None
+        if self._booker.is_alone or expected.runs_alone or self._account.has_more_than_contexts:
             return False
-        return company != "beside" or (
-            len(needs_bytes) <= len(booked_bytes)
-            and all(0 <= booked - need <= CONTEXT_BYTES for booked, need in zip(booked_bytes, needs_bytes))
-            and not self._account.has_more_than_contexts
+        if now_ns() - self._booker.started_ns > _SHARED_FOR_NS:
+            return False
+        if len(expected.needs_bytes) > len(booked_bytes):
+            return False
+        return all(
+            0 <= booked - need <= CONTEXT_BYTES for booked, need in zip(booked_bytes, expected.needs_bytes)
         )
 
-    def _note_end(self, item: Any, needs_bytes: Sequence[int] | None) -> None:
-        try:
-            self._account.add_test(item, needs_bytes)
-        except Exception:
-            return
+    def _expected_here(self, item: pytest.Item) -> Expected:
+        """Where the suite gives each worker a device, a test's need is on that one."""
+        expected = self._expected.get(item, Expected())
+        order = self._booker.order
+        if not self._chooses_device or not order or len(expected.needs_bytes or ()) != 1:
+            return expected
+        ordinal = worker_number(self._worker_id or "") % len(order)
+        return expected._replace(needs_bytes=[0] * ordinal + [*(expected.needs_bytes or ())])
 
-    def _counts(self, reports: list[Any]) -> bool:
-        try:
-            if self._earlier:
-                uphold_if_skipped(self._earlier, reports)
-            if self._is_final or not (failure := failure_of(reports)):
-                return True
-            if self._getpid() != self._pid or not self._booker.has_had_company():
-                return True
-            if self._exchange:
-                self._exchange.put_failure(self._index(self._item), failure)
-        except Exception:
-            return True
-        self._booked, self._earlier = None, failure
-        self._marker.note_withheld()
-        return False
-
-    def _index(self, item: Any) -> int:
-        self._indexes = self._indexes or {each: index for index, each in enumerate(self._session.items)}
-        return self._indexes[item]
+    def _first_uuid(self) -> str | None:
+        """The device from which the history is to number this process's devices."""
+        order = self._booker.order or [0]
+        if self._worker_id is not None and len(order) == 1:
+            # Numbered by the mask that it was given, a suite's own choice from that mask can be seen.
+            return self._booker.uuid_if_not_first(self._link.rotation if self._link else 0)
+        return self._booker.uuid_if_not_first(order[0])
 
 
-def _xdist_group(item: Any) -> str:
-    markers = item.iter_markers("xdist_group")
-    return "_".join(sorted({str(m.args[0] if m.args else m.kwargs.get("name", "default")) for m in markers}))
+def _largest_bytes(expected: Expected) -> int | None:
+    return max(expected.needs_bytes) if expected.needs_bytes else None
+
+
+def _on_one_device(expected: Expected) -> Expected:
+    """Which device a test used in earlier runs depended only on its worker."""
+    return expected._replace(needs_bytes=[max(expected.needs_bytes)]) if expected.needs_bytes else expected

@@ -2,169 +2,220 @@
 
 from __future__ import annotations
 
-from collections import deque
-from typing import Any, Sequence
+from math import ceil
+from typing import TYPE_CHECKING, Iterable, Mapping, Sequence
 
 import pytest
-from xdist.report import report_collection_diff  # type: ignore[import-untyped]
+from xdist.report import report_collection_diff
 
 from ..inprocess.real import now_ns
-from .exchange import Collected, Exchange
-from .second_attempt import Failure
-from .timetable import Timetable, Unit
-from .units import divide
-from .workers import Workers
+from .feed import CONTEXT_BYTES, DeviceState, Expected
+from .link import Collected
+from .timetable import Timetable
+from .units import Unit, divide
+
+if TYPE_CHECKING:
+    from execnet import Channel
+    from xdist.workermanage import WorkerController
+
+
+class Worker:
+    """What packing knows of one of xdist's workers."""
+
+    def __init__(self, first_place: int) -> None:
+        self.first_place = first_place  # among the job's devices: the one that its tests use first
+        self.channel: Channel | None = None
+        self.tests: list[Collected] | None = None  # stays None if the worker cannot book
 
 
 class PackScheduling:
-    """First the workers run tests side by side. Then they shut down, and a new one runs the `_last` tests.
+    """Chooses each worker's tests. It only saves waiting: the workers' bookings decide when a test starts.
 
-    Those are the ones that must run alone, and the ones that have failed beside others.
+    Tests with no history go to one worker of each device, since they run alone anyway and other workers'
+    fixtures would be in their way. Tests of nearly a whole device go last to one worker, as the rest shut
+    down. The timetable hands out all the others. The public methods are those that xdist calls.
     """
 
-    def __init__(self, config: Any, workers: Workers, exchange: Exchange, room_bytes: Sequence[int]) -> None:
-        self.config, self._workers, self._exchange, self._room_bytes = config, workers, exchange, room_bytes
+    def __init__(
+        self,
+        config: pytest.Config,
+        workers: Mapping[str, Worker],
+        worker_count: int,
+        devices: Sequence[DeviceState],
+    ) -> None:
+        self.config = config
         self.collection: list[str] | None = None
-        self.unconfirmed: dict[int, tuple[Any, str]] = {}  # the worker, and how the test failed there
-        self._collections: dict[Any, list[str]] = {}
-        self._sent: dict[Any, deque[int]] = {}
-        self._timetable = Timetable((), room_bytes, workers.count)
-        self._units: dict[int, Unit] = {}  # by each of its tests
-        self._last: list[int] = []
-        self._last_node: Any = None
-        self._used: set[Any] = set()  # the workers that have been sent a test
+        self._workers = workers
+        self._worker_count = worker_count
+        self._room_bytes = [device.capacity_bytes - device.used_bytes for device in devices]
+        self._has_exclusive_device = any(device.is_exclusive for device in devices)
+        self._tests: list[Collected] = []
+        self._collections: dict[WorkerController, list[str]] = {}
+        self._sent: dict[WorkerController, list[int]] = {}  # the tests that each has yet to finish
+        self._timetable = Timetable(self._room_bytes, worker_count)
+        self._new: list[Unit] = []
+        self._last: list[Unit] = []
 
     @property
-    def nodes(self) -> list[Any]:
+    def nodes(self) -> list[WorkerController]:
+        """The workers that have started, and not ended."""
         return list(self._sent)
 
     @property
     def collection_is_completed(self) -> bool:
-        return self.collection is not None or len(self._collections) >= self._workers.count
+        """Whether all the first workers have collected."""
+        return self.collection is not None or len(self._collections) >= self._worker_count
 
     @property
     def has_pending(self) -> bool:
-        return bool(self._timetable or self._last or any(self._sent.values()))
+        """Whether any test has yet to finish."""
+        return any((self._timetable, self._new, self._last, *self._sent.values()))
 
     @property
     def tests_finished(self) -> bool:
+        """Whether every test has finished."""
         return self.collection is not None and not self.has_pending
 
-    @property
-    def is_packing(self) -> bool:
-        """Failures that would stop the run, as under -x, are looked into at once."""
-        most = self.config.getoption("maxfail")
-        may_stop = most and self.unconfirmed and len(self.unconfirmed) + self._workers.failures >= most
-        return self.collection is None or bool(self._timetable and not (may_stop or self._last_node))
+    def add_node(self, node: WorkerController) -> None:
+        """A worker has started."""
+        self._sent[node] = []
 
-    def running_beside_others(self, node: Any) -> str | None:
-        sent = self._sent.get(node)
-        return self.collection[sent[0]] if sent and self.collection and node is not self._last_node else None
-
-    def add_node(self, node: Any) -> None:
-        self._sent[node] = deque()
-
-    def add_node_collection(self, node: Any, collection: Sequence[str], _groups: object = None) -> None:
+    def add_node_collection(
+        self, node: WorkerController, collection: Sequence[str], _group_names: object = None
+    ) -> None:
+        """A worker has collected. xdist passes the groups' names only from 3.9."""
         self._collections[node] = list(collection)
-        if self.collection is not None and not self._has_same_tests(node, self.collection):
-            self._workers.stop("a new worker has collected other tests")
+        if self.collection is not None and not self._has_same_tests(
+            node, self.collection, "the first workers"
+        ):
+            self._drop_unsent()
 
     def schedule(self) -> None:
+        """Sends each worker what it should have by now."""
         if self.collection is None:
             self._begin()
-        if self._workers.is_stopping:
+        nodes = self._nodes_to_use()
+        if not nodes:
             return
-        if self.is_packing:
-            self._send_packed()
-        if not self.is_packing:
-            self._send_last()
+        self._send_new(self._one_of_each_device(nodes))
+        self._send_packed(nodes)
+        if not self._timetable:
+            self._send_last(nodes)
 
-    def mark_test_complete(self, node: Any, index: int, _duration_s: float = 0) -> None:
+    def mark_test_complete(self, node: WorkerController, index: int, _duration_s: float = 0) -> None:
+        """A worker has finished a test."""
         self._sent[node].remove(index)
-        if node is self._last_node:
-            self.unconfirmed.pop(index, None)
-            return
-        self._timetable.end_test(node, now_ns() / 1e9)
-        if failure := self._exchange.failure(index):
-            self._run_again(index, node, failure.text)
-        if failure or not self._timetable or self._timetable.wants_more(node):
+        self._timetable.end_test(node, _now_s())
+        if self._timetable.wants_more(node):
             self.schedule()
 
     def mark_test_pending(self, test_id: str) -> None:
-        """For a plugin that runs a test again after it has crashed its worker."""
-        assert self.collection
-        self._last.append(self.collection.index(test_id))
+        """A plugin wants a test run again that has crashed its worker."""
+        self._add([(self.collection or []).index(test_id)])
 
-    def remove_node(self, node: Any) -> str | None:
-        """Returns the test that it crashed in, if that was running alone."""
-        unfinished, crashed = list(self._sent.pop(node)), None
+    def remove_node(self, node: WorkerController) -> str | None:
+        """A worker has ended. Returns the test that it crashed in, which xdist then fails."""
+        unfinished = self._sent.pop(node)
         self._collections.pop(node, None)
         self._timetable.remove(node)
-        if node is self._last_node:
-            self._last_node = None
-            if unfinished and self.collection:
-                self.unconfirmed.pop(unfinished[0], None)
-                crashed, self._last[:0] = self.collection[unfinished[0]], unfinished[1:]
-        elif unfinished:
-            crash = Failure(f"It crashed worker {node.gateway.id}.")
-            self._exchange.put_failure(unfinished[0], crash)
-            self._run_again(unfinished[0], node, crash.text)
-            for unit in {id(self._units[index]): self._units[index] for index in unfinished[1:]}.values():
-                self._timetable.add(unit._replace(indexes=[i for i in unit.indexes if i in unfinished[1:]]))
-        if self.collection is not None and not self._workers.will_replace(node):
-            self.schedule()
-        return crashed
+        if not unfinished or not self.collection:
+            return None
+        self._add(unfinished[1:])
+        self.schedule()
+        return self.collection[unfinished[0]]
 
     def _begin(self) -> None:
-        node, ids = next(iter(self._collections.items()))
-        differing = [other for other in self._collections if not self._has_same_tests(other, ids)]
-        self.collection = [] if differing else ids
-        tests = self._exchange.collected(node.gateway.id)
-        tests = tests if len(tests) == len(ids) else [Collected(None, 0, "")] * len(ids)
-        dist, others = self.config.getoption("dist"), self._workers.count_per_device - 1
-        units, self._last = divide(self.collection, tests, dist, self._room_bytes, others)
-        self._units = {index: unit for unit in units for index in unit.indexes}
-        self._timetable = Timetable(units, self._room_bytes, self._workers.count)
+        first, ids = next(iter(self._collections.items()))
+        self.collection = ids
+        differing = [
+            node for node in self._collections if not self._has_same_tests(node, ids, first.gateway.id)
+        ]
+        if differing:
+            return
+        self._tests = self._worker(first).tests or []
+        if len(self._tests) != len(ids):
+            self._tests = [Collected(Expected())] * len(ids)
+        self._add(range(len(ids)))
 
-    def _has_same_tests(self, node: Any, ids: list[str]) -> bool:
-        first = next(iter(self._collections)).gateway.id
-        if difference := report_collection_diff(ids, self._collections[node], first, node.gateway.id):
+    def _has_same_tests(self, node: WorkerController, ids: list[str], whose: str) -> bool:
+        difference = report_collection_diff(ids, self._collections[node], whose, node.gateway.id)
+        if difference:
             report = pytest.CollectReport(node.gateway.id, "failed", difference, [])
             self.config.hook.pytest_collectreport(report=report)
         return not difference
 
-    def _run_again(self, index: int, node: Any, failure: str) -> None:
-        self.unconfirmed[index] = (node, failure)
-        self._last.append(index)
+    def _drop_unsent(self) -> None:
+        """The run has failed, and may have no worker left that knows these tests."""
+        self._timetable.clear()
+        self._new = []
+        self._last = []
 
-    def _send_packed(self) -> None:
-        self._workers.start(self._workers.count - len(self._workers.open()))
-        nodes = [node for node in self._collections if not node.shutting_down]
-        while nodes := [node for node in nodes if self._timetable.wants_more(node)]:
-            for node in nodes:
-                if not self._timetable:
-                    return
-                self._send(node, self._timetable.take(node, self._workers.rotation(node), now_ns() / 1e9))
+    def _add(self, indexes: Iterable[int]) -> None:
+        first_places = {worker.first_place for worker in self._workers.values()}
+        other_contexts = ceil(self._worker_count / max(1, len(first_places))) - 1
+        most_bytes = min(self._room_bytes, default=0) - other_contexts * CONTEXT_BYTES
+        packed = []
+        for unit in divide(indexes, self.collection or [], self._tests, self.config.getoption("dist")):
+            if unit.is_new:
+                self._new.append(unit)
+            elif most_bytes <= 0 or max(unit.sizes_bytes, default=0) > most_bytes:
+                self._last.append(unit)
+            else:
+                packed.append(unit)
+        self._timetable.add(packed)
 
-    def _send_last(self) -> None:
-        # The one that stays has no context, no fixture, and the job's own mask.
-        unused = [n for n in self._workers.open() if n not in self._used and not self._workers.rotation(n)]
-        is_wanted = bool(self._last) and not self._last_node
-        kept = next(iter(unused), None) if is_wanted or any(self._sent.values()) else None
-        for node in self._workers.open():
-            if node is not kept and node in self._sent:
+    def _nodes_to_use(self) -> list[WorkerController]:
+        """Shuts down the workers that must get no test."""
+        ready = [node for node in self._collections if not node.shutting_down]
+        used = ready
+        if any(self._worker(node).tests is None for node in ready):
+            used = ready[:1]  # without bookings, that is how tests take turns
+        elif self._has_exclusive_device:
+            used = self._one_of_each_device(ready)
+        for node in ready:
+            if node not in used:
                 node.shutdown()
-        if is_wanted and not kept and self._workers.has_vacancy:
-            self._workers.start(1)
-        elif is_wanted and kept in self._collections and len(self._sent) == 1:
-            # Under -x the packed tests go on afterwards, so only the failures are run now.
-            now = sorted(index for index in self._last if index in self.unconfirmed or not self._timetable)
-            self._last, self._last_node = sorted(set(self._last).difference(now)), kept
-            self._exchange.put_last(self._last_node.gateway.id)
-            self._send(kept, now)
-            self._last_node.shutdown()
+        return used
 
-    def _send(self, node: Any, indexes: list[int]) -> None:
-        self._used.add(node)
-        self._sent[node].extend(indexes)
+    def _one_of_each_device(self, nodes: Sequence[WorkerController]) -> list[WorkerController]:
+        by_place: dict[int, WorkerController] = {}
+        for node in nodes:
+            by_place.setdefault(self._worker(node).first_place, node)
+        return list(by_place.values())
+
+    def _send_new(self, nodes: Sequence[WorkerController]) -> None:
+        share = ceil(len(self._new) / len(nodes))
+        for node in nodes:
+            units = self._new[:share]
+            del self._new[:share]
+            self._send_units(node, units)
+
+    def _send_packed(self, nodes: Sequence[WorkerController]) -> None:
+        while self._timetable and any(map(self._timetable.wants_more, nodes)):
+            for node in filter(self._timetable.wants_more, nodes):
+                if self._timetable:
+                    self._send(node, self._timetable.take(node, self._worker(node).first_place, _now_s()))
+
+    def _send_last(self, nodes: Sequence[WorkerController]) -> None:
+        """Such a test does not fit beside the other workers' contexts, so it waits until they are gone."""
+        self._send_units(min(nodes, key=lambda node: len(self._sent[node])), self._last)
+        self._last = []
+        for node in nodes:
+            node.shutdown()
+
+    def _send_units(self, node: WorkerController, units: Sequence[Unit]) -> None:
+        indexes = [index for unit in units for index in unit.indexes]
+        if indexes:
+            self._timetable.assign(node, len(indexes), sum(unit.duration_s for unit in units), _now_s())
+            self._send(node, indexes)
+
+    def _send(self, node: WorkerController, indexes: list[int]) -> None:
+        self._sent[node] += indexes
         node.send_runtest_some(indexes)
+
+    def _worker(self, node: WorkerController) -> Worker:
+        return self._workers[node.gateway.id]
+
+
+def _now_s() -> float:
+    return now_ns() / 1e9

@@ -6,16 +6,19 @@ import os
 import sys
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import INBOX_VARIABLE, TORCH_PEAK_VARIABLE
 
+if TYPE_CHECKING:  # ci-gpu itself imports this package, and may have no pytest
+    import pytest
+
 # An injected and an installed copy of this package know each other by these.
 _MARKER_NAME, _SELECTOR_NAME = "ci-gpu-marker", "ci-gpu-selector"
-_MARKER_HELP = 'ci_gpu(need="20GiB", alone=False): what a test needs of the GPU when ci-gpu packs tests'
+_OFF = ("0", "false", "no", "off", "n")
 
 
-def pytest_sessionstart(session: Any) -> None:
+def pytest_sessionstart(session: pytest.Session) -> None:
     if os.environ.get("CI_GPU_PLAN_GROUP", "").strip() and not session.config.pluginmanager.has_plugin(
         _SELECTOR_NAME
     ):
@@ -26,51 +29,32 @@ def pytest_sessionstart(session: Any) -> None:
         config, inbox = session.config, os.environ.get(INBOX_VARIABLE)
         if not inbox or config.pluginmanager.has_plugin(_MARKER_NAME) or _is_inside_a_test():
             return
-        from ..packing.feed import folder_of
-
-        config.addinivalue_line("markers", _MARKER_HELP)
-        pack_folder = None if config.getoption("collectonly") else folder_of(inbox)
-        register = _register_controller if config.pluginmanager.has_plugin("dsession") else _register_marker
-        register(session, inbox, pack_folder)
+        _register_marks_and_packing(config, inbox)
 
 
-def _register_marker(session: Any, inbox: str, pack_folder: str | None) -> None:
+def _register_marks_and_packing(config: pytest.Config, inbox: str) -> None:
     from ..inprocess.counters import Counters
     from ..inprocess.ids import Namer
-    from ..inprocess.marker import Marker, SkippedFileMarker
+    from ..inprocess.marker import CrashMarker, Marker, SkippedFileMarker
     from ..inprocess.sender import Sender
+    from ..packing import plugin as packing
 
-    is_turned_off = os.environ.get(TORCH_PEAK_VARIABLE, "").strip().lower() in (
-        "0",
-        "false",
-        "no",
-        "off",
-        "n",
-    )
-    plugins, sender = session.config.pluginmanager, Sender(inbox)
+    pack_folder = packing.prepare(config, inbox)
+    plugins = config.pluginmanager
+    sender = Sender(inbox)
+    if plugins.has_plugin("dsession"):  # xdist's controller
+        if config.getoption("dist") != "each":  # there, an id does not say which worker is meant
+            plugins.register(CrashMarker(sender, Namer()), _MARKER_NAME)
+        if pack_folder:
+            packing.register(config, pack_folder, sender, None)
+        return
+    is_turned_off = os.environ.get(TORCH_PEAK_VARIABLE, "").strip().lower() in _OFF
     marker = Marker(sender, Namer(), Counters(resets_peaks=not is_turned_off))
     plugins.register(marker, _MARKER_NAME)
-    if getattr(session.config, "workerinput", {}).get("workerid", "gw0") == "gw0":  # all collect the same
+    if getattr(config, "workerinput", {}).get("workerid", "gw0") == "gw0":  # all collect the same
         plugins.register(SkippedFileMarker(sender, marker.namer))
     if pack_folder:
-        from ..packing.packer import Packer
-
-        plugins.register(Packer(session, pack_folder, marker, sender.identity() or ""))
-
-
-def _register_controller(session: Any, inbox: str, pack_folder: str | None) -> None:
-    from ..inprocess.ids import Namer
-    from ..inprocess.marker import CrashMarker
-    from ..inprocess.sender import Sender
-
-    config = session.config
-    if config.getoption("dist") != "each":  # there, an id does not say which worker is meant
-        config.pluginmanager.register(CrashMarker(Sender(inbox), Namer()), _MARKER_NAME)
-    if pack_folder:
-        from ..packing.controller import Controller, can_schedule
-
-        if can_schedule(config):
-            config.pluginmanager.register(Controller(session, pack_folder, Sender(inbox)))
+        packing.register(config, pack_folder, sender, marker)
 
 
 def _is_inside_a_test() -> bool:

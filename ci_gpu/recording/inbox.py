@@ -20,7 +20,7 @@ from ci_gpu.recording.codec import MAX_LINE_BYTES
 INBOX = "private/inbox"
 MESSAGES = "messages"
 WAKE = "wake"
-VARIABLE, PACK = "CI_GPU_INBOX", "pack"  # the pytest plugin has a copy of both
+VARIABLE = "CI_GPU_INBOX"  # the pytest plugin has a copy
 STOP_BYTE = b"s"  # stops the sampler even when the disk is too full for a message
 _decode = json.JSONDecoder().raw_decode
 _MAX_TEXT_CHARACTERS = 10_000  # the sampler cuts a name shorter still, and says so

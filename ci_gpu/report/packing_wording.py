@@ -8,6 +8,7 @@ _MOST_NAMED = 8
 
 
 def lines(packing: PackingReport) -> list[str]:
+    """The summary's sentences about packing."""
     found = [_time(packing)]
     if packing.alone_count:
         found.append(
@@ -28,14 +29,15 @@ def lines(packing: PackingReport) -> list[str]:
 
 
 def _time(packing: PackingReport) -> str:
-    took, in_a_row, saved = (
-        format_duration_ns(abs(time_ns))
-        for time_ns in (packing.duration_ns, packing.in_a_row_ns, packing.in_a_row_ns - packing.duration_ns)
-    )
-    packed = f"Packing ran {count(packing.test_count, 'test')} in {took}"
-    if packing.alone_count == packing.test_count:
+    packed = f"Packing ran {count(packing.test_count, 'test')} in {format_duration_ns(packing.duration_ns)}"
+    if packing.in_a_row_ns is None or packing.alone_count == packing.test_count:
         return f"{packed}."
-    gain = f"{saved} {'less' if packing.in_a_row_ns >= packing.duration_ns else 'more'}"
+    saved_ns = packing.in_a_row_ns - packing.duration_ns
+    difference = format_duration_ns(abs(saved_ns))
     if packing.is_estimate:
-        return f"{packed}: an estimated {gain} than in a row, since main has no such time for some."
-    return f"{packed}: {gain} than the {in_a_row} that they take in a row on main."
+        return (
+            f"{packed}: at least {difference} less than in a row on main." if saved_ns > 0 else f"{packed}."
+        )
+    in_a_row = format_duration_ns(packing.in_a_row_ns)
+    direction = "less" if saved_ns >= 0 else "more"
+    return f"{packed}: {difference} {direction} than the {in_a_row} that they take in a row on main."

@@ -3,9 +3,9 @@
 import contextlib
 import os
 
-from ci_gpu import timeouts
+from ci_gpu import packing, timeouts
 from ci_gpu.ci.identity import may_be_same_job
-from ci_gpu.recording.inbox import INBOX, MESSAGES, PACK, Inbox
+from ci_gpu.recording.inbox import INBOX, MESSAGES, Inbox
 from ci_gpu.recording.live_samplers import live_samplers
 from ci_gpu.recording.locks import DRIVER_LOCK, PAUSE_LOCK, SAMPLER_LOCK, is_locked, take_lock, wait_until
 from ci_gpu.sidecar.location import control_roots, further_control
@@ -67,7 +67,7 @@ class ControlDirectory:
 
     @property
     def pack_folder(self) -> str:
-        return self._path(INBOX, PACK)
+        return self._path(INBOX, packing.FOLDER)
 
     def renew(self) -> None:
         """Takes the directory again if it was removed."""

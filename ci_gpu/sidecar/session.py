@@ -105,7 +105,7 @@ class Session:
             recorder.listeners.append(command.notice)
             self._closers.append(command.close)
         if settings.pack:
-            self._attach_pack_feed(run)
+            self._attach_publisher(run)
         if run.wire.exporting:
             from ci_gpu.export.exporter import Exporter
 
@@ -113,19 +113,19 @@ class Session:
             recorder.listeners.append(export.notice)
             self._closers.append(lambda: export.finish(self._export_timeout_s(signals)))
 
-    def _attach_pack_feed(self, run: Run) -> None:
-        from ci_gpu.sidecar.pack_feed import PackFeed
+    def _attach_publisher(self, run: Run) -> None:
+        from ci_gpu.packing.outside.publisher import Publisher
 
         plan, warn = self._plan, self.recorder.warn
         try:
-            feed = PackFeed(
+            publisher = Publisher(
                 self._directory.pack_folder, run, plan.settings.baseline, plan.environ, self._clock, warn
             )
         except OSError as error:
             warn(f"tests are not packed: {error.strerror}")
         else:
-            self.recorder.listeners.append(feed.notice)
-            self._closers.append(feed.close)
+            self.recorder.listeners.append(publisher.notice)
+            self._closers.append(publisher.close)
 
     def _export_timeout_s(self, signals: StopSignals) -> float:
         since_end_s = (self._clock.now_ns() - self._end_ns) / NS_PER_S

@@ -30,8 +30,8 @@ def run_with_a_broken_step(number):
 
 
 def main():
-    for module in (sys.argv[1], "packed_test"):
-        importlib.import_module(f"ci_gpu.cli.{module}")
+    for module in (f"cli.{sys.argv[1]}", "packing.outside.command"):
+        importlib.import_module(f"ci_gpu.{module}")
     for number in range(1, 10_000):
         RAN.write_text("")
         BROKEN.write_text("")

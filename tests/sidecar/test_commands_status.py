@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from ci_gpu.recording.inbox import INBOX, PACK
+from ci_gpu import packing
+from ci_gpu.recording.inbox import INBOX
 from tests.integrations.test_options_and_docs import examples
 from tests.support.program import need_program, wait_for
 
@@ -26,7 +27,7 @@ def with_each_step_broken(program, *args):
     ("name", "sampler_flags", "late_step"),
     [
         ("test", (), "ci_gpu.sidecar.job_command.follow_death"),
-        ("test", ("--pack",), "ci_gpu.cli.packed_test.run_packed"),
+        ("test", ("--pack",), "ci_gpu.packing.outside.command.run_packed"),
         ("run", (), "ci_gpu.cli.run._retry_status"),
         ("pause", (), "ci_gpu.sidecar.job_command.follow_interrupt"),
     ],
@@ -47,7 +48,7 @@ def test_pick_cannot_tell_or_passes_the_commands_status_on(program, nvidia):
 @pytest.mark.parametrize("damage", ["", "[1, 2", '{"members": {"0": {"booked_bytes": []}}}', "[]"])
 def test_a_packed_test_runs_with_a_damaged_ledger(simulated, damage):
     simulated.run("start", "--pid", os.getpid(), "--pack")
-    ledger = simulated.recording / INBOX / PACK / "ledger"
+    ledger = simulated.recording / INBOX / packing.FOLDER / "ledger"
     wait_for(ledger.exists)
     ledger.write_text(damage)
     simulated.run("test", *FAILS, status=7)

@@ -5,10 +5,10 @@ import signal
 from ci_gpu.analysis import thresholds
 from ci_gpu.analysis.findings.evidence import shows_use
 from ci_gpu.analysis.names import count, listing, quoted
-from ci_gpu.analysis.report import Stall, TestReport, Verdict
+from ci_gpu.analysis.report import DeviceReport, Stall, TestReport, Verdict
 from ci_gpu.analysis.verdict.failed_run import FailedRun, in_tests
 from ci_gpu.analysis.verdict.out_of_memory import lacks_memory
-from ci_gpu.model import Fault
+from ci_gpu.model import Failure, Fault
 from ci_gpu.units import format_duration_ns, format_size
 
 _ERRORS = {
@@ -127,6 +127,25 @@ def _fault_of_unknown_owner(failed: FailedRun) -> Fault | None:
     return next((fault for fault in faults if failed.covers(fault.time_ns)), None)
 
 
+def _test_before_late_error(failed: FailedRun, error: Failure) -> TestReport | None:
+    """A kernel's error is raised by the next call to the driver, which may be the next test's."""
+    victim = next((test for test in failed.tests if test.id == error.test), None)
+    if error.failure not in ("device_assert", "illegal_access") or victim is None or victim.worker is None:
+        return None
+    earlier = [t for t in failed.report.tests if t.worker == victim.worker and t.start_ns < victim.start_ns]
+    return earlier[-1] if earlier else None
+
+
+def _contested_exclusive_device(failed: FailedRun) -> DeviceReport | None:
+    """A device that takes one process, if more ran tests than there are devices and a test failed among them."""
+    devices = failed.report.devices
+    if not any(test.overlapped for test in failed.failed_tests):
+        return None
+    if len({test.worker for test in failed.report.tests if test.overlapped}) <= len(devices):
+        return None
+    return next((d for d in devices if d.inventory.get("compute_mode") == "Exclusive_Process"), None)
+
+
 def other(failed: FailedRun) -> Verdict:
     run, tests = failed.run, failed.failed_tests
     if run.end_reason is None:
@@ -138,6 +157,16 @@ def other(failed: FailedRun) -> Verdict:
         sentences.append(f"{count(len(tests), 'test')} failed: {listing([quoted(t.id) for t in tests], 2)}.")
     if error := next((each.error for each in failed.errors if each.error.failure in _ERRORS), None):
         sentences.append(f"Test {quoted(error.test)} ended on {_ERRORS[error.failure]}.")
+        if suspect := _test_before_late_error(failed, error):
+            sentences.append(
+                f"Such an error can surface late: {quoted(suspect.id)} ran before it in that process."
+            )
+    exclusive = _contested_exclusive_device(failed)
+    if exclusive:
+        sentences.append(
+            f"{failed.name(exclusive.uuid)} is in the compute mode Exclusive_Process, which allows one process "
+            "at a time, and tests ran side by side: run one worker on it, or use --pack."
+        )
     if unfinished := [quoted(test.id) for test in failed.tests if not test.has_failed]:
         sentences.append(f"Still running then: {listing(unfinished, 2)}.")
     doubtful = _fault_of_unknown_owner(failed)
@@ -148,6 +177,6 @@ def other(failed: FailedRun) -> Verdict:
     if kills_ns := list(filter(failed.covers, failed.report.oom_kills_ns)):
         when = format_duration_ns(kills_ns[-1])
         sentences.append(f"At {when} the kernel killed a process for lack of memory, perhaps not this job's.")
-    elif not error and not doubtful:
+    elif not error and not doubtful and not exclusive:
         sentences.append("Nothing that was measured explains it.")
     return Verdict("other", False, " ".join(sentences), tuple(test.id for test in failed.tests))

@@ -37,7 +37,7 @@ class FailedRun:
     def _last_attempts(self) -> list[TestReport]:
         """A test that passed when it was run again is not why the job failed."""
         latest: dict[str, TestReport] = {}
-        withheld: dict[str, TestReport] = {}  # failed beside others, and never run alone
+        withheld: dict[str, TestReport] = {}  # refused memory beside others, and never run alone
         for test in self.report.tests:
             if self.covers(test.start_ns):
                 withheld.pop(test.id, None)
@@ -48,9 +48,7 @@ class FailedRun:
                 elif test.outcome == "passed":
                     latest.pop(test.id, None)
         # After a failure that counted, as under -x, they are merely not run.
-        if not any(
-            test.has_failed and not (test.died and test.packing == "beside") for test in latest.values()
-        ):
+        if not any(test.has_failed for test in latest.values()):
             latest |= withheld
         return sorted(latest.values(), key=lambda test: test.end_ns)
 

@@ -16,6 +16,10 @@ _HOLDERS = {
     "job": ("another process of the job", "Stop that process first."),
     "unknown": ("a process of unknown owner", "Find out whose that process is."),
 }
+_IDLE_CONTEXTS = (
+    "Only the contexts of idle workers were in its way. Run fewer workers, or give the test its need with "
+    "@pytest.mark.ci_gpu(need=...), so that --pack runs it after they have shut down."
+)
 _TOO_MUCH = "The test needs more than this GPU has: shrink it, or use a larger GPU."
 
 
@@ -49,12 +53,20 @@ def _total_bytes(failed: FailedRun, failure: FailureReport) -> int | None:
     return failure.error.total_bytes or (usable_bytes(device) if device else None)
 
 
+def _is_of_idle_contexts(holding: Holding) -> bool:
+    """Whether it is of workers that ran no test, and had no more than a context each."""
+    sizes_bytes = [process.memory_bytes or 0 for process in holding.processes]
+    are_idle = holding.holder == "worker" and not holding.tests
+    return are_idle and max(sizes_bytes, default=holding.size_bytes) <= thresholds.MOST_CONTEXT_BYTES
+
+
 class _Shortage:
     """One refused allocation."""
 
     def __init__(self, failed: FailedRun, failure: FailureReport) -> None:
         self._error, self._holdings = failure.error, failure.holdings
         self._evidence = failed.evidence
+        self._is_packed = failed.report.is_packed
         self._device = failed.name(failure.uuid) if failure.uuid else "a GPU"
         self._total_bytes = _total_bytes(failed, failure)
         self._counters = counters = failure.error.counters or Counters()
@@ -97,6 +109,8 @@ class _Shortage:
         if allowed_bytes and asked_bytes + self._counters.end_bytes > allowed_bytes:
             return f"Its process had a limit of {format_size(allowed_bytes)}: raise it, or shrink the test."
         if others and self._would_fit_without(others_bytes):
+            if self._is_packed and all(map(_is_of_idle_contexts, others)):
+                return _IDLE_CONTEXTS
             blamed = "neighbour" if self.is_a_neighbours_doing else others[0].holder
             # A test that was filling the device piece by piece may have gone on to ask for more.
             was_filling = self._own_bytes > max(asked_bytes, others_bytes)

@@ -6,7 +6,7 @@
 #include "core.h"
 
 typedef int CUresult;
-enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_DEVICE = 101, INVALID_CONTEXT = 201 };
+enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, DEVICE_UNAVAILABLE = 46, NO_DEVICE = 100, INVALID_DEVICE = 101, INVALID_CONTEXT = 201 };
 typedef struct { Unit *unit; Holder *holder; } Context;
 typedef struct Allocation { uint64_t pointer, bytes; Holder *holder; struct Allocation *next; } Allocation;
 

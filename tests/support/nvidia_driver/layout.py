@@ -32,7 +32,7 @@ Unit = _struct(  # a GPU or a MIG slice
     default_power_limit_mw energy_mj energy_since_us clock_mhz throttle_bits fan_percent
     ecc_corrected ecc_uncorrected remap_pending remap_failed recovery_action burst burst_us cpu_mask vgpu
     mig gpu_instance compute_instance cuda_visible speed gpm sm_activity sm_occupancy tensor_activity
-    dram_activity pcie_mib_per_s nvlink_mib_per_s""",
+    dram_activity pcie_mib_per_s nvlink_mib_per_s compute_mode""",
     uuid=Text,
     name=Text,
     holders=ProcessMemory * 32,

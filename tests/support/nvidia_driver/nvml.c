@@ -82,7 +82,7 @@ nvmlReturn_t nvmlDeviceGetEnforcedPowerLimit(nvmlDevice_t device, unsigned *out)
 nvmlReturn_t nvmlDeviceGetPowerManagementLimit(nvmlDevice_t device, unsigned *out) { ON_GPU; GIVE(U->power_limit_mw); }
 nvmlReturn_t nvmlDeviceGetPowerManagementDefaultLimit(nvmlDevice_t device, unsigned *out) { ON_GPU; GIVE(U->default_power_limit_mw); }
 nvmlReturn_t nvmlDeviceGetFanSpeed(nvmlDevice_t device, unsigned *out) { ON_GPU; GIVE(U->fan_percent); }
-nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *out) { ON_GPU; GIVE(NVML_COMPUTEMODE_DEFAULT); }
+nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *out) { ON_GPU; GIVE(U->compute_mode); }
 nvmlReturn_t nvmlDeviceGetDisplayActive(nvmlDevice_t device, nvmlEnableState_t *out) { ON_GPU; GIVE(NVML_FEATURE_DISABLED); }
 
 nvmlReturn_t nvmlDeviceGetVirtualizationMode(nvmlDevice_t device, nvmlGpuVirtualizationMode_t *out) {

@@ -8,22 +8,27 @@ from collections import Counter
 from collections.abc import Mapping
 
 from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
-from ci_gpu.baseline.expectations import expectations
 from ci_gpu.baseline.file import Missing, read_baseline
 from ci_gpu.baseline.identity import kind_of
 from ci_gpu.clock import Clock, steady_ns
-from ci_gpu.inprocess.ids import stable_key
 from ci_gpu.model import Device, Devices, MemoryReads, Processes, Record, Run, Sample, UserError, Warn
 from ci_gpu.packing import feed
-from ci_gpu.packing.feed import DeviceState, Expected, Readings
+from ci_gpu.packing.feed import DeviceState, Readings
+from ci_gpu.packing.ledger import LEDGER, LOCKS
+from ci_gpu.packing.outside.history import expected_tests, suite_spreads_itself
 from ci_gpu.units import NS_PER_S
 
-_LATE_BY_NS, _START_NS = 5 * NS_PER_S, 30 * NS_PER_S
+_LATE_BY_NS = 5 * NS_PER_S  # a reading that is later than this shows that the sampler is dead or paused
+_START_NS = 30 * NS_PER_S  # for the first reading
+_EXCLUSIVE_MODES = ("exclusive_process", "exclusive_thread")
 _RISING_MASKS = ("ASCEND_RT_VISIBLE_DEVICES",)  # its runtime takes no other order
 
 
-class PackFeed:
-    """The files are open to any user, as the inbox's own mode says who gets to them."""
+class Publisher:
+    """Keeps packing's folder up to date with the sampler's records.
+
+    The files are open to any user, as the inbox's own mode says who gets to them.
+    """
 
     def __init__(
         self,
@@ -35,21 +40,26 @@ class PackFeed:
         warn: Warn,
     ) -> None:
         """Raises OSError."""
-        self._run, self._baseline, self._environ, self._warn = run, baseline, environ, warn
+        self._run = run
+        self._baseline = baseline
+        self._environ = environ
+        self._warn = warn
         self._offset_ns = clock.from_steady_ns(0)
         self._selections: dict[str, Devices] = {}  # by vendor
         self._states: dict[str, DeviceState] = {}
         self._next_lists: dict[str, Processes] = {}  # each comes before its reading, and repeats come between
-        self._readings, self._kind = Readings(), ""
+        self._readings = Readings()
+        self._kind = ""  # of the devices, as the baseline names it
         self._history_lock = threading.Lock()
         os.mkdir(folder)
         self._folder = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         os.fchmod(self._folder, 0o755)
-        self._write(feed.READINGS, Readings(steady_ns() + _START_NS))
-        self._write(feed.MEMBERS, {}, 0o666)
-        self._write(feed.LEDGER, {}, 0o666)
+        self._write(feed.READINGS, json.dumps(Readings(steady_ns() + _START_NS)).encode())
+        self._write(LOCKS, b"", 0o666)
+        self._write(LEDGER, b"{}", 0o666)
 
     def notice(self, record: Record) -> None:
+        """Takes each record as it is made."""
         if type(record) is Devices:
             self._select(record)
         elif type(record) is Processes:
@@ -71,7 +81,10 @@ class PackFeed:
 
     def close(self) -> None:
         """Tests that go on take turns by the ledger. With no device they have nothing to wait for."""
-        for name in (feed.READINGS, feed.HISTORY, *[feed.LEDGER] * (not self._states)):
+        names = [feed.READINGS, feed.HISTORY]
+        if not self._states:
+            names.append(LEDGER)
+        for name in names:
             with contextlib.suppress(OSError):
                 os.unlink(name, dir_fd=self._folder)
 
@@ -87,15 +100,20 @@ class PackFeed:
         states = {}
         for place, device in enumerate(devices):
             # Much code takes NVIDIA's mask for numbers, so those go before the UUIDs.
-            entries = [str(device.index)] * (device.vendor == "nvidia") + [device.mask_value or ""]
-            entries = [own_entries[place], *entries] if len(own_entries) == len(devices) and mask else entries
+            entries = [device.mask_value or ""]
+            if device.vendor == "nvidia":
+                entries.insert(0, str(device.index))
+            if mask and len(own_entries) == len(devices):
+                entries.insert(0, own_entries[place])
+            is_exclusive = device.inventory.get("compute_mode", "").lower() in _EXCLUSIVE_MODES
             state = self._states.get(device.uuid, DeviceState(device.uuid, ()))
-            states[device.uuid] = state._replace(mask_entries=entries)
+            states[device.uuid] = state._replace(mask_entries=entries, is_exclusive=is_exclusive)
         are_alike = len({(device.name, device.mask_variable) for device in devices}) == 1
         are_whole = all(d.mask_value and not (d.parent_uuid or d.memory_pool) for d in devices)
         is_all_it_sees = selection.narrowed_by in (None, variable)
         can_rotate = are_alike and are_whole and is_all_it_sees and variable not in ("", *_RISING_MASKS)
-        self._states, self._readings = states, Readings(0, (), variable, mask, can_rotate)
+        self._states = states
+        self._readings = Readings(0, (), variable, mask, can_rotate)
 
     def _read(self, uuid: str, used_bytes: int, time_ns: int, total_bytes: int | None = None) -> None:
         if state := self._states.get(uuid):
@@ -108,11 +126,9 @@ class PackFeed:
 
     def _publish(self) -> None:
         expires_ns = steady_ns() + 2 * self._run.interval_ns + _LATE_BY_NS
+        readings = self._readings._replace(expires_ns=expires_ns, devices=[*self._states.values()])
         with contextlib.suppress(OSError):  # the old ones expire
-            self._write(
-                feed.READINGS,
-                self._readings._replace(expires_ns=expires_ns, devices=[*self._states.values()]),
-            )
+            self._write(feed.READINGS, json.dumps(readings).encode())
 
     def _follow_kind(self) -> None:
         devices = self._devices()
@@ -131,18 +147,17 @@ class PackFeed:
                 shards = []
                 if not isinstance(error, Missing):
                     self._warn(f"tests run one at a time: {error}")
-            history = {
-                stable_key(name): Expected(each.packed_needs_bytes, each.duration_s)
-                for name, each in expectations(shards).items()
-            }
-            self._write(feed.HISTORY, history)
+            if suite_spreads_itself(shards):
+                self._write(feed.SPREADS_ITSELF, b"")
+            self._write(feed.HISTORY, feed.encode_history(expected_tests(shards)))
 
-    def _write(self, name: str, value: object, mode: int = 0o644) -> None:
-        draft, folder = f"{name}.draft", self._folder
+    def _write(self, name: str, data: bytes, mode: int = 0o644) -> None:
+        draft = f"{name}.draft"
+        folder = self._folder
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
         with open(os.open(draft, flags, dir_fd=folder), "wb") as file:
             os.fchmod(file.fileno(), mode)
-            file.write(json.dumps(value).encode())
+            file.write(data)
         os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
 
 

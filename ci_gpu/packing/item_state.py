@@ -1,0 +1,51 @@
+"""Lets a test run again in the same process. All that needs pytest's private parts for that is here."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import contextmanager, suppress
+from typing import Iterator
+
+import pytest
+
+
+class ItemSnapshot:
+    """What running a test changes in its item, as it was before."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self._item = item
+        self._properties = list(item.user_properties)
+        self._doctest = getattr(item, "dtest", None)
+        self._doctest_globals = dict(self._doctest.globs) if self._doctest else {}
+
+    def restore(self) -> None:
+        """Makes the item as if it had not run."""
+        item = self._item
+        item.user_properties[:] = self._properties
+        item._report_sections.clear()
+        if isinstance(item, pytest.Function) and item.cls is not None:  # a new instance of its class
+            vars(item).pop("_instance", None)
+            item._obj = None
+        if self._doctest:
+            self._doctest.globs.update(self._doctest_globals)
+        _forget_failed_subtests(item)
+
+
+@contextmanager
+def shared_fixtures_kept(item: pytest.Item) -> Iterator[None]:
+    """While it lasts, tearing the test down leaves its class, module and session set up."""
+    stack = item.session._setupstate.stack
+    shared = {node: stack.pop(node) for node in list(stack) if node is not item}
+    try:
+        yield
+    finally:
+        for node, finalizers in shared.items():
+            stack.setdefault(node, finalizers)
+
+
+def _forget_failed_subtests(item: pytest.Item) -> None:
+    """pytest 9 fails a test that has any. It counts them by `nodeid`, and from 9.2 by `id`."""
+    with suppress(KeyError):
+        counts = item.config.stash[sys.modules["_pytest.subtests"].failed_subtests_key]
+        counts.pop(item.nodeid, None)
+        counts.pop(getattr(item, "id", None), None)

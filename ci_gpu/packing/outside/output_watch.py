@@ -1,0 +1,98 @@
+"""Looks for a refusal of memory in what a command prints, and passes all of it on unchanged."""
+
+import os
+import select
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ci_gpu.packing.refusals import REFUSALS, kind_in_output
+
+_STREAMS = (1, 2)
+_CHUNK_BYTES = 1 << 20  # no less than a pipe holds, so that one read empties it
+_KEPT_BYTES = 200_000
+
+
+class OutputWatch:
+    """Puts a pipe in the place of this process's stdout and stderr, for a command to inherit."""
+
+    def __init__(self) -> None:
+        self._destinations: dict[int, int] = {}  # by the end of a pipe from which to read
+        self._tail = b""
+
+    @property
+    def has_seen_refusal(self) -> bool:
+        """Whether the end of the output has a framework's error for a lack of device memory."""
+        return kind_in_output(self._tail.decode(errors="replace")) in REFUSALS
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Lasts while the command runs. A terminal is left alone, since programs treat it differently."""
+        originals = {stream: os.dup(stream) for stream in _STREAMS if _is_file_or_pipe(stream)}
+        stop_reader, stop_writer = os.pipe()
+        relay = threading.Thread(target=self._relay, args=(stop_reader,), daemon=True)
+        try:
+            self._redirect(originals)
+            relay.start()
+            yield
+        finally:
+            for stream, original in originals.items():
+                os.dup2(original, stream)
+            os.write(stop_writer, b".")
+            if relay.ident:
+                relay.join()
+            self._hand_over()
+
+    def _redirect(self, originals: dict[int, int]) -> None:
+        """Streams that go to one place get one pipe, which keeps their order."""
+        shares_pipe = len(originals) == 2 and os.path.sameopenfile(*originals.values())
+        for stream, original in originals.items():
+            if shares_pipe and self._destinations:
+                os.dup2(_STREAMS[0], stream)
+                continue
+            reader, writer = os.pipe()
+            self._destinations[reader] = original
+            os.dup2(writer, stream)
+            os.close(writer)
+
+    def _relay(self, stop_reader: int) -> None:
+        ready: list[int] = []
+        while stop_reader not in ready:
+            ready = select.select([stop_reader, *self._destinations], [], [])[0]
+            for reader in ready:
+                if reader != stop_reader:
+                    self._pass_on(reader)
+
+    def _pass_on(self, reader: int) -> None:
+        chunk = os.read(reader, _CHUNK_BYTES)
+        self._tail = (self._tail + chunk)[-_KEPT_BYTES:]
+        with suppress(OSError):  # then the command finds its output closed, as it would have
+            if chunk:
+                _write_all(self._destinations[reader], chunk)
+                return
+        del self._destinations[reader]
+        os.close(reader)
+
+    def _hand_over(self) -> None:
+        """A process that the command has left behind may go on writing after this one has ended."""
+        for reader in select.select(list(self._destinations), [], [], 0)[0]:
+            self._pass_on(reader)
+        for reader, destination in self._destinations.items():
+            with suppress(OSError):
+                subprocess.Popen(["cat"], stdin=reader, stdout=destination, stderr=subprocess.DEVNULL)
+
+
+def _is_file_or_pipe(stream: int) -> bool:
+    try:
+        os.fstat(stream)
+    except OSError:
+        return False
+    return not os.isatty(stream)
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        select.select([], [descriptor], [])  # the runner may have made it non-blocking
+        with suppress(BlockingIOError):
+            data = data[os.write(descriptor, data) :]

@@ -1,0 +1,34 @@
+"""Adds packing to a pytest session."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import pytest
+
+from ..inprocess.marker import Marker
+from ..inprocess.sender import Sender
+from .ledger import folder_to_join
+
+_MARKER_HELP = 'ci_gpu(need="20GiB", alone=False): what a test needs of the GPU when ci-gpu packs tests'
+
+
+def prepare(config: pytest.Config, inbox: str) -> str | None:
+    """Declares the marker, and gives packing's folder if this session is to pack."""
+    config.addinivalue_line("markers", _MARKER_HELP)
+    return None if config.getoption("collectonly") else folder_to_join(inbox)
+
+
+def register(config: pytest.Config, folder: str, sender: Sender, marker: Marker | None) -> None:
+    """Registers the plugins of a session that packs. xdist's controller has no `marker`."""
+    if marker is not None:
+        from .packer import Packer
+
+        config.pluginmanager.register(Packer(config, folder, marker, sender.identity() or ""))
+        return
+    from .controller import Controller, can_schedule
+
+    with suppress(OSError):
+        sender.send("workers_start", "", None)
+    if can_schedule(config):
+        config.pluginmanager.register(Controller(config, folder))
