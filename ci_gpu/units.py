@@ -3,12 +3,13 @@
 import re
 import time
 
+from ci_gpu.inprocess import sizes
+from ci_gpu.inprocess.constants import OFF_WORDS
 from ci_gpu.model import UserError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 NS_PER_MS, NS_PER_S = 1_000_000, 1_000_000_000
 
-_QUANTITY = r"\+?((?:\d{1,18}(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-z]*)"
 _SECONDS = {
     unit: seconds
     for seconds, units in {
@@ -20,18 +21,13 @@ _SECONDS = {
     }.items()
     for unit in units
 }
-_BYTES = {"": 1, "b": 1, "bytes": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", start=1)
-    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024))
-}
 
 
 def parse_duration_s(text: str) -> float:
     cleaned = text.strip().lower()
-    parts = re.findall(_QUANTITY, cleaned)
+    parts = re.findall(sizes.QUANTITY, cleaned)
     unitless = [number for number, unit in parts if not unit]
-    leftover = re.sub(_QUANTITY, "", cleaned).strip()
+    leftover = re.sub(sizes.QUANTITY, "", cleaned).strip()
     if not parts or leftover or any(unit not in _SECONDS for _, unit in parts) or (unitless and parts[1:]):
         raise UserError("expected a duration such as 30, 0.5, 500ms or 2m")
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
@@ -39,17 +35,14 @@ def parse_duration_s(text: str) -> float:
 
 def parse_size_bytes(text: str) -> int:
     """Reads a size. Whoever types a bare 40 or 40000 does not mean bytes, so that is refused."""
-    match = re.fullmatch(_QUANTITY, text.strip().lower())
-    if not match or match[2] not in _BYTES:
-        raise UserError("expected a size such as 16GiB, 16 GB or 512MiB")
-    number, unit = match.groups()
-    if not unit and 0 < float(number) < MIB:
-        raise UserError("give a unit, as in 16GiB or 512MiB")
-    return round(float(number) * _BYTES[unit])
+    try:
+        return sizes.size_bytes(text)
+    except ValueError as error:
+        raise UserError(str(error)) from None
 
 
 def parse_number(text: str) -> float:
-    match = re.fullmatch(_QUANTITY, text.strip().lower())
+    match = re.fullmatch(sizes.QUANTITY, text.strip().lower())
     if not match or match[2]:
         raise UserError("expected a number such as 2.5")
     return float(match[1])
@@ -73,7 +66,7 @@ def parse_switch(text: str) -> bool:
     cleaned = text.strip().lower()
     if cleaned in ("1", "true", "yes", "on", "y"):
         return True
-    if cleaned in ("0", "false", "no", "off", "n"):
+    if cleaned in OFF_WORDS:
         return False
     raise UserError("expected true or false")
 

@@ -45,7 +45,7 @@ def machine(program, monkeypatch, tmp_path_factory):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="every fault in every mode, and a week's soak")
+    parser.addoption("--long", action="store_true", help="every fault, a week's soak, more packed suites")
     parser.addoption("--torch", action="store_true", help="run tests/pytorch, which need PyTorch")
     parser.addoption("--real-gpu", action="store_true", help="run those on this host's first GPU")
-    parser.addoption("--seed", type=int, default=1, help="chooses the moments and modes of the faults")
+    parser.addoption("--seed", type=int, default=1, help="chooses the faults, and the packed suites")

@@ -1,6 +1,7 @@
 """Every threshold that a finding rests on. docs/findings.md explains them."""
 
 from ci_gpu.analysis.report import DeviceReport
+from ci_gpu.inprocess import constants
 from ci_gpu.model import Device, Process
 from ci_gpu.units import GIB, KIB, MIB, NS_PER_S
 
@@ -14,10 +15,10 @@ START_UP_NS = NS_PER_S  # a first sample within this time of the start has misse
 ENERGY_CAUGHT_UP_SHARE = 0.5  # of what the power says was drawn while the counter stood still
 
 EXACT_WITHIN_BYTES = 128 * MIB  # a need is exact when its bounds are this close
-MOST_CONTEXT_BYTES = GIB  # stands for what a process holds outside its allocator, until that is read
+MOST_CONTEXT_BYTES = constants.CONTEXT_BYTES
 MOST_USUAL_OUTSIDE_BYTES = 2 * GIB  # the context, kernels and handles; more is some test's own doing
 
-HEADROOM_SHARE = 0.1  # of the peak
+HEADROOM_SHARE = constants.HEADROOM_SHARE
 SMALLER_SHARE = 0.9  # a size is smaller up to this share of the device's total
 MAX_XDIST_WORKERS = 64
 ONE_PROCESS_VENDORS = ("tpu", "neuron")  # their devices are always exclusive
@@ -85,3 +86,9 @@ def is_neighbour(process: Process) -> bool:
 def idle_use_bytes(device: Device | DeviceReport) -> int:
     usual = IDLE_USE_BYTES_BY_VENDOR.get(device.vendor, IDLE_USE_BYTES)
     return max(usual, IDLE_USE_BYTES_WITH_DISPLAY) if device.inventory.get("display_active") else usual
+
+
+def is_exclusive(device: Device | DeviceReport) -> bool:
+    """Whether the device takes only one process at a time."""
+    compute_mode = device.inventory.get("compute_mode", "")
+    return compute_mode.lower().startswith("exclusive") or device.vendor in ONE_PROCESS_VENDORS

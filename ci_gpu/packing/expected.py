@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from typing import Mapping
 
 import pytest
 
 from ..inprocess.ids import Namer, stable_key
+from ..inprocess.sizes import size_bytes
 from .feed import Expected
 
 MARKER = "ci_gpu"
-_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([kmgt])(i?)(b?)\s*", re.IGNORECASE)
 
 
 def expected_of(item: pytest.Item, namer: Namer, history: Mapping[str, Expected]) -> Expected:
@@ -30,7 +29,7 @@ def expected_of(item: pytest.Item, namer: Namer, history: Mapping[str, Expected]
         expected = expected._replace(wants_no_others=bool(options.get("alone")))
         if "need" in options:
             sizes = options["need"] if isinstance(options["need"], (list, tuple)) else [options["need"]]
-            return expected._replace(needs_bytes=list(map(_size_bytes, sizes)))
+            return expected._replace(needs_bytes=list(map(_need_bytes, sizes)))
     except ValueError as error:
         message = f"{item.nodeid} runs alone, since its {MARKER} marker is not understood: {error}"
         with warnings.catch_warnings():  # a suite that makes errors of warnings must still run
@@ -54,12 +53,8 @@ def _will_be_skipped(item: pytest.Item) -> bool:
     )
 
 
-def _size_bytes(size: object) -> int:
-    """As on the command line, "GB" is decimal, and "GiB" and "G" are binary."""
-    if size in (0, "0"):
-        return 0
-    if not (match := _SIZE.fullmatch(str(size))):
-        raise ValueError(f'{size!r} is no size such as "20GiB"')
-    number, prefix, binary, suffix = match.groups()
-    base = 1000 if suffix and not binary else 1024
-    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+def _need_bytes(size: object) -> int:
+    try:
+        return size_bytes(str(size))
+    except ValueError as error:
+        raise ValueError(f"need={size!r}: {error}") from None

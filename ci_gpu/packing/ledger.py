@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Iterator
 
-from ..inprocess.constants import TEST_PROCESS_VARIABLE
+from ..inprocess.constants import OFF_WORDS, TEST_PROCESS_VARIABLE
 from ..inprocess.real import calls, load, now_ns, read_bytes, store
 from . import FOLDER
 from .bookings import Bookings, Member
@@ -83,7 +83,7 @@ def folder_to_join(inbox: str) -> str | None:
     folder = os.path.join(inbox, FOLDER)
     if not os.path.exists(os.path.join(folder, LEDGER)):
         return None
-    if os.environ.get("CI_GPU_PACK", "").strip().lower() in ("0", "false", "no", "off", "n"):
+    if os.environ.get("CI_GPU_PACK", "").strip().lower() in OFF_WORDS:
         return None
     # Ranks run each test together, so one that waited for another would wait for ever.
     rank_counts = (os.environ.get(name, "1") for name in _RANK_COUNT_VARIABLES)

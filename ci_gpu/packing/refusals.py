@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..inprocess.failures import recognize
 
-# cuBLAS gives its error after a bad kernel too. The context is then broken, so a second attempt fails as well.
+# cuBLAS gives its error after a bad kernel too. The context is then broken, so a second attempt also fails.
 REFUSALS = ("out_of_memory", "cublas_allocation")
 
 

@@ -15,7 +15,6 @@ if TYPE_CHECKING:  # ci-gpu itself imports this package, and may have no pytest
 
 # An injected and an installed copy of this package know each other by these.
 _MARKER_NAME, _SELECTOR_NAME = "ci-gpu-marker", "ci-gpu-selector"
-_OFF = ("0", "false", "no", "off", "n")
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
@@ -33,6 +32,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 
 def _register_marks_and_packing(config: pytest.Config, inbox: str) -> None:
+    from ..inprocess.constants import OFF_WORDS
     from ..inprocess.counters import Counters
     from ..inprocess.ids import Namer
     from ..inprocess.marker import CrashMarker, Marker, SkippedFileMarker
@@ -48,7 +48,7 @@ def _register_marks_and_packing(config: pytest.Config, inbox: str) -> None:
         if pack_folder:
             packing.register(config, pack_folder, sender, None)
         return
-    is_turned_off = os.environ.get(TORCH_PEAK_VARIABLE, "").strip().lower() in _OFF
+    is_turned_off = os.environ.get(TORCH_PEAK_VARIABLE, "").strip().lower() in OFF_WORDS
     marker = Marker(sender, Namer(), Counters(resets_peaks=not is_turned_off))
     plugins.register(marker, _MARKER_NAME)
     if getattr(config, "workerinput", {}).get("workerid", "gw0") == "gw0":  # all collect the same

@@ -19,7 +19,7 @@ _METADATA = f"{MODULE}.dist-info"
 # module is always there and has no hooks, so a script that replaces PYTHONPATH loses only the marks.
 _HARMLESS_NAME = "pytest.__main__"
 _ENTRY_POINTS = f"[pytest11]\n{MODULE} = {_ENTRY}\n{_HARMLESS_NAME} = {_ENTRY}:ByName\n"
-_COPIED_PACKAGES = ("inprocess", "packing", "pytest_plugin")
+_COPIED_PACKAGES = ("inprocess", "packing", "pytest_plugin")  # without their subpackages
 _PLUGIN_IN_CONTAINER, _INBOX_IN_CONTAINER = "/.ci-gpu/plugin", "/.ci-gpu/inbox"
 _PLAN_IN_CONTAINER = "/.ci-gpu/plan.json"
 
@@ -106,7 +106,7 @@ def _copy_plugin(control: str) -> str:
     """Returns the plugin's folder."""
     plugin = os.path.join(control, "plugin")
     root = Path(__file__).parents[1]
-    sources = [path for package in _COPIED_PACKAGES for path in (root / package).rglob("*.py")]
+    sources = [path for package in _COPIED_PACKAGES for path in (root / package).glob("*.py")]
     files = {  # the entry point goes last, once all that it leads to is there
         **{f"{MODULE}/{path.relative_to(root)}": path.read_text("utf-8") for path in sources},
         f"{MODULE}/__init__.py": '"""PYTEST_DONT_REWRITE"""\n',

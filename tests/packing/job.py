@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import fcntl
 import json
 import os
 import time
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("TEST_FOLDER", ""))
+CONTEXT_ERRORS = {2: "out of memory", 46: "CUDA-capable device(s) is/are busy or unavailable"}
 
 
 def note(event, **fields):
@@ -42,16 +44,31 @@ def attempts(test):
     return sum(each["event"] == "start" and each["test"] == test for each in events())
 
 
+def members():
+    """The job's processes, as its bookings have them."""
+    with open(Path(os.environ["CI_GPU_DIR"], "private/inbox/pack/ledger")) as ledger:
+        fcntl.lockf(ledger, fcntl.LOCK_SH)
+        return json.JSONDecoder().raw_decode(ledger.read())[0].get("members", {}).values()
+
+
 def waiting():
     """How many of the job's processes wait for a booking."""
-    ledger = Path(os.environ["CI_GPU_DIR"], "private/inbox", "pack", "ledger")
-    return json.dumps(json.JSONDecoder().raw_decode(ledger.read_text())[0]).count('"waiting"')
+    return sum(member["state"] == "waiting" for member in members())
+
+
+def gets_company():
+    """Whether another test has run beside this one. It is given a moment to."""
+    time.sleep(0.05)
+    [own] = (member for member in members() if member["identity"].startswith(f"{os.getpid()}:"))
+    return own["ran_concurrently"]
 
 
 def allocate(size_gib, device=0):
     cuda, context, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
     assert not cuda.cuInit(0)
-    assert not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    if error := cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
+        note("refused")
+        raise RuntimeError(f"CUDA error: {CONTEXT_ERRORS[error]}")
     assert not cuda.cuCtxSetCurrent(context)
     if cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(int(size_gib * 2**30))):
         note("refused")
@@ -76,3 +93,16 @@ def use(size_gib, seconds=0.15, device=0):
     """The time is the test's work, which gives an overlap its chance."""
     with using(size_gib, device):
         time.sleep(seconds)
+
+
+def crowd():
+    """Holds 30 GiB until another test has been refused memory."""
+    with using(30):
+        meet("crowded", 2)
+        wait_until(lambda: any(each["event"] == "refused" for each in events()))
+
+
+def outgrow():
+    """Asks for more than fits beside `crowd`."""
+    meet("crowded", 2)
+    use(60, 0)

@@ -1,11 +1,14 @@
 """Runs a suite under `--pack`, and says what its tests did."""
 
 import json
+import subprocess
 import sys
 import textwrap
+from typing import NamedTuple
+from xml.etree import ElementTree
 
 from tests.packing import job
-from tests.support.program import ROOT
+from tests.support.program import ROOT, TIMEOUT_S, need_program
 
 HEAD = """import os, pytest, signal, subprocess, sys, time
 from tests.packing.job import *
@@ -23,6 +26,26 @@ PYTEST = (
     "xdist.plugin",
 )
 
+CROWD = """
+@needs(31)
+def test_crowd(): crowd()
+"""  # beside it, a test that calls `outgrow` is refused memory
+
+
+class Results(NamedTuple):
+    """What a job's owner sees of a pytest run."""
+
+    status: int
+    outcomes: dict  # by each test's name: JUnit's words for what went wrong or was skipped
+    counts: dict  # JUnit's
+    last_line: str  # pytest's, without the time
+    coverage: dict | None  # the lines that ran, by file
+
+
+def pytest_of(release):
+    """The command for one of the pytests that `scripts/install-programs` installs, or with None this one."""
+    return (need_program(release), *PYTEST[3:]) if release else PYTEST
+
 
 def write(program, source, name="test_it.py"):
     # Loading every plugin that is installed would double each worker's time.
@@ -36,10 +59,51 @@ def start(program, *args, flags=("--pack",), command=PYTEST, **options):
 
 def pack(program, *args, status=0, **options):
     done = program.finish(start(program, *args, **options), None)
-    assert done.returncode == status, done.stdout + done.stderr
+    assert status in (None, done.returncode), done.stdout + done.stderr
     assert "INTERNALERROR" not in done.stdout, done.stdout
     assert not events(program, "timeout"), "a second attempt has hidden that something never happened"
     return done
+
+
+def plain_results(program, *args, command=PYTEST):
+    """Runs the suite without ci-gpu, and then forgets its events."""
+    done = subprocess.run(
+        [*command, "-o", "markers=ci_gpu", "--junitxml=junit.xml", *args],
+        cwd=program.cwd,
+        env=program.env,
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT_S,
+    )
+    (program.folder / "events").unlink(missing_ok=True)
+    return _results(program, done)
+
+
+def packed_results(program, *args, **options):
+    return _results(program, pack(program, "--junitxml=junit.xml", *args, status=None, **options))
+
+
+def _results(program, done):
+    junit_file = program.cwd / "junit.xml"
+    assert junit_file.exists(), done.stdout + done.stderr
+    suite = ElementTree.parse(junit_file).find("testsuite")
+    junit_file.unlink()
+    outcomes = {}
+    for case in suite.iter("testcase"):
+        words = [each.get("type") or each.tag for each in case if each.tag != "properties"]
+        outcomes[case.get("name")] = sorted(outcomes.get(case.get("name"), []) + words)
+    counts = {name: int(suite.get(name)) for name in ("tests", "failures", "errors", "skipped")}
+    last_line = done.stdout.strip().splitlines()[-1].rpartition(" in ")[0]
+    return Results(done.returncode, outcomes, counts, last_line, _take_coverage(program))
+
+
+def _take_coverage(program):
+    path = program.cwd / "coverage.json"
+    if not path.exists():
+        return None
+    files = json.loads(path.read_text())["files"]
+    path.unlink()
+    return {name: file["executed_lines"] for name, file in files.items()}
 
 
 def events(program, kind=None):

@@ -2,7 +2,7 @@
 
 from ci_gpu.clock import Clock
 from ci_gpu.model import Device, Devices, Job, MemoryReads, Process, Processes, Run
-from ci_gpu.packing.feed import read_readings
+from ci_gpu.packing.feed import HISTORY, Expected, encode_history, look_up, read_history, read_readings
 from ci_gpu.packing.outside.publisher import Publisher
 from ci_gpu.units import GIB
 
@@ -20,3 +20,14 @@ def test_a_list_of_processes_is_published_only_with_the_reading_that_it_belongs_
     assert holders_after(5, 60) == {"7:1": 30 * GIB}
     feed.notice(Processes(6, "GPU-0", (Process(7, 70 * GIB, lineage=("7:1",)),)))
     assert holders_after(6, 60) is None
+
+
+def test_one_tests_history_is_found_without_parsing_the_others(tmp_path):
+    keys = ["a", "ab", 'x\n"a":', "größe", "last"]
+    history = {key: Expected([number], number) for number, key in enumerate(keys, 1)}
+    (tmp_path / HISTORY).write_bytes(encode_history(history))
+    assert read_history(tmp_path) == history
+    assert {key: look_up(tmp_path, key) for key in keys} == history
+    assert look_up(tmp_path, "b") == Expected()
+    (tmp_path / HISTORY).write_bytes(encode_history(history).replace(b"[2]", b"no JSON"))
+    assert look_up(tmp_path, "last") == history["last"]

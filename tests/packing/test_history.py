@@ -2,9 +2,13 @@
 
 import json
 
-from ci_gpu.baseline.expectations import expectations
+import pytest
+
 from ci_gpu.baseline.file import read_baseline
+from ci_gpu.baseline.identity import job_key
 from ci_gpu.baseline.packing import packing_report
+from ci_gpu.packing.outside.history import expected_tests
+from ci_gpu.report import packing_wording
 from ci_gpu.units import GIB, NS_PER_S
 from tests.baseline.runs import needs, run
 from tests.fleet.reports import device
@@ -17,19 +21,17 @@ PACKING = {
 }  # fmt: skip
 
 
-def test_an_upper_bound_counts_only_where_nothing_closer_is_known_or_the_test_has_surely_grown(program):
-    def bound(name, least_gib):
-        return needs(name, 50, basis="upper_bound", memory_least_need_bytes=least_gib * GIB)
+def test_what_was_held_from_an_emptied_cache_is_booked_until_the_test_grows(program):
+    def held(name, need_gib, held_gib, **keys):
+        return needs(name, need_gib, memory_held_bytes=held_gib * GIB, **keys)
 
-    learn(
-        program,
-        run(needs("steady", 10), needs("grown", 10)),
-        run(bound("steady", 9), bound("grown", 20), bound("only", 1), {"id": "quick", "duration_s": 0.01}),
-    )
+    emptied = [held(name, 10, 13, packing="alone") for name in ("steady", "grown")]
+    cached = [held("steady", 10, 50), held("grown", 20, 50), held("only", 1, 50)]
+    learn(program, run(*emptied, packing=PACKING), run(*cached, {"id": "quick", "duration_s": 0.01}))
     baseline = read_baseline(str(program.cwd / "baseline.json"))
-    expected = expectations(baseline.shards(*baseline.kinds()[0]))
-    assert {name: test.packed_needs_bytes[0] / GIB for name, test in expected.items()} == {
-        "steady": 10, "grown": 50, "only": 50, "quick": 1
+    expected = expected_tests(baseline.shards(*baseline.kinds()[0]))
+    assert {name: test.needs_bytes[0] / GIB for name, test in expected.items()} == {
+        "steady": 13, "grown": 50, "only": 50, "quick": 1
     }  # fmt: skip
 
 
@@ -68,3 +70,34 @@ def test_a_build_between_two_suites_is_no_time_of_packing():
         job.mark(start_s, "test_start", f"t{pid}", process=f"{pid}:1", packing="beside")
         job.mark(end_s, "test_end", f"t{pid}", process=f"{pid}:1", outcome="passed")
     assert packing_report(summarize(job.end().records), None).duration_ns == 12 * NS_PER_S
+
+
+def on_main(name, start_s, worker=0, **keys):
+    return needs(name, 1, duration_s=10, start_s=start_s, worker=worker, **keys)
+
+
+@pytest.mark.parametrize(
+    ("tests", "keys", "claim"),
+    [
+        (
+            [on_main("a", 1), on_main("b", 12)],
+            {},
+            ": 12.0s less than the 20.0s that they take in a row on main.",
+        ),
+        ([on_main("a", 1)], {}, ": at least 2.0s less than in a row on main."),
+        ([on_main("a", 1), on_main("b", 2, worker=1)], {}, "."),
+        ([on_main("a", 1), on_main("b", 12, worker=1)], {"packing": PACKING}, "."),
+    ],
+    ids=["in a row", "one is new", "side by side", "packed workers that took turns"],
+)
+def test_time_saved_counts_the_workers_start_and_only_times_measured_in_a_row(program, tests, keys, claim):
+    job = Recording().samples([50] * 10, 1).mark(1, "workers_start", "")
+    for pid, name in enumerate("ab", 100):
+        job.mark(4, "test_start", name, process=f"{pid}:1", packing="beside")
+    for pid, name in enumerate("ab", 100):
+        job.mark(9, "test_end", name, process=f"{pid}:1", outcome="passed")
+    report = summarize(job.end().records)
+    devices = [device(name=report.devices[0].name)]
+    learn(program, run(*tests, key=job_key(report), devices=devices, **keys))
+    packing = packing_report(report, str(program.cwd / "baseline.json"))
+    assert packing_wording.lines(packing) == [f"Packing ran 2 tests in 8.0s{claim}"]

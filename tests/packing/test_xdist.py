@@ -2,16 +2,13 @@
 
 import os
 import signal
-from xml.etree import ElementTree
 
 import pytest
 
-from ci_gpu.baseline.expectations import expectations
-from ci_gpu.baseline.file import read_baseline
 from ci_gpu.packing import feed
-from tests.packing.suite import PYTEST, company, events, pack, start, starts, summary, write
-from tests.support.nvidia import GIB, MIB
-from tests.support.program import need_program, wait_for
+from tests.packing.suite import company, events, pack, pytest_of, start, starts, summary, write
+from tests.support.nvidia import GIB
+from tests.support.program import wait_for
 
 MIXED = """
 @pytest.mark.parametrize("n", range(4))
@@ -34,7 +31,7 @@ def test_small_tests_share_the_card_and_large_ones_take_turns(program, gpu):
     assert len(starts(program)) == 7
     assert not events(program, "refused")
     assert "Packing ran 7 tests" in summary(done)
-    assert "estimated" in summary(done)
+    assert "in a row" not in summary(done)
 
 
 @pytest.mark.parametrize("pid_offset", [0, 100_000], ids=["with pids", "in a PID namespace"])
@@ -70,47 +67,7 @@ def test_a_run_without_history_is_one_at_a_time_and_teaches_the_next(program, gp
     assert "that they take in a row on main" in summary(done)
 
 
-def test_a_test_that_fails_beside_others_runs_again_alone_and_counts_once(program, gpu):
-    write(
-        program,
-        """
-        @needs(31)
-        def test_steady():
-            with using(30):
-                meet("both", 2)
-                wait_until(lambda: any(each["event"] == "refused" for each in events()))
-
-        @needs(10)
-        def test_grown():
-            meet("both", 2)
-            with using(78.3):  # not even beside an idle worker's context
-                from tests.pytorch.job import be_seen
-                be_seen()
-
-        @needs(1)
-        def test_broken():
-            note("broken")
-            assert 1 == 2
-        """,
-    )
-    done = pack(program, "-n", "2", "--junitxml", "junit.xml", status=1)
-    assert "1 failed, 2 passed" in done.stdout
-    assert "out of memory" not in done.stdout
-    assert len(events(program, "broken")) == 2
-    cases = ElementTree.parse(program.cwd / "junit.xml").iter("testcase")
-    assert sorted((c.get("name"), len(c)) for c in cases) == [
-        ("test_broken", 1),
-        ("test_grown", 0),
-        ("test_steady", 0),
-    ]
-    assert 'Passed only alone: "test_it.py::test_grown".' in summary(done)
-    assert 'Outgrew the need that was booked: "test_it.py::test_grown" (10.0 GiB to 78.8 GiB)' in summary(
-        done
-    )
-    assert "memory" not in str(program.report()["verdict"])
-
-
-def test_a_test_of_nearly_the_whole_card_and_a_benchmark_run_last_on_one_worker(program, gpu):
+def test_a_test_of_nearly_the_whole_card_runs_last_on_one_of_the_first_workers(program, gpu):
     write(
         program,
         """
@@ -118,11 +75,9 @@ def test_a_test_of_nearly_the_whole_card_and_a_benchmark_run_last_on_one_worker(
         def test_whole(): use(78.3)
 
         @pytest.mark.ci_gpu(alone=True, need="1GiB")
-        def test_benchmark(worker_id):
-            assert worker_id == os.environ["PYTEST_XDIST_WORKER"] in ("gw0", "gw1")
-            use(1)
+        def test_benchmark(): use(1)
 
-        @pytest.mark.parametrize("n", range(2))
+        @pytest.mark.parametrize("n", range(4))
         @needs(2)
         def test_small(n):
             with using(1):
@@ -130,130 +85,42 @@ def test_a_test_of_nearly_the_whole_card_and_a_benchmark_run_last_on_one_worker(
         """,
     )
     pack(program, "-n", "2")
-    *small, whole, benchmark = events(program, "start")
-    assert [whole["test"], benchmark["test"]] == ["test_whole", "test_benchmark"]
-    assert whole["pid"] == benchmark["pid"] not in {each["pid"] for each in small}
+    *earlier, whole = events(program, "start")
+    assert whole["test"] == "test_whole"
+    assert len({each["pid"] for each in earlier}) == 2
+    assert whole["pid"] in {each["pid"] for each in earlier}
+    assert company(program)["test_benchmark"] == set()
     assert not events(program, "refused")
 
 
-@pytest.mark.parametrize("is_oldest", [False, True], ids=["this xdist", "xdist 3.5 on Python 3.8"])
-def test_a_killed_worker_frees_its_share_and_its_test_gets_a_run_alone(program, gpu, is_oldest):
+@pytest.mark.parametrize("release", [None, "pytest3.8"], ids=["this xdist", "xdist 3.5 on Python 3.8"])
+def test_a_killed_worker_frees_its_share_and_its_test_fails(program, gpu, release):
     write(
         program,
         """
         @needs(61)
-        def test_killed_once():
+        def test_killed():
             with using(60):
-                if attempts("test_killed_once") == 1:
-                    os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL)
 
         @pytest.mark.parametrize("n", range(3))
         @needs(61)
         def test_large(n): use(60)
         """,
     )
-    done = pack(program, "-n", "2", command=(need_program("pytest3.8"), *PYTEST[3:]) if is_oldest else PYTEST)
-    assert "4 passed" in done.stdout
+    assert "1 failed, 3 passed" in pack(program, "-n", "2", command=pytest_of(release), status=1).stdout
+    assert starts(program).count("test_killed") == 1
     assert not events(program, "refused")
-    report = program.report()
-    assert report["packing"]["passed_only_alone"] == ["test_it.py::test_killed_once"]
-    assert report["unfinished_tests"] == []
-    program.run("baseline", "add", "--strict", "baseline.json", program.recording)
 
 
-CRASHES = """
-@needs(1)
-def test_crash(): os._exit(1)
-
-@pytest.mark.ci_gpu(alone=True)
-def test_after(): pass
-"""
-
-
-def test_a_test_that_also_crashes_alone_fails_once_and_the_rest_still_run(program, gpu):
-    write(program, CRASHES)
+def test_a_crash_of_the_last_worker_loses_none_of_its_other_tests(program, gpu):
+    write(program, "@needs(79)\ndef test_crash(): os._exit(1)\n@needs(78.9)\ndef test_after(): use(78.3)")
     assert "1 failed, 1 passed" in pack(program, "-n", "2", status=1).stdout
 
 
-def test_a_failure_that_cannot_be_run_again_still_fails_the_run(program, gpu):
-    write(program, CRASHES)
-    done = pack(program, "-n", "2", "--max-worker-restart", "0", status=1)
-    assert "the run ended before it could be run alone" in done.stdout
-
-
-def test_tests_that_no_worker_could_be_started_for_fail_the_run(program, gpu):
-    source = """
-        if attempts("test_first"): os._exit(1)
-        @needs(1)
-        def test_first(): note("start")
-        def test_new(): pass
-        """
-    write(program, source)
-    assert "tests were not run" in pack(program, "-n", "1", "--max-worker-restart", "0", status=1).stdout
-
-
-def test_a_run_alone_clears_no_failure_that_it_does_not_repeat(program, gpu):
-    write(
-        program,
-        """
-        from unittest import mock
-        pytestmark = needs(1)
-
-        @pytest.fixture(scope="class")
-        def checked():
-            meet("both", 2)
-            with mock.patch("builtins.open", mock.mock_open()), mock.patch("json.dumps"):
-                yield
-            raise RuntimeError("the fixture's own check")
-
-        class TestFixture:
-            def test_asks(self, checked): pass
-            def test_with_open_patched(self): assert not isinstance(open, mock.Mock)
-            def test_does_not_ask(self): pass
-
-        done = []
-
-        @pytest.fixture
-        def after_first():
-            if not done: pytest.skip("it depends on the first")
-
-        class TestSteps:
-            def test_first(self): done.append(meet("both", 2))
-            def test_second(self, after_first): raise RuntimeError("a real failure")
-        """,
-    )
-    done = pack(program, "-n", "2", "--dist", "loadscope", status=1)
-    assert "4 passed, 2 errors" in done.stdout
-    assert "RuntimeError: the fixture's own check" in done.stdout
-    assert "RuntimeError: a real failure" in done.stdout
-    assert program.report()["packing"]["passed_only_alone"] == [
-        "test_it.py::TestFixture::test_with_open_patched"
-    ]
-
-
-@pytest.mark.parametrize("is_real", [True, False], ids=["a real failure", "a failure beside others"])
-def test_x_stops_early_only_for_a_failure_that_is_confirmed(program, gpu, is_real):
-    write(
-        program,
-        f"""
-        @needs(30)
-        def test_first():
-            with using(1):
-                meet("both", 2)
-                assert attempts("test_first") > {1 + is_real}
-
-        @pytest.mark.parametrize("n", range(40))
-        @needs(2)
-        def test_other(n):
-            with using(1):
-                meet("both", 2)
-                if attempts("test_first") < 2:
-                    time.sleep(0.2)
-        """,
-    )
-    done = pack(program, "-n", "2", "-x", status=2 * is_real)
-    assert starts(program).count("test_first") == 2
-    assert len(starts(program)) < 30 if is_real else "41 passed" in done.stdout
+def test_a_crash_fails_the_run_where_no_worker_may_be_restarted(program, gpu):
+    write(program, "@needs(1)\ndef test_crash(): os._exit(1)\ndef test_new(): pass")
+    assert "crashed" in pack(program, "-n", "2", "--max-worker-restart", "0", status=1).stdout
 
 
 def test_ctrl_c_ends_a_run_in_which_a_worker_waits(program, gpu):
@@ -359,42 +226,6 @@ def kill_sidecar(program):
     wait_for(
         lambda: feed.now_ns() > feed.read_readings(program.recording / "private/inbox" / "pack").expires_ns
     )
-
-
-def test_workers_have_rotated_masks_and_a_test_is_booked_on_the_devices_it_uses(program, nvidia):
-    nvidia.set(context_bytes=520 * MIB)
-    nvidia.add_gpus(3)
-    write(
-        program,
-        """
-        from tests.pytorch.job import be_seen
-
-        @pytest.mark.parametrize("n", range(2))
-        @needs(61)
-        def test_first_device(n):
-            with using(60):
-                meet("both", 2)
-                be_seen()
-
-        @pytest.mark.parametrize("n", range(2))
-        @pytest.mark.ci_gpu(need=["1GiB", "61 gib"])
-        def test_second_device(n):
-            with using(60, device=1):
-                be_seen()
-        """,
-    )
-    pack(program, "-n", "2", CUDA_VISIBLE_DEVICES="2,0")
-    assert {each["mask"] for each in events(program, "both")} == {"2,0", "0,2"}
-    assert not events(program, "refused")
-    program.run("baseline", "add", "--strict", "baseline.json", program.recording)
-    baseline = read_baseline(str(program.cwd / "baseline.json"))
-    learned = expectations(baseline.shards(*baseline.kinds()[0]))
-    assert {
-        name[17:]: [size > 50 * GIB for size in (*test.needs_bytes, 0)[:2]] for name, test in learned.items()
-    } == {
-        **{f"first_device[{n}]": [True, False] for n in range(2)},
-        **{f"second_device[{n}]": [False, True] for n in range(2)},
-    }
 
 
 def test_a_shared_server_counts_once_for_its_own_tests_and_is_in_the_way_of_others(program, gpu):

@@ -161,7 +161,7 @@ def with_xdist_workers(report: Report) -> Report:
 
 def _room(report: Report, device: DeviceReport, held_bytes: int) -> tuple[int, str] | None:
     """How many workers that hold so much fit on the device, and a sentence that says so."""
-    if _is_exclusive(device):
+    if thresholds.is_exclusive(device):
         return 1, "A device takes one process at a time, so it has room for 1 xdist worker (pytest -n 1)."
     room_bytes = usable_bytes(device)
     if not room_bytes or not is_known(device, "memory") or _hides_its_need(device):
@@ -176,11 +176,6 @@ def _room(report: Report, device: DeviceReport, held_bytes: int) -> tuple[int, s
         f"At {format_size(held_bytes)} each, cache included, a device has room for "
         f"{count(workers, 'xdist worker')} (pytest -n {workers}){beside}.{_unmeasured(report)}"
     )
-
-
-def _is_exclusive(device: DeviceReport) -> bool:
-    compute_mode = device.inventory.get("compute_mode", "")
-    return compute_mode.lower().startswith("exclusive") or device.vendor in thresholds.ONE_PROCESS_VENDORS
 
 
 def _is_read_from_whole_device(test: TestReport) -> bool:

@@ -26,7 +26,7 @@ def suite_spreads_itself(shards: Sequence[Shard]) -> bool:
 
 
 def _device_numbers_by_worker(shard: Shard) -> dict[int, set[int]]:
-    """Each worker's own numbers for the devices that its tests used. Tests of several devices do not count."""
+    """Each worker's own numbers for the devices that its tests used. A test of several does not count."""
     by_worker: dict[int, set[int]] = {}
     for test in shard.tests.values():
         held_bytes = test.held_bytes or ()

@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Mapping
 
-from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
+from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES, is_exclusive
 from ci_gpu.baseline.file import Missing, read_baseline
 from ci_gpu.baseline.identity import kind_of
 from ci_gpu.clock import Clock, steady_ns
@@ -20,7 +20,6 @@ from ci_gpu.units import NS_PER_S
 
 _LATE_BY_NS = 5 * NS_PER_S  # a reading that is later than this shows that the sampler is dead or paused
 _START_NS = 30 * NS_PER_S  # for the first reading
-_EXCLUSIVE_MODES = ("exclusive_process", "exclusive_thread")
 _RISING_MASKS = ("ASCEND_RT_VISIBLE_DEVICES",)  # its runtime takes no other order
 
 
@@ -105,9 +104,8 @@ class Publisher:
                 entries.insert(0, str(device.index))
             if mask and len(own_entries) == len(devices):
                 entries.insert(0, own_entries[place])
-            is_exclusive = device.inventory.get("compute_mode", "").lower() in _EXCLUSIVE_MODES
             state = self._states.get(device.uuid, DeviceState(device.uuid, ()))
-            states[device.uuid] = state._replace(mask_entries=entries, is_exclusive=is_exclusive)
+            states[device.uuid] = state._replace(mask_entries=entries, is_exclusive=is_exclusive(device))
         are_alike = len({(device.name, device.mask_variable) for device in devices}) == 1
         are_whole = all(d.mask_value and not (d.parent_uuid or d.memory_pool) for d in devices)
         is_all_it_sees = selection.narrowed_by in (None, variable)

@@ -7,6 +7,7 @@
 
 typedef int CUresult;
 enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, DEVICE_UNAVAILABLE = 46, NO_DEVICE = 100, INVALID_DEVICE = 101, INVALID_CONTEXT = 201 };
+enum { EXCLUSIVE_PROCESS = 3 }; /* a compute mode, as NVML numbers them */
 typedef struct { Unit *unit; Holder *holder; } Context;
 typedef struct Allocation { uint64_t pointer, bytes; Holder *holder; struct Allocation *next; } Allocation;
 
@@ -80,10 +81,20 @@ CUresult cuDeviceGetUuid_v2(unsigned char *bytes, int device) {
 
 static int64_t capacity_bytes(Unit *unit) { return unit->memory_total_bytes - unit->memory_reserved_bytes; }
 
+static int has_holder(Unit *unit) {
+    for (int i = 0; i < LENGTH(unit->holders); i++)
+        if (is_holding(&unit->holders[i])) return 1;
+    return 0;
+}
+
 /* Under the lock that the tests take too, since several processes may ask at once. */
 static CUresult take(Unit *unit, Holder **holder, uint64_t bytes) {
     int lock = open(getenv("SIMULATED_NVIDIA_STATE"), O_RDONLY);
     flock(lock, LOCK_EX);
+    if (!*holder && unit->compute_mode == EXCLUSIVE_PROCESS && has_holder(unit)) {
+        close(lock);
+        return DEVICE_UNAVAILABLE;
+    }
     int fits = bytes <= capacity_bytes(unit) - used_bytes(unit);
     if (fits && !*holder) {
         for (*holder = unit->holders; is_holding(*holder); ++*holder) {}

@@ -16,6 +16,7 @@
     }
 
 static int units = 1, remapped_rows;
+static const char *COMPUTE_MODES[] = {"Default", "Exclusive_Thread", "Prohibited", "Exclusive_Process"};
 static const char *ACTIONS[] = {"None", "Reset", "Reboot", "Drain P2P", "Drain and Reset"};
 
 static const char *failure(nvmlReturn_t error) {
@@ -36,6 +37,7 @@ static int print_cell(const char *field, nvmlDevice_t device, nvmlProcessInfo_t 
     unsigned long long wide;
     nvmlUtilization_t rates;
     nvmlPciInfo_t pci;
+    nvmlComputeMode_t mode;
     nvmlFieldValue_t action = {.fieldId = NVML_FI_DEV_GET_GPU_RECOVERY_ACTION};
     nvmlMemory_v2_t memory = {.version = nvmlMemory_v2};
     if (!strcmp(field, state->unknown_field)) return 0;
@@ -46,7 +48,7 @@ static int print_cell(const char *field, nvmlDevice_t device, nvmlProcessInfo_t 
     FIELD("driver_version", 0, "", "%s", state->driver_version)
     FIELD("pci.bus_id", nvmlDeviceGetPciInfo_v3(device, &pci), "", "%s", pci.busId)
     FIELD("compute_cap", nvmlDeviceGetCudaComputeCapability(device, &major, &minor), "", "%d.%d", major, minor)
-    FIELD("compute_mode", 0, "", "Default")
+    FIELD("compute_mode", nvmlDeviceGetComputeMode(device, &mode), "", "%s", COMPUTE_MODES[mode])
     FIELD("display_active", 0, "", "Disabled")
     FIELD("mig.mode.current", nvmlDeviceGetMigMode(device, &number, &other), "", number ? "Enabled" : "Disabled")
     FIELD("utilization.gpu", nvmlDeviceGetUtilizationRates(device, &rates), " %", "%u", rates.gpu)

@@ -1,0 +1,42 @@
+"""Suites from a grammar have the same results with and without packing. `--seed` chooses them."""
+
+from contextlib import closing
+
+from hypothesis import HealthCheck, Phase, given, seed, settings
+
+from tests.packing import grammar
+from tests.packing.suite import events, packed_results, plain_results, write
+from tests.support.program import Program
+
+COVERAGE = ("-p", "pytest_cov.plugin", "--cov=product", "--cov-report=json")
+
+
+def test_outcomes_status_junit_counts_and_coverage_are_the_same(request, tmp_path_factory, nvidia, gpu):
+    is_long = request.config.getoption("long")
+    refusals = []
+
+    @seed(request.config.getoption("seed"))
+    @settings(
+        max_examples=60 if is_long else 5,
+        phases=[Phase.generate, Phase.shrink] if is_long else [Phase.generate],
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(grammar.suites())
+    def check(suite):
+        with closing(Program(tmp_path_factory.mktemp("suite"))) as program:
+            nvidia.install(program.env)
+            sources, product = suite.sources()
+            for name, source in sources.items():
+                write(program, source, name)
+            (program.cwd / "product.py").write_text(product)
+            (program.cwd / "conftest.py").write_text(grammar.CONFTEST)
+            arguments = ("-n3", f"--dist={suite.dist}", *COVERAGE)
+            plain = plain_results(program, *arguments)
+            assert plain.status in (0, 1)
+            assert packed_results(program, *arguments) == plain
+            refusals.extend(events(program, "refused"))
+
+    check()
+    assert refusals, "no suite has had a second attempt"
