@@ -57,7 +57,7 @@ class Suite:
     def __init__(self, program: Program, tests: list[tuple[float, float]]) -> None:
         self._program, self._runs = program, count()
         (program.cwd / "test_it.py").write_text(SUITE % tests)
-        self.in_a_row = self.run("--torch-peak", workers=0)
+        self.in_a_row = self.run("--tests", workers=0)
         program.run("baseline", "add", "--strict", "baseline.json", program.env["CI_GPU_DIR"])
 
     def run(self, flag: str, workers: int) -> Result:
@@ -87,7 +87,7 @@ def suite_on(gpu_count: int, tests: list[tuple[float, float]]) -> Iterator[Suite
 
 def sleeping(name: str, gpu_count: int, copies: int, workers: int, goal_s: float, rounds: int) -> bool:
     with suite_on(gpu_count, MIXED * copies) as suite:
-        plain = suite.run("--torch-peak", workers)
+        plain = suite.run("--tests", workers)
         packed = [suite.run("--pack", workers) for _ in range(rounds)]
     print(
         f"{name}: {suite.in_a_row.duration_s:.1f} s in a row; -n {workers} alone refused {plain.refused}; "
@@ -100,7 +100,7 @@ def sleeping(name: str, gpu_count: int, copies: int, workers: int, goal_s: float
 def tiny(rounds: int) -> bool:
     """Runs with and without packing take turns. Both have the plugin."""
     with suite_on(1, [(1 / 1024, 0)] * 5000) as suite:
-        pairs = [[suite.run(flag, 2) for flag in ("--torch-peak", "--pack")] for _ in range(3 * rounds)]
+        pairs = [[suite.run(flag, 2) for flag in ("--tests", "--pack")] for _ in range(3 * rounds)]
     plain_s, packed_s = (statistics.median(r.duration_s for r in each) for each in zip(*pairs, strict=True))
     share = packed_s / plain_s - 1
     print(f"tiny: {plain_s:.2f} s, packed {packed_s:.2f} s: {share:+.1%} (goal {TINY_GOAL_SHARE:.0%})")
