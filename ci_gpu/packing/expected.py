@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import re
 import warnings
-from typing import Any, Mapping
+from typing import Mapping
 
 import pytest
 
 from ..inprocess.ids import Namer, stable_key
+from ..inprocess.sizes import size_bytes
 from .feed import Expected
 
 MARKER = "ci_gpu"
-_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([kmgt])(i?)(b?)\s*", re.IGNORECASE)
 
 
-def expected_of(item: Any, namer: Namer, history: Mapping[str, Any]) -> Expected:
-    if _will_be_skipped(item):  # it never gets a history, and would take its whole group to the last worker
+def expected_of(item: pytest.Item, namer: Namer, history: Mapping[str, Expected]) -> Expected:
+    """What to expect of a test. If its marker is not understood, it gets a warning and runs alone."""
+    if _will_be_skipped(item):  # it never gets a history, and the others would wait for it in every run
         return Expected((), 0)
-    expected = Expected(*history.get(stable_key(namer.name(item.nodeid)), ()))
+    expected = history.get(stable_key(namer.name(item.nodeid)), Expected())
     markers = list(item.iter_markers(MARKER))
     if not markers:
         return expected
@@ -26,11 +26,10 @@ def expected_of(item: Any, namer: Namer, history: Mapping[str, Any]) -> Expected
     try:
         if options.keys() - {"need", "alone"} or any(marker.args for marker in markers):
             raise ValueError("it takes only need= and alone=")
-        if options.get("alone"):
-            return expected._replace(needs_bytes=None)
+        expected = expected._replace(wants_no_others=bool(options.get("alone")))
         if "need" in options:
             sizes = options["need"] if isinstance(options["need"], (list, tuple)) else [options["need"]]
-            return expected._replace(needs_bytes=list(map(_size_bytes, sizes)))
+            return expected._replace(needs_bytes=list(map(_need_bytes, sizes)))
     except ValueError as error:
         message = f"{item.nodeid} runs alone, since its {MARKER} marker is not understood: {error}"
         with warnings.catch_warnings():  # a suite that makes errors of warnings must still run
@@ -40,7 +39,7 @@ def expected_of(item: Any, namer: Namer, history: Mapping[str, Any]) -> Expected
     return expected
 
 
-def _will_be_skipped(item: Any) -> bool:
+def _will_be_skipped(item: pytest.Item) -> bool:
     conditions = (
         condition
         for marker in item.iter_markers("skipif")
@@ -54,12 +53,8 @@ def _will_be_skipped(item: Any) -> bool:
     )
 
 
-def _size_bytes(size: object) -> int:
-    if size in (0, "0"):
-        return 0
-    if not (match := _SIZE.fullmatch(str(size))):
-        raise ValueError(f'{size!r} is no size such as "20GiB"')
-    number, prefix, binary, suffix = match.groups()
-    return int(
-        float(number) * (1000 if suffix and not binary else 1024) ** ("kmgt".index(prefix.lower()) + 1)
-    )
+def _need_bytes(size: object) -> int:
+    try:
+        return size_bytes(str(size))
+    except ValueError as error:
+        raise ValueError(f"need={size!r}: {error}") from None
