@@ -116,7 +116,7 @@ def memory_field(*sides: Figures) -> str:
 
 def _reach_of_need(base: Figures, new: Figures) -> list[int]:
     """Without own memory, as from an earlier release, a need may be known only to lie within bounds."""
-    reach = []
+    reach: list[int] = []
     if base.held_basis == "live" or base.need_basis == "lower_bound":
         reach += base.held_bytes or ()
     if new.need_basis == "lower_bound" or (base.held_basis == "live") != (new.held_basis == "live"):

@@ -47,8 +47,7 @@ class _TestCommand:
         self._folder = folder
         self._status = 0
         self.process = process
-        name = (call.args.name or "").strip() or _runners_name(call.environ)
-        self.name = Redactor(call.environ).redact(name or program_name(call.args.command, call.environ))
+        self.name = _test_name(call)
 
     def run(self, variables: Mapping[str, str], **booking: str | int | None) -> int:
         job = self._call.job
@@ -82,6 +81,16 @@ def _find_inbox(call: Invocation) -> str | None:
     except (OSError, UserError):
         return None
     return os.path.join(control, inbox.INBOX) if control else None
+
+
+def _test_name(call: Invocation) -> str:
+    """The test's id, without secrets: the given name, else the runner's, else the program's."""
+    redactor = Redactor(call.environ)
+    given = (call.args.name or "").strip()
+    if given:
+        return redactor.redact(given)
+    from_source = _runners_name(call.environ) or program_name(call.args.command, call.environ)
+    return redactor.redact_test_id(from_source)
 
 
 def _runners_name(environ: Mapping[str, str]) -> str:
