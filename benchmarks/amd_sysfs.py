@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.overhead import Contender, cpu_ms_per_tick
+from tests.devices.vendors.layouts import CARDS
+from tests.devices.vendors.trees import amd_tree
 from tests.support.replay import write_tree
-from tests.vendors.layouts import CARDS
-from tests.vendors.trees import amd_tree
 
 LIMIT = 1.5
 SECONDS = 60

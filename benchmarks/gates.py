@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from ci_gpu.model import Job
+from ci_gpu.model.job import Job
 from tests.support.nvidia import Nvidia
 from tests.support.program import Program
 from tests.support.recordings import Recording

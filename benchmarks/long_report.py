@@ -18,11 +18,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ci_gpu.metrics import HostSample, Reading
-from ci_gpu.model import Device, Devices, End, Job, Mark, MemoryReads, Process, Processes, Record, Run, Sample
+from ci_gpu.model.devices import Device, Process
+from ci_gpu.model.job import Job
+from ci_gpu.model.metrics import HostSample, Reading
+from ci_gpu.model.records import Devices, End, Mark, MemoryReads, Processes, Record, RunStart, Sample
+from ci_gpu.model.units import GIB, MIB, NS_PER_S
 from ci_gpu.recording.writer import LiveSegment
-from ci_gpu.sampler.peaks import Peaks
-from ci_gpu.units import GIB, MIB, NS_PER_S
+from ci_gpu.sampler.probe.peaks import Peaks
 
 BUDGET_S, BUDGET_BYTES, HTML_BUDGET_BYTES = 15, 400 * MIB, 5 * MIB
 DURATION_S, READS_PER_S = 24 * 3600, 10
@@ -33,7 +35,7 @@ RESTING_BYTES, TOTAL_BYTES = GIB, 80 * GIB
 
 
 def records(chance: random.Random, peak_reads: bool, tests: int) -> Iterator[Record]:
-    yield Run(START_NS, "0" * 32, NS_PER_S, Job("benchmark"), simulated=True)
+    yield RunStart(START_NS, "0" * 32, NS_PER_S, Job("benchmark"), simulated=True)
     devices = tuple(Device(uuid, index, "H100", "nvidia", "nvml") for index, uuid in enumerate(UUIDS))
     yield Devices(START_NS, "nvidia", devices, "container")
     yield from (Processes(START_NS, uuid, (PYTEST._replace(memory_bytes=RESTING_BYTES),)) for uuid in UUIDS)

@@ -12,7 +12,7 @@ import sys
 from ci_gpu.baseline.change import METRICS
 from ci_gpu.baseline.figure_changes import changes_of
 from ci_gpu.baseline.figures import Figures
-from ci_gpu.units import GIB
+from ci_gpu.model.units import GIB
 
 TESTS, GROWN = 5000, 100
 MEMORY_NOISE, MEMORY_GROWTH, TIME_GROWTH = 0.01, 1.1, 1.3

@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ci_gpu.model import Sample
+from ci_gpu.model.records import Sample
 from tests.support.nvidia import GIB, MIB, Nvidia
 from tests.support.program import ROOT, Program
 from tests.support.receiver import Receiver

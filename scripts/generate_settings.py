@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ci_gpu.gates.budget import BUDGET_OPTIONS
-from ci_gpu.settings import SETTINGS, Setting
+from ci_gpu.settings.declarations import SETTINGS, Setting
 
 ROOT = Path(__file__).parent.parent
 # Only a budget may fail a job, and neither integration runs `pick`.

@@ -28,10 +28,10 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(CHECKOUT))
 
-from ci_gpu.model import UserError  # noqa: E402
-from ci_gpu.plain_text import plain  # noqa: E402
+from ci_gpu.model.errors import UserError  # noqa: E402
+from ci_gpu.model.plain_text import plain  # noqa: E402
+from ci_gpu.model.units import parse_duration_s  # noqa: E402
 from ci_gpu.recording.locks import take_lock  # noqa: E402
-from ci_gpu.units import parse_duration_s  # noqa: E402
 
 LOCKS = {path.stem: path for path in sorted((CHECKOUT / "requirements").glob("*.txt"))}
 DEFAULT_TIMEOUT_S = 120.0

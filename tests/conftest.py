@@ -1,8 +1,8 @@
 import pytest
 
+from tests.devices.vendors.machine import Machine
 from tests.support.nvidia import Nvidia
 from tests.support.program import Program
-from tests.vendors.machine import Machine
 
 
 @pytest.fixture

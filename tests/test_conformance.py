@@ -19,9 +19,9 @@ from ci_gpu.devices.intel.dump import DumpParser
 from ci_gpu.devices.mthreads import gmi
 from ci_gpu.devices.nvidia.smi import formats
 from ci_gpu.devices.tpu import chips as tpu_chips
-from ci_gpu.model import Process
-from tests.platforms import jetson_host, neuron_host
-from tests.platforms.tpu_host import add_chips
+from ci_gpu.model.devices import Process
+from tests.devices.platforms import jetson_host, neuron_host
+from tests.devices.platforms.tpu_host import add_chips
 from tests.support.program import ROOT
 from tests.support.replay import write_tree
 from tests.support.sources import (

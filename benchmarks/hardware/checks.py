@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from benchmarks.hardware.rig import Rig
 from benchmarks.hardware.workload import SPIKE_BYTES, WORKLOADS
+from ci_gpu.model.units import MIB
 from ci_gpu.recording import inbox
-from ci_gpu.units import MIB
 
 Verdict = Literal["pass", "FAIL", "unclear", "n/a"]
 MAX_SLOWDOWN_PERCENT = 0.5

@@ -11,10 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ci_gpu import procfs
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Devices, Sample, UserError
+from ci_gpu.model.devices import Device
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.records import Devices, Sample
 from ci_gpu.recording.reader import open_recording
+from ci_gpu.system import procfs
 
 ROOT = Path(__file__).resolve().parents[2]
 _TIMEOUT_S = 600  # the first start installs ci-gpu

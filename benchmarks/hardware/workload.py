@@ -5,9 +5,9 @@ import sys
 import time
 
 from benchmarks.hardware.cuda import Cuda
-from ci_gpu import procfs
+from ci_gpu.model.units import MIB
 from ci_gpu.recording import inbox
-from ci_gpu.units import MIB
+from ci_gpu.system import procfs
 
 SHAPES = {"launch-bound": (200, 1, 1), "compute-bound": (2, 1024, 50_000)}  # launches, blocks, steps
 CHURN = "allocation-bound"  # it takes the same locks as a list of processes

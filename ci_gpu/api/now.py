@@ -5,10 +5,10 @@ from dataclasses import fields
 
 from ci_gpu.api.values import Device, Error
 from ci_gpu.api.warnings import refuse, warn
-from ci_gpu.metrics import Reading
-from ci_gpu.model import UserError
-from ci_gpu.sampler.snapshot import DeviceState, SnapshotReader
-from ci_gpu.settings import resolve_settings
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.metrics import Reading
+from ci_gpu.sampler.supervisor.snapshot import DeviceState, SnapshotReader
+from ci_gpu.settings.declarations import resolve_settings
 
 
 def snapshot() -> list[Device]:

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from ci_gpu.analysis import report as reported
-from ci_gpu.analysis.load import load_report
-from ci_gpu.analysis.report import DeviceReport, PhaseReport, Report
+from ci_gpu.analysis.build_report import build_report
 from ci_gpu.api.values import DeviceUsage, Error, Phase, Stats
 from ci_gpu.api.warnings import warn
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.meters import MetricStats
+from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.reader import WHY_UNREADABLE, Segment, open_recording
-from ci_gpu.report import json_report
-from ci_gpu.settings import resolve_settings
-from ci_gpu.units import NS_PER_S
+from ci_gpu.report.formats import json_report
+from ci_gpu.report.types import DeviceReport, PhaseReport, Report
+from ci_gpu.settings.declarations import resolve_settings
 
 
 class Recording:
@@ -65,12 +65,13 @@ def load(path: str | os.PathLike[str]) -> Recording:
 
 
 def read_report(segments: Sequence[Segment]) -> Report:
-    return load_report(segments, resolve_settings(os.environ, {}, ("findings",), warn), timelines=False)
+    settings = resolve_settings(os.environ, {}, ("findings",), warn)
+    return build_report(segments, settings._replace(baseline=None), timelines=False)
 
 
 def _usage(device: DeviceReport) -> DeviceUsage:
     values: dict[str, Any] = device._asdict() | dict(device.gauges)
-    values |= {name: Stats(**v._asdict()) for name, v in values.items() if isinstance(v, reported.Stats)}
+    values |= {name: Stats(**v._asdict()) for name, v in values.items() if isinstance(v, MetricStats)}
     return DeviceUsage(**{field.name: values[field.name] for field in fields(DeviceUsage)})
 
 

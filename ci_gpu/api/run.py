@@ -5,14 +5,14 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 
-from ci_gpu import timeouts
-from ci_gpu.analysis.report import Report
 from ci_gpu.api.results import Recording, read_report
 from ci_gpu.api.values import Error
 from ci_gpu.api.warnings import refuse, warn
 from ci_gpu.export.transport.endpoint import tell_withheld_credentials
-from ci_gpu.model import UserError
-from ci_gpu.settings import SETTINGS, Settings, resolve_settings
+from ci_gpu.model.errors import UserError
+from ci_gpu.report.types import Report
+from ci_gpu.settings import timeouts
+from ci_gpu.settings.declarations import SETTINGS, Settings, resolve_settings
 from ci_gpu.sidecar.client import Sampling, start_sampler
 from ci_gpu.sidecar.location import control_directory, default_root, enclosing_directory, named_directory
 from ci_gpu.sidecar.plan import plan_session

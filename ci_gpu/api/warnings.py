@@ -3,7 +3,7 @@
 import logging
 
 from ci_gpu.api.values import Error
-from ci_gpu.plain_text import plain
+from ci_gpu.model.plain_text import plain
 
 
 def warn(message: str) -> None:

@@ -4,8 +4,6 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from ci_gpu.analysis.names import count, listing, quoted
-from ci_gpu.analysis.report import Report
 from ci_gpu.baseline.change import Change, largest_first
 from ci_gpu.baseline.comparison import (
     NO_NAME,
@@ -24,6 +22,8 @@ from ci_gpu.baseline.identity import device_kind, job_key, why_cut
 from ci_gpu.baseline.omissions import count_tests, describe_skipped, too_few_compared
 from ci_gpu.baseline.order import Process, processes_of
 from ci_gpu.baseline.skipped import skipped_gpu_tests, skipped_ids
+from ci_gpu.report.names import count, listing, quoted
+from ci_gpu.report.types import Report
 
 _RECENT_RUNS = 3  # of which one at least is taken to have all its shards
 

@@ -3,8 +3,8 @@
 import struct
 from typing import Any, Literal, NamedTuple
 
-from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
 from ci_gpu.baseline.figures import OF_TESTS, Figures
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 Kind = Literal["job", "phase", "test", "fixture"]
 Metric = Literal["memory_bytes", "duration_s"]

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from ci_gpu.analysis.coverage import is_memory_known
-from ci_gpu.analysis.packed import PackedList
-from ci_gpu.analysis.report import Report
 from ci_gpu.baseline import figures
 from ci_gpu.baseline.change import Change, largest_first
 from ci_gpu.baseline.explained import with_order_of_memory
 from ci_gpu.baseline.kept import kept_growth
 from ci_gpu.baseline.order import Process
 from ci_gpu.baseline.skipped import SKIPPED, SkippedTests
+from ci_gpu.report.compact_list import PackedList
+from ci_gpu.report.coverage import is_memory_known
+from ci_gpu.report.types import Report
 
 NO_NAME = "(no name)"
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
-from ci_gpu.analysis.meters import highest, known
-from ci_gpu.analysis.thresholds import EXACT_WITHIN_BYTES, MOST_CONTEXT_BYTES
 from ci_gpu.baseline.figures import Figures, HeldBasis, joined, most_held_bytes
 from ci_gpu.baseline.history import Shard, builds
 from ci_gpu.inprocess.ids import stable_key
+from ci_gpu.model.meters import highest, known
+from ci_gpu.settings.thresholds import EXACT_WITHIN_BYTES, MOST_CONTEXT_BYTES
 
 _RECENT_RUNS = 3
 _UNREAD_S = 0.5  # a test this short can fall between two readings

@@ -5,11 +5,11 @@ from math import log
 from statistics import median
 from typing import Any
 
-from ci_gpu.analysis.meters import known
-from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
 from ci_gpu.baseline.change import TIME_NOISE_S, Change, Kind, memory_field
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.noise import Band, Rule, Series, bands
+from ci_gpu.model.meters import known
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 LEAST_RUNS_FOR_TIME = 3
 _MEMORY = Rule(

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Literal, NamedTuple
 
-from ci_gpu.analysis.meters import highest
-from ci_gpu.analysis.report import Report, TestReport
-from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
 from ci_gpu.baseline.identity import has_overlapping_tests, is_packed
-from ci_gpu.report.json_values import to_seconds
+from ci_gpu.model.meters import highest
+from ci_gpu.report.formats.json_values import to_seconds
+from ci_gpu.report.types import Report, TestReport
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 IMPORTS = "(imports)"  # a report's name for what importing the tests keeps
 OTHER_TESTS = "(other tests)"  # stands as a fixture's name for what the tests without a turn keep

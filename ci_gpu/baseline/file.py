@@ -16,13 +16,13 @@ from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.history import Shard, builds
 from ci_gpu.baseline.rows import migrated_stretch
 from ci_gpu.baseline.tables import MAX_RESULTS, pack_tests, unpack_tests
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.units import MIB, format_size
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.recording.locks import try_lock, wait_until
-from ci_gpu.report.json_stream import JsonReader
-from ci_gpu.report.json_values import WrongType, from_json
-from ci_gpu.timeouts import BASELINE_LOCK_S
-from ci_gpu.units import MIB, format_size
+from ci_gpu.report.formats.json_stream import JsonReader
+from ci_gpu.report.formats.json_values import WrongType, from_json
+from ci_gpu.settings.timeouts import BASELINE_LOCK_S
 
 FORMAT = 2  # format 1 is read too; its reader would take today's least needs for enough
 KIND = "ci-gpu baseline"

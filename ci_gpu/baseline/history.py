@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from ci_gpu.analysis.report import Report
 from ci_gpu.baseline import figures
 from ci_gpu.baseline.addresses import matchable, shared_id
 from ci_gpu.baseline.figures import Figures, by_name, joined
 from ci_gpu.baseline.identity import build_id, has_overlapping_tests, is_packed
-from ci_gpu.units import NS_PER_S, iso_time
+from ci_gpu.model.units import NS_PER_S, iso_time
+from ci_gpu.report.types import Report
 
 MAX_RUNS = 10
 _RUNS_TO_ACCEPT_SKIP = 2  # of main: a test that they have all skipped is no longer expected

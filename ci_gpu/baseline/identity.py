@@ -4,10 +4,10 @@ import re
 from collections.abc import Hashable, Iterable
 from itertools import pairwise
 
-from ci_gpu.analysis.coverage import is_memory_known
-from ci_gpu.analysis.names import count
-from ci_gpu.analysis.report import JobReport, Report
-from ci_gpu.analysis.unknown_owners import may_show_a_neighbour
+from ci_gpu.report.coverage import is_memory_known
+from ci_gpu.report.names import count
+from ci_gpu.report.types import JobReport, Report
+from ci_gpu.report.unknown_owners import may_show_a_neighbour
 
 _ROUNDING_NS = 2_000_000  # of the times in a JSON report
 _CUT_SHORT = {"killed": "lost its sampler before the end", "running": "had not ended"}

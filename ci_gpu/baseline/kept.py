@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from ci_gpu.baseline.change import Change, Kind, largest_first
 from ci_gpu.baseline.figures import IMPORTS, OTHER_TESTS, Figures
 from ci_gpu.baseline.order import Process, running
-from ci_gpu.report.changes_wording import KEPT_BY_JOB
-from ci_gpu.units import MIB
+from ci_gpu.model.units import MIB
+from ci_gpu.report.sections.changes import KEPT_BY_JOB
 
 _NOISE_BYTES = 64 * MIB  # the workspaces of cuBLAS
 _NOISE_SHARE = 0.02

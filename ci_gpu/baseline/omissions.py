@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ci_gpu.analysis.names import count
 from ci_gpu.baseline.change import Change
 from ci_gpu.baseline.figures import Figures
+from ci_gpu.report.names import count
 
 
 class TestCount(NamedTuple):

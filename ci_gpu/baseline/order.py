@@ -16,8 +16,8 @@ from itertools import islice, zip_longest
 from math import inf
 from typing import NamedTuple
 
-from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
 from ci_gpu.baseline.figures import IMPORTS, OTHER_TESTS, Figures
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 _MOST_FOLLOWED = 200  # of a process's largest steps; the smaller ones always count as displaced
 _MOST_SET_UPS = 3  # that are taken to move to one test: a warm-up, and two shared fixtures

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from ci_gpu.baseline.figures import OF_TESTS, Figures
-from ci_gpu.units import MIB
+from ci_gpu.model.units import MIB
 
 MOST_COLUMNS = 10
 _FORMAT_1_COLUMNS = 5

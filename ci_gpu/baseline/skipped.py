@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from ci_gpu.analysis.report import Report
 from ci_gpu.baseline.addresses import shared_id
 from ci_gpu.baseline.figures import Figures
+from ci_gpu.report.types import Report
 
 SKIPPED = "gpu_tests_skipped"
 SIZING_ADVICE = ("unused_device", "mostly_idle", "fits_smaller")  # findings that the skipped could overturn

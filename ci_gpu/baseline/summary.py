@@ -3,17 +3,15 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ci_gpu.analysis.load import load_report
-from ci_gpu.analysis.names import count, listing, quoted
-from ci_gpu.analysis.report import ChangeReport, ChangesReport, Finding, Report
-from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
 from ci_gpu.baseline.change import METRICS, Change
 from ci_gpu.baseline.comparison import Comparison
 from ci_gpu.baseline.omissions import describe_skipped
 from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
-from ci_gpu.model import UserError
-from ci_gpu.recording.reader import Segment
-from ci_gpu.settings import Settings
+from ci_gpu.model.errors import UserError
+from ci_gpu.report.names import count, listing, quoted
+from ci_gpu.report.types import ChangeReport, ChangesReport, Finding, Report
+from ci_gpu.settings.declarations import Settings
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 _MOST_LISTED = 100
 _NOTABLE_GROWTH = 0.1
@@ -36,16 +34,6 @@ def against_file(reports: Sequence[Report], path: str, *, is_whole_build: bool =
         return Against(compare_with_baseline(reports, read_baseline(path), is_whole_build=is_whole_build))
     except UserError as error:
         return Against(None, str(error), isinstance(error, Missing))
-
-
-def load_with_changes(
-    segments: Sequence[Segment], settings: Settings, *, timelines: bool = True, series: bool = False
-) -> Report:
-    """Raises UserError, but never for the baseline's sake."""
-    report = with_packing(load_report(segments, settings, timelines=timelines, series=series), settings)
-    if not (settings.baseline and report.devices):
-        return report
-    return with_changes(report, against_file([report], settings.baseline), settings)
 
 
 def with_changes(report: Report, against: Against, settings: Settings) -> Report:
@@ -74,14 +62,6 @@ def with_skipped_tests(report: Report, against: Against, ignore: Collection[str]
     return report._replace(
         findings=tuple(shown), ignored_findings=tuple(ignored), xdist_workers=None, xdist_advice=None
     )
-
-
-def with_packing(report: Report, settings: Settings) -> Report:
-    if not report.is_packed:
-        return report
-    from ci_gpu.baseline.packing import packing_report
-
-    return report._replace(packing=packing_report(report, settings.baseline))
 
 
 def changes_report(against: Against) -> ChangesReport:

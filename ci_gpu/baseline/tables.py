@@ -13,9 +13,9 @@ from typing import Any
 
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.rows import MOST_COLUMNS, from_row, to_row, whole_number
+from ci_gpu.model.units import MIB, format_size
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
-from ci_gpu.report.json_stream import JsonReader
-from ci_gpu.units import MIB, format_size
+from ci_gpu.report.formats.json_stream import JsonReader
 
 MAX_RESULTS = 1_500_000  # of one job: a test counts once for each run that has it
 _MAX_SHARDS = 20_000

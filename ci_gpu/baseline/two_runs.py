@@ -4,10 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ci_gpu.analysis.coverage import is_memory_known, known_share
-from ci_gpu.analysis.names import count, quoted
-from ci_gpu.analysis.packed import PackedList
-from ci_gpu.analysis.report import Report
 from ci_gpu.baseline import figures
 from ci_gpu.baseline.addresses import has_address, matchable
 from ci_gpu.baseline.change import Change, Kind, largest_first
@@ -26,7 +22,11 @@ from ci_gpu.baseline.identity import device_names, is_packed, run_ids, why_cut
 from ci_gpu.baseline.omissions import count_tests, describe_skipped, too_few_compared
 from ci_gpu.baseline.order import Process, processes_of
 from ci_gpu.baseline.skipped import skipped_gpu_tests, skipped_ids
-from ci_gpu.report.wording import size
+from ci_gpu.report.compact_list import PackedList
+from ci_gpu.report.coverage import is_memory_known, known_share
+from ci_gpu.report.names import count, quoted
+from ci_gpu.report.sections.wording import size
+from ci_gpu.report.types import Report
 
 _COVERAGE_APART = 0.1
 

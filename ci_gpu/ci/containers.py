@@ -4,12 +4,13 @@ import json
 import os
 from collections.abc import Mapping
 
-from ci_gpu import timeouts
-from ci_gpu.ci.buildkite import container_label
+from ci_gpu.ci.buildkite.identity import container_label
 from ci_gpu.ci.own_container import own_container
 from ci_gpu.ci.tokens import without_tokens
-from ci_gpu.model import Container, UserError
-from ci_gpu.settings import Settings
+from ci_gpu.model.devices import Container
+from ci_gpu.model.errors import UserError
+from ci_gpu.settings import timeouts
+from ci_gpu.settings.declarations import Settings
 
 _ENGINES = ("docker", "podman")
 _LABEL = "label="

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from ci_gpu.model import MASK_VARIABLES, Container
+from ci_gpu.model.devices import MASK_VARIABLES, Container
 
 _CDI_NAME = r"([a-z0-9-]+)\.[a-z0-9.-]+/[\w.-]+=(.+)"  # nvidia.com/gpu=0
 

@@ -5,14 +5,15 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from ci_gpu.ci.buildkite import BUILDKITE
-from ci_gpu.ci.github import GITHUB, receiver_parent, with_public_matrix
-from ci_gpu.ci.gitlab import GITLAB
-from ci_gpu.ci.jenkins import JENKINS
+from ci_gpu.ci.buildkite.identity import BUILDKITE
+from ci_gpu.ci.github.identity import GITHUB, receiver_parent, with_public_matrix
+from ci_gpu.ci.gitlab.identity import GITLAB
+from ci_gpu.ci.jenkins.identity import JENKINS
 from ci_gpu.ci.own_container import own_container
 from ci_gpu.ci.system import Description, Read, System, public_url, reader
 from ci_gpu.inprocess.redaction import Redactor
-from ci_gpu.model import Job, TraceParent, Warn
+from ci_gpu.model.errors import Warn
+from ci_gpu.model.job import Job, TraceParent
 
 _SYSTEMS = (BUILDKITE, GITHUB, GITLAB, JENKINS)
 MAX_KEY_CHARACTERS = 1024

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ci_gpu.model import Attributes
+from ci_gpu.model.job import Attributes
 
 _MAX_CHARACTERS = 1024
 

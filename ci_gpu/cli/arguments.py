@@ -3,8 +3,8 @@
 import argparse
 
 from ci_gpu.cli.common import argument_type
-from ci_gpu.model import UserError
-from ci_gpu.units import parse_percent, parse_share
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.units import parse_percent, parse_share
 
 
 def parse_format(text: str) -> str:

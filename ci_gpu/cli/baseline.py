@@ -2,12 +2,12 @@
 
 import argparse
 
-from ci_gpu.analysis.names import count
 from ci_gpu.baseline.add import Candidate, add, refusals
 from ci_gpu.baseline.file import changing
 from ci_gpu.cli.common import Invocation, command
 from ci_gpu.fleet.collect import each_report
-from ci_gpu.messages import say
+from ci_gpu.report.names import count
+from ci_gpu.system.messages import say
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ci_gpu.analysis.load import load_report
+from ci_gpu.analysis.build_report import build_report
 from ci_gpu.baseline.summary import against_file
 from ci_gpu.cli.common import Invocation, argument_type
 from ci_gpu.cli.gate import BadUsage, gate, give_answer
@@ -10,7 +10,7 @@ from ci_gpu.cli.no_effect import tell_without_findings
 from ci_gpu.gates.answer import decide, unknown
 from ci_gpu.gates.budget import BUDGET_OPTIONS, Budget
 from ci_gpu.gates.check import NEEDS_A_BASELINE, WITHIN_BUDGET, check
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
 from ci_gpu.sidecar.location import OwnRecordings, jobs_segments, own_recordings
 
 _CURE = "name the recording, or set CI_GPU_DIR for the run and the check"
@@ -63,7 +63,7 @@ def main(call: Invocation) -> int:
                 raise UserError(
                     f"this job has recorded nothing in {path}; name it to check another job's runs"
                 )
-            report = load_report(segments, call.settings, timelines=False)
+            report = build_report(segments, call.settings._replace(baseline=None), timelines=False)
         except UserError as error:
             objections.append(unknown(str(error)))
             continue

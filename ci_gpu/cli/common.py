@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from ci_gpu.cli import no_effect
-from ci_gpu.messages import say
-from ci_gpu.model import UserError
-from ci_gpu.plain_text import plain
-from ci_gpu.settings import SETTINGS, Setting, Settings, resolve_settings
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.plain_text import plain
+from ci_gpu.settings.declarations import SETTINGS, Setting, Settings, resolve_settings
+from ci_gpu.system.messages import say
 
 if TYPE_CHECKING:
     from ci_gpu.sidecar.job_command import JobCommand

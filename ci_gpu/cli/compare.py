@@ -15,7 +15,7 @@ from ci_gpu.fleet.compare_view import comparison_blocks, comparison_json
 from ci_gpu.gates.answer import decide
 from ci_gpu.gates.budget import BUDGET_OPTIONS
 from ci_gpu.gates.growth import growth_objections
-from ci_gpu.report.json_stream import write_object
+from ci_gpu.report.formats.json_stream import write_object
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,16 +4,16 @@ import os
 import sys
 import time
 
-from ci_gpu import timeouts
-from ci_gpu.analysis.load import load_report
+from ci_gpu.analysis.build_report import build_report
 from ci_gpu.cli.common import Invocation, command
-from ci_gpu.messages import say
-from ci_gpu.model import UserError
-from ci_gpu.report.terminal import print_summary
+from ci_gpu.model.errors import UserError
+from ci_gpu.report.formats.terminal import print_summary
+from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.client import paused, start_sampler, stop_sampler
 from ci_gpu.sidecar.location import default_root
 from ci_gpu.sidecar.plan import plan_session
 from ci_gpu.sidecar.watched import WatchedProcess
+from ci_gpu.system.messages import say
 
 _INTERVAL_S = 0.1
 # In step with the simulated load. The pause comes last, as a new probe begins that load again.
@@ -43,6 +43,6 @@ def main(call: Invocation) -> int:
         time.sleep(_PAUSE_S)
     time.sleep(_PAUSE_S)
     stop_sampler(sampling.sampler, 0, call.warn)
-    print_summary(load_report(sampling.segments(), settings), call.environ, sys.stdout)
+    print_summary(build_report(sampling.segments(), settings), call.environ, sys.stdout)
     say(f"for other formats: ci-gpu report {directory} --format html --output report.html")
     return 0

@@ -4,11 +4,11 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Inventory, Process
-from ci_gpu.plain_text import plain
-from ci_gpu.sampler.snapshot import DeviceState
-from ci_gpu.units import format_size
+from ci_gpu.model.devices import Inventory, Process
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.plain_text import plain
+from ci_gpu.model.units import format_size
+from ci_gpu.sampler.supervisor.snapshot import DeviceState
 
 _WIDTH = 80
 _OWNERS = {"job": "the job's", "foreign": "not the job's", "unknown": "owner unknown"}

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from ci_gpu.cli.common import Invocation, command
 from ci_gpu.cli.device_view import device_json, device_lines
-from ci_gpu.plain_text import json_text, plain
-from ci_gpu.sampler.snapshot import Snapshot, SnapshotReader
+from ci_gpu.model.plain_text import json_text, plain
+from ci_gpu.sampler.supervisor.snapshot import Snapshot, SnapshotReader
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,10 @@ import os
 import shlex
 
 from ci_gpu.cli.common import JOB_GROUPS, Invocation, command
-from ci_gpu.messages import say
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
 from ci_gpu.pytest_plugin.inject import container_arguments
 from ci_gpu.sidecar.location import directory_for, directory_to_control
+from ci_gpu.system.messages import say
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,11 +11,11 @@ from ci_gpu.devices.vendors import VENDORS, VENDORS_BY_NAME
 from ci_gpu.export import diagnose
 from ci_gpu.export.options import resource_attributes, spool_directory
 from ci_gpu.export.transport.endpoint import why_turned_off
-from ci_gpu.plain_text import json_text
-from ci_gpu.sampler.faults import REMAP_FAILED
+from ci_gpu.model.plain_text import json_text
 from ci_gpu.sampler.protocol import Attempt
-from ci_gpu.sampler.snapshot import DeviceState, Snapshot, SnapshotReader
-from ci_gpu.settings import Settings, changed_settings
+from ci_gpu.sampler.supervisor.faults import REMAP_FAILED
+from ci_gpu.sampler.supervisor.snapshot import DeviceState, Snapshot, SnapshotReader
+from ci_gpu.settings.declarations import Settings, changed_settings
 from ci_gpu.version import __version__
 
 _STATUSES = {"healthy": 0, "unhealthy": 1, "unknown": 3}

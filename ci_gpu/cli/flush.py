@@ -4,15 +4,15 @@ import argparse
 import math
 
 from ci_gpu.cli.common import Invocation, argument_type, command
-from ci_gpu.clock import Clock
 from ci_gpu.export.flush import Flusher
 from ci_gpu.export.transport.endpoint import why_turned_off
-from ci_gpu.model import UserError
-from ci_gpu.plain_text import plain
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.plain_text import plain
+from ci_gpu.model.units import parse_duration_s
 from ci_gpu.recording.checkpoint import count_batches
 from ci_gpu.recording.reader import open_recording
 from ci_gpu.sidecar.location import recording_to_read
-from ci_gpu.units import parse_duration_s
+from ci_gpu.system.clock import Clock
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

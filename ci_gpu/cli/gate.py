@@ -8,9 +8,9 @@ from functools import partial
 from ci_gpu.cli.arguments import add_json_argument
 from ci_gpu.cli.common import Command, Invocation, Run, describe_error
 from ci_gpu.gates.answer import Answer, Result
-from ci_gpu.messages import say
-from ci_gpu.model import UserError
-from ci_gpu.plain_text import json_text
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.plain_text import json_text
+from ci_gpu.system.messages import say
 
 BAD_USAGE = 2
 _PREFIXES = {Result.YES: "", Result.NO: "no: ", Result.UNKNOWN: "cannot tell: "}

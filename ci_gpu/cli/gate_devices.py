@@ -5,9 +5,9 @@ import argparse
 from ci_gpu.cli.arguments import PERCENT
 from ci_gpu.cli.common import Invocation, argument_type
 from ci_gpu.cli.gate import BadUsage
-from ci_gpu.model import UserError
-from ci_gpu.sampler.snapshot import Snapshot, SnapshotReader
-from ci_gpu.units import parse_size_bytes
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.units import parse_size_bytes
+from ci_gpu.sampler.supervisor.snapshot import Snapshot, SnapshotReader
 
 
 def add_needs(parser: argparse.ArgumentParser) -> None:

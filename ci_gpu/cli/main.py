@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from ci_gpu.messages import say
+from ci_gpu.system.messages import say
 from ci_gpu.version import __version__
 
 COMMANDS = {

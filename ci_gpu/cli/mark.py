@@ -4,7 +4,7 @@ import argparse
 
 from ci_gpu.cli.common import JOB_GROUPS, Invocation, command
 from ci_gpu.inprocess.redaction import Redactor
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
 from ci_gpu.recording import inbox
 from ci_gpu.sidecar.location import control_directory, directory_to_control, future_control_directory
 

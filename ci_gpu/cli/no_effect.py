@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from ci_gpu.messages import say
-from ci_gpu.settings import SETTINGS, Setting, changed_settings, resolve_settings
+from ci_gpu.settings.declarations import SETTINGS, Setting, changed_settings, resolve_settings
+from ci_gpu.system.messages import say
 
 if TYPE_CHECKING:
     from ci_gpu.cli.common import Invocation

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ci_gpu import timeouts
 from ci_gpu.cli.common import Invocation
-from ci_gpu.messages import say
-from ci_gpu.model import Fault, Gap, Sample
+from ci_gpu.model.records import Fault, Gap, Sample
 from ci_gpu.recording.locks import wait_until
 from ci_gpu.recording.reader import Segment
+from ci_gpu.settings import timeouts
+from ci_gpu.system.messages import say
 
 if TYPE_CHECKING:
-    from ci_gpu.analysis.report import Report
+    from ci_gpu.report.types import Report
 
 
 def retry_status(call: Invocation, report: "Report") -> int | None:
@@ -27,11 +27,11 @@ def retry_status_after(call: Invocation, segments: Sequence[Segment], exit_statu
     """For a command that has ended so. Its sampler may be the job's, and go on."""
     if not (call.settings.exit_on_node_fault and exit_status and segments):
         return None
-    from ci_gpu.analysis.load import load_report
+    from ci_gpu.analysis.build_report import build_report
     from ci_gpu.analysis.verdict import find_verdict
 
     with call.surviving("cannot look for a fault of the node"):
-        report = load_report(segments, call.settings, timelines=False)
+        report = build_report(segments, call.settings._replace(baseline=None), timelines=False)
         runs = tuple(run._replace(exit_status=exit_status) for run in report.runs[-1:])
         report = report._replace(runs=runs)
         return retry_status(call, report._replace(verdict=find_verdict(report)))

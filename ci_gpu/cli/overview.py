@@ -9,9 +9,9 @@ from ci_gpu.cli.common import Invocation, command
 from ci_gpu.cli.fleet_output import add_page_arguments, prepare_stdout, print_page
 from ci_gpu.fleet.collect import collect
 from ci_gpu.fleet.overview import MOST_ROWS, overview, overview_blocks, overview_json
-from ci_gpu.messages import say
-from ci_gpu.model import UserError
-from ci_gpu.plain_text import json_text
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.plain_text import json_text
+from ci_gpu.system.messages import say
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from ci_gpu.cli.gate_devices import add_needs, is_simulated, open_snapshot_reade
 from ci_gpu.gates.holds import DEFAULT_LOCK_DIR, Holds
 from ci_gpu.gates.masks import mask_for, masked_environment
 from ci_gpu.gates.pick import Choice, Order, choose
-from ci_gpu.sampler.snapshot import Snapshot
+from ci_gpu.sampler.supervisor.snapshot import Snapshot
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,20 +2,20 @@
 
 import argparse
 
-from ci_gpu.analysis.names import listing, quoted
-from ci_gpu.analysis.sizes import NVIDIA_SIZES, Size
 from ci_gpu.baseline.comparison import NO_NAME
 from ci_gpu.baseline.file import Baseline, read_baseline
 from ci_gpu.cli.arguments import COUNT, add_json_argument
 from ci_gpu.cli.common import Invocation, command
 from ci_gpu.cli.fleet_output import add_page_arguments, prepare_stdout, print_page
-from ci_gpu.fleet.plan import make_plan
-from ci_gpu.fleet.plan_sizes import NO_GPU
 from ci_gpu.fleet.plan_view import plan_blocks, plan_json
 from ci_gpu.inprocess.groups import REST
-from ci_gpu.messages import say
-from ci_gpu.model import UserError
-from ci_gpu.plain_text import json_text
+from ci_gpu.model.cards import NVIDIA_SIZES, Size
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.plain_text import json_text
+from ci_gpu.packing.plan.groups import make_plan
+from ci_gpu.packing.plan.sizes import NO_GPU
+from ci_gpu.report.names import listing, quoted
+from ci_gpu.system.messages import say
 
 _MOST_SHARDS = 1000
 _SMALLER_SHARE = 0.9  # a card with more than this of the job's own memory is no smaller

@@ -11,10 +11,10 @@ from ci_gpu.cli.fleet_output import add_page_arguments, prepare_stdout, print_pa
 from ci_gpu.fleet.collect import collect
 from ci_gpu.fleet.rank import ORDERS, parse_time, rank_hosts, rank_jobs, start_of, trend
 from ci_gpu.fleet.rank_view import Ranking, ranking_blocks, ranking_json, write_ranking_csv
-from ci_gpu.messages import say
-from ci_gpu.model import UserError
-from ci_gpu.plain_text import json_text
-from ci_gpu.units import parse_duration_s
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.plain_text import json_text
+from ci_gpu.model.units import parse_duration_s
+from ci_gpu.system.messages import say
 
 
 def _parse_since(text: str) -> datetime:

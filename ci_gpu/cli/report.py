@@ -9,15 +9,15 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-from ci_gpu.analysis.load import runs_in_order
-from ci_gpu.baseline.summary import load_with_changes
+from ci_gpu.analysis.build_report import build_report
 from ci_gpu.cli.arguments import parse_format
 from ci_gpu.cli.common import Invocation, command
 from ci_gpu.cli.no_effect import tell_without_findings
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
 from ci_gpu.recording.reader import WHY_UNREADABLE, Segment
-from ci_gpu.report import terminal
-from ci_gpu.report.csv_report import write_csv
+from ci_gpu.recording.runs import runs_in_order
+from ci_gpu.report.formats import terminal
+from ci_gpu.report.formats.csv_report import write_csv
 from ci_gpu.sidecar.location import jobs_segments, recording_to_read
 
 # Each module has `write(report, stream)`, and is imported only when it is asked for.
@@ -73,7 +73,7 @@ def _write_file(call: Invocation, format_name: str, segments: Sequence[Segment],
 
 def _write(call: Invocation, format_name: str, segments: Sequence[Segment], stream: TextIO) -> None:
     if format_name == "text":
-        terminal.print_summary(load_with_changes(segments, call.settings), call.environ, stream)
+        terminal.print_summary(build_report(segments, call.settings), call.environ, stream)
     elif format_name == "csv":
         tell_without_findings(call, "CSV has no findings")
         write_csv(segments, stream)
@@ -82,6 +82,6 @@ def _write(call: Invocation, format_name: str, segments: Sequence[Segment], stre
         if any(segment.cut_at_limit for segment in segments):
             call.warn("only the first 1 GiB of the recording was read")
     else:
-        renderer = importlib.import_module(f"ci_gpu.report.{_RENDERERS[format_name]}")
+        renderer = importlib.import_module(f"ci_gpu.report.formats.{_RENDERERS[format_name]}")
         detail = {"timelines": format_name == "markdown", "series": format_name == "html"}
-        renderer.write(load_with_changes(segments, call.settings, **detail), stream)
+        renderer.write(build_report(segments, call.settings, **detail), stream)

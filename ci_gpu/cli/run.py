@@ -4,18 +4,18 @@ import argparse
 import contextlib
 import os
 
-from ci_gpu import timeouts
 from ci_gpu.cli.common import SAMPLER_GROUPS, Invocation, add_command_argument, command
 from ci_gpu.cli.no_effect import tell_unheeded
 from ci_gpu.cli.node_fault import retry_status_after, wait_for_faults
-from ci_gpu.messages import say
+from ci_gpu.model.units import MIB
+from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.client import Sampling, find_sampler, start_sampler
 from ci_gpu.sidecar.detached import Sidecar
 from ci_gpu.sidecar.job_command import program_name
 from ci_gpu.sidecar.location import directory_for
 from ci_gpu.sidecar.relay import Relay
 from ci_gpu.sidecar.watched import WatchedProcess
-from ci_gpu.units import MIB
+from ci_gpu.system.messages import say
 
 _UNPACKED_TIMES = 5  # a baseline is compressed
 

@@ -2,9 +2,9 @@
 
 import argparse
 
-from ci_gpu import timeouts
 from ci_gpu.cli.common import SAMPLER_GROUPS, Invocation, command, parse_pid
 from ci_gpu.cli.no_effect import tell_unheeded
+from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.client import Sampling, find_sampler, start_sampler
 from ci_gpu.sidecar.location import directory_for, named_directory
 from ci_gpu.sidecar.watched import calling_shell_pid, find_running

@@ -5,7 +5,8 @@ import sys
 
 from ci_gpu.cli.common import JOB_GROUPS, Invocation, command
 from ci_gpu.cli.node_fault import retry_status_after
-from ci_gpu.model import End, UserError
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.records import End
 from ci_gpu.recording.checkpoint import read_delivery
 from ci_gpu.recording.reader import Segment
 from ci_gpu.sidecar.client import stop_sampler
@@ -39,10 +40,10 @@ def main(call: Invocation) -> int:
     first = next((at for at, s in enumerate(segments) if (run := s.run()) and run.run_id in run_ids), -1)
     _tell_warnings(call, segments[first], was_running=bool(samplers))
     if not call.args.quiet:
-        from ci_gpu.baseline.summary import load_with_changes
-        from ci_gpu.report.terminal import print_summary
+        from ci_gpu.analysis.build_report import build_report
+        from ci_gpu.report.formats.terminal import print_summary
 
-        print_summary(load_with_changes(segments[first:], call.settings), call.environ, sys.stderr)
+        print_summary(build_report(segments[first:], call.settings), call.environ, sys.stderr)
     return retry_status_after(call, segments[first:], call.args.exit_status) or call.status()
 
 

@@ -6,14 +6,15 @@ import os
 import signal
 from collections.abc import Mapping
 
-from ci_gpu import packing, procfs
+from ci_gpu import packing
 from ci_gpu.cli.common import JOB_GROUPS, Invocation, add_command_argument, command
 from ci_gpu.inprocess.constants import DIED, TEST_PROCESS_VARIABLE
 from ci_gpu.inprocess.redaction import Redactor
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
 from ci_gpu.recording import inbox
 from ci_gpu.sidecar.job_command import program_name
 from ci_gpu.sidecar.location import control_directory, enclosing_directory
+from ci_gpu.system import procfs
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

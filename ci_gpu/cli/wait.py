@@ -8,9 +8,9 @@ from ci_gpu.cli.gate import gate, give_answer
 from ci_gpu.cli.gate_devices import add_needs, is_simulated, open_snapshot_reader
 from ci_gpu.gates.needs import Needs
 from ci_gpu.gates.wait import wait
-from ci_gpu.messages import say
-from ci_gpu.model import UserError
-from ci_gpu.units import parse_duration_s, parse_percent, parse_size_bytes
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.units import parse_duration_s, parse_percent, parse_size_bytes
+from ci_gpu.system.messages import say
 
 
 def _parse_used_below(text: str) -> Needs:

@@ -4,12 +4,12 @@ import argparse
 import os
 
 from ci_gpu.cli.common import SAMPLER_GROUPS, Invocation, command, parse_pid
-from ci_gpu.clock import Clock
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
 from ci_gpu.sidecar.location import directory_for
 from ci_gpu.sidecar.plan import plan_session
 from ci_gpu.sidecar.signals import StopSignals
 from ci_gpu.sidecar.watched import find_running
+from ci_gpu.system.clock import Clock
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from ci_gpu.devices.common.tables import PHRASE, Column
 from ci_gpu.devices.common.tool_source import Form
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection, Source
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 # Version 4 also has vMemory-Usage, in a cell of its own: that is address space, and is left unread.
 _COLUMNS = {

@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ci_gpu import timeouts
 from ci_gpu.devices import platform_files
 from ci_gpu.devices.common import sysfs
 from ci_gpu.devices.common.locate import find_tool
@@ -21,7 +20,9 @@ from ci_gpu.devices.nvidia.smi.formats import refused_field
 from ci_gpu.devices.scrub import Scrubber
 from ci_gpu.devices.source import SourceError
 from ci_gpu.devices.vendors import VENDORS
-from ci_gpu.model import MASK_VARIABLES, UserError
+from ci_gpu.model.devices import MASK_VARIABLES
+from ci_gpu.model.errors import UserError
+from ci_gpu.settings import timeouts
 from ci_gpu.version import __version__
 
 FORMAT = 1

@@ -12,7 +12,7 @@ from ci_gpu.devices.common.tables import Column
 from ci_gpu.devices.common.tool_source import Form
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection, Source
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 _MASK = "HABANA_VISIBLE_MODULES"
 _COLUMNS = {

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from ci_gpu.clock import Clock
 from ci_gpu.devices.common.lock_budget import LockBudget
-from ci_gpu.model import Container
+from ci_gpu.model.devices import Container
+from ci_gpu.system.clock import Clock
 
 
 def _ignore(*_: object) -> None:

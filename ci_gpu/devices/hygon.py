@@ -9,7 +9,7 @@ from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.rows import Row, UnknownLayout
 from ci_gpu.devices.common.tool_source import Form
 from ci_gpu.devices.source import Source
-from ci_gpu.metrics import Reading
+from ci_gpu.model.metrics import Reading
 
 __all__ = ["SOURCES", "select"]
 

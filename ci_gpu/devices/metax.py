@@ -13,8 +13,8 @@ from ci_gpu.devices.common.tables import PAIR, Column, Record, Table, used_and_t
 from ci_gpu.devices.common.tool_source import Form
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection, Source
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
+from ci_gpu.model.metrics import Reading
 
 _COLUMNS = {
     "GPU": Column("number"),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection
-from ci_gpu.model import Container, Device
+from ci_gpu.model.devices import Container, Device
 
 MAX_DEVICES = 256
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection, Source
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device
-from ci_gpu.units import GIB, MIB
+from ci_gpu.model.devices import Device
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.units import GIB, MIB
 
 _TOTAL_BYTES = 80 * GIB
 _RESERVED_BYTES = 512 * MIB

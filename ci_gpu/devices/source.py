@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ci_gpu.devices.host import Host
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Fault, Health, Inventory, Process
+from ci_gpu.model.devices import Device, Health, Inventory, Process
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.records import Fault
 
 MetricValues = dict[str, Any]  # by the name of a Reading's field
 Sensor = Callable[[MetricValues], None]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from ci_gpu.devices.common.quantities import is_past_limit
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import MetricValues, Source
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 Answer = dict[str, MetricValues]  # by the UUID that the source in use gives the device
 

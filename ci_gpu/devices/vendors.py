@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ci_gpu.devices.common.locate import find_library, find_tool, has_node
 from ci_gpu.devices.common.sysfs import numbered, pci_functions, read_text
 from ci_gpu.devices.common.tegra import is_jetson
-from ci_gpu.model import Warn
+from ci_gpu.model.errors import Warn
 
 # Google's network and disk controllers have the same vendor id. The launcher has a copy of these.
 TPU_PCI_IDS = (

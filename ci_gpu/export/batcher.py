@@ -7,11 +7,11 @@ from ci_gpu.export.encode.downsample import Downsampler
 from ci_gpu.export.encode.samples import fault_event, gap_event, split_gap
 from ci_gpu.export.encode.spans import attributes_bytes, event_bytes, wire_attributes, wire_text
 from ci_gpu.export.encode.totals import makes_a_span, settled_by_ns
-from ci_gpu.metrics import HOST_METRICS, METRICS, HostSample, Reading
-from ci_gpu.model import Fault, Gap, Mark, Record, Run, Sample, is_cancel
+from ci_gpu.model.metrics import HOST_METRICS, METRICS, HostSample, Reading
+from ci_gpu.model.records import Fault, Gap, Mark, Record, RunStart, Sample, is_cancel
+from ci_gpu.model.units import KIB
 from ci_gpu.recording.checkpoint import END_OF_TIME_NS, NOTHING_TO_SEND, Batch
 from ci_gpu.recording.codec import Entry
-from ci_gpu.units import KIB
 
 MAX_BATCH_BYTES = 512 * KIB
 
@@ -32,7 +32,7 @@ _DEVICE_EVENT_BYTES = 1200
 class Batcher:
     """Decides where each batch ends, and in which trace it goes."""
 
-    def __init__(self, run: Run, history: DeviceHistory, latest: Batch) -> None:
+    def __init__(self, run: RunStart, history: DeviceHistory, latest: Batch) -> None:
         """Takes every record from the first, and goes on after `latest`."""
         self.closes_at_ns = 0  # the tick at or after this time is the last of the open batch
         self._run, self._history, self._latest = run, history, latest

@@ -5,19 +5,21 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ci_gpu import timeouts
 from ci_gpu.ci.identity import identify_job
-from ci_gpu.clock import Clock
 from ci_gpu.export.encode.spans import Context, Span, resource_of, wire_attributes
 from ci_gpu.export.options import resource_attributes
 from ci_gpu.export.transport.client import Client
 from ci_gpu.export.transport.endpoint import find_endpoint, tell_withheld_credentials
 from ci_gpu.export.transport.outcome import Outcome, timed_out
 from ci_gpu.export.worker import join_by, start_worker
-from ci_gpu.metrics import Instrument
-from ci_gpu.model import Run, UserError, WireOptions
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.job import WireOptions
+from ci_gpu.model.metrics import Instrument
+from ci_gpu.model.records import RunStart
 from ci_gpu.recording.checkpoint import Signal
-from ci_gpu.settings import Settings
+from ci_gpu.settings import timeouts
+from ci_gpu.settings.declarations import Settings
+from ci_gpu.system.clock import Clock
 
 _NAME, _MARK = "ci.gpu.doctor", {"ci.gpu.is_test": True}
 
@@ -46,7 +48,7 @@ def try_endpoint(
     endpoint = endpoint._replace(timeout_s=min(endpoint.timeout_s, timeouts.DOCTOR_REQUEST_S))
     client = Client(endpoint, environ, Clock())
     wire = WireOptions(resource=resource_attributes(environ, lambda _: None))
-    run = Run(time.time_ns(), os.urandom(16).hex(), 0, identify_job(environ), wire=wire)
+    run = RunStart(time.time_ns(), os.urandom(16).hex(), 0, identify_job(environ), wire=wire)
     outcomes = [timed_out(timeouts.DOCTOR_ENDPOINT_S)]
 
     def send() -> None:
@@ -66,7 +68,7 @@ def try_endpoint(
     return EndpointTest(endpoint.label, endpoint.protocol, ok, detail)
 
 
-def _test_request(signal: Signal, run: Run) -> bytes:
+def _test_request(signal: Signal, run: RunStart) -> bytes:
     """It has the job's attributes, which a receiver may hold against the token, and a trace of its own."""
     if signal == "metrics":
         from ci_gpu.export.encode.metrics import encode_points

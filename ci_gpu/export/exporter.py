@@ -12,17 +12,18 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ci_gpu import timeouts
-from ci_gpu.clock import Clock
 from ci_gpu.export.options import find_destinations
 from ci_gpu.export.warnings import ExportWarnings
 from ci_gpu.export.worker import join_by, start_worker
-from ci_gpu.model import Gap, Record, Run, Sample, Warn, is_cancel
+from ci_gpu.model.errors import Warn
+from ci_gpu.model.records import Gap, Record, RunStart, Sample, is_cancel
+from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.checkpoint import NOTHING_TO_SEND, SIGNALS, Checkpoint, reaches
 from ci_gpu.recording.reader import Segment
 from ci_gpu.recording.writer import LiveSegment
-from ci_gpu.settings import Settings
-from ci_gpu.units import NS_PER_S
+from ci_gpu.settings import timeouts
+from ci_gpu.settings.declarations import Settings
+from ci_gpu.system.clock import Clock
 
 if TYPE_CHECKING:
     from ci_gpu.export.queue import BatchQueue
@@ -52,7 +53,7 @@ class Exporter:
     def notice(self, record: Record) -> None:
         """For the sampling thread, after each append, Run first. It never waits."""
         is_tick = isinstance(record, Sample | Gap)
-        if isinstance(record, Run):
+        if isinstance(record, RunStart):
             self._run = record
             self._checkpoint = Checkpoint(self._segment, record)
             self._warnings = ExportWarnings(self._checkpoint, self._warn)

@@ -6,19 +6,21 @@ import time
 from collections.abc import Mapping
 from functools import partial
 
-from ci_gpu import timeouts
-from ci_gpu.clock import Clock
 from ci_gpu.export.options import find_destinations
 from ci_gpu.export.queue import BatchQueue
 from ci_gpu.export.transport.client import Client
 from ci_gpu.export.transport.endpoint import tell_withheld_credentials
 from ci_gpu.export.warnings import ExportWarnings
 from ci_gpu.export.worker import join_by, start_worker
-from ci_gpu.model import Delivery, Run, UserError, Warn
+from ci_gpu.model.errors import UserError, Warn
+from ci_gpu.model.job import Delivery
+from ci_gpu.model.records import RunStart
 from ci_gpu.recording.checkpoint import SIGNALS, Checkpoint, reaches
 from ci_gpu.recording.locks import take_lock
 from ci_gpu.recording.reader import Segment
-from ci_gpu.settings import Settings
+from ci_gpu.settings import timeouts
+from ci_gpu.settings.declarations import Settings
+from ci_gpu.system.clock import Clock
 
 _FLUSH_LOCK = "flush.lock"
 
@@ -58,7 +60,7 @@ class Flusher:
             if lock is not None:
                 os.close(lock)
 
-    def _flush(self, segment: Segment, run: Run) -> tuple[Delivery, Delivery]:
+    def _flush(self, segment: Segment, run: RunStart) -> tuple[Delivery, Delivery]:
         # Before the checkpoint is read, which a dying sampler may yet complete.
         is_live = segment.is_being_written()
         checkpoint = Checkpoint(segment, run)

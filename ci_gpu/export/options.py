@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ci_gpu.inprocess.redaction import Redactor
 from ci_gpu.inprocess.secret_values import SecretFinder
-from ci_gpu.model import UserError, Warn, WireOptions
-from ci_gpu.settings import Settings
-from ci_gpu.units import MIB, NS_PER_S
+from ci_gpu.model.errors import UserError, Warn
+from ci_gpu.model.job import WireOptions
+from ci_gpu.model.units import MIB, NS_PER_S
+from ci_gpu.settings.declarations import Settings
 
 if TYPE_CHECKING:
     from ci_gpu.export.transport.endpoint import Endpoint

@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from ci_gpu.clock import Clock
 from ci_gpu.export.batcher import Batcher
 from ci_gpu.export.encode.encoder import Encoder
 from ci_gpu.export.encode.spans import Span
 from ci_gpu.export.options import Destinations
 from ci_gpu.export.transport.spool import Spool
 from ci_gpu.export.warnings import ExportWarnings
-from ci_gpu.model import Run
+from ci_gpu.model.records import RunStart
 from ci_gpu.recording.checkpoint import NOTHING_TO_SEND, Batch, Checkpoint, Signal
 from ci_gpu.recording.reader import Segment
+from ci_gpu.system.clock import Clock
 
 if TYPE_CHECKING:
     from ci_gpu.export.retry import RetrySender
@@ -24,7 +24,7 @@ class BatchQueue:
     def __init__(
         self,
         segment: Segment,
-        run: Run,
+        run: RunStart,
         checkpoint: Checkpoint,
         destinations: Destinations,
         warnings: ExportWarnings,

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import chain, takewhile
 
-from ci_gpu.clock import Clock
 from ci_gpu.export.encode.encoder import MAX_REQUEST_BYTES, Encoded, Encoder
 from ci_gpu.export.transport.client import Client
 from ci_gpu.export.transport.outcome import MAX_RETRY_AFTER_S, Outcome
 from ci_gpu.export.warnings import ExportWarnings
+from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.checkpoint import Batch, Checkpoint
-from ci_gpu.units import NS_PER_S
+from ci_gpu.system.clock import Clock
 
 _BUSY_ATTEMPTS = 4  # a receiver that is busy for fewer in a row gets no warning
 _ANSWERED = ("accepted", "refused", "invalid")

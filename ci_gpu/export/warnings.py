@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ci_gpu.model import Warn
+from ci_gpu.model.errors import Warn
 from ci_gpu.recording.checkpoint import Checkpoint, Signal
 
 if TYPE_CHECKING:

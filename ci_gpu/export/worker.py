@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-from ci_gpu.model import UserError, Warn
+from ci_gpu.model.errors import UserError, Warn
 
 
 def start_worker(work: Callable[[], None], warn: Warn) -> threading.Thread:

@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.units import GIB, MIB, format_size
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
-from ci_gpu.units import GIB, MIB, format_size
 
 MAX_UNPACKED_BYTES = GIB
 ENDINGS = (".zip", ".gz", ".tgz")

@@ -5,16 +5,16 @@ import tempfile
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from ci_gpu.analysis.load import load_report
-from ci_gpu.analysis.report import Report
+from ci_gpu.analysis.build_report import build_report
 from ci_gpu.baseline.file import is_baseline
 from ci_gpu.baseline.identity import run_ids, who
 from ci_gpu.fleet import archives
-from ci_gpu.model import UserError, Warn
+from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.recording.reader import WHY_UNREADABLE, open_recording, segment_paths
-from ci_gpu.report import json_report
-from ci_gpu.settings import Settings
+from ci_gpu.report.formats import json_report
+from ci_gpu.report.types import Report
+from ci_gpu.settings.declarations import Settings
 
 _MAX_NESTING = 3  # of archives
 
@@ -135,7 +135,7 @@ class _Finder:
 def _open_reports(path: str, limit: MemoryLimit) -> list[Report]:
     """Raises UserError, which lacks the path."""
     if os.path.isdir(path) or (path.endswith(".jsonl") and os.path.isfile(path)):
-        report = load_report(open_recording(path, limit), Settings(), timelines=False)
+        report = build_report(open_recording(path, limit), Settings(), timelines=False)
         if report.runs:
             return [report]
         if os.path.isdir(path):

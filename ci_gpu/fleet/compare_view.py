@@ -7,9 +7,9 @@ from ci_gpu.baseline.change import METRICS, Change, Metric
 from ci_gpu.baseline.comparison import Comparison
 from ci_gpu.baseline.summary import Against, changes_report
 from ci_gpu.fleet.page import Block, Table
-from ci_gpu.report import changes_wording
-from ci_gpu.report.wording import SIMULATED, UNKNOWN, percent, shown_of
-from ci_gpu.units import format_duration, format_size
+from ci_gpu.model.units import format_duration, format_size
+from ci_gpu.report.sections import changes as changes_wording
+from ci_gpu.report.sections.wording import SIMULATED, UNKNOWN, percent, shown_of
 
 _FORMATS: dict[Metric, Callable[[float], str]] = {"memory_bytes": format_size, "duration_s": format_duration}
 _FIELDS = (

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ci_gpu.analysis.names import count, shorten, word
-from ci_gpu.analysis.report import ChangesReport, Report
 from ci_gpu.baseline.identity import build_id, device_kind, has_passed, job_key
 from ci_gpu.baseline.summary import Against, changes_report
 from ci_gpu.fleet.collect import Collected
 from ci_gpu.fleet.page import Block, Item, Listing
 from ci_gpu.fleet.rank import JobRow, total
 from ci_gpu.fleet.rank_view import amount, job_table, left_out, members, total_members
-from ci_gpu.prices import Prices
-from ci_gpu.report import changes_wording, wording
-from ci_gpu.report.json_values import to_json
+from ci_gpu.report.formats.json_values import to_json
+from ci_gpu.report.names import count, shorten, word
+from ci_gpu.report.sections import changes as changes_wording
+from ci_gpu.report.sections import wording
+from ci_gpu.report.types import ChangesReport, Report
+from ci_gpu.settings.prices import Prices
 
 MOST_ROWS = 100  # which keeps Markdown under the sites' 1 MiB
 _CHANGES_OF_A_JOB = 5

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
-from ci_gpu.analysis.names import shorten
-from ci_gpu.plain_text import plain
-from ci_gpu.report.markdown_text import code, escape, sentence, table
+from ci_gpu.model.plain_text import plain
+from ci_gpu.report.formats.markdown_text import code, escape, sentence, table
+from ci_gpu.report.names import shorten
 
 _MOST_NAME_CHARACTERS = 60  # in a terminal
 
@@ -56,7 +56,7 @@ def as_markdown(blocks: Sequence[Block]) -> str:
 
 
 def as_html(title: str, blocks: Sequence[Block]) -> str:
-    from ci_gpu.report.html import render_page
+    from ci_gpu.report.formats.html import render_page
 
     return render_page("blocks.html", (), title=title, blocks=blocks, safe_url=safe_url)
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ci_gpu.analysis.names import count, quoted
 from ci_gpu.baseline.comparison import NO_NAME
 from ci_gpu.fleet.page import Block, Table
-from ci_gpu.fleet.plan import Group, Plan
-from ci_gpu.fleet.plan_sizes import NO_GPU, Reason
 from ci_gpu.inprocess.groups import FORMAT, KIND, REST
-from ci_gpu.units import format_duration, format_size
+from ci_gpu.model.units import format_duration, format_size
+from ci_gpu.packing.plan.groups import Group, Plan
+from ci_gpu.packing.plan.sizes import NO_GPU, Reason
+from ci_gpu.report.names import count, quoted
 
 _REASONS: dict[Reason, str] = {
     "too_large": "held more than any of the sizes has",

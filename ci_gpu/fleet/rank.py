@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta, timezone
 from typing import NamedTuple
 
-from ci_gpu.analysis.costs import cost_of
-from ci_gpu.analysis.coverage import is_memory_known
-from ci_gpu.analysis.meters import highest, known
-from ci_gpu.analysis.report import Report
 from ci_gpu.baseline.identity import job_key, run_ids
-from ci_gpu.prices import Prices
-from ci_gpu.units import NS_PER_S
+from ci_gpu.model.meters import highest, known
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.report.costs import cost_of
+from ci_gpu.report.coverage import is_memory_known
+from ci_gpu.report.types import Report
+from ci_gpu.settings.prices import Prices
 
 ORDERS = {"idle": "idle_gpu_hours", "memory": "unused_memory_bytes", "cost": "gpu_hours"}
 _NS_PER_HOUR = 3600 * NS_PER_S

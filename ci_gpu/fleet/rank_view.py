@@ -4,13 +4,13 @@ import csv
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TextIO, get_args
 
-from ci_gpu.analysis.names import count, word
-from ci_gpu.analysis.report import IdleCause
 from ci_gpu.fleet.collect import Collected
 from ci_gpu.fleet.page import Block, Table
 from ci_gpu.fleet.rank import HostRow, JobRow, WeekRow
-from ci_gpu.report.csv_report import spreadsheet_text
-from ci_gpu.report.wording import UNKNOWN, shown_of, size
+from ci_gpu.report.formats.csv_report import spreadsheet_text
+from ci_gpu.report.names import count, word
+from ci_gpu.report.sections.wording import UNKNOWN, shown_of, size
+from ci_gpu.report.types import IdleCause
 
 _TITLES = {"idle": "idle GPU-hours", "memory": "memory that they never use", "cost": "cost"}
 _DIGITS = 9

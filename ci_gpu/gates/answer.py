@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from ci_gpu.units import format_size
+from ci_gpu.model.units import format_size
 
 _MOST_IN_A_LINE = 3
 

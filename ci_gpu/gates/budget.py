@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from ci_gpu.analysis.findings import RULES
-from ci_gpu.analysis.thresholds import MIN_KNOWN_SHARE
 from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
 from ci_gpu.gates.growth import Limit, parse_memory_limit, parse_time_limit
-from ci_gpu.settings import Setting, parse_finding_codes
-from ci_gpu.units import parse_percent, parse_share, parse_size_bytes
+from ci_gpu.model.findings import FINDING_LEVELS
+from ci_gpu.model.units import parse_percent, parse_share, parse_size_bytes
+from ci_gpu.settings.declarations import Setting, parse_finding_codes
+from ci_gpu.settings.thresholds import MIN_KNOWN_SHARE
 
 
 class Budget(NamedTuple):
@@ -44,7 +44,7 @@ BUDGET_OPTIONS = (
     Setting("min-utilization", "min_utilization", "budget", "N", parse_percent,
             "fail if any device's mean utilization is below this percentage"),
     Setting("fail-on", "fail_on", "budget", "CODE,...", parse_finding_codes,
-            f"fail on these findings, of {', '.join(RULES)}"),
+            f"fail on these findings, of {', '.join(FINDING_LEVELS)}"),
     Setting("min-coverage", "min_coverage", "budget", "SHARE", parse_share,
             "the share of the time for which a figure must be known", str(MIN_KNOWN_SHARE)),
     Setting("max-memory-growth", "max_memory_growth", "budget", "SIZE|PERCENT", parse_memory_limit,

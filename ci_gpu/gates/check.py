@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 
-from ci_gpu.analysis.coverage import Basis, shortfalls
 from ci_gpu.analysis.findings import RULES
 from ci_gpu.analysis.findings.evidence import Evidence
-from ci_gpu.analysis.names import device_labels, quoted, word
-from ci_gpu.analysis.report import Report
-from ci_gpu.analysis.thresholds import MIN_KNOWN_SHARE
 from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
 from ci_gpu.baseline.summary import Against, with_skipped_tests
 from ci_gpu.gates.answer import Objection, no, sizes_apart, unknown
 from ci_gpu.gates.budget import Budget
 from ci_gpu.gates.growth import growth_objections
-from ci_gpu.settings import Settings
-from ci_gpu.units import format_duration_ns
+from ci_gpu.model.units import format_duration_ns
+from ci_gpu.report.coverage import Basis, shortfalls
+from ci_gpu.report.names import device_labels, quoted, word
+from ci_gpu.report.types import Report
+from ci_gpu.settings.declarations import Settings
+from ci_gpu.settings.thresholds import MIN_KNOWN_SHARE
 
 WITHIN_BUDGET = "within budget"
 NEEDS_A_BASELINE = "a limit on growth needs a baseline"

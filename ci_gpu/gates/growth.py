@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ci_gpu.analysis.names import count, quoted
 from ci_gpu.baseline.change import PLAIN_NOISE, Change, Metric
 from ci_gpu.baseline.comparison import Comparison
 from ci_gpu.gates.answer import Objection, no, unknown
-from ci_gpu.units import format_duration, format_size, parse_duration_s, parse_number, parse_size_bytes
+from ci_gpu.model.units import format_duration, format_size, parse_duration_s, parse_number, parse_size_bytes
+from ci_gpu.report.names import count, quoted
 
 _BRIEF_S = 1  # a phase or test that is shorter may fall between two samples
 _FORMATS: dict[Metric, Callable[[float], str]] = {"memory_bytes": format_size, "duration_s": format_duration}

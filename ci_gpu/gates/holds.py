@@ -17,10 +17,11 @@ from binascii import crc32
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from ci_gpu import timeouts
 from ci_gpu.gates.pick import memory_of
-from ci_gpu.model import Device, UserError
+from ci_gpu.model.devices import Device
+from ci_gpu.model.errors import UserError
 from ci_gpu.recording.locks import try_lock, wait_until
+from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.watched import WatchedProcess
 
 DEFAULT_LOCK_DIR = "/tmp/ci-gpu-locks"  # not under TMPDIR, which differs from job to job

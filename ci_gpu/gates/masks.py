@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 _CUDA_MASK = "CUDA_VISIBLE_DEVICES"
 _OVERRIDES = ("CI_GPU_DEVICES", "CI_GPU_ALL_DEVICES")  # with these, a ci-gpu inside would ignore the mask

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Sequence
 from math import inf
 from typing import NamedTuple
 
-from ci_gpu.analysis.names import count, listing
 from ci_gpu.devices.vendors import VENDORS_BY_NAME
 from ci_gpu.gates.answer import Answer, Objection, Result, in_one_line, no, unknown
 from ci_gpu.gates.needs import (
@@ -17,9 +16,10 @@ from ci_gpu.gates.needs import (
     unlisted,
     with_caveats,
 )
-from ci_gpu.model import Device
-from ci_gpu.sampler.snapshot import DeviceState, Snapshot
-from ci_gpu.units import format_size
+from ci_gpu.model.devices import Device
+from ci_gpu.model.units import format_size
+from ci_gpu.report.names import count, listing
+from ci_gpu.sampler.supervisor.snapshot import DeviceState, Snapshot
 
 
 class Order(NamedTuple):

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable
 
-from ci_gpu import timeouts
-from ci_gpu.analysis.names import count
 from ci_gpu.gates.answer import Answer, Result, decide
 from ci_gpu.gates.needs import Needs, objections_by_uuid, unlisted, with_caveats
-from ci_gpu.sampler.snapshot import Snapshot, SnapshotReader
-from ci_gpu.units import format_duration, format_size
+from ci_gpu.model.units import format_duration, format_size
+from ci_gpu.report.names import count
+from ci_gpu.sampler.supervisor.snapshot import Snapshot, SnapshotReader
+from ci_gpu.settings import timeouts
 
 _BETWEEN_LOOKS_S = 0.25
 _FIRST_PROGRESS_S, _MOST_BETWEEN_PROGRESS_S = 2, 30

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ci_gpu import procfs
+from ci_gpu.system import procfs
 
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from ci_gpu import procfs
+from ci_gpu.system import procfs
 
 _MOST_FOLDERS = 64
 _READ_BYTES = 8192

@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Callable, Iterator
 
-from ci_gpu import procfs
 from ci_gpu.host.cgroup import Cgroup, Cgroups
-from ci_gpu.units import KIB, NS_PER_MS
+from ci_gpu.model.units import KIB, NS_PER_MS
+from ci_gpu.system import procfs
 
 _LEAST_UNSEEN_NS = 20 * NS_PER_MS
 _CONTROLLERS = {"cpu": "cpuacct", "memory": "memory", "disk": "blkio", "disk_wait": ""}

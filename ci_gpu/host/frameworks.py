@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from heapq import nlargest
 
-from ci_gpu import procfs
 from ci_gpu.host.member import Member
-from ci_gpu.metrics import Reading
+from ci_gpu.model.metrics import Reading
+from ci_gpu.system import procfs
 
 # Both are below the thresholds of the finding `preallocated`, which is what the names are for.
 _JUMP_SHARE = 0.3

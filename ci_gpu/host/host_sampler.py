@@ -3,17 +3,19 @@
 import os
 from collections.abc import Callable, Mapping
 
-from ci_gpu import procfs
-from ci_gpu.clock import steady_ns
 from ci_gpu.host.cgroup import Cgroups
 from ci_gpu.host.frameworks import LoadedFrameworks
 from ci_gpu.host.membership import Membership
 from ci_gpu.host.meter import HostMeter, has_false_zeros
 from ci_gpu.host.oom_kills import OomKills
 from ci_gpu.host.tree import ProcessTree
-from ci_gpu.model import Container, Gap, HostScopes, OomKill, Record, Sample, Scope, Warn
-from ci_gpu.settings import Settings
-from ci_gpu.units import NS_PER_S
+from ci_gpu.model.devices import Container
+from ci_gpu.model.errors import Warn
+from ci_gpu.model.records import Gap, HostScopes, OomKill, Record, Sample, Scope
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.settings.declarations import Settings
+from ci_gpu.system import procfs
+from ci_gpu.system.clock import steady_ns
 
 
 class HostSampler:

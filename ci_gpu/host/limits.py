@@ -1,9 +1,9 @@
 """The tightest quota of CPU and limit of memory above the job. They bind it even if it shares them."""
 
-from ci_gpu import procfs
 from ci_gpu.host.cgroup import Cgroup, Cgroups
 from ci_gpu.host.cgroup_usage import memory_without_cache_bytes
-from ci_gpu.units import KIB
+from ci_gpu.model.units import KIB
+from ci_gpu.system import procfs
 
 
 class Limits:

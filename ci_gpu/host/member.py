@@ -2,8 +2,8 @@
 
 import math
 
-from ci_gpu import procfs
-from ci_gpu.units import KIB
+from ci_gpu.model.units import KIB
+from ci_gpu.system import procfs
 
 _MOVED_PAGES = 256
 

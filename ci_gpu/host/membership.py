@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Mapping
 from queue import SimpleQueue
 
-from ci_gpu import procfs
 from ci_gpu.host.job_ids import is_same_job
 from ci_gpu.host.new_pids import NewPids
 from ci_gpu.host.tree import ProcessTree
-from ci_gpu.model import Container, Owner
+from ci_gpu.model.devices import Container, Owner
+from ci_gpu.system import procfs
 
 _KERNEL_THREADS = 2  # their parent, on a host
 _HOST_INITS = ("systemd", "init")

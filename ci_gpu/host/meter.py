@@ -2,16 +2,16 @@
 
 import os
 
-from ci_gpu import procfs
 from ci_gpu.host.cgroup import Cgroups
 from ci_gpu.host.cgroup_usage import CgroupUsage
 from ci_gpu.host.limits import Limits
 from ci_gpu.host.membership import Membership
 from ci_gpu.host.network import Network
 from ci_gpu.host.tree import ProcessTree, Usage
-from ci_gpu.metrics import HostSample
-from ci_gpu.model import Scope
-from ci_gpu.units import NS_PER_S
+from ci_gpu.model.metrics import HostSample
+from ci_gpu.model.records import Scope
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.system import procfs
 
 _REVIEW_EVERY_NS = 10 * NS_PER_S
 _FREE_MEMORY_MOVES_BYTES = 1 << 22

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ci_gpu import procfs
+from ci_gpu.system import procfs
 
 _REPEATERS = (b"lo", b"docker", b"br-", b"virbr", b"cni", b"podman", b"bond")  # count what others count too
 

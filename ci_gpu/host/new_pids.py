@@ -2,7 +2,7 @@
 
 import os
 
-from ci_gpu import procfs
+from ci_gpu.system import procfs
 
 _MOST_PROBES = 256
 _LOOKS_PER_LISTING = 10

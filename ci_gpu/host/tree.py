@@ -4,9 +4,9 @@ import math
 from heapq import nlargest
 from operator import attrgetter
 
-from ci_gpu import procfs
 from ci_gpu.host.member import Member
-from ci_gpu.units import NS_PER_MS, NS_PER_S
+from ci_gpu.model.units import NS_PER_MS, NS_PER_S
+from ci_gpu.system import procfs
 
 _MOST_READS = 10  # processes whose files are read in one tick, beyond those that cannot wait
 _TURN_NS = 20 * NS_PER_MS  # waiting for a tick is as urgent as this much CPU time

@@ -1,4 +1,4 @@
-"""Gives each test and each shared fixture its row of `ci_gpu.model.Counters`, for each device."""
+"""Gives each test and each shared fixture its row of `ci_gpu.model.records.Counters`, for each device."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _WORTH_GIVING_BACK_BYTES = 1 << 27  # less fits in any booking's headroom
 
 
 class Row(NamedTuple):
-    """The fields of `ci_gpu.model.Counters`, which are sent as a list in this order."""
+    """The fields of `ci_gpu.model.records.Counters`, which are sent as a list in this order."""
 
     framework: str
     uuid: str

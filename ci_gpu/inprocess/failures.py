@@ -51,7 +51,7 @@ _SIZE_PATTERNS = {field: re.compile(pattern) for field, pattern in _SIZES.items(
 
 
 def recognize(error: BaseException, output: Callable[[], str]) -> dict[str, Any] | None:
-    """The fields of `ci_gpu.model.Failure`, with `ordinal` and `live_bytes`. The test printed `output`."""
+    """The fields of a `Failure` record, with `ordinal` and `live_bytes`. The test printed `output`."""
     errors = list(_chain(error))
     texts = [_text(each) for each in errors]
     if any(_HAS_PRINTED_CAUSE.search(text) for text in texts):

@@ -23,7 +23,7 @@ class Sender:
         self._identities: dict[int, str | None] = {}  # by pid, since a test may fork
 
     def identity(self) -> str | None:
-        """This process, as `ci_gpu.procfs.identity` names it from any PID namespace."""
+        """This process, as `ci_gpu.system.procfs.identity` names it from any PID namespace."""
         pid = calls.getpid()
         if pid not in self._identities:
             self._identities[pid] = None

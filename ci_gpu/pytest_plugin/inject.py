@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ci_gpu.inprocess.groups import GROUP_VARIABLE, PLAN_VARIABLE
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
 from ci_gpu.pytest_plugin import INBOX_VARIABLE, TORCH_PEAK_VARIABLE
 from ci_gpu.recording.inbox import INBOX, MESSAGES, WAKE, Inbox
-from ci_gpu.settings import Settings
+from ci_gpu.settings.declarations import Settings
 from ci_gpu.sidecar.location import control_directory, future_control_directory
 from ci_gpu.version import __version__
 

@@ -13,7 +13,9 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from ci_gpu.model import Delivery, Run, UserError
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.job import Delivery
+from ci_gpu.model.records import RunStart
 from ci_gpu.recording.codec import seal, unseal
 from ci_gpu.recording.reader import Segment, read_lines
 
@@ -50,7 +52,7 @@ class Checkpoint:
     It is kept in arrays, a few dozen bytes a batch, since a run can last weeks.
     """
 
-    def __init__(self, segment: Segment, run: Run) -> None:
+    def __init__(self, segment: Segment, run: RunStart) -> None:
         self.path = segment.path.removesuffix(".jsonl") + ".delivery"
         self.last_error: str | None = None
         self.disk_error: OSError | None = None  # set while the file is behind

@@ -5,9 +5,10 @@ from binascii import crc32
 from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
 
-from ci_gpu import model
-from ci_gpu.metrics import HostSample, Reading
-from ci_gpu.model import Record, UserError
+from ci_gpu.model.devices import Device
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.metrics import HostSample, Reading
+from ci_gpu.model.records import Devices, Mark, MemoryReads, Record, RunStart, Sample, Unknown
 from ci_gpu.recording.fields import object_reader, row_reader
 
 FORMAT = 1
@@ -56,7 +57,7 @@ def unseal(line: bytes) -> dict[str, Any] | None:
 
 
 def encode(number: int, record: Record) -> bytes:
-    if isinstance(record, model.Sample):
+    if isinstance(record, Sample):
         time_ns, readings, duration_ns = record
         rows = _to_json(
             [r[:_USUAL_COLUMNS] if r[_USUAL_COLUMNS - 1 :] == _USUAL_END else _row(r) for r in readings]
@@ -64,11 +65,11 @@ def encode(number: int, record: Record) -> bytes:
         return _sealed(_SAMPLE % (number, time_ns, duration_ns, rows.encode()))
     if isinstance(record, HostSample):
         return _sealed(_HOST % (number, record.time_ns, _to_json(record[1:]).encode()))
-    if isinstance(record, model.Mark):  # they come by the thousand
+    if isinstance(record, Mark):  # they come by the thousand
         counters = [each._asdict() for each in record.counters]
         return seal({"n": number, "type": "mark", **record._asdict(), "counters": counters})
     head: dict[str, Any] = {"n": number, "type": _NAMES[type(record)]}
-    if isinstance(record, model.Run):
+    if isinstance(record, RunStart):
         head = {"format": FORMAT, **head, "reading_columns": Reading._fields}
         head["host_columns"] = HostSample._fields[1:]
     return seal(head | _by_name(record))
@@ -91,8 +92,8 @@ def decode(line: bytes) -> Entry | None:
     return entry
 
 
-def _unknown(fields: dict[str, Any]) -> model.Unknown:
-    unknown: model.Unknown = _read_unknown({"time_ns": 0} | fields)
+def _unknown(fields: dict[str, Any]) -> Unknown:
+    unknown: Unknown = _read_unknown({"time_ns": 0} | fields)
     return unknown
 
 
@@ -124,14 +125,14 @@ def _host_sample(fields: dict[str, Any]) -> HostSample:
     return sample
 
 
-def _devices(fields: dict[str, Any]) -> model.Devices:
-    record: model.Devices = _read_devices(fields)
+def _devices(fields: dict[str, Any]) -> Devices:
+    record: Devices = _read_devices(fields)
     if "watches_mask" in fields:  # no earlier release wrote it
         return record
     return record._replace(devices=tuple(map(_of_earlier_release, record.devices)))
 
 
-def _of_earlier_release(device: model.Device) -> model.Device:
+def _of_earlier_release(device: Device) -> Device:
     """0.1.0 did not say whether a source sees faults, and 897173d said so of one that misses XIDs."""
     inventory = device.inventory.copy()
     inventory.setdefault("reports_faults", device.source not in _SOURCES_WITHOUT_FAULTS)
@@ -140,15 +141,15 @@ def _of_earlier_release(device: model.Device) -> model.Device:
     return device._replace(inventory=inventory)
 
 
-_read_devices = object_reader(model.Devices)
+_read_devices = object_reader(Devices)
 _read_host_row = row_reader(HostSample)
-_read_unknown = object_reader(model.Unknown)
+_read_unknown = object_reader(Unknown)
 _COLUMNS = len(Reading._fields)
 _USUAL_COLUMNS = Reading._fields.index("throttle_reasons") + 1
 _USUAL_END = ((), *[None] * (_COLUMNS - _USUAL_COLUMNS))  # not throttled, and nothing further
 _NAMES = {kind: kind.__name__.lower() for kind in get_args(Record)}
-_NAMES |= {model.MemoryReads: "memory", HostSample: "host"}
+_NAMES |= {RunStart: "run", MemoryReads: "memory", HostSample: "host"}
 _DECODERS: dict[str, Callable[[dict[str, Any]], Record]]
-_DECODERS = {name: object_reader(kind) for kind, name in _NAMES.items() if kind is not model.Unknown}
+_DECODERS = {name: object_reader(kind) for kind, name in _NAMES.items() if kind is not Unknown}
 _DECODERS["host"] = _host_sample
 _DECODERS["devices"] = _devices

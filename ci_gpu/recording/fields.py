@@ -10,7 +10,7 @@ from math import isfinite
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Union, get_args, get_origin, is_typeddict
 
-from ci_gpu.metrics import Reading
+from ci_gpu.model.metrics import Reading
 
 _Read = Callable[[Any], Any]
 _new_tuple: Any = tuple.__new__  # a NamedTuple's own constructor takes three times as long

@@ -14,8 +14,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ci_gpu.clock import steady_ns
 from ci_gpu.recording.codec import MAX_LINE_BYTES
+from ci_gpu.system.clock import steady_ns
 
 INBOX = "private/inbox"
 MESSAGES = "messages"

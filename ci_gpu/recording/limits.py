@@ -2,8 +2,8 @@
 
 import mmap
 
-from ci_gpu.model import UserError
-from ci_gpu.units import MIB, format_size
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.units import MIB, format_size
 
 MAX_GROWTH_BYTES = 384 * MIB
 _READ_BYTES_PER_CHECK = MIB // 4

@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from ci_gpu.model import Delivery, Devices, Note, Record, Run, Unknown, UserError
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.job import Delivery
+from ci_gpu.model.records import Devices, Note, Record, RunStart, Unknown
 from ci_gpu.recording.codec import MAX_LINE_BYTES, Entry, NewerFormat, decode
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.recording.live_samplers import live_samplers
@@ -40,10 +42,10 @@ class Segment:
             return True
         return bool(run_ids) and (run := self.run()) is not None and run.run_id in run_ids
 
-    def run(self) -> Run | None:
+    def run(self) -> RunStart | None:
         """The first record, or None if it was lost."""
         first = next(self.entries(), None)
-        return first.record if first and isinstance(first.record, Run) else None
+        return first.record if first and isinstance(first.record, RunStart) else None
 
     def last_record(self) -> Record | None:
         """The last one on disk, found without reading the rest."""

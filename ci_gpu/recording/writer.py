@@ -7,7 +7,8 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 
-from ci_gpu.model import Devices, Record, Run, UserError, Warn
+from ci_gpu.model.errors import UserError, Warn
+from ci_gpu.model.records import Devices, Record, RunStart
 from ci_gpu.recording import reader
 from ci_gpu.recording.codec import MAX_LINE_BYTES, Entry, decode, encode
 from ci_gpu.recording.reader import Segment, segment_path, segment_paths
@@ -15,7 +16,10 @@ from ci_gpu.recording.reader import Segment, segment_path, segment_paths
 MAX_HELD_BYTES = 8 << 20
 _WRITE_BYTES = 1 << 14
 _PRIVATE_APPEND = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND
-_WRITTEN_TWICE = (Run, Devices)  # every other record depends on these, and damage must cost only its line
+_WRITTEN_TWICE = (
+    RunStart,
+    Devices,
+)  # every other record depends on these, and damage must cost only its line
 _RECENT_RECORDS = 64  # about two batches, which the export then need not decode again
 
 
@@ -151,7 +155,7 @@ class LiveSegment(Segment):
                 number, line = self._held.popleft()
                 self._held_bytes -= len(line)
                 entry = decode(line)
-                if entry and isinstance(entry.record, Run | Devices):
+                if entry and isinstance(entry.record, RunStart | Devices):
                     self._kept[getattr(entry.record, "vendor", "")] = (number, line)
             self._warn_once("8 MiB of samples could not be written; the oldest are dropped from memory")
 

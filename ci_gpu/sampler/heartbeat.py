@@ -4,7 +4,7 @@ import mmap
 import os
 from time import clock_gettime_ns
 
-from ci_gpu.clock import STEADY, steady_ns
+from ci_gpu.system.clock import STEADY, steady_ns
 
 _DUE, _RECORDED_TICKS, _OVERLAPPING_TESTS, _ENDING = range(4)
 _KEY_OFFSET, _BYTES = 32, 1024

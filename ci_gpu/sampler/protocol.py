@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from ci_gpu.clock import Clock
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Container, Device, GapReason, Health, Inventory, Record, Sample
+from ci_gpu.model.devices import Container, Device, Health, Inventory
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.records import GapReason, Record, Sample
+from ci_gpu.system.clock import Clock
 
 
 class JobSigns(NamedTuple):

@@ -5,14 +5,14 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from ci_gpu import timeouts
 from ci_gpu.inprocess.redaction import Redactor
-from ci_gpu.model import UserError, Warn
+from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.recording import inbox
 from ci_gpu.recording.live_samplers import LiveSampler, is_live, live_samplers
 from ci_gpu.recording.locks import DRIVER_LOCK, PAUSE_LOCK, is_locked, take_lock, wait_until
 from ci_gpu.recording.reader import Segment, segment_of
-from ci_gpu.settings import SETTINGS, Setting, Settings
+from ci_gpu.settings import timeouts
+from ci_gpu.settings.declarations import SETTINGS, Setting, Settings
 from ci_gpu.sidecar.detached import Sidecar
 from ci_gpu.sidecar.location import (
     directory_for,
@@ -172,7 +172,7 @@ def _was_asked_for_the_same(sampler: LiveSampler, plan: SessionPlan) -> bool:
 
 
 def _with_the_devices(samplers: list[LiveSampler], plan: SessionPlan) -> LiveSampler | None:
-    from ci_gpu.sampler.snapshot import SnapshotReader
+    from ci_gpu.sampler.supervisor.snapshot import SnapshotReader
 
     try:
         with SnapshotReader(plan.settings, plan.environ) as reader:

@@ -6,7 +6,8 @@ import time
 from collections.abc import Mapping
 
 from ci_gpu.ci.containers import inspect_container
-from ci_gpu.model import Container, UserError, Warn
+from ci_gpu.model.devices import Container
+from ci_gpu.model.errors import UserError, Warn
 
 
 class ContainerWait:

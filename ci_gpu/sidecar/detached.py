@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from ci_gpu import timeouts
 from ci_gpu.ci.tokens import without_tokens
-from ci_gpu.model import Warn
+from ci_gpu.model.errors import Warn
 from ci_gpu.recording.locks import wait_until
+from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.plan import SessionPlan
-from ci_gpu.spawn import FIRST_PASSED_DESCRIPTOR, MessageReader, send_message, spawn_module
+from ci_gpu.system.spawn import FIRST_PASSED_DESCRIPTOR, MessageReader, send_message, spawn_module
 
 _CANCEL_POLL_S = 0.05
 _ORDERS, _UPDATES = FIRST_PASSED_DESCRIPTOR, FIRST_PASSED_DESCRIPTOR + 1
@@ -107,11 +107,11 @@ class Sidecar:
 
 
 def main() -> None:
-    from ci_gpu.clock import Clock
-    from ci_gpu.messages import say
     from ci_gpu.sidecar.directory import Busy
     from ci_gpu.sidecar.session import Session
     from ci_gpu.sidecar.signals import StopSignals
+    from ci_gpu.system.clock import Clock
+    from ci_gpu.system.messages import say
 
     def tell(update: _Update) -> None:
         if update.warning and attended:
@@ -130,12 +130,10 @@ def main() -> None:
         tell(_Update("locked"))
         end = session.run(signals, lambda: tell(_Update("sampling")), orders if attended else None)
         if attended and end.reason != "no_devices":
-            from ci_gpu.baseline.summary import load_with_changes
-            from ci_gpu.report.terminal import print_summary
+            from ci_gpu.analysis.build_report import build_report
+            from ci_gpu.report.formats.terminal import print_summary
 
-            print_summary(
-                load_with_changes([session.recorder.segment], plan.settings), plan.environ, sys.stderr
-            )
+            print_summary(build_report([session.recorder.segment], plan.settings), plan.environ, sys.stderr)
             sys.stderr.flush()
     except Busy:
         tell(_Update("busy"))

@@ -3,11 +3,12 @@
 import contextlib
 import os
 
-from ci_gpu import packing, timeouts
+from ci_gpu import packing
 from ci_gpu.ci.identity import may_be_same_job
 from ci_gpu.recording.inbox import INBOX, MESSAGES, Inbox
 from ci_gpu.recording.live_samplers import live_samplers
 from ci_gpu.recording.locks import DRIVER_LOCK, PAUSE_LOCK, SAMPLER_LOCK, is_locked, take_lock, wait_until
+from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.location import control_roots, further_control
 from ci_gpu.sidecar.plan import SessionPlan
 

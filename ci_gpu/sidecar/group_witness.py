@@ -9,7 +9,7 @@ import select
 import signal
 import sys
 
-from ci_gpu import timeouts
+from ci_gpu.settings import timeouts
 
 # It is born with the signals blocked, so each waits until it is asked for. It ends with its pipe.
 _PROGRAM = """

@@ -9,9 +9,9 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from ci_gpu import procfs
-from ci_gpu.messages import say
 from ci_gpu.sidecar.group_witness import GroupWitness
+from ci_gpu.system import procfs
+from ci_gpu.system.messages import say
 
 _ENDING = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
 _FORWARDED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}

@@ -12,13 +12,13 @@ from binascii import crc32
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ci_gpu import procfs
 from ci_gpu.ci.identity import job_folder, job_signature, may_be_same_job
 from ci_gpu.host.callers import callers, is_shell
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
 from ci_gpu.recording.live_samplers import FOLDER_PREFIX, LiveSampler, is_live, live_samplers
 from ci_gpu.recording.reader import Segment, open_recording, segment_paths
-from ci_gpu.settings import Settings
+from ci_gpu.settings.declarations import Settings
+from ci_gpu.system import procfs
 
 _LOCAL = "local-"
 _CALLER_FILE = "caller"

@@ -3,21 +3,22 @@
 from collections.abc import Callable
 from typing import Any, get_args
 
-from ci_gpu import timeouts
-from ci_gpu.clock import Clock
+from ci_gpu.ci.github.steps import GithubSteps
 from ci_gpu.host.host_sampler import HostSampler
-from ci_gpu.model import End, JobStatus, Mark
+from ci_gpu.model.job import JobStatus
+from ci_gpu.model.records import End, Mark
+from ci_gpu.model.units import NS_PER_S
 from ci_gpu.sampler.protocol import Pace
-from ci_gpu.sampler.sampler import Sampler
+from ci_gpu.sampler.supervisor.sampler import Sampler
+from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.container_wait import ContainerWait
 from ci_gpu.sidecar.directory import ControlDirectory
-from ci_gpu.sidecar.github_steps import GithubSteps
 from ci_gpu.sidecar.marks import RunningTests, record_from
 from ci_gpu.sidecar.recorder import Recorder
 from ci_gpu.sidecar.signals import StopSignals
 from ci_gpu.sidecar.watched import WatchedProcess
-from ci_gpu.spawn import MessageReader
-from ci_gpu.units import NS_PER_S
+from ci_gpu.system.clock import Clock
+from ci_gpu.system.spawn import MessageReader
 
 _PEAK_INTERVAL_IN_TESTS_S = 0.1
 _POLL_NS = NS_PER_S // 4  # for what no descriptor tells: a pause that was killed, a process without a pidfd

@@ -2,8 +2,10 @@
 
 from typing import Any, get_args
 
-from ci_gpu import procfs
-from ci_gpu.model import DIED, Counters, Failure, FailureKind, Mark, MarkKind, Packing, Warn
+from ci_gpu.inprocess.constants import DIED
+from ci_gpu.model.errors import Warn
+from ci_gpu.model.records import Counters, Failure, FailureKind, Mark, MarkKind, Packing
+from ci_gpu.system import procfs
 
 MAX_NAME_CHARACTERS = 2000
 _KINDS, _FAILURE_KINDS, _PACKINGS = get_args(MarkKind), get_args(FailureKind), get_args(Packing)

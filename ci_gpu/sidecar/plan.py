@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ci_gpu.ci.identity import job_signature
-from ci_gpu.model import MASK_VARIABLES
+from ci_gpu.model.devices import MASK_VARIABLES
 from ci_gpu.recording.live_samplers import LiveSampler
-from ci_gpu.settings import Settings, changed_settings
+from ci_gpu.settings.declarations import Settings, changed_settings
 from ci_gpu.sidecar.watched import WatchedProcess
 
 

@@ -5,11 +5,11 @@ import os
 import threading
 from typing import NamedTuple
 
-from ci_gpu.model import UserError, Warn
+from ci_gpu.model.errors import UserError, Warn
+from ci_gpu.model.units import GIB, format_size
 from ci_gpu.recording.live_samplers import live_samplers
 from ci_gpu.recording.reader import Segment, segment_paths
 from ci_gpu.sidecar.location import recordings_in
-from ci_gpu.units import GIB, format_size
 
 MAX_UNSENT_BYTES = GIB  # of all the old recordings that still have something to send
 _WEEK_S = 7 * 86400

@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Callable
 
 from ci_gpu.ci.identity import identify_job, trace_parent
-from ci_gpu.clock import Clock
 from ci_gpu.export.options import wire_options
 from ci_gpu.inprocess.redaction import Redactor
-from ci_gpu.model import End, Failure, Mark, Note, Record, Run, Warn
+from ci_gpu.model.errors import Warn
+from ci_gpu.model.records import End, Failure, Mark, Note, Record, RunStart
+from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.writer import LiveSegment
 from ci_gpu.sidecar.plan import SessionPlan
-from ci_gpu.units import NS_PER_S
+from ci_gpu.system.clock import Clock
 from ci_gpu.version import __version__
 
 _MAX_WARNINGS = 50
@@ -56,9 +57,9 @@ class Recorder:
             self.add(Note(self._clock.now_ns(), self._notes.popleft()))
 
 
-def describe_run(plan: SessionPlan, now_ns: int, warn: Warn) -> Run:
+def describe_run(plan: SessionPlan, now_ns: int, warn: Warn) -> RunStart:
     settings, environ = plan.settings, plan.environ
-    return Run(
+    return RunStart(
         time_ns=now_ns,
         run_id=plan.sampler.run_id,
         interval_ns=round(settings.interval_s * NS_PER_S),

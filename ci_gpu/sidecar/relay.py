@@ -3,8 +3,9 @@
 import contextlib
 import threading
 
-from ci_gpu import timeouts
-from ci_gpu.model import End, UserError, Warn
+from ci_gpu.model.errors import UserError, Warn
+from ci_gpu.model.records import End
+from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.client import Sampling, start_sampler
 
 _LOOK_EVERY_S = 0.25

@@ -4,27 +4,28 @@ import threading
 import time
 from collections.abc import Callable
 
-from ci_gpu import timeouts
 from ci_gpu.ci.containers import wanted_container
+from ci_gpu.ci.github.steps import GithubSteps
 from ci_gpu.ci.tokens import without_tokens
-from ci_gpu.clock import Clock
 from ci_gpu.host.host_sampler import HostSampler
-from ci_gpu.model import End, Run, Warn
+from ci_gpu.model.errors import Warn
+from ci_gpu.model.records import End, RunStart
+from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.locks import wait_until
-from ci_gpu.sampler.plans import plan_probes
 from ci_gpu.sampler.protocol import JobSigns
-from ci_gpu.sampler.sampler import Sampler
+from ci_gpu.sampler.supervisor.plans import plan_probes
+from ci_gpu.sampler.supervisor.sampler import Sampler
+from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.container_wait import ContainerWait
 from ci_gpu.sidecar.directory import ControlDirectory
-from ci_gpu.sidecar.github_steps import GithubSteps
 from ci_gpu.sidecar.location import default_root
 from ci_gpu.sidecar.loop import Loop
 from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.sidecar.prune import prune
 from ci_gpu.sidecar.recorder import Recorder, describe_run
 from ci_gpu.sidecar.signals import StopSignals
-from ci_gpu.spawn import MessageReader
-from ci_gpu.units import NS_PER_S
+from ci_gpu.system.clock import Clock
+from ci_gpu.system.spawn import MessageReader
 
 
 class Session:
@@ -90,7 +91,7 @@ class Session:
         self._finish(sampler, end)
         return end
 
-    def _attach_listeners(self, run: Run, signals: StopSignals) -> None:
+    def _attach_listeners(self, run: RunStart, signals: StopSignals) -> None:
         settings, environ, recorder = self._plan.settings, self._plan.environ, self.recorder
         watched = {"CI_GPU_WATCHED_PID": str(self._plan.watched.pid)} if self._plan.watched else {}
         variables = {**environ, **watched, "CI_GPU_DIR": self._plan.directory}
@@ -113,7 +114,7 @@ class Session:
             recorder.listeners.append(export.notice)
             self._closers.append(lambda: export.finish(self._export_timeout_s(signals)))
 
-    def _attach_publisher(self, run: Run) -> None:
+    def _attach_publisher(self, run: RunStart) -> None:
         from ci_gpu.packing.outside.publisher import Publisher
 
         plan, warn = self._plan, self.recorder.warn

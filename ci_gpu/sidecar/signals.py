@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ci_gpu import timeouts
+from ci_gpu.settings import timeouts
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 

@@ -5,10 +5,11 @@ import os
 import signal
 from collections.abc import Mapping
 
-from ci_gpu.analysis.owners import DeviceOwners
-from ci_gpu.analysis.stall import StallDetector
-from ci_gpu.analysis.thresholds import DEFAULT_STALL_AFTER_NS
-from ci_gpu.model import Fault, Record, Warn
+from ci_gpu.analysis.devices.owners import DeviceOwners
+from ci_gpu.analysis.idle.stall import StallDetector
+from ci_gpu.model.errors import Warn
+from ci_gpu.model.records import Fault, Record
+from ci_gpu.settings.thresholds import DEFAULT_STALL_AFTER_NS
 
 
 class StallCommand:

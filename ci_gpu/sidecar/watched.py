@@ -4,9 +4,9 @@ import contextlib
 import os
 from typing import NamedTuple
 
-from ci_gpu import procfs
 from ci_gpu.host.callers import is_subshell
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
+from ci_gpu.system import procfs
 
 
 class WatchedProcess(NamedTuple):

@@ -1,8 +1,9 @@
 import pytest
 
-from ci_gpu.metrics import Reading
-from ci_gpu.model import MemoryReads, Process, Processes, Sample
-from ci_gpu.units import GIB
+from ci_gpu.model.devices import Process
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.records import MemoryReads, Processes, Sample
+from ci_gpu.model.units import GIB
 from tests.support.recordings import Recording, gpu, holder, summarize
 
 

@@ -7,7 +7,7 @@ from tests.support.nvidia import GIB
 JOB = """
 import os, signal
 
-from ci_gpu.model import Sample
+from ci_gpu.model.records import Sample
 from ci_gpu.recording.reader import open_recording
 from tests.support.nvidia import GIB, Nvidia
 from tests.support.program import wait_for

@@ -3,8 +3,8 @@
 import pytest
 
 from ci_gpu.analysis.test_memory.estimate import Sighting, estimate
-from ci_gpu.model import Counters
-from ci_gpu.units import GIB
+from ci_gpu.model.records import Counters
+from ci_gpu.model.units import GIB
 
 # A test of 4 GiB, whose process has 10 GiB reserved and a context of 1 GiB.
 COUNTERS = {"least_peak": 4, "most_peak": 4, "most_reserved": 10, "own": 4, "alone_peak": 4}

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Processes, Sample
-from ci_gpu.units import GIB, NS_PER_S
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.records import Processes, Sample
+from ci_gpu.model.units import GIB, NS_PER_S
 from tests.support.recordings import Recording, holder, summarize
 
 

@@ -2,18 +2,18 @@
 
 import pytest
 
-from ci_gpu.analysis.load import load_report
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Sample
-from ci_gpu.settings import Settings
-from ci_gpu.units import GIB
+from ci_gpu.analysis.build_report import build_report
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.records import Sample
+from ci_gpu.model.units import GIB
+from ci_gpu.settings.declarations import Settings
 from tests.support.recordings import Recording, gpu, holder
 
 
 @pytest.fixture
 def find(tmp_path):
     def find(code, run):
-        report = load_report(run.end().write(tmp_path), Settings(stall_after_s=10))
+        report = build_report(run.end().write(tmp_path), Settings(stall_after_s=10))
         return next((finding for finding in report.findings if finding.code == code), None)
 
     return find

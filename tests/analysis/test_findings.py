@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 
 from ci_gpu.analysis import findings
-from ci_gpu.analysis.load import load_report
-from ci_gpu.model import Counters, OutsideMask, Process
-from ci_gpu.prices import Prices
-from ci_gpu.settings import Settings
-from ci_gpu.units import GIB, MIB, NS_PER_S
+from ci_gpu.analysis.build_report import build_report
+from ci_gpu.model.devices import Process
+from ci_gpu.model.records import Counters, OutsideMask
+from ci_gpu.model.units import GIB, MIB, NS_PER_S
+from ci_gpu.settings.declarations import Settings
+from ci_gpu.settings.prices import Prices
 from tests.support.program import ROOT
 from tests.support.recordings import Recording, gpu, holder, on
 
@@ -421,7 +422,7 @@ def cases(table):
 
 @pytest.fixture
 def load(tmp_path):
-    return lambda run, **settings: load_report(run.write(tmp_path), Settings(**settings))
+    return lambda run, **settings: build_report(run.write(tmp_path), Settings(**settings))
 
 
 def messages(report, code):
@@ -462,7 +463,7 @@ def test_work_that_missed_the_devices_brings_no_advice_to_give_them_up(tmp_path,
     def codes(recording, folder):
         (tmp_path / folder).mkdir()
         return [
-            each.code for each in load_report(recording.end().write(tmp_path / folder), Settings()).findings
+            each.code for each in build_report(recording.end().write(tmp_path / folder), Settings()).findings
         ]
 
     assert codes(run(), "plain") == advice

@@ -2,11 +2,11 @@
 
 import pytest
 
-from ci_gpu.analysis.load import conclude, load_report
-from ci_gpu.analysis.summarizer import Summarizer
-from ci_gpu.model import Counters, Failure
-from ci_gpu.settings import Settings
-from ci_gpu.units import GIB
+from ci_gpu.analysis.build_report import build_report, conclude
+from ci_gpu.analysis.replay.summarizer import Summarizer
+from ci_gpu.model.records import Counters, Failure
+from ci_gpu.model.units import GIB
+from ci_gpu.settings.declarations import Settings
 from tests.support.recordings import Recording, gib, gpu
 
 SMALL = 20 / 1024
@@ -93,7 +93,7 @@ def garbage(process, size_gib, count, rounds):
 
 @pytest.fixture
 def load(tmp_path):
-    return lambda run, **settings: load_report(run.end().write(tmp_path), Settings(**settings))
+    return lambda run, **settings: build_report(run.end().write(tmp_path), Settings(**settings))
 
 
 def message(report, code):

@@ -2,17 +2,17 @@
 
 import pytest
 
-from ci_gpu import model
-from ci_gpu.analysis.load import load_report
-from ci_gpu.settings import Settings
-from ci_gpu.units import GIB, NS_PER_S
+from ci_gpu.analysis.build_report import build_report
+from ci_gpu.model.records import Devices
+from ci_gpu.model.units import GIB, NS_PER_S
+from ci_gpu.settings.declarations import Settings
 from tests.support.recordings import JOB, Recording, gpu, holder, summarize
 
 
 @pytest.fixture
 def load(tmp_path):
     def load(*runs, **settings):
-        return load_report([run.write(tmp_path) for run in runs][-1], Settings(**settings))
+        return build_report([run.write(tmp_path) for run in runs][-1], Settings(**settings))
 
     return load
 
@@ -99,7 +99,7 @@ def test_a_neighbour_keeps_the_most_that_it_ever_held(load):
 
 def test_a_device_that_is_listed_again_gains_its_late_inventory(load):
     run = Recording([gpu(inventory={"driver_version": "580"})]).samples([50] * 4, 1).end()
-    run.add(model.Devices(run.ns(1.5), "nvidia", (gpu(inventory={"cores": 8}),), "CUDA_VISIBLE_DEVICES"))
+    run.add(Devices(run.ns(1.5), "nvidia", (gpu(inventory={"cores": 8}),), "CUDA_VISIBLE_DEVICES"))
     (device,) = load(run).devices
     assert (device.inventory, device.busy_ns) == ({"driver_version": "580", "cores": 8}, 4 * NS_PER_S)
 

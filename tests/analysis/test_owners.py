@@ -7,14 +7,14 @@ import re
 import pytest
 
 import ci_gpu
-from ci_gpu.analysis.load import load_report
-from ci_gpu.analysis.owners import DeviceOwners
+from ci_gpu.analysis.build_report import build_report
+from ci_gpu.analysis.devices.owners import DeviceOwners
 from ci_gpu.cli.main import main
-from ci_gpu.model import Counters, Gap, Processes
-from ci_gpu.report import html, json_report, markdown, terminal
-from ci_gpu.settings import Settings
+from ci_gpu.model.records import Counters, Gap, Processes
+from ci_gpu.model.units import GIB, NS_PER_S
+from ci_gpu.report.formats import html, json_report, markdown, terminal
+from ci_gpu.settings.declarations import Settings
 from ci_gpu.sidecar import user_commands
-from ci_gpu.units import GIB, NS_PER_S
 from tests.support.recordings import JOB, Recording, holder, rendered
 
 OWN = holder(100, 2)
@@ -47,7 +47,7 @@ def in_container():
 
 @pytest.fixture
 def load(tmp_path):
-    return lambda run: load_report(run.write(tmp_path), Settings())
+    return lambda run: build_report(run.write(tmp_path), Settings())
 
 
 # The recording, and each device's owner: the job, a neighbour, or unknown.
@@ -93,7 +93,7 @@ def test_the_report_is_that_of_a_host_without_the_neighbours_device(tmp_path):
     def document(run, folder):
         (tmp_path / folder).mkdir()
         run.began(0.1).phase(0.2, "fit").test("t", 0.5, 8.5, "failed").end(exit_status=1)
-        return json.loads(rendered(json_report, load_report(run.write(tmp_path / folder), Settings())))
+        return json.loads(rendered(json_report, build_report(run.write(tmp_path / folder), Settings())))
 
     shared = host([OWN], [NEIGHBOUR]).fault(8, device=1).reads(3.5, {0: 2, 1: 79})
     shared.add(Gap(shared.ns(4), NS_PER_S, "timeout", ("GPU-1",)))
@@ -118,7 +118,7 @@ def test_the_report_says_what_it_left_out_and_what_is_unknown(load):
 
 def test_what_one_run_shows_holds_for_the_hosts_other_runs(tmp_path):
     host([], [NEIGHBOUR]).end().write(tmp_path)
-    report = load_report(host([OWN], [NEIGHBOUR], start_s=60).end().write(tmp_path), Settings())
+    report = build_report(host([OWN], [NEIGHBOUR], start_s=60).end().write(tmp_path), Settings())
     assert (report.memory_peak_bytes, len(report.left_out_devices)) == (2 * GIB, 1)
 
 

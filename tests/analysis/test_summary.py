@@ -9,12 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ci_gpu.analysis import tally
-from ci_gpu.analysis.summarizer import Summarizer
-from ci_gpu.analysis.timeline import MAX_POINTS
-from ci_gpu.metrics import GAUGES, Reading
-from ci_gpu.model import Devices, Gap, Job, Mark, Run, Sample
-from ci_gpu.units import GIB, NS_PER_S
+from ci_gpu.analysis.devices.timeline import MAX_POINTS
+from ci_gpu.analysis.replay import tally
+from ci_gpu.analysis.replay.summarizer import Summarizer
+from ci_gpu.model.job import Job
+from ci_gpu.model.metrics import GAUGES, Reading
+from ci_gpu.model.records import Devices, Gap, Mark, RunStart, Sample
+from ci_gpu.model.units import GIB, NS_PER_S
 from tests.support.recordings import Recording, gpu, summarize
 
 
@@ -149,7 +150,7 @@ def test_the_same_uuid_on_two_hosts_is_two_devices():
 
 def test_samples_count_without_the_records_that_describe_them():
     records = Recording().samples([5, 5]).end().records
-    summary = summarize(record for record in records if not isinstance(record, Run | Devices))
+    summary = summarize(record for record in records if not isinstance(record, RunStart | Devices))
     assert (summary.devices[0].uuid, times_s(summary)) == ("GPU-0", (2, 0, 0))
 
 
@@ -195,7 +196,7 @@ def test_memory_does_not_grow_with_samples():
 
 
 def test_the_live_parts_import_nothing_heavy():
-    code = "import sys, ci_gpu.analysis.summarizer, ci_gpu.analysis.stall; print(*sys.modules)"
+    code = "import sys, ci_gpu.analysis.replay.summarizer, ci_gpu.analysis.idle.stall; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"dataclasses", "logging", "subprocess", "hashlib", "rich"} & set(modules.split())
 

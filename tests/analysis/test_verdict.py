@@ -4,11 +4,12 @@ import json
 
 import pytest
 
-from ci_gpu.analysis.load import load_report
-from ci_gpu.model import DIED, Counters, End, Failure, OomKill
-from ci_gpu.report import html, json_report, markdown, terminal
-from ci_gpu.settings import Settings
-from ci_gpu.units import GIB, NS_PER_S
+from ci_gpu.analysis.build_report import build_report
+from ci_gpu.inprocess.constants import DIED
+from ci_gpu.model.records import Counters, End, Failure, OomKill
+from ci_gpu.model.units import GIB, NS_PER_S
+from ci_gpu.report.formats import html, json_report, markdown, terminal
+from ci_gpu.settings.declarations import Settings
 from tests.support.recordings import Recording, holder, rendered
 
 NEIGHBOUR = holder(7, 50, owner="foreign", name="train")
@@ -155,7 +156,7 @@ CASES = {
 
 @pytest.fixture
 def load(tmp_path):
-    return lambda run, **settings: load_report(run.write(tmp_path), Settings(**settings))
+    return lambda run, **settings: build_report(run.write(tmp_path), Settings(**settings))
 
 
 @pytest.mark.parametrize(("run", "expected"), CASES.values(), ids=CASES)

@@ -8,8 +8,8 @@ import textwrap
 import pytest
 
 import ci_gpu
-from ci_gpu.model import End, Run
-from ci_gpu.units import GIB
+from ci_gpu.model.records import End, RunStart
+from ci_gpu.model.units import GIB
 from tests.support.program import ROOT, wait_for
 from tests.support.recordings import Recording
 
@@ -140,7 +140,9 @@ def test_beside_a_jobs_sampler_it_neither_stops_it_nor_sends_twice(simulated, re
     simulated.wait_for_samples()
     simulated.stop(sidecar)
     simulated.run("flush")
-    assert {span.resource["ci.gpu.run.id"] for span in receiver.spans()} == {simulated.records(Run)[0].run_id}
+    assert {span.resource["ci.gpu.run.id"] for span in receiver.spans()} == {
+        simulated.records(RunStart)[0].run_id
+    }
 
 
 def test_the_sampler_ends_when_the_program_is_killed(simulated):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ci_gpu.units import MIB
+from ci_gpu.model.units import MIB
 from tests.baseline.runs import run
 from tests.fleet.reports import device
 

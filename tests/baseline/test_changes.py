@@ -10,7 +10,7 @@ import pytest
 from ci_gpu.baseline import figure_changes
 from ci_gpu.baseline.noise import Series, bands
 from ci_gpu.cli.main import main
-from ci_gpu.units import GIB
+from ci_gpu.model.units import GIB
 from tests.baseline.runs import needs, run
 from tests.fleet.reports import device
 from tests.support.program import ROOT

@@ -11,7 +11,7 @@ import pytest
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.file import Baseline, read_baseline
 from ci_gpu.baseline.history import added_up, builds
-from ci_gpu.units import GIB, MIB
+from ci_gpu.model.units import GIB, MIB
 from tests.baseline.runs import needs, run
 from tests.fleet.reports import device
 from tests.support.program import ROOT

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from ci_gpu.cli.main import main
-from ci_gpu.units import GIB
+from ci_gpu.model.units import GIB
 from tests.baseline.runs import needs, run
 from tests.baseline.suites import Part, Suite, dealt, random_suite, reports_of
 from tests.support.recordings import Recording

@@ -4,8 +4,9 @@ import pytest
 
 from ci_gpu.ci.containers import inspect_container, wanted_container
 from ci_gpu.ci.grants import read_container
-from ci_gpu.model import Container, UserError
-from ci_gpu.settings import Settings
+from ci_gpu.model.devices import Container
+from ci_gpu.model.errors import UserError
+from ci_gpu.settings.declarations import Settings
 from tests.ci.podman import write_tool
 
 

@@ -10,7 +10,7 @@ from ci_gpu.ci.identity import identify_job, job_folder, trace_parent
 from ci_gpu.ci.own_container import own_container
 from ci_gpu.ci.system import public_url
 from ci_gpu.ci.tokens import without_tokens
-from ci_gpu.model import TraceParent
+from ci_gpu.model.job import TraceParent
 from tests.ci import jobs
 from tests.ci.jobs import BUILDKITE, GITHUB, GITLAB, JENKINS
 

@@ -10,7 +10,7 @@ import yaml
 
 import ci_gpu
 from ci_gpu.cli.main import main
-from ci_gpu.settings import SETTINGS
+from ci_gpu.settings.declarations import SETTINGS
 from tests.compatibility.interface import SAMPLE, command_lines, user_docs
 from tests.support.program import ROOT
 

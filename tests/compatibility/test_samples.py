@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from ci_gpu.model.units import GIB
 from ci_gpu.recording.codec import seal
-from ci_gpu.units import GIB
 from tests.compatibility.interface import SAMPLES
 from tests.pytest_plugin.suite import PYTEST, write_tests
 

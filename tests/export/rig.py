@@ -1,16 +1,18 @@
 """Drives the live export in this process, on a clock that the test moves."""
 
-from ci_gpu.clock import Clock
 from ci_gpu.export.exporter import Exporter
 from ci_gpu.export.flush import Flusher
 from ci_gpu.export.options import wire_options
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Devices, End, Gap, Job, Mark, Run, Sample
+from ci_gpu.model.devices import Device
+from ci_gpu.model.job import Job
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.records import Devices, End, Gap, Mark, RunStart, Sample
+from ci_gpu.model.units import GIB, NS_PER_S
 from ci_gpu.recording.checkpoint import read_delivery
 from ci_gpu.recording.reader import Segment
 from ci_gpu.recording.writer import LiveSegment
-from ci_gpu.settings import Settings
-from ci_gpu.units import GIB, NS_PER_S
+from ci_gpu.settings.declarations import Settings
+from ci_gpu.system.clock import Clock
 from tests.support.program import TIMEOUT_S
 
 START_NS = 1_800_000_000 * NS_PER_S
@@ -52,7 +54,7 @@ class Rig:
         wire = wire_options(self.settings, self.environ, self.warnings.append)
         arguments = (self.segment, self.settings, self.environ, self.clock, self.warnings.append)
         self.export = Exporter(*arguments) if live else None
-        self.add(Run(START_NS, RUN_ID, NS_PER_S, job or Job("node-1"), parent, wire))
+        self.add(RunStart(START_NS, RUN_ID, NS_PER_S, job or Job("node-1"), parent, wire))
         inventory = {"driver_version": "580.1", "power_limit_w": 700.0, "vgpu": False}
         listed = [
             Device(u, i, "NVIDIA H100", "nvidia", "nvml", inventory=inventory)

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ci_gpu.model import Delivery
+from ci_gpu.model.job import Delivery
 from ci_gpu.recording import writer
 from ci_gpu.recording.checkpoint import read_delivery
 from ci_gpu.recording.locks import SAMPLER_LOCK, take_lock

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from ci_gpu.export.options import find_destinations, wire_options
-from ci_gpu.settings import Settings
+from ci_gpu.settings.declarations import Settings
 from tests.api.test_api import python
 from tests.export.rig import SECRET
 from tests.integrations.runner import Runner
@@ -48,7 +48,7 @@ def test_without_its_own_endpoint_no_credential_is_sent(job, receiver, command):
     assert {request.headers.get("x-agent") for request in receiver.requests} == {"theirs"}
     assert SECRET not in str([request.headers for request in receiver.requests])
     assert not (job.folder / "asked").exists()
-    if command != "run":  # tests/test_no_effect.py has what the samplers say
+    if command != "run":  # tests/cli/test_no_effect.py has what the samplers say
         said = " ".join((done.stdout + done.stderr).split())
         assert "CI_GPU_HEADERS is not used" in said
         assert "CI_GPU_TOKEN_COMMAND is not used" in said

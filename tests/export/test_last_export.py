@@ -4,8 +4,8 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-from ci_gpu import timeouts
 from ci_gpu.export import exporter
+from ci_gpu.settings import timeouts
 
 WATCHED = """
 import os

@@ -2,11 +2,12 @@
 
 import pytest
 
-from ci_gpu.clock import Clock
 from ci_gpu.export.flush import Flusher
-from ci_gpu.model import Failure, WireOptions
-from ci_gpu.settings import Settings
-from ci_gpu.units import GIB, NS_PER_S
+from ci_gpu.model.job import WireOptions
+from ci_gpu.model.records import Failure
+from ci_gpu.model.units import GIB, NS_PER_S
+from ci_gpu.settings.declarations import Settings
+from ci_gpu.system.clock import Clock
 from tests.support.program import TIMEOUT_S
 from tests.support.recordings import Recording, holder
 

@@ -3,7 +3,7 @@
 import re
 import shutil
 
-from ci_gpu.model import Sample
+from ci_gpu.model.records import Sample
 from tests.export.rig import SECRET
 from tests.support.collector import Collector
 from tests.support.program import need_program, wait_for

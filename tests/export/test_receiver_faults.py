@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ci_gpu.model import Delivery
+from ci_gpu.model.job import Delivery
 from tests.export.rig import SECRET, sampled_seconds, seconds
 from tests.support.program import need_program, wait_for
 from tests.support.receiver import Receiver, Reply, make_certificates

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_gpu.model import Fault
+from ci_gpu.model.records import Fault
 from tests.export.rig import at, uuid
 
 RESULT = "cicd.pipeline.task.run.result"

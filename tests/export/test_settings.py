@@ -4,8 +4,8 @@ import pytest
 
 from ci_gpu.export import diagnose
 from ci_gpu.export.options import find_destinations, wire_options
-from ci_gpu.settings import Settings
-from ci_gpu.units import MIB
+from ci_gpu.model.units import MIB
+from ci_gpu.settings.declarations import Settings
 from tests.export.rig import SECRET
 from tests.support.receiver import Receiver
 

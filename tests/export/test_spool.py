@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ci_gpu.model import Delivery, TraceParent
+from ci_gpu.model.job import Delivery, TraceParent
 from tests.support.program import wait_for
 
 KEYS = {

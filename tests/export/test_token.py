@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from ci_gpu.export.transport import auth
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
 from tests.export.rig import SECRET, SetClock
 from tests.support.program import wait_for
 
@@ -66,7 +66,7 @@ def test_nothing_is_sent_without_a_token(receiver, rig_for, command, cause, capf
 
 
 def test_a_command_that_hangs_is_given_up(monkeypatch):
-    monkeypatch.setattr("ci_gpu.timeouts.TOKEN_COMMAND_S", 0.2)
+    monkeypatch.setattr("ci_gpu.settings.timeouts.TOKEN_COMMAND_S", 0.2)
     with pytest.raises(UserError, match="did not end"):
         auth.BearerToken("sleep 600", os.environ, SetClock()).get()
 

@@ -5,8 +5,10 @@ from collections import Counter
 
 import pytest
 
-from ci_gpu.model import Delivery, Device, Devices, Fault, Job, TraceParent
-from ci_gpu.units import GIB, KIB, MIB
+from ci_gpu.model.devices import Device
+from ci_gpu.model.job import Delivery, Job, TraceParent
+from ci_gpu.model.records import Devices, Fault
+from ci_gpu.model.units import GIB, KIB, MIB
 from tests.export.rig import RUN_ID, at, sampled_seconds, seconds, uuid
 
 PARENT = TraceParent("a" * 32, "b" * 16, "TRACEPARENT", trace_state="vendor=1")

@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-from ci_gpu.model import Fault, Sample
+from ci_gpu.model.records import Fault, Sample
 from tests.faults.scene import SLICE_BYTES
 from tests.support.nvidia import DRIVER_NOT_LOADED
 from tests.support.program import wait_for

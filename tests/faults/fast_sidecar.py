@@ -15,12 +15,12 @@ from pathlib import Path
 import psutil
 
 from ci_gpu.cli.common import SAMPLER_GROUPS
-from ci_gpu.clock import Clock
-from ci_gpu.model import Sample
-from ci_gpu.settings import resolve_settings
+from ci_gpu.model.records import Sample
+from ci_gpu.settings.declarations import resolve_settings
 from ci_gpu.sidecar.plan import plan_session
 from ci_gpu.sidecar.session import Session
 from ci_gpu.sidecar.signals import StopSignals
+from ci_gpu.system.clock import Clock
 
 
 class FastClock(Clock):

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from ci_gpu.model import End, Sample
+from ci_gpu.model.records import End, Sample
 from tests.faults.scene import JOB, has_ended
 from tests.support.program import command_line, need_program, wait_for
 

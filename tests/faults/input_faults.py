@@ -5,9 +5,9 @@ import re
 from html.parser import HTMLParser
 
 from ci_gpu.cli.common import SAMPLER_GROUPS
-from ci_gpu.model import Gap, Mark, Note, Sample
+from ci_gpu.model.records import Gap, Mark, Note, Sample
 from ci_gpu.recording import inbox
-from ci_gpu.settings import SETTINGS
+from ci_gpu.settings.declarations import SETTINGS
 from tests.faults.scene import FIGURES, FORMATS
 from tests.support.nvidia import GIB, MIB
 from tests.support.program import wait_for

@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from ci_gpu.model import End, Gap, Run, Sample
+from ci_gpu.model.records import End, Gap, RunStart, Sample
 from tests.support.nvidia import GIB, MIB
 from tests.support.program import wait_for
 
@@ -118,7 +118,7 @@ class Scene:
         self.nvidia.release()
         self.receiver.always = None
         reports = []
-        if self.recorded and self.program.records(Run):
+        if self.recorded and self.program.records(RunStart):
             self.stderr += self.read("flush").stderr
             reports = [
                 self.read("report", "--format", form).stdout for form in dict.fromkeys(["json", *formats])
@@ -142,7 +142,7 @@ class Scene:
         wait_for(lambda: not self.program.processes(), "every process to end")
 
     def check_unknown_is_not_zero(self, report):
-        samples, interval_ns = self.program.records(Sample), self.program.records(Run)[0].interval_ns
+        samples, interval_ns = self.program.records(Sample), self.program.records(RunStart)[0].interval_ns
         for reading in (reading for sample in samples for reading in sample.readings):
             truth = {"memory_used_bytes": SLICE_BYTES} if reading.uuid.startswith("MIG") else TRUTH
             assert [name for name in truth if getattr(reading, name) not in (None, truth[name])] == []
@@ -162,7 +162,9 @@ class Scene:
         if not stretches:
             assert self.killed or self.program.records(End)[0].reason == "no_devices"
             return
-        reached_ns = min(self.program.records(Run)[0].time_ns + 10**9, min(stretches)[0])  # the usual start
+        reached_ns = min(
+            self.program.records(RunStart)[0].time_ns + 10**9, min(stretches)[0]
+        )  # the usual start
         for start_ns, end_ns in sorted(stretches):
             assert start_ns - reached_ns <= interval_ns / 2
             reached_ns = max(reached_ns, end_ns)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ci_gpu.model import Fault, Gap, Sample
+from ci_gpu.model.records import Fault, Gap, Sample
 from tests.support.nvidia import BLOCKED, GIB, RESET_REQUIRED, UNKNOWN
 from tests.support.program import wait_for
 

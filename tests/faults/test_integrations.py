@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import yaml
 
-from ci_gpu.units import GIB
+from ci_gpu.model.units import GIB
 from tests.ci.jobs import GITLAB, JENKINS
 from tests.ci.podman import write_tool
 from tests.integrations.agent import Job

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from ci_gpu.model import End, Mark, Run, Sample
+from ci_gpu.model.records import End, Mark, RunStart, Sample
 from ci_gpu.recording.live_samplers import live_samplers
 from tests.ci.jobs import BUILDKITE, GITHUB, GITLAB
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
@@ -66,7 +66,7 @@ def test_a_command_whose_devices_are_sampled_already_joins(program, nvidia, mask
     program.run("start", "--pid", os.getpid(), CUDA_VISIBLE_DEVICES="0,1")
     program.wait_for_samples()
     assert program.run("run", "--", "true", CUDA_VISIBLE_DEVICES=mask).stderr == ""
-    assert len(program.records(Run)) == 1
+    assert len(program.records(RunStart)) == 1
 
 
 @two_jobs
@@ -96,7 +96,7 @@ def test_jobs_that_start_at_once_each_get_a_segment(simulated):
         assert simulated.finish(start).stderr == ""
     for job in jobs:
         simulated.run("stop", **job)
-    assert (len({run.job.id for run in simulated.records(Run)}), len(simulated.records(End))) == (4, 4)
+    assert (len({run.job.id for run in simulated.records(RunStart)}), len(simulated.records(End))) == (4, 4)
 
 
 @two_jobs

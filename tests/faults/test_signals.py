@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 
-from ci_gpu import procfs
-from ci_gpu.model import End, Sample
+from ci_gpu.model.records import End, Sample
+from ci_gpu.system import procfs
 from tests.faults.scene import has_ended
 from tests.support.program import need_program, wait_for
 

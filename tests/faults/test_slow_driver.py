@@ -7,12 +7,12 @@ import time
 
 import pytest
 
-from ci_gpu.model import Devices, Fault, Gap, Sample
+from ci_gpu.model.records import Devices, Fault, Gap, Sample
+from tests.devices.vendors.layouts import CARDS, npu_smi
+from tests.devices.vendors.libraries import LIBRARY
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 from tests.support.nvidia import GIB, LOCKING_CALLS
 from tests.support.program import wait_for
-from tests.vendors.layouts import CARDS, npu_smi
-from tests.vendors.libraries import LIBRARY
 
 BY_TURNS = """
     import time

@@ -7,8 +7,8 @@ from itertools import groupby
 import pytest
 import yaml
 
-from ci_gpu.model import Job, WireOptions
-from ci_gpu.units import GIB, NS_PER_S
+from ci_gpu.model.job import Job, WireOptions
+from ci_gpu.model.units import GIB, NS_PER_S
 from tests.support.program import ROOT, Program, wait_for
 from tests.support.receiver import Receiver
 from tests.support.recordings import Recording, gpu, on

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ci_gpu.units import GIB
+from ci_gpu.model.units import GIB
 from tests.fleet.reports import a_test, device, report
 from tests.support.recordings import Recording
 

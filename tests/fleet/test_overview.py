@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from ci_gpu.fleet import archives
-from ci_gpu.prices import parse_prices
+from ci_gpu.settings.prices import parse_prices
 from tests.baseline.runs import needs, run
 from tests.fleet.reports import device
 from tests.support.recordings import Recording, on

@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from ci_gpu.units import GIB
+from ci_gpu.model.units import GIB
 from tests.fleet.reports import device, report
 from tests.support.recordings import Recording
 

@@ -4,9 +4,9 @@ import pytest
 
 from ci_gpu.analysis.findings import RULES
 from ci_gpu.cli.main import main
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Sample
-from ci_gpu.units import GIB
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.records import Sample
+from ci_gpu.model.units import GIB
 from tests.support.recordings import Recording, holder
 
 

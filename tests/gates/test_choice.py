@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from ci_gpu.gates.masks import mask_for, masked_environment
 from ci_gpu.gates.pick import Order, choose
-from ci_gpu.metrics import Reading
-from ci_gpu.sampler.snapshot import DeviceState, Snapshot
+from ci_gpu.model.metrics import Reading
+from ci_gpu.sampler.supervisor.snapshot import DeviceState, Snapshot
 from tests.support.recordings import gib, gpu
 
 AMD = {"vendor": "amd", "mask_variable": "HIP_VISIBLE_DEVICES"}

@@ -2,17 +2,17 @@
 
 import pytest
 
-from ci_gpu.analysis.load import load_report
+from ci_gpu.analysis.build_report import build_report
 from ci_gpu.gates.answer import Result, unknown
 from ci_gpu.gates.budget import Budget
 from ci_gpu.gates.check import check
 from ci_gpu.gates.needs import Needs, label_devices, objections_by_uuid
 from ci_gpu.gates.pick import Order, choose
-from ci_gpu.metrics import Reading
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.units import GIB
 from ci_gpu.recording import reader
-from ci_gpu.sampler.snapshot import DeviceState, Snapshot
-from ci_gpu.settings import Settings
-from ci_gpu.units import GIB
+from ci_gpu.sampler.supervisor.snapshot import DeviceState, Snapshot
+from ci_gpu.settings.declarations import Settings
 from tests.support.recordings import Recording, gib, gpu, holder
 
 
@@ -20,7 +20,7 @@ from tests.support.recordings import Recording, gib, gpu, holder
 def objections(tmp_path):
     def objections(*runs, **limits):
         segments = [run.write(tmp_path) for run in runs][-1]
-        return check(load_report(segments, Settings()), Budget(**limits))
+        return check(build_report(segments, Settings()), Budget(**limits))
 
     return objections
 
@@ -70,7 +70,7 @@ def test_a_run_without_a_device_beside_a_good_one_cannot_pass(objections):
 def test_a_recording_that_was_cut_at_the_limit_cannot_pass(tmp_path, monkeypatch):
     segments = Recording().samples([50] * 100, 1).end().write(tmp_path)
     monkeypatch.setattr(reader, "MAX_RECORDING_BYTES", 6000)
-    found = check(load_report(segments, Settings()), Budget(max_memory_bytes=10 * GIB))
+    found = check(build_report(segments, Settings()), Budget(max_memory_bytes=10 * GIB))
     assert unknown("only the first 1 GiB of the recording was read") in found
 
 

@@ -12,7 +12,7 @@ import sys
 from tests.support.nvidia import GIB, Nvidia
 Nvidia.attach().gpus[0].hold(int(sys.argv[1]) * GIB)
 import os
-from ci_gpu.model import Sample
+from ci_gpu.model.records import Sample
 from ci_gpu.recording.reader import open_recording
 from tests.support.program import wait_for
 

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from ci_gpu.gates.holds import Holds
+from ci_gpu.model.units import GIB
 from ci_gpu.recording.locks import is_locked
-from ci_gpu.units import GIB
 from tests.support.program import wait_for
 from tests.support.recordings import gpu
 
@@ -154,7 +154,7 @@ def test_another_user_sees_a_hold_and_takes_the_rest():
     script = """if True:
         import os, sys
         from ci_gpu.gates.holds import Holds
-        from ci_gpu.model import Device
+        from ci_gpu.model.records import Device
         os.setuid(65534)
         devices = [Device(f"GPU-{n}", n, "", "", "") for n in range(3)]
         with Holds(sys.argv[1], {}).taking_turn(devices) as held:

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from ci_gpu.model import Devices
+from ci_gpu.model.records import Devices
 from ci_gpu.recording import codec
+from tests.devices.vendors.layouts import CARDS
 from tests.support.recordings import Recording, gpu
-from tests.vendors.layouts import CARDS
 
 CHECK = ("check", "--fail-on", "hardware_fault", "--min-coverage", "0")
 NOTICE = "hardware_fault: the source of GPU 0, {}, cannot see faults"

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from ci_gpu.units import GIB, MIB
+from ci_gpu.model.units import GIB, MIB
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import sys
 import textwrap
 import time
 
-from ci_gpu.metrics import HostSample
+from ci_gpu.model.metrics import HostSample
 from ci_gpu.recording.reader import open_recording
 
 SPIN = "while :; do :; done"

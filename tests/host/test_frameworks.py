@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from ci_gpu import procfs
 from ci_gpu.host.frameworks import LoadedFrameworks, frameworks_in
-from ci_gpu.metrics import HostSample, Reading
+from ci_gpu.model.metrics import HostSample, Reading
+from ci_gpu.system import procfs
 from tests.host.job import python
 from tests.support.program import wait_for
 

@@ -6,13 +6,13 @@ import json
 
 import pytest
 
-from ci_gpu.analysis.idle_cause import idle_cause
-from ci_gpu.analysis.load import load_report
-from ci_gpu.metrics import HostSample
-from ci_gpu.report import html, json_report, markdown, terminal
-from ci_gpu.report.csv_report import write_csv
-from ci_gpu.settings import Settings
-from ci_gpu.units import GIB, KIB, MIB, NS_PER_S
+from ci_gpu.analysis.build_report import build_report
+from ci_gpu.analysis.idle.cause import idle_cause
+from ci_gpu.model.metrics import HostSample
+from ci_gpu.model.units import GIB, KIB, MIB, NS_PER_S
+from ci_gpu.report.formats import html, json_report, markdown, terminal
+from ci_gpu.report.formats.csv_report import write_csv
+from ci_gpu.settings.declarations import Settings
 from tests.support.recordings import QUIET_HOST, Recording, on, rendered, summarize
 
 COMPILING = on("cicc", 7.9, disk_written_bytes_per_s=8 * MIB)
@@ -160,7 +160,7 @@ def test_a_total_that_was_seldom_read_is_unknown():
 
 def test_every_format_has_them_and_a_name_stays_text(tmp_path):
     segments = busy_job("=<b>`a|b").write(tmp_path)
-    report = load_report(segments, Settings())
+    report = build_report(segments, Settings())
     pages = (terminal.render(report, terminal.Style()), rendered(markdown, report), rendered(html, report))
     for page in pages:
         assert "peak 20.0 GiB of 64.0 GiB" in page.replace("\\", "")

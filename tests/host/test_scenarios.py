@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from ci_gpu.metrics import HostSample
-from ci_gpu.units import GIB, MIB
+from ci_gpu.model.metrics import HostSample
+from ci_gpu.model.units import GIB, MIB
 from tests.host.job import COMPILE, SPIN, python, samples_for, start
 from tests.support.program import ROOT, need_program
 

@@ -9,13 +9,13 @@ from statistics import median
 
 import pytest
 
-from ci_gpu import procfs
 from ci_gpu.host.cgroup import Cgroups
 from ci_gpu.host.cgroup_usage import CgroupUsage
 from ci_gpu.host.limits import Limits
-from ci_gpu.metrics import HostSample
-from ci_gpu.model import HostScopes
-from ci_gpu.units import GIB, MIB
+from ci_gpu.model.metrics import HostSample
+from ci_gpu.model.records import HostScopes
+from ci_gpu.model.units import GIB, MIB
+from ci_gpu.system import procfs
 from tests.ci.podman import write_tool
 from tests.host.job import SPIN, python, samples_for, start
 from tests.support.program import wait_for
@@ -138,7 +138,7 @@ def test_the_metrics_are_those_of_the_container(idle, cgroups, neighbour, has_st
 
 
 def test_a_process_whose_environment_hangs_stops_no_sample(idle, neighbour):
-    hang = "import time, ci_gpu.procfs as p; p.environ = lambda pid: time.sleep(999)"
+    hang = "import time, ci_gpu.system.procfs as p; p.environ = lambda pid: time.sleep(999)"
     job = subprocess.Popen(["sleep", "100"], env=idle.env)
     source = f"{hang}; import runpy; runpy.run_module('ci_gpu', run_name='__main__')"
     sidecar = subprocess.Popen([sys.executable, "-c", source, "watch", str(job.pid)], env=idle.env)

@@ -7,7 +7,7 @@ import uuid
 import psutil
 import pytest
 
-from ci_gpu.model import Mark
+from ci_gpu.model.records import Mark
 from tests.ci.jobs import GITHUB
 from tests.host.test_scenarios import need_namespaces
 from tests.support.program import wait_for

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ci_gpu.metrics import HostSample
-from ci_gpu.model import HostScopes
-from ci_gpu.units import GIB, NS_PER_S
+from ci_gpu.model.metrics import HostSample
+from ci_gpu.model.records import HostScopes
+from ci_gpu.model.units import GIB, NS_PER_S
 from tests.export.rig import Rig, at
 from tests.support.recordings import QUIET_HOST, on
 

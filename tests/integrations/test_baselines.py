@@ -21,7 +21,7 @@ from tests.support.program import ROOT, need_program
 PULL = "refs/pull/7/merge"
 TEST = """
 import os, sys
-from ci_gpu.model import Sample
+from ci_gpu.model.records import Sample
 from ci_gpu.recording.reader import open_recording
 from tests.support.nvidia import GIB, Nvidia
 from tests.support.program import wait_for

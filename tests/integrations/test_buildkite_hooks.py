@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from ci_gpu.cli.hooks.buildkite import option_variables
-from ci_gpu.model import End, Sample
-from ci_gpu.units import GIB
+from ci_gpu.ci.buildkite.hooks import option_variables
+from ci_gpu.model.records import End, Sample
+from ci_gpu.model.units import GIB
 from tests.ci.podman import write_tool
 from tests.integrations.agent import Job
 from tests.integrations.sidecars import exposed, follow, sidecars

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from ci_gpu.host.cgroup import Cgroups
-from ci_gpu.model import End, Fault, OomKill, Sample
-from ci_gpu.units import GIB
+from ci_gpu.model.records import End, Fault, OomKill, Sample
+from ci_gpu.model.units import GIB
 from tests.integrations.agent import Job
 from tests.integrations.checkout import copy_checkout
 from tests.integrations.runner import Runner

@@ -8,8 +8,8 @@ import psutil
 import pytest
 import yaml
 
-from ci_gpu.model import End
-from ci_gpu.units import GIB
+from ci_gpu.model.records import End
+from ci_gpu.model.units import GIB
 from tests.ci.podman import write_tool
 from tests.integrations.checkout import copy_checkout
 from tests.integrations.runner import Runner

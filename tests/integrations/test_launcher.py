@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from ci_gpu.devices.vendors import TPU_PCI_IDS
-from ci_gpu.settings import SETTINGS
+from ci_gpu.settings.declarations import SETTINGS
 from tests.ci.podman import write_tool
+from tests.devices.platforms.tpu_host import add_chips, add_function
+from tests.devices.vendors.layouts import CARDS
 from tests.integrations.checkout import copy_checkout
-from tests.platforms.tpu_host import add_chips, add_function
 from tests.support.program import need_program, wait_for
-from tests.vendors.layouts import CARDS
 
 NO_PYTHON = {"CI_GPU_PYTHON": "false"}
 

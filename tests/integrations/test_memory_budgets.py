@@ -7,7 +7,7 @@ from tests.integrations.runner import Runner
 
 SPIKE = """
 import os
-from ci_gpu.model import MemoryReads, Sample
+from ci_gpu.model.records import MemoryReads, Sample
 from ci_gpu.recording.reader import open_recording
 from tests.support.nvidia import GIB, Nvidia
 from tests.support.program import wait_for

@@ -3,7 +3,7 @@ import re
 import pytest
 import yaml
 
-from ci_gpu.settings import SETTINGS
+from ci_gpu.settings.declarations import SETTINGS
 from tests.support.program import ROOT
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())["inputs"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ci_gpu.model import Mark
+from ci_gpu.model.records import Mark
 from tests.ci.jobs import BUILDKITE
 from tests.pytest_plugin.suite import run_pytest, write_tests
 from tests.support.program import ROOT, wait_for

@@ -1,9 +1,9 @@
 """The rules by which a test may start."""
 
+from ci_gpu.model.units import NS_PER_S
 from ci_gpu.packing.bookings import Bookings, Member
 from ci_gpu.packing.feed import DeviceState, Readings
 from ci_gpu.packing.masks import rotation_count
-from ci_gpu.units import NS_PER_S
 
 CARD = DeviceState("GPU-0", ["0"], capacity_bytes=80)
 READINGS = Readings(devices=[CARD])

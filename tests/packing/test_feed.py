@@ -1,14 +1,16 @@
 """What the sampler publishes for packing."""
 
-from ci_gpu.clock import Clock
-from ci_gpu.model import Device, Devices, Job, MemoryReads, Process, Processes, Run
+from ci_gpu.model.devices import Device, Process
+from ci_gpu.model.job import Job
+from ci_gpu.model.records import Devices, MemoryReads, Processes, RunStart
+from ci_gpu.model.units import GIB
 from ci_gpu.packing.feed import HISTORY, Expected, encode_history, look_up, read_history, read_readings
 from ci_gpu.packing.outside.publisher import Publisher
-from ci_gpu.units import GIB
+from ci_gpu.system.clock import Clock
 
 
 def test_a_list_of_processes_is_published_only_with_the_reading_that_it_belongs_to(tmp_path):
-    feed = Publisher(str(tmp_path / "pack"), Run(0, "", 1, Job("host")), None, {}, Clock(0), print)
+    feed = Publisher(str(tmp_path / "pack"), RunStart(0, "", 1, Job("host")), None, {}, Clock(0), print)
     feed.notice(Devices(0, "nvidia", (Device("GPU-0", 0, "H100", "nvidia", "nvml"),)))
 
     def holders_after(time_ns, used_gib):

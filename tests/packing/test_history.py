@@ -6,10 +6,10 @@ import pytest
 
 from ci_gpu.baseline.file import read_baseline
 from ci_gpu.baseline.identity import job_key
-from ci_gpu.baseline.packing import packing_report
+from ci_gpu.model.units import GIB, NS_PER_S
 from ci_gpu.packing.outside.history import expected_tests
-from ci_gpu.report import packing_wording
-from ci_gpu.units import GIB, NS_PER_S
+from ci_gpu.packing.outside.savings import packing_report
+from ci_gpu.report.sections import packing as packing_wording
 from tests.baseline.runs import needs, run
 from tests.fleet.reports import device
 from tests.packing.suite import learn

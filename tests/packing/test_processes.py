@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 
-from ci_gpu.model import Mark
+from ci_gpu.model.records import Mark
 from tests.baseline.runs import needs, run
 from tests.fleet.reports import device
 from tests.packing import job

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from ci_gpu.model import Mark
-from ci_gpu.units import GIB
+from ci_gpu.model.records import Mark
+from ci_gpu.model.units import GIB
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 
 # Each step waits for the sampler's reads, so that the outcome does not depend on the machine's load.

@@ -3,8 +3,8 @@
 import pytest
 
 from ci_gpu.inprocess.counters import Row
-from ci_gpu.model import Counters
-from ci_gpu.units import GIB, MIB
+from ci_gpu.model.records import Counters
+from ci_gpu.model.units import GIB, MIB
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 
 # It caches nothing, and books its memory in the simulated driver. Its stats have only XPU's keys.

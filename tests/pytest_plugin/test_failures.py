@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from ci_gpu.inprocess.failures import recognize
-from ci_gpu.model import Failure
-from ci_gpu.units import GIB, MIB
+from ci_gpu.model.records import Failure
+from ci_gpu.model.units import GIB, MIB
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 
 OOM, HOST = "out_of_memory", "host_out_of_memory"

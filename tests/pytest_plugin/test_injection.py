@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from ci_gpu.model import End, Mark
+from ci_gpu.model.records import End, Mark
 from ci_gpu.pytest_plugin.inject import plugin_environment
 from ci_gpu.recording.inbox import INBOX
 from ci_gpu.recording.live_samplers import live_samplers

@@ -4,7 +4,7 @@ import pytest
 
 from ci_gpu.inprocess.allocators import Level
 from ci_gpu.inprocess.meter import Meter
-from ci_gpu.units import GIB
+from ci_gpu.model.units import GIB
 
 
 def measure(steps, *, live=0, garbage=0, earlier_peak=0, resets=True):

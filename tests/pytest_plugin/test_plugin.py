@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from ci_gpu import inprocess, procfs
+from ci_gpu import inprocess
+from ci_gpu.inprocess.constants import DIED
 from ci_gpu.inprocess.sender import Sender
-from ci_gpu.model import DIED
 from ci_gpu.sidecar.marks import MAX_NAME_CHARACTERS
+from ci_gpu.system import procfs
 from tests.pytest_plugin.suite import PYTEST, ends, inject, marks, messages, pairs, run_pytest, write_tests
 from tests.support.program import need_program
 

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from ci_gpu.model import MemoryReads, Sample
+from ci_gpu.model.records import MemoryReads, Sample
 from ci_gpu.recording.reader import open_recording
 from tests.support.program import wait_for
 

@@ -591,8 +591,8 @@ SICK = [
         """
         def test_before(): take(1)
         def test_hangs():
-            from ci_gpu.analysis.load import load_report
-            from ci_gpu.settings import Settings
+            from ci_gpu.analysis.build_report import load_report
+            from ci_gpu.settings.declarations import Settings
             x = take(2)
             wait_for(lambda: load_report(open_recording(os.environ["CI_GPU_DIR"]), Settings()).stall)
             pytest.fail("Timeout")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ci_gpu.metrics import HostSample
+from ci_gpu.model.metrics import HostSample
 from tests.pytest_plugin.suite import PYTEST, write_tests
 from tests.pytorch.truth import copy_model_suite
 from tests.support.nvidia import GIB

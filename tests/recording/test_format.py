@@ -3,26 +3,39 @@ from pathlib import Path
 
 import pytest
 
-from ci_gpu import model
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Sample, UserError
+from ci_gpu.model.devices import Device, Process
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.job import Job, TraceParent
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.records import (
+    Devices,
+    End,
+    Fault,
+    Gap,
+    Mark,
+    MemoryReads,
+    Note,
+    Processes,
+    RunStart,
+    Sample,
+)
 from ci_gpu.recording import reader, writer
 from ci_gpu.recording.reader import open_recording
 from ci_gpu.recording.writer import LiveSegment
 
 T = 1_790_000_000_000_000_000
-DEVICE = model.Device("GPU-a", 0, 'Ünï\n"', "nvidia", "nvml", aliases=("1:0",), inventory={"cores": 5})
+DEVICE = Device("GPU-a", 0, 'Ünï\n"', "nvidia", "nvml", aliases=("1:0",), inventory={"cores": 5})
 RECORDS = [
-    model.Run(T, "ab" * 16, 10**9, model.Job("host"), model.TraceParent("1" * 32, "2" * 16, "TRACEPARENT")),
-    model.Devices(T, "nvidia", (DEVICE,), "CUDA_VISIBLE_DEVICES"),
-    model.Processes(T + 1, "GPU-a", (model.Process(7, 5, "python", "ci", "job", ("7:1", "1:1")),)),
+    RunStart(T, "ab" * 16, 10**9, Job("host"), TraceParent("1" * 32, "2" * 16, "TRACEPARENT")),
+    Devices(T, "nvidia", (DEVICE,), "CUDA_VISIBLE_DEVICES"),
+    Processes(T + 1, "GPU-a", (Process(7, 5, "python", "ci", "job", ("7:1", "1:1")),)),
     Sample(T + 1, (Reading("GPU-a", 0, None, 80, throttle_reasons=("power",)), Reading("GPU-b"))),
-    model.Mark(T + 2, "test_start", "test_a[\u2028]", "7:1"),
-    model.MemoryReads(T + 3, {"GPU-a": 0}, (T + 4,)),
-    model.Gap(T + 10**9, 10**9, "timeout", ("GPU-a",)),
-    model.Fault(T + 10**9, "GPU-a", "xid", "hardware", "XID 79", 79),
-    model.Note(T + 10**9, "a note"),
-    model.End(T + 2 * 10**9, "stop", 3),
+    Mark(T + 2, "test_start", "test_a[\u2028]", "7:1"),
+    MemoryReads(T + 3, {"GPU-a": 0}, (T + 4,)),
+    Gap(T + 10**9, 10**9, "timeout", ("GPU-a",)),
+    Fault(T + 10**9, "GPU-a", "xid", "hardware", "XID 79", 79),
+    Note(T + 10**9, "a note"),
+    End(T + 2 * 10**9, "stop", 3),
 ]
 
 
@@ -105,7 +118,7 @@ def test_any_range_of_records_can_be_found(tmp_path):
 
 def test_a_line_over_the_limit_is_neither_written_nor_read(tmp_path):
     warnings = []
-    segment = write(tmp_path, [model.Note(T, "x" * (1 << 20)), *RECORDS], warnings.append)
+    segment = write(tmp_path, [Note(T, "x" * (1 << 20)), *RECORDS], warnings.append)
     path = Path(segment.path)
     path.write_bytes(b"x" * (3 << 20) + b"\n" + path.read_bytes())
     assert ([entry.record for entry in segment.entries()], segment.damaged_lines) == (RECORDS, 1)

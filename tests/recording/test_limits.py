@@ -13,10 +13,11 @@ import pytest
 from ci_gpu.baseline import file as baseline_file
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.file import Baseline, changing, read_baseline
-from ci_gpu.model import Note, UserError
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.records import Note
+from ci_gpu.model.units import GIB, MIB
 from ci_gpu.recording.codec import encode
-from ci_gpu.report import json_report
-from ci_gpu.units import GIB, MIB
+from ci_gpu.report.formats import json_report
 from tests.recording.damage import SAMPLE
 
 RUN = SAMPLE / "recording" / "run-0001.jsonl"

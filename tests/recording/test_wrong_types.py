@@ -6,8 +6,9 @@ import shutil
 import pytest
 
 from ci_gpu.cli.main import main
-from ci_gpu.metrics import HostSample, Reading
-from ci_gpu.model import Device, Devices, Note, Sample
+from ci_gpu.model.devices import Device
+from ci_gpu.model.metrics import HostSample, Reading
+from ci_gpu.model.records import Devices, Note, Sample
 from ci_gpu.recording.codec import decode, encode, seal
 from tests.recording.damage import OTHER_VALUES, SAMPLE, damaged_files
 

@@ -4,7 +4,7 @@ import pty
 
 import pytest
 
-from ci_gpu.model import Job
+from ci_gpu.model.job import Job
 from tests.support.recordings import Recording
 
 

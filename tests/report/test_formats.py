@@ -8,14 +8,16 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
-from ci_gpu.analysis.load import load_report
-from ci_gpu.model import Delivery, Job, Note
-from ci_gpu.report import json_report, markdown, terminal, wording
-from ci_gpu.report.csv_report import write_csv
-from ci_gpu.report.markdown_text import code
-from ci_gpu.report.sparkline import Sparklines
-from ci_gpu.settings import Settings
-from ci_gpu.units import GIB
+from ci_gpu.analysis.build_report import build_report
+from ci_gpu.model.job import Delivery, Job
+from ci_gpu.model.records import Note
+from ci_gpu.model.units import GIB
+from ci_gpu.report.formats import json_report, markdown, terminal
+from ci_gpu.report.formats.csv_report import write_csv
+from ci_gpu.report.formats.markdown_text import code
+from ci_gpu.report.formats.sparkline import Sparklines
+from ci_gpu.report.sections import wording
+from ci_gpu.settings.declarations import Settings
 from tests.support.recordings import Recording, gpu, holder, rendered
 
 HOSTILE = [
@@ -43,7 +45,7 @@ def everywhere(name):
 @pytest.fixture
 def load(tmp_path):
     def load(*runs):
-        return load_report([run.write(tmp_path) for run in runs][-1], Settings())
+        return build_report([run.write(tmp_path) for run in runs][-1], Settings())
 
     return load
 
@@ -267,7 +269,7 @@ def test_names_stay_text(load, tmp_path, name):
 
     page = Page(as_markdown)
     tame = Page(
-        markdown.render(load_report([r.write(tmp_path / "t") for r in everywhere("x")][-1], Settings()))
+        markdown.render(build_report([r.write(tmp_path / "t") for r in everywhere("x")][-1], Settings()))
     )
     assert page.tags == tame.tags
     assert not re.search(r"@|:\w+:|www\.|://|\$", page.outside_code)

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_gpu.analysis.load import load_report
+from ci_gpu.analysis.build_report import build_report
 from ci_gpu.recording.limits import MemoryLimit
 from ci_gpu.recording.reader import open_recording
-from ci_gpu.report import json_report
-from ci_gpu.report.json_stream import JsonReader
-from ci_gpu.settings import Settings
+from ci_gpu.report.formats import json_report
+from ci_gpu.report.formats.json_stream import JsonReader
+from ci_gpu.settings.declarations import Settings
 from tests.compatibility.interface import SAMPLE
 from tests.support.recordings import rendered
 
@@ -22,7 +22,7 @@ def stream(text):
 
 
 def test_a_report_comes_back_from_its_json_whole():
-    text = rendered(json_report, load_report(open_recording(str(SAMPLE / "recording")), Settings()))
+    text = rendered(json_report, build_report(open_recording(str(SAMPLE / "recording")), Settings()))
     (report,) = json_report.read(stream(text))
     assert all((report.tests, report.phases, report.gaps, report.faults, report.findings))
     assert json.loads(rendered(json_report, report)) == json.loads(text)

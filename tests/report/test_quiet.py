@@ -2,10 +2,10 @@
 
 import pytest
 
-from ci_gpu.analysis.load import load_report
-from ci_gpu.report import markdown, terminal
-from ci_gpu.settings import Settings
-from ci_gpu.units import GIB
+from ci_gpu.analysis.build_report import build_report
+from ci_gpu.model.units import GIB
+from ci_gpu.report.formats import markdown, terminal
+from ci_gpu.settings.declarations import Settings
 from tests.support.recordings import Recording, holder
 
 STRANGER = holder(7, 6, owner="foreign", name="train")
@@ -13,7 +13,7 @@ STRANGER = holder(7, 6, owner="foreign", name="train")
 
 @pytest.fixture
 def load(tmp_path):
-    return lambda run: load_report(run.end().write(tmp_path), Settings())
+    return lambda run: build_report(run.end().write(tmp_path), Settings())
 
 
 @pytest.mark.parametrize(

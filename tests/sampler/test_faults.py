@@ -1,8 +1,8 @@
 import pytest
 
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Health
-from ci_gpu.sampler.faults import FaultDetector
+from ci_gpu.model.devices import Health
+from ci_gpu.model.metrics import Reading
+from ci_gpu.sampler.supervisor.faults import FaultDetector
 
 
 @pytest.mark.parametrize(

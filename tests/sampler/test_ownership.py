@@ -3,10 +3,10 @@ import subprocess
 
 import pytest
 
-from ci_gpu import procfs
-from ci_gpu.model import Container, Process
-from ci_gpu.sampler.ownership import Ownership
+from ci_gpu.model.devices import Container, Process
+from ci_gpu.sampler.probe.ownership import Ownership
 from ci_gpu.sampler.protocol import JobSigns
+from ci_gpu.system import procfs
 from tests.support.program import wait_for
 
 

@@ -1,7 +1,7 @@
 from ci_gpu.devices.source import Source
-from ci_gpu.model import Process
-from ci_gpu.sampler.processes import ProcessTracker
-from ci_gpu.units import GIB
+from ci_gpu.model.devices import Process
+from ci_gpu.model.units import GIB
+from ci_gpu.sampler.probe.processes import ProcessTracker
 from tests.support.recordings import gpu
 from tests.support.sources import make_host
 

@@ -1,6 +1,6 @@
-from ci_gpu.model import Device
-from ci_gpu.sampler.probe_process import Failure
-from ci_gpu.sampler.quarantine import Backoff, Quarantine, Quarantined
+from ci_gpu.model.devices import Device
+from ci_gpu.sampler.supervisor.probe_process import Failure
+from ci_gpu.sampler.supervisor.quarantine import Backoff, Quarantine, Quarantined
 
 SOURCES = ("nvml", "nvidia-smi")
 DEVICES = [Device(uuid, 0, "", "nvidia", "nvml") for uuid in "ab"]

@@ -1,6 +1,6 @@
-from ci_gpu.model import Gap
-from ci_gpu.sampler.gaps import Gaps
-from ci_gpu.sampler.schedule import Schedule
+from ci_gpu.model.records import Gap
+from ci_gpu.sampler.probe.schedule import Schedule
+from ci_gpu.sampler.supervisor.gaps import Gaps
 
 MS = 1_000_000
 

@@ -1,12 +1,12 @@
 import errno
 import os
 
-from ci_gpu.clock import Clock
-from ci_gpu.sampler import supervisor as supervision
-from ci_gpu.sampler.probe_process import Failure
+from ci_gpu.model.units import NS_PER_S
 from ci_gpu.sampler.protocol import JobSigns, Opened, ProbePlan
-from ci_gpu.sampler.supervisor import Supervisor
-from ci_gpu.units import NS_PER_S
+from ci_gpu.sampler.supervisor import keeper as supervision
+from ci_gpu.sampler.supervisor.keeper import Supervisor
+from ci_gpu.sampler.supervisor.probe_process import Failure
+from ci_gpu.system.clock import Clock
 from tests.support.program import wait_for
 
 

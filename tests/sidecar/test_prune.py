@@ -6,17 +6,18 @@ import time
 
 import pytest
 
-from ci_gpu.model import Gap, Job, Run, WireOptions
+from ci_gpu.model.job import Job, WireOptions
+from ci_gpu.model.records import Gap, RunStart
+from ci_gpu.model.units import MIB
 from ci_gpu.recording.writer import LiveSegment
 from ci_gpu.sidecar.location import default_root
 from ci_gpu.sidecar.prune import prune
-from ci_gpu.units import MIB
 from tests.support.program import wait_for
 
 
 def leave(root, name, days, *, unsent=True, size_mib=0):
     segment = LiveSegment(os.path.join(root, name), pytest.fail)
-    segment.append(Run(1, "ab" * 16, 1, Job(""), wire=WireOptions(exporting=unsent)))
+    segment.append(RunStart(1, "ab" * 16, 1, Job(""), wire=WireOptions(exporting=unsent)))
     segment.append(Gap(1, 1, "starting"))
     segment.close()
     if size_mib:

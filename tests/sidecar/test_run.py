@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from ci_gpu.model import End, Mark, Run, Sample
+from ci_gpu.model.records import End, Mark, RunStart, Sample
 from ci_gpu.recording import inbox
 from tests.support.program import command_line, wait_for
 
@@ -114,10 +114,10 @@ def test_commands_that_outlive_the_one_they_joined_are_still_sampled(simulated):
     first, *others = joined_runs(simulated, 3)
     simulated.finish(first)
     simulated.wait_for_samples(3)
-    assert len(simulated.records(Run)) == 2
+    assert len(simulated.records(RunStart)) == 2
     for job in others:
         simulated.finish(job)
-    assert [end.exit_status for end in simulated.records(End)] == [0] * len(simulated.records(Run))
+    assert [end.exit_status for end in simulated.records(End)] == [0] * len(simulated.records(RunStart))
     wait_for(lambda: not simulated.processes())
 
 
@@ -127,13 +127,13 @@ def test_a_sampler_that_was_stopped_is_not_started_again(simulated):
     simulated.run("run", "sleep", "1", CI_GPU_DIR=simulated.folder / "other")  # several of the relay's looks
     for job in jobs:
         simulated.finish(job)
-    assert len(simulated.records(Run)) == 1
+    assert len(simulated.records(RunStart)) == 1
 
 
 def test_runs_in_one_directory_are_segments_with_their_own_parents(simulated):
     for digit in "12":
         simulated.run("run", "true", TRACEPARENT=f"00-{digit * 32}-{digit * 16}-00")
-    assert [run.parent.span_id for run in simulated.records(Run)] == ["1" * 16, "2" * 16]
+    assert [run.parent.span_id for run in simulated.records(RunStart)] == ["1" * 16, "2" * 16]
 
 
 def test_the_sampler_ends_when_run_is_killed(simulated):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ci_gpu.model import End, Gap, Mark, Sample
+from ci_gpu.model.records import End, Gap, Mark, Sample
 from ci_gpu.sidecar.location import default_root
 from tests.support.program import wait_for
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ci_gpu.units import GIB
+from ci_gpu.model.units import GIB
 from tests.integrations.test_options_and_docs import examples
 from tests.support.program import need_program
 

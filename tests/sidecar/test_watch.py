@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from ci_gpu.clock import steady_ns
-from ci_gpu.model import Devices, End, Gap, Mark, MemoryReads, Sample
+from ci_gpu.model.records import Devices, End, Gap, Mark, MemoryReads, Sample
+from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording import inbox
 from ci_gpu.sidecar.watched import WatchedProcess
-from ci_gpu.units import NS_PER_S
+from ci_gpu.system.clock import steady_ns
 from tests.support.program import wait_for
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ci_gpu.model import Sample, UserError
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.records import Sample
 from ci_gpu.recording.reader import open_recording
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -123,7 +124,9 @@ class Program:
         return found
 
     def probes(self):
-        return [process for process in self.processes() if "ci_gpu.sampler.probe" in command_line(process)]
+        return [
+            process for process in self.processes() if "ci_gpu.sampler.probe.main" in command_line(process)
+        ]
 
     def close(self):
         for process in self.processes():

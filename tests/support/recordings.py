@@ -7,13 +7,14 @@ segments = run.write(tmp_path / "recording")
 
 import io
 
-from ci_gpu import model
-from ci_gpu.analysis.summarizer import Summarizer
-from ci_gpu.metrics import HostSample, Reading
-from ci_gpu.model import Device, Job, Mark
+from ci_gpu.analysis.replay.summarizer import Summarizer
+from ci_gpu.model.devices import Device, Process
+from ci_gpu.model.job import Job
+from ci_gpu.model.metrics import HostSample, Reading
+from ci_gpu.model.records import Devices, End, Fault, Gap, Mark, MemoryReads, Processes, RunStart, Sample
+from ci_gpu.model.units import GIB, NS_PER_S
 from ci_gpu.recording.reader import open_recording
 from ci_gpu.recording.writer import LiveSegment
-from ci_gpu.units import GIB, NS_PER_S
 
 START_NS = 1_767_225_600 * NS_PER_S  # 2026-01-01T00:00:00Z
 JOB = Job(host="node-1", id="42", name="unit tests", url="https://ci.example/42")
@@ -47,7 +48,7 @@ def gpu(index=0, **fields):
 def holder(pid, memory_gib, *ancestors, owner="job", name="python", user="ci"):
     """A process whose identity is `<pid>:1`, below those of the pids in `ancestors`."""
     lineage = tuple(f"{each}:1" for each in (pid, *ancestors))
-    return model.Process(pid, gib(memory_gib), name, user, owner, lineage)
+    return Process(pid, gib(memory_gib), name, user, owner, lineage)
 
 
 def gib(amount):
@@ -55,7 +56,7 @@ def gib(amount):
 
 
 class Recording:
-    """One run. `devices` is a count or a list; other keywords are fields of `Run`.
+    """One run. `devices` is a count or a list; other keywords are fields of `RunStart`.
 
     `samples` and `gap` move `now_s` on, a tick at a time. `records` is sorted by time.
     """
@@ -66,16 +67,16 @@ class Recording:
         self.now_s = 0
         self._start_ns = START_NS + round(start_s * NS_PER_S)
         run_id = f"{self._start_ns:032x}"
-        self._records = [model.Run(self._start_ns, run_id, round(interval_s * NS_PER_S), JOB)._replace(**run)]
+        self._records = [RunStart(self._start_ns, run_id, round(interval_s * NS_PER_S), JOB)._replace(**run)]
         for vendor in dict.fromkeys(device.vendor for device in self.devices):
             listed = tuple(device for device in self.devices if device.vendor == vendor)
-            self.add(model.Devices(self._start_ns, vendor, listed, narrowed_by))
+            self.add(Devices(self._start_ns, vendor, listed, narrowed_by))
 
     @property
     def records(self):
         def order(record):
-            first = (model.Run, model.Devices, model.Processes)
-            last = isinstance(record, HostSample) + 2 * isinstance(record, model.End)
+            first = (RunStart, Devices, Processes)
+            last = isinstance(record, HostSample) + 2 * isinstance(record, End)
             return record.time_ns, not isinstance(record, first), last
 
         return sorted(self._records, key=order)
@@ -99,7 +100,7 @@ class Recording:
                 used, total = (gib(_pick(size, tick, place)) for size in (memory_gib, total_gib))
                 others = {name: _pick(value, tick, place) for name, value in figures.items()}
                 readings.append(Reading(device.uuid, _pick(utilization, tick, place), used, total, **others))
-            self.add(model.Sample(self.ns(self.now_s), tuple(readings)))
+            self.add(Sample(self.ns(self.now_s), tuple(readings)))
             self.now_s += self.interval_s
             if host is not None:
                 fields = QUIET_HOST | (host[tick] if isinstance(host, list) else host)
@@ -108,16 +109,16 @@ class Recording:
 
     def gap(self, ticks, reason="timeout"):
         for _ in range(ticks):
-            self.add(model.Gap(self.ns(self.now_s), round(self.interval_s * NS_PER_S), reason))
+            self.add(Gap(self.ns(self.now_s), round(self.interval_s * NS_PER_S), reason))
             self.now_s += self.interval_s
         return self
 
     def reads(self, at_s, memory_gib, *repeats_s):
         used = {device.uuid: gib(_pick(memory_gib, 0, place)) for place, device in enumerate(self.devices)}
-        return self.add(model.MemoryReads(self.ns(at_s), used, tuple(map(self.ns, repeats_s))))
+        return self.add(MemoryReads(self.ns(at_s), used, tuple(map(self.ns, repeats_s))))
 
     def holders(self, at_s, *processes, device=0):
-        return self.add(model.Processes(self.ns(at_s), self.devices[device].uuid, processes))
+        return self.add(Processes(self.ns(at_s), self.devices[device].uuid, processes))
 
     def mark(self, at_s, kind, name="", **fields):
         return self.add(Mark(self.ns(at_s), kind, name, **fields))
@@ -138,13 +139,11 @@ class Recording:
     def fault(
         self, at_s, blame="hardware", message="XID 79: the GPU fell off the bus", code=79, device=0, **more
     ):
-        return self.add(
-            model.Fault(self.ns(at_s), self.devices[device].uuid, "xid", blame, message, code, **more)
-        )
+        return self.add(Fault(self.ns(at_s), self.devices[device].uuid, "xid", blame, message, code, **more))
 
     def end(self, at_s=None, exit_status=0):
         """Leave it out for a run that was killed."""
-        return self.add(model.End(self.ns(self.now_s if at_s is None else at_s), "stop", exit_status))
+        return self.add(End(self.ns(self.now_s if at_s is None else at_s), "stop", exit_status))
 
     def write(self, directory):
         """Adds a segment to the directory, and returns all of its segments."""

@@ -2,11 +2,11 @@
 
 import time
 
-from ci_gpu.clock import Clock
 from ci_gpu.devices.common.lock_budget import LockBudget
 from ci_gpu.devices.host import Host
-from ci_gpu.model import Fault
-from ci_gpu.sampler.faults import FaultDetector
+from ci_gpu.model.records import Fault
+from ci_gpu.sampler.supervisor.faults import FaultDetector
+from ci_gpu.system.clock import Clock
 
 
 def make_host(environ, sysroot="/", interval_s=1, **fields):

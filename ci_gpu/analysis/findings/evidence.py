@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ci_gpu.analysis import thresholds
-from ci_gpu.analysis.names import count, describe_process, device_labels, listing, quoted
-from ci_gpu.analysis.report import DeviceReport, Report, TestReport
-from ci_gpu.model import Fault, Process
-from ci_gpu.settings import Settings
-from ci_gpu.units import format_size
+from ci_gpu.model.devices import Process
+from ci_gpu.model.records import Fault
+from ci_gpu.model.units import format_size
+from ci_gpu.report.names import count, describe_process, device_labels, listing, quoted
+from ci_gpu.report.types import DeviceReport, Report, TestReport
+from ci_gpu.settings import thresholds
+from ci_gpu.settings.declarations import Settings
 
 Found = Iterator[tuple[str, Sequence[str]]]
 """What a rule yields: a sentence, and the UUIDs of the devices that it is about."""

@@ -1,10 +1,10 @@
 """Findings about the node, and about how far the figures can be trusted."""
 
-from ci_gpu.analysis import thresholds
-from ci_gpu.analysis.coverage import is_known, known_share
 from ci_gpu.analysis.findings.evidence import Evidence, Found, uuids_of
-from ci_gpu.analysis.names import count, listing, quoted, word
-from ci_gpu.units import format_duration_ns
+from ci_gpu.model.units import format_duration_ns
+from ci_gpu.report.coverage import is_known, known_share
+from ci_gpu.report.names import count, listing, quoted, word
+from ci_gpu.settings import thresholds
 
 _THROTTLE_CAUSES = {"power": "its power limit", "thermal": "heat", "hardware": "a hardware slowdown"}
 

@@ -1,11 +1,11 @@
 """Findings about the host's CPU, memory and disk."""
 
-from ci_gpu.analysis import thresholds
 from ci_gpu.analysis.findings.evidence import Evidence, Found, shows_use, uuids_of
-from ci_gpu.analysis.host_track import free_share
-from ci_gpu.analysis.names import cores, count
-from ci_gpu.analysis.report import Bottleneck
-from ci_gpu.units import format_duration_ns, format_size
+from ci_gpu.analysis.host.track import free_share
+from ci_gpu.model.units import format_duration_ns, format_size
+from ci_gpu.report.names import cores, count
+from ci_gpu.report.types import Bottleneck
+from ci_gpu.settings import thresholds
 
 
 def host_near_oom(evidence: Evidence) -> Found:

@@ -1,12 +1,12 @@
 """Why the devices were idle for most of the job."""
 
-from ci_gpu.analysis import thresholds
-from ci_gpu.analysis.costs import cost_of
-from ci_gpu.analysis.coverage import is_known
 from ci_gpu.analysis.findings.evidence import Evidence, Found, shows_use, uuids_of
-from ci_gpu.analysis.names import cores, quoted
-from ci_gpu.analysis.report import DeviceReport, IdleStretch, Report, Stretch
-from ci_gpu.units import format_duration_ns, format_size
+from ci_gpu.model.units import format_duration_ns, format_size
+from ci_gpu.report.costs import cost_of
+from ci_gpu.report.coverage import is_known
+from ci_gpu.report.names import cores, quoted
+from ci_gpu.report.types import DeviceReport, IdleStretch, Report, Stretch
+from ci_gpu.settings import thresholds
 
 _EXPLAINED_SHARE = 0.5  # of the idle time; the rest is that of devices which are idle beside a busy one
 _CAUSES = {

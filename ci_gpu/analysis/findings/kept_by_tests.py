@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
-from ci_gpu.analysis import thresholds
-from ci_gpu.analysis.meters import known
-from ci_gpu.analysis.report import Report, TestReport
+from ci_gpu.model.meters import known
+from ci_gpu.report.types import Report, TestReport
+from ci_gpu.settings import thresholds
 
 
 class Kept(NamedTuple):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ci_gpu.analysis import thresholds
 from ci_gpu.analysis.findings.evidence import Evidence, Found, usable_bytes
 from ci_gpu.analysis.findings.kept_by_tests import (
     Kept,
@@ -13,9 +12,10 @@ from ci_gpu.analysis.findings.kept_by_tests import (
     total_bytes,
 )
 from ci_gpu.analysis.findings.memory import fullest_first, held_by, live_peak, nearly_full
-from ci_gpu.analysis.names import count, quoted
-from ci_gpu.analysis.report import TestReport
-from ci_gpu.units import format_size
+from ci_gpu.model.units import format_size
+from ci_gpu.report.names import count, quoted
+from ci_gpu.report.types import TestReport
+from ci_gpu.settings import thresholds
 
 
 class _Shortage(NamedTuple):

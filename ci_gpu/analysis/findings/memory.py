@@ -1,9 +1,9 @@
 """Findings about memory that ran short, or that was taken before the job."""
 
-from ci_gpu.analysis import thresholds
 from ci_gpu.analysis.findings.evidence import Evidence, Found, usable_bytes, uuids_of
-from ci_gpu.analysis.report import DeviceReport, MemoryUse
-from ci_gpu.units import format_size
+from ci_gpu.model.units import format_size
+from ci_gpu.report.types import DeviceReport, MemoryUse
+from ci_gpu.settings import thresholds
 
 
 def near_oom(evidence: Evidence) -> Found:

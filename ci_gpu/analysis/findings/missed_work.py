@@ -1,10 +1,10 @@
 """Findings about work that did not run on the job's devices, which then only look unneeded."""
 
-from ci_gpu.analysis.coverage import is_known, ran_whole
 from ci_gpu.analysis.findings.evidence import Evidence, Found, shows_use, uuids_of
-from ci_gpu.analysis.names import count, listing, quoted, word
-from ci_gpu.analysis.report import DeviceReport, OutsideDevice, Report, TestReport
-from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES, MOST_CONTEXT_BYTES, idle_use_bytes
+from ci_gpu.report.coverage import is_known, ran_whole
+from ci_gpu.report.names import count, listing, quoted, word
+from ci_gpu.report.types import DeviceReport, OutsideDevice, Report, TestReport
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, MOST_CONTEXT_BYTES, idle_use_bytes
 
 
 def outside_mask(evidence: Evidence) -> Found:

@@ -1,13 +1,13 @@
 """How much device the job needs."""
 
-from ci_gpu.analysis import thresholds
-from ci_gpu.analysis.coverage import is_known, is_memory_known, ran_whole
 from ci_gpu.analysis.findings.evidence import Evidence, Found, shows_use, usable_bytes, uuids_of
 from ci_gpu.analysis.findings.workers import enough_for_all_bytes, enough_for_one_bytes, workers_by_device
-from ci_gpu.analysis.names import count, quoted
-from ci_gpu.analysis.report import DeviceReport, Report, TestReport
-from ci_gpu.analysis.sizes import NVIDIA_SIZES, Size
-from ci_gpu.units import format_size
+from ci_gpu.model.cards import NVIDIA_SIZES, Size
+from ci_gpu.model.units import format_size
+from ci_gpu.report.coverage import is_known, is_memory_known, ran_whole
+from ci_gpu.report.names import count, quoted
+from ci_gpu.report.types import DeviceReport, Report, TestReport
+from ci_gpu.settings import thresholds
 
 _CURES = {
     "jax": ("JAX", "set XLA_PYTHON_CLIENT_PREALLOCATE=false"),

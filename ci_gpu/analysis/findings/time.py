@@ -1,8 +1,8 @@
 """Findings about device time that went to waste."""
 
-from ci_gpu.analysis.coverage import is_known, ran_whole
 from ci_gpu.analysis.findings.evidence import Evidence, Found, shows_use, uuids_of
-from ci_gpu.units import format_duration_ns, format_size
+from ci_gpu.model.units import format_duration_ns, format_size
+from ci_gpu.report.coverage import is_known, ran_whole
 
 
 def stall(evidence: Evidence) -> Found:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from heapq import nlargest
 
-from ci_gpu.analysis.report import Report, TestReport
-from ci_gpu.analysis.thresholds import MOST_CONTEXT_BYTES
+from ci_gpu.report.types import Report, TestReport
+from ci_gpu.settings.thresholds import MOST_CONTEXT_BYTES
 
 
 class Worker:

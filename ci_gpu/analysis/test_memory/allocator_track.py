@@ -2,12 +2,12 @@
 
 from collections import deque
 
-from ci_gpu.analysis.occupancy import Occupancy
+from ci_gpu.analysis.devices.occupancy import Occupancy
 from ci_gpu.analysis.test_memory.holders import Holders, Share
 from ci_gpu.analysis.test_memory.kept import KeptMemory
-from ci_gpu.analysis.thresholds import EXACT_WITHIN_BYTES, MEMORY_NOISE_BYTES
-from ci_gpu.model import Counters
-from ci_gpu.units import NS_PER_S
+from ci_gpu.model.records import Counters
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.settings.thresholds import EXACT_WITHIN_BYTES, MEMORY_NOISE_BYTES
 
 _EXITS_WITHIN_NS = 5 * NS_PER_S  # of its session's end
 _MAX_RANGES = 64

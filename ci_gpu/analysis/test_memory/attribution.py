@@ -3,18 +3,20 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ci_gpu.analysis.ended_tests import EndedTests
-from ci_gpu.analysis.host_use import HostUse
-from ci_gpu.analysis.meters import Load
-from ci_gpu.analysis.occupancy import Occupancy, unexplained_bytes
-from ci_gpu.analysis.report import FailureReport, FixtureReport
+from ci_gpu.analysis.devices.occupancy import Occupancy, unexplained_bytes
+from ci_gpu.analysis.host.use import HostUse
+from ci_gpu.analysis.replay.ended_tests import EndedTests
 from ci_gpu.analysis.test_memory.failures import Failures
 from ci_gpu.analysis.test_memory.readings import TestReadings
 from ci_gpu.analysis.test_memory.tracker import Tracker
-from ci_gpu.analysis.thresholds import LEFT_BEHIND_READS_APART_NS, MEMORY_NOISE_BYTES
-from ci_gpu.metrics import HostSample
-from ci_gpu.model import DIED, Device, Failure, Mark, Processes
-from ci_gpu.units import NS_PER_S
+from ci_gpu.inprocess.constants import DIED
+from ci_gpu.model.devices import Device
+from ci_gpu.model.meters import Load
+from ci_gpu.model.metrics import HostSample
+from ci_gpu.model.records import Failure, Mark, Processes
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.report.types import FailureReport, FixtureReport
+from ci_gpu.settings.thresholds import LEFT_BEHIND_READS_APART_NS, MEMORY_NOISE_BYTES
 
 _MAX_RUNNING = 1024
 _MAX_POSSIBLE_LEAKS = 16  # for each process

@@ -10,9 +10,9 @@ enough, since the cache and its fragments are in it.
 
 from typing import NamedTuple
 
-from ci_gpu.analysis.report import NeedBasis
-from ci_gpu.analysis.thresholds import EXACT_WITHIN_BYTES, MOST_CONTEXT_BYTES
-from ci_gpu.model import Counters
+from ci_gpu.model.records import Counters
+from ci_gpu.report.types import NeedBasis
+from ci_gpu.settings.thresholds import EXACT_WITHIN_BYTES, MOST_CONTEXT_BYTES
 
 
 class Sighting(NamedTuple):

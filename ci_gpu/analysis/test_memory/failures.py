@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 
-from ci_gpu.analysis.occupancy import Occupancy
-from ci_gpu.analysis.report import FailureReport, Holding
+from ci_gpu.analysis.devices.occupancy import Occupancy
 from ci_gpu.analysis.test_memory.holders import is_of_fixture, total_bytes
 from ci_gpu.analysis.test_memory.readings import TestReadings
 from ci_gpu.analysis.test_memory.tracker import Tracker
-from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES, idle_use_bytes
-from ci_gpu.model import Counters, Device, Failure, Process
+from ci_gpu.model.devices import Device, Process
+from ci_gpu.model.records import Counters, Failure
+from ci_gpu.report.types import FailureReport, Holding
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, idle_use_bytes
 
 _MAX_FAILURES = 10_000
 

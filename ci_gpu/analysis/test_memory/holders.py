@@ -2,9 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from ci_gpu.analysis.occupancy import Occupancy
-from ci_gpu.analysis.thresholds import EXACT_WITHIN_BYTES, MOST_USUAL_OUTSIDE_BYTES
-from ci_gpu.model import Counters, Device, Process, Processes
+from ci_gpu.analysis.devices.occupancy import Occupancy
+from ci_gpu.model.devices import Device, Process
+from ci_gpu.model.records import Counters, Processes
+from ci_gpu.settings.thresholds import EXACT_WITHIN_BYTES, MOST_USUAL_OUTSIDE_BYTES
 
 Role = Literal["own", "subprocess", "worker", "neighbour", "job", "unknown"]
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES
-from ci_gpu.model import Counters
+from ci_gpu.model.records import Counters
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 _MAX_PARTS = 256
 

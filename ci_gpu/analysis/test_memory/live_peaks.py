@@ -1,11 +1,11 @@
 """How full each device would have been without the memory that frameworks had freed and kept."""
 
-from ci_gpu.analysis.occupancy import Occupancy
-from ci_gpu.analysis.report import Uncached
+from ci_gpu.analysis.devices.occupancy import Occupancy
 from ci_gpu.analysis.test_memory.allocator_track import AllocatorTrack
 from ci_gpu.analysis.test_memory.holders import Holders
 from ci_gpu.analysis.test_memory.readings import TestReadings
 from ci_gpu.analysis.test_memory.sighting import CountedTest
+from ci_gpu.report.types import Uncached
 
 
 class LivePeaks:

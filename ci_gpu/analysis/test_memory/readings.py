@@ -3,12 +3,14 @@
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
-from ci_gpu.analysis.host_use import HostUse
-from ci_gpu.analysis.meters import UtilizationMeter, known
-from ci_gpu.analysis.occupancy import Occupancy
-from ci_gpu.analysis.report import TestReport
-from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES, idle_use_bytes
-from ci_gpu.model import DIED, Device, Failure, Mark, Processes
+from ci_gpu.analysis.devices.occupancy import Occupancy
+from ci_gpu.analysis.host.use import HostUse
+from ci_gpu.inprocess.constants import DIED
+from ci_gpu.model.devices import Device
+from ci_gpu.model.meters import UtilizationMeter, known
+from ci_gpu.model.records import Failure, Mark, Processes
+from ci_gpu.report.types import TestReport
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, idle_use_bytes
 
 _NO_PEAK = (-1, "")  # bytes, UUID
 _EDGE_SHARE = 0.25  # of a test's time, at each end

@@ -6,8 +6,9 @@ from ci_gpu.analysis.test_memory.allocator_track import AllocatorTrack
 from ci_gpu.analysis.test_memory.estimate import Sighting
 from ci_gpu.analysis.test_memory.holders import Holders, Share, is_of_fixture, total_bytes
 from ci_gpu.analysis.test_memory.readings import TestReadings
-from ci_gpu.analysis.thresholds import EXACT_WITHIN_BYTES, MOST_CONTEXT_BYTES, MOST_USUAL_OUTSIDE_BYTES
-from ci_gpu.model import Counters, Process
+from ci_gpu.model.devices import Process
+from ci_gpu.model.records import Counters
+from ci_gpu.settings.thresholds import EXACT_WITHIN_BYTES, MOST_CONTEXT_BYTES, MOST_USUAL_OUTSIDE_BYTES
 
 
 class CountedTest:

@@ -4,18 +4,19 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ci_gpu.analysis.ended_tests import EndedTests
-from ci_gpu.analysis.meters import highest
-from ci_gpu.analysis.occupancy import Occupancy
-from ci_gpu.analysis.report import Leak, TestReport
+from ci_gpu.analysis.devices.occupancy import Occupancy
+from ci_gpu.analysis.replay.ended_tests import EndedTests
 from ci_gpu.analysis.test_memory.allocator_track import AllocatorTrack
 from ci_gpu.analysis.test_memory.estimate import Estimate, estimate, sampled
 from ci_gpu.analysis.test_memory.holders import Holders, uuid_for
 from ci_gpu.analysis.test_memory.live_peaks import LivePeaks
 from ci_gpu.analysis.test_memory.readings import TestReadings
 from ci_gpu.analysis.test_memory.sighting import CountedTest
-from ci_gpu.analysis.thresholds import MOST_CONTEXT_BYTES
-from ci_gpu.model import Counters, Device, Mark
+from ci_gpu.model.devices import Device
+from ci_gpu.model.meters import highest
+from ci_gpu.model.records import Counters, Mark
+from ci_gpu.report.types import Leak, TestReport
+from ci_gpu.settings.thresholds import MOST_CONTEXT_BYTES
 
 _Estimates = list[tuple[str | None, Estimate]]  # each with its device's UUID, if that is known
 

@@ -1,11 +1,11 @@
 """Says why a job failed. Each cause needs its evidence, and without any the cause is `other`."""
 
 from ci_gpu.analysis.findings.evidence import Evidence
-from ci_gpu.analysis.report import Report, Verdict
 from ci_gpu.analysis.verdict.causes import host_out_of_memory, node_fault, other, stall
 from ci_gpu.analysis.verdict.failed_run import FailedRun
 from ci_gpu.analysis.verdict.out_of_memory import out_of_memory
-from ci_gpu.settings import Settings
+from ci_gpu.report.types import Report, Verdict
+from ci_gpu.settings.declarations import Settings
 
 _CAUSES = (node_fault, host_out_of_memory, out_of_memory, stall)  # the first that has evidence is given
 MAX_TESTS = 100

@@ -2,14 +2,14 @@
 
 import signal
 
-from ci_gpu.analysis import thresholds
 from ci_gpu.analysis.findings.evidence import shows_use
-from ci_gpu.analysis.names import count, listing, quoted
-from ci_gpu.analysis.report import DeviceReport, Stall, TestReport, Verdict
 from ci_gpu.analysis.verdict.failed_run import FailedRun, in_tests
 from ci_gpu.analysis.verdict.out_of_memory import lacks_memory
-from ci_gpu.model import Failure, Fault
-from ci_gpu.units import format_duration_ns, format_size
+from ci_gpu.model.records import Failure, Fault
+from ci_gpu.model.units import format_duration_ns, format_size
+from ci_gpu.report.names import count, listing, quoted
+from ci_gpu.report.types import DeviceReport, Stall, TestReport, Verdict
+from ci_gpu.settings import thresholds
 
 _ERRORS = {
     "cublas_allocation": "a failed cuBLAS allocation though memory was free, as after a bad index",
@@ -137,7 +137,7 @@ def _test_before_late_error(failed: FailedRun, error: Failure) -> TestReport | N
 
 
 def _contested_exclusive_device(failed: FailedRun) -> DeviceReport | None:
-    """A device that takes one process, if more ran tests than there are devices and a test failed among them."""
+    """A device that takes one process, if a test failed while more processes than devices ran tests."""
     devices = failed.report.devices
     if not any(test.overlapped for test in failed.failed_tests):
         return None
@@ -164,8 +164,8 @@ def other(failed: FailedRun) -> Verdict:
     exclusive = _contested_exclusive_device(failed)
     if exclusive:
         sentences.append(
-            f"{failed.name(exclusive.uuid)} is in the compute mode Exclusive_Process, which allows one process "
-            "at a time, and tests ran side by side: run one worker on it, or use --pack."
+            f"{failed.name(exclusive.uuid)} is in the compute mode Exclusive_Process, which allows "
+            "one process at a time, and tests ran side by side: run one worker on it, or use --pack."
         )
     if unfinished := [quoted(test.id) for test in failed.tests if not test.has_failed]:
         sentences.append(f"Still running then: {listing(unfinished, 2)}.")

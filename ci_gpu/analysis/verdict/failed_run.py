@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ci_gpu.analysis.findings.evidence import Evidence
-from ci_gpu.analysis.names import count, listing, quoted
-from ci_gpu.analysis.report import FailureReport, RunReport, TestReport
+from ci_gpu.report.names import count, listing, quoted
+from ci_gpu.report.types import FailureReport, RunReport, TestReport
 
 
 class FailedRun:

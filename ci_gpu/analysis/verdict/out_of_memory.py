@@ -1,12 +1,12 @@
 """A test was refused a device's memory: what it asked for, and who held the rest."""
 
-from ci_gpu.analysis import thresholds
 from ci_gpu.analysis.findings.evidence import usable_bytes
-from ci_gpu.analysis.names import count, listing, quoted
-from ci_gpu.analysis.report import FailureReport, Holding, Verdict
 from ci_gpu.analysis.verdict.failed_run import FailedRun
-from ci_gpu.model import Counters
-from ci_gpu.units import format_size
+from ci_gpu.model.records import Counters
+from ci_gpu.model.units import format_size
+from ci_gpu.report.names import count, listing, quoted
+from ci_gpu.report.types import FailureReport, Holding, Verdict
+from ci_gpu.settings import thresholds
 
 _HOLDERS = {
     "earlier": ("an earlier test or a shared fixture", "Free that memory in a teardown."),

@@ -6,8 +6,11 @@ They are not for users, and the overview leaves them out. But an Action or a hoo
 
 from collections.abc import Mapping, Sequence
 
-from ci_gpu.cli.hooks import buildkite, github, oidc, pytest_option
-from ci_gpu.messages import say
+from ci_gpu.ci.buildkite import hooks as buildkite
+from ci_gpu.ci.buildkite import oidc
+from ci_gpu.ci.github import hooks as github
+from ci_gpu.cli.hooks import pytest_option
+from ci_gpu.system.messages import say
 
 _COMMANDS = {
     "github-start": github.start,

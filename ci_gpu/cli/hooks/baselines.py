@@ -6,17 +6,17 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ci_gpu.analysis.names import count
-from ci_gpu.analysis.report import Report
 from ci_gpu.baseline.add import Candidate, add, refusals
 from ci_gpu.baseline.file import FORMAT, KIND, PROBLEM_ENDING, Baseline, changing
 from ci_gpu.baseline.identity import job_key
 from ci_gpu.baseline.summary import Against, against_file
-from ci_gpu.ci.github_cache import GithubCache
+from ci_gpu.ci.github.cache import GithubCache
 from ci_gpu.ci.identity import is_default_branch
 from ci_gpu.cli.common import Invocation
 from ci_gpu.cli.hooks.job import RESTORED_ENDING, is_cached, is_on, option, own_key
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
+from ci_gpu.report.names import count
+from ci_gpu.report.types import Report
 
 NO_BASELINE_YET = "there is no baseline yet; a passing run of the default branch makes one"
 CANNOT_RESTORE = "cannot restore the baseline"

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ci_gpu.analysis.names import quoted
-from ci_gpu.analysis.report import Report
 from ci_gpu.baseline.comparison import all_gpu_tests_skipped
 from ci_gpu.baseline.identity import job_key
 from ci_gpu.baseline.summary import Against
@@ -14,8 +12,10 @@ from ci_gpu.cli.hooks.job import is_cached, option
 from ci_gpu.gates.answer import Objection, Result, decide, in_one_line, unknown
 from ci_gpu.gates.budget import BUDGET_OPTIONS, Budget
 from ci_gpu.gates.check import NEEDS_A_BASELINE, WITHIN_BUDGET, check
-from ci_gpu.model import UserError
-from ci_gpu.report.markdown_text import sentence
+from ci_gpu.model.errors import UserError
+from ci_gpu.report.formats.markdown_text import sentence
+from ci_gpu.report.names import quoted
+from ci_gpu.report.types import Report
 
 if TYPE_CHECKING:
     from ci_gpu.cli.hooks.ending import Ending

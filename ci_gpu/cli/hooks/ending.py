@@ -4,19 +4,21 @@ import contextlib
 import os
 import sys
 
-from ci_gpu.analysis.load import load_report
-from ci_gpu.baseline.summary import Against, with_changes, with_packing
+from ci_gpu.analysis.build_report import build_report
+from ci_gpu.baseline.summary import Against
 from ci_gpu.cli.common import SAMPLER_GROUPS, Invocation
 from ci_gpu.cli.hooks.budgets import Checked
 from ci_gpu.cli.hooks.job import has_reached, is_cached, own_key, reach
-from ci_gpu.clock import Clock
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
 from ci_gpu.recording.checkpoint import read_delivery
 from ci_gpu.recording.reader import Segment, segment_paths
-from ci_gpu.report import json_report, markdown, terminal, wording
-from ci_gpu.settings import resolve_settings
+from ci_gpu.report.formats import json_report, markdown, terminal
+from ci_gpu.report.sections import wording
+from ci_gpu.report.types import Report
+from ci_gpu.settings.declarations import resolve_settings
 from ci_gpu.sidecar.client import stop_sampler
 from ci_gpu.sidecar.location import jobs_samplers, jobs_segments, named_directory
+from ci_gpu.system.clock import Clock
 
 DEFAULT_STEM = "ci-gpu"
 
@@ -29,22 +31,23 @@ class Ending:
         self.latest = segments[-1]
         self.directory = self.latest.directory
         self._has_company = len(segments) < len(segment_paths(self.directory))
-        # What the recording shows by itself, and that with what the baseline adds.
-        self.own_report = with_packing(load_report(segments, call.settings, series=True), call.settings)
-        self.report = self.own_report
         self.against: Against | None = None
-        if call.settings.baseline and self.report.devices:
-            from ci_gpu.cli.hooks.baselines import compare
+        self._own_report: Report | None = None  # without what the baseline adds
+        self.report = build_report(segments, call.settings, series=True, compare=self._compare)
 
-            self.against = compare(call, [self.own_report])
-            self.report = with_changes(self.own_report, self.against, call.settings)
+    def _compare(self, own_report: Report) -> Against:
+        from ci_gpu.cli.hooks.baselines import compare
+
+        self._own_report = own_report
+        self.against = compare(self._call, [own_report])
+        return self.against
 
     def save_baseline(self, budget: Checked | None) -> None:
         """Growth that has reached the default branch is the new normal, so it keeps no run out."""
         if self._call.settings.baseline and not (budget and budget.fails_beyond_growth):
             from ci_gpu.cli.hooks.baselines import save
 
-            save(self._call, [self.own_report])
+            save(self._call, [self._own_report or self.report])
 
     @property
     def is_published(self) -> bool:
@@ -86,7 +89,7 @@ class Ending:
 
     def write_files(self, stem: str = DEFAULT_STEM) -> dict[str, str]:
         """The paths of the reports, by format."""
-        from ci_gpu.report import html
+        from ci_gpu.report.formats import html
 
         paths = {}
         if self._has_company and stem == DEFAULT_STEM:  # another job's reports may be there too

@@ -10,11 +10,11 @@ from ci_gpu.ci.identity import identify_job
 from ci_gpu.cli.common import SAMPLER_GROUPS, Invocation, parse_pid
 from ci_gpu.cli.start import start_in_background
 from ci_gpu.export.transport.endpoint import tell_withheld_credentials
-from ci_gpu.messages import say
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.units import parse_switch
 from ci_gpu.recording.reader import Segment
-from ci_gpu.settings import resolve_settings
-from ci_gpu.units import parse_switch
+from ci_gpu.settings.declarations import resolve_settings
+from ci_gpu.system.messages import say
 
 _FOR_LATER_REPORTS = ("price-per-hour", "sizes", "exit-on-node-fault")  # the recording does not hold them
 RESTORED_ENDING = "-from-cache.json"

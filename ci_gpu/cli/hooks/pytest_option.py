@@ -7,9 +7,9 @@ from ci_gpu.cli.common import SAMPLER_GROUPS, Invocation, command
 from ci_gpu.cli.hooks.job import add_pid
 from ci_gpu.cli.start import start_in_background
 from ci_gpu.export.transport.endpoint import tell_withheld_credentials
-from ci_gpu.messages import say
 from ci_gpu.pytest_plugin import INBOX_VARIABLE
 from ci_gpu.recording.inbox import INBOX
+from ci_gpu.system.messages import say
 
 
 @command("ci-gpu pytest-start --pid $PPID", (*SAMPLER_GROUPS, "baseline"), add_pid, inside_jobs=True)

@@ -11,8 +11,8 @@ from ci_gpu.devices.common.documents import dig, objects, read_json
 from ci_gpu.devices.common.rows import Row, UnknownLayout, device_number
 from ci_gpu.devices.common.tool_source import Form
 from ci_gpu.devices.source import SourceError
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
+from ci_gpu.model.metrics import Reading
 
 
 def _gpus(text: str) -> list[dict[str, Any]]:

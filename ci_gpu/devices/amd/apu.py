@@ -6,8 +6,8 @@ from ci_gpu.devices.amd.inventory import gfx_target, hwmon_folder, pci_device_id
 from ci_gpu.devices.amd.topology import Gpu
 from ci_gpu.devices.common import quantities, sysfs
 from ci_gpu.devices.host import Host
-from ci_gpu.metrics import Reading
-from ci_gpu.units import MIB
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.units import MIB
 
 _APU_TARGETS = (
     *("gfx700", "gfx703", "gfx705", "gfx801", "gfx810", "gfx902", "gfx909", "gfx90c"),

@@ -11,8 +11,8 @@ from ci_gpu.devices.common import quantities, sysfs
 from ci_gpu.devices.common.rows import Row, as_devices
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Absent, SourceError
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Health, Inventory, Process
+from ci_gpu.model.devices import Device, Health, Inventory, Process
+from ci_gpu.model.metrics import Reading
 
 PCI_VENDORS = {"amd": 0x1002, "hygon": 0x1D94}
 _ASLEEP_STATES = ("suspending", "suspended", "resuming")

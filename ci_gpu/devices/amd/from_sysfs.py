@@ -12,8 +12,8 @@ from ci_gpu.devices.common import sysfs
 from ci_gpu.devices.common.quantities import plausible, plausible_sensors
 from ci_gpu.devices.common.rows import Row
 from ci_gpu.devices.source import Absent, MetricValues, Sensor, Source
-from ci_gpu.metrics import Reading, Status
-from ci_gpu.model import Device, Health, Inventory, Process
+from ci_gpu.model.devices import Device, Health, Inventory, Process
+from ci_gpu.model.metrics import Reading, Status
 
 _SENSORS = ("temperature_c", "power_w", "clock_mhz")
 _TEMPERATURES = ("edge", "junction")  # in order of preference; an MI300 has no edge sensor

@@ -6,7 +6,7 @@ import re
 from ci_gpu.devices.amd.topology import Gpu
 from ci_gpu.devices.common import quantities, sysfs
 from ci_gpu.devices.host import Host
-from ci_gpu.model import Inventory
+from ci_gpu.model.devices import Inventory
 
 _DRIVERS = ("amdgpu", "hycu", "hydcu")
 _MI300X_VIRTUAL_FUNCTION = 0x74B5  # a guest sees no physfn link

@@ -12,9 +12,9 @@ from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.library_source import LibrarySource, Unsupported
 from ci_gpu.devices.common.rows import Row
 from ci_gpu.devices.source import Absent, MetricValues, SourceError
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Health, Inventory, Process
-from ci_gpu.units import KIB, NS_PER_S
+from ci_gpu.model.devices import Device, Health, Inventory, Process
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.units import KIB, NS_PER_S
 
 _NO_DRIVER_CODES = (34, 51)
 _BUSY = 30

@@ -7,7 +7,7 @@ from ci_gpu.devices.amd.topology import read_topology
 from ci_gpu.devices.common.masks import apply_mask, numbered_for
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 _RUNTIME_MASK = "ROCR_VISIBLE_DEVICES"
 _HIP_MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # an empty one is as good as unset

@@ -11,8 +11,8 @@ from ci_gpu.devices.common.polled_source import PolledSource
 from ci_gpu.devices.common.rows import Row, UnknownLayout
 from ci_gpu.devices.common.tool_source import Form
 from ci_gpu.devices.source import Absent
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Health, Inventory, Process
+from ci_gpu.model.devices import Device, Health, Inventory, Process
+from ci_gpu.model.metrics import Reading
 
 SHOW_METRICS = (
     "--showuse",

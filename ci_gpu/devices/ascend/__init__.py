@@ -9,7 +9,7 @@ from ci_gpu.devices.common.masks import select_by
 from ci_gpu.devices.common.quantities import whole
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection, Source
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 _MASK = "ASCEND_RT_VISIBLE_DEVICES"
 

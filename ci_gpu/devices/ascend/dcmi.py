@@ -12,9 +12,9 @@ from ci_gpu.devices.common.library_source import Unsupported
 from ci_gpu.devices.common.native import CallError, NativeSource
 from ci_gpu.devices.common.rows import Row
 from ci_gpu.devices.source import MetricValues, SourceError
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Inventory, Process
-from ci_gpu.units import MIB
+from ci_gpu.model.devices import Device, Inventory, Process
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.units import MIB
 
 Chip = tuple[int, ...]  # the arguments that name it
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 
-from ci_gpu import timeouts
 from ci_gpu.devices.ascend.errors import with_likely_cause
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.locate import find_tool
@@ -21,8 +20,9 @@ from ci_gpu.devices.common.tables import (
 from ci_gpu.devices.common.tool_source import Form
 from ci_gpu.devices.common.tools import run_tool
 from ci_gpu.devices.source import SourceError
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Inventory, Process
+from ci_gpu.model.devices import Device, Inventory, Process
+from ci_gpu.model.metrics import Reading
+from ci_gpu.settings import timeouts
 
 _TABLE = Table(
     {

@@ -7,7 +7,7 @@ from typing import Any
 
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.rows import Row, UnknownLayout, device_number
-from ci_gpu.metrics import Reading
+from ci_gpu.model.metrics import Reading
 
 _JSON_START = re.compile(r'^[\ufeff \t]*(\{\s*["}]|\[\s*[{\]])', re.MULTILINE)
 _FIELD_AND_UNIT = re.compile(r"(.*?)\s*(?:\[(.*)\])?")

@@ -10,8 +10,8 @@ from ci_gpu.devices.common.rows import Row, as_devices
 from ci_gpu.devices.common.sysfs import pci_folder, pci_inventory
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Deferred, MetricValues, Sensor, Source, SourceError
-from ci_gpu.metrics import Reading, Status
-from ci_gpu.model import Device, Health, Inventory, Process
+from ci_gpu.model.devices import Device, Health, Inventory, Process
+from ci_gpu.model.metrics import Reading, Status
 
 Handle = TypeVar("Handle")
 Answer = TypeVar("Answer")

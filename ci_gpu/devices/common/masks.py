@@ -6,7 +6,7 @@ from ci_gpu.devices.common.quantities import whole
 from ci_gpu.devices.common.sysfs import host_has_others
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 
 def numbered_for(variable: str, devices: Iterable[Device]) -> list[Device]:

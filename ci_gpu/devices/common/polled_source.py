@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ci_gpu import timeouts
 from ci_gpu.devices.common.quantities import plausible
 from ci_gpu.devices.common.rows import Row, as_devices
 from ci_gpu.devices.common.tool_source import Form, ToolSource
 from ci_gpu.devices.common.tools import Call, short_waits_s, tick_wait_s
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import DevicesChanged, SourceError
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Health, Inventory, Process
-from ci_gpu.units import NS_PER_S
+from ci_gpu.model.devices import Device, Health, Inventory, Process
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.settings import timeouts
 
 _FRESH_NS = NS_PER_S // 2
 _HEALTH_WAIT_S = 0.05

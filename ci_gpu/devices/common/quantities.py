@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import cast
 
 from ci_gpu.devices.source import MetricValues
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Inventory
-from ci_gpu.units import GIB, KIB, MIB
+from ci_gpu.model.devices import Inventory
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.units import GIB, KIB, MIB
 
 _QUANTITY = re.compile(r"(-?[0-9]{1,20}(?:\.[0-9]{1,40})?)\s*(\S*)")
 _PCI_ADDRESS = re.compile(r"0{0,4}([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")

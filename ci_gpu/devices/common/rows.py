@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ci_gpu.devices.common.quantities import whole
 from ci_gpu.devices.source import SourceError
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Inventory, Process
+from ci_gpu.model.devices import Device, Inventory, Process
+from ci_gpu.model.metrics import Reading
 
 
 class UnknownLayout(SourceError):

@@ -14,8 +14,8 @@ from ci_gpu.devices.common.tables import (
     used_and_total_bytes,
     version_after,
 )
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Process
+from ci_gpu.model.devices import Process
+from ci_gpu.model.metrics import Reading
 
 _COLUMNS = {
     "Name": Column("name", PHRASE),

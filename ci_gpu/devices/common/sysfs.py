@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.host import Host
-from ci_gpu.model import Device, Inventory
+from ci_gpu.model.devices import Device, Inventory
 
 _PAGE_BYTES = 4096  # no attribute is longer
 

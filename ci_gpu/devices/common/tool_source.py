@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
-from ci_gpu import timeouts
 from ci_gpu.devices.common.complaints import failure_in, is_refused_flag
 from ci_gpu.devices.common.documents import read_query
 from ci_gpu.devices.common.locate import find_tool
@@ -14,7 +13,8 @@ from ci_gpu.devices.common.tools import Output, run_tool
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Absent, Source, SourceError
 from ci_gpu.devices.vendors import VENDORS
-from ci_gpu.model import Device, Inventory
+from ci_gpu.model.devices import Device, Inventory
+from ci_gpu.settings import timeouts
 
 _NOT_TEXT = re.compile(r"\x1b\[[0-9;]*m|\x00")  # colours, and the padding of C strings
 _NO_DRIVER = re.compile(

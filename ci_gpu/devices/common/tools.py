@@ -11,11 +11,11 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ci_gpu import timeouts
 from ci_gpu.devices.common.complaints import complaint_in
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import SourceError
-from ci_gpu.units import KIB, MIB
+from ci_gpu.model.units import KIB, MIB
+from ci_gpu.settings import timeouts
 
 MAX_OUTPUT_BYTES = 4 * MIB
 MAX_LINE_BYTES = MIB

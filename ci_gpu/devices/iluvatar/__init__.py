@@ -7,7 +7,7 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.iluvatar.ixml import Ixml
 from ci_gpu.devices.iluvatar.ixsmi import Ixsmi
 from ci_gpu.devices.source import Selection, Source
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 SOURCES: dict[str, type[Source]] = {"ixml": Ixml, "ixsmi": Ixsmi}
 

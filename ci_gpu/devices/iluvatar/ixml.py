@@ -8,7 +8,7 @@ from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.native import CallError, NativeSource
 from ci_gpu.devices.common.rows import Row
 from ci_gpu.devices.source import Absent, MetricValues
-from ci_gpu.model import Device, Inventory, Process
+from ci_gpu.model.devices import Device, Inventory, Process
 
 _DRIVER_NOT_LOADED = 9
 _CORE_SENSOR, _SM_CLOCK = 0, 1

@@ -9,7 +9,7 @@ from ci_gpu.devices.common.rows import Row
 from ci_gpu.devices.common.smi_table import read_smi_table
 from ci_gpu.devices.common.tables import Column
 from ci_gpu.devices.common.tool_source import Form
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 _COLUMNS = {"GPU": Column("number"), "Clock-SM": Column("clock"), "Clock-Mem": Column()}
 _BASIC = ("index", "name", "memory.total", "memory.used", "utilization.gpu", "temperature.gpu")

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from ci_gpu import timeouts
-from ci_gpu.clock import Clock
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.documents import split_csv
 from ci_gpu.devices.common.rows import UnknownLayout
 from ci_gpu.devices.common.tools import LineStream, Output, ToolTimeout
 from ci_gpu.devices.source import SourceError
-from ci_gpu.metrics import Reading
-from ci_gpu.units import NS_PER_S
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.settings import timeouts
+from ci_gpu.system.clock import Clock
 
 METRICS = "0,1,2,3,18"
 _SECOND_LINE_PERIODS = 1.5

@@ -7,7 +7,7 @@ from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.masks import select_numbered
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 MASK = "ZE_AFFINITY_MASK"
 _HIERARCHY = "ZE_FLAT_DEVICE_HIERARCHY"

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ci_gpu import timeouts
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.complaints import is_refused_flag
 from ci_gpu.devices.common.documents import dig, objects, read_json
@@ -17,8 +16,9 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.intel.dump import METRICS, Dump, Place
 from ci_gpu.devices.intel.tiles import MASK, with_tiles
 from ci_gpu.devices.source import Absent, SourceError
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Inventory
+from ci_gpu.model.devices import Device, Inventory
+from ci_gpu.model.metrics import Reading
+from ci_gpu.settings import timeouts
 
 _MAX_LINES_PER_TICK = 30  # for each device; more would fill the pipe and go stale there
 _MAX_INTERVAL_IN_V2_S = 20

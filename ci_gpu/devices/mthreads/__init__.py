@@ -7,7 +7,7 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.mthreads.gmi import Gmi
 from ci_gpu.devices.mthreads.mtml import Mtml
 from ci_gpu.devices.source import Selection, Source
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 _MASK = "MUSA_VISIBLE_DEVICES"
 

@@ -7,8 +7,8 @@ from ci_gpu.devices.common.rows import Row, device_number
 from ci_gpu.devices.common.smi_table import read_smi_table
 from ci_gpu.devices.common.tables import PAIR, Column
 from ci_gpu.devices.common.tool_source import Form
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
+from ci_gpu.model.metrics import Reading
 
 _COLUMNS = {
     "ID": Column("number"),

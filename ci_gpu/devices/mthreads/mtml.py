@@ -7,7 +7,7 @@ from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.library_source import LibrarySource
 from ci_gpu.devices.common.rows import Row
 from ci_gpu.devices.source import Absent, MetricValues, SourceError
-from ci_gpu.model import Device, Inventory
+from ci_gpu.model.devices import Device, Inventory
 
 _DRIVER_NOT_LOADED = 1
 _UNCORRECTED, _SINCE_BOOT, _IN_DRAM = 1, 0, 1

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ci_gpu.devices.common import quantities, sysfs
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.vendors import NEURON_DEVICES
-from ci_gpu.model import Device
-from ci_gpu.units import GIB
+from ci_gpu.model.devices import Device
+from ci_gpu.model.units import GIB
 
 
 class Model(NamedTuple):

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from ci_gpu import timeouts
 from ci_gpu.devices.common.locate import find_tool
 from ci_gpu.devices.common.quantities import plausible
 from ci_gpu.devices.common.tools import short_waits_s
@@ -15,8 +14,9 @@ from ci_gpu.devices.neuron.numbering import Numbering, meanings_of, numberings
 from ci_gpu.devices.neuron.records import Record
 from ci_gpu.devices.source import Absent, Deferred
 from ci_gpu.devices.vendors import VENDORS_BY_NAME
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Process
+from ci_gpu.model.devices import Device, Process
+from ci_gpu.model.metrics import Reading
+from ci_gpu.settings import timeouts
 
 _Figure = TypeVar("_Figure", int, float)
 

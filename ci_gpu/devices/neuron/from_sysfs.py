@@ -10,8 +10,8 @@ from ci_gpu.devices.common import quantities, sysfs
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.neuron.chips import Chip, cores_of, find_chips
 from ci_gpu.devices.source import Absent, Source
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Health
+from ci_gpu.model.devices import Device, Health
+from ci_gpu.model.metrics import Reading
 
 _UNCORRECTED = ("mem_ecc_uncorrected", "mem_ecc_repairable_uncorrected", "sram_ecc_uncorrected")
 _CORRECTED = ("mem_ecc_corrected", "sram_ecc_corrected")

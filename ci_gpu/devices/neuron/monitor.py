@@ -4,13 +4,13 @@ import json
 import os
 import re
 
-from ci_gpu import timeouts
 from ci_gpu.devices.common.rows import UnknownLayout
 from ci_gpu.devices.common.tools import LineStream, Output
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.neuron.records import Record, parse_record
 from ci_gpu.devices.source import SourceError
-from ci_gpu.units import NS_PER_S
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.settings import timeouts
 
 _AWS_ID = re.compile(r"\b(i|ami|subnet)-[0-9a-f]{8,}")
 _CURRENT_FOR_PERIODS = 2

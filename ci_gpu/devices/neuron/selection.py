@@ -7,7 +7,7 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.neuron.chips import MODELS, Model, find_chips, part_of
 from ci_gpu.devices.neuron.numbering import Numbering, meanings_of, numberings
 from ci_gpu.devices.source import Selection
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 _MASK, _PAIRING = "NEURON_RT_VISIBLE_CORES", "NEURON_LOGICAL_NC_CONFIG"
 _RANGE = re.compile(r"\s*([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?\s*")

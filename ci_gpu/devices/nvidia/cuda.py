@@ -5,12 +5,12 @@ import re
 import sys
 from collections.abc import Sequence
 
-from ci_gpu import timeouts
 from ci_gpu.devices.common.tools import run_tool
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.nvidia.mps import without_mps
 from ci_gpu.devices.source import SourceError
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
+from ci_gpu.settings import timeouts
 
 _LOOKUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "cuda_lookup.py")
 

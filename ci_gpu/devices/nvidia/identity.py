@@ -2,7 +2,7 @@
 
 from ci_gpu.devices.common import quantities, sysfs
 from ci_gpu.devices.host import Host
-from ci_gpu.model import Device, Inventory
+from ci_gpu.model.devices import Device, Inventory
 
 VENDOR = "nvidia"
 MASK = "CUDA_VISIBLE_DEVICES"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import takewhile
 
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 RUNTIME_VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 

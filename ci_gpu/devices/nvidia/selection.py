@@ -8,7 +8,7 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.nvidia import masks
 from ci_gpu.devices.nvidia.identity import MASK, is_split, is_unidentified, is_whole
 from ci_gpu.devices.source import Selection
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:

@@ -1,6 +1,6 @@
 """Which of the driver's reasons for a lower clock mean that work was slowed."""
 
-from ci_gpu.model import Inventory
+from ci_gpu.model.devices import Inventory
 
 _IDLE, _POWER_CAP, _SLOWDOWN, _SOFTWARE_THERMAL, _HARDWARE_THERMAL, _POWER_BRAKE = 1, 4, 8, 0x20, 0x40, 0x80
 _NEAR_IDLE_MHZ = 400

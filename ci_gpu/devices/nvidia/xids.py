@@ -1,6 +1,6 @@
 """What each XID error means, and who is to blame, by the advice in NVIDIA's catalog."""
 
-from ci_gpu.model import Blame
+from ci_gpu.model.records import Blame
 
 _BY_BLAME: dict[Blame, dict[int, str]] = {
     "application": {

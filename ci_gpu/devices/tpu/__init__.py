@@ -7,7 +7,7 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection, Source
 from ci_gpu.devices.tpu.chips import find_chips
 from ci_gpu.devices.tpu.source import TpuRuntime
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
 
 _MASK, _OLD_MASK = "TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"
 

@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ci_gpu import procfs
 from ci_gpu.devices.common.sysfs import numbered
+from ci_gpu.system import procfs
 
 _LISTENING = b"0A"
 

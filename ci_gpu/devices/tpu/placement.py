@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ci_gpu.devices.common.quantities import plausible
 from ci_gpu.devices.tpu.chips import Chip
-from ci_gpu.metrics import Reading
+from ci_gpu.model.metrics import Reading
 
 Gauges = dict[int, float | None]  # by the runtime's device id
 

@@ -6,8 +6,8 @@ from typing import Any
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from ci_gpu import timeouts
 from ci_gpu.devices.tpu.placement import Answer, Gauges
+from ci_gpu.settings import timeouts
 
 _METHOD = "/tpu.monitoring.runtime.RuntimeMetricService/GetRuntimeMetric"
 _METRIC_NAMES = (  # in the order of an Answer's fields

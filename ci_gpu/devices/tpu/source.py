@@ -11,8 +11,8 @@ from ci_gpu.devices.source import Absent, Deferred, Source
 from ci_gpu.devices.tpu.chips import Chip, find_chips
 from ci_gpu.devices.tpu.holders import Holders, find_holders, listening_sockets
 from ci_gpu.devices.tpu.placement import Answer, merged, place
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Inventory, Process
+from ci_gpu.model.devices import Device, Inventory, Process
+from ci_gpu.model.metrics import Reading
 
 if TYPE_CHECKING:
     from ci_gpu.devices.tpu.service import MetricsClient

@@ -1,6 +1,7 @@
 """Which devices the job had at each record, so that a batch can be built without reading all before it."""
 
-from ci_gpu.model import Device, Devices
+from ci_gpu.model.devices import Device
+from ci_gpu.model.records import Devices
 
 
 class DeviceHistory:

@@ -2,11 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from ci_gpu.analysis.host_use import merged
-from ci_gpu.analysis.meters import highest
+from ci_gpu.analysis.host.use import merged
 from ci_gpu.export.encode.device_history import DeviceHistory
-from ci_gpu.metrics import METRICS, HostSample, Reading
-from ci_gpu.model import Device, Gap, Run, Sample
+from ci_gpu.model.devices import Device
+from ci_gpu.model.meters import highest
+from ci_gpu.model.metrics import METRICS, HostSample, Reading
+from ci_gpu.model.records import Gap, RunStart, Sample
 
 _SENT = {name: metric.downsample for name, metric in METRICS.items() if metric.attribute or metric.instrument}
 _MEANS = [name for name, how in _SENT.items() if how == "mean"]
@@ -24,7 +25,7 @@ class Tick(NamedTuple):
 class Downsampler:
     """Readings are not merged across a gap, a skipped tick, or a metric that comes or goes."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunStart) -> None:
         self.ticks: list[Tick] = []
         self._host_groups: list[list[HostSample]] = []
         self._interval_ns = run.interval_ns

@@ -5,16 +5,17 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from ci_gpu.analysis.owners import DeviceOwners
+from ci_gpu.analysis.devices.owners import DeviceOwners
 from ci_gpu.export.encode.device_history import DeviceHistory
 from ci_gpu.export.encode.samples import BatchRecords, OtherDevices
 from ci_gpu.export.encode.spans import Span, SpanMaker, resource_of
 from ci_gpu.export.encode.totals import Totals
-from ci_gpu.model import Attributes, Devices, Run, Unknown
+from ci_gpu.model.job import Attributes
+from ci_gpu.model.records import Devices, RunStart, Unknown
+from ci_gpu.model.units import KIB
 from ci_gpu.recording.checkpoint import Batch, Signal
 from ci_gpu.recording.codec import Entry
 from ci_gpu.recording.reader import Segment
-from ci_gpu.units import KIB
 
 MAX_REQUEST_BYTES = 1000 * KIB  # under the 1 MiB that many receivers allow
 
@@ -29,7 +30,7 @@ class Encoded(NamedTuple):
 class Encoder:
     """Turns a batch into OTLP requests. It must have been given every record up to the batch's last."""
 
-    def __init__(self, segment: Segment, run: Run) -> None:
+    def __init__(self, segment: Segment, run: RunStart) -> None:
         self.history = DeviceHistory()
         self._segment, self._run, self._resource = segment, run, resource_of(run)
         self._maker = SpanMaker(run)

@@ -1,8 +1,8 @@
 """The host's totals and the causes of idleness, as attributes of spans."""
 
-from ci_gpu.analysis.report import PhaseReport, Report, TestReport
 from ci_gpu.export.encode.spans import RawAttributes
-from ci_gpu.units import NS_PER_MS
+from ci_gpu.model.units import NS_PER_MS
+from ci_gpu.report.types import PhaseReport, Report, TestReport
 
 
 def use_attributes(interval: PhaseReport | TestReport) -> RawAttributes:

@@ -9,8 +9,8 @@ from opentelemetry.sdk.resources import Resource
 from ci_gpu.export.encode.downsample import Tick
 from ci_gpu.export.encode.spans import wire_attributes
 from ci_gpu.export.encode.traces import SCOPE
-from ci_gpu.metrics import HOST_METRICS, METRICS, HostSample, Instrument, Metric, Reading
-from ci_gpu.model import Attributes
+from ci_gpu.model.job import Attributes
+from ci_gpu.model.metrics import HOST_METRICS, METRICS, HostSample, Instrument, Metric, Reading
 
 Point = tuple[Instrument, Attributes, int, float]  # with its time and its value
 _MEMORY_SHARE = Instrument("hw.gpu.memory.utilization", "1")

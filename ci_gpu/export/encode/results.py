@@ -1,7 +1,7 @@
 """How a job or a test ended, as the attributes of its span. One with `error.type` has the status Error."""
 
-from ci_gpu.analysis.report import Report, TestReport
 from ci_gpu.export.encode.spans import RawAttributes
+from ci_gpu.report.types import Report, TestReport
 
 _RESULT = "cicd.pipeline.task.run.result"
 _TEST_RESULTS = {"passed": "success", "xfailed": "success", "xpassed": "success", "skipped": "skip"}

@@ -4,17 +4,17 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ci_gpu.analysis.meters import highest
-from ci_gpu.analysis.owners import without_devices
-from ci_gpu.analysis.thresholds import IDLE_USE_BYTES, idle_use_bytes
+from ci_gpu.analysis.devices.owners import without_devices
 from ci_gpu.export.encode.device_history import DeviceHistory
 from ci_gpu.export.encode.downsample import Downsampler, Tick
 from ci_gpu.export.encode.spans import Event, Span, SpanMaker, whole_percent, wire_attributes, wire_text
-from ci_gpu.metrics import HOST_METRICS, METRICS, HostSample, Reading
-from ci_gpu.model import Devices, Fault, Gap, Run, Sample
+from ci_gpu.model.meters import highest
+from ci_gpu.model.metrics import HOST_METRICS, METRICS, HostSample, Reading
+from ci_gpu.model.records import Devices, Fault, Gap, RunStart, Sample
+from ci_gpu.model.units import NS_PER_MS
 from ci_gpu.recording.checkpoint import Batch
 from ci_gpu.recording.codec import Entry
-from ci_gpu.units import NS_PER_MS
+from ci_gpu.settings.thresholds import IDLE_USE_BYTES, idle_use_bytes
 
 _SAMPLE_ATTRIBUTES = [
     (Reading._fields.index(name), metric.attribute, metric.attribute_scale, metric.unit == "%")
@@ -39,7 +39,7 @@ class BatchRecords:
     """What one batch holds. `history` is as it was before the batch, and is brought up to date."""
 
     def __init__(
-        self, run: Run, history: DeviceHistory, entries: Iterable[Entry], others: OtherDevices
+        self, run: RunStart, history: DeviceHistory, entries: Iterable[Entry], others: OtherDevices
     ) -> None:
         self._unknown_owners = others.unknown
         self._interval_ns = run.wire.export_interval_ns or run.interval_ns

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ci_gpu.model import Attributes, Run
+from ci_gpu.model.job import Attributes
+from ci_gpu.model.records import RunStart
 from ci_gpu.version import __version__
 
 MAX_TEXT_CHARACTERS = 1024
@@ -84,7 +85,7 @@ def event_bytes(event: Event) -> int:
     return _EVENT_BYTES + len(event.name) + attributes_bytes(event.attributes)
 
 
-def resource_of(run: Run) -> Attributes:
+def resource_of(run: RunStart) -> Attributes:
     resource = {
         "service.name": "ci-gpu",
         "ci.gpu.version": run.version or __version__,
@@ -99,7 +100,7 @@ def resource_of(run: Run) -> Attributes:
 class SpanMaker:
     """Gives one run's spans their ids, their parents and the attributes that they share."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunStart) -> None:
         self._seed = int(run.run_id, 16)
         self._shared = wire_attributes(
             {

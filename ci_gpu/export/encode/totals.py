@@ -6,11 +6,9 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
+from ci_gpu.analysis.build_report import conclude
 from ci_gpu.analysis.findings.evidence import Evidence
-from ci_gpu.analysis.load import conclude
-from ci_gpu.analysis.report import DeviceReport, PhaseReport, Report, TestReport
-from ci_gpu.analysis.summarizer import LATENESS_NS, Summarizer
-from ci_gpu.analysis.unknown_owners import may_show_a_neighbour
+from ci_gpu.analysis.replay.summarizer import LATENESS_NS, Summarizer
 from ci_gpu.export.encode.host import host_attributes, use_attributes
 from ci_gpu.export.encode.results import job_result, result_of_test
 from ci_gpu.export.encode.spans import (
@@ -22,16 +20,19 @@ from ci_gpu.export.encode.spans import (
     wire_attributes,
     wire_text,
 )
-from ci_gpu.model import Attributes, Failure, Fault, Mark, Record, Run
+from ci_gpu.model.job import Attributes
+from ci_gpu.model.records import Failure, Fault, Mark, Record, RunStart
+from ci_gpu.model.units import NS_PER_MS
 from ci_gpu.recording.checkpoint import Batch
-from ci_gpu.settings import Settings
-from ci_gpu.units import NS_PER_MS
+from ci_gpu.report.types import DeviceReport, PhaseReport, Report, TestReport
+from ci_gpu.report.unknown_owners import may_show_a_neighbour
+from ci_gpu.settings.declarations import Settings
 
 _end_ns = attrgetter("end_ns")
 _usage = attrgetter("samples", "utilization_mean", "utilization_max", "memory_peak_bytes")
 
 
-def settled_by_ns(run: Run, latest_ns: int) -> int:
+def settled_by_ns(run: RunStart, latest_ns: int) -> int:
     """Later records cannot change a phase or test that ended by then."""
     return latest_ns - LATENESS_NS - 2 * run.interval_ns
 
@@ -39,7 +40,7 @@ def settled_by_ns(run: Run, latest_ns: int) -> int:
 class Totals:
     """One thread adds records while others ask for spans."""
 
-    def __init__(self, run: Run, maker: SpanMaker) -> None:
+    def __init__(self, run: RunStart, maker: SpanMaker) -> None:
         self._run, self._maker = run, maker
         self._summarizer = self._new_summarizer(frozenset())
         self._latest_ns = self._latest_mark_ns = self._known_until_ns = 0
@@ -131,7 +132,7 @@ class Totals:
         return span._replace(name=wire_text(f"{span.name} {name}")) if self._run.wire.named_spans else span
 
 
-def makes_a_span(run: Run, mark: Mark) -> bool:
+def makes_a_span(run: RunStart, mark: Mark) -> bool:
     """Whether it begins or ends one."""
     return mark.kind.startswith(("phase", "step")) or (run.wire.test_spans and mark.kind.startswith("test"))
 

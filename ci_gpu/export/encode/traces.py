@@ -15,7 +15,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags, TraceState
 
 from ci_gpu.export.encode.spans import Span
-from ci_gpu.model import Attributes
+from ci_gpu.model.job import Attributes
 
 SCOPE = InstrumentationScope("ci-gpu")
 _VALUE_FIELDS = {str: "string_value", int: "int_value", bool: "bool_value"}

@@ -10,10 +10,10 @@ import subprocess
 import time
 from collections.abc import Mapping
 
-from ci_gpu import timeouts
-from ci_gpu.clock import Clock
-from ci_gpu.model import UserError
-from ci_gpu.units import NS_PER_S
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.settings import timeouts
+from ci_gpu.system.clock import Clock
 
 _MAX_OUTPUT_BYTES = 1 << 16
 _ASSUMED_LIFETIME_S = 300  # of a token that does not say

@@ -7,11 +7,11 @@ import os
 from collections.abc import Mapping
 from typing import Protocol
 
-from ci_gpu.clock import Clock
 from ci_gpu.export.transport.auth import BearerToken
 from ci_gpu.export.transport.endpoint import Endpoint
 from ci_gpu.export.transport.outcome import Outcome
-from ci_gpu.model import UserError
+from ci_gpu.model.errors import UserError
+from ci_gpu.system.clock import Clock
 
 
 class Transport(Protocol):

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from ci_gpu import timeouts
-from ci_gpu.model import UserError, Warn
+from ci_gpu.model.errors import UserError, Warn
+from ci_gpu.model.units import parse_number
 from ci_gpu.recording.checkpoint import Signal
-from ci_gpu.settings import Settings
-from ci_gpu.units import parse_number
+from ci_gpu.settings import timeouts
+from ci_gpu.settings.declarations import Settings
 
 GRPC_PORT = 4317
 _PREFIX = "OTEL_EXPORTER_OTLP_"

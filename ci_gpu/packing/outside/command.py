@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from ci_gpu.inprocess.ids import stable_key
-from ci_gpu.model import Packing
+from ci_gpu.model.records import Packing
 from ci_gpu.packing.booker import Booker, Holdings
 from ci_gpu.packing.feed import Expected, await_history, look_up
 from ci_gpu.packing.ledger import folder_to_join

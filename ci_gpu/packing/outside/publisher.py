@@ -7,16 +7,18 @@ import threading
 from collections import Counter
 from collections.abc import Mapping
 
-from ci_gpu.analysis.thresholds import MEMORY_NOISE_BYTES, is_exclusive
 from ci_gpu.baseline.file import Missing, read_baseline
 from ci_gpu.baseline.identity import kind_of
-from ci_gpu.clock import Clock, steady_ns
-from ci_gpu.model import Device, Devices, MemoryReads, Processes, Record, Run, Sample, UserError, Warn
+from ci_gpu.model.devices import Device
+from ci_gpu.model.errors import UserError, Warn
+from ci_gpu.model.records import Devices, MemoryReads, Processes, Record, RunStart, Sample
+from ci_gpu.model.units import NS_PER_S
 from ci_gpu.packing import feed
 from ci_gpu.packing.feed import DeviceState, Readings
 from ci_gpu.packing.ledger import LEDGER, LOCKS
 from ci_gpu.packing.outside.history import expected_tests, suite_spreads_itself
-from ci_gpu.units import NS_PER_S
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, is_exclusive
+from ci_gpu.system.clock import Clock, steady_ns
 
 _LATE_BY_NS = 5 * NS_PER_S  # a reading that is later than this shows that the sampler is dead or paused
 _START_NS = 30 * NS_PER_S  # for the first reading
@@ -32,7 +34,7 @@ class Publisher:
     def __init__(
         self,
         folder: str,
-        run: Run,
+        run: RunStart,
         baseline: str | None,
         environ: Mapping[str, str],
         clock: Clock,

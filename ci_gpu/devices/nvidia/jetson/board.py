@@ -8,7 +8,7 @@ from ci_gpu.devices.common import quantities, sysfs
 from ci_gpu.devices.common.tegra import RELEASE_FILE, find_tegra_gpu
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Absent, MetricValues, Sensor
-from ci_gpu.model import Inventory
+from ci_gpu.model.devices import Inventory
 
 _ZONE_TYPES = ("gpu-therm", "gpu-thermal")
 _GPU_RAILS = ("POM_5V_GPU", "VDD_SYS_GPU", "GPU", "VDD_GPU")  # not VDD_CPU_GPU_CV or VDD_GPU_SOC

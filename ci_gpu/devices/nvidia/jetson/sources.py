@@ -6,8 +6,8 @@ from ci_gpu.devices.nvidia import identity
 from ci_gpu.devices.nvidia.jetson.board import Board
 from ci_gpu.devices.nvidia.nvml.source import NvmlSource
 from ci_gpu.devices.source import Absent, Sensor, Source
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Inventory, Process
+from ci_gpu.model.devices import Device, Inventory, Process
+from ci_gpu.model.metrics import Reading
 
 
 class JetsonSysfs(Source):

@@ -8,8 +8,8 @@ from ci_gpu.devices.nvidia.nvml.handle import Every, Handle
 from ci_gpu.devices.nvidia.nvml.processes import ProcessLists
 from ci_gpu.devices.nvidia.nvml.queries import MEMORY, UTILIZATION, Query
 from ci_gpu.devices.source import DevicesChanged
-from ci_gpu.metrics import Reading, Status
-from ci_gpu.model import Device
+from ci_gpu.model.devices import Device
+from ci_gpu.model.metrics import Reading, Status
 
 
 class DeviceReader(ABC):

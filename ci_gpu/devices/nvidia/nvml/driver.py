@@ -18,7 +18,7 @@ from ci_gpu.devices.nvidia.nvml.mig import Layout, SliceReader, SplitGpuReader
 from ci_gpu.devices.nvidia.nvml.sample_ring import SampleRing
 from ci_gpu.devices.nvidia.nvml.sensors import sensors
 from ci_gpu.devices.source import Absent, Sensor, SourceError
-from ci_gpu.model import Device, Health, Inventory
+from ci_gpu.model.devices import Device, Health, Inventory
 
 _SOURCE = "nvml"
 _NO_GPU = (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, 28)  # GPU_NOT_FOUND

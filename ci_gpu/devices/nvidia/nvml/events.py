@@ -11,7 +11,8 @@ from ci_gpu.devices.nvidia.nvml.device_reader import DeviceReader
 from ci_gpu.devices.nvidia.nvml.handle import Handle
 from ci_gpu.devices.nvidia.nvml.health import read_recovery_action
 from ci_gpu.devices.nvidia.xids import NVLINK_5_XIDS, describe_xid
-from ci_gpu.model import Fault, Health
+from ci_gpu.model.devices import Health
+from ci_gpu.model.records import Fault
 
 # The last two came with driver 565, and older bindings have no names for them.
 _XID, _UNAVAILABLE, _RECOVERY_ACTION = 0x8, 0x4000, 0x8000

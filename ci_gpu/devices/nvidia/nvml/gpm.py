@@ -9,7 +9,7 @@ import pynvml
 
 from ci_gpu.devices.nvidia.nvml.handle import Handle
 from ci_gpu.devices.source import MetricValues
-from ci_gpu.units import MIB
+from ci_gpu.model.units import MIB
 
 _LEAST_WINDOW_S = 0.105  # the driver wants its two samples over 100 ms apart
 _PERCENTS = {

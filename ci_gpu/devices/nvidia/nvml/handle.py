@@ -9,7 +9,7 @@ import pynvml
 
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import SourceError
-from ci_gpu.metrics import Status
+from ci_gpu.model.metrics import Status
 
 _Question = tuple[str, int | None]
 

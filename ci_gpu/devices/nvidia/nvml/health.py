@@ -6,7 +6,7 @@ import pynvml
 
 from ci_gpu.devices.nvidia.identity import is_whole
 from ci_gpu.devices.nvidia.nvml.handle import Handle
-from ci_gpu.model import Device, Health, RecoveryAction
+from ci_gpu.model.devices import Device, Health, RecoveryAction
 
 _RECOVERY_ACTION_FIELD = 230  # from driver 565
 _RECOVERY_ACTIONS: dict[int, RecoveryAction] = {

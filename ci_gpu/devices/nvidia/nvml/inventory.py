@@ -9,7 +9,7 @@ import pynvml
 from ci_gpu.devices.common.quantities import inventory_of
 from ci_gpu.devices.nvidia.identity import is_whole
 from ci_gpu.devices.nvidia.nvml.handle import Handle
-from ci_gpu.model import Device, Inventory
+from ci_gpu.model.devices import Device, Inventory
 
 _ARCHITECTURES = dict(
     enumerate(("Kepler", "Maxwell", "Pascal", "Volta", "Turing", "Ampere", "Ada", "Hopper", "Blackwell"), 2)

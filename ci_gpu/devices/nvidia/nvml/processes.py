@@ -8,8 +8,8 @@ from ci_gpu.devices.nvidia.driver_versions import garbles_process_lists
 from ci_gpu.devices.nvidia.mps import has_daemon
 from ci_gpu.devices.nvidia.nvml.handle import Handle
 from ci_gpu.devices.source import Deferred
-from ci_gpu.model import Process
-from ci_gpu.units import MIB
+from ci_gpu.model.devices import Process
+from ci_gpu.model.units import MIB
 
 _KINDS = ("Compute", "MPSCompute", "Graphics")
 _UNAVAILABLE_BYTES = (1 << 64) - 1

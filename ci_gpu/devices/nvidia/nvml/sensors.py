@@ -10,7 +10,7 @@ from ci_gpu.devices.nvidia.nvml.queries import Query
 from ci_gpu.devices.nvidia.nvml.sample_ring import SampleRing
 from ci_gpu.devices.nvidia.throttling import has_power_cap, throttle_reasons
 from ci_gpu.devices.source import MetricValues, Sensor
-from ci_gpu.model import Inventory
+from ci_gpu.model.devices import Inventory
 
 _LIMITS_EVERY_S = 10  # an operator can change them during a job
 _SIMPLE = (  # the metric, and what to divide by

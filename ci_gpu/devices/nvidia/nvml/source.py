@@ -10,8 +10,9 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.nvidia.driver_versions import lists_local_pids
 from ci_gpu.devices.nvidia.identity import card_placement
 from ci_gpu.devices.source import Absent, DevicesChanged, Sensor, Source
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Fault, Health, Inventory, Process
+from ci_gpu.model.devices import Device, Health, Inventory, Process
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.records import Fault
 
 if TYPE_CHECKING:
     from ci_gpu.devices.nvidia.nvml.driver import Driver

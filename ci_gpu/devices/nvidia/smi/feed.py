@@ -4,14 +4,14 @@ import time
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ci_gpu import timeouts
 from ci_gpu.devices.common.quantities import whole
 from ci_gpu.devices.common.tools import Output, ToolTimeout, short_waits_s, tick_wait_s
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.nvidia.smi import formats
 from ci_gpu.devices.nvidia.smi.tool import Tool
 from ci_gpu.devices.source import SourceError
-from ci_gpu.units import NS_PER_S
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.settings import timeouts
 
 _STALE_AFTER_S = 4.0
 

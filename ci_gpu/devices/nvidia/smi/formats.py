@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.nvidia.throttling import throttle_reasons
-from ci_gpu.metrics import Reading, Status
-from ci_gpu.model import Health, Inventory, Process, RecoveryAction
+from ci_gpu.model.devices import Health, Inventory, Process, RecoveryAction
+from ci_gpu.model.metrics import Reading, Status
 
 Cells = Mapping[str, str]
 

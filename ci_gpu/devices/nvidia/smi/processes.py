@@ -2,13 +2,13 @@
 
 import contextlib
 
-from ci_gpu import timeouts
 from ci_gpu.devices.common.tools import short_waits_s
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.nvidia.smi import formats
 from ci_gpu.devices.nvidia.smi.tool import Tool
 from ci_gpu.devices.source import Deferred, SourceError
-from ci_gpu.model import Process
+from ci_gpu.model.devices import Process
+from ci_gpu.settings import timeouts
 
 _FIELDS = ("gpu_uuid", "pid", "used_gpu_memory")
 _CALLS_PER_GPU = 2

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from ci_gpu.clock import Clock
 from ci_gpu.devices.common.tools import Call
 from ci_gpu.devices.nvidia.smi import formats
 from ci_gpu.devices.nvidia.smi.tool import Tool
 from ci_gpu.devices.source import SourceError
-from ci_gpu.units import NS_PER_S
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.system.clock import Clock
 
 _WAIT_S = 0.02
 _HUNG_AFTER_NS = 60 * NS_PER_S

@@ -13,9 +13,9 @@ from ci_gpu.devices.nvidia.smi.processes import ProcessLists
 from ci_gpu.devices.nvidia.smi.query import Query
 from ci_gpu.devices.nvidia.smi.tool import Tool
 from ci_gpu.devices.source import DevicesChanged, MetricValues, Sensor, Source, SourceError
-from ci_gpu.metrics import Reading
-from ci_gpu.model import Device, Health, Inventory, Process
-from ci_gpu.units import NS_PER_S
+from ci_gpu.model.devices import Device, Health, Inventory, Process
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.units import NS_PER_S
 
 _SOURCE = "nvidia-smi"
 _MAX_PAUSE_S, _PAUSE_WHEN_SLOW_S = 1.0, 0.05

@@ -4,12 +4,12 @@ import copy
 import time
 from collections.abc import Sequence
 
-from ci_gpu import timeouts
 from ci_gpu.devices.common.locate import find_tool
 from ci_gpu.devices.common.tools import Call, LineStream, run_tool
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.nvidia.smi import formats
 from ci_gpu.devices.source import Absent, SourceError
+from ci_gpu.settings import timeouts
 
 _NAMES = ("nvidia-smi", "/usr/lib/wsl/lib/nvidia-smi")
 _NO_DEVICE, _NO_DRIVER, _NO_LIBRARY = 6, 9, 12

@@ -1,0 +1,173 @@
+"""Decides whose each device of a host is, where no container, mask or setting has said so.
+
+It is light enough to run live in the sidecar.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+
+from ci_gpu.analysis.test_memory.holders import uuid_for
+from ci_gpu.model.devices import Device, Process
+from ci_gpu.model.records import (
+    Counters,
+    Devices,
+    Failure,
+    Fault,
+    Gap,
+    Mark,
+    MemoryReads,
+    Processes,
+    Record,
+    RunStart,
+    Sample,
+)
+from ci_gpu.settings.thresholds import idle_use_bytes, is_neighbour
+
+
+class DeviceOwners:
+    """Follows the records of one host's runs, and sorts its devices by what has been seen on them so far.
+
+    On a host with one device, or with no sign of a neighbour, all are the job's. Otherwise a device is
+    the job's if it was given to the job or the job used it. It is a neighbour's if only foreign processes
+    used it, while the job used another. The owner of any other is unknown.
+    """
+
+    def __init__(self) -> None:
+        self.neighbours: frozenset[str] = frozenset()  # all sets hold UUIDs
+        self.unknown: frozenset[str] = frozenset()
+        self.used_by_job: set[str] = set()
+        self.devices: dict[str, Device] = {}
+        self.hardware_faults: Counter[str] = Counter()
+        self._given: set[str] = set()  # by a container, a mask or a setting
+        self._used_by_foreign: set[str] = set()
+        self._used_by_unknown: set[str] = set()
+        self._used_by_possible_neighbour: set[str] = set()
+        self._taken_before_job: set[str] = set()
+        self._unlisted: set[str] = set()  # their latest list of processes could not be read
+        self._unread: set[str] = set()  # in this run
+        self._taken_at_ns: dict[str, int] = {}  # when this run's first reading found them taken
+        self._is_in_container = False
+
+    def add(self, record: Record) -> None:
+        """Takes the next record, and brings `neighbours` and `unknown` up to date."""
+        if type(record) is Sample:
+            if self._unread or self._unlisted:
+                self._add_sample(record)
+        elif type(record) is Mark:
+            self._add_mark(record)
+        elif type(record) is Processes:
+            self._add_list(record)
+        elif type(record) is Devices:
+            self._add_devices(record)
+        elif type(record) is Failure and record.counters:
+            self._add_counters(record.counters)
+        elif type(record) is Fault and record.blame == "hardware":
+            self.hardware_faults[record.uuid] += 1
+        elif type(record) is RunStart:
+            self._is_in_container = "container.id" in record.job.resource
+            self._unread = set(self.devices)
+            self._unlisted = set()
+            self._taken_at_ns = {}
+
+    def has_only_known_owners(self, uuid: str) -> bool:
+        """Whether it is known of every process that was on the device whose it was."""
+        return uuid not in self._used_by_unknown
+
+    def _add_devices(self, record: Devices) -> None:
+        for device in record.devices:
+            if device.uuid not in self.devices:
+                self._unread.add(device.uuid)
+            self.devices[device.uuid] = device
+            if record.narrowed_by:
+                self._given.add(device.uuid)
+        self._decide()
+
+    def _add_sample(self, sample: Sample) -> None:
+        for reading in sample.readings:
+            device = self.devices.get(reading.uuid)
+            if device is None:
+                continue
+            if (reading.memory_used_bytes or 0) > idle_use_bytes(device):
+                if device.uuid in self._unread:
+                    self._taken_at_ns[device.uuid] = sample.time_ns
+                if device.uuid in self._unlisted:
+                    self._note(self._used_by_unknown, device.uuid)
+            self._unread.discard(device.uuid)
+
+    def _add_mark(self, mark: Mark) -> None:
+        # A container cannot see who took that memory, and its devices are the job's.
+        if mark.kind == "began" and not self._is_in_container:
+            for uuid, taken_at_ns in self._taken_at_ns.items():
+                if taken_at_ns <= mark.time_ns:
+                    self._note(self._taken_before_job, uuid)
+        for counters in mark.counters:
+            if counters.is_used:
+                self._add_counters(counters)
+
+    def _add_counters(self, counters: Counters) -> None:
+        if len(self.used_by_job) < len(self.devices) and (uuid := uuid_for(counters, self.devices)):
+            self._note(self.used_by_job, uuid)
+
+    def _add_list(self, listed: Processes) -> None:
+        if listed.outdated:
+            return
+        if listed.processes is None:
+            self._unlisted.add(listed.uuid)
+            return
+        self._unlisted.discard(listed.uuid)
+        for process in listed.processes:
+            if process.owner == "job":
+                self._note(self.used_by_job, listed.uuid)
+            elif process.owner == "unknown":
+                self._note(self._used_by_unknown, listed.uuid)
+                if _may_be_neighbour(process) and not self._is_in_container:
+                    self._note(self._used_by_possible_neighbour, listed.uuid)
+            elif is_neighbour(process):
+                self._note(self._used_by_foreign, listed.uuid)
+
+    def _note(self, uuids: set[str], uuid: str) -> None:
+        if uuid not in uuids:
+            uuids.add(uuid)
+            self._decide()
+
+    def _decide(self) -> None:
+        not_given = self.devices.keys() - self._given
+        unclaimed = not_given - self.used_by_job
+        doubtful = self._taken_before_job | self._used_by_possible_neighbour
+        has_neighbour = bool(not_given & self._used_by_foreign or unclaimed & doubtful)
+        if len(self.devices) < 2 or not has_neighbour:
+            unclaimed = set()
+        only_foreign = (unclaimed & self._used_by_foreign) - self._used_by_unknown
+        self.neighbours = frozenset(only_foreign if self.used_by_job else ())
+        self.unknown = frozenset(unclaimed - self.neighbours)
+
+
+def _may_be_neighbour(process: Process) -> bool:
+    """Whether a process of unknown owner was looked up, and would have had a sign if it were the job's.
+
+    A container inherits nothing from whoever starts it. Its processes have another pid inside it.
+    """
+    if not process.lineage:
+        return False
+    is_in_container = process.lineage[0].partition(":")[0] != str(process.pid)
+    return not is_in_container and is_neighbour(process._replace(owner="foreign"))
+
+
+def without_devices(record: Record, uuids: Collection[str]) -> Record | None:
+    """The record as if those devices had not been sampled, or None if it is about them alone."""
+    if not uuids:
+        return record
+    if type(record) is Sample:
+        readings = tuple(reading for reading in record.readings if reading.uuid not in uuids)
+        return record._replace(readings=readings) if readings else None
+    if type(record) is MemoryReads:
+        used_bytes = {uuid: used for uuid, used in record.used_bytes.items() if uuid not in uuids}
+        return record._replace(used_bytes=used_bytes) if used_bytes else None
+    if type(record) is Devices:
+        return record._replace(devices=tuple(each for each in record.devices if each.uuid not in uuids))
+    if type(record) is Gap and record.uuids:
+        others = tuple(uuid for uuid in record.uuids if uuid not in uuids)
+        return record._replace(uuids=others) if others else None
+    if isinstance(record, Processes | Fault) and record.uuid in uuids:
+        return None
+    return record

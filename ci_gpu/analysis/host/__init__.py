@@ -1,0 +1,1 @@
+"""What the job used of its host."""

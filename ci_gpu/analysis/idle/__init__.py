@@ -1,0 +1,1 @@
+"""When the devices were idle, and why."""

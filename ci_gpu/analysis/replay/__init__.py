@@ -1,0 +1,1 @@
+"""Replays a recording's records, once and in order, to the trackers that answer each question."""

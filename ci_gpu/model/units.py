@@ -1,0 +1,96 @@
+"""Durations, sizes and switches as people type and read them."""
+
+import re
+import time
+
+from ci_gpu.inprocess import sizes
+from ci_gpu.inprocess.constants import OFF_WORDS
+from ci_gpu.model.errors import UserError
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+NS_PER_MS, NS_PER_S = 1_000_000, 1_000_000_000
+
+_SECONDS = {
+    unit: seconds
+    for seconds, units in {
+        0.001: ("ms", "msec", "millisecond", "milliseconds"),
+        1: ("", "s", "sec", "secs", "second", "seconds"),
+        60: ("m", "min", "mins", "minute", "minutes"),
+        3600: ("h", "hr", "hrs", "hour", "hours"),
+        86400: ("d", "day", "days"),
+    }.items()
+    for unit in units
+}
+
+
+def parse_duration_s(text: str) -> float:
+    cleaned = text.strip().lower()
+    parts = re.findall(sizes.QUANTITY, cleaned)
+    unitless = [number for number, unit in parts if not unit]
+    leftover = re.sub(sizes.QUANTITY, "", cleaned).strip()
+    if not parts or leftover or any(unit not in _SECONDS for _, unit in parts) or (unitless and parts[1:]):
+        raise UserError("expected a duration such as 30, 0.5, 500ms or 2m")
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+
+
+def parse_size_bytes(text: str) -> int:
+    """Reads a size. Whoever types a bare 40 or 40000 does not mean bytes, so that is refused."""
+    try:
+        return sizes.size_bytes(text)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def parse_number(text: str) -> float:
+    match = re.fullmatch(sizes.QUANTITY, text.strip().lower())
+    if not match or match[2]:
+        raise UserError("expected a number such as 2.5")
+    return float(match[1])
+
+
+def parse_percent(text: str) -> float:
+    percent = parse_number(text.strip().removesuffix("%"))
+    if percent > 100:
+        raise UserError("expected a percentage from 0 to 100")
+    return percent
+
+
+def parse_share(text: str) -> float:
+    share = parse_percent(text) / 100 if text.strip().endswith("%") else parse_number(text)
+    if share > 1:
+        raise UserError("expected a share from 0 to 1, or a percentage such as 80%")
+    return share
+
+
+def parse_switch(text: str) -> bool:
+    cleaned = text.strip().lower()
+    if cleaned in ("1", "true", "yes", "on", "y"):
+        return True
+    if cleaned in OFF_WORDS:
+        return False
+    raise UserError("expected true or false")
+
+
+def format_size(size_bytes: float) -> str:
+    if size_bytes >= GIB:
+        return f"{size_bytes / GIB:.1f} GiB"
+    if size_bytes >= MIB or size_bytes == 0:
+        return f"{size_bytes / MIB:.0f} MiB"
+    return f"{size_bytes / KIB:.0f} KiB" if size_bytes >= KIB else f"{size_bytes:.0f} B"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    return f"{minutes}m{whole_seconds:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def format_duration_ns(time_ns: int | None) -> str:
+    return "unknown" if time_ns is None else format_duration(time_ns / NS_PER_S)
+
+
+def iso_time(unix_ns: int, *, milliseconds: bool = False) -> str:
+    seconds, rest_ns = divmod(unix_ns, NS_PER_S)
+    fraction = f".{rest_ns // NS_PER_MS:03}" if milliseconds else ""
+    return time.strftime(f"%Y-%m-%dT%H:%M:%S{fraction}Z", time.gmtime(seconds))

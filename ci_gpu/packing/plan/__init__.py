@@ -1,0 +1,1 @@
+"""Divides a baseline's tests by the size of GPU that they need, or into shards."""

@@ -1,0 +1,30 @@
+"""Finds the runs in a recording's segments, and gives each one's records."""
+
+from collections.abc import Iterator, Sequence
+
+from ci_gpu.model.job import Job
+from ci_gpu.model.records import Record, RunStart, Unknown
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.recording.reader import Segment
+
+
+def runs_in_order(segments: Sequence[Segment]) -> list[tuple[RunStart, Segment]]:
+    """Oldest first. A run that is given twice, as in a copy of its recording, counts once."""
+    runs: dict[tuple[str, int], tuple[RunStart, Segment]] = {}
+    for segment in segments:
+        if first := next(segment.entries(), None):
+            run = first.record if isinstance(first.record, RunStart) else stand_in_run(first.record.time_ns)
+            runs.setdefault((run.run_id, run.time_ns), (run, segment))
+    return sorted(runs.values(), key=lambda pair: pair[0].time_ns)
+
+
+def records(run: RunStart, segment: Segment) -> Iterator[Record]:
+    yield run
+    for _, record in segment.entries():
+        if type(record) not in (RunStart, Unknown):
+            yield record
+
+
+def stand_in_run(time_ns: int) -> RunStart:
+    """For a segment whose first record was lost."""
+    return RunStart(time_ns, run_id="", interval_ns=NS_PER_S, job=Job(host=""))

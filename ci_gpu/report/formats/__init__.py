@@ -1,0 +1,1 @@
+"""How a report is drawn: a module for each output format."""

@@ -1,0 +1,495 @@
+"""The Report: all that a recording comes to, for the formats, the gates, the API and the fleet.
+
+Its fields are the keys of the JSON report, where a time in `_ns` is one in `_s`. Times count from the start
+of the first run, and leave out the time between runs. A figure that was not read is None.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal, NamedTuple, TypeVar
+
+from ci_gpu.model.devices import Inventory, Process
+from ci_gpu.model.findings import Level
+from ci_gpu.model.job import Delivery, JobStatus
+from ci_gpu.model.meters import MetricStats
+from ci_gpu.model.metrics import HostSample, Reading
+from ci_gpu.model.records import Failure, Fault, GapReason, Packing
+from ci_gpu.report.series import Series
+
+_T = TypeVar("_T")
+Internal = Annotated[_T, "internal"]
+"""Left out of the JSON, whose keys are a promise. A report that was read from JSON has the default."""
+
+NeedBasis = Literal["exact", "lower_bound", "sampled"]
+Cause = Literal["out_of_memory", "host_out_of_memory", "node_fault", "stall", "other"]
+IdleCause = Literal["cpu", "disk", "network", "waiting", "unknown"]
+
+
+class Stretch(NamedTuple):
+    """A span of time."""
+
+    start_ns: int
+    end_ns: int
+
+    @property
+    def duration_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
+
+class Point(NamedTuple):
+    """One or more samples of a device. Where a known time is less than the point's, the rest is unknown."""
+
+    start_ns: int
+    end_ns: int
+    utilization_known_ns: int
+    memory_known_ns: int
+    utilization_mean: float | None
+    utilization_max: float | None
+    memory_peak_bytes: int | None
+    gauge_maxima: tuple[float | None, ...]  # in the order of `metrics.GAUGES`
+
+
+class MemoryUse(NamedTuple):
+    """A device's used memory at one moment, and the processes that were known to have it."""
+
+    used_bytes: int
+    processes: tuple[Process, ...] = ()
+
+
+class Stall(NamedTuple):
+    """A time in which the job held memory and nothing changed."""
+
+    start_ns: int
+    end_ns: int
+    held: Reading  # of the device on which the job held the most
+
+    @property
+    def duration_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
+
+class Uncached(NamedTuple):
+    """A device's peak without the frameworks' caches."""
+
+    least_bytes: int  # surely reached...
+    time_ns: int  # ...at this time
+    torch_reserved_bytes: int  # the most that PyTorch's counters account for, its cache included
+
+    def higher(self, other: "Uncached | None") -> "Uncached":
+        if other is None:
+            return self
+        sure = self if self.least_bytes > other.least_bytes else other
+        return sure._replace(torch_reserved_bytes=max(self.torch_reserved_bytes, other.torch_reserved_bytes))
+
+
+class DeviceReport(NamedTuple):
+    """One device's totals."""
+
+    uuid: str  # where two hosts have the same UUID, the later one's is `<uuid>@<host>`
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    name: str
+    vendor: str
+    source: str
+    host: str | None
+    samples: int  # ticks that gave utilization or used memory
+    coverage: float | None  # their share of all ticks
+    busy_ns: int
+    idle_ns: int
+    unknown_ns: int
+    memory_known_ns: int
+    since_first_sample_ns: int  # from the first sample of each run to its end
+    expected_ns: int  # the same, or from when the job began if the first sample was late
+    utilization: MetricStats | None
+    utilization_peak: float | None  # includes the driver's own samples between ticks
+    memory_used_bytes: MetricStats | None
+    memory_used_percent: MetricStats | None
+    gauges: Mapping[
+        str, MetricStats | None
+    ]  # `metrics.GAUGES`, each of which is a key of its own in the JSON
+    memory_peak_bytes: int | None  # includes reads between ticks
+    memory_total_bytes: int | None
+    energy_j: float | None
+    throttled_ns: int | None  # for any reason, while not idle
+    throttled_ns_by_reason: Mapping[str, int]
+    statuses: tuple[str, ...]
+    parent_uuid: str | None
+    memory_pool: str | None
+    inventory: Inventory
+    owner_is_unknown: bool = False  # the host has a neighbour, and nothing shows whose this device is
+    is_used_by_job: Internal[bool] = False  # by a list of processes or a framework's counters
+    has_only_known_owners: Internal[bool] = False  # of every process that was on it, it is known whose it was
+    ticks: Internal[int] = 0
+    owners_known_ns: Internal[int] = 0  # while it was known whose each process is
+    memory_peak_time_ns: Internal[int | None] = None
+    uncached: Internal[Uncached | None] = None  # None: no framework's counters tell a cache from the rest
+    memory_reserved_bytes: Internal[int | None] = None  # the driver's own: neither used nor free
+    memory_plateau_bytes: Internal[int | None] = None  # the highest that a large step reached and a tick kept
+    reserving_frameworks: Internal[tuple[str, ...]] = ()  # the job's that take memory ahead of their need
+    spills_to_host: Internal[bool] = False  # an APU, which goes on in system memory when its own is full
+    longest_idle: Internal[Stretch | None] = None
+    before_job: Internal[MemoryUse | None] = None  # the fullest just before a watched command began
+    left_by_job: Internal[MemoryUse | None] = None  # the growth from then until the command had ended
+    foreign_processes: Internal[tuple[Process, ...]] = ()
+    timeline: Internal[tuple[Point, ...]] = ()
+    series: Internal[Series | None] = None
+
+    @property
+    def utilization_known_ns(self) -> int:
+        return self.busy_ns + self.idle_ns
+
+
+class LeftOutDevice(NamedTuple):
+    """A neighbour's device, which was sampled and has no part in the report."""
+
+    uuid: str
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    name: str
+    host: str | None
+    hardware_faults: int
+
+
+class OutsideDevice(NamedTuple):
+    """A device that the job used though its mask leaves it out. It was not sampled."""
+
+    uuid: str
+    index: int | None = None  # type: ignore[assignment]  # both are None where only a framework named it
+    process: str | None = None
+
+
+class PhaseReport(NamedTuple):
+    """One phase, or one part of a phase that was interrupted."""
+
+    name: str
+    start_ns: int
+    duration_ns: int | None  # unknown only where another tool has dropped it from the JSON
+    utilization_mean: float | None
+    memory_peak_bytes: int | None  # the highest on any one device
+    cpu_cores_mean: float | None = None
+    host_memory_peak_bytes: int | None = None
+    disk_bytes_per_s: int | None = None
+    network_bytes_per_s: int | None = None
+    samples: Internal[int] = 0
+    utilization_max: Internal[float | None] = None
+
+    @property
+    def end_ns(self) -> int:
+        return self.start_ns + (self.duration_ns or 0)
+
+
+class TestReport(NamedTuple):
+    """One run of one test. Its fields are plain values, so that a `PackedList` can hold it."""
+
+    id: str
+    outcome: str | None
+    start_ns: int
+    duration_ns: int | None  # as for a phase
+    utilization_mean: float | None  # of whole devices
+    memory_peak_bytes: int | None
+    memory_basis: Literal["process", "device"] | None
+    memory_start_bytes: int | None
+    memory_end_bytes: int | None
+    framework_peak_bytes: int | None
+    uuid: str | None  # where it allocated the most, else read the highest; of the peak, the start and the end
+    memory_own_bytes: int | None = None  # its peak above what was live before and after it
+    memory_kept_bytes: int | None = None  # what it allocated and left live, such as a cached model
+    memory_held_bytes: int | None = None  # by its process, with the cache: known to be enough
+    memory_need_bytes: int | None = None  # the least that it takes of its fullest device on its own
+    memory_need_basis: NeedBasis | None = None
+    cpu_cores_mean: float | None = None  # these four are the whole job's while it ran
+    host_memory_peak_bytes: int | None = None
+    disk_bytes_per_s: int | None = None
+    network_bytes_per_s: int | None = None
+    memory_needs_bytes: Mapping[str, int] | None = None  # by UUID, unless it is all on `uuid`
+    memory_held_by_uuid: Mapping[str, int] | None = None  # likewise
+    worker: int | None = None  # counts the job's processes that ran tests, from 0
+    packing: Packing | None = None  # these three are as in a `Mark`
+    booked_need_bytes: int | None = None
+    first_uuid: str | None = None
+    samples: Internal[int] = 0
+    most_need_bytes: Internal[int | None] = None  # where an earlier peak of its process hides its need
+    utilization_max: Internal[float | None] = None
+    memory_peak_time_ns: Internal[int | None] = None
+    finished: Internal[bool] = True  # False: it was still running when its process or the recording ended
+    died: Internal[bool] = False  # it is unfinished because its process was seen to end
+    overlapped: Internal[bool] = False  # with another test, as under xdist
+    memory_left_bytes: Internal[int | None] = None  # growth that is surely its own, and outlasted it
+
+    @property
+    def end_ns(self) -> int:
+        return self.start_ns + (self.duration_ns or 0)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.died or self.outcome in ("failed", "error")
+
+    @property
+    def fullest_uuid(self) -> str | None:
+        """The device of which it needs the most."""
+        needs = self.memory_needs_bytes
+        return max(needs, key=needs.__getitem__) if needs else self.uuid
+
+
+class FixtureReport(NamedTuple):
+    """What a shared fixture's set-up took in one process. Importing the tests counts as one, `(imports)`."""
+
+    id: str
+    worker: int
+    uuid: str | None  # the device of which it took the most
+    memory_own_bytes: int | None  # these two are as a test's
+    memory_kept_bytes: int
+
+
+class Bottleneck(NamedTuple):
+    """The time in which one thing on the host held the job back, with the means of that time."""
+
+    duration_ns: int
+    longest: Stretch
+    utilization: float | None
+    host: HostSample
+
+
+class HostReport(NamedTuple):
+    """The job's own use of its host. A total is None unless it was read for most of the time."""
+
+    cpu_cores: MetricStats | None
+    cpu_quota_cores: float | None
+    cpu_throttled_ns: int | None
+    busiest_process: str | None
+    memory_peak_bytes: int | None  # without page cache
+    memory_limit_bytes: int | None
+    oom_kills: int | None  # in the job's cgroup, which others may share
+    disk_read_bytes: int | None
+    disk_written_bytes: int | None
+    network_received_bytes: int | None
+    network_sent_bytes: int | None
+    shared_network_bytes: int | None  # both ways, with any neighbour's
+    scopes: Mapping[str, str]
+    sampled_ns: int
+    misses_work: bool = False
+    fullest: Internal[HostSample | None] = None  # with the least memory free, while the job held much of it
+    quota_bottleneck: Internal[Bottleneck | None] = None
+    loader_bottleneck: Internal[Bottleneck | None] = None
+    series: Internal[Series | None] = None
+
+
+class IdleStretch(NamedTuple):
+    """A time in which all of the job's devices were idle for one cause, in one phase."""
+
+    start_ns: int
+    duration_ns: int
+    cause: IdleCause
+    process: str | None = None  # the busiest, unless the job was waiting or the cause is unknown
+    phase: str | None = None
+    test: str | None = None  # the only one that ran for most of it
+    cpu_cores: float | None = None  # that process's
+    bytes_per_s: int | None = None  # of the disk or the network, where that is the cause
+
+    @property
+    def end_ns(self) -> int:
+        return self.start_ns + self.duration_ns
+
+
+class Leak(NamedTuple):
+    """Live memory that a test left, and that its process still had after the last test."""
+
+    test: str
+    uuid: str | None
+    size_bytes: int
+
+
+class Holding(NamedTuple):
+    """Memory that one kind of holder had when a test was refused some."""
+
+    holder: Literal["earlier", "worker", "neighbour", "subprocess", "job", "unknown"]
+    size_bytes: int
+    tests: tuple[str, ...] = ()
+    processes: tuple[Process, ...] = ()
+
+
+class FailureReport(NamedTuple):
+    """A test's error, and the state of its device."""
+
+    error: Failure
+    uuid: str | None
+    used_bytes: int | None  # the higher of the readings around it
+    holdings: tuple[Holding, ...]  # the largest first
+
+
+class Verdict(NamedTuple):
+    """Why the job failed."""
+
+    cause: Cause
+    retry: bool  # another node would likely pass
+    message: str  # as a finding's
+    tests: tuple[str, ...] = ()
+    uuids: tuple[str, ...] = ()
+
+
+class GapReport(NamedTuple):
+    """A time without samples. The JSON has one for each of its `uuids`."""
+
+    start_ns: int
+    duration_ns: int
+    reason: GapReason
+    uuids: tuple[str, ...]  # empty: every device
+
+    @property
+    def end_ns(self) -> int:
+        return self.start_ns + self.duration_ns
+
+    def covers(self, uuid: str) -> bool:
+        return not self.uuids or uuid in self.uuids
+
+
+class JobReport(NamedTuple):
+    """Which CI job a run belongs to."""
+
+    id: str | None = None
+    name: str | None = None
+    url: str | None = None
+    host: str | None = None
+    start: str | None = None  # ISO 8601
+    key: str | None = None  # what runs are compared by; None in a report of the first release
+    build_id: str | None = None
+    shard: str | None = None
+    attempt: int | None = None
+    revision: str | None = None
+    head_revision: str | None = None  # of a pull request
+
+
+class RunReport(NamedTuple):
+    """One run of a sampler."""
+
+    run_id: str | None
+    job: JobReport
+    start_ns: int
+    duration_ns: int
+    interval_ns: int
+    exit_status: int | None
+    job_status: JobStatus | None = None
+    end_reason: Internal[str | None] = None  # None: its sampler was killed, or still runs
+    exporting: Internal[bool] = False
+    has_devices: Internal[bool] = True
+    cancelled_ns: Internal[int | None] = None
+    ignored_findings: Internal[tuple[str, ...]] = ()
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.exit_status) or self.job_status in ("failure", "cancelled")
+
+    @property
+    def was_cancelled(self) -> bool:
+        return self.cancelled_ns is not None or self.job_status == "cancelled"
+
+
+class Finding(NamedTuple):
+    """Something that the job's owner should act on."""
+
+    code: str
+    message: str  # plain text, with names in double quotes
+    level: Level
+    uuids: tuple[str, ...]
+
+
+class ChangeReport(NamedTuple):
+    """A figure that has moved beyond its noise."""
+
+    kind: Literal["job", "phase", "test", "fixture"]
+    name: str
+    metric: Literal["memory_bytes", "duration_s"]
+    base: float
+    new: float
+
+
+class ChangesReport(NamedTuple):
+    """A run against its baseline. The lists are cut, and the counts are not."""
+
+    baseline_runs: int
+    problem: str | None = None  # why nothing, or not everything, could be compared
+    changes: tuple[ChangeReport, ...] = ()  # growth first, and the largest first
+    change_count: int = 0
+    new_tests: tuple[str, ...] = ()
+    new_test_count: int = 0
+    vanished_tests: tuple[str, ...] = ()
+    vanished_test_count: int = 0
+    shards: str | None = None  # as "1 of 3 shards", if some are lacking
+    are_times_compared: bool = True
+
+
+class OutgrownReport(NamedTuple):
+    """A packed test that needed more than its history or its marker said."""
+
+    id: str
+    booked_bytes: int
+    need_bytes: int
+
+
+class PackingReport(NamedTuple):
+    """The tests that ran under `--pack`. The lists are cut short, and the counts are not."""
+
+    test_count: int
+    alone_count: int  # without those that were run again
+    duration_ns: int  # from the workers' start to the last one's end
+    in_a_row_ns: int | None  # of those that the baseline has timed in a row; None if it has timed none
+    is_estimate: bool  # it lacks such a time for some, so `in_a_row_ns` is too low
+    passed_only_alone: tuple[str, ...]
+    passed_only_alone_count: int
+    outgrown: tuple[OutgrownReport, ...]
+    outgrown_count: int
+
+
+class Report(NamedTuple):
+    """One or more runs. Time in which they overlap counts once."""
+
+    simulated: bool
+    state: Literal["ended", "running", "killed"]
+    duration_ns: int
+    exit_status: int | None  # the first failure's, else the last run's
+    narrowed_by: str | None  # None if any of the devices may be a neighbour's
+    job: JobReport  # the first run's
+    utilization_mean: float | None
+    memory_peak_bytes: int | None  # the highest on any one device
+    energy_j: float | None
+    runs: tuple[RunReport, ...]
+    devices: tuple[DeviceReport, ...]
+    gaps: tuple[GapReport, ...]
+    gaps_left_out: int
+    faults: tuple[Fault, ...]
+    faults_left_out: int
+    phases: tuple[PhaseReport, ...]
+    tests: Sequence[TestReport]  # in the order of their starts
+    unfinished_tests: tuple[str, ...]
+    fixtures: tuple[FixtureReport, ...] = ()
+    verdict: Verdict | None = None
+    host: HostReport | None = None
+    idle_causes_ns: Mapping[str, int] | None = None  # by IdleCause
+    idle_stretches: tuple[IdleStretch, ...] = ()  # the longest first
+    baseline: ChangesReport | None = None
+    packing: PackingReport | None = None
+    xdist_workers: int | None = None
+    findings: tuple[Finding, ...] = ()
+    delivery: Delivery = Delivery()
+    warnings: tuple[str, ...] = ()
+    damaged_lines: int = 0
+    left_out_devices: tuple[LeftOutDevice, ...] = ()
+    devices_outside_mask: tuple[OutsideDevice, ...] = ()
+    has_unwatched_mask: Internal[bool] = False  # work outside it could have gone unnoticed
+    skipped_tests: Internal[int] = 0
+    samples: Internal[int] = 0
+    utilization_max: Internal[float | None] = None
+    xdist_advice: Internal[str | None] = None
+    stall: Internal[Stall | None] = None  # the longest
+    latest_stall: Internal[Stall | None] = None
+    unmeasured_tests: Internal[int] = 0  # those that ran, and have no need
+    ignored_findings: Internal[tuple[Finding, ...]] = ()
+    leaks: Internal[tuple[Leak, ...]] = ()
+    failures: Internal[tuple[FailureReport, ...]] = ()
+    oom_kills_ns: Internal[tuple[int, ...]] = ()
+    is_packed: Internal[bool] = False
+    workers_starts_ns: Internal[tuple[int, ...]] = ()  # when xdist began to start packed workers
+    has_failed_command: Internal[bool] = False  # of a `run` that had joined the job's sampler
+    has_killed_run: Internal[bool] = False  # also while another is running
+    is_cut_at_limit: Internal[bool] = False
+    lists_faults: Internal[bool] = True  # another tool may have dropped them from the JSON
+
+    def phase_at(self, time_ns: int) -> PhaseReport | None:
+        return next((p for p in reversed(self.phases) if p.start_ns <= time_ns < p.end_ns), None)

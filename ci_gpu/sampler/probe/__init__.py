@@ -1,0 +1,1 @@
+"""What runs in a probe, the child process that calls a vendor's code."""

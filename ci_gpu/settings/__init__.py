@@ -1,0 +1,1 @@
+"""Each setting, deadline and threshold, declared once."""

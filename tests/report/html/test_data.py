@@ -1,0 +1,104 @@
+"""What the page is given to draw."""
+
+import json
+import random
+import zlib
+from base64 import b64decode
+from itertools import accumulate
+
+import pytest
+
+from ci_gpu.model.units import GIB, format_size
+from ci_gpu.report.formats.html import chart_data
+from ci_gpu.report.formats.html.steps import size_code
+from tests.support.recordings import Recording, summarize
+
+
+def unpacked(*runs):
+    packed = chart_data.packed_data(summarize((r for run in runs for r in run.records), series=True))
+    assert sum(map(len, packed.values())) <= chart_data.ROOM_BYTES
+    return {name: json.loads(zlib.decompress(b64decode(text))) for name, text in packed.items()}
+
+
+def spans_s(steps):
+    times_s = [
+        ms / 1000
+        for ms in accumulate(each for pair in zip(steps["wait"], steps["span"], strict=True) for each in pair)
+    ]
+    return list(zip(times_s[::2], times_s[1::2], strict=True))
+
+
+@pytest.fixture
+def little_room(monkeypatch):
+    monkeypatch.setattr(chart_data, "ROOM_BYTES", 10_000)
+
+
+def noise(count):
+    return random.Random(1).choices(range(1, 60), k=count)
+
+
+def test_downsampling_keeps_a_peak_and_never_joins_the_sides_of_a_gap_or_of_an_unknown(little_room):
+    run = (
+        Recording()
+        .samples(noise(4001), 1)
+        .gap(1)
+        .samples([100], 70)
+        .samples([*noise(2000), None, *noise(2000)], 1)
+    )
+    steps = unpacked(run.end())["steps"][0]
+    spans = spans_s(steps)
+    assert 1000 < len(spans) < 3000
+    assert (max(steps["memory"]), max(steps["highest"])) == (size_code(70 * GIB), 100)
+    assert sum(end - start for start, end in spans) == 8003
+    assert not any(start < 4001.5 < end for start, end in spans)
+    assert [span for span, mean in zip(spans, steps["utilization"], strict=True) if mean < 0] == [
+        (6003, 6004)
+    ]
+
+
+def test_where_edges_are_too_many_to_keep_a_step_says_that_it_is_partly_unknown(little_room):
+    steps = unpacked(Recording().samples([each for value in noise(15_000) for each in (value, None)]).end())[
+        "steps"
+    ][0]
+    assert (set(steps["partial"]) >= {1}, min(steps["utilization"]) > 0) == (True, True)
+
+
+def test_a_late_tick_leaves_no_hole_but_a_missing_one_does():
+    run = Recording().samples([1])
+    run.now_s = 1.1
+    run.samples([1])
+    run.now_s = 3
+    assert spans_s(unpacked(run.samples([1]).end())["steps"][0]) == [(0, 1.1), (1.1, 2.1), (3, 4)]
+
+
+def test_a_peak_between_two_samples_is_drawn_over_that_interval():
+    run = Recording().samples([1] * 3, 2, memory_peak_bytes=[None, 9 * GIB, None]).end()
+    assert unpacked(run)["steps"][0]["memory"] == [size_code(size * GIB) for size in (9, 2, 2)]
+
+
+def test_time_between_runs_is_left_out():
+    runs = [Recording(start_s=start_s).samples([1, 1]).end() for start_s in (0, 500)]
+    assert spans_s(unpacked(*runs)["steps"][0]) == [(0, 1), (1, 2), (2, 3), (3, 4)]
+
+
+@pytest.mark.parametrize("size_bytes", [GIB, GIB * 81 // 4, GIB * 81 // 4 + 1, GIB * 83 // 4])
+def test_a_size_is_packed_to_the_digit_that_is_shown(size_bytes):
+    assert f"{(size_code(size_bytes) - 1024) / 10} GiB" == format_size(size_bytes)
+
+
+def test_ids_are_shortened_only_when_they_would_not_fit(request):
+    ids = [f"test_a[{random.Random(number).randbytes(500).hex()}]" for number in range(50)]
+    run = Recording().samples([1] * 50)
+    for number, name in enumerate(ids):
+        run.test(name, number, number + 0.5)
+    assert unpacked(run)["tests"]["id"] == ids
+    request.getfixturevalue("little_room")
+    assert [(len(name), name[-20:]) for name in unpacked(run)["tests"]["id"]] == [
+        (160, name[-20:]) for name in ids
+    ]
+
+
+def test_the_command_writes_it_by_the_files_ending(program):
+    Recording().samples([50]).end().write(program.recording)
+    program.run("report", "--output", "gpu.html")
+    assert (program.cwd / "gpu.html").read_text().startswith("<!doctype html>")
