@@ -83,5 +83,7 @@ def _write(call: Invocation, format_name: str, segments: Sequence[Segment], stre
             call.warn("only the first 1 GiB of the recording was read")
     else:
         renderer = importlib.import_module(f"ci_gpu.report.formats.{_RENDERERS[format_name]}")
-        detail = {"timelines": format_name == "markdown", "series": format_name == "html"}
-        renderer.write(build_report(segments, call.settings, **detail), stream)
+        report = build_report(
+            segments, call.settings, timelines=format_name == "markdown", series=format_name == "html"
+        )
+        renderer.write(report, stream)

@@ -32,13 +32,18 @@ class Ending:
         self.directory = self.latest.directory
         self._has_company = len(segments) < len(segment_paths(self.directory))
         self.against: Against | None = None
-        self._own_report: Report | None = None  # without what the baseline adds
+        self._compared_report: Report | None = None
         self.report = build_report(segments, call.settings, series=True, compare=self._compare)
+
+    @property
+    def own_report(self) -> Report:
+        """What the recording shows by itself, without what the baseline adds."""
+        return self._compared_report or self.report
 
     def _compare(self, own_report: Report) -> Against:
         from ci_gpu.cli.hooks.baselines import compare
 
-        self._own_report = own_report
+        self._compared_report = own_report
         self.against = compare(self._call, [own_report])
         return self.against
 
@@ -47,7 +52,7 @@ class Ending:
         if self._call.settings.baseline and not (budget and budget.fails_beyond_growth):
             from ci_gpu.cli.hooks.baselines import save
 
-            save(self._call, [self._own_report or self.report])
+            save(self._call, [self.own_report])
 
     @property
     def is_published(self) -> bool:
