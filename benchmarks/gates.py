@@ -17,8 +17,11 @@ from tests.support.nvidia import Nvidia
 from tests.support.program import Program
 from tests.support.recordings import Recording
 
-GATE_BUDGET_S, RANK_BUDGET_S = 0.5, 5
-REPORTS, JOBS, HOSTS = 10_000, 200, 50
+GATE_BUDGET_S = 0.5
+RANK_BUDGET_S = 5
+REPORTS = 10_000
+JOBS = 200
+HOSTS = 50
 
 
 def median_s(program: Program, rounds: int, *args: object) -> float:

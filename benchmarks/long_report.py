@@ -26,12 +26,16 @@ from ci_gpu.model.units import GIB, MIB, NS_PER_S
 from ci_gpu.recording.writer import LiveSegment
 from ci_gpu.sampler.probe.peaks import Peaks
 
-BUDGET_S, BUDGET_BYTES, HTML_BUDGET_BYTES = 15, 400 * MIB, 5 * MIB
-DURATION_S, READS_PER_S = 24 * 3600, 10
+BUDGET_S = 15
+BUDGET_BYTES = 400 * MIB
+HTML_BUDGET_BYTES = 5 * MIB
+DURATION_S = 24 * 3600
+READS_PER_S = 10
 START_NS = 1_767_225_600 * NS_PER_S
 UUIDS = [f"GPU-{index:08x}-b952-d15c-0740-12bc14859142" for index in range(8)]
 PYTEST = Process(4321, None, "python3", "ci", "job", ("4321:99000", "4300:98000", "4000:97000", "1:5"))
-RESTING_BYTES, TOTAL_BYTES = GIB, 80 * GIB
+RESTING_BYTES = GIB
+TOTAL_BYTES = 80 * GIB
 
 
 def records(chance: random.Random, peak_reads: bool, tests: int) -> Iterator[Record]:
@@ -42,13 +46,16 @@ def records(chance: random.Random, peak_reads: bool, tests: int) -> Iterator[Rec
     ready: list[Record] = []
     peaks = Peaks(ready.append)
     used = dict.fromkeys(UUIDS, RESTING_BYTES)
-    reads, test, into_test = DURATION_S * READS_PER_S, -1, 0
+    reads = DURATION_S * READS_PER_S
+    test = -1
+    into_test = 0
     for read in range(reads):
         time_ns = START_NS + read * NS_PER_S // READS_PER_S
         into_test += 1
         if read * tests // reads > test:
             ready += _between_tests(time_ns, test)
-            test, into_test = test + 1, 0
+            test = test + 1
+            into_test = 0
         if into_test in (1 if tests > 100_000 else 2, 12):
             uuid = UUIDS[test % len(UUIDS)]
             used = {**used, uuid: chance.randrange(2 * GIB, 40 * GIB) if into_test < 12 else RESTING_BYTES}
@@ -70,7 +77,8 @@ def records(chance: random.Random, peak_reads: bool, tests: int) -> Iterator[Rec
 
 
 def _host_sample(time_ns: int, chance: random.Random) -> HostSample:
-    cores, used_bytes = round(chance.uniform(0.5, 8), 3), chance.randrange(8 * GIB, 9 * GIB)
+    cores = round(chance.uniform(0.5, 8), 3)
+    used_bytes = chance.randrange(8 * GIB, 9 * GIB)
     traffic = (
         chance.randrange(MIB),
         chance.randrange(MIB),
@@ -83,7 +91,8 @@ def _host_sample(time_ns: int, chance: random.Random) -> HostSample:
 
 
 def _between_tests(time_ns: int, ended: int) -> list[Mark]:
-    name, process = "tests/kernels/test_attention.py::test_paged_attention[case-{}]", PYTEST.lineage[0]
+    name = "tests/kernels/test_attention.py::test_paged_attention[case-{}]"
+    process = PYTEST.lineage[0]
     start = Mark(time_ns, "test_start", name.format(ended + 1), process)
     return [Mark(time_ns, "test_end", name.format(ended), process, "passed"), start][ended < 0 :]
 
@@ -106,7 +115,8 @@ def measure(format_name: str, command: list[str], output: Path, budget_s: float)
     with open(output, "wb") as stream:
         process = subprocess.Popen([sys.executable, "-m", "ci_gpu", *command], stdout=stream)
     _, status, usage = os.wait4(process.pid, 0)
-    wall_s, peak_bytes = time.monotonic() - began_s, usage.ru_maxrss * 1024
+    wall_s = time.monotonic() - began_s
+    peak_bytes = usage.ru_maxrss * 1024
     if status:
         sys.exit(f"the {format_name} report failed")
     within = wall_s < budget_s and peak_bytes < BUDGET_BYTES

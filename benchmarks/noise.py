@@ -14,8 +14,11 @@ from ci_gpu.baseline.figure_changes import changes_of
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.model.units import GIB
 
-TESTS, GROWN = 5000, 100
-MEMORY_NOISE, MEMORY_GROWTH, TIME_GROWTH = 0.01, 1.1, 1.3
+TESTS = 5000
+GROWN = 100
+MEMORY_NOISE = 0.01
+MEMORY_GROWTH = 1.1
+TIME_GROWTH = 1.3
 CASES = ((10, 0.03), (3, 0.03), (1, 0.03), (10, 0.2))  # runs in the baseline, and the noise in time
 
 
@@ -43,7 +46,8 @@ def trial(seed: int, runs: int, time_noise: float, *, grows: bool) -> list[set[i
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=200, help="unchanged ones, for each case")
-    trials, is_good = parser.parse_args().runs, True
+    trials = parser.parse_args().runs
+    is_good = True
     for runs, time_noise in CASES:
         alarms = sum(any(trial(seed, runs, time_noise, grows=False)) for seed in range(trials))
         grown = [trial(-seed, runs, time_noise, grows=True) for seed in range(1, 11)]

@@ -134,9 +134,11 @@ def schedule_distance_ms(samples: list[Sample]) -> float:
 
 
 def start_and_stop_s(contender: Contender, receiver: Receiver) -> tuple[float, float]:
-    starts, stops = [], []
+    starts = []
+    stops = []
     for _ in range(7):
-        launched_ns, earlier = time.time_ns(), len(contender.records(Sample))
+        launched_ns = time.time_ns()
+        earlier = len(contender.records(Sample))
         contender.launch_sidecar(receiver)
         time.sleep(2)
         starts.append((contender.records(Sample)[earlier].time_ns - launched_ns) / 1e9)
@@ -174,7 +176,8 @@ def measure_cpu(new: Callable[..., Contender], seconds: float) -> list[Row]:
         cpu_ms_per_call(new(1, mig=True), sys.executable, "-c", imports + ONE_MIG_READ)
         for imports in (VLLM_IMPORTS, "")
     )
-    cpu["a new Python as vLLM's, 1 MIG slice"], cpu["a new bare Python, 1 MIG slice"] = python, bare_python
+    cpu["a new Python as vLLM's, 1 MIG slice"] = python
+    cpu["a new bare Python, 1 MIG slice"] = bare_python
     cpu["a new stand-in nvidia-smi, 8 GPUs"] = cpu_ms_per_call(new(), "nvidia-smi", SMI_QUERY, "--format=csv")
     samples = main.records(Sample)
     per_gpu_hour = 3600 / len(samples) / 8 / 1024

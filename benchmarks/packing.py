@@ -23,7 +23,9 @@ from tests.support.nvidia import MIB, Nvidia
 from tests.support.nvidia_driver.build import build_runtime
 from tests.support.program import Program
 
-MIXED_GOAL_S, FOUR_GPUS_GOAL_S, TINY_GOAL_SHARE = 21, 21, 0.05
+MIXED_GOAL_S = 21
+FOUR_GPUS_GOAL_S = 21
+TINY_GOAL_SHARE = 0.05
 MIXED = [(60, 3)] * 3 + [(22, 2)] * 9 + [(2, 1)] * 48  # GiB and seconds
 SUITE = """
 import json, os, time, pytest, torch
@@ -55,7 +57,8 @@ class Result(NamedTuple):
 
 class Suite:
     def __init__(self, program: Program, tests: list[tuple[float, float]]) -> None:
-        self._program, self._runs = program, count()
+        self._program = program
+        self._runs = count()
         (program.cwd / "test_it.py").write_text(SUITE % tests)
         self.in_a_row = self.run("--tests", workers=0)
         program.run("baseline", "add", "--strict", "baseline.json", program.env["CI_GPU_DIR"])

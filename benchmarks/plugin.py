@@ -25,7 +25,10 @@ from tests.support.nvidia import Nvidia
 from tests.support.nvidia_driver.build import build_runtime
 from tests.support.receiver import Receiver
 
-TEST_BUDGET_MS, MARK_BUDGET_MS, WRAPPER_BUDGET_MS, SIDECAR_SHARE = 0.2, 150, 80, 0.12
+TEST_BUDGET_MS = 0.2
+MARK_BUDGET_MS = 150
+WRAPPER_BUDGET_MS = 80
+SIDECAR_SHARE = 0.12
 MARKS = 20
 ALTERNATE = """
 import pathlib, statistics, time
@@ -58,7 +61,8 @@ def sidecar_share(folder: str) -> float:
     with Receiver(keep=False) as receiver, contextlib.closing(contender.launch_sidecar(receiver)):
         time.sleep(5)  # past its imports
         environ = {"PATH": os.environ["PATH"]} | plugin_environment(str(contender.recording), {})
-        before_s, pytest_before_s = contender.cpu_s(), children_cpu_s()
+        before_s = contender.cpu_s()
+        pytest_before_s = children_cpu_s()
         timed(folder, environ, "pytest", "-q")
         time.sleep(0.2)
         return (contender.cpu_s() - before_s) / (children_cpu_s() - pytest_before_s)
@@ -117,7 +121,8 @@ def main() -> int:
     if recorded != (expected := args.tests * args.rounds + MARKS):
         sys.exit(f"{recorded} of {expected} tests were recorded")
     without_ms, with_ms = (min(times_ms) / args.tests for times_ms in zip(*rounds, strict=True))
-    added_ms, mark_ms = with_ms - without_ms, statistics.median(marks_ms)
+    added_ms = with_ms - without_ms
+    mark_ms = statistics.median(marks_ms)
     print(f"plugin: {added_ms:.3f} ms a test, on top of pytest's {without_ms:.3f} (budget {TEST_BUDGET_MS})")
     print(f"mark:   {mark_ms:.0f} ms, the median of {MARKS} (budget {MARK_BUDGET_MS})")
     wrapper_ms = statistics.median(wrappers_ms)

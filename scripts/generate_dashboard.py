@@ -56,7 +56,8 @@ class Query(variants.Dataquery, builder.Builder["Query"]):
     """One for the plugin, which the SDK has no builder for."""
 
     def __init__(self, sql: str, *, is_series: bool = False) -> None:
-        self._sql, self._is_series = sql.strip(), is_series
+        self._sql = sql.strip()
+        self._is_series = is_series
 
     def build(self) -> "Query":
         return self
@@ -139,7 +140,8 @@ def build() -> dashboard.Dashboard:
 
 
 def main() -> None:
-    path, text = FOLDER / "dashboard.json", JSONEncoder(indent=1).encode(build().build()) + "\n"
+    path = FOLDER / "dashboard.json"
+    text = JSONEncoder(indent=1).encode(build().build()) + "\n"
     if "--check" not in sys.argv:
         path.write_text(text)
     elif path.read_text() != text:

@@ -137,7 +137,8 @@ def workloads_keep_their_speed(rig: Rig, effort: Effort) -> Iterator[Row]:
 
 
 def slowdown(shape: str, percents: Sequence[float]) -> Row:
-    mean, noise = statistics.mean(percents), 2 * statistics.stdev(percents) / len(percents) ** 0.5
+    mean = statistics.mean(percents)
+    noise = 2 * statistics.stdev(percents) / len(percents) ** 0.5
     is_clear = abs(mean - MAX_SLOWDOWN_PERCENT) > noise
     return Row(
         f"{shape} work slows by under {MAX_SLOWDOWN_PERCENT}%",

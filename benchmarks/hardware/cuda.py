@@ -37,7 +37,10 @@ class Cuda:
 
     def __init__(self) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
-        device, context, module, self._kernel = c_int(), c_void_p(), c_void_p(), c_void_p()
+        device = c_int()
+        context = c_void_p()
+        module = c_void_p()
+        self._kernel = c_void_p()
         self._call("cuInit", 0)
         self._call("cuDeviceGet", byref(device), 0)
         self._call("cuDevicePrimaryCtxRetain", byref(context), device)

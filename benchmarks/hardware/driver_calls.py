@@ -8,7 +8,8 @@ from ctypes import byref, c_uint, c_ulonglong, c_void_p, create_string_buffer
 
 _REPEATS = 20
 _EMPTY_RING = 6
-_MEMORY_V2, _RECOVERY_ACTION_FIELD = 40 | 2 << 24, 230
+_MEMORY_V2 = 40 | 2 << 24
+_RECOVERY_ACTION_FIELD = 230
 
 
 def _out(first_word: int = 0) -> ctypes.Array[c_uint]:
@@ -36,15 +37,18 @@ _CALLS = {
 
 def call_costs(uuid: str) -> Iterator[tuple[str, str, str]]:
     """Each kind, with its median and its longest time. Raises OSError."""
-    nvml, handle = ctypes.CDLL("libnvidia-ml.so.1"), c_void_p()
+    nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    handle = c_void_p()
     if nvml.nvmlInitWithFlags(0) or nvml.nvmlDeviceGetHandleByUUID(
         create_string_buffer(uuid.encode()), byref(handle)
     ):
         raise OSError(f"NVML cannot open {uuid}")
     for kind, (name, make_arguments) in _CALLS.items():
-        durations_ms, error = [], 0 if hasattr(nvml, name) else 13
+        durations_ms = []
+        error = 0 if hasattr(nvml, name) else 13
         while error in (0, _EMPTY_RING) and len(durations_ms) < _REPEATS:
-            arguments, start_s = make_arguments(), time.perf_counter()
+            arguments = make_arguments()
+            start_s = time.perf_counter()
             error = nvml[name](handle, *arguments)
             durations_ms.append((time.perf_counter() - start_s) * 1000)
             time.sleep(0.005)

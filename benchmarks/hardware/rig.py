@@ -73,7 +73,8 @@ class Rig:
 class Sampler:
     def __init__(self, rig: Rig, recording: str) -> None:
         self.recording = recording
-        self._rig, self._environ = rig, rig.environ | {"CI_GPU_DIR": recording}
+        self._rig = rig
+        self._environ = rig.environ | {"CI_GPU_DIR": recording}
         self._process = subprocess.Popen([*rig.ci_gpu, "watch", str(os.getpid())], env=self._environ)
 
     def first_device(self) -> Device:
@@ -85,7 +86,8 @@ class Sampler:
 
     def next_reading(self) -> dict[str, Reading]:
         """The next sample, by UUID."""
-        seen, deadline_s = len(self._records(Sample)), time.monotonic() + _TIMEOUT_S
+        seen = len(self._records(Sample))
+        deadline_s = time.monotonic() + _TIMEOUT_S
         while len(samples := self._records(Sample)) == seen:
             if self._process.poll() is not None or time.monotonic() > deadline_s:
                 raise RigError("ci-gpu took no sample")
@@ -120,7 +122,8 @@ class Workload:
     def __init__(self, process: subprocess.Popen[str]) -> None:
         assert process.stdin
         assert process.stdout
-        self._orders, self._answers = process.stdin, process.stdout
+        self._orders = process.stdin
+        self._answers = process.stdout
 
     def begin(self, *order: object) -> None:
         print(*order, sep="\t", file=self._orders, flush=True)

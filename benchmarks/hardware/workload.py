@@ -12,7 +12,8 @@ from ci_gpu.system import procfs
 SHAPES = {"launch-bound": (200, 1, 1), "compute-bound": (2, 1024, 50_000)}  # launches, blocks, steps
 CHURN = "allocation-bound"  # it takes the same locks as a list of processes
 WORKLOADS = (*SHAPES, CHURN)
-SPIKE_BYTES, SPIKE_S = 256 * MIB, 0.2
+SPIKE_BYTES = 256 * MIB
+SPIKE_S = 0.2
 _CALM_S = 0.3
 
 
@@ -24,7 +25,8 @@ def churn(cuda: Cuda, batch: int) -> None:
 
 
 def batches_per_s(cuda: Cuda, shape: str, duration_s: float) -> float:
-    start_s, batches = time.perf_counter(), 0
+    start_s = time.perf_counter()
+    batches = 0
     while (elapsed_s := time.perf_counter() - start_s) < duration_s:
         churn(cuda, batches) if shape == CHURN else cuda.spin(*SHAPES[shape])
         batches += 1

@@ -58,11 +58,13 @@ class Run(Recording):
         plan = plan_session(directory, settings, environ, WatchedProcess.find(os.getpid()))
         sampling = start_sampler(plan, warn, first_sample_s=timeouts.FIRST_SAMPLE_IN_API_S)
         if sampling.sidecar:
-            self._sampling, self.path = sampling, directory
+            self._sampling = sampling
+            self.path = directory
         return sampling.sidecar is not None
 
     def _stop(self) -> None:
-        sampling, self._sampling = self._sampling, None
+        sampling = self._sampling
+        self._sampling = None
         if sampling and sampling.sidecar:
             if os.getpid() == self._owner_pid and not sampling.sidecar.terminate():
                 warn(f"the sampler did not finish; {sampling.directory} has what it recorded")

@@ -13,7 +13,8 @@ _SET_UP_MARGIN = 1.5  # a warm-up's time strays far more than a test's
 def with_order_of_memory(change: Change, before: Sequence[Process], now: Sequence[Process]) -> Change:
     """For a test's or a fixture's own memory."""
     base, new = change.sides()
-    usual_bytes, own_bytes = base.memory_own_bytes, new.memory_own_bytes
+    usual_bytes = base.memory_own_bytes
+    own_bytes = new.memory_own_bytes
     if usual_bytes is None or own_bytes is None or usual_bytes == own_bytes:
         return change
     earlier = running(change.name, before)
@@ -31,7 +32,8 @@ def with_order_of_memory(change: Change, before: Sequence[Process], now: Sequenc
 def with_order_of_time(change: Change, before: Sequence[Process], now: Sequence[Process]) -> Change:
     """For a test's time."""
     base, new = change.sides()
-    usual_s, time_s = base.duration_s, new.duration_s
+    usual_s = base.duration_s
+    time_s = new.duration_s
     if usual_s is None or time_s is None or usual_s == time_s:
         return change
     latest_s = max(

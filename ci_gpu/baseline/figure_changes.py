@@ -69,7 +69,8 @@ def _change(
 ) -> Change:
     if not history:
         return Change(kind, name, None, new[:])
-    base, times_s = history[-1], known(each.duration_s for each in history)
+    base = history[-1]
+    times_s = known(each.duration_s for each in history)
     base = base._replace(duration_s=round(time.usual if time else median(times_s), 3) if times_s else None)
     if memory:
         usual: dict[str, Any] = {_sizes_bytes(history, new)[0]: round(memory.usual)}

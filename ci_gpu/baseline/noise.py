@@ -71,7 +71,8 @@ def bands(all_series: Sequence[Series], rule: Rule) -> list[Band | None]:
         spread, freedom = _spread(values, pooled, freedom)
         rise = min(_student(rising_z, freedom) * spread * widening, most_rise, 20)
         # A rise is taken as a factor and a fall as a difference: each is the wider of the two.
-        above, below = usual * (exp(rise) - 1), usual * _student(falling_z, freedom) * spread * widening
+        above = usual * (exp(rise) - 1)
+        below = usual * _student(falling_z, freedom) * spread * widening
         found.append(Band(usual, max(above, rule.least_change), max(below, rule.least_change)))
     return found
 
@@ -128,7 +129,8 @@ def _since_last_step(values: list[float], step: float) -> list[float]:
     """A figure that has moved past all it ever was, and stayed, has a new level. One that flips is noisy."""
     if not (jumps := _jumps(values, step)):
         return values
-    before, since = values[: jumps[-1]], values[jumps[-1] :]
+    before = values[: jumps[-1]]
+    since = values[jumps[-1] :]
     is_one_way = len({values[place] > values[place - 1] for place in jumps}) == 1
     is_beyond = max(since) < min(before) - step or min(since) > max(before) + step
     return since if (is_one_way and len(since) >= 2) or (is_beyond and len(since) >= 3) else values

@@ -124,7 +124,8 @@ class _Pairs:
     """Pairs phases or tests by name. A phase that was resumed, or a test that was run again, is one."""
 
     def __init__(self, kind: Kind) -> None:
-        self.changes, self._kind = PackedList(Change), kind
+        self.changes = PackedList(Change)
+        self._kind = kind
         self._places: dict[str, int] = {}
         self._with_addresses: list[tuple[str, Figures]] = []
 
@@ -160,7 +161,8 @@ def _mismatches(base: Report, new: Report) -> Iterator[str]:
     names = (base.job.key, new.job.key) if base.job.key and new.job.key else (base.job.name, new.job.name)
     if names[0] and names[1] and names[0] != names[1]:
         yield f"the base is a run of another job, {quoted(names[0])} and not {quoted(names[1])}"
-    before, now = device_names(base), device_names(new)
+    before = device_names(base)
+    now = device_names(new)
     if before and now and before != now:
         yield f"the base ran on another kind of device, {quoted(before)} and not {quoted(now)}"
 

@@ -36,7 +36,8 @@ def inspect_container(
     """None while no engine has it. It is an error only if no engine answers."""
     from ci_gpu.ci.grants import read_container
 
-    engines, warnings = _engines(environ), []
+    engines = _engines(environ)
+    warnings = []
     for engine in engines:
         try:
             for inspected in json.loads(_inspect(engine, wanted, environ, deadline_s) or "[]"):

@@ -25,7 +25,8 @@ _MAX_COUNT = 256
 
 
 def read_container(inspected: Mapping[str, Any], sysroot: str) -> Container:
-    config, host_config = inspected.get("Config") or {}, inspected.get("HostConfig") or {}
+    config = inspected.get("Config") or {}
+    host_config = inspected.get("HostConfig") or {}
     variables = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
     # Podman shows CDI names, --gpus and a rootless container's nodes only in the command line that made it.
     options = list(_podman_options(config))
@@ -61,7 +62,9 @@ def read_container(inspected: Mapping[str, Any], sysroot: str) -> Container:
 
 
 def _requested(request: Mapping[str, Any]) -> list[tuple[str, str]]:
-    driver, names, count = request.get("Driver"), request.get("DeviceIDs"), request.get("Count") or 0
+    driver = request.get("Driver")
+    names = request.get("DeviceIDs")
+    count = request.get("Count") or 0
     if driver == "cdi":
         return [grant for name in names or () for grant in _cdi(name)]
     names = names or (["all"] if count < 0 else map(str, range(min(count, _MAX_COUNT))))
@@ -83,7 +86,8 @@ def _names(text: str) -> Iterator[str]:
 
 
 def _podman_options(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    words, command = config.get("CreateCommand") or [], config.get("Cmd") or []
+    words = config.get("CreateCommand") or []
+    command = config.get("Cmd") or []
     if command and words[-len(command) :] == command:
         words = words[: -len(command)]  # the job's own program may have a --device too
     for word, following in pairwise([*words, ""]):

@@ -67,7 +67,8 @@ def public_url(url: str) -> str:
         scp_like = re.fullmatch(r"(?:.*@)?([\w.-]+):/?([^@]+)", url)
         if not scp_like:
             return ""
-        scheme, rest = "https", "/".join(scp_like.groups())
+        scheme = "https"
+        rest = "/".join(scp_like.groups())
     if re.match(r"[^/]*@|[^/]*:(?!\d*(/|$)).*@", rest):  # the second: a password with a bare slash
         rest = rest.rpartition("@")[2]
     return f"{scheme}://{re.split('[?#]', rest)[0]}"

@@ -17,7 +17,9 @@ def parse_count(text: str) -> int:
     return int(text)
 
 
-PERCENT, SHARE, COUNT = argument_type(parse_percent), argument_type(parse_share), argument_type(parse_count)
+PERCENT = argument_type(parse_percent)
+SHARE = argument_type(parse_share)
+COUNT = argument_type(parse_count)
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:

@@ -32,7 +32,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @command("ci-gpu doctor && pytest tests/", (*SAMPLER_GROUPS, "findings"), _add_arguments, error_status=3)
 def main(call: Invocation) -> int:
-    settings, environ = call.settings, call.environ
+    settings = call.settings
+    environ = call.environ
     with SnapshotReader(settings, environ) as reader:
         snapshot = reader.look()
     parent = trace_parent(environ, settings.parent, call.warn)

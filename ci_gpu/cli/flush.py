@@ -54,7 +54,8 @@ def _flush(call: Invocation, flusher: Flusher, path: str) -> bool:
             call.warn(str(error))
             is_readable = False
             continue
-        sent, unsent = sent + after.sent - before.sent, unsent + after.unsent
+        sent = sent + after.sent - before.sent
+        unsent = unsent + after.unsent
         metrics_sent += (after.metrics_sent or 0) - (before.metrics_sent or 0)
         metrics_unsent += after.metrics_unsent or 0
         if segment.cut_at_limit:

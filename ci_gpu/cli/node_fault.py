@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 def retry_status(call: Invocation, report: "Report") -> int | None:
     """None unless it is asked for, and another node would likely pass."""
-    status, verdict = call.settings.exit_on_node_fault, report.verdict
+    status = call.settings.exit_on_node_fault
+    verdict = report.verdict
     if not (status and verdict and verdict.retry and any(run.has_failed for run in report.runs)):
         return None
     say(f"ending with status {status}, since another node would likely pass ({verdict.cause})")

@@ -44,7 +44,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     "ci-gpu plan gpu-baseline.json --sizes L4=21.9GiB --shards 4", ("sizes", "price-per-hour"), _add_arguments
 )
 def main(call: Invocation) -> int:
-    args, baseline = call.args, read_baseline(call.args.file)
+    args = call.args
+    baseline = read_baseline(call.args.file)
     if args.shards > _MOST_SHARDS:
         raise UserError(f"--shards: expected at most {_MOST_SHARDS}")
     key, devices = kind = _choose_job(baseline, args.job)
@@ -73,7 +74,8 @@ def main(call: Invocation) -> int:
 
 
 def _choose_job(baseline: Baseline, words: str) -> tuple[str, str]:
-    kinds, wanted = baseline.kinds(), words.lower().split()
+    kinds = baseline.kinds()
+    wanted = words.lower().split()
     matching = [kind for kind in kinds if all(word in " ".join(kind).lower() for word in wanted)]
     matching = [kind for kind in matching if set(wanted) >= set(kind[0].lower().split() or [""])] or matching
     if len(matching) == 1:

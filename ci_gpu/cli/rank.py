@@ -52,7 +52,8 @@ def main(call: Invocation) -> int:
     runs = [
         run for run in collected.reports if not args.since or ((at := start_of(run)) and at >= args.since)
     ]
-    prices, outside = call.settings.prices, len(collected.reports) - len(runs)
+    prices = call.settings.prices
+    outside = len(collected.reports) - len(runs)
     ranking = Ranking(
         args.by, rank_jobs(runs, prices, args.by), rank_hosts(runs), trend(runs, prices), collected, outside
     )

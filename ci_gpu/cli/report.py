@@ -40,7 +40,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 )
 def main(call: Invocation) -> int:
     gc.disable()  # records come by the million and form no cycles
-    paths, segments = call.args.recordings or [recording_to_read(call.settings, call.environ)], []
+    paths = call.args.recordings or [recording_to_read(call.settings, call.environ)]
+    segments = []
     for path in paths:
         found, are_own = jobs_segments(path, call.settings, call.environ)
         segments += found

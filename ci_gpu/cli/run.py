@@ -89,7 +89,8 @@ class _Run:
                 attended=True,
                 is_cancelled=self._job.was_told_to_end,
             )
-        self._first, self._variables["CI_GPU_DIR"] = sampling, sampling.directory
+        self._first = sampling
+        self._variables["CI_GPU_DIR"] = sampling.directory
         if not sampling.sidecar:
             self._relay = Relay(sampling, call.warn)
             tell_unheeded(call, sampling)

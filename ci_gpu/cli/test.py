@@ -97,5 +97,6 @@ def _test_name(call: Invocation) -> str:
 def _runners_name(environ: Mapping[str, str]) -> str:
     if test := environ.get("NEXTEST_TEST_NAME"):
         return f"{environ.get('NEXTEST_BINARY_ID', '')} {test}".strip()
-    target, shard = environ.get("TEST_TARGET", ""), environ.get("TEST_SHARD_INDEX")
+    target = environ.get("TEST_TARGET", "")
+    shard = environ.get("TEST_SHARD_INDEX")
     return f"{target} (shard {shard})" if target and shard else target

@@ -122,7 +122,8 @@ def _ask(commands: Sequence[tuple[str, ...]], run: Run) -> None:
 
 
 def _ask_nvidia(run: Run) -> None:
-    queries, answer = [["index", *fields] for fields in QUERIES], run(["-L"])
+    queries = [["index", *fields] for fields in QUERIES]
+    answer = run(["-L"])
     while queries and "problem" not in answer:
         answer = run([f"--query-gpu={','.join(queries[0])}", "--format=csv,noheader,nounits"])
         refused = refused_field(answer.get("stdout", "") + answer.get("stderr", ""))

@@ -5,7 +5,9 @@ import os
 from ci_gpu.devices.common.sysfs import pci_vendors, read_text
 from ci_gpu.devices.common.tegra import find_tegra_gpu
 
-_DISPLAY, _PROCESSOR, _ACCELERATOR = "0x03", "0x0b", "0x12"
+_DISPLAY = "0x03"
+_PROCESSOR = "0x0b"
+_ACCELERATOR = "0x12"
 _ANY_CARD = (_DISPLAY, _PROCESSOR, _ACCELERATOR)
 # The vendor's id, and the classes that count. Several also make bridges, sound or network chips.
 _CARDS = {

@@ -18,7 +18,8 @@ def narrow(
     """`named` is CI_GPU_DEVICES. `apply_masks` may get a device's parts without the device itself."""
     by_container = None
     if host.container and (granted := _granted(found, host.container)) is not None:
-        found, by_container = _with_parts(granted, found), "container"
+        found = _with_parts(granted, found)
+        by_container = "container"
     if named:
         chosen = _with_parts([device for name in named for device in _matching(name, found)], found)
         split = {device.parent_uuid for device in chosen}

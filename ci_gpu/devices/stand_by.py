@@ -22,7 +22,9 @@ class StandBy(ABC):
     is_costly: bool
 
     def __init__(self, name: str, source: Source, devices: Sequence[Device]) -> None:
-        self.name, self._source, self._devices = name, source, devices
+        self.name = name
+        self._source = source
+        self._devices = devices
         self._twins: dict[str, Device] | None = None  # its own device for each of the job's
         self._has_failed = False
 
@@ -90,7 +92,9 @@ class ToolStandBy(StandBy):
             self._run.join(wait_s)
             if self._run.is_alive():
                 return None
-        answer, self._answer, self._run = self._answer, None, None
+        answer = self._answer
+        self._answer = None
+        self._run = None
         if not wait_s:
             pause_s = self._source.host.interval_s - 2 * self._duration_s - _SPARE_S
             self._start(uuids, pause_s if answer else 0)

@@ -35,7 +35,9 @@ class Batcher:
     def __init__(self, run: RunStart, history: DeviceHistory, latest: Batch) -> None:
         """Takes every record from the first, and goes on after `latest`."""
         self.closes_at_ns = 0  # the tick at or after this time is the last of the open batch
-        self._run, self._history, self._latest = run, history, latest
+        self._run = run
+        self._history = history
+        self._latest = latest
         wire = run.wire
         step_ns = wire.export_interval_ns or 1
         self._period_ns = -(-wire.batch_interval_ns // step_ns) * step_ns  # holds whole export intervals
@@ -104,9 +106,11 @@ class Batcher:
         return 0
 
     def _close(self, settled_ns: int) -> Batch:
-        before, budget_bytes = self._latest, self._run.wire.trace_budget_bytes
+        before = self._latest
+        budget_bytes = self._run.wire.trace_budget_bytes
         size_bytes = self._span_bytes + self._bytes
-        trace, trace_bytes = before.trace, before.trace_bytes + size_bytes
+        trace = before.trace
+        trace_bytes = before.trace_bytes + size_bytes
         job_span_bytes = (
             0
             if trace
@@ -116,7 +120,8 @@ class Batcher:
             + _DEVICE_EVENT_BYTES * len(self._history.by_uuid)
         )
         if budget_bytes and before.trace_bytes and trace_bytes + job_span_bytes > budget_bytes:
-            trace, trace_bytes = trace + 1, size_bytes
+            trace = trace + 1
+            trace_bytes = size_bytes
         until_ns = max(settled_ns, before.until_ns)
         self._latest = Batch(
             before.last + 1, self._last_number, trace, trace_bytes, before.until_ns, until_ns

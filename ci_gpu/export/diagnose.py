@@ -21,7 +21,8 @@ from ci_gpu.settings import timeouts
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.system.clock import Clock
 
-_NAME, _MARK = "ci.gpu.doctor", {"ci.gpu.is_test": True}
+_NAME = "ci.gpu.doctor"
+_MARK = {"ci.gpu.is_test": True}
 
 
 class EndpointTest(NamedTuple):

@@ -38,8 +38,11 @@ class Exporter:
     def __init__(
         self, segment: LiveSegment, settings: Settings, environ: Mapping[str, str], clock: Clock, warn: Warn
     ) -> None:
-        self._segment, self._settings, self._environ = segment, settings, environ
-        self._clock, self._warn = clock, warn
+        self._segment = segment
+        self._settings = settings
+        self._environ = environ
+        self._clock = clock
+        self._warn = warn
         self._wake_closer = threading.Event()
         self._wake_at_ns = 0
         self._unread_events = 0
@@ -96,7 +99,8 @@ class Exporter:
 
     def _give_up_unwritten(self) -> None:
         """Records that the disk has not taken end with this process, so no `flush` can send them."""
-        on_disk, checkpoint = Segment(self._segment.path), self._checkpoint
+        on_disk = Segment(self._segment.path)
+        checkpoint = self._checkpoint
         written = bisect_left(
             range(len(checkpoint)), True, key=lambda at: not reaches(on_disk, checkpoint[at].first)
         )
@@ -131,7 +135,8 @@ class Exporter:
             self._catch_up(queue)
 
     def _catch_up(self, queue: "BatchQueue") -> None:
-        is_ending, closed = self._deadline < math.inf, len(self._checkpoint)
+        is_ending = self._deadline < math.inf
+        closed = len(self._checkpoint)
         queue.read_new()
         self._wake_at_ns = queue.closes_at_ns
         if is_ending:

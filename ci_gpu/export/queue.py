@@ -31,8 +31,10 @@ class BatchQueue:
         *,
         owes_traces: bool = True,
     ) -> None:
-        self._segment, self._checkpoint = segment, checkpoint
-        self._destinations, self._warnings = destinations, warnings
+        self._segment = segment
+        self._checkpoint = checkpoint
+        self._destinations = destinations
+        self._warnings = warnings
         self._encoder = Encoder(segment, run)
         self._batcher = Batcher(run, self._encoder.history, checkpoint.latest)
         self._spool = Spool(destinations.spool_dir, run.run_id) if destinations.spool_dir else None

@@ -50,8 +50,12 @@ class RetrySender:
         warnings: ExportWarnings,
         on_sent: Callable[[Batch], None],
     ) -> None:
-        self.client, self._encoder, self._on_sent = client, encoder, on_sent
-        self._checkpoint, self._clock, self._warnings = checkpoint, clock, warnings
+        self.client = client
+        self._encoder = encoder
+        self._on_sent = on_sent
+        self._checkpoint = checkpoint
+        self._clock = clock
+        self._warnings = warnings
         self._signal = client.endpoint.signal
         self._receiver = _BackOff(longest_s=30)
         self._refused = _BackOff(longest_s=300)

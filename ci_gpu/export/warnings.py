@@ -16,7 +16,8 @@ class ExportWarnings:
     """One run's. Any of the export's threads may call it."""
 
     def __init__(self, checkpoint: Checkpoint, warn: Warn) -> None:
-        self._checkpoint, self._warn = checkpoint, warn
+        self._checkpoint = checkpoint
+        self._warn = warn
         self._told: set[str] = set()
         self._held_back: tuple[str, str] | None = None
         self._has_explained_unsent = self._is_over = False

@@ -69,7 +69,8 @@ class _Finder:
     """A folder stands for every report, recording and archive below it."""
 
     def __init__(self, skip: Warn, *, splits_recordings: bool) -> None:
-        self._skip, self._splits_recordings = skip, splits_recordings
+        self._skip = skip
+        self._splits_recordings = splits_recordings
 
     def named(self, path: str) -> Iterator[tuple[str, Report]]:
         return self._within(path, path, None, 0)
@@ -149,13 +150,15 @@ def _open_reports(path: str, limit: MemoryLimit) -> list[Report]:
 
 def _once_each(found: list[tuple[str, Report]], skip: Warn) -> tuple[list[Report], int]:
     """Of two accounts of a run the longer is kept, since the other was made before the run ended."""
-    reports, repeats = [], 0
+    reports = []
+    repeats = 0
     seen: set[Hashable] = set()
     has_ids: dict[Hashable, bool] = {}  # by what tells one run from another where ids are lacking
     for path, report in sorted(
         found, key=lambda pair: (-round(pair[1].duration_ns, -6), -len(run_ids(pair[1])))
     ):
-        ids, job = run_ids(report), report.job
+        ids = run_ids(report)
+        job = report.job
         uuids = frozenset(device.uuid for device in report.devices)
         traits = (who(job), (job.start, uuids) if job.start else repr((report.duration_ns, report.devices)))
         if ids & seen and not ids <= seen:

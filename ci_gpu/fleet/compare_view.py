@@ -53,7 +53,8 @@ def _change_json(change: Change) -> dict[str, object]:
     }
     base, new = change.sides()
     for field in _FIELDS:
-        before, now = getattr(base, field), getattr(new, field)
+        before = getattr(base, field)
+        now = getattr(new, field)
         is_alike = field != "memory_peak_bytes" or {base.memory_basis, new.memory_basis} != {
             "process",
             "device",
@@ -123,7 +124,8 @@ def _both(change: Change, values: Sequence[float | None], show: Callable[[float]
 def _growth(change: Change, metric: Metric) -> str:
     if not (change.base and change.new):
         return "added" if change.new else "removed"
-    move, show = change.move(metric), _FORMATS[metric]
+    move = change.move(metric)
+    show = _FORMATS[metric]
     if not move:
         return UNKNOWN
     growth = move.new - move.base

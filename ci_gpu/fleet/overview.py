@@ -68,7 +68,8 @@ def _changes(shards: list[Report], against: Against | None) -> list[tuple[Report
 
 
 def _name(report: Report) -> str:
-    key, shard = job_key(report) or "(no name)", report.job.shard
+    key = job_key(report) or "(no name)"
+    shard = report.job.shard
     return ("SIMULATED " if report.simulated else "") + (
         key if not shard or shard in key else f"{key}: {shard}"
     )
@@ -101,7 +102,8 @@ def overview_blocks(page: Overview, most: int) -> Iterator[Block]:
 
 
 def _headline(page: Overview, failed: int) -> str:
-    row, unknown = page.total, sum(not _has_failed(r) and not has_passed(r) for r, _ in page.jobs)
+    row = page.total
+    unknown = sum(not _has_failed(r) and not has_passed(r) for r, _ in page.jobs)
     ends = [
         f"{failed:,} failed" if failed else "none failed",
         *[f"{unknown:,} with an unknown end"] * bool(unknown),

@@ -103,7 +103,8 @@ def total(runs: Sequence[Report], prices: Prices | None) -> JobRow:
         d for run in runs for d in run.devices if run.duration_ns or d.unknown_ns or d.utilization_known_ns
     ]
     read = [device for device in timed if device.utilization_known_ns]
-    busy, idle = _hours([d.busy_ns for d in read]), _hours([d.idle_ns for d in read])
+    busy = _hours([d.busy_ns for d in read])
+    idle = _hours([d.idle_ns for d in read])
     unknown = _hours([device.unknown_ns for device in timed])
     hours = sum(known((busy, idle, unknown))) if timed else None
     return JobRow(

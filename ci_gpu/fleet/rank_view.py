@@ -80,10 +80,8 @@ def left_out(collected: Collected) -> Iterator[str]:
 
 
 def job_table(title: str, jobs: Sequence[JobRow], urls: Sequence[str | None] = ()) -> Table:
-    priced, has_causes = (
-        any(job.cost is not None for job in jobs),
-        any(j.idle_gpu_hours_by_cause for j in jobs),
-    )
+    priced = any(job.cost is not None for job in jobs)
+    has_causes = any(j.idle_gpu_hours_by_cause for j in jobs)
     headers = ["Job", "Runs", "GPU-hours", "Idle", "Unknown", "Peak memory", "Never used"]
     headers += ["Cost", "Idle cost"] * priced + ["Idle mostly for"] * has_causes
     return Table(

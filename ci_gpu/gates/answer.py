@@ -57,5 +57,6 @@ def in_one_line(objections: Iterable[Objection]) -> str:
 
 def sizes_apart(size_bytes: int, limit_bytes: int) -> tuple[str, str]:
     """In bytes where rounding would make the two read the same."""
-    size, limit = format_size(size_bytes), format_size(limit_bytes)
+    size = format_size(size_bytes)
+    limit = format_size(limit_bytes)
     return (size, limit) if size != limit else (f"{size_bytes:,} B", f"{limit_bytes:,} B")

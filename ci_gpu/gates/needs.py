@@ -26,7 +26,8 @@ class Needs(NamedTuple):
 def objections_by_uuid(states: Sequence[DeviceState], needs: Needs) -> dict[str, Objection]:
     """One for each device that does not qualify. It names the processes in the way."""
     labels = label_devices(states)
-    objections, explained_vendors = {}, set()
+    objections = {}
+    explained_vendors = set()
     for state in states:
         device, reading, processes, _, needs_reset = state
         if needs_reset:
@@ -47,7 +48,8 @@ def objections_by_uuid(states: Sequence[DeviceState], needs: Needs) -> dict[str,
 
 def is_taken(state: DeviceState) -> bool:
     """Whether it can have only one owner, and has one."""
-    vendor, reading = VENDORS_BY_NAME[state.device.vendor], state.reading
+    vendor = VENDORS_BY_NAME[state.device.vendor]
+    reading = state.reading
     if not vendor.is_exclusive:
         return False
     if state.processes or (vendor.figures_come_from_owner and state.has_figures):

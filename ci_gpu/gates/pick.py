@@ -62,7 +62,9 @@ def _objections(
     needs = Needs(free_bytes=order.free_bytes, max_utilization=order.max_utilization)
     objections = objections_by_uuid(snapshot.devices, needs)
     for state in snapshot.devices:
-        device, processes, uuid = state.device, state.processes, state.device.uuid
+        device = state.device
+        processes = state.processes
+        uuid = state.device.uuid
         if uuid in held:
             objections[uuid] = no(f"{labels[uuid]} is held by another pick{in_use_by(processes)}", uuid)
         elif is_taken(state):

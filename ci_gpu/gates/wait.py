@@ -11,7 +11,8 @@ from ci_gpu.sampler.supervisor.snapshot import Snapshot, SnapshotReader
 from ci_gpu.settings import timeouts
 
 _BETWEEN_LOOKS_S = 0.25
-_FIRST_PROGRESS_S, _MOST_BETWEEN_PROGRESS_S = 2, 30
+_FIRST_PROGRESS_S = 2
+_MOST_BETWEEN_PROGRESS_S = 30
 
 
 def wait(

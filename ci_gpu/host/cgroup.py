@@ -13,7 +13,9 @@ class Cgroup:
     """One folder. A file that is read often stays open, which halves the cost and hinders nobody."""
 
     def __init__(self, folder: str, version: int, top: str) -> None:
-        self.folder, self.version, self._top = folder, version, top
+        self.folder = folder
+        self.version = version
+        self._top = top
         self._descriptors: dict[str, int] = {}
 
     def read(self, file: str) -> bytes:
@@ -74,7 +76,10 @@ class Cgroups:
         version = 1 if controller and controller in self._paths else 2
         path = self._paths.get(controller if version == 1 else "", "/..")
         for fields in self._mounts:
-            root, mount_point, kind, options = fields[3], fields[4], fields[-3], fields[-1].split(",")
+            root = fields[3]
+            mount_point = fields[4]
+            kind = fields[-3]
+            options = fields[-1].split(",")
             is_its_mount = kind == "cgroup2" if version == 2 else kind == "cgroup" and controller in options
             # A path with ".." lies outside this cgroup namespace.
             if (

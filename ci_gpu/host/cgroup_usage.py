@@ -63,7 +63,8 @@ class CgroupUsage:
     def review(self, others: Callable[[], set[int]], bystanders: set[int]) -> None:
         if not self._candidates:
             return
-        foreign, by_folder = others() | {0}, {each.folder: each for each in self._candidates.values()}
+        foreign = others() | {0}
+        by_folder = {each.folder: each for each in self._candidates.values()}
         pids = {folder: cgroup.pids() or {0} for folder, cgroup in by_folder.items()}
         self.own = {m: each for m, each in self._candidates.items() if foreign.isdisjoint(pids[each.folder])}
         self._counts = {
@@ -135,7 +136,8 @@ class CgroupUsage:
 
     def _take(self, key: str, count: int | None) -> int | None:
         """A count of 0 is one that is not kept."""
-        earlier, self._counts[key] = self._counts.get(key), count or 0
+        earlier = self._counts.get(key)
+        self._counts[key] = count or 0
         return count - earlier if count and earlier and count >= earlier else None
 
     def _stands_on_others(self, device: bytes) -> bool:

@@ -29,7 +29,9 @@ class HostSampler:
         emit: Callable[[Record], None],
         warn: Warn,
     ) -> None:
-        self._sysroot, self._emit, self._warn = settings.sysroot, emit, warn
+        self._sysroot = settings.sysroot
+        self._emit = emit
+        self._warn = warn
         self._interval_ns = round(settings.interval_s * NS_PER_S)
         self._is_on = settings.host_metrics and procfs.shows_own_pid_namespace()
         self._tree = ProcessTree()
@@ -44,7 +46,9 @@ class HostSampler:
         self._since_ticks = 1 << 62
 
     def await_container(self) -> None:
-        self._awaits_container, self._cgroups, self._oom_kills = True, None, None
+        self._awaits_container = True
+        self._cgroups = None
+        self._oom_kills = None
 
     def follow(self, container: Container) -> None:
         self._awaits_container = False
@@ -57,7 +61,8 @@ class HostSampler:
             self._frameworks.notice(record.readings)
 
     def step(self, now_ns: int, *, is_last: bool = False) -> None:
-        has_ticked, self._has_ticked = self._has_ticked, False
+        has_ticked = self._has_ticked
+        self._has_ticked = False
         # Several vendors tick in one interval.
         is_due = (has_ticked or is_last) and now_ns - self._sampled_ns >= self._interval_ns * (
             1 if is_last else 3
@@ -75,10 +80,8 @@ class HostSampler:
                 self._emit(OomKill(now_ns))
 
     def _sample(self, now_ns: int) -> None:
-        since_ticks, self._since_ticks = (
-            self._since_ticks,
-            (steady_ns() - self._interval_ns) // procfs.NS_PER_TICK,
-        )
+        since_ticks = self._since_ticks
+        self._since_ticks = (steady_ns() - self._interval_ns) // procfs.NS_PER_TICK
         self._membership.update(since_ticks)
         if self._cgroups is None and self._tree.members:  # the container has started
             self._cgroups = Cgroups(next(iter(self._tree.members)), self._sysroot)

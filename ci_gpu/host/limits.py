@@ -12,7 +12,8 @@ class Limits:
     def __init__(self, cgroups: Cgroups) -> None:
         self.quota_cores: float | None = None
         self.memory_bytes: int | None = None
-        cpu, memory = cgroups.find("cpu"), cgroups.find("memory")
+        cpu = cgroups.find("cpu")
+        memory = cgroups.find("memory")
         self._cpu_lineage = list(cpu.lineage()) if cpu else []
         self._memory_lineage = list(memory.lineage()) if memory else []
         self._quota_cgroup: Cgroup | None = None
@@ -41,11 +42,10 @@ class Limits:
         if not self._cpu_lineage or not self._quota_cgroup:
             return 0 if self._cpu_lineage else None
         stat = self._quota_cgroup.read("cpu.stat")
-        periods, throttled = procfs.number(stat, b"nr_periods "), procfs.number(stat, b"nr_throttled ")
-        earlier, self._periods = (
-            self._periods,
-            None if periods is None or throttled is None else (periods, throttled),
-        )
+        periods = procfs.number(stat, b"nr_periods ")
+        throttled = procfs.number(stat, b"nr_throttled ")
+        earlier = self._periods
+        self._periods = None if periods is None or throttled is None else (periods, throttled)
         if not earlier or not self._periods:
             return None
         return min(100, 100 * (self._periods[1] - earlier[1]) / max(1, self._periods[0] - earlier[0]))

@@ -18,11 +18,13 @@ class Counter:
         self._may_lapse = False
 
     def take_new(self, value: int) -> int:
-        new, self._value = value - self._value, value
+        new = value - self._value
+        self._value = value
         if not self._repeated:
             return new
         # What never arrives, as when SIGCHLD is ignored, must not hide later work.
-        repeated, self._repeated = self._repeated, 0 if self._may_lapse else max(0, self._repeated - new)
+        repeated = self._repeated
+        self._repeated = 0 if self._may_lapse else max(0, self._repeated - new)
         self._may_lapse = bool(self._repeated)
         return max(0, new - repeated)
 
@@ -41,7 +43,9 @@ class Member:
         self.is_parent = False
         self.reaped_name: str | None = None  # of the descendant that was last seen at work...
         self.named_at_tick = 0  # ...at this tick
-        self.reaped_ns, self.read_bytes, self.written_bytes = Counter(), Counter(), Counter()
+        self.reaped_ns = Counter()
+        self.read_bytes = Counter()
+        self.written_bytes = Counter()
         self.private_bytes = self.shared_bytes = 0
         self.namespace: int | None = None  # of its network
         self._inherited_bytes: int | None = None

@@ -23,7 +23,8 @@ class Membership:
     def __init__(self, tree: ProcessTree, watched_pid: int | None, variables: Mapping[str, str]) -> None:
         self.has_new_others = False
         self.adopts_orphans = False  # in a cgroup that the job has to itself, they can be nobody else's
-        self._tree, self._pids = tree, NewPids()
+        self._tree = tree
+        self._pids = NewPids()
         line = list(procfs.ancestry(watched_pid or 0))
         self._root_pid, self._start_ticks = (line[0].pid, line[0].start_ticks) if line else (0, 0)
         self._ancestors = {each.pid for each in line[1:]}
@@ -45,7 +46,9 @@ class Membership:
 
     def follow(self, container: Container) -> None:
         """Call it before the first `update`."""
-        self._container, self._root_pid, self._takes_all = container, container.pid, False
+        self._container = container
+        self._root_pid = container.pid
+        self._takes_all = False
 
     def update(self, since_ticks: int) -> None:
         """Adds new processes to the tree. Those from before `since_ticks` bring no use along."""

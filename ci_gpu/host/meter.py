@@ -24,7 +24,8 @@ class HostMeter:
 
     def __init__(self, tree: ProcessTree, membership: Membership, cgroups: Cgroups, sysroot: str) -> None:
         self.scopes: dict[str, Scope] = {}  # by metric, once it has been read
-        self._tree, self._membership = tree, membership
+        self._tree = tree
+        self._membership = membership
         self._cgroups, self._limits = CgroupUsage(cgroups, sysroot), Limits(cgroups)
         self._network = Network(membership.others)
         self._has_false_zeros = has_false_zeros()
@@ -36,14 +37,17 @@ class HostMeter:
 
     def read(self, now_ns: int) -> HostSample | None:
         """None at first, as most metrics are differences."""
-        duration_ns, is_first, self._earlier_ns = now_ns - self._earlier_ns, not self._earlier_ns, now_ns
+        duration_ns = now_ns - self._earlier_ns
+        is_first = not self._earlier_ns
+        self._earlier_ns = now_ns
         reviews = self._review(now_ns)
         usage = self._tree.take_usage()
         per_s = NS_PER_S / max(1, duration_ns)
         cores = self._cpu_cores(usage, duration_ns)
         disk_bytes = self._disk_bytes(usage)
         traffic = self._network.take_traffic(self._tree.namespaces, reviews=reviews)
-        throttled, wait = self._limits.take_throttled_percent(), self._disk_wait_percent(duration_ns, cores)
+        throttled = self._limits.take_throttled_percent()
+        wait = self._disk_wait_percent(duration_ns, cores)
         if is_first or not self._tree.members:
             return None
         if traffic.received_bytes is not None or traffic.shared_bytes is not None:
@@ -86,7 +90,8 @@ class HostMeter:
             return False
         if is_due or self._cgroups.own:
             self._cgroups.review(membership.others, membership.bystanders)
-        membership.has_new_others, membership.adopts_orphans = False, "cpu" in self._cgroups.own
+        membership.has_new_others = False
+        membership.adopts_orphans = "cpu" in self._cgroups.own
         return True
 
     def _use(self, metric: str, *, is_cgroups: bool) -> None:
@@ -105,7 +110,8 @@ class HostMeter:
         self._use("memory", is_cgroups=own_bytes is not None)
         used_bytes = self._tree.memory_bytes if own_bytes is None else max(own_bytes, self._tree.shared_bytes)
         if reviews or abs(used_bytes - self._free_read_at_bytes) >= _FREE_MEMORY_MOVES_BYTES:
-            self._free_bytes, self._free_read_at_bytes = self._limits.free_memory_bytes(), used_bytes
+            self._free_bytes = self._limits.free_memory_bytes()
+            self._free_read_at_bytes = used_bytes
         return used_bytes
 
     def _disk_bytes(self, usage: Usage) -> tuple[int, int] | None:

@@ -45,13 +45,15 @@ class Network:
 
     def take_traffic(self, pids: Mapping[int, int], *, reviews: bool) -> Traffic:
         """`pids` has a process in each namespace."""
-        earlier, self._namespaces = self._namespaces, {}
+        earlier = self._namespaces
+        self._namespaces = {}
         totals: list[int | None] = [None] * len(Traffic._fields)
         for identity, pid in pids.items():
             space = self._namespaces[identity] = earlier.get(identity) or _Namespace(pid)
             if not space.is_hosts and (reviews or identity not in earlier):
                 space.review(identity, self._others())
-            before, space.counters = space.counters, _counters(pid)
+            before = space.counters
+            space.counters = _counters(pid)
             if before is None or space.counters is None:
                 totals = []
             elif totals:

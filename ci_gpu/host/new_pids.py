@@ -17,14 +17,16 @@ class NewPids:
 
     def take(self) -> list[int]:
         """The first call gives every process."""
-        earlier, self._latest_pid = self._latest_pid, _latest_pid()
+        earlier = self._latest_pid
+        self._latest_pid = _latest_pid()
         self._looks += 1
         # The listing also makes up for a kernel or an lxcfs whose latest pid is not true.
         if 0 < earlier <= self._latest_pid <= earlier + _MOST_PROBES and self._looks % _LOOKS_PER_LISTING:
             pids = [pid for pid in range(earlier + 1, self._latest_pid + 1) if procfs.cpu_ns(pid) is not None]
             self.seen.update(pids)
             return pids
-        before, self.seen = self.seen, set(map(int, filter(str.isdecimal, os.listdir("/proc"))))
+        before = self.seen
+        self.seen = set(map(int, filter(str.isdecimal, os.listdir("/proc"))))
         return sorted(self.seen - before)
 
 

@@ -14,7 +14,8 @@ class OomKills:
         self.are_counted = self._count is not None
 
     def take_new(self) -> int:
-        earlier, count = self._count, self._read()
+        earlier = self._count
+        count = self._read()
         self._count = earlier if count is None else count
         return 0 if earlier is None or count is None else count - earlier
 

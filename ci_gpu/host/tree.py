@@ -41,7 +41,8 @@ class ProcessTree:
         self.blocked: set[int] = set()  # the pids in an uninterruptible wait
         self.namespaces: dict[int, int] = {}  # a pid in each network namespace
         self._due: set[Member] = set()  # they have run since their files were read
-        self._has_changed, self._ticks = False, 0
+        self._has_changed = False
+        self._ticks = 0
 
     def add(self, stat: procfs.Stat, *, is_newborn: bool) -> None:
         """What an older process has used so far is from before this tick, and is passed over."""
@@ -57,7 +58,8 @@ class ProcessTree:
         self._has_changed = True
 
     def take_usage(self) -> Usage:
-        usage, self._ticks = Usage(), self._ticks + 1
+        usage = Usage()
+        self._ticks = self._ticks + 1
         worked = self._read_clocks()
         due = list(self._due)
         if len(due) > _MOST_READS:
@@ -80,7 +82,9 @@ class ProcessTree:
         return usage
 
     def _read_clocks(self) -> list[tuple[Member, int]]:
-        worked, ended, cpu_ns = [], [], procfs.cpu_ns
+        worked = []
+        ended = []
+        cpu_ns = procfs.cpu_ns
         for pid, member in self.members.items():
             own_ns = cpu_ns(pid)
             if own_ns == member.own_ns:
@@ -88,7 +92,8 @@ class ProcessTree:
             if own_ns is None or own_ns < member.own_ns:
                 ended.append(member)
                 continue
-            new_ns, member.own_ns = own_ns - member.own_ns, own_ns
+            new_ns = own_ns - member.own_ns
+            member.own_ns = own_ns
             member.urgency += NS_PER_S if member.is_parent else new_ns
             self._due.add(member)
             worked.append((member, new_ns))
@@ -102,9 +107,11 @@ class ProcessTree:
         self._due.difference_update(ended)
         self._has_changed = True
         for member in ended:
-            pid, unvisited = member.stat.parent_pid, len(gone)
+            pid = member.stat.parent_pid
+            unvisited = len(gone)
             while pid in gone and unvisited:
-                pid, unvisited = gone[pid].stat.parent_pid, unvisited - 1
+                pid = gone[pid].stat.parent_pid
+                unvisited = unvisited - 1
             if parent := self.members.get(pid):
                 parent.expect(member)
                 self._due.add(parent)
@@ -114,7 +121,8 @@ class ProcessTree:
 
     def _read_stat(self, member: Member) -> bool:
         """Returns whether it has reaped a child since the last time."""
-        earlier, member.urgency = member.stat, 0
+        earlier = member.stat
+        member.urgency = 0
         stat = member.stat = procfs.stat(earlier.pid) or earlier
         if stat.name != earlier.name or member.namespace is None:  # `unshare` and its kin end in an exec
             member.namespace = procfs.network_namespace(stat.pid)
@@ -134,10 +142,12 @@ class ProcessTree:
             if member.own_ns < NS_PER_S and (time_ns >= _LEAST_WORK_NS or member.stat.state == b"R")
         ]
         for _, stat in sorted(young)[-_MOST_READS:]:
-            pid, visited = stat.parent_pid, set()
+            pid = stat.parent_pid
+            visited = set()
             while pid not in visited and (ancestor := self.members.get(pid)):
                 visited.add(pid)
-                ancestor.reaped_name, ancestor.named_at_tick = stat.name, self._ticks
+                ancestor.reaped_name = stat.name
+                ancestor.named_at_tick = self._ticks
                 pid = ancestor.stat.parent_pid
 
     def _read_files(self, member: Member, usage: Usage) -> None:
@@ -158,7 +168,8 @@ class ProcessTree:
 
     def _sum_up(self) -> None:
         """Shared memory is counted once, as that of the process which has the most."""
-        members, self._has_changed = self.members.values(), False
+        members = self.members.values()
+        self._has_changed = False
         self.shared_bytes = max([member.shared_bytes for member in members], default=0)
         self.memory_bytes = sum([member.private_bytes for member in members]) + self.shared_bytes
         self.names = {member.stat.name for member in members}

@@ -7,8 +7,11 @@ from binascii import crc32
 
 from .ids import stable_key
 
-PLAN_VARIABLE, GROUP_VARIABLE = "CI_GPU_PLAN", "CI_GPU_PLAN_GROUP"
-FORMAT, KIND, REST = 1, "ci-gpu plan", "rest"
+PLAN_VARIABLE = "CI_GPU_PLAN"
+GROUP_VARIABLE = "CI_GPU_PLAN_GROUP"
+FORMAT = 1
+KIND = "ci-gpu plan"
+REST = "rest"
 
 
 class PlanError(Exception):

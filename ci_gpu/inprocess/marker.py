@@ -122,7 +122,8 @@ class Marker:
         with suppress(Exception):
             if failure := recognize(call.excinfo.value, lambda: report.capstdout + report.capstderr):
                 counters = self.counters.at_failure(failure.pop("ordinal"), failure.pop("live_bytes", 0))
-                process, test = self._sender.identity(), self.namer.name(node.nodeid)
+                process = self._sender.identity()
+                test = self.namer.name(node.nodeid)
                 ticks = self.forking.ticks_of(self.counters.fixture_names)
                 self._sender.send("failure", test, process, counters=counters, fixture_ticks=ticks, **failure)
 

@@ -49,7 +49,8 @@ class StatsMeter:
     def add(self, values: Sequence[float], weight_each: int) -> None:
         if not values:
             return
-        low, high = min(values), max(values)
+        low = min(values)
+        high = max(values)
         self._min, self._max = (min(low, self._min), max(high, self._max)) if self._weight else (low, high)
         self._sum += sum(values) * weight_each
         self._weight += len(values) * weight_each

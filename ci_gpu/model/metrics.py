@@ -34,7 +34,8 @@ _GPU = {"hw.type": "gpu"}
 _UTILIZATION = Instrument("hw.gpu.utilization", "1", attributes={"hw.gpu.task": "general"}, divisor=100)
 _USAGE = Instrument("hw.gpu.memory.usage", "By", "up_down_counter")
 _LIMIT = Instrument("hw.gpu.memory.limit", "By", "up_down_counter")
-_HEAT, _POWER = Instrument("hw.temperature", "Cel", "gauge", _GPU), Instrument("hw.power", "W", "gauge", _GPU)
+_HEAT = Instrument("hw.temperature", "Cel", "gauge", _GPU)
+_POWER = Instrument("hw.power", "W", "gauge", _GPU)
 _ENERGY = Instrument("hw.energy", "J", "counter", _GPU)
 
 
@@ -94,7 +95,8 @@ def _host(unit: str, downsample: Literal["mean", "max", "last"], name: str) -> M
     instrument = Instrument(
         f"ci.gpu.host.{name}", {"cores": "{cpu}", "B": "By", "B/s": "By/s", "%": "%"}[unit]
     )
-    suffix, scale = _SUFFIXES[unit], 1000 if unit == "cores" else 1
+    suffix = _SUFFIXES[unit]
+    scale = 1000 if unit == "cores" else 1
     attribute = None if downsample == "last" else f"host.{name}{suffix}"  # a limit is on the job's span
     return Metric(unit, downsample, attribute, instrument, attribute_scale=scale)
 
@@ -134,12 +136,14 @@ class HostSample(NamedTuple):
 
     @property
     def disk_bytes_per_s(self) -> float | None:
-        read, written = self.disk_read_bytes_per_s, self.disk_written_bytes_per_s
+        read = self.disk_read_bytes_per_s
+        written = self.disk_written_bytes_per_s
         return None if read is None or written is None else read + written
 
     @property
     def network_bytes_per_s(self) -> float | None:
-        received, sent = self.network_received_bytes_per_s, self.network_sent_bytes_per_s
+        received = self.network_received_bytes_per_s
+        sent = self.network_sent_bytes_per_s
         return None if received is None or sent is None else received + sent
 
 
@@ -148,5 +152,6 @@ def _declared(kind: type) -> dict[str, Metric]:
     return {name: metric for name, each in annotations for metric in getattr(each, "__metadata__", ())}
 
 
-METRICS, HOST_METRICS = _declared(Reading), _declared(HostSample)
+METRICS = _declared(Reading)
+HOST_METRICS = _declared(HostSample)
 GAUGES = {name: metric for name, metric in METRICS.items() if metric.label}

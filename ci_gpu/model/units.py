@@ -7,8 +7,11 @@ from ci_gpu.inprocess import sizes
 from ci_gpu.inprocess.constants import OFF_WORDS
 from ci_gpu.model.errors import UserError
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-NS_PER_MS, NS_PER_S = 1_000_000, 1_000_000_000
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+NS_PER_MS = 1_000_000
+NS_PER_S = 1_000_000_000
 
 _SECONDS = {
     unit: seconds

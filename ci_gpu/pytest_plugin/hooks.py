@@ -14,7 +14,8 @@ if TYPE_CHECKING:  # ci-gpu itself imports this package, and may have no pytest
     import pytest
 
 # An injected and an installed copy of this package know each other by these.
-_MARKER_NAME, _SELECTOR_NAME = "ci-gpu-marker", "ci-gpu-selector"
+_MARKER_NAME = "ci-gpu-marker"
+_SELECTOR_NAME = "ci-gpu-selector"
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
@@ -25,7 +26,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
         session.config.pluginmanager.register(Selector(session.config), _SELECTOR_NAME)
     with suppress(Exception):
-        config, inbox = session.config, os.environ.get(INBOX_VARIABLE)
+        config = session.config
+        inbox = os.environ.get(INBOX_VARIABLE)
         if not inbox or config.pluginmanager.has_plugin(_MARKER_NAME) or _is_inside_a_test():
             return
         _register_marks_and_packing(config, inbox)

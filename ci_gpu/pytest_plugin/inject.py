@@ -20,7 +20,8 @@ _METADATA = f"{MODULE}.dist-info"
 _HARMLESS_NAME = "pytest.__main__"
 _ENTRY_POINTS = f"[pytest11]\n{MODULE} = {_ENTRY}\n{_HARMLESS_NAME} = {_ENTRY}:ByName\n"
 _COPIED_PACKAGES = ("inprocess", "packing", "pytest_plugin")  # without their subpackages
-_PLUGIN_IN_CONTAINER, _INBOX_IN_CONTAINER = "/.ci-gpu/plugin", "/.ci-gpu/inbox"
+_PLUGIN_IN_CONTAINER = "/.ci-gpu/plugin"
+_INBOX_IN_CONTAINER = "/.ci-gpu/inbox"
 _PLAN_IN_CONTAINER = "/.ci-gpu/plan.json"
 
 

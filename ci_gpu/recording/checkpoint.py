@@ -56,7 +56,8 @@ class Checkpoint:
         self.path = segment.path.removesuffix(".jsonl") + ".delivery"
         self.last_error: str | None = None
         self.disk_error: OSError | None = None  # set while the file is behind
-        self._run_id, self._wire = run.run_id, run.wire
+        self._run_id = run.run_id
+        self._wire = run.wire
         self._columns = [array("q") for _ in Batch._fields]
         self._owed = {signal: bytearray() for signal in SIGNALS}
         self._rejected_spans = array("q")

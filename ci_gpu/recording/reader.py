@@ -81,7 +81,9 @@ class Segment:
     def _entries_in(self, stream: BinaryIO, first: int, last: int | None) -> Iterator[Entry]:
         if first > 0:
             _seek_before(stream, first)
-        previous, damaged, offset = first - 1, 0, stream.tell()
+        previous = first - 1
+        damaged = 0
+        offset = stream.tell()
         for line in read_lines(stream):
             offset = offset + len(line) if line else stream.tell()
             if offset > MAX_RECORDING_BYTES:
@@ -118,7 +120,8 @@ def read_lines(stream: BinaryIO, give_up_at: int = MAX_RECORDING_BYTES) -> Itera
 
 
 def _seek_before(stream: BinaryIO, number: int) -> None:
-    low, high = 0, min(stream.seek(0, os.SEEK_END), MAX_RECORDING_BYTES)
+    low = 0
+    high = min(stream.seek(0, os.SEEK_END), MAX_RECORDING_BYTES)
     while high - low > _SEARCH_ENDS_AT_BYTES:
         middle = stream.seek((low + high) // 2)
         entry = next(filter(None, map(decode, read_lines(stream, high))), None)

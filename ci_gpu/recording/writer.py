@@ -31,7 +31,8 @@ class LiveSegment(Segment):
             earlier = segment_paths(directory)
             earlier_bytes = sum(map(os.path.getsize, earlier.values()))
         except OSError:
-            earlier, earlier_bytes = {}, 0
+            earlier = {}
+            earlier_bytes = 0
         super().__init__(segment_path(directory, max(earlier, default=0) + 1))
         self.last_number = -1
         self._warn = warn
@@ -79,7 +80,8 @@ class LiveSegment(Segment):
         with self._lock:
             held = [*sorted(self._kept.values()), *self._held]
             last = self.last_number if last is None else last
-            descriptor, recent = self._descriptor, list(self._recent)
+            descriptor = self._descriptor
+            recent = list(self._recent)
         if recent and first >= max(recent[0][0], 1):
             yield from (Entry(*entry) for entry in recent if first <= entry[0] <= last)
             return

@@ -7,7 +7,8 @@ from time import clock_gettime_ns
 from ci_gpu.system.clock import STEADY, steady_ns
 
 _DUE, _RECORDED_TICKS, _OVERLAPPING_TESTS, _ENDING = range(4)
-_KEY_OFFSET, _BYTES = 32, 1024
+_KEY_OFFSET = 32
+_BYTES = 1024
 MAX_KEY_BYTES = _BYTES - _KEY_OFFSET - 1
 
 

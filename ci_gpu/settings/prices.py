@@ -34,7 +34,8 @@ class Prices(NamedTuple):
 
 
 def parse_prices(text: str) -> Prices:
-    by_model, other = {}, None
+    by_model = {}
+    other = None
     for entry in filter(str.strip, re.split(r"[,;\n]", text) if "=" in text else [text]):
         model, _, price = entry.rpartition("=")
         try:

@@ -167,7 +167,8 @@ def _was_asked_for_the_same(sampler: LiveSampler, plan: SessionPlan) -> bool:
     def about_devices(choices: tuple[str, ...]) -> set[str]:
         return {c for c in choices if c[0].isupper() or c.partition("=")[0] in _DEVICE_SETTINGS}
 
-    own, others = about_devices(plan.sampler.choices), about_devices(sampler.choices)
+    own = about_devices(plan.sampler.choices)
+    others = about_devices(sampler.choices)
     return own == others or (own < others and (not sampler.watched or sampler.watched in own_lineage()))
 
 

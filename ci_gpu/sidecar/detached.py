@@ -17,7 +17,8 @@ from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.system.spawn import FIRST_PASSED_DESCRIPTOR, MessageReader, send_message, spawn_module
 
 _CANCEL_POLL_S = 0.05
-_ORDERS, _UPDATES = FIRST_PASSED_DESCRIPTOR, FIRST_PASSED_DESCRIPTOR + 1
+_ORDERS = FIRST_PASSED_DESCRIPTOR
+_UPDATES = FIRST_PASSED_DESCRIPTOR + 1
 
 
 Stage = Literal["busy", "locked", "sampling", "finished", "ended"]

@@ -34,7 +34,9 @@ class ControlDirectory:
                 self._let_go()
 
     def _take_place_in(self, root: str) -> None:
-        self._root, plan, own = root, self._plan, self._plan.sampler
+        self._root = root
+        plan = self._plan
+        own = self._plan.sampler
 
         def is_needed() -> bool:
             others = (s for s in live_samplers(root) if may_be_same_job(own.job, s.job))

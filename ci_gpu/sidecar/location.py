@@ -135,7 +135,8 @@ def jobs_segments(path: str, settings: Settings, environ: Mapping[str, str]) -> 
     The job's directory may also have an earlier attempt's, or a neighbour's. They are left out, unless
     they are all that it has.
     """
-    segments, own_directory = open_recording(path), named_directory(settings, environ)
+    segments = open_recording(path)
+    own_directory = named_directory(settings, environ)
     if not own_directory or os.path.realpath(path) != os.path.realpath(own_directory):
         return segments, True
     job = job_signature(environ)

@@ -42,12 +42,16 @@ class Loop:
         host: HostSampler,
         steps: GithubSteps | None,
     ) -> None:
-        self._sampler, self._recorder, self._directory, self._clock = sampler, recorder, directory, clock
+        self._sampler = sampler
+        self._recorder = recorder
+        self._directory = directory
+        self._clock = clock
         self._peak_interval_s = peak_interval_s
         self._container = container  # None once it is found
         self._start_ns = clock.now_ns()
         self._next_renewal_ns = self._next_test_check_ns = self._inbox_rests_until_ns = 0
-        self._host, self._steps = host, steps
+        self._host = host
+        self._steps = steps
         self._quick_until_ns = 0
         self._tests = RunningTests()
         self._last_test_process: str | None = None
@@ -118,7 +122,8 @@ class Loop:
 
     def _step(self, readable: list[int]) -> None:
         now_ns = self._clock.now_ns()
-        inbox, has_rested = self._directory.inbox, 0 < self._inbox_rests_until_ns <= now_ns
+        inbox = self._directory.inbox
+        has_rested = 0 < self._inbox_rests_until_ns <= now_ns
         if has_rested:  # the plugin does not wake it for every message
             self._inbox_rests_until_ns = 0
         if self._paused or has_rested or (inbox and inbox.descriptor in readable):
@@ -181,7 +186,8 @@ class Loop:
         if not self._start_ns - _EARLY_MARK_NS <= time_ns <= self._clock.now_ns():
             return  # left over from an earlier run
         if message.get("kind") == "stop" and time_ns >= self._start_ns:
-            status, job_status = message.get("exit_status"), message.get("job_status")
+            status = message.get("exit_status")
+            job_status = message.get("job_status")
             job_status = job_status if job_status in get_args(JobStatus) else None
             self._end = End(time_ns, "stop", status if type(status) is int else None, job_status)
         elif record := record_from(message, max(time_ns, self._start_ns), self._recorder.warn):
@@ -207,7 +213,8 @@ class Loop:
             self._sampler.note_overlapping_test()
 
     def _set_pace(self) -> None:
-        seconds, is_testing = self._peak_interval_s, bool(self._tests or self._quick_until_ns)
+        seconds = self._peak_interval_s
+        is_testing = bool(self._tests or self._quick_until_ns)
         if seconds is None and is_testing:
             seconds = _PEAK_INTERVAL_IN_TESTS_S
         self._sampler.set_pace(Pace(round(seconds * NS_PER_S) if seconds else None, is_testing))
@@ -216,7 +223,8 @@ class Loop:
         now_ns = self._clock.now_ns()
         if not self._paused:
             self._directory.show_driver_held(True)  # first, so that a pause which comes now waits for us
-        was_paused, self._paused = self._paused, self._directory.is_pause_wanted()
+        was_paused = self._paused
+        self._paused = self._directory.is_pause_wanted()
         if self._paused:
             if not was_paused:
                 self._read_last(now_ns, reads_memory=False)

@@ -8,7 +8,9 @@ from ci_gpu.model.records import Counters, Failure, FailureKind, Mark, MarkKind,
 from ci_gpu.system import procfs
 
 MAX_NAME_CHARACTERS = 2000
-_KINDS, _FAILURE_KINDS, _PACKINGS = get_args(MarkKind), get_args(FailureKind), get_args(Packing)
+_KINDS = get_args(MarkKind)
+_FAILURE_KINDS = get_args(FailureKind)
+_PACKINGS = get_args(Packing)
 _MAX_RUNNING = 1024
 _MAX_COUNTERS = 256
 _COUNTER_DEFAULTS = Counters()

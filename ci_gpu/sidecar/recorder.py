@@ -58,7 +58,8 @@ class Recorder:
 
 
 def describe_run(plan: SessionPlan, now_ns: int, warn: Warn) -> RunStart:
-    settings, environ = plan.settings, plan.environ
+    settings = plan.settings
+    environ = plan.environ
     return RunStart(
         time_ns=now_ns,
         run_id=plan.sampler.run_id,

@@ -33,7 +33,8 @@ class Session:
 
     def __init__(self, plan: SessionPlan, clock: Clock, tell_user: Warn) -> None:
         """Raises `directory.Busy` if the job has a live sampler in the directory."""
-        self._plan, self._clock = plan, clock
+        self._plan = plan
+        self._clock = clock
         self._directory = ControlDirectory(plan)
         self.recorder = Recorder(plan, clock, tell_user)
         self._end_ns = 0
@@ -47,7 +48,9 @@ class Session:
         orders: MessageReader | None = None,
     ) -> End:
         """`orders` is a pipe on which the caller sends the job's exit status, to end the run."""
-        settings, environ, warn = self._plan.settings, self._plan.environ, self.recorder.warn
+        settings = self._plan.settings
+        environ = self._plan.environ
+        warn = self.recorder.warn
         run = describe_run(self._plan, self._clock.now_ns(), warn)
         pid, start_ticks = self._plan.watched or (None, None)
         signs = JobSigns(pid, start_ticks, own_container="container.id" in run.job.resource)
@@ -92,7 +95,9 @@ class Session:
         return end
 
     def _attach_listeners(self, run: RunStart, signals: StopSignals) -> None:
-        settings, environ, recorder = self._plan.settings, self._plan.environ, self.recorder
+        settings = self._plan.settings
+        environ = self._plan.environ
+        recorder = self.recorder
         watched = {"CI_GPU_WATCHED_PID": str(self._plan.watched.pid)} if self._plan.watched else {}
         variables = {**environ, **watched, "CI_GPU_DIR": self._plan.directory}
         if settings.on_fault:
@@ -117,7 +122,8 @@ class Session:
     def _attach_publisher(self, run: RunStart) -> None:
         from ci_gpu.packing.outside.publisher import Publisher
 
-        plan, warn = self._plan, self.recorder.warn
+        plan = self._plan
+        warn = self.recorder.warn
         try:
             publisher = Publisher(
                 self._directory.pack_folder, run, plan.settings.baseline, plan.environ, self._clock, warn

@@ -16,7 +16,9 @@ class StallCommand:
     """Its output goes to the sidecar's stderr."""
 
     def __init__(self, command: str, after_ns: int | None, environ: Mapping[str, str], warn: Warn) -> None:
-        self._command, self._environ, self._warn = command, environ, warn
+        self._command = command
+        self._environ = environ
+        self._warn = warn
         self._owners = DeviceOwners()
         self._detector: StallDetector | None = StallDetector(after_ns or DEFAULT_STALL_AFTER_NS, self._owners)
         self._pid: int | None = None
@@ -41,7 +43,9 @@ class FaultCommand:
     """
 
     def __init__(self, command: str, environ: Mapping[str, str], warn: Warn) -> None:
-        self._command, self._warn, self._has_run = command, warn, False
+        self._command = command
+        self._warn = warn
+        self._has_run = False
         # By this variable GitHub's runner finds the processes that it kills after a job.
         self._environ = {name: value for name, value in environ.items() if name != "RUNNER_TRACKING_ID"}
 

@@ -20,7 +20,8 @@ def find_program() -> str | None:
 
 def receiver() -> tuple[str | None, str | None]:
     """Its address and audience. Their ci_otel.py, beside this file, holds the defaults."""
-    endpoint, audience = os.getenv("CI_INFRA_OTEL_ENDPOINT"), os.getenv("CI_INFRA_OTEL_AUDIENCE")
+    endpoint = os.getenv("CI_INFRA_OTEL_ENDPOINT")
+    audience = os.getenv("CI_INFRA_OTEL_AUDIENCE")
     if endpoint and audience:
         return endpoint, audience
     sys.dont_write_bytecode = True

@@ -26,7 +26,8 @@ class EnergyMeter:
         return self._energy_j if not self._was_reset and is_enough(self._followed_ns, during_ns) else None
 
     def add(self, columns: Columns) -> None:
-        times_ns, counts_j = columns.times_ns, columns.energy_j
+        times_ns = columns.times_ns
+        counts_j = columns.energy_j
         if self._latest is None and counts_j.count(None) == len(counts_j):
             return
         powers_w = columns.gauges[_POWER_COLUMN] or [None] * len(counts_j)
@@ -52,4 +53,5 @@ class EnergyMeter:
             if self._owed_j is None or rise_j > self._owed_j * ENERGY_CAUGHT_UP_SHARE:
                 self._energy_j = (self._energy_j or 0.0) + rise_j
                 self._followed_ns += time_ns - self._latest[0]
-        self._latest, self._owed_j = (time_ns, count_j), None
+        self._latest = (time_ns, count_j)
+        self._owed_j = None

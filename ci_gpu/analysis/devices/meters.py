@@ -37,7 +37,8 @@ class Activity:
 
     def _follow_idle_stretch(self, columns: Columns, interval_ns: int) -> None:
         start_ns, end_ns = self._idle
-        longest_ns, touching_ns = self.longest_idle.duration_ns if self.longest_idle else 0, interval_ns // 2
+        longest_ns = self.longest_idle.duration_ns if self.longest_idle else 0
+        touching_ns = interval_ns // 2
         rows = zip(
             columns.times_ns, columns.spans_ns, columns.utilization, columns.utilization_peak, strict=True
         )
@@ -47,7 +48,8 @@ class Activity:
                     start_ns = time_ns
                 end_ns = time_ns + span_ns
                 if end_ns - start_ns > longest_ns:
-                    self.longest_idle, longest_ns = Stretch(start_ns, end_ns), end_ns - start_ns
+                    self.longest_idle = Stretch(start_ns, end_ns)
+                    longest_ns = end_ns - start_ns
         self._idle = Stretch(start_ns, end_ns)
 
     def _add_throttling(self, columns: Columns) -> None:
@@ -84,7 +86,8 @@ class Memory:
 
     def add_read(self, time_ns: int, used_bytes: int) -> None:
         if self.peak_bytes is None or used_bytes > self.peak_bytes:
-            self.peak_bytes, self.peak_time_ns = used_bytes, time_ns
+            self.peak_bytes = used_bytes
+            self.peak_time_ns = time_ns
 
     def interrupt(self) -> None:
         self._last_two = []

@@ -16,7 +16,8 @@ class Occupancy(NamedTuple):
     lists: Mapping[str, Processes] = {}
 
     def memory_use(self, uuid: str) -> MemoryUse | None:
-        used_bytes, listed = self.used_bytes.get(uuid), self.lists.get(uuid)
+        used_bytes = self.used_bytes.get(uuid)
+        listed = self.lists.get(uuid)
         return None if used_bytes is None else MemoryUse(used_bytes, (listed and listed.processes) or ())
 
     def without(self, uuids: tuple[str, ...]) -> "Occupancy":
@@ -24,7 +25,8 @@ class Occupancy(NamedTuple):
 
     def held_by(self, process: str, uuid: str, device: Device, *, with_own: bool = True) -> int | None:
         """The bytes of a process and its descendants, or None unless the list of processes shows that."""
-        listed, used_bytes = self.lists.get(uuid), self.used_bytes.get(uuid)
+        listed = self.lists.get(uuid)
+        used_bytes = self.used_bytes.get(uuid)
         if used_bytes is None or listed is None or listed.processes is None:
             return None
         if not listed.processes:

@@ -21,7 +21,8 @@ class Timeline:
     def add(self, columns: Columns, interval_ns: int) -> None:
         if any(columns.memory_peak_bytes):
             columns = self._move_peaks_back(columns, interval_ns)
-        times_ns, start = columns.times_ns, 0
+        times_ns = columns.times_ns
+        start = 0
         while start < len(times_ns):
             stop = bisect_left(times_ns, (times_ns[start] // self._width_ns + 1) * self._width_ns, start)
             self._append(_point(columns.part(start, stop)))
@@ -38,7 +39,9 @@ class Timeline:
 
     def _move_peaks_back(self, columns: Columns, interval_ns: int) -> Columns:
         """A sample's peak was read before its time, so it goes to the sample before, if no gap parts them."""
-        points, times_ns, peaks_bytes = self._points, columns.times_ns, list(columns.memory_peak_bytes)
+        points = self._points
+        times_ns = columns.times_ns
+        peaks_bytes = list(columns.memory_peak_bytes)
         for place in compress(count(), map(ne, columns.memory_peak_bytes, columns.memory_used_bytes)):
             if not (peak_bytes := peaks_bytes[place]):
                 continue
@@ -46,7 +49,8 @@ class Timeline:
                 peaks_bytes[place - 1 : place + 1] = max(peak_bytes, peaks_bytes[place - 1] or 0), None
             elif not place and points and times_ns[0] - points[-1].end_ns < interval_ns // 2:
                 peak_bytes = max(peak_bytes, points[-1].memory_peak_bytes or 0)
-                points[-1], peaks_bytes[0] = points[-1]._replace(memory_peak_bytes=peak_bytes), None
+                points[-1] = points[-1]._replace(memory_peak_bytes=peak_bytes)
+                peaks_bytes[0] = None
         return columns._replace(memory_peak_bytes=peaks_bytes)
 
     def _append(self, point: Point) -> None:
@@ -57,7 +61,8 @@ class Timeline:
             points.append(point)
 
     def _downsample(self) -> None:
-        narrower, self._points = self._points, Log()
+        narrower = self._points
+        self._points = Log()
         while len({point.start_ns // self._width_ns for point in narrower}) > MAX_POINTS * 5 // 8:
             self._width_ns *= 2
         for point in narrower:

@@ -28,7 +28,8 @@ class DeviceTrack:
         self.uncached: Uncached | None = None
         self.has_counters = False
         self._host = host
-        self._activity, self._sensors = Activity(), Sensors()
+        self._activity = Activity()
+        self._sensors = Sensors()
         self._timeline = Timeline() if timeline else None
         self._series = Series() if series else None
         self._statuses: set[str] = set()
@@ -41,7 +42,8 @@ class DeviceTrack:
         self._times_ns: Log[int] = Log()
         self._readings: Log[Reading] = Log()
         self._counted_until_ns = 0  # where runs overlap, the device's time is the earlier run's
-        self._interval_ns, self._offset_ns = 1, 0
+        self._interval_ns = 1
+        self._offset_ns = 0
         self._owners_known_up_to_bytes: float = -1  # of used memory, by the latest list of processes
         self._owners_known_ns = 0
         self._first_tick_ns: int | None = None
@@ -53,7 +55,9 @@ class DeviceTrack:
         return bool(self._foreign)
 
     def open(self, interval_ns: int, offset_ns: int) -> None:
-        self._interval_ns, self._offset_ns, self._owners_known_up_to_bytes = interval_ns, offset_ns, -1
+        self._interval_ns = interval_ns
+        self._offset_ns = offset_ns
+        self._owners_known_up_to_bytes = -1
         self._first_tick_ns = self._first_sample_ns = None
         self._readings_in_run = 0
 
@@ -128,8 +132,11 @@ class DeviceTrack:
         self._counted_until_ns = end_ns
 
     def report(self, duration_ns: int) -> DeviceReport:
-        activity, memory, sensors = self._activity, self._memory, self._sensors
-        used, total_bytes = memory.used_bytes.stats(), memory.total_bytes
+        activity = self._activity
+        memory = self._memory
+        sensors = self._sensors
+        used = memory.used_bytes.stats()
+        total_bytes = memory.total_bytes
         return DeviceReport(
             **{name: getattr(self.device, name) for name in Device._fields if name in DeviceReport._fields},
             host=self._host or None,
@@ -176,10 +183,12 @@ class DeviceTrack:
         self._memory.interrupt()
 
     def _add_up(self, until_ns: int) -> None:
-        times_ns, readings = self._times_ns, self._readings
+        times_ns = self._times_ns
+        readings = self._readings
         if not times_ns:
             return
-        self._times_ns, self._readings = Log(), Log()
+        self._times_ns = Log()
+        self._readings = Log()
         if self._first_sample_ns is None:
             self._first_sample_ns = times_ns[0]
         if self._first_tick_ns is None:
@@ -210,7 +219,9 @@ class DeviceTrack:
 
     def _note_layout(self, reading: Reading) -> None:
         self._spills_to_host |= bool(reading.gtt_total_bytes)
-        total, used, free = reading.memory_total_bytes, reading.memory_used_bytes, reading.memory_free_bytes
+        total = reading.memory_total_bytes
+        used = reading.memory_used_bytes
+        free = reading.memory_free_bytes
         # What an APU has neither used nor free is the host's for the moment, and no reservation.
         if total is not None and used is not None and free is not None and not self._spills_to_host:
             self._reserved_bytes = max(0, total - used - free)

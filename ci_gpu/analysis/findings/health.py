@@ -55,7 +55,8 @@ def throttled(evidence: Evidence) -> Found:
     ]
     if slowed:
         slowed.sort(key=lambda d: -(d.throttled_ns or 0))
-        worst, uuids = slowed[0], uuids_of(slowed)
+        worst = slowed[0]
+        uuids = uuids_of(slowed)
         causes = [
             f"by {_THROTTLE_CAUSES.get(reason) or word(reason)} for {format_duration_ns(time_ns)}"
             for reason, time_ns in worst.throttled_ns_by_reason.items()
@@ -73,7 +74,8 @@ def low_coverage(evidence: Evidence) -> Found:
     unclear = [d for d in report.devices if not is_known(d, "state")]
     if unclear:
         unclear.sort(key=lambda d: known_share(d, "state"))
-        worst, uuids = unclear[0], uuids_of(unclear)
+        worst = unclear[0]
+        uuids = uuids_of(unclear)
         reasons = {gap.reason for gap in report.gaps if gap.covers(uuids[0])}
         causes = listing([word(cause, 30) for cause in sorted({*reasons, *worst.statuses})])
         only_paused = "paused" in reasons and reasons <= {"paused", "starting"} and not worst.statuses

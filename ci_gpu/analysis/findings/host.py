@@ -41,7 +41,8 @@ def cpu_throttled(evidence: Evidence) -> Found:
 
 
 def input_bound(evidence: Evidence) -> Found:
-    host, used = evidence.report.host, uuids_of(list(filter(shows_use, evidence.devices)))
+    host = evidence.report.host
+    used = uuids_of(list(filter(shows_use, evidence.devices)))
     if (
         host
         and (found := host.loader_bottleneck)

@@ -38,13 +38,16 @@ def mostly_idle(evidence: Evidence) -> Found:
 
 
 def _largest_cause(evidence: Evidence, idle_ns: int) -> str | None:
-    report, prices = evidence.report, evidence.settings.prices
-    causes_ns, devices = report.idle_causes_ns or {}, len(report.devices)
+    report = evidence.report
+    prices = evidence.settings.prices
+    causes_ns = report.idle_causes_ns or {}
+    devices = len(report.devices)
     cause = max(causes_ns, key=causes_ns.__getitem__, default="unknown")
     longest = next((stretch for stretch in report.idle_stretches if stretch.cause == cause), None)
     if not longest or cause not in _CAUSES or sum(causes_ns.values()) * devices < idle_ns * _EXPLAINED_SHARE:
         return None
-    (noun, remedy), device_time_ns = _CAUSES[cause], causes_ns[cause] * devices
+    (noun, remedy) = _CAUSES[cause]
+    device_time_ns = causes_ns[cause] * devices
     costs = [format_duration_ns(causes_ns[cause])]
     costs += [f"{format_duration_ns(device_time_ns)} of GPU time"] if devices > 1 else []
     cost = cost_of([(device, causes_ns[cause]) for device in report.devices], prices)

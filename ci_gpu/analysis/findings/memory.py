@@ -8,7 +8,8 @@ from ci_gpu.settings import thresholds
 
 def near_oom(evidence: Evidence) -> Found:
     if tight := nearly_full(evidence):
-        worst, uuids = tight[0], uuids_of(tight)
+        worst = tight[0]
+        uuids = uuids_of(tight)
         peak_bytes, time_ns = live_peak(worst)
         during = evidence.during(time_ns, uuids[0], using_memory=True)
         yield (
@@ -35,7 +36,9 @@ def live_peak(device: DeviceReport) -> tuple[int, int]:
 
 
 def _free_share_at_peak(device: DeviceReport) -> float:
-    usable, peak, total = usable_bytes(device), live_peak(device)[0], device.memory_total_bytes
+    usable = usable_bytes(device)
+    peak = live_peak(device)[0]
+    total = device.memory_total_bytes
     # Release 0.1.0 recorded only an APU's carve-out, which is nearly always full.
     is_carve_out = device.spills_to_host and not device.inventory.get("unified_memory")
     return (usable - peak) / total if usable and peak and total and not is_carve_out else 1.0

@@ -26,7 +26,8 @@ def preallocated(evidence: Evidence) -> Found:
         and not evidence.is_filled_by_packing(device.memory_peak_bytes or 0, device.memory_peak_time_ns or 0)
     ]
     if reserved:
-        first, uuids = reserved[0], uuids_of(reserved)
+        first = reserved[0]
+        uuids = uuids_of(reserved)
         level_bytes = first.memory_plateau_bytes or 0
         names, cures = zip(
             *(_CURES[name] for name in _CURES if name in first.reserving_frameworks), strict=True
@@ -41,7 +42,9 @@ def preallocated(evidence: Evidence) -> Found:
 
 
 def _looks_reserved(device: DeviceReport) -> bool:
-    level, peak, total = device.memory_plateau_bytes, device.memory_peak_bytes, device.memory_total_bytes
+    level = device.memory_plateau_bytes
+    peak = device.memory_peak_bytes
+    total = device.memory_total_bytes
     if not (level and peak and total) or peak - level > total * thresholds.RESERVATION_DRIFT_SHARE:
         return False
     if (

@@ -18,19 +18,22 @@ class BottleneckFinder:
     def __init__(self, judge: _Judge, length_ns: int) -> None:
         self.found: Bottleneck | None = None
         self.samples: list[HostSample] = []
-        self._judge, self._length_ns = judge, length_ns
+        self._judge = judge
+        self._length_ns = length_ns
         self._utilizations: list[float] = []
         self._latest = Stretch(0, 0)
 
     def add(self, host: HostSample, utilization: float | None) -> None:
         if self.samples and host.start_ns - self.samples[-1].time_ns > self._length_ns:
-            self.samples, self._utilizations = [], []
+            self.samples = []
+            self._utilizations = []
         self.samples.append(host)
         self._utilizations += [] if utilization is None else [utilization]
         if host.time_ns - self.samples[0].start_ns >= self._length_ns * 9 // 10:
             if self._judge(whole := merged(self.samples), self._utilizations):
                 self._count(whole)
-            self.samples, self._utilizations = [], []
+            self.samples = []
+            self._utilizations = []
 
     def _count(self, host: HostSample) -> None:
         goes_on = self._latest.end_ns and host.start_ns - self._latest.end_ns <= self._length_ns

@@ -83,7 +83,8 @@ class HostTrack:
         )
 
     def _add_up(self) -> None:
-        samples, self._samples = self._samples, Log()
+        samples = self._samples
+        self._samples = Log()
         if not samples:
             return
         columns = dict(zip(HostSample._fields, zip(*samples, strict=True), strict=True))
@@ -119,7 +120,8 @@ class HostTrack:
 
 def free_share(sample: HostSample) -> float:
     """Of the limit on memory. It is 1 unless that is known, and the job holds most of what is used."""
-    free_bytes, limit_bytes = sample.memory_free_bytes, sample.memory_limit_bytes
+    free_bytes = sample.memory_free_bytes
+    limit_bytes = sample.memory_limit_bytes
     if free_bytes is None or not limit_bytes:
         return 1
     is_the_jobs = (sample.memory_bytes or 0) >= (limit_bytes - free_bytes) * (1 - _MOST_OF_OTHERS_SHARE)

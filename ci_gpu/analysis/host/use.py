@@ -24,10 +24,8 @@ class HostUse:
             self._cpu += sample.cpu_cores * duration_ns
             self._cpu_ns += duration_ns
         if sample.memory_bytes is not None:
-            self._memory_peak_bytes, self._has_memory = (
-                max(sample.memory_bytes, self._memory_peak_bytes),
-                True,
-            )
+            self._memory_peak_bytes = max(sample.memory_bytes, self._memory_peak_bytes)
+            self._has_memory = True
         if (rate := sample.disk_bytes_per_s) is not None:
             self._disk += rate * duration_ns
             self._disk_ns += duration_ns
@@ -37,7 +35,8 @@ class HostUse:
 
     def figures(self) -> dict[str, Any]:
         """By the names of a phase's or a test's fields."""
-        disk, network = self._mean(self._disk, self._disk_ns), self._mean(self._network, self._network_ns)
+        disk = self._mean(self._disk, self._disk_ns)
+        network = self._mean(self._network, self._network_ns)
         return {
             "cpu_cores_mean": self._mean(self._cpu, self._cpu_ns),
             "host_memory_peak_bytes": self._memory_peak_bytes if self._has_memory else None,
@@ -55,7 +54,8 @@ def merged(samples: Sequence[HostSample]) -> HostSample:
         return samples[0]
     columns = dict(zip(HostSample._fields, zip(*samples, strict=True), strict=True))
     durations_ns = columns["duration_ns"]
-    all_ns, fields = sum(durations_ns) or 1, dict[str, Any]()
+    all_ns = sum(durations_ns) or 1
+    fields = dict[str, Any]()
     for name, metric in HOST_METRICS.items():
         known = [pair for pair in zip(columns[name], durations_ns, strict=True) if pair[0] is not None]
         if known and metric.downsample != "mean":

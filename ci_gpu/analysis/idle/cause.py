@@ -10,7 +10,9 @@ _MOST_UNPACKED_PER_RECEIVED = 20
 
 def idle_cause(host: HostSample) -> IdleCause:
     """One resource must explain what the others show."""
-    cores, disk, network = host.cpu_cores, host.disk_bytes_per_s or 0, _own_network_bytes_per_s(host)
+    cores = host.cpu_cores
+    disk = host.disk_bytes_per_s or 0
+    network = _own_network_bytes_per_s(host)
     if cores is None:
         return "unknown"
     wait = host.disk_wait_percent or 0
@@ -67,7 +69,8 @@ def transfer_bytes_per_s(host: HostSample, cause: IdleCause) -> float | None:
 
 def _own_network_bytes_per_s(host: HostSample) -> float | None:
     """A figure that neighbours share says something only if it is low, or if the job's writes match it."""
-    own, shared = host.network_bytes_per_s, host.shared_network_bytes_per_s
+    own = host.network_bytes_per_s
+    shared = host.shared_network_bytes_per_s
     if shared is None or (own or 0) >= limits.NETWORK_BUSY_BYTES_PER_S:
         return own
     if shared < limits.NETWORK_QUIET_BYTES_PER_S:
@@ -79,7 +82,8 @@ def _own_network_bytes_per_s(host: HostSample) -> float | None:
 
 
 def _may_be_unpacking(host: HostSample, network_bytes_per_s: float) -> bool:
-    read, written = host.disk_read_bytes_per_s or 0, host.disk_written_bytes_per_s or 0
+    read = host.disk_read_bytes_per_s or 0
+    written = host.disk_written_bytes_per_s or 0
     most_read = max(2 * network_bytes_per_s, limits.DISK_QUIET_BYTES_PER_S)
     is_busy = network_bytes_per_s >= limits.NETWORK_BUSY_BYTES_PER_S
     return is_busy and read <= most_read and written <= network_bytes_per_s * _MOST_UNPACKED_PER_RECEIVED

@@ -82,7 +82,8 @@ class StallDetector:
 
     def _add_host(self, host: HostSample) -> None:
         """Work on the host is progress. But a thread spins while it waits for a loaded device."""
-        earlier_bytes, self._host_bytes = self._host_bytes, host.memory_bytes or 0
+        earlier_bytes = self._host_bytes
+        self._host_bytes = host.memory_bytes or 0
         # Memory that grows shows a download where the network's figure may be a neighbour's.
         if not is_working(host) and not (
             earlier_bytes and host.cpu_cores and self._host_bytes - earlier_bytes >= MIB
@@ -117,13 +118,15 @@ class StallDetector:
                 used_bytes = reading.memory_used_bytes
                 if used_bytes is not None and used_bytes < self._not_the_jobs_bytes.get(uuid, 0):
                     self._not_the_jobs_bytes[uuid] = used_bytes
-            self._seen_ns[uuid], self._used_bytes[uuid] = time_ns, reading.memory_used_bytes
+            self._seen_ns[uuid] = time_ns
+            self._used_bytes[uuid] = reading.memory_used_bytes
         if time_ns - self._changed_ns >= self._after_ns:
             self._confirm(time_ns)
 
     def _stands_still(self, reading: Reading) -> bool:
         still = self._still.get(reading.uuid)
-        utilization, used_bytes = reading.utilization, reading.memory_used_bytes
+        utilization = reading.utilization
+        used_bytes = reading.memory_used_bytes
         if not still or used_bytes != still.memory_used_bytes:
             return False
         if utilization != still.utilization and (

@@ -31,7 +31,8 @@ class _Growing:
     """The stretch that is under way."""
 
     def __init__(self, first: Part) -> None:
-        self.first, self.end_ns = first, first.end_ns
+        self.first = first
+        self.end_ns = first.end_ns
         self.breaks_ns = self._sampled_ns = 0
         self._cpu_ns: dict[str, float] = {}
         self._bytes = 0.0  # times a billion
@@ -45,7 +46,9 @@ class _Growing:
             self._bytes += (transfer_bytes_per_s(part.host, part.cause) or 0) * part.host.duration_ns
 
     def stretch(self) -> IdleStretch:
-        first, process, sampled_ns = self.first, busiest(self._cpu_ns), self._sampled_ns or 1
+        first = self.first
+        process = busiest(self._cpu_ns)
+        sampled_ns = self._sampled_ns or 1
         return IdleStretch(
             first.start_ns,
             self.end_ns - first.start_ns,
@@ -90,7 +93,8 @@ class IdleStretches:
         least_ns = kept[-1].duration_ns * _IN_TEST_SHARE
         ids: list[set[str]] = [set() for _ in kept]
         for test in (test for test in tests if (test.duration_ns or 0) >= least_ns):
-            start_ns, end_ns = test.start_ns, test.end_ns
+            start_ns = test.start_ns
+            end_ns = test.end_ns
             for stretch, found in zip(kept, ids, strict=True):
                 if stretch[0] < end_ns and start_ns < stretch[0] + stretch[1]:
                     shared_ns = min(end_ns, stretch.end_ns) - max(start_ns, stretch.start_ns)
@@ -111,7 +115,8 @@ class IdleStretches:
             part.cause == growing.first.cause
             and breaks_ns <= (part.end_ns - growing.first.start_ns) * _MOST_BREAKS_SHARE
         ):
-            growing.breaks_ns, self._break = breaks_ns, []
+            growing.breaks_ns = breaks_ns
+            self._break = []
             growing.add(part)
             return
         self._break.append(part)
@@ -121,8 +126,11 @@ class IdleStretches:
     def _split(self) -> None:
         """The stretch ends, and what seemed a break in it begins the next."""
         assert self._growing
-        stretch, parts = self._growing.stretch(), self._break
-        self._growing, self._break, self._count = None, [], self._count + 1
+        stretch = self._growing.stretch()
+        parts = self._break
+        self._growing = None
+        self._break = []
+        self._count = self._count + 1
         heap = self._longest[stretch.cause]
         (heappush if len(heap) < _MOST_OF_A_CAUSE else heappushpop)(
             heap, (stretch.duration_ns, -self._count, stretch)

@@ -16,7 +16,9 @@ class IdleTime:
     """Times are the Report's. A reading counts for an interval at most, as it does for its device."""
 
     def __init__(self, stretches: IdleStretches, uuids: Collection[str], interval_ns: int) -> None:
-        self._stretches, self._uuids, self._interval_ns = stretches, uuids, interval_ns
+        self._stretches = stretches
+        self._uuids = uuids
+        self._interval_ns = interval_ns
         self._until_ns: dict[str, int] = {}  # by device: for how long it counts as idle
         self._from_ns = self._all_until_ns = 0
         self._phase: str | None = None
@@ -42,7 +44,8 @@ class IdleTime:
     def add_host(self, host: HostSample) -> None:
         if not self._waiting:  # as for the last sample, which no tick precedes
             self._advance(host.time_ns)
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         for part in waiting:
             self._gather(part._replace(host=host) if part.end_ns > host.start_ns else part)
 
@@ -71,9 +74,11 @@ class IdleTime:
             self._pass_on()
 
     def _pass_on(self) -> None:
-        parts, self._gathered = self._gathered, []
+        parts = self._gathered
+        self._gathered = []
         if parts:
             host = merged([part.host for part in parts if part.host]) if parts[0].host else None
-            idle_ns, cause = sum([part.idle_ns for part in parts]), idle_cause(host) if host else "unknown"
+            idle_ns = sum([part.idle_ns for part in parts])
+            cause = idle_cause(host) if host else "unknown"
             whole = Part(parts[0].start_ns, parts[-1].end_ns, idle_ns, parts[0].phase, host, cause)
             self._stretches.add(whole, self._interval_ns // 2)

@@ -15,7 +15,8 @@ class EndedTests:
 
     def __init__(self, tally: Tally, stall_after_ns: int) -> None:
         self.reports = tally.tests
-        self._tally, self._stall_after_ns = tally, stall_after_ns
+        self._tally = tally
+        self._stall_after_ns = stall_after_ns
         self._workers: dict[str, int] = {}
         self._failed: set[str] = set()
         self._memory_count = 0  # of the reports that are kept only for their memory

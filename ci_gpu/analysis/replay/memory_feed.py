@@ -33,7 +33,9 @@ class MemoryFeed:
         self.now = Occupancy()
         self.read_ns: dict[str, int] = {}  # when each device's latest reading began
         self.under_way: list[Read] = []
-        self._tracks, self._phases, self._tests = tracks, phases, tests
+        self._tracks = tracks
+        self._phases = phases
+        self._tests = tests
         self._read: Mapping[str, int] = {}
         self._fullest_bytes = 0
         self._changed: list[str] = []
@@ -42,7 +44,8 @@ class MemoryFeed:
 
     def advance(self, time_ns: int) -> None:
         """To be called before each record. Between two records, only the first and last repeats matter."""
-        reads, self.under_way = self.under_way, []
+        reads = self.under_way
+        self.under_way = []
         for read in reads:
             starts_ns, duration_ns, used_bytes, loads = read
             due = bisect_right(starts_ns, time_ns - duration_ns)
@@ -73,7 +76,8 @@ class MemoryFeed:
             self._phases.add_memory(self._fullest_bytes, start_ns)
 
     def _change(self, read: Mapping[str, int], time_ns: int) -> None:
-        earlier, self._read = self.now.used_bytes, {u: used for u, used in read.items() if u in self._tracks}
+        earlier = self.now.used_bytes
+        self._read = {u: used for u, used in read.items() if u in self._tracks}
         self.now = Occupancy({**earlier, **self._read}, self.now.lists)
         for uuid, used in self._read.items():
             if used != earlier.get(uuid):
@@ -92,7 +96,8 @@ class MemoryFeed:
 
     def forget(self, uuids: tuple[str, ...]) -> None:
         """These devices' memory is unknown from now on."""
-        self.now, self._read = self.now.without(uuids), {}
+        self.now = self.now.without(uuids)
+        self._read = {}
 
     def begin_job(self) -> None:
         if self._before_job is None:
@@ -105,7 +110,8 @@ class MemoryFeed:
         for uuid, track in self._tracks.items():
             if self._before_job is None or self.read_ns.get(uuid, 0) < time_ns:
                 continue
-            before, after = self._before_job.memory_use(uuid), self.now.memory_use(uuid)
+            before = self._before_job.memory_use(uuid)
+            after = self.now.memory_use(uuid)
             # Under `pytest --ci-gpu` the job ends before pytest does.
             has_test_process = self._tests.needs.peaks.has_test_process(self.now, uuid, time_ns)
             if before and after and not has_test_process and not self._may_be_shared(uuid, after):

@@ -16,7 +16,8 @@ class Phases:
     def __init__(self, ended: Log[PhaseReport], offset_ns: int) -> None:
         self.name: str | None = None  # of the phase that is on
         self.meter: UtilizationMeter | None = None
-        self._ended, self._offset_ns = ended, offset_ns
+        self._ended = ended
+        self._offset_ns = offset_ns
         self._names: deque[str] = deque(maxlen=_MAX_NESTING)  # the latest first
         self._step = ""
         self._start_ns = 0
@@ -35,8 +36,11 @@ class Phases:
     def _enter(self, time_ns: int) -> None:
         self.close(time_ns)
         if self._names or self._step:
-            self.name, self._start_ns = self._names[0] if self._names else self._step, time_ns
-            self.meter, self._host, self._memory_peak_bytes = UtilizationMeter(), HostUse(), None
+            self.name = self._names[0] if self._names else self._step
+            self._start_ns = time_ns
+            self.meter = UtilizationMeter()
+            self._host = HostUse()
+            self._memory_peak_bytes = None
 
     def add_host(self, sample: HostSample) -> None:
         if self.meter and sample.start_ns >= self._start_ns:

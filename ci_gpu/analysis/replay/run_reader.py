@@ -268,7 +268,8 @@ def _timed_reads(sample: Sample, load: Load | None) -> list[Read]:
     """Each device's memory has its own time. The load is that of them all, and so spans all their times."""
     reads = []
     for reading in sample.readings:
-        start_ns, used_bytes = reading.read_start_ns or sample.time_ns, reading.memory_used_bytes
+        start_ns = reading.read_start_ns or sample.time_ns
+        used_bytes = reading.memory_used_bytes
         read = {} if used_bytes is None else {reading.uuid: used_bytes}
         reads.append(Read((start_ns,), sample.time_of(reading) - start_ns, read))
     start_ns = min(read.starts_ns[0] for read in reads)

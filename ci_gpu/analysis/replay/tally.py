@@ -40,7 +40,8 @@ class Tally:
     """Takes runs in the order of their starts, and makes the Report."""
 
     def __init__(self, *, timelines: bool, tests: bool, series: bool = False) -> None:
-        self.keeps_all_tests, self.unmeasured_tests = tests, 0
+        self.keeps_all_tests = tests
+        self.unmeasured_tests = 0
         self.has_hardware_fault = self.is_packed = self.has_failed_command = False
         self.skipped_tests = 0
         self.workers_starts_ns: list[int] = []
@@ -49,7 +50,8 @@ class Tally:
         self.has_unwatched_mask = False
         self.stalls: Log[Stall] = Log()
         self.meter = UtilizationMeter()
-        self.host, self.idle = HostTrack(series=series), IdleStretches()
+        self.host = HostTrack(series=series)
+        self.idle = IdleStretches()
         self.phases: Log[PhaseReport] = Log()
         self.tests = PackedList(TestReport)
         self.fixtures: dict[tuple[str, int], FixtureReport] = {}  # by id and worker
@@ -61,7 +63,8 @@ class Tally:
         self._until_ns = self._offset_ns = 0  # the latest Unix time, and what makes it a time of the Report's
         self._narrowed_by: dict[str | None, None] = {}
         self._is_simulated = self._has_overlap = False
-        self._keeps_timelines, self._keeps_series = timelines, series
+        self._keeps_timelines = timelines
+        self._keeps_series = series
         self._tracks: dict[tuple[str, str], DeviceTrack] = {}
         self._gaps: Log[tuple[GapReport, str]] = Log()  # with their hosts
         self._latest_gaps: dict[tuple[object, ...], tuple[int, GapReport]] = {}  # with their places

@@ -21,7 +21,8 @@ class AllocatorTrack:
     """
 
     def __init__(self, process: str, uuid: str | None, since_ns: int) -> None:
-        self.process, self.uuid = process, uuid
+        self.process = process
+        self.uuid = uuid
         self.latest = Counters()
         self.kept = KeptMemory()
         self.outside_bytes: int | None = None
@@ -55,19 +56,22 @@ class AllocatorTrack:
         ranges = [each[1:] for each in self._ranges if each[0] > read_ns] or [(end_bytes or 0, end_bytes)]
         if any(most is None for _, most in ranges):
             return
-        least_bytes, most_bytes = min(least for least, _ in ranges), max(most or 0 for _, most in ranges)
+        least_bytes = min(least for least, _ in ranges)
+        most_bytes = max(most or 0 for _, most in ranges)
         share = holders.share(now, self.uuid, self.process, (least_bytes, most_bytes))
         if share and self._is_handed_over(share.own_bytes - most_bytes, now):
             return
         if share and share.own_bytes >= max(least_bytes, MEMORY_NOISE_BYTES):  # else it has no context
-            self.share, self.read_ns = share, read_ns
+            self.share = share
+            self.read_ns = read_ns
             self._narrow(share.own_bytes - most_bytes, share.own_bytes - least_bytes, is_sure=share.is_sure)
             if share.pid is not None:
                 holders.by_driver_pid[share.pid] = self.process
 
     def _is_handed_over(self, outside_bytes: int, now: Occupancy) -> bool:
         """Whether the list may still show a cache that another process has taken since, to the byte."""
-        listed, latest = now.lists.get(self.uuid or ""), self.latest
+        listed = now.lists.get(self.uuid or "")
+        latest = self.latest
         freed_bytes = (latest.most_reserved_bytes or 0) - (latest.end_reserved_bytes or 0)
         is_from_test = listed is not None and bool(self._ranges) and listed.time_ns < self._ranges[-1][0]
         return is_from_test and EXACT_WITHIN_BYTES < freed_bytes <= outside_bytes
@@ -77,14 +81,17 @@ class AllocatorTrack:
         if not is_sure and known_bytes is not None and not self.is_upper_bound:
             return
         if least_bytes >= 0 and most_bytes - least_bytes <= EXACT_WITHIN_BYTES:
-            self.outside_bytes, self.is_firm, self.is_upper_bound = least_bytes, is_sure, not is_sure
+            self.outside_bytes = least_bytes
+            self.is_firm = is_sure
+            self.is_upper_bound = not is_sure
         elif is_sure and known_bytes is not None and not self.is_upper_bound:
             self.outside_bytes = min(max(known_bytes, least_bytes), most_bytes)
             self.is_firm |= abs(least_bytes - known_bytes) <= MEMORY_NOISE_BYTES
         elif (
             is_sure and least_bytes > MEMORY_NOISE_BYTES
         ):  # so it was read at about the most that it reserved
-            self.outside_bytes, self.is_upper_bound = least_bytes, False
+            self.outside_bytes = least_bytes
+            self.is_upper_bound = False
 
     def is_gone(self, now: Occupancy, time_ns: int, holders: Holders) -> bool:
         """Whether a process that runs no test has given its memory back."""

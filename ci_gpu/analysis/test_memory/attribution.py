@@ -41,7 +41,8 @@ class Attribution:
         offset_ns: int,
     ) -> None:
         self.in_use: set[str] = set()  # the devices that have had a process on them
-        self._ended, self._offset_ns = ended.reports, offset_ns
+        self._ended = ended.reports
+        self._offset_ns = offset_ns
         self._devices = devices
         self._ended_tests = ended
         self._fresh_for_ns = max(interval_ns, NS_PER_S) * 3 // 2  # how near a boundary a reading must be
@@ -122,7 +123,8 @@ class Attribution:
     def add_list(self, listed: Processes) -> None:
         if listed.processes is None:
             return
-        earlier, self._latest_lists[listed.uuid] = self._latest_lists.get(listed.uuid, listed), listed
+        earlier = self._latest_lists.get(listed.uuid, listed)
+        self._latest_lists[listed.uuid] = listed
         if self._running:
             sizes_bytes = [unexplained_bytes(each, self._latest_start_ns) for each in (earlier, listed)]
             for test in self._running.values():
@@ -160,7 +162,8 @@ class Attribution:
                 test.move_to(uuid)
 
     def _end_waits(self, now: Occupancy, read: Mapping[str, int], start_ns: int) -> None:
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         for test in reversed(waiting):
             assert test.end
             if start_ns - test.end.time_ns > self._fresh_for_ns:

@@ -18,7 +18,8 @@ class _Pending:
     """A failure, and how things stood just before it."""
 
     def __init__(self, failure: Failure, now: Occupancy, running: Mapping[str, TestReadings]) -> None:
-        self.failure, self.before = failure, now
+        self.failure = failure
+        self.before = now
         self.running = {process: test.start.name for process, test in running.items()}
         self.test = running.get(failure.process or "")
         self.inherited: list[Holding] = []
@@ -32,12 +33,16 @@ class Failures:
         self, reports: list[FailureReport], devices: Mapping[str, Device], needs: Tracker, offset_ns: int
     ) -> None:
         self.pending: list[_Pending] = []
-        self._reports, self._devices, self._needs, self._offset_ns = reports, devices, needs, offset_ns
+        self._reports = reports
+        self._devices = devices
+        self._needs = needs
+        self._offset_ns = offset_ns
 
     def add(self, failure: Failure, now: Occupancy, running: Mapping[str, TestReadings]) -> None:
         if len(self._reports) + len(self.pending) >= _MAX_FAILURES:
             return
-        pending, counters = _Pending(failure, now, running), failure.counters
+        pending = _Pending(failure, now, running)
+        counters = failure.counters
         if pending.test and failure.failure == "out_of_memory":
             pending.test.refusal = failure
         pending.uuid = self._needs.uuid_of(counters) if counters else self._only_device_in_use(now)
@@ -65,7 +70,9 @@ class Failures:
         return candidates[0] if len(candidates) == 1 else None
 
     def _report(self, pending: _Pending, moments: list[Occupancy]) -> None:
-        failure, uuid, counters = pending.failure, pending.uuid, pending.failure.counters or Counters()
+        failure = pending.failure
+        uuid = pending.uuid
+        counters = pending.failure.counters or Counters()
         moments = [moment for moment in moments if uuid in moment.used_bytes]
         holdings = [self._holdings(pending, uuid, moment) for moment in moments if uuid]
         others = max(holdings, key=lambda each: sum(holding.size_bytes for holding in each), default=[])
@@ -84,7 +91,8 @@ class Failures:
         )
 
     def _holdings(self, pending: _Pending, uuid: str, moment: Occupancy) -> list[Holding]:
-        holders, process = self._needs.holders, pending.failure.process
+        holders = self._needs.holders
+        process = pending.failure.process
         roles = holders.by_role(moment, uuid, process)
         if roles is None:
             before_bytes = min(holders.before_job.used_bytes.get(uuid, 0), moment.used_bytes[uuid])
@@ -95,7 +103,8 @@ class Failures:
             )
         at_start = pending.test.before.memory_use(uuid) if pending.test else None
         old_pids = {each.pid for each in at_start.processes} if at_start else set()
-        subprocesses, workers = roles.get("subprocess", []), roles.get("worker", [])
+        subprocesses = roles.get("subprocess", [])
+        workers = roles.get("worker", [])
         ticks = pending.failure.fixture_ticks
         old_pids -= {each.pid for each in subprocesses if is_of_fixture(each, process, ticks)}
         working = [each for each in workers if self._is_working(each, pending)]
@@ -123,7 +132,8 @@ class Failures:
     @staticmethod
     def _strangers(unknown: list[Process], pending: _Pending, has_found_own: bool) -> list[Process]:
         """In a PID namespace the failed process is among them, as the one nearest to its own size."""
-        nameless, counters = [each for each in unknown if not each.lineage], pending.failure.counters
+        nameless = [each for each in unknown if not each.lineage]
+        counters = pending.failure.counters
         if has_found_own or not nameless:
             return unknown
         if not counters:

@@ -73,7 +73,8 @@ class Holders:
         if own := roles.get("own"):
             share = Share(total_bytes(own), tuple(roles.get("subprocess", ())))
         elif matched := _match(nameless, *reserved_bytes):
-            share, nameless = matched[0], [each for each in nameless if each is not matched[1]]
+            share = matched[0]
+            nameless = [each for each in nameless if each is not matched[1]]
         else:
             return None
         workers = self.active | self._finished_beside.get(process, set())
@@ -81,7 +82,8 @@ class Holders:
         return share._replace(doubtful=tuple(nameless)) if len(nameless) > unmatched_workers else share
 
     def _share_of_device(self, now: Occupancy, uuid: str, process: str) -> Share | None:
-        memory_use, listed = now.memory_use(uuid), now.lists.get(uuid)
+        memory_use = now.memory_use(uuid)
+        listed = now.lists.get(uuid)
         if memory_use is None or (listed and listed.outdated) or self.active - {process}:
             return None
         before_bytes = self.before_job.used_bytes.get(uuid)
@@ -104,7 +106,8 @@ class Holders:
         self, now: Occupancy, uuid: str, process: str | None, *, overlapped: bool
     ) -> int | None:
         """A device's use without what is known to be others'. None if other tests have an unknown part."""
-        used_bytes, roles = now.used_bytes[uuid], self.by_role(now, uuid, process)
+        used_bytes = now.used_bytes[uuid]
+        roles = self.by_role(now, uuid, process)
         if roles is None:
             return None if overlapped else max(0, used_bytes - self.before_job.used_bytes.get(uuid, 0))
         if overlapped and not all(each.lineage for each in roles.get("unknown", ())):

@@ -47,7 +47,9 @@ class TestReadings:
         self.last_ns = 0
         self.basis: Literal["process", "device"] | None = None  # set by `settle`...
         self.uuid = ""  # ...with the device of the peak
-        self.before, self._devices, self._lists_from_ns = before, devices, lists_from_ns
+        self.before = before
+        self._devices = devices
+        self._lists_from_ns = lists_from_ns
         self._read: Mapping[str, int] = {}
         self._device_peak = self._own_peak = _NO_PEAK
         self._own_peaks: dict[str, _OwnPeak] = {}  # by device
@@ -59,8 +61,12 @@ class TestReadings:
         self._unexplained_growth_bytes: dict[str, int] = {}
 
     def add(self, now: Occupancy, read: Mapping[str, int], time_ns: int) -> None:
-        last, earlier, process = self.last or now, self._read, self.start.process
-        self.last, self._read, self.last_ns = now, read, time_ns
+        last = self.last or now
+        earlier = self._read
+        process = self.start.process
+        self.last = now
+        self._read = read
+        self.last_ns = time_ns
         if read is earlier and last.lists is now.lists:
             return
         for uuid, used_bytes in read.items():
@@ -86,7 +92,8 @@ class TestReadings:
         # Of equal readings the later has the better list.
         fullest_bytes = self.fullest[uuid].used_bytes[uuid] if uuid in self.fullest else -1
         if used_bytes >= fullest_bytes:
-            self.fullest[uuid], self.fullest_ns[uuid] = now, time_ns
+            self.fullest[uuid] = now
+            self.fullest_ns[uuid] = time_ns
             if used_bytes > self._device_peak[0]:
                 self._device_peak = (used_bytes, uuid)
 
@@ -127,7 +134,8 @@ class TestReadings:
         if size_bytes - least_bytes > max(
             idle_use_bytes(self._devices[uuid]), self.unexplained_growth_bytes(uuid)
         ):
-            self._own_is_known, self._unexplained_growth_bytes[uuid] = False, size_bytes - least_bytes
+            self._own_is_known = False
+            self._unexplained_growth_bytes[uuid] = size_bytes - least_bytes
 
     def settle(
         self,
@@ -192,7 +200,9 @@ class TestReadings:
 
     def report(self, end_ns: int, after: Occupancy | None, offset_ns: int) -> TestReport:
         self._after = after
-        start, end, uuid = self.start, self.end, self.uuid
+        start = self.start
+        end = self.end
+        uuid = self.uuid
         died = end is not None and end.outcome == DIED
         finished = end is not None and not died
         start_bytes = end_bytes = left_bytes = None
@@ -237,7 +247,8 @@ class TestReadings:
 
     def kept_levels(self, *moments: Occupancy | None) -> list[int]:
         """The known levels of that memory which is a leak if it stays: no cache, and no shared fixture."""
-        end, process = self.end, self.start.process
+        end = self.end
+        process = self.start.process
         if not end or not (end.has_cache or end.sets_up_shared):
             return known(map(self._level, moments))
         if end.sets_up_shared or self.basis != "process" or not process:

@@ -39,7 +39,9 @@ class Tracker:
         self.holders = Holders()
         self.peaks = LivePeaks(self.holders)
         self.leaks: list[Leak] = []
-        self._ended, self._devices, self._settles_within_ns = ended, devices, settles_within_ns
+        self._ended = ended
+        self._devices = devices
+        self._settles_within_ns = settles_within_ns
         self._allocators: dict[str, dict[tuple[str, int], AllocatorTrack]] = {}  # by process
         self._counted: dict[TestReadings, list[CountedTest]] = {}
         self._unsettled: deque[_Unsettled] = deque()
@@ -53,7 +55,8 @@ class Tracker:
 
     def end(self, test: TestReadings, now: Occupancy, read_ns: Mapping[str, int]) -> None:
         assert test.end
-        process, counted = test.start.process, []
+        process = test.start.process
+        counted = []
         self._settle(test.end.time_ns)
         for counters, allocator in self._pair(process, test.end.counters, test.start.time_ns):
             counted.append(CountedTest(counters, allocator, test, self.holders))
@@ -120,7 +123,8 @@ class Tracker:
     ) -> list[tuple[Counters, AllocatorTrack]]:
         if not all_counters or not process:
             return []
-        allocators, pairs = self._allocators.setdefault(process, {}), []
+        allocators = self._allocators.setdefault(process, {})
+        pairs = []
         names: list[str] = []
         for counters in all_counters:
             key = (counters.uuid, names.count(counters.uuid))  # two frameworks may share a device

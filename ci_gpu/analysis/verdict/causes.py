@@ -71,7 +71,8 @@ def _has_worked_since(
 def host_out_of_memory(failed: FailedRun) -> Verdict | None:
     advice = "give the job more RAM, or run fewer processes at once."
     if refused := [each.error for each in failed.errors if each.error.failure == "host_out_of_memory"]:
-        ids, asked_bytes = list(dict.fromkeys(error.test for error in refused)), refused[0].requested_bytes
+        ids = list(dict.fromkeys(error.test for error in refused))
+        asked_bytes = refused[0].requested_bytes
         asked = f", asking for {format_size(asked_bytes)}" if asked_bytes else ""
         message = f"The host's memory ran out{in_tests(ids)}{asked}: {advice}{failed.besides(ids)}"
         if not any(
@@ -104,7 +105,8 @@ def stall(failed: FailedRun) -> Verdict | None:
             if _lasted_until(each, min(ends_ns), failed.run.interval_ns) and (
                 hung or not failed.failed_tests
             ):
-                ids, held = [test.id for test in hung], each.held
+                ids = [test.id for test in hung]
+                held = each.held
                 message = (
                     f"The job hung{in_tests(ids)}: nothing changed for "
                     f"{format_duration_ns(each.duration_ns)} while {failed.name(held.uuid)} held "
@@ -147,7 +149,8 @@ def _contested_exclusive_device(failed: FailedRun) -> DeviceReport | None:
 
 
 def other(failed: FailedRun) -> Verdict:
-    run, tests = failed.run, failed.failed_tests
+    run = failed.run
+    tests = failed.failed_tests
     if run.end_reason is None:
         sentences = ["The sampler was killed, so how the job ended is unknown."]
     else:

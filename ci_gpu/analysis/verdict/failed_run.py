@@ -15,7 +15,8 @@ class FailedRun:
         self.report = evidence.report
         self.run = run
         self.name = evidence.name
-        self.start_ns, self.end_ns = run.start_ns, run.start_ns + run.duration_ns
+        self.start_ns = run.start_ns
+        self.end_ns = run.start_ns + run.duration_ns
         self.tests = self._last_attempts()  # those that failed or never ended, in the order of their ends
         self.errors = self._errors()
 
@@ -57,10 +58,8 @@ class FailedRun:
         errors = [each for each in self.report.failures if self.covers(each.error.time_ns)]
         if not errors:
             return []
-        starts_ns, named = (
-            {test.id: test.start_ns for test in self.tests},
-            {each.error.test for each in errors},
-        )
+        starts_ns = {test.id: test.start_ns for test in self.tests}
+        named = {each.error.test for each in errors}
         were_run = {test.id for test in self.report.tests if test.id in named}
         lasting = {
             (error.test, error.failure)

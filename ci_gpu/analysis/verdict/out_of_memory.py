@@ -27,7 +27,8 @@ def lacks_memory(failed: FailedRun, failure: FailureReport) -> bool:
     """cuBLAS gives its error after a bad kernel too, and asks for little. So free memory rules it out."""
     if failure.error.failure != "cublas_allocation":
         return failure.error.failure == "out_of_memory"
-    counters, total_bytes = failure.error.counters, _total_bytes(failed, failure)
+    counters = failure.error.counters
+    total_bytes = _total_bytes(failed, failure)
     if not counters or not total_bytes or failure.used_bytes is None:
         return True
     used_bytes = max(failure.used_bytes, counters.most_reserved_bytes or counters.end_reserved_bytes or 0)
@@ -38,7 +39,8 @@ def out_of_memory(failed: FailedRun) -> Verdict | None:
     failures = [each for each in failed.errors if lacks_memory(failed, each)]
     if not failures:
         return None
-    first, ids = failures[0], list(dict.fromkeys(each.error.test for each in failures))
+    first = failures[0]
+    ids = list(dict.fromkeys(each.error.test for each in failures))
     shortage = _Shortage(failed, first)
     more = f" {count(len(ids) - 1, 'more test')} ran out of memory too." if len(ids) > 1 else ""
     besides = failed.besides(ids)
@@ -64,7 +66,8 @@ class _Shortage:
     """One refused allocation."""
 
     def __init__(self, failed: FailedRun, failure: FailureReport) -> None:
-        self._error, self._holdings = failure.error, failure.holdings
+        self._error = failure.error
+        self._holdings = failure.holdings
         self._evidence = failed.evidence
         self._is_packed = failed.report.is_packed
         self._device = failed.name(failure.uuid) if failure.uuid else "a GPU"
@@ -82,7 +85,8 @@ class _Shortage:
         return self._would_fit_without(sum(holding.size_bytes for holding in neighbours))
 
     def request(self) -> str:
-        asked_bytes, free_bytes = self._error.requested_bytes, self._error.free_bytes
+        asked_bytes = self._error.requested_bytes
+        free_bytes = self._error.free_bytes
         text = f"Test {quoted(self._error.test)} ran out of memory on {self._device}"
         text += f", asking for {format_size(asked_bytes)}" if asked_bytes else ""
         if self._total_bytes and free_bytes is not None:
@@ -100,7 +104,8 @@ class _Shortage:
         return f"Held then: {'; '.join(parts)}." if parts else ""
 
     def advice(self) -> str:
-        asked_bytes, allowed_bytes = self._error.requested_bytes or 0, self._error.allowed_bytes
+        asked_bytes = self._error.requested_bytes or 0
+        allowed_bytes = self._error.allowed_bytes
         others = [holding for holding in self._holdings if holding.holder != "subprocess"]
         others_bytes = sum(holding.size_bytes for holding in others)
         need_bytes = asked_bytes + self._own_bytes + sum(h.size_bytes for h in self._holdings) - others_bytes
@@ -134,7 +139,8 @@ class _Shortage:
         return max(0, (self._counters.end_reserved_bytes or 0) - self._counters.end_bytes)
 
     def _would_fit_without(self, held_bytes: int) -> bool:
-        asked_bytes, free_bytes = self._error.requested_bytes, self._free_bytes
+        asked_bytes = self._error.requested_bytes
+        free_bytes = self._free_bytes
         if not held_bytes or not self._total_bytes:
             return False
         if not asked_bytes:  # then only a holder of most of the device is blamed

@@ -22,7 +22,8 @@ _DOCKER_PLUGIN = r"(?:.*/)?docker(-compose)?(?:-buildkite-plugin)?(?:\.git)?(?:#
 
 
 def _describe(read: Read) -> Description:
-    job_id, build_url = read("BUILDKITE_JOB_ID"), public_url(read("BUILDKITE_BUILD_URL"))
+    job_id = read("BUILDKITE_JOB_ID")
+    build_url = public_url(read("BUILDKITE_BUILD_URL"))
     pull_request = read("BUILDKITE_PULL_REQUEST")
     attributes: dict[str, str | int] = {key: read(name) for key, name in _ATTRIBUTES.items() if read(name)}
     if re.fullmatch("[0-9]{1,18}", number := read("BUILDKITE_BUILD_NUMBER")):
@@ -52,7 +53,8 @@ def _describe(read: Read) -> Description:
 
 def _step(read: Read) -> str:
     """The legs of a matrix differ in their labels alone. A parallel job's label may have its number in it."""
-    key, label = read("BUILDKITE_STEP_KEY"), read("BUILDKITE_LABEL")
+    key = read("BUILDKITE_STEP_KEY")
+    label = read("BUILDKITE_LABEL")
     if (index := read("BUILDKITE_PARALLEL_JOB")).isdecimal():
         return key or _without_number(label, int(index), read("BUILDKITE_PARALLEL_JOB_COUNT"))
     return f"{key} ({label})" if key and label and key != label else key or label

@@ -33,7 +33,8 @@ class GithubCache:
         )
         self._version = hashlib.sha256(version.encode()).hexdigest()
         mode = environ.get("ACTIONS_CACHE_MODE", "").strip().lower()
-        self.is_readable, self.is_writable = mode not in ("none", "write-only"), mode not in ("none", "read")
+        self.is_readable = mode not in ("none", "write-only")
+        self.is_writable = mode not in ("none", "read")
 
     def restore(self, prefix: str) -> bytes | None:
         """The newest entry of this branch, or else of the base or the default branch. Raises UserError."""

@@ -46,7 +46,8 @@ def early_stop(call: Invocation) -> int:
     # The post step flushes, since the endpoint is among the first step's inputs.
     if ending := end_job(call, flush_timeout_s=0, job_status=_job_status(call)):
         with call.surviving("cannot give the outputs"):
-            paths, mean = ending.write_files(), ending.report.utilization_mean
+            paths = ending.write_files()
+            mean = ending.report.utilization_mean
             outputs = {
                 "dir": ending.directory,
                 "peak-memory-bytes": ending.report.memory_peak_bytes,

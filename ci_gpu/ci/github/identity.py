@@ -21,8 +21,11 @@ _TRUSTED_EVENTS = (
 
 
 def _describe(read: Read) -> Description:
-    run_id, attempt, check_run_id = read("GITHUB_RUN_ID"), _attempt(read), read(CHECK_RUN_VARIABLE)
-    server, repository = public_url(read("GITHUB_SERVER_URL")), read("GITHUB_REPOSITORY")
+    run_id = read("GITHUB_RUN_ID")
+    attempt = _attempt(read)
+    check_run_id = read(CHECK_RUN_VARIABLE)
+    server = public_url(read("GITHUB_SERVER_URL"))
+    repository = read("GITHUB_REPOSITORY")
     repository_url = server and repository and f"{server}/{repository}"
     run_url = repository_url and f"{repository_url}/actions/runs/{run_id}"
     ref = read("GITHUB_REF")
@@ -100,10 +103,8 @@ def _from_event(read: Read, *keys: str) -> str:
 
 
 def _is_default_branch(read: Read) -> bool:
-    event, default_ref = (
-        read("GITHUB_EVENT_NAME"),
-        f"refs/heads/{_from_event(read, 'repository', 'default_branch')}",
-    )
+    event = read("GITHUB_EVENT_NAME")
+    default_ref = f"refs/heads/{_from_event(read, 'repository', 'default_branch')}"
     return event in _TRUSTED_EVENTS and (event == "schedule" or read("GITHUB_REF") == default_ref)
 
 

@@ -54,9 +54,12 @@ class GithubSteps:
 
     def _look(self) -> None:
         earlier_ns = self._clock.now_ns() - round(_POLL_S * NS_PER_S)
-        was_running, waited, self._unnamed = bool(self._running), self._unnamed, []
+        was_running = bool(self._running)
+        waited = self._unnamed
+        self._unnamed = []
         self._running = {pid: name for pid, name in self._running.items() if _is_alive(pid)}
-        arrivals, started = self._new_files(), list(self._new_steps())
+        arrivals = self._new_files()
+        started = list(self._new_steps())
         if not self._running:  # else it is a part of a composite action
             self._unnamed = arrivals
         # A file comes just before its process. One that no process claims was a short step, or a hidden one.
@@ -91,7 +94,8 @@ class GithubSteps:
             for stat in map(procfs.stat, self._pids.take())
             if stat and stat.parent_pid == self._parent_pid and stat.pid != os.getpid()
         ]
-        unread, self._unread = self._unread, []
+        unread = self._unread
+        self._unread = []
         for stat in sorted(new + unread, key=lambda stat: stat.start_ticks):
             step_id = procfs.environ(stat.pid).get(b"GITHUB_ACTION", b"")
             if _ID.fullmatch(step_id):
@@ -107,7 +111,8 @@ class GithubSteps:
         """Their contents are never read: those are the job's variables."""
         try:
             names = {name for name in os.listdir(self._folder) if name.startswith(_FILE_PREFIX)}
-            known, self._files = names if self._files is None else self._files, names
+            known = names if self._files is None else self._files
+            self._files = names
             ages_ns = [
                 time.time_ns() - os.stat(f"{self._folder}/{name}").st_mtime_ns for name in names - known
             ]

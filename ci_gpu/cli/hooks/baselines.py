@@ -92,7 +92,8 @@ def _save_in_file(call: Invocation, runs: Sequence[Candidate]) -> int:
 
 def _save_in_cache(call: Invocation, key: str, runs: Sequence[Candidate]) -> int:
     """Onto the newest entry, as another build may have saved meanwhile. Without that, nothing is saved."""
-    cache, baseline = _cache(call), Baseline("in the cache")
+    cache = _cache(call)
+    baseline = Baseline("in the cache")
     if not cache.is_writable:
         _tell("not saved, as the cache is read-only for this job")
         return 0

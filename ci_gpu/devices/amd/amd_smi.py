@@ -38,11 +38,13 @@ def mean_load(engines: Any) -> float | None:
 
 
 def parse_metric(text: str) -> list[Row]:
-    gpus, rows = _gpus(text), []
+    gpus = _gpus(text)
+    rows = []
     if not any("usage" in gpu or "mem_usage" in gpu for gpu in gpus):  # a later partition may have neither
         raise UnknownLayout("no known key for load or memory")
     for gpu in gpus:
-        memory, by_partition = gpu.get("mem_usage"), dig(gpu, "usage", "gfx_busy_inst")
+        memory = gpu.get("mem_usage")
+        by_partition = dig(gpu, "usage", "gfx_busy_inst")
         reading = Reading(
             "",
             quantities.percent(_first(gpu.get("usage"), "gfx_activity", "gfx_usage")),
@@ -77,7 +79,8 @@ def _static_row(gpu: dict[str, Any]) -> Row:
         ),
         partition=any(map(is_split_mode, modes)) or None,
     )
-    name, serial = quantities.words(dig(gpu, "asic", "market_name")), dig(gpu, "asic", "asic_serial")
+    name = quantities.words(dig(gpu, "asic", "market_name"))
+    serial = dig(gpu, "asic", "asic_serial")
     return Row(device_number(gpu.get("gpu")), name, uuid=hip_uuid(serial), inventory=inventory)
 
 

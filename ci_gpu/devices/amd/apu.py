@@ -53,14 +53,17 @@ def _existing(folder: str | None, *names: str) -> int:
 
 def with_both_pools(reading: Reading, gpu: Gpu, host: Host) -> Reading:
     """`reading` has the carve-out alone, which is no figure for the device: without GTT there is none."""
-    vram_used, vram_total = reading.memory_used_bytes, reading.memory_total_bytes
-    gtt_used, gtt_total = reading.gtt_used_bytes, reading.gtt_total_bytes
+    vram_used = reading.memory_used_bytes
+    vram_total = reading.memory_total_bytes
+    gtt_used = reading.gtt_used_bytes
+    gtt_total = reading.gtt_total_bytes
     if gpu.folder:
         # A library or tool may give GTT's figures as VRAM's, so the kernel's word comes first.
         vram_total = _size_bytes(gpu, "vram_total", vram_total)
         if vram_used is not None and reading.memory_total_bytes != vram_total:
             vram_used = _size_bytes(gpu, "vram_used", None)
-        gtt_used, gtt_total = _size_bytes(gpu, "gtt_used", gtt_used), _size_bytes(gpu, "gtt_total", gtt_total)
+        gtt_used = _size_bytes(gpu, "gtt_used", gtt_used)
+        gtt_total = _size_bytes(gpu, "gtt_total", gtt_total)
     elif gtt_used and (vram_used, vram_total) == (gtt_used, gtt_total):
         vram_used = vram_total = None
     vram_used = 0 if vram_total == 0 else vram_used

@@ -32,7 +32,8 @@ class Discovery:
     """Matches a source's rows to the GPUs in sysfs, and reads what only sysfs has."""
 
     def __init__(self, host: Host, vendor: str) -> None:
-        self._host, self._vendor = host, vendor
+        self._host = host
+        self._vendor = vendor
         self.topology = read_topology(host, PCI_VENDORS[vendor])
         # Opening a node can wake its card, so it is done once. From outside a container, its grant decides.
         self.usable = [gpu for gpu in self.topology.gpus if host.container or self._can_open(gpu)]
@@ -72,7 +73,8 @@ class Discovery:
         return self.add_all(joined, source)
 
     def add_all(self, pairs: Sequence[tuple[Row, Gpu]], source: str) -> list[Device]:
-        rows, parents = [], []
+        rows = []
+        parents = []
         for row, gpu in pairs:
             card = _uuid_of(gpu) or row.uuid or f"{self._vendor}-{gpu.address or row.number}"
             parent = None if gpu.partition is None else card
@@ -124,7 +126,8 @@ class Discovery:
 
     def read_partition(self, device: Device, load: float | None = None) -> Reading:
         """Sensors and memory counters are the whole card's. KFD alone says what is held on a partition."""
-        node_folder, processes = self.gpus[device.uuid].node_folder, self.processes(device)
+        node_folder = self.gpus[device.uuid].node_folder
+        processes = self.processes(device)
         sizes = [process.memory_bytes for process in processes or ()]
         used = None if processes is None or None in sizes else sum(filter(None, sizes))
         bank = sysfs.read_pairs(f"{node_folder}/mem_banks/0/properties", " ") if node_folder else {}
@@ -134,7 +137,8 @@ class Discovery:
         return reading._replace(memory_free_bytes=None)  # its siblings may draw on the same pool
 
     def processes(self, device: Device) -> list[Process] | None:
-        node_folder, folder = self.gpus[device.uuid].node_folder, self._host.path("sys/class/kfd/kfd/proc")
+        node_folder = self.gpus[device.uuid].node_folder
+        folder = self._host.path("sys/class/kfd/kfd/proc")
         gpu_id = sysfs.read_int(f"{node_folder}/gpu_id") if node_folder else None
         if not gpu_id or not os.access(folder, os.R_OK):
             return None
@@ -160,7 +164,8 @@ def _as_listed(rows: Sequence[Row]) -> list[tuple[Row, Gpu]]:
     """Tools give a partition its card's address, or that address with its number as the function."""
     addresses = [row.inventory.get("pci_address", "") for row in rows]
     cards = [(address[:-1], row.uuid) for row, address in zip(rows, addresses, strict=True)]
-    sharing, seen = Counter(cards), Counter[tuple[str, str | None]]()
+    sharing = Counter(cards)
+    seen = Counter[tuple[str, str | None]]()
     listed = []
     for row, address, card in zip(rows, addresses, cards, strict=True):
         gpu = Gpu(address, unique_id=unique_id((row.uuid or "").removeprefix("GPU-")))

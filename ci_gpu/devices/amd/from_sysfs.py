@@ -80,7 +80,8 @@ class AmdSysfs(Source):
 
     def _read_card(self, uuid: str) -> Reading:
         totals = self._totals[uuid]
-        found, failure = dict(totals), None
+        found = dict(totals)
+        failure = None
         for field, path, _ in self._files[uuid]:
             if field in found or field in _SENSORS:
                 continue

@@ -71,7 +71,8 @@ class Amdsmi(LibrarySource[Any]):
         )
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        handle, from_sysfs = self.handles[device.uuid], self._discovery.inventory(device)
+        handle = self.handles[device.uuid]
+        from_sysfs = self._discovery.inventory(device)
         yield from_sysfs
         asic = self._optional("asic_info", handle) or {}
         yield quantities.inventory_of(cores=quantities.whole(asic.get("num_compute_units"))) | from_sysfs
@@ -159,7 +160,8 @@ class Amdsmi(LibrarySource[Any]):
 
     def _links(self, handle: Any) -> MetricValues:
         """From the kilobytes that each xGMI link has carried so far."""
-        table, now_ns = self._smi.amdsmi_get_gpu_metrics_info(handle), self.host.clock.now_ns()
+        table = self._smi.amdsmi_get_gpu_metrics_info(handle)
+        now_ns = self.host.clock.now_ns()
         ways = (table["xgmi_read_data_acc"], table["xgmi_write_data_acc"])
         counts = [count for way in ways if isinstance(way, list) for count in way if isinstance(count, int)]
         if not counts:

@@ -69,7 +69,8 @@ def _cards(host: Host, pci_vendor: int) -> dict[str, Gpu]:
 
 def _nodes(host: Host, pci_vendor: int, cards: Mapping[str, Gpu]) -> tuple[list[Gpu], int]:
     """The readable GPU nodes, and how many were not. The kernel refuses those that a device cgroup denies."""
-    nodes, unreadable = [], 0
+    nodes = []
+    unreadable = 0
     for number in sysfs.numbered(host.path(_KFD_NODES)):
         folder = host.path(f"{_KFD_NODES}/{number}")
         pairs = sysfs.read_pairs(f"{folder}/properties", " ")

@@ -20,7 +20,8 @@ Chip = tuple[int, ...]  # the arguments that name it
 
 _MAX_IDS = 64
 _MAX_PROCESSES = 1024  # the call takes no length, and releases differ in their limit
-_AI_CORE_LOAD, _OVERALL_LOAD = 2, 13
+_AI_CORE_LOAD = 2
+_OVERALL_LOAD = 13
 _AI_CORE_CLOCK = 7
 _COMPUTE_DIE, _DIE_OF_A_950 = 1, 2  # a 950 refuses the first
 _ROCE_PORT = (1, 0)
@@ -55,7 +56,8 @@ class Dcmi(NativeSource[Chip]):
             self._is_v2 = True
 
     def _chips(self) -> Iterator[Chip]:
-        count, ids = c_int(), (c_int * _MAX_IDS)()
+        count = c_int()
+        ids = (c_int * _MAX_IDS)()
         if self._is_v2:
             self.library.call("dcmiv2_get_device_list", ids, byref(count), _MAX_IDS)
             yield from ((device,) for device in ids[: count.value])
@@ -67,7 +69,9 @@ class Dcmi(NativeSource[Chip]):
             yield from ((card, chip) for chip in range(1 if chips is None else chips))
 
     def _count_chips(self, card: int) -> int:
-        chips, controller, cpu = c_int(), c_int(), c_int()
+        chips = c_int()
+        controller = c_int()
+        cpu = c_int()
         self.library.call("dcmi_get_device_id_in_card", card, byref(chips), byref(controller), byref(cpu))
         return chips.value
 
@@ -125,7 +129,9 @@ class Dcmi(NativeSource[Chip]):
         chip = self.handles[device.uuid]
         for port in self._network_devices(chip) if self._is_v2 else [_ROCE_PORT]:
             prefix = "dcmiv2_get_netdev" if self._is_v2 else "dcmi_get_device"
-            address, netmask, gateway = structs.Address(), structs.Address(), structs.Address()
+            address = structs.Address()
+            netmask = structs.Address()
+            gateway = structs.Address()
             self.optional(self.library.call, f"{prefix}_ip", *chip, *port, byref(address), byref(netmask))
             if address.text():
                 yield quantities.inventory_of(roce_address=address.text(), roce_netmask=netmask.text())
@@ -195,7 +201,8 @@ class Dcmi(NativeSource[Chip]):
         return {"clock_mhz": self._get(c_uint, "frequency", chip, _AI_CORE_CLOCK).value}
 
     def processes(self, handle: Chip) -> list[Process]:
-        count, entries = c_int(), (structs.ProcessMemory * _MAX_PROCESSES)()
+        count = c_int()
+        entries = (structs.ProcessMemory * _MAX_PROCESSES)()
         self.library.call(self._function("resource_info"), *handle, entries, byref(count))
         return [Process(entry.pid, entry.used_bytes) for entry in entries[: count.value]]
 

@@ -61,7 +61,8 @@ _ROCE_FIELDS = {"ipaddr": "roce_address", "netmask": "roce_netmask", "default ga
 
 def parse_table(text: str) -> list[Row]:
     table = _TABLE.read(text)
-    records, unknown = table.records, " ".join(table.unknown_headings).lower()
+    records = table.records
+    unknown = " ".join(table.unknown_headings).lower()
     # These columns are optional, so one that has only been renamed would be taken for absent.
     if re.search(r"\b(chip|device|phy|logic|id)", unknown) and "number" not in table.fields:
         raise UnknownLayout("an unknown heading may be the one that numbers the chips")
@@ -70,7 +71,8 @@ def parse_table(text: str) -> list[Row]:
         table = table._replace(lost=(*table.lost, "memory"))
     # HAMi slices a chip by preloading a library, which announces itself above the table.
     sliced = "/hami-" in text.partition("+--")[0]
-    processes, driver_version = _processes(text), version_after("Version", text)
+    processes = _processes(text)
+    driver_version = version_after("Version", text)
     return [_row(r, sliced, processes, driver_version)._replace(warnings=table.warnings) for r in records]
 
 
@@ -80,9 +82,11 @@ def _row(
     processes: dict[tuple[int, int], list[Process]] | None,
     driver_version: str | None,
 ) -> Row:
-    card, chip = device_number(record.get("card")), device_number(record.get("chip", 0))
+    card = device_number(record.get("card"))
+    chip = device_number(record.get("chip", 0))
     number = device_number(record.get("number", card))
-    name, health = quantities.words(record.get("name")), record.get("health", "").lower()
+    name = quantities.words(record.get("name"))
+    health = record.get("health", "").lower()
     virtual = sliced or is_virtual(name)
     reading = Reading(
         "",

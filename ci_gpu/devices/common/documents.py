@@ -76,7 +76,8 @@ def read_query_rows(text: str, asked: Sequence[str]) -> list[Row]:
             quantities.celsius(record.get("temperature.gpu", record.get("temperature.aip"))),
             quantities.watts(record.get("board.power.draw", record.get("power.draw"))),
         )
-        name, uuid = quantities.words(record.get("name")), quantities.words(record.get("uuid"))
+        name = quantities.words(record.get("name"))
+        uuid = quantities.words(record.get("uuid"))
         return Row(device_number(record.get("index")), name, reading, uuid)
 
     return [row(record) for record in read_query(text, asked)]

@@ -46,7 +46,8 @@ class LockBudget:
         try:
             return function(*arguments)
         finally:
-            end_s, durations_s = self._now_s(), self._durations_s.setdefault(kind, [])
+            end_s = self._now_s()
+            durations_s = self._durations_s.setdefault(kind, [])
             durations_s.append(end_s - start_s)
             del durations_s[:-_REMEMBERED_DURATIONS]
             # The median, since a busy host can hold up any one call.
@@ -58,10 +59,13 @@ class LockBudget:
         return CALLS_PER_S_IN_TESTS if self.in_tests else CALLS_PER_S
 
     def _has_room(self, kind: str, calls: int) -> bool:
-        now_s, cost_s, counting = self._now_s(), self._costs_s.get(kind, 0), []
+        now_s = self._now_s()
+        cost_s = self._costs_s.get(kind, 0)
+        counting = []
         for entry in self._spent:
             if entry[0] > now_s:
                 counting.append(entry)
-                calls, cost_s = calls + entry[1], cost_s + entry[2]
+                calls = calls + entry[1]
+                cost_s = cost_s + entry[2]
         self._spent = counting
         return not counting or (calls <= self._limit and cost_s <= _TIME_SHARE)

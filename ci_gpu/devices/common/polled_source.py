@@ -101,7 +101,8 @@ class PolledSource(ToolSource):
             self._call = None
             self.host.warn(f"{self.tool} did not answer within {timeouts.TOOL_S:g} s")
         if not self._call:
-            self._call, self._call_start_ns = Call(self._command, self.environ), now_ns
+            self._call = Call(self._command, self.environ)
+            self._call_start_ns = now_ns
 
     def _collect(self, wait_s: float) -> bool:
         output = self._call.wait(wait_s) if self._call else None

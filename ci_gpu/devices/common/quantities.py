@@ -109,8 +109,12 @@ def plausible_sensors(metrics: MetricValues) -> MetricValues:
 
 def plausible(reading: Reading) -> Reading:
     """Without the figures that no device can have. One that answers never draws 0 W."""
-    load, used, total = reading.utilization, reading.memory_used_bytes, reading.memory_total_bytes
-    heat, power, clock = reading.temperature_c, reading.power_w, reading.clock_mhz
+    load = reading.utilization
+    used = reading.memory_used_bytes
+    total = reading.memory_total_bytes
+    heat = reading.temperature_c
+    power = reading.power_w
+    clock = reading.clock_mhz
     if total is not None and not 0 < total < _MAX_MEMORY_BYTES:
         used = total = None
     if used is not None and not 0 <= used <= (total or _MAX_MEMORY_BYTES):

@@ -67,7 +67,8 @@ def as_devices(rows: Sequence[Row], vendor: str, source: str) -> list[Device]:
 
 
 def made_id(row: Row, vendor: str) -> str:
-    address, chip = row.inventory.get("pci_address"), row.inventory.get("chip_index")
+    address = row.inventory.get("pci_address")
+    chip = row.inventory.get("chip_index")
     if address is None:
         return f"{vendor}-{row.number}"
     return f"{vendor}-{address}" if chip is None else f"{vendor}-{address}-{chip}"

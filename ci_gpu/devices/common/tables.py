@@ -76,7 +76,8 @@ class Table(NamedTuple):
             raise UnknownLayout("no table with known headings")
         if repeated := sorted({field for field in fields if fields.count(field) > 1}):
             raise UnknownLayout(f"more than one heading for {', '.join(repeated)}")
-        records, is_ours = [], True
+        records = []
+        is_ours = True
         for block in blocks:
             texts = list(filter(None, block[0]))
             is_title = "".join(texts)[:1].isalpha() and (len(texts) == 1 or len(block[0]) != len(header[0]))
@@ -117,7 +118,8 @@ def _leading_columns(
 ) -> tuple[list[Column], int]:
     """The columns whose headings the words begin with, and how many words those take."""
     columns: list[Column] = []
-    at, sure = 0, (0, 0)
+    at = 0
+    sure = (0, 0)
     while fitting := [heading for heading in known if words[at : at + len(heading)] == heading]:
         heading = max(fitting, key=len)
         columns.append(known[heading])
@@ -184,7 +186,8 @@ def process_lines(text: str) -> tuple[str, list[str]] | None:
     for before, at in pairwise(rules[1:]):
         below = "".join(lines[at + 1 : at + 2]).strip("| ")
         if at == before + 1 and below[:1].isalpha() and not _NO_PROCESS.search(below):  # another table begins
-            lines, rules = lines[:at], rules[: rules.index(at)]
+            lines = lines[:at]
+            rules = rules[: rules.index(at)]
             break
     if len(rules) < 2 or any("|" in line or line[0].isdigit() for line in lines[rules[-1] + 1 :]):
         return None

@@ -62,7 +62,8 @@ class _Child:
         assert self._process.stdout
         assert self._process.stderr
         self._pipes = (self._process.stdout, self._process.stderr)
-        self._stdout, self._stderr = bytearray(), bytearray()
+        self._stdout = bytearray()
+        self._stderr = bytearray()
         self._open = {self._pipes[0].fileno(): self._stdout, self._pipes[1].fileno(): self._stderr}
 
     @property

@@ -11,7 +11,8 @@ from ci_gpu.devices.source import Absent, MetricValues
 from ci_gpu.model.devices import Device, Inventory, Process
 
 _DRIVER_NOT_LOADED = 9
-_CORE_SENSOR, _SM_CLOCK = 0, 1
+_CORE_SENSOR = 0
+_SM_CLOCK = 1
 _MAX_PROCESSES = 256
 _COMPUTE_MODES = {0: "Default", 1: "Exclusive_Thread", 2: "Prohibited", 3: "Exclusive_Process"}
 
@@ -103,6 +104,7 @@ class Ixml(NativeSource[c_void_p]):
 
     def processes(self, handle: c_void_p) -> list[Process]:
         # Twice the room that is announced, should a release have taken up NVML's longer struct.
-        count, entries = c_uint(_MAX_PROCESSES), (_Process * (2 * _MAX_PROCESSES))()
+        count = c_uint(_MAX_PROCESSES)
+        entries = (_Process * (2 * _MAX_PROCESSES))()
         self.library.call("nvmlDeviceGetComputeRunningProcesses", handle, ctypes.byref(count), entries)
         return [Process(entry.pid, entry.used_bytes) for entry in entries[: count.value]]

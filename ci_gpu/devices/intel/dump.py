@@ -95,7 +95,8 @@ class Dump:
         wait_s: float | None = 0.0
         while wait_s is not None and self._listen(wait_s) and not self._unused.keys() >= set(places):
             wait_s = next(waits_s, None)
-        latest, self._unused = self._unused, {}
+        latest = self._unused
+        self._unused = {}
         return latest
 
     def _listen(self, wait_s: float) -> bool:
@@ -103,7 +104,8 @@ class Dump:
         status = self._stream.status
         lines = self._stream.lines(wait_s)
         self._last_lines = lines or self._last_lines
-        since_ns, self._listened_ns = self._listened_ns, self._clock.now_ns()
+        since_ns = self._listened_ns
+        self._listened_ns = self._clock.now_ns()
         # A line is no older than the last look into the pipe, nor than the dump's period.
         start_ns = max(since_ns, self._listened_ns - self._period_ns)
         for text in lines:

@@ -56,7 +56,8 @@ def _counts_cards(host: Host) -> bool:
 
 def _numbered(devices: Sequence[Device], counts_cards: bool) -> list[Device]:
     """Numbered anew, since a container counts its own cards from 0."""
-    numbered, first_tile = [], 0
+    numbered = []
+    first_tile = 0
     for position, card in enumerate(device for device in devices if not device.parent_uuid):
         tiles = range(len((card.mask_value or "").split(",")))
         entries = [f"{position}.{tile}" if counts_cards else str(first_tile + tile) for tile in tiles]

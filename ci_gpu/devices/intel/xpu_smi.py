@@ -122,7 +122,8 @@ class XpuSmi(ToolSource):
         old_flags = ("-m", METRICS, "-i", str(every_s))
         self._start_dump(False, every_s, "-d", _listed(self._totals), *old_flags)
         if tiles:
-            cards, numbers = (t.index for t in tiles), (t.inventory["chip_index"] for t in tiles)
+            cards = (t.index for t in tiles)
+            numbers = (t.inventory["chip_index"] for t in tiles)
             self._start_dump(True, every_s, "-d", _listed(cards), "-t", _listed(numbers), *old_flags)
             try:
                 self._dumps[True].await_first_line()

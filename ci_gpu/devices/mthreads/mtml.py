@@ -10,7 +10,9 @@ from ci_gpu.devices.source import Absent, MetricValues, SourceError
 from ci_gpu.model.devices import Device, Inventory
 
 _DRIVER_NOT_LOADED = 1
-_UNCORRECTED, _SINCE_BOOT, _IN_DRAM = 1, 0, 1
+_UNCORRECTED = 1
+_SINCE_BOOT = 0
+_IN_DRAM = 1
 
 
 class _Handles(NamedTuple):
@@ -65,7 +67,8 @@ class Mtml(LibrarySource[_Handles]):
         return row, _Handles(device, mtml.mtmlDeviceInitGpu(device), mtml.mtmlDeviceInitMemory(device))
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        mtml, handle = self._mtml, self.handles[device.uuid].device
+        mtml = self._mtml
+        handle = self.handles[device.uuid].device
         yield from super().inventory(device)
         version = self.optional(lambda: mtml.mtmlSystemGetDriverVersion(mtml.mtmlLibraryInitSystem()))
         yield quantities.inventory_of(driver_version=version)

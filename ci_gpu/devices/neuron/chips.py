@@ -49,7 +49,8 @@ class Chip(NamedTuple):
 
     def total_bytes(self, cores: Collection[int]) -> int | None:
         """Of these physical cores. Unknown if they may share memory with others."""
-        total_bytes, bank = self.model.total_bytes, self.model.cores_per_bank or self.core_count
+        total_bytes = self.model.total_bytes
+        bank = self.model.cores_per_bank or self.core_count
         if not (total_bytes and cores) or set(Counter(core // bank for core in cores).values()) != {bank}:
             return None
         return total_bytes * len(cores) // self.core_count
@@ -57,7 +58,8 @@ class Chip(NamedTuple):
 
 def find_chips(host: Host) -> list[Chip]:
     """Also those whose node a container lacks."""
-    root, chips = host.path(NEURON_DEVICES), []
+    root = host.path(NEURON_DEVICES)
+    chips = []
     for number in sysfs.numbered(root, "neuron"):
         folder = f"{root}/neuron{number}"
         serial = (sysfs.read_text(f"{folder}/info/serial_number") or "").lower()

@@ -112,7 +112,8 @@ class NeuronMonitor(NeuronSysfs):
 
     def _on(self, device: Device, by_core: Mapping[int, _Figure]) -> dict[int, _Figure]:
         """The figures of the logical cores that are the device's."""
-        own, numbering = set(cores_of(device)), self._numbering or {}
+        own = set(cores_of(device))
+        numbering = self._numbering or {}
         return {
             core: figure
             for core, figure in by_core.items()
@@ -138,6 +139,7 @@ class NeuronMonitor(NeuronSysfs):
         return processes if processes or not used_bytes else None
 
     def close(self) -> None:
-        monitor, self._monitor = self._monitor, None
+        monitor = self._monitor
+        self._monitor = None
         if monitor:
             monitor.close()

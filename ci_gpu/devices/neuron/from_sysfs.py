@@ -52,7 +52,8 @@ class NeuronSysfs(Source):
         return [self._read_device(device) for device in devices]
 
     def _read_device(self, device: Device) -> Reading:
-        chip, cores = self.chips[device.index], cores_of(device)
+        chip = self.chips[device.index]
+        cores = cores_of(device)
         # `total` is what is in use now, and `present` only the size of the last change.
         paths = (f"{chip.folder}/neuron_core{core}/stats/memory_usage/device_mem/total" for core in cores)
         sizes = [size for path in paths if (size := quantities.held_bytes(sysfs.read_int(path))) is not None]

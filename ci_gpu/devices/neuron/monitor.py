@@ -15,7 +15,8 @@ from ci_gpu.settings import timeouts
 _AWS_ID = re.compile(r"\b(i|ami|subnet)-[0-9a-f]{8,}")
 _CURRENT_FOR_PERIODS = 2
 _REST_OF_LINE_S = 0.05
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 60
+_FIRST_PAUSE_S = 1
+_LONGEST_PAUSE_S = 60
 
 
 class Monitor:
@@ -23,12 +24,15 @@ class Monitor:
 
     def __init__(self, path: str, host: Host) -> None:
         self.printed_after_ns = 0  # of the latest record
-        self._path, self._host, self._now_ns = path, host, host.clock.now_ns
+        self._path = path
+        self._host = host
+        self._now_ns = host.clock.now_ns
         self._period_s = 1 if host.only_looks else max(1, int(host.interval_s))  # more would fill the pipe
         self._stream: LineStream | None = None
         self._record: Record | None = None
         self._heard_ns = self._drained_ns = self._restart_ns = 0
-        self._pause_s, self._has_warned = _FIRST_PAUSE_S, False
+        self._pause_s = _FIRST_PAUSE_S
+        self._has_warned = False
         metrics = [{"type": "neuroncore_counters"}, {"type": "memory_used"}]
         runtimes = [{"tag_filter": ".*", "metrics": metrics}]
         config = {"period": f"{self._period_s}s", "neuron_runtimes": runtimes, "system_metrics": []}
@@ -57,7 +61,8 @@ class Monitor:
         self._heard_ns = self._drained_ns = self._now_ns()
 
     def _drain(self, stream: LineStream, wait_s: float) -> None:
-        status, before_ns = stream.status, self._drained_ns
+        status = stream.status
+        before_ns = self._drained_ns
         lines = stream.lines(wait_s)
         if stream.is_mid_line:  # with many models loaded, a record is larger than the pipe
             lines += stream.lines(_REST_OF_LINE_S)
@@ -74,7 +79,8 @@ class Monitor:
                 raise SourceError(f"neuron-monitor printed an unknown layout ({error})") from None
             if self._record.device_count == 0:
                 self._warn("neuron-monitor can use no device")
-            self._heard_ns, self.printed_after_ns = now_ns, before_ns
+            self._heard_ns = now_ns
+            self.printed_after_ns = before_ns
         elif now_ns - self._heard_ns > (timeouts.TOOL_S + self._period_s) * NS_PER_S:
             raise SourceError(f"neuron-monitor printed nothing for {timeouts.TOOL_S:g} s")
 
@@ -85,7 +91,9 @@ class Monitor:
 
     def _give_up(self, cause: str) -> None:
         self._warn(f"{cause}; trying again")
-        stream, self._stream, self._record = self._stream, None, None
+        stream = self._stream
+        self._stream = None
+        self._record = None
         if stream:
             stream.close()
         self._restart_ns = self._now_ns() + self._pause_s * NS_PER_S

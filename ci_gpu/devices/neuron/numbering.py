@@ -16,7 +16,8 @@ def numberings(chip_numbers: Sequence[int], core_count: int, cores_per_logical: 
             for core in range(per_chip)
         }
 
-    hosts, own = counted(chip_numbers), counted(range(len(chip_numbers)))
+    hosts = counted(chip_numbers)
+    own = counted(range(len(chip_numbers)))
     return [hosts] if hosts == own else [hosts, own]
 
 

@@ -56,7 +56,8 @@ def _by_core(group: Any, *keys: str) -> dict[int, Any] | None:
 
 
 def _loads(group: Any) -> dict[int, float] | None:
-    cores, period_s = _by_core(group, "neuroncores_in_use"), dig(group, "period")
+    cores = _by_core(group, "neuroncores_in_use")
+    period_s = dig(group, "period")
     if cores is None or (isinstance(period_s, int | float) and period_s < _LEAST_PERIOD_S):
         return None
     loads = {core: dig(value, "neuroncore_utilization") for core, value in cores.items()}

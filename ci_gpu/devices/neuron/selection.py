@@ -9,7 +9,8 @@ from ci_gpu.devices.neuron.numbering import Numbering, meanings_of, numberings
 from ci_gpu.devices.source import Selection
 from ci_gpu.model.devices import Device
 
-_MASK, _PAIRING = "NEURON_RT_VISIBLE_CORES", "NEURON_LOGICAL_NC_CONFIG"
+_MASK = "NEURON_RT_VISIBLE_CORES"
+_PAIRING = "NEURON_LOGICAL_NC_CONFIG"
 _RANGE = re.compile(r"\s*([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?\s*")
 
 

@@ -17,7 +17,9 @@ def main() -> None:
         if error:
             sys.exit(0 if error == _NO_DEVICE else f"{name} gave error {error}")
 
-    count, device, uuid = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    count = ctypes.c_int()
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
     call("cuInit", 0)
     call("cuDeviceGetCount", ctypes.byref(count))
     for ordinal in range(count.value):

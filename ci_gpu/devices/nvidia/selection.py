@@ -25,7 +25,8 @@ class _Chooser:
     """Applies the container's grants and then CUDA's mask."""
 
     def __init__(self, devices: Sequence[Device], host: Host) -> None:
-        self._devices, self._host = devices, host
+        self._devices = devices
+        self._host = host
         with_slices = {device.parent_uuid for device in devices}
         self._leaves = [device for device in devices if device.uuid not in with_slices]
         self._split = [device for device in devices if is_split(device)]

@@ -9,7 +9,8 @@ from ci_gpu.devices.tpu.chips import find_chips
 from ci_gpu.devices.tpu.source import TpuRuntime
 from ci_gpu.model.devices import Device
 
-_MASK, _OLD_MASK = "TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"
+_MASK = "TPU_VISIBLE_CHIPS"
+_OLD_MASK = "TPU_VISIBLE_DEVICES"
 
 SOURCES: dict[str, type[Source]] = {"tpu-runtime": TpuRuntime}
 

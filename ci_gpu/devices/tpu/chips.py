@@ -48,7 +48,8 @@ def find_chips(sysroot: str) -> list[Chip]:
     """In the order of their nodes' numbers."""
     chips: dict[str, Chip] = {}
     for place, (folder, device_id) in enumerate(sysfs.pci_functions(sysroot, *TPU_PCI_IDS)):
-        address, model = os.path.basename(folder), _model(folder, device_id)
+        address = os.path.basename(folder)
+        model = _model(folder, device_id)
         key = address.rpartition(".")[0] if model == _7X else address  # a 7x is two functions
         chip = chips.get(key, Chip(address, model, ()))
         chips[key] = chip._replace(nodes=chip.nodes + _nodes(folder, model, place))

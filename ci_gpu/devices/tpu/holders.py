@@ -27,7 +27,8 @@ class Holders(NamedTuple):
 
 
 def find_holders(nodes_by_path: Mapping[str, str], on_call: Callable[[], None]) -> Holders:
-    found, is_complete = [], procfs.in_host_pid_namespace()
+    found = []
+    is_complete = procfs.in_host_pid_namespace()
     for pid in numbered("/proc"):
         on_call()
         try:

@@ -32,7 +32,8 @@ def place(answer: Answer, chips: Sequence[Chip]) -> dict[str, Reading]:
     """By UUID. Empty unless the answer has just as many devices as these chips."""
     if not chips:
         return {}
-    model, duty_ids = chips[0].model, sorted(answer.duty_cycle_percent)
+    model = chips[0].model
+    duty_ids = sorted(answer.duty_cycle_percent)
     ids = sorted({*answer.used_bytes, *answer.total_bytes, *(() if model.has_one_duty_cycle else duty_ids)})
     if len(ids) != len(chips) * model.devices:
         return {}

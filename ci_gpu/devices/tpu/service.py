@@ -38,7 +38,8 @@ def _message_classes(*names: str) -> list[Any]:
             field = message.field.add(number=number, name=name)
             field.label = _Field.LABEL_REPEATED if name == "points" else _Field.LABEL_OPTIONAL
             if kind in _MESSAGES:
-                field.type, field.type_name = _Field.TYPE_MESSAGE, f".{kind}"
+                field.type = _Field.TYPE_MESSAGE
+                field.type_name = f".{kind}"
             else:
                 field.type = kind
     pool = descriptor_pool.DescriptorPool()

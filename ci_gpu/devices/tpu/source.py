@@ -17,7 +17,8 @@ from ci_gpu.model.metrics import Reading
 if TYPE_CHECKING:
     from ci_gpu.devices.tpu.service import MetricsClient
 
-_PORTS_VARIABLE, _DEFAULT_PORT = "TPU_RUNTIME_METRICS_PORTS", 8431
+_PORTS_VARIABLE = "TPU_RUNTIME_METRICS_PORTS"
+_DEFAULT_PORT = 8431
 _MAX_PORTS = 16
 
 
@@ -65,14 +66,16 @@ class TpuRuntime(Source):
 
     def _device(self, chip: Chip) -> Device:
         inventory = Inventory(pci_address=chip.address, architecture=chip.model.name)
-        name, index = f"TPU {chip.model.name}", self._chips.index(chip)
+        name = f"TPU {chip.model.name}"
+        index = self._chips.index(chip)
         return Device(chip.uuid, index, name, "tpu", "tpu-runtime", aliases=chip.nodes, inventory=inventory)
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
         yield sysfs.pci_inventory(sysfs.pci_folder(self.host, device))
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
-        self._holders, readings = None, {}
+        self._holders = None
+        readings = {}
         start_ns = self.host.clock.now_ns()
         answers = self._ask()
         end_ns = self.host.clock.now_ns()

@@ -56,7 +56,8 @@ class Downsampler:
 
     def add_host(self, sample: HostSample) -> bool:
         """Returns whether it begins a new one."""
-        groups, most_ns = self._host_groups, (self._export_interval_ns or 0) + self._interval_ns // 2
+        groups = self._host_groups
+        most_ns = (self._export_interval_ns or 0) + self._interval_ns // 2
         is_new = (
             not (groups and self._export_interval_ns) or sample.time_ns - groups[-1][0].start_ns > most_ns
         )
@@ -80,7 +81,8 @@ def _merge(tick: Tick, new: Reading) -> Tick:
     values: dict[str, Any] = {}
     count = (tick.readings or 1) + 1
     for name, how in _SENT.items():
-        so_far, value = getattr(tick.reading, name), getattr(new, name)
+        so_far = getattr(tick.reading, name)
+        value = getattr(new, name)
         if how == "max":
             values[name] = highest(so_far, value)
         elif how == "mean" and value is not None:

@@ -9,7 +9,8 @@ _TEST_STATUSES = {"passed": "pass"}
 
 
 def job_result(report: Report) -> RawAttributes:
-    run, verdict = report.runs[-1], report.verdict
+    run = report.runs[-1]
+    verdict = report.verdict
     attributes: dict[str, str | bool | None] = {
         "ci.gpu.findings": ",".join(finding.code for finding in report.findings) or None,
         **{f"ci.gpu.finding.{finding.code}": finding.message for finding in report.findings},

@@ -12,7 +12,9 @@ _KINDS = {"job": "gpu-job", "samples": "gpu-samples", "phase": "gpu-phase", "tes
 _ODD_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # odd, so that no two serial numbers give the same id
 
 # Upper bounds on what protobuf adds.
-_EVENT_BYTES, _ATTRIBUTE_BYTES, _NUMBER_BYTES = 15, 12, 7
+_EVENT_BYTES = 15
+_ATTRIBUTE_BYTES = 12
+_NUMBER_BYTES = 7
 
 RawAttributes = Mapping[str, str | float | None]
 
@@ -129,11 +131,14 @@ class SpanMaker:
         )
         link: Context | None
         if trace:
-            parent_span_id, link = None, self._anchor
+            parent_span_id = None
+            link = self._anchor
         elif context == self._anchor:
-            parent_span_id, link = None, self._ci_parent
+            parent_span_id = None
+            link = self._ci_parent
         else:
-            parent_span_id, link = self._anchor.span_id, None
+            parent_span_id = self._anchor.span_id
+            link = None
         attributes = {**self._shared, "ci.span.kind": _KINDS[kind], **wire_attributes(attributes)}
         trace_state = None if trace else self._trace_state
         return Span(

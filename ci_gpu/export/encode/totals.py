@@ -41,7 +41,8 @@ class Totals:
     """One thread adds records while others ask for spans."""
 
     def __init__(self, run: RunStart, maker: SpanMaker) -> None:
-        self._run, self._maker = run, maker
+        self._run = run
+        self._maker = maker
         self._summarizer = self._new_summarizer(frozenset())
         self._latest_ns = self._latest_mark_ns = self._known_until_ns = 0
         self._ended: list[PhaseReport | TestReport] = []  # by `_known_until_ns`, in order of their ends
@@ -109,14 +110,16 @@ class Totals:
 
     def _interval_span(self, interval: PhaseReport | TestReport, trace: int) -> Span:
         if isinstance(interval, PhaseReport):
-            kind, name = "phase", interval.name
+            kind = "phase"
+            name = interval.name
             own_attributes: RawAttributes = {"ci.gpu.phase.name": name}
         else:
             errors = self._errors.get(interval.id, ())
             error_kind = next(
                 (e.failure for e in errors if interval.start_ns <= e.time_ns <= interval.end_ns), None
             )
-            kind, name = "test", interval.id
+            kind = "test"
+            name = interval.id
             own_attributes = {**_test_attributes(interval), **result_of_test(interval, error_kind)}
         times_ns = (self._run.time_ns + interval.start_ns, self._run.time_ns + interval.end_ns)
         serial = times_ns[0] + (crc32(name.encode(errors="replace")) << 30)

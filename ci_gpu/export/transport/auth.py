@@ -24,7 +24,9 @@ class BearerToken:
     """Runs the command again before the token expires."""
 
     def __init__(self, command: str, environ: Mapping[str, str], clock: Clock) -> None:
-        self._command, self._environ, self._clock = command, environ, clock
+        self._command = command
+        self._environ = environ
+        self._clock = clock
         self._token = ""
         self._renew_at_ns = 0
         self._is_abandoned = False

@@ -67,7 +67,8 @@ class Client:
 def _open_transport(endpoint: Endpoint) -> Transport:
     # The SDK logs a malformed value whole.
     logger = logging.getLogger("opentelemetry")
-    logger.handlers, logger.propagate = [logging.NullHandler()], False
+    logger.handlers = [logging.NullHandler()]
+    logger.propagate = False
     for kind in ("certificate", "client_certificate", "client_key"):
         path = getattr(endpoint, kind)
         if path and endpoint.url.startswith("https") and not os.access(path, os.R_OK):

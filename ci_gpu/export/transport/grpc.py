@@ -57,7 +57,8 @@ class GrpcTransport:
     def _open(self) -> None:
         import grpc
 
-        endpoint, parts = self._endpoint, urlsplit(self._endpoint.url)
+        endpoint = self._endpoint
+        parts = urlsplit(self._endpoint.url)
         compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}.get(
             endpoint.compression
         )
@@ -95,7 +96,8 @@ def _quiet_core() -> Iterator[None]:
 
 
 def _failure(error: Any, endpoint: Endpoint) -> Outcome:
-    code, details = error.code().name, (error.details() or "").lower()
+    code = error.code().name
+    details = (error.details() or "").lower()
     if code == "DEADLINE_EXCEEDED":
         return outcome.timed_out(endpoint.timeout_s)
     if code == "UNAVAILABLE" and details.startswith(("failed to connect", "dns", "errors resolving")):

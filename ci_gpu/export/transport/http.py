@@ -39,7 +39,8 @@ class HttpTransport:
     """It takes no headers or certificates from the environment, which may be meant for another host."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint, self._adapter = endpoint, _DeadlineAdapter()
+        self._endpoint = endpoint
+        self._adapter = _DeadlineAdapter()
         session = self._session = _Session()
         session.mount(f"{urlsplit(endpoint.url).scheme}://", self._adapter)
         session.trust_env = not endpoint.is_local  # for the proxy

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from ci_gpu.export.encode.spans import Span
 from ci_gpu.recording.checkpoint import Batch
 
-_STATUS_OK, _STATUS_ERROR = 1, 2
+_STATUS_OK = 1
+_STATUS_ERROR = 2
 
 
 class Spool:

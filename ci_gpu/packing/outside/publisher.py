@@ -72,7 +72,8 @@ class Publisher:
         elif type(record) is Sample:
             for reading in record.readings:
                 if reading.memory_used_bytes is not None:
-                    used_bytes, free_bytes = reading.memory_used_bytes, reading.memory_free_bytes
+                    used_bytes = reading.memory_used_bytes
+                    free_bytes = reading.memory_free_bytes
                     total_bytes = (
                         reading.memory_total_bytes if free_bytes is None else used_bytes + free_bytes
                     )

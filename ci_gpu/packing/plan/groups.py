@@ -56,7 +56,8 @@ def make_plan(
 ) -> Plan:
     """The plan of one job. `keep` has parts of the ids of tests that are to stay in `rest`."""
     tests = {name: test for name, test in sorted(expectations(history).items()) if test.is_current}
-    device_count, total_bytes = history[-1].device_count, history[-1].memory_total_bytes or 0
+    device_count = history[-1].device_count
+    total_bytes = history[-1].memory_total_bytes or 0
     times_s = [
         _packed_s(tests, count, device_count, total_bytes) for count in range(1, MAX_XDIST_WORKERS + 1)
     ]
@@ -121,7 +122,8 @@ def _packed_s(tests: Mapping[str, Expectation], workers: int, device_count: int,
         if needs_bytes is None or with_headroom(max(needs_bytes)) > room_bytes:
             alone_s += test.duration_s
         else:
-            time_s, longest_s = time_s + test.duration_s, max(longest_s, test.duration_s)
+            time_s = time_s + test.duration_s
+            longest_s = max(longest_s, test.duration_s)
             byte_s += with_headroom(sum(needs_bytes)) * test.duration_s
             large_s += test.duration_s * sum(with_headroom(size) * 2 > total_bytes for size in needs_bytes)
     memory_s = max(byte_s / max(total_bytes, 1), large_s) / max(device_count, 1)

@@ -138,7 +138,8 @@ def _listed(value: Any) -> list[_Object]:
 
 def _completed(device: DeviceReport, raw: _Object, report: Report) -> DeviceReport:
     """Works out what an earlier release did not write, or another tool has dropped."""
-    coverage, used = device.coverage or 0, device.memory_used_bytes
+    coverage = device.coverage or 0
+    used = device.memory_used_bytes
     if raw.get("memory_known_s") is None:
         expected_ns = report.duration_ns or NS_PER_S
         device = device._replace(expected_ns=expected_ns, memory_known_ns=round(coverage * expected_ns))

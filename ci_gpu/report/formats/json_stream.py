@@ -42,7 +42,8 @@ class JsonReader:
     def __init__(self, stream: io.BufferedReader, limit: MemoryLimit) -> None:
         self._limit = limit
         self._stream = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)))
-        self._text, self._at = "", 0
+        self._text = ""
+        self._at = 0
 
     def peek(self) -> str:
         """The next character that is no space, or none at the end."""

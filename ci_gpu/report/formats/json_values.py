@@ -64,7 +64,8 @@ def _writers(kind: Any) -> list[tuple[int, str, _Convert]]:
 
 @cache
 def _reader(annotation: Any, is_time: bool) -> _Convert:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if NoneType in arguments:
         read = _reader(arguments[0], is_time)
         return lambda value: None if value in _UNKNOWN or value != value else read(value)
@@ -101,7 +102,8 @@ def _fields_reader(kind: Any) -> _Convert:
     if_absent = {name: convert(None) for name, _, convert in readers}
 
     def read(value: object) -> Any:
-        get, fields = _object(value).get, if_absent.copy()
+        get = _object(value).get
+        fields = if_absent.copy()
         for name, key, convert in readers:
             if (item := get(key)) is not None:
                 try:  # not `_at`, as a call for each member slows `rank` down

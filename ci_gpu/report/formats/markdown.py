@@ -12,7 +12,10 @@ from ci_gpu.report.sections import host as host_wording
 from ci_gpu.report.sections import wording
 from ci_gpu.report.types import PhaseReport, Report, TestReport
 
-_MOST_DEVICES, _MOST_CHARTS_IN_VIEW, _MOST_PHASES, _MOST_ROWS = 256, 4, 50, 20
+_MOST_DEVICES = 256
+_MOST_CHARTS_IN_VIEW = 4
+_MOST_PHASES = 50
+_MOST_ROWS = 20
 _MOST_STRETCHES = 5
 _SPARKLINE_WIDTH = 60
 _ICONS = {"error": "❌", "warning": "⚠️", "advice": "💡"}

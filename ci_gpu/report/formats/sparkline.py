@@ -62,11 +62,13 @@ class Sparklines(NamedTuple):
             value, known_ns = metric(point)
             if value is None:
                 continue
-            left, right = self._place(point.start_ns), self._place(point.end_ns)
+            left = self._place(point.start_ns)
+            right = self._place(point.end_ns)
             first = min(int(left), self.width - 1)
             for place in range(first, min(max(ceil(right - 1e-9), first + 1), self.width)):
                 part = (min(right, place + 1) - max(left, place)) / (right - left) if right > left else 1
-                column, part_ns = columns[place], max(known_ns * part, 1)
+                column = columns[place]
+                part_ns = max(known_ns * part, 1)
                 column.known_ns += part_ns
                 column.weighted += value * part_ns
                 column.highest = max(column.highest, value)
@@ -75,7 +77,8 @@ class Sparklines(NamedTuple):
     def _draw(
         self, device: DeviceReport, columns: list[_Column], shares: list[float], keep: int | None
     ) -> str:
-        uuid, levels = device.uuid, self.glyphs.levels
+        uuid = device.uuid
+        levels = self.glyphs.levels
         # The wait for the first sample is in every run, and is drawn only if it fills a column.
         gaps = [gap for gap in self.report.gaps if gap.covers(uuid) and gap.reason != "starting"]
         longest = nlargest(_GAPS_ALWAYS_DRAWN, gaps, key=lambda gap: gap.duration_ns)

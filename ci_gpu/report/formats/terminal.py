@@ -15,8 +15,16 @@ from ci_gpu.report.types import DeviceReport, Report
 
 WIDTH = 80
 _SPARKLINE_WIDTH = 36
-_MOST_PHASES, _MOST_TESTS, _MOST_EVENTS, _MOST_CHANGES = 12, 5, 3, 10
-_BOLD, _DIM, _RED, _GREEN, _YELLOW, _CYAN = "1", "2", "1;31", "32", "33", "36"
+_MOST_PHASES = 12
+_MOST_TESTS = 5
+_MOST_EVENTS = 3
+_MOST_CHANGES = 10
+_BOLD = "1"
+_DIM = "2"
+_RED = "1;31"
+_GREEN = "32"
+_YELLOW = "33"
+_CYAN = "36"
 _LEVEL_COLOURS = {"error": _RED, "warning": _YELLOW, "advice": _CYAN}
 
 
@@ -103,7 +111,8 @@ class _Page:
     def _device(self, device: DeviceReport) -> Iterator[str]:
         yield from self._wrap(f"{self._labels[device.uuid]}  {device.name}", _BOLD)
         lines = sparkline.Sparklines(self._report, _SPARKLINE_WIDTH, self._glyphs)
-        load, metrics = device.utilization, wording.UNKNOWN
+        load = device.utilization
+        metrics = wording.UNKNOWN
         if load:
             metrics = f"mean {wording.percent(load.mean)}, max {wording.percent(load.max)}"
         yield self._chart("util", lines.utilization(device), _GREEN, metrics)
@@ -179,7 +188,8 @@ class _Page:
             yield from self._wrap(finding.message, indent=2)
 
     def _footer(self) -> Iterator[str]:
-        report, labels = self._report, self._labels
+        report = self._report
+        labels = self._labels
         faults = [wording.describe_fault(fault, labels) for fault in report.faults[:_MOST_EVENTS]]
         yield from self._events("Fault:  ", faults, len(report.faults) + report.faults_left_out, _RED)
         gaps = [wording.describe_gap(g, labels) for g in wording.longest_gaps(report, _MOST_EVENTS)]

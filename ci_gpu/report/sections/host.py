@@ -65,7 +65,8 @@ def _network(host: HostReport) -> str:
 
 def use(interval: PhaseReport | TestReport) -> tuple[str, str, str, str]:
     """In the order of USE_TITLES."""
-    disk, network = interval.disk_bytes_per_s, interval.network_bytes_per_s
+    disk = interval.disk_bytes_per_s
+    network = interval.network_bytes_per_s
     return cores(interval.cpu_cores_mean), size(interval.host_memory_peak_bytes), _rate(disk), _rate(network)
 
 

@@ -111,7 +111,8 @@ def has_problem(report: Report) -> bool:
 
 
 def peak_memory(device: DeviceReport) -> str:
-    peak_bytes, total_bytes = device.memory_peak_bytes, device.memory_total_bytes
+    peak_bytes = device.memory_peak_bytes
+    total_bytes = device.memory_total_bytes
     if peak_bytes is None or not total_bytes:
         return size(peak_bytes)
     return f"{size(peak_bytes)} of {size(total_bytes)} ({percent(100 * peak_bytes / total_bytes)})"

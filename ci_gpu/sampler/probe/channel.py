@@ -11,7 +11,9 @@ class Channel:
 
     def __init__(self, commands: MessageReader, descriptor: int, heartbeat: Heartbeat, clock: Clock) -> None:
         self.heartbeat = heartbeat
-        self._commands, self._descriptor, self._clock = commands, descriptor, clock
+        self._commands = commands
+        self._descriptor = descriptor
+        self._clock = clock
         self._polled = [commands.descriptor]
         self._unsent: list[object] = []
         self._ticks = 0
@@ -30,7 +32,8 @@ class Channel:
 
     def flush(self) -> None:
         if self._unsent:
-            messages, self._unsent = self._unsent, []
+            messages = self._unsent
+            self._unsent = []
             send_message(self._descriptor, messages)
 
     @property
@@ -47,7 +50,8 @@ class Channel:
         return self._commands.read_one() if has_command else None
 
     def use_source(self, name: str) -> None:
-        self.source, self._keys = name, {}
+        self.source = name
+        self._keys = {}
         self.working_on("")
 
     def working_on(self, key: str) -> None:

@@ -29,7 +29,9 @@ class FillIn:
         is_believable_power: Callable[[str, float], bool],
     ) -> None:
         """`note_source` is given the UUID, the metric and the source of each figure that is filled in."""
-        self._source, self._stand_bys, self._note_source = source, stand_bys, note_source
+        self._source = source
+        self._stand_bys = stand_bys
+        self._note_source = note_source
         self._is_believable_power = is_believable_power
         self._devices = {device.uuid: device for device in devices}
         self._gives: dict[tuple[str, str, str], bool] = {}  # by source, UUID and metric

@@ -31,7 +31,8 @@ class Probe:
     """Opens the first of a vendor's sources that works, and again whenever its devices change."""
 
     def __init__(self, plan: ProbePlan, environ: Mapping[str, str], channel: Channel) -> None:
-        self._plan, self._channel = plan, channel
+        self._plan = plan
+        self._channel = channel
         self._host = Host(
             environ=environ,
             clock=plan.clock,
@@ -86,7 +87,8 @@ class Probe:
         return None
 
     def _open_source(self, name: str) -> tuple[Poller, Opened]:
-        plan, host = self._plan, self._host
+        plan = self._plan
+        host = self._host
         vendor = importlib.import_module(f"ci_gpu.devices.{plan.vendor}")
         source = self._source = vendor.SOURCES[name](host)
         found = source.discover()
@@ -115,7 +117,8 @@ class Probe:
             self._mask_watch = None
         while self._stand_bys:
             self._stand_bys.pop().close()
-        source, self._source = self._source, None
+        source = self._source
+        self._source = None
         if source:
             with contextlib.suppress(Exception):
                 source.close()

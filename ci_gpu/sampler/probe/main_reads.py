@@ -25,8 +25,11 @@ class MainReads:
     def __init__(self, source: Source, processes: ProcessTracker, peaks: Peaks) -> None:
         self.call_ns = 0  # how long a call into this driver usually takes
         self.has_listed = False  # whether the latest sample took time for a list of processes
-        self._source, self._processes, self._peaks = source, processes, peaks
-        self._now_ns, self._working_on = source.host.clock.now_ns, source.host.working_on
+        self._source = source
+        self._processes = processes
+        self._peaks = peaks
+        self._now_ns = source.host.clock.now_ns
+        self._working_on = source.host.working_on
         self._durations_ns: deque[int] = deque(maxlen=9)
         self._turn = self._idle_turn = 0
         self._in_use_ns: dict[str, int] = {}
@@ -40,7 +43,9 @@ class MainReads:
         if self._source.reads_all_at_once:
             return self._read_all_at_once(devices, start_ns)
         readings: dict[int, Reading] = {}
-        times_ns, first, before_ns = {}, self._turn % len(devices), start_ns
+        times_ns = {}
+        first = self._turn % len(devices)
+        before_ns = start_ns
         is_slow = self.has_listed = False
         for place in (*range(first, len(devices)), *range(first)):
             if readings and (is_slow or before_ns > until_ns) and self._is_out_of_time(before_ns, until_ns):
@@ -56,11 +61,15 @@ class MainReads:
                 )
                 is_slow = not self.is_quick
             if self._follow_processes(device, reading, start_ns):
-                read_ns, after_ns = after_ns, self._now_ns()
+                read_ns = after_ns
+                after_ns = self._now_ns()
                 listing_ns = after_ns - read_ns
                 if listing_ns > self.call_ns and not self.has_listed:  # it must not cost a device its turn
-                    until_ns, self.has_listed = until_ns + min(listing_ns, 2.5 * self.call_ns), True
-            readings[place], times_ns[place], before_ns = reading, (before_ns, after_ns), after_ns
+                    until_ns = until_ns + min(listing_ns, 2.5 * self.call_ns)
+                    self.has_listed = True
+            readings[place] = reading
+            times_ns[place] = (before_ns, after_ns)
+            before_ns = after_ns
         self._turn = (first + len(readings)) % len(devices) if len(readings) < len(devices) else 0
         if before_ns - start_ns > _ONE_MOMENT_NS:
             readings = {place: _timed(readings[place], *times_ns[place]) for place in sorted(readings)}
@@ -70,7 +79,9 @@ class MainReads:
 
     def read_memory(self, devices: Sequence[Device]) -> None:
         """Between ticks, and at the end."""
-        all_reads, start_ns, has_new_processes = [], self._now_ns(), False
+        all_reads = []
+        start_ns = self._now_ns()
+        has_new_processes = False
         before_ns = start_ns
         for device in devices:
             self._working_on(device.uuid)
@@ -106,7 +117,8 @@ class MainReads:
 
     def _read_all_at_once(self, devices: Sequence[Device], start_ns: int) -> Sample:
         self._working_on("")
-        by_uuid, readings = {device.uuid: device for device in devices}, []
+        by_uuid = {device.uuid: device for device in devices}
+        readings = []
         for reading in self._source.read(devices):
             before_ns = self._now_ns()
             self._follow_processes(by_uuid[reading.uuid], reading, start_ns)

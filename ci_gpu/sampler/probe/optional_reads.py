@@ -20,8 +20,10 @@ class OptionalReads:
         self.devices: Sequence[Device] = ()
         self.inventories = {device.uuid: Inventory(**device.inventory) for device in devices}
         self.sensed: set[str] = set()  # the devices whose sensors have all been asked in this tick
-        self._source, self._send = source, send
-        self._now_ns, self._working_on = source.host.clock.now_ns, source.host.working_on
+        self._source = source
+        self._send = send
+        self._now_ns = source.host.clock.now_ns
+        self._working_on = source.host.working_on
         self._sensors_by_uuid: dict[str, Sequence[Sensor]] = {}
         self._sensors: deque[tuple[str, Sensor]] = deque()  # the one whose turn it is comes first
         self._unsubscribed: list[Device] = []
@@ -101,7 +103,8 @@ class OptionalReads:
 
     def read_sensors(self, metrics: Mapping[str, MetricValues]) -> Iterator[bool]:
         """Adds to `metrics`, by UUID, and yields after each sensor. The next tick goes on where it stops."""
-        sensors, asked = self._sensors, Counter[str]()
+        sensors = self._sensors
+        asked = Counter[str]()
         self.sensed.update(uuid for uuid in metrics if not self._sensors_by_uuid[uuid])
         for _ in range(len(sensors)):
             uuid, sensor = sensors[0]
@@ -165,9 +168,11 @@ class OptionalReads:
                 self._add_inventory(uuid, part)
 
     def _tell_if_changed(self, health: Health) -> None:
-        told, is_news = self._told.setdefault(health.uuid, [health.uuid, *[None] * len(health)]), False
+        told = self._told.setdefault(health.uuid, [health.uuid, *[None] * len(health)])
+        is_news = False
         for place, value in enumerate(health):
             if value is not None and value != told[place]:
-                told[place], is_news = value, True
+                told[place] = value
+                is_news = True
         if is_news:
             self._send(health)

@@ -42,7 +42,9 @@ class Poller:
         mask_watch: MaskWatch | None,
     ) -> None:
         self._mask_watch = mask_watch
-        self._source, self._all_devices, self._channel = source, devices, channel
+        self._source = source
+        self._all_devices = devices
+        self._channel = channel
         self._now_ns = source.host.clock.now_ns
         self._peaks = Peaks(channel.send)
         self._processes = ProcessTracker(source, ownership, channel.send)
@@ -141,7 +143,8 @@ class Poller:
     def _with_optional_reads(self, sample: Sample, until_ns: int) -> Sample:
         metrics = self._metrics_of(sample)
         self._read_events()
-        start_ns, is_quick = self._now_ns(), self._main.is_quick
+        start_ns = self._now_ns()
+        is_quick = self._main.is_quick
         until_ns += _BUSY_HOST_NS if is_quick else -self._main.call_ns
         if is_quick and self._are_sensors_quick:
             self._optional.read_all_sensors(metrics, until_ns)
@@ -151,7 +154,8 @@ class Poller:
         return self._completed(sample, metrics)
 
     def _take_turns(self, sensors: Iterator[bool], until_ns: int) -> None:
-        optional, is_quick = self._optional, self._main.is_quick
+        optional = self._optional
+        is_quick = self._main.is_quick
         while True:  # one step at least, so that nothing starves
             self._is_sensors_turn = is_quick or (optional.has_subscribed and not self._is_sensors_turn)
             if not self._is_sensors_turn and optional.has_steps:
@@ -204,7 +208,8 @@ class Poller:
 
     def _read_memory(self, next_tick_ns: int) -> None:
         assert self._peak_interval_ns
-        start_ns, devices = self._now_ns(), self._main.worth_reading(self._devices, self._peak_interval_ns)
+        start_ns = self._now_ns()
+        devices = self._main.worth_reading(self._devices, self._peak_interval_ns)
         if self._main.is_quick or start_ns + self._main.call_ns * len(devices) < next_tick_ns:
             self._main.read_memory(devices)
             self._channel.flush()
@@ -212,8 +217,10 @@ class Poller:
         self._next_memory_ns = start_ns + max(self._peak_interval_ns, 2 * (self._now_ns() - start_ns))
 
     def _look(self, command: Look) -> None:
-        budget, optional = self._source.host.lock_budget, self._optional
-        budget.is_lifted, self._has_looked = not self._has_looked, True
+        budget = self._source.host.lock_budget
+        optional = self._optional
+        budget.is_lifted = not self._has_looked
+        self._has_looked = True
         sample = self._read_main(math.inf)
         budget.is_lifted = False
         self._read_events()

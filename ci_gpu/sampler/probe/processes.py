@@ -19,7 +19,9 @@ class ProcessTracker:
     def __init__(self, source: Source, ownership: Ownership, send: Callable[[Processes], None]) -> None:
         self.listed_at_bytes: dict[str, int | None] = {}  # the use for which each device's list holds
         self.waiting: dict[str, bool] = {}  # oldest first; whether it has memory enough for a context
-        self._source, self._ownership, self._send = source, ownership, send
+        self._source = source
+        self._ownership = ownership
+        self._send = send
         self._overlapping_tests = 0
         self._latest: dict[str, Processes] = {}
         self._unconfirmed: dict[str, tuple[int | None, tuple[Process, ...] | None]] = {}
@@ -77,7 +79,8 @@ class ProcessTracker:
 
     def _is_confirmed(self, uuid: str, used_bytes: int | None, processes: tuple[Process, ...] | None) -> bool:
         """A tool's list may be of a later moment than its reading, so it holds once both have come twice."""
-        earlier, self._unconfirmed[uuid] = self._unconfirmed.get(uuid), (used_bytes, processes)
+        earlier = self._unconfirmed.get(uuid)
+        self._unconfirmed[uuid] = (used_bytes, processes)
         return processes is None or earlier == (used_bytes, processes)
 
     def _take_turn(self, uuid: str, is_in_use: bool) -> None:

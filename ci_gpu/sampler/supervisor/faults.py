@@ -107,7 +107,8 @@ def _lost(uuid: str) -> Fault:
 def _new_ecc_errors(before: Health, now: Health) -> Iterator[Fault]:
     """The counts date from the driver's loading, so only their growth belongs to the job."""
     for word, blame in _ECC_KINDS.items():
-        earlier, count = getattr(before, f"{word}_errors"), getattr(now, f"{word}_errors")
+        earlier = getattr(before, f"{word}_errors")
+        count = getattr(now, f"{word}_errors")
         if earlier is not None and (new := (count or 0) - earlier) > 0:
             yield Fault(0, now.uuid, "ecc", blame, f"{new} new {word} ECC error{'s' * (new > 1)}", new)
 

@@ -41,7 +41,8 @@ class Gaps:
             self._explained_ns = time_ns
 
     def end_partial_gaps(self, time_ns: int) -> None:
-        gaps, self._partial = self._partial, []
+        gaps = self._partial
+        self._partial = []
         for gap in gaps:
             if time_ns > gap.time_ns:
                 self._emit(gap._replace(duration_ns=time_ns - gap.time_ns))

@@ -126,7 +126,8 @@ class Supervisor:
             self._skip = self.quarantine.keys()
             plan = self.plan._replace(sources=self.quarantine.order(self.plan.sources), set_aside=self._skip)
             hung = {f"#{d.index}" for d in self._opened.devices if d.uuid in self._skip and not d.parent_uuid}
-            self._probe, self._ticks = ProbeProcess(plan, self._environ, hung), 0
+            self._probe = ProbeProcess(plan, self._environ, hung)
+            self._ticks = 0
         elif (trial := self._next_trial()) and now_ns >= trial[0]:
             entry = trial[1]
             plan = self.plan._replace(sources=(entry.source,), set_aside=self._skip - {entry.key})

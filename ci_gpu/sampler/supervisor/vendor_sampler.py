@@ -32,7 +32,8 @@ class VendorSampler:
         self.devices: tuple[Device, ...] = ()
         self.why_empty: str | None = None  # set once it is certain that this vendor has nothing for the job
         self.has_answered = False  # with a sample or a failure
-        self._emit, self._warn = emit, warn
+        self._emit = emit
+        self._warn = warn
         interval_ns = round(supervisor.plan.interval_s * NS_PER_S)
         self._gaps = Gaps(start_ns, interval_ns, lambda gap: emit_gap(self, gap))
         self._faults = FaultDetector()
@@ -116,11 +117,14 @@ class VendorSampler:
             self._emit(event)
 
     def _on_tick(self, tick: Tick, now_ns: int) -> None:
-        readings, missing = tick.sample.readings, self._missing(tick)
+        readings = tick.sample.readings
+        missing = self._missing(tick)
         why_late = self._why_down or tick.why_late
         if self._has_overslept and tick.tick_ns > (self._gaps.next_tick_ns or 0):
-            why_late, self._has_overslept = "suspended", False
-        self._why_down, self.has_answered = None, True
+            why_late = "suspended"
+            self._has_overslept = False
+        self._why_down = None
+        self.has_answered = True
         self._gaps.add_tick(tick.tick_ns, why_late, missing)
         if readings:
             self._emit(tick.sample)
@@ -161,7 +165,8 @@ class VendorSampler:
     ) -> None:
         listed = tuple(d._replace(inventory=d.inventory | added.get(d.uuid, {})) for d in devices)
         if (listed, narrowed_by) != (self.devices, self._narrowed_by):
-            self.devices, self._narrowed_by = listed, narrowed_by
+            self.devices = listed
+            self._narrowed_by = narrowed_by
             time_ns = self._last_read_ns or now_ns
             self._emit(Devices(time_ns, self.supervisor.plan.vendor, listed, narrowed_by, self._watches_mask))
 
@@ -185,7 +190,8 @@ class VendorSampler:
 
     def _record_silences(self, since_ns: int, now_ns: int) -> None:
         """While no probe is open. Devices that are neither set aside nor failing only wait for the next."""
-        supervisor, uuids = self.supervisor, [device.uuid for device in self.devices]
+        supervisor = self.supervisor
+        uuids = [device.uuid for device in self.devices]
         if not supervisor.is_whole_driver_failing(now_ns):
             uuids = [uuid for uuid in uuids if supervisor.is_stuck(now_ns) and self._faults.is_failing(uuid)]
         self._record_missing([*uuids, *supervisor.quarantine.keys()], since_ns, now_ns)

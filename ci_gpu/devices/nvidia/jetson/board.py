@@ -23,7 +23,8 @@ class Board:
         gpu = find_tegra_gpu(host.sysroot)
         if gpu is None:
             raise Absent("this is no Jetson, or sysfs does not show its GPU")
-        self._host, self._gpu = host, gpu
+        self._host = host
+        self._gpu = gpu
         self.gives_load = gpu.load_file is not None
         # Docker hides the device tree.
         self.name = self._device_tree("model")

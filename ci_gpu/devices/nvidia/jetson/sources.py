@@ -43,7 +43,8 @@ class JetsonNvml(NvmlSource):
             raise Absent("NVML does not list the Jetson's GPU as one whole device")
         if board.gives_load and not identity.has_drivers_uuid(found[0]):
             raise Absent("NVML knows nothing of the Jetson's GPU, not even its UUID")
-        name, aliases = board.name or found[0].name, (*found[0].aliases, board.uuid)
+        name = board.name or found[0].name
+        aliases = (*found[0].aliases, board.uuid)
         return [found[0]._replace(name=name, source="jetson-nvml", aliases=aliases)]
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:

@@ -44,7 +44,9 @@ class GpuReader(DeviceReader):
         self._utilization, self._memory = Query(card, UTILIZATION), Query(card, MEMORY)
 
     def read(self) -> Reading:
-        card, uuid, rates = self.card, self.device.uuid, self._utilization.ask()
+        card = self.card
+        uuid = self.device.uuid
+        rates = self._utilization.ask()
         self.needs_reset = card.error == pynvml.NVML_ERROR_RESET_REQUIRED
         status = None if rates else card.status
         if status == "lost":  # each further call could take seconds
@@ -65,7 +67,8 @@ class UnidentifiedReader(DeviceReader):
 
     def __init__(self, device: Device, opener: Handle | None, retry: Every) -> None:
         super().__init__(device, None)
-        self._opener, self._retry = opener, retry
+        self._opener = opener
+        self._retry = retry
         self.needs_reset = opener is not None and opener.error == pynvml.NVML_ERROR_RESET_REQUIRED
         self._status: Status = "error"
 

@@ -108,7 +108,8 @@ class Driver:
             yield self._unidentified(index, opener)
             return
         split = is_mig_on(card)
-        name, pci = card.ask("nvmlDeviceGetName"), card.ask("nvmlDeviceGetPciInfo")
+        name = card.ask("nvmlDeviceGetName")
+        pci = card.ask("nvmlDeviceGetPciInfo")
         minor = card.ask("nvmlDeviceGetMinorNumber")
         device = identity.gpu(_SOURCE, index, uuid, name, split=split, bus_id=pci and pci.busId, minor=minor)
         if not split:

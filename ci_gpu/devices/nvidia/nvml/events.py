@@ -15,9 +15,12 @@ from ci_gpu.model.devices import Health
 from ci_gpu.model.records import Fault
 
 # The last two came with driver 565, and older bindings have no names for them.
-_XID, _UNAVAILABLE, _RECOVERY_ACTION = 0x8, 0x4000, 0x8000
+_XID = 0x8
+_UNAVAILABLE = 0x4000
+_RECOVERY_ACTION = 0x8000
 _WANTED = _XID | _UNAVAILABLE | _RECOVERY_ACTION
-_UNKNOWN_XID, _NO_INSTANCE = 999, 0xFFFFFFFF
+_UNKNOWN_XID = 999
+_NO_INSTANCE = 0xFFFFFFFF
 _MAX_EVENTS_PER_TICK = 64
 
 
@@ -63,13 +66,16 @@ class Events:
 
     def close(self) -> None:
         if self._set:
-            events, self._set = self._set, None
+            events = self._set
+            self._set = None
             self._registered.clear()
             events.ask("nvmlEventSetFree")
 
 
 def _news(event: Any, reader: DeviceReader) -> Fault | Health | None:
-    card, uuid, code = reader.card, reader.device.uuid, event.eventData
+    card = reader.card
+    uuid = reader.device.uuid
+    code = event.eventData
     if card is None or _address(card.pointer[0]) != _address(event.device):
         return None
     if event.eventType == _RECOVERY_ACTION:

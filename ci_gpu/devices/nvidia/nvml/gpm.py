@@ -34,7 +34,8 @@ class Gpm:
     """It finds out by sampling whether the card has the counters: the query for that is unreliable."""
 
     def __init__(self, card: Handle, gpu_instance: int | None, longest_window_s: float) -> None:
-        self._card, self._longest_window_s = card, longest_window_s
+        self._card = card
+        self._longest_window_s = longest_window_s
         self._library = Handle(card.session)
         self._get = ("nvmlGpmSampleGet",) if gpu_instance is None else ("nvmlGpmMigSampleGet", gpu_instance)
         self._taken: list[tuple[float, Any]] = []  # oldest first; several when ticks are under a window apart
@@ -72,7 +73,8 @@ class Gpm:
     def _compare(self, earlier: Any, later: Any) -> MetricValues:
         if self._request is None:
             self._prepare()
-        self._request.sample1, self._request.sample2 = earlier, later
+        self._request.sample1 = earlier
+        self._request.sample2 = later
         if not self._library.call("nvmlGpmMetricsGet", self._pointer):
             return {}
         answers = self._unpack(self._request.metrics)

@@ -55,7 +55,8 @@ class Handle:
 
     def __init__(self, session: Session, *pointer: Any) -> None:
         self.session = session
-        self.now_s, self._on_call = session.now_s, session.host.on_call
+        self.now_s = session.now_s
+        self._on_call = session.host.on_call
         self.pointer = pointer
         self.error: int = pynvml.NVML_SUCCESS  # of the last call
         self._refused: dict[_Question, tuple[int, float]] = {}  # the error, and when to try again
@@ -127,7 +128,9 @@ class Every:
     """Paces what is too slow to ask at each tick. It is due at once."""
 
     def __init__(self, period_s: float, now_s: Callable[[], float]) -> None:
-        self._period_s, self._now_s, self._last_s = period_s, now_s, -math.inf
+        self._period_s = period_s
+        self._now_s = now_s
+        self._last_s = -math.inf
 
     def is_due(self) -> bool:
         now_s = self._now_s()

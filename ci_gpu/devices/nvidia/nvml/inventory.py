@@ -19,7 +19,8 @@ _BRANDS = dict(enumerate(("Quadro", "Tesla", "NVS", "GRID", "GeForce", "Titan"),
     **dict(enumerate(("Quadro RTX", "NVIDIA RTX", "NVIDIA", "GeForce RTX", "Titan RTX"), 12)),
 }
 _COMPUTE_MODES = dict(enumerate(("Default", "Exclusive_Thread", "Prohibited", "Exclusive_Process")))
-_CPU_WORDS, _WORD_BITS = 16, 64
+_CPU_WORDS = 16
+_WORD_BITS = 64
 
 Question = tuple[str, str, Callable[[Any], object]]  # the key, the function, and how to read its answer
 _OF_LIBRARY: tuple[Question, ...] = (

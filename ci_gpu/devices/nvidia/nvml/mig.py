@@ -29,7 +29,8 @@ class Layout:
     """The slices that this process can see on one GPU."""
 
     def __init__(self, parent: Device, card: Handle, recheck: Every) -> None:
-        self._card, self._recheck = card, recheck
+        self._card = card
+        self._recheck = recheck
         self.slices = [_describe(parent, *found) for found in self._list()]
         recheck.is_due()
 
@@ -84,7 +85,8 @@ class SliceReader(DeviceReader):
     ) -> None:
         super().__init__(part.device, card)
         self.gpu_instance = part.gpu_instance
-        self._handle, self._layout = part.handle, layout
+        self._handle = part.handle
+        self._layout = layout
         self.process_lists = ProcessLists(part.handle, driver_version)
         self._meter, self._memory = None, Query(part.handle, MEMORY)
         # The counters belong to the GPU instance, so on a shared one they would show a sibling's load.

@@ -30,14 +30,16 @@ class ProcessLists:
 
     def read(self, used_bytes: int | None) -> list[Process] | None:
         if used_bytes != self._used_bytes:
-            self._used_bytes, self._lists = used_bytes, []
+            self._used_bytes = used_bytes
+            self._lists = []
         while len(self._lists) < len(_KINDS) and not self._are_enough():
             sizes = self._list(_KINDS[len(self._lists)])
             if (sizes is None and not self._lists) or (self._is_garbled and len(sizes or ()) > 1):
                 self._lists = []
                 return None
             self._lists.append(sizes or {})
-        sizes, self._lists = self._merged(), []
+        sizes = self._merged()
+        self._lists = []
         return [Process(pid, size_bytes) for pid, size_bytes in sizes.items()]
 
     def _merged(self) -> _Sizes:
@@ -45,7 +47,8 @@ class ProcessLists:
         return {pid: size for sizes in reversed(self._lists) for pid, size in sizes.items()}
 
     def _are_enough(self) -> bool:
-        host, sizes = self._handle.session.host, self._merged()
+        host = self._handle.session.host
+        sizes = self._merged()
         if not self._lists or host.lock_budget.is_lifted:
             return False
         if len(self._lists) == 1 and sizes and has_daemon(host.environ):
@@ -55,14 +58,16 @@ class ProcessLists:
         return self._used_bytes - sum(filter(None, sizes.values())) <= _UNLISTED_BYTES * (1 + len(sizes))
 
     def _list(self, kind: str) -> _Sizes | None:
-        handle, budget = self._handle, self._handle.session.host.lock_budget
+        handle = self._handle
+        budget = self._handle.session.host.lock_budget
         function = f"nvmlDeviceGet{kind}RunningProcesses{self._version}"
         if handle.is_refused(function):
             return None
         if not budget.allows("processes"):
             raise Deferred
         # Twice the room that is announced, for the drivers whose struct is larger.
-        count, entries = ctypes.c_uint(self._room), (pynvml.c_nvmlProcessInfo_t * (2 * self._room))()
+        count = ctypes.c_uint(self._room)
+        entries = (pynvml.c_nvmlProcessInfo_t * (2 * self._room))()
         budget.spend("processes", 1, handle.call, function, ctypes.byref(count), entries)
         if handle.lacks_function and self._version == "_v3" and not self._lists:  # before driver 510
             self._version = "_v2"

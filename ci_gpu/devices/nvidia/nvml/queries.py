@@ -41,7 +41,8 @@ class Query:
     """One question to one device, in the newest form that the driver has."""
 
     def __init__(self, handle: Handle, forms: tuple[Form, ...]) -> None:
-        self._handle, self._on_call = handle, handle.session.host.on_call
+        self._handle = handle
+        self._on_call = handle.session.host.on_call
         self._has_failed = False
         self._use(forms)
 
@@ -62,7 +63,8 @@ class Query:
         return self.ask()
 
     def _use(self, forms: tuple[Form, ...]) -> None:
-        (self._function, layout, arguments, version), self._older = forms[0], forms[1:]
+        (self._function, layout, arguments, version) = forms[0]
+        self._older = forms[1:]
         size = Struct(layout).size
         self._unpack, self._answer = Struct(layout).unpack, ctypes.create_string_buffer(size)
         if version:

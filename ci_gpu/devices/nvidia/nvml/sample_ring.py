@@ -9,7 +9,8 @@ import pynvml
 from ci_gpu.devices.nvidia.nvml.handle import Handle
 from ci_gpu.devices.source import MetricValues
 
-_FUNCTION, _KIND = "nvmlDeviceGetSamples", "sample ring"
+_FUNCTION = "nvmlDeviceGetSamples"
+_KIND = "sample ring"
 _UTILIZATION = pynvml.NVML_GPU_UTILIZATION_SAMPLES
 _SAMPLE = struct.Struct("QI4x")  # its time stamp and its value
 _SLOTS = 256  # it has 72
@@ -22,7 +23,8 @@ class SampleRing:
     """Reading it locks every GPU, so with more than two they take turns."""
 
     def __init__(self, card: Handle, rings: list["SampleRing"]) -> None:
-        self._card, self._period_s = card, 0.0
+        self._card = card
+        self._period_s = 0.0
         rings.append(self)
         for ring in rings:
             ring._period_s = len(rings) * _SECONDS_FOR_EACH_GPU if len(rings) <= 2 else _SECONDS_IN_TURNS
@@ -46,7 +48,9 @@ class SampleRing:
                 metrics["utilization"] = round(sum(percents) / len(percents), 2) or polled
 
     def _new_percents(self) -> list[int]:
-        card, since, self._count[0] = self._card, self._cursor, _SLOTS
+        card = self._card
+        since = self._cursor
+        self._count[0] = _SLOTS
         arguments = (_UTILIZATION, ctypes.c_ulonglong(since), self._value_type, self._count, self._samples)
         card.session.host.lock_budget.spend(_KIND, 1, card.call, _FUNCTION, *arguments)
         if card.error in (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND):  # the latter means empty

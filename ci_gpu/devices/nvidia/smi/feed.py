@@ -100,7 +100,8 @@ class Feed:
     def _receive(self, wait_s: float) -> None:
         status = self._stream.status
         lines = self._stream.lines(wait_s)
-        since_ns, self._listened_ns = self._listened_ns, self._host.clock.now_ns()
+        since_ns = self._listened_ns
+        self._listened_ns = self._host.clock.now_ns()
         for line in lines:
             if cells := formats.parse_row(line, self.fields):
                 self._keep(cells, since_ns)

@@ -20,7 +20,8 @@ class Query:
         self.rows: dict[str, formats.Cells] = {}  # of the latest run, by their first field
         self.start_ns = -1  # of that run
         self.fields = list(fields)
-        self._what, self._clock = what, clock
+        self._what = what
+        self._clock = clock
         self._call: Call | None = None
         self._call_start_ns = 0
 

@@ -18,7 +18,8 @@ from ci_gpu.model.metrics import Reading
 from ci_gpu.model.units import NS_PER_S
 
 _SOURCE = "nvidia-smi"
-_MAX_PAUSE_S, _PAUSE_WHEN_SLOW_S = 1.0, 0.05
+_MAX_PAUSE_S = 1.0
+_PAUSE_WHEN_SLOW_S = 0.05
 _SLOW_ROUND_S = 0.5
 _SENSORS = ("temperature_c", "power_w", "clock_mhz", "throttle_reasons")
 
@@ -87,7 +88,8 @@ class SmiSource(Source):
 
     def _read_sensors(self, device: Device, metrics: MetricValues) -> None:
         """Each row is given once, at the first tick after its run."""
-        given_ns, query = self._sensors_given_ns.get(device.uuid, -1), self._sensors
+        given_ns = self._sensors_given_ns.get(device.uuid, -1)
+        query = self._sensors
         oldest_ns = self.host.clock.now_ns() - round(self.health_interval_s * NS_PER_S)
         next(query.waits(self._tool, oldest_ns), None)
         if query.start_ns in (-1, given_ns):

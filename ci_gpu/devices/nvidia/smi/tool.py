@@ -12,7 +12,9 @@ from ci_gpu.devices.source import Absent, SourceError
 from ci_gpu.settings import timeouts
 
 _NAMES = ("nvidia-smi", "/usr/lib/wsl/lib/nvidia-smi")
-_NO_DEVICE, _NO_DRIVER, _NO_LIBRARY = 6, 9, 12
+_NO_DEVICE = 6
+_NO_DRIVER = 9
+_NO_LIBRARY = 12
 
 
 class Tool:

@@ -64,7 +64,8 @@ def render_page(template: str, scripts: Sequence[str], **values: object) -> str:
         changes_wording=changes_wording,
         version=__version__,
     )
-    style, script = _source("page.css"), _source(*(f"{name}.js" for name in scripts))
+    style = _source("page.css")
+    script = _source(*(f"{name}.js" for name in scripts))
     return environment.get_template(template).render(
         **values,
         style=Markup(style),

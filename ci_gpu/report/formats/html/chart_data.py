@@ -58,10 +58,8 @@ def _when(start_ns: int, end_ns: int) -> dict[str, int]:
 
 
 def _scene(report: Report) -> dict[str, Any]:
-    labels, places = (
-        device_labels(report),
-        {device.uuid: place for place, device in enumerate(report.devices)},
-    )
+    labels = device_labels(report)
+    places = {device.uuid: place for place, device in enumerate(report.devices)}
     return {
         "duration": max(report.duration_ns // NS_PER_MS, 1),
         "gauges": [
@@ -135,7 +133,8 @@ def _device_steps(device: DeviceReport, jitter_ns: int) -> Steps:
 
 def _memory_bytes(device: DeviceReport, series: Series, jitter_ns: int) -> Sequence[float]:
     """A sample's peak was read before its time, so it goes to the sample before, if no gap parts them."""
-    used, peaks = series.column("memory_used_bytes"), series.column("memory_peak_bytes")
+    used = series.column("memory_used_bytes")
+    peaks = series.column("memory_peak_bytes")
     for place in list(compress(count(), map(gt, peaks, used))):
         earlier = place - (place > 0 and series.starts_ns[place] - series.ends_ns[place - 1] < jitter_ns)
         used[earlier] = max(used[earlier], peaks[place])

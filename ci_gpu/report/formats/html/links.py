@@ -69,10 +69,12 @@ class Links:
 
     def of_finding(self, finding: Finding) -> tuple[str | None, Stretch | int | None]:
         """Its device and its time. One that is about the whole job has no time."""
-        report, code = self._report, finding.code.partition(",")[0]
+        report = self._report
+        code = finding.code.partition(",")[0]
         device = next((d for d in report.devices if finding.uuids[:1] == (d.uuid,)), None)
         uuid = "host" if code in _HOST_CODES else device.uuid if device else None
-        host, idle = report.host, report.idle_stretches
+        host = report.host
+        idle = report.idle_stretches
         if code in ("hardware_fault", "node_maintenance"):
             faults = [
                 f
@@ -107,7 +109,8 @@ class Links:
 
     def of_verdict(self) -> tuple[str | None, Stretch | int | None, int | None]:
         """Its device, its time, and the place of its first test."""
-        report, verdict = self._report, self._report.verdict
+        report = self._report
+        verdict = self._report.verdict
         assert verdict
         place = self._tests.get(quoted(verdict.tests[0])[1:-1]) if verdict.tests else None
         test = None if place is None else report.tests[place]
@@ -126,7 +129,8 @@ class Links:
         reasons: dict[str, None] = {}
         for gap in sorted(self._report.gaps):
             if not gap.uuids and gap.start_ns <= end_ns and gap.reason not in ("paused", "suspended"):
-                end_ns, reasons[gap.reason] = max(end_ns, gap.end_ns), None
+                end_ns = max(end_ns, gap.end_ns)
+                reasons[gap.reason] = None
         if end_ns <= _LATE_START_NS:
             return None
         ran = [quoted(test.id) for test in self._report.tests if test.start_ns < end_ns]

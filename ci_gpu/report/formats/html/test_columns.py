@@ -21,7 +21,8 @@ _SIZES = {
 
 
 def columns_of_tests(report: Report, id_length: int) -> dict[str, list[Any]]:
-    tests, places = list(report.tests), {device.uuid: place for place, device in enumerate(report.devices)}
+    tests = list(report.tests)
+    places = {device.uuid: place for place, device in enumerate(report.devices)}
     outcomes = {
         key: shorten(wording.outcome(test), 20)
         for key, test in {(t.outcome, t.finished): t for t in tests}.items()
