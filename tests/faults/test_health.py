@@ -132,7 +132,10 @@ def test_a_remap_from_before_the_job_is_a_warning_to_the_nodes_owner(program, nv
     program.env["CI_GPU_SOURCE"] = source
     program.run("run", "--", "sleep", "0.3")
     assert {"node_maintenance", "hardware_fault"} & set(codes(program)) == {"node_maintenance"}
-    program.run("check", "--fail-on", "hardware_fault", "--min-coverage", "0")
+    cannot_see_xids = source == "nvidia-smi"
+    program.run(
+        "check", "--fail-on", "hardware_fault", "--min-coverage", "0", status=3 if cannot_see_xids else 0
+    )
     assert "warning: a faulty memory row" in " ".join(program.run("doctor").stdout.split())
     program.run("wait", "--timeout", "0")
 

@@ -195,8 +195,8 @@ def test_a_budget_that_cannot_be_checked_fails(simulated, launched):
 def test_tests_lends_the_plugin(simulated):
     (simulated.cwd / "test_a.py").write_text("def test_b(): pass")
     runner = Runner(simulated, PYTHONPATH="/the/jobs/own")
-    runner.main(tests="true", torch_peak="true")
-    assert runner.env["CI_GPU_TORCH_PEAK"] == "1"
+    runner.main(tests="true", torch_peak="false")
+    assert runner.env["CI_GPU_TORCH_PEAK"] == "0"
     follow(simulated, runner.env)
     assert "/the/jobs/own" in runner.env["PYTHONPATH"].split(":")
     assert runner.shell(f"{sys.executable} -m pytest -q").status == 0

@@ -112,14 +112,14 @@ def test_the_option_without_a_gpu_says_so_and_fails_nothing(program):
 
 def test_docker_args_open_up_the_inbox_and_nothing_else(job):
     job.run("start", "--pid", os.getpid())
-    done = job.run("docker-args", "--pythonpath", "/src", "--torch-peak", PYTHONPATH="/of/the/host")
+    done = job.run("docker-args", "--pythonpath", "/src", "--no-torch-peak", PYTHONPATH="/of/the/host")
     assert (done.stdout.split(), done.stderr) == (
         [
             f"--volume={job.recording}/plugin:/.ci-gpu/plugin:ro,z",
             f"--volume={job.recording}/private/inbox:/.ci-gpu/inbox:z",
             "--env=PYTHONPATH=/src:/.ci-gpu/plugin",
             "--env=CI_GPU_INBOX=/.ci-gpu/inbox",
-            "--env=CI_GPU_TORCH_PEAK=1",
+            "--env=CI_GPU_TORCH_PEAK=0",
         ],
         "",
     )

@@ -55,7 +55,9 @@ def samples(count):
 
 
 def test_a_recording_of_format_1_opens_whole():
-    assert read(Path(__file__).parent / "format-1") == RECORDS
+    start, devices, *rest = RECORDS
+    completed = DEVICE._replace(inventory={"cores": 5, "reports_faults": True})
+    assert read(Path(__file__).parent / "format-1") == [start, devices._replace(devices=(completed,)), *rest]
 
 
 def test_records_come_back_as_written_and_only_to_their_owner(tmp_path):

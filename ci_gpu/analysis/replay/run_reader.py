@@ -250,6 +250,8 @@ class RunReader:
             self._tests.add_fixture(mark)
         elif mark.kind == "session_end":
             self._tests.needs.end_session(mark)
+        elif mark.kind == "workers_start":
+            self._tally.workers_starts_ns.append(self._elapsed_ns(mark.time_ns))
         elif mark.kind == "cancelled" and self._cancelled_ns is None:
             self._cancelled_ns = self._elapsed_ns(mark.time_ns)
 
