@@ -4,27 +4,29 @@ import json
 import os
 from collections.abc import Mapping
 
-from ci_gpu.ci.buildkite.identity import container_label
-from ci_gpu.ci.own_container import own_container
+from ci_gpu.ci.systems import SYSTEMS
 from ci_gpu.ci.tokens import without_tokens
 from ci_gpu.model.devices import Container
 from ci_gpu.model.errors import UserError
 from ci_gpu.settings import timeouts
 from ci_gpu.settings.declarations import Settings
 
-_ENGINES = ("docker", "podman")
-_LABEL = "label="
+_ENGINE_NAMES = ("docker", "podman")
+_LABEL_PREFIX = "label="
+_ENDED_STATUSES = ("exited", "dead", "removing")
 
 
 def wanted_container(settings: Settings, environ: Mapping[str, str]) -> str | None:
-    """A container's name or id, or `label=KEY=VALUE`."""
+    """Gives the container whose devices are to be sampled, as a name, an id or `label=KEY=VALUE`.
+
+    That is the one that the user names, or else the one in which the CI system will run the job's command.
+    """
     if settings.container:
         return settings.container
-    label = container_label(environ)
-    # The plugins can pass the job's variables into the container, but not the agent's own.
-    if label is None or ("BUILDKITE_AGENT_PID" not in environ and own_container()):
-        return None
-    return _LABEL + label if _engines(environ) else None
+    for system in SYSTEMS:
+        if label := system.container_label(environ):
+            return _LABEL_PREFIX + label if _find_engines(environ) else None
+    return None
 
 
 def inspect_container(
@@ -33,47 +35,56 @@ def inspect_container(
     sysroot: str = "/",
     deadline_s: float = timeouts.CONTAINER_ENGINE_S,
 ) -> Container | None:
-    """None while no engine has it. It is an error only if no engine answers."""
+    """Asks each container engine for a container and its devices.
+
+    Returns None while no engine has it. Raises UserError if no engine answers.
+    """
     from ci_gpu.ci.grants import read_container
 
-    engines = _engines(environ)
-    warnings = []
+    engines = _find_engines(environ)
+    failures = []
     for engine in engines:
         try:
             for inspected in json.loads(_inspect(engine, wanted, environ, deadline_s) or "[]"):
                 # One that has ended may be an earlier job's, whose name this job will take.
-                if inspected["State"]["Status"] not in ("exited", "dead", "removing"):
+                if inspected["State"]["Status"] not in _ENDED_STATUSES:
                     return read_container(inspected, sysroot)
         except UserError as error:
-            warnings.append(f"{os.path.basename(engine)} {error}")
+            failures.append(f"{os.path.basename(engine)} {error}")
         except (ValueError, LookupError, TypeError, AttributeError):
-            warnings.append(f"{os.path.basename(engine)} did not describe a container")
-    if len(warnings) == len(engines):
-        reason = "; ".join(warnings) or "neither docker nor podman is on PATH"
+            failures.append(f"{os.path.basename(engine)} did not describe a container")
+    if len(failures) == len(engines):
+        reason = "; ".join(failures) if engines else "neither docker nor podman is on PATH"
         raise UserError(f"cannot inspect the container {wanted}: {reason}")
     return None
 
 
-def _engines(environ: Mapping[str, str]) -> list[str]:
+def _find_engines(environ: Mapping[str, str]) -> list[str]:
+    """Gives the paths of the engines on PATH. `shutil.which` would import compression libraries."""
     folders = environ.get("PATH", os.defpath).split(":")
-    found = ([os.path.join(folder, name) for folder in folders] for name in _ENGINES)
-    usable = ([p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)] for paths in found)
-    return [paths[0] for paths in usable if paths]
+    engines = []
+    for name in _ENGINE_NAMES:
+        for folder in folders:
+            path = os.path.join(folder, name)
+            if os.path.isfile(path) and os.access(path, os.X_OK):
+                engines.append(path)
+                break
+    return engines
 
 
 def _inspect(engine: str, wanted: str, environ: Mapping[str, str], deadline_s: float) -> str:
-    if wanted.startswith(_LABEL):
-        newest_first = _ask(
-            [engine, "ps", "--all", "--quiet", "--filter", wanted], environ, deadline_s
-        ).split()
-        if not newest_first:
+    """Gives the engine's JSON for a container, or an empty text if it has no such container."""
+    if wanted.startswith(_LABEL_PREFIX):
+        listing = _run_engine([engine, "ps", "--all", "--quiet", "--filter", wanted], environ, deadline_s)
+        ids_newest_first = listing.split()
+        if not ids_newest_first:
             return ""
-        wanted = newest_first[0]
-    return _ask([engine, "container", "inspect", "--", wanted], environ, deadline_s)
+        wanted = ids_newest_first[0]
+    return _run_engine([engine, "container", "inspect", "--", wanted], environ, deadline_s)
 
 
-def _ask(command: list[str], environ: Mapping[str, str], deadline_s: float) -> str:
-    """The engine's output, which is empty if there is no such container."""
+def _run_engine(command: list[str], environ: Mapping[str, str], deadline_s: float) -> str:
+    """Gives the output of an engine's command, which is empty if there is no such container."""
     import subprocess
 
     try:
@@ -95,4 +106,5 @@ def _ask(command: list[str], environ: Mapping[str, str], deadline_s: float) -> s
     if any(words in answer.stderr.lower() for words in ("no such container", "no such object")):
         return ""
     last_line = answer.stderr.strip().rpartition("\n")[2]
-    raise UserError(f"failed: {last_line[:300] or f'exit status {answer.returncode}'}")
+    reason = last_line[:300] or f"exit status {answer.returncode}"
+    raise UserError(f"failed: {reason}")

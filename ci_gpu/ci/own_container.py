@@ -1,4 +1,4 @@
-"""The container that this process runs in, from the traces that runtimes leave."""
+"""Recognizes the container that this process runs in, from the traces that runtimes leave."""
 
 import os
 import re
@@ -6,28 +6,39 @@ import re
 # Only these mount points count: a host's table also names the folders of all its containers.
 _MOUNTED_ID = r"containers/([0-9a-f]{64})/\S* /etc/(?:hostname|hosts|resolv\.conf) "
 _CGROUP_ID = r"(?m)[/-]([0-9a-f]{64})(?:\.scope)?(?:/container)?$"
+_PODMAN_FILE = "run/.containerenv"
 
 
 def own_container(root: str = "/") -> dict[str, str]:
-    """`container.*` attributes; none on a host."""
-    podman = _read(root, "run/.containerenv")
-    facts = dict(re.findall(r'(?m)^(\w+)="(.*)"$', podman or ""))
-    found = re.search(_CGROUP_ID, _read(root, "proc/self/cgroup") or "") or re.search(
-        _MOUNTED_ID, _read(root, "proc/self/mountinfo") or ""
-    )
-    is_docker = os.path.exists(os.path.join(root, ".dockerenv"))
+    """Gives OpenTelemetry's `container.*` attributes for this process. There are none on a host."""
+    podman_facts = dict(re.findall(r'(?m)^(\w+)="(.*)"$', _read(root, _PODMAN_FILE)))
     attributes = {
-        "container.id": facts.get("id") or (found and found[1]),
-        "container.name": facts.get("name"),
-        "container.image.name": facts.get("image"),
-        "container.runtime.name": "podman" if podman is not None else "docker" if is_docker else None,
+        "container.id": podman_facts.get("id") or _id_from_proc(root),
+        "container.name": podman_facts.get("name"),
+        "container.image.name": podman_facts.get("image"),
+        "container.runtime.name": _runtime_name(root),
     }
     return {key: value for key, value in attributes.items() if value}
 
 
-def _read(root: str, path: str) -> str | None:
+def _id_from_proc(root: str) -> str | None:
+    for path, pattern in (("proc/self/cgroup", _CGROUP_ID), ("proc/self/mountinfo", _MOUNTED_ID)):
+        if found := re.search(pattern, _read(root, path)):
+            return found[1]
+    return None
+
+
+def _runtime_name(root: str) -> str | None:
+    for path, name in ((_PODMAN_FILE, "podman"), (".dockerenv", "docker")):
+        if os.path.exists(os.path.join(root, path)):
+            return name
+    return None
+
+
+def _read(root: str, path: str) -> str:
+    """Gives a file's text, which is empty if the file cannot be read."""
     try:
         with open(os.path.join(root, path), encoding="utf-8", errors="replace") as file:
             return file.read()
     except OSError:
-        return None
+        return ""

@@ -3,24 +3,20 @@
 import re
 from collections.abc import Mapping
 
-# Named, and not an allow-list, because vendors' libraries read many variables.
-_TOKENS = (
-    # GitHub Actions. An action's inputs and state can hold any secret.
-    r"ACTIONS_(\w*_TOKEN|ID_TOKEN_REQUEST_URL|RUNNER_INPUT_\w+)",
-    r"(GITHUB|GH)(_ENTERPRISE)?_TOKEN",
-    r"(INPUT|STATE)_.*",
-    # Buildkite. So can a plugin's options and the command.
-    r"BUILDKITE_\w*(TOKEN|SECRET|PASSWORD|ACCESS_KEY)\w*",
-    r"BUILDKITE_(PLUGINS|PLUGIN_.*|COMMAND|SCRIPT_PATH)",
-    # GitLab CI and Jenkins
-    r"CI_(\w*_(TOKEN|PASSWORD)|JOB_JWT\w*|REPOSITORY_URL)",
-    r"JENKINS_(SECRET|API_TOKEN)",
-    # For the receiver, whose address can hold a password too
+from ci_gpu.ci.systems import SYSTEMS
+
+# The receiver's address can hold a password too.
+_RECEIVER_VARIABLES = (
     r"OTEL_EXPORTER_OTLP_\w*(HEADERS|ENDPOINT)",
     r"CI_GPU_(HEADERS|ENDPOINT|TOKEN_COMMAND)",
 )
 
 
 def without_tokens(environ: Mapping[str, str]) -> dict[str, str]:
-    is_token = re.compile("|".join(_TOKENS)).fullmatch
+    """Removes the variables that may hold a credential of any CI system, or of the OTLP receiver.
+
+    It names what goes and not what stays, because vendors' libraries read many variables.
+    """
+    patterns = [pattern for system in SYSTEMS for pattern in system.token_variables]
+    is_token = re.compile("|".join([*patterns, *_RECEIVER_VARIABLES])).fullmatch
     return {name: value for name, value in environ.items() if not is_token(name)}

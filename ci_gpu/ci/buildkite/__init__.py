@@ -1,1 +1,1 @@
-"""Buildkite."""
+"""Buildkite. `identity.py` declares it, and `hooks.py` has the commands behind buildkite-hooks/."""

@@ -1,10 +1,12 @@
-"""Buildkite."""
+"""Describes Buildkite and its jobs."""
 
 import json
 import re
 from collections.abc import Mapping
 
-from ci_gpu.ci.system import Description, Read, System, public_url
+from ci_gpu.ci.own_container import own_container
+from ci_gpu.ci.system import CiSystem, JobDescription, Read, first_set, join_key, public_url
+from ci_gpu.model.job import Attributes
 
 # vLLM's receiver compares several of these with the claims in the job's OIDC token.
 _ATTRIBUTES = {
@@ -18,24 +20,22 @@ _ATTRIBUTES = {
     "buildkite.job.label": "BUILDKITE_LABEL",
     "buildkite.agent.queue": "BUILDKITE_AGENT_META_DATA_QUEUE",
 }
-_DOCKER_PLUGIN = r"(?:.*/)?docker(-compose)?(?:-buildkite-plugin)?(?:\.git)?(?:#.*)?"
+_DOCKER_PLUGIN = r"(?:.*/)?docker(?P<compose>-compose)?(?:-buildkite-plugin)?(?:\.git)?(?:#.*)?"
 
 
-def _describe(read: Read) -> Description:
+def _describe(read: Read) -> JobDescription:
     job_id = read("BUILDKITE_JOB_ID")
     build_url = public_url(read("BUILDKITE_BUILD_URL"))
-    pull_request = read("BUILDKITE_PULL_REQUEST")
-    attributes: dict[str, str | int] = {key: read(name) for key, name in _ATTRIBUTES.items() if read(name)}
-    if re.fullmatch("[0-9]{1,18}", number := read("BUILDKITE_BUILD_NUMBER")):
-        attributes["buildkite.build.number"] = int(number)
-    return Description(
-        key="/".join(filter(None, (read("BUILDKITE_PIPELINE_SLUG"), _step(read)))),
-        shard=f"{_step(read)} {read('BUILDKITE_PARALLEL_JOB')}".strip(),
+    pull_request = _pull_request(read)
+    step = _step_name(read)
+    return JobDescription(
+        key=join_key(read("BUILDKITE_PIPELINE_SLUG"), step),
+        shard=f"{step} {read('BUILDKITE_PARALLEL_JOB')}".strip(),
         attempt=read("BUILDKITE_RETRY_COUNT") or "0",
-        head_revision=read("BUILDKITE_COMMIT") if pull_request not in ("", "false") else "",
+        head_revision=read("BUILDKITE_COMMIT") if pull_request else "",
         job_id=job_id,
-        job_name=read("BUILDKITE_LABEL") or read("BUILDKITE_STEP_KEY"),
-        job_url=build_url and f"{build_url}#{job_id}",
+        job_name=first_set(read, "BUILDKITE_LABEL", "BUILDKITE_STEP_KEY"),
+        job_url=f"{build_url}#{job_id}" if build_url else "",
         pipeline=read("BUILDKITE_PIPELINE_SLUG"),
         run_id=read("BUILDKITE_BUILD_ID"),
         run_url=build_url,
@@ -45,65 +45,107 @@ def _describe(read: Read) -> Description:
         revision=read("BUILDKITE_COMMIT"),
         branch=read("BUILDKITE_BRANCH"),
         tag=read("BUILDKITE_TAG"),
-        change_id="" if pull_request == "false" else pull_request,
+        change_id=pull_request,
         base_branch=read("BUILDKITE_PULL_REQUEST_BASE_BRANCH"),
-        own_attributes=attributes,
+        own_attributes=_own_attributes(read),
     )
 
 
-def _step(read: Read) -> str:
-    """The legs of a matrix differ in their labels alone. A parallel job's label may have its number in it."""
+def _own_attributes(read: Read) -> Attributes:
+    attributes: dict[str, str | int] = {key: read(name) for key, name in _ATTRIBUTES.items() if read(name)}
+    build_number = read("BUILDKITE_BUILD_NUMBER")
+    if re.fullmatch("[0-9]{1,18}", build_number):
+        attributes["buildkite.build.number"] = int(build_number)
+    return attributes
+
+
+def _pull_request(read: Read) -> str:
+    """Gives the pull request's number, which is empty in other builds."""
+    number = read("BUILDKITE_PULL_REQUEST")
+    return "" if number == "false" else number
+
+
+def _step_name(read: Read) -> str:
+    """Gives a name that a step's parallel jobs share, and that differs between the legs of a matrix."""
     key = read("BUILDKITE_STEP_KEY")
     label = read("BUILDKITE_LABEL")
-    if (index := read("BUILDKITE_PARALLEL_JOB")).isdecimal():
-        return key or _without_number(label, int(index), read("BUILDKITE_PARALLEL_JOB_COUNT"))
-    return f"{key} ({label})" if key and label and key != label else key or label
+    index = read("BUILDKITE_PARALLEL_JOB")
+    if index.isdecimal():
+        return key or _without_job_number(label, int(index), read("BUILDKITE_PARALLEL_JOB_COUNT"))
+    if not key:
+        return label
+    # The legs of a matrix differ in their labels alone.
+    return key if label in ("", key) else f"{key} ({label})"
 
 
-def _without_number(label: str, index: int, total: str) -> str:
-    """Only where a label numbers its jobs: the 2 of "2 GPUs" is part of the name."""
-    own = rf"\b0?(?:{index}|{index + 1})\b"
-    for pattern, same in (
-        (rf"{own}(\s*(?:/|of)\s*){re.escape(total)}\b", r"N\1N"),
-        (rf"(?i)(#|\b(?:shard|part|group|split|job)[ _-]?){own}", r"\1N"),
-        (rf"{own}(\W*)$", r"N\1"),
+def _without_job_number(label: str, index: int, total: str) -> str:
+    """Replaces a parallel job's number in its label with N. The 2 of "2 GPUs" is no such number."""
+    number = rf"\b0?(?:{index}|{index + 1})\b"
+    for pattern, replacement in (
+        (rf"{number}(\s*(?:/|of)\s*){re.escape(total)}\b", r"N\1N"),  # 2/4, 2 of 4
+        (rf"(?i)(#|\b(?:shard|part|group|split|job)[ _-]?){number}", r"\1N"),  # #2, shard 2
+        (rf"{number}(\W*)$", r"N\1"),  # at the label's end
     ):
-        if (changed := re.sub(pattern, same, label)) != label:
+        changed = re.sub(pattern, replacement, label)
+        if changed != label:
             return changed
     return label
 
 
 def _is_default_branch(read: Read) -> bool:
-    is_change = read("BUILDKITE_PULL_REQUEST") not in ("", "false")
-    return not is_change and read("BUILDKITE_BRANCH") == read("BUILDKITE_PIPELINE_DEFAULT_BRANCH") != ""
+    branch = read("BUILDKITE_BRANCH")
+    if _pull_request(read) or not branch:
+        return False
+    return branch == read("BUILDKITE_PIPELINE_DEFAULT_BRANCH")
 
 
-def container_label(environ: Mapping[str, str]) -> str | None:
-    """The label that the docker or docker-compose plugin puts on the container that runs the command."""
+def _container_label(environ: Mapping[str, str]) -> str | None:
+    """Gives the label that the docker or docker-compose plugin puts on the container of the job's command."""
     job_id = environ.get("BUILDKITE_JOB_ID", "").strip()
-    for source, options in _plugins(environ) if job_id else ():
-        if not (match := re.fullmatch(_DOCKER_PLUGIN, source)):
+    label_key = _label_key(environ) if job_id else None
+    if label_key is None:
+        return None
+    # The plugins can pass the job's variables into the container, but not the agent's own.
+    is_inside_it = "BUILDKITE_AGENT_PID" not in environ and own_container()
+    return None if is_inside_it else f"{label_key}={job_id}"
+
+
+def _label_key(environ: Mapping[str, str]) -> str | None:
+    for source, options in _plugins(environ):
+        plugin = re.fullmatch(_DOCKER_PLUGIN, source)
+        if not plugin:
             continue
-        if not match[1]:
-            return f"com.buildkite.job-id={job_id}"
-        if isinstance(options, dict) and options.get("run"):
-            return f"com.buildkite.job_id={job_id}"
+        if not plugin["compose"]:
+            return "com.buildkite.job-id"
+        if isinstance(options, dict) and options.get("run"):  # else it only builds or pushes
+            return "com.buildkite.job_id"
     return None
 
 
 def _plugins(environ: Mapping[str, str]) -> list[tuple[str, object]]:
+    """Gives the source and the options of each of the step's plugins."""
+    plugins: list[tuple[str, object]] = []
     try:
-        entries = json.loads(environ.get("BUILDKITE_PLUGINS") or "[]")
-        return [pair for e in entries for pair in (e.items() if isinstance(e, dict) else [(str(e), None)])]
+        for entry in json.loads(environ.get("BUILDKITE_PLUGINS", "[]")):
+            plugins += entry.items() if isinstance(entry, dict) else [(str(entry), None)]
     except (ValueError, TypeError, RecursionError):
         return []
+    return plugins
 
 
-BUILDKITE = System(
+BUILDKITE = CiSystem(
     "buildkite",
     signs=("BUILDKITE_JOB_ID",),
     key_variables=("BUILDKITE_JOB_ID",),
     describe=_describe,
     is_default_branch=_is_default_branch,
+    token_variables=(
+        r"BUILDKITE_\w*(TOKEN|SECRET|PASSWORD|ACCESS_KEY)\w*",
+        r"BUILDKITE_(PLUGINS|PLUGIN_.*|COMMAND|SCRIPT_PATH)",  # options and commands can hold any secret
+    ),
     parent_variables=("BUILDKITE_TRACING_TRACEPARENT", "BUILDKITE_TRACING_TRACESTATE"),
+    grpc_agent_variable="BUILDKITE_JOB_ID",
+    process_variables=("BUILDKITE_JOB_ID",),
+    container_label=_container_label,
+    hooks_module="ci_gpu.ci.buildkite.hooks",
 )

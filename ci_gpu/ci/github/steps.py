@@ -1,4 +1,8 @@
-"""Notices the steps of a GitHub Actions job. GitHub supports neither sign, so both may be missing."""
+"""Notices the steps of a GitHub Actions job, from outside.
+
+A step leaves two signs. The runner makes a new file beside $GITHUB_ENV, and then starts a child process with
+the step's id in its environment. GitHub supports neither sign, so both may be missing.
+"""
 
 import contextlib
 import os
@@ -7,6 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from ci_gpu.host.new_pids import NewPids
 from ci_gpu.model.records import Mark
@@ -15,34 +20,47 @@ from ci_gpu.system import procfs
 from ci_gpu.system.clock import Clock
 
 _POLL_S = 0.5
-_MOST_LATE_NS = 3 * NS_PER_S
-_ID = re.compile(rb"[\w-]{1,100}")  # as GitHub allows, and no command line is
+_MAX_BACKDATING_NS = 3 * NS_PER_S
+_START_TOLERANCE_NS = NS_PER_S // 20  # a process's start is known only in clock ticks
+_STEP_ID = re.compile(rb"[\w-]{1,100}")  # what GitHub allows in an id, and no command line fits
 _FILE_PREFIX = "set_env_"
+_NO_PID = 0
+_NO_STEP = ""
+
+
+class _StepStart(NamedTuple):
+    """The beginning of a step. One that is known only by its file has no pid, and a number for its name."""
+
+    time_ns: int
+    pid: int
+    name: str
 
 
 class GithubSteps:
-    """A step is a child of the worker with an id in its environment, and a new file beside $GITHUB_ENV.
+    """Turns the signs of a job's steps into marks.
 
     It looks on a thread of its own, since reading an environment or a folder can hang.
     """
 
     def __init__(self, environ: Mapping[str, str], worker_pid: int | None, clock: Clock) -> None:
         self._clock = clock
-        self._parent_pid = worker_pid or 0  # in a `container:` job, each step is a `docker exec`
-        self._own_id = environ.get("GITHUB_ACTION", "")
+        # In a `container:` job each step is a `docker exec`, whose parent shows as 0.
+        self._parent_pid = 0 if worker_pid is None else worker_pid
+        self._own_step_id = environ.get("GITHUB_ACTION", "")
         self._folder = os.path.dirname(environ.get("GITHUB_ENV", ""))
-        self._pids = NewPids()
-        self._files: set[str] | None = None
-        self._unnamed: list[tuple[int, str]] = []  # when each file came, and its number as a name
-        self._running: dict[int, str] = {}  # by pid, the oldest first
-        self._unread: list[procfs.Stat] = []
-        self._step = ""
-        self._is_numbered = False
-        self._marked_ns = clock.now_ns()
+        self._new_pids = NewPids()
+        self._known_files: set[str] | None = None
+        self._unclaimed_files: list[_StepStart] = []  # from the last look; their processes may yet come
+        self._running_names: dict[int, str] = {}  # by pid, the oldest first
+        self._children_to_recheck: list[procfs.Stat] = []
+        self._current_name = _NO_STEP
+        self._is_current_without_process = False
+        self._last_mark_ns = clock.now_ns()
         self._marks: deque[Mark] = deque()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def take_marks(self) -> Iterator[Mark]:
+        """Yields the marks that the thread has made since the last call."""
         while self._marks:
             yield self._marks.popleft()
 
@@ -53,73 +71,91 @@ class GithubSteps:
                 time.sleep(_POLL_S)
 
     def _look(self) -> None:
-        earlier_ns = self._clock.now_ns() - round(_POLL_S * NS_PER_S)
-        was_running = bool(self._running)
-        waited = self._unnamed
-        self._unnamed = []
-        self._running = {pid: name for pid, name in self._running.items() if _is_alive(pid)}
-        arrivals = self._new_files()
-        started = list(self._new_steps())
-        if not self._running:  # else it is a part of a composite action
-            self._unnamed = arrivals
-        # A file comes just before its process. One that no process claims was a short step, or a hidden one.
-        for start_ns, _, _ in started:
-            if claimed := [file for file in waited + self._unnamed if file[0] <= start_ns + NS_PER_S // 20]:
-                (self._unnamed if claimed[-1] in self._unnamed else waited).remove(claimed[-1])
-        until_ns = started[-1][0] if started else 0
-        waited += [file for file in self._unnamed if file[0] < until_ns]
-        self._unnamed = [file for file in self._unnamed if file[0] >= until_ns]
-        if was_running and not self._is_numbered and not (started or waited):
-            ended_ns = self._unnamed[0][0] if self._unnamed else earlier_ns
-            self._begin(ended_ns, next(reversed(self._running.values()), ""))
-        for start_ns, pid, name in sorted([*started, *((time_ns, 0, name) for time_ns, name in waited)]):
-            self._is_numbered = not pid
-            self._begin(start_ns, "" if name == self._own_id else name)
-            if pid:
-                self._running[pid] = "" if name == self._own_id else name
+        """Marks the steps that have begun or ended since the last look."""
+        last_look_ns = self._clock.now_ns() - round(_POLL_S * NS_PER_S)
+        had_process = bool(self._running_names)
+        self._running_names = {pid: name for pid, name in self._running_names.items() if _is_alive(pid)}
+        new_files = self._find_new_files()
+        processes = list(self._find_new_processes())
+        if self._running_names:  # the files are then for the parts of a composite action
+            new_files = []
+        starts = sorted(processes + self._match_files(new_files, processes))
+        for start in starts:
+            self._begin(start)
+        may_have_ended = had_process and not self._is_current_without_process
+        if may_have_ended and not starts:
+            ended_ns = self._unclaimed_files[0].time_ns if self._unclaimed_files else last_look_ns
+            newest_running = next(reversed(self._running_names.values()), _NO_STEP)
+            self._mark(ended_ns, newest_running)
 
-    def _begin(self, time_ns: int, name: str) -> None:
-        if name != self._step:
-            now_ns = self._clock.now_ns()
-            self._step, self._marked_ns = (
-                name,
-                min(now_ns, max(time_ns, self._marked_ns, now_ns - _MOST_LATE_NS)),
-            )
-            self._marks.append(Mark(self._marked_ns, "step", name))
+    def _match_files(self, new_files: list[_StepStart], processes: list[_StepStart]) -> list[_StepStart]:
+        """Gives the files that no process will claim: each was a short step, or a hidden one.
 
-    def _new_steps(self) -> Iterator[tuple[int, int, str]]:
-        """The start, pid and id of each."""
-        new = [
-            stat
-            for stat in map(procfs.stat, self._pids.take())
-            if stat and stat.parent_pid == self._parent_pid and stat.pid != os.getpid()
-        ]
-        unread = self._unread
-        self._unread = []
-        for stat in sorted(new + unread, key=lambda stat: stat.start_ticks):
+        A process claims the last file that came before it. A new file may wait for one until the next look.
+        """
+        files = self._unclaimed_files + new_files
+        for process in processes:
+            earlier = [file for file in files if file.time_ns <= process.time_ns + _START_TOLERANCE_NS]
+            if earlier:
+                files.remove(earlier[-1])
+        waiting = [file for file in files if file in new_files]
+        if processes:
+            waiting = [file for file in waiting if file.time_ns >= processes[-1].time_ns]
+        self._unclaimed_files = waiting
+        return [file for file in files if file not in waiting]
+
+    def _begin(self, start: _StepStart) -> None:
+        name = _NO_STEP if start.name == self._own_step_id else start.name
+        self._is_current_without_process = start.pid == _NO_PID
+        if start.pid != _NO_PID:
+            self._running_names[start.pid] = name
+        self._mark(start.time_ns, name)
+
+    def _mark(self, time_ns: int, name: str) -> None:
+        """Makes a mark if the step has changed. Marks stay in order, and never lie far in the past."""
+        if name == self._current_name:
+            return
+        now_ns = self._clock.now_ns()
+        earliest_ns = max(self._last_mark_ns, now_ns - _MAX_BACKDATING_NS)
+        self._current_name = name
+        self._last_mark_ns = min(now_ns, max(time_ns, earliest_ns))
+        self._marks.append(Mark(self._last_mark_ns, "step", name))
+
+    def _find_new_processes(self) -> Iterator[_StepStart]:
+        """Yields the worker's new children that have a step's id, the oldest first."""
+        stats = filter(None, map(procfs.stat, self._new_pids.take()))
+        children = [stat for stat in stats if stat.parent_pid == self._parent_pid and stat.pid != os.getpid()]
+        candidates = sorted(children + self._children_to_recheck, key=lambda stat: stat.start_ticks)
+        self._children_to_recheck = []
+        for stat in candidates:
             step_id = procfs.environ(stat.pid).get(b"GITHUB_ACTION", b"")
-            if _ID.fullmatch(step_id):
-                yield (
-                    self._clock.from_steady_ns(stat.start_ticks * procfs.NS_PER_TICK),
-                    stat.pid,
-                    step_id.decode(),
-                )
-            elif stat in new:  # it may be just before its exec
-                self._unread.append(stat)
+            if _STEP_ID.fullmatch(step_id):
+                start_ns = self._clock.from_steady_ns(stat.start_ticks * procfs.NS_PER_TICK)
+                yield _StepStart(start_ns, stat.pid, step_id.decode())
+            elif stat in children:  # it may be just before its exec
+                self._children_to_recheck.append(stat)
 
-    def _new_files(self) -> list[tuple[int, str]]:
-        """Their contents are never read: those are the job's variables."""
+    def _find_new_files(self) -> list[_StepStart]:
+        """Gives the new files, the oldest first. Their contents, the job's variables, are never read."""
         try:
             names = {name for name in os.listdir(self._folder) if name.startswith(_FILE_PREFIX)}
-            known = names if self._files is None else self._files
-            self._files = names
-            ages_ns = [
-                time.time_ns() - os.stat(f"{self._folder}/{name}").st_mtime_ns for name in names - known
-            ]
+            known = names if self._known_files is None else self._known_files
+            self._known_files = names
+            times_ns = sorted(map(self._modified_ns, names - known))
         except OSError:
             return []
-        times_ns = sorted(self._clock.now_ns() - age_ns for age_ns in ages_ns)
-        return [(time_ns, f"step {number}") for number, time_ns in enumerate(times_ns, len(known) + 1)]
+        numbered = enumerate(times_ns, len(known) + 1)
+        return [_StepStart(time_ns, _NO_PID, f"step {number}") for number, time_ns in numbered]
+
+    def _modified_ns(self, file_name: str) -> int:
+        """Gives a file's time of modification, on the recording's clock."""
+        age_ns = time.time_ns() - os.stat(os.path.join(self._folder, file_name)).st_mtime_ns
+        return self._clock.now_ns() - age_ns
+
+
+def watch(environ: Mapping[str, str], worker_pid: int | None, clock: Clock) -> GithubSteps:
+    """Starts to watch the steps of the job whose worker is this process."""
+    return GithubSteps(environ, worker_pid, clock)
 
 
 def _is_alive(pid: int) -> bool:

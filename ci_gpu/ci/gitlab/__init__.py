@@ -1,1 +1,1 @@
-"""GitLab CI."""
+"""GitLab CI. `identity.py` declares it."""

@@ -1,1 +1,1 @@
-"""Jenkins."""
+"""Jenkins. `identity.py` declares it."""

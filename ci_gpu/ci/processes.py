@@ -1,0 +1,43 @@
+"""Tells which processes belong to a CI job, from what the CI systems leave in them."""
+
+from collections.abc import Mapping
+
+from ci_gpu.ci.systems import SYSTEMS
+
+Environ = Mapping[bytes, bytes]
+"""A process's variables, as /proc gives them."""
+
+JOB_PROCESS_NAMES = frozenset(system.job_process_name for system in SYSTEMS if system.job_process_name)
+"""The names of processes that last for one job, and are the parents of its steps."""
+
+_CLEANUP_VARIABLES = frozenset(system.cleanup_variable for system in SYSTEMS)
+# Encoded once, since each new process of the host is held against them.
+_PREFIXES_AND_VARIABLES = [
+    (system.process_id_prefix.encode(), [name.encode() for name in system.process_variables])
+    for system in SYSTEMS
+    if system.process_variables
+]
+
+
+def is_same_job(own: Environ, other: Environ) -> bool | None:
+    """Whether two processes belong to one CI job. None unless both have an id from the same CI system."""
+    answer = None
+    for id_prefix, names in _PREFIXES_AND_VARIABLES:
+        id_name = names[0]
+        if not (_has_id(own, id_name, id_prefix) and _has_id(other, id_name, id_prefix)):
+            continue
+        shared_names = [name for name in names if own.get(name) and other.get(name)]
+        if all(own[name] == other[name] for name in shared_names):
+            return True
+        answer = False
+    return answer
+
+
+def _has_id(environ: Environ, name: bytes, prefix: bytes) -> bool:
+    job_id = environ.get(name)
+    return job_id.startswith(prefix) if job_id else False
+
+
+def without_cleanup_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """Gives the variables for a process that the CI system must not kill when the job ends."""
+    return {name: value for name, value in environ.items() if name not in _CLEANUP_VARIABLES}

@@ -1,0 +1,22 @@
+"""The list of CI systems."""
+
+from collections.abc import Mapping
+
+from ci_gpu.ci.buildkite.identity import BUILDKITE
+from ci_gpu.ci.github.identity import GITHUB
+from ci_gpu.ci.gitlab.identity import GITLAB
+from ci_gpu.ci.jenkins.identity import JENKINS
+from ci_gpu.ci.system import CiSystem, reader
+
+SYSTEMS = (BUILDKITE, GITHUB, GITLAB, JENKINS)
+
+
+def running_system(environ: Mapping[str, str]) -> CiSystem | None:
+    """Finds the CI system whose job has these variables; None outside CI. If several fit, the first wins."""
+    read = reader(environ)
+    return next((system for system in SYSTEMS if system.is_running(read)), None)
+
+
+def may_inherit_grpc_endpoint(environ: Mapping[str, str]) -> bool:
+    """Whether the OTLP endpoint may come from a CI agent whose own default protocol is gRPC."""
+    return any(system.grpc_agent_variable in environ for system in SYSTEMS if system.grpc_agent_variable)
