@@ -2,30 +2,49 @@
 
 from __future__ import annotations
 
+import inspect
 from functools import wraps
-from typing import Any, Callable, Generator, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Callable, Generator, TypeVar, cast
 
 import pytest
 
-_Wrapper = TypeVar("_Wrapper", bound=Callable[..., Generator[None, Any, Any]])
+if TYPE_CHECKING:
+    from pluggy import Result
+
+_Wrapper = TypeVar("_Wrapper", bound=Callable[..., Generator[None, Any, object]])
 
 
 def outer_wrapper(function: _Wrapper) -> _Wrapper:
-    """Like `hookimpl(wrapper=True, tryfirst=True)`, which pytest 7 may lack."""
+    """Marks a generator as the outermost wrapper of its hook: `hookimpl(wrapper=True, tryfirst=True)`.
+
+    pytest 7 may come with a pluggy that has only the older `hookwrapper=True`.
+    """
     if pytest.version_tuple[0] != 7:
         return pytest.hookimpl(wrapper=True, tryfirst=True)(function)
+    return cast(_Wrapper, pytest.hookimpl(hookwrapper=True, tryfirst=True)(_in_old_style(function)))
+
+
+def _in_old_style(function: _Wrapper) -> Callable[..., Generator[None, Result[object], None]]:
+    """Adapts a wrapper that is sent the hook's result to a pluggy that sends an outcome object."""
 
     @wraps(function)
-    def old_style(*arguments: object) -> Generator[None, Any, None]:
+    def old_style(*arguments: object) -> Generator[None, Result[object], None]:
         steps = function(*arguments)
         next(steps)
         outcome = yield
+        hook_error = outcome.excinfo[1] if outcome.excinfo else None
         try:
-            if outcome.excinfo:
-                steps.throw(outcome.excinfo[1])
-            else:
+            if hook_error is None:
                 steps.send(outcome.get_result())
+            else:
+                steps.throw(hook_error)
         except StopIteration as stop:
             outcome.force_result(stop.value)
+        except BaseException as error:
+            # The outcome has the hook's own error. Raising it here too would skip the wrappers further out.
+            if error is not hook_error:
+                raise
 
-    return cast(_Wrapper, pytest.hookimpl(hookwrapper=True, tryfirst=True)(old_style))
+    # pluggy chooses the arguments by the signature, and its old releases do not follow `wraps`.
+    vars(old_style)["__signature__"] = inspect.signature(function)
+    return old_style

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
 
@@ -79,9 +80,7 @@ def test_a_test_of_nearly_the_whole_card_runs_last_on_one_of_the_first_workers(p
 
         @pytest.mark.parametrize("n", range(4))
         @needs(2)
-        def test_small(n):
-            with using(1):
-                meet("both", 2)
+        def test_small(n): use(1, 0.05)
         """,
     )
     pack(program, "-n", "2")
@@ -135,7 +134,9 @@ def test_ctrl_c_ends_a_run_in_which_a_worker_waits(program, gpu):
             wait_until(bool)
         """,
     )
-    process = start(program, "-n", "2", start_new_session=True)
+    # A shell's background job inherits an ignored SIGINT, and Python then leaves it ignored.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = start(program, "-n", "2", start_new_session=True, preexec_fn=heed_ctrl_c)
     wait_for(lambda: events(program, "waits"))
     os.killpg(process.pid, signal.SIGINT)
     assert "KeyboardInterrupt" in program.finish(process, 2).stdout
