@@ -39,6 +39,8 @@ def use(size, device=0):
 
 def be_seen():
     """Waits for reads enough that the list of processes has had its turn too."""
+    if os.environ.get("CI_GPU_DISABLED"):
+        return
     since_ns = time.time_ns()
 
     def count_reads():

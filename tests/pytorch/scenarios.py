@@ -87,7 +87,9 @@ def test_later(): take(2)
 
 HEALTHY = [
     Scenario("ordered", suite(SIZES), needs_of(SIZES, EXACT), SMALLER),
-    Scenario("shuffled", suite(SHUFFLED), needs_of(SHUFFLED, EXACT), SMALLER),
+    Scenario(
+        "shuffled", suite(SHUFFLED), needs_of(SHUFFLED, EXACT)
+    ),  # its cache grows past the smaller cards
     Scenario("ever larger", suite([1, 2, 4, 8], "use"), needs_of([1, 2, 4, 8], EXACT), SMALLER),
     Scenario(
         "many blocks",
@@ -198,7 +200,6 @@ HEALTHY = [
         "a test of three quarters of the device",
         suite([60, 1, 1], "use"),
         needs_of([60, 1, 1], EXACT),
-        SMALLER,
     ),
     Scenario(
         "the cache is emptied after each test",
@@ -211,7 +212,6 @@ HEALTHY = [
         "two workers",
         TWO_WORKERS,
         {name: (size, EXACT) for name, size in WORKERS_NEEDS.items()},
-        SMALLER,
         options=WORKERS,
     ),
     Scenario(
@@ -382,7 +382,6 @@ HEALTHY = [
         "the host's pids, and two workers",
         TWO_WORKERS,
         {name: (size, EITHER) for name, size in WORKERS_NEEDS.items()},
-        SMALLER,
         options=WORKERS,
         has_host_pids=True,
     ),
@@ -406,6 +405,17 @@ HEALTHY = [
         needs_of([8, 2], EXACT),
         SMALLER,
         options=("--disable-plugin-autoload",),
+    ),
+    Scenario(
+        "a server that is left running, and is in nobody's way",
+        """
+        kept = []
+        def test_before(): use(2)
+        def test_leaves_it(): kept.append(start_server(4 * UNIT_BYTES)); be_seen()
+        def test_later(): be_seen()
+        import atexit; atexit.register(lambda: kept[0].communicate())
+        """,
+        findings=SMALLER,
     ),
     Scenario(
         "a rerun that passes",
@@ -439,24 +449,13 @@ SICK = [
         """
         kept = []
         def test_large(): take(20)
-        def test_leaks(): kept.append(take(4))
+        @pytest.mark.parametrize("n", range(6))
+        def test_leaks(n): kept.append(take(2))
         def test_later(): take(1)
         """,
-        {"test_leaks": (4, EXACT), "test_later": (1, BOUND)},
+        {"test_leaks[0]": (2, EXACT), "test_later": (1, BOUND)},
         ("memory_left_behind", "fits_smaller"),
         names={"memory_left_behind": ("test_leaks", "test_large")},
-    ),
-    Scenario(
-        "a server that is left running",
-        """
-        kept = []
-        def test_before(): use(2)
-        def test_leaves_it(): kept.append(start_server(4 * UNIT_BYTES)); be_seen()
-        def test_later(): be_seen()
-        import atexit; atexit.register(lambda: kept[0].communicate())
-        """,
-        findings=("memory_left_behind", "fits_smaller"),
-        names={"memory_left_behind": ("test_leaves_it", "test_before")},
     ),
     Scenario(
         "a short test nearly fills one GPU of two",
@@ -591,10 +590,13 @@ SICK = [
         """
         def test_before(): take(1)
         def test_hangs():
-            from ci_gpu.analysis.build_report import load_report
+            from ci_gpu.analysis.build_report import build_report
             from ci_gpu.settings.declarations import Settings
+            def codes():
+                report = build_report(open_recording(os.environ["CI_GPU_DIR"]), Settings())
+                return [finding.code for finding in report.findings]
             x = take(2)
-            wait_for(lambda: load_report(open_recording(os.environ["CI_GPU_DIR"]), Settings()).stall)
+            wait_for(lambda: "stall" in codes())
             pytest.fail("Timeout")
         """,
         findings=("stall",),

@@ -22,7 +22,7 @@ def test_small(): use(1)
 def test_a_survivor_pins_a_segment():
     scratch = take(9)
     del scratch
-    survivor = take(0.5)
+    survivor = take(1.5)
     take(12)
 """
 KEEPERS = """
@@ -86,7 +86,7 @@ def planned(program):
 
 def passes(program, gpu, card_bytes, *pytest_args):
     gpu.set(memory_total_bytes=card_bytes + gpu.memory_reserved_bytes)
-    done = program.run("run", "--disabled", "--", *QUIET, *pytest_args, status=None)
+    done = program.run("run", "--", *QUIET, *pytest_args, status=None, CI_GPU_DISABLED=1)
     assert done.returncode == 0 or "out of memory" in done.stdout, done.stdout
     return done.returncode == 0
 

@@ -24,7 +24,8 @@ def run(program, bench, scenario, status=0):
     write_tests(program, HEAD + textwrap.dedent(scenario.source))
     with contextlib.ExitStack() as stack:
         if scenario.neighbour:
-            stack.enter_context(start_server(scenario.neighbour * bench.unit_bytes, env=program.env))
+            of_another_job = {name: value for name, value in program.env.items() if name != "CI_GPU_DIR"}
+            stack.enter_context(start_server(scenario.neighbour * bench.unit_bytes, env=of_another_job))
         command = ("run", "--tests", *scenario.flags, "--", *PYTEST, *OPTIONS, *scenario.options)
         done = program.run(*command, status=None, **scenario.variables)
     assert done.returncode == status, done.stdout + done.stderr

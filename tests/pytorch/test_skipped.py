@@ -9,6 +9,7 @@ PROBING = """
     from tests.pytorch.job import be_seen, take
 
     IS_TOO_SMALL = torch.cuda.mem_get_info()[0] < int(os.environ["NEEDS_GIB"]) << 30
+    be_seen()  # else the context might be the first test's doing
 
     def test_on_the_cpu():
         be_seen()
@@ -31,7 +32,7 @@ SKIP = "import pytest\npytest.importorskip('no_such_kernels')\n"
 
 
 def record(program, name, **variables):
-    program.run("run", "--dir", program.folder / name, "--tests", "--", *PYTEST, "-q", **variables)
+    program.run("run", "--tests", "--", *PYTEST, "-q", CI_GPU_DIR=program.folder / name, **variables)
     return program.folder / name
 
 
@@ -42,6 +43,7 @@ def messages(program, recording):
 
 def test_a_bare_context_is_no_use_and_the_smallest_tensor_is(program, stand_in):
     stand_in.add_gpu(utilization=0)
+    program.env["CI_GPU_INTERVAL"] = "0.2"
     write_tests(program, PROBING)
     assert messages(program, record(program, "healthy", NEEDS_GIB="1")) == []
     skipping = record(program, "skipping", NEEDS_GIB="999")

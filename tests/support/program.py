@@ -6,18 +6,22 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 
+from ci_gpu.cli.main import main
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.records import Sample
 from ci_gpu.recording.reader import open_recording
 
 ROOT = Path(__file__).resolve().parents[2]
 TIMEOUT_S = 60
+# `Program.run` calls these in the test's process. `Program.start` always makes a real one.
+ONLY_READ_FILES = ("report", "check", "baseline", "compare", "plan", "overview", "rank")
 
 
 def wait_for(condition, what="a condition", timeout_s=TIMEOUT_S):
@@ -46,6 +50,26 @@ def need_program(name):
     return path
 
 
+@contextlib.contextmanager
+def _captured(descriptor, errors):
+    """A file that gets all that is written to the descriptor."""
+    original = os.dup(descriptor)
+    with tempfile.TemporaryFile("a+", buffering=1, encoding="utf-8", errors=errors) as file:
+        os.dup2(file.fileno(), descriptor)
+        try:
+            yield file
+        finally:
+            os.dup2(original, descriptor)
+            os.close(original)
+
+
+def _checked(done, status):
+    assert "Traceback" not in str(done.stderr), done.stderr
+    assert "internal error" not in str(done.stderr), done.stderr
+    assert status in (None, done.returncode), f"exit status {done.returncode}: {done.stderr}"
+    return done
+
+
 class Program:
     """`env` has nothing of the CI system that runs the tests. A keyword in capitals is a variable."""
 
@@ -70,15 +94,41 @@ class Program:
 
     def start(self, *args, **options):
         """A variable that is None is unset."""
-        variables = {name: options.pop(name) for name in list(options) if name.isupper()}
-        env = {name: str(value) for name, value in (self.env | variables).items() if value is not None}
+        env = self._take_environment(options)
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         command = [sys.executable, "-m", "ci_gpu", *map(str, args)]
         return subprocess.Popen(command, env=env, **({"cwd": self.cwd, "text": True} | pipes | options))
 
     def run(self, *args, status=0, **options):
         """Runs to the end, and checks the exit status unless `status` is None."""
+        only_variables = all(name.isupper() for name in options)
+        has_directory = (self.env | options).get("CI_GPU_DIR")  # else a command looks at who started it
+        if args and args[0] in ONLY_READ_FILES and only_variables and has_directory:
+            return _checked(self._run_in_this_process(args, options), status)
         return self.finish(self.start(*args, **options), status)
+
+    def _take_environment(self, options):
+        variables = {name: options.pop(name) for name in list(options) if name.isupper()}
+        return {name: str(value) for name, value in (self.env | variables).items() if value is not None}
+
+    def _run_in_this_process(self, args, variables):
+        """Saves the start of Python and the imports, which is most of what such a command takes."""
+        argv = list(map(str, args))
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            _captured(1, errors="strict") as stdout,
+            _captured(2, errors="backslashreplace") as stderr,
+        ):
+            patch.setattr(sys, "stdout", stdout)
+            patch.setattr(sys, "stderr", stderr)
+            patch.chdir(self.cwd)
+            try:
+                status = main(argv, self._take_environment(variables))
+            except SystemExit as usage_error:
+                status = usage_error.code
+            stdout.seek(0)
+            stderr.seek(0)
+            return subprocess.CompletedProcess(argv, status, stdout.read(), stderr.read())
 
     def watch(self, *args, **options):
         """A sidecar on the test's own process."""
@@ -90,10 +140,7 @@ class Program:
 
     def finish(self, process, status=0):
         stdout, stderr = process.communicate(timeout=TIMEOUT_S)
-        assert "Traceback" not in str(stderr), stderr
-        assert "internal error" not in str(stderr), stderr
-        assert status in (None, process.returncode), f"exit status {process.returncode}: {stderr}"
-        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+        return _checked(subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr), status)
 
     def report(self, *args, **options):
         return json.loads(self.run("report", "--format", "json", *args, **options).stdout)

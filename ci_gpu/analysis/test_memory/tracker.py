@@ -14,7 +14,7 @@ from ci_gpu.analysis.test_memory.readings import TestReadings
 from ci_gpu.analysis.test_memory.sighting import CountedTest
 from ci_gpu.model.devices import Device
 from ci_gpu.model.meters import highest
-from ci_gpu.model.records import Counters, Mark
+from ci_gpu.model.records import Counters, Failure, Mark
 from ci_gpu.report.types import Leak, TestReport
 from ci_gpu.settings.thresholds import MOST_CONTEXT_BYTES
 
@@ -170,9 +170,7 @@ class Tracker:
         refusal = test.refusal
         if refusal is None or (refusal.counters and self.uuid_of(refusal.counters) != uuid):
             return figures
-        at_refusal = refusal.counters or counted.counters
-        live_bytes = max(0, at_refusal.end_bytes - at_refusal.inherited_bytes)
-        return estimate(counted.counters, seen, live_bytes + (refusal.requested_bytes or 0))
+        return estimate(counted.counters, seen, _refused_peak_bytes(refusal, counted.counters))
 
     def _sampled(self, test: TestReadings, size_bytes: int | None) -> _Estimates:
         """The figures of the device on which the readings show the most."""
@@ -183,7 +181,7 @@ class Tracker:
         if test.end and test.end.framework_peak_bytes and not test.end.counters:  # as release 0.1 recorded it
             size_bytes = max(size_bytes or 0, test.end.framework_peak_bytes)
         if test.refusal and test.refusal.requested_bytes:
-            size_bytes = max(size_bytes or 0, test.refusal.requested_bytes)
+            size_bytes = max(size_bytes or 0, _refused_peak_bytes(test.refusal, Counters()))
         return [] if size_bytes is None else [(test.uuid or None, sampled(size_bytes))]
 
     def _elsewhere(self, test: TestReadings, counted: set[str | None]) -> _Estimates:
@@ -202,6 +200,13 @@ class Tracker:
             if size_bytes and size_bytes > MOST_CONTEXT_BYTES:
                 estimates.append((uuid, sampled(size_bytes)))
         return estimates
+
+
+def _refused_peak_bytes(refusal: Failure, at_end: Counters) -> int:
+    """What a test had allocated when it ran out of memory, and what it asked for then."""
+    counters = refusal.counters or at_end
+    live_bytes = max(0, counters.end_bytes - counters.inherited_bytes)
+    return live_bytes + (refusal.requested_bytes or 0)
 
 
 def _with_idle_torch(estimates: _Estimates) -> _Estimates:
