@@ -1,12 +1,16 @@
 """Starts a test only when its memory fits on the devices. docs/pack.md has the rules.
 
-The modules here are copied into the job's Python, so they keep to the rules of `inprocess`. Those in
-`outside/` run only in ci-gpu's own processes.
+The way in is `plugin`, which adds packing to a pytest session. The modules here are copied into the job's
+Python, so they keep to the rules of `inprocess`. Those in `outside/` and `plan/` run only in ci-gpu's own
+processes.
 
     feed, ledger           the files that a job's processes share
     bookings, booker       when a test may start
     packer, attempts       the hooks of a process that runs tests
     controller, scheduler  the hooks of xdist's controller
+
+A device has two numbers. Its position is its index among the job's devices. Its ordinal is one process's own
+number for it, which depends on that process's mask, such as CUDA_VISIBLE_DEVICES.
 """
 
 FOLDER = "pack"  # in the inbox; it is there only if the sampler was started with `--pack`

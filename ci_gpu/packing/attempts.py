@@ -22,62 +22,72 @@ from .wrappers import outer_wrapper
 if TYPE_CHECKING:
     from _pytest.fixtures import SubRequest
 
-_KIND = "ci_gpu_error_kind"  # an attribute of a report, so that it comes back from a forked test
+_ERROR_KIND = "ci_gpu_error_kind"  # an attribute of a report, so that it comes back from a forked test
 
 
-class Attempt:
-    """One run of a test."""
+class TestAttempt:
+    """One attempt at a test, with the reports that are held back until it is known to count."""
 
-    def __init__(self, item: pytest.Item, first: Attempt | None = None, *, is_final: bool = False) -> None:
+    def __init__(
+        self, item: pytest.Item, first: TestAttempt | None = None, *, is_final: bool = False
+    ) -> None:
+        """A second attempt is given the `first`. One that `is_final` counts whatever happens in it."""
         self.item = item
-        self.first = first  # if this is the second
+        self.first = first
         self.snapshot = ItemSnapshot(item)
-        self.reports: list[pytest.TestReport] = []  # those that are held
+        self.held_reports: list[pytest.TestReport] = []
         self.fixture_resets: list[Callable[[], None]] = []  # of shared fixtures that failed or were refused
         self._starts_final = is_final
         self.start()
 
     def start(self) -> None:
-        """Called again for each run that a plugin such as pytest-rerunfailures makes. The last is judged."""
-        self.is_final = self._starts_final  # it counts, whatever else happens in it
-        self.is_repeated = False  # a second attempt follows
+        """Forgets what was judged so far.
+
+        A plugin such as pytest-rerunfailures runs a test several times within one attempt. Only the last of
+        those runs is judged.
+        """
+        self.is_final = self._starts_final
+        self.will_be_repeated = False
         self.has_refusal_error = False
-        self.tears_down_shared = False
+        self.tears_down_shared_fixtures = False
 
-    @property
-    def has_failed(self) -> bool:
-        """Whether any held report is a failure."""
-        return any(report.failed for report in self.reports)
+    def was_refused(self, refusal_count: int) -> bool:
+        """Whether the test was refused memory, by its errors or by the allocator's count of refusals."""
+        return self.has_refusal_error or refusal_count > 0
 
-    @property
-    def was_skipped(self) -> bool:
-        """Whether the test itself was. An expected failure or a subtest's skip is not meant."""
-        skips = (report for report in self.reports if report.skipped)
-        return any(not hasattr(report, "wasxfail") and not hasattr(report, "context") for report in skips)
+    def reports_that_count(self) -> list[pytest.TestReport]:
+        """This attempt's held reports, or the first attempt's if a skip would hide that one's failure."""
+        first = self.first
+        if first is None:
+            return self.held_reports
+        has_first_failed = any(report.failed for report in first.held_reports)
+        if has_first_failed and any(map(_is_skip_of_whole_test, self.held_reports)):
+            return _with_failed_teardown(first.held_reports, self.held_reports)
+        return self.held_reports
 
 
-class Referee:
+class AttemptJudge:
     """A pytest plugin that watches each attempt, and holds its reports until it is known to count."""
 
     def __init__(self, config: pytest.Config, marker: Marker, ran_concurrently: Callable[[], bool]) -> None:
         self._marker = marker
         self._ran_concurrently = ran_concurrently
-        self._attempt: Attempt | None = None
+        self._attempt: TestAttempt | None = None
         self._pid = calls.getpid()
         hold_reports(config, self._hold)
 
-    def begin(self, attempt: Attempt) -> None:
-        """Called before pytest runs the test."""
+    def begin(self, attempt: TestAttempt) -> None:
+        """Starts to watch an attempt that pytest is about to run."""
         self._attempt = attempt
 
-    def end(self, attempt: Attempt, *, was_interrupted: bool) -> None:
-        """Called after pytest has run the test."""
-        if was_interrupted or not attempt.is_repeated:
+    def end(self, attempt: TestAttempt, *, was_interrupted: bool) -> None:
+        """Stops watching an attempt, and logs its remaining reports unless a second attempt follows."""
+        if was_interrupted or not attempt.will_be_repeated:
             self._log(attempt)
         self._attempt = None
 
-    def prepare_repeat(self, first: Attempt) -> None:
-        """Undoes a first attempt, and frees what it has left."""
+    def prepare_repeat(self, first: TestAttempt) -> None:
+        """Undoes a first attempt, and frees the memory that it has left."""
         for reset in reversed(first.fixture_resets):
             with suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
                 reset()
@@ -87,16 +97,19 @@ class Referee:
             self._marker.counters.refresh()
 
     def pytest_runtest_logstart(self) -> None:
-        """A run of the test begins."""
-        if attempt := self._watched():
+        """Starts the judging afresh for each run of the test."""
+        if attempt := self._watched_attempt():
             attempt.start()
 
     @outer_wrapper
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[object], request: SubRequest
     ) -> Generator[None, object, object]:
-        """pytest would give the second attempt a shared fixture's error, or its fallback, once more."""
-        attempt = self._watched()
+        """Notes each shared fixture that fails or is refused memory, so that it can be set up again.
+
+        pytest would otherwise give the second attempt the same cached error, or the same fallback.
+        """
+        attempt = self._watched_attempt()
         if attempt is None or fixturedef.scope == "function":
             return (yield)
         reset = partial(fixturedef.finish, request)
@@ -114,13 +127,12 @@ class Referee:
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """Notes on a report what kind of error it is of."""
+        """Labels a report with the kind of its error, and judges the attempt by it."""
         report = yield
         if self._attempt and call.excinfo:
-            with suppress(Exception):
-                if kind := kind_of_error(call.excinfo.value, report.capstdout + report.capstderr):
-                    setattr(report, _KIND, kind)
-        if attempt := self._watched():  # a plugin that runs tests its own way may log them only later
+            _label_with_error_kind(report, call.excinfo.value)
+        # A plugin that runs tests its own way may log their reports only later, so this cannot wait for that.
+        if attempt := self._watched_attempt():
             self._judge(attempt, report)
         return report
 
@@ -129,87 +141,114 @@ class Referee:
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
         """Keeps the shared fixtures for a second attempt, if this test is the last to need some."""
-        attempt = self._watched()
-        if attempt is None or (nextitem is not None and nextitem.parent is item.parent):
+        attempt = self._watched_attempt()
+        if attempt is None or _are_siblings(item, nextitem):
             return (yield)
-        attempt.is_repeated = self._earns_repeat(attempt, self._marker.counters.count_refusals())
-        if attempt.is_repeated:
+        attempt.will_be_repeated = self._earns_repeat(attempt, self._marker.counters.count_refusals())
+        if attempt.will_be_repeated:
             with shared_fixtures_kept(item):
                 return (yield)
-        attempt.tears_down_shared = True
+        attempt.tears_down_shared_fixtures = True
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logfinish(self) -> None:
-        """Logs the reports that count."""
-        attempt = self._watched()
+        """Decides whether a second attempt follows, and otherwise logs the reports that count."""
+        attempt = self._watched_attempt()
         if attempt is None:
             return
-        if any(str(report.outcome) == "rerun" for report in attempt.reports):
+        if any(str(report.outcome) == "rerun" for report in attempt.held_reports):
             self._log(attempt)  # pytest-rerunfailures runs it again
             return
         self._marker.measure_test()
-        attempt.is_repeated |= self._earns_repeat(attempt, self._marker.counters.refusals)
-        if attempt.is_repeated:
+        attempt.will_be_repeated |= self._earns_repeat(attempt, self._marker.counters.refusals)
+        if attempt.will_be_repeated:
             self._marker.note_repeated()
             return
-        if attempt.first and attempt.first.has_failed and attempt.was_skipped:
-            attempt.reports = _with_failed_teardown(attempt.first.reports, attempt.reports)
+        attempt.held_reports = attempt.reports_that_count()
         self._log(attempt)
 
-    def _watched(self) -> Attempt | None:
+    def _watched_attempt(self) -> TestAttempt | None:
         """The running attempt, unless this is a fork of the process that makes it."""
         return self._attempt if calls.getpid() == self._pid else None
 
     def _hold(self, report: pytest.TestReport) -> bool:
-        attempt = self._watched()
+        """Keeps a report back if its attempt may yet be repeated, and says whether it has."""
+        attempt = self._watched_attempt()
         if attempt is None:
             return False
         self._judge(attempt, report)
-        if attempt.is_final:  # at once, so that `-x` stops where it would without packing
-            self._log(attempt)
+        if attempt.is_final:
+            self._log(attempt)  # at once, so that `-x` stops where it would without packing
             return False
         self._marker.pytest_runtest_logreport(report)  # its measuring goes by when each report is made
-        attempt.reports.append(report)
+        attempt.held_reports.append(report)
         return True
 
-    def _judge(self, attempt: Attempt, report: pytest.TestReport) -> None:
-        """Makes the attempt final if this is a failure that no refusal explains."""
-        kind = getattr(report, _KIND, None)
-        if attempt.is_repeated:
+    def _judge(self, attempt: TestAttempt, report: pytest.TestReport) -> None:
+        """Notes a refusal, or makes the attempt final if this is a failure that no refusal explains."""
+        if attempt.will_be_repeated:
             return
-        if kind in REFUSALS:
+        if getattr(report, _ERROR_KIND, None) in REFUSALS:
             attempt.has_refusal_error = True
-        elif report.failed and not attempt.is_final:
-            # A second attempt would not repeat what earlier tests did to a shared fixture.
-            may_be_of_others = report.when == "teardown" and attempt.tears_down_shared
-            was_refused = attempt.has_refusal_error or self._marker.counters.count_refusals() > 0
-            attempt.is_final = kind is not None or may_be_of_others or not was_refused
+        elif report.failed:
+            attempt.is_final |= not self._may_follow_from_a_refusal(attempt, report)
 
-    def _earns_repeat(self, attempt: Attempt, refusals: int) -> bool:
+    def _may_follow_from_a_refusal(self, attempt: TestAttempt, failure: pytest.TestReport) -> bool:
+        """Whether an earlier refusal may have caused a failure that is not itself one."""
+        if hasattr(failure, _ERROR_KIND):  # it has a known cause of its own, such as a kernel's assertion
+            return False
+        if failure.when == "teardown" and attempt.tears_down_shared_fixtures:
+            return False  # a second attempt would not repeat what earlier tests did to those fixtures
+        return attempt.was_refused(self._marker.counters.count_refusals())
+
+    def _earns_repeat(self, attempt: TestAttempt, refusal_count: int) -> bool:
+        """Whether this is a first attempt that was refused memory while another test ran."""
         if attempt.first or attempt.is_final:
             return False
-        was_refused = attempt.has_refusal_error or refusals > 0
-        return was_refused and self._ran_concurrently()
+        return attempt.was_refused(refusal_count) and self._ran_concurrently()
 
-    def _log(self, attempt: Attempt) -> None:
+    def _log(self, attempt: TestAttempt) -> None:
         """Gives the held reports to all plugins."""
-        if not attempt.reports:
+        if not attempt.held_reports:
             return
         hooks = attempt.item.ihook
-        self._attempt = None
+        self._attempt = None  # or `_hold` would keep them back again
         try:
-            while attempt.reports:
-                hooks.pytest_runtest_logreport(report=attempt.reports.pop(0))
+            while attempt.held_reports:
+                hooks.pytest_runtest_logreport(report=attempt.held_reports.pop(0))
         finally:
             self._attempt = attempt
+
+
+def _label_with_error_kind(report: pytest.TestReport, error: BaseException) -> None:
+    with suppress(Exception):
+        if kind := kind_of_error(error, report.capstdout + report.capstderr):
+            setattr(report, _ERROR_KIND, kind)
+
+
+def _are_siblings(item: pytest.Item, next_item: pytest.Item | None) -> bool:
+    """Whether both are of one class or module, so that no shared fixture is torn down between them."""
+    return next_item is not None and next_item.parent is item.parent
+
+
+def _is_skip_of_whole_test(report: pytest.TestReport) -> bool:
+    """pytest also calls a report skipped if it is of an expected failure, or of a skipped subtest."""
+    if hasattr(report, "wasxfail"):
+        return False
+    is_of_subtest = hasattr(report, "context")
+    return report.skipped and not is_of_subtest
 
 
 def _with_failed_teardown(
     first: list[pytest.TestReport], second: list[pytest.TestReport]
 ) -> list[pytest.TestReport]:
-    """The first attempt's reports. Only the second tore shared fixtures down, so an error in that counts."""
-    errors = [report for report in second if report.when == "teardown" and report.failed]
+    """The first attempt's reports, with the second's teardown in the place of its own if that has failed.
+
+    Only the second attempt tears the shared fixtures down, so an error in doing so must not be lost.
+    """
+    teardowns = [report for report in second if report.when == "teardown"]
+    errors = [report for report in teardowns if report.failed]
     if not errors:
         return first
     return [report for report in first if report.when != "teardown"] + errors

@@ -7,31 +7,35 @@ from contextlib import suppress
 from typing import Callable, NamedTuple, Sequence
 
 from ..inprocess.real import calls, now_ns
-from .bookings import Bookings, Member
-from .feed import Expected, read_readings, with_headroom
+from .bookings import Bookings, LedgerMember
+from .feed import ExpectedUsage, read_readings, with_headroom
 from .ledger import Ledger
-from .masks import by_place, device_order, rotated_mask, rotated_order, rotation_count
+from .masks import by_position, device_order, rotated_mask, rotated_order, rotation_count
 
 _POLL_S = 0.01
 _LONG_AGO_NS = 0
 
 
-class Holdings(NamedTuple):
-    """What a process holds between two tests. Each size is by its own number for the device."""
+class HeldMemory(NamedTuple):
+    """What a process holds between two tests. Each size is by the process's own number for the device."""
 
     held_bytes: Sequence[int] = ()
     unasked_bytes: Sequence[int] = ()  # the part of it that the next test's need does not include
-    needed_bytes: Sequence[int] | None = ()  # by the last test, if that is known
-    accounted_bytes: Sequence[int] = ()  # the most that the process knows it held in that test
+    last_need_bytes: Sequence[int] | None = ()  # what the last test was expected to need; None if unknown
+    last_peak_bytes: Sequence[int] = ()  # the most that the process knows it held in that test
 
 
 class Booker:
-    """One process's part in the job's bookings. If those cannot be read or written, its tests take turns."""
+    """Books memory for one process's tests. If the bookings cannot be read or written, tests take turns.
+
+    Attributes:
+        is_alone: No other test may run beside the one that was booked last.
+        started_ns: When that test was allowed to start.
+        order: The positions of the process's devices among the job's. None if its mask cannot be followed.
+    """
 
     def __init__(self, folder: str, identity: str, *, moves_each_test: bool = False) -> None:
         """With `moves_each_test`, a test gets whichever device has room as its first. Raises OSError."""
-        self.is_alone = False  # as the running test was granted
-        self.started_ns = 0  # likewise
         self._folder = folder
         self._identity = identity
         self._ledger = Ledger(folder, identity)
@@ -39,16 +43,23 @@ class Booker:
         self._device_count = len(self._readings.devices)
         self._rotation_count = rotation_count(self._readings, os.environ) if moves_each_test else 1
         self._rotation = 0
-        self.order = device_order(self._readings, os.environ)  # its devices' places among the job's
+        self.is_alone = False
+        self.started_ns = 0
+        self.order = device_order(self._readings, os.environ)
 
     @property
     def mask(self) -> dict[str, str]:
         """The variable that gives the process or its test the devices that were booked, if one is needed."""
         return rotated_mask(self._readings, self._rotation)
 
-    def uuid_if_not_first(self, place: int) -> str | None:
-        """The UUID of the job's device at that place, unless it is the first."""
-        return self._readings.devices[place].uuid if place else None
+    @property
+    def first_position(self) -> int:
+        """The position of the process's first device among the job's, or 0 if that is unknown."""
+        return self.order[0] if self.order else 0
+
+    def uuid_if_not_first(self, position: int) -> str | None:
+        """The UUID of the job's device at that position, or None for the job's first device."""
+        return self._readings.devices[position].uuid if position else None
 
     def join(self, *, may_rotate: bool) -> None:
         """Enters the process in the bookings. One that `may_rotate` gets the least used `mask`."""
@@ -56,7 +67,7 @@ class Booker:
             taken = [member.rotation for member in bookings.members.values()]
             if may_rotate:
                 self._rotation = min(range(rotation_count(self._readings, os.environ)), key=taken.count)
-            self._member(bookings).rotation = self._rotation
+            self._own_member(bookings).rotation = self._rotation
 
     def follow_mask(self) -> None:
         """Looks at the process's mask again, since the suite may have set one."""
@@ -64,37 +75,37 @@ class Booker:
 
     def book(
         self,
-        expected: Expected,
-        holdings: Holdings,
+        expected: ExpectedUsage,
+        held: HeldMemory,
         *,
         goes_first: bool = False,
         gives_up: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Ends the last booking, and waits until a test may start."""
+        """Ends the last booking, and waits until a test may start, or until `gives_up` returns true."""
         self._ledger.end_turn()
         has_booking = True
         try:
             with self._ledger.changing() as bookings:
-                member = self._end_test(bookings, holdings)
+                member = self._end_booking(bookings, held)
                 member.state = "waiting"
                 member.since_ns = _LONG_AGO_NS if goes_first else now_ns()
-                has_started = self._try_to_start(bookings, expected, holdings)
+                has_started = self._try_to_start(bookings, expected, held)
             while not has_started and not gives_up():
                 calls.sleep(_POLL_S)
                 with self._ledger.changing() as bookings:
-                    has_started = self._try_to_start(bookings, expected, holdings)
-        except Exception:
+                    has_started = self._try_to_start(bookings, expected, held)
+        except Exception:  # the ledger is lost or damaged
             has_booking = False
             self.is_alone = True
         while not self._ledger.take_turn(is_shared=has_booking) and not gives_up():
             calls.sleep(_POLL_S)
         self.started_ns = now_ns()
 
-    def release(self, holdings: Holdings, *, will_stay: bool = False) -> None:
-        """Ends the last booking. Nobody waits for a process to leave that `will_stay`."""
+    def release(self, held: HeldMemory, *, will_stay: bool = False) -> None:
+        """Ends the last booking. If the process `will_stay`, no test waits for it to exit."""
         self._ledger.end_turn()
         with suppress(Exception), self._ledger.changing() as bookings:
-            member = self._end_test(bookings, holdings)
+            member = self._end_booking(bookings, held)
             member.since_ns = _LONG_AGO_NS if will_stay else now_ns()
 
     def ran_concurrently(self) -> bool:
@@ -103,72 +114,81 @@ class Booker:
             return False
         try:
             with self._ledger.changing() as bookings:
-                return self._member(bookings).ran_concurrently
+                return self._own_member(bookings).ran_concurrently
         except Exception:
             return True
 
-    def _try_to_start(self, bookings: Bookings, expected: Expected, holdings: Holdings) -> bool:
-        member = self._member(bookings)
-        has_current_readings = self._read()
+    def _try_to_start(self, bookings: Bookings, expected: ExpectedUsage, held: HeldMemory) -> bool:
+        """Books the test if it may start now, and says whether it may."""
+        member = self._own_member(bookings)
+        has_current_readings = self._refresh_readings()
         member.is_alone = expected.runs_alone or not has_current_readings
         bookings.take_readings(self._readings.devices)
         for rotation in self._rotations_to_try(bookings, expected):
             if self._rotation_count > 1:
                 self._rotation = rotation
                 self.order = rotated_order(self._rotation_count, rotation)
-            self._ask(member, expected, holdings)
+            self._enter_request(member, expected, held)
             if bookings.may_start(member, self._readings, now_ns()):
                 bookings.start(member, self._readings)
                 self.is_alone = member.is_alone
                 return True
         return False
 
-    def _rotations_to_try(self, bookings: Bookings, expected: Expected) -> list[int]:
-        """The emptiest device comes first."""
+    def _rotations_to_try(self, bookings: Bookings, expected: ExpectedUsage) -> list[int]:
+        """The devices that the test could have as its first, from the emptiest to the fullest."""
         if self._rotation_count == 1 or expected.needs_bytes is None:
             return [0]
-        members = bookings.members.values()
-        places = range(self._rotation_count)
-        return sorted(places, key=lambda place: sum(member.claimed_bytes(place) for member in members))
+        return sorted(range(self._rotation_count), key=bookings.claimed_bytes)
 
-    def _ask(self, member: Member, expected: Expected, holdings: Holdings) -> None:
-        needs_bytes = self._placed(expected.needs_bytes or ())
-        unasked_bytes = self._placed(holdings.unasked_bytes)
-        for place, need_bytes in enumerate(needs_bytes):
-            member.booked_bytes[place] = with_headroom(need_bytes) + unasked_bytes[place] if need_bytes else 0
-            is_visible = self.order is None or place in self.order
-            member.uses[place] = is_visible if expected.needs_bytes is None else need_bytes > 0
+    def _enter_request(self, member: LedgerMember, expected: ExpectedUsage, held: HeldMemory) -> None:
+        """Writes into the member what its test asks of each device."""
+        if expected.needs_bytes is None:  # it runs alone, on any device that it can see
+            positions = range(self._device_count)
+            visible = positions if self.order is None else self.order
+            member.booked_bytes = [0] * self._device_count
+            member.uses = [position in visible for position in positions]
+            return
+        unasked_bytes = self._by_position(held.unasked_bytes)
+        for position, need_bytes in enumerate(self._by_position(expected.needs_bytes)):
+            booked_bytes = with_headroom(need_bytes) + unasked_bytes[position]
+            member.booked_bytes[position] = booked_bytes if need_bytes else 0
+            member.uses[position] = need_bytes > 0
 
-    def _end_test(self, bookings: Bookings, holdings: Holdings) -> Member:
-        member = self._member(bookings)
+    def _end_booking(self, bookings: Bookings, held: HeldMemory) -> LedgerMember:
+        """Marks the process as idle, with what it still holds, and returns its member."""
+        member = self._own_member(bookings)
         was_running = member.state == "running"
         if was_running:
-            self._read()
+            self._refresh_readings()
             bookings.take_readings(self._readings.devices)
-        before_bytes = [member.claimed_bytes(place) for place in range(self._device_count)]
+        before_bytes = [member.claimed_bytes(position) for position in range(self._device_count)]
         member.state = "idle"
-        member.held_bytes = self._placed(holdings.held_bytes)
+        member.held_bytes = self._by_position(held.held_bytes)
         if was_running:
-            self._note_freed(bookings, member, holdings, before_bytes)
+            self._note_freed_memory(bookings, member, held, before_bytes)
         return member
 
-    def _note_freed(
-        self, bookings: Bookings, member: Member, holdings: Holdings, before_bytes: Sequence[int]
+    def _note_freed_memory(
+        self, bookings: Bookings, member: LedgerMember, held: HeldMemory, before_bytes: Sequence[int]
     ) -> None:
-        """Only a later reading can show whether memory outside the allocators was given back."""
-        accounted_bytes = self._placed(holdings.accounted_bytes)
-        if holdings.needed_bytes is None:
-            needed_bytes = [device.capacity_bytes for device in self._readings.devices]
+        """Marks the readings so far as outdated if the test that has ended may have freed memory.
+
+        Memory outside the allocators counts as still held until a later reading shows that it was freed.
+        """
+        known_peak_bytes = self._by_position(held.last_peak_bytes)
+        if held.last_need_bytes is None:
+            need_bytes = [device.capacity_bytes for device in self._readings.devices]
         else:
-            needed_bytes = self._placed(holdings.needed_bytes)
-        for place, held_bytes in enumerate(member.held_bytes):
-            most_bytes = max(needed_bytes[place], member.measured_bytes[place])
-            outside_bytes = max(0, most_bytes - accounted_bytes[place])
-            member.measured_bytes[place] = held_bytes + outside_bytes if outside_bytes else 0
-            if outside_bytes or before_bytes[place] > with_headroom(held_bytes):
+            need_bytes = self._by_position(held.last_need_bytes)
+        for position, held_bytes in enumerate(member.held_bytes):
+            peak_bytes = max(need_bytes[position], member.measured_bytes[position])
+            outside_bytes = max(0, peak_bytes - known_peak_bytes[position])
+            member.measured_bytes[position] = held_bytes + outside_bytes if outside_bytes else 0
+            if outside_bytes or before_bytes[position] > with_headroom(held_bytes):
                 bookings.freed_ns = now_ns()
 
-    def _read(self) -> bool:
+    def _refresh_readings(self) -> bool:
         """Takes the newest readings, and says whether they are current."""
         readings = read_readings(self._folder)
         if not readings.devices or len(readings.devices) != self._device_count:
@@ -176,12 +196,13 @@ class Booker:
         self._readings = readings
         return now_ns() < readings.expires_ns
 
-    def _member(self, bookings: Bookings) -> Member:
+    def _own_member(self, bookings: Bookings) -> LedgerMember:
+        """This process's entry in the bookings. It is made if there is none."""
         if self._ledger.slot not in bookings.members:
-            member = Member.new(self._identity, self._device_count)
+            member = LedgerMember.new(self._identity, self._device_count)
             member.since_ns = now_ns()
             bookings.members[self._ledger.slot] = member
         return bookings.members[self._ledger.slot]
 
-    def _placed(self, sizes_bytes: Sequence[int]) -> list[int]:
-        return by_place(sizes_bytes, self.order, self._device_count)
+    def _by_position(self, sizes_bytes: Sequence[int]) -> list[int]:
+        return by_position(sizes_bytes, self.order, self._device_count)

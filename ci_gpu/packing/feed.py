@@ -10,15 +10,17 @@ from ..inprocess.constants import CONTEXT_BYTES as CONTEXT_BYTES
 from ..inprocess.constants import HEADROOM_SHARE
 from ..inprocess.real import calls, now_ns, read_bytes, read_json
 
+# The names of the files in packing's folder.
 READINGS = "readings"
 HISTORY = "history"
 SPREADS_ITSELF = "spreads-itself"  # an empty file: the suite chooses a GPU for each xdist worker
+
 _LEAST_HEADROOM_BYTES = 256 << 20
 _HISTORY_WAIT_NS = 60 * 10**9
 _POLL_S = 0.02
 
 
-class DeviceState(NamedTuple):
+class PublishedDevice(NamedTuple):
     """One of the job's devices, as last read."""
 
     uuid: str
@@ -29,42 +31,53 @@ class DeviceState(NamedTuple):
     holders: Mapping[str, int] | None = None  # bytes by `procfs.identity`, of a process with its descendants
     is_exclusive: bool = False  # its compute mode allows only one process a context
 
+    def listed_bytes(self, identity: str) -> int:
+        """What the driver lists for a process and its descendants. It is 0 for one that is not listed."""
+        if self.holders is None:
+            return 0
+        return self.holders.get(identity, 0)
+
 
 class Readings(NamedTuple):
-    """The job's devices. Past `expires_ns`, the sampler is dead or paused."""
+    """The last readings of the job's devices, and what a process needs to make a mask of them."""
 
-    expires_ns: int = 0
-    devices: Sequence[DeviceState] = ()
-    mask_variable: str = ""
+    expires_ns: int = 0  # if no newer readings have come by then, the sampler is dead or paused
+    devices: Sequence[PublishedDevice] = ()
+    mask_variable: str = ""  # such as CUDA_VISIBLE_DEVICES
     mask: str | None = None  # the job's own value of it
-    can_rotate: bool = False
+    can_rotate: bool = False  # whether a process may be given the devices in another order
 
 
-class Expected(NamedTuple):
-    """What is expected of one test."""
+class ExpectedUsage(NamedTuple):
+    """The memory and the time that one test is expected to take."""
 
     needs_bytes: Sequence[int] | None = None  # by its process's numbers for the devices; None if unknown
     duration_s: float = 1.0
-    wants_no_others: bool = False  # by its marker
+    is_marked_alone: bool = False
 
     @property
     def runs_alone(self) -> bool:
         """Whether no other test may run beside it."""
-        return self.wants_no_others or self.needs_bytes is None
+        return self.is_marked_alone or self.needs_bytes is None
+
+    @property
+    def largest_need_bytes(self) -> int | None:
+        """What it needs of its fullest device, if any need is known."""
+        return max(self.needs_bytes) if self.needs_bytes else None
 
 
 def with_headroom(need_bytes: int) -> int:
-    """What is booked for a test that needs so much of a device."""
+    """Adds a margin to a test's need of a device, which gives the size to book."""
     if not need_bytes:
         return 0
     return need_bytes + max(int(need_bytes * HEADROOM_SHARE), _LEAST_HEADROOM_BYTES)
 
 
 def read_readings(folder: str) -> Readings:
-    """The newest readings. They have no devices if they cannot be read."""
+    """Reads the newest readings. They have no devices if they cannot be read."""
     try:
         readings = Readings(*read_json(f"{folder}/{READINGS}", []))
-        return readings._replace(devices=[DeviceState(*row) for row in readings.devices])
+        return readings._replace(devices=[PublishedDevice(*row) for row in readings.devices])
     except TypeError:
         return Readings()
 
@@ -83,27 +96,27 @@ def spreads_itself(folder: str) -> bool:
     return os.path.exists(f"{folder}/{SPREADS_ITSELF}")
 
 
-def encode_history(history: Mapping[str, Expected]) -> bytes:
-    """A JSON object with a line for each test, so that one test can be found without parsing the rest."""
+def encode_history(history: Mapping[str, ExpectedUsage]) -> bytes:
+    """Encodes the history as JSON with a line for each test, so that `look_up` need not parse it all."""
     lines = [f"{_line_start(key)}{json.dumps(expected)}" for key, expected in history.items()]
     return ("{" + ",".join(lines) + "\n}").encode()
 
 
-def read_history(folder: str) -> dict[str, Expected]:
-    """What is expected of each test, by its `stable_key`."""
-    return {key: Expected(*row) for key, row in read_json(f"{folder}/{HISTORY}", {}).items()}
+def read_history(folder: str) -> dict[str, ExpectedUsage]:
+    """Reads what is expected of each test, by its `stable_key`."""
+    return {key: ExpectedUsage(*row) for key, row in read_json(f"{folder}/{HISTORY}", {}).items()}
 
 
-def look_up(folder: str, key: str) -> Expected:
-    """What is expected of the one test that has this `stable_key`."""
+def look_up(folder: str, key: str) -> ExpectedUsage:
+    """Reads what is expected of the one test that has this `stable_key`."""
     try:
         history = read_bytes(f"{folder}/{HISTORY}")
         line_start = _line_start(key).encode()
         start = history.index(line_start) + len(line_start)
         row = history[start : history.index(b"\n", start)]
-        return Expected(*json.loads(row.rstrip(b",")))
+        return ExpectedUsage(*json.loads(row.rstrip(b",")))
     except (OSError, ValueError):
-        return Expected()
+        return ExpectedUsage()
 
 
 def _line_start(key: str) -> str:

@@ -18,12 +18,14 @@ class _Held(Exception):
 
 
 def hold_reports(config: pytest.Config, holds: Callable[[pytest.TestReport], bool]) -> None:
-    """From now on, no plugin is given a report for which `holds` returns true."""
+    """Keeps every later report for which `holds` returns true from all of pytest's plugins."""
     config.pluginmanager.register(_Interrupter(holds))
     config.pluginmanager.register(_Swallower())  # the later one is the outer
 
 
 class _Interrupter:
+    """The inner wrapper, which ends the hook's call for a report that is held."""
+
     def __init__(self, holds: Callable[[pytest.TestReport], bool]) -> None:
         self._holds = holds
 
@@ -35,6 +37,8 @@ class _Interrupter:
 
 
 class _Swallower:
+    """The outer wrapper, which hides that exception from the hook's caller."""
+
     @outer_wrapper
     def pytest_runtest_logreport(self) -> Generator[None, object, object]:
         try:

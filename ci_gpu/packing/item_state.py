@@ -10,7 +10,7 @@ import pytest
 
 
 class ItemSnapshot:
-    """What running a test changes in its item, as it was before."""
+    """A copy of the parts of a pytest item that running its test changes."""
 
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
@@ -19,7 +19,7 @@ class ItemSnapshot:
         self._doctest_globals = dict(self._doctest.globs) if self._doctest else {}
 
     def restore(self) -> None:
-        """Makes the item as if it had not run."""
+        """Puts the item back as it was, as if its test had not run."""
         item = self._item
         item.user_properties[:] = self._properties
         item._report_sections.clear()
@@ -33,7 +33,7 @@ class ItemSnapshot:
 
 @contextmanager
 def shared_fixtures_kept(item: pytest.Item) -> Iterator[None]:
-    """While it lasts, tearing the test down leaves its class, module and session set up."""
+    """Hides the test's class, module and session from pytest, so that a teardown leaves them set up."""
     stack = item.session._setupstate.stack
     shared = {node: stack.pop(node) for node in list(stack) if node is not item}
     try:
@@ -44,7 +44,10 @@ def shared_fixtures_kept(item: pytest.Item) -> Iterator[None]:
 
 
 def _forget_failed_subtests(item: pytest.Item) -> None:
-    """pytest 9 fails a test that has any. It counts them by `nodeid`, and from 9.2 by `id`."""
+    """Resets pytest 9's count of the test's failed subtests, which would fail the second attempt too.
+
+    The count is kept by `nodeid`, and from pytest 9.2 by `id`.
+    """
     with suppress(KeyError):
         counts = item.config.stash[sys.modules["_pytest.subtests"].failed_subtests_key]
         counts.pop(item.nodeid, None)

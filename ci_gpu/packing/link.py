@@ -1,55 +1,63 @@
-"""How an xdist worker tells the controller what it has collected. xdist itself sends only the tests' ids."""
+"""The link on which an xdist worker tells the controller what to expect of the tests that it has collected.
+
+xdist itself sends only the tests' ids.
+"""
 
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Optional, Sequence, Tuple
 
 import pytest
 
-from .feed import Expected
+from .feed import ExpectedUsage
 
 if TYPE_CHECKING:
     from execnet import Channel
 
-WORKER_INPUT = "ci_gpu_link"  # the key of the fields of a `WorkerLink`
+WORKER_INPUT = "ci_gpu_link"  # the key in xdist's `workerinput` that has the fields of a `WorkerLink`
+
+SentTest = Tuple[Tuple[Optional[Sequence[int]], float, bool], str]
+"""A `CollectedTest` as plain values, which is all that execnet sends."""
 
 
-class Collected(NamedTuple):
-    """One test, as a worker sees it."""
+class CollectedTest(NamedTuple):
+    """What the scheduler needs to know of one test."""
 
-    expected: Expected
+    expected: ExpectedUsage
     xdist_group: str = ""
 
     @classmethod
-    def of(cls, item: pytest.Item, expected: Expected) -> Collected:
-        """Names the item's group as xdist does."""
+    def from_item(cls, item: pytest.Item, expected: ExpectedUsage) -> CollectedTest:
+        """Describes an item, and names its group as xdist does."""
         names = set()
         for marker in item.iter_markers("xdist_group"):
-            names.add(str(marker.args[0] if marker.args else marker.kwargs.get("name", "default")))
+            name = marker.args[0] if marker.args else marker.kwargs.get("name", "default")
+            names.add(str(name))
         return cls(expected, "_".join(sorted(names)))
+
+    @classmethod
+    def from_sent(cls, sent: SentTest) -> CollectedTest:
+        """Rebuilds a test that `WorkerLink.send` has sent."""
+        fields, xdist_group = sent
+        return cls(ExpectedUsage(*fields), xdist_group)
 
 
 class WorkerLink(NamedTuple):
     """A worker's end of the link."""
 
     channel: Channel
-    rotation: int  # of the mask that it was given
+    rotation: int  # the position among the job's devices that the worker's mask puts first
 
     @classmethod
     def take(cls, config: pytest.Config) -> WorkerLink | None:
-        """None unless this is a worker whose controller packs."""
+        """Takes the link out of the worker's input. None unless this is a worker whose controller packs."""
         fields = getattr(config, "workerinput", {}).pop(WORKER_INPUT, None)
         return cls(*fields) if fields else None
 
-    def send(self, tests: Sequence[Collected]) -> None:
-        """Sends them as plain values, which is all that execnet takes."""
+    def send(self, tests: Sequence[CollectedTest]) -> None:
+        """Sends the collected tests to the controller."""
         self.channel.send([(tuple(test.expected), test.xdist_group) for test in tests])
-
-
-def received(rows: Sequence[tuple[Any, str]]) -> list[Collected]:
-    """The tests that `WorkerLink.send` has sent."""
-    return [Collected(Expected(*fields), group) for fields, group in rows]
 
 
 def worker_number(worker_id: str) -> int:

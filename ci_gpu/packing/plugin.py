@@ -24,11 +24,12 @@ def register(config: pytest.Config, folder: str, sender: Sender, marker: Marker 
     if marker is not None:
         from .packer import Packer
 
-        config.pluginmanager.register(Packer(config, folder, marker, sender.identity() or ""))
+        identity = sender.identity() or ""
+        config.pluginmanager.register(Packer(config, folder, marker, identity))
         return
     from .controller import Controller, can_schedule
 
     with suppress(OSError):
-        sender.send("workers_start", "", None)
+        sender.send("workers_start", "", None)  # a packed run's time is counted from here
     if can_schedule(config):
         config.pluginmanager.register(Controller(config, folder))

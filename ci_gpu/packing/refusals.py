@@ -9,12 +9,12 @@ REFUSALS = ("out_of_memory", "cublas_allocation")
 
 
 def kind_of_error(error: BaseException, output: str) -> str | None:
-    """The `FailureKind` of an error, or else of what the test or its subprocesses have printed."""
+    """Names the `FailureKind` of an error, or else of one that the test or its subprocesses have printed."""
     failure = recognize(error, lambda: output)
     return str(failure["failure"]) if failure else kind_in_output(output)
 
 
 def kind_in_output(output: str) -> str | None:
-    """The `FailureKind` of an error that was printed."""
+    """Names the `FailureKind` of an error that was printed. None if the output has no known error."""
     failure = recognize(RuntimeError(output), lambda: output)
     return str(failure["failure"]) if failure else None

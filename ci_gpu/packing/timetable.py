@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass
 from math import ceil, log, log2
-from typing import Hashable, Iterable, Sequence
+from typing import Hashable, Iterable, NamedTuple, Sequence, Tuple
 
 from .feed import CONTEXT_BYTES
-from .masks import by_place, rotated_order
+from .masks import by_position, rotated_order
 from .units import Unit
 
 _BATCH_S = 0.2  # quick tests are sent together, or the worker would wait for the controller
@@ -20,11 +20,15 @@ _LEAST_TEST_S = 0.002
 _QUICK_S = 0.5  # below this, tests stay in their order, and so with their module's fixtures
 _TOLERATED_WAIT_S = 0.25
 _TOLERATED_WAIT_SHARE = 0.15  # of the test's own time
-_SIZE_STEP = 1.25  # units whose sizes differ by less are of one class
+_SMALL_BYTES = 2 * CONTEXT_BYTES  # all sizes up to this are of one class
+_SIZE_STEP = 1.25  # each further class of size is this many times as large as the last
+_LENGTH_CLASSES_PER_DOUBLING = 4
+
+_SizeClass = Tuple[int, ...]  # a step of size for each device
 
 
 @dataclass
-class _Batch:
+class _SentBatch:
     """Tests that a worker has been sent together."""
 
     test_count: int  # of those that have yet to end
@@ -37,67 +41,67 @@ class _Batch:
         return self.start_s + self.duration_s
 
 
+class _BusyPeriod(NamedTuple):
+    """A time in which another worker's batch is expected to hold memory."""
+
+    start_s: float
+    end_s: float
+    sizes_bytes: Sequence[int]
+
+
 class Timetable:
-    """The units that have yet to be sent, and when those that were sent should run. It is false if empty."""
+    """The units that have yet to be sent, and when those that were sent are expected to run."""
 
     def __init__(self, room_bytes: Sequence[int], worker_count: int) -> None:
-        """`room_bytes` is what neighbours leave of each device."""
+        """`room_bytes` is what other jobs leave of each device."""
         self._room_bytes = room_bytes
         self._worker_count = worker_count
-        self._by_class: dict[tuple[int, ...], deque[Unit]] = {}
-        self._unit_count = 0
-        self._batches: dict[Hashable, deque[_Batch]] = {}  # by worker
+        self._unsent: dict[_SizeClass, deque[Unit]] = {}
+        self._unsent_count = 0
+        self._batches: dict[Hashable, deque[_SentBatch]] = {}  # by worker
 
-    def __bool__(self) -> bool:
-        return bool(self._by_class)
+    @property
+    def has_unsent(self) -> bool:
+        """Whether any unit has yet to be sent."""
+        return self._unsent_count > 0
 
     def add(self, units: Iterable[Unit]) -> None:
-        """Within each class of size, the long ones go first."""
+        """Adds units to be sent. Among those of about one size, the long ones go first."""
         for unit in sorted(units, key=_length_class, reverse=True):
-            self._by_class.setdefault(_size_class(unit), deque()).append(unit)
-            self._unit_count += 1
+            self._unsent.setdefault(_size_class(unit), deque()).append(unit)
+            self._unsent_count += 1
 
     def clear(self) -> None:
         """Forgets the units that have yet to be sent."""
-        self._by_class = {}
-        self._unit_count = 0
+        self._unsent = {}
+        self._unsent_count = 0
 
-    def take(self, worker: Hashable, first_place: int, now_s: float) -> list[int]:
-        """The heaviest tests that will fit when the worker gets to them, or else those that fit soonest."""
-        free_s = self._free_s(worker, now_s)
-        order = rotated_order(len(self._room_bytes), first_place)
-        choices: dict[tuple[int, ...], _Batch] = {}
-        for size_class in sorted(self._by_class, key=self._weight_s, reverse=True):
-            unit = self._by_class[size_class][0]
-            batch = _Batch(0, by_place(unit.sizes_bytes, order, len(order)), free_s, unit.duration_s)
-            batch.start_s = self._earliest_s(worker, batch, free_s, now_s)
-            choices[size_class] = batch
-            if batch.start_s - free_s <= max(_TOLERATED_WAIT_S, _TOLERATED_WAIT_SHARE * unit.duration_s):
-                break
-        else:
-            size_class = min(choices, key=lambda each: choices[each].start_s)
-        batch = choices[size_class]
-        indexes, batch.duration_s = self._pop(size_class)
+    def take(self, worker: Hashable, first_position: int, now_s: float) -> list[int]:
+        """Chooses a worker's next batch of tests, notes it as sent, and returns the tests' indexes."""
+        size_class, batch = self._choose(worker, first_position, now_s)
+        indexes, duration_s = self._pop_batch(size_class)
         batch.test_count = len(indexes)
+        batch.duration_s = duration_s
         self._batches.setdefault(worker, deque()).append(batch)
         return indexes
 
     def assign(self, worker: Hashable, test_count: int, duration_s: float, now_s: float) -> None:
         """Notes tests that a worker was sent, though they were never in the timetable."""
-        batch = _Batch(test_count, [0] * len(self._room_bytes), self._free_s(worker, now_s), duration_s)
+        no_bytes = [0] * len(self._room_bytes)
+        batch = _SentBatch(test_count, no_bytes, self._free_at_s(worker, now_s), duration_s)
         self._batches.setdefault(worker, deque()).append(batch)
 
     def end_test(self, worker: Hashable, now_s: float) -> None:
-        """Notes that the worker has finished a test, and moves its later ones to suit."""
+        """Notes that the worker has finished a test, and moves its later batches to suit."""
         batches = self._batches[worker]
         batches[0].test_count -= 1
         if batches[0].test_count:
             return
         batches.popleft()
-        free_s = now_s
+        free_at_s = now_s
         for batch in batches:
-            batch.start_s = self._earliest_s(worker, batch, free_s, now_s)
-            free_s = batch.end_s
+            batch.start_s = self._earliest_start_s(worker, batch, free_at_s, now_s)
+            free_at_s = batch.end_s
 
     def wants_more(self, worker: Hashable) -> bool:
         """Whether the worker could run out of tests before the controller hears from it again."""
@@ -110,61 +114,96 @@ class Timetable:
         """Forgets a worker that has ended."""
         self._batches.pop(worker, None)
 
-    def _free_s(self, worker: Hashable, now_s: float) -> float:
+    def _choose(self, worker: Hashable, first_position: int, now_s: float) -> tuple[_SizeClass, _SentBatch]:
+        """The heaviest class that will fit when the worker gets to it, or else the one that fits soonest."""
+        free_at_s = self._free_at_s(worker, now_s)
+        order = rotated_order(len(self._room_bytes), first_position)
+        late: dict[_SizeClass, _SentBatch] = {}
+        for size_class in sorted(self._unsent, key=self._weight_s, reverse=True):
+            unit = self._unsent[size_class][0]
+            sizes_bytes = by_position(unit.sizes_bytes, order, len(order))
+            batch = _SentBatch(0, sizes_bytes, free_at_s, unit.duration_s)
+            batch.start_s = self._earliest_start_s(worker, batch, free_at_s, now_s)
+            tolerated_wait_s = max(_TOLERATED_WAIT_S, _TOLERATED_WAIT_SHARE * unit.duration_s)
+            if batch.start_s - free_at_s <= tolerated_wait_s:
+                return size_class, batch
+            late[size_class] = batch
+        soonest = min(late, key=lambda size_class: late[size_class].start_s)
+        return soonest, late[soonest]
+
+    def _free_at_s(self, worker: Hashable, now_s: float) -> float:
+        """When the worker is expected to have finished all that it was sent."""
         batches = self._batches.get(worker)
         return max(now_s, batches[-1].end_s) if batches else now_s
 
-    def _pop(self, size_class: tuple[int, ...]) -> tuple[list[int], float]:
-        """The tests of one batch, and their time. Batches shrink near the end, so that all end together."""
-        units = self._by_class[size_class]
+    def _pop_batch(self, size_class: _SizeClass) -> tuple[list[int], float]:
+        """Takes one batch's units out of a class, and returns their tests' indexes and their time."""
+        units = self._unsent[size_class]
         indexes: list[int] = []
         duration_s = 0.0
-        for _ in range(max(1, self._unit_count // (2 * self._worker_count))):
+        # Batches shrink near the end, so that all the workers end together.
+        most_units = max(1, self._unsent_count // (2 * self._worker_count))
+        for _ in range(most_units):
             unit = units.popleft()
-            self._unit_count -= 1
+            self._unsent_count -= 1
             indexes += unit.indexes
             duration_s += max(unit.duration_s, _LEAST_TEST_S)
-            if not units or duration_s + units[0].duration_s > _BATCH_S:
+            if not units:
+                del self._unsent[size_class]
                 break
-        if not units:
-            del self._by_class[size_class]
+            if duration_s + units[0].duration_s > _BATCH_S:
+                break
         return indexes, duration_s
 
-    def _weight_s(self, size_class: tuple[int, ...]) -> float:
-        """For how long the class's next unit takes up all the workers or all the memory, if that is more."""
-        unit = self._by_class[size_class][0]
-        share = sum(unit.sizes_bytes) / max(self._room_bytes)
-        return max(unit.duration_s, _LEAST_TEST_S) * max(share, 1 / self._worker_count)
+    def _weight_s(self, size_class: _SizeClass) -> float:
+        """The time of the class's next unit, times its share of the memory or else of the workers."""
+        unit = self._unsent[size_class][0]
+        memory_share = sum(unit.sizes_bytes) / max(self._room_bytes)
+        worker_share = 1 / self._worker_count
+        return max(unit.duration_s, _LEAST_TEST_S) * max(memory_share, worker_share)
 
-    def _earliest_s(self, worker: Hashable, batch: _Batch, from_s: float, now_s: float) -> float:
-        """When the batch first fits beside the other workers', for most of its time."""
-        others = [
-            # A test that is late is taken to end soon.
-            (other.start_s, max(other.end_s, now_s + _LEAST_TEST_S), other.sizes_bytes)
-            for other_worker, batches in self._batches.items()
-            if other_worker != worker
-            for other in batches
-        ]
+    def _earliest_start_s(self, worker: Hashable, batch: _SentBatch, from_s: float, now_s: float) -> float:
+        """When the batch first fits beside the other workers' batches, for most of its length."""
+        periods = self._others_periods(worker, now_s)
+        later_ends_s = {period.end_s for period in periods if period.end_s > from_s}
+        candidates_s = sorted({from_s, *later_ends_s})
+        for start_s in candidates_s[:-1]:
+            until_s = start_s + batch.duration_s * (1 - _TOLERATED_WAIT_SHARE)
+            # Memory gets scarcer only when another batch starts.
+            others_starts_s = [period.start_s for period in periods if start_s < period.start_s < until_s]
+            if all(self._fits_at(batch, periods, time_s) for time_s in (start_s, *others_starts_s)):
+                return start_s
+        return candidates_s[-1]
 
-        def fits(time_s: float) -> bool:
-            running = [sizes for start_s, end_s, sizes in others if start_s <= time_s < end_s]
-            return all(
-                size_bytes + sum(sizes[place] for sizes in running) <= self._room_bytes[place]
-                for place, size_bytes in enumerate(batch.sizes_bytes)
-                if size_bytes and running
-            )
+    def _others_periods(self, worker: Hashable, now_s: float) -> list[_BusyPeriod]:
+        periods = []
+        for other_worker, batches in self._batches.items():
+            if other_worker == worker:
+                continue
+            for batch in batches:
+                end_s = max(batch.end_s, now_s + _LEAST_TEST_S)  # a batch that is late is taken to end soon
+                periods.append(_BusyPeriod(batch.start_s, end_s, batch.sizes_bytes))
+        return periods
 
-        starts_s = sorted({from_s, *(end_s for _, end_s, _ in others if end_s > from_s)})
-        for time_s in starts_s[:-1]:
-            until_s = time_s + batch.duration_s * (1 - _TOLERATED_WAIT_SHARE)
-            if fits(time_s) and all(fits(start_s) for start_s, _, _ in others if time_s < start_s < until_s):
-                return time_s
-        return starts_s[-1]
+    def _fits_at(self, batch: _SentBatch, periods: Sequence[_BusyPeriod], time_s: float) -> bool:
+        running = [period for period in periods if period.start_s <= time_s < period.end_s]
+        if not running:
+            return True
+        for position, size_bytes in enumerate(batch.sizes_bytes):
+            if not size_bytes:
+                continue
+            taken_bytes = sum(period.sizes_bytes[position] for period in running)
+            if size_bytes + taken_bytes > self._room_bytes[position]:
+                return False
+        return True
 
 
-def _size_class(unit: Unit) -> tuple[int, ...]:
-    return tuple(ceil(log(max(size / (2 * CONTEXT_BYTES), 1), _SIZE_STEP)) for size in unit.sizes_bytes)
+def _size_class(unit: Unit) -> _SizeClass:
+    """Rounds a unit's sizes to steps, so that there are few classes to choose from."""
+    ratios = [max(size_bytes / _SMALL_BYTES, 1) for size_bytes in unit.sizes_bytes]
+    return tuple(ceil(log(ratio, _SIZE_STEP)) for ratio in ratios)
 
 
 def _length_class(unit: Unit) -> int:
-    return ceil(4 * log2(max(unit.duration_s, _QUICK_S)))
+    """Rounds a unit's time to a step, so that units of about one length stay in their order."""
+    return ceil(_LENGTH_CLASSES_PER_DOUBLING * log2(max(unit.duration_s, _QUICK_S)))

@@ -1,4 +1,4 @@
-"""Divides a collection into the groups that xdist's `--dist` keeps on one worker."""
+"""Divides a collection into units: the groups of tests that xdist's `--dist` keeps on one worker."""
 
 from __future__ import annotations
 
@@ -6,37 +6,46 @@ from itertools import zip_longest
 from typing import Iterable, NamedTuple, Sequence
 
 from .feed import with_headroom
-from .link import Collected
+from .link import CollectedTest
 
 
 class Unit(NamedTuple):
     """Tests that run on one worker, in this order."""
 
     indexes: Sequence[int]  # in the collection
-    sizes_bytes: Sequence[int]  # the most that one books, by the worker's numbers for the devices
+    sizes_bytes: Sequence[int]  # the most that one of them books, by the worker's numbers for the devices
     duration_s: float
     is_new: bool  # none of those that will run has a history
 
 
-def divide(indexes: Iterable[int], ids: Sequence[str], tests: Sequence[Collected], dist: str) -> list[Unit]:
-    """The units of the tests at these indexes."""
+def divide(
+    indexes: Iterable[int], ids: Sequence[str], tests: Sequence[CollectedTest], dist: str
+) -> list[Unit]:
+    """Makes units of the tests at these indexes. A test that is in no group is a unit by itself."""
     groups: dict[str | int, list[int]] = {}
     for index in indexes:
-        groups.setdefault(_group(ids[index], tests[index], dist) or index, []).append(index)
-    return [_unit(group, tests) for group in groups.values()]
+        name = _group_name(ids[index], tests[index], dist)
+        groups.setdefault(name or index, []).append(index)
+    return [_make_unit(group, tests) for group in groups.values()]
 
 
-def _unit(indexes: list[int], tests: Sequence[Collected]) -> Unit:
+def _make_unit(indexes: list[int], tests: Sequence[CollectedTest]) -> Unit:
     expected = [tests[index].expected for index in indexes]
-    needs = [test.needs_bytes for test in expected if test.needs_bytes]
-    sizes_bytes = [with_headroom(max(of_device)) for of_device in zip_longest(*needs, fillvalue=0)]
-    is_new = not needs and any(test.needs_bytes is None for test in expected)
-    return Unit(indexes, sizes_bytes, sum(test.duration_s for test in expected), is_new)
+    known_needs = [test.needs_bytes for test in expected if test.needs_bytes]
+    needs_by_device = zip_longest(*known_needs, fillvalue=0)
+    return Unit(
+        indexes,
+        sizes_bytes=[with_headroom(max(needs_bytes)) for needs_bytes in needs_by_device],
+        duration_s=sum(test.duration_s for test in expected),
+        is_new=not known_needs and any(test.needs_bytes is None for test in expected),
+    )
 
 
-def _group(test_id: str, test: Collected, dist: str) -> str:
+def _group_name(test_id: str, test: CollectedTest, dist: str) -> str:
+    """The name of the class, file or `xdist_group` that keeps the test with others. Empty if none does."""
     if dist == "loadscope":
-        return test_id.partition("[")[0].rpartition("::")[0]
+        without_parameters = test_id.partition("[")[0]
+        return without_parameters.rpartition("::")[0]
     if dist == "loadfile":
         return test_id.partition("::")[0]
     if dist == "loadgroup":

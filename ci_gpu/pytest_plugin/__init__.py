@@ -1,7 +1,7 @@
 """The pytest plugin, which joins `inprocess` and `packing`. `inject.py` copies all three into a job.
 
-It does nothing unless CI_GPU_INBOX or CI_GPU_PLAN_GROUP is set. It raises only for a plan that it cannot
-follow, and waits only when tests are packed.
+The way in is the one hook in `hooks.py`. It does nothing unless CI_GPU_INBOX or CI_GPU_PLAN_GROUP is set. It
+raises only for a plan that it cannot follow, and waits only when tests are packed.
 
 Any pytest of the job loads this file, so it must be valid in every version of Python.
 

@@ -19,18 +19,24 @@ _SELECTOR_NAME = "ci-gpu-selector"
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
-    if os.environ.get("CI_GPU_PLAN_GROUP", "").strip() and not session.config.pluginmanager.has_plugin(
-        _SELECTOR_NAME
-    ):
-        from ..inprocess.selector import Selector
-
-        session.config.pluginmanager.register(Selector(session.config), _SELECTOR_NAME)
-    with suppress(Exception):
-        config = session.config
-        inbox = os.environ.get(INBOX_VARIABLE)
-        if not inbox or config.pluginmanager.has_plugin(_MARKER_NAME) or _is_inside_a_test():
+    """Registers whichever plugins are wanted: to select a plan's group, to mark tests and to pack them."""
+    config = session.config
+    if os.environ.get("CI_GPU_PLAN_GROUP", "").strip():
+        _register_selector(config)
+    inbox = os.environ.get(INBOX_VARIABLE)
+    if not inbox:
+        return
+    with suppress(Exception):  # a fault in measuring must not fail the job
+        if config.pluginmanager.has_plugin(_MARKER_NAME) or _is_inside_a_test():
             return
         _register_marks_and_packing(config, inbox)
+
+
+def _register_selector(config: pytest.Config) -> None:
+    from ..inprocess.selector import Selector
+
+    if not config.pluginmanager.has_plugin(_SELECTOR_NAME):
+        config.pluginmanager.register(Selector(config), _SELECTOR_NAME)
 
 
 def _register_marks_and_packing(config: pytest.Config, inbox: str) -> None:
@@ -45,7 +51,7 @@ def _register_marks_and_packing(config: pytest.Config, inbox: str) -> None:
     plugins = config.pluginmanager
     sender = Sender(inbox)
     if plugins.has_plugin("dsession"):  # xdist's controller
-        if config.getoption("dist") != "each":  # there, an id does not say which worker is meant
+        if config.getoption("dist") != "each":  # with that, a test's id does not name one worker
             plugins.register(CrashMarker(sender, Namer()), _MARKER_NAME)
         if pack_folder:
             packing.register(config, pack_folder, sender, None)
@@ -53,15 +59,17 @@ def _register_marks_and_packing(config: pytest.Config, inbox: str) -> None:
     is_turned_off = os.environ.get(TORCH_PEAK_VARIABLE, "").strip().lower() in OFF_WORDS
     marker = Marker(sender, Namer(), Counters(resets_peaks=not is_turned_off))
     plugins.register(marker, _MARKER_NAME)
-    if getattr(config, "workerinput", {}).get("workerid", "gw0") == "gw0":  # all collect the same
+    if getattr(config, "workerinput", {}).get("workerid", "gw0") == "gw0":  # all workers collect alike
         plugins.register(SkippedFileMarker(sender, marker.namer))
     if pack_folder:
         packing.register(config, pack_folder, sender, marker)
 
 
 def _is_inside_a_test() -> bool:
-    """A session that a test runs in its own process is a part of that test."""
+    """Whether a test runs this session in its own process, which makes the session a part of that test."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name != "pytest_runtest_protocol":
+    while frame:
+        if frame.f_code.co_name == "pytest_runtest_protocol":
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False

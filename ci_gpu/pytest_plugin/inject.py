@@ -1,4 +1,4 @@
-"""Injects the pytest plugin to a Python that has nothing of ci-gpu installed."""
+"""Injects the pytest plugin into a Python that has nothing of ci-gpu installed, by copying it there."""
 
 import os
 from collections.abc import Mapping
@@ -51,7 +51,10 @@ def option_variables(settings: Settings) -> dict[str, str]:
 def container_arguments(
     directory: str, environ: Mapping[str, str], python_path: str, settings: Settings
 ) -> list[str]:
-    """Flags for `docker run` or `podman run`. Any user of the container can then add marks, and read none."""
+    """Prepares the plugin for a container, and returns the flags for `docker run` or `podman run`.
+
+    Any user of the container can then add marks, and read none.
+    """
     control = _control_folder(directory, environ)
     # Unlike --mount, --volume does not fail if the engine cannot see the path. z is for SELinux.
     volumes = [f"{_copy_plugin(control)}:{_PLUGIN_IN_CONTAINER}:ro,z"]
@@ -74,6 +77,7 @@ def container_arguments(
 
 
 def _loading_variables(plugin: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that make any pytest load the plugin from this folder."""
     # By name as well, for a pytest that is told to load no plugin by itself.
     option = f"-p {_HARMLESS_NAME}"
     options = environ.get("PYTEST_ADDOPTS", "")
@@ -90,7 +94,8 @@ def _with_plugin(python_path: str, plugin: str) -> str:
 
 def _control_folder(directory: str, environ: Mapping[str, str], control: str | None = None) -> str:
     """Makes the folder for the plugin and the inbox. The sampler may be yet to start."""
-    control = control or control_directory(directory, environ) or future_control_directory(directory, environ)
+    if not control:
+        control = control_directory(directory, environ) or future_control_directory(directory, environ)
     control = os.path.abspath(control)
     if ":" in control:
         raise UserError(f"{control} has a colon, which splits PYTHONPATH and --volume; choose another --dir")
@@ -99,31 +104,39 @@ def _control_folder(directory: str, environ: Mapping[str, str], control: str | N
 
 
 def _open_inbox(control: str) -> str:
+    """Makes the inbox if it is not there, and returns its path."""
     Inbox(control).close()
     return os.path.join(control, INBOX)
 
 
 def _copy_plugin(control: str) -> str:
-    """Returns the plugin's folder."""
+    """Copies the plugin into the control folder as an installed package, and returns the folder it is in."""
     plugin = os.path.join(control, "plugin")
-    root = Path(__file__).parents[1]
-    sources = [path for package in _COPIED_PACKAGES for path in (root / package).glob("*.py")]
-    files = {  # the entry point goes last, once all that it leads to is there
-        **{f"{MODULE}/{path.relative_to(root)}": path.read_text("utf-8") for path in sources},
-        f"{MODULE}/__init__.py": '"""PYTEST_DONT_REWRITE"""\n',
-        f"{_METADATA}/METADATA": f"Metadata-Version: 2.1\nName: {MODULE}\nVersion: {__version__}\n",
-        f"{_METADATA}/entry_points.txt": _ENTRY_POINTS,
-    }
+    files = _plugin_files()
     for folder in sorted({"", *map(os.path.dirname, files)}):
         os.makedirs(os.path.join(plugin, folder), exist_ok=True)
         os.chmod(os.path.join(plugin, folder), 0o755)
+    draft = os.path.join(control, f"draft-{os.getpid()}")
     for name, text in files.items():
-        _write_whole(os.path.join(plugin, name), text, draft=os.path.join(control, f"draft-{os.getpid()}"))
+        _write_whole(os.path.join(plugin, name), text, draft)
     return plugin
 
 
+def _plugin_files() -> dict[str, str]:
+    """The text of each file of the copy, by its relative path, in the order in which to write them."""
+    root = Path(__file__).parents[1]
+    files = {}
+    for package in _COPIED_PACKAGES:
+        for path in (root / package).glob("*.py"):
+            files[f"{MODULE}/{path.relative_to(root)}"] = path.read_text("utf-8")
+    files[f"{MODULE}/__init__.py"] = '"""PYTEST_DONT_REWRITE"""\n'
+    files[f"{_METADATA}/METADATA"] = f"Metadata-Version: 2.1\nName: {MODULE}\nVersion: {__version__}\n"
+    files[f"{_METADATA}/entry_points.txt"] = _ENTRY_POINTS  # last, once all that it leads to is there
+    return files
+
+
 def _write_whole(path: str, text: str, draft: str) -> None:
-    """Another pytest of the job may be importing it, and half a plugin would fail that run."""
+    """Replaces a file at once. Another pytest may be importing it, and half a plugin would fail that run."""
     with open(draft, "w", encoding="utf-8") as stream:
         stream.write(text)
     os.chmod(draft, 0o644)

@@ -1,17 +1,17 @@
 """The rules by which a test may start."""
 
 from ci_gpu.model.units import NS_PER_S
-from ci_gpu.packing.bookings import Bookings, Member
-from ci_gpu.packing.feed import DeviceState, Readings
+from ci_gpu.packing.bookings import Bookings, LedgerMember
+from ci_gpu.packing.feed import PublishedDevice, Readings
 from ci_gpu.packing.masks import rotation_count
 
-CARD = DeviceState("GPU-0", ["0"], capacity_bytes=80)
+CARD = PublishedDevice("GPU-0", ["0"], capacity_bytes=80)
 READINGS = Readings(devices=[CARD])
 
 
 def member(bookings, state, booked=0, held=0, since_ns=0):
     slot = str(len(bookings.members))
-    made = bookings.members[slot] = Member.new(slot, 1)
+    made = bookings.members[slot] = LedgerMember.new(slot, 1)
     vars(made).update(state=state, booked_bytes=[booked], held_bytes=[held], since_ns=since_ns, uses=[True])
     return made
 

@@ -4,7 +4,7 @@ from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.job import Job
 from ci_gpu.model.records import Devices, MemoryReads, Processes, RunStart
 from ci_gpu.model.units import GIB
-from ci_gpu.packing.feed import HISTORY, Expected, encode_history, look_up, read_history, read_readings
+from ci_gpu.packing.feed import HISTORY, ExpectedUsage, encode_history, look_up, read_history, read_readings
 from ci_gpu.packing.outside.publisher import Publisher
 from ci_gpu.system.clock import Clock
 
@@ -26,10 +26,10 @@ def test_a_list_of_processes_is_published_only_with_the_reading_that_it_belongs_
 
 def test_one_tests_history_is_found_without_parsing_the_others(tmp_path):
     keys = ["a", "ab", 'x\n"a":', "größe", "last"]
-    history = {key: Expected([number], number) for number, key in enumerate(keys, 1)}
+    history = {key: ExpectedUsage([number], number) for number, key in enumerate(keys, 1)}
     (tmp_path / HISTORY).write_bytes(encode_history(history))
     assert read_history(tmp_path) == history
     assert {key: look_up(tmp_path, key) for key in keys} == history
-    assert look_up(tmp_path, "b") == Expected()
+    assert look_up(tmp_path, "b") == ExpectedUsage()
     (tmp_path / HISTORY).write_bytes(encode_history(history).replace(b"[2]", b"no JSON"))
     assert look_up(tmp_path, "last") == history["last"]

@@ -1,12 +1,12 @@
-"""`ci-gpu test` in a job that packs its tests."""
+"""Runs the command of `ci-gpu test` in a job that packs its tests."""
 
 from collections.abc import Mapping
 from typing import Protocol
 
 from ci_gpu.inprocess.ids import stable_key
 from ci_gpu.model.records import Packing
-from ci_gpu.packing.booker import Booker, Holdings
-from ci_gpu.packing.feed import Expected, await_history, look_up
+from ci_gpu.packing.booker import Booker, HeldMemory
+from ci_gpu.packing.feed import ExpectedUsage, await_history, look_up
 from ci_gpu.packing.ledger import folder_to_join
 from ci_gpu.packing.outside.output_watch import OutputWatch
 
@@ -28,7 +28,10 @@ class TestCommand(Protocol):
 
 
 def run_packed(inbox: str, command: TestCommand) -> int:
-    """Runs the command once its memory fits. The last attempt's end is left for the caller to mark."""
+    """Runs the command once its memory fits, and again alone if it was refused memory beside another.
+
+    Returns the last attempt's status. That attempt's end is left for the caller to mark.
+    """
     folder = folder_to_join(inbox)
     if folder is None:
         return command.run({})
@@ -43,19 +46,22 @@ def run_packed(inbox: str, command: TestCommand) -> int:
         return command.run(
             booker.mask,
             packing=packing,
-            booked_need_bytes=max(expected.needs_bytes) if expected.needs_bytes else None,
-            first_uuid=booker.uuid_if_not_first(booker.order[0] if booker.order else 0),
+            booked_need_bytes=expected.largest_need_bytes,
+            first_uuid=booker.uuid_if_not_first(booker.first_position),
         )
 
-    booker.book(expected, Holdings(), gives_up=command.was_told_to_end)
+    booker.book(expected, HeldMemory(), gives_up=command.was_told_to_end)
     if booker.is_alone:
         return run("alone")
     output = OutputWatch()
     with output.watching():
         status = run("beside")
-    was_refused = status != 0 and output.has_seen_refusal
-    if not was_refused or command.was_told_to_end() or not booker.ran_concurrently():
+    if status == 0 or command.was_told_to_end():
+        return status
+    earns_repeat = output.has_seen_refusal and booker.ran_concurrently()
+    if not earns_repeat:
         return status
     command.mark_end("rerun")
-    booker.book(Expected(), Holdings(needed_bytes=None), goes_first=True, gives_up=command.was_told_to_end)
+    held = HeldMemory(last_need_bytes=None)
+    booker.book(ExpectedUsage(), held, goes_first=True, gives_up=command.was_told_to_end)
     return run("again")

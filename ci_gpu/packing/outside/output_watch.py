@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 
 from ci_gpu.packing.refusals import REFUSALS, kind_in_output
 
-_STREAMS = (1, 2)
+_STDOUT = 1
+_STDERR = 2
 _CHUNK_BYTES = 1 << 20  # no less than a pipe holds, so that one read empties it
 _KEPT_BYTES = 200_000
 
@@ -28,8 +29,11 @@ class OutputWatch:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Lasts while the command runs. A terminal is left alone, since programs treat it differently."""
-        originals = {stream: os.dup(stream) for stream in _STREAMS if _is_file_or_pipe(stream)}
+        """Relays the output of a command that runs within this context.
+
+        A terminal is left alone, since programs would treat a pipe differently.
+        """
+        originals = {stream: os.dup(stream) for stream in (_STDOUT, _STDERR) if _is_file_or_pipe(stream)}
         stop_reader, stop_writer = os.pipe()
         relay = threading.Thread(target=self._relay, args=(stop_reader,), daemon=True)
         try:
@@ -45,18 +49,22 @@ class OutputWatch:
             self._hand_over()
 
     def _redirect(self, originals: dict[int, int]) -> None:
-        """Streams that go to one place get one pipe, which keeps their order."""
-        shares_pipe = len(originals) == 2 and os.path.sameopenfile(*originals.values())
+        """Replaces each stream with a pipe. Streams with one destination share one, to stay in order."""
+        if len(originals) == 2 and os.path.sameopenfile(*originals.values()):
+            self._replace_with_pipe(_STDOUT, originals[_STDOUT])
+            os.dup2(_STDOUT, _STDERR)
+            return
         for stream, original in originals.items():
-            if shares_pipe and self._destinations:
-                os.dup2(_STREAMS[0], stream)
-                continue
-            reader, writer = os.pipe()
-            self._destinations[reader] = original
-            os.dup2(writer, stream)
-            os.close(writer)
+            self._replace_with_pipe(stream, original)
+
+    def _replace_with_pipe(self, stream: int, original: int) -> None:
+        reader, writer = os.pipe()
+        self._destinations[reader] = original
+        os.dup2(writer, stream)
+        os.close(writer)
 
     def _relay(self, stop_reader: int) -> None:
+        """Passes output on until something is written to the pipe of `stop_reader`."""
         ready: list[int] = []
         while stop_reader not in ready:
             ready = select.select([stop_reader, *self._destinations], [], [])[0]
@@ -65,6 +73,7 @@ class OutputWatch:
                     self._pass_on(reader)
 
     def _pass_on(self, reader: int) -> None:
+        """Copies what is in a pipe to its destination, and closes a pipe that has ended."""
         chunk = os.read(reader, _CHUNK_BYTES)
         self._tail = (self._tail + chunk)[-_KEPT_BYTES:]
         with suppress(OSError):  # then the command finds its output closed, as it would have
@@ -75,7 +84,10 @@ class OutputWatch:
         os.close(reader)
 
     def _hand_over(self) -> None:
-        """A process that the command has left behind may go on writing after this one has ended."""
+        """Gives each pipe that is still open to a `cat`.
+
+        A process that the command has left behind may go on writing after this one has ended.
+        """
         for reader in select.select(list(self._destinations), [], [], 0)[0]:
             self._pass_on(reader)
         for reader, destination in self._destinations.items():

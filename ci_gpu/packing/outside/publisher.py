@@ -5,16 +5,17 @@ import json
 import os
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ci_gpu.baseline.file import Missing, read_baseline
+from ci_gpu.baseline.history import Shard
 from ci_gpu.baseline.identity import kind_of
 from ci_gpu.model.devices import Device
 from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.model.records import Devices, MemoryReads, Processes, Record, RunStart, Sample
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.packing import feed
-from ci_gpu.packing.feed import DeviceState, Readings
+from ci_gpu.packing.feed import PublishedDevice, Readings
 from ci_gpu.packing.ledger import LEDGER, LOCKS
 from ci_gpu.packing.outside.history import expected_tests, suite_spreads_itself
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, is_exclusive
@@ -40,15 +41,16 @@ class Publisher:
         clock: Clock,
         warn: Warn,
     ) -> None:
-        """Raises OSError."""
+        """Makes the folder, with empty bookings and no readings. Raises OSError."""
         self._run = run
         self._baseline = baseline
         self._environ = environ
         self._warn = warn
         self._offset_ns = clock.from_steady_ns(0)
         self._selections: dict[str, Devices] = {}  # by vendor
-        self._states: dict[str, DeviceState] = {}
-        self._next_lists: dict[str, Processes] = {}  # each comes before its reading, and repeats come between
+        self._states: dict[str, PublishedDevice] = {}  # by UUID
+        # By UUID. A list of processes is recorded before the reading that it belongs to, so it waits here.
+        self._next_lists: dict[str, Processes] = {}
         self._readings = Readings()
         self._kind = ""  # of the devices, as the baseline names it
         self._history_lock = threading.Lock()
@@ -60,29 +62,26 @@ class Publisher:
         self._write(LEDGER, b"{}", 0o666)
 
     def notice(self, record: Record) -> None:
-        """Takes each record as it is made."""
+        """Updates the published files with a record that the sampler has just made."""
         if type(record) is Devices:
             self._select(record)
         elif type(record) is Processes:
             self._next_lists[record.uuid] = record
         elif type(record) is MemoryReads:
+            latest_ns = max((record.time_ns, *record.repeats_ns))
             for uuid, used_bytes in record.used_bytes.items():
-                self._read(uuid, used_bytes, max((record.time_ns, *record.repeats_ns)))
-            self._publish()
+                self._take_reading(uuid, used_bytes, latest_ns)
+            self._publish_readings()
         elif type(record) is Sample:
-            for reading in record.readings:
-                if reading.memory_used_bytes is not None:
-                    used_bytes = reading.memory_used_bytes
-                    free_bytes = reading.memory_free_bytes
-                    total_bytes = (
-                        reading.memory_total_bytes if free_bytes is None else used_bytes + free_bytes
-                    )
-                    self._read(reading.uuid, used_bytes, record.time_ns, total_bytes)
-            self._publish()
+            self._take_sample(record)
+            self._publish_readings()
             self._follow_kind()
 
     def close(self) -> None:
-        """Tests that go on take turns by the ledger. With no device they have nothing to wait for."""
+        """Removes the readings and the history, so that tests which go on take turns.
+
+        With no device they have nothing to wait for, so then the bookings are removed too.
+        """
         names = [feed.READINGS, feed.HISTORY]
         if not self._states:
             names.append(LEDGER)
@@ -94,65 +93,85 @@ class Publisher:
         return [device for selection in self._selections.values() for device in selection.devices]
 
     def _select(self, selection: Devices) -> None:
+        """Takes one vendor's list of the job's devices, and works out how a mask names each."""
         self._selections[selection.vendor] = selection
         devices = self._devices()
         variable = next((device.mask_variable for device in devices if device.mask_variable), "")
         mask = self._environ.get(variable)
-        own_entries = [entry.strip() for entry in (mask or "").split(",")]
+        jobs_entries = mask.split(",") if mask else []
         states = {}
-        for place, device in enumerate(devices):
-            # Much code takes NVIDIA's mask for numbers, so those go before the UUIDs.
-            entries = [device.mask_value or ""]
-            if device.vendor == "nvidia":
-                entries.insert(0, str(device.index))
-            if mask and len(own_entries) == len(devices):
-                entries.insert(0, own_entries[place])
-            state = self._states.get(device.uuid, DeviceState(device.uuid, ()))
+        for position, device in enumerate(devices):
+            entries = _mask_entries(device)
+            if len(jobs_entries) == len(devices):
+                entries.insert(0, jobs_entries[position].strip())
+            state = self._states.get(device.uuid, PublishedDevice(device.uuid, ()))
             states[device.uuid] = state._replace(mask_entries=entries, is_exclusive=is_exclusive(device))
-        are_alike = len({(device.name, device.mask_variable) for device in devices}) == 1
-        are_whole = all(d.mask_value and not (d.parent_uuid or d.memory_pool) for d in devices)
-        is_all_it_sees = selection.narrowed_by in (None, variable)
-        can_rotate = are_alike and are_whole and is_all_it_sees and variable not in ("", *_RISING_MASKS)
         self._states = states
-        self._readings = Readings(0, (), variable, mask, can_rotate)
+        can_rotate = _can_rotate(devices, variable, selection.narrowed_by)
+        self._readings = Readings(mask_variable=variable, mask=mask, can_rotate=can_rotate)
 
-    def _read(self, uuid: str, used_bytes: int, time_ns: int, total_bytes: int | None = None) -> None:
-        if state := self._states.get(uuid):
-            state = state._replace(capacity_bytes=total_bytes or state.capacity_bytes)
-            if (read_ns := time_ns - self._offset_ns) >= state.read_ns:
-                state = state._replace(used_bytes=used_bytes, read_ns=read_ns)
-            if uuid in self._next_lists and time_ns >= self._next_lists[uuid].time_ns:
-                state = state._replace(holders=_holders(self._next_lists.pop(uuid), used_bytes))
-            self._states[uuid] = state
+    def _take_sample(self, sample: Sample) -> None:
+        for reading in sample.readings:
+            used_bytes = reading.memory_used_bytes
+            if used_bytes is None:
+                continue
+            capacity_bytes = reading.memory_total_bytes
+            if reading.memory_free_bytes is not None:  # the total may include what the driver reserves
+                capacity_bytes = used_bytes + reading.memory_free_bytes
+            self._take_reading(reading.uuid, used_bytes, sample.time_ns, capacity_bytes)
 
-    def _publish(self) -> None:
+    def _take_reading(
+        self, uuid: str, used_bytes: int, time_ns: int, capacity_bytes: int | None = None
+    ) -> None:
+        state = self._states.get(uuid)
+        if state is None:
+            return
+        if capacity_bytes:
+            state = state._replace(capacity_bytes=capacity_bytes)
+        read_ns = time_ns - self._offset_ns
+        if read_ns >= state.read_ns:
+            state = state._replace(used_bytes=used_bytes, read_ns=read_ns)
+        if uuid in self._next_lists and time_ns >= self._next_lists[uuid].time_ns:
+            state = state._replace(holders=_holders(self._next_lists.pop(uuid), used_bytes))
+        self._states[uuid] = state
+
+    def _publish_readings(self) -> None:
         expires_ns = steady_ns() + 2 * self._run.interval_ns + _LATE_BY_NS
         readings = self._readings._replace(expires_ns=expires_ns, devices=[*self._states.values()])
         with contextlib.suppress(OSError):  # the old ones expire
             self._write(feed.READINGS, json.dumps(readings).encode())
 
     def _follow_kind(self) -> None:
+        """Publishes the history once the kind of the devices is known, and again if that changes."""
         devices = self._devices()
         is_simulated = self._run.simulated or any(device.source == "simulated" for device in devices)
-        if (kind := kind_of((device.name for device in devices), is_simulated=is_simulated)) != self._kind:
+        kind = kind_of((device.name for device in devices), is_simulated=is_simulated)
+        if kind != self._kind:
             self._kind = kind
             threading.Thread(target=self._publish_history, daemon=True).start()  # a large one takes seconds
 
     def _publish_history(self) -> None:
-        job = self._run.job
         with self._history_lock, contextlib.suppress(OSError):
-            try:
-                baseline = read_baseline(self._baseline) if self._baseline else None
-                shards = baseline.shards(job.key or job.name or "", self._kind) if baseline else []
-            except UserError as error:
-                shards = []
-                if not isinstance(error, Missing):
-                    self._warn(f"tests run one at a time: {error}")
+            shards = self._read_shards()
             if suite_spreads_itself(shards):
                 self._write(feed.SPREADS_ITSELF, b"")
             self._write(feed.HISTORY, feed.encode_history(expected_tests(shards)))
 
+    def _read_shards(self) -> Sequence[Shard]:
+        """The baseline's runs of this job on this kind of device. There are none if it cannot be read."""
+        if not self._baseline:
+            return []
+        job = self._run.job
+        try:
+            return read_baseline(self._baseline).shards(job.key or job.name or "", self._kind)
+        except Missing:
+            return []
+        except UserError as error:
+            self._warn(f"tests run one at a time: {error}")
+            return []
+
     def _write(self, name: str, data: bytes, mode: int = 0o644) -> None:
+        """Replaces one of the folder's files at once, so that no reader sees half of it."""
         draft = f"{name}.draft"
         folder = self._folder
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -162,12 +181,40 @@ class Publisher:
         os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
 
 
+def _mask_entries(device: Device) -> list[str]:
+    """The names by which a mask may give a device, with the best first."""
+    entries = [device.mask_value or ""]
+    if device.vendor == "nvidia":  # much code takes NVIDIA's mask for numbers, so those go before the UUIDs
+        entries.insert(0, str(device.index))
+    return entries
+
+
+def _can_rotate(devices: Sequence[Device], mask_variable: str, narrowed_by: str | None) -> bool:
+    """Whether a process can be given these devices in another order, with no effect on its tests."""
+    if mask_variable in ("", *_RISING_MASKS):
+        return False
+    if narrowed_by not in (None, mask_variable):  # the job can see more devices than these
+        return False
+    are_alike = len({(device.name, device.mask_variable) for device in devices}) == 1
+    return are_alike and all(map(_is_whole_card, devices))
+
+
+def _is_whole_card(device: Device) -> bool:
+    """Whether a mask can name the device, and it shares neither a card nor its memory."""
+    if device.parent_uuid or device.memory_pool:
+        return False
+    return bool(device.mask_value)
+
+
 def _holders(listed: Processes, used_bytes: int) -> Mapping[str, int] | None:
+    """What each process holds together with its descendants. None if the list does not suit the reading."""
     if listed.outdated or listed.processes is None:
         return None
-    if sum(process.memory_bytes or 0 for process in listed.processes) > used_bytes + MEMORY_NOISE_BYTES:
-        return None  # it is of a later moment
+    listed_bytes = 0
     holders = Counter[str]()
     for process in listed.processes:
-        holders.update(dict.fromkeys(process.lineage, process.memory_bytes or 0))
-    return holders
+        if process.memory_bytes is not None:  # one without a size is booked as if it were not listed
+            listed_bytes += process.memory_bytes
+            holders.update(dict.fromkeys(process.lineage, process.memory_bytes))
+    is_of_a_later_moment = listed_bytes > used_bytes + MEMORY_NOISE_BYTES
+    return None if is_of_a_later_moment else holders

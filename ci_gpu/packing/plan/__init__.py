@@ -1,1 +1,4 @@
-"""Divides a baseline's tests by the size of GPU that they need, or into shards."""
+"""Divides a baseline's tests by the size of GPU that they need, or into shards.
+
+The way in is `groups.make_plan`.
+"""

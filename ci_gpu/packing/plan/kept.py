@@ -1,9 +1,10 @@
-"""What a test meets in its group that it did not meet in the baseline: memory that other tests keep.
+"""Estimates the memory that other tests of a group keep, and that a test did not meet in the baseline.
 
 A group may run in one process, in the order of collection. Shards, xdist and packing spread the tests that
 keep memory over several processes, so what one process held has only a part of that memory in it.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from ci_gpu.inprocess.ids import stable_key
 from ci_gpu.settings.thresholds import MOST_CONTEXT_BYTES
 
 
-class _Member(NamedTuple):
+class _BaselineTest(NamedTuple):
     """One of the group's tests, as it ran in the baseline."""
 
     key: str
@@ -22,72 +23,103 @@ class _Member(NamedTuple):
     kept_so_far_bytes: int  # by it and by all earlier tests of its process, whose models it may use
 
 
-class _Process(NamedTuple):
+class _BaselineProcess(NamedTuple):
     """One process of the baseline that ran some of the group's tests."""
 
-    members: Sequence[_Member]  # in their order
-    fixtures_bytes: Mapping[str, int]  # what each shared fixture keeps that its members may have had
-    most_kept_bytes: int  # no more can have been live beside a member's own memory
+    tests: Sequence[_BaselineTest]  # in their order
+    fixtures_bytes: Mapping[str, int]  # what each shared fixture keeps that those tests may have had
+    most_kept_bytes: int  # no more can have been live beside a test's own memory
 
     @property
     def kept_by_tests_bytes(self) -> int:
-        return min(self.members[-1].kept_so_far_bytes, self.most_kept_bytes)
+        return min(self.tests[-1].kept_so_far_bytes, self.most_kept_bytes)
 
 
 def kept_by_others_bytes(group: Mapping[str, Expectation], history: Sequence[Shard]) -> dict[str, int]:
-    """For each test of the group, what to add to the memory that it held."""
+    """Says for each test of the group how much to add to the memory that it held in the baseline."""
     added_bytes: dict[str, int] = {}
     for build in reversed(builds(history)):
         if len(added_bytes) == len(group):
             break
-        processes = [process for shard in build for process in _processes(shard, group)]
-        present = {member.key for process in processes for member in process.members}
-        total_bytes = _total_kept_bytes(processes)
-        total_bytes += sum(test.kept_bytes or 0 for key, test in group.items() if key not in present)
-        for process in processes:
-            for member in process.members:
-                if member.figures.held_basis == group[member.key].held_basis:  # the run that it goes by
-                    added_bytes.setdefault(member.key, max(0, total_bytes - _met_bytes(process, member)))
+        added_bytes = _added_bytes_by_build(group, build) | added_bytes  # a later build's figure stands
     return {key: added_bytes.get(key, 0) for key in group}
 
 
-def _processes(shard: Shard, group: Mapping[str, Expectation]) -> list[_Process]:
-    kept_bytes: dict[int | None, int] = {}  # these two are by worker
-    members: dict[int | None, list[_Member]] = {}
-    for name, figures in sorted(shard.tests.items(), key=lambda pair: pair[1].turn or 0):
-        worker = figures.worker
-        kept_bytes[worker] = kept_bytes.get(worker, 0) + (figures.memory_kept_bytes or 0)
-        if (key := stable_key(name)) in group:
-            members.setdefault(worker, []).append(_Member(key, figures, kept_bytes[worker]))
-    processes = []
-    for worker, own_members in members.items():
-        most_bytes = max(_beside_own_bytes(member.figures) for member in own_members)
-        fixtures_bytes = {
-            name: fixture.memory_kept_bytes or 0
-            for name, fixture in shard.fixtures
-            if fixture.worker == worker and (fixture.memory_kept_bytes or 0) <= most_bytes
-        }
-        processes.append(_Process(own_members, fixtures_bytes, most_bytes))
-    return processes
+def _added_bytes_by_build(group: Mapping[str, Expectation], build: Sequence[Shard]) -> dict[str, int]:
+    """What to add for each test that this build has measured in the way that its expectation goes by."""
+    processes = [process for shard in build for process in _processes(shard, group)]
+    present = {test.key for process in processes for test in process.tests}
+    absent = [test for key, test in group.items() if key not in present]
+    total_bytes = _total_kept_bytes(processes) + sum(_proven_bytes(test.kept_bytes) for test in absent)
+    added_bytes: dict[str, int] = {}
+    for process in processes:
+        for test in process.tests:
+            if test.figures.held_basis == group[test.key].held_basis:
+                added_bytes.setdefault(test.key, max(0, total_bytes - _met_bytes(process, test)))
+    return added_bytes
+
+
+def _processes(shard: Shard, group: Mapping[str, Expectation]) -> list[_BaselineProcess]:
+    """The shard's processes that ran any of the group's tests."""
+    kept_by_worker_bytes = Counter[int | None]()
+    tests_by_worker: dict[int | None, list[_BaselineTest]] = {}
+    for name, figures in sorted(shard.tests.items(), key=lambda pair: _turn(pair[1])):
+        kept_by_worker_bytes[figures.worker] += _proven_bytes(figures.memory_kept_bytes)
+        key = stable_key(name)
+        if key in group:
+            test = _BaselineTest(key, figures, kept_by_worker_bytes[figures.worker])
+            tests_by_worker.setdefault(figures.worker, []).append(test)
+    return [_process(shard, worker, tests) for worker, tests in tests_by_worker.items()]
+
+
+def _process(shard: Shard, worker: int | None, tests: Sequence[_BaselineTest]) -> _BaselineProcess:
+    most_kept_bytes = max(_beside_own_bytes(test.figures) for test in tests)
+    fixtures_bytes = {}
+    for name, fixture in shard.fixtures:
+        kept_bytes = _proven_bytes(fixture.memory_kept_bytes)
+        if fixture.worker == worker and kept_bytes <= most_kept_bytes:
+            fixtures_bytes[name] = kept_bytes
+    return _BaselineProcess(tests, fixtures_bytes, most_kept_bytes)
+
+
+def _turn(figures: Figures) -> int:
+    """A test's place in its shard's order. One whose place is unknown is taken to have run first."""
+    return 0 if figures.turn is None else figures.turn
+
+
+def _proven_bytes(size_bytes: int | None) -> int:
+    """A size, or 0 if it was not measured.
+
+    Only a framework's counters tell a test's own memory from what it keeps. Without them no part of what it
+    held is set apart, and its size is chosen by the whole of that.
+    """
+    return 0 if size_bytes is None else size_bytes
 
 
 def _beside_own_bytes(figures: Figures) -> int:
-    return max(0, max(figures.held_bytes or (0,)) - (figures.memory_own_bytes or 0))
+    """What a test's process held beyond the test's own memory."""
+    if not figures.held_bytes:
+        return 0
+    return max(0, max(figures.held_bytes) - _proven_bytes(figures.memory_own_bytes))
 
 
-def _total_kept_bytes(processes: Sequence[_Process]) -> int:
-    """In one process that runs all of their members. It sets up each shared fixture once."""
-    fixtures_bytes = {name: size for process in processes for name, size in process.fixtures_bytes.items()}
+def _total_kept_bytes(processes: Sequence[_BaselineProcess]) -> int:
+    """What one process would keep if it ran all their tests, and set each shared fixture up once."""
+    fixtures_bytes: dict[str, int] = {}
+    for process in processes:
+        fixtures_bytes.update(process.fixtures_bytes)
     kept_bytes = sum(fixtures_bytes.values()) + sum(process.kept_by_tests_bytes for process in processes)
     return min(kept_bytes, sum(process.most_kept_bytes for process in processes))
 
 
-def _met_bytes(process: _Process, member: _Member) -> int:
-    """The part of the total that is in what the test held, or that will come only after it."""
-    figures = member.figures
+def _met_bytes(process: _BaselineProcess, test: _BaselineTest) -> int:
+    """The part of the group's kept memory that is in what the test held, or that will come only after it."""
+    figures = test.figures
     if figures.held_basis != "emptied_cache":  # its process ran in the order of collection
         return _total_kept_bytes([process])
-    allocated_bytes = (figures.memory_own_bytes or 0) + (figures.memory_kept_bytes or 0)
-    fixtures_bytes = max(0, (figures.memory_need_bytes or 0) - allocated_bytes - MOST_CONTEXT_BYTES)
+    allocated_bytes = _proven_bytes(figures.memory_own_bytes) + _proven_bytes(figures.memory_kept_bytes)
+    # The rest of its need is its context, and the shared fixtures that it asked for.
+    rest_bytes = _proven_bytes(figures.memory_need_bytes) - allocated_bytes
+    fixtures_bytes = max(0, rest_bytes - MOST_CONTEXT_BYTES)
     fixtures_bytes = min(fixtures_bytes, sum(process.fixtures_bytes.values()))
-    return min(member.kept_so_far_bytes + fixtures_bytes, _beside_own_bytes(figures))
+    return min(test.kept_so_far_bytes + fixtures_bytes, _beside_own_bytes(figures))

@@ -26,7 +26,7 @@ Reason = Literal[
 
 
 class Division(NamedTuple):
-    """A job's tests by size."""
+    """A job's tests, divided by the size of GPU that they need."""
 
     tests_by_group: Mapping[str, Sequence[str]]  # from the smallest group to `rest`
     rest_reasons: Mapping[str, Reason]  # by test
@@ -36,36 +36,43 @@ class Division(NamedTuple):
 def divide(
     tests: Mapping[str, Expectation], history: Sequence[Shard], sizes: Sequence[Size], keep: Sequence[str]
 ) -> Division:
-    """A test whose id contains one of the texts in `keep` stays in `rest`."""
-    reasons = {name: reason for name, test in tests.items() if (reason := _reason_to_stay(name, test, keep))}
-    groups = {
-        NO_GPU: [name for name, test in tests.items() if test.uses_gpu is False and name not in reasons]
-    }
-    waiting = {
-        name: test for name, test in tests.items() if test.uses_gpu is not False and name not in reasons
-    }
-    reasons |= dict.fromkeys(waiting, "too_large")
+    """Puts each test into the smallest group that is known to be enough for it, and the others into `rest`.
+
+    A test whose id contains one of the texts in `keep` stays in `rest`.
+    """
+    reasons: dict[str, Reason] = {}  # of the tests that have no other group so far
+    groups: dict[str, list[str]] = {NO_GPU: []}
+    unplaced: dict[str, Expectation] = {}
+    for name, test in tests.items():
+        if reason := _reason_to_stay(name, test, keep):
+            reasons[name] = reason
+        elif test.uses_gpu is False:
+            groups[NO_GPU].append(name)
+        else:
+            unplaced[name] = test
+            reasons[name] = "too_large"
     loose = set()
     for size in sorted(sizes, key=lambda size: size.usable_bytes):
-        candidates = {name: test for name, test in waiting.items() if _fits(_held_bytes(test), size)}
+        candidates = {name: test for name, test in unplaced.items() if _fits(_held_bytes(test), size)}
         others_bytes = kept_by_others_bytes(candidates, history)
         groups[size.label] = []
-        for name, test in list(waiting.items()):
-            if name in candidates and _fits(_held_bytes(test) + others_bytes[name], size):
+        for name, test in list(unplaced.items()):
+            if name not in candidates:
+                if _might_fit_without_cache(test, size):
+                    reasons[name] = "cache"
+                    loose.add(name)
+            elif _fits(_held_bytes(test) + others_bytes[name], size):
                 groups[size.label].append(name)
-                del waiting[name]
+                del unplaced[name]
                 del reasons[name]
-            elif name in candidates:
+            else:
                 reasons[name] = "kept_by_others"
-            elif test.held_basis == "used_cache" and test.need_bytes and _fits(test.need_bytes, size):
-                reasons[name] = "cache"
-                loose.add(name)
     groups[REST] = sorted(reasons)
     return Division(groups, dict(sorted(reasons.items())), len(loose))
 
 
 def _reason_to_stay(name: str, test: Expectation, keep: Sequence[str]) -> Reason | None:
-    """The reason that holds whatever the sizes are."""
+    """Why a test stays in `rest` whatever the sizes are. None if it may move."""
     if any(text in name for text in keep):
         return "keep_option"
     if not test.has_passed:  # it would hide a lack of memory or of a GPU
@@ -81,8 +88,17 @@ def _reason_to_stay(name: str, test: Expectation, keep: Sequence[str]) -> Reason
     return None
 
 
+def _might_fit_without_cache(test: Expectation, size: Size) -> bool:
+    """Whether the test's own need fits, while what it held included the cache of earlier tests."""
+    if test.held_basis != "used_cache" or not test.need_bytes:
+        return False
+    return _fits(test.need_bytes, size)
+
+
 def _held_bytes(test: Expectation) -> int:
-    return max(test.held_bytes or (0,))
+    """What a test held of its device. `_reason_to_stay` has kept back every test for which it is unknown."""
+    assert test.held_bytes
+    return max(test.held_bytes)
 
 
 def _fits(size_bytes: int, size: Size) -> bool:
