@@ -15,4 +15,4 @@ def test_it_imports_only_the_standard_library_and_what_runs_it(tmp_path):
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
     packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
-    assert packages == {"pytest", "_pytest", "xdist", "execnet"}
+    assert packages == {"pytest", "_pytest", "pluggy", "xdist", "execnet"}
