@@ -51,7 +51,7 @@ class Packer:
         self._expected: dict[pytest.Item, ExpectedUsage] = {}
         self._booked: ExpectedUsage | None = None  # for the test that made the present booking
         self._is_in_a_test = False
-        self._pid = calls.getpid()
+        self._pid: int = calls.getpid()
         # A worker has been given its mask by the controller.
         self._booker.join(may_rotate=not self._is_worker and not _may_have_read_mask())
         os.environ.update(self._booker.mask)
@@ -111,7 +111,8 @@ class Packer:
         self._release(will_stay=self._has_foreign_scheduler)
 
     def _is_in_a_fork(self) -> bool:
-        return calls.getpid() != self._pid
+        pid: int = calls.getpid()
+        return pid != self._pid
 
     def _repeat_alone(
         self, first: TestAttempt, expected: ExpectedUsage, nextitem: pytest.Item | None

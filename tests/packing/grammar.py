@@ -97,6 +97,11 @@ class Suite(NamedTuple):
     dist: str
     files: list  # each a list of classes, and each of those a list of cases
 
+    @property
+    def has_one_kind_of_test(self):
+        cases = [case for classes in self.files for cases in classes for case in cases]
+        return all(case == cases[0] for case in cases)
+
     def sources(self):
         """The text of each test file, and of the code that they cover."""
         sources = {}

@@ -75,19 +75,19 @@ def test_a_bug_that_needs_the_files_earlier_test_fails(program, gpu):
     assert same_results(program, "-n2", "--dist=loadfile").last_line == "1 failed, 2 passed"
 
 
-@pytest.mark.parametrize("later", ["pass", "pytest.skip()"], ids=["would pass", "would skip itself"])
-def test_a_failure_that_a_second_attempt_would_not_repeat_stands(program, gpu, later):
-    source = f"""
-@needs(1)
-def test_flaky():
-    note("start")
-    meet("both", 2)
-    assert attempts("test_flaky") > 1
-    {later}
-"""
-    write(program, source + BESIDE)
-    assert same_results(program, "-n2").last_line == "1 failed, 1 passed"
-    assert starts(program) == ["test_flaky"]
+def test_a_failure_stands_that_a_second_attempt_would_pass_or_skip(program, gpu):
+    source = """
+        @pytest.mark.parametrize("later", ["passes", "skips"])
+        @needs(1)
+        def test_flaky(later):
+            note("start")
+            meet("both", 2)
+            assert attempts(f"test_flaky[{later}]") > 1
+            if later == "skips": pytest.skip()
+        """
+    write(program, source)
+    assert same_results(program, "-n2").last_line == "2 failed"
+    assert sorted(starts(program)) == ["test_flaky[passes]", "test_flaky[skips]"]
 
 
 def test_a_refusal_stands_if_the_second_attempt_skips_itself(program, gpu):

@@ -1,11 +1,14 @@
 """Packing under xdist, on a driver that refuses what does not fit."""
 
+import json
 import os
 import signal
 from functools import partial
+from pathlib import Path
 
 import pytest
 
+from ci_gpu.model.units import NS_PER_S
 from ci_gpu.packing import feed
 from tests.packing.suite import company, events, pack, pytest_of, start, starts, summary, write
 from tests.support.nvidia import GIB
@@ -214,6 +217,7 @@ def test_tests_take_turns_once_the_sidecar_is_dead(program, gpu):
     process = start(program, "-n", "2")
     wait_for(lambda: len(events(program, "both")) == 2)
     kill_sidecar(program)
+    expire_readings(program)
     (program.folder / "expired").touch()
     assert "6 passed" in program.finish(process).stdout
     assert [company(program)[test] for test in starts(program)[2:]] == [set()] * 4
@@ -224,9 +228,15 @@ def kill_sidecar(program):
     with open("/proc/locks") as locks:
         [pid] = [line.split()[4] for line in locks if f":{lock_inode} " in line]
     os.kill(int(pid), signal.SIGKILL)
-    wait_for(
-        lambda: feed.now_ns() > feed.read_readings(program.recording / "private/inbox" / "pack").expires_ns
-    )
+    wait_for(lambda: f":{lock_inode} " not in Path("/proc/locks").read_text())
+
+
+def expire_readings(program):
+    """Saves waiting for the few seconds after which the last readings expire by themselves."""
+    folder = program.recording / "private/inbox/pack"
+    readings = feed.read_readings(folder)
+    assert readings.expires_ns < feed.now_ns() + 6 * NS_PER_S
+    (folder / feed.READINGS).write_text(json.dumps(readings._replace(expires_ns=feed.now_ns())))
 
 
 def test_a_shared_server_counts_once_for_its_own_tests_and_is_in_the_way_of_others(program, gpu):

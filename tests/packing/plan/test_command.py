@@ -7,8 +7,8 @@ import pytest
 
 from tests.baseline.runs import needs, run
 from tests.fleet.reports import device
+from tests.packing.plan.test_sizes import held
 from tests.packing.suite import PYTEST, learn, pack, starts, write
-from tests.packing.test_plan_sizes import held
 from tests.support.recordings import gib
 
 IDS = "test_it.py::test_it[%s]"
@@ -74,19 +74,19 @@ def test_a_choice_of_no_test_at_all_is_no_empty_group(program, planned):
     pack(program, "-k", "misspelt", flags=(), status=5, CI_GPU_PLAN="plan.json", CI_GPU_PLAN_GROUP="rest")
 
 
-@pytest.mark.parametrize(
-    ("plan", "group", "words"),
-    [
-        ("plan.json", "4", "has no group '4', only no-gpu, l4, l40s, rest, 1, 2, 3"),
-        ("baseline.json", "1", "is not what 'ci-gpu plan --json' prints"),
-        ("missing.json", "1", "No such file"),
-        ("", "1", "a group is named, but no plan"),
-    ],
-)
-def test_a_plan_that_cannot_be_followed_stops_pytest(program, planned, plan, group, words):
+UNUSABLE_PLANS = [
+    ("plan.json", "4", "has no group '4', only no-gpu, l4, l40s, rest, 1, 2, 3"),
+    ("baseline.json", "1", "is not what 'ci-gpu plan --json' prints"),
+    ("missing.json", "1", "No such file"),
+    ("", "1", "a group is named, but no plan"),
+]
+
+
+def test_a_plan_that_cannot_be_followed_stops_pytest(program, planned):
     write(program, "def test_it(): note('start')")
-    done = pack(program, flags=(), command=PYTEST, status=4, CI_GPU_PLAN=plan, CI_GPU_PLAN_GROUP=group)
-    assert words in done.stderr
+    for plan, group, words in UNUSABLE_PLANS:
+        done = pack(program, flags=(), command=PYTEST, status=4, CI_GPU_PLAN=plan, CI_GPU_PLAN_GROUP=group)
+        assert words in done.stderr
     assert not starts(program)
 
 
