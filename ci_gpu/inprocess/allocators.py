@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, NamedTuple
 
 
-class Level(NamedTuple):
+class AllocatorReading(NamedTuple):
     """One reading of an allocator's counters. A peak is the highest since it was last reset."""
 
     live_bytes: int = 0  # what the tensors asked for, without the allocator's rounding
@@ -29,11 +29,11 @@ class Allocator:
         self.pci_address = ""
         self._read_stats = read_stats
 
-    def read(self) -> Level:
-        """The counters as they are now."""
+    def read(self) -> AllocatorReading:
+        """Reads the counters as they are now."""
         raise NotImplementedError
 
-    def read_and_reset(self) -> tuple[Level, Level]:
+    def read_and_reset(self) -> tuple[AllocatorReading, AllocatorReading]:
         """The counters before and after their peaks are reset, where the framework can reset them."""
         level = self.read()
         return level, level
@@ -44,13 +44,14 @@ class JaxAllocator(Allocator):
 
     framework = "jax"
 
-    def read(self) -> Level:
+    def read(self) -> AllocatorReading:
+        """Reads the device's `memory_stats`."""
         stats = self._read_stats()
         peak_bytes = stats["peak_bytes_in_use"]
         pool_bytes = stats.get("pool_bytes") or peak_bytes
         # It counts allocations and not their bytes, which shows just as well whether there was one.
         allocations = stats.get("num_allocs") or None
-        return Level(stats["bytes_in_use"], peak_bytes, pool_bytes, pool_bytes, allocations)
+        return AllocatorReading(stats["bytes_in_use"], peak_bytes, pool_bytes, pool_bytes, allocations)
 
 
 class TorchAllocator(Allocator):
@@ -70,10 +71,12 @@ class TorchAllocator(Allocator):
         self._reset_peaks = reset_peaks
         self._hidden_peaks: dict[Any, Any] = {}  # shaped like the stats, with a peak for each statistic
 
-    def read(self) -> Level:
+    def read(self) -> AllocatorReading:
+        """Reads PyTorch's nested statistics of the device."""
         return _torch_level(self._read_stats())
 
-    def read_and_reset(self) -> tuple[Level, Level]:
+    def read_and_reset(self) -> tuple[AllocatorReading, AllocatorReading]:
+        """Reads the counters and resets their peaks, which it keeps for `restore_peaks`."""
         stats = self._read_stats()
         level = _torch_level(stats)
         if level.peak_bytes == level.live_bytes and level.reserved_peak_bytes == level.reserved_bytes:
@@ -92,31 +95,32 @@ class TorchAllocator(Allocator):
         _restore_peaks(stats, self._hidden_peaks)
 
     def forget_peaks(self) -> None:
-        """For when the job has reset the peaks itself."""
+        """Drops the remembered peaks, since the job has reset them itself."""
         self._hidden_peaks = {}
 
 
-def _torch_level(stats: dict[str, Any]) -> Level:
+def _torch_level(stats: dict[str, Any]) -> AllocatorReading:
     blocks = stats["allocated_bytes"]["all"]
     reserved = stats["reserved_bytes"]["all"]
     requested = stats.get("requested_bytes", {}).get("all", {})
-    # A block's size depends on what was in the cache, and so on earlier tests. cudaMallocAsync and old
-    # releases count nothing else, and the former keeps no sums.
+    # Requested bytes are preferred, since a block's size depends on what earlier tests left in the cache.
+    # cudaMallocAsync and old releases count only blocks.
     live = requested if requested.get("peak") else blocks
-    has_sums = bool(blocks["allocated"]) or not blocks["peak"]
-    return Level(
-        live["current"],
-        max(live["peak"], live["current"]),
-        reserved["current"],
-        max(reserved["peak"], reserved["current"]),
-        blocks["allocated"] if has_sums else None,
-        reserved["freed"] if has_sums else None,
-        stats.get("num_ooms", 0),
-        blocks["peak"],
+    has_sums = bool(blocks["allocated"]) or not blocks["peak"]  # cudaMallocAsync keeps none
+    return AllocatorReading(
+        live_bytes=live["current"],
+        peak_bytes=max(live["peak"], live["current"]),
+        reserved_bytes=reserved["current"],
+        reserved_peak_bytes=max(reserved["peak"], reserved["current"]),
+        allocations_bytes=blocks["allocated"] if has_sums else None,
+        released_bytes=reserved["freed"] if has_sums else None,
+        refusals=stats.get("num_ooms", 0),
+        framework_peak_bytes=blocks["peak"],
     )
 
 
 def _keep_peaks(stats: dict[Any, Any], peaks: dict[Any, Any]) -> None:
+    """Raises each entry of `peaks` to the peak of the same statistic in `stats`."""
     for key, value in stats.items():
         if type(value) is not dict:
             continue
@@ -127,6 +131,7 @@ def _keep_peaks(stats: dict[Any, Any], peaks: dict[Any, Any]) -> None:
 
 
 def _restore_peaks(stats: dict[Any, Any], peaks: dict[Any, Any]) -> None:
+    """Raises each peak in `stats` to the one that `_keep_peaks` has kept."""
     for key in stats.keys() & peaks.keys():
         if "peak" in stats[key]:
             stats[key]["peak"] = max(stats[key]["peak"], peaks[key])

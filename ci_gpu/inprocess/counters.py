@@ -10,14 +10,14 @@ from typing import Collection, Hashable, NamedTuple
 from .allocators import Allocator, TorchAllocator
 from .frameworks import CACHING_MODULES
 from .gauges import Gauges
-from .meter import NOISE_BYTES, Meter, SharedFixture, Usage
+from .meter import NOISE_BYTES, Meter, SharedFixture, SpanUsage
 from .real import calls, encode_json
 
 _WORTH_COLLECTING_BYTES = 1 << 30
 _WORTH_GIVING_BACK_BYTES = 1 << 27  # less fits in any booking's headroom
 
 
-class Row(NamedTuple):
+class CounterRow(NamedTuple):
     """The fields of `ci_gpu.model.records.Counters`, which are sent as a list in this order."""
 
     framework: str
@@ -27,9 +27,9 @@ class Row(NamedTuple):
     end_bytes: int = 0
     least_peak_bytes: int = 0
     most_peak_bytes: int | None = None
-    least_reserved_bytes: int | None = None
+    least_reserved_bytes: int = 0
     most_reserved_bytes: int | None = None
-    end_reserved_bytes: int | None = None
+    end_reserved_bytes: int = 0
     is_used: bool = False
     inherited_bytes: int = 0
     set_up_bytes: int = 0
@@ -40,11 +40,14 @@ class Row(NamedTuple):
 
 
 class Counters:
-    """The frameworks' counters, test by test."""
+    """Measures each test and each shared fixture by the frameworks' allocator counters.
+
+    The pytest hooks call it at each boundary, and send the rows that it returns.
+    """
 
     def __init__(self, *, resets_peaks: bool) -> None:
         self.fixture_names: Collection[str] = ()  # those that the running test asks for
-        self.rows: dict[Allocator, Row] = {}  # of the last test
+        self.rows: dict[Allocator, CounterRow] = {}  # of the last test
         self.refusals = 0  # how often the last test ran out of memory, whether or not it caught the error
         self.gives_cache_back = False  # after each test, when tests are packed
         self._resets_peaks = resets_peaks
@@ -57,18 +60,20 @@ class Counters:
         self._kept_bytes = 0  # by all tests
         self._children_faults = 0
 
-    def begin_session(self) -> list[Row]:
-        """Gives a row for each device on which importing the tests has taken memory."""
+    def begin_session(self) -> list[CounterRow]:
+        """Returns a row for each device on which importing the tests has taken memory."""
         self._gauges.read()
         rows = []
         for allocator, meter in self._gauges.meters.items():
             meter.imported_bytes = meter.level.live_bytes
             if meter.imported_bytes > NOISE_BYTES:
-                rows.append(Row(*_identity(allocator), own_bytes=0, kept_bytes=meter.imported_bytes))
+                rows.append(
+                    CounterRow(*_device_fields(allocator), own_bytes=0, kept_bytes=meter.imported_bytes)
+                )
         return rows
 
     def begin_test(self) -> None:
-        """Begins at the reading that ended the last test, which saves one."""
+        """Starts to measure a test, at the reading that ended the last one. That saves a reading."""
         self.fixture_names = ()
         self._set_up = {}
         self._torn_down = set()
@@ -77,12 +82,12 @@ class Counters:
         self._gauges.begin_test()
 
     def begin_set_up(self) -> None:
-        """A shared fixture is about to be set up."""
+        """Starts to measure the set-up of a shared fixture."""
         self.end_teardown()
         self._gauges.open_span()
 
-    def end_set_up(self, key: Hashable, name: str) -> list[Row]:
-        """Gives a row for each device of which that fixture has taken memory."""
+    def end_set_up(self, key: Hashable, name: str) -> list[CounterRow]:
+        """Ends a shared fixture's set-up. Returns a row for each device of which it took memory."""
         self._set_up[key] = name
         self._torn_down.discard(key)
         rows = []
@@ -94,7 +99,9 @@ class Counters:
             if usage.kept_bytes or usage.own_bytes:
                 fixtures[key] = SharedFixture(name, usage)
                 rows.append(
-                    Row(*_identity(allocator), own_bytes=usage.own_bytes, kept_bytes=usage.kept_bytes)
+                    CounterRow(
+                        *_device_fields(allocator), own_bytes=usage.own_bytes, kept_bytes=usage.kept_bytes
+                    )
                 )
         return rows
 
@@ -111,13 +118,13 @@ class Counters:
             self._gauges.open_span()
 
     def end_teardown(self) -> None:
-        """Something else than a shared fixture's teardown is about to run."""
+        """Ends the teardown of shared fixtures, if one is being measured."""
         if self._is_tearing_down:
             self._is_tearing_down = False
             self._gauges.close_span()
 
     def end_test(self, *, has_raised: bool) -> str:
-        """The JSON members that a test's end has beyond its name and outcome."""
+        """Ends the measuring of a test. Returns its figures as JSON members for its last message."""
         self.end_teardown()
         meters = self._gauges.meters
         usages = self._gauges.close_span()
@@ -137,7 +144,7 @@ class Counters:
         if self.gives_cache_back:
             self._give_back()
         self._kept_bytes += sum(max(0, row.end_bytes - row.start_bytes) for row in self.rows.values())
-        return self._members()
+        return self._json_members()
 
     def count_refusals(self) -> int:
         """How often the running test has run out of memory so far."""
@@ -155,45 +162,50 @@ class Counters:
     @property
     def holds_much(self) -> bool:
         """Whether the last test left more reserved than a booking's headroom covers."""
-        return any((row.end_reserved_bytes or 0) > _WORTH_GIVING_BACK_BYTES for row in self.rows.values())
+        return any(row.end_reserved_bytes > _WORTH_GIVING_BACK_BYTES for row in self.rows.values())
 
     def asked_bytes(self, allocator: Allocator, fixture_names: Collection[str]) -> int:
         """The live memory that a test with these fixtures would have with a process to itself."""
         return self._gauges.meters[allocator].asked_bytes(fixture_names)
 
-    def at_failure(self, ordinal: int | None, live_bytes: int) -> Row | None:
-        """The row so far of the device that an error names, or else of the fullest."""
+    def at_failure(self, ordinal: int | None, live_bytes: int) -> CounterRow | None:
+        """Returns the running test's row so far, of the device that an error names or of the fullest."""
         self._gauges.read()
-        rows = [
-            self._row(allocator, meter, Usage(None, 0))
-            for allocator, meter in self._gauges.meters.items()
-            if ordinal == allocator.ordinal or (ordinal is None and meter.highest.reserved_peak_bytes)
-        ]
+        rows = []
+        for allocator, meter in self._gauges.meters.items():
+            is_candidate = (
+                meter.highest.reserved_peak_bytes > 0 if ordinal is None else ordinal == allocator.ordinal
+            )
+            if is_candidate:
+                rows.append(self._row(allocator, meter, SpanUsage(own_bytes=None, kept_bytes=0)))
         row = max(rows, key=lambda row: row.end_bytes, default=None)
         # By now a collection of garbage may have freed what stood in the way. The error's own figure has it.
         if row and live_bytes > row.end_bytes * 1.01:
             return row._replace(end_bytes=live_bytes)
         return row
 
-    def end_session(self) -> list[Row]:
-        """What is live after the last test. Only a collection tells a leak from a cycle of references."""
+    def end_session(self) -> list[CounterRow]:
+        """Returns what is still live after the last test.
+
+        Garbage is collected first, since only that tells a leak from a cycle of references.
+        """
         if self._kept_bytes >= _WORTH_COLLECTING_BYTES:
             calls.collect_garbage()
         self._read_ends()
-        return [Row(*row[:3], end_bytes=row.end_bytes) for row in self.rows.values()]
+        return [CounterRow(*row[:3], end_bytes=row.end_bytes) for row in self.rows.values()]
 
     def close(self) -> None:
-        """After the session."""
+        """Removes the callbacks that the session needed."""
         self._gauges.close()
 
-    def _row(self, allocator: Allocator, meter: Meter, usage: Usage) -> Row:
+    def _row(self, allocator: Allocator, meter: Meter, usage: SpanUsage) -> CounterRow:
         names = {*self.fixture_names, *self._set_up.values()}
         swapped_bytes = self._swapped_bytes.get(allocator, 0)
         set_up_bytes = _taken_bytes(meter, self._set_up)
         asked_bytes = meter.asked_bytes(names)
         is_settled = usage.own_bytes is not None
-        return Row(
-            *_identity(allocator),
+        return CounterRow(
+            *_device_fields(allocator),
             start_bytes=meter.start.live_bytes,
             end_bytes=meter.level.live_bytes,
             least_peak_bytes=meter.highest.peak_bytes,
@@ -211,6 +223,7 @@ class Counters:
         )
 
     def _read_ends(self) -> None:
+        """Reads the counters again, and makes that the end of the last test's rows."""
         self._gauges.read()
         for allocator, meter in self._gauges.meters.items():
             if allocator in self.rows:
@@ -218,10 +231,11 @@ class Counters:
                 self.rows[allocator] = row._replace(
                     end_bytes=meter.level.live_bytes,
                     end_reserved_bytes=meter.level.reserved_bytes,
-                    least_reserved_bytes=min(row.least_reserved_bytes or 0, meter.level.reserved_bytes),
+                    least_reserved_bytes=min(row.least_reserved_bytes, meter.level.reserved_bytes),
                 )
 
     def _give_back(self) -> None:
+        """Frees the last test's garbage and empties the caches, so that other workers have room."""
         if not self.holds_much:
             return
         growths_bytes = (row.end_bytes - row.start_bytes - row.set_up_bytes for row in self.rows.values())
@@ -230,13 +244,12 @@ class Counters:
                 vars(sys).pop(name, None)  # pytest keeps a failed test's frames there
             calls.collect_garbage()
         for allocator, row in self.rows.items():
-            is_cached = (row.end_reserved_bytes or 0) - row.end_bytes > _WORTH_GIVING_BACK_BYTES
-            if isinstance(allocator, TorchAllocator) and (is_cached or row.end_bytes > row.start_bytes):
+            if isinstance(allocator, TorchAllocator) and _is_worth_emptying(row):
                 with suppress(Exception):
                     allocator.empty_cache()
         self._read_ends()
 
-    def _members(self) -> str:
+    def _json_members(self) -> str:
         members = ""
         if self.rows:
             members += ',"counters":' + encode_json(list(self.rows.values()))
@@ -256,6 +269,11 @@ class Counters:
         return is_counted and _children_faults() == self._children_faults
 
 
+def _is_worth_emptying(row: CounterRow) -> bool:
+    has_large_cache = row.end_reserved_bytes - row.end_bytes > _WORTH_GIVING_BACK_BYTES
+    return has_large_cache or row.end_bytes > row.start_bytes
+
+
 def _children_faults() -> int:
     """A number that rises whenever a child process has ended and been waited for."""
     faults: int = calls.getrusage(RUSAGE_CHILDREN).ru_minflt
@@ -263,10 +281,12 @@ def _children_faults() -> int:
 
 
 def _taken_bytes(meter: Meter, keys: Collection[Hashable]) -> int:
+    """The memory that the shared fixtures with these keys have kept."""
     return sum(meter.fixtures[key].usage.kept_bytes for key in keys if key in meter.fixtures)
 
 
-def _identity(allocator: Allocator) -> tuple[str, str, str]:
+def _device_fields(allocator: Allocator) -> tuple[str, str, str]:
+    """The first three fields of a row: the framework, the device's UUID and its PCI address."""
     # vLLM fills the device with live tensors, so there even PyTorch's counters show a reservation.
     framework = "vllm" if "vllm" in sys.modules else allocator.framework
     return framework, allocator.uuid, allocator.pci_address

@@ -51,7 +51,11 @@ _SIZE_PATTERNS = {field: re.compile(pattern) for field, pattern in _SIZES.items(
 
 
 def recognize(error: BaseException, output: Callable[[], str]) -> dict[str, Any] | None:
-    """The fields of a `Failure` record, with `ordinal` and `live_bytes`. The test printed `output`."""
+    """Returns the kind and the figures of a known error, or None for any other.
+
+    They are the fields of a `Failure` record, with `ordinal` and `live_bytes`. `output` gives what the
+    test printed.
+    """
     errors = list(_chain(error))
     texts = [_text(each) for each in errors]
     if any(_HAS_PRINTED_CAUSE.search(text) for text in texts):
@@ -68,25 +72,41 @@ def recognize(error: BaseException, output: Callable[[], str]) -> dict[str, Any]
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
-    """An assertion is left out with all behind it: it may only be looking for such an error."""
-    waiting: list[BaseException | None] = [error]
-    for each in waiting:
-        if each is not None and not isinstance(each, AssertionError) and len(waiting) < 2 * _MOST_CHAINED:
-            if isinstance(each, Exception):  # the text of `pytest.fail` is the test's own
-                yield each
-            members = getattr(each, "exceptions", ())
-            waiting += members[:_MOST_CHAINED] if isinstance(members, tuple) else ()
-            is_unrelated = each.__suppress_context__ or isinstance(each, _MISTAKES)
-            waiting.append(each.__cause__ or (None if is_unrelated else each.__context__))
+    """Yields the error, and those that it groups or that led to it.
+
+    A failed assertion is left out with all behind it, since it may only have been looking for such an error.
+    """
+    waiting = [error]
+    for current in waiting:
+        if len(waiting) >= 2 * _MOST_CHAINED:
+            return
+        if isinstance(current, AssertionError):
+            continue
+        if isinstance(current, Exception):  # the text of `pytest.fail` is the test's own
+            yield current
+        members = getattr(current, "exceptions", ())
+        if isinstance(members, tuple):
+            waiting += members[:_MOST_CHAINED]
+        if (cause := _cause(current)) is not None:
+            waiting.append(cause)
+
+
+def _cause(error: BaseException) -> BaseException | None:
+    if error.__cause__ is not None:
+        return error.__cause__
+    is_unrelated = error.__suppress_context__ or isinstance(error, _MISTAKES)
+    return None if is_unrelated else error.__context__
 
 
 def _text(error: BaseException) -> str:
-    text = error.stderr or error.output if isinstance(error, CalledProcessError) else error
-    return str(text)[-_MOST_CHARACTERS:]
+    """The end of an error's message, or of a failed subprocess's output."""
+    if isinstance(error, CalledProcessError):
+        return str(error.stderr or error.output)[-_MOST_CHARACTERS:]
+    return str(error)[-_MOST_CHARACTERS:]
 
 
 def _was_pinning(error: BaseException) -> bool:
-    """Pinned memory is the host's, and its lack is reported in the same words as a device's."""
+    """Whether it asked for pinned memory. That is the host's, though the error sounds like a device's."""
     return "pin_memory" in _innermost_code(error) or "pin memory" in str(error)
 
 
@@ -110,6 +130,7 @@ def _was_killed(error: BaseException) -> bool:
 
 
 def _numbers(text: str) -> dict[str, int | None]:
+    """The device's number and the sizes that an error's text gives."""
     found = _ORDINAL.search(text)
     numbers = {"ordinal": int(found[1] or found[2]) if found else None}
     for field, pattern in _SIZE_PATTERNS.items():

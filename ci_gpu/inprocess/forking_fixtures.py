@@ -12,7 +12,10 @@ _NS_PER_TICK = 10**9 // os.sysconf("SC_CLK_TCK")
 
 
 class ForkingFixtures:
-    """Times are ticks since boot, as a process's start is. No method raises."""
+    """The times at which shared fixtures started processes. No method raises.
+
+    Times are clock ticks since boot, the unit in which the kernel gives a process's start.
+    """
 
     def __init__(self) -> None:
         self.ticks: dict[str, tuple[int, int]] = {}  # by name: when it was last set up
@@ -24,9 +27,11 @@ class ForkingFixtures:
         return 0, b""
 
     def add(self, name: str, before: tuple[int, bytes]) -> None:
+        """Notes a fixture that has just been set up, if a process was started since the moment `before`."""
         after = self.moment()
         if after[1] != before[1] or after[1] == b"0":  # gVisor does not tell
             self.ticks[name] = (before[0], after[0])
 
     def ticks_of(self, names: Collection[str]) -> list[list[int]]:
+        """Returns the start and the end of each of these fixtures' set-ups, if it started a process."""
         return [list(self.ticks[name]) for name in names if name in self.ticks]

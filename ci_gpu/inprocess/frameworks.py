@@ -23,7 +23,7 @@ _Uuid = ctypes.c_char * 16
 
 
 class TorchBackend:
-    """`torch.cuda` or `torch.xpu`, and those of its devices that have no allocator yet."""
+    """Finds the devices that the job uses through one of PyTorch's back ends, `torch.cuda` or `torch.xpu`."""
 
     def __init__(self, name: str, module: Any, hooks: TorchHooks) -> None:
         self._name = name
@@ -38,7 +38,7 @@ class TorchBackend:
         self.is_counting = True  # False: it has started with an allocator that keeps no counters
 
     def new_allocators(self) -> list[TorchAllocator]:
-        """Those of the devices that have come into use since the last call."""
+        """Returns the allocators of the devices that have come into use since the last call."""
         if self._unfound is None:
             self._notice_start()
         if not self._unfound:
@@ -48,9 +48,8 @@ class TorchBackend:
         return [self._allocator(ordinal) for ordinal in ordinals]
 
     def _notice_start(self) -> None:
-        if self._is_initialized is None:
-            self._is_initialized = real_function(self._module, "is_initialized")
-        if self._is_initialized is None or self._is_initialized() is not True:
+        """Lists the back end's devices once the job has started it."""
+        if not self._has_started():
             return
         self._hooks.wrap_public(self._name, self._module)
         count_devices = self._function(f"_{self._name}_getDeviceCount", "device_count")
@@ -58,15 +57,27 @@ class TorchBackend:
             self.is_counting = False
             return
         self._unfound = list(range(min(count_devices(), _MAX_DEVICES)))
-        allocator_name = self._function(f"_{self._name}_getAllocatorBackend")
-        is_plugged_in = allocator_name is not None and allocator_name() == "pluggable"
-        is_turned_off = any(os.environ.get(name, "0") != "0" for name in _NO_CACHING_VARIABLES)
-        self.is_counting = not is_plugged_in and not is_turned_off
-        if self._name == "cuda" and getattr(sys.modules.get("torch.version"), "cuda", None):
+        self.is_counting = self._has_caching_allocator()
+        is_nvidia = self._name == "cuda" and getattr(sys.modules.get("torch.version"), "cuda", None)
+        if is_nvidia:
             self._get_context_state = getattr(loaded_libcuda(), "cuDevicePrimaryCtxGetState", None)
 
+    def _has_started(self) -> bool:
+        if self._is_initialized is None:
+            self._is_initialized = real_function(self._module, "is_initialized")
+        return self._is_initialized is not None and self._is_initialized() is True
+
+    def _has_caching_allocator(self) -> bool:
+        if any(os.environ.get(name, "0") != "0" for name in _NO_CACHING_VARIABLES):
+            return False
+        allocator_name = self._function(f"_{self._name}_getAllocatorBackend")
+        return allocator_name is None or allocator_name() != "pluggable"
+
     def _with_a_context(self, ordinals: list[int]) -> list[int]:
-        """Asking the driver takes a tenth of the time of reading an unused device's counters."""
+        """The devices on which the process may have a context.
+
+        Asking the driver takes a tenth of the time of reading an unused device's counters.
+        """
         if self._get_context_state is None:
             return ordinals
         errors = list(map(self._get_context_state, ordinals, repeat(self._flags), self._states))
@@ -96,7 +107,10 @@ class TorchBackend:
 
 
 class Frameworks:
-    """The process's frameworks. It has PyTorch's counters wrapped from the moment that they exist."""
+    """Finds the allocators of the frameworks that the process loads.
+
+    It wraps PyTorch's counters from the moment that they exist.
+    """
 
     def __init__(self, hooks: TorchHooks) -> None:
         self._hooks = hooks
@@ -108,7 +122,7 @@ class Frameworks:
             sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, *_: object) -> None:
-        """As an importer it finds nothing. It only learns in time that a test is importing PyTorch."""
+        """Notices that PyTorch is being imported. As an importer it finds nothing."""
         if name.startswith("torch.") and self._backends is None:
             with suppress(Exception):
                 self._wrap_torch()
@@ -124,7 +138,7 @@ class Frameworks:
         return self._is_gpu_build and all(backend.is_counting for backend in self._backends or ())
 
     def new_allocators(self) -> list[Allocator]:
-        """Those that have come into use since the last call."""
+        """Returns the allocators that have come into use since the last call."""
         if self._backends is None:
             self._notice_torch()
         allocators: list[Allocator] = []
@@ -161,7 +175,9 @@ class Frameworks:
         bridge = sys.modules["jax._src.xla_bridge"]
         is_started = real_function(bridge, "backends_are_initialized")
         local_devices = real_function(sys.modules["jax"], "local_devices")
-        if not is_started or not local_devices or is_started() is not True:
+        if is_started is None or local_devices is None:
+            return
+        if is_started() is not True:
             return
         self._has_jax = True
         for device in local_devices():

@@ -6,9 +6,9 @@ import gc
 from contextlib import suppress
 from typing import Any, Callable
 
-from .allocators import Allocator, Level, TorchAllocator
+from .allocators import Allocator, AllocatorReading, TorchAllocator
 from .frameworks import Frameworks
-from .meter import NOISE_BYTES, Meter, Span, Usage
+from .meter import NOISE_BYTES, MemorySpan, Meter, SpanUsage
 from .real import calls
 from .torch_hooks import TorchHooks
 
@@ -57,24 +57,28 @@ class Gauges:
         for meter in self.meters.values():
             meter.open_span()
 
-    def close_span(self) -> dict[Allocator, Usage]:
+    def close_span(self) -> dict[Allocator, SpanUsage]:
         """Ends the innermost span, and gives its usage of each allocator."""
         self.read()
         self._depth -= 1
         return {allocator: meter.close_span() for allocator, meter in self.meters.items() if meter.spans}
 
     def close(self) -> None:
-        """After the session. PyTorch's counters stay wrapped, since the job may still ask for its peaks."""
+        """Removes the callbacks. PyTorch's counters stay wrapped, as the job may still read them."""
         self.frameworks.stop_watching_imports()
         with suppress(ValueError):
             gc.callbacks.remove(self._on_collection)
 
     def _may_read(self) -> bool:
-        """Reading can set off a collection, and in a fork the allocator's lock may be held for ever."""
+        """False while a reading is under way, and in a fork.
+
+        Reading can set off a collection, and in a fork the allocator's lock may be held for ever.
+        """
         return not self._is_reading and calls.getpid() == self._pid
 
     def _add_meter(self, allocator: Allocator) -> None:
-        meter = self.meters[allocator] = Meter(Level())
+        meter = Meter(AllocatorReading())
+        self.meters[allocator] = meter
         if isinstance(allocator, TorchAllocator):
             self._torch[allocator.ordinal] = allocator
         if self._depth:  # it started inside the open spans, so all that it has is theirs
@@ -128,7 +132,7 @@ class Gauges:
         for span in earlier_pools:
             span.pool_bytes = 0
         self.read()
-        pools: dict[Span, int] = {}
+        pools: dict[MemorySpan, int] = {}
         for meter in self.meters.values():
             if meter.spans:
                 span = meter.spans[-1]
@@ -143,11 +147,11 @@ class Gauges:
 
         return on_free
 
-    def _running_spans(self) -> list[Span]:
+    def _running_spans(self) -> list[MemorySpan]:
         return [meter.spans[-1] for meter in self.meters.values() if meter.spans]
 
     def _on_collection(self, phase: str, details: dict[str, int]) -> None:
-        """What earlier tests left in cycles of references is freed at any moment of a later test."""
+        """Notes what a collection of garbage frees, since that may be what earlier tests left in cycles."""
         if self._is_capturing or not self._may_read():
             return
         try:
@@ -173,5 +177,5 @@ class Gauges:
         self._before_collection = {}
 
 
-def _cached_bytes(level: Level) -> int:
+def _cached_bytes(level: AllocatorReading) -> int:
     return level.reserved_bytes - level.live_bytes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from binascii import crc32
+from typing import Any
 
 from .ids import stable_key
 
@@ -18,13 +19,16 @@ class PlanError(Exception):
     """The plan cannot be followed."""
 
 
-class Group:
-    """A test that the plan does not know is in `rest`, and in the shard that its id's checksum gives."""
+class PlanGroup:
+    """The tests of one group of a plan. `name in group` says whether it runs a test.
+
+    A test that the plan does not know is in `rest`, and in the shard that its id's checksum gives.
+    """
 
     def __init__(self, path: str, name: str) -> None:
-        """Raises PlanError."""
+        """Reads the group `name` from the plan at `path`. Raises PlanError."""
         sizes, shards = _read(path)
-        self._name = " ".join(name.lower().split())
+        self._name = _normalized(name)
         self._shard_count = len(shards) if self._name in shards else 0
         if self._name not in {**sizes, **shards}:
             raise PlanError(f"the plan {path} has no group {name!r}, only {', '.join([*sizes, *shards])}")
@@ -40,16 +44,28 @@ class Group:
         return str(crc32(key.encode(errors="replace")) % self._shard_count + 1) == self._name
 
     def moved_test(self, name: str) -> list[str]:
-        """The test, if the plan moved it to this group from the baseline's machine. A shard moves none."""
+        """Returns the test in a list, if the plan moved it off the baseline's machine into this group.
+
+        A shard moves no test.
+        """
         key = stable_key(name)
         return [key] if key in self._moved else []
 
     def moved_tests_in(self, name: str) -> list[str]:
-        """Likewise, those in a folder, a file or a class."""
+        """Returns the tests of a folder, a file or a class that the plan moved into this group."""
         return [key for key in self._moved if key.startswith((f"{name}/", f"{name}::"))]
 
 
-def _read(path: str) -> tuple[dict[str, list[str]], ...]:
+def _normalized(name: str) -> str:
+    return " ".join(name.lower().split())
+
+
+def _tests_by_group(groups: list[dict[str, Any]]) -> dict[str, list[str]]:
+    return {_normalized(group["name"]): list(map(str, group["tests"])) for group in groups}
+
+
+def _read(path: str) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """The tests of a plan's sizes, and those of its shards, by the group's name."""
     if not path:
         raise PlanError(f"a group is named, but no plan: give --plan or {PLAN_VARIABLE}")
     try:
@@ -59,13 +75,7 @@ def _read(path: str) -> tuple[dict[str, list[str]], ...]:
             raise ValueError
         if plan["format"] > FORMAT:
             raise PlanError(f"the plan {path} was made by a later ci-gpu: upgrade this one")
-        return tuple(
-            {
-                " ".join(group["name"].lower().split()): list(map(str, group["tests"]))
-                for group in plan[member]
-            }
-            for member in ("sizes", "shards")
-        )
+        return _tests_by_group(plan["sizes"]), _tests_by_group(plan["shards"])
     except OSError as error:
         raise PlanError(f"cannot read the plan {path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError, AttributeError):

@@ -56,7 +56,7 @@ def _initial_environment() -> dict[str, str]:
 
 
 def _bounded(test_id: str) -> str:
-    """A checksum stands for the rest of a long id, so that two which begin alike stay apart."""
+    """Cuts a long id. A checksum stands for the rest, so that two which begin alike stay apart."""
     if len(test_id) <= MAX_ID_CHARACTERS:
         return test_id
     ending = f"...{crc32(without_addresses(test_id).encode(errors='replace')):08x}"
@@ -64,7 +64,7 @@ def _bounded(test_id: str) -> str:
 
 
 def _without_group(test_id: str) -> str:
-    """Before 3.9, xdist's `--dist loadgroup` appends `@` and the group to an id."""
+    """Removes the `@group` that xdist before 3.9 appends to an id under `--dist loadgroup`."""
     at = test_id.rfind("@")
     has_group = "::" in test_id and at > max(test_id.rfind("]"), test_id.rfind("::"))
     return test_id[:at] if has_group else test_id

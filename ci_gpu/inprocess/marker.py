@@ -1,4 +1,4 @@
-"""The hooks that turn a session's events into messages."""
+"""The pytest hooks that tell the sampler when each test starts and ends, and what memory it took."""
 
 from __future__ import annotations
 
@@ -6,17 +6,20 @@ import os
 import re
 from contextlib import suppress
 from functools import partial
-from typing import Any, Generator
+from typing import TYPE_CHECKING, Generator, Union
 
 import pytest
 
 from .constants import DIED, TEST_PROCESS_VARIABLE
-from .counters import Counters, Row
+from .counters import CounterRow, Counters
 from .failures import recognize
 from .forking_fixtures import ForkingFixtures
 from .ids import Namer
 from .real import encode_json
 from .sender import Sender
+
+if TYPE_CHECKING:
+    _AnyReport = Union[pytest.TestReport, pytest.CollectReport]
 
 IMPORTS = "(imports)"  # stands as a fixture's name for the memory that importing the tests takes
 # pytest makes a fixture of each `setUpClass`, `setup_module` and the like.
@@ -33,7 +36,8 @@ class Marker:
         self.namer = namer
         self.counters = counters
         self.forking = ForkingFixtures()
-        self._name = self._booking = ""
+        self._name = ""  # of the running test
+        self._booking = ""  # the JSON members that say how it is packed
         self._process: str | None = None
         self._outcome: str | None = None
         self._has_raised = False
@@ -43,10 +47,12 @@ class Marker:
         os.environ[TEST_PROCESS_VARIABLE] = sender.identity() or ""  # for a server that detaches
 
     def pytest_collection_modifyitems(self) -> None:
+        """Learns the secrets that importing the tests may have added to the environment."""
         with suppress(Exception):
             self.namer.learn_secrets()
 
     def pytest_unconfigure(self) -> None:
+        """Leaves the environment and the interpreter as they were."""
         os.environ.pop(TEST_PROCESS_VARIABLE, None)
         self.counters.close()
 
@@ -73,6 +79,7 @@ class Marker:
 
     # What runs for each test has `try`, as `suppress` would add a tenth to its time.
     def pytest_runtest_logstart(self, nodeid: str) -> None:
+        """Sends the start of a test."""
         try:
             is_first = self._process is None
             self._name = self.namer.name(nodeid)
@@ -89,7 +96,10 @@ class Marker:
             return
 
     @pytest.hookimpl(**{"wrapper" if _HAS_PLAIN_WRAPPERS else "hookwrapper": True})  # type: ignore[call-overload,untyped-decorator]
-    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, Any, Any]:
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        """Measures a shared fixture's set-up apart from the test that happens to trigger it."""
         if fixturedef.scope == "function":
             self.counters.end_teardown()
             return (yield)
@@ -102,7 +112,9 @@ class Marker:
             with suppress(Exception):
                 self._end_set_up(fixturedef, request, before)
 
-    def _end_set_up(self, fixturedef: Any, request: Any, before: tuple[int, bytes]) -> None:
+    def _end_set_up(
+        self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest, before: tuple[int, bytes]
+    ) -> None:
         rows = self.counters.end_set_up(fixturedef, fixturedef.argname)
         self.forking.add(fixturedef.argname, before)
         if self._follower is None:
@@ -112,14 +124,18 @@ class Marker:
         request.addfinalizer(partial(self._follower.begin_teardown, fixturedef))
         self._send_fixture(_fixture_id(fixturedef, request), rows)
 
-    def _send_fixture(self, name: str, rows: list[Row]) -> None:
+    def _send_fixture(self, name: str, rows: list[CounterRow]) -> None:
         if rows:
             with suppress(OSError):
                 self._sender.send("fixture", self.namer.name(name), self._process, counters=rows)
 
-    def pytest_exception_interact(self, node: Any, call: Any, report: Any) -> None:
-        """Called for an error that a test, a fixture or a module's import did not catch."""
+    def pytest_exception_interact(
+        self, node: pytest.Item | pytest.Collector, call: pytest.CallInfo[object], report: _AnyReport
+    ) -> None:
+        """Sends the kind of a known error that a test, a fixture or a module's import did not catch."""
         with suppress(Exception):
+            if call.excinfo is None:
+                return
             if failure := recognize(call.excinfo.value, lambda: report.capstdout + report.capstderr):
                 counters = self.counters.at_failure(failure.pop("ordinal"), failure.pop("live_bytes", 0))
                 process = self._sender.identity()
@@ -127,22 +143,29 @@ class Marker:
                 ticks = self.forking.ticks_of(self.counters.fixture_names)
                 self._sender.send("failure", test, process, counters=counters, fixture_ticks=ticks, **failure)
 
-    def pytest_runtest_logreport(self, report: Any) -> None:
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Works out the test's outcome from the reports of its set-up, call and teardown."""
         try:
             self.counters.end_teardown()
-            self._has_raised |= report.outcome != "passed" and report.when != "teardown"
-            if (report.when == "call" or report.outcome != "passed") and self._outcome not in _FAILED:
+            has_passed = report.outcome == "passed"
+            if not has_passed and report.when != "teardown":
+                self._has_raised = True
+            if self._outcome in _FAILED:
+                return
+            if report.when == "call" or not has_passed:
                 self._outcome = _outcome(report)
         except Exception:
             return
 
     def pytest_runtest_logfinish(self) -> None:
+        """Sends the end of a test, with its outcome and its memory."""
         try:
             if self._sender.identity() == self._process:  # else a fork of the test has come back into pytest
                 members = f',"outcome":{encode_json(self._outcome or "")}'
                 self.measure_test()
                 members += self._measured or ""
-                members += ',"sets_up_shared":true' * self._sets_up_shared
+                if self._sets_up_shared:
+                    members += ',"sets_up_shared":true'
                 if self.forking.ticks:
                     members += f',"fixture_ticks":{self.forking.ticks_of(self.counters.fixture_names)}'
                 self._sender.send_encoded("test_end", self._name, self._process, members)
@@ -150,25 +173,30 @@ class Marker:
             return
 
     def pytest_sessionfinish(self) -> None:
+        """Sends what is still allocated after the last test."""
         with suppress(Exception):
             if self._sender.identity() == self._process and (counters := self.counters.end_session()):
                 self._sender.send("session_end", "", self._process, counters=counters)
 
 
 class FixtureFollower:
-    """Knows the running test's fixtures. It joins at the first shared one, as hooks cost every test."""
+    """Keeps track of the running test's fixtures.
 
-    def __init__(self, counters: Counters, item: Any) -> None:
+    It is registered only at the first shared fixture, since each hook costs every test some time.
+    """
+
+    def __init__(self, counters: Counters, item: pytest.Item) -> None:
         self._counters = counters
         self.pytest_runtest_setup(item)
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self, item: Any) -> None:
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Notes the fixtures that the next test asks for."""
         self._item = item
         self._counters.fixture_names = getattr(item, "fixturenames", ())
 
-    def begin_teardown(self, fixturedef: Any) -> None:
-        """Called just before a shared fixture is torn down."""
+    def begin_teardown(self, fixturedef: pytest.FixtureDef[object]) -> None:
+        """Starts to measure the teardown of a shared fixture."""
         with suppress(Exception):
             arguments = getattr(self._item, "funcargs", None) or {}
             self._counters.begin_teardown(fixturedef, arguments.get(fixturedef.argname))
@@ -181,7 +209,8 @@ class SkippedFileMarker:
         self._sender = sender
         self._namer = namer
 
-    def pytest_collectreport(self, report: Any) -> None:
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        """Sends a start and an end for a file that was skipped."""
         if report.skipped:
             with suppress(Exception):
                 name = self._namer.name(report.nodeid)
@@ -190,28 +219,30 @@ class SkippedFileMarker:
 
 
 class CrashMarker:
-    """For xdist's controller. It runs no test, but hears of a crash that the sampler may be unable to see."""
+    """Marks the tests of crashed workers. It runs in xdist's controller, which alone may hear of a crash."""
 
     def __init__(self, sender: Sender, namer: Namer) -> None:
         self._sender = sender
         self.namer = namer
 
-    def pytest_runtest_logreport(self, report: Any) -> None:
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Sends the end of a test whose worker has crashed."""
         with suppress(Exception):
-            if report.when == "???":  # xdist's own report on the test of a worker that crashed
+            if str(report.when) == "???":  # xdist's own report on the test of a worker that crashed
                 self._sender.send("test_end", self.namer.name(report.nodeid), None, outcome=DIED)
 
 
-def _fixture_id(fixturedef: Any, request: Any) -> str:
-    """Like a test's id: the class, file or package that shares it, its name, and its parameter."""
+def _fixture_id(fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> str:
+    """An id like a test's: the class, file or package that shares the fixture, its name and its parameter."""
     name = _MADE_UP_FIXTURE.sub(r"\1", fixturedef.argname)
     if hasattr(request, "param"):
         is_plain = type(request.param) in (str, int, float, bool, type(None))
-        name += f"[{request.param if is_plain else request.param_index}]"
+        label = request.param if is_plain else request.param_index  # type: ignore[attr-defined]
+        name += f"[{label}]"
     return name if fixturedef.scope == "session" else f"{request.node.nodeid}::{name}"
 
 
-def _outcome(report: Any) -> str:
+def _outcome(report: pytest.TestReport) -> str:
     if report.failed:
         return "error" if report.when in ("setup", "teardown") else "failed"
     if hasattr(report, "wasxfail"):

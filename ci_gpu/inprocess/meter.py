@@ -13,12 +13,12 @@ from __future__ import annotations
 
 from typing import Collection, Hashable, NamedTuple
 
-from .allocators import Level
+from .allocators import AllocatorReading
 
 NOISE_BYTES = 1 << 20
 
 
-class Usage(NamedTuple):
+class SpanUsage(NamedTuple):
     """The memory of a test, or of a shared fixture's set-up."""
 
     own_bytes: int | None  # at its peak, and freed again; None if the counters do not settle it
@@ -28,8 +28,8 @@ class Usage(NamedTuple):
     pool_bytes: int = 0  # the free part of those pools, for the graphs that outlive it
 
 
-class Span:
-    """The time of one test or shared fixture. Its levels leave out what the spans inside it took."""
+class MemorySpan:
+    """Follows live memory during one test or shared fixture, without what the spans inside it took."""
 
     def __init__(self, start_bytes: int) -> None:
         self.start_bytes = start_bytes
@@ -43,7 +43,7 @@ class Span:
         self._peak_with_graphs_bytes = 0
 
     def add_peak(self, peak_bytes: int, *, is_seen: bool) -> None:
-        """Takes the peak since the last reading. One that is not seen is only an upper limit."""
+        """Takes the peak since the last reading. Unless it `is_seen`, it is only an upper limit."""
         peak_bytes -= self.nested_bytes
         if not is_seen:
             self._unseen_peak_bytes = max(self._unseen_peak_bytes, peak_bytes)
@@ -56,8 +56,8 @@ class Span:
         self.collected_bytes += freed_bytes
         self._lowest_bytes = min(self._lowest_bytes, live_bytes - self.nested_bytes)
 
-    def usage(self, live_bytes: int) -> Usage:
-        """Its figures, if it ends with so much live."""
+    def usage(self, live_bytes: int) -> SpanUsage:
+        """Returns the span's figures, given the live memory at its end."""
         end_bytes = live_bytes - self.nested_bytes
         peak_bytes = max(self._peaks.values())
         if end_bytes > self.start_bytes - NOISE_BYTES:
@@ -70,7 +70,7 @@ class Span:
             own_bytes = max(rises_bytes) - kept_bytes
         is_settled = self._unseen_peak_bytes <= peak_bytes
         graph_bytes = max(0, self._peak_with_graphs_bytes - peak_bytes)
-        return Usage(
+        return SpanUsage(
             max(0, own_bytes) if is_settled else None,
             max(0, kept_bytes),
             self.has_allocated,
@@ -83,52 +83,55 @@ class SharedFixture(NamedTuple):
     """A fixture that outlasts a test, and has taken memory."""
 
     name: str
-    usage: Usage
+    usage: SpanUsage
 
 
 class Meter:
     """Follows one allocator through a session's tests."""
 
-    def __init__(self, level: Level) -> None:
-        """`level` is the allocator's before the first test, or zero for one that started later."""
+    def __init__(self, level: AllocatorReading) -> None:
+        """`level` is the allocator's reading before the first test, or all zeros if it started later."""
         self.level = level
         self.imported_bytes = level.live_bytes  # taken as the tests were collected
         self.garbage_bytes = 0  # the most that tests can have left since the last full collection
-        self.spans: list[Span] = []  # the running test's, then those of the fixtures inside it
+        self.spans: list[MemorySpan] = []  # the running test's, then those of the fixtures inside it
         self.fixtures: dict[Hashable, SharedFixture] = {}  # in the order of their set-ups
-        self.start = self.highest = level  # these two and the next are of the running test
+        # The rest describes the running test.
+        self.start = level
+        self.highest = level
         self.least_reserved_bytes = level.reserved_bytes
         self.refusals = 0
 
     def begin_test(self) -> None:
-        """Begins at the latest reading."""
+        """Starts a test's span at the latest reading."""
         level = self.level
         self.imported_bytes = min(self.imported_bytes, level.live_bytes)
         self.start = level
-        self.highest = Level(0, level.live_bytes, 0, level.reserved_bytes)
+        self.highest = AllocatorReading(0, level.live_bytes, 0, level.reserved_bytes)
         self.least_reserved_bytes = level.reserved_bytes
         self.refusals = 0
-        self.spans = [Span(level.live_bytes)]
+        self.spans = [MemorySpan(level.live_bytes)]
 
-    def add(self, level: Level, after_reset: Level) -> None:
-        """Takes a reading, and the same once its peaks have been reset, if they were."""
+    def add(self, level: AllocatorReading, after_reset: AllocatorReading) -> None:
+        """Takes a reading. `after_reset` is the same reading once its peaks have been reset, if they were."""
         earlier = self.level
         self.level = after_reset
         if not self.spans:
             return
-        is_quiet = (
-            level.allocations_bytes is not None and level.allocations_bytes == earlier.allocations_bytes
-        )
+        counts_allocations = level.allocations_bytes is not None
+        is_quiet = counts_allocations and level.allocations_bytes == earlier.allocations_bytes
         is_new_peak = level.peak_bytes > earlier.peak_bytes
         span = self.spans[-1]
-        span.has_allocated |= is_new_peak or (level.allocations_bytes is not None and not is_quiet)
+        if is_new_peak or (counts_allocations and not is_quiet):
+            span.has_allocated = True
         seen_bytes = level.peak_bytes if is_new_peak else max(earlier.live_bytes, level.live_bytes)
         span.add_peak(seen_bytes, is_seen=True)
         if not is_quiet:
             span.add_peak(level.peak_bytes, is_seen=False)
         self._add_extremes(earlier, level, seen_bytes)
 
-    def _add_extremes(self, earlier: Level, level: Level, peak_bytes: int) -> None:
+    def _add_extremes(self, earlier: AllocatorReading, level: AllocatorReading, peak_bytes: int) -> None:
+        """Updates the running test's lowest and highest reserved memory, and its highest peak."""
         least_bytes = 0
         most_bytes = level.reserved_peak_bytes
         if level.released_bytes is not None and earlier.released_bytes is not None:
@@ -137,7 +140,7 @@ class Meter:
             most_bytes = min(most_bytes, level.reserved_bytes + released_bytes)
         self.least_reserved_bytes = min(self.least_reserved_bytes, least_bytes)
         self.refusals += max(0, level.refusals - earlier.refusals)
-        self.highest = Level(
+        self.highest = AllocatorReading(
             peak_bytes=max(self.highest.peak_bytes, peak_bytes),
             reserved_peak_bytes=max(self.highest.reserved_peak_bytes, most_bytes),
             framework_peak_bytes=max(self.highest.framework_peak_bytes, level.framework_peak_bytes),
@@ -152,9 +155,9 @@ class Meter:
 
     def open_span(self) -> None:
         """Begins a shared fixture's set-up or teardown."""
-        self.spans.append(Span(self.level.live_bytes))
+        self.spans.append(MemorySpan(self.level.live_bytes))
 
-    def close_span(self) -> Usage:
+    def close_span(self) -> SpanUsage:
         """Ends the innermost span at the latest reading."""
         span = self.spans.pop()
         usage = span.usage(self.level.live_bytes)
@@ -168,12 +171,14 @@ class Meter:
         fixtures = [fixture for fixture in self.fixtures.values() if fixture.name in fixture_names]
         return self.imported_bytes + sum(fixture.usage.kept_bytes for fixture in fixtures)
 
-    def alone_peak_bytes(self, test: Usage, fixture_names: Collection[str]) -> int:
+    def alone_peak_bytes(self, test: SpanUsage, fixture_names: Collection[str]) -> int:
         """The peak of a test in a process of its own, which sets up the fixtures that it asks for."""
-        live_bytes = peak_bytes = self.imported_bytes
+        live_bytes = self.imported_bytes
+        peak_bytes = live_bytes
         usages = [fixture.usage for fixture in self.fixtures.values() if fixture.name in fixture_names]
         for usage in (*usages, test):
             live_bytes += usage.kept_bytes
-            peak_bytes = max(peak_bytes, live_bytes + (usage.own_bytes or 0) + usage.graph_bytes)
+            own_bytes = 0 if usage.own_bytes is None else usage.own_bytes  # the result is then a lower bound
+            peak_bytes = max(peak_bytes, live_bytes + own_bytes + usage.graph_bytes)
             live_bytes += usage.pool_bytes
         return peak_bytes

@@ -45,7 +45,7 @@ def now_ns() -> int:
 
 
 def read_bytes(path: str) -> bytes:
-    """A whole file. Raises OSError."""
+    """Reads a whole file. Raises OSError."""
     descriptor = calls.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         return _read_rest(descriptor)
@@ -54,7 +54,7 @@ def read_bytes(path: str) -> bytes:
 
 
 def load(descriptor: int) -> Any:
-    """The first JSON value in an open file."""
+    """Reads the first JSON value in an open file."""
     return _decode_json(_read_rest(descriptor).decode())[0]
 
 
@@ -66,7 +66,7 @@ def store(descriptor: int, value: object) -> None:
 
 
 def read_json(path: str, default: Any) -> Any:
-    """The first JSON value in a file, or `default` if there is none."""
+    """Reads the first JSON value in a file, or returns `default` if there is none."""
     try:
         return _decode_json(read_bytes(path).decode())[0]
     except (OSError, ValueError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from fnmatch import fnmatchcase
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Iterator, Mapping, NamedTuple
 from urllib.parse import unquote
 
 SECRET_LIST_VARIABLE = "BUILDKITE_REDACTED_VARS"
@@ -63,7 +63,7 @@ class SecretFinder:
         self._public_patterns = _patterns(environ.get(PUBLIC_LIST_VARIABLE, ""))
 
     def secrets(self) -> Iterator[Secret]:
-        """All that the variables hold, each variable's in a fixed order."""
+        """Yields all secrets that the variables hold, each variable's in a fixed order."""
         for name, value in sorted(self._environ.items()):
             if not _is_listed(name, self._public_patterns):
                 for secret in self._in_variable(name, value.strip()):
@@ -79,19 +79,21 @@ class SecretFinder:
         words = _words(name)
         if _HARMLESS_NAME.search(words):
             return False
-        if _SECRET_NAME.search(words) or (_KEY_NAME.search(words) and not _LOOKUP_KEY_NAME.search(words)):
+        if _SECRET_NAME.search(words):
+            return True
+        if _KEY_NAME.search(words) and not _LOOKUP_KEY_NAME.search(words):
             return True
         return bool(_DOUBTFUL_NAME.search(words)) and not _reads_as_a_name(value)
 
     def is_secret_field(self, name: str, value: str) -> bool:
-        """Likewise for JSON, such as a matrix, whose fields often only choose between things."""
+        """Whether a field of JSON, such as a matrix, is secret. Many only choose between things."""
         if len(value) < LEAST_CHARACTERS or not self.is_secret(name, value):
             return False
         if _VARIABLE_NAME.fullmatch(value) and self.is_secret(value, ""):
             return False  # as for `secrets[matrix.token]`
         if name.lower() in _CHOOSING_FIELDS:
             return not _password(value, name).may_be_a_name
-        return self._is_sure(name) or not _reads_as_a_name(value)
+        return self._surely_names_a_secret(name) or not _reads_as_a_name(value)
 
     def _in_variable(self, name: str, value: str) -> Iterator[Secret]:
         is_secret = self.is_secret(name, value)
@@ -115,11 +117,11 @@ class SecretFinder:
         yield from self._embedded(value, name)
 
     def _whole(self, name: str, value: str, *, origin: str) -> Secret:
-        if self._is_sure(name):
+        if self._surely_names_a_secret(name):
             return _password(value, origin)
         return Secret(value, origin, _reads_as_a_name(value))
 
-    def _is_sure(self, name: str) -> bool:
+    def _surely_names_a_secret(self, name: str) -> bool:
         return bool(_SECRET_NAME.search(_words(name))) or _is_listed(name, self._secret_patterns)
 
     def _embedded(self, text: str, origin: str) -> Iterator[Secret]:
@@ -152,11 +154,13 @@ def _words(name: str) -> str:
 
 
 def _password(value: str, origin: str) -> Secret:
+    """A value that is surely secret. Only a plain word can also be part of a name."""
     is_word = len(value) <= _MOST_WORD_CHARACTERS and _PLAIN_WORDS.fullmatch(value)
     return Secret(value, origin, bool(is_word))
 
 
 def _pieces(value: str, origin: str) -> Iterator[Secret]:
+    """Yields the long lines or entries of a secret, each of which can turn up by itself."""
     for piece in re.split(r"[\r\n,]", value):
         if len(piece.strip()) >= _LEAST_PIECE_CHARACTERS:
             yield Secret(piece.strip(), origin, may_be_a_name=False)
@@ -183,7 +187,7 @@ def _json_fields(value: str) -> list[tuple[str, str, str]]:
         return []
 
 
-def _texts(value: Any, path: str, field: str) -> Iterator[tuple[str, str, str]]:
+def _texts(value: object, path: str, field: str) -> Iterator[tuple[str, str, str]]:
     if isinstance(value, str):
         yield path, field, value.strip()
     elif isinstance(value, list):

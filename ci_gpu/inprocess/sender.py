@@ -14,7 +14,7 @@ _TO_WAKE = os.O_RDWR | _CAREFUL  # as its own reader, it gets no SIGPIPE
 
 
 class Sender:
-    """A process's way to the sampler. It keeps no descriptor that a test could close or reuse."""
+    """Sends a process's messages to the sampler. It keeps no descriptor that a test could close or reuse."""
 
     def __init__(self, inbox: str) -> None:
         self._messages_path = f"{inbox}/messages"
@@ -33,12 +33,15 @@ class Sender:
         return self._identities[pid]
 
     def send(self, kind: str, name: str, process: str | None, **fields: object) -> None:
-        """Raises OSError."""
+        """Sends one message. Raises OSError."""
         members = "," + encode_json(fields)[1:-1] if fields else ""
         self.send_encoded(kind, name, process, members)
 
     def send_encoded(self, kind: str, name: str, process: str | None, members: str = "") -> None:
-        """For each test. `members` is JSON, after a comma: an encoder would take five times as long."""
+        """Sends one message whose further fields are JSON already, each after a comma.
+
+        This is the fast path for each test: an encoder would take five times as long.
+        """
         time_ns = now_ns()
         line = f'"steady_ns":{time_ns},"kind":"{kind}","name":{encode_json(name)},"process":"{process or ""}"'
         _append(self._messages_path, _TO_MESSAGES, f"\n{{{line}{members}}}\n".encode())

@@ -46,7 +46,7 @@ _PUBLIC_NAMES = CounterFunctions(
 
 
 class Listener(Protocol):
-    """Is told of the job's own calls. None of its methods raises."""
+    """What `TorchHooks` tells of the job's own calls to PyTorch. None of its methods raises."""
 
     def restore_peaks(self, ordinal: int, stats: Any) -> None:
         """The job is about to get these stats."""
@@ -65,7 +65,7 @@ class Listener(Protocol):
 
 
 class TorchHooks:
-    """The wrappers of one process, and the functions that they stand for."""
+    """Wraps PyTorch's counter functions in one process, and keeps the originals for ci-gpu's own use."""
 
     def __init__(self, listener: Listener) -> None:
         self.originals: dict[str, CounterFunctions] = {}  # by back end

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_gpu.inprocess.allocators import Level
+from ci_gpu.inprocess.allocators import AllocatorReading
 from ci_gpu.inprocess.meter import Meter
 from ci_gpu.model.units import GIB
 
@@ -16,7 +16,7 @@ def measure(steps, *, live=0, garbage=0, earlier_peak=0, resets=True):
 
     def read():
         nonlocal peak
-        level = Level(live * GIB, peak * GIB, allocations_bytes=allocated * GIB)
+        level = AllocatorReading(live * GIB, peak * GIB, allocations_bytes=allocated * GIB)
         peak = live if resets else peak
         return level, level._replace(peak_bytes=peak * GIB)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_gpu.inprocess.counters import Row
+from ci_gpu.inprocess.counters import CounterRow
 from ci_gpu.model.records import Counters
 from ci_gpu.model.units import GIB, MIB
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
@@ -122,4 +122,4 @@ def test_jax_needs_what_it_uses_and_not_its_pool(program, nvidia):
 
 
 def test_the_plugin_sends_the_fields_in_the_order_that_the_sampler_takes_them():
-    assert Row._fields == Counters._fields
+    assert CounterRow._fields == Counters._fields
