@@ -1,14 +1,19 @@
-"""Each setting, declared once. `--batch-interval` is also `CI_GPU_BATCH_INTERVAL`, and the flag wins."""
+"""Declares each setting once, and reads the settings from flags and variables.
 
-import os
+Every setting is both a flag and a variable: `--batch-interval` is also `CI_GPU_BATCH_INTERVAL`.
+To add one, give it a field in `Settings` and an entry in `SETTINGS`, and run scripts/generate_settings.py.
+"""
+
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ci_gpu.model.errors import UserError, Warn
-from ci_gpu.model.findings import FINDING_LEVELS
-from ci_gpu.model.units import KIB, parse_duration_s, parse_size_bytes, parse_switch
+from ci_gpu.model.units import parse_switch
+from ci_gpu.settings import parsers
+from ci_gpu.settings.parsers import parse_finding_codes as parse_finding_codes
 from ci_gpu.settings.prices import Prices, parse_prices
 
+# A command names the groups of settings that it takes.
 Group = Literal[
     "general",
     "job",
@@ -24,11 +29,12 @@ Group = Literal[
     "budget",
 ]
 _MEMORY_LIMIT_VARIABLES = ("CI_GPU_MAX_MEMORY", "CI_GPU_MAX_TEST_MEMORY", "CI_GPU_MAX_MEMORY_GROWTH")
+_FIELDS_THAT_IMPLY_TESTS = ("baseline", "pack", "torch_peak", "plan_group")
 _PEAK_INTERVAL_FOR_GATES_S = 0.1
 
 
 class Settings(NamedTuple):
-    """The resolved values, with their defaults."""
+    """The value of every setting. `SETTINGS` says what each one means."""
 
     directory: str | None = None
     strict: bool = False
@@ -71,251 +77,470 @@ class Settings(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """One setting. scripts/generate_settings.py writes it into action.yml, plugin.yml and the docs."""
+    """The declaration of one setting: its name, how its text is parsed, and how it is explained."""
 
-    name: str
-    field: str
+    name: str  # the flag, without its dashes
+    field: str  # the field that takes the value
     group: Group
-    metavar: str | None  # None: a switch
+    metavar: str | None  # what the help calls the value; None for a switch, which takes no value
     parse: Callable[[str], object]
-    help: str
-    default: str = ""  # as a user reads it
-    page: str = ""  # in docs/, where it is explained
+    help: str  # a sentence, without its capital and its full stop
+    default: str = ""  # the default, in words for the user
+    page: str = ""  # the page in docs/ that explains the setting
 
     @property
     def description(self) -> str:
-        return self.help + (f" (default: {self.default})" if self.default else "")
+        """The help, followed by the default if there is one."""
+        if not self.default:
+            return self.help
+        return f"{self.help} (default: {self.default})"
 
     @property
     def is_list(self) -> bool:
-        return (self.metavar or "").endswith("...")
+        """Whether the value is a list with commas between its items."""
+        return self.metavar is not None and self.metavar.endswith("...")
 
     @property
     def flag(self) -> str:
+        """The setting's name on the command line, such as `--batch-interval`."""
         return f"--{self.name}"
 
     @property
+    def variable(self) -> str:
+        """The setting's name in the environment, such as `CI_GPU_BATCH_INTERVAL`."""
+        return "CI_GPU_" + self.name.upper().replace("-", "_")
+
+    @property
     def may_be_secret(self) -> bool:
+        """Whether the value can hold a credential, and so must never be shown or recorded."""
         return self.name in ("endpoint", "headers", "token-command", "on-stall", "on-fault")
 
     def is_among(self, groups: Collection[str]) -> bool:
-        """`groups` may also name single settings."""
+        """Whether `groups` names this setting's group, or the setting itself."""
         return self.group in groups or self.name in groups
 
-    @property
-    def variable(self) -> str:
-        return "CI_GPU_" + self.name.upper().replace("-", "_")
 
+_parse_up_to_a_day = parsers.duration_between(0.05, 86400, "0.05 s to 24 h")
 
-def _duration(least_s: float, most_s: float, bounds: str) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        seconds = parse_duration_s(text)
-        if not least_s <= seconds <= most_s:
-            raise UserError(f"expected a duration from {bounds}")
-        return seconds
-
-    return parse
-
-
-def _or_off(parse: Callable[[str], float]) -> Callable[[str], float]:
-    return lambda text: 0 if text.lower() in ("0", "off", "none", "false", "no") else parse(text)
-
-
-def _choice(*choices: str, **synonyms: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        cleaned = synonyms.get(text.lower(), text.lower().replace("_", "-"))
-        if cleaned not in choices:
-            raise UserError("expected " + " or ".join(choices))
-        return cleaned
-
-    return parse
-
-
-def _words(text: str) -> tuple[str, ...]:
-    return tuple(text.replace(",", " ").split())
-
-
-def _sources(text: str) -> tuple[str, ...]:
-    names = _words(text.lower().replace("_", "-"))
-    if "simulated" in names and set(names) != {"simulated"}:  # a run is labelled as a whole
-        raise UserError("expected simulated alone, or only real sources")
-    return names
-
-
-def _trace_budget_bytes(text: str) -> int:
-    size_bytes = parse_size_bytes(text)
-    if 0 < size_bytes < 16 * KIB:  # it would make a trace of each sample
-        raise UserError("expected a size of at least 16KiB, or none")
-    return size_bytes
-
-
-def _path(text: str) -> str:
-    return os.path.abspath(os.path.expanduser(text))
-
-
-def _name(text: str) -> str:
-    return text[:1024].encode(errors="replace").decode()
-
-
-def _baseline(text: str) -> str | None:
-    if text.lower() == "true":
-        raise UserError("expected a file; true is for the GitHub Action")
-    return None if text.lower() in ("false", "off", "no", "0") else _path(text)
-
-
-def _sizes(text: str) -> tuple[tuple[str, int], ...]:
-    entries = [entry.rpartition("=") for entry in text.split(",") if entry.strip()]
-    return tuple((label.strip() or size.strip(), parse_size_bytes(size)) for label, _, size in entries)
-
-
-def _exit_status(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 255:
-        raise UserError("expected an exit status from 1 to 255")
-    return int(text)
-
-
-def _finding_words(text: str) -> tuple[str, ...]:
-    return _words(text.lower().replace("-", "_"))
-
-
-def parse_finding_codes(text: str) -> tuple[str, ...]:
-    codes = _finding_words(text)
-    if strange := [code for code in codes or [""] if code not in FINDING_LEVELS]:
-        raise UserError(f"there is no finding {strange[0]!r}; the codes are {', '.join(FINDING_LEVELS)}")
-    return codes
-
-
-_tick = _duration(0.05, 3600, "0.05 s to 1 h")
-_up_to_a_day = _duration(0.05, 86400, "0.05 s to 24 h")
-
-# fmt: off
 SETTINGS = (
-    Setting("dir", "directory", "general", "DIR", _path, "the recording's directory",
-            "private, per job, under the temporary directory", "recording.md#where-it-is"),
-    Setting("strict", "strict", "job", None, parse_switch,
-            "fail on a warning, such as no GPU or a dead endpoint", page="commands.md#inside-a-job"),
-    Setting("disabled", "disabled", "job", None, parse_switch,
-            "sample nothing, as with CI_INFRA_GPU_SAMPLING=0"),
-    Setting("interval", "interval_s", "tick", "DURATION", _tick, "time between samples, 0.05s to 1h", "1s"),
-    Setting("peak-interval", "peak_interval_s", "sampling", "DURATION",
-            _or_off(_duration(0.01, 3600, "0.01 s to 1 h")),
-            "read memory this often between samples, all through the job; 'off' for never",
-            "0.1s while a test runs, and all through a job with a baseline or a memory budget"),
-    Setting("host-metrics", "host_metrics", "sampling", None, parse_switch,
-            "also sample the job's CPU, memory, disk and network", "on", "host.md"),
-    Setting("job-name", "job_name", "sampling", "NAME", _name,
-            "the job's name, and the key by which its runs are compared; shards share one",
-            "the CI system's", "baseline.md#which-runs-are-compared"),
-    Setting("on-stall", "on_stall", "sampling", "COMMAND", str, "a shell command to run once at a stall",
-            page="findings.md#stall"),
-    Setting("on-fault", "on_fault", "sampling", "COMMAND", str,
-            "a shell command to run once at a hardware fault", page="failures.md#drain-the-node"),
-    Setting("tests", "tests", "tests", None, parse_switch, "give each pytest test its own figures",
-            page="tests.md#tests"),
-    Setting("torch-peak", "torch_peak", "tests", None, parse_switch,
-            "reset PyTorch's peak for each test, unseen by the tests; asking for it implies tests",
-            "on, where tests are measured", "test-memory.md#how-it-is-measured"),
-    Setting("pack", "pack", "sampling", None, parse_switch,
-            "start a test only when its need in the baseline fits on the GPUs; implies tests",
-            page="pack.md"),
-    Setting("plan", "plan", "tests", "FILE", _path, "the JSON of 'ci-gpu plan', for --plan-group",
-            page="plan.md#run-one-group"),
-    Setting("plan-group", "plan_group", "tests", "NAME", str,
-            "have pytest run only this size or shard of the plan; implies tests",
-            page="plan.md#run-one-group"),
-    Setting("source", "sources", "devices", "NAME,...", _sources,
-            "use only these sources, such as nvml,amd-sysfs, or simulated alone", "all that work",
-            "vendors.md"),
-    Setting("devices", "devices", "devices", "ID,...", _words,
-            "only these devices, by UUID, its start, or index, in place of masks like CUDA_VISIBLE_DEVICES"),
-    Setting("all-devices", "all_devices", "devices", None, parse_switch,
-            "ignore CUDA_VISIBLE_DEVICES and the other vendors' masks", page="vendors.md#masks"),
-    Setting("container", "container", "devices", "NAME", str,
-            "from the host, only the devices of this Docker or Podman container",
-            page="other-ci.md#jobs-in-containers"),
-    Setting("sysroot", "sysroot", "devices", "DIR", _path, "where sys/ and dev/ are read", "/"),
-    Setting("endpoint", "endpoint", "endpoint", "URL", str,
-            "the OTLP receiver; with it, OTEL_EXPORTER_OTLP_* are ignored", page="export.md#the-endpoint"),
-    Setting("headers", "headers", "endpoint", "KEY=VALUE,...", str,
-            "headers for that receiver, as key=value,key=value"),
-    Setting("protocol", "protocol", "endpoint", "PROTOCOL",
-            _choice("http/protobuf", "grpc", http="http/protobuf"), "either grpc or http/protobuf",
-            "http/protobuf"),
-    Setting("token-command", "token_command", "endpoint", "COMMAND", str,
-            "a shell command that prints a bearer token; run again before it expires and after a 401"),
-    Setting("batch-interval", "batch_interval_s", "spans", "DURATION", _up_to_a_day,
-            "time between batches", "30s"),
-    Setting("export-interval", "export_interval_s", "spans", "DURATION", _up_to_a_day,
-            "downsample to one event per device for this much time", "one per sample",
-            "export.md#back-ends-limits"),
-    Setting("parent", "parent", "spans", "MODE", _choice("auto", "own", "github-receiver"),
-            "the spans' parent: auto, own or github-receiver", "auto", "export.md#the-trace-parent"),
-    Setting("trace-budget", "trace_budget_bytes", "spans", "SIZE", _or_off(_trace_budget_bytes),
-            "go on in a new, linked trace after this many bytes, at least 16KiB; 'none' for never",
-            "2MiB, or none under CI_INFRA_TRACE_ID"),
-    Setting("metrics", "metrics", "spans", None, parse_switch, "also send hw.* metrics"),
-    Setting("test-spans", "test_spans", "spans", None, parse_switch, "also send a span per test"),
-    Setting("named-spans", "named_spans", "spans", None, parse_switch,
-            "add the name of each phase and test to its span's name", page="export.md#in-a-trace-viewer"),
-    Setting("stall-after", "stall_after_s", "findings", "DURATION", _up_to_a_day,
-            "call it a stall when memory is held and nothing changes for this long", "5m"),
-    Setting("price-per-hour", "prices", "findings", "[MODEL=]PRICE,...", parse_prices,
-            "what one device costs for an hour, as in 2.50 or H100=4.10,L4=0.70", page="fleet.md#prices"),
-    Setting("baseline", "baseline", "findings", "FILE", _baseline,
-            "show the changes against this file, or in the Action, true for its cache; implies tests",
-            page="baseline.md"),
-    Setting("sizes", "sizes", "findings", "[NAME=]SIZE,...", _sizes,
-            "the usable memory of the devices that the job could move to, as in L4=22GiB,A100=39GiB",
-            "common NVIDIA cards and slices", "findings.md#fits_smaller"),
-    Setting("ignore", "ignore", "findings", "CODE,...", parse_finding_codes, "leave these findings out",
-            page="findings.md#keep-it-quiet"),
-    Setting("annotate", "annotate", "ending", "WHEN",
-            _choice("always", "problems", "never", true="always", on="always", false="never", off="never"),
-            "when the job's page gets a summary: always, problems or never", "always",
-            "findings.md#keep-it-quiet"),
-    Setting("exit-on-node-fault", "exit_on_node_fault", "ending", "N", _or_off(_exit_status),
-            "the status with which a failed command ends when another node would likely pass",
-            page="failures.md#retry-on-another-node"),
-    Setting("lock-dir", "lock_dir", "locks", "DIR", _path, "where pick holds devices, for all users",
-            "/tmp/ci-gpu-locks", "gates.md#pick"),
+    Setting(
+        name="dir",
+        field="directory",
+        group="general",
+        metavar="DIR",
+        parse=parsers.parse_path,
+        help="keep the recording in this directory",
+        default="a private directory for each job",
+        page="recording.md#where-it-is",
+    ),
+    Setting(
+        name="strict",
+        field="strict",
+        group="job",
+        metavar=None,
+        parse=parse_switch,
+        help="fail if ci-gpu itself has a problem, such as no GPU or a dead endpoint",
+        page="commands.md#inside-a-job",
+    ),
+    Setting(
+        name="disabled",
+        field="disabled",
+        group="job",
+        metavar=None,
+        parse=parse_switch,
+        help="turn sampling off, as CI_INFRA_GPU_SAMPLING=0 also does",
+    ),
+    Setting(
+        name="interval",
+        field="interval_s",
+        group="tick",
+        metavar="DURATION",
+        parse=parsers.duration_between(0.05, 3600, "0.05 s to 1 h"),
+        help="take a sample this often, from 0.05s to 1h",
+        default="1s",
+    ),
+    Setting(
+        name="peak-interval",
+        field="peak_interval_s",
+        group="sampling",
+        metavar="DURATION",
+        parse=parsers.allowing_off(parsers.duration_between(0.01, 3600, "0.01 s to 1 h")),
+        help="read memory this often between samples to catch short peaks, or never if it is 'off'",
+        default="0.1s during tests, and all through a job with a baseline or a memory budget",
+        page="gates.md#short-peaks",
+    ),
+    Setting(
+        name="host-metrics",
+        field="host_metrics",
+        group="sampling",
+        metavar=None,
+        parse=parse_switch,
+        help="also sample the job's CPU, memory, disk and network",
+        default="on",
+        page="host.md",
+    ),
+    Setting(
+        name="job-name",
+        field="job_name",
+        group="sampling",
+        metavar="NAME",
+        parse=parsers.parse_job_name,
+        help="name the job, which decides the runs that it is compared with",
+        default="the CI system's name for it",
+        page="baseline.md#which-runs-are-compared",
+    ),
+    Setting(
+        name="on-stall",
+        field="on_stall",
+        group="sampling",
+        metavar="COMMAND",
+        parse=str,
+        help="run this shell command once if the job stalls",
+        page="findings.md#stall",
+    ),
+    Setting(
+        name="on-fault",
+        field="on_fault",
+        group="sampling",
+        metavar="COMMAND",
+        parse=str,
+        help="run this shell command once if a device has a hardware fault",
+        page="failures.md#drain-the-node",
+    ),
+    Setting(
+        name="tests",
+        field="tests",
+        group="tests",
+        metavar=None,
+        parse=parse_switch,
+        help="measure each pytest test; baseline, pack, plan-group and torch-peak also turn this on",
+        page="test-memory.md",
+    ),
+    Setting(
+        name="torch-peak",
+        field="torch_peak",
+        group="tests",
+        metavar=None,
+        parse=parse_switch,
+        help="reset PyTorch's peak counters for each measured test, in a way that the tests cannot see",
+        default="on",
+        page="test-memory.md#how-it-is-measured",
+    ),
+    Setting(
+        name="pack",
+        field="pack",
+        group="sampling",
+        metavar=None,
+        parse=parse_switch,
+        help="run tests side by side, as far as the baseline says that their memory fits",
+        page="pack.md",
+    ),
+    Setting(
+        name="plan",
+        field="plan",
+        group="tests",
+        metavar="FILE",
+        parse=parsers.parse_path,
+        help="read the groups of tests from this file, which 'ci-gpu plan --json' wrote",
+        page="plan.md#run-one-group",
+    ),
+    Setting(
+        name="plan-group",
+        field="plan_group",
+        group="tests",
+        metavar="NAME",
+        parse=str,
+        help="have pytest run only this group of the plan",
+        page="plan.md#run-one-group",
+    ),
+    Setting(
+        name="source",
+        field="sources",
+        group="devices",
+        metavar="NAME,...",
+        parse=parsers.parse_sources,
+        help="read devices only through these sources, such as nvml,amd-sysfs; 'simulated' makes devices up",
+        default="all that work",
+        page="vendors.md",
+    ),
+    Setting(
+        name="devices",
+        field="devices",
+        group="devices",
+        metavar="ID,...",
+        parse=parsers.parse_words,
+        help="sample these devices, whatever the mask says; give an index, a UUID or the start of one",
+    ),
+    Setting(
+        name="all-devices",
+        field="all_devices",
+        group="devices",
+        metavar=None,
+        parse=parse_switch,
+        help="ignore CUDA_VISIBLE_DEVICES and the other vendors' masks",
+        page="vendors.md#masks",
+    ),
+    Setting(
+        name="container",
+        field="container",
+        group="devices",
+        metavar="NAME",
+        parse=str,
+        help="sample only the devices of this Docker or Podman container, from its host",
+        page="other-ci.md#jobs-in-containers",
+    ),
+    Setting(
+        name="sysroot",
+        field="sysroot",
+        group="devices",
+        metavar="DIR",
+        parse=parsers.parse_path,
+        help="look for sys/ and dev/ under this directory",
+        default="/",
+    ),
+    Setting(
+        name="endpoint",
+        field="endpoint",
+        group="endpoint",
+        metavar="URL",
+        parse=str,
+        help="send samples to this OTLP receiver, and ignore OTEL_EXPORTER_OTLP_*",
+        page="export.md#the-endpoint",
+    ),
+    Setting(
+        name="headers",
+        field="headers",
+        group="endpoint",
+        metavar="KEY=VALUE,...",
+        parse=str,
+        help="send these headers to the endpoint, written as key=value,key=value",
+    ),
+    Setting(
+        name="protocol",
+        field="protocol",
+        group="endpoint",
+        metavar="PROTOCOL",
+        parse=parsers.one_of("http/protobuf", "grpc", http="http/protobuf"),
+        help="talk to the endpoint in grpc or in http/protobuf",
+        default="http/protobuf",
+    ),
+    Setting(
+        name="token-command",
+        field="token_command",
+        group="endpoint",
+        metavar="COMMAND",
+        parse=str,
+        help="run this shell command to get a bearer token, and again when the token expires or is refused",
+    ),
+    Setting(
+        name="batch-interval",
+        field="batch_interval_s",
+        group="spans",
+        metavar="DURATION",
+        parse=_parse_up_to_a_day,
+        help="send a batch of samples this often",
+        default="30s",
+    ),
+    Setting(
+        name="export-interval",
+        field="export_interval_s",
+        group="spans",
+        metavar="DURATION",
+        parse=_parse_up_to_a_day,
+        help="merge each device's samples over this much time into one event",
+        default="one event for each sample",
+        page="export.md#back-ends-limits",
+    ),
+    Setting(
+        name="parent",
+        field="parent",
+        group="spans",
+        metavar="MODE",
+        parse=parsers.one_of("auto", "own", "github-receiver"),
+        help="choose how the spans find their parent: auto, own or github-receiver",
+        default="auto",
+        page="export.md#the-trace-parent",
+    ),
+    Setting(
+        name="trace-budget",
+        field="trace_budget_bytes",
+        group="spans",
+        metavar="SIZE",
+        parse=parsers.allowing_off(parsers.parse_trace_budget_bytes),
+        help="start a new, linked trace after this many bytes (at least 16KiB), or never if it is 'none'",
+        default="2MiB, or none under CI_INFRA_TRACE_ID",
+        page="export.md#back-ends-limits",
+    ),
+    Setting(
+        name="metrics",
+        field="metrics",
+        group="spans",
+        metavar=None,
+        parse=parse_switch,
+        help="also send the samples as hw.* metrics",
+        page="wire.md#metrics",
+    ),
+    Setting(
+        name="test-spans",
+        field="test_spans",
+        group="spans",
+        metavar=None,
+        parse=parse_switch,
+        help="also send a span for each test",
+    ),
+    Setting(
+        name="named-spans",
+        field="named_spans",
+        group="spans",
+        metavar=None,
+        parse=parse_switch,
+        help="add the name of each phase and test to the name of its span",
+        page="export.md#in-a-trace-viewer",
+    ),
+    Setting(
+        name="stall-after",
+        field="stall_after_s",
+        group="findings",
+        metavar="DURATION",
+        parse=_parse_up_to_a_day,
+        help="report a stall when the job holds memory and nothing changes for this long",
+        default="5m",
+    ),
+    Setting(
+        name="price-per-hour",
+        field="prices",
+        group="findings",
+        metavar="[MODEL=]PRICE,...",
+        parse=parse_prices,
+        help="work out costs from this price for an hour of one device, such as 2.50 or H100=4.10,L4=0.70",
+        page="fleet.md#prices",
+    ),
+    Setting(
+        name="baseline",
+        field="baseline",
+        group="findings",
+        metavar="FILE",
+        parse=parsers.parse_baseline_path,
+        help="compare the job with this baseline file; in the Action, 'true' keeps the file in"
+        " GitHub's cache",
+        page="baseline.md",
+    ),
+    Setting(
+        name="sizes",
+        field="sizes",
+        group="findings",
+        metavar="[NAME=]SIZE,...",
+        parse=parsers.parse_device_sizes,
+        help="suggest these smaller devices, each given by its usable memory, as in L4=22GiB,A100=39GiB",
+        default="common NVIDIA cards and slices",
+        page="findings.md#fits_smaller",
+    ),
+    Setting(
+        name="ignore",
+        field="ignore",
+        group="findings",
+        metavar="CODE,...",
+        parse=parse_finding_codes,
+        help="leave these findings out of reports and spans",
+        page="findings.md#keep-it-quiet",
+    ),
+    Setting(
+        name="annotate",
+        field="annotate",
+        group="ending",
+        metavar="WHEN",
+        parse=parsers.one_of(
+            "always", "problems", "never", true="always", on="always", false="never", off="never"
+        ),
+        help="choose when the job's page gets a summary: always, problems or never",
+        default="always",
+        page="findings.md#keep-it-quiet",
+    ),
+    Setting(
+        name="exit-on-node-fault",
+        field="exit_on_node_fault",
+        group="ending",
+        metavar="N",
+        parse=parsers.allowing_off(parsers.parse_failure_status),
+        help="exit with this status if the command failed and would likely pass on another node",
+        page="failures.md#retry-on-another-node",
+    ),
+    Setting(
+        name="lock-dir",
+        field="lock_dir",
+        group="locks",
+        metavar="DIR",
+        parse=parsers.parse_path,
+        help="keep the locks of 'ci-gpu pick' in this directory, which all users share",
+        default="/tmp/ci-gpu-locks",
+        page="gates.md#pick",
+    ),
 )
-# fmt: on
 
 
 def resolve_settings(
     environ: Mapping[str, str], flags: Mapping[str, str | None], groups: Collection[str], on_bad: Warn
 ) -> Settings:
-    """Reads the settings in `groups`; `flags` is by field. A bad one is reported and keeps its default.
+    """Reads the settings in `groups` from flags and variables, and adds the values that those imply.
 
-    A message never repeats the value, which could be a secret in the wrong place.
+    `flags` has each flag's text under the name of its field. A flag wins over a variable.
+    A setting with a bad value is reported to `on_bad`, and keeps its default.
     """
-    values: dict[str, Any] = {}
-    for setting in SETTINGS:
-        from_flag = (flags.get(setting.field) or "").strip()
-        text = from_flag or environ.get(setting.variable, "").strip()
-        if not setting.is_among(groups) or not text:
-            continue
-        try:
-            values[setting.field] = setting.parse(text)
-        except UserError as error:
-            on_bad(f"{setting.flag if from_flag else setting.variable}: {error}")
-    if environ.get("CI_INFRA_GPU_SAMPLING", "").strip().lower() in ("0", "false", "no", "off"):
+    values = _parse_given_values(environ, flags, groups, on_bad)
+    if environ.get("CI_INFRA_GPU_SAMPLING", "").strip().lower() in parsers.WORDS_FOR_OFF:
         values["disabled"] = True
-    if any(values.get(field) for field in ("baseline", "pack", "torch_peak", "plan_group")):
+    if any(values.get(field) for field in _FIELDS_THAT_IMPLY_TESTS):
         values.setdefault("tests", True)
-    if "sampling" in groups and (values.get("baseline") or _has_memory_budget(environ)):
+    is_peak_judged = bool(values.get("baseline")) or _has_memory_budget(environ)
+    if is_peak_judged and "sampling" in groups:
         values.setdefault("peak_interval_s", _PEAK_INTERVAL_FOR_GATES_S)
     return Settings(**values)
 
 
+def _parse_given_values(
+    environ: Mapping[str, str], flags: Mapping[str, str | None], groups: Collection[str], on_bad: Warn
+) -> dict[str, Any]:
+    """Parses the settings that the user gave, and returns their values by field."""
+    values = {}
+    for setting in SETTINGS:
+        if not setting.is_among(groups):
+            continue
+        given_as, text = _given_text(setting, environ, flags)
+        if not text:
+            continue
+        try:
+            values[setting.field] = setting.parse(text)
+        except UserError as error:
+            # The text is not repeated, since it could be a secret in the wrong place.
+            on_bad(f"{given_as}: {error}")
+    return values
+
+
+def _given_text(
+    setting: Setting, environ: Mapping[str, str], flags: Mapping[str, str | None]
+) -> tuple[str, str]:
+    """Returns the flag or variable that gives a setting, and its text. The text is empty if neither does."""
+    flag_text = flags.get(setting.field)
+    if flag_text is not None and flag_text.strip():
+        return setting.flag, flag_text.strip()
+    return setting.variable, environ.get(setting.variable, "").strip()
+
+
 def _has_memory_budget(environ: Mapping[str, str]) -> bool:
-    """Whether a gate will judge the job's peak. The integrations turn their options into these variables."""
-    if "near_oom" in _finding_words(environ.get("CI_GPU_FAIL_ON", "")):
+    """Whether a gate will judge the job's peak memory.
+
+    The GitHub Action and the Buildkite plugin pass their budget options on as these variables.
+    """
+    if "near_oom" in parsers.split_finding_codes(environ.get("CI_GPU_FAIL_ON", "")):
         return True
     return any(environ.get(variable, "").strip() for variable in _MEMORY_LIMIT_VARIABLES)
 
 
 def changed_settings(settings: Settings) -> list[tuple[Setting, object]]:
-    """Those that are not at their defaults, with their values."""
-    values = ((setting, getattr(settings, setting.field)) for setting in SETTINGS)
-    return [(setting, value) for setting, value in values if value != Settings._field_defaults[setting.field]]
+    """Returns the settings that are not at their defaults, each with its value."""
+    changed = []
+    for setting in SETTINGS:
+        value = getattr(settings, setting.field)
+        if value != Settings._field_defaults[setting.field]:
+            changed.append((setting, value))
+    return changed

@@ -1,72 +1,81 @@
-"""Every deadline, and how those of the end add up to the 2.5 s after SIGTERM.
+"""Every deadline in ci-gpu, in seconds.
 
-0 s   the signal, or any other end; the tick that is under way is cut short
-1.3   health has been read once more (LAST_READ_S), and the probes are dismissed
-2.0   the export gives up (EXPORT_ENDS_S); the probes have had PROBE_EXIT_S meanwhile
-2.3   after a signal, the watchdog ends the process, whatever it is doing (WATCHDOG_S)
-2.5   the promise (GONE_AFTER_SIGNAL_S)
+The sidecar promises to be gone within 2.5 s of SIGTERM. Its last steps fit into that time like this:
+
+0 s   The signal comes, or the run ends in another way. The tick that is under way is cut short.
+1.3   The devices' health has been read once more (LAST_READ_S), and the probes are told to exit.
+2.0   The export gives up (EXPORT_ENDS_S). The probes have had PROBE_EXIT_S in the meantime.
+2.3   After a signal, the watchdog ends the process, whatever it is doing (WATCHDOG_S).
+2.5   The promise is due (GONE_AFTER_SIGNAL_S).
 """
 
+# The end of a run.
 GONE_AFTER_SIGNAL_S = 2.5
-LAST_READ_S = 1.3  # also before a pause; a quick driver takes milliseconds
+LAST_READ_S = 1.3  # health is also read before a pause; a quick driver takes only milliseconds
 EXPORT_ENDS_S = 2.0
 WATCHDOG_S = 2.3
 PROBE_EXIT_S = 0.5
-LEAST_PROBE_EXIT_S = 0.05  # after an export that has taken all of that
-PROBE_SIGNAL_STEP_S = 0.2  # a dismissed probe gets SIGTERM after this, and SIGKILL after twice this
-STDERR_S = 0.1  # for room in a full pipe
-LAST_EXPORT_S = 1.6  # the most that the export gets of the time that is left
-# vLLM waits for the sampler after each command, and uploads the spool when the job ends.
+LEAST_PROBE_EXIT_S = 0.05  # the probes still get this if the export has used up PROBE_EXIT_S
+PROBE_SIGNAL_STEP_S = 0.2  # a probe that was told to exit gets SIGTERM after this, and later SIGKILL
+STDERR_S = 0.1  # to wait for room in stderr if it is a full pipe
+LAST_EXPORT_S = 1.6  # the most that the last export gets, however much time is left
+# vLLM waits for the sampler after each command, and uploads its spool folder when the job ends.
+# So with a spool the last export gets less time, and less still if it goes to the spool's own receiver.
 LAST_EXPORT_WITH_SPOOL_S = 0.7
 LAST_EXPORT_TO_SPOOLS_RECEIVER_S = 0.2
 
 # How long a command waits for a sidecar.
 SIDECAR_START_S = 10
-FIRST_SAMPLE_IN_START_S = 0.5  # a slow driver must not hold up the job
-FIRST_SAMPLE_IN_RUN_S = 2  # it shows what was there before the command
+FIRST_SAMPLE_IN_START_S = 0.5  # short, since a slow driver must not hold up the job
+FIRST_SAMPLE_IN_RUN_S = 2  # that sample shows what was on the devices before the command
 FIRST_SAMPLE_IN_API_S = 5
 FIRST_SAMPLE_IF_STRICT_S = 10
-DISCOVERY_S = 5  # to learn whether a running sampler has a command's devices
+DISCOVERY_S = 5  # to learn whether a running sampler covers a command's devices
 STOP_S = 4
-PAUSE_S = 5
-PAUSE_LOCK_S = 1
-BUSY_DIRECTORY_S = 0.1  # for a lock that another process is only testing
-SUMMARY_S, SUMMARY_S_PER_MIB = 8, 2  # of the recording
-GROUP_WITNESS_S = 1
-NEXT_TICKS_S = 3  # with --exit-on-node-fault, after a command has failed under the job's sampler
+PAUSE_S = 5  # for the sampler to let go of the driver
+PAUSE_LOCK_S = 1  # to take the lock that asks for a pause
+BUSY_DIRECTORY_S = 0.1  # for a lock that another process holds only to test it
+SUMMARY_S = 8  # for the summary that `run` prints...
+SUMMARY_S_PER_MIB = 2  # ...and this much more for each MiB of the recording
+GROUP_WITNESS_S = 1  # to learn whether a signal was sent to the whole process group
+NEXT_TICKS_S = 3  # with --exit-on-node-fault, for the ticks that may show why a command has just failed
 
 # Drivers and vendors' tools.
-CALL_S = 2.0
+CALL_S = 2.0  # one call into a driver
 CALL_WHILE_OPENING_S = 60.0
 UNRESPONSIVE_S = 10.0  # a device that has not answered for this long has a fault
-TOOL_IN_TICK_S, TOOL_S = 1.5, 15.0  # after the first it goes on in the background
-QUICK_TOOL_S = 1.0  # for a list of processes, or an address
-FILL_IN_S = 3.0  # in a single look, for a tool to give the utilization or memory that a library lacks
-NVIDIA_SMI_START_S = 55  # for all runs of a discovery; without persistence mode the first takes 30 s
-NEURON_MONITOR_START_S = 3  # for a look; its first record of a workload comes after a period of 1 s
-CUDA_LOOKUP_S = 20
-TPU_SERVICE_S = 1.0  # it runs inside the job's process, which may be stopped or starved
-CAPTURE_S = 45.0
-CONTAINER_ENGINE_S = 10.0
+TOOL_IN_TICK_S = 1.5  # a tool that takes longer goes on in the background...
+TOOL_S = 15.0  # ...and is stopped after this
+QUICK_TOOL_S = 1.0  # for a tool that only lists processes, or gives an address
+FILL_IN_S = 3.0  # in a snapshot, for a tool to give the utilization or memory that a library lacks
+NVIDIA_SMI_START_S = 55  # for all the calls that find devices; without persistence mode the first takes 30 s
+NEURON_MONITOR_START_S = 3  # in a snapshot; the tool's first record of a workload comes after 1 s
+CUDA_LOOKUP_S = 20  # for the process that asks CUDA for the devices' UUIDs
+TPU_SERVICE_S = 1.0  # the service runs inside the job's process, which may be stopped or starved
+CAPTURE_S = 45.0  # for all of `doctor --capture`
+CONTAINER_ENGINE_S = 10.0  # for Docker or Podman to answer
 
 # Receivers.
-REQUEST_S, LONGEST_REQUEST_S = 10.0, 300.0  # the default and the limit of OTEL_EXPORTER_OTLP_TIMEOUT
+REQUEST_S = 10.0  # the default of OTEL_EXPORTER_OTLP_TIMEOUT...
+LONGEST_REQUEST_S = 300.0  # ...and the most that it can be set to
 TOKEN_COMMAND_S = 10.0
-OIDC_REQUEST_S = 8  # inside a token command
-FLUSH_WAIT_S = 60  # for another flush, and for a receiver that asks for a pause
+OIDC_REQUEST_S = 8  # this request is made inside a token command, so it must end sooner
+FLUSH_WAIT_S = 60  # to wait for another flush, or for a receiver that asks for a pause
 DOCTOR_REQUEST_S = 5.0
 DOCTOR_ENDPOINT_S = 20.0  # also covers the token command, and a name server that does not answer
 
-# A job's last hook: as usual, and after a cancel, when the command and all later hooks share about 10 s.
+# The steps of a job's last hook. Each is a pair: the usual deadline, and the one after a cancel.
+# After a cancel, the job's command and all later hooks share about 10 s.
 HOOK_FLUSH_S = (10, 1)
 HOOK_UPLOAD_S = (60, 2)
 HOOK_ANNOTATE_S = (30, 4)
 
-BASELINE_LOCK_S = 300  # while other jobs add their runs
-CACHE_REQUEST_S = 20  # to GitHub's cache
-CACHE_RETRY_WAITS_S = (0.5, 2)  # before its second and third attempt
+# Baselines.
+BASELINE_LOCK_S = 300  # to wait while other jobs add their runs
+CACHE_REQUEST_S = 20  # one request to GitHub's cache
+CACHE_RETRY_WAITS_S = (0.5, 2)  # before the second and the third attempt at such a request
 
-# The commands that look at the devices themselves.
+# The commands that read the devices themselves, without a sidecar.
 LEAST_LOOK_S = 4  # enough to give up on a device that hangs, and to read the others
 SNAPSHOT_EXIT_S = 0.6  # for the probes to let go of the driver
-PICK_TURN_S = 20  # while another pick chooses
+PICK_TURN_S = 20  # to wait while another `pick` chooses its devices
