@@ -1,10 +1,12 @@
-"""The links in the README and docs/ lead somewhere, and each command's help stays short at the top."""
+"""The manual's links lead somewhere, it lists the report's real keys, and help stays short at the top."""
 
 import re
 
 import pytest
 from markdown_it import MarkdownIt
 
+from ci_gpu.cli.main import COMMANDS
+from ci_gpu.settings.declarations import SETTINGS
 from tests.support.program import ROOT
 
 README = ROOT / "README.md"
@@ -36,7 +38,7 @@ def broken_links(page):
     return [(file, at) for file, at in links if not file.exists() or (at and at not in anchors(file))]
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name)
 def test_links_and_anchors_resolve(page):
     assert broken_links(page) == []
 
@@ -51,6 +53,35 @@ def test_a_missing_file_or_anchor_is_noticed(tmp_path):
 
 def test_the_readme_leads_to_every_page():
     assert {page.resolve() for page in PAGES} <= {file for file, _ in relative_links(README)}
+
+
+def test_the_docs_name_every_setting_and_command():
+    settings_page = (ROOT / "docs/settings.md").read_text()
+    commands_page = (ROOT / "docs/commands.md").read_text()
+    assert [s.variable for s in SETTINGS if f"`{s.variable}`" not in settings_page] == []
+    assert [name for name in COMMANDS if f"`ci-gpu {name}" not in commands_page] == []
+
+
+def keys_of(value):
+    """Every key at any depth, except in mappings whose keys are data."""
+    if isinstance(value, list):
+        for item in value:
+            yield from keys_of(item)
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield key
+            if key not in ("inventory", "scopes", "idle_causes_s", "throttled_s_by_reason"):
+                yield from keys_of(item)
+
+
+def test_the_json_page_names_every_key_of_a_real_report(simulated):
+    (simulated.cwd / "test_it.py").write_text("def test_it(): pass")
+    simulated.run("run", "--tests", "--", "sh", "-c", "ci-gpu mark tests && pytest")
+    simulated.run("baseline", "add", "main.json", simulated.recording)
+    keys = set(keys_of(simulated.report("--baseline", "main.json")))
+    assert {"memory_own_bytes", "busy_s", "baseline_runs"} <= keys
+    documented = re.findall(r"`(\w+)`", (ROOT / "docs/json.md").read_text())
+    assert keys - set(documented) == set()
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,12 @@
 import pytest
 
 from ci_gpu.cli.common import SAMPLER_GROUPS
-from ci_gpu.cli.main import COMMANDS
+from ci_gpu.cli.main import COMMANDS, main
 from ci_gpu.gates.budget import BUDGET_OPTIONS
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.plain_text import plain
 from ci_gpu.model.units import parse_duration_s, parse_size_bytes
 from ci_gpu.settings.declarations import SETTINGS, Settings, resolve_settings
-from tests.support.program import ROOT
 
 
 def resolve(environ, **flags):
@@ -136,13 +135,16 @@ def test_a_name_cannot_act_on_a_log(name, shown):
     assert plain(name) == shown
 
 
+def exit_status(*argv):
+    try:
+        return main(argv, {})
+    except SystemExit as stop:
+        return stop.code
+
+
 @pytest.mark.parametrize("command", COMMANDS)
-def test_each_command_has_help_with_an_example_and_refuses_an_unknown_flag(program, command):
-    assert f"ci-gpu {command}" in program.run(command, "--help").stdout.partition("example:")[2]
-    assert program.run(command, "--no-such-flag", status=2).stderr
-
-
-def test_the_docs_name_every_setting_and_command():
-    settings, commands = ((ROOT / "docs" / page).read_text() for page in ("settings.md", "commands.md"))
-    assert [s.variable for s in SETTINGS if f"`{s.variable}`" not in settings] == []
-    assert [name for name in COMMANDS if f"`ci-gpu {name}" not in commands] == []
+def test_each_command_has_help_with_an_example_and_refuses_an_unknown_flag(command, capfd):
+    assert exit_status(command, "--help") == 0
+    assert f"ci-gpu {command}" in capfd.readouterr().out.partition("example:")[2]
+    assert exit_status(command, "--no-such-flag") == 2
+    assert capfd.readouterr().err
