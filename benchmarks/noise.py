@@ -10,7 +10,7 @@ import random
 import sys
 
 from ci_gpu.baseline.change import METRICS
-from ci_gpu.baseline.figure_changes import changes_of
+from ci_gpu.baseline.comparing.figure_changes import changes_of
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.model.units import GIB
 
@@ -39,7 +39,8 @@ def trial(seed: int, runs: int, time_noise: float, *, grows: bool) -> list[set[i
             for place, (size, time_s) in enumerate(usual)
         }
 
-    changes = changes_of("test", one_run(GROWN * grows), [one_run(0) for _ in range(runs)], is_whole=True)
+    new = one_run(GROWN * grows)
+    changes = list(changes_of("test", new, [one_run(0) for _ in range(runs)], is_whole=True))
     return [{int(change.name) for change in changes if change.real_growth(metric)} for metric in METRICS]
 
 

@@ -1,10 +1,10 @@
-"""What a job's history says of each test's next run."""
+"""Predicts each test's memory and time in its next run from the job's history, for packing and plans."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from ci_gpu.baseline.figures import Figures, HeldBasis, joined, most_held_bytes
+from ci_gpu.baseline.figures import Figures, HeldBasis, joined, most_by_device
 from ci_gpu.baseline.history import Shard, builds
 from ci_gpu.inprocess.ids import stable_key
 from ci_gpu.model.meters import highest, known
@@ -24,100 +24,127 @@ class Expectation(NamedTuple):
     kept_bytes: int | None
     uses_gpu: bool | None  # False: in every run it took nothing, while its process had no live tensor
     has_passed: bool  # in its latest run; False for an expected failure
-    duration_s: float
+    duration_s: float  # 0 if no run has its time, which happens only where another tool has dropped it
     is_timed_in_a_row: bool  # else its time was measured beside other tests
     is_current: bool  # it was in the latest build that has all its shards
 
     @property
     def packed_needs_bytes(self) -> tuple[int, ...] | None:
-        """What to book. Running a quick test alone would not measure it either."""
-        is_quick = self.held_bytes is None and not self.need_bytes and self.duration_s < _UNREAD_S
-        return (MOST_CONTEXT_BYTES,) if is_quick else self.held_bytes
+        """The memory to book for it on each device. None if it must run alone, to be measured."""
+        if self.held_bytes is not None or self.need_bytes:
+            return self.held_bytes
+        # Running a quick test alone would not measure it either.
+        return (MOST_CONTEXT_BYTES,) if self.duration_s < _UNREAD_S else None
 
 
-class _Result(NamedTuple):
-    """A test in one build."""
+class _ResultInBuild(NamedTuple):
+    """A test's figures in one build."""
 
     figures: Figures
     ran_in_a_row: bool
 
 
 def expectations(shards: Sequence[Shard]) -> dict[str, Expectation]:
-    """By each test's `stable_key`. Where tests have the same key, the largest and slowest stands for all."""
-    by_build = builds(shards)
-    usual_count = max(map(len, by_build[-_RECENT_RUNS:]), default=0)
-    first_current = max((at for at, build in enumerate(by_build) if len(build) >= usual_count), default=0)
+    """Returns what is expected of each test of a history, by its `stable_key`.
+
+    Where tests have the same key, the largest and slowest stands for all.
+    """
+    all_builds = builds(shards)
+    first_current = _place_of_latest_whole_build(all_builds)
     current: set[str] = set()
-    histories: dict[str, list[_Result]] = {}
-    for at, build in enumerate(by_build):
+    histories: dict[str, list[_ResultInBuild]] = {}
+    for place, build in enumerate(all_builds):
         for key, result in _results(build).items():
             histories.setdefault(key, []).append(result)
-            if at >= first_current:
+            if place >= first_current:
                 current.add(key)
     return {key: _expectation(history, is_current=key in current) for key, history in histories.items()}
 
 
-def _results(build: Sequence[Shard]) -> dict[str, _Result]:
-    results: dict[str, _Result] = {}
+def _place_of_latest_whole_build(all_builds: Sequence[Sequence[Shard]]) -> int:
+    usual_count = max(map(len, all_builds[-_RECENT_RUNS:]), default=0)
+    return max((place for place, build in enumerate(all_builds) if len(build) >= usual_count), default=0)
+
+
+def _results(build: Sequence[Shard]) -> dict[str, _ResultInBuild]:
+    results: dict[str, _ResultInBuild] = {}
     for shard in build:
         for name, figures in shard.tests.items():
             key = stable_key(name)
-            result = _Result(figures, shard.ran_in_a_row)
-            results[key] = _larger(results[key], result) if key in results else result
+            result = _ResultInBuild(figures, shard.ran_in_a_row)
+            results[key] = _worst_of(results[key], result) if key in results else result
     return results
 
 
-def _larger(one: _Result, other: _Result) -> _Result:
+def _worst_of(one: _ResultInBuild, other: _ResultInBuild) -> _ResultInBuild:
+    """Makes one result that is safe to go by for either of two tests with the same key."""
     both = (one.figures, other.figures)
-    figures = joined(both)._replace(duration_s=max(known(each.duration_s for each in both), default=None))
+    figures = joined(both)._replace(duration_s=highest(one.figures.duration_s, other.figures.duration_s))
     if not figures.memory_need_bytes and not all(map(_took_nothing, both)):
         figures = figures._replace(need_basis="lower_bound")
     if not all(map(_has_passed, both)):
         figures = figures._replace(outcome="xfailed")
-    return _Result(figures, one.ran_in_a_row and other.ran_in_a_row)
+    return _ResultInBuild(figures, one.ran_in_a_row and other.ran_in_a_row)
 
 
-def _expectation(history: Sequence[_Result], *, is_current: bool) -> Expectation:
+def _expectation(history: Sequence[_ResultInBuild], *, is_current: bool) -> Expectation:
     runs = [result.figures for result in history]
     in_a_row_s = known(result.figures.duration_s for result in history if result.ran_in_a_row)
     times_s = in_a_row_s or known(run.duration_s for run in runs)
-    holding = _best_for_held(runs)
-    uses_gpu = None
-    if any(run.memory_need_bytes for run in runs):
-        uses_gpu = True
-    elif all(map(_took_nothing, runs)):
-        uses_gpu = False
+    holding = _best_runs_for_held(runs)
     return Expectation(
-        held_bytes=most_held_bytes(holding),
+        held_bytes=most_by_device(*(run.held_bytes for run in holding)),
         held_basis=holding[-1].held_basis if holding else None,
-        need_bytes=highest(*known(run.memory_need_bytes for run in runs)[-_RECENT_RUNS:]),
-        own_bytes=highest(*known(run.memory_own_bytes for run in runs)[-_RECENT_RUNS:]),
-        kept_bytes=highest(*known(run.memory_kept_bytes for run in runs)[-_RECENT_RUNS:]),
-        uses_gpu=uses_gpu,
+        need_bytes=_largest_recent(run.memory_need_bytes for run in runs),
+        own_bytes=_largest_recent(run.memory_own_bytes for run in runs),
+        kept_bytes=_largest_recent(run.memory_kept_bytes for run in runs),
+        uses_gpu=_uses_gpu(runs),
         has_passed=_has_passed(runs[-1]),
-        duration_s=median(times_s[-_RECENT_RUNS:] or [0]),
+        duration_s=median(times_s[-_RECENT_RUNS:]) if times_s else 0,
         is_timed_in_a_row=bool(in_a_row_s),
         is_current=is_current,
     )
 
 
-def _best_for_held(runs: Sequence[Figures]) -> list[Figures]:
-    """The recent runs that best show how much is enough."""
+def _largest_recent(sizes_bytes: Iterable[int | None]) -> int | None:
+    return highest(*known(sizes_bytes)[-_RECENT_RUNS:])
+
+
+def _uses_gpu(runs: Sequence[Figures]) -> bool | None:
+    if any(run.memory_need_bytes for run in runs):
+        return True
+    return False if all(map(_took_nothing, runs)) else None
+
+
+def _best_runs_for_held(runs: Sequence[Figures]) -> list[Figures]:
+    """Picks the recent runs that best show how much memory is enough.
+
+    Best are those from an emptied cache, unless the test has grown since. Last come those without the cache.
+    """
     measured = [run for run in runs if run.held_bytes is not None]
     tight_places = [place for place, run in enumerate(measured) if run.held_basis == "emptied_cache"]
     if tight_places:
         tight = [measured[place] for place in tight_places[-_RECENT_RUNS:]]
         largest = joined(tight)
-        if not any(_has_grown(largest, run) for run in measured[tight_places[-1] + 1 :]):
+        later = measured[tight_places[-1] + 1 :]
+        if not any(_may_have_grown(largest, run) for run in later):
             return tight
     with_cache = [run for run in measured if run.held_basis != "live"]
     return (with_cache or measured)[-_RECENT_RUNS:]
 
 
-def _has_grown(before: Figures, now: Figures) -> bool:
-    own_growth_bytes = (now.memory_own_bytes or 0) - (before.memory_own_bytes or 0)
-    need_growth_bytes = (now.memory_need_bytes or 0) - (before.memory_need_bytes or 0)
-    return max(own_growth_bytes, need_growth_bytes) > EXACT_WITHIN_BYTES
+def _may_have_grown(before: Figures, now: Figures) -> bool:
+    if _may_be_larger(now.memory_own_bytes, before.memory_own_bytes):
+        return True
+    return _may_be_larger(now.memory_need_bytes, before.memory_need_bytes)
+
+
+def _may_be_larger(size_bytes: int | None, before_bytes: int | None) -> bool:
+    if size_bytes is None:
+        return False
+    # If the earlier size is unknown, all of the present one may be growth.
+    growth_bytes = size_bytes if before_bytes is None else size_bytes - before_bytes
+    return growth_bytes > EXACT_WITHIN_BYTES
 
 
 def _took_nothing(run: Figures) -> bool:

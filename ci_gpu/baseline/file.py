@@ -1,36 +1,30 @@
-"""The baseline's file: JSON, in which each job's tests are one compressed text."""
+"""Reads and changes a baseline's file: JSON, with a history for each job and kind of device."""
 
-import fcntl
 import hashlib
 import io
-import json
 import os
-import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date, timedelta
-from typing import Any
 
-from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.history import Shard, builds
-from ci_gpu.baseline.rows import migrated_stretch
-from ci_gpu.baseline.tables import MAX_RESULTS, pack_tests, unpack_tests
+from ci_gpu.baseline.storage.safe_write import locked, replace_file
+from ci_gpu.baseline.storage.shards import JsonObject, shards_from_json, shards_to_json
+from ci_gpu.baseline.storage.tables import MAX_RESULTS, compact_json
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.units import MIB, format_size
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
-from ci_gpu.recording.locks import try_lock, wait_until
-from ci_gpu.report.formats.json_stream import JsonReader
+from ci_gpu.report.formats.json_stream import JsonFile
 from ci_gpu.report.formats.json_values import WrongType, from_json
-from ci_gpu.settings.timeouts import BASELINE_LOCK_S
 
-FORMAT = 2  # format 1 is read too; its reader would take today's least needs for enough
+FORMAT = 2  # format 1 is read too; its own reader would take this format's least needs for enough
 KIND = "ci-gpu baseline"
 MAX_FILE_BYTES = 128 * MIB
 PROBLEM_ENDING = ".problem"  # of a note, in place of a baseline, on why it could not be fetched
 _MAX_PROBLEM_CHARACTERS = 1000
-_KEPT_FOR = timedelta(days=90)  # a job that has not run for this long, by the newest run's date
-_PLAIN_FIELDS = Shard._fields[: Shard._fields.index("job")]
+_KEPT_FOR = timedelta(days=90)  # a job that has not run for this long before the newest run is dropped
+_END_BYTES = 256  # a baseline names its kind this close to its start or its end
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error, WrongType)
 
 
@@ -39,46 +33,37 @@ class Missing(UserError):
 
 
 class Baseline:
-    """A job's history is unpacked only when it is asked for."""
+    """The content of a baseline's file. A job's history is unpacked only when it is asked for."""
 
     def __init__(self, name: str) -> None:
         self.name = name  # for messages
-        self._jobs: dict[tuple[str, str], dict[str, Any]] = {}
+        self._jobs: dict[tuple[str, str], JsonObject] = {}
 
     @classmethod
     def parse(cls, name: str, data: bytes) -> "Baseline":
-        """A baseline from the bytes of its file. Raises UserError."""
+        """Makes a baseline from the bytes of its file. Raises UserError if they cannot be used."""
         baseline = cls(name)
-        with _reading(name):
-            if len(data) > MAX_FILE_BYTES:
-                raise TooLarge(f"it is over {format_size(MAX_FILE_BYTES)}")
-            document = _document(data)
-            version = from_json(float, document.get("format"), "format")
-            if version > FORMAT and (document.get("kind") == KIND or "jobs" in document):
-                raise UserError(
-                    f"{name} has baseline format {version:g}, and this ci-gpu reads {FORMAT}: upgrade it"
-                )
-            if document.get("kind") != KIND:
-                raise UserError(f"{name} is no baseline of ci-gpu's")
+        with _explaining_errors(name):
+            document = _read_document(data)
+            _check_kind_and_format(name, document)
             for job in document["jobs"]:
-                kind = (from_json(str, job["key"], "key"), from_json(str, job["devices"], "devices"))
-                if not all(isinstance(shard["start"], str) for shard in job["shards"]):
-                    raise ValueError("a run's start is not text")
-                baseline._jobs[kind] = job
+                job["key"] = from_json(str, job["key"], "key")
+                job["devices"] = from_json(str, job["devices"], "devices")
+                for shard in job["shards"]:
+                    shard["start"] = from_json(str, shard["start"], "start")
+                baseline._jobs[job["key"], job["devices"]] = job
         return baseline
 
     def kinds(self) -> list[tuple[str, str]]:
-        """The key and the kind of device of each history."""
+        """Lists the job's key and the kind of device of each history."""
         return list(self._jobs)
 
     def shards(self, key: str, devices: str) -> list[Shard]:
-        """Raises UserError."""
-        if not (job := self._jobs.get((key, devices))):
+        """Returns a job's history on one kind of device. Raises UserError if it is damaged or too large."""
+        if (key, devices) not in self._jobs:
             return []
-        with _reading(self.name):
-            tests = unpack_tests(job["tests"])
-            fixtures = unpack_tests(job["fixtures"]) if "fixtures" in job else [{}] * len(tests)
-            return [_shard_from(*parts) for parts in zip(job["shards"], tests, fixtures, strict=True)]
+        with _explaining_errors(self.name):
+            return shards_from_json(self._jobs[key, devices])
 
     def replace(self, key: str, devices: str, shards: Sequence[Shard]) -> None:
         """Sets a job's history, without the oldest runs if they would take it past what can be read."""
@@ -87,41 +72,32 @@ class Baseline:
             if not later:
                 raise TooLarge(f"a run of over {MAX_RESULTS:,} tests does not fit into a baseline")
             shards = [shard for build in later for shard in build]
-        self._jobs[key, devices] = {
-            "key": key,
-            "devices": devices,
-            "shards": list(map(_shard_members, shards)),
-            "tests": pack_tests([shard.tests for shard in shards]),
-            "fixtures": pack_tests(list(map(_fixtures_by_worker, shards))),
-        }
+        self._jobs[key, devices] = {"key": key, "devices": devices, **shards_to_json(shards)}
 
     def to_bytes(self) -> bytes:
-        with _reading(self.name):
-            days = {
-                kind: max(shard["start"][:10] for shard in job["shards"]) for kind, job in self._jobs.items()
-            }
-        try:
-            oldest = str(min(date.fromisoformat(max(days.values())), date.today()) - _KEPT_FOR)
-        except ValueError:  # another tool has dropped or rewritten the times
-            oldest = ""
-        jobs = [job for kind, job in sorted(self._jobs.items()) if not "" < days[kind] < oldest]
-        return (
-            json.dumps({"format": FORMAT, "kind": KIND, "jobs": jobs}, separators=(",", ":")).encode() + b"\n"
-        )
+        """Returns the bytes of its file, which leaves out the jobs that have not run for a long time."""
+        with _explaining_errors(self.name):
+            jobs = _without_retired([self._jobs[kind] for kind in sorted(self._jobs)])
+        return compact_json({"format": FORMAT, "kind": KIND, "jobs": jobs}).encode() + b"\n"
 
 
 def is_baseline(path: str) -> bool:
-    """By its two ends, since a report can be large and another tool may have sorted the keys."""
+    """Whether the path is a baseline's and not a report's, even if the baseline could not be fetched.
+
+    It reads only the file's two ends, since a report can be large and another tool may have sorted the keys.
+    """
     if not os.path.isfile(path):
-        return os.path.isfile(path + PROBLEM_ENDING)  # one that could not be fetched
+        return os.path.isfile(path + PROBLEM_ENDING)
     with open(path, "rb") as file:
-        head = file.read(256)
-        file.seek(max(0, os.path.getsize(path) - 256))
-        return f'"{KIND}"' in (head + file.read()).replace(b"\0", b"").decode(errors="replace")
+        ends = file.read(_END_BYTES)
+        file.seek(max(0, os.path.getsize(path) - _END_BYTES))
+        ends += file.read()
+    # Without its zero bytes, ASCII looks the same in every encoding that can be read.
+    return f'"{KIND}"'.encode() in ends.replace(b"\0", b"")
 
 
 def read_baseline(path: str) -> Baseline:
-    """Raises UserError."""
+    """Reads a baseline's file. Raises Missing if there is none yet, and UserError if it cannot be used."""
     try:
         with open(path, "rb") as file:
             return Baseline.parse(path, file.read(MAX_FILE_BYTES + 1))
@@ -135,11 +111,14 @@ def read_baseline(path: str) -> Baseline:
 
 @contextmanager
 def changing(path: str) -> Iterator[Baseline]:
-    """One process at a time, and a reader sees the old file or the new. Raises UserError."""
+    """Opens a baseline, or begins one, and saves it afterwards if it has changed. Raises UserError.
+
+    One process at a time can do this.
+    """
     path = os.path.realpath(path)
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with _locked(f"{path}.lock"):
+        with locked(f"{path}.lock"):
             try:
                 baseline = read_baseline(path)
             except Missing:
@@ -151,48 +130,14 @@ def changing(path: str) -> Iterator[Baseline]:
                 size = format_size(MAX_FILE_BYTES)
                 raise TooLarge(f"the baseline {path} would grow past {size}; give some jobs another file")
             if hashlib.sha256(data).digest() != digest_before:
-                _write(path, data)
+                replace_file(path, data)
     except OSError as error:
         raise UserError(f"cannot write the baseline {path}: {error.strerror}") from None
 
 
 @contextmanager
-def _locked(path: str) -> Iterator[None]:
-    """The lock's file is removed afterwards, so whoever was waiting on it must open it again."""
-    descriptor = -1
-
-    def is_taken() -> bool:
-        nonlocal descriptor
-        # NFS locks only what is open for writing, which another user's file may not allow.
-        flags = os.O_RDONLY if os.path.exists(path) and not os.access(path, os.W_OK) else os.O_RDWR
-        descriptor = os.open(path, flags | os.O_CREAT, 0o666)
-        if not (has_it := try_lock(descriptor, fcntl.LOCK_EX) and os.fstat(descriptor).st_nlink > 0):
-            os.close(descriptor)
-        return has_it
-
-    if not wait_until(is_taken, BASELINE_LOCK_S):
-        raise UserError(f"another process has held {path} for {BASELINE_LOCK_S} s")
-    try:
-        yield
-    finally:
-        os.unlink(path)
-        os.close(descriptor)
-
-
-def _write(path: str, data: bytes) -> None:
-    folder, name = os.path.split(path)
-    with tempfile.TemporaryDirectory(prefix=f".{name}.", dir=folder) as scratch:
-        with open(new_path := os.path.join(scratch, name), "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if os.path.exists(path):
-            os.chmod(new_path, os.stat(path).st_mode)
-        os.replace(new_path, path)
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
+def _explaining_errors(name: str) -> Iterator[None]:
+    """Turns whatever goes wrong with a baseline's content into a message that names the file."""
     try:
         yield
     except TooLarge as error:
@@ -201,45 +146,32 @@ def _reading(name: str) -> Iterator[None]:
         raise UserError(f"the baseline {name} is damaged ({error}); remove it to start anew") from None
 
 
-def _document(data: bytes) -> dict[str, Any]:
-    """The file's JSON, read a job at a time so that the limits hold."""
-    reader = JsonReader(io.BufferedReader(io.BytesIO(data)), MemoryLimit())
-    if not reader.take("{"):
-        raise ValueError("it is not a JSON object")
-    document = {}
-    for key in reader.keys():  # noqa: SIM118 - it is no dict
-        if key == "jobs" and reader.take("["):
-            document[key] = [reader.value() for _ in reader.items()]
-        else:
-            document[key] = reader.value()
-    if reader.peek():
-        raise ValueError("text follows its end")
-    return document
+def _read_document(data: bytes) -> JsonObject:
+    if len(data) > MAX_FILE_BYTES:
+        raise TooLarge(f"it is over {format_size(MAX_FILE_BYTES)}")
+    documents = []
+    for members in JsonFile(io.BytesIO(data), MemoryLimit(), long_lists=("jobs",)).objects():
+        documents.append({key: list(value) if key == "jobs" else value for key, value in members})
+    if len(documents) != 1:
+        raise ValueError("it is not one JSON object")
+    return documents[0]
 
 
-def _fixtures_by_worker(shard: Shard) -> dict[str, Figures]:
-    """A table has each name once."""
-    return {f"{name} {fixture.worker}": fixture for name, fixture in shard.fixtures}
+def _check_kind_and_format(name: str, document: JsonObject) -> None:
+    version = from_json(float, document.get("format"), "format")
+    has_kind = document.get("kind") == KIND
+    if version > FORMAT and (has_kind or "jobs" in document):
+        raise UserError(f"{name} has baseline format {version:g}, and this ci-gpu reads {FORMAT}: upgrade it")
+    if not has_kind:
+        raise UserError(f"{name} is no baseline of ci-gpu's")
 
 
-def _shard_members(shard: Shard) -> dict[str, Any]:
-    members = {name: getattr(shard, name) for name in _PLAIN_FIELDS}
-    phases = {name: _members(each) for name, each in shard.phases.items()}
-    return members | {"job": _members(shard.job), "phases": phases, "tests": len(shard.tests)}
-
-
-def _members(figures: Figures) -> dict[str, Any]:
-    return {name: value for name, value in figures._asdict().items() if value is not None}
-
-
-def _shard_from(members: dict[str, Any], tests: dict[str, Figures], fixtures: dict[str, Figures]) -> Shard:
-    def stretch(figures: object, name: str) -> Figures:
-        return migrated_stretch(from_json(Figures, figures, name), is_packed=bool(members.get("is_packed")))
-
-    return Shard(
-        **{name: from_json(Shard.__annotations__[name], members.get(name), name) for name in _PLAIN_FIELDS},
-        job=stretch(members["job"], "job"),
-        phases={name: stretch(each, name) for name, each in members["phases"].items()},
-        tests=tests,
-        fixtures=[(name.rpartition(" ")[0], fixture) for name, fixture in fixtures.items()],
-    )
+def _without_retired(jobs: list[JsonObject]) -> list[JsonObject]:
+    """Drops the jobs whose last run is long before the newest run of all. A job without a date stays."""
+    last_days = [max(shard["start"][:10] for shard in job["shards"]) for job in jobs]
+    try:
+        newest_day = min(date.fromisoformat(max(last_days)), date.today())
+    except ValueError:  # there are no jobs, or another tool has dropped or rewritten the times
+        return jobs
+    oldest_day = str(newest_day - _KEPT_FOR)
+    return [job for job, day in zip(jobs, last_days, strict=True) if not day or day >= oldest_day]

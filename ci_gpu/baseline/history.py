@@ -1,4 +1,4 @@
-"""One job's last passing runs on one kind of device."""
+"""A job's history: its last passing builds on one kind of device, each made of one or more shards."""
 
 import hashlib
 import time
@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from ci_gpu.baseline import figures
-from ci_gpu.baseline.addresses import matchable, shared_id
-from ci_gpu.baseline.figures import Figures, by_name, joined
+from ci_gpu.baseline import from_report
+from ci_gpu.baseline.addresses import shared_id, with_stable_names
+from ci_gpu.baseline.figures import Figures, by_name, joined, unknown_lowest
 from ci_gpu.baseline.identity import build_id, has_overlapping_tests, is_packed
 from ci_gpu.model.units import NS_PER_S, iso_time
 from ci_gpu.report.types import Report
@@ -19,14 +19,14 @@ _CLOCK_SKEW_NS = 300 * NS_PER_S  # between the machines of one fleet
 
 
 class Shard(NamedTuple):
-    """One job of a build, or one command of such a job."""
+    """What a baseline keeps of one report: of one job of a build, or of one command of such a job."""
 
     build_id: str
     name: str | None
-    attempt: int
+    attempt: int  # 0 where the CI system does not count attempts
     job_id: str | None
     run_ids: tuple[str, ...]
-    start: str  # ISO 8601
+    start: str  # ISO 8601, or empty
     revision: str | None
     device_count: int
     memory_total_bytes: int | None  # of its smallest device
@@ -39,44 +39,52 @@ class Shard(NamedTuple):
 
     @property
     def ran_in_a_row(self) -> bool:
-        """Whether no test ran beside another, as they do under xdist."""
+        """Whether its tests ran one after another, and not side by side as under xdist."""
         return not self.has_overlapping_tests
 
     @property
     def uses_gpu(self) -> bool:
-        """Whether any of its tests does."""
+        """Whether any of its tests is known to use the GPU."""
         return any(test.uses_gpu for test in self.tests.values())
 
     @property
     def sets_levels(self) -> bool:
-        """Whether the figures of its job and phases are ones to hold a later run to."""
+        """Whether a later run can be held to the figures of its job and phases."""
         return self.job != Figures()
 
     def without_levels(self) -> "Shard":
-        """For a run that skipped a part of its work: only the tests that ran show anything."""
+        """Drops the figures of its job and phases, for a run that skipped a part of its work."""
         return self._replace(job=Figures(), phases={})
 
     def without_times(self) -> "Shard":
-        phases, tests = (
-            {name: each._replace(duration_s=None) for name, each in named.items()}
-            for named in (self.phases, self.tests)
+        """Drops all its times, for a comparison with a run whose times are of another kind."""
+        return self._replace(
+            job=self.job._replace(duration_s=None),
+            phases={name: phase._replace(duration_s=None) for name, phase in self.phases.items()},
+            tests={name: test._replace(duration_s=None) for name, test in self.tests.items()},
         )
-        return self._replace(job=self.job._replace(duration_s=None), phases=phases, tests=tests)
+
+    def shares_a_run_with(self, other: "Shard") -> bool:
+        """Whether both were made from the same run of a sampler."""
+        return not set(self.run_ids).isdisjoint(other.run_ids)
 
     def is_replaced_by(self, other: "Shard") -> bool:
-        """Legs that a CI system gives one name can be told apart only by their tests."""
-        if set(self.run_ids) & set(other.run_ids):
-            return (other.job.duration_s or 0) > (self.job.duration_s or 0)
+        """Whether the other is a longer account of the same run, or a later attempt at the same job."""
+        if self.shares_a_run_with(other):
+            return unknown_lowest(other.job.duration_s) > unknown_lowest(self.job.duration_s)
         if (self.build_id, self.name) != (other.build_id, other.name) or other.attempt <= self.attempt:
             return False
-        return not (self.tests and other.tests) or not self.test_ids().isdisjoint(other.test_ids())
+        if self.tests and other.tests:
+            # Jobs to which a CI system gives one name can be told apart only by their tests.
+            return not self.test_ids().isdisjoint(other.test_ids())
+        return True
 
     def test_ids(self) -> set[str]:
-        """The ids of its tests, without addresses."""
+        """Returns the ids of its tests, without addresses."""
         return set(map(shared_id, self.tests))
 
 
-class Run(NamedTuple):
+class WholeRun(NamedTuple):
     """The shards of one build, added up."""
 
     job_count: int
@@ -92,39 +100,46 @@ class Run(NamedTuple):
         return bool(self.tests) and not any(test.uses_gpu for test in self.tests.values())
 
 
-def shard_of(report: Report) -> Shard:
+def shard_of(report: Report, *, only_passed: bool = True) -> Shard:
+    """Takes from a report what a baseline keeps of it. By default, that is only the tests that passed."""
     job = report.job
-    ids = tuple(run.run_id for run in report.runs if run.run_id)
-    ids = ids or (hashlib.sha256(repr((job, report.duration_ns, report.devices)).encode()).hexdigest()[:32],)
+    run_ids = _run_ids(report)
+    sizes_bytes = [device.memory_total_bytes for device in report.devices if device.memory_total_bytes]
     return Shard(
-        build_id(report) or ids[0],
-        job.shard,
-        job.attempt or 0,
-        job.id,
-        ids,
-        job.start or "",
-        job.revision,
-        len(report.devices),
-        min((d.memory_total_bytes for d in report.devices if d.memory_total_bytes), default=None),
-        is_packed(report),
-        has_overlapping_tests(report),
-        figures.of_job(report),
-        by_name(figures.of_phases(report)),
-        by_name(figures.of_tests(report, only_passed=True)),
-        list(figures.of_fixtures(report)),
+        build_id=build_id(report) or run_ids[0],
+        name=job.shard,
+        attempt=0 if job.attempt is None else job.attempt,
+        job_id=job.id,
+        run_ids=run_ids,
+        start=job.start or "",
+        revision=job.revision,
+        device_count=len(report.devices),
+        memory_total_bytes=min(sizes_bytes, default=None),
+        is_packed=is_packed(report),
+        has_overlapping_tests=has_overlapping_tests(report),
+        job=from_report.of_job(report),
+        phases=by_name(from_report.of_phases(report)),
+        tests=by_name(from_report.of_tests(report, only_passed=only_passed)),
+        fixtures=list(from_report.of_fixtures(report)),
     )
 
 
-def with_shard(shards: Sequence[Shard], new: Shard) -> list[Shard]:
-    """The same list, if it has that run or a later attempt at it."""
-    kept = [shard for shard in shards if not shard.is_replaced_by(new)]
-    if any(new.is_replaced_by(shard) or set(shard.run_ids) & set(new.run_ids) for shard in kept):
-        return list(shards)
+def with_shard(history: Sequence[Shard], new: Shard) -> list[Shard]:
+    """Returns the history with one more shard, and without the builds that are then too old.
+
+    It stays the same if it already has that run, or a later attempt at it.
+    """
+    kept = [shard for shard in history if not shard.is_replaced_by(new)]
+    if any(new.is_replaced_by(shard) or new.shares_a_run_with(shard) for shard in kept):
+        return list(history)
     return [shard for build in builds([*kept, new])[-MAX_RUNS:] for shard in build]
 
 
 def builds(shards: Sequence[Shard]) -> list[list[Shard]]:
-    """The oldest first. One that is dated in the future had a wrong clock, and counts as the oldest."""
+    """Groups shards by their build, the oldest first.
+
+    A build that is dated in the future had a wrong clock, and counts as the oldest.
+    """
     by_build: dict[str, list[Shard]] = {}
     for shard in shards:
         by_build.setdefault(shard.build_id, []).append(shard)
@@ -138,7 +153,7 @@ def builds(shards: Sequence[Shard]) -> list[list[Shard]]:
 
 
 def recent_gpu_tests(shards: Sequence[Shard]) -> list[dict[str, Figures]]:
-    """The tests of the last builds that used the GPU, which a new run is expected not to skip."""
+    """Returns the tests of the last builds that used the GPU, which a new run is expected not to skip."""
     on_gpu = [build for build in builds(shards) if any(shard.uses_gpu for shard in build)]
     return [added_up(build).tests for build in on_gpu[-_RUNS_TO_ACCEPT_SKIP:]]
 
@@ -146,7 +161,7 @@ def recent_gpu_tests(shards: Sequence[Shard]) -> list[dict[str, Figures]]:
 def has_twins(build: Sequence[Shard]) -> bool:
     """Whether two jobs of a build cannot be told apart, as with two calls of one reusable workflow.
 
-    Each shard has mostly tests of its own or, if it has none, a name of its own.
+    A true shard has mostly tests of its own or, if it has none, a name of its own.
     """
     names = [shard.name for shard in build if not shard.tests]
     if len(set(names)) < len(names):
@@ -155,16 +170,34 @@ def has_twins(build: Sequence[Shard]) -> bool:
     return any(2 * len(one & other) > min(len(one), len(other)) for one, other in pairs)
 
 
-def added_up(shards: Sequence[Shard]) -> Run:
-    """A test that every shard runs, as a check of the set-up, takes no longer for that."""
-    tests = shards[0].tests.copy()
-    for shard in shards[1:]:
-        for name, each in shard.tests.items():
-            earlier = tests.get(name)
-            tests[name] = joined([earlier, each])._replace(duration_s=each.duration_s) if earlier else each
-    phases = by_name(pair for shard in shards for pair in shard.phases.items())
-    job = joined([shard.job for shard in shards])
-    fixtures = by_name(pair for shard in shards for pair in shard.fixtures)
-    return Run(
-        len(shards), job, phases, matchable(tests), fixtures, all(shard.sets_levels for shard in shards)
+def added_up(shards: Sequence[Shard]) -> WholeRun:
+    """Adds the shards of one build up to one run."""
+    return WholeRun(
+        job_count=len(shards),
+        job=joined([shard.job for shard in shards]),
+        phases=by_name(pair for shard in shards for pair in shard.phases.items()),
+        tests=with_stable_names(_all_tests(shards)),
+        fixtures=by_name(pair for shard in shards for pair in shard.fixtures),
+        sets_levels=all(shard.sets_levels for shard in shards),
     )
+
+
+def _all_tests(shards: Sequence[Shard]) -> dict[str, Figures]:
+    if len(shards) == 1:
+        return shards[0].tests
+    tests: dict[str, Figures] = {}
+    for shard in shards:
+        for name, test in shard.tests.items():
+            if name in tests:
+                # A test that every shard runs, as a check of the set-up, takes no longer for that.
+                test = joined([tests[name], test])._replace(duration_s=test.duration_s)
+            tests[name] = test
+    return tests
+
+
+def _run_ids(report: Report) -> tuple[str, ...]:
+    """The ids of the report's runs. If another tool has dropped them, one is made from its content."""
+    if ids := tuple(run.run_id for run in report.runs if run.run_id):
+        return ids
+    content = repr((report.job, report.duration_ns, report.devices))
+    return (hashlib.sha256(content.encode()).hexdigest()[:32],)

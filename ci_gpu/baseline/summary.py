@@ -1,11 +1,11 @@
-"""Puts the changes against a baseline into a job's own report."""
+"""Compares a job with its baseline's file, and puts the changes into the job's own report."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from ci_gpu.baseline.change import METRICS, Change
+from ci_gpu.baseline.comparing.omissions import describe_skipped
 from ci_gpu.baseline.comparison import Comparison
-from ci_gpu.baseline.omissions import describe_skipped
 from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
 from ci_gpu.model.errors import UserError
 from ci_gpu.report.names import count, listing, quoted
@@ -14,20 +14,22 @@ from ci_gpu.settings.declarations import Settings
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 _MOST_LISTED = 100
-_NOTABLE_GROWTH = 0.1
+_MOST_NAMED = 3
+_NOTABLE_GROWTH_SHARE = 0.1
 
 
 class Against(NamedTuple):
-    """A comparison with a baseline's file, or why there is none."""
+    """A comparison with a baseline's file, or the reason why there is none."""
 
     comparison: Comparison | None
     problem: str | None = None
-    is_missing: bool = False
+    is_missing: bool = False  # there is no baseline yet, which is no fault
 
 
 def against_file(reports: Sequence[Report], path: str, *, is_whole_build: bool = False) -> Against:
-    """Compares one job, or its shards, with the baseline at `path`."""
-    from ci_gpu.baseline.against import compare_with_baseline
+    """Compares one job, or its shards, with the baseline at `path`. Trouble with the file raises nothing."""
+    # Imported here, so that a job without a baseline does not load them.
+    from ci_gpu.baseline.comparing.compare import compare_with_baseline
     from ci_gpu.baseline.file import Missing, read_baseline
 
     try:
@@ -37,7 +39,7 @@ def against_file(reports: Sequence[Report], path: str, *, is_whole_build: bool =
 
 
 def with_changes(report: Report, against: Against, settings: Settings) -> Report:
-    """The report with all that its baseline adds to it."""
+    """Returns the report with its changes against the baseline, and with a warning of skipped GPU tests."""
     report = with_skipped_tests(report, against, settings.ignore)
     return report._replace(baseline=changes_report(against))
 
@@ -47,66 +49,83 @@ def with_skipped_tests(report: Report, against: Against, ignore: Collection[str]
     names = against.comparison.skipped_gpu_tests if against.comparison else ()
     if not names:
         return report
-    message = (
-        f"{describe_skipped(names, 'on main')} ({listing(list(map(quoted, names[:3])), 3, len(names))}), "
-        "so this run has not shown what the job needs: see why with pytest -rs."
-    )
-    warning = Finding(SKIPPED, message, "warning", tuple(device.uuid for device in report.devices))
+    warning = _skipped_finding(names, report)
     withdrawn = (SKIPPED, *SIZING_ADVICE)
     shown = [finding for finding in report.findings if finding.code not in withdrawn]
     ignored = [finding for finding in report.ignored_findings if finding.code not in withdrawn]
-    if SKIPPED in (ignore or {code for run in report.runs for code in run.ignored_findings}):
+    if not ignore:
+        ignore = {code for run in report.runs for code in run.ignored_findings}
+    if SKIPPED in ignore:
         ignored.append(warning)
-    else:  # the gravest stay first
-        shown.insert(sum(finding.level == "error" for finding in shown), warning)
+    else:
+        error_count = sum(finding.level == "error" for finding in shown)
+        shown.insert(error_count, warning)  # the errors stay first
     return report._replace(
         findings=tuple(shown), ignored_findings=tuple(ignored), xdist_workers=None, xdist_advice=None
     )
 
 
 def changes_report(against: Against) -> ChangesReport:
+    """Sums a comparison up for a report: the real changes, and the new and vanished tests."""
     comparison = against.comparison
-    if comparison is None or comparison.mismatches:
-        return ChangesReport(0, comparison.mismatches[0] if comparison else against.problem)
-    changes = [
-        ChangeReport(change.kind, change.name, metric, move.base, move.new)
-        for change in comparison.in_both()
-        for metric in METRICS
-        if change.real_growth(metric) and (move := change.move(metric))
-    ]
-    changes.sort(
-        key=lambda each: (each.new < each.base, METRICS.index(each.metric), -abs(each.new - each.base))
-    )
+    if comparison is None:
+        return ChangesReport(baseline_runs=0, problem=against.problem)
+    if comparison.mismatches:
+        return ChangesReport(baseline_runs=0, problem=comparison.mismatches[0])
+    changes = sorted(_real_changes(comparison), key=_growth_first)
     new = sorted(test.name for test in comparison.tests if not test.base)
     vanished = sorted(test.name for test in comparison.tests if not test.new)
     problems = (*comparison.cuts, *comparison.omissions, *comparison.blind_spots)
     return ChangesReport(
-        comparison.baseline_runs or 0,
-        problems[0] if problems else _doubt(comparison),
-        tuple(changes[:_MOST_LISTED]),
-        len(changes),
-        tuple(new[:_MOST_LISTED]),
-        len(new),
-        tuple(vanished[:_MOST_LISTED]),
-        len(vanished),
-        comparison.shards,
-        not comparison.lacks_runs_for_time,
+        baseline_runs=1 if comparison.baseline_runs is None else comparison.baseline_runs,
+        problem=problems[0] if problems else _describe_unproven_growth(comparison),
+        changes=tuple(changes[:_MOST_LISTED]),
+        change_count=len(changes),
+        new_tests=tuple(new[:_MOST_LISTED]),
+        new_test_count=len(new),
+        vanished_tests=tuple(vanished[:_MOST_LISTED]),
+        vanished_test_count=len(vanished),
+        shards=comparison.shards,
+        are_times_compared=not comparison.lacks_runs_for_time,
     )
 
 
-def _doubt(comparison: Comparison) -> str | None:
-    """Of tests whose memory seems to have grown, where that cannot be shown."""
-    names = [test.name for test in comparison.tests if test.base and test.new and _is_in_doubt(test)]
+def _skipped_finding(names: Sequence[str], report: Report) -> Finding:
+    examples = listing(list(map(quoted, names[:_MOST_NAMED])), _MOST_NAMED, len(names))
+    message = (
+        f"{describe_skipped(names, 'on main')} ({examples}), "
+        "so this run has not shown what the job needs: see why with pytest -rs."
+    )
+    return Finding(SKIPPED, message, "warning", tuple(device.uuid for device in report.devices))
+
+
+def _real_changes(comparison: Comparison) -> Iterator[ChangeReport]:
+    for change in comparison.in_both():
+        for metric in METRICS:
+            move = change.move(metric) if change.real_growth(metric) else None
+            if move:
+                yield ChangeReport(change.kind, change.name, metric, move.base, move.new)
+
+
+def _growth_first(change: ChangeReport) -> tuple[bool, int, float]:
+    """A key for sorting: growth before falls, memory before time, and the largest first."""
+    return change.new < change.base, METRICS.index(change.metric), -abs(change.new - change.base)
+
+
+def _describe_unproven_growth(comparison: Comparison) -> str | None:
+    """Names the tests whose memory seems to have grown, where that cannot be shown."""
+    names = [test.name for test in comparison.tests if _may_have_grown(test)]
     if not names:
         return None
-    others = f" and {count(len(names) - 1, 'other test')}" if names[1:] else ""
+    others = f" and {count(len(names) - 1, 'other test')}" if len(names) > 1 else ""
     return f"the memory of {quoted(names[0])}{others} may have grown, but was not measured well enough"
 
 
-def _is_in_doubt(test: Change) -> bool:
+def _may_have_grown(test: Change) -> bool:
     move = test.move("memory_bytes")
-    if not move:
+    if move is None:
         return test.bases_differ
-    if test.noise and not test.noise["memory_bytes"]:
-        return move.sure_growth > max(move.base * _NOTABLE_GROWTH, MEMORY_NOISE_BYTES)
-    return False
+    is_noise_unknown = test.noise is not None and test.noise["memory_bytes"] is None
+    if not is_noise_unknown:
+        return False
+    return move.sure_growth > max(move.base * _NOTABLE_GROWTH_SHARE, MEMORY_NOISE_BYTES)

@@ -4,9 +4,8 @@ import argparse
 import sys
 from operator import itemgetter
 
-from ci_gpu.baseline.against import compare_with_baseline
+from ci_gpu.baseline.comparing.compare import compare_with_baseline, compare_with_run
 from ci_gpu.baseline.file import is_baseline, read_baseline
-from ci_gpu.baseline.two_runs import compare_runs
 from ci_gpu.cli.common import Invocation, argument_type
 from ci_gpu.cli.fleet_output import add_page_arguments, prepare_stdout, print_page
 from ci_gpu.cli.gate import answer_json, gate, say_answer
@@ -15,7 +14,7 @@ from ci_gpu.fleet.compare_view import comparison_blocks, comparison_json
 from ci_gpu.gates.answer import decide
 from ci_gpu.gates.budget import BUDGET_OPTIONS
 from ci_gpu.gates.growth import growth_objections
-from ci_gpu.report.formats.json_stream import write_object
+from ci_gpu.report.formats.json_writer import write_object
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +36,7 @@ def main(call: Invocation) -> int:
     if is_baseline(args.base):
         comparison = compare_with_baseline(shards, read_baseline(args.base))
     else:
-        comparison = compare_runs(shards, map(open_report, [args.base]))
+        comparison = compare_with_run(shards, map(open_report, [args.base]))
     limits = list(filter(None, (args.max_memory_growth, args.max_time_growth)))
     decided = decide(
         growth_objections(comparison, limits), "growth is within the limit" if limits else "no limit is set"

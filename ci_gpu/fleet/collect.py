@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ci_gpu.analysis.build_report import build_report
 from ci_gpu.baseline.file import is_baseline
-from ci_gpu.baseline.identity import run_ids, who
+from ci_gpu.baseline.identity import job_identity, run_ids
 from ci_gpu.fleet import archives
 from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
@@ -160,7 +160,10 @@ def _once_each(found: list[tuple[str, Report]], skip: Warn) -> tuple[list[Report
         ids = run_ids(report)
         job = report.job
         uuids = frozenset(device.uuid for device in report.devices)
-        traits = (who(job), (job.start, uuids) if job.start else repr((report.duration_ns, report.devices)))
+        traits = (
+            job_identity(job),
+            (job.start, uuids) if job.start else repr((report.duration_ns, report.devices)),
+        )
         if ids & seen and not ids <= seen:
             skip(f"{path}: some of its runs are also in another report")
         elif ids & seen or (traits in has_ids and not (ids and has_ids[traits])):

@@ -9,7 +9,7 @@ from ci_gpu.fleet.collect import Collected
 from ci_gpu.fleet.page import Block, Item, Listing
 from ci_gpu.fleet.rank import JobRow, total
 from ci_gpu.fleet.rank_view import amount, job_table, left_out, members, total_members
-from ci_gpu.report.formats.json_values import to_json
+from ci_gpu.report.formats.json_writer import to_json
 from ci_gpu.report.names import count, shorten, word
 from ci_gpu.report.sections import changes as changes_wording
 from ci_gpu.report.sections import wording

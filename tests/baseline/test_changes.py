@@ -7,8 +7,8 @@ import zlib
 
 import pytest
 
-from ci_gpu.baseline import figure_changes
-from ci_gpu.baseline.noise import Series, bands
+from ci_gpu.baseline.comparing.figure_changes import MEMORY_NOISE, TEST_TIME_NOISE
+from ci_gpu.baseline.comparing.noise import FigureHistory, noise_bands
 from ci_gpu.cli.main import main
 from ci_gpu.model.units import GIB
 from tests.baseline.runs import needs, run
@@ -182,10 +182,10 @@ def test_time_against_its_history(changes, history, now, change):
 @pytest.mark.parametrize(
     ("rule", "runs", "noise", "growth"),
     [
-        (figure_changes._MEMORY, 1, 0.01, 1.1),
-        (figure_changes._MEMORY, 10, 0.01, 1.1),
-        (figure_changes._TEST_TIME, 10, 0.03, 1.3),
-        (figure_changes._TEST_TIME, 10, 0.2, None),
+        (MEMORY_NOISE, 1, 0.01, 1.1),
+        (MEMORY_NOISE, 10, 0.01, 1.1),
+        (TEST_TIME_NOISE, 10, 0.03, 1.3),
+        (TEST_TIME_NOISE, 10, 0.2, None),
     ],
 )
 def test_5000_noisy_tests(rule, runs, noise, growth):
@@ -194,12 +194,14 @@ def test_5000_noisy_tests(rule, runs, noise, growth):
     usual = [chance.uniform(15, 600) * rule.least_change for _ in range(5000)]
     grown = [growth if growth and place < 200 else 1 for place in range(5000)]
     all_series = [
-        Series([each * chance.gauss(1, noise) for _ in range(runs)], each * factor * chance.gauss(1, noise))
+        FigureHistory(
+            [each * chance.gauss(1, noise) for _ in range(runs)], each * factor * chance.gauss(1, noise)
+        )
         for each, factor in zip(usual, grown, strict=True)
     ]
     alarms = [
         not -band.below <= series.new - band.usual <= band.above
-        for series, band in zip(all_series, bands(all_series, rule), strict=True)
+        for series, band in zip(all_series, noise_bands(all_series, rule), strict=True)
     ]
     assert not any(alarms[200:])
     assert sum(alarms[:200]) >= 190 if growth else not any(alarms)
@@ -210,10 +212,10 @@ def test_a_small_suite_with_noisy_times_stays_quiet(tests, runs):
     chance, alarms = random.Random(runs), 0
     for _ in range(1000):
         all_series = [
-            Series([60 * chance.gauss(1, 0.2) for _ in range(runs)], 60 * chance.gauss(1, 0.2))
+            FigureHistory([60 * chance.gauss(1, 0.2) for _ in range(runs)], 60 * chance.gauss(1, 0.2))
             for _ in range(tests)
         ]
-        found = zip(all_series, bands(all_series, figure_changes._TEST_TIME), strict=True)
+        found = zip(all_series, noise_bands(all_series, TEST_TIME_NOISE), strict=True)
         alarms += any(not -band.below <= series.new - band.usual <= band.above for series, band in found)
     assert alarms <= 10
 

@@ -17,7 +17,7 @@ from ci_gpu.model.errors import UserError
 from ci_gpu.model.records import Note
 from ci_gpu.model.units import GIB, MIB
 from ci_gpu.recording.codec import encode
-from ci_gpu.report.formats import json_report
+from ci_gpu.report.formats import json_reader, json_report
 from tests.recording.damage import SAMPLE
 
 RUN = SAMPLE / "recording" / "run-0001.jsonl"
@@ -51,9 +51,9 @@ ARCHIVES = {
     "text.json.gz": (lambda: gzipped('{"a":"😀'.encode(), (b"x" * MIB, 300)), "larger than 32 MiB"),
     "devices.json.gz": (
         lambda: gzipped(b'{"duration_s":1,"devices":[', b"{}," * 900_000, b"{}]}"),
-        "over 100,000 items",
+        "length <= 100000",
     ),
-    "keys.json.gz": (lambda: gzipped(b"{", (b'"a":0,' * 200_000, 20)), "over 1,000 keys"),
+    "keys.json.gz": (lambda: gzipped(b"{", (b'"a":0,' * 200_000, 20)), "2,000,000 items"),
     "ids.json.gz": (
         lambda: gzipped(REPORT + b',"tests":[', (b'{"id":"%s"},' % (b"x" * MIB), 500)),
         "over 384 MiB of memory",
@@ -90,7 +90,7 @@ def test_a_zip_that_cannot_be_unpacked_piece_by_piece_is_refused(program):
     ("limit", "words"), [("MAX_REPORTS", "over 3 reports"), ("MAX_TESTS", "over 3 tests")]
 )
 def test_reports_and_tests_are_counted_over_a_whole_file(tmp_path, monkeypatch, limit, words):
-    monkeypatch.setattr(json_report, limit, 3)
+    monkeypatch.setattr(json_reader, limit, 3)
     path = tmp_path / "many.json"
     path.write_bytes((REPORT + b',"tests":[{"id":"a"}]}') * 4)
     with path.open("rb") as stream:
@@ -108,7 +108,7 @@ def baseline_with(tests_text):
 
 BASELINES = {
     "unpacked": (lambda: baseline_with(b'{"ids":[' + b"[]," * (45 * MIB)), "unpack to over 128 MiB"),
-    "items": (lambda: baseline_with(b'{"ids":[[' + b"[]," * (30 * MIB)), "2,000,000 items"),
+    "items": (lambda: baseline_with(b'{"ids":[[' + b"[]," * (30 * MIB)), "over 384 MiB of memory"),
     "results": (
         lambda: baseline_with(b'{"ids":["a"],"tables":[[[' + b"0," * 1_600_000 + b"0]]]}"),
         "over 1,500,000 results",

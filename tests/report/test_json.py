@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from ci_gpu.analysis.build_report import build_report
 from ci_gpu.recording.limits import MemoryLimit
 from ci_gpu.recording.reader import open_recording
-from ci_gpu.report.formats import json_report
-from ci_gpu.report.formats.json_stream import JsonReader
+from ci_gpu.report.formats import json_report, json_stream
+from ci_gpu.report.formats.json_stream import JsonFile
 from ci_gpu.settings.declarations import Settings
 from tests.compatibility.interface import SAMPLE
 from tests.support.recordings import rendered
 
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+SCALARS = st.none() | st.booleans() | st.integers(-(2**62), 2**62) | st.floats(allow_nan=False) | st.text()
 
 
 def stream(text):
@@ -39,9 +39,29 @@ def test_the_first_releases_report_loses_no_key():
     ]
 
 
-@pytest.mark.parametrize("padding", [0, 65_500, 65_520, 65_530])
-@given(st.lists(SCALARS | st.lists(SCALARS), max_size=9))
-def test_a_value_may_lie_across_two_reads(padding, items):
-    reader = JsonReader(stream(" " * padding + json.dumps(items)), MemoryLimit())
-    assert reader.take("[")
-    assert [reader.value() for _ in reader.items()] == items
+def items_of(text):
+    file = JsonFile(stream(text), MemoryLimit(), long_lists=["items"])
+    return [item for members in file.objects() for _, items in members for item in items]
+
+
+@given(st.lists(SCALARS | st.lists(SCALARS), max_size=9), st.integers(0, 60))
+def test_a_value_may_lie_across_two_reads(items, bytes_in_first_read):
+    padding = " " * (json_stream._READ_BYTES - bytes_in_first_read)
+    assert items_of('{"items":[0,' + padding + json.dumps(items) + "]}") == [0, items]
+
+
+@pytest.mark.parametrize("bytes_in_first_read", range(13, 34, 4))
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("a\udcffb\ud800c", "a?b?c"),  # bytes that were no UTF-8
+        ("a\U0001f600", None),
+        ("t[\\udcff]", None),  # as pytest escapes it
+        ('t[{"a": NaN, "b": ""}]', None),
+        (": NaN", None),
+    ],
+    ids=ascii,
+)
+def test_names_stay_as_they_are_wherever_a_read_ends(name, read, bytes_in_first_read):
+    padding = " " * (json_stream._READ_BYTES - bytes_in_first_read)
+    assert items_of('{"items":[0,' + padding + json.dumps(name) + "]}") == [0, read or name]

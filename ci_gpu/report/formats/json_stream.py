@@ -1,106 +1,137 @@
-"""Reads and writes JSON an item at a time, so that half a million tests are never all in memory as text."""
+"""Reads JSON files of any size within limits, by handing out their long lists an item at a time.
 
-import io
-import json
+webencodings turns the bytes into text, and ijson parses it. A report of half a million tests is a third of a
+gigabyte, so neither the text nor the parsed tests may be in memory whole.
+"""
+
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, TextIO
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
+from typing import IO, Any
 
-from ci_gpu.model.plain_text import plain_json
-from ci_gpu.model.units import MIB
+import ijson
+import webencodings
+
+from ci_gpu.model.units import MIB, format_size
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
 
-# One value is decoded in one step, where each of its items can take 150 bytes of memory.
-_MAX_VALUE_CHARACTERS = 32 * MIB
+_MAX_STRING_BYTES = 32 * MIB
 _MAX_VALUE_ITEMS = 2_000_000
-_MAX_KEYS = 1000  # of an object that is read a key at a time
-_LEAST_READ_CHARACTERS = MIB // 16
-_MOST_READ_CHARACTERS = 2 * MIB
-_LOOK_AHEAD = 32  # more than a number that is cut off can lack
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # each of several joined files may begin with a byte order mark
-_decode = json.JSONDecoder().raw_decode
-_encode = json.JSONEncoder(allow_nan=False).encode
+_EVENTS_PER_ITEM = 2  # a key and its value, or a pair of brackets
+_READ_BYTES = MIB // 4
+# Python writes a byte that was no UTF-8 as half a surrogate pair. The group has what only looks like that.
+_LONE_SURROGATE = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
+_NULL_OF_OTHER_TOOLS = re.compile(r'":(?<=\w":) ?(?:NaN|-?Infinity|"")')
+
+Members = Iterator[tuple[str, Any]]
+"""The keys and values of a JSON object, in the order of the file."""
 
 
-def write_object(members: Mapping[str, object], stream: TextIO) -> None:
-    """A line for each key, and for each item of a list or iterator. None is a command to a CI system."""
-    for place, (key, value) in enumerate(members.items()):
-        stream.write(f'{"," if place else "{"}\n  "{key}": ')
-        if isinstance(value, list | Iterator):
-            count = 0
-            for count, item in enumerate(value, start=1):
-                stream.write((",\n    " if count > 1 else "[\n    ") + plain_json(_encode(item)))
-            stream.write("\n  ]" if count else "[]")
-        else:
-            stream.write(plain_json(_encode(value)))
-    stream.write("\n}\n")
+class JsonFile:
+    """A file of JSON objects, which come one after another or in a list.
 
+    The lists under the keys in `long_lists` are handed out as iterators. Each iterator must be read to its
+    end before the next thing is asked for. Any other value may have `max_value_items` items.
+    """
 
-class JsonReader:
-    """A cursor in a stream of JSON values. Its methods raise TooLarge, or ValueError for what is not JSON."""
-
-    def __init__(self, stream: io.BufferedReader, limit: MemoryLimit) -> None:
+    def __init__(
+        self,
+        stream: IO[bytes],
+        limit: MemoryLimit,
+        long_lists: Collection[str],
+        max_value_items: int = _MAX_VALUE_ITEMS,
+    ) -> None:
         self._limit = limit
-        self._stream = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)))
-        self._text = ""
-        self._at = 0
+        self._long_lists = long_lists
+        self._max_value_items = max_value_items
+        self._events_in_value = 0
+        self._events = self._parse(stream)
 
-    def peek(self) -> str:
-        """The next character that is no space, or none at the end."""
-        while not (found := _NOT_SPACE.search(self._text, self._at)):
-            self._at = len(self._text)
-            if not self._read_more():
-                return ""
-        self._at = found.start()
-        return found[0]
+    def objects(self) -> Iterator[Members]:
+        """Yields each object. Reading raises TooLarge, or ValueError or RecursionError for bad JSON."""
+        for event, scalar in self._events:
+            self._events_in_value = 0
+            if event == "start_map":
+                yield self._members()
+            elif scalar is not None or event == "null":
+                raise ValueError("expected an object")
 
-    def take(self, character: str) -> bool:
-        is_next = self.peek() == character
-        self._at += is_next
-        return is_next
-
-    def value(self) -> Any:
-        self.peek()
-        while True:
-            try:
-                value, end = _decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                if not self._read_more():
-                    raise ValueError(error.msg.removesuffix(" at").lower()) from None
+    def _members(self) -> Members:
+        for event, key in self._events:
+            if event == "end_map":
+                return
+            event, scalar = next(self._events)
+            if event == "start_array" and key in self._long_lists:
+                yield key, self._long_list()
             else:
-                if end + _LOOK_AHEAD < len(self._text) or not self._read_more():
-                    self._at = end
-                    return value
+                yield key, self._value(event, scalar)
 
-    def items(self, closer: str = "]") -> Iterator[int]:
-        """After the opening bracket. The caller reads an item each time that this yields its place."""
-        place = 0
-        while not self.take(closer):
-            if place and not self.take(","):
-                raise ValueError(f"expected ',' or '{closer}'")
-            yield place
-            place += 1
+    def _long_list(self) -> Iterator[object]:
+        for event, scalar in self._events:
+            self._events_in_value = 0
+            if event == "end_array":
+                return
+            yield self._value(event, scalar)
 
-    def keys(self) -> Iterator[str]:
-        """After the opening brace. The caller reads each key's value."""
-        for place in self.items("}"):
-            if place == _MAX_KEYS:
-                raise TooLarge(f"an object in it has over {_MAX_KEYS:,} keys")
-            key = self.value()
-            if not (isinstance(key, str) and self.take(":")):
-                raise ValueError("expected a key and ':'")
-            yield key
+    def _value(self, event: str, scalar: object) -> object:
+        """Builds the whole value that begins with this event. `ijson.ObjectBuilder` is slower."""
+        if event == "start_map":
+            members = {}
+            for event, key in self._events:
+                if event == "end_map":
+                    return members
+                members[key] = self._value(*next(self._events))
+        if event == "start_array":
+            items: list[object] = []
+            for event, scalar in self._events:
+                if event == "end_array":
+                    return items
+                items.append(self._value(event, scalar))
+        return scalar
 
-    def _read_more(self) -> bool:
-        unread = self._text[self._at :]
-        if len(unread) > _MAX_VALUE_CHARACTERS or sum(map(unread.count, ",[{")) > _MAX_VALUE_ITEMS:
-            raise TooLarge(
-                f"it is not JSON, or one of its values is larger than {_MAX_VALUE_CHARACTERS // MIB} MiB"
-                f" or {_MAX_VALUE_ITEMS:,} items"
-            )
-        more = self._stream.read(min(max(len(unread), _LEAST_READ_CHARACTERS), _MOST_READ_CHARACTERS))
-        self._limit.count(len(more))
-        if more:
-            self._text = unread + more
-            self._at = 0
-        return bool(more)
+    def _parse(self, stream: IO[bytes]) -> Iterator[tuple[str, Any]]:
+        """Yields ijson's events, and checks the limits after each piece of the file."""
+        events = ijson.sendable_list()
+        parser = ijson.basic_parse_coro(events, use_float=True, multiple_values=True)
+        texts, _ = webencodings.iter_decode(iter(partial(stream.read, _READ_BYTES), b""), "utf-8", "strict")
+        is_blank = True
+        bytes_since_event = 0
+        try:
+            for text in filter(None, _cut_after_commas(texts)):
+                is_blank &= text.isspace()
+                data = _as_standard_json(text).encode()
+                parser.send(data)
+                bytes_since_event = 0 if events else bytes_since_event + len(data)
+                self._events_in_value += len(events)
+                self._check_limits(len(data), bytes_since_event)
+                yield from events
+                events.clear()
+            if not is_blank:
+                parser.close()
+        except ijson.JSONError as error:
+            raise ValueError(str(error).partition("\n")[0]) from None  # the other lines quote the file
+        yield from events
+
+    def _check_limits(self, read_bytes: int, bytes_since_event: int) -> None:
+        self._limit.count(read_bytes)
+        if bytes_since_event > _MAX_STRING_BYTES:
+            raise TooLarge(f"one of its values is larger than {format_size(_MAX_STRING_BYTES)}")
+        if self._events_in_value > _EVENTS_PER_ITEM * self._max_value_items:
+            raise TooLarge(f"one of its values has over {self._max_value_items:,} items")
+
+
+def _cut_after_commas(texts: Iterable[str]) -> Iterator[str]:
+    """Moves the ends of the pieces to where they split nothing that `_as_standard_json` looks for."""
+    rest = ""
+    for text in texts:
+        end = text.rfind(",") + 1 if "," in text else len(text)
+        yield rest + text[:end]
+        rest = text[end:]
+    yield rest
+
+
+def _as_standard_json(text: str) -> str:
+    """Rewrites what Python and other tools put into JSON files, and a strict parser refuses."""
+    text = text.replace("\n\ufeff", "\n")  # where `cat` has joined files that were saved on Windows
+    text = _NULL_OF_OTHER_TOOLS.sub('":null', text)
+    return _LONE_SURROGATE.sub(lambda found: found[1] or "?", text)

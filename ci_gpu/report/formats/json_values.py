@@ -1,165 +1,129 @@
-"""Typed values to JSON and back, by their annotations. A field in `_ns` is a key in `_s`.
+"""Turns parsed JSON back into the named tuples that `json_writer` wrote, by their annotations.
 
-Any tool may have rewritten the JSON. What is null or absent is None, or else the empty value of its type.
+msgspec checks the types. Another tool may have rewritten the JSON, so a number may come as text, and a list
+of one as the item alone. What is null or absent becomes None, or else the empty value of its type.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
-from math import inf, isfinite
+from functools import cache
 from types import NoneType
-from typing import Annotated, Any, Literal, get_args, get_origin, is_typeddict
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, is_typeddict
+
+import msgspec
 
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.units import NS_PER_S
-from ci_gpu.recording.limits import TooLarge
+from ci_gpu.report.formats.json_writer import json_fields
 
 _MAX_ITEMS = 100_000  # an empty object is 3 bytes of text, and can become 1 KiB
-_TOO_LARGE = 1 << 63
-_UNKNOWN = (None, "", "NaN", inf, -inf)
-_Convert = Callable[[Any], Any]
+_TOO_LARGE = 2.0**63
+_Number = Annotated[float, msgspec.Meta(gt=-_TOO_LARGE, lt=_TOO_LARGE)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, lt=_TOO_LARGE)]
 
 
 class WrongType(UserError):
-    """Its message gains the path to the value on the way out."""
+    """A value in a JSON file is not of the type that belongs there."""
 
 
-def to_json(value: Any) -> Any:
-    if hasattr(value, "_fields"):
-        return {
-            key: item if type(item := value[place]) is str or item is None else convert(item)
-            for place, key, convert in _writers(value.__class__)
-        }
-    if isinstance(value, tuple):
-        return list(map(to_json, value))
-    if isinstance(value, Mapping):
-        return {key: to_json(item) for key, item in value.items()}
-    return round(value, 3) if isinstance(value, float) else value
+class _Conversion(NamedTuple):
+    """How the values of one annotation are read."""
+
+    json_type: Any  # what msgspec checks the JSON against
+    convert: Callable[[Any], Any]  # from a checked value that is not null
+    if_null: object
+
+    def apply(self, checked: object) -> Any:
+        return self.if_null if checked is None else self.convert(checked)
 
 
-def to_seconds(time_ns: Any) -> Any:
-    if isinstance(time_ns, Mapping):
-        return {key: to_seconds(item) for key, item in time_ns.items()}
-    return round(time_ns / NS_PER_S, 3)
+_TIME = _Conversion(_Seconds, lambda seconds: round(seconds * NS_PER_S), 0)
+_SCALARS = {
+    int: _Conversion(_Number, round, 0),
+    float: _Conversion(_Number, float, 0),
+    bool: _Conversion(bool, bool, False),
+    str: _Conversion(str | int | float | bool, str, ""),
+}
 
 
-def from_json(annotation: Any, value: object, path: str) -> Any:
-    """Raises WrongType."""
-    return _at(path, _reader(annotation, False), value)
-
-
-@cache
-def _published(kind: Any) -> list[tuple[int, str, str, Any]]:
-    """The place, name, key and annotation of each field that is in the JSON."""
-    return [
-        (place, name, name.replace("_ns", "_s"), annotation)
-        for place, (name, annotation) in enumerate(kind.__annotations__.items())
-        if get_origin(annotation) is not Annotated
-    ]
+def from_json(annotation: Any, value: object, where: str) -> Any:
+    """Converts parsed JSON to the annotated type. Raises WrongType, whose message names `where`."""
+    conversion = _conversion(annotation, False)
+    if value is None:
+        return conversion.if_null
+    try:
+        return conversion.convert(msgspec.convert(value, conversion.json_type, strict=False))
+    except msgspec.ValidationError as error:
+        raise WrongType(f"in {where}: {error}") from None
 
 
 @cache
-def _writers(kind: Any) -> list[tuple[int, str, _Convert]]:
-    return [(place, key, to_json if key == name else to_seconds) for place, name, key, _ in _published(kind)]
-
-
-@cache
-def _reader(annotation: Any, is_time: bool) -> _Convert:
+def _conversion(annotation: Any, is_time: bool) -> _Conversion:
     origin = get_origin(annotation)
     arguments = get_args(annotation)
+    if origin is Annotated:
+        return _conversion(arguments[0], is_time)
     if NoneType in arguments:
-        read = _reader(arguments[0], is_time)
-        return lambda value: None if value in _UNKNOWN or value != value else read(value)
+        return _conversion(arguments[0], is_time)._replace(if_null=None)
     if origin in (tuple, Sequence):
-        return partial(_items, _reader(arguments[0], is_time))
+        return _to_tuple(_conversion(arguments[0], is_time))
     if origin in (Mapping, dict):
-        return lambda value: {k: _reader(arguments[1], is_time)(v) for k, v in _object(value).items()}
-    if hasattr(annotation, "_fields"):
-        return _fields_reader(annotation)
-    if annotation is int:
-        return _nanoseconds if is_time else lambda value: round(_number(value))
-    if annotation is bool:
-        return lambda value: _text(value).lower() in ("true", "1")
-    if annotation is float:
-        return _number
+        return _to_dict(_conversion(arguments[1], is_time))
+    if origin is Literal:  # a later release may have more words
+        return _SCALARS[str]
     if is_typeddict(annotation):
-        return partial(_known_members, annotation)
-    assert annotation is str or origin is Literal
-    return _text
+        return _to_typed_dict(annotation)
+    if hasattr(annotation, "_fields"):
+        return _to_named_tuple(annotation)
+    return _TIME if is_time else _SCALARS[annotation]
 
 
-def _known_members(kind: Any, value: object) -> dict[str, Any]:
-    """Of a TypedDict, in which a key that is unknown is left out."""
-    types = kind.__annotations__
-    return {
-        key: from_json(types[key], item, f".{key}")
-        for key, item in _object(value).items()
-        if key in types and item is not None
-    }
+def _to_tuple(item: _Conversion) -> _Conversion:
+    def convert(checked: object) -> tuple[object, ...]:
+        items = checked if isinstance(checked, list) else [checked]  # as PowerShell writes a list of one
+        return tuple(map(item.apply, items))
+
+    item_type = item.json_type
+    list_type: Any = Annotated[list[item_type | None], msgspec.Meta(max_length=_MAX_ITEMS)]  # type: ignore[valid-type]
+    return _Conversion(list_type | item_type, convert, ())
 
 
-def _fields_reader(kind: Any) -> _Convert:
-    readers = [(name, key, _reader(annotation, key != name)) for _, name, key, annotation in _published(kind)]
-    if_absent = {name: convert(None) for name, _, convert in readers}
+def _to_dict(item: _Conversion) -> _Conversion:
+    def convert(checked: dict[str, object]) -> dict[str, object]:
+        return {key: item.apply(value) for key, value in checked.items()}
 
-    def read(value: object) -> Any:
-        get = _object(value).get
-        fields = if_absent.copy()
-        for name, key, convert in readers:
-            if (item := get(key)) is not None:
-                try:  # not `_at`, as a call for each member slows `rank` down
-                    fields[name] = convert(item)
-                except WrongType as error:
-                    raise WrongType(f".{key}{error}") from None
-        return kind(**fields)
-
-    return read
+    item_type = item.json_type
+    return _Conversion(dict[str, item_type | None], convert, {})  # type: ignore[valid-type]
 
 
-def _at(step: str, convert: _Convert, value: object) -> Any:
-    try:
-        return convert(value)
-    except WrongType as error:
-        raise WrongType(f"{step}{error}") from None
+def _to_typed_dict(kind: type) -> _Conversion:
+    """A key whose value is unknown is left out."""
+    by_key = {key: _conversion(annotation, False) for key, annotation in kind.__annotations__.items()}
+
+    def convert(checked: msgspec.Struct) -> dict[str, object]:
+        members = msgspec.structs.asdict(checked)
+        return {key: by_key[key].convert(value) for key, value in members.items() if value is not None}
+
+    return _Conversion(_object_type(kind, by_key), convert, {})
 
 
-def _items(convert: _Convert, value: object) -> tuple[Any, ...]:
-    """PowerShell writes a list of one as the item alone."""
-    items = value if isinstance(value, list) else [] if value is None else [value]
-    if len(items) > _MAX_ITEMS:
-        raise TooLarge(f"a list in it has over {_MAX_ITEMS:,} items")
-    return tuple(_at(f"[{place}]", convert, item) for place, item in enumerate(items))
+def _to_named_tuple(kind: Any) -> _Conversion:
+    """A field that JSON does not have gets its default."""
+    fields = json_fields(kind)
+    by_key = {field.key: _conversion(field.annotation, field.is_time) for field in fields}
+    empty = kind(**{field.name: by_key[field.key].if_null for field in fields})
+    converters = [(field.place, by_key[field.key].convert) for field in fields]
+
+    def convert(checked: msgspec.Struct) -> object:
+        values = list(empty)
+        for (place, convert_field), value in zip(converters, msgspec.structs.astuple(checked), strict=True):
+            if value is not None:
+                values[place] = convert_field(value)
+        return kind._make(values)
+
+    return _Conversion(_object_type(kind, by_key), convert, empty)
 
 
-def _object(value: object) -> dict[str, Any]:
-    if value is not None and not isinstance(value, dict):
-        raise WrongType(" is not a JSON object")
-    return value or {}
-
-
-def _nanoseconds(value: object) -> int:
-    if (seconds := _number(value)) < 0:
-        raise WrongType(" is not a number of a possible size")
-    return round(seconds * NS_PER_S)
-
-
-def _number(value: Any) -> float:
-    """Some tools write large numbers as text, and unknown as NaN."""
-    if type(value) in (int, float) and -_TOO_LARGE < value < _TOO_LARGE:
-        return float(value)
-    if value is None or value == "":
-        return 0
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        raise WrongType(" is not a number") from None
-    if isfinite(number) and (isinstance(value, bool) or abs(number) >= _TOO_LARGE):
-        raise WrongType(" is not a number of a possible size")
-    return number if isfinite(number) else 0
-
-
-def _text(value: object) -> str:
-    if type(value) is str and value.isascii():
-        return value
-    if isinstance(value, dict | list):
-        raise WrongType(" is not text")
-    return "" if value is None else str(value).encode(errors="replace").decode()
+def _object_type(kind: type, by_key: Mapping[str, _Conversion]) -> type:
+    """Makes msgspec's type for a JSON object in which each of these keys may be null or absent."""
+    members = [(key, conversion.json_type | None, None) for key, conversion in by_key.items()]
+    return msgspec.defstruct(kind.__name__, members)

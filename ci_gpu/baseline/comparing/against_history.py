@@ -1,0 +1,192 @@
+"""Sets a new run's job, phases, tests and shared fixtures against the earlier runs of its job."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+from ci_gpu.baseline.change import Change, Kind, largest_first
+from ci_gpu.baseline.comparing.explained import with_order_of_memory, with_order_of_time
+from ci_gpu.baseline.comparing.figure_changes import LEAST_RUNS_FOR_TIME, changes_of
+from ci_gpu.baseline.comparing.kept import kept_growth
+from ci_gpu.baseline.comparing.omissions import count_tests, describe_skipped, too_few_compared
+from ci_gpu.baseline.comparing.order import ProcessOrder, processes_of
+from ci_gpu.baseline.comparing.side import Side
+from ci_gpu.baseline.comparison import Comparison, all_gpu_tests_skipped
+from ci_gpu.baseline.figures import Figures
+from ci_gpu.baseline.history import Shard, WholeRun, added_up, builds, recent_gpu_tests
+from ci_gpu.baseline.skipped import SkippedTests, skipped_gpu_tests
+from ci_gpu.report.compact_list import PackedList
+from ci_gpu.report.names import count
+from ci_gpu.report.reserved_names import IMPORTS
+
+_RECENT_RUNS = 3  # of which one at least is taken to have all its shards
+
+
+def with_all_changes(
+    comparison: Comparison, new: Side, history: Sequence[Shard], *, is_whole_build: bool
+) -> Comparison:
+    """Fills a comparison in with the changes, and with what could not be compared."""
+    runs = _NewAndEarlierRuns(comparison, new, history)
+    skipped = runs.skipped_gpu_tests()
+    omissions = []
+    if skipped:
+        omissions.append(describe_skipped(skipped, "in the base" if runs.is_single_run else "on main"))
+    omissions += comparison.omissions
+    if not runs.is_part:  # one shard of several may well have no use for the GPU
+        omissions += all_gpu_tests_skipped("new", new.reports)
+
+    level_runs = runs.runs_that_set_levels(has_omissions=bool(omissions))
+    tests = runs.test_changes()
+    job, *phases = runs.job_and_phase_changes(level_runs, has_earlier_tests=any(test.base for test in tests))
+    if not comparison.cuts:
+        omissions += runs.uncompared_tests(tests, is_whole_build=is_whole_build)
+        if not job.base and not any(test.is_in_both for test in tests):
+            omissions.append("neither a test nor the job as a whole has an earlier run to be compared with")
+
+    shards = f"{new.run.job_count} of {count(runs.usual_shard_count, 'shard')}" if runs.is_part else None
+    has_only_tests = runs.is_part and not level_runs
+    return comparison._replace(
+        job=job,
+        phases=phases,
+        tests=_without_skipped(tests, new.skipped_ids),
+        warnings=[f"This is {shards}, so only its tests are compared."] if has_only_tests else [],
+        shards=shards,
+        lacks_runs_for_time=sum(map(_is_timed, runs.earlier_runs)) < LEAST_RUNS_FOR_TIME,
+        omissions=omissions[:1],
+        skipped_gpu_tests=skipped,
+        shared=runs.shared_changes(),
+    )
+
+
+class _NewAndEarlierRuns:
+    """A new run beside its history, with what the parts of their comparison share."""
+
+    def __init__(self, comparison: Comparison, new: Side, history: Sequence[Shard]) -> None:
+        self._job_name = comparison.job.name
+        self._is_cut = bool(comparison.cuts)
+        self._new = new
+        # The times of packed runs compare only with each other.
+        self._history = [shard if self._is_timed_alike(shard) else shard.without_times() for shard in history]
+        self._own_names = {shard.name for shard in new.shards}
+        self._same_shards = [shard for shard in self._history if shard.name in self._own_names]
+        self.is_single_run = comparison.baseline_runs is None
+        self.earlier_runs = list(map(added_up, builds(self._history)))
+        self.usual_shard_count = max(run.job_count for run in self.earlier_runs[-_RECENT_RUNS:])
+        self.is_part = new.run.job_count < self.usual_shard_count
+        self._processes_before = self._latest_processes(self._history)
+        self._processes_now = _processes(new.shards)
+
+    def skipped_gpu_tests(self) -> list[str]:
+        """Lists the tests that the new run skipped, and that used the GPU before."""
+        if not self._new.skipped_ids:
+            return []
+        return skipped_gpu_tests(self._new.skipped_ids, self._new.run.tests, recent_gpu_tests(self._history))
+
+    def runs_that_set_levels(self, *, has_omissions: bool) -> list[WholeRun]:
+        """Picks the earlier runs to which the job as a whole and its phases are held."""
+        new = self._new.run
+        if self.is_single_run:
+            return self.earlier_runs
+        if self._is_cut or has_omissions:  # a job that left work undone says nothing of the whole
+            return []
+        if not self.is_part:
+            runs = self.earlier_runs
+        elif new.tests:  # tests move between shards, so one shard's totals say nothing
+            return []
+        else:  # all there is to go by is what the same shards did before
+            runs = list(map(added_up, builds(self._same_shards)))
+        runs = [run for run in runs if run.job_count == new.job_count and run.sets_levels]
+        if new.ran_only_cpu_tests:
+            return runs
+        # An earlier release kept runs that had skipped all their GPU tests.
+        return [run for run in runs if not run.ran_only_cpu_tests] or runs
+
+    def test_changes(self) -> PackedList[Change]:
+        """Compares each test, with what another order of tests can explain. The largest change is first."""
+        before = self._processes_before
+        timed = list(filter(self._is_timed_alike, self._history))
+        timed_before = before if len(timed) == len(self._history) else self._latest_processes(timed)
+        is_whole = not (self.is_part or self._is_cut)
+        earlier = [run.tests for run in self.earlier_runs]
+        tests = PackedList(Change)
+        for test in self._changes("test", self._new.run.tests, earlier, is_whole=is_whole):
+            test = with_order_of_memory(test, before, self._processes_now)
+            tests.append(with_order_of_time(test, timed_before, self._processes_now))
+        tests.sort(largest_first)
+        return tests
+
+    def job_and_phase_changes(self, runs: Sequence[WholeRun], *, has_earlier_tests: bool) -> list[Change]:
+        """Compares the job, and then its phases, with these runs."""
+        name = self._job_name
+        earlier_jobs = [{name: run.job} for run in runs]
+        changes = list(self._changes("job", {name: self._new.run.job}, earlier_jobs, is_whole=False))
+        if runs:
+            phases = self._changes("phase", self._new.run.phases, [run.phases for run in runs], is_whole=True)
+            changes += sorted(phases, key=largest_first)
+        # Where no test was recorded before, the peaks are all that there is to go by, even during tests.
+        return changes if has_earlier_tests else list(map(_with_judged_peak, changes))
+
+    def shared_changes(self) -> list[Change]:
+        """Finds growth of kept memory, and then the real changes in the own memory of fixtures' set-ups."""
+        earlier = [run.fixtures for run in self.earlier_runs]
+        set_ups = [
+            with_order_of_memory(fixture, self._processes_before, self._processes_now)
+            for fixture in self._changes("fixture", self._new.run.fixtures, earlier, is_whole=False)
+            if fixture.name != IMPORTS
+        ]
+        changed = [fixture for fixture in set_ups if fixture.real_growth("memory_bytes")]
+        return kept_growth(self._processes_before, self._processes_now) + sorted(changed, key=largest_first)
+
+    def uncompared_tests(self, tests: Sequence[Change], *, is_whole_build: bool) -> Iterator[str]:
+        """Says so if too few of the tests that the new run should have had were compared."""
+        # A job that main does not shard yet has shards under names that the baseline lacks.
+        is_newly_sharded = None not in self._own_names and not self._same_shards
+        is_shard = not is_whole_build and (self.is_part or is_newly_sharded)
+        if is_shard and self._same_shards:
+            expected = added_up(builds(self._same_shards)[-1])
+        else:
+            expected = next(
+                run for run in reversed(self.earlier_runs) if run.job_count >= self.usual_shard_count
+            )
+        return too_few_compared(tests, count_tests(expected.tests.values()), is_shard=is_shard)
+
+    def _changes(
+        self, kind: Kind, new: dict[str, Figures], earlier: Sequence[dict[str, Figures]], *, is_whole: bool
+    ) -> Iterator[Change]:
+        return changes_of(kind, new, earlier, is_whole=is_whole, learns_noise=not self.is_single_run)
+
+    def _is_timed_alike(self, shard: Shard) -> bool:
+        return bool(shard.is_packed) == self._new.is_packed
+
+    def _latest_processes(self, shards: Sequence[Shard]) -> list[ProcessOrder]:
+        """The processes of the latest build. Earlier builds stand in for the shards that it lacks."""
+        latest: list[Shard] = []
+        for build in reversed(builds(shards)):
+            names = {name for shard in latest for name in shard.tests}
+            latest += [shard for shard in build if names.isdisjoint(shard.tests)]
+            if len(build) >= self.usual_shard_count:
+                break
+        return _processes(latest)
+
+
+def _processes(shards: Iterable[Shard]) -> list[ProcessOrder]:
+    return [process for shard in shards for process in processes_of(shard)]
+
+
+def _is_timed(run: WholeRun) -> bool:
+    return any(figures.duration_s is not None for figures in chain([run.job], run.tests.values()))
+
+
+def _with_judged_peak(change: Change) -> Change:
+    """Drops the mark that keeps a peak during tests from being judged."""
+    if not change.new:
+        return change
+    _, new = change.sides()
+    return change._replace(new=tuple(new._replace(memory_basis=None)))
+
+
+def _without_skipped(tests: Sequence[Change], skipped_ids: Sequence[str]) -> Sequence[Change]:
+    """A test that was skipped has not vanished."""
+    if not skipped_ids:
+        return tests
+    skipped = SkippedTests(skipped_ids)
+    return PackedList(Change, (test for test in tests if test.new or test.name not in skipped))

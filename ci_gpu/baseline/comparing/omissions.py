@@ -1,0 +1,56 @@
+"""Says when a comparison has covered too little for "no change" to mean anything."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ci_gpu.baseline.change import Change
+from ci_gpu.baseline.figures import Figures
+from ci_gpu.report.names import count
+
+
+class TestCount(NamedTuple):
+    """A number of tests, and how many of them use the GPU."""
+
+    total: int
+    on_gpu: int
+
+
+def count_tests(tests: Iterable[Figures]) -> TestCount:
+    """Counts the tests that these figures belong to."""
+    uses_gpu = [test.uses_gpu for test in tests]
+    return TestCount(len(uses_gpu), sum(uses_gpu))
+
+
+def too_few_compared(tests: Sequence[Change], expected: TestCount, *, is_shard: bool) -> Iterator[str]:
+    """Yields the reason, if the tests that were compared do not stand for the `expected` ones.
+
+    Tests that use the GPU are also counted by themselves, or many others could hide that they are gone.
+    """
+    if not expected.total:
+        return
+    compared = count_tests(test.sides()[0] for test in tests if test.is_in_both)
+    new = count_tests(test.sides()[1] for test in tests if not test.base)
+    may_be_dealt_anew = is_shard and compared.total > 0
+    for noun, compared_count, new_count, expected_count in (
+        ("test", compared.total, new.total, expected.total),
+        ("GPU test", compared.on_gpu, new.on_gpu, expected.on_gpu),
+    ):
+        # Tests move between shards, so a shard may have fewer than before, unless new ones took their place.
+        if may_be_dealt_anew and new_count <= compared_count:
+            continue
+        if 2 * compared_count < expected_count:
+            cause = "renamed" if new_count else "removed, or not run"
+            yield (
+                f"only {compared_count:,} of {count(expected_count, 'earlier ' + noun)} could be compared; "
+                f"the others may have been {cause}"
+            )
+            return
+    if new.on_gpu and not compared.on_gpu:
+        yield "no test that uses the GPU has an earlier figure to be compared with"
+
+
+def describe_skipped(names: Collection[str], where: str) -> str:
+    """Says how many GPU tests were skipped. `where` they are known to use the GPU is, say, "on main"."""
+    if len(names) == 1:
+        return f"1 test that uses the GPU {where} was skipped"
+    return f"{len(names):,} tests that use the GPU {where} were skipped"

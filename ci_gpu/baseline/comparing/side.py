@@ -1,0 +1,57 @@
+"""One side of a comparison: the reports of one run, cut down to what is compared."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ci_gpu.baseline.history import Shard, added_up, shard_of
+from ci_gpu.baseline.identity import why_cut
+from ci_gpu.baseline.skipped import skipped_ids
+from ci_gpu.report.coverage import is_memory_known
+from ci_gpu.report.types import Report
+
+
+class _ReportedShard(NamedTuple):
+    """What is kept of one report."""
+
+    report: Report  # without its tests, which are most of its memory
+    shard: Shard
+    why_cut: str | None
+    skipped_ids: frozenset[str]
+
+
+class Side:
+    """The "new" or the "base" run of a comparison, from the latest attempt at each of its shards."""
+
+    def __init__(self, name: str, reports: Iterable[Report], *, only_passed: bool) -> None:
+        def cut_down(report: Report) -> _ReportedShard:
+            shard = shard_of(report, only_passed=only_passed)
+            return _ReportedShard(report._replace(tests=()), shard, why_cut(report), skipped_ids(report))
+
+        parts = _latest_attempts(list(map(cut_down, reports)))
+        self.name = name
+        self.reports = [part.report for part in parts]
+        self.shards = [part.shard for part in parts]
+        self.run = added_up(self.shards)
+        self.skipped_ids = [test_id for part in parts for test_id in part.skipped_ids]
+        self.cuts = list(dict.fromkeys(f"the {name} run {part.why_cut}" for part in parts if part.why_cut))
+        self.is_packed = any(shard.is_packed for shard in self.shards)
+        self.is_simulated = any(report.simulated for report in self.reports)
+
+    def blind_spots(self) -> list[str]:
+        """Says that too little of its memory was read, unless counters or enough samples show it."""
+        has_counters = any(test.has_counters for test in self.run.tests.values())
+        if has_counters or all(map(is_memory_known, self.reports)):
+            return []
+        return [f"too little is known of the {self.name} run's memory"]
+
+
+def _latest_attempts(parts: Sequence[_ReportedShard]) -> list[_ReportedShard]:
+    """Leaves out the shards that were tried again, and keeps one of each that was given twice."""
+
+    def is_replaced(part: _ReportedShard) -> bool:
+        # A failed attempt may not have got to the tests of its retry.
+        shard = part.shard._replace(tests={}) if part.why_cut else part.shard
+        return any(shard.is_replaced_by(other.shard) for other in parts)
+
+    by_run_ids = {part.shard.run_ids: part for part in parts if not is_replaced(part)}
+    return list(by_run_ids.values())

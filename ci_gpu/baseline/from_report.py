@@ -1,0 +1,140 @@
+"""Takes from a report the figures of its job, phases, tests and shared fixtures."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ci_gpu.baseline.figures import (
+    OF_TESTS,
+    Figures,
+    HeldBasis,
+    is_from_counters,
+    unknown_lowest,
+    weighted_mean,
+)
+from ci_gpu.baseline.identity import has_overlapping_tests, is_packed
+from ci_gpu.report.formats.json_writer import to_seconds
+from ci_gpu.report.reserved_names import OTHER_TESTS
+from ci_gpu.report.types import Report, TestReport
+
+_NOT_PASSED = ("failed", "error", "rerun", "skipped")
+_COPIED_FIELDS = [name for name in Figures._fields if name in TestReport._fields]
+
+
+def of_tests(report: Report, *, only_passed: bool) -> Iterator[tuple[str, Figures]]:
+    """Yields each test's id and figures. One that was run again comes again, and a skipped one not at all."""
+    left_out = _NOT_PASSED if only_passed else ("skipped",)
+    uuids = [device.uuid for device in report.devices]
+    for turn, test in _with_turns(report):
+        if test.outcome in left_out:
+            continue
+        values: dict[str, Any] = {name: getattr(test, name) for name in _COPIED_FIELDS}
+        values["duration_s"] = _seconds(test.duration_ns)
+        values["utilization_mean"] = _rounded(test.utilization_mean)
+        values["need_basis"] = test.memory_need_basis
+        values["held_bytes"], values["held_basis"] = _held(test, uuids)
+        values["turn"] = turn
+        yield sys.intern(test.id), Figures(**values)  # the runs that are compared share one copy of each id
+
+
+def of_fixtures(report: Report) -> Iterator[tuple[str, Figures]]:
+    """Yields each shared fixture's id and figures, once for each process that set it up."""
+    for fixture in report.fixtures:
+        figures = Figures(
+            memory_own_bytes=fixture.memory_own_bytes,
+            memory_kept_bytes=fixture.memory_kept_bytes,
+            worker=fixture.worker,
+        )
+        yield fixture.id, figures
+    kept_bytes = Counter[int | None]()
+    for turn, test in _with_turns(report):
+        if turn is None and test.memory_kept_bytes:
+            kept_bytes[test.worker] += test.memory_kept_bytes
+    for worker, size_bytes in kept_bytes.items():
+        yield OTHER_TESTS, Figures(memory_kept_bytes=size_bytes, worker=worker)
+
+
+def of_phases(report: Report) -> Iterator[tuple[str, Figures]]:
+    """Yields each phase's name and figures. One that was resumed comes again."""
+    spans = _order_dependent_spans(report) if report.phases else []
+    for phase in report.phases:
+        has_tests = any(phase.start_ns <= start_ns < phase.end_ns for start_ns, _ in spans)
+        figures = Figures(
+            memory_peak_bytes=phase.memory_peak_bytes,
+            duration_s=_seconds(phase.duration_ns),
+            utilization_mean=_rounded(phase.utilization_mean),
+            memory_basis=OF_TESTS if has_tests else None,
+        )
+        yield phase.name, figures
+
+
+def of_job(report: Report) -> Figures:
+    """Returns the figures of the job as a whole."""
+    utilizations = [(d.utilization.mean, d.utilization_known_ns) for d in report.devices if d.utilization]
+    return Figures(
+        memory_peak_bytes=report.memory_peak_bytes,
+        duration_s=to_seconds(report.duration_ns) if report.duration_ns else None,
+        utilization_mean=weighted_mean(utilizations),
+        memory_basis=OF_TESTS if _may_have_peaked_in_tests(report) else None,
+    )
+
+
+def _with_turns(report: Report) -> Iterator[tuple[int | None, TestReport]]:
+    """Yields each test with its place in the run, which is None unless it ran once and passed."""
+    run_counts = Counter(hash(test.id) for test in report.tests)  # the ids would take far more memory
+    for turn, test in enumerate(report.tests):
+        has_turn = run_counts[hash(test.id)] == 1 and test.outcome not in _NOT_PASSED
+        yield turn if has_turn else None, test
+
+
+def _order_dependent_spans(report: Report) -> list[tuple[int, int]]:
+    """The start and end of each test during which a peak depends on the order of tests.
+
+    Such a peak includes a framework's cache, or the tests that happened to run at the same time.
+    """
+    tests = (test for test in report.tests if test.memory_need_bytes != 0)
+    may_run_together = is_packed(report) or has_overlapping_tests(report)
+    if not may_run_together:
+        tests = (test for test in tests if is_from_counters(test.memory_kept_bytes, test.memory_need_basis))
+    return [(test.start_ns, test.end_ns) for test in tests]
+
+
+def _may_have_peaked_in_tests(report: Report) -> bool:
+    spans = _order_dependent_spans(report)
+    fullest = max(report.devices, key=lambda device: unknown_lowest(device.memory_peak_bytes), default=None)
+    peak_ns = fullest.memory_peak_time_ns if fullest else None
+    if peak_ns is None:  # a JSON report may not have it
+        return bool(spans)
+    # A test's cache outlasts it, and may first be seen by a later reading.
+    late_ns = 2 * max((run.interval_ns for run in report.runs), default=0)
+    return any(start_ns <= peak_ns <= end_ns + late_ns for start_ns, end_ns in spans)
+
+
+def _held(test: TestReport, uuids: list[str]) -> tuple[tuple[int, ...] | None, HeldBasis | None]:
+    """The memory that is enough for a test on each device, and how that was measured."""
+    if test.memory_held_bytes is not None:
+        held_bytes = _by_device_number(test, test.memory_held_bytes, test.memory_held_by_uuid, uuids)
+        return held_bytes, "emptied_cache" if test.packing else "used_cache"
+    if test.memory_need_bytes is None or test.memory_need_basis == "lower_bound":
+        return None, None
+    return _by_device_number(test, test.memory_need_bytes, test.memory_needs_bytes, uuids), "live"
+
+
+def _by_device_number(
+    test: TestReport, size_bytes: int, by_uuid: Mapping[str, int] | None, uuids: list[str]
+) -> tuple[int, ...]:
+    """A size for each device from the test's first on, or only one if it took nothing of the others."""
+    if not by_uuid:
+        by_uuid = {test.uuid: size_bytes} if test.uuid else {}
+    first = uuids.index(test.first_uuid) if test.first_uuid in uuids else 0
+    sizes_bytes = tuple(by_uuid.get(uuid, 0) for uuid in uuids[first:] + uuids[:first])
+    return sizes_bytes if any(sizes_bytes[1:]) else (size_bytes,)
+
+
+def _seconds(time_ns: int | None) -> float | None:
+    return None if time_ns is None else to_seconds(time_ns)
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else round(value, 3)

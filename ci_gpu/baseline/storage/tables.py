@@ -1,0 +1,101 @@
+"""Packs the tests of one job's shards into one compressed text, and unpacks them.
+
+The text is JSON with a sorted list of all ids, and a table for each shard. A table is a list of columns. The
+first says which tests the shard has, each by how far its id lies after the one before. The others are those
+of `columns.py`.
+"""
+
+import base64
+import io
+import json
+import zlib
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, islice, pairwise
+
+import msgspec
+
+from ci_gpu.baseline.figures import FIGURES, Figures
+from ci_gpu.baseline.storage.columns import WholeNumber, from_columns, to_columns
+from ci_gpu.baseline.storage.format_1 import migrated_columns
+from ci_gpu.model.units import MIB, format_size
+from ci_gpu.recording.limits import MemoryLimit, TooLarge
+from ci_gpu.report.formats.json_stream import JsonFile
+
+MAX_RESULTS = 1_500_000  # of one job: a test counts once for each run that has it
+_MAX_SHARDS = 20_000
+_MAX_UNPACKED_BYTES = 128 * MIB
+_TOO_MANY_RESULTS = f"a job has over {MAX_RESULTS:,} results of tests"
+
+
+def pack_tests(shards: Sequence[dict[str, Figures]]) -> str:
+    """Returns the text that holds these shards' tests. Raises TooLarge if it could not be read back."""
+    ids = sorted({name for tests in shards for name in tests})
+    # Each table becomes text at once, which takes a fifth of the memory.
+    tables = ",".join(compact_json(_to_table(tests, ids)) for tests in shards)
+    text = f'{{"ids":{compact_json(ids)},"tables":[{tables}]}}'
+    if len(text) > _MAX_UNPACKED_BYTES:
+        raise TooLarge(f"the job's tests take over {format_size(_MAX_UNPACKED_BYTES)} in a baseline")
+    return base64.b64encode(zlib.compress(text.encode())).decode()
+
+
+def unpack_tests(text: str) -> list[dict[str, Figures]]:
+    """Returns each shard's tests. Raises TooLarge, or for damage ValueError and its like."""
+    file = JsonFile(
+        io.BytesIO(_decompressed(text)),
+        MemoryLimit(),
+        long_lists=("ids", "tables"),
+        max_value_items=MAX_RESULTS * len(FIGURES),
+    )
+    ids: list[str] = []
+    shards: list[dict[str, Figures]] = []
+    for members in file.objects():
+        for key, value in members:
+            if key == "ids":
+                ids = _read_ids(value)
+            elif key == "tables":
+                shards = _read_tables(value, ids)
+    return shards
+
+
+def compact_json(value: object) -> str:
+    """Returns JSON without spaces."""
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _to_table(tests: dict[str, Figures], ids: Sequence[str]) -> list[object]:
+    places = [place for place, name in enumerate(ids) if name in tests]
+    steps = [later - place for place, later in pairwise([0, *places])]
+    return [steps, *to_columns([tests[ids[place]] for place in places])]
+
+
+def _decompressed(text: str) -> bytes:
+    unpacker = zlib.decompressobj()
+    data = unpacker.decompress(base64.b64decode(text), _MAX_UNPACKED_BYTES + 1)
+    if len(data) > _MAX_UNPACKED_BYTES:
+        raise TooLarge(f"a job's tests unpack to over {format_size(_MAX_UNPACKED_BYTES)}")
+    if not unpacker.eof:
+        raise ValueError("its tests are cut short")
+    return data
+
+
+def _read_ids(items: Iterable[object]) -> list[str]:
+    ids = list(islice(items, MAX_RESULTS + 1))
+    if len(ids) > MAX_RESULTS:
+        raise TooLarge(_TOO_MANY_RESULTS)
+    return msgspec.convert(ids, list[str])
+
+
+def _read_tables(tables: Iterable[object], ids: Sequence[str]) -> list[dict[str, Figures]]:
+    shards: list[dict[str, Figures]] = []
+    result_count = 0
+    for table in tables:
+        if len(shards) == _MAX_SHARDS:
+            raise TooLarge(f"a job has over {_MAX_SHARDS:,} shards")
+        steps, *columns = msgspec.convert(table, list[list[object]])
+        result_count += len(steps)
+        if result_count > MAX_RESULTS:
+            raise TooLarge(_TOO_MANY_RESULTS)
+        names = [ids[place] for place in accumulate(msgspec.convert(steps, list[WholeNumber]))]
+        tests = from_columns(migrated_columns(columns)) if columns else ()
+        shards.append(dict(zip(names, tests, strict=True)))
+    return shards

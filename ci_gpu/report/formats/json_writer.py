@@ -1,0 +1,95 @@
+"""Writes named tuples as JSON, by their annotations. A field in `_ns` becomes a key in `_s`."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Annotated, Any, NamedTuple, TextIO, get_args, get_origin
+
+from ci_gpu.model.plain_text import plain_json
+from ci_gpu.model.units import NS_PER_S
+
+_encode = json.JSONEncoder(allow_nan=False).encode
+
+
+class JsonField(NamedTuple):
+    """A field of a named tuple, and its key in JSON."""
+
+    place: int
+    name: str
+    key: str
+    annotation: Any
+
+    @property
+    def is_time(self) -> bool:
+        """Whether it is in nanoseconds in Python, and in seconds in JSON."""
+        return self.key != self.name
+
+
+def json_fields(kind: type) -> list[JsonField]:
+    """Lists the fields of a named tuple that JSON has: all that are not marked `Internal`."""
+    return [
+        JsonField(place, name, name.replace("_ns", "_s"), annotation)
+        for place, (name, annotation) in enumerate(kind.__annotations__.items())
+        if "internal" not in _markers(annotation)
+    ]
+
+
+def to_json(value: Any) -> Any:
+    """Converts a value to the dicts, lists and rounded numbers that stand for it in JSON."""
+    if hasattr(value, "_fields"):
+        members = {}
+        for place, key, convert in _field_converters(value.__class__):
+            item = value[place]
+            # Most fields of a test are text or unknown, and need no call.
+            is_plain = item is None or type(item) is str
+            members[key] = item if is_plain else convert(item)
+        return members
+    if isinstance(value, tuple):
+        return list(map(to_json, value))
+    if isinstance(value, Mapping):
+        return {key: to_json(item) for key, item in value.items()}
+    return round(value, 3) if isinstance(value, float) else value
+
+
+def to_seconds(time_ns: int) -> float:
+    """Converts a time to seconds, rounded as it is in JSON."""
+    return round(time_ns / NS_PER_S, 3)
+
+
+def write_object(members: Mapping[str, object], stream: TextIO) -> None:
+    """Writes a JSON object with a line for each key, and for each item of a list.
+
+    A long list can be given as an iterator, so that it is never in memory whole.
+    """
+    separator = "{"
+    for key, value in members.items():
+        stream.write(f'{separator}\n  "{key}": ')
+        if isinstance(value, list | Iterator):
+            _write_list(iter(value), stream)
+        else:
+            stream.write(plain_json(_encode(value)))
+        separator = ","
+    stream.write("\n}\n")
+
+
+def _markers(annotation: object) -> tuple[object, ...]:
+    return get_args(annotation)[1:] if get_origin(annotation) is Annotated else ()
+
+
+def _write_list(items: Iterator[object], stream: TextIO) -> None:
+    separator = "["
+    for item in items:
+        stream.write(f"{separator}\n    {plain_json(_encode(item))}")
+        separator = ","
+    stream.write("[]" if separator == "[" else "\n  ]")
+
+
+@cache
+def _field_converters(kind: type) -> list[tuple[int, str, Callable[[Any], object]]]:
+    return [(f.place, f.key, _times_to_json if f.is_time else to_json) for f in json_fields(kind)]
+
+
+def _times_to_json(time_ns: int | Mapping[str, int]) -> object:
+    if isinstance(time_ns, Mapping):
+        return {key: to_seconds(item) for key, item in time_ns.items()}
+    return to_seconds(time_ns)
