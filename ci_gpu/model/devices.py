@@ -56,8 +56,8 @@ class Device(NamedTuple):
     parent_uuid: str | None = None  # set on a MIG slice or another partition
     memory_pool: str | None = None  # devices with the same value report the same memory: never sum them
     aliases: tuple[str, ...] = ()  # what else a container runtime may call it: "/dev/nvidia3", "1:0"
-    mask_variable: str | None = None  # the variable that selects it for a child of the job...
-    mask_value: str | None = None  # ...and its entry there
+    mask_variable: str | None = None  # the variable that selects it for a child of the job
+    mask_value: str | None = None  # its entry in that variable
     inventory: Inventory = {}
 
 
@@ -70,8 +70,8 @@ class Health(NamedTuple):
     remap_pending: bool | None = None
     remap_failed: bool | None = None
     recovery_action: RecoveryAction | None = None
-    alarm: str | None = None  # empty: it says that it is well
-    is_lost: bool | None = None  # asking for any of the above showed that
+    alarm: str | None = None  # the vendor's own words; empty if the device reports itself healthy
+    is_lost: bool | None = None  # the driver answered that the device is gone
 
 
 class Process(NamedTuple):
@@ -97,5 +97,8 @@ class Container(NamedTuple):
 
 
 def is_mask(narrowed_by: str | None) -> bool:
-    """Whether a vendor's variable chose the devices. Unlike a container, it does not keep the job to them."""
+    """Whether the devices were chosen by a mask: a vendor's variable such as CUDA_VISIBLE_DEVICES.
+
+    Unlike a container, a mask does not stop the job from using other devices.
+    """
     return bool(narrowed_by and re.fullmatch(MASK_VARIABLES, narrowed_by))

@@ -16,11 +16,11 @@ class Job(NamedTuple):
     name: str | None = None
     url: str | None = None
     resource: Attributes = {}  # cicd.*, vcs.*, host.*, container.*
-    span_attributes: Attributes = {}  # on every span, such as buildkite.*
-    signature: tuple[str, ...] = ()  # `ci.identity.job_signature`
-    key: str | None = None  # these three are as in `ci.system.Description`
-    shard: str | None = None
-    attempt: int | None = None
+    span_attributes: Attributes = {}  # the CI system's own, which go on every span
+    signature: tuple[str, ...] = ()  # tells this job's runs from another job's in one directory
+    key: str | None = None  # the same for every run of this job; runs are compared by it
+    shard: str | None = None  # which of the job's parallel parts this is
+    attempt: int | None = None  # counts the CI system's retries
 
 
 class TraceParent(NamedTuple):
@@ -34,7 +34,7 @@ class TraceParent(NamedTuple):
 
 
 class WireOptions(NamedTuple):
-    """What shapes the spans. It is recorded, so that a batch is the same whenever it is built."""
+    """The settings that shape the spans. They are recorded, so that a batch can be built again later."""
 
     exporting: bool = False  # whether the run had anywhere to send to
     batch_interval_ns: int = 30_000_000_000
@@ -48,7 +48,10 @@ class WireOptions(NamedTuple):
 
 
 class Delivery(NamedTuple):
-    """How far the export has come, in batches. A lost one is neither sent nor unsent: `last_error` tells."""
+    """How many batches a run has sent, and how many it has yet to send.
+
+    A batch that was lost for good is in neither count, and `last_error` says why.
+    """
 
     sent: int = 0  # as spans, unless the run sends only metrics
     unsent: int = 0
@@ -59,4 +62,5 @@ class Delivery(NamedTuple):
 
     @property
     def is_owing(self) -> bool:
+        """Whether any batch has yet to be sent."""
         return bool(self.unsent or self.metrics_unsent)

@@ -1,12 +1,12 @@
 """Running totals that stay the same size however much they are given."""
 
 from collections.abc import Iterable, Sequence
-from math import isfinite
+from math import inf, isfinite
 from typing import Any, NamedTuple, TypeVar
 
 
 class MetricStats(NamedTuple):
-    """Of one metric. The mean is weighted by time."""
+    """The least, the mean and the highest value of one metric. The mean is weighted by time."""
 
     min: float
     mean: float
@@ -28,10 +28,12 @@ class Log(list[_T]):
 
 
 def known(values: Iterable[_T | None]) -> list[_T]:
+    """Returns the values that are not None."""
     return [value for value in values if value is not None]
 
 
 def highest(*values: _Number | None) -> _Number | None:
+    """Returns the highest of the values that are not None, or None if all are."""
     top = None
     for value in values:
         if value is not None and (top is None or value > top):
@@ -40,40 +42,49 @@ def highest(*values: _Number | None) -> _Number | None:
 
 
 class StatsMeter:
-    """The least, the mean and the highest of one metric."""
+    """Adds up the values of one metric into its `MetricStats`."""
 
     def __init__(self) -> None:
-        self._min = self._max = self._sum = 0.0
+        self._min = inf
+        self._max = -inf
+        self._sum = 0.0
         self._weight = 0
 
     def add(self, values: Sequence[float], weight_each: int) -> None:
-        if not values:
+        """Takes values that all count for the same time, `weight_each`."""
+        if not values or not weight_each:
             return
-        low = min(values)
-        high = max(values)
-        self._min, self._max = (min(low, self._min), max(high, self._max)) if self._weight else (low, high)
+        self._min = min(self._min, min(values))
+        self._max = max(self._max, max(values))
         self._sum += sum(values) * weight_each
         self._weight += len(values) * weight_each
 
     def add_weighted(self, values: Sequence[float | None], weights: Sequence[int]) -> None:
+        """Takes values that each count for a time of their own. An unknown one is passed over."""
         for value, weight in zip(values, weights, strict=True):
             if value is not None:
                 self.add((value,), weight)
 
     def stats(self) -> MetricStats | None:
+        """Returns the statistics so far, or None if no value has counted."""
         if not self._weight:
             return None
-        return MetricStats(self._min, min(max(self._sum / self._weight, self._min), self._max), self._max)
+        mean = self._sum / self._weight
+        mean = min(max(mean, self._min), self._max)  # rounding can put it just outside
+        return MetricStats(self._min, mean, self._max)
 
 
 class UtilizationMeter:
-    """The utilization of the job, a phase or a test. Each is given every sample, so it is kept lean."""
+    """Adds up the utilization of the job, a phase or a test. Each gets every sample, so it is kept lean."""
 
     def __init__(self) -> None:
-        self.samples = self._weight = 0
-        self._sum = self._max = 0.0
+        self.samples = 0
+        self._weight = 0
+        self._sum = 0.0
+        self._max = 0.0
 
     def add_sample(self, load: Load | None) -> None:
+        """Counts one sample. `load` is None if no device's utilization was read."""
         self.samples += 1
         if load:
             weighted_sum, weight, top = load
@@ -84,14 +95,17 @@ class UtilizationMeter:
 
     @property
     def mean(self) -> float | None:
+        """The mean utilization in percent, or None if none was read."""
         return min(self._sum / self._weight, self._max) if self._weight else None
 
     @property
     def max(self) -> float | None:
+        """The highest utilization in percent, or None if none was read."""
         return self._max if self._weight else None
 
 
 def load_of(utilizations: Sequence[Any], interval_ns: int) -> Load | None:
+    """Sums up the devices' utilizations in one sample. Returns None if none of them was read."""
     if None in utilizations or not isfinite(sum(utilizations)):
         utilizations = [value for value in known(utilizations) if isfinite(value)]
     if not utilizations:

@@ -10,7 +10,7 @@ Status = Literal["unsupported_mig", "mig_memory_only", "unavailable_mig_memory",
 
 
 class Instrument(NamedTuple):
-    """A metric as one of OpenTelemetry's, which CI_GPU_METRICS sends."""
+    """The OpenTelemetry instrument as which CI_GPU_METRICS sends a metric."""
 
     name: str
     unit: str
@@ -20,7 +20,10 @@ class Instrument(NamedTuple):
 
 
 class Metric(NamedTuple):
-    """What becomes of a metric. One with a `label` is a gauge, whose min, mean and max are in the reports."""
+    """Declares how a metric is downsampled, sent and shown.
+
+    One with a `label` is a gauge: its least, mean and highest value are in the reports.
+    """
 
     unit: str
     downsample: Literal["mean", "max", "min", "last"]
@@ -87,14 +90,13 @@ class Reading(NamedTuple):
     )
 
 
+_OTEL_UNITS = {"cores": "{cpu}", "B": "By", "B/s": "By/s", "%": "%"}
 _SUFFIXES = {"cores": "_millicores", "B": "_bytes", "B/s": "_bytes_per_s", "%": "_percent"}
 
 
 def _host(unit: str, downsample: Literal["mean", "max", "last"], name: str) -> Metric:
-    """OpenTelemetry has no names for a process tree, so these are ci-gpu's own."""
-    instrument = Instrument(
-        f"ci.gpu.host.{name}", {"cores": "{cpu}", "B": "By", "B/s": "By/s", "%": "%"}[unit]
-    )
+    """Declares a metric of the host. OpenTelemetry has no names for a process tree, so these are ours."""
+    instrument = Instrument(f"ci.gpu.host.{name}", _OTEL_UNITS[unit])
     suffix = _SUFFIXES[unit]
     scale = 1000 if unit == "cores" else 1
     attribute = None if downsample == "last" else f"host.{name}{suffix}"  # a limit is on the job's span
@@ -126,30 +128,36 @@ class HostSample(NamedTuple):
     loaders_busy_percent: Annotated[float | None, Metric("%", "mean")] = None
     loaders_blocked_percent: Annotated[float | None, Metric("%", "mean")] = None
     misses_work: bool = False  # some of the job's work may be out of sight, as behind `docker run`
-    frameworks: tuple[
-        str, ...
-    ] = ()  # those that the job has loaded; read only after device memory has jumped
+    # Those that the job has loaded. They are read only after device memory has jumped.
+    frameworks: tuple[str, ...] = ()
 
     @property
     def start_ns(self) -> int:
+        """When the time that this sample covers began."""
         return self.time_ns - self.duration_ns
 
     @property
     def disk_bytes_per_s(self) -> float | None:
+        """Reads and writes together, or None unless both are known."""
         read = self.disk_read_bytes_per_s
         written = self.disk_written_bytes_per_s
         return None if read is None or written is None else read + written
 
     @property
     def network_bytes_per_s(self) -> float | None:
+        """Traffic in both directions, or None unless both are known."""
         received = self.network_received_bytes_per_s
         sent = self.network_sent_bytes_per_s
         return None if received is None or sent is None else received + sent
 
 
 def _declared(kind: type) -> dict[str, Metric]:
-    annotations = kind.__annotations__.items()
-    return {name: metric for name, each in annotations for metric in getattr(each, "__metadata__", ())}
+    """The `Metric` in the annotation of each field that has one, by the field's name."""
+    metrics = {}
+    for name, annotation in kind.__annotations__.items():
+        for metric in getattr(annotation, "__metadata__", ()):
+            metrics[name] = metric
+    return metrics
 
 
 METRICS = _declared(Reading)

@@ -10,16 +10,23 @@ _LEADING_COMMAND = re.compile(r"\A(\s*:(?=:)|-(?=-- )|\+(?=\+\+ )|~(?=~~ )|\^(?=
 
 
 def plain(text: str) -> str:
-    """One printable line that is neither an escape sequence nor a command to a CI system."""
+    """Returns the text as one printable line that is no escape sequence and no command to a CI system."""
     if not text.isprintable():
-        text = "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
+        text = "".join(map(_printable, text))
     return _LEADING_COMMAND.sub(r"\1 ", _COMMAND.sub(r"\1 [", text))
 
 
+def _printable(character: str) -> str:
+    if character.isprintable():
+        return character
+    return " " if character.isspace() else "?"
+
+
 def plain_json(text: str) -> str:
-    """The same JSON, with no command in any of its strings."""
+    """Returns the same JSON, escaped so that none of its strings is a command to a CI system."""
     return _COMMAND.sub(r"\1\\u005b", text)
 
 
 def json_text(document: object, indent: int | None = 2) -> str:
+    """Returns a document as JSON that is safe to print into a CI log."""
     return plain_json(json.dumps(document, indent=indent))

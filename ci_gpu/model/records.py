@@ -1,4 +1,4 @@
-"""The values that the stages pass along. A figure that was not read is None, never 0.
+"""The records that a recording is made of. A figure that was not read is None, never 0.
 
 These are named tuples because the sampling path can afford neither to import `dataclasses` nor to
 copy objects. A recording stores them by field name, so a new field needs a default.
@@ -44,7 +44,7 @@ Scope = Literal["cgroup_v2", "cgroup_v1", "process_tree", "namespace", "shared"]
 
 
 class RunStart(NamedTuple):
-    """The first record of a segment."""
+    """The start of a run: its job and its settings. It is the first record of the run's file."""
 
     time_ns: int
     run_id: str  # 32 random hex digits
@@ -78,13 +78,14 @@ class OutsideMask(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """One tick of one vendor. Each vendor has its own schedule."""
+    """The readings of one vendor's devices at one tick. Each vendor has its own schedule."""
 
     time_ns: int
     readings: tuple[Reading, ...]
     duration_ns: int = 0  # until the last device's utilization and memory had been read
 
     def time_of(self, reading: Reading) -> int:
+        """When one of the sample's readings was taken."""
         return reading.read_end_ns or self.time_ns
 
 
@@ -98,7 +99,7 @@ class MemoryReads(NamedTuple):
 
 
 class Processes(NamedTuple):
-    """A device's processes until the next such record. It precedes the reading that has the same time."""
+    """The processes on a device, until the next such record. It comes before a reading of the same time."""
 
     time_ns: int
     uuid: str
@@ -176,7 +177,8 @@ class Mark(NamedTuple):
     sets_up_shared: bool = False  # the test set up a fixture that outlasts it
     # From when to when, in ticks since boot, the shared fixtures that the test asks for started processes.
     fixture_ticks: tuple[tuple[int, ...], ...] = ()
-    packing: Packing | None = None  # these three are at the start of a test under `--pack`
+    # The next three are set at the start of a test under `--pack`.
+    packing: Packing | None = None
     booked_need_bytes: int | None = None  # from its history or its marker, without headroom
     first_uuid: str | None = None  # the first device in its mask, if that is not the job's first
     left_torch_idle: bool = False  # PyTorch is loaded, and has never allocated on a device
@@ -189,16 +191,17 @@ class Failure(NamedTuple):
     failure: FailureKind
     test: str = ""
     process: str | None = None
-    requested_bytes: int | None = None  # these four are the error's own figures
+    # The next four are the figures in the error's message.
+    requested_bytes: int | None = None
     total_bytes: int | None = None
     free_bytes: int | None = None
     allowed_bytes: int | None = None  # a limit that the process set itself
     counters: Counters | None = None  # from the test's start until the error
-    fixture_ticks: tuple[tuple[int, ...], ...] = ()  # as a Mark's
+    fixture_ticks: tuple[tuple[int, ...], ...] = ()  # see `Mark.fixture_ticks`
 
 
 class HostScopes(NamedTuple):
-    """Whose use the host's metrics are, from now on. "shared" may include a neighbour's."""
+    """Says how each of the host's metrics is measured from now on. A "shared" one may include a neighbour."""
 
     time_ns: int
     scopes: Mapping[str, Scope]  # by "cpu", "memory", "disk", "disk_wait" and "network"
@@ -219,7 +222,7 @@ class Note(NamedTuple):
 
 
 class End(NamedTuple):
-    """The last record of a segment. A killed sampler writes none."""
+    """The end of a run, and the last record of its file. A sampler that was killed writes none."""
 
     time_ns: int
     reason: Literal["signal", "stop", "process_ended", "no_devices", "error"]
@@ -255,4 +258,5 @@ Record = (
 
 
 def is_cancel(record: Record) -> bool:
+    """Whether the record says that the job's command has been told to end."""
     return type(record) is Mark and record.kind == "cancelled"

@@ -13,6 +13,7 @@ GIB = 1 << 30
 NS_PER_MS = 1_000_000
 NS_PER_S = 1_000_000_000
 
+_BAD_DURATION = "expected a duration such as 30, 0.5, 500ms or 2m"
 _SECONDS = {
     unit: seconds
     for seconds, units in {
@@ -27,12 +28,15 @@ _SECONDS = {
 
 
 def parse_duration_s(text: str) -> float:
+    """Reads a duration such as `30`, `500ms` or `1h 30m`. A bare number is seconds."""
     cleaned = text.strip().lower()
     parts = re.findall(sizes.QUANTITY, cleaned)
-    unitless = [number for number, unit in parts if not unit]
     leftover = re.sub(sizes.QUANTITY, "", cleaned).strip()
-    if not parts or leftover or any(unit not in _SECONDS for _, unit in parts) or (unitless and parts[1:]):
-        raise UserError("expected a duration such as 30, 0.5, 500ms or 2m")
+    units = {unit for _, unit in parts}
+    if leftover or not parts or not units <= _SECONDS.keys():
+        raise UserError(_BAD_DURATION)
+    if len(parts) > 1 and "" in units:  # "1m 30" might mean either unit
+        raise UserError(_BAD_DURATION)
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
@@ -45,6 +49,7 @@ def parse_size_bytes(text: str) -> int:
 
 
 def parse_number(text: str) -> float:
+    """Reads a number without a unit."""
     match = re.fullmatch(sizes.QUANTITY, text.strip().lower())
     if not match or match[2]:
         raise UserError("expected a number such as 2.5")
@@ -52,6 +57,7 @@ def parse_number(text: str) -> float:
 
 
 def parse_percent(text: str) -> float:
+    """Reads a percentage from 0 to 100, with or without its sign."""
     percent = parse_number(text.strip().removesuffix("%"))
     if percent > 100:
         raise UserError("expected a percentage from 0 to 100")
@@ -59,6 +65,7 @@ def parse_percent(text: str) -> float:
 
 
 def parse_share(text: str) -> float:
+    """Reads a share from 0 to 1, given as such or as a percentage with its sign."""
     share = parse_percent(text) / 100 if text.strip().endswith("%") else parse_number(text)
     if share > 1:
         raise UserError("expected a share from 0 to 1, or a percentage such as 80%")
@@ -66,6 +73,7 @@ def parse_share(text: str) -> float:
 
 
 def parse_switch(text: str) -> bool:
+    """Reads true or false, in any of their usual spellings."""
     cleaned = text.strip().lower()
     if cleaned in ("1", "true", "yes", "on", "y"):
         return True
@@ -75,6 +83,7 @@ def parse_switch(text: str) -> bool:
 
 
 def format_size(size_bytes: float) -> str:
+    """Writes a size for people, as in `1.5 GiB`."""
     if size_bytes >= GIB:
         return f"{size_bytes / GIB:.1f} GiB"
     if size_bytes >= MIB or size_bytes == 0:
@@ -83,6 +92,7 @@ def format_size(size_bytes: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
+    """Writes a duration for people, as in `4.2s`, `3m05s` or `1h20m`."""
     if seconds < 59.95:
         return f"{seconds:.1f}s"
     minutes, whole_seconds = divmod(round(seconds), 60)
@@ -90,10 +100,12 @@ def format_duration(seconds: float) -> str:
 
 
 def format_duration_ns(time_ns: int | None) -> str:
+    """Writes a duration for people, or `unknown`."""
     return "unknown" if time_ns is None else format_duration(time_ns / NS_PER_S)
 
 
 def iso_time(unix_ns: int, *, milliseconds: bool = False) -> str:
+    """Writes a moment in UTC, as ISO 8601 has it."""
     seconds, rest_ns = divmod(unix_ns, NS_PER_S)
     fraction = f".{rest_ns // NS_PER_MS:03}" if milliseconds else ""
     return time.strftime(f"%Y-%m-%dT%H:%M:%S{fraction}Z", time.gmtime(seconds))
