@@ -60,11 +60,18 @@ class Figures(NamedTuple):
     # Its place among its shard's tests. None unless it ran once, and passed.
     turn: Annotated[int | None, Figure("count")] = None
     outcome: Annotated[str | None, Figure("text")] = None
+    # The part of its kept memory that its process still had at the end, after garbage was collected.
+    memory_lasting_bytes: Annotated[int | None, Figure("bytes", highest)] = None
 
     @property
     def has_counters(self) -> bool:
         """Whether a framework's counters measured it, and not the driver's readings alone."""
         return is_from_counters(self.memory_kept_bytes, self.need_basis)
+
+    @property
+    def is_hidden_by_earlier_peak(self) -> bool:
+        """Whether counters saw a test allocate, but not how much, since their peak was not reset."""
+        return self.memory_kept_bytes is not None and self.memory_own_bytes is None
 
     @property
     def uses_gpu(self) -> bool:

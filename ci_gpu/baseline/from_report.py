@@ -14,11 +14,13 @@ from ci_gpu.baseline.figures import (
     weighted_mean,
 )
 from ci_gpu.baseline.identity import has_overlapping_tests, is_packed
+from ci_gpu.model.units import GIB
 from ci_gpu.report.formats.json_writer import to_seconds
 from ci_gpu.report.reserved_names import OTHER_TESTS
 from ci_gpu.report.types import Report, TestReport
 
 _NOT_PASSED = ("failed", "error", "rerun", "skipped")
+_COLLECTED_FROM_BYTES = GIB  # if tests have kept this much, garbage is collected after the last one
 _COPIED_FIELDS = [name for name in Figures._fields if name in TestReport._fields]
 
 
@@ -26,6 +28,7 @@ def of_tests(report: Report, *, only_passed: bool) -> Iterator[tuple[str, Figure
     """Yields each test's id and figures. One that was run again comes again, and a skipped one not at all."""
     left_out = _NOT_PASSED if only_passed else ("skipped",)
     uuids = [device.uuid for device in report.devices]
+    lasting_bytes = _lasting_bytes_by_worker(report)
     for turn, test in _with_turns(report):
         if test.outcome in left_out:
             continue
@@ -35,6 +38,8 @@ def of_tests(report: Report, *, only_passed: bool) -> Iterator[tuple[str, Figure
         values["need_basis"] = test.memory_need_basis
         values["held_bytes"], values["held_basis"] = _held(test, uuids)
         values["turn"] = turn
+        if test.worker in lasting_bytes:
+            values["memory_lasting_bytes"] = lasting_bytes[test.worker][test.id]
         yield sys.intern(test.id), Figures(**values)  # the runs that are compared share one copy of each id
 
 
@@ -86,6 +91,18 @@ def _with_turns(report: Report) -> Iterator[tuple[int | None, TestReport]]:
     for turn, test in enumerate(report.tests):
         has_turn = run_counts[hash(test.id)] == 1 and test.outcome not in _NOT_PASSED
         yield turn if has_turn else None, test
+
+
+def _lasting_bytes_by_worker(report: Report) -> dict[int | None, Counter[str]]:
+    """What each test has left until the end, in the processes where that is known not to be garbage."""
+    if not report.leaks:
+        return {}
+    leaking = {leak.test for leak in report.leaks}
+    workers = {test.id: test.worker for test in report.tests if test.id in leaking}
+    by_worker: dict[int | None, Counter[str]] = {}
+    for leak in report.leaks:
+        by_worker.setdefault(workers.get(leak.test), Counter())[leak.test] += leak.size_bytes
+    return {worker: sizes for worker, sizes in by_worker.items() if sizes.total() >= _COLLECTED_FROM_BYTES}
 
 
 def _order_dependent_spans(report: Report) -> list[tuple[int, int]]:

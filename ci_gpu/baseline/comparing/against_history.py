@@ -7,7 +7,12 @@ from ci_gpu.baseline.change import Change, Kind, largest_first
 from ci_gpu.baseline.comparing.explained import with_order_of_memory, with_order_of_time
 from ci_gpu.baseline.comparing.figure_changes import LEAST_RUNS_FOR_TIME, changes_of
 from ci_gpu.baseline.comparing.kept import kept_growth
-from ci_gpu.baseline.comparing.omissions import count_tests, describe_skipped, too_few_compared
+from ci_gpu.baseline.comparing.omissions import (
+    count_tests,
+    describe_skipped,
+    hidden_own_memory,
+    too_few_compared,
+)
 from ci_gpu.baseline.comparing.order import ProcessOrder, processes_of
 from ci_gpu.baseline.comparing.side import Side
 from ci_gpu.baseline.comparison import Comparison, all_gpu_tests_skipped
@@ -49,6 +54,7 @@ def with_all_changes(
         phases=phases,
         tests=_without_skipped(tests, new.skipped_ids),
         warnings=[f"This is {shards}, so only its tests are compared."] if has_only_tests else [],
+        blind_spots=[*comparison.blind_spots, *hidden_own_memory(tests)],
         shards=shards,
         lacks_runs_for_time=sum(map(_is_timed, runs.earlier_runs)) < LEAST_RUNS_FOR_TIME,
         omissions=omissions[:1],

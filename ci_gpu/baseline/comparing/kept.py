@@ -45,7 +45,21 @@ def _changes_in_process(before: Sequence[ProcessOrder], now: ProcessOrder) -> It
             kind: Kind = "fixture" if now.steps[name].is_fixture else "test"
             yield _change(kind, name, base_bytes, ceiling_bytes, kept_bytes)
     total_bytes = sum(_joint_ceiling_bytes(names, process, now) for process in before)
-    yield _change("job", KEPT_BY_JOB, total_bytes, total_bytes, sum(map(now.kept_bytes, names)))
+    now_bytes = sum(_share_of_total_bytes(name, before, now) for name in names)
+    yield _change("job", KEPT_BY_JOB, total_bytes, total_bytes, now_bytes)
+
+
+def _share_of_total_bytes(name: str, before: Sequence[ProcessOrder], now: ProcessOrder) -> int:
+    """What a step adds to the memory that its process keeps.
+
+    A cache that evicts loads a model more often in some orders. So what a step keeps beyond what it did
+    before counts only as far as it has lasted, where that is known.
+    """
+    step = now.steps[name]
+    if step.lasting_bytes is None:
+        return step.kept_bytes
+    before_bytes = max(process.kept_bytes(name) for process in before)
+    return min(step.kept_bytes, max(before_bytes, step.lasting_bytes))
 
 
 def _is_judged(name: str, process: ProcessOrder) -> bool:

@@ -90,7 +90,7 @@ def _quoted_key(key: str) -> str:
 
 
 def _is_surely_same_job(shard: Shard, other: Shard) -> bool:
-    """Where GitHub does not give a job's id, one is made of the build's id and its name. Twins share it."""
+    """Where the CI system gives no job's id, one is made of the build's id and its name. Twins share it."""
     if shard.shares_a_run_with(other):
         return True
     has_made_up_id = shard.job_id is not None and shard.job_id.startswith(f"{shard.build_id}-")

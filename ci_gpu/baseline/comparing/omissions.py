@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ci_gpu.baseline.change import Change
 from ci_gpu.baseline.figures import Figures
-from ci_gpu.report.names import count
+from ci_gpu.report.names import count, quoted
 
 
 class TestCount(NamedTuple):
@@ -49,8 +49,25 @@ def too_few_compared(tests: Sequence[Change], expected: TestCount, *, is_shard: 
         yield "no test that uses the GPU has an earlier figure to be compared with"
 
 
+def hidden_own_memory(tests: Iterable[Change]) -> list[str]:
+    """Says so if tests are known to allocate memory, while the counters of a side could not tell how much."""
+    names = [test.name for test in tests if test.is_in_both and _is_memory_hidden(test)]
+    if not names:
+        return []
+    others = f" and {count(len(names) - 1, 'other test')}" if len(names) > 1 else ""
+    return [
+        f"the own memory of {quoted(names[0])}{others} is hidden by an earlier peak; "
+        "with PyTorch, run both sides without --no-torch-peak"
+    ]
+
+
 def describe_skipped(names: Collection[str], where: str) -> str:
     """Says how many GPU tests were skipped. `where` they are known to use the GPU is, say, "on main"."""
     if len(names) == 1:
         return f"1 test that uses the GPU {where} was skipped"
     return f"{len(names):,} tests that use the GPU {where} were skipped"
+
+
+def _is_memory_hidden(test: Change) -> bool:
+    is_hidden = any(side.is_hidden_by_earlier_peak for side in test.sides())
+    return is_hidden and test.move("memory_bytes") is None

@@ -38,6 +38,7 @@ class OrderStep(NamedTuple):
     duration_s: float
     own_bytes: int
     kept_bytes: int
+    lasting_bytes: int | None  # the part of `kept_bytes` that is surely no garbage and was never freed
     is_fixture: bool
 
     @property
@@ -92,7 +93,13 @@ class ProcessOrder:
 
         Garbage counts as a test's own if it is collected in mid-test, and as kept otherwise.
         """
-        return max(0, self.steps[name].own_bytes - now.steps[name].own_bytes)
+        step = self.steps[name]
+        later = now.steps[name]
+        lost_bytes = step.own_bytes - later.own_bytes
+        if step.lasting_bytes and later.lasting_bytes:
+            # A cached model that has grown hides more of the peak, and is no garbage.
+            lost_bytes -= max(0, later.lasting_bytes - step.lasting_bytes)
+        return max(0, lost_bytes)
 
     def movable_own_bytes(self, name: str, now: "ProcessOrder") -> int:
         """Returns how much more own memory the step `name` may have in the process `now` than it had here."""
@@ -104,27 +111,34 @@ class ProcessOrder:
         if kept_bytes <= step.kept_bytes + MEMORY_NOISE_BYTES:
             return hidden_bytes
         # It has loaded a model in another's stead, and loading has a peak of its own.
-        loaders = self._displaced(name, now, self.keepers[:_MOST_FOLLOWED])
-        return max([hidden_bytes, *(loader.own_bytes - step.own_bytes for loader in loaders)])
+        loaders = [self.steps[other] for other in self._displaced(name, now, self.keepers[:_MOST_FOLLOWED])]
+        # So has replacing one: a cache holds the old model, which an earlier test kept, beside the new.
+        replaceable_bytes = now._kept_by_tests_before_bytes(name)
+        peaks_bytes = [max(loader.own_bytes, min(loader.kept_bytes, replaceable_bytes)) for loader in loaders]
+        return max(hidden_bytes, max(peaks_bytes, default=0) - step.own_bytes)
 
     def movable_s(self, name: str, now: "ProcessOrder") -> float:
         """Returns how much longer the test `name` may take in the process `now` than it did here."""
         displaced = islice(self._displaced(name, now, self.slowest), _MOST_SET_UPS)
-        time_s = sum(step.duration_s for step in displaced)
+        time_s = sum(self.steps[other].duration_s for other in displaced)
         # A class's or a file's fixtures are set up and torn down wherever a row of its tests begins and ends.
         is_newly_at_an_end = now._row_ends.get(name, set()) - self._row_ends.get(name, set())
         if is_newly_at_an_end:
             time_s += self._longest_row_end_by_file_s.get(_file_of(name), 0)
         return time_s
 
-    def _displaced(self, name: str, now: "ProcessOrder", among: Iterable[str]) -> Iterator[OrderStep]:
+    def _kept_by_tests_before_bytes(self, name: str) -> int:
+        tests = (other for other in self.keepers[:_MOST_FOLLOWED] if not self.steps[other].is_fixture)
+        return sum(self.kept_bytes(other) for other in tests if self._surely_precedes(other, name))
+
+    def _displaced(self, name: str, now: "ProcessOrder", among: Iterable[str]) -> Iterator[str]:
         """Yields those of `among` that may have run before `name` here, and may not in the process `now`."""
         if self._is_same_until(name, now):
             return
         for other in among:
             may_have_preceded = other != name and self.steps[other].first_turn < self.steps[name].last_turn
             if may_have_preceded and not now._surely_precedes(other, name):
-                yield self.steps[other]
+                yield other
 
     def _surely_precedes(self, other: str, name: str) -> bool:
         return other in self.steps and self.steps[other].last_turn < self.steps[name].first_turn
@@ -132,11 +146,22 @@ class ProcessOrder:
     def _displaced_bytes(self, name: str, now: "ProcessOrder") -> int:
         """The memory that others kept here before `name`, and that it may have to load itself in `now`."""
         followed = [other for other in self.keepers[:_MOST_FOLLOWED] if other not in (OTHER_TESTS, IMPORTS)]
-        size_bytes = sum(step.kept_bytes for step in self._displaced(name, now, followed))
+        displaced = list(self._displaced(name, now, followed))
+        size_bytes = sum(map(self.kept_bytes, displaced))
+        if self.steps[name].is_fixture:
+            # A fixture's turn is vague, so many count as displaced. What they keep as before has not moved.
+            size_bytes -= sum(self._still_kept_bytes(other, now) for other in displaced)
         if not self._is_same_until(name, now):
             size_bytes += self._unfollowed_kept_bytes
         size_bytes += max(0, self.kept_bytes(IMPORTS) - now.kept_bytes(IMPORTS))  # a shard may import less
         return size_bytes + self.kept_bytes(OTHER_TESTS)
+
+    def _still_kept_bytes(self, name: str, now: "ProcessOrder") -> int:
+        """How much of what a step kept here it keeps in the process `now` too."""
+        if name not in now.steps:
+            return 0
+        without_garbage_bytes = max(0, now.kept_bytes(name) - self.garbage_bytes(name, now))
+        return min(self.kept_bytes(name), without_garbage_bytes)
 
     def _is_same_until(self, name: str, now: "ProcessOrder") -> bool:
         """Whether both processes ran the same tests in the same order, up to that step."""
@@ -207,6 +232,7 @@ def _step(first_turn: float, last_turn: float, figures: Figures, *, is_fixture: 
         duration_s=0 if figures.duration_s is None else figures.duration_s,
         own_bytes=0 if figures.memory_own_bytes is None else figures.memory_own_bytes,
         kept_bytes=0 if figures.memory_kept_bytes is None else figures.memory_kept_bytes,
+        lasting_bytes=figures.memory_lasting_bytes,
         is_fixture=is_fixture,
     )
 

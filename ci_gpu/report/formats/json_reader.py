@@ -119,7 +119,7 @@ def _completed_report(report: Report, members: _Object) -> Report:
         simulated=report.simulated or any(device.vendor == "simulated" for device in devices),
         devices=devices,
         memory_peak_bytes=None if any(map(may_show_a_neighbour, devices)) else peak_bytes,
-        lists_faults=members.get("faults") is not None,
+        lists_faults=report.lists_faults and members.get("faults") is not None,
     )
 
 

@@ -1,7 +1,8 @@
 """Turns parsed JSON back into the named tuples that `json_writer` wrote, by their annotations.
 
 msgspec checks the types. Another tool may have rewritten the JSON, so a number may come as text, and a list
-of one as the item alone. What is null or absent becomes None, or else the empty value of its type.
+of one as the item alone. What is null or absent becomes its field's default, or None, or else the empty
+value of its type.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -107,10 +108,11 @@ def _to_typed_dict(kind: type) -> _Conversion:
 
 
 def _to_named_tuple(kind: Any) -> _Conversion:
-    """A field that JSON does not have gets its default."""
+    """A field that is null or absent gets its default, if it has one."""
     fields = json_fields(kind)
     by_key = {field.key: _conversion(field.annotation, field.is_time) for field in fields}
-    empty = kind(**{field.name: by_key[field.key].if_null for field in fields})
+    without_default = [field for field in fields if field.name not in kind._field_defaults]
+    empty = kind(**{field.name: by_key[field.key].if_null for field in without_default})
     converters = [(field.place, by_key[field.key].convert) for field in fields]
 
     def convert(checked: msgspec.Struct) -> object:

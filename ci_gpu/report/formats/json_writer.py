@@ -89,7 +89,9 @@ def _field_converters(kind: type) -> list[tuple[int, str, Callable[[Any], object
     return [(f.place, f.key, _times_to_json if f.is_time else to_json) for f in json_fields(kind)]
 
 
-def _times_to_json(time_ns: int | Mapping[str, int]) -> object:
+def _times_to_json(time_ns: int | tuple[int, ...] | Mapping[str, int]) -> object:
+    if isinstance(time_ns, tuple):
+        return list(map(to_seconds, time_ns))
     if isinstance(time_ns, Mapping):
         return {key: to_seconds(item) for key, item in time_ns.items()}
     return to_seconds(time_ns)

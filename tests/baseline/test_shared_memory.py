@@ -1,0 +1,82 @@
+"""The growth gate on memory that tests share, or that their counters cannot show. Sizes are in GiB."""
+
+import pytest
+
+from ci_gpu.baseline.add import Candidate, add
+from ci_gpu.baseline.comparing.compare import compare_with_baseline, compare_with_run
+from ci_gpu.baseline.file import Baseline
+from ci_gpu.model.units import GIB
+from ci_gpu.report.formats.json_values import from_json
+from ci_gpu.report.types import Leak, Report
+from tests.baseline.runs import run
+
+
+def a_test(name, own, kept=0):
+    own_bytes = None if own is None else own * GIB
+    figures = {"memory_own_bytes": own_bytes, "memory_kept_bytes": kept * GIB, "memory_need_bytes": own_bytes}
+    return {"id": name, "outcome": "passed", "worker": 0, "duration_s": 0.01, **figures}
+
+
+def report_of(*tests, fixtures=(), lasting=()):
+    in_turn = [test | {"start_s": turn} for turn, test in enumerate(tests)]
+    kept = [{"id": name, "memory_own_bytes": 0, "memory_kept_bytes": size * GIB} for name, size in fixtures]
+    report = from_json(Report, run(*in_turn, fixtures=kept), "the report")
+    return report._replace(leaks=tuple(Leak(name, None, size * GIB) for name, size in lasting))
+
+
+@pytest.fixture(params=["baseline", "plain"])
+def compare(request):
+    def compare(before, now):
+        if request.param == "plain":
+            return compare_with_run([now], [before])
+        baseline = Baseline("main")
+        assert add(baseline, [Candidate.of("main", before)], pytest.fail) == 1
+        return compare_with_baseline([now], baseline)
+
+    return compare
+
+
+def grown(comparison):
+    return {change.name for change in comparison.in_both() if change.real_growth("memory_bytes") > 0}
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "is_known"), [(2, None, False), (None, 2, False), (None, None, False), (2, 2, True)]
+)
+def test_own_memory_that_an_earlier_peak_hides_cannot_be_told(compare, before, now, is_known):
+    comparison = compare(*(report_of(a_test("big", 8), a_test("train", own)) for own in (before, now)))
+    said = " ".join(comparison.blind_spots)
+    assert ('"train"' in said, "without --no-torch-peak" in said) == (not is_known, not is_known)
+
+
+@pytest.mark.parametrize(("lasting", "names"), [(2, {"ref"}), (1, set())], ids=["cached", "garbage"])
+def test_own_memory_that_has_become_kept_is_growth_if_it_lasts(compare, lasting, names):
+    before = report_of(a_test("llm", 8, 4), a_test("ref", 1, 1), lasting=[("llm", 4), ("ref", 1)])
+    now = report_of(a_test("llm", 8, 4), a_test("ref", 0, 2), lasting=[("llm", 4), ("ref", lasting)])
+    assert grown(compare(before, now)) == names
+
+
+@pytest.mark.parametrize(("llm", "names"), [(12, {"a.py::encoder"}), (11, set())], ids=["grown", "moved"])
+def test_a_fixture_is_excused_only_by_what_others_have_lost(compare, llm, names):
+    tests = [a_test("a.py::test_llm", 1), a_test("a.py::test_encoder", 1)]
+    before = report_of(*tests, fixtures=[("llm", 12), ("a.py::encoder", 1)])
+    now = report_of(*tests[::-1], fixtures=[("a.py::encoder", 2), ("llm", llm)])
+    assert grown(compare(before, now)) == names
+
+
+@pytest.mark.parametrize(
+    ("tests", "lasting"),
+    [
+        (
+            [("s1", 1, 1), ("s0", 1), ("m1", 1, 1), ("m0", 1), ("l1", 2, 2), ("l0", 1)],
+            [("s1", 1), ("m1", 1), ("l1", 2)],
+        ),
+        ([("l1", 1, 4), ("s1", 1), ("m1", 1, 1), ("l0", 2, 2), ("m0", 2), ("s0", 1)], [("l1", 1)]),
+    ],
+    ids=["reversed", "shuffled"],
+)
+def test_a_cache_that_holds_one_model_of_three_has_not_grown_in_another_order(compare, tests, lasting):
+    in_order = [("l0", 1, 4), ("l1", 1), ("m0", 2), ("m1", 1), ("s0", 1), ("s1", 1)]
+    before = report_of(*(a_test(*test) for test in in_order), lasting=[("l0", 1)])
+    now = report_of(*(a_test(*test) for test in tests), lasting=lasting)
+    assert grown(compare(before, now)) == set()
