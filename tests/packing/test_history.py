@@ -21,18 +21,28 @@ PACKING = {
 }  # fmt: skip
 
 
-def test_what_was_held_from_an_emptied_cache_is_booked_until_the_test_grows(program):
-    def held(name, need_gib, held_gib, **keys):
-        return needs(name, need_gib, memory_held_bytes=held_gib * GIB, **keys)
+def held(name, need_gib, held_gib, **keys):
+    return needs(name, need_gib, memory_held_bytes=held_gib * GIB, **keys)
 
-    emptied = [held(name, 10, 13, packing="alone") for name in ("steady", "grown")]
-    cached = [held("steady", 10, 50), held("grown", 20, 50), held("only", 1, 50)]
-    learn(program, run(*emptied, packing=PACKING), run(*cached, {"id": "quick", "duration_s": 0.01}))
+
+def booked_gib(program, *reports):
+    learn(program, *reports)
     baseline = read_baseline(str(program.cwd / "baseline.json"))
     expected = expected_tests(baseline.shards(*baseline.kinds()[0]))
-    assert {name: test.needs_bytes[0] / GIB for name, test in expected.items()} == {
-        "steady": 13, "grown": 50, "only": 50, "quick": 1
+    return {name: test.needs_bytes[0] / GIB for name, test in expected.items()}
+
+
+def test_what_was_held_from_an_emptied_cache_is_booked_and_else_the_need(program):
+    emptied = [held(name, 10, 13, packing="alone") for name in ("steady", "grown")]
+    cached = [held("first", 49, 50), held("steady", 10, 50), held("grown", 20, 50), held("small", 2, 50)]
+    cached += [held("on the CPU", 0, 50), {"id": "quick", "duration_s": 0.01}]
+    assert booked_gib(program, run(*emptied, packing=PACKING), run(*cached)) == {
+        "first": 49, "steady": 13, "grown": 20, "small": 2, "on the CPU": 1, "quick": 1
     }  # fmt: skip
+
+
+def test_a_suite_whose_first_test_reserves_memory_books_what_was_held(program):
+    assert booked_gib(program, run(held("first", 2, 60), held("later", 9, 60))) == {"first": 60, "later": 60}
 
 
 def test_times_under_packing_are_compared_only_with_each_other(program):

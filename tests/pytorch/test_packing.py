@@ -108,6 +108,33 @@ def test_a_test_is_booked_with_the_cache_that_it_builds_up(program, stand_in):
     assert [test["booked_need_bytes"] // GIB for test in tests] == [pytest.approx(46, abs=1)] * 4
 
 
+LARGE_THEN_SMALL = """
+import pytest, torch
+from tests.packing.job import meet
+from tests.pytorch.job import *
+
+def test_large():
+    use(60)
+
+@pytest.mark.parametrize("n", range(4))
+def test_small(n):
+    use(2)
+    if "PACKS" in os.environ:
+        meet("both", 2)
+"""
+
+
+def test_a_baseline_that_was_never_packed_books_no_earlier_tests_cache(program, stand_in):
+    stand_in.add_gpu()
+    write_tests(program, LARGE_THEN_SMALL)
+    (program.cwd / "conftest.py").write_text(NOTES_REFUSALS)
+    program.run("run", "--tests", "--", *PYTEST)
+    program.env["PACKS"] = "1"
+    tests, refusals = pack_again(program, "-n2")
+    assert refusals == 0
+    assert sorted(test["booked_need_bytes"] // GIB for test in tests) == [2, 2, 2, 2, 60]
+
+
 HIDDEN = """
 import pytest, torch
 from tests.packing.job import events, meet, note, wait_until

@@ -9,6 +9,7 @@ from ci_gpu.baseline.history import Shard
 from ci_gpu.inprocess.groups import REST
 from ci_gpu.model.cards import Size
 from ci_gpu.model.units import NS_PER_S
+from ci_gpu.packing.outside.history import expected_usages
 from ci_gpu.packing.plan.sizes import NO_GPU, Division, Reason, divide
 from ci_gpu.packing.plan.workers import worthwhile_workers
 from ci_gpu.settings.prices import Prices
@@ -59,7 +60,8 @@ def make_plan(
     key, devices = kind
     tests = {name: test for name, test in sorted(expectations(history).items()) if test.is_current}
     device_count = history[-1].device_count
-    packed = worthwhile_workers(tests.values(), device_count, history[-1].memory_total_bytes)
+    usages = expected_usages(tests, history)
+    packed = worthwhile_workers(usages.values(), device_count, history[-1].memory_total_bytes)
     division = divide(tests, history, sizes, keep)
     size_groups = _size_groups(tests, division, sizes)
     return Plan(

@@ -4,8 +4,7 @@ from collections.abc import Collection
 from math import ceil
 from typing import NamedTuple
 
-from ci_gpu.baseline.expectations import Expectation
-from ci_gpu.packing.feed import CONTEXT_BYTES, with_headroom
+from ci_gpu.packing.feed import CONTEXT_BYTES, ExpectedUsage, with_headroom
 from ci_gpu.settings.thresholds import MAX_XDIST_WORKERS
 
 _WORTHWHILE_SHARE = 0.1  # more workers are not worth having unless they save this much
@@ -19,7 +18,7 @@ class PackedEstimate(NamedTuple):
 
 
 def worthwhile_workers(
-    tests: Collection[Expectation], device_count: int, total_bytes: int | None
+    tests: Collection[ExpectedUsage], device_count: int, total_bytes: int | None
 ) -> PackedEstimate:
     """The fewest workers that are about as fast as any number. `total_bytes` is the memory of one device."""
     if not total_bytes:  # where a device's memory is unknown, packed tests take turns
@@ -33,7 +32,7 @@ def worthwhile_workers(
 
 
 def _least_duration_s(
-    tests: Collection[Expectation], worker_count: int, device_count: int, total_bytes: int
+    tests: Collection[ExpectedUsage], worker_count: int, device_count: int, total_bytes: int
 ) -> float:
     """A lower bound on the packed time: that of the tests that run alone, and then that of the others."""
     other_contexts = ceil(worker_count / device_count) - 1
@@ -44,7 +43,7 @@ def _least_duration_s(
     byte_seconds = 0.0
     over_half_s = 0.0  # no two needs of over half a device can share one
     for test in tests:
-        needs_bytes = test.packed_needs_bytes
+        needs_bytes = test.needs_bytes
         if needs_bytes is None or with_headroom(max(needs_bytes)) > room_bytes:
             alone_s += test.duration_s
             continue

@@ -1,10 +1,9 @@
 """How many workers a plan says are worth having."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from ci_gpu.model.units import GIB
+from ci_gpu.packing.feed import ExpectedUsage
 from ci_gpu.packing.plan.workers import worthwhile_workers
 
 
@@ -19,5 +18,5 @@ from ci_gpu.packing.plan.workers import worthwhile_workers
     ids=["small tests", "large tests", "large tests on two devices", "a device of unknown size"],
 )
 def test_of_four_equal_tests_as_many_run_at_once_as_fit(need_gib, device_count, total_bytes, wanted):
-    test = SimpleNamespace(packed_needs_bytes=(need_gib * GIB,), duration_s=10)
+    test = ExpectedUsage(needs_bytes=(need_gib * GIB,), duration_s=10)
     assert worthwhile_workers([test] * 4, device_count, total_bytes) == wanted
