@@ -5,6 +5,7 @@ import sys
 
 
 def main() -> None:
+    """Imports the `ci_gpu` package that is beside this file, and runs its command line."""
     sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
     from ci_gpu import __main__
 

@@ -9,7 +9,10 @@ import os
 import sys
 from subprocess import DEVNULL, TimeoutExpired, run
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pytest
 
 _ROOT = os.path.dirname(os.path.abspath(__file__))
 _COMMAND = f"import sys; sys.path.insert(0, {_ROOT!a}); from ci_gpu.__main__ import main; main()"
@@ -17,62 +20,79 @@ _PACKAGE = "pytest_ci_gpu_marks"  # ci-gpu's folder, under a name that is sure t
 _TIMEOUT_S = 600
 
 
-def pytest_addoption(parser: Any) -> None:
+def pytest_addoption(parser: "pytest.Parser") -> None:
+    """Adds `--ci-gpu` to pytest's options."""
     parser.getgroup("ci-gpu").addoption(
         "--ci-gpu", action="store_true", help="sample the GPUs, and give each test its own figures"
     )
 
 
-def pytest_sessionstart(session: Any) -> None:
-    config = session.config
+def pytest_sessionstart(session: "pytest.Session") -> None:
+    """Starts sampling if that is asked for, and loads the plugin that marks tests if anything listens."""
     # xdist starts its workers after this, and they inherit the variables.
-    if config.getoption("ci_gpu") and not (hasattr(config, "workerinput") or config.getoption("collectonly")):
-        config.pluginmanager.register(Sampling())
+    if _should_sample(session.config):
+        session.config.pluginmanager.register(SessionSampler())
     if os.environ.get("CI_GPU_INBOX") or os.environ.get("CI_GPU_PLAN_GROUP"):
         package = sys.modules.setdefault(_PACKAGE, ModuleType(_PACKAGE))
         package.__path__ = [os.path.join(_ROOT, "ci_gpu")]
         importlib.import_module(f"{_PACKAGE}.pytest_plugin").pytest_sessionstart(session)
 
 
-class Sampling:
-    """Joins the job's sampler, or has one for the session. Commands start it, so it is no child of pytest."""
+def _should_sample(config: "pytest.Config") -> bool:
+    is_xdist_worker = hasattr(config, "workerinput")
+    if is_xdist_worker or config.getoption("collectonly"):
+        return False
+    return bool(config.getoption("ci_gpu"))
+
+
+class SessionSampler:
+    """A pytest plugin that joins the job's sampler, or starts one for the session.
+
+    It does so through `ci-gpu` commands, so that the sampler is no child of pytest.
+    """
 
     def __init__(self) -> None:
-        self._environ = dict(os.environ)
-        self._said = ""
-        answer = json.loads(self._run("cannot sample", "pytest-start", f"--pid={os.getpid()}") or "{}")
+        self._original_environ = dict(os.environ)
+        self._messages = ""
+        stdout = self._run_command("cannot sample", "pytest-start", f"--pid={os.getpid()}")
+        # The job's sitecustomize may print too, so the answer is the last line.
+        answer = json.loads(stdout.rpartition("\n")[2]) if stdout.endswith("}") else {}
         self._exported: dict[str, str] = answer.get("variables", {})
         self._owns_sampler: bool = answer.get("is_own", False)
         os.environ.update(self._exported)
 
     def pytest_sessionfinish(self, exitstatus: int) -> None:
+        """Stops a sampler that this session has started."""
         if self._owns_sampler:
             flags = (f"--dir={self._exported['CI_GPU_DIR']}", f"--exit-status={exitstatus:d}")
-            self._run("cannot finish the recording", "stop", *flags)
+            self._run_command("cannot finish the recording", "stop", *flags)
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._said:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        """Shows ci-gpu's summary and warnings, as a section of pytest's own."""
+        if self._messages:
             terminalreporter.section("ci-gpu")
-            terminalreporter.write(self._said)
+            terminalreporter.write(self._messages)
 
     def pytest_unconfigure(self) -> None:
+        """Puts the variables back, for a program that calls pytest and then goes on."""
         for name in self._exported:
             os.environ.pop(name, None)
-            if name in self._environ:
-                os.environ[name] = self._environ[name]
+            if name in self._original_environ:
+                os.environ[name] = self._original_environ[name]
 
-    def _run(self, if_it_fails: str, *args: str) -> str:
+    def _run_command(self, if_it_fails: str, *args: str) -> str:
+        """Runs a ci-gpu command, and gives its stdout. Its stderr is kept for the summary."""
         try:
             done = run(
                 [sys.executable, "-c", _COMMAND, *args],
-                env=self._environ,
+                env=self._original_environ,
                 stdin=DEVNULL,
                 capture_output=True,
                 errors="replace",
                 timeout=_TIMEOUT_S,
             )
         except (OSError, TimeoutExpired) as error:
-            self._said += f"ci-gpu: {if_it_fails}: {type(error).__name__}\n"
+            self._messages += f"ci-gpu: {if_it_fails}: {type(error).__name__}\n"
             return ""
-        self._said += done.stderr
-        return done.stdout.rpartition("\n")[2] if done.stdout.endswith("}") else ""
+        self._messages += done.stderr
+        return done.stdout

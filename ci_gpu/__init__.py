@@ -7,9 +7,10 @@ PYTEST_DONT_REWRITE: pytest would otherwise warn of a plugin's package that was 
 
 from ci_gpu.version import __version__
 
-_MODULES = {"snapshot": "now", "Recording": "results", "load": "results", "Run": "run", "record": "run"}
 __all__ = ["Device", "DeviceUsage", "Error", "Phase", "Recording", "Run", "Stats"]
 __all__ += ["__version__", "load", "record", "snapshot"]
+# Where in api/ each name is. The rest are in `values`.
+_MODULES = {"snapshot": "now", "Recording": "results", "load": "results", "Run": "run", "record": "run"}
 
 # Every sidecar and probe imports this file, so the API is loaded on first use, and `typing` not at all.
 TYPE_CHECKING = False

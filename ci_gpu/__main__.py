@@ -5,10 +5,12 @@ import sys
 
 
 def main() -> None:
+    """Runs the command line, and ends the process."""
     # The job's folders go last, so that a json.py or a protobuf of its own does not replace ours.
     try:
-        jobs_own = {os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(":")}
-        sys.path.sort(key={"", os.getcwd(), *jobs_own}.__contains__)
+        python_path = os.environ.get("PYTHONPATH", "").split(":")
+        jobs_folders = {"", os.getcwd(), *map(os.path.abspath, python_path)}
+        sys.path.sort(key=lambda folder: folder in jobs_folders)
     except OSError:  # the working directory is gone
         pass
     from ci_gpu.cli.main import console

@@ -1,4 +1,4 @@
-// Runs ci-gpu for a step, and speaks to the runner. Everything else is in ci_gpu/ci/github/hooks.py.
+// Runs ci-gpu for a step, and speaks to the runner. Everything else is in ci_gpu/ci/github/hooks/.
 'use strict';
 
 const { spawnSync } = require('node:child_process');

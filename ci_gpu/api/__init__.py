@@ -1,1 +1,1 @@
-"""The Python API, which `ci_gpu` exports."""
+"""The Python API. The way in is the package `ci_gpu` itself, which exports its public names."""

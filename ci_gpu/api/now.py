@@ -1,4 +1,4 @@
-"""The devices at this moment."""
+"""`ci_gpu.snapshot`: the devices at this moment."""
 
 import os
 from dataclasses import fields
@@ -12,7 +12,7 @@ from ci_gpu.settings.declarations import resolve_settings
 
 
 def snapshot() -> list[Device]:
-    """The job's devices now. With none, the list is empty and the logger `ci_gpu` says why."""
+    """Reads the job's devices once. With none, the list is empty and the logger `ci_gpu` says why."""
     environ = dict(os.environ)
     try:
         with SnapshotReader(resolve_settings(environ, {}, ("devices",), refuse), environ) as reader:
@@ -25,5 +25,6 @@ def snapshot() -> list[Device]:
 
 
 def _device(state: DeviceState) -> Device:
-    known = state.device._asdict() | (state.reading or Reading(state.device.uuid))._asdict()
+    reading = state.reading or Reading(state.device.uuid)
+    known = state.device._asdict() | reading._asdict()
     return Device(**{field.name: known[field.name] for field in fields(Device)})

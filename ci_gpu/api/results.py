@@ -1,4 +1,4 @@
-"""What a recording comes to, for a Python program."""
+"""`ci_gpu.load` and `Recording`: the figures of a recording, for a Python program."""
 
 import io
 import json
@@ -28,23 +28,28 @@ class Recording:
 
     @property
     def duration_s(self) -> float:
+        """How long the recording lasted, in seconds."""
         return self._latest().duration_ns / NS_PER_S
 
     @property
     def simulated(self) -> bool:
+        """Whether the devices are made up."""
         return self._latest().simulated
 
     @property
     def devices(self) -> list[DeviceUsage]:
+        """What each device did."""
         return list(map(_usage, self._latest().devices))
 
     @property
     def phases(self) -> list[Phase]:
+        """The named parts of the recording, in order."""
         return list(map(_phase, self._latest().phases))
 
     def report(self) -> dict[str, Any]:
-        """All that `ci-gpu report --format json` gives, with the tests, gaps, faults and findings."""
-        json_report.write(self._latest(), text := io.StringIO())
+        """Gives all that `ci-gpu report --format json` does, with the tests, gaps, faults and findings."""
+        text = io.StringIO()
+        json_report.write(self._latest(), text)
         document: dict[str, Any] = json.loads(text.getvalue())
         return document
 
@@ -65,20 +70,24 @@ def load(path: str | os.PathLike[str]) -> Recording:
 
 
 def read_report(segments: Sequence[Segment]) -> Report:
+    """Builds the report of these segments, by the process's settings but without a baseline."""
     settings = resolve_settings(os.environ, {}, ("findings",), warn)
     return build_report(segments, settings._replace(baseline=None), timelines=False)
 
 
 def _usage(device: DeviceReport) -> DeviceUsage:
     values: dict[str, Any] = device._asdict() | dict(device.gauges)
-    values |= {name: Stats(**v._asdict()) for name, v in values.items() if isinstance(v, MetricStats)}
+    for name, value in values.items():
+        if isinstance(value, MetricStats):
+            values[name] = Stats(**value._asdict())
     return DeviceUsage(**{field.name: values[field.name] for field in fields(DeviceUsage)})
 
 
 def _phase(phase: PhaseReport) -> Phase:
+    assert phase.duration_ns is not None, "only a report from JSON can lack it"
     return Phase(
         name=phase.name,
-        duration_s=(phase.duration_ns or 0) / NS_PER_S,
+        duration_s=phase.duration_ns / NS_PER_S,
         utilization_mean=phase.utilization_mean,
         memory_peak_bytes=phase.memory_peak_bytes,
     )

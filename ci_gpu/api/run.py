@@ -1,4 +1,4 @@
-"""Records a block of code."""
+"""`ci_gpu.record`: samples the devices while a block of code runs."""
 
 import contextlib
 import os
@@ -18,12 +18,12 @@ from ci_gpu.sidecar.location import control_directory, default_root, enclosing_d
 from ci_gpu.sidecar.plan import plan_session
 from ci_gpu.sidecar.watched import WatchedProcess
 
-_GROUPS = tuple({setting.group for setting in SETTINGS})
-_DESTINATIONS = ("OTEL_EXPORTER_OTLP_", "CI_INFRA_OTEL_SPOOL_DIR")
+_ALL_GROUPS = tuple({setting.group for setting in SETTINGS})
+_DESTINATION_PREFIXES = ("OTEL_EXPORTER_OTLP_", "CI_INFRA_OTEL_SPOOL_DIR")
 
 
 class Run(Recording):
-    """What `record` yields. Inside the block its figures are those so far."""
+    """The recording that `record` yields. Inside the block, its figures are those so far."""
 
     def __init__(self) -> None:
         super().__init__(None, read_report([]))
@@ -43,18 +43,18 @@ class Run(Recording):
         return read_report(self._sampling.segments()) if self._sampling else self._report
 
     def _start(self, settings: Settings, environ: Mapping[str, str]) -> None:
-        jobs_own = enclosing_directory(settings, environ)
-        if not (jobs_own and control_directory(jobs_own, environ)):
+        """Starts the job's sampler, or if it has one, a second that only records."""
+        if not _has_sampler(settings, environ):
             directory = named_directory(settings, environ) or _new_directory(environ)
             if self._start_in(directory, settings, environ):
                 tell_withheld_credentials(settings, warn)
                 return
-        # Beside the job's sampler, which already sends these devices' samples and watches for a stall.
-        quiet = {name: text for name, text in environ.items() if not name.startswith(_DESTINATIONS)}
+        # The job's sampler already sends these devices' samples and watches for a stall.
+        quiet = {name: text for name, text in environ.items() if not name.startswith(_DESTINATION_PREFIXES)}
         self._start_in(_new_directory(environ), settings._replace(endpoint=None, on_stall=None), quiet)
 
     def _start_in(self, directory: str, settings: Settings, environ: Mapping[str, str]) -> bool:
-        """False if the job has another sampler there. This one ends with the program, if not before."""
+        """Starts a sampler that ends with the program at the latest. False if the job has one there."""
         plan = plan_session(directory, settings, environ, WatchedProcess.find(os.getpid()))
         sampling = start_sampler(plan, warn, first_sample_s=timeouts.FIRST_SAMPLE_IN_API_S)
         if sampling.sidecar:
@@ -65,10 +65,14 @@ class Run(Recording):
     def _stop(self) -> None:
         sampling = self._sampling
         self._sampling = None
-        if sampling and sampling.sidecar:
-            if os.getpid() == self._owner_pid and not sampling.sidecar.terminate():
+        if sampling is None:
+            return
+        assert sampling.sidecar, "only a sampler of its own is kept"
+        if os.getpid() == self._owner_pid:
+            has_finished = sampling.sidecar.terminate()
+            if not has_finished:
                 warn(f"the sampler did not finish; {sampling.directory} has what it recorded")
-            self._report = read_report(sampling.segments())
+        self._report = read_report(sampling.segments())
 
 
 @contextlib.contextmanager
@@ -82,8 +86,11 @@ def record(*, path: str | os.PathLike[str] | None = None, interval_s: float | No
         "directory": os.fspath(path or ""),
         "interval_s": None if interval_s is None else str(interval_s),
     }
-    resolve_settings({}, flags, _GROUPS, lambda message: refuse(message.replace("--interval", "interval_s")))
-    settings = resolve_settings(environ, flags, _GROUPS, warn)
+    # The arguments alone come first: a bad one raises, where a bad variable only warns.
+    resolve_settings(
+        {}, flags, _ALL_GROUPS, lambda message: refuse(message.replace("--interval", "interval_s"))
+    )
+    settings = resolve_settings(environ, flags, _ALL_GROUPS, warn)
     run = Run()
     try:
         if not settings.disabled:
@@ -95,12 +102,18 @@ def record(*, path: str | os.PathLike[str] | None = None, interval_s: float | No
             run._stop()
 
 
+def _has_sampler(settings: Settings, environ: Mapping[str, str]) -> bool:
+    directory = enclosing_directory(settings, environ)
+    return bool(directory and control_directory(directory, environ))
+
+
 def _new_directory(environ: Mapping[str, str]) -> str:
     return tempfile.mkdtemp(prefix="python-", dir=default_root(environ))
 
 
 @contextlib.contextmanager
 def _surviving(what: str) -> Iterator[None]:
+    """Turns an expected error in the block into a warning that begins with `what`."""
     try:
         yield
     except (UserError, OSError) as error:

@@ -7,9 +7,10 @@ from ci_gpu.model.plain_text import plain
 
 
 def warn(message: str) -> None:
-    """Through logging, since a program may have turned warnings into exceptions."""
+    """Warns through the logger `ci_gpu`. A program may have turned Python's own warnings into exceptions."""
     logging.getLogger("ci_gpu").warning("ci-gpu: %s", plain(message))
 
 
 def refuse(message: str) -> None:
+    """Raises the public `Error`. It takes the place of `warn` where bad input must not be passed over."""
     raise Error(message)

@@ -9,5 +9,5 @@ of the program asks its questions through the modules beside this one, without n
 - `containers`: in which container does the job run, and which devices has it?
 - `steps`: which step of the job is running?
 
-A system's `hooks.py` has the commands behind its action or plugin. They build on `integration/`.
+A system's `hooks/` has the commands behind its action or plugin. They build on `integration/`.
 """

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from ci_gpu.model.devices import MASK_VARIABLES, Container
 
@@ -24,79 +24,134 @@ _VENDORS = {"huawei": "ascend", "habana": "gaudi"}  # where a runtime or a CDI n
 _MAX_COUNT = 256
 
 
+class _DeviceGrant(NamedTuple):
+    """One device that a container was given, or `all`."""
+
+    maker: str  # as the runtime or the CDI name calls it
+    name: str
+
+
 def read_container(inspected: Mapping[str, Any], sysroot: str) -> Container:
-    config = inspected.get("Config") or {}
-    host_config = inspected.get("HostConfig") or {}
-    variables = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
+    """Describes a container, from one entry of the output of `inspect`."""
+    inspected = _without_nulls(inspected)
+    config = _without_nulls(inspected.get("Config", {}))
+    host_config = _without_nulls(inspected.get("HostConfig", {}))
+    variables = _variables(config)
     # Podman shows CDI names, --gpus and a rootless container's nodes only in the command line that made it.
-    options = list(_podman_options(config))
-    devices = [device["PathOnHost"] for device in host_config.get("Devices") or ()]
-    devices += [re.sub(r":(/.*|[rwm]+)$", "", value) for option, value in options if option == "--device"]
+    devices = [device["PathOnHost"] for device in host_config.get("Devices", ())]
+    devices += map(_host_part, _podman_values(config, "--device"))
+    grants = _explicit_grants(host_config, devices, _podman_values(config, "--gpus"))
+    runtime = f"{host_config.get('Runtime')} {os.path.basename(inspected.get('OCIRuntime', ''))}"
+    grants += _runtime_grants(runtime, variables, overridden={grant.maker for grant in grants})
     nodes = tuple(dict.fromkeys(_nodes(devices, sysroot)))
-    grants = [
-        *(grant for request in host_config.get("DeviceRequests") or () for grant in _requested(request)),
-        *(grant for name in devices for grant in _cdi(name)),
-        *(("nvidia", name) for option, value in options if option == "--gpus" for name in _names(value)),
-    ]
-    runtime = f"{host_config.get('Runtime')} {os.path.basename(inspected.get('OCIRuntime') or '')}"
-    requested = {vendor for vendor, _ in grants}
-    for vendor, variable in _RUNTIME_VARIABLES.items():
-        if vendor in runtime and vendor not in requested:  # --gpus overrides the variable
-            grants += [(vendor, name) for name in _names(variables.get(variable, ""))]
-    requests: dict[str, tuple[str, ...]] = {}
-    for maker, name in dict.fromkeys(grants):
-        vendor = _VENDORS.get(maker, maker)
-        requests[vendor] = (*requests.get(vendor, ()), name)
     return Container(
         id=inspected["Id"],
         name=inspected["Name"].lstrip("/"),
-        requests=requests,
+        requests=_names_by_vendor(grants),
         device_nodes=("all",) if host_config.get("Privileged") else nodes,
-        masks={  # the only part of its environment that is kept
-            name: value
-            for name, value in variables.items()
-            if re.fullmatch(MASK_VARIABLES, name) and name not in _RUNTIME_VARIABLES.values()
-        },
-        pid=(inspected.get("State") or {}).get("Pid") or 0,
+        masks=_masks(variables),  # the only part of its environment that is kept
+        pid=_without_nulls(inspected.get("State", {})).get("Pid", 0),  # an engine's own 0 is "not running"
     )
 
 
-def _requested(request: Mapping[str, Any]) -> list[tuple[str, str]]:
-    driver = request.get("Driver")
-    names = request.get("DeviceIDs")
-    count = request.get("Count") or 0
-    if driver == "cdi":
-        return [grant for name in names or () for grant in _cdi(name)]
-    names = names or (["all"] if count < 0 else map(str, range(min(count, _MAX_COUNT))))
-    return [(driver or "nvidia", name) for name in names]
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the fields that are null, which is how the engines write an empty list."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
-def _cdi(name: str) -> list[tuple[str, str]]:
-    match = re.fullmatch(_CDI_NAME, name)
+def _variables(config: Mapping[str, Any]) -> dict[str, str]:
+    entries = (entry.partition("=") for entry in config.get("Env", ()))
+    return {name: value for name, _, value in entries}
+
+
+def _masks(variables: Mapping[str, str]) -> dict[str, str]:
+    names = [name for name in variables if re.fullmatch(MASK_VARIABLES, name)]
+    return {name: variables[name] for name in names if name not in _RUNTIME_VARIABLES.values()}
+
+
+def _host_part(device_option: str) -> str:
+    """Gives the HOST of `--device HOST[:INSIDE][:PERMISSIONS]`."""
+    return re.sub(r":(/.*|[rwm]+)$", "", device_option)
+
+
+def _explicit_grants(
+    host_config: Mapping[str, Any], devices: Sequence[str], gpus_options: Sequence[str]
+) -> list[_DeviceGrant]:
+    """Gives what `--gpus` and `--device` have asked for."""
+    grants = []
+    for request in host_config.get("DeviceRequests", ()):
+        grants += _requested_grants(_without_nulls(request))
+    grants += filter(None, map(_cdi_grant, devices))
+    for option in gpus_options:
+        grants += [_DeviceGrant("nvidia", name) for name in _device_names(option)]
+    return grants
+
+
+def _requested_grants(request: Mapping[str, Any]) -> list[_DeviceGrant]:
+    """Reads one of Docker's `DeviceRequests`, which has either names or a count."""
+    names = request.get("DeviceIDs", [])
+    if request.get("Driver") == "cdi":
+        return list(filter(None, map(_cdi_grant, names)))
+    if not names:
+        count = request.get("Count", 0)
+        names = ["all"] if count < 0 else map(str, range(min(count, _MAX_COUNT)))
+    maker = request.get("Driver") or "nvidia"
+    return [_DeviceGrant(maker, name) for name in names]
+
+
+def _runtime_grants(runtime: str, variables: Mapping[str, str], overridden: set[str]) -> list[_DeviceGrant]:
+    """Gives what a vendor's runtime hands out by its variable, unless `--gpus` overrides that."""
+    grants = []
+    for maker, variable in _RUNTIME_VARIABLES.items():
+        if maker in runtime and maker not in overridden:
+            grants += [_DeviceGrant(maker, name) for name in _device_names(variables.get(variable, ""))]
+    return grants
+
+
+def _names_by_vendor(grants: Sequence[_DeviceGrant]) -> dict[str, tuple[str, ...]]:
+    names: dict[str, tuple[str, ...]] = {}
+    for maker, name in dict.fromkeys(grants):
+        vendor = _VENDORS.get(maker, maker)
+        names[vendor] = (*names.get(vendor, ()), name)
+    return names
+
+
+def _cdi_grant(text: str) -> _DeviceGrant | None:
+    """Reads a name of the Container Device Interface; None if the text is no such name."""
+    match = re.fullmatch(_CDI_NAME, text)
+    if match is None:
+        return None
     # `nvidia-ctk` can also name devices gpu0 and mig1:0.
-    return [(match[1], re.sub(r"^(gpu|mig)(?=\d)", "", match[2]))] if match else []
+    return _DeviceGrant(match[1], re.sub(r"^(gpu|mig)(?=\d)", "", match[2]))
 
 
-def _names(text: str) -> Iterator[str]:
+def _device_names(text: str) -> Iterator[str]:
+    """Yields the devices in the value of `--gpus`, or of a runtime's variable."""
     for name in text.strip("\"'").removeprefix("device=").replace(",", " ").split():
-        if name == "ALL":  # as Neuron's hook spells it
+        if grant := _cdi_grant(name):
+            yield grant.name
+        elif name == "ALL":  # as Neuron's hook spells it
             yield "all"
         elif name not in ("void", "none"):
-            yield _cdi(name)[0][1] if _cdi(name) else name
+            yield name
 
 
-def _podman_options(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    words = config.get("CreateCommand") or []
-    command = config.get("Cmd") or []
-    if command and words[-len(command) :] == command:
-        words = words[: -len(command)]  # the job's own program may have a --device too
-    for word, following in pairwise([*words, ""]):
-        option, has_value, value = word.partition("=")
-        yield option, value if has_value else following
+def _podman_values(config: Mapping[str, Any], option: str) -> list[str]:
+    """Gives each value of an option in the `podman` command line that made the container."""
+    words = config.get("CreateCommand", [])
+    job_command = config.get("Cmd", [])
+    if job_command and words[-len(job_command) :] == job_command:
+        words = words[: -len(job_command)]  # the job's own program may have a --device too
+    values = []
+    for word, next_word in pairwise([*words, ""]):
+        name, has_value, value = word.partition("=")
+        if name == option:
+            values.append(value if has_value else next_word)
+    return values
 
 
 def _nodes(paths: Sequence[str], sysroot: str) -> Iterator[str]:
-    """A folder such as /dev/dri stands for the nodes in it, and a link for its target.
+    """Yields the device nodes at these paths: those in a folder such as /dev/dri, or a link's target.
 
     Shared nodes such as /dev/nvidiactl and /dev/kfd stay in the list, where they match no device.
     """

@@ -81,8 +81,10 @@ class CiSystem(NamedTuple):
 
     # A module whose `watch(environ, pid, clock)` gives a `steps.StepWatcher`.
     steps_module: str | None = None
-    # A module whose `COMMANDS` are run as `ci-gpu NAME-...`, with the variables from its `environment`.
-    hooks_module: str | None = None
+    # The commands behind its action or plugin, each with the module whose `main` it is. Their names begin
+    # with the system's. The action of one release calls the `ci-gpu` on PATH, which may be of another, so
+    # these names and their flags must never change.
+    hook_commands: Mapping[str, str] = {}
 
     def is_running(self, read: Read) -> bool:
         """Whether these are the variables of one of this system's jobs."""

@@ -1,92 +1,161 @@
 """Finds the command and imports it alone, since start-up time and memory count in every job.
 
-A command's module has a function `main`, decorated with `common.command`.
+A command's module has a function `main`, decorated with `command.definition.command`.
 """
 
 import importlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from ci_gpu.system.messages import say
 from ci_gpu.version import __version__
 
-COMMANDS = {
-    "run": "sample around a command, and print the summary",
-    "watch": "sample in the foreground until a process ends",
-    "start": "sample in the background",
-    "stop": "stop the background sampler, and flush",
-    "mark": "begin a named phase",
-    "test": "record a command as one test, for any runner",
-    "pause": "let go of the driver while a command runs",
-    "docker-args": "print the flags that carry the pytest plugin into a container",
-    "flush": "send a recording's unsent samples",
-    "report": "show what the devices did",
-    "devices": "list the job's devices now",
-    "doctor": "check the sources, masks, endpoint and devices",
-    "demo": "try the whole pipeline on simulated devices",
-    "wait": "wait until the job's devices are free",
-    "pick": "choose free devices, and hold them for a command",
-    "check": "check a recording against a budget",
-    "baseline": "add passing runs to a baseline",
-    "compare": "show what changed against a run or a baseline",
-    "plan": "divide a baseline's tests by size of GPU, or into shards",
-    "overview": "make one page for all the jobs of a build",
-    "rank": "rank many jobs by waste, and hosts by faults",
-}
+
+class _CommandGroup(NamedTuple):
+    """The commands that have one purpose."""
+
+    folder: str
+    heading: str
+    summaries: dict[str, str]  # by command
 
 
-def _overview() -> str:
-    rows = "".join(f"  {name:<13}{summary}\n" for name, summary in COMMANDS.items())
-    return (
-        "usage: ci-gpu [--version] COMMAND [options]\n\n"
-        "Tells a CI job's owner what its GPUs did.\n\n"
-        f"commands:\n{rows}\n"
-        "example:\n  ci-gpu run -- pytest tests/\n\n"
-        "'ci-gpu COMMAND --help' lists a command's options."
-    )
+_GROUPS = (
+    _CommandGroup(
+        "record",
+        "Record a job",
+        {
+            "run": "sample around a command, and print the summary",
+            "start": "sample in the background",
+            "stop": "stop the background sampler, and flush",
+            "watch": "sample in the foreground until a process ends",
+            "mark": "begin a named phase",
+            "test": "record a command as one test, for any runner",
+            "pause": "let go of the driver while a command runs",
+            "docker-args": "print the flags that carry the pytest plugin into a container",
+        },
+    ),
+    _CommandGroup(
+        "read",
+        "Read or send a recording",
+        {"report": "show what the devices did", "flush": "send a recording's unsent samples"},
+    ),
+    _CommandGroup(
+        "gate",
+        "Gate a job",
+        {
+            "wait": "wait until the job's devices are free",
+            "pick": "choose free devices, and hold them for a command",
+            "check": "check a recording against a budget",
+        },
+    ),
+    _CommandGroup(
+        "history",
+        "Compare runs, jobs and builds",
+        {
+            "baseline": "add passing runs to a baseline",
+            "compare": "show what changed against a run or a baseline",
+            "plan": "divide a baseline's tests by size of GPU, or into shards",
+            "overview": "make one page for all the jobs of a build",
+            "rank": "rank many jobs by waste, and hosts by faults",
+        },
+    ),
+    _CommandGroup(
+        "machine",
+        "Look at this machine",
+        {
+            "devices": "list the job's devices now",
+            "doctor": "check the sources, masks, endpoint and devices",
+            "demo": "try the whole pipeline on simulated devices",
+        },
+    ),
+)
+COMMANDS = {name: group for group in _GROUPS for name in group.summaries}
 
-
-def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    name = argv[0] if argv else ""
-    if name == "help" and argv[1:] and argv[1] in COMMANDS:
-        return main([argv[1], "--help"], environ)
-    if name in ("-h", "--help", "help", "--version"):
-        print(f"ci-gpu {__version__}" if name == "--version" else _overview())
-        return 0
-    if not argv:
-        print(_overview(), file=sys.stderr)
-        return 2
-    if name.startswith(("github-", "buildkite-", "pytest-")):
-        from ci_gpu.cli import hooks
-
-        return hooks.execute(name, argv[1:], environ)
-    if name not in COMMANDS:
-        if not name.isdecimal() and not name.startswith("-"):
-            say(f"there is no command {name!r}; 'ci-gpu --help' lists them")
-            return 2
-        name, argv = "watch", ["watch", *argv]  # python -m ci_gpu PID
-    module = importlib.import_module(f"ci_gpu.cli.{name.replace('-', '_')}")
-    return int(module.main.execute(name, COMMANDS[name], argv[1:], environ))
+_HELP_WORDS = ("-h", "--help", "help")
+_BAD_USAGE = 2
+_INTERRUPTED = 130  # these two as a shell reports SIGINT and SIGPIPE
+_BROKEN_PIPE = 141
 
 
 def console() -> NoReturn:
+    """Runs the command that this process was started with, and ends the process."""
     _fill_closed_streams()
     try:
         status = main(sys.argv[1:], os.environ)
         if sys.stdout:
             sys.stdout.flush()
     except KeyboardInterrupt:
-        status = 130
+        status = _INTERRUPTED
     except BrokenPipeError:  # as in `ci-gpu report | head`
-        status = 141
+        status = _BROKEN_PIPE
     # A thread that waits on a silent receiver must not hold up the exit.
     os._exit(status)
 
 
+def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    """Runs one command line, without the program's name, and returns its exit status."""
+    if not argv:
+        print(_overview(), file=sys.stderr)
+        return _BAD_USAGE
+    name, *arguments = argv
+    if name in COMMANDS:
+        return _execute(command_module(name), name, COMMANDS[name].summaries[name], arguments, environ)
+    if name == "--version":
+        print(f"ci-gpu {__version__}")
+        return 0
+    if name in _HELP_WORDS:
+        topic = next(iter(arguments), "") if name == "help" else ""
+        if topic in COMMANDS:
+            return main([topic, "--help"], environ)
+        print(_overview())
+        return 0
+    if name.isdecimal() or name.startswith("-"):  # python -m ci_gpu PID
+        return main(["watch", *argv], environ)
+    return _execute_hook(name, arguments, environ)
+
+
+def command_module(name: str) -> str:
+    """Gives the name of the module that has one of the `COMMANDS`."""
+    return f"ci_gpu.cli.{COMMANDS[name].folder}.{name.replace('-', '_')}"
+
+
+def _execute(module: str, name: str, summary: str, argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    return int(importlib.import_module(module).main.execute(name, summary, argv, environ))
+
+
+def _execute_hook(name: str, argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    """Runs a command that only an integration calls, and that the overview leaves out."""
+    from ci_gpu.ci.systems import SYSTEMS
+
+    modules = {"pytest-start": "ci_gpu.cli.record.pytest_start"}
+    for system in SYSTEMS:
+        modules |= system.hook_commands
+    if name in modules:
+        # In an integration, only a budget may fail a job.
+        return _execute(modules[name], name, "for a CI integration", argv, {**environ, "CI_GPU_STRICT": ""})
+    integration_prefixes = tuple(hook.partition("-")[0] + "-" for hook in modules)
+    if name.startswith(integration_prefixes):  # the caller is of a later release
+        say(f"there is no command {name!r} in this version")
+    else:
+        say(f"there is no command {name!r}; 'ci-gpu --help' lists them")
+    return _BAD_USAGE
+
+
+def _overview() -> str:
+    paragraphs = ["usage: ci-gpu [--version] COMMAND [options]", "Tells a CI job's owner what its GPUs did."]
+    for group in _GROUPS:
+        rows = [f"  {name:<13}{summary}" for name, summary in group.summaries.items()]
+        paragraphs.append("\n".join([f"{group.heading}:", *rows]))
+    paragraphs.append("example:\n  ci-gpu run -- pytest tests/")
+    paragraphs.append("'ci-gpu COMMAND --help' lists a command's options.")
+    return "\n\n".join(paragraphs)
+
+
 def _fill_closed_streams() -> None:
-    """Otherwise the next file opened, perhaps the recording, would become stdout or stderr."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
+    """Opens /dev/null for any closed standard stream. Else the recording, say, would become stdout."""
+    descriptor = os.open(os.devnull, os.O_RDWR)
+    while descriptor <= 2:
+        descriptor = os.open(os.devnull, os.O_RDWR)
     os.close(descriptor)

@@ -10,7 +10,7 @@ _MOST_IN_A_LINE = 3
 
 
 class Result(IntEnum):
-    """Each is also the exit status."""
+    """A gate's yes, no or "cannot tell". Each is also the exit status."""
 
     YES = 0
     NO = 1
@@ -22,10 +22,14 @@ class Objection(NamedTuple):
 
     result: Result
     message: str
-    uuid: str | None = None
+    uuid: str | None = None  # of the device that it is about
+
+    def with_prefix(self, prefix: str) -> "Objection":
+        """Gives the same objection, with text before its message."""
+        return self._replace(message=prefix + self.message)
 
 
-class Answer(NamedTuple):
+class GateAnswer(NamedTuple):
     """A gate's answer, with its reason in one line."""
 
     result: Result
@@ -34,29 +38,34 @@ class Answer(NamedTuple):
 
 
 def no(message: str, uuid: str | None = None) -> Objection:
+    """Makes an objection for something that was measured, and fails the gate."""
     return Objection(Result.NO, message, uuid)
 
 
 def unknown(message: str, uuid: str | None = None) -> Objection:
+    """Makes an objection for something that the gate needs, and that was not measured."""
     return Objection(Result.UNKNOWN, message, uuid)
 
 
-def decide(objections: Iterable[Objection], otherwise: str) -> Answer:
-    """A measured no outweighs what is unknown. `otherwise` is the reason for a yes."""
+def decide(objections: Iterable[Objection], reason_for_yes: str) -> GateAnswer:
+    """Gives the answer that these objections come to. A measured no outweighs what is unknown."""
     ordered = tuple(sorted(dict.fromkeys(objections), key=lambda objection: objection.result))
     if not ordered:
-        return Answer(Result.YES, otherwise)
-    return Answer(ordered[0].result, in_one_line(ordered), ordered)
+        return GateAnswer(Result.YES, reason_for_yes)
+    return GateAnswer(ordered[0].result, in_one_line(ordered), ordered)
 
 
 def in_one_line(objections: Iterable[Objection]) -> str:
+    """Joins the first few messages, and counts the rest."""
     messages = [objection.message for objection in objections]
-    more = len(messages) - _MOST_IN_A_LINE
-    return "; ".join(messages[:_MOST_IN_A_LINE]) + (f"; and {more:,} more" if more > 0 else "")
+    shown = messages[:_MOST_IN_A_LINE]
+    if len(messages) > len(shown):
+        shown.append(f"and {len(messages) - len(shown):,} more")
+    return "; ".join(shown)
 
 
 def sizes_apart(size_bytes: int, limit_bytes: int) -> tuple[str, str]:
-    """In bytes where rounding would make the two read the same."""
+    """Formats a size and its limit, in bytes if rounding would make the two read the same."""
     size = format_size(size_bytes)
     limit = format_size(limit_bytes)
     return (size, limit) if size != limit else (f"{size_bytes:,} B", f"{limit_bytes:,} B")

@@ -1,9 +1,9 @@
-"""The limits of `check`, which the Action and the Buildkite plugin also take as options."""
+"""The limits of `ci-gpu check`, which the CI integrations also take as options."""
 
 from typing import NamedTuple
 
 from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
-from ci_gpu.gates.growth import Limit, parse_memory_limit, parse_time_limit
+from ci_gpu.gates.growth import GrowthLimit, parse_memory_limit, parse_time_limit
 from ci_gpu.model.findings import FINDING_LEVELS
 from ci_gpu.model.units import parse_percent, parse_share, parse_size_bytes
 from ci_gpu.settings.declarations import Setting, parse_finding_codes
@@ -18,11 +18,12 @@ class Budget(NamedTuple):
     min_utilization: float | None = None  # each device's mean
     fail_on: tuple[str, ...] = ()
     min_coverage: float = MIN_KNOWN_SHARE
-    max_memory_growth: Limit | None = None  # against the baseline
-    max_time_growth: Limit | None = None
+    max_memory_growth: GrowthLimit | None = None  # against the baseline
+    max_time_growth: GrowthLimit | None = None
 
     @property
-    def growth_limits(self) -> list[Limit]:
+    def growth_limits(self) -> list[GrowthLimit]:
+        """The limits on growth that are set."""
         return [limit for limit in (self.max_memory_growth, self.max_time_growth) if limit]
 
     @property
@@ -32,6 +33,7 @@ class Budget(NamedTuple):
 
     @property
     def has_limits(self) -> bool:
+        """Whether there is anything to check. `min_coverage` only says how well the limits must be known."""
         return self._replace(min_coverage=MIN_KNOWN_SHARE) != Budget()
 
 

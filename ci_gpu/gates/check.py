@@ -1,6 +1,7 @@
 """Holds a report to a budget."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from ci_gpu.analysis.findings import RULES
 from ci_gpu.analysis.findings.evidence import Evidence
@@ -19,28 +20,35 @@ from ci_gpu.settings.thresholds import MIN_KNOWN_SHARE
 WITHIN_BUDGET = "within budget"
 NEEDS_A_BASELINE = "a limit on growth needs a baseline"
 _FINDINGS_OF_FAULTS = ("hardware_fault", "node_maintenance")
+_Item = TypeVar("_Item")
 
 
 def check(report: Report, budget: Budget, against: Against | None = None) -> list[Objection]:
-    """What stands in the way of a yes. Without `against`, nothing is held to a baseline."""
+    """Gives each reason why the report does not meet the budget, or is not known to.
+
+    `against` is the report's comparison with its baseline. Without it, growth is not checked.
+    """
     if against:
         report = with_skipped_tests(report, against, ignore=())
     objections = [*_breaches(report, budget), *_unknowns(report, budget)]
     if against:
-        objections += _against_baseline(report, budget, against)
+        objections += _against_baseline(budget, against)
     return objections
 
 
-def _against_baseline(report: Report, budget: Budget, against: Against) -> Iterator[Objection]:
+def _against_baseline(budget: Budget, against: Against) -> Iterator[Objection]:
+    """Yields the objections that rest on the baseline: growth, and GPU tests that were skipped."""
     comparison = against.comparison
-    if comparison:
-        yield from growth_objections(comparison, budget.growth_limits)
-    elif budget.growth_limits:
-        yield unknown(against.problem or "")
+    if comparison is None:
+        if budget.growth_limits:
+            yield unknown(str(against.problem))
+        if SKIPPED in budget.fail_on:
+            yield unknown(f"{SKIPPED}: {against.problem}")
+        return
+    yield from growth_objections(comparison, budget.growth_limits)
     if SKIPPED in budget.fail_on:
-        problems = comparison.mismatches if comparison else [against.problem]
-        yield from (unknown(f"{SKIPPED}: {problem}") for problem in problems)
-    if comparison and comparison.skipped_gpu_tests:
+        yield from (unknown(f"{SKIPPED}: {mismatch}") for mismatch in comparison.mismatches)
+    if comparison.skipped_gpu_tests:
         withdrawn = [code for code in budget.fail_on if code in SIZING_ADVICE]
         yield from (unknown(f"{code}: tests that use the GPU were skipped") for code in withdrawn)
 
@@ -54,11 +62,13 @@ def _unseen_faults(report: Report, code: str) -> Iterator[Objection]:
 
 
 def _breaches(report: Report, budget: Budget) -> Iterator[Objection]:
+    """Yields each limit that the report's own figures and findings break."""
     evidence = Evidence(report, Settings())
     if budget.max_memory_bytes is not None:
         yield from _fuller_devices(evidence, budget.max_memory_bytes)
     if budget.max_test_memory_bytes is not None:
         yield from _heavier_tests(evidence, budget.max_test_memory_bytes)
+        yield from _possibly_heavier_tests(report, budget.max_test_memory_bytes)
     if budget.min_utilization is not None:
         yield from _idler_devices(evidence, budget.min_utilization)
     for finding in (*report.findings, *report.ignored_findings):
@@ -67,25 +77,29 @@ def _breaches(report: Report, budget: Budget) -> Iterator[Objection]:
 
 
 def _fuller_devices(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]:
-    for d in sorted(evidence.devices, key=lambda d: -(d.memory_peak_bytes or 0)):
-        if d.memory_peak_bytes is not None and d.memory_peak_bytes > limit_bytes:
-            peak, limit = sizes_apart(d.memory_peak_bytes, limit_bytes)
-            uuid = d.uuid
-            when = evidence.during(d.memory_peak_time_ns or 0, uuid, using_memory=True)
-            yield no(f"{evidence.name(uuid)} reached {peak}{when}, over the limit of {limit}", uuid)
+    peaks = [(device.memory_peak_bytes, device) for device in evidence.devices]
+    for peak_bytes, device in _over_limit(peaks, limit_bytes):
+        peak, limit = sizes_apart(peak_bytes, limit_bytes)
+        when = ""
+        if device.memory_peak_time_ns is not None:
+            when = evidence.during(device.memory_peak_time_ns, device.uuid, using_memory=True)
+        yield no(f"{evidence.name(device.uuid)} reached {peak}{when}, over the limit of {limit}", device.uuid)
 
 
 def _heavier_tests(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]:
-    over = [test for test in evidence.report.tests if (test.memory_need_bytes or 0) > limit_bytes]
-    for test in sorted(over, key=lambda test: -(test.memory_need_bytes or 0)):
-        need, limit = sizes_apart(test.memory_need_bytes or 0, limit_bytes)
+    needs = ((test.memory_need_bytes, test) for test in evidence.report.tests)
+    for need_bytes, test in _over_limit(needs, limit_bytes):
+        need, limit = sizes_apart(need_bytes, limit_bytes)
         uuid = test.fullest_uuid
         where = f" on {evidence.name(uuid)}" if uuid else ""
         if test.memory_basis == "device" and test.memory_need_basis == "sampled":
             where += " (with the memory there that no process explains)"
-        needs = "needs at least" if test.memory_need_basis == "lower_bound" else "needs"
-        yield no(f"test {quoted(test.id)} {needs} {need}{where}, over the limit of {limit}", uuid)
-    for test in evidence.report.tests:
+        verb = "needs at least" if test.memory_need_basis == "lower_bound" else "needs"
+        yield no(f"test {quoted(test.id)} {verb} {need}{where}, over the limit of {limit}", uuid)
+
+
+def _possibly_heavier_tests(report: Report, limit_bytes: int) -> Iterator[Objection]:
+    for test in report.tests:
         if test.most_need_bytes and test.most_need_bytes > limit_bytes:
             most, limit = sizes_apart(test.most_need_bytes, limit_bytes)
             yield unknown(
@@ -95,33 +109,67 @@ def _heavier_tests(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]:
             )
 
 
-def _idler_devices(evidence: Evidence, least: float) -> Iterator[Objection]:
-    for d in evidence.devices:
+def _over_limit(sized: Iterable[tuple[int | None, _Item]], limit_bytes: int) -> list[tuple[int, _Item]]:
+    """Gives the items whose size is over the limit, the largest first. `_unknowns` tells of unknown sizes."""
+    over = [(size, item) for size, item in sized if size is not None and size > limit_bytes]
+    return sorted(over, key=lambda pair: pair[0], reverse=True)
+
+
+def _idler_devices(evidence: Evidence, least_percent: float) -> Iterator[Objection]:
+    for device in evidence.devices:
+        if device.utilization is None:
+            continue
         # Rounded as in the report, so that the error of a sum of floats is no breach.
-        if d.utilization and (mean := round(d.utilization.mean, 3)) < least:
-            measured = f"{mean:g}% utilization in {format_duration_ns(d.utilization_known_ns)} of samples"
-            yield no(f"{evidence.name(d.uuid)} averaged {measured}, under {least:g}%", d.uuid)
+        mean = round(device.utilization.mean, 3)
+        if mean < least_percent:
+            measured = (
+                f"{mean:g}% utilization in {format_duration_ns(device.utilization_known_ns)} of samples"
+            )
+            yield no(
+                f"{evidence.name(device.uuid)} averaged {measured}, under {least_percent:g}%", device.uuid
+            )
 
 
 def _unknowns(report: Report, budget: Budget) -> Iterator[Objection]:
+    """Yields each figure that the budget needs, and that was not measured for enough of the time."""
     if not report.devices:
         because = f" ({report.warnings[-1]})" if report.warnings else ""
         yield unknown(f"no GPU was sampled{because}" if report.runs else "the recording is empty")
         return
-    if budget.min_coverage:  # how much is missing cannot be worked out in these cases
-        if report.has_killed_run:
-            yield unknown("the sampler was killed, so the rest of the job is unknown")
-        if report.is_cut_at_limit:
-            yield unknown("only the first 1 GiB of the recording was read")
-        if not all(run.has_devices for run in report.runs):
-            yield unknown("one of the recording's runs sampled no GPU")
-    bases: list[Basis] = [] if budget.max_memory_bytes is None else ["memory"]
-    bases += [] if budget.max_test_memory_bytes is None else ["memory", "tests"]
-    bases += [] if budget.min_utilization is None else ["utilization"]
-    yield from (unknown(*shortfall) for shortfall in shortfalls(report, bases, budget.min_coverage))
+    if budget.min_coverage:
+        yield from _holes_of_unknown_length(report)
+    for message, uuid in shortfalls(report, _figures_for_limits(budget), budget.min_coverage):
+        yield unknown(message, uuid)
     for code in budget.fail_on:
-        least_share = max(budget.min_coverage, MIN_KNOWN_SHARE * RULES[code].argues_from_absence)
-        for message, uuid in shortfalls(report, RULES[code].rests_on, least_share):
-            yield unknown(f"{code}: {message}", uuid)
-        if code in _FINDINGS_OF_FAULTS:
-            yield from _unseen_faults(report, code)
+        yield from _unknowns_of_finding(report, code, budget.min_coverage)
+
+
+def _holes_of_unknown_length(report: Report) -> Iterator[Objection]:
+    if report.has_killed_run:
+        yield unknown("the sampler was killed, so the rest of the job is unknown")
+    if report.is_cut_at_limit:
+        yield unknown("only the first 1 GiB of the recording was read")
+    if not all(run.has_devices for run in report.runs):
+        yield unknown("one of the recording's runs sampled no GPU")
+
+
+def _figures_for_limits(budget: Budget) -> list[Basis]:
+    figures: list[Basis] = []
+    if budget.max_memory_bytes is not None:
+        figures.append("memory")
+    if budget.max_test_memory_bytes is not None:
+        figures += ["memory", "tests"]
+    if budget.min_utilization is not None:
+        figures.append("utilization")
+    return figures
+
+
+def _unknowns_of_finding(report: Report, code: str, min_coverage: float) -> Iterator[Objection]:
+    """Yields why a finding might be missing from the report although it is true."""
+    rule = RULES[code]
+    if rule.argues_from_absence:  # it stays silent below this share, whatever the budget accepts
+        min_coverage = max(min_coverage, MIN_KNOWN_SHARE)
+    for message, uuid in shortfalls(report, rule.rests_on, min_coverage):
+        yield unknown(f"{code}: {message}", uuid)
+    if code in _FINDINGS_OF_FAULTS:
+        yield from _unseen_faults(report, code)

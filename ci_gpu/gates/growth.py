@@ -20,64 +20,87 @@ _MEMORY_NOUNS = {
 }
 
 
-class Limit(NamedTuple):
-    """How much it may grow."""
+class GrowthLimit(NamedTuple):
+    """How much the memory or the time of a job, a phase or a test may grow."""
 
     metric: Metric
-    most: float
+    most: float  # in the metric's unit, or in percent
     is_percent: bool = False
 
     def __str__(self) -> str:
         return f"{self.most:g}%" if self.is_percent else _FORMATS[self.metric](self.most)
 
-    def allows(self, base: float, change: Change) -> float:
-        """Between two plain runs, only a percentage has a floor."""
-        floor = PLAIN_NOISE[self.metric] if self.is_percent and change.noise is None else 0
-        return max(base * self.most / 100 if self.is_percent else self.most, floor)
+    def allowed_growth(self, base: float, change: Change) -> float:
+        """Gives the most that a figure may grow from `base`, in the metric's unit."""
+        if not self.is_percent:
+            return self.most
+        growth = base * self.most / 100
+        if change.noise is None:  # two plain runs cannot show their noise, so the usual noise is allowed
+            return max(growth, PLAIN_NOISE[self.metric])
+        return growth
 
 
-def parse_memory_limit(text: str) -> Limit:
+def parse_memory_limit(text: str) -> GrowthLimit:
+    """Reads a size or a percentage, such as `2GiB` or `10%`."""
+    return _parse_limit(text, "memory_bytes", parse_size_bytes)
+
+
+def parse_time_limit(text: str) -> GrowthLimit:
+    """Reads a duration or a percentage, such as `30s` or `10%`."""
+    return _parse_limit(text, "duration_s", parse_duration_s)
+
+
+def _parse_limit(text: str, metric: Metric, parse_amount: Callable[[str], float]) -> GrowthLimit:
     if text.strip().endswith("%"):
-        return Limit("memory_bytes", parse_number(text.strip()[:-1]), is_percent=True)
-    return Limit("memory_bytes", parse_size_bytes(text))
+        return GrowthLimit(metric, parse_number(text.strip().removesuffix("%")), is_percent=True)
+    return GrowthLimit(metric, parse_amount(text))
 
 
-def parse_time_limit(text: str) -> Limit:
-    is_percent = text.strip().endswith("%")
-    return Limit(
-        "duration_s", parse_number(text.strip()[:-1]) if is_percent else parse_duration_s(text), is_percent
-    )
-
-
-def growth_objections(comparison: Comparison, limits: Iterable[Limit]) -> Iterator[Objection]:
+def growth_objections(comparison: Comparison, limits: Iterable[GrowthLimit]) -> Iterator[Objection]:
+    """Yields whatever has grown beyond a limit, and whatever keeps that from being known."""
     for limit in limits:
         yield from map(unknown, (*comparison.mismatches, *comparison.cuts, *comparison.omissions))
-        yield from map(unknown, comparison.blind_spots if limit.metric == "memory_bytes" else ())
-        # The times of a run that broke off say nothing, but the memory that it took does.
-        if not comparison.mismatches and not (comparison.cuts and limit.metric == "duration_s"):
-            for change in (each for each in comparison.in_both() if each.is_judged(limit.metric)):
-                yield from _objections(change, limit, comparison.baseline_runs)
-            if not comparison.omissions and not _has_known_change(comparison, limit.metric):
-                yield unknown(f"no {_NOUNS[limit.metric]} is known for both the new run and an earlier one")
+        if limit.metric == "memory_bytes":
+            yield from map(unknown, comparison.blind_spots)
+        if _is_comparable(comparison, limit.metric):
+            yield from _limit_objections(comparison, limit)
 
 
-def _has_known_change(comparison: Comparison, metric: Metric) -> bool:
-    return any(change.is_judged(metric) and change.move(metric) for change in comparison.in_both())
+def _is_comparable(comparison: Comparison, metric: Metric) -> bool:
+    if comparison.mismatches:
+        return False
+    # The times of a run that broke off say nothing, but the memory that it took does.
+    return metric == "memory_bytes" or not comparison.cuts
 
 
-def _objections(change: Change, limit: Limit, baseline_runs: int | None) -> Iterator[Objection]:
-    move = change.move(limit.metric)
-    what = _describe(change, limit.metric)
+def _limit_objections(comparison: Comparison, limit: GrowthLimit) -> Iterator[Objection]:
+    changes = [change for change in comparison.in_both() if change.is_judged(limit.metric)]
+    for change in changes:
+        if objection := _change_objection(change, limit, comparison.baseline_runs):
+            yield objection
+    is_any_known = any(change.move(limit.metric) for change in changes)
+    if not is_any_known and not comparison.omissions:
+        yield unknown(f"no {_NOUNS[limit.metric]} is known for both the new run and an earlier one")
+
+
+def _change_objection(change: Change, limit: GrowthLimit, baseline_runs: int | None) -> Objection | None:
+    """Holds one job, phase or test to a limit."""
+    metric = limit.metric
+    move = change.move(metric)
+    what = _describe(change, metric)
     if move is None:
-        if not _is_too_brief(change, limit.metric):
-            yield unknown(f"the change in {what} is unknown")
-    elif move.sure_growth > limit.allows(move.ceiling, change):
-        show = _FORMATS[limit.metric]
-        grew = f"{what} grew from {show(move.base)} to {show(move.new)}, by more than {limit}"
-        if change.noise is None or change.real_growth(limit.metric):
-            yield no(grew)
-        elif change.noise[limit.metric] is None and not _is_too_brief(change, limit.metric):
-            yield unknown(f"{grew}, but {count(baseline_runs or 0, 'run')} cannot show whether that is noise")
+        return None if _is_too_brief(change, metric) else unknown(f"the change in {what} is unknown")
+    if move.sure_growth <= limit.allowed_growth(move.ceiling, change):
+        return None
+    show = _FORMATS[metric]
+    grew = f"{what} grew from {show(move.base)} to {show(move.new)}, by more than {limit}"
+    if change.noise is None or change.real_growth(metric):
+        return no(grew)
+    is_within_noise = change.noise[metric] is not None
+    if is_within_noise or _is_too_brief(change, metric):
+        return None
+    assert baseline_runs is not None, "only a baseline has a noise"
+    return unknown(f"{grew}, but {count(baseline_runs, 'run')} cannot show whether that is noise")
 
 
 def _describe(change: Change, metric: Metric) -> str:
@@ -87,9 +110,9 @@ def _describe(change: Change, metric: Metric) -> str:
 
 
 def _is_too_brief(change: Change, metric: Metric) -> bool:
-    """Whether it may have fallen between two samples, so that a missing figure hides nothing."""
-    base, new = change.sides()
-    are_brief = [side.duration_s is not None and side.duration_s < _BRIEF_S for side in (base, new)]
-    if metric == "memory_bytes" and not base.uses_gpu and not new.uses_gpu:
+    """Whether a phase or test may have fallen between two samples, so that a missing figure hides nothing."""
+    sides = change.sides()
+    are_brief = [side.duration_s is not None and side.duration_s < _BRIEF_S for side in sides]
+    if metric == "memory_bytes" and not any(side.uses_gpu for side in sides):
         return any(are_brief)  # the other side may have had a warm-up, or a time that does not compare
     return all(are_brief)

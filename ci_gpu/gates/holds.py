@@ -17,7 +17,7 @@ from binascii import crc32
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from ci_gpu.gates.pick import memory_of
+from ci_gpu.gates.pick import memory_id
 from ci_gpu.model.devices import Device
 from ci_gpu.model.errors import UserError
 from ci_gpu.recording.locks import try_lock, wait_until
@@ -27,29 +27,29 @@ from ci_gpu.sidecar.watched import WatchedProcess
 DEFAULT_LOCK_DIR = "/tmp/ci-gpu-locks"  # not under TMPDIR, which differs from job to job
 _HELD_VARIABLE = "CI_GPU_HELD"  # the locks of the picks whose command this is
 _KEEPER_POLL_S = 0.1
-_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+_READ_SAFELY = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
-class _Lock(NamedTuple):
-    """A lock file that this process has open."""
+class _DeviceLock(NamedTuple):
+    """The hold on one device: a locked file, and a socket's name."""
 
-    stem: str
+    stem: str  # the file's name without `.lock`
     descriptor: int
     named_socket: socket.socket
 
 
 class Holds:
-    """Use it in a `with` block, at the end of which all holds end."""
+    """The devices that one `pick` holds. Use it in a `with` block, at the end of which all holds end."""
 
     def __init__(self, directory: str, environ: Mapping[str, str]) -> None:
         self._directory = directory
-        self._enclosing = environ.get(_HELD_VARIABLE, "").split()
-        self._locks: dict[str, _Lock] = {}  # by `memory_of`
-        self._keeper: int | None = None
+        self._enclosing_stems = environ.get(_HELD_VARIABLE, "").split()
+        self._locks: dict[str, _DeviceLock] = {}  # by `memory_id`
+        self._keeper_pid: int | None = None
 
     @contextlib.contextmanager
     def taking_turn(self, devices: Iterable[Device]) -> Iterator[set[str]]:
-        """Takes every device that is free, and yields the UUIDs of the rest. Call `keep_only` inside.
+        """Takes every free device, and yields the UUIDs of the rest. Call `keep_only` in the block.
 
         Other picks wait meanwhile, so that two never split between them what one of them needs.
         """
@@ -59,25 +59,28 @@ class Holds:
                 raise UserError(
                     f"another process has kept {self._directory} locked for {timeouts.PICK_TURN_S} s"
                 )
-            yield {device.uuid for device in devices if not self._take(folder, memory_of(device))}
+            yield {device.uuid for device in devices if not self._take(folder, memory_id(device))}
         finally:
             os.close(folder)
 
     def keep_only(self, devices: Iterable[Device]) -> None:
-        for name in self._locks.keys() - set(map(memory_of, devices)):
-            _, lock, named_socket = self._locks.pop(name)
-            named_socket.close()
-            fcntl.flock(lock, fcntl.LOCK_UN)  # for all that have inherited it, such as a command's daemon
-            os.close(lock)
+        """Ends the holds on all other devices."""
+        for name in self._locks.keys() - set(map(memory_id, devices)):
+            lock = self._locks.pop(name)
+            lock.named_socket.close()
+            # Closing alone would leave it locked for all that have inherited it, such as a command's daemon.
+            fcntl.flock(lock.descriptor, fcntl.LOCK_UN)
+            os.close(lock.descriptor)
 
     def share_with_children(self) -> dict[str, str]:
-        """The command then holds the devices by itself, even if all of ci-gpu's processes are killed.
+        """Lets the command inherit the locks, so that it holds its devices even if ci-gpu is killed.
 
         Returns the variable by which a pick inside the command knows that these holds are its own.
         """
         for lock in self._locks.values():
             os.set_inheritable(lock.descriptor, True)
-        return {_HELD_VARIABLE: " ".join([*self._enclosing, *(lock.stem for lock in self._locks.values())])}
+        own_stems = [lock.stem for lock in self._locks.values()]
+        return {_HELD_VARIABLE: " ".join(self._enclosing_stems + own_stems)}
 
     def keep_for(self, pid: int) -> None:
         """Starts a keeper, which outlives this process and ends the holds exactly when `pid` ends.
@@ -86,8 +89,8 @@ class Holds:
         """
         command = WatchedProcess.find(pid)
         with contextlib.suppress(OSError):
-            self._keeper = os.fork()
-        if self._keeper == 0:
+            self._keeper_pid = os.fork()
+        if self._keeper_pid == 0:
             try:
                 os.setsid()
                 for _ in _until_end(command):
@@ -101,70 +104,87 @@ class Holds:
 
     def __exit__(self, *_: object) -> None:
         self.keep_only(())
-        if self._keeper:
+        if self._keeper_pid:
             with contextlib.suppress(OSError):  # as pid 1, the wait for the command may have reaped it
-                os.kill(self._keeper, signal.SIGKILL)
-                os.waitpid(self._keeper, 0)
+                os.kill(self._keeper_pid, signal.SIGKILL)
+                os.waitpid(self._keeper_pid, 0)
 
     def _open_directory(self) -> int:
+        """Opens the directory of locks. If need be it makes it, writable for all and sticky like /tmp."""
         try:
             with _umask(0o022):
                 os.makedirs(os.path.dirname(self._directory), exist_ok=True)
             with _umask(0), contextlib.suppress(FileExistsError):
                 os.mkdir(self._directory, 0o1777)
-            return os.open(self._directory, _READ | os.O_DIRECTORY)
+            return os.open(self._directory, _READ_SAFELY | os.O_DIRECTORY)
         except OSError as error:
             raise self._unusable(self._directory, error.strerror) from None
 
     def _take(self, folder: int, name: str) -> bool:
-        """Picks inside another's command share out its devices, with locks of their own."""
+        """Takes the hold on a device's memory, and returns whether this pick has it."""
+        if name in self._locks:
+            return True
         stem = re.sub(r"[^A-Za-z0-9:-]", "_", name)[-200:]
-        while name not in self._locks:
-            descriptor = self._open_lock(folder, f"{stem}.lock")
-            if try_lock(descriptor, fcntl.LOCK_EX) and (named_socket := self._take_name(stem)):
-                self._locks[name] = _Lock(stem, descriptor, named_socket)
-                break
-            os.close(descriptor)
-            if stem not in self._enclosing:
+        while (lock := self._try_lock(folder, stem)) is None:
+            if stem not in self._enclosing_stems:
                 return False
-            stem += ".in"
+            stem += ".in"  # picks inside another's command share out its devices, with locks of their own
+        self._locks[name] = lock
         return True
 
+    def _try_lock(self, folder: int, stem: str) -> _DeviceLock | None:
+        descriptor = self._open_lock(folder, f"{stem}.lock")
+        named_socket = self._take_name(stem) if try_lock(descriptor, fcntl.LOCK_EX) else None
+        if named_socket is None:
+            os.close(descriptor)
+            return None
+        return _DeviceLock(stem, descriptor, named_socket)
+
     def _take_name(self, stem: str) -> socket.socket | None:
-        """It never listens, so nothing can connect to it."""
-        process = socket.socket(socket.AF_UNIX)
+        """Binds a socket to a lock's abstract name; None if that is in use. The socket never listens."""
+        named_socket = socket.socket(socket.AF_UNIX)
         path = os.fsencode(os.path.join(os.path.realpath(self._directory), stem))
         try:
-            process.bind(b"\0ci-gpu-%08x-%s" % (crc32(path), path[-80:]))
+            named_socket.bind(b"\0ci-gpu-%08x-%s" % (crc32(path), path[-80:]))
         except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                process.close()
+            if error.errno == errno.EADDRINUSE:  # after any other error, the file alone must do
+                named_socket.close()
                 return None
-        return process
+        return named_socket
 
     def _put_back_files(self) -> None:
-        """For picks in other network namespaces, which share the directory and not the names."""
+        """Makes and locks again the files that a cleaner has removed.
+
+        They are for picks in other network namespaces, which share the directory but not the sockets' names.
+        """
         for name, lock in self._locks.items():
-            if os.fstat(lock.descriptor).st_nlink and os.path.exists(
-                os.path.join(self._directory, f"{lock.stem}.lock")
-            ):
-                continue
-            with contextlib.suppress(OSError, UserError), contextlib.ExitStack() as stack:
-                folder = self._open_directory()
-                stack.callback(os.close, folder)
-                descriptor = self._open_lock(folder, f"{lock.stem}.lock")
-                is_taken = try_lock(descriptor, fcntl.LOCK_EX)
-                os.close(lock.descriptor if is_taken else descriptor)
-                self._locks[name] = lock._replace(descriptor=descriptor) if is_taken else lock
+            path = os.path.join(self._directory, f"{lock.stem}.lock")
+            is_in_place = os.fstat(lock.descriptor).st_nlink > 0 and os.path.exists(path)
+            if not is_in_place:
+                with contextlib.suppress(OSError, UserError):
+                    self._locks[name] = self._with_new_file(lock)
+
+    def _with_new_file(self, lock: _DeviceLock) -> _DeviceLock:
+        folder = self._open_directory()
+        try:
+            descriptor = self._open_lock(folder, f"{lock.stem}.lock")
+        finally:
+            os.close(folder)
+        if not try_lock(descriptor, fcntl.LOCK_EX):  # another pick was quicker
+            os.close(descriptor)
+            return lock
+        os.close(lock.descriptor)
+        return lock._replace(descriptor=descriptor)
 
     def _open_lock(self, folder: int, file_name: str) -> int:
+        """Opens a lock's file, and makes it if there is none."""
         path = os.path.join(self._directory, file_name)
         try:
             try:  # in a sticky directory, O_CREAT is refused on another user's file
-                lock = os.open(file_name, _READ, dir_fd=folder)
+                lock = os.open(file_name, _READ_SAFELY, dir_fd=folder)
             except FileNotFoundError:
                 with _umask(0):
-                    lock = os.open(file_name, _READ | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder)
+                    lock = os.open(file_name, _READ_SAFELY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder)
         except OSError as error:
             raise self._unusable(path, error.strerror) from None
         if not stat.S_ISREG(os.fstat(lock).st_mode):
@@ -180,7 +200,7 @@ class Holds:
 
 @contextlib.contextmanager
 def _umask(umask: int) -> Iterator[None]:
-    """A chmod afterwards would leave a moment in which another user is shut out."""
+    """Sets the umask for a block. A chmod afterwards would shut other users out for a moment."""
     usual = os.umask(umask)
     try:
         yield
@@ -191,7 +211,9 @@ def _umask(umask: int) -> Iterator[None]:
 def _until_end(process: WatchedProcess) -> Iterator[None]:
     """Yields now and then, for as long as the process runs."""
     descriptor = process.open_descriptor()
+    readable_at_end = [] if descriptor is None else [descriptor]
     while not process.has_ended():
-        if select.select([] if descriptor is None else [descriptor], [], [], _KEEPER_POLL_S)[0]:
+        ready, _, _ = select.select(readable_at_end, [], [], _KEEPER_POLL_S)
+        if ready:
             return
         yield

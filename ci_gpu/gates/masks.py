@@ -10,21 +10,23 @@ _NO_DEVICE = "-1"  # an empty mask means every device to several vendors
 
 
 def mask_for(chosen: Sequence[Device]) -> tuple[str, str]:
-    """The variable and its value. Numbers go in rising order, which Ascend requires."""
+    """Gives the variable and the value that select these devices. Each must have a known mask."""
     entries = ",".join(device.mask_value or "" for device in chosen).split(",")
     if all(entry.isdecimal() for entry in entries):
-        entries.sort(key=int)
+        entries.sort(key=int)  # Ascend requires it
     return chosen[0].mask_variable or "", ",".join(entries)
 
 
 def masked_environment(
     environ: Mapping[str, str], chosen: Sequence[Device], everything: Iterable[Device]
 ) -> dict[str, str]:
+    """Gives the variables for a command that is to see only the `chosen` among `everything`."""
     variable, value = mask_for(chosen)
     masked = {name: text for name, text in environ.items() if name not in _OVERRIDES}
-    if environ.get(variable) and environ.get(_CUDA_MASK) == environ[variable]:
+    earlier_value = environ.get(variable)
+    if earlier_value and environ.get(_CUDA_MASK) == earlier_value:
         masked[_CUDA_MASK] = value  # frameworks refuse to start when their vendor's mask and CUDA's differ
-    if strangers := [device for device in everything if device.vendor != chosen[0].vendor]:
-        masked |= {device.mask_variable: _NO_DEVICE for device in strangers if device.mask_variable}
+    if of_other_vendors := [device for device in everything if device.vendor != chosen[0].vendor]:
+        masked |= {device.mask_variable: _NO_DEVICE for device in of_other_vendors if device.mask_variable}
         masked["CI_GPU_DEVICES"] = ",".join(device.uuid for device in chosen)  # two vendors may share a mask
     return masked | {variable: value}

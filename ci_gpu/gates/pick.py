@@ -1,19 +1,19 @@
-"""Chooses among the job's devices."""
+"""Chooses the freest of the job's devices that one process can use together."""
 
 from collections.abc import Collection, Iterable, Sequence
 from math import inf
 from typing import NamedTuple
 
 from ci_gpu.devices.vendors import VENDORS_BY_NAME
-from ci_gpu.gates.answer import Answer, Objection, Result, in_one_line, no, unknown
-from ci_gpu.gates.needs import (
-    Needs,
+from ci_gpu.gates.answer import GateAnswer, Objection, Result, in_one_line, no, unknown
+from ci_gpu.gates.conditions import (
+    Conditions,
     in_use_by,
     is_taken,
     label_devices,
     objections_by_uuid,
-    taken,
-    unlisted,
+    taken_objection,
+    unlisted_objections,
     with_caveats,
 )
 from ci_gpu.model.devices import Device
@@ -21,67 +21,74 @@ from ci_gpu.model.units import format_size
 from ci_gpu.report.names import count, listing
 from ci_gpu.sampler.supervisor.snapshot import DeviceState, Snapshot
 
+DEFAULT_BALANCE = 0.8
 
-class Order(NamedTuple):
-    """How many devices are wanted, and of what kind."""
+
+class PickRequest(NamedTuple):
+    """How many devices are wanted, and in what state."""
 
     wanted: int
     free_bytes: int = 0  # even 0 rules out a device whose free memory is unknown
     max_utilization: float | None = None
-    balance: float = 0.8
+    balance: float = DEFAULT_BALANCE  # the least free memory in the set, as a share of the most
 
 
-class Choice(NamedTuple):
-    """The answer of `pick`."""
+class PickResult(NamedTuple):
+    """The answer of `pick`, with the chosen devices if it is a yes."""
 
-    answer: Answer
+    answer: GateAnswer
     devices: tuple[Device, ...] = ()  # the best first
 
 
-def memory_of(device: Device) -> str:
-    """The same for devices that share their memory."""
+def memory_id(device: Device) -> str:
+    """Gives a name for a device's memory. It is the same for devices that share theirs."""
     return device.memory_pool or device.uuid
 
 
-def choose(snapshot: Snapshot, order: Order, held: Collection[str]) -> Choice:
-    """`held` has the UUIDs of the devices that other picks hold."""
+def choose(snapshot: Snapshot, request: PickRequest, held: Collection[str]) -> PickResult:
+    """Picks the best set of devices, or says why there is none. Other picks hold the UUIDs in `held`."""
     labels = label_devices(snapshot.devices)
-    objections = _objections(snapshot, order, held, labels)
-    kinds = _by_kind(state for state in snapshot.devices if state.device.uuid not in objections)
-    sets = [found for states in kinds if (found := _first_balanced(states, order))]
-    if sets:
-        devices = tuple(state.device for state in min(sets, key=lambda found: list(map(_rank, found))))
-        reason = f"picked {listing([labels[device.uuid] for device in devices], most=len(devices))}"
-        return Choice(Answer(Result.YES, with_caveats(reason, snapshot)), devices)
-    return Choice(_refusal(snapshot, order, max(kinds, key=len, default=[]), objections, labels))
+    objections = _objections(snapshot, request, held, labels)
+    groups = _compatible_groups(state for state in snapshot.devices if state.device.uuid not in objections)
+    best_of_groups = [_best_balanced_set(group, request) for group in groups]
+    if not any(best_of_groups):
+        largest_group = max(groups, key=len, default=[])
+        return PickResult(_refusal(snapshot, request, largest_group, objections, labels))
+    best = min(filter(None, best_of_groups), key=lambda states: list(map(_rank, states)))
+    devices = tuple(state.device for state in best)
+    reason = f"picked {listing([labels[device.uuid] for device in devices], most=len(devices))}"
+    return PickResult(GateAnswer(Result.YES, with_caveats(reason, snapshot)), devices)
 
 
 def _objections(
-    snapshot: Snapshot, order: Order, held: Collection[str], labels: dict[str, str]
+    snapshot: Snapshot, request: PickRequest, held: Collection[str], labels: dict[str, str]
 ) -> dict[str, Objection]:
-    needs = Needs(free_bytes=order.free_bytes, max_utilization=order.max_utilization)
-    objections = objections_by_uuid(snapshot.devices, needs)
+    """Gives an objection for each device that cannot be picked, by UUID."""
+    conditions = Conditions(free_bytes=request.free_bytes, max_utilization=request.max_utilization)
+    objections = objections_by_uuid(snapshot.devices, conditions)
     for state in snapshot.devices:
-        device = state.device
-        processes = state.processes
         uuid = state.device.uuid
         if uuid in held:
-            objections[uuid] = no(f"{labels[uuid]} is held by another pick{in_use_by(processes)}", uuid)
+            objections[uuid] = no(f"{labels[uuid]} is held by another pick{in_use_by(state.processes)}", uuid)
         elif is_taken(state):
-            objections[uuid] = taken(state, labels[uuid])
-        elif not (device.mask_variable and device.mask_value):
+            objections[uuid] = taken_objection(state, labels[uuid])
+        elif not (state.device.mask_variable and state.device.mask_value):
             objections.setdefault(uuid, unknown(f"no mask is known to select {labels[uuid]}", uuid))
     return objections
 
 
-def _by_kind(states: Iterable[DeviceState]) -> list[list[DeviceState]]:
-    """Those that one process can use together, the best first, and of those that share memory only one."""
-    kinds: dict[tuple[object, ...], dict[str, DeviceState]] = {}
+def _compatible_groups(states: Iterable[DeviceState]) -> list[list[DeviceState]]:
+    """Groups the devices that one process can use together, the best first in each group.
+
+    Of devices that share their memory, only the best is kept.
+    """
+    groups: dict[tuple[object, ...], dict[str, DeviceState]] = {}
     for state in sorted(states, key=_rank):
         device = state.device
-        kind = (device.vendor, device.mask_variable, device.parent_uuid is None)
-        kinds.setdefault(kind, {}).setdefault(memory_of(device), state)
-    return [list(by_memory.values()) for by_memory in kinds.values()]
+        is_slice = device.parent_uuid is not None
+        by_memory = groups.setdefault((device.vendor, device.mask_variable, is_slice), {})
+        by_memory.setdefault(memory_id(device), state)
+    return [list(by_memory.values()) for by_memory in groups.values()]
 
 
 def _free_bytes(state: DeviceState) -> int:
@@ -91,45 +98,61 @@ def _free_bytes(state: DeviceState) -> int:
 
 
 def _rank(state: DeviceState) -> tuple[int, float]:
+    """A sort key that puts the most free memory first, and then the lowest utilization."""
     utilization = state.reading.utilization if state.reading else None
     return -_free_bytes(state), inf if utilization is None else utilization
 
 
-def _first_balanced(ranked: Sequence[DeviceState], order: Order) -> Sequence[DeviceState]:
-    """If any set is balanced, then so is one of neighbours in the ranking."""
-    sets = _possible_sets(ranked, order.wanted)
-    return next((s for s in sets if _free_bytes(s[-1]) >= _free_bytes(s[0]) * order.balance), ())
+def _best_balanced_set(ranked: Sequence[DeviceState], request: PickRequest) -> Sequence[DeviceState]:
+    """Gives the best set whose devices have similar free memory. It is empty if there is none."""
+    for states in _possible_sets(ranked, request.wanted):
+        if _free_bytes(states[-1]) >= _free_bytes(states[0]) * request.balance:
+            return states
+    return ()
 
 
 def _possible_sets(ranked: Sequence[DeviceState], wanted: int) -> list[Sequence[DeviceState]]:
-    if not VENDORS_BY_NAME[ranked[0].device.vendor].masks_only_neighbours:
-        return [ranked[first : first + wanted] for first in range(len(ranked) - wanted + 1)]
-    runs = ([s for s in ranked if 0 <= s.device.index - first.device.index < wanted] for first in ranked)
-    return [run for run in runs if len(run) == wanted]
+    """Gives the sets of this size that are worth trying, each in the order of the ranking."""
+    if VENDORS_BY_NAME[ranked[0].device.vendor].masks_only_neighbours:
+        runs = [_numbered_from(first.device.index, wanted, ranked) for first in ranked]
+        return [run for run in runs if len(run) == wanted]
+    # If any set is balanced, then so is one of neighbours in the ranking.
+    return [ranked[first : first + wanted] for first in range(len(ranked) - wanted + 1)]
+
+
+def _numbered_from(first_index: int, length: int, states: Sequence[DeviceState]) -> Sequence[DeviceState]:
+    return [state for state in states if first_index <= state.device.index < first_index + length]
 
 
 def _refusal(
     snapshot: Snapshot,
-    order: Order,
+    request: PickRequest,
     qualified: Sequence[DeviceState],
     by_uuid: dict[str, Objection],
     labels: dict[str, str],
-) -> Answer:
-    """It cannot tell if the devices that are unknown could have made up the number."""
-    missing = unlisted(snapshot)
-    unclear = sum(objection.result is Result.UNKNOWN for objection in by_uuid.values())
-    could_be = bool(missing) or (unclear > 0 and len(qualified) + unclear >= order.wanted)
-    result = Result.UNKNOWN if could_be else Result.NO
-    objections = sorted([*missing, *by_uuid.values()], key=lambda objection: objection.result is not result)
-    if len(qualified) >= order.wanted and not _possible_sets(qualified, order.wanted):
-        summary = f"no {order.wanted} free GPUs are next to each other, which their mask requires"
-    elif len(qualified) >= order.wanted:
-        free = [f"{labels[s.device.uuid]} has {format_size(_free_bytes(s))}" for s in qualified]
-        summary = f"no {order.wanted} GPUs have free memory within a balance of {order.balance:g}"
-        summary += f" ({listing(free, most=8)})"
-    else:
-        summary = f"{count(order.wanted, 'GPU')} wanted, and {len(qualified)} of {len(labels)} can be had"
-        if len(qualified) + len(by_uuid) < len(labels):
+) -> GateAnswer:
+    """Gives a no, or "cannot tell" if the devices that are unknown could have made up the number."""
+    unlisted = unlisted_objections(snapshot)
+    unknown_count = sum(objection.result is Result.UNKNOWN for objection in by_uuid.values())
+    might_suffice = unknown_count > 0 and len(qualified) + unknown_count >= request.wanted
+    result = Result.UNKNOWN if unlisted or might_suffice else Result.NO
+    objections = [*unlisted, *by_uuid.values()]
+    objections.sort(key=lambda objection: objection.result is not result)  # those that decide come first
+    summary = _refusal_summary(request, qualified, len(by_uuid), labels) if labels else ""
+    reason = ": ".join(filter(None, (summary, in_one_line(objections))))
+    return GateAnswer(result, reason, tuple(objections))
+
+
+def _refusal_summary(
+    request: PickRequest, qualified: Sequence[DeviceState], objection_count: int, labels: dict[str, str]
+) -> str:
+    if len(qualified) < request.wanted:
+        summary = f"{count(request.wanted, 'GPU')} wanted, and {len(qualified)} of {len(labels)} can be had"
+        if len(qualified) + objection_count < len(labels):
             summary += " together (the others share memory with these, or are of another vendor or kind)"
-    reason = ": ".join(filter(None, (summary if labels else "", in_one_line(objections))))
-    return Answer(result, reason, tuple(objections))
+        return summary
+    if not _possible_sets(qualified, request.wanted):
+        return f"no {request.wanted} free GPUs are next to each other, which their mask requires"
+    free = [f"{labels[state.device.uuid]} has {format_size(_free_bytes(state))}" for state in qualified]
+    summary = f"no {request.wanted} GPUs have free memory within a balance of {request.balance:g}"
+    return f"{summary} ({listing(free, most=8)})"

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
-from ci_gpu.gates.answer import Answer, Result, decide
-from ci_gpu.gates.needs import Needs, objections_by_uuid, unlisted, with_caveats
+from ci_gpu.gates.answer import GateAnswer, Result, decide
+from ci_gpu.gates.conditions import Conditions, objections_by_uuid, unlisted_objections, with_caveats
 from ci_gpu.model.units import format_duration, format_size
 from ci_gpu.report.names import count
 from ci_gpu.sampler.supervisor.snapshot import Snapshot, SnapshotReader
@@ -16,36 +16,50 @@ _MOST_BETWEEN_PROGRESS_S = 30
 
 
 def wait(
-    reader: SnapshotReader, needs: Needs, timeout_s: float, show_progress: Callable[[str], None]
-) -> tuple[Answer, Snapshot]:
-    """With a timeout of 0 it looks once, for as long as the driver takes to start."""
+    reader: SnapshotReader, conditions: Conditions, timeout_s: float, show_progress: Callable[[str], None]
+) -> tuple[GateAnswer, Snapshot]:
+    """Looks at the devices until they all meet the conditions. Gives the answer, and the last look.
+
+    With a timeout of 0 it looks once, for as long as the driver takes to start.
+    """
     start_s = time.monotonic()
     progress_due_s = 0.0
     while True:
         left_s = start_s + timeout_s - time.monotonic()
         snapshot = reader.look(max(left_s, timeouts.LEAST_LOOK_S)) if timeout_s else reader.look()
-        objections = [*objections_by_uuid(snapshot.devices, needs).values(), *unlisted(snapshot)]
-        answer = decide(objections, with_caveats(f"{count(len(snapshot.devices), 'GPU')} ready", snapshot))
+        answer = _judge(snapshot, conditions)
         waited_s = time.monotonic() - start_s
-        if answer.result is Result.YES or (snapshot.complete and not snapshot.devices):
+        has_no_device = snapshot.complete and not snapshot.devices
+        if answer.result is Result.YES or has_no_device:
             return answer, snapshot
-        if any(state.needs_reset for state in snapshot.devices):  # and looking would keep it from being reset
-            return answer._replace(reason=f"waiting cannot help: {answer.reason}"), snapshot
-        if (smallest_bytes := _too_small_bytes(snapshot, needs)) is not None:
-            why = f"waiting cannot help a device of {format_size(smallest_bytes)}"
+        if why := _why_waiting_cannot_help(snapshot, conditions):
             return answer._replace(reason=f"{why}: {answer.reason}"), snapshot
+        waited = format_duration(waited_s)
         if waited_s >= timeout_s:
-            return answer._replace(reason=f"after {format_duration(waited_s)}, {answer.reason}"), snapshot
+            return answer._replace(reason=f"after {waited}, {answer.reason}"), snapshot
         if waited_s >= progress_due_s:
-            show_progress(
-                f"waiting ({format_duration(waited_s)} of {format_duration(timeout_s)}): {answer.reason}"
-            )
-            progress_due_s = waited_s + min(max(waited_s, _FIRST_PROGRESS_S), _MOST_BETWEEN_PROGRESS_S)
+            show_progress(f"waiting ({waited} of {format_duration(timeout_s)}): {answer.reason}")
+            silence_s = min(max(waited_s, _FIRST_PROGRESS_S), _MOST_BETWEEN_PROGRESS_S)  # it doubles
+            progress_due_s = waited_s + silence_s
         time.sleep(min(_BETWEEN_LOOKS_S, timeout_s - waited_s))
 
 
-def _too_small_bytes(snapshot: Snapshot, needs: Needs) -> int | None:
-    """The size of a device that has less in all than the job wants free."""
-    readings = [s.reading for s in snapshot.devices if s.reading and s.reading.memory_free_bytes is not None]
-    totals = filter(None, (reading.memory_total_bytes for reading in readings))
-    return next((total for total in totals if total < (needs.free_bytes or 0)), None)
+def _judge(snapshot: Snapshot, conditions: Conditions) -> GateAnswer:
+    objections = [*objections_by_uuid(snapshot.devices, conditions).values(), *unlisted_objections(snapshot)]
+    return decide(objections, with_caveats(f"{count(len(snapshot.devices), 'GPU')} ready", snapshot))
+
+
+def _why_waiting_cannot_help(snapshot: Snapshot, conditions: Conditions) -> str | None:
+    """Gives a reason if a device needs a reset, or has less memory in all than the job wants free."""
+    if any(state.needs_reset for state in snapshot.devices):  # and looking would keep it from being reset
+        return "waiting cannot help"
+    if conditions.free_bytes is None:
+        return None
+    readings = [state.reading for state in snapshot.devices if state.reading]
+    totals_bytes = [
+        reading.memory_total_bytes for reading in readings if reading.memory_free_bytes is not None
+    ]
+    for total_bytes in filter(None, totals_bytes):
+        if total_bytes < conditions.free_bytes:
+            return f"waiting cannot help a device of {format_size(total_bytes)}"
+    return None

@@ -13,13 +13,13 @@ import sys
 
 
 def find_program() -> str | None:
-    """A ci-gpu on PATH, else the launcher of the checkout that this file is in, or is a link into."""
+    """Finds ci-gpu on PATH, or else the launcher of the checkout that this file is in or links into."""
     checkout = os.path.realpath(__file__).rsplit(os.sep, 3)[0]
     return shutil.which("ci-gpu") or shutil.which(os.path.join(checkout, "scripts", "ci-gpu"))
 
 
 def receiver() -> tuple[str | None, str | None]:
-    """Its address and audience. Their ci_otel.py, beside this file, holds the defaults."""
+    """Gives the address and OIDC audience of vLLM's receiver. Their ci_otel.py holds the defaults."""
     endpoint = os.getenv("CI_INFRA_OTEL_ENDPOINT")
     audience = os.getenv("CI_INFRA_OTEL_AUDIENCE")
     if endpoint and audience:
@@ -35,7 +35,7 @@ def receiver() -> tuple[str | None, str | None]:
 
 
 def live_upload(program: str) -> dict[str, str]:
-    """The settings that send each batch as it closes. Without them, all wait in the spool."""
+    """Gives the settings that send each batch as it closes. Without them, all wait in vLLM's spool."""
     if os.getenv("CI_GPU_ENDPOINT") or not os.getenv("BUILDKITE_AGENT_ACCESS_TOKEN"):
         return {}
     endpoint, audience = receiver()
@@ -51,6 +51,7 @@ def live_upload(program: str) -> dict[str, str]:
 
 
 def main() -> None:
+    """Becomes `ci-gpu watch`. If it cannot, it says so and ends without failing the job."""
     program = find_program()
     if program is None:
         print("ci-gpu: not on PATH; nothing is sampled", file=sys.stderr)

@@ -134,7 +134,7 @@ def test_bad_usage(program, flags):
 
 
 def test_an_internal_error_cannot_tell(tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr("ci_gpu.cli.check.jobs_segments", lambda *_: 1 / 0)
+    monkeypatch.setattr("ci_gpu.cli.gate.check.jobs_segments", lambda *_: 1 / 0)
     assert main(["check", str(tmp_path), "--max-memory", "1GiB", "--json"], {}) == 3
     assert "ZeroDivisionError" in json.loads(capfd.readouterr().out)["reason"]
 

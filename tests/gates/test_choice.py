@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_gpu.gates.masks import mask_for, masked_environment
-from ci_gpu.gates.pick import Order, choose
+from ci_gpu.gates.pick import PickRequest, choose
 from ci_gpu.model.metrics import Reading
 from ci_gpu.sampler.supervisor.snapshot import DeviceState, Snapshot
 from tests.support.recordings import gib, gpu
@@ -33,24 +33,24 @@ def choice(entries, order, held=(), complete=True):
 @pytest.mark.parametrize(
     ("entries", "order", "expected"),
     [
-        ([70, 80, 75], Order(2), [1, 2]),
-        ([(80, 50, {}), (80, None, {}), (80, 5, {})], Order(3), [2, 0, 1]),
-        ([80, 40, 38, 10], Order(2), [1, 2]),
-        ([80, 64], Order(2), [0, 1]),
-        ([80, 40], Order(2), "NO"),
-        ([80, 40], Order(2, balance=0), [0, 1]),
-        ([80, 70], Order(2, gib(75)), "NO"),
-        ([(80, 50, {}), 30], Order(1, max_utilization=10), [1]),
-        ([(80, None, {})], Order(1, max_utilization=10), "UNKNOWN"),
-        ([None, 30], Order(1), [1]),
-        ([None, 30], Order(2), "UNKNOWN"),
-        ([None, 30], Order(3), "NO"),
-        ([], Order(1), "UNKNOWN"),
-        ([(80, 0, {"mask_value": None})], Order(1), "UNKNOWN"),
-        ([80, (79, 0, AMD)], Order(2), "NO"),
-        ([80, (79, 0, AMD), (78, 0, AMD)], Order(2), [1, 2]),
-        ([80, (79, 0, {"parent_uuid": "GPU-9"})], Order(2), "NO"),
-        ([(80, 0, {"memory_pool": "a"})] * 2 + [70], Order(2), [0, 2]),
+        ([70, 80, 75], PickRequest(2), [1, 2]),
+        ([(80, 50, {}), (80, None, {}), (80, 5, {})], PickRequest(3), [2, 0, 1]),
+        ([80, 40, 38, 10], PickRequest(2), [1, 2]),
+        ([80, 64], PickRequest(2), [0, 1]),
+        ([80, 40], PickRequest(2), "NO"),
+        ([80, 40], PickRequest(2, balance=0), [0, 1]),
+        ([80, 70], PickRequest(2, gib(75)), "NO"),
+        ([(80, 50, {}), 30], PickRequest(1, max_utilization=10), [1]),
+        ([(80, None, {})], PickRequest(1, max_utilization=10), "UNKNOWN"),
+        ([None, 30], PickRequest(1), [1]),
+        ([None, 30], PickRequest(2), "UNKNOWN"),
+        ([None, 30], PickRequest(3), "NO"),
+        ([], PickRequest(1), "UNKNOWN"),
+        ([(80, 0, {"mask_value": None})], PickRequest(1), "UNKNOWN"),
+        ([80, (79, 0, AMD)], PickRequest(2), "NO"),
+        ([80, (79, 0, AMD), (78, 0, AMD)], PickRequest(2), [1, 2]),
+        ([80, (79, 0, {"parent_uuid": "GPU-9"})], PickRequest(2), "NO"),
+        ([(80, 0, {"memory_pool": "a"})] * 2 + [70], PickRequest(2), [0, 2]),
     ],
 )
 def test_choices(entries, order, expected):
@@ -58,16 +58,16 @@ def test_choices(entries, order, expected):
 
 
 def test_held_and_unlisted_devices():
-    assert choice([80, 70], Order(1), held={"GPU-0"}) == [1]
-    assert choice([None], Order(1), held={"GPU-0"}) == "NO"
-    assert choice([80], Order(2), complete=False) == "UNKNOWN"
+    assert choice([80, 70], PickRequest(1), held={"GPU-0"}) == [1]
+    assert choice([None], PickRequest(1), held={"GPU-0"}) == "NO"
+    assert choice([80], PickRequest(2), complete=False) == "UNKNOWN"
 
 
 @given(st.lists(st.integers(0, 80), min_size=1, max_size=6), st.integers(1, 4))
 def test_it_finds_the_best_balanced_set_if_there_is_one(free_gib, count):
     sets = combinations(sorted(free_gib, reverse=True), count)
     best = max((s for s in sets if gib(s[-1]) >= 0.8 * gib(s[0])), default=None)
-    chosen = choice(free_gib, Order(count))
+    chosen = choice(free_gib, PickRequest(count))
     assert best == (None if chosen == "NO" else tuple(free_gib[index] for index in chosen))
 
 

@@ -6,8 +6,8 @@ from ci_gpu.analysis.build_report import build_report
 from ci_gpu.gates.answer import Result, unknown
 from ci_gpu.gates.budget import Budget
 from ci_gpu.gates.check import check
-from ci_gpu.gates.needs import Needs, label_devices, objections_by_uuid
-from ci_gpu.gates.pick import Order, choose
+from ci_gpu.gates.conditions import Conditions, label_devices, objections_by_uuid
+from ci_gpu.gates.pick import PickRequest, choose
 from ci_gpu.model.metrics import Reading
 from ci_gpu.model.units import GIB
 from ci_gpu.recording import reader
@@ -77,15 +77,15 @@ def test_a_recording_that_was_cut_at_the_limit_cannot_pass(tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("needs", "words"),
     [
-        (Needs(free_bytes=60 * GIB), None),
-        (Needs(free_bytes=61 * GIB), "has 60.0 GiB free, less than 61.0 GiB"),
-        (Needs(used_below_bytes=20 * GIB + 1), None),
-        (Needs(used_below_bytes=20 * GIB), "has 21,474,836,480 B used, not below 21,474,836,480 B"),
-        (Needs(used_below_percent=25.1), None),
-        (Needs(used_below_percent=25), "has 25.0% of its memory used, not below 25%"),
-        (Needs(max_utilization=30), None),
-        (Needs(max_utilization=29), "is at 30% utilization, over 29%"),
-        (Needs(empty=True), "has 20.0 GiB used, not below 256 MiB"),
+        (Conditions(free_bytes=60 * GIB), None),
+        (Conditions(free_bytes=61 * GIB), "has 60.0 GiB free, less than 61.0 GiB"),
+        (Conditions(used_below_bytes=20 * GIB + 1), None),
+        (Conditions(used_below_bytes=20 * GIB), "has 21,474,836,480 B used, not below 21,474,836,480 B"),
+        (Conditions(used_below_percent=25.1), None),
+        (Conditions(used_below_percent=25), "has 25.0% of its memory used, not below 25%"),
+        (Conditions(max_utilization=30), None),
+        (Conditions(max_utilization=29), "is at 30% utilization, over 29%"),
+        (Conditions(empty=True), "has 20.0 GiB used, not below 256 MiB"),
     ],
 )
 def test_where_each_need_is_just_met(needs, words):
@@ -106,19 +106,19 @@ def test_a_number_that_repeats_or_is_a_slices_comes_with_the_uuid():
 def test_pick_takes_the_emptiest_of_the_kinds_that_would_do():
     amd = {"vendor": "amd", "mask_variable": "HIP_VISIBLE_DEVICES"}
     choice = pick(
-        Order(2), state(0, 80), state(1, 30), state(2, 29), state(3, 50, **amd), state(4, 49, **amd)
+        PickRequest(2), state(0, 80), state(1, 30), state(2, 29), state(3, 50, **amd), state(4, 49, **amd)
     )
     assert (choice.answer.reason, [d.index for d in choice.devices]) == ("picked GPU 3 and GPU 4", [3, 4])
 
 
 def test_a_refusal_says_when_only_the_balance_is_in_the_way():
-    assert pick(Order(2), state(0, 80), state(1, 40)).answer.reason == (
+    assert pick(PickRequest(2), state(0, 80), state(1, 40)).answer.reason == (
         "no 2 GPUs have free memory within a balance of 0.8 (GPU 0 has 80.0 GiB and GPU 1 has 40.0 GiB)"
     )
 
 
 def test_a_refusal_begins_with_the_objections_that_decided_it():
-    verdict = pick(Order(1, 50 * GIB), state(0, 10), state(1, None)).answer
+    verdict = pick(PickRequest(1, 50 * GIB), state(0, 10), state(1, None)).answer
     assert (verdict.result, [each.uuid for each in verdict.objections]) == (
         Result.UNKNOWN,
         ["GPU-1", "GPU-0"],

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from ci_gpu.ci.buildkite.hooks import option_variables
+from ci_gpu.ci.buildkite.hooks.plugin_options import option_variables
 from ci_gpu.model.records import End, Sample
 from ci_gpu.model.units import GIB
 from tests.ci.podman import write_tool

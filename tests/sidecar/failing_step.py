@@ -9,7 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from ci_gpu.cli.main import console
+from ci_gpu.cli.main import command_module, console
 
 RAN, BROKEN = Path("ran"), Path("broken")
 
@@ -30,8 +30,8 @@ def run_with_a_broken_step(number):
 
 
 def main():
-    for module in (f"cli.{sys.argv[1]}", "packing.outside.command"):
-        importlib.import_module(f"ci_gpu.{module}")
+    for module in (command_module(sys.argv[1]), "ci_gpu.packing.outside.command"):
+        importlib.import_module(module)
     for number in range(1, 10_000):
         RAN.write_text("")
         BROKEN.write_text("")

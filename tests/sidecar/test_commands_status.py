@@ -28,7 +28,7 @@ def with_each_step_broken(program, *args):
     [
         ("test", (), "ci_gpu.sidecar.job_command.follow_death"),
         ("test", ("--pack",), "ci_gpu.packing.outside.command.run_packed"),
-        ("run", (), "ci_gpu.cli.run._retry_status"),
+        ("run", (), "ci_gpu.cli.record.run._retry_status"),
         ("pause", (), "ci_gpu.sidecar.job_command.follow_interrupt"),
     ],
 )

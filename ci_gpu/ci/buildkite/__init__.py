@@ -1,1 +1,1 @@
-"""Buildkite. `identity.py` declares it, and `hooks.py` has the commands behind buildkite-hooks/."""
+"""Buildkite. `identity.py` declares it, and `hooks/` has the commands behind buildkite-hooks/."""

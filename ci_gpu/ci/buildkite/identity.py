@@ -147,5 +147,9 @@ BUILDKITE = CiSystem(
     grpc_agent_variable="BUILDKITE_JOB_ID",
     process_variables=("BUILDKITE_JOB_ID",),
     container_label=_container_label,
-    hooks_module="ci_gpu.ci.buildkite.hooks",
+    hook_commands={
+        "buildkite-start": "ci_gpu.ci.buildkite.hooks.start",
+        "buildkite-stop": "ci_gpu.ci.buildkite.hooks.stop",
+        "buildkite-token": "ci_gpu.ci.buildkite.hooks.token",
+    },
 )

@@ -1,1 +1,1 @@
-"""GitHub Actions. `identity.py` declares it, and `hooks.py` has the commands behind github-action/."""
+"""GitHub Actions. `identity.py` declares it, and `hooks/` has the commands behind github-action/."""

@@ -126,5 +126,10 @@ GITHUB = CiSystem(
     job_process_name="Runner.Worker",
     cleanup_variable="RUNNER_TRACKING_ID",
     steps_module="ci_gpu.ci.github.steps",
-    hooks_module="ci_gpu.ci.github.hooks",
+    hook_commands={
+        "github-start": "ci_gpu.ci.github.hooks.start",
+        "github-early-stop": "ci_gpu.ci.github.hooks.early_stop",
+        "github-stop": "ci_gpu.ci.github.hooks.stop",
+        "github-overview": "ci_gpu.ci.github.hooks.overview",
+    },
 )

@@ -1,0 +1,69 @@
+"""`ci-gpu buildkite-stop`: the post-command hook, and without --check the pre-exit hook."""
+
+import argparse
+
+from ci_gpu.ci.buildkite.hooks.annotation import annotate, has_upload_to_try
+from ci_gpu.ci.buildkite.hooks.plugin_options import option_variables
+from ci_gpu.ci.integration.baselines import named_file
+from ci_gpu.ci.integration.budgets import NO_BUDGET, BudgetResult, budget_status
+from ci_gpu.ci.integration.finish import FinishedJob, check_budget, finish_job, read_final_settings
+from ci_gpu.command.definition import command
+from ci_gpu.command.invocation import Invocation
+from ci_gpu.command.node_fault import retry_status
+from ci_gpu.settings import timeouts
+
+_DIED_OF_A_SIGNAL = "-1"  # the agent's own status for that
+_STATUSES_AFTER_A_SIGNAL = (_DIED_OF_A_SIGNAL, "130", "137", "143")
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--check", action="store_true", help="also check the budget, if there is one")
+    parser.add_argument("--status-file", help="gets the status that exit-on-node-fault gives the job, if any")
+
+
+@command("ci-gpu buildkite-stop --check", add_arguments=_add_arguments, more_variables=option_variables)
+def main(call: Invocation) -> int:
+    """Stops the sampler, annotates the build, saves the baseline, and ends with the budget's status."""
+    command_status = call.environ.get("BUILDKITE_COMMAND_EXIT_STATUS", "").strip()
+    job_status = _job_status(call, command_status)
+    # After a cancel, the command and all later hooks share a few seconds.
+    may_be_cancelled = job_status == "cancelled" or command_status in _STATUSES_AFTER_A_SIGNAL
+    read_final_settings(call)
+    job = finish_job(
+        call,
+        named_file(call),
+        flush_timeout_s=timeouts.HOOK_FLUSH_S[may_be_cancelled],
+        exit_status=int(command_status) if command_status.isdecimal() else None,
+        job_status=job_status,
+    )
+    budget = check_budget(call, job) if call.args.check else NO_BUDGET
+    if job is None:
+        return budget_status(call, budget)
+    if _has_more_to_say(call, job, budget):
+        with call.surviving("cannot annotate"):
+            annotate(call, job, budget, may_be_cancelled)
+    if call.args.check:
+        job.save_baseline(budget)
+    if call.args.status_file and not may_be_cancelled:
+        _write_retry_status(call, job, call.args.status_file)
+    return budget_status(call, budget)
+
+
+def _job_status(call: Invocation, command_status: str) -> str | None:
+    """Gives what the exit status cannot tell. A 137 alone is no cancel: the host may have lacked memory."""
+    if call.environ.get("BUILDKITE_JOB_CANCELLED") == "true":
+        return "cancelled"
+    return "failure" if command_status == _DIED_OF_A_SIGNAL else None
+
+
+def _has_more_to_say(call: Invocation, job: FinishedJob, budget: BudgetResult) -> bool:
+    """Whether to annotate. A later hook's annotation replaces the first, so it must have more in it."""
+    if not job.is_published:
+        return True
+    return budget is not NO_BUDGET or has_upload_to_try(call, job)
+
+
+def _write_retry_status(call: Invocation, job: FinishedJob, path: str) -> None:
+    if status := retry_status(call, job.report):
+        with call.surviving("cannot set the exit status"), open(path, "w") as file:
+            file.write(str(status))

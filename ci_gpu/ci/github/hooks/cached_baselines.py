@@ -1,0 +1,101 @@
+"""Keeps each job's baseline in GitHub's cache."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ci_gpu.baseline.add import Candidate, add
+from ci_gpu.baseline.file import FORMAT, KIND, PROBLEM_ENDING, Baseline
+from ci_gpu.baseline.identity import job_key
+from ci_gpu.baseline.summary import Against
+from ci_gpu.ci.github.hooks.cache_client import GithubCache
+from ci_gpu.ci.github.hooks.runner import RESTORED_ENDING
+from ci_gpu.ci.identity import identify_job
+from ci_gpu.ci.integration.baselines import BaselineFile, tell
+from ci_gpu.ci.integration.options import option
+from ci_gpu.command.invocation import Invocation
+from ci_gpu.model.errors import UserError
+from ci_gpu.report.types import Report
+
+CANNOT_RESTORE = "cannot restore the baseline"
+_NAME_IN_MESSAGES = "in the cache"
+
+
+class CachedBaselines:
+    """A `BaselineStore` in GitHub's cache. A baseline is restored to a file, which later steps can read."""
+
+    def __init__(self, call: Invocation) -> None:
+        self._call = call
+        job = identify_job(call.environ, name=option(call, "job-name"))
+        self.own_key = job.key or ""
+
+    def restored_path(self, key: str) -> str:
+        """Gives the file to which a job's baseline is restored. It is the same in every step."""
+        folder = self._call.environ.get("RUNNER_TEMP") or tempfile.gettempdir()
+        return os.path.join(folder, _entry_prefix(key).rstrip("-") + RESTORED_ENDING)
+
+    def restore(self, key: str) -> None:
+        """Fetches a job's baseline to `restored_path`, if it has one. Raises UserError or OSError."""
+        path = Path(self.restored_path(key))
+        problem_note = Path(f"{path}{PROBLEM_ENDING}")  # tells a later step why the file is missing
+        path.unlink(missing_ok=True)
+        problem_note.unlink(missing_ok=True)
+        try:
+            data = self._newest_entry(key)
+            if data is not None:
+                path.write_bytes(data)
+        except (UserError, OSError) as error:
+            path.unlink(missing_ok=True)
+            problem_note.write_text(f"{CANNOT_RESTORE}: {error}", errors="replace")
+            raise
+
+    def compare(self, reports: Sequence[Report], *, is_whole_build: bool = False) -> Against:
+        """Compares with the restored file. Without one it asks again: only the cache can say it has none."""
+        key = job_key(reports[0]) if is_whole_build else self.own_key
+        path = self.restored_path(key)
+        try:
+            if is_whole_build or not os.path.exists(path):
+                self.restore(key)
+        except (UserError, OSError) as error:
+            return Against(None, f"{CANNOT_RESTORE}: {error}")
+        return BaselineFile(path).compare(reports, is_whole_build=is_whole_build)
+
+    def add(self, key: str, runs: Sequence[Candidate]) -> int:
+        """Saves a new entry. It builds on the newest one, since another build may have saved meanwhile.
+
+        If that cannot be fetched, nothing is saved, as the new entry would hide the job's history.
+        """
+        cache = self._cache(FORMAT)
+        if not cache.is_writable:
+            tell("not saved, as the cache is read-only for this job")
+            return 0
+        data = self._newest_entry(key) if cache.is_readable else None
+        try:
+            baseline = Baseline.parse(_NAME_IN_MESSAGES, data) if data else Baseline(_NAME_IN_MESSAGES)
+            added_count = add(baseline, runs, tell)  # some damage shows only here
+        except UserError:
+            self._call.warn("the baseline in the cache is damaged; a new one begins with this run")
+            baseline = Baseline(_NAME_IN_MESSAGES)
+            added_count = add(baseline, runs, tell)
+        if added_count:
+            cache.save(_entry_prefix(key), baseline.to_bytes())
+        return added_count
+
+    def _newest_entry(self, key: str) -> bytes | None:
+        """Fetches a job's baseline. Until this release has saved one, that of an earlier format will do."""
+        for file_format in range(FORMAT, 0, -1):
+            data = self._cache(file_format).restore(_entry_prefix(key))
+            if data is not None:
+                return data
+        return None
+
+    def _cache(self, file_format: int) -> GithubCache:
+        """Gives the entries of one format, so that a release never meets a later one."""
+        return GithubCache(self._call.environ, version=f"{KIND} {file_format}")
+
+
+def _entry_prefix(key: str) -> str:
+    """Gives what a job's entries begin with. It is a hash, as the cache's keys may have no commas."""
+    return f"ci-gpu-baseline-{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:32]}-"

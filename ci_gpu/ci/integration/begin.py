@@ -1,0 +1,68 @@
+"""The beginning of a job: starts its sampler, and gives the variables that its later steps need."""
+
+import argparse
+from collections.abc import Mapping
+
+from ci_gpu.ci.integration.milestones import reach
+from ci_gpu.ci.integration.options import option, variable_for
+from ci_gpu.command.background import start_in_background
+from ci_gpu.command.definition import SAMPLER_GROUPS
+from ci_gpu.command.invocation import Invocation
+from ci_gpu.export.transport.endpoint import tell_withheld_credentials
+from ci_gpu.settings.declarations import Settings, resolve_settings
+from ci_gpu.system.messages import say
+
+# The recording does not hold these, and a later step may make a report or start another sampler.
+_OPTIONS_FOR_LATER_STEPS = ("price-per-hour", "sizes", "exit-on-node-fault", "job-name")
+
+
+def begin_job(
+    call: Invocation, pid: int, environ: Mapping[str, str], own_options: tuple[str, ...] = ()
+) -> dict[str, str]:
+    """Starts a sampler that ends with the process `pid`, and returns the variables for the job's later steps.
+
+    There are none if it cannot start. `own_options` are those of the CI system that later steps need too.
+    """
+    # An invocation of its own keeps the sampler's warnings apart from the hook's.
+    start = Invocation(argparse.Namespace(), environ)
+    groups = (*SAMPLER_GROUPS, "findings", "tests", "ending")
+    settings = resolve_settings(
+        environ, {}, groups, lambda problem: call.warn(f"{problem}; using the default")
+    )
+    start.settings = settings
+    sampling = None
+    with call.surviving("cannot start"):
+        sampling = start_in_background(start, pid, joins_enclosing=False)
+    if sampling is None:
+        return {}
+    tell_withheld_credentials(settings, say)
+    segment = sampling.segment() if start.has_warned else None
+    if segment:
+        reach(segment, "warned-at-start")
+    variables = {"CI_GPU_DIR": sampling.directory}
+    for name in (*_OPTIONS_FOR_LATER_STEPS, *own_options):
+        if text := option(call, name):
+            variables[variable_for(name)] = text
+    if settings.baseline:
+        variables["CI_GPU_BASELINE"] = settings.baseline
+    if settings.disabled:
+        variables["CI_GPU_DISABLED"] = "1"  # so that `mark` and `run` in later steps do nothing, quietly
+    return variables | _pytest_variables(call, sampling.directory, settings, environ)
+
+
+def _pytest_variables(
+    call: Invocation, directory: str, settings: Settings, environ: Mapping[str, str]
+) -> dict[str, str]:
+    """Gives the variables that load the pytest plugin, or failing that, only select the plan's group."""
+    variables: dict[str, str] = {}
+    if settings.tests and not settings.disabled:
+        with call.surviving("cannot inject the pytest plugin"):
+            from ci_gpu.pytest_plugin.inject import option_variables, plugin_environment
+
+            variables = plugin_environment(directory, environ) | option_variables(settings)
+    if settings.plan_group and "PYTEST_ADDOPTS" not in variables:
+        with call.surviving("cannot select the plan's group"):
+            from ci_gpu.pytest_plugin.inject import selection_environment
+
+            variables |= selection_environment(directory, environ, settings)
+    return variables

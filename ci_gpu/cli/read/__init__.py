@@ -1,0 +1,1 @@
+"""The commands that show or send a finished recording. Each module has one, as its `main`."""

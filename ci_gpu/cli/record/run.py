@@ -1,0 +1,178 @@
+"""`ci-gpu run`: samples around a command."""
+
+import argparse
+import contextlib
+import os
+
+from ci_gpu.command.arguments import add_command_argument
+from ci_gpu.command.definition import SAMPLER_GROUPS, command
+from ci_gpu.command.invocation import Invocation
+from ci_gpu.command.no_effect import tell_unheeded_settings, tell_unused_sampler_settings
+from ci_gpu.command.node_fault import retry_status_after, wait_for_faults
+from ci_gpu.model.units import MIB
+from ci_gpu.settings import timeouts
+from ci_gpu.sidecar.client import Sampling, find_sampler, start_sampler
+from ci_gpu.sidecar.detached import Sidecar
+from ci_gpu.sidecar.job_command import program_name
+from ci_gpu.sidecar.location import directory_for
+from ci_gpu.sidecar.relay import Relay
+from ci_gpu.sidecar.watched import WatchedProcess
+from ci_gpu.system.messages import say
+
+_BASELINE_COMPRESSION_RATIO = 5
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--name", help="the phase's name, inside a job that has a sampler (default: the program's name)"
+    )
+    add_command_argument(parser)
+
+
+@command(
+    "ci-gpu run -- pytest tests/",
+    (*SAMPLER_GROUPS, "findings", "tests", "exit-on-node-fault"),
+    _add_arguments,
+    inside_jobs=True,
+)
+def main(call: Invocation) -> int:
+    """Runs the job's command under a sampler, and passes its exit status on."""
+    tell_unused_sampler_settings(call)
+    return _SampledCommand(call).run()
+
+
+class _SampledCommand:
+    """The job's command, under a sampler of its own or as a phase of the sampler that the job has.
+
+    The sampler is another process, so that nothing which befalls it can touch the command.
+    """
+
+    def __init__(self, call: Invocation) -> None:
+        self._call = call
+        self._job = call.job
+        self._added_variables: dict[str, str] = {}
+        self._first_sampling: Sampling | None = None
+        self._relay: Relay | None = None  # takes over if a sampler that was joined ends before the command
+        self._phase = call.args.name or program_name(call.job_argv, call.environ)
+
+    @property
+    def _sampling(self) -> Sampling | None:
+        """The sampler that is in charge by now."""
+        return self._relay.sampling if self._relay else self._first_sampling
+
+    def run(self) -> int:
+        """Runs the command, whatever becomes of the sampling, and gives the exit status."""
+        call = self._call
+        if not call.settings.disabled:
+            with call.surviving("cannot sample"):
+                sampling = self._start_or_join()
+                if call.settings.tests:
+                    self._inject_plugin(sampling)
+        has_plugin = "PYTEST_ADDOPTS" in self._added_variables
+        if call.settings.plan_group and not has_plugin:
+            self._inject_selection()
+        environ = {**call.environ, **self._added_variables}
+        status = self._job.run(call.job_argv, environ, self._on_start, self._on_cancel)
+        with call.surviving("cannot finish the recording"):
+            self._finish(status)
+        self._job.follow_interrupt()
+        retry_status = self._retry_status(status) if status else None
+        return retry_status or call.exit_status(status)
+
+    def _start_or_join(self) -> Sampling:
+        call = self._call
+        sampling = find_sampler(call.settings, call.environ, WatchedProcess.find(os.getpid()), os.getpid())
+        # The sampler knows the command's daemons by this variable.
+        environ = {**sampling.plan.environ, "CI_GPU_DIR": sampling.directory}
+        sampling = sampling._replace(plan=sampling.plan._replace(environ=environ))
+        if not sampling.sampler:
+            sampling = start_sampler(
+                sampling.plan,
+                call.warn,
+                first_sample_s=timeouts.FIRST_SAMPLE_IN_RUN_S,
+                attended=True,
+                is_cancelled=self._job.was_told_to_end,
+            )
+        self._first_sampling = sampling
+        self._added_variables["CI_GPU_DIR"] = sampling.directory
+        has_joined = sampling.sidecar is None
+        if has_joined:
+            self._relay = Relay(sampling, call.warn)
+            tell_unheeded_settings(call, sampling.unheeded_settings())
+        is_part_of_a_job = has_joined or sampling.plan.has_own_devices
+        if is_part_of_a_job:
+            sampling.send("phase", self._phase)
+        elif call.args.name:
+            say("--name has no effect here: it names a phase only inside a job that has a sampler")
+        return sampling
+
+    def _inject_plugin(self, sampling: Sampling) -> None:
+        call = self._call
+        with call.surviving("cannot inject the pytest plugin"):
+            from ci_gpu.pytest_plugin.inject import option_variables, plugin_environment
+
+            control = sampling.sampler.control if sampling.sampler else None
+            self._added_variables |= plugin_environment(sampling.directory, call.environ, control)
+            self._added_variables |= option_variables(call.settings)
+            self._added_variables["CI_GPU_TORCH_PEAK"] = str(int(call.settings.torch_peak))
+
+    def _inject_selection(self) -> None:
+        """Has pytest select the plan's group. Else each job would run all tests when nothing is sampled."""
+        call = self._call
+        with call.surviving("cannot select the plan's group"):
+            from ci_gpu.pytest_plugin.inject import selection_environment
+
+            directory = directory_for(os.getpid(), call.settings, call.environ)
+            self._added_variables |= selection_environment(directory, call.environ, call.settings)
+
+    def _on_start(self, _pid: int) -> None:
+        if self._relay:  # not before the command's fork, which is not safe beside a thread
+            self._relay.start()
+
+    def _on_cancel(self) -> None:
+        if sampling := self._sampling:
+            with contextlib.suppress(OSError):
+                sampling.send("cancelled")
+
+    def _finish(self, status: int) -> None:
+        """Stops a sampler that this command has started, or ends its phase in the one that it has joined."""
+        if self._relay:
+            self._relay.finish()
+        sampling = self._sampling
+        if sampling is None:
+            return
+        if sampling.sidecar:
+            self._stop_sidecar(sampling, sampling.sidecar, status)
+        elif sampling is self._first_sampling:
+            sampling.send("phase_end", self._phase, outcome="failed" if status else "passed")
+
+    def _stop_sidecar(self, sampling: Sampling, sidecar: Sidecar, status: int) -> None:
+        """Has the sidecar end the recording and print the summary."""
+        has_finished = sidecar.finish(status, self._summary_timeout_s(sampling), self._job.was_told_to_end)
+        if sidecar.has_warned:
+            self._call.has_warned = True
+        if not has_finished:
+            fate = "died" if "ended" in sidecar.stages else "did not finish in time"
+            cure = f"'ci-gpu report {sampling.directory}' shows what it recorded"
+            self._call.warn(f"the sampler {fate}; {cure}")
+
+    def _summary_timeout_s(self, sampling: Sampling) -> float:
+        """Gives the summary time to read the whole recording and the baseline."""
+        size_bytes = sum(os.path.getsize(segment.path) for segment in sampling.segments())
+        baseline = self._call.settings.baseline
+        if baseline and os.path.isfile(baseline):
+            size_bytes += _BASELINE_COMPRESSION_RATIO * os.path.getsize(baseline)
+        return timeouts.SUMMARY_S + timeouts.SUMMARY_S_PER_MIB * size_bytes / MIB
+
+    def _retry_status(self, failed_status: int) -> int | None:
+        """Gives the status of --exit-on-node-fault, if that applies to this failure."""
+        sampling = self._sampling
+        if sampling is None or not self._call.settings.exit_on_node_fault:
+            return None
+        if self._job.was_told_to_end():
+            return None
+        segments = sampling.segments()
+        is_still_sampling = sampling.sidecar is None
+        if segments and is_still_sampling:
+            wait_for_faults(segments[-1])
+        return retry_status_after(self._call, segments, failed_status)

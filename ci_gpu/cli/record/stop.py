@@ -1,0 +1,88 @@
+"""`ci-gpu stop`: stops the job's sampler."""
+
+import argparse
+import sys
+
+from ci_gpu.command.definition import JOB_GROUPS, command
+from ci_gpu.command.invocation import Invocation
+from ci_gpu.command.node_fault import retry_status_after
+from ci_gpu.model.errors import UserError
+from ci_gpu.model.records import End
+from ci_gpu.recording.checkpoint import read_delivery
+from ci_gpu.recording.live_samplers import LiveSampler
+from ci_gpu.recording.reader import Segment
+from ci_gpu.sidecar.client import stop_sampler
+from ci_gpu.sidecar.location import directory_to_control, jobs_samplers, jobs_segments, own_lineage
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--exit-status", type=int, metavar="N", help="the job's status, for the report")
+    parser.add_argument("--quiet", action="store_true", help="print no summary")
+
+
+@command(
+    "ci-gpu stop --exit-status $?",
+    (*JOB_GROUPS, "findings", "exit-on-node-fault"),
+    _add_arguments,
+    inside_jobs=True,
+)
+def main(call: Invocation) -> int:
+    """Stops the sampler, and prints its warnings and the summary. One that has ended is still reported."""
+    job_status = call.args.exit_status
+    directory = directory_to_control(call.settings, call.environ)
+    samplers = _samplers_to_stop(call, directory) if directory else []
+    for sampler in samplers:
+        stop_sampler(sampler, job_status, call.warn)
+    if not samplers and call.settings.disabled:
+        return 0
+    segments = _recorded_by(samplers, _own_segments(call, directory))
+    _tell_warnings(call, segments[0], was_running=bool(samplers))
+    if not call.args.quiet:
+        from ci_gpu.analysis.build_report import build_report
+        from ci_gpu.report.formats.terminal import print_summary
+
+        print_summary(build_report(segments, call.settings), call.environ, sys.stderr)
+    retry_status = retry_status_after(call, segments, job_status) if job_status else None
+    return retry_status or call.exit_status()
+
+
+def _samplers_to_stop(call: Invocation, directory: str) -> list[LiveSampler]:
+    """Gives the job's samplers. If one watches an ancestor, those of commands beside that one go on."""
+    samplers = jobs_samplers(directory, call.environ)
+    if samplers and samplers[0].watched in own_lineage():
+        return [sampler for sampler in samplers if sampler.watched == samplers[0].watched]
+    return samplers
+
+
+def _own_segments(call: Invocation, directory: str | None) -> list[Segment]:
+    if directory:
+        segments, are_own = jobs_segments(directory, call.settings, call.environ)
+        if are_own:
+            return segments
+    raise UserError("there is no sampler to stop")
+
+
+def _recorded_by(samplers: list[LiveSampler], segments: list[Segment]) -> list[Segment]:
+    """Gives the segments from the first of these samplers' on, or else only the latest."""
+    run_ids = {sampler.run_id for sampler in samplers}
+    for place, segment in enumerate(segments):
+        run = segment.run()
+        if run and run.run_id in run_ids:
+            return segments[place:]
+    return segments[-1:]
+
+
+def _tell_warnings(call: Invocation, segment: Segment, was_running: bool) -> None:
+    """Passes on the sampler's warnings. They are in the recording, since a detached one has no stderr."""
+    if not was_running and not isinstance(segment.last_record(), End):
+        call.warn("the sampler died before the job ended; what it recorded is kept")
+    notes = segment.notes()
+    delivery = read_delivery(segment)
+    if delivery.is_owing:
+        cause = f" ({delivery.last_error})" if delivery.last_error else ""
+        notes.append(f"some samples are not sent{cause}; 'ci-gpu flush {segment.directory}' sends them")
+    if call.args.quiet:
+        for note in notes:
+            call.warn(note)
+    elif notes:
+        call.has_warned = True  # the summary shows them

@@ -1,0 +1,47 @@
+"""`ci-gpu watch`: samples in this process until another ends."""
+
+import argparse
+import os
+
+from ci_gpu.command import no_effect
+from ci_gpu.command.arguments import PID
+from ci_gpu.command.definition import SAMPLER_GROUPS, command
+from ci_gpu.command.invocation import Invocation
+from ci_gpu.model.errors import UserError
+from ci_gpu.sidecar.location import directory_for
+from ci_gpu.sidecar.plan import plan_session
+from ci_gpu.sidecar.signals import StopSignals
+from ci_gpu.sidecar.watched import find_running
+from ci_gpu.system.clock import Clock
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("pid", type=PID, metavar="PID", help="the job's process; 0 for none")
+
+
+@command(
+    "ci-gpu watch $$ &\npytest tests/\nkill $! && wait $!",
+    (*SAMPLER_GROUPS, "baseline"),
+    _add_arguments,
+    inside_jobs=True,
+)
+def main(call: Invocation) -> int:
+    """Is the sidecar itself, until the watched process ends or a signal comes."""
+    if call.settings.disabled:
+        return 0
+    no_effect.tell_unused_test_settings(call, "watch")
+    no_effect.tell_unused_sampler_settings(call)
+    # Before the slow imports, so that an early signal ends it cleanly.
+    signals = StopSignals(call.exit_status)
+
+    from ci_gpu.sidecar.directory import Busy
+    from ci_gpu.sidecar.session import Session
+
+    watched = find_running(call.args.pid)
+    directory = directory_for(call.args.pid or os.getppid(), call.settings, call.environ)
+    plan = plan_session(directory, call.settings, call.environ, watched)._replace(wait_for_predecessor=True)
+    try:
+        Session(plan, Clock(), call.warn).run(signals)
+    except Busy:
+        raise UserError(f"{directory} has a live sampler already; give another --dir for a second") from None
+    return call.exit_status()

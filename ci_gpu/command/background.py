@@ -1,0 +1,35 @@
+"""Starts a job's sampler in the background, for `ci-gpu start` and for the integrations."""
+
+from ci_gpu.command.invocation import Invocation
+from ci_gpu.settings import timeouts
+from ci_gpu.sidecar.client import Sampling, find_sampler, start_sampler
+from ci_gpu.sidecar.detached import Sidecar
+from ci_gpu.sidecar.location import directory_for, named_directory
+from ci_gpu.sidecar.watched import calling_shell_pid, find_running
+
+
+def start_in_background(call: Invocation, pid: int | None, *, joins_enclosing: bool) -> Sampling:
+    """Starts a sampler that ends with a process, unless the job has one already.
+
+    `pid` is that process: 0 for none, and None for the calling shell. `joins_enclosing` says whether, outside
+    CI, a sampler that watches one of this process's ancestors counts as the job's.
+    """
+    settings = call.settings
+    watched = find_running(calling_shell_pid() if pid is None else pid)
+    owner_pid = pid or calling_shell_pid()  # outside CI, the recording is named after it
+    if not joins_enclosing and not named_directory(settings, call.environ):
+        settings = settings._replace(directory=directory_for(owner_pid, settings, call.environ))
+    sampling = find_sampler(settings, call.environ, watched, owner_pid)
+    if settings.disabled or sampling.sampler:
+        return sampling
+    timeout_s = timeouts.FIRST_SAMPLE_IF_STRICT_S if settings.strict else timeouts.FIRST_SAMPLE_IN_START_S
+    sampling = start_sampler(sampling.plan, call.warn, first_sample_s=timeout_s)
+    if _has_failed_silently(sampling.sidecar):
+        call.warn("the sampler did not start")
+    return sampling
+
+
+def _has_failed_silently(sidecar: Sidecar | None) -> bool:
+    if sidecar is None:  # a quicker sampler was joined
+        return False
+    return "locked" not in sidecar.stages and not sidecar.has_warned

@@ -1,0 +1,63 @@
+"""`--exit-on-node-fault`: ends a failed job with the status by which its CI system retries it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ci_gpu.command.invocation import Invocation
+from ci_gpu.model.records import Fault, Gap, Sample
+from ci_gpu.recording.locks import wait_until
+from ci_gpu.recording.reader import Segment
+from ci_gpu.settings import timeouts
+from ci_gpu.system.messages import say
+
+if TYPE_CHECKING:
+    from ci_gpu.report.types import Report
+
+
+def retry_status(call: Invocation, report: "Report") -> int | None:
+    """Gives the status that asks for a retry, if one is set and the job would likely pass on another node."""
+    status = call.settings.exit_on_node_fault
+    verdict = report.verdict
+    if not status or verdict is None:
+        return None
+    has_failed = any(run.has_failed for run in report.runs)
+    if not (has_failed and verdict.retry):
+        return None
+    say(f"ending with status {status}, since another node would likely pass ({verdict.cause})")
+    return status
+
+
+def retry_status_after(call: Invocation, segments: Sequence[Segment], failed_status: int) -> int | None:
+    """Gives the `retry_status` of a command that has just failed with this status.
+
+    The command's sampler may be the whole job's and still run, so the recording may lack that status.
+    """
+    if not (call.settings.exit_on_node_fault and segments):
+        return None
+    from ci_gpu.analysis.build_report import build_report
+    from ci_gpu.analysis.verdict import find_verdict
+
+    with call.surviving("cannot look for a fault of the node"):
+        report = build_report(segments, call.settings._replace(baseline=None), timelines=False)
+        last_run = tuple(run._replace(exit_status=failed_status) for run in report.runs[-1:])
+        report = report._replace(runs=last_run)
+        return retry_status(call, report._replace(verdict=find_verdict(report)))
+    return None
+
+
+def wait_for_faults(segment: Segment) -> None:
+    """Waits until a running sampler has had the chance to record a fault that has just happened.
+
+    It learns of one with its next tick, which is whole once yet another has begun.
+    """
+    tick_times_ns: set[int] = set()
+
+    def has_had_the_chance() -> bool:
+        record = segment.last_record()
+        if isinstance(record, Fault):
+            return True
+        if isinstance(record, Sample | Gap):
+            tick_times_ns.add(record.time_ns)
+        return len(tick_times_ns) > 2 or not segment.is_being_written()
+
+    wait_until(has_had_the_chance, timeouts.NEXT_TICKS_S)
