@@ -6,7 +6,8 @@ from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
 from ci_gpu.gates.growth import GrowthLimit, parse_memory_limit, parse_time_limit
 from ci_gpu.model.findings import FINDING_LEVELS
 from ci_gpu.model.units import parse_percent, parse_share, parse_size_bytes
-from ci_gpu.settings.declarations import Setting, parse_finding_codes
+from ci_gpu.settings.declarations import Setting
+from ci_gpu.settings.parsers import parse_finding_codes
 from ci_gpu.settings.thresholds import MIN_KNOWN_SHARE
 
 
