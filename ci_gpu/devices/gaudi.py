@@ -6,10 +6,10 @@ from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.documents import read_query_rows
 from ci_gpu.devices.common.masks import select_numbered
 from ci_gpu.devices.common.polled_source import PolledSource
-from ci_gpu.devices.common.rows import Row
+from ci_gpu.devices.common.rows import DeviceRow
 from ci_gpu.devices.common.smi_table import read_smi_table
 from ci_gpu.devices.common.tables import Column
-from ci_gpu.devices.common.tool_source import Form
+from ci_gpu.devices.common.tool_source import ToolForm
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection, Source
 from ci_gpu.model.devices import Device
@@ -35,36 +35,42 @@ _DETAILS = ("index", "module_id", "uuid", "bus_id")
 
 
 def _query(fields: Sequence[str]) -> tuple[str, ...]:
+    """Returns the arguments that ask for these fields as CSV."""
     return f"--query-aip={','.join(fields)}", "--format=csv,noheader"
 
 
-def parse_table(text: str) -> list[Row]:
+def parse_table(text: str) -> list[DeviceRow]:
+    """Reads the table that `hl-smi` prints when it is given no arguments."""
     return read_smi_table(text, _COLUMNS)
 
 
-def parse_query(text: str) -> list[Row]:
+def parse_query(text: str) -> list[DeviceRow]:
+    """Reads the CSV answer to a query for the metrics."""
     return read_query_rows(text, _METRICS)
 
 
 class HlSmi(PolledSource):
+    """The `hl-smi` source."""
+
     vendor = "gaudi"
     tool = "hl-smi"
-    forms = (Form((), parse_table), Form(_query(_METRICS), parse_query))
+    forms = (ToolForm((), parse_table), ToolForm(_query(_METRICS), parse_query))
     other_commands = (_query(_DETAILS),)
 
-    def describe(self, rows: list[Row]) -> list[Device]:
+    def describe(self, rows: list[DeviceRow]) -> list[Device]:
+        """Lists the devices, with the UUIDs and module ids that a second query gives."""
         details = self.query_details(_query(_DETAILS), _DETAILS)
-        return super().describe([_detailed(row, details.get(row.number, {})) for row in rows])
+        return super().describe([_with_details(row, details.get(row.number, {})) for row in rows])
 
 
-def _detailed(row: Row, details: dict[str, str]) -> Row:
-    module = quantities.whole(details.get("module_id"))
+def _with_details(row: DeviceRow, details: dict[str, str]) -> DeviceRow:
+    module_id = quantities.whole(details.get("module_id"))
+    inventory = quantities.inventory_of(pci_address=quantities.pci_address(details.get("bus_id")))
     return row._replace(
         uuid=quantities.words(details.get("uuid")),
-        mask_value=None if module is None else str(module),
+        mask_value=None if module_id is None else str(module_id),
         nodes=(f"/dev/accel/accel{row.number}", "/dev/accel"),
-        inventory=quantities.inventory_of(pci_address=quantities.pci_address(details.get("bus_id")))
-        | row.inventory,
+        inventory=inventory | row.inventory,
     )
 
 
@@ -72,14 +78,21 @@ SOURCES: dict[str, type[Source]] = {"hl-smi": HlSmi}
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
-    """The mask holds module ids: places on the baseboard, which are the same inside a container."""
-    mask = host.mask(_MASK)
-    if (mask or "").strip().lower() in ("", "all"):
-        mask = None
-    if mask and any(device.mask_value is None for device in devices):
+    """Applies HABANA_VISIBLE_MODULES.
+
+    It holds module ids: places on the baseboard, which are the same inside a container.
+    """
+    numbered = [device._replace(mask_variable=_MASK, mask_value=_module_id(device)) for device in devices]
+    mask = host.mask_text(_MASK)
+    if mask.lower() in ("", "all"):
+        return select_numbered(numbered, None, host)
+    if any(device.mask_value is None for device in devices):
         host.warn(f"hl-smi gave no module ids, so {_MASK} is read as device indexes")
-    numbered = [d._replace(mask_variable=_MASK, mask_value=d.mask_value or str(d.index)) for d in devices]
-    if mask:  # it may also name modules that this container was not given
-        present = {device.mask_value for device in numbered}
-        mask = ",".join(entry for entry in mask.split(",") if entry.strip() in present)
-    return select_numbered(numbered, mask, host)
+    # The mask may also name modules that this container was not given.
+    present = {device.mask_value for device in numbered}
+    entries = [entry for entry in mask.split(",") if entry.strip() in present]
+    return select_numbered(numbered, ",".join(entries), host)
+
+
+def _module_id(device: Device) -> str:
+    return str(device.index) if device.mask_value is None else device.mask_value

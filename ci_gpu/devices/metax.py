@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.masks import select_by
 from ci_gpu.devices.common.polled_source import PolledSource
-from ci_gpu.devices.common.rows import Row, UnknownLayout, device_number, made_id
+from ci_gpu.devices.common.rows import DeviceRow, UnknownLayout, device_number, made_id
 from ci_gpu.devices.common.smi_table import read_smi_table
 from ci_gpu.devices.common.sysfs import render_nodes
-from ci_gpu.devices.common.tables import PAIR, Column, Record, Table, used_and_total_bytes
-from ci_gpu.devices.common.tool_source import Form
+from ci_gpu.devices.common.tables import PAIR, Column, Record, TableReader, used_and_total_bytes
+from ci_gpu.devices.common.tool_source import ToolForm
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection, Source
 from ci_gpu.model.devices import Device
@@ -23,7 +24,7 @@ _COLUMNS = {
     "sGPU-M": Column("slicing"),
     "Power": Column("power"),
 }
-_SLICES = Table(
+_SLICES = TableReader(
     {
         "Minor": Column(),
         "GPU": Column("number"),
@@ -38,28 +39,36 @@ _SLICES = Table(
 _SLICES_PROCESS = re.compile(r"^(\|\s*([0-9]+))-s([0-9]+)(\s.*\n)", re.MULTILINE)  # 0-s1 is slice 1 of GPU 0
 
 
-def parse_table(text: str) -> list[Row]:
-    """A container sees its own slices. Where there is just one of a GPU, that is the job's device."""
+def parse_table(text: str) -> list[DeviceRow]:
+    """Reads the tables that `mx-smi` prints.
+
+    A container sees only its own slices. So where a GPU shows just one, that slice is the job's device.
+    """
     slices, warnings = _slices(text)
-    lone = {number: records[0] for number, records in slices.items() if len(records) == 1}
+    lone_slices = {number: records[0] for number, records in slices.items() if len(records) == 1}
+    text = _SLICES_PROCESS.sub(partial(_as_process_of_gpu, lone_slices), text)
+    rows = []
+    for card in read_smi_table(text, _COLUMNS, runtime_label="MACA Version"):
+        if card.number in lone_slices:
+            rows.append(_as_slice(card, lone_slices[card.number], warnings))
+        elif card.number in slices or card.is_shared:
+            rows.append(_as_shared(card))
+        else:
+            rows.append(card)
+    return rows
 
-    def as_of_its_gpu(process: re.Match[str]) -> str:
-        is_a_siblings = int(process[2]) in lone and lone[int(process[2])]["slice"] != process[3]
-        return "" if is_a_siblings else process[1] + process[4]
 
-    rows = read_smi_table(_SLICES_PROCESS.sub(as_of_its_gpu, text), _COLUMNS, runtime_label="MACA Version")
-    return [
-        _as_slice(row, lone[row.number], warnings)
-        if row.number in lone
-        else _as_shared(row)
-        if row.number in slices or row.is_shared
-        else row
-        for row in rows
-    ]
+def _as_process_of_gpu(lone_slices: dict[int, Record], process: re.Match[str]) -> str:
+    """Rewrites the row of a slice's process as a row of its GPU, or drops it if the slice is a sibling."""
+    start, gpu_number, slice_number, rest = process.groups()
+    own_slice = lone_slices.get(int(gpu_number))
+    if own_slice is not None and own_slice["slice"] != slice_number:
+        return ""
+    return start + rest
 
 
 def _slices(text: str) -> tuple[dict[int, list[Record]], tuple[str, ...]]:
-    """By the GPU's number, with the warnings about their table."""
+    """Returns the records of each GPU's slices by the GPU's number, and the warnings about their table."""
     slices: dict[int, list[Record]] = {}
     try:
         table = _SLICES.read(text)
@@ -70,31 +79,40 @@ def _slices(text: str) -> tuple[dict[int, list[Record]], tuple[str, ...]]:
     return slices, table.warnings
 
 
-def _as_slice(card: Row, record: Record, warnings: tuple[str, ...]) -> Row:
-    """The card's row covers all of its tenants, so none of its figures is kept."""
+def _as_slice(card: DeviceRow, record: Record, warnings: tuple[str, ...]) -> DeviceRow:
+    """Turns a card's row into its slice's. The card's figures cover all tenants, so none is kept."""
     parent = made_id(card, "metax")
     facts = dict(card.inventory, power_limit_w=None, partition=True, parent=parent)
+    used_bytes, total_bytes = used_and_total_bytes(record.get("memory"))
+    reading = Reading(
+        uuid="",
+        utilization=quantities.percent(record.get("load")),
+        memory_used_bytes=used_bytes,
+        memory_total_bytes=total_bytes,
+    )
     return card._replace(
-        reading=Reading(
-            "", quantities.percent(record.get("load")), *used_and_total_bytes(record.get("memory"))
-        ),
+        reading=reading,
         uuid=f"{parent}-s{record['slice']}",
         inventory=quantities.inventory_of(**facts),
         warnings=warnings,
     )
 
 
-def _as_shared(card: Row) -> Row:
+def _as_shared(card: DeviceRow) -> DeviceRow:
+    """Adds the warning for a sliced card on which the job's slice is unknown."""
     warning = f"shows GPU {card.number} as sliced, so its figures cover all slices and may be a neighbour's"
     return card._replace(warnings=(*card.warnings, warning))
 
 
 class MxSmi(PolledSource):
+    """The `mx-smi` source."""
+
     vendor = "metax"
     tool = "mx-smi"
-    forms = (Form((), parse_table),)
+    forms = (ToolForm((), parse_table),)
 
-    def describe(self, rows: list[Row]) -> list[Device]:
+    def describe(self, rows: list[DeviceRow]) -> list[Device]:
+        """Lists the devices, with their render nodes and each slice's parent."""
         return [
             device._replace(
                 aliases=render_nodes(self.host, device), parent_uuid=device.inventory.get("parent")
@@ -107,4 +125,5 @@ SOURCES: dict[str, type[Source]] = {"mx-smi": MxSmi}
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
+    """Applies MACA_VISIBLE_DEVICES, or else CUDA_VISIBLE_DEVICES."""
     return select_by(("MACA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), devices, host)

@@ -1,4 +1,4 @@
-"""Narrows what a source found to the job's devices: the container, then the setting or the masks."""
+"""Narrows the devices that a source found to those of the job."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,18 +15,20 @@ def narrow(
     named: Sequence[str],
     apply_masks: Callable[[Sequence[Device], Host], Selection],
 ) -> Selection:
-    """`named` is CI_GPU_DEVICES. `apply_masks` may get a device's parts without the device itself."""
+    """Selects the job's devices: first by its container, then by CI_GPU_DEVICES or else by the masks.
+
+    `named` holds the entries of CI_GPU_DEVICES. `apply_masks` is the vendor's `select`, which may be given a
+    device's parts without the device itself.
+    """
     by_container = None
-    if host.container and (granted := _granted(found, host.container)) is not None:
+    granted = _granted(found, host.container) if host.container else None
+    if granted is not None:
         found = _with_parts(granted, found)
         by_container = "container"
     if named:
-        chosen = _with_parts([device for name in named for device in _matching(name, found)], found)
-        split = {device.parent_uuid for device in chosen}
-        # The masks still tell how to select each device for a child.
-        masked = {d.uuid: d for d in apply_masks(found, host._replace(ignore_masks=True)).devices}
-        devices = tuple(masked.get(device.uuid, device) for device in chosen if device.uuid not in split)
-        selection = Selection(devices, "CI_GPU_DEVICES")
+        # The masks choose nothing here, but still tell how to select each device for a child.
+        with_mask_values = apply_masks(found, host._replace(ignore_masks=True)).devices
+        selection = _select_named(named, found, with_mask_values)
     else:
         selection = apply_masks(found, host)
     if len(selection.devices) > MAX_DEVICES:
@@ -34,13 +36,25 @@ def narrow(
     return Selection(selection.devices[:MAX_DEVICES], selection.narrowed_by or by_container)
 
 
+def _select_named(
+    named: Sequence[str], found: Sequence[Device], with_mask_values: Sequence[Device]
+) -> Selection:
+    """Selects the named devices, with a split device's parts in its place."""
+    matches = [device for name in named for device in _matching(name, found)]
+    chosen = _with_parts(matches, found)
+    split_uuids = {device.parent_uuid for device in chosen}
+    by_uuid = {device.uuid: device for device in with_mask_values}
+    devices = tuple(by_uuid.get(device.uuid, device) for device in chosen if device.uuid not in split_uuids)
+    return Selection(devices, "CI_GPU_DEVICES")
+
+
 def unmatched_places(named: Sequence[str], found: Sequence[Device]) -> list[int]:
-    """Counted from 1."""
+    """Returns the positions, counted from 1, of the names that match no device."""
     return [place for place, name in enumerate(named, 1) if not _matching(name, found)]
 
 
 def _granted(found: Sequence[Device], container: Container) -> list[Device] | None:
-    """None if the container has all of the host's devices, which narrows nothing."""
+    """Returns the devices that the container was given, or None if it has all of the host's."""
     names = [*container.requests.get(found[0].vendor, ()), *container.device_nodes] if found else []
     if "all" in names:
         return None
@@ -49,16 +63,20 @@ def _granted(found: Sequence[Device], container: Container) -> list[Device] | No
 
 
 def _matching(name: str, found: Sequence[Device]) -> list[Device]:
+    """Returns the devices that a name means. It is an index, a UUID, an alias or the start of one UUID."""
     if name.isdecimal():
-        listed = {device.uuid for device in found}
-        return [d for d in found if d.index == int(name) and d.parent_uuid not in listed]
-    exact = [d for d in found if name.lower() == d.uuid.lower() or name in d.aliases]
-    by_prefix = [d for d in found if d.uuid.lower().startswith(name.lower())]
-    return exact or (by_prefix if len(by_prefix) == 1 else [])
+        uuids = {device.uuid for device in found}
+        outermost = [device for device in found if device.parent_uuid not in uuids]
+        return [device for device in outermost if device.index == int(name)]
+    exact = [device for device in found if name.lower() == device.uuid.lower() or name in device.aliases]
+    if exact:
+        return exact
+    by_prefix = [device for device in found if device.uuid.lower().startswith(name.lower())]
+    return by_prefix if len(by_prefix) == 1 else []
 
 
 def _with_parts(chosen: Sequence[Device], found: Sequence[Device]) -> list[Device]:
-    """A split device stands for all of its parts, unless some of them were chosen by name."""
+    """Adds all the parts of each split device, unless some of its parts were chosen by name."""
     narrowed = {device.parent_uuid for device in chosen}
     devices = {}
     for device in chosen:

@@ -16,7 +16,10 @@ _TICKS_PER_CYCLE = 60
 
 
 def _load(cycle: float, index: int) -> tuple[int, float]:
-    """Utilization and GiB through one cycle of a job: set up, load a model, train, evaluate."""
+    """Returns the utilization and the used GiB at a point, from 0 to 1, in the cycle of a made-up job.
+
+    The job sets up, loads a model, trains, and then evaluates on its first GPU.
+    """
     ripple = math.sin(cycle * 47 + index * 2)
     if cycle < 0.15:
         return 0, 0
@@ -28,18 +31,22 @@ def _load(cycle: float, index: int) -> tuple[int, float]:
 
 
 class Simulated(Source):
+    """The `simulated` source: two GPUs that repeat a training job every 60 ticks."""
+
     reads_memory_alone = True
 
     def discover(self) -> list[Device]:
+        """Lists the two GPUs, and starts the job's cycle."""
         self._start_s = time.monotonic()
-        return [
-            Device(f"SIM-{index:08}", index, "Simulated GPU 80GB", "simulated", "simulated")._replace(
-                mask_variable="CI_GPU_DEVICES", mask_value=f"SIM-{index:08}"
-            )
-            for index in range(2)
-        ]
+        devices = []
+        for index in range(2):
+            uuid = f"SIM-{index:08}"
+            device = Device(uuid, index, "Simulated GPU 80GB", vendor="simulated", source="simulated")
+            devices.append(device._replace(mask_variable="CI_GPU_DEVICES", mask_value=uuid))
+        return devices
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
+        """Makes up every figure for the present point in the cycle."""
         cycle = (time.monotonic() - self._start_s) / self.host.interval_s / _TICKS_PER_CYCLE % 1
         readings = []
         for device in devices:
@@ -59,10 +66,12 @@ class Simulated(Source):
         return readings
 
     def read_memory(self, device: Device) -> int | None:
+        """Makes up the used bytes for the present point in the cycle."""
         return self.read([device])[0].memory_used_bytes
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
+    """Selects every device, as no mask applies to them."""
     return Selection(tuple(devices), "simulation")
 
 

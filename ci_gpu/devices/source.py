@@ -1,7 +1,7 @@
-"""What a vendor's module gives to the probe.
+"""The interface between a vendor's code and the probe that runs it.
 
-The module has `SOURCES: dict[str, Callable[[Host], Source]]`, keyed as in `vendors.VENDORS`, and
-`select(devices, host) -> Selection`, which applies the vendor's masks.
+A vendor's module has two names. `SOURCES` maps each name in its entry of `vendors.VENDORS` to a callable that
+makes a `Source` from a `Host`. `select(devices, host)` applies the vendor's masks, and returns a `Selection`.
 """
 
 from abc import ABC, abstractmethod
@@ -19,19 +19,25 @@ Sensor = Callable[[MetricValues], None]
 
 
 class Absent(Exception):
-    """This source has no library, tool, driver or device here. That is final."""
+    """Raised when a source has no library, tool, driver or device on this host. It is not tried again."""
 
 
 class SourceError(Exception):
-    """The source is here and failed as a whole. It is opened again after a pause."""
+    """Raised when a source is installed but has failed as a whole. It is opened again after a pause."""
 
 
 class DevicesChanged(Exception):
-    """The handles are stale, as after MIG was rebuilt. The source is closed and opened again at once."""
+    """Raised when a source's list of devices is stale, as after MIG was rebuilt.
+
+    The source is closed and opened again at once.
+    """
 
 
 class Deferred(Exception):
-    """The lock budget has no room for a list of processes now. It is asked for again."""
+    """Raised when a list of processes cannot be had yet, as when the lock budget is spent.
+
+    It is asked for again later.
+    """
 
 
 class Selection(NamedTuple):
@@ -67,34 +73,40 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, devices: Sequence[Device]) -> list[Reading]:
-        """Utilization, memory and what comes with them for nothing.
+        """Reads utilization, memory and any other metric that comes with them at no cost.
 
         A device that answers with errors gets a status, and a silent one is left out. A reading that may be
-        from before this call says when it was read.
+        older than this call says when it was read.
         """
 
     def sensors(self, device: Device) -> Sequence[Sensor]:
-        """The other metrics. Asked once."""
+        """Returns the functions that read the device's other metrics. It is called once for each device."""
         return ()
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """What `discover` left out, piece by piece. The first has the power limit, if there is one."""
+        """Yields the fixed facts about a device that `discover` left out, about one driver call at a time.
+
+        The first part has the power limit, if there is one.
+        """
         return iter(())
 
     def read_memory(self, device: Device) -> int | None:
-        """Used bytes, between ticks."""
+        """Reads only the used bytes. It is called between ticks, to catch short peaks."""
         return None
 
     def is_asleep(self, device: Device) -> bool:
-        """If so, no other source is asked for the metrics that are missing, since that could wake it."""
+        """Whether the device is powered down. No other source is then asked, as that could wake it."""
         return False
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
-        """The processes that use the device, or None if they are unknown. May raise Deferred."""
+        """Lists the processes that use the device, or returns None if they are unknown.
+
+        May raise Deferred.
+        """
         return None
 
     def pids_are_local(self) -> bool:
-        """False if `read_processes` gives the host's pids even inside a PID namespace."""
+        """Whether `read_processes` gives the pids of this PID namespace, and not always the host's."""
         return False
 
     def subscribe(self, device: Device) -> None:  # noqa: B027 - most drivers have no events
@@ -105,11 +117,14 @@ class Source(ABC):
         return False
 
     def read_events(self, devices: Sequence[Device]) -> Iterator[Fault | Health]:
-        """What the driver has announced since the last call. Asked at each tick."""
+        """Yields what the driver has announced since the last call. It is called at each tick."""
         return iter(())
 
     def read_health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
-        """Piece by piece, the gravest first. A costly one that was read since that time may be left out."""
+        """Yields the device's health, about one driver call at a time and the gravest part first.
+
+        A costly part that has been read since `not_before_ns` may be left out.
+        """
         return iter(())
 
     def close(self) -> None:  # noqa: B027 - most sources hold nothing

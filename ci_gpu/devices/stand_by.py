@@ -1,4 +1,4 @@
-"""A vendor's later source, kept for the metrics that the source in use lacks."""
+"""Stand-bys: a vendor's less preferred sources, which are asked for metrics that the source in use lacks."""
 
 import contextlib
 import threading
@@ -10,6 +10,7 @@ from ci_gpu.devices.common.quantities import is_past_limit
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import MetricValues, Source
 from ci_gpu.model.devices import Device
+from ci_gpu.model.metrics import Reading
 
 Answer = dict[str, MetricValues]  # by the UUID that the source in use gives the device
 
@@ -17,7 +18,10 @@ _SPARE_S = 0.1
 
 
 class StandBy(ABC):
-    """It is opened when it is first asked. Once it has failed it gives nothing, and harms nothing."""
+    """A source that fills in missing metrics.
+
+    It is opened when it is first asked. Once it has failed it gives nothing, and harms nothing.
+    """
 
     is_costly: bool
 
@@ -25,55 +29,67 @@ class StandBy(ABC):
         self.name = name
         self._source = source
         self._devices = devices
-        self._twins: dict[str, Device] | None = None  # its own device for each of the job's
+        self._counterparts: dict[str, Device] | None = None  # its own device for each of the job's
         self._has_failed = False
 
     @abstractmethod
     def read(self, uuids: Collection[str], wait_s: float) -> Answer | None:
-        """None while there is no new answer."""
+        """Returns these devices' metrics, or None while there is no new answer."""
 
     def forget(self) -> None:  # noqa: B027 - only a tool has an answer in hand
-        """For a tick that does not need it. An answer is stale by the next."""
+        """Drops any answer in hand. A tick that does not need it calls this, as it would go stale."""
 
     def close(self) -> None:
+        """Closes the source, ignoring any error."""
         with contextlib.suppress(Exception):
             self._source.close()
 
     def _ask(self, uuids: Collection[str]) -> Answer | None:
-        if self._has_failed:
-            return {uuid: {} for uuid in uuids}
-        try:
-            if self._twins is None:
-                self._twins = _twins(self._devices, self._source.discover())
-            return self._read_twins({uuid: self._twins.get(uuid) for uuid in uuids})
-        except Exception:  # whatever a vendor's code raises
-            self._has_failed = True
-            return {uuid: {} for uuid in uuids}
+        """Reads the devices, opening the source if need be. After a failure, every answer is empty."""
+        if not self._has_failed:
+            try:
+                if self._counterparts is None:
+                    self._counterparts = _match_devices(self._devices, self._source.discover())
+                return self._read_counterparts(uuids, self._counterparts)
+            except Exception:  # whatever a vendor's code raises
+                self._has_failed = True
+        return {uuid: {} for uuid in uuids}
 
-    def _read_twins(self, twins: dict[str, Device | None]) -> Answer | None:
-        answer: Answer = {uuid: {} for uuid, twin in twins.items() if twin is None}
-        found = {twin.uuid: (uuid, twin) for uuid, twin in twins.items() if twin}
-        for reading in self._source.read([twin for _, twin in found.values()]) if found else ():
-            uuid, twin = found[reading.uuid]
-            answer[uuid] = reading._asdict()
-            for sensor in self._source.sensors(twin):
-                sensor(answer[uuid])
-            if is_past_limit(answer[uuid]["power_w"] or 0, twin.inventory):  # the source in use may know none
-                answer[uuid]["power_w"] = None
+    def _read_counterparts(self, uuids: Collection[str], counterparts: Mapping[str, Device]) -> Answer | None:
+        answer: Answer = {uuid: {} for uuid in uuids if uuid not in counterparts}
+        job_uuids = {counterparts[uuid].uuid: uuid for uuid in uuids if uuid in counterparts}
+        if job_uuids:
+            for reading in self._source.read([counterparts[uuid] for uuid in job_uuids.values()]):
+                uuid = job_uuids[reading.uuid]
+                answer[uuid] = self._all_metrics(counterparts[uuid], reading)
         return answer or None
+
+    def _all_metrics(self, device: Device, reading: Reading) -> MetricValues:
+        metrics = reading._asdict()
+        for sensor in self._source.sensors(device):
+            sensor(metrics)
+        # The power is checked here, because the source in use may not know the card's limit.
+        power_w = metrics["power_w"]
+        if power_w is not None and is_past_limit(power_w, device.inventory):
+            metrics["power_w"] = None
+        return metrics
 
 
 class FileStandBy(StandBy):
-    """Files are read within the tick."""
+    """A stand-by that reads files, which is quick enough to do within the tick."""
 
     is_costly = False
 
     def read(self, uuids: Collection[str], wait_s: float) -> Answer | None:
+        """Reads the files at once."""
         return self._ask(uuids)
 
 
 class ToolStandBy(StandBy):
-    """A tool runs on a thread, so that a slow or hung one never delays a sample. It runs only if asked."""
+    """A stand-by that runs a tool on a thread, so that a slow or hung tool never delays a sample.
+
+    The tool runs only while ticks ask for it.
+    """
 
     is_costly = True
 
@@ -85,7 +101,10 @@ class ToolStandBy(StandBy):
         self._is_closed = threading.Event()
 
     def read(self, uuids: Collection[str], wait_s: float) -> Answer | None:
-        """Each run is timed to end just before the next tick, and its answer is used once."""
+        """Returns the latest run's answer, which is used only once.
+
+        With no `wait_s`, it also plans the next run, timed to end just before the next tick.
+        """
         if wait_s and self._run is None:
             self._start(uuids, 0)
         if self._run:
@@ -101,13 +120,19 @@ class ToolStandBy(StandBy):
         return answer
 
     def forget(self) -> None:
-        if self._run and not self._run.is_alive():
-            self._answer = self._run = None
+        """Drops the answer of a run that has ended."""
+        if not self._is_running():
+            self._answer = None
+            self._run = None
 
     def close(self) -> None:
+        """Closes the source, or leaves that to the thread if one is still using it."""
         self._is_closed.set()
-        if not (self._run and self._run.is_alive()):
+        if not self._is_running():
             super().close()
+
+    def _is_running(self) -> bool:
+        return self._run is not None and self._run.is_alive()
 
     def _start(self, uuids: Collection[str], pause_s: float) -> None:
         self._run = threading.Thread(target=self._ask_after, args=(tuple(uuids), pause_s), daemon=True)
@@ -125,29 +150,47 @@ class ToolStandBy(StandBy):
 def stand_bys(
     sources: Mapping[str, Callable[[Host], Source]], devices: Sequence[Device], host: Host
 ) -> list[StandBy]:
-    """What they warn of concerns devices and masks, which the source in use has settled."""
-    apart = Host(host.environ, host.clock, host.lock_budget, host.sysroot, host.interval_s)._replace(
-        ignore_masks=True, container=host.container
+    """Makes a stand-by of each of the sources that can fill in metrics for the job's devices."""
+    # It has no callbacks. Warnings would be about devices and masks, which the source in use has settled.
+    quiet_host = Host(
+        host.environ,
+        host.clock,
+        host.lock_budget,
+        host.sysroot,
+        host.interval_s,
+        ignore_masks=True,
+        container=host.container,
     )
-    return [
-        ToolStandBy(name, kind(apart), devices)
-        if kind.reads_all_at_once
-        else FileStandBy(name, kind(apart._replace(on_call=host.on_call)), devices)
-        for name, kind in sources.items()
-        if isinstance(kind, type) and issubclass(kind, Source) and kind.fills_in
-    ]
+    made: list[StandBy] = []
+    for name, make_source in sources.items():
+        if not getattr(make_source, "fills_in", False):  # it may be a plain function
+            continue
+        if getattr(make_source, "reads_all_at_once", False):
+            made.append(ToolStandBy(name, make_source(quiet_host), devices))
+        else:
+            source = make_source(quiet_host._replace(on_call=host.on_call))
+            made.append(FileStandBy(name, source, devices))
+    return made
 
 
-def _twins(devices: Sequence[Device], others: Sequence[Device]) -> dict[str, Device]:
-    """By UUID, or else by place on the bus. Two sources' numbers prove nothing."""
-    twins = {}
+def _match_devices(devices: Sequence[Device], others: Sequence[Device]) -> dict[str, Device]:
+    """Finds each of the job's devices among another source's, and returns those by the job's UUIDs."""
+    counterparts = {}
     for device in devices:
-        same = [other for other in others if other.uuid == device.uuid]
-        if not same and "pci_address" in device.inventory and not device.parent_uuid:
-            same = [other for other in others if _place(other) == _place(device) and not other.parent_uuid]
+        same = _same_device(device, others)
         if len(same) == 1:
-            twins[device.uuid] = same[0]
-    return twins
+            counterparts[device.uuid] = same[0]
+    return counterparts
+
+
+def _same_device(device: Device, others: Sequence[Device]) -> list[Device]:
+    """Matches by UUID, or else by place on the bus. Two sources may number the devices differently."""
+    if by_uuid := [other for other in others if other.uuid == device.uuid]:
+        return by_uuid
+    if device.parent_uuid or "pci_address" not in device.inventory:
+        return []
+    whole_devices = [other for other in others if not other.parent_uuid]
+    return [other for other in whole_devices if _place(other) == _place(device)]
 
 
 def _place(device: Device) -> tuple[str | None, int | None]:

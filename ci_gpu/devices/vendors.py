@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ci_gpu.devices.common.locate import find_library, find_tool, has_node
+from ci_gpu.devices.common.locate import find_first_tool, find_library, has_node
 from ci_gpu.devices.common.sysfs import numbered, pci_functions, read_text
 from ci_gpu.devices.common.tegra import is_jetson
 from ci_gpu.model.errors import Warn
@@ -18,36 +18,63 @@ JETSON_SOURCES = ("jetson-nvml", "jetson-sysfs")
 NEURON_DEVICES = "sys/devices/virtual/neuron_device"
 
 
+_DISPLAY = "0x03"
+_PROCESSOR = "0x0b"
+_ACCELERATOR = "0x12"
+_ANY_CARD = (_DISPLAY, _PROCESSOR, _ACCELERATOR)
+
+
+class PciCards(NamedTuple):
+    """How a vendor's cards show on the PCI bus."""
+
+    vendor_id: str
+    # The starts of the class codes that count, for a vendor that also makes bridges, sound or network chips.
+    classes: tuple[str, ...] = ("",)
+
+
 class Vendor(NamedTuple):
-    """`ci_gpu.devices.<name>` holds its code. Any one of its signs gets it a probe."""
+    """One maker of accelerators, whose code is in `ci_gpu.devices.<name>`."""
 
     name: str
     sources: tuple[str, ...]  # in order of preference
+
+    # The signs of its presence. Any one of them gets it a probe.
     tools: tuple[str, ...] = ()  # names on PATH, or absolute paths
     libraries: tuple[str, ...] = ()  # sonames, or absolute paths
     nodes: tuple[str, ...] = ()  # under the sysroot; a final * matches any ending
     drm_vendor: str | None = None  # the PCI vendor id of a card in sys/class/drm
     pci_ids: tuple[str, tuple[str, ...]] | None = None  # the vendor's, and those of its devices
     jetson_sources: tuple[str, ...] = ()  # those of `sources` that are for a Jetson, and for no other host
+
+    # How its devices behave.
+    cards: PciCards | None = None  # tells software that is merely installed from a driver that is broken
     is_exclusive: bool = False  # a process cannot use what another has taken, however much memory is free
     figures_come_from_owner: bool = False  # so a device that has any is taken, even by a process unseen
     masks_only_neighbours: bool = False  # its mask must name devices with consecutive numbers
     why_no_figures: str | None = None  # where a sound device may give none
 
     def is_present(self, environ: Mapping[str, str], sysroot: str) -> bool:
-        return (
-            any(has_node(os.path.join(sysroot, node)) for node in self.nodes)
-            or any(find_tool(tool, environ) for tool in self.tools)
-            or any(find_library(library, environ) for library in self.libraries)
-            or (self.drm_vendor is not None and _has_drm_card(self.drm_vendor, sysroot))
-            or (self.pci_ids is not None and bool(pci_functions(sysroot, *self.pci_ids)))
-            or (bool(self.jetson_sources) and is_jetson(sysroot))
-        )
+        """Whether the host shows any sign of this vendor's hardware or software."""
+        if any(has_node(os.path.join(sysroot, node)) for node in self.nodes):
+            return True
+        if find_first_tool(self.tools, environ):
+            return True
+        if any(find_library(library, environ) for library in self.libraries):
+            return True
+        if self.drm_vendor and _has_drm_card(self.drm_vendor, sysroot):
+            return True
+        if self.pci_ids and pci_functions(sysroot, *self.pci_ids):
+            return True
+        return self._uses_jetson_sources(sysroot)
 
     def sources_on(self, sysroot: str) -> tuple[str, ...]:
-        if self.jetson_sources and is_jetson(sysroot):
+        """Names the sources to try on this host, in order of preference."""
+        if self._uses_jetson_sources(sysroot):
             return self.jetson_sources  # the others would add nothing but the system's RAM
         return tuple(source for source in self.sources if source not in self.jetson_sources)
+
+    def _uses_jetson_sources(self, sysroot: str) -> bool:
+        return bool(self.jetson_sources) and is_jetson(sysroot)
 
 
 def _has_drm_card(pci_vendor: str, sysroot: str) -> bool:
@@ -64,6 +91,7 @@ VENDORS = (
         jetson_sources=JETSON_SOURCES,
         tools=("nvidia-smi", "/usr/lib/wsl/lib/nvidia-smi"),
         libraries=("libnvidia-ml.so.1", "/usr/lib/wsl/lib/libnvidia-ml.so.1"),
+        cards=PciCards("0x10de", _ANY_CARD),
     ),
     Vendor(
         "amd",
@@ -72,6 +100,7 @@ VENDORS = (
         libraries=("libamd_smi.so", "/opt/rocm/lib/libamd_smi.so"),
         nodes=("dev/kfd", "sys/class/kfd/kfd/topology"),
         drm_vendor="0x1002",
+        cards=PciCards("0x1002", _ANY_CARD),
     ),
     Vendor(
         "ascend",
@@ -82,6 +111,7 @@ VENDORS = (
             "/usr/local/dcmi/libdcmi.so",
             "/usr/local/Ascend/driver/lib64/driver/libdcmi.so",
         ),
+        cards=PciCards("0x19e5", (_PROCESSOR, _ACCELERATOR)),  # the BMC of Huawei's servers is a display
     ),
     Vendor(
         "hygon",
@@ -89,23 +119,28 @@ VENDORS = (
         tools=("hy-smi", "/opt/hyhal/bin/hy-smi", "rocm-smi"),
         nodes=("dev/mkfd",),
         drm_vendor="0x1d94",
+        cards=PciCards("0x1d94", _ANY_CARD),
     ),
     Vendor(
         "iluvatar",
         sources=("ixml", "ixsmi"),
         tools=("ixsmi", "/usr/local/corex/bin/ixsmi"),
         libraries=("libixml.so", "/usr/local/corex/lib64/libixml.so", "/usr/local/corex/lib/libixml.so"),
+        cards=PciCards("0x1e3e"),
     ),
     Vendor(
         "mthreads",
         sources=("mtml", "mthreads-gmi"),
         tools=("mthreads-gmi",),
         libraries=("libmtml.so.2", "libmtml.so"),
+        cards=PciCards("0x1ed5"),
     ),
-    Vendor("intel", sources=("xpu-smi",), tools=("xpu-smi",)),
-    Vendor("gaudi", sources=("hl-smi",), tools=("hl-smi",)),
-    Vendor("cambricon", sources=("cnmon",), tools=("cnmon",)),
-    Vendor("metax", sources=("mx-smi",), tools=("mx-smi", "/opt/mxdriver/bin/mx-smi")),
+    Vendor("intel", sources=("xpu-smi",), tools=("xpu-smi",), cards=PciCards("0x8086", (_DISPLAY,))),
+    Vendor("gaudi", sources=("hl-smi",), tools=("hl-smi",), cards=PciCards("0x1da3")),
+    Vendor("cambricon", sources=("cnmon",), tools=("cnmon",), cards=PciCards("0xcabc")),
+    Vendor(
+        "metax", sources=("mx-smi",), tools=("mx-smi", "/opt/mxdriver/bin/mx-smi"), cards=PciCards("0x9999")
+    ),
     Vendor(
         "tpu",
         sources=("tpu-runtime",),
@@ -128,6 +163,7 @@ VENDORS_BY_NAME = {vendor.name: vendor for vendor in VENDORS}
 
 
 def known_sources(names: Sequence[str], warn: Warn) -> list[str]:
+    """Returns those of the names that are sources, and warns if any is not."""
     known = list(dict.fromkeys(source for vendor in VENDORS for source in vendor.sources))
     named = [name for name in names if name in known]
     if len(named) < len(names):

@@ -1,72 +1,79 @@
-"""`amd-smi`: `static` once, for what joins a row to a card, and `metric` at each tick."""
+"""The `amd-smi` source. It runs `static` once, to tell which card a row is, and `metric` at each tick."""
 
 import re
-from typing import Any
 
 from ci_gpu.devices.amd.discovery import hip_uuid
 from ci_gpu.devices.amd.rocm_tool import RocmTool
 from ci_gpu.devices.amd.topology import is_split_mode
 from ci_gpu.devices.common import quantities
-from ci_gpu.devices.common.documents import dig, objects, read_json
-from ci_gpu.devices.common.rows import Row, UnknownLayout, device_number
-from ci_gpu.devices.common.tool_source import Form
+from ci_gpu.devices.common.documents import JsonObject, dig, objects, read_json
+from ci_gpu.devices.common.rows import DeviceRow, UnknownLayout, device_number
+from ci_gpu.devices.common.tool_source import ToolForm
 from ci_gpu.devices.source import SourceError
 from ci_gpu.model.devices import Device
 from ci_gpu.model.metrics import Reading
 
+_MAX_PARTITIONS = 8
 
-def _gpus(text: str) -> list[dict[str, Any]]:
+
+def _gpus(text: str) -> list[JsonObject]:
+    """Returns the list of GPUs, which later releases wrap in an object."""
     document = read_json(text)
     return objects(document.get("gpu_data") if isinstance(document, dict) else document)
 
 
-def _amount(value: Any) -> str:
-    """Version 6.0 gives bare numbers, and later ones a value with its unit."""
+def _amount(value: object) -> str:
+    """Returns a figure as text. Version 6.0 gives bare numbers, and later ones a value with its unit."""
     return f"{value.get('value')} {value.get('unit', '')}" if isinstance(value, dict) else str(value)
 
 
-def _first(section: Any, *keys: str) -> str | None:
+def _first_figure(section: object, *keys: str) -> str | None:
+    """Returns the first of these keys' values that is a figure. Releases and cards differ in their keys."""
     amounts = (_amount(dig(section, key)) for key in keys)
     return next((amount for amount in amounts if amount[:1].isdigit()), None)
 
 
-def mean_load(engines: Any) -> float | None:
-    """A partition's load is the mean of its compute dies'. Slots for dies that it lacks hold N/A."""
-    loads = [quantities.percent(_amount(engine)) for engine in engines] if isinstance(engines, list) else []
-    known = [load for load in loads if load is not None and 0 <= load <= 100]
+def mean_load(engines: object) -> float | None:
+    """Returns a partition's load: the mean of its compute dies'. Slots for dies that it lacks hold N/A."""
+    if not isinstance(engines, list):
+        return None
+    loads = [quantities.valid_percent(quantities.percent(_amount(engine))) for engine in engines]
+    known = [load for load in loads if load is not None]
     return sum(known) / len(known) if known else None
 
 
-def parse_metric(text: str) -> list[Row]:
+def parse_metric(text: str) -> list[DeviceRow]:
+    """Reads the output of `amd-smi metric --json`."""
     gpus = _gpus(text)
-    rows = []
     if not any("usage" in gpu or "mem_usage" in gpu for gpu in gpus):  # a later partition may have neither
         raise UnknownLayout("no known key for load or memory")
-    for gpu in gpus:
-        memory = gpu.get("mem_usage")
-        by_partition = dig(gpu, "usage", "gfx_busy_inst")
-        reading = Reading(
-            "",
-            quantities.percent(_first(gpu.get("usage"), "gfx_activity", "gfx_usage")),
-            quantities.size_bytes(_first(memory, "used_vram")),
-            quantities.size_bytes(_first(memory, "total_vram")),
-            quantities.celsius(_first(gpu.get("temperature"), "edge", "hotspot")),
-            quantities.watts(
-                _first(gpu.get("power"), "socket_power", "current_power", "average_socket_power")
-            ),
-            gtt_used_bytes=quantities.size_bytes(_first(memory, "used_gtt")),
-            gtt_total_bytes=quantities.size_bytes(_first(memory, "total_gtt")),
-        )
-        loads = tuple(mean_load(dig(by_partition, f"xcp_{partition}")) for partition in range(8))
-        rows.append(Row(device_number(gpu.get("gpu")), reading=reading, partition_loads=loads))
-    return rows
+    return [_metric_row(gpu) for gpu in gpus]
 
 
-def parse_static(text: str) -> list[Row]:
+def _metric_row(gpu: JsonObject) -> DeviceRow:
+    memory = gpu.get("mem_usage")
+    power = _first_figure(gpu.get("power"), "socket_power", "current_power", "average_socket_power")
+    reading = Reading(
+        uuid="",
+        utilization=quantities.percent(_first_figure(gpu.get("usage"), "gfx_activity", "gfx_usage")),
+        memory_used_bytes=quantities.size_bytes(_first_figure(memory, "used_vram")),
+        memory_total_bytes=quantities.size_bytes(_first_figure(memory, "total_vram")),
+        temperature_c=quantities.celsius(_first_figure(gpu.get("temperature"), "edge", "hotspot")),
+        power_w=quantities.watts(power),
+        gtt_used_bytes=quantities.size_bytes(_first_figure(memory, "used_gtt")),
+        gtt_total_bytes=quantities.size_bytes(_first_figure(memory, "total_gtt")),
+    )
+    by_partition = dig(gpu, "usage", "gfx_busy_inst")
+    loads = tuple(mean_load(dig(by_partition, f"xcp_{partition}")) for partition in range(_MAX_PARTITIONS))
+    return DeviceRow(device_number(gpu.get("gpu")), reading=reading, partition_loads=loads)
+
+
+def parse_static(text: str) -> list[DeviceRow]:
+    """Reads the output of `amd-smi static --json`."""
     return [_static_row(gpu) for gpu in _gpus(text)]
 
 
-def _static_row(gpu: dict[str, Any]) -> Row:
+def _static_row(gpu: JsonObject) -> DeviceRow:
     modes = (dig(gpu, "partition", key) for key in ("compute_partition", "accelerator_partition"))
     inventory = quantities.inventory_of(
         pci_address=quantities.pci_address(dig(gpu, "bus", "bdf")),
@@ -75,46 +82,56 @@ def _static_row(gpu: dict[str, Any]) -> Row:
         cores=quantities.whole(dig(gpu, "asic", "num_compute_units")),
         numa_node=quantities.whole(dig(gpu, "numa", "node")),
         power_limit_w=quantities.power_limit_w(
-            quantities.watts(_first(gpu.get("limit"), "socket_power", "max_power"))
+            quantities.watts(_first_figure(gpu.get("limit"), "socket_power", "max_power"))
         ),
-        partition=any(map(is_split_mode, modes)) or None,
+        partition=quantities.true_or_unknown(any(map(is_split_mode, modes))),
     )
     name = quantities.words(dig(gpu, "asic", "market_name"))
     serial = dig(gpu, "asic", "asic_serial")
-    return Row(device_number(gpu.get("gpu")), name, uuid=hip_uuid(serial), inventory=inventory)
+    return DeviceRow(device_number(gpu.get("gpu")), name, uuid=hip_uuid(serial), inventory=inventory)
 
 
 def driver_version(text: object) -> str | None:
-    """The kernel's own driver gives the whole of /proc/version, with the name of whoever built it."""
+    """Picks the version out of what the driver reports.
+
+    The kernel's own driver gives the whole of /proc/version, with the name of whoever built it.
+    """
     match = re.search(r"[0-9]+\.[0-9][\w.+-]*", str(text))
     return match[0] if match else None
 
 
-_STATIC = Form(("static", "--json"), parse_static)
+_STATIC = ToolForm(("static", "--json"), parse_static)
 
 
 class AmdSmi(RocmTool):
+    """Reads AMD GPUs through the `amd-smi` tool."""
+
     vendor = "amd"
     tool = "amd-smi"
-    forms = (Form(("metric", "--usage", "--mem-usage", "--power", "--temperature", "--json"), parse_metric),)
+    forms = (
+        ToolForm(("metric", "--usage", "--mem-usage", "--power", "--temperature", "--json"), parse_metric),
+    )
     other_commands = (_STATIC.arguments,)
 
-    def describe(self, rows: list[Row]) -> list[Device]:
+    def describe(self, rows: list[DeviceRow]) -> list[Device]:
+        """Lists the devices, with the names and addresses that `amd-smi static` gives."""
         try:
             static = {row.number: row for row in self.parse(_STATIC, self.run(_STATIC.arguments))}
         except SourceError as error:
             self.host.warn(f"the GPUs' names and addresses are unknown: {error}")
             static = {}
         devices = super().describe([static.get(row.number, row) for row in rows])
-        self._first_partitions = {
-            row.inventory["pci_address"]: number
-            for number, row in sorted(static.items(), reverse=True)
-            if "pci_address" in row.inventory
-        }
+        self._first_partitions: dict[str, int] = {}  # by a card's address: the number of its first row
+        for number, row in sorted(static.items()):
+            if address := row.inventory.get("pci_address"):
+                self._first_partitions.setdefault(address, number)
         return devices
 
     def partition_load(self, device: Device) -> float | None:
-        """The row of a card's first partition has the loads of them all."""
+        """Returns a partition's load from the row of its card's first partition, which has them all."""
         gpu = self.discovery.gpus[device.uuid]
-        first = self.rows.get(self._first_partitions.get(gpu.address, -1))
-        return dict(enumerate(first.partition_loads)).get(gpu.partition or 0) if first else None
+        first_number = self._first_partitions.get(gpu.address)
+        if first_number not in self.rows:
+            return None
+        loads = self.rows[first_number].partition_loads
+        return loads[gpu.partition_number] if gpu.partition_number < len(loads) else None

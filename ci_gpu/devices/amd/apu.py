@@ -1,6 +1,7 @@
 """An APU's memory: a carve-out that the driver calls VRAM, and the system memory that it maps, GTT."""
 
 import os
+from typing import NamedTuple
 
 from ci_gpu.devices.amd.inventory import gfx_target, hwmon_folder, pci_device_id
 from ci_gpu.devices.amd.topology import Gpu
@@ -32,7 +33,10 @@ def has_no_carve_out(gpu: Gpu, listed_name: str | None) -> bool:
 
 
 def is_apu(gpu: Gpu, listed_name: str | None, listed_target: str | None) -> bool:
-    """The surest sign comes first. Sizes prove little: a carve-out can be larger than any card's memory."""
+    """Whether the GPU shares the system's memory, given the name and gfx target that a source lists.
+
+    The surest signs come first.
+    """
     if has_no_carve_out(gpu, listed_name):
         return True
     hwmon = hwmon_folder(gpu)
@@ -40,56 +44,87 @@ def is_apu(gpu: Gpu, listed_name: str | None, listed_target: str | None) -> bool
         return True
     if target := gfx_target(gpu) or listed_target:
         return target.startswith(_APU_TARGETS)
-    if _existing(gpu.folder, *_FILES_OF_A_CARD) or _existing(hwmon, *_SENSORS_OF_A_CARD):
+    return _has_files_of_an_apu(gpu, hwmon)
+
+
+def _has_files_of_an_apu(gpu: Gpu, hwmon: str | None) -> bool:
+    """Judges by the files in sysfs. A large VRAM proves nothing: a carve-out can exceed any card's memory."""
+    if _count_existing(gpu.folder, *_FILES_OF_A_CARD) or _count_existing(hwmon, *_SENSORS_OF_A_CARD):
         return False
     vram_bytes = sysfs.read_int(f"{gpu.folder}/mem_info_vram_total") if gpu.folder else None
-    is_small = vram_bytes is not None and vram_bytes <= _USUAL_CARVE_OUT_BYTES
-    return is_small or _existing(hwmon, "power1_average", "power1_input") == 2
+    if vram_bytes is not None and vram_bytes <= _USUAL_CARVE_OUT_BYTES:
+        return True
+    return _count_existing(hwmon, "power1_average", "power1_input") == 2
 
 
-def _existing(folder: str | None, *names: str) -> int:
+def _count_existing(folder: str | None, *names: str) -> int:
     return sum(os.path.exists(f"{folder}/{name}") for name in names) if folder else 0
 
 
+class _Pool(NamedTuple):
+    """The figures of one kind of memory."""
+
+    used_bytes: int | None
+    total_bytes: int | None
+
+
 def with_both_pools(reading: Reading, gpu: Gpu, host: Host) -> Reading:
-    """`reading` has the carve-out alone, which is no figure for the device: without GTT there is none."""
-    vram_used = reading.memory_used_bytes
-    vram_total = reading.memory_total_bytes
-    gtt_used = reading.gtt_used_bytes
-    gtt_total = reading.gtt_total_bytes
-    if gpu.folder:
-        # A library or tool may give GTT's figures as VRAM's, so the kernel's word comes first.
-        vram_total = _size_bytes(gpu, "vram_total", vram_total)
-        if vram_used is not None and reading.memory_total_bytes != vram_total:
-            vram_used = _size_bytes(gpu, "vram_used", None)
-        gtt_used = _size_bytes(gpu, "gtt_used", gtt_used)
-        gtt_total = _size_bytes(gpu, "gtt_total", gtt_total)
-    elif gtt_used and (vram_used, vram_total) == (gtt_used, gtt_total):
-        vram_used = vram_total = None
-    vram_used = 0 if vram_total == 0 else vram_used
-    used = None if vram_used is None or gtt_used is None else vram_used + gtt_used
-    total = free = None
-    if vram_total is not None and gtt_total is not None:
-        # GTT is only a limit, which may be set above the RAM that the carve-out leaves.
-        ram = sysfs.read_pairs(host.path("proc/meminfo"), ":")
-        total = max(vram_total + _at_most(gtt_total, ram.get("MemTotal")), used or 0)
-        if vram_used is not None and gtt_used is not None:
-            gtt_free = _at_most(max(0, gtt_total - gtt_used), ram.get("MemAvailable"))
-            free = min(max(0, vram_total - vram_used) + gtt_free, total - vram_used - gtt_used)
+    """Returns an APU's reading with its carve-out and its GTT added together.
+
+    The memory in `reading` is the carve-out alone. That is no figure for the device, so where GTT is unknown,
+    the sum is too.
+    """
+    vram, gtt = _pools(reading, gpu)
+    if vram.total_bytes == 0:
+        vram = _Pool(0, 0)
+    total_bytes, free_bytes = _total_and_free_bytes(vram, gtt, host)
     return reading._replace(
-        memory_used_bytes=used,
-        memory_total_bytes=total,
-        memory_free_bytes=free,
-        gtt_used_bytes=gtt_used,
-        gtt_total_bytes=gtt_total,
+        memory_used_bytes=quantities.sum_if_all_known((vram.used_bytes, gtt.used_bytes)),
+        memory_total_bytes=total_bytes,
+        memory_free_bytes=free_bytes,
+        gtt_used_bytes=gtt.used_bytes,
+        gtt_total_bytes=gtt.total_bytes,
     )
 
 
+def _pools(reading: Reading, gpu: Gpu) -> tuple[_Pool, _Pool]:
+    """Returns the carve-out and GTT. A source may give GTT's figures as VRAM's, so sysfs comes first."""
+    vram = _Pool(reading.memory_used_bytes, reading.memory_total_bytes)
+    gtt = _Pool(reading.gtt_used_bytes, reading.gtt_total_bytes)
+    if gpu.folder is None:
+        if gtt.used_bytes and vram == gtt:
+            vram = _Pool(None, None)
+        return vram, gtt
+    total_bytes = _size_bytes(gpu, "vram_total", vram.total_bytes)
+    used_bytes = vram.used_bytes
+    if used_bytes is not None and total_bytes != vram.total_bytes:
+        used_bytes = _size_bytes(gpu, "vram_used", None)
+    gtt = _Pool(_size_bytes(gpu, "gtt_used", gtt.used_bytes), _size_bytes(gpu, "gtt_total", gtt.total_bytes))
+    return _Pool(used_bytes, total_bytes), gtt
+
+
+def _total_and_free_bytes(vram: _Pool, gtt: _Pool, host: Host) -> tuple[int | None, int | None]:
+    if vram.total_bytes is None or gtt.total_bytes is None:
+        return None, None
+    # GTT is only a limit, which may be set above the RAM that the carve-out leaves.
+    ram = sysfs.read_pairs(host.path("proc/meminfo"), ":")
+    total_bytes = vram.total_bytes + _at_most(gtt.total_bytes, ram.get("MemTotal"))
+    if vram.used_bytes is None or gtt.used_bytes is None:
+        return total_bytes, None
+    used_bytes = vram.used_bytes + gtt.used_bytes
+    total_bytes = max(total_bytes, used_bytes)
+    vram_free_bytes = max(0, vram.total_bytes - vram.used_bytes)
+    gtt_free_bytes = _at_most(max(0, gtt.total_bytes - gtt.used_bytes), ram.get("MemAvailable"))
+    return total_bytes, min(vram_free_bytes + gtt_free_bytes, total_bytes - used_bytes)
+
+
 def _size_bytes(gpu: Gpu, name: str, otherwise: int | None) -> int | None:
+    """Reads one of the card's `mem_info_*` files, and returns `otherwise` if that fails."""
     size_bytes = quantities.held_bytes(sysfs.read_int(f"{gpu.folder}/mem_info_{name}"))
     return otherwise if size_bytes is None else size_bytes
 
 
 def _at_most(size_bytes: int, limit: str | None) -> int:
+    """Caps a size by a value from /proc/meminfo, if that is known."""
     limit_bytes = quantities.size_bytes(limit)
     return size_bytes if limit_bytes is None else min(size_bytes, limit_bytes)

@@ -5,19 +5,21 @@ import importlib
 import io
 import os
 import sys
-from typing import Any
+from types import ModuleType
 
 from ci_gpu.devices.source import Absent
 
 
-def import_binding(rocm: str) -> Any:
-    """ROCm's own copy first: one from PyPI may not match the library's structs.
+def import_binding(rocm: str) -> ModuleType:
+    """Imports `amdsmi`, or raises Absent. `rocm` is the folder in which ROCm is installed.
 
-    An import that fails prints to stdout, and raises KeyError, AttributeError or anything else.
+    ROCm's own copy comes first, as one from PyPI may not match the library's structs. An import that fails
+    prints to stdout, and may raise anything.
     """
     own = os.path.join(rocm, "share", "amd_smi")
     path = sys.path
-    for folders in ([own, *path], path) if os.path.isdir(own) else (path,):
+    search_paths = [[own, *path], path] if os.path.isdir(own) else [path]
+    for folders in search_paths:
         sys.path = folders
         try:
             with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):

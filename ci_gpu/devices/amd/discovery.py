@@ -8,7 +8,7 @@ from ci_gpu.devices.amd.apu import has_no_carve_out, is_apu, with_both_pools
 from ci_gpu.devices.amd.inventory import read_inventory
 from ci_gpu.devices.amd.topology import Gpu, read_topology, unique_id
 from ci_gpu.devices.common import quantities, sysfs
-from ci_gpu.devices.common.rows import Row, as_devices
+from ci_gpu.devices.common.rows import DeviceRow, as_devices
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Absent, SourceError
 from ci_gpu.model.devices import Device, Health, Inventory, Process
@@ -19,13 +19,9 @@ _ASLEEP_STATES = ("suspending", "suspended", "resuming")
 
 
 def hip_uuid(serial: object) -> str | None:
-    """The id that ROCm's masks take. Tools drop its leading zeros."""
+    """Turns a card's serial number into the id that ROCm's masks take. Tools drop its leading zeros."""
     number = unique_id(serial)
     return None if number is None else f"GPU-{number:016x}"
-
-
-def _uuid_of(gpu: Gpu) -> str | None:
-    return hip_uuid(f"{gpu.unique_id or 0:x}")
 
 
 class Discovery:
@@ -37,19 +33,25 @@ class Discovery:
         self.topology = read_topology(host, PCI_VENDORS[vendor])
         # Opening a node can wake its card, so it is done once. From outside a container, its grant decides.
         self.usable = [gpu for gpu in self.topology.gpus if host.container or self._can_open(gpu)]
-        self.gpus: dict[str, Gpu] = {}
+        self.gpus: dict[str, Gpu] = {}  # by the UUID of the device
         self._without_carve_out: set[str] = set()  # by UUID
-        if (self.topology.gpus or self.topology.denied) and not self.usable:
+        if self.usable:
+            return
+        if self.topology.gpus or self.topology.denied:
             raise Absent(f"no {vendor} GPU has a node in /dev/dri that this process can open")
-        others = (pci for name, pci in PCI_VENDORS.items() if name != vendor)
-        if not self.usable and any(read_topology(host, pci).gpus for pci in others):
+        other_vendors = [pci_id for name, pci_id in PCI_VENDORS.items() if name != vendor]
+        if any(read_topology(host, pci_id).gpus for pci_id in other_vendors):
             raise Absent(f"the GPUs behind /dev/kfd are not {vendor}'s")
 
     def _can_open(self, gpu: Gpu) -> bool:
         return sysfs.can_open(self._host.path(f"dev/dri/renderD{gpu.render_minor}"))
 
-    def identify(self, rows: Sequence[Row], source: str, needs_all: bool = False) -> list[Device]:
-        """The usable devices among a tool's or library's rows, in KFD order. Their numbers prove nothing."""
+    def identify(self, rows: Sequence[DeviceRow], source: str, needs_all: bool = False) -> list[Device]:
+        """Returns the usable devices among a tool's or a library's rows, in KFD order.
+
+        Rows are matched by address or serial number, since each source numbers the GPUs in its own way. With
+        `needs_all`, a usable GPU that has no row is an error and not a warning.
+        """
         listed = _as_listed(rows)
         is_masked = any(self._host.mask(f"{name}_VISIBLE_DEVICES") for name in ("ROCR", "HIP", "CUDA"))
         if not self.usable:  # sysfs is not mounted, so the source's word has to do
@@ -57,12 +59,12 @@ class Discovery:
                 self._host.warn(f"sysfs has no KFD topology, so the masks are counted in {source}'s order")
             return self.add_all(listed, source)
         if not all(gpu.address or gpu.unique_id for _, gpu in listed):
-            addresses = [gpu.address for gpu in self.usable]
-            is_split = any(gpu.partition is not None for gpu in self.usable)
-            if len(rows) != len(addresses) or is_split or (is_masked and addresses != sorted(addresses)):
+            if not self._can_go_by_position(len(rows), is_masked):
                 raise SourceError(f"{source} gives no PCI addresses, so the job's GPUs can't be told apart")
             return self.add_all(listed, source)
-        joined = [(row, mine) for mine in self.usable for row, gpu in listed if _is_same(gpu, mine)]
+        joined = []
+        for usable_gpu in self.usable:
+            joined += [(row, usable_gpu) for row, listed_gpu in listed if _is_same(listed_gpu, usable_gpu)]
         if not joined:
             raise SourceError(f"{source} lists none of the GPUs that this process can open")
         if len(joined) < sum(bool(gpu.node_folder) for gpu in self.usable):
@@ -72,45 +74,62 @@ class Discovery:
             self._host.warn(problem)
         return self.add_all(joined, source)
 
-    def add_all(self, pairs: Sequence[tuple[Row, Gpu]], source: str) -> list[Device]:
-        rows = []
-        parents = []
-        for row, gpu in pairs:
-            card = _uuid_of(gpu) or row.uuid or f"{self._vendor}-{gpu.address or row.number}"
-            parent = None if gpu.partition is None else card
-            is_unified = self._vendor == "amd" and is_apu(gpu, row.name, row.inventory.get("gfx_target"))
-            facts = quantities.inventory_of(
-                pci_address=gpu.address or None,
-                partition=bool(parent) or None,
-                parent=parent,
-                unified_memory=is_unified or None,
-            )
-            nodes = (
-                ("/dev/dri",)
-                if gpu.render_minor is None
-                else (f"/dev/dri/renderD{gpu.render_minor}", "/dev/dri")
-            )
-            uuid = f"{card}-p{gpu.partition}" if parent else card
-            rows.append(row._replace(uuid=uuid, inventory=row.inventory | facts, nodes=nodes))
-            parents.append(parent)
-        devices = as_devices(rows, self._vendor, source)
-        self.gpus = {device.uuid: gpu for device, (_, gpu) in zip(devices, pairs, strict=True)}
-        self._without_carve_out = {
-            device.uuid
-            for device in devices
-            if device.inventory.get("unified_memory")
-            if has_no_carve_out(self.gpus[device.uuid], device.name)
-        }
-        return [d._replace(parent_uuid=p, memory_pool=p) for d, p in zip(devices, parents, strict=True)]
+    def _can_go_by_position(self, row_count: int, is_masked: bool) -> bool:
+        """Whether rows that have no address are safe to use in the order in which a tool lists them."""
+        if row_count != len(self.usable):
+            return False
+        if any(gpu.partition is not None for gpu in self.usable):
+            return False
+        addresses = [gpu.address for gpu in self.usable]
+        return not is_masked or addresses == sorted(
+            addresses
+        )  # tools count by address, and masks as KFD does
+
+    def add_all(self, pairs: Sequence[tuple[DeviceRow, Gpu]], source: str) -> list[Device]:
+        """Makes a device of each row and its GPU, and remembers which GPU each device is."""
+        rows = [self._completed(row, gpu) for row, gpu in pairs]
+        devices = []
+        for device, (_, gpu) in zip(as_devices(rows, self._vendor, source), pairs, strict=True):
+            self.gpus[device.uuid] = gpu
+            if device.inventory.get("unified_memory") and has_no_carve_out(gpu, device.name):
+                self._without_carve_out.add(device.uuid)
+            parent = device.inventory.get("parent")
+            devices.append(device._replace(parent_uuid=parent, memory_pool=parent))
+        return devices
+
+    def _completed(self, row: DeviceRow, gpu: Gpu) -> DeviceRow:
+        """Gives a row the id, the nodes and the facts that follow from its GPU."""
+        uuid = self._card_uuid(row, gpu)
+        is_unified = self._vendor == "amd" and is_apu(gpu, row.name, row.inventory.get("gfx_target"))
+        facts = quantities.inventory_of(unified_memory=quantities.true_or_unknown(is_unified))
+        if gpu.address:
+            facts["pci_address"] = gpu.address
+        if gpu.partition is not None:
+            facts["partition"] = True
+            facts["parent"] = uuid
+            uuid = f"{uuid}-p{gpu.partition}"
+        own_nodes = () if gpu.render_minor is None else (f"/dev/dri/renderD{gpu.render_minor}",)
+        return row._replace(uuid=uuid, inventory=row.inventory | facts, nodes=(*own_nodes, "/dev/dri"))
+
+    def _card_uuid(self, row: DeviceRow, gpu: Gpu) -> str:
+        if gpu.unique_id and (uuid := hip_uuid(f"{gpu.unique_id:x}")):
+            return uuid
+        if row.uuid:
+            return row.uuid
+        return f"{self._vendor}-{gpu.address or row.number}"
 
     def inventory(self, device: Device) -> Inventory:
+        """Returns the source's facts about a device, and those that only sysfs has."""
         from_sysfs = read_inventory(self.gpus[device.uuid], self._host)
         # Some releases of the tools spell the target wrongly, such as gfx9010 for gfx90a.
         target = quantities.inventory_of(gfx_target=from_sysfs.get("gfx_target"))
         return from_sysfs | device.inventory | target
 
     def with_gtt(self, device: Device, reading: Reading) -> Reading:
-        """GTT counts only on an APU, where it holds most of what is in use."""
+        """Counts GTT into the memory of an APU, where it holds most of what is in use.
+
+        A card's is dropped.
+        """
         if device.uuid in self._without_carve_out:
             # What a library or tool calls VRAM there is nothing, or GTT under another name.
             reading = reading._replace(memory_used_bytes=0, memory_total_bytes=0)
@@ -121,22 +140,27 @@ class Discovery:
         return reading._replace(gtt_used_bytes=None, gtt_total_bytes=None)
 
     def is_asleep(self, device: Device) -> bool:
+        """Whether runtime power management has suspended the card."""
         folder = self.gpus[device.uuid].folder
         return folder is not None and sysfs.read_text(f"{folder}/power/runtime_status") in _ASLEEP_STATES
 
     def read_partition(self, device: Device, load: float | None = None) -> Reading:
-        """Sensors and memory counters are the whole card's. KFD alone says what is held on a partition."""
+        """Makes a partition's reading, with the sum of its processes' memory as what is used.
+
+        The sensors and the memory counters are the whole card's, so none of them is used.
+        """
         node_folder = self.gpus[device.uuid].node_folder
         processes = self.processes(device)
-        sizes = [process.memory_bytes for process in processes or ()]
-        used = None if processes is None or None in sizes else sum(filter(None, sizes))
+        used_bytes = None
+        if processes is not None:
+            used_bytes = quantities.sum_if_all_known(process.memory_bytes for process in processes)
         bank = sysfs.read_pairs(f"{node_folder}/mem_banks/0/properties", " ") if node_folder else {}
-        reading = quantities.plausible(
-            Reading(device.uuid, load, used, quantities.whole(bank.get("size_in_bytes")))
-        )
+        total_bytes = quantities.whole(bank.get("size_in_bytes"))
+        reading = quantities.plausible(Reading(device.uuid, load, used_bytes, total_bytes))
         return reading._replace(memory_free_bytes=None)  # its siblings may draw on the same pool
 
     def processes(self, device: Device) -> list[Process] | None:
+        """Lists the processes that hold the device's VRAM, or None if KFD's files are unreadable."""
         node_folder = self.gpus[device.uuid].node_folder
         folder = self._host.path("sys/class/kfd/kfd/proc")
         gpu_id = sysfs.read_int(f"{node_folder}/gpu_id") if node_folder else None
@@ -154,35 +178,50 @@ class Discovery:
         return found
 
     def health(self, device: Device) -> Iterator[Health]:
+        """Yields a whole card's count of uncorrectable memory errors."""
         gpu = self.gpus[device.uuid]
         if gpu.folder and gpu.partition is None:
             count = sysfs.read_pairs(f"{gpu.folder}/ras/umc_err_count", ":").get("ue")
             yield Health(device.uuid, uncorrected_errors=quantities.whole(count))
 
 
-def _as_listed(rows: Sequence[Row]) -> list[tuple[Row, Gpu]]:
-    """Tools give a partition its card's address, or that address with its number as the function."""
-    addresses = [row.inventory.get("pci_address", "") for row in rows]
-    cards = [(address[:-1], row.uuid) for row, address in zip(rows, addresses, strict=True)]
-    sharing = Counter(cards)
-    seen = Counter[tuple[str, str | None]]()
+def _as_listed(rows: Sequence[DeviceRow]) -> list[tuple[DeviceRow, Gpu]]:
+    """Pairs each row with the GPU that it describes, going only by what the rows say.
+
+    Tools give a partition its card's address, or that address with its number as the PCI function.
+    """
+    rows_by_card = Counter(map(_card_key, rows))
+    seen_by_card = Counter[tuple[str, str]]()
     listed = []
-    for row, address, card in zip(rows, addresses, cards, strict=True):
-        gpu = Gpu(address, unique_id=unique_id((row.uuid or "").removeprefix("GPU-")))
-        if row.inventory.get("partition") or (any(card) and sharing[card] > 1):
+    for row in rows:
+        address = row.inventory.get("pci_address", "")
+        card = _card_key(row)
+        slot, serial = card
+        gpu = Gpu(address, unique_id=unique_id(serial))
+        shares_card = any(card) and rows_by_card[card] > 1
+        if shares_card or row.inventory.get("partition"):
+            function = int(address[-1]) if address else 0
             gpu = gpu._replace(
-                address=address and address[:-1] + "0", partition=int(address[-1:] or 0) or seen[card]
+                address=f"{slot}0" if address else "",
+                partition=function if function > 0 else seen_by_card[card],
             )
-        seen[card] += 1
+        seen_by_card[card] += 1
         listed.append((row, gpu))
     return listed
 
 
-def _is_same(listed: Gpu, mine: Gpu) -> bool:
-    if not listed.address:
-        return (listed.unique_id, listed.partition or 0) == (mine.unique_id, mine.partition or 0)
-    return _function_address(listed) == _function_address(mine)
+def _card_key(row: DeviceRow) -> tuple[str, str]:
+    """Returns what a card's partitions share: the address less its last digit, and the serial number."""
+    serial = row.uuid.removeprefix("GPU-") if row.uuid else ""
+    return row.inventory.get("pci_address", "")[:-1], serial
+
+
+def _is_same(listed: Gpu, usable: Gpu) -> bool:
+    if listed.address:
+        return _function_address(listed) == _function_address(usable)
+    return (listed.unique_id, listed.partition_number) == (usable.unique_id, usable.partition_number)
 
 
 def _function_address(gpu: Gpu) -> str:
+    """Returns the GPU's PCI address, with a partition's number as the function."""
     return f"{gpu.address[:-1]}{gpu.partition}" if gpu.partition else gpu.address

@@ -1,4 +1,4 @@
-"""The driver's own files: no library, no locks shared with the job, and a few system calls a figure."""
+"""The `amd-sysfs` source. It needs no library, shares no lock with the job, and costs a few system calls."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from ci_gpu.devices.amd.inventory import hwmon_folder, product_name
 from ci_gpu.devices.amd.topology import Gpu
 from ci_gpu.devices.common import sysfs
 from ci_gpu.devices.common.quantities import plausible, plausible_sensors
-from ci_gpu.devices.common.rows import Row
+from ci_gpu.devices.common.rows import DeviceRow
 from ci_gpu.devices.source import Absent, MetricValues, Sensor, Source
 from ci_gpu.model.devices import Device, Health, Inventory, Process
 from ci_gpu.model.metrics import Reading, Status
@@ -19,7 +19,7 @@ _SENSORS = ("temperature_c", "power_w", "clock_mhz")
 _TEMPERATURES = ("edge", "junction")  # in order of preference; an MI300 has no edge sensor
 
 
-class _File(NamedTuple):
+class _MetricFile(NamedTuple):
     """A file in sysfs that gives one field of a reading."""
 
     field: str
@@ -27,50 +27,58 @@ class _File(NamedTuple):
     divisor: int = 1
 
 
-def _files(gpu: Gpu) -> list[_File]:
-    """Those that the card has. `gpu_metrics` is left alone, as reading it wakes a sleeping card."""
+def _files(gpu: Gpu) -> list[_MetricFile]:
+    """Lists the metric files that the card has. `gpu_metrics` is left alone, as reading it wakes the card."""
     if gpu.folder is None:
         return []
     files = [
-        _File("utilization", f"{gpu.folder}/gpu_busy_percent"),
-        _File("memory_used_bytes", f"{gpu.folder}/mem_info_vram_used"),
-        _File("memory_total_bytes", f"{gpu.folder}/mem_info_vram_total"),
+        _MetricFile("utilization", f"{gpu.folder}/gpu_busy_percent"),
+        _MetricFile("memory_used_bytes", f"{gpu.folder}/mem_info_vram_used"),
+        _MetricFile("memory_total_bytes", f"{gpu.folder}/mem_info_vram_total"),
     ]
     if hwmon := hwmon_folder(gpu):
+        # Counting down, so that the lowest number wins where labels repeat.
         sensors = {sysfs.read_text(f"{hwmon}/temp{n}_label"): n for n in range(8, 0, -1)}
         numbers = [sensors[label] for label in _TEMPERATURES if label in sensors]
         if not numbers and sensors.get(None) == 1:  # old drivers have one sensor and no label
             numbers = [1]
-        files += [_File("temperature_c", f"{hwmon}/temp{number}_input", 1000) for number in numbers]
-        files += [_File("power_w", f"{hwmon}/power1_{kind}", 10**6) for kind in ("average", "input")]
-        files.append(_File("clock_mhz", f"{hwmon}/freq1_input", 10**6))
+        files += [_MetricFile("temperature_c", f"{hwmon}/temp{number}_input", 1000) for number in numbers]
+        files += [_MetricFile("power_w", f"{hwmon}/power1_{kind}", 10**6) for kind in ("average", "input")]
+        files.append(_MetricFile("clock_mhz", f"{hwmon}/freq1_input", 10**6))
     return [file for file in files if os.path.exists(file.path)]
 
 
 class AmdSysfs(Source):
+    """Reads AMD GPUs from the driver's own files."""
+
     vendor = "amd"
     reads_memory_alone = True
     fills_in = True
 
     def discover(self) -> list[Device]:
-        self._discovery = discovery = Discovery(self.host, self.vendor)
-        if not discovery.usable:
+        """Lists the usable GPUs, numbered by address as the tools do, and finds each card's files."""
+        self._discovery = Discovery(self.host, self.vendor)
+        usable = self._discovery.usable
+        if not usable:
             raise Absent(f"sysfs lists no {self.vendor} GPU")
-        by_address = sorted(
-            discovery.usable, key=lambda gpu: (gpu.address, gpu.partition)
-        )  # as the tools count
+        by_address = sorted(usable, key=lambda gpu: (gpu.address, gpu.partition))
         pairs = [
-            (Row(by_address.index(g), product_name(g, self.host, self.vendor)), g) for g in discovery.usable
+            (DeviceRow(by_address.index(gpu), product_name(gpu, self.host, self.vendor)), gpu)
+            for gpu in usable
         ]
-        devices = discovery.add_all(pairs, f"{self.vendor}-sysfs")
-        self._files = {uuid: _files(gpu) for uuid, gpu in discovery.gpus.items() if gpu.partition is None}
-        self._totals: dict[str, MetricValues] = {uuid: {} for uuid in self._files}
+        devices = self._discovery.add_all(pairs, f"{self.vendor}-sysfs")
+        self._files = {
+            uuid: _files(gpu) for uuid, gpu in self._discovery.gpus.items() if gpu.partition is None
+        }
+        self._totals: dict[str, MetricValues] = {uuid: {} for uuid in self._files}  # each is read only once
         return devices
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
+        """Yields all of the device's facts at once."""
         yield self._discovery.inventory(device)
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
+        """Reads each card's load and memory, and each partition's memory."""
         return [
             self._discovery.read_partition(device)
             if device.parent_uuid
@@ -93,17 +101,18 @@ class AmdSysfs(Source):
                 continue
             if field.endswith("total_bytes"):
                 totals[field] = found[field]
-        if failure and "utilization" not in found and "memory_used_bytes" not in found:
+        if failure and found.keys().isdisjoint(("utilization", "memory_used_bytes")):
             return plausible(Reading(uuid, status=self._status(uuid, failure), **found))
         return plausible(Reading(uuid, **found))
 
     def sensors(self, device: Device) -> Sequence[Sensor]:
+        """Returns a sensor for each of temperature, power and clock that the card has a file for."""
         files = self._files.get(device.uuid, ())
         by_sensor = ([file for file in files if file.field == field] for field in _SENSORS)
         return [partial(self._read_sensor, own_files) for own_files in by_sensor if own_files]
 
-    def _read_sensor(self, files: Sequence[_File], metrics: MetricValues) -> None:
-        """Later files stand in for earlier ones. A sleeping card's answer EBUSY or EPERM."""
+    def _read_sensor(self, files: Sequence[_MetricFile], metrics: MetricValues) -> None:
+        """Reads the first of a metric's files that answers. Those of a sleeping card fail."""
         for field, path, divisor in files:
             self.host.on_call()
             if (number := sysfs.read_int(path)) is not None:
@@ -117,6 +126,7 @@ class AmdSysfs(Source):
         return "denied" if isinstance(failure, PermissionError) else "error"
 
     def read_memory(self, device: Device) -> int | None:
+        """Reads the used bytes of a card or a partition."""
         if device.parent_uuid:
             return self._discovery.read_partition(device).memory_used_bytes
         used = sysfs.read_int(f"{self._discovery.gpus[device.uuid].folder}/mem_info_vram_used")
@@ -125,10 +135,13 @@ class AmdSysfs(Source):
         return self._discovery.with_gtt(device, vram).memory_used_bytes
 
     def is_asleep(self, device: Device) -> bool:
+        """Whether runtime power management has suspended the card."""
         return self._discovery.is_asleep(device)
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
+        """Lists the processes from KFD's files."""
         return self._discovery.processes(device)
 
     def read_health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
+        """Yields a whole card's count of uncorrectable memory errors."""
         return self._discovery.health(device)

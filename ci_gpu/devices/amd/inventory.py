@@ -13,15 +13,21 @@ _MI300X_VIRTUAL_FUNCTION = 0x74B5  # a guest sees no physfn link
 
 
 def rocm_folder(host: Host) -> str:
-    return host.environ.get("ROCM_HOME") or host.environ.get("ROCM_PATH") or "/opt/rocm"
+    """Returns the folder in which ROCm is installed."""
+    for variable in ("ROCM_HOME", "ROCM_PATH"):
+        if folder := host.environ.get(variable):
+            return folder
+    return "/opt/rocm"
 
 
 def hwmon_folder(gpu: Gpu) -> str | None:
+    """Returns the folder of the card's sensors, if it has one."""
     numbers = sysfs.numbered(f"{gpu.folder}/hwmon", "hwmon") if gpu.folder else []
     return f"{gpu.folder}/hwmon/hwmon{numbers[0]}" if numbers else None
 
 
 def gfx_target(gpu: Gpu) -> str | None:
+    """Returns the GPU's instruction set, such as gfx90a, which KFD gives as the number 90010."""
     version = gpu.properties.get("gfx_target_version")
     return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" if version else None
 
@@ -34,13 +40,13 @@ def pci_device_id(gpu: Gpu) -> int | None:
 
 
 def product_name(gpu: Gpu, host: Host, vendor: str) -> str:
-    """Radeons leave `product_name` empty, and libdrm's list has their names."""
+    """Returns the GPU's name. Radeons leave `product_name` empty, and libdrm's list has their names."""
     if gpu.folder and (name := sysfs.read_text(f"{gpu.folder}/product_name")):
         return name
     device_id = pci_device_id(gpu)
     if device_id is None:
         return f"{vendor} device"
-    revision = (sysfs.read_text(f"{gpu.folder}/revision") or "").removeprefix("0x")
+    revision = sysfs.read_text_or_empty(f"{gpu.folder}/revision").removeprefix("0x")
     try:
         with open(host.path("usr/share/libdrm/amdgpu.ids"), errors="replace") as names:
             match = re.search(rf"(?im)^{device_id:04x},\s*{re.escape(revision)},\s*(.+)", names.read())
@@ -50,6 +56,7 @@ def product_name(gpu: Gpu, host: Host, vendor: str) -> str:
 
 
 def read_inventory(gpu: Gpu, host: Host) -> Inventory:
+    """Reads a GPU's fixed facts. A partition does not get those that hold only for the whole card."""
     simds = gpu.properties.get("simd_per_cu")
     versions = (sysfs.read_text(host.path(f"sys/module/{driver}/version")) for driver in _DRIVERS)
     inventory = sysfs.pci_inventory(gpu.folder) | quantities.inventory_of(
@@ -58,27 +65,30 @@ def read_inventory(gpu: Gpu, host: Host) -> Inventory:
         gfx_target=gfx_target(gpu),
         cores=gpu.properties["simd_count"] // simds if simds else None,
         card_index=gpu.card_number,
-        sriov_function=True if pci_device_id(gpu) == _MI300X_VIRTUAL_FUNCTION else None,
+        sriov_function=quantities.true_or_unknown(pci_device_id(gpu) == _MI300X_VIRTUAL_FUNCTION),
     )
     return inventory if gpu.partition is not None else inventory | _of_whole_card(gpu)
 
 
 def _of_whole_card(gpu: Gpu) -> Inventory:
     hwmon = hwmon_folder(gpu)
-    cap_uw, fan, fan_max = (
-        sysfs.read_int(f"{hwmon}/{name}") if hwmon else None for name in ("power1_cap", "pwm1", "pwm1_max")
-    )
+    limit_uw = sysfs.read_int(f"{hwmon}/power1_cap") if hwmon else None
     return quantities.inventory_of(
-        power_limit_w=quantities.power_limit_w((cap_uw or 0) / 1e6),
-        fan_percent=round(100 * fan / fan_max) if fan is not None and fan_max else None,
+        power_limit_w=quantities.power_limit_w(limit_uw, units_per_watt=1e6),
+        fan_percent=_fan_percent(hwmon) if hwmon else None,
         display_active=_display_active(os.path.dirname(gpu.folder)) if gpu.folder else None,
     )
 
 
-def _display_active(card_folder: str) -> bool | None:
-    try:
-        connectors = [name for name in os.listdir(card_folder) if name.startswith("card")]
-    except OSError:
+def _fan_percent(hwmon: str) -> int | None:
+    level = sysfs.read_int(f"{hwmon}/pwm1")
+    highest_level = sysfs.read_int(f"{hwmon}/pwm1_max")
+    if level is None or not highest_level:
         return None
+    return round(100 * level / highest_level)
+
+
+def _display_active(card_folder: str) -> bool | None:
+    connectors = [name for name in sysfs.names_in(card_folder) if name.startswith("card")]
     states = [sysfs.read_text(f"{card_folder}/{connector}/enabled") for connector in connectors]
     return "enabled" in states if states else None

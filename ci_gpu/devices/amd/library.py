@@ -1,4 +1,4 @@
-"""libamd_smi, through its Python binding `amdsmi`."""
+"""The `amdsmi` source."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from ci_gpu.devices.amd.inventory import rocm_folder
 from ci_gpu.devices.amd.topology import is_split_mode
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.library_source import LibrarySource, Unsupported
-from ci_gpu.devices.common.rows import Row
+from ci_gpu.devices.common.rows import DeviceRow
 from ci_gpu.devices.source import Absent, MetricValues, SourceError
 from ci_gpu.model.devices import Device, Health, Inventory, Process
 from ci_gpu.model.metrics import Reading
@@ -21,20 +21,25 @@ _BUSY = 30
 _POWER_KEYS = ("socket_power", "current_socket_power", "average_socket_power")
 
 
-class Amdsmi(LibrarySource[Any]):
+class AmdsmiLibrary(LibrarySource[object]):
+    """Reads AMD GPUs through libamd_smi and its Python binding, `amdsmi`."""
+
     vendor = "amd"
     name = "amdsmi"
     unsupported_codes = (2, 3)
     statuses = {10: "denied", _BUSY: None}
-    _smi: Any = None
+    _smi: Any = None  # while the library is open
 
     def error_code(self, error: Exception) -> int | None:
+        """Returns the code in one of the binding's exceptions."""
         return getattr(error, "err_code", None)
 
     def discover(self) -> list[Device]:
+        """Starts the library, and lists those of its GPUs that this process may use."""
         smi = import_binding(rocm_folder(self.host))
         self._discovery = Discovery(self.host, self.vendor)
-        self._link_counts: dict[int, tuple[int, int]] = {}
+        # Handles cannot be hashed, so their ids are the keys.
+        self._link_counts: dict[int, tuple[int, int]] = {}  # when they were last read, and their KiB
         try:
             smi.amdsmi_init()
             self._smi = smi
@@ -52,18 +57,22 @@ class Amdsmi(LibrarySource[Any]):
         }
         return devices
 
-    def _optional(self, what: str, handle: Any) -> Any:
-        """Each release of the binding has calls that the one before lacks."""
+    def _optional(self, what: str, handle: object) -> Any:
+        """Calls `amdsmi_get_gpu_<what>`, and returns None if it fails or this release lacks it."""
         return self.optional(lambda: getattr(self._smi, f"amdsmi_get_gpu_{what}")(handle))
 
-    def _describe(self, index: int, handle: Any) -> Row:
-        asic = self._optional("asic_info", handle) or {}
+    def _optional_fields(self, what: str, handle: object) -> dict[str, object]:
+        """Makes an optional call that answers with a dict, which is empty if the call fails."""
+        return self._optional(what, handle) or {}
+
+    def _describe(self, index: int, handle: object) -> DeviceRow:
+        asic = self._optional_fields("asic_info", handle)
         inventory = quantities.inventory_of(
             pci_address=quantities.pci_address(self._optional("device_bdf", handle)),
-            partition=is_split_mode(self._optional("compute_partition", handle)) or None,
+            partition=quantities.true_or_unknown(is_split_mode(self._optional("compute_partition", handle))),
             gfx_target=quantities.words(asic.get("target_graphics_version")),
         )
-        return Row(
+        return DeviceRow(
             index,
             quantities.words(asic.get("market_name")),
             uuid=hip_uuid(asic.get("asic_serial")),
@@ -71,17 +80,17 @@ class Amdsmi(LibrarySource[Any]):
         )
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
+        """Yields the facts in sysfs, and then the library's where sysfs has none."""
         handle = self.handles[device.uuid]
         from_sysfs = self._discovery.inventory(device)
         yield from_sysfs
-        asic = self._optional("asic_info", handle) or {}
-        yield quantities.inventory_of(cores=quantities.whole(asic.get("num_compute_units"))) | from_sysfs
-        driver = self._optional("driver_info", handle) or {}
-        yield (
-            quantities.inventory_of(driver_version=driver_version(driver.get("driver_version"))) | from_sysfs
-        )
+        cores = quantities.whole(self._optional_fields("asic_info", handle).get("num_compute_units"))
+        yield quantities.inventory_of(cores=cores) | from_sysfs
+        version = driver_version(self._optional_fields("driver_info", handle).get("driver_version"))
+        yield quantities.inventory_of(driver_version=version) | from_sysfs
 
     def read_device(self, device: Device) -> Reading:
+        """Reads a card or a partition. Of a card that is asleep, it reads only the memory."""
         if device.parent_uuid:
             return self._discovery.read_partition(device, self._partition_load(device))
         if self.is_asleep(device):
@@ -89,115 +98,133 @@ class Amdsmi(LibrarySource[Any]):
             return self.read_only_memory(device)
         return self._discovery.with_gtt(device, super().read_device(device))
 
-    def read_sensor(self, device: Device, call: Callable[[Any], MetricValues], metrics: MetricValues) -> None:
+    def read_sensor(
+        self, device: Device, call: Callable[[object], MetricValues], metrics: MetricValues
+    ) -> None:
+        """Reads a sensor of a whole card that is awake."""
         if not device.parent_uuid and not self.is_asleep(device):  # a partition's sensors are its card's
             super().read_sensor(device, call, metrics)
 
     def is_asleep(self, device: Device) -> bool:
+        """Whether runtime power management has suspended the card."""
         return self._discovery.is_asleep(device)
 
     def _partition_load(self, device: Device) -> float | None:
-        """Only a card's first partition answers, with the loads of them all."""
+        """Asks for a partition's load. Only a card's first partition answers, with the loads of them all."""
         gpu = self._discovery.gpus[device.uuid]
 
-        def partition_load(_: Any) -> float | None:
+        def partition_load(_: object) -> float | None:
             metrics = self._smi.amdsmi_get_gpu_metrics_info(self._first_partitions[gpu.address])
             return mean_load(metrics["xcp_stats.gfx_busy_inst"][gpu.partition])
 
         return self.ask(device, partition_load)[0]
 
     def read_only_memory(self, device: Device) -> Reading:
+        """Reads the memory of a card, an APU or a partition."""
         if device.parent_uuid:
             return self._discovery.read_partition(device)
         return self._discovery.with_gtt(device, super().read_only_memory(device))
 
-    def load(self, handle: Any) -> MetricValues:
+    def load(self, handle: object) -> MetricValues:
+        """Asks for the activity of the compute units and of the memory controller."""
         activity = self._smi.amdsmi_get_gpu_activity(handle)
-        controller = quantities.percent(activity.get("umc_activity"))
         return {
             "utilization": quantities.percent(activity["gfx_activity"]),
-            "dram_activity": controller if controller is not None and 0 <= controller <= 100 else None,
+            "dram_activity": quantities.valid_percent(quantities.percent(activity.get("umc_activity"))),
         }
 
-    def memory(self, handle: Any) -> MetricValues:
+    def memory(self, handle: object) -> MetricValues:
+        """Asks for the use of VRAM, which the library gives in MiB."""
         usage = self._smi.amdsmi_get_gpu_vram_usage(handle)
         return {
             "memory_used_bytes": quantities.size_bytes(usage["vram_used"]),
             "memory_total_bytes": quantities.size_bytes(usage["vram_total"]),
         }
 
-    def sensor_calls(self) -> Sequence[Callable[[Any], MetricValues]]:
-        """Of two that give the same figure, the later wins."""
+    def sensor_calls(self) -> Sequence[Callable[[object], MetricValues]]:
+        """Returns the calls for the other figures. Of two that give the same figure, the later wins."""
         return self._hotspot, self._edge, self._power, self._clock, self._energy, self._pcie, self._links
 
-    def _temperature(self, handle: Any, sensor: Any) -> MetricValues:
+    def _temperature(self, handle: object, sensor: object) -> MetricValues:
         degrees = self._smi.amdsmi_get_temp_metric(handle, sensor, self._smi.AmdSmiTemperatureMetric.CURRENT)
         return {"temperature_c": quantities.celsius(degrees)}
 
-    def _hotspot(self, handle: Any) -> MetricValues:
+    def _hotspot(self, handle: object) -> MetricValues:
         return self._temperature(handle, self._smi.AmdSmiTemperatureType.HOTSPOT)
 
-    def _edge(self, handle: Any) -> MetricValues:
+    def _edge(self, handle: object) -> MetricValues:
         return self._temperature(handle, self._smi.AmdSmiTemperatureType.EDGE)
 
-    def _power(self, handle: Any) -> MetricValues:
+    def _power(self, handle: object) -> MetricValues:
         power = self._smi.amdsmi_get_power_info(handle)
         draws = (quantities.power_limit_w(quantities.watts(power.get(key))) for key in _POWER_KEYS)
         return {"power_w": next(filter(None, draws), None)}
 
-    def _clock(self, handle: Any) -> MetricValues:
+    def _clock(self, handle: object) -> MetricValues:
         clock = self._smi.amdsmi_get_clock_info(handle, self._smi.AmdSmiClkType.GFX)
         return {"clock_mhz": quantities.megahertz(clock.get("clk", clock.get("cur_clk")))}
 
-    def _energy(self, handle: Any) -> MetricValues:
+    def _energy(self, handle: object) -> MetricValues:
         energy = self._smi.amdsmi_get_energy_count(handle)
         ticks = energy.get("energy_accumulator", energy.get("power"))
         return {"energy_j": ticks * energy["counter_resolution"] / 1e6 if ticks < 2**64 - 1 else None}
 
-    def _pcie(self, handle: Any) -> MetricValues:
+    def _pcie(self, handle: object) -> MetricValues:
         megabits = quantities.whole(self._smi.amdsmi_get_pcie_info(handle)["pcie_metric"]["pcie_bandwidth"])
         return {"pcie_bytes_per_s": None if megabits is None else megabits * 125_000}
 
-    def _links(self, handle: Any) -> MetricValues:
-        """From the kilobytes that each xGMI link has carried so far."""
+    def _links(self, handle: object) -> MetricValues:
+        """Works out the traffic on the xGMI links, from the KiB that each has carried so far."""
         table = self._smi.amdsmi_get_gpu_metrics_info(handle)
         now_ns = self.host.clock.now_ns()
-        ways = (table["xgmi_read_data_acc"], table["xgmi_write_data_acc"])
-        counts = [count for way in ways if isinstance(way, list) for count in way if isinstance(count, int)]
-        if not counts:
+        counts_kib = []
+        for by_link in (table["xgmi_read_data_acc"], table["xgmi_write_data_acc"]):
+            if isinstance(by_link, list):  # what the card lacks is "N/A"
+                counts_kib += [count for count in by_link if isinstance(count, int)]
+        if not counts_kib:
             raise Unsupported
-        earlier_ns, earlier_kib = self._link_counts.get(id(handle), (0, 0))
-        self._link_counts[id(handle)] = (now_ns, total_kib := sum(counts))
+        total_kib = sum(counts_kib)
+        earlier = self._link_counts.get(id(handle))
+        self._link_counts[id(handle)] = (now_ns, total_kib)
+        if earlier is None:
+            return {}
+        earlier_ns, earlier_kib = earlier
         seconds = (now_ns - earlier_ns) / NS_PER_S
-        is_sound = seconds <= 2 * self.host.interval_s + 1 and total_kib >= earlier_kib
-        return {"link_bytes_per_s": round((total_kib - earlier_kib) * KIB / seconds) if is_sound else None}
+        spans_a_gap = seconds > 2 * self.host.interval_s + 1
+        if spans_a_gap or total_kib < earlier_kib:
+            return {}
+        return {"link_bytes_per_s": round((total_kib - earlier_kib) * KIB / seconds)}
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
-        """KFD's files say the same as the library, which walks all of /proc to find out."""
+        """Lists the processes from KFD's files if it can, as the library walks all of /proc to find them."""
         found = self._discovery.processes(device)
         if found is None and not device.parent_uuid:
             return super().read_processes(device, used_bytes)
         return found
 
-    def processes(self, handle: Any) -> list[Process]:
+    def processes(self, handle: object) -> list[Process]:
+        """Asks for the processes, each with its VRAM, and on an APU its GTT too."""
         pools = ("vram_mem", "gtt_mem") if id(handle) in self._apus else ("vram_mem",)
         found = []
         for entry in self._smi.amdsmi_get_gpu_process_list(handle):
             sizes = [quantities.whole(entry["memory_usage"].get(pool)) for pool in pools]
-            found.append(Process(entry["pid"], None if None in sizes else sum(filter(None, sizes))))
+            found.append(Process(entry["pid"], quantities.sum_if_all_known(sizes)))
         return found
 
     def read_health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
+        """Yields the library's count of errors, or that in sysfs if the library has none."""
         if not self.is_asleep(device):
             yield from super().read_health(device, not_before_ns)
             # Never by turns with the library, whose count covers more: the difference would look like errors.
             if self.lacks(device, self.health):
                 yield from self._discovery.health(device)
 
-    def health(self, handle: Any) -> tuple[int | None, str | None]:
+    def health(self, handle: object) -> tuple[int | None, str | None]:
+        """Asks for the count of uncorrectable ECC errors."""
         return quantities.whole(self._smi.amdsmi_get_gpu_total_ecc_count(handle)["uncorrectable_count"]), None
 
     def close(self) -> None:
+        """Shuts the library down, if it was started."""
         if self._smi:
             self.optional(self._smi.amdsmi_shut_down)
             self._smi = None

@@ -14,7 +14,10 @@ _HIP_MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # an empty one is 
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
-    """`devices` are in KFD order. A child inherits the runtime's mask, so its entry counts within that."""
+    """Applies ROCR_VISIBLE_DEVICES and then HIP's mask, to devices that are in KFD order.
+
+    A child process inherits the runtime's mask, so each device's `mask_value` counts within that mask.
+    """
     job = host._replace(ignore_masks=False)
     runtime_mask = job.mask(_RUNTIME_MASK)
     hip_variable = next((name for name in _HIP_MASKS if job.mask(name)), _HIP_MASKS[0])
@@ -28,7 +31,8 @@ def select(devices: Sequence[Device], host: Host) -> Selection:
     if host.mask(_RUNTIME_MASK) is not None:
         return Selection(tuple(exposed), _RUNTIME_MASK)
     selectable = {device.uuid: device for device in exposed}
-    everything = tuple(selectable.get(d.uuid, d._replace(mask_value=None)) for d in devices)
+    # Where masks are ignored, a device that the runtime's mask hides is listed, but no child can be given it.
+    everything = tuple(selectable.get(device.uuid, device._replace(mask_value=None)) for device in devices)
     return Selection(everything, "container" if _host_has_others(devices, host) else None)
 
 

@@ -8,8 +8,8 @@ from functools import partial
 from ci_gpu.devices.amd.discovery import Discovery, hip_uuid
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.polled_source import PolledSource
-from ci_gpu.devices.common.rows import Row, UnknownLayout
-from ci_gpu.devices.common.tool_source import Form
+from ci_gpu.devices.common.rows import DeviceRow, UnknownLayout
+from ci_gpu.devices.common.tool_source import ToolForm
 from ci_gpu.devices.source import Absent
 from ci_gpu.model.devices import Device, Health, Inventory, Process
 from ci_gpu.model.metrics import Reading
@@ -26,24 +26,29 @@ SHOW_METRICS = (
 
 # Hygon's JSON can lack commas and repeat keys, so it is scanned for pairs.
 _CARD = re.compile(r'"card([0-9]{1,4})"\s*:\s*\{([^{}]*)\}')
+# A key, and a value that is quoted or bare. Another key or the end must follow, or the value was damaged.
 _PAIR = re.compile(r'"([^"\n]*)"\s*:\s*(?:"([^"\n]*)"|([0-9.]+))(?=\s*(?:$|,?\s*"[^"\n,]*"\s*:))')
-_WHOLE = re.compile(r"\}\s*\}")
+_END_OF_DOCUMENT = re.compile(r"\}\s*\}")
 _HYGON = re.compile(r'"[DH]CU use|Haiguang|Hygon|C-3000', re.IGNORECASE)
 
 
-def parse_json(text: str, vendor: str) -> list[Row]:
+def parse_json(text: str, vendor: str) -> list[DeviceRow]:
+    """Reads the output of `rocm-smi --json`. Raises Absent if it shows the other vendor's GPUs."""
     cards = _CARD.findall(text)
-    if not cards or not _WHOLE.search(text):
+    if not cards or not _END_OF_DOCUMENT.search(text):
         raise UnknownLayout("no whole JSON with cards")
-    if bool(_HYGON.search(text)) != (vendor == "hygon"):
+    listed_vendor = "hygon" if _HYGON.search(text) else "amd"
+    if listed_vendor != vendor:
         raise Absent(f"the tool lists another vendor's GPUs, not {vendor}'s")
-    return [
-        _row(
-            int(number),
-            {key.strip().lower(): _unescaped(quoted) or bare for key, quoted, bare in _PAIR.findall(body)},
-        )
-        for number, body in cards
-    ]
+    return [_row(int(number), _pairs(body)) for number, body in cards]
+
+
+def _pairs(body: str) -> dict[str, str]:
+    """Scans one card's object for its keys and values. The keys come back in lower case."""
+    pairs = {}
+    for key, quoted, bare in _PAIR.findall(body):
+        pairs[key.strip().lower()] = _unescaped(quoted) if quoted else bare
+    return pairs
 
 
 def _unescaped(quoted: str) -> str:
@@ -53,8 +58,8 @@ def _unescaped(quoted: str) -> str:
         return quoted
 
 
-def _row(number: int, card: dict[str, str]) -> Row:
-    def first(*keys: str) -> str | None:
+def _row(number: int, card: dict[str, str]) -> DeviceRow:
+    def first_figure(*keys: str) -> str | None:
         return next((card[key] for key in keys if card.get(key, "").strip()[:1].isdigit()), None)
 
     def memory_bytes(title: str) -> int | None:
@@ -65,13 +70,15 @@ def _row(number: int, card: dict[str, str]) -> Row:
     if not any(key in loads or key.startswith("vram total") for key in card):
         raise UnknownLayout("no known key for load or memory")
     reading = Reading(
-        "",
-        quantities.percent(first(*loads)),
-        memory_bytes("vram total used memory"),
-        memory_bytes("vram total memory"),
-        quantities.celsius(first("temperature (sensor edge) (c)", "temperature (sensor junction) (c)")),
-        quantities.watts(
-            first("average graphics package power (w)", "current socket graphics package power (w)")
+        uuid="",
+        utilization=quantities.percent(first_figure(*loads)),
+        memory_used_bytes=memory_bytes("vram total used memory"),
+        memory_total_bytes=memory_bytes("vram total memory"),
+        temperature_c=quantities.celsius(
+            first_figure("temperature (sensor edge) (c)", "temperature (sensor junction) (c)")
+        ),
+        power_w=quantities.watts(
+            first_figure("average graphics package power (w)", "current socket graphics package power (w)")
         ),
     )
     name = quantities.words(card.get("card series")) or quantities.words(card.get("device name"))
@@ -79,51 +86,65 @@ def _row(number: int, card: dict[str, str]) -> Row:
         pci_address=quantities.pci_address(card.get("pci bus")),
         gfx_target=quantities.words(card.get("gfx version")),
     )
-    return Row(number, name, reading, hip_uuid(card.get("unique id")), inventory)
+    return DeviceRow(number, name, reading, hip_uuid(card.get("unique id")), inventory)
 
 
-def json_forms(vendor: str) -> tuple[Form, ...]:
-    """Hygon's fork may refuse --showbus, and only its output tells whose tool it is."""
+def json_forms(vendor: str) -> tuple[ToolForm, ...]:
+    """Returns the ways to ask for JSON: with --showbus, and without it, as Hygon's fork may refuse it."""
     parse = partial(parse_json, vendor=vendor)
-    return tuple(Form((*SHOW_METRICS, *more, "--json"), parse) for more in (("--showbus",), ()))
+    return ToolForm((*SHOW_METRICS, "--showbus", "--json"), parse), ToolForm((*SHOW_METRICS, "--json"), parse)
 
 
 class RocmTool(PolledSource):
-    """These tools ignore the masks, count in their own order, and list cards that are not the job's."""
+    """A source that runs one of AMD's or Hygon's tools.
+
+    These tools ignore the masks, count in their own order, and list cards that are not the job's. So their
+    rows are matched to the GPUs in sysfs.
+    """
 
     health_interval_s = 10.0
     fills_in = True
 
     def discover(self) -> list[Device]:
+        """Reads the topology in sysfs, and then runs the tool."""
         self.command(())  # if the tool is missing, no card need be woken
         self.discovery = Discovery(self.host, self.vendor)
         return super().discover()
 
-    def describe(self, rows: list[Row]) -> list[Device]:
+    def describe(self, rows: list[DeviceRow]) -> list[Device]:
+        """Returns the devices among the rows that this process can open."""
         return self.discovery.identify(rows, self.tool)
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
+        """Yields the tool's facts about the device, with those in sysfs."""
         yield self.discovery.inventory(device)
 
-    def reading_of(self, device: Device, row: Row) -> Reading:
+    def reading_of(self, device: Device, row: DeviceRow) -> Reading:
+        """Returns the reading of a card, an APU or a partition."""
         if device.parent_uuid:
             return self.discovery.read_partition(device, self.partition_load(device))
         return self.discovery.with_gtt(device, super().reading_of(device, row))
 
     def is_asleep(self, device: Device) -> bool:
+        """Whether runtime power management has suspended the card."""
         return self.discovery.is_asleep(device)
 
     def partition_load(self, device: Device) -> float | None:
+        """Returns a partition's own load, if the tool gives one."""
         return None
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
+        """Lists the processes from KFD's files."""
         return self.discovery.processes(device)
 
     def read_health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
+        """Yields the count of uncorrectable memory errors in sysfs."""
         return self.discovery.health(device)
 
 
 class RocmSmi(RocmTool):
+    """The `rocm-smi` source for AMD GPUs."""
+
     vendor = "amd"
     tool = "rocm-smi"
     forms = json_forms("amd")

@@ -1,6 +1,5 @@
 """The host's AMD or Hygon GPUs, as DRM and the compute driver (KFD) list them in sysfs."""
 
-import os
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -16,33 +15,42 @@ class Gpu(NamedTuple):
     """A whole card, or one partition of a card."""
 
     address: str  # the card's
-    partition: int | None = None
+    partition: int | None = None  # None for a whole card
     unique_id: int | None = None  # the card's, so its partitions share it
-    render_minor: int | None = None
+    render_minor: int | None = None  # the N of /dev/dri/renderDN
     card_number: int | None = None  # the N of /sys/class/drm/cardN
     folder: str | None = None  # the card's PCI device
-    node_folder: str | None = None
+    node_folder: str | None = None  # its KFD node
     properties: Mapping[str, int] = {}  # of its KFD node
+
+    @property
+    def partition_number(self) -> int:
+        """The partition's number. A whole card counts as its own first partition."""
+        return 0 if self.partition is None else self.partition
 
 
 class Topology(NamedTuple):
-    """What sysfs lists, and which of it this process may open."""
+    """The GPUs that sysfs shows to this process."""
 
     gpus: list[Gpu]  # in KFD order, which is the order that masks count in
     denied: int = 0  # GPUs that the kernel shows and keeps from this process
 
 
 def read_topology(host: Host, pci_vendor: int) -> Topology:
+    """Lists a vendor's GPUs: those with a KFD node in its order, and then the other cards by address."""
     cards = _cards(host, pci_vendor)
-    nodes, unreadable = _nodes(host, pci_vendor, cards)
-    computing = {node.address for node in nodes}
-    rest = [card for address, card in sorted(cards.items()) if address not in computing]
-    if unreadable:
-        return Topology(nodes, unreadable if nodes or rest else 0)
-    return Topology(nodes + rest)
+    nodes, unreadable_count = _nodes(host, pci_vendor, cards)
+    if not nodes and not cards:
+        return Topology([])  # any node that is unreadable is another vendor's
+    if unreadable_count:
+        return Topology(nodes, denied=unreadable_count)  # a card with no node may be one that is denied
+    addresses_with_nodes = {node.address for node in nodes}
+    other_cards = [card for address, card in sorted(cards.items()) if address not in addresses_with_nodes]
+    return Topology(nodes + other_cards)
 
 
 def unique_id(text: object) -> int | None:
+    """Parses a card's hexadecimal serial number. All zeros or all ones mean that it has none."""
     try:
         number = int(str(text), 16)
     except ValueError:
@@ -50,50 +58,71 @@ def unique_id(text: object) -> int | None:
     return number if 0 < number < 2**64 - 1 else None
 
 
-def _slot(folder: str) -> str | None:
+def _pci_address(folder: str) -> str | None:
     return quantities.pci_address(sysfs.read_pairs(f"{folder}/uevent", "=").get("PCI_SLOT_NAME"))
 
 
 def _cards(host: Host, pci_vendor: int) -> dict[str, Gpu]:
+    """Returns the vendor's cards in DRM, by their PCI addresses."""
     drm = host.path(_DRM)
-    render_minors = {_slot(f"{drm}/renderD{minor}/device"): minor for minor in sysfs.numbered(drm, "renderD")}
+    minors = sysfs.numbered(drm, "renderD")
+    minors_by_address = {_pci_address(f"{drm}/renderD{minor}/device"): minor for minor in minors}
     cards = {}
     for number in sysfs.numbered(drm, "card"):
         folder = f"{drm}/card{number}/device"
-        if sysfs.read_text(f"{folder}/vendor") == f"{pci_vendor:#06x}" and (address := _slot(folder)):
-            minor = next(iter(sysfs.numbered(f"{folder}/drm", "renderD")), render_minors.get(address))
-            serial = unique_id(sysfs.read_text(f"{folder}/unique_id"))
-            cards[address] = Gpu(address, None, serial, minor, number, folder)
+        if sysfs.read_text(f"{folder}/vendor") != f"{pci_vendor:#06x}":
+            continue
+        if address := _pci_address(folder):
+            own_minors = sysfs.numbered(f"{folder}/drm", "renderD")
+            cards[address] = Gpu(
+                address,
+                unique_id=unique_id(sysfs.read_text(f"{folder}/unique_id")),
+                render_minor=own_minors[0] if own_minors else minors_by_address.get(address),
+                card_number=number,
+                folder=folder,
+            )
     return cards
 
 
 def _nodes(host: Host, pci_vendor: int, cards: Mapping[str, Gpu]) -> tuple[list[Gpu], int]:
-    """The readable GPU nodes, and how many were not. The kernel refuses those that a device cgroup denies."""
+    """Returns the vendor's GPU nodes in KFD, and the number of nodes that cannot be read.
+
+    The kernel refuses to show a node that a device cgroup denies.
+    """
     nodes = []
-    unreadable = 0
+    unreadable_count = 0
     for number in sysfs.numbered(host.path(_KFD_NODES)):
         folder = host.path(f"{_KFD_NODES}/{number}")
-        pairs = sysfs.read_pairs(f"{folder}/properties", " ")
-        properties = {
-            key: value for key, text in pairs.items() if (value := quantities.whole(text)) is not None
-        }
-        unreadable += not properties
-        if properties.get("simd_count") and properties.get("vendor_id", pci_vendor) == pci_vendor:
-            nodes.append(_node(folder, properties, cards))
-    sharing = Counter(node.address for node in nodes)
-    return [
-        node if _is_part(node, sharing[node.address]) else node._replace(partition=None) for node in nodes
-    ], unreadable
+        properties = _read_properties(folder)
+        if not properties:
+            unreadable_count += 1
+        elif properties.get("simd_count") and properties.get("vendor_id", pci_vendor) == pci_vendor:
+            nodes.append(_node(folder, properties, cards))  # a node with no SIMD units is a CPU
+    nodes_by_card = Counter(node.address for node in nodes)
+    for position, node in enumerate(nodes):
+        if not _is_partition(node, nodes_by_card[node.address]):
+            nodes[position] = node._replace(partition=None)
+    return nodes, unreadable_count
+
+
+def _read_properties(node_folder: str) -> dict[str, int]:
+    pairs = sysfs.read_pairs(f"{node_folder}/properties", " ")
+    numbers = {key: quantities.whole(text) for key, text in pairs.items()}
+    return {key: number for key, number in numbers.items() if number is not None}
 
 
 def _node(folder: str, properties: Mapping[str, int], cards: Mapping[str, Gpu]) -> Gpu:
+    """Makes the GPU for a KFD node. `location_id` packs its PCI bus, device and function."""
     location = properties.get("location_id", 0)
     slot = f"{properties.get('domain', 0):04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}"
     # The function bits hold the partition, unless a card really has that function, as an SR-IOV one may.
     function = location & 7
-    address, partition = (
-        (f"{slot}.{function}", 0) if f"{slot}.{function}" in cards else (f"{slot}.0", function)
-    )
+    if f"{slot}.{function}" in cards:
+        address = f"{slot}.{function}"
+        partition = 0
+    else:
+        address = f"{slot}.0"
+        partition = function
     card = cards.get(address, Gpu(address))
     return card._replace(
         partition=partition,
@@ -104,11 +133,15 @@ def _node(folder: str, properties: Mapping[str, int], cards: Mapping[str, Gpu]) 
     )
 
 
-def _is_part(node: Gpu, nodes_on_card: int) -> bool:
-    """A container that is given only the first partition sees one node, so the card's mode is asked too."""
-    mode = node.folder and sysfs.read_text(os.path.join(node.folder, "current_compute_partition"))
-    return nodes_on_card > 1 or bool(node.partition) or is_split_mode(mode)
+def _is_partition(node: Gpu, nodes_on_card: int) -> bool:
+    if nodes_on_card > 1 or node.partition_number > 0:
+        return True
+    if node.folder is None:
+        return False
+    # A container that is given only the first partition sees one node, so the card's mode is asked too.
+    return is_split_mode(sysfs.read_text(f"{node.folder}/current_compute_partition"))
 
 
 def is_split_mode(mode: object) -> bool:
+    """Whether a compute partition mode splits the card. SPX, the single partition, does not."""
     return mode in ("DPX", "TPX", "QPX", "CPX")

@@ -1,7 +1,7 @@
-"""Huawei Ascend NPUs. A device is a chip, and a card has one or two."""
+"""Huawei Ascend NPUs. A device is a chip, and a card has one or two. The way in is `SOURCES` and `select`."""
 
 from collections.abc import Sequence
-from itertools import pairwise, takewhile
+from itertools import pairwise
 
 from ci_gpu.devices.ascend.dcmi import Dcmi
 from ci_gpu.devices.ascend.npu_smi import NpuSmi
@@ -17,12 +17,20 @@ SOURCES: dict[str, type[Source]] = {"dcmi": Dcmi, "npu-smi": NpuSmi}
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
-    """CANN reads the mask as far as its first entry that is no chip's number, and only in rising order."""
+    """Applies ASCEND_RT_VISIBLE_DEVICES as CANN, Huawei's runtime, does.
+
+    CANN reads it as far as the first entry that is not a chip's number, and the numbers must rise.
+    """
     selection = select_by((_MASK,), devices, host)
-    if (mask := host.mask(_MASK)) is None:
+    mask = host.mask(_MASK)
+    if mask is None:
         return selection
     by_number = {whole(device.mask_value): device for device in selection.devices}
-    numbers = [n or 0 for n in takewhile(by_number.__contains__, map(whole, mask.split(",")))]
+    numbers = []
+    for number in map(whole, mask.split(",")):
+        if number is None or number not in by_number:
+            break
+        numbers.append(number)
     if any(later <= earlier for earlier, later in pairwise(numbers)):
         host.warn(f"CANN gives the job no device unless the numbers in {_MASK} rise: sort them, each once")
         numbers = []

@@ -1,4 +1,4 @@
-"""libdcmi. Its first API names a chip by card and chip id; v2, the only one on the 950, by one id."""
+"""The `dcmi` source."""
 
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_int, c_uint
@@ -10,26 +10,32 @@ from ci_gpu.devices.ascend.npu_smi import is_virtual
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.library_source import Unsupported
 from ci_gpu.devices.common.native import CallError, NativeSource
-from ci_gpu.devices.common.rows import Row
+from ci_gpu.devices.common.rows import DeviceRow
 from ci_gpu.devices.source import MetricValues, SourceError
 from ci_gpu.model.devices import Device, Inventory, Process
 from ci_gpu.model.metrics import Reading
 from ci_gpu.model.units import MIB
 
-Chip = tuple[int, ...]  # the arguments that name it
+ChipId = tuple[int, ...]  # the arguments that name a chip: its card and its place there, or in v2 one id
 
 _MAX_IDS = 64
 _MAX_PROCESSES = 1024  # the call takes no length, and releases differ in their limit
 _AI_CORE_LOAD = 2
 _OVERALL_LOAD = 13
 _AI_CORE_CLOCK = 7
-_COMPUTE_DIE, _DIE_OF_A_950 = 1, 2  # a 950 refuses the first
+_COMPUTE_DIE = 1
+_DIE_OF_A_950 = 2  # it refuses the other kind
 _ROCE_PORT = (1, 0)
 _ALARMS = {0: "", 1: "warning", 2: "alarm", 3: "critical"}
 _RENAMED_IN_V2 = {"die_v2": "die_id", "pcie_info_v2": "pcie_info", "resource_info": "proc_mem_info"}
 
 
-class Dcmi(NativeSource[Chip]):
+class Dcmi(NativeSource[ChipId]):
+    """Reads Ascend NPUs through libdcmi.
+
+    The library has two APIs. The first is tried first; v2 is the only one on the Ascend 950.
+    """
+
     vendor = "ascend"
     name = "dcmi"
     unsupported_codes = (-8255, -8013)
@@ -37,8 +43,9 @@ class Dcmi(NativeSource[Chip]):
     _is_v2 = False
 
     def discover(self) -> list[Device]:
+        """Loads and starts the library, and lists every chip of every card."""
         self.open_library()
-        self._without_hbm: set[Chip] = set()
+        self._without_hbm: set[ChipId] = set()
         try:
             self._start()
         except CallError as error:
@@ -55,7 +62,7 @@ class Dcmi(NativeSource[Chip]):
             self.library.call("dcmiv2_init")
             self._is_v2 = True
 
-    def _chips(self) -> Iterator[Chip]:
+    def _chips(self) -> Iterator[ChipId]:
         count = c_int()
         ids = (c_int * _MAX_IDS)()
         if self._is_v2:
@@ -76,59 +83,67 @@ class Dcmi(NativeSource[Chip]):
         return chips.value
 
     def _function(self, what: str) -> str:
-        return (
-            f"dcmiv2_get_device_{_RENAMED_IN_V2.get(what, what)}"
-            if self._is_v2
-            else f"dcmi_get_device_{what}"
-        )
+        """Returns the name of the C function that gets `what`, in the API that is in use."""
+        if self._is_v2:
+            return f"dcmiv2_get_device_{_RENAMED_IN_V2.get(what, what)}"
+        return f"dcmi_get_device_{what}"
 
-    def _get(self, kind: Any, what: str, chip: Chip, *arguments: int) -> Any:
+    def _get(self, kind: Any, what: str, chip: ChipId, *arguments: int) -> Any:
+        """Asks for `what` of a chip, and returns the answer as the ctypes type `kind`."""
         return self.library.get(kind, self._function(what), *chip, *arguments)
 
-    def _logical_id(self, chip: Chip) -> int:
+    def _logical_id(self, chip: ChipId) -> int:
         if self._is_v2:
             return chip[0]
         logical = c_int()
         self.library.call("dcmi_get_device_logic_id", byref(logical), *chip)  # here the answer comes first
         return logical.value
 
-    def _describe(self, chip: Chip, position: int) -> Row:
-        logical = self.optional(self._logical_id, chip)
-        logical = position if logical is None else logical
-        to_physical = (
-            "dcmiv2_get_chip_phy_id_by_dev_id" if self._is_v2 else "dcmi_get_device_phyid_from_logicid"
-        )
-        physical = self.optional(self.library.get, c_uint, to_physical, logical)
-        number = logical if physical is None else physical.value
-        info = self.optional(self._get, structs.ChipInfo, "chip_info", chip) or structs.ChipInfo()
-        name = info.name.decode(errors="replace")
-        kinds = (_COMPUTE_DIE, _DIE_OF_A_950) if self._is_v2 else (_COMPUTE_DIE,)
-        dies = (self.optional(self._get, c_uint * 5, "die_v2", chip, kind) for kind in kinds)
-        die = next((words for words in dies if words and any(words)), ())
+    def _describe(self, chip: ChipId, position: int) -> DeviceRow:
+        """Makes a chip's row. Its node and npu-smi go by its physical id, and the mask by its logical id."""
+        logical_id = self.optional(self._logical_id, chip)
+        if logical_id is None:
+            logical_id = position
+        physical_id = self._physical_id(logical_id)
+        info = self.optional(self._get, structs.ChipInfo, "chip_info", chip)
+        name = info.name.decode(errors="replace") if info else ""
+        uuid = self._die_uuid(chip)
         pcie = self.optional(self._get, structs.Pcie, "pcie_info_v2", chip)
         inventory = quantities.inventory_of(
             card_index=chip[0],
             chip_index=0 if self._is_v2 else chip[1],
-            cores=info.cores or None,
+            cores=info.cores if info and info.cores > 0 else None,
             pci_address="{:04x}:{:02x}:{:02x}.{:x}".format(*pcie.address) if pcie else None,
-            vgpu=is_virtual(name) or None,
+            vgpu=quantities.true_or_unknown(is_virtual(name)),
         )
-        return Row(
-            number,
-            name,
-            uuid="NPU-" + "-".join(f"{word:08x}" for word in die) if any(die) else None,
-            inventory=inventory,
-            nodes=(f"/dev/davinci{number}",),
-            mask_value=str(logical),
+        nodes = (f"/dev/davinci{physical_id}",)
+        return DeviceRow(
+            physical_id, name, uuid=uuid, inventory=inventory, nodes=nodes, mask_value=str(logical_id)
         )
 
+    def _physical_id(self, logical_id: int) -> int:
+        """Returns a chip's physical id, or its logical id if the library does not say."""
+        function = "dcmiv2_get_chip_phy_id_by_dev_id" if self._is_v2 else "dcmi_get_device_phyid_from_logicid"
+        answer = self.optional(self.library.get, c_uint, function, logical_id)
+        return logical_id if answer is None else int(answer.value)
+
+    def _die_uuid(self, chip: ChipId) -> str | None:
+        kinds = (_COMPUTE_DIE, _DIE_OF_A_950) if self._is_v2 else (_COMPUTE_DIE,)
+        for kind in kinds:
+            words = self.optional(self._get, c_uint * 5, "die_v2", chip, kind)
+            if words and any(words):
+                return "NPU-" + "-".join(f"{word:08x}" for word in words)
+        return None
+
     def inventory(self, device: Device) -> Iterator[Inventory]:
+        """Yields the chip's place on the host, the driver's version, and the addresses of its RoCE port."""
         yield from super().inventory(device)
         version = "dcmiv2_get_driver_version" if self._is_v2 else "dcmi_get_driver_version"
         yield quantities.inventory_of(driver_version=self.optional(self.library.get_text, version))
         chip = self.handles[device.uuid]
-        for port in self._network_devices(chip) if self._is_v2 else [_ROCE_PORT]:
-            prefix = "dcmiv2_get_netdev" if self._is_v2 else "dcmi_get_device"
+        ports = self._network_devices(chip) if self._is_v2 else [_ROCE_PORT]
+        prefix = "dcmiv2_get_netdev" if self._is_v2 else "dcmi_get_device"
+        for port in ports:
             address = structs.Address()
             netmask = structs.Address()
             gateway = structs.Address()
@@ -139,28 +154,32 @@ class Dcmi(NativeSource[Chip]):
                 yield quantities.inventory_of(roce_gateway=gateway.text())
                 return
 
-    def _network_devices(self, chip: Chip) -> list[tuple[object, int]]:
-        """The name of each, and its length: v2 has no numbered ports."""
+    def _network_devices(self, chip: ChipId) -> list[tuple[object, int]]:
+        """Returns the name, and the name's length, of each network device. In v2 these stand for a port."""
         listed = self.optional(self._get, structs.NetworkDevices, "netdev_list_info", chip)
         return [(name.value, len(name.value)) for name in listed.names[: listed.count]] if listed else []
 
     def read_device(self, device: Device) -> Reading:
+        """Reads a chip's load and memory."""
         reading = super().read_device(device)
         # A virtual NPU has no load of its own.
         return reading._replace(utilization=None) if device.inventory.get("vgpu") else reading
 
     def read_sensor(
-        self, device: Device, call: Callable[[Chip], MetricValues], metrics: MetricValues
+        self, device: Device, call: Callable[[ChipId], MetricValues], metrics: MetricValues
     ) -> None:
-        if not (device.inventory.get("vgpu") and call == self._power):  # which is the whole chip's
-            super().read_sensor(device, call, metrics)
+        """Reads a sensor, except for a virtual NPU's power, which would be the whole chip's."""
+        if device.inventory.get("vgpu") and call == self._power:
+            return
+        super().read_sensor(device, call, metrics)
 
-    def load(self, handle: Chip) -> MetricValues:
-        """The figure that npu-smi shows for the chip."""
+    def load(self, handle: ChipId) -> MetricValues:
+        """Asks for the same load that npu-smi shows for the chip."""
         kind = _OVERALL_LOAD if self._is_v2 else _AI_CORE_LOAD
         return {"utilization": self._get(c_uint, "utilization_rate", handle, kind).value}
 
-    def memory(self, handle: Chip) -> MetricValues:
+    def memory(self, handle: ChipId) -> MetricValues:
+        """Asks for the chip's HBM, or for its DDR if it has no HBM."""
         if handle not in self._without_hbm:
             try:
                 hbm = self._get(structs.Hbm, "hbm_info", handle)
@@ -179,32 +198,43 @@ class Dcmi(NativeSource[Chip]):
         used_mib = ddr.total_mib - ddr.available_mib
         return {"memory_used_bytes": used_mib * MIB, "memory_total_bytes": ddr.total_mib * MIB}
 
-    def sensor_calls(self) -> Sequence[Callable[[Chip], MetricValues]]:
+    def sensor_calls(self) -> Sequence[Callable[[ChipId], MetricValues]]:
+        """Returns the calls for temperature, power and clock."""
         return self._temperature, self._power, self._clock
 
-    def _temperature(self, chip: Chip) -> MetricValues:
+    def _temperature(self, chip: ChipId) -> MetricValues:
         degrees = self._get(c_int, "temperature", chip).value
         return {} if degrees == -1 else {"temperature_c": degrees}  # all bits set, seen as a signed number
 
-    def _power(self, chip: Chip) -> MetricValues:
-        """A 310P has only its card's power, which is the chip's own if the card has no other."""
+    def _power(self, chip: ChipId) -> MetricValues:
+        """Asks for the chip's power.
+
+        A 310P has only its card's, which will do if the card has no other chip.
+        """
         try:
             tenths = self._get(c_int, "power_info", chip)
         except SourceError as error:
-            alone = not self._is_v2 and chip[1] == 0 and (chip[0], 1) not in self.handles.values()
-            if not (alone and self.is_unsupported(error)):
+            if not (self.is_unsupported(error) and self._is_alone_on_card(chip)):
                 raise
             tenths = self.library.get(c_int, "dcmi_mcu_get_power_info", chip[0])
         return {"power_w": tenths.value / 10}
 
-    def _clock(self, chip: Chip) -> MetricValues:
+    def _is_alone_on_card(self, chip: ChipId) -> bool:
+        if self._is_v2:
+            return False  # v2 does not tell of cards
+        card, place = chip
+        return place == 0 and (card, 1) not in self.handles.values()
+
+    def _clock(self, chip: ChipId) -> MetricValues:
         return {"clock_mhz": self._get(c_uint, "frequency", chip, _AI_CORE_CLOCK).value}
 
-    def processes(self, handle: Chip) -> list[Process]:
+    def processes(self, handle: ChipId) -> list[Process]:
+        """Asks for the processes on the chip, with their memory."""
         count = c_int()
         entries = (structs.ProcessMemory * _MAX_PROCESSES)()
         self.library.call(self._function("resource_info"), *handle, entries, byref(count))
         return [Process(entry.pid, entry.used_bytes) for entry in entries[: count.value]]
 
-    def health(self, handle: Chip) -> tuple[int | None, str | None]:
+    def health(self, handle: ChipId) -> tuple[int | None, str | None]:
+        """Asks for the chip's level of alarm. The library's error counts are not read."""
         return None, _ALARMS.get(self._get(c_uint, "health", handle).value)

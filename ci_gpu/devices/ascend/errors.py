@@ -6,5 +6,5 @@ _HELD_ELSEWHERE = re.compile(r"-80(05|20)\b")  # for -8005 it is the usual cause
 
 
 def with_likely_cause(problem: str) -> str:
-    """For a failure to start, of the library or of the tool that runs on it."""
+    """Adds the usual cause to a message that the library, or the tool that runs on it, failed to start."""
     return f"{problem}; another container may hold the device" if _HELD_ELSEWHERE.search(problem) else problem

@@ -5,26 +5,26 @@ from collections.abc import Iterator
 
 from ci_gpu.devices.ascend.errors import with_likely_cause
 from ci_gpu.devices.common import quantities
-from ci_gpu.devices.common.locate import find_tool
+from ci_gpu.devices.common.locate import find_first_tool
 from ci_gpu.devices.common.polled_source import PolledSource
-from ci_gpu.devices.common.rows import Row, UnknownLayout, device_number
+from ci_gpu.devices.common.rows import DeviceRow, UnknownLayout, device_number
 from ci_gpu.devices.common.tables import (
     PAIR,
     Column,
     Record,
-    Table,
+    TableReader,
     process_lines,
     used_and_total_bytes,
     version_after,
 )
-from ci_gpu.devices.common.tool_source import Form
+from ci_gpu.devices.common.tool_source import ToolForm
 from ci_gpu.devices.common.tools import run_tool
 from ci_gpu.devices.source import SourceError
 from ci_gpu.model.devices import Device, Inventory, Process
 from ci_gpu.model.metrics import Reading
 from ci_gpu.settings import timeouts
 
-_TABLE = Table(
+_TABLE = TableReader(
     {
         "NPU": Column("card"),
         "NPU ID": Column("card"),
@@ -53,107 +53,127 @@ _TABLE = Table(
 _PROCESS_HEADINGS = re.compile(
     r"\s*\| NPU\s+(ID|Chip)\s*\| Process id\s*\| Process name\s*\| Process memory\(MB\)"
 )
+# The groups are the card, the chip if the table has it, the pid and the memory.
 _PROCESS = r"\|\s*(\d+)(?:\s+(\d+))?\s*\|\s*(\d+)\s*\|.*\|\s*(\S+)\s*\|"
-_ALARMS = ("warning", "alarm", "critical")
+_ALARMS = {"ok": "", "warning": "warning", "alarm": "alarm", "critical": "critical"}  # by the Health cell
 _HCCN_TOOLS = ("hccn_tool", "/usr/local/Ascend/driver/tools/hccn_tool")
 _ROCE_FIELDS = {"ipaddr": "roce_address", "netmask": "roce_netmask", "default gateway": "roce_gateway"}
 
 
-def parse_table(text: str) -> list[Row]:
+def parse_table(text: str) -> list[DeviceRow]:
+    """Reads the tables that `npu-smi info` prints."""
     table = _TABLE.read(text)
     records = table.records
     unknown = " ".join(table.unknown_headings).lower()
     # These columns are optional, so one that has only been renamed would be taken for absent.
     if re.search(r"\b(chip|device|phy|logic|id)", unknown) and "number" not in table.fields:
         raise UnknownLayout("an unknown heading may be the one that numbers the chips")
+    numbering_fields = table.fields & {"chip", "number"}
+    if any(not numbering_fields.issubset(record) for record in records):
+        raise UnknownLayout("a row's chip number cannot be read")  # its card's number would be another chip's
     if "hbm" in unknown and "hbm" not in table.fields:
         records = [{**record, "hbm": ""} for record in records]  # DDR is not what a job fills on such a chip
-        table = table._replace(lost=(*table.lost, "memory"))
+        table = table._replace(lost_metrics=(*table.lost_metrics, "memory"))
     # HAMi slices a chip by preloading a library, which announces itself above the table.
-    sliced = "/hami-" in text.partition("+--")[0]
+    is_sliced = "/hami-" in text.partition("+--")[0]
     processes = _processes(text)
     driver_version = version_after("Version", text)
-    return [_row(r, sliced, processes, driver_version)._replace(warnings=table.warnings) for r in records]
+    rows = [_row(record, is_sliced, processes, driver_version) for record in records]
+    return [row._replace(warnings=table.warnings) for row in rows]
 
 
 def _row(
     record: Record,
-    sliced: bool,
+    is_sliced: bool,
     processes: dict[tuple[int, int], list[Process]] | None,
     driver_version: str | None,
-) -> Row:
+) -> DeviceRow:
     card = device_number(record.get("card"))
     chip = device_number(record.get("chip", 0))
     number = device_number(record.get("number", card))
     name = quantities.words(record.get("name"))
     health = record.get("health", "").lower()
-    virtual = sliced or is_virtual(name)
+    virtual = is_sliced or is_virtual(name)
+    used_bytes, total_bytes = used_and_total_bytes(record.get("hbm", record.get("ddr")))
     reading = Reading(
-        "",
-        None
-        if virtual
-        else quantities.percent(record.get("load")),  # a virtual NPU shows 0 however busy it is
-        *used_and_total_bytes(record.get("hbm", record.get("ddr"))),
-        quantities.celsius(record.get("temperature")),
-        None if virtual else quantities.watts(record.get("power")),  # that is the whole chip's
+        uuid="",
+        utilization=quantities.percent(record.get("load")),
+        memory_used_bytes=used_bytes,
+        memory_total_bytes=total_bytes,
+        temperature_c=quantities.celsius(record.get("temperature")),
+        power_w=quantities.watts(record.get("power")),
     )
+    if virtual:  # it shows a load of 0 however busy it is, and the whole chip's power
+        reading = reading._replace(utilization=None, power_w=None)
     inventory = quantities.inventory_of(
         driver_version=driver_version,
         card_index=card,
         chip_index=chip,
         pci_address=quantities.pci_address(record.get("bus")),
-        vgpu=virtual or None,
+        vgpu=quantities.true_or_unknown(virtual),
     )
-    return Row(
+    return DeviceRow(
         number,
         name,
         reading,
         inventory=inventory,
         nodes=(f"/dev/davinci{number}",),
         processes=None if processes is None else processes.get((card, chip), []),
-        alarm=health if health in _ALARMS else "" if health == "ok" else None,
+        alarm=_ALARMS.get(health),
     )
 
 
 def is_virtual(name: str | None) -> bool:
-    """A virtual NPU is named after its template, as in 310Pvir04."""
+    """Whether the name is a virtual NPU's. Such a one is named after its template, as in 310Pvir04."""
     return "vir" in (name or "")
 
 
 def _processes(text: str) -> dict[tuple[int, int], list[Process]] | None:
-    headings, lines = process_lines(text) or ("", [])
-    if not (known := _PROCESS_HEADINGS.match(headings)):
+    """Returns the processes by card and chip, or None if their table is missing or laid out another way."""
+    headings, lines = process_lines(text)
+    known = _PROCESS_HEADINGS.match(headings)
+    if known is None:
         return None
-    later_cells = headings[known.end() :].count("|") - 1  # such as "Process id in container"
-    matches = [re.fullmatch(_PROCESS + r"[^|]*\|" * later_cells, line.strip(), re.ASCII) for line in lines]
-    if None in matches:
-        return None
+    later_cell_count = headings[known.end() :].count("|") - 1  # such as "Process id in container"
+    pattern = re.compile(_PROCESS + r"[^|]*\|" * later_cell_count, re.ASCII)
     found: dict[tuple[int, int], list[Process]] = {}
-    for card, chip, pid, memory in (match.groups("0") for match in matches if match):
+    for line in lines:
+        match = pattern.fullmatch(line.strip())
+        if match is None:
+            return None
+        card, chip, pid, memory = match.groups(default="0")  # a table without chips has one on each card
         found.setdefault((int(card), int(chip)), []).append(Process(int(pid), quantities.size_bytes(memory)))
     return found
 
 
 def parse_roce(text: str) -> Inventory:
+    """Reads the addresses that `hccn_tool` prints."""
     pairs = re.findall(rf"({'|'.join(_ROCE_FIELDS)}):\s*(\d+(?:\.\d+){{3}})", text)
     return quantities.inventory_of(**{_ROCE_FIELDS[key]: address for key, address in pairs})
 
 
 class NpuSmi(PolledSource):
+    """The `npu-smi` source."""
+
     vendor = "ascend"
     tool = "npu-smi"
-    forms = (Form(("info",), parse_table),)
+    forms = (ToolForm(("info",), parse_table),)
     fills_in = True
 
     def explain(self, complaint: str) -> str:
+        """Adds the usual cause of the driver's error code."""
         return with_likely_cause(complaint)
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
+        """Yields the usual facts, and the addresses of the chip's RoCE port if `hccn_tool` is installed."""
         yield from super().inventory(device)
-        tool = next(filter(None, (find_tool(name, self.host.environ) for name in _HCCN_TOOLS)), None)
-        for setting in ("-ip", "-gateway") if tool else ():
-            command = (str(tool), "-i", str(device.index), setting, "-g")
+        tool = find_first_tool(_HCCN_TOOLS, self.host.environ)
+        if tool is None:
+            return
+        for setting in ("-ip", "-gateway"):
+            command = (tool, "-i", str(device.index), setting, "-g")
             try:
-                yield parse_roce(run_tool(command, self.host.environ, timeouts.QUICK_TOOL_S).stdout)
+                output = run_tool(command, self.host.environ, timeouts.QUICK_TOOL_S)
             except SourceError:
                 return
+            yield parse_roce(output.stdout)

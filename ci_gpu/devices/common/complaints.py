@@ -1,4 +1,4 @@
-"""Finds, in what a tool printed as it failed, the line that says why."""
+"""Finds the line that says why a tool failed, among all that it printed."""
 
 import re
 from collections.abc import Sequence
@@ -21,26 +21,33 @@ _REFUSED_FLAG = re.compile(
 
 
 def failure_in(stdout: str, stderr: str) -> str | None:
-    """A line that speaks of a failure."""
-    return _first([line for line in _lines(stdout, stderr) if _FAILURE.search(line)])
+    """Returns the likeliest line that speaks of a failure, or None if no line does."""
+    return _first_without_noise([line for line in _lines(stdout, stderr) if _FAILURE.search(line)])
 
 
 def complaint_in(stdout: str, stderr: str) -> str:
-    """That, or else the likeliest of the other lines."""
+    """Returns the line most likely to say what went wrong, even if none speaks of a failure."""
     lines = _lines(stdout, stderr)
-    return failure_in(stdout, stderr) or _first(lines) or (lines[0][:_MAX_LENGTH] if lines else "no output")
+    if not lines:
+        return "no output"
+    if failure := failure_in(stdout, stderr):
+        return failure
+    return _first_without_noise(lines) or lines[0][:_MAX_LENGTH]
 
 
 def is_refused_flag(complaint: str) -> bool:
-    """Whether it says only that this release of the tool is asked in another way."""
+    """Whether the complaint says only that this release of the tool lacks a flag or a field."""
     return bool(_REFUSED_FLAG.search(complaint))
 
 
 def _lines(stdout: str, stderr: str) -> list[str]:
-    """The likeliest first: a traceback ends with its cause, and a page of help follows it."""
+    """Returns the lines that are not blank, the likeliest first.
+
+    On stderr a traceback ends with its cause. On stdout the cause comes first, and a page of help follows.
+    """
     lines = (*reversed(stderr.splitlines()), *stdout.splitlines())
     return [line.strip() for line in lines if line.strip()]
 
 
-def _first(lines: Sequence[str]) -> str | None:
+def _first_without_noise(lines: Sequence[str]) -> str | None:
     return next((line[:_MAX_LENGTH] for line in lines if not _NOISE.search(line)), None)

@@ -1,4 +1,4 @@
-"""The sources that call a vendor's library, a figure at a time."""
+"""The base class of the sources that call a vendor's library, a figure at a time."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from functools import partial
 from typing import ClassVar, Generic, TypeVar
 
 from ci_gpu.devices.common.quantities import held_bytes, plausible, plausible_sensors
-from ci_gpu.devices.common.rows import Row, as_devices
+from ci_gpu.devices.common.rows import DeviceRow, as_devices
 from ci_gpu.devices.common.sysfs import pci_folder, pci_inventory
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Deferred, MetricValues, Sensor, Source, SourceError
@@ -14,15 +14,19 @@ from ci_gpu.model.devices import Device, Health, Inventory, Process
 from ci_gpu.model.metrics import Reading, Status
 
 Handle = TypeVar("Handle")
-Answer = TypeVar("Answer")
+_Result = TypeVar("_Result")
 
 
 class Unsupported(SourceError):
-    """The library has no such call, or the device no such figure."""
+    """Raised when the library has no such call, or the device no such figure."""
 
 
 class LibrarySource(Source, Generic[Handle]):
-    """A vendor gives the calls. This keeps their failures apart, and drops those that are unsupported."""
+    """A source whose subclass supplies one library call for each figure.
+
+    This class makes sure that a failed call costs only its own figure, and stops making unsupported calls.
+    `Handle` is whatever the library uses to name a device.
+    """
 
     reads_memory_alone = True
     vendor: ClassVar[str]
@@ -37,27 +41,37 @@ class LibrarySource(Source, Generic[Handle]):
         self._has_worked: set[tuple[str, str]] = set()
 
     @abstractmethod
-    def error_code(self, error: Exception) -> int | None: ...
+    def error_code(self, error: Exception) -> int | None:
+        """Returns the library's code in an error that it raised, or None if the error has none."""
 
     @abstractmethod
-    def load(self, handle: Handle) -> MetricValues: ...
+    def load(self, handle: Handle) -> MetricValues:
+        """Asks the library for the device's utilization."""
 
     @abstractmethod
-    def memory(self, handle: Handle) -> MetricValues: ...
+    def memory(self, handle: Handle) -> MetricValues:
+        """Asks the library for the device's used and total memory."""
 
     @abstractmethod
     def sensor_calls(self) -> Sequence[Callable[[Handle], MetricValues]]:
-        """The other figures, whose failure does not give the device a status."""
+        """Returns the calls for the other figures. Their failure does not give the device a status."""
 
     def processes(self, handle: Handle) -> list[Process]:
+        """Asks the library for the processes on the device."""
         raise Unsupported
 
     def health(self, handle: Handle) -> tuple[int | None, str | None]:
-        """The count of uncorrectable errors, and the alarm: empty if the device is well."""
+        """Asks the library for the count of uncorrectable errors, and for the device's alarm.
+
+        The alarm is empty if the device says that it is well. Either is None if it is unknown.
+        """
         raise Unsupported
 
-    def register(self, count: int, open_device: Callable[[int], tuple[Row, Handle]]) -> list[Device]:
-        """A device that fails to open, as one that a container is denied does, costs only itself."""
+    def register(self, count: int, open_device: Callable[[int], tuple[DeviceRow, Handle]]) -> list[Device]:
+        """Opens `count` devices by their indexes, keeps their handles, and lists them.
+
+        One that fails to open, as when a container is denied it, is left out.
+        """
         opened = [self.optional(open_device, index) for index in self.host.each_index(count)]
         found = [pair for pair in opened if pair]
         if count and not found:
@@ -67,9 +81,11 @@ class LibrarySource(Source, Generic[Handle]):
         return devices
 
     def is_unsupported(self, error: Exception) -> bool:
+        """Whether the error means that the call or the figure does not exist here."""
         return isinstance(error, Unsupported) or self.error_code(error) in self.unsupported_codes
 
-    def optional(self, call: Callable[..., Answer], *arguments: object) -> Answer | None:
+    def optional(self, call: Callable[..., _Result], *arguments: object) -> _Result | None:
+        """Makes a call whose answer can be done without, and returns None if it fails."""
         self.host.on_call()
         try:
             return call(*arguments)
@@ -77,12 +93,14 @@ class LibrarySource(Source, Generic[Handle]):
             return None
 
     def lacks(self, device: Device, call: Callable[[Handle], object]) -> bool:
+        """Whether the call has proved to be unsupported on this device."""
         return (device.uuid, call.__name__) in self._unsupported
 
-    def ask(self, device: Device, call: Callable[[Handle], Answer]) -> tuple[Answer | None, Status | None]:
-        """What a device does not support is not asked again.
+    def ask(self, device: Device, call: Callable[[Handle], _Result]) -> tuple[_Result | None, Status | None]:
+        """Makes a call on a device. Returns its answer, and the status that its failure gives the device.
 
-        A call that has worked stays in use: amdsmi also says "not supported" while a card resets.
+        An unsupported call is not made again, unless it has worked before: amdsmi also says "not supported"
+        while a card resets.
         """
         key = (device.uuid, call.__name__)
         if key in self._unsupported:
@@ -95,45 +113,65 @@ class LibrarySource(Source, Generic[Handle]):
                 if key not in self._has_worked:
                     self._unsupported.add(key)
                 return None, None
-            return None, self.statuses.get(self.error_code(error) or 0, "error")
+            code = self.error_code(error)
+            return None, "error" if code is None else self.statuses.get(code, "error")
         self._has_worked.add(key)
         return answer, None
 
+    def _ask_metrics(
+        self, device: Device, call: Callable[[Handle], MetricValues]
+    ) -> tuple[MetricValues, Status | None]:
+        metrics, status = self.ask(device, call)
+        return {} if metrics is None else metrics, status
+
     def read(self, devices: Sequence[Device]) -> list[Reading]:
+        """Reads the devices one after the other."""
         return list(map(self.read_device, devices))
 
     def read_device(self, device: Device) -> Reading:
-        load, load_status = self.ask(device, self.load)
-        memory, memory_status = self.ask(device, self.memory)
-        return plausible(
-            Reading(device.uuid, status=memory_status or load_status, **(load or {}), **(memory or {}))
-        )
+        """Reads one device's utilization and memory."""
+        load, load_status = self._ask_metrics(device, self.load)
+        memory, memory_status = self._ask_metrics(device, self.memory)
+        return plausible(Reading(device.uuid, status=memory_status or load_status, **load, **memory))
 
     def sensors(self, device: Device) -> Sequence[Sensor]:
+        """Returns a sensor for each of the `sensor_calls`."""
         return [partial(self.read_sensor, device, call) for call in self.sensor_calls()]
 
     def read_sensor(
         self, device: Device, call: Callable[[Handle], MetricValues], metrics: MetricValues
     ) -> None:
-        metrics |= plausible_sensors(self.ask(device, call)[0] or {})
+        """Makes one of the `sensor_calls`, and adds its plausible figures to `metrics`."""
+        sensed, _ = self._ask_metrics(device, call)
+        metrics |= plausible_sensors(sensed)
 
     def read_only_memory(self, device: Device) -> Reading:
-        return plausible(Reading(device.uuid, **(self.ask(device, self.memory)[0] or {})))
+        """Returns a reading that has the device's memory and nothing else."""
+        memory, _ = self._ask_metrics(device, self.memory)
+        return plausible(Reading(device.uuid, **memory))
 
     def read_memory(self, device: Device) -> int | None:
+        """Reads the used bytes with the library's memory call."""
         return self.read_only_memory(device).memory_used_bytes
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
+        """Lists the device's processes, if the lock budget allows it."""
         if self.lacks(device, self.processes):
             return None
         if not self.host.lock_budget.allows("processes"):
             raise Deferred
-        processes = self.host.lock_budget.spend("processes", 1, self.ask, device, self.processes)[0]
-        return processes and [Process(process.pid, held_bytes(process.memory_bytes)) for process in processes]
+        processes, _ = self.host.lock_budget.spend("processes", 1, self.ask, device, self.processes)
+        if processes is None:
+            return None
+        return [Process(process.pid, held_bytes(process.memory_bytes)) for process in processes]
 
     def read_health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
-        if state := self.ask(device, self.health)[0]:
-            yield Health(device.uuid, uncorrected_errors=state[0], alarm=state[1])
+        """Yields what the library's health call says, if it answers."""
+        health, _ = self.ask(device, self.health)
+        if health is not None:
+            uncorrected_errors, alarm = health
+            yield Health(device.uuid, uncorrected_errors=uncorrected_errors, alarm=alarm)
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
+        """Yields what sysfs says of the card's place on the host."""
         yield pci_inventory(pci_folder(self.host, device))

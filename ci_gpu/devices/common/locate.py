@@ -1,13 +1,14 @@
 """Finds tools, libraries and device nodes without running or loading them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 _LOADER_CACHE = "/etc/ld.so.cache"
 _LOADER_DEFAULTS = ("/lib", "/usr/lib", "/lib64", "/usr/lib64", f"/usr/lib/{os.uname().machine}-linux-gnu")
 
 
 def find_tool(name: str, environ: Mapping[str, str]) -> str | None:
+    """Returns the path of an executable that is given by its name on PATH, or by its absolute path."""
     for folder in environ.get("PATH", os.defpath).split(":"):
         path = os.path.join(folder, name)
         if os.access(path, os.X_OK) and os.path.isfile(path):
@@ -15,8 +16,16 @@ def find_tool(name: str, environ: Mapping[str, str]) -> str | None:
     return None
 
 
+def find_first_tool(names: Iterable[str], environ: Mapping[str, str]) -> str | None:
+    """Returns the path of the first of these tools that is installed."""
+    for name in names:
+        if path := find_tool(name, environ):
+            return path
+    return None
+
+
 def find_library(name: str, environ: Mapping[str, str]) -> str | None:
-    """What to pass to the loader, if it is likely to find the library."""
+    """Returns the name to pass to the dynamic loader, or None if that is unlikely to find the library."""
     if os.path.isabs(name):
         return name if os.path.exists(name) else None
     folders = (*filter(None, environ.get("LD_LIBRARY_PATH", "").split(":")), *_LOADER_DEFAULTS)
@@ -30,6 +39,7 @@ def find_library(name: str, environ: Mapping[str, str]) -> str | None:
 
 
 def has_node(pattern: str) -> bool:
+    """Whether a path exists. A final `*` in it matches any ending."""
     if not pattern.endswith("*"):
         return os.path.exists(pattern)
     folder, prefix = os.path.split(pattern[:-1])

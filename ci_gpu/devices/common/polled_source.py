@@ -1,12 +1,12 @@
-"""The sources that run a tool anew for each tick."""
+"""The base class of the sources that run a tool anew for each tick."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ci_gpu.devices.common.quantities import plausible
-from ci_gpu.devices.common.rows import Row, as_devices
-from ci_gpu.devices.common.tool_source import Form, ToolSource
-from ci_gpu.devices.common.tools import Call, short_waits_s, tick_wait_s
+from ci_gpu.devices.common.rows import DeviceRow, as_devices
+from ci_gpu.devices.common.tool_source import ToolForm, ToolSource
+from ci_gpu.devices.common.tools import ToolCall, short_waits_s, tick_wait_s
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import DevicesChanged, SourceError
 from ci_gpu.model.devices import Device, Health, Inventory, Process
@@ -18,32 +18,39 @@ _FRESH_NS = NS_PER_S // 2
 _HEALTH_WAIT_S = 0.05
 
 
-class _Answer(NamedTuple):
+class _PolledRows(NamedTuple):
     """One run's rows, and the times between which the tool read them."""
 
-    rows: dict[int, Row]  # by number
+    rows: dict[int, DeviceRow]  # by number
     start_ns: int
     end_ns: int
 
 
 class PolledSource(ToolSource):
-    """A slow run goes on in the background, and the ticks that it misses are gaps."""
+    """A source that runs its tool once for each tick.
+
+    A slow run goes on in the background, and the ticks that it misses are gaps.
+    """
 
     health_interval_s = 0.0  # it comes with each answer
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._call: Call | None = None
+        self._call: ToolCall | None = None
         self._call_start_ns = 0
-        self._latest = _Answer({}, 0, 0)
-        self._is_unused = False
-        self.rows: dict[int, Row] = {}  # those of this tick, by number
+        self._latest = _PolledRows({}, 0, 0)
+        self._has_unused_rows = False
+        self.rows: dict[int, DeviceRow] = {}  # those of this tick, by number
 
-    def describe(self, rows: list[Row]) -> list[Device]:
-        """The devices among the rows that this process may use, each with its row's number as its index."""
+    def describe(self, rows: list[DeviceRow]) -> list[Device]:
+        """Returns the devices among the rows that this process may use.
+
+        A row's number is its device's index.
+        """
         return as_devices(rows, self.vendor, self.tool)
 
     def discover(self) -> list[Device]:
+        """Runs the tool, settles on the form that it understands, and keeps the rows for the first tick."""
         self._call_start_ns = self.host.clock.now_ns()
         self._form, rows = self.first_answer()
         self._command = self.command(self._form.arguments)
@@ -51,39 +58,50 @@ class PolledSource(ToolSource):
         self._keep(rows)
         return self.describe(rows)
 
-    def with_inventory_of(self, form: Form, rows: list[Row]) -> list[Row]:
-        """Adds what only another of the tool's forms says of each device."""
+    def with_inventory_of(self, form: ToolForm, rows: list[DeviceRow]) -> list[DeviceRow]:
+        """Adds to the rows the inventory that only another of the tool's forms gives."""
+        if form == self._form:
+            return rows
         try:
-            others = [] if form == self._form else self.parse(form, self.run(form.arguments))
+            other_rows = self.parse(form, self.run(form.arguments))
         except SourceError:
-            others = []
-        known = {row.number: row.inventory for row in others}
+            return rows
+        known = {row.number: row.inventory for row in other_rows}
         return [row._replace(inventory=known.get(row.number, Inventory()) | row.inventory) for row in rows]
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """Only the job's devices are asked for it, so their warnings are given here."""
-        for warning in self._latest.rows.get(device.index, Row(0)).warnings:
-            self.host.warn(f"{self.tool} {warning}")
+        """Yields the inventory, and gives the row's warnings here, since only the job's devices get here."""
+        if row := self._latest.rows.get(device.index):
+            for warning in row.warnings:
+                self.host.warn(f"{self.tool} {warning}")
         yield from super().inventory(device)
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
+        """Reads the devices from a run that no tick has used. Returns nothing if none ends in time."""
         self._await_answer()
-        self.rows, start_ns, end_ns = self._latest if self._is_unused else ({}, 0, 0)
-        self._is_unused = False
-        return [
-            self.reading_of(device, row)._replace(read_start_ns=start_ns, read_end_ns=end_ns)
-            for device in devices
-            if (row := self.rows.get(device.index))
-        ]
+        self.rows = self._latest.rows if self._has_unused_rows else {}
+        self._has_unused_rows = False
+        readings = []
+        for device in devices:
+            if row := self.rows.get(device.index):
+                reading = self.reading_of(device, row)
+                readings.append(
+                    reading._replace(read_start_ns=self._latest.start_ns, read_end_ns=self._latest.end_ns)
+                )
+        return readings
 
-    def reading_of(self, device: Device, row: Row) -> Reading:
+    def reading_of(self, device: Device, row: DeviceRow) -> Reading:
+        """Returns the plausible figures in a device's row."""
         return plausible(row.reading._replace(uuid=device.uuid))
 
     def _await_answer(self) -> None:
-        """One that came after its own tick serves only if no newer comes in time."""
-        if self._is_unused and self.host.clock.now_ns() - self._latest.end_ns < _FRESH_NS:
+        """Runs the tool and waits for it, unless fresh rows are in hand.
+
+        A run that ended after its own tick is used only if no newer one ends in time.
+        """
+        if self._has_unused_rows and self.host.clock.now_ns() - self._latest.end_ns < _FRESH_NS:
             return
-        self._is_unused = False
+        self._has_unused_rows = False
         if self._call:
             self._collect(0)
         self._start_call()
@@ -92,6 +110,7 @@ class PolledSource(ToolSource):
                 break
 
     def _start_call(self) -> None:
+        """Starts a run unless one is under way. A run that has hung is ended and replaced."""
         now_ns = self.host.clock.now_ns()
         if self._call and now_ns - self._call_start_ns > timeouts.TOOL_S * NS_PER_S:
             self.is_slow = False
@@ -101,10 +120,11 @@ class PolledSource(ToolSource):
             self._call = None
             self.host.warn(f"{self.tool} did not answer within {timeouts.TOOL_S:g} s")
         if not self._call:
-            self._call = Call(self._command, self.environ)
+            self._call = ToolCall(self._command, self.environ)
             self._call_start_ns = now_ns
 
     def _collect(self, wait_s: float) -> bool:
+        """Waits for the run that is under way and keeps its rows. Returns whether it has ended."""
         output = self._call.wait(wait_s) if self._call else None
         if output is None:
             return False
@@ -115,23 +135,30 @@ class PolledSource(ToolSource):
         self._keep(rows)
         return True
 
-    def _keep(self, rows: list[Row]) -> None:
+    def _keep(self, rows: list[DeviceRow]) -> None:
         now_ns = self.host.clock.now_ns()
-        self._latest = _Answer({row.number: row for row in rows}, self._call_start_ns, now_ns)
-        self._is_unused = True
+        self._latest = _PolledRows({row.number: row for row in rows}, self._call_start_ns, now_ns)
+        self._has_unused_rows = True
         self.is_slow = now_ns - self._call_start_ns > tick_wait_s(self.host) * NS_PER_S
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
+        """Returns the processes in this tick's row, which cost no further run."""
         return self.rows[device.index].processes if device.index in self.rows else None
 
     def read_health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
-        while (row := self._latest.rows.get(device.index)) and row.has_health:
+        """Yields the health in the latest row. At the job's end it goes on until a run is new enough."""
+        while True:
+            row = self._latest.rows.get(device.index)
+            if row is None or not row.has_health:
+                return
             yield Health(device.uuid, row.uncorrected_errors, alarm=row.alarm)
-            if self._latest.start_ns >= not_before_ns or not self.host.is_ending():
+            is_new_enough = self._latest.start_ns >= not_before_ns
+            if is_new_enough or not self.host.is_ending():
                 return
             self._start_call()
             self._collect(_HEALTH_WAIT_S)
 
     def close(self) -> None:
+        """Ends a run that is still under way."""
         if self._call:
             self._call.close()

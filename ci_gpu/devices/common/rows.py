@@ -1,4 +1,4 @@
-"""What a tool or library says of one device, before it has an id that is sure to be unique."""
+"""Rows: what a tool or a library says of one device, before the device is given a unique id."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,12 +9,14 @@ from ci_gpu.devices.source import SourceError
 from ci_gpu.model.devices import Device, Inventory, Process
 from ci_gpu.model.metrics import Reading
 
+CAPTURE_ADVICE = "`ci-gpu doctor --capture FILE` saves it for a bug report"
+
 
 class UnknownLayout(SourceError):
-    """The output is not what its reader knows, so none of it is used."""
+    """Raised when a tool's output is not laid out as its reader expects. None of it is then used."""
 
 
-class Row(NamedTuple):
+class DeviceRow(NamedTuple):
     """One device in a tool's output or a library's list."""
 
     number: int  # as the vendor's tool shows it
@@ -33,22 +35,25 @@ class Row(NamedTuple):
 
     @property
     def has_health(self) -> bool:
+        """Whether the row says anything of the device's health."""
         return self.uncorrected_errors is not None or self.alarm is not None
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """The same in each output for as long as the number means the same device."""
+        """The fields that stay the same from run to run, for as long as the number means the same device."""
         return self.number, self.uuid, self.inventory.get("pci_address")
 
 
 def device_number(value: object) -> int:
+    """Parses the number of a row's device, and raises UnknownLayout if it has none."""
     number = whole(value)
     if number is None:
         raise UnknownLayout("a row has no device number")
     return number
 
 
-def as_devices(rows: Sequence[Row], vendor: str, source: str) -> list[Device]:
+def as_devices(rows: Sequence[DeviceRow], vendor: str, source: str) -> list[Device]:
+    """Makes a device of each row. Rows that share an id get their numbers added to it."""
     ids = [row.uuid or made_id(row, vendor) for row in rows]
     uses = Counter(ids)
     return [
@@ -66,7 +71,8 @@ def as_devices(rows: Sequence[Row], vendor: str, source: str) -> list[Device]:
     ]
 
 
-def made_id(row: Row, vendor: str) -> str:
+def made_id(row: DeviceRow, vendor: str) -> str:
+    """Makes up an id for a device that has no UUID, from its place on the bus or else its number."""
     address = row.inventory.get("pci_address")
     chip = row.inventory.get("chip_index")
     if address is None:

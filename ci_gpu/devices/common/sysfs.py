@@ -1,4 +1,4 @@
-"""Small files of the kernel's, and what they say of any PCI device."""
+"""Reads the kernel's small files, and what they say of any PCI device."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -11,6 +11,7 @@ _PAGE_BYTES = 4096  # no attribute is longer
 
 
 def read_bytes(path: str) -> bytes:
+    """Reads a sysfs file in three system calls, and raises OSError if that fails."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return os.read(descriptor, _PAGE_BYTES)
@@ -19,6 +20,7 @@ def read_bytes(path: str) -> bytes:
 
 
 def read_text(path: str) -> str | None:
+    """Returns a file's text, trimmed, or None if it cannot be read."""
     try:
         return read_bytes(path).decode(errors="replace").strip()
     except OSError:
@@ -26,18 +28,30 @@ def read_text(path: str) -> str | None:
 
 
 def read_int(path: str) -> int | None:
+    """Returns the number in a file, or None if it cannot be read or holds something else."""
     try:
         return int(read_bytes(path))
     except (OSError, ValueError):
         return None
 
 
+def read_text_or_empty(path: str) -> str:
+    """Returns a file's text, trimmed, for a caller to whom an unreadable file is as good as an empty one."""
+    return read_text(path) or ""
+
+
 def read_pairs(path: str, separator: str) -> dict[str, str]:
-    parts = (line.partition(separator) for line in (read_text(path) or "").splitlines())
-    return {key.strip(): value.strip() for key, found, value in parts if found}
+    """Reads a file that has a key and a value on each line. One that cannot be read has no pairs."""
+    pairs = {}
+    for line in read_text_or_empty(path).splitlines():
+        if separator in line:
+            key, value = line.split(separator, 1)
+            pairs[key.strip()] = value.strip()
+    return pairs
 
 
 def names_in(folder: str) -> list[str]:
+    """Lists a folder in sorted order. One that cannot be read is empty."""
     try:
         return sorted(os.listdir(folder))
     except OSError:
@@ -45,31 +59,37 @@ def names_in(folder: str) -> list[str]:
 
 
 def numbered(folder: str, prefix: str = "") -> list[int]:
-    """The N of each `<prefix>N` in the folder, in order."""
-    names = [name for name in names_in(folder) if name.startswith(prefix)]
-    return sorted(number for name in names if (number := quantities.whole(name[len(prefix) :])) is not None)
+    """Returns the N of each `<prefix>N` in the folder, in rising order."""
+    endings = [name.removeprefix(prefix) for name in names_in(folder) if name.startswith(prefix)]
+    return sorted(number for number in map(quantities.whole, endings) if number is not None)
 
 
 def pci_vendors(sysroot: str) -> dict[str, str | None]:
-    """The vendor's id of each PCI function, by its folder, in the order of their addresses."""
+    """Maps the folder of each PCI function to its vendor's id, in the order of their addresses."""
     bus = os.path.join(sysroot, "sys/bus/pci/devices")
     return {f"{bus}/{address}": read_text(f"{bus}/{address}/vendor") for address in names_in(bus)}
 
 
 def pci_functions(sysroot: str, vendor_id: str, device_ids: Collection[str]) -> list[tuple[str, str]]:
-    """The folder and the device id of each that matches, in the order of their addresses."""
-    found = (
-        (f, read_text(f"{f}/device") or "") for f, each in pci_vendors(sysroot).items() if each == vendor_id
-    )
-    return [(folder, device_id) for folder, device_id in found if device_id in device_ids]
+    """Returns the folder and device id of each PCI function with these ids, in the order of addresses."""
+    functions = []
+    for folder, found_vendor_id in pci_vendors(sysroot).items():
+        if found_vendor_id != vendor_id:
+            continue
+        device_id = read_text_or_empty(f"{folder}/device")
+        if device_id in device_ids:
+            functions.append((folder, device_id))
+    return functions
 
 
 def pci_folder(host: Host, device: Device) -> str | None:
+    """Returns the device's folder in sysfs, or None if its PCI address is unknown."""
     address = device.inventory.get("pci_address")
     return host.path(f"sys/bus/pci/devices/{address}") if address else None
 
 
 def pci_inventory(folder: str | None) -> Inventory:
+    """Reads a PCI device's NUMA node, its nearest CPUs, and whether it is an SR-IOV virtual function."""
     if folder is None:
         return {}
     physical = f"{folder}/physfn"
@@ -83,28 +103,33 @@ def pci_inventory(folder: str | None) -> Inventory:
 
 
 def host_has_others(devices: Sequence[Device], host: Host) -> bool:
-    """Whether the driver also runs cards of the same model that were not listed: /sys shows them all."""
+    """Whether the driver also runs cards of the same model that are not among these devices.
+
+    That is the sign of a container, in which /sys still shows all of the host's cards.
+    """
+    if host.set_aside:
+        return False  # a card that is set aside is missing for another reason
     folders = [pci_folder(host, device) for device in devices]
-    if not folders or None in folders or host.set_aside:
+    if not folders or None in folders:
         return False
-    try:
-        bound = [name for name in os.listdir(f"{folders[0]}/driver") if quantities.pci_address(name)]
-    except OSError:
-        return False
+    bound_addresses = [name for name in names_in(f"{folders[0]}/driver") if quantities.pci_address(name)]
+    others = {host.path(f"sys/bus/pci/devices/{address}") for address in bound_addresses}.difference(folders)
     model = read_text(f"{folders[0]}/device")
-    others = {host.path(f"sys/bus/pci/devices/{address}") for address in bound}.difference(folders)
     return any(read_text(f"{folder}/device") == model for folder in others)
 
 
 def render_nodes(host: Host, device: Device) -> tuple[str, ...]:
-    """What a container may be given to reach the device: its render node, or the folder of them all."""
+    """Returns the paths that give a container this device: its render node, and the folder of them all."""
     folder = pci_folder(host, device)
     minors = numbered(f"{folder}/drm", "renderD") if folder else []
     return (*(f"/dev/dri/renderD{minor}" for minor in minors), "/dev/dri")
 
 
 def can_open(path: str) -> bool:
-    """A node can exist and be denied by the device cgroup, which only opening it shows."""
+    """Whether this process may open a device node.
+
+    A node can exist and be denied by the device cgroup, which only opening it shows.
+    """
     try:
         os.close(os.open(path, os.O_RDWR | os.O_NONBLOCK))
     except OSError:

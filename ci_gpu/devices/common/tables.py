@@ -10,42 +10,46 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ci_gpu.devices.common import quantities
-from ci_gpu.devices.common.rows import UnknownLayout
+from ci_gpu.devices.common.rows import CAPTURE_ADVICE, UnknownLayout
 
+# The shapes of values, as patterns. A pair is like `512MiB / 16384MiB` or `512MiB(16384MiB)`.
 _AMOUNT = r"(?:N/A|[^\s/()]+(?: ?(?:W|[KMG]i?[Bb]))?)"
 WORD = r"\S+"
 PHRASE = r"\S.*?"
 PAIR = rf"(?:{_AMOUNT}\s*[/(]\s*{_AMOUNT}\)?|N/?A|-)"
 
-_LONE_PHRASE = r"\S+(?: \S+)*(?=\s\s|$)"
+_LONE_PHRASE = r"\S+(?: \S+)*(?=\s\s|$)"  # ends at two blanks, for where the next value's shape is unknown
 _HALVES = re.compile(rf"({_AMOUNT})\s*[/(]\s*({_AMOUNT})\)?")
 _MAX_LINE_LENGTH = 400
 _PROCESS_HEADING = re.compile(r"\bProcess(es)?(:| id\b)|\bPID\b", re.IGNORECASE)
 _NO_PROCESS = re.compile(r"\bno (running )?process(es)? found", re.IGNORECASE)
 
-Record = Mapping[str, str]
+Record = Mapping[str, str]  # one device's values, by field
+_Block = list[list[str]]  # the cells of each line between two rules
 
 
 class Column(NamedTuple):
-    """What stands under one heading."""
+    """Describes the values under one heading: the field that they go to, and their shape."""
 
     field: str | None = None  # None: of no interest, but it shares a cell with one that is
     shape: str = WORD
 
 
-class Contents(NamedTuple):
+class TableContents(NamedTuple):
     """What one table holds."""
 
     records: list[Record]
     fields: frozenset[str]  # those that have a heading
     unknown_headings: tuple[str, ...]
-    lost: tuple[str, ...]  # the usual metrics that have none
+    lost_metrics: tuple[str, ...]  # the usual metrics that have none
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        advice = "`ci-gpu doctor --capture FILE` saves it for a bug report"
-        lost = " or ".join(self.lost)
-        return (f"printed a table with no known heading for {lost}; {advice}",) if lost else ()
+        """The warning for the user, if the table has no heading for one of the usual metrics."""
+        if not self.lost_metrics:
+            return ()
+        names = " or ".join(self.lost_metrics)
+        return (f"printed a table with no known heading for {names}; {CAPTURE_ADVICE}",)
 
 
 class _Cell(NamedTuple):
@@ -55,158 +59,227 @@ class _Cell(NamedTuple):
     unknown_headings: str = ""
 
 
-class Table(NamedTuple):
-    """How to read one vendor's table. An unknown column, or another table, costs only itself."""
+_HeaderCells = list[list[_Cell]]  # for each line of the header
+
+
+class TableReader(NamedTuple):
+    """Reads one vendor's table. An unknown column, or another table beside it, does not spoil the rest."""
 
     columns: Mapping[str, Column]  # by heading
     key: str  # the field that names a row, in the header's first line
     metrics: Mapping[str, tuple[str, ...]]  # the usual ones, each with the fields that can give it
 
-    def read(self, text: str) -> Contents:
-        blocks = _blocks(split_at_processes(text)[0])
-        for header in blocks:
-            layout = [[self._cell(headings) for headings in line] for line in header]
-            fields = [field for line in layout for cell in line for field in cell.pattern.groupindex]
-            lost = tuple(name for name, givers in self.metrics.items() if set(givers).isdisjoint(fields))
-            if any(self.key in cell.pattern.groupindex for cell in layout[0]) and len(lost) < len(
-                self.metrics
-            ):
-                break
-        else:
-            raise UnknownLayout("no table with known headings")
+    def read(self, text: str) -> TableContents:
+        """Finds the table in a tool's output and reads its rows. Raises UnknownLayout if it cannot."""
+        device_lines, _ = split_at_processes(text)
+        blocks = _blocks(device_lines)
+        header, layout = self._find_header(blocks)
+        fields = _fields_of(layout)
         if repeated := sorted({field for field in fields if fields.count(field) > 1}):
             raise UnknownLayout(f"more than one heading for {', '.join(repeated)}")
         records = []
-        is_ours = True
+        is_our_table = True
         for block in blocks:
-            texts = list(filter(None, block[0]))
-            is_title = "".join(texts)[:1].isalpha() and (len(texts) == 1 or len(block[0]) != len(header[0]))
-            if is_title or _is_heading(" ".join(cell for line in block for cell in line)):
-                is_ours = block == header
-            elif is_ours:
-                starts = range(0, len(block), len(layout))
-                records += [_record(block[start : start + len(layout)], layout) for start in starts]
+            if _begins_table(block, header):
+                is_our_table = block == header
+            elif is_our_table:
+                for start in range(0, len(block), len(layout)):
+                    records.append(_record(block[start : start + len(layout)], layout))
         unknown = tuple(cell.unknown_headings for line in layout for cell in line if cell.unknown_headings)
-        return Contents(records, frozenset(fields), unknown, lost)
+        return TableContents(records, frozenset(fields), unknown, self._lost_metrics(fields))
+
+    def _find_header(self, blocks: Iterator[_Block]) -> tuple[_Block, _HeaderCells]:
+        """Takes blocks until one has the key and a usual metric. Returns it, and how to read its rows."""
+        for header in blocks:
+            layout = [[self._cell(headings) for headings in line] for line in header]
+            has_key = self.key in _fields_of(layout[:1])
+            has_metric = len(self._lost_metrics(_fields_of(layout))) < len(self.metrics)
+            if has_key and has_metric:
+                return header, layout
+        raise UnknownLayout("no table with known headings")
+
+    def _lost_metrics(self, fields: Collection[str]) -> tuple[str, ...]:
+        return tuple(name for name, own_fields in self.metrics.items() if set(own_fields).isdisjoint(fields))
 
     def _cell(self, headings: str) -> _Cell:
-        """Known headings are counted from both ends, so that unknown ones may take any number of words."""
-        words = [(match[0].lower(), match.end()) for match in re.finditer(r"\S+", headings)]
+        """Builds the pattern for the values under one cell of the header.
+
+        Known headings are matched from both ends, so that unknown ones between may have any number of words.
+        """
+        words = tuple(headings.lower().split())
+        boundaries = _sure_boundaries(headings)
         known = {tuple(heading.lower().split()): column for heading, column in self.columns.items()}
-        names = tuple(word for word, _ in words)
-        # `Temp` is another thing in `Max Temp` or `Temp Limit`. A unit or two blanks surely end one.
-        sure_ends = {0, len(words)} | {
-            at + 1
-            for at, (word, end) in enumerate(words)
-            if word.endswith(")") or headings.startswith("  ", end)
-        }
-        first, start = _leading_columns(names, known, sure_ends)
-        backwards = {heading[::-1]: column for heading, column in known.items()}
-        last, count = _leading_columns(names[start:][::-1], backwards, {len(words) - at for at in sure_ends})
-        unknown = " ".join(names[start : len(names) - count])
-        fields = [column.field for column in (*first, *last) if column.field]
+        left, left_word_count = _leading_columns(words, known, boundaries)
+
+        # The same again, on the remaining words read backwards.
+        known_backwards = {heading[::-1]: column for heading, column in known.items()}
+        boundaries_backwards = {len(words) - boundary for boundary in boundaries}
+        right, right_word_count = _leading_columns(
+            words[left_word_count:][::-1], known_backwards, boundaries_backwards
+        )
+
+        columns = [*left, *reversed(right)]
+        fields = [column.field for column in columns if column.field]
         if len(set(fields)) < len(fields):
-            return _Cell(re.compile(".*"), headings)
-        shapes = [_shape(column, bool(unknown)) for column in (*first, *reversed(last))]
+            return _Cell(re.compile(".*"), headings)  # there is no telling which value is meant
+        unknown = " ".join(words[left_word_count : len(words) - right_word_count])
+        shapes = [_shape(column, is_beside_unknown=bool(unknown)) for column in columns]
         if unknown:
-            shapes.insert(len(first), PHRASE)
+            shapes.insert(len(left), PHRASE)
         return _Cell(re.compile(r"\s+".join(shapes)), unknown)
 
 
+def _fields_of(layout: _HeaderCells) -> list[str]:
+    return [field for line in layout for cell in line for field in cell.pattern.groupindex]
+
+
+def _sure_boundaries(headings: str) -> set[int]:
+    """Returns the places, counted in words, where one heading surely ends and the next begins.
+
+    A single blank is not sure: `Temp` means something else in `Max Temp` or `Temp Limit`. A unit in brackets,
+    or two blanks, do end a heading.
+    """
+    words = list(re.finditer(r"\S+", headings))
+    boundaries = {0, len(words)}
+    for count, word in enumerate(words, 1):
+        if word[0].endswith(")") or headings.startswith("  ", word.end()):
+            boundaries.add(count)
+    return boundaries
+
+
 def _leading_columns(
-    words: tuple[str, ...], known: Mapping[tuple[str, ...], Column], sure_ends: Collection[int]
+    words: tuple[str, ...], known: Mapping[tuple[str, ...], Column], boundaries: Collection[int]
 ) -> tuple[list[Column], int]:
-    """The columns whose headings the words begin with, and how many words those take."""
+    """Returns the known columns that the words begin with, up to a sure boundary, and their word count."""
     columns: list[Column] = []
     at = 0
-    sure = (0, 0)
+    sure_column_count = 0
+    sure_word_count = 0
     while fitting := [heading for heading in known if words[at : at + len(heading)] == heading]:
         heading = max(fitting, key=len)
         columns.append(known[heading])
         at += len(heading)
-        if at in sure_ends:
-            sure = len(columns), at
-    return columns[: sure[0]], sure[1]
+        if at in boundaries:
+            sure_column_count = len(columns)
+            sure_word_count = at
+    return columns[:sure_column_count], sure_word_count
 
 
 def _shape(column: Column, is_beside_unknown: bool) -> str:
+    """Returns the pattern for a column's value, as a named group if the value is wanted."""
     shape = _LONE_PHRASE if is_beside_unknown and column.shape == PHRASE else column.shape
     return f"(?P<{column.field}>{shape})" if column.field else shape
 
 
-def _is_heading(text: str) -> bool:
-    """Every row has at least its device's number."""
-    return not re.search(r"(?<![^\s|])[0-9]", text)
+def _begins_table(block: _Block, header: _Block) -> bool:
+    """Whether a block is a title or a header, and not rows of devices."""
+    all_text = " ".join(cell for line in block for cell in line)
+    if not re.search(r"(?<![^\s|])[0-9]", all_text):
+        return True  # every row has a word that begins with a digit: its device's number
+    texts = [cell for cell in block[0] if cell]
+    if not "".join(texts)[:1].isalpha():
+        return False
+    return len(texts) == 1 or len(block[0]) != len(header[0])
 
 
 def is_rule(line: str) -> bool:
+    """Whether a line is a horizontal rule, such as `+-----+-----+`."""
     return ("---" in line or "===" in line) and not line.strip("+-=| \t")
 
 
-def _blocks(lines: Sequence[str]) -> Iterator[list[list[str]]]:
-    """The cells of the lines between one rule and the next."""
-    block: list[list[str]] = []
-    for line in (*lines, "---"):
-        if not is_rule(line):
-            if "|" in line and len(line) <= _MAX_LINE_LENGTH:
-                block.append([cell.strip() for cell in line.split("|")])
-        elif block:
-            yield block
+def _blocks(lines: Sequence[str]) -> Iterator[_Block]:
+    """Yields the cells of the lines between one rule and the next."""
+    block: _Block = []
+    for line in lines:
+        if is_rule(line):
+            if block:
+                yield block
             block = []
+        elif "|" in line and len(line) <= _MAX_LINE_LENGTH:
+            block.append([cell.strip() for cell in line.split("|")])
+    if block:
+        yield block
 
 
-def _record(lines: list[list[str]], layout: list[list[_Cell]]) -> Record:
+def _record(lines: _Block, layout: _HeaderCells) -> Record:
+    """Reads the lines of one device."""
     if [len(line) for line in lines] != [len(line) for line in layout]:
         raise UnknownLayout("a row does not fit the table's header")
     record = {}
     for line, cells in zip(lines, layout, strict=True):
-        for text, (pattern, unknown_headings) in zip(line, cells, strict=True):
-            if match := pattern.fullmatch(quantities.with_plain_placeholders(text)):
-                record.update(match.groupdict())
-            elif pattern.groupindex and not unknown_headings and re.search("[0-9]", text):
-                raise UnknownLayout(f"{text!r} does not fit its headings")
+        for text, cell in zip(line, cells, strict=True):
+            record.update(_values_in(text, cell))
     return record
 
 
+def _values_in(text: str, cell: _Cell) -> dict[str, str]:
+    """Reads one cell of a row. It is an error if figures do not fit headings that are all known."""
+    if match := cell.pattern.fullmatch(quantities.with_plain_placeholders(text)):
+        return match.groupdict()
+    if cell.unknown_headings or not cell.pattern.groupindex:
+        return {}
+    if re.search("[0-9]", text):
+        raise UnknownLayout(f"{text!r} does not fit its headings")
+    return {}
+
+
 def split_at_processes(text: str) -> tuple[list[str], list[str]]:
-    """Process rows begin with numbers, as device rows do, so they must never be read as such."""
+    """Splits a tool's output into the lines before its table of processes, and the rest.
+
+    Process rows begin with numbers, as device rows do, and must never be taken for those.
+    """
     lines = text.splitlines()
-    ruled = False
-    for at, line in enumerate(lines):
-        if ruled and _PROCESS_HEADING.search(line):
+    first_rule = next((at for at, line in enumerate(lines) if is_rule(line)), len(lines))
+    for at in range(first_rule + 1, len(lines)):
+        if _PROCESS_HEADING.search(lines[at]):
             return lines[:at], lines[at:]
-        ruled = ruled or is_rule(line)
     return lines, []
 
 
-def process_lines(text: str) -> tuple[str, list[str]] | None:
-    """The process table's headings and its rows. None if it is missing or cut short."""
-    lines = [line for line in split_at_processes(text)[1] if line.strip()]
-    rules = [at for at, line in enumerate(lines) if is_rule(line)]
-    for before, at in pairwise(rules[1:]):
-        below = "".join(lines[at + 1 : at + 2]).strip("| ")
-        if at == before + 1 and below[:1].isalpha() and not _NO_PROCESS.search(below):  # another table begins
-            lines = lines[:at]
-            rules = rules[: rules.index(at)]
-            break
-    if len(rules) < 2 or any("|" in line or line[0].isdigit() for line in lines[rules[-1] + 1 :]):
-        return None
-    body = lines[rules[0] : rules[-1]]
-    rows = [line[:_MAX_LINE_LENGTH] for line in body if not is_rule(line) and not _NO_PROCESS.search(line)]
+def process_lines(text: str) -> tuple[str, list[str]]:
+    """Returns the process table's headings and its rows. Both are empty if it is missing or cut short."""
+    _, lines = split_at_processes(text)
+    lines = _before_next_table([line for line in lines if line.strip()])
+    rules = _rule_positions(lines)
+    if len(rules) < 2:
+        return "", []
+    after_last_rule = lines[rules[-1] + 1 :]
+    if any("|" in line or line[0].isdigit() for line in after_last_rule):
+        return "", []
+    body = [line for line in lines[rules[0] : rules[-1]] if not is_rule(line)]
+    rows = [line[:_MAX_LINE_LENGTH] for line in body if not _NO_PROCESS.search(line)]
     return " ".join(lines[: rules[0]]), rows
 
 
+def _rule_positions(lines: Sequence[str]) -> list[int]:
+    return [at for at, line in enumerate(lines) if is_rule(line)]
+
+
+def _before_next_table(lines: list[str]) -> list[str]:
+    """Cuts off a table that follows that of the processes. Two rules in a row, then a title, begin one."""
+    for earlier, later in pairwise(_rule_positions(lines)[1:]):
+        if later != earlier + 1:
+            continue
+        below = "".join(lines[later + 1 : later + 2]).strip("| ")
+        if below[:1].isalpha() and not _NO_PROCESS.search(below):
+            return lines[:later]
+    return lines
+
+
 def halves(pair: str | None) -> tuple[str, str]:
+    """Splits a pair such as `70W / 300W`. Both halves are empty if it is not one."""
     match = _HALVES.fullmatch(pair or "")
     return (match[1], match[2]) if match else ("", "")
 
 
 def used_and_total_bytes(pair: str | None) -> tuple[int | None, int | None]:
+    """Parses a pair of sizes, such as `512MiB / 16384MiB`."""
     used, total = halves(pair)
     unit = total.lstrip("0123456789. ") or "mib"  # as in 826/65536 MiB
     return quantities.size_bytes(used, unit), quantities.size_bytes(total)
 
 
 def version_after(label: str, text: str) -> str | None:
+    """Returns the version that follows a label in the text. The label is a pattern."""
     match = re.search(rf"{label}:?[ \t]*v?([0-9][\w.-]*)[\s|]", text)
     return match[1] if match else None

@@ -1,18 +1,19 @@
-"""What every source that runs a vendor's tool does: find it, ask it, and say why that failed."""
+"""The base class of the sources that run a vendor's tool."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from ci_gpu.devices.common.complaints import failure_in, is_refused_flag
 from ci_gpu.devices.common.documents import read_query
-from ci_gpu.devices.common.locate import find_tool
-from ci_gpu.devices.common.rows import Row, UnknownLayout, device_number
+from ci_gpu.devices.common.locate import find_first_tool
+from ci_gpu.devices.common.rows import CAPTURE_ADVICE, DeviceRow, UnknownLayout, device_number
 from ci_gpu.devices.common.sysfs import pci_folder, pci_inventory
-from ci_gpu.devices.common.tools import Output, run_tool
+from ci_gpu.devices.common.tools import ToolOutput, run_tool
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Absent, Source, SourceError
-from ci_gpu.devices.vendors import VENDORS
+from ci_gpu.devices.vendors import VENDORS_BY_NAME
 from ci_gpu.model.devices import Device, Inventory
 from ci_gpu.settings import timeouts
 
@@ -25,20 +26,20 @@ _NO_DRIVER = re.compile(
 _TABLE_OR_JSON = re.compile(r"[|{]")
 
 
-class Form(NamedTuple):
-    """One way to ask a tool for its devices."""
+class ToolForm(NamedTuple):
+    """One way to ask a tool for its devices: the arguments, and the parser of what it then prints."""
 
     arguments: tuple[str, ...]
-    parse: Callable[[str], list[Row]]
+    parse: Callable[[str], list[DeviceRow]]
 
 
 class ToolSource(Source):
-    """A vendor gives its tool's name, and the forms in which the tool can be asked."""
+    """A source that runs a tool. A subclass names the tool, and the forms in which it can be asked."""
 
     reads_all_at_once = True
     vendor: ClassVar[str]
     tool: ClassVar[str]  # also the source's name
-    forms: ClassVar[tuple[Form, ...]]  # the first that the tool understands is used
+    forms: ClassVar[tuple[ToolForm, ...]]  # the first that the tool understands is used
     other_commands: ClassVar[tuple[tuple[str, ...], ...]] = ()  # the rest of what a capture should hold
     hidden_variables: ClassVar[tuple[str, ...]] = ()  # the job's variables that the tool must not see
 
@@ -50,20 +51,23 @@ class ToolSource(Source):
 
     @classmethod
     def locate(cls, host: Host) -> str | None:
-        places = next(vendor.tools for vendor in VENDORS if vendor.name == cls.vendor)
-        found = (find_tool(place, host.environ) for place in places if place.rpartition("/")[2] == cls.tool)
-        return next(filter(None, found), None)
+        """Returns the tool's path, from the places in its vendor's entry, or None if it is not installed."""
+        places = [place for place in VENDORS_BY_NAME[cls.vendor].tools if os.path.basename(place) == cls.tool]
+        return find_first_tool(places, host.environ)
 
     def command(self, arguments: Sequence[str]) -> list[str]:
+        """Returns the whole command line for these arguments. Raises Absent if the tool is not installed."""
         path = self.locate(self.host)
         if path is None:
             raise Absent(f"{self.tool} was not found")
         return [path, *arguments]
 
-    def run(self, arguments: Sequence[str]) -> Output:
+    def run(self, arguments: Sequence[str]) -> ToolOutput:
+        """Runs the tool to its end."""
         return run_tool(self.command(arguments), self.environ, timeouts.TOOL_S)
 
-    def first_answer(self) -> tuple[Form, list[Row]]:
+    def first_answer(self) -> tuple[ToolForm, list[DeviceRow]]:
+        """Tries the forms in turn, and returns the first that works with the rows that it gave."""
         errors = []
         for form in self.forms:
             output = self.run(form.arguments)
@@ -73,31 +77,33 @@ class ToolSource(Source):
                 if reason := _NO_DRIVER.search(output.stderr + output.stdout):
                     raise Absent(f"{self.tool}: {reason[0]}") from None
                 errors.append(error)
-        # Anything says more than the refusal of a flag that this version lacks.
-        raise min(errors, key=lambda e: (is_refused_flag(str(e)), not isinstance(e, UnknownLayout)))
+        raise max(errors, key=_informativeness)
 
-    def parse(self, form: Form, output: Output) -> list[Row]:
-        """Some tools exit with an error after a whole table, and others with 0 after none."""
+    def parse(self, form: ToolForm, output: ToolOutput) -> list[DeviceRow]:
+        """Returns the rows in a run's output, sorted by number, or raises a SourceError that says why not.
+
+        The output counts for more than the status: some tools exit with an error after a whole table, and
+        others with 0 after none.
+        """
         if output.status < 0:
             raise SourceError(f"{self.tool} was killed by signal {-output.status}")
         try:
-            rows = sorted(form.parse(_NOT_TEXT.sub("", output.stdout)), key=lambda row: row.number)
-            if not rows or len({row.number for row in rows}) < len(rows):
-                raise UnknownLayout("a device number repeats" if rows else "no device rows")
+            return _sorted_rows(form.parse(_NOT_TEXT.sub("", output.stdout)))
         except UnknownLayout as error:
-            has_failed = failure_in(output.stdout, "") and not _TABLE_OR_JSON.search(output.stdout)
-            if output.status or has_failed or not output.stdout.strip():
+            if _has_failed(output):
                 reason = self.explain(output.complaint())
                 raise SourceError(f"{self.tool} exited with {output.status}: {reason}") from None
             raise self.unknown_layout(str(error)) from None
-        return rows
 
     def explain(self, complaint: str) -> str:
-        """The tool's words, and what its vendor's codes in them mean."""
+        """Returns the tool's complaint, to which a subclass may add what the vendor's codes in it mean."""
         return complaint
 
     def query_details(self, arguments: Sequence[str], fields: Sequence[str]) -> dict[int, dict[str, str]]:
-        """CSV fields by device number. They are asked apart, as a version that lacks one refuses them all."""
+        """Runs a CSV query for further fields, and returns them by device number, or nothing if it fails.
+
+        They are asked for apart from the metrics, as a release that lacks one field refuses them all.
+        """
         try:
             records = read_query(self.run(arguments).stdout, fields)
             return {device_number(record.get("index")): record for record in records}
@@ -105,8 +111,31 @@ class ToolSource(Source):
             return {}
 
     def unknown_layout(self, detail: str) -> UnknownLayout:
-        advice = "`ci-gpu doctor --capture FILE` saves it for a bug report"
-        return UnknownLayout(f"{self.tool} printed an unknown layout ({detail}); {advice}")
+        """Makes the error that tells the user of output that cannot be read."""
+        return UnknownLayout(f"{self.tool} printed an unknown layout ({detail}); {CAPTURE_ADVICE}")
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
+        """Yields what sysfs says of the card's place on the host."""
         yield pci_inventory(pci_folder(self.host, device))
+
+
+def _sorted_rows(rows: list[DeviceRow]) -> list[DeviceRow]:
+    if not rows:
+        raise UnknownLayout("no device rows")
+    if len({row.number for row in rows}) < len(rows):
+        raise UnknownLayout("a device number repeats")
+    return sorted(rows, key=lambda row: row.number)
+
+
+def _has_failed(output: ToolOutput) -> bool:
+    """Whether a run that gave no rows has failed, as opposed to printing them in an unknown layout."""
+    if output.status != 0 or not output.stdout.strip():
+        return True
+    if _TABLE_OR_JSON.search(output.stdout):
+        return False
+    return failure_in(output.stdout, "") is not None
+
+
+def _informativeness(error: SourceError) -> tuple[bool, bool]:
+    """Ranks the forms' errors. The refusal of a flag says the least, and an unknown layout the most."""
+    return not is_refused_flag(str(error)), isinstance(error, UnknownLayout)

@@ -26,10 +26,10 @@ _REAP_S = 0.2
 
 
 class ToolTimeout(SourceError):
-    """The tool was silent for too long, which is a gap and not a driver's error."""
+    """Raised when a tool was silent for too long. That is recorded as a gap, not as a driver's error."""
 
 
-class Output(NamedTuple):
+class ToolOutput(NamedTuple):
     """How a vendor's tool ended, and what it printed."""
 
     status: int
@@ -37,15 +37,15 @@ class Output(NamedTuple):
     stderr: str
 
     def complaint(self) -> str:
-        """The line most likely to say what went wrong."""
+        """Returns the line most likely to say what went wrong."""
         return complaint_in(self.stdout, self.stderr)
 
 
-class _Child:
+class _ToolProcess:
     """A running tool and its two pipes."""
 
     def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
-        import subprocess
+        import subprocess  # here, so that a probe that runs no tool starts sooner
 
         self.name = os.path.basename(command[0])
         try:
@@ -64,23 +64,27 @@ class _Child:
         self._pipes = (self._process.stdout, self._process.stderr)
         self._stdout = bytearray()
         self._stderr = bytearray()
-        self._open = {self._pipes[0].fileno(): self._stdout, self._pipes[1].fileno(): self._stderr}
+        self._open_pipes = {self._pipes[0].fileno(): self._stdout, self._pipes[1].fileno(): self._stderr}
 
     @property
     def status(self) -> int | None:
-        """None while it runs, even after `close` if it is stuck in the driver."""
+        """The exit status.
+
+        It is None while the tool runs, even after `close` if it is stuck in the driver.
+        """
         return self._process.poll()
 
     @property
     def stderr(self) -> str:
-        """The end of what it has written there."""
+        """The last few kilobytes that it has written to stderr."""
         return self._stderr.decode(errors="replace")
 
     def close(self) -> None:
+        """Kills the tool and its children if it is still running, and closes its pipes."""
         if self.status is None:
             _kill_tree(self._process.pid)
             self._await_exit(_REAP_S)
-        self._open.clear()
+        self._open_pipes.clear()
         for pipe in self._pipes:
             pipe.close()
 
@@ -92,50 +96,56 @@ class _Child:
 
     def _receive(self, wait_s: float) -> int:
         """Takes one chunk from each pipe that has any, and says how many bytes came."""
-        if not self._open:
+        if not self._open_pipes:
             self._await_exit(wait_s)
             return 0
         received = 0
-        for descriptor in select.select(list(self._open), [], [], wait_s)[0]:
+        for descriptor in select.select(list(self._open_pipes), [], [], wait_s)[0]:
             chunk = os.read(descriptor, _CHUNK_BYTES)
-            self._open[descriptor] += chunk
+            self._open_pipes[descriptor] += chunk
             received += len(chunk)
             if not chunk:
-                del self._open[descriptor]
+                del self._open_pipes[descriptor]
         del self._stderr[:-_KEPT_STDERR_BYTES]
         return received
 
-    def _refuse(self, excess: str) -> SourceError:
+    def _stop_flood(self, excess: str) -> SourceError:
+        """Ends a tool that has printed too much, and returns the error to raise."""
         self.close()
         return SourceError(f"{self.name} printed {excess}, and was stopped")
 
 
-class Call(_Child):
+class ToolCall(_ToolProcess):
     """One run of a tool, which may be waited for more than once."""
 
     _received_bytes = 0
 
-    def wait(self, timeout_s: float) -> Output | None:
-        """None if it is still running after that long."""
+    def wait(self, timeout_s: float) -> ToolOutput | None:
+        """Waits for the tool to end and returns its output, or None if it still runs after `timeout_s`."""
         deadline = time.monotonic() + timeout_s
         while True:
             # The exit ends the wait, not the end of the pipes: a daemon that it left may hold them.
             status = self.status
-            left_s = deadline - time.monotonic()
-            received = self._receive(max(0, min(left_s, _EXIT_POLL_S)) if status is None else 0)
+            left_s = max(0, deadline - time.monotonic())
+            received = self._receive(min(left_s, _EXIT_POLL_S) if status is None else 0)
             self._received_bytes += received
             if self._received_bytes > MAX_OUTPUT_BYTES:
-                raise self._refuse(f"more than {MAX_OUTPUT_BYTES // MIB} MiB")
-            if status is not None and not received:
+                raise self._stop_flood(f"more than {MAX_OUTPUT_BYTES // MIB} MiB")
+            if received:
+                continue
+            if status is not None:
                 self.close()
-                return Output(status, self._stdout.decode(errors="replace"), self.stderr)
-            if status is None and left_s <= 0 and not received:
+                return ToolOutput(status, self._stdout.decode(errors="replace"), self.stderr)
+            if left_s == 0:
                 return None
 
 
-def run_tool(command: Sequence[str], environ: Mapping[str, str], timeout_s: float) -> Output:
-    """Any exit status is returned. Raises ToolTimeout, or SourceError if it cannot start or floods."""
-    with contextlib.closing(Call(command, environ)) as call:
+def run_tool(command: Sequence[str], environ: Mapping[str, str], timeout_s: float) -> ToolOutput:
+    """Runs a tool to its end, and returns its output whatever its exit status.
+
+    Raises ToolTimeout if it takes too long, and SourceError if it cannot start or prints too much.
+    """
+    with contextlib.closing(ToolCall(command, environ)) as call:
         output = call.wait(timeout_s)
     if output is None:
         raise ToolTimeout(f"{call.name} did not answer within {timeout_s:g} s")
@@ -143,7 +153,7 @@ def run_tool(command: Sequence[str], environ: Mapping[str, str], timeout_s: floa
 
 
 def tick_wait_s(host: Host) -> float:
-    """For how long a tick waits for a tool's answer."""
+    """Returns how long a tick waits for a tool's answer."""
     return min(max(host.interval_s * 0.85, timeouts.TOOL_IN_TICK_S), timeouts.TOOL_S)
 
 
@@ -155,37 +165,44 @@ def short_waits_s(host: Host, timeout_s: float) -> Iterator[float]:
         yield min(left_s, _EXIT_POLL_S)
 
 
-class LineStream(_Child):
-    """A tool that keeps printing. Read `status` before `lines`, so that its last lines are not missed."""
+class LineStream(_ToolProcess):
+    """A run of a tool that keeps printing lines.
+
+    Read `status` before `lines`, so that its last lines are not missed.
+    """
 
     @property
     def is_mid_line(self) -> bool:
+        """Whether the start of a line has come, and its end has not."""
         return bool(self._stdout)
 
     def lines(self, wait_s: float = 0) -> list[str]:
-        """The whole lines that came since the last call, waiting up to `wait_s` for the first."""
+        """Returns the whole lines that came since the last call, waiting up to `wait_s` for the first."""
         deadline = time.monotonic() + wait_s
         received_bytes = 0
         while True:
-            may_wait = (
-                b"\n" not in self._stdout and self.status is None and len(self._stdout) <= MAX_LINE_BYTES
-            )
-            left_s = max(0, deadline - time.monotonic()) if may_wait else 0
+            left_s = max(0, deadline - time.monotonic()) if self._awaits_line() else 0
             received = self._receive(min(left_s, _EXIT_POLL_S))
             received_bytes += received
             if received_bytes > MAX_OUTPUT_BYTES:
-                raise self._refuse(f"more than {MAX_OUTPUT_BYTES // MIB} MiB at once")
+                raise self._stop_flood(f"more than {MAX_OUTPUT_BYTES // MIB} MiB at once")
             if not received and not left_s:
                 break
         *whole, rest = self._stdout.split(b"\n")
         if len(rest) > MAX_LINE_BYTES:
-            raise self._refuse(f"a line of more than {MAX_LINE_BYTES // MIB} MiB")
+            raise self._stop_flood(f"a line of more than {MAX_LINE_BYTES // MIB} MiB")
         self._stdout[:] = rest
         return [line.decode(errors="replace").rstrip("\r") for line in whole]
 
+    def _awaits_line(self) -> bool:
+        """Whether no whole line is in hand, and one may still come."""
+        if b"\n" in self._stdout:
+            return False
+        return self.status is None and len(self._stdout) <= MAX_LINE_BYTES
+
 
 def _kill_tree(pid: int) -> None:
-    """Many tools are wrapper scripts, and what hangs is their child."""
+    """Kills a process and its descendants. Many tools are wrapper scripts, and what hangs is their child."""
     children = []
     with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{pid}/children") as listing:
         children = listing.read().split()

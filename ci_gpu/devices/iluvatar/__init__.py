@@ -1,4 +1,4 @@
-"""Iluvatar GPUs, whose library and tool follow NVIDIA's."""
+"""Iluvatar GPUs, whose library and tool follow NVIDIA's. The way in is `SOURCES` and `select`."""
 
 from collections.abc import Sequence
 
@@ -13,4 +13,5 @@ SOURCES: dict[str, type[Source]] = {"ixml": Ixml, "ixsmi": Ixsmi}
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
+    """Applies CUDA_VISIBLE_DEVICES, which Iluvatar's runtime also reads."""
     return select_by(("CUDA_VISIBLE_DEVICES",), devices, host)

@@ -5,10 +5,10 @@ from functools import partial
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.documents import read_query_rows
 from ci_gpu.devices.common.polled_source import PolledSource
-from ci_gpu.devices.common.rows import Row
+from ci_gpu.devices.common.rows import DeviceRow
 from ci_gpu.devices.common.smi_table import read_smi_table
 from ci_gpu.devices.common.tables import Column
-from ci_gpu.devices.common.tool_source import Form
+from ci_gpu.devices.common.tool_source import ToolForm
 from ci_gpu.model.devices import Device
 
 _COLUMNS = {"GPU": Column("number"), "Clock-SM": Column("clock"), "Clock-Mem": Column()}
@@ -18,34 +18,39 @@ _DETAILS = ("index", "pci.bus_id", "driver_version")
 
 
 def _query(fields: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the arguments that ask for these fields as CSV."""
     return f"--query-gpu={','.join(fields)}", "--format=csv,noheader"
 
 
-def parse_table(text: str) -> list[Row]:
+def parse_table(text: str) -> list[DeviceRow]:
+    """Reads the table that `ixsmi` prints when it is given no arguments."""
     return read_smi_table(text, _COLUMNS, runtime_label="CUDA Version")
 
 
-_TABLE = Form((), parse_table)  # it alone has the power limit
+_TABLE = ToolForm((), parse_table)  # it alone has the power limit
 
 
 class Ixsmi(PolledSource):
+    """The `ixsmi` source."""
+
     vendor = "iluvatar"
     tool = "ixsmi"
     fills_in = True
     forms = (
-        Form(_query(_FULL), partial(read_query_rows, asked=_FULL)),
+        ToolForm(_query(_FULL), partial(read_query_rows, asked=_FULL)),
         _TABLE,
-        Form(_query(_BASIC), partial(read_query_rows, asked=_BASIC)),
+        ToolForm(_query(_BASIC), partial(read_query_rows, asked=_BASIC)),
     )
     other_commands = (_query(_DETAILS),)
 
-    def describe(self, rows: list[Row]) -> list[Device]:
+    def describe(self, rows: list[DeviceRow]) -> list[Device]:
+        """Lists the devices, with the facts that a second query and the table give."""
         details = self.query_details(_query(_DETAILS), _DETAILS)
         rows = self.with_inventory_of(_TABLE, rows)
-        return super().describe([_detailed(row, details.get(row.number, {})) for row in rows])
+        return super().describe([_with_details(row, details.get(row.number, {})) for row in rows])
 
 
-def _detailed(row: Row, details: dict[str, str]) -> Row:
+def _with_details(row: DeviceRow, details: dict[str, str]) -> DeviceRow:
     inventory = quantities.inventory_of(
         pci_address=quantities.pci_address(details.get("pci.bus_id")),
         driver_version=quantities.words(details.get("driver_version")),

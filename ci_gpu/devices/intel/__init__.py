@@ -1,4 +1,4 @@
-"""Intel GPUs."""
+"""Intel GPUs. The way in is `SOURCES` and `select`."""
 
 from ci_gpu.devices.intel.tiles import select
 from ci_gpu.devices.intel.xpu_smi import XpuSmi

@@ -14,10 +14,14 @@ _HIERARCHY = "ZE_FLAT_DEVICE_HIERARCHY"
 
 
 def with_tiles(card: Device, tile_count: int | None, host: Host) -> list[Device]:
-    """The card, with an entry for each tile as its mask value, and its tiles if a mask may name them."""
-    mask = host.mask(MASK) or ""
-    # Taking a split card for a whole one would give the job its neighbour's figures.
-    tile_count = tile_count or (2 if "." in mask or "Max 1550" in card.name else 1)
+    """Returns the card, followed by its tiles if it has several and a mask may name them.
+
+    The card's `mask_value` gets an entry for each tile, from which `select` learns their number.
+    """
+    mask = host.mask_text(MASK)
+    if not tile_count:
+        # Taking a split card for a whole one would give the job its neighbour's figures.
+        tile_count = 2 if "." in mask or "Max 1550" in card.name else 1
     tiles = [_tile(card, tile) for tile in range(tile_count)] if mask and tile_count > 1 else []
     return [card._replace(mask_value=",".join(map(str, range(tile_count)))), *tiles]
 
@@ -33,33 +37,37 @@ def _tile(card: Device, tile: int) -> Device:
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
-    """A card whose tiles are all named is one device. An empty mask selects all."""
+    """Applies ZE_AFFINITY_MASK. A card whose tiles are all named is one device. An empty mask names all."""
     numbered = _numbered(devices, _counts_cards(host))
     cards = [device for device in numbered if not device.parent_uuid]
-    if not (mask := (host.mask(MASK) or "").strip()):
+    mask = host.mask_text(MASK)
+    if not mask:
         return select_numbered(cards, None, host)
     named = [device for entry in mask.split(",") if (device := _named_by(entry, numbered))]
-    whole = {
-        card.uuid: card
-        for card in cards
-        if card in named or all(tile in named for tile in numbered if tile.parent_uuid == card.uuid)
-    }
-    chosen = (whole.get(device.parent_uuid or "", device) for device in named)
-    return Selection(tuple({device.uuid: device for device in chosen}.values()), MASK)
+    whole_cards: dict[str | None, Device] = {}
+    for card in cards:
+        tiles = [device for device in numbered if device.parent_uuid == card.uuid]
+        if card in named or all(tile in named for tile in tiles):
+            whole_cards[card.uuid] = card
+    chosen = [whole_cards.get(device.parent_uuid, device) for device in named]
+    without_repeats = {device.uuid: device for device in chosen}
+    return Selection(tuple(without_repeats.values()), MASK)
 
 
 def _counts_cards(host: Host) -> bool:
-    """Level Zero counts tiles unless it is told otherwise. Only a count of cards has entries like `0.1`."""
+    """Whether the mask's numbers count cards. Level Zero counts tiles unless it is told otherwise."""
     job = host._replace(ignore_masks=False)
-    return (job.mask(_HIERARCHY) or "").strip().upper() == "COMPOSITE" or "." in (job.mask(MASK) or "")
+    if job.mask_text(_HIERARCHY).upper() == "COMPOSITE":
+        return True
+    return "." in job.mask_text(MASK)  # only a count of cards has entries like `0.1`
 
 
 def _numbered(devices: Sequence[Device], counts_cards: bool) -> list[Device]:
-    """Numbered anew, since a container counts its own cards from 0."""
+    """Gives each card and tile its entry in the mask. They count from 0, as a container counts its own."""
     numbered = []
     first_tile = 0
     for position, card in enumerate(device for device in devices if not device.parent_uuid):
-        tiles = range(len((card.mask_value or "").split(",")))
+        tiles = range(len(card.mask_value.split(",")) if card.mask_value else 1)
         entries = [f"{position}.{tile}" if counts_cards else str(first_tile + tile) for tile in tiles]
         first_tile += len(tiles)
         numbered.append(card._replace(mask_value=str(position) if counts_cards else ",".join(entries)))
@@ -72,7 +80,11 @@ def _numbered(devices: Sequence[Device], counts_cards: bool) -> list[Device]:
 
 
 def _named_by(entry: str, devices: Sequence[Device]) -> Device | None:
-    """A third number, for a part of a tile, is dropped. On a card with one tile, `N.0` is the card."""
+    """Returns the card or tile that an entry names. A third number, for a part of a tile, is ignored."""
     match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)(?:\.[0-9]+)?", entry.strip())
+    if match is None:
+        return None
     by_entry = {device.mask_value: device for device in devices}
-    return (by_entry.get(match[1]) or by_entry.get(match[1].removesuffix(".0"))) if match else None
+    if match[1] in by_entry:
+        return by_entry[match[1]]
+    return by_entry.get(match[1].removesuffix(".0"))  # on a card with one tile, `N.0` is the card

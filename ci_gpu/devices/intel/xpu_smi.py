@@ -3,15 +3,15 @@
 import contextlib
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Literal
 
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.complaints import is_refused_flag
-from ci_gpu.devices.common.documents import dig, objects, read_json
-from ci_gpu.devices.common.rows import Row, UnknownLayout, as_devices, device_number
+from ci_gpu.devices.common.documents import JsonObject, dig, objects, read_json
+from ci_gpu.devices.common.rows import DeviceRow, UnknownLayout, as_devices, device_number
 from ci_gpu.devices.common.sysfs import numbered, pci_folder, read_int, render_nodes
-from ci_gpu.devices.common.tool_source import Form, ToolSource
-from ci_gpu.devices.common.tools import Call, LineStream, short_waits_s, tick_wait_s
+from ci_gpu.devices.common.tool_source import ToolForm, ToolSource
+from ci_gpu.devices.common.tools import LineStream, ToolCall, short_waits_s, tick_wait_s
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.intel.dump import METRICS, Dump, Place
 from ci_gpu.devices.intel.tiles import MASK, with_tiles
@@ -20,22 +20,27 @@ from ci_gpu.model.devices import Device, Inventory
 from ci_gpu.model.metrics import Reading
 from ci_gpu.settings import timeouts
 
+_DumpKind = Literal["cards", "tiles"]
+
 _MAX_LINES_PER_TICK = 30  # for each device; more would fill the pipe and go stale there
 _MAX_INTERVAL_IN_V2_S = 20
 
 
 def _details_of(number: int) -> tuple[str, ...]:
+    """Returns the arguments that ask for one card's details."""
     return "discovery", "-d", str(number), "-j"
 
 
-def parse_discovery(text: str) -> list[Row]:
+def parse_discovery(text: str) -> list[DeviceRow]:
+    """Reads the output of `xpu-smi discovery -j`."""
     listed = objects(dig(read_json(text), "device_list"))
     if not listed:
         raise Absent("xpu-smi lists no device")
-    return [_detailed(Row(device_number(device.get("device_id"))), device) for device in listed]
+    return [_with_details(DeviceRow(device_number(device.get("device_id"))), device) for device in listed]
 
 
-def _detailed(row: Row, device: dict[str, Any]) -> Row:
+def _with_details(row: DeviceRow, device: JsonObject) -> DeviceRow:
+    """Adds to a row what the tool's JSON says of its device."""
     inventory = quantities.inventory_of(
         pci_address=quantities.pci_address(device.get("pci_bdf_address")),
         driver_version=quantities.words(device.get("driver_version")),
@@ -51,12 +56,13 @@ def _detailed(row: Row, device: dict[str, Any]) -> Row:
 
 
 def _power_limits(folder: str | None) -> Inventory:
-    """From the driver's hwmon, where 0 is no limit. The tool's dump has none."""
+    """Reads a card's power limits from the driver's hwmon files, as the tool's dump has none."""
     numbers = numbered(f"{folder}/hwmon", "hwmon") if folder else []
 
     def limit_w(name: str) -> float | None:
-        limits_uw = (read_int(f"{folder}/hwmon/hwmon{number}/{name}") or 0 for number in numbers)
-        return quantities.power_limit_w(max(limits_uw, default=0) / 1e6)
+        limits_uw = (read_int(f"{folder}/hwmon/hwmon{number}/{name}") for number in numbers)
+        highest_uw = max((limit for limit in limits_uw if limit is not None), default=None)
+        return quantities.power_limit_w(highest_uw, units_per_watt=1e6)
 
     return quantities.inventory_of(
         power_limit_w=limit_w("power1_max"), default_power_limit_w=limit_w("power1_rated_max")
@@ -67,14 +73,20 @@ def _place(device: Device) -> Place:
     return device.index, device.inventory.get("chip_index")
 
 
-def _listed(numbers: Iterable[int]) -> str:
+def _comma_list(numbers: Iterable[int]) -> str:
     return ",".join(map(str, sorted(set(numbers))))
 
 
+def _dump_kind(device: Device) -> _DumpKind:
+    return "tiles" if device.parent_uuid else "cards"
+
+
 class XpuSmi(ToolSource):
+    """The `xpu-smi` source. It runs one dump for cards, and another for tiles if a mask may name them."""
+
     vendor = "intel"
     tool = "xpu-smi"
-    forms = (Form(("discovery", "-j"), parse_discovery),)
+    forms = (ToolForm(("discovery", "-j"), parse_discovery),)
     other_commands = (
         ("dump", "-d", "-1", "-t", "0,1", "-m", METRICS, "-n", "2"),
         ("dump", "-d", "-1", "-m", METRICS, "-n", "2"),
@@ -85,14 +97,17 @@ class XpuSmi(ToolSource):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._dumps: dict[bool, Dump] = {}  # by whether it is the dump of tiles
+        self._dumps: dict[_DumpKind, Dump] = {}
         self._has_read = False
 
     def discover(self) -> list[Device]:
-        rows = self.first_answer()[1]
+        """Lists the cards and their tiles, and starts the dumps."""
+        _, rows = self.first_answer()
         details = self._details(rows)
-        rows = [_detailed(row, detail) if detail else row for row, detail in zip(rows, details, strict=True)]
-        self._totals = {row.number: row.reading.memory_total_bytes for row in rows}
+        rows = [
+            _with_details(row, detail) if detail else row for row, detail in zip(rows, details, strict=True)
+        ]
+        self._total_bytes = {row.number: row.reading.memory_total_bytes for row in rows}
         devices = []
         for card, detail in zip(as_devices(rows, self.vendor, self.tool), details, strict=True):
             tile_count = quantities.whole(detail.get("number_of_tiles"))
@@ -100,13 +115,16 @@ class XpuSmi(ToolSource):
         self._start_dumps([device for device in devices if device.parent_uuid])
         return devices
 
-    def _details(self, rows: Sequence[Row]) -> list[dict[str, Any]]:
-        """Only this form has the size of the memory. Each run is slow, so they go side by side."""
+    def _details(self, rows: Sequence[DeviceRow]) -> list[JsonObject]:
+        """Asks for each card's details, which alone have its memory's size. They are empty if that fails.
+
+        Each run is slow, so they go side by side.
+        """
         deadline = time.monotonic() + timeouts.TOOL_S
-        details: list[dict[str, Any]] = []
+        details: list[JsonObject] = []
         with contextlib.ExitStack() as stack:
             commands = [self.command(_details_of(row.number)) for row in rows]
-            calls = [stack.enter_context(contextlib.closing(Call(c, self.environ))) for c in commands]
+            calls = [stack.enter_context(contextlib.closing(ToolCall(c, self.environ))) for c in commands]
             for row, call in zip(rows, calls, strict=True):
                 output = call.wait(deadline - time.monotonic())
                 try:
@@ -117,18 +135,18 @@ class XpuSmi(ToolSource):
         return details
 
     def _start_dumps(self, tiles: Sequence[Device]) -> None:
-        """A dump takes too long to start within a tick, so both start before the job's devices are known."""
+        """Starts the dumps before the job's devices are known, as one is too slow to start in a tick."""
         every_s = 1 if self.host.only_looks else max(1, int(self.host.interval_s / _MAX_LINES_PER_TICK))
-        old_flags = ("-m", METRICS, "-i", str(every_s))
-        self._start_dump(False, every_s, "-d", _listed(self._totals), *old_flags)
+        v1_flags = ("-m", METRICS, "-i", str(every_s))
+        self._start_dump("cards", every_s, "-d", _comma_list(self._total_bytes), *v1_flags)
         if tiles:
-            cards = (t.index for t in tiles)
-            numbers = (t.inventory["chip_index"] for t in tiles)
-            self._start_dump(True, every_s, "-d", _listed(cards), "-t", _listed(numbers), *old_flags)
+            card_numbers = _comma_list(tile.index for tile in tiles)
+            tile_numbers = _comma_list(tile.inventory["chip_index"] for tile in tiles)
+            self._start_dump("tiles", every_s, "-d", card_numbers, "-t", tile_numbers, *v1_flags)
             try:
-                self._dumps[True].await_first_line()
+                self._dumps["tiles"].await_first_line()
             except SourceError as error:
-                self._dumps.pop(True).close()
+                self._dumps.pop("tiles").close()
                 self._why_no_tiles = str(error)
         try:
             self._await_cards(every_s)
@@ -139,50 +157,60 @@ class XpuSmi(ToolSource):
                 dump.await_load()
 
     def _await_cards(self, every_s: int) -> None:
-        """2.0 refuses the flags of version 1. It dumps one card or all of them, and no tiles."""
+        """Waits for the dump of cards, and starts it again with the flags of version 2 if it refuses.
+
+        Version 2 dumps one card or all of them, and no tiles.
+        """
         try:
-            self._dumps[False].await_first_line()
+            self._dumps["cards"].await_first_line()
         except SourceError as error:
             if not is_refused_flag(str(error)):
                 raise
-            self._dumps.pop(False).close()
+            self._dumps.pop("cards").close()
             every_s = min(every_s, _MAX_INTERVAL_IN_V2_S)
-            choice = ("-d", _listed(self._totals)) if len(self._totals) == 1 else ()
-            self._start_dump(False, every_s, *choice, "--metrics", METRICS, "--interval", str(every_s))
-            self._dumps[False].await_first_line()
+            choice = ("-d", _comma_list(self._total_bytes)) if len(self._total_bytes) == 1 else ()
+            self._start_dump("cards", every_s, *choice, "--metrics", METRICS, "--interval", str(every_s))
+            self._dumps["cards"].await_first_line()
 
-    def _start_dump(self, of_tiles: bool, every_s: int, *arguments: str) -> None:
+    def _start_dump(self, kind: _DumpKind, every_s: int, *arguments: str) -> None:
         stream = LineStream(self.command(("dump", *arguments)), self.environ)
-        self._dumps[of_tiles] = Dump(stream, self.host.clock, of_tiles, every_s)
+        self._dumps[kind] = Dump(stream, self.host.clock, of_tiles=kind == "tiles", every_s=every_s)
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        if device.parent_uuid and True not in self._dumps:
+        """Yields the usual facts with a card's power limits, and warns of a tile that has no figures."""
+        if device.parent_uuid and "tiles" not in self._dumps:
             self.host.warn(f"{MASK} names tiles, whose own figures are unknown: {self._why_no_tiles}")
         limits = Inventory() if device.parent_uuid else _power_limits(pci_folder(self.host, device))
         return (limits | part for part in super().inventory(device))
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
+        """Reads the devices from the dumps' newest lines. The first call ends a dump that is not needed."""
         if not self._has_read:
             self._has_read = True
-            for unneeded in self._dumps.keys() - {bool(device.parent_uuid) for device in devices}:
+            for unneeded in self._dumps.keys() - set(map(_dump_kind, devices)):
                 self._dumps.pop(unneeded).close()
         waits_s = short_waits_s(self.host, tick_wait_s(self.host))
         latest: dict[Place, Reading] = {}
-        for of_tiles, dump in self._dumps.items():
-            latest |= dump.take([_place(d) for d in devices if bool(d.parent_uuid) == of_tiles], waits_s)
-        return [
-            self._reading_of(device, latest.get(_place(device), Reading("")))
-            for device in devices
-            if _place(device) in latest or bool(device.parent_uuid) not in self._dumps
-        ]
+        for kind, dump in self._dumps.items():
+            places = [_place(device) for device in devices if _dump_kind(device) == kind]
+            latest |= dump.take(places, waits_s)
+        readings = []
+        for device in devices:
+            if line := latest.get(_place(device)):
+                readings.append(self._reading_of(device, line))
+            elif _dump_kind(device) not in self._dumps:  # it will never have figures, which is not a gap
+                readings.append(self._reading_of(device, Reading(uuid="")))
+        return readings
 
     def _reading_of(self, device: Device, line: Reading) -> Reading:
+        """Completes a card's line with its total memory. A tile's loses the sensors, which are its card's."""
         if device.parent_uuid:
             return quantities.plausible(line._replace(uuid=device.uuid, temperature_c=None, power_w=None))
         return quantities.plausible(
-            line._replace(uuid=device.uuid, memory_total_bytes=self._totals[device.index])
+            line._replace(uuid=device.uuid, memory_total_bytes=self._total_bytes[device.index])
         )
 
     def close(self) -> None:
+        """Ends the dumps."""
         while self._dumps:
             self._dumps.popitem()[1].close()

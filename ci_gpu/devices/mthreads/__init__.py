@@ -1,4 +1,4 @@
-"""Moore Threads GPUs."""
+"""Moore Threads GPUs. The way in is `SOURCES` and `select`."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ SOURCES: dict[str, type[Source]] = {"mtml": Mtml, "mthreads-gmi": Gmi}
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
-    """The vendor's own images set the mask to `all`, which narrows nothing."""
-    if (host.mask(_MASK) or "").strip().lower() == "all":
+    """Applies MUSA_VISIBLE_DEVICES. The vendor's own images set it to `all`, which narrows nothing."""
+    if host.mask_text(_MASK).lower() == "all":
         host = host._replace(ignore_masks=True)
     return select_by((_MASK,), devices, host)

@@ -1,4 +1,7 @@
-"""AWS Trainium and Inferentia. Nothing here opens a node, which would take one of its few process slots."""
+"""AWS Trainium and Inferentia. The way in is `SOURCES` and `select`.
+
+Nothing here opens a device node, which would take one of its few process slots.
+"""
 
 from ci_gpu.devices.neuron.from_monitor import NeuronMonitor
 from ci_gpu.devices.neuron.from_sysfs import NeuronSysfs

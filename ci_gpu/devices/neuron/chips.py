@@ -12,7 +12,7 @@ from ci_gpu.model.devices import Device
 from ci_gpu.model.units import GIB
 
 
-class Model(NamedTuple):
+class NeuronModel(NamedTuple):
     """What sysfs does not say of a generation of chip."""
 
     total_bytes: int | None = None
@@ -21,16 +21,21 @@ class Model(NamedTuple):
 
 
 MODELS = {
-    "Inferentia": Model(8 * GIB),
-    "Inferentia2": Model(32 * GIB),
-    "Trainium1": Model(32 * GIB),
-    "Trainium2": Model(96 * GIB, pairs_cores=True, cores_per_bank=2),
-    "Trainium3": Model(144 * GIB, pairs_cores=True),
+    "Inferentia": NeuronModel(8 * GIB),
+    "Inferentia2": NeuronModel(32 * GIB),
+    "Trainium1": NeuronModel(32 * GIB),
+    "Trainium2": NeuronModel(96 * GIB, pairs_cores=True, cores_per_bank=2),
+    "Trainium3": NeuronModel(144 * GIB, pairs_cores=True),
 }
-_PART_MARK = "-nc"
+_PART_MARK = "-nc"  # in the UUID of a part, between the chip's UUID and the cores
 
 
-class Chip(NamedTuple):
+def model_named(name: str | None) -> NeuronModel:
+    """Returns what is known of the generation with this name."""
+    return MODELS[name] if name in MODELS else NeuronModel()
+
+
+class NeuronChip(NamedTuple):
     """One `/dev/neuronN`."""
 
     number: int
@@ -40,39 +45,47 @@ class Chip(NamedTuple):
     core_count: int  # physical
 
     @property
-    def model(self) -> Model:
-        return MODELS.get(self.name or "", Model())
+    def model(self) -> NeuronModel:
+        """What is known of the chip's generation, which is nothing for a new one."""
+        return model_named(self.name)
 
     @property
     def node(self) -> str:
+        """The path of its device node."""
         return f"/dev/neuron{self.number}"
 
     def total_bytes(self, cores: Collection[int]) -> int | None:
-        """Of these physical cores. Unknown if they may share memory with others."""
-        total_bytes = self.model.total_bytes
-        bank = self.model.cores_per_bank or self.core_count
-        if not (total_bytes and cores) or set(Counter(core // bank for core in cores).values()) != {bank}:
+        """Returns the memory of these physical cores, or None if they may share it with other cores."""
+        model = self.model
+        if model.total_bytes is None:
             return None
-        return total_bytes * len(cores) // self.core_count
+        cores_per_bank = self.core_count if model.cores_per_bank is None else model.cores_per_bank
+        cores_by_bank = Counter(core // cores_per_bank for core in cores)
+        has_whole_banks = set(cores_by_bank.values()) == {cores_per_bank}
+        return model.total_bytes * len(cores) // self.core_count if has_whole_banks else None
 
 
-def find_chips(host: Host) -> list[Chip]:
-    """Also those whose node a container lacks."""
+def find_chips(host: Host) -> list[NeuronChip]:
+    """Lists the chips in sysfs, including those whose node a container lacks."""
     root = host.path(NEURON_DEVICES)
     chips = []
     for number in sysfs.numbered(root, "neuron"):
         folder = f"{root}/neuron{number}"
-        serial = (sysfs.read_text(f"{folder}/info/serial_number") or "").lower()
-        has_serial = re.fullmatch("[0-9a-f]{16}", serial) and int(serial, 16)
+        serial = sysfs.read_text_or_empty(f"{folder}/info/serial_number").lower()
+        has_serial = re.fullmatch("[0-9a-f]{16}", serial) and int(serial, 16) != 0
         name = quantities.words(sysfs.read_text(f"{folder}/info/architecture/device_name"))
         cores = sysfs.numbered(folder, "neuron_core")  # `core_count` needs root before driver 2.28
-        chips.append(Chip(number, folder, f"neuron-{serial if has_serial else number}", name, len(cores)))
+        chips.append(
+            NeuronChip(number, folder, f"neuron-{serial if has_serial else number}", name, len(cores))
+        )
     uses = Counter(chip.uuid for chip in chips)
-    return [c if uses[c.uuid] == 1 else c._replace(uuid=f"{c.uuid}-{c.number}") for c in chips]
+    return [
+        chip if uses[chip.uuid] == 1 else chip._replace(uuid=f"{chip.uuid}-{chip.number}") for chip in chips
+    ]
 
 
 def part_of(device: Device, cores: Sequence[int]) -> Device:
-    """`cores` are physical, and count from 0 on each chip."""
+    """Makes the device for some of a chip's physical cores, which count from 0 on each chip."""
     return device._replace(
         uuid=f"{device.uuid}{_PART_MARK}{'.'.join(map(str, cores))}",
         parent_uuid=device.uuid,
@@ -82,6 +95,7 @@ def part_of(device: Device, cores: Sequence[int]) -> Device:
 
 
 def cores_of(device: Device) -> Sequence[int]:
+    """Returns the physical cores of a chip, or of a part of one."""
     if device.parent_uuid is None:
         return range(device.inventory.get("cores", 0))
     return [int(core) for core in device.uuid.rpartition(_PART_MARK)[2].split(".")]

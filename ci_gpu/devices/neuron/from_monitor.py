@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from ci_gpu.devices.common.locate import find_tool
+from ci_gpu.devices.common.locate import find_first_tool
 from ci_gpu.devices.common.quantities import plausible
 from ci_gpu.devices.common.tools import short_waits_s
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.neuron.chips import cores_of
 from ci_gpu.devices.neuron.from_sysfs import NeuronSysfs
-from ci_gpu.devices.neuron.monitor import Monitor
+from ci_gpu.devices.neuron.monitor import MonitorProcess
 from ci_gpu.devices.neuron.numbering import Numbering, meanings_of, numberings
-from ci_gpu.devices.neuron.records import Record
+from ci_gpu.devices.neuron.records import MonitorRecord, NeuronRuntime
 from ci_gpu.devices.source import Absent, Deferred
 from ci_gpu.devices.vendors import VENDORS_BY_NAME
 from ci_gpu.model.devices import Device, Process
@@ -22,59 +22,71 @@ _Figure = TypeVar("_Figure", int, float)
 
 
 class NeuronMonitor(NeuronSysfs):
-    """A tick never waits for a new record, and a failure of the tool costs only its own figures."""
+    """Reads Neuron chips from sysfs, and adds the load and the processes from `neuron-monitor`.
+
+    A tick never waits for a new record, and a failure of the tool costs only the tool's own figures.
+    """
 
     name = "neuron-monitor"
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._monitor: Monitor | None = None
-        self._record: Record | None = None
+        self._monitor: MonitorProcess | None = None
+        self._record: MonitorRecord | None = None
         self._numbering: Numbering | None = None  # of the record's cores
         self._used_since: dict[str, tuple[int | None, int]] = {}  # by UUID: its used bytes, and since when
 
     def discover(self) -> list[Device]:
-        places = (find_tool(place, self.host.environ) for place in VENDORS_BY_NAME["neuron"].tools)
-        path = next(filter(None, places), None)
+        """Lists the chips in sysfs, and starts the tool."""
+        path = find_first_tool(VENDORS_BY_NAME["neuron"].tools, self.host.environ)
         if path is None:
             raise Absent("neuron-monitor was not found")
         devices = super().discover()
-        monitor = self._monitor = Monitor(path, self.host)
+        self._monitor = MonitorProcess(path, self.host)
         self._follow_monitor()
         if self.host.only_looks:  # there may be no second look
-            for wait_s in short_waits_s(self.host, timeouts.NEURON_MONITOR_START_S):
-                self._follow_monitor(wait_s)
-                if not monitor.is_running or (self._record and self._has_every_load(self._record)):
-                    break
+            self._await_loads(self._monitor)
         return devices
 
-    @staticmethod
-    def _has_every_load(record: Record) -> bool:
-        return all(runtime.load_percent is not None for runtime in record.runtimes)
+    def _await_loads(self, monitor: MonitorProcess) -> None:
+        for wait_s in short_waits_s(self.host, timeouts.NEURON_MONITOR_START_S):
+            self._follow_monitor(wait_s)
+            if not monitor.is_running:
+                return
+            if self._record and self._record.has_every_load:
+                return
 
     def _follow_monitor(self, wait_s: float = 0) -> None:
+        """Takes the tool's latest record, and works out what its cores' numbers mean if it is new."""
         record = self._monitor.latest(wait_s) if self._monitor else None
         if record is not self._record:
-            self._record, self._numbering = record, record and self._numbering_of(record)
+            self._record = record
+            self._numbering = self._numbering_of(record) if record else None
 
-    def _numbering_of(self, record: Record) -> Numbering | None:
-        """None unless the tool sees every chip here, and its numbers have just one meaning."""
-        core_count = max(chip.core_count for chip in self.chips.values())
-        per_logical = record.cores_per_logical or core_count // (record.cores_per_device or core_count or 1)
-        if (record.device_count or 0) < len(self.chips) or not per_logical:
+    def _numbering_of(self, record: MonitorRecord) -> Numbering | None:
+        """Returns what the record's cores are, if the tool sees every chip here and they have one meaning."""
+        if record.device_count is None or record.device_count < len(self.chips):
             return None
-        cores = {core for r in record.runtimes for core in (*(r.load_percent or ()), *(r.used_bytes or ()))}
-        if record.device_count and record.device_count > len(self.chips):  # it sees past the container
-            meanings = meanings_of(cores, numberings(range(record.device_count), core_count, per_logical))
+        core_count = max(chip.core_count for chip in self.chips.values())
+        if record.cores_per_logical:
+            cores_per_logical = record.cores_per_logical
+        elif record.cores_per_device:
+            cores_per_logical = core_count // record.cores_per_device
         else:
-            meanings = meanings_of(cores, numberings(list(self.chips), core_count, per_logical))
+            cores_per_logical = 1
+        if 0 in (core_count, cores_per_logical):
+            return None
+        sees_past_container = record.device_count > len(self.chips)
+        chip_numbers = range(record.device_count) if sees_past_container else list(self.chips)
+        cores = {core for runtime in record.runtimes for core in runtime.cores()}
+        meanings = meanings_of(cores, numberings(chip_numbers, core_count, cores_per_logical))
         return meanings[0] if len(meanings) == 1 else None
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
+        """Reads the memory from sysfs, and adds the load in the tool's latest record."""
         self._follow_monitor()
-        return [
-            self._completed(d, reading) for d, reading in zip(devices, super().read(devices), strict=True)
-        ]
+        readings = super().read(devices)
+        return [self._completed(device, reading) for device, reading in zip(devices, readings, strict=True)]
 
     def _completed(self, device: Device, reading: Reading) -> Reading:
         record = self._record
@@ -88,57 +100,82 @@ class NeuronMonitor(NeuronSysfs):
             )
         )
 
-    def _load_percent(self, device: Device, record: Record, used_bytes: int | None) -> float | None:
-        """The mean of its cores, of which one that no runtime has is idle."""
-        if self._numbering is None or not self._has_every_load(record):
+    def _load_percent(self, device: Device, record: MonitorRecord, used_bytes: int | None) -> float | None:
+        """Returns the mean load of the device's cores. A core that no runtime has is idle."""
+        if self._numbering is None or not record.has_every_load:
             return None
-        loads: dict[int, float] = {}
+        loads: dict[int, float] = {}  # by logical core
         for runtime in record.runtimes:
-            for core, load in self._on(device, runtime.load_percent or {}).items():
+            for core, load in self._figures_on(device, runtime.load_percent).items():
                 loads[core] = max(load, loads.get(core, 0))
-        if not any(loads.values()) and used_bytes != 0 and not self._has_runtime(device, record):
+        is_in_sight = used_bytes == 0 or any(self._runs_on(device, runtime) for runtime in record.runtimes)
+        if not is_in_sight and not any(loads.values()):
             return None  # whatever holds that memory is hidden from the tool, or newer than the record
-        own = cores_of(device)
-        shares = (load * len(set(self._numbering[core][1]).intersection(own)) for core, load in loads.items())
-        return sum(shares) / len(own) if own else None
-
-    def _has_runtime(self, device: Device, record: Record) -> bool:
-        return any(
-            self._on(device, r.load_percent or {})
-            if r.used_bytes is None
-            else any(self._on(device, r.used_bytes).values())
-            for r in record.runtimes
+        own_cores = set(cores_of(device))
+        if not own_cores:
+            return None
+        total = sum(
+            load * len(own_cores.intersection(self._numbering[core].cores)) for core, load in loads.items()
         )
+        return total / len(own_cores)
 
-    def _on(self, device: Device, by_core: Mapping[int, _Figure]) -> dict[int, _Figure]:
-        """The figures of the logical cores that are the device's."""
-        own = set(cores_of(device))
-        numbering = self._numbering or {}
-        return {
-            core: figure
-            for core, figure in by_core.items()
-            if numbering[core][0] == device.index and own.intersection(numbering[core][1])
-        }
+    def _runs_on(self, device: Device, runtime: NeuronRuntime) -> bool:
+        """Whether a runtime holds memory on the device, or if that is unknown, lists one of its cores."""
+        if runtime.used_bytes is None:
+            return bool(self._figures_on(device, runtime.load_percent))
+        return any(self._figures_on(device, runtime.used_bytes).values())
+
+    def _figures_on(self, device: Device, by_core: Mapping[int, _Figure] | None) -> dict[int, _Figure]:
+        """Returns the known figures of those logical cores that are the device's."""
+        if by_core is None or self._numbering is None:
+            return {}
+        own_cores = set(cores_of(device))
+        figures = {}
+        for core, figure in by_core.items():
+            physical = self._numbering[core]
+            if physical.chip_number == device.index and own_cores.intersection(physical.cores):
+                figures[core] = figure
+        return figures
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
-        record = self._record
-        if self._used_since.get(device.uuid, (None, 0))[0] != used_bytes:
-            self._used_since[device.uuid] = used_bytes, self.host.clock.now_ns()
-        if not (self._monitor and self._monitor.is_running):
+        """Lists the runtimes that hold the device's memory.
+
+        The list stands until that memory changes again, so it raises Deferred until there is a record from
+        after the last change.
+        """
+        changed_ns = self._note_memory(device, used_bytes)
+        if self._monitor is None or not self._monitor.is_running:
             return None
-        # A list stands until memory changes again, so it must not be from before the last change.
-        changed_ns = self._used_since.get(device.uuid, (None, 0))[1]
-        if not self.host.only_looks and (record is None or self._monitor.printed_after_ns < changed_ns):
+        is_current = self._record is not None and self._monitor.printed_after_ns >= changed_ns
+        if not is_current and not self.host.only_looks:
             raise Deferred
-        if record is None or self._numbering is None:
+        if self._record is None or self._numbering is None:
             return None
-        if any(runtime.pid is None or runtime.used_bytes is None for runtime in record.runtimes):
-            return None
-        held = ((r.pid, sum(self._on(device, r.used_bytes or {}).values())) for r in record.runtimes)
-        processes = [Process(pid, size_bytes) for pid, size_bytes in held if pid and size_bytes]
-        return processes if processes or not used_bytes else None
+        processes = self._holders(device, self._record)
+        if used_bytes and not processes:
+            return None  # the tool does not see whoever holds it
+        return processes
+
+    def _note_memory(self, device: Device, used_bytes: int | None) -> int:
+        """Notes the device's used bytes, and returns when they last changed."""
+        earlier_bytes, changed_ns = self._used_since.get(device.uuid, (None, 0))
+        if used_bytes != earlier_bytes:
+            changed_ns = self.host.clock.now_ns()
+            self._used_since[device.uuid] = (used_bytes, changed_ns)
+        return changed_ns
+
+    def _holders(self, device: Device, record: MonitorRecord) -> list[Process] | None:
+        processes = []
+        for runtime in record.runtimes:
+            if runtime.pid is None or runtime.used_bytes is None:
+                return None
+            size_bytes = sum(self._figures_on(device, runtime.used_bytes).values())
+            if runtime.pid and size_bytes:
+                processes.append(Process(runtime.pid, size_bytes))
+        return processes
 
     def close(self) -> None:
+        """Ends the tool."""
         monitor = self._monitor
         self._monitor = None
         if monitor:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from ci_gpu.devices.common import quantities, sysfs
 from ci_gpu.devices.host import Host
-from ci_gpu.devices.neuron.chips import Chip, cores_of, find_chips
+from ci_gpu.devices.neuron.chips import NeuronChip, cores_of, find_chips
 from ci_gpu.devices.source import Absent, Source
 from ci_gpu.model.devices import Device, Health
 from ci_gpu.model.metrics import Reading
@@ -18,7 +18,10 @@ _CORRECTED = ("mem_ecc_corrected", "sram_ecc_corrected")
 
 
 class NeuronSysfs(Source):
-    """A part of a chip has the memory of its own cores, and the health of the whole."""
+    """Reads Neuron chips from the driver's files.
+
+    A part of a chip has the memory of its own cores, and the health of the whole chip.
+    """
 
     name = "neuron-sysfs"
     reads_memory_alone = True
@@ -26,10 +29,11 @@ class NeuronSysfs(Source):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self.chips: dict[int, Chip] = {}  # by number: those that have a node here
+        self.chips: dict[int, NeuronChip] = {}  # by number: those that have a node here
         self._error_counts: dict[str, int] = {}  # by path
 
     def discover(self) -> list[Device]:
+        """Lists the chips whose nodes this process can see."""
         found = find_chips(self.host)
         self.chips = {chip.number: chip for chip in found if os.path.exists(self.host.path(chip.node))}
         if not self.chips:
@@ -49,6 +53,7 @@ class NeuronSysfs(Source):
         ]
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
+        """Reads each device's memory, as the sum of its cores'."""
         return [self._read_device(device) for device in devices]
 
     def _read_device(self, device: Device) -> Reading:
@@ -56,17 +61,20 @@ class NeuronSysfs(Source):
         cores = cores_of(device)
         # `total` is what is in use now, and `present` only the size of the last change.
         paths = (f"{chip.folder}/neuron_core{core}/stats/memory_usage/device_mem/total" for core in cores)
-        sizes = [size for path in paths if (size := quantities.held_bytes(sysfs.read_int(path))) is not None]
-        if cores and len(sizes) == len(cores):
-            return quantities.plausible(Reading(device.uuid, None, sum(sizes), chip.total_bytes(cores)))
+        sizes = [quantities.held_bytes(sysfs.read_int(path)) for path in paths]
+        used_bytes = quantities.sum_if_all_known(sizes) if sizes else None
+        if used_bytes is not None:
+            return quantities.plausible(Reading(device.uuid, None, used_bytes, chip.total_bytes(cores)))
         if not os.path.isdir(chip.folder):
             return Reading(device.uuid, status="lost")
         return Reading(device.uuid, memory_total_bytes=chip.total_bytes(cores))
 
     def read_memory(self, device: Device) -> int | None:
+        """Reads the used bytes, from one file for each core."""
         return self._read_device(device).memory_used_bytes
 
     def read_health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
+        """Yields the chip's uncorrected errors, its unhealthy components, and its corrected errors."""
         folder = f"{self.chips[device.index].folder}/stats/hardware"
         if (count := self._count_errors(folder, _UNCORRECTED)) is not None:
             yield Health(device.uuid, uncorrected_errors=count)
@@ -77,10 +85,15 @@ class NeuronSysfs(Source):
             yield Health(device.uuid, corrected_errors=count)
 
     def _count_errors(self, folder: str, names: Sequence[str]) -> int | None:
-        """A read that fails prints 0, after which old errors would look new. So a count never falls."""
+        """Adds up these counters, or returns None if none of them can be read.
+
+        A read that fails in the driver prints 0, after which old errors would look new. So each counter keeps
+        its highest value.
+        """
         paths = [f"{folder}/{name}" for name in names]
         for path in paths:
-            for _ in range(1 if path in self._error_counts else 2):  # all later counts rest on the first
+            read_count = 1 if path in self._error_counts else 2  # all later counts rest on the first
+            for _ in range(read_count):
                 self.host.on_call()
                 if (count := sysfs.read_int(path)) is not None:
                     self._error_counts[path] = max(count, self._error_counts.get(path, 0))

@@ -1,13 +1,14 @@
 """Keeps `neuron-monitor` running, and holds its latest record for as long as that is current."""
 
 import json
+import math
 import os
 import re
 
 from ci_gpu.devices.common.rows import UnknownLayout
-from ci_gpu.devices.common.tools import LineStream, Output
+from ci_gpu.devices.common.tools import LineStream, ToolOutput
 from ci_gpu.devices.host import Host
-from ci_gpu.devices.neuron.records import Record, parse_record
+from ci_gpu.devices.neuron.records import MonitorRecord, parse_record
 from ci_gpu.devices.source import SourceError
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.settings import timeouts
@@ -19,8 +20,11 @@ _FIRST_PAUSE_S = 1
 _LONGEST_PAUSE_S = 60
 
 
-class Monitor:
-    """If it ends or falls silent, the user is told once, and it is started again after a pause."""
+class MonitorProcess:
+    """Runs `neuron-monitor`.
+
+    If the tool ends or falls silent, the user is told once, and it is started again after a pause.
+    """
 
     def __init__(self, path: str, host: Host) -> None:
         self.printed_after_ns = 0  # of the latest record
@@ -29,8 +33,10 @@ class Monitor:
         self._now_ns = host.clock.now_ns
         self._period_s = 1 if host.only_looks else max(1, int(host.interval_s))  # more would fill the pipe
         self._stream: LineStream | None = None
-        self._record: Record | None = None
-        self._heard_ns = self._drained_ns = self._restart_ns = 0
+        self._record: MonitorRecord | None = None
+        self._heard_ns = 0  # when the latest record came
+        self._drained_ns = 0  # when the pipe was last read
+        self._restart_ns: float = 0  # when the tool may be started again
         self._pause_s = _FIRST_PAUSE_S
         self._has_warned = False
         metrics = [{"type": "neuroncore_counters"}, {"type": "memory_used"}]
@@ -41,10 +47,14 @@ class Monitor:
 
     @property
     def is_running(self) -> bool:
+        """Whether the tool has been started, and has not failed since."""
         return self._stream is not None
 
-    def latest(self, wait_s: float = 0) -> Record | None:
-        """Starts the tool if that is due, and waits up to `wait_s` for a new line."""
+    def latest(self, wait_s: float = 0) -> MonitorRecord | None:
+        """Returns the latest record, or None if it is too old.
+
+        It starts the tool if that is due, and waits up to `wait_s` for a new line.
+        """
         try:
             if self._stream is None and self._now_ns() >= self._restart_ns:
                 self._start()
@@ -58,19 +68,22 @@ class Monitor:
     def _start(self) -> None:
         config = f"{os.path.realpath('/proc/self')}/fd/{self._config}"
         self._stream = LineStream([self._path, "-c", config], self._host.environ)
-        self._heard_ns = self._drained_ns = self._now_ns()
+        self._heard_ns = self._now_ns()
+        self._drained_ns = self._heard_ns
 
     def _drain(self, stream: LineStream, wait_s: float) -> None:
+        """Keeps the newest record in the pipe, and raises a SourceError if the tool has failed."""
         status = stream.status
         before_ns = self._drained_ns
         lines = stream.lines(wait_s)
         if stream.is_mid_line:  # with many models loaded, a record is larger than the pipe
             lines += stream.lines(_REST_OF_LINE_S)
         lines = [line for line in lines if line.startswith("{")]  # the rest is its log
-        now_ns = self._drained_ns = self._now_ns()
+        now_ns = self._now_ns()
+        self._drained_ns = now_ns
         if status is not None:
             raise SourceError(
-                f"neuron-monitor exited with {status}: {Output(status, '', stream.stderr).complaint()}"
+                f"neuron-monitor exited with {status}: {ToolOutput(status, '', stream.stderr).complaint()}"
             )
         if lines:
             try:
@@ -90,18 +103,19 @@ class Monitor:
             self._host.warn(f"Neuron utilization is unknown: {_AWS_ID.sub('(id)', cause)}")
 
     def _give_up(self, cause: str) -> None:
+        """Ends a run that has failed, and plans the next one after a pause that keeps doubling."""
         self._warn(f"{cause}; trying again")
-        stream = self._stream
-        self._stream = None
         self._record = None
-        if stream:
-            stream.close()
-        self._restart_ns = self._now_ns() + self._pause_s * NS_PER_S
-        if stream and stream.status is None:  # stuck in the driver, where another would only join it
-            self._restart_ns += 1 << 62
+        is_stuck = False
+        if self._stream:
+            self._stream.close()
+            is_stuck = self._stream.status is None  # in the driver, where another would only join it
+            self._stream = None
+        self._restart_ns = math.inf if is_stuck else self._now_ns() + self._pause_s * NS_PER_S
         self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
 
     def close(self) -> None:
+        """Ends the tool, and drops its configuration."""
         if self._stream:
             self._stream.close()
         os.close(self._config)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ci_gpu.devices.host import Host
-from ci_gpu.devices.neuron.chips import MODELS, Model, find_chips, part_of
+from ci_gpu.devices.neuron.chips import find_chips, model_named, part_of
 from ci_gpu.devices.neuron.numbering import Numbering, meanings_of, numberings
 from ci_gpu.devices.source import Selection
 from ci_gpu.model.devices import Device
@@ -15,12 +15,17 @@ _RANGE = re.compile(r"\s*([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?\s*")
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
+    """Returns the chips, and the parts of chips, whose cores the mask names."""
     if not devices:
         return Selection(())
     core_count = max(device.inventory.get("cores", 0) for device in devices)
-    candidates = numberings([d.index for d in devices], core_count, _cores_per_logical(devices[0], host))
-    devices = [d._replace(mask_variable=_MASK, mask_value=_mask_value(d, candidates)) for d in devices]
-    if not (mask := host.mask(_MASK)):
+    chip_numbers = [device.index for device in devices]
+    candidates = numberings(chip_numbers, core_count, _cores_per_logical(devices[0], host))
+    devices = [
+        device._replace(mask_variable=_MASK, mask_value=_mask_value(device, candidates)) for device in devices
+    ]
+    mask = host.mask(_MASK)
+    if not mask:
         return Selection(tuple(devices), "container" if len(devices) < len(find_chips(host)) else None)
     cores = _parse(mask)
     if cores is None:
@@ -31,40 +36,51 @@ def select(devices: Sequence[Device], host: Host) -> Selection:
     meanings = meanings_of(cores, candidates)
     if not meanings:
         host.warn(f"{_MASK} names more than the {len(candidates[0])} cores that the job can have")
-    elif len(meanings) > 1:
+        return Selection((), _MASK)
+    if len(meanings) > 1:
         host.warn(f"{_MASK} may count the host's cores or the container's, so it is not applied")
         return Selection(tuple(devices), "container")
-    return Selection(_narrowed(devices, meanings[0]) if meanings else (), _MASK)
+    return Selection(_narrowed(devices, meanings[0]), _MASK)
 
 
 def _cores_per_logical(device: Device, host: Host) -> int:
-    if not MODELS.get(device.name, Model()).pairs_cores:
+    if not model_named(device.name).pairs_cores:
         return 1
     return 1 if (host.job_variable(_PAIRING) or "").strip() == "1" else 2
 
 
 def _mask_value(device: Device, candidates: Sequence[Numbering]) -> str | None:
-    """None if it depends on how a container counts."""
-    values = {
-        ",".join(str(k) for k, (chip, _) in each.items() if chip == device.index) for each in candidates
-    }
+    """Returns the mask that gives a child this chip, or None if that depends on how a container counts."""
+    values = set()
+    for numbering in candidates:
+        cores = [core for core, physical in numbering.items() if physical.chip_number == device.index]
+        values.add(",".join(map(str, cores)))
     return values.pop() if len(values) == 1 else None
 
 
 def _parse(mask: str) -> list[int] | None:
+    """Parses a list of cores and ranges such as `3-5,6`, or returns None if it is not one."""
     cores: list[int] = []
     for entry in mask.split(","):
         match = _RANGE.fullmatch(entry)
-        if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        if match is None:
             return None
-        cores += span
+        first, last = map(int, match.groups(default=match[1]))
+        if last < first:
+            return None
+        cores += range(first, last + 1)
     return cores
 
 
 def _narrowed(devices: Sequence[Device], named: Numbering) -> tuple[Device, ...]:
+    """Returns each chip whose cores are all named, and the named part of each other chip."""
     cores_by_chip: dict[int, list[int]] = {}
     for chip, cores in named.values():
         cores_by_chip.setdefault(chip, []).extend(cores)
     by_number = {device.index: device for device in devices}
-    chosen = ((by_number[chip], sorted(cores)) for chip, cores in cores_by_chip.items())
-    return tuple(d if len(cores) == d.inventory["cores"] else part_of(d, cores) for d, cores in chosen)
+    chosen = []
+    for chip, named_cores in cores_by_chip.items():
+        device = by_number[chip]
+        is_whole = len(named_cores) == device.inventory["cores"]
+        chosen.append(device if is_whole else part_of(device, sorted(named_cores)))
+    return tuple(chosen)

@@ -1,4 +1,8 @@
-"""NVIDIA GPUs and MIG slices."""
+"""NVIDIA GPUs and MIG slices.
+
+The way in is `SOURCES` and `select`. Each source has a folder: `nvml/`, `smi/` and `jetson/`. The files here
+are what they share.
+"""
 
 from collections.abc import Callable
 
@@ -12,6 +16,7 @@ __all__ = ["SOURCES", "select"]
 
 
 def _smi_source(host: Host) -> Source:
+    """Makes the nvidia-smi source. Its import is put off, as most hosts never need it."""
     from ci_gpu.devices.nvidia.smi.source import SmiSource
 
     return SmiSource(host)

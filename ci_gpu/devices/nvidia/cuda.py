@@ -16,7 +16,7 @@ _LOOKUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "cuda_lookup.
 
 
 def seen_by_cuda(devices: Sequence[Device], host: Host) -> list[Device]:
-    """In CUDA's order. Empty if it sees none or does not say."""
+    """Returns the devices that CUDA shows to the job, in its order. Empty if it sees none or does not say."""
     try:
         output = run_tool(
             [sys.executable, "-I", "-S", _LOOKUP], without_mps(host.environ), timeouts.CUDA_LOOKUP_S

@@ -10,6 +10,7 @@ _NO_DEVICE = 100
 
 
 def main() -> None:
+    """Prints a line `uuid HEX` for each device, or exits with the error that CUDA gave."""
     cuda = ctypes.CDLL("libcuda.so.1")
 
     def call(name: str, *arguments: object) -> None:

@@ -1,4 +1,4 @@
-"""The four kinds of device that both sources list: whole, split by MIG, slice, and unidentified."""
+"""Makes, and tells apart, the four kinds of NVIDIA device: whole, split by MIG, slice, and unidentified."""
 
 from ci_gpu.devices.common import quantities, sysfs
 from ci_gpu.devices.host import Host
@@ -20,8 +20,10 @@ def gpu(
     bus_id: str | None,
     minor: int | None = None,
 ) -> Device:
+    """Makes the device for a GPU. `split` says that MIG is on, and `minor` is the N of /dev/nvidiaN."""
     address = quantities.pci_address(bus_id)
-    uuid = uuid or f"{VENDOR}-{address or index}"
+    if not uuid:
+        uuid = f"{VENDOR}-{address}" if address else f"{VENDOR}-{index}"
     inventory = quantities.inventory_of(pci_address=address, partition=False)
     aliases = () if minor is None else (f"/dev/nvidia{minor}",)
     device = Device(uuid, index, name or _UNNAMED, VENDOR, source, aliases=aliases, inventory=inventory)
@@ -34,7 +36,7 @@ def gpu(
 def mig_slice(
     parent: Device, number: int, uuid: str, name: str | None, instance: tuple[int, int] | None = None
 ) -> Device:
-    """`instance` holds the ids of its GPU instance and its compute instance."""
+    """Makes the device for a MIG slice. `instance` has the ids of its GPU instance and compute instance."""
     aliases = [f"{parent.index}:{number}"]
     if instance:
         aliases.append(f"MIG-{parent.uuid}/{instance[0]}/{instance[1]}")  # its name before driver 470
@@ -54,26 +56,33 @@ def mig_slice(
 
 
 def unidentified(source: str, index: int) -> Device:
-    """A GPU that is counted but cannot be opened. It is listed so that the others keep their numbers."""
+    """Makes the device for a GPU that cannot be opened.
+
+    It is listed so that the others keep their numbers.
+    """
     return Device(f"{_UNIDENTIFIED}{index}", index, _UNNAMED, VENDOR, source)
 
 
 def is_unidentified(device: Device) -> bool:
+    """Whether the device is a GPU that could not be opened."""
     return device.uuid.startswith(_UNIDENTIFIED)
 
 
 def has_drivers_uuid(device: Device) -> bool:
+    """Whether the UUID came from the driver, and was not made up here."""
     return not device.uuid.startswith(f"{VENDOR}-")
 
 
 def is_split(device: Device) -> bool:
+    """Whether the device is a GPU with MIG turned on."""
     return device.mask_value is None and not is_unidentified(device)
 
 
 def is_whole(device: Device) -> bool:
+    """Whether the device is an ordinary GPU: open, not split, and not a slice."""
     return device.mask_value is not None and device.parent_uuid is None
 
 
 def card_placement(device: Device, host: Host) -> Inventory:
-    """What /sys says of the card. A slice keeps its own parent."""
+    """Returns the device's inventory, with what sysfs says of its card's place on the host."""
     return sysfs.pci_inventory(sysfs.pci_folder(host, device)) | device.inventory

@@ -10,34 +10,53 @@ RUNTIME_VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 
 
 def entries(value: str) -> list[str]:
+    """Splits a mask into its entries."""
     return [entry.strip() for entry in value.split(",")]
 
 
 def leading_indices(value: str) -> list[int]:
-    """Anything but a number ends the list, and `1abc` is a number to CUDA."""
-    matches = (re.match(r"\+?([0-9]{1,9})", entry) for entry in entries(value))
-    return [int(match[1]) for match in takewhile(bool, matches) if match]
+    """Returns the numbers that a mask begins with.
+
+    Anything else ends the list, but CUDA reads `1abc` as 1.
+    """
+    indices = []
+    for entry in entries(value):
+        match = re.match(r"\+?([0-9]{1,9})", entry)
+        if match is None:
+            break
+        indices.append(int(match[1]))
+    return indices
 
 
 def leading_names(value: str) -> list[str]:
-    """Anything but a UUID or the start of one ends the list."""
+    """Returns the UUIDs, or starts of UUIDs, that a mask begins with. Anything else ends the list."""
     return list(takewhile(lambda entry: entry.upper().startswith(("GPU-", "MIG-")), entries(value)))
 
 
 def named(name: str, devices: Sequence[Device]) -> Device | None:
-    """The one device that has this UUID, or whose UUID starts so."""
-    if exact := [device for device in devices if name == device.uuid or name in device.aliases]:
-        return exact[0]
+    """Returns the one device that has this UUID or alias, or whose UUID starts with this text."""
+    for device in devices:
+        if name in (device.uuid, *device.aliases):
+            return device
     start = name.lower()
-    matches = [d for d in devices if any(u.lower().startswith(start) for u in (d.uuid, f"GPU-{d.uuid}"))]
-    matches = [d for d in matches if bool(d.parent_uuid) == start.startswith("mig-")]
+    names_slice = start.startswith("mig-")
+    candidates = [device for device in devices if bool(device.parent_uuid) == names_slice]
+    matches = [device for device in candidates if _starts_with(device.uuid.lower(), start)]
     return matches[0] if len(matches) == 1 else None
 
 
+def _starts_with(uuid: str, start: str) -> bool:
+    return uuid.startswith(start) or f"gpu-{uuid}".startswith(start)  # a Jetson's UUID lacks the prefix
+
+
 def runtime_narrowed(request: str, card_count: int) -> bool:
-    """Whether a container runtime chose the cards. It may ignore a request, as in a privileged container."""
+    """Whether a container runtime chose the cards, given the value of NVIDIA_VISIBLE_DEVICES.
+
+    The runtime may have ignored the request, as it does for a privileged container.
+    """
     requested = entries(request.lower())
     if any(entry in ("", "none", "all") or entry.endswith("=all") for entry in requested):
         return False
-    # CDI sets `void` and a device plugin a folder's path, and neither says how many.
-    return requested == ["void"] or request.startswith("/") or card_count <= len(requested)
+    if requested == ["void"] or request.startswith("/"):
+        return True  # CDI sets `void`, and a device plugin a folder's path; neither says how many
+    return card_count <= len(requested)

@@ -1,4 +1,7 @@
-"""The Multi-Process Service, whose daemon starts a server, with a context, for any caller of CUDA."""
+"""NVIDIA's Multi-Process Service (MPS).
+
+Its daemon starts a server, with a context, for any caller of CUDA.
+"""
 
 import os
 from collections.abc import Mapping
@@ -9,9 +12,10 @@ _NO_PIPES = "/proc/no-mps"  # nobody can make it
 
 
 def has_daemon(environ: Mapping[str, str]) -> bool:
+    """Whether an MPS daemon would serve a process with this environment."""
     return os.path.exists(os.path.join(environ.get(_PIPE_VARIABLE) or _DEFAULT_PIPES, "control"))
 
 
 def without_mps(environ: Mapping[str, str]) -> dict[str, str]:
-    """An environment in which CUDA finds no daemon."""
+    """Returns a copy of the environment in which CUDA finds no MPS daemon."""
     return {**environ, _PIPE_VARIABLE: _NO_PIPES}

@@ -12,47 +12,61 @@ from ci_gpu.model.devices import Device
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
-    chooser = _Chooser(devices, host)
+    """Applies the container's grants and CUDA_VISIBLE_DEVICES. A slice's index becomes its CUDA ordinal."""
+    chooser = _DeviceChooser(devices, host)
     mask = host.mask(MASK)
     chosen = chooser.without_mask() if mask is None else chooser.with_mask(mask)
-    # One that hung while it was being opened has no name to be reported under until it is tried again.
-    chosen = [d for d in chosen if not (is_unidentified(d) and f"#{d.index}" in host.set_aside)]
-    numbered = (d._replace(index=position) if d.parent_uuid else d for position, d in enumerate(chosen))
-    return Selection(tuple(numbered), chooser.narrowed_by() if mask is None else MASK)
+    chosen = [device for device in chosen if not _hung_while_opening(device, host)]
+    numbered = tuple(
+        device._replace(index=position) if device.parent_uuid else device
+        for position, device in enumerate(chosen)
+    )
+    return Selection(numbered, chooser.narrowed_by() if mask is None else MASK)
 
 
-class _Chooser:
-    """Applies the container's grants and then CUDA's mask."""
+def _hung_while_opening(device: Device, host: Host) -> bool:
+    """Whether the GPU was set aside before it gave its UUID. It has no name to be reported under."""
+    return is_unidentified(device) and f"#{device.index}" in host.set_aside
+
+
+class _DeviceChooser:
+    """Works out which devices CUDA would show to the job."""
 
     def __init__(self, devices: Sequence[Device], host: Host) -> None:
         self._devices = devices
         self._host = host
-        with_slices = {device.parent_uuid for device in devices}
-        self._leaves = [device for device in devices if device.uuid not in with_slices]
+        parent_uuids = {device.parent_uuid for device in devices}
+        self._cards = [device for device in devices if not device.parent_uuid]
+        self._leaves = [device for device in devices if device.uuid not in parent_uuids]  # no slice below
         self._split = [device for device in devices if is_split(device)]
+        self._unidentified = [device for device in devices if is_unidentified(device)]
         # Seen from the host, this variable is not the job's, and the list already holds only what it names.
         self._request = "" if host.container else host.environ.get(masks.RUNTIME_VARIABLE, "").strip()
         self._granted = [] if host.ignore_masks else self._granted_by_uuid()
 
     def narrowed_by(self) -> str | None:
+        """Returns "container" if there is a sign that this process runs in one that chose its GPUs."""
         if self._host.container:
-            return None  # the caller knows
-        cards = [device for device in self._devices if not device.parent_uuid]
-        hides_some = any(card.index >= len(cards) for card in cards) or host_has_others(cards, self._host)
-        by_request = bool(self._granted) or masks.runtime_narrowed(self._request, len(cards))
-        return "container" if hides_some or by_request else None
+            return None  # it is watched from outside, and the caller knows that
+        if self._granted or masks.runtime_narrowed(self._request, len(self._cards)):
+            return "container"
+        skips_an_index = any(card.index >= len(self._cards) for card in self._cards)
+        if skips_an_index or host_has_others(self._cards, self._host):
+            return "container"
+        return None
 
     def without_mask(self) -> list[Device]:
+        """Returns the job's devices when CUDA_VISIBLE_DEVICES is unset."""
         if self._granted:
             return self._granted
-        if not self._split or self._host.ignore_masks or self._host.container:
+        if self._host.ignore_masks or not self._needs_cuda_for_slices():
             return self._leaves
-        seen = self._ask_cuda()
-        if not seen:
-            return [device for device in self._devices if not device.parent_uuid]
-        return seen + [device for device in self._devices if is_unidentified(device)]
+        if seen := self._ask_cuda():
+            return seen + self._unidentified
+        return self._cards
 
     def with_mask(self, mask: str) -> list[Device]:
+        """Returns the job's devices under this value of CUDA_VISIBLE_DEVICES."""
         indices = masks.leading_indices(mask)
         chosen = self._by_index(indices) if indices else self._by_name(masks.leading_names(mask))
         if len({device.uuid for device in chosen}) < len(chosen):
@@ -60,50 +74,67 @@ class _Chooser:
             return []
         return chosen
 
+    def _needs_cuda_for_slices(self) -> bool:
+        """Whether a GPU is split, so that CUDA picks among its slices, and CUDA can be asked from here."""
+        return bool(self._split) and not self._host.container
+
     def _granted_by_uuid(self) -> list[Device]:
-        """Numbers in the request are the host's and mean nothing here. A split GPU needs CUDA's word."""
-        names = masks.leading_names(self._request)
-        found = [masks.named(name, self._devices) for name in names]
+        """Returns the devices in NVIDIA_VISIBLE_DEVICES, if each entry is the UUID of a GPU or a slice.
+
+        Numbers there are the host's, and mean nothing here. For a split GPU, only CUDA knows the slice.
+        """
+        found = [masks.named(name, self._devices) for name in masks.leading_names(self._request)]
         granted = {device.uuid: device for device in found if device and not is_split(device)}
         return list(granted.values()) if len(granted) == len(masks.entries(self._request)) else []
 
     def _by_name(self, names: Sequence[str]) -> list[Device]:
         chosen: list[Device] = []
         for name in names:
-            device = masks.named(name, self._devices)
-            if device and is_split(device):  # CUDA picks among its slices
-                chosen += [seen for seen in self._ask_cuda() if seen.parent_uuid == device.uuid] or [device]
-            elif device:
-                chosen.append(device)
+            if device := masks.named(name, self._devices):
+                chosen += self._slices_seen(device) if is_split(device) else [device]
             elif name.upper().startswith("MIG-"):
                 return chosen + [parent for parent in self._possible_parents() if parent not in chosen]
-            elif not any(map(is_unidentified, self._devices)):  # else it may be that one's, and valid
+            elif not self._unidentified:  # else the name may be such a GPU's, and valid
                 break
         return chosen
 
+    def _slices_seen(self, gpu: Device) -> list[Device]:
+        """Returns the slices that CUDA picks on a split GPU, or the GPU itself if CUDA does not say."""
+        slices = [device for device in self._ask_cuda() if device.parent_uuid == gpu.uuid]
+        return slices or [gpu]
+
     def _possible_parents(self) -> list[Device]:
-        """Where a slice that is not listed may be hidden, or may come back."""
-        return self._split if len(self._split) == 1 else [d for d in self._split if d in self._leaves]
+        """Returns the GPUs on which a slice that is not listed may be hidden, or may come back."""
+        if len(self._split) == 1:
+            return self._split
+        return [gpu for gpu in self._split if gpu in self._leaves]
 
     def _by_index(self, indices: Sequence[int]) -> list[Device]:
         if any(device.parent_uuid for device in self._granted):
             return _pick(indices, self._granted)
-        if self._split and not self._host.container:
+        if self._needs_cuda_for_slices():
             return self._ask_cuda() or self._split
         cards = self._leaves
-        first_unidentified = next((n for n, card in enumerate(cards) if is_unidentified(card)), None)
-        in_bus_order = self._host.mask("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or _are_alike(cards)
-        if in_bus_order and first_unidentified is None:
+        certain = self._cards_with_certain_numbers()
+        if len(certain) == len(cards) and not self._unidentified:
             return _pick(indices, cards)
         if seen := self._ask_cuda():
             return seen
         if set(indices) >= set(range(len(cards))):
             return _pick(indices, cards)  # all of them, in whatever order
-        # CUDA may or may not count a GPU that cannot be opened, so only the numbers up to it are certain.
-        certain = cards[: first_unidentified + 1] if in_bus_order and first_unidentified is not None else []
         if any(len(certain) <= index < len(cards) for index in indices):
             self._host.warn(f"cannot tell which GPUs the numbers in {MASK} mean here; name them by UUID")
         return [card for card in _pick(indices, cards) if card in certain]
+
+    def _cards_with_certain_numbers(self) -> list[Device]:
+        """Returns the leading cards, as far as CUDA surely numbers them as the driver does."""
+        cards = self._leaves
+        is_in_bus_order = self._host.mask("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or _are_alike(cards)
+        if not is_in_bus_order:
+            return []
+        if self._unidentified:  # CUDA may or may not count a GPU that cannot be opened
+            return cards[: cards.index(self._unidentified[0]) + 1]
+        return cards
 
     def _ask_cuda(self) -> list[Device]:
         if self._host.container:
@@ -114,9 +145,10 @@ class _Chooser:
 
 
 def _pick(indices: Sequence[int], devices: Sequence[Device]) -> list[Device]:
+    """Returns the devices at these indices. One that is out of range ends the list, as it does for CUDA."""
     return [devices[index] for index in takewhile(lambda index: index < len(devices), indices)]
 
 
 def _are_alike(cards: Sequence[Device]) -> bool:
-    """By default CUDA puts the fastest card first, and goes by the bus only among equals."""
+    """Whether the cards are of one model. CUDA puts the fastest first, and goes by the bus among equals."""
     return len({card.name for card in cards if is_whole(card)}) <= 1

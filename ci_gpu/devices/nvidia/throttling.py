@@ -1,7 +1,8 @@
-"""Which of the driver's reasons for a lower clock mean that work was slowed."""
+"""Tells which of the driver's reasons for a lower clock mean that work was slowed."""
 
 from ci_gpu.model.devices import Inventory
 
+# The bits of the driver's reasons.
 _IDLE = 1
 _POWER_CAP = 4
 _SLOWDOWN = 8
@@ -14,14 +15,17 @@ _NEAR_IDLE_MHZ = 400
 def throttle_reasons(
     bits: int | None, utilization: float | None, clock_mhz: int | None, limits: Inventory
 ) -> tuple[str, ...] | None:
-    """Clocks that a user or a display has set are no slow-down."""
-    if not bits:
-        return None if bits is None else ()
+    """Turns the driver's bits into the reasons why work was slowed: "power", "thermal" and "hardware".
+
+    Clocks that a user or a display has set are no slow-down. Returns None if the bits are unknown.
+    """
+    if bits is None:
+        return None
+    if bits == 0:
+        return ()
     if bits & _IDLE or utilization == 0:
         bits &= ~(_POWER_CAP | _SOFTWARE_THERMAL)  # resting cards report these too
-    # Heavy work meets the default limit on a healthy card, but its clock then stays far above idle.
-    is_lowered = 0 < limits.get("power_limit_w", 0) < limits.get("default_power_limit_w", 0)
-    if not is_lowered and not (clock_mhz is not None and clock_mhz <= _NEAR_IDLE_MHZ):
+    if not _cap_is_abnormal(clock_mhz, limits):
         bits &= ~_POWER_CAP
     reasons: tuple[str, ...] = ()
     if bits & (_POWER_CAP | _POWER_BRAKE):
@@ -33,5 +37,16 @@ def throttle_reasons(
     return reasons
 
 
-def has_power_cap(bits: int | None) -> bool:
-    return bool((bits or 0) & _POWER_CAP)
+def _cap_is_abnormal(clock_mhz: int | None, limits: Inventory) -> bool:
+    """Whether the power limit was lowered, or holds the clock near idle.
+
+    Heavy work meets the default limit on a healthy card too, but its clock then stays far above idle.
+    """
+    if 0 < limits.get("power_limit_w", 0) < limits.get("default_power_limit_w", 0):
+        return True
+    return clock_mhz is not None and clock_mhz <= _NEAR_IDLE_MHZ
+
+
+def has_power_cap(bits: int) -> bool:
+    """Whether the driver's bits say that the card is held at its power limit."""
+    return bool(bits & _POWER_CAP)

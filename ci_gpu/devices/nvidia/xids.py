@@ -47,7 +47,10 @@ NVLINK_5_XIDS = range(144, 151)
 
 
 def describe_xid(code: int, needs_recovery: bool = False) -> tuple[Blame, str]:
-    """`needs_recovery` is the driver's own verdict on the GPU."""
+    """Returns who is to blame for an XID error, and what it means.
+
+    `needs_recovery` says whether the driver asks for the GPU to be reset or the host to be rebooted.
+    """
     if code in NVLINK_5_XIDS:
         return "hardware" if needs_recovery else "unknown", "NVLink error"
     return _XIDS.get(code, ("unknown", "see NVIDIA's list of XID errors"))

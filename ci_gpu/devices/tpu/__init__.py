@@ -1,4 +1,7 @@
-"""Google TPUs. Nothing here loads libtpu or opens a node: a chip has one owner, which must be the job."""
+"""Google TPUs. The way in is `SOURCES` and `select`.
+
+Nothing here loads libtpu or opens a device node: a chip has one owner, which must be the job.
+"""
 
 from collections.abc import Sequence
 
@@ -16,6 +19,7 @@ SOURCES: dict[str, type[Source]] = {"tpu-runtime": TpuRuntime}
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
+    """Applies TPU_VISIBLE_CHIPS, or else the older TPU_VISIBLE_DEVICES. An empty one is as good as unset."""
     numbered = numbered_for(_MASK, devices)
     variable = next((name for name in (_MASK, _OLD_MASK) if host.mask(name)), None)
     if variable is None:
@@ -23,4 +27,4 @@ def select(devices: Sequence[Device], host: Host) -> Selection:
         return Selection(tuple(numbered), "container" if is_subset else None)
     if variable == _OLD_MASK and any(device.inventory.get("architecture") == "7x" for device in devices):
         host.warn(f"{_OLD_MASK} may not count chips on a TPU 7x, and is read as if it did; set {_MASK}")
-    return Selection(tuple(apply_mask(host.mask(variable) or "", numbered)), variable)
+    return Selection(tuple(apply_mask(host.mask_text(variable), numbered)), variable)

@@ -8,10 +8,14 @@ from typing import NamedTuple
 from ci_gpu.devices.common.sysfs import numbered
 from ci_gpu.system import procfs
 
+# The columns of /proc/net/tcp, and the state of a socket that listens.
+_LOCAL_ADDRESS = 1
+_STATE = 3
+_INODE = 9
 _LISTENING = b"0A"
 
 
-class Holder(NamedTuple):
+class ChipHolder(NamedTuple):
     """A process that owns chips."""
 
     pid: int
@@ -19,14 +23,15 @@ class Holder(NamedTuple):
     sockets: frozenset[str]  # as `socket:[INODE]`
 
 
-class Holders(NamedTuple):
-    """One look at every process."""
+class HolderScan(NamedTuple):
+    """The owners of chips that one look at every process has found."""
 
-    found: tuple[Holder, ...] = ()
+    found: tuple[ChipHolder, ...] = ()
     is_complete: bool = False  # else one may be another user's, or outside this PID namespace
 
 
-def find_holders(nodes_by_path: Mapping[str, str], on_call: Callable[[], None]) -> Holders:
+def find_holders(nodes_by_path: Mapping[str, str], on_call: Callable[[], None]) -> HolderScan:
+    """Looks through the open files of every process for these nodes, which are keyed by their real paths."""
     found = []
     is_complete = procfs.in_host_pid_namespace()
     for pid in numbered("/proc"):
@@ -34,27 +39,31 @@ def find_holders(nodes_by_path: Mapping[str, str], on_call: Callable[[], None]) 
         try:
             targets = [_target(f"/proc/{pid}/fd/{name}") for name in os.listdir(f"/proc/{pid}/fd")]
         except OSError as error:
-            is_complete &= not isinstance(error, PermissionError)
+            if isinstance(error, PermissionError):
+                is_complete = False
             continue
         if nodes := frozenset(nodes_by_path[path] for path in targets if path in nodes_by_path):
             sockets = frozenset(target for target in targets if target.startswith("socket:"))
-            found.append(Holder(pid, nodes, sockets))
-    return Holders(tuple(found), is_complete)
+            found.append(ChipHolder(pid, nodes, sockets))
+    return HolderScan(tuple(found), is_complete)
 
 
 def listening_sockets(port: int) -> set[str]:
-    """As a link in /proc names them."""
-    tables = (procfs.read("self", f"net/{name}") or b"" for name in ("tcp", "tcp6"))
-    rows = (line.split() for table in tables for line in table.splitlines()[1:])
-    return {
-        f"socket:[{row[9].decode()}]"
-        for row in rows
-        if row[3] == _LISTENING and row[1].endswith(b":%04X" % port)
-    }
+    """Returns the sockets that listen on a TCP port, as the links in /proc/PID/fd name them."""
+    sockets = set()
+    for name in ("tcp", "tcp6"):
+        table = procfs.read("self", f"net/{name}")
+        if table is None:
+            continue
+        for line in table.splitlines()[1:]:
+            row = line.split()
+            if row[_STATE] == _LISTENING and row[_LOCAL_ADDRESS].endswith(b":%04X" % port):
+                sockets.add(f"socket:[{row[_INODE].decode()}]")
+    return sockets
 
 
 def _target(link: str) -> str:
-    """Empty once it is closed."""
+    """Returns what a link in /proc/PID/fd points to, which is empty once the file is closed."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         return os.readlink(link)
     return ""

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ci_gpu.devices.common.quantities import plausible
-from ci_gpu.devices.tpu.chips import Chip
+from ci_gpu.devices.tpu.chips import TpuChip
 from ci_gpu.model.metrics import Reading
 
 Gauges = dict[int, float | None]  # by the runtime's device id
 
 
-class Answer(NamedTuple):
+class RuntimeMetrics(NamedTuple):
     """What a runtime says of its devices."""
 
     duty_cycle_percent: Gauges
@@ -19,17 +19,17 @@ class Answer(NamedTuple):
     total_bytes: Gauges
 
 
-def merged(answers: Iterable[Answer]) -> Answer:
-    """Each process may answer for the whole host, so figures are never added."""
-    whole = Answer({}, {}, {})
+def merged(answers: Iterable[RuntimeMetrics]) -> RuntimeMetrics:
+    """Merges the answers of several processes. Each may answer for the whole host, so nothing is added up."""
+    whole = RuntimeMetrics({}, {}, {})
     for answer in answers:
         for gauges, more in zip(whole, answer, strict=True):
             gauges |= {key: value for key, value in more.items() if gauges.get(key) is None}
     return whole
 
 
-def place(answer: Answer, chips: Sequence[Chip]) -> dict[str, Reading]:
-    """By UUID. Empty unless the answer has just as many devices as these chips."""
+def place(answer: RuntimeMetrics, chips: Sequence[TpuChip]) -> dict[str, Reading]:
+    """Returns each chip's reading by its UUID, or none unless the answer has just these chips' devices."""
     if not chips:
         return {}
     model = chips[0].model
@@ -39,17 +39,32 @@ def place(answer: Answer, chips: Sequence[Chip]) -> dict[str, Reading]:
         return {}
     readings = {}
     for at, chip in enumerate(chips):
-        own_ids = own_duty_ids = ids[at * model.devices : (at + 1) * model.devices]
+        own_ids = ids[at * model.devices : (at + 1) * model.devices]
+        own_duty_ids = own_ids
         if model.has_one_duty_cycle:
             own_duty_ids = [duty_ids[at]] if len(duty_ids) == len(chips) else []
-        duty = _sum(answer.duty_cycle_percent, own_duty_ids, most=100)
-        sizes = (_sum(gauges, own_ids) for gauges in (answer.used_bytes, answer.total_bytes))
-        used, total = (None if size is None else round(size) for size in sizes)
-        readings[chip.uuid] = plausible(Reading(chip.uuid, duty and duty / len(own_duty_ids), used, total))
+        duty_sum = _sum(answer.duty_cycle_percent, own_duty_ids, most=100)
+        reading = Reading(
+            chip.uuid,
+            utilization=None if duty_sum is None else duty_sum / len(own_duty_ids),
+            memory_used_bytes=_sum_bytes(answer.used_bytes, own_ids),
+            memory_total_bytes=_sum_bytes(answer.total_bytes, own_ids),
+        )
+        readings[chip.uuid] = plausible(reading)
     return readings
 
 
-def _sum(gauges: Gauges, ids: Sequence[int], most: float = 1 << 62) -> float | None:
-    """Unknown if any part is."""
-    values = [value for key in ids if (value := gauges.get(key)) is not None and 0 <= value <= most]
-    return math.fsum(values) if ids and len(values) == len(ids) else None
+def _sum(gauges: Gauges, ids: Sequence[int], most: float) -> float | None:
+    """Adds up these devices' gauges. The sum is unknown if any is missing, negative or above `most`."""
+    values = []
+    for device_id in ids:
+        value = gauges.get(device_id)
+        if value is None or not 0 <= value <= most:
+            return None
+        values.append(value)
+    return math.fsum(values) if values else None
+
+
+def _sum_bytes(gauges: Gauges, ids: Sequence[int]) -> int | None:
+    total = _sum(gauges, ids, most=1 << 62)
+    return None if total is None else round(total)

@@ -6,11 +6,11 @@ from typing import Any
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from ci_gpu.devices.tpu.placement import Answer, Gauges
+from ci_gpu.devices.tpu.placement import Gauges, RuntimeMetrics
 from ci_gpu.settings import timeouts
 
 _METHOD = "/tpu.monitoring.runtime.RuntimeMetricService/GetRuntimeMetric"
-_METRIC_NAMES = (  # in the order of an Answer's fields
+_METRIC_NAMES = (  # in the order of the fields of RuntimeMetrics
     "tpu.runtime.tensorcore.dutycycle.percent",
     "tpu.runtime.hbm.memory.usage.bytes",
     "tpu.runtime.hbm.memory.total.bytes",
@@ -31,6 +31,7 @@ _MESSAGES: dict[str, list[tuple[int, str, Any]]] = {
 
 
 def _message_classes(*names: str) -> list[Any]:
+    """Builds the protobuf classes with these names from `_MESSAGES`, so that no generated code is needed."""
     file = descriptor_pb2.FileDescriptorProto(name="tpu.proto", syntax="proto2")
     for message_name, fields in _MESSAGES.items():
         message = file.message_type.add(name=message_name)
@@ -52,18 +53,26 @@ _REQUESTS = [_Request(metric_name=name).SerializeToString() for name in _METRIC_
 
 
 class MetricsClient:
-    """Asks ports of this host only. A runtime comes and goes with each process of the job."""
+    """Asks the runtimes that listen on these ports of this host for their metrics.
+
+    A runtime comes and goes with each process of the job.
+    """
 
     def __init__(self, ports: Sequence[int]) -> None:
         self.problems: dict[int, str] = {}  # by port: why the latest call failed, if something listens there
         self._ports = ports
         self._channels: dict[int, grpc.Channel] = {}
 
-    def ask(self) -> dict[int, Answer]:
-        """By port, for those that answered. All calls go side by side, within one deadline."""
+    def ask(self) -> dict[int, RuntimeMetrics]:
+        """Returns the metrics by port, for those that answered.
+
+        The calls go side by side, in one deadline.
+        """
         self.problems = {}
         calls = {port: self._start_calls(port) for port in self._ports}
-        answers = {port: Answer(*(self._gauges(port, call) for call in calls[port])) for port in calls}
+        answers = {
+            port: RuntimeMetrics(*(self._gauges(port, call) for call in calls[port])) for port in calls
+        }
         for port, answer in answers.items():
             if not any(answer):  # a channel that has failed would sit out a back-off of up to two minutes
                 self._channels.pop(port).close()
@@ -76,6 +85,7 @@ class MetricsClient:
         return [method.future(request, timeout=timeouts.TPU_SERVICE_S) for request in _REQUESTS]
 
     def _gauges(self, port: int, call: Any) -> Gauges:
+        """Waits for one call, and returns its value for each device. It returns none if the call failed."""
         if call.code() != grpc.StatusCode.OK:
             # The first means no workload, and the second a runtime that is starting or lacks the metric.
             if call.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND):
@@ -88,5 +98,6 @@ class MetricsClient:
         }
 
     def close(self) -> None:
+        """Closes the channels."""
         while self._channels:
             self._channels.popitem()[1].close()

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from ci_gpu.devices.common import quantities, sysfs
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Absent, Deferred, Source
-from ci_gpu.devices.tpu.chips import Chip, find_chips
-from ci_gpu.devices.tpu.holders import Holders, find_holders, listening_sockets
-from ci_gpu.devices.tpu.placement import Answer, merged, place
+from ci_gpu.devices.tpu.chips import TpuChip, find_chips
+from ci_gpu.devices.tpu.holders import HolderScan, find_holders, listening_sockets
+from ci_gpu.devices.tpu.placement import RuntimeMetrics, merged, place
 from ci_gpu.model.devices import Device, Inventory, Process
 from ci_gpu.model.metrics import Reading
 
@@ -23,15 +23,24 @@ _MAX_PORTS = 16
 
 
 def parse_ports(text: str) -> list[int] | None:
-    """None if it is no list of ports."""
-    ports = list(dict.fromkeys(quantities.whole(entry) or 0 for entry in text.split(",") if entry.strip()))
-    if len(ports) > _MAX_PORTS or not all(0 < port < 1 << 16 for port in ports):
-        return None
-    return ports or [_DEFAULT_PORT]
+    """Parses a list of ports, or returns None if it is not one. An empty list means the default port."""
+    ports = []
+    for entry in filter(str.strip, text.split(",")):
+        port = quantities.whole(entry)
+        if port is None or not 0 < port < 1 << 16:
+            return None
+        if port not in ports:
+            ports.append(port)
+    if not ports:
+        return [_DEFAULT_PORT]
+    return ports if len(ports) <= _MAX_PORTS else None
 
 
 class TpuRuntime(Source):
-    """While no workload answers, every figure is unknown. That is no fault, and each tick asks again."""
+    """Reads TPUs by asking the metrics service of the workload's own runtime.
+
+    While no workload answers, every figure is unknown. That is no fault, and each tick asks again.
+    """
 
     reads_all_at_once = True
 
@@ -39,11 +48,12 @@ class TpuRuntime(Source):
         super().__init__(host)
         self._ports_text = host.job_variable(_PORTS_VARIABLE) or ""
         self._client: MetricsClient | None = None
-        self._holders: Holders | None = None  # of this tick
-        self._servers: dict[int, tuple[set[str], list[Chip]]] = {}  # by port: its sockets, and their chips
+        self._holders: HolderScan | None = None  # of this tick
+        self._servers: dict[int, tuple[set[str], list[TpuChip]]] = {}  # by port: its sockets, and their chips
         self._warned: set[str] = set()
 
     def discover(self) -> list[Device]:
+        """Lists the chips on the PCI bus, as far as they are this container's."""
         self._chips = find_chips(self.host.sysroot)
         if not self._chips:
             raise Absent("no PCI device is a TPU")
@@ -64,16 +74,18 @@ class TpuRuntime(Source):
             return None
         return MetricsClient(ports)
 
-    def _device(self, chip: Chip) -> Device:
+    def _device(self, chip: TpuChip) -> Device:
         inventory = Inventory(pci_address=chip.address, architecture=chip.model.name)
         name = f"TPU {chip.model.name}"
         index = self._chips.index(chip)
         return Device(chip.uuid, index, name, "tpu", "tpu-runtime", aliases=chip.nodes, inventory=inventory)
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
+        """Yields what sysfs says of the chip's place on the host."""
         yield sysfs.pci_inventory(sysfs.pci_folder(self.host, device))
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
+        """Asks the runtimes. A chip that none answers for gets a reading without figures."""
         self._holders = None
         readings = {}
         start_ns = self.host.clock.now_ns()
@@ -85,7 +97,7 @@ class TpuRuntime(Source):
         found = (readings.get(device.uuid, Reading(device.uuid)) for device in devices)
         return [reading._replace(read_start_ns=start_ns, read_end_ns=end_ns) for reading in found]
 
-    def _ask(self) -> dict[int, Answer]:
+    def _ask(self) -> dict[int, RuntimeMetrics]:
         if self._client is None:
             return {}
         self.host.on_call()
@@ -95,8 +107,11 @@ class TpuRuntime(Source):
             self._warn(f"a call to the runtime's port {port} ended with {code}")
         return answers
 
-    def _place(self, answers: dict[int, Answer], devices: Sequence[Device]) -> dict[str, Reading]:
-        """An answer for only some chips may be a neighbour's, so it takes evidence of which they are."""
+    def _place(self, answers: dict[int, RuntimeMetrics], devices: Sequence[Device]) -> dict[str, Reading]:
+        """Works out which chips the answers are about, and returns their readings by UUID.
+
+        An answer for only some chips may be a neighbour's, so it needs evidence of which chips they are.
+        """
         whole = merged(answers.values())
         if readings := place(whole, self._chips):
             return readings
@@ -106,23 +121,31 @@ class TpuRuntime(Source):
             readings |= placed
             if chips and not placed:  # it may still have been opening its chips
                 del self._servers[port]
-        if not any(served.values()) and self._ports_text.strip() and not self.host.container:
-            uuids = {device.uuid for device in devices}  # the job has named these ports as its own
+        if not any(served.values()) and self._ports_are_the_jobs():
+            uuids = {device.uuid for device in devices}
             readings = place(whole, [chip for chip in self._chips if chip.uuid in uuids])
         if not readings:
             self._warn("the runtime answers for only some chips, and nothing shows which")
         return readings
 
-    def _chips_behind(self, port: int) -> list[Chip]:
-        """Those that the process which listens on the port has open."""
+    def _ports_are_the_jobs(self) -> bool:
+        """Whether the job named the ports itself, and is not in a container that is watched from outside."""
+        return bool(self._ports_text.strip()) and not self.host.container
+
+    def _chips_behind(self, port: int) -> list[TpuChip]:
+        """Returns the chips that the process which listens on this port has open."""
         sockets = listening_sockets(port)
         if port not in self._servers or self._servers[port][0] != sockets:
-            nodes = {node for h in self._find_holders().found if h.sockets & sockets for node in h.nodes}
+            listeners = [holder for holder in self._find_holders().found if holder.sockets & sockets]
+            nodes = {node for holder in listeners for node in holder.nodes}
             self._servers[port] = sockets, [chip for chip in self._chips if nodes.intersection(chip.nodes)]
         return self._servers[port][1]
 
-    def _find_holders(self) -> Holders:
-        """It reads every link of every process, so it is rationed, and one look serves a whole tick."""
+    def _find_holders(self) -> HolderScan:
+        """Finds the chips' owners.
+
+        That reads every link of every process, so it is rationed and done once a tick.
+        """
         if self._holders is None:
             if not self.host.lock_budget.allows("processes"):
                 raise Deferred
@@ -133,6 +156,7 @@ class TpuRuntime(Source):
         return self._holders
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
+        """Lists the processes that have the chip's node open. Their memory is unknown."""
         holders = self._find_holders()
         owners = [
             Process(holder.pid) for holder in holders.found if holder.nodes.intersection(device.aliases)
@@ -140,6 +164,7 @@ class TpuRuntime(Source):
         return owners if owners or holders.is_complete else None
 
     def pids_are_local(self) -> bool:
+        """Always True, as the pids come from this process's own /proc."""
         return True
 
     def _warn(self, cause: str) -> None:
@@ -148,5 +173,6 @@ class TpuRuntime(Source):
             self.host.warn(f"TPU figures are unknown: {cause}")
 
     def close(self) -> None:
+        """Closes the connections to the runtimes."""
         if self._client:
             self._client.close()

@@ -1,1 +1,4 @@
-"""NVML through nvidia-ml-py. Only `source` can be imported without loading that binding."""
+"""Reads GPUs through NVML and its binding, nvidia-ml-py.
+
+The way in is `source.NvmlSource`. Only that module can be imported without loading the binding.
+"""

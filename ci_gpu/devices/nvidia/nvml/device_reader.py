@@ -4,12 +4,16 @@ from abc import ABC, abstractmethod
 
 import pynvml
 
-from ci_gpu.devices.nvidia.nvml.handle import Every, Handle
-from ci_gpu.devices.nvidia.nvml.processes import ProcessLists
-from ci_gpu.devices.nvidia.nvml.queries import MEMORY, UTILIZATION, Query
+from ci_gpu.devices.nvidia.nvml.handle import Handle
+from ci_gpu.devices.nvidia.nvml.pacer import Pacer
+from ci_gpu.devices.nvidia.nvml.processes import NvmlProcessLists
+from ci_gpu.devices.nvidia.nvml.queries import MEMORY, UTILIZATION, FastQuery
 from ci_gpu.devices.source import DevicesChanged
 from ci_gpu.model.devices import Device
 from ci_gpu.model.metrics import Reading, Status
+
+# The total, free and used bytes. A plain tuple, since one is made at each tick and often between ticks.
+MemoryBytes = tuple[int, ...]
 
 
 class DeviceReader(ABC):
@@ -19,53 +23,68 @@ class DeviceReader(ABC):
         self.device = device
         self.card = card  # the whole GPU, also for a slice
         self.gpu_instance: int | None = None
-        self.process_lists: ProcessLists | None = None
+        self.process_lists: NvmlProcessLists | None = None
         self.needs_reset = False  # the latest read was refused for that reason
 
     @abstractmethod
-    def read(self) -> Reading: ...
+    def read(self) -> Reading:
+        """Reads the device for a tick. Raises DevicesChanged if it has become another kind of device."""
 
-    def memory(self) -> tuple[int, ...]:
-        """As `read_memory` gives it."""
-        return ()
+    def memory(self) -> MemoryBytes | None:
+        """Reads only the device's memory. Returns None if that is unknown."""
+        return None
 
     def close(self) -> None:  # noqa: B027 - most hold nothing
-        pass
+        """Frees whatever the reader has allocated in the library."""
 
 
 class GpuReader(DeviceReader):
-    """For a whole GPU."""
+    """Reads a whole GPU."""
 
     card: Handle
 
     def __init__(self, device: Device, card: Handle, driver_version: str | None) -> None:
         super().__init__(device, card)
-        self.process_lists = ProcessLists(card, driver_version)
-        self._utilization, self._memory = Query(card, UTILIZATION), Query(card, MEMORY)
+        self.process_lists = NvmlProcessLists(card, driver_version)
+        self._utilization = FastQuery(card, UTILIZATION)
+        self._memory = FastQuery(card, MEMORY)
 
     def read(self) -> Reading:
+        """Reads utilization and memory, in two calls."""
         card = self.card
         uuid = self.device.uuid
         rates = self._utilization.ask()
         self.needs_reset = card.error == pynvml.NVML_ERROR_RESET_REQUIRED
-        status = None if rates else card.status
-        if status == "lost":  # each further call could take seconds
-            return Reading(uuid, status="lost")
-        if not rates and is_mig_on(card):
-            raise DevicesChanged
-        utilization = rates[0] if rates and rates[0] <= 100 else None
-        if memory := read_memory(self._memory):
-            return Reading(uuid, utilization, memory[2], memory[0], None, None, memory[1], status=status)
-        return Reading(uuid, utilization, status=card.status or status)
+        utilization = None
+        status = None
+        if not rates:
+            status = card.status
+            if status == "lost":  # each further call could take seconds
+                return Reading(uuid, status="lost")
+            if is_mig_on(card):
+                raise DevicesChanged
+        elif rates[0] <= 100:
+            utilization = rates[0]
+        memory = read_memory(self._memory)
+        if memory is None:
+            return Reading(uuid, utilization, status=card.status or status)
+        total_bytes, free_bytes, used_bytes = memory
+        return Reading(
+            uuid, utilization, used_bytes, total_bytes, memory_free_bytes=free_bytes, status=status
+        )
 
-    def memory(self) -> tuple[int, ...]:
+    def memory(self) -> MemoryBytes | None:
+        """Reads the GPU's memory, in one call."""
         return read_memory(self._memory)
 
 
 class UnidentifiedReader(DeviceReader):
-    """Watches for the GPU to come back. With no `opener` it was set aside, and is not touched."""
+    """Stands in for a GPU that could not be opened, and watches for it to come back.
 
-    def __init__(self, device: Device, opener: Handle | None, retry: Every) -> None:
+    With no `opener`, the GPU was set aside and is not touched.
+    """
+
+    def __init__(self, device: Device, opener: Handle | None, retry: Pacer) -> None:
         super().__init__(device, None)
         self._opener = opener
         self._retry = retry
@@ -73,7 +92,8 @@ class UnidentifiedReader(DeviceReader):
         self._status: Status = "error"
 
     def read(self) -> Reading:
-        if self._opener and self._retry.is_due():
+        """Gives only a status. From time to time it tries to open the GPU again."""
+        if self._opener and self._retry.take_turn():
             handle = self._opener
             if (pointer := handle.ask("nvmlDeviceGetHandleByIndex")) is not None:
                 handle = Handle(handle.session, pointer)
@@ -85,11 +105,20 @@ class UnidentifiedReader(DeviceReader):
 
 
 def is_mig_on(card: Handle) -> bool:
+    """Whether the GPU is known to be in MIG mode at present."""
     modes = card.ask("nvmlDeviceGetMigMode")
-    return bool(modes and modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
+    if not modes:
+        return False
+    current_mode, _pending_mode = modes
+    return bool(current_mode == pynvml.NVML_DEVICE_MIG_ENABLE)
 
 
-def read_memory(query: Query) -> tuple[int, ...]:
-    """The total, free and used bytes, or nothing."""
+def read_memory(query: FastQuery) -> MemoryBytes | None:
+    """Makes a query for memory. Returns None if it fails, or if its answer cannot be true."""
     memory = query.ask()
-    return memory if memory and memory[2] <= memory[0] != 0 else ()
+    if not memory:
+        return None
+    total_bytes, _, used_bytes = memory
+    if total_bytes == 0 or used_bytes > total_bytes:
+        return None
+    return memory

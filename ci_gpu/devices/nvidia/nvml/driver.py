@@ -9,12 +9,13 @@ import pynvml
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.nvidia import identity
 from ci_gpu.devices.nvidia.nvml.device_reader import DeviceReader, GpuReader, UnidentifiedReader, is_mig_on
-from ci_gpu.devices.nvidia.nvml.events import Events
+from ci_gpu.devices.nvidia.nvml.events import NvmlEvents
 from ci_gpu.devices.nvidia.nvml.gpm import Gpm
-from ci_gpu.devices.nvidia.nvml.handle import Every, Handle, Session
+from ci_gpu.devices.nvidia.nvml.handle import Handle, NvmlSession
 from ci_gpu.devices.nvidia.nvml.health import read_health
 from ci_gpu.devices.nvidia.nvml.inventory import read_inventory, read_library_inventory
-from ci_gpu.devices.nvidia.nvml.mig import Layout, SliceReader, SplitGpuReader
+from ci_gpu.devices.nvidia.nvml.mig import MigLayout, SliceReader, SplitGpuReader
+from ci_gpu.devices.nvidia.nvml.pacer import Pacer
 from ci_gpu.devices.nvidia.nvml.sample_ring import SampleRing
 from ci_gpu.devices.nvidia.nvml.sensors import sensors
 from ci_gpu.devices.source import Absent, Sensor, SourceError
@@ -34,8 +35,10 @@ class Driver:
         except OSError as error:
             raise Absent(str(error)) from None
         except pynvml.NVMLError as error:
-            raise (Absent if error.value in _NO_GPU else SourceError)(f"NVML: {error}") from None
-        self._session = Session(library, host, now_s)
+            if error.value in _NO_GPU:
+                raise Absent(f"NVML: {error}") from None
+            raise SourceError(f"NVML: {error}") from None
+        self._session = NvmlSession(library, host, now_s)
         self._slow_period_s = slow_period_s
         # A mean over more than this would reach back into a gap.
         self._longest_window_s = 2 * host.interval_s + 1
@@ -44,46 +47,59 @@ class Driver:
         self._gpms: list[Gpm] = []
         self._recovery_read_ns: dict[str, int] = {}
         self.readers: dict[str, DeviceReader] = {}
-        self.events = Events(self._library)
+        self.events = NvmlEvents(self._library)
         self._library_inventory = read_library_inventory(self._library)
         self.version = self._library_inventory.get("driver_version")
 
     def discover(self, host: Host) -> list[Device]:
+        """Opens each GPU, makes readers for it and its slices, and lists their devices."""
         count = self._library.ask("nvmlDeviceGetCount")
         if count is None:
             raise SourceError(f"NVML: {pynvml.NVMLError(self._library.error)}")
         opened = {index: list(self._open(index)) for index in host.each_index(count)}
         for index in range(count):
-            for reader in opened[index] if index in opened else [self._unidentified(index, None)]:
+            if index not in opened:  # it was set aside
+                opened[index] = [self._unidentified(index, opener=None)]
+            for reader in opened[index]:
                 self.readers[reader.device.uuid] = reader
         if not self.readers:
             raise Absent("NVML shows no GPU that this process may open")
         return [reader.device for reader in self.readers.values()]
 
     def sensors(self, device: Device) -> Sequence[Sensor]:
+        """Returns the sensors of a whole GPU.
+
+        Other devices have none, as they would show their neighbours.
+        """
         reader = self.readers[device.uuid]
         if not isinstance(reader, GpuReader):
             return ()
-        self._gpms.append(gpm := Gpm(reader.card, None, self._longest_window_s))
+        gpm = Gpm(reader.card, None, self._longest_window_s)
+        self._gpms.append(gpm)
         return *sensors(reader.card, SampleRing(reader.card, self._rings)), gpm.read_sensor
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
+        """Yields the parts of a device's inventory, each with the versions of the driver and of CUDA."""
         card = self.readers[device.uuid].card
-        for part in read_inventory(device, card) if card else [Inventory()]:
+        parts = read_inventory(device, card) if card else [Inventory()]
+        for part in parts:
             yield self._library_inventory | part
 
     def health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
+        """Yields a device's health, and subscribes to its events again if that has lapsed."""
         reader = self.readers[device.uuid]
         if reader.needs_reset:
             yield Health(device.uuid, recovery_action="reset")
         elif reader.card:
             self.events.register(reader.card)
             # Asking for the recovery action locks every GPU, and an event tells when it changes.
-            if is_due := self._recovery_read_ns.get(device.uuid, -1) < not_before_ns:
+            is_due = self._recovery_read_ns.get(device.uuid, -1) < not_before_ns
+            if is_due:
                 self._recovery_read_ns[device.uuid] = self._session.host.clock.now_ns()
             yield from read_health(device, reader.card, with_recovery_action=is_due)
 
     def close(self) -> None:
+        """Frees what was allocated in the library, and shuts it down."""
         with contextlib.suppress(SourceError):
             for reader in self.readers.values():
                 reader.close()
@@ -94,7 +110,7 @@ class Driver:
             pynvml.nvmlShutdown()
 
     def _open(self, index: int) -> Iterator[DeviceReader]:
-        """By index, because a lookup by UUID fails when any GPU is lost."""
+        """Yields the readers for one GPU. It goes by index, as a lookup by UUID fails if any GPU is lost."""
         opener = Handle(self._session, index)
         pointer = opener.ask("nvmlDeviceGetHandleByIndex")
         if pointer is None:
@@ -111,17 +127,18 @@ class Driver:
         name = card.ask("nvmlDeviceGetName")
         pci = card.ask("nvmlDeviceGetPciInfo")
         minor = card.ask("nvmlDeviceGetMinorNumber")
-        device = identity.gpu(_SOURCE, index, uuid, name, split=split, bus_id=pci and pci.busId, minor=minor)
+        bus_id = pci.busId if pci else None
+        device = identity.gpu(_SOURCE, index, uuid, name, split=split, bus_id=bus_id, minor=minor)
         if not split:
             yield GpuReader(device, card, self.version)
             return
-        layout = Layout(device, card, self._seldom())
+        layout = MigLayout(device, card, self._slow_pacer())
         yield SplitGpuReader(device, card, layout)
         for part in layout.slices:
             yield SliceReader(part, card, layout, self.version, self._longest_window_s)
 
     def _unidentified(self, index: int, opener: Handle | None) -> DeviceReader:
-        return UnidentifiedReader(identity.unidentified(_SOURCE, index), opener, self._seldom())
+        return UnidentifiedReader(identity.unidentified(_SOURCE, index), opener, self._slow_pacer())
 
-    def _seldom(self) -> Every:
-        return Every(self._slow_period_s, self._session.now_s)
+    def _slow_pacer(self) -> Pacer:
+        return Pacer(self._slow_period_s, self._session.now_s)

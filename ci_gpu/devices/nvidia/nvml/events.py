@@ -14,18 +14,19 @@ from ci_gpu.devices.nvidia.xids import NVLINK_5_XIDS, describe_xid
 from ci_gpu.model.devices import Health
 from ci_gpu.model.records import Fault
 
-# The last two came with driver 565, and older bindings have no names for them.
+# The types of event. The last two came with driver 565, and older bindings have no names for them.
 _XID = 0x8
 _UNAVAILABLE = 0x4000
 _RECOVERY_ACTION = 0x8000
 _WANTED = _XID | _UNAVAILABLE | _RECOVERY_ACTION
 _UNKNOWN_XID = 999
+_CLEANUP_XID = 45  # a program's work was cleaned up early
 _NO_INSTANCE = 0xFFFFFFFF
 _MAX_EVENTS_PER_TICK = 64
 
 
-class Events:
-    """One event set, for all of the job's cards."""
+class NvmlEvents:
+    """Receives the events of all of the job's cards, through one NVML event set."""
 
     def __init__(self, library: Handle) -> None:
         self._library = library
@@ -35,36 +36,52 @@ class Events:
         self._event_pointer = ctypes.byref(self._event)
 
     def register(self, card: Handle) -> None:
-        if self._set is None and (pointer := self._library.ask("nvmlEventSetCreate")) is not None:
+        """Subscribes to a card's events, unless that has been done."""
+        if self._set is None:
+            pointer = self._library.ask("nvmlEventSetCreate")
+            if pointer is None:
+                return
             self._set = Handle(card.session, pointer)
-        if not self._set or card in self._registered:
+        if card in self._registered:
             return
-        card.ask("nvmlDeviceRegisterEvents", _WANTED, *self._set.pointer)
-        supported = _WANTED
+        event_types = _WANTED
+        card.ask("nvmlDeviceRegisterEvents", event_types, *self._set.pointer)
         if card.error:  # one unsupported type fails them all
-            supported = card.ask("nvmlDeviceGetSupportedEventTypes") or _XID
-            card.ask("nvmlDeviceRegisterEvents", supported & _WANTED, *self._set.pointer)
+            supported = card.ask("nvmlDeviceGetSupportedEventTypes")
+            event_types = supported & _WANTED if supported else _XID
+            card.ask("nvmlDeviceRegisterEvents", event_types, *self._set.pointer)
         if not card.error:
-            self._registered[card] = supported & _WANTED
+            self._registered[card] = event_types
 
     def tells_of_xids(self, card: Handle | None) -> bool:
         """Whether the driver has agreed to announce the card's XID errors."""
-        return card is not None and bool(self._registered.get(card, 0) & _XID)
+        return card in self._registered and bool(self._registered[card] & _XID)
 
     def read(self, readers: Sequence[DeviceReader]) -> Iterator[Fault | Health]:
+        """Yields what the waiting events mean for these readers' devices, without repeats."""
+        if not self._registered:
+            return
         told: list[Fault | Health] = []  # some XIDs come once for each open channel
-        for _ in range(_MAX_EVENTS_PER_TICK if self._registered else 0):
-            assert self._set is not None
-            if not self._set.call("nvmlEventSetWait_v2", self._event_pointer, 0):
-                if self._set.error == pynvml.NVML_ERROR_UNKNOWN:
-                    self.close()  # the set is spoilt; the next round of health makes another
+        for _ in range(_MAX_EVENTS_PER_TICK):
+            if not self._take_event():
                 return
             for reader in readers:
-                if (news := _news(self._event, reader)) and news not in told:
-                    told.append(news)
-                    yield news
+                meaning = _meaning_for(reader, self._event)
+                if meaning is not None and meaning not in told:
+                    told.append(meaning)
+                    yield meaning
+
+    def _take_event(self) -> bool:
+        """Reads the next event into `_event` without waiting, and returns whether there was one."""
+        assert self._set is not None
+        if self._set.call("nvmlEventSetWait_v2", self._event_pointer, 0):
+            return True
+        if self._set.error == pynvml.NVML_ERROR_UNKNOWN:
+            self.close()  # the set is spoilt; the next round of health makes another
+        return False
 
     def close(self) -> None:
+        """Frees the event set, which ends every subscription."""
         if self._set:
             events = self._set
             self._set = None
@@ -72,7 +89,11 @@ class Events:
             events.ask("nvmlEventSetFree")
 
 
-def _news(event: Any, reader: DeviceReader) -> Fault | Health | None:
+def _meaning_for(reader: DeviceReader, event: Any) -> Fault | Health | None:
+    """Turns an event into a fault or a change of health, or None if it does not concern this device.
+
+    A fault's time is left at 0, for the sampler to set.
+    """
     card = reader.card
     uuid = reader.device.uuid
     code = event.eventData
@@ -84,13 +105,21 @@ def _news(event: Any, reader: DeviceReader) -> Fault | Health | None:
         return Fault(0, uuid, "lost", "hardware", "the driver says that the GPU is unavailable")
     needs_recovery = code in NVLINK_5_XIDS and read_recovery_action(card) not in (None, "none")
     blame, meaning = describe_xid(code, needs_recovery)
-    if not is_whole(reader.device) and event.gpuInstanceId != reader.gpu_instance:
-        is_the_cards = event.gpuInstanceId == _NO_INSTANCE
-        if not is_the_cards or blame == "application" or code == 45:  # a program's error may be a sibling's
-            return None
+    is_of_a_program = blame == "application" or code == _CLEANUP_XID
+    if _may_be_a_siblings(reader, event.gpuInstanceId, is_of_a_program):
+        return None
     if code == _UNKNOWN_XID:
         return Fault(0, uuid, "xid", blame, "an XID error of unknown number")
     return Fault(0, uuid, "xid", blame, f"XID {code}: {meaning}", code)
+
+
+def _may_be_a_siblings(reader: DeviceReader, gpu_instance: int, is_of_a_program: bool) -> bool:
+    """Whether an XID error on a split GPU may belong to another slice than the reader's."""
+    if is_whole(reader.device) or gpu_instance == reader.gpu_instance:
+        return False
+    if gpu_instance == _NO_INSTANCE:
+        return is_of_a_program  # the card's own faults concern every slice
+    return True
 
 
 def _address(pointer: Any) -> int | None:

@@ -1,7 +1,8 @@
-"""The performance counters of Hopper and later cards, for a whole GPU or a slice."""
+"""GPU performance monitoring (GPM): the counters of Hopper and later cards, for a whole GPU or a slice."""
 
 import ctypes
 import math
+from itertools import chain
 from struct import Struct
 from typing import Any
 
@@ -26,31 +27,37 @@ _TRAFFIC = {  # each way, in MiB/s
         pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC,
     ),
 }
-_IDS = [*_PERCENTS.values(), *(each for ids in _TRAFFIC.values() for each in ids)]
+_IDS = [*_PERCENTS.values(), *chain.from_iterable(_TRAFFIC.values())]  # in the order of the request
 _MOST_MIB_PER_S = 1 << 24
 
 
 class Gpm:
-    """It finds out by sampling whether the card has the counters: the query for that is unreliable."""
+    """Reads the performance counters, by having the driver compare two samples of them.
+
+    It finds out whether the card has counters by sampling them, as NVML's query for that is unreliable.
+    """
 
     def __init__(self, card: Handle, gpu_instance: int | None, longest_window_s: float) -> None:
         self._card = card
         self._longest_window_s = longest_window_s
         self._library = Handle(card.session)
-        self._get = ("nvmlGpmSampleGet",) if gpu_instance is None else ("nvmlGpmMigSampleGet", gpu_instance)
-        self._taken: list[tuple[float, Any]] = []  # oldest first; several when ticks are under a window apart
-        self._spare: list[Any] = []
+        self._sample_call: tuple[str] | tuple[str, int] = ("nvmlGpmSampleGet",)
+        if gpu_instance is not None:
+            self._sample_call = ("nvmlGpmMigSampleGet", gpu_instance)
+        # Samples with their times, oldest first. There are several when ticks are under a window apart.
+        self._taken: list[tuple[float, object]] = []
+        self._spare: list[object] = []  # allocated, and free to be used again
         self._request: Any = None  # kept, as it takes many kilobytes
         self.is_warming_up = False  # it has counters, and no pair of samples to compare
 
     def read(self) -> MetricValues:
-        """Means since the latest sample that is old enough, by the names of a Reading's fields."""
+        """Takes a sample, and returns the metrics' means since the latest one that is old enough."""
         self.is_warming_up = False
         sample = self._spare.pop() if self._spare else self._library.ask("nvmlGpmSampleAlloc")
         if sample is None:
             return {}
         now_s = self._card.now_s()
-        if not self._card.call(*self._get, sample):
+        if not self._card.call(*self._sample_call, sample):
             self._spare.append(sample)
             return {}
         self._taken.append((self._card.now_s(), sample))
@@ -61,16 +68,18 @@ class Gpm:
         return {} if self.is_warming_up else self._compare(earlier, sample)
 
     def read_sensor(self, metrics: MetricValues) -> None:
-        """A whole GPU's utilization stays the one that nvidia-smi shows."""
+        """Adds a whole GPU's counters to `metrics`. Its utilization stays the one that nvidia-smi shows."""
         if counted := self.read():
             counted.pop("utilization", None)
             metrics.update(counted)
 
     def close(self) -> None:
+        """Frees the samples."""
         for sample in (*self._spare, *(sample for _, sample in self._taken)):
             self._library.ask("nvmlGpmSampleFree", sample)
 
-    def _compare(self, earlier: Any, later: Any) -> MetricValues:
+    def _compare(self, earlier: object, later: object) -> MetricValues:
+        """Returns the plausible metrics between two samples."""
         if self._request is None:
             self._prepare()
         self._request.sample1 = earlier
@@ -78,20 +87,24 @@ class Gpm:
         if not self._library.call("nvmlGpmMetricsGet", self._pointer):
             return {}
         answers = self._unpack(self._request.metrics)
-        values = [math.nan if error else value for error, value in zip(answers[::2], answers[1::2])]  # noqa: B905
+        outcomes = zip(answers[::2], answers[1::2], strict=True)
+        values = [math.nan if error else value for error, value in outcomes]
         # Counters can overshoot a little. A NaN fails each comparison.
-        metrics: MetricValues = {
-            name: round(value * 100) / 100 if value < 100 else 100
-            for name, value in zip(_PERCENTS, values)  # noqa: B905
-            if 0 <= value <= 101
-        }
-        for place, name in enumerate(_TRAFFIC):
-            sent, received = values[len(_PERCENTS) + 2 * place :][:2]
+        metrics: MetricValues = {}
+        remaining = iter(values)
+        for name in _PERCENTS:
+            percent = next(remaining)
+            if 0 <= percent <= 101:
+                metrics[name] = round(percent * 100) / 100 if percent < 100 else 100
+        for name in _TRAFFIC:
+            sent = next(remaining)
+            received = next(remaining)
             if 0 <= sent < _MOST_MIB_PER_S and 0 <= received < _MOST_MIB_PER_S:
                 metrics[name] = round((sent + received) * MIB)
         return metrics
 
     def _prepare(self) -> None:
+        """Builds the request for all of the metrics, and the unpacker of its answers."""
         self._request = pynvml.c_nvmlGpmMetricsGet_t(pynvml.NVML_GPM_METRICS_GET_VERSION, len(_IDS))
         self._pointer = ctypes.byref(self._request)
         for place, metric_id in enumerate(_IDS):

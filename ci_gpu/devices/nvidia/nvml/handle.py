@@ -1,4 +1,4 @@
-"""Turns NVML's errors into missing figures and statuses, and remembers what is not worth asking again."""
+"""Makes calls into NVML, turning its errors into missing figures and statuses."""
 
 import ctypes
 import math
@@ -11,7 +11,7 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import SourceError
 from ci_gpu.model.metrics import Status
 
-_Question = tuple[str, int | None]
+_Question = tuple[str, int | None]  # a function, and its first argument if that is a number
 
 _DENIED_RETRY_S = 60
 _NO_SUCH_FUNCTION = (
@@ -33,6 +33,7 @@ _DRIVER_GONE = (
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
 )
+# The status that an error gives the device. Any that is not here gives "error".
 _STATUSES: dict[int, Status | None] = {
     **dict.fromkeys((pynvml.NVML_SUCCESS, *_UNSUPPORTED, *_NOT_NOW)),
     pynvml.NVML_ERROR_OPERATING_SYSTEM: None,  # a sandbox blocks this one call, and the card is well
@@ -42,7 +43,7 @@ _STATUSES: dict[int, Status | None] = {
 }
 
 
-class Session(NamedTuple):
+class NvmlSession(NamedTuple):
     """What all calls into the open library share."""
 
     library: ctypes.CDLL
@@ -51,9 +52,13 @@ class Session(NamedTuple):
 
 
 class Handle:
-    """What calls are made on: a device, an event set, or with no `pointer` the library itself."""
+    """Something that NVML calls are made on: a device, an event set, or with no `pointer` the library.
 
-    def __init__(self, session: Session, *pointer: Any) -> None:
+    It remembers which calls were refused, and does not make them again: an unsupported one never, and a
+    denied one not for a minute.
+    """
+
+    def __init__(self, session: NvmlSession, *pointer: object) -> None:
         self.session = session
         self.now_s = session.now_s
         self._on_call = session.host.on_call
@@ -63,7 +68,7 @@ class Handle:
 
     @property
     def status(self) -> Status | None:
-        """What the last call says about the device."""
+        """The status that the last call's outcome gives the device."""
         return _STATUSES.get(self.error, "error")
 
     @property
@@ -71,8 +76,8 @@ class Handle:
         """Whether the last call is unknown to this driver or binding, so that an older one may do."""
         return self.error in _NO_SUCH_FUNCTION
 
-    def ask(self, function: str, *arguments: Any) -> Any:
-        """The answer of the binding's function, or None with `error` set."""
+    def ask(self, function: str, *arguments: object) -> Any:
+        """Calls a function of the binding. Returns its answer, or None with `error` set."""
         if self._refused and self.is_refused(function, *arguments):
             return None
         self.error = pynvml.NVML_SUCCESS
@@ -85,8 +90,8 @@ class Handle:
             self.fail(pynvml.NVML_ERROR_NOT_SUPPORTED, function, arguments)
         return None
 
-    def call(self, function: str, *arguments: Any) -> bool:
-        """Calls the C function itself, for those that the binding would call twice. Sets `error`."""
+    def call(self, function: str, *arguments: object) -> bool:
+        """Calls a C function directly, where the binding would call it twice. Returns whether it worked."""
         if self._refused and self.is_refused(function, *arguments):
             return False
         self.error = pynvml.NVML_SUCCESS
@@ -96,45 +101,40 @@ class Handle:
         return not error
 
     def symbol(self, function: str) -> Callable[..., int]:
+        """Returns the library's C function, or a stand-in that fails if this driver lacks it."""
         return getattr(self.session.library, function, lambda *_: pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
-    def is_refused(self, function: str, *arguments: Any) -> bool:
-        """Whether asking would be in vain. If so, it sets `error`."""
-        error, retry_s = self._refused.get(_question(function, arguments), (0, 0.0))
-        if not error or (retry_s != math.inf and self.now_s() >= retry_s):
+    def is_refused(self, function: str, *arguments: object) -> bool:
+        """Whether this call was refused before, and is not yet worth making again. If so, sets `error`."""
+        refusal = self._refused.get(_question(function, arguments))
+        if refusal is None:
+            return False
+        error, retry_s = refusal
+        if self.now_s() >= retry_s:
             return False
         self.error = error
         return True
 
-    def fail(self, error: int, function: str, arguments: tuple[Any, ...] = ()) -> None:
+    def fail(self, error: int, function: str, arguments: tuple[object, ...] = ()) -> None:
+        """Notes a call's error. Raises SourceError if it means that the driver has gone."""
         if error in _DRIVER_GONE:
             raise SourceError(f"NVML: {pynvml.NVMLError(error)}") from None
         self.error = error
-        if error in _UNSUPPORTED or error in _DENIED:
-            retry_s = self.now_s() + _DENIED_RETRY_S if error in _DENIED else math.inf
-            self._refused[_question(function, arguments)] = (error, retry_s)
+        if error in _DENIED:
+            self._refused[_question(function, arguments)] = (error, self.now_s() + _DENIED_RETRY_S)
+        elif error in _UNSUPPORTED:
+            self._refused[_question(function, arguments)] = (error, math.inf)
 
 
-def _question(function: str, arguments: tuple[Any, ...]) -> _Question:
-    """A first argument that is a number picks a version, a counter or a slice, each refused on its own."""
-    return function, arguments[0] if arguments and isinstance(arguments[0], int) else None
+def _question(function: str, arguments: tuple[object, ...]) -> _Question:
+    """Returns the key under which a refusal is remembered.
+
+    A first argument that is a number picks a version, a counter or a slice, each refused on its own.
+    """
+    first = arguments[0] if arguments else None
+    return function, first if isinstance(first, int) else None
 
 
-def _missing(*_: Any) -> None:
+def _missing(*_: object) -> None:
+    """Stands in for a function that this release of the binding lacks."""
     raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
-
-
-class Every:
-    """Paces what is too slow to ask at each tick. It is due at once."""
-
-    def __init__(self, period_s: float, now_s: Callable[[], float]) -> None:
-        self._period_s = period_s
-        self._now_s = now_s
-        self._last_s = -math.inf
-
-    def is_due(self) -> bool:
-        now_s = self._now_s()
-        if now_s - self._last_s < self._period_s:
-            return False
-        self._last_s = now_s
-        return True

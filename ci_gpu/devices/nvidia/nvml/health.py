@@ -20,6 +20,7 @@ _RECOVERY_ACTIONS: dict[int, RecoveryAction] = {
 
 
 def read_health(device: Device, card: Handle, *, with_recovery_action: bool) -> Iterator[Health]:
+    """Yields a device's health a call at a time, the gravest part first."""
     uuid = device.uuid
 
     def ecc_errors(kind: int) -> int | None:
@@ -34,16 +35,24 @@ def read_health(device: Device, card: Handle, *, with_recovery_action: bool) -> 
     if with_recovery_action:
         yield Health(uuid, recovery_action=read_recovery_action(card))
     if is_whole(device):
-        rows = card.ask("nvmlDeviceGetRemappedRows")
-        yield Health(uuid, remap_pending=rows and bool(rows[2]), remap_failed=rows and bool(rows[3]))
+        yield _read_row_remaps(uuid, card)
         yield Health(uuid, corrected_errors=ecc_errors(pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED))
 
 
+def _read_row_remaps(uuid: str, card: Handle) -> Health:
+    answer = card.ask("nvmlDeviceGetRemappedRows")
+    if answer is None:
+        return Health(uuid)
+    _corrected, _uncorrected, is_pending, has_failed = answer
+    return Health(uuid, remap_pending=bool(is_pending), remap_failed=bool(has_failed))
+
+
 def read_recovery_action(card: Handle) -> RecoveryAction | None:
-    """The driver's own verdict on the card."""
+    """Reads what the driver says that the card needs, such as a reset. Returns None if it does not say."""
     values = card.ask("nvmlDeviceGetFieldValues", [_RECOVERY_ACTION_FIELD])
-    if pynvml.NVML_ERROR_RESET_REQUIRED in (card.error, values and values[0].nvmlReturn):
+    error = values[0].nvmlReturn if values else card.error
+    if error == pynvml.NVML_ERROR_RESET_REQUIRED:
         return "reset"
-    if not values or values[0].nvmlReturn:  # an entry that failed is left at 0, which means "none"
+    if error or not values:  # the value of a field that failed is left at 0, which would mean "none"
         return None
     return _RECOVERY_ACTIONS.get(values[0].value.uiVal, "other")

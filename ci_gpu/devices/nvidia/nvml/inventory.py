@@ -1,7 +1,7 @@
-"""What does not change during a job."""
+"""Reads the facts about a GPU that do not change during a job."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
 from typing import Any
 
 import pynvml
@@ -11,14 +11,34 @@ from ci_gpu.devices.nvidia.identity import is_whole
 from ci_gpu.devices.nvidia.nvml.handle import Handle
 from ci_gpu.model.devices import Device, Inventory
 
-_ARCHITECTURES = dict(
-    enumerate(("Kepler", "Maxwell", "Pascal", "Volta", "Turing", "Ampere", "Ada", "Hopper", "Blackwell"), 2)
-) | {13: "Rubin"}
-_BRANDS = dict(enumerate(("Quadro", "Tesla", "NVS", "GRID", "GeForce", "Titan"), 1)) | {
-    **dict.fromkeys(range(7, 12), "NVIDIA vGPU"),
-    **dict(enumerate(("Quadro RTX", "NVIDIA RTX", "NVIDIA", "GeForce RTX", "Titan RTX"), 12)),
+# NVML's codes, and their names.
+_ARCHITECTURES = {
+    2: "Kepler",
+    3: "Maxwell",
+    4: "Pascal",
+    5: "Volta",
+    6: "Turing",
+    7: "Ampere",
+    8: "Ada",
+    9: "Hopper",
+    10: "Blackwell",
+    13: "Rubin",
 }
-_COMPUTE_MODES = dict(enumerate(("Default", "Exclusive_Thread", "Prohibited", "Exclusive_Process")))
+_BRANDS = {
+    1: "Quadro",
+    2: "Tesla",
+    3: "NVS",
+    4: "GRID",
+    5: "GeForce",
+    6: "Titan",
+    **dict.fromkeys(range(7, 12), "NVIDIA vGPU"),
+    12: "Quadro RTX",
+    13: "NVIDIA RTX",
+    14: "NVIDIA",
+    15: "GeForce RTX",
+    16: "Titan RTX",
+}
+_COMPUTE_MODES = {0: "Default", 1: "Exclusive_Thread", 2: "Prohibited", 3: "Exclusive_Process"}
 _CPU_WORDS = 16
 _WORD_BITS = 64
 
@@ -50,29 +70,45 @@ _OF_WHOLE_CARD: tuple[Question, ...] = (
 
 
 def read_library_inventory(library: Handle) -> Inventory:
+    """Reads the versions of the driver and of CUDA."""
     return _answers(library, _OF_LIBRARY)
 
 
 def read_power_limits(card: Handle) -> Inventory:
+    """Reads the power limit that is in force, and the default one."""
     return _answers(card, _POWER_LIMITS)
 
 
 def read_inventory(device: Device, card: Handle) -> Iterator[Inventory]:
+    """Yields a device's facts, a call at a time. A slice gets only those that also hold for a part."""
+    questions = _OF_ANY_PART
     if is_whole(device):
         yield read_power_limits(card)
-    for question in (*(_OF_WHOLE_CARD if is_whole(device) else ()), *_OF_ANY_PART):
+        questions = _OF_WHOLE_CARD + _OF_ANY_PART
+    for question in questions:
         yield _answers(card, [question])
-    yield inventory_of(cpu_affinity=_cpu_list(card.ask("nvmlDeviceGetCpuAffinity", _CPU_WORDS) or ()))
+    cpu_mask = card.ask("nvmlDeviceGetCpuAffinity", _CPU_WORDS)
+    yield inventory_of(cpu_affinity=_cpu_list(cpu_mask) if cpu_mask else None)
 
 
 def _answers(handle: Handle, questions: Sequence[Question]) -> Inventory:
-    answers = ((key, handle.ask(function), convert) for key, function, convert in questions)
-    return inventory_of(**{key: convert(answer) for key, answer, convert in answers if answer is not None})
+    facts = {}
+    for key, function, convert in questions:
+        answer = handle.ask(function)
+        if answer is not None:
+            facts[key] = convert(answer)
+    return inventory_of(**facts)
 
 
 def _cpu_list(words: Sequence[int]) -> str | None:
-    cpus = [
-        n * _WORD_BITS + bit for n, word in enumerate(words) for bit in range(_WORD_BITS) if word >> bit & 1
-    ]
-    runs = [[cpu for _, cpu in run] for _, run in groupby(enumerate(cpus), lambda pair: pair[1] - pair[0])]
-    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs) or None
+    """Turns a bit mask of CPUs into a list such as `0-15,32`, or None if it is empty."""
+    mask = sum(word << (position * _WORD_BITS) for position, word in enumerate(words))
+    if mask == 0:
+        return None
+    digits = f"{mask:b}"[::-1]  # so that a digit's position is its CPU's number
+    ranges = []
+    for run in re.finditer("1+", digits):
+        first = run.start()
+        last = run.end() - 1
+        ranges.append(str(first) if first == last else f"{first}-{last}")
+    return ",".join(ranges)

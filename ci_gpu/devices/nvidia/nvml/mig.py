@@ -7,11 +7,12 @@ from typing import NamedTuple
 import pynvml
 
 from ci_gpu.devices.nvidia import identity
-from ci_gpu.devices.nvidia.nvml.device_reader import DeviceReader, is_mig_on, read_memory
+from ci_gpu.devices.nvidia.nvml.device_reader import DeviceReader, MemoryBytes, is_mig_on, read_memory
 from ci_gpu.devices.nvidia.nvml.gpm import Gpm
-from ci_gpu.devices.nvidia.nvml.handle import Every, Handle
-from ci_gpu.devices.nvidia.nvml.processes import ProcessLists
-from ci_gpu.devices.nvidia.nvml.queries import MEMORY, Query
+from ci_gpu.devices.nvidia.nvml.handle import Handle
+from ci_gpu.devices.nvidia.nvml.pacer import Pacer
+from ci_gpu.devices.nvidia.nvml.processes import NvmlProcessLists
+from ci_gpu.devices.nvidia.nvml.queries import MEMORY, FastQuery
 from ci_gpu.devices.source import DevicesChanged
 from ci_gpu.model.devices import Device
 from ci_gpu.model.metrics import Reading, Status
@@ -19,105 +20,135 @@ from ci_gpu.model.metrics import Reading, Status
 _STALE = (pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NOT_FOUND)
 
 
-class Slice(NamedTuple):
+class MigSlice(NamedTuple):
+    """One MIG slice of a GPU, with its handle."""
+
     device: Device
     handle: Handle
     gpu_instance: int | None
 
 
-class Layout:
+class MigLayout:
     """The slices that this process can see on one GPU."""
 
-    def __init__(self, parent: Device, card: Handle, recheck: Every) -> None:
+    def __init__(self, parent: Device, card: Handle, recheck: Pacer) -> None:
         self._card = card
         self._recheck = recheck
         self.slices = [_describe(parent, *found) for found in self._list()]
-        recheck.is_due()
+        recheck.take_turn()  # that listing was the first turn
 
     def check(self) -> None:
-        """Notices new slices. Each slice's own reader notices its end."""
-        if self._recheck.is_due():
-            known = {part.device.uuid for part in self.slices}
-            is_off = not is_mig_on(self._card) and self._card.error == pynvml.NVML_SUCCESS
-            if is_off or any(uuid not in known for _, uuid, _ in self._list()):
-                raise DevicesChanged
+        """Raises DevicesChanged if MIG was turned off or a slice is new. A slice's reader notices its end."""
+        if not self._recheck.take_turn():
+            return
+        if not is_mig_on(self._card) and self._card.error == pynvml.NVML_SUCCESS:
+            raise DevicesChanged
+        known = {part.device.uuid for part in self.slices}
+        if any(uuid not in known for _, uuid, _ in self._list()):
+            raise DevicesChanged
 
-    def is_whole_instance(self, part: Slice) -> bool:
-        """A compute instance that has only part of its GPU instance is named like `1c.3g.40gb`."""
+    def is_whole_instance(self, part: MigSlice) -> bool:
+        """Whether a slice has all of its GPU instance.
+
+        One that has only a part is named like `1c.3g.40gb`.
+        """
         sharers = [other for other in self.slices if other.gpu_instance == part.gpu_instance]
         return len(sharers) == 1 and not re.search(r"\dc\.\dg", part.device.name)
 
     def _list(self) -> Iterator[tuple[int, str, Handle]]:
-        for number in range(self._card.ask("nvmlDeviceGetMaxMigDeviceCount") or 0):
-            # Numbers can have gaps.
-            if (pointer := self._card.ask("nvmlDeviceGetMigDeviceHandleByIndex", number)) is not None:
-                handle = Handle(self._card.session, pointer)
-                if uuid := handle.ask("nvmlDeviceGetUUID"):
-                    yield number, uuid, handle
+        """Yields the number, the UUID and the handle of each slice."""
+        slot_count = self._card.ask("nvmlDeviceGetMaxMigDeviceCount")
+        if slot_count is None:
+            return
+        for number in range(slot_count):
+            pointer = self._card.ask("nvmlDeviceGetMigDeviceHandleByIndex", number)
+            if pointer is None:
+                continue  # the numbers can have gaps
+            handle = Handle(self._card.session, pointer)
+            if uuid := handle.ask("nvmlDeviceGetUUID"):
+                yield number, uuid, handle
 
 
-def _describe(parent: Device, number: int, uuid: str, handle: Handle) -> Slice:
-    ids = (handle.ask("nvmlDeviceGetGpuInstanceId"), handle.ask("nvmlDeviceGetComputeInstanceId"))
+def _describe(parent: Device, number: int, uuid: str, handle: Handle) -> MigSlice:
+    gpu_instance = handle.ask("nvmlDeviceGetGpuInstanceId")
+    compute_instance = handle.ask("nvmlDeviceGetComputeInstanceId")
+    ids = (gpu_instance, compute_instance)
     name = handle.ask("nvmlDeviceGetName")
-    return Slice(identity.mig_slice(parent, number, uuid, name, None if None in ids else ids), handle, ids[0])
+    device = identity.mig_slice(parent, number, uuid, name, None if None in ids else ids)
+    return MigSlice(device, handle, gpu_instance)
 
 
 class SplitGpuReader(DeviceReader):
-    """Stands in for a slice that is unknown. The parent's figures would be its neighbours' too."""
+    """Reads a split GPU on which the job's slice is unknown."""
 
     card: Handle
 
-    def __init__(self, device: Device, card: Handle, layout: Layout) -> None:
+    def __init__(self, device: Device, card: Handle, layout: MigLayout) -> None:
         super().__init__(device, card)
         self._layout = layout
 
     def read(self) -> Reading:
+        """Gives only a status, as the GPU's figures would include its neighbours' slices."""
         self._layout.check()
-        self.card.ask("nvmlDeviceGetMigMode")
+        self.card.ask("nvmlDeviceGetMigMode")  # any call tells whether the GPU is lost
         return Reading(self.device.uuid, status="lost" if self.card.status == "lost" else "unsupported_mig")
 
 
 class SliceReader(DeviceReader):
-    """For a MIG slice."""
+    """Reads a MIG slice."""
 
     def __init__(
-        self, part: Slice, card: Handle, layout: Layout, driver_version: str | None, longest_window_s: float
+        self,
+        part: MigSlice,
+        card: Handle,
+        layout: MigLayout,
+        driver_version: str | None,
+        longest_window_s: float,
     ) -> None:
         super().__init__(part.device, card)
         self.gpu_instance = part.gpu_instance
         self._handle = part.handle
         self._layout = layout
-        self.process_lists = ProcessLists(part.handle, driver_version)
-        self._meter, self._memory = None, Query(part.handle, MEMORY)
+        self.process_lists = NvmlProcessLists(part.handle, driver_version)
+        self._memory = FastQuery(part.handle, MEMORY)
+        self._counters: Gpm | None = None
         # The counters belong to the GPU instance, so on a shared one they would show a sibling's load.
         if part.gpu_instance is not None and layout.is_whole_instance(part):
-            self._meter = Gpm(card, part.gpu_instance, longest_window_s)
+            self._counters = Gpm(card, part.gpu_instance, longest_window_s)
 
     def read(self) -> Reading:
+        """Reads the slice's memory, and its utilization where the performance counters give that."""
+        uuid = self.device.uuid
         self._layout.check()
         memory = self.memory()
         self.needs_reset = self._handle.error == pynvml.NVML_ERROR_RESET_REQUIRED
         if self._handle.status == "lost":
-            return Reading(self.device.uuid, status="lost")
-        counted = self._meter.read() if self._meter else {}
-        if not memory:
-            return Reading(self.device.uuid, status="unavailable_mig_memory", **counted)
-        has_utilization = "utilization" in counted or (self._meter and self._meter.is_warming_up)
-        status: Status | None = None if has_utilization else "mig_memory_only"
-        counted.update(
-            zip(("memory_total_bytes", "memory_free_bytes", "memory_used_bytes"), memory, strict=True)
+            return Reading(uuid, status="lost")
+        metrics = self._counters.read() if self._counters else {}
+        if memory is None:
+            return Reading(uuid, status="unavailable_mig_memory", **metrics)
+        total_bytes, free_bytes, used_bytes = memory
+        metrics.update(
+            memory_total_bytes=total_bytes, memory_free_bytes=free_bytes, memory_used_bytes=used_bytes
         )
-        return Reading(self.device.uuid, status=status, **counted)
+        is_warming_up = self._counters is not None and self._counters.is_warming_up
+        status: Status | None = None if "utilization" in metrics or is_warming_up else "mig_memory_only"
+        return Reading(uuid, status=status, **metrics)
 
-    def memory(self) -> tuple[int, ...]:
-        return read_memory(self._memory) if self._is_still_ours() else ()
+    def memory(self) -> MemoryBytes | None:
+        """Reads the slice's memory, once its handle has proved to be still its own."""
+        return read_memory(self._memory) if self._is_still_ours() else None
 
     def close(self) -> None:
-        if self._meter:
-            self._meter.close()
+        """Frees the samples of the performance counters."""
+        if self._counters:
+            self._counters.close()
 
     def _is_still_ours(self) -> bool:
-        """After a rebuild, a handle is either stale or another slice's."""
+        """Whether the handle is known to name this slice still.
+
+        After MIG was rebuilt, a handle is stale or another slice's. That raises DevicesChanged.
+        """
         uuid = self._handle.ask("nvmlDeviceGetUUID")
         if uuid is None and self._handle.error not in _STALE:
             return False

@@ -4,6 +4,7 @@ import ctypes
 
 import pynvml
 
+from ci_gpu.devices.common.quantities import sum_if_all_known
 from ci_gpu.devices.nvidia.driver_versions import garbles_process_lists
 from ci_gpu.devices.nvidia.mps import has_daemon
 from ci_gpu.devices.nvidia.nvml.handle import Handle
@@ -17,47 +18,70 @@ _UNLISTED_BYTES = 32 * MIB  # what the driver keeps for the device, and for each
 _Sizes = dict[int, int | None]  # bytes by pid
 
 
-class ProcessLists:
-    """MPS clients and graphics processes are asked for only where there is a sign of them."""
+class NvmlProcessLists:
+    """Reads a device's processes from the driver's three lists: compute, MPS and graphics.
+
+    The later lists are read only where there is a sign that they hold something.
+    """
 
     def __init__(self, handle: Handle, driver_version: str | None) -> None:
         self._handle = handle
         self._is_garbled = garbles_process_lists(driver_version)
-        self._room = 64
+        self._room = 64  # entries to allow for
         self._version = "_v3"
         self._used_bytes: int | None = None
-        self._lists: list[_Sizes] = []  # read at that use, before the budget ran out
+        self._lists: list[_Sizes] = []  # read so far at that amount of memory, in the order of _KINDS
 
     def read(self, used_bytes: int | None) -> list[Process] | None:
+        """Lists the processes, or returns None if they are unknown.
+
+        Raises Deferred if the lock budget runs out. The next call goes on from there, unless the memory in
+        use has changed.
+        """
         if used_bytes != self._used_bytes:
             self._used_bytes = used_bytes
             self._lists = []
-        while len(self._lists) < len(_KINDS) and not self._are_enough():
-            sizes = self._list(_KINDS[len(self._lists)])
-            if (sizes is None and not self._lists) or (self._is_garbled and len(sizes or ()) > 1):
-                self._lists = []
-                return None
-            self._lists.append(sizes or {})
-        sizes = self._merged()
+        processes = None
+        if self._read_lists():
+            processes = [Process(pid, size_bytes) for pid, size_bytes in self._merged().items()]
         self._lists = []
-        return [Process(pid, size_bytes) for pid, size_bytes in sizes.items()]
+        return processes
+
+    def _read_lists(self) -> bool:
+        """Reads as many lists as are needed, and returns whether they can be trusted."""
+        for kind in _KINDS[len(self._lists) :]:
+            if self._are_enough():
+                break
+            sizes = self._list(kind)
+            if sizes is None:
+                if kind == "Compute":
+                    return False
+                sizes = {}  # many drivers lack the later lists
+            if self._is_garbled and len(sizes) > 1:
+                return False
+            self._lists.append(sizes)
+        return True
 
     def _merged(self) -> _Sizes:
-        """A process on two lists has its whole memory on each."""
+        """Merges the lists. A process that is on two has its whole memory on each, so nothing is added."""
         return {pid: size for sizes in reversed(self._lists) for pid, size in sizes.items()}
 
     def _are_enough(self) -> bool:
+        """Whether the lists in hand account for the memory in use, as far as can be told."""
         host = self._handle.session.host
-        sizes = self._merged()
         if not self._lists or host.lock_budget.is_lifted:
             return False
-        if len(self._lists) == 1 and sizes and has_daemon(host.environ):
+        sizes = self._merged()
+        may_hide_mps_clients = len(self._lists) == 1 and bool(sizes)  # one of them may be the MPS server
+        if may_hide_mps_clients and has_daemon(host.environ):
             return False
-        if self._used_bytes is None or None in sizes.values():
+        listed_bytes = sum_if_all_known(sizes.values())
+        if self._used_bytes is None or listed_bytes is None:
             return True
-        return self._used_bytes - sum(filter(None, sizes.values())) <= _UNLISTED_BYTES * (1 + len(sizes))
+        return self._used_bytes - listed_bytes <= _UNLISTED_BYTES * (1 + len(sizes))
 
     def _list(self, kind: str) -> _Sizes | None:
+        """Reads one of the lists, or returns None if the driver does not give it."""
         handle = self._handle
         budget = self._handle.session.host.lock_budget
         function = f"nvmlDeviceGet{kind}RunningProcesses{self._version}"
@@ -69,7 +93,9 @@ class ProcessLists:
         count = ctypes.c_uint(self._room)
         entries = (pynvml.c_nvmlProcessInfo_t * (2 * self._room))()
         budget.spend("processes", 1, handle.call, function, ctypes.byref(count), entries)
-        if handle.lacks_function and self._version == "_v3" and not self._lists:  # before driver 510
+        if (
+            handle.lacks_function and function == "nvmlDeviceGetComputeRunningProcesses_v3"
+        ):  # before driver 510
             self._version = "_v2"
             return self._list(kind)
         if handle.error == pynvml.NVML_ERROR_INSUFFICIENT_SIZE and count.value > self._room:
@@ -77,7 +103,7 @@ class ProcessLists:
             return self._list(kind)
         if handle.error:
             return None
-        # In a PID namespace many drivers say 0.
+        # In a PID namespace, many drivers give 0 for a pid or a size that they do not know.
         return {
             entry.pid: None if entry.usedGpuMemory in (0, _UNAVAILABLE_BYTES) else entry.usedGpuMemory
             for entry in entries[: count.value]

@@ -1,73 +1,86 @@
-"""What is asked at each tick, by the C functions of nvml.h. The binding's wrappers would triple the cost."""
+"""The queries that are made at each tick.
+
+They call the C functions of nvml.h, as the binding would triple the cost.
+"""
 
 import ctypes
 from struct import Struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pynvml
 
 from ci_gpu.devices.nvidia.nvml.handle import Handle
 
 
-class Form(NamedTuple):
-    """One C function, whose last argument points to its answer."""
+class CFunction(NamedTuple):
+    """A C function of NVML, whose last argument points to its answer."""
 
-    function: str
+    name: str
     layout: str  # of the answer, as for `struct`
     arguments: tuple[int, ...] = ()
     version: int = 0  # of a versioned struct, whose first member says so
 
 
-# The newest form of each comes first.
-UTILIZATION = (Form("nvmlDeviceGetUtilizationRates", "I4x"),)
+# The functions that can answer each query, the newest first.
+UTILIZATION = (CFunction("nvmlDeviceGetUtilizationRates", "I4x"),)
 MEMORY = (  # total, free, used; before driver 510 the reservation counts as used, in nvidia-smi too
-    Form("nvmlDeviceGetMemoryInfo_v2", "8xQ8xQQ", version=2),
-    Form("nvmlDeviceGetMemoryInfo", "QQQ"),
+    CFunction("nvmlDeviceGetMemoryInfo_v2", "8xQ8xQQ", version=2),
+    CFunction("nvmlDeviceGetMemoryInfo", "QQQ"),
 )
 TEMPERATURE = (
-    Form("nvmlDeviceGetTemperatureV", "8xi", version=1),
-    Form("nvmlDeviceGetTemperature", "I", (pynvml.NVML_TEMPERATURE_GPU,)),
+    CFunction("nvmlDeviceGetTemperatureV", "8xi", version=1),
+    CFunction("nvmlDeviceGetTemperature", "I", (pynvml.NVML_TEMPERATURE_GPU,)),
 )
-POWER = (Form("nvmlDeviceGetPowerUsage", "I"),)
-ENERGY = (Form("nvmlDeviceGetTotalEnergyConsumption", "Q"),)
-CLOCK = (Form("nvmlDeviceGetClockInfo", "I", (pynvml.NVML_CLOCK_SM,)),)
+POWER = (CFunction("nvmlDeviceGetPowerUsage", "I"),)
+ENERGY = (CFunction("nvmlDeviceGetTotalEnergyConsumption", "Q"),)
+CLOCK = (CFunction("nvmlDeviceGetClockInfo", "I", (pynvml.NVML_CLOCK_SM,)),)
 THROTTLING = (
-    Form("nvmlDeviceGetCurrentClocksEventReasons", "Q"),
-    Form("nvmlDeviceGetCurrentClocksThrottleReasons", "Q"),
+    CFunction("nvmlDeviceGetCurrentClocksEventReasons", "Q"),
+    CFunction("nvmlDeviceGetCurrentClocksThrottleReasons", "Q"),
 )
 
 
-class Query:
-    """One question to one device, in the newest form that the driver has."""
+class FastQuery:
+    """One query on one device, through the newest function that the driver has.
 
-    def __init__(self, handle: Handle, forms: tuple[Form, ...]) -> None:
+    Its arguments and its answer's buffer are made once, so that a tick pays only for the call.
+    """
+
+    def __init__(self, handle: Handle, functions: tuple[CFunction, ...]) -> None:
         self._handle = handle
         self._on_call = handle.session.host.on_call
         self._has_failed = False
-        self._use(forms)
+        self._use(functions)
 
-    def ask(self) -> tuple[Any, ...]:
-        """The answer's values, or none with the handle's `error` set."""
+    def ask(self) -> tuple[int, ...]:
+        """Makes the call and returns the answer's values.
+
+        On failure it returns none, and sets `handle.error`.
+        """
         handle = self._handle
         if self._has_failed and handle.is_refused(self._function):
             return ()
         self._on_call()
-        handle.error = error = self._symbol(*self._arguments)
+        error = self._symbol(*self._arguments)
+        handle.error = error
         if not error:
             return self._unpack(self._answer)
         self._has_failed = True
         handle.fail(error, self._function)
-        if not (handle.lacks_function and self._older):
-            return ()
-        self._use(self._older)
-        return self.ask()
+        if handle.lacks_function and self._older:
+            self._use(self._older)
+            return self.ask()
+        return ()
 
-    def _use(self, forms: tuple[Form, ...]) -> None:
-        (self._function, layout, arguments, version) = forms[0]
-        self._older = forms[1:]
-        size = Struct(layout).size
-        self._unpack, self._answer = Struct(layout).unpack, ctypes.create_string_buffer(size)
-        if version:
-            Struct("I").pack_into(self._answer, 0, size | version << 24)
-        self._symbol = self._handle.symbol(self._function)
-        self._arguments = (*self._handle.pointer, *arguments, self._answer)
+    def _use(self, functions: tuple[CFunction, ...]) -> None:
+        """Prepares to call the first of the functions, and keeps the others to fall back on."""
+        function = functions[0]
+        self._function = function.name
+        self._older = functions[1:]
+        layout = Struct(function.layout)
+        self._unpack = layout.unpack
+        self._answer = ctypes.create_string_buffer(layout.size)
+        if function.version:
+            Struct("I").pack_into(self._answer, 0, layout.size | function.version << 24)
+        self._symbol = self._handle.symbol(function.name)
+        self._arguments = (*self._handle.pointer, *function.arguments, self._answer)

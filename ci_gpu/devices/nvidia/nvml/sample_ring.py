@@ -1,4 +1,4 @@
-"""The driver's own utilization samples. One poll may cover as little as a sixth of a second."""
+"""Reads the driver's own history of utilization. One poll may cover only a sixth of a second."""
 
 import ctypes
 import math
@@ -20,7 +20,11 @@ _SECONDS_IN_TURNS = 7.5  # well within the history, so no peak is lost
 
 
 class SampleRing:
-    """Reading it locks every GPU, so with more than two they take turns."""
+    """Reads one GPU's ring buffer of utilization samples.
+
+    A read locks every GPU, so with more than two they take turns. `rings` is the list of all of the job's
+    rings, to which this one adds itself.
+    """
 
     def __init__(self, card: Handle, rings: list["SampleRing"]) -> None:
         self._card = card
@@ -29,25 +33,36 @@ class SampleRing:
         for ring in rings:
             ring._period_s = len(rings) * _SECONDS_FOR_EACH_GPU if len(rings) <= 2 else _SECONDS_IN_TURNS
         self._read_s = -math.inf
-        self._cursor = 0  # opaque: drivers disagree on its clock
-        self._samples, self._count = ctypes.create_string_buffer(_SAMPLE.size * _SLOTS), (ctypes.c_uint * 1)()
+        self._cursor = 0  # the newest time stamp seen; drivers disagree on its clock
+        self._samples = ctypes.create_string_buffer(_SAMPLE.size * _SLOTS)
+        self._count = (ctypes.c_uint * 1)()
         self._value_type = (ctypes.c_uint * 1)()
 
     def read(self, metrics: MetricValues) -> None:
-        """The peak of the new samples, and their mean if they are those of this tick alone."""
+        """Adds the peak of the new samples to `metrics`.
+
+        If they are those of this tick alone, their mean also replaces the polled utilization.
+        """
         age_s = self._card.now_s() - self._read_s
-        if age_s < self._period_s or (polled := metrics["utilization"]) is None:
+        polled = metrics["utilization"]
+        if age_s < self._period_s or polled is None:
             return
         host = self._card.session.host
         if self._card.is_refused(_FUNCTION, _UTILIZATION) or not host.lock_budget.has_spare(_KIND):
             return
         percents = self._new_percents()
-        if percents and age_s <= max(_HISTORY_S, 2 * host.interval_s):  # else from before the job, or a gap
-            metrics["utilization_peak"] = max(polled, *percents)
-            if age_s <= 1.5 * host.interval_s:
-                metrics["utilization"] = round(sum(percents) / len(percents), 2) or polled
+        if age_s > max(_HISTORY_S, 2 * host.interval_s):
+            return  # they are from before the job, or from a gap
+        if not percents:
+            return
+        metrics["utilization_peak"] = max(polled, *percents)
+        if age_s <= 1.5 * host.interval_s:
+            mean = round(sum(percents) / len(percents), 2)
+            if mean > 0:  # else the poll may have seen work that the samples missed
+                metrics["utilization"] = mean
 
     def _new_percents(self) -> list[int]:
+        """Fetches the samples that are newer than the cursor, and moves the cursor past them."""
         card = self._card
         since = self._cursor
         self._count[0] = _SLOTS
@@ -55,10 +70,10 @@ class SampleRing:
         card.session.host.lock_budget.spend(_KIND, 1, card.call, _FUNCTION, *arguments)
         if card.error in (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND):  # the latter means empty
             self._read_s = card.now_s()
+        if card.error:
+            return []
         percents = []
-        for stamp, percent in (
-            () if card.error else _SAMPLE.iter_unpack(self._samples.raw[: self._count[0] * _SAMPLE.size])
-        ):
+        for stamp, percent in _SAMPLE.iter_unpack(self._samples.raw[: self._count[0] * _SAMPLE.size]):
             if stamp > since and percent <= 100:
                 percents.append(percent)
                 if stamp > self._cursor:

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from functools import partial
 
 from ci_gpu.devices.nvidia.nvml import queries
-from ci_gpu.devices.nvidia.nvml.handle import Every, Handle
+from ci_gpu.devices.nvidia.nvml.handle import Handle
 from ci_gpu.devices.nvidia.nvml.inventory import read_power_limits
-from ci_gpu.devices.nvidia.nvml.queries import Query
+from ci_gpu.devices.nvidia.nvml.pacer import Pacer
+from ci_gpu.devices.nvidia.nvml.queries import FastQuery
 from ci_gpu.devices.nvidia.nvml.sample_ring import SampleRing
 from ci_gpu.devices.nvidia.throttling import has_power_cap, throttle_reasons
 from ci_gpu.devices.source import MetricValues, Sensor
 from ci_gpu.model.devices import Inventory
 
 _LIMITS_EVERY_S = 10  # an operator can change them during a job
-_SIMPLE = (  # the metric, and what to divide by
+_SIMPLE = (  # the query, the metric that it gives, and what to divide its answer by
     (queries.TEMPERATURE, "temperature_c", None),
     (queries.POWER, "power_w", 1000),
     (queries.ENERGY, "energy_j", 1000),
@@ -22,29 +23,41 @@ _SIMPLE = (  # the metric, and what to divide by
 
 
 def sensors(card: Handle, ring: SampleRing) -> Sequence[Sensor]:
-    simple = [partial(_read, Query(card, forms), name, divisor) for forms, name, divisor in _SIMPLE]
-    return *simple, _Throttling(card).read, ring.read
+    """Returns the sensors of a whole GPU, in the order in which they are to be read."""
+    simple = [partial(_read, FastQuery(card, forms), name, divisor) for forms, name, divisor in _SIMPLE]
+    return *simple, _ThrottleSensor(card).read, ring.read
 
 
-def _read(query: Query, name: str, divisor: int | None, metrics: MetricValues) -> None:
-    if (answer := query.ask()) and (answer[0] or name != "power_w"):  # a card that answers never draws 0 W
-        metrics[name] = answer[0] / divisor if divisor else answer[0]
+def _read(query: FastQuery, name: str, divisor: int | None, metrics: MetricValues) -> None:
+    answer = query.ask()
+    if not answer:
+        return
+    value = answer[0]
+    if value == 0 and name == "power_w":
+        return  # a card that answers never draws 0 W
+    metrics[name] = value / divisor if divisor else value
 
 
-class _Throttling:
-    """The reasons mean a slow-down only in the light of the clock and the power limits."""
+class _ThrottleSensor:
+    """Reads why a GPU is slowed. It keeps the clock and the power limits, which that depends on."""
 
     def __init__(self, card: Handle) -> None:
-        self._card, self._query = card, Query(card, queries.THROTTLING)
+        self._card = card
+        self._query = FastQuery(card, queries.THROTTLING)
         self._clock_mhz: int | None = None
         self._limits: Inventory = {}
-        self._limits_turn = Every(_LIMITS_EVERY_S, card.now_s)
+        self._limits_pacer = Pacer(_LIMITS_EVERY_S, card.now_s)
 
     def read(self, metrics: MetricValues) -> None:
-        self._clock_mhz = metrics["clock_mhz"] or self._clock_mhz
-        for bits in self._query.ask():
-            if has_power_cap(bits) and self._limits_turn.is_due():
-                self._limits = read_power_limits(self._card)
-            metrics["throttle_reasons"] = throttle_reasons(
-                bits, metrics["utilization"], self._clock_mhz, self._limits
-            )
+        """Adds the throttle reasons to `metrics`."""
+        if metrics["clock_mhz"]:
+            self._clock_mhz = metrics["clock_mhz"]
+        answer = self._query.ask()
+        if not answer:
+            return
+        bits = answer[0]
+        if has_power_cap(bits) and self._limits_pacer.take_turn():
+            self._limits = read_power_limits(self._card)
+        metrics["throttle_reasons"] = throttle_reasons(
+            bits, metrics["utilization"], self._clock_mhz, self._limits
+        )

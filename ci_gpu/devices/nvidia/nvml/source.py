@@ -18,10 +18,17 @@ if TYPE_CHECKING:
     from ci_gpu.devices.nvidia.nvml.driver import Driver
 
 _LIBRARY = "libnvidia-ml.so.1"
-_HEALTH_TICKS, _HEALTH_MAX_S = 10, 10.0  # and at once after an event
+# Health is read after this many ticks or seconds, whichever is sooner, and at once after an event.
+_HEALTH_TICKS = 10
+_HEALTH_MAX_S = 10.0
 
 
 class NvmlSource(Source):
+    """Reads NVIDIA GPUs through NVML.
+
+    The work is in `Driver`, which is imported once the library is found.
+    """
+
     reads_memory_alone = True
     opens_twice = True
     faults_need_events = True
@@ -33,6 +40,7 @@ class NvmlSource(Source):
         self.health_interval_s = min(_HEALTH_TICKS * host.interval_s, _HEALTH_MAX_S)
 
     def discover(self) -> list[Device]:
+        """Finds and opens the library, and lists its GPUs and slices."""
         places = (_LIBRARY, f"/usr/lib/wsl/lib/{_LIBRARY}")
         library = next(filter(None, (find_library(place, self.host.environ) for place in places)), None)
         if library is None:
@@ -44,43 +52,57 @@ class NvmlSource(Source):
         return self._driver.discover(self.host)
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
+        """Reads each device through the reader for its kind."""
         return [self._driver.readers[device.uuid].read() for device in devices]
 
     def sensors(self, device: Device) -> Sequence[Sensor]:
+        """Returns a whole GPU's sensors."""
         return self._driver.sensors(device)
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
+        """Yields what NVML says of the device, with what sysfs says of its card."""
         placement = card_placement(device, self.host)
         return (placement | part for part in self._driver.inventory(device))
 
     def read_memory(self, device: Device) -> int | None:
+        """Reads the used bytes of a GPU or a slice."""
         try:
             memory = self._driver.readers[device.uuid].memory()
         except DevicesChanged:
             return None  # the next tick deals with it
-        return memory[2] if memory else None
+        if memory is None:
+            return None
+        _total_bytes, _free_bytes, used_bytes = memory
+        return used_bytes
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
+        """Lists the processes on a whole GPU or a slice."""
         lists = self._driver.readers[device.uuid].process_lists
         return lists.read(used_bytes) if lists else None
 
     def pids_are_local(self) -> bool:
+        """Whether the driver is new enough to know of PID namespaces."""
         return lists_local_pids(self._driver.version)
 
     def subscribe(self, device: Device) -> None:
+        """Registers the device's card for XID errors and other events."""
         if card := self._driver.readers[device.uuid].card:
             self._driver.events.register(card)
 
     def has_events(self, device: Device) -> bool:
+        """Whether the driver has agreed to announce the card's XID errors."""
         return self._driver.events.tells_of_xids(self._driver.readers[device.uuid].card)
 
     def read_events(self, devices: Sequence[Device]) -> Iterator[Fault | Health]:
+        """Yields the waiting events that concern these devices."""
         return self._driver.events.read([self._driver.readers[device.uuid] for device in devices])
 
     def read_health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
+        """Yields ECC counts, row remaps and the recovery action."""
         return self._driver.health(device, not_before_ns)
 
     def close(self) -> None:
+        """Shuts the library down, if it was opened."""
         if hasattr(self, "_driver"):
             driver = self._driver
             del self._driver

@@ -1,1 +1,1 @@
-"""The nvidia-smi tool, for hosts where NVML cannot be used."""
+"""Reads GPUs through nvidia-smi, on hosts where NVML cannot be used. The way in is `source.SmiSource`."""

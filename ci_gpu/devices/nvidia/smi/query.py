@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from ci_gpu.devices.common.tools import Call
+from ci_gpu.devices.common.tools import ToolCall
 from ci_gpu.devices.nvidia.smi import formats
-from ci_gpu.devices.nvidia.smi.tool import Tool
+from ci_gpu.devices.nvidia.smi.tool import NvidiaSmi
 from ci_gpu.devices.source import SourceError
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.system.clock import Clock
@@ -13,20 +13,27 @@ _WAIT_S = 0.02
 _HUNG_AFTER_NS = 60 * NS_PER_S
 
 
-class Query:
-    """One run serves all GPUs. A field that the driver lacks is dropped, and the run is made again."""
+class BackgroundQuery:
+    """One query for all GPUs, which runs in the background.
+
+    `what` names its flag, as in `--query-gpu`. The first field identifies a row. Any other field that the
+    tool refuses is dropped, and the query is run again.
+    """
 
     def __init__(self, what: str, fields: Sequence[str], clock: Clock) -> None:
         self.rows: dict[str, formats.Cells] = {}  # of the latest run, by their first field
-        self.start_ns = -1  # of that run
+        self.start_ns = -1  # of that run; -1 before the first
         self.fields = list(fields)
         self._what = what
         self._clock = clock
-        self._call: Call | None = None
+        self._call: ToolCall | None = None
         self._call_start_ns = 0
 
-    def waits(self, tool: Tool, not_before_ns: int) -> Iterator[None]:
-        """Yields after each short wait, until there are rows from a run that began since that time."""
+    def waits(self, tool: NvidiaSmi, not_before_ns: int) -> Iterator[None]:
+        """Runs the query until it has rows from a run that began at `not_before_ns` or later.
+
+        It yields after each short wait, so that the caller can go back to its ticks.
+        """
         while self.start_ns < not_before_ns and len(self.fields) > 1:
             try:
                 self._wait(tool, not_before_ns)
@@ -36,11 +43,13 @@ class Query:
                 yield
 
     def close(self) -> None:
+        """Ends a run that is under way."""
         if self._call:
             self._call.close()
             self._call = None
 
-    def _wait(self, tool: Tool, not_before_ns: int) -> None:
+    def _wait(self, tool: NvidiaSmi, not_before_ns: int) -> None:
+        """Starts a run if none is under way, and waits for it briefly."""
         if not self._call:
             self._call_start_ns = max(self._clock.now_ns(), not_before_ns)
             self._call = tool.start(self._what, self.fields)
@@ -48,7 +57,9 @@ class Query:
         if output is None:
             if self._clock.now_ns() - self._call_start_ns > _HUNG_AFTER_NS:
                 self._finish("")
-        elif (refused := formats.refused_field(output.stdout + output.stderr)) in self.fields[1:]:
+            return
+        refused = formats.refused_field(output.stdout + output.stderr)
+        if refused in self.fields[1:]:
             self.fields.remove(refused)
             self._call = None
         else:

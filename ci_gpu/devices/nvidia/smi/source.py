@@ -8,10 +8,10 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.nvidia import identity
 from ci_gpu.devices.nvidia.driver_versions import lists_local_pids
 from ci_gpu.devices.nvidia.smi import fields, formats
-from ci_gpu.devices.nvidia.smi.feed import Feed, FieldRefused, TimedRow
-from ci_gpu.devices.nvidia.smi.processes import ProcessLists
-from ci_gpu.devices.nvidia.smi.query import Query
-from ci_gpu.devices.nvidia.smi.tool import Tool
+from ci_gpu.devices.nvidia.smi.feed import FieldRefused, SmiFeed, TimedRow
+from ci_gpu.devices.nvidia.smi.processes import SmiProcessLists
+from ci_gpu.devices.nvidia.smi.query import BackgroundQuery
+from ci_gpu.devices.nvidia.smi.tool import NvidiaSmi
 from ci_gpu.devices.source import DevicesChanged, MetricValues, Sensor, Source, SourceError
 from ci_gpu.model.devices import Device, Health, Inventory, Process
 from ci_gpu.model.metrics import Reading
@@ -34,27 +34,29 @@ class SmiSource(Source):
 
     reads_all_at_once = True
     faults_need_events = True  # and it has none, so it misses every XID
-    _feed: Feed | None = None
-    _leaner: Feed | None = None  # of the job's GPUs and a tick's fields, until it has begun and takes over
+    _feed: SmiFeed | None = None
+    _leaner: SmiFeed | None = None  # of the job's GPUs and a tick's fields, until it has begun and takes over
     _leaner_indices: Sequence[int] = ()  # of the last one that was tried
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.health_interval_s = min(max(10 * host.interval_s, 1), 10)
-        self._inventory = Query("gpu", ("index", *fields.INVENTORY), host.clock)
-        self._sensors = Query("gpu", ("index", *fields.SENSORS), host.clock)
-        self._health = Query("gpu", ("index", *fields.HEALTH), host.clock)
-        self._remaps = Query("remapped-rows", ("gpu_uuid", *fields.REMAPS), host.clock)
-        self._process_lists = ProcessLists(host)
-        self._latest: dict[int, formats.Cells] = {}
-        self._sensors_given_ns: dict[str, int] = {}
+        self._inventory = BackgroundQuery("gpu", ("index", *fields.INVENTORY), host.clock)
+        self._sensors = BackgroundQuery("gpu", ("index", *fields.SENSORS), host.clock)
+        self._health = BackgroundQuery("gpu", ("index", *fields.HEALTH), host.clock)
+        self._remaps = BackgroundQuery("remapped-rows", ("gpu_uuid", *fields.REMAPS), host.clock)
+        self._process_lists = SmiProcessLists(host)
+        self._latest: dict[int, formats.Cells] = {}  # each GPU's newest row, by index
+        self._sensors_given_ns: dict[str, int] = {}  # by UUID: the start of the run last used for sensors
 
     def discover(self) -> list[Device]:
-        tool = self._tool = self._wide_tool = Tool(self.host)
+        """Lists the GPUs and slices, starts the first loop, and judges whether the driver is slow."""
+        self._tool = NvidiaSmi(self.host)
+        self._tool_for_all_gpus = self._tool
         began_s = time.monotonic()
-        listed = tool.list_gpus()
+        listed = self._tool.list_gpus()
         listing_s = time.monotonic() - began_s
-        self._static, first_round_s = self._start_first_feed([gpu.number for gpu in listed if gpu.name])
+        self._first_rows, first_round_s = self._start_first_feed([gpu.number for gpu in listed if gpu.name])
         # Both runs open the driver, and the second also asks each GPU for its fields.
         field_s = (first_round_s - listing_s) / len(fields.AT_START)
         self.is_slow = field_s * len(fields.EACH_TICK) > max(_SLOW_ROUND_S, self.host.interval_s / 2)
@@ -67,7 +69,7 @@ class SmiSource(Source):
         known_fields = ["index", *fields.AT_START]
         while True:
             began_s = time.monotonic()
-            self._feed = Feed(self._tool, known_fields, indices, self._pause_s(), self.host)
+            self._feed = SmiFeed(self._tool, known_fields, indices, self._pause_s(), self.host)
             try:
                 rows = self._feed.await_first_round(self._tool.start_left_s)
             except FieldRefused as refusal:
@@ -77,17 +79,25 @@ class SmiSource(Source):
                 return {str(index): cells for index, cells in rows.items()}, time.monotonic() - began_s
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
-        self._process_lists = ProcessLists(self.host)
-        wanted = {self._card(d).index for d in devices if not identity.is_unidentified(d)}
+        """Reads the devices from the loop's newest rows. One that has no new row is left out."""
+        self._process_lists = SmiProcessLists(self.host)
+        wanted = {self._card(device).index for device in devices if not identity.is_unidentified(device)}
         rows = self._feed_for(wanted).take(wanted)
         self._latest |= {index: row.cells for index, row in rows.items()}
-        return [r for d in devices if (r := self._reading(d, rows.get(self._card(d).index)))]
+        readings = []
+        for device in devices:
+            if identity.is_unidentified(device):
+                readings.append(Reading(device.uuid, status="error"))
+            elif row := rows.get(self._card(device).index):
+                readings.append(self._reading(device, row))
+        return readings
 
     def sensors(self, device: Device) -> Sequence[Sensor]:
+        """Returns a sensor only on a slow driver. Otherwise the loop's rows have every metric."""
         return [partial(self._read_sensors, device)] if self.is_slow and identity.is_whole(device) else ()
 
     def _read_sensors(self, device: Device, metrics: MetricValues) -> None:
-        """Each row is given once, at the first tick after its run."""
+        """Moves the query for sensors on, and uses each of its rows once, at the first tick after its run."""
         given_ns = self._sensors_given_ns.get(device.uuid, -1)
         query = self._sensors
         oldest_ns = self.host.clock.now_ns() - round(self.health_interval_s * NS_PER_S)
@@ -100,6 +110,11 @@ class SmiSource(Source):
         metrics |= {name: getattr(sensed, name) for name in _SENSORS}
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
+        """Yields the facts in the first row, and then those of a query of their own.
+
+        While that runs, it yields empty parts, so that the ticks can go on.
+        """
+
         def inventory_in(rows: dict[str, formats.Cells]) -> Inventory:
             cells = rows.get(str(self._card(device).index), {})
             left_out = () if identity.is_whole(device) else fields.OF_WHOLE_CARD
@@ -107,24 +122,27 @@ class SmiSource(Source):
                 {field: cell for field, cell in cells.items() if field not in left_out}
             )
 
-        yield identity.card_placement(device, self.host) | inventory_in(self._static)
+        yield identity.card_placement(device, self.host) | inventory_in(self._first_rows)
         yield from (Inventory() for _ in self._inventory.waits(self._tool, 0))
         yield inventory_in(self._inventory.rows)
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
+        """Lists the processes on a whole GPU."""
         if not identity.is_whole(device):
             return None  # the tool lists all slices' processes under their parent
         assert self._feed is not None
         return self._process_lists.read(device.uuid, self._tool, len(self._feed.indices))
 
     def read_health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
+        """Yields ECC counts, row remaps and the recovery action, and empty parts while their query runs."""
         card = self._card(device)
         if formats.needs_reset(self._latest.get(card.index, {})):
             yield Health(device.uuid, recovery_action="reset")
             return
         if identity.is_unidentified(device):
             return
-        since_ns = max(not_before_ns, self.host.clock.now_ns() - round(self.health_interval_s / 2 * NS_PER_S))
+        oldest_ns = self.host.clock.now_ns() - round(self.health_interval_s / 2 * NS_PER_S)
+        since_ns = max(not_before_ns, oldest_ns)
         yield from (Health(device.uuid) for _ in self._health.waits(self._tool, since_ns))
         health = formats.to_health(device.uuid, self._health.rows.get(str(card.index), {}))
         if not identity.is_whole(device):  # under MIG the counts are the neighbours' too
@@ -136,9 +154,11 @@ class SmiSource(Source):
             yield formats.to_health(device.uuid, self._remaps.rows.get(device.uuid, {}))
 
     def pids_are_local(self) -> bool:
-        return any(lists_local_pids(row.get("driver_version")) for row in self._static.values())
+        """Whether the driver is new enough to know of PID namespaces."""
+        return any(lists_local_pids(row.get("driver_version")) for row in self._first_rows.values())
 
     def close(self) -> None:
+        """Ends the loops and every query that is under way."""
         for feed in filter(None, (self._feed, self._leaner)):
             feed.close()
         for query in (self._inventory, self._sensors, self._health, self._remaps):
@@ -159,10 +179,15 @@ class SmiSource(Source):
             return (*formats.MAIN_FIELDS, "memory.free")
         return formats.MAIN_FIELDS
 
-    def _feed_for(self, wanted: set[int]) -> Feed:
-        """Leaves out the neighbours' GPUs as soon as it can, since one that hangs would stop every row."""
+    def _feed_for(self, wanted: set[int]) -> SmiFeed:
+        """Returns the loop to read these GPUs from.
+
+        It moves to a loop without the neighbours' GPUs as soon as it can, as one that hangs would stop every
+        row.
+        """
         assert self._feed is not None
-        if not wanted <= set((self._leaner or self._feed).indices):
+        newest = self._feed if self._leaner is None else self._leaner
+        if not wanted.issubset(newest.indices):
             raise DevicesChanged  # one that was set aside is back
         if self._leaner:
             self._hand_over(self._feed, self._leaner)
@@ -170,14 +195,15 @@ class SmiSource(Source):
             self._start_leaner_feed(self._feed, sorted(wanted))
         return self._feed
 
-    def _start_leaner_feed(self, present: Feed, indices: Sequence[int]) -> None:
+    def _start_leaner_feed(self, present: SmiFeed, indices: Sequence[int]) -> None:
         self._leaner_indices = indices
         if len(indices) < len(present.indices):
             self._tool = self._tool.narrowed_to(indices)
         known_fields = [field for field in ("index", *self._tick_fields()) if field in present.fields]
-        self._leaner = Feed(self._tool, known_fields, indices, self._pause_s(), self.host)
+        self._leaner = SmiFeed(self._tool, known_fields, indices, self._pause_s(), self.host)
 
-    def _hand_over(self, present: Feed, leaner: Feed) -> None:
+    def _hand_over(self, present: SmiFeed, leaner: SmiFeed) -> None:
+        """Replaces the present loop once the leaner one has begun, or drops the leaner one if it fails."""
         try:
             if leaner.has_begun():
                 present.close()
@@ -186,19 +212,21 @@ class SmiSource(Source):
         except SourceError:  # the present one still serves, also if this tool takes no list of GPUs
             leaner.close()
             self._leaner = None
-            self._tool = self._wide_tool
+            self._tool = self._tool_for_all_gpus
 
     def _card(self, device: Device) -> Device:
+        """Returns the device itself, or for a slice its GPU."""
         return self._cards[device.parent_uuid or device.uuid]
 
     def _limits(self, device: Device) -> Inventory:
-        return formats.to_inventory(self._static.get(str(device.index), {}))
+        return formats.to_inventory(self._first_rows.get(str(device.index), {}))
 
-    def _describe(self, gpu: formats.Listed) -> Iterator[Device]:
+    def _describe(self, gpu: formats.ListedGpu) -> Iterator[Device]:
+        """Yields the device for a listed GPU, and those for its slices."""
         if gpu.name is None:
             yield identity.unidentified(_SOURCE, gpu.number)
             return
-        cells = self._static.get(str(gpu.number), {})
+        cells = self._first_rows.get(str(gpu.number), {})
         split = bool(gpu.slices) or cells.get("mig.mode.current") == "Enabled"
         card = identity.gpu(
             _SOURCE, gpu.number, gpu.uuid, gpu.name, split=split, bus_id=cells.get("pci.bus_id")
@@ -208,21 +236,18 @@ class SmiSource(Source):
             assert part.uuid is not None
             yield identity.mig_slice(card, part.number, part.uuid, f"{gpu.name} MIG {part.name}")
 
-    def _reading(self, device: Device, row: TimedRow | None) -> Reading | None:
-        if identity.is_unidentified(device):
-            return Reading(device.uuid, status="error")
-        if row is None:
-            return None
-        cells = {"memory.total": self._static.get(str(device.index), {}).get("memory.total", ""), **row.cells}
-        whole = identity.is_whole(device)
-        if cells.get("mig.mode.current") == ("Enabled" if whole else "Disabled"):
+    def _reading(self, device: Device, row: TimedRow) -> Reading:
+        """Makes a device's reading from its card's row. Under MIG it has only a status."""
+        first_row = self._first_rows.get(str(device.index), {})
+        cells = {"memory.total": first_row.get("memory.total", ""), **row.cells}
+        is_whole = identity.is_whole(device)
+        if cells.get("mig.mode.current") == ("Enabled" if is_whole else "Disabled"):
             raise DevicesChanged
         reading = formats.to_reading(device.uuid, cells, self._limits(device))
-        if whole:
+        if is_whole:
             return reading._replace(read_start_ns=row.start_ns, read_end_ns=row.end_ns)
         if reading.status == "lost":
             return Reading(device.uuid, status="lost")
-        # The row is the parent's, and there is none for a slice.
-        return Reading(
-            device.uuid, status="unavailable_mig_memory" if device.parent_uuid else "unsupported_mig"
-        )
+        if device.parent_uuid:
+            return Reading(device.uuid, status="unavailable_mig_memory")  # the tool has no row for a slice
+        return Reading(device.uuid, status="unsupported_mig")
