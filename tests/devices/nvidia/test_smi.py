@@ -39,7 +39,7 @@ def open_smi(open_source):
     ],
 )
 def test_every_spelling_of_no_value(cell, status):
-    reading = formats.to_reading("u", formats.parse_row(ROW.replace("57 %", cell) + "\r", FIELDS))
+    reading = formats.to_reading("u", formats.parse_row(ROW.replace("57 %", cell) + "\r", FIELDS), {})
     assert (*reading[1:7], reading.status) == (None, 1234 * MIB, 40960 * MIB, 61, 250.5, None, status)
 
 
@@ -49,7 +49,7 @@ def test_garbled_output_invents_no_figure(cells):
     line = ", ".join(cells)
     assert formats.parse_listing(line) == []
     if row := formats.parse_row(line, FIELDS):
-        utilization = formats.to_reading("u", row).utilization
+        utilization = formats.to_reading("u", row, {}).utilization
         assert utilization is None or utilization == float(row["utilization.gpu"].rstrip("% "))
 
 
@@ -67,7 +67,7 @@ def test_a_listing_keeps_the_place_of_a_gpu_that_cannot_be_opened():
         (2, "NVIDIA A30"),
         (3, None),
     ]
-    assert gpus[2].slices == (formats.Listed(1, "1c.2g.12gb", "MIG-GPU-c/2/0"),)
+    assert gpus[2].slices == (formats.ListedGpu(1, "1c.2g.12gb", "MIG-GPU-c/2/0"),)
 
 
 def test_one_process_serves_every_tick_though_it_is_slower_than_they_are(nvidia, open_smi):
@@ -108,7 +108,7 @@ def test_what_never_changes_is_soon_no_longer_asked_for(nvidia, open_smi):
 def test_a_first_loop_that_prints_nothing_is_given_up(nvidia, open_smi, monkeypatch):
     nvidia.add_gpu()
     nvidia.hang("nvmlDeviceGetUtilizationRates")
-    monkeypatch.setattr("ci_gpu.devices.nvidia.smi.tool.Tool.start_left_s", 1)
+    monkeypatch.setattr("ci_gpu.devices.nvidia.smi.tool.NvidiaSmi.start_left_s", 1)
     with pytest.raises(ToolTimeout, match="did not answer within 1 s"):
         open_smi()
 

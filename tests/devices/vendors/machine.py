@@ -9,7 +9,9 @@ from typing import NamedTuple
 from ci_gpu.devices.amd.rocm_tool import SHOW_METRICS
 from ci_gpu.devices.scope import narrow
 from ci_gpu.model.devices import Process
-from tests.devices.platforms import jetson_host, neuron_host, tpu_host
+from tests.devices.neuron import neuron_host
+from tests.devices.nvidia import jetson_host
+from tests.devices.platforms import tpu_host
 from tests.devices.vendors import layouts, libraries, trees
 from tests.devices.vendors.layouts import CARDS, HELD_MIB, MIB
 from tests.support.nvidia import Nvidia

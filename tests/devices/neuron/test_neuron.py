@@ -4,10 +4,11 @@ import shutil
 
 import pytest
 
+from ci_gpu.devices.neuron.records import parse_record
 from ci_gpu.devices.source import Absent, Deferred
 from ci_gpu.model.devices import Container, Process
 from ci_gpu.model.records import Sample
-from tests.devices.platforms.neuron_host import (
+from tests.devices.neuron.neuron_host import (
     DEVICES,
     INSTANCE_ID,
     chip_files,
@@ -213,7 +214,8 @@ def test_only_new_errors_are_faults_though_a_failed_read_prints_0(machine):
 def test_a_whole_job(machine):
     program = machine.program
     add_chips(machine, (1, 2), (0, 0))
-    monitor(machine, record(TWO_JOBS, 2))
+    watched = runtime(os.getpid(), {0: (80, GIB), 1: (20, 2 * GIB)}, range(4))
+    monitor(machine, record([watched], 2))
     remove_nodes(machine, 0)
     os.mkfifo(program.sysroot / "dev/neuron0")  # opening it would hang the probe
     sidecar = program.watch()
@@ -237,3 +239,9 @@ def test_doctor_names_the_missing_tool_and_pick_takes_free_neighbours(machine):
     ]
     assert program.run("pick", "--count", "2", "--", "printenv", MASK).stdout == "4,5,6,7\n"
     assert "next to each other" in program.run("pick", "--count", "3", status=1).stderr
+
+
+def test_memory_that_is_not_a_number_is_unknown_and_not_zero():
+    line = record([runtime(11, {0: (50, 400)}, ())], 1)
+    assert parse_record(line).runtimes[0].used_bytes == {0: 400}
+    assert parse_record(line.replace('"tensors": 300', '"tensors": "N/A"')).runtimes[0].used_bytes is None

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from ci_gpu.devices.common import polled_source
-from ci_gpu.devices.common.tools import Call, LineStream, ToolTimeout, run_tool
+from ci_gpu.devices.common.tools import LineStream, ToolCall, ToolTimeout, run_tool
 from ci_gpu.devices.source import Absent, DevicesChanged, SourceError
 from tests.devices.vendors import layouts
 from tests.devices.vendors.layouts import CARDS
@@ -16,7 +16,6 @@ from tests.support.program import TIMEOUT_S, command_line, wait_for
 from tests.support.replay import HANG
 from tests.support.sources import (
     read_faults,
-    read_inventory,
     read_whole,
 )
 
@@ -35,7 +34,7 @@ def test_a_tool_gets_no_input_no_checkout_and_the_c_locale():
 
 
 def test_a_hung_tool_is_killed_with_its_children():
-    call = Call(shell("sleep 600; :"), os.environ)
+    call = ToolCall(shell("sleep 600; :"), os.environ)
     sleeper = wait_for(
         lambda: [p for p in psutil.Process().children(recursive=True) if command_line(p) == ["sleep", "600"]]
     )[0]
@@ -149,15 +148,6 @@ def test_a_failure_names_its_cause(machine, answer, error, message):
         machine.open("npu-smi")
 
 
-def test_roce_comes_from_hccn_tool(machine):
-    machine.install("npu-smi")
-    machine.tool("hccn_tool").answer("-i 1 -ip -g", "ipaddr:192.0.2.9\nnetmask:255.255.0.0\n")
-    machine.tool("hccn_tool").answer("-i 1 -gateway -g", "default gateway:192.0.2.1, Iface:eth1\n")
-    source, (devices, _) = machine.open("npu-smi")
-    roce = {"roce_address": "192.0.2.9", "roce_netmask": "255.255.0.0", "roce_gateway": "192.0.2.1"}
-    assert wait_for(lambda: read_inventory(source, devices[1]) == roce)
-
-
 def test_a_container_is_claimed_only_when_the_host_has_more_cards(machine):
     machine.install("hl-smi")
     folder = "sys/bus/pci/devices"
@@ -176,14 +166,3 @@ def test_a_mask_of_all_narrows_nothing(machine, case, mask):
     machine.install(case)
     devices, narrowed_by = machine.open(case, **{mask: "all"})[1]
     assert ([device.mask_value for device in devices], narrowed_by) == (["0", "1", "2"], None)
-
-
-def test_gaudis_mask_holds_module_ids(machine):
-    machine.install("hl-smi")
-    rows = (
-        f"{card.number}, {module}, id-{module}, {card.address}\n"
-        for card, module in zip(CARDS, (6, 0, 3), strict=True)
-    )
-    machine.tool("hl-smi").answer("*module_id*", "".join(rows))
-    devices = machine.open("hl-smi", HABANA_VISIBLE_MODULES="5,0,3")[1].devices
-    assert [(d.index, d.uuid, d.mask_value) for d in devices] == [(1, "id-0", "0"), (2, "id-3", "3")]

@@ -333,3 +333,10 @@ def test_rocms_own_binding_comes_first(machine):
         "devices", "--json", "--source", "amdsmi", ROCM_PATH=machine.program.sysroot / "rocm", status=None
     )
     assert "its own" in done.stderr
+
+
+def test_amd_energy_and_clock(machine):
+    machine.install("amdsmi")
+    machine.driver.set(0, energy_ticks=4_000_000)
+    source, (devices, _) = machine.open("amdsmi")
+    assert [(r.energy_j, r.clock_mhz) for r in read_whole(source, devices[:2])] == [(61, 2100), (None, 2100)]

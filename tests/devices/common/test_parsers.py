@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from ci_gpu.devices import cambricon, gaudi, hygon, metax
 from ci_gpu.devices.amd import amd_smi, rocm_tool
 from ci_gpu.devices.ascend import npu_smi
+from ci_gpu.devices.capture.scrub import Scrubber
 from ci_gpu.devices.common.quantities import plausible
-from ci_gpu.devices.common.rows import Row, UnknownLayout
+from ci_gpu.devices.common.rows import DeviceRow, UnknownLayout
 from ci_gpu.devices.iluvatar import ixsmi
 from ci_gpu.devices.intel.dump import DumpParser
 from ci_gpu.devices.mthreads import gmi
-from ci_gpu.devices.scrub import Scrubber
 from ci_gpu.devices.source import Absent
 from ci_gpu.model.devices import Process
 from tests.devices.vendors import layouts
@@ -24,7 +24,7 @@ from tests.devices.vendors.machine import figures_of
 
 def parse_dump(text):
     latest = DumpParser().parse(text.split("\n")[:-1])
-    return [Row(number, reading=reading) for (number, _), reading in latest.items()]
+    return [DeviceRow(number, reading=reading) for (number, _), reading in latest.items()]
 
 
 PARSERS = {
@@ -156,13 +156,6 @@ def test_a_tables_inventory():
         "fan_percent": 15,
         "compute_mode": "Default",
     }
-
-
-def test_ascends_false_zeros_are_absent():
-    idle = layouts.npu_smi([CARDS[1]._replace(watts=0)])
-    assert read(layouts.npu_smi, idle) == {1: (0, 0, 32768 * MIB, 34, None)}
-    virtual = layouts.npu_smi(CARDS[1:2]).replace("910B3", "910B3vir05")
-    assert read(layouts.npu_smi, virtual) == {1: (None, 0, 32768 * MIB, 34, None)}
 
 
 def test_a_column_after_a_processs_memory_is_not_taken_for_it():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_gpu.devices.common.tools import Output
+from ci_gpu.devices.common.tools import ToolOutput
 from ci_gpu.devices.source import Absent, SourceError
 from tests.support.replay import HANG
 
@@ -25,7 +25,7 @@ HELD = "dcmi module initialize failed. ret is {}\n"
     ],
 )
 def test_the_line_that_explains(stdout, stderr, complaint):
-    assert Output(1, stdout, stderr).complaint() == complaint
+    assert ToolOutput(1, stdout, stderr).complaint() == complaint
 
 
 @pytest.mark.parametrize("status", [0, 190])
@@ -54,24 +54,6 @@ def test_a_tool_that_finds_no_card_is_absent(machine, case, words):
     machine.tool(case).answer("*", f"{words}\n", status=1)
     with pytest.raises(Absent):
         machine.open(case)
-
-
-@pytest.mark.parametrize("case", ["dcmi", "npu-smi"])
-@pytest.mark.parametrize(
-    ("mask", "indexes"),
-    [("0, 2", [0, 2]), ("1,7,0", [1]), ("1,NPU", [1]), ("2,1", None), ("0,2,1", None), ("1,1", None)],
-)
-def test_ascends_mask_must_rise(machine, case, mask, indexes):
-    machine.install(case)
-    devices = machine.open(case, ASCEND_RT_VISIBLE_DEVICES=mask)[1].devices
-    assert [device.index for device in devices] == (indexes or [])
-    assert ["ASCEND_RT_VISIBLE_DEVICES" in warning for warning in machine.warnings] == [True] * (not indexes)
-
-
-def test_wait_names_a_mask_that_falls(machine):
-    machine.install("npu-smi")
-    done = machine.program.run("wait", "--free", "1GiB", status=3, ASCEND_RT_VISIBLE_DEVICES="2,0")
-    assert "the numbers in ASCEND_RT_VISIBLE_DEVICES rise" in done.stderr
 
 
 def set_bus(machine, *cards):

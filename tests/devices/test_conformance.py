@@ -12,7 +12,7 @@ from ci_gpu.devices.amd import amd_smi, rocm_tool
 from ci_gpu.devices.amd.from_sysfs import AmdSysfs
 from ci_gpu.devices.ascend import npu_smi
 from ci_gpu.devices.common.quantities import plausible
-from ci_gpu.devices.common.rows import Row
+from ci_gpu.devices.common.rows import DeviceRow
 from ci_gpu.devices.iluvatar import ixsmi
 from ci_gpu.devices.intel import xpu_smi
 from ci_gpu.devices.intel.dump import DumpParser
@@ -20,7 +20,8 @@ from ci_gpu.devices.mthreads import gmi
 from ci_gpu.devices.nvidia.smi import formats
 from ci_gpu.devices.tpu import chips as tpu_chips
 from ci_gpu.model.devices import Process
-from tests.devices.platforms import jetson_host, neuron_host
+from tests.devices.neuron import neuron_host
+from tests.devices.nvidia import jetson_host
 from tests.devices.platforms.tpu_host import add_chips
 from tests.support.program import ROOT
 from tests.support.replay import write_tree
@@ -44,7 +45,7 @@ def first_dump_round(text):
     dump, rows = DumpParser(), {}
     for line in text.splitlines():
         rows = dump.parse([line]) | rows
-    return [Row(number, reading=reading) for (number, _), reading in sorted(rows.items())]
+    return [DeviceRow(number, reading=reading) for (number, _), reading in sorted(rows.items())]
 
 
 PARSERS = {  # by the start of the file's name
@@ -188,7 +189,7 @@ def nvidia_rows(name, fields=None):
 
 
 def nvidia_reading(cells):
-    reading = formats.to_reading("", cells)
+    reading = formats.to_reading("", cells, {})
     used_mib, total_mib = (size and size / MIB for size in reading[2:4])
     return reading.utilization, used_mib, total_mib, reading.temperature_c, reading.power_w, reading.status
 
