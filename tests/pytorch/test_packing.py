@@ -1,6 +1,7 @@
 """Packing on PyTorch's real allocator, which keeps what a test has freed."""
 
 import textwrap
+from itertools import pairwise
 
 import pytest
 
@@ -56,8 +57,8 @@ def test_workers_give_back_caches_and_garbage_and_each_test_keeps_its_own_need(p
     assert [test["packing"] for test in report["tests"]] == ["beside"] * 6
     for test in report["tests"]:
         own_bytes = (45 if "large" in test["id"] else 10) * bench.unit_bytes + bench.context_bytes
-        assert abs((test["memory_least_need_bytes"] or test["memory_need_bytes"]) - own_bytes) < WITHIN_BYTES
-        assert test["memory_need_bytes"] < own_bytes + 8 * bench.unit_bytes + WITHIN_BYTES
+        assert abs(test["memory_need_bytes"] - own_bytes) < WITHIN_BYTES
+        assert test["memory_held_bytes"] < own_bytes + 8 * bench.unit_bytes + WITHIN_BYTES
     assert {finding["code"] for finding in report["findings"]} <= {"fits_smaller"}
     assert report["baseline"]["change_count"] == 0
 
@@ -72,17 +73,21 @@ def pack_again(program, *args):
     return program.report()["tests"], refusals
 
 
+def end_s(test):
+    return test["start_s"] + test["duration_s"]
+
+
 def test_whole_models_are_refused_nothing_from_their_second_packed_run_on(request, program, stand_in):
     """The card holds the largest test and what another worker keeps, but no two large tests."""
-    stand_in.add_gpu().set(memory_total_bytes=14 * GIB)
+    stand_in.add_gpu().set(memory_total_bytes=12 * GIB)
     copy_model_suite(program.cwd)
     (program.cwd / "conftest.py").write_text(NOTES_REFUSALS)
     program.run(*PACKED, "-n2")
     for _ in range(4 if request.config.getoption("long") else 1):
         tests, refusals = pack_again(program, "-n2")
         assert (len(tests), refusals) == (25, 0)
-        assert any(test["overlapped"] for test in tests)
-        assert sum(sorted(test["memory_held_bytes"] for test in tests)[-2:]) > 14 * GIB
+        assert any(later["start_s"] < end_s(test) - 0.01 for test, later in pairwise(tests))
+        assert sum(sorted(test["memory_held_bytes"] for test in tests)[-2:]) > 12 * GIB
 
 
 GROWING = """
