@@ -50,7 +50,7 @@ class Change(NamedTuple):
     @property
     def is_in_both(self) -> bool:
         """Whether both the base and the new run have it."""
-        return self.base is not None and self.new is not None
+        return None not in (self.base, self.new)
 
     def sides(self) -> tuple[Figures, Figures]:
         """Returns the figures before and now. Those of a missing side are all unknown."""
@@ -74,7 +74,9 @@ class Change(NamedTuple):
     @property
     def bases_differ(self) -> bool:
         """Whether both sides have memory, measured in ways that cannot be set against each other."""
-        return all(map(_has_memory, self.sides())) and self.move("memory_bytes") is None
+        if not all(map(_has_memory, self.sides())):
+            return False
+        return self.move("memory_bytes") is None
 
     def memory_bytes(self) -> tuple[int | None, int | None]:
         """Returns the memory before and now."""
@@ -106,24 +108,36 @@ class Change(NamedTuple):
         """Whether a move of this metric says anything about the code that is tested."""
         if metric == "duration_s":
             return self.kind != "fixture" and not self.is_of_kept_memory
-        base, new = self.sides()
         field = self.memory_field
-        if field == "memory_need_bytes":  # an old report may give only the least that a test needed
-            return base.need_basis != "lower_bound" or base.held_bytes is not None
-        if field != "memory_peak_bytes":
-            return True
-        if self.kind == "fixture" or new.memory_basis == OF_TESTS:
-            return False
-        return base.memory_basis != OF_TESTS or base.memory_peak_bytes is not None
+        if field == "memory_need_bytes":
+            return self._is_need_judged()
+        if field == "memory_peak_bytes":
+            return self._is_peak_judged()
+        return True
 
     def real_growth(self, metric: Metric) -> float:
         """Returns the growth if it is sure and beyond the noise, and else 0. A fall is negative."""
-        move = self.move(metric) if self.is_judged(metric) else None
+        move = self.move(metric)
         noise = self._noise_above_and_below(metric)
         if move is None or noise is None:
             return 0
         above, below = noise
-        return 0 if -below <= move.sure_growth <= above else move.sure_growth
+        growth = move.sure_growth
+        if -below <= growth <= above:
+            return 0
+        return growth if self.is_judged(metric) else 0
+
+    def _is_need_judged(self) -> bool:
+        """It is not against an old report that gives only the least that a test needed."""
+        base, _ = self.sides()
+        return base.need_basis != "lower_bound" or base.held_bytes is not None
+
+    def _is_peak_judged(self) -> bool:
+        """It is not if it came during tests, or if format 1 gave a packed run's base no peak."""
+        base, new = self.sides()
+        if self.kind == "fixture" or new.memory_basis == OF_TESTS:
+            return False
+        return (base.memory_basis, base.memory_peak_bytes) != (OF_TESTS, None)
 
     def _noise_above_and_below(self, metric: Metric) -> tuple[float, float] | None:
         if self.noise is None:

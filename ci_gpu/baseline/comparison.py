@@ -9,6 +9,7 @@ from ci_gpu.baseline.skipped import SKIPPED
 from ci_gpu.report.types import Report
 
 NO_NAME = "(no name)"
+OTHER_DEVICES = "the base ran on another kind of device"  # begins that mismatch with a single run
 
 
 class Comparison(NamedTuple):

@@ -32,10 +32,10 @@ def of_tests(report: Report, *, only_passed: bool) -> Iterator[tuple[str, Figure
     for turn, test in _with_turns(report):
         if test.outcome in left_out:
             continue
-        values: dict[str, Any] = {name: getattr(test, name) for name in _COPIED_FIELDS}
+        values: dict[str, Any] = {name: _shared(getattr(test, name)) for name in _COPIED_FIELDS}
         values["duration_s"] = _seconds(test.duration_ns)
         values["utilization_mean"] = _rounded(test.utilization_mean)
-        values["need_basis"] = test.memory_need_basis
+        values["need_basis"] = _shared(test.memory_need_basis)
         values["held_bytes"], values["held_basis"] = _held(test, uuids)
         values["turn"] = turn
         if test.worker in lasting_bytes:
@@ -147,6 +147,11 @@ def _by_device_number(
     first = uuids.index(test.first_uuid) if test.first_uuid in uuids else 0
     sizes_bytes = tuple(by_uuid.get(uuid, 0) for uuid in uuids[first:] + uuids[:first])
     return sizes_bytes if any(sizes_bytes[1:]) else (size_bytes,)
+
+
+def _shared(value: object) -> object:
+    """Keeps one copy of a word such as "passed" for all tests, to save memory."""
+    return sys.intern(value) if isinstance(value, str) else value
 
 
 def _seconds(time_ns: int | None) -> float | None:

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from ci_gpu.baseline.change import METRICS, Change
-from ci_gpu.baseline.comparing.omissions import describe_skipped
+from ci_gpu.baseline.comparing.omissions import describe_skipped, first_and_others
 from ci_gpu.baseline.comparison import Comparison
 from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
 from ci_gpu.model.errors import UserError
-from ci_gpu.report.names import count, listing, quoted
+from ci_gpu.report.names import listing, quoted
 from ci_gpu.report.types import ChangeReport, ChangesReport, Finding, Report
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
@@ -117,8 +117,7 @@ def _describe_unproven_growth(comparison: Comparison) -> str | None:
     names = [test.name for test in comparison.tests if _may_have_grown(test)]
     if not names:
         return None
-    others = f" and {count(len(names) - 1, 'other test')}" if len(names) > 1 else ""
-    return f"the memory of {quoted(names[0])}{others} may have grown, but was not measured well enough"
+    return f"the memory of {first_and_others(names)} may have grown, but was not measured well enough"
 
 
 def _may_have_grown(test: Change) -> bool:

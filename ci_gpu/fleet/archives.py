@@ -21,10 +21,16 @@ _MAX_PASSED_BYTES = 8 * GIB
 _MAX_ZIP_INDEX_BYTES = 16 * MIB
 _CHUNK_BYTES = MIB
 _Member = IO[bytes] | gzip.GzipFile
+_BAD_ARCHIVE = (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, tarfile.TarError, zlib.error)
+
+
+def is_archive(path: str) -> bool:
+    """Whether the path is that of a file whose name says that it can be unpacked."""
+    return os.path.isfile(path) and path.lower().endswith(ENDINGS)
 
 
 class Unpacker:
-    """One archive, and those inside it, within one limit."""
+    """Unpacks one archive and those inside it, and holds all of them together to one set of limits."""
 
     def __init__(self) -> None:
         self.memory = MemoryLimit()  # for reading all that it holds
@@ -33,41 +39,40 @@ class Unpacker:
         self._passed_bytes = 0
 
     def unpack(self, path: str, target: str) -> None:
-        """Only what may be a report or a recording, and never outside `target`. Raises UserError."""
+        """Unpacks into the folder `target` the files that may be reports or recordings. Raises UserError.
+
+        Whatever their names say, nothing is written outside that folder.
+        """
         try:
             for name, member in self._members(path):
                 parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
                 if os.path.exists(os.path.join(target, *parts)):  # an archive can have one name twice
                     parts.insert(0, f"again-{self._left_members}")
                 self._copy(member, os.path.join(target, *parts))
-        except (
-            OSError,
-            EOFError,
-            RuntimeError,
-            ValueError,
-            zipfile.BadZipFile,
-            tarfile.TarError,
-            zlib.error,
-        ) as error:
-            raise UserError(f"cannot unpack it: {getattr(error, 'strerror', None) or error}") from None
+        except _BAD_ARCHIVE as error:
+            cause = getattr(error, "strerror", None) or error
+            raise UserError(f"cannot unpack it: {cause}") from None
 
     def _copy(self, member: _Member, path: str) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with member, open(path, "wb") as file:
-            while self._left_bytes >= 0 and (chunk := member.read(_CHUNK_BYTES)):
+            while chunk := member.read(_CHUNK_BYTES):
                 self._left_bytes -= file.write(chunk)
-        if self._left_bytes < 0:
-            raise TooLarge(f"it unpacks to over {format_size(MAX_UNPACKED_BYTES)}")
+                if self._left_bytes < 0:
+                    raise TooLarge(f"it unpacks to over {format_size(MAX_UNPACKED_BYTES)}")
 
     def _members(self, path: str) -> Iterator[tuple[str, _Member]]:
+        """Yields the name and the open content of each file that is wanted."""
         if path.lower().endswith(".zip"):
             yield from self._zip_members(path)
         elif path.lower().endswith((".tar.gz", ".tgz")):
             yield from self._tar_members(path)
         else:
             self._count_member()
-            name = os.path.basename(path)[:-3]
-            yield name if name.lower().endswith(_WANTED) else f"{name}.json", gzip.GzipFile(path)
+            name, _, _ = os.path.basename(path).rpartition(".")
+            if not name.lower().endswith(_WANTED):
+                name += ".json"
+            yield name, gzip.GzipFile(path)
 
     def _zip_members(self, path: str) -> Iterator[tuple[str, _Member]]:
         with _ZipStream(path) as stream, zipfile.ZipFile(stream) as zipped:
@@ -97,14 +102,14 @@ class Unpacker:
             raise TooLarge(f"it has over {_MAX_MEMBERS:,} files")
 
     def _pass_over(self, size_bytes: int) -> None:
-        """A file in a .tar.gz has to be unpacked even to get past it."""
+        """Counts a file that is not wanted. In a .tar.gz it has to be unpacked even to get past it."""
         self._passed_bytes += size_bytes
         if self._passed_bytes > _MAX_PASSED_BYTES:
             raise TooLarge(f"it has over {format_size(_MAX_PASSED_BYTES)} of other files than reports")
 
 
 class _ZipStream(io.FileIO):
-    """Refuses a huge list of files, which zipfile reads in one piece."""
+    """A .zip file that refuses a huge list of files, which zipfile reads in one piece."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size is not None and size > _MAX_ZIP_INDEX_BYTES:
@@ -113,7 +118,7 @@ class _ZipStream(io.FileIO):
 
 
 class _TarStream(gzip.GzipFile):
-    """Refuses a huge header, which tarfile reads in one piece."""
+    """A .tar.gz file that refuses a huge header, which tarfile reads in one piece."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size is not None and not 0 <= size <= _CHUNK_BYTES:

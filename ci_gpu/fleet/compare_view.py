@@ -1,10 +1,12 @@
-"""A comparison in each format."""
+"""Shows a comparison as a page, and as JSON."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import compress, islice
+from itertools import islice
+from typing import Literal
 
-from ci_gpu.baseline.change import METRICS, Change, Metric
-from ci_gpu.baseline.comparison import Comparison
+from ci_gpu.baseline.change import Change, Metric
+from ci_gpu.baseline.comparison import OTHER_DEVICES, Comparison
+from ci_gpu.baseline.figures import FIGURES, Figures
 from ci_gpu.baseline.summary import Against, changes_report
 from ci_gpu.fleet.page import Block, Table
 from ci_gpu.model.units import format_duration, format_size
@@ -12,31 +14,16 @@ from ci_gpu.report.sections import changes as changes_wording
 from ci_gpu.report.sections.wording import SIMULATED, UNKNOWN, percent, shown_of
 
 _FORMATS: dict[Metric, Callable[[float], str]] = {"memory_bytes": format_size, "duration_s": format_duration}
-_FIELDS = (
-    "memory_own_bytes",
-    "memory_kept_bytes",
-    "memory_need_bytes",
-    "memory_peak_bytes",
-    "duration_s",
-    "utilization_mean",
-)
+_LISTED_FIELDS = [name for name, figure in FIGURES.items() if figure.is_listed]
 _HEADERS = ("Memory", "Change", "Time", "Change", "Utilization")
-
-
-def warnings_of(comparison: Comparison) -> list[str]:
-    cuts = [
-        f"{why[0].upper()}{why[1:]}, so its figures are not those of a whole job." for why in comparison.cuts
-    ]
-    # Between two runs, the warning on their hardware has told of it.
-    mismatches = [why for why in comparison.mismatches if not why.startswith("the base ran on")]
-    reasons = (*mismatches, *comparison.omissions)
-    return [*comparison.warnings, *cuts, *(f"{why[0].upper()}{why[1:]}." for why in reasons)]
+_LEAST_SHOWN_SHARE = 0.005
 
 
 def comparison_json(comparison: Comparison) -> dict[str, object]:
+    """Returns the members of a comparison's JSON. Its long lists are iterators."""
     return {
         "simulated": comparison.simulated,
-        "warnings": warnings_of(comparison),
+        "warnings": _warnings(comparison),
         "baseline_runs": comparison.baseline_runs,
         "job": _change_json(comparison.job),
         "phases": map(_change_json, comparison.phases),
@@ -45,38 +32,66 @@ def comparison_json(comparison: Comparison) -> dict[str, object]:
     }
 
 
+def comparison_blocks(comparison: Comparison, most: int) -> Iterator[Block]:
+    """Yields the page of a comparison, with at most so many rows in a table.
+
+    Against a baseline it has only the real changes. Against a single run it has tables of all figures.
+    """
+    if comparison.simulated:
+        yield SIMULATED
+    if comparison.baseline_runs is None:
+        yield from _tables_of_figures(comparison, most)
+        return
+    yield from (f"Warning: {warning}" for warning in comparison.warnings)
+    changes = changes_report(Against(comparison))
+    yield changes_wording.title(changes)
+    yield from changes_wording.lines(changes, most)
+
+
+def _warnings(comparison: Comparison) -> list[str]:
+    cuts = [f"{cut}, so its figures are not those of a whole job" for cut in comparison.cuts]
+    # Against a single run, the warning on hardware has already told of other devices.
+    mismatches = [reason for reason in comparison.mismatches if not reason.startswith(OTHER_DEVICES)]
+    reasons = (*cuts, *mismatches, *comparison.omissions)
+    return [*comparison.warnings, *(f"{reason[0].upper()}{reason[1:]}." for reason in reasons)]
+
+
+def _only_in(change: Change) -> Literal["base", "new"] | None:
+    if not change.base:
+        return "new"
+    return None if change.new else "base"
+
+
 def _change_json(change: Change) -> dict[str, object]:
-    members: dict[str, object] = {
-        "kind": change.kind,
-        "id" if change.kind == "test" else "name": change.name,
-        "only_in": "new" if not change.base else "base" if not change.new else None,
-    }
+    name_key = "id" if change.kind == "test" else "name"
+    members: dict[str, object] = {"kind": change.kind, name_key: change.name, "only_in": _only_in(change)}
     base, new = change.sides()
-    for field in _FIELDS:
-        before = getattr(base, field)
-        now = getattr(new, field)
-        is_alike = field != "memory_peak_bytes" or {base.memory_basis, new.memory_basis} != {
-            "process",
-            "device",
-        }
-        growth = round(now - before, 3) if before is not None and now is not None and is_alike else None
-        members[field] = {"base": before, "new": now, "change": growth}
-    for metric, key in zip(METRICS, ("memory_change", "time_change"), strict=True):
-        growth = change.real_growth(metric)
-        members[key] = "grew" if growth > 0 else "fell" if growth else None
+    for field in _LISTED_FIELDS:
+        difference = _difference(base, new, field)
+        members[field] = {"base": getattr(base, field), "new": getattr(new, field), "change": difference}
+    members["memory_change"] = _direction(change.real_growth("memory_bytes"))
+    members["time_change"] = _direction(change.real_growth("duration_s"))
     return members
 
 
-def comparison_blocks(comparison: Comparison, most: int) -> Iterator[Block]:
-    if comparison.simulated:
-        yield SIMULATED
-    if comparison.baseline_runs is not None:
-        yield from (f"Warning: {warning}" for warning in comparison.warnings)
-        changes = changes_report(Against(comparison))
-        yield changes_wording.title(changes)
-        yield from changes_wording.lines(changes, most)
-        return
-    yield from (f"Warning: {warning}" for warning in warnings_of(comparison))
+def _difference(base: Figures, new: Figures, field: str) -> float | None:
+    before: float | None = getattr(base, field)
+    now: float | None = getattr(new, field)
+    if before is None or now is None:
+        return None
+    if field == "memory_peak_bytes" and {base.memory_basis, new.memory_basis} == {"process", "device"}:
+        return None
+    return round(now - before, 3)
+
+
+def _direction(growth: float) -> str | None:
+    if not growth:
+        return None
+    return "grew" if growth > 0 else "fell"
+
+
+def _tables_of_figures(comparison: Comparison, most: int) -> Iterator[Block]:
+    yield from (f"Warning: {warning}" for warning in _warnings(comparison))
     yield Table("From the base to the new run", ("Job", *_HEADERS), [_cells(comparison.job)])
     yield from _tables("Phase", comparison.phases, most)
     yield from _tables("Test", comparison.tests, most)
@@ -86,48 +101,57 @@ def comparison_blocks(comparison: Comparison, most: int) -> Iterator[Block]:
 
 
 def _tables(noun: str, changes: Sequence[Change], most: int) -> Iterator[Table]:
-    for title, sides in (
-        (f"{noun}s, the largest change first", (True, True)),
-        (f"New {noun.lower()}s", (False, True)),
-        (f"Vanished {noun.lower()}s", (True, False)),
+    """Yields a table each for what both runs have, for what is new, and for what has vanished."""
+    for title, side in (
+        (f"{noun}s, the largest change first", None),
+        (f"New {noun.lower()}s", "new"),
+        (f"Vanished {noun.lower()}s", "base"),
     ):
-        group = (change for change in changes if (bool(change.base), bool(change.new)) == sides)
+        group = (change for change in changes if _only_in(change) == side)
         if rows := list(map(_cells, islice(group, most))):
-            yield Table(
-                title + shown_of(len(rows), len(rows) + sum(1 for _ in group)), (noun, *_HEADERS), rows
-            )
+            total = len(rows) + sum(1 for _ in group)
+            yield Table(title + shown_of(len(rows), total), (noun, *_HEADERS), rows)
 
 
 def _cells(change: Change) -> list[str]:
     base, new = change.sides()
     return [
         change.name,
-        _both(change, change.memory_bytes(), format_size),
+        _before_and_now(change, *change.memory_bytes(), format_size),
         _growth(change, "memory_bytes"),
-        _both(change, (base.duration_s, new.duration_s), format_duration),
+        _before_and_now(change, base.duration_s, new.duration_s, format_duration),
         _growth(change, "duration_s"),
-        _both(change, (base.utilization_mean, new.utilization_mean), percent),
+        _before_and_now(change, base.utilization_mean, new.utilization_mean, percent),
     ]
 
 
 def _shared_cells(change: Change) -> list[str]:
     figure = "kept" if change.is_of_kept_memory else "own"
-    sizes = _both(change, change.memory_bytes(), format_size)
+    sizes = _before_and_now(change, *change.memory_bytes(), format_size)
     return [change.name, figure, sizes, _growth(change, "memory_bytes")]
 
 
-def _both(change: Change, values: Sequence[float | None], show: Callable[[float], str]) -> str:
-    present = compress(values, (change.base, change.new))
-    return " to ".join(dict.fromkeys(UNKNOWN if value is None else show(value) for value in present))
+def _before_and_now(
+    change: Change, before: float | None, now: float | None, show: Callable[[float], str]
+) -> str:
+    """As in "1 GiB to 2 GiB". It has one figure if only one side is there, or if both read the same."""
+    before_text = UNKNOWN if before is None else show(before)
+    now_text = UNKNOWN if now is None else show(now)
+    if not change.new:
+        return before_text
+    if not change.base or before_text == now_text:
+        return now_text
+    return f"{before_text} to {now_text}"
 
 
 def _growth(change: Change, metric: Metric) -> str:
-    if not (change.base and change.new):
+    """As in "+1 GiB (+50%)", or a word where no such figure would be true."""
+    if not change.is_in_both:
         return "added" if change.new else "removed"
     move = change.move(metric)
-    show = _FORMATS[metric]
     if not move:
         return UNKNOWN
+    show = _FORMATS[metric]
     growth = move.new - move.base
     if not growth:
         return "none"
@@ -135,5 +159,7 @@ def _growth(change: Change, metric: Metric) -> str:
         return "about none"
     if not move.sure_growth or not change.is_judged(metric):
         return "not comparable"
-    share = f" ({growth / move.base:+.0%})" if move.base and abs(growth / move.base) > 0.005 else ""
-    return f"{'+' if growth > 0 else '-'}{show(abs(growth))}{share}"
+    text = ("+" if growth > 0 else "-") + show(abs(growth))
+    if move.base and abs(growth / move.base) > _LEAST_SHOWN_SHARE:
+        text += f" ({growth / move.base:+.0%})"
+    return text

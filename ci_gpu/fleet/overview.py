@@ -1,33 +1,35 @@
-"""One page for all the jobs of a build."""
+"""Sums up all the jobs of a build on one page, and in JSON: their failures, changes and waste."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from ci_gpu.baseline.comparison import NO_NAME
 from ci_gpu.baseline.identity import build_id, device_kind, has_passed, job_key
 from ci_gpu.baseline.summary import Against, changes_report
 from ci_gpu.fleet.collect import Collected
 from ci_gpu.fleet.page import Block, Item, Listing
-from ci_gpu.fleet.rank import JobRow, total
-from ci_gpu.fleet.rank_view import amount, job_table, left_out, members, total_members
+from ci_gpu.fleet.rank import JobRow, total, worst_first
+from ci_gpu.fleet.rank_view import amount, job_table, labelled, left_out, row_json, total_json
 from ci_gpu.report.formats.json_writer import to_json
 from ci_gpu.report.names import count, shorten, word
 from ci_gpu.report.sections import changes as changes_wording
-from ci_gpu.report.sections import wording
+from ci_gpu.report.sections.wording import shown_of
 from ci_gpu.report.types import ChangesReport, Report
 from ci_gpu.settings.prices import Prices
 
 MOST_ROWS = 100  # which keeps Markdown under the sites' 1 MiB
-_CHANGES_OF_A_JOB = 5
+_MOST_CHANGES_OF_A_JOB = 5
+_MOST_VERDICT_CHARACTERS = 1500
+
+_JobChanges = tuple[Report, ChangesReport]
 
 
 class Overview(NamedTuple):
-    """An attempt that was made again counts only towards the total."""
+    """The figures of a build's jobs. An attempt that was made again counts only towards the total."""
 
     total: JobRow
     jobs: list[tuple[Report, JobRow]]  # the most idle first
-    changes: list[
-        tuple[Report, ChangesReport]
-    ]  # growth first; shards have one between them, if a baseline is given
+    changes: list[_JobChanges]  # growth first; against a baseline, a job's shards have one between them
     collected: Collected
     groups: list[tuple[list[Report], Against | None]]  # each job's shards, and their comparison
 
@@ -35,20 +37,57 @@ class Overview(NamedTuple):
 def overview(
     collected: Collected, prices: Prices | None, compare: Callable[[Sequence[Report]], Against] | None
 ) -> Overview:
-    """`compare` sets a job's shards against its baseline. Without it, each report's own changes are shown."""
+    """Works out the overview of a build's reports.
+
+    `compare` sets a job's shards against its baseline. Without it, each report's own changes are shown.
+    """
     reports = collected.reports
     latest = [report for report in reports if not any(_is_retried_by(report, other) for other in reports)]
-    jobs = [(report, total([report], prices)) for report in latest]
-    jobs.sort(key=lambda job: (-(job[1].idle_cost or 0), -(job[1].idle_gpu_hours or 0), _name(job[0])))
-    groups = [
-        (shards, compare(shards) if compare and shards[0].devices else None) for shards in by_job(latest)
-    ]
-    changes = [pair for group in groups for pair in _changes(*group)]
-    changes.sort(key=lambda pair: (not changes_wording.has_growth(pair[1]), _name(pair[0])))
+    jobs = sorted(((report, total([report], prices)) for report in latest), key=_most_waste_first)
+    groups = []
+    changes = []
+    for shards in _shards_by_job(latest):
+        against = compare(shards) if compare and shards[0].devices else None
+        groups.append((shards, against))
+        changes += _changes(shards, against)
+    changes.sort(key=_growth_first)
     return Overview(total(reports, prices), jobs, changes, collected, groups)
 
 
-def by_job(reports: Sequence[Report]) -> list[list[Report]]:
+def overview_blocks(page: Overview, most: int) -> Iterator[Block]:
+    """Yields the page of an overview, with at most so many jobs in each part."""
+    failed = sorted((report for report, _ in page.jobs if _has_failed(report)), key=_name)
+    yield _headline(page, len(failed))
+    if _has_simulated_job(page):
+        yield "No figure of a job that is marked SIMULATED comes from a real GPU."
+    if failed:
+        items = [Item(_name(report), report.job.url, [_verdict(report)]) for report in failed[:most]]
+        yield Listing(f"Failures{shown_of(len(items), len(failed))}", items)
+    yield from _change_blocks(page.changes, most)
+    shown = page.jobs[:most]
+    rows = [row._replace(key=_name(report), simulated=False) for report, row in shown]  # the name says so
+    title = f"Jobs, the most waste first{shown_of(len(shown), len(page.jobs))}"
+    yield job_table(title, rows, [report.job.url for report, _ in shown])
+    yield from left_out(page.collected)
+
+
+def overview_json(page: Overview) -> dict[str, object]:
+    """Returns the members of an overview's JSON."""
+    return {
+        "total": total_json(page.total) | {"simulated": _has_simulated_job(page)},
+        "failures": [
+            _job_json(report) | {"exit_status": report.exit_status, "verdict": to_json(report.verdict)}
+            for report, _ in page.jobs
+            if _has_failed(report)
+        ],
+        "changes": [_job_json(report) | to_json(changes) for report, changes in page.changes],
+        "jobs": [row_json(row) | _job_json(report) for report, row in page.jobs],
+        "skipped": page.collected.skipped,
+        "repeats": page.collected.repeats,
+    }
+
+
+def _shards_by_job(reports: Sequence[Report]) -> list[list[Report]]:
     groups: dict[tuple[str, str], list[Report]] = {}
     for report in reports:
         groups.setdefault((job_key(report), device_kind(report)), []).append(report)
@@ -56,11 +95,33 @@ def by_job(reports: Sequence[Report]) -> list[list[Report]]:
 
 
 def _is_retried_by(report: Report, other: Report) -> bool:
-    place, others = ((build_id(each), job_key(each), each.job.shard) for each in (report, other))
-    return place == others and place[0] is not None and (other.job.attempt or 0) > (report.job.attempt or 0)
+    if build_id(report) is None or _place_in_build(report) != _place_in_build(other):
+        return False
+    return _attempt(other) > _attempt(report)
 
 
-def _changes(shards: list[Report], against: Against | None) -> list[tuple[Report, ChangesReport]]:
+def _place_in_build(report: Report) -> tuple[str | None, str, str | None]:
+    return build_id(report), job_key(report), report.job.shard
+
+
+def _attempt(report: Report) -> int:
+    """An attempt without a number comes before any that has one."""
+    return 0 if report.job.attempt is None else report.job.attempt
+
+
+def _most_waste_first(job: tuple[Report, JobRow]) -> tuple[float, float, str]:
+    report, row = job
+    # A job without a price and one that wastes no money are both placed by their idle time.
+    cost_key = -row.idle_cost if row.idle_cost else 0
+    return cost_key, worst_first(row.idle_gpu_hours), _name(report)
+
+
+def _growth_first(job: _JobChanges) -> tuple[bool, str]:
+    report, changes = job
+    return not changes_wording.has_growth(changes), _name(report)
+
+
+def _changes(shards: list[Report], against: Against | None) -> list[_JobChanges]:
     if against:
         return [(shards[0], changes_report(against))]
     # Each was compared by itself, so that it was one shard of several says nothing of the build.
@@ -68,83 +129,54 @@ def _changes(shards: list[Report], against: Against | None) -> list[tuple[Report
 
 
 def _name(report: Report) -> str:
-    key = job_key(report) or "(no name)"
+    name = job_key(report) or NO_NAME
     shard = report.job.shard
-    return ("SIMULATED " if report.simulated else "") + (
-        key if not shard or shard in key else f"{key}: {shard}"
-    )
+    if shard and shard not in name:
+        name += f": {shard}"
+    return labelled(name, is_simulated=report.simulated)
 
 
 def _has_failed(report: Report) -> bool:
     return bool(report.verdict or report.exit_status)
 
 
+def _has_simulated_job(page: Overview) -> bool:
+    return any(report.simulated for report, _ in page.jobs)
+
+
 def _verdict(report: Report) -> str:
     if not report.verdict:
         return f"It failed with exit status {report.exit_status}."
-    return f"{word(report.verdict.cause)}: {shorten(report.verdict.message, 1500)}"
+    return f"{word(report.verdict.cause)}: {shorten(report.verdict.message, _MOST_VERDICT_CHARACTERS)}"
 
 
-def overview_blocks(page: Overview, most: int) -> Iterator[Block]:
-    failed = sorted((report for report, _ in page.jobs if _has_failed(report)), key=_name)
-    yield _headline(page, len(failed))
-    if any(report.simulated for report, _ in page.jobs):
-        yield "No figure of a job that is marked SIMULATED comes from a real GPU."
-    if failed:
-        items = [Item(_name(report), report.job.url, [_verdict(report)]) for report in failed[:most]]
-        yield Listing(f"Failures{wording.shown_of(len(items), len(failed))}", items)
-    yield from _change_blocks(page.changes, most)
-    shown = page.jobs[:most]
-    rows = [row._replace(key=_name(report), simulated=False) for report, row in shown]
-    title = f"Jobs, the most waste first{wording.shown_of(len(shown), len(page.jobs))}"
-    yield job_table(title, rows, [report.job.url for report, _ in shown])
-    yield from left_out(page.collected)
+def _headline(page: Overview, failed_count: int) -> str:
+    ends = f"{failed_count:,} failed" if failed_count else "none failed"
+    unknown_count = sum(not has_passed(report) for report, _ in page.jobs if not _has_failed(report))
+    if unknown_count:
+        ends += f" and {unknown_count:,} with an unknown end"
+    use = f"{amount(page.total.gpu_hours)} GPU-hours, {amount(page.total.idle_gpu_hours)} of them idle"
+    if any(row.cost is not None for _, row in page.jobs):
+        use += f"; cost {amount(page.total.cost)}, {amount(page.total.idle_cost)} of it idle"
+    return f"{count(len(page.jobs), 'GPU job')}, {ends}: {use}."
 
 
-def _headline(page: Overview, failed: int) -> str:
-    row = page.total
-    unknown = sum(not _has_failed(r) and not has_passed(r) for r, _ in page.jobs)
-    ends = [
-        f"{failed:,} failed" if failed else "none failed",
-        *[f"{unknown:,} with an unknown end"] * bool(unknown),
-    ]
-    hours = f"{amount(row.gpu_hours)} GPU-hours, {amount(row.idle_gpu_hours)} of them idle"
-    is_priced = any(each.cost is not None for _, each in page.jobs)
-    cost = f"; cost {amount(row.cost)}, {amount(row.idle_cost)} of it idle" if is_priced else ""
-    return f"{count(len(page.jobs), 'GPU job')}, {' and '.join(ends)}: {hours}{cost}."
-
-
-def _change_blocks(changes: Sequence[tuple[Report, ChangesReport]], most: int) -> Iterator[Block]:
-    items = [
-        Item(_name(report), report.job.url, [changes_wording.title(each), *lines])
-        for report, each in changes
-        if (lines := changes_wording.lines(each, _CHANGES_OF_A_JOB)) or each.problem or each.shards
-    ]
+def _change_blocks(jobs: Sequence[_JobChanges], most: int) -> Iterator[Block]:
+    """Lists the jobs of which there is something to say, and counts the others."""
+    items = []
+    for report, changes in jobs:
+        lines = changes_wording.lines(changes, _MOST_CHANGES_OF_A_JOB)
+        if lines or changes.problem or changes.shards:
+            items.append(Item(_name(report), report.job.url, [changes_wording.title(changes), *lines]))
     if items:
-        yield Listing(f"Changes against main{wording.shown_of(len(items[:most]), len(items))}", items[:most])
-    if same := len(changes) - len(items):
-        caveat = "" if all(each.are_times_compared for _, each in changes) else " Times take 3 runs of main."
-        yield f"No change against main in {count(same, 'other job' if items else 'job')}.{caveat}"
+        shown = items[:most]
+        yield Listing(f"Changes against main{shown_of(len(shown), len(items))}", shown)
+    if unchanged_count := len(jobs) - len(items):
+        are_all_timed = all(changes.are_times_compared for _, changes in jobs)
+        caveat = "" if are_all_timed else " Times take 3 runs of main."
+        yield f"No change against main in {count(unchanged_count, 'other job' if items else 'job')}.{caveat}"
 
 
-def overview_json(page: Overview) -> dict[str, object]:
-    def about(report: Report) -> dict[str, object]:
-        return {
-            "key": job_key(report) or None,
-            "name": report.job.name,
-            "shard": report.job.shard,
-            "url": report.job.url,
-        }
-
-    return {
-        "total": total_members(page.total) | {"simulated": any(report.simulated for report, _ in page.jobs)},
-        "failures": [
-            about(report) | {"exit_status": report.exit_status, "verdict": to_json(report.verdict)}
-            for report, _ in page.jobs
-            if _has_failed(report)
-        ],
-        "changes": [about(report) | to_json(each) for report, each in page.changes],
-        "jobs": [members(row) | about(report) for report, row in page.jobs],
-        "skipped": page.collected.skipped,
-        "repeats": page.collected.repeats,
-    }
+def _job_json(report: Report) -> dict[str, object]:
+    job = report.job
+    return {"key": job_key(report) or None, "name": job.name, "shard": job.shard, "url": job.url}

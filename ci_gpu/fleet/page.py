@@ -1,6 +1,7 @@
-"""Tables, lists and notes, laid out for a terminal, as Markdown or as HTML."""
+"""Lays a page of tables, lists and notes out for a terminal, as Markdown or as HTML."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -9,10 +10,14 @@ from ci_gpu.report.formats.markdown_text import code, escape, sentence, table
 from ci_gpu.report.names import shorten
 
 _MOST_NAME_CHARACTERS = 60  # in a terminal
+_MOST_URL_CHARACTERS = 2000
 
 
 class Table(NamedTuple):
-    """The first cell of a row is a name that a user gave. The others are ci-gpu's own words and figures."""
+    """A table under a title.
+
+    The first cell of a row is a name that a user gave. The others are ci-gpu's own words and figures.
+    """
 
     title: str
     headers: Sequence[str]
@@ -20,11 +25,12 @@ class Table(NamedTuple):
     urls: Sequence[str | None] = ()  # of the names
 
     def linked_rows(self) -> Iterator[tuple[Sequence[str], str | None]]:
-        return zip(self.rows, map(safe_url, self.urls or [None] * len(self.rows)), strict=True)
+        """Yields each row with the URL that its name links to, if it has a safe one."""
+        return zip_longest(self.rows, map(safe_url, self.urls))
 
 
 class Item(NamedTuple):
-    """A name that a user gave, and sentences about it."""
+    """An entry of a listing: a name that a user gave, and sentences about it."""
 
     name: str
     url: str | None
@@ -32,7 +38,7 @@ class Item(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """Items under a title."""
+    """A list of items under a title."""
 
     title: str
     items: Sequence[Item]
@@ -42,53 +48,75 @@ Block = Table | Listing | str  # a note or a sentence is plain text, with names 
 
 
 def safe_url(url: str | None) -> str | None:
-    """One that leads to a web page, and cannot end the markup that it stands in."""
-    is_web = url and url.startswith(("https://", "http://"))
-    return quote(url[:2000], safe=":/?#=%+,;@", errors="replace") if url and is_web else None
+    """Escapes a URL so that it cannot end the markup that it stands in. None unless it is a web page's."""
+    if url is None or not url.startswith(("https://", "http://")):
+        return None
+    return quote(url[:_MOST_URL_CHARACTERS], safe=":/?#=%+,;@", errors="replace")
 
 
 def as_text(blocks: Sequence[Block]) -> str:
+    """Lays the blocks out for a terminal or a log."""
     return "\n\n".join("\n".join(map(plain, _text_lines(block))) for block in blocks)
 
 
 def as_markdown(blocks: Sequence[Block]) -> str:
+    """Lays the blocks out as Markdown, in which users' names stay text."""
     return "\n\n".join(map(_markdown, blocks))
 
 
 def as_html(title: str, blocks: Sequence[Block]) -> str:
-    from ci_gpu.report.formats.html import render_page
+    """Lays the blocks out as one HTML file."""
+    from ci_gpu.report.formats.html import render_page  # only this format needs Jinja
 
     return render_page("blocks.html", (), title=title, blocks=blocks, safe_url=safe_url)
 
 
-def _text_lines(block: Block) -> Iterator[str]:
+def _text_lines(block: Block) -> list[str]:
     if isinstance(block, str):
-        yield block
-        return
-    yield block.title
+        return [block]
     if isinstance(block, Listing):
-        for name, url, sentences in block.items:
-            yield f"  {shorten(name)}  {safe_url(url) or ''}".rstrip()
-            yield from (f"    {each}" for each in sentences)
-        return
-    rows = [block.headers, *([shorten(name, _MOST_NAME_CHARACTERS), *rest] for name, *rest in block.rows)]
+        return [block.title, *_listing_lines(block)]
+    return [block.title, *_table_lines(block)]
+
+
+def _listing_lines(listing: Listing) -> Iterator[str]:
+    for item in listing.items:
+        yield _with_url(f"  {shorten(item.name)}", safe_url(item.url))
+        yield from (f"    {text}" for text in item.sentences)
+
+
+def _table_lines(block: Table) -> Iterator[str]:
+    """Names are aligned on the left, and figures on the right."""
+    rows = [block.headers]
+    urls: list[str | None] = [None]
+    for (name, *cells), url in block.linked_rows():
+        rows.append([shorten(name, _MOST_NAME_CHARACTERS), *cells])
+        urls.append(url)
     name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for (name, *metrics), url in zip(rows, [None, *(url for _, url in block.linked_rows())], strict=True):
-        yield "  ".join(("", name.ljust(name_width), *map(str.rjust, metrics, widths), url or "")).rstrip()
+    for (name, *cells), url in zip(rows, urls, strict=True):
+        padded = [name.ljust(name_width), *map(str.rjust, cells, widths)]
+        yield _with_url("  " + "  ".join(padded), url)
+
+
+def _with_url(line: str, url: str | None) -> str:
+    return f"{line}  {url}" if url else line.rstrip()
 
 
 def _markdown(block: Block) -> str:
     if isinstance(block, str):
         return sentence(block)
     if isinstance(block, Listing):
-        body = "\n".join(
-            f"- {_link(name, safe_url(url))}" + "".join(f"\n  - {sentence(each)}" for each in sentences)
-            for name, url, sentences in block.items
-        )
+        body = "\n".join(map(_markdown_item, block.items))
     else:
         rows = [[_link(name, url), *map(escape, cells)] for (name, *cells), url in block.linked_rows()]
         body = table(block.headers, rows)
     return f"#### {escape(block.title)}\n\n{body}"
+
+
+def _markdown_item(item: Item) -> str:
+    lines = [f"- {_link(item.name, safe_url(item.url))}"]
+    lines += [f"  - {sentence(text)}" for text in item.sentences]
+    return "\n".join(lines)
 
 
 def _link(name: str, url: str | None) -> str:

@@ -1,7 +1,6 @@
-"""A plan as a page, and as the JSON from which pytest runs one group."""
+"""Shows a plan as a page, and as the JSON from which pytest runs one group."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from ci_gpu.baseline.comparison import NO_NAME
 from ci_gpu.fleet.page import Block, Table
@@ -24,16 +23,9 @@ _REASONS: dict[Reason, str] = {
 
 
 def plan_blocks(plan: Plan, most_rows: int) -> Iterator[Block]:
-    test_count = sum(len(group.tests) for group in plan.sizes)
-    yield (
-        f"{quoted(plan.key or NO_NAME)} on {plan.device_count} x {quoted(plan.devices)}: "
-        f"{count(test_count, 'test')}, {format_duration(plan.duration_s)} in a row"
-        + ("." if plan.is_timed_in_a_row else " by an estimate, since some were timed only beside others.")
-    )
-    headers = ("Group", "Memory", "Tests", "Time", "GPU time freed", "Cost saved")
-    width = len(headers) - all(group.saved_cost is None for group in plan.sizes)
-    rows = [_size_row(group)[:width] for group in plan.sizes]
-    yield Table("Each test, by the smallest size that it fits with headroom", headers[:width], rows)
+    """Yields the page of a plan: its groups by size, why tests stay in the rest, workers and shards."""
+    yield _headline(plan)
+    yield _table_of_sizes(plan.sizes)
     yield "Savings are for one run, if the tests take as long elsewhere."
     for group in plan.sizes:
         if group.name != REST:
@@ -46,13 +38,40 @@ def plan_blocks(plan: Plan, most_rows: int) -> Iterator[Block]:
             "tests left. One run of main with --pack measures that."
         )
     yield (
-        f"With --pack, {count(plan.workers, 'worker')} {'is' if plan.workers == 1 else 'are'} worth having, "
+        f"With --pack, {count(plan.workers, 'worker is', 'workers are')} worth having, "
         f"for {format_duration(plan.packed_duration_s)} at best. "
         "That goes by memory alone: tests also share the GPU's time and the host's cores."
     )
     if plan.shards:
-        rows = [(each.name, f"{len(each.tests):,}", format_duration(each.duration_s)) for each in plan.shards]
+        rows = [
+            (shard.name, f"{len(shard.tests):,}", format_duration(shard.duration_s)) for shard in plan.shards
+        ]
         yield Table("Shards", ("Shard", "Tests", "Time"), rows)
+
+
+def plan_json(plan: Plan) -> dict[str, object]:
+    """Returns the members of a plan's JSON file."""
+    members = {"format": FORMAT, "kind": KIND, **_rounded(plan._asdict())}
+    members["sizes"] = [_rounded(group._asdict()) for group in plan.sizes]
+    members["shards"] = [_rounded(group._asdict()) for group in plan.shards]
+    return members
+
+
+def _headline(plan: Plan) -> str:
+    test_count = sum(len(group.tests) for group in plan.sizes)
+    caveat = "" if plan.is_timed_in_a_row else " by an estimate, since some were timed only beside others"
+    return (
+        f"{quoted(plan.key or NO_NAME)} on {plan.device_count} x {quoted(plan.devices)}: "
+        f"{count(test_count, 'test')}, {format_duration(plan.duration_s)} in a row{caveat}."
+    )
+
+
+def _table_of_sizes(groups: Sequence[Group]) -> Table:
+    headers = ["Group", "Memory", "Tests", "Time", "GPU time freed"]
+    if any(group.saved_cost is not None for group in groups):
+        headers.append("Cost saved")
+    rows = [_size_row(group)[: len(headers)] for group in groups]
+    return Table("Each test, by the smallest size that it fits with headroom", headers, rows)
 
 
 def _rest_blocks(plan: Plan, most_rows: int) -> Iterator[Block]:
@@ -67,11 +86,12 @@ def _rest_blocks(plan: Plan, most_rows: int) -> Iterator[Block]:
 
 
 def _list_of_tests(title: str, names: Sequence[str], most_rows: int) -> Iterator[Block]:
-    if not names or not most_rows:
+    shown = names[:most_rows]
+    if not shown:
         return
     if len(names) > most_rows:
         title += f" (the first {most_rows}; --json has all)"
-    yield Table(title, ("Test",), [(name,) for name in names[:most_rows]])
+    yield Table(title, ("Test",), [(name,) for name in shown])
 
 
 def _size_row(group: Group) -> tuple[str, ...]:
@@ -85,12 +105,5 @@ def _size_row(group: Group) -> tuple[str, ...]:
     )
 
 
-def plan_json(plan: Plan) -> dict[str, Any]:
-    members = {"format": FORMAT, "kind": KIND, **_rounded(plan._asdict())}
-    return members | {
-        name: [_rounded(group._asdict()) for group in members[name]] for name in ("sizes", "shards")
-    }
-
-
-def _rounded(members: dict[str, Any]) -> dict[str, Any]:
+def _rounded(members: dict[str, object]) -> dict[str, object]:
     return {name: round(value, 4) if isinstance(value, float) else value for name, value in members.items()}

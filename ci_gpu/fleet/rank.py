@@ -10,15 +10,16 @@ from ci_gpu.model.meters import highest, known
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.costs import cost_of
 from ci_gpu.report.coverage import is_memory_known
-from ci_gpu.report.types import Report
+from ci_gpu.report.types import DeviceReport, Report
 from ci_gpu.settings.prices import Prices
 
+# For each order that a user can ask for, the field of `JobRow` that it goes by where there are no prices.
 ORDERS = {"idle": "idle_gpu_hours", "memory": "unused_memory_bytes", "cost": "gpu_hours"}
 _NS_PER_HOUR = 3600 * NS_PER_S
 
 
 class JobRow(NamedTuple):
-    """All runs that have one key. Simulated ones have a row of their own."""
+    """The totals of all runs of one job. Simulated ones have a row of their own, and None is unknown."""
 
     name: str | None
     simulated: bool
@@ -36,7 +37,7 @@ class JobRow(NamedTuple):
 
 
 class WeekRow(NamedTuple):
-    """All runs that began in one week."""
+    """The totals of all runs that began in one week."""
 
     week: str  # its Monday, in UTC
     total: JobRow
@@ -54,117 +55,145 @@ class HostRow(NamedTuple):
 
 
 def rank_jobs(runs: Iterable[Report], prices: Prices | None, order: str) -> list[JobRow]:
-    """The worst first, and those whose figure is unknown last."""
+    """Returns a row for each job, in one of the `ORDERS`: the worst first, and the unknown last."""
     by_job = defaultdict(list)
     for run in runs:
         by_job[job_key(run), run.simulated].append(run)
-    rows = [total(same, prices) for same in by_job.values()]
-    field = "cost" if order == "cost" and any(row.cost is not None for row in rows) else ORDERS[order]
-    return sorted(rows, key=lambda row: (_worst_first(getattr(row, field)), row.key or ""))
+    rows = [total(runs_of_job, prices) for runs_of_job in by_job.values()]
+    field = "cost" if order == "cost" and has_costs(rows) else ORDERS[order]
+    return sorted(rows, key=lambda row: (worst_first(getattr(row, field)), row.key or ""))
+
+
+def rank_hosts(runs: Iterable[Report]) -> list[HostRow]:
+    """Returns a row for each host, ordered by hardware faults and then by all faults."""
+    by_host = defaultdict(list)
+    for run in runs:
+        hosts = {device.host for device in run.devices} if run.devices else {run.job.host}
+        for host in hosts:
+            by_host[host, run.simulated].append(run)
+    rows = [_host_row(host, runs_on_host) for (host, _), runs_on_host in by_host.items()]
+    return sorted(
+        rows, key=lambda row: (worst_first(row.hardware_faults), worst_first(row.faults), row.name or "")
+    )
 
 
 def trend(runs: Iterable[Report], prices: Prices | None) -> list[WeekRow]:
+    """Returns a row for each week, the earliest first. Runs without a start are left out."""
     by_week = defaultdict(list)
     for run in runs:
         if start := start_of(run):
-            by_week[str(start.date() - timedelta(days=start.weekday())), run.simulated].append(run)
-    return [WeekRow(week, total(same, prices)) for (week, _), same in sorted(by_week.items())]
+            monday = start.date() - timedelta(days=start.weekday())
+            by_week[str(monday), run.simulated].append(run)
+    return [WeekRow(week, total(runs_in_week, prices)) for (week, _), runs_in_week in sorted(by_week.items())]
+
+
+def total(runs: Sequence[Report], prices: Prices | None) -> JobRow:
+    """Adds runs up to one row, which has the first one's name and key."""
+    timed = [device for run in runs for device in _devices_with_time(run)]
+    read = [device for device in timed if device.utilization_known_ns]
+    busy_hours = _hours([device.busy_ns for device in read])
+    idle_hours = _hours([device.idle_ns for device in read])
+    unknown_hours = _hours([device.unknown_ns for device in timed])
+    return JobRow(
+        name=runs[0].job.name,
+        simulated=runs[0].simulated,
+        runs=_run_count(runs),
+        gpu_hours=sum(known((busy_hours, idle_hours, unknown_hours))) if timed else None,
+        busy_gpu_hours=busy_hours,
+        idle_gpu_hours=idle_hours,
+        unknown_gpu_hours=unknown_hours,
+        memory_peak_bytes=highest(*(run.memory_peak_bytes for run in runs)),
+        unused_memory_bytes=_never_used_bytes(runs),
+        cost=cost_of([(device, device.utilization_known_ns + device.unknown_ns) for device in timed], prices),
+        idle_cost=cost_of([(device, device.idle_ns) for device in read], prices),
+        key=job_key(runs[0]) or None,
+        idle_gpu_hours_by_cause=_idle_hours_by_cause(runs),
+    )
+
+
+def has_costs(rows: Iterable[JobRow]) -> bool:
+    """Whether the cost of any of these jobs is known."""
+    return any(row.cost is not None for row in rows)
+
+
+def worst_first(figure: float | None) -> float:
+    """A key for sorting, by which the largest figure comes first and an unknown one last."""
+    return 1 if figure is None else -figure
 
 
 def start_of(run: Report) -> datetime | None:
+    """Returns when a run began, or None if its report does not say so in a way that can be read."""
+    if run.job.start is None:
+        return None
     try:
-        return parse_time(run.job.start or "")
+        return parse_time(run.job.start)
     except (ValueError, OverflowError):
         return None
 
 
 def parse_time(text: str) -> datetime:
-    """ISO 8601, and in UTC unless it says otherwise. Raises ValueError."""
+    """Parses a time in ISO 8601, which is in UTC unless it says otherwise. Raises ValueError."""
     time = datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00"))
     return time.astimezone(timezone.utc) if time.tzinfo else time.replace(tzinfo=timezone.utc)
 
 
-def rank_hosts(runs: Iterable[Report]) -> list[HostRow]:
-    by_host = defaultdict(list)
+def _devices_with_time(run: Report) -> Sequence[DeviceReport]:
+    """Leaves out a device if another tool has dropped both its times and the run's duration."""
+    if run.duration_ns:
+        return run.devices
+    return [device for device in run.devices if device.unknown_ns + device.utilization_known_ns]
+
+
+def _idle_hours_by_cause(runs: Sequence[Report]) -> dict[str, float] | None:
+    hours: dict[str, float] = defaultdict(float)
     for run in runs:
-        for host in {device.host for device in run.devices} or {run.job.host}:
-            by_host[host, run.simulated].append(run)
-    rows = [_host_row(host, there) for (host, _), there in by_host.items()]
-    return sorted(rows, key=lambda r: (_worst_first(r.hardware_faults), _worst_first(r.faults), r.name or ""))
-
-
-def _worst_first(metric: float | None) -> float:
-    return 1 if metric is None else -metric
-
-
-def total(runs: Sequence[Report], prices: Prices | None) -> JobRow:
-    """Its name and key are the first run's."""
-    timed = [
-        d for run in runs for d in run.devices if run.duration_ns or d.unknown_ns or d.utilization_known_ns
-    ]
-    read = [device for device in timed if device.utilization_known_ns]
-    busy = _hours([d.busy_ns for d in read])
-    idle = _hours([d.idle_ns for d in read])
-    unknown = _hours([device.unknown_ns for device in timed])
-    hours = sum(known((busy, idle, unknown))) if timed else None
-    return JobRow(
-        name=runs[0].job.name,
-        simulated=runs[0].simulated,
-        runs=_count(runs),
-        gpu_hours=hours,
-        busy_gpu_hours=busy,
-        idle_gpu_hours=idle,
-        unknown_gpu_hours=unknown,
-        memory_peak_bytes=highest(*(run.memory_peak_bytes for run in runs)),
-        unused_memory_bytes=_never_used_bytes(runs),
-        cost=cost_of([(d, d.utilization_known_ns + d.unknown_ns) for d in timed], prices),
-        idle_cost=cost_of([(d, d.idle_ns) for d in read], prices),
-        key=job_key(runs[0]) or None,
-        idle_gpu_hours_by_cause=_by_cause(runs),
-    )
-
-
-def _by_cause(runs: Sequence[Report]) -> dict[str, float] | None:
-    hours: dict[str, float] = {}
-    for run in runs:
-        for cause, time_ns in (run.idle_causes_ns or {}).items() if run.host else ():
-            hours[cause] = hours.get(cause, 0) + time_ns * len(run.devices) / _NS_PER_HOUR
-    return hours or None
+        if run.host and run.idle_causes_ns:  # without samples of the host, no cause is known
+            for cause, time_ns in run.idle_causes_ns.items():
+                hours[cause] += time_ns * len(run.devices) / _NS_PER_HOUR
+    return dict(hours) if hours else None
 
 
 def _hours(times_ns: Sequence[int]) -> float | None:
     return sum(times_ns) / _NS_PER_HOUR if times_ns else None
 
 
-def _count(runs: Iterable[Report]) -> int:
-    return sum(len(run_ids(run)) or 1 for run in runs)
+def _run_count(reports: Iterable[Report]) -> int:
+    """A report whose runs have no ids counts as one."""
+    return sum(max(1, len(run_ids(report))) for report in reports)
 
 
 def _never_used_bytes(runs: Sequence[Report]) -> int | None:
-    """A run with long gaps can show that memory was used, but not that it was not."""
-    spare = [(spare_bytes, run) for run in runs if (spare_bytes := _spare_bytes(run)) is not None]
-    return min(pair[0] for pair in spare) if any(is_memory_known(run) for _, run in spare) else None
+    """The least spare memory of any run. One with long gaps can show that memory was used, but not unused."""
+    measured = [run for run in runs if _spare_bytes(run) is not None]
+    if not any(map(is_memory_known, measured)):
+        return None
+    return min(known(map(_spare_bytes, measured)))
 
 
 def _spare_bytes(run: Report) -> int | None:
-    by_memory: dict[object, int] = {}
+    """The memory above the peaks of all of a run's devices. A pool that several share counts once."""
+    by_pool: dict[object, int] = {}
     for place, device in enumerate(run.devices):
         if device.memory_peak_bytes is None or not device.memory_total_bytes:
             return None
         spare_bytes = max(0, device.memory_total_bytes - device.memory_peak_bytes)
-        memory = (device.host, device.memory_pool or place)
-        by_memory[memory] = min(spare_bytes, by_memory.get(memory, spare_bytes))
-    return sum(by_memory.values()) if by_memory else None
+        pool = (device.host, device.memory_pool or place)
+        by_pool[pool] = min(spare_bytes, by_pool.get(pool, spare_bytes))
+    return sum(by_pool.values()) if by_pool else None
 
 
 def _host_row(host: str | None, runs: Sequence[Report]) -> HostRow:
-    told = [run for run in runs if run.lists_faults and run.devices]
-    if not told:
-        return HostRow(host, runs[0].simulated, _count(runs), None, None, None)
-    by_run = [[f.blame == "hardware" for f in run.faults if _host_of(f.uuid, run) == host] for run in told]
-    faults = sum(map(len, by_run)) + sum(run.faults_left_out for run in told if run.job.host == host)
-    return HostRow(
-        host, runs[0].simulated, _count(runs), sum(map(bool, by_run)), sum(map(sum, by_run)), faults
+    unknown = HostRow(host, runs[0].simulated, _run_count(runs), None, None, None)
+    watched = [run for run in runs if run.lists_faults and run.devices]
+    if not watched:
+        return unknown
+    by_run = [[fault for fault in run.faults if _host_of(fault.uuid, run) == host] for run in watched]
+    listed = [fault for faults in by_run for fault in faults]
+    unlisted_count = sum(run.faults_left_out for run in watched if run.job.host == host)
+    return unknown._replace(
+        runs_with_faults=sum(map(bool, by_run)),
+        hardware_faults=sum(fault.blame == "hardware" for fault in listed),
+        faults=len(listed) + unlisted_count,
     )
 
 

@@ -1,25 +1,27 @@
-"""A ranking in each format."""
+"""Shows a ranking of jobs and hosts as a page, as JSON and as CSV."""
 
 import csv
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TextIO, get_args
+from typing import NamedTuple, TextIO, get_args
 
+from ci_gpu.baseline.comparison import NO_NAME
 from ci_gpu.fleet.collect import Collected
 from ci_gpu.fleet.page import Block, Table
-from ci_gpu.fleet.rank import HostRow, JobRow, WeekRow
+from ci_gpu.fleet.rank import HostRow, JobRow, WeekRow, has_costs
 from ci_gpu.report.formats.csv_report import spreadsheet_text
 from ci_gpu.report.names import count, word
 from ci_gpu.report.sections.wording import UNKNOWN, shown_of, size
 from ci_gpu.report.types import IdleCause
 
 _TITLES = {"idle": "idle GPU-hours", "memory": "memory that they never use", "cost": "cost"}
-_DIGITS = 9
+_JSON_DIGITS = 9
+_LEAST_SHOWN_AMOUNT = 0.005
 
 
 class Ranking(NamedTuple):
-    """All that `rank` shows."""
+    """All that the command `rank` shows."""
 
-    order: str
+    order: str  # one of `rank.ORDERS`
     jobs: Sequence[JobRow]
     hosts: Sequence[HostRow]
     weeks: Sequence[WeekRow]
@@ -28,43 +30,60 @@ class Ranking(NamedTuple):
 
 
 def ranking_json(ranking: Ranking) -> dict[str, object]:
+    """Returns the members of a ranking's JSON."""
     return {
         "by": ranking.order,
-        "jobs": list(map(members, ranking.jobs)),
-        "hosts": list(map(members, ranking.hosts)),
-        "weeks": [{"week": week, **total_members(row)} for week, row in ranking.weeks],
+        "jobs": list(map(row_json, ranking.jobs)),
+        "hosts": list(map(row_json, ranking.hosts)),
+        "weeks": [{"week": week, **total_json(row)} for week, row in ranking.weeks],
         "skipped": ranking.collected.skipped,
         "repeats": ranking.collected.repeats,
     }
 
 
+def row_json(row: JobRow | HostRow) -> dict[str, object]:
+    """Returns a row's fields as members of a JSON object."""
+    return {
+        name: round(value, _JSON_DIGITS) if isinstance(value, float) else value
+        for name, value in row._asdict().items()
+    }
+
+
+def total_json(row: JobRow) -> dict[str, object]:
+    """Returns those members of a row that mean something for the runs of several jobs."""
+    of_one_job = ("name", "key", "memory_peak_bytes", "unused_memory_bytes")
+    return {name: value for name, value in row_json(row).items() if name not in of_one_job}
+
+
 def write_ranking_csv(ranking: Ranking, stream: TextIO) -> None:
-    """One table, whose column `kind` tells jobs from hosts. Unknown is an empty cell."""
-    causes = [f"idle_gpu_hours_{cause}" for cause in get_args(IdleCause)]
+    """Writes one table, whose column `kind` tells jobs from hosts. Unknown is an empty cell."""
+    causes = map(_column_of_cause, get_args(IdleCause))
     job_columns = [name for name in JobRow._fields if name != "idle_gpu_hours_by_cause"]
     columns = dict.fromkeys(("kind", "name", "key", *job_columns, *causes, *HostRow._fields))
     writer = csv.DictWriter(stream, list(columns), lineterminator="\n", extrasaction="ignore")
     writer.writeheader()
-    for kind, rows in (("job", ranking.jobs), ("host", ranking.hosts)):
-        for row in rows:
-            cells = members(row)
-            cells |= {
-                f"idle_gpu_hours_{k}": v for k, v in (cells.get("idle_gpu_hours_by_cause") or {}).items()
-            }
-            cells |= {name: spreadsheet_text(cells.get(name)) for name in ("name", "key")}
-            writer.writerow({"kind": kind, **cells, "simulated": "simulated" if row.simulated else ""})
+    for job in ranking.jobs:
+        cells = _csv_cells("job", job)
+        cells["key"] = spreadsheet_text(job.key)
+        if job.idle_gpu_hours_by_cause:
+            cells |= {_column_of_cause(cause): hours for cause, hours in job.idle_gpu_hours_by_cause.items()}
+        writer.writerow(cells)
+    writer.writerows(_csv_cells("host", host) for host in ranking.hosts)
 
 
 def ranking_blocks(ranking: Ranking, most: int) -> Iterator[Block]:
-    priced = any(job.cost is not None for job in ranking.jobs)
-    jobs = ranking.jobs[:most]
-    by = "GPU-hours, for want of --price-per-hour" if ranking.order == "cost" and not priced else None
-    yield job_table(f"Jobs by {by or _TITLES[ranking.order]}{shown_of(len(jobs), len(ranking.jobs))}", jobs)
-    if priced and any(job.cost is None and job.gpu_hours for job in ranking.jobs):
+    """Yields the page of a ranking, with at most so many rows in a table."""
+    is_priced = has_costs(ranking.jobs)
+    order = _TITLES[ranking.order]
+    if ranking.order == "cost" and not is_priced:
+        order = "GPU-hours, for want of --price-per-hour"
+    shown = ranking.jobs[:most]
+    yield job_table(f"Jobs by {order}{shown_of(len(shown), len(ranking.jobs))}", shown)
+    if is_priced and any(job.cost is None for job in ranking.jobs if job.gpu_hours):
         yield "A job's cost is unknown where one of its devices has no price."
     if len(ranking.weeks) > 1:
-        yield _trend(ranking.weeks[-most:], priced)
-    yield from _hosts(ranking.hosts, most)
+        yield _week_table(ranking.weeks[-most:], is_priced=is_priced)
+    yield from _host_blocks(ranking.hosts, most)
     if any(job.simulated for job in ranking.jobs):
         yield "No figure in a row that is marked SIMULATED comes from a real GPU."
     if ranking.outside:
@@ -73,84 +92,92 @@ def ranking_blocks(ranking: Ranking, most: int) -> Iterator[Block]:
 
 
 def left_out(collected: Collected) -> Iterator[str]:
-    if repeats := collected.repeats:
-        yield f"Left out {count(repeats, 'repeat')} of runs that are already counted."
-    if skipped := collected.skipped:
-        yield f"Skipped {count(len(skipped), 'file')} that could not be used."
+    """Yields a sentence each on the repeats and on the files that were not counted."""
+    if collected.repeats:
+        yield f"Left out {count(collected.repeats, 'repeat')} of runs that are already counted."
+    if collected.skipped:
+        yield f"Skipped {count(len(collected.skipped), 'file')} that could not be used."
 
 
 def job_table(title: str, jobs: Sequence[JobRow], urls: Sequence[str | None] = ()) -> Table:
-    priced = any(job.cost is not None for job in jobs)
-    has_causes = any(j.idle_gpu_hours_by_cause for j in jobs)
-    headers = ["Job", "Runs", "GPU-hours", "Idle", "Unknown", "Peak memory", "Never used"]
-    headers += ["Cost", "Idle cost"] * priced + ["Idle mostly for"] * has_causes
-    return Table(
-        title, headers, [_job_cells(job, priced) + [_main_cause(job)] * has_causes for job in jobs], urls
-    )
+    """Makes a table of jobs. It has costs and causes of idleness only if one of the jobs has them."""
+    columns = {
+        "Job": [labelled(job.key, is_simulated=job.simulated) for job in jobs],
+        "Runs": [f"{job.runs:,}" for job in jobs],
+        "GPU-hours": [amount(job.gpu_hours) for job in jobs],
+        "Idle": [amount(job.idle_gpu_hours) for job in jobs],
+        "Unknown": [amount(job.unknown_gpu_hours) for job in jobs],
+        "Peak memory": [size(job.memory_peak_bytes) for job in jobs],
+        "Never used": [size(job.unused_memory_bytes) for job in jobs],
+    }
+    if has_costs(jobs):
+        columns["Cost"] = [amount(job.cost) for job in jobs]
+        columns["Idle cost"] = [amount(job.idle_cost) for job in jobs]
+    if any(job.idle_gpu_hours_by_cause for job in jobs):
+        columns["Idle mostly for"] = list(map(_main_cause, jobs))
+    return _table_of_columns(title, columns)._replace(urls=urls)
 
 
-def _trend(weeks: Sequence[WeekRow], priced: bool) -> Table:
-    rows = [
-        [
-            ("SIMULATED " if row.simulated else "") + week,
-            f"{row.runs:,}",
-            *map(amount, (row.gpu_hours, row.idle_gpu_hours, *[row.cost] * priced)),
-            _main_cause(row),
-        ]
-        for week, row in weeks
-    ]
-    return Table(
-        "By week", ["From", "Runs", "GPU-hours", "Idle", *["Cost"] * priced, "Idle mostly for"], rows
-    )
+def labelled(name: str | None, *, is_simulated: bool) -> str:
+    """Returns the name of a row, which says so if its figures are simulated."""
+    name = name or NO_NAME
+    return f"SIMULATED {name}" if is_simulated else name
+
+
+def amount(value: float | None) -> str:
+    """Formats hours or money, so that only a true 0 reads as 0."""
+    if value is None:
+        return UNKNOWN
+    return "<0.01" if 0 < value < _LEAST_SHOWN_AMOUNT else f"{value:,.2f}"
+
+
+def _column_of_cause(cause: str) -> str:
+    return f"idle_gpu_hours_{cause}"
+
+
+def _csv_cells(kind: str, row: JobRow | HostRow) -> dict[str, object]:
+    simulated = "simulated" if row.simulated else ""
+    return row_json(row) | {"kind": kind, "name": spreadsheet_text(row.name), "simulated": simulated}
+
+
+def _table_of_columns(title: str, columns: dict[str, list[str]]) -> Table:
+    return Table(title, list(columns), list(zip(*columns.values(), strict=True)))
+
+
+def _week_table(weeks: Sequence[WeekRow], *, is_priced: bool) -> Table:
+    totals = [week.total for week in weeks]
+    columns = {
+        "From": [labelled(monday, is_simulated=row.simulated) for monday, row in weeks],
+        "Runs": [f"{row.runs:,}" for row in totals],
+        "GPU-hours": [amount(row.gpu_hours) for row in totals],
+        "Idle": [amount(row.idle_gpu_hours) for row in totals],
+    }
+    if is_priced:
+        columns["Cost"] = [amount(row.cost) for row in totals]
+    columns["Idle mostly for"] = list(map(_main_cause, totals))
+    return _table_of_columns("By week", columns)
 
 
 def _main_cause(job: JobRow) -> str:
-    hours = job.idle_gpu_hours_by_cause or {}
-    cause = max(hours, key=hours.__getitem__, default=None)
-    return f"{word(cause)} ({amount(hours[cause])})" if cause and hours[cause] else "" if hours else UNKNOWN
+    """The largest cause of idleness with its hours, or nothing if the job was never idle."""
+    hours = job.idle_gpu_hours_by_cause
+    if not hours:
+        return UNKNOWN
+    cause = max(hours, key=hours.__getitem__)
+    return f"{word(cause)} ({amount(hours[cause])})" if hours[cause] else ""
 
 
-def _hosts(hosts: Sequence[HostRow], most: int) -> Iterator[Block]:
-    sick = [host for host in hosts if host.faults]
-    rows = [
-        (label(h), *(f"{n:,}" for n in (h.hardware_faults, h.faults, h.runs_with_faults, h.runs)))
-        for h in sick[:most]
-    ]
-    if rows:
+def _host_blocks(hosts: Sequence[HostRow], most: int) -> Iterator[Block]:
+    faulty = [host for host in hosts if host.faults]
+    if rows := list(map(_host_cells, faulty[:most])):
         headers = ("Host", "Hardware faults", "All faults", "Runs with faults", "Runs")
-        yield Table(f"Hosts by faults{shown_of(len(rows), len(sick))}", headers, rows)
-    if sound := sum(host.faults == 0 for host in hosts):
-        yield f"No fault was seen on {count(sound, 'other host' if sick else 'host')}."
-    if unclear := sum(host.faults is None for host in hosts):
-        yield f"The faults of {count(unclear, 'host')} are unknown."
+        yield Table(f"Hosts by faults{shown_of(len(rows), len(faulty))}", headers, rows)
+    if healthy_count := sum(host.faults == 0 for host in hosts):
+        yield f"No fault was seen on {count(healthy_count, 'other host' if faulty else 'host')}."
+    if unknown_count := sum(host.faults is None for host in hosts):
+        yield f"The faults of {count(unknown_count, 'host')} are unknown."
 
 
-def _job_cells(job: JobRow, priced: bool) -> list[str]:
-    hours = map(amount, (job.gpu_hours, job.idle_gpu_hours, job.unknown_gpu_hours))
-    costs = map(amount, (job.cost, job.idle_cost) if priced else ())
-    memory = map(size, (job.memory_peak_bytes, job.unused_memory_bytes))
-    return [label(job), f"{job.runs:,}", *hours, *memory, *costs]
-
-
-def label(row: JobRow | HostRow) -> str:
-    return ("SIMULATED " if row.simulated else "") + (
-        (row.key if isinstance(row, JobRow) else row.name) or "(no name)"
-    )
-
-
-def amount(metric: float | None) -> str:
-    """Only a true 0 reads as 0."""
-    return UNKNOWN if metric is None else "<0.01" if 0 < metric < 0.005 else f"{metric:,.2f}"
-
-
-def members(row: JobRow | HostRow) -> dict[str, Any]:
-    return {k: round(v, _DIGITS) if isinstance(v, float) else v for k, v in row._asdict().items()}
-
-
-def total_members(row: JobRow) -> dict[str, Any]:
-    """Those that mean something for runs of several jobs."""
-    return {
-        key: value
-        for key, value in members(row).items()
-        if key not in ("name", "key") and "memory" not in key
-    }
+def _host_cells(host: HostRow) -> list[str]:
+    counts = (host.hardware_faults, host.faults, host.runs_with_faults, host.runs)
+    return [labelled(host.name, is_simulated=host.simulated), *(f"{number:,}" for number in counts)]

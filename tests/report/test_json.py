@@ -14,7 +14,13 @@ from ci_gpu.settings.declarations import Settings
 from tests.compatibility.interface import SAMPLE
 from tests.support.recordings import rendered
 
-SCALARS = st.none() | st.booleans() | st.integers(-(2**62), 2**62) | st.floats(allow_nan=False) | st.text()
+SCALARS = (
+    st.none()
+    | st.booleans()
+    | st.integers(-(2**62), 2**62)
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text()
+)
 
 
 def stream(text):
@@ -65,3 +71,9 @@ def test_a_value_may_lie_across_two_reads(items, bytes_in_first_read):
 def test_names_stay_as_they_are_wherever_a_read_ends(name, read, bytes_in_first_read):
     padding = " " * (json_stream._READ_BYTES - bytes_in_first_read)
     assert items_of('{"items":[0,' + padding + json.dumps(name) + "]}") == [0, read or name]
+
+
+@pytest.mark.parametrize("padding", range(3))
+def test_a_complaint_does_not_quote_the_file(padding):
+    with pytest.raises(ValueError, match=r"^lexical error: invalid char in json text\.$"):
+        items_of('{"items":["' + "€" * 40 + '"' + " " * padding + "?]}")

@@ -144,9 +144,7 @@ class _NewAndEarlierRuns:
 
     def uncompared_tests(self, tests: Sequence[Change], *, is_whole_build: bool) -> Iterator[str]:
         """Says so if too few of the tests that the new run should have had were compared."""
-        # A job that main does not shard yet has shards under names that the baseline lacks.
-        is_newly_sharded = None not in self._own_names and not self._same_shards
-        is_shard = not is_whole_build and (self.is_part or is_newly_sharded)
+        is_shard = not is_whole_build and self._may_have_other_shards()
         if is_shard and self._same_shards:
             expected = added_up(builds(self._same_shards)[-1])
         else:
@@ -154,6 +152,12 @@ class _NewAndEarlierRuns:
                 run for run in reversed(self.earlier_runs) if run.job_count >= self.usual_shard_count
             )
         return too_few_compared(tests, count_tests(expected.tests.values()), is_shard=is_shard)
+
+    def _may_have_other_shards(self) -> bool:
+        if self.is_part:
+            return True
+        # A job that main does not shard yet has shards under names that the baseline lacks.
+        return None not in self._own_names and not self._same_shards
 
     def _changes(
         self, kind: Kind, new: dict[str, Figures], earlier: Sequence[dict[str, Figures]], *, is_whole: bool

@@ -27,7 +27,7 @@ def compare_with_baseline(
     twins = mismatches.of_twins(key, stored, new.shards)
     history = stored if twins else _earlier_than(new.shards, stored)
     comparison = Comparison(
-        job=Change("job", first.job.name or key or NO_NAME, None, tuple(new.run.job)),
+        job=Change("job", _first_name(first.job.name, key), None, tuple(new.run.job)),
         simulated=new.is_simulated,
         mismatches=mismatches.with_baseline(new.reports, baseline, has_history=bool(history)) or twins,
         cuts=new.cuts,
@@ -48,7 +48,7 @@ def compare_with_run(reports: Iterable[Report], base_reports: Iterable[Report]) 
     new = Side("new", reports, only_passed=False)
     base = Side("base", base_reports, only_passed=False)
     [base_report] = base.reports
-    name = new.reports[0].job.name or base_report.job.name or NO_NAME
+    name = _first_name(new.reports[0].job.name, base_report.job.name)
     comparison = Comparison(
         job=Change("job", name, None, tuple(new.run.job)),
         simulated=new.is_simulated or base.is_simulated,
@@ -59,6 +59,10 @@ def compare_with_run(reports: Iterable[Report], base_reports: Iterable[Report]) 
     )
     comparison = with_all_changes(comparison, new, base.shards, is_whole_build=True)
     return comparison._replace(warnings=list(mismatches.warnings_on_run(new, base, comparison.tests)))
+
+
+def _first_name(*names: str | None) -> str:
+    return next(filter(None, names), NO_NAME)
 
 
 def _earlier_than(new: Sequence[Shard], stored: Sequence[Shard]) -> list[Shard]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ci_gpu.baseline.change import Change
 from ci_gpu.baseline.comparing.side import Side
-from ci_gpu.baseline.comparison import NO_NAME
+from ci_gpu.baseline.comparison import NO_NAME, OTHER_DEVICES
 from ci_gpu.baseline.file import Baseline
 from ci_gpu.baseline.history import Shard, builds, has_twins
 from ci_gpu.baseline.identity import device_kind, device_names, job_key, run_ids
@@ -107,7 +107,7 @@ def _between_reports(base: Report, new: Report) -> Iterator[str]:
     if jobs:
         yield f"the base is a run of another job, {jobs}"
     if devices := _difference(device_names(base), device_names(new)):
-        yield f"the base ran on another kind of device, {devices}"
+        yield f"{OTHER_DEVICES}, {devices}"
 
 
 def _difference(before: str | None, now: str | None) -> str | None:

@@ -54,11 +54,17 @@ def hidden_own_memory(tests: Iterable[Change]) -> list[str]:
     names = [test.name for test in tests if test.is_in_both and _is_memory_hidden(test)]
     if not names:
         return []
-    others = f" and {count(len(names) - 1, 'other test')}" if len(names) > 1 else ""
     return [
-        f"the own memory of {quoted(names[0])}{others} is hidden by an earlier peak; "
+        f"the own memory of {first_and_others(names)} is hidden by an earlier peak; "
         "with PyTorch, run both sides without --no-torch-peak"
     ]
+
+
+def first_and_others(names: Sequence[str]) -> str:
+    """Names the first of some tests, and counts the others."""
+    if len(names) == 1:
+        return quoted(names[0])
+    return f"{quoted(names[0])} and {count(len(names) - 1, 'other test')}"
 
 
 def describe_skipped(names: Collection[str], where: str) -> str:

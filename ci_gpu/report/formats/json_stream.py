@@ -4,6 +4,7 @@ webencodings turns the bytes into text, and ijson parses it. A report of half a 
 gigabyte, so neither the text nor the parsed tests may be in memory whole.
 """
 
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
@@ -20,7 +21,7 @@ _MAX_VALUE_ITEMS = 2_000_000
 _EVENTS_PER_ITEM = 2  # a key and its value, or a pair of brackets
 _READ_BYTES = MIB // 4
 # Python writes a byte that was no UTF-8 as half a surrogate pair. The group has what only looks like that.
-_LONE_SURROGATE = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
+_LONE_SURROGATE = re.compile(r"\\(?:(\\|ud[89ab]..\\ud[c-f]..)|ud[89a-f]..)", re.IGNORECASE)
 _NULL_OF_OTHER_TOOLS = re.compile(r'":(?<=\w":) ?(?:NaN|-?Infinity|"")')
 
 Members = Iterator[tuple[str, Any]]
@@ -49,11 +50,11 @@ class JsonFile:
 
     def objects(self) -> Iterator[Members]:
         """Yields each object. Reading raises TooLarge, or ValueError or RecursionError for bad JSON."""
-        for event, scalar in self._events:
-            self._events_in_value = 0
+        for event, _ in self._events:
             if event == "start_map":
+                self._events_in_value = 0
                 yield self._members()
-            elif scalar is not None or event == "null":
+            elif event not in ("start_array", "end_array"):
                 raise ValueError("expected an object")
 
     def _members(self) -> Members:
@@ -76,7 +77,7 @@ class JsonFile:
     def _value(self, event: str, scalar: object) -> object:
         """Builds the whole value that begins with this event. `ijson.ObjectBuilder` is slower."""
         if event == "start_map":
-            members = {}
+            members: dict[str, object] = {}
             for event, key in self._events:
                 if event == "end_map":
                     return members
@@ -109,7 +110,7 @@ class JsonFile:
             if not is_blank:
                 parser.close()
         except ijson.JSONError as error:
-            raise ValueError(str(error).partition("\n")[0]) from None  # the other lines quote the file
+            raise ValueError(_cause_of(error)) from None
         yield from events
 
     def _check_limits(self, read_bytes: int, bytes_since_event: int) -> None:
@@ -118,6 +119,12 @@ class JsonFile:
             raise TooLarge(f"one of its values is larger than {format_size(_MAX_STRING_BYTES)}")
         if self._events_in_value > _EVENTS_PER_ITEM * self._max_value_items:
             raise TooLarge(f"one of its values has over {self._max_value_items:,} items")
+
+
+def _cause_of(error: Exception) -> str:
+    """The first line of ijson's message. The others quote the file, so it can be text or bytes."""
+    first_line = error.args[0].splitlines()[0]
+    return os.fsdecode(first_line)
 
 
 def _cut_after_commas(texts: Iterable[str]) -> Iterator[str]:
@@ -134,4 +141,4 @@ def _as_standard_json(text: str) -> str:
     """Rewrites what Python and other tools put into JSON files, and a strict parser refuses."""
     text = text.replace("\n\ufeff", "\n")  # where `cat` has joined files that were saved on Windows
     text = _NULL_OF_OTHER_TOOLS.sub('":null', text)
-    return _LONE_SURROGATE.sub(lambda found: found[1] or "?", text)
+    return _LONE_SURROGATE.sub(lambda found: found[0] if found[1] else "?", text)

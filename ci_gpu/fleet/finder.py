@@ -1,0 +1,128 @@
+"""Finds and opens the reports and recordings that a path stands for, also in folders and archives."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+
+from ci_gpu.analysis.build_report import build_report
+from ci_gpu.baseline.file import is_baseline
+from ci_gpu.fleet import archives
+from ci_gpu.model.errors import UserError, Warn
+from ci_gpu.recording.limits import MemoryLimit, TooLarge
+from ci_gpu.recording.reader import WHY_UNREADABLE, open_recording, segment_paths
+from ci_gpu.report.formats import json_report
+from ci_gpu.report.types import Report
+from ci_gpu.settings.declarations import Settings
+
+_MAX_ARCHIVE_DEPTH = 3
+
+LabelledReport = tuple[str, Report]
+"""A report, and its path as messages show it. That may lead into an archive."""
+
+
+class ReportFinder:
+    """Opens every report, recording and archive below a path, and tells `skip` of those it cannot use.
+
+    With `splits_recordings`, each run of a recording is a report of its own.
+    """
+
+    def __init__(self, skip: Warn, *, splits_recordings: bool) -> None:
+        self._skip = skip
+        self._splits_recordings = splits_recordings
+
+    def reports_at(self, path: str) -> Iterator[LabelledReport]:
+        """Yields the reports that a path stands for, opening each only when it is asked for."""
+        return self._reports_below(path, label=path, unpacker=None, depth=0)
+
+    def _reports_below(
+        self, top: str, label: str, unpacker: archives.Unpacker | None, depth: int
+    ) -> Iterator[LabelledReport]:
+        """`depth` counts the archives that `top` lies in, and `unpacker` is the outermost one's."""
+        paths = list(self._paths_below(top)) if os.path.isdir(top) else [top]
+        if not paths:
+            self._skip(f"{label}: it holds no report and no recording")
+        for path in paths:
+            own_label = label + path.removeprefix(top)
+            if archives.is_archive(path):
+                yield from self._reports_in_archive(path, own_label, unpacker, depth + 1)
+            else:
+                yield from self._reports_in_file(path, own_label, unpacker)
+
+    def _reports_in_file(
+        self, path: str, label: str, unpacker: archives.Unpacker | None
+    ) -> Iterator[LabelledReport]:
+        try:
+            reports = _open_reports(path, unpacker.memory if unpacker else MemoryLimit())
+        except UserError as error:
+            if unpacker and isinstance(error, TooLarge):
+                raise  # the rest of the archive is not tried
+            self._skip(f"{label}: {error}")
+            return
+        while reports:  # so that nothing here keeps one that its reader is done with
+            yield label, reports.pop(0)
+
+    def _reports_in_archive(
+        self, path: str, label: str, outer: archives.Unpacker | None, depth: int
+    ) -> Iterator[LabelledReport]:
+        if depth > _MAX_ARCHIVE_DEPTH:
+            self._skip(f"{label}: it lies in {_MAX_ARCHIVE_DEPTH} other archives")
+            return
+        unpacker = outer or archives.Unpacker()
+        with tempfile.TemporaryDirectory(prefix="ci-gpu-") as folder:
+            try:
+                unpacker.unpack(path, folder)
+            except UserError as error:
+                self._skip(f"{label}: {error}")
+                return
+            try:
+                yield from self._reports_below(folder, label, unpacker, depth)
+            except TooLarge as error:
+                if outer:
+                    raise
+                self._skip(f"{label}: {error}")
+
+    def _paths_below(self, top: str) -> Iterator[str]:
+        def skip_folder(error: OSError) -> None:
+            self._skip(f"{error.filename}: {error.strerror}")
+
+        for folder, subfolders, names in os.walk(top, onerror=skip_folder):
+            subfolders.sort()
+            segments = list(segment_paths(folder).values())
+            if segments and not self._splits_recordings:
+                subfolders.clear()  # the reports beside a recording are its own
+                yield folder
+                continue
+            yield from segments
+            paths = (os.path.join(folder, name) for name in sorted(names) if _may_name_reports(name))
+            yield from filter(_may_hold_reports, paths)
+
+
+def _may_name_reports(name: str) -> bool:
+    if name.startswith("._"):  # macOS adds such files to an archive
+        return False
+    return name.lower().endswith((".json", *archives.ENDINGS))
+
+
+def _may_hold_reports(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    if not os.access(path, os.R_OK):
+        return True  # so that the user is told of it
+    return not is_baseline(path)
+
+
+def _open_reports(path: str, limit: MemoryLimit) -> list[Report]:
+    """Opens a recording or a JSON file. Raises UserError, whose message lacks the path."""
+    is_folder = os.path.isdir(path)
+    may_be_segment = path.endswith(".jsonl") and os.path.isfile(path)  # or else it has a report on each line
+    if is_folder or may_be_segment:
+        report = build_report(open_recording(path, limit), Settings(), timelines=False)
+        if report.runs:
+            return [report]
+        if is_folder:
+            raise UserError(f"no record in it can be read: {WHY_UNREADABLE}")
+    try:
+        with open(path, "rb") as stream:
+            return list(json_report.read(stream, limit))
+    except OSError as error:
+        raise UserError(f"cannot read it: {error.strerror}") from None
