@@ -56,6 +56,7 @@ class StandBy(ABC):
         return {uuid: {} for uuid in uuids}
 
     def _read_counterparts(self, uuids: Collection[str], counterparts: Mapping[str, Device]) -> Answer | None:
+        """Reads this source's own device for each UUID. One that has no counterpart gets no metrics."""
         answer: Answer = {uuid: {} for uuid in uuids if uuid not in counterparts}
         job_uuids = {counterparts[uuid].uuid: uuid for uuid in uuids if uuid in counterparts}
         if job_uuids:
@@ -139,6 +140,7 @@ class ToolStandBy(StandBy):
         self._run.start()
 
     def _ask_after(self, uuids: Collection[str], pause_s: float) -> None:
+        """Runs on the thread: pauses, asks the tool, and closes the source if it is no longer wanted."""
         if not self._is_closed.wait(max(0, pause_s)):
             start_s = time.monotonic()
             self._answer = self._ask(uuids)

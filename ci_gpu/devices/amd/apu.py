@@ -104,6 +104,7 @@ def _pools(reading: Reading, gpu: Gpu) -> tuple[_Pool, _Pool]:
 
 
 def _total_and_free_bytes(vram: _Pool, gtt: _Pool, host: Host) -> tuple[int | None, int | None]:
+    """Adds up the two pools' sizes and free bytes, counting no more GTT than there is RAM for."""
     if vram.total_bytes is None or gtt.total_bytes is None:
         return None, None
     # GTT is only a limit, which may be set above the RAM that the carve-out leaves.

@@ -38,7 +38,7 @@ def _files(gpu: Gpu) -> list[_MetricFile]:
     ]
     if hwmon := hwmon_folder(gpu):
         # Counting down, so that the lowest number wins where labels repeat.
-        sensors = {sysfs.read_text(f"{hwmon}/temp{n}_label"): n for n in range(8, 0, -1)}
+        sensors = {sysfs.read_text(f"{hwmon}/temp{number}_label"): number for number in range(8, 0, -1)}
         numbers = [sensors[label] for label in _TEMPERATURES if label in sensors]
         if not numbers and sensors.get(None) == 1:  # old drivers have one sensor and no label
             numbers = [1]
@@ -87,6 +87,7 @@ class AmdSysfs(Source):
         ]
 
     def _read_card(self, uuid: str) -> Reading:
+        """Reads a card's load and memory. It gets a status only if neither can be read."""
         totals = self._totals[uuid]
         found = dict(totals)
         failure = None

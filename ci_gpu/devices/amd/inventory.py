@@ -71,6 +71,7 @@ def read_inventory(gpu: Gpu, host: Host) -> Inventory:
 
 
 def _of_whole_card(gpu: Gpu) -> Inventory:
+    """Reads the facts that a partition shares with its siblings: the power limit, the fan and the display."""
     hwmon = hwmon_folder(gpu)
     limit_uw = sysfs.read_int(f"{hwmon}/power1_cap") if hwmon else None
     return quantities.inventory_of(

@@ -51,7 +51,9 @@ class AmdsmiLibrary(LibrarySource[object]):
         rows = [self._describe(index, handles[index]) for index in self.host.each_index(len(handles))]
         devices = self._discovery.identify(rows, self.name, needs_all=True)  # else sysfs does better
         self.handles = {device.uuid: handles[device.index] for device in devices}
-        self._apus = {id(handles[d.index]) for d in devices if d.inventory.get("unified_memory")}
+        self._apus = {
+            id(handles[device.index]) for device in devices if device.inventory.get("unified_memory")
+        }
         self._first_partitions = {
             row.inventory.get("pci_address"): handles[row.number] for row in reversed(rows)
         }

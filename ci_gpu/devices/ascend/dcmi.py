@@ -54,6 +54,7 @@ class Dcmi(NativeSource[ChipId]):
         return self.register(len(chips), lambda at: (self._describe(chips[at], at), chips[at]))
 
     def _start(self) -> None:
+        """Starts the library through its first API, or through v2 if it lacks that."""
         try:
             self.library.call("dcmi_init")
         except SourceError as error:
@@ -63,6 +64,7 @@ class Dcmi(NativeSource[ChipId]):
             self._is_v2 = True
 
     def _chips(self) -> Iterator[ChipId]:
+        """Yields the id of each chip."""
         count = c_int()
         ids = (c_int * _MAX_IDS)()
         if self._is_v2:
@@ -128,6 +130,7 @@ class Dcmi(NativeSource[ChipId]):
         return logical_id if answer is None else int(answer.value)
 
     def _die_uuid(self, chip: ChipId) -> str | None:
+        """Makes a UUID of the serial number of the chip's die, if the library gives one."""
         kinds = (_COMPUTE_DIE, _DIE_OF_A_950) if self._is_v2 else (_COMPUTE_DIE,)
         for kind in kinds:
             words = self.optional(self._get, c_uint * 5, "die_v2", chip, kind)

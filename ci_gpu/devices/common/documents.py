@@ -23,11 +23,15 @@ def read_json(text: str) -> Any:
     start = _JSON_START.search(text)
     if not start:
         raise UnknownLayout("no JSON")
-    decoder = json.JSONDecoder(object_pairs_hook=lambda pairs: {k.strip().lower(): v for k, v in pairs})
+    decoder = json.JSONDecoder(object_pairs_hook=_with_plain_keys)
     try:
         return decoder.raw_decode(text, start.start(1))[0]
     except (ValueError, RecursionError):
         raise UnknownLayout("damaged JSON") from None
+
+
+def _with_plain_keys(pairs: list[tuple[str, object]]) -> JsonObject:
+    return {key.strip().lower(): value for key, value in pairs}
 
 
 def dig(document: object, *keys: str) -> Any:

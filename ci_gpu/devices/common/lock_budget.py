@@ -77,6 +77,7 @@ class LockBudget:
         return CALLS_PER_S_IN_TESTS if self.in_tests else CALLS_PER_S
 
     def _has_room(self, kind: str, calls: int) -> bool:
+        """Whether these calls fit beside those that still count, both in number and in time."""
         now_s = self._now_s()
         self._spent = [spending for spending in self._spent if spending.until_s > now_s]
         if not self._spent:

@@ -13,7 +13,7 @@ from ci_gpu.model.metrics import Reading
 from ci_gpu.model.units import GIB, KIB, MIB
 
 _QUANTITY = re.compile(r"(-?[0-9]{1,20}(?:\.[0-9]{1,40})?)\s*(\S*)")
-_DIGITS = re.compile(r"[0-9]{1,20}")
+_MAX_DIGITS = 20  # those of a 64-bit number
 _PCI_ADDRESS = re.compile(r"0{0,4}([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 _NOTHING = re.compile(
     r"(?<![^\s/(])\[?(?:n/?a|--|nan|null|none|err!?|unknown(?: error)?|unsupported|unavailable"
@@ -75,7 +75,9 @@ def size_bytes(value: object, bare_unit: str = "mib") -> int | None:
 def whole(value: object) -> int | None:
     """Parses a whole number that has no sign and no unit."""
     digits = str(value).strip()
-    return int(digits) if _DIGITS.fullmatch(digits) else None
+    if len(digits) > _MAX_DIGITS:
+        return None
+    return int(digits) if digits.isascii() and digits.isdigit() else None
 
 
 def words(value: object) -> str | None:

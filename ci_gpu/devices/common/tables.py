@@ -6,6 +6,7 @@ value for each heading above it. Blanks can't be trusted to line up, so values a
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -90,8 +91,9 @@ class TableReader(NamedTuple):
 
     def _find_header(self, blocks: Iterator[_Block]) -> tuple[_Block, _HeaderCells]:
         """Takes blocks until one has the key and a usual metric. Returns it, and how to read its rows."""
+        known_columns = tuple(self.columns.items())
         for header in blocks:
-            layout = [[self._cell(headings) for headings in line] for line in header]
+            layout = [[_cell(headings, known_columns) for headings in line] for line in header]
             has_key = self.key in _fields_of(layout[:1])
             has_metric = len(self._lost_metrics(_fields_of(layout))) < len(self.metrics)
             if has_key and has_metric:
@@ -101,32 +103,34 @@ class TableReader(NamedTuple):
     def _lost_metrics(self, fields: Collection[str]) -> tuple[str, ...]:
         return tuple(name for name, own_fields in self.metrics.items() if set(own_fields).isdisjoint(fields))
 
-    def _cell(self, headings: str) -> _Cell:
-        """Builds the pattern for the values under one cell of the header.
 
-        Known headings are matched from both ends, so that unknown ones between may have any number of words.
-        """
-        words = tuple(headings.lower().split())
-        boundaries = _sure_boundaries(headings)
-        known = {tuple(heading.lower().split()): column for heading, column in self.columns.items()}
-        left, left_word_count = _leading_columns(words, known, boundaries)
+@lru_cache(maxsize=256)  # a tool prints the same header at each tick
+def _cell(headings: str, known_columns: tuple[tuple[str, Column], ...]) -> _Cell:
+    """Builds the pattern for the values under one cell of the header.
 
-        # The same again, on the remaining words read backwards.
-        known_backwards = {heading[::-1]: column for heading, column in known.items()}
-        boundaries_backwards = {len(words) - boundary for boundary in boundaries}
-        right, right_word_count = _leading_columns(
-            words[left_word_count:][::-1], known_backwards, boundaries_backwards
-        )
+    Known headings are matched from both ends, so that unknown ones between may have any number of words.
+    """
+    words = tuple(headings.lower().split())
+    boundaries = _sure_boundaries(headings)
+    known = {tuple(heading.lower().split()): column for heading, column in known_columns}
+    left, left_word_count = _leading_columns(words, known, boundaries)
 
-        columns = [*left, *reversed(right)]
-        fields = [column.field for column in columns if column.field]
-        if len(set(fields)) < len(fields):
-            return _Cell(re.compile(".*"), headings)  # there is no telling which value is meant
-        unknown = " ".join(words[left_word_count : len(words) - right_word_count])
-        shapes = [_shape(column, is_beside_unknown=bool(unknown)) for column in columns]
-        if unknown:
-            shapes.insert(len(left), PHRASE)
-        return _Cell(re.compile(r"\s+".join(shapes)), unknown)
+    # The same again, on the remaining words read backwards.
+    known_backwards = {heading[::-1]: column for heading, column in known.items()}
+    boundaries_backwards = {len(words) - boundary for boundary in boundaries}
+    right, right_word_count = _leading_columns(
+        words[left_word_count:][::-1], known_backwards, boundaries_backwards
+    )
+
+    columns = [*left, *reversed(right)]
+    fields = [column.field for column in columns if column.field]
+    if len(set(fields)) < len(fields):
+        return _Cell(re.compile(".*"), headings)  # there is no telling which value is meant
+    unknown = " ".join(words[left_word_count : len(words) - right_word_count])
+    shapes = [_shape(column, is_beside_unknown=bool(unknown)) for column in columns]
+    if unknown:
+        shapes.insert(len(left), PHRASE)
+    return _Cell(re.compile(r"\s+".join(shapes)), unknown)
 
 
 def _fields_of(layout: _HeaderCells) -> list[str]:

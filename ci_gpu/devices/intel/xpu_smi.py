@@ -124,7 +124,10 @@ class XpuSmi(ToolSource):
         details: list[JsonObject] = []
         with contextlib.ExitStack() as stack:
             commands = [self.command(_details_of(row.number)) for row in rows]
-            calls = [stack.enter_context(contextlib.closing(ToolCall(c, self.environ))) for c in commands]
+            calls = [
+                stack.enter_context(contextlib.closing(ToolCall(command, self.environ)))
+                for command in commands
+            ]
             for row, call in zip(rows, calls, strict=True):
                 output = call.wait(deadline - time.monotonic())
                 try:

@@ -89,6 +89,7 @@ class NeuronMonitor(NeuronSysfs):
         return [self._completed(device, reading) for device, reading in zip(devices, readings, strict=True)]
 
     def _completed(self, device: Device, reading: Reading) -> Reading:
+        """Adds the record's load to a reading from sysfs, and its total memory if sysfs has none."""
         record = self._record
         if record is None or reading.status:
             return reading
@@ -165,6 +166,7 @@ class NeuronMonitor(NeuronSysfs):
         return changed_ns
 
     def _holders(self, device: Device, record: MonitorRecord) -> list[Process] | None:
+        """Returns the runtimes that hold the device's memory, or None if any runtime's share is unknown."""
         processes = []
         for runtime in record.runtimes:
             if runtime.pid is None or runtime.used_bytes is None:

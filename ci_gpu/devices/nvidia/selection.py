@@ -88,6 +88,7 @@ class _DeviceChooser:
         return list(granted.values()) if len(granted) == len(masks.entries(self._request)) else []
 
     def _by_name(self, names: Sequence[str]) -> list[Device]:
+        """Returns the devices that a mask of UUIDs names. As in CUDA, an unknown name ends the list."""
         chosen: list[Device] = []
         for name in names:
             if device := masks.named(name, self._devices):
@@ -110,6 +111,7 @@ class _DeviceChooser:
         return [gpu for gpu in self._split if gpu in self._leaves]
 
     def _by_index(self, indices: Sequence[int]) -> list[Device]:
+        """Returns the devices that a mask of numbers names, asking CUDA where its order is in doubt."""
         if any(device.parent_uuid for device in self._granted):
             return _pick(indices, self._granted)
         if self._needs_cuda_for_slices():

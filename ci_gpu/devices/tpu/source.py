@@ -59,10 +59,13 @@ class TpuRuntime(Source):
             raise Absent("no PCI device is a TPU")
         self._client = self._open_client()
         # A container sees every chip in /sys, and has the nodes of its own. One beside the job's has none.
-        own = [chip for chip in self._chips if any(os.path.exists(self.host.path(n)) for n in chip.nodes)]
+        own = [
+            chip for chip in self._chips if any(os.path.exists(self.host.path(node)) for node in chip.nodes)
+        ]
         return [self._device(chip) for chip in own or self._chips]
 
     def _open_client(self) -> "MetricsClient | None":
+        """Makes the client for the job's ports, or warns and returns None if that cannot be done."""
         ports = parse_ports(self._ports_text)
         if ports is None:
             self._warn(f"{_PORTS_VARIABLE} is not a list of up to {_MAX_PORTS} ports, such as 8431,8432")
@@ -98,6 +101,7 @@ class TpuRuntime(Source):
         return [reading._replace(read_start_ns=start_ns, read_end_ns=end_ns) for reading in found]
 
     def _ask(self) -> dict[int, RuntimeMetrics]:
+        """Returns each answering runtime's metrics by its port, and warns of calls that failed."""
         if self._client is None:
             return {}
         self.host.on_call()
@@ -149,7 +153,9 @@ class TpuRuntime(Source):
         if self._holders is None:
             if not self.host.lock_budget.allows("processes"):
                 raise Deferred
-            nodes = {os.path.realpath(self.host.path(n)): n for chip in self._chips for n in chip.nodes}
+            nodes = {
+                os.path.realpath(self.host.path(node)): node for chip in self._chips for node in chip.nodes
+            }
             self._holders = self.host.lock_budget.spend(
                 "processes", 1, find_holders, nodes, self.host.on_call
             )

@@ -23,7 +23,9 @@ class JetsonSysfs(Source):
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
         """Reads the load and the used memory. There is no total, as the memory is the system's."""
-        return [Reading(d.uuid, self._board.load_percent(), self._board.used_bytes()) for d in devices]
+        return [
+            Reading(device.uuid, self._board.load_percent(), self._board.used_bytes()) for device in devices
+        ]
 
     def read_memory(self, device: Device) -> int | None:
         """Reads the used bytes from /proc/meminfo."""
