@@ -30,7 +30,7 @@ def run_with_a_broken_step(number):
 
 
 def main():
-    for module in (command_module(sys.argv[1]), "ci_gpu.packing.outside.command"):
+    for module in (command_module(sys.argv[1]), "ci_gpu.packing.outside.command"):  # once, for all forks
         importlib.import_module(module)
     for number in range(1, 10_000):
         RAN.write_text("")

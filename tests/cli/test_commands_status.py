@@ -17,7 +17,7 @@ FAILS = ("--", "sh", "-c", "echo once >> ran; exit 7")
 
 def with_each_step_broken(program, *args):
     """By the function that raised: the exit status, and how often the command ran."""
-    command = [sys.executable, "-m", "tests.sidecar.failing_step", *args, *FAILS]
+    command = [sys.executable, "-m", "tests.cli.failing_step", *args, *FAILS]
     done = subprocess.run(command, env=program.env, cwd=program.cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return {step: (status, runs) for step, status, runs in map(json.loads, done.stdout.splitlines())}

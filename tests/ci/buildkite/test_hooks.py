@@ -7,8 +7,8 @@ from ci_gpu.ci.buildkite.hooks.plugin_options import option_variables
 from ci_gpu.model.records import End, Sample
 from ci_gpu.model.units import GIB
 from tests.ci.podman import write_tool
+from tests.ci.sidecars import exposed, follow, sidecars
 from tests.integrations.agent import Job
-from tests.integrations.sidecars import exposed, follow, sidecars
 from tests.support.program import ROOT, wait_for
 from tests.support.receiver import Receiver
 
@@ -194,3 +194,22 @@ def test_options_become_variables():
     assert variables == {"CI_GPU_DEVICES": "0,1", "CI_GPU_METRICS": "True", "CI_GPU_HEADERS": "a=1,b=2"}
     for odd in ("", "null", "[1]", "{"):
         assert option_variables({"BUILDKITE_PLUGIN_CONFIGURATION": odd}) == {}
+
+
+@pytest.mark.parametrize("company", ["plugin", "plugin by name", "additional hooks", "repository hook", None])
+def test_a_breach_fails_the_job_and_keeps_no_other_hook_from_running(program, nvidia, company):
+    nvidia.add_gpu(memory_used_bytes=2 * GIB)
+    plugins = [{"github.com/OWNER/ci-gpu#main": {"max-memory": "1GiB", "interval": 1}}]
+    plugins += [{"github.com/buildkite-plugins/cache#v1": None}] if company == "plugin" else []
+    plugins += ["github.com/buildkite-plugins/cache"] if company == "plugin by name" else []
+    program.env["BUILDKITE_ADDITIONAL_HOOKS_PATHS"] = "/hooks" if company == "additional hooks" else ""
+    if company == "repository hook":
+        (program.cwd / ".buildkite/hooks").mkdir(parents=True)
+        (program.cwd / ".buildkite/hooks/pre-exit").touch()
+    job = Job(program, BUILDKITE_PLUGINS=json.dumps(plugins))
+    job.begin(max_memory="1GiB")
+    follow(program, job.env)
+    program.wait_for_samples()
+    job.env["BUILDKITE_COMMAND_EXIT_STATUS"] = "0"
+    assert [job.hook("post-command").status, job.hook("pre-exit").status] == [0, 0 if company else 1]
+    assert job.env["BUILDKITE_COMMAND_EXIT_STATUS"] == "1"

@@ -27,7 +27,7 @@ class CacheService(ThreadingHTTPServer):
         self.failing = ()  # the calls that get a 503
         self.failures_left = 0  # so many calls of any kind get a 500
         self.is_read_only = False
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def variables(self, ref):
         return {

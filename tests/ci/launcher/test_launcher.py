@@ -216,3 +216,23 @@ def test_the_command_gets_the_jobs_environment_and_ci_gpu_gets_none_of_its_modul
 def test_without_ci_gpu_a_command_that_cannot_run_shows_no_argument(launcher):
     done = launcher.run("run", "--", "./deploy --key=hunter2", status=127, **NO_PYTHON)
     assert ("./deploy" in done.stderr, "hunter2" in done.stderr) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "victim",
+    [
+        "*/lib/*/site-packages/ci_gpu/cli/main.py",
+        "*/pyvenv.cfg",
+        "*/base",
+        "*/bin/python3.*",
+        "base-*/*/METADATA",
+    ],
+)
+def test_a_half_deleted_cache_is_built_again(launcher, victim):
+    launcher.run("--version")
+    before = set(launcher.cache.rglob("*"))
+    next(launcher.cache.glob(victim)).unlink()
+    done = launcher.run("run", "--", "echo", "ran", **NO_PYTHON)
+    assert (done.stdout, "cannot install" in done.stderr) == ("ran\n", True)
+    assert launcher.run("--version").stderr == ""
+    assert set(launcher.cache.rglob("*")) >= before

@@ -11,9 +11,9 @@ import yaml
 from ci_gpu.model.records import End
 from ci_gpu.model.units import GIB
 from tests.ci.podman import write_tool
+from tests.ci.sidecars import exposed, follow, sidecars
 from tests.integrations.checkout import copy_checkout
 from tests.integrations.runner import Runner
-from tests.integrations.sidecars import exposed, follow, sidecars
 from tests.support.program import ROOT, need_program, wait_for
 
 
@@ -50,6 +50,7 @@ def test_a_job_through_the_launcher_with_an_endpoint(simulated, launched, receiv
 def test_stop_gives_outputs_and_leaves_a_neighbouring_job_running(program, nvidia):
     nvidia.add_gpu(utilization=20, memory_used_bytes=GIB)
     nvidia.add_gpu(utilization=60, memory_used_bytes=3 * GIB)
+    program.env["CUDA_VISIBLE_DEVICES"] = "0,1"  # else that memory, which was there first, may be anyone's
     runner, neighbour = Runner(program), Runner(program, RUNNER_TRACKING_ID="github_2")
     main, _ = runner.main(), neighbour.main()
     follow(program, runner.env)

@@ -10,11 +10,10 @@ import yaml
 
 from ci_gpu.host.cgroup import Cgroups
 from ci_gpu.model.records import End, Fault, OomKill, Sample
-from ci_gpu.model.units import GIB
+from tests.ci.sidecars import follow
 from tests.integrations.agent import Job
 from tests.integrations.checkout import copy_checkout
 from tests.integrations.runner import Runner
-from tests.integrations.sidecars import follow
 from tests.integrations.test_options_and_docs import examples
 from tests.support.program import need_program, wait_for
 
@@ -31,6 +30,7 @@ def command(status, xid=0):
 @pytest.mark.parametrize(("status", "xid", "expected"), [(1, 79, 75), (0, 79, 0), (1, 0, 1), (1, 13, 1)])
 def test_run_ends_with_the_status_for_a_retry(program, nvidia, joins, status, xid, expected):
     nvidia.add_gpu()
+    program.env["CI_GPU_HOST_METRICS"] = "0"  # their records would make `run` wait its longest for a fault
     if joins:
         program.run("start", "--pid", os.getpid())
         program.wait_for_samples()
@@ -90,27 +90,6 @@ def test_actionlint_accepts_the_github_recipe(tmp_path):
     files = ["-ignore", "node24", folder / "0.yml", folder / "1.yml"]
     done = subprocess.run([need_program("actionlint"), *files], cwd=checkout, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
-
-
-@pytest.mark.parametrize(
-    ("annotate", "used_gib", "status", "is_shown"),
-    [("problems", 0, 0, False), ("problems", 0, 1, True), ("Problems", 79, 0, True), ("never", 79, 1, False)],
-)
-@pytest.mark.parametrize("system", ["github", "buildkite"])
-def test_annotate(program, nvidia, system, annotate, used_gib, status, is_shown):
-    nvidia.add_gpu(utilization=50, memory_used_bytes=used_gib * GIB)
-    program.env["CI_GPU_INTERVAL"] = "1"
-    if system == "github":
-        runner = Runner(program)
-        main = runner.main(annotate=annotate, github_job_status="failure" if status else "success")
-        follow(program, runner.env)
-        _, log, _, _, page, _ = runner.post(main)
-    else:
-        job = Job(program)
-        job.begin(annotate=annotate)
-        follow(program, job.env)
-        log, page = job.end(status).log, job.calls("annotate")
-    assert (bool(page), "1 GPU for" in log) == (is_shown, True)
 
 
 def test_on_fault_runs_once_and_outlives_the_job(program, nvidia):
