@@ -6,6 +6,7 @@ from itertools import count
 
 from ci_gpu.ci.identity import identify_job
 from ci_gpu.cli.main import main
+from tests.support.program import _captured
 from tests.support.recordings import Recording, holder
 
 _runs = count(1)
@@ -13,13 +14,15 @@ _runs = count(1)
 
 def ci_gpu(command_line, environ):
     """The exit status, stdout and stderr."""
-    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+    with _captured(2, "replace") as stderr, contextlib.redirect_stdout(io.StringIO()) as stdout:
         status = main(command_line.split(), environ)
-    assert "internal error" not in err.getvalue()
-    return status, out.getvalue(), err.getvalue()
+        stderr.seek(0)
+        warnings = stderr.read()
+    assert "internal error" not in warnings
+    return status, stdout.getvalue(), warnings
 
 
-def record_job(environ, size_gib, test="test_attention", exit_status=None):
+def record_job(environ, size_gib, test="test_attention", exit_status=0):
     """Writes the job's recording, as if its one test had needed so many GiB."""
     job = identify_job(environ, name=environ.get("CI_GPU_JOB_NAME"))
     run = Recording(job=job, start_s=60 * next(_runs)).began(0.1).holders(0)

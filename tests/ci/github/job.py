@@ -31,7 +31,7 @@ class InProcessJob:
         del self.env["CI_GPU_DISABLED"]
         return done
 
-    def record(self, size_gib, test="test_attention", exit_status=None):
+    def record(self, size_gib, test="test_attention", exit_status=0):
         record_job(self.env, size_gib, test, exit_status)
 
     def step(self, command_line, **inputs):

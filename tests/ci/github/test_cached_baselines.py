@@ -151,7 +151,7 @@ def test_a_cache_that_fails_is_asked_again_and_then_the_gate_cannot_tell(workflo
     assert ("Budget exceeded" in grown.summary, "cannot restore" in grown.warnings) == (True, False)
     cache.failures_left = 99
     blind = workflow(PULL, 13)
-    assert blind.status == 1
+    assert blind.status == 3
     assert blind.summary.startswith("**Budget not checked:** cannot restore the baseline")
     assert "no baseline yet" not in blind.summary
 
@@ -160,8 +160,8 @@ def test_a_cache_that_fails_is_asked_again_and_then_the_gate_cannot_tell(workflo
     ("trouble", "status", "title"),
     [
         ("none", 0, "Growth not checked"),
-        ("cache", 1, "Budget not checked"),
-        ("report", 1, "Budget not checked"),
+        ("cache", 3, "Budget not checked"),
+        ("report", 3, "Budget not checked"),
     ],
 )
 def test_the_overview_says_what_it_has_not_checked(program, build, cache, trouble, status, title):
@@ -178,7 +178,7 @@ def test_the_overview_says_what_it_has_not_checked(program, build, cache, troubl
 def test_a_damaged_entry_is_told_of_and_main_starts_anew(workflow, cache):
     workflow(MAIN, 10)
     cache.blobs[cache.entries[0].blob] = b"{"
-    assert (workflow(PULL, 10).status, workflow(PULL, 10, max_memory_growth="").status) == (1, 0)
+    assert (workflow(PULL, 10).status, workflow(PULL, 10, max_memory_growth="").status) == (3, 0)
     assert "is damaged" in workflow(MAIN, 10, max_memory_growth="").warnings
     assert (len(cache.entries), len(saved_runs(cache))) == (2, 1)
 
@@ -221,7 +221,7 @@ def test_shards_upload_their_reports_and_the_last_job_saves_them(program, build,
             inputs = {"github_matrix": json.dumps({"shard": shard}), "github_job_status": "success"}
             first_inputs = inputs | {"baseline": "true", "job_name": "unit", "save_baseline": "false"}
             job.start(**first_inputs)
-            job.record(size_gib, f"test_{shard}", exit_status=0)
+            job.record(size_gib, f"test_{shard}")
             (folder / str(shard)).mkdir(parents=True)
             shutil.copy(job.step("github-early-stop", **inputs).outputs["report-path"], folder / str(shard))
             assert "vanished" not in job.step("github-stop", **first_inputs).summary
