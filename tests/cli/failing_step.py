@@ -7,7 +7,9 @@ import importlib
 import json
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 from ci_gpu.cli.main import command_module, console
 
@@ -29,7 +31,21 @@ def run_with_a_broken_step(number):
     console()
 
 
+def read_devices_only_once():
+    """Saves each run of `pick` the start of a probe, and leaves the reader's own functions unbroken."""
+    from ci_gpu.cli.gate import live_devices
+    from ci_gpu.settings.declarations import resolve_settings
+
+    with live_devices.SnapshotReader(
+        resolve_settings(os.environ, {}, ("devices",), print), os.environ
+    ) as reader:
+        snapshot = reader.look()
+    live_devices.SnapshotReader = lambda *_, **__: nullcontext(SimpleNamespace(look=lambda: snapshot))
+
+
 def main():
+    if os.environ.get("READ_DEVICES_ONCE"):
+        read_devices_only_once()
     for module in (command_module(sys.argv[1]), "ci_gpu.packing.outside.command"):  # once, for all forks
         importlib.import_module(module)
     for number in range(1, 10_000):

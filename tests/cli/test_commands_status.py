@@ -39,8 +39,9 @@ def test_the_command_runs_once_and_its_status_is_passed_on(simulated, name, samp
     assert {step: result for step, result in results.items() if result != (7, 1)} == {}
 
 
-def test_pick_cannot_tell_or_passes_the_commands_status_on(program, nvidia):
+def test_pick_cannot_tell_or_passes_the_commands_status_on(program, nvidia, request):
     nvidia.add_gpu()
+    program.env["READ_DEVICES_ONCE"] = "" if request.config.getoption("--long") else "1"
     results = with_each_step_broken(program, "pick", "--count", "1", "--lock-dir", str(program.folder / "l"))
     assert set(results.values()) == {(3, 0), (7, 1)}
 
