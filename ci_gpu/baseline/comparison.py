@@ -36,6 +36,11 @@ class Comparison(NamedTuple):
         return (change for change in changes if change.is_in_both)
 
 
+def shown_name(*names: str | None) -> str:
+    """Returns the first of these names that is not empty, or words that say that there is none."""
+    return next(filter(None, names), NO_NAME)
+
+
 def all_gpu_tests_skipped(side: str, reports: Sequence[Report]) -> list[str]:
     """Says that the "base" or "new" side has shown too little, if all its reports warn of skipped tests."""
     for report in reports:

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date, timedelta
 
+import webencodings
+
 from ci_gpu.baseline.history import Shard, builds
 from ci_gpu.baseline.storage.safe_write import locked, replace_file
 from ci_gpu.baseline.storage.shards import JsonObject, shards_from_json, shards_to_json
@@ -92,8 +94,8 @@ def is_baseline(path: str) -> bool:
         ends = file.read(_END_BYTES)
         file.seek(max(0, os.path.getsize(path) - _END_BYTES))
         ends += file.read()
-    # Without its zero bytes, ASCII looks the same in every encoding that can be read.
-    return f'"{KIND}"'.encode() in ends.replace(b"\0", b"")
+    text, _ = webencodings.decode(ends, "utf-8")
+    return f'"{KIND}"' in text
 
 
 def read_baseline(path: str) -> Baseline:

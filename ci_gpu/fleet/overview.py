@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ci_gpu.baseline.comparison import NO_NAME
+from ci_gpu.baseline.comparison import shown_name
 from ci_gpu.baseline.identity import build_id, device_kind, has_passed, job_key
 from ci_gpu.baseline.summary import Against, changes_report
 from ci_gpu.fleet.collect import Collected
@@ -129,7 +129,7 @@ def _changes(shards: list[Report], against: Against | None) -> list[_JobChanges]
 
 
 def _name(report: Report) -> str:
-    name = job_key(report) or NO_NAME
+    name = shown_name(job_key(report))
     shard = report.job.shard
     if shard and shard not in name:
         name += f": {shard}"

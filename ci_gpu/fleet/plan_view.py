@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ci_gpu.baseline.comparison import NO_NAME
+from ci_gpu.baseline.comparison import shown_name
 from ci_gpu.fleet.page import Block, Table
 from ci_gpu.inprocess.groups import FORMAT, KIND, REST
 from ci_gpu.model.units import format_duration, format_size
@@ -61,7 +61,7 @@ def _headline(plan: Plan) -> str:
     test_count = sum(len(group.tests) for group in plan.sizes)
     caveat = "" if plan.is_timed_in_a_row else " by an estimate, since some were timed only beside others"
     return (
-        f"{quoted(plan.key or NO_NAME)} on {plan.device_count} x {quoted(plan.devices)}: "
+        f"{quoted(shown_name(plan.key))} on {plan.device_count} x {quoted(plan.devices)}: "
         f"{count(test_count, 'test')}, {format_duration(plan.duration_s)} in a row{caveat}."
     )
 

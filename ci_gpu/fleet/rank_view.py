@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TextIO, get_args
 
-from ci_gpu.baseline.comparison import NO_NAME
+from ci_gpu.baseline.comparison import shown_name
 from ci_gpu.fleet.collect import Collected
 from ci_gpu.fleet.page import Block, Table
 from ci_gpu.fleet.rank import HostRow, JobRow, WeekRow, has_costs
@@ -120,7 +120,7 @@ def job_table(title: str, jobs: Sequence[JobRow], urls: Sequence[str | None] = (
 
 def labelled(name: str | None, *, is_simulated: bool) -> str:
     """Returns the name of a row, which says so if its figures are simulated."""
-    name = name or NO_NAME
+    name = shown_name(name)
     return f"SIMULATED {name}" if is_simulated else name
 
 

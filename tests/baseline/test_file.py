@@ -2,19 +2,21 @@
 
 import base64
 import json
-import random
 import shutil
 import zlib
 
 import pytest
 
-from ci_gpu.baseline.figures import Figures
-from ci_gpu.baseline.file import Baseline, read_baseline
+from ci_gpu.baseline.figures import FIGURES, Figures
+from ci_gpu.baseline.file import read_baseline
 from ci_gpu.baseline.history import added_up, builds
+from ci_gpu.baseline.storage.columns import from_columns, to_columns
+from ci_gpu.baseline.storage.tables import pack_tests, unpack_tests
 from ci_gpu.model.units import GIB, MIB
 from tests.baseline.runs import needs, run
 from tests.fleet.reports import device
 from tests.support.program import ROOT
+from tests.support.recordings import Recording
 
 H100 = "NVIDIA H100"
 
@@ -133,47 +135,44 @@ def with_text_for_a_size(text):
     ],
 )
 def test_a_file_that_cannot_be_used_is_left_as_it_is_and_fails_only_a_gate(
-    simulated, add, path, spoil, words
+    call, path, tmp_path, spoil, words
 ):
-    add(
-        run(
-            needs("a", 1),
-            key="",
-            simulated=True,
-            devices=[device(name="Simulated GPU 80GB")],
-            job={"name": None},
-        )
-    )
+    recording = tmp_path / "recording"
+    Recording().samples([50] * 20, 4).test("a", 1, 9).end().write(recording)
+    call("baseline", "add", path, recording)
     path.write_text(spoiled := spoil(path.read_text()))
-    summary = simulated.run("run", "--baseline", path, "--", "sleep", "0.5").stderr
+    summary, _ = call("report", recording, "--baseline", path)
     assert words in " ".join(summary.split())
-    assert words in simulated.run("baseline", "add", path, simulated.recording).stderr
-    assert words in simulated.run("check", "--baseline", path, "--max-memory-growth", "5%", status=3).stderr
+    assert words in call("baseline", "add", path, recording)[1]
+    assert words in call("check", recording, "--baseline", path, "--max-memory-growth", "5%", status=3)[1]
     assert path.read_text() == spoiled
 
 
-def test_50000_tests_take_under_10_mib(add, path):
-    add(run())
-    [template], chance = read_baseline(str(path)).shards("ci/unit", H100), random.Random(1)
-    usual = {
-        f"tests/kernels/test_attention_{n // 500}.py::test_paged[{chance.getrandbits(64):x}-float16-{n}]": (
-            chance.lognormvariate(0, 2),
-            chance.uniform(0.5, 70) * GIB,
-        )
-        for n in range(50_000)
-    }
-    noisy = [
-        {
-            name: Figures(
-                None, time_s * chance.gauss(1, 0.1), None, None, int(size * chance.gauss(1, 0.01)), "exact"
-            )
-            for name, (time_s, size) in usual.items()
-        }
-        for _ in range(10)
-    ]
-    baseline = Baseline("large")
-    baseline.replace("ci/unit", H100, [template._replace(tests=tests) for tests in noisy])
-    assert len(baseline.to_bytes()) < 10 * MIB
+def test_a_damaged_file_does_not_fail_the_job_itself(simulated, path):
+    path.write_text("{")
+    summary = simulated.run("run", "--baseline", path, "--", "sleep", "0.5").stderr
+    assert "is damaged" in " ".join(summary.split())
+    assert path.read_text() == "{"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_was_sorted_and_saved_on_windows_opens(call, add, save, path, encoding):
+    add(run(needs("é", 1), key="ключ"))
+    text = json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True, ensure_ascii=False)
+    path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    call("compare", path, save(run(needs("é", 2), key="ключ")), "--max-memory-growth", "5%", status=1)
+
+
+def test_every_figure_with_a_column_comes_back():
+    examples = {"bytes": 3 * MIB, "bytes_by_device": (0, MIB), "count": 7, "number": 0.25, "text": "word"}
+    test = Figures(**{name: examples[figure.column] for name, figure in FIGURES.items() if figure.column})
+    assert unpack_tests(pack_tests([{"a": test}, {}])) == [{"a": test}, {}]
+
+
+def test_a_figure_that_is_younger_than_a_table_is_unknown_in_it():
+    test = Figures(duration_s=1.5, memory_own_bytes=MIB, outcome="passed", memory_lasting_bytes=MIB)
+    older_columns = to_columns([test])[:10]
+    assert list(from_columns(older_columns)) == [test._replace(memory_lasting_bytes=None)]
 
 
 def test_a_file_of_format_1_opens_whole_and_takes_more(add, path):

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import random
 import resource
 import tarfile
 import zipfile
@@ -130,19 +131,35 @@ def test_compare_cannot_tell_by_a_baseline_that_is_too_large(program, name):
 
 
 def history(test_count, run_count):
+    """Runs whose ids and noisy figures compress no better than real ones."""
     [shard] = read_baseline(str(SAMPLE / "baseline.json")).shards(*KIND)
-    figures = Figures(None, 1.5, None, None, GIB, "exact")
-    tests = {f"tests/test_{n // 500}.py::test_paged[float16-{n}]": figures for n in range(test_count)}
+    chance = random.Random(1)
+    usual = {
+        f"tests/kernels/test_attention_{n // 500}.py::test_paged[{chance.getrandbits(64):x}-float16-{n}]": (
+            chance.lognormvariate(0, 2),
+            chance.uniform(0.5, 70) * GIB,
+        )
+        for n in range(test_count)
+    }
+
+    def noisy(time_s, size_bytes):
+        need_bytes = int(size_bytes * chance.gauss(1, 0.01))
+        return Figures(None, time_s * chance.gauss(1, 0.1), None, None, need_bytes, "exact")
+
     return [
-        shard._replace(build_id=str(run), start=f"2026-01-{run + 1:02}T00:00:00Z", tests=tests)
+        shard._replace(
+            build_id=str(run),
+            start=f"2026-01-{run + 1:02}T00:00:00Z",
+            tests={name: noisy(*figures) for name, figures in usual.items()},
+        )
         for run in range(run_count)
     ]
 
 
-def test_ten_runs_of_50000_tests_are_within_the_limits(program):
+def test_ten_runs_of_50000_tests_take_under_10_mib_and_are_within_the_limits(program):
     baseline = Baseline("large")
     baseline.replace(*KIND, history(50_000, 10))
-    (program.cwd / "baseline.json").write_bytes(baseline.to_bytes())
+    assert (program.cwd / "baseline.json").write_bytes(baseline.to_bytes()) < 10 * MIB
     plan = json.loads(program.run("plan", "baseline.json", "--json", preexec_fn=cap_memory).stdout)
     assert sum(len(size["tests"]) for size in plan["sizes"]) == 50_000
 

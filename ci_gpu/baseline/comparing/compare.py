@@ -6,7 +6,7 @@ from ci_gpu.baseline.change import Change
 from ci_gpu.baseline.comparing import mismatches
 from ci_gpu.baseline.comparing.against_history import with_all_changes
 from ci_gpu.baseline.comparing.side import Side
-from ci_gpu.baseline.comparison import NO_NAME, Comparison, all_gpu_tests_skipped
+from ci_gpu.baseline.comparison import Comparison, all_gpu_tests_skipped, shown_name
 from ci_gpu.baseline.file import Baseline, Missing
 from ci_gpu.baseline.history import Shard, builds
 from ci_gpu.baseline.identity import device_kind, job_key
@@ -27,7 +27,7 @@ def compare_with_baseline(
     twins = mismatches.of_twins(key, stored, new.shards)
     history = stored if twins else _earlier_than(new.shards, stored)
     comparison = Comparison(
-        job=Change("job", _first_name(first.job.name, key), None, tuple(new.run.job)),
+        job=Change("job", shown_name(first.job.name, key), None, tuple(new.run.job)),
         simulated=new.is_simulated,
         mismatches=mismatches.with_baseline(new.reports, baseline, has_history=bool(history)) or twins,
         cuts=new.cuts,
@@ -48,7 +48,7 @@ def compare_with_run(reports: Iterable[Report], base_reports: Iterable[Report]) 
     new = Side("new", reports, only_passed=False)
     base = Side("base", base_reports, only_passed=False)
     [base_report] = base.reports
-    name = _first_name(new.reports[0].job.name, base_report.job.name)
+    name = shown_name(new.reports[0].job.name, base_report.job.name)
     comparison = Comparison(
         job=Change("job", name, None, tuple(new.run.job)),
         simulated=new.is_simulated or base.is_simulated,
@@ -59,10 +59,6 @@ def compare_with_run(reports: Iterable[Report], base_reports: Iterable[Report]) 
     )
     comparison = with_all_changes(comparison, new, base.shards, is_whole_build=True)
     return comparison._replace(warnings=list(mismatches.warnings_on_run(new, base, comparison.tests)))
-
-
-def _first_name(*names: str | None) -> str:
-    return next(filter(None, names), NO_NAME)
 
 
 def _earlier_than(new: Sequence[Shard], stored: Sequence[Shard]) -> list[Shard]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ci_gpu.baseline.change import TIME_NOISE_S, Change, Kind
 from ci_gpu.baseline.comparing.noise import FigureHistory, NoiseBand, NoiseModel, noise_bands
-from ci_gpu.baseline.comparison import NO_NAME
+from ci_gpu.baseline.comparison import shown_name
 from ci_gpu.baseline.figures import Figures, memory_field
 from ci_gpu.model.meters import known
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
@@ -67,7 +67,7 @@ def _against_usual_figures(kind: Kind, new: _ByName, runs: Sequence[_ByName]) ->
 
 
 def _change(kind: Kind, name: str, base: Figures | None, new: Figures | None) -> Change:
-    return Change(kind, name or NO_NAME, tuple(base) if base else None, tuple(new) if new else None)
+    return Change(kind, shown_name(name), tuple(base) if base else None, tuple(new) if new else None)
 
 
 def _memory_history(history: Sequence[Figures], new: Figures) -> FigureHistory:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ci_gpu.baseline.change import Change
 from ci_gpu.baseline.comparing.side import Side
-from ci_gpu.baseline.comparison import NO_NAME, OTHER_DEVICES
+from ci_gpu.baseline.comparison import OTHER_DEVICES, shown_name
 from ci_gpu.baseline.file import Baseline
 from ci_gpu.baseline.history import Shard, builds, has_twins
 from ci_gpu.baseline.identity import device_kind, device_names, job_key, run_ids
@@ -86,7 +86,7 @@ def warnings_on_run(new: Side, base: Side, tests: Sequence[Change]) -> Iterator[
 
 
 def _quoted_key(key: str) -> str:
-    return quoted(key or NO_NAME)
+    return quoted(shown_name(key))
 
 
 def _is_surely_same_job(shard: Shard, other: Shard) -> bool:

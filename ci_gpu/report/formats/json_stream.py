@@ -19,6 +19,7 @@ from ci_gpu.recording.limits import MemoryLimit, TooLarge
 _MAX_STRING_BYTES = 32 * MIB
 _MAX_VALUE_ITEMS = 2_000_000
 _EVENTS_PER_ITEM = 2  # a key and its value, or a pair of brackets
+_STARTS = frozenset(("start_map", "start_array"))
 _READ_BYTES = MIB // 4
 # Python writes a byte that was no UTF-8 as half a surrogate pair. The group has what only looks like that.
 _LONE_SURROGATE = re.compile(r"\\(?:(\\|ud[89ab]..\\ud[c-f]..)|ud[89a-f]..)", re.IGNORECASE)
@@ -81,13 +82,15 @@ class JsonFile:
             for event, key in self._events:
                 if event == "end_map":
                     return members
-                members[key] = self._value(*next(self._events))
+                event, scalar = next(self._events)
+                # Most values are scalars, which need no call.
+                members[key] = self._value(event, scalar) if event in _STARTS else scalar
         if event == "start_array":
             items: list[object] = []
             for event, scalar in self._events:
                 if event == "end_array":
                     return items
-                items.append(self._value(event, scalar))
+                items.append(self._value(event, scalar) if event in _STARTS else scalar)
         return scalar
 
     def _parse(self, stream: IO[bytes]) -> Iterator[tuple[str, Any]]:
