@@ -1,21 +1,25 @@
-"""The way into the analysis: from a recording to its Report."""
+"""The way into the analysis, and the one place where a Report is assembled."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Mapping, Sequence
+from operator import attrgetter
+from typing import Literal
 
-from ci_gpu.analysis.findings import find_all
+from ci_gpu.analysis.findings import advise_xdist, find_all
 from ci_gpu.analysis.findings.evidence import Evidence
-from ci_gpu.analysis.findings.sizing import with_xdist_workers
+from ci_gpu.analysis.observations import Observations
 from ci_gpu.analysis.replay.summarizer import Summarizer
-from ci_gpu.analysis.verdict import find_verdict
+from ci_gpu.analysis.replay.tally import Tally
+from ci_gpu.analysis.verdict import explain_failure
 from ci_gpu.baseline.summary import Against, against_file, with_changes
 from ci_gpu.model.job import Delivery
+from ci_gpu.model.meters import highest, known
 from ci_gpu.model.records import RunStart
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.checkpoint import read_delivery
 from ci_gpu.recording.reader import Segment
 from ci_gpu.recording.runs import records, runs_in_order
-from ci_gpu.report.types import Report
+from ci_gpu.report.types import DeviceReport, JobReport, Report, RunReport
+from ci_gpu.report.unknown_owners import without_doubtful_figures
 from ci_gpu.settings.declarations import Settings
 
 
@@ -26,15 +30,32 @@ def build_report(
     timelines: bool = True,
     series: bool = False,
     compare: Callable[[Report], Against] | None = None,
+    exit_status: int | None = None,
 ) -> Report:
     """Makes the Report of a recording: totals, verdict, findings, and what changed against the baseline.
 
     It takes the settings of the group `findings`. `compare` stands in for reading the baseline's file.
+    With `exit_status` it judges the last run alone, as if that had ended so, though its sampler may go on.
     Raises UserError, but never because of the baseline.
     """
-    report = _replay(segments, settings, timelines=timelines, series=series)
-    report = conclude(report, settings)
-    report = with_xdist_workers(report)
+    runs = runs_in_order(segments)
+    # Asked before the replay: a run that ends meanwhile was not killed.
+    live_places = {place for place, (_, segment) in enumerate(runs) if segment.is_being_written()}
+    tally = _replay(runs, settings, timelines=timelines, series=series)
+    report = report_of_totals(tally, live_places)._replace(
+        delivery=_total_delivery([read_delivery(segment) for _, segment in runs]),
+        damaged_lines=sum(segment.damaged_lines for segment in segments),
+        is_cut_at_limit=any(segment.cut_at_limit for segment in segments),
+    )
+    if exit_status is not None:
+        report = report._replace(
+            runs=tuple(run._replace(exit_status=exit_status) for run in report.runs[-1:])
+        )
+    evidence = _judge(Evidence(report, settings, _observations(tally)))
+    report = evidence.report
+    advice = advise_xdist(evidence)
+    if advice:
+        report = report._replace(xdist_workers=advice.workers, xdist_advice=advice.sentence)
     if report.is_packed:
         from ci_gpu.packing.outside.savings import packing_report
 
@@ -45,56 +66,159 @@ def build_report(
     return report
 
 
-def _replay(segments: Sequence[Segment], settings: Settings, *, timelines: bool, series: bool) -> Report:
-    """The totals of all runs, with nothing concluded from them yet."""
-    runs = runs_in_order(segments)
-    # Asked first: a run that ends meanwhile was not killed.
-    live = [segment.is_being_written() for _, segment in runs]
-    stall_after_ns = round((settings.stall_after_s or 0) * NS_PER_S)
-    make_summarizer = partial(Summarizer, timelines=timelines, series=series, stall_after_ns=stall_after_ns)
-    summarizer = _sum_up(runs, make_summarizer())
-    # Whose a device is may show only at the end, and a total cannot give its figures back.
-    if neighbours_devices := summarizer.neighbours_devices:
-        summarizer = _sum_up(runs, make_summarizer(left_out=neighbours_devices))
-    report = summarizer.finish()
-    unended = [is_live for is_live, run in zip(live, report.runs, strict=True) if run.end_reason is None]
-    return report._replace(
-        state="running" if any(unended) else "killed" if unended else "ended",
-        has_killed_run=not all(unended),
-        delivery=_total([read_delivery(segment) for _, segment in runs]),
-        damaged_lines=sum(segment.damaged_lines for segment in segments),
-        is_cut_at_limit=any(segment.cut_at_limit for segment in segments),
-    )
+def conclude(tally: Tally, settings: Settings, *, may_name_neighbours: bool = True) -> Report:
+    """Makes the Report of runs that are over, with its verdict and findings, from a Summarizer's totals.
 
-
-def _sum_up(runs: Sequence[tuple[RunStart, Segment]], summarizer: Summarizer) -> Summarizer:
-    for run, segment in runs:
-        for record in records(run, segment):
-            summarizer.add(record)
-    return summarizer
-
-
-def conclude(report: Report, settings: Settings, *, names_strangers: bool = True) -> Report:
-    """Adds the verdict and the findings. `settings.ignore` replaces what the runs were told to ignore.
-
-    Without `names_strangers`, their messages give only a count and a size of processes that may be others'.
+    Without `may_name_neighbours`, messages give only a count and a size of processes that may be others'.
     """
-    report = report._replace(verdict=find_verdict(report, names_strangers=names_strangers))
-    findings = find_all(Evidence(report, settings, names_strangers))
-    ignored = settings.ignore or {code for run in report.runs for code in run.ignored_findings}
-    return report._replace(
-        findings=tuple(finding for finding in findings if finding.code not in ignored),
-        ignored_findings=tuple(finding for finding in findings if finding.code in ignored),
+    report = report_of_totals(tally)
+    evidence = Evidence(report, settings, _observations(tally), may_name_neighbours)
+    return _judge(evidence).report
+
+
+def report_of_totals(tally: Tally, live_places: Collection[int] = ()) -> Report:
+    """Makes a Report of what was measured, with nothing concluded from it.
+
+    `live_places` says which of the runs are still being recorded.
+    """
+    runs = tuple(tally.runs.reports)
+    duration_ns = tally.runs.duration_ns
+    devices = tally.devices.reports(duration_ns)
+    gaps = tally.gaps.reports(devices)
+    tests = tally.tests.reports.copy()
+    tests.sort(attrgetter("start_ns"))
+    utilization = tally.devices.utilization
+    unended_places = {place for place, run in enumerate(runs) if run.end_reason is None}
+    report = Report(
+        simulated=tally.runs.is_simulated or any(device.source == "simulated" for device in devices),
+        state=_state(unended_places, live_places),
+        has_killed_run=bool(unended_places.difference(live_places)),
+        has_failed_command=tally.has_failed_command,
+        duration_ns=duration_ns,
+        exit_status=_exit_status(runs),
+        job=runs[0].job if runs else JobReport(),
+        runs=runs,
+        warnings=tuple(tally.warnings),
+        devices=devices,
+        narrowed_by=tally.devices.narrowed_by,
+        left_out_devices=tally.devices.left_out_devices(),
+        devices_outside_mask=tally.devices.devices_outside_mask(),
+        has_unwatched_mask=tally.devices.has_unwatched_mask,
+        samples=utilization.samples,
+        utilization_mean=utilization.mean,
+        utilization_max=utilization.max,
+        memory_peak_bytes=highest(*(device.memory_peak_bytes for device in devices)),
+        energy_j=_total_energy_j(devices),
+        gaps=gaps,
+        gaps_left_out=tally.gaps.count - len(gaps),
+        faults=tuple(tally.faults.kept),
+        faults_left_out=tally.faults.count - len(tally.faults.kept),
+        host=tally.host.report(),
+        stall=max(tally.stalls, key=attrgetter("duration_ns"), default=None),
+        latest_stall=max(tally.stalls, key=attrgetter("end_ns"), default=None),
+        phases=tuple(tally.phases),
+        tests=tests,
+        unfinished_tests=tuple(test.id for test in tests if not test.finished),
+        fixtures=tuple(tally.tests.fixtures.values()),
+        leaks=tuple(tally.tests.leaks),
+        is_packed=tally.tests.is_packed,
+        workers_starts_ns=tuple(tally.tests.workers_starts_ns),
+        was_refused_memory=any(failure.error.failure == "out_of_memory" for failure in tally.tests.failures),
+    )
+    # Each run knows only its own devices, so in runs side by side it is unknown when all were idle.
+    if utilization.mean is not None and not tally.runs.have_overlap:
+        report = report._replace(
+            idle_causes_ns=tally.idle.causes_ns, idle_stretches=tally.idle.longest_first(tests)
+        )
+    return without_doubtful_figures(report)
+
+
+def _replay(
+    runs: Sequence[tuple[RunStart, Segment]], settings: Settings, *, timelines: bool, series: bool
+) -> Tally:
+    """Sums up the records of all runs."""
+    stall_after_ns = round(settings.stall_after_s * NS_PER_S) if settings.stall_after_s else None
+
+    def sum_up(left_out: Mapping[str, frozenset[str]]) -> Tally:
+        summarizer = Summarizer(
+            timelines=timelines, series=series, stall_after_ns=stall_after_ns, left_out=left_out
+        )
+        for run, segment in runs:
+            for record in records(run, segment):
+                summarizer.add(record)
+        return summarizer.finish()
+
+    tally = sum_up(left_out={})
+    # Whose a device is may show only at the end, and a total cannot give its figures back.
+    neighbours_uuids = tally.devices.neighbours_uuids()
+    if not neighbours_uuids:
+        return tally
+    del tally  # it may hold every sample
+    return sum_up(neighbours_uuids)
+
+
+def _observations(tally: Tally) -> Observations:
+    """Gathers the evidence that is no part of the Report."""
+    return Observations(
+        devices=tally.devices.observations(),
+        host=tally.host.observations(),
+        failures=tuple(sorted(tally.tests.failures, key=attrgetter("error.time_ns"))),
+        skipped_tests=tally.tests.skipped_count,
+        unmeasured_tests=tally.tests.unmeasured_count,
     )
 
 
-def _total(deliveries: list[Delivery]) -> Delivery:
-    metrics_sent = [d.metrics_sent for d in deliveries if d.metrics_sent is not None]
-    return Delivery(
-        sent=sum(d.sent for d in deliveries),
-        unsent=sum(d.unsent for d in deliveries),
-        rejected_spans=sum(d.rejected_spans for d in deliveries),
-        last_error=next((d.last_error for d in reversed(deliveries) if d.last_error), None),
-        metrics_sent=sum(metrics_sent) if metrics_sent else None,
-        metrics_unsent=sum(d.metrics_unsent or 0 for d in deliveries) if metrics_sent else None,
+def _judge(evidence: Evidence) -> Evidence:
+    """Adds the verdict to the evidence's report, and then the findings, some of which depend on it."""
+    report = evidence.report._replace(verdict=explain_failure(evidence))
+    findings = find_all(evidence._replace(report=report))
+    ignored_codes = _ignored_codes(report, evidence.settings)
+    report = report._replace(
+        findings=tuple(finding for finding in findings if finding.code not in ignored_codes),
+        ignored_findings=tuple(finding for finding in findings if finding.code in ignored_codes),
     )
+    return evidence._replace(report=report)
+
+
+def _ignored_codes(report: Report, settings: Settings) -> Collection[str]:
+    """The findings not to show. The setting replaces what the runs were told to ignore."""
+    if settings.ignore:
+        return settings.ignore
+    return {code for run in report.runs for code in run.ignored_findings}
+
+
+def _state(unended_places: set[int], live_places: Collection[int]) -> Literal["ended", "running", "killed"]:
+    if not unended_places:
+        return "ended"
+    return "killed" if unended_places.isdisjoint(live_places) else "running"
+
+
+def _exit_status(runs: Sequence[RunReport]) -> int | None:
+    """The status of the first run that failed, or else that of the last run."""
+    for run in runs:
+        if run.exit_status:
+            return run.exit_status
+    return runs[-1].exit_status if runs else None
+
+
+def _total_energy_j(devices: Sequence[DeviceReport]) -> float | None:
+    """The energy of all devices, if each one's is known. The parts of one board count once."""
+    by_board = {(device.host, device.memory_pool or device.uuid): device.energy_j for device in devices}
+    if not by_board or None in by_board.values():
+        return None
+    return sum(known(by_board.values()))
+
+
+def _total_delivery(deliveries: Sequence[Delivery]) -> Delivery:
+    errors = [delivery.last_error for delivery in deliveries if delivery.last_error]
+    total = Delivery(
+        sent=sum(delivery.sent for delivery in deliveries),
+        unsent=sum(delivery.unsent for delivery in deliveries),
+        rejected_spans=sum(delivery.rejected_spans for delivery in deliveries),
+        last_error=errors[-1] if errors else None,
+    )
+    metrics_sent = known(delivery.metrics_sent for delivery in deliveries)
+    if not metrics_sent:  # no run was asked to send metrics
+        return total
+    metrics_unsent = known(delivery.metrics_unsent for delivery in deliveries)
+    return total._replace(metrics_sent=sum(metrics_sent), metrics_unsent=sum(metrics_unsent))

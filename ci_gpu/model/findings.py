@@ -25,3 +25,6 @@ FINDING_LEVELS: dict[str, Level] = {
     "preallocated": "advice",
     "fits_smaller": "advice",
 }
+
+# Those that are about the host and no device. On the page they lead to the host's chart.
+HOST_FINDINGS = ("host_near_oom", "cpu_throttled")

@@ -1,12 +1,19 @@
-"""What devices' time costs."""
+"""Works out what devices' time costs."""
 
 from collections.abc import Iterable
 
+from ci_gpu.model.meters import known
 from ci_gpu.report.types import DeviceReport
 from ci_gpu.settings.prices import Prices
 
 
 def cost_of(times_ns: Iterable[tuple[DeviceReport, int]], prices: Prices | None) -> float | None:
-    """Unknown unless every device has a price."""
-    costs = [prices and prices.cost(d.name, time_ns, is_part=bool(d.parent_uuid)) for d, time_ns in times_ns]
-    return None if not costs or None in costs else sum(filter(None, costs))
+    """The total cost of each device's time. It is unknown unless every device has a price."""
+    if prices is None:
+        return None
+    costs = [
+        prices.cost(device.name, time_ns, is_part=bool(device.parent_uuid)) for device, time_ns in times_ns
+    ]
+    if not costs or None in costs:
+        return None
+    return sum(known(costs))

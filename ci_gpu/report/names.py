@@ -1,4 +1,4 @@
-"""What a report calls devices, processes and counts."""
+"""How a report writes devices, processes, names, counts and lists in its sentences."""
 
 import re
 from collections import Counter
@@ -9,24 +9,37 @@ from ci_gpu.model.units import format_size
 from ci_gpu.report.types import Report
 
 MAX_NAME_CHARACTERS = 160
+_ELLIPSIS = "..."
 
 
 def device_labels(report: Report) -> dict[str, str]:
-    """By UUID: `GPU 0`, with its host where there are several, and its UUID where that still repeats."""
-    several_hosts = len({d.host for d in report.devices}) > 1
-    labels = {
-        d.uuid: f"GPU {d.index}" + (f" on {word(d.host or '', 40)}" if several_hosts else "")
-        for d in report.devices
-    }
+    """A label for each device, such as `GPU 0`, by UUID.
+
+    A label has the device's host where there are several, and its UUID where that still repeats.
+    """
+    has_several_hosts = len({device.host for device in report.devices}) > 1
+    labels = {}
+    for device in report.devices:
+        labels[device.uuid] = f"GPU {device.index}"
+        if has_several_hosts:
+            labels[device.uuid] += f" on {word(device.host or '', 40)}"
     uses = Counter(labels.values())
-    return {u: label if uses[label] == 1 else f"{label} ({word(u, 16)})" for u, label in labels.items()}
+    for uuid, label in labels.items():
+        if uses[label] > 1:
+            labels[uuid] = f"{label} ({word(uuid, 16)})"
+    return labels
 
 
 def shorten(name: str, most: int = MAX_NAME_CHARACTERS) -> str:
-    """Plain text of bounded length. Both ends stay, since a test's id differs from the next at its end."""
+    """The name as plain text of at most `most` characters.
+
+    The middle is cut out, since a test's id differs from the next at its end.
+    """
     if len(name) > most:
-        head = (most - 3) // 3
-        name = name[:head] + "..." + name[head + 3 - most :]
+        kept_length = most - len(_ELLIPSIS)
+        head_length = kept_length // 3
+        tail_length = kept_length - head_length
+        name = name[:head_length] + _ELLIPSIS + name[-tail_length:]
     return plain(name)
 
 
@@ -36,32 +49,47 @@ def word(name: str, most: int = 20) -> str:
 
 
 def quoted(name: str) -> str:
-    """A name inside a sentence. It has no double quote of its own, so a page can find it and set it apart."""
+    """A name in double quotes. It keeps none of its own, so a page can find it and set it apart."""
     return '"' + shorten(name).replace('"', "'") + '"'
 
 
 def describe_process(process: Process) -> str:
-    details = [f"pid {process.pid}"] if process.name else []
-    details += [f"user {quoted(process.user)}"] if process.user else []
-    details += [format_size(process.memory_bytes)] if process.memory_bytes else []
-    name = quoted(process.name) if process.name else f"pid {process.pid}"
+    """A process with all that is known of it, as `"train" (pid 7, user "ci", 6.0 GiB)`."""
+    name = f"pid {process.pid}"
+    details = []
+    if process.name:
+        details.append(name)
+        name = quoted(process.name)
+    if process.user:
+        details.append(f"user {quoted(process.user)}")
+    if process.memory_bytes:
+        details.append(format_size(process.memory_bytes))
     return f"{name} ({', '.join(details)})" if details else name
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    """A number with its noun, as "1 test" or "1,200 tests". Give `plural` if that is not made with an s."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {plural}" if plural else f"{number:,} {noun}s"
 
 
 def cores(number: float | None) -> str:
-    """Only a true 0 reads as 0."""
+    """A number of CPU cores, as "0.25 cores". Only a true 0 reads as 0."""
     if number is None:
         return "unknown"
-    figure = "<0.01" if 0 < number < 0.005 else f"{round(number, 1 if number >= 0.95 else 2):g}"
-    return f"{figure} {'core' if figure == '1' else 'cores'}"
+    if 0 < number < 0.005:
+        return "<0.01 cores"
+    decimals = 1 if number >= 0.95 else 2
+    figure = f"{round(number, decimals):g}"
+    return "1 core" if figure == "1" else f"{figure} cores"
 
 
 def listing(items: list[str], most: int = 3, total: int = 0) -> str:
-    """`total` is for a list that has been cut short already."""
-    if (more := max(total, len(items)) - most) > 0:
+    """Lists the first `most` items, as "a, b and 5 more". Give `total` if they were cut short already."""
+    more = max(total, len(items)) - most
+    if more > 0:
         items = [*items[:most], f"{more:,} more"]
-    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
+    if len(items) < 2:
+        return "".join(items)
+    return f"{', '.join(items[:-1])} and {items[-1]}"

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
+from operator import add
 from typing import get_args
 
 from ci_gpu.model.metrics import Status
@@ -12,28 +13,34 @@ _STATUS_CODES: dict[str | None, float] = {status: code for code, status in enume
 
 
 class Series:
-    """A column that was never read takes no room."""
+    """A table with a row for each sample, and a column for each metric that was ever read."""
 
     def __init__(self) -> None:
-        self.starts_ns, self.ends_ns = array("q"), array("q")
+        self.starts_ns = array("q")
+        self.ends_ns = array("q")
         self.columns: dict[str, array[float]] = {}
 
     def extend(
         self, starts_ns: Sequence[int], spans_ns: Sequence[int], columns: Mapping[str, Sequence[float | None]]
     ) -> None:
-        before = len(self.starts_ns)
+        """Appends samples, given when each starts, how long it counts for, and their values by metric."""
+        earlier_rows = len(self.starts_ns)
         self.starts_ns.extend(starts_ns)
-        self.ends_ns.extend(map(int.__add__, starts_ns, spans_ns))
+        self.ends_ns.extend(map(add, starts_ns, spans_ns))
         for name, values in columns.items():
-            if values.count(None) < len(values):
-                column = self.columns.setdefault(name, array("d"))
-                column.extend([UNKNOWN] * (before - len(column)))
-                column.extend([UNKNOWN if value is None or value < 0 else value for value in values])
+            if values.count(None) == len(values):
+                continue
+            column = self.columns.setdefault(name, array("d"))
+            column.extend([UNKNOWN] * (earlier_rows - len(column)))
+            column.extend([UNKNOWN if value is None or value < 0 else value for value in values])
 
     def column(self, name: str) -> "array[float]":
+        """One metric's value in every sample, with UNKNOWN where it was not read."""
         column = self.columns.get(name, array("d"))
-        return column + array("d", [UNKNOWN]) * (len(self.starts_ns) - len(column))
+        missing_rows = len(self.starts_ns) - len(column)
+        return column + array("d", [UNKNOWN]) * missing_rows
 
 
 def status_codes(statuses: Sequence[str | None]) -> list[float | None]:
+    """Readings' statuses as a column: each one's place in STATUSES. It is empty if no reading has one."""
     return list(map(_STATUS_CODES.get, statuses)) if any(statuses) else []

@@ -1,4 +1,4 @@
-"""The Report: all that a recording comes to, for the formats, the gates, the API and the fleet.
+"""The Report: the results of a recording, for the formats, the gates, the API and the fleet.
 
 Its fields are the keys of the JSON report, where a time in `_ns` is one in `_s`. Times count from the start
 of the first run, and leave out the time between runs. A figure that was not read is None.
@@ -11,13 +11,12 @@ from ci_gpu.model.devices import Inventory, Process
 from ci_gpu.model.findings import Level
 from ci_gpu.model.job import Delivery, JobStatus
 from ci_gpu.model.meters import MetricStats
-from ci_gpu.model.metrics import HostSample, Reading
 from ci_gpu.model.records import Failure, Fault, GapReason, Packing
 from ci_gpu.report.series import Series
 
 _T = TypeVar("_T")
 Internal = Annotated[_T, "internal"]
-"""Left out of the JSON, whose keys are a promise. A report that was read from JSON has the default."""
+"""Marks a field that is left out of the JSON. A report that was read from JSON has the field's default."""
 
 NeedBasis = Literal["exact", "lower_bound", "sampled"]
 Cause = Literal["out_of_memory", "host_out_of_memory", "node_fault", "stall", "other"]
@@ -25,18 +24,27 @@ IdleCause = Literal["cpu", "disk", "network", "waiting", "unknown"]
 
 
 class Stretch(NamedTuple):
-    """A span of time."""
+    """A span of time. A single moment starts and ends at the same time."""
 
     start_ns: int
     end_ns: int
 
     @property
     def duration_ns(self) -> int:
+        """How long it lasted."""
         return self.end_ns - self.start_ns
+
+    @property
+    def middle_ns(self) -> int:
+        """The time halfway through it."""
+        return (self.start_ns + self.end_ns) // 2
 
 
 class Point(NamedTuple):
-    """One or more samples of a device. Where a known time is less than the point's, the rest is unknown."""
+    """One point of a device's timeline, which sums up one or more samples.
+
+    Where a known time is less than the point's length, the rest is unknown.
+    """
 
     start_ns: int
     end_ns: int
@@ -60,21 +68,30 @@ class Stall(NamedTuple):
 
     start_ns: int
     end_ns: int
-    held: Reading  # of the device on which the job held the most
+    uuid: str  # the device on which the job held the most, and which the next two figures are of
+    memory_used_bytes: int
+    utilization: float
 
     @property
     def duration_ns(self) -> int:
+        """How long nothing changed."""
         return self.end_ns - self.start_ns
+
+    @property
+    def when(self) -> Stretch:
+        """Its span of time."""
+        return Stretch(self.start_ns, self.end_ns)
 
 
 class Uncached(NamedTuple):
-    """A device's peak without the frameworks' caches."""
+    """A device's peak of memory without the frameworks' caches."""
 
-    least_bytes: int  # surely reached...
-    time_ns: int  # ...at this time
+    least_bytes: int  # what was surely reached
+    time_ns: int  # when that was
     torch_reserved_bytes: int  # the most that PyTorch's counters account for, its cache included
 
     def higher(self, other: "Uncached | None") -> "Uncached":
+        """Combines two peaks, keeping the higher of each size."""
         if other is None:
             return self
         sure = self if self.least_bytes > other.least_bytes else other
@@ -102,9 +119,7 @@ class DeviceReport(NamedTuple):
     utilization_peak: float | None  # includes the driver's own samples between ticks
     memory_used_bytes: MetricStats | None
     memory_used_percent: MetricStats | None
-    gauges: Mapping[
-        str, MetricStats | None
-    ]  # `metrics.GAUGES`, each of which is a key of its own in the JSON
+    gauges: Mapping[str, MetricStats | None]  # `metrics.GAUGES`; each is a key of its own in the JSON
     memory_peak_bytes: int | None  # includes reads between ticks
     memory_total_bytes: int | None
     energy_j: float | None
@@ -115,25 +130,23 @@ class DeviceReport(NamedTuple):
     memory_pool: str | None
     inventory: Inventory
     owner_is_unknown: bool = False  # the host has a neighbour, and nothing shows whose this device is
-    is_used_by_job: Internal[bool] = False  # by a list of processes or a framework's counters
-    has_only_known_owners: Internal[bool] = False  # of every process that was on it, it is known whose it was
-    ticks: Internal[int] = 0
-    owners_known_ns: Internal[int] = 0  # while it was known whose each process is
-    memory_peak_time_ns: Internal[int | None] = None
-    uncached: Internal[Uncached | None] = None  # None: no framework's counters tell a cache from the rest
-    memory_reserved_bytes: Internal[int | None] = None  # the driver's own: neither used nor free
-    memory_plateau_bytes: Internal[int | None] = None  # the highest that a large step reached and a tick kept
-    reserving_frameworks: Internal[tuple[str, ...]] = ()  # the job's that take memory ahead of their need
-    spills_to_host: Internal[bool] = False  # an APU, which goes on in system memory when its own is full
-    longest_idle: Internal[Stretch | None] = None
+    ticks: int | None = None  # all that fell due, with or without a sample
+    memory_peak_time_ns: int | None = None
+    memory_reserved_bytes: int | None = None  # the driver's own: neither used nor free
+    longest_idle: Stretch | None = None
+    has_counters: bool = False  # a framework's counters told its cache from live memory here
+    # The next four come from its lists of processes, which name other people's and stay out of the JSON.
+    owners_known_ns: Internal[int] = 0  # for how long it was known whose each process is
     before_job: Internal[MemoryUse | None] = None  # the fullest just before a watched command began
     left_by_job: Internal[MemoryUse | None] = None  # the growth from then until the command had ended
     foreign_processes: Internal[tuple[Process, ...]] = ()
+    # The last two are only for drawing.
     timeline: Internal[tuple[Point, ...]] = ()
     series: Internal[Series | None] = None
 
     @property
     def utilization_known_ns(self) -> int:
+        """For how long its utilization was read."""
         return self.busy_ns + self.idle_ns
 
 
@@ -148,10 +161,13 @@ class LeftOutDevice(NamedTuple):
 
 
 class OutsideDevice(NamedTuple):
-    """A device that the job used though its mask leaves it out. It was not sampled."""
+    """A device that the job used though its mask leaves it out. It was not sampled.
+
+    Its index and the process are None where only a framework named it.
+    """
 
     uuid: str
-    index: int | None = None  # type: ignore[assignment]  # both are None where only a framework named it
+    index: int | None = None  # type: ignore[assignment]  # hides tuple.index
     process: str | None = None
 
 
@@ -167,12 +183,13 @@ class PhaseReport(NamedTuple):
     host_memory_peak_bytes: int | None = None
     disk_bytes_per_s: int | None = None
     network_bytes_per_s: int | None = None
-    samples: Internal[int] = 0
-    utilization_max: Internal[float | None] = None
+    samples: int | None = None  # how many fell in it
+    utilization_max: float | None = None
 
     @property
     def end_ns(self) -> int:
-        return self.start_ns + (self.duration_ns or 0)
+        """When it ended, or when it started if its duration is unknown."""
+        return self.start_ns if self.duration_ns is None else self.start_ns + self.duration_ns
 
 
 class TestReport(NamedTuple):
@@ -181,7 +198,7 @@ class TestReport(NamedTuple):
     id: str
     outcome: str | None
     start_ns: int
-    duration_ns: int | None  # as for a phase
+    duration_ns: int | None  # unknown only where another tool has dropped it from the JSON
     utilization_mean: float | None  # of whole devices
     memory_peak_bytes: int | None
     memory_basis: Literal["process", "device"] | None
@@ -194,16 +211,20 @@ class TestReport(NamedTuple):
     memory_held_bytes: int | None = None  # by its process, with the cache: known to be enough
     memory_need_bytes: int | None = None  # the least that it takes of its fullest device on its own
     memory_need_basis: NeedBasis | None = None
-    cpu_cores_mean: float | None = None  # these four are the whole job's while it ran
+    # The whole job's use of the host while the test ran.
+    cpu_cores_mean: float | None = None
     host_memory_peak_bytes: int | None = None
     disk_bytes_per_s: int | None = None
     network_bytes_per_s: int | None = None
-    memory_needs_bytes: Mapping[str, int] | None = None  # by UUID, unless it is all on `uuid`
-    memory_held_by_uuid: Mapping[str, int] | None = None  # likewise
+    # Its need and what it held on each device, by UUID. None if it is all on `uuid`.
+    memory_needs_bytes: Mapping[str, int] | None = None
+    memory_held_by_uuid: Mapping[str, int] | None = None
     worker: int | None = None  # counts the job's processes that ran tests, from 0
-    packing: Packing | None = None  # these three are as in a `Mark`
-    booked_need_bytes: int | None = None
-    first_uuid: str | None = None
+    # For a test that ran under `--pack`.
+    packing: Packing | None = None
+    booked_need_bytes: int | None = None  # from its history or its marker, without headroom
+    first_uuid: str | None = None  # the first device in its mask, if that is not the job's first
+    # The rest stay out of the JSON, where each key is repeated for up to a million tests.
     samples: Internal[int] = 0
     most_need_bytes: Internal[int | None] = None  # where an earlier peak of its process hides its need
     utilization_max: Internal[float | None] = None
@@ -215,10 +236,12 @@ class TestReport(NamedTuple):
 
     @property
     def end_ns(self) -> int:
-        return self.start_ns + (self.duration_ns or 0)
+        """When it ended, or when it started if its duration is unknown."""
+        return self.start_ns if self.duration_ns is None else self.start_ns + self.duration_ns
 
     @property
     def has_failed(self) -> bool:
+        """Whether it failed, had an error, or ended with its process."""
         return self.died or self.outcome in ("failed", "error")
 
     @property
@@ -227,6 +250,10 @@ class TestReport(NamedTuple):
         needs = self.memory_needs_bytes
         return max(needs, key=needs.__getitem__) if needs else self.uuid
 
+    def was_running_at(self, time_ns: int) -> bool:
+        """Whether the time lies between its start and its end, both included."""
+        return self.start_ns <= time_ns <= self.end_ns
+
 
 class FixtureReport(NamedTuple):
     """What a shared fixture's set-up took in one process. Importing the tests counts as one, `(imports)`."""
@@ -234,17 +261,8 @@ class FixtureReport(NamedTuple):
     id: str
     worker: int
     uuid: str | None  # the device of which it took the most
-    memory_own_bytes: int | None  # these two are as a test's
-    memory_kept_bytes: int
-
-
-class Bottleneck(NamedTuple):
-    """The time in which one thing on the host held the job back, with the means of that time."""
-
-    duration_ns: int
-    longest: Stretch
-    utilization: float | None
-    host: HostSample
+    memory_own_bytes: int | None  # its peak above what was live before and after it
+    memory_kept_bytes: int  # what it allocated and left live
 
 
 class HostReport(NamedTuple):
@@ -262,13 +280,10 @@ class HostReport(NamedTuple):
     network_received_bytes: int | None
     network_sent_bytes: int | None
     shared_network_bytes: int | None  # both ways, with any neighbour's
-    scopes: Mapping[str, str]
+    scopes: Mapping[str, str]  # by metric: whose use it counts
     sampled_ns: int
-    misses_work: bool = False
-    fullest: Internal[HostSample | None] = None  # with the least memory free, while the job held much of it
-    quota_bottleneck: Internal[Bottleneck | None] = None
-    loader_bottleneck: Internal[Bottleneck | None] = None
-    series: Internal[Series | None] = None
+    misses_work: bool = False  # some of the job's work may be out of sight, as behind `docker run`
+    series: Internal[Series | None] = None  # only for drawing
 
 
 class IdleStretch(NamedTuple):
@@ -285,6 +300,7 @@ class IdleStretch(NamedTuple):
 
     @property
     def end_ns(self) -> int:
+        """When it ended."""
         return self.start_ns + self.duration_ns
 
 
@@ -319,7 +335,7 @@ class Verdict(NamedTuple):
 
     cause: Cause
     retry: bool  # another node would likely pass
-    message: str  # as a finding's
+    message: str  # plain text, with names in double quotes
     tests: tuple[str, ...] = ()
     uuids: tuple[str, ...] = ()
 
@@ -334,9 +350,11 @@ class GapReport(NamedTuple):
 
     @property
     def end_ns(self) -> int:
+        """When it ended."""
         return self.start_ns + self.duration_ns
 
     def covers(self, uuid: str) -> bool:
+        """Whether that device went without samples in it."""
         return not self.uuids or uuid in self.uuids
 
 
@@ -365,19 +383,21 @@ class RunReport(NamedTuple):
     duration_ns: int
     interval_ns: int
     exit_status: int | None
-    job_status: JobStatus | None = None
-    end_reason: Internal[str | None] = None  # None: its sampler was killed, or still runs
-    exporting: Internal[bool] = False
-    has_devices: Internal[bool] = True
-    cancelled_ns: Internal[int | None] = None
-    ignored_findings: Internal[tuple[str, ...]] = ()
+    job_status: JobStatus | None = None  # from a CI system that gives no exit status
+    end_reason: str | None = None  # why its sampler stopped; None if that was killed, or still runs
+    exporting: bool = False  # it had somewhere to send its samples
+    has_devices: bool = True  # it found a device to sample
+    cancelled_ns: int | None = None  # when its command was told to end
+    ignored_findings: tuple[str, ...] = ()  # the codes that it was told to ignore
 
     @property
     def has_failed(self) -> bool:
+        """Whether its command or its job is known to have failed, or to have been cancelled."""
         return bool(self.exit_status) or self.job_status in ("failure", "cancelled")
 
     @property
     def was_cancelled(self) -> bool:
+        """Whether its command was told to end, or the CI system called the job cancelled."""
         return self.cancelled_ns is not None or self.job_status == "cancelled"
 
 
@@ -388,6 +408,7 @@ class Finding(NamedTuple):
     message: str  # plain text, with names in double quotes
     level: Level
     uuids: tuple[str, ...]
+    when: Stretch | None = None  # where it shows best; None if it is about the whole job
 
 
 class ChangeReport(NamedTuple):
@@ -401,7 +422,7 @@ class ChangeReport(NamedTuple):
 
 
 class ChangesReport(NamedTuple):
-    """A run against its baseline. The lists are cut, and the counts are not."""
+    """What changed in a run against its baseline. The lists are cut short, and the counts are not."""
 
     baseline_runs: int
     problem: str | None = None  # why nothing, or not everything, could be compared
@@ -438,13 +459,13 @@ class PackingReport(NamedTuple):
 
 
 class Report(NamedTuple):
-    """One or more runs. Time in which they overlap counts once."""
+    """The results of one or more runs. Time in which they overlap counts once."""
 
     simulated: bool
     state: Literal["ended", "running", "killed"]
     duration_ns: int
     exit_status: int | None  # the first failure's, else the last run's
-    narrowed_by: str | None  # None if any of the devices may be a neighbour's
+    narrowed_by: str | None  # what chose the devices; None if any of them may be a neighbour's
     job: JobReport  # the first run's
     utilization_mean: float | None
     memory_peak_bytes: int | None  # the highest on any one device
@@ -465,31 +486,32 @@ class Report(NamedTuple):
     idle_stretches: tuple[IdleStretch, ...] = ()  # the longest first
     baseline: ChangesReport | None = None
     packing: PackingReport | None = None
-    xdist_workers: int | None = None
+    xdist_workers: int | None = None  # how many fit on a device
     findings: tuple[Finding, ...] = ()
     delivery: Delivery = Delivery()
     warnings: tuple[str, ...] = ()
     damaged_lines: int = 0
     left_out_devices: tuple[LeftOutDevice, ...] = ()
     devices_outside_mask: tuple[OutsideDevice, ...] = ()
-    has_unwatched_mask: Internal[bool] = False  # work outside it could have gone unnoticed
-    skipped_tests: Internal[int] = 0
-    samples: Internal[int] = 0
-    utilization_max: Internal[float | None] = None
-    xdist_advice: Internal[str | None] = None
-    stall: Internal[Stall | None] = None  # the longest
-    latest_stall: Internal[Stall | None] = None
-    unmeasured_tests: Internal[int] = 0  # those that ran, and have no need
-    ignored_findings: Internal[tuple[Finding, ...]] = ()
-    leaks: Internal[tuple[Leak, ...]] = ()
-    failures: Internal[tuple[FailureReport, ...]] = ()
-    oom_kills_ns: Internal[tuple[int, ...]] = ()
-    is_packed: Internal[bool] = False
-    workers_starts_ns: Internal[tuple[int, ...]] = ()  # when xdist began to start packed workers
-    has_failed_command: Internal[bool] = False  # of a `run` that had joined the job's sampler
-    has_killed_run: Internal[bool] = False  # also while another is running
-    is_cut_at_limit: Internal[bool] = False
-    lists_faults: Internal[bool] = True  # another tool may have dropped them from the JSON
+    has_unwatched_mask: bool = False  # work outside the mask could have gone unnoticed
+    samples: int | None = None  # each is one tick of one vendor's devices
+    utilization_max: float | None = None  # the highest in any sample
+    xdist_advice: str | None = None  # a sentence that explains `xdist_workers`
+    stall: Stall | None = None  # the longest
+    latest_stall: Stall | None = None
+    ignored_findings: tuple[Finding, ...] = ()  # those that hold, and that the user asked not to be shown
+    leaks: tuple[Leak, ...] = ()  # only where a framework's counters show them
+    is_packed: bool = False  # tests ran under `--pack`
+    workers_starts_ns: tuple[int, ...] = ()  # each time that xdist began to start packed workers
+    was_refused_memory: bool = False  # a test ran out of a device's memory, even if it passed later
+    has_failed_command: bool = False  # the command failed in a `run` that had joined the job's sampler
+    has_killed_run: bool = False  # a sampler was killed, even if another is still running
+    is_cut_at_limit: bool = False  # the recording is too long, and only its beginning was read
+    lists_faults: bool = True  # False if another tool has dropped `faults` from the JSON
 
     def phase_at(self, time_ns: int) -> PhaseReport | None:
-        return next((p for p in reversed(self.phases) if p.start_ns <= time_ns < p.end_ns), None)
+        """The phase that was on at that time, if any."""
+        for phase in reversed(self.phases):
+            if phase.start_ns <= time_ns < phase.end_ns:
+                return phase
+        return None

@@ -1,14 +1,25 @@
-"""Takes out of a report the figures that rest on a device of unknown owner."""
+"""Takes out of a report the figures that rest on a device whose owner is unknown.
+
+A device is "doubtful" if it may be a neighbour's, and somebody used it.
+"""
+
+from collections.abc import Collection
 
 from ci_gpu.report.compact_list import PackedList
-from ci_gpu.report.types import DeviceReport, Report, Stall, TestReport
-from ci_gpu.settings.thresholds import idle_use_bytes
+from ci_gpu.report.types import DeviceReport, PhaseReport, Report, Stall, TestReport
+from ci_gpu.settings.thresholds import DeviceKind, idle_use_bytes
+
+
+def was_used(device: DeviceKind, memory_peak_bytes: int | None, utilization_peak: float | None) -> bool:
+    """Whether a device's peaks show that anybody worked on it, or took its memory."""
+    if utilization_peak:
+        return True
+    return memory_peak_bytes is not None and memory_peak_bytes > idle_use_bytes(device)
 
 
 def may_show_a_neighbour(device: DeviceReport) -> bool:
-    """Whether the device's owner is unknown, and somebody used it."""
-    is_taken = (device.memory_peak_bytes or 0) > idle_use_bytes(device)
-    return device.owner_is_unknown and (is_taken or bool(device.utilization_peak))
+    """Whether the device is doubtful: its owner is unknown, and somebody used it."""
+    return device.owner_is_unknown and was_used(device, device.memory_peak_bytes, device.utilization_peak)
 
 
 def without_doubtful_figures(report: Report) -> Report:
@@ -16,10 +27,6 @@ def without_doubtful_figures(report: Report) -> Report:
     doubtful = {device.uuid for device in report.devices if may_show_a_neighbour(device)}
     if not doubtful:
         return report
-    phases = tuple(
-        phase._replace(utilization_mean=None, utilization_max=None, memory_peak_bytes=None)
-        for phase in report.phases
-    )
     return report._replace(
         utilization_mean=None,
         utilization_max=None,
@@ -27,37 +34,51 @@ def without_doubtful_figures(report: Report) -> Report:
         energy_j=None,
         idle_causes_ns=None,
         idle_stretches=(),
-        phases=phases,
-        tests=PackedList(TestReport, (_without_doubt(test, doubtful) for test in report.tests)),
+        phases=tuple(map(strip_phase, report.phases)),
+        tests=PackedList(TestReport, (strip_test(test, doubtful) for test in report.tests)),
         leaks=tuple(leak for leak in report.leaks if leak.uuid not in doubtful),
         stall=_unless_doubtful(report.stall, doubtful),
         latest_stall=_unless_doubtful(report.latest_stall, doubtful),
     )
 
 
-def _unless_doubtful(stall: Stall | None, doubtful: set[str]) -> Stall | None:
-    return None if stall and stall.held.uuid in doubtful else stall
+def strip_phase(phase: PhaseReport) -> PhaseReport:
+    """The phase without its figures of devices, for a job that has a doubtful one."""
+    return phase._replace(utilization_mean=None, utilization_max=None, memory_peak_bytes=None)
 
 
-def _without_doubt(test: TestReport, doubtful: set[str]) -> TestReport:
+def strip_test(test: TestReport, doubtful_uuids: Collection[str]) -> TestReport:
+    """The test without the figures that the doubtful devices, of which there are some, have a part in."""
     test = test._replace(utilization_mean=None, utilization_max=None)
-    if test.memory_basis == "device" and test.uuid in doubtful:
-        test = test._replace(
-            uuid=None,
-            memory_basis=None,
-            memory_peak_bytes=None,
-            memory_peak_time_ns=None,
-            memory_start_bytes=None,
-            memory_end_bytes=None,
-            memory_left_bytes=None,
-        )
+    if test.memory_basis == "device" and test.uuid in doubtful_uuids:
+        test = _without_readings(test)
         if test.memory_need_basis == "sampled":
             return _without_need(test)
-    return _without_need(test) if test.memory_need_bytes and test.fullest_uuid in doubtful else test
+    if test.memory_need_bytes and test.fullest_uuid in doubtful_uuids:
+        return _without_need(test)
+    return test
+
+
+def _unless_doubtful(stall: Stall | None, doubtful_uuids: Collection[str]) -> Stall | None:
+    if stall is None:
+        return None
+    return None if stall.uuid in doubtful_uuids else stall
+
+
+def _without_readings(test: TestReport) -> TestReport:
+    return test._replace(
+        uuid=None,
+        memory_basis=None,
+        memory_peak_bytes=None,
+        memory_peak_time_ns=None,
+        memory_start_bytes=None,
+        memory_end_bytes=None,
+        memory_left_bytes=None,
+    )
 
 
 def _without_need(test: TestReport) -> TestReport:
-    """Own memory stays where the counters alone gave it."""
+    """The test without its need. Its own memory stays, if the counters alone gave it."""
     if test.memory_need_basis == "sampled":
         test = test._replace(memory_own_bytes=None)
     return test._replace(

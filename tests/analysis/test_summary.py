@@ -1,4 +1,3 @@
-import copy
 import gc
 import math
 import subprocess
@@ -9,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ci_gpu.analysis.build_report import report_of_totals
+from ci_gpu.analysis.devices.incidents import MAX_FAULTS_OF_A_SORT
 from ci_gpu.analysis.devices.timeline import MAX_POINTS
-from ci_gpu.analysis.replay import tally
-from ci_gpu.analysis.replay.summarizer import Summarizer
+from ci_gpu.analysis.replay.summarizer import Summarizer, settling_ns
 from ci_gpu.model.job import Job
 from ci_gpu.model.metrics import GAUGES, Reading
 from ci_gpu.model.records import Devices, Gap, Mark, RunStart, Sample
@@ -156,7 +156,7 @@ def test_samples_count_without_the_records_that_describe_them():
 
 def test_a_storm_of_faults_is_cut_and_hides_no_other_sort():
     run = Recording().samples([1])
-    for _ in range(tally.MAX_FAULTS_OF_A_SORT + 5):
+    for _ in range(MAX_FAULTS_OF_A_SORT + 5):
         run.fault(0.1, "application")
     summary = total(run.fault(0.2, "hardware").end())
     assert (summary.faults[-1].blame, summary.faults_left_out) == ("hardware", 5)
@@ -203,28 +203,31 @@ def test_the_live_parts_import_nothing_heavy():
 
 @settings(max_examples=40, deadline=None)
 @given(st.lists(st.sampled_from(["gap", "test", "phase", None, 0, 70]), max_size=150), st.randoms())
-def test_times_add_up_whenever_it_is_asked_and_however_late_the_marks_come(steps, chance):
+def test_totals_are_the_same_whenever_they_are_settled_and_however_late_the_marks_come(steps, chance):
     run = Recording()
     for number, step in enumerate(steps):
         if step == "gap":
             run.gap(1)
         elif step == "test":
-            run.test(f"t{number}", run.now_s + 0.1, run.now_s + 1.2, pid=number)
+            start_s = run.now_s + 0.1 + number / 1000  # no two at once, or their workers could swap numbers
+            run.test(f"t{number}", start_s, start_s + 1.1, pid=number)
         elif step == "phase":
             run.phase(run.now_s + (number + 1) / 1000, f"p{number}")
         else:
             run.samples([step], number % 7)
     *records, end = run.end(run.now_s + 2).records
     delays = {r: chance.randrange(5 * NS_PER_S) for r in records if isinstance(r, Mark)}
-    summarizer, asked = Summarizer(), []
+    whole = total(run)
+    summarizer = Summarizer()
     for record in sorted(records, key=lambda r: r.time_ns + (delays[r] if isinstance(r, Mark) else 0)):
         summarizer.add(record)
-        if chance.random() < 0.03:
-            asked.append((so_far := summarizer.report_so_far(), copy.deepcopy(so_far)))
+        if chance.random() < 0.1:
+            settled_ns = record.time_ns - settling_ns(NS_PER_S)
+            summarizer.settle(settled_ns)
+            tally = summarizer.tally
+            due = {each for each in (*whole.phases, *whole.tests) if run.ns(0) + each.end_ns <= settled_ns}
+            assert due <= {*tally.phases, *tally.tests.reports}
     summarizer.add(end)
-    summary = summarizer.report_so_far()
+    summary = report_of_totals(summarizer.finish())
     assert times_s(summary) == (steps.count(70), steps.count(0), steps.count(None) + steps.count("gap") + 2)
-    assert summary._replace(tests=set(summary.tests)) == (whole := total(run))._replace(
-        tests=set(whole.tests)
-    )
-    assert all(so_far == then for so_far, then in asked)
+    assert summary._replace(tests=set(summary.tests)) == whole._replace(tests=set(whole.tests))

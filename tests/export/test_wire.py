@@ -10,6 +10,7 @@ from ci_gpu.model.job import Delivery, Job, TraceParent
 from ci_gpu.model.records import Devices, Fault
 from ci_gpu.model.units import GIB, KIB, MIB
 from tests.export.rig import RUN_ID, at, sampled_seconds, seconds, uuid
+from tests.support.program import wait_for
 
 PARENT = TraceParent("a" * 32, "b" * 16, "TRACEPARENT", trace_state="vendor=1")
 
@@ -154,6 +155,20 @@ def test_each_phase_and_test_is_sent_once_with_its_totals(receiver, rig_for, tes
         (f"test_{n}", n, "passed" if n < 20 else "unfinished") for n in range(1, 21) if test_spans
     ]
     assert len({span.span_id for span in receiver.spans()}) == len(receiver.spans())
+
+
+def test_a_test_that_ends_as_the_driver_hangs_is_sent_without_waiting_for_a_reading(receiver, rig_for):
+    rig = rig_for(receiver, test_spans=True, batch_interval_s=5)
+    rig.sample()
+    rig.mark("test_start", "test_last")
+    rig.sample(3, memory_used_bytes=4 * GIB)
+    rig.mark("test_end", "test_last", offset_s=-0.6, outcome="passed")
+    rig.gap(30)
+    wait_for(lambda: receiver.spans("ci.gpu.test"))
+    rig.sample()
+    rig.finish()
+    (test,) = receiver.spans("ci.gpu.test")
+    assert test.attributes["gpu.memory.peak"] == 4 * GIB
 
 
 def test_downsampling_keeps_the_highest_temperature_and_the_mean_power(receiver, rig_for):

@@ -7,6 +7,7 @@ segments = run.write(tmp_path / "recording")
 
 import io
 
+from ci_gpu.analysis.build_report import report_of_totals
 from ci_gpu.analysis.replay.summarizer import Summarizer
 from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.job import Job
@@ -152,10 +153,11 @@ class Recording:
 
 
 def summarize(records, *, series=False):
+    """The Report of what the records measured, without a verdict or findings."""
     summarizer = Summarizer(series=series)
     for record in records:
         summarizer.add(record)
-    return summarizer.finish() if series else summarizer.report_so_far()
+    return report_of_totals(summarizer.finish())
 
 
 def rendered(module, report):

@@ -1,4 +1,7 @@
-"""A device's readings by metric. Built-ins then do the arithmetic, several times faster than a loop would."""
+"""Turns a device's readings into a column for each metric.
+
+Built-ins then do the arithmetic, several times faster than a loop over the readings would.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -26,26 +29,44 @@ class Columns(NamedTuple):
     gauges: Sequence[Sequence[float | None]]  # in the order of GAUGES; empty where never read
 
     def known_ns(self, values: Sequence[object]) -> int:
-        """For how long one of the metrics is known."""
+        """For how long the metric with these values is known."""
         if None not in values:
             return sum(self.spans_ns)
-        return sum(span for span, value in zip(self.spans_ns, values, strict=True) if value is not None)
+        return sum(span_ns for span_ns, value in zip(self.spans_ns, values, strict=True) if value is not None)
 
     def part(self, start: int, stop: int) -> "Columns":
+        """The readings from place `start` up to place `stop`."""
+        plain_columns = [column[start:stop] for column in self[:-1]]
         gauges = [column[start:stop] for column in self.gauges]
-        return Columns._make([*(column[start:stop] for column in self[:-1]), gauges])
+        return Columns._make([*plain_columns, gauges])
 
 
 def to_columns(times_ns: list[int], readings: Sequence[Reading], until_ns: int, interval_ns: int) -> Columns:
-    """A reading counts until the next, the last one until `until_ns`, and none for more than an interval."""
-    apart_ns = [later - time for time, later in pairwise([*times_ns, max(until_ns, times_ns[-1])])]
-    spans_ns = [span if span < interval_ns else interval_ns for span in apart_ns]
+    """Makes the columns of some readings.
+
+    A reading counts until the next, the last one until `until_ns`, and none for more than an interval.
+    """
+    end_ns = max(until_ns, times_ns[-1])
+    distances_ns = [later_ns - time_ns for time_ns, later_ns in pairwise([*times_ns, end_ns])]
+    spans_ns = [distance_ns if distance_ns < interval_ns else interval_ns for distance_ns in distances_ns]
     metrics = dict(zip(Reading._fields, zip(*readings, strict=True), strict=True))
     for name in GAUGES:
+        # A look at the first value saves counting in a column that was read.
         if metrics[name][0] is None and metrics[name].count(None) == len(readings):
             metrics[name] = ()
     for name in _REAL_NUMBERS:
         if not isfinite(sum(filter(None, metrics[name]))):
-            metrics[name] = tuple(v if v is not None and isfinite(v) else None for v in metrics[name])
-    gauges = [metrics[name] for name in GAUGES]
-    return Columns._make([times_ns, spans_ns, *(metrics[name] for name in Columns._fields[2:-1]), gauges])
+            metrics[name] = tuple(map(_unless_infinite, metrics[name]))
+    return Columns(
+        times_ns=times_ns,
+        spans_ns=spans_ns,
+        gauges=[metrics[name] for name in GAUGES],
+        **{name: metrics[name] for name in Columns._fields if name in metrics},
+    )
+
+
+def _unless_infinite(value: float | None) -> float | None:
+    """The value, or None if it is infinite or not a number."""
+    if value is None:
+        return None
+    return value if isfinite(value) else None

@@ -1,57 +1,84 @@
-"""The rise of a device's energy counter, where the counter can be believed."""
+"""Measures a device's energy by the rise of its counter, where the counter can be believed."""
 
+from collections.abc import Sequence
 from operator import lt
 
 from ci_gpu.analysis.devices.columns import Columns
+from ci_gpu.model.meters import known
 from ci_gpu.model.metrics import GAUGES
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.coverage import is_enough
-from ci_gpu.settings.thresholds import ENERGY_CAUGHT_UP_SHARE
 
 _POWER_COLUMN = list(GAUGES).index("power_w")
+# A counter that stood still has caught up if it rises by this share of what the power says was drawn.
+_CAUGHT_UP_SHARE = 0.5
 
 
 class EnergyMeter:
-    """A counter that stands still while the device works is followed again only if it then catches up."""
+    """Adds up the rises of one device's energy counter.
+
+    Where the counter stands still while the device works, that time counts only if it then catches up.
+    """
 
     def __init__(self) -> None:
-        self._energy_j: float | None = None
+        self._rise_j = 0.0
+        self._has_risen = False
         self._followed_ns = 0
         self._was_reset = False
-        self._latest: tuple[int, float] | None = None  # the counter's time and value, in this run
-        self._owed_j: float | None = None  # what was drawn since then; None unless the device was at work
+        # The counter's latest value in this run, and its time.
+        self._count_j: float | None = None
+        self._count_time_ns = 0
+        self._uncounted_j: float | None = None  # drawn since then; None unless the device was at work
 
     def energy_j(self, during_ns: int) -> float | None:
-        """Unknown unless the counter was followed for most of that time."""
-        return self._energy_j if not self._was_reset and is_enough(self._followed_ns, during_ns) else None
+        """The energy used, if the counter was followed for most of that time and never reset."""
+        if self._was_reset or not self._has_risen:
+            return None
+        return self._rise_j if is_enough(self._followed_ns, during_ns) else None
 
     def add(self, columns: Columns) -> None:
-        times_ns = columns.times_ns
+        """Takes the next readings."""
         counts_j = columns.energy_j
-        if self._latest is None and counts_j.count(None) == len(counts_j):
+        if self._count_j is None and counts_j.count(None) == len(counts_j):
             return
         powers_w = columns.gauges[_POWER_COLUMN] or [None] * len(counts_j)
-        rows = list(zip(times_ns, columns.spans_ns, counts_j, powers_w, columns.utilization, strict=True))
-        if len(rows) > 3 and None not in counts_j and all(map(lt, counts_j, counts_j[1:])):  # type: ignore[arg-type]
-            del rows[2:-1]  # it rises at each reading, as is usual, so the rest is one step
+        rows = list(
+            zip(columns.times_ns, columns.spans_ns, counts_j, powers_w, columns.utilization, strict=True)
+        )
+        if _rises_at_each_reading(counts_j):
+            del rows[2:-1]  # as is usual, so the rest can be taken in one step
         for time_ns, span_ns, count_j, power_w, utilization in rows:
             is_at_work = bool(power_w or utilization)
-            stands_still = is_at_work and self._latest is not None and count_j == self._latest[1]
-            if count_j is not None and not stands_still:
+            if is_at_work and count_j in (None, self._count_j):
+                self._add_uncounted(power_w, span_ns)
+            elif count_j is not None:
                 self._step_to(time_ns, count_j)
-            elif is_at_work:
-                self._owed_j = (self._owed_j or 0) + (power_w or 0) * span_ns / NS_PER_S
 
     def end_run(self) -> None:
-        """The counter runs on through a gap, but what it counts between two runs is not the job's."""
-        self._latest = None
+        """Forgets the counter's value, since what it counts between two runs is not the job's."""
+        self._count_j = None
+
+    def _add_uncounted(self, power_w: float | None, span_ns: int) -> None:
+        if self._uncounted_j is None:
+            self._uncounted_j = 0.0
+        if power_w is not None:
+            self._uncounted_j += power_w * span_ns / NS_PER_S
 
     def _step_to(self, time_ns: int, count_j: float) -> None:
-        if self._latest:
-            rise_j = count_j - self._latest[1]
+        if self._count_j is not None:
+            rise_j = count_j - self._count_j
             self._was_reset |= rise_j < 0
-            if self._owed_j is None or rise_j > self._owed_j * ENERGY_CAUGHT_UP_SHARE:
-                self._energy_j = (self._energy_j or 0.0) + rise_j
-                self._followed_ns += time_ns - self._latest[0]
-        self._latest = (time_ns, count_j)
-        self._owed_j = None
+            if self._uncounted_j is None or rise_j > self._uncounted_j * _CAUGHT_UP_SHARE:
+                self._rise_j += rise_j
+                self._has_risen = True
+                self._followed_ns += time_ns - self._count_time_ns
+        self._count_j = count_j
+        self._count_time_ns = time_ns
+        self._uncounted_j = None
+
+
+def _rises_at_each_reading(counts_j: Sequence[float | None]) -> bool:
+    known_j = known(counts_j)
+    if len(known_j) < len(counts_j):
+        return False
+    return all(map(lt, known_j, known_j[1:]))

@@ -1,28 +1,33 @@
-"""What one device's readings add up to: its activity, its memory and its sensors."""
+"""Adds up one device's readings: its activity, its memory and its sensors."""
 
 from itertools import compress
 
 from ci_gpu.analysis.devices.columns import Columns
 from ci_gpu.analysis.devices.energy import EnergyMeter
-from ci_gpu.model.meters import StatsMeter, highest, known
-from ci_gpu.model.metrics import GAUGES
+from ci_gpu.model.meters import MetricStats, StatsMeter, highest, known
+from ci_gpu.model.metrics import GAUGES, Reading
 from ci_gpu.report.types import Stretch
-from ci_gpu.settings.thresholds import RESERVATION_DRIFT_SHARE, RESERVATION_STEP_SHARE
+from ci_gpu.settings.thresholds import RESERVATION_DRIFT_SHARE
+
+# A framework that reserves memory takes at least this share of the device within one tick.
+_RESERVATION_STEP_SHARE = 0.35
 
 
-class Activity:
-    """Utilization, and the time spent busy, idle and throttled."""
+class ActivityMeter:
+    """A device's utilization, and the time that it spent busy, idle and throttled."""
 
     def __init__(self) -> None:
         self.utilization = StatsMeter()
         self.utilization_peak: float | None = None
-        self.busy_ns = self.idle_ns = 0
+        self.busy_ns = 0
+        self.idle_ns = 0
         self.longest_idle: Stretch | None = None
-        self.throttled_ns: int | None = None
+        self.throttled_ns: int | None = None  # None until a reading tells of throttling, or of none
         self.throttled_ns_by_reason: dict[str, int] = {}
-        self._idle = Stretch(0, 0)  # the latest
+        self._latest_idle = Stretch(0, 0)
 
     def add(self, columns: Columns, interval_ns: int) -> None:
+        """Takes the next readings."""
         utilizations = known(columns.utilization)
         self.utilization.add(utilizations, interval_ns)
         self.utilization_peak = highest(self.utilization_peak, *utilizations, *columns.utilization_peak)
@@ -33,29 +38,32 @@ class Activity:
         self._add_throttling(columns)
 
     def interrupt(self) -> None:
-        self._idle = Stretch(0, 0)
+        """Notes a gap, which ends an idle stretch."""
+        self._latest_idle = Stretch(0, 0)
 
     def _follow_idle_stretch(self, columns: Columns, interval_ns: int) -> None:
-        start_ns, end_ns = self._idle
+        start_ns, end_ns = self._latest_idle
         longest_ns = self.longest_idle.duration_ns if self.longest_idle else 0
         touching_ns = interval_ns // 2
         rows = zip(
             columns.times_ns, columns.spans_ns, columns.utilization, columns.utilization_peak, strict=True
         )
-        for time_ns, span_ns, utilization, burst in rows:
-            if utilization == 0 and not burst:
-                if time_ns - end_ns >= touching_ns:
-                    start_ns = time_ns
-                end_ns = time_ns + span_ns
-                if end_ns - start_ns > longest_ns:
-                    self.longest_idle = Stretch(start_ns, end_ns)
-                    longest_ns = end_ns - start_ns
-        self._idle = Stretch(start_ns, end_ns)
+        for time_ns, span_ns, utilization, peak_between_ticks in rows:
+            if utilization != 0 or peak_between_ticks:
+                continue
+            if time_ns - end_ns >= touching_ns:
+                start_ns = time_ns
+            end_ns = time_ns + span_ns
+            if end_ns - start_ns > longest_ns:
+                self.longest_idle = Stretch(start_ns, end_ns)
+                longest_ns = end_ns - start_ns
+        self._latest_idle = Stretch(start_ns, end_ns)
 
     def _add_throttling(self, columns: Columns) -> None:
         if not known(columns.throttle_reasons):
             return
-        self.throttled_ns = self.throttled_ns or 0
+        if self.throttled_ns is None:
+            self.throttled_ns = 0
         rows = zip(columns.spans_ns, columns.utilization, columns.throttle_reasons, strict=True)
         for span_ns, utilization, reasons in compress(rows, columns.throttle_reasons):
             if reasons and utilization != 0:  # idle cards report a power cap too, and it slows nothing
@@ -64,54 +72,86 @@ class Activity:
                     self.throttled_ns_by_reason[reason] = self.throttled_ns_by_reason.get(reason, 0) + span_ns
 
 
-class Memory:
-    """Used memory, its peak, and the plateau of a framework's reservation."""
+class MemoryMeter:
+    """A device's used memory, its peak, and the plateau that a framework's reservation makes."""
 
     def __init__(self) -> None:
         self.used_bytes = StatsMeter()
         self.known_ns = 0
         self.total_bytes: int | None = None
+        self.reserved_bytes: int | None = None  # by the driver
+        self.spills_to_host = False
         self.peak_bytes: int | None = None
         self.peak_time_ns: int | None = None
         self.plateau_bytes: int | None = None
-        self._last_two: list[int | None] = []
+        self._last_two_bytes: list[int | None] = []
 
     def add(self, columns: Columns, interval_ns: int) -> None:
+        """Takes the next readings."""
         self.used_bytes.add(known(columns.memory_used_bytes), interval_ns)
         self.known_ns += columns.known_ns(columns.memory_used_bytes)
-        self.total_bytes = highest(self.total_bytes, *set(columns.memory_total_bytes)) or None
-        if (peak_bytes := highest(*columns.memory_peak_bytes)) is not None:
-            self.add_read(columns.times_ns[columns.memory_peak_bytes.index(peak_bytes)], peak_bytes)
-        self._find_plateau([*self._last_two, *columns.memory_used_bytes])
+        totals_bytes = set(columns.memory_total_bytes) - {0}  # no device has a size of 0
+        self.total_bytes = highest(self.total_bytes, *totals_bytes)
+        peak_bytes = highest(*columns.memory_peak_bytes)
+        if peak_bytes is not None:
+            place = columns.memory_peak_bytes.index(peak_bytes)
+            self.add_read(columns.times_ns[place], peak_bytes)
+        self._find_plateau([*self._last_two_bytes, *columns.memory_used_bytes])
 
     def add_read(self, time_ns: int, used_bytes: int) -> None:
+        """Takes one read, at a tick or between two, for the peak."""
         if self.peak_bytes is None or used_bytes > self.peak_bytes:
             self.peak_bytes = used_bytes
             self.peak_time_ns = time_ns
 
-    def interrupt(self) -> None:
-        self._last_two = []
+    def add_layout(self, reading: Reading) -> None:
+        """Notes from one reading how the memory is laid out: what the driver keeps, and whether it spills."""
+        self.spills_to_host |= bool(reading.gtt_total_bytes)
+        if self.spills_to_host:
+            return  # what an APU has neither used nor free is the host's for the moment, and no reservation
+        sizes_bytes = known(
+            [reading.memory_total_bytes, reading.memory_used_bytes, reading.memory_free_bytes]
+        )
+        if len(sizes_bytes) == 3:
+            total_bytes, used_bytes, free_bytes = sizes_bytes
+            self.reserved_bytes = max(0, total_bytes - used_bytes - free_bytes)
 
-    def _find_plateau(self, levels: list[int | None]) -> None:
-        self._last_two = levels[-2:]
-        if not self.total_bytes:
+    def interrupt(self) -> None:
+        """Notes a gap, across which no step can be seen."""
+        self._last_two_bytes = []
+
+    def used_percent(self) -> MetricStats | None:
+        """The used memory as a percentage of the total."""
+        used = self.used_bytes.stats()
+        if used is None or self.total_bytes is None:
+            return None
+        return MetricStats(*(100 * size_bytes / self.total_bytes for size_bytes in used))
+
+    def _find_plateau(self, levels_bytes: list[int | None]) -> None:
+        """Looks for a large step up that the next tick keeps."""
+        self._last_two_bytes = levels_bytes[-2:]
+        if self.total_bytes is None:
             return
-        step_bytes = self.total_bytes * RESERVATION_STEP_SHARE
-        for before, level, after in zip(levels, levels[1:], levels[2:], strict=False):
-            if before is None or level is None or after is None or level - before < step_bytes:
+        step_bytes = self.total_bytes * _RESERVATION_STEP_SHARE
+        drift_bytes = self.total_bytes * RESERVATION_DRIFT_SHARE
+        for before, level, after in zip(levels_bytes, levels_bytes[1:], levels_bytes[2:], strict=False):
+            if before is None or level is None:
                 continue
-            if abs(after - level) <= self.total_bytes * RESERVATION_DRIFT_SHARE:
+            if level - before < step_bytes:
+                continue
+            if after is not None and abs(after - level) <= drift_bytes:
                 self.plateau_bytes = highest(self.plateau_bytes, level)
 
 
-class Sensors:
-    """The gauges, and the energy counter."""
+class SensorMeters:
+    """A device's gauges, such as its temperature and power, and its energy counter."""
 
     def __init__(self) -> None:
         self.gauges = {name: StatsMeter() for name in GAUGES}
         self.energy = EnergyMeter()
 
     def add(self, columns: Columns, interval_ns: int) -> None:
+        """Takes the next readings."""
         for meter, values in zip(self.gauges.values(), columns.gauges, strict=True):
             meter.add(known(values), interval_ns)
         self.energy.add(columns)

@@ -6,6 +6,7 @@ It is light enough to run live in the sidecar.
 from collections import Counter
 from collections.abc import Collection
 
+from ci_gpu.analysis.figures import exceeds
 from ci_gpu.analysis.test_memory.holders import uuid_for
 from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.records import (
@@ -29,11 +30,11 @@ class DeviceOwners:
 
     On a host with one device, or with no sign of a neighbour, all are the job's. Otherwise a device is
     the job's if it was given to the job or the job used it. It is a neighbour's if only foreign processes
-    used it, while the job used another. The owner of any other is unknown.
+    used it, while the job used another. The owner of any other is unknown. All its sets hold UUIDs.
     """
 
     def __init__(self) -> None:
-        self.neighbours: frozenset[str] = frozenset()  # all sets hold UUIDs
+        self.neighbours: frozenset[str] = frozenset()
         self.unknown: frozenset[str] = frozenset()
         self.used_by_job: set[str] = set()
         self.devices: dict[str, Device] = {}
@@ -44,14 +45,14 @@ class DeviceOwners:
         self._used_by_possible_neighbour: set[str] = set()
         self._taken_before_job: set[str] = set()
         self._unlisted: set[str] = set()  # their latest list of processes could not be read
-        self._unread: set[str] = set()  # in this run
+        self._unread: set[str] = set()  # this run has no reading of them yet
         self._taken_at_ns: dict[str, int] = {}  # when this run's first reading found them taken
         self._is_in_container = False
 
     def add(self, record: Record) -> None:
         """Takes the next record, and brings `neighbours` and `unknown` up to date."""
         if type(record) is Sample:
-            if self._unread or self._unlisted:
+            if self._unread or self._unlisted:  # other samples tell nothing new
                 self._add_sample(record)
         elif type(record) is Mark:
             self._add_mark(record)
@@ -64,14 +65,21 @@ class DeviceOwners:
         elif type(record) is Fault and record.blame == "hardware":
             self.hardware_faults[record.uuid] += 1
         elif type(record) is RunStart:
-            self._is_in_container = "container.id" in record.job.resource
-            self._unread = set(self.devices)
-            self._unlisted = set()
-            self._taken_at_ns = {}
+            self._begin_run(record)
+
+    def is_in_doubt(self, uuid: str) -> bool:
+        """Whether the device is a neighbour's, or may be."""
+        return uuid in self.unknown or uuid in self.neighbours
 
     def has_only_known_owners(self, uuid: str) -> bool:
         """Whether it is known of every process that was on the device whose it was."""
         return uuid not in self._used_by_unknown
+
+    def _begin_run(self, run: RunStart) -> None:
+        self._is_in_container = "container.id" in run.job.resource
+        self._unread = set(self.devices)
+        self._unlisted = set()
+        self._taken_at_ns = {}
 
     def _add_devices(self, record: Devices) -> None:
         for device in record.devices:
@@ -87,7 +95,7 @@ class DeviceOwners:
             device = self.devices.get(reading.uuid)
             if device is None:
                 continue
-            if (reading.memory_used_bytes or 0) > idle_use_bytes(device):
+            if exceeds(reading.memory_used_bytes, idle_use_bytes(device)):
                 if device.uuid in self._unread:
                     self._taken_at_ns[device.uuid] = sample.time_ns
                 if device.uuid in self._unlisted:
@@ -95,17 +103,24 @@ class DeviceOwners:
             self._unread.discard(device.uuid)
 
     def _add_mark(self, mark: Mark) -> None:
-        # A container cannot see who took that memory, and its devices are the job's.
-        if mark.kind == "began" and not self._is_in_container:
-            for uuid, taken_at_ns in self._taken_at_ns.items():
-                if taken_at_ns <= mark.time_ns:
-                    self._note(self._taken_before_job, uuid)
+        if mark.kind == "began":
+            self._begin_job(mark.time_ns)
         for counters in mark.counters:
             if counters.is_used:
                 self._add_counters(counters)
 
+    def _begin_job(self, time_ns: int) -> None:
+        if self._is_in_container:
+            return  # a container cannot see who took the memory, and its devices are the job's
+        for uuid, taken_at_ns in self._taken_at_ns.items():
+            if taken_at_ns <= time_ns:
+                self._note(self._taken_before_job, uuid)
+
     def _add_counters(self, counters: Counters) -> None:
-        if len(self.used_by_job) < len(self.devices) and (uuid := uuid_for(counters, self.devices)):
+        if len(self.used_by_job) >= len(self.devices):
+            return  # saves a look-up for each test
+        uuid = uuid_for(counters, self.devices)
+        if uuid:
             self._note(self.used_by_job, uuid)
 
     def _add_list(self, listed: Processes) -> None:
@@ -120,37 +135,44 @@ class DeviceOwners:
                 self._note(self.used_by_job, listed.uuid)
             elif process.owner == "unknown":
                 self._note(self._used_by_unknown, listed.uuid)
-                if _may_be_neighbour(process) and not self._is_in_container:
+                if self._may_be_neighbour(process):
                     self._note(self._used_by_possible_neighbour, listed.uuid)
             elif is_neighbour(process):
                 self._note(self._used_by_foreign, listed.uuid)
 
+    def _may_be_neighbour(self, process: Process) -> bool:
+        """Whether a process of unknown owner was looked up, and would have had a sign of being the job's."""
+        if self._is_in_container or not process.lineage:
+            return False
+        # A container inherits no sign from whoever starts it. Its processes have another pid inside it.
+        own_pid, _, _ = process.lineage[0].partition(":")
+        if own_pid != str(process.pid):
+            return False
+        return is_neighbour(process._replace(owner="foreign"))
+
     def _note(self, uuids: set[str], uuid: str) -> None:
+        """Adds a device to one of the sets, and decides afresh if that is news."""
         if uuid not in uuids:
             uuids.add(uuid)
             self._decide()
 
     def _decide(self) -> None:
-        not_given = self.devices.keys() - self._given
-        unclaimed = not_given - self.used_by_job
-        doubtful = self._taken_before_job | self._used_by_possible_neighbour
-        has_neighbour = bool(not_given & self._used_by_foreign or unclaimed & doubtful)
-        if len(self.devices) < 2 or not has_neighbour:
-            unclaimed = set()
-        only_foreign = (unclaimed & self._used_by_foreign) - self._used_by_unknown
-        self.neighbours = frozenset(only_foreign if self.used_by_job else ())
+        """Works out `neighbours` and `unknown` from the other sets."""
+        unclaimed = self._unclaimed()
+        self.neighbours = frozenset()
+        if self.used_by_job:
+            self.neighbours = frozenset((unclaimed & self._used_by_foreign) - self._used_by_unknown)
         self.unknown = frozenset(unclaimed - self.neighbours)
 
-
-def _may_be_neighbour(process: Process) -> bool:
-    """Whether a process of unknown owner was looked up, and would have had a sign if it were the job's.
-
-    A container inherits nothing from whoever starts it. Its processes have another pid inside it.
-    """
-    if not process.lineage:
-        return False
-    is_in_container = process.lineage[0].partition(":")[0] != str(process.pid)
-    return not is_in_container and is_neighbour(process._replace(owner="foreign"))
+    def _unclaimed(self) -> set[str]:
+        """The devices that the job was not given and has not used, if the host seems to have a neighbour."""
+        if len(self.devices) < 2:
+            return set()
+        not_given = self.devices.keys() - self._given
+        unclaimed = not_given - self.used_by_job
+        surely_shared = not_given & self._used_by_foreign
+        perhaps_shared = unclaimed & (self._taken_before_job | self._used_by_possible_neighbour)
+        return unclaimed if surely_shared or perhaps_shared else set()
 
 
 def without_devices(record: Record, uuids: Collection[str]) -> Record | None:
@@ -161,13 +183,14 @@ def without_devices(record: Record, uuids: Collection[str]) -> Record | None:
         readings = tuple(reading for reading in record.readings if reading.uuid not in uuids)
         return record._replace(readings=readings) if readings else None
     if type(record) is MemoryReads:
-        used_bytes = {uuid: used for uuid, used in record.used_bytes.items() if uuid not in uuids}
+        used_bytes = {uuid: size for uuid, size in record.used_bytes.items() if uuid not in uuids}
         return record._replace(used_bytes=used_bytes) if used_bytes else None
     if type(record) is Devices:
-        return record._replace(devices=tuple(each for each in record.devices if each.uuid not in uuids))
+        devices = tuple(device for device in record.devices if device.uuid not in uuids)
+        return record._replace(devices=devices)
     if type(record) is Gap and record.uuids:
-        others = tuple(uuid for uuid in record.uuids if uuid not in uuids)
-        return record._replace(uuids=others) if others else None
-    if isinstance(record, Processes | Fault) and record.uuid in uuids:
-        return None
+        other_uuids = tuple(uuid for uuid in record.uuids if uuid not in uuids)
+        return record._replace(uuids=other_uuids) if other_uuids else None
+    if isinstance(record, Processes | Fault):
+        return None if record.uuid in uuids else record
     return record

@@ -1,71 +1,92 @@
-"""A device's samples, downsampled to a bounded number of points. That keeps peaks and unknown time."""
+"""Downsamples a device's samples to a bounded number of points, keeping the peaks and the unknown time."""
 
 from bisect import bisect_left
 from itertools import compress, count
 from operator import ne
 
 from ci_gpu.analysis.devices.columns import Columns
-from ci_gpu.model.meters import Log, highest, known
+from ci_gpu.analysis.figures import exceeds
+from ci_gpu.model.meters import highest, known
 from ci_gpu.report.types import Point
 
 MAX_POINTS = 1024
+_POINTS_AFTER_DOWNSAMPLING = MAX_POINTS * 5 // 8
 
 
 class Timeline:
-    """Its points get wider as the run gets longer."""
+    """One device's points. Time is cut into slots with a point each, which widen as the run gets longer."""
 
     def __init__(self) -> None:
-        self._points: Log[Point] = Log()
-        self._width_ns = 1  # a point has the samples that start within one multiple of this
+        self._points: list[Point] = []
+        self._slot_ns = 1  # a point has the samples that start in one slot
 
     def add(self, columns: Columns, interval_ns: int) -> None:
+        """Takes the next readings."""
         if any(columns.memory_peak_bytes):
             columns = self._move_peaks_back(columns, interval_ns)
         times_ns = columns.times_ns
         start = 0
         while start < len(times_ns):
-            stop = bisect_left(times_ns, (times_ns[start] // self._width_ns + 1) * self._width_ns, start)
+            next_slot_ns = (times_ns[start] // self._slot_ns + 1) * self._slot_ns
+            stop = bisect_left(times_ns, next_slot_ns, start)
             self._append(_point(columns.part(start, stop)))
             start = stop
             if len(self._points) > MAX_POINTS:
                 self._downsample()
 
     def points(self, peak_bytes: int | None, peak_time_ns: int | None) -> tuple[Point, ...]:
-        """The peak is put in, as one that was read after the last tick is in no sample."""
+        """The points, given the device's peak: one that was read after the last tick is in no sample."""
         points = list(self._points)
-        if points and peak_time_ns is not None and peak_time_ns > points[-1].start_ns:
+        if points and exceeds(peak_time_ns, points[-1].start_ns):
             points[-1] = points[-1]._replace(memory_peak_bytes=peak_bytes)
         return tuple(points)
 
     def _move_peaks_back(self, columns: Columns, interval_ns: int) -> Columns:
-        """A sample's peak was read before its time, so it goes to the sample before, if no gap parts them."""
-        points = self._points
+        """Moves each sample's peak, which was read before its time, to the sample before it.
+
+        A peak stays where a gap parts the two.
+        """
         times_ns = columns.times_ns
         peaks_bytes = list(columns.memory_peak_bytes)
-        for place in compress(count(), map(ne, columns.memory_peak_bytes, columns.memory_used_bytes)):
-            if not (peak_bytes := peaks_bytes[place]):
+        has_own_peak = map(ne, columns.memory_peak_bytes, columns.memory_used_bytes)
+        for place in compress(count(), has_own_peak):
+            peak_bytes = peaks_bytes[place]
+            if not peak_bytes:
                 continue
-            if place and times_ns[place] - times_ns[place - 1] < interval_ns * 3 // 2:
-                peaks_bytes[place - 1 : place + 1] = max(peak_bytes, peaks_bytes[place - 1] or 0), None
-            elif not place and points and times_ns[0] - points[-1].end_ns < interval_ns // 2:
-                peak_bytes = max(peak_bytes, points[-1].memory_peak_bytes or 0)
-                points[-1] = points[-1]._replace(memory_peak_bytes=peak_bytes)
-                peaks_bytes[0] = None
+            if place == 0:
+                if self._touches_last_point(times_ns[0], interval_ns):
+                    self._raise_last_point(peak_bytes)
+                    peaks_bytes[0] = None
+            elif times_ns[place] - times_ns[place - 1] < interval_ns * 3 // 2:
+                peaks_bytes[place - 1] = highest(peak_bytes, peaks_bytes[place - 1])
+                peaks_bytes[place] = None
         return columns._replace(memory_peak_bytes=peaks_bytes)
+
+    def _touches_last_point(self, time_ns: int, interval_ns: int) -> bool:
+        if not self._points:
+            return False
+        return time_ns - self._points[-1].end_ns < interval_ns // 2
+
+    def _raise_last_point(self, peak_bytes: int) -> None:
+        last = self._points[-1]
+        self._points[-1] = last._replace(memory_peak_bytes=highest(peak_bytes, last.memory_peak_bytes))
 
     def _append(self, point: Point) -> None:
         points = self._points
-        if points and points[-1].start_ns // self._width_ns == point.start_ns // self._width_ns:
+        if points and self._slot_of(points[-1]) == self._slot_of(point):
             points[-1] = _joined(points[-1], point)
         else:
             points.append(point)
 
+    def _slot_of(self, point: Point) -> int:
+        return point.start_ns // self._slot_ns
+
     def _downsample(self) -> None:
-        narrower = self._points
-        self._points = Log()
-        while len({point.start_ns // self._width_ns for point in narrower}) > MAX_POINTS * 5 // 8:
-            self._width_ns *= 2
-        for point in narrower:
+        narrow_points = self._points
+        while len(set(map(self._slot_of, narrow_points))) > _POINTS_AFTER_DOWNSAMPLING:
+            self._slot_ns *= 2
+        self._points = []
+        for point in narrow_points:
             self._append(point)
 
 
@@ -83,20 +104,27 @@ def _point(columns: Columns) -> Point:
     )
 
 
-def _joined(a: Point, b: Point) -> Point:
-    known_ns = a.utilization_known_ns + b.utilization_known_ns
-    mean = highest(a.utilization_mean, b.utilization_mean)
-    if known_ns and a.utilization_mean is not None and b.utilization_mean is not None:
-        mean = (
-            a.utilization_mean + (b.utilization_mean - a.utilization_mean) * b.utilization_known_ns / known_ns
-        )
+def _joined(first: Point, second: Point) -> Point:
     return Point(
-        start_ns=a.start_ns,
-        end_ns=b.end_ns,
-        utilization_known_ns=known_ns,
-        memory_known_ns=a.memory_known_ns + b.memory_known_ns,
-        utilization_mean=mean,
-        utilization_max=highest(a.utilization_max, b.utilization_max),
-        memory_peak_bytes=highest(a.memory_peak_bytes, b.memory_peak_bytes),
-        gauge_maxima=tuple(map(highest, a.gauge_maxima, b.gauge_maxima)),
+        start_ns=first.start_ns,
+        end_ns=second.end_ns,
+        utilization_known_ns=first.utilization_known_ns + second.utilization_known_ns,
+        memory_known_ns=first.memory_known_ns + second.memory_known_ns,
+        utilization_mean=_joined_mean(first, second),
+        utilization_max=highest(first.utilization_max, second.utilization_max),
+        memory_peak_bytes=highest(first.memory_peak_bytes, second.memory_peak_bytes),
+        gauge_maxima=tuple(map(highest, first.gauge_maxima, second.gauge_maxima)),
     )
+
+
+def _joined_mean(first: Point, second: Point) -> float | None:
+    """The mean utilization of two points, weighted by their known times."""
+    if first.utilization_mean is None:
+        return second.utilization_mean
+    if second.utilization_mean is None:
+        return first.utilization_mean
+    known_ns = first.utilization_known_ns + second.utilization_known_ns
+    if not known_ns:
+        return max(first.utilization_mean, second.utilization_mean)
+    difference = second.utilization_mean - first.utilization_mean
+    return first.utilization_mean + difference * second.utilization_known_ns / known_ns

@@ -1,19 +1,26 @@
-"""What a recording shows that someone should act on. Each finding rests on evidence, or is not made."""
+"""Finds what a recording shows that someone should act on. A finding rests on evidence, or is not made.
 
-from collections.abc import Callable
+`find_all` is the way in, and `advise_xdist` says how many workers fit. To add a finding, declare its code
+in `model/findings.py`, write its rule in a file of this folder, and list the rule in `RULES`.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ci_gpu.analysis.findings import health, host, idle, left_behind, memory, missed_work, sizing, time
-from ci_gpu.analysis.findings.evidence import Evidence, Found
+from ci_gpu.analysis.findings import health, host, idle, left_behind, memory, missed_work, sizing, waste
+from ci_gpu.analysis.findings.evidence import Evidence, Statement
+from ci_gpu.analysis.findings.xdist_advice import advise_xdist
 from ci_gpu.model.findings import FINDING_LEVELS
 from ci_gpu.report.coverage import Basis
 from ci_gpu.report.types import Finding
 
+__all__ = ["RULES", "advise_xdist", "find_all"]
+
 
 class Rule(NamedTuple):
-    """One finding, whose code is the name of its function."""
+    """How one finding is made. The finding's code is the name of its function."""
 
-    find: Callable[[Evidence], Found]
+    find: Callable[[Evidence], Iterable[Statement]]  # it yields nothing unless the finding holds
     rests_on: tuple[Basis, ...] = ()  # where too little of these is known, `check --fail-on` cannot tell
     argues_from_absence: bool = False  # and so is never made on less than the usual coverage
 
@@ -22,7 +29,7 @@ RULES = {
     rule.find.__name__: rule
     for rule in (
         Rule(health.hardware_fault, ("state",)),
-        Rule(time.stall, ("utilization", "memory")),
+        Rule(waste.stall, ("utilization", "memory")),
         Rule(missed_work.outside_mask, ("mask",)),
         Rule(
             missed_work.gpu_tests_skipped,
@@ -38,7 +45,7 @@ RULES = {
         Rule(health.node_maintenance, ("state",)),
         Rule(left_behind.memory_left_behind, ("memory_after",)),
         Rule(health.low_coverage),
-        Rule(time.unused_device, ("utilization", "memory", "whole_job"), argues_from_absence=True),
+        Rule(waste.unused_device, ("utilization", "memory", "whole_job"), argues_from_absence=True),
         Rule(idle.mostly_idle, ("utilization",), argues_from_absence=True),
         Rule(host.input_bound, ("utilization", "host")),
         Rule(sizing.preallocated, ("memory", "total_memory")),
@@ -48,14 +55,17 @@ RULES = {
 
 
 def find_all(evidence: Evidence) -> tuple[Finding, ...]:
-    """At most one for each code."""
+    """Runs every rule, and returns the findings that hold: at most one for each code, the gravest first."""
     findings = []
-    has_missed_work = missed_work.has_missed_work(evidence.report)
+    has_missed_work = missed_work.has_missed_work(evidence)
     for code, level in FINDING_LEVELS.items():
         rule = RULES[code]
-        if has_missed_work and level == "advice" and rule.argues_from_absence:
+        advises_less = level == "advice" and rule.argues_from_absence
+        if advises_less and has_missed_work:
             continue  # the work that would have used the devices ran elsewhere, or not at all
-        if found := list(rule.find(evidence)):
-            uuids = dict.fromkeys(uuid for _, uuids in found for uuid in uuids)
-            findings.append(Finding(code, " ".join(message for message, _ in found), level, tuple(uuids)))
+        statements = list(rule.find(evidence))
+        if statements:
+            message = " ".join(statement.message for statement in statements)
+            uuids = dict.fromkeys(uuid for statement in statements for uuid in statement.uuids)
+            findings.append(Finding(code, message, level, tuple(uuids), statements[0].when))
     return tuple(findings)

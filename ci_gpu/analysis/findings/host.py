@@ -1,70 +1,77 @@
 """Findings about the host's CPU, memory and disk."""
 
-from ci_gpu.analysis.findings.evidence import Evidence, Found, shows_use, uuids_of
-from ci_gpu.analysis.host.track import free_share
-from ci_gpu.model.units import format_duration_ns, format_size
+from collections.abc import Iterator
+
+from ci_gpu.analysis.figures import exceeds, lower_bound
+from ci_gpu.analysis.findings.evidence import Evidence, Statement, moment, shows_use, uuids_of
+from ci_gpu.analysis.observations import Bottleneck
+from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
 from ci_gpu.report.names import cores, count
-from ci_gpu.report.types import Bottleneck
-from ci_gpu.settings import thresholds
+
+_NEAR_OOM_FREE_SHARE = 0.1  # more than for a device, since the host's memory is read only once a tick
+# A bottleneck matters if it lasts for this share of the job, and at least the time for its kind.
+_BOTTLENECK_SHARE = 0.1
+_QUOTA_BOTTLENECK_NS = 5 * NS_PER_S
+_LOADER_BOTTLENECK_NS = 9 * NS_PER_S
 
 
-def host_near_oom(evidence: Evidence) -> Found:
+def host_near_oom(evidence: Evidence) -> Iterator[Statement]:
+    """The job left little of the host's memory free."""
+    tightest = evidence.observed.host.tightest_memory
+    if tightest is None or tightest.free_share > _NEAR_OOM_FREE_SHARE:
+        return
+    kill_count = len(evidence.observed.host.oom_kills_ns)
+    kills = f", and the kernel killed {count(kill_count, 'process', 'processes')}" if kill_count else ""
+    message = (
+        f"The job held {format_size(tightest.held_bytes)} of the host's memory"
+        f"{evidence.during(tightest.time_ns)}, which left {format_size(tightest.free_bytes)} "
+        f"of its limit of {format_size(tightest.limit_bytes)}{kills}: give it more RAM, "
+        "or run fewer processes at once."
+    )
+    yield Statement(message, when=moment(tightest.time_ns))
+
+
+def cpu_throttled(evidence: Evidence) -> Iterator[Statement]:
+    """The job's CPU quota held it back, while its devices had time to spare."""
+    bottleneck = evidence.observed.host.quota_bottleneck
+    if bottleneck is None or not _matters(evidence, bottleneck, _QUOTA_BOTTLENECK_NS):
+        return
+    host = bottleneck.host
+    message = (
+        f"The job ran at its CPU quota of {cores(host.cpu_quota_cores)} {_how_long(evidence, bottleneck)}, "
+        f"and was throttled in {host.cpu_throttled_percent:.0f}% of the scheduler's periods: "
+        "raise the quota, or run fewer threads and compilers at once."
+    )
+    yield Statement(message, when=bottleneck.longest)
+
+
+def input_bound(evidence: Evidence) -> Iterator[Statement]:
+    """The devices waited for PyTorch's data loaders."""
+    bottleneck = evidence.observed.host.loader_bottleneck
+    if bottleneck is None or not _matters(evidence, bottleneck, _LOADER_BOTTLENECK_NS):
+        return
+    host = bottleneck.host
+    if exceeds(host.loaders_blocked_percent, lower_bound(host.loaders_busy_percent)):
+        reason = "waited for disk: put the data on a faster or local disk"
+    else:
+        reason = "were busy: give them more workers and cores, or prepare the data ahead"
+    uuids = uuids_of(filter(shows_use, evidence.devices))
+    message = (
+        f"{evidence.name(*uuids)} worked in bursts, at {bottleneck.utilization:.0f}% utilization, "
+        f"{_how_long(evidence, bottleneck)}, while PyTorch's data loaders {reason}."
+    )
+    yield Statement(message, uuids, bottleneck.longest)
+
+
+def _matters(evidence: Evidence, bottleneck: Bottleneck, least_ns: int) -> bool:
     host = evidence.report.host
-    if host and (fullest := host.fullest) and free_share(fullest) <= thresholds.HOST_NEAR_OOM_FREE_SHARE:
-        kills = (
-            f", and the kernel killed {count(host.oom_kills, 'process', 'processes')}"
-            if host.oom_kills
-            else ""
-        )
-        yield (
-            f"The job held {format_size(fullest.memory_bytes or 0)} of the host's memory"
-            f"{evidence.during(fullest.time_ns)}, which left {format_size(fullest.memory_free_bytes or 0)} "
-            f"of its limit of {format_size(fullest.memory_limit_bytes or 0)}{kills}: give it more RAM, "
-            "or run fewer processes at once.",
-            [],
-        )
+    if host is None:
+        return False
+    return bottleneck.duration_ns >= max(least_ns, host.sampled_ns * _BOTTLENECK_SHARE)
 
 
-def cpu_throttled(evidence: Evidence) -> Found:
-    host = evidence.report.host
-    if (
-        host
-        and (found := host.quota_bottleneck)
-        and _matters(found, host.sampled_ns, thresholds.QUOTA_BOTTLENECK_NS)
-    ):
-        yield (
-            f"The job ran at its CPU quota of {cores(found.host.cpu_quota_cores)} {_when(evidence, found)}, "
-            f"and was throttled in {found.host.cpu_throttled_percent:.0f}% of the scheduler's periods: "
-            "raise the quota, or run fewer threads and compilers at once.",
-            [],
-        )
-
-
-def input_bound(evidence: Evidence) -> Found:
-    host = evidence.report.host
-    used = uuids_of(list(filter(shows_use, evidence.devices)))
-    if (
-        host
-        and (found := host.loader_bottleneck)
-        and _matters(found, host.sampled_ns, thresholds.LOADER_BOTTLENECK_NS)
-    ):
-        is_disk = (found.host.loaders_blocked_percent or 0) > (found.host.loaders_busy_percent or 0)
-        reason = (
-            "waited for disk: put the data on a faster or local disk"
-            if is_disk
-            else "were busy: give them more workers and cores, or prepare the data ahead"
-        )
-        yield (
-            f"{evidence.name(*used)} worked in bursts, at {found.utilization:.0f}% utilization, "
-            f"{_when(evidence, found)}, while PyTorch's data loaders {reason}.",
-            used,
-        )
-
-
-def _matters(found: Bottleneck, sampled_ns: int, least_ns: int) -> bool:
-    return found.duration_ns >= max(least_ns, sampled_ns * thresholds.BOTTLENECK_SHARE)
-
-
-def _when(evidence: Evidence, found: Bottleneck) -> str:
-    during = evidence.during((found.longest.start_ns + found.longest.end_ns) // 2)
-    return f"for {format_duration_ns(found.duration_ns)}{during and f', as{during}'}"
+def _how_long(evidence: Evidence, bottleneck: Bottleneck) -> str:
+    """Says for how long and where, as 'for 9.0s, as in phase "train"'."""
+    text = f"for {format_duration_ns(bottleneck.duration_ns)}"
+    during = evidence.during(bottleneck.longest.middle_ns)
+    return f"{text}, as{during}" if during else text

@@ -1,94 +1,141 @@
-"""Why the devices were idle for most of the job."""
+"""The finding about devices that were idle for most of the job, and why they were."""
 
-from ci_gpu.analysis.findings.evidence import Evidence, Found, shows_use, uuids_of
-from ci_gpu.model.units import format_duration_ns, format_size
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+
+from ci_gpu.analysis.findings.evidence import Evidence, Statement, shows_use, uuids_of
+from ci_gpu.model.meters import known
+from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
 from ci_gpu.report.costs import cost_of
 from ci_gpu.report.coverage import is_known
 from ci_gpu.report.names import cores, quoted
-from ci_gpu.report.types import DeviceReport, IdleStretch, Report, Stretch
-from ci_gpu.settings import thresholds
+from ci_gpu.report.types import DeviceReport, IdleStretch, PhaseReport, Report, Stretch
+from ci_gpu.settings.prices import Prices
 
-_EXPLAINED_SHARE = 0.5  # of the idle time; the rest is that of devices which are idle beside a busy one
+_MOSTLY_IDLE_SHARE = 0.6  # of the known time
+_LEAST_JOB_NS = 60 * NS_PER_S  # a shorter job is mostly its own start-up
+# A cause is known only while all devices are idle, and is given if such time is this share of the idle time.
+_EXPLAINED_SHARE = 0.5
+_WHOLLY_IN_PHASE_SHARE = 0.9
+
 _CAUSES = {
-    "cpu": ("work on the CPU", "move this step to a machine without a GPU"),
-    "disk": ("the disk", "keep these files on a faster disk, or prepare them on a machine without a GPU"),
-    "network": ("the network", "keep downloads in a cache on the node or in the image"),
-    "waiting": ("waiting", "look for a sleep, a lock or a slow service"),
+    "cpu": ("work on the CPU", "Move this step to a machine without a GPU"),
+    "disk": ("the disk", "Keep these files on a faster disk, or prepare them on a machine without a GPU"),
+    "network": ("the network", "Keep downloads in a cache on the node or in the image"),
+    "waiting": ("waiting", "Look for a sleep, a lock or a slow service"),
 }
 
 
-def mostly_idle(evidence: Evidence) -> Found:
-    judged = [d for d in evidence.devices if is_known(d, "utilization")]
-    if not judged or max(d.since_first_sample_ns for d in judged) < thresholds.MOSTLY_IDLE_AFTER_NS:
-        return
-    idle_ns = sum(d.idle_ns for d in judged)
-    share = idle_ns / sum(d.utilization_known_ns for d in judged)
-    if share < thresholds.MOSTLY_IDLE_SHARE:
-        return
-    message = f"{evidence.name(*uuids_of(judged))} sat idle for {share:.0%} of the measured time"
-    prices = evidence.settings.prices
-    if prices and (cost := cost_of([(d, d.idle_ns) for d in judged], prices)) is not None:
-        message += f", which cost {cost:,.2f}" + (
-            "" if prices.by_model else f" at {prices.other:g} per device-hour"
-        )
-    yield (
-        message + (_largest_cause(evidence, idle_ns) or _without_cause(evidence.report, judged)),
-        uuids_of(judged),
-    )
-
-
-def _largest_cause(evidence: Evidence, idle_ns: int) -> str | None:
+def mostly_idle(evidence: Evidence) -> Iterator[Statement]:
+    """The devices were idle for most of the time in which they were measured."""
     report = evidence.report
-    prices = evidence.settings.prices
-    causes_ns = report.idle_causes_ns or {}
-    devices = len(report.devices)
-    cause = max(causes_ns, key=causes_ns.__getitem__, default="unknown")
-    longest = next((stretch for stretch in report.idle_stretches if stretch.cause == cause), None)
-    if not longest or cause not in _CAUSES or sum(causes_ns.values()) * devices < idle_ns * _EXPLAINED_SHARE:
+    judged = [device for device in evidence.devices if is_known(device, "utilization")]
+    if not any(device.since_first_sample_ns >= _LEAST_JOB_NS for device in judged):
+        return
+    idle_ns = sum(device.idle_ns for device in judged)
+    share = idle_ns / sum(device.utilization_known_ns for device in judged)
+    if share < _MOSTLY_IDLE_SHARE:
+        return
+    uuids = uuids_of(judged)
+    message = f"{evidence.name(*uuids)} sat idle for {share:.0%} of the measured time"
+    message += _cost_clause(judged, evidence.settings.prices)
+    stretch = _longest_of_largest_cause(report)
+    if stretch and _is_explained(report, stretch, idle_ns):
+        message += f". {_explanation(report, stretch, evidence.settings.prices)}"
+    else:
+        message += _without_cause(report, judged)
+    when = Stretch(stretch.start_ns, stretch.end_ns) if stretch else judged[0].longest_idle
+    yield Statement(message, uuids, when)
+
+
+def _cost_clause(devices: Sequence[DeviceReport], prices: Prices | None) -> str:
+    cost = cost_of([(device, device.idle_ns) for device in devices], prices)
+    if prices is None or cost is None:
+        return ""
+    rate = "" if prices.by_model else f" at {prices.other:g} per device-hour"
+    return f", which cost {cost:,.2f}{rate}"
+
+
+def _longest_of_largest_cause(report: Report) -> IdleStretch | None:
+    causes_ns = report.idle_causes_ns
+    if not causes_ns:
         return None
-    (noun, remedy) = _CAUSES[cause]
-    device_time_ns = causes_ns[cause] * devices
-    costs = [format_duration_ns(causes_ns[cause])]
-    costs += [f"{format_duration_ns(device_time_ns)} of GPU time"] if devices > 1 else []
-    cost = cost_of([(device, causes_ns[cause]) for device in report.devices], prices)
-    costs += [] if cost is None else [f"costing {cost:,.2f}"]
-    places = (("test", longest.test), ("phase", longest.phase))
-    where = " of ".join(f"{kind} {quoted(name)}" for kind, name in places if name)
+    cause = max(causes_ns, key=causes_ns.__getitem__)
+    return next((stretch for stretch in report.idle_stretches if stretch.cause == cause), None)
+
+
+def _is_explained(report: Report, stretch: IdleStretch, idle_ns: int) -> bool:
+    """Whether the largest cause is a known one, and the devices were mostly idle all at once."""
+    if report.idle_causes_ns is None or stretch.cause not in _CAUSES:
+        return False
+    return sum(report.idle_causes_ns.values()) * len(report.devices) >= idle_ns * _EXPLAINED_SHARE
+
+
+def _explanation(report: Report, longest: IdleStretch, prices: Prices | None) -> str:
+    """Sentences about the largest cause: what it cost, its longest stretch, and the remedy."""
+    assert report.idle_causes_ns
+    noun, remedy = _CAUSES[longest.cause]
+    cause_ns = report.idle_causes_ns[longest.cause]
+    costs = [format_duration_ns(cause_ns)]
+    if len(report.devices) > 1:
+        costs.append(f"{format_duration_ns(cause_ns * len(report.devices))} of GPU time")
+    cost = cost_of([(device, cause_ns) for device in report.devices], prices)
+    if cost is not None:
+        costs.append(f"costing {cost:,.2f}")
     return (
-        f". The largest cause is {noun} ({', '.join(costs)}): "
-        f"idle for {format_duration_ns(longest.duration_ns)} "
-        f"{f'in {where}' if where else f'from {format_duration_ns(longest.start_ns)}'}, "
-        f"while {_doing(longest)}. {remedy[0].upper()}{remedy[1:]}."
+        f"The largest cause is {noun} ({', '.join(costs)}): "
+        f"idle for {format_duration_ns(longest.duration_ns)} {_where(longest)}, "
+        f"while {_what_the_job_did(longest)}. {remedy}."
     )
 
 
-def _doing(stretch: IdleStretch) -> str:
-    who = quoted(stretch.process) if stretch.process else "the job"
-    if stretch.cause == "cpu":
-        return f"{who} used {cores(stretch.cpu_cores) if stretch.process else 'the CPU'}"
+def _where(stretch: IdleStretch) -> str:
+    places = []
+    if stretch.test:
+        places.append(f"test {quoted(stretch.test)}")
+    if stretch.phase:
+        places.append(f"phase {quoted(stretch.phase)}")
+    return f"in {' of '.join(places)}" if places else f"from {format_duration_ns(stretch.start_ns)}"
+
+
+def _what_the_job_did(stretch: IdleStretch) -> str:
     if stretch.cause == "waiting":
         return "the job used next to no CPU, disk or network"
+    if stretch.cause == "cpu":
+        if not stretch.process:
+            return "the job used the CPU"
+        return f"{quoted(stretch.process)} used {cores(stretch.cpu_cores)}"
+    amount = "data" if stretch.bytes_per_s is None else f"{format_size(stretch.bytes_per_s)}/s"
     way = "from or to disk" if stretch.cause == "disk" else "over the network"
-    busiest = f" ({who} was busiest)" if stretch.process else ""
-    return f"the job moved {format_size(stretch.bytes_per_s or 0)}/s {way}{busiest}"
+    busiest = f" ({quoted(stretch.process)} was busiest)" if stretch.process else ""
+    return f"the job moved {amount} {way}{busiest}"
 
 
-def _without_cause(report: Report, judged: list[DeviceReport]) -> str:
-    # One that was never used has its own finding, and its stretch would say nothing of the job.
-    stretches = [d.longest_idle for d in [d for d in judged if shows_use(d)] or judged if d.longest_idle]
+def _without_cause(report: Report, judged: Sequence[DeviceReport]) -> str:
+    """The rest of the sentence, where no cause is known: the longest stretch, and general advice."""
+    # A device that was never used has its own finding, and its stretch would say nothing of the job.
+    devices = list(filter(shows_use, judged)) or judged
+    stretches = known(device.longest_idle for device in devices)
     clause = ""
-    if longest := max(stretches, key=lambda stretch: stretch.duration_ns, default=None):
+    if stretches:
+        longest = max(stretches, key=attrgetter("duration_ns"))
         clause = f", with a longest stretch of {format_duration_ns(longest.duration_ns)}"
-        clause += _main_phase(report, longest)
-    unknown = ", for an unknown cause" if report.host else ""
-    return f"{clause}{unknown}: move builds, downloads and CPU tests to a machine without a GPU."
+        clause += _in_main_phase(report, longest)
+    if report.host:
+        clause += ", for an unknown cause"
+    return f"{clause}: move builds, downloads and CPU tests to a machine without a GPU."
 
 
-def _main_phase(report: Report, stretch: Stretch) -> str:
-    overlaps = [(min(p.end_ns, stretch.end_ns) - max(p.start_ns, stretch.start_ns), p) for p in report.phases]
-    overlap_ns, phase = max(overlaps, key=lambda overlap: overlap[0], default=(0, None))
-    if phase is None or overlap_ns <= 0:
+def _in_main_phase(report: Report, stretch: Stretch) -> str:
+    """Names the phase that has the most of the stretch, if any has some."""
+
+    def overlap_ns(phase: PhaseReport) -> int:
+        return min(phase.end_ns, stretch.end_ns) - max(phase.start_ns, stretch.start_ns)
+
+    overlapping = [phase for phase in report.phases if overlap_ns(phase) > 0]
+    if not overlapping:
         return ""
-    return (
-        f"{' in' if overlap_ns * 10 >= stretch.duration_ns * 9 else ', partly in'} phase {quoted(phase.name)}"
-    )
+    phase = max(overlapping, key=overlap_ns)
+    if overlap_ns(phase) >= stretch.duration_ns * _WHOLLY_IN_PHASE_SHARE:
+        return f" in phase {quoted(phase.name)}"
+    return f", partly in phase {quoted(phase.name)}"

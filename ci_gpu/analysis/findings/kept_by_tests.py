@@ -1,15 +1,27 @@
 """Finds the memory that tests kept, and tells a leak from a few cached models."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
+from ci_gpu.analysis.figures import lower_bound
 from ci_gpu.model.meters import known
+from ci_gpu.model.units import GIB
 from ci_gpu.report.types import Report, TestReport
-from ci_gpu.settings import thresholds
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
+
+LEFT_BEHIND_BYTES = GIB  # less is not worth a word: a process's first test makes a context of nearly that
+# One amount is a leak if it is kept more often than a suite has cached models. It is one too if it is kept
+# `_LEAST_LEAKS` times, and by most tests.
+_MOST_CACHED_MODELS = 4
+_LEAST_LEAKS = 3
+_SAME_AMOUNT_SHARE = 0.02  # two amounts this close count as one
+
+_size_bytes = attrgetter("size_bytes")
 
 
-class Kept(NamedTuple):
+class KeptByTest(NamedTuple):
     """Memory that one test took, and that its process never gave back."""
 
     test: TestReport
@@ -19,76 +31,80 @@ class Kept(NamedTuple):
 class TestProcess(NamedTuple):
     """One process that ran tests."""
 
-    tests: Sequence[TestReport]  # those that used a device, in order
-    kept: Sequence[Kept]  # in the same order
+    tests: Sequence[TestReport]  # those that may have used a device, in order
+    kept: Sequence[KeptByTest]  # in the same order
 
 
 def processes_of(report: Report) -> list[TestProcess]:
-    """Each is judged by itself, since every worker loads a cached model once."""
-    by_worker: dict[int | None, list[TestReport]] = {}
+    """Sorts the tests by process, with what each kept. Every worker loads a cached model once."""
+    tests_by_worker: dict[int | None, list[TestReport]] = {}
     for test in report.tests:
         if test.memory_need_bytes != 0 or test.memory_left_bytes:
-            by_worker.setdefault(test.worker, []).append(test)
+            tests_by_worker.setdefault(test.worker, []).append(test)
     leaked_bytes = {leak.test: leak.size_bytes for leak in report.leaks}
     processes = []
-    for tests in by_worker.values():
+    for tests in tests_by_worker.values():
         large = _large_by_counters(tests, leaked_bytes)
         kept = [*large, *_small_by_counters(tests, large), *_by_readings(tests)]
-        processes.append(TestProcess(tests, sorted(kept, key=lambda each: each.test.start_ns)))
+        processes.append(TestProcess(tests, sorted(kept, key=attrgetter("test.start_ns"))))
     return processes
 
 
-def repeated_growth(process: TestProcess) -> Sequence[Kept]:
-    """What it kept again and again. Empty if cached models, each loaded once, would look the same."""
-    same = max(_same_amounts(process), key=total_bytes, default=[])
-    beyond_caches = sorted(process.kept, key=lambda each: each.size_bytes)[: -thresholds.MOST_CACHED_MODELS]
-    is_varied_leak = (
-        len(beyond_caches) >= thresholds.MOST_CACHED_MODELS
-        and total_bytes(beyond_caches) >= max(thresholds.LEFT_BEHIND_BYTES, total_bytes(same))
-        and _is_most_of_the_tests(process, process.kept)
-    )
-    return process.kept if is_varied_leak else same
+def repeated_growth(process: TestProcess) -> Sequence[KeptByTest]:
+    """What the process kept again and again. It is empty if cached models would look the same."""
+    same_amounts = max(_leaks_of_one_amount(process), key=total_bytes, default=[])
+    beyond_caches = sorted(process.kept, key=_size_bytes)[:-_MOST_CACHED_MODELS]
+    if len(beyond_caches) < _MOST_CACHED_MODELS:
+        return same_amounts
+    # Many different amounts are a leak too, if they add up even without the largest, which may be models.
+    if total_bytes(beyond_caches) < max(LEFT_BEHIND_BYTES, total_bytes(same_amounts)):
+        return same_amounts
+    return process.kept if _is_most_of_the_tests(process, process.kept) else same_amounts
 
 
-def total_bytes(kept: Sequence[Kept]) -> int:
-    """The sum of their sizes."""
-    return sum(each.size_bytes for each in kept)
+def total_bytes(kept: Sequence[KeptByTest]) -> int:
+    """The sum of what those tests kept."""
+    return sum(map(_size_bytes, kept))
 
 
-def _same_amounts(process: TestProcess) -> Iterator[Sequence[Kept]]:
-    """Each set of tests that kept one amount so often that it is a leak."""
-    sets: list[list[Kept]] = []
-    for each in sorted(process.kept, key=lambda each: each.size_bytes):
-        if not sets or each.size_bytes > sets[-1][0].size_bytes * (1 + thresholds.SAME_AMOUNT_SHARE):
-            sets.append([])
-        sets[-1].append(each)
-    for kept in sets:
-        is_often = len(kept) > thresholds.MOST_CACHED_MODELS
-        if is_often or (len(kept) >= thresholds.LEAST_LEAKS and _is_most_of_the_tests(process, kept)):
-            yield kept
+def _leaks_of_one_amount(process: TestProcess) -> Iterator[Sequence[KeptByTest]]:
+    """Each group of tests that kept one amount so often that it is a leak."""
+    groups: list[list[KeptByTest]] = []
+    group_limit_bytes = -inf
+    for kept in sorted(process.kept, key=_size_bytes):
+        if kept.size_bytes > group_limit_bytes:
+            groups.append([])
+            group_limit_bytes = kept.size_bytes * (1 + _SAME_AMOUNT_SHARE)
+        groups[-1].append(kept)
+    for group in groups:
+        if len(group) < _LEAST_LEAKS:
+            continue
+        if len(group) > _MOST_CACHED_MODELS or _is_most_of_the_tests(process, group):
+            yield group
 
 
-def _is_most_of_the_tests(process: TestProcess, kept: Sequence[Kept]) -> bool:
-    """Of those from the first that kept memory on. A cached model is followed by tests that reuse it."""
-    since_ns = min(each.test.start_ns for each in kept)
-    return 2 * len(kept) > sum(test.start_ns >= since_ns for test in process.tests)
+def _is_most_of_the_tests(process: TestProcess, group: Sequence[KeptByTest]) -> bool:
+    """Whether most tests, from the group's first on, are in it. Those after a cached model only reuse it."""
+    since_ns = min(kept.test.start_ns for kept in group)
+    later_count = sum(test.start_ns >= since_ns for test in process.tests)
+    return 2 * len(group) > later_count
 
 
-def _large_by_counters(tests: Sequence[TestReport], leaked_bytes: dict[str, int]) -> list[Kept]:
-    """What outlasted the session and a collection of garbage."""
+def _large_by_counters(tests: Sequence[TestReport], leaked_bytes: Mapping[str, int]) -> list[KeptByTest]:
+    """The amounts that the counters show to have outlasted the session, and a collection of garbage."""
     return [
-        Kept(test, leaked_bytes[test.id])
+        KeptByTest(test, leaked_bytes[test.id])
         for test in tests
         if test.id in leaked_bytes and test.memory_kept_bytes != 0
     ]
 
 
-def _small_by_counters(tests: Sequence[TestReport], large: Sequence[Kept]) -> list[Kept]:
-    """Amounts that are too small to follow one by one. They count if live memory rose with them."""
+def _small_by_counters(tests: Sequence[TestReport], large: Sequence[KeptByTest]) -> list[KeptByTest]:
+    """The amounts that are too small to follow one by one. They count if live memory rose with them."""
     small = [
-        Kept(test, test.memory_kept_bytes)
+        KeptByTest(test, test.memory_kept_bytes)
         for test in tests
-        if test.memory_kept_bytes and test.memory_kept_bytes <= thresholds.MEMORY_NOISE_BYTES
+        if test.memory_kept_bytes and test.memory_kept_bytes <= MEMORY_NOISE_BYTES
     ]
     if not small:
         return []
@@ -98,25 +114,26 @@ def _small_by_counters(tests: Sequence[TestReport], large: Sequence[Kept]) -> li
     later_bytes = known(_inherited_bytes(test) for test in tests if test.start_ns >= last.start_ns)
     if before_bytes is None or not later_bytes:
         return []
-    large_between = [each for each in large if first.start_ns < each.test.start_ns < last.start_ns]
+    large_between = [kept for kept in large if first.start_ns < kept.test.start_ns < last.start_ns]
     rise_bytes = min(later_bytes) - before_bytes - total_bytes(large_between)
     return small if 2 * rise_bytes >= total_bytes(small) else []
 
 
-def _by_readings(tests: Sequence[TestReport]) -> Iterator[Kept]:
-    """What the driver shows of servers, or of a process without counters, unless a later test freed it."""
+def _by_readings(tests: Sequence[TestReport]) -> Iterator[KeptByTest]:
+    """The amounts that only the driver shows, as of servers, unless a later test ended with half freed."""
     lowest_later_bytes = inf
     for test in reversed(tests):
-        left_bytes = test.memory_left_bytes or 0
-        halfway_bytes = (test.memory_start_bytes or 0) + left_bytes // 2
-        if left_bytes > thresholds.MEMORY_NOISE_BYTES and lowest_later_bytes >= halfway_bytes:
-            yield Kept(test, left_bytes)
+        left_bytes = test.memory_left_bytes
+        if left_bytes is not None and left_bytes > MEMORY_NOISE_BYTES:
+            halfway_bytes = lower_bound(test.memory_start_bytes) + left_bytes // 2
+            if lowest_later_bytes >= halfway_bytes:
+                yield KeptByTest(test, left_bytes)
         if test.memory_end_bytes is not None:
             lowest_later_bytes = min(lowest_later_bytes, test.memory_end_bytes)
 
 
 def _inherited_bytes(test: TestReport) -> int | None:
-    """What earlier tests had left live, less the context: the framework's peak has it, and the need not."""
+    """What earlier tests had left live, less the context. The framework's peak has it, and the need not."""
     if test.framework_peak_bytes is None or test.memory_need_bytes is None:
         return None
     return test.framework_peak_bytes - test.memory_need_bytes

@@ -1,21 +1,23 @@
 """The finding about memory that was not given back, where that does harm."""
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
-from ci_gpu.analysis.findings.evidence import Evidence, Found, usable_bytes
+from ci_gpu.analysis.findings.evidence import Evidence, Statement, moment, usable_bytes
 from ci_gpu.analysis.findings.kept_by_tests import (
-    Kept,
+    LEFT_BEHIND_BYTES,
+    KeptByTest,
     TestProcess,
     processes_of,
     repeated_growth,
     total_bytes,
 )
-from ci_gpu.analysis.findings.memory import fullest_first, held_by, live_peak, nearly_full
+from ci_gpu.analysis.findings.memory import fullest_first, held_by, nearly_full, nearly_full_bytes
+from ci_gpu.model.meters import known
 from ci_gpu.model.units import format_size
 from ci_gpu.report.names import count, quoted
-from ci_gpu.report.types import TestReport
-from ci_gpu.settings import thresholds
+from ci_gpu.report.types import FailureReport, Stretch, TestReport
 
 
 class _Shortage(NamedTuple):
@@ -24,117 +26,120 @@ class _Shortage(NamedTuple):
     test: TestReport
     uuid: str | None
     lacking_bytes: float  # with so much more, it would have had enough
-    harm: str  # what befell it, to follow its name
+    harm: str  # what happened to it, in words that follow its name
 
 
-def memory_left_behind(evidence: Evidence) -> Found:
-    """Memory grew again and again, or what was kept made a later test or the next job short."""
+def memory_left_behind(evidence: Evidence) -> Iterator[Statement]:
+    """Memory grew test after test, or what was kept made a later test or the next job short."""
     processes = processes_of(evidence.report)
-    of_tests = _leak(processes) or _shortage_by_kept_memory(evidence, processes)
-    if of_tests:
-        yield of_tests
+    about_tests = _leak(processes) or _shortage_by_kept_memory(evidence, processes)
+    if about_tests:
+        yield about_tests
     yield from _left_by_job(evidence)
 
 
-def _leak(processes: Sequence[TestProcess]) -> tuple[str, list[str]] | None:
-    kept = [each for process in processes for each in repeated_growth(process)]
-    if total_bytes(kept) < thresholds.LEFT_BEHIND_BYTES:
+def _leak(processes: Sequence[TestProcess]) -> Statement | None:
+    leaked = [kept for process in processes for kept in repeated_growth(process)]
+    if total_bytes(leaked) < LEFT_BEHIND_BYTES:
         return None
-    return (
-        f"{_name_keepers(kept)}, so memory grew test after test: free it in a teardown, before it runs out.",
-        _uuids(kept),
-    )
+    return _blaming(leaked, "so memory grew test after test: free it in a teardown, before it runs out.")
 
 
-def _shortage_by_kept_memory(
-    evidence: Evidence, processes: Sequence[TestProcess]
-) -> tuple[str, list[str]] | None:
+def _shortage_by_kept_memory(evidence: Evidence, processes: Sequence[TestProcess]) -> Statement | None:
     if not any(process.kept for process in processes):
         return None
     for shortage in (*_refusals(evidence), *_tight_moments(evidence, processes)):
-        kept = _in_the_way(shortage, processes)
-        if total_bytes(kept) >= max(thresholds.LEFT_BEHIND_BYTES, shortage.lacking_bytes):
-            return (
-                f"{_name_keepers(kept)}, and {quoted(shortage.test.id)} later {shortage.harm}: "
-                "free it in a teardown, so that later tests have it.",
-                _uuids(kept),
-            )
+        in_the_way = _in_the_way(shortage, processes)
+        if total_bytes(in_the_way) >= max(LEFT_BEHIND_BYTES, shortage.lacking_bytes):
+            harm = f"and {quoted(shortage.test.id)} later {shortage.harm}"
+            return _blaming(in_the_way, f"{harm}: free it in a teardown, so that later tests have it.")
     return None
 
 
+def _blaming(all_kept: Sequence[KeptByTest], consequence: str) -> Statement:
+    """A statement that names the test which kept the most, and goes on with the consequence."""
+    test, size_bytes = max(all_kept, key=attrgetter("size_bytes"))
+    message = f"Test {quoted(test.id)} ended holding {format_size(size_bytes)} that it did not start with"
+    if len(all_kept) > 1:
+        message += f" ({format_size(total_bytes(all_kept))} with {count(len(all_kept) - 1, 'other test')})"
+    uuids = known(kept.test.uuid for kept in all_kept)
+    return Statement(f"{message}, {consequence}", uuids, Stretch(test.start_ns, test.end_ns))
+
+
 def _refusals(evidence: Evidence) -> Iterator[_Shortage]:
-    report = evidence.report
-    failures = [failure for failure in report.failures if failure.error.failure == "out_of_memory"]
+    """The times that a test ran out of a device's memory."""
+    failures = [failure for failure in evidence.observed.failures if failure.error.failure == "out_of_memory"]
     failed_ids = {failure.error.test for failure in failures}
-    failed = [test for test in report.tests if test.id in failed_ids]
-    totals_bytes = {device.uuid: usable_bytes(device) for device in evidence.devices}
+    attempts: dict[str, list[TestReport]] = {test_id: [] for test_id in failed_ids}
+    for test in evidence.report.tests:
+        if test.id in failed_ids:
+            attempts[test.id].append(test)
     for failure in failures:
-        error = failure.error
-        lacking_bytes: float
-        if error.requested_bytes and error.free_bytes is not None:
-            lacking_bytes = error.requested_bytes - error.free_bytes
-        elif device_bytes := totals_bytes.get(failure.uuid or ""):
-            lacking_bytes = device_bytes / 2  # without figures, only a holder of half the device is blamed
-        else:
+        lacking_bytes = _lacking_bytes(evidence, failure)
+        if lacking_bytes is None:
             continue
-        for test in failed:
-            if test.id == error.test and test.start_ns <= error.time_ns <= test.end_ns:
+        for test in attempts[failure.error.test]:
+            if test.was_running_at(failure.error.time_ns):
                 yield _Shortage(test, failure.uuid, lacking_bytes, "ran out of memory")
 
 
-def _tight_moments(evidence: Evidence, processes: Sequence[TestProcess]) -> Iterator[_Shortage]:
-    """For each device, the test at its fullest reading, and the one with the highest peak by its counters."""
-    tests = [test for process in processes for test in process.tests]
-    full_uuids = {device.uuid for device in nearly_full(evidence)}
+def _lacking_bytes(evidence: Evidence, failure: FailureReport) -> float | None:
+    """How much more would have served a refused request. Without its figures, half the device is assumed."""
+    error = failure.error
+    if error.requested_bytes and error.free_bytes is not None:
+        return error.requested_bytes - error.free_bytes
     for device in evidence.devices:
-        margin_bytes = (device.memory_total_bytes or 0) * thresholds.NEAR_OOM_FREE_SHARE
-        tight_bytes = (usable_bytes(device) or 0) - margin_bytes
+        if device.uuid == failure.uuid:
+            device_bytes = usable_bytes(device)
+            return device_bytes / 2 if device_bytes else None
+    return None
+
+
+def _tight_moments(evidence: Evidence, processes: Sequence[TestProcess]) -> Iterator[_Shortage]:
+    """The tests that nearly filled a device: by its fullest reading, or by the highest of their counters."""
+    tests = [test for process in processes for test in process.tests]
+    full_peaks = {peak.device.uuid: peak for peak in nearly_full(evidence)}
+    for device in evidence.devices:
+        tight_bytes = nearly_full_bytes(device)
+        if tight_bytes is None:
+            continue
         harm = f"nearly filled {evidence.name(device.uuid)}"
         on_device = [test for test in tests if test.uuid in (device.uuid, None)]
-        if device.uuid in full_uuids:
-            peak_bytes, time_ns = live_peak(device)
+        if peak := full_peaks.get(device.uuid):
             for test in on_device:
-                if test.start_ns <= time_ns <= test.end_ns:
-                    yield _Shortage(test, device.uuid, peak_bytes - tight_bytes, harm)
-        highest = max(on_device, key=lambda test: test.framework_peak_bytes or 0, default=None)
-        if highest and 0 < tight_bytes <= (highest.framework_peak_bytes or 0):
-            yield _Shortage(highest, device.uuid, (highest.framework_peak_bytes or 0) - tight_bytes, harm)
+                if test.was_running_at(peak.time_ns):
+                    yield _Shortage(test, device.uuid, peak.size_bytes - tight_bytes, harm)
+        counted = [(test.framework_peak_bytes, test) for test in on_device if test.framework_peak_bytes]
+        if counted:
+            highest_bytes, test = max(counted, key=itemgetter(0))
+            if highest_bytes >= tight_bytes:
+                yield _Shortage(test, device.uuid, highest_bytes - tight_bytes, harm)
 
 
-def _in_the_way(shortage: _Shortage, processes: Sequence[TestProcess]) -> list[Kept]:
+def _in_the_way(shortage: _Shortage, processes: Sequence[TestProcess]) -> list[KeptByTest]:
     """What had been kept on that device by then, in the test's own process and in those beside it."""
     victim = shortage.test
-    own_starts_ns = [each.tests[0].start_ns for each in processes if each.tests[0].worker == victim.worker]
+    first_tests = [process.tests[0] for process in processes]
+    own_starts_ns = [test.start_ns for test in first_tests if test.worker == victim.worker]
     session_start_ns = min(own_starts_ns, default=victim.start_ns)
     alive = [process for process in processes if process.tests[-1].end_ns >= session_start_ns]
-    earlier = [each for process in alive for each in process.kept if each.test.end_ns <= victim.start_ns]
-    return [each for each in earlier if each.test.uuid in (shortage.uuid, None)]
+    earlier = [kept for process in alive for kept in process.kept if kept.test.end_ns <= victim.start_ns]
+    return [kept for kept in earlier if kept.test.uuid in (shortage.uuid, None)]
 
 
-def _name_keepers(kept: Sequence[Kept]) -> str:
-    largest = max(kept, key=lambda each: each.size_bytes)
-    text = f"Test {quoted(largest.test.id)} ended holding {format_size(largest.size_bytes)}"
-    text += " that it did not start with"
-    if len(kept) > 1:
-        text += f" ({format_size(total_bytes(kept))} with {count(len(kept) - 1, 'other test')})"
-    return text
-
-
-def _uuids(kept: Sequence[Kept]) -> list[str]:
-    return [each.test.uuid for each in kept if each.test.uuid]
-
-
-def _left_by_job(evidence: Evidence) -> Found:
-    left = {
+def _left_by_job(evidence: Evidence) -> Iterator[Statement]:
+    growths = {
         device.uuid: device.left_by_job
         for device in evidence.devices
-        if device.left_by_job and device.left_by_job.used_bytes >= thresholds.LEFT_BEHIND_BYTES
+        if device.left_by_job and device.left_by_job.used_bytes >= LEFT_BEHIND_BYTES
     }
-    if left:
-        uuids, worst = fullest_first(left)
-        yield (
-            f"The job ended with {format_size(worst.used_bytes)} more in use on {evidence.name(uuids[0])} "
-            f"than it began with{held_by(evidence, worst)}{evidence.likewise(uuids)}: "
-            "stop what it started, or the next job will find that memory taken.",
-            uuids,
-        )
+    if not growths:
+        return
+    uuids = fullest_first(growths)
+    worst = growths[uuids[0]]
+    message = (
+        f"The job ended with {format_size(worst.used_bytes)} more in use on {evidence.name(uuids[0])} "
+        f"than it began with{held_by(evidence, worst)}{evidence.likewise(uuids)}: "
+        "stop what it started, or the next job will find that memory taken."
+    )
+    yield Statement(message, uuids, moment(evidence.report.duration_ns))

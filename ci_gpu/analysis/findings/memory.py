@@ -1,72 +1,116 @@
 """Findings about memory that ran short, or that was taken before the job."""
 
-from ci_gpu.analysis.findings.evidence import Evidence, Found, usable_bytes, uuids_of
+from collections.abc import Iterator, Mapping
+from operator import itemgetter
+from typing import NamedTuple
+
+from ci_gpu.analysis.findings.evidence import Evidence, Statement, largest_first, moment, usable_bytes
 from ci_gpu.model.units import format_size
 from ci_gpu.report.types import DeviceReport, MemoryUse
-from ci_gpu.settings import thresholds
+from ci_gpu.settings.thresholds import idle_use_bytes
+
+_NEAR_OOM_FREE_SHARE = 0.05  # of the total: a device with no more free is nearly full
 
 
-def near_oom(evidence: Evidence) -> Found:
-    if tight := nearly_full(evidence):
-        worst = tight[0]
-        uuids = uuids_of(tight)
-        peak_bytes, time_ns = live_peak(worst)
-        during = evidence.during(time_ns, uuids[0], using_memory=True)
-        yield (
-            f"{evidence.name(uuids[0])} reached {format_size(peak_bytes)} of its "
-            f"{format_size(worst.memory_total_bytes or 0)}{during}"
-            f"{evidence.likewise(uuids)}, so a little more would run out of memory: "
-            "shrink that work or use a larger device.",
-            uuids,
-        )
+class LivePeak(NamedTuple):
+    """A device's peak of memory without the frameworks' caches, which they give back before they run out."""
+
+    device: DeviceReport
+    size_bytes: int
+    time_ns: int
 
 
-def nearly_full(evidence: Evidence) -> list[DeviceReport]:
-    """The devices that had next to nothing free, the fullest first. Packed tests fill one on purpose."""
-    tight = [d for d in evidence.devices if _free_share_at_peak(d) <= thresholds.NEAR_OOM_FREE_SHARE]
-    tight = [device for device in tight if not evidence.is_filled_by_packing(*live_peak(device))]
-    return sorted(tight, key=_free_share_at_peak)
+def near_oom(evidence: Evidence) -> Iterator[Statement]:
+    """A device had next to no memory free."""
+    peaks = nearly_full(evidence)
+    if not peaks:
+        return
+    device, size_bytes, time_ns = peaks[0]
+    assert device.memory_total_bytes  # or it would not be known to be nearly full
+    uuids = [peak.device.uuid for peak in peaks]
+    during = evidence.during(time_ns, device.uuid, using_memory=True)
+    message = (
+        f"{evidence.name(device.uuid)} reached {format_size(size_bytes)} of its "
+        f"{format_size(device.memory_total_bytes)}{during}{evidence.likewise(uuids)}, "
+        "so a little more would run out of memory: shrink that work or use a larger device."
+    )
+    yield Statement(message, uuids, moment(time_ns))
 
 
-def live_peak(device: DeviceReport) -> tuple[int, int]:
-    """Its size and its time. A framework gives its cache back before it runs out."""
-    if device.uncached:
-        return device.uncached.least_bytes, device.uncached.time_ns
-    return device.memory_peak_bytes or 0, device.memory_peak_time_ns or 0
+def nearly_full(evidence: Evidence) -> list[LivePeak]:
+    """The peaks of the devices that had next to nothing free, the fullest first.
+
+    One that packed tests filled on purpose is not among them.
+    """
+    tight = []
+    for device in evidence.devices:
+        peak = live_peak(evidence, device)
+        if peak is None:
+            continue
+        free_share = _free_share(evidence, peak)
+        if free_share is None or free_share > _NEAR_OOM_FREE_SHARE:
+            continue
+        if not evidence.is_filled_by_packing(peak.size_bytes, peak.time_ns):
+            tight.append((free_share, peak))
+    return [peak for _, peak in sorted(tight, key=itemgetter(0))]
 
 
-def _free_share_at_peak(device: DeviceReport) -> float:
-    usable = usable_bytes(device)
-    peak = live_peak(device)[0]
-    total = device.memory_total_bytes
+def nearly_full_bytes(device: DeviceReport) -> float | None:
+    """The used memory from which the device is nearly full, if its size is known."""
+    room_bytes = usable_bytes(device)
+    if not room_bytes or not device.memory_total_bytes:
+        return None
+    return room_bytes - device.memory_total_bytes * _NEAR_OOM_FREE_SHARE
+
+
+def live_peak(evidence: Evidence, device: DeviceReport) -> LivePeak | None:
+    """The device's peak by the frameworks' counters, or else by its readings. None if it was never read."""
+    uncached = evidence.observed_on(device).uncached
+    if uncached:
+        return LivePeak(device, uncached.least_bytes, uncached.time_ns)
+    if device.memory_peak_bytes is None or device.memory_peak_time_ns is None:
+        return None
+    return LivePeak(device, device.memory_peak_bytes, device.memory_peak_time_ns)
+
+
+def _free_share(evidence: Evidence, peak: LivePeak) -> float | None:
+    """The share of the device that was free at the peak, if that can be told."""
+    device = peak.device
     # Release 0.1.0 recorded only an APU's carve-out, which is nearly always full.
-    is_carve_out = device.spills_to_host and not device.inventory.get("unified_memory")
-    return (usable - peak) / total if usable and peak and total and not is_carve_out else 1.0
+    if evidence.observed_on(device).spills_to_host and not device.inventory.get("unified_memory"):
+        return None
+    room_bytes = usable_bytes(device)
+    if not room_bytes or not device.memory_total_bytes:
+        return None
+    return (room_bytes - peak.size_bytes) / device.memory_total_bytes
 
 
-def dirty_start(evidence: Evidence) -> Found:
-    dirty = {
-        d.uuid: d.before_job
-        for d in evidence.devices
-        if d.before_job and d.before_job.used_bytes > thresholds.idle_use_bytes(d)
+def dirty_start(evidence: Evidence) -> Iterator[Statement]:
+    """Some of a device's memory was taken before the job began."""
+    taken = {
+        device.uuid: device.before_job
+        for device in evidence.devices
+        if device.before_job and device.before_job.used_bytes > idle_use_bytes(device)
     }
-    if dirty:
-        uuids, worst = fullest_first(dirty)
-        yield (
-            f"{format_size(worst.used_bytes)} of {evidence.name(uuids[0])} was taken before the job began"
-            f"{held_by(evidence, worst)}{evidence.likewise(uuids)}: "
-            "clean up after the previous job, or wait for the device with 'ci-gpu wait'.",
-            uuids,
-        )
+    if not taken:
+        return
+    uuids = fullest_first(taken)
+    worst = taken[uuids[0]]
+    message = (
+        f"{format_size(worst.used_bytes)} of {evidence.name(uuids[0])} was taken before the job began"
+        f"{held_by(evidence, worst)}{evidence.likewise(uuids)}: "
+        "clean up after the previous job, or wait for the device with 'ci-gpu wait'."
+    )
+    yield Statement(message, uuids, moment(0))
 
 
-def fullest_first(memory_uses: dict[str, MemoryUse]) -> tuple[list[str], MemoryUse]:
-    """The devices' UUIDs in that order, and the use of the first."""
-    uuids = sorted(memory_uses, key=lambda uuid: -memory_uses[uuid].used_bytes)
-    return uuids, memory_uses[uuids[0]]
+def fullest_first(memory_uses: Mapping[str, MemoryUse]) -> list[str]:
+    """Sorts devices' UUIDs by their used memory."""
+    return sorted(memory_uses, key=lambda uuid: -memory_uses[uuid].used_bytes)
 
 
 def held_by(evidence: Evidence, memory_use: MemoryUse) -> str:
-    """A clause that names the largest holders, if any are known."""
-    processes = sorted(memory_use.processes, key=lambda process: -(process.memory_bytes or 0))
-    return f", held by {evidence.describe(processes, most=2)}" if processes else ""
+    """A clause that names the largest holders of the memory. It is empty if none is known."""
+    if not memory_use.processes:
+        return ""
+    return f", held by {evidence.describe(largest_first(memory_use.processes), most=2)}"

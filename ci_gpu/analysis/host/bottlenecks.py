@@ -1,76 +1,112 @@
 """Finds the time in which the CPU quota or the data loaders hold the devices back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from operator import attrgetter
 
-from ci_gpu.analysis.host.use import merged
-from ci_gpu.analysis.idle.cause import is_at_quota
+from ci_gpu.analysis.figures import reaches
+from ci_gpu.analysis.host.use import is_at_quota, merged
+from ci_gpu.analysis.observations import Bottleneck
+from ci_gpu.model.meters import known
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.units import NS_PER_S
-from ci_gpu.report.types import Bottleneck, Stretch
-from ci_gpu.settings import thresholds
+from ci_gpu.report.types import Stretch
 
-_Judge = Callable[[HostSample, Sequence[float]], bool]
+_FED_UTILIZATION = 80  # a device this busy is not held back by the host
+# A device waits for its data if it is less busy than the first, while the loaders reach the second.
+_STARVED_UTILIZATION = 50
+_LOADERS_OCCUPIED_PERCENT = 70
+
+_Judge = Callable[[HostSample, float | None], bool]
+"""Says whether a window is held back, given the host's means and the busiest device's mean utilization."""
 
 
-class BottleneckFinder:
-    """Judges a few seconds at a time, by the host's means and the busiest device's utilization."""
+class _BottleneckFinder:
+    """Judges a window of a few seconds at a time, and adds up those in which the job was held back."""
 
-    def __init__(self, judge: _Judge, length_ns: int) -> None:
+    def __init__(self, judge: _Judge, window_ns: int) -> None:
         self.found: Bottleneck | None = None
-        self.samples: list[HostSample] = []
         self._judge = judge
-        self._length_ns = length_ns
+        self._window_ns = window_ns
+        self._samples: list[HostSample] = []
         self._utilizations: list[float] = []
-        self._latest = Stretch(0, 0)
+        self._latest: Stretch | None = None  # the latest run of such windows
+
+    @property
+    def is_in_window(self) -> bool:
+        return bool(self._samples)
 
     def add(self, host: HostSample, utilization: float | None) -> None:
-        if self.samples and host.start_ns - self.samples[-1].time_ns > self._length_ns:
-            self.samples = []
-            self._utilizations = []
-        self.samples.append(host)
-        self._utilizations += [] if utilization is None else [utilization]
-        if host.time_ns - self.samples[0].start_ns >= self._length_ns * 9 // 10:
-            if self._judge(whole := merged(self.samples), self._utilizations):
-                self._count(whole)
-            self.samples = []
-            self._utilizations = []
+        if self._samples and host.start_ns - self._samples[-1].time_ns > self._window_ns:
+            self._begin_window()
+        self._samples.append(host)
+        if utilization is not None:
+            self._utilizations.append(utilization)
+        if host.time_ns - self._samples[0].start_ns >= self._window_ns * 9 // 10:
+            self._judge_window()
+            self._begin_window()
 
-    def _count(self, host: HostSample) -> None:
-        goes_on = self._latest.end_ns and host.start_ns - self._latest.end_ns <= self._length_ns
-        self._latest = Stretch(self._latest.start_ns if goes_on else host.start_ns, host.time_ns)
-        mean = sum(self._utilizations) / len(self._utilizations) if self._utilizations else None
-        found = self.found or Bottleneck(0, self._latest, mean, host._replace(duration_ns=0))
-        duration_ns = found.duration_ns + host.duration_ns
-        if mean is not None and found.utilization is not None:
-            mean = found.utilization + (mean - found.utilization) * host.duration_ns / duration_ns
-        longest = max(found.longest, self._latest, key=lambda stretch: stretch.duration_ns)
-        self.found = Bottleneck(duration_ns, longest, mean, merged([found.host, host]))
+    def _begin_window(self) -> None:
+        self._samples = []
+        self._utilizations = []
+
+    def _judge_window(self) -> None:
+        host = merged(self._samples)
+        utilization = sum(self._utilizations) / len(self._utilizations) if self._utilizations else None
+        if not self._judge(host, utilization):
+            return
+        start_ns = host.start_ns
+        if self._latest and host.start_ns - self._latest.end_ns <= self._window_ns:
+            start_ns = self._latest.start_ns
+        self._latest = Stretch(start_ns, host.time_ns)
+        window = Bottleneck(host.duration_ns, self._latest, utilization, host)
+        self.found = _joined(self.found, window) if self.found else window
 
 
 class Bottlenecks:
-    """Both kinds. Most jobs have neither a quota nor loaders, and cost nothing here."""
+    """Looks for both kinds of bottleneck. Most jobs have neither a quota nor loaders, and cost nothing."""
 
     def __init__(self) -> None:
-        self.quota = BottleneckFinder(_is_held_by_quota, NS_PER_S)
-        self.loaders = BottleneckFinder(_is_starved, 5 * NS_PER_S)
+        self._quota = _BottleneckFinder(_is_held_by_quota, NS_PER_S)
+        self._loaders = _BottleneckFinder(_is_starved, 5 * NS_PER_S)
+
+    @property
+    def by_quota(self) -> Bottleneck | None:
+        """The time in which the CPU quota held the job back, if any."""
+        return self._quota.found
+
+    @property
+    def by_loaders(self) -> Bottleneck | None:
+        """The time in which the data loaders held the job back, if any."""
+        return self._loaders.found
 
     def add(self, host: HostSample, utilization: float | None) -> None:
-        if host.cpu_throttled_percent or self.quota.samples:
-            self.quota.add(host, utilization)
+        """Takes a sample of the host, with the busiest device's utilization in that time."""
+        if host.cpu_throttled_percent or self._quota.is_in_window:
+            self._quota.add(host, utilization)
         if host.loaders_busy_percent is not None:
-            self.loaders.add(host, utilization)
-        elif self.loaders.samples:  # none of them ran, as when their queues are full
-            self.loaders.add(host._replace(loaders_busy_percent=0, loaders_blocked_percent=0), utilization)
+            self._loaders.add(host, utilization)
+        elif self._loaders.is_in_window:  # none of them ran, as when their queues are full
+            self._loaders.add(host._replace(loaders_busy_percent=0, loaders_blocked_percent=0), utilization)
 
 
-def _is_held_by_quota(host: HostSample, utilizations: Sequence[float]) -> bool:
-    """A thread that waits for a busy device spins, and throttling that costs nothing."""
-    is_fed = bool(utilizations) and sum(utilizations) >= thresholds.FED_UTILIZATION * len(utilizations)
-    return is_at_quota(host) and not is_fed
+def _joined(earlier: Bottleneck, later: Bottleneck) -> Bottleneck:
+    duration_ns = earlier.duration_ns + later.duration_ns
+    utilization = later.utilization
+    if utilization is not None and earlier.utilization is not None:
+        difference = utilization - earlier.utilization
+        utilization = earlier.utilization + difference * later.duration_ns / duration_ns
+    longest = max(earlier.longest, later.longest, key=attrgetter("duration_ns"))
+    return Bottleneck(duration_ns, longest, utilization, merged([earlier.host, later.host]))
 
 
-def _is_starved(host: HostSample, utilizations: Sequence[float]) -> bool:
-    """The device must work now and then: a loader alone is a test of the loader."""
-    occupied = (host.loaders_busy_percent or 0) + (host.loaders_blocked_percent or 0)
-    is_bursty = 0 < sum(utilizations) < thresholds.STARVED_UTILIZATION * len(utilizations)
-    return is_bursty and occupied >= thresholds.LOADERS_BUSY_PERCENT
+def _is_held_by_quota(host: HostSample, utilization: float | None) -> bool:
+    if reaches(utilization, _FED_UTILIZATION):
+        return False  # a thread that waits for a busy device spins, and throttling that costs nothing
+    return is_at_quota(host)
+
+
+def _is_starved(host: HostSample, utilization: float | None) -> bool:
+    if not utilization:
+        return False  # the device must work now and then: a loader alone is a test of the loader
+    occupied_percent = sum(known([host.loaders_busy_percent, host.loaders_blocked_percent]))
+    return utilization < _STARVED_UTILIZATION and occupied_percent >= _LOADERS_OCCUPIED_PERCENT

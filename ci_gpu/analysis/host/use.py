@@ -1,79 +1,151 @@
 """Adds up samples of the host."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import TypedDict
 
+from ci_gpu.analysis.figures import reaches
+from ci_gpu.model.meters import known
 from ci_gpu.model.metrics import HOST_METRICS, HostSample
 from ci_gpu.report.coverage import is_enough
 
-_PICKS: dict[str, Any] = {"max": max, "min": min, "last": lambda values: values[-1]}
+# A job is held at its CPU quota if it uses this share of it, and is throttled in this many periods.
+_AT_QUOTA_SHARE = 0.8
+_THROTTLED_PERIODS_PERCENT = 50
+
+_PICKS: dict[str, Callable[[list[float]], float]] = {"max": max, "min": min, "last": itemgetter(-1)}
+
+
+class HostFigures(TypedDict, total=False):
+    """The fields that a phase's report and a test's have for the host."""
+
+    cpu_cores_mean: float | None
+    host_memory_peak_bytes: int | None
+    disk_bytes_per_s: int | None
+    network_bytes_per_s: int | None
 
 
 class HostUse:
-    """That of a phase, a test or an idle stretch. Each is given every sample, so it is kept lean."""
+    """The job's use of the host during one phase or test.
+
+    Each running test is given every sample, so the sums are plain attributes and not meters.
+    """
 
     def __init__(self) -> None:
-        self._cpu = self._disk = self._network = 0.0  # each times its duration
-        self._all_ns = self._cpu_ns = self._disk_ns = self._network_ns = self._memory_peak_bytes = 0
-        self._has_memory = False
+        self._sampled_ns = 0
+        self._memory_peak_bytes: int | None = None
+        # For each mean: the sum of the values times their durations, and the time in which it was read.
+        self._cpu_sum = 0.0
+        self._cpu_known_ns = 0
+        self._disk_sum = 0.0
+        self._disk_known_ns = 0
+        self._network_sum = 0.0
+        self._network_known_ns = 0
 
     def add(self, sample: HostSample) -> None:
+        """Takes the next sample."""
         duration_ns = sample.duration_ns
-        self._all_ns += duration_ns
+        self._sampled_ns += duration_ns
         if sample.cpu_cores is not None:
-            self._cpu += sample.cpu_cores * duration_ns
-            self._cpu_ns += duration_ns
-        if sample.memory_bytes is not None:
+            self._cpu_sum += sample.cpu_cores * duration_ns
+            self._cpu_known_ns += duration_ns
+        if self._memory_peak_bytes is None:
+            self._memory_peak_bytes = sample.memory_bytes
+        elif sample.memory_bytes is not None:
             self._memory_peak_bytes = max(sample.memory_bytes, self._memory_peak_bytes)
-            self._has_memory = True
-        if (rate := sample.disk_bytes_per_s) is not None:
-            self._disk += rate * duration_ns
-            self._disk_ns += duration_ns
-        if (rate := sample.network_bytes_per_s) is not None:
-            self._network += rate * duration_ns
-            self._network_ns += duration_ns
+        disk_bytes_per_s = sample.disk_bytes_per_s
+        if disk_bytes_per_s is not None:
+            self._disk_sum += disk_bytes_per_s * duration_ns
+            self._disk_known_ns += duration_ns
+        network_bytes_per_s = sample.network_bytes_per_s
+        if network_bytes_per_s is not None:
+            self._network_sum += network_bytes_per_s * duration_ns
+            self._network_known_ns += duration_ns
 
-    def figures(self) -> dict[str, Any]:
-        """By the names of a phase's or a test's fields."""
-        disk = self._mean(self._disk, self._disk_ns)
-        network = self._mean(self._network, self._network_ns)
-        return {
-            "cpu_cores_mean": self._mean(self._cpu, self._cpu_ns),
-            "host_memory_peak_bytes": self._memory_peak_bytes if self._has_memory else None,
-            "disk_bytes_per_s": disk and round(disk),
-            "network_bytes_per_s": network and round(network),
-        }
+    def figures(self) -> HostFigures:
+        """The means and the peak. A mean is unknown unless it was read for most of the time."""
+        disk_bytes_per_s = _mean(self._disk_sum, self._disk_known_ns, self._sampled_ns)
+        network_bytes_per_s = _mean(self._network_sum, self._network_known_ns, self._sampled_ns)
+        return HostFigures(
+            cpu_cores_mean=_mean(self._cpu_sum, self._cpu_known_ns, self._sampled_ns),
+            host_memory_peak_bytes=self._memory_peak_bytes,
+            disk_bytes_per_s=None if disk_bytes_per_s is None else round(disk_bytes_per_s),
+            network_bytes_per_s=None if network_bytes_per_s is None else round(network_bytes_per_s),
+        )
 
-    def _mean(self, total: float, known_ns: int) -> float | None:
-        return total / known_ns if known_ns and is_enough(known_ns, self._all_ns) else None
+
+class CpuTimes:
+    """The CPU time of the processes that were the busiest in some samples, by name."""
+
+    def __init__(self) -> None:
+        self.ns_by_name: dict[str, float] = {}
+
+    def add(self, sample: HostSample) -> None:
+        """Takes the busiest process of one sample."""
+        if not sample.process:
+            return
+        cpu_ns = self.ns_by_name.get(sample.process, 0)
+        if sample.process_cores is not None:
+            cpu_ns += sample.process_cores * sample.duration_ns
+        self.ns_by_name[sample.process] = cpu_ns
+
+    def busiest(self, least_ns: float = 0) -> str | None:
+        """The name with the most CPU time, if it has at least `least_ns`."""
+        if not self.ns_by_name:
+            return None
+        name = max(self.ns_by_name, key=self.ns_by_name.__getitem__)
+        return name if self.ns_by_name[name] >= least_ns else None
+
+    def keep_busiest(self, count: int) -> None:
+        """Forgets all names but so many."""
+        self.ns_by_name = dict(sorted(self.ns_by_name.items(), key=itemgetter(1))[-count:])
 
 
 def merged(samples: Sequence[HostSample]) -> HostSample:
-    """Several as one. A mean is unknown unless most of them have it."""
+    """Merges consecutive samples into one, each metric in the way that it declares."""
     if len(samples) == 1:
         return samples[0]
     columns = dict(zip(HostSample._fields, zip(*samples, strict=True), strict=True))
     durations_ns = columns["duration_ns"]
-    all_ns = sum(durations_ns) or 1
-    fields = dict[str, Any]()
+    sampled_ns = max(sum(durations_ns), 1)
+    fields: dict[str, object] = {}
     for name, metric in HOST_METRICS.items():
-        known = [pair for pair in zip(columns[name], durations_ns, strict=True) if pair[0] is not None]
-        if known and metric.downsample != "mean":
-            fields[name] = _PICKS[metric.downsample]([value for value, _ in known])
-        elif is_enough(known_ns := sum([time_ns for _, time_ns in known]), all_ns):
-            fields[name] = sum([value * time_ns for value, time_ns in known]) / known_ns
-    cpu_ns: dict[str, float] = {}
+        if metric.downsample == "mean":
+            weighted_sum, known_ns = sum_over_time(columns[name], durations_ns)
+            fields[name] = _mean(weighted_sum, known_ns, sampled_ns)
+        elif values := known(columns[name]):
+            fields[name] = _PICKS[metric.downsample](values)
+    cpu_times = CpuTimes()
     for sample in samples:
-        add_process(cpu_ns, sample)
-    fields["process"] = process = busiest(cpu_ns)
-    fields["process_cores"] = cpu_ns[process] / all_ns if process else None
-    return HostSample(samples[-1].time_ns, all_ns, **fields, misses_work=any(columns["misses_work"]))
+        cpu_times.add(sample)
+    process = cpu_times.busiest()
+    fields["process"] = process
+    fields["process_cores"] = cpu_times.ns_by_name[process] / sampled_ns if process else None
+    fields["misses_work"] = any(columns["misses_work"])
+    return HostSample(samples[-1].time_ns, sampled_ns, **fields)  # type: ignore[arg-type]  # by their names
 
 
-def add_process(cpu_ns_by_name: dict[str, float], sample: HostSample) -> None:
-    if name := sample.process:
-        cpu_ns_by_name[name] = cpu_ns_by_name.get(name, 0) + (sample.process_cores or 0) * sample.duration_ns
+def sum_over_time(values: Sequence[float | None], durations_ns: Sequence[int]) -> tuple[float, int]:
+    """The sum of the known values times their durations, and the sum of those durations."""
+    weighted_sum = 0.0
+    known_ns = 0
+    for value, duration_ns in zip(values, durations_ns, strict=True):
+        if value is not None:
+            weighted_sum += value * duration_ns
+            known_ns += duration_ns
+    return weighted_sum, known_ns
 
 
-def busiest(cpu_ns_by_name: dict[str, float]) -> str | None:
-    return max(cpu_ns_by_name, key=cpu_ns_by_name.__getitem__, default=None)
+def is_at_quota(host: HostSample) -> bool:
+    """Whether the job's CPU quota is known to have held it back in the sample."""
+    if not host.cpu_quota_cores:
+        return False
+    is_throttled = reaches(host.cpu_throttled_percent, _THROTTLED_PERIODS_PERCENT)
+    return is_throttled and reaches(host.cpu_cores, host.cpu_quota_cores * _AT_QUOTA_SHARE)
+
+
+def _mean(weighted_sum: float, known_ns: int, sampled_ns: int) -> float | None:
+    """A mean over time, or None unless the metric was read for most of the sampled time."""
+    if not known_ns:
+        return None
+    return weighted_sum / known_ns if is_enough(known_ns, sampled_ns) else None

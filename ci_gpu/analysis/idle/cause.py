@@ -1,106 +1,160 @@
-"""What the job was doing on its host while its devices were idle."""
+"""Says what the job was doing on its host while its devices were idle."""
 
+from ci_gpu.analysis.figures import exceeds, lower_bound, reaches
+from ci_gpu.analysis.host.use import is_at_quota
 from ci_gpu.model.metrics import HostSample
+from ci_gpu.model.units import KIB, MIB
 from ci_gpu.report.types import IdleCause
-from ci_gpu.settings import thresholds as limits
 
-_WRITTEN_PER_RECEIVED = (0.7, 1.3)  # as a download has it
+# Below "quiet" a resource is unused, and from "busy" on it is at work. Between them the evidence is mixed.
+_CPU_QUIET_CORES = 0.08
+_CPU_BUSY_CORES = 0.25
+_CPU_FULL_CORES = 0.7  # more than a transfer takes
+_DISK_QUIET_BYTES_PER_S = 256 * KIB
+_DISK_BUSY_BYTES_PER_S = MIB
+_DISK_QUIET_WAIT_PERCENT = 10
+_DISK_BUSY_WAIT_PERCENT = 50
+_NETWORK_QUIET_BYTES_PER_S = 16 * KIB
+_NETWORK_BUSY_BYTES_PER_S = 48 * KIB
+
+# For each core in use: a transfer up to the first is the CPU's by-product, and from the second it explains
+# the CPU's work.
+_DISK_BY_PRODUCT_BYTES_PER_S = 30 * MIB
+_DISK_EXPLAINS_CPU_BYTES_PER_S = 100 * MIB
+_NETWORK_BY_PRODUCT_BYTES_PER_S = MIB
+_NETWORK_EXPLAINS_CPU_BYTES_PER_S = 10 * MIB
+
+# What a download writes to disk for each byte that it receives, and the most if it also unpacks.
+_LEAST_WRITTEN_PER_RECEIVED = 0.7
+_MOST_WRITTEN_PER_RECEIVED = 1.3
 _MOST_UNPACKED_PER_RECEIVED = 20
 
 
 def idle_cause(host: HostSample) -> IdleCause:
-    """One resource must explain what the others show."""
-    cores = host.cpu_cores
-    disk = host.disk_bytes_per_s or 0
-    network = _own_network_bytes_per_s(host)
-    if cores is None:
+    """Names the one resource that explains what the others show, or else answers "unknown"."""
+    if host.cpu_cores is None:
         return "unknown"
-    wait = host.disk_wait_percent or 0
-    is_cpu_busy = cores >= limits.CPU_BUSY_CORES or is_at_quota(host)
-    is_network_busy = (network or 0) >= limits.NETWORK_BUSY_BYTES_PER_S
-    if is_cpu_busy and _are_by_products(cores, disk, network or 0):
-        # A part of a core may also be what a transfer takes that cannot be seen.
-        is_sure = (
-            cores >= limits.CPU_FULL_CORES
-            or is_at_quota(host)
-            or None not in (host.disk_bytes_per_s, network)
-        )
-        return "cpu" if is_sure and (wait < limits.DISK_BUSY_WAIT_PERCENT or cores > 1) else "unknown"
-    if network and is_network_busy:
-        explains_cpu = not is_cpu_busy or network >= cores * limits.NETWORK_BYTES_PER_CORE_S[1]
-        explains_disk = _may_be_unpacking(host, network)
-        return (
-            "network"
-            if explains_cpu and explains_disk and wait < limits.DISK_BUSY_WAIT_PERCENT
-            else "unknown"
-        )
-    if disk >= limits.DISK_BUSY_BYTES_PER_S or (disk and wait >= limits.DISK_BUSY_WAIT_PERCENT):
-        explains_cpu = not is_cpu_busy or disk >= cores * limits.DISK_BYTES_PER_CORE_S[1]
-        could_be_network = _may_be_unpacking(host, host.shared_network_bytes_per_s or 0)
-        is_waited_for = wait >= limits.DISK_BUSY_WAIT_PERCENT
-        return "disk" if is_waited_for or (explains_cpu and not could_be_network) else "unknown"
-    return "waiting" if _is_quiet(host, network) else "unknown"
-
-
-def is_at_quota(host: HostSample) -> bool:
-    quota = host.cpu_quota_cores
-    is_throttled = (host.cpu_throttled_percent or 0) >= limits.THROTTLED_PERIODS_PERCENT
-    return bool(quota and is_throttled and (host.cpu_cores or 0) >= quota * limits.AT_QUOTA_SHARE)
+    load = _HostLoad(host, host.cpu_cores)
+    if load.is_cpu_busy and load.are_transfers_by_products():
+        return "cpu" if load.is_surely_cpu() else "unknown"
+    if reaches(load.network_bytes_per_s, _NETWORK_BUSY_BYTES_PER_S):
+        return "network" if load.is_surely_network() else "unknown"
+    if load.is_disk_busy():
+        return "disk" if load.is_surely_disk() else "unknown"
+    return "waiting" if load.is_quiet() else "unknown"
 
 
 def is_working(host: HostSample) -> bool:
-    return (
-        (host.cpu_cores or 0) >= limits.CPU_BUSY_CORES
-        or is_at_quota(host)
-        or (host.disk_bytes_per_s or 0) >= limits.DISK_BUSY_BYTES_PER_S
-        or (_own_network_bytes_per_s(host) or 0) >= limits.NETWORK_BUSY_BYTES_PER_S
-    )
+    """Whether the job is known to have kept its CPU, its disk or its network busy."""
+    if _is_cpu_busy(host):
+        return True
+    if reaches(host.disk_bytes_per_s, _DISK_BUSY_BYTES_PER_S):
+        return True
+    return reaches(_own_network_bytes_per_s(host), _NETWORK_BUSY_BYTES_PER_S)
 
 
 def transfer_bytes_per_s(host: HostSample, cause: IdleCause) -> float | None:
-    return (
-        host.disk_bytes_per_s
-        if cause == "disk"
-        else _own_network_bytes_per_s(host)
-        if cause == "network"
-        else None
-    )
+    """The rate of the disk or of the network, whichever is the cause. None for any other cause."""
+    if cause == "disk":
+        return host.disk_bytes_per_s
+    if cause == "network":
+        return _own_network_bytes_per_s(host)
+    return None
+
+
+class _HostLoad:
+    """The questions that tell the causes apart, for a sample whose CPU use is known."""
+
+    def __init__(self, host: HostSample, cores: float) -> None:
+        self.is_cpu_busy = _is_cpu_busy(host)
+        self.network_bytes_per_s = _own_network_bytes_per_s(host)
+        self._host = host
+        self._cores = cores
+        self._disk_bytes_per_s = host.disk_bytes_per_s
+        self._waits_for_disk = reaches(host.disk_wait_percent, _DISK_BUSY_WAIT_PERCENT)
+
+    def are_transfers_by_products(self) -> bool:
+        """Whether no more was seen to move than work on the CPU moves by the way."""
+        if exceeds(self._disk_bytes_per_s, self._cores * _DISK_BY_PRODUCT_BYTES_PER_S):
+            return False
+        return not exceeds(self.network_bytes_per_s, self._cores * _NETWORK_BY_PRODUCT_BYTES_PER_S)
+
+    def is_surely_cpu(self) -> bool:
+        if self._waits_for_disk and self._cores <= 1:
+            return False
+        if self._cores >= _CPU_FULL_CORES or is_at_quota(self._host):
+            return True
+        # A part of a core may also be what a transfer takes that cannot be seen.
+        return None not in (self._disk_bytes_per_s, self.network_bytes_per_s)
+
+    def is_surely_network(self) -> bool:
+        if self._waits_for_disk:
+            return False
+        if not self._explains_cpu(self.network_bytes_per_s, _NETWORK_EXPLAINS_CPU_BYTES_PER_S):
+            return False
+        return self._may_be_download(self.network_bytes_per_s)
+
+    def is_disk_busy(self) -> bool:
+        if self._waits_for_disk:
+            return exceeds(self._disk_bytes_per_s, 0)
+        return reaches(self._disk_bytes_per_s, _DISK_BUSY_BYTES_PER_S)
+
+    def is_surely_disk(self) -> bool:
+        if self._waits_for_disk:
+            return True
+        if self._may_be_download(self._host.shared_network_bytes_per_s):
+            return False
+        return self._explains_cpu(self._disk_bytes_per_s, _DISK_EXPLAINS_CPU_BYTES_PER_S)
+
+    def is_quiet(self) -> bool:
+        """Whether every resource is known to have been unused."""
+        if self._host.misses_work:
+            return False
+        figures = (
+            (self._cores, _CPU_QUIET_CORES),
+            (self._disk_bytes_per_s, _DISK_QUIET_BYTES_PER_S),
+            (self._host.disk_wait_percent, _DISK_QUIET_WAIT_PERCENT),
+            (self.network_bytes_per_s, _NETWORK_QUIET_BYTES_PER_S),
+        )
+        return all(figure is not None and figure < quiet for figure, quiet in figures)
+
+    def _explains_cpu(self, bytes_per_s: float | None, bytes_per_core_s: int) -> bool:
+        """Whether a transfer at this rate accounts for whatever the CPU did."""
+        if not self.is_cpu_busy:
+            return True
+        return reaches(bytes_per_s, self._cores * bytes_per_core_s)
+
+    def _may_be_download(self, network_bytes_per_s: float | None) -> bool:
+        """Whether the network is busy, and the disk does no more than saving and unpacking would take."""
+        if network_bytes_per_s is None or network_bytes_per_s < _NETWORK_BUSY_BYTES_PER_S:
+            return False
+        most_read_bytes_per_s = max(2 * network_bytes_per_s, _DISK_QUIET_BYTES_PER_S)
+        if exceeds(self._host.disk_read_bytes_per_s, most_read_bytes_per_s):
+            return False
+        most_written_bytes_per_s = network_bytes_per_s * _MOST_UNPACKED_PER_RECEIVED
+        return not exceeds(self._host.disk_written_bytes_per_s, most_written_bytes_per_s)
+
+
+def _is_cpu_busy(host: HostSample) -> bool:
+    return reaches(host.cpu_cores, _CPU_BUSY_CORES) or is_at_quota(host)
 
 
 def _own_network_bytes_per_s(host: HostSample) -> float | None:
-    """A figure that neighbours share says something only if it is low, or if the job's writes match it."""
+    """The job's own traffic, if it can be told.
+
+    A figure that neighbours share says something only if it is low, or if the job's writes match it.
+    """
     own = host.network_bytes_per_s
     shared = host.shared_network_bytes_per_s
-    if shared is None or (own or 0) >= limits.NETWORK_BUSY_BYTES_PER_S:
+    if shared is None or reaches(own, _NETWORK_BUSY_BYTES_PER_S):
         return own
-    if shared < limits.NETWORK_QUIET_BYTES_PER_S:
-        return shared + (own or 0)
-    if host.cpu_cores == 0:  # no process ran, so none sent or took anything
-        return own or 0
-    least, most = _WRITTEN_PER_RECEIVED
-    return shared if least * shared <= (host.disk_written_bytes_per_s or 0) <= most * shared else None
-
-
-def _may_be_unpacking(host: HostSample, network_bytes_per_s: float) -> bool:
-    read = host.disk_read_bytes_per_s or 0
-    written = host.disk_written_bytes_per_s or 0
-    most_read = max(2 * network_bytes_per_s, limits.DISK_QUIET_BYTES_PER_S)
-    is_busy = network_bytes_per_s >= limits.NETWORK_BUSY_BYTES_PER_S
-    return is_busy and read <= most_read and written <= network_bytes_per_s * _MOST_UNPACKED_PER_RECEIVED
-
-
-def _are_by_products(cores: float, disk_bytes_per_s: float, network_bytes_per_s: float) -> bool:
-    return (
-        disk_bytes_per_s <= cores * limits.DISK_BYTES_PER_CORE_S[0]
-        and network_bytes_per_s <= cores * limits.NETWORK_BYTES_PER_CORE_S[0]
-    )
-
-
-def _is_quiet(host: HostSample, network_bytes_per_s: float | None) -> bool:
-    figures = (
-        (host.cpu_cores, limits.CPU_QUIET_CORES),
-        (host.disk_bytes_per_s, limits.DISK_QUIET_BYTES_PER_S),
-        (host.disk_wait_percent, limits.DISK_QUIET_WAIT_PERCENT),
-        (network_bytes_per_s, limits.NETWORK_QUIET_BYTES_PER_S),
-    )
-    return not host.misses_work and all(value is not None and value < most for value, most in figures)
+    # Where there is no figure of the job's own, all of its traffic is in the shared one.
+    if shared < _NETWORK_QUIET_BYTES_PER_S:
+        return shared + lower_bound(own)
+    if host.cpu_cores == 0:  # no process ran, so none of the shared traffic is the job's
+        return lower_bound(own)
+    written = host.disk_written_bytes_per_s
+    if written is None:
+        return None
+    is_matched = _LEAST_WRITTEN_PER_RECEIVED * shared <= written <= _MOST_WRITTEN_PER_RECEIVED * shared
+    return shared if is_matched else None

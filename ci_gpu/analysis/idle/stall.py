@@ -1,56 +1,70 @@
-"""Notices that memory is held and nothing changes. Light enough to run live in the sidecar."""
+"""Notices that the job holds memory and nothing changes. It is light enough to run live in the sidecar."""
 
 import re
 
 from ci_gpu.analysis.devices.owners import DeviceOwners
+from ci_gpu.analysis.figures import exceeds, reaches
 from ci_gpu.analysis.idle.cause import is_working
 from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.metrics import HostSample, Reading
 from ci_gpu.model.records import Devices, Gap, Mark, MemoryReads, Processes, Record, RunStart, Sample
 from ci_gpu.model.units import MIB, NS_PER_S
 from ci_gpu.report.types import Stall
-from ci_gpu.settings.thresholds import (
-    STALL_POWER_DRIFT_SHARE,
-    STALL_POWER_LIMIT_SHARE,
-    STALL_SM_DRIFT,
-    STALL_WORK_FOR_NS,
-    WAITING_BELOW,
-    idle_use_bytes,
-)
+from ci_gpu.settings.thresholds import idle_use_bytes
+
+# A hung collective shows full load, as steady work does. With performance counters, a device is only
+# waiting if all of these are lower, and its SM activity moves by no more than a point.
+_WAITING_BELOW = {
+    "sm_activity": 30,  # NCCL's kernels take up to 32 SMs
+    "tensor_activity": 0.5,
+    "dram_activity": 0.5,
+    "pcie_bytes_per_s": 200 * MIB,  # a kernel that waits polls the host's memory
+    "link_bytes_per_s": 50 * MIB,
+}
+_SM_DRIFT_POINTS = 1
+_FULL_PERCENT = 99  # a slice's utilization has decimals
+# Without counters, it is only waiting if its power is this flat, and below this share of its limit.
+_POWER_DRIFT_SHARE = 0.05
+_POWER_LIMIT_SHARE = 0.5
+
+_HOST_WORK_NS = 3 * NS_PER_S  # the host must work for this long, so that a watchdog's blip hides no hang
 
 # By the first 15 characters, which is all that the kernel keeps.
 _COMPILERS = re.compile(
     r"cc1\w*|lto1.*|(.*-)?(gcc|g\+\+|cc|c\+\+|as|ld)(-\d+|\..*)?|clang.*|nvcc|cicc|ptxas|cudafe\+\+|nvlink|fatbinary"
     r"|hipcc|lld|llc|mold|rustc|icpx|ninja|make"
 )
-_FULL_PERCENT = 99  # a slice's utilization has decimals
 
 
 class StallDetector:
-    """A stall is every device standing still while the job holds memory on one. Unknown time is no stall.
+    """Finds the times in which every device stands still for `after_ns`, while the job holds memory on one.
 
-    A neighbour's device does not count. The caller keeps `owners` up to date.
+    Unknown time is no stall, and a neighbour's device does not count. The caller keeps `owners` up to date.
     """
 
     def __init__(self, after_ns: int, owners: DeviceOwners) -> None:
-        self._owners = owners
         self.longest: Stall | None = None
         self.latest: Stall | None = None
         self._after_ns = after_ns
-        self._start_run(NS_PER_S)
+        self._owners = owners
+        self._begin_run(NS_PER_S)
 
-    def _start_run(self, interval_ns: int) -> None:
-        self._silence_ns = interval_ns * 5 // 2  # one late tick is no gap
-        self._changed_ns = self._working_since_ns = self._worked_ns = self._host_bytes = 0
+    def _begin_run(self, interval_ns: int) -> None:
+        self._most_silence_ns = interval_ns * 5 // 2  # one late tick is no gap
+        self._changed_ns = 0  # the latest sign of progress
+        self._host_work_start_ns = 0
+        self._host_work_end_ns = 0
+        self._host_memory_bytes: int | None = None
+        # The rest are by UUID.
         self._devices: dict[str, Device] = {}
-        self._still: dict[str, Reading] = {}  # each device's reading when it last changed
+        self._still: dict[str, Reading] = {}  # the reading at which the device last changed
         self._used_bytes: dict[str, int | None] = {}  # the latest, at a tick or between ticks
-        self._seen_ns: dict[str, int] = {}
-        self._not_the_jobs_bytes: dict[str, int] = {}
+        self._read_ns: dict[str, int] = {}
+        self._before_job_bytes: dict[str, int | None] = {}  # lowered whenever less is used
         self._processes: dict[str, tuple[Process, ...] | None] = {}
 
     def add(self, record: Record) -> bool:
-        """True once a stall has been seen."""
+        """Takes the next record, and returns whether a stall has been seen by now."""
         if type(record) is MemoryReads:
             self._add_reads(record)
         elif type(record) is Sample:
@@ -60,125 +74,187 @@ class StallDetector:
         elif type(record) is HostSample:
             self._add_host(record)
         elif type(record) is Processes:
-            self._processes |= {} if record.outdated else {record.uuid: record.processes}
+            if not record.outdated:
+                self._processes[record.uuid] = record.processes
         elif type(record) is Gap:
             self._add_gap(record)
         elif type(record) is Devices:
-            self._devices = {u: d for u, d in self._devices.items() if d.vendor != record.vendor}
-            self._devices |= {device.uuid: device for device in record.devices}
+            self._add_devices(record)
         elif type(record) is RunStart:
-            self._start_run(record.interval_ns)
+            self._begin_run(record.interval_ns)
         return self.longest is not None
 
+    def _note_change(self, time_ns: int) -> None:
+        if time_ns > self._changed_ns:
+            self._changed_ns = time_ns
+
+    def _add_devices(self, record: Devices) -> None:
+        others = {uuid: device for uuid, device in self._devices.items() if device.vendor != record.vendor}
+        self._devices = others | {device.uuid: device for device in record.devices}
+
     def _add_gap(self, gap: Gap) -> None:
-        if not gap.uuids or not self._owners.neighbours.issuperset(gap.uuids):
-            self._changed_ns = max(self._changed_ns, gap.time_ns + gap.duration_ns)
+        is_only_neighbours = bool(gap.uuids) and self._owners.neighbours.issuperset(gap.uuids)
+        if not is_only_neighbours:
+            self._note_change(gap.time_ns + gap.duration_ns)
 
     def _add_mark(self, mark: Mark) -> None:
         if mark.kind != "cancelled":
-            self._changed_ns = max(self._changed_ns, mark.time_ns)
-        if mark.kind == "began" and not self._not_the_jobs_bytes:
-            self._not_the_jobs_bytes = {uuid: used or 0 for uuid, used in self._used_bytes.items()}
-
-    def _add_host(self, host: HostSample) -> None:
-        """Work on the host is progress. But a thread spins while it waits for a loaded device."""
-        earlier_bytes = self._host_bytes
-        self._host_bytes = host.memory_bytes or 0
-        # Memory that grows shows a download where the network's figure may be a neighbour's.
-        if not is_working(host) and not (
-            earlier_bytes and host.cpu_cores and self._host_bytes - earlier_bytes >= MIB
-        ):
-            return
-        loaded = {uuid for uuid, reading in self._still.items() if reading.utilization}
-        if not _COMPILERS.fullmatch(host.process or "") and loaded - self._owners.neighbours:
-            return
-        if host.start_ns - self._worked_ns > NS_PER_S:
-            self._working_since_ns = host.start_ns
-        self._worked_ns = host.time_ns
-        if host.time_ns - self._working_since_ns >= min(STALL_WORK_FOR_NS, self._after_ns // 4):
-            self._changed_ns = max(self._changed_ns, host.time_ns)
+            self._note_change(mark.time_ns)
+        if mark.kind == "began" and not self._before_job_bytes:
+            self._before_job_bytes = dict(self._used_bytes)
 
     def _add_reads(self, reads: MemoryReads) -> None:
-        if not reads.used_bytes.items() <= self._used_bytes.items():
-            changed = {uuid for uuid, _ in reads.used_bytes.items() - self._used_bytes.items()}
-            self._used_bytes.update(reads.used_bytes)
-            if changed - self._owners.neighbours:
-                self._changed_ns = max(self._changed_ns, reads.time_ns)
+        if reads.used_bytes.items() <= self._used_bytes.items():
+            return  # as most reads are, the same as before
+        changed_uuids = {uuid for uuid, _ in reads.used_bytes.items() - self._used_bytes.items()}
+        self._used_bytes.update(reads.used_bytes)
+        if changed_uuids - self._owners.neighbours:
+            self._note_change(reads.time_ns)
+
+    def _add_host(self, host: HostSample) -> None:
+        """Counts work on the host as progress, once it has lasted."""
+        has_grown = self._has_host_memory_grown(host)
+        self._host_memory_bytes = host.memory_bytes
+        if not has_grown and not is_working(host):
+            return
+        if self._may_be_waiting_for_device(host):
+            return
+        if host.start_ns - self._host_work_end_ns > NS_PER_S:
+            self._host_work_start_ns = host.start_ns
+        self._host_work_end_ns = host.time_ns
+        if host.time_ns - self._host_work_start_ns >= min(_HOST_WORK_NS, self._after_ns // 4):
+            self._note_change(host.time_ns)
+
+    def _has_host_memory_grown(self, host: HostSample) -> bool:
+        """Memory that grows shows a download, where the network's figure may be a neighbour's."""
+        if not self._host_memory_bytes or not host.cpu_cores:
+            return False
+        return reaches(host.memory_bytes, self._host_memory_bytes + MIB)
+
+    def _may_be_waiting_for_device(self, host: HostSample) -> bool:
+        """A thread spins while it waits for a loaded device. A compiler is at real work."""
+        if host.process and _COMPILERS.fullmatch(host.process):
+            return False
+        loaded_uuids = {uuid for uuid, reading in self._still.items() if reading.utilization}
+        return bool(loaded_uuids - self._owners.neighbours)
 
     def _add_sample(self, sample: Sample) -> None:
-        time_ns, readings, _ = sample
-        for reading in readings:
+        time_ns = sample.time_ns
+        heard_since_ns = time_ns - self._most_silence_ns
+        for reading in sample.readings:
             uuid = reading.uuid
             if uuid in self._owners.neighbours:
                 continue
-            if time_ns - self._seen_ns.get(uuid, 0) > self._silence_ns or not self._stands_still(reading):
+            if self._read_ns.get(uuid, 0) < heard_since_ns or not self._stands_still(reading):
                 self._still[uuid] = reading
                 if time_ns > self._changed_ns:
                     self._changed_ns = time_ns
-                used_bytes = reading.memory_used_bytes
-                if used_bytes is not None and used_bytes < self._not_the_jobs_bytes.get(uuid, 0):
-                    self._not_the_jobs_bytes[uuid] = used_bytes
-            self._seen_ns[uuid] = time_ns
+                if self._before_job_bytes.get(uuid):
+                    self._lower_use_before_job(reading)
+            self._read_ns[uuid] = time_ns
             self._used_bytes[uuid] = reading.memory_used_bytes
         if time_ns - self._changed_ns >= self._after_ns:
             self._confirm(time_ns)
 
-    def _stands_still(self, reading: Reading) -> bool:
-        still = self._still.get(reading.uuid)
-        utilization = reading.utilization
+    def _lower_use_before_job(self, reading: Reading) -> None:
+        """Whoever had memory before the job can have no more left than is used now."""
         used_bytes = reading.memory_used_bytes
-        if not still or used_bytes != still.memory_used_bytes:
-            return False
-        if utilization != still.utilization and (
-            reading.sm_activity is None or min(utilization or 0, still.utilization or 0) < _FULL_PERCENT
-        ):
-            return False
-        if used_bytes is None or (reading.memory_peak_bytes or 0) > used_bytes:
-            return False
-        if utilization is None:  # work cannot be ruled out, unless the device is empty
-            return not self._held_bytes(reading)
-        return self._spins(reading, still) if utilization else not reading.utilization_peak
+        if used_bytes is not None and exceeds(self._before_job_bytes[reading.uuid], used_bytes):
+            self._before_job_bytes[reading.uuid] = used_bytes
 
-    def _spins(self, reading: Reading, still: Reading) -> bool:
-        """A hung collective shows full load, as steady work does, but flat counters or a low, flat power."""
-        if reading.throttle_reasons or any(
-            (getattr(reading, name) or 0) >= most for name, most in WAITING_BELOW.items()
-        ):
+    def _stands_still(self, reading: Reading) -> bool:
+        """Whether the reading shows that the device has done nothing since it last changed."""
+        still = self._still.get(reading.uuid)
+        used_bytes = reading.memory_used_bytes
+        if still is None or used_bytes != still.memory_used_bytes:
+            return False
+        if reading.utilization != still.utilization and not _are_both_full(reading, still):
+            return False
+        if used_bytes is None or exceeds(reading.memory_peak_bytes, used_bytes):
+            return False
+        if reading.utilization is None:  # work cannot be ruled out, unless the device is empty
+            return not self._held_bytes(reading)
+        if reading.utilization == 0:
+            return not reading.utilization_peak
+        return self._is_spinning(reading, still)
+
+    def _is_spinning(self, reading: Reading, still: Reading) -> bool:
+        """Whether a device that shows load is only waiting, as in a hung collective."""
+        if reading.throttle_reasons:
+            return False
+        if any(reaches(getattr(reading, name), level) for name, level in _WAITING_BELOW.items()):
             return False
         if reading.sm_activity is not None and reading.dram_activity is not None:
-            if still.sm_activity is None:
-                still = self._still[reading.uuid] = still._replace(sm_activity=reading.sm_activity)
-            is_flat = abs(reading.sm_activity - (still.sm_activity or 0)) <= STALL_SM_DRIFT
-            return is_flat and (reading.utilization or 0) >= _FULL_PERCENT
+            is_flat = self._is_sm_activity_flat(reading.sm_activity, still)
+            return is_flat and reaches(reading.utilization, _FULL_PERCENT)
         if reading.power_w is None:  # a slow driver has no time for it at every tick
             return True
-        if still.power_w is None:
-            still = self._still[reading.uuid] = still._replace(power_w=reading.power_w)
-        if not reading.power_w or not still.power_w:
+        return self._is_power_low_and_flat(reading.power_w, still)
+
+    def _is_sm_activity_flat(self, sm_activity: float, still: Reading) -> bool:
+        if still.sm_activity is None:  # the first figure is what later ones are held to
+            self._still[still.uuid] = still._replace(sm_activity=sm_activity)
+            return True
+        return abs(sm_activity - still.sm_activity) <= _SM_DRIFT_POINTS
+
+    def _is_power_low_and_flat(self, power_w: float, still: Reading) -> bool:
+        first_power_w = still.power_w
+        if first_power_w is None:  # the first figure is what later ones are held to
+            first_power_w = power_w
+            self._still[still.uuid] = still._replace(power_w=power_w)
+        if power_w == 0:
+            return False  # the card does not measure it
+        if abs(power_w - first_power_w) > first_power_w * _POWER_DRIFT_SHARE:
             return False
-        device = self._devices.get(reading.uuid)
+        device = self._devices.get(still.uuid)
         limit_w = device.inventory.get("power_limit_w") if device else None
-        flat = abs(reading.power_w - still.power_w) <= still.power_w * STALL_POWER_DRIFT_SHARE
-        return flat and not (limit_w and reading.power_w > limit_w * STALL_POWER_LIMIT_SHARE)
+        if not limit_w:
+            return True
+        return power_w <= limit_w * _POWER_LIMIT_SHARE
 
     def _held_bytes(self, reading: Reading) -> int:
+        """What the job is known to hold of the device, or 0 if that is no more than its idle use."""
         device = self._devices.get(reading.uuid)
-        processes = self._processes.get(reading.uuid)
-        if device is None or (processes and all(process.owner == "foreign" for process in processes)):
+        if device is None or reading.memory_used_bytes is None:
             return 0
-        held_bytes = (reading.memory_used_bytes or 0) - self._not_the_jobs_bytes.get(reading.uuid, 0)
+        processes = self._processes.get(reading.uuid)
+        if processes and all(process.owner == "foreign" for process in processes):
+            return 0
+        held_bytes = reading.memory_used_bytes
+        before_job_bytes = self._before_job_bytes.get(reading.uuid)
+        if before_job_bytes is not None:
+            held_bytes -= before_job_bytes
         return held_bytes if held_bytes > idle_use_bytes(device) else 0
 
     def _confirm(self, time_ns: int) -> None:
+        """Notes a stall up to now, if the time without a change is known to be one."""
         uuids = [uuid for uuid in self._devices if uuid not in self._owners.neighbours]
-        if not uuids or any(time_ns - self._seen_ns.get(uuid, 0) > self._silence_ns for uuid in uuids):
+        if any(time_ns - self._read_ns.get(uuid, 0) > self._most_silence_ns for uuid in uuids):
             return
-        loaded = [self._still[uuid] for uuid in uuids if self._still[uuid].utilization]
-        if any(each.power_w is None and each.sm_activity is None for each in loaded):
-            return  # it may be steady work
-        own = [self._still[uuid] for uuid in uuids if uuid not in self._owners.unknown]
-        held = max(own, key=self._held_bytes, default=None)
-        if held and self._held_bytes(held):
-            self.latest = Stall(self._changed_ns, time_ns, held)
-            if not self.longest or self.latest.duration_ns > self.longest.duration_ns:
-                self.longest = self.latest
+        readings = [self._still[uuid] for uuid in uuids]
+        if any(map(_may_be_steady_work, readings)):
+            return
+        jobs_readings = [reading for reading in readings if reading.uuid not in self._owners.unknown]
+        fullest = max(filter(self._held_bytes, jobs_readings), key=self._held_bytes, default=None)
+        if fullest is None:
+            return
+        if fullest.memory_used_bytes is None or fullest.utilization is None:
+            return
+        stall = Stall(self._changed_ns, time_ns, fullest.uuid, fullest.memory_used_bytes, fullest.utilization)
+        self.latest = stall
+        if self.longest is None or stall.duration_ns > self.longest.duration_ns:
+            self.longest = stall
+
+
+def _are_both_full(reading: Reading, still: Reading) -> bool:
+    """Whether both show full load, on a device whose counters can tell whether it is real work."""
+    if reading.sm_activity is None:
+        return False
+    return reaches(reading.utilization, _FULL_PERCENT) and reaches(still.utilization, _FULL_PERCENT)
+
+
+def _may_be_steady_work(reading: Reading) -> bool:
+    """Whether the device shows load, with neither power nor counters to tell it from waiting."""
+    if not reading.utilization:
+        return False
+    return reading.power_w is None and reading.sm_activity is None

@@ -1,23 +1,27 @@
 """Adds up idle time by cause, and joins its parts into stretches."""
 
 from collections.abc import Iterable
-from heapq import heappush, heappushpop
+from heapq import heappop, heappush
+from itertools import chain
 from typing import NamedTuple, get_args
 
-from ci_gpu.analysis.host.use import add_process, busiest
+from ci_gpu.analysis.figures import reaches
+from ci_gpu.analysis.host.use import CpuTimes
 from ci_gpu.analysis.idle.cause import transfer_bytes_per_s
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.types import IdleCause, IdleStretch, TestReport
 
-_MOST_OF_A_CAUSE = 20
-_MOST_BREAK_NS = 3 * NS_PER_S  # another cause for this long, as a link between compiles, ends no stretch...
-_MOST_BREAKS_SHARE = 0.25  # ...while all such breaks are a small part of it
-_IN_TEST_SHARE = 0.8
+_MOST_STRETCHES_OF_A_CAUSE = 20
+# Another cause for this long, as a link between two compiles, is a break that ends no stretch, as long as
+# all such breaks are no more than this share of it.
+_MOST_BREAK_NS = 3 * NS_PER_S
+_MOST_BREAKS_SHARE = 0.25
+_IN_TEST_SHARE = 0.8  # a stretch lies in a test that ran for this share of it
 
 
-class Part(NamedTuple):
-    """Idle time, a second or less."""
+class IdlePart(NamedTuple):
+    """A short piece of idle time: about a second, or one tick."""
 
     start_ns: int
     end_ns: int
@@ -27,113 +31,145 @@ class Part(NamedTuple):
     cause: IdleCause = "unknown"
 
 
-class _Growing:
+class _RankedStretch(NamedTuple):
+    """A stretch in a heap. The longer ranks higher, and of two equally long the earlier."""
+
+    duration_ns: int
+    negated_number: int
+    stretch: IdleStretch
+
+
+class _OpenStretch:
     """The stretch that is under way."""
 
-    def __init__(self, first: Part) -> None:
+    def __init__(self, first: IdlePart) -> None:
         self.first = first
-        self.end_ns = first.end_ns
-        self.breaks_ns = self._sampled_ns = 0
-        self._cpu_ns: dict[str, float] = {}
-        self._bytes = 0.0  # times a billion
+        self.breaks_ns = 0
+        self._end_ns = first.end_ns
+        self._sampled_ns = 0
+        self._cpu_times = CpuTimes()
+        self._transfer_sum = 0.0  # of each rate times its duration
         self.add(first)
 
-    def add(self, part: Part) -> None:
-        self.end_ns = part.end_ns
-        if part.host and part.cause not in ("waiting", "unknown"):
-            self._sampled_ns += part.host.duration_ns
-            add_process(self._cpu_ns, part.host)
-            self._bytes += (transfer_bytes_per_s(part.host, part.cause) or 0) * part.host.duration_ns
+    def add(self, part: IdlePart) -> None:
+        self._end_ns = part.end_ns
+        if part.host is None or part.cause in ("waiting", "unknown"):
+            return
+        self._sampled_ns += part.host.duration_ns
+        self._cpu_times.add(part.host)
+        bytes_per_s = transfer_bytes_per_s(part.host, part.cause)
+        if bytes_per_s is not None:
+            self._transfer_sum += bytes_per_s * part.host.duration_ns
 
-    def stretch(self) -> IdleStretch:
-        first = self.first
-        process = busiest(self._cpu_ns)
-        sampled_ns = self._sampled_ns or 1
+    def report(self) -> IdleStretch:
+        process = self._cpu_times.busiest()
+        sampled_ns = max(self._sampled_ns, 1)
+        is_transfer = self.first.cause in ("disk", "network")
         return IdleStretch(
-            first.start_ns,
-            self.end_ns - first.start_ns,
-            first.cause,
-            process,
-            first.phase,
-            cpu_cores=self._cpu_ns[process] / sampled_ns if process else None,
-            bytes_per_s=round(self._bytes / sampled_ns) or None,
+            start_ns=self.first.start_ns,
+            duration_ns=self._end_ns - self.first.start_ns,
+            cause=self.first.cause,
+            process=process,
+            phase=self.first.phase,
+            cpu_cores=self._cpu_times.ns_by_name[process] / sampled_ns if process else None,
+            bytes_per_s=round(self._transfer_sum / sampled_ns) if is_transfer else None,
         )
 
 
 class IdleStretches:
-    """It keeps the longest of each cause."""
+    """The idle time of all runs: its total for each cause, and the longest stretches of each."""
 
     def __init__(self) -> None:
         self.causes_ns: dict[str, int] = dict.fromkeys(get_args(IdleCause), 0)
-        self._longest: dict[str, list[tuple[int, int, IdleStretch]]] = {cause: [] for cause in self.causes_ns}
-        self._growing: _Growing | None = None
-        self._break: list[Part] = []
-        self._end_ns = self._count = 0
+        self._longest: dict[str, list[_RankedStretch]] = {cause: [] for cause in self.causes_ns}  # heaps
+        self._stretch_count = 0
+        self._open: _OpenStretch | None = None
+        self._break: list[IdlePart] = []  # the parts since the open stretch last had its own cause
+        self._latest_end_ns = 0
 
-    def add(self, part: Part, touching_ns: int) -> None:
+    def add(self, part: IdlePart, touching_ns: int) -> None:
+        """Takes the next part. It can go on with a stretch that ended no more than `touching_ns` before."""
         self.causes_ns[part.cause] += part.idle_ns
-        if self._growing and (
-            part.start_ns - self._end_ns > touching_ns or part.phase != self._growing.first.phase
-        ):
-            self.end_stretch()
-        self._end_ns = part.end_ns
+        if self._open:
+            is_apart = part.start_ns - self._latest_end_ns > touching_ns
+            if is_apart or part.phase != self._open.first.phase:
+                self.end_stretch()
+        self._latest_end_ns = part.end_ns
         self._join(part)
 
     def end_stretch(self) -> None:
-        while self._growing:
-            self._split()
+        """Ends the stretch that is under way, and those that a break in it turns out to be."""
+        while self._open:
+            self._split(self._open)
 
     def longest_first(self, tests: Iterable[TestReport]) -> tuple[IdleStretch, ...]:
-        kept = [
-            stretch
-            for *_, stretch in sorted((e for heap in self._longest.values() for e in heap), reverse=True)
-        ]
-        if not kept:
+        """The stretches that were kept, each with the test that it lies in, if that is only one."""
+        ranked = sorted(chain.from_iterable(self._longest.values()), reverse=True)
+        stretches = [entry.stretch for entry in ranked]
+        if not stretches:
             return ()
-        least_ns = kept[-1].duration_ns * _IN_TEST_SHARE
-        ids: list[set[str]] = [set() for _ in kept]
-        for test in (test for test in tests if (test.duration_ns or 0) >= least_ns):
+        test_ids: list[set[str]] = [set() for _ in stretches]
+        least_test_ns = stretches[-1].duration_ns * _IN_TEST_SHARE
+        for test in tests:
+            if not reaches(test.duration_ns, least_test_ns):
+                continue
             start_ns = test.start_ns
             end_ns = test.end_ns
-            for stretch, found in zip(kept, ids, strict=True):
-                if stretch[0] < end_ns and start_ns < stretch[0] + stretch[1]:
-                    shared_ns = min(end_ns, stretch.end_ns) - max(start_ns, stretch.start_ns)
-                    if shared_ns >= stretch.duration_ns * _IN_TEST_SHARE:
-                        found.add(test.id)
+            for stretch, ids in zip(stretches, test_ids, strict=True):
+                # The first test is quick, and rules out half of all pairs.
+                if stretch.start_ns < end_ns and _lies_in(stretch, start_ns, end_ns):
+                    ids.add(test.id)
         return tuple(
-            stretch._replace(test=min(found) if len(found) == 1 else None)
-            for stretch, found in zip(kept, ids, strict=True)
+            stretch._replace(test=ids.pop()) if len(ids) == 1 else stretch
+            for stretch, ids in zip(stretches, test_ids, strict=True)
         )
 
-    def _join(self, part: Part) -> None:
-        growing = self._growing
-        if growing is None:
-            self._growing = _Growing(part)
-            return
-        breaks_ns = growing.breaks_ns + (part.start_ns - self._break[0].start_ns if self._break else 0)
-        if (
-            part.cause == growing.first.cause
-            and breaks_ns <= (part.end_ns - growing.first.start_ns) * _MOST_BREAKS_SHARE
-        ):
-            growing.breaks_ns = breaks_ns
-            self._break = []
-            growing.add(part)
-            return
-        self._break.append(part)
-        if part.cause == growing.first.cause or part.end_ns - self._break[0].start_ns > _MOST_BREAK_NS:
-            self._split()
+    def _join(self, part: IdlePart) -> None:
+        """Adds a part to the open stretch or to a break in it, or begins a stretch with it."""
+        stretch = self._open
+        if stretch is None:
+            self._open = _OpenStretch(part)
+        elif part.cause == stretch.first.cause:
+            self._resume(stretch, part)
+        else:
+            self._break.append(part)
+            if part.end_ns - self._break[0].start_ns > _MOST_BREAK_NS:
+                self._split(stretch)
 
-    def _split(self) -> None:
-        """The stretch ends, and what seemed a break in it begins the next."""
-        assert self._growing
-        stretch = self._growing.stretch()
-        parts = self._break
-        self._growing = None
+    def _resume(self, stretch: _OpenStretch, part: IdlePart) -> None:
+        """Goes on with the stretch, unless its breaks have become too large a share of it."""
+        breaks_ns = stretch.breaks_ns
+        if self._break:
+            breaks_ns += part.start_ns - self._break[0].start_ns
+        if breaks_ns > (part.end_ns - stretch.first.start_ns) * _MOST_BREAKS_SHARE:
+            self._break.append(part)
+            self._split(stretch)
+            return
+        stretch.breaks_ns = breaks_ns
+        stretch.add(part)
         self._break = []
-        self._count = self._count + 1
-        heap = self._longest[stretch.cause]
-        (heappush if len(heap) < _MOST_OF_A_CAUSE else heappushpop)(
-            heap, (stretch.duration_ns, -self._count, stretch)
-        )
+
+    def _split(self, stretch: _OpenStretch) -> None:
+        """Ends the open stretch. What seemed a break in it begins the next."""
+        self._keep(stretch.report())
+        parts = self._break
+        self._open = None
+        self._break = []
         for part in parts:
             self._join(part)
+
+    def _keep(self, stretch: IdleStretch) -> None:
+        self._stretch_count += 1
+        heap = self._longest[stretch.cause]
+        heappush(heap, _RankedStretch(stretch.duration_ns, -self._stretch_count, stretch))
+        if len(heap) > _MOST_STRETCHES_OF_A_CAUSE:
+            heappop(heap)
+
+
+def _lies_in(stretch: IdleStretch, start_ns: int, end_ns: int) -> bool:
+    """Whether most of the stretch lies between those times."""
+    stretch_end_ns = stretch.end_ns
+    if start_ns >= stretch_end_ns:
+        return False
+    shared_ns = min(end_ns, stretch_end_ns) - max(start_ns, stretch.start_ns)
+    return shared_ns >= stretch.duration_ns * _IN_TEST_SHARE

@@ -1,84 +1,115 @@
-"""Finds the time in which all of a run's devices are idle, and joins it to the host's samples."""
+"""Finds the time in which all of a run's devices are idle, and matches it with the host's samples."""
 
 from collections.abc import Collection, Sequence
 
 from ci_gpu.analysis.host.use import merged
 from ci_gpu.analysis.idle.cause import idle_cause
-from ci_gpu.analysis.idle.stretches import IdleStretches, Part
+from ci_gpu.analysis.idle.stretches import IdlePart, IdleStretches
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.units import NS_PER_S
 
-_LEAST_PART_NS = NS_PER_S * 9 // 10  # a download or a compiler shows in bursts over less
-_MOST_WAITING = 32
+_LEAST_JUDGED_NS = NS_PER_S * 9 // 10  # over less time, a download or a compiler shows only in bursts
+_MOST_WAITING_PARTS = 32
+_NOT_IDLE = 0  # as the time until which a device counts as idle
 
 
 class IdleTime:
-    """Times are the Report's. A reading counts for an interval at most, as it does for its device."""
+    """Cuts one run's idle time into parts, finds each one's cause, and hands them to `stretches`.
+
+    `uuids` are the run's devices at any moment. Times are the Report's. A reading counts for an interval
+    at most, as it does for its device.
+    """
 
     def __init__(self, stretches: IdleStretches, uuids: Collection[str], interval_ns: int) -> None:
         self._stretches = stretches
         self._uuids = uuids
         self._interval_ns = interval_ns
-        self._until_ns: dict[str, int] = {}  # by device: for how long it counts as idle
-        self._from_ns = self._all_until_ns = 0
+        self._idle_until_ns: dict[str, int] = {}  # by UUID
+        self._all_idle_until_ns = _NOT_IDLE
+        self._counted_until_ns = 0
         self._phase: str | None = None
-        self._waiting: list[Part] = []  # for the host's sample that covers them
-        self._gathered: list[Part] = []
+        self._waiting: list[IdlePart] = []  # for the host's sample that covers them
+        self._gathered: list[IdlePart] = []  # until they are long enough to be judged
 
     def add_readings(self, time_ns: int, uuids: Sequence[str], utilizations: Sequence[float | None]) -> None:
+        """Takes the utilizations of one tick."""
         self._advance(time_ns)
-        until_ns = time_ns + self._interval_ns
-        self._until_ns.update(zip(uuids, [until_ns * (each == 0) for each in utilizations], strict=True))
-        is_idle = utilizations.count(0) == len(utilizations)
-        self._all_until_ns = min([self._until_ns.get(uuid, 0) for uuid in self._uuids]) if is_idle else 0
+        next_tick_ns = time_ns + self._interval_ns
+        for uuid, utilization in zip(uuids, utilizations, strict=True):
+            self._idle_until_ns[uuid] = next_tick_ns if utilization == 0 else _NOT_IDLE
+        if utilizations.count(0) == len(utilizations):
+            self._all_idle_until_ns = min([self._idle_until_ns.get(uuid, _NOT_IDLE) for uuid in self._uuids])
+        else:
+            self._all_idle_until_ns = _NOT_IDLE
 
     def add_gap(self, time_ns: int, uuids: Collection[str]) -> None:
+        """Notes that these devices are not known to be idle from that time on."""
         self._advance(time_ns)
-        self._until_ns.update(dict.fromkeys(uuids, 0))
-        self._all_until_ns = 0
+        self._idle_until_ns.update(dict.fromkeys(uuids, _NOT_IDLE))
+        self._all_idle_until_ns = _NOT_IDLE
 
     def enter_phase(self, time_ns: int, phase: str | None) -> None:
+        """Notes which phase is on from that time, if any."""
         self._advance(time_ns)
         self._phase = phase
 
     def add_host(self, host: HostSample) -> None:
+        """Takes a sample of the host, and gives it to the idle time that it covers."""
         if not self._waiting:  # as for the last sample, which no tick precedes
             self._advance(host.time_ns)
         waiting = self._waiting
         self._waiting = []
         for part in waiting:
-            self._gather(part._replace(host=host) if part.end_ns > host.start_ns else part)
+            is_covered = part.end_ns > host.start_ns
+            self._gather(part._replace(host=host) if is_covered else part)
 
     def close(self, end_ns: int) -> None:
+        """Ends the run."""
         self._advance(end_ns)
         for part in self._waiting:
             self._gather(part)
-        self._pass_on()
+        self._judge_gathered()
         self._stretches.end_stretch()
 
     def _advance(self, time_ns: int) -> None:
-        if (end_ns := min(time_ns, self._all_until_ns)) > self._from_ns:
-            self._waiting.append(Part(self._from_ns, end_ns, end_ns - self._from_ns, self._phase))
-            if len(self._waiting) > _MOST_WAITING:
+        """Makes a part of whatever idle time has passed by then."""
+        start_ns = self._counted_until_ns
+        end_ns = min(time_ns, self._all_idle_until_ns)
+        if end_ns > start_ns:
+            self._waiting.append(IdlePart(start_ns, end_ns, end_ns - start_ns, self._phase))
+            if len(self._waiting) > _MOST_WAITING_PARTS:  # the host is not being sampled
                 self._gather(self._waiting.pop(0))
-        self._from_ns = max(time_ns, self._from_ns)
+        self._counted_until_ns = max(time_ns, start_ns)
 
-    def _gather(self, part: Part) -> None:
-        if self._gathered:
-            last = self._gathered[-1]
-            is_alike = last.phase == part.phase and (last.host is None) == (part.host is None)
-            if not is_alike or part.start_ns - last.end_ns > self._interval_ns // 2:
-                self._pass_on()
+    def _gather(self, part: IdlePart) -> None:
+        if self._gathered and not self._goes_with(self._gathered[-1], part):
+            self._judge_gathered()
         self._gathered.append(part)
-        if part.end_ns - self._gathered[0].start_ns >= _LEAST_PART_NS:
-            self._pass_on()
+        if part.end_ns - self._gathered[0].start_ns >= _LEAST_JUDGED_NS:
+            self._judge_gathered()
 
-    def _pass_on(self) -> None:
+    def _goes_with(self, earlier: IdlePart, part: IdlePart) -> bool:
+        """Whether two parts can be judged as one."""
+        if earlier.phase != part.phase:
+            return False
+        if (earlier.host is None) != (part.host is None):
+            return False
+        return part.start_ns - earlier.end_ns <= self._interval_ns // 2
+
+    def _judge_gathered(self) -> None:
+        """Finds the cause of the gathered parts, and hands them on as one."""
         parts = self._gathered
+        if not parts:
+            return
         self._gathered = []
-        if parts:
-            host = merged([part.host for part in parts if part.host]) if parts[0].host else None
-            idle_ns = sum([part.idle_ns for part in parts])
-            cause = idle_cause(host) if host else "unknown"
-            whole = Part(parts[0].start_ns, parts[-1].end_ns, idle_ns, parts[0].phase, host, cause)
-            self._stretches.add(whole, self._interval_ns // 2)
+        host_samples = [part.host for part in parts if part.host]
+        host = merged(host_samples) if host_samples else None
+        whole = IdlePart(
+            start_ns=parts[0].start_ns,
+            end_ns=parts[-1].end_ns,
+            idle_ns=sum([part.idle_ns for part in parts]),
+            phase=parts[0].phase,
+            host=host,
+            cause=idle_cause(host) if host else "unknown",
+        )
+        self._stretches.add(whole, touching_ns=self._interval_ns // 2)

@@ -1,74 +1,110 @@
-"""Where the reports of a run's tests go."""
+"""Collects the reports of the tests that have ended."""
 
-from ci_gpu.analysis.replay.tally import Tally
-from ci_gpu.report.types import FixtureReport, TestReport
+from operator import attrgetter
+
+from ci_gpu.analysis.figures import exceeds, reaches
+from ci_gpu.report.compact_list import PackedList
+from ci_gpu.report.types import FailureReport, FixtureReport, Leak, TestReport
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
-_UNREMARKABLE = ("passed", "skipped", "xfailed", "xpassed")
-_MAX_NOTABLE = 2000
-_MAX_FOR_MEMORY = 5000
+_UNREMARKABLE_OUTCOMES = ("passed", "skipped", "xfailed", "xpassed")
+_MAX_NOTABLE_TESTS = 2000
+_MAX_TESTS_FOR_MEMORY = 5000
 _MAX_FIXTURES = 50_000
 
 
-class EndedTests:
-    """A sidecar that sends no test spans keeps only those that a verdict or a finding may name or weigh."""
+class TalliedTests:
+    """What is known of the tests of all runs. Without `keeps_all`, only some have their reports kept."""
 
-    def __init__(self, tally: Tally, stall_after_ns: int) -> None:
-        self.reports = tally.tests
-        self._tally = tally
+    def __init__(self, *, keeps_all: bool) -> None:
+        self.keeps_all = keeps_all
+        self.reports = PackedList(TestReport)  # in the order in which they were handed in
+        self.fixtures: dict[tuple[str, int], FixtureReport] = {}  # by id and worker
+        self.leaks: list[Leak] = []
+        self.failures: list[FailureReport] = []
+        self.worker_count = 0
+        self.skipped_count = 0
+        self.unmeasured_count = 0  # of those that ran
+        self.is_packed = False
+        self.workers_starts_ns: list[int] = []
+        self.follow_a_hardware_fault = False  # from then on, the verdict may rest on any test
+
+
+class EndedTests:
+    """Enters one run's tests into the tally.
+
+    A sidecar that sends no test spans keeps only those that a verdict or a finding may name or weigh.
+    """
+
+    def __init__(self, tallied: TalliedTests, stall_after_ns: int) -> None:
+        self.reports = tallied.reports
+        self._tallied = tallied
         self._stall_after_ns = stall_after_ns
-        self._workers: dict[str, int] = {}
-        self._failed: set[str] = set()
-        self._memory_count = 0  # of the reports that are kept only for their memory
+        self._workers: dict[str, int] = {}  # by process
+        self._failed_ids: set[str] = set()
+        self._kept_for_memory_count = 0
 
     def worker_of(self, process: str | None) -> int | None:
-        """The number of a process that runs tests."""
+        """The number of a process that runs tests. A new process gets the next one."""
         if process is None:
             return None
         if process not in self._workers:
-            self._workers[process] = self._tally.worker_count
-            self._tally.worker_count += 1
+            self._workers[process] = self._tallied.worker_count
+            self._tallied.worker_count += 1
         return self._workers[process]
 
     def add_fixture(self, fixture: FixtureReport) -> None:
-        """Of a fixture that one process sets up several times, the largest is kept."""
-        fixtures = self._tally.fixtures
+        """Takes a shared fixture's set-up. Of several in one process, the largest is kept."""
+        if not self._tallied.keeps_all:
+            return
+        fixtures = self._tallied.fixtures
         key = (fixture.id, fixture.worker)
         if key in fixtures:
-            fixtures[key] = max(fixtures[key], fixture, key=lambda each: each.memory_kept_bytes)
-        elif self._tally.keeps_all_tests and len(fixtures) < _MAX_FIXTURES:
+            fixtures[key] = max(fixtures[key], fixture, key=attrgetter("memory_kept_bytes"))
+        elif len(fixtures) < _MAX_FIXTURES:
             fixtures[key] = fixture
 
     def add(self, report: TestReport, *, is_measured: bool) -> int | None:
-        """Returns its place among the `reports`, if it is kept."""
-        self._tally.unmeasured_tests += not is_measured and report.outcome != "skipped"
-        self._tally.skipped_tests += report.outcome == "skipped"
-        if not self._tally.keeps_all_tests and not self._is_notable(report):
-            # The findings on sizes and on leaks weigh all tests that took memory.
-            if not is_measured or _took_nothing(report) or self._memory_count >= _MAX_FOR_MEMORY:
-                return None
-            self._memory_count += 1
-        self.reports.append(report)
-        return len(self.reports) - 1
+        """Takes a test's report, and returns its place among the `reports`, or None if it is not kept."""
+        if report.outcome == "skipped":
+            self._tallied.skipped_count += 1
+        elif not is_measured:
+            self._tallied.unmeasured_count += 1
+        if self._tallied.keeps_all or self._chooses(report, is_measured=is_measured):
+            self.reports.append(report)
+            return len(self.reports) - 1
+        return None
+
+    def _chooses(self, report: TestReport, *, is_measured: bool) -> bool:
+        """Decides whether to keep a report, where not all are kept."""
+        if self._is_notable(report):
+            return True
+        # The findings on sizes and on leaks weigh all tests that took memory.
+        if not is_measured or _took_nothing(report):
+            return False
+        if self._kept_for_memory_count >= _MAX_TESTS_FOR_MEMORY:
+            return False
+        self._kept_for_memory_count += 1
+        return True
 
     def _is_notable(self, report: TestReport) -> bool:
-        if len(self.reports) - self._memory_count >= _MAX_NOTABLE:
+        """Whether a verdict or a finding may name the test."""
+        if len(self.reports) - self._kept_for_memory_count >= _MAX_NOTABLE_TESTS:
             return False
-        if report.outcome not in _UNREMARKABLE:
-            self._failed.add(report.id)
-        return self._may_be_named(report)
-
-    def _may_be_named(self, report: TestReport) -> bool:
-        return (
-            report.id in self._failed
-            or (report.duration_ns or 0) >= self._stall_after_ns
-            or (report.memory_left_bytes or 0) > MEMORY_NOISE_BYTES
-            or self._tally.has_hardware_fault
-        )
+        if report.outcome not in _UNREMARKABLE_OUTCOMES:
+            self._failed_ids.add(report.id)
+        if report.id in self._failed_ids:  # a later attempt too, which may have passed
+            return True
+        if self._tallied.follow_a_hardware_fault:
+            return True
+        may_have_stalled = reaches(report.duration_ns, self._stall_after_ns)
+        return may_have_stalled or exceeds(report.memory_left_bytes, MEMORY_NOISE_BYTES)
 
 
 def _took_nothing(report: TestReport) -> bool:
-    """False too for a test whose figures are yet to be settled."""
-    if report.memory_need_bytes and report.memory_need_basis != "sampled":
-        return False  # its counters show that it allocated, however little
-    return report.memory_need_bytes is not None and report.memory_need_bytes <= MEMORY_NOISE_BYTES
+    """Whether the test is known to have taken no memory. One whose figures are not settled is not."""
+    if report.memory_need_bytes is None:
+        return False
+    if report.memory_need_basis == "sampled":
+        return report.memory_need_bytes <= MEMORY_NOISE_BYTES
+    return report.memory_need_bytes == 0  # counters show any allocation, however small

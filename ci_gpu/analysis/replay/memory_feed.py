@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from ci_gpu.analysis.devices.occupancy import Occupancy
@@ -9,121 +10,179 @@ from ci_gpu.analysis.devices.track import DeviceTrack
 from ci_gpu.analysis.replay.phases import Phases
 from ci_gpu.analysis.test_memory.attribution import Attribution
 from ci_gpu.model.meters import Load
-from ci_gpu.model.records import Processes
+from ci_gpu.model.records import MemoryReads, Processes, Sample
 from ci_gpu.report.types import MemoryUse
 from ci_gpu.settings.thresholds import idle_use_bytes
 
+_read_end_ns = attrgetter("read_end_ns")
 
-class Read(NamedTuple):
-    """One read, or several that gave the same. Each began at one of `starts_ns`, and took the duration."""
 
-    starts_ns: Sequence[int]
-    duration_ns: int
-    used_bytes: Mapping[str, int]
-    loads: tuple[Load | None, ...] = ()  # a sample has one
+class _Reads(NamedTuple):
+    """One read of memory, or several that gave the same."""
+
+    starts_ns: Sequence[int]  # when each began
+    duration_ns: int  # how long each took
+    used_bytes: Mapping[str, int]  # by UUID
+    loads: tuple[Load | None, ...] = ()  # a sample has one, and a read between ticks has none
 
 
 class MemoryFeed:
-    """A read is passed on once its time is over, when it is known which tests and phase it lies in.
+    """Passes each read of memory on to the devices, the phases and the tests.
 
+    A read is passed on once its time is over, when it is known which tests and phase it lies in.
     Most repeat the one before. They are passed on as the same object, which is quick to notice.
     """
 
     def __init__(self, tracks: Mapping[str, DeviceTrack], phases: Phases, tests: Attribution) -> None:
         self.now = Occupancy()
-        self.read_ns: dict[str, int] = {}  # when each device's latest reading began
-        self.under_way: list[Read] = []
+        self.read_ns: dict[str, int] = {}  # by UUID: when the device's latest read began
         self._tracks = tracks
         self._phases = phases
         self._tests = tests
-        self._read: Mapping[str, int] = {}
-        self._fullest_bytes = 0
-        self._changed: list[str] = []
-        self._next_lists: dict[str, Processes] = {}  # each belongs to its device's next reading
+        self._under_way: list[_Reads] = []
+        self._latest_bytes: Mapping[str, int] = {}  # what the latest read gave, by UUID
+        self._fullest_bytes = 0  # the highest of those
+        self._next_lists: dict[str, Processes] = {}  # each belongs to its device's next read
         self._before_job: Occupancy | None = None
 
-    def advance(self, time_ns: int) -> None:
-        """To be called before each record. Between two records, only the first and last repeats matter."""
-        reads = self.under_way
-        self.under_way = []
-        for read in reads:
-            starts_ns, duration_ns, used_bytes, loads = read
-            due = bisect_right(starts_ns, time_ns - duration_ns)
-            if due:
-                self._add(used_bytes, starts_ns[0], duration_ns)
-                if due > 1:
-                    self._add(used_bytes, starts_ns[due - 1], duration_ns)
-                for load in loads:
-                    self._tests.add_load(load, starts_ns[0])
-            if due < len(starts_ns):
-                self.under_way.append(Read(starts_ns[due:], duration_ns, used_bytes, loads) if due else read)
+    def add_sample(self, sample: Sample, used_bytes: Mapping[str, int], load: Load | None) -> None:
+        """Takes a tick, with the used memory of the devices that gave it."""
+        if any(map(_read_end_ns, sample.readings)):
+            self._under_way += _reads_by_device(sample, load)
+        else:
+            self._under_way.append(_Reads((sample.time_ns,), sample.duration_ns, used_bytes, (load,)))
+
+    def add_reads(self, reads: MemoryReads) -> None:
+        """Takes reads between ticks."""
+        starts_ns = (reads.time_ns, *reads.repeats_ns)
+        self._under_way.append(_Reads(starts_ns, reads.duration_ns, reads.used_bytes))
 
     def add_list(self, listed: Processes) -> None:
+        """Takes a device's list of processes, which goes with its next read."""
         self._next_lists[listed.uuid] = listed
         if not listed.outdated and listed.uuid in self._tracks:
             self._tracks[listed.uuid].add_processes(listed.processes)
 
-    def _add(self, read: Mapping[str, int], start_ns: int, duration_ns: int) -> None:
-        if read != self._read:
-            self._change(read, start_ns + duration_ns)
-        if self._next_lists:
-            self._take_lists()
-        while self._changed:
-            self._tests.needs.peaks.add_change(self.now, self._changed.pop(), start_ns)
-        if self._read:
-            self.read_ns.update(dict.fromkeys(self._read, start_ns))
-            self._tests.add_memory(self.now, self._read, start_ns)
-            self._phases.add_memory(self._fullest_bytes, start_ns)
-
-    def _change(self, read: Mapping[str, int], time_ns: int) -> None:
-        earlier = self.now.used_bytes
-        self._read = {u: used for u, used in read.items() if u in self._tracks}
-        self.now = Occupancy({**earlier, **self._read}, self.now.lists)
-        for uuid, used in self._read.items():
-            if used != earlier.get(uuid):
-                self._changed.append(uuid)
-                track = self._tracks[uuid]
-                track.add_memory(time_ns, used)
-                if uuid not in self._tests.in_use and used > idle_use_bytes(track.device):
-                    self._tests.in_use.add(uuid)
-        self._fullest_bytes = max(self._read.values(), default=0)
-
-    def _take_lists(self) -> None:
-        if lists := {uuid: self._next_lists.pop(uuid) for uuid in self._read if uuid in self._next_lists}:
-            self.now = Occupancy(self.now.used_bytes, {**self.now.lists, **lists})
-            for listed in lists.values():
-                self._tests.add_list(listed)
+    def advance(self, time_ns: int) -> None:
+        """Passes on the reads that were over by that time. It is to be called before each record."""
+        under_way = self._under_way
+        if not under_way:
+            return
+        self._under_way = []
+        for reads in under_way:
+            starts_ns, duration_ns, used_bytes, loads = reads
+            over_count = bisect_right(starts_ns, time_ns - duration_ns)
+            if over_count == 0:
+                self._under_way.append(reads)
+                continue
+            # Between two records, only the first and the last of the repeats matter.
+            self._pass_on(used_bytes, starts_ns[0], duration_ns)
+            if over_count > 1:
+                self._pass_on(used_bytes, starts_ns[over_count - 1], duration_ns)
+            for load in loads:
+                self._tests.add_load(load, starts_ns[0])
+            if over_count < len(starts_ns):
+                self._under_way.append(_Reads(starts_ns[over_count:], duration_ns, used_bytes, loads))
 
     def forget(self, uuids: tuple[str, ...]) -> None:
-        """These devices' memory is unknown from now on."""
+        """Makes these devices' memory unknown until they are read again."""
         self.now = self.now.without(uuids)
-        self._read = {}
+        self._latest_bytes = {}
 
     def begin_job(self) -> None:
-        if self._before_job is None:
-            self._before_job = self._tests.needs.holders.before_job = self.now
-            for uuid, track in self._tracks.items():
-                track.before_job = _fuller(track.before_job, self.now.memory_use(uuid))
+        """Notes what was taken before the watched command began."""
+        if self._before_job is not None:
+            return
+        self._before_job = self.now
+        self._tests.needs.holders.before_job = self.now
+        for uuid, track in self._tracks.items():
+            memory_use = self.now.memory_use(uuid)
+            if memory_use:
+                track.add_use_before_job(memory_use)
 
     def end_job(self, time_ns: int) -> None:
-        """Only a read at the end counts: at the last tick, the job may have been about to free it all."""
+        """Notes what the watched command has left taken."""
         for uuid, track in self._tracks.items():
-            if self._before_job is None or self.read_ns.get(uuid, 0) < time_ns:
+            growth = self._growth_over_job(uuid, time_ns)
+            if growth:
+                track.add_left_by_job(growth)
+
+    def _pass_on(self, used_bytes: Mapping[str, int], start_ns: int, duration_ns: int) -> None:
+        changed_uuids: Sequence[str] = ()
+        if used_bytes != self._latest_bytes:
+            changed_uuids = self._change(used_bytes, start_ns + duration_ns)
+        if self._next_lists:
+            self._take_lists()
+        for uuid in changed_uuids:
+            self._tests.needs.peaks.add_change(self.now, uuid, start_ns)
+        if self._latest_bytes:
+            self.read_ns.update(dict.fromkeys(self._latest_bytes, start_ns))
+            self._tests.add_memory(self.now, self._latest_bytes, start_ns)
+            self._phases.add_memory(self._fullest_bytes, start_ns)
+
+    def _change(self, used_bytes: Mapping[str, int], time_ns: int) -> list[str]:
+        """Takes a read that differs from the last, and returns the devices whose memory has changed."""
+        earlier_bytes = self.now.used_bytes
+        latest_bytes = {uuid: size_bytes for uuid, size_bytes in used_bytes.items() if uuid in self._tracks}
+        self._latest_bytes = latest_bytes
+        self._fullest_bytes = max(latest_bytes.values(), default=0)
+        self.now = Occupancy({**earlier_bytes, **latest_bytes}, self.now.lists)
+        changed_uuids = []
+        in_use = self._tests.in_use
+        for uuid, size_bytes in latest_bytes.items():
+            if size_bytes == earlier_bytes.get(uuid):
                 continue
-            before = self._before_job.memory_use(uuid)
-            after = self.now.memory_use(uuid)
-            # Under `pytest --ci-gpu` the job ends before pytest does.
-            has_test_process = self._tests.needs.peaks.has_test_process(self.now, uuid, time_ns)
-            if before and after and not has_test_process and not self._may_be_shared(uuid, after):
-                growth = after._replace(used_bytes=max(0, after.used_bytes - before.used_bytes))
-                track.left_by_job = _fuller(track.left_by_job, growth)
+            changed_uuids.append(uuid)
+            track = self._tracks[uuid]
+            track.add_memory(time_ns, size_bytes)
+            if uuid not in in_use and size_bytes > idle_use_bytes(track.device):
+                in_use.add(uuid)
+        return changed_uuids
+
+    def _take_lists(self) -> None:
+        """Puts into effect the lists of processes that have waited for the latest read."""
+        lists = {uuid: self._next_lists.pop(uuid) for uuid in self._latest_bytes if uuid in self._next_lists}
+        if not lists:
+            return
+        self.now = Occupancy(self.now.used_bytes, {**self.now.lists, **lists})
+        for listed in lists.values():
+            self._tests.add_list(listed)
+
+    def _growth_over_job(self, uuid: str, end_ns: int) -> MemoryUse | None:
+        """How much more of a device is taken than before the job, if that is surely the job's doing."""
+        if self._before_job is None:
+            return None
+        # Only a read at the end counts: at the last tick, the job may have been about to free it all.
+        if self.read_ns.get(uuid, 0) < end_ns:
+            return None
+        # Under `pytest --ci-gpu` the job ends before pytest does.
+        if self._tests.needs.peaks.has_test_process(self.now, uuid, end_ns):
+            return None
+        before = self._before_job.memory_use(uuid)
+        after = self.now.memory_use(uuid)
+        if before is None or after is None:
+            return None
+        if self._may_be_shared(uuid, after):
+            return None
+        return after._replace(used_bytes=max(0, after.used_bytes - before.used_bytes))
 
     def _may_be_shared(self, uuid: str, memory_use: MemoryUse) -> bool:
+        """Whether a neighbour is on the device, or may be because its list is out of date."""
         listed = self.now.lists.get(uuid)
         if listed and listed.outdated:
             return self._tracks[uuid].has_had_neighbour
         return any(process.owner == "foreign" for process in memory_use.processes)
 
 
-def _fuller(a: MemoryUse | None, b: MemoryUse | None) -> MemoryUse | None:
-    return max(a, b, key=lambda memory_use: memory_use.used_bytes) if a and b else a or b
+def _reads_by_device(sample: Sample, load: Load | None) -> list[_Reads]:
+    """Splits a sample whose devices were read at times of their own. Its load spans all those times."""
+    reads = []
+    for reading in sample.readings:
+        start_ns = reading.read_start_ns or sample.time_ns
+        size_bytes = reading.memory_used_bytes
+        used_bytes = {} if size_bytes is None else {reading.uuid: size_bytes}
+        reads.append(_Reads((start_ns,), sample.time_of(reading) - start_ns, used_bytes))
+    first_start_ns = min(read.starts_ns[0] for read in reads)
+    last_end_ns = max(map(sample.time_of, sample.readings))
+    reads.append(_Reads((first_start_ns,), last_end_ns - first_start_ns, {}, (load,)))
+    return reads

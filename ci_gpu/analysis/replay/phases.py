@@ -3,67 +3,103 @@
 from collections import deque
 
 from ci_gpu.analysis.host.use import HostUse
-from ci_gpu.model.meters import Log, UtilizationMeter
+from ci_gpu.model.meters import Load, UtilizationMeter
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.report.types import PhaseReport
 
 _MAX_NESTING = 1024
 
 
-class Phases:
-    """One run's. One that goes on after an interruption is listed again. A CI step lies below them all."""
+class _OpenPhase:
+    """The phase that is on, and its figures so far."""
 
-    def __init__(self, ended: Log[PhaseReport], offset_ns: int) -> None:
-        self.name: str | None = None  # of the phase that is on
-        self.meter: UtilizationMeter | None = None
+    def __init__(self, name: str, start_ns: int) -> None:
+        self.name = name
+        self.start_ns = start_ns
+        self.utilization = UtilizationMeter()
+        self.host = HostUse()
+        self.memory_peak_bytes: int | None = None
+
+    def report(self, end_ns: int, offset_ns: int) -> PhaseReport:
+        return PhaseReport(
+            name=self.name,
+            start_ns=self.start_ns + offset_ns,
+            duration_ns=max(end_ns - self.start_ns, 0),
+            samples=self.utilization.samples,
+            utilization_mean=self.utilization.mean,
+            utilization_max=self.utilization.max,
+            memory_peak_bytes=self.memory_peak_bytes,
+            **self.host.figures(),
+        )
+
+
+class Phases:
+    """Follows the phases of one run, and appends each one's report to `ended`.
+
+    One phase is on at a time. A new one interrupts it, and it is listed again if it goes on afterwards.
+    A step of the CI system is a phase while no other is on.
+    """
+
+    def __init__(self, ended: list[PhaseReport], offset_ns: int) -> None:
         self._ended = ended
         self._offset_ns = offset_ns
-        self._names: deque[str] = deque(maxlen=_MAX_NESTING)  # the latest first
-        self._step = ""
-        self._start_ns = 0
-        self._memory_peak_bytes: int | None = None
-        self._host = HostUse()
+        self._names: deque[str] = deque(maxlen=_MAX_NESTING)  # of those that have not ended, latest first
+        self._step_name = ""
+        self._open: _OpenPhase | None = None
+
+    @property
+    def name(self) -> str | None:
+        """The name of the phase that is on, if any."""
+        return self._open.name if self._open else None
 
     def begin(self, time_ns: int, name: str) -> None:
+        """Begins a phase, which interrupts the one that is on."""
         self._names.appendleft(name)
-        self._enter(time_ns)
+        self._switch(time_ns)
 
     def begin_step(self, time_ns: int, name: str) -> None:
-        self._step = name
+        """Begins a step of the CI system. An empty name only ends the one before."""
+        self._step_name = name
         if not self._names:
-            self._enter(time_ns)
-
-    def _enter(self, time_ns: int) -> None:
-        self.close(time_ns)
-        if self._names or self._step:
-            self.name = self._names[0] if self._names else self._step
-            self._start_ns = time_ns
-            self.meter = UtilizationMeter()
-            self._host = HostUse()
-            self._memory_peak_bytes = None
-
-    def add_host(self, sample: HostSample) -> None:
-        if self.meter and sample.start_ns >= self._start_ns:
-            self._host.add(sample)
-
-    def add_memory(self, used_bytes: int, start_ns: int) -> None:
-        """A read that began before the phase is not its own."""
-        is_higher = self._memory_peak_bytes is None or used_bytes > self._memory_peak_bytes
-        if is_higher and start_ns >= self._start_ns:
-            self._memory_peak_bytes = used_bytes
+            self._switch(time_ns)
 
     def end(self, time_ns: int, name: str) -> None:
+        """Ends the named phase, and goes on with the one that it interrupted."""
         if name not in self._names:
             return
-        if name != self._names[0]:  # a later phase has ended it already
-            self._names.remove(name)
+        is_on = name == self._names[0]
+        self._names.remove(name)
+        if is_on:
+            self._switch(time_ns)
+
+    def add_load(self, load: Load | None) -> None:
+        """Takes the utilizations of one sample."""
+        if self._open:
+            self._open.utilization.add_sample(load)
+
+    def add_host(self, sample: HostSample) -> None:
+        """Takes a sample of the host. One that began before the phase is not its own."""
+        if self._open and sample.start_ns >= self._open.start_ns:
+            self._open.host.add(sample)
+
+    def add_memory(self, used_bytes: int, start_ns: int) -> None:
+        """Takes the used memory of the fullest device. A read that began before the phase is not its own."""
+        phase = self._open
+        if phase is None or start_ns < phase.start_ns:
             return
-        self._names.popleft()
-        self._enter(time_ns)
+        if phase.memory_peak_bytes is None or used_bytes > phase.memory_peak_bytes:
+            phase.memory_peak_bytes = used_bytes
 
     def close(self, time_ns: int) -> None:
-        if (meter := self.meter) and self.name is not None:
-            when = (self._start_ns + self._offset_ns, max(time_ns - self._start_ns, 0))
-            figures = {"samples": meter.samples, "utilization_max": meter.max, **self._host.figures()}
-            self._ended.append(PhaseReport(self.name, *when, meter.mean, self._memory_peak_bytes, **figures))
-        self.name = self.meter = None
+        """Reports the phase that is on as ended."""
+        if self._open:
+            self._ended.append(self._open.report(time_ns, self._offset_ns))
+        self._open = None
+
+    def _switch(self, time_ns: int) -> None:
+        """Closes the phase that is on, and opens whichever has its turn."""
+        self.close(time_ns)
+        if self._names:
+            self._open = _OpenPhase(self._names[0], time_ns)
+        elif self._step_name:
+            self._open = _OpenPhase(self._step_name, time_ns)

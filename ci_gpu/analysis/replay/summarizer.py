@@ -2,27 +2,41 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping
+from math import inf
 from operator import attrgetter
 
 from ci_gpu.analysis.devices.owners import DeviceOwners, without_devices
 from ci_gpu.analysis.replay.run_reader import RunReader
 from ci_gpu.analysis.replay.tally import Tally
-from ci_gpu.model.meters import Log
 from ci_gpu.model.records import Record, RunStart
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.runs import stand_in_run
-from ci_gpu.report.types import Report
 
-LATENESS_NS = 6 * NS_PER_S  # a record may be this far behind the others, and a gap one interval more
+_LATENESS_NS = 6 * NS_PER_S  # a record may be this far behind the others, and a gap one interval more
 _RECORDS_PER_SORT = 64
 _time_ns = attrgetter("time_ns")
 
 
-class Summarizer:
-    """Takes the records of one segment, or of several in the order of their starts.
+def settling_ns(interval_ns: int) -> int:
+    """How long after its end the figures of a phase or a test can still change."""
+    return _lateness_ns(interval_ns) + _wait_for_readings_ns(interval_ns)
 
-    Without `tests` it keeps only those that a verdict or a finding may name.
-    With `series` it keeps every sample.
+
+def _lateness_ns(interval_ns: int) -> int:
+    return _LATENESS_NS + interval_ns
+
+
+def _wait_for_readings_ns(interval_ns: int) -> int:
+    """A test's figures take in readings that begin up to one and a half ticks after its end."""
+    slow_read_ns = NS_PER_S
+    return max(interval_ns, NS_PER_S) * 3 // 2 + slow_read_ns
+
+
+class Summarizer:
+    """Sorts the records of one or more runs by time, and sums them up in its `tally`.
+
+    It takes the runs in the order of their starts. Without `tests` it keeps only those that a verdict or a
+    finding may name. With `series` it keeps every sample. `stall_after_ns` replaces each run's own setting.
     It passes over the devices in `left_out`, which has their UUIDs by host.
     """
 
@@ -32,62 +46,71 @@ class Summarizer:
         timelines: bool = True,
         tests: bool = True,
         series: bool = False,
-        stall_after_ns: int = 0,
-        left_out: Mapping[str, frozenset[str]] | None = None,
+        stall_after_ns: int | None = None,
+        left_out: Mapping[str, frozenset[str]] = {},
     ) -> None:
-        self._left_out = left_out or {}
-        self._left_out_of_run: frozenset[str] = frozenset()
-        self._owners = DeviceOwners()  # of the run's host
-        self._tally = Tally(timelines=timelines, tests=tests, series=series)
-        self._stall_after_ns = stall_after_ns  # in place of each run's own
+        self.tally = Tally(timelines=timelines, tests=tests, series=series, left_out=left_out)
+        self._left_out = left_out
+        self._stall_after_ns = stall_after_ns
+        self._unsorted: list[Record] = []
+        self._sort_at_length = _RECORDS_PER_SORT
+        # These are of the run that is being read.
         self._reader: RunReader | None = None
-        self._unsorted: Log[Record] = Log()
-        self._sort_at = _RECORDS_PER_SORT
-        self._lateness_ns = LATENESS_NS
-
-    @property
-    def neighbours_devices(self) -> dict[str, frozenset[str]]:
-        """What `left_out` should be, by the records so far."""
-        return {host: owners.neighbours for host, owners in self._tally.owners.items() if owners.neighbours}
+        self._left_out_uuids: frozenset[str] = frozenset()
+        self._owners = DeviceOwners()
+        self._interval_ns = NS_PER_S
 
     def add(self, record: Record) -> None:
+        """Takes the next record, in the order of the recording."""
         if isinstance(record, RunStart):
-            self._end_run()
-            self._left_out_of_run = self._left_out.get(record.job.host, frozenset())
-            self._owners = self._tally.owners.setdefault(record.job.host, DeviceOwners())
-            self._owners.add(record)
-            self._reader = RunReader(record, self._tally, self._stall_after_ns)
-            self._lateness_ns = LATENESS_NS + record.interval_ns
+            self._begin_run(record)
             return
         if self._reader is None:
-            self.add(stand_in_run(record.time_ns))
+            self._begin_run(stand_in_run(record.time_ns))
         self._owners.add(record)
-        if (kept := without_devices(record, self._left_out_of_run)) is not None:
+        kept = without_devices(record, self._left_out_uuids)
+        if kept is not None:
             self._unsorted.append(kept)
-        if len(self._unsorted) >= self._sort_at:
-            self._pass_on(record.time_ns - self._lateness_ns)
+        if len(self._unsorted) >= self._sort_at_length:
+            self._pass_on(before_ns=record.time_ns - _lateness_ns(self._interval_ns))
 
-    def report_so_far(self) -> Report:
-        """As if the recording ended here. More records can be added afterwards."""
-        from copy import deepcopy
+    def settle(self, ended_by_ns: int) -> None:
+        """Makes sure that the tally has the phases and tests that ended by that Unix time.
 
-        return deepcopy(self).finish()
+        It should have been given the records up to `settling_ns` later. More can be added afterwards.
+        """
+        time_ns = ended_by_ns + _wait_for_readings_ns(self._interval_ns)
+        self._pass_on(before_ns=time_ns)
+        if self._reader:
+            self._reader.stop_waiting(time_ns)
 
-    def finish(self) -> Report:
+    def finish(self) -> Tally:
+        """Ends the last run, and returns the totals."""
         self._end_run()
-        return self._tally.report(self._left_out)
+        return self.tally
+
+    def _begin_run(self, run: RunStart) -> None:
+        self._end_run()
+        self._left_out_uuids = self._left_out.get(run.job.host, frozenset())
+        self._owners = self.tally.devices.owners_on(run.job.host)
+        self._owners.add(run)
+        self._interval_ns = run.interval_ns
+        self._reader = RunReader(run, self.tally, self._stall_after_ns)
+
+    def _end_run(self) -> None:
+        self._pass_on(before_ns=inf)
+        if self._reader:
+            self._reader.close()
+        self._reader = None
 
     def _pass_on(self, before_ns: float) -> None:
+        """Hands the reader the records that are older than that, in order."""
+        if self._reader is None:
+            return
         records = self._unsorted
         records.sort(key=_time_ns)  # stable, so a list of processes stays ahead of its reading
         count = bisect_left(records, before_ns, key=_time_ns)
-        if self._reader:
-            for record in records[:count]:
-                self._reader.add(record)
+        for record in records[:count]:
+            self._reader.add(record)
         del records[:count]
-        self._sort_at = 2 * len(records) + _RECORDS_PER_SORT
-
-    def _end_run(self) -> None:
-        self._pass_on(float("inf"))
-        if self._reader:
-            self._reader.close()
+        self._sort_at_length = 2 * len(records) + _RECORDS_PER_SORT

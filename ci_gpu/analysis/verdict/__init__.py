@@ -1,23 +1,38 @@
-"""Says why a job failed. Each cause needs its evidence, and without any the cause is `other`."""
+"""Says why a job failed. `explain_failure` is the way in, and each cause has a file.
+
+A cause needs its evidence, and without any the cause is `other`.
+"""
 
 from ci_gpu.analysis.findings.evidence import Evidence
-from ci_gpu.analysis.verdict.causes import host_out_of_memory, node_fault, other, stall
+from ci_gpu.analysis.verdict import host_memory, node_fault, other, out_of_memory, stall
 from ci_gpu.analysis.verdict.failed_run import FailedRun
-from ci_gpu.analysis.verdict.out_of_memory import out_of_memory
-from ci_gpu.report.types import Report, Verdict
-from ci_gpu.settings.declarations import Settings
+from ci_gpu.report.types import Report, RunReport, Verdict
 
-_CAUSES = (node_fault, host_out_of_memory, out_of_memory, stall)  # the first that has evidence is given
+# The first that has evidence is given.
+_CAUSES = (node_fault.verdict, host_memory.verdict, out_of_memory.verdict, stall.verdict)
 MAX_TESTS = 100
 
 
-def find_verdict(report: Report, *, names_strangers: bool = True) -> Verdict | None:
-    """None unless a run is known to have failed, or its sampler was killed."""
+def explain_failure(evidence: Evidence) -> Verdict | None:
+    """The verdict on the first run that failed. It is None unless one did, or its sampler was killed."""
+    run = _first_failed_run(evidence.report)
+    if run is None:
+        return None
+    verdict = _first_with_evidence(FailedRun(evidence, run))
+    distinct_tests = tuple(dict.fromkeys(verdict.tests))
+    return verdict._replace(tests=distinct_tests[:MAX_TESTS])
+
+
+def _first_failed_run(report: Report) -> RunReport | None:
     runs = [run for run in report.runs if run.has_failed]
     if report.state == "killed":
         runs += [run for run in report.runs if run.end_reason is None]
-    if not runs:
-        return None
-    failed = FailedRun(Evidence(report, Settings(), names_strangers), runs[0])
-    verdict = next(filter(None, (cause(failed) for cause in _CAUSES)), None) or other(failed)
-    return verdict._replace(tests=tuple(dict.fromkeys(verdict.tests))[:MAX_TESTS])
+    return runs[0] if runs else None
+
+
+def _first_with_evidence(failed: FailedRun) -> Verdict:
+    for cause in _CAUSES:
+        verdict = cause(failed)
+        if verdict:
+            return verdict
+    return other.verdict(failed)

@@ -1,6 +1,8 @@
-"""What the causes look at."""
+"""The run that failed, as each cause of a verdict looks at it."""
 
 from collections.abc import Sequence
+from math import inf
+from operator import attrgetter
 
 from ci_gpu.analysis.findings.evidence import Evidence
 from ci_gpu.report.names import count, listing, quoted
@@ -14,61 +16,57 @@ class FailedRun:
         self.evidence = evidence
         self.report = evidence.report
         self.run = run
-        self.name = evidence.name
-        self.start_ns = run.start_ns
         self.end_ns = run.start_ns + run.duration_ns
         self.tests = self._last_attempts()  # those that failed or never ended, in the order of their ends
-        self.errors = self._errors()
-
-    @property
-    def failed_tests(self) -> list[TestReport]:
-        return [test for test in self.tests if test.has_failed]
+        self.failed_tests = [test for test in self.tests if test.has_failed]
+        self.failures = self._lasting_failures()
+        self.oom_kills_ns = list(filter(self.covers, evidence.observed.host.oom_kills_ns))
 
     def covers(self, time_ns: int) -> bool:
-        return self.start_ns <= time_ns <= self.end_ns
+        """Whether the time lies in this run."""
+        return self.run.start_ns <= time_ns <= self.end_ns
 
-    def besides(self, explained: Sequence[str]) -> str:
-        """A sentence about the failed tests that a cause does not explain."""
-        known = set(explained)
-        others = [quoted(test.id) for test in self.failed_tests if test.id not in known]
-        return f" {count(len(others), 'more test')} failed for another reason: {listing(others, 2)}." * bool(
-            others
-        )
+    def other_failures(self, explained_ids: Sequence[str]) -> str:
+        """A sentence about the failed tests that a cause does not explain. It is empty if there are none."""
+        explained = set(explained_ids)
+        names = [quoted(test.id) for test in self.failed_tests if test.id not in explained]
+        if not names:
+            return ""
+        return f" {count(len(names), 'more test')} failed for another reason: {listing(names, 2)}."
 
     def _last_attempts(self) -> list[TestReport]:
-        """A test that passed when it was run again is not why the job failed."""
-        latest: dict[str, TestReport] = {}
-        withheld: dict[str, TestReport] = {}  # refused memory beside others, and never run alone
+        """The tests that went wrong. One that passed when it was run again is not why the job failed."""
+        went_wrong: dict[str, TestReport] = {}
+        never_run_again: dict[str, TestReport] = {}  # packed tests that were refused memory beside others
         for test in self.report.tests:
-            if self.covers(test.start_ns):
-                withheld.pop(test.id, None)
-                if test.packing and test.outcome == "rerun":
-                    withheld[test.id] = test._replace(outcome="failed")
-                elif test.has_failed or not test.finished:
-                    latest[test.id] = test
-                elif test.outcome == "passed":
-                    latest.pop(test.id, None)
-        # After a failure that counted, as under -x, they are merely not run.
-        if not any(test.has_failed for test in latest.values()):
-            latest |= withheld
-        return sorted(latest.values(), key=lambda test: test.end_ns)
+            if not self.covers(test.start_ns):
+                continue
+            never_run_again.pop(test.id, None)
+            if test.packing and test.outcome == "rerun":
+                never_run_again[test.id] = test._replace(outcome="failed")
+            elif test.has_failed or not test.finished:
+                went_wrong[test.id] = test
+            elif test.outcome == "passed":
+                went_wrong.pop(test.id, None)
+        # After a failure that counted, as under -x, those are merely not run.
+        if not any(test.has_failed for test in went_wrong.values()):
+            went_wrong |= never_run_again
+        return sorted(went_wrong.values(), key=attrgetter("end_ns"))
 
-    def _errors(self) -> list[FailureReport]:
-        """Those of the failed tests, and of modules that could not be collected."""
-        errors = [each for each in self.report.failures if self.covers(each.error.time_ns)]
-        if not errors:
+    def _lasting_failures(self) -> list[FailureReport]:
+        """The errors of the kinds that tests had in their last attempts, or modules when collected."""
+        failures = [
+            failure for failure in self.evidence.observed.failures if self.covers(failure.error.time_ns)
+        ]
+        if not failures:
             return []
-        starts_ns = {test.id: test.start_ns for test in self.tests}
-        named = {each.error.test for each in errors}
-        were_run = {test.id for test in self.report.tests if test.id in named}
-        lasting = {
-            (error.test, error.failure)
-            for error, *_ in errors
-            if error.test not in were_run or error.time_ns >= starts_ns.get(error.test, self.end_ns + 1)
-        }
-        return [each for each in errors if (each.error.test, each.error.failure) in lasting]
-
-
-def in_tests(ids: Sequence[str]) -> str:
-    """To end a clause."""
-    return f" in test{'s' * (len(ids) > 1)} {listing(list(map(quoted, ids)), most=2)}" if ids else ""
+        errors = [failure.error for failure in failures]
+        last_starts_ns = {test.id: test.start_ns for test in self.tests}
+        # A module that could not be collected has an error, and never ran.
+        never_ran = {error.test for error in errors}.difference(test.id for test in self.report.tests)
+        lasting = set()
+        for error in errors:
+            is_of_last_attempt = error.time_ns >= last_starts_ns.get(error.test, inf)
+            if is_of_last_attempt or error.test in never_ran:
+                lasting.add((error.test, error.failure))
+        return [failure for failure in failures if (failure.error.test, failure.error.failure) in lasting]

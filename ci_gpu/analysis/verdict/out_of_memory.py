@@ -1,153 +1,124 @@
-"""A test was refused a device's memory: what it asked for, and who held the rest."""
+"""The cause `out_of_memory`: a test was refused a device's memory. It says who held the rest."""
 
-from ci_gpu.analysis.findings.evidence import usable_bytes
+from collections.abc import Iterable, Sequence
+
+from ci_gpu.analysis.figures import exceeds, lower_bound
+from ci_gpu.analysis.findings.evidence import largest_first, usable_bytes
 from ci_gpu.analysis.verdict.failed_run import FailedRun
+from ci_gpu.model.meters import known
 from ci_gpu.model.records import Counters
 from ci_gpu.model.units import format_size
 from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.types import FailureReport, Holding, Verdict
-from ci_gpu.settings import thresholds
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, MOST_CONTEXT_BYTES, MOST_USUAL_OUTSIDE_BYTES
 
-_HOLDERS = {
-    "earlier": ("an earlier test or a shared fixture", "Free that memory in a teardown."),
-    "worker": ("another worker", "Run fewer workers on this GPU."),
-    "neighbour": ("a neighbour", "Rerun the job on another node, or give it a GPU of its own."),
-    "subprocess": ("its own subprocesses", ""),
-    "job": ("another process of the job", "Stop that process first."),
-    "unknown": ("a process of unknown owner", "Find out whose that process is."),
+_HOLDER_NAMES = {
+    "earlier": "an earlier test or a shared fixture",
+    "worker": "another worker",
+    "neighbour": "a neighbour",
+    "subprocess": "its own subprocesses",
+    "job": "another process of the job",
+    "unknown": "a process of unknown owner",
+}
+_CURES = {
+    "earlier": "Free that memory in a teardown.",
+    "worker": "Run fewer workers on this GPU.",
+    "neighbour": "Rerun the job on another node, or give it a GPU of its own.",
+    "job": "Stop that process first.",
+    "unknown": "Find out whose that process is.",
 }
 _IDLE_CONTEXTS = (
     "Only the contexts of idle workers were in its way. Run fewer workers, or give the test its need with "
     "@pytest.mark.ci_gpu(need=...), so that --pack runs it after they have shut down."
 )
+_FRAGMENTED = "The cache was too fragmented to serve it: try PYTORCH_ALLOC_CONF=expandable_segments:True."
 _TOO_MUCH = "The test needs more than this GPU has: shrink it, or use a larger GPU."
 
 
-def lacks_memory(failed: FailedRun, failure: FailureReport) -> bool:
-    """cuBLAS gives its error after a bad kernel too, and asks for little. So free memory rules it out."""
-    if failure.error.failure != "cublas_allocation":
-        return failure.error.failure == "out_of_memory"
-    counters = failure.error.counters
-    total_bytes = _total_bytes(failed, failure)
-    if not counters or not total_bytes or failure.used_bytes is None:
-        return True
-    used_bytes = max(failure.used_bytes, counters.most_reserved_bytes or counters.end_reserved_bytes or 0)
-    return total_bytes - used_bytes <= thresholds.MOST_USUAL_OUTSIDE_BYTES
-
-
-def out_of_memory(failed: FailedRun) -> Verdict | None:
-    failures = [each for each in failed.errors if lacks_memory(failed, each)]
+def verdict(failed: FailedRun) -> Verdict | None:
+    """Explains the first refusal. A retry is advised only if a neighbour caused every failure."""
+    failures = [failure for failure in failed.failures if lacks_memory(failed, failure)]
     if not failures:
         return None
-    first = failures[0]
-    ids = list(dict.fromkeys(each.error.test for each in failures))
-    shortage = _Shortage(failed, first)
-    more = f" {count(len(ids) - 1, 'more test')} ran out of memory too." if len(ids) > 1 else ""
-    besides = failed.besides(ids)
-    retry = not besides and all(_Shortage(failed, each).is_a_neighbours_doing for each in failures)
-    message = " ".join(filter(None, (shortage.request(), shortage.holders(), shortage.advice())))
-    uuids = tuple(dict.fromkeys(each.uuid for each in failures if each.uuid))
-    return Verdict("out_of_memory", retry, message + more + besides, tuple(ids), uuids)
+    refusals = [_RefusedAllocation(failed, failure) for failure in failures]
+    ids = tuple(dict.fromkeys(failure.error.test for failure in failures))
+    message = refusals[0].explanation()
+    if len(ids) > 1:
+        message += f" {count(len(ids) - 1, 'more test')} ran out of memory too."
+    other_failures = failed.other_failures(ids)
+    retry = not other_failures and all(refusal.is_a_neighbours_doing() for refusal in refusals)
+    uuids = tuple(dict.fromkeys(known(failure.uuid for failure in failures)))
+    return Verdict("out_of_memory", retry, message + other_failures, ids, uuids)
 
 
-def _total_bytes(failed: FailedRun, failure: FailureReport) -> int | None:
-    device = next((d for d in failed.report.devices if d.uuid == failure.uuid), None)
-    return failure.error.total_bytes or (usable_bytes(device) if device else None)
+def lacks_memory(failed: FailedRun, failure: FailureReport) -> bool:
+    """Whether the error is a lack of a device's memory."""
+    if failure.error.failure != "cublas_allocation":
+        return failure.error.failure == "out_of_memory"
+    # cuBLAS gives this error after a bad kernel too. It asks for little, so free memory rules a lack out.
+    counters = failure.error.counters
+    total_bytes = _total_bytes(failed, failure)
+    if counters is None or failure.used_bytes is None:
+        return True
+    if not total_bytes:
+        return True
+    used_bytes = max(known([failure.used_bytes, counters.most_reserved_bytes, counters.end_reserved_bytes]))
+    return total_bytes - used_bytes <= MOST_USUAL_OUTSIDE_BYTES
 
 
-def _is_of_idle_contexts(holding: Holding) -> bool:
-    """Whether it is of workers that ran no test, and had no more than a context each."""
-    sizes_bytes = [process.memory_bytes or 0 for process in holding.processes]
-    are_idle = holding.holder == "worker" and not holding.tests
-    return are_idle and max(sizes_bytes, default=holding.size_bytes) <= thresholds.MOST_CONTEXT_BYTES
-
-
-class _Shortage:
-    """One refused allocation."""
+class _RefusedAllocation:
+    """One allocation that was refused, and how the device's memory stood then."""
 
     def __init__(self, failed: FailedRun, failure: FailureReport) -> None:
+        self._evidence = failed.evidence
+        self._uuid = failure.uuid
         self._error = failure.error
         self._holdings = failure.holdings
-        self._evidence = failed.evidence
-        self._is_packed = failed.report.is_packed
-        self._device = failed.name(failure.uuid) if failure.uuid else "a GPU"
+        self._asked_bytes = failure.error.requested_bytes
         self._total_bytes = _total_bytes(failed, failure)
-        self._counters = counters = failure.error.counters or Counters()
+        # The next three are what is known at least. Without counters that is 0, and no sentence gives them.
+        counters = failure.error.counters or Counters()
+        self._live_bytes = counters.end_bytes
         self._own_bytes = max(0, counters.end_bytes - counters.inherited_bytes)
+        self._cache_bytes = max(0, lower_bound(counters.end_reserved_bytes) - counters.end_bytes)
         self._free_bytes = failure.error.free_bytes
-        if self._free_bytes is None and self._total_bytes and failure.used_bytes is not None:
-            used_bytes = max(failure.used_bytes, counters.end_reserved_bytes or 0)
-            self._free_bytes = max(0, self._total_bytes - used_bytes)
+        if self._free_bytes is None:
+            self._free_bytes = _free_bytes_by_readings(failure, counters, self._total_bytes)
 
-    @property
+    def explanation(self) -> str:
+        """Says what the test asked for, who held the memory, and what to do."""
+        sentences = [self._request()]
+        holders = self._holders()
+        if holders:
+            sentences.append(f"Held then: {'; '.join(holders)}.")
+        sentences.append(self._advice())
+        return " ".join(sentences)
+
     def is_a_neighbours_doing(self) -> bool:
         neighbours = [holding for holding in self._holdings if holding.holder == "neighbour"]
-        return self._would_fit_without(sum(holding.size_bytes for holding in neighbours))
+        return self._would_fit_without(_held_bytes(neighbours))
 
-    def request(self) -> str:
-        asked_bytes = self._error.requested_bytes
-        free_bytes = self._error.free_bytes
-        text = f"Test {quoted(self._error.test)} ran out of memory on {self._device}"
-        text += f", asking for {format_size(asked_bytes)}" if asked_bytes else ""
-        if self._total_bytes and free_bytes is not None:
-            text += f" when {format_size(free_bytes)} of {format_size(self._total_bytes)} was free"
-        elif self._total_bytes:
-            text += f"{' of' if asked_bytes else ', which has'} {format_size(self._total_bytes)}"
-        return text + "."
+    def _request(self) -> str:
+        device = self._evidence.name(self._uuid) if self._uuid else "a GPU"
+        text = f"Test {quoted(self._error.test)} ran out of memory on {device}"
+        if self._asked_bytes:
+            text += f", asking for {format_size(self._asked_bytes)}"
+        if not self._total_bytes:
+            return f"{text}."
+        total = format_size(self._total_bytes)
+        if self._error.free_bytes is not None:
+            return f"{text} when {format_size(self._error.free_bytes)} of {total} was free."
+        return f"{text} of {total}." if self._asked_bytes else f"{text}, which has {total}."
 
-    def holders(self) -> str:
-        parts = [f"{format_size(each.size_bytes)} by {self._describe(each)}" for each in self._holdings]
-        if self._own_bytes > thresholds.MEMORY_NOISE_BYTES:
-            parts.append(f"{format_size(self._own_bytes)} by the test itself")
-        if (cache_bytes := self._cache_bytes) > thresholds.MEMORY_NOISE_BYTES:
-            parts.append(f"{format_size(cache_bytes)} by its framework's cache")
-        return f"Held then: {'; '.join(parts)}." if parts else ""
-
-    def advice(self) -> str:
-        asked_bytes = self._error.requested_bytes or 0
-        allowed_bytes = self._error.allowed_bytes
-        others = [holding for holding in self._holdings if holding.holder != "subprocess"]
-        others_bytes = sum(holding.size_bytes for holding in others)
-        need_bytes = asked_bytes + self._own_bytes + sum(h.size_bytes for h in self._holdings) - others_bytes
-        if self._total_bytes and need_bytes > self._total_bytes:
-            return _TOO_MUCH
-        if allowed_bytes and asked_bytes + self._counters.end_bytes > allowed_bytes:
-            return f"Its process had a limit of {format_size(allowed_bytes)}: raise it, or shrink the test."
-        if others and self._would_fit_without(others_bytes):
-            if self._is_packed and all(map(_is_of_idle_contexts, others)):
-                return _IDLE_CONTEXTS
-            blamed = "neighbour" if self.is_a_neighbours_doing else others[0].holder
-            # A test that was filling the device piece by piece may have gone on to ask for more.
-            was_filling = self._own_bytes > max(asked_bytes, others_bytes)
-            fits = (
-                "This request would have fit without the others. "
-                if was_filling
-                else "On its own it would have fit. "
-            )
-            return (fits if asked_bytes else "") + _HOLDERS[blamed][1]
-        if asked_bytes and self._would_fit_without(others_bytes + self._cache_bytes):
-            return (
-                "The cache was too fragmented to serve it: try PYTORCH_ALLOC_CONF=expandable_segments:True."
-            )
-        is_all_own = (
-            self._total_bytes and need_bytes + thresholds.MOST_USUAL_OUTSIDE_BYTES > self._total_bytes
-        )
-        return _TOO_MUCH if is_all_own else "Who held the rest is not known."
-
-    @property
-    def _cache_bytes(self) -> int:
-        return max(0, (self._counters.end_reserved_bytes or 0) - self._counters.end_bytes)
-
-    def _would_fit_without(self, held_bytes: int) -> bool:
-        asked_bytes = self._error.requested_bytes
-        free_bytes = self._free_bytes
-        if not held_bytes or not self._total_bytes:
-            return False
-        if not asked_bytes:  # then only a holder of most of the device is blamed
-            return held_bytes * 2 >= self._total_bytes
-        if self._error.free_bytes is None and free_bytes is not None and asked_bytes <= free_bytes:
-            return held_bytes * 2 >= self._total_bytes  # the readings have missed what filled the device
-        return free_bytes is not None and free_bytes < asked_bytes <= free_bytes + held_bytes
+    def _holders(self) -> list[str]:
+        holders = [
+            f"{format_size(holding.size_bytes)} by {self._describe(holding)}" for holding in self._holdings
+        ]
+        if self._own_bytes > MEMORY_NOISE_BYTES:
+            holders.append(f"{format_size(self._own_bytes)} by the test itself")
+        if self._cache_bytes > MEMORY_NOISE_BYTES:
+            holders.append(f"{format_size(self._cache_bytes)} by its framework's cache")
+        return holders
 
     def _describe(self, holding: Holding) -> str:
         tests = listing([quoted(test) for test in holding.tests if test != self._error.test], 2)
@@ -155,6 +126,93 @@ class _Shortage:
             return f"what the earlier test {tests} left" if tests else "what its own earlier attempt left"
         if tests:
             return f"another worker, in {tests}"
-        processes = sorted(holding.processes, key=lambda process: -(process.memory_bytes or 0))
-        named = self._evidence.describe([process._replace(memory_bytes=None) for process in processes], 2)
-        return _HOLDERS[holding.holder][0] + (f": {named}" if processes else "")
+        name = _HOLDER_NAMES[holding.holder]
+        if not holding.processes:
+            return name
+        # Without their sizes, since the sum has just been given.
+        processes = [process._replace(memory_bytes=None) for process in largest_first(holding.processes)]
+        return f"{name}: {self._evidence.describe(processes, 2)}"
+
+    def _advice(self) -> str:
+        least_asked_bytes = lower_bound(self._asked_bytes)
+        subprocesses = [holding for holding in self._holdings if holding.holder == "subprocess"]
+        others = [holding for holding in self._holdings if holding.holder != "subprocess"]
+        least_need_bytes = least_asked_bytes + self._own_bytes + _held_bytes(subprocesses)
+        if self._is_beyond_device(least_need_bytes):
+            return _TOO_MUCH
+        allowed_bytes = self._error.allowed_bytes
+        if allowed_bytes and least_asked_bytes + self._live_bytes > allowed_bytes:
+            return f"Its process had a limit of {format_size(allowed_bytes)}: raise it, or shrink the test."
+        if self._would_fit_without(_held_bytes(others)):
+            return self._advice_on_holders(others)
+        if self._asked_bytes and self._would_fit_without(_held_bytes(others) + self._cache_bytes):
+            return _FRAGMENTED
+        if self._is_beyond_device(least_need_bytes + MOST_USUAL_OUTSIDE_BYTES):
+            return _TOO_MUCH
+        return "Who held the rest is not known."
+
+    def _advice_on_holders(self, others: Sequence[Holding]) -> str:
+        """What to do about the others, the largest first, without whom the request would have fit."""
+        if self._evidence.report.is_packed and all(map(_is_of_idle_contexts, others)):
+            return _IDLE_CONTEXTS
+        cure = _CURES["neighbour" if self.is_a_neighbours_doing() else others[0].holder]
+        if not self._asked_bytes:
+            return cure
+        # A test that was filling the device piece by piece may have gone on to ask for more.
+        was_filling = self._own_bytes > max(self._asked_bytes, _held_bytes(others))
+        if was_filling:
+            return f"This request would have fit without the others. {cure}"
+        return f"On its own it would have fit. {cure}"
+
+    def _is_beyond_device(self, size_bytes: int) -> bool:
+        if not self._total_bytes:
+            return False
+        return size_bytes > self._total_bytes
+
+    def _would_fit_without(self, held_bytes: int) -> bool:
+        """Whether the request is known to have failed for lack of no more than `held_bytes`."""
+        if not held_bytes or not self._total_bytes:
+            return False
+        # Where the figures cannot show it, only a holder of half the device is blamed.
+        is_half_the_device = held_bytes * 2 >= self._total_bytes
+        if not self._asked_bytes:
+            return is_half_the_device
+        if self._free_bytes is None:
+            return False
+        lacking_bytes = self._asked_bytes - self._free_bytes
+        if lacking_bytes > 0:
+            return lacking_bytes <= held_bytes
+        # It seems to have had room. If only the readings say so, they have missed what filled the device.
+        return self._error.free_bytes is None and is_half_the_device
+
+
+def _total_bytes(failed: FailedRun, failure: FailureReport) -> int | None:
+    """The size of the failure's device: as the error gives it, or else as it was read."""
+    if failure.error.total_bytes:
+        return failure.error.total_bytes
+    for device in failed.report.devices:
+        if device.uuid == failure.uuid:
+            return usable_bytes(device)
+    return None
+
+
+def _free_bytes_by_readings(
+    failure: FailureReport, counters: Counters, total_bytes: int | None
+) -> int | None:
+    if not total_bytes or failure.used_bytes is None:
+        return None
+    used_bytes = max(known([failure.used_bytes, counters.end_reserved_bytes]))
+    return max(0, total_bytes - used_bytes)
+
+
+def _held_bytes(holdings: Iterable[Holding]) -> int:
+    return sum(holding.size_bytes for holding in holdings)
+
+
+def _is_of_idle_contexts(holding: Holding) -> bool:
+    """Whether the memory is that of workers which ran no test, and had no more than a context each."""
+    if holding.holder != "worker" or holding.tests:
+        return False
+    if not holding.processes:
+        return holding.size_bytes <= MOST_CONTEXT_BYTES
+    return not any(exceeds(process.memory_bytes, MOST_CONTEXT_BYTES) for process in holding.processes)

@@ -3,14 +3,16 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ci_gpu.analysis.devices.owners import DeviceOwners
 from ci_gpu.export.encode.device_history import DeviceHistory
+from ci_gpu.export.encode.downsample import Tick
 from ci_gpu.export.encode.samples import BatchRecords, OtherDevices
 from ci_gpu.export.encode.spans import Span, SpanMaker, resource_of
-from ci_gpu.export.encode.totals import Totals
+from ci_gpu.export.encode.totals import TotalSpans
 from ci_gpu.model.job import Attributes
+from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.records import Devices, RunStart, Unknown
 from ci_gpu.model.units import KIB
 from ci_gpu.recording.checkpoint import Batch, Signal
@@ -18,6 +20,9 @@ from ci_gpu.recording.codec import Entry
 from ci_gpu.recording.reader import Segment
 
 MAX_REQUEST_BYTES = 1000 * KIB  # under the 1 MiB that many receivers allow
+
+
+_Item = TypeVar("_Item")
 
 
 class Encoded(NamedTuple):
@@ -32,30 +37,26 @@ class Encoder:
 
     def __init__(self, segment: Segment, run: RunStart) -> None:
         self.history = DeviceHistory()
-        self._segment, self._run, self._resource = segment, run, resource_of(run)
+        self._segment = segment
+        self._run = run
+        self._resource = resource_of(run)
         self._maker = SpanMaker(run)
-        self._totals = Totals(run, self._maker)
+        self._totals = TotalSpans(run, self._maker)
         self._owners = DeviceOwners()
-        self._others = [(0, OtherDevices())]  # from which record's number on
+        # Each change in which devices may be a neighbour's, with the number of the record that brought it.
+        self._other_devices = [(0, OtherDevices())]
 
     def add(self, entry: Entry) -> None:
+        """Takes the segment's next record."""
         if isinstance(entry.record, Devices):
             self.history.add(entry.number, entry.record)
         if not isinstance(entry.record, Unknown):
             self._totals.add(entry.record)
             self._follow_owners(entry)
 
-    def _follow_owners(self, entry: Entry) -> None:
-        self._owners.add(entry.record)
-        earlier = self._others[-1][1]
-        others = OtherDevices(self._owners.neighbours, self._owners.unknown)
-        if others != earlier:
-            self._others.append((entry.number, others))
-        if others.neighbours != earlier.neighbours:
-            records = (each.record for each in self._segment.entries(0, entry.number))
-            self._totals.start_over(others.neighbours, (r for r in records if not isinstance(r, Unknown)))
-
     def encode(self, batch: Batch, signal: Signal) -> Encoded:
+        """The batch's traces or its metrics, as the bodies of requests."""
+        # The encoders are imported late, since they load protobuf.
         if signal == "traces":
             from ci_gpu.export.encode.traces import encode_traces
 
@@ -64,24 +65,45 @@ class Encoder:
         from ci_gpu.export.encode.metrics import encode_ticks
 
         records = self._records(batch)
-        return Encoded(
-            self._bodies([*records.ticks, *records.host_samples], encode_ticks), records.are_lost(batch)
-        )
+        samples: list[Tick | HostSample] = [*records.ticks, *records.host_samples]
+        return Encoded(self._bodies(samples, encode_ticks), records.are_lost(batch))
 
     def spans(self, batch: Batch) -> tuple[list[Span], bool]:
         """The batch's spans, and whether its samples are lost."""
         records = self._records(batch)
-        samples = records.span(self._maker, batch)
-        return ([samples] if samples else []) + self._totals.spans(batch), records.are_lost(batch)
+        spans = self._totals.spans(batch)
+        samples_span = records.span(self._maker, batch)
+        if samples_span:
+            spans.insert(0, samples_span)
+        return spans, records.are_lost(batch)
+
+    def _follow_owners(self, entry: Entry) -> None:
+        """Notes which devices may be a neighbour's, and takes any that surely is out of the totals."""
+        self._owners.add(entry.record)
+        _, earlier = self._other_devices[-1]
+        others = OtherDevices(self._owners.neighbours, self._owners.unknown)
+        if others != earlier:
+            self._other_devices.append((entry.number, others))
+        if others.neighbours != earlier.neighbours:
+            entries = self._segment.entries(0, entry.number)
+            records = (record for _, record in entries if not isinstance(record, Unknown))
+            self._totals.start_over(others.neighbours, records)
 
     def _records(self, batch: Batch) -> BatchRecords:
         entries = self._segment.entries(batch.first, batch.last)
-        # As at the batch's end, so that it is the same whenever it is built.
-        _, others = self._others[bisect_right(self._others, max(batch.last, 0), key=itemgetter(0)) - 1]
+        # Owners are taken as at the batch's end, so that it is the same whenever it is built.
+        change_count = bisect_right(self._other_devices, max(batch.last, 0), key=itemgetter(0))
+        _, others = self._other_devices[change_count - 1]
         return BatchRecords(self._run, self.history.before(batch.first), entries, others)
 
-    def _bodies(self, items: Sequence[Any], encode: Callable[[Any, Attributes], bytes]) -> list[bytes]:
+    def _bodies(
+        self, items: Sequence[_Item], encode: Callable[[Sequence[_Item], Attributes], bytes]
+    ) -> list[bytes]:
+        """Encodes the items, halving them until each body is small enough for a request."""
         body = encode(items, self._resource) if items else b""
+        if not body:
+            return []
         if len(body) <= MAX_REQUEST_BYTES or len(items) == 1:
-            return [body] if body else []
-        return self._bodies(items[: len(items) // 2], encode) + self._bodies(items[len(items) // 2 :], encode)
+            return [body]
+        half = len(items) // 2
+        return self._bodies(items[:half], encode) + self._bodies(items[half:], encode)

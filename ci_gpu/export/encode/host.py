@@ -6,6 +6,7 @@ from ci_gpu.report.types import PhaseReport, Report, TestReport
 
 
 def use_attributes(interval: PhaseReport | TestReport) -> RawAttributes:
+    """The job's use of its host during a phase or a test."""
     return {
         "host.cpu.mean_millicores": _millicores(interval.cpu_cores_mean),
         "host.memory.peak_bytes": interval.host_memory_peak_bytes,
@@ -15,12 +16,14 @@ def use_attributes(interval: PhaseReport | TestReport) -> RawAttributes:
 
 
 def host_attributes(report: Report) -> RawAttributes:
-    if not (host := report.host):
+    """The job's whole use of its host, and its idle time by cause. It is empty if the host was not read."""
+    host = report.host
+    if host is None:
         return {}
-    _, mean, top = host.cpu_cores or (None, None, None)
+    idle_causes_ns = {} if report.idle_causes_ns is None else report.idle_causes_ns
     return {
-        "host.cpu.mean_millicores": _millicores(mean),
-        "host.cpu.max_millicores": _millicores(top),
+        "host.cpu.mean_millicores": _millicores(host.cpu_cores.mean) if host.cpu_cores else None,
+        "host.cpu.max_millicores": _millicores(host.cpu_cores.max) if host.cpu_cores else None,
         "host.cpu.quota_millicores": _millicores(host.cpu_quota_cores),
         "host.cpu.throttled_ms": None if host.cpu_throttled_ns is None else host.cpu_throttled_ns / NS_PER_MS,
         "host.process.name": host.busiest_process,
@@ -33,13 +36,12 @@ def host_attributes(report: Report) -> RawAttributes:
         "host.network.sent_bytes": host.network_sent_bytes,
         "host.network.shared_bytes": host.shared_network_bytes,
         **{f"host.{metric}.scope": scope for metric, scope in host.scopes.items()},
-        **{
-            f"gpu.idle.{cause}_ms": time_ns / NS_PER_MS
-            for cause, time_ns in (report.idle_causes_ns or {}).items()
-        },
+        **{f"gpu.idle.{cause}_ms": time_ns / NS_PER_MS for cause, time_ns in idle_causes_ns.items()},
     }
 
 
 def _millicores(cores: float | None) -> float | None:
-    """Only a true 0 is 0."""
-    return cores and max(1, cores * 1000)
+    """Converts cores to millicores, so that only a true 0 is rounded to 0."""
+    if not cores:
+        return cores
+    return max(1, cores * 1000)

@@ -1,42 +1,67 @@
 """How a job or a test ended, as the attributes of its span. One with `error.type` has the status Error."""
 
 from ci_gpu.export.encode.spans import RawAttributes
-from ci_gpu.report.types import Report, TestReport
+from ci_gpu.report.types import Report, RunReport, TestReport, Verdict
 
 _RESULT = "cicd.pipeline.task.run.result"
-_TEST_RESULTS = {"passed": "success", "xfailed": "success", "xpassed": "success", "skipped": "skip"}
-_TEST_STATUSES = {"passed": "pass"}
+_TEST_RESULTS: dict[str | None, str] = {
+    "passed": "success",
+    "xfailed": "success",
+    "xpassed": "success",
+    "skipped": "skip",
+}
 
 
 def job_result(report: Report) -> RawAttributes:
-    run = report.runs[-1]
-    verdict = report.verdict
-    attributes: dict[str, str | bool | None] = {
-        "ci.gpu.findings": ",".join(finding.code for finding in report.findings) or None,
+    """The job's findings, its verdict, and its result in OpenTelemetry's conventions."""
+    codes = [finding.code for finding in report.findings]
+    return {
+        "ci.gpu.findings": ",".join(codes) if codes else None,
         **{f"ci.gpu.finding.{finding.code}": finding.message for finding in report.findings},
+        **(_verdict_attributes(report.verdict) if report.verdict else {}),
+        **_run_result(report.runs[-1], report.verdict),
     }
-    if verdict:
-        attributes |= {
-            "ci.gpu.verdict.cause": verdict.cause,
-            "ci.gpu.verdict.retry": verdict.retry,
-            "ci.gpu.verdict.message": verdict.message,
-            "ci.gpu.verdict.test": next(iter(verdict.tests), None),
-            "ci.gpu.verdict.uuid": next(iter(verdict.uuids), None),
-        }
-    if not (verdict and run.has_failed):  # of a job whose sampler was killed, the result is unknown
-        has_passed = run.exit_status == 0 or run.job_status == "success"
-        return attributes | {_RESULT: "success" if has_passed else None}
-    if verdict.cause == "other" and run.was_cancelled:
-        return attributes | {_RESULT: "cancellation"}
-    # In the conventions, a failure is the job's own and an error is its CI system's.
-    return attributes | {_RESULT: "error" if verdict.retry else "failure", "error.type": verdict.cause}
 
 
 def result_of_test(test: TestReport, error_kind: str | None) -> RawAttributes:
-    has_failed = test.has_failed or test.outcome == "rerun"
+    """A test's outcome, as pytest gives it and in OpenTelemetry's conventions."""
+    outcome = test.outcome if test.finished else "unfinished"
+    if not test.has_failed and test.outcome != "rerun":
+        return {
+            "test.case.result.status": "pass" if test.outcome == "passed" else None,
+            "ci.gpu.test.outcome": outcome,
+            _RESULT: _TEST_RESULTS.get(test.outcome),
+        }
+    if error_kind is None:
+        error_kind = "died" if test.outcome is None else test.outcome
     return {
-        "test.case.result.status": "fail" if has_failed else _TEST_STATUSES.get(test.outcome or ""),
-        "ci.gpu.test.outcome": test.outcome if test.finished else "unfinished",
-        _RESULT: "failure" if has_failed else _TEST_RESULTS.get(test.outcome or ""),
-        "error.type": (error_kind or test.outcome or "died") if has_failed else None,
+        "test.case.result.status": "fail",
+        "ci.gpu.test.outcome": outcome,
+        _RESULT: "failure",
+        "error.type": error_kind,
     }
+
+
+def _verdict_attributes(verdict: Verdict) -> RawAttributes:
+    return {
+        "ci.gpu.verdict.cause": verdict.cause,
+        "ci.gpu.verdict.retry": verdict.retry,
+        "ci.gpu.verdict.message": verdict.message,
+        "ci.gpu.verdict.test": verdict.tests[0] if verdict.tests else None,
+        "ci.gpu.verdict.uuid": verdict.uuids[0] if verdict.uuids else None,
+    }
+
+
+def _run_result(run: RunReport, verdict: Verdict | None) -> RawAttributes:
+    if run.has_failed:
+        return _failure_result(run, verdict) if verdict else {}
+    if run.exit_status == 0 or run.job_status == "success":
+        return {_RESULT: "success"}
+    return {}  # it is unknown, as when the sampler was killed
+
+
+def _failure_result(run: RunReport, verdict: Verdict) -> RawAttributes:
+    if verdict.cause == "other" and run.was_cancelled:
+        return {_RESULT: "cancellation"}
+    # In the conventions, a failure is the job's own and an error is its CI system's.
+    return {_RESULT: "error" if verdict.retry else "failure", "error.type": verdict.cause}

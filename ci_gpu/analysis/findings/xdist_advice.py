@@ -1,0 +1,76 @@
+"""Works out how many xdist workers fit on a device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ci_gpu.analysis.findings.evidence import Evidence, shows_use, usable_bytes
+from ci_gpu.analysis.findings.sizing import has_unknown_share, hides_its_need, others_bytes, unmeasured_remark
+from ci_gpu.analysis.findings.workers import enough_for_one_bytes, workers_by_device
+from ci_gpu.model.units import format_size
+from ci_gpu.report.coverage import is_known, ran_whole
+from ci_gpu.report.names import count
+from ci_gpu.report.types import DeviceReport, TestReport
+from ci_gpu.settings.thresholds import HEADROOM_SHARE, MAX_XDIST_WORKERS, is_exclusive
+
+
+class XdistAdvice(NamedTuple):
+    """How many workers fit on a device, and a sentence that says so."""
+
+    workers: int
+    sentence: str
+
+
+def advise_xdist(evidence: Evidence) -> XdistAdvice | None:
+    """How many workers fit on the tightest device, if each holds as much as the fullest process did.
+
+    It is None unless that is known of every device that tests used.
+    """
+    report = evidence.report
+    if report.is_packed:
+        return None  # packed tests start from an emptied cache, and hold less than a plain worker would
+    if report.devices_outside_mask or not ran_whole(report):
+        return None
+    if any(map(has_unknown_share, report.tests)):
+        return None  # such a test may be the heaviest
+    used = list(filter(shows_use, report.devices))
+    advices = []
+    for uuid, workers in workers_by_device(report).items():
+        device = _device_of(uuid, used)
+        advice = _advice_for(evidence, device, enough_for_one_bytes(workers)) if device else None
+        if advice is None:
+            return None
+        advices.append(advice)
+    return min(advices, default=None)
+
+
+def _device_of(uuid: str | None, used: Sequence[DeviceReport]) -> DeviceReport | None:
+    if len(used) == 1:  # a test that no reading fell in may name no device
+        return used[0]
+    return next((device for device in used if device.uuid == uuid), None)
+
+
+def _advice_for(evidence: Evidence, device: DeviceReport, held_bytes: int) -> XdistAdvice | None:
+    """How many workers that hold so much fit on one device, if that can be told."""
+    if is_exclusive(device):
+        sentence = "A device takes one process at a time, so it has room for 1 xdist worker (pytest -n 1)."
+        return XdistAdvice(1, sentence)
+    room_bytes = usable_bytes(device)
+    if not room_bytes:
+        return None
+    if not is_known(device, "memory") or hides_its_need(evidence, device):
+        return None
+    taken_bytes = others_bytes(device)
+    if taken_bytes and any(map(_is_read_from_whole_device, evidence.report.tests)):
+        return None  # that test's figure may have some of the others' memory in it
+    fitting = int((room_bytes - taken_bytes) / (held_bytes * (1 + HEADROOM_SHARE)))
+    workers = min(max(fitting, 1), MAX_XDIST_WORKERS)
+    beside = f", beside the {format_size(taken_bytes)} that others held" if taken_bytes else ""
+    sentence = (
+        f"At {format_size(held_bytes)} each, cache included, a device has room for "
+        f"{count(workers, 'xdist worker')} (pytest -n {workers}){beside}.{unmeasured_remark(evidence)}"
+    )
+    return XdistAdvice(workers, sentence)
+
+
+def _is_read_from_whole_device(test: TestReport) -> bool:
+    return test.memory_basis == "device" and test.memory_need_basis == "sampled"

@@ -1,0 +1,60 @@
+"""What the replay saw that is no result itself, but evidence for the findings and the verdict."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ci_gpu.model.metrics import HostSample
+from ci_gpu.report.types import FailureReport, Stretch, Uncached
+
+
+class DeviceObservations(NamedTuple):
+    """The evidence about one device."""
+
+    is_used_by_job: bool = False  # a list of processes or a framework's counters shows that
+    has_only_known_owners: bool = False  # of every process that was on it, it is known whose it was
+    uncached: Uncached | None = None  # None: no framework's counters tell a cache from the rest
+    memory_plateau_bytes: int | None = None  # the highest level that a large step reached and a tick kept
+    reserving_frameworks: tuple[str, ...] = ()  # the job's frameworks that take memory ahead of their need
+    spills_to_host: bool = False  # it is an APU, which goes on in system memory when its own is full
+
+
+class Bottleneck(NamedTuple):
+    """The time in which one thing on the host held the job back, with the means of that time."""
+
+    duration_ns: int
+    longest: Stretch
+    utilization: float | None
+    host: HostSample
+
+
+class TightestMemory(NamedTuple):
+    """The moment at which the host had the least memory free, while the job held most of what was used."""
+
+    time_ns: int
+    held_bytes: int  # by the job
+    free_bytes: int
+    limit_bytes: int
+
+    @property
+    def free_share(self) -> float:
+        """The share of the limit that was free."""
+        return self.free_bytes / self.limit_bytes
+
+
+class HostObservations(NamedTuple):
+    """The evidence about the host."""
+
+    tightest_memory: TightestMemory | None = None
+    quota_bottleneck: Bottleneck | None = None
+    loader_bottleneck: Bottleneck | None = None
+    oom_kills_ns: tuple[int, ...] = ()  # when the kernel killed a process of the job's cgroup
+
+
+class Observations(NamedTuple):
+    """All the evidence that goes with one Report. Its times and UUIDs are the Report's."""
+
+    devices: Mapping[str, DeviceObservations] = {}  # by UUID
+    host: HostObservations = HostObservations()
+    failures: tuple[FailureReport, ...] = ()  # in the order of their times
+    skipped_tests: int = 0
+    unmeasured_tests: int = 0  # those that ran, and whose need is unknown

@@ -1,0 +1,77 @@
+"""Lists a recording's runs, and lays them end to end on the Report's clock."""
+
+from ci_gpu.model.records import End, RunStart
+from ci_gpu.model.units import NS_PER_S, iso_time
+from ci_gpu.report.types import JobReport, RunReport
+
+
+class RunLog:
+    """Takes runs in the order of their starts. The time between two runs is left out."""
+
+    def __init__(self) -> None:
+        self.reports: list[RunReport] = []
+        self.is_simulated = False
+        self.have_overlap = False  # two runs went on side by side, for longer than a handover takes
+        self._latest_end_ns = 0  # in Unix time
+        self._offset_ns = 0
+
+    @property
+    def duration_ns(self) -> int:
+        """The time in which any run was on."""
+        return self._latest_end_ns + self._offset_ns
+
+    def begin(self, run: RunStart) -> int:
+        """Begins a run, and returns what to add to its Unix times to make them the Report's."""
+        handover_ns = 2 * run.interval_ns + NS_PER_S
+        self.have_overlap |= self._latest_end_ns - run.time_ns > handover_ns
+        self.is_simulated |= run.simulated
+        self._offset_ns -= max(0, run.time_ns - self._latest_end_ns)
+        return self._offset_ns
+
+    def end(
+        self, run: RunStart, end_ns: int, end: End | None, *, cancelled_ns: int | None, has_devices: bool
+    ) -> None:
+        """Ends the run at the Unix time `end_ns`. `end` is None if its sampler wrote no last record."""
+        self._latest_end_ns = max(self._latest_end_ns, end_ns)
+        report = RunReport(
+            run_id=_unless_empty(run.run_id),
+            job=_job_report(run),
+            start_ns=run.time_ns + self._offset_ns,
+            duration_ns=end_ns - run.time_ns,
+            interval_ns=run.interval_ns,
+            exit_status=None,
+            exporting=run.wire.exporting,
+            has_devices=has_devices,
+            cancelled_ns=cancelled_ns,
+            ignored_findings=run.ignored_findings,
+        )
+        if end:
+            report = report._replace(
+                exit_status=end.exit_status, end_reason=end.reason, job_status=end.job_status
+            )
+        self.reports.append(report)
+
+
+def _job_report(run: RunStart) -> JobReport:
+    job = run.job
+
+    def attribute(name: str) -> str | None:
+        return _unless_empty(str(job.resource.get(name, "")))
+
+    return JobReport(
+        id=job.id,
+        name=job.name,
+        url=job.url,
+        host=_unless_empty(job.host),
+        start=iso_time(run.time_ns),
+        key=job.key,
+        build_id=attribute("cicd.pipeline.run.id"),
+        shard=job.shard,
+        attempt=job.attempt,
+        revision=attribute("vcs.ref.head.revision"),
+        head_revision=attribute("ci.gpu.change.head_revision"),
+    )
+
+
+def _unless_empty(text: str) -> str | None:
+    return text or None

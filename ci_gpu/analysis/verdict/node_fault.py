@@ -1,0 +1,68 @@
+"""The cause `node_fault`: a device's hardware failed, and the job with it."""
+
+from collections.abc import Sequence
+
+from ci_gpu.analysis.findings.evidence import in_tests, shows_use
+from ci_gpu.analysis.verdict.failed_run import FailedRun
+from ci_gpu.analysis.verdict.out_of_memory import lacks_memory
+from ci_gpu.model.records import Fault
+from ci_gpu.model.units import NS_PER_S, format_duration_ns
+from ci_gpu.report.names import quoted
+from ci_gpu.report.types import TestReport, Verdict
+
+# How much later than its harm a fault is noticed: an event comes at once, and health is only polled.
+_EVENT_DELAY_NS = NS_PER_S
+_HEALTH_DELAY_NS = 12 * NS_PER_S
+
+
+def verdict(failed: FailedRun) -> Verdict | None:
+    """Blames the first hardware fault after which tests, or a job without failed tests, went wrong."""
+    hardware_faults = [fault for fault in failed.evidence.faults if fault.blame == "hardware"]
+    faults = [fault for fault in hardware_faults if failed.covers(fault.time_ns)]
+    for fault in faults:
+        passed = _passed_on(failed, fault.uuid)
+        victims = _victims(failed, fault, passed)
+        if failed.tests and not victims:
+            continue
+        # A test that began after the fault, and passed, shows that the device still worked.
+        failure_ns = victims[0].start_ns if victims else failed.end_ns
+        if not any(fault.time_ns < test.start_ns < failure_ns for test in passed):
+            return _blaming(failed, fault, victims, faults)
+    return None
+
+
+def _passed_on(failed: FailedRun, uuid: str) -> list[TestReport]:
+    """The tests that passed on that device, or on any if the job did without that one."""
+    passed = [test for test in failed.report.tests if test.outcome == "passed" and test.memory_need_bytes]
+    unused_uuids = [
+        device.uuid for device in failed.report.devices if device.samples and not shows_use(device)
+    ]
+    if uuid in unused_uuids:
+        return passed
+    return [test for test in passed if test.fullest_uuid == uuid]
+
+
+def _victims(failed: FailedRun, fault: Fault, passed: Sequence[TestReport]) -> list[TestReport]:
+    """The tests that may have gone wrong because of the fault."""
+    delay_ns = _EVENT_DELAY_NS if fault.kind in ("xid", "lost") else _HEALTH_DELAY_NS
+    since_ns = fault.time_ns - delay_ns - 2 * failed.run.interval_ns
+    # A test that failed before another passed on that device did not fail of this.
+    for test in passed:
+        if test.end_ns < fault.time_ns and not test.overlapped:
+            since_ns = max(since_ns, test.start_ns)
+    short_of_memory = {failure.error.test for failure in failed.failures if lacks_memory(failed, failure)}
+    return [test for test in failed.tests if test.end_ns >= since_ns and test.id not in short_of_memory]
+
+
+def _blaming(
+    failed: FailedRun, fault: Fault, victims: Sequence[TestReport], faults: Sequence[Fault]
+) -> Verdict:
+    ids = tuple(test.id for test in victims)
+    other_failures = failed.other_failures(ids)
+    advice = "Have it checked." if other_failures else "Rerun the job on another, and have this one checked."
+    message = (
+        f"The node failed{in_tests(ids)}: {failed.evidence.name(fault.uuid)} had a hardware fault at "
+        f"{format_duration_ns(fault.time_ns)} ({quoted(fault.message)}). {advice}{other_failures}"
+    )
+    uuids = tuple(dict.fromkeys(fault.uuid for fault in faults))
+    return Verdict("node_fault", retry=not other_failures, message=message, tests=ids, uuids=uuids)
