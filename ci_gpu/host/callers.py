@@ -16,19 +16,22 @@ def is_shell(pid: int) -> bool:
 
 def is_subshell(process: procfs.Stat) -> bool:
     """Whether the process is a copy that a shell has made of itself, as for `( )` or `$( )`."""
-    if not process.is_bare_fork or not is_shell(process.pid):
+    if not process.is_bare_fork:
         return False
-    return procfs.program_name(process.parent_pid) == procfs.program_name(process.pid)
+    program = procfs.program_name(process.pid)
+    return program in _SHELLS and procfs.program_name(process.parent_pid) == program
 
 
 def is_wrapper(parent: procfs.Stat, child: procfs.Stat) -> bool:
     """Whether the parent was only asked to run the child: its command line ends as the child's does."""
-    ending = _last_words(child.pid)
-    return bool(ending) and not is_shell(parent.pid) and _last_words(parent.pid) == ending
+    last_words = _last_words(child.pid)
+    if not last_words or is_shell(parent.pid):
+        return False
+    return _last_words(parent.pid) == last_words
 
 
 def callers(pid: int) -> Iterator[procfs.Stat]:
-    """The wrappers and subshells above a process, nearest first, and then what started those."""
+    """Yields the wrappers and subshells above a process, nearest first, and then what started those."""
     for child, parent in pairwise(procfs.ancestry(pid)):
         yield parent
         if not is_subshell(parent) and not is_wrapper(parent, child):
@@ -36,6 +39,9 @@ def callers(pid: int) -> Iterator[procfs.Stat]:
 
 
 def _last_words(pid: int) -> list[bytes]:
-    """Without folders, since a program that was found on PATH gets its whole path."""
-    words = (procfs.read(pid, "cmdline") or b"").split(b"\0")[:-1]
+    """Returns the last two words of a process's command line.
+
+    Folders are left out, since a program that was found on PATH gets its whole path.
+    """
+    words = procfs.read_or_empty(pid, "cmdline").split(b"\0")[:-1]
     return [os.path.basename(word) for word in words[-2:]]

@@ -1,30 +1,33 @@
-"""A process's cgroup, which each controller may have in another place."""
+"""Finds a process's cgroups, of version 1 or 2, and reads their files."""
 
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ci_gpu.system import procfs
 
-_MOST_FOLDERS = 64
+_MAX_FOLDERS = 64
 _READ_BYTES = 8192
+_NO_DESCRIPTOR = -1
 
 
 class Cgroup:
-    """One folder. A file that is read often stays open, which halves the cost and hinders nobody."""
+    """One cgroup's folder. A file stays open once it has been read, which halves the cost of a read."""
 
-    def __init__(self, folder: str, version: int, top: str) -> None:
+    def __init__(self, folder: str, version: int, mount_folder: str) -> None:
         self.folder = folder
         self.version = version
-        self._top = top
+        self._mount_folder = mount_folder
         self._descriptors: dict[str, int] = {}
 
     def read(self, file: str) -> bytes:
-        """Empty if there is no such file, or the cgroup is gone."""
+        """Returns a file's text, or no bytes if there is no such file or the cgroup is gone."""
         try:
             if file not in self._descriptors:
-                self._descriptors[file] = -1
+                self._descriptors[file] = _NO_DESCRIPTOR  # so that a missing file is tried only once
                 self._descriptors[file] = os.open(f"{self.folder}/{file}", os.O_RDONLY)
-            text = part = os.pread(self._descriptors[file], _READ_BYTES, 0)
+            part = os.pread(self._descriptors[file], _READ_BYTES, 0)
+            text = part
             while len(part) == _READ_BYTES:  # as on a host with a hundred disks
                 part = os.pread(self._descriptors[file], _READ_BYTES, len(text))
                 text += part
@@ -33,60 +36,91 @@ class Cgroup:
             return b""
 
     def number(self, file: str, key: bytes = b"") -> int | None:
+        """Returns the number that follows `key` in a file, or None if there is none."""
         return procfs.number(self.read(file), key)
 
     def lineage(self) -> Iterator["Cgroup"]:
-        """Itself, and each ancestor that is mounted here."""
+        """Yields this cgroup, and then each ancestor that is mounted here."""
         yield self
-        if self.folder != self._top:
-            yield from Cgroup(os.path.dirname(self.folder), self.version, self._top).lineage()
+        if self.folder != self._mount_folder:
+            parent = Cgroup(os.path.dirname(self.folder), self.version, self._mount_folder)
+            yield from parent.lineage()
 
-    def is_the_machines(self) -> bool:
-        has = os.path.exists
-        return (
-            has(f"{self.folder}/release_agent")
-            if self.version == 1
-            else not has(f"{self.folder}/cgroup.type")
-        )
+    def is_root(self) -> bool:
+        """Whether this is the root cgroup, which counts the whole machine."""
+        if self.version == 1:
+            return os.path.exists(f"{self.folder}/release_agent")
+        return not os.path.exists(f"{self.folder}/cgroup.type")
 
-    def pids(self) -> set[int] | None:
-        """Those of its descendants too. A process in another PID namespace is 0, or left out."""
+    def pids(self) -> set[int]:
+        """Lists the processes of this cgroup and of those below it. It is empty if they cannot be listed.
+
+        The kernel gives a process of another PID namespace as 0, or leaves it out.
+        """
         pids: set[int] = set()
         for count, (folder, _, _) in enumerate(os.walk(self.folder)):
-            if count >= _MOST_FOLDERS:
-                return None
-            pids.update(map(int, (procfs.read_file(f"{folder}/cgroup.procs") or b"").split()))
-        return pids or None
+            if count >= _MAX_FOLDERS:
+                return set()
+            if text := procfs.read_file(f"{folder}/cgroup.procs"):
+                pids.update(map(int, text.split()))
+        return pids
+
+
+class _Mount(NamedTuple):
+    """A line of /proc/self/mountinfo."""
+
+    root: str  # the cgroup that appears at the mount point
+    mount_point: str
+    filesystem: str
+    options: list[str]
 
 
 class Cgroups:
-    """Those of one process."""
+    """The cgroups of one process. In version 1, each controller may have it in another one."""
 
     def __init__(self, pid: int, sysroot: str) -> None:
         self._sysroot = sysroot
-        self._paths: dict[str, str] = {}
-        for line in os.fsdecode(procfs.read(pid, "cgroup") or b"").splitlines():
+        self._mounts = _cgroup_mounts()
+        self._version_1_paths: dict[str, str] = {}  # by controller
+        self._version_2_path: str | None = None
+        for line in os.fsdecode(procfs.read_or_empty(pid, "cgroup")).splitlines():
             _, controllers, path = line.split(":", 2)
-            self._paths |= dict.fromkeys(controllers.split(","), path)
-        mounts = os.fsdecode(procfs.read("self", "mountinfo") or b"").splitlines()
-        self._mounts = [line.split(" ") for line in mounts if " - cgroup" in line]
+            if controllers:
+                self._version_1_paths |= dict.fromkeys(controllers.split(","), path)
+            else:
+                self._version_2_path = path
 
     def find(self, controller: str) -> Cgroup | None:
-        """A controller that version 1 has is in no cgroup of version 2. With "", it is version 2's."""
-        version = 1 if controller and controller in self._paths else 2
-        path = self._paths.get(controller if version == 1 else "", "/..")
-        for fields in self._mounts:
-            root = fields[3]
-            mount_point = fields[4]
-            kind = fields[-3]
-            options = fields[-1].split(",")
-            is_its_mount = kind == "cgroup2" if version == 2 else kind == "cgroup" and controller in options
-            # A path with ".." lies outside this cgroup namespace.
-            if (
-                is_its_mount
-                and ".." not in path + root
-                and not (inner := os.path.relpath(path, root)).startswith("..")
-            ):
-                top = os.path.normpath(os.path.join(self._sysroot, mount_point.lstrip("/")))
-                return Cgroup(os.path.normpath(os.path.join(top, inner)), version, top)
+        """Returns the process's cgroup for a controller, or None if that is not mounted here.
+
+        A controller that version 1 has is in no cgroup of version 2. For "", it is the one of version 2.
+        """
+        if controller in self._version_1_paths:
+            mounts = [m for m in self._mounts if m.filesystem == "cgroup" and controller in m.options]
+            return self._locate(self._version_1_paths[controller], 1, mounts)
+        if self._version_2_path is None:
+            return None
+        mounts = [mount for mount in self._mounts if mount.filesystem == "cgroup2"]
+        return self._locate(self._version_2_path, 2, mounts)
+
+    def _locate(self, path: str, version: int, mounts: list[_Mount]) -> Cgroup | None:
+        """Finds a cgroup's folder under the first mount that shows it."""
+        for mount in mounts:
+            if ".." in path + mount.root:  # it lies outside this cgroup namespace
+                continue
+            inner_path = os.path.relpath(path, mount.root)
+            if inner_path.startswith(".."):
+                continue
+            mount_folder = os.path.normpath(os.path.join(self._sysroot, mount.mount_point.lstrip("/")))
+            folder = os.path.normpath(os.path.join(mount_folder, inner_path))
+            return Cgroup(folder, version, mount_folder)
         return None
+
+
+def _cgroup_mounts() -> list[_Mount]:
+    mounts = []
+    for line in os.fsdecode(procfs.read_or_empty("self", "mountinfo")).splitlines():
+        if " - cgroup" in line:
+            _, _, _, root, mount_point, *_, filesystem, _, options = line.split(" ")
+            mounts.append(_Mount(root, mount_point, filesystem, options.split(",")))
+    return mounts

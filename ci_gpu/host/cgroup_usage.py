@@ -1,27 +1,37 @@
-"""The job's use, from each cgroup that it has to itself. Orphans and other users count there too."""
+"""Measures the job's use of the host from the cgroups that it has to itself.
+
+Unlike the process tree, a cgroup also counts the job's orphans and its processes of other users.
+"""
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ci_gpu.host.cgroup import Cgroup, Cgroups
 from ci_gpu.model.units import KIB, NS_PER_MS
 from ci_gpu.system import procfs
 
+_NS_PER_US = 1000
 _LEAST_UNSEEN_NS = 20 * NS_PER_MS
-_CONTROLLERS = {"cpu": "cpuacct", "memory": "memory", "disk": "blkio", "disk_wait": ""}
-_RECLAIMABLE = {
+_HIDDEN_PID = 0  # how a cgroup lists a process of another PID namespace
+_CONTROLLERS = {"cpu": "cpuacct", "memory": "memory", "disk": "blkio", "disk_wait": ""}  # by metric
+
+# By the cgroup's version.
+_MEMORY_FILES = {1: "memory.usage_in_bytes", 2: "memory.current"}
+_SHARED_MEMORY_KEYS = {1: b"total_shmem ", 2: b"shmem "}
+_RECLAIMABLE_KEYS = {
     1: (b"total_active_file ", b"total_inactive_file "),
     2: (b"active_file ", b"inactive_file ", b"slab_reclaimable "),
 }
 _DISK_FILES = {1: "blkio.throttle.io_service_bytes", 2: "io.stat"}
+
 _DISK_WORD = re.compile(
     rb"(?P<device>\d+:\d+|\(unknown\))|\b(?:rbytes=|Read )(?P<read>\d+)|\b(?:wbytes=|Write )(?P<written>\d+)"
 )
 
 
 def disk_counts(text: bytes) -> Iterator[tuple[bytes, int, int]]:
-    """Each count in either version's file, as a device, bytes read and bytes written.
+    """Yields each count in either version's disk file, as a device, bytes read and bytes written.
 
     A count belongs to the last device before it. Lines do not matter, since some kernels end none after
     a device that has no counts: `8:0 8:16 rbytes=512 wbytes=0`.
@@ -30,119 +40,191 @@ def disk_counts(text: bytes) -> Iterator[tuple[bytes, int, int]]:
     for word in _DISK_WORD.finditer(text):
         if word["device"]:
             device = word["device"]
+        elif word["read"]:
+            yield device, int(word["read"]), 0
         else:
-            yield device, int(word["read"] or 0), int(word["written"] or 0)
+            yield device, 0, int(word["written"])
 
 
 def memory_without_cache_bytes(cgroup: Cgroup) -> int | None:
-    """Shared memory cannot be dropped, and is on neither list of files."""
-    used_bytes = cgroup.number("memory.usage_in_bytes" if cgroup.version == 1 else "memory.current")
+    """Returns a cgroup's memory less what the kernel can drop, or None if the cgroup does not count it.
+
+    Shared memory stays in: it cannot be dropped, and is on neither of the kernel's lists of file pages.
+    """
+    used_bytes = cgroup.number(_MEMORY_FILES[cgroup.version])
     stat = cgroup.read("memory.stat")
     if not used_bytes or b"inactive_file " not in stat:
         return None
-    if cgroup.version == 1:  # it does not say how much of the kernel's is a cache of names and inodes
-        used_bytes -= cgroup.number("memory.kmem.usage_in_bytes") or 0
-    return max(0, used_bytes - sum([procfs.number(stat, key) or 0 for key in _RECLAIMABLE[cgroup.version]]))
+    caches_bytes = [procfs.number(stat, key) for key in _RECLAIMABLE_KEYS[cgroup.version]]
+    if cgroup.version == 1:  # it does not say how much of the kernel's memory is a cache of names and inodes
+        caches_bytes.append(cgroup.number("memory.kmem.usage_in_bytes"))
+    # A cache that this kernel does not list is not in its total either.
+    return max(0, used_bytes - sum(filter(None, caches_bytes)))
 
 
 class CgroupUsage:
-    """Each figure is None unless its cgroup is the job's own. What bystanders use in there is taken off."""
+    """Reads the job's CPU time, memory and disk use from its cgroups.
+
+    Each figure is None unless the job has that cgroup to itself. It may share one with bystanders, which
+    are its own ancestors and ci-gpu's processes. Their use is taken off.
+    """
 
     def __init__(self, cgroups: Cgroups, sysroot: str) -> None:
-        self.own: dict[str, Cgroup] = {}  # by metric
-        found = {metric: cgroups.find(controller) for metric, controller in _CONTROLLERS.items()}
-        self._candidates = {m: each for m, each in found.items() if each and not each.is_the_machines()}
+        self.own: dict[str, Cgroup] = {}  # by metric: the cgroups that the job has to itself
+        self._candidates: dict[str, Cgroup] = {}  # by metric
+        for metric, controller in _CONTROLLERS.items():
+            cgroup = cgroups.find(controller)
+            if cgroup and not cgroup.is_root():
+                self._candidates[metric] = cgroup
         self._sysroot = sysroot
-        self._bystanders_ns: dict[int, int] = {}  # the CPU time of each
-        self._bystanders_bytes = 0
-        self._reaped_ns: dict[int, int] = {}  # by each bystander
-        self._left_over_bytes: int | None = None  # shared memory from before the job, as in /dev/shm
-        self._counts: dict[str, int] = {}
-        self._is_stacked: dict[bytes, bool] = {}
+        self._bystander_cpu_ns: dict[int, int] = {}  # by pid
+        self._bystander_reaped_ns: dict[int, int] = {}  # by pid
+        self._bystander_memory_bytes = 0
+        self._least_shared_bytes: int | None = None
+        self._counts: dict[tuple[str, str], int] = {}  # by metric and counter: the latest value
+        self._is_stacked: dict[bytes, bool] = {}  # by disk
 
     def review(self, others: Callable[[], set[int]], bystanders: set[int]) -> None:
+        """Decides again which cgroups the job has to itself. `others` lists its neighbours' pids."""
         if not self._candidates:
             return
-        foreign = others() | {0}
-        by_folder = {each.folder: each for each in self._candidates.values()}
-        pids = {folder: cgroup.pids() or {0} for folder, cgroup in by_folder.items()}
-        self.own = {m: each for m, each in self._candidates.items() if foreign.isdisjoint(pids[each.folder])}
-        self._counts = {
-            key: count for key, count in self._counts.items() if key.partition(" ")[0] in self.own
-        }
-        inside = {metric: bystanders & pids[each.folder] for metric, each in self.own.items()}
-        known_ns = self._bystanders_ns
-        self._bystanders_ns = {
-            pid: known_ns.get(pid) or procfs.cpu_ns(pid) or 0 for pid in inside.get("cpu", ())
-        }
-        if self._reaped_ns.keys() != self._bystanders_ns.keys():
-            self._take_reaped_ns()
-        statuses = (procfs.read_page(f"/proc/{pid}/status") for pid in inside.get("memory", ()))
-        self._bystanders_bytes = sum(procfs.number(status, b"RssAnon:") or 0 for status in statuses) * KIB
+        foreign_pids = others() | {_HIDDEN_PID}
+        by_folder = {cgroup.folder: cgroup for cgroup in self._candidates.values()}
+        # A cgroup whose processes cannot be listed may have anyone's.
+        pids_by_folder = {folder: cgroup.pids() or {_HIDDEN_PID} for folder, cgroup in by_folder.items()}
+        self.own = {}
+        bystanders_inside = {}
+        for metric, cgroup in self._candidates.items():
+            pids = pids_by_folder[cgroup.folder]
+            if foreign_pids.isdisjoint(pids):
+                self.own[metric] = cgroup
+                bystanders_inside[metric] = bystanders & pids
+        self._counts = {key: count for key, count in self._counts.items() if key[0] in self.own}
+        self._track_bystander_cpu(bystanders_inside.get("cpu", ()))
+        self._bystander_memory_bytes = _anonymous_memory_bytes(bystanders_inside.get("memory", ()))
 
     def take_cpu_ns(self, tree_ns: int = 0) -> int | None:
-        """`tree_ns` is what the job's processes are known to have used."""
-        if not (cgroup := self.own.get("cpu")):
+        """Returns the job's CPU time since the last call. Its known processes have used `tree_ns` of it."""
+        cgroup = self.own.get("cpu")
+        if cgroup is None:
             return None
-        if cgroup.version == 1:
-            new_ns = self._take("cpu", cgroup.number("cpuacct.usage"))
-        else:
-            new_ns = self._take("cpu", (cgroup.number("cpu.stat", b"usage_usec ") or 0) * 1000)
-        for pid, earlier_ns in self._bystanders_ns.items():
-            self._bystanders_ns[pid] = time_ns = procfs.cpu_ns(pid) or earlier_ns
-            new_ns = new_ns and max(0, new_ns - time_ns + earlier_ns)
-        if (
-            new_ns and new_ns > tree_ns + _LEAST_UNSEEN_NS
-        ):  # perhaps an ancestor's other children, too brief to see
-            return max(tree_ns, new_ns - self._take_reaped_ns())
-        return new_ns
-
-    def _take_reaped_ns(self) -> int:
-        earlier = self._reaped_ns
-        self._reaped_ns = {pid: stat.reaped_ns for pid in self._bystanders_ns if (stat := procfs.stat(pid))}
-        return sum(time_ns - earlier.get(pid, time_ns) for pid, time_ns in self._reaped_ns.items())
+        cgroup_ns = self._take_growth(("cpu", "time"), _total_cpu_ns(cgroup))
+        bystanders_ns = self._take_bystander_cpu_ns()
+        if cgroup_ns is None:
+            return None
+        job_ns = max(0, cgroup_ns - bystanders_ns)
+        if job_ns <= tree_ns + _LEAST_UNSEEN_NS:
+            return job_ns
+        # The excess may be from an ancestor's other children, which were too brief to be seen.
+        return max(tree_ns, job_ns - self._take_bystander_reaped_ns())
 
     def memory_bytes(self) -> int | None:
-        if not (cgroup := self.own.get("memory")) or not (used_bytes := memory_without_cache_bytes(cgroup)):
+        """Returns the job's memory now, without page cache."""
+        cgroup = self.own.get("memory")
+        if cgroup is None:
             return None
-        if self._left_over_bytes != 0:
-            shared_bytes = (
-                cgroup.number("memory.stat", b"total_shmem " if cgroup.version == 1 else b"shmem ") or 0
-            )
-            self._left_over_bytes = min(shared_bytes, self._left_over_bytes or shared_bytes)
-        return max(0, used_bytes - self._bystanders_bytes - (self._left_over_bytes or 0))
+        used_bytes = memory_without_cache_bytes(cgroup)
+        if not used_bytes:
+            return None
+        return max(0, used_bytes - self._bystander_memory_bytes - self._left_over_shared_bytes(cgroup))
 
     def take_disk_bytes(self) -> tuple[int, int] | None:
-        """Read and written. Version 1 has no line for a disk unless it counts it."""
-        if not (cgroup := self.own.get("disk")):
+        """Returns the bytes that the job has read from disks and written to them since the last call."""
+        cgroup = self.own.get("disk")
+        if cgroup is None:
             return None
-        read_bytes = written_bytes = 0
-        text = cgroup.read(_DISK_FILES[cgroup.version])
-        for device, more_read_bytes, more_written_bytes in disk_counts(text):
-            if not self._stands_on_others(device):
-                read_bytes += more_read_bytes
-                written_bytes += more_written_bytes
-        if not read_bytes and not written_bytes:
+        total_read_bytes = 0
+        total_written_bytes = 0
+        for device, read_bytes, written_bytes in disk_counts(cgroup.read(_DISK_FILES[cgroup.version])):
+            if not self._is_stacked_device(device):
+                total_read_bytes += read_bytes
+                total_written_bytes += written_bytes
+        if total_read_bytes + total_written_bytes == 0:  # version 1 has no line for a disk that it ignores
             return None
-        read = self._take("disk read", read_bytes + 1)
-        written = self._take("disk written", written_bytes + 1)
-        return None if read is None or written is None else (read, written)
+        new_read_bytes = self._take_growth(("disk", "read"), total_read_bytes)
+        new_written_bytes = self._take_growth(("disk", "written"), total_written_bytes)
+        if new_read_bytes is None or new_written_bytes is None:
+            return None
+        return new_read_bytes, new_written_bytes
 
     def take_disk_wait_ns(self) -> int | None:
-        if not (cgroup := self.own.get("disk_wait")):
+        """Returns for how long some process of the job has waited for a disk since the last call."""
+        cgroup = self.own.get("disk_wait")
+        if cgroup is None:
             return None
-        total_us = cgroup.read("io.pressure").partition(b"\n")[0].partition(b"total=")[2]
-        return self._take("disk_wait", int(total_us) * 1000 + 1) if total_us else None
+        first_line, _, _ = cgroup.read("io.pressure").partition(b"\n")
+        _, _, total_us = first_line.partition(b"total=")
+        if not total_us:
+            return None
+        return self._take_growth(("disk_wait", "time"), int(total_us) * _NS_PER_US)
 
-    def _take(self, key: str, count: int | None) -> int | None:
-        """A count of 0 is one that is not kept."""
-        earlier = self._counts.get(key)
-        self._counts[key] = count or 0
-        return count - earlier if count and earlier and count >= earlier else None
+    def _take_growth(self, key: tuple[str, str], count: int | None) -> int | None:
+        """Returns how much a counter has grown. None unless it was read both times, and was not reset."""
+        earlier = self._counts.pop(key, None)
+        if count is None:
+            return None
+        self._counts[key] = count
+        if earlier is None or count < earlier:
+            return None
+        return count - earlier
 
-    def _stands_on_others(self, device: bytes) -> bool:
-        """The traffic of LVM or RAID is counted again on the disks below."""
+    def _track_bystander_cpu(self, pids: Iterable[int]) -> None:
+        """Follows the CPU time of these bystanders from now on, and forgets any others."""
+        known_ns = self._bystander_cpu_ns
+        self._bystander_cpu_ns = {}
+        for pid in pids:
+            time_ns = known_ns[pid] if pid in known_ns else procfs.cpu_ns(pid)
+            if time_ns is not None:
+                self._bystander_cpu_ns[pid] = time_ns
+        if self._bystander_reaped_ns.keys() != self._bystander_cpu_ns.keys():
+            self._take_bystander_reaped_ns()
+
+    def _take_bystander_cpu_ns(self) -> int:
+        """Returns the bystanders' own CPU time since the last call."""
+        new_ns = 0
+        for pid, earlier_ns in self._bystander_cpu_ns.items():
+            if time_ns := procfs.cpu_ns(pid):
+                self._bystander_cpu_ns[pid] = time_ns
+                new_ns += time_ns - earlier_ns
+        return new_ns
+
+    def _take_bystander_reaped_ns(self) -> int:
+        """Returns the CPU time of the children that bystanders have reaped since the last call."""
+        earlier_ns = self._bystander_reaped_ns
+        stats = filter(None, map(procfs.stat, self._bystander_cpu_ns))
+        reaped_ns = {stat.pid: stat.reaped_ns for stat in stats}
+        self._bystander_reaped_ns = reaped_ns
+        return sum(reaped_ns[pid] - earlier_ns[pid] for pid in reaped_ns if pid in earlier_ns)
+
+    def _left_over_shared_bytes(self, cgroup: Cgroup) -> int:
+        """Estimates the shared memory from before the job, as in /dev/shm: the least that was ever seen."""
+        if self._least_shared_bytes == 0:  # it can fall no further, which saves a read
+            return 0
+        shared_bytes = cgroup.number("memory.stat", _SHARED_MEMORY_KEYS[cgroup.version])
+        if shared_bytes is None:  # this kernel does not say, so nothing is taken off
+            shared_bytes = 0
+        if self._least_shared_bytes is not None:
+            shared_bytes = min(shared_bytes, self._least_shared_bytes)
+        self._least_shared_bytes = shared_bytes
+        return shared_bytes
+
+    def _is_stacked_device(self, device: bytes) -> bool:
+        """Whether it is a device such as LVM's or RAID's, whose traffic the disks below count again."""
         if device not in self._is_stacked:
             slaves = os.path.join(self._sysroot, "sys/dev/block", os.fsdecode(device), "slaves")
             self._is_stacked[device] = os.path.isdir(slaves) and bool(os.listdir(slaves))
         return self._is_stacked[device]
+
+
+def _total_cpu_ns(cgroup: Cgroup) -> int | None:
+    """Returns all the CPU time that a cgroup has used. A count of 0 means that the kernel keeps none."""
+    if cgroup.version == 1:
+        return cgroup.number("cpuacct.usage") or None
+    total_us = cgroup.number("cpu.stat", b"usage_usec ")
+    return total_us * _NS_PER_US if total_us else None
+
+
+def _anonymous_memory_bytes(pids: Iterable[int]) -> int:
+    """Adds up the memory of these processes, without mapped files. One that has ended has none."""
+    sizes_kib = (procfs.number(procfs.read_page(f"/proc/{pid}/status"), b"RssAnon:") for pid in pids)
+    return sum(filter(None, sizes_kib)) * KIB

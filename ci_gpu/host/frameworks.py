@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from heapq import nlargest
 
-from ci_gpu.host.member import Member
+from ci_gpu.host.job_process import JobProcess
 from ci_gpu.model.metrics import Reading
 from ci_gpu.system import procfs
 
 # Both are below the thresholds of the finding `preallocated`, which is what the names are for.
 _JUMP_SHARE = 0.3
 _FULL_SHARE = 0.7
-_MOST_PROCESSES = 32  # the largest ones
+_MAX_PROCESSES = 32  # the largest ones
 # A project's own folder may be called vllm, so only a library directly inside it counts.
 _LIBRARIES = {
     "jax": re.compile(rb"/jaxlib/[^/\n]+\.so"),
@@ -24,45 +24,51 @@ _LIBRARIES = {
 
 
 class LoadedFrameworks:
-    """Reads the processes' memory maps on a thread of its own, since a stuck process can block that."""
+    """Looks for frameworks' libraries in the processes' memory maps, after each jump of device memory.
+
+    It reads on a thread of its own, since a stuck process can block the read.
+    """
 
     def __init__(self) -> None:
         self._used_shares: dict[str, float] = {}  # by UUID, at the latest tick
         self._has_jumped = False
         self._reader: threading.Thread | None = None
-        self._answers: deque[tuple[str, ...]] = deque()
+        self._results: deque[tuple[str, ...]] = deque()
 
     def notice(self, readings: Iterable[Reading]) -> None:
-        """Takes one tick's readings."""
+        """Checks one tick's readings for a jump of memory."""
         for reading in readings:
             if reading.memory_used_bytes is None or not reading.memory_total_bytes:
                 continue
             share = reading.memory_used_bytes / reading.memory_total_bytes
             rise = share - self._used_shares.get(reading.uuid, share)
-            self._has_jumped |= share >= _FULL_SHARE and rise >= _JUMP_SHARE
+            if share >= _FULL_SHARE and rise >= _JUMP_SHARE:
+                self._has_jumped = True
             self._used_shares[reading.uuid] = share
 
-    def look(self, members: Iterable[Member]) -> None:
-        """Starts to read, if memory has jumped and no earlier read is still going on."""
-        if not self._has_jumped or (self._reader and self._reader.is_alive()):
+    def look(self, processes: Iterable[JobProcess]) -> None:
+        """Starts to read the maps, if memory has jumped and no earlier read is still going on."""
+        if not self._has_jumped:
+            return
+        if self._reader and self._reader.is_alive():
             return
         self._has_jumped = False
-        largest = nlargest(_MOST_PROCESSES, members, key=lambda member: member.stat.resident_pages)
-        pids = [member.stat.pid for member in largest]
-        self._reader = threading.Thread(target=self._read, args=(pids,), daemon=True)
+        largest = nlargest(_MAX_PROCESSES, processes, key=lambda process: process.stat.resident_pages)
+        pids = [process.stat.pid for process in largest]
+        self._reader = threading.Thread(target=self._read_maps, args=(pids,), daemon=True)
         self._reader.start()
 
     def take_names(self) -> tuple[str, ...]:
-        """The names that one read has found. Each read's are given once."""
-        return self._answers.popleft() if self._answers else ()
+        """Returns the frameworks that a finished read has found. Each read's result is given once."""
+        return self._results.popleft() if self._results else ()
 
-    def _read(self, pids: Sequence[int]) -> None:
+    def _read_maps(self, pids: Sequence[int]) -> None:
         names: set[str] = set()
         for pid in pids:
-            names |= frameworks_in(procfs.read(pid, "maps") or b"")
-        self._answers.append(tuple(sorted(names)))
+            names |= frameworks_in(procfs.read_or_empty(pid, "maps"))
+        self._results.append(tuple(sorted(names)))
 
 
 def frameworks_in(memory_map: bytes) -> set[str]:
-    """The frameworks whose libraries are in the text of a /proc/PID/maps."""
+    """Returns the frameworks whose libraries are in the text of a /proc/PID/maps."""
     return {name for name, library in _LIBRARIES.items() if library.search(memory_map)}

@@ -11,15 +11,23 @@ from ci_gpu.host.oom_kills import OomKills
 from ci_gpu.host.tree import ProcessTree
 from ci_gpu.model.devices import Container
 from ci_gpu.model.errors import Warn
+from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.records import Gap, HostScopes, OomKill, Record, Sample, Scope
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.system import procfs
 from ci_gpu.system.clock import steady_ns
 
+_OOM_CHECK_EVERY_NS = NS_PER_S // 2
+_FAR_FUTURE_TICKS = 1 << 62
+
 
 class HostSampler:
-    """It has no schedule of its own, which saves a wake and keeps its samples in step with the devices'."""
+    """Takes a sample of the host whenever the devices have had a tick.
+
+    It has no schedule of its own, which saves a wake-up and keeps its samples in step with the devices'.
+    Give `notice` every record, and call `step` after each wake-up.
+    """
 
     def __init__(
         self,
@@ -33,70 +41,111 @@ class HostSampler:
         self._emit = emit
         self._warn = warn
         self._interval_ns = round(settings.interval_s * NS_PER_S)
-        self._is_on = settings.host_metrics and procfs.shows_own_pid_namespace()
+        self._records_metrics = settings.host_metrics and procfs.shows_own_pid_namespace()
         self._tree = ProcessTree()
         self._membership = Membership(self._tree, watched_pid, variables)
-        self._cgroups: Cgroups | None = Cgroups(watched_pid or os.getpid(), self._sysroot)
-        self._oom_kills: OomKills | None = OomKills(self._cgroups)
+        # These two are None until the job's container has a process.
+        self._cgroups: Cgroups | None = None
+        self._oom_kills: OomKills | None = None
+        self._use_cgroups_of(watched_pid or os.getpid())
         self._frameworks = LoadedFrameworks()
         self._meter: HostMeter | None = None
-        self._scopes: dict[str, Scope] = {}
-        self._has_ticked = self._awaits_container = False
-        self._sampled_ns = self._next_oom_check_ns = 0
-        self._since_ticks = 1 << 62
+        self._recorded_scopes: dict[str, Scope] = {}
+        self._has_ticked = False
+        self._awaits_container = False
+        self._last_sample_ns = 0
+        self._next_oom_check_ns = 0
+        self._newborn_since_ticks = _FAR_FUTURE_TICKS  # at the first sample, no process is new
 
     def await_container(self) -> None:
+        """Takes no samples until `follow` names the job's container."""
         self._awaits_container = True
         self._cgroups = None
         self._oom_kills = None
 
     def follow(self, container: Container) -> None:
+        """Measures this container's processes from now on."""
         self._awaits_container = False
         self._membership.follow(container)
 
     def notice(self, record: Record) -> None:
-        if type(record) is Sample or type(record) is Gap:
+        """Learns from a record whether the devices have had a tick."""
+        if type(record) is Sample:
             self._has_ticked = True
-        if type(record) is Sample and self._is_on:
-            self._frameworks.notice(record.readings)
+            if self._records_metrics:
+                self._frameworks.notice(record.readings)
+        elif type(record) is Gap:
+            self._has_ticked = True
 
-    def step(self, now_ns: int, *, is_last: bool = False) -> None:
-        has_ticked = self._has_ticked
-        self._has_ticked = False
-        # Several vendors tick in one interval.
-        is_due = (has_ticked or is_last) and now_ns - self._sampled_ns >= self._interval_ns * (
-            1 if is_last else 3
-        ) // 4
-        if is_due and not self._awaits_container and (self._is_on or self._cgroups is None):
-            self._sampled_ns = now_ns
-            try:
-                self._sample(now_ns)
-            except (OSError, ValueError, IndexError) as error:  # a kernel whose files are unlike Linux's
-                self._is_on = False
-                self._warn(f"the host's metrics cannot be read: {type(error).__name__}: {error}")
-        if self._oom_kills and (is_last or now_ns >= self._next_oom_check_ns):
-            self._next_oom_check_ns = now_ns + NS_PER_S // 2
-            for _ in range(self._oom_kills.take_new()):
-                self._emit(OomKill(now_ns))
+    def step(self, now_ns: int) -> None:
+        """Records a sample if the devices have had a tick, and now and then any new OOM kills."""
+        if self._has_ticked:
+            self._has_ticked = False
+            # Several vendors may tick in one interval.
+            if self._is_sample_due(now_ns, least_wait_ns=self._interval_ns * 3 // 4):
+                self._try_to_sample(now_ns)
+        if now_ns >= self._next_oom_check_ns:
+            self._record_oom_kills(now_ns)
 
-    def _sample(self, now_ns: int) -> None:
-        since_ticks = self._since_ticks
-        self._since_ticks = (steady_ns() - self._interval_ns) // procfs.NS_PER_TICK
+    def finish(self, now_ns: int) -> None:
+        """Records the time since the last sample, unless that is very short, and the last OOM kills."""
+        if self._is_sample_due(now_ns, least_wait_ns=self._interval_ns // 4):
+            self._try_to_sample(now_ns)
+        self._record_oom_kills(now_ns)
+
+    def _is_sample_due(self, now_ns: int, least_wait_ns: int) -> bool:
+        if self._awaits_container:
+            return False
+        # Even without metrics, the OOM kills need the cgroup of the container's first process.
+        if self._cgroups and not self._records_metrics:
+            return False
+        return now_ns - self._last_sample_ns >= least_wait_ns
+
+    def _try_to_sample(self, now_ns: int) -> None:
+        self._last_sample_ns = now_ns
+        try:
+            self._find_new_processes()
+            self._sample(now_ns)
+        except (OSError, ValueError, IndexError) as error:  # a kernel whose files are unlike Linux's
+            self._records_metrics = False
+            self._warn(f"the host's metrics cannot be read: {type(error).__name__}: {error}")
+
+    def _find_new_processes(self) -> None:
+        since_ticks = self._newborn_since_ticks
+        self._newborn_since_ticks = (steady_ns() - self._interval_ns) // procfs.NS_PER_TICK
         self._membership.update(since_ticks)
         if self._cgroups is None and self._tree.members:  # the container has started
-            self._cgroups = Cgroups(next(iter(self._tree.members)), self._sysroot)
-            self._oom_kills = OomKills(self._cgroups)
-        if not (self._is_on and self._cgroups):
+            self._use_cgroups_of(next(iter(self._tree.members)))
+
+    def _use_cgroups_of(self, pid: int) -> None:
+        self._cgroups = Cgroups(pid, self._sysroot)
+        self._oom_kills = OomKills(self._cgroups)
+
+    def _sample(self, now_ns: int) -> None:
+        if self._cgroups is None or not self._records_metrics:
             return
-        meter = self._meter = self._meter or HostMeter(
-            self._tree, self._membership, self._cgroups, self._sysroot
-        )
-        if sample := meter.read(now_ns):
-            if meter.scopes != self._scopes:
-                self._scopes = meter.scopes.copy()
-                counts_kills = self._oom_kills and self._oom_kills.are_counted and not has_false_zeros()
-                self._emit(HostScopes(now_ns, self._scopes, counts_oom_kills=bool(counts_kills)))
-            if names := self._frameworks.take_names():
-                sample = sample._replace(frameworks=names)
-            self._emit(sample)
+        if self._meter is None:
+            self._meter = HostMeter(self._tree, self._membership, self._cgroups, self._sysroot)
+        if sample := self._meter.read(now_ns):
+            self._record(sample, self._meter.scopes)
         self._frameworks.look(self._tree.members.values())
+
+    def _record(self, sample: HostSample, scopes: dict[str, Scope]) -> None:
+        if scopes != self._recorded_scopes:
+            self._recorded_scopes = scopes.copy()
+            self._emit(HostScopes(sample.time_ns, self._recorded_scopes, self._counts_oom_kills()))
+        if names := self._frameworks.take_names():
+            sample = sample._replace(frameworks=names)
+        self._emit(sample)
+
+    def _counts_oom_kills(self) -> bool:
+        if self._oom_kills is None:
+            return False
+        return self._oom_kills.are_counted and not has_false_zeros()
+
+    def _record_oom_kills(self, now_ns: int) -> None:
+        if self._oom_kills is None:
+            return
+        self._next_oom_check_ns = now_ns + _OOM_CHECK_EVERY_NS
+        for _ in range(self._oom_kills.take_new()):
+            self._emit(OomKill(now_ns))

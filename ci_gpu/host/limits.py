@@ -1,13 +1,18 @@
-"""The tightest quota of CPU and limit of memory above the job. They bind it even if it shares them."""
+"""Reads the CPU quota and the memory limit that bind the job, even if it shares them with others."""
 
 from ci_gpu.host.cgroup import Cgroup, Cgroups
 from ci_gpu.host.cgroup_usage import memory_without_cache_bytes
 from ci_gpu.model.units import KIB
 from ci_gpu.system import procfs
 
+_MEMORY_LIMIT_FILES = {1: "memory.limit_in_bytes", 2: "memory.max"}  # by the cgroup's version
+
 
 class Limits:
-    """Where no cgroup limits memory, the machine does."""
+    """The tightest CPU quota and memory limit among the job's cgroups and their ancestors.
+
+    Where no cgroup limits memory, the machine's size does.
+    """
 
     def __init__(self, cgroups: Cgroups) -> None:
         self.quota_cores: float | None = None
@@ -17,53 +22,84 @@ class Limits:
         self._cpu_lineage = list(cpu.lineage()) if cpu else []
         self._memory_lineage = list(memory.lineage()) if memory else []
         self._quota_cgroup: Cgroup | None = None
-        self._limit_cgroup: Cgroup | None = None
-        self._periods: tuple[int, int] | None = None  # all of them, and the throttled ones
+        self._limit_cgroup: Cgroup | None = None  # None: the machine is the limit
+        self._period_counts: tuple[int, int] | None = None  # all periods, and the throttled ones
 
     def review(self) -> None:
-        """An operator or an autoscaler can change them."""
-        earlier = self._quota_cgroup
-        quotas = {cores: each for each in self._cpu_lineage if (cores := _quota_cores(each))}
-        self.quota_cores = min(quotas, default=None)
-        self._quota_cgroup = quotas.get(self.quota_cores or 0)
-        self._periods = self._periods if self._quota_cgroup is earlier else None
-        limits: dict[int, Cgroup | None] = {
-            size: each
-            for each in self._memory_lineage
-            if (size := each.number("memory.limit_in_bytes" if each.version == 1 else "memory.max"))
-        }
-        if total_kib := procfs.number(procfs.read_page("/proc/meminfo"), b"MemTotal:"):
-            limits[total_kib * KIB] = None
-        self.memory_bytes = min(limits, default=None)
-        self._limit_cgroup = limits.get(self.memory_bytes or 0)
+        """Reads the limits again, since an operator or an autoscaler can change them."""
+        self._review_cpu_quota()
+        self._review_memory_limit()
 
     def take_throttled_percent(self) -> float | None:
-        """Of the scheduler's periods. The throttled time would be summed over CPUs."""
-        if not self._cpu_lineage or not self._quota_cgroup:
-            return 0 if self._cpu_lineage else None
-        stat = self._quota_cgroup.read("cpu.stat")
-        periods = procfs.number(stat, b"nr_periods ")
-        throttled = procfs.number(stat, b"nr_throttled ")
-        earlier = self._periods
-        self._periods = None if periods is None or throttled is None else (periods, throttled)
-        if not earlier or not self._periods:
+        """Returns in what share of the scheduler's periods since the last call the quota ran out.
+
+        Periods are counted because the kernel sums the throttled time over CPUs.
+        """
+        if not self._cpu_lineage:
             return None
-        return min(100, 100 * (self._periods[1] - earlier[1]) / max(1, self._periods[0] - earlier[0]))
+        if self._quota_cgroup is None:
+            return 0
+        earlier = self._period_counts
+        self._period_counts = _period_counts(self._quota_cgroup)
+        if earlier is None or self._period_counts is None:
+            return None
+        earlier_periods, earlier_throttled = earlier
+        periods, throttled = self._period_counts
+        return min(100, 100 * (throttled - earlier_throttled) / max(1, periods - earlier_periods))
 
     def free_memory_bytes(self) -> int | None:
-        """What is left under the limit, whoever holds the rest."""
-        if not self._limit_cgroup:
-            available_kib = procfs.number(procfs.read_page("/proc/meminfo"), b"MemAvailable:")
-            return available_kib and available_kib * KIB
+        """Returns the memory that is left under the limit, whoever holds the rest."""
+        if self._limit_cgroup is None or self.memory_bytes is None:
+            return _machine_memory_bytes(b"MemAvailable:")
         used_bytes = memory_without_cache_bytes(self._limit_cgroup)
-        return None if used_bytes is None else max(0, (self.memory_bytes or 0) - used_bytes)
+        if used_bytes is None:
+            return None
+        return max(0, self.memory_bytes - used_bytes)
+
+    def _review_cpu_quota(self) -> None:
+        cgroups_by_quota = {}
+        for cgroup in self._cpu_lineage:
+            if cores := _quota_cores(cgroup):
+                cgroups_by_quota[cores] = cgroup
+        self.quota_cores = min(cgroups_by_quota, default=None)
+        tightest = None if self.quota_cores is None else cgroups_by_quota[self.quota_cores]
+        if tightest is not self._quota_cgroup:
+            self._quota_cgroup = tightest
+            self._period_counts = None
+
+    def _review_memory_limit(self) -> None:
+        cgroups_by_limit: dict[int, Cgroup | None] = {}
+        for cgroup in self._memory_lineage:
+            if limit_bytes := cgroup.number(_MEMORY_LIMIT_FILES[cgroup.version]):
+                cgroups_by_limit[limit_bytes] = cgroup
+        if total_bytes := _machine_memory_bytes(b"MemTotal:"):
+            cgroups_by_limit[total_bytes] = None
+        self.memory_bytes = min(cgroups_by_limit, default=None)
+        self._limit_cgroup = None if self.memory_bytes is None else cgroups_by_limit[self.memory_bytes]
+
+
+def _machine_memory_bytes(key: bytes) -> int | None:
+    size_kib = procfs.number(procfs.read_page("/proc/meminfo"), key)
+    return None if size_kib is None else size_kib * KIB
+
+
+def _period_counts(cgroup: Cgroup) -> tuple[int, int] | None:
+    """Returns how many scheduler periods a cgroup has had, and in how many it was throttled."""
+    stat = cgroup.read("cpu.stat")
+    periods = procfs.number(stat, b"nr_periods ")
+    throttled = procfs.number(stat, b"nr_throttled ")
+    if periods is None or throttled is None:
+        return None
+    return periods, throttled
 
 
 def _quota_cores(cgroup: Cgroup) -> float | None:
+    """Returns a cgroup's own CPU quota, or None if it has none."""
     if cgroup.version == 1:
-        words = [cgroup.read("cpu.cfs_quota_us").strip(), cgroup.read("cpu.cfs_period_us").strip()]
+        quota_us = cgroup.read("cpu.cfs_quota_us").strip()
+        period_us = cgroup.read("cpu.cfs_period_us").strip()
     else:
-        words = cgroup.read("cpu.max").split()
-    if len(words) != 2 or not all(map(bytes.isdigit, words)):  # as "max" and -1 are not
-        return None
-    return int(words[0]) / int(words[1])
+        quota_us, _, period_us = cgroup.read("cpu.max").strip().partition(b" ")
+    if quota_us.isdigit() and period_us.isdigit():  # no quota is "max" or -1
+        return int(quota_us) / int(period_us)
+    return None

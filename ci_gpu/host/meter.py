@@ -1,4 +1,4 @@
-"""Makes a HostSample of the job's processes, cgroups and network, each metric from the best scope it has."""
+"""Makes one HostSample from the job's processes, cgroups and network namespaces."""
 
 import os
 
@@ -6,152 +6,222 @@ from ci_gpu.host.cgroup import Cgroups
 from ci_gpu.host.cgroup_usage import CgroupUsage
 from ci_gpu.host.limits import Limits
 from ci_gpu.host.membership import Membership
-from ci_gpu.host.network import Network
-from ci_gpu.host.tree import ProcessTree, Usage
+from ci_gpu.host.network import Network, Traffic
+from ci_gpu.host.tree import ProcessTree, TreeUsage
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.records import Scope
-from ci_gpu.model.units import NS_PER_S
+from ci_gpu.model.units import MIB, NS_PER_S
 from ci_gpu.system import procfs
 
 _REVIEW_EVERY_NS = 10 * NS_PER_S
-_FREE_MEMORY_MOVES_BYTES = 1 << 22
+_LEAST_MEMORY_CHANGE_BYTES = 4 * MIB  # after a smaller change, free memory is not worth a read
+_LEAST_NAMED_SHARE = 0.02  # of the job's CPU time; below it, the work was not seen under any name
+_CGROUP_SCOPES: dict[int, Scope] = {1: "cgroup_v1", 2: "cgroup_v2"}
 # These have a daemon or another machine do the work, in neither the job's cgroup nor its process tree.
 _CLIENTS = frozenset(("docker", "docker-compose", "podman", "nerdctl", "kubectl", "srun", "ssh", "bazel"))
 
 
 class HostMeter:
-    """It reads only files that answer at once, also for a process that is stuck."""
+    """Reads each metric from a cgroup that the job has to itself, or else from its process tree.
+
+    It reads only files that answer at once, even for a process that is stuck.
+    """
 
     def __init__(self, tree: ProcessTree, membership: Membership, cgroups: Cgroups, sysroot: str) -> None:
-        self.scopes: dict[str, Scope] = {}  # by metric, once it has been read
+        self.scopes: dict[str, Scope] = {}  # by metric: where it was last read from
         self._tree = tree
         self._membership = membership
-        self._cgroups, self._limits = CgroupUsage(cgroups, sysroot), Limits(cgroups)
+        self._cgroups = CgroupUsage(cgroups, sysroot)
+        self._limits = Limits(cgroups)
         self._network = Network(membership.others)
         self._has_false_zeros = has_false_zeros()
-        self._hides_processes = procfs.stat(1) is None
-        self._most_cores = (os.cpu_count() or 1) * 1.25 + 0.5  # a parent's count comes in steps of 10 ms
-        self._earlier_ns = self._review_ns = 0
+        self._proc_hides_processes = procfs.stat(1) is None  # as with hidepid
+        # With a margin, since the time of reaped children comes in steps of 10 ms.
+        self._max_believable_cores = (os.cpu_count() or 1) * 1.25 + 0.5
+        self._last_read_ns = 0
+        self._next_review_ns = 0
         self._free_bytes: int | None = None
-        self._free_read_at_bytes = 0
+        self._used_bytes_when_free_was_read = 0
 
     def read(self, now_ns: int) -> HostSample | None:
-        """None at first, as most metrics are differences."""
-        duration_ns = now_ns - self._earlier_ns
-        is_first = not self._earlier_ns
-        self._earlier_ns = now_ns
-        reviews = self._review(now_ns)
+        """Returns the job's use since the last call.
+
+        It is None at first, since most metrics are differences, and while the job has no process.
+        """
+        duration_ns = now_ns - self._last_read_ns
+        is_first = self._last_read_ns == 0
+        self._last_read_ns = now_ns
+        has_reviewed = self._review(now_ns)
         usage = self._tree.take_usage()
-        per_s = NS_PER_S / max(1, duration_ns)
         cores = self._cpu_cores(usage, duration_ns)
         disk_bytes = self._disk_bytes(usage)
-        traffic = self._network.take_traffic(self._tree.namespaces, reviews=reviews)
-        throttled = self._limits.take_throttled_percent()
-        wait = self._disk_wait_percent(duration_ns, cores)
+        traffic = self._network.take_traffic(self._tree.namespaces, reviews=has_reviewed)
+        throttled_percent = self._throttled_percent()
+        disk_wait_percent = self._disk_wait_percent(duration_ns, cores)
         if is_first or not self._tree.members:
             return None
-        if traffic.received_bytes is not None or traffic.shared_bytes is not None:
-            self.scopes["network"] = "shared" if traffic.received_bytes is None else "namespace"
-        memory_bytes = self._memory_bytes(reviews)
-        process = max(usage.cpu_ns_by_name, key=usage.cpu_ns_by_name.__getitem__, default=None)
-        if (
-            process and usage.cpu_ns_by_name[process] < (cores or 0) * duration_ns / 50
-        ):  # the work was not seen
-            process = None
-        states = usage.loader_states
+        self._note_network_scope(traffic)
+        memory_bytes = self._memory_bytes(has_reviewed)
+        process, process_cores = busiest_process(usage, cores, duration_ns)
+        read_bytes, written_bytes = (None, None) if disk_bytes is None else disk_bytes
         return HostSample(
-            now_ns,
-            duration_ns,
-            cores,
-            self._limits.quota_cores,
-            None if self._has_false_zeros or throttled is None else round(throttled),
-            memory_bytes,
-            self._limits.memory_bytes,
-            self._free_bytes,
-            disk_bytes and round(disk_bytes[0] * per_s),
-            disk_bytes and round(disk_bytes[1] * per_s),
-            wait,
-            traffic.received_bytes and round(traffic.received_bytes * per_s),
-            traffic.sent_bytes and round(traffic.sent_bytes * per_s),
-            traffic.shared_bytes and round(traffic.shared_bytes * per_s),
-            process,
-            None if process is None else _cores(usage.cpu_ns_by_name[process], duration_ns),
-            round(100 * states.count(b"R") / len(states)) if states else None,
-            round(100 * states.count(b"D") / len(states)) if states else None,
-            self._misses_work(),
+            time_ns=now_ns,
+            duration_ns=duration_ns,
+            cpu_cores=cores,
+            cpu_quota_cores=self._limits.quota_cores,
+            cpu_throttled_percent=throttled_percent,
+            memory_bytes=memory_bytes,
+            memory_limit_bytes=self._limits.memory_bytes,
+            memory_free_bytes=self._free_bytes,
+            disk_read_bytes_per_s=_per_s(read_bytes, duration_ns),
+            disk_written_bytes_per_s=_per_s(written_bytes, duration_ns),
+            disk_wait_percent=disk_wait_percent,
+            network_received_bytes_per_s=_per_s(traffic.received_bytes, duration_ns),
+            network_sent_bytes_per_s=_per_s(traffic.sent_bytes, duration_ns),
+            shared_network_bytes_per_s=_per_s(traffic.shared_bytes, duration_ns),
+            process=process,
+            process_cores=process_cores,
+            loaders_busy_percent=_percent_in_state(usage.loader_states, b"R"),
+            loaders_blocked_percent=_percent_in_state(usage.loader_states, b"D"),
+            misses_work=self._misses_work(),
         )
 
     def _review(self, now_ns: int) -> bool:
+        """Checks again what the job has to itself, now and then and when a neighbour appears.
+
+        Returns whether it did.
+        """
         membership = self._membership
-        if is_due := now_ns >= self._review_ns:
-            self._review_ns = now_ns + _REVIEW_EVERY_NS
+        is_due = now_ns >= self._next_review_ns
+        if is_due:
+            self._next_review_ns = now_ns + _REVIEW_EVERY_NS
             self._limits.review()
         elif not membership.has_new_others:
             return False
-        if is_due or self._cgroups.own:
+        if is_due or self._cgroups.own:  # a new neighbour can only take a cgroup away
             self._cgroups.review(membership.others, membership.bystanders)
         membership.has_new_others = False
         membership.adopts_orphans = "cpu" in self._cgroups.own
         return True
 
-    def _use(self, metric: str, *, is_cgroups: bool) -> None:
-        version = self._cgroups.own[metric].version if is_cgroups else 0
-        self.scopes[metric] = "cgroup_v2" if version == 2 else "cgroup_v1" if version else "process_tree"
+    def _note_scope(self, metric: str, *, is_from_cgroup: bool) -> None:
+        if is_from_cgroup:
+            self.scopes[metric] = _CGROUP_SCOPES[self._cgroups.own[metric].version]
+        else:
+            self.scopes[metric] = "process_tree"
 
-    def _cpu_cores(self, usage: Usage, duration_ns: int) -> float | None:
+    def _note_network_scope(self, traffic: Traffic) -> None:
+        if traffic.received_bytes is not None:
+            self.scopes["network"] = "namespace"
+        elif traffic.shared_bytes is not None:
+            self.scopes["network"] = "shared"
+
+    def _cpu_cores(self, usage: TreeUsage, duration_ns: int) -> float | None:
         tree_ns = sum(usage.cpu_ns_by_name.values())
-        time_ns = self._cgroups.take_cpu_ns(tree_ns)
-        self._use("cpu", is_cgroups=time_ns is not None)
-        cores = _cores(tree_ns if time_ns is None else time_ns, duration_ns)
-        return cores if cores <= self._most_cores else None  # a hidden child's whole life has come at once
+        cgroup_ns = self._cgroups.take_cpu_ns(tree_ns)
+        self._note_scope("cpu", is_from_cgroup=cgroup_ns is not None)
+        cores = _cores(tree_ns if cgroup_ns is None else cgroup_ns, duration_ns)
+        if cores > self._max_believable_cores:  # a hidden child's whole life has arrived at once
+            return None
+        return cores
 
-    def _memory_bytes(self, reviews: bool) -> int:
-        own_bytes = self._cgroups.memory_bytes()
-        self._use("memory", is_cgroups=own_bytes is not None)
-        used_bytes = self._tree.memory_bytes if own_bytes is None else max(own_bytes, self._tree.shared_bytes)
-        if reviews or abs(used_bytes - self._free_read_at_bytes) >= _FREE_MEMORY_MOVES_BYTES:
+    def _throttled_percent(self) -> int | None:
+        percent = self._limits.take_throttled_percent()
+        if percent is None or self._has_false_zeros:
+            return None
+        return round(percent)
+
+    def _memory_bytes(self, has_reviewed: bool) -> int:
+        """Returns the job's memory, and updates the free memory if that may have changed."""
+        cgroup_bytes = self._cgroups.memory_bytes()
+        self._note_scope("memory", is_from_cgroup=cgroup_bytes is not None)
+        if cgroup_bytes is None:
+            used_bytes = self._tree.memory_bytes
+        else:
+            used_bytes = max(cgroup_bytes, self._tree.shared_bytes)
+        change_bytes = abs(used_bytes - self._used_bytes_when_free_was_read)
+        if has_reviewed or change_bytes >= _LEAST_MEMORY_CHANGE_BYTES:
             self._free_bytes = self._limits.free_memory_bytes()
-            self._free_read_at_bytes = used_bytes
+            self._used_bytes_when_free_was_read = used_bytes
         return used_bytes
 
-    def _disk_bytes(self, usage: Usage) -> tuple[int, int] | None:
-        """Processes count a write when it is made, and a cgroup only when it reaches the disk."""
+    def _disk_bytes(self, usage: TreeUsage) -> tuple[int, int] | None:
+        """Returns the bytes read and written.
+
+        The processes' own counts are preferred: they have a write when it is made, and a cgroup only when
+        it reaches the disk. Once the cgroup is in use it stays so, or a write could count twice.
+        """
         if self._has_false_zeros:
             return None
-        if (
-            usage.is_disk_known
-            and not self._hides_processes
-            and not self.scopes.get("disk", "").startswith("cgroup")
-        ):
-            self._use("disk", is_cgroups=False)
+        are_processes_readable = usage.is_disk_known and not self._proc_hides_processes
+        if are_processes_readable and self.scopes.get("disk") in (None, "process_tree"):
+            self._note_scope("disk", is_from_cgroup=False)
             return usage.read_bytes, usage.written_bytes
-        if counted := self._cgroups.take_disk_bytes():
-            self._use("disk", is_cgroups=True)
+        cgroup_bytes = self._cgroups.take_disk_bytes()
+        if cgroup_bytes is not None:
+            self._note_scope("disk", is_from_cgroup=True)
         elif "disk" not in self._cgroups.own:
             self.scopes.pop("disk", None)
-        return counted
+        return cgroup_bytes
 
     def _disk_wait_percent(self, duration_ns: int, cores: float | None) -> int | None:
         if self._has_false_zeros:
             return None
-        time_ns = self._cgroups.take_disk_wait_ns()
-        self._use("disk_wait", is_cgroups=time_ns is not None)
-        if time_ns is not None:
-            return min(100, round(100 * time_ns / duration_ns))
-        # A state is that of one moment, so it stands only for the time that was not spent on a CPU.
-        return round(100 * max(0, 1 - (cores or 0))) if self._tree.blocked else 0
+        wait_ns = self._cgroups.take_disk_wait_ns()
+        self._note_scope("disk_wait", is_from_cgroup=wait_ns is not None)
+        if wait_ns is not None:
+            return min(100, round(100 * wait_ns / duration_ns))
+        return blocked_percent(cores) if self._tree.blocked else 0
 
     def _misses_work(self) -> bool:
-        is_blind = self._hides_processes and "cpu" not in self._cgroups.own
-        return is_blind or not _CLIENTS.isdisjoint(self._tree.names)
+        """Whether some of the job's work may be out of sight."""
+        if self._proc_hides_processes and "cpu" not in self._cgroups.own:
+            return True
+        return not _CLIENTS.isdisjoint(self._tree.names)
 
 
 def has_false_zeros() -> bool:
-    """gVisor and WSL 1 give 0 for disk, throttling and OOM kills, and also for this process's page faults."""
+    """Whether the kernel gives 0 for disk use, throttling and OOM kills, as gVisor and WSL 1 do.
+
+    Those also give 0 for this process's page faults, which is never true.
+    """
     own = procfs.stat(os.getpid())
-    return own is not None and not own.page_faults
+    return own is not None and own.page_faults == 0
+
+
+def blocked_percent(cores: float | None) -> int | None:
+    """Estimates the time that a job waited for disk, given that one of its processes is waiting now.
+
+    That state is of one moment, so it stands only for the time that the job did not spend on a CPU.
+    """
+    if cores is None:
+        return None
+    return round(100 * max(0, 1 - cores))
+
+
+def busiest_process(
+    usage: TreeUsage, job_cores: float | None, duration_ns: int
+) -> tuple[str, float] | tuple[None, None]:
+    """Returns the name under which the most CPU time was used, and its cores. None twice if it is unknown."""
+    if job_cores is None or not usage.cpu_ns_by_name:
+        return None, None
+    name = max(usage.cpu_ns_by_name, key=usage.cpu_ns_by_name.__getitem__)
+    time_ns = usage.cpu_ns_by_name[name]
+    if time_ns < _LEAST_NAMED_SHARE * job_cores * duration_ns:
+        return None, None
+    return name, _cores(time_ns, duration_ns)
 
 
 def _cores(time_ns: int, duration_ns: int) -> float:
-    """Only a true 0 stays 0."""
-    return time_ns and max(0.001, round(time_ns / max(1, duration_ns), 3))
+    """Converts CPU time to cores, with three decimals. Only no time at all gives 0."""
+    if time_ns == 0:
+        return 0
+    return max(0.001, round(time_ns / max(1, duration_ns), 3))
+
+
+def _per_s(size_bytes: int | None, duration_ns: int) -> int | None:
+    return None if size_bytes is None else round(size_bytes * NS_PER_S / max(1, duration_ns))
+
+
+def _percent_in_state(states: list[bytes], state: bytes) -> int | None:
+    return round(100 * states.count(state) / len(states)) if states else None

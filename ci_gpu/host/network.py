@@ -1,4 +1,4 @@
-"""The traffic of the job's network namespaces."""
+"""Measures the traffic of the job's network namespaces."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -6,83 +6,115 @@ from typing import NamedTuple
 
 from ci_gpu.system import procfs
 
-_REPEATERS = (b"lo", b"docker", b"br-", b"virbr", b"cni", b"podman", b"bond")  # count what others count too
+# Loopback never leaves the host, and bridges and bonds count what other interfaces count too.
+_IGNORED_PREFIXES = (b"lo", b"docker", b"br-", b"virbr", b"cni", b"podman", b"bond")
+# In /proc/PID/net/dev.
+_HEADER_LINES = 2
+_RECEIVED_COLUMN = 0
+_SENT_COLUMN = 8
+
+_InterfaceCounts = dict[bytes, tuple[int, int]]  # by name: the bytes received and sent
 
 
 class Traffic(NamedTuple):
-    """Bytes since the last tick."""
+    """The bytes that have crossed the network since the last tick."""
 
     received_bytes: int | None = None  # in the namespaces that the job has to itself
     sent_bytes: int | None = None
     shared_bytes: int | None = None  # both ways, in those where a neighbour's may be among them
 
 
-class _Namespace:
-    """One of them, with its counters at the last tick."""
+class _NetworkNamespace:
+    """One network namespace: its latest counts, and whether neighbours use it too."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, identity: int, pid: int) -> None:
+        self._identity = identity
         # The kernel keeps this file for the host's own namespace alone.
-        self.is_hosts = os.path.exists(f"/proc/{pid}/net/stat/arp_cache")
-        self.counters: dict[bytes, tuple[int, int]] | None = None
-        self._neighbours: dict[int, bool] = {}  # by pid: whether that process of another's is in here
+        self._is_hosts = os.path.exists(f"/proc/{pid}/net/stat/arp_cache")
+        self._counts: _InterfaceCounts | None = None
+        self._outside_pids: set[int] = set()  # neighbours that are known not to be in it
+        self.is_shared = self._is_hosts
 
-    def is_shared(self) -> bool:
-        return self.is_hosts or any(self._neighbours.values())
+    def review(self, others: Callable[[], set[int]]) -> None:
+        """Checks whether any neighbour's process is in it."""
+        if self._is_hosts:
+            return
+        pids = others()
+        unknown_pids = pids - self._outside_pids
+        inside_pids = {pid for pid in unknown_pids if procfs.network_namespace(pid) == self._identity}
+        self._outside_pids = pids - inside_pids
+        self.is_shared = bool(inside_pids)
 
-    def review(self, identity: int, others: set[int]) -> None:
-        known = self._neighbours
-        self._neighbours = {
-            pid: known.get(pid) is not False and procfs.network_namespace(pid) == identity for pid in others
-        }
+    def take_growth(self, pid: int) -> tuple[int, int] | None:
+        """Returns the bytes received and sent since the last call. `pid` is a process in this namespace."""
+        earlier = self._counts
+        self._counts = _read_counts(pid)
+        if earlier is None or self._counts is None:
+            return None
+        new_received_bytes = 0
+        new_sent_bytes = 0
+        for name, (received_bytes, sent_bytes) in self._counts.items():
+            if name in earlier:
+                earlier_received_bytes, earlier_sent_bytes = earlier[name]
+                new_received_bytes += max(0, received_bytes - earlier_received_bytes)
+                new_sent_bytes += max(0, sent_bytes - earlier_sent_bytes)
+        return new_received_bytes, new_sent_bytes
 
 
 class Network:
-    """The kernel counts by namespace, and not by process."""
+    """Adds up the traffic of the namespaces that the job's processes are in.
+
+    The kernel counts by namespace and not by process, so the traffic of a shared one is kept apart.
+    """
 
     def __init__(self, others: Callable[[], set[int]]) -> None:
-        self._others = others
-        self._namespaces: dict[int, _Namespace] = {}
+        self._others = others  # lists the neighbours' pids
+        self._namespaces: dict[int, _NetworkNamespace] = {}
 
     def take_traffic(self, pids: Mapping[int, int], *, reviews: bool) -> Traffic:
-        """`pids` has a process in each namespace."""
+        """Returns the traffic since the last call, which is all unknown if that of one namespace is.
+
+        `pids` has a process for each namespace. With `reviews`, it checks again which ones are shared.
+        """
         earlier = self._namespaces
         self._namespaces = {}
-        totals: list[int | None] = [None] * len(Traffic._fields)
+        received_bytes = []
+        sent_bytes = []
+        shared_bytes = []
+        is_complete = True
         for identity, pid in pids.items():
-            space = self._namespaces[identity] = earlier.get(identity) or _Namespace(pid)
-            if not space.is_hosts and (reviews or identity not in earlier):
-                space.review(identity, self._others())
-            before = space.counters
-            space.counters = _counters(pid)
-            if before is None or space.counters is None:
-                totals = []
-            elif totals:
-                received, sent = _growth(before, space.counters)
-                for place, size in (
-                    [(2, received + sent)] if space.is_shared() else [(0, received), (1, sent)]
-                ):
-                    totals[place] = (totals[place] or 0) + size
-        return Traffic(*totals)
+            is_new = identity not in earlier
+            namespace = _NetworkNamespace(identity, pid) if is_new else earlier[identity]
+            self._namespaces[identity] = namespace
+            if reviews or is_new:
+                namespace.review(self._others)
+            growth = namespace.take_growth(pid)
+            if growth is None:
+                is_complete = False
+            elif namespace.is_shared:
+                shared_bytes.append(sum(growth))
+            else:
+                received_bytes.append(growth[0])
+                sent_bytes.append(growth[1])
+        if not is_complete:
+            return Traffic()
+        return Traffic(_total(received_bytes), _total(sent_bytes), _total(shared_bytes))
 
 
-def _counters(pid: int) -> dict[bytes, tuple[int, int]] | None:
-    """The file is not kept open, which would keep the namespace and its interfaces alive."""
-    lines = (procfs.read(pid, "net/dev") or b"").splitlines()
-    counters = {}
-    for line in lines[2:]:
+def _total(sizes_bytes: list[int]) -> int | None:
+    return sum(sizes_bytes) if sizes_bytes else None
+
+
+def _read_counts(pid: int) -> _InterfaceCounts | None:
+    """Reads the counts of a process's network interfaces."""
+    # The file is not kept open, which would keep the namespace and its interfaces alive.
+    text = procfs.read(pid, "net/dev")
+    if not text:
+        return None
+    counts = {}
+    for line in text.splitlines()[_HEADER_LINES:]:
         name, _, figures = line.lstrip().rpartition(b":")
-        if not name.startswith(_REPEATERS):
-            words = figures.split(None, 9)
-            counters[name] = (int(words[0]), int(words[8]))
-    return counters if lines else None
-
-
-def _growth(
-    before: Mapping[bytes, tuple[int, int]], after: Mapping[bytes, tuple[int, int]]
-) -> tuple[int, int]:
-    received = sent = 0
-    for name, counts in after.items():
-        earlier = before.get(name, counts)
-        received += max(0, counts[0] - earlier[0])
-        sent += max(0, counts[1] - earlier[1])
-    return received, sent
+        if not name.startswith(_IGNORED_PREFIXES):
+            columns = figures.split(None, _SENT_COLUMN + 1)
+            counts[name] = (int(columns[_RECEIVED_COLUMN]), int(columns[_SENT_COLUMN]))
+    return counts

@@ -1,34 +1,44 @@
-"""Finds the processes that have begun since the last look."""
-
-import os
+"""Finds the processes that have started since the last check."""
 
 from ci_gpu.system import procfs
 
-_MOST_PROBES = 256
-_LOOKS_PER_LISTING = 10
+_UNKNOWN_PID = 0  # also what some kernels give as the latest
+_MAX_TRIED_PIDS = 256
+_CHECKS_PER_LISTING = 10
 
 
 class NewPids:
-    """Pids are handed out in order, so trying the latest costs far less than listing a big host's /proc."""
+    """Finds new processes, mostly without listing /proc.
+
+    Pids are handed out in order, so trying the latest ones costs far less than a listing on a big host.
+    """
 
     def __init__(self) -> None:
         self.seen: set[int] = set()  # some may have ended since the last listing
-        self._latest_pid = self._looks = 0
+        self._latest_pid = _UNKNOWN_PID
+        self._checks = 0
 
     def take(self) -> list[int]:
-        """The first call gives every process."""
+        """Returns the pids that are new since the last call. The first call gives every process."""
+        candidates = self._take_candidates()
+        self._checks += 1
+        # A regular listing makes up for a kernel or an lxcfs whose latest pid is not true.
+        if candidates is None or self._checks % _CHECKS_PER_LISTING == 0:
+            earlier = self.seen
+            self.seen = procfs.all_pids()
+            return sorted(self.seen - earlier)
+        pids = [pid for pid in candidates if procfs.cpu_ns(pid) is not None]
+        self.seen.update(pids)
+        return pids
+
+    def _take_candidates(self) -> range | None:
+        """Returns the pids handed out since the last call. None if they are unknown, or too many to try."""
         earlier = self._latest_pid
-        self._latest_pid = _latest_pid()
-        self._looks += 1
-        # The listing also makes up for a kernel or an lxcfs whose latest pid is not true.
-        if 0 < earlier <= self._latest_pid <= earlier + _MOST_PROBES and self._looks % _LOOKS_PER_LISTING:
-            pids = [pid for pid in range(earlier + 1, self._latest_pid + 1) if procfs.cpu_ns(pid) is not None]
-            self.seen.update(pids)
-            return pids
-        before = self.seen
-        self.seen = set(map(int, filter(str.isdecimal, os.listdir("/proc"))))
-        return sorted(self.seen - before)
-
-
-def _latest_pid() -> int:
-    return int(procfs.read_page("/proc/loadavg").rpartition(b" ")[2] or 0)
+        last_word = procfs.read_page("/proc/loadavg").rpartition(b" ")[2]
+        latest = int(last_word) if last_word else _UNKNOWN_PID
+        self._latest_pid = latest
+        if earlier == _UNKNOWN_PID:
+            return None
+        if not 0 <= latest - earlier <= _MAX_TRIED_PIDS:  # pids also wrap around
+            return None
+        return range(earlier + 1, latest + 1)

@@ -1,179 +1,223 @@
-"""What the job's processes use, from one tick to the next."""
+"""Measures what the job's processes use, from one tick to the next."""
 
 import math
 from heapq import nlargest
 from operator import attrgetter
 
-from ci_gpu.host.member import Member
+from ci_gpu.host.job_process import JobProcess
 from ci_gpu.model.units import NS_PER_MS, NS_PER_S
 from ci_gpu.system import procfs
 
-_MOST_READS = 10  # processes whose files are read in one tick, beyond those that cannot wait
-_TURN_NS = 20 * NS_PER_MS  # waiting for a tick is as urgent as this much CPU time
+_MAX_READS = 10  # processes whose files are read in one tick, unless more of them cannot wait
+_URGENCY_PER_TICK_NS = 20 * NS_PER_MS  # a tick of waiting adds as much urgency as this much CPU time
+_PARENT_URGENCY_NS = NS_PER_S  # a parent that has run may have reaped a child
 _LEAST_WORK_NS = 20 * NS_PER_MS
-_LOADER = "pt_data_worker"  # PyTorch's name for the workers of a DataLoader
+_LOADER_NAME = "pt_data_worker"  # PyTorch's name for the workers of a DataLoader
 _urgency = attrgetter("urgency")
 
+_Work = list[tuple[JobProcess, int]]  # each process that has run, with its CPU time since the last tick
 
-class Usage:
-    """Of all the processes, since the last tick."""
+
+class TreeUsage:
+    """What all of the job's processes have used since the last tick."""
 
     def __init__(self) -> None:
         self.cpu_ns_by_name: dict[str, int] = {}
-        self.read_bytes = self.written_bytes = 0
+        self.read_bytes = 0
+        self.written_bytes = 0
         self.is_disk_known = True
-        self.loader_states: list[bytes] = []  # of the loaders that have run
+        self.loader_states: list[bytes] = []  # of the data loaders that have run
 
     def add_cpu(self, name: str, time_ns: int) -> None:
+        """Counts CPU time under a process's name."""
         self.cpu_ns_by_name[name] = self.cpu_ns_by_name.get(name, 0) + time_ns
 
 
 class ProcessTree:
-    """A process's CPU clock is read in a fiftieth of the time of its files, and tells whether it has run.
+    """The job's live processes, and their totals.
 
+    Each tick reads every process's CPU clock, which takes a fiftieth of the time of its files. The files
+    are read only for those that have run, and if those are many, they take turns by urgency.
     A process that came and went between two ticks counts through the parent that reaped it.
     """
 
     def __init__(self) -> None:
-        self.members: dict[int, Member] = {}
-        self.memory_bytes = self.shared_bytes = 0
+        self.members: dict[int, JobProcess] = {}  # by pid
+        self.memory_bytes = 0
+        self.shared_bytes = 0
         self.names: set[str] = set()
         self.blocked: set[int] = set()  # the pids in an uninterruptible wait
         self.namespaces: dict[int, int] = {}  # a pid in each network namespace
-        self._due: set[Member] = set()  # they have run since their files were read
-        self._has_changed = False
+        self._unread: set[JobProcess] = set()  # they have run since their files were read
+        self._are_totals_stale = False
         self._ticks = 0
 
     def add(self, stat: procfs.Stat, *, is_newborn: bool) -> None:
-        """What an older process has used so far is from before this tick, and is passed over."""
-        parent = self.members.get(stat.parent_pid)
-        member = self.members[stat.pid] = Member(stat)
-        if parent:
+        """Adds a process. Unless it is newborn, its use so far is older than this tick, and is left out."""
+        if parent := self.members.get(stat.parent_pid):
             parent.is_parent = True
+        process = JobProcess(stat)
+        self.members[stat.pid] = process
         if not is_newborn:
-            member.own_ns = procfs.cpu_ns(stat.pid) or 0
-            member.reaped_ns.take_new(stat.reaped_ns)
-            member.take_disk_bytes()
-        self._due.add(member)
-        self._has_changed = True
+            if cpu_ns := procfs.cpu_ns(stat.pid):  # if it has just ended, the next tick drops it
+                process.own_cpu_ns = cpu_ns
+            process.reaped_ns.take_new(stat.reaped_ns)
+            process.take_disk_bytes()
+        self._unread.add(process)
+        self._are_totals_stale = True
 
-    def take_usage(self) -> Usage:
-        usage = Usage()
-        self._ticks = self._ticks + 1
-        worked = self._read_clocks()
-        due = list(self._due)
-        if len(due) > _MOST_READS:
-            urgent = [member for member in due if member.urgency == math.inf]
-            due = urgent if len(urgent) >= _MOST_READS else nlargest(_MOST_READS, due, key=_urgency)
-        reaping = [member for member in due if self._read_stat(member)]
-        if reaping:  # a child that was reaped just now is in its parent's count already
-            self._drop([member for pid, member in self.members.items() if procfs.cpu_ns(pid) is None])
-        self._due.difference_update(due)
-        for member in self._due:
-            member.urgency += _TURN_NS
-        for member, time_ns in worked:
-            usage.add_cpu(member.stat.name, time_ns)
-        self._name_reaped_work(worked)
-        for member in due:
-            if member.stat.pid in self.members:
-                self._read_files(member, usage)
-        if self._has_changed:
-            self._sum_up()
+    def take_usage(self) -> TreeUsage:
+        """Returns what the processes have used since the last call, and updates the totals."""
+        usage = TreeUsage()
+        self._ticks += 1
+        work = self._read_clocks()
+        chosen = self._choose_for_reading()
+        has_reaped = False
+        for process in chosen:
+            has_reaped |= self._read_stat(process)
+        if has_reaped:  # a child that was reaped just now is in its parent's count already
+            self._drop([process for pid, process in self.members.items() if procfs.cpu_ns(pid) is None])
+        self._unread.difference_update(chosen)
+        for process in self._unread:
+            process.urgency += _URGENCY_PER_TICK_NS
+        for process, time_ns in work:
+            usage.add_cpu(process.stat.name, time_ns)
+        self._note_working_descendants(work)
+        for process in chosen:
+            if process.stat.pid in self.members:
+                self._read_files(process, usage)
+        if self._are_totals_stale:
+            self._update_totals()
         return usage
 
-    def _read_clocks(self) -> list[tuple[Member, int]]:
-        worked = []
+    def _read_clocks(self) -> _Work:
+        """Finds the processes that have run, and drops those that have ended."""
+        work = []
         ended = []
-        cpu_ns = procfs.cpu_ns
-        for pid, member in self.members.items():
-            own_ns = cpu_ns(pid)
-            if own_ns == member.own_ns:
+        read_cpu_ns = procfs.cpu_ns  # saves a look-up for each of thousands of processes
+        for pid, process in self.members.items():
+            cpu_ns = read_cpu_ns(pid)
+            if cpu_ns == process.own_cpu_ns:
                 continue
-            if own_ns is None or own_ns < member.own_ns:
-                ended.append(member)
+            if cpu_ns is None or cpu_ns < process.own_cpu_ns:  # less time means that its pid was reused
+                ended.append(process)
                 continue
-            new_ns = own_ns - member.own_ns
-            member.own_ns = own_ns
-            member.urgency += NS_PER_S if member.is_parent else new_ns
-            self._due.add(member)
-            worked.append((member, new_ns))
+            new_ns = cpu_ns - process.own_cpu_ns
+            process.own_cpu_ns = cpu_ns
+            process.urgency += _PARENT_URGENCY_NS if process.is_parent else new_ns
+            self._unread.add(process)
+            work.append((process, new_ns))
         self._drop(ended)
-        return worked
+        return work
 
-    def _drop(self, ended: list[Member]) -> None:
+    def _choose_for_reading(self) -> list[JobProcess]:
+        """Returns the processes whose files are read in this tick."""
+        unread = list(self._unread)
+        if len(unread) <= _MAX_READS:
+            return unread
+        cannot_wait = [process for process in unread if process.urgency == math.inf]
+        if len(cannot_wait) >= _MAX_READS:
+            return cannot_wait
+        return nlargest(_MAX_READS, unread, key=_urgency)
+
+    def _drop(self, ended: list[JobProcess]) -> None:
+        """Removes processes that have ended, and has their parents and their orphans read again."""
         if not ended:
             return
-        gone = {member.stat.pid: self.members.pop(member.stat.pid) for member in ended}
-        self._due.difference_update(ended)
-        self._has_changed = True
-        for member in ended:
-            pid = member.stat.parent_pid
-            unvisited = len(gone)
-            while pid in gone and unvisited:
-                pid = gone[pid].stat.parent_pid
-                unvisited = unvisited - 1
-            if parent := self.members.get(pid):
-                parent.expect(member)
-                self._due.add(parent)
-        for orphan in self.members.values():
-            if orphan.stat.parent_pid in gone:
-                self._due.add(orphan)
+        ended_by_pid = {process.stat.pid: process for process in ended}
+        for pid in ended_by_pid:
+            del self.members[pid]
+        self._unread.difference_update(ended)
+        self._are_totals_stale = True
+        for process in ended:
+            if ancestor := self.members.get(_surviving_ancestor_pid(process, ended_by_pid)):
+                ancestor.expect(process)
+                self._unread.add(ancestor)
+        for process in self.members.values():
+            if process.stat.parent_pid in ended_by_pid:
+                self._unread.add(process)
 
-    def _read_stat(self, member: Member) -> bool:
-        """Returns whether it has reaped a child since the last time."""
-        earlier = member.stat
-        member.urgency = 0
-        stat = member.stat = procfs.stat(earlier.pid) or earlier
-        if stat.name != earlier.name or member.namespace is None:  # `unshare` and its kin end in an exec
-            member.namespace = procfs.network_namespace(stat.pid)
-            self._has_changed = True
+    def _read_stat(self, process: JobProcess) -> bool:
+        """Reads a process's state again. Returns whether it has reaped a child since the last time."""
+        earlier = process.stat
+        stat = procfs.stat(earlier.pid) or earlier
+        process.stat = stat
+        process.urgency = 0
+        # `unshare` and its kin end in an exec, which changes the name.
+        if stat.name != earlier.name or process.network_namespace is None:
+            process.network_namespace = procfs.network_namespace(stat.pid)
+            self._are_totals_stale = True
         if stat.state == b"D":
             self.blocked.add(stat.pid)
         else:
             self.blocked.discard(stat.pid)
-        member.is_parent |= stat.reaped_ns > 0
+        if stat.reaped_ns > 0:
+            process.is_parent = True
         return stat.reaped_ns > earlier.reaped_ns
 
-    def _name_reaped_work(self, worked: list[tuple[Member, int]]) -> None:
-        """The time of processes that were never seen goes by the name of a young one that was."""
-        young = [
-            (time_ns, member.stat)
-            for member, time_ns in worked
-            if member.own_ns < NS_PER_S and (time_ns >= _LEAST_WORK_NS or member.stat.state == b"R")
-        ]
-        for _, stat in sorted(young)[-_MOST_READS:]:
+    def _note_working_descendants(self, work: _Work) -> None:
+        """Tells each ancestor of a young, busy process that process's name.
+
+        Children that were too brief to be seen, such as a build's compilers, are counted under that name.
+        """
+        young = []
+        for process, time_ns in work:
+            is_busy = time_ns >= _LEAST_WORK_NS or process.stat.state == b"R"
+            if is_busy and process.own_cpu_ns < NS_PER_S:
+                young.append((time_ns, process.stat))
+        for _, stat in sorted(young)[-_MAX_READS:]:  # the busiest comes last, and so wins
             pid = stat.parent_pid
             visited = set()
-            while pid not in visited and (ancestor := self.members.get(pid)):
+            while pid in self.members and pid not in visited:
                 visited.add(pid)
-                ancestor.reaped_name = stat.name
-                ancestor.named_at_tick = self._ticks
+                ancestor = self.members[pid]
+                ancestor.working_descendant = stat.name
+                ancestor.working_descendant_tick = self._ticks
                 pid = ancestor.stat.parent_pid
 
-    def _read_files(self, member: Member, usage: Usage) -> None:
-        stat = member.stat
-        if reaped_ns := member.reaped_ns.take_new(stat.reaped_ns):
-            is_recent = self._ticks - member.named_at_tick <= 1
-            usage.add_cpu(member.reaped_name if member.reaped_name and is_recent else stat.name, reaped_ns)
-        if disk_bytes := member.take_disk_bytes():
-            usage.read_bytes += disk_bytes[0]
-            usage.written_bytes += disk_bytes[1]
-        elif (now := procfs.stat(stat.pid)) and not now.ended:
+    def _read_files(self, process: JobProcess, usage: TreeUsage) -> None:
+        """Adds a process's reaped CPU time and disk traffic to `usage`, and reads its memory."""
+        stat = process.stat
+        if reaped_ns := process.reaped_ns.take_new(stat.reaped_ns):
+            usage.add_cpu(self._name_for_reaped_time(process), reaped_ns)
+        if disk_bytes := process.take_disk_bytes():
+            read_bytes, written_bytes = disk_bytes
+            usage.read_bytes += read_bytes
+            usage.written_bytes += written_bytes
+        elif procfs.running_stat(stat.pid):
             usage.is_disk_known = False
-        if stat.name == _LOADER:
+        if stat.name == _LOADER_NAME:
             usage.loader_states.append(stat.state)
-        before = (member.private_bytes, member.shared_bytes)
-        member.read_memory()
-        self._has_changed |= before != (member.private_bytes, member.shared_bytes)
+        earlier_memory = (process.private_bytes, process.shared_bytes)
+        process.read_memory()
+        if (process.private_bytes, process.shared_bytes) != earlier_memory:
+            self._are_totals_stale = True
 
-    def _sum_up(self) -> None:
-        """Shared memory is counted once, as that of the process which has the most."""
-        members = self.members.values()
-        self._has_changed = False
-        self.shared_bytes = max([member.shared_bytes for member in members], default=0)
-        self.memory_bytes = sum([member.private_bytes for member in members]) + self.shared_bytes
-        self.names = {member.stat.name for member in members}
+    def _name_for_reaped_time(self, parent: JobProcess) -> str:
+        is_recent = self._ticks - parent.working_descendant_tick <= 1
+        if parent.working_descendant and is_recent:
+            return parent.working_descendant
+        return parent.stat.name
+
+    def _update_totals(self) -> None:
+        processes = self.members.values()
+        self._are_totals_stale = False
+        # Shared memory is counted once, as that of the process which has the most.
+        self.shared_bytes = max([process.shared_bytes for process in processes], default=0)
+        self.memory_bytes = sum([process.private_bytes for process in processes]) + self.shared_bytes
+        self.names = {process.stat.name for process in processes}
         self.blocked &= self.members.keys()
-        self.namespaces = {
-            member.namespace: member.stat.pid for member in reversed(members) if member.namespace
-        }
+        self.namespaces = {}
+        for process in processes:  # oldest first, since that is the likeliest to last
+            if process.network_namespace:
+                self.namespaces.setdefault(process.network_namespace, process.stat.pid)
+
+
+def _surviving_ancestor_pid(process: JobProcess, ended_by_pid: dict[int, JobProcess]) -> int:
+    """Returns the pid of a process's nearest ancestor that has not ended with it."""
+    pid = process.stat.parent_pid
+    for _ in ended_by_pid:  # no more steps than this, since a reused pid could make a loop
+        if pid not in ended_by_pid:
+            break
+        pid = ended_by_pid[pid].stat.parent_pid
+    return pid

@@ -1,8 +1,8 @@
-"""How far a segment's export has come: `run-0001.delivery`, beside `run-0001.jsonl`.
+"""Keeps track of how far a segment's export has come, in `run-0001.delivery` beside `run-0001.jsonl`.
 
-A line is a batch's bounds and the signals that it still owes, or the latest error. A signal that any line
-gives as settled is settled, so several processes may append, and a lost line costs at most a resend. A batch
-whose samples were gone before a receiver took them is lost: it counts as neither sent nor unsent.
+A line has a batch's bounds and the signals that it still owes, or else the latest error. A signal that any
+line gives as sent stays so. Several processes may therefore append, and a lost line costs at most a resend.
+A batch whose samples were gone before a receiver took them is lost: it counts as neither sent nor unsent.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ END_OF_TIME_NS = (1 << 63) - 1
 
 
 class Batch(NamedTuple):
-    """All that is needed, beside the recording, to build the same spans again."""
+    """A range of records that are sent together. With the recording, it is enough to build the same spans."""
 
     first: int  # record numbers, both included
     last: int
@@ -36,7 +36,7 @@ class Batch(NamedTuple):
 
     @property
     def is_final(self) -> bool:
-        """If so, it carries the job span."""
+        """Whether it is the run's last batch, which carries the job's span."""
         return self.until_ns == END_OF_TIME_NS
 
 
@@ -47,7 +47,7 @@ NOTHING_TO_SEND = NO_BATCH._replace(until_ns=END_OF_TIME_NS)
 
 
 class Checkpoint:
-    """Which batches are closed, and which sent. Any thread may use it.
+    """A segment's batches, by position, and which of them have been sent. Any thread may use it.
 
     It is kept in arrays, a few dozen bytes a batch, since a run can last weeks.
     """
@@ -59,7 +59,7 @@ class Checkpoint:
         self._run_id = run.run_id
         self._wire = run.wire
         self._columns = [array("q") for _ in Batch._fields]
-        self._owed = {signal: bytearray() for signal in SIGNALS}
+        self._owed = {signal: bytearray() for signal in SIGNALS}  # 1 for each batch that is unsent
         self._rejected_spans = array("q")
         self._lost: set[int] = set()  # positions
         self._read_bytes = 0
@@ -75,103 +75,132 @@ class Checkpoint:
 
     @property
     def latest(self) -> Batch:
+        """The newest batch, or `NO_BATCH`."""
         return self[-1] if len(self) else NO_BATCH
 
     def owed(self, signal: Signal, start: int = 0) -> Iterator[int]:
-        """The positions of the batches that owe this signal, oldest first."""
+        """Yields the positions of the batches that have yet to be sent as this signal, oldest first."""
         while (position := self._owed[signal].find(1, start)) >= 0:
             yield position
             start = position + 1
 
     def close_batch(self, batch: Batch, signals: Iterable[Signal]) -> None:
+        """Adds a new batch, which is to be sent as these signals."""
         with self._lock:
-            self._save([self._batch_line(self._merge(batch, list(signals), 0))])
+            position = self._merge(batch, list(signals), rejected_spans=0)
+            self._save([self._batch_line(position)])
 
     def mark_sent(self, positions: Iterable[int], signal: Signal, rejected_spans: int = 0) -> None:
-        """These went in one request, of whose spans the receiver dropped `rejected_spans`."""
+        """Notes that these batches went in one request, of which the receiver dropped `rejected_spans`."""
         with self._lock:
             lines = []
             for position in positions:
                 self._owed[signal][position] = 0
                 self._rejected_spans[position] += rejected_spans
-                rejected_spans = 0
+                rejected_spans = 0  # they are all counted with the first batch
                 lines.append(self._batch_line(position))
             self._save(lines)
 
     def mark_lost(self, positions: Iterable[int], signal: Signal) -> None:
+        """Notes that these batches can never be sent, because their samples are gone."""
         with self._lock:
-            self._lost.update(positions := list(positions))
+            positions = list(positions)
+            self._lost.update(positions)
             self.mark_sent(positions, signal)
 
-    @property
-    def lost(self) -> int:
-        with self._lock:
-            return sum(not any(owed[position] for owed in self._owed.values()) for position in self._lost)
-
     def note_error(self, message: str) -> None:
+        """Keeps the reason why the latest request failed."""
         with self._lock:
             if message != self.last_error:
                 self.last_error = message
                 self._save([self._error_line()])
 
     def delivery(self, exporting: bool) -> Delivery:
+        """Sums up what was sent. If the run is `exporting`, what is in no batch yet is one unsent batch."""
         with self._lock:
             if self.latest == NOTHING_TO_SEND:
                 return Delivery()
-            is_open = (exporting or len(self) > 0) and not self.latest.is_final
-            error = self.last_error if is_open or any(1 in owed for owed in self._owed.values()) else None
-            if lost := self.lost:
-                loss = f"the samples of {count_batches(lost)} were lost before they could be sent"
-                error = f"{loss}; {error}" if error else loss
-            main = self._counts("metrics" if self._wire.only_metrics else "traces", is_open)
-            metrics = self._counts("metrics", is_open) if self._wire.metrics else (None, None)
-            return Delivery(*main, sum(self._rejected_spans), error, *metrics)
+            has_begun = exporting or len(self) > 0
+            has_open_batch = has_begun and not self.latest.is_final
+            sent, unsent = self._counts("metrics" if self._wire.only_metrics else "traces", has_open_batch)
+            delivery = Delivery(sent, unsent, sum(self._rejected_spans), self._problem(has_open_batch))
+            if not self._wire.metrics:
+                return delivery
+            metrics_sent, metrics_unsent = self._counts("metrics", has_open_batch)
+            return delivery._replace(metrics_sent=metrics_sent, metrics_unsent=metrics_unsent)
 
-    def _counts(self, signal: Signal, is_open: bool) -> tuple[int, int]:
-        """Sent and unsent."""
+    def _counts(self, signal: Signal, has_open_batch: bool) -> tuple[int, int]:
+        """Returns how many batches have and have not been sent as this signal."""
         owed = self._owed[signal]
-        return owed.count(0) - sum(not owed[position] for position in self._lost), owed.count(1) + is_open
+        lost_count = sum(not owed[position] for position in self._lost)
+        return owed.count(0) - lost_count, owed.count(1) + int(has_open_batch)
+
+    def _problem(self, has_open_batch: bool) -> str | None:
+        """Says what was lost, and the last error if anything is still unsent."""
+        problems = []
+        if lost_count := sum(not self._owed_signals(position) for position in self._lost):
+            problems.append(f"the samples of {count_batches(lost_count)} were lost before they could be sent")
+        has_unsent = has_open_batch or any(1 in owed for owed in self._owed.values())
+        if has_unsent and self.last_error:
+            problems.append(self.last_error)
+        return "; ".join(problems) if problems else None
+
+    def _owed_signals(self, position: int) -> list[Signal]:
+        return [signal for signal in SIGNALS if self._owed[signal][position]]
 
     def refresh(self) -> None:
         """Learns which of its batches another process has sent."""
         self._read(new_batches=False)
 
     def _read(self, *, new_batches: bool) -> None:
+        """Reads the lines that have been added to the file since the last time."""
         with self._lock, contextlib.suppress(OSError), open(self.path, "rb") as stream:
             stream.seek(self._read_bytes)
             for line in read_lines(stream):
                 if line.endswith(b"\n"):
                     self._read_bytes = stream.tell()
-                with contextlib.suppress(KeyError, OverflowError, TypeError, ValueError):
-                    self._take_in(unseal(line) or {}, new_batches)
+                if fields := unseal(line):
+                    with contextlib.suppress(KeyError, OverflowError, TypeError, ValueError):
+                        self._apply_line(fields, new_batches)
 
-    def _take_in(self, fields: dict[str, Any], new_batches: bool) -> None:
+    def _apply_line(self, fields: dict[str, Any], new_batches: bool) -> None:
+        """Takes in one line of the file. Unless `new_batches`, only if its batch is known already."""
         if fields["run"] != self._run_id:  # left by an earlier segment of the same name
             return
         if "error" in fields:
             self.last_error = str(fields["error"])
             return
+        # The array refuses anything but whole numbers of 64 bits.
         *numbers, rejected_spans = array("q", [fields[name] for name in (*Batch._fields, "rejected_spans")])
         batch = Batch._make(numbers)
-        if new_batches or (len(self) and batch.first <= self.latest.first):
-            position = self._merge(batch, list(fields["owed"]), rejected_spans)
-            if fields.get("lost") and self[position][:2] == batch[:2]:
-                self._lost.add(position)
+        is_known = len(self) > 0 and batch.first <= self.latest.first
+        if not is_known and not new_batches:
+            return
+        position = self._merge(batch, list(fields["owed"]), rejected_spans)
+        if fields.get("lost") and self._has_at(position, batch):
+            self._lost.add(position)
+
+    def _has_at(self, position: int, batch: Batch) -> bool:
+        """Whether the batch at a position has the same records as this one."""
+        known = self[position]
+        return (known.first, known.last) == (batch.first, batch.last)
 
     def _merge(self, batch: Batch, owed: list[Signal], rejected_spans: int) -> int:
+        """Adds a batch, or updates it if it is known. Returns its position."""
         position = bisect_left(self._columns[0], batch.first)
         if position == len(self):
             self._fill_hole_before(batch, owed)
             position = self._append(batch, owed)
-        elif self[position][:2] != batch[:2]:
+        elif not self._has_at(position, batch):
             return position  # part of a hole that spans several batches, and is sent as one
         for signal in SIGNALS:
-            self._owed[signal][position] &= signal in owed
+            if signal not in owed:
+                self._owed[signal][position] = 0
         self._rejected_spans[position] = max(self._rejected_spans[position], rejected_spans)
         return position
 
     def _fill_hole_before(self, batch: Batch, owed: list[Signal]) -> None:
-        """A batch whose line was damaged is whatever lies between its neighbours."""
+        """Adds a batch for any records before this one that have none, as when a line was damaged."""
         before = self.latest
         if batch.first > before.last + 1:
             hole = before._replace(first=before.last + 1, last=batch.first - 1)
@@ -187,9 +216,8 @@ class Checkpoint:
         return len(self) - 1
 
     def _batch_line(self, position: int) -> bytes:
-        owed = [signal for signal in SIGNALS if self._owed[signal][position]]
         state = {
-            "owed": owed,
+            "owed": self._owed_signals(position),
             "rejected_spans": self._rejected_spans[position],
             "lost": position in self._lost,
         }
@@ -204,7 +232,7 @@ class Checkpoint:
             yield self._error_line()
 
     def _save(self, lines: Iterable[bytes]) -> None:
-        """Writes everything again if the file has missed something, or was removed."""
+        """Appends lines to the file, or writes everything again if it has missed something or was removed."""
         try:
             descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             with open(descriptor, "ab") as stream:
@@ -213,7 +241,8 @@ class Checkpoint:
                     self._read_bytes = 0
                 elif os.pread(descriptor, 1, size - 1) != b"\n":
                     stream.write(b"\n")  # ends a torn line
-                stream.writelines(self._all_lines() if size == 0 or self.disk_error else lines)
+                is_behind = size == 0 or self.disk_error is not None
+                stream.writelines(self._all_lines() if is_behind else lines)
         except OSError as error:
             self.disk_error = error.with_traceback(None)
         else:
@@ -221,7 +250,7 @@ class Checkpoint:
 
 
 def reaches(segment: Segment, number: int) -> bool:
-    """Whether it has this record or a later one."""
+    """Whether a segment has the record of this number, or a later one."""
     try:
         return next(segment.entries(number), None) is not None
     except UserError:  # there is no file
@@ -229,11 +258,13 @@ def reaches(segment: Segment, number: int) -> bool:
 
 
 def count_batches(number: int) -> str:
-    return f"{number:,} {'batch' if number == 1 else 'batches'}"
+    """Words a number of batches, as in "1 batch"."""
+    noun = "batch" if number == 1 else "batches"
+    return f"{number:,} {noun}"
 
 
 def read_delivery(segment: Segment) -> Delivery:
-    """What a run with somewhere to send has not yet put in a batch counts as one unsent batch."""
+    """Returns how much of a segment has been sent, going by its checkpoint."""
     if segment.final_delivery is not None:
         return segment.final_delivery
     run = segment.run()

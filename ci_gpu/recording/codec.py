@@ -1,8 +1,9 @@
-"""One record to one line of JSON, and back."""
+"""Converts a record to one line of JSON, and back."""
 
 import json
 from binascii import crc32
-from collections.abc import Callable
+from codecs import BOM_UTF8
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, get_args
 
 from ci_gpu.model.devices import Device
@@ -32,21 +33,22 @@ class Entry(NamedTuple):
 
 
 class NewerFormat(UserError):
-    """The recording was made by a later release, in a format that this one would misread."""
+    """Raised for a recording that a later release made, in a format that this one would misread."""
 
 
-def seal(fields: dict[str, Any]) -> bytes:
-    """A line of JSON with a checksum, so that a damaged digit is a lost line and not a false figure."""
-    return _sealed(_to_json(fields).encode()[:-1])
+def seal(fields: Mapping[str, object]) -> bytes:
+    """Returns a line of JSON with a checksum, so that a damaged digit is a lost line and no false figure."""
+    return _sealed(_to_json(fields).encode().removesuffix(b"}"))
 
 
 def _sealed(body: bytes) -> bytes:
+    """Ends the text of a JSON object, which lacks its closing brace, with its checksum."""
     return body + _CHECKSUM % crc32(body) + b"\n"
 
 
 def unseal(line: bytes) -> dict[str, Any] | None:
-    """The fields of a sealed line, or None if it is torn or damaged."""
-    line = line.strip().removeprefix(b"\xef\xbb\xbf")
+    """Returns the fields of a line that `seal` made, or None if it is torn or damaged."""
+    line = line.strip().removeprefix(BOM_UTF8)
     if line[-_CHECKSUM_BYTES:] != _CHECKSUM % crc32(line[:-_CHECKSUM_BYTES]):
         return None
     try:
@@ -57,26 +59,32 @@ def unseal(line: bytes) -> dict[str, Any] | None:
 
 
 def encode(number: int, record: Record) -> bytes:
+    """Returns the line for the record of this number. The frequent kinds have faster paths of their own."""
     if isinstance(record, Sample):
-        time_ns, readings, duration_ns = record
-        rows = _to_json(
-            [r[:_USUAL_COLUMNS] if r[_USUAL_COLUMNS - 1 :] == _USUAL_END else _row(r) for r in readings]
-        )
-        return _sealed(_SAMPLE % (number, time_ns, duration_ns, rows.encode()))
+        return _encode_sample(number, record)
     if isinstance(record, HostSample):
         return _sealed(_HOST % (number, record.time_ns, _to_json(record[1:]).encode()))
-    if isinstance(record, Mark):  # they come by the thousand
-        counters = [each._asdict() for each in record.counters]
+    if isinstance(record, Mark):
+        counters = [device_counters._asdict() for device_counters in record.counters]
         return seal({"n": number, "type": "mark", **record._asdict(), "counters": counters})
-    head: dict[str, Any] = {"n": number, "type": _NAMES[type(record)]}
+    head: dict[str, object] = {"n": number, "type": _NAMES[type(record)]}
     if isinstance(record, RunStart):
-        head = {"format": FORMAT, **head, "reading_columns": Reading._fields}
-        head["host_columns"] = HostSample._fields[1:]
+        columns = {"reading_columns": Reading._fields, "host_columns": HostSample._fields[1:]}
+        head = {"format": FORMAT, **head, **columns}
     return seal(head | _by_name(record))
 
 
+def _encode_sample(number: int, sample: Sample) -> bytes:
+    """Stores each reading as a row of values, without the unknown ones at its end."""
+    rows = []
+    for reading in sample.readings:
+        has_usual_end = reading[_USUAL_COLUMNS - 1 :] == _USUAL_END  # saves the loop in `_trimmed`
+        rows.append(reading[:_USUAL_COLUMNS] if has_usual_end else _trimmed(reading))
+    return _sealed(_SAMPLE % (number, sample.time_ns, sample.duration_ns, _to_json(rows).encode()))
+
+
 def decode(line: bytes) -> Entry | None:
-    """None for a line that is torn, fails its checksum, or has a value of the wrong type."""
+    """Returns a line's record. None if it is torn, fails its checksum, or has a value of a wrong type."""
     if b'"format"' in line[:16]:
         _refuse_newer_format(line)
     fields = unseal(line)
@@ -93,6 +101,7 @@ def decode(line: bytes) -> Entry | None:
 
 
 def _unknown(fields: dict[str, Any]) -> Unknown:
+    """Makes the stand-in for a record of a type that a later release added."""
     unknown: Unknown = _read_unknown({"time_ns": 0} | fields)
     return unknown
 
@@ -107,7 +116,8 @@ def _refuse_newer_format(line: bytes) -> None:
         raise NewerFormat(f"recording format {version} is newer than format {FORMAT}: upgrade ci-gpu")
 
 
-def _row(reading: Reading) -> tuple[object, ...]:
+def _trimmed(reading: Reading) -> tuple[object, ...]:
+    """Returns a reading's values without the unknown ones at its end."""
     length = len(reading)
     while reading[length - 1] is None:
         length -= 1
@@ -115,9 +125,12 @@ def _row(reading: Reading) -> tuple[object, ...]:
 
 
 def _by_name(value: Any) -> Any:
+    """Converts named tuples to dictionaries, at any depth."""
     if hasattr(value, "_asdict"):
         return {name: _by_name(field) for name, field in value._asdict().items()}
-    return [_by_name(item) for item in value] if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        return [_by_name(item) for item in value]
+    return value
 
 
 def _host_sample(fields: dict[str, Any]) -> HostSample:
@@ -133,7 +146,10 @@ def _devices(fields: dict[str, Any]) -> Devices:
 
 
 def _of_earlier_release(device: Device) -> Device:
-    """0.1.0 did not say whether a source sees faults, and 897173d said so of one that misses XIDs."""
+    """Corrects `reports_faults` in a device that an earlier release recorded.
+
+    0.1.0 did not say whether a source sees faults, and 897173d said so of one that misses XIDs.
+    """
     inventory = device.inventory.copy()
     inventory.setdefault("reports_faults", device.source not in _SOURCES_WITHOUT_FAULTS)
     if device.source == "nvidia-smi":

@@ -27,7 +27,10 @@ class _Field(NamedTuple):
 
 
 def object_reader(kind: Any) -> _Read:
-    """Reads a NamedTuple that is stored by name. Unknown names are passed over, so a field can be added."""
+    """Returns a function that makes a NamedTuple of this kind from a JSON object.
+
+    Unknown names are passed over, so that a later release can add a field.
+    """
     fields = [(name, *_field(annotation)) for name, annotation in kind.__annotations__.items()]
     defaults = kind._field_defaults
 
@@ -48,7 +51,10 @@ def object_reader(kind: Any) -> _Read:
 
 
 def row_reader(kind: Any) -> _Read:
-    """Reads a NamedTuple that is stored by position. Its row may be shorter or longer than it."""
+    """Returns a function that makes a NamedTuple of this kind from a JSON list.
+
+    The list may be shorter or longer, as when an earlier or a later release wrote it.
+    """
     fields = [_field(annotation) for annotation in kind.__annotations__.values()]
     plain_types = [field.plain_types for field in fields]
     defaults = [kind._field_defaults.get(name) for name in kind._fields]
@@ -58,22 +64,24 @@ def row_reader(kind: Any) -> _Read:
         if type(row) is not list or len(row) < least_length:
             raise TypeError("expected a row")
         del row[len(fields) :]
-        for place, value in enumerate(row):
-            if type(value) not in plain_types[place]:
-                row[place] = fields[place].convert(value)
+        for column, value in enumerate(row):
+            if type(value) not in plain_types[column]:
+                row[column] = fields[column].convert(value)
         return _new_tuple(kind, row + defaults[len(row) :])
 
     return read
 
 
 def _field(annotation: Any) -> _Field:
+    """Works out how to read the values of a field with this annotation."""
     origin = get_origin(annotation)
     arguments = get_args(annotation)
     if origin is Annotated:
         return _field(arguments[0])
     if origin in (Union, UnionType):
         choices = [_field(argument) for argument in arguments]
-        return _Field(frozenset().union(*(choice.plain_types for choice in choices)), choices[0].convert)
+        plain_types = frozenset().union(*(choice.plain_types for choice in choices))
+        return _Field(plain_types, choices[0].convert)  # the other choices are scalars or None
     if origin is Literal:  # a later release may have more words
         return _field(str)
     if annotation is int:
@@ -86,15 +94,15 @@ def _field(annotation: Any) -> _Field:
 
 
 def _container_reader(annotation: Any) -> _Read:
+    """Returns a reader for a tuple, a mapping, a TypedDict or a NamedTuple."""
     origin = get_origin(annotation)
     if origin is tuple:
         return partial(_items, _field(get_args(annotation)[0]))
     if origin in (Mapping, dict):
         return partial(_members, _field(get_args(annotation)[1]))
     if is_typeddict(annotation):
-        return partial(
-            _typed_members, {key: _field(each) for key, each in annotation.__annotations__.items()}
-        )
+        fields = {key: _field(member) for key, member in annotation.__annotations__.items()}
+        return partial(_typed_members, fields)
     return row_reader(annotation) if annotation is Reading else object_reader(annotation)
 
 
@@ -102,7 +110,8 @@ def _items(field: _Field, items: Any) -> tuple[Any, ...]:
     if items == []:  # as in nearly every reading
         return ()
     _require(list, items)
-    return tuple(map(field.read if field.plain_types else field.convert, items))
+    read = field.read if field.plain_types else field.convert  # saves a call for each reading
+    return tuple(map(read, items))
 
 
 def _members(field: _Field, members: Any) -> dict[str, Any]:
@@ -111,7 +120,7 @@ def _members(field: _Field, members: Any) -> dict[str, Any]:
 
 
 def _typed_members(fields: Mapping[str, _Field], members: Any) -> dict[str, Any]:
-    """An inventory is its vendor's word. One odd value in it must not cost the list of devices."""
+    """Reads a TypedDict, without any wrong values: one in an inventory must not cost the list of devices."""
     _require(dict, members)
     kept = {}
     for key, value in members.items():
@@ -121,7 +130,7 @@ def _typed_members(fields: Mapping[str, _Field], members: Any) -> dict[str, Any]
 
 
 def _rounded(value: Any) -> int:
-    """A rate or a vendor's figure may have been recorded with a fraction."""
+    """Reads a whole number that was recorded with a fraction, as a rate or a vendor's figure may be."""
     if type(value) is not float or not isfinite(value):
         _refuse(value)
     return round(value)

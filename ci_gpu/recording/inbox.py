@@ -22,6 +22,7 @@ MESSAGES = "messages"
 WAKE = "wake"
 VARIABLE = "CI_GPU_INBOX"  # the pytest plugin has a copy
 STOP_BYTE = b"s"  # stops the sampler even when the disk is too full for a message
+_READ_BYTES = 65536
 _decode = json.JSONDecoder().raw_decode
 _MAX_TEXT_CHARACTERS = 10_000  # the sampler cuts a name shorter still, and says so
 
@@ -33,7 +34,9 @@ def send(directory: str, kind: str, **fields: str | int | None) -> None:
 
 def send_to(inbox: str, kind: str, **fields: str | int | None) -> None:
     """Leaves a message in an inbox that exists. Raises OSError."""
-    fields = {name: v[:_MAX_TEXT_CHARACTERS] if isinstance(v, str) else v for name, v in fields.items()}
+    for name, value in fields.items():
+        if isinstance(value, str):
+            fields[name] = value[:_MAX_TEXT_CHARACTERS]
     line = json.dumps({"steady_ns": steady_ns(), "kind": kind, **fields}).encode()
     descriptor = _open_messages(inbox, os.O_WRONLY | os.O_APPEND)
     try:
@@ -58,6 +61,7 @@ def _wake(inbox: str, byte: bytes) -> None:
 
 
 def _make_inbox(directory: str) -> str:
+    """Creates a directory's inbox if need be, and returns its path."""
     inbox = os.path.join(directory, INBOX)
     private = os.path.dirname(inbox)
     for folder in (directory, private, inbox):
@@ -73,32 +77,32 @@ def _open_messages(inbox: str, flags: int) -> int:
 
 
 class Inbox:
-    """The sampler's end."""
+    """The sampler's end of an inbox. Its `descriptor` is readable once a sender has woken it."""
 
     def __init__(self, directory: str) -> None:
         inbox = _make_inbox(directory)
-        self._wake_path = wake_path = os.path.join(inbox, WAKE)
+        self._wake_path = os.path.join(inbox, WAKE)
         with contextlib.suppress(FileExistsError):
-            os.mkfifo(wake_path, 0o600)
+            os.mkfifo(self._wake_path, 0o600)
         # Open for writing too, so that it never reads as ended.
-        self.descriptor = os.open(wake_path, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
+        self.descriptor = os.open(self._wake_path, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
         try:
             self._messages = _open_messages(inbox, os.O_RDONLY)
         except OSError:
             os.close(self.descriptor)
             raise
-        self._partial = b""
+        self._partial = b""  # a line whose end has not been written yet
 
     def clear_wake(self) -> bool:
-        """Returns whether a stop was asked for."""
+        """Takes the waiting wake-ups, and returns whether one of them asks for a stop."""
         try:
-            return STOP_BYTE in os.read(self.descriptor, 65536)
+            return STOP_BYTE in os.read(self.descriptor, _READ_BYTES)
         except BlockingIOError:
             return False
 
     def messages(self) -> Iterator[dict[str, Any]]:
-        """The new ones. Anyone in the job can write here, so their fields are not to be trusted."""
-        while chunk := os.read(self._messages, 65536):
+        """Yields the new messages. Anyone in the job can write them, so their fields cannot be trusted."""
+        while chunk := os.read(self._messages, _READ_BYTES):
             *lines, partial = (self._partial + chunk).split(b"\n")
             self._partial = partial if len(partial) <= MAX_LINE_BYTES else b""
             for line in filter(None, lines):
@@ -110,11 +114,13 @@ class Inbox:
                     yield message
 
     def remove_fifo(self) -> None:
-        """So that a finished recording has only plain files. One that a container was given stays."""
+        """Removes the FIFO, unless a container has it, so that a finished recording has only plain files."""
         with contextlib.suppress(OSError):
-            if not os.fstat(self.descriptor).st_mode & 0o077:
+            is_shared = os.fstat(self.descriptor).st_mode & 0o077
+            if not is_shared:
                 os.unlink(self._wake_path)
 
     def close(self) -> None:
+        """Closes the inbox's descriptors."""
         os.close(self.descriptor)
         os.close(self._messages)

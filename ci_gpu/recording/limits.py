@@ -1,4 +1,4 @@
-"""The limit on the memory that reading one stored file may take. Every reader of such files shares it."""
+"""Limits the memory that reading one stored file may take. Every reader of such files shares it."""
 
 import mmap
 
@@ -10,7 +10,7 @@ _READ_BYTES_PER_CHECK = MIB // 4
 
 
 class TooLarge(UserError):
-    """A file is past one of the limits on what is read."""
+    """Raised for a file that is past one of the limits on what is read."""
 
 
 class MemoryLimit:
@@ -24,7 +24,7 @@ class MemoryLimit:
         self._unchecked_bytes = 0
 
     def count(self, read_bytes: int) -> None:
-        """To be told of each piece that is read. Raises TooLarge."""
+        """Counts a piece that has been read, and raises TooLarge if the process has grown too much."""
         self._unchecked_bytes += read_bytes
         if self._unchecked_bytes < _READ_BYTES_PER_CHECK:
             return

@@ -1,7 +1,7 @@
-"""Which samplers are recording into a directory now.
+"""Finds the samplers that are recording into a directory now.
 
-Each holds a lock in a folder that also has its inbox: the first the directory itself, and any other a
-folder `sampler-*` inside it. The lock's file says whose sampler it is.
+Each holds a lock in its control folder, which also has its inbox. For the first sampler that is the
+directory itself, and for any other a folder `sampler-*` inside it. The lock's file describes the sampler.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ FOLDER_PREFIX = "sampler-"
 
 
 class LiveSampler(NamedTuple):
-    """Where a sampler listens, and what it says of itself. On a full disk it can say nothing."""
+    """A running sampler: where it listens, and what it says of itself. On a full disk it can say nothing."""
 
     control: str  # the folder with its locks and inbox
     run_id: str = ""
@@ -25,10 +25,12 @@ class LiveSampler(NamedTuple):
     choices: tuple[str, ...] = ()  # `name=checksum` for each mask, and each setting that is not its default
 
     def describe(self) -> bytes:
+        """Returns the text for its lock's file: every field but `control`, as JSON."""
         return json.dumps({name: getattr(self, name) for name in self._fields[1:]}).encode()
 
 
 def live_samplers(directory: str) -> list[LiveSampler]:
+    """Returns the samplers that are recording into a directory."""
     try:
         names = sorted(name for name in os.listdir(directory) if name.startswith(FOLDER_PREFIX))
     except OSError:
@@ -38,6 +40,7 @@ def live_samplers(directory: str) -> list[LiveSampler]:
 
 
 def is_live(control: str) -> bool:
+    """Whether a sampler holds the lock in this control folder."""
     return is_locked(os.path.join(control, SAMPLER_LOCK))
 
 
@@ -45,6 +48,6 @@ def _read(control: str) -> LiveSampler:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         with open(os.path.join(control, SAMPLER_LOCK)) as lock:
             fields = json.load(lock)
-        told = LiveSampler(control, *(fields[name] for name in LiveSampler._fields[1:]))
-        return told._replace(job=tuple(told.job), choices=tuple(told.choices))
+        sampler = LiveSampler(control, *(fields[name] for name in LiveSampler._fields[1:]))
+        return sampler._replace(job=tuple(sampler.job), choices=tuple(sampler.choices))
     return LiveSampler(control)

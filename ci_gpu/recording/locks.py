@@ -1,4 +1,4 @@
-"""File locks. They tell whether a process lives where its pid cannot: zombies, other PID namespaces."""
+"""File locks, which show that a process lives where its pid cannot: zombies, other PID namespaces."""
 
 import fcntl
 import os
@@ -11,6 +11,7 @@ DRIVER_LOCK = "driver.lock"  # held until the sampler's probes have let go of th
 
 
 def wait_until(condition: Callable[[], object], timeout_s: float) -> bool:
+    """Polls a condition until it is true or the time is up. Returns whether it came true."""
     deadline = time.monotonic() + timeout_s
     while not condition():
         if time.monotonic() >= deadline:
@@ -20,7 +21,7 @@ def wait_until(condition: Callable[[], object], timeout_s: float) -> bool:
 
 
 def take_lock(path: str, *, shared: bool = False, timeout_s: float = 0.1) -> int | None:
-    """A descriptor that holds the lock until it is closed, or None if another process has it.
+    """Returns a descriptor that holds a lock until it is closed, or None if another process has the lock.
 
     It waits a moment by default, because `is_locked` holds a lock while it looks.
     """
@@ -36,6 +37,7 @@ def take_lock(path: str, *, shared: bool = False, timeout_s: float = 0.1) -> int
 
 
 def is_locked(path: str, *, shared_counts: bool = False) -> bool:
+    """Whether a process holds an exclusive lock on a file, or with `shared_counts` any lock."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
@@ -49,6 +51,7 @@ def is_locked(path: str, *, shared_counts: bool = False) -> bool:
 
 
 def try_lock(descriptor: int, mode: int) -> bool:
+    """Takes a lock without waiting, and returns whether it got it. `mode` is LOCK_SH or LOCK_EX."""
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -18,10 +18,12 @@ WHY_UNREADABLE = "it is empty, or its lines were changed after they were written
 _SEGMENT_NAME = r"run-(\d+)\.jsonl"
 _SEARCH_ENDS_AT_BYTES = 8192
 _BUFFER_BYTES = 1 << 15
+_TYPE_WITHIN_BYTES = 40  # from the start of a line
+_PAST_ANY_NUMBER = 1 << 62
 
 
 class Segment:
-    """One run of a sampler: one file of a recording."""
+    """One file of a recording, which has the records of one run of a sampler."""
 
     def __init__(self, path: str, limit: MemoryLimit | None = None) -> None:
         self.path = path
@@ -32,60 +34,73 @@ class Segment:
 
     @property
     def directory(self) -> str:
+        """The directory of the recording that it belongs to."""
         return os.path.dirname(self.path)
 
     def is_being_written(self) -> bool:
-        directory = self.directory or "."
-        names = [os.path.basename(path) for path in segment_paths(directory).values()]
-        run_ids = {sampler.run_id for sampler in live_samplers(directory)}
-        if "" in run_ids and names[-1:] == [os.path.basename(self.path)]:
-            return True
-        return bool(run_ids) and (run := self.run()) is not None and run.run_id in run_ids
+        """Whether the sampler that writes this segment is still running."""
+        directory = os.path.abspath(self.directory)
+        live_run_ids = {sampler.run_id for sampler in live_samplers(directory)}
+        if not live_run_ids:
+            return False
+        if "" in live_run_ids:  # on a full disk a sampler cannot name its run, so the newest is taken for it
+            names = [os.path.basename(path) for path in segment_paths(directory).values()]
+            if names[-1:] == [os.path.basename(self.path)]:
+                return True
+        run = self.run()
+        return run is not None and run.run_id in live_run_ids
 
     def run(self) -> RunStart | None:
-        """The first record, or None if it was lost."""
+        """Returns the first record, which describes the run, or None if it was lost."""
         first = next(self.entries(), None)
-        return first.record if first and isinstance(first.record, RunStart) else None
+        if first and isinstance(first.record, RunStart):
+            return first.record
+        return None
 
     def last_record(self) -> Record | None:
-        """The last one on disk, found without reading the rest."""
+        """Returns the last record on disk, without reading the rest."""
         with open(self.path, "rb") as stream:
-            _seek_before(stream, 1 << 62)
-            entries = list(filter(None, map(decode, read_lines(stream))))
-        return next((e.record for e in reversed(entries) if not isinstance(e.record, Unknown)), None)
+            _seek_before(stream, _PAST_ANY_NUMBER)
+            entries = filter(None, map(decode, read_lines(stream)))
+            records = [entry.record for entry in entries if not isinstance(entry.record, Unknown)]
+        return records[-1] if records else None
 
     def notes(self) -> list[str]:
+        """Returns the warnings that the run has recorded."""
         return [record.message for record in self._records_of(b'"note"') if isinstance(record, Note)]
 
     def uuids(self) -> set[str]:
-        """Of the devices that it has now."""
-        latest = {r.vendor: r for r in self._records_of(b'"devices"') if isinstance(r, Devices)}
-        return {device.uuid for record in latest.values() for device in record.devices}
+        """Returns the UUIDs of the devices that the run has now."""
+        latest_by_vendor = {}
+        for record in self._records_of(b'"devices"'):
+            if isinstance(record, Devices):
+                latest_by_vendor[record.vendor] = record
+        return {device.uuid for record in latest_by_vendor.values() for device in record.devices}
 
     def _records_of(self, kind: bytes) -> list[Record]:
-        """Those on disk, found without decoding the samples."""
+        """Returns the records on disk whose lines name this type, without decoding the others."""
         with open(self.path, "rb") as stream:
-            entries = (decode(line) for line in read_lines(stream) if kind in line[:40])
+            entries = (decode(line) for line in read_lines(stream) if kind in line[:_TYPE_WITHIN_BYTES])
             return [entry.record for entry in entries if entry]
 
     def entries(self, first: int = 0, last: int | None = None) -> Iterator[Entry]:
-        """The records numbered `first` to `last`, both included. Finding `first` takes a binary search."""
+        """Yields the records numbered `first` to `last`, both included. It finds `first` by binary search."""
         try:
             with open(self.path, "rb", buffering=_BUFFER_BYTES) as stream:
-                yield from self._entries_in(stream, first, last)
+                yield from self._entries_in(stream, first, _PAST_ANY_NUMBER if last is None else last)
         except (NewerFormat, TooLarge) as error:
             raise type(error)(f"{self.path}: {error}") from None
         except OSError as error:
             raise UserError(f"cannot read {self.path}: {error.strerror}") from None
 
-    def _entries_in(self, stream: BinaryIO, first: int, last: int | None) -> Iterator[Entry]:
+    def _entries_in(self, stream: BinaryIO, first: int, last: int) -> Iterator[Entry]:
         if first > 0:
             _seek_before(stream, first)
         previous = first - 1
         damaged = 0
         offset = stream.tell()
         for line in read_lines(stream):
-            offset = offset + len(line) if line else stream.tell()
+            offset = offset + len(line) if line else stream.tell()  # `tell` is too slow for every line
             if offset > MAX_RECORDING_BYTES:
                 self.cut_at_limit = True
                 break
@@ -93,8 +108,8 @@ class Segment:
                 self._limit.count(len(line))
             entry = decode(line)
             if entry is None:
-                damaged += not line or (line.endswith(b"\n") and not line.isspace())
-            elif last is not None and entry.number > last:
+                damaged += _counts_as_damage(line)
+            elif entry.number > last:
                 return
             elif entry.number >= first and entry.number != previous:  # some records are written twice
                 previous = entry.number
@@ -103,8 +118,15 @@ class Segment:
             self.damaged_lines = damaged
 
 
+def _counts_as_damage(line: bytes) -> bool:
+    """Whether a line without a record is damaged. A blank one is not, nor one that is still being written."""
+    if not line:  # it was over the limit
+        return True
+    return line.endswith(b"\n") and not line.isspace()
+
+
 def read_lines(stream: BinaryIO, give_up_at: int = MAX_RECORDING_BYTES) -> Iterator[bytes]:
-    """Each line, in bounded memory. One that is over the limit comes as b"".
+    """Yields each line of a file, in bounded memory. One that is over the limit comes as b"".
 
     Such a line is the last if it goes on past the offset `give_up_at`.
     """
@@ -112,14 +134,17 @@ def read_lines(stream: BinaryIO, give_up_at: int = MAX_RECORDING_BYTES) -> Itera
         if len(line) <= MAX_LINE_BYTES:
             yield line
             continue
-        while line and not line.endswith(b"\n") and stream.tell() <= give_up_at:
+        while not line.endswith(b"\n") and stream.tell() <= give_up_at:
             line = stream.readline(MAX_LINE_BYTES)
+            if not line:
+                break
         yield b""
         if not line.endswith(b"\n"):
             return
 
 
 def _seek_before(stream: BinaryIO, number: int) -> None:
+    """Moves to shortly before the record of this number, by binary search. That may be within a line."""
     low = 0
     high = min(stream.seek(0, os.SEEK_END), MAX_RECORDING_BYTES)
     while high - low > _SEARCH_ENDS_AT_BYTES:
@@ -133,11 +158,12 @@ def _seek_before(stream: BinaryIO, number: int) -> None:
 
 
 def segment_path(directory: str, number: int) -> str:
+    """Returns the path of a recording's segment of this number."""
     return os.path.join(directory, f"run-{number:04}.jsonl")
 
 
 def segment_paths(directory: str) -> dict[int, str]:
-    """By number, oldest first; empty if the directory is no recording."""
+    """Returns the paths of a recording's segments by number, oldest first. Any other directory has none."""
     try:
         names = os.listdir(directory)
     except (FileNotFoundError, NotADirectoryError):
@@ -147,11 +173,12 @@ def segment_paths(directory: str) -> dict[int, str]:
 
 
 def open_recording(path: str, limit: MemoryLimit | None = None) -> list[Segment]:
-    """The segments of a recording's directory, oldest first, or the one segment that `path` names.
+    """Returns the segments of a recording's directory, oldest first, or the one segment that `path` names.
 
     Without a `limit` to share with other files, the recording has one of its own.
     """
-    limit = limit or MemoryLimit()
+    if limit is None:
+        limit = MemoryLimit()
     if os.path.isfile(path) and path.endswith(".jsonl"):
         return [Segment(path, limit)]
     if not os.path.exists(path):
@@ -166,9 +193,10 @@ def open_recording(path: str, limit: MemoryLimit | None = None) -> list[Segment]
 
 
 def segment_of(directory: str, run_id: str) -> Segment | None:
-    """None until that run's first record is on disk."""
+    """Returns a run's segment, or for "" the newest run's. None until its first record is on disk."""
     for path in reversed(segment_paths(directory).values()):
         with contextlib.suppress(UserError):
-            if (run := Segment(path).run()) and run_id in ("", run.run_id):
+            run = Segment(path).run()
+            if run and run_id in ("", run.run_id):
                 return Segment(path)
     return None

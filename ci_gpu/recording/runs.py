@@ -9,7 +9,7 @@ from ci_gpu.recording.reader import Segment
 
 
 def runs_in_order(segments: Sequence[Segment]) -> list[tuple[RunStart, Segment]]:
-    """Oldest first. A run that is given twice, as in a copy of its recording, counts once."""
+    """Returns each run with its segment, oldest first. One that is given twice, as in a copy, counts once."""
     runs: dict[tuple[str, int], tuple[RunStart, Segment]] = {}
     for segment in segments:
         if first := next(segment.entries(), None):
@@ -19,6 +19,7 @@ def runs_in_order(segments: Sequence[Segment]) -> list[tuple[RunStart, Segment]]
 
 
 def records(run: RunStart, segment: Segment) -> Iterator[Record]:
+    """Yields a run's first record, and then its segment's other records of known types."""
     yield run
     for _, record in segment.entries():
         if type(record) not in (RunStart, Unknown):
@@ -26,5 +27,5 @@ def records(run: RunStart, segment: Segment) -> Iterator[Record]:
 
 
 def stand_in_run(time_ns: int) -> RunStart:
-    """For a segment whose first record was lost."""
+    """Makes up a first record for a segment that has lost its own."""
     return RunStart(time_ns, run_id="", interval_ns=NS_PER_S, job=Job(host=""))

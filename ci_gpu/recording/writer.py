@@ -1,4 +1,4 @@
-"""Appends to a recording, and goes on in bounded memory while the disk will not take it."""
+"""Appends records to a recording, and keeps them in bounded memory while the disk will not take them."""
 
 import contextlib
 import errno
@@ -16,15 +16,15 @@ from ci_gpu.recording.reader import Segment, segment_path, segment_paths
 MAX_HELD_BYTES = 8 << 20
 _WRITE_BYTES = 1 << 14
 _PRIVATE_APPEND = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND
-_WRITTEN_TWICE = (
-    RunStart,
-    Devices,
-)  # every other record depends on these, and damage must cost only its line
+_WRITTEN_TWICE = (RunStart, Devices)  # all other records depend on these, and damage must cost only its line
 _RECENT_RECORDS = 64  # about two batches, which the export then need not decode again
 
 
 class LiveSegment(Segment):
-    """A new segment. One thread appends; any thread may read, and sees the records in memory too."""
+    """A new segment that is being written.
+
+    One thread appends. Any thread may read, and sees the records that are only in memory too.
+    """
 
     def __init__(self, directory: str, warn: Warn) -> None:
         try:
@@ -39,29 +39,33 @@ class LiveSegment(Segment):
         self._room_bytes = reader.MAX_RECORDING_BYTES - earlier_bytes
         self._descriptor: int | None = None
         self._written_bytes = 0
-        self._held: deque[tuple[int, bytes]] = deque()
+        self._held: deque[tuple[int, bytes]] = deque()  # lines that are not on disk yet, with their numbers
         self._held_bytes = 0
         self._recent: deque[tuple[int, Record]] = deque(maxlen=_RECENT_RECORDS)
-        self._kept: dict[str, tuple[int, bytes]] = {}  # what the other records need, once pushed out
+        # The run's start and each vendor's latest devices, once they have been pushed out of `_held`.
+        self._kept: dict[str, tuple[int, bytes]] = {}
         self._lock = threading.Lock()
         self._warned: set[str] = set()
 
     def append(self, record: Record, *, more_follow: bool = False) -> None:
-        """If `more_follow`, it may wait in memory for the next `append` or `flush`, which saves a write."""
+        """Writes a record. If `more_follow`, it may wait for a later `append` or `flush`, saving a write."""
         line = encode(self.last_number + 1, record)
         if len(line) > MAX_LINE_BYTES:
             self._warn_once(f"a {type(record).__name__} record was over the limit of 1 MiB and is left out")
             return
         with self._lock:
-            number = self.last_number = self.last_number + 1
+            self.last_number += 1
+            number = self.last_number
             self._recent.append((number, record))
-            for _ in (1, 2) if type(record) in _WRITTEN_TWICE else (1,):
+            copies = 2 if type(record) in _WRITTEN_TWICE else 1
+            for _ in range(copies):
                 self._held.append((number, line))
                 self._held_bytes += len(line)
         if not more_follow or self._held_bytes > _WRITE_BYTES:
             self.flush()
 
     def flush(self) -> None:
+        """Writes the records that are waiting. If the disk refuses them, it warns and holds on to them."""
         if not self._held:
             return
         try:
@@ -71,11 +75,13 @@ class LiveSegment(Segment):
             self._bound_held()
 
     def close(self) -> None:
+        """Closes the file."""
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
     def entries(self, first: int = 0, last: int | None = None) -> Iterator[Entry]:
+        """Yields the records numbered `first` to `last`, from the disk and then from memory."""
         # Memory is copied first: a record that leaves it afterwards is on the disk by then.
         with self._lock:
             held = [*sorted(self._kept.values()), *self._held]
@@ -90,7 +96,8 @@ class LiveSegment(Segment):
                 first = entry.number + 1
                 yield entry
         for number, line in held:
-            if first <= number <= last and (from_memory := decode(line)):
+            from_memory = decode(line) if first <= number <= last else None
+            if from_memory:
                 first = number + 1
                 yield from_memory
 
@@ -111,6 +118,7 @@ class LiveSegment(Segment):
             with self._lock:
                 del self._kept[key]
         while self._held:
+            # A backlog goes line by line, so that a nearly full disk takes as much of it as it can.
             count = len(self._held) if self._held_bytes <= 2 * _WRITE_BYTES else 1
             lines = self._held[0][1] if count == 1 else b"".join([line for _, line in self._held])
             self._write(lines)
@@ -129,7 +137,7 @@ class LiveSegment(Segment):
         self._written_bytes += len(line)
 
     def _create_file(self) -> None:
-        """Also puts back a file that was removed, from the descriptor that still holds it."""
+        """Creates the segment's file, or puts back a removed one from the descriptor that still holds it."""
         os.makedirs(self.directory, mode=0o700, exist_ok=True)
         while self._descriptor is None:
             try:
@@ -152,6 +160,7 @@ class LiveSegment(Segment):
         self._warn_once(f"the recording in {self.directory} was removed, and has been put back")
 
     def _bound_held(self) -> None:
+        """Drops the oldest lines from memory down to the limit, except those that other records need."""
         while self._held_bytes > MAX_HELD_BYTES:
             with self._lock:
                 number, line = self._held.popleft()

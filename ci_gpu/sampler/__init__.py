@@ -1,1 +1,8 @@
-"""The schedule, and the probe processes that answer it."""
+"""Samples the job's devices, through one child process for each vendor.
+
+That child, the probe, is the only place where a vendor's code runs, so it can be abandoned if a driver
+hangs. `probe/` runs in it, `supervisor/` runs in the sidecar, and `protocol` and `heartbeat` join the two.
+
+The ways in are `supervisor.sampler.Sampler` for a whole run, and `supervisor.snapshot.SnapshotReader`
+for a single look.
+"""

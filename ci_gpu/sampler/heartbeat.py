@@ -1,4 +1,4 @@
-"""A page of memory that a probe and its sampler share, so that neither need wake the other to tell."""
+"""A page of memory that a probe and its sidecar share, so that neither has to wake the other."""
 
 import mmap
 import os
@@ -6,64 +6,84 @@ from time import clock_gettime_ns
 
 from ci_gpu.system.clock import STEADY, steady_ns
 
-_DUE, _RECORDED_TICKS, _OVERLAPPING_TESTS, _ENDING = range(4)
+# The page starts with these 64-bit numbers, and the key follows them.
+_BEAT_NS = 0
+_RECORDED_TICKS = 1
+_OVERLAPPING_TESTS = 2
+_IS_ENDING = 3
 _KEY_OFFSET = 32
-_BYTES = 1024
-MAX_KEY_BYTES = _BYTES - _KEY_OFFSET - 1
+_PAGE_BYTES = 1024
+MAX_KEY_BYTES = _PAGE_BYTES - _KEY_OFFSET - 1
 
 
 class Heartbeat:
-    """When the probe was last seen to work and on what, and what the sampler has to say meanwhile."""
+    """One end of the shared page.
+
+    The probe writes when it last made progress, and a key that says what it is working on. The sidecar
+    writes how many ticks it has recorded, how many tests have overlapped, and whether the run is ending.
+    """
 
     def __init__(self, descriptor: int) -> None:
-        self._page = mmap.mmap(descriptor, _BYTES)
+        self._page = mmap.mmap(descriptor, _PAGE_BYTES)
         self._numbers = memoryview(self._page).cast("q")
 
     @staticmethod
     def create() -> int:
+        """Makes a new page, and returns the descriptor from which each end opens it."""
         descriptor = os.memfd_create("ci-gpu-heartbeat")
-        os.ftruncate(descriptor, _BYTES)
+        os.ftruncate(descriptor, _PAGE_BYTES)
         return descriptor
 
     def close(self) -> None:
+        """Unmaps this end of the page."""
         self._numbers.release()
         self._page.close()
 
     def beat(self) -> None:
-        self._numbers[_DUE] = clock_gettime_ns(STEADY)
+        """Notes that the probe is alive now, which restarts its deadline."""
+        self._numbers[_BEAT_NS] = clock_gettime_ns(STEADY)  # `steady_ns` would add a call to each driver call
 
     def expect_beat_in(self, duration_ns: int) -> None:
-        self._numbers[_DUE] = steady_ns() + duration_ns
+        """Notes that the probe is going to sleep for this long."""
+        self._numbers[_BEAT_NS] = steady_ns() + duration_ns
 
     @property
-    def due_steady_ns(self) -> int:
-        """When the latest call began, or when the probe's sleep ends. Its deadline counts from here."""
-        return self._numbers[_DUE]
+    def beat_steady_ns(self) -> int:
+        """When the probe's latest call began, or when its sleep ends. Its deadline counts from here."""
+        return self._numbers[_BEAT_NS]
 
-    def work_on(self, key: bytes) -> None:
-        """The key ends with a NUL."""
+    def set_key(self, key: bytes) -> None:
+        """Notes what the probe is working on. The key must end with a NUL."""
         self._page[_KEY_OFFSET : _KEY_OFFSET + len(key)] = key
 
     @property
     def key(self) -> str:
-        return self._page[_KEY_OFFSET:].partition(b"\0")[0].decode(errors="replace")
+        """What the probe is working on, as `<source><tab><device>`. It is empty while the probe sleeps."""
+        key, _, _ = self._page[_KEY_OFFSET:].partition(b"\0")
+        return key.decode(errors="replace")
 
     @property
     def recorded_ticks(self) -> int:
+        """How many of this probe's ticks are in the recording."""
         return self._numbers[_RECORDED_TICKS]
 
     def count_recorded_tick(self) -> None:
+        """Notes that one more tick is in the recording, which lets the probe take the next."""
         self._numbers[_RECORDED_TICKS] += 1
 
+    @property
     def overlapping_tests(self) -> int:
         """How many tests have started or ended while another was running."""
         return self._numbers[_OVERLAPPING_TESTS]
 
     def count_overlapping_test(self) -> None:
+        """Notes that a test has started or ended while another was running."""
         self._numbers[_OVERLAPPING_TESTS] += 1
 
     def is_ending(self) -> bool:
-        return bool(self._numbers[_ENDING])
+        """Whether the run is ending, so that the probe should cut its tick short."""
+        return bool(self._numbers[_IS_ENDING])
 
     def announce_end(self) -> None:
-        self._numbers[_ENDING] = 1
+        """Tells the probe that the run is ending, even while it is too busy to read a command."""
+        self._numbers[_IS_ENDING] = 1

@@ -29,7 +29,7 @@ _SAMPLER_GROUPS = ("tick", "sampling", "endpoint", "spans", "findings")
 
 
 class Sampling(NamedTuple):
-    """A job's sampler, as one command has it."""
+    """A command's handle on the sampler that it has started or joined."""
 
     plan: SessionPlan  # what that command asked for
     sampler: LiveSampler | None  # None: it has ended already, or has nowhere to listen
@@ -37,6 +37,7 @@ class Sampling(NamedTuple):
 
     @property
     def directory(self) -> str:
+        """The recording's directory."""
         return self.plan.directory
 
     def send(self, kind: str, name: str = "", **fields: str) -> None:
@@ -46,22 +47,28 @@ class Sampling(NamedTuple):
             inbox.send(self.sampler.control, kind, name=name, **fields)
 
     def segment(self) -> Segment | None:
-        return segment_of(self.directory, (self.sampler or self.plan.sampler).run_id)
+        """Returns the sampler's segment, or None until its first record is on disk."""
+        sampler = self.sampler if self.sampler else self.plan.sampler
+        return segment_of(self.directory, sampler.run_id)
 
     def segments(self) -> list[Segment]:
-        return list(filter(None, [self.segment()]))
+        """Returns the sampler's segment in a list, which is empty while there is none."""
+        segment = self.segment()
+        return [segment] if segment else []
 
     def is_live(self) -> bool:
+        """Whether the sampler is still running."""
         return self.sampler is not None and self.sampler in live_samplers(self.sampler.control)
 
     def unheeded_settings(self) -> list[Setting]:
-        """Those that the command was given, and the sampler that it joined was not."""
+        """Returns the settings that the command was given, and the sampler that it joined was not."""
         if not self.sampler:
             return []
-        differing = _names(set(self.plan.sampler.choices) - set(self.sampler.choices))
+        differing = set(map(_choice_name, set(self.plan.sampler.choices) - set(self.sampler.choices)))
         if "baseline" in differing:  # it implies a peak-interval, which the user may never have given
             differing.discard("peak-interval")
-        return [s for s in SETTINGS if s.name in differing and s.group in _SAMPLER_GROUPS]
+        sampler_settings = [setting for setting in SETTINGS if setting.group in _SAMPLER_GROUPS]
+        return [setting for setting in sampler_settings if setting.name in differing]
 
 
 def start_sampler(
@@ -71,9 +78,12 @@ def start_sampler(
     first_sample_s: float,
     attended: bool = False,
     marks_beginning: bool = True,
-    is_cancelled: Callable[[], bool] = bool,
+    is_cancelled: Callable[[], bool] = lambda: False,
 ) -> Sampling:
-    """Starts a sidecar and waits for its first sample, or joins a quicker one that has its devices."""
+    """Starts a sidecar and waits for its first sample.
+
+    If another command was quicker to start one with the same devices, it joins that one instead.
+    """
     sidecar = Sidecar(plan, warn, attended=attended)
     sidecar.wait_for("locked", timeouts.SIDECAR_START_S, is_cancelled)
     sidecar.wait_for("sampling", first_sample_s, is_cancelled)
@@ -81,13 +91,19 @@ def start_sampler(
     if "busy" in sidecar.stages:
         sidecar.terminate()
         joined = _join(plan, samplers)
+        # With no sampler left, or after one try beside the others, there is nothing more to start.
         if joined.sampler or plan.has_own_devices or not samplers:
             return joined
-        sidecar_options = {"attended": attended, "marks_beginning": marks_beginning}
         return start_sampler(
-            joined.plan, warn, first_sample_s=first_sample_s, is_cancelled=is_cancelled, **sidecar_options
+            joined.plan,
+            warn,
+            first_sample_s=first_sample_s,
+            attended=attended,
+            marks_beginning=marks_beginning,
+            is_cancelled=is_cancelled,
         )
-    sampling = Sampling(plan, next((s for s in samplers if s.run_id == plan.sampler.run_id), None), sidecar)
+    started = next((sampler for sampler in samplers if sampler.run_id == plan.sampler.run_id), None)
+    sampling = Sampling(plan, started, sidecar)
     note_caller(plan.directory)
     if marks_beginning:
         with contextlib.suppress(OSError):
@@ -98,29 +114,27 @@ def start_sampler(
 def find_sampler(
     settings: Settings, environ: Mapping[str, str], watched: WatchedProcess | None, owner_pid: int
 ) -> Sampling:
-    """The job's sampler of the command's devices. With none, its `plan` is what to start.
+    """Joins the job's running sampler of the command's devices. With none, the result's `plan` is to start.
 
     Outside CI, a new recording is named after `owner_pid`.
     """
     directory = enclosing_directory(settings, environ)
-    samplers = jobs_samplers(directory, environ) if directory else []
-    if not directory or not samplers:
-        return Sampling(
-            plan_session(directory_for(owner_pid, settings, environ), settings, environ, watched), None, None
-        )
-    return _join(plan_session(directory, settings, environ, watched), samplers)
+    if directory and (samplers := jobs_samplers(directory, environ)):
+        return _join(plan_session(directory, settings, environ, watched), samplers)
+    plan = plan_session(directory_for(owner_pid, settings, environ), settings, environ, watched)
+    return Sampling(plan, sampler=None, sidecar=None)
 
 
 def stop_sampler(
     sampler: LiveSampler, exit_status: int | None, warn: Warn, job_status: str | None = None
 ) -> None:
+    """Tells a sampler how the job has ended, and waits for it to stop."""
     with contextlib.suppress(OSError):
         inbox.send(sampler.control, "stop", exit_status=exit_status, job_status=job_status)
 
     def has_stopped() -> bool:
-        inbox.wake(
-            sampler.control, inbox.STOP_BYTE
-        )  # again each time: a sampler that is starting may not listen yet
+        # It is told again each time, since a sampler that is starting may not listen yet.
+        inbox.wake(sampler.control, inbox.STOP_BYTE)
         return not is_live(sampler.control)
 
     if not wait_until(has_stopped, timeouts.STOP_S):
@@ -129,7 +143,10 @@ def stop_sampler(
 
 @contextlib.contextmanager
 def paused(sampler: LiveSampler, warn: Warn) -> Iterator[None]:
-    """The pause is a lock, so sampling goes on even if this process is killed."""
+    """Has a sampler let go of the driver for a `with` block.
+
+    The pause is a lock, so sampling goes on even if this process is killed.
+    """
     try:
         lock = take_lock(
             os.path.join(sampler.control, PAUSE_LOCK), shared=True, timeout_s=timeouts.PAUSE_LOCK_S
@@ -150,29 +167,40 @@ def paused(sampler: LiveSampler, warn: Warn) -> Iterator[None]:
 
 
 def _join(plan: SessionPlan, samplers: list[LiveSampler]) -> Sampling:
-    """The one of the job's samplers that has the command's devices. With none, the plan is for one beside."""
-    sampler = next((s for s in samplers if _was_asked_for_the_same(s, plan)), None)
-    if samplers and not sampler:
-        sampler = _with_the_devices(samplers, plan)
-    return Sampling(plan._replace(has_own_devices=sampler is None), sampler, None)
+    """Joins the job's sampler that has the command's devices. With none, it plans one beside the others."""
+    sampler = next((sampler for sampler in samplers if _was_asked_for_same_devices(sampler, plan)), None)
+    if sampler is None:
+        sampler = _sampler_with_devices(samplers, plan)
+    return Sampling(plan._replace(has_own_devices=sampler is None), sampler, sidecar=None)
 
 
-def _names(choices: set[str]) -> set[str]:
-    return {choice.partition("=")[0] for choice in choices}
+def _choice_name(choice: str) -> str:
+    return choice.partition("=")[0]
 
 
-def _was_asked_for_the_same(sampler: LiveSampler, plan: SessionPlan) -> bool:
-    """A command that names no devices means those of the sampler that it runs under."""
-
-    def about_devices(choices: tuple[str, ...]) -> set[str]:
-        return {c for c in choices if c[0].isupper() or c.partition("=")[0] in _DEVICE_SETTINGS}
-
-    own = about_devices(plan.sampler.choices)
-    others = about_devices(sampler.choices)
-    return own == others or (own < others and (not sampler.watched or sampler.watched in own_lineage()))
+def _device_choices(sampler: LiveSampler) -> set[str]:
+    """Returns a sampler's choices that select devices: masks, which are in capitals, and some settings."""
+    return {
+        choice
+        for choice in sampler.choices
+        if choice[0].isupper() or _choice_name(choice) in _DEVICE_SETTINGS
+    }
 
 
-def _with_the_devices(samplers: list[LiveSampler], plan: SessionPlan) -> LiveSampler | None:
+def _was_asked_for_same_devices(sampler: LiveSampler, plan: SessionPlan) -> bool:
+    """Whether the settings alone show that a sampler has the devices that a command means."""
+    commands_choices = _device_choices(plan.sampler)
+    samplers_choices = _device_choices(sampler)
+    if commands_choices < samplers_choices:
+        # A command that does not name its devices means those of the sampler that it runs under.
+        return sampler.watched in ("", *own_lineage())
+    return commands_choices == samplers_choices
+
+
+def _sampler_with_devices(samplers: list[LiveSampler], plan: SessionPlan) -> LiveSampler | None:
+    """Asks the driver for the command's devices, and returns a sampler that has them all."""
+    if not samplers:
+        return None
     from ci_gpu.sampler.supervisor.snapshot import SnapshotReader
 
     try:
@@ -180,9 +208,12 @@ def _with_the_devices(samplers: list[LiveSampler], plan: SessionPlan) -> LiveSam
             snapshot = reader.list_devices(timeouts.DISCOVERY_S)
     except UserError:  # such as a container that does not exist yet
         return samplers[0]
-    wanted = {state.device.uuid for state in snapshot.devices}
-    for sampler in samplers if snapshot.complete else ():
+    if not snapshot.complete:
+        return None
+    wanted_uuids = {state.device.uuid for state in snapshot.devices}
+    for sampler in samplers:
         segment = segment_of(plan.directory, sampler.run_id)
-        if wanted <= (segment.uuids() if segment else set()):
+        sampled_uuids = segment.uuids() if segment else set()
+        if wanted_uuids <= sampled_uuids:
             return sampler
     return None

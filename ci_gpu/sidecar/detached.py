@@ -1,4 +1,4 @@
-"""The sidecar as a process of its own, for `start` and `run`: both ends of the pipes to it."""
+"""Runs the sidecar as a process of its own, for `start` and `run`. Both ends of its pipes are here."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from ci_gpu.model.errors import Warn
 from ci_gpu.recording.locks import wait_until
 from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.plan import SessionPlan
-from ci_gpu.system.spawn import FIRST_PASSED_DESCRIPTOR, MessageReader, send_message, spawn_module
+from ci_gpu.system.spawn import FIRST_PASSED_DESCRIPTOR, MessageReader, has_exited, send_message, spawn_module
 
 _CANCEL_POLL_S = 0.05
 _ORDERS = FIRST_PASSED_DESCRIPTOR
@@ -33,12 +33,16 @@ class _Update(NamedTuple):
 
 
 class Sidecar:
-    """The caller's end. An `attended` sidecar shares stderr, waits for `finish` and prints the summary."""
+    """Starts a sidecar process, and is the caller's handle on it.
+
+    An `attended` sidecar shares the caller's stderr, runs until `finish`, and prints the summary.
+    """
 
     def __init__(self, plan: SessionPlan, warn: Warn, *, attended: bool) -> None:
         self.stages: set[Stage] = set()
         self.has_warned = False
-        self._warn = (lambda _: None) if attended else warn
+        self._warn = warn
+        self._is_attended = attended
         orders, self._orders = os.pipe()
         updates, writer = os.pipe()
         self._updates = MessageReader(updates)
@@ -48,43 +52,56 @@ class Sidecar:
         os.close(writer)
         send_message(self._orders, (plan, attended))
 
-    def wait_for(self, stage: Stage, timeout_s: float, is_cancelled: Callable[[], bool] = bool) -> bool:
-        """Also returns, with False, as soon as the sidecar has ended or the caller is cancelled."""
+    def wait_for(
+        self, stage: Stage, timeout_s: float, is_cancelled: Callable[[], bool] = lambda: False
+    ) -> bool:
+        """Waits for the sidecar to reach a stage, and returns whether it has.
+
+        It gives up early if the sidecar has ended, or the caller is cancelled.
+        """
         deadline_s = time.monotonic() + timeout_s
         poller = select.poll()  # select() fails in a program that has over 1024 descriptors
         poller.register(self._updates.descriptor, select.POLLIN)
         while not self.stages & {stage, "ended"} and not is_cancelled():
             left_s = deadline_s - time.monotonic()
-            if not poller.poll(min(max(0, left_s), _CANCEL_POLL_S) * 1000):
-                if left_s <= 0:
-                    break
-                continue
-            try:
-                for update in self._updates.read_some():
-                    self._take(update)
-            except EOFError:
-                self.stages.add("ended")
+            wait_s = min(max(0, left_s), _CANCEL_POLL_S)
+            if poller.poll(wait_s * 1000):
+                self._read_updates()
+            elif left_s <= 0:
+                break
         return stage in self.stages
+
+    def _read_updates(self) -> None:
+        try:
+            for update in self._updates.read_some():
+                self._take(update)
+        except EOFError:
+            self.stages.add("ended")
 
     def _take(self, update: _Update) -> None:
         if update.stage:
             self.stages.add(update.stage)
         if update.warning:
             self.has_warned = True
-            self._warn(update.warning)
+            if not self._is_attended:  # otherwise it has printed the warning itself
+                self._warn(update.warning)
 
     def finish(self, exit_status: int | None, timeout_s: float, is_cancelled: Callable[[], bool]) -> bool:
-        """Ends an attended one, and waits for its summary. Kills it and returns False if that fails."""
+        """Sends an attended sidecar the job's exit status, and waits for its summary.
+
+        If that takes too long, it kills the sidecar and returns False.
+        """
         with contextlib.suppress(OSError):
             send_message(self._orders, exit_status)
         self._signal(signal.SIGCONT)
-        if not self.wait_for("ended", timeout_s, is_cancelled) and is_cancelled():
+        self.wait_for("ended", timeout_s, is_cancelled)
+        if is_cancelled():  # it still gets the time that it is promised after a signal
             self.wait_for("ended", timeouts.WATCHDOG_S)
         self._signal(signal.SIGKILL)
         return "finished" in self.stages
 
     def terminate(self) -> bool:
-        """Ends it, and leaves nothing behind in this process. Returns whether it finished."""
+        """Ends the sidecar, and leaves nothing of it in this process. Returns whether it finished."""
         try:
             self.wait_for("ended", 0)
             self._signal(signal.SIGTERM)
@@ -93,21 +110,17 @@ class Sidecar:
             self._signal(signal.SIGKILL)
             os.close(self._orders)
             os.close(self._updates.descriptor)
-            wait_until(self._reap, timeouts.STOP_S)
+            wait_until(lambda: has_exited(self.pid), timeouts.STOP_S)
 
     def _signal(self, number: int) -> None:
         if "ended" not in self.stages:
             with contextlib.suppress(OSError):
                 os.kill(self.pid, number)
 
-    def _reap(self) -> bool:
-        try:
-            return os.waitpid(self.pid, os.WNOHANG)[0] != 0
-        except ChildProcessError:  # the program reaps its children itself
-            return True
-
 
 def main() -> None:
+    """Runs in the sidecar process: reads the plan, runs the session, and reports each stage to the caller."""
+    # Imported here, since the commands that start a sidecar import this module too.
     from ci_gpu.sidecar.directory import Busy
     from ci_gpu.sidecar.session import Session
     from ci_gpu.sidecar.signals import StopSignals
@@ -129,7 +142,9 @@ def main() -> None:
     try:
         session = Session(plan, Clock(), lambda message: tell(_Update(warning=message)))
         tell(_Update("locked"))
-        end = session.run(signals, lambda: tell(_Update("sampling")), orders if attended else None)
+        end = session.run(
+            signals, on_sampling=lambda: tell(_Update("sampling")), orders=orders if attended else None
+        )
         if attended and end.reason != "no_devices":
             from ci_gpu.analysis.build_report import build_report
             from ci_gpu.report.formats.terminal import print_summary

@@ -1,4 +1,4 @@
-"""A sampler's hold on its directory: the locks, and the inbox."""
+"""Holds a sampler's control folder, which has its locks and its inbox."""
 
 import contextlib
 import os
@@ -14,16 +14,20 @@ from ci_gpu.sidecar.plan import SessionPlan
 
 
 class Busy(Exception):
-    """The job has a live sampler in the directory."""
+    """Raised if the job already has a live sampler in the directory."""
 
 
 class ControlDirectory:
-    """Takes the first place that can be written. With none, the sampler runs without an inbox."""
+    """The folder through which commands find, pause and stop this sampler.
+
+    It takes the first place that can be written. With none, the sampler runs without an inbox.
+    """
 
     def __init__(self, plan: SessionPlan) -> None:
         self.inbox: Inbox | None = None
         self._plan = plan
-        self._directory = ""
+        self._root = ""
+        self._directory = ""  # the root, or a folder in it
         self._sampler_lock: int | None = None
         self._driver_lock: int | None = None
         for root in control_roots(plan.directory, plan.environ):
@@ -34,25 +38,28 @@ class ControlDirectory:
                 self._let_go()
 
     def _take_place_in(self, root: str) -> None:
+        """Takes the root itself, or a folder in it if another sampler has that. Raises Busy or OSError."""
         self._root = root
         plan = self._plan
-        own = self._plan.sampler
-
-        def is_needed() -> bool:
-            others = (s for s in live_samplers(root) if may_be_same_job(own.job, s.job))
-            return not any(not plan.has_own_devices or other.choices == own.choices for other in others)
-
-        for control in (root, further_control(root, own.job, own.choices if plan.has_own_devices else ())):
-            if not wait_until(
-                is_needed,
-                timeouts.GONE_AFTER_SIGNAL_S if plan.wait_for_predecessor else timeouts.BUSY_DIRECTORY_S,
-            ):
+        choices = plan.sampler.choices if plan.has_own_devices else ()
+        timeout_s = timeouts.GONE_AFTER_SIGNAL_S if plan.wait_for_predecessor else timeouts.BUSY_DIRECTORY_S
+        for control in (root, further_control(root, plan.sampler.job, choices)):
+            if not wait_until(lambda: not self._has_duplicate_in(root), timeout_s):
                 break
             if self._take(control):
                 return
         raise Busy
 
+    def _has_duplicate_in(self, root: str) -> bool:
+        """Whether a live sampler of the same job does this one's work already."""
+        own = self._plan.sampler
+        others = [sampler for sampler in live_samplers(root) if may_be_same_job(own.job, sampler.job)]
+        if self._plan.has_own_devices:
+            return any(other.choices == own.choices for other in others)
+        return bool(others)
+
     def _take(self, directory: str) -> bool:
+        """Locks a folder and opens its inbox. Returns False if another sampler has it."""
         self._directory = directory
         os.makedirs(directory, mode=0o700, exist_ok=True)
         self._sampler_lock = take_lock(self._path(SAMPLER_LOCK))
@@ -70,6 +77,7 @@ class ControlDirectory:
 
     @property
     def pack_folder(self) -> str:
+        """The folder that the sidecar shares with tests that are packed."""
         return self._path(INBOX, packing.FOLDER)
 
     def renew(self) -> None:
@@ -82,19 +90,23 @@ class ControlDirectory:
             self.show_driver_held(had_driver)
 
     def is_pause_wanted(self) -> bool:
+        """Whether a `ci-gpu pause` is running."""
         return self.inbox is not None and is_locked(self._path(PAUSE_LOCK), shared_counts=True)
 
     def show_driver_held(self, held: bool) -> None:
-        if held and self._driver_lock is None and self.inbox:
-            with contextlib.suppress(OSError):
-                self._driver_lock = take_lock(self._path(DRIVER_LOCK))
-        elif not held and self._driver_lock is not None:
+        """Takes or drops the lock by which `ci-gpu pause` sees whether a probe still holds the driver."""
+        if self._driver_lock is None:
+            if held and self.inbox:
+                with contextlib.suppress(OSError):
+                    self._driver_lock = take_lock(self._path(DRIVER_LOCK))
+        elif not held:
             os.close(self._driver_lock)
             self._driver_lock = None
 
     def release(self) -> None:
+        """Empties the inbox and drops the locks, at the end of the run."""
         if self.inbox:
-            with contextlib.suppress(OSError):  # they are in the segment now
+            with contextlib.suppress(OSError):  # the messages are in the segment by now
                 os.truncate(self._path(INBOX, MESSAGES), 0)
             self.inbox.remove_fifo()
         self._let_go()
@@ -105,7 +117,8 @@ class ControlDirectory:
             self.inbox.close()
         if self._sampler_lock is not None:
             os.close(self._sampler_lock)
-        self.inbox = self._sampler_lock = None
+        self.inbox = None
+        self._sampler_lock = None
 
     def _path(self, *names: str) -> str:
         return os.path.join(self._directory, *names)

@@ -21,7 +21,10 @@ while asked := os.read(0, 1):
 
 
 class GroupWitness:
-    """Its command line does not name ci-gpu, so that `pkill -f ci-gpu` is not taken for a group's signal."""
+    """A small process in this one's group, which can be asked whether it has got a signal.
+
+    Its command line does not name ci-gpu, so that `pkill -f ci-gpu` is not taken for a group's signal.
+    """
 
     def __init__(self) -> None:
         questions, self._questions = os.pipe()
@@ -43,17 +46,19 @@ class GroupWitness:
         os.close(answers)
 
     def has_got(self, number: int) -> bool:
-        """False if it cannot tell."""
+        """Whether the witness has got this signal too. It is False if the witness does not answer."""
         poller = select.poll()
         poller.register(self._answers, select.POLLIN)
         with contextlib.suppress(OSError):
             while poller.poll(0) and os.read(self._answers, 1):  # an answer that came too late
                 pass
             os.write(self._questions, bytes([number]))
-            return bool(poller.poll(timeouts.GROUP_WITNESS_S * 1000)) and os.read(self._answers, 1) == b"y"
+            if poller.poll(timeouts.GROUP_WITNESS_S * 1000):
+                return os.read(self._answers, 1) == b"y"
         return False
 
     def close(self) -> None:
+        """Ends the witness."""
         os.close(self._questions)
         os.close(self._answers)
         if self.pid:

@@ -13,23 +13,28 @@ from ci_gpu.sidecar.group_witness import GroupWitness
 from ci_gpu.system import procfs
 from ci_gpu.system.messages import say
 
-_ENDING = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
-_FORWARDED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
+_ENDING_SIGNALS = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
+_FORWARDED_SIGNALS = {*_ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
 
 
 class JobCommand:
-    """From its creation on, signals wait to be passed to the command and no longer end this process."""
+    """Runs a command, passes signals on to it, and lets this process end as the command did.
+
+    From its creation on, signals wait to be passed to the command and do not end this process.
+    """
 
     def __init__(self) -> None:
         self._caught: set[int] = set()
-        self.died_of: int | None = None
+        self.died_of: int | None = None  # the signal that ended the command
         self._pid: int | None = None  # while it runs
         self._status: int | None = None  # once it has ended
+        self.was_started = False
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the exit status is lost
-        self._jobs_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
+        self._jobs_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED_SIGNALS, signal.SIGCHLD})
 
     def was_told_to_end(self) -> bool:
-        return bool((self._caught | signal.sigpending()) & _ENDING)
+        """Whether this process has got a signal that asks it to end."""
+        return bool((self._caught | signal.sigpending()) & _ENDING_SIGNALS)
 
     def run(
         self,
@@ -38,23 +43,22 @@ class JobCommand:
         on_start: Callable[[int], None] | None = None,
         on_cancel: Callable[[], None] | None = None,
     ) -> int:
-        """Returns the status as a shell gives it: 128+N after signal N, 127 or 126 if it cannot start."""
+        """Runs the command, and returns its status as a shell gives it.
+
+        That is 128+N after signal N, and 127 or 126 if it cannot start.
+        """
         pid = os.fork()  # posix_spawn would leave two of glibc's own signals ignored
         if pid == 0:
             self.become(argv, environ)
         self._pid = pid
+        self.was_started = True
         with contextlib.closing(GroupWitness()) as witness:
             if on_start:
                 on_start(pid)
             return self._wait(pid, witness, on_cancel)
 
-    @property
-    def was_started(self) -> bool:
-        """Whether the command runs, or has run."""
-        return self._pid is not None or self._status is not None
-
     def finish(self, argv: Sequence[str], environ: Mapping[str, str]) -> int:
-        """After an error of ci-gpu's own: gives the command's status, and runs it first if it has not run."""
+        """Returns the command's status after an error of ci-gpu's own. If it has not run, this becomes it."""
         if self._pid is not None:
             return self._wait(self._pid, None, None)
         if self._status is None:
@@ -62,26 +66,31 @@ class JobCommand:
         return self._status
 
     def _wait(self, pid: int, witness: GroupWitness | None, on_cancel: Callable[[], None] | None) -> int:
+        """Passes signals on to the command until it ends, and returns its status."""
         while (code := _reap(pid, witness)) is None:
-            number = signal.sigwaitinfo({*_FORWARDED, signal.SIGCHLD}).si_signo
+            number = signal.sigwaitinfo({*_FORWARDED_SIGNALS, signal.SIGCHLD}).si_signo
             if number != signal.SIGCHLD:
                 self._caught.add(number)
                 _pass_on(number, pid, witness)
-                if on_cancel and number in _ENDING:
+                if on_cancel and number in _ENDING_SIGNALS:
                     on_cancel()
         self._pid = None
-        self.died_of = -code if code < 0 else None
-        self._status = code if code >= 0 else 128 - code
+        if code < 0:
+            self.died_of = -code
+            self._status = 128 + self.died_of
+        else:
+            self._status = code
         return self._status
 
     def follow_interrupt(self) -> None:
         """Dies of SIGINT if the command did, or if it came later. A shell would go on after a mere 130."""
-        if signal.SIGINT in signal.sigpending() or signal.SIGINT in self._caught & {self.died_of}:
+        was_interrupted = self.died_of == signal.SIGINT and signal.SIGINT in self._caught
+        if was_interrupted or signal.SIGINT in signal.sigpending():
             _die_of(signal.SIGINT)
 
     def follow_ending(self) -> None:
-        """Dies of a signal that came before the command was started."""
-        for number in signal.sigpending() & _ENDING:
+        """Dies of any ending signal that came before the command was started."""
+        for number in signal.sigpending() & _ENDING_SIGNALS:
             _die_of(number)
 
     def follow_death(self) -> None:
@@ -119,41 +128,53 @@ def _die_of(number: int) -> None:
 
 
 def program_name(argv: Sequence[str], environ: Mapping[str, str]) -> str:
-    """Never an argument: a whole command line may have been given as one word."""
+    """Returns the name of a command's program.
+
+    It never has an argument in it, even if a whole command line was given as one word.
+    """
     path = argv[0]
-    is_file = os.path.isfile(path) or any(
-        os.path.isfile(os.path.join(f, path)) for f in os.get_exec_path(environ)
-    )
-    return os.path.basename(path if is_file else _without_arguments(path).removesuffix(" ..."))
+    candidates = [path, *(os.path.join(folder, path) for folder in os.get_exec_path(environ))]
+    if not any(map(os.path.isfile, candidates)):
+        path = _leading_path(path)
+    return os.path.basename(path)
+
+
+def _leading_path(word: str) -> str:
+    """Returns the start of a word, up to the first character that is unusual in a path."""
+    return re.split(r"[^\w./+-]", word, maxsplit=1)[0]
 
 
 def _without_arguments(word: str) -> str:
-    first = re.match(r"[\w./+-]*", word)
-    assert first
-    return word if first[0] == word else f"{first[0]} ..."
+    path = _leading_path(word)
+    return word if path == word else f"{path} ..."
 
 
 def _pass_on(number: int, pid: int, witness: GroupWitness | None) -> None:
-    """Unless the command has it already: a second one means "abort" to many programs."""
+    """Sends the command a signal, unless it has had it already: a second means "abort" to many programs."""
     with contextlib.suppress(OSError):
-        if witness and witness.has_got(number) and os.getpgid(pid) == os.getpgrp():
-            signal.sigtimedwait({number}, 0)  # as from `timeout`, which signals its child and then the group
+        was_sent_to_group = witness is not None and witness.has_got(number)
+        if was_sent_to_group and os.getpgid(pid) == os.getpgrp():
+            # Drops a second copy, as from `timeout`, which signals its child and then the group.
+            signal.sigtimedwait({number}, 0)
         else:
             os.kill(pid, number)
 
 
 def _reap(pid: int, witness: GroupWitness | None) -> int | None:
-    """The command's exit code, once it has ended. As pid 1 it also reaps the orphans that come to it."""
-    while (ended := os.waitpid(-1 if os.getpid() == 1 else pid, os.WNOHANG))[0]:
-        if ended[0] == pid:
-            return os.waitstatus_to_exitcode(ended[1])
-        if witness and ended[0] == witness.pid:
+    """Returns the command's exit code once it has ended. As pid 1 it also reaps the orphans that it gets."""
+    awaited_pid = -1 if os.getpid() == 1 else pid
+    while True:
+        ended_pid, status = os.waitpid(awaited_pid, os.WNOHANG)
+        if ended_pid == 0:
+            return None
+        if ended_pid == pid:
+            return os.waitstatus_to_exitcode(status)
+        if witness and ended_pid == witness.pid:
             witness.pid = None
-    return None
 
 
 def _as_inherited(environ: Mapping[str, str]) -> dict[str, str]:
-    """Undoes the LC_CTYPE that Python sets for itself in the C locale."""
+    """Returns the variables without the LC_CTYPE that Python sets for itself in the C locale."""
     inherited = procfs.read("self", "environ")
     restored = dict(environ)
     if inherited is not None:

@@ -1,8 +1,8 @@
-"""Where a job's recording is, when nobody has said.
+"""Finds a job's recording and its samplers, when the user has not named a directory.
 
-In CI it is named after the job. Elsewhere it is named after the watched process, so that any command
-which that process runs can find it among its own ancestors. Such a recording also says who started it,
-so that the caller's next command can find it once it has ended.
+In CI a recording is named after the job. Elsewhere it is named after the watched process, so that any
+command which that process runs can find it among its own ancestors. Such a recording also says who
+started it, so that the caller's next command can find it once it has ended.
 """
 
 import contextlib
@@ -31,8 +31,15 @@ class OwnRecordings(NamedTuple):
     doubtful: Sequence[str] = ()  # from a script or program below the caller, which may be another job
 
 
+class _CallerNote(NamedTuple):
+    """Who started a local recording, as `note_caller` has written it."""
+
+    callers: list[str]
+    ancestors: list[str]
+
+
 def default_root(environ: Mapping[str, str]) -> str:
-    """This user's folder of recordings. A name that someone else has taken is passed over."""
+    """Returns this user's folder of recordings, and creates it. Another user's name is passed over."""
     temporary = environ.get("TMPDIR", "")
     base = os.path.join(os.path.abspath(temporary if os.path.isdir(temporary) else "/tmp"), "ci-gpu")
     for suffix in ("", *(f"-{number}" for number in range(1, 100))):
@@ -40,8 +47,7 @@ def default_root(environ: Mapping[str, str]) -> str:
         try:
             os.mkdir(root, 0o700)
         except FileExistsError:
-            found = os.lstat(root)
-            if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
+            if not _is_own_private_folder(root):
                 continue
         except OSError:  # the writer says so, and goes on in memory
             pass
@@ -49,8 +55,16 @@ def default_root(environ: Mapping[str, str]) -> str:
     raise UserError(f"every {base}-* folder belongs to someone else; set CI_GPU_DIR")
 
 
+def _is_own_private_folder(path: str) -> bool:
+    """Whether it is a real folder of this user's, to which nobody else can write."""
+    found = os.lstat(path)
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+        return False
+    return not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
 def named_directory(settings: Settings, environ: Mapping[str, str]) -> str | None:
-    """The directory that the setting or the CI job gives."""
+    """Returns the directory that the setting or the CI job gives, if either does."""
     if settings.directory:
         return settings.directory
     key = job_folder(environ)
@@ -58,28 +72,38 @@ def named_directory(settings: Settings, environ: Mapping[str, str]) -> str | Non
 
 
 def directory_for(watched_pid: int, settings: Settings, environ: Mapping[str, str]) -> str:
-    """Where a sampler that watches this process records."""
+    """Returns where a sampler that watches this process records."""
     return named_directory(settings, environ) or _local_directory(default_root(environ), watched_pid)
 
 
 def enclosing_directory(settings: Settings, environ: Mapping[str, str]) -> str | None:
-    """The directory of the job that this process runs in, whether or not its sampler lives."""
+    """Returns the directory of the job that this process runs in, whether or not its sampler lives."""
     if named := named_directory(settings, environ):
         return named
     root = default_root(environ)
     candidates = [_local_directory(root, process.pid) for process in procfs.ancestry(os.getppid())]
-    live = (directory for directory in candidates if control_directory(directory, environ))
-    return next(live, None) or next(filter(os.path.isdir, candidates), None)
+    for directory in candidates:
+        if control_directory(directory, environ):
+            return directory
+    return next(filter(os.path.isdir, candidates), None)
 
 
 def directory_to_control(settings: Settings, environ: Mapping[str, str]) -> str | None:
-    """For stop, mark and pause. Failing the job's own, the one sampler that this terminal started."""
+    """Returns the directory that `stop`, `mark` and `pause` act on.
+
+    If the job has no sampler of its own, that is the one which this terminal started, if there is only one.
+    """
+    if named := named_directory(settings, environ):
+        return named
     enclosing = enclosing_directory(settings, environ)
-    if named_directory(settings, environ) or (enclosing and control_directory(enclosing, environ)):
+    if enclosing and control_directory(enclosing, environ):
         return enclosing
-    recordings = recordings_in(default_root(environ))
-    ours = [path for path in recordings if any(s.session_id == os.getsid(0) for s in live_samplers(path))]
-    return ours[0] if len(ours) == 1 else enclosing
+    from_this_terminal = list(filter(_has_sampler_from_this_terminal, recordings_in(default_root(environ))))
+    return from_this_terminal[0] if len(from_this_terminal) == 1 else enclosing
+
+
+def _has_sampler_from_this_terminal(directory: str) -> bool:
+    return any(sampler.session_id == os.getsid(0) for sampler in live_samplers(directory))
 
 
 def note_caller(directory: str) -> None:
@@ -91,37 +115,50 @@ def note_caller(directory: str) -> None:
 
 
 def own_recordings(settings: Settings, environ: Mapping[str, str]) -> OwnRecordings:
-    """The job's directory, or else all that the nearest of this process's callers to have any has started."""
+    """Returns this job's recordings: its directory in CI, and elsewhere those that its caller started."""
     if named := named_directory(settings, environ):
         return OwnRecordings([named])
-    root = default_root(environ)
-    notes = {path: _read_callers(path) for path in sorted(recordings_in(root))}
+    certain, below = _recordings_of_nearest_caller(default_root(environ))
+    if not certain:
+        enclosing = enclosing_directory(settings, environ)
+        if enclosing is None:
+            return OwnRecordings()
+        certain = [enclosing]
+    return OwnRecordings(certain, doubtful=[path for path in below if path not in certain])
+
+
+def _recordings_of_nearest_caller(root: str) -> tuple[list[str], list[str]]:
+    """Finds the nearest of this process's callers that has recordings.
+
+    Returns those that it started or that watch it, and all that were started anywhere below it.
+    """
+    notes = {path: _read_caller_note(path) for path in sorted(recordings_in(root))}
     below: list[str] = []
     # A shell may become its last command, so this process may itself be the caller.
     for caller in filter(None, [procfs.stat(os.getpid()), *callers(os.getpid())]):
         name = _caller_name(caller)
         identity = procfs.identity(caller)
-        started = [path for path, (names, _) in notes.items() if name in names]
-        below = [path for path, (_, ancestors) in notes.items() if identity in ancestors]
-        # A shell is one job. Any other program may be a runner, which starts the steps of many.
-        if len(started) > 1 and caller.pid != os.getpid() and not is_shell(caller.pid):
+        started = [path for path, note in notes.items() if name in note.callers]
+        below = [path for path, note in notes.items() if identity in note.ancestors]
+        if len(started) > 1 and _may_be_runner(caller.pid):
             break
-        watching = _local_directory(root, caller.pid)
-        certain = [path for path in notes if path in (*started, watching) and segment_paths(path)]
-        if certain:
-            return OwnRecordings(certain, [path for path in below if path not in certain])
-        if below:
-            break
-    enclosing = enclosing_directory(settings, environ)
-    if enclosing is None:
-        return OwnRecordings()
-    return OwnRecordings([enclosing], [path for path in below if path != enclosing])
+        candidates = {*started, _local_directory(root, caller.pid)}
+        certain = [path for path in notes if path in candidates and segment_paths(path)]
+        if certain or below:
+            return certain, below
+    return [], below
+
+
+def _may_be_runner(pid: int) -> bool:
+    """Whether a caller may start the steps of many jobs. A shell is one job."""
+    return pid != os.getpid() and not is_shell(pid)
 
 
 def recording_to_read(settings: Settings, environ: Mapping[str, str]) -> str:
-    """The job's latest recording, or else the user's, which is good enough to show but not to judge."""
+    """Returns the job's latest recording, or else the user's, which will do to show but not to judge."""
     if own := own_recordings(settings, environ).certain:
-        return own[0] if len(own) == 1 else _latest(own) or own[0]
+        latest = _latest(own) if len(own) > 1 else None
+        return own[0] if latest is None else latest
     root = default_root(environ)
     latest = _latest(recordings_in(root))
     if latest is None:
@@ -130,7 +167,7 @@ def recording_to_read(settings: Settings, environ: Mapping[str, str]) -> str:
 
 
 def jobs_segments(path: str, settings: Settings, environ: Mapping[str, str]) -> tuple[list[Segment], bool]:
-    """A recording's segments, and whether they are this job's own.
+    """Returns a recording's segments, and whether they are this job's own.
 
     The job's directory may also have an earlier attempt's, or a neighbour's. They are left out, unless
     they are all that it has.
@@ -140,47 +177,58 @@ def jobs_segments(path: str, settings: Settings, environ: Mapping[str, str]) -> 
     if not own_directory or os.path.realpath(path) != os.path.realpath(own_directory):
         return segments, True
     job = job_signature(environ)
-    own = [s for s in segments if (run := s.run()) is None or may_be_same_job(job, run.job.signature)]
-    return own or segments, bool(own)
+    own = [segment for segment in segments if _may_be_of_job(segment, job)]
+    return (own, True) if own else (segments, False)
+
+
+def _may_be_of_job(segment: Segment, job: tuple[str, ...]) -> bool:
+    run = segment.run()
+    return run is None or may_be_same_job(job, run.job.signature)
 
 
 def control_roots(directory: str, environ: Mapping[str, str]) -> tuple[str, str]:
-    """Where a sampler keeps its locks and inbox: in the recording, or a spare if that cannot be written."""
+    """Returns the places for a sampler's locks and inbox: the recording, and a spare for a read-only one."""
     spare = f"control-{crc32(os.fsencode(directory)):08x}"
     return directory, os.path.join(default_root(environ), spare)
 
 
 def further_control(root: str, job: Sequence[str], choices: Sequence[str] = ()) -> str:
-    """The folder for a sampler that finds the root taken."""
-    return os.path.join(root, f"{FOLDER_PREFIX}{crc32(' '.join([*job, *choices]).encode()):08x}")
+    """Returns the control folder for a sampler that finds the root taken."""
+    checksum = crc32(" ".join([*job, *choices]).encode())
+    return os.path.join(root, f"{FOLDER_PREFIX}{checksum:08x}")
 
 
 def jobs_samplers(directory: str, environ: Mapping[str, str]) -> list[LiveSampler]:
-    """The live ones that are not another job's, the one that watches the nearest ancestor first."""
+    """Returns a directory's live samplers, but for other jobs'. The one on the nearest ancestor is first."""
     job = job_signature(environ)
-    found = live_samplers(directory) or live_samplers(control_roots(directory, environ)[1])
+    found = live_samplers(directory)
+    if not found:
+        _, spare = control_roots(directory, environ)
+        found = live_samplers(spare)
     own = [sampler for sampler in found if may_be_same_job(job, sampler.job)]
     if len(own) > 1:
-        places = {identity: place for place, identity in enumerate(own_lineage())}
-        own.sort(key=lambda sampler: (places.get(sampler.watched, len(places)), sampler.job != job))
+        distances = {identity: distance for distance, identity in enumerate(own_lineage())}
+        own.sort(key=lambda sampler: (distances.get(sampler.watched, len(distances)), sampler.job != job))
     return own
 
 
 def own_lineage() -> list[str]:
+    """Returns the `procfs.identity` of this process and of each ancestor, nearest first."""
     return list(map(procfs.identity, procfs.ancestry(os.getpid())))
 
 
 def control_directory(directory: str, environ: Mapping[str, str]) -> str | None:
-    """Where the job's live sampler listens, or None if it has none."""
+    """Returns where the job's live sampler listens, or None if it has none."""
     return next((sampler.control for sampler in jobs_samplers(directory, environ)), None)
 
 
 def future_control_directory(directory: str, environ: Mapping[str, str]) -> str:
-    """Where a sampler that the job is only starting will listen."""
+    """Returns where a sampler that the job is only starting will listen."""
     return further_control(directory, job_signature(environ)) if is_live(directory) else directory
 
 
 def recordings_in(root: str) -> list[str]:
+    """Lists the folders in a root."""
     try:
         return [entry.path for entry in os.scandir(root) if entry.is_dir(follow_symlinks=False)]
     except OSError:
@@ -188,24 +236,26 @@ def recordings_in(root: str) -> list[str]:
 
 
 def _local_directory(root: str, pid: int) -> str:
+    """Returns the directory that is named after a process."""
     process = procfs.stat(pid)
     return os.path.join(root, f"{_LOCAL}{pid}-{process.start_ticks if process else 0}")
 
 
 def _caller_name(caller: procfs.Stat) -> str:
-    """Jobs that a runner has put into sessions of their own are told apart by those."""
+    """Names a caller, with our session id: a runner may give each of its jobs a session of its own."""
     return f"{procfs.identity(caller)}:{os.getsid(0)}"
 
 
-def _read_callers(directory: str) -> tuple[list[str], list[str]]:
-    """The callers and the ancestors that `note_caller` has written."""
-    text = (procfs.read_file(os.path.join(directory, _CALLER_FILE)) or b"").decode(errors="replace")
-    names, _, ancestors = text.partition("\n")
-    return names.split(), ancestors.split()
+def _read_caller_note(directory: str) -> _CallerNote:
+    content = procfs.read_file(os.path.join(directory, _CALLER_FILE))
+    if content is None:
+        return _CallerNote([], [])
+    names, _, ancestors = content.decode(errors="replace").partition("\n")
+    return _CallerNote(names.split(), ancestors.split())
 
 
 def _latest(directories: Sequence[str]) -> str | None:
-    """The recording that was last written to."""
+    """Returns the recording that was last written to."""
     existing = filter(os.path.isdir, directories)
     segments = [path for directory in existing for path in segment_paths(directory).values()]
     return os.path.dirname(max(segments, key=os.path.getmtime)) if segments else None

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any, get_args
 
-from ci_gpu.ci.github.steps import GithubSteps
+from ci_gpu.ci.steps import StepWatcher
 from ci_gpu.host.host_sampler import HostSampler
+from ci_gpu.model.devices import Container
 from ci_gpu.model.job import JobStatus
 from ci_gpu.model.records import End, Mark
 from ci_gpu.model.units import NS_PER_S
@@ -21,15 +22,18 @@ from ci_gpu.system.clock import Clock
 from ci_gpu.system.spawn import MessageReader
 
 _PEAK_INTERVAL_IN_TESTS_S = 0.1
+_LONGEST_SLEEP_NS = 2 * NS_PER_S
 _POLL_NS = NS_PER_S // 4  # for what no descriptor tells: a pause that was killed, a process without a pidfd
-_TEST_CHECK_NS = NS_PER_S // 12
+_RENEW_DIRECTORY_EVERY_NS = NS_PER_S // 2
+_CHECK_TESTS_EVERY_NS = NS_PER_S // 12
 _INBOX_REST_NS = NS_PER_S // 10  # after a test's mark, so that a fast suite's marks are read together
 _AFTER_COUNTERS_NS = NS_PER_S  # quick reads go on for this long, to catch the context of a short suite
 _EARLY_MARK_NS = 2 * NS_PER_S  # `ci-gpu watch $$ & ci-gpu mark build` can mark before the sampler is up
+_TEST_RUNNER_KINDS = ("failure", "test_start", "test_end", "fixture", "session_end")
 
 
-class Loop:
-    """Runs until there is a reason to end, and returns that reason."""
+class EventLoop:
+    """Drives the samplers of the devices and the host, and acts on what the job puts in the inbox."""
 
     def __init__(
         self,
@@ -40,23 +44,26 @@ class Loop:
         peak_interval_s: float | None,
         container: ContainerWait | None,
         host: HostSampler,
-        steps: GithubSteps | None,
+        steps: StepWatcher | None,
     ) -> None:
         self._sampler = sampler
         self._recorder = recorder
         self._directory = directory
         self._clock = clock
-        self._peak_interval_s = peak_interval_s
-        self._container = container  # None once it is found
-        self._start_ns = clock.now_ns()
-        self._next_renewal_ns = self._next_test_check_ns = self._inbox_rests_until_ns = 0
+        self._peak_interval_s = peak_interval_s  # None: memory is read between ticks only while tests run
+        self._container_wait = container  # None once it is found
         self._host = host
         self._steps = steps
-        self._quick_until_ns = 0
         self._tests = RunningTests()
         self._last_test_process: str | None = None
-        self._paused = False
-        self._end: End | None = None
+        self._is_paused = False
+        self._end: End | None = None  # set once there is a reason to end
+        self._start_ns = clock.now_ns()
+        self._next_renewal_ns = 0
+        self._next_test_check_ns = 0
+        # These two are 0 while they do not apply.
+        self._inbox_rests_until_ns = 0
+        self._quick_reads_until_ns = 0
 
     def run(
         self,
@@ -65,38 +72,70 @@ class Loop:
         orders: MessageReader | None,
         on_sampling: Callable[[], None],
     ) -> End:
+        """Runs until a signal, a stop, the caller's order or the watched process's end. Returns which it was.
+
+        `on_sampling` is called once, when the devices have answered or cannot do so yet.
+        """
         self._signals = signals
         pidfd = watched.open_descriptor() if watched else None
-        enders = [fd for fd in (signals.descriptor, pidfd, orders.descriptor if orders else None) if fd]
-        must_poll = watched is not None and pidfd is None
+        must_poll_process = watched is not None and pidfd is None
+        end_descriptors = [signals.descriptor]
+        if pidfd is not None:
+            end_descriptors.append(pidfd)
+        if orders:
+            end_descriptors.append(orders.descriptor)
         self._read_inbox()
         readable: list[int] = []
-        announced = False
+        is_starting = True
         while not signals.received:
-            if orders and (orders.descriptor in readable or orders.has_waiting()):
-                self._take_order(orders)
-            elif watched and (must_poll or not announced or pidfd in readable) and watched.has_ended():
-                self._end = End(self._clock.now_ns(), "process_ended")
+            may_have_ended = must_poll_process or is_starting or pidfd in readable
+            self._check_for_end(orders, watched if may_have_ended else None, readable)
             self._step(readable)
             if self._end:
                 break
-            if not announced and (self._container or self._paused or self._sampler.has_answered()):
-                announced = True
+            if is_starting and self._has_started():
+                is_starting = False
                 on_sampling()
-            readable = self._wait(enders, must_poll)
+            readable = self._wait(end_descriptors, must_poll_process)
+        return self._finish(is_attended=orders is not None)
+
+    def _has_started(self) -> bool:
+        """Whether the caller should stop waiting for a first sample."""
+        if self._container_wait or self._is_paused:
+            return True
+        return self._sampler.has_answered()
+
+    def _check_for_end(
+        self, orders: MessageReader | None, watched: WatchedProcess | None, readable: list[int]
+    ) -> None:
+        if orders and (orders.descriptor in readable or orders.has_waiting()):
+            try:
+                exit_status = orders.read_one()
+            except EOFError:
+                exit_status = None
+            self._end = End(self._clock.now_ns(), "process_ended", exit_status)
+        elif watched and watched.has_ended():
+            self._end = End(self._clock.now_ns(), "process_ended")
+
+    def _finish(self, *, is_attended: bool) -> End:
+        """Takes the last messages and readings, and returns the run's last record."""
         self._read_messages()
-        if self._end and self._end.exit_status is not None:
+        end = self._end if self._end else End(0, "signal")
+        if end.exit_status is not None:
             self._end_dead_tests()
-        self._follow_host(is_last=True)
-        end = (self._end or End(0, "signal"))._replace(time_ns=self._clock.now_ns())
-        if was_killed := bool(orders and end.reason == "process_ended" and end.exit_status is None):
-            end = end._replace(job_status="failure")  # `run` always gives a status, unless it is killed
-        # Memory shows what the job left behind.
-        self._read_last(end.time_ns, reads_memory=end.reason in ("process_ended", "stop") and not was_killed)
+        self._host.finish(self._clock.now_ns())
+        self._record_steps()
+        end = end._replace(time_ns=self._clock.now_ns())
+        reads_memory = end.reason in ("process_ended", "stop")  # it shows what the job has left behind
+        lacks_status = end.reason == "process_ended" and end.exit_status is None
+        if is_attended and lacks_status:  # `run` always gives a status, unless it is killed
+            end = end._replace(job_status="failure")
+            reads_memory = False
+        self._read_last(end.time_ns, reads_memory=reads_memory)
         return end
 
     def _read_last(self, now_ns: int, *, reads_memory: bool) -> None:
-        """Before the driver is let go: a job that dies of a fault does so within moments."""
+        """Reads health once more before the driver is let go: a job that dies of a fault does so at once."""
         self._sampler.ask_last_read(now_ns, reads_memory=reads_memory)
         until_ns = now_ns + round(timeouts.LAST_READ_S * NS_PER_S)
         while self._sampler.is_on_last_read():
@@ -107,13 +146,14 @@ class Loop:
             readable = self._clock.wait(self._sampler.descriptors(), now_ns + round(min(left_ns, _POLL_NS)))
             self._sampler.receive(readable, self._clock.now_ns())
 
-    def _wait(self, enders: list[int], must_poll: bool) -> list[int]:
+    def _wait(self, end_descriptors: list[int], must_poll_process: bool) -> list[int]:
+        """Sleeps until there is something to do, and returns the readable descriptors."""
         now_ns = self._clock.now_ns()
-        descriptors = enders + self._sampler.descriptors()
-        is_polling = must_poll or self._paused or self._tests or self._quick_until_ns
-        latest_ns = now_ns + (_POLL_NS if is_polling else 2 * NS_PER_S)
-        if self._container:
-            descriptors.append(self._container.descriptor)
+        descriptors = end_descriptors + self._sampler.descriptors()
+        is_polling = must_poll_process or self._is_paused or self._is_testing()
+        latest_ns = now_ns + (_POLL_NS if is_polling else _LONGEST_SLEEP_NS)
+        if self._container_wait:
+            descriptors.append(self._container_wait.descriptor)
         if self._inbox_rests_until_ns:
             latest_ns = self._inbox_rests_until_ns
         elif self._directory.inbox:
@@ -121,40 +161,49 @@ class Loop:
         return self._clock.wait(descriptors, self._sampler.next_wake_ns(now_ns, latest_ns))
 
     def _step(self, readable: list[int]) -> None:
+        """Does all that is due after one wake-up."""
         now_ns = self._clock.now_ns()
         inbox = self._directory.inbox
-        has_rested = 0 < self._inbox_rests_until_ns <= now_ns
-        if has_rested:  # the plugin does not wake it for every message
+        was_woken = inbox is not None and inbox.descriptor in readable
+        if 0 < self._inbox_rests_until_ns <= now_ns:  # the plugin does not wake it for every message
             self._inbox_rests_until_ns = 0
-        if self._paused or has_rested or (inbox and inbox.descriptor in readable):
             self._read_inbox()
-        if self._container and self._container.found:
-            self._sampler.narrow_to(self._container.found)
-            self._host.follow(self._container.found)
-            self._container = None
-            self._follow_pause()
+        elif was_woken or self._is_paused:
+            self._read_inbox()
+        if self._container_wait and self._container_wait.found:
+            self._follow_container(self._container_wait.found)
         self._sampler.receive(readable, now_ns)
-        self._follow_host()
+        self._host.step(self._clock.now_ns())
+        self._record_steps()
         if why_empty := self._sampler.why_empty():
             self._recorder.warn(f"no GPU to sample: {why_empty}")
-            self._end = self._end or End(now_ns, "no_devices")
+            if self._end is None:
+                self._end = End(now_ns, "no_devices")
         if now_ns >= self._next_renewal_ns:
-            self._next_renewal_ns = now_ns + NS_PER_S // 2
+            self._next_renewal_ns = now_ns + _RENEW_DIRECTORY_EVERY_NS
             self._directory.renew()
-        if 0 < self._quick_until_ns < now_ns:
-            self._quick_until_ns = 0
+        if 0 < self._quick_reads_until_ns < now_ns:
+            self._quick_reads_until_ns = 0
             self._set_pace()
         if self._tests and now_ns >= self._next_test_check_ns:
-            self._next_test_check_ns = now_ns + _TEST_CHECK_NS
+            self._next_test_check_ns = now_ns + _CHECK_TESTS_EVERY_NS
             self._end_dead_tests()
         self._recorder.record_notes()
 
-    def _follow_host(self, *, is_last: bool = False) -> None:
-        self._host.step(self._clock.now_ns(), is_last=is_last)
-        for mark in self._steps.take_marks() if self._steps else ():
-            self._recorder.add(mark)
+    def _follow_container(self, container: Container) -> None:
+        self._sampler.narrow_to(container)
+        self._host.follow(container)
+        self._container_wait = None
+        self._follow_pause()  # which starts the sampling
+
+    def _record_steps(self) -> None:
+        """Records any change of the CI system's step."""
+        if self._steps:
+            for mark in self._steps.take_marks():
+                self._recorder.add(mark)
 
     def _end_dead_tests(self) -> None:
+        """Records an end for each test whose process has died."""
         if dead := self._tests.dead_processes():
             self._read_messages()  # a process may have ended its test just before it left
             for mark in self._tests.ends_for(dead, self._clock.now_ns()):
@@ -162,23 +211,20 @@ class Loop:
                 self._tests.note(mark)
             self._set_pace()
 
-    def _take_order(self, orders: MessageReader) -> None:
-        try:
-            self._end = End(self._clock.now_ns(), "process_ended", orders.read_one())
-        except EOFError:
-            self._end = End(self._clock.now_ns(), "process_ended")
-
     def _read_inbox(self) -> None:
-        stop_asked = self._directory.inbox is not None and self._directory.inbox.clear_wake()
+        """Acts on the new messages, and on any request to stop or to pause."""
+        inbox = self._directory.inbox
+        is_stop_asked = inbox.clear_wake() if inbox else False
         self._read_messages()
-        if stop_asked and not self._end:
+        if is_stop_asked and self._end is None:
             self._end = End(self._clock.now_ns(), "stop")
         self._set_pace()
         self._follow_pause()
 
     def _read_messages(self) -> None:
-        for message in self._directory.inbox.messages() if self._directory.inbox else ():
-            self._on_message(message)
+        if self._directory.inbox:
+            for message in self._directory.inbox.messages():
+                self._on_message(message)
         self._recorder.segment.flush()
 
     def _on_message(self, message: dict[str, Any]) -> None:
@@ -186,51 +232,63 @@ class Loop:
         if not self._start_ns - _EARLY_MARK_NS <= time_ns <= self._clock.now_ns():
             return  # left over from an earlier run
         if message.get("kind") == "stop" and time_ns >= self._start_ns:
-            status = message.get("exit_status")
-            job_status = message.get("job_status")
-            job_status = job_status if job_status in get_args(JobStatus) else None
-            self._end = End(time_ns, "stop", status if type(status) is int else None, job_status)
+            self._end = _end_from(message, time_ns)
         elif record := record_from(message, max(time_ns, self._start_ns), self._recorder.warn):
             self._recorder.add(record, more_follow=True)
-            if type(record) is not Mark or record.kind in (
-                "test_start",
-                "test_end",
-                "fixture",
-                "session_end",
-            ):
+            kind = message["kind"]
+            if kind in _TEST_RUNNER_KINDS:
                 self._inbox_rests_until_ns = time_ns + _INBOX_REST_NS
-            if type(record) is Mark and record.kind in ("test_start", "test_end"):
+            if isinstance(record, Mark) and kind in ("test_start", "test_end"):
                 self._follow_test(record)
 
     def _follow_test(self, mark: Mark) -> None:
+        """Takes note of a test's start or end, and tells the probes if tests run side by side."""
         was_running_tests = bool(self._tests)
         self._tests.note(mark)
         if mark.counters:
-            self._quick_until_ns = mark.time_ns + _AFTER_COUNTERS_NS
+            self._quick_reads_until_ns = mark.time_ns + _AFTER_COUNTERS_NS
+        # Under --pack, one process may take over the memory that another has just freed.
         takes_over = mark.packing is not None and mark.process != self._last_test_process
         self._last_test_process = mark.process
         if self._tests and (was_running_tests or takes_over):
             self._sampler.note_overlapping_test()
 
+    def _is_testing(self) -> bool:
+        return bool(self._tests or self._quick_reads_until_ns)
+
     def _set_pace(self) -> None:
-        seconds = self._peak_interval_s
-        is_testing = bool(self._tests or self._quick_until_ns)
-        if seconds is None and is_testing:
-            seconds = _PEAK_INTERVAL_IN_TESTS_S
-        self._sampler.set_pace(Pace(round(seconds * NS_PER_S) if seconds else None, is_testing))
+        is_testing = self._is_testing()
+        interval_s = self._peak_interval_s
+        if interval_s is None and is_testing:
+            interval_s = _PEAK_INTERVAL_IN_TESTS_S
+        interval_ns = round(interval_s * NS_PER_S) if interval_s else None
+        self._sampler.set_pace(Pace(interval_ns, is_testing))
 
     def _follow_pause(self) -> None:
+        """Lets go of the driver while a `ci-gpu pause` runs, and otherwise has the devices sampled."""
         now_ns = self._clock.now_ns()
-        if not self._paused:
+        was_paused = self._is_paused
+        if not was_paused:
             self._directory.show_driver_held(True)  # first, so that a pause which comes now waits for us
-        was_paused = self._paused
-        self._paused = self._directory.is_pause_wanted()
-        if self._paused:
+        self._is_paused = self._directory.is_pause_wanted()
+        if self._is_paused:
             if not was_paused:
                 self._read_last(now_ns, reads_memory=False)
             self._sampler.hold("paused", now_ns)
             self._directory.show_driver_held(self._sampler.holds_driver(now_ns))
         elif was_paused:
-            self._follow_pause()
-        elif not self._container:
+            self._follow_pause()  # once more, to take the driver's lock before sampling goes on
+        elif not self._container_wait:
             self._sampler.resume()
+
+
+def _end_from(message: dict[str, Any], time_ns: int) -> End:
+    """Makes the last record from a `stop` message, without any field that is not valid."""
+    exit_status = message.get("exit_status")
+    job_status = message.get("job_status")
+    return End(
+        time_ns,
+        "stop",
+        exit_status=exit_status if type(exit_status) is int else None,
+        job_status=job_status if job_status in get_args(JobStatus) else None,
+    )

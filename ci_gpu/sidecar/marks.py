@@ -1,4 +1,4 @@
-"""Checks what the job put in the inbox, and keeps track of which tests are running."""
+"""Turns what the job has put in the inbox into records, and keeps track of which tests are running."""
 
 from typing import Any, get_args
 
@@ -12,74 +12,106 @@ _KINDS = get_args(MarkKind)
 _FAILURE_KINDS = get_args(FailureKind)
 _PACKINGS = get_args(Packing)
 _MAX_RUNNING = 1024
-_MAX_COUNTERS = 256
+_MAX_ROWS = 256
+_MAX_WORD_CHARACTERS = 64
+_MAX_UUID_CHARACTERS = 200
+_MAX_SIZE = 1 << 62
 _COUNTER_DEFAULTS = Counters()
 
 
 def record_from(message: dict[str, Any], time_ns: int, warn: Warn) -> Mark | Failure | None:
+    """Makes a record of a message from the inbox. None if its kind is unknown; a bad field is left out."""
+    kind = message.get("kind")
+    if kind in _KINDS:
+        return _mark(message, time_ns, warn)
+    if kind == "failure" and message.get("failure") in _FAILURE_KINDS:
+        return _failure(message, time_ns)
+    return None
+
+
+def _failure(message: dict[str, Any], time_ns: int) -> Failure:
     get = message.get
-    if get("kind") == "failure" and get("failure") in _FAILURE_KINDS:
-        fields: dict[str, Any] = {
-            name: _size(get(name)) for name in Failure._fields if name.endswith("_bytes")
-        }
-        fields["counters"] = next(iter(_counters([get("counters")])), None)
-        fields["fixture_ticks"] = _ticks(get("fixture_ticks"))
-        test = _text(get("name"), MAX_NAME_CHARACTERS) or ""
-        return Failure(time_ns, message["failure"], test, _text(get("process"), 64), **fields)
-    if get("kind") not in _KINDS:
-        return None
-    name = _text(get("name"), MAX_NAME_CHARACTERS + 1) or ""
+    return Failure(
+        time_ns,
+        message["failure"],
+        test=_text(get("name"), MAX_NAME_CHARACTERS),
+        process=_optional_text(get("process")),
+        requested_bytes=_size(get("requested_bytes")),
+        total_bytes=_size(get("total_bytes")),
+        free_bytes=_size(get("free_bytes")),
+        allowed_bytes=_size(get("allowed_bytes")),
+        counters=next(iter(_counters([get("counters")])), None),
+        fixture_ticks=_tick_ranges(get("fixture_ticks")),
+    )
+
+
+def _mark(message: dict[str, Any], time_ns: int, warn: Warn) -> Mark:
+    get = message.get
+    name = _text(get("name"), MAX_NAME_CHARACTERS + 1)
     if len(name) > MAX_NAME_CHARACTERS:
         warn(f"the name of a phase or test was cut at {MAX_NAME_CHARACTERS} characters")
     return Mark(
         time_ns,
         message["kind"],
         name[:MAX_NAME_CHARACTERS],
-        process=_text(get("process"), 64),
-        outcome=_text(get("outcome"), 64),
+        process=_optional_text(get("process")),
+        outcome=_optional_text(get("outcome")),
         framework_peak_bytes=_size(get("framework_peak_bytes")),
         counters=_counters(get("counters")),
         has_cache=get("has_cache") is True,
         sets_up_shared=get("sets_up_shared") is True,
-        fixture_ticks=_ticks(get("fixture_ticks")),
+        fixture_ticks=_tick_ranges(get("fixture_ticks")),
         packing=get("packing") if get("packing") in _PACKINGS else None,
         booked_need_bytes=_size(get("booked_need_bytes")),
-        first_uuid=_text(get("first_uuid"), 200),
+        first_uuid=_optional_text(get("first_uuid"), _MAX_UUID_CHARACTERS),
         left_torch_idle=get("left_torch_idle") is True,
     )
 
 
-def _ticks(values: object) -> tuple[tuple[int, ...], ...]:
-    pairs = [pair for pair in values[:_MAX_COUNTERS] if type(pair) is list] if type(values) is list else []
-    return tuple(tuple(pair) for pair in pairs if len(pair) == 2 and None not in map(_size, pair))
+def _rows(value: object) -> list[list[Any]]:
+    """Returns the lists in a list of lists. Anything else has none."""
+    if type(value) is not list:
+        return []
+    return [row for row in value[:_MAX_ROWS] if type(row) is list]
 
 
-def _counters(values: object) -> tuple[Counters, ...]:
-    """Each comes as a list of its fields."""
-    rows = [row for row in values[:_MAX_COUNTERS] if type(row) is list] if type(values) is list else []
-    return tuple(Counters(*map(_like, row, _COUNTER_DEFAULTS)) for row in rows)
+def _tick_ranges(value: object) -> tuple[tuple[int, ...], ...]:
+    pairs = [tuple(row) for row in _rows(value) if len(row) == 2]
+    return tuple(pair for pair in pairs if None not in map(_size, pair))
 
 
-def _like(value: Any, default: object) -> Any:
-    """The value, if it can stand in a field that has this default."""
+def _counters(value: object) -> tuple[Counters, ...]:
+    """Reads counters, each of which comes as a list of its fields."""
+    return tuple(Counters(*map(_counter_field, row, _COUNTER_DEFAULTS)) for row in _rows(value))
+
+
+def _counter_field(value: object, default: object) -> Any:
+    """Returns the value if it suits a field that has this default, and else the default."""
     if type(default) is str:
-        return _text(value, 64) or ""
+        return _text(value, _MAX_WORD_CHARACTERS)
     if type(default) is bool:
         return value is True
     return default if _size(value) is None else value
 
 
 def _size(value: object) -> int | None:
-    return value if type(value) is int and 0 <= value < 1 << 62 else None
+    return value if type(value) is int and 0 <= value < _MAX_SIZE else None
 
 
-def _text(value: object, most: int) -> str | None:
-    """Without the lone surrogates that stand for undecodable bytes, which no encoder takes."""
-    return value[:most].encode(errors="replace").decode() if value and isinstance(value, str) else None
+def _text(value: object, max_characters: int) -> str:
+    """Returns a text cut to length, or "" for any other value."""
+    if not isinstance(value, str):
+        return ""
+    # No encoder takes the lone surrogates that stand for undecodable bytes.
+    return value[:max_characters].encode(errors="replace").decode()
+
+
+def _optional_text(value: object, max_characters: int = _MAX_WORD_CHARACTERS) -> str | None:
+    return _text(value, max_characters) or None
 
 
 class RunningTests:
-    """It is true while any test runs."""
+    """The tests that have started and not ended. It is true while there are any."""
 
     def __init__(self) -> None:
         self._names: dict[str | None, str] = {}  # by process, which runs one test at a time
@@ -89,23 +121,33 @@ class RunningTests:
         return bool(self._names)
 
     def note(self, mark: Mark) -> None:
-        process = mark.process
-        if mark.kind == "test_start" and len(self._names) < _MAX_RUNNING:
-            self._names[process] = mark.name
-            if process not in self._is_visible:
-                if len(self._is_visible) > 2 * _MAX_RUNNING:
-                    self._is_visible = {p: seen for p, seen in self._is_visible.items() if p in self._names}
-                self._is_visible[process] = _is_running(process)
+        """Takes note of a test's start or end."""
+        if mark.kind == "test_start":
+            self._start(mark.process, mark.name)
         elif mark.kind == "test_end":
+            process = mark.process
             if process is None:  # xdist's controller knows a crashed worker's test by its name alone
-                process = next((p for p, name in self._names.items() if name == mark.name), None)
+                process = next((runner for runner, name in self._names.items() if name == mark.name), None)
             self._names.pop(process, None)
 
+    def _start(self, process: str | None, name: str) -> None:
+        if len(self._names) >= _MAX_RUNNING:
+            return
+        self._names[process] = name
+        if process in self._is_visible:
+            return
+        if len(self._is_visible) > 2 * _MAX_RUNNING:
+            self._is_visible = {
+                known: visible for known, visible in self._is_visible.items() if known in self._names
+            }
+        self._is_visible[process] = _is_running(process)
+
     def dead_processes(self) -> list[str | None]:
+        """Returns the processes that have died in a test, as far as they can be seen from here."""
         return [process for process in self._names if self._is_visible[process] and not _is_running(process)]
 
     def ends_for(self, dead_processes: list[str | None], time_ns: int) -> list[Mark]:
-        """The marks that these processes could not send themselves."""
+        """Returns the `test_end` marks that these dead processes could not send themselves."""
         return [
             Mark(time_ns, "test_end", self._names[process], process, DIED)
             for process in dead_processes
@@ -114,6 +156,11 @@ class RunningTests:
 
 
 def _is_running(identity: str | None) -> bool:
-    pid, _, start_ticks = (identity or "").partition(":")
-    process = procfs.stat(int(pid)) if pid.isdecimal() else None
-    return process is not None and not process.ended and str(process.start_ticks) == start_ticks
+    """Whether the process that has this `procfs.identity` can be seen running."""
+    if identity is None:
+        return False
+    pid, _, start_ticks = identity.partition(":")
+    process = procfs.running_stat(int(pid)) if pid.isdecimal() else None
+    if process is None:
+        return False
+    return str(process.start_ticks) == start_ticks

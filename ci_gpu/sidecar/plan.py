@@ -1,4 +1,4 @@
-"""All that a sidecar is told. It travels over a pipe, so that no secret is in a command line."""
+"""Gathers all that a sidecar is told. It travels over a pipe, so that no secret is in a command line."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from ci_gpu.sidecar.watched import WatchedProcess
 
 
 class SessionPlan(NamedTuple):
-    """One run of a sidecar. `plan_session` makes it."""
+    """What a sidecar needs to know for one run."""
 
     directory: str
     settings: Settings
@@ -22,15 +22,29 @@ class SessionPlan(NamedTuple):
     watched: WatchedProcess | None
     sampler: LiveSampler  # how it describes itself to the job's other commands
     has_own_devices: bool = False  # it runs beside a sampler of the same job, which lacks them
-    wait_for_predecessor: bool = False
+    wait_for_predecessor: bool = False  # a sampler of the same job may still be on its way out
 
 
 def plan_session(
     directory: str, settings: Settings, environ: Mapping[str, str], watched: WatchedProcess | None
 ) -> SessionPlan:
-    masks = {name: value for name, value in environ.items() if re.fullmatch(MASK_VARIABLES, name)}
-    values = masks | {s.name: None if s.may_be_secret else value for s, value in changed_settings(settings)}
-    choices = tuple(f"{name}={crc32(ascii(value).encode()):08x}" for name, value in sorted(values.items()))
-    identity = watched.identity() if watched else ""
-    sampler = LiveSampler("", os.urandom(16).hex(), os.getsid(0), identity, job_signature(environ), choices)
+    """Plans a new run that records into this directory."""
+    sampler = LiveSampler(
+        control="",  # not known until the sidecar has taken a folder
+        run_id=os.urandom(16).hex(),
+        session_id=os.getsid(0),
+        watched=watched.identity() if watched else "",
+        job=job_signature(environ),
+        choices=_choices(settings, environ),
+    )
     return SessionPlan(directory, settings, dict(environ), watched, sampler)
+
+
+def _choices(settings: Settings, environ: Mapping[str, str]) -> tuple[str, ...]:
+    """Returns `name=checksum` for each mask and each changed setting. A secret's value is left out of it."""
+    values: dict[str, object] = {
+        name: value for name, value in environ.items() if re.fullmatch(MASK_VARIABLES, name)
+    }
+    for setting, value in changed_settings(settings):
+        values[setting.name] = None if setting.may_be_secret else value
+    return tuple(f"{name}={crc32(ascii(value).encode()):08x}" for name, value in sorted(values.items()))

@@ -31,14 +31,16 @@ def prune(root: str, now_s: float, warn: Warn, is_ending: threading.Event) -> No
     for directory in recordings_in(root):
         with contextlib.suppress(OSError, UserError):  # another job may be pruning too
             recording = _if_old(directory, now_s)
-            if recording and recording.unsent_batches:
+            if recording is None:
+                continue
+            if recording.unsent_batches:
                 unsent.append(recording)
-            elif recording:
+            else:
                 _remove(directory)
     dropped = _past_the_limit(unsent)
     if not dropped:
         return
-    warn(_loss(root, dropped))
+    warn(_describe_loss(root, dropped))
     # A warning that comes after the run's end reaches nobody, so the removal is left to the next job.
     if not is_ending.is_set():
         for recording in dropped:
@@ -46,21 +48,28 @@ def prune(root: str, now_s: float, warn: Warn, is_ending: threading.Event) -> No
 
 
 def _if_old(directory: str, now_s: float) -> _OldRecording | None:
+    """Describes a recording if it is over a week old and no sampler has it."""
     paths = list(segment_paths(directory).values())
     age_s = now_s - max(map(os.path.getmtime, paths or [directory]))
     if age_s <= _WEEK_S or live_samplers(directory):
         return None
     from ci_gpu.recording.checkpoint import read_delivery
 
-    deliveries = [read_delivery(Segment(path)) for path in paths]
-    unsent_batches = sum(max(each.unsent, each.metrics_unsent or 0) for each in deliveries)
+    unsent_batches = 0
+    for path in paths:
+        delivery = read_delivery(Segment(path))
+        if delivery.metrics_unsent is None:  # the run has no metrics
+            unsent_batches += delivery.unsent
+        else:
+            unsent_batches += max(delivery.unsent, delivery.metrics_unsent)
     return _OldRecording(directory, age_s, sum(map(os.path.getsize, paths)), unsent_batches)
 
 
 def _past_the_limit(recordings: list[_OldRecording]) -> list[_OldRecording]:
+    """Returns the recordings that do not fit within MAX_UNSENT_BYTES, when the newest are kept first."""
     kept_bytes = 0
     dropped = []
-    for recording in sorted(recordings, key=lambda each: each.age_s):
+    for recording in sorted(recordings, key=lambda recording: recording.age_s):
         if kept_bytes + recording.size_bytes <= MAX_UNSENT_BYTES:
             kept_bytes += recording.size_bytes
         else:
@@ -68,13 +77,13 @@ def _past_the_limit(recordings: list[_OldRecording]) -> list[_OldRecording]:
     return dropped
 
 
-def _loss(root: str, dropped: list[_OldRecording]) -> str:
+def _describe_loss(root: str, dropped: list[_OldRecording]) -> str:
     from ci_gpu.recording.checkpoint import count_batches
 
-    names = ", ".join(os.path.basename(each.directory) for each in dropped[:_MOST_NAMED])
+    names = ", ".join(os.path.basename(recording.directory) for recording in dropped[:_MOST_NAMED])
     if len(dropped) > _MOST_NAMED:
         names += f" and {len(dropped) - _MOST_NAMED:,} more"
-    batches = count_batches(sum(each.unsent_batches for each in dropped))
+    batches = count_batches(sum(recording.unsent_batches for recording in dropped))
     return (
         f"old recordings with unsent batches take over {format_size(MAX_UNSENT_BYTES)} in {root}:"
         f" dropping {names}, with {batches} never sent; send the others with 'ci-gpu flush {root}/*'"

@@ -41,6 +41,10 @@ class Recorder:
             self._tell_user(message)
 
     def add(self, record: Record, *, more_follow: bool = False) -> None:
+        """Records a record without its secrets, and then gives it to each listener.
+
+        With `more_follow`, the write may wait for the next record, or for the segment's `flush`.
+        """
         if type(record) is End:
             self.record_notes()
         elif type(record) is Mark:
@@ -53,11 +57,13 @@ class Recorder:
             listener(record)
 
     def record_notes(self) -> None:
+        """Records the warnings that have been given since the last call."""
         while self._notes:
             self.add(Note(self._clock.now_ns(), self._notes.popleft()))
 
 
 def describe_run(plan: SessionPlan, now_ns: int, warn: Warn) -> RunStart:
+    """Makes a run's first record."""
     settings = plan.settings
     environ = plan.environ
     return RunStart(

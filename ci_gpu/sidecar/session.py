@@ -1,25 +1,25 @@
-"""One run of the sidecar, from its first record to its last flush."""
+"""Sets up one run of the sidecar, and sees it through from its first record to its last flush."""
 
 import threading
 import time
 from collections.abc import Callable
 
 from ci_gpu.ci.containers import wanted_container
-from ci_gpu.ci.github.steps import GithubSteps
+from ci_gpu.ci.steps import watch_steps
 from ci_gpu.ci.tokens import without_tokens
 from ci_gpu.host.host_sampler import HostSampler
 from ci_gpu.model.errors import Warn
 from ci_gpu.model.records import End, RunStart
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.locks import wait_until
-from ci_gpu.sampler.protocol import JobSigns
+from ci_gpu.sampler.protocol import OwnershipHints
 from ci_gpu.sampler.supervisor.plans import plan_probes
 from ci_gpu.sampler.supervisor.sampler import Sampler
 from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.container_wait import ContainerWait
 from ci_gpu.sidecar.directory import ControlDirectory
 from ci_gpu.sidecar.location import default_root
-from ci_gpu.sidecar.loop import Loop
+from ci_gpu.sidecar.loop import EventLoop
 from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.sidecar.prune import prune
 from ci_gpu.sidecar.recorder import Recorder, describe_run
@@ -29,7 +29,7 @@ from ci_gpu.system.spawn import MessageReader
 
 
 class Session:
-    """Joins the sampler, the recorder and the export."""
+    """One run, which connects the samplers to the recorder, and that to the export and other listeners."""
 
     def __init__(self, plan: SessionPlan, clock: Clock, tell_user: Warn) -> None:
         """Raises `directory.Busy` if the job has a live sampler in the directory."""
@@ -47,14 +47,18 @@ class Session:
         on_sampling: Callable[[], None] = lambda: None,
         orders: MessageReader | None = None,
     ) -> End:
-        """`orders` is a pipe on which the caller sends the job's exit status, to end the run."""
+        """Samples until there is a reason to end, and returns the last record.
+
+        `on_sampling` is called once sampling has begun. `orders` is a pipe on which the caller sends
+        the job's exit status, to end the run.
+        """
         settings = self._plan.settings
         environ = self._plan.environ
         warn = self.recorder.warn
         run = describe_run(self._plan, self._clock.now_ns(), warn)
-        pid, start_ticks = self._plan.watched or (None, None)
-        signs = JobSigns(pid, start_ticks, own_container="container.id" in run.job.resource)
-        plans = plan_probes(settings, environ, signs, self._clock, warn)
+        pid, start_ticks = self._plan.watched if self._plan.watched else (None, None)
+        hints = OwnershipHints(pid, start_ticks, in_jobs_container="container.id" in run.job.resource)
+        plans = plan_probes(settings, environ, hints, self._clock, warn)
         if not plans:
             run = run._replace(wire=run.wire._replace(exporting=False))
         self._attach_listeners(run, signals)
@@ -67,8 +71,8 @@ class Session:
         self.recorder.listeners.append(host.notice)
         if container:
             host.await_container()
-        steps = GithubSteps(environ, pid, self._clock) if plans and run.job.system == "github" else None
-        loop = Loop(
+        steps = watch_steps(environ, pid, self._clock) if plans else None
+        loop = EventLoop(
             sampler,
             self.recorder,
             self._directory,
@@ -79,13 +83,13 @@ class Session:
             steps,
         )
 
-        def started() -> None:
+        def on_first_answer() -> None:
             on_sampling()
             signals.leave_to_other_threads()
-            self._prune()
+            self._start_pruning()
 
         try:
-            end = loop.run(signals, self._plan.watched, orders, started)
+            end = loop.run(signals, self._plan.watched, orders, on_first_answer)
         except Exception as error:  # a fault of ci-gpu's own must still end in a flush
             warn(f"sampling ended on an internal error: {type(error).__name__}: {error}")
             end = End(self._clock.now_ns(), "error")
@@ -95,6 +99,7 @@ class Session:
         return end
 
     def _attach_listeners(self, run: RunStart, signals: StopSignals) -> None:
+        """Adds the listeners that the settings ask for. Each is imported only if it is needed."""
         settings = self._plan.settings
         environ = self._plan.environ
         recorder = self.recorder
@@ -120,6 +125,7 @@ class Session:
             self._closers.append(lambda: export.finish(self._export_timeout_s(signals)))
 
     def _attach_publisher(self, run: RunStart) -> None:
+        """Has the devices' memory published for tests that are packed."""
         from ci_gpu.packing.outside.publisher import Publisher
 
         plan = self._plan
@@ -135,16 +141,18 @@ class Session:
             self._closers.append(publisher.close)
 
     def _export_timeout_s(self, signals: StopSignals) -> float:
+        """Returns how long the export may take for its last requests."""
         since_end_s = (self._clock.now_ns() - self._end_ns) / NS_PER_S
         left_s = min(timeouts.EXPORT_ENDS_S - since_end_s, signals.left_s(timeouts.EXPORT_ENDS_S))
         return max(0, min(timeouts.LAST_EXPORT_S, left_s))
 
-    def _prune(self) -> None:
+    def _start_pruning(self) -> None:
         root = default_root(self._plan.environ)
         arguments = (root, time.time(), self.recorder.warn, self._is_ending)
         threading.Thread(target=prune, args=arguments, daemon=True).start()
 
     def _finish(self, sampler: Sampler, end: End) -> None:
+        """Records the end, closes the listeners, and waits briefly for the probes to let go of the driver."""
         probe_deadline_s = time.monotonic() + timeouts.PROBE_EXIT_S
         self._end_ns = end.time_ns
         self._is_ending.set()

@@ -1,4 +1,4 @@
-"""The stop signals, and the promise to be gone within 2.5 s of one."""
+"""Catches the signals that stop the sidecar, and keeps the promise to be gone within 2.5 s of one."""
 
 import math
 import os
@@ -13,7 +13,10 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class StopSignals:
-    """A thread of its own takes the signal, since the main one may be stuck on a dead disk."""
+    """Notes the first stop signal, and ends the process by force if it is still there shortly after.
+
+    A thread of its own does that, since the main one may be stuck on a dead disk.
+    """
 
     def __init__(self, last_resort_status: Callable[[], int] = lambda: 0) -> None:
         self.received = False
@@ -27,11 +30,14 @@ class StopSignals:
         threading.Thread(target=self._guard, args=(caught, last_resort_status), daemon=True).start()
 
     def left_s(self, after_signal_s: float) -> float:
-        """Until that long after the signal; infinite while none has come."""
+        """Returns the time left until `after_signal_s` after the signal, or infinity if none has come."""
         return self._received_s + after_signal_s - time.monotonic()
 
     def leave_to_other_threads(self) -> None:
-        """Call it after starting the threads that run commands, which would inherit the mask."""
+        """Blocks the stop signals in this thread.
+
+        Call it after starting the threads that run commands, since those would inherit the mask.
+        """
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
     def _on_signal(self, *_: object) -> None:

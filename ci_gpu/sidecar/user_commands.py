@@ -7,13 +7,14 @@ from collections.abc import Mapping
 
 from ci_gpu.analysis.devices.owners import DeviceOwners
 from ci_gpu.analysis.idle.stall import StallDetector
+from ci_gpu.ci.processes import without_cleanup_variables
 from ci_gpu.model.errors import Warn
 from ci_gpu.model.records import Fault, Record
 from ci_gpu.settings.thresholds import DEFAULT_STALL_AFTER_NS
 
 
 class StallCommand:
-    """Its output goes to the sidecar's stderr."""
+    """Runs the `--on-stall` command when the job first stalls. Its output goes to the sidecar's stderr."""
 
     def __init__(self, command: str, after_ns: int | None, environ: Mapping[str, str], warn: Warn) -> None:
         self._command = command
@@ -24,45 +25,50 @@ class StallCommand:
         self._pid: int | None = None
 
     def notice(self, record: Record) -> None:
+        """Runs the command if this record completes a stall."""
         self._owners.add(record)
         if self._detector and self._detector.add(record):
             self._detector = None
             self._pid = _spawn("--on-stall", self._command, self._environ, self._warn, keeps_stderr=True)
 
     def close(self) -> None:
-        """It holds the job's stderr, so it must not outlive the run."""
+        """Kills the command. It holds the job's stderr, so it must not outlive the run."""
         if self._pid:
             with contextlib.suppress(OSError):
                 os.killpg(self._pid, signal.SIGKILL)
 
 
 class FaultCommand:
-    """A job ends within moments of a fault, so it has none of the job's streams, and may outlive the run.
+    """Runs the `--on-fault` command at the first hardware fault.
 
     It is there to drain a sick node, so it runs for a fault of any sampled device, whoever used that.
+    A job ends within moments of a fault, so it has none of the job's streams, and may outlive the run.
     """
 
     def __init__(self, command: str, environ: Mapping[str, str], warn: Warn) -> None:
         self._command = command
         self._warn = warn
         self._has_run = False
-        # By this variable GitHub's runner finds the processes that it kills after a job.
-        self._environ = {name: value for name, value in environ.items() if name != "RUNNER_TRACKING_ID"}
+        self._environ = without_cleanup_variables(environ)  # or the CI system would kill it after the job
 
     def notice(self, record: Record) -> None:
-        if type(record) is Fault and record.blame == "hardware" and not self._has_run:
+        """Runs the command if this record is the first fault of the hardware."""
+        if self._has_run or type(record) is not Fault:
+            return
+        if record.blame == "hardware":
             self._has_run = True
-            about = {
+            details = {
                 "CI_GPU_FAULT_UUID": record.uuid,
                 "CI_GPU_FAULT_KIND": record.kind,
                 "CI_GPU_FAULT_MESSAGE": record.message,
             }
-            _spawn("--on-fault", self._command, self._environ | about, self._warn, keeps_stderr=False)
+            _spawn("--on-fault", self._command, self._environ | details, self._warn, keeps_stderr=False)
 
 
 def _spawn(
     flag: str, command: str, environ: Mapping[str, str], warn: Warn, *, keeps_stderr: bool
 ) -> int | None:
+    """Starts a shell command in a session of its own, and returns its pid. If it cannot, it warns."""
     # The job's stdin and stdout are not ours to use.
     quieted = (0,) if keeps_stderr else (0, 2)
     actions = [(os.POSIX_SPAWN_OPEN, descriptor, os.devnull, os.O_RDWR, 0) for descriptor in quieted]

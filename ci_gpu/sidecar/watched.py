@@ -1,4 +1,4 @@
-"""The process whose end ends the run."""
+"""Finds and follows the process whose end ends the run."""
 
 import contextlib
 import os
@@ -10,23 +10,29 @@ from ci_gpu.system import procfs
 
 
 class WatchedProcess(NamedTuple):
+    """A process that a sidecar watches. Its start time tells it from a later one with the same pid."""
+
     pid: int
     start_ticks: int | None  # None where /proc hides it
 
     @classmethod
     def find(cls, pid: int) -> "WatchedProcess":
+        """Looks up the process that has this pid now."""
         process = procfs.stat(pid)
         return cls(pid, process.start_ticks if process else None)
 
     def identity(self) -> str:
+        """Returns its `procfs.identity`, or "" if it cannot be seen."""
         process = procfs.stat(self.pid)
         return procfs.identity(process) if process else ""
 
     def has_ended(self) -> bool:
-        """A zombie has, and so has one whose pid now belongs to another process."""
+        """Whether it has ended. A zombie has, and so has one whose pid belongs to another process by now."""
         if self.start_ticks is not None:
-            process = procfs.stat(self.pid)
-            return process is None or process.ended or process.start_ticks != self.start_ticks
+            process = procfs.running_stat(self.pid)
+            if process is None:
+                return True
+            return process.start_ticks != self.start_ticks
         try:
             os.kill(self.pid, 0)
         except (ProcessLookupError, OverflowError):
@@ -36,14 +42,14 @@ class WatchedProcess(NamedTuple):
         return False
 
     def open_descriptor(self) -> int | None:
-        """One that is readable once the process has ended, where the kernel offers that."""
+        """Opens a descriptor that is readable once the process has ended, if the kernel offers that."""
         with contextlib.suppress(AttributeError, OSError):
             return os.pidfd_open(self.pid)
         return None
 
 
 def calling_shell_pid() -> int:
-    """The parent, or the shell above it where that is a subshell such as `$(ci-gpu start 2>log)`."""
+    """Returns the parent's pid, or that of the shell above a subshell such as `$(ci-gpu start 2>log)`."""
     for process in procfs.ancestry(os.getppid()):
         if not is_subshell(process):
             return process.pid
@@ -51,7 +57,10 @@ def calling_shell_pid() -> int:
 
 
 def find_running(pid: int) -> WatchedProcess | None:
-    """None for pid 0, which is the parent of a process that `docker exec` started."""
+    """Looks up a process to watch, and raises UserError if it is not running.
+
+    It is None for pid 0, which is the parent of a process that `docker exec` started.
+    """
     watched = WatchedProcess.find(pid) if pid else None
     if watched and watched.has_ended():
         raise UserError(f"nothing is sampled: process {pid} is not running")

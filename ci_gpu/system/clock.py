@@ -1,4 +1,4 @@
-"""Time that neither steps nor stops."""
+"""Clocks that never step, and that keep counting while the machine is suspended."""
 
 import select
 import time
@@ -8,12 +8,15 @@ STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
 def steady_ns() -> int:
-    """Comparable between the processes and containers of one host."""
+    """Returns the time since boot, which all processes and containers of one host agree on."""
     return time.clock_gettime_ns(STEADY)
 
 
 class Clock:
-    """Unix time that reads the wall clock once, so that a later step cannot reorder a recording."""
+    """Gives Unix time, and sleeps until a given time.
+
+    It reads the wall clock only once, so that a later step of that clock cannot reorder a recording.
+    """
 
     def __init__(self, offset_ns: int | None = None) -> None:
         self._offset_ns = time.time_ns() - steady_ns() if offset_ns is None else offset_ns
@@ -21,23 +24,27 @@ class Clock:
         self._polled: list[int] = []
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A copy in another process shows the same time."""
+        """Pickles only the offset, so that a copy in another process shows the same time."""
         return Clock, (self._offset_ns,)
 
     def now_ns(self) -> int:
+        """Returns the current Unix time."""
         return time.clock_gettime_ns(STEADY) + self._offset_ns
 
     def from_steady_ns(self, reading_ns: int) -> int:
+        """Converts a value of `steady_ns` to Unix time."""
         return reading_ns + self._offset_ns
 
     def wait(self, descriptors: list[int], until_ns: int) -> list[int]:
-        """Returns the descriptors that can be read, as soon as there is one or the time has come."""
-        if descriptors != self._polled:
-            self._poller, self._polled = select.poll(), descriptors.copy()
+        """Sleeps until a descriptor is readable or the time has come. Returns the readable descriptors."""
+        if descriptors != self._polled:  # they seldom change, so the poll object is kept
+            self._poller = select.poll()
+            self._polled = descriptors.copy()
             for descriptor in descriptors:
                 self._poller.register(descriptor, select.POLLIN)
         left_ns = until_ns - self.now_ns()
+        timeout_ms = left_ns / 1e6 if left_ns > 0 else 0
         readable = []
-        for descriptor, _ in self._poller.poll(left_ns / 1e6 if left_ns > 0 else 0):
+        for descriptor, _ in self._poller.poll(timeout_ms):
             readable.append(descriptor)
         return readable

@@ -1,4 +1,4 @@
-"""Lines for the user on stderr."""
+"""Prints messages for the user on stderr."""
 
 import contextlib
 import os
@@ -7,12 +7,14 @@ import select
 from ci_gpu.model.plain_text import plain
 from ci_gpu.settings import timeouts
 
+_STDERR = 2
 _MAX_CHARACTERS = 900  # under PIPE_BUF in any encoding, so that a pipe with room takes the line whole
 
 
 def say(message: str) -> None:
-    """Never fails and never blocks for long, whatever has become of stderr."""
+    """Prints one line on stderr. It never fails or blocks for long, even if stderr is closed or full."""
     line = f"ci-gpu: {plain(message)[:_MAX_CHARACTERS]}\n"
     with contextlib.suppress(OSError):
-        if select.select([], [2], [], timeouts.STDERR_S)[1]:
-            os.write(2, line.encode(errors="replace"))
+        _, writable, _ = select.select([], [_STDERR], [], timeouts.STDERR_S)
+        if writable:
+            os.write(_STDERR, line.encode(errors="replace"))

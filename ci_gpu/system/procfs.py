@@ -1,4 +1,4 @@
-"""What /proc says about a process. Read directly, as psutil would add a tenth to the sidecar's memory."""
+"""Reads what /proc says about a process. psutil would add a tenth to the sidecar's memory."""
 
 import os
 import time
@@ -6,8 +6,24 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 NS_PER_TICK = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
-_FORKED_WITHOUT_EXEC = 0x40
-_PROCESS_CPU_CLOCK = 2
+_FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
+_PROCESS_CPU_CLOCK = 2  # the kernel's CPUCLOCK_SCHED
+_HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
+_PAGE_BYTES = 4096
+_MAX_NUMBER_CHARACTERS = 40  # with the spaces before it
+
+# Positions in /proc/PID/stat, counted from the first field after the name.
+_STATE = 0
+_PARENT_PID = 1
+_GROUP_ID = 2
+_SESSION_ID = 3
+_FLAGS = 6
+_MINOR_FAULTS = 7
+_CHILDREN_USER_TICKS = 13
+_CHILDREN_SYSTEM_TICKS = 14
+_THREADS = 17
+_START_TICKS = 19
+_RESIDENT_PAGES = 21
 
 
 class Stat(NamedTuple):
@@ -15,11 +31,11 @@ class Stat(NamedTuple):
 
     pid: int
     name: str
-    ended: bool
+    ended: bool  # it is a zombie
     parent_pid: int
     group_id: int
     session_id: int
-    is_bare_fork: bool
+    is_bare_fork: bool  # it has not called exec since it was forked
     start_ticks: int  # since boot; with the pid, it tells a process from a later one with the same number
     state: bytes  # of its main thread
     page_faults: int
@@ -28,6 +44,7 @@ class Stat(NamedTuple):
 
 
 def read_file(path: str) -> bytes | None:
+    """Returns a whole file, or None if it cannot be read."""
     try:
         with open(path, "rb", buffering=0) as stream:
             return stream.read()
@@ -36,15 +53,21 @@ def read_file(path: str) -> bytes | None:
 
 
 def read(pid: int | str, file: str) -> bytes | None:
+    """Returns the whole of /proc/PID/FILE, or None if it cannot be read."""
     return read_file(f"/proc/{pid}/{file}")
 
 
+def read_or_empty(pid: int | str, file: str) -> bytes:
+    """Returns the whole of /proc/PID/FILE, or no bytes if it cannot be read."""
+    return read(pid, file) or b""
+
+
 def read_page(path: str) -> bytes:
-    """The start of a file, in half the time of `read_file`. Empty if it cannot be read."""
+    """Returns a file's first 4 KiB, or no bytes if it cannot be read. It is twice as fast as `read_file`."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            return os.read(descriptor, 4096)
+            return os.read(descriptor, _PAGE_BYTES)
         finally:
             os.close(descriptor)
     except OSError:
@@ -52,49 +75,71 @@ def read_page(path: str) -> bytes:
 
 
 def number(text: bytes, key: bytes) -> int | None:
-    """The one that follows `key` at the start of a line."""
-    start = 0 if text.startswith(key) else text.find(b"\n" + key) + 1 or len(text)
-    words = text[start + len(key) : start + len(key) + 40].split(None, 1)
-    return int(words[0]) if words and words[0].isdigit() else None
+    """Returns the whole number that follows `key` at the start of a line, or None if there is none."""
+    if text.startswith(key):
+        start = len(key)
+    elif (newline := text.find(b"\n" + key)) >= 0:
+        start = newline + 1 + len(key)
+    else:
+        return None
+    words = text[start : start + _MAX_NUMBER_CHARACTERS].split(None, 1)
+    if words and words[0].isdigit():
+        return int(words[0])
+    return None
 
 
 def stat(pid: int) -> Stat | None:
+    """Reads /proc/PID/stat. Returns None if the process is gone or hidden."""
+    # The name is in parentheses, and may itself have spaces and parentheses.
     head, found, tail = read_page(f"/proc/{pid}/stat").rpartition(b") ")
     if not found:
         return None
-    fields = tail.split(None, 22)
+    name = head.partition(b"(")[2].decode(errors="replace")
+    fields = tail.split(None, _RESIDENT_PAGES + 1)
+    # A main thread that left before the others also shows as a zombie.
+    has_ended = fields[_STATE] in (b"Z", b"X") and int(fields[_THREADS]) <= 1
+    reaped_ticks = int(fields[_CHILDREN_USER_TICKS]) + int(fields[_CHILDREN_SYSTEM_TICKS])
     return Stat(
         pid,
-        head.partition(b"(")[2].decode(errors="replace"),
-        # A main thread that left before the others also shows as a zombie.
-        fields[0] in (b"Z", b"X") and int(fields[17]) <= 1,
-        int(fields[1]),
-        int(fields[2]),
-        int(fields[3]),
-        bool(int(fields[6]) & _FORKED_WITHOUT_EXEC),
-        int(fields[19]),
-        fields[0],
-        int(fields[7]),
-        (int(fields[13]) + int(fields[14])) * NS_PER_TICK,
-        int(fields[21]),
+        name,
+        has_ended,
+        int(fields[_PARENT_PID]),
+        int(fields[_GROUP_ID]),
+        int(fields[_SESSION_ID]),
+        bool(int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC),
+        int(fields[_START_TICKS]),
+        fields[_STATE],
+        int(fields[_MINOR_FAULTS]),
+        reaped_ticks * NS_PER_TICK,
+        int(fields[_RESIDENT_PAGES]),
     )
 
 
+def running_stat(pid: int) -> Stat | None:
+    """Reads /proc/PID/stat of a process that is running. Returns None for a zombie too."""
+    process = stat(pid)
+    return None if process is None or process.ended else process
+
+
 def cpu_ns(pid: int) -> int | None:
-    """Of all its threads, by the clock that clock_getcpuclockid(3) names. None for a thread's id."""
+    """Returns the CPU time of all of a process's threads. None if it is gone, or `pid` is a thread's id."""
     try:
-        return time.clock_gettime_ns(~pid << 3 | _PROCESS_CPU_CLOCK)
+        return time.clock_gettime_ns(~pid << 3 | _PROCESS_CPU_CLOCK)  # the id of clock_getcpuclockid(3)
     except OSError:
         return None
 
 
 def environ(pid: int) -> dict[bytes, bytes]:
-    """It can hang on a process that is stuck, and it has secrets."""
-    return dict(entry.partition(b"=")[::2] for entry in (read(pid, "environ") or b"").split(b"\0"))
+    """Returns the variables that a process was started with.
+
+    They may hold secrets, and the read can hang on a process that is stuck.
+    """
+    entries = (entry.partition(b"=") for entry in read_or_empty(pid, "environ").split(b"\0"))
+    return {name: value for name, _, value in entries}
 
 
 def network_namespace(pid: int) -> int | None:
-    """A number that processes share if they are in the same one. Unlike ns/net, anyone may read it."""
+    """Returns a number that identifies a process's network namespace. Unlike ns/net, anyone may read it."""
     try:
         return os.stat(f"/proc/{pid}/net/dev").st_ino
     except OSError:
@@ -102,51 +147,67 @@ def network_namespace(pid: int) -> int | None:
 
 
 def status_field(pid: int, key: str) -> list[str]:
-    for line in (read(pid, "status") or b"").decode(errors="replace").split("\n"):
+    """Returns the words after `key` in /proc/PID/status, or none if it has no such line."""
+    for line in read_or_empty(pid, "status").decode(errors="replace").split("\n"):
         if line.startswith(key + ":"):
             return line.split()[1:]
     return []
 
 
 def identity(process: Stat) -> str:
-    """`<pid in its own namespace>:<start ticks>`: the same from inside its container and from the host."""
-    own_pid = (status_field(process.pid, "NSpid") or [str(process.pid)])[-1]
-    return f"{own_pid}:{process.start_ticks}"
+    """Returns a name for a process that is the same inside its container and on the host.
+
+    It is `<pid in its own namespace>:<start ticks>`.
+    """
+    pids = status_field(process.pid, "NSpid")
+    innermost_pid = pids[-1] if pids else process.pid
+    return f"{innermost_pid}:{process.start_ticks}"
 
 
 def ancestry(pid: int) -> Iterator[Stat]:
-    """The process, then each ancestor that can be seen."""
-    seen = set()
-    while pid > 0 and pid not in seen and (process := stat(pid)):
+    """Yields a process, then its parent, and so on as far as they can be seen."""
+    seen = set()  # a reused pid could make a loop
+    while pid > 0 and pid not in seen:
+        process = stat(pid)
+        if process is None:
+            return
         seen.add(pid)
         yield process
         pid = process.parent_pid
 
 
+def all_pids() -> set[int]:
+    """Lists the processes that can be seen. Raises OSError without /proc."""
+    return set(map(int, filter(str.isdecimal, os.listdir("/proc"))))
+
+
 def group_is_alive(group_id: int) -> bool:
-    """Zombies do not count: in some containers nothing ever reaps them."""
+    """Whether a process group has a running member. Zombies do not count: some containers never reap them."""
     try:
         os.killpg(group_id, 0)
-        processes = (stat(int(name)) for name in os.listdir("/proc") if name.isdecimal())
+        pids = all_pids()
     except OSError:
         return False
-    return any(process and process.group_id == group_id and not process.ended for process in processes)
+    processes = filter(None, map(running_stat, pids))
+    return any(process.group_id == group_id for process in processes)
 
 
 def in_host_pid_namespace() -> bool:
+    """Whether this process sees the host's pids, and not a container's."""
     try:
-        return os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
+        return os.readlink("/proc/self/ns/pid") == _HOST_PID_NAMESPACE
     except OSError:
         return False
 
 
 def shows_own_pid_namespace() -> bool:
-    """Otherwise its pids are not those that system calls take."""
-    own = read_page("/proc/self/stat")
-    return own.partition(b" ")[0] == b"%d" % os.getpid()
+    """Whether the pids in /proc are the ones that this process's system calls take."""
+    own_pid, _, _ = read_page("/proc/self/stat").partition(b" ")
+    return own_pid == b"%d" % os.getpid()
 
 
 def program_name(pid: int) -> str | None:
+    """Returns the file name of a process's executable, or None if it cannot be read."""
     try:
         return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
     except OSError:

@@ -9,9 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 FIRST_PASSED_DESCRIPTOR = 3
-_LENGTH_BYTES = 4
+_LENGTH_BYTES = 4  # a message is its length, and then a pickle
+_READ_BYTES = 65536
 
 # The child gets this process's import path, so neither the job's PYTHONPATH nor its checkout can add code.
+# Its arguments are the module, the first descriptor to close, and that path.
 _BOOTSTRAP = (
     "import os,sys;os.closerange(int(sys.argv[2]),2**31-1);sys.path[:]=sys.argv[3:];"
     "__import__(sys.argv[1],fromlist=['main']).main()"
@@ -21,24 +23,26 @@ _BOOTSTRAP = (
 def spawn_module(
     module: str, environ: Mapping[str, str], descriptors: Sequence[int], *, keep_stderr: bool = False
 ) -> int:
-    """Runs `module.main()` in a session of its own, with `descriptors` as 3, 4... and none of the job's."""
+    """Runs `module.main()` in a new process with a session of its own, and returns its pid.
+
+    The process gets `descriptors` as numbers 3, 4 and so on, and none of the job's.
+    """
     first_unused = FIRST_PASSED_DESCRIPTOR + len(descriptors)
+    # The copies lie above the target numbers, so that putting one in place cannot overwrite another.
     copies = [fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, first_unused) for descriptor in descriptors]
-    actions: list[tuple[Any, ...]] = [
+    passing = [
         (os.POSIX_SPAWN_DUP2, copy, target) for target, copy in enumerate(copies, FIRST_PASSED_DESCRIPTOR)
     ]
-    silenced = (0, 1) if keep_stderr and os.get_inheritable(2) else (0, 1, 2)
-    actions += [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in silenced]
-    flags = ["-I", "-S", *(["-B"] if sys.dont_write_bytecode else [])]
-    if sys.pycache_prefix:
-        flags += ["-X", f"pycache_prefix={sys.pycache_prefix}"]
-    argv = [sys.executable, *flags, "-c", _BOOTSTRAP, module, str(first_unused), *_import_path(environ)]
+    shares_stderr = keep_stderr and os.get_inheritable(2)
+    silenced_streams = (0, 1) if shares_stderr else (0, 1, 2)
+    silencing = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in silenced_streams]
+    arguments = [module, str(first_unused), *_import_path(environ)]
     try:
         return os.posix_spawn(
             sys.executable,
-            argv,
+            [sys.executable, *_interpreter_flags(), "-c", _BOOTSTRAP, *arguments],
             environ,
-            file_actions=actions,
+            file_actions=[*passing, *silencing],
             setsid=True,
             setsigmask=(),
             setsigdef=(signal.SIGTERM, signal.SIGCHLD),
@@ -48,22 +52,46 @@ def spawn_module(
             os.close(copy)
 
 
+def _interpreter_flags() -> list[str]:
+    """Returns flags for an isolated Python that treats bytecode files as this one does."""
+    flags = ["-I", "-S"]
+    if sys.dont_write_bytecode:
+        flags.append("-B")
+    if sys.pycache_prefix:
+        flags += ["-X", f"pycache_prefix={sys.pycache_prefix}"]
+    return flags
+
+
 def _import_path(environ: Mapping[str, str]) -> list[str]:
+    """Returns this process's import path, with the job's folders last.
+
+    They are not dropped, since ci-gpu's dependencies may be in one of them.
+    """
     package_root = os.path.abspath(os.path.join(__file__, "../../.."))
-    jobs_own = {"", ".", environ.get("PWD", ""), *environ.get("PYTHONPATH", "").split(":")}
-    # The job's folders go last and are not dropped: ci-gpu's dependencies may be in one of them.
-    return list(dict.fromkeys([*sorted(sys.path, key=jobs_own.__contains__), package_root]))
+    job_folders = {"", ".", environ.get("PWD", ""), *environ.get("PYTHONPATH", "").split(":")}
+    folders = sorted(sys.path, key=lambda folder: folder in job_folders)
+    return list(dict.fromkeys([*folders, package_root]))
+
+
+def has_exited(child_pid: int) -> bool:
+    """Whether a child has ended. If it has, it is reaped. It never waits."""
+    try:
+        reaped_pid, _ = os.waitpid(child_pid, os.WNOHANG)
+    except ChildProcessError:  # the program that we run in has reaped it
+        return True
+    return reaped_pid != 0
 
 
 def send_message(descriptor: int, message: object) -> None:
+    """Writes one object to a pipe whose other end has a `MessageReader`."""
     payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    frame = len(payload).to_bytes(_LENGTH_BYTES, "big") + payload
-    while frame:
-        frame = frame[os.write(descriptor, frame) :]
+    unsent = len(payload).to_bytes(_LENGTH_BYTES, "big") + payload
+    while unsent:
+        unsent = unsent[os.write(descriptor, unsent) :]
 
 
 class MessageReader:
-    """Messages from a private pipe to one of ci-gpu's own processes."""
+    """Reads the objects that one of ci-gpu's own processes sends over a private pipe."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -71,23 +99,26 @@ class MessageReader:
         self._waiting: list[Any] = []
 
     def read_some(self) -> list[Any]:
-        """The messages that one read completes. Raises EOFError once the sender is gone."""
-        chunk = os.read(self.descriptor, 65536)
+        """Reads once, and returns the messages that are complete. Raises EOFError once the sender is gone."""
+        chunk = os.read(self.descriptor, _READ_BYTES)
         if not chunk:
             raise EOFError
         self._buffer += chunk
         messages = []
-        while len(self._buffer) >= (
-            end := _LENGTH_BYTES + int.from_bytes(self._buffer[:_LENGTH_BYTES], "big")
-        ):
+        while self._buffer:
+            end = _LENGTH_BYTES + int.from_bytes(self._buffer[:_LENGTH_BYTES], "big")
+            if len(self._buffer) < end:
+                break
             messages.append(pickle.loads(self._buffer[_LENGTH_BYTES:end]))
             self._buffer = self._buffer[end:]
         return messages
 
     def has_waiting(self) -> bool:
+        """Whether `read_one` has a message in hand, which polling the descriptor would not show."""
         return bool(self._waiting)
 
     def read_one(self) -> Any:
+        """Waits for the next message and returns it. Raises EOFError once the sender is gone."""
         while not self._waiting:
             self._waiting = self.read_some()
         return self._waiting.pop(0)

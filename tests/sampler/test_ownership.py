@@ -5,7 +5,7 @@ import pytest
 
 from ci_gpu.model.devices import Container, Process
 from ci_gpu.sampler.probe.ownership import Ownership
-from ci_gpu.sampler.protocol import JobSigns
+from ci_gpu.sampler.protocol import OwnershipHints
 from ci_gpu.system import procfs
 from tests.support.program import wait_for
 
@@ -26,12 +26,12 @@ def describe(pid, signs, environ=None, container=None, local=True):
 
 
 def other_job(started_ticks_after, pid):
-    return JobSigns(2**22 + 1, procfs.stat(pid).start_ticks + started_ticks_after)
+    return OwnershipHints(2**22 + 1, procfs.stat(pid).start_ticks + started_ticks_after)
 
 
 def test_a_descendant_is_the_jobs(sleeper):
     own = procfs.stat(os.getpid())
-    holder = describe(sleeper(), JobSigns(own.pid, own.start_ticks))
+    holder = describe(sleeper(), OwnershipHints(own.pid, own.start_ticks))
     assert (holder.owner, holder.name, holder.memory_bytes) == ("job", "sleep", 5)
     assert holder.lineage[1] == procfs.identity(own)
 
@@ -39,7 +39,7 @@ def test_a_descendant_is_the_jobs(sleeper):
 @pytest.mark.parametrize("variable", ["RUNNER_TRACKING_ID", "BUILDKITE_JOB_ID"])
 @pytest.mark.parametrize(("value", "owner"), [("ours", "job"), ("theirs", "foreign")])
 def test_the_jobs_id_in_the_environment_decides(sleeper, variable, value, owner):
-    assert describe(sleeper(**{variable: value}), JobSigns(), {variable: "ours"}).owner == owner
+    assert describe(sleeper(**{variable: value}), OwnershipHints(), {variable: "ours"}).owner == owner
 
 
 def test_an_older_process_is_foreign_and_a_younger_one_unknown(sleeper):
@@ -49,8 +49,8 @@ def test_an_older_process_is_foreign_and_a_younger_one_unknown(sleeper):
 
 def test_a_process_in_the_jobs_container_is_the_jobs(sleeper):
     pid = sleeper()
-    assert describe(pid, other_job(1, pid)._replace(own_container=True)).owner == "job"
-    assert describe(pid, JobSigns(), container=Container("f" * 64, "", {}, (), {})).owner == "unknown"
+    assert describe(pid, other_job(1, pid)._replace(in_jobs_container=True)).owner == "job"
+    assert describe(pid, OwnershipHints(), container=Container("f" * 64, "", {}, (), {})).owner == "unknown"
 
 
 def test_a_hosts_pid_is_not_looked_up_inside_a_namespace(sleeper, monkeypatch):
@@ -61,4 +61,4 @@ def test_a_hosts_pid_is_not_looked_up_inside_a_namespace(sleeper, monkeypatch):
 
 @pytest.mark.parametrize(("value", "is_kept"), [("12:3456", True), ("a secret", False)])
 def test_a_process_names_the_test_process_that_started_it(sleeper, value, is_kept):
-    assert (describe(sleeper(CI_GPU_TEST_PROCESS=value), JobSigns()).lineage[-1] == value) == is_kept
+    assert (describe(sleeper(CI_GPU_TEST_PROCESS=value), OwnershipHints()).lineage[-1] == value) == is_kept

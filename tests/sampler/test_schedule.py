@@ -1,26 +1,26 @@
 from ci_gpu.model.records import Gap
-from ci_gpu.sampler.probe.schedule import Schedule
-from ci_gpu.sampler.supervisor.gaps import Gaps
+from ci_gpu.sampler.probe.schedule import TickSchedule
+from ci_gpu.sampler.supervisor.gaps import GapTracker
 
 MS = 1_000_000
 
 
 def gaps_from(first_tick_ms):
     recorded = []
-    gaps = Gaps(0, 1000 * MS, recorded.append)
+    gaps = GapTracker(0, 1000 * MS, recorded.append)
     gaps.add_tick(first_tick_ms * MS, "starting", {})
     return gaps, recorded
 
 
 def test_ticks_do_not_drift_however_late_each_wake_up_is():
-    schedule = Schedule(100 * MS, 1000 * MS, 0)
+    schedule = TickSchedule(100 * MS, 1000 * MS, 0)
     for number in range(1000):
         assert not schedule.skip_late_ticks(schedule.next_tick_ns + 40 * MS)
         assert schedule.take_tick() == (100 + 1000 * number) * MS
 
 
 def test_late_ticks_are_skipped_and_not_made_up():
-    assert Schedule(1000 * MS, 1000 * MS, 3600 * MS).take_tick() == 4000 * MS
+    assert TickSchedule(1000 * MS, 1000 * MS, 3600 * MS).take_tick() == 4000 * MS
     gaps, recorded = gaps_from(0)
     gaps.add_tick(4000 * MS, "suspended", {})
     assert recorded == [Gap(1000 * MS, 3000 * MS, "suspended")]

@@ -1,36 +1,42 @@
-"""The probe's end of its connection to the sampler."""
+"""The probe's end of its connection to the sidecar."""
 
 from ci_gpu.sampler.heartbeat import MAX_KEY_BYTES, Heartbeat
-from ci_gpu.sampler.protocol import Command, Message, Tick
+from ci_gpu.sampler.protocol import Command, Message, TickResult
 from ci_gpu.system.clock import Clock
 from ci_gpu.system.spawn import MessageReader, send_message
 
 
-class Channel:
-    """Messages gather until `flush`, so that a tick wakes the sampler once."""
+class ProbeChannel:
+    """Sends the probe's messages, receives its commands, and keeps its heartbeat up to date.
+
+    Messages gather until `flush`, so that a tick wakes the sidecar only once.
+    """
 
     def __init__(self, commands: MessageReader, descriptor: int, heartbeat: Heartbeat, clock: Clock) -> None:
         self.heartbeat = heartbeat
+        self.source = ""  # the name of the one in use
         self._commands = commands
         self._descriptor = descriptor
         self._clock = clock
         self._polled = [commands.descriptor]
         self._unsent: list[object] = []
-        self._ticks = 0
-        self._keys: dict[str, bytes] = {}
-        self.source = ""
+        self._sent_ticks = 0
+        self._heartbeat_keys: dict[str, bytes] = {}  # by device; kept, to save encoding one for each call
 
     def send(self, message: Message) -> None:
-        if type(message) is Tick:
-            self._ticks += 1
+        """Queues a message."""
+        if type(message) is TickResult:
+            self._sent_ticks += 1
             self._unsent.append(message.pack())
         else:
             self._unsent.append(message)
 
     def send_first(self, message: Message) -> None:
+        """Queues a message ahead of those that are waiting."""
         self._unsent.insert(0, message)
 
     def flush(self) -> None:
+        """Sends the queued messages."""
         if self._unsent:
             messages = self._unsent
             self._unsent = []
@@ -38,25 +44,31 @@ class Channel:
 
     @property
     def has_unrecorded_tick(self) -> bool:
-        return self.heartbeat.recorded_ticks < self._ticks
+        """Whether the sidecar has yet to put the latest tick into the recording."""
+        return self.heartbeat.recorded_ticks < self._sent_ticks
 
     def next_command(self, until_ns: int) -> Command | None:
-        """Sleeps until one comes, or until that time. Raises EOFError once the probe is dismissed."""
+        """Flushes, and sleeps until a command comes. Returns None if none has come by `until_ns`.
+
+        Raises EOFError once the probe is dismissed.
+        """
         self.flush()
-        self.heartbeat.work_on(b"\0")
+        self.heartbeat.set_key(b"\0")
         self.heartbeat.expect_beat_in(max(0, until_ns - self._clock.now_ns()))
         has_command = self._commands.has_waiting() or self._clock.wait(self._polled, until_ns)
         self.heartbeat.beat()
         return self._commands.read_one() if has_command else None
 
     def use_source(self, name: str) -> None:
+        """Notes which source the probe calls from now on."""
         self.source = name
-        self._keys = {}
+        self._heartbeat_keys = {}
         self.working_on("")
 
-    def working_on(self, key: str) -> None:
-        """If the probe hangs or dies now, this device of the source is to blame."""
-        if key not in self._keys:
-            self._keys[key] = f"{self.source}\t{key}".encode()[:MAX_KEY_BYTES] + b"\0"
-        self.heartbeat.work_on(self._keys[key])
+    def working_on(self, device_key: str) -> None:
+        """Names the device to blame if the probe hangs or dies now. "" blames the source as a whole."""
+        if device_key not in self._heartbeat_keys:
+            key = f"{self.source}\t{device_key}".encode()
+            self._heartbeat_keys[device_key] = key[:MAX_KEY_BYTES] + b"\0"
+        self.heartbeat.set_key(self._heartbeat_keys[device_key])
         self.heartbeat.beat()

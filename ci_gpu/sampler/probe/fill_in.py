@@ -1,4 +1,4 @@
-"""Fills in what the source in use lacks from its vendor's later sources, metric by metric."""
+"""Fills in the metrics that the source in use lacks, from its vendor's later sources."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -8,17 +8,20 @@ from ci_gpu.devices.stand_by import Answer, StandBy
 from ci_gpu.model.devices import Device
 from ci_gpu.settings import timeouts
 
-_MAIN = ("utilization", "memory_used_bytes")
-_ALL = (*_MAIN, "temperature_c", "power_w", "clock_mhz")
+_MAIN_METRICS = ("utilization", "memory_used_bytes")
+_ALL_METRICS = (*_MAIN_METRICS, "temperature_c", "power_w", "clock_mhz")
 _NOT_WORTH_A_TOOL = "clock_mhz"
 # Sources count memory differently, so all of its figures come from one.
 _WITH_USED_MEMORY = ("memory_total_bytes", "memory_free_bytes", "gtt_used_bytes", "gtt_total_bytes")
 
-Missing = dict[str, list[str]]  # metrics, by UUID
+_MissingMetrics = dict[str, list[str]]  # by UUID
 
 
 class FillIn:
-    """A figure of the source in use is never replaced. A tool that lacks a metric too is not asked again."""
+    """Asks the stand-by sources, in order, for each metric that a reading lacks.
+
+    A figure of the source in use is never replaced. A tool that lacks a metric too is not asked again.
+    """
 
     def __init__(
         self,
@@ -34,67 +37,99 @@ class FillIn:
         self._note_source = note_source
         self._is_believable_power = is_believable_power
         self._devices = {device.uuid: device for device in devices}
-        self._gives: dict[tuple[str, str, str], bool] = {}  # by source, UUID and metric
+        self._has_metric: dict[tuple[str, str, str], bool] = {}  # by stand-by, UUID and metric, once asked
 
     def complete(
         self, metrics: Mapping[str, MetricValues], sensed: Collection[str], wait_s: float | None = None
     ) -> None:
-        """`sensed` has the devices whose sensors have all been asked. Only a look waits for a tool."""
-        is_awaited = False
+        """Adds missing figures to `metrics`, which is by UUID.
+
+        `sensed` has the devices whose sensors have all been asked; the others get only the main metrics.
+        A tick never waits for a tool. A single look waits for `wait_s`.
+        """
+        is_earlier_one_awaited = False
         for stand_by in self._stand_bys:
-            missing = {} if is_awaited else self._missing(stand_by, metrics, sensed)
+            missing = {} if is_earlier_one_awaited else self._missing(stand_by, metrics, sensed)
             if not missing:
                 stand_by.forget()
-            elif (answer := self._ask(stand_by, missing, wait_s)) is None:
-                is_awaited = True
-            else:
-                for uuid in missing.keys() & answer.keys():
-                    self._take(stand_by.name, missing[uuid], answer[uuid], metrics[uuid])
+                continue
+            answer = self._ask(stand_by, missing, wait_s)
+            if answer is None:
+                is_earlier_one_awaited = True
+                continue
+            for uuid in missing.keys() & answer.keys():
+                self._copy_figures(stand_by.name, missing[uuid], answer[uuid], metrics[uuid])
 
     def _missing(
         self, stand_by: StandBy, metrics: Mapping[str, MetricValues], sensed: Collection[str]
-    ) -> Missing:
+    ) -> _MissingMetrics:
+        """Returns the metrics for which this stand-by should be asked."""
         missing = {}
         for uuid, values in metrics.items():
-            names = [name for name in (_ALL if uuid in sensed else _MAIN) if values[name] is None]
+            wanted = _ALL_METRICS if uuid in sensed else _MAIN_METRICS
+            names = [name for name in wanted if values[name] is None]
             if stand_by.is_costly:
-                names = [
-                    n for n in names if self._gives.get((stand_by.name, uuid, n), n != _NOT_WORTH_A_TOOL)
-                ]
-            if names and values["status"] != "lost" and not self._source.is_asleep(self._devices[uuid]):
+                names = [name for name in names if self._is_worth_a_run(stand_by.name, uuid, name)]
+            if names and self._may_be_asked(values):
                 missing[uuid] = names
         return missing
 
-    def _ask(self, stand_by: StandBy, missing: Missing, wait_s: float | None) -> Answer | None:
+    def _is_worth_a_run(self, tool: str, uuid: str, metric: str) -> bool:
+        return self._has_metric.get((tool, uuid, metric), metric != _NOT_WORTH_A_TOOL)
+
+    def _may_be_asked(self, values: MetricValues) -> bool:
+        """A lost device has no figures, and a sleeping one must not be woken."""
+        return values["status"] != "lost" and not self._source.is_asleep(self._devices[values["uuid"]])
+
+    def _ask(self, stand_by: StandBy, missing: _MissingMetrics, wait_s: float | None) -> Answer | None:
+        """Returns a stand-by's answer, or None if it has none yet."""
         self._source.host.working_on("")
         if wait_s is None:
             return stand_by.read(missing, 0)
-        if any(name in _MAIN for names in missing.values() for name in names):
+        if any(name in _MAIN_METRICS for names in missing.values() for name in names):
             wait_s = timeouts.FILL_IN_S
-        answers = (stand_by.read(missing, each_s) for each_s in short_waits_s(self._source.host, wait_s))
-        return next(filter(None, answers), None)
+        for short_wait_s in short_waits_s(self._source.host, wait_s):
+            if answer := stand_by.read(missing, short_wait_s):
+                return answer
+        return None
 
-    def _take(self, source: str, names: Sequence[str], found: MetricValues, values: MetricValues) -> None:
+    def _copy_figures(
+        self, stand_by: str, names: Sequence[str], found: MetricValues, values: MetricValues
+    ) -> None:
+        """Copies the named metrics of one device from what a stand-by has `found` into its `values`."""
         uuid = values["uuid"]
         for name in names:
             figure = found.get(name)
-            if figure is None or (name == "power_w" and not self._is_believable_power(uuid, figure)):
-                self._gives.setdefault((source, uuid, name), False)
+            if not self._is_usable(uuid, name, figure):
+                self._has_metric.setdefault((stand_by, uuid, name), False)
                 continue
-            self._gives[source, uuid, name] = True
+            self._has_metric[stand_by, uuid, name] = True
             values[name] = figure
-            self._note_source(uuid, name, source)
+            self._note_source(uuid, name, stand_by)
             if name == "memory_used_bytes":
                 values.update({other: found[other] for other in _WITH_USED_MEMORY})
-                _widen_times(values, found, self._source.host.clock.now_ns())
-        if values["status"] in ("error", "denied") and all(values[name] is not None for name in _MAIN):
+                _widen_read_times(values, found, self._source.host.clock.now_ns())
+        has_main_metrics = all(values[name] is not None for name in _MAIN_METRICS)
+        if has_main_metrics and values["status"] in ("error", "denied"):
             values["status"] = None
 
+    def _is_usable(self, uuid: str, metric: str, figure: float | None) -> bool:
+        if figure is None:
+            return False
+        if metric == "power_w":
+            return self._is_believable_power(uuid, figure)
+        return True
 
-def _widen_times(values: MetricValues, found: MetricValues, now_ns: int) -> None:
-    """A tool read it before the tick, and a test must not be given memory from before its start."""
-    if found["read_start_ns"] is not None:
-        values["read_start_ns"] = min(
-            found["read_start_ns"], values["read_start_ns"] or found["read_start_ns"]
-        )
-        values["read_end_ns"] = max(found["read_end_ns"], values["read_end_ns"] or now_ns)
+
+def _widen_read_times(values: MetricValues, found: MetricValues, now_ns: int) -> None:
+    """Makes a reading's times cover the tool's run, so that no test is given memory from before its start."""
+    if found["read_start_ns"] is None:
+        return
+    own_start_ns = values["read_start_ns"]
+    own_end_ns = values["read_end_ns"]
+    if own_start_ns is None:
+        own_start_ns = found["read_start_ns"]
+    if own_end_ns is None:
+        own_end_ns = now_ns
+    values["read_start_ns"] = min(found["read_start_ns"], own_start_ns)
+    values["read_end_ns"] = max(found["read_end_ns"], own_end_ns)

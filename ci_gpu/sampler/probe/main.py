@@ -1,4 +1,4 @@
-"""The probe process: the only place where vendor code runs."""
+"""The probe process: the only place where a vendor's code runs."""
 
 import contextlib
 import fcntl
@@ -7,30 +7,38 @@ import os
 import resource
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from ci_gpu.devices.common.lock_budget import LockBudget
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.scope import narrow, unmatched_places
 from ci_gpu.devices.source import Absent, DevicesChanged, Source, SourceError
 from ci_gpu.devices.stand_by import StandBy, stand_bys
-from ci_gpu.model.devices import is_mask
+from ci_gpu.model.devices import Device, is_mask
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.sampler.heartbeat import Heartbeat
-from ci_gpu.sampler.probe.channel import Channel
+from ci_gpu.sampler.probe.channel import ProbeChannel
 from ci_gpu.sampler.probe.mask_watch import MaskWatch, outside_devices
 from ci_gpu.sampler.probe.ownership import Ownership
 from ci_gpu.sampler.probe.poller import Poller
-from ci_gpu.sampler.protocol import Attempt, Broken, Opened, ProbePlan, Reopening, Warned
+from ci_gpu.sampler.protocol import Attempt, Opened, ProbePlan, ProbeWarning, Reopening, SourceFailed
 from ci_gpu.system.spawn import FIRST_PASSED_DESCRIPTOR, MessageReader
 
-_COMMANDS, _MESSAGES, _HEARTBEAT, _LIFELINE = range(FIRST_PASSED_DESCRIPTOR, FIRST_PASSED_DESCRIPTOR + 4)
+# The descriptors that `ProbeProcess` passes.
+_COMMANDS = FIRST_PASSED_DESCRIPTOR
+_MESSAGES = FIRST_PASSED_DESCRIPTOR + 1
+_HEARTBEAT = FIRST_PASSED_DESCRIPTOR + 2
+_LIFELINE = FIRST_PASSED_DESCRIPTOR + 3  # a pipe that nobody writes to, and that closes with the sidecar
+
+_MAX_PROBLEM_CHARACTERS = 500
+
+_SourceFactories = Mapping[str, Callable[[Host], Source]]  # by name, the best first
 
 
 class Probe:
-    """Opens the first of a vendor's sources that works, and again whenever its devices change."""
+    """Opens the first of a vendor's sources that works and polls it, anew whenever its devices change."""
 
-    def __init__(self, plan: ProbePlan, environ: Mapping[str, str], channel: Channel) -> None:
+    def __init__(self, plan: ProbePlan, environ: Mapping[str, str], channel: ProbeChannel) -> None:
         self._plan = plan
         self._channel = channel
         self._host = Host(
@@ -46,14 +54,14 @@ class Probe:
             on_call=channel.heartbeat.beat,
             working_on=channel.working_on,
             is_ending=channel.heartbeat.is_ending,
-            warn=lambda message: channel.send(Warned(message)),
+            warn=lambda message: channel.send(ProbeWarning(message)),
         )
         self._source: Source | None = None
         self._stand_bys: list[StandBy] = []
         self._mask_watch: MaskWatch | None = None
 
     def run(self) -> None:
-        """Raises EOFError or BrokenPipeError once it is dismissed."""
+        """Works until the probe is dismissed, and then raises EOFError or BrokenPipeError."""
         while poller := self._open():
             try:
                 poller.run()
@@ -63,55 +71,13 @@ class Probe:
                 self.close()
             except (EOFError, BrokenPipeError):
                 raise
-            except Exception as error:
-                self._channel.send(Broken(self._channel.source, _problem(error)))
+            except Exception as error:  # whatever a vendor's code raises
+                self._channel.send(SourceFailed(self._channel.source, _describe(error)))
                 break
-        while True:
-            self._channel.next_command(self._plan.clock.now_ns() + 60 * NS_PER_S)
-
-    def _open(self) -> Poller | None:
-        attempts = []
-        for name in self._plan.sources:
-            self._channel.use_source(name)
-            try:
-                poller, opened = self._open_source(name)
-            except Exception as error:
-                attempts.append(
-                    Attempt(name, _problem(error), isinstance(error, Absent) or self._plan.has_no_card)
-                )
-                self.close()
-                continue
-            self._channel.send_first(opened._replace(attempts=(*attempts, Attempt(name, None))))
-            return poller
-        self._channel.send_first(Opened(tuple(attempts)))
-        return None
-
-    def _open_source(self, name: str) -> tuple[Poller, Opened]:
-        plan = self._plan
-        host = self._host
-        vendor = importlib.import_module(f"ci_gpu.devices.{plan.vendor}")
-        source = self._source = vendor.SOURCES[name](host)
-        found = source.discover()
-        if not found:
-            raise Absent("it lists no device")
-        host.working_on("")
-        devices, narrowed_by = narrow(found, host, plan.named_devices, vendor.select)
-        if devices and plan.is_only_vendor:
-            for place in unmatched_places(plan.named_devices, found):
-                host.warn(f"entry {place} of CI_GPU_DEVICES (--devices) matches no single device")
-        ownership = Ownership(plan.signs, plan.container, host.environ, source.pids_are_local())
-        # An earlier source has failed, and the plan has only those that CI_GPU_SOURCE allows.
-        later = list(vendor.SOURCES)[list(vendor.SOURCES).index(name) + 1 :]
-        self._stand_bys = stand_bys({n: vendor.SOURCES[n] for n in later if n in plan.sources}, devices, host)
-        outside = outside_devices(found, devices) if is_mask(narrowed_by) else []
-        can_watch = source.opens_twice and ownership.knows_pids and not (plan.only_looks or plan.container)
-        if devices and outside and can_watch and plan.signs.watched_pid:
-            self._mask_watch = MaskWatch(source, outside, plan.signs.watched_pid)
-        watches_mask = is_mask(narrowed_by) and (self._mask_watch is not None or not outside)
-        poller = Poller(source, devices, ownership, self._channel, self._stand_bys, self._mask_watch)
-        return poller, Opened((), name, poller.prepare(), narrowed_by, watches_mask)
+        self._wait_for_dismissal()
 
     def close(self) -> None:
+        """Lets go of the driver, and of all that was opened with it."""
         if self._mask_watch:
             self._mask_watch.close()
             self._mask_watch = None
@@ -123,17 +89,85 @@ class Probe:
             with contextlib.suppress(Exception):
                 source.close()
 
+    def _wait_for_dismissal(self) -> None:
+        while True:
+            self._channel.next_command(self._plan.clock.now_ns() + 60 * NS_PER_S)
 
-def _problem(error: Exception) -> str:
-    expected = isinstance(error, Absent | SourceError | DevicesChanged)
-    return (str(error) if expected else f"{type(error).__name__}: {error}")[:500]
+    def _open(self) -> Poller | None:
+        """Tries each source in turn, and sends `Opened`. Returns None if none works."""
+        attempts = []
+        for name in self._plan.sources:
+            self._channel.use_source(name)
+            try:
+                poller, opened = self._open_source(name)
+            except Exception as error:  # whatever a vendor's code raises
+                is_absent = isinstance(error, Absent) or self._plan.has_no_card
+                attempts.append(Attempt(name, _describe(error), is_absent))
+                self.close()
+                continue
+            attempts.append(Attempt(name, problem=None))
+            self._channel.send_first(opened._replace(attempts=tuple(attempts)))
+            return poller
+        self._channel.send_first(Opened(tuple(attempts)))
+        return None
+
+    def _open_source(self, name: str) -> tuple[Poller, Opened]:
+        plan = self._plan
+        host = self._host
+        vendor = importlib.import_module(f"ci_gpu.devices.{plan.vendor}")
+        source = vendor.SOURCES[name](host)
+        self._source = source
+        found = source.discover()
+        if not found:
+            raise Absent("it lists no device")
+        host.working_on("")
+        devices, narrowed_by = narrow(found, host, plan.named_devices, vendor.select)
+        if devices and plan.is_only_vendor:
+            for place in unmatched_places(plan.named_devices, found):
+                host.warn(f"entry {place} of CI_GPU_DEVICES (--devices) matches no single device")
+        ownership = Ownership(plan.hints, plan.container, host.environ, source.pids_are_local())
+        self._stand_bys = stand_bys(self._sources_after(name, vendor.SOURCES), devices, host)
+        watches_mask = is_mask(narrowed_by) and self._watch_mask(source, found, devices, ownership)
+        poller = Poller(source, devices, ownership, self._channel, self._stand_bys, self._mask_watch)
+        return poller, Opened((), name, poller.prepare(), narrowed_by, watches_mask)
+
+    def _sources_after(self, name: str, sources: _SourceFactories) -> _SourceFactories:
+        """Returns the sources that may fill in for this one: the later ones that CI_GPU_SOURCE allows."""
+        names = list(sources)
+        later_names = names[names.index(name) + 1 :]
+        return {later: sources[later] for later in later_names if later in self._plan.sources}
+
+    def _watch_mask(
+        self, source: Source, found: Sequence[Device], devices: Sequence[Device], ownership: Ownership
+    ) -> bool:
+        """Starts to watch the devices outside the mask, if it can. Returns whether none is unwatched."""
+        outside = outside_devices(found, devices)
+        if not outside:
+            return True
+        plan = self._plan
+        if plan.only_looks or plan.container:
+            return False
+        if not devices or not plan.hints.watched_pid:
+            return False
+        if not source.opens_twice or not ownership.knows_pids:
+            return False
+        self._mask_watch = MaskWatch(source, outside, plan.hints.watched_pid)
+        return True
+
+
+def _describe(error: Exception) -> str:
+    """Words an error for the user. Only an unexpected one needs the name of its type."""
+    is_expected = isinstance(error, Absent | SourceError | DevicesChanged)
+    text = str(error) if is_expected else f"{type(error).__name__}: {error}"
+    return text[:_MAX_PROBLEM_CHARACTERS]
 
 
 def _isolate() -> None:
+    """Makes sure that this process can leave nothing behind."""
     for descriptor in (_COMMANDS, _MESSAGES, _HEARTBEAT, _LIFELINE):
         os.set_inheritable(descriptor, False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash must leave no core file in the checkout
-    # When the sampler dies, the kernel kills this group, vendors' tools included, even inside a hung call.
+    # When the sidecar dies, the kernel kills this group, vendors' tools included, even inside a hung call.
     with contextlib.suppress(AttributeError, OSError):
         fcntl.fcntl(_LIFELINE, fcntl.F_SETOWN, -os.getpgrp())
         fcntl.fcntl(_LIFELINE, fcntl.F_SETSIG, signal.SIGKILL)
@@ -141,10 +175,12 @@ def _isolate() -> None:
 
 
 def main() -> None:
+    """Runs a probe until the sidecar dismisses it."""
     _isolate()
     commands = MessageReader(_COMMANDS)
     plan: ProbePlan = commands.read_one()
-    probe = Probe(plan, os.environ, Channel(commands, _MESSAGES, Heartbeat(_HEARTBEAT), plan.clock))
+    channel = ProbeChannel(commands, _MESSAGES, Heartbeat(_HEARTBEAT), plan.clock)
+    probe = Probe(plan, os.environ, channel)
     with contextlib.suppress(EOFError, BrokenPipeError):
         probe.run()
     probe.close()

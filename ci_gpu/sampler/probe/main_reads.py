@@ -15,12 +15,18 @@ from ci_gpu.sampler.probe.processes import ProcessTracker
 _ONE_MOMENT_NS = 5 * NS_PER_MS  # readings that took less, all together, share their time
 _QUICK_CALL_NS = NS_PER_MS
 _CALLS_PER_READING = 2
+_MAX_CALLS_PER_LISTING = 2.5  # the extra time that a tick gets for a list of processes
+_REMEMBERED_DURATIONS = 9
+_QUICK_DRIVER_GRACE_NS = NS_PER_S // 2
 _IN_USE_BYTES = 32 * MIB
 _IN_USE_FOR_NS = 30 * NS_PER_S
 
 
 class MainReads:
-    """Where time is too short for all devices, they take turns."""
+    """Reads each device's utilization and memory, and keeps its list of processes up to date.
+
+    It also learns how fast the driver is. Where a tick is too short for all devices, they take turns.
+    """
 
     def __init__(self, source: Source, processes: ProcessTracker, peaks: Peaks) -> None:
         self.call_ns = 0  # how long a call into this driver usually takes
@@ -30,119 +36,151 @@ class MainReads:
         self._peaks = peaks
         self._now_ns = source.host.clock.now_ns
         self._working_on = source.host.working_on
-        self._durations_ns: deque[int] = deque(maxlen=9)
-        self._turn = self._idle_turn = 0
-        self._in_use_ns: dict[str, int] = {}
+        self._durations_ns: deque[int] = deque(maxlen=_REMEMBERED_DURATIONS)  # of the latest readings
+        self._turn = 0  # the position of the device that is read first in the next tick
+        self._idle_turn = 0  # likewise among the idle devices, between ticks
+        self._last_in_use_ns: dict[str, int] = {}  # by UUID
 
     @property
     def is_quick(self) -> bool:
+        """Whether the driver answers so fast that only a busy host can hold up a tick."""
         return self.call_ns < _QUICK_CALL_NS
 
     def read_sample(self, devices: Sequence[Device], until_ns: float) -> Sample:
-        start_ns = self._now_ns()
+        """Reads as many of the devices as there is time for, and at least one."""
+        if not devices:
+            return Sample(self._now_ns(), ())
         if self._source.reads_all_at_once:
-            return self._read_all_at_once(devices, start_ns)
-        readings: dict[int, Reading] = {}
-        times_ns = {}
-        first = self._turn % len(devices)
+            return self._read_all_at_once(devices)
+        return self._read_in_turn(devices, until_ns)
+
+    def read_memory(self, devices: Sequence[Device]) -> None:
+        """Reads memory alone, between ticks or at the end, and hands it to the peaks."""
+        reads = []  # each has its UUID, used bytes, start and duration
+        has_new_processes = False
+        start_ns = self._now_ns()
         before_ns = start_ns
-        is_slow = self.has_listed = False
-        for place in (*range(first, len(devices)), *range(first)):
-            if readings and (is_slow or before_ns > until_ns) and self._is_out_of_time(before_ns, until_ns):
+        for device in devices:
+            self._working_on(device.uuid)
+            used_bytes = self._source.read_memory(device)
+            if used_bytes is not None:
+                has_new_processes |= self._follow_memory(device, used_bytes, start_ns)
+                after_ns = self._now_ns()
+                reads.append((device.uuid, used_bytes, before_ns, after_ns - before_ns))
+                before_ns = after_ns
+        total_ns = before_ns - start_ns
+        if total_ns > _ONE_MOMENT_NS:
+            for uuid, used_bytes, time_ns, duration_ns in reads:
+                record = MemoryReads(time_ns, {uuid: used_bytes}, (), duration_ns)
+                self._peaks.add(record, has_new_processes=has_new_processes)
+        elif reads:
+            used_by_uuid = {uuid: used_bytes for uuid, used_bytes, _, _ in reads}
+            record = MemoryReads(start_ns, used_by_uuid, (), total_ns)
+            self._peaks.add(record, has_new_processes=has_new_processes)
+
+    def find_lost(self, devices: Sequence[Device]) -> Iterator[str]:
+        """Reads each device once more, and yields the UUIDs of those that the driver has lost."""
+        for device in devices:
+            self._working_on(device.uuid)
+            with contextlib.suppress(DevicesChanged):
+                readings = self._source.read((device,))
+                yield from (reading.uuid for reading in readings if reading.status == "lost")
+
+    def worth_reading(self, devices: Sequence[Device], interval_ns: int) -> Sequence[Device]:
+        """Chooses the devices for a read of memory that comes every `interval_ns`.
+
+        On a quick driver that is all of them. On a slow one it is those in use, and some others in turns.
+        """
+        if self.call_ns * len(devices) <= interval_ns // 5:
+            return devices
+        since_ns = self._now_ns() - _IN_USE_FOR_NS
+        in_use = [device for device in devices if self._last_in_use_ns.get(device.uuid, 0) > since_ns]
+        idle = [device for device in devices if device not in in_use]
+        affordable_calls = interval_ns // 3 // self.call_ns
+        idle_count = min(max(1, affordable_calls - len(in_use)), len(idle))
+        self._idle_turn += idle_count
+        chosen_idle = [idle[(self._idle_turn + step) % len(idle)] for step in range(idle_count)]
+        return [*in_use, *chosen_idle]
+
+    def _read_in_turn(self, devices: Sequence[Device], until_ns: float) -> Sample:
+        """Reads one device after another, starting with the one that the last tick had no time for."""
+        readings: dict[int, Reading] = {}  # by the device's position
+        times_ns = {}  # likewise: when its read began and ended
+        first = self._turn % len(devices)
+        is_slow = False
+        self.has_listed = False
+        start_ns = self._now_ns()
+        before_ns = start_ns
+        for position in (*range(first, len(devices)), *range(first)):
+            may_be_late = is_slow or before_ns > until_ns  # saves a call for each device of a quick driver
+            if may_be_late and self._must_stop(len(readings), before_ns, until_ns):
                 break
-            device = devices[place]
+            device = devices[position]
             self._working_on(device.uuid)
             [reading] = self._source.read((device,))
             after_ns = self._now_ns()
             self._durations_ns.append(after_ns - before_ns)
-            if after_ns - before_ns > _QUICK_CALL_NS or place == first:
-                self.call_ns = (
-                    sorted(self._durations_ns)[(len(self._durations_ns) - 1) // 2] // _CALLS_PER_READING
-                )
+            if position == first or after_ns - before_ns > _QUICK_CALL_NS:
+                median_ns = sorted(self._durations_ns)[(len(self._durations_ns) - 1) // 2]
+                self.call_ns = median_ns // _CALLS_PER_READING
                 is_slow = not self.is_quick
             if self._follow_processes(device, reading, start_ns):
-                read_ns = after_ns
-                after_ns = self._now_ns()
-                listing_ns = after_ns - read_ns
-                if listing_ns > self.call_ns and not self.has_listed:  # it must not cost a device its turn
-                    until_ns = until_ns + min(listing_ns, 2.5 * self.call_ns)
-                    self.has_listed = True
-            readings[place] = reading
-            times_ns[place] = (before_ns, after_ns)
+                listed_ns = self._now_ns()
+                until_ns += self._extra_time_for_listing_ns(listed_ns - after_ns)
+                after_ns = listed_ns
+            readings[position] = reading
+            times_ns[position] = (before_ns, after_ns)
             before_ns = after_ns
-        self._turn = (first + len(readings)) % len(devices) if len(readings) < len(devices) else 0
-        if before_ns - start_ns > _ONE_MOMENT_NS:
-            readings = {place: _timed(readings[place], *times_ns[place]) for place in sorted(readings)}
-        elif first:
+        has_read_all = len(readings) == len(devices)
+        self._turn = 0 if has_read_all else (first + len(readings)) % len(devices)
+        duration_ns = before_ns - start_ns
+        if duration_ns > _ONE_MOMENT_NS:
+            for position, (read_start_ns, read_end_ns) in times_ns.items():
+                reading = readings[position]
+                readings[position] = reading._replace(read_start_ns=read_start_ns, read_end_ns=read_end_ns)
+        if first > 0:
             readings = dict(sorted(readings.items()))
-        return Sample(start_ns, tuple(readings.values()), before_ns - start_ns)
+        return Sample(start_ns, tuple(readings.values()), duration_ns)
 
-    def read_memory(self, devices: Sequence[Device]) -> None:
-        """Between ticks, and at the end."""
-        all_reads = []
+    def _must_stop(self, read_count: int, now_ns: int, until_ns: float) -> bool:
+        """Whether the tick has no time for another device."""
+        if read_count == 0:
+            return False
+        if self.is_quick:  # only a busy host holds it up, so it gets some more time
+            return now_ns > until_ns + _QUICK_DRIVER_GRACE_NS
+        return now_ns + self.call_ns * _CALLS_PER_READING > until_ns or self._source.host.is_ending()
+
+    def _extra_time_for_listing_ns(self, listing_ns: int) -> float:
+        """Gives a tick back the time of its first list of processes, so that no device loses its turn."""
+        if self.has_listed or listing_ns <= self.call_ns:
+            return 0
+        self.has_listed = True
+        return min(listing_ns, _MAX_CALLS_PER_LISTING * self.call_ns)
+
+    def _read_all_at_once(self, devices: Sequence[Device]) -> Sample:
+        """Reads a source, such as a tool, that answers for all devices together."""
         start_ns = self._now_ns()
-        has_new_processes = False
-        before_ns = start_ns
-        for device in devices:
-            self._working_on(device.uuid)
-            if (used_bytes := self._source.read_memory(device)) is not None:
-                has_new_processes |= self._follow_memory(device, used_bytes, start_ns)
-                after_ns = self._now_ns()
-                all_reads.append((device.uuid, used_bytes, before_ns, after_ns - before_ns))
-                before_ns = after_ns
-        if before_ns - start_ns > _ONE_MOMENT_NS:
-            records = [MemoryReads(at, {uuid: used}, (), took) for uuid, used, at, took in all_reads]
-        else:
-            used_by_uuid = {uuid: used for uuid, used, _, _ in all_reads}
-            records = [MemoryReads(start_ns, used_by_uuid, (), before_ns - start_ns)] if all_reads else []
-        for record in records:
-            self._peaks.add(record, has_new_processes=has_new_processes)
-
-    def find_lost(self, devices: Sequence[Device]) -> Iterator[str]:
-        for device in devices:
-            self._working_on(device.uuid)
-            with contextlib.suppress(DevicesChanged):
-                yield from (r.uuid for r in self._source.read((device,)) if r.status == "lost")
-
-    def worth_reading(self, devices: Sequence[Device], interval_ns: int) -> Sequence[Device]:
-        """For a read between ticks: all, or on a slow driver those in use, and the others in turns."""
-        if self.call_ns * len(devices) <= interval_ns // 5:
-            return devices
-        since_ns = self._now_ns() - _IN_USE_FOR_NS
-        in_use = [device for device in devices if self._in_use_ns.get(device.uuid, 0) > since_ns]
-        idle = [device for device in devices if device not in in_use]
-        count = min(max(1, interval_ns // 3 // self.call_ns - len(in_use)), len(idle))
-        self._idle_turn += count
-        return [*in_use, *(idle[(self._idle_turn + step) % len(idle)] for step in range(count))]
-
-    def _read_all_at_once(self, devices: Sequence[Device], start_ns: int) -> Sample:
         self._working_on("")
         by_uuid = {device.uuid: device for device in devices}
         readings = []
         for reading in self._source.read(devices):
             before_ns = self._now_ns()
             self._follow_processes(by_uuid[reading.uuid], reading, start_ns)
+            listed_ns = self._now_ns()
+            if listed_ns - before_ns > _ONE_MOMENT_NS:  # the list took another run of the tool
+                reading = reading._replace(read_end_ns=listed_ns)
             readings.append(reading)
-            if (listed_ns := self._now_ns()) - before_ns > _ONE_MOMENT_NS:  # by another run of the tool
-                readings[-1] = reading._replace(read_end_ns=listed_ns)
         return Sample(start_ns, tuple(readings), self._now_ns() - start_ns)
 
-    def _is_out_of_time(self, now_ns: int, until_ns: float) -> bool:
-        if self.is_quick:  # only a busy host holds it up, so it gets half a second more
-            return now_ns > until_ns + NS_PER_S // 2
-        return now_ns + self.call_ns * _CALLS_PER_READING > until_ns or self._source.host.is_ending()
-
     def _follow_processes(self, device: Device, reading: Reading, time_ns: int) -> bool:
-        if reading.status in ("lost", "error") and reading.memory_used_bytes is None:
+        """Updates a device's processes after a reading. Returns whether a new list was sent."""
+        if reading.memory_used_bytes is None and reading.status in ("lost", "error"):
             self._processes.forget(device.uuid, time_ns)
             return False
         return self._follow_memory(device, reading.memory_used_bytes, time_ns)
 
     def _follow_memory(self, device: Device, used_bytes: int | None, time_ns: int) -> bool:
-        if used_bytes and used_bytes > _IN_USE_BYTES:
-            self._in_use_ns[device.uuid] = time_ns
+        """Updates a device's processes after a read of its memory. Returns whether a new list was sent."""
+        if used_bytes is not None and used_bytes > _IN_USE_BYTES:
+            self._last_in_use_ns[device.uuid] = time_ns
         return self._processes.update(device, used_bytes, time_ns)
-
-
-def _timed(reading: Reading, start_ns: int, end_ns: int) -> Reading:
-    return reading._replace(read_start_ns=start_ns, read_end_ns=end_ns)

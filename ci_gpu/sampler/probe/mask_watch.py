@@ -13,16 +13,15 @@ from ci_gpu.devices.source import Deferred, Source
 from ci_gpu.host.new_pids import NewPids
 from ci_gpu.model.devices import Device
 from ci_gpu.model.records import OutsideMask
-from ci_gpu.model.units import MIB
+from ci_gpu.sampler.probe.processes import LEAST_CONTEXT_BYTES
 from ci_gpu.system import procfs
 
-_LOOK_EVERY_TICKS = 2
+_CHECK_EVERY_TICKS = 2
 _LONGEST_PAUSE_S = 2.0
-_LEAST_CONTEXT_BYTES = 32 * MIB
 
 
 class Descendants:
-    """The live processes below one process. The job's id would not do: shards of one job share it."""
+    """Follows the live processes below one process. The job's id would not do: a job's shards share it."""
 
     def __init__(self, root_pid: int) -> None:
         self._root_pid = root_pid
@@ -30,7 +29,7 @@ class Descendants:
         self._start_ticks: dict[int, int] = {}  # by pid
 
     def current(self) -> list[procfs.Stat]:
-        """Those that have been seen below it, also if they have been orphaned since."""
+        """Returns the live processes that have been seen below the root, even if they are orphans by now."""
         new = filter(None, map(procfs.stat, self._new_pids.take()))
         for process in sorted(new, key=lambda process: (process.start_ticks, process.pid)):
             if process.pid == os.getppid():
@@ -44,9 +43,9 @@ class Descendants:
 
 
 class MaskWatch:
-    """Looks at the devices outside the mask for processes of the job.
+    """Checks the devices outside the mask for processes of the job.
 
-    It looks whatever the variables of those processes say: /proc does not show what one has set itself.
+    It checks whatever the variables of those processes say: /proc does not show what one has set itself.
     It has a thread and a source of its own, so that a neighbour's hung device never delays a sample.
     Of what it reads there, only the fact that a process of the job was listed leaves it.
     """
@@ -54,18 +53,18 @@ class MaskWatch:
     def __init__(self, source: Source, outside: Sequence[Device], root_pid: int) -> None:
         # A host without the probe's heartbeat, whose deadlines are for the ticks' calls.
         host = source.host
-        apart = Host(host.environ, host.clock, LockBudget(time.monotonic), host.sysroot, host.interval_s)
-        self._source = type(source)(apart)
+        own_host = Host(host.environ, host.clock, LockBudget(time.monotonic), host.sysroot, host.interval_s)
+        self._source = type(source)(own_host)
         self._is_open = False
         self._outside = deque(outside)  # the one whose turn it is comes first
-        self._listed_at_bytes: dict[str, int] = {}  # by UUID
+        self._listed_at_bytes: dict[str, int | None] = {}  # by UUID: its used memory at the last check
         self._descendants = Descendants(root_pid)
         self._found: deque[OutsideMask] = deque()
         self._is_closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def take_found(self) -> Iterator[OutsideMask]:
-        """What has been found since the last call. It never waits."""
+        """Yields what has been found since the last call. It never waits."""
         while self._found:
             yield self._found.popleft()
 
@@ -74,40 +73,42 @@ class MaskWatch:
         self._is_closed.set()
 
     def _watch(self) -> None:
-        pause_s = min(_LOOK_EVERY_TICKS * self._source.host.interval_s, _LONGEST_PAUSE_S)
+        pause_s = min(_CHECK_EVERY_TICKS * self._source.host.interval_s, _LONGEST_PAUSE_S)
         while self._outside and not self._is_closed.wait(pause_s):
             try:
-                self._look()
+                self._check_devices()
             except Deferred:
-                pass  # the next look goes on where this one stopped
+                pass  # the next check goes on where this one stopped
             except Exception:  # whatever a vendor's code raises
                 self._close_source()
         self._close_source()
 
-    def _look(self) -> None:
-        names = {each.pid: each.name for each in self._descendants.current()}
-        if not names:
+    def _check_devices(self) -> None:
+        """Checks each device once. One that the job is found to use is reported, and not checked again."""
+        names_by_pid = {process.pid: process.name for process in self._descendants.current()}
+        if not names_by_pid:
             return
         if not self._is_open:
             self._source.discover()
             self._is_open = True
         for device in list(self._outside):
-            strays = [names[pid] for pid in self._pids_if_changed(device) if pid in names]
+            names = [names_by_pid[pid] for pid in self._pids_if_changed(device) if pid in names_by_pid]
             self._outside.popleft()
-            if strays:
+            if names:
                 now_ns = self._source.host.clock.now_ns()
-                self._found.append(OutsideMask(now_ns, device.uuid, device.index, strays[0]))
+                self._found.append(OutsideMask(now_ns, device.uuid, device.index, names[0]))
             else:
                 self._outside.append(device)
 
     def _pids_if_changed(self, device: Device) -> list[int]:
-        """A list locks every GPU of the host, so it is read only when a process may have come."""
-        used_bytes = self._source.read_memory(device) or 0
-        pids = []
-        if used_bytes >= _LEAST_CONTEXT_BYTES and used_bytes != self._listed_at_bytes.get(device.uuid):
-            pids = [process.pid for process in self._source.read_processes(device, used_bytes) or ()]
+        """Lists a device's processes, but only if one may have come: a list locks every GPU of the host."""
+        used_bytes = self._source.read_memory(device)
+        has_context = used_bytes is not None and used_bytes >= LEAST_CONTEXT_BYTES
+        processes = None
+        if has_context and used_bytes != self._listed_at_bytes.get(device.uuid):
+            processes = self._source.read_processes(device, used_bytes)
         self._listed_at_bytes[device.uuid] = used_bytes
-        return pids
+        return [] if processes is None else [process.pid for process in processes]
 
     def _close_source(self) -> None:
         self._is_open = False
@@ -116,7 +117,7 @@ class MaskWatch:
 
 
 def outside_devices(found: Sequence[Device], own: Sequence[Device]) -> list[Device]:
-    """Those of the found devices that are neither the job's, nor a part or the whole of one of them."""
+    """Returns the found devices that are neither the job's, nor a part or the whole of one of the job's."""
     own_uuids = {device.uuid for device in own}
     split_uuids = {device.parent_uuid for device in found}
     others = [device for device in found if device.uuid not in own_uuids | split_uuids]

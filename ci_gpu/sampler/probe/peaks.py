@@ -1,4 +1,4 @@
-"""Reads of memory between ticks: their records, and the peak that each sample carries."""
+"""Records the reads of memory between ticks, and keeps the peak that each sample carries."""
 
 from collections.abc import Callable
 
@@ -6,40 +6,57 @@ from ci_gpu.model.metrics import Reading
 from ci_gpu.model.records import MemoryReads
 from ci_gpu.model.units import NS_PER_S
 
+_MAX_HOLD_NS = 2 * NS_PER_S  # at a long interval, no tick comes in time to flush the repeats
+
 
 class Peaks:
-    """A change is recorded at once. Reads that only repeat it share a record, which keeps files small."""
+    """Turns reads of memory into records, and remembers each device's highest since the last tick.
+
+    A change is recorded at once. Reads that only repeat it share one record, which keeps files small.
+    """
 
     def __init__(self, emit: Callable[[MemoryReads], None]) -> None:
         self._emit = emit
-        self._used_bytes: dict[str, int] = {}
-        self._repeats: dict[tuple[str, ...], MemoryReads] = {}  # by the devices that were read together
-        self._highest_bytes: dict[str, int] = {}
+        self._recorded_bytes: dict[str, int] = {}  # by UUID
+        self._held_repeats: dict[tuple[str, ...], MemoryReads] = {}  # by the UUIDs that were read together
+        self._highest_bytes: dict[str, int] = {}  # by UUID
 
     def add(self, reads: MemoryReads, *, has_new_processes: bool) -> None:
-        time_ns, used_bytes, _, duration_ns = reads
-        for uuid, used in used_bytes.items():
-            if used >= self._highest_bytes.get(uuid, 0):
-                self._highest_bytes[uuid] = used
-        if has_new_processes or not used_bytes.items() <= self._used_bytes.items():
-            self._used_bytes.update(used_bytes)
-            self.flush()
-            self._emit(reads)
+        """Takes one read of some devices. With `has_new_processes`, it is recorded even if it is a repeat."""
+        for uuid, used_bytes in reads.used_bytes.items():
+            if used_bytes >= self._highest_bytes.get(uuid, 0):
+                self._highest_bytes[uuid] = used_bytes
+        is_repeat = reads.used_bytes.items() <= self._recorded_bytes.items()
+        if is_repeat and not has_new_processes:
+            self._hold_repeat(reads)
             return
-        if earlier := self._repeats.get(key := tuple(used_bytes)):
-            repeats_ns = (*earlier.repeats_ns, time_ns)
-            reads = MemoryReads(
-                earlier.time_ns, used_bytes, repeats_ns, max(duration_ns, earlier.duration_ns)
-            )
-        self._repeats[key] = reads
-        if time_ns - reads.time_ns >= 2 * NS_PER_S:  # at a long interval, no tick takes it along
-            self._emit(self._repeats.pop(key))
+        self._recorded_bytes.update(reads.used_bytes)
+        self.flush()
+        self._emit(reads)
 
     def flush(self) -> None:
-        while self._repeats:
-            self._emit(self._repeats.popitem()[1])
+        """Records the repeats that are being held."""
+        while self._held_repeats:
+            _, repeats = self._held_repeats.popitem()
+            self._emit(repeats)
 
     def take_peak(self, reading: Reading) -> int | None:
-        """For the device's reading at a tick, if memory was read since the last."""
+        """Returns a device's peak since the last tick, with this tick's reading.
+
+        It is None if memory was not read between the two.
+        """
         peak_bytes = self._highest_bytes.pop(reading.uuid, None)
-        return None if peak_bytes is None else max(peak_bytes, reading.memory_used_bytes or 0)
+        if peak_bytes is None or reading.memory_used_bytes is None:
+            return peak_bytes
+        return max(peak_bytes, reading.memory_used_bytes)
+
+    def _hold_repeat(self, reads: MemoryReads) -> None:
+        uuids = tuple(reads.used_bytes)
+        merged = reads
+        if earlier := self._held_repeats.get(uuids):
+            repeats_ns = (*earlier.repeats_ns, reads.time_ns)
+            longest_ns = max(reads.duration_ns, earlier.duration_ns)
+            merged = MemoryReads(earlier.time_ns, reads.used_bytes, repeats_ns, longest_ns)
+        self._held_repeats[uuids] = merged
+        if reads.time_ns - merged.time_ns >= _MAX_HOLD_NS:
+            self._emit(self._held_repeats.pop(uuids))

@@ -9,7 +9,7 @@ from ci_gpu.model.devices import Device, Health
 from ci_gpu.model.metrics import Reading
 from ci_gpu.model.records import GapReason, Sample
 from ci_gpu.model.units import NS_PER_MS, NS_PER_S
-from ci_gpu.sampler.probe.channel import Channel
+from ci_gpu.sampler.probe.channel import ProbeChannel
 from ci_gpu.sampler.probe.fill_in import FillIn
 from ci_gpu.sampler.probe.main_reads import MainReads
 from ci_gpu.sampler.probe.mask_watch import MaskWatch
@@ -17,235 +17,310 @@ from ci_gpu.sampler.probe.optional_reads import OptionalReads
 from ci_gpu.sampler.probe.ownership import Ownership
 from ci_gpu.sampler.probe.peaks import Peaks
 from ci_gpu.sampler.probe.processes import ProcessTracker
-from ci_gpu.sampler.probe.schedule import Schedule
-from ci_gpu.sampler.protocol import Command, Done, Finish, Look, Pace, Skip, Start, Tick
+from ci_gpu.sampler.probe.schedule import TickSchedule
+from ci_gpu.sampler.protocol import (
+    Command,
+    CommandDone,
+    FinishTicks,
+    LookOnce,
+    Pace,
+    SkipDevices,
+    StartTicks,
+    TickResult,
+)
 from ci_gpu.settings import timeouts
 
 _MAIN_READS_SHARE = 0.85  # of a tick; the rest is for events and a step of something else
 _PREPARE_NS = NS_PER_S // 10
 _BUSY_HOST_NS = NS_PER_S // 4  # a quick driver's tick that overruns by less was only held up
 _QUICK_SENSORS_NS = 20 * NS_PER_MS  # for all of them
-_STEPS_AT_ONCE_NS = 2 * NS_PER_MS  # between two looks at the commands
+_STEPS_AT_ONCE_NS = 2 * NS_PER_MS  # between two checks for a command
+_MAX_RECORDING_POLL_NS = 10 * NS_PER_MS
+_LAST_MEMORY_INTERVAL_NS = NS_PER_S * 3 // 2  # the last read of memory takes a third of this at most
 _IDLE_NS = 3600 * NS_PER_S
+_AT_ONCE_NS = 0  # as a time to wake up
+
+_Metrics = dict[str, MetricValues]  # by UUID
 
 
 class Poller:
-    """One open source. In order: main reads, events, memory between ticks, and the optional reads."""
+    """Polls one open source, and carries out the sidecar's commands.
+
+    When time is short, the order is: utilization and memory at each tick, the driver's events, memory
+    between ticks, and last the optional reads.
+    """
 
     def __init__(
         self,
         source: Source,
         devices: Sequence[Device],
         ownership: Ownership,
-        channel: Channel,
+        channel: ProbeChannel,
         stand_bys: Sequence[StandBy],
         mask_watch: MaskWatch | None,
     ) -> None:
-        self._mask_watch = mask_watch
         self._source = source
         self._all_devices = devices
+        self._devices = devices  # those that are not skipped
         self._channel = channel
+        self._mask_watch = mask_watch
         self._now_ns = source.host.clock.now_ns
         self._peaks = Peaks(channel.send)
         self._processes = ProcessTracker(source, ownership, channel.send)
         self._main = MainReads(source, self._processes, self._peaks)
         self._optional = OptionalReads(source, devices, channel.send)
+        self._sensors = self._optional.sensors
+        self._health = self._optional.health
+        self._inventory = self._optional.inventory
         self._fill_in = FillIn(
-            source, devices, stand_bys, self._optional.note_source, self._optional.is_believable
+            source,
+            devices,
+            stand_bys,
+            self._inventory.note_metric_source,
+            self._inventory.is_believable_power,
         )
-        self._counts_j: dict[str, float] = {}  # each energy counter's latest value
-        self._values: dict[str, MetricValues] = {
-            device.uuid: {} for device in devices
-        }  # used again each tick
-        self._schedule: Schedule | None = None
-        self._why_late: GapReason = "suspended"
-        self._peak_interval_ns: int | None = None
+        self._energy_j: dict[str, float] = {}  # by UUID: its counter's latest value
+        self._reused_metrics: _Metrics = {device.uuid: {} for device in devices}  # saves building them anew
+        self._schedule: TickSchedule | None = None
+        self._why_late: GapReason = "suspended"  # if the next tick comes late
+        self._peak_interval_ns = 0  # 0: memory is read only at ticks
         self._next_memory_ns = 0
-        self._is_sensors_turn = self._are_sensors_quick = self._has_looked = False
-        self._obey(Skip(source.host.set_aside))
+        self._is_sensors_turn = False
+        self._are_sensors_quick = False
+        self._has_looked = False
+        self._skip(source.host.set_aside)
 
     def prepare(self) -> tuple[Device, ...]:
-        """On a quick driver, the inventory and the state of health are known before the job begins."""
-        until_ns = self._now_ns() + _PREPARE_NS
-        while self._optional.has_steps and self._now_ns() < until_ns:
-            self._optional.step()
-        inventories = self._optional.take_inventories()
-        return tuple(d._replace(inventory=inventories[d.uuid]) for d in self._all_devices)
+        """Spends a moment on inventory and health, and returns the devices with what it has learned.
+
+        On a quick driver, both are then known before the job begins.
+        """
+        self._take_optional_steps(self._now_ns() + _PREPARE_NS)
+        inventories = self._inventory.take()
+        return tuple(device._replace(inventory=inventories[device.uuid]) for device in self._all_devices)
 
     def run(self) -> None:
-        """Raises EOFError once the probe is dismissed."""
+        """Works until the probe is dismissed, and then raises EOFError."""
         while True:
             wake_ns = self._work(self._schedule) if self._schedule else self._now_ns() + _IDLE_NS
-            if (command := self._channel.next_command(wake_ns)) is not None:
+            command = self._channel.next_command(wake_ns)
+            if command is not None:
                 self._obey(command)
 
     def _obey(self, command: Command) -> None:
-        now_ns = self._now_ns()
-        if isinstance(command, Start):
-            interval_ns = round(self._source.host.interval_s * NS_PER_S)
-            self._schedule = Schedule(command.any_tick_ns or now_ns, interval_ns, now_ns)
-        elif isinstance(command, Pace):
-            self._peak_interval_ns = command.peak_interval_ns if self._source.reads_memory_alone else None
-            self._source.host.lock_budget.in_tests = command.in_tests
-        elif isinstance(command, Skip):
-            self._devices = [device for device in self._all_devices if device.uuid not in command.uuids]
-            self._processes.waiting.clear()
-            self._optional.use(self._devices)
-        else:
-            self._look(command) if isinstance(command, Look) else self._finish(command)
-            self._optional.send_inventories()
-            self._channel.send(Done())
+        match command:
+            case StartTicks():
+                self._start(command)
+            case Pace():
+                self._set_pace(command)
+            case SkipDevices():
+                self._skip(command.uuids)
+            case LookOnce():
+                self._look(command)
+                self._send_done()
+            case FinishTicks():
+                self._finish(command)
+                self._send_done()
 
-    def _work(self, schedule: Schedule) -> int:
-        """Does what is due, and returns when to come back."""
+    def _start(self, command: StartTicks) -> None:
+        now_ns = self._now_ns()
+        any_tick_ns = now_ns if command.any_tick_ns is None else command.any_tick_ns
+        interval_ns = round(self._source.host.interval_s * NS_PER_S)
+        self._schedule = TickSchedule(any_tick_ns, interval_ns, now_ns)
+
+    def _set_pace(self, pace: Pace) -> None:
+        self._peak_interval_ns = 0
+        if pace.peak_interval_ns and self._source.reads_memory_alone:
+            self._peak_interval_ns = pace.peak_interval_ns
+        self._source.host.lock_budget.in_tests = pace.in_tests
+
+    def _skip(self, uuids: frozenset[str]) -> None:
+        self._devices = [device for device in self._all_devices if device.uuid not in uuids]
+        self._processes.clear_queue()
+        self._optional.use(self._devices)
+
+    def _send_done(self) -> None:
+        self._inventory.send_if_changed()
+        self._channel.send(CommandDone())
+
+    def _work(self, schedule: TickSchedule) -> int:
+        """Does the most urgent thing that is due, and returns when to come back."""
         now_ns = self._now_ns()
         schedule.skip_late_ticks(now_ns)
-        self._processes.follow_tests(self._channel.heartbeat.overlapping_tests())
+        self._processes.follow_tests(self._channel.heartbeat.overlapping_tests)
         if now_ns >= schedule.next_tick_ns:
             if self._channel.has_unrecorded_tick:  # a sample is in the recording before the next is taken
-                return now_ns + min(schedule.tolerance_ns // 4, 10 * NS_PER_MS)
+                return now_ns + min(schedule.tolerance_ns // 4, _MAX_RECORDING_POLL_NS)
             self._tick(schedule)
         elif self._is_memory_due(now_ns, schedule.next_tick_ns):
             self._read_memory(schedule.next_tick_ns)
         elif self._optional.has_steps and now_ns + self._main.call_ns < schedule.next_tick_ns:
             self._optional.step()
-            while self._optional.has_steps and self._now_ns() < now_ns + _STEPS_AT_ONCE_NS:
-                self._optional.step()
-            self._optional.send_settled_inventories()
+            self._take_optional_steps(now_ns + _STEPS_AT_ONCE_NS)
+            self._inventory.send_if_complete()
         else:
-            return self._sleep_until_ns(now_ns, schedule.next_tick_ns)
+            return self._next_due_ns(now_ns, schedule.next_tick_ns)
         end_ns = self._now_ns()
         if end_ns > schedule.next_tick_ns:
-            is_held_up = self._main.is_quick and not self._source.is_slow and end_ns - now_ns < _BUSY_HOST_NS
-            self._why_late = "suspended" if is_held_up else "slow_driver"
-        return 0 if self._optional.has_steps else self._sleep_until_ns(end_ns, schedule.next_tick_ns)
+            self._why_late = self._reason_for_overrun(end_ns - now_ns)
+        if self._optional.has_steps:
+            return _AT_ONCE_NS
+        return self._next_due_ns(end_ns, schedule.next_tick_ns)
 
-    def _sleep_until_ns(self, now_ns: int, next_tick_ns: int) -> int:
-        due_ns = max(now_ns, self._next_memory_ns)
-        return due_ns if self._is_memory_due(due_ns, next_tick_ns) else next_tick_ns
+    def _take_optional_steps(self, until_ns: int) -> None:
+        while self._optional.has_steps and self._now_ns() < until_ns:
+            self._optional.step()
 
-    def _tick(self, schedule: Schedule) -> None:
+    def _reason_for_overrun(self, work_ns: int) -> GapReason:
+        """Says whether the driver or a busy host has made some work run into the next tick."""
+        if self._source.is_slow or not self._main.is_quick:
+            return "slow_driver"
+        return "suspended" if work_ns < _BUSY_HOST_NS else "slow_driver"
+
+    def _next_due_ns(self, now_ns: int, next_tick_ns: int) -> int:
+        """Returns the time of the next read of memory, or of the next tick if that comes first."""
+        memory_ns = max(now_ns, self._next_memory_ns)
+        return memory_ns if self._is_memory_due(memory_ns, next_tick_ns) else next_tick_ns
+
+    def _tick(self, schedule: TickSchedule) -> None:
         tick_ns = schedule.take_tick()
-        sample = self._read_main(tick_ns + schedule.interval_ns * _MAIN_READS_SHARE)
-        self._next_memory_ns = self._now_ns() + (self._peak_interval_ns or 0) - sample.duration_ns
-        sample = self._with_optional_reads(sample, schedule.next_tick_ns)
-        is_slow = self._source.is_slow or not self._source.reads_all_at_once
-        self._peaks.flush()
-        self._optional.send_settled_inventories()
-        self._channel.send(Tick(tick_ns, self._why_late, "slow_driver" if is_slow else "timeout", sample))
-        self._why_late = "suspended"
-
-    def _read_main(self, until_ns: float) -> Sample:
-        return (
-            self._main.read_sample(self._devices, until_ns) if self._devices else Sample(self._now_ns(), ())
-        )
-
-    def _with_optional_reads(self, sample: Sample, until_ns: int) -> Sample:
+        sample = self._main.read_sample(self._devices, tick_ns + schedule.interval_ns * _MAIN_READS_SHARE)
+        self._next_memory_ns = self._now_ns() - sample.duration_ns + self._peak_interval_ns
         metrics = self._metrics_of(sample)
         self._read_events()
-        start_ns = self._now_ns()
-        is_quick = self._main.is_quick
-        until_ns += _BUSY_HOST_NS if is_quick else -self._main.call_ns
-        if is_quick and self._are_sensors_quick:
-            self._optional.read_all_sensors(metrics, until_ns)
-        elif is_quick or start_ns < until_ns or not self._main.has_listed:  # a list is this tick's extra call
-            self._take_turns(self._optional.read_sensors(metrics), until_ns)
-        self._are_sensors_quick = self._now_ns() - start_ns < _QUICK_SENSORS_NS
-        return self._completed(sample, metrics)
+        self._read_sensors(metrics, schedule.next_tick_ns)
+        sample = self._completed(sample, metrics)
+        self._peaks.flush()
+        self._inventory.send_if_complete()
+        # Devices that are read one by one are left out only for lack of time. A tool may have been silent.
+        lacks_time = self._source.is_slow or not self._source.reads_all_at_once
+        why_missing: GapReason = "slow_driver" if lacks_time else "timeout"
+        self._channel.send(TickResult(tick_ns, self._why_late, why_missing, sample))
+        self._why_late = "suspended"
 
-    def _take_turns(self, sensors: Iterator[bool], until_ns: int) -> None:
-        optional = self._optional
-        is_quick = self._main.is_quick
-        while True:  # one step at least, so that nothing starves
-            self._is_sensors_turn = is_quick or (optional.has_subscribed and not self._is_sensors_turn)
-            if not self._is_sensors_turn and optional.has_steps:
-                optional.step()
+    def _read_sensors(self, metrics: _Metrics, next_tick_ns: int) -> None:
+        """Adds to `metrics` as many sensors' figures as this tick has time for."""
+        start_ns = self._now_ns()
+        if not self._main.is_quick:
+            until_ns = next_tick_ns - self._main.call_ns
+            # A tick may overrun by one call, unless a list of processes has been that call already.
+            if start_ns < until_ns or not self._main.has_listed:
+                self._share_time_of_slow_driver(self._sensors.read_in_turn(metrics), until_ns)
+        elif self._are_sensors_quick:
+            self._sensors.read_all(metrics, next_tick_ns + _BUSY_HOST_NS)
+        else:
+            self._is_sensors_turn = True
+            for _ in self._sensors.read_in_turn(metrics):
+                if self._now_ns() > next_tick_ns + _BUSY_HOST_NS:
+                    break
+        self._are_sensors_quick = self._now_ns() - start_ns < _QUICK_SENSORS_NS
+
+    def _share_time_of_slow_driver(self, sensors: Iterator[bool], until_ns: int) -> None:
+        """Alternates between sensors and the other optional reads, with memory between them when it is due.
+
+        It takes one step at least, so that nothing starves.
+        """
+        while True:
+            self._is_sensors_turn = not self._is_sensors_turn and not self._health.unsubscribed
+            if not self._is_sensors_turn and self._optional.has_steps:
+                self._optional.step()
             elif not next(sensors, False):
-                break
+                return
             now_ns = self._now_ns()
-            if now_ns > until_ns or (not is_quick and self._source.host.is_ending()):
-                break
-            if not is_quick and self._is_memory_due(now_ns, until_ns):
+            if now_ns > until_ns or self._source.host.is_ending():
+                return
+            if self._is_memory_due(now_ns, until_ns):
                 self._read_memory(until_ns)
 
-    def _metrics_of(self, sample: Sample) -> dict[str, MetricValues]:
+    def _metrics_of(self, sample: Sample) -> _Metrics:
+        """Copies a sample's readings into dictionaries, to which sensors and other sources can add."""
         metrics = {}
         for reading in sample.readings:
-            values = metrics[reading.uuid] = self._values[reading.uuid]
-            values.update(zip(Reading._fields, reading))  # noqa: B905 - for speed
+            values = self._reused_metrics[reading.uuid]
+            values.update(zip(Reading._fields, reading))  # noqa: B905 - `strict` makes it slower
             values["memory_peak_bytes"] = self._peaks.take_peak(reading)
+            metrics[reading.uuid] = values
         return metrics
 
-    def _completed(
-        self, sample: Sample, metrics: dict[str, MetricValues], wait_s: float | None = None
-    ) -> Sample:
+    def _completed(self, sample: Sample, metrics: _Metrics, wait_s: float | None = None) -> Sample:
+        """Returns the sample with `metrics` as its readings, less false figures and with gaps filled in."""
         for uuid, values in metrics.items():
-            if values["power_w"] is not None and not self._optional.is_believable(uuid, values["power_w"]):
+            power_w = values["power_w"]
+            if power_w is not None and not self._inventory.is_believable_power(uuid, power_w):
                 values["power_w"] = None
-        self._fill_in.complete(metrics, self._optional.sensed, wait_s)
-        self._optional.sensed.clear()
+        self._fill_in.complete(metrics, self._sensors.sensed, wait_s)
+        self._sensors.sensed.clear()
         readings = []
         for uuid, values in metrics.items():
-            if (count_j := values["energy_j"]) is not None:
-                if count_j == self._counts_j.get(uuid) and (values["power_w"] or values["utilization"]):
+            energy_j = values["energy_j"]
+            if energy_j is not None:
+                if energy_j == self._energy_j.get(uuid) and _is_under_load(values):
                     values["energy_j"] = None  # a counter that stands still under load says nothing
-                self._counts_j[uuid] = count_j
-            readings.append(tuple.__new__(Reading, values.values()))
+                self._energy_j[uuid] = energy_j
+            readings.append(tuple.__new__(Reading, values.values()))  # far faster than Reading(**values)
         return Sample(sample.time_ns, tuple(readings), sample.duration_ns)
 
     def _read_events(self) -> None:
         if self._mask_watch:
             for found in self._mask_watch.take_found():
                 self._channel.send(found)
-        for _ in self._optional.read_events():
+        for _ in self._health.read_events():
             self._channel.flush()
 
     def _is_memory_due(self, now_ns: int, next_tick_ns: int) -> bool:
-        if not self._peak_interval_ns or now_ns < self._next_memory_ns:
+        """Whether to read memory between ticks now. Shortly before a tick, that tick will do."""
+        if self._peak_interval_ns == 0 or now_ns < self._next_memory_ns:
             return False
-        # Otherwise the tick will do.
         return now_ns + max(self._peak_interval_ns // 4, self._main.call_ns) < next_tick_ns
 
     def _read_memory(self, next_tick_ns: int) -> None:
-        assert self._peak_interval_ns
         start_ns = self._now_ns()
         devices = self._main.worth_reading(self._devices, self._peak_interval_ns)
-        if self._main.is_quick or start_ns + self._main.call_ns * len(devices) < next_tick_ns:
+        ends_before_tick = start_ns + self._main.call_ns * len(devices) < next_tick_ns
+        if ends_before_tick or self._main.is_quick:
             self._main.read_memory(devices)
             self._channel.flush()
-        # At most half of the time, since the workload needs the driver too.
-        self._next_memory_ns = start_ns + max(self._peak_interval_ns, 2 * (self._now_ns() - start_ns))
+        # These reads take half of the time at most, since the workload needs the driver too.
+        duration_ns = self._now_ns() - start_ns
+        self._next_memory_ns = start_ns + max(self._peak_interval_ns, 2 * duration_ns)
 
-    def _look(self, command: Look) -> None:
+    def _look(self, command: LookOnce) -> None:
+        """Takes one whole sample, however long that takes."""
         budget = self._source.host.lock_budget
-        optional = self._optional
-        budget.is_lifted = not self._has_looked
+        budget.is_lifted = not self._has_looked  # the first look lists every device's processes
         self._has_looked = True
-        sample = self._read_main(math.inf)
+        sample = self._main.read_sample(self._devices, math.inf)
         budget.is_lifted = False
         self._read_events()
         if any(reading.status == "lost" for reading in sample.readings):  # it may be asking for a reset
-            optional.begin_health(0)
+            self._health.begin_round(not_before_ns=0)
         self._step_health(math.inf)
         metrics = self._metrics_of(sample)
-        sensors = optional.read_sensors(metrics)
+        sensors = self._sensors.read_in_turn(metrics)
         until_ns = self._now_ns() + command.optional_s * NS_PER_S
-        while self._now_ns() < until_ns and (next(sensors, False) or optional.has_steps):
-            optional.step()
+        while self._now_ns() < until_ns:
+            has_read_sensor = next(sensors, False)
+            if not has_read_sensor and not self._optional.has_steps:
+                break
+            self._optional.step()
         sample = self._completed(sample, metrics, min(command.optional_s, timeouts.FILL_IN_S))
-        self._channel.send(Tick(sample.time_ns, "suspended", "timeout", sample))
+        self._channel.send(TickResult(sample.time_ns, "suspended", "timeout", sample))
 
-    def _finish(self, command: Finish) -> None:
-        """The sampler may not wait for all of it, so the most telling comes first and is sent at once."""
-        self._schedule, start_ns = None, self._now_ns()
-        self._optional.send_inventories()
+    def _finish(self, command: FinishTicks) -> None:
+        """Ends the ticks, and reads once more.
+
+        The sidecar may not wait for all of it, so the most telling comes first and is sent at once.
+        """
+        self._schedule = None
+        start_ns = self._now_ns()
+        self._inventory.send_if_changed()
         self._peaks.flush()
         self._read_events()
         self._channel.flush()
-        self._optional.begin_health(start_ns)
-        self._step_health(len(self._devices))  # the gravest of each
+        self._health.begin_round(start_ns)
+        self._step_health(len(self._devices))  # the gravest figure of each
         if command.reads_memory and self._source.reads_memory_alone:
-            self._main.read_memory(self._main.worth_reading(self._devices, NS_PER_S * 3 // 2))
+            self._main.read_memory(self._main.worth_reading(self._devices, _LAST_MEMORY_INTERVAL_NS))
         self._peaks.flush()
         self._channel.flush()
         if self._main.is_quick and not self._source.reads_all_at_once:
@@ -253,8 +328,14 @@ class Poller:
                 self._channel.send(Health(uuid, is_lost=True))
         self._step_health(math.inf)
 
-    def _step_health(self, most_steps: float) -> None:
-        while self._optional.has_health_steps and most_steps > 0:
-            self._optional.step_health()
+    def _step_health(self, max_steps: float) -> None:
+        """Goes on with the round of health, and sends each step's result at once."""
+        steps = 0
+        while self._health.steps and steps < max_steps:
+            self._health.step()
             self._channel.flush()
-            most_steps -= 1
+            steps += 1
+
+
+def _is_under_load(values: MetricValues) -> bool:
+    return bool(values["power_w"] or values["utilization"])

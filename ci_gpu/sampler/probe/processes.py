@@ -8,93 +8,128 @@ from ci_gpu.model.records import Processes
 from ci_gpu.model.units import MIB
 from ci_gpu.sampler.probe.ownership import Ownership
 
+LEAST_CONTEXT_BYTES = 32 * MIB  # with less in use, no process can have a context on the device
 _MAX_PROCESSES = 256
-_LEAST_CONTEXT_BYTES = 32 * MIB
-_UNLISTED = -1
+_NO_SIZE = -1  # equals no size that was read, nor None
+
+_ProcessList = tuple[Process, ...] | None  # None: it could not be read
 
 
 class ProcessTracker:
-    """A list is read when memory has changed. Until then the recording says that the last is outdated."""
+    """Lists a device's processes whenever its memory has changed, and sends each new list.
+
+    A list can lock every GPU of the host, so devices may have to queue for one. Until its turn has come,
+    the recording says that a device's last list is outdated.
+    """
 
     def __init__(self, source: Source, ownership: Ownership, send: Callable[[Processes], None]) -> None:
-        self.listed_at_bytes: dict[str, int | None] = {}  # the use for which each device's list holds
-        self.waiting: dict[str, bool] = {}  # oldest first; whether it has memory enough for a context
         self._source = source
         self._ownership = ownership
         self._send = send
         self._overlapping_tests = 0
+        # All of these are by UUID.
+        self._listed_at_bytes: dict[str, int] = {}  # the used memory for which its list holds
+        self._queue: dict[str, bool] = {}  # oldest first: whether it has memory enough for a context
         self._latest: dict[str, Processes] = {}
-        self._unconfirmed: dict[str, tuple[int | None, tuple[Process, ...] | None]] = {}
+        self._unconfirmed: dict[str, tuple[int, _ProcessList]] = {}
 
     def update(self, device: Device, used_bytes: int | None, time_ns: int) -> bool:
-        """Call it right after a reading, with the time of its record. Returns whether it sent a record."""
+        """Lists a device's processes if its memory has changed. Returns whether it sent a record.
+
+        Call it right after a read of memory, with the time of that read's record.
+        """
         uuid = device.uuid
-        if used_bytes is not None and used_bytes == self.listed_at_bytes.get(uuid):
+        if used_bytes == self._listed_at_bytes.get(uuid, _NO_SIZE):
             return False
-        self.listed_at_bytes[uuid] = _UNLISTED
+        self._listed_at_bytes.pop(uuid, None)
         try:
-            processes, steady_bytes = self._read(device, used_bytes)
+            processes, after_bytes = self._read(device, used_bytes)
         except Deferred:
-            is_unchanged = used_bytes is None and uuid in self._latest  # as far as anyone can tell
-            return not is_unchanged and self._tell(Processes(time_ns, uuid, None, outdated=True))
-        self.waiting.pop(uuid, None)
-        if steady_bytes == used_bytes or (
-            steady_bytes is None and self._is_confirmed(uuid, used_bytes, processes)
-        ):
-            self.listed_at_bytes[uuid] = used_bytes
-        least_bytes = None if None in (processes, steady_bytes) else min(used_bytes or 0, steady_bytes or 0)
-        return self._tell(Processes(time_ns, uuid, processes, used_bytes=least_bytes))
+            if used_bytes is None and uuid in self._latest:  # nothing says that the last list is outdated
+                return False
+            return self._send_if_changed(Processes(time_ns, uuid, None, outdated=True))
+        self._queue.pop(uuid, None)
+        if used_bytes is None:
+            return self._send_if_changed(Processes(time_ns, uuid, processes))
+        if after_bytes is None:
+            is_list_current = self._is_confirmed(uuid, used_bytes, processes)
+            least_bytes = None
+        else:
+            is_list_current = after_bytes == used_bytes
+            least_bytes = min(used_bytes, after_bytes)
+        if is_list_current:
+            self._listed_at_bytes[uuid] = used_bytes
+        return self._send_if_changed(Processes(time_ns, uuid, processes, used_bytes=least_bytes))
 
     def follow_tests(self, overlapping_tests: int) -> None:
-        """Tests that run side by side can hand memory over while its total stays the same."""
-        if overlapping_tests != self._overlapping_tests:
-            self._overlapping_tests = overlapping_tests
-            for uuid, latest in self._latest.items():
-                if latest.processes:
-                    self.listed_at_bytes[uuid] = _UNLISTED
-                    # So that the next is sent in any case.
-                    self._latest[uuid] = latest._replace(used_bytes=_UNLISTED)
+        """Has the lists read again if the count of overlapping tests has changed.
+
+        Tests that run side by side can hand memory over while its total stays the same.
+        """
+        if overlapping_tests == self._overlapping_tests:
+            return
+        self._overlapping_tests = overlapping_tests
+        for uuid, latest in self._latest.items():
+            if latest.processes:
+                self._listed_at_bytes.pop(uuid, None)
+                self._latest[uuid] = latest._replace(used_bytes=_NO_SIZE)  # so the next is sent in any case
 
     def forget(self, uuid: str, time_ns: int) -> None:
-        """For a device that does not answer."""
-        self.waiting.pop(uuid, None)
-        self.listed_at_bytes.pop(uuid, None)
-        self._tell(Processes(time_ns, uuid, None))
+        """Records that a device's processes are unknown, because it does not answer."""
+        self._queue.pop(uuid, None)
+        self._listed_at_bytes.pop(uuid, None)
+        self._send_if_changed(Processes(time_ns, uuid, None))
 
-    def _read(self, device: Device, used_bytes: int | None) -> tuple[tuple[Process, ...] | None, int | None]:
-        """The processes, and the device's use once they are read."""
+    def clear_queue(self) -> None:
+        """Forgets which devices wait for a list, so that one which is no longer read holds up no other."""
+        self._queue.clear()
+
+    def _read(self, device: Device, used_bytes: int | None) -> tuple[_ProcessList, int | None]:
+        """Returns a device's processes, and its used memory just after they were listed. Raises Deferred."""
         source = self._source
         if not source.host.lock_budget.is_lifted:
             if used_bytes == 0:
                 return (), 0
-            self._take_turn(device.uuid, used_bytes is None or used_bytes >= _LEAST_CONTEXT_BYTES)
+            may_be_in_use = used_bytes is None or used_bytes >= LEAST_CONTEXT_BYTES
+            self._wait_for_turn(device.uuid, may_be_in_use)
         listed = source.read_processes(device, used_bytes)
         if listed is None:
             return None, None
-        largest = sorted(listed, key=lambda process: (-(process.memory_bytes or 0), process.pid))[
-            :_MAX_PROCESSES
-        ]
-        after_bytes = source.read_memory(device) if used_bytes is not None else None
+        after_bytes = None if used_bytes is None else source.read_memory(device)
+        largest = sorted(listed, key=_largest_first)[:_MAX_PROCESSES]
         return tuple(map(self._ownership.describe, largest)), after_bytes
 
-    def _is_confirmed(self, uuid: str, used_bytes: int | None, processes: tuple[Process, ...] | None) -> bool:
-        """A tool's list may be of a later moment than its reading, so it holds once both have come twice."""
+    def _is_confirmed(self, uuid: str, used_bytes: int, processes: _ProcessList) -> bool:
+        """Whether the same list has come twice for the same memory, or there is no list to be had.
+
+        A tool's list comes from a run of its own, so it may be of a later moment than the reading.
+        """
         earlier = self._unconfirmed.get(uuid)
         self._unconfirmed[uuid] = (used_bytes, processes)
         return processes is None or earlier == (used_bytes, processes)
 
-    def _take_turn(self, uuid: str, is_in_use: bool) -> None:
-        """Those in use go first, and at the first tick the others wait, in case a later one is in use."""
-        self.waiting[uuid] = is_in_use
-        first = next((other for other, in_use in self.waiting.items() if in_use), next(iter(self.waiting)))
-        is_early = not is_in_use and uuid not in self._latest
-        if is_early or (first != uuid and self._source.host.lock_budget.is_scarce):
+    def _wait_for_turn(self, uuid: str, may_be_in_use: bool) -> None:
+        """Puts a device in the queue, and raises Deferred unless it may be listed now."""
+        self._queue[uuid] = may_be_in_use
+        if not may_be_in_use and uuid not in self._latest:
+            raise Deferred  # at the first tick an idle device waits, in case a later one is in use
+        in_use = [queued for queued, is_in_use in self._queue.items() if is_in_use]
+        first = in_use[0] if in_use else next(iter(self._queue))
+        if first != uuid and self._source.host.lock_budget.is_scarce:
             raise Deferred
 
-    def _tell(self, record: Processes) -> bool:
+    def _send_if_changed(self, record: Processes) -> bool:
+        """Sends a record unless only its time is new. Returns whether it did."""
         latest = self._latest.get(record.uuid)
-        if latest and latest[2:] == record[2:]:
+        if latest and latest[1:] == record[1:]:
             return False
         self._latest[record.uuid] = record
         self._send(record)
         return True
+
+
+def _largest_first(process: Process) -> tuple[int, int]:
+    """Sorts processes by their memory. Those whose memory is unknown come last."""
+    if process.memory_bytes is None:
+        return 0, process.pid
+    return -process.memory_bytes, process.pid

@@ -1,4 +1,4 @@
-"""Turns what devices say of their health, and their silences, into faults. Each is told once."""
+"""Turns what devices say of their health, and their silences, into faults."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,14 +9,10 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.settings import timeouts
 
 REMAP_FAILED = "a faulty memory row could not be remapped"
+_REMAP_PENDING = "a faulty memory row needs a reset of the GPU to be remapped"
 _MINOR_ALARM = "warning"
-# A corrected error changes no result, so it is no reason to blame the node for a failure.
-_ECC_KINDS: dict[str, Blame] = {"uncorrected": "hardware", "corrected": "unknown"}
-_REMAPS = {
-    "remap_pending": "a faulty memory row needs a reset of the GPU to be remapped",
-    "remap_failed": REMAP_FAILED,
-}
-_RECOVERY_ACTIONS: dict[RecoveryAction, tuple[Blame, str]] = {
+_NO_TIME_NS = 0  # whoever records a fault gives it its time
+_RECOVERY_ACTIONS: dict[RecoveryAction | None, tuple[Blame, str]] = {
     "reset": ("hardware", "the driver says that the GPU needs a reset"),
     "reboot": ("hardware", "the driver says that the node needs a reboot"),
     "drain_and_reset": ("hardware", "the driver says that the GPU needs a reset once its work has ended"),
@@ -25,43 +21,55 @@ _RECOVERY_ACTIONS: dict[RecoveryAction, tuple[Blame, str]] = {
 
 
 class FaultDetector:
-    """It outlives the probes, so what changes while one is replaced or paused is still the job's."""
+    """Follows the state of one vendor's devices, and finds each fault once.
+
+    It outlives the probes, so what changes while one is replaced or paused is still seen as the job's.
+    """
 
     def __init__(self) -> None:
-        self.health: dict[str, Health] = {}
+        self._health: dict[str, Health] = {}  # by UUID: the latest value of each field
+        self._failing_since_ns: dict[str, int] = {}  # by UUID
+        # These hold UUIDs.
         self._lost: set[str] = set()
-        self._answered: set[str] = set()
-        self._failing_since_ns: dict[str, int] = {}
+        self._ever_answered: set[str] = set()
         self._unresponsive: set[str] = set()
-        self._blamed: set[str] = set()  # devices with a fault of the hardware
+        self._with_hardware_fault: set[str] = set()
 
     def needs_reset(self, uuid: str) -> bool:
-        return self.health.get(uuid, Health(uuid)).recovery_action in ("reset", "reboot", "drain_and_reset")
+        """Whether the driver says that a device needs a reset, or the node a reboot."""
+        return self._health.get(uuid, Health(uuid)).recovery_action in ("reset", "reboot", "drain_and_reset")
 
     def note(self, fault: Fault) -> bool:
-        """To be called with every fault. Returns whether it is news."""
-        is_repeat = fault.kind == "lost" and fault.uuid in self._lost
-        if fault.kind == "lost":
-            self._lost.add(fault.uuid)
+        """Takes note of a fault, and returns whether it is news. Call it with every fault."""
         if fault.blame == "hardware":
-            self._blamed.add(fault.uuid)
-        return not is_repeat
+            self._with_hardware_fault.add(fault.uuid)
+        if fault.kind != "lost":
+            return True
+        is_news = fault.uuid not in self._lost
+        self._lost.add(fault.uuid)
+        return is_news
 
     def in_health(self, part: Health) -> list[Fault]:
-        before = self.health.get(part.uuid, Health(part.uuid))
-        self.health[part.uuid] = Health._make(
-            old if new is None else new for old, new in zip(before, part, strict=True)
-        )
-        return [*_new_ecc_errors(before, part), *_new_remaps(before, part), *_new_verdicts(before, part)]
+        """Returns the faults that a new piece of a device's health shows."""
+        before = self._health.get(part.uuid, Health(part.uuid))
+        merged = (old if new is None else new for old, new in zip(before, part, strict=True))
+        self._health[part.uuid] = Health._make(merged)
+        return [
+            *_new_ecc_errors(before, part),
+            *_new_remaps(before, part),
+            *_new_driver_verdicts(before, part),
+        ]
 
     def in_readings(self, readings: Sequence[Reading], now_ns: int) -> list[Fault]:
+        """Returns the faults that a tick's readings show: devices that are lost, or keep giving errors."""
         faults = []
+        has_sick_devices = bool(self._failing_since_ns or self._lost)  # if not, a tick saves some calls
         for reading in readings:
             uuid = reading.uuid
             if reading.utilization is not None or reading.memory_used_bytes is not None:
-                self._answered.add(uuid)
-                if self._failing_since_ns or self._lost:
-                    self._recover(uuid)
+                self._ever_answered.add(uuid)
+                if has_sick_devices:
+                    self._note_recovery(uuid)
             elif reading.status == "lost":
                 faults.append(_lost(uuid))
             elif reading.status == "error":
@@ -69,69 +77,94 @@ class FaultDetector:
         return faults
 
     def in_silence(self, uuids: Iterable[str], since_ns: int, now_ns: int) -> list[Fault]:
-        """These devices hang or give errors. Where one holds up a tool or the driver, they are one fault."""
-        failing = [
-            uuid for uuid in uuids if uuid in self._answered and uuid not in self._unresponsive | self._lost
-        ]
-        starts_ns = [self._failing_since_ns.setdefault(uuid, since_ns) for uuid in failing]
-        if not failing or now_ns - min(starts_ns) < timeouts.UNRESPONSIVE_S * NS_PER_S:
+        """Takes note that these devices hang or give errors, and returns a fault if that has lasted too long.
+
+        They make one fault together, since one of them may be holding up a tool or the whole driver.
+        """
+        candidates = self._ever_answered - self._unresponsive - self._lost
+        failing = [uuid for uuid in uuids if uuid in candidates]
+        if not failing:
+            return []
+        for uuid in failing:
+            self._failing_since_ns.setdefault(uuid, since_ns)
+        first_uuid = min(failing, key=self._failing_since_ns.__getitem__)
+        if now_ns - self._failing_since_ns[first_uuid] < timeouts.UNRESPONSIVE_S * NS_PER_S:
             return []
         self._unresponsive.update(failing)
-        return [self._unresponsive_fault(failing[starts_ns.index(min(starts_ns))], len(failing) - 1)]
+        return [self._unresponsive_fault(first_uuid, other_count=len(failing) - 1)]
 
     def is_failing(self, uuid: str) -> bool:
+        """Whether a device has hung or given errors since its last good reading."""
         return uuid in self._failing_since_ns
 
     def restart_silences(self) -> None:
-        """For time in which nobody asked."""
+        """Starts to time the failing devices anew, after a stretch in which nobody asked them."""
         for uuid in self._failing_since_ns.keys() - self._unresponsive:
             del self._failing_since_ns[uuid]
 
-    def _recover(self, uuid: str) -> None:
+    def _note_recovery(self, uuid: str) -> None:
         self._failing_since_ns.pop(uuid, None)
         self._unresponsive.discard(uuid)
         self._lost.discard(uuid)
 
-    def _unresponsive_fault(self, uuid: str, others: int) -> Fault:
+    def _unresponsive_fault(self, uuid: str, other_count: int) -> Fault:
         # A container that has lost its access to the devices looks just the same.
-        blame: Blame = "hardware" if uuid in self._blamed else "unknown"
+        blame: Blame = "hardware" if uuid in self._with_hardware_fault else "unknown"
         message = f"the device has hung or given errors for {timeouts.UNRESPONSIVE_S:g} s"
-        message += f", and {others} more with it, of which any may be the cause" if others else ""
-        return Fault(0, uuid, "unresponsive", blame, message)
+        if other_count:
+            message += f", and {other_count} more with it, of which any may be the cause"
+        return Fault(_NO_TIME_NS, uuid, "unresponsive", blame, message)
 
 
 def _lost(uuid: str) -> Fault:
-    return Fault(0, uuid, "lost", "hardware", "the driver has lost the device")
+    return Fault(_NO_TIME_NS, uuid, "lost", "hardware", "the driver has lost the device")
 
 
 def _new_ecc_errors(before: Health, now: Health) -> Iterator[Fault]:
-    """The counts date from the driver's loading, so only their growth belongs to the job."""
-    for word, blame in _ECC_KINDS.items():
-        earlier = getattr(before, f"{word}_errors")
-        count = getattr(now, f"{word}_errors")
-        if earlier is not None and (new := (count or 0) - earlier) > 0:
-            yield Fault(0, now.uuid, "ecc", blame, f"{new} new {word} ECC error{'s' * (new > 1)}", new)
+    """Finds new ECC errors. The counts date from the driver's loading, so only their growth is the job's."""
+    counts: list[tuple[str, Blame, int | None, int | None]] = [
+        ("uncorrected", "hardware", before.uncorrected_errors, now.uncorrected_errors),
+        # A corrected error changes no result, so it is no reason to blame the node for a failure.
+        ("corrected", "unknown", before.corrected_errors, now.corrected_errors),
+    ]
+    for kind, blame, earlier_count, count in counts:
+        if earlier_count is None or count is None:
+            continue
+        new_count = count - earlier_count
+        if new_count > 0:
+            errors = "error" if new_count == 1 else "errors"
+            yield Fault(
+                _NO_TIME_NS, now.uuid, "ecc", blame, f"{new_count} new {kind} ECC {errors}", new_count
+            )
 
 
 def _new_remaps(before: Health, now: Health) -> Iterator[Fault]:
-    for field, message in _REMAPS.items():
-        if getattr(now, field) and not getattr(before, field):
-            yield _lasting(Fault(0, now.uuid, "row_remap", "hardware", message), getattr(before, field))
+    """Finds memory rows that have begun to wait for a remapping, or whose remapping has failed."""
+    states = [
+        (_REMAP_PENDING, before.remap_pending, now.remap_pending),
+        (REMAP_FAILED, before.remap_failed, now.remap_failed),
+    ]
+    for message, was_so, is_so in states:
+        if is_so and not was_so:
+            fault = Fault(_NO_TIME_NS, now.uuid, "row_remap", "hardware", message)
+            yield _as_preexisting(fault) if was_so is None else fault
 
 
-def _new_verdicts(before: Health, now: Health) -> Iterator[Fault]:
+def _new_driver_verdicts(before: Health, now: Health) -> Iterator[Fault]:
+    """Finds what the driver has newly declared: a lost device, a need for recovery, or an alarm."""
     if now.is_lost:
         yield _lost(now.uuid)
     if now.recovery_action in _RECOVERY_ACTIONS and now.recovery_action != before.recovery_action:
-        assert now.recovery_action
-        fault = Fault(0, now.uuid, "recovery", *_RECOVERY_ACTIONS[now.recovery_action])
+        blame, message = _RECOVERY_ACTIONS[now.recovery_action]
+        fault = Fault(_NO_TIME_NS, now.uuid, "recovery", blame, message)
         lets_work_go_on = now.recovery_action in ("drain_and_reset", "other")
-        yield _lasting(fault, before.recovery_action) if lets_work_go_on else fault
+        is_first_look = before.recovery_action is None
+        yield _as_preexisting(fault) if lets_work_go_on and is_first_look else fault
     if now.alarm and now.alarm != before.alarm:
-        blame: Blame = "unknown" if now.alarm == _MINOR_ALARM else "hardware"
-        yield Fault(0, now.uuid, "health", blame, f"the driver gives its health as {now.alarm}")
+        blame = "unknown" if now.alarm == _MINOR_ALARM else "hardware"
+        yield Fault(_NO_TIME_NS, now.uuid, "health", blame, f"the driver gives its health as {now.alarm}")
 
 
-def _lasting(fault: Fault, earlier_state: object) -> Fault:
-    """For a state that harms no later work: if the first look shows it, it is not this job's."""
-    return fault._replace(blame="unknown", preexisting=True) if earlier_state is None else fault
+def _as_preexisting(fault: Fault) -> Fault:
+    """Marks a state that the very first look has shown, and that harms no later work, as not this job's."""
+    return fault._replace(blame="unknown", preexisting=True)

@@ -1,61 +1,61 @@
-"""Which probes the settings call for, and how to say why one gave nothing."""
+"""Decides from the settings and the machine which vendors get a probe, and with which sources."""
 
 from collections.abc import Mapping
 
 from ci_gpu.devices.pci_bus import vendors_without_cards
 from ci_gpu.devices.vendors import VENDORS, known_sources
 from ci_gpu.model.errors import Warn
-from ci_gpu.sampler.protocol import JobSigns, Opened, ProbePlan
-from ci_gpu.sampler.supervisor.probe_process import Failure
+from ci_gpu.sampler.protocol import OwnershipHints, ProbePlan
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.system.clock import Clock
 
-NO_DRIVER = "no accelerator driver or tool was found"
-
 
 def plan_probes(
-    settings: Settings, environ: Mapping[str, str], signs: JobSigns, clock: Clock, warn: Warn
+    settings: Settings, environ: Mapping[str, str], hints: OwnershipHints, clock: Clock, warn: Warn
 ) -> list[ProbePlan]:
-    named = known_sources(settings.sources, warn)
-    plans = []
-    for vendor in VENDORS:
-        sources = (
-            tuple(s for s in vendor.sources if s in named) if named else vendor.sources_on(settings.sysroot)
-        )
-        if sources and (named or vendor.is_present(environ, settings.sysroot)):
-            plans.append(
-                ProbePlan(
-                    vendor=vendor.name,
-                    sources=sources,
-                    sysroot=settings.sysroot,
-                    interval_s=settings.interval_s,
-                    named_devices=settings.devices,
-                    ignore_masks=settings.all_devices,
-                    signs=signs,
-                    clock=clock,
-                )
-            )
-    # Each is tried all the same, since a device need not be on the bus.
-    without = vendors_without_cards(settings.sysroot) if len(plans) > 1 else set()
-    if without.issuperset(plan.vendor for plan in plans):
-        without = set()
+    """Returns a plan for each vendor that the settings name, or else for each that seems to be present."""
+    sources_by_vendor = _sources_by_vendor(settings, environ, warn)
+    without_cards = _vendors_without_cards(set(sources_by_vendor), settings.sysroot)
     return [
-        plan._replace(is_only_vendor=len(plans) == 1, has_no_card=plan.vendor in without) for plan in plans
+        ProbePlan(
+            vendor=vendor,
+            sources=sources,
+            sysroot=settings.sysroot,
+            interval_s=settings.interval_s,
+            named_devices=settings.devices,
+            ignore_masks=settings.all_devices,
+            hints=hints,
+            clock=clock,
+            is_only_vendor=len(sources_by_vendor) == 1,
+            has_no_card=vendor in without_cards,
+        )
+        for vendor, sources in sources_by_vendor.items()
     ]
 
 
-def is_final(opened: Opened) -> bool:
-    """Whether a probe that found no device for the job would find the same again."""
-    return opened.source is not None or all(attempt.absent for attempt in opened.attempts)
+def _sources_by_vendor(
+    settings: Settings, environ: Mapping[str, str], warn: Warn
+) -> dict[str, tuple[str, ...]]:
+    named_sources = known_sources(settings.sources, warn)
+    sources_by_vendor = {}
+    for vendor in VENDORS:
+        if named_sources:
+            sources = tuple(source for source in vendor.sources if source in named_sources)
+        elif vendor.is_present(environ, settings.sysroot):
+            sources = vendor.sources_on(settings.sysroot)
+        else:
+            continue
+        if sources:
+            sources_by_vendor[vendor.name] = sources
+    return sources_by_vendor
 
 
-def explain_no_devices(vendor: str, opened: Opened) -> str:
-    if opened.source:
-        return f"{opened.narrowed_by or 'the mask'} leaves the job no {vendor} device"
-    errors = [attempt for attempt in opened.attempts if not attempt.absent]
-    return "; ".join(f"{attempt.source}: {attempt.problem}" for attempt in errors or opened.attempts)
+def _vendors_without_cards(vendors: set[str], sysroot: str) -> set[str]:
+    """Returns those of the vendors that have no card on the PCI bus, if another of them may have one.
 
-
-def explain_failure(vendor: str, failure: Failure) -> str:
-    outcome = f"device {failure.key} is set aside and tried again apart" if failure.key else "trying again"
-    return f"{failure.source or vendor}: {failure.problem}; {outcome}"
+    They get a probe all the same, since a device need not be on the bus.
+    """
+    if len(vendors) <= 1:
+        return set()
+    without_cards = vendors & vendors_without_cards(sysroot)
+    return set() if without_cards == vendors else without_cards

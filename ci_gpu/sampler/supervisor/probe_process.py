@@ -1,4 +1,4 @@
-"""A probe as its sampler holds it. Nothing here waits for the probe."""
+"""Starts, watches and ends one probe process. Nothing here waits for the probe."""
 
 import contextlib
 import os
@@ -9,150 +9,195 @@ from typing import Any, NamedTuple
 from ci_gpu.model.records import GapReason
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.sampler.heartbeat import Heartbeat
-from ci_gpu.sampler.protocol import Broken, Command, Finish, Message, Opened, ProbePlan, Reopening, Tick
+from ci_gpu.sampler.protocol import (
+    Command,
+    FinishTicks,
+    Message,
+    Opened,
+    ProbePlan,
+    Reopening,
+    SourceFailed,
+    TickResult,
+)
 from ci_gpu.settings import timeouts
 from ci_gpu.system import procfs
-from ci_gpu.system.spawn import MessageReader, send_message, spawn_module
+from ci_gpu.system.spawn import MessageReader, has_exited, send_message, spawn_module
 
 _CALL_NS = round(timeouts.CALL_S * NS_PER_S)
 _OVERSLEPT_NS = NS_PER_S // 2
 _SIGNAL_STEP_NS = round(timeouts.PROBE_SIGNAL_STEP_S * NS_PER_S)
 
 
-class Failure(NamedTuple):
-    """The probe is of no more use."""
+class ProbeFailure(NamedTuple):
+    """Says that a probe has hung, crashed or lost its source, and is of no more use."""
 
     reason: GapReason
     problem: str
-    source: str | None = None  # what the probe was doing, if anything
-    key: str | None = None  # the device within that source
+    source: str = ""  # the one that the probe was calling, if any
+    device_key: str = ""  # its device, if any: a UUID, or `#<number>` during discovery
 
 
 class Overslept(NamedTuple):
-    """The sampler itself was frozen, and so perhaps was the probe."""
+    """Says that the sidecar itself was frozen for a while, and so perhaps was the probe."""
 
 
-Event = Message | Overslept | Failure
+ProbeEvent = Message | Overslept | ProbeFailure
 
 
 class ProbeProcess:
-    """Its deadline belongs to one call into the driver, and moves on with each."""
+    """The sidecar's handle on a probe.
+
+    The probe's deadline is for one call into the driver, and moves on with each beat of its heartbeat.
+    """
 
     def __init__(
         self, plan: ProbePlan, environ: Mapping[str, str], hung_before: Collection[str] = ()
     ) -> None:
-        """Raises OSError. The keys in `hung_before` get no more time to open than a read does."""
+        """Starts the probe, or raises OSError.
+
+        The device keys in `hung_before` get no more time to open than a read does.
+        """
+        self.is_open = False  # whether it has sent `Opened`
         self._hung_before = hung_before
-        ends: list[int] = []
-        try:
-            for _ in range(3):
-                ends += os.pipe()
-            ends.append(Heartbeat.create())
-            commands, self._commands, self.descriptor, messages, lifeline, held, page = ends
-            self.heartbeat = Heartbeat(page)
-            os.set_blocking(self._commands, False)
-            passed = [commands, messages, page, lifeline]
-            self.pid = spawn_module("ci_gpu.sampler.probe.main", environ, passed)
-        except OSError:
-            _close(ends)
-            raise
-        _close(passed)
-        self.opened = False
         self._clock = plan.clock
+        self._spawn(environ)
         self._messages = MessageReader(self.descriptor)
-        self._open_ends = [self.descriptor, held]
-        self._signals: list[tuple[int, int]] = []
-        self._reaped = False
-        self._known_deadline_ns = self._grace_ns = 0
+        self._due_signals: list[tuple[int, int]] = []  # each with its time, once it is dismissed
+        self._is_reaped = False
+        self._expected_wake_ns = 0  # the sidecar means to call `events` again by then
+        self._grace_until_ns = 0
         self.heartbeat.beat()
         self.send(plan)
 
+    def _spawn(self, environ: Mapping[str, str]) -> None:
+        descriptors: list[int] = []  # all that are open, in case a later step fails
+
+        def pipe() -> tuple[int, int]:
+            ends = os.pipe()
+            descriptors.extend(ends)
+            return ends
+
+        try:
+            probes_commands, self._commands = pipe()
+            self.descriptor, probes_messages = pipe()
+            probes_lifeline, lifeline = pipe()
+            page = Heartbeat.create()
+            descriptors.append(page)
+            self.heartbeat = Heartbeat(page)
+            os.set_blocking(self._commands, False)
+            passed = [probes_commands, probes_messages, page, probes_lifeline]
+            self.pid = spawn_module("ci_gpu.sampler.probe.main", environ, passed)
+        except OSError:
+            _close(descriptors)
+            raise
+        _close(passed)
+        self._held_descriptors = [self.descriptor, lifeline]
+
     @property
     def last_beat_ns(self) -> int:
-        """In the future while it sleeps."""
-        return self._clock.from_steady_ns(self.heartbeat.due_steady_ns)
+        """When the probe last made progress. While it sleeps, this is the end of its sleep."""
+        return self._clock.from_steady_ns(self.heartbeat.beat_steady_ns)
 
     @property
     def deadline_ns(self) -> int:
-        timeout_ns = _CALL_NS if self.opened else round(self._timeout_s * NS_PER_S)
-        return max(self._clock.from_steady_ns(self.heartbeat.due_steady_ns) + timeout_ns, self._grace_ns)
+        """When the probe counts as hung, unless it beats again."""
+        # An open probe is the usual case, so it is spared the calls of `_timeout_s` and `last_beat_ns`.
+        timeout_ns = _CALL_NS if self.is_open else round(self._timeout_s * NS_PER_S)
+        last_beat_ns = self._clock.from_steady_ns(self.heartbeat.beat_steady_ns)
+        return max(last_beat_ns + timeout_ns, self._grace_until_ns)
 
     @property
     def _timeout_s(self) -> float:
-        is_opening = not self.opened and self.working_on[1] not in self._hung_before
-        return timeouts.CALL_WHILE_OPENING_S if is_opening else timeouts.CALL_S
+        _, device_key = self.working_on
+        if self.is_open or device_key in self._hung_before:
+            return timeouts.CALL_S
+        return timeouts.CALL_WHILE_OPENING_S
 
     @property
-    def working_on(self) -> tuple[str | None, str | None]:
-        """The source, and the device within it."""
-        source, _, key = self.heartbeat.key.partition("\t")
-        return source or None, key or None
+    def working_on(self) -> tuple[str, str]:
+        """The source that the probe is calling, and the key of the device. Either may be empty."""
+        source, _, device_key = self.heartbeat.key.partition("\t")
+        return source, device_key
 
     def send(self, command: Command | ProbePlan) -> None:
-        if isinstance(command, Finish):
+        """Sends the probe a command. It never blocks or fails."""
+        if isinstance(command, FinishTicks):
             self.heartbeat.announce_end()
         if self.last_beat_ns > self._clock.now_ns():
-            self.heartbeat.beat()  # it is woken, so its deadline counts from now
+            self.heartbeat.beat()  # it is woken from a sleep, so its deadline counts from now
         with contextlib.suppress(OSError):  # its death shows on the other pipe, and a stall at the deadline
             send_message(self._commands, command)
 
-    def events(self, readable: list[int], now_ns: int) -> list[Event]:
-        events: list[Event] = []
-        if 0 < self._known_deadline_ns < now_ns - _OVERSLEPT_NS:
+    def events(self, readable: list[int], now_ns: int) -> list[ProbeEvent]:
+        """Returns the probe's new messages, and a failure if it has crashed or missed its deadline."""
+        events: list[ProbeEvent] = []
+        if 0 < self._expected_wake_ns < now_ns - _OVERSLEPT_NS:
             # The job was frozen or the host slept, so the probe has not had its time.
-            self._grace_ns = now_ns + _CALL_NS
+            self._grace_until_ns = now_ns + _CALL_NS
             events.append(Overslept())
         if self.descriptor in readable:
             try:
                 for messages in self._messages.read_some():
-                    events += map(self._received, messages)
+                    events += map(self._as_event, messages)
             except EOFError:
                 events.append(self._failure("crash", "the probe crashed"))
         elif now_ns >= self.deadline_ns:
             events.append(self._failure("timeout", f"the driver gave no answer in {self._timeout_s:g} s"))
-        self._known_deadline_ns = self.deadline_ns
+        self._expected_wake_ns = self.deadline_ns
         return events
 
-    def _received(self, packed: Any) -> Event:
-        if type(packed) is tuple:
-            return Tick.unpack(packed)
-        message: Message = packed
-        if isinstance(message, Broken):
-            return Failure("driver_error", message.problem, message.source)
-        if isinstance(message, Opened | Reopening):
-            self.opened = isinstance(message, Opened)
-        return message
-
-    def _failure(self, reason: GapReason, problem: str) -> Failure:
-        return Failure(reason, problem, *self.working_on)
-
     def dismiss(self, now_ns: int) -> None:
-        """Asks it to close the driver and end. SIGKILL comes last, as it has been known to freeze a GPU."""
+        """Asks the probe to close the driver and end, by closing its pipe of commands.
+
+        SIGTERM follows, and SIGKILL comes last, since that has been known to freeze a GPU.
+        """
         os.close(self._commands)
-        self._signals = [
+        self._due_signals = [
             (now_ns + _SIGNAL_STEP_NS, signal.SIGTERM),
             (now_ns + 2 * _SIGNAL_STEP_NS, signal.SIGKILL),
         ]
 
-    def is_being_signalled(self) -> bool:
-        return bool(self._signals)
+    def has_signals_due(self) -> bool:
+        """Whether a dismissed probe has yet to be sent one of its signals."""
+        return bool(self._due_signals)
 
     def is_gone(self, now_ns: int) -> bool:
-        """Call it after `dismiss` until it is true. A tool that the probe started counts as the probe."""
-        while self._signals and now_ns >= self._signals[0][0]:
-            with contextlib.suppress(OSError):
-                os.killpg(self.pid, self._signals.pop(0)[1])
-        if not self._reaped:
-            try:
-                self._reaped = os.waitpid(self.pid, os.WNOHANG)[0] != 0
-            except ChildProcessError:
-                self._reaped = True
-        if not self._reaped or procfs.group_is_alive(self.pid):
+        """Whether a dismissed probe has ended, with any tool that it started.
+
+        Call it until it is true: it also sends the signals, and cleans up at the end.
+        """
+        self._send_due_signals(now_ns)
+        if not self._is_reaped:
+            self._is_reaped = has_exited(self.pid)
+        if not self._is_reaped or procfs.group_is_alive(self.pid):
             return False
-        _close(self._open_ends)
-        self._open_ends = []
+        _close(self._held_descriptors)
+        self._held_descriptors = []
         self.heartbeat.close()
         return True
+
+    def _send_due_signals(self, now_ns: int) -> None:
+        for due_ns, number in self._due_signals.copy():
+            if now_ns >= due_ns:
+                self._due_signals.remove((due_ns, number))
+                with contextlib.suppress(OSError):
+                    os.killpg(self.pid, number)
+
+    def _as_event(self, received: Any) -> ProbeEvent:
+        if type(received) is tuple:
+            return TickResult.unpack(received)
+        message: Message = received
+        if isinstance(message, SourceFailed):
+            return ProbeFailure("driver_error", message.problem, message.source)
+        if isinstance(message, Opened):
+            self.is_open = True
+        elif isinstance(message, Reopening):
+            self.is_open = False
+        return message
+
+    def _failure(self, reason: GapReason, problem: str) -> ProbeFailure:
+        source, device_key = self.working_on
+        return ProbeFailure(reason, problem, source, device_key)
 
 
 def _close(descriptors: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""All vendors' samplers, for an event loop to drive. Nothing here blocks.
+"""Samples all vendors' devices, driven by the sidecar's event loop. Nothing here blocks.
 
 After a second's sleep the CPU's caches are cold, and each function that a tick touches costs microseconds.
 So a tick's path, here and in the modules that it calls, has plain loops and returns early when all is well.
@@ -10,13 +10,17 @@ from ci_gpu.model.devices import Container
 from ci_gpu.model.errors import Warn
 from ci_gpu.model.records import Gap, GapReason, Record
 from ci_gpu.sampler.protocol import Pace, ProbePlan
-from ci_gpu.sampler.supervisor.keeper import Supervisor
-from ci_gpu.sampler.supervisor.plans import NO_DRIVER
+from ci_gpu.sampler.supervisor.explanations import NO_DRIVER
+from ci_gpu.sampler.supervisor.probe_supervisor import ProbeSupervisor
 from ci_gpu.sampler.supervisor.vendor_sampler import VendorSampler
 
 
 class Sampler:
-    """It starts no probe until `resume`."""
+    """Has a `VendorSampler` for each plan, and drives them together.
+
+    It starts no probe until `resume`. The event loop then waits on `descriptors` until `next_wake_ns`, and
+    calls `receive`.
+    """
 
     def __init__(
         self,
@@ -27,53 +31,64 @@ class Sampler:
         warn: Warn,
     ) -> None:
         self._emit = emit
+        supervisors = [ProbeSupervisor(plan, environ) for plan in plans]
         self._vendors = [
-            VendorSampler(Supervisor(plan, environ), start_ns, emit, self._emit_gap, warn) for plan in plans
+            VendorSampler(supervisor, start_ns, emit, self._emit_gap, warn) for supervisor in supervisors
         ]
 
     def why_empty(self) -> str | None:
-        """Why there will never be anything to sample, once that is certain."""
+        """Returns why there will never be anything to sample, once that is certain."""
         reasons = []
         for vendor in self._vendors:
             if vendor.why_empty is None:
                 return None
             reasons.append(vendor.why_empty)
-        return "; ".join(reasons) or NO_DRIVER
+        return "; ".join(reasons) if reasons else NO_DRIVER
 
     def has_answered(self) -> bool:
+        """Whether each vendor has given a sample, has failed, or is known to have nothing."""
         return all(vendor.has_answered or vendor.why_empty for vendor in self._vendors)
 
     def narrow_to(self, container: Container) -> None:
+        """Has the probes that start from now on sample this container's devices."""
         for vendor in self._vendors:
             vendor.supervisor.plan = vendor.supervisor.plan._replace(container=container)
 
     def set_pace(self, pace: Pace) -> None:
+        """Sets how often memory is read between ticks."""
         for vendor in self._vendors:
             vendor.set_pace(pace)
 
     def note_overlapping_test(self) -> None:
+        """Tells the probes that a test has started or ended beside another, so processes are listed anew."""
         for vendor in self._vendors:
             if heartbeat := vendor.supervisor.heartbeat:
                 heartbeat.count_overlapping_test()
 
     def hold(self, reason: GapReason, now_ns: int) -> None:
+        """Lets go of the drivers until `resume`. The time between is a gap with this reason."""
         for vendor in self._vendors:
             vendor.hold(reason, now_ns)
 
     def resume(self) -> None:
+        """Starts sampling, or goes on after `hold`."""
         for vendor in self._vendors:
             vendor.resume()
 
     def holds_driver(self, now_ns: int) -> bool:
-        return sum(vendor.supervisor.holds_driver(now_ns) for vendor in self._vendors) > 0
+        """Whether any probe is still there. Asking also hurries those along that have been dismissed."""
+        answers = [vendor.supervisor.holds_driver(now_ns) for vendor in self._vendors]  # so each is asked
+        return any(answers)
 
     def descriptors(self) -> list[int]:
+        """Returns the descriptors on which the probes' messages arrive."""
         descriptors = []
         for vendor in self._vendors:
             descriptors += vendor.supervisor.descriptors()
         return descriptors
 
     def next_wake_ns(self, now_ns: int, latest_ns: int) -> int:
+        """Returns when `receive` must be called even if no message comes, and `latest_ns` at the latest."""
         for vendor in self._vendors:
             for time_ns in vendor.wake_times_ns(now_ns):
                 if time_ns < latest_ns:
@@ -81,27 +96,36 @@ class Sampler:
         return latest_ns
 
     def receive(self, readable: list[int], now_ns: int) -> None:
+        """Records what the probes have sent, and does whatever else is due."""
         for vendor in self._vendors:
             vendor.receive(readable, now_ns)
 
     def ask_last_read(self, now_ns: int, *, reads_memory: bool) -> None:
-        """Ends the ticks. Call `receive` while `is_on_last_read`, then `hold` or `finish`."""
+        """Ends the ticks, and has the probes read health once more.
+
+        Call `receive` while `is_on_last_read`, and then `hold` or `finish`.
+        """
         for vendor in self._vendors:
             vendor.ask_last_read(now_ns, reads_memory=reads_memory)
 
     def is_on_last_read(self) -> bool:
+        """Whether a probe has yet to finish what `ask_last_read` asked for."""
         return any(vendor.is_on_last_read for vendor in self._vendors)
 
     def finish(self, now_ns: int) -> None:
+        """Records the last gaps, and dismisses the probes."""
         for vendor in self._vendors:
             vendor.finish(now_ns)
 
     def _emit_gap(self, vendor: VendorSampler, gap: Gap) -> None:
-        """A vendor's gap covers its own devices, which are all devices only if no other vendor has any."""
-        others = [other for other in self._vendors if other is not vendor and other.why_empty is None]
-        alone = not any(other.devices for other in others)
-        if vendor.devices:
-            uuids = gap.uuids or tuple(device.uuid for device in vendor.devices)
-            self._emit(gap._replace(uuids=() if alone and len(uuids) == len(vendor.devices) else uuids))
-        elif alone and all(self._vendors.index(vendor) < self._vendors.index(other) for other in others):
-            self._emit(gap)
+        """Records a vendor's gap with the UUIDs that it covers. No UUIDs mean all of the job's devices."""
+        candidates = [other for other in self._vendors if other is vendor or other.why_empty is None]
+        others_have_devices = any(other.devices for other in candidates if other is not vendor)
+        if not vendor.devices:
+            # While no vendor has found any device, the first one's gap stands for them all.
+            if vendor is candidates[0] and not others_have_devices:
+                self._emit(gap)
+            return
+        uuids = gap.uuids or tuple(device.uuid for device in vendor.devices)
+        covers_all = len(uuids) == len(vendor.devices) and not others_have_devices
+        self._emit(gap._replace(uuids=() if covers_all else uuids))

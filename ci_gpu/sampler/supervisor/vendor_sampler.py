@@ -1,4 +1,4 @@
-"""One vendor's sampling: turns its probe's messages, and its silences, into records."""
+"""Turns the messages and the silences of one vendor's probe into records."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -6,23 +6,35 @@ from ci_gpu.model.devices import Device, Health, Inventory
 from ci_gpu.model.errors import Warn
 from ci_gpu.model.records import Devices, Fault, Gap, GapReason, Record
 from ci_gpu.model.units import NS_PER_S
-from ci_gpu.sampler.protocol import Done, Finish, Inventories, Opened, Pace, Start, Tick, Warned
+from ci_gpu.sampler.protocol import (
+    CommandDone,
+    FinishTicks,
+    Inventories,
+    Opened,
+    Pace,
+    ProbeWarning,
+    StartTicks,
+    TickResult,
+)
+from ci_gpu.sampler.supervisor.explanations import explain_failure, explain_no_devices, explain_retry
 from ci_gpu.sampler.supervisor.faults import FaultDetector
-from ci_gpu.sampler.supervisor.gaps import Gaps
-from ci_gpu.sampler.supervisor.keeper import Supervisor
-from ci_gpu.sampler.supervisor.plans import explain_failure, explain_no_devices, is_final
-from ci_gpu.sampler.supervisor.probe_process import Event, Failure, Overslept
+from ci_gpu.sampler.supervisor.gaps import GapTracker
+from ci_gpu.sampler.supervisor.probe_process import Overslept, ProbeEvent, ProbeFailure
+from ci_gpu.sampler.supervisor.probe_supervisor import ProbeSupervisor
 from ci_gpu.settings import timeouts
 
 _LEAST_LAST_GAP_NS = NS_PER_S // 10  # a tick that fell due just before the end was not missed
 
 
 class VendorSampler:
-    """The sidecar's side of one vendor. The probe keeps the schedule while it runs."""
+    """Records one vendor's devices, samples, gaps and faults.
+
+    The probe keeps the schedule while it runs. While there is none, this records the time as gaps.
+    """
 
     def __init__(
         self,
-        supervisor: Supervisor,
+        supervisor: ProbeSupervisor,
         start_ns: int,
         emit: Callable[[Record], None],
         emit_gap: Callable[["VendorSampler", Gap], None],
@@ -32,35 +44,39 @@ class VendorSampler:
         self.devices: tuple[Device, ...] = ()
         self.why_empty: str | None = None  # set once it is certain that this vendor has nothing for the job
         self.has_answered = False  # with a sample or a failure
+        self._vendor = supervisor.plan.vendor
         self._emit = emit
         self._warn = warn
         interval_ns = round(supervisor.plan.interval_s * NS_PER_S)
-        self._gaps = Gaps(start_ns, interval_ns, lambda gap: emit_gap(self, gap))
+        self._gaps = GapTracker(start_ns, interval_ns, lambda gap: emit_gap(self, gap))
         self._faults = FaultDetector()
         self._pace = Pace()
         self._why_down: GapReason | None = "starting"  # None: ticks are coming
         self._has_overslept = False
-        self._last_read_ns: int | None = None  # while one is awaited: when it was asked for
+        self._last_read_ns: int | None = None  # while a last read is awaited: when it was asked for
         self._narrowed_by: str | None = None
         self._watches_mask = False
 
     @property
     def is_on_last_read(self) -> bool:
+        """Whether the probe has yet to finish what `ask_last_read` asked for."""
         return self._last_read_ns is not None and self.supervisor.is_open
 
     def set_pace(self, pace: Pace) -> None:
+        """Sets how often memory is read between ticks, for this probe and for later ones."""
         if pace != self._pace:
             self._pace = pace
             self.supervisor.send(pace)
 
     def ask_last_read(self, now_ns: int, *, reads_memory: bool) -> None:
+        """Ends the ticks, and has the probe read health once more."""
         self.supervisor.wanted = False
         if self.supervisor.is_open and self.devices:
             self._last_read_ns = now_ns
-            self.supervisor.send(Finish(reads_memory))
+            self.supervisor.send(FinishTicks(reads_memory))
 
     def hold(self, reason: GapReason, now_ns: int) -> None:
-        """Lets go of the driver until `resume`."""
+        """Lets go of the driver until `resume`. The time between is a gap with this reason."""
         if reason != self._why_down:
             self._go_down(reason, now_ns)
         self._last_read_ns = None
@@ -68,59 +84,73 @@ class VendorSampler:
         self.supervisor.release(now_ns)
 
     def resume(self) -> None:
+        """Has a probe started, unless this vendor is known to have nothing for the job."""
         self.supervisor.wanted = self.why_empty is None
 
     def finish(self, now_ns: int) -> None:
+        """Records the last gaps, and dismisses the probe."""
         if self.why_empty is None:
-            is_working = self.supervisor.last_beat_ns > now_ns + _LEAST_LAST_GAP_NS
-            why_unfinished: GapReason = "slow_driver" if is_working else "timeout"
-            reason = self._why_down or (why_unfinished if self._last_read_ns else "suspended")
-            self._gaps.explain_until(now_ns, reason, least_ns=1 if self._why_down else _LEAST_LAST_GAP_NS)
+            if self._why_down:
+                self._gaps.explain_until(now_ns, self._why_down)
+            else:
+                self._gaps.explain_until(now_ns, self._why_no_last_tick(now_ns), least_ns=_LEAST_LAST_GAP_NS)
             self._gaps.end_partial_gaps(now_ns)
         self.supervisor.release(now_ns)
 
     def wake_times_ns(self, now_ns: int) -> list[int]:
-        times = self.supervisor.wake_times_ns(now_ns)
+        """Returns the times at which `receive` has something to do, even if no message comes."""
+        times_ns = self.supervisor.wake_times_ns(now_ns)
         if not self.supervisor.is_open and self.why_empty is None:
-            times.append(self._gaps.next_piece_ns)
-        return times
+            times_ns.append(self._gaps.next_piece_ns)
+        return times_ns
 
     def receive(self, readable: list[int], now_ns: int) -> None:
+        """Records what the probe has sent, or the next piece of a gap if there is no open probe."""
         for event in self.supervisor.step(readable, now_ns):
-            self._on_event(event, now_ns)
+            if type(event) is TickResult:  # the usual case, which saves a call
+                self._on_tick(event, now_ns)
+            else:
+                self._on_event(event, now_ns)
         if not self.supervisor.is_open and self.why_empty is None:
-            self._why_down = self._why_down or "starting"  # the devices changed, or a better source works
-            if now_ns >= self._gaps.next_piece_ns:
-                self._explain_outage(self._why_down, now_ns)
+            self._record_outage(now_ns)
 
-    def _on_event(self, event: Event, now_ns: int) -> None:
-        if isinstance(event, Tick):
-            self._on_tick(event, now_ns)
-        elif isinstance(event, Fault | Health):
-            self._record_faults(
-                [event] if isinstance(event, Fault) else self._faults.in_health(event), now_ns
-            )
-        elif isinstance(event, Opened):
-            self._on_opened(event, now_ns)
-        elif isinstance(event, Inventories):
-            self._list_devices(self.devices, event.by_uuid, self._narrowed_by, now_ns)
-        elif isinstance(event, Failure):
-            self._on_failure(event.reason, explain_failure(self.supervisor.plan.vendor, event), now_ns)
-        elif isinstance(event, Warned):
-            self._warn(event.message)
-        elif isinstance(event, Overslept):
-            self._has_overslept = True
-            self._faults.restart_silences()
-        elif isinstance(event, Done):
-            self._last_read_ns = None
-        elif isinstance(event, Record):
-            self._emit(event)
+    def _why_no_last_tick(self, now_ns: int) -> GapReason:
+        """Explains the time between the latest tick and the end, for a probe that was still up."""
+        if self._last_read_ns is None:
+            return "suspended"
+        # The last read is unfinished. A probe that has gone on beating since the end was only slow.
+        return "slow_driver" if self.supervisor.has_beaten_since(now_ns + _LEAST_LAST_GAP_NS) else "timeout"
 
-    def _on_tick(self, tick: Tick, now_ns: int) -> None:
+    def _on_event(self, event: ProbeEvent, now_ns: int) -> None:
+        match event:
+            case Fault():
+                self._record_faults([event], now_ns)
+            case Health():
+                self._record_faults(self._faults.in_health(event), now_ns)
+            case Opened():
+                self._on_opened(event, now_ns)
+            case Inventories():
+                self._record_devices(
+                    _with_inventories(self.devices, event.by_uuid), self._narrowed_by, now_ns
+                )
+            case ProbeFailure():
+                message = f"{explain_failure(self._vendor, event)}; {explain_retry(event)}"
+                self._on_failure(event.reason, message, now_ns)
+            case ProbeWarning():
+                self._warn(event.message)
+            case Overslept():
+                self._has_overslept = True
+                self._faults.restart_silences()
+            case CommandDone():
+                self._last_read_ns = None
+            case _ if isinstance(event, Record):
+                self._emit(event)
+
+    def _on_tick(self, tick: TickResult, now_ns: int) -> None:
         readings = tick.sample.readings
-        missing = self._missing(tick)
-        why_late = self._why_down or tick.why_late
-        if self._has_overslept and tick.tick_ns > (self._gaps.next_tick_ns or 0):
+        missing = self._missing_by_reason(tick) if len(readings) < len(self.devices) else {}
+        why_late = tick.why_late if self._why_down is None else self._why_down
+        if self._has_overslept and self._is_late(tick):
             why_late = "suspended"
             self._has_overslept = False
         self._why_down = None
@@ -129,85 +159,129 @@ class VendorSampler:
         if readings:
             self._emit(tick.sample)
         if heartbeat := self.supervisor.heartbeat:
-            heartbeat.count_recorded_tick()  # which lets the probe take the next
+            heartbeat.count_recorded_tick()
         if faults := self._faults.in_readings(readings, now_ns):
             self._record_faults(faults, now_ns)
         if "timeout" in missing:
-            self._record_missing(missing["timeout"], tick.tick_ns, now_ns)
+            self._note_silent_devices(missing["timeout"], tick.tick_ns, now_ns)
 
-    def _missing(self, tick: Tick) -> dict[GapReason, list[str]]:
+    def _is_late(self, tick: TickResult) -> bool:
+        expected_ns = self._gaps.next_tick_ns
+        return expected_ns is None or tick.tick_ns > expected_ns
+
+    def _missing_by_reason(self, tick: TickResult) -> dict[GapReason, list[str]]:
+        """Returns the UUIDs of the devices that a tick lacks, by the reason for that."""
+        answered_uuids = {reading.uuid for reading in tick.sample.readings}
         missing: dict[GapReason, list[str]] = {}
-        if len(tick.sample.readings) < len(self.devices):
-            answered = {reading.uuid for reading in tick.sample.readings}
-            for uuid in (device.uuid for device in self.devices if device.uuid not in answered):
-                unlisted: GapReason | None = None if uuid in self.supervisor.uuids else "timeout"
-                reason = self.supervisor.quarantine.reason(uuid) or unlisted or tick.why_missing
-                missing.setdefault(reason, []).append(uuid)
+        for device in self.devices:
+            if device.uuid not in answered_uuids:
+                missing.setdefault(self._why_missing(device.uuid, tick), []).append(device.uuid)
         return missing
 
+    def _why_missing(self, uuid: str, tick: TickResult) -> GapReason:
+        if reason := self.supervisor.quarantine.reason(uuid):
+            return reason
+        if uuid not in self.supervisor.uuids:  # the latest probe did not find it
+            return "timeout"
+        return tick.why_missing
+
     def _on_opened(self, opened: Opened, now_ns: int) -> None:
-        vendor = self.supervisor.plan.vendor
         if opened.devices:
             self._watches_mask = opened.watches_mask
-            earlier = {d.uuid: d.inventory for d in self.devices if d.source == opened.source}
-            devices = [d._replace(inventory=earlier.get(d.uuid, {}) | d.inventory) for d in opened.devices]
-            self._list_devices((*devices, *_vanished(self.devices, opened)), {}, opened.narrowed_by, now_ns)
+            self._record_devices(_devices_after_opening(self.devices, opened), opened.narrowed_by, now_ns)
             self.supervisor.send(self._pace)
-            self.supervisor.send(Start(self._gaps.next_tick_ns))
-        elif is_final(opened) and not self.has_answered:
-            self.why_empty = explain_no_devices(vendor, opened)
+            self.supervisor.send(StartTicks(self._gaps.next_tick_ns))
+            return
+        explanation = explain_no_devices(self._vendor, opened)
+        if opened.is_final and not self.has_answered:
+            self.why_empty = explanation
             self.supervisor.release(now_ns)
         else:
-            self._on_failure("driver_error", explain_no_devices(vendor, opened) + "; trying again", now_ns)
+            self._on_failure("driver_error", f"{explanation}; trying again", now_ns)
 
-    def _list_devices(
-        self, devices: Iterable[Device], added: Mapping[str, Inventory], narrowed_by: str | None, now_ns: int
-    ) -> None:
-        listed = tuple(d._replace(inventory=d.inventory | added.get(d.uuid, {})) for d in devices)
-        if (listed, narrowed_by) != (self.devices, self._narrowed_by):
-            self.devices = listed
+    def _record_devices(self, devices: tuple[Device, ...], narrowed_by: str | None, now_ns: int) -> None:
+        """Records the list of devices, if it has changed."""
+        if (devices, narrowed_by) != (self.devices, self._narrowed_by):
+            self.devices = devices
             self._narrowed_by = narrowed_by
-            time_ns = self._last_read_ns or now_ns
-            self._emit(Devices(time_ns, self.supervisor.plan.vendor, listed, narrowed_by, self._watches_mask))
+            self._emit(
+                Devices(self._record_time_ns(now_ns), self._vendor, devices, narrowed_by, self._watches_mask)
+            )
 
     def _on_failure(self, reason: GapReason, message: str, now_ns: int) -> None:
         self._go_down(reason, now_ns)
         self.has_answered = True
         self._warn(message)
-        if reason != "crash":
-            since_ns = now_ns - round(timeouts.CALL_S * NS_PER_S) * (reason == "timeout")
-            self._record_silences(since_ns, now_ns)
+        if reason == "timeout":  # the silence began with the call that hung
+            self._note_silence_without_probe(now_ns - round(timeouts.CALL_S * NS_PER_S), now_ns)
+        elif reason != "crash":
+            self._note_silence_without_probe(now_ns, now_ns)
 
     def _go_down(self, reason: GapReason, now_ns: int) -> None:
+        """Notes why no ticks come from now on. Any earlier reason gets its last piece of a gap."""
         if self._why_down and now_ns >= self._gaps.next_piece_ns:
             self._gaps.explain_until(now_ns, self._why_down)
         self._why_down = reason
 
-    def _explain_outage(self, reason: GapReason, now_ns: int) -> None:
-        self._gaps.explain_until(now_ns, reason)
-        if reason in ("timeout", "driver_error"):
-            self._record_silences(now_ns, now_ns)
+    def _record_outage(self, now_ns: int) -> None:
+        """Records the next piece of the gap, if that is due, while no probe is open."""
+        if self._why_down is None:  # the devices have changed, or a better source works again
+            self._why_down = "starting"
+        if now_ns < self._gaps.next_piece_ns:
+            return
+        self._gaps.explain_until(now_ns, self._why_down)
+        if self._why_down in ("timeout", "driver_error"):
+            self._note_silence_without_probe(now_ns, now_ns)
 
-    def _record_silences(self, since_ns: int, now_ns: int) -> None:
-        """While no probe is open. Devices that are neither set aside nor failing only wait for the next."""
+    def _note_silence_without_probe(self, since_ns: int, now_ns: int) -> None:
+        """Works out which devices are to blame for there being no open probe. The rest only wait for one."""
         supervisor = self.supervisor
-        uuids = [device.uuid for device in self.devices]
-        if not supervisor.is_whole_driver_failing(now_ns):
-            uuids = [uuid for uuid in uuids if supervisor.is_stuck(now_ns) and self._faults.is_failing(uuid)]
-        self._record_missing([*uuids, *supervisor.quarantine.keys()], since_ns, now_ns)
+        if supervisor.is_whole_driver_failing(now_ns):
+            uuids = [device.uuid for device in self.devices]
+        elif supervisor.is_stuck(now_ns):
+            uuids = [device.uuid for device in self.devices if self._faults.is_failing(device.uuid)]
+        else:
+            uuids = []
+        self._note_silent_devices([*uuids, *supervisor.quarantine.device_keys()], since_ns, now_ns)
 
-    def _record_missing(self, uuids: list[str], since_ns: int, now_ns: int) -> None:
-        set_aside = self.supervisor.quarantine.keys()
-        for group in (*([u] for u in uuids if u in set_aside), [u for u in uuids if u not in set_aside]):
+    def _note_silent_devices(self, uuids: list[str], since_ns: int, now_ns: int) -> None:
+        """Records a fault for devices that have been silent for too long.
+
+        One that is set aside is known to fail by itself. The rest make one fault together.
+        """
+        set_aside = self.supervisor.quarantine.device_keys()
+        groups = [[uuid] for uuid in uuids if uuid in set_aside]
+        groups.append([uuid for uuid in uuids if uuid not in set_aside])
+        for group in groups:
             self._record_faults(self._faults.in_silence(group, since_ns, now_ns), now_ns)
 
     def _record_faults(self, faults: Iterable[Fault], now_ns: int) -> None:
         for fault in faults:
             if self._faults.note(fault):
-                self._emit(fault._replace(time_ns=self._last_read_ns or now_ns))
+                self._emit(fault._replace(time_ns=self._record_time_ns(now_ns)))
+
+    def _record_time_ns(self, now_ns: int) -> int:
+        """What the last read finds is dated at the moment of asking, so that it falls within the run."""
+        return now_ns if self._last_read_ns is None else self._last_read_ns
 
 
-def _vanished(before: tuple[Device, ...], opened: Opened) -> list[Device]:
-    """A whole device that a new probe no longer finds is still the job's, and has a gap from now on."""
-    found = {name for device in opened.devices for name in (device.uuid, device.parent_uuid)}
-    return [d for d in before if d.source == opened.source and not d.parent_uuid and d.uuid not in found]
+def _with_inventories(devices: Iterable[Device], added: Mapping[str, Inventory]) -> tuple[Device, ...]:
+    return tuple(
+        device._replace(inventory=device.inventory | added.get(device.uuid, {})) for device in devices
+    )
+
+
+def _devices_after_opening(earlier: tuple[Device, ...], opened: Opened) -> tuple[Device, ...]:
+    """Returns the job's devices once a new probe has opened, with what was known of them before.
+
+    A whole device that the same source no longer finds is still the job's, and has a gap from now on.
+    """
+    known = {device.uuid: device for device in earlier if device.source == opened.source}
+    devices = []
+    for device in opened.devices:
+        if device.uuid in known:
+            device = device._replace(inventory=known[device.uuid].inventory | device.inventory)
+        devices.append(device)
+    found_uuids = {device.uuid for device in devices} | {device.parent_uuid for device in devices}
+    vanished = [device for device in known.values() if device.uuid not in found_uuids]
+    return (*devices, *(device for device in vanished if not device.parent_uuid))

@@ -1,0 +1,53 @@
+"""Reads the metrics that cost a call each, such as temperature and power."""
+
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+
+from ci_gpu.devices.source import MetricValues, Sensor, Source
+from ci_gpu.model.devices import Device
+
+
+class SensorReads:
+    """Asks the devices' sensors, and adds their figures to a tick's metrics, which are by UUID."""
+
+    def __init__(self, source: Source) -> None:
+        self.sensed: set[str] = set()  # the devices whose sensors have all been asked in this tick
+        self._source = source
+        self._now_ns = source.host.clock.now_ns
+        self._working_on = source.host.working_on
+        self._sensors_by_uuid: dict[str, Sequence[Sensor]] = {}
+        self._turns: deque[tuple[str, Sensor]] = deque()  # the one whose turn it is comes first
+
+    def use(self, devices: Sequence[Device], new_devices: Sequence[Device]) -> None:
+        """Reads `devices` from now on. `new_devices` are those among them that it has never had."""
+        for device in new_devices:
+            self._sensors_by_uuid[device.uuid] = self._source.sensors(device)
+        self._turns = deque()
+        for device in devices:
+            self._turns.extend((device.uuid, sensor) for sensor in self._sensors_by_uuid[device.uuid])
+
+    def read_in_turn(self, metrics: Mapping[str, MetricValues]) -> Iterator[bool]:
+        """Asks each sensor once, and yields True after each. The next tick goes on where the caller stops."""
+        turns = self._turns
+        asked_counts = Counter[str]()
+        self.sensed.update(uuid for uuid in metrics if not self._sensors_by_uuid[uuid])
+        for _ in range(len(turns)):
+            uuid, sensor = turns[0]
+            turns.rotate(-1)
+            if uuid not in metrics or metrics[uuid]["status"] == "lost":
+                continue
+            self._working_on(uuid)
+            sensor(metrics[uuid])
+            asked_counts[uuid] += 1
+            if asked_counts[uuid] == len(self._sensors_by_uuid[uuid]):
+                self.sensed.add(uuid)
+            yield True
+
+    def read_all(self, metrics: Mapping[str, MetricValues], until_ns: int) -> None:
+        """Asks all sensors without taking turns, which on a quick driver would cost more than the calls."""
+        for uuid, values in metrics.items():
+            if values["status"] != "lost" and self._now_ns() < until_ns:
+                self._working_on(uuid)
+                for sensor in self._sensors_by_uuid[uuid]:
+                    sensor(values)
+                self.sensed.add(uuid)

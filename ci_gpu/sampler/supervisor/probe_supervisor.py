@@ -1,0 +1,266 @@
+"""Keeps one vendor's probe running, whatever its driver does."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.sampler.heartbeat import Heartbeat
+from ci_gpu.sampler.protocol import (
+    Command,
+    CommandDone,
+    LookOnce,
+    Opened,
+    ProbePlan,
+    Reopening,
+    SkipDevices,
+    TickResult,
+)
+from ci_gpu.sampler.supervisor.probe_process import ProbeEvent, ProbeFailure, ProbeProcess
+from ci_gpu.sampler.supervisor.quarantine import Backoff, DueTrial, Quarantine, QuarantineEntry
+from ci_gpu.settings import timeouts
+
+_MAX_ABANDONED = 2  # while this many probes will not die, no further one is started
+_TICKS_TO_BE_HEALTHY = 3
+_TRIAL_S = 10  # so that the call that hung is tried too
+_POLL_DYING_NS = NS_PER_S // 50
+_POLL_UNKILLABLE_NS = NS_PER_S // 4
+
+
+class _Trial(NamedTuple):
+    """A second probe, which tries something that is in quarantine."""
+
+    entry: QuarantineEntry
+    probe: ProbeProcess
+
+
+class ProbeSupervisor:
+    """Runs one vendor's main probe, and replaces it after a pause if it hangs or crashes.
+
+    The device or source that was to blame goes into quarantine, and the next probe leaves it alone. Now and
+    then a second probe gives it a trial, which cannot disturb the sampling. A probe that has been dismissed
+    counts as abandoned until its process is gone.
+    """
+
+    def __init__(self, plan: ProbePlan, environ: Mapping[str, str]) -> None:
+        self.plan = plan
+        self.quarantine = Quarantine()
+        self.wanted = False  # whether a probe should be running
+        self._environ = environ
+        self._probe: ProbeProcess | None = None
+        self._opened = Opened(())  # the latest one that had devices
+        self._ticks = 0  # of the main probe
+        self._backoff = Backoff()
+        self._trial: _Trial | None = None
+        self._abandoned: list[ProbeProcess] = []
+        self._skipped: frozenset[str] = frozenset()  # the devices that the main probe leaves alone
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a probe is running and has opened its source."""
+        return self._probe is not None and self._probe.is_open
+
+    @property
+    def uuids(self) -> set[str]:
+        """The UUIDs of the devices that the latest probe found."""
+        return {device.uuid for device in self._opened.devices}
+
+    @property
+    def heartbeat(self) -> Heartbeat | None:
+        """The main probe's heartbeat, while there is such a probe."""
+        return self._probe.heartbeat if self._probe else None
+
+    def has_beaten_since(self, time_ns: int) -> bool:
+        """Whether the main probe has made progress after this time, or is asleep until after it."""
+        return self._probe is not None and self._probe.last_beat_ns > time_ns
+
+    def is_stuck(self, now_ns: int) -> bool:
+        """Whether the main probe has been in one call for longer than a read may take."""
+        return self._probe is not None and now_ns - self._probe.last_beat_ns > timeouts.CALL_S * NS_PER_S
+
+    def is_whole_driver_failing(self, now_ns: int) -> bool:
+        """Whether no single device is to blame for there being no open probe."""
+        if self._probe is None:
+            return not self.quarantine.device_keys()
+        _, device_key = self._probe.working_on
+        return self.is_stuck(now_ns) and not device_key
+
+    def send(self, command: Command) -> None:
+        """Sends a command to the main probe. Without an open one, the command is dropped."""
+        if self._probe and self._probe.is_open:
+            self._probe.send(command)
+
+    def release(self, now_ns: int) -> None:
+        """Lets go of the driver until `wanted` is set again."""
+        self.wanted = False
+        self._dismiss_probe(now_ns)
+        self._dismiss_trial(now_ns)
+
+    def holds_driver(self, now_ns: int) -> bool:
+        """Whether any probe is still there. It also sends the signals that are due to abandoned ones."""
+        self._reap_abandoned(now_ns)
+        return bool(self._running_probes() or self._abandoned)
+
+    def descriptors(self) -> list[int]:
+        """Returns the descriptors on which the probes' messages arrive."""
+        if self._probe and not self._trial:  # the usual case, which saves a call
+            return [self._probe.descriptor]
+        return [probe.descriptor for probe in self._running_probes()]
+
+    def wake_times_ns(self, now_ns: int) -> list[int]:
+        """Returns the times at which `step` has something to do, even if no message comes."""
+        if self._probe and not self._has_failures():
+            return [self._probe.deadline_ns]
+        times_ns = [probe.deadline_ns for probe in self._running_probes()]
+        if self._abandoned:
+            is_dying = any(probe.has_signals_due() for probe in self._abandoned)
+            times_ns.append(now_ns + (_POLL_DYING_NS if is_dying else _POLL_UNKILLABLE_NS))
+        if self._needs_probe():
+            times_ns.append(self._backoff.due_ns)
+        elif trial := self._next_trial():
+            times_ns.append(trial.due_ns)
+        return times_ns
+
+    def step(self, readable: list[int], now_ns: int) -> list[ProbeEvent]:
+        """Looks after all probes, starts any that is due, and returns what the main one has done."""
+        if self._abandoned:
+            self._reap_abandoned(now_ns)
+        events = []
+        if self._probe:
+            for event in self._probe.events(readable, now_ns):
+                events.append(self._on_event(event, now_ns))
+        if self._probe and not self._has_failures():
+            return events
+        if self._trial:
+            self._step_trial(self._trial, readable, now_ns)
+        try:
+            self._start_what_is_due(now_ns)
+        except OSError as error:
+            failure = ProbeFailure("crash", f"cannot start a probe: {error.strerror}")
+            events.append(self._on_failure(failure, now_ns))
+        return events
+
+    def _has_failures(self) -> bool:
+        """Whether there is more to look after than the main probe."""
+        return bool(self._abandoned or self._trial or self.quarantine)
+
+    def _running_probes(self) -> list[ProbeProcess]:
+        probes = []
+        if self._probe:
+            probes.append(self._probe)
+        if self._trial:
+            probes.append(self._trial.probe)
+        return probes
+
+    def _reap_abandoned(self, now_ns: int) -> None:
+        self._abandoned = [probe for probe in self._abandoned if not probe.is_gone(now_ns)]
+
+    def _may_start_probe(self) -> bool:
+        return self.wanted and len(self._abandoned) < _MAX_ABANDONED
+
+    def _needs_probe(self) -> bool:
+        return self._probe is None and self._may_start_probe()
+
+    def _next_trial(self) -> DueTrial | None:
+        """Returns the trial that comes next. There is only one at a time, and only beside an open probe."""
+        if self._trial or not self._may_start_probe():
+            return None
+        if not self.is_open or self._opened.source is None:
+            return None
+        return self.quarantine.next_trial(self._opened.source)
+
+    def _start_what_is_due(self, now_ns: int) -> None:
+        if self._needs_probe() and now_ns >= self._backoff.due_ns:
+            self._start_probe()
+            return
+        trial = self._next_trial()
+        if trial and now_ns >= trial.due_ns:
+            self._start_trial(trial.entry, now_ns)
+
+    def _start_probe(self) -> None:
+        self._skipped = self.quarantine.device_keys()
+        plan = self.plan._replace(sources=self.quarantine.order(self.plan.sources), set_aside=self._skipped)
+        # During discovery, a whole device is known only by its number.
+        whole_devices = [device for device in self._opened.devices if not device.parent_uuid]
+        hung_before = {f"#{device.index}" for device in whole_devices if device.uuid in self._skipped}
+        self._probe = ProbeProcess(plan, self._environ, hung_before)
+        self._ticks = 0
+
+    def _start_trial(self, entry: QuarantineEntry, now_ns: int) -> None:
+        plan = self.plan._replace(sources=(entry.source,), set_aside=self._skipped - {entry.device_key})
+        try:
+            self._trial = _Trial(entry, ProbeProcess(plan, self._environ))
+        except OSError:  # no fault of the main probe's
+            self.quarantine.postpone_trial(entry, now_ns)
+
+    def _on_event(self, event: ProbeEvent, now_ns: int) -> ProbeEvent:
+        """Acts on an event of the main probe, and returns it as the caller should see it."""
+        if isinstance(event, TickResult):
+            self._ticks += 1
+            if self._ticks == _TICKS_TO_BE_HEALTHY:
+                self._note_healthy_probe()
+        elif isinstance(event, ProbeFailure):
+            return self._on_failure(event, now_ns)
+        elif isinstance(event, Opened):
+            if event.devices:
+                self._opened = event
+            else:
+                self._replace_probe(now_ns)
+        return event
+
+    def _note_healthy_probe(self) -> None:
+        if self._opened.source:
+            self._backoff.reset()
+            self.quarantine.release(QuarantineEntry(self._opened.source, device_key=None))
+
+    def _on_failure(self, failure: ProbeFailure, now_ns: int) -> ProbeFailure:
+        """Replaces the main probe. The failure that it returns names a device only if that is set aside."""
+        devices = self._opened.devices if self.is_open else ()
+        is_device_set_aside = self.quarantine.blame(failure, devices, now_ns)
+        self._replace_probe(now_ns)
+        return failure if is_device_set_aside else failure._replace(device_key="")
+
+    def _replace_probe(self, now_ns: int) -> None:
+        self._dismiss_probe(now_ns)
+        self._backoff.fail(now_ns)
+
+    def _step_trial(self, trial: _Trial, readable: list[int], now_ns: int) -> None:
+        for event in trial.probe.events(readable, now_ns):
+            if isinstance(event, Opened) and event.devices:
+                trial.probe.send(SkipDevices(self._skipped_in_trial(trial.entry)))
+                trial.probe.send(LookOnce(optional_s=_TRIAL_S))
+            elif isinstance(event, CommandDone):
+                self._dismiss_trial(now_ns)
+                self._end_quarantine(trial.entry, now_ns)
+                return
+            elif isinstance(event, Opened | Reopening | ProbeFailure):
+                self._dismiss_trial(now_ns)
+                self.quarantine.postpone_trial(trial.entry, now_ns)
+                return
+
+    def _skipped_in_trial(self, entry: QuarantineEntry) -> frozenset[str]:
+        """A device's trial reads that device alone. A source's reads all that the main probe does."""
+        if entry.device_key is None:
+            return self._skipped
+        return frozenset(self.uuids - {entry.device_key})
+
+    def _end_quarantine(self, entry: QuarantineEntry, now_ns: int) -> None:
+        self.quarantine.release(entry)
+        self._skipped = self.quarantine.device_keys()
+        self.send(SkipDevices(self._skipped))
+        # Only a new probe can take up another source, or a device that this one has never opened.
+        if entry.device_key not in self.uuids:
+            self._dismiss_probe(now_ns)
+
+    def _dismiss_probe(self, now_ns: int) -> None:
+        if self._probe:
+            self._abandon(self._probe, now_ns)
+            self._probe = None
+
+    def _dismiss_trial(self, now_ns: int) -> None:
+        if self._trial:
+            self._abandon(self._trial.probe, now_ns)
+            self._trial = None
+
+    def _abandon(self, probe: ProbeProcess, now_ns: int) -> None:
+        probe.dismiss(now_ns)
+        self._abandoned.append(probe)
