@@ -10,6 +10,7 @@ import mmap
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -53,7 +54,8 @@ class FastClock(Clock):
             if self._jumps[1] and until_ns - self.now_ns() > 10**8:
                 self._jumps[1] = 0
                 self._offset_ns += until_ns - self.now_ns()
-            os.sched_yield()
+            else:
+                time.sleep(0.0005)  # while the sidecar records the sample
         return super().wait(descriptors, until_ns)
 
 

@@ -7,11 +7,19 @@ import sys
 import pytest
 
 from ci_gpu.model.records import Fault, Gap, Sample
+from tests.faults.deadlines import watch_with_deadlines
 from tests.support.nvidia import BLOCKED, GIB, RESET_REQUIRED, UNKNOWN
 from tests.support.program import wait_for
 
 DIE_OF = "from tests.support.nvidia import Nvidia; gpu = Nvidia.attach().gpus[-1]; {}; raise SystemExit(1)"
+UNRESPONSIVE_S = 3  # more than a call may take, as the true deadline is
 each_source = pytest.mark.parametrize("source", ["nvml", "nvidia-smi"])
+
+
+def watch_impatiently(program, unresponsive_s=UNRESPONSIVE_S, **variables):
+    return watch_with_deadlines(
+        program, {"UNRESPONSIVE_S": unresponsive_s}, CI_GPU_INTERVAL=0.25, **variables
+    )
 
 
 def codes(program):
@@ -42,9 +50,10 @@ def test_a_fault_in_the_jobs_last_moment_is_recorded(program, nvidia, source, fa
 @pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGINT, "stop", "pause"], ids=str)
 def test_health_is_read_at_every_end_and_before_a_pause(program, nvidia, receiver, end, call_s):
     gpu = nvidia.add_gpus(8)[-1]
-    nvidia.delay("nvml*", call_s)
     sidecar = program.watch(CI_GPU_INTERVAL="1m", CI_GPU_ENDPOINT=receiver.url)
     program.wait_for_record(Sample)
+    wait_for(lambda: nvidia.calls("nvmlDeviceRegisterEvents") >= 8)
+    nvidia.delay("nvml*", call_s)
     gpu.raise_xid(48)
     if end == "pause":
         program.run("pause", "--", "true")
@@ -68,7 +77,8 @@ def test_errors_counted_during_a_pause_are_the_jobs(program, nvidia):
 )
 def test_a_gpu_that_stops_answering_is_one_fault(program, nvidia, failure, xid, blame):
     sick, _ = nvidia.add_gpus(2)
-    sidecar = program.watch(CI_GPU_INTERVAL=0.5)
+    limit_s = UNRESPONSIVE_S if failure == "hang" else 1
+    sidecar = watch_impatiently(program, limit_s)
     last_ns = program.wait_for_samples(2)[-1].time_ns
     if xid:
         sick.raise_xid(xid)
@@ -76,7 +86,7 @@ def test_a_gpu_that_stops_answering_is_one_fault(program, nvidia, failure, xid, 
     fault = program.wait_for_record(Fault, lambda fault: fault.kind == "unresponsive")
     program.wait_for_samples(4)
     program.stop(sidecar)
-    assert (fault.uuid, fault.blame, fault.time_ns - last_ns >= 10e9) == (sick.uuid, blame, True)
+    assert (fault.uuid, fault.blame, fault.time_ns - last_ns >= limit_s * 1e9) == (sick.uuid, blame, True)
     assert len(program.records(Fault)) == 1 + bool(xid)
     assert ("hardware_fault" in codes(program)) == bool(xid)
 
@@ -86,11 +96,11 @@ def test_a_gpu_that_stops_answering_is_one_fault(program, nvidia, failure, xid, 
 )
 def test_a_hang_that_holds_up_all_of_the_jobs_gpus_is_one_fault(program, nvidia, source, count, mask):
     sick = nvidia.add_gpus(count)[0]
-    sidecar = program.watch(CI_GPU_INTERVAL=0.5, CI_GPU_SOURCE=source, CUDA_VISIBLE_DEVICES=mask)
+    sidecar = watch_impatiently(program, CI_GPU_SOURCE=source, CUDA_VISIBLE_DEVICES=mask)
     program.wait_for_samples(2)
     nvidia.hang("*", sick)
     fault = program.wait_for_record(Fault)
-    program.wait_for_record(Gap, lambda gap: gap.time_ns > fault.time_ns + 2e9)
+    program.wait_for_record(Gap, lambda gap: gap.time_ns > fault.time_ns + 1e9)
     program.stop(sidecar)
     assert [(fault.kind, fault.blame) for fault in program.records(Fault)] == [("unresponsive", "unknown")]
 
@@ -112,16 +122,12 @@ def test_blocked_utilization_is_no_sickness(program, nvidia, source):
     program.run("doctor", "--source", source)
 
 
-def test_a_shorter_silence_or_a_gpu_that_never_answered_is_no_fault(program, nvidia):
-    stutters, never = nvidia.add_gpus(2)
+def test_a_gpu_that_never_answered_is_no_fault(program, nvidia):
+    _, never = nvidia.add_gpus(2)
     for call in ("nvmlDeviceGetUtilizationRates", "nvmlDeviceGetMemoryInfo"):
         nvidia.fail(call, never, UNKNOWN)
-    sidecar = program.watch(CI_GPU_INTERVAL=0.5)
-    for _ in range(2):
-        program.wait_for_samples(2)
-        rule = nvidia.fail("*", stutters)
-        program.wait_for_samples(11)
-        rule.release()
+    sidecar = watch_impatiently(program, unresponsive_s=0.25)
+    program.wait_for_samples(4)
     program.stop(sidecar)
     assert program.records(Fault) == []
 

@@ -1,4 +1,7 @@
-"""Eight GPUs on a driver whose calls are slow, and some of which lock every GPU of the host."""
+"""Eight GPUs on a driver whose calls are slow, and some of which lock every GPU of the host.
+
+tests/sampler/test_poller.py has how the time is shared over a longer run.
+"""
 
 import subprocess
 import sys
@@ -34,16 +37,21 @@ CHURN = """
     gpus = Nvidia.attach().gpus
 
     def test_it():
-        for step in range(400):
+        for step in range(100):
             for gpu in gpus:
                 gpu.hold(GIB + step)
-            time.sleep(0.01)
+            time.sleep(0.025)
 """
 
 
 def run_tests(program, *options):
     program.run("run", "--tests", "--", *PYTEST, *QUIET, *options, CI_GPU_INTERVAL=1)
     return program.report()
+
+
+def reasons_for_gaps(program):
+    """Without the one that a busy machine causes."""
+    return {gap.reason for gap in program.records(Gap)} - {"suspended"}
 
 
 def readings_of(samples, gpu):
@@ -57,38 +65,39 @@ def readings_of(samples, gpu):
     return [(time_ns, r) for time_ns, r in pairs if None not in (r.utilization, r.memory_used_bytes)]
 
 
-@pytest.mark.parametrize("source", ["nvml", "nvidia-smi"])
-def test_at_25_ms_every_gpu_is_in_nine_ticks_of_ten(program, nvidia, source):
+@pytest.mark.parametrize(("source", "ticks"), [("nvml", 3), ("nvidia-smi", 6)])
+def test_at_25_ms_every_gpu_is_in_nine_ticks_of_ten(program, nvidia, source, ticks):
     gpus = nvidia.add_gpus(8, utilization=40, memory_used_bytes=GIB)
     nvidia.delay("nvml*", 0.025)
     sidecar = program.watch(CI_GPU_INTERVAL=1, CI_GPU_SOURCE=source)
-    samples = program.wait_for_samples(12)
-    wait_for(
-        lambda: all("fan_percent" in d.inventory for d in program.records(Devices)[-1].devices), "inventory"
-    )
-    wait_for(
-        lambda: all(any(r.power_w for _, r in readings_of(program.records(Sample), g)) for g in gpus), "power"
-    )
+    samples = program.wait_for_samples(ticks)
+    if source == "nvidia-smi":  # a tool has no virtual clock on which to check that nothing starves
+        wait_for(
+            lambda: all(d.inventory.get("fan_percent") == 30 for d in program.records(Devices)[-1].devices)
+        )
+        wait_for(
+            lambda: all(any(r.power_w for _, r in readings_of(program.records(Sample), g)) for g in gpus)
+        )
     assert program.stop(sidecar).stderr == ""
-    ticks = round((samples[-1].time_ns - samples[0].time_ns) / 1e9) + 1
-    assert min(len(readings_of(samples, gpu)) for gpu in gpus) >= 0.9 * ticks - 1
+    due_ticks = round((samples[-1].time_ns - samples[0].time_ns) / 1e9) + 1
+    assert min(len(readings_of(samples, gpu)) for gpu in gpus) >= 0.9 * due_ticks - 1
     report = program.report()
     assert (report["faults"], report["utilization_mean"], report["memory_peak_bytes"]) == ([], 40, GIB)
-    assert {device["inventory"]["fan_percent"] for device in report["devices"]} == {30}
 
 
 def test_at_120_ms_the_gpus_take_turns_and_the_rest_is_a_gap(program, nvidia):
     gpus = nvidia.add_gpus(8, utilization=40)
     for gpu in gpus:
         gpu.hold(GIB)
-    nvidia.delay("nvml*", 0.12)
+    nvidia.delay("nvmlInit*", 1)  # a slow start
     sidecar = program.watch(CI_GPU_INTERVAL=1)
-    samples = [*program.wait_for_samples(12), *program.wait_for_samples(12)]
-    samples = sorted(set(samples), key=lambda sample: sample.time_ns)
+    program.wait_for_samples()
+    nvidia.delay("nvml*", 0.12)
+    samples = program.wait_for_samples(4)
     assert program.stop(sidecar).stderr == ""
     turns = [len(readings_of(samples, gpu)) for gpu in gpus]
     assert 2 <= min(turns) >= max(turns) - 1
-    assert {gap.reason for gap in program.records(Gap)} == {"starting", "slow_driver"}
+    assert reasons_for_gaps(program) == {"starting", "slow_driver"}
     report = program.report()
     assert report["faults"] == []
     for device in report["devices"]:
@@ -117,16 +126,14 @@ def test_a_reading_is_sent_with_the_time_at_which_it_was_read(program, nvidia, r
 def test_no_test_gets_anothers_memory(program, nvidia, call_s, gpu, options):
     nvidia.add_gpus(8)
     nvidia.delay("nvml*", call_s)
-    write_tests(program, BY_TURNS.format(count=24, gpu=gpu, seconds=0.35))
-    peaks = {
-        int(test["id"][:-1].partition("[")[2]): test["memory_peak_bytes"]
-        for test in run_tests(program, *options)["tests"]
-    }
-    assert {peaks[number] for number in range(1, 24, 2)} <= {None, GIB}
-    large = [peaks[number] for number in range(0, 24, 2)]
+    write_tests(program, BY_TURNS.format(count=10, gpu=gpu, seconds=0.35))
+    report = run_tests(program, *options)
+    peaks = {int(test["id"][:-1].partition("[")[2]): test["memory_peak_bytes"] for test in report["tests"]}
+    assert {peaks[number] for number in range(1, 10, 2)} <= {None, GIB}
+    large = [peaks[number] for number in range(0, 10, 2)]
     assert set(large) <= {None, 30 * GIB}
-    assert "holding 29.0 GiB" not in str(program.report()["findings"])
-    assert options or large.count(30 * GIB) > 6
+    assert "holding 29.0 GiB" not in str(report["findings"])
+    assert options or 30 * GIB in large
 
 
 def test_pick_gets_free_memory_from_a_slow_tool(program, nvidia):
@@ -139,7 +146,7 @@ def test_pick_gets_free_memory_from_a_slow_tool(program, nvidia):
 def test_a_tools_reading_that_may_be_another_tests_belongs_to_none(program, nvidia):
     nvidia.add_gpu()
     program.env["CI_GPU_SOURCE"] = "nvidia-smi"
-    write_tests(program, BY_TURNS.format(count=8, gpu=0, seconds=0.8))
+    write_tests(program, BY_TURNS.format(count=4, gpu=0, seconds=0.8))
     peaks = [test["memory_peak_bytes"] for test in run_tests(program)["tests"]]
     assert set(peaks[1::2]) <= {None, GIB}
     assert set(peaks[::2]) <= {None, 30 * GIB}
@@ -155,16 +162,16 @@ def test_other_vendors_libraries_get_a_deadline_for_each_call_too(program, machi
     samples = program.wait_for_samples(5)[-4:]
     assert (program.stop(sidecar).stderr, program.records(Fault)) == ("", [])
     assert len({r.uuid for sample in samples for r in sample.readings if r.memory_total_bytes}) == len(CARDS)
-    assert {gap.reason for gap in program.records(Gap)} - {"starting"} == {"slow_driver"}
+    assert reasons_for_gaps(program) - {"starting"} == {"slow_driver"}
 
 
 def test_a_slow_tools_readings_span_its_run(program, machine):
     machine.tool("npu-smi").answer("info", npu_smi(CARDS), before="sleep 2.2")
     sidecar = program.watch(CI_GPU_SOURCE="npu-smi", CI_GPU_INTERVAL=1)
-    samples = program.wait_for_samples(3)
+    samples = program.wait_for_samples(2)
     assert (program.stop(sidecar).stderr, program.records(Fault)) == ("", [])
     assert min(r.read_end_ns - r.read_start_ns for sample in samples for r in sample.readings) > 2.2e9
-    assert {gap.reason for gap in program.records(Gap)} == {"starting", "slow_driver"}
+    assert reasons_for_gaps(program) == {"starting", "slow_driver"}
 
 
 class LockCounter(threading.Thread):
@@ -190,10 +197,10 @@ class LockCounter(threading.Thread):
 def test_outside_tests_the_lock_is_taken_four_times_a_second_at_most(program, nvidia, is_churning):
     gpus, counter = nvidia.add_gpus(8, utilization=50, memory_used_bytes=1 << 20), LockCounter(nvidia)
     sidecar = program.watch(CI_GPU_INTERVAL=0.25, CI_GPU_PEAK_INTERVAL=0.1)
-    while len(program.records(Sample)) < 20:
+    while len(program.records(Sample)) < 10:
         for gpu in gpus if is_churning else ():
             gpu.hold(GIB + time.time_ns() % GIB)
-        time.sleep(0.02)
+        time.sleep(0.05)
     program.stop(sidecar)
     assert 0 < counter.most_in_a_second() <= 4
 

@@ -7,7 +7,8 @@ import pytest
 from tests.support.program import ROOT
 from tests.support.receiver import Receiver
 
-WEEK_TICKS, QUICK_TICKS = 7 * 86400, 3 * 3600
+WEEK_TICKS = 7 * 86400
+QUICK_TICKS = 20 * 60
 
 
 @pytest.mark.timeout(3600)

@@ -59,7 +59,7 @@ def test_only_the_names_are_recorded_and_the_finding_goes_by_them(idle, librarie
 
 
 def test_maps_are_read_only_after_a_jump_and_a_stuck_read_holds_up_nothing(monkeypatch):
-    class Member:
+    class Process:
         stat = procfs.stat(1)
 
     reads = []
@@ -73,7 +73,7 @@ def test_maps_are_read_only_after_a_jump_and_a_stuck_read_holds_up_nothing(monke
     def tick(*levels):
         for used_bytes in levels:
             frameworks.notice([Reading("GPU-0", 0, used_bytes, 100)])
-            frameworks.look([Member])
+            frameworks.look([Process])
 
     monkeypatch.setattr(procfs, "read", read_slowly)
     frameworks = LoadedFrameworks()

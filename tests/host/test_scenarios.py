@@ -9,8 +9,9 @@ import pytest
 
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.units import GIB, MIB
+from ci_gpu.recording import inbox
 from tests.host.job import COMPILE, SPIN, python, samples_for, start
-from tests.support.program import ROOT, need_program
+from tests.support.program import ROOT, need_program, wait_for
 
 DOWNLOAD = """
 import os, socket, subprocess, sys, time
@@ -52,13 +53,14 @@ COLD_READS = """
 """
 
 
-def report_after(program, sidecar, seconds=4):
-    """The job is given a second to get going. Returns the report, and the longest idle stretch after that."""
+def report_after(program, sidecar, seconds=2):
+    """Lets the job get going, and ends it later. Returns the report, and the longest idle stretch between."""
     program.wait_for_record(HostSample)
-    samples_for(program, 1)
-    program.run("mark", "steady")
+    samples_for(program, 0.5)
+    inbox.send(str(program.recording), "phase", name="steady")
     samples_for(program, seconds)
     program.stop(sidecar)
+    program.close()
     report = program.report()
     assert sum(report["idle_causes_s"].values()) == pytest.approx(report["devices"][0]["idle_s"], abs=0.01)
     return report, next(each for each in report["idle_stretches"] if each["phase"] == "steady")
@@ -102,28 +104,32 @@ def test_cold_reads_are_the_disk_and_warm_ones_are_not(idle):
     if subprocess.check_output(["stat", "-fc", "%T", idle.cwd], text=True).strip() in ("tmpfs", "overlayfs"):
         pytest.skip("the temporary directory is on no disk of its own")
     own_network = need_namespaces("--net")
-    job, sidecar = start(idle, [*own_network, *python(COLD_READS)])
+    _, sidecar = start(idle, [*own_network, *python(COLD_READS)])
     report, longest = report_after(idle, sidecar)
     assert (longest["cause"], report["host"]["disk_read_bytes"] > 16 * MIB) == ("disk", True)
-    job.kill()
     (idle.cwd / "data").read_bytes()
-    sidecar = start(idle, python(COLD_READS.replace("DONTNEED", "NORMAL")))[1]
-    samples_for(idle, 2)
+    start(idle, python(COLD_READS.replace("DONTNEED", "NORMAL")))
+    samples_for(idle, 1)
     assert {each.disk_read_bytes_per_s for each in samples_for(idle, 1)} == {0}
 
 
 def test_a_sleep_beside_a_neighbour_that_spins_is_waiting(idle, neighbour):
-    neighbour(SPIN)
-    job = start(idle, "sleep 100; :")
-    neighbour(SPIN)
-    report, longest = report_after(idle, job[1])
+    os.mkfifo(idle.cwd / "go")  # so that they spin only while they are sampled
+    go = os.open(idle.cwd / "go", os.O_RDWR)
+    neighbour(f"read _ < go; {SPIN}")
+    _, sidecar = start(idle, "sleep 100; :")
+    neighbour(f"read _ < go; {SPIN}")
+    idle.wait_for_record(HostSample)
+    os.write(go, b"\n\n")
+    report, longest = report_after(idle, sidecar, seconds=1)
+    os.close(go)
     assert (longest["cause"], report["host"]["cpu_cores"]["max"] < 0.05) == ("waiting", True)
     assert report["host"]["memory_peak_bytes"] < 10 * MIB
 
 
 def test_a_wait_for_docker_is_of_unknown_cause(idle):
     (idle.bin / "docker").symlink_to(need_program("sleep"))
-    report, longest = report_after(idle, start(idle, "docker 100; :")[1], seconds=2)
+    report, longest = report_after(idle, start(idle, "docker 100; :")[1], seconds=1)
     assert (longest["cause"], report["host"]["misses_work"]) == ("unknown", True)
 
 
@@ -171,8 +177,13 @@ def test_a_long_compile_is_no_stall_and_a_spinning_wait_is(idle, nvidia, command
     nvidia.gpus[0].set(utilization=utilization, memory_used_bytes=8 * GIB)
     idle.env |= {"CI_GPU_STALL_AFTER": "3s", "CI_GPU_INTERVAL": "0.5", "CI_GPU_ON_STALL": "touch stalled"}
     sidecar = start(idle, favoured(command))[1]
-    samples_for(idle, 7)
+    if is_stall:
+        wait_for((idle.cwd / "stalled").exists, "the stall command")
+    else:
+        idle.wait_for_record(HostSample)
+        samples_for(idle, 4.5)
     idle.stop(sidecar)
+    idle.close()
     assert ("stall" in [finding["code"] for finding in idle.report()["findings"]]) == is_stall
     assert (idle.cwd / "stalled").exists() == is_stall
 

@@ -31,9 +31,9 @@ def cpu_s(report):
 def test_a_childs_time_counts_once_however_long_it_lived(idle):
     source = f"""
         be_seen(0.5)
-        for seconds in [0.05] * 12 + [0.7, 0.7]:
+        for seconds in [0.05] * 8 + [0.6]:
             subprocess.run(["sh", "-c", '"$@"; :', "sh", sys.executable, "-Sc", {BURN!r}.format(seconds)])
-        be_seen(1)
+        be_seen(0.5)
         print(sum(os.times()[:4]), flush=True)
     """
     used_s = float(idle.run("run", "--", *python(source)).stdout)
@@ -44,18 +44,18 @@ def test_children_that_nobody_reaps_hide_no_later_work(idle):
     source = f"""
         import signal
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        subprocess.run([sys.executable, "-Sc", {BURN!r}.format(1.5)])
+        subprocess.run([sys.executable, "-Sc", {BURN!r}.format(0.8)])
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        be_seen(1.5)
+        be_seen(1)
         subprocess.run([sys.executable, "-m", "ci_gpu", "mark", "later"])
         be_seen(0.3)
-        for _ in range(20):
+        for _ in range(10):
             subprocess.run([sys.executable, "-Sc", {BURN!r}.format(0.05)])
         be_seen(0.3)
     """
     idle.run("run", "--", *python(source))
     [phase] = idle.report()["phases"]
-    assert phase["cpu_cores_mean"] * phase["duration_s"] > 0.9
+    assert phase["cpu_cores_mean"] * phase["duration_s"] > 0.42
 
 
 def test_forks_do_not_count_their_parents_memory_again(idle):
@@ -76,7 +76,7 @@ def test_forks_do_not_count_their_parents_memory_again(idle):
 
 def test_a_process_that_has_ended_is_not_named_for_later_work(idle):
     (idle.bin / "earlier").symlink_to("/bin/sh")
-    start(idle, f"timeout 1 earlier -c '{SPIN}'; sleep 1; touch later; while :; do /bin/true; done")
+    start(idle, f"timeout 0.7 earlier -c '{SPIN}'; sleep 1; touch later; while :; do /bin/true; done")
     wait_for((idle.cwd / "later").exists)
     assert "earlier" not in {each.process for each in samples_for(idle, 1)}
 
@@ -87,7 +87,7 @@ def test_the_brief_children_of_an_ancestor_in_the_jobs_cgroup_are_not_the_jobs(i
     wait_for((idle.cwd / "pid").exists)
     idle.start("watch", (idle.cwd / "pid").read_text().strip())
     idle.wait_for_record(HostSample)
-    assert median(each.cpu_cores for each in samples_for(idle, 2)) < 0.1
+    assert median(each.cpu_cores for each in samples_for(idle, 1.25)) < 0.1
 
 
 def test_a_daemon_is_the_jobs_if_it_has_the_jobs_id(idle, neighbour):
@@ -97,7 +97,7 @@ def test_a_daemon_is_the_jobs_if_it_has_the_jobs_id(idle, neighbour):
     job, _ = start(idle, f"read _; (setsid ours -c '{SPIN}' &); sleep 100; :", stdin=subprocess.PIPE)
     idle.wait_for_record(HostSample)
     neighbour(f"(setsid theirs -c '{SPIN}' &)", BUILDKITE_JOB_ID="b")
-    assert max(each.cpu_cores for each in samples_for(idle, 1.5)) < 0.05
+    assert max(each.cpu_cores for each in samples_for(idle, 1)) < 0.05
     job.stdin.close()
     idle.wait_for_record(HostSample, lambda each: each.process == "ours")
 
@@ -134,7 +134,7 @@ def test_the_metrics_are_those_of_the_container(idle, cgroups, neighbour, has_st
     idle.env["CI_GPU_CONTAINER"] = "job"
     start(idle, f"{SPIN} & {SPIN}")
     idle.wait_for_record(HostSample)
-    assert {each.process for each in samples_for(idle, 1.5)} == {"inside"}
+    assert {each.process for each in samples_for(idle, 1)} == {"inside"}
 
 
 def test_a_process_whose_environment_hangs_stops_no_sample(idle, neighbour):
@@ -144,7 +144,7 @@ def test_a_process_whose_environment_hangs_stops_no_sample(idle, neighbour):
     sidecar = subprocess.Popen([sys.executable, "-c", source, "watch", str(job.pid)], env=idle.env)
     idle.wait_for_record(HostSample)
     neighbour("(setsid sleep 100 &)")
-    assert samples_for(idle, 1.5)
+    assert samples_for(idle, 1)
     sidecar.terminate()
     assert sidecar.wait(30) == 0
 

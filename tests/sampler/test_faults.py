@@ -30,3 +30,20 @@ def test_a_lost_device_is_told_again_only_after_it_has_come_back():
     turns = [lost, lost, Reading("a", 5), lost, lost]
     told = [any(map(detector.note, detector.in_readings([reading], 0))) for reading in turns]
     assert told == [True, False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "faults_at_s"),
+    [
+        pytest.param("+" + "-" * 30, [11], id="ten seconds of errors are one fault"),
+        pytest.param(("+" + "-" * 10) * 3, [], id="shorter silences do not add up"),
+        pytest.param("-" * 30, [], id="it never answered"),
+        pytest.param(("+" + "-" * 11) * 2, [11, 23], id="it came back in between"),
+    ],
+)
+def test_a_device_that_gives_errors_for_ten_seconds_is_unresponsive(seconds, faults_at_s):
+    """There is a reading each second: + has figures, and - is an error."""
+    readings = {"+": Reading("a", 5), "-": Reading("a", status="error")}
+    detector = FaultDetector()
+    found = [detector.in_readings([readings[sign]], second * 10**9) for second, sign in enumerate(seconds)]
+    assert [second for second, faults in enumerate(found) for _ in faults] == faults_at_s
