@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple
 from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.model.units import parse_switch
 from ci_gpu.settings import parsers
-from ci_gpu.settings.parsers import parse_finding_codes as parse_finding_codes
 from ci_gpu.settings.prices import Prices, parse_prices
 
 # A command names the groups of settings that it takes.
@@ -440,7 +439,7 @@ SETTINGS = (
         field="ignore",
         group="findings",
         metavar="CODE,...",
-        parse=parse_finding_codes,
+        parse=parsers.parse_finding_codes,
         help="leave these findings out of reports and spans",
         page="findings.md#keep-it-quiet",
     ),
