@@ -1,3 +1,4 @@
+// The Action's main step. By the input `command` it starts sampling, stops it early, or makes a build's overview.
 'use strict';
 
 const fs = require('node:fs');
@@ -7,11 +8,12 @@ const { declaredInputs, findProgram, hasBudget, input, run, step, stop, tell } =
 
 const USED_BY_STOP = /^(command|dir|disabled|stall-after|price-per-hour|sizes|ignore|baseline|fail-on|m(in|ax)-.*|github-.*)$/;
 
+// Appends an assignment to one of the runner's files, such as GITHUB_ENV.
 function assign(file, name, value) {
   fs.appendFileSync(process.env[file], `${name}=${value}\n`);
 }
 
-// A folder of its own, so that no Python or pip comes onto the job's PATH with it.
+// Puts ci-gpu on the later steps' PATH, in a folder of its own so that no Python or pip comes with it.
 function putOnPath(program) {
   const folder = fs.mkdtempSync(path.join(process.env.RUNNER_TEMP || os.tmpdir(), 'ci-gpu-bin-'));
   fs.symlinkSync(program, path.join(folder, 'ci-gpu'));
@@ -27,14 +29,18 @@ function start(program) {
   putOnPath(program);
 }
 
+function stopEarly(program) {
+  const unused = declaredInputs().filter((name) => input(name) && !USED_BY_STOP.test(name));
+  if (unused.length) tell('notice', `ci-gpu: no effect on a stop step: ${unused.join(', ')}`);
+  // A start that failed has had its one warning.
+  if (process.env._CI_GPU_STATE !== 'failed' || hasBudget()) stop(program, 'github-early-stop');
+}
+
 step(() => {
   const program = findProgram();
   const command = input('command').toLowerCase() || 'start';
   if (command === 'stop') {
-    const unused = declaredInputs().filter((name) => input(name) && !USED_BY_STOP.test(name));
-    if (unused.length) tell('notice', `ci-gpu: no effect on a stop step: ${unused.join(', ')}`);
-    // A start that failed has had its one warning.
-    if (process.env._CI_GPU_STATE !== 'failed' || hasBudget()) stop(program, 'github-early-stop');
+    stopEarly(program);
   } else if (command === 'start') {
     start(program);
   } else if (command === 'overview') {

@@ -9,18 +9,21 @@ const querystring = require('node:querystring');
 
 const ROOT = path.dirname(__dirname);
 const BUDGETS = ['MAX_MEMORY', 'MAX_TEST_MEMORY', 'MIN_UTILIZATION', 'FAIL_ON', 'MAX_MEMORY_GROWTH', 'MAX_TIME_GROWTH'];
-const BACKSTOP_MS = 10 * 60 * 1000;
+const TIMEOUT_MS = 10 * 60 * 1000; // a backstop: ci-gpu has shorter deadlines of its own
 
+// Gives the text of one of the Action's inputs, which is empty if it is not set.
 function input(name) {
   return (process.env[`INPUT_${name.toUpperCase()}`] || '').trim();
 }
 
+// Prints a workflow command for the runner, such as `warning` or `add-mask`.
 function tell(command, text) {
   const escaped = text.replaceAll('%', '%25').replaceAll('\r', '%0D').replaceAll('\n', '%0A');
   console.log(`::${command}::${escaped}`);
 }
 
-// The runner hides only whole matches, so each part that could be shown alone needs a mask of its own.
+// Has the runner hide the input `headers` in the log.
+// It hides only whole matches, so each part that could be shown alone needs a mask of its own.
 function maskHeaders() {
   const headers = input('headers');
   const values = headers.split(/[,\r\n]/).map((entry) => entry.replace(/^[\w.\s-]*[=:]/, '').trim());
@@ -33,12 +36,14 @@ function maskHeaders() {
   }
 }
 
+// Gives the names of all inputs in action.yml.
 function declaredInputs() {
-  const declared = fs.readFileSync(path.join(ROOT, 'action.yml'), 'utf8').split(/^(?:in|out)puts:/m)[1];
-  return [...declared.matchAll(/^ {2}([a-z-]+):/gm)].map(([, name]) => name);
+  const action = fs.readFileSync(path.join(ROOT, 'action.yml'), 'utf8');
+  const inputsSection = action.split(/^(?:in|out)puts:/m)[1];
+  return [...inputsSection.matchAll(/^ {2}([a-z-]+):/gm)].map(([, name]) => name);
 }
 
-// Each input becomes its CI_GPU_ variable.
+// Gives the variables for ci-gpu: the step's own, and a CI_GPU_ variable for each input.
 function environment() {
   const env = { ...process.env };
   for (const name of declaredInputs()) {
@@ -47,6 +52,7 @@ function environment() {
   return env;
 }
 
+// Whether an input or a variable sets a limit, by which ci-gpu may fail the job.
 function hasBudget() {
   const env = environment();
   return BUDGETS.some((name) => (env[`CI_GPU_${name}`] || '').trim());
@@ -61,36 +67,45 @@ function isProgram(file) {
   }
 }
 
+// Finds ci-gpu on PATH, or else the launcher in the Action's own checkout.
 function findProgram() {
   const onPath = (process.env.PATH || '').split(path.delimiter).map((folder) => path.resolve(folder, 'ci-gpu'));
   return onPath.find(isProgram) || path.join(ROOT, 'scripts', 'ci-gpu');
 }
 
-// Says whether it succeeded. Its stdout goes to the log, and its stderr becomes one annotation.
+// Runs ci-gpu, and says whether it succeeded. Its stdout goes to the log, and its stderr becomes one annotation.
 function run(program, args, levelOnFailure = 'warning') {
   const { stdout, stderr, status, signal, error } = spawnSync(program, args, {
     env: environment(),
     stdio: ['ignore', 'pipe', 'pipe'],
     encoding: 'utf8',
-    timeout: BACKSTOP_MS,
+    timeout: TIMEOUT_MS,
     maxBuffer: Infinity,
   });
   if (stdout) {
-    const token = randomUUID();
+    const token = randomUUID(); // between the two, the runner obeys no workflow command
     console.log(`::stop-commands::${token}\n${stdout.trimEnd()}\n::${token}::`);
   }
-  const ending = status === 0 ? '' : `ci-gpu: ${error ? error.message : `ended with ${signal || status}`}`;
-  const warning = (stderr || '').trim() || ending;
-  if (warning) tell(status === 0 ? 'warning' : levelOnFailure, warning);
-  return status === 0;
+  const message = (stderr || '').trim();
+  if (status === 0) {
+    if (message) tell('warning', message);
+    return true;
+  }
+  const cause = error ? error.message : `ended with ${signal || status}`;
+  tell(levelOnFailure, message || `ci-gpu: ${cause}`);
+  return false;
 }
 
-// Only a budget may fail the job. One that could not be checked does.
+// Runs a command that checks the budget. Only a budget may fail the job, and one that could not be checked does.
 function stop(program, command) {
-  const gated = hasBudget();
-  if (!run(program, [command], gated ? 'error' : 'warning') && gated) process.exitCode = 1;
+  if (!hasBudget()) {
+    run(program, [command]);
+  } else if (!run(program, [command], 'error')) {
+    process.exitCode = 1;
+  }
 }
 
+// Runs the body of a step, with secrets masked. An error in it is only a warning.
 function step(body) {
   try {
     maskHeaders();
