@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from tests.integrations.checkout import copy_checkout
 from tests.support.program import need_program, wait_for
 
 NO_PYTHON = {"CI_GPU_PYTHON": "false"}
+# Each install compiles the checkout, and these are most of it.
+NOT_RUN_HERE = ("analysis", "api", "baseline", "devices", "export", "fleet", "gates", "packing", "report")
 
 
 class Launcher:
@@ -24,6 +27,8 @@ class Launcher:
     def __init__(self, program, index):
         self.program = program
         self.checkout = copy_checkout(program.folder / "ci-gpu's checkout")
+        for package in NOT_RUN_HERE:
+            shutil.rmtree(self.checkout / "ci_gpu" / package)
         self.cache = program.folder / "a cache"
         index.pin_in(self.checkout)
         (program.bin / "uv").symlink_to(need_program("uv"))
