@@ -127,6 +127,9 @@ def _method(case, name):
     refusal = case.refusal
     if "subtests" in refusal and ("earlier" in case.body or "note" in case.body):
         refusal = REFUSALS[0]
+    # A refusal that fails a test stands if the second attempt skips. That difference is meant.
+    if refusal and case.body == "pytest.skip()":
+        refusal = REFUSALS[1]
     body = "\n".join([*checks, refusal, f"product.{name}()", case.body.replace("NAME", name)])
     return f"{case.need}\n{case.mark}\ndef test_{name}({', '.join(parameters)}):\n{indent(body, '    ')}"
 

@@ -11,6 +11,12 @@ from tests.support.program import Program
 COVERAGE = ("-p", "pytest_cov.plugin", "--cov=product", "--cov-report=json")
 
 
+def differences(plain, packed):
+    names = plain.outcomes.keys() | packed.outcomes.keys()
+    pairs = {name: (plain.outcomes.get(name), packed.outcomes.get(name)) for name in names}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
 def test_outcomes_status_junit_counts_and_coverage_are_the_same(request, tmp_path_factory, nvidia, gpu):
     is_long = request.config.getoption("long")
     refusals = []
@@ -37,7 +43,8 @@ def test_outcomes_status_junit_counts_and_coverage_are_the_same(request, tmp_pat
             arguments = ("-n3", f"--dist={suite.dist}", *COVERAGE)
             plain = plain_results(program, *arguments)
             assert plain.status in (0, 1)
-            assert packed_results(program, *arguments) == plain
+            packed = packed_results(program, *arguments)
+            assert packed == plain, f"in {program.cwd}, plain and packed: {differences(plain, packed)}"
             refusals.extend(events(program, "refused"))
 
     check()
