@@ -1,5 +1,8 @@
 """The growth gate on memory that tests share, or that their counters cannot show. Sizes are in GiB."""
 
+from collections import Counter
+from itertools import permutations
+
 import pytest
 
 from ci_gpu.baseline.add import Candidate, add
@@ -64,19 +67,33 @@ def test_a_fixture_is_excused_only_by_what_others_have_lost(compare, llm, names)
     assert grown(compare(before, now)) == names
 
 
-@pytest.mark.parametrize(
-    ("tests", "lasting"),
-    [
-        (
-            [("s1", 1, 1), ("s0", 1), ("m1", 1, 1), ("m0", 1), ("l1", 2, 2), ("l0", 1)],
-            [("s1", 1), ("m1", 1), ("l1", 2)],
-        ),
-        ([("l1", 1, 4), ("s1", 1), ("m1", 1, 1), ("l0", 2, 2), ("m0", 2), ("s0", 1)], [("l1", 1)]),
-    ],
-    ids=["reversed", "shuffled"],
-)
-def test_a_cache_that_holds_one_model_of_three_has_not_grown_in_another_order(compare, tests, lasting):
-    in_order = [("l0", 1, 4), ("l1", 1), ("m0", 2), ("m1", 1), ("s0", 1), ("s1", 1)]
-    before = report_of(*(a_test(*test) for test in in_order), lasting=[("l0", 1)])
-    now = report_of(*(a_test(*test) for test in tests), lasting=lasting)
-    assert grown(compare(before, now)) == set()
+MODELS = {"s": 1, "m": 2, "l": 4}
+
+
+def run_with_a_cache_of_one(order, batch=1):
+    """Each case loads the model that its name begins with, beside the old one, and then takes its batch."""
+    tests = []
+    live = []  # for each GiB, the case that added it
+    for case in order:
+        name = f"test[{case}]"
+        old = len(live)
+        new = MODELS[case[0]]
+        peak = max(new + batch, 0 if old == new else old + new)
+        tests.append(a_test(name, own=peak - max(old, new), kept=max(0, new - old)))
+        live = (live + [name] * new)[:new]
+    return report_of(*tests, lasting=Counter(live).items())
+
+
+def test_a_cache_that_evicts_has_not_grown_in_any_order_but_a_larger_batch_has(compare):
+    cases = ["l0", "l1", "m0", "m1", "s0"]
+    before = run_with_a_cache_of_one(cases)
+    for order in permutations(cases):
+        assert grown(compare(before, run_with_a_cache_of_one(order))) == set(), order
+    assert "test[l1]" in grown(compare(before, run_with_a_cache_of_one(cases, batch=2)))
+    assert "test[s0]" in grown(compare(before, run_with_a_cache_of_one(cases[::-1], batch=2)))
+
+
+def test_a_fixture_of_a_test_that_was_run_again_may_have_loaded_the_model(compare):
+    flaky = [a_test("a.py::flaky", 1) | {"outcome": outcome} for outcome in ("rerun", "passed")]
+    before = report_of(*flaky, a_test("b.py::test", 1), fixtures=[("a.py::net", 3)])
+    assert grown(compare(before, report_of(a_test("b.py::test", 1, kept=3)))) == set()

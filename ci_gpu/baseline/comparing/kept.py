@@ -45,21 +45,13 @@ def _changes_in_process(before: Sequence[ProcessOrder], now: ProcessOrder) -> It
             kind: Kind = "fixture" if now.steps[name].is_fixture else "test"
             yield _change(kind, name, base_bytes, ceiling_bytes, kept_bytes)
     total_bytes = sum(_joint_ceiling_bytes(names, process, now) for process in before)
-    now_bytes = sum(_share_of_total_bytes(name, before, now) for name in names)
+    now_bytes = sum(now.kept_bytes(name) for name in names if not _is_reloaded(name, before, now))
     yield _change("job", KEPT_BY_JOB, total_bytes, total_bytes, now_bytes)
 
 
-def _share_of_total_bytes(name: str, before: Sequence[ProcessOrder], now: ProcessOrder) -> int:
-    """What a step adds to the memory that its process keeps.
-
-    A cache that evicts loads a model more often in some orders. So what a step keeps beyond what it did
-    before counts only as far as it has lasted, where that is known.
-    """
-    step = now.steps[name]
-    if step.lasting_bytes is None:
-        return step.kept_bytes
-    before_bytes = max(process.kept_bytes(name) for process in before)
-    return min(step.kept_bytes, max(before_bytes, step.lasting_bytes))
+def _is_reloaded(name: str, before: Sequence[ProcessOrder], now: ProcessOrder) -> bool:
+    """Whether what a test keeps may only take the place of a model that a cache has evicted."""
+    return any(process.reloadable_bytes(name, now) for process in running(name, before))
 
 
 def _is_judged(name: str, process: ProcessOrder) -> bool:

@@ -44,7 +44,14 @@ class OrderStep(NamedTuple):
     @property
     def is_test_with_turn(self) -> bool:
         """Whether it is a test whose place in the order is known."""
-        return self.first_turn == self.last_turn and not self.is_fixture
+        return self.first_turn == self.last_turn  # a fixture's span is never empty
+
+    @property
+    def was_freed(self) -> bool:
+        """Whether some of the memory that it kept is known not to have lasted."""
+        if self.lasting_bytes is None:
+            return False
+        return self.lasting_bytes < self.kept_bytes - MEMORY_NOISE_BYTES
 
 
 class ProcessOrder:
@@ -86,7 +93,8 @@ class ProcessOrder:
 
     def movable_kept_bytes(self, name: str, now: "ProcessOrder") -> int:
         """Returns how much more the step `name` may keep in the process `now` than it did here."""
-        return self._displaced_bytes(name, now) + self.garbage_bytes(name, now)
+        moved_bytes = self._displaced_bytes(name, now) + self.reloadable_bytes(name, now)
+        return moved_bytes + self.garbage_bytes(name, now)
 
     def garbage_bytes(self, name: str, now: "ProcessOrder") -> int:
         """Returns the own memory that a step has lost, and that may be garbage which it now keeps.
@@ -101,21 +109,37 @@ class ProcessOrder:
             lost_bytes -= max(0, later.lasting_bytes - step.lasting_bytes)
         return max(0, lost_bytes)
 
+    def reloadable_bytes(self, name: str, now: "ProcessOrder") -> int:
+        """Returns the most that a test may have to load again in `now`, because a cache has evicted it.
+
+        The sign of such a cache is that earlier cases of the test's function kept memory that did not last.
+        A function whose cases all kept memory here does not count, since they simply leave garbage.
+        """
+        if self._is_same_until(name, now) or _function_of(name) not in self._functions_that_may_keep_nothing:
+            return 0
+        cases = now._keepers_by_function.get(_function_of(name), ())
+        earlier = [now.steps[case] for case in cases if now._surely_precedes(case, name)]
+        if not any(case.was_freed for case in earlier):
+            return 0
+        return sum(case.kept_bytes for case in earlier)
+
     def movable_own_bytes(self, name: str, now: "ProcessOrder") -> int:
         """Returns how much more own memory the step `name` may have in the process `now` than it had here."""
         step = self.steps[name]
         kept_bytes = now.steps[name].kept_bytes
+        # While a cache swaps two models, the smaller one counts as the test's own.
+        swapped_bytes = self.reloadable_bytes(name, now) - step.own_bytes
         # What it kept here, and may not keep now, may have hidden as much of its peak.
         still_kept_bytes = max(0, kept_bytes - self._displaced_bytes(name, now)) if kept_bytes else 0
         hidden_bytes = max(0, step.kept_bytes - still_kept_bytes)
         if kept_bytes <= step.kept_bytes + MEMORY_NOISE_BYTES:
-            return hidden_bytes
+            return max(hidden_bytes, swapped_bytes)
         # It has loaded a model in another's stead, and loading has a peak of its own.
         loaders = [self.steps[other] for other in self._displaced(name, now, self.keepers[:_MOST_FOLLOWED])]
         # So has replacing one: a cache holds the old model, which an earlier test kept, beside the new.
         replaceable_bytes = now._kept_by_tests_before_bytes(name)
         peaks_bytes = [max(loader.own_bytes, min(loader.kept_bytes, replaceable_bytes)) for loader in loaders]
-        return max(hidden_bytes, max(peaks_bytes, default=0) - step.own_bytes)
+        return max(hidden_bytes, swapped_bytes, max(peaks_bytes, default=0) - step.own_bytes)
 
     def movable_s(self, name: str, now: "ProcessOrder") -> float:
         """Returns how much longer the test `name` may take in the process `now` than it did here."""
@@ -171,11 +195,27 @@ class ProcessOrder:
 
     def _last_same_turn(self, now: "ProcessOrder") -> float:
         turn = -inf
+        # A test without a turn that `now` lacks may have come first, with fixtures that loaded a model.
+        tests = {name for name, step in self.steps.items() if not step.is_fixture}
+        if tests.difference(self.sequence, now.steps):
+            return turn
         for name, other in zip_longest(self.sequence, now.sequence):
             if name != other:
                 return turn
             turn = self.steps[name].first_turn
         return inf if self.sequence else turn
+
+    @cached_property
+    def _keepers_by_function(self) -> dict[str, list[str]]:
+        keepers: dict[str, list[str]] = {}
+        for name in self.keepers[:_MOST_FOLLOWED]:
+            keepers.setdefault(_function_of(name), []).append(name)
+        return keepers
+
+    @cached_property
+    def _functions_that_may_keep_nothing(self) -> set[str]:
+        names = (name for name, step in self.steps.items() if step.kept_bytes <= MEMORY_NOISE_BYTES)
+        return set(map(_function_of, names))
 
     @cached_property
     def _unfollowed_kept_bytes(self) -> int:
@@ -241,9 +281,13 @@ def _file_of(name: str) -> str:
     return name.partition("::")[0]
 
 
+def _function_of(name: str) -> str:
+    return name.partition("[")[0]
+
+
 def _scope_of(name: str) -> str:
     """The class or file that a test or a fixture is in. It is empty for a session's fixture."""
-    return name.partition("[")[0].rpartition("::")[0]
+    return _function_of(name).rpartition("::")[0]
 
 
 def _turns_by_scope(process: ProcessOrder) -> dict[str, tuple[float, float]]:
