@@ -195,6 +195,16 @@ def test_memory_does_not_grow_with_samples():
     assert held_bytes[1] - held_bytes[0] < 60_000  # 20 bytes a sample
 
 
+def test_settling_an_early_time_again_and_again_holds_no_record_back():
+    """An exporter does that whenever it retries a batch."""
+    run = Recording().samples([50] * 500)
+    summarizer = Summarizer()
+    for record in run.records:
+        summarizer.add(record)
+        summarizer.settle(run.ns(-10))
+    assert summarizer.tally.devices.utilization.samples > 400
+
+
 def test_the_live_parts_import_nothing_heavy():
     code = "import sys, ci_gpu.analysis.replay.summarizer, ci_gpu.analysis.idle.stall; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

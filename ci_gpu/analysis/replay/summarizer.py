@@ -73,6 +73,7 @@ class Summarizer:
             self._unsorted.append(kept)
         if len(self._unsorted) >= self._sort_at_length:
             self._pass_on(before_ns=record.time_ns - _lateness_ns(self._interval_ns))
+            self._sort_at_length = 2 * len(self._unsorted) + _RECORDS_PER_SORT
 
     def settle(self, ended_by_ns: int) -> None:
         """Makes sure that the tally has the phases and tests that ended by that Unix time.
@@ -113,4 +114,3 @@ class Summarizer:
         for record in records[:count]:
             self._reader.add(record)
         del records[:count]
-        self._sort_at_length = 2 * len(records) + _RECORDS_PER_SORT
