@@ -11,10 +11,12 @@ _NO_DEVICE = "-1"  # an empty mask means every device to several vendors
 
 def mask_for(chosen: Sequence[Device]) -> tuple[str, str]:
     """Gives the variable and the value that select these devices. Each must have a known mask."""
-    entries = ",".join(device.mask_value or "" for device in chosen).split(",")
+    variable = chosen[0].mask_variable
+    assert variable is not None, "such a device does not qualify"
+    entries = ",".join(device.mask_value for device in chosen if device.mask_value).split(",")
     if all(entry.isdecimal() for entry in entries):
         entries.sort(key=int)  # Ascend requires it
-    return chosen[0].mask_variable or "", ",".join(entries)
+    return variable, ",".join(entries)
 
 
 def masked_environment(

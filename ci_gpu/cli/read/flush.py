@@ -98,7 +98,9 @@ def _flush(call: Invocation, flusher: Flusher, path: str) -> bool:
     if counts.unsent and not flusher.has_destination:
         _tell_why_there_is_no_endpoint(call)
     print(plain(f"{path}: {counts.describe(flusher.has_destination)}"))
-    return is_readable and counts.unsent + counts.metrics_unsent == 0
+    if not is_readable:
+        return False
+    return counts.unsent + counts.metrics_unsent == 0
 
 
 def _tell_why_there_is_no_endpoint(call: Invocation) -> None:

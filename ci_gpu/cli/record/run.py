@@ -77,7 +77,7 @@ class _SampledCommand:
             self._finish(status)
         self._job.follow_interrupt()
         retry_status = self._retry_status(status) if status else None
-        return retry_status or call.exit_status(status)
+        return call.exit_status(status) if retry_status is None else retry_status
 
     def _start_or_join(self) -> Sampling:
         call = self._call

@@ -43,7 +43,7 @@ def main(call: Invocation) -> int:
 
         print_summary(build_report(segments, call.settings), call.environ, sys.stderr)
     retry_status = retry_status_after(call, segments, job_status) if job_status else None
-    return retry_status or call.exit_status()
+    return call.exit_status() if retry_status is None else retry_status
 
 
 def _samplers_to_stop(call: Invocation, directory: str) -> list[LiveSampler]:
