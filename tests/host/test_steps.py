@@ -86,7 +86,9 @@ def test_a_mark_wins_and_a_step_goes_on_after_a_run(worker, simulated):
         f"{sys.executable} -m ci_gpu",
         "until grep -q first $CI_GPU_DIR/*.jsonl; do sleep 0.1; done",
     )
-    worker.step("first", "first", f"{noticed}; {ci_gpu} run --name inner -- true; {ci_gpu} mark mine; ")
+    # A step's end is known only to half a second, and must be dated after the mark.
+    script = f"{noticed}; {ci_gpu} run --name inner -- true; {ci_gpu} mark mine; sleep 0.6; "
+    worker.step("first", "first", script)
     worker.step("second", "second")
     assert worker.phases() == ["first", "inner", "first", "mine"]
 

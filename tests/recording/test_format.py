@@ -1,3 +1,4 @@
+import os
 import random
 from pathlib import Path
 
@@ -76,8 +77,8 @@ def test_a_later_run_is_a_new_segment(tmp_path):
 def test_a_cut_at_any_byte_keeps_every_whole_line(tmp_path):
     path = Path(write(tmp_path).path)
     whole = path.read_bytes()
-    for length in range(len(whole)):
-        path.write_bytes(whole[:length])
+    for length in reversed(range(len(whole))):
+        os.truncate(path, length)
         whole_lines = set(whole[: length + 1].split(b"\n")[:-1])
         assert read(tmp_path) == RECORDS[: len(whole_lines)]
 
@@ -88,7 +89,8 @@ def test_a_damaged_byte_costs_only_its_line_and_never_changes_a_figure(tmp_path)
     for position in (p for p in range(len(whole)) if whole[p] != ord("\n")):
         damaged = bytearray(whole)
         damaged[position] = rng.choice([b for b in b"01x\0\xff{" if b != whole[position]])
-        path.write_bytes(damaged)
+        with path.open("r+b") as file:  # truncating it would wait for the disk
+            file.write(damaged)
         line = whole[:position].count(b"\n")  # the first two records are there twice
         assert read(tmp_path) == [
             record for number, record in enumerate(RECORDS) if line < 4 or number != line - 2
