@@ -18,6 +18,7 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.checkpoint import read_delivery
 from ci_gpu.recording.reader import Segment
 from ci_gpu.recording.runs import records, runs_in_order
+from ci_gpu.report.coverage import sum_if_all_known
 from ci_gpu.report.types import DeviceReport, JobReport, Report, RunReport
 from ci_gpu.report.unknown_owners import without_doubtful_figures
 from ci_gpu.settings.declarations import Settings
@@ -205,9 +206,7 @@ def _exit_status(runs: Sequence[RunReport]) -> int | None:
 def _total_energy_j(devices: Sequence[DeviceReport]) -> float | None:
     """The energy of all devices, if each one's is known. The parts of one board count once."""
     by_board = {(device.host, device.memory_pool or device.uuid): device.energy_j for device in devices}
-    if not by_board or None in by_board.values():
-        return None
-    return sum(known(by_board.values()))
+    return sum_if_all_known(by_board.values())
 
 
 def _total_delivery(deliveries: Sequence[Delivery]) -> Delivery:

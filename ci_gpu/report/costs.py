@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ci_gpu.model.meters import known
+from ci_gpu.report.coverage import sum_if_all_known
 from ci_gpu.report.types import DeviceReport
 from ci_gpu.settings.prices import Prices
 
@@ -14,6 +14,4 @@ def cost_of(times_ns: Iterable[tuple[DeviceReport, int]], prices: Prices | None)
     costs = [
         prices.cost(device.name, time_ns, is_part=bool(device.parent_uuid)) for device, time_ns in times_ns
     ]
-    if not costs or None in costs:
-        return None
-    return sum(known(costs))
+    return sum_if_all_known(costs)

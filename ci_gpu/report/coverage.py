@@ -4,7 +4,7 @@ A metric is known well enough if it was read for at least a share of the time in
 have been sampled. That time begins with the job, also if the first sample came late.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from math import floor
 from typing import Literal, NamedTuple
 
@@ -45,6 +45,13 @@ class Shortfall(NamedTuple):
 def is_enough(known_ns: int, expected_ns: int, least_share: float = MIN_KNOWN_SHARE) -> bool:
     """Whether the known time is a large enough share of the expected time."""
     return known_ns >= expected_ns * least_share
+
+
+def sum_if_all_known(figures: Collection[float | None]) -> float | None:
+    """The sum of the figures, which is unknown if any of them is, or if there are none."""
+    if not figures or None in figures:
+        return None
+    return sum(known(figures))
 
 
 def is_known(device: DeviceReport, metric: Timed, least_share: float = MIN_KNOWN_SHARE) -> bool:

@@ -6,6 +6,7 @@ from functools import partial
 from ci_gpu.analysis.devices.owners import DeviceOwners
 from ci_gpu.analysis.devices.run_devices import RunDevices
 from ci_gpu.analysis.devices.track import DeviceTrack
+from ci_gpu.analysis.figures import unless_empty
 from ci_gpu.analysis.observations import DeviceObservations
 from ci_gpu.model.devices import Device
 from ci_gpu.model.meters import UtilizationMeter, known
@@ -88,7 +89,9 @@ class AllDevices:
             for uuid, device in owners.devices.items():
                 if uuid in self._left_out.get(host, ()):
                     fault_count = owners.hardware_faults[uuid]
-                    left_out.append(LeftOutDevice(uuid, device.index, device.name, host or None, fault_count))
+                    left_out.append(
+                        LeftOutDevice(uuid, device.index, device.name, unless_empty(host), fault_count)
+                    )
         return tuple(left_out)
 
     def devices_outside_mask(self) -> tuple[OutsideDevice, ...]:

@@ -40,7 +40,7 @@ class EnergyMeter:
         """Takes the next readings."""
         counts_j = columns.energy_j
         if self._count_j is None and counts_j.count(None) == len(counts_j):
-            return
+            return  # as on a device without a counter
         powers_w = columns.gauges[_POWER_COLUMN] or [None] * len(counts_j)
         rows = list(
             zip(columns.times_ns, columns.spans_ns, counts_j, powers_w, columns.utilization, strict=True)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from ci_gpu.analysis.figures import unless_empty
 from ci_gpu.model.records import Fault
 from ci_gpu.model.units import NS_PER_MS
 from ci_gpu.report.types import DeviceReport, GapReport
@@ -57,6 +58,6 @@ class FaultLog:
 def _naming_its_devices(gap: GapReport, host: str, devices: Sequence[DeviceReport]) -> GapReport:
     uuids = gap.uuids
     if not uuids:  # in a recording, that means every device of its own host
-        uuids = tuple(device.uuid for device in devices if device.host == (host or None))
+        uuids = tuple(device.uuid for device in devices if device.host == unless_empty(host))
     is_about_all = len(uuids) >= len(devices)
     return gap._replace(uuids=() if is_about_all else uuids)

@@ -60,10 +60,10 @@ class DeviceOwners:
             self._add_list(record)
         elif type(record) is Devices:
             self._add_devices(record)
-        elif type(record) is Failure and record.counters:
-            self._add_counters(record.counters)
-        elif type(record) is Fault and record.blame == "hardware":
-            self.hardware_faults[record.uuid] += 1
+        elif type(record) is Failure:
+            self._add_failure(record)
+        elif type(record) is Fault:
+            self._add_fault(record)
         elif type(record) is RunStart:
             self._begin_run(record)
 
@@ -115,6 +115,14 @@ class DeviceOwners:
         for uuid, taken_at_ns in self._taken_at_ns.items():
             if taken_at_ns <= time_ns:
                 self._note(self._taken_before_job, uuid)
+
+    def _add_failure(self, failure: Failure) -> None:
+        if failure.counters:
+            self._add_counters(failure.counters)
+
+    def _add_fault(self, fault: Fault) -> None:
+        if fault.blame == "hardware":
+            self.hardware_faults[fault.uuid] += 1
 
     def _add_counters(self, counters: Counters) -> None:
         if len(self.used_by_job) >= len(self.devices):

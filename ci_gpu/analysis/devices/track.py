@@ -7,6 +7,7 @@ from ci_gpu.analysis.devices.columns import Columns, to_columns
 from ci_gpu.analysis.devices.meters import ActivityMeter, MemoryMeter, SensorMeters
 from ci_gpu.analysis.devices.ticks import TickCounter
 from ci_gpu.analysis.devices.timeline import Timeline
+from ci_gpu.analysis.figures import unless_empty
 from ci_gpu.analysis.observations import DeviceObservations
 from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.meters import highest, known
@@ -166,7 +167,7 @@ class DeviceTrack:
             parent_uuid=device.parent_uuid,
             memory_pool=device.memory_pool,
             inventory=device.inventory,
-            host=self._host or None,
+            host=unless_empty(self._host),
             owner_is_unknown=owner_is_unknown,
             owners_known_ns=self._owners_known_ns,
             foreign_processes=tuple(self._foreign_processes.values()),

@@ -9,8 +9,9 @@ from ci_gpu.model.devices import Process
 from ci_gpu.model.meters import known
 from ci_gpu.model.records import Fault
 from ci_gpu.model.units import format_size
+from ci_gpu.report.coverage import is_known
 from ci_gpu.report.names import count, describe_process, device_labels, listing, quoted
-from ci_gpu.report.types import DeviceReport, Report, Stretch, TestReport
+from ci_gpu.report.types import DeviceReport, MemoryUse, Report, Stretch, TestReport
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.settings.thresholds import HEADROOM_SHARE, MEMORY_NOISE_BYTES, idle_use_bytes
 
@@ -143,3 +144,15 @@ def usable_bytes(device: DeviceReport) -> int | None:
     if device.memory_reserved_bytes is None:
         return device.memory_total_bytes
     return device.memory_total_bytes - device.memory_reserved_bytes
+
+
+def was_read_enough(device: DeviceReport) -> bool:
+    """Whether its utilization and its memory are both known well enough to argue from a lack of use."""
+    return is_known(device, "utilization") and is_known(device, "memory")
+
+
+def taken_before_job(device: DeviceReport) -> MemoryUse | None:
+    """What was used of the device before the job began, if that is known and more than its idle use."""
+    if device.before_job and device.before_job.used_bytes > idle_use_bytes(device):
+        return device.before_job
+    return None

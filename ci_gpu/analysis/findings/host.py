@@ -33,8 +33,8 @@ def host_near_oom(evidence: Evidence) -> Iterator[Statement]:
 
 def cpu_throttled(evidence: Evidence) -> Iterator[Statement]:
     """The job's CPU quota held it back, while its devices had time to spare."""
-    bottleneck = evidence.observed.host.quota_bottleneck
-    if bottleneck is None or not _matters(evidence, bottleneck, _QUOTA_BOTTLENECK_NS):
+    bottleneck = _if_lasting(evidence, evidence.observed.host.quota_bottleneck, _QUOTA_BOTTLENECK_NS)
+    if bottleneck is None:
         return
     host = bottleneck.host
     message = (
@@ -47,8 +47,8 @@ def cpu_throttled(evidence: Evidence) -> Iterator[Statement]:
 
 def input_bound(evidence: Evidence) -> Iterator[Statement]:
     """The devices waited for PyTorch's data loaders."""
-    bottleneck = evidence.observed.host.loader_bottleneck
-    if bottleneck is None or not _matters(evidence, bottleneck, _LOADER_BOTTLENECK_NS):
+    bottleneck = _if_lasting(evidence, evidence.observed.host.loader_bottleneck, _LOADER_BOTTLENECK_NS)
+    if bottleneck is None:
         return
     host = bottleneck.host
     if exceeds(host.loaders_blocked_percent, lower_bound(host.loaders_busy_percent)):
@@ -63,11 +63,14 @@ def input_bound(evidence: Evidence) -> Iterator[Statement]:
     yield Statement(message, uuids, bottleneck.longest)
 
 
-def _matters(evidence: Evidence, bottleneck: Bottleneck, least_ns: int) -> bool:
+def _if_lasting(evidence: Evidence, bottleneck: Bottleneck | None, least_ns: int) -> Bottleneck | None:
+    """The bottleneck, if there is one and it lasted long enough to matter."""
+    if bottleneck is None:
+        return None
     host = evidence.report.host
-    if host is None:
-        return False
-    return bottleneck.duration_ns >= max(least_ns, host.sampled_ns * _BOTTLENECK_SHARE)
+    assert host  # the bottleneck was found in its samples
+    matters = bottleneck.duration_ns >= max(least_ns, host.sampled_ns * _BOTTLENECK_SHARE)
+    return bottleneck if matters else None
 
 
 def _how_long(evidence: Evidence, bottleneck: Bottleneck) -> str:

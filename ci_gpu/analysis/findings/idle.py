@@ -49,8 +49,10 @@ def mostly_idle(evidence: Evidence) -> Iterator[Statement]:
 
 
 def _cost_clause(devices: Sequence[DeviceReport], prices: Prices | None) -> str:
+    if prices is None:
+        return ""
     cost = cost_of([(device, device.idle_ns) for device in devices], prices)
-    if prices is None or cost is None:
+    if cost is None:
         return ""
     rate = "" if prices.by_model else f" at {prices.other:g} per device-hour"
     return f", which cost {cost:,.2f}{rate}"

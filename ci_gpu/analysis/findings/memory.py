@@ -4,16 +4,22 @@ from collections.abc import Iterator, Mapping
 from operator import itemgetter
 from typing import NamedTuple
 
-from ci_gpu.analysis.findings.evidence import Evidence, Statement, largest_first, moment, usable_bytes
+from ci_gpu.analysis.findings.evidence import (
+    Evidence,
+    Statement,
+    largest_first,
+    moment,
+    taken_before_job,
+    usable_bytes,
+)
 from ci_gpu.model.units import format_size
 from ci_gpu.report.types import DeviceReport, MemoryUse
-from ci_gpu.settings.thresholds import idle_use_bytes
 
 _NEAR_OOM_FREE_SHARE = 0.05  # of the total: a device with no more free is nearly full
 
 
-class LivePeak(NamedTuple):
-    """A device's peak of memory without the frameworks' caches, which they give back before they run out."""
+class DevicePeak(NamedTuple):
+    """The most memory that a device had in use, and when."""
 
     device: DeviceReport
     size_bytes: int
@@ -37,7 +43,7 @@ def near_oom(evidence: Evidence) -> Iterator[Statement]:
     yield Statement(message, uuids, moment(time_ns))
 
 
-def nearly_full(evidence: Evidence) -> list[LivePeak]:
+def nearly_full(evidence: Evidence) -> list[DevicePeak]:
     """The peaks of the devices that had next to nothing free, the fullest first.
 
     One that packed tests filled on purpose is not among them.
@@ -63,17 +69,25 @@ def nearly_full_bytes(device: DeviceReport) -> float | None:
     return room_bytes - device.memory_total_bytes * _NEAR_OOM_FREE_SHARE
 
 
-def live_peak(evidence: Evidence, device: DeviceReport) -> LivePeak | None:
-    """The device's peak by the frameworks' counters, or else by its readings. None if it was never read."""
+def live_peak(evidence: Evidence, device: DeviceReport) -> DevicePeak | None:
+    """The device's peak without the frameworks' caches, which they give back before they run out.
+
+    Without counters to show the caches, it is the highest reading.
+    """
     uncached = evidence.observed_on(device).uncached
     if uncached:
-        return LivePeak(device, uncached.least_bytes, uncached.time_ns)
+        return DevicePeak(device, uncached.least_bytes, uncached.time_ns)
+    return read_peak(device)
+
+
+def read_peak(device: DeviceReport) -> DevicePeak | None:
+    """The device's highest reading, caches included. None if it was never read."""
     if device.memory_peak_bytes is None or device.memory_peak_time_ns is None:
         return None
-    return LivePeak(device, device.memory_peak_bytes, device.memory_peak_time_ns)
+    return DevicePeak(device, device.memory_peak_bytes, device.memory_peak_time_ns)
 
 
-def _free_share(evidence: Evidence, peak: LivePeak) -> float | None:
+def _free_share(evidence: Evidence, peak: DevicePeak) -> float | None:
     """The share of the device that was free at the peak, if that can be told."""
     device = peak.device
     # Release 0.1.0 recorded only an APU's carve-out, which is nearly always full.
@@ -87,11 +101,7 @@ def _free_share(evidence: Evidence, peak: LivePeak) -> float | None:
 
 def dirty_start(evidence: Evidence) -> Iterator[Statement]:
     """Some of a device's memory was taken before the job began."""
-    taken = {
-        device.uuid: device.before_job
-        for device in evidence.devices
-        if device.before_job and device.before_job.used_bytes > idle_use_bytes(device)
-    }
+    taken = {device.uuid: use for device in evidence.devices if (use := taken_before_job(device))}
     if not taken:
         return
     uuids = fullest_first(taken)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ci_gpu.analysis.figures import exceeds
-from ci_gpu.analysis.findings.evidence import Evidence, Statement, shows_use, uuids_of
+from ci_gpu.analysis.findings.evidence import Evidence, Statement, shows_use, uuids_of, was_read_enough
 from ci_gpu.model.meters import known
 from ci_gpu.report.coverage import is_known, ran_whole
 from ci_gpu.report.names import count, listing, quoted, word
@@ -50,8 +50,10 @@ def _has_skipped_its_gpu_work(evidence: Evidence) -> bool:
     report = evidence.report
     if not evidence.observed.skipped_tests:
         return False
-    if not report.devices or report.devices_outside_mask:
+    if not report.devices:
         return False
+    if report.devices_outside_mask:
+        return False  # the work ran there
     touched = _touched_devices(evidence)
     if touched and not _has_only_contexts(evidence, touched):
         return False
@@ -65,16 +67,12 @@ def _touched_devices(evidence: Evidence) -> list[DeviceReport]:
 
 def _is_untouched(evidence: Evidence, device: DeviceReport) -> bool:
     observed = evidence.observed_on(device)
-    if observed.is_used_by_job or not _was_read_enough(device):
+    if observed.is_used_by_job or not was_read_enough(device):
         return False
     are_all_owners_known = observed.has_only_known_owners and is_known(device, "owners")
     if are_all_owners_known and device.foreign_processes:
         return True  # whatever it shows is the neighbour's
     return not shows_use(device)
-
-
-def _was_read_enough(device: DeviceReport) -> bool:
-    return is_known(device, "utilization") and is_known(device, "memory")
 
 
 def _has_only_contexts(evidence: Evidence, devices: Sequence[DeviceReport]) -> bool:
@@ -103,7 +101,7 @@ def _allocated_nothing(test: TestReport) -> bool:
 
 def _idled_within(device: DeviceReport, most_bytes: int) -> bool:
     """Whether the device is known to have done no work, and to have given the job no more than that."""
-    if not _was_read_enough(device) or device.utilization_peak:
+    if not was_read_enough(device) or device.utilization_peak:
         return False
     before_bytes = device.before_job.used_bytes if device.before_job else idle_use_bytes(device)
     return not exceeds(device.memory_peak_bytes, before_bytes + most_bytes)

@@ -2,8 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from ci_gpu.analysis.findings.evidence import Evidence, Statement, moment, shows_use, uuids_of
-from ci_gpu.analysis.findings.memory import live_peak
+from ci_gpu.analysis.findings.evidence import (
+    Evidence,
+    Statement,
+    moment,
+    shows_use,
+    taken_before_job,
+    uuids_of,
+)
+from ci_gpu.analysis.findings.memory import live_peak, read_peak
 from ci_gpu.analysis.findings.workers import enough_for_all_bytes, workers_by_device
 from ci_gpu.model.cards import NVIDIA_SIZES, Size
 from ci_gpu.model.meters import known
@@ -15,7 +22,6 @@ from ci_gpu.settings.thresholds import (
     HEADROOM_SHARE,
     MEMORY_NOISE_BYTES,
     RESERVATION_DRIFT_SHARE,
-    idle_use_bytes,
 )
 
 # The shares of a device that frameworks reserve by default: JAX the first, vLLM and TensorFlow the second.
@@ -56,11 +62,10 @@ def preallocated(evidence: Evidence) -> Iterator[Statement]:
 def _is_preallocated(evidence: Evidence, device: DeviceReport) -> bool:
     if _CURES.keys().isdisjoint(evidence.observed_on(device).reserving_frameworks):
         return False
-    if device.memory_peak_bytes is None or device.memory_peak_time_ns is None:
+    peak = read_peak(device)
+    if peak is None or not _looks_reserved(evidence, device):
         return False
-    if not _looks_reserved(evidence, device):
-        return False
-    return not evidence.is_filled_by_packing(device.memory_peak_bytes, device.memory_peak_time_ns)
+    return not evidence.is_filled_by_packing(peak.size_bytes, peak.time_ns)
 
 
 def _looks_reserved(evidence: Evidence, device: DeviceReport) -> bool:
@@ -125,9 +130,8 @@ def has_unknown_share(test: TestReport) -> bool:
 def others_bytes(device: DeviceReport) -> int:
     """The most that others are known to have taken of the device, before the job or beside it."""
     beside_bytes = sum(known(process.memory_bytes for process in device.foreign_processes))
-    if device.before_job and device.before_job.used_bytes > idle_use_bytes(device):
-        return max(beside_bytes, device.before_job.used_bytes)
-    return beside_bytes
+    before_job = taken_before_job(device)
+    return max(beside_bytes, before_job.used_bytes) if before_job else beside_bytes
 
 
 def unmeasured_remark(evidence: Evidence) -> str:

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from ci_gpu.analysis.findings.evidence import Evidence, Statement, shows_use, uuids_of
+from ci_gpu.analysis.findings.evidence import Evidence, Statement, shows_use, uuids_of, was_read_enough
 from ci_gpu.model.units import format_duration_ns, format_size
-from ci_gpu.report.coverage import is_known, ran_whole
-from ci_gpu.report.types import DeviceReport
+from ci_gpu.report.coverage import ran_whole
 
 
 def stall(evidence: Evidence) -> Iterator[Statement]:
@@ -24,7 +23,7 @@ def stall(evidence: Evidence) -> Iterator[Statement]:
 
 def unused_device(evidence: Evidence) -> Iterator[Statement]:
     """A job that ran to its end neither worked on a device nor took any of its memory."""
-    unused = list(filter(_is_surely_unused, evidence.devices))
+    unused = [device for device in filter(was_read_enough, evidence.devices) if not shows_use(device)]
     if not unused or not ran_whole(evidence.report):
         return
     advice = "ask for fewer devices" if len(unused) < len(evidence.devices) else "run it without a device"
@@ -37,9 +36,3 @@ def unused_device(evidence: Evidence) -> Iterator[Statement]:
         f"{format_duration_ns(idle_ns)} of samples: {advice}."
     )
     yield Statement(message, uuids)
-
-
-def _is_surely_unused(device: DeviceReport) -> bool:
-    if shows_use(device):
-        return False
-    return is_known(device, "utilization") and is_known(device, "memory")

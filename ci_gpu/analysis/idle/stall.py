@@ -1,11 +1,13 @@
 """Notices that the job holds memory and nothing changes. It is light enough to run live in the sidecar."""
 
 import re
+from operator import attrgetter
 
 from ci_gpu.analysis.devices.owners import DeviceOwners
 from ci_gpu.analysis.figures import exceeds, reaches
 from ci_gpu.analysis.idle.cause import is_working
 from ci_gpu.model.devices import Device, Process
+from ci_gpu.model.meters import known
 from ci_gpu.model.metrics import HostSample, Reading
 from ci_gpu.model.records import Devices, Gap, Mark, MemoryReads, Processes, Record, RunStart, Sample
 from ci_gpu.model.units import MIB, NS_PER_S
@@ -242,8 +244,7 @@ class StallDetector:
             return
         stall = Stall(self._changed_ns, time_ns, fullest.uuid, fullest.memory_used_bytes, fullest.utilization)
         self.latest = stall
-        if self.longest is None or stall.duration_ns > self.longest.duration_ns:
-            self.longest = stall
+        self.longest = max(known([self.longest, stall]), key=attrgetter("duration_ns"))
 
 
 def _are_both_full(reading: Reading, still: Reading) -> bool:

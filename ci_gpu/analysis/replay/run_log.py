@@ -1,5 +1,6 @@
 """Lists a recording's runs, and lays them end to end on the Report's clock."""
 
+from ci_gpu.analysis.figures import unless_empty
 from ci_gpu.model.records import End, RunStart
 from ci_gpu.model.units import NS_PER_S, iso_time
 from ci_gpu.report.types import JobReport, RunReport
@@ -34,7 +35,7 @@ class RunLog:
         """Ends the run at the Unix time `end_ns`. `end` is None if its sampler wrote no last record."""
         self._latest_end_ns = max(self._latest_end_ns, end_ns)
         report = RunReport(
-            run_id=_unless_empty(run.run_id),
+            run_id=unless_empty(run.run_id),
             job=_job_report(run),
             start_ns=run.time_ns + self._offset_ns,
             duration_ns=end_ns - run.time_ns,
@@ -56,13 +57,13 @@ def _job_report(run: RunStart) -> JobReport:
     job = run.job
 
     def attribute(name: str) -> str | None:
-        return _unless_empty(str(job.resource.get(name, "")))
+        return unless_empty(str(job.resource.get(name, "")))
 
     return JobReport(
         id=job.id,
         name=job.name,
         url=job.url,
-        host=_unless_empty(job.host),
+        host=unless_empty(job.host),
         start=iso_time(run.time_ns),
         key=job.key,
         build_id=attribute("cicd.pipeline.run.id"),
@@ -71,7 +72,3 @@ def _job_report(run: RunStart) -> JobReport:
         revision=attribute("vcs.ref.head.revision"),
         head_revision=attribute("ci.gpu.change.head_revision"),
     )
-
-
-def _unless_empty(text: str) -> str | None:
-    return text or None

@@ -9,7 +9,7 @@ from ci_gpu.analysis.replay.memory_feed import MemoryFeed
 from ci_gpu.analysis.replay.phases import Phases
 from ci_gpu.analysis.replay.tally import Tally
 from ci_gpu.analysis.test_memory.attribution import Attribution
-from ci_gpu.model.meters import known, load_of
+from ci_gpu.model.meters import highest, known, load_of
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.records import (
     Devices,
@@ -117,8 +117,7 @@ class RunReader:
         self._phases.add_load(load)
         if load:
             _, _, top = load
-            if self._top_utilization is None or top > self._top_utilization:
-                self._top_utilization = top
+            self._top_utilization = highest(self._top_utilization, top)
         used_bytes = dict(zip(uuids, sizes_bytes, strict=True))
         if None in sizes_bytes:
             self._memory.forget(uuids)
