@@ -87,11 +87,10 @@ class AllDevices:
         left_out = []
         for host, owners in self._owners.items():
             for uuid, device in owners.devices.items():
-                if uuid in self._left_out.get(host, ()):
-                    fault_count = owners.hardware_faults[uuid]
-                    left_out.append(
-                        LeftOutDevice(uuid, device.index, device.name, unless_empty(host), fault_count)
-                    )
+                if uuid not in self._left_out.get(host, ()):
+                    continue
+                faults = owners.hardware_faults[uuid]
+                left_out.append(LeftOutDevice(uuid, device.index, device.name, unless_empty(host), faults))
         return tuple(left_out)
 
     def devices_outside_mask(self) -> tuple[OutsideDevice, ...]:
