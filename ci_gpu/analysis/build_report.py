@@ -53,8 +53,7 @@ def build_report(
             runs=tuple(run._replace(exit_status=exit_status) for run in report.runs[-1:])
         )
     evidence = _judge(Evidence(report, settings, _observations(tally)))
-    observed = evidence.observed
-    report = evidence.report._replace(failures=observed.failures, oom_kills_ns=observed.host.oom_kills_ns)
+    report = evidence.report
     advice = advise_xdist(evidence)
     if advice:
         report = report._replace(xdist_workers=advice.workers, xdist_advice=advice.sentence)

@@ -35,13 +35,11 @@ def retry_status_after(call: Invocation, segments: Sequence[Segment], failed_sta
     if not (call.settings.exit_on_node_fault and segments):
         return None
     from ci_gpu.analysis.build_report import build_report
-    from ci_gpu.analysis.verdict import find_verdict
 
     with call.surviving("cannot look for a fault of the node"):
-        report = build_report(segments, call.settings._replace(baseline=None), timelines=False)
-        last_run = tuple(run._replace(exit_status=failed_status) for run in report.runs[-1:])
-        report = report._replace(runs=last_run)
-        return retry_status(call, report._replace(verdict=find_verdict(report)))
+        settings = call.settings._replace(baseline=None)
+        report = build_report(segments, settings, timelines=False, exit_status=failed_status)
+        return retry_status(call, report)
     return None
 
 

@@ -508,9 +508,6 @@ class Report(NamedTuple):
     has_killed_run: bool = False  # a sampler was killed, even if another is still running
     is_cut_at_limit: bool = False  # the recording is too long, and only its beginning was read
     lists_faults: bool = True  # False if another tool has dropped `faults` from the JSON
-    # Evidence that `find_verdict` needs, to judge a finished report again.
-    failures: Internal[tuple[FailureReport, ...]] = ()
-    oom_kills_ns: Internal[tuple[int, ...]] = ()
 
     def phase_at(self, time_ns: int) -> PhaseReport | None:
         """The phase that was on at that time, if any."""

@@ -4,11 +4,9 @@ A cause needs its evidence, and without any the cause is `other`.
 """
 
 from ci_gpu.analysis.findings.evidence import Evidence
-from ci_gpu.analysis.observations import HostObservations, Observations
 from ci_gpu.analysis.verdict import host_memory, node_fault, other, out_of_memory, stall
 from ci_gpu.analysis.verdict.failed_run import FailedRun
 from ci_gpu.report.types import Report, RunReport, Verdict
-from ci_gpu.settings.declarations import Settings
 
 # The first that has evidence is given.
 _CAUSES = (node_fault.verdict, host_memory.verdict, out_of_memory.verdict, stall.verdict)
@@ -23,12 +21,6 @@ def explain_failure(evidence: Evidence) -> Verdict | None:
     verdict = _first_with_evidence(FailedRun(evidence, run))
     distinct_tests = tuple(dict.fromkeys(verdict.tests))
     return verdict._replace(tests=distinct_tests[:MAX_TESTS])
-
-
-def find_verdict(report: Report) -> Verdict | None:
-    """Judges a finished report again, as after a change to its runs."""
-    observed = Observations(failures=report.failures, host=HostObservations(oom_kills_ns=report.oom_kills_ns))
-    return explain_failure(Evidence(report, Settings(), observed))
 
 
 def _first_failed_run(report: Report) -> RunReport | None:
