@@ -63,27 +63,32 @@ class HostMeter:
         self._note_network_scope(traffic)
         memory_bytes = self._memory_bytes(has_reviewed)
         process, process_cores = busiest_process(usage, cores, duration_ns)
-        read_bytes, written_bytes = (None, None) if disk_bytes is None else disk_bytes
-        return HostSample(
-            time_ns=now_ns,
-            duration_ns=duration_ns,
-            cpu_cores=cores,
-            cpu_quota_cores=self._limits.quota_cores,
-            cpu_throttled_percent=throttled_percent,
-            memory_bytes=memory_bytes,
-            memory_limit_bytes=self._limits.memory_bytes,
-            memory_free_bytes=self._free_bytes,
-            disk_read_bytes_per_s=_per_s(read_bytes, duration_ns),
-            disk_written_bytes_per_s=_per_s(written_bytes, duration_ns),
-            disk_wait_percent=disk_wait_percent,
-            network_received_bytes_per_s=_per_s(traffic.received_bytes, duration_ns),
-            network_sent_bytes_per_s=_per_s(traffic.sent_bytes, duration_ns),
-            shared_network_bytes_per_s=_per_s(traffic.shared_bytes, duration_ns),
-            process=process,
-            process_cores=process_cores,
-            loaders_busy_percent=_percent_in_state(usage.loader_states, b"R"),
-            loaders_blocked_percent=_percent_in_state(usage.loader_states, b"D"),
-            misses_work=self._misses_work(),
+        read_rate, written_rate, received_rate, sent_rate, shared_rate = _per_s(
+            (*disk_bytes, *traffic), duration_ns
+        )
+        states = usage.loader_states
+        loaders_busy_percent = _percent_in_state(states, b"R") if states else None
+        loaders_blocked_percent = _percent_in_state(states, b"D") if states else None
+        return HostSample(  # by position, which is faster than by keyword
+            now_ns,
+            duration_ns,
+            cores,
+            self._limits.quota_cores,
+            throttled_percent,
+            memory_bytes,
+            self._limits.memory_bytes,
+            self._free_bytes,
+            read_rate,
+            written_rate,
+            disk_wait_percent,
+            received_rate,
+            sent_rate,
+            shared_rate,
+            process,
+            process_cores,
+            loaders_busy_percent,
+            loaders_blocked_percent,
+            self._misses_work(),
         )
 
     def _review(self, now_ns: int) -> bool:
@@ -145,14 +150,14 @@ class HostMeter:
             self._used_bytes_when_free_was_read = used_bytes
         return used_bytes
 
-    def _disk_bytes(self, usage: TreeUsage) -> tuple[int, int] | None:
-        """Returns the bytes read and written.
+    def _disk_bytes(self, usage: TreeUsage) -> tuple[int, int] | tuple[None, None]:
+        """Returns the bytes read and written, or None twice.
 
         The processes' own counts are preferred: they have a write when it is made, and a cgroup only when
         it reaches the disk. Once the cgroup is in use it stays so, or a write could count twice.
         """
         if self._has_false_zeros:
-            return None
+            return None, None
         are_processes_readable = usage.is_disk_known and not self._proc_hides_processes
         if are_processes_readable and self.scopes.get("disk") in (None, "process_tree"):
             self._note_scope("disk", is_from_cgroup=False)
@@ -160,9 +165,10 @@ class HostMeter:
         cgroup_bytes = self._cgroups.take_disk_bytes()
         if cgroup_bytes is not None:
             self._note_scope("disk", is_from_cgroup=True)
-        elif "disk" not in self._cgroups.own:
+            return cgroup_bytes
+        if "disk" not in self._cgroups.own:
             self.scopes.pop("disk", None)
-        return cgroup_bytes
+        return None, None
 
     def _disk_wait_percent(self, duration_ns: int, cores: float | None) -> int | None:
         if self._has_false_zeros:
@@ -219,9 +225,11 @@ def _cores(time_ns: int, duration_ns: int) -> float:
     return max(0.001, round(time_ns / max(1, duration_ns), 3))
 
 
-def _per_s(size_bytes: int | None, duration_ns: int) -> int | None:
-    return None if size_bytes is None else round(size_bytes * NS_PER_S / max(1, duration_ns))
+def _per_s(sizes_bytes: tuple[int | None, ...], duration_ns: int) -> list[int | None]:
+    """Converts sizes to rates. An unknown size gives an unknown rate."""
+    scale = NS_PER_S / max(1, duration_ns)
+    return [None if size_bytes is None else round(size_bytes * scale) for size_bytes in sizes_bytes]
 
 
-def _percent_in_state(states: list[bytes], state: bytes) -> int | None:
-    return round(100 * states.count(state) / len(states)) if states else None
+def _percent_in_state(states: list[bytes], state: bytes) -> int:
+    return round(100 * states.count(state) / len(states))

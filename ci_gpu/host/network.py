@@ -98,11 +98,11 @@ class Network:
                 sent_bytes.append(growth[1])
         if not is_complete:
             return Traffic()
-        return Traffic(_total(received_bytes), _total(sent_bytes), _total(shared_bytes))
-
-
-def _total(sizes_bytes: list[int]) -> int | None:
-    return sum(sizes_bytes) if sizes_bytes else None
+        return Traffic(
+            sum(received_bytes) if received_bytes else None,
+            sum(sent_bytes) if sent_bytes else None,
+            sum(shared_bytes) if shared_bytes else None,
+        )
 
 
 def _read_counts(pid: int) -> _InterfaceCounts | None:
