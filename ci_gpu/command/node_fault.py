@@ -51,11 +51,11 @@ def wait_for_faults(segment: Segment) -> None:
     tick_times_ns: set[int] = set()
 
     def has_had_the_chance() -> bool:
-        record = segment.last_record()
-        if isinstance(record, Fault):
-            return True
-        if isinstance(record, Sample | Gap):
-            tick_times_ns.add(record.time_ns)
+        records = [record for record in segment.last_records() if isinstance(record, Fault | Sample | Gap)]
+        if records:
+            if isinstance(records[-1], Fault):
+                return True
+            tick_times_ns.add(records[-1].time_ns)
         return len(tick_times_ns) > 2 or not segment.is_being_written()
 
     wait_until(has_had_the_chance, timeouts.NEXT_TICKS_S)

@@ -59,11 +59,15 @@ class Segment:
 
     def last_record(self) -> Record | None:
         """Returns the last record on disk, without reading the rest."""
+        records = self.last_records()
+        return records[-1] if records else None
+
+    def last_records(self) -> list[Record]:
+        """Returns the few records at the end of the file, without reading the rest."""
         with open(self.path, "rb") as stream:
             _seek_before(stream, _PAST_ANY_NUMBER)
             entries = filter(None, map(decode, read_lines(stream)))
-            records = [entry.record for entry in entries if not isinstance(entry.record, Unknown)]
-        return records[-1] if records else None
+            return [entry.record for entry in entries if not isinstance(entry.record, Unknown)]
 
     def notes(self) -> list[str]:
         """Returns the warnings that the run has recorded."""

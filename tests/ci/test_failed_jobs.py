@@ -30,7 +30,6 @@ def command(status, xid=0):
 @pytest.mark.parametrize(("status", "xid", "expected"), [(1, 79, 75), (0, 79, 0), (1, 0, 1), (1, 13, 1)])
 def test_run_ends_with_the_status_for_a_retry(program, nvidia, joins, status, xid, expected):
     nvidia.add_gpu()
-    program.env["CI_GPU_HOST_METRICS"] = "0"  # their records would make `run` wait its longest for a fault
     if joins:
         program.run("start", "--pid", os.getpid())
         program.wait_for_samples()
