@@ -53,27 +53,35 @@ FROM ci_gpu_events({SINCE}) WHERE attributes['gpu.fault.blame'] = 'hardware' ORD
 
 
 class Query(variants.Dataquery, builder.Builder["Query"]):
-    """One for the plugin, which the SDK has no builder for."""
+    """A query for the ClickHouse plugin, for which Grafana's SDK has no builder."""
 
     def __init__(self, sql: str, *, is_series: bool = False) -> None:
         self._sql = sql.strip()
         self._is_series = is_series
 
     def build(self) -> "Query":
+        """Returns itself, so that it can stand where the SDK wants a builder."""
         return self
 
     def to_json(self) -> dict[str, Any]:
-        kind, number = ("timeseries", 0) if self._is_series else ("table", 1)
-        return {"refId": "A", "editorType": "sql", "queryType": kind, "format": number, "rawSql": self._sql}
+        """The query as the plugin stores it."""
+        return {
+            "refId": "A",
+            "editorType": "sql",
+            "queryType": "timeseries" if self._is_series else "table",
+            "format": 0 if self._is_series else 1,
+            "rawSql": self._sql,
+        }
 
 
 def shipped(name: str) -> str:
-    """One of the queries beside the dashboard, with Grafana's macros for its parameters."""
+    """Reads one of the queries in clickhouse/, and puts Grafana's macros in place of its parameters."""
     sql = re.sub(r"(?m)^--.*\n", "", (FOLDER / name).read_text()).strip().removesuffix(";")
     return sql.replace("{since:DateTime}", "$__fromTime").replace("{id:String}", "${job:sqlstring}")
 
 
 def table_of(title: str, sql: str, span: int = 12) -> table.Panel:
+    """Makes a table, whose columns get their units from the endings of their names."""
     panel = table.Panel().title(title).datasource(SOURCE).with_target(Query(sql)).span(span).height(9)
     for ending, unit in (("_bytes", "bytes"), ("_s", "s")):
         panel.override_by_regexp(f".*{ending}", [DynamicConfigValue("unit", unit)])
@@ -81,26 +89,31 @@ def table_of(title: str, sql: str, span: int = 12) -> table.Panel:
 
 
 def chart(title: str, sql: str, unit: str) -> timeseries.Panel:
+    """Makes a chart over time, in which no line crosses an unknown value."""
     panel = timeseries.Panel().title(title).datasource(SOURCE).with_target(Query(sql, is_series=True))
     return panel.unit(unit).min(0).span(12).height(8).span_nulls(False)
 
 
 def bars(title: str, columns: dict[str, str]) -> timeseries.Panel:
-    sql = BY_DAY.replace(
-        "COLUMNS", ", ".join(f"sum({seconds}) / 3600 AS {name}" for name, seconds in columns.items())
-    )
+    """Makes stacked bars of hours by day. `columns` has each bar's name, and its seconds in SQL."""
+    sums = [f"sum({seconds}) / 3600 AS {name}" for name, seconds in columns.items()]
+    sql = BY_DAY.replace("COLUMNS", ", ".join(sums))
     panel = chart(title, sql, "none").draw_style(GraphDrawStyle.BARS).fill_opacity(80)
     return panel.stacking(common.StackingConfig().mode(StackingMode.NORMAL))
 
 
 def of_each_device(title: str, column: str, unit: str) -> timeseries.Panel:
-    """Grafana splits a table: the plugin's own series would have NULL at each other device's times."""
+    """Makes a chart of one job, with a line for each device.
+
+    Grafana splits a table by device: the plugin's own series would have NULL at each other device's times.
+    """
     split = DataTransformerConfig("partitionByValues", options={"fields": ["gpu"], "keepFields": False})
     panel = chart(title, "", unit).targets([Query(OF_EACH_DEVICE.replace("COLUMNS", column))])
     return panel.with_transformation(split).show_points(VisibilityMode.AUTO)
 
 
 def build() -> dashboard.Dashboard:
+    """Makes the whole dashboard."""
     board = (
         dashboard.Dashboard("ci-gpu")
         .uid("ci-gpu")
@@ -140,6 +153,7 @@ def build() -> dashboard.Dashboard:
 
 
 def main() -> None:
+    """Writes the dashboard's file, or with --check fails if that is out of date."""
     path = FOLDER / "dashboard.json"
     text = JSONEncoder(indent=1).encode(build().build()) + "\n"
     if "--check" not in sys.argv:

@@ -1,131 +1,119 @@
-"""Cuts a segment's records into batches, by their own times and sizes alone: any process cuts alike."""
+"""Cuts a segment's records into batches.
+
+Only the records' own times and sizes decide, so the sampler and a later `flush` cut at the same places.
+"""
 
 from collections.abc import Iterator
 
 from ci_gpu.export.encode.device_history import DeviceHistory
-from ci_gpu.export.encode.downsample import Downsampler
-from ci_gpu.export.encode.samples import fault_event, gap_event, split_gap
-from ci_gpu.export.encode.spans import attributes_bytes, event_bytes, wire_attributes, wire_text
-from ci_gpu.export.encode.totals import makes_a_span, settled_by_ns
-from ci_gpu.model.metrics import HOST_METRICS, METRICS, HostSample, Reading
-from ci_gpu.model.records import Fault, Gap, Mark, Record, RunStart, Sample, is_cancel
+from ci_gpu.export.encode.totals import settled_by_ns
+from ci_gpu.export.wire_sizes import WireSizes
+from ci_gpu.model.records import Gap, Record, RunStart, Sample, is_cancel
 from ci_gpu.model.units import KIB
 from ci_gpu.recording.checkpoint import END_OF_TIME_NS, NOTHING_TO_SEND, Batch
 from ci_gpu.recording.codec import Entry
 
 MAX_BATCH_BYTES = 512 * KIB
 
-# Upper bounds on the wire, less names and UUIDs.
-_FIRST_COUNTER = Reading._fields.index("sm_activity")  # most devices have none of the metrics from there on
-_NO_COUNTERS = (None,) * len(Reading._fields[_FIRST_COUNTER:])
-_ATTRIBUTE_BYTES = {name: len(m.attribute) + 17 for name, m in METRICS.items() if m.attribute}
-_COUNTERS_BYTES = sum(_ATTRIBUTE_BYTES.get(name, 0) for name in Reading._fields[_FIRST_COUNTER:])
-_SAMPLE_EVENT_BYTES = 100 + sum(_ATTRIBUTE_BYTES.values()) - _COUNTERS_BYTES
-_HOST_EVENT_BYTES = 150 + sum(len(m.attribute) + 17 for m in HOST_METRICS.values() if m.attribute)
-_SPAN_BYTES = 900
-_HOST_TOTALS_BYTES, _HOST_USE_BYTES = 1200, 180  # on the job's span, and on a phase's or a test's
-_NAMES_IN_A_SPAN = 4
-_CONCLUSIONS_BYTES = 4 * KIB  # a verdict and a few findings
-_DEVICE_EVENT_BYTES = 1200
-
 
 class Batcher:
-    """Decides where each batch ends, and in which trace it goes."""
+    """Decides where each batch ends, and in which trace it goes.
+
+    It must be given every record from the first, and makes the batches that come after `latest`.
+    """
 
     def __init__(self, run: RunStart, history: DeviceHistory, latest: Batch) -> None:
-        """Takes every record from the first, and goes on after `latest`."""
-        self.closes_at_ns = 0  # the tick at or after this time is the last of the open batch
+        self.closes_at_ns = 0  # the tick at or after this time is the open batch's last; 0 before any tick
         self._run = run
-        self._history = history
         self._latest = latest
-        wire = run.wire
-        step_ns = wire.export_interval_ns or 1
-        self._period_ns = -(-wire.batch_interval_ns // step_ns) * step_ns  # holds whole export intervals
-        self._max_bytes = min(MAX_BATCH_BYTES, (wire.trace_budget_bytes or 2 * MAX_BATCH_BYTES) // 2)
-        self._span_bytes = _SPAN_BYTES + attributes_bytes(wire_attributes(run.job.span_attributes))
+        self._sizes = WireSizes(run, history)
+        self._period_ns = _batch_period_ns(run)
+        self._max_bytes = MAX_BATCH_BYTES
+        if run.wire.trace_budget_bytes:
+            self._max_bytes = min(MAX_BATCH_BYTES, run.wire.trace_budget_bytes // 2)
+        # The open batch:
         self._last_number = latest.last
-        self._bytes = 0
-        self._has_host = False
-        self._downsampler = Downsampler(run)
+        self._records_bytes = 0
 
     def add(self, entry: Entry) -> Iterator[Batch]:
-        """The batches that this record closes."""
+        """Takes the next record, and yields the batches that it closes."""
         number, record = entry
-        is_due = self._is_due(record)
-        self._has_host |= type(record) is HostSample
+        is_due = self._ends_period(record)
+        self._sizes.notice(record)
         if number <= self._latest.last:
             return
-        size_bytes = self._size_bytes(record)
-        if self._bytes and self._span_bytes + self._bytes + size_bytes > self._max_bytes:
+        size_bytes = self._sizes.add(record)
+        if self._would_overflow(size_bytes):
             yield self._close(settled_by_ns(self._run, record.time_ns))
-            size_bytes = self._size_bytes(record)  # a new batch begins new events
-        self._bytes += size_bytes
+            size_bytes = self._sizes.add(record)  # in a new batch, it merges with no earlier reading
+        self._records_bytes += size_bytes
         self._last_number = number
-        if is_due or (self._bytes and is_cancel(record)):
+        if is_due or self._is_urgent(record):
             yield self._close(settled_by_ns(self._run, record.time_ns))
 
     def close_final(self) -> Batch:
-        has_ticked = self.closes_at_ns or self._latest.last >= 0
+        """Closes the run's last batch. A run that never ticked has nothing to send."""
+        has_ticked = self.closes_at_ns != 0 or self._latest.last >= 0
         return self._close(END_OF_TIME_NS) if has_ticked else NOTHING_TO_SEND
 
-    def _is_due(self, record: Record) -> bool:
+    def _would_overflow(self, size_bytes: int) -> bool:
+        if not self._records_bytes:
+            return False  # the first record always goes in
+        return self._sizes.span_bytes + self._records_bytes + size_bytes > self._max_bytes
+
+    def _is_urgent(self, record: Record) -> bool:
+        """Whether the job is being cancelled, so that what waits must leave before the sampler is killed."""
+        return is_cancel(record) and self._records_bytes > 0
+
+    def _ends_period(self, record: Record) -> bool:
+        """Whether the record is the last tick of a batch's period. If so, the next period begins."""
         if not isinstance(record, Sample | Gap):
             return False
-        # A batch leaves with its last tick, not with the next one's first, which can be an hour away.
-        self.closes_at_ns = (
-            self.closes_at_ns or record.time_ns + self._period_ns - self._run.interval_ns * 3 // 2
-        )
+        if not self.closes_at_ns:
+            # A batch leaves with its last tick, not with the next one's first, which can be an hour away.
+            self.closes_at_ns = record.time_ns + self._period_ns - self._run.interval_ns * 3 // 2
         late_ns = record.time_ns - self.closes_at_ns
-        if late_ns >= 0:
-            self.closes_at_ns += (late_ns // self._period_ns + 1) * self._period_ns
-        return late_ns >= 0
-
-    def _size_bytes(self, record: Record) -> int:
-        if isinstance(record, Sample):
-            uuids = [reading.uuid for reading in record.readings]
-            if self._run.wire.export_interval_ns:
-                counted = len(self._downsampler.ticks)
-                self._downsampler.add(record, self._history)
-                uuids = [tick.reading.uuid for tick in self._downsampler.ticks[counted:]]
-            names = "".join(
-                [uuid + d.name if (d := self._history.by_uuid.get(uuid)) else uuid for uuid in uuids]
-            )
-            has_counters = any(reading[_FIRST_COUNTER:] != _NO_COUNTERS for reading in record.readings)
-            each_bytes = _SAMPLE_EVENT_BYTES + _COUNTERS_BYTES * has_counters
-            return each_bytes * len(uuids) + len(names.encode(errors="replace"))
-        if isinstance(record, HostSample):
-            return _HOST_EVENT_BYTES * self._downsampler.add_host(record)
-        if isinstance(record, Gap):
-            self._downsampler.interrupt(record)
-            return sum(event_bytes(gap_event(gap)) for gap in split_gap(record, self._history))
-        if isinstance(record, Fault):
-            return event_bytes(fault_event(record))
-        if isinstance(record, Mark) and record.kind != "test_end" and makes_a_span(self._run, record):
-            names_bytes = _NAMES_IN_A_SPAN * len(wire_text(record.name).encode())
-            return self._span_bytes + names_bytes + _HOST_USE_BYTES * self._has_host
-        return 0
+        if late_ns < 0:
+            return False
+        self.closes_at_ns += (late_ns // self._period_ns + 1) * self._period_ns
+        return True
 
     def _close(self, settled_ns: int) -> Batch:
-        before = self._latest
-        budget_bytes = self._run.wire.trace_budget_bytes
-        size_bytes = self._span_bytes + self._bytes
-        trace = before.trace
-        trace_bytes = before.trace_bytes + size_bytes
-        job_span_bytes = (
-            0
-            if trace
-            else self._span_bytes
-            + _CONCLUSIONS_BYTES
-            + _HOST_TOTALS_BYTES * self._has_host
-            + _DEVICE_EVENT_BYTES * len(self._history.by_uuid)
-        )
-        if budget_bytes and before.trace_bytes and trace_bytes + job_span_bytes > budget_bytes:
-            trace = trace + 1
+        previous = self._latest
+        size_bytes = self._sizes.span_bytes + self._records_bytes
+        if self._fits_in_trace(size_bytes):
+            trace = previous.trace
+            trace_bytes = previous.trace_bytes + size_bytes
+        else:
+            trace = previous.trace + 1
             trace_bytes = size_bytes
-        until_ns = max(settled_ns, before.until_ns)
         self._latest = Batch(
-            before.last + 1, self._last_number, trace, trace_bytes, before.until_ns, until_ns
+            first=previous.last + 1,
+            last=self._last_number,
+            trace=trace,
+            trace_bytes=trace_bytes,
+            since_ns=previous.until_ns,
+            until_ns=max(settled_ns, previous.until_ns),
         )
-        self._bytes = 0
-        self._downsampler = Downsampler(self._run)
+        self._records_bytes = 0
+        self._sizes.begin_batch()
         return self._latest
+
+    def _fits_in_trace(self, size_bytes: int) -> bool:
+        """Whether a batch of this size stays within the budget of the previous batch's trace."""
+        budget_bytes = self._run.wire.trace_budget_bytes
+        used_bytes = self._latest.trace_bytes
+        if not budget_bytes or not used_bytes:
+            return True
+        if self._latest.trace == 0:  # the job's span will join the first trace at the end
+            used_bytes += self._sizes.job_span_bytes
+        return used_bytes + size_bytes <= budget_bytes
+
+
+def _batch_period_ns(run: RunStart) -> int:
+    """The time between batches, rounded up so that each holds whole export intervals."""
+    step_ns = run.wire.export_interval_ns
+    if not step_ns:
+        return run.wire.batch_interval_ns
+    steps = (run.wire.batch_interval_ns + step_ns - 1) // step_ns
+    return steps * step_ns

@@ -1,4 +1,4 @@
-"""A test of the endpoint, for `doctor`."""
+"""Tests for `doctor` whether the endpoint takes what ci-gpu sends."""
 
 import os
 import time
@@ -12,7 +12,7 @@ from ci_gpu.export.transport.client import Client
 from ci_gpu.export.transport.endpoint import find_endpoint, tell_withheld_credentials
 from ci_gpu.export.transport.outcome import Outcome, timed_out
 from ci_gpu.export.worker import join_by, start_worker
-from ci_gpu.model.errors import UserError
+from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.model.job import WireOptions
 from ci_gpu.model.metrics import Instrument
 from ci_gpu.model.records import RunStart
@@ -22,11 +22,11 @@ from ci_gpu.settings.declarations import Settings
 from ci_gpu.system.clock import Clock
 
 _NAME = "ci.gpu.doctor"
-_MARK = {"ci.gpu.is_test": True}
+_TEST_ATTRIBUTES = {"ci.gpu.is_test": True}
 
 
 class EndpointTest(NamedTuple):
-    """How the test went."""
+    """The result of sending one test request to an endpoint."""
 
     endpoint: str  # without credentials, path or query
     protocol: str
@@ -37,7 +37,10 @@ class EndpointTest(NamedTuple):
 def try_endpoint(
     settings: Settings, environ: Mapping[str, str], signal: Signal = "traces"
 ) -> EndpointTest | None:
-    """Sends one span or point, marked as a test, since some receivers refuse none. None with no endpoint."""
+    """Sends one span or one point, marked as a test. Returns None if there is no endpoint.
+
+    The request is not empty, since some receivers never refuse an empty one.
+    """
     remarks: list[str] = []
     try:
         endpoint = find_endpoint(signal, settings, environ, remarks.append)
@@ -47,37 +50,52 @@ def try_endpoint(
         return None
     tell_withheld_credentials(settings, remarks.append)
     endpoint = endpoint._replace(timeout_s=min(endpoint.timeout_s, timeouts.DOCTOR_REQUEST_S))
-    client = Client(endpoint, environ, Clock())
+    outcome = _send_test(Client(endpoint, environ, Clock()), environ, remarks.append)
+    ok = outcome.kind == "accepted"
+    item = "span" if signal == "traces" else "point"
+    result = f"accepted a test {item}" if ok else outcome.detail
+    return EndpointTest(endpoint.label, endpoint.protocol, ok, "; ".join([result, *remarks]))
+
+
+def _send_test(client: Client, environ: Mapping[str, str], warn: Warn) -> Outcome:
+    """Sends the request from a thread, which is left behind if it takes too long."""
     wire = WireOptions(resource=resource_attributes(environ, lambda _: None))
     run = RunStart(time.time_ns(), os.urandom(16).hex(), 0, identify_job(environ), wire=wire)
-    outcomes = [timed_out(timeouts.DOCTOR_ENDPOINT_S)]
+    outcome = timed_out(timeouts.DOCTOR_ENDPOINT_S)
 
     def send() -> None:
-        outcomes.append(client.connect() or client.send(_test_request(signal, run)))
+        nonlocal outcome
+        failure = client.connect()
+        outcome = failure if failure else client.send(_test_request(client.endpoint.signal, run))
 
-    join_by([start_worker(send, remarks.append)], time.monotonic() + timeouts.DOCTOR_ENDPOINT_S)
+    join_by([start_worker(send, warn)], time.monotonic() + timeouts.DOCTOR_ENDPOINT_S)
     client.abandon()
-    if outcomes[-1].rejected:
-        outcomes.append(Outcome("refused", "it took the request, and rejected what was in it"))
-    ok = outcomes[-1].verdict == "accepted"
-    detail = "; ".join(
-        [
-            f"accepted a test {'span' if signal == 'traces' else 'point'}" if ok else outcomes[-1].detail,
-            *remarks,
-        ]
-    )
-    return EndpointTest(endpoint.label, endpoint.protocol, ok, detail)
+    if outcome.rejected:
+        return Outcome("refused", "it took the request, and rejected what was in it")
+    return outcome
 
 
 def _test_request(signal: Signal, run: RunStart) -> bytes:
-    """It has the job's attributes, which a receiver may hold against the token, and a trace of its own."""
+    """Encodes the test's span or point. It has the job's attributes, which a receiver may check."""
     if signal == "metrics":
-        from ci_gpu.export.encode.metrics import encode_points
+        from ci_gpu.export.encode.metrics import MetricPoint, encode_points
 
-        return encode_points([(Instrument(_NAME, "1"), _MARK, run.time_ns, 1)], resource_of(run))
+        point = MetricPoint(Instrument(_NAME, "1"), _TEST_ATTRIBUTES, run.time_ns, 1)
+        return encode_points([point], resource_of(run))
     from ci_gpu.export.encode.traces import encode_traces
 
-    attributes = wire_attributes({**run.job.span_attributes, "ci.span.kind": "gpu-doctor", **_MARK})
-    context = Context(run.run_id, run.run_id[16:])
-    span = Span(_NAME, context, None, None, None, run.time_ns, time.time_ns(), attributes, ())
+    attributes = wire_attributes(
+        {**run.job.span_attributes, "ci.span.kind": "gpu-doctor", **_TEST_ATTRIBUTES}
+    )
+    span = Span(
+        name=_NAME,
+        context=Context(trace_id=run.run_id, span_id=run.run_id[16:]),
+        parent_span_id=None,
+        link=None,
+        trace_state=None,
+        start_ns=run.time_ns,
+        end_ns=time.time_ns(),
+        attributes=attributes,
+        events=(),
+    )
     return encode_traces([span], resource_of(run))

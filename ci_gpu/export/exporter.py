@@ -1,7 +1,7 @@
-"""The export of a run that is still being sampled.
+"""Exports a run while it is being sampled.
 
-One thread closes batches and spools them, and one per signal sends them, so that a receiver that hangs
-holds up neither sampling nor the checkpoint. They read the recording, and import all that is heavy.
+One thread closes batches and spools them, and one for each signal sends them, so that a receiver that hangs
+holds up neither sampling nor the checkpoint. Those threads read the recording, and do all the slow imports.
 """
 
 import math
@@ -28,12 +28,13 @@ from ci_gpu.system.clock import Clock
 if TYPE_CHECKING:
     from ci_gpu.export.queue import BatchQueue
     from ci_gpu.export.retry import RetrySender
+    from ci_gpu.export.transport.endpoint import Endpoint
 
 _EVENTS_PER_WAKE = 512  # well under what fills a batch
 
 
 class Exporter:
-    """Is told of each record, and never holds up the thread that tells it."""
+    """Sends a run's records in the background, without ever holding up the sampling thread."""
 
     def __init__(
         self, segment: LiveSegment, settings: Settings, environ: Mapping[str, str], clock: Clock, warn: Warn
@@ -46,15 +47,15 @@ class Exporter:
         self._wake_closer = threading.Event()
         self._wake_at_ns = 0
         self._unread_events = 0
-        self._closer: threading.Thread | None = None
-        self._senders: list[tuple[RetrySender, threading.Event]] = []
-        self._threads: list[threading.Thread] = []
+        self._closer: threading.Thread | None = None  # closes batches; it starts at the first tick
+        self._senders: list[tuple[RetrySender, threading.Event]] = []  # each with what wakes it
+        self._sender_threads: list[threading.Thread] = []
         self._deadline = math.inf  # on the monotonic clock; set by `finish`
         self._all_closed = False
         self._queue: BatchQueue | None = None
 
     def notice(self, record: Record) -> None:
-        """For the sampling thread, after each append, Run first. It never waits."""
+        """Takes note of each record that is appended to the segment, the RunStart first. It never waits."""
         is_tick = isinstance(record, Sample | Gap)
         if isinstance(record, RunStart):
             self._run = record
@@ -69,7 +70,7 @@ class Exporter:
             self._wake_closer.set()
 
     def finish(self, timeout_s: float) -> None:
-        """After End is appended. Sends what it can in the time, and leaves the rest for `flush`."""
+        """Sends what it can in the time, and leaves the rest for `flush`. Call it after End is appended."""
         start_s = time.monotonic()
         self._deadline = start_s + timeout_s
         if self._closer is None:
@@ -86,68 +87,89 @@ class Exporter:
         self._segment.final_delivery = self._checkpoint.delivery(exporting=True)
 
     def _await_senders(self) -> None:
-        queue = self._queue
-        if queue and queue.has_spooled_all():
-            is_same = queue.spool_goes_to_the_endpoint
-            timeout_s = (
-                timeouts.LAST_EXPORT_TO_SPOOLS_RECEIVER_S if is_same else timeouts.LAST_EXPORT_WITH_SPOOL_S
-            )
-            self._deadline = min(self._deadline, time.monotonic() + timeout_s)
-        join_by(self._threads, self._deadline)
-        if queue and queue.has_spooled_all() and queue.spool_goes_to_the_endpoint:
+        """Waits for the last requests, but only briefly if the spool has everything."""
+        if self._is_all_spooled():
+            self._deadline = min(self._deadline, time.monotonic() + self._wait_with_spool_s())
+        join_by(self._sender_threads, self._deadline)
+        if self._is_all_spooled() and self._spool_goes_to_the_endpoint():
             self._checkpoint.mark_sent(list(self._checkpoint.owed("traces")), "traces")
 
+    def _is_all_spooled(self) -> bool:
+        return self._queue.has_spooled_all() if self._queue else False
+
+    def _spool_goes_to_the_endpoint(self) -> bool:
+        return self._queue.spool_goes_to_the_endpoint if self._queue else False
+
+    def _wait_with_spool_s(self) -> float:
+        if self._spool_goes_to_the_endpoint():
+            return timeouts.LAST_EXPORT_TO_SPOOLS_RECEIVER_S
+        return timeouts.LAST_EXPORT_WITH_SPOOL_S
+
     def _give_up_unwritten(self) -> None:
-        """Records that the disk has not taken end with this process, so no `flush` can send them."""
+        """Marks as lost the batches that the disk has not taken, since no `flush` could send them."""
         on_disk = Segment(self._segment.path)
         checkpoint = self._checkpoint
-        written = bisect_left(
-            range(len(checkpoint)), True, key=lambda at: not reaches(on_disk, checkpoint[at].first)
-        )
+
+        def is_unwritten(position: int) -> bool:
+            return not reaches(on_disk, checkpoint[position].first)
+
+        written_count = bisect_left(range(len(checkpoint)), True, key=is_unwritten)
         for signal in SIGNALS:
-            # The job span can still be made from the part that was written.
-            owed = checkpoint.owed(signal, written)
-            if positions := [at for at in owed if not (written and checkpoint[at].is_final)]:
+            positions = list(checkpoint.owed(signal, written_count))
+            if written_count:  # the job's span can still be made from the part that was written
+                positions = [position for position in positions if not checkpoint[position].is_final]
+            if positions:
                 self._warnings.lost(positions, signal)
 
     def _close_batches(self) -> None:
+        """The closing thread: starts the senders, then closes batches whenever it is woken."""
         from ci_gpu.export.queue import BatchQueue
 
         # The user has already been told of bad settings.
         destinations = find_destinations(
             self._settings, self._environ, lambda _: None, metrics=self._run.wire.metrics
         )
-        has_traces = bool(destinations.traces or destinations.spool_dir)
-        queue = self._queue = BatchQueue(
-            self._segment, self._run, self._checkpoint, destinations, self._warnings, owes_traces=has_traces
+        queue = BatchQueue(
+            self._segment,
+            self._run,
+            self._checkpoint,
+            destinations,
+            self._warnings,
+            owes_traces=destinations.takes_traces,
         )
+        self._queue = queue
         for endpoint in destinations.endpoints:
-            from ci_gpu.export.transport.client import Client
-
-            sender = queue.sender(Client(endpoint, self._environ, self._clock), self._clock)
-            self._senders.append((sender, wake := threading.Event()))
-            self._threads.append(
-                start_worker(partial(self._send_batches, sender, wake), self._warnings.stopped)
-            )
+            self._start_sender(queue, endpoint)
         while not self._all_closed:
             self._wake_closer.wait()
             self._wake_closer.clear()
             self._catch_up(queue)
 
+    def _start_sender(self, queue: "BatchQueue", endpoint: "Endpoint") -> None:
+        from ci_gpu.export.transport.client import Client
+
+        sender = queue.sender(Client(endpoint, self._environ, self._clock), self._clock)
+        wake = threading.Event()
+        self._senders.append((sender, wake))
+        thread = start_worker(partial(self._send_batches, sender, wake), self._warnings.stopped)
+        self._sender_threads.append(thread)
+
     def _catch_up(self, queue: "BatchQueue") -> None:
+        """Reads the new records, and hands the batches that they close to the senders and the spool."""
         is_ending = self._deadline < math.inf
-        closed = len(self._checkpoint)
+        closed_count = len(self._checkpoint)
         queue.read_new()
         self._wake_at_ns = queue.closes_at_ns
         if is_ending:
             queue.close_final()
-        if len(self._checkpoint) > closed:
+        if len(self._checkpoint) > closed_count:
             self._all_closed = is_ending
             for _, wake in self._senders:
                 wake.set()
             queue.spool_owed()
 
     def _send_batches(self, sender: "RetrySender", wake: threading.Event) -> None:
+        """A sending thread: sends what is due, sleeps until more is, and at the end tries all once more."""
         sender.client.warm_up()
         while not self._all_closed:
             again_ns = sender.send_due()

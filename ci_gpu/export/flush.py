@@ -1,4 +1,4 @@
-"""Sends what a recording still owes, after its sampler has gone or beside it."""
+"""Sends the batches of a recording that are still unsent, whether its sampler has ended or not."""
 
 import contextlib
 import os
@@ -26,12 +26,11 @@ _FLUSH_LOCK = "flush.lock"
 
 
 class Flusher:
-    """Sends segments one after another, within one time limit."""
+    """Sends segments one after another, within one time limit for them all, which may be infinite."""
 
     def __init__(
         self, settings: Settings, environ: Mapping[str, str], clock: Clock, warn: Warn, timeout_s: float
     ) -> None:
-        """`timeout_s` is for all segments together, and may be infinite."""
         self._environ = environ
         self._clock = clock
         self._warn = warn
@@ -43,10 +42,11 @@ class Flusher:
 
     @property
     def has_destination(self) -> bool:
+        """Whether there is an endpoint or a spool to send to."""
         return any(self._destinations)
 
     def flush(self, segment: Segment) -> tuple[Delivery, Delivery]:
-        """The segment's state before and after."""
+        """Sends what the segment owes, and returns the state of its delivery before and after."""
         run = segment.run()
         if run is None:
             raise UserError(f"cannot send {segment.path}: its first record, which names the run, is lost")
@@ -71,33 +71,39 @@ class Flusher:
         if is_live and not reaches(segment, checkpoint.latest.last):
             self._warn(f"the sampler could not write all of {segment.path}, and sends the rest from memory")
             return before, before
+        self._deliver(segment, run, checkpoint, is_live)
+        return before, checkpoint.delivery(exporting)
+
+    def _deliver(self, segment: Segment, run: RunStart, checkpoint: Checkpoint, is_live: bool) -> None:
+        """Sends from a thread until the deadline, and then explains whatever is left."""
         warnings = ExportWarnings(checkpoint, self._warn)
         destinations = self._destinations
         if not run.wire.metrics:
             destinations = destinations._replace(metrics=None)
         clients = [Client(endpoint, self._environ, self._clock) for endpoint in destinations.endpoints]
         queue = BatchQueue(segment, run, checkpoint, destinations, warnings)
-        worker = start_worker(
-            partial(self._send, queue, clients, checkpoint.latest.last if is_live else None),
-            warnings.stopped,
-        )
+        last_closed = checkpoint.latest.last if is_live else None
+        worker = start_worker(partial(self._send, queue, clients, last_closed), warnings.stopped)
         join_by([worker], self._deadline)
-        served = {client.endpoint.signal for client in clients} | (
-            {"traces"} if destinations.spool_dir else set()
-        )
-        owed = {signal for signal in SIGNALS if next(checkpoint.owed(signal), None) is not None}
-        if worker.is_alive() or owed & served:
+
+        served_signals = {endpoint.signal for endpoint in destinations.endpoints}
+        if destinations.spool_dir:
+            served_signals.add("traces")
+        owed_signals = {signal for signal in SIGNALS if next(checkpoint.owed(signal), None) is not None}
+        if worker.is_alive() or owed_signals & served_signals:
             warnings.left_unsent(self._timeout_s)
         for client in clients:
             client.abandon()
-        for signal in owed - served:
+        for signal in owed_signals - served_signals:
             self._warn(f"the run's {signal} are unsent, and there is no endpoint for them")
         if error := checkpoint.disk_error:
             self._warn(f"cannot write {checkpoint.path}: {error.strerror}; another flush would send it again")
-        return before, checkpoint.delivery(exporting)
 
     def _send(self, queue: BatchQueue, clients: list[Client], last_closed: int | None) -> None:
-        """`last_closed` is given while a sampler lives, which alone may close batches."""
+        """Spools and sends the owed batches.
+
+        Only a live sampler may close batches, so beside one, records are read only up to `last_closed`.
+        """
         queue.read_new(last_closed)
         if last_closed is None:
             queue.close_final()
@@ -106,4 +112,5 @@ class Flusher:
             queue.sender(client, self._clock).send_all(self._wait_s())
 
     def _wait_s(self) -> float:
+        """How long one wait, for the lock or for a busy receiver, may last."""
         return max(0, min(timeouts.FLUSH_WAIT_S, self._deadline - time.monotonic()))

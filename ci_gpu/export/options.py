@@ -26,13 +26,19 @@ class Destinations(NamedTuple):
 
     @property
     def endpoints(self) -> "list[Endpoint]":
+        """The endpoints that are set."""
         return [endpoint for endpoint in (self.traces, self.metrics) if endpoint]
+
+    @property
+    def takes_traces(self) -> bool:
+        """Whether spans have somewhere to go."""
+        return self.traces is not None or self.spool_dir is not None
 
 
 def find_destinations(
     settings: Settings, environ: Mapping[str, str], warn: Warn, *, metrics: bool
 ) -> Destinations:
-    """An endpoint that cannot be used is reported, and counts as none."""
+    """Finds the endpoints and the spool. An endpoint that cannot be used is reported, and counts as none."""
     found = Destinations(spool_dir=spool_directory(environ))
     if not settings.endpoint and not any(name.startswith("OTEL_EXPORTER_OTLP_") for name in environ):
         return found
@@ -44,40 +50,55 @@ def find_destinations(
             found = found._replace(metrics=find_endpoint("metrics", settings, environ, warn))
     except UserError as error:
         warn(f"{error}; nothing is sent there")
+    if found.traces is None:
+        return found
     spool_url = environ.get("CI_INFRA_OTEL_ENDPOINT", "").strip()
-    return found._replace(
-        spool_is_fallback=bool(found.traces and spool_url in (found.traces.url, settings.endpoint))
-    )
+    return found._replace(spool_is_fallback=spool_url in (found.traces.url, settings.endpoint))
 
 
 def spool_directory(environ: Mapping[str, str]) -> str | None:
+    """The folder of span files that vLLM's CI uploads, if the job has one."""
     return environ.get("CI_INFRA_OTEL_SPOOL_DIR", "").strip() or None
 
 
 def wire_options(settings: Settings, environ: Mapping[str, str], warn: Warn) -> WireOptions:
+    """Works out how the run is to be sent. The result is recorded, so that `flush` sends it the same way."""
     destinations = find_destinations(settings, environ, warn, metrics=settings.metrics)
     exporting = any(destinations)
     metrics = settings.metrics
-    if metrics and exporting and not destinations.metrics:
+    lacks_metrics_endpoint = exporting and not destinations.metrics
+    if metrics and lacks_metrics_endpoint:
         warn(_why_no_metrics(settings, environ))
         metrics = False
-    budget_bytes = settings.trace_budget_bytes
-    if budget_bytes is None and not environ.get("CI_INFRA_TRACE_ID", "").strip():
-        budget_bytes = _DEFAULT_TRACE_BUDGET_BYTES
-    export_interval_s = settings.export_interval_s or 0
     return WireOptions(
         exporting=exporting,
         batch_interval_ns=round(settings.batch_interval_s * NS_PER_S),
-        export_interval_ns=round(export_interval_s * NS_PER_S)
-        if export_interval_s > settings.interval_s
-        else None,
-        trace_budget_bytes=budget_bytes or None,
+        export_interval_ns=_export_interval_ns(settings),
+        trace_budget_bytes=_trace_budget_bytes(settings, environ),
         metrics=metrics,
-        only_metrics=exporting and not (destinations.traces or destinations.spool_dir),
+        only_metrics=exporting and not destinations.takes_traces,
         named_spans=settings.named_spans,
         test_spans=settings.test_spans,
         resource=resource_attributes(environ, warn),
     )
+
+
+def _export_interval_ns(settings: Settings) -> int | None:
+    """The time over which readings are merged, or None if each is sent."""
+    interval_s = settings.export_interval_s
+    if interval_s is None or interval_s <= settings.interval_s:
+        return None
+    return round(interval_s * NS_PER_S)
+
+
+def _trace_budget_bytes(settings: Settings, environ: Mapping[str, str]) -> int | None:
+    """The most that one trace may hold, or None for no limit."""
+    if settings.trace_budget_bytes == 0:
+        return None
+    if settings.trace_budget_bytes is not None:
+        return settings.trace_budget_bytes
+    is_vllm_trace = bool(environ.get("CI_INFRA_TRACE_ID", "").strip())
+    return None if is_vllm_trace else _DEFAULT_TRACE_BUDGET_BYTES
 
 
 def _why_no_metrics(settings: Settings, environ: Mapping[str, str]) -> str:
@@ -90,14 +111,7 @@ def _why_no_metrics(settings: Settings, environ: Mapping[str, str]) -> str:
 
 def resource_attributes(environ: Mapping[str, str], warn: Warn) -> dict[str, str]:
     """The attributes that the job's OTEL_ variables give its spans, without secrets."""
-    entries = [e.partition("=") for e in environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(",") if e.strip()]
-    resource = {}
-    if not all(name.strip() and equals for name, equals, _ in entries):
-        warn("OTEL_RESOURCE_ATTRIBUTES: expected KEY=VALUE,...; all of it is left out")
-    elif entries:
-        from urllib.parse import unquote
-
-        resource = {unquote(name.strip()): unquote(value.strip()) for name, _, value in entries}
+    resource = _parse_resource(environ.get("OTEL_RESOURCE_ATTRIBUTES", ""), warn)
     if service_name := environ.get("OTEL_SERVICE_NAME", "").strip():
         resource["service.name"] = service_name
     redact = Redactor(environ).redact
@@ -105,3 +119,19 @@ def resource_attributes(environ: Mapping[str, str], warn: Warn) -> dict[str, str
     return {
         redact(name): "***" if is_secret(name, value) else redact(value) for name, value in resource.items()
     }
+
+
+def _parse_resource(text: str, warn: Warn) -> dict[str, str]:
+    """Reads `KEY=VALUE,...`. One bad entry voids them all, as OpenTelemetry specifies."""
+    if not text:
+        return {}
+    from urllib.parse import unquote
+
+    resource = {}
+    for entry in filter(str.strip, text.split(",")):
+        name, equals, value = entry.partition("=")
+        if not name.strip() or not equals:
+            warn("OTEL_RESOURCE_ATTRIBUTES: expected KEY=VALUE,...; all of it is left out")
+            return {}
+        resource[unquote(name.strip())] = unquote(value.strip())
+    return resource

@@ -1,4 +1,7 @@
-"""The queue of one segment's batches, for the sidecar and for `flush`. It is kept in the recording."""
+"""The queue of one segment's batches, for the sidecar and for `flush`.
+
+It holds no batch in memory: the checkpoint says which are owed, and each is built from the recording.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -39,12 +42,14 @@ class BatchQueue:
         self._batcher = Batcher(run, self._encoder.history, checkpoint.latest)
         self._spool = Spool(destinations.spool_dir, run.run_id) if destinations.spool_dir else None
         self._signals: list[Signal] = ["traces"] if owes_traces else []
-        self._signals += ["metrics"] if run.wire.metrics else []
-        self._next_number = 0
+        if run.wire.metrics:
+            self._signals.append("metrics")
+        self._next_number = 0  # of the first record that is still unread
         self._has_spool_failed = False
 
     @property
     def closes_at_ns(self) -> int:
+        """The time from which a tick closes the open batch."""
         return self._batcher.closes_at_ns
 
     def read_new(self, last: int | None = None) -> None:
@@ -53,16 +58,20 @@ class BatchQueue:
         for entry in self._segment.entries(self._next_number, last):
             self._next_number = entry.number + 1
             self._encoder.add(entry)
-            for batch in self._batcher.add(entry) if is_open else ():
-                self._close(batch)
+            if is_open:
+                for batch in self._batcher.add(entry):
+                    self._close(batch)
 
     def close_final(self) -> None:
+        """Closes the run's last batch, unless that has been done."""
         if not self._checkpoint.latest.is_final:
             self._close(self._batcher.close_final())
 
     def spool_owed(self) -> None:
-        """Without an endpoint, a batch is sent once it is in the spool."""
-        for position in () if self._destinations.traces else self._checkpoint.owed("traces"):
+        """Delivers the owed batches to the spool, if there is no endpoint. Each then counts as sent."""
+        if self._destinations.traces:
+            return
+        for position in self._checkpoint.owed("traces"):
             batch = self._checkpoint[position]
             spans, is_lost = self._encoder.spans(batch)
             if not self._write_to_spool(batch, spans):
@@ -74,12 +83,17 @@ class BatchQueue:
 
     @property
     def spool_goes_to_the_endpoint(self) -> bool:
+        """Whether the CI system uploads the spool to the same receiver that spans are sent to."""
         return self._destinations.spool_is_fallback
 
     def has_spooled_all(self) -> bool:
-        return self._spool is not None and self._checkpoint.latest.is_final and not self._has_spool_failed
+        """Whether the run has ended, and every batch of it was written to the spool."""
+        if self._spool is None or self._has_spool_failed:
+            return False
+        return self._checkpoint.latest.is_final
 
     def sender(self, client: "Client", clock: Clock) -> "RetrySender":
+        """Makes the sender that takes this queue's batches to the client's endpoint."""
         from ci_gpu.export.retry import RetrySender
 
         on_sent = self._remove_from_spool if client.endpoint.signal == "traces" else lambda _: None
@@ -89,12 +103,14 @@ class BatchQueue:
         if batch == NOTHING_TO_SEND:
             self._checkpoint.close_batch(batch, ())
             return
-        # Before a sender can see it, and remove it once it is delivered.
+        # Spooled first: once it is closed, a sender may deliver it and remove its file.
         if self._spool and self._destinations.traces:
-            self._write_to_spool(batch, self._encoder.spans(batch)[0])
+            spans, _ = self._encoder.spans(batch)
+            self._write_to_spool(batch, spans)
         self._checkpoint.close_batch(batch, self._signals)
 
     def _write_to_spool(self, batch: Batch, spans: list[Span]) -> bool:
+        """Writes the batch's file, and returns whether that worked."""
         if self._spool is None:
             return False
         try:

@@ -14,8 +14,8 @@ from ci_gpu.recording.checkpoint import Batch, Checkpoint
 from ci_gpu.system.clock import Clock
 
 _BUSY_ATTEMPTS = 4  # a receiver that is busy for fewer in a row gets no warning
-_ANSWERED = ("accepted", "refused", "invalid")
-_LAST_RETRY_S = 0.1  # doubled after each attempt
+_LAST_RETRY_S = 0.1  # the pause in `send_all`, which doubles after each attempt
+_MAX_REJECTED = 1 << 32  # bounds the count that a receiver claims for one request
 
 
 class _BackOff:
@@ -27,18 +27,22 @@ class _BackOff:
         self._longest_s = longest_s
 
     def fail(self, now_ns: int) -> None:
+        """Counts a failure, and begins a pause. Jitter keeps many jobs from trying again at once."""
         pause_s = min(2 ** min(self.failures, 16), self._longest_s) * random.uniform(0.8, 1.2)
         self.until_ns = now_ns + round(pause_s * NS_PER_S)
         self.failures += 1
 
     def succeed(self) -> None:
-        self.until_ns = self.failures = 0
+        """Ends the pause, and forgets the failures."""
+        self.until_ns = 0
+        self.failures = 0
 
 
 class RetrySender:
-    """Batches go oldest first. A refused one is passed over, and tried again on its own schedule.
+    """Sends the batches that one signal owes, the oldest first, and tries failed ones again.
 
-    One that the receiver calls invalid is left to a later `flush`.
+    A batch that the receiver refuses is passed over, and tried again on a schedule of its own. One that it
+    calls invalid is left to a later `flush`. A batch is known by its position in the checkpoint.
     """
 
     def __init__(
@@ -57,40 +61,46 @@ class RetrySender:
         self._clock = clock
         self._warnings = warnings
         self._signal = client.endpoint.signal
-        self._receiver = _BackOff(longest_s=30)
-        self._refused = _BackOff(longest_s=300)
-        self._retry_after_ns = 0
+        self._receiver_pause = _BackOff(longest_s=30)
+        self._refusal_pause = _BackOff(longest_s=300)
+        self._retry_after_ns = 0  # until when the receiver has asked to be left alone
         # Positions in the checkpoint:
         self._untried_from = 0  # every earlier batch that is still owed was refused
         self._alone_until = 0  # earlier ones get a request each, to find the one that is refused
-        self._next_refused = 0
+        self._next_refused = 0  # the refused ones take turns
         self._invalid: set[int] = set()
 
     def send_due(self) -> int | None:
-        """Returns when to call again, or None if nothing is owed."""
-        if self._clock.now_ns() >= self._free_at_ns() and self._send_untried() is None:
-            while self._clock.now_ns() >= self._refused.until_ns and self._has_refused():
-                if self._send_next_refused().verdict != "accepted":
-                    break
+        """Sends what no pause holds back. Returns when to call again, or None if nothing is owed."""
+        if self._clock.now_ns() >= self._free_at_ns():
+            failure = self._send_untried()
+            if failure is None:
+                self._send_due_refused()
         if self._has_untried():
             return self._free_at_ns()
-        return max(self._free_at_ns(), self._refused.until_ns) if self._has_refused() else None
+        if self._has_refused():
+            return max(self._free_at_ns(), self._refusal_pause.until_ns)
+        return None
 
     def send_all(self, timeout_s: float) -> None:
-        """A last try. It waits only for a receiver that is busy, and never sends before Retry-After."""
+        """Tries every owed batch a last time. It waits only for a busy receiver, and obeys Retry-After."""
         for attempt in range(_BUSY_ATTEMPTS):
-            asked_s = (self._retry_after_ns - self._clock.now_ns()) / NS_PER_S
-            pause_s = max(asked_s, _LAST_RETRY_S * 2**attempt if attempt else 0)
+            asked_pause_s = (self._retry_after_ns - self._clock.now_ns()) / NS_PER_S
+            own_pause_s = _LAST_RETRY_S * 2**attempt if attempt else 0
+            pause_s = max(asked_pause_s, own_pause_s)
             if pause_s > timeout_s:
                 return
             time.sleep(pause_s)
             timeout_s -= pause_s
-            failure = self._send_untried() or self._send_each_refused()
-            if failure is None or failure.verdict != "busy":
+            failure = self._send_untried()
+            if failure is None:
+                failure = self._send_each_refused()
+            if failure is None or failure.kind != "busy":
                 return
 
     def _free_at_ns(self) -> int:
-        return max(self._receiver.until_ns, self._retry_after_ns)
+        """The time from which the receiver may be sent anything again."""
+        return max(self._receiver_pause.until_ns, self._retry_after_ns)
 
     def _has_untried(self) -> bool:
         return next(self._checkpoint.owed(self._signal, self._untried_from), None) is not None
@@ -99,94 +109,128 @@ class RetrySender:
         return next(self._refused_from(0), None) is not None
 
     def _refused_from(self, start: int) -> Iterator[int]:
-        tried = takewhile(self._untried_from.__gt__, self._checkpoint.owed(self._signal, start))
+        """The positions, from `start` on, of the refused batches that are worth another try."""
+        owed = self._checkpoint.owed(self._signal, start)
+        tried = takewhile(lambda position: position < self._untried_from, owed)
         return (position for position in tried if position not in self._invalid)
 
     def _send_untried(self) -> Outcome | None:
-        """Returns the failure that stopped it."""
+        """Sends the batches that the receiver has not judged yet. Returns the failure that stopped it."""
         self._checkpoint.refresh()  # a flush may have sent some
         while self._has_untried():
             if failure := self.client.connect():
                 return self._fail(failure)
             positions, encoded = self._encode_group()
             outcome = self._send(positions, encoded)
-            if outcome.verdict not in _ANSWERED:
+            if outcome.is_receivers_failure:
                 return outcome
-            if outcome.verdict != "accepted" and len(positions) > 1:
+            if outcome.kind != "accepted" and len(positions) > 1:
                 self._alone_until = positions[-1] + 1
                 continue
             self._untried_from = positions[-1] + 1
-            if outcome.verdict == "refused" and not self._refused.failures:
-                self._refused.fail(self._clock.now_ns())
+            if outcome.kind == "refused" and not self._refusal_pause.failures:
+                self._refusal_pause.fail(self._clock.now_ns())
         return None
 
     def _encode(self, position: int) -> Encoded:
         return self._encoder.encode(self._checkpoint[position], self._signal)
 
     def _encode_group(self) -> tuple[list[int], Encoded]:
-        """After a failure it is one batch, since building a full request for a dead receiver wastes CPU."""
+        """Encodes as many untried batches as fit in one request, and returns their positions too."""
+        owed = self._checkpoint.owed(self._signal, self._untried_from)
         positions: list[int] = []
         bodies: list[bytes] = []
-        for position in self._checkpoint.owed(self._signal, self._untried_from):
-            more = self._encode(position)
-            if more.is_lost and not positions:
-                return [position], more
-            if positions and (more.is_lost or sum(map(len, bodies + more.bodies)) > MAX_REQUEST_BYTES):
-                break
+        for position in owed:
+            encoded = self._encode(position)
+            if positions:
+                if not _fit_in_one_request(bodies, encoded):
+                    break
+            elif encoded.is_lost:
+                return [position], encoded
             positions.append(position)
-            bodies = [b"".join(bodies + more.bodies)] if bodies else more.bodies
-            if self._receiver.failures or position < self._alone_until:
+            bodies = [b"".join(bodies + encoded.bodies)] if bodies else encoded.bodies
+            if self._must_go_alone(position):
                 break
         return positions, Encoded(bodies, is_lost=False)
+
+    def _must_go_alone(self, position: int) -> bool:
+        if self._receiver_pause.failures:
+            return True  # building a full request for a dead receiver wastes CPU
+        return position < self._alone_until
+
+    def _send_due_refused(self) -> None:
+        """Tries refused batches again, for as long as the receiver takes them."""
+        while self._clock.now_ns() >= self._refusal_pause.until_ns and self._has_refused():
+            if self._send_next_refused().kind != "accepted":
+                return
 
     def _send_next_refused(self) -> Outcome:
         position = next(chain(self._refused_from(self._next_refused), self._refused_from(0)))
         self._next_refused = position + 1
         outcome = self._send([position], self._encode(position))
-        if outcome.verdict == "accepted":
-            self._refused.succeed()
+        if outcome.kind == "accepted":
+            self._refusal_pause.succeed()
         else:
-            self._refused.fail(self._clock.now_ns())
+            self._refusal_pause.fail(self._clock.now_ns())
         return outcome
 
     def _send_each_refused(self) -> Outcome | None:
+        """Tries each refused batch once. Returns the failure that stopped it."""
         for _ in list(self._refused_from(0)):
-            outcome = self._send_next_refused() if self._has_refused() else None
-            if outcome and outcome.verdict not in _ANSWERED:
+            if not self._has_refused():
+                break
+            outcome = self._send_next_refused()
+            if outcome.is_receivers_failure:
                 return outcome
         return None
 
     def _send(self, positions: list[int], encoded: Encoded) -> Outcome:
-        if (
-            not (encoded.bodies or encoded.is_lost)
-            and next(self._checkpoint.owed(self._signal), 0) < positions[0]
-        ):
+        """Sends the requests of these batches, and records in the checkpoint what became of them."""
+        is_empty = not encoded.bodies and not encoded.is_lost
+        if is_empty and self._owes_earlier_than(positions[0]):
             return Outcome("refused")  # an empty batch counts as sent only once those before it are
         rejected = 0
         for body in encoded.bodies:
             outcome = self.client.send(body)
-            if outcome.verdict != "accepted":
-                if outcome.verdict == "invalid" and len(positions) == 1:
-                    self._invalid.update(positions)
+            if outcome.kind == "invalid" and len(positions) == 1:
+                self._invalid.update(positions)
+            if outcome.kind != "accepted":
                 return self._fail(outcome)
-            rejected += min(max(outcome.rejected, 0), 1 << 32)
-            self._receiver.succeed()
+            rejected += min(max(outcome.rejected, 0), _MAX_REJECTED)
+            self._receiver_pause.succeed()
         if encoded.is_lost:
             self._warnings.lost(positions, self._signal)
-            return Outcome("accepted")
-        self._checkpoint.mark_sent(positions, self._signal, rejected if self._signal == "traces" else 0)
+        else:
+            self._mark_sent(positions, rejected)
+        return Outcome("accepted")
+
+    def _owes_earlier_than(self, position: int) -> bool:
+        return next(self._checkpoint.owed(self._signal), 0) < position
+
+    def _mark_sent(self, positions: list[int], rejected: int) -> None:
+        rejected_spans = rejected if self._signal == "traces" else 0
+        self._checkpoint.mark_sent(positions, self._signal, rejected_spans)
         for position in positions:
             self._on_sent(self._checkpoint[position])
         if rejected:
             self._warnings.partly_rejected(self.client.endpoint)
-        return Outcome("accepted")
 
     def _fail(self, outcome: Outcome) -> Outcome:
+        """Begins the pauses that a failure calls for, tells the user, and returns the failure."""
         now_ns = self._clock.now_ns()
-        if outcome.verdict not in _ANSWERED:
-            self._receiver.fail(now_ns)
-        if outcome.retry_after_s and outcome.verdict == "busy":
-            self._retry_after_ns = now_ns + round(min(outcome.retry_after_s, MAX_RETRY_AFTER_S) * NS_PER_S)
-        may_pass = outcome.verdict == "busy" and self._receiver.failures < _BUSY_ATTEMPTS
+        if outcome.is_receivers_failure:
+            self._receiver_pause.fail(now_ns)
+        may_pass = False
+        if outcome.kind == "busy":
+            may_pass = self._receiver_pause.failures < _BUSY_ATTEMPTS
+            if outcome.retry_after_s:
+                pause_s = min(outcome.retry_after_s, MAX_RETRY_AFTER_S)
+                self._retry_after_ns = now_ns + round(pause_s * NS_PER_S)
         self._warnings.not_sent(self.client.endpoint, outcome.detail, quietly=may_pass)
         return outcome
+
+
+def _fit_in_one_request(bodies: list[bytes], more: Encoded) -> bool:
+    if more.is_lost:
+        return False  # it is marked as lost, and the others as sent
+    return sum(map(len, bodies + more.bodies)) <= MAX_REQUEST_BYTES

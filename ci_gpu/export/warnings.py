@@ -1,4 +1,4 @@
-"""Tells of the export's failures: in the checkpoint, and to the user in one line per cause."""
+"""Reports the export's failures: in the checkpoint, and to the user in one line for each cause."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -13,61 +13,69 @@ _ITEMS = {"traces": "spans", "metrics": "metrics"}
 
 
 class ExportWarnings:
-    """One run's. Any of the export's threads may call it."""
+    """Reports the failures of one run's export. Any of the export's threads may call it."""
 
     def __init__(self, checkpoint: Checkpoint, warn: Warn) -> None:
         self._checkpoint = checkpoint
         self._warn = warn
-        self._told: set[str] = set()
-        self._held_back: tuple[str, str] | None = None
-        self._has_explained_unsent = self._is_over = False
+        self._told_causes: set[str] = set()
+        self._latest_failure: tuple[str, str] | None = None  # its cause and its message
+        self._has_explained_unsent = False
+        self._is_over = False
 
     def not_sent(self, endpoint: "Endpoint", detail: str, *, quietly: bool) -> None:
-        """`quietly`: it may pass, and is told only if something is left at the end."""
+        """Reports a failed request. With `quietly`, the user is told only if a batch is left at the end."""
         if self._is_over:  # the request was abandoned
             return
-        message = f"cannot send {_ITEMS[endpoint.signal]} to {endpoint.label}: {detail}"
-        self._held_back = (f"{endpoint.label}: {detail}", message)
-        self._checkpoint.note_error(message)
-        if not quietly:
-            self._explain_unsent(*self._held_back)
+        cause = f"{endpoint.label}: {detail}"  # the same for both signals
+        message = f"cannot send {_ITEMS[endpoint.signal]} to {cause}"
+        self._latest_failure = (cause, message)
+        if quietly:
+            self._checkpoint.note_error(message)
+        else:
+            self._explain_unsent(message, cause)
 
     def not_spooled(self, directory: str, error: OSError) -> None:
+        """Reports that a batch could not be written to the spool."""
         message = f"cannot write the spool {directory}: {error.strerror}"
-        self._checkpoint.note_error(message)
-        self._explain_unsent(message, message)
+        self._explain_unsent(message, cause=message)
 
     def partly_rejected(self, endpoint: "Endpoint") -> None:
-        what = _ITEMS[endpoint.signal]
-        self._tell(
-            f"{endpoint.label} took a request but rejected some of its {what}; they are not sent again"
-        )
+        """Reports that the receiver dropped a part of a request that it accepted."""
+        items = _ITEMS[endpoint.signal]
+        message = f"{endpoint.label} took a request but rejected some of its {items}; they are not sent again"
+        self._tell_once(message, cause=message)
 
     def lost(self, positions: Iterable[int], signal: Signal) -> None:
+        """Marks batches whose samples are gone as lost, and reports that."""
         self._checkpoint.mark_lost(positions, signal)
-        self._tell("some samples are lost: they were not sent, and they are not in the recording")
+        message = "some samples are lost: they were not sent, and they are not in the recording"
+        self._tell_once(message, cause=message)
 
     def stopped(self, message: str) -> None:
-        """A thread of the export has ended on an error."""
-        self._checkpoint.note_error(message)
-        self._explain_unsent(message, message)
+        """Reports that a thread of the export has ended on an error."""
+        self._explain_unsent(message, cause=message)
 
     def left_unsent(self, timeout_s: float) -> None:
-        """For the end, if the user has not been told why."""
+        """Says at the end why batches are unsent, unless the user has been told."""
         self._is_over = True
         if self._has_explained_unsent:
             return
-        message = f"the export did not finish within {timeout_s:.2g} s"
-        cause, message = self._held_back or (message, message)
+        if self._latest_failure:
+            cause, message = self._latest_failure
+            self._explain_unsent(message, cause)
+        else:
+            message = f"the export did not finish within {timeout_s:.2g} s"
+            self._explain_unsent(message, cause=message)
+
+    def _explain_unsent(self, message: str, cause: str) -> None:
         self._checkpoint.note_error(message)
-        self._explain_unsent(cause, message)
-
-    def _tell(self, message: str, cause: str | None = None) -> None:
-        if (cause or message) not in self._told:
-            self._told.add(cause or message)
-            self._warn(message)
-
-    def _explain_unsent(self, cause: str, message: str) -> None:
         self._has_explained_unsent = True
-        is_kept = not self._checkpoint.disk_error
-        self._tell(message + ("; what is unsent stays in the recording" if is_kept else ""), cause)
+        if not self._checkpoint.disk_error:
+            message += "; what is unsent stays in the recording"
+        self._tell_once(message, cause)
+
+    def _tell_once(self, message: str, cause: str) -> None:
+        if cause not in self._told_causes:
+            self._told_causes.add(cause)
+            self._warn(message)

@@ -1,4 +1,4 @@
-"""A thread that can be left behind, since the process ends whatever the network does."""
+"""Starts and awaits the export's threads. They can be left behind, so a hung network holds nothing up."""
 
 import threading
 import time
@@ -8,6 +8,8 @@ from ci_gpu.model.errors import UserError, Warn
 
 
 def start_worker(work: Callable[[], None], warn: Warn) -> threading.Thread:
+    """Runs `work` in a daemon thread. An error ends the thread with a warning."""
+
     def guarded() -> None:
         try:
             work()
@@ -22,6 +24,7 @@ def start_worker(work: Callable[[], None], warn: Warn) -> threading.Thread:
 
 
 def join_by(threads: Iterable[threading.Thread], deadline: float) -> None:
-    """`deadline` is on the monotonic clock, and may be infinite."""
+    """Waits for the threads until a deadline on the monotonic clock, which may be infinite."""
     for thread in threads:
-        thread.join(min(max(0, deadline - time.monotonic()), threading.TIMEOUT_MAX))
+        left_s = max(0, deadline - time.monotonic())
+        thread.join(min(left_s, threading.TIMEOUT_MAX))

@@ -9,7 +9,7 @@ from ci_gpu.settings import timeouts
 
 WATCHED = """
 import os
-from ci_gpu import timeouts
+from ci_gpu.settings import timeouts
 from ci_gpu.cli.main import main
 from ci_gpu.export.exporter import Exporter
 

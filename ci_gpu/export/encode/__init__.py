@@ -1,1 +1,1 @@
-"""Turns a batch of records into OTLP requests."""
+"""Turns a batch of records into OTLP requests. The way in is `encoder.Encoder`."""

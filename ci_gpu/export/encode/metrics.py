@@ -1,63 +1,86 @@
-"""Readings as the `hw.*` metrics of OpenTelemetry's semantic conventions, in the body of an OTLP request."""
+"""Encodes readings as an OTLP request, with the `hw.*` metrics of OpenTelemetry's semantic conventions."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.sdk.metrics import export as sdk
 from opentelemetry.sdk.resources import Resource
 
 from ci_gpu.export.encode.downsample import Tick
-from ci_gpu.export.encode.spans import wire_attributes
+from ci_gpu.export.encode.spans import INT64_LIMIT, wire_attributes
 from ci_gpu.export.encode.traces import SCOPE
 from ci_gpu.model.job import Attributes
 from ci_gpu.model.metrics import HOST_METRICS, METRICS, HostSample, Instrument, Metric, Reading
 
-Point = tuple[Instrument, Attributes, int, float]  # with its time and its value
 _MEMORY_SHARE = Instrument("hw.gpu.memory.utilization", "1")
+_UNKNOWN_START_NS = 0  # the driver's counters began before the job
+
+
+class MetricPoint(NamedTuple):
+    """One value of one metric."""
+
+    instrument: Instrument
+    attributes: Attributes
+    time_ns: int
+    value: float
 
 
 def encode_ticks(ticks: Sequence[Tick | HostSample], resource: Attributes) -> bytes:
-    points: list[Point] = []
+    """Encodes the readings of devices and the samples of the host as the body of a request."""
+    points: list[MetricPoint] = []
     for tick in ticks:
         if isinstance(tick, HostSample):
-            points += [
-                (instrument, {}, tick.time_ns, value) for instrument, value in _values(tick, HOST_METRICS)
-            ]
-            continue
-        time_ns, reading, device, _ = tick
-        identity = wire_attributes({"hw.id": reading.uuid, "hw.name": device.name if device else None})
-        points += [(instrument, identity, time_ns, value) for instrument, value in _values(reading, METRICS)]
-        if reading.memory_used_bytes is not None and reading.memory_total_bytes:
-            points.append(
-                (_MEMORY_SHARE, identity, time_ns, reading.memory_used_bytes / reading.memory_total_bytes)
-            )
+            points += _declared_points(tick, HOST_METRICS, {}, tick.time_ns)
+        else:
+            points += _device_points(tick)
     return encode_points(points, resource)
 
 
-def encode_points(points: Sequence[Point], resource: Attributes) -> bytes:
-    metrics: dict[str, sdk.Metric] = {}
-    by_name: dict[str, list[sdk.NumberDataPoint]] = {}
-    for (name, unit, kind, own_attributes, _), attributes, time_ns, value in points:
-        if name not in metrics:
-            total = sdk.Sum(
-                by_name.setdefault(name, []), sdk.AggregationTemporality.CUMULATIVE, kind == "counter"
-            )
-            metrics[name] = sdk.Metric(name, "", unit, sdk.Gauge(by_name[name]) if kind == "gauge" else total)
-        # A start of 0 means unknown: the driver's counter began before the job.
-        by_name[name].append(sdk.NumberDataPoint({**attributes, **own_attributes}, 0, time_ns, value))
-    scoped = sdk.ScopeMetrics(SCOPE, list(metrics.values()), "")
-    return encode_metrics(
-        sdk.MetricsData([sdk.ResourceMetrics(Resource(resource), [scoped], "")])
-    ).SerializeToString()
+def encode_points(points: Sequence[MetricPoint], resource: Attributes) -> bytes:
+    """Encodes points as the body of a request, grouped by their metrics."""
+    metrics = []
+    points_by_name: dict[str, list[sdk.NumberDataPoint]] = {}
+    for instrument, attributes, time_ns, value in points:
+        if instrument.name not in points_by_name:
+            points_by_name[instrument.name] = []
+            metrics.append(_sdk_metric(instrument, points_by_name[instrument.name]))
+        all_attributes = {**attributes, **instrument.attributes}
+        point = sdk.NumberDataPoint(all_attributes, _UNKNOWN_START_NS, time_ns, value)
+        points_by_name[instrument.name].append(point)
+    scope_metrics = sdk.ScopeMetrics(SCOPE, metrics, schema_url="")
+    resource_metrics = sdk.ResourceMetrics(Resource(resource), [scope_metrics], schema_url="")
+    return encode_metrics(sdk.MetricsData([resource_metrics])).SerializeToString()
 
 
-def _values(
-    reading: Reading | HostSample, metrics: Mapping[str, Metric]
-) -> Iterator[tuple[Instrument, float]]:
+def _sdk_metric(instrument: Instrument, points: list[sdk.NumberDataPoint]) -> sdk.Metric:
+    data: sdk.Gauge | sdk.Sum
+    if instrument.kind == "gauge":
+        data = sdk.Gauge(points)
+    else:
+        is_monotonic = instrument.kind == "counter"
+        data = sdk.Sum(points, sdk.AggregationTemporality.CUMULATIVE, is_monotonic)
+    return sdk.Metric(instrument.name, description="", unit=instrument.unit, data=data)
+
+
+def _device_points(tick: Tick) -> Iterator[MetricPoint]:
+    reading = tick.reading
+    identity = wire_attributes({"hw.id": reading.uuid, "hw.name": tick.device.name if tick.device else None})
+    yield from _declared_points(reading, METRICS, identity, tick.time_ns)
+    if reading.memory_used_bytes is not None and reading.memory_total_bytes:
+        share = reading.memory_used_bytes / reading.memory_total_bytes
+        yield MetricPoint(_MEMORY_SHARE, identity, tick.time_ns, share)
+
+
+def _declared_points(
+    reading: Reading | HostSample, metrics: Mapping[str, Metric], attributes: Attributes, time_ns: int
+) -> Iterator[MetricPoint]:
+    """Yields a point for each metric that declares an instrument, and was read."""
     for name, metric in metrics.items():
-        if (
-            (instrument := metric.instrument)
-            and (value := getattr(reading, name)) is not None
-            and abs(value) < 1 << 63
-        ):
-            yield instrument, value if instrument.divisor == 1 else value / instrument.divisor
+        instrument = metric.instrument
+        value = getattr(reading, name)
+        if instrument is None or value is None:
+            continue
+        if abs(value) < INT64_LIMIT:
+            scaled = value if instrument.divisor == 1 else value / instrument.divisor  # an int stays one
+            yield MetricPoint(instrument, attributes, time_ns, scaled)

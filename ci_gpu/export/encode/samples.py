@@ -1,31 +1,55 @@
-"""A batch's records as the span `ci.gpu.samples` and its events."""
+"""Turns a batch's records into the span `ci.gpu.samples` and its events."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ci_gpu.analysis.devices.owners import without_devices
 from ci_gpu.export.encode.device_history import DeviceHistory
 from ci_gpu.export.encode.downsample import Downsampler, Tick
-from ci_gpu.export.encode.spans import Event, Span, SpanMaker, whole_percent, wire_attributes, wire_text
+from ci_gpu.export.encode.spans import (
+    INT64_LIMIT,
+    Event,
+    Span,
+    SpanMaker,
+    whole_percent,
+    wire_attributes,
+    wire_text,
+)
 from ci_gpu.model.meters import highest
-from ci_gpu.model.metrics import HOST_METRICS, METRICS, HostSample, Reading
+from ci_gpu.model.metrics import HOST_METRICS, METRICS, HostSample, Metric, Reading
 from ci_gpu.model.records import Devices, Fault, Gap, RunStart, Sample
 from ci_gpu.model.units import NS_PER_MS
 from ci_gpu.recording.checkpoint import Batch
 from ci_gpu.recording.codec import Entry
 from ci_gpu.settings.thresholds import IDLE_USE_BYTES, idle_use_bytes
 
-_SAMPLE_ATTRIBUTES = [
-    (Reading._fields.index(name), metric.attribute, metric.attribute_scale, metric.unit == "%")
-    for name, metric in METRICS.items()
-    if metric.attribute
-]
-_HOST_ATTRIBUTES = [
-    (HostSample._fields.index(name), metric.attribute, metric.attribute_scale)
-    for name, metric in HOST_METRICS.items()
-    if metric.attribute
-]
+_EventAttributes = dict[str, str | int | bool]
+
+
+class _SentMetric(NamedTuple):
+    """How a metric becomes an event's attribute. It is worked out once, since there are many events."""
+
+    place: int  # among the fields of its record
+    attribute: str
+    scale: int
+    keeps_above_zero: bool  # only a true 0 is sent as 0
+
+
+def _sent_metrics(
+    fields: Sequence[str], metrics: Mapping[str, Metric], *, of_host: bool
+) -> list[_SentMetric]:
+    return [
+        _SentMetric(
+            fields.index(name), metric.attribute, metric.attribute_scale, of_host or metric.unit == "%"
+        )
+        for name, metric in metrics.items()
+        if metric.attribute
+    ]
+
+
+_DEVICE_METRICS = _sent_metrics(Reading._fields, METRICS, of_host=False)
+_HOST_METRICS = _sent_metrics(HostSample._fields, HOST_METRICS, of_host=True)
 
 
 class OtherDevices(NamedTuple):
@@ -36,7 +60,10 @@ class OtherDevices(NamedTuple):
 
 
 class BatchRecords:
-    """What one batch holds. `history` is as it was before the batch, and is brought up to date."""
+    """One batch's readings, gaps and faults, without those of a neighbour's devices.
+
+    `history` must be as it was before the batch, and is brought up to date.
+    """
 
     def __init__(
         self, run: RunStart, history: DeviceHistory, entries: Iterable[Entry], others: OtherDevices
@@ -46,10 +73,10 @@ class BatchRecords:
         self._gaps: list[Gap] = []
         self._faults: list[Fault] = []
         self._end_ns = 0
-        self._count = 0
+        self._record_count = 0
         downsampler = Downsampler(run)
         for number, whole_record in entries:
-            self._count += 1
+            self._record_count += 1
             record = without_devices(whole_record, others.neighbours)
             if isinstance(record, Sample):
                 downsampler.add(record, history)
@@ -64,15 +91,18 @@ class BatchRecords:
                 self._faults.append(record)
             elif isinstance(whole_record, Devices):
                 history.add(number, whole_record)
-        self.ticks, self.host_samples = downsampler.ticks, downsampler.host_samples()
+        self.ticks = downsampler.ticks
+        self.host_samples = downsampler.host_samples()
 
     def are_lost(self, batch: Batch) -> bool:
         """Whether records are missing, and no tick is left. Damage to a part costs only that part."""
-        return self._count <= batch.last - batch.first and not (self.ticks or self._gaps)
+        if self.ticks or self._gaps:
+            return False
+        return self._record_count < batch.last - batch.first + 1
 
     def span(self, maker: SpanMaker, batch: Batch) -> Span | None:
-        """None if there is no event."""
-        gaps = _join(self._gaps)
+        """Makes the batch's span of samples, or None if it would have no event."""
+        gaps = _join_pieces(self._gaps)
         events = [*map(sample_event, self.ticks), *map(gap_event, gaps), *map(fault_event, self._faults)]
         events += map(host_event, self.host_samples)
         if not events:
@@ -83,7 +113,7 @@ class BatchRecords:
         return maker.make("samples", batch.first, batch.trace, times_ns, attributes, events)
 
     def _totals(self) -> dict[str, float | None]:
-        """There are none if they may have a neighbour's use in them."""
+        """The batch's mean utilization and peak memory, unless a neighbour's use may be in them."""
         if any(_is_in_use(tick) for tick in self.ticks if tick.reading.uuid in self._unknown_owners):
             return {}
         return {
@@ -98,55 +128,78 @@ class BatchRecords:
 def _is_in_use(tick: Tick) -> bool:
     reading = tick.reading
     idle_bytes = idle_use_bytes(tick.device) if tick.device else IDLE_USE_BYTES
-    peak_bytes = highest(reading.memory_used_bytes, reading.memory_peak_bytes) or 0
-    return bool(reading.utilization) or peak_bytes > idle_bytes
+    if reading.utilization:
+        return True
+    peak_bytes = highest(reading.memory_used_bytes, reading.memory_peak_bytes)
+    return peak_bytes is not None and peak_bytes > idle_bytes
 
 
 def _mean_utilization(ticks: Iterable[Tick]) -> float | None:
-    known = [(t.reading.utilization, t.readings or 1) for t in ticks if t.reading.utilization is not None]
-    return (
-        sum(percent * count for percent, count in known) / sum(count for _, count in known) if known else None
-    )
+    known = [
+        (tick.reading.utilization, tick.weight) for tick in ticks if tick.reading.utilization is not None
+    ]
+    if not known:
+        return None
+    return sum(percent * weight for percent, weight in known) / sum(weight for _, weight in known)
 
 
 def sample_event(tick: Tick) -> Event:
+    """Makes the event `ci.gpu.sample` for one device's reading."""
     time_ns, reading, device, readings = tick
-    attributes = _identity(
-        reading.uuid, *(device[1:3] if device else (None, None)), reading.status, readings
-    ).copy()
-    for place, name, scale, is_percent in _SAMPLE_ATTRIBUTES:
-        value: Any = reading[place]
-        if value is not None and abs(value := value * scale) < 1 << 63:
-            attributes[name] = round(value) or int(is_percent and value > 0)  # as `whole_percent` has it
+    index = device.index if device else None
+    name = device.name if device else None
+    attributes = _identity(reading.uuid, index, name, reading.status, readings).copy()
+    _add_metrics(attributes, reading, _DEVICE_METRICS)
     return Event(time_ns, "ci.gpu.sample", attributes)
 
 
 def host_event(sample: HostSample) -> Event:
-    """At the start of its time, since the last one ends after the job."""
-    attributes: dict[str, str | int | bool] = {"host.sample.duration_ms": sample.duration_ns // NS_PER_MS}
-    for place, name, scale in _HOST_ATTRIBUTES:
-        value: Any = sample[place]
-        if value is not None and abs(value := value * scale) < 1 << 63:
-            attributes[name] = round(value) or int(value > 0)
+    """Makes the event `ci.gpu.host`. It stands at the sample's start, since the last ends after the job."""
+    attributes: _EventAttributes = {"host.sample.duration_ms": sample.duration_ns // NS_PER_MS}
+    _add_metrics(attributes, sample, _HOST_METRICS)
     if sample.process:
         attributes["host.process.name"] = wire_text(sample.process)
     return Event(sample.start_ns, "ci.gpu.host", attributes)
 
 
+def _add_metrics(attributes: _EventAttributes, record: Sequence[Any], metrics: list[_SentMetric]) -> None:
+    """Adds each of the record's metrics that was read, as a whole number."""
+    for place, attribute, scale, keeps_above_zero in metrics:
+        value = record[place]
+        if value is None:
+            continue
+        value *= scale
+        if keeps_above_zero and 0 < value < 1:
+            attributes[attribute] = 1
+        elif abs(value) < INT64_LIMIT:
+            attributes[attribute] = round(value)
+
+
 @lru_cache(512)
-def _identity(*values: str | int | None) -> dict[str, str | int | bool]:
-    names = ("gpu.uuid", "gpu.index", "gpu.name", "gpu.status", "gpu.sample.count")
-    return wire_attributes(dict(zip(names, values, strict=True)))
+def _identity(
+    uuid: str, index: int | None, name: str | None, status: str | None, readings: int | None
+) -> _EventAttributes:
+    """The attributes that repeat from one of a device's events to the next. They are shared: copy them."""
+    return wire_attributes(
+        {
+            "gpu.uuid": uuid,
+            "gpu.index": index,
+            "gpu.name": name,
+            "gpu.status": status,
+            "gpu.sample.count": readings,
+        }
+    )
 
 
 def split_gap(gap: Gap, history: DeviceHistory) -> list[Gap]:
-    """One that names no device if all are meant, else one for each."""
+    """Splits a gap into one for each of its devices. A gap of all devices stays one, and names none."""
     if not gap.uuids or set(gap.uuids) == history.present:
         return [gap._replace(uuids=())]
     return [gap._replace(uuids=(uuid,)) for uuid in gap.uuids]
 
 
 def gap_event(gap: Gap) -> Event:
+    """Makes the event `ci.gpu.gap`, for a gap that `split_gap` has given."""
     attributes = {
         "gpu.gap.duration_ms": gap.duration_ns / NS_PER_MS,
         "gpu.gap.reason": gap.reason,
@@ -156,19 +209,20 @@ def gap_event(gap: Gap) -> Event:
 
 
 def fault_event(fault: Fault) -> Event:
+    """Makes the event `ci.gpu.fault`."""
     attributes = {
         "gpu.uuid": fault.uuid,
         "gpu.fault.kind": fault.kind,
         "gpu.fault.blame": fault.blame,
         "gpu.fault.code": fault.code,
         "gpu.fault.message": fault.message,
-        "gpu.fault.preexisting": fault.preexisting or None,
+        "gpu.fault.preexisting": True if fault.preexisting else None,
     }
     return Event(fault.time_ns, "ci.gpu.fault", wire_attributes(attributes))
 
 
-def _join(pieces: Iterable[Gap]) -> Iterator[Gap]:
-    """Pieces of one gap, which touch and have the same reason and device, become one."""
+def _join_pieces(pieces: Iterable[Gap]) -> Iterator[Gap]:
+    """Joins the gaps that touch, and have the same reason and device."""
     latest: dict[tuple[object, ...], Gap] = {}
     for piece in sorted(pieces):
         key = (piece.reason, piece.uuids)

@@ -1,4 +1,7 @@
-"""Spans as plain values, and where each hangs. Ids are worked out from the run's id, so they never change."""
+"""Spans as plain values, with their ids and their parents.
+
+The ids are worked out from the run's id, so a span that is sent twice has the same ones.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,6 +11,7 @@ from ci_gpu.model.records import RunStart
 from ci_gpu.version import __version__
 
 MAX_TEXT_CHARACTERS = 1024
+INT64_LIMIT = 1 << 63  # a number this large, or NaN, cannot be sent
 _KINDS = {"job": "gpu-job", "samples": "gpu-samples", "phase": "gpu-phase", "test": "gpu-test"}
 _ODD_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # odd, so that no two serial numbers give the same id
 
@@ -17,6 +21,7 @@ _ATTRIBUTE_BYTES = 12
 _NUMBER_BYTES = 7
 
 RawAttributes = Mapping[str, str | float | None]
+"""Attributes before `wire_attributes` has rounded them and dropped the unknown ones."""
 
 
 class Event(NamedTuple):
@@ -49,45 +54,49 @@ class Span(NamedTuple):
 
     @property
     def is_error(self) -> bool:
+        """Whether its status is Error."""
         return "error.type" in self.attributes
 
 
 def wire_text(text: str) -> str:
-    """Short enough for any back end, and valid UTF-8, which a name taken from the system may not be."""
+    """Makes text short enough for any back end, and valid UTF-8, which a system's names may not be."""
     return text[:MAX_TEXT_CHARACTERS].encode(errors="replace").decode()
 
 
 def wire_attributes(values: RawAttributes) -> dict[str, str | int | bool]:
-    """Strings, booleans and 64-bit integers. What is unknown, or no number, is left out."""
+    """Converts values to strings, booleans and 64-bit integers, and leaves out those that are unknown."""
     attributes: dict[str, str | int | bool] = {}
     for name, value in values.items():
         if isinstance(value, str):
             attributes[name] = wire_text(value)
-        elif value is not None and abs(value) < 1 << 63:
+        elif value is not None and abs(value) < INT64_LIMIT:
             attributes[name] = value if isinstance(value, int) else round(value)
     return attributes
 
 
 def whole_percent(percent: float | None) -> float | None:
-    """A measured 0 means idle, so nothing else may round to it."""
-    return 1 if percent is not None and 0 < percent < 1 else percent
+    """Raises a percentage between 0 and 1 to 1. A 0 means idle, so nothing else may be rounded to it."""
+    if percent is None:
+        return None
+    return 1 if 0 < percent < 1 else percent
 
 
 def attributes_bytes(attributes: Attributes) -> int:
-    """At least what they take on the wire."""
-    return sum(
-        _ATTRIBUTE_BYTES
-        + len(name.encode())
-        + (len(value.encode()) if isinstance(value, str) else _NUMBER_BYTES)
-        for name, value in attributes.items()
-    )
+    """An upper bound on the bytes that attributes take on the wire."""
+    total_bytes = 0
+    for name, value in attributes.items():
+        value_bytes = len(value.encode()) if isinstance(value, str) else _NUMBER_BYTES
+        total_bytes += _ATTRIBUTE_BYTES + len(name.encode()) + value_bytes
+    return total_bytes
 
 
 def event_bytes(event: Event) -> int:
+    """An upper bound on the bytes that an event takes on the wire."""
     return _EVENT_BYTES + len(event.name) + attributes_bytes(event.attributes)
 
 
 def resource_of(run: RunStart) -> Attributes:
+    """The attributes of the run's resource, which is OpenTelemetry's word for the sender."""
     resource = {
         "service.name": "ci-gpu",
         "ci.gpu.version": run.version or __version__,
@@ -104,17 +113,18 @@ class SpanMaker:
 
     def __init__(self, run: RunStart) -> None:
         self._seed = int(run.run_id, 16)
-        self._shared = wire_attributes(
-            {
-                **run.job.span_attributes,
-                "gpu.scope": "simulated" if run.simulated else "container-visible-devices",
-            }
-        )
-        self._ci_parent = Context(run.parent.trace_id, run.parent.span_id) if run.parent else None
-        self._is_nested = bool(run.parent and not run.parent.link_only)
-        self._trace_state = run.parent.trace_state if run.parent and self._is_nested else None
-        own_root = Context(self._trace_id(0), self._span_id("job", 0))
-        self._anchor = self._ci_parent if self._ci_parent and self._is_nested else own_root
+        scope = "simulated" if run.simulated else "container-visible-devices"
+        self._shared = wire_attributes({**run.job.span_attributes, "gpu.scope": scope})
+        # The span that the CI system gave as the job's, if it gave one.
+        self._ci_parent: Context | None = None
+        # The span that all others hang under: the CI system's, or else ci-gpu's own span of the job.
+        self._anchor = Context(self._trace_id(0), self._span_id("job", 0))
+        self._trace_state: str | None = None
+        if run.parent:
+            self._ci_parent = Context(run.parent.trace_id, run.parent.span_id)
+            if not run.parent.link_only:
+                self._anchor = self._ci_parent
+                self._trace_state = run.parent.trace_state
 
     def make(
         self,
@@ -125,10 +135,13 @@ class SpanMaker:
         attributes: RawAttributes,
         events: Sequence[Event] = (),
     ) -> Span:
-        """`serial` tells it from the run's others of its kind. `trace` is 0 until the budget is spent."""
-        context = Context(
-            self._trace_id(trace) if trace else self._anchor.trace_id, self._span_id(kind, serial)
-        )
+        """Makes a span of a kind: "job", "samples", "phase" or "test".
+
+        `serial` tells it from the run's others of that kind. `trace` is 0 until the first trace's budget is
+        spent; a span in a later trace has no parent, and links to the first.
+        """
+        trace_id = self._trace_id(trace) if trace else self._anchor.trace_id
+        context = Context(trace_id, self._span_id(kind, serial))
         link: Context | None
         if trace:
             parent_span_id = None
@@ -146,8 +159,14 @@ class SpanMaker:
         )
 
     def _trace_id(self, trace: int) -> str:
-        return f"{(self._seed + trace * _ODD_STRIDE) % (1 << 128) or 1:032x}"
+        return _hex_id(self._seed + trace * _ODD_STRIDE, bits=128)
 
     def _span_id(self, kind: str, serial: int) -> str:
         step = 1 + serial * len(_KINDS) + list(_KINDS).index(kind)
-        return f"{((self._seed >> 64) + self._seed + step * _ODD_STRIDE) % (1 << 64) or 1:016x}"
+        return _hex_id((self._seed >> 64) + self._seed + step * _ODD_STRIDE, bits=64)
+
+
+def _hex_id(number: int, bits: int) -> str:
+    """The number's lowest bits as an id. An id of all zeros is not valid."""
+    lowest = max(number % (1 << bits), 1)
+    return f"{lowest:0{bits // 4}x}"

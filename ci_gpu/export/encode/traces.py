@@ -1,4 +1,4 @@
-"""Spans as the body of an OTLP request.
+"""Encodes spans as the body of an OTLP request.
 
 They are built directly: the SDK's tracer would keep 128 events of a span, and none under an unsampled parent.
 """
@@ -22,19 +22,24 @@ _VALUE_FIELDS = {str: "string_value", int: "int_value", bool: "bool_value"}
 
 
 def encode_traces(spans: Sequence[Span], resource: Attributes) -> bytes:
-    """The SDK encodes the spans. Their many events go straight into its message, in a fifth of the time."""
+    """Encodes spans as the body of a request.
+
+    The SDK encodes the spans. Their many events are added straight to its message, in a fifth of the time.
+    """
     sdk_resource = Resource(resource)
     request = encode_spans([_sdk_span(span, sdk_resource) for span in spans])
-    for span, message in zip(spans, request.resource_spans[0].scope_spans[0].spans, strict=True):
+    messages = request.resource_spans[0].scope_spans[0].spans
+    for span, message in zip(spans, messages, strict=True):
         for time_ns, name, attributes in span.events:
             event = message.events.add(time_unix_nano=time_ns, name=name)
+            # Protobuf messages that are joined end to end read as one, with the attributes of them all.
             event.MergeFromString(b"".join(starmap(_event_with, attributes.items())))
     return request.SerializeToString()
 
 
 @lru_cache(1024, typed=True)
 def _event_with(name: str, value: str | int | bool) -> bytes:
-    """An event that has only this attribute. Most of a sample's repeat."""
+    """Encodes an event that has only this attribute. It is cached, since most of a sample's repeat."""
     event = trace_pb2.Span.Event()
     setattr(event.attributes.add(key=name).value, _VALUE_FIELDS[type(value)], value)
     return event.SerializeToString()
@@ -57,4 +62,7 @@ def _sdk_span(span: Span, resource: Resource) -> ReadableSpan:
 
 def _context(trace_id: str, span_id: str, trace_state: str | None = None) -> SpanContext:
     state = TraceState.from_header([trace_state] if trace_state else [])
-    return SpanContext(int(trace_id, 16), int(span_id, 16), False, TraceFlags(TraceFlags.SAMPLED), state)
+    flags = TraceFlags(TraceFlags.SAMPLED)
+    return SpanContext(
+        int(trace_id, 16), int(span_id, 16), is_remote=False, trace_flags=flags, trace_state=state
+    )

@@ -1,9 +1,10 @@
-"""The bearer token that CI_GPU_TOKEN_COMMAND prints."""
+"""Gets the bearer token that CI_GPU_TOKEN_COMMAND prints."""
 
 import base64
 import contextlib
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -17,11 +18,15 @@ from ci_gpu.system.clock import Clock
 
 _MAX_OUTPUT_BYTES = 1 << 16
 _ASSUMED_LIFETIME_S = 300  # of a token that does not say
+_LONGEST_LIFETIME_S = 86_400
 _USED_SHARE_OF_LIFETIME = 0.8
+_POLL_MS = 50
+_SCHEME = re.compile(r"^bearer( |$)", re.IGNORECASE)
+_TOKEN = re.compile(r"[!-~]+")  # one word of printable ASCII
 
 
 class BearerToken:
-    """Runs the command again before the token expires."""
+    """A token that a command prints. The command is run again before the token expires."""
 
     def __init__(self, command: str, environ: Mapping[str, str], clock: Clock) -> None:
         self._command = command
@@ -33,34 +38,36 @@ class BearerToken:
         self._process: subprocess.Popen[bytes] | None = None
 
     def get(self) -> str:
-        """Raises UserError, whose message holds neither the command nor its output."""
+        """Returns a valid token. Raises UserError, whose message has neither the command nor its output."""
         if self._clock.now_ns() >= self._renew_at_ns:
             asked_ns = self._clock.now_ns()
             self._token = _token_in(self._run())
-            self._renew_at_ns = asked_ns + round(
-                _lifetime_s(self._token) * _USED_SHARE_OF_LIFETIME * NS_PER_S
-            )
+            used_for_s = _lifetime_s(self._token) * _USED_SHARE_OF_LIFETIME
+            self._renew_at_ns = asked_ns + round(used_for_s * NS_PER_S)
         return self._token
 
     def forget(self) -> None:
+        """Makes the next `get` run the command again."""
         self._renew_at_ns = 0
 
     def abandon(self) -> None:
-        """Any thread may call it, so that a command that hangs does not outlive ci-gpu."""
+        """Kills the command and runs no other, so that none outlives ci-gpu. Any thread may call it."""
         self._is_abandoned = True
         self._kill_command()
 
     def _kill_command(self) -> None:
-        if (process := self._process) and process.returncode is None:
+        process = self._process
+        if process and process.returncode is None:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
 
     def _run(self) -> bytes:
+        """Runs the command, and returns what it printed."""
         if self._is_abandoned:
             raise UserError("the token command did not end in time")
         deadline = time.monotonic() + timeouts.TOKEN_COMMAND_S
         try:
-            self._process = process = subprocess.Popen(
+            process = subprocess.Popen(
                 self._command,
                 shell=True,
                 env=self._environ,
@@ -71,6 +78,7 @@ class BearerToken:
             )
         except OSError as error:
             raise UserError(f"cannot run the token command: {error.strerror}") from None
+        self._process = process
         with process:
             try:
                 output = _read_output(process, deadline)
@@ -87,14 +95,14 @@ class BearerToken:
 
 
 def _read_output(process: subprocess.Popen[bytes], deadline: float) -> bytes:
-    """Stops when the command ends, since a helper that it leaves behind can keep the pipe open."""
+    """Reads until the command ends, since a process that it leaves behind can keep the pipe open."""
     assert process.stdout
     output = b""
     poller = select.poll()
     poller.register(process.stdout, select.POLLIN)
     while time.monotonic() < deadline:
         has_ended = process.poll() is not None
-        if poller.poll(0 if has_ended else 50):
+        if poller.poll(0 if has_ended else _POLL_MS):
             chunk = os.read(process.stdout.fileno(), _MAX_OUTPUT_BYTES)
             output += chunk
             if len(output) > _MAX_OUTPUT_BYTES:
@@ -107,18 +115,20 @@ def _read_output(process: subprocess.Popen[bytes], deadline: float) -> bytes:
 
 
 def _token_in(output: bytes) -> str:
-    words = output.decode(errors="replace").split()
-    if words and words[0].lower() == "bearer":
-        del words[0]
-    if len(words) != 1 or not (words[0].isascii() and words[0].isprintable()):
+    """Takes the token out of the command's output, which may have "Bearer" before it."""
+    text = " ".join(output.decode(errors="replace").split())
+    token = _SCHEME.sub("", text)
+    if not _TOKEN.fullmatch(token):
         raise UserError("the token command must print one token and nothing else")
-    return words[0]
+    return token
 
 
 def _lifetime_s(token: str) -> float:
-    """What is left of a JSON Web Token's life."""
+    """For how long a JSON Web Token stays valid. Any other token gets an assumed time."""
     try:
-        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
-        return max(0.0, min(float(claims["exp"]) - time.time(), 86400))
+        payload = token.split(".")[1]
+        claims = json.loads(base64.urlsafe_b64decode(payload + "=="))
+        left_s = float(claims["exp"]) - time.time()
+        return max(0.0, min(left_s, _LONGEST_LIFETIME_S))
     except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
         return _ASSUMED_LIFETIME_S

@@ -15,14 +15,14 @@ from ci_gpu.system.clock import Clock
 
 
 class Transport(Protocol):
-    """HTTP or gRPC. It makes one attempt and keeps the answer, which the SDK's own exporters do not."""
+    """A way to send requests: HTTP or gRPC. Unlike the SDK's exporters, it returns the receiver's answer."""
 
     def send(self, body: bytes, headers: Mapping[str, str]) -> Outcome:
-        """One request, which ends within the endpoint's timeout."""
+        """Makes one attempt at a request, which ends within the endpoint's timeout."""
 
 
 class Client:
-    """Adds the headers and the token to each request."""
+    """Sends requests to one endpoint, with its headers and its token."""
 
     def __init__(self, endpoint: Endpoint, environ: Mapping[str, str], clock: Clock) -> None:
         self.endpoint = endpoint
@@ -36,23 +36,26 @@ class Client:
                 self._headers()
 
     def abandon(self) -> None:
-        """Any thread may call it, when the process is about to end."""
+        """Kills the token's command, when ci-gpu is about to end. Any thread may call it."""
         if self._token:
             self._token.abandon()
 
     def connect(self) -> Outcome | None:
-        """Returns the failure, if any. It comes before encoding, and does not touch the network."""
+        """Sets the transport up, without touching the network. Returns the failure, if there is one."""
+        if self._transport:
+            return None
         try:
-            self._transport = self._transport or _open_transport(self.endpoint)
+            self._transport = _open_transport(self.endpoint)
         except UserError as error:
             return Outcome("down", str(error))
         return None
 
     def send(self, body: bytes) -> Outcome:
+        """Sends a request, and once more with a new token if it is unauthorized. Call `connect` first."""
         assert self._transport
         try:
             outcome = self._transport.send(body, self._headers())
-            if outcome.verdict == "unauthorized" and self._token:
+            if outcome.kind == "unauthorized" and self._token:
                 self._token.forget()
                 outcome = self._transport.send(body, self._headers())
         except UserError as error:
@@ -65,15 +68,15 @@ class Client:
 
 
 def _open_transport(endpoint: Endpoint) -> Transport:
-    # The SDK logs a malformed value whole.
+    """Loads OpenTelemetry, and makes the endpoint's transport. Raises UserError if that fails."""
+    # The SDK would log a malformed value whole, and it may be a secret.
     logger = logging.getLogger("opentelemetry")
     logger.handlers = [logging.NullHandler()]
     logger.propagate = False
-    for kind in ("certificate", "client_certificate", "client_key"):
-        path = getattr(endpoint, kind)
-        if path and endpoint.url.startswith("https") and not os.access(path, os.R_OK):
-            raise UserError(f"the file that OTEL_EXPORTER_OTLP_{kind.upper()} names cannot be read")
+    if endpoint.url.startswith("https"):
+        _check_tls_files(endpoint)
     try:
+        # Now, so that a missing library is reported as this endpoint's failure.
         importlib.import_module(f"ci_gpu.export.encode.{endpoint.signal}")
         if endpoint.protocol == "grpc":
             from ci_gpu.export.transport.grpc import GrpcTransport
@@ -86,3 +89,14 @@ def _open_transport(endpoint: Endpoint) -> Transport:
         raise UserError(f"OpenTelemetry's exporter is not installed: no module {error.name}") from None
     except Exception as error:  # it reads variables of its own, and its message could quote one
         raise UserError(f"OpenTelemetry's exporter did not start: {type(error).__name__}") from None
+
+
+def _check_tls_files(endpoint: Endpoint) -> None:
+    paths = {
+        "CERTIFICATE": endpoint.certificate,
+        "CLIENT_CERTIFICATE": endpoint.client_certificate,
+        "CLIENT_KEY": endpoint.client_key,
+    }
+    for option, path in paths.items():
+        if path and not os.access(path, os.R_OK):
+            raise UserError(f"the file that OTEL_EXPORTER_OTLP_{option} names cannot be read")

@@ -1,8 +1,9 @@
-"""Where each signal goes, from the settings or else from OpenTelemetry's variables.
+"""Finds where each signal goes, from the settings or else from OpenTelemetry's variables.
 
 No message here repeats a value: a URL or a header can hold a secret.
 """
 
+import contextlib
 import os
 import re
 from binascii import b2a_base64
@@ -10,6 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from ci_gpu.ci.systems import may_inherit_grpc_endpoint
 from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.model.units import parse_number
 from ci_gpu.recording.checkpoint import Signal
@@ -37,28 +39,34 @@ class Endpoint(NamedTuple):
 
     @property
     def label(self) -> str:
-        """Safe to show. Some services put their key in the path or the query."""
+        """The URL's scheme and host, which are safe to show. Some services put a key in the rest."""
         parts = urlsplit(self.url)
         return f"{parts.scheme}://{parts.netloc}"
 
     @property
     def is_local(self) -> bool:
-        """If so, no proxy could reach it."""
+        """Whether the receiver is on this host, where no proxy could reach it."""
         return bool(re.match(_LOCAL_HOST, urlsplit(self.url).netloc))
 
 
 class _Variables:
-    """OTEL_EXPORTER_OTLP_*, where a signal's own form wins."""
+    """Reads the variables OTEL_EXPORTER_OTLP_*. A signal's own, such as *_TRACES_HEADERS, comes first."""
 
     def __init__(self, environ: Mapping[str, str], signal: Signal) -> None:
         self._environ = environ
         self._own_prefix = f"{_PREFIX}{signal.upper()}_"
 
     def is_own(self, option: str) -> bool:
+        """Whether the option is set for this signal alone."""
         return bool(self._environ.get(self._own_prefix + option, "").strip())
 
     def name(self, option: str) -> str:
+        """The name of the variable that gives the option."""
         return (self._own_prefix if self.is_own(option) else _PREFIX) + option
+
+    def get(self, option: str) -> str | None:
+        """The option's value, or None if it is empty or not set."""
+        return self[option] or None
 
     def __getitem__(self, option: str) -> str:
         return self._environ.get(self.name(option), "").strip()
@@ -74,9 +82,12 @@ def find_endpoint(
     if why_turned_off(signal, settings, environ):
         return None
     otel = _Variables({} if settings.endpoint else environ, signal)
-    if not (settings.endpoint or otel["ENDPOINT"]):
+    if settings.endpoint:
+        parts = _split_url(settings.endpoint, "CI_GPU_ENDPOINT", otel)
+    elif otel["ENDPOINT"]:
+        parts = _split_url(otel["ENDPOINT"], otel.name("ENDPOINT"), otel)
+    else:
         return None
-    parts = _split_url(settings.endpoint, otel)
     protocol = settings.protocol or _protocol(otel, parts, environ, warn)
     if settings.endpoint:
         headers = _headers(settings.headers or "", "CI_GPU_HEADERS", warn)
@@ -85,24 +96,32 @@ def find_endpoint(
         headers = _headers(otel["HEADERS"], otel.name("HEADERS"), warn)
         token_command = None
     path = parts.path
-    is_vllms = signal == "traces" and settings.endpoint == environ.get("CI_INFRA_OTEL_ENDPOINT", "").strip()
-    if not (otel.is_own("ENDPOINT") or (is_vllms and path)):  # those two are full URLs
+    if not otel.is_own("ENDPOINT") and not _is_vllm_url(signal, settings, environ, parts):
         path = path.rstrip("/").removesuffix("/v1/traces") + f"/v1/{signal}"
+    host = parts.netloc.rpartition("@")[2]
     return Endpoint(
-        signal,
-        parts._replace(netloc=parts.netloc.rpartition("@")[2], path=path, fragment="").geturl(),
-        protocol,
-        _basic_authorization(parts) | headers,
-        _compression(otel, warn),
-        _timeout_s(otel, warn),
-        otel["CERTIFICATE"] or _trusted_bundle(environ),
-        otel["CLIENT_CERTIFICATE"] or None,
-        otel["CLIENT_KEY"] or None,
-        token_command,
+        signal=signal,
+        url=parts._replace(netloc=host, path=path, fragment="").geturl(),
+        protocol=protocol,
+        headers=_basic_authorization(parts) | headers,
+        compression=_compression(otel, warn),
+        timeout_s=_timeout_s(otel, warn),
+        certificate=_certificate(otel, environ),
+        client_certificate=otel.get("CLIENT_CERTIFICATE"),
+        client_key=otel.get("CLIENT_KEY"),
+        token_command=token_command,
     )
 
 
+def _is_vllm_url(signal: Signal, settings: Settings, environ: Mapping[str, str], parts: SplitResult) -> bool:
+    """Whether the endpoint is the full URL to which vLLM's CI sends spans, so that it gets no path added."""
+    if signal != "traces" or not parts.path:
+        return False
+    return settings.endpoint == environ.get("CI_INFRA_OTEL_ENDPOINT", "").strip()
+
+
 def is_sdk_disabled(environ: Mapping[str, str]) -> bool:
+    """Whether OTEL_SDK_DISABLED turns all of OpenTelemetry off."""
     return environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
 
 
@@ -126,55 +145,86 @@ def tell_withheld_credentials(settings: Settings, warn: Warn) -> None:
             warn(f"{variable} is not used: it is only for CI_GPU_ENDPOINT, which is not set")
 
 
-def _split_url(own_url: str | None, otel: _Variables) -> SplitResult:
-    url = own_url or otel["ENDPOINT"]
+def _split_url(url: str, variable: str, otel: _Variables) -> SplitResult:
+    """Parses the URL that a variable gives, which may lack its scheme. Raises UserError for a bad one."""
     if "://" not in url:
-        is_local = re.match(_LOCAL_HOST, url) and not otel["CERTIFICATE"]
-        url = ("http://" if is_local or otel["INSECURE"].lower() == "true" else "https://") + url
-    try:
+        url = f"{_default_scheme(url, otel)}://{url}"
+    with contextlib.suppress(ValueError):
         parts = urlsplit(url)
-        # An @ after the host means that a password with a bare / or # in it was taken for the host.
-        has_stray_at = url.count("@") > parts.netloc.count("@")
-        has_host = re.fullmatch(r"[\w.:-]+", parts.hostname or "") and not has_stray_at
-        if parts.scheme in ("http", "https") and has_host and parts.port != 0 and url.isprintable():
+        if url.isprintable() and _is_usable(url, parts):
             return parts
-    except ValueError:
-        pass
-    name = "CI_GPU_ENDPOINT" if own_url else otel.name("ENDPOINT")
-    raise UserError(f"{name}: expected a URL such as https://collector:4318")
+    raise UserError(f"{variable}: expected a URL such as https://collector:4318")
+
+
+def _default_scheme(address: str, otel: _Variables) -> str:
+    if otel["INSECURE"].lower() == "true":
+        return "http"
+    if otel["CERTIFICATE"]:
+        return "https"
+    return "http" if re.match(_LOCAL_HOST, address) else "https"
+
+
+def _is_usable(url: str, parts: SplitResult) -> bool:
+    """Whether the URL has a scheme, a host and a port to send to. Raises ValueError for a bad port."""
+    if parts.scheme not in ("http", "https"):
+        return False
+    # An @ after the host means that a password with a bare / or # in it was taken for the host.
+    if url.count("@") > parts.netloc.count("@"):
+        return False
+    if parts.hostname is None or parts.port == 0:
+        return False
+    return re.fullmatch(r"[\w.:-]+", parts.hostname) is not None
 
 
 def _protocol(otel: _Variables, parts: SplitResult, environ: Mapping[str, str], warn: Warn) -> str:
     named = otel["PROTOCOL"].lower()
-    # A Buildkite agent passes its own endpoint on to the job, and its own default is gRPC.
-    from_agent = "BUILDKITE_JOB_ID" in environ and otel["ENDPOINT"] and parts.port == GRPC_PORT
-    if named == "grpc" or (from_agent and not named):
+    if not named:
+        return "grpc" if _is_agents_grpc_endpoint(otel, parts, environ) else "http/protobuf"
+    if named == "grpc":
         return "grpc"
-    if named not in ("", "http", "http/protobuf"):
+    if named not in ("http", "http/protobuf"):
         warn(f"{otel.name('PROTOCOL')}: expected http/protobuf or grpc; using http/protobuf")
     return "http/protobuf"
 
 
+def _is_agents_grpc_endpoint(otel: _Variables, parts: SplitResult, environ: Mapping[str, str]) -> bool:
+    """Whether the endpoint looks like one that a CI agent, whose own default is gRPC, has passed on."""
+    if not otel["ENDPOINT"]:
+        return False
+    return parts.port == GRPC_PORT and may_inherit_grpc_endpoint(environ)
+
+
 def _basic_authorization(parts: SplitResult) -> dict[str, str]:
-    if not (parts.username or parts.password):
+    """The header for the user and password in a URL, if it has any."""
+    if not parts.username and not parts.password:
         return {}
     pair = unquote(f"{parts.username}:{parts.password or ''}").encode(errors="replace")
     return {"authorization": "Basic " + b2a_base64(pair, newline=False).decode()}
 
 
 def _headers(text: str, variable: str, warn: Warn) -> dict[str, str]:
+    """Reads `KEY=VALUE` entries, parted by commas or line ends. A bad one is reported and left out."""
     headers = {}
-    for position, entry in enumerate(filter(str.strip, re.split(r"[,\r\n]", text)), start=1):
+    entries = filter(str.strip, re.split(r"[,\r\n]", text))
+    for position, entry in enumerate(entries, start=1):
         name, equals, value = (unquote(part).strip() for part in entry.partition("="))
-        if equals and re.fullmatch(r"[\w.-]+", name, re.ASCII) and value.isascii() and value.isprintable():
+        if equals and _is_valid_header(name, value):
             headers[name.lower()] = value
         else:
             warn(f"{variable}: entry {position} is not KEY=VALUE in printable ASCII, and is left out")
     return headers
 
 
+def _is_valid_header(name: str, value: str) -> bool:
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        return False
+    return value.isascii() and value.isprintable()
+
+
 def _compression(otel: _Variables, warn: Warn) -> str:
-    named = otel["COMPRESSION"].lower() or "gzip"
+    named = otel["COMPRESSION"].lower()
+    if not named:
+        return "gzip"
     if named in ("gzip", "deflate", "none"):
         return named
     warn(f"{otel.name('COMPRESSION')}: expected gzip, deflate or none; using gzip")
@@ -189,11 +239,14 @@ def _timeout_s(otel: _Variables, warn: Warn) -> float:
     except UserError:
         warn(f"{otel.name('TIMEOUT')}: expected a number of milliseconds; using the default")
         return timeouts.REQUEST_S
-    return min(
-        milliseconds / 1000 or timeouts.LONGEST_REQUEST_S, timeouts.LONGEST_REQUEST_S
-    )  # 0 means no limit
+    if milliseconds == 0:  # OpenTelemetry's way to say "no limit"
+        return timeouts.LONGEST_REQUEST_S
+    return min(milliseconds / 1000, timeouts.LONGEST_REQUEST_S)
 
 
-def _trusted_bundle(environ: Mapping[str, str]) -> str | None:
+def _certificate(otel: _Variables, environ: Mapping[str, str]) -> str | None:
+    """The file of certificates to trust: OpenTelemetry's, else the job's own bundle, if there is one."""
+    if otel["CERTIFICATE"]:
+        return otel["CERTIFICATE"]
     paths = (environ.get(name, "") for name in ("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"))
     return next(filter(os.path.isfile, paths), None)

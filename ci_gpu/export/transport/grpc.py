@@ -1,4 +1,4 @@
-"""OTLP over gRPC: one attempt, by a deadline."""
+"""Sends an OTLP request over gRPC, in one attempt with a deadline."""
 
 import contextlib
 import os
@@ -9,15 +9,20 @@ from urllib.parse import urlsplit
 
 from ci_gpu.export.transport import outcome
 from ci_gpu.export.transport.endpoint import GRPC_PORT, Endpoint
-from ci_gpu.export.transport.outcome import Outcome, Verdict
+from ci_gpu.export.transport.outcome import Outcome, OutcomeKind
 from ci_gpu.version import __version__
 
-_VERDICTS: dict[str, Verdict] = {
+_KINDS_BY_CODE: dict[str, OutcomeKind] = {
     "UNAUTHENTICATED": "unauthorized",
     "UNIMPLEMENTED": "down",
     "INVALID_ARGUMENT": "invalid",
+    "ABORTED": "busy",
+    "CANCELLED": "busy",
+    "DATA_LOSS": "busy",
+    "OUT_OF_RANGE": "busy",
+    "UNAVAILABLE": "busy",
 }
-_VERDICTS |= dict.fromkeys(("ABORTED", "CANCELLED", "DATA_LOSS", "OUT_OF_RANGE", "UNAVAILABLE"), "busy")
+# By words in the error's details. The first that matches counts.
 _CONNECTION_FAILURES = {
     "connection refused": outcome.REFUSED_CONNECTION,
     "certificate_verify_failed": outcome.UNTRUSTED,
@@ -32,7 +37,10 @@ _METHODS = {
 
 
 class GrpcTransport:
-    """It takes no headers or certificates from the environment, which may be meant for another host."""
+    """Sends requests to one endpoint over gRPC.
+
+    It takes no headers or certificates from the environment, which may be meant for another host.
+    """
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
@@ -40,16 +48,19 @@ class GrpcTransport:
             self._open()
 
     def send(self, body: bytes, headers: Mapping[str, str]) -> Outcome:
+        """Makes one call, and opens a new channel if the receiver is down."""
         import grpc
 
         # gRPC raises unless a header whose name ends so is given as bytes.
-        metadata = tuple((k, v.encode() if k.endswith("-bin") else v) for k, v in headers.items())
+        metadata = tuple(
+            (name, value.encode() if name.endswith("-bin") else value) for name, value in headers.items()
+        )
         export: Any = self._channel.unary_unary(_METHODS[self._endpoint.signal])
         try:
             return outcome.accepted(export(body, metadata=metadata, timeout=self._endpoint.timeout_s))
         except grpc.RpcError as error:
             failure = _failure(error, self._endpoint)
-        if failure.verdict == "down":  # a channel that has failed would sit out a back-off of its own
+        if failure.kind == "down":  # a channel that has failed would sit out a back-off of its own
             self._channel.close()
             self._open()
         return failure
@@ -59,9 +70,8 @@ class GrpcTransport:
 
         endpoint = self._endpoint
         parts = urlsplit(self._endpoint.url)
-        compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}.get(
-            endpoint.compression
-        )
+        compressions = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
+        compression = compressions.get(endpoint.compression)
         options = (
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_retries", 0),
@@ -69,19 +79,24 @@ class GrpcTransport:
             ("grpc.primary_user_agent", f"ci-gpu/{__version__}"),
         )
         if parts.scheme == "http":
-            target = parts.netloc + ("" if parts.port else f":{GRPC_PORT}")
+            target = parts.netloc if parts.port else f"{parts.netloc}:{GRPC_PORT}"
             self._channel = grpc.insecure_channel(target, options, compression)
         else:
-            files = (endpoint.certificate, endpoint.client_key, endpoint.client_certificate)
             credentials = grpc.ssl_channel_credentials(
-                *(Path(path).read_bytes() if path else None for path in files)
+                root_certificates=_read_if_named(endpoint.certificate),
+                private_key=_read_if_named(endpoint.client_key),
+                certificate_chain=_read_if_named(endpoint.client_certificate),
             )
             self._channel = grpc.secure_channel(parts.netloc, credentials, options, compression)
 
 
+def _read_if_named(path: str | None) -> bytes | None:
+    return Path(path).read_bytes() if path else None
+
+
 @contextlib.contextmanager
 def _quiet_core() -> Iterator[None]:
-    """gRPC's core writes to stderr, at a failed handshake and at a fork, unless told not to as it starts."""
+    """Keeps gRPC's core, which starts in this block, from writing to stderr at a failure or a fork."""
     wanted = {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0"}
     for name, value in wanted.items():
         os.putenv(name, value)  # not in os.environ, from which children get their environment
@@ -96,21 +111,27 @@ def _quiet_core() -> Iterator[None]:
 
 
 def _failure(error: Any, endpoint: Endpoint) -> Outcome:
+    """Turns a `grpc.RpcError` into an outcome."""
     code = error.code().name
     details = (error.details() or "").lower()
     if code == "DEADLINE_EXCEEDED":
         return outcome.timed_out(endpoint.timeout_s)
     if code == "UNAVAILABLE" and details.startswith(("failed to connect", "dns", "errors resolving")):
-        return next(
-            (known for words, known in _CONNECTION_FAILURES.items() if words in details), outcome.UNKNOWN_HOST
-        )
+        return _connection_failure(details)
     retry_after_s = _retry_after_s(dict(error.trailing_metadata() or ()))
-    return Outcome(
-        _VERDICTS.get(code, "refused" if retry_after_s is None else "busy"), f"gRPC {code}", retry_after_s
-    )
+    usual_kind: OutcomeKind = "refused" if retry_after_s is None else "busy"
+    return Outcome(_KINDS_BY_CODE.get(code, usual_kind), f"gRPC {code}", retry_after_s)
+
+
+def _connection_failure(details: str) -> Outcome:
+    for words, failure in _CONNECTION_FAILURES.items():
+        if words in details:
+            return failure
+    return outcome.UNKNOWN_HOST
 
 
 def _retry_after_s(trailers: Mapping[str, bytes]) -> float | None:
+    """The pause that the receiver asks for, in either of the two trailers that can carry it."""
     from google.protobuf.message import DecodeError
     from google.rpc import error_details_pb2, status_pb2
 

@@ -1,4 +1,4 @@
-"""OTLP over HTTP: one attempt, by a deadline."""
+"""Sends an OTLP request over HTTP, in one attempt with a deadline."""
 
 import contextlib
 import gzip
@@ -19,29 +19,36 @@ from requests.adapters import HTTPAdapter
 
 from ci_gpu.export.transport import outcome
 from ci_gpu.export.transport.endpoint import GRPC_PORT, Endpoint
-from ci_gpu.export.transport.outcome import Outcome, Verdict
+from ci_gpu.export.transport.outcome import Outcome, OutcomeKind
 from ci_gpu.version import __version__
 
 _MAX_ANSWER_BYTES = 1 << 16
 _COMPRESSION_LEVEL = 3  # higher ones take twice the time to save a few percent
-_VERDICTS: dict[int, Verdict] = {
+_KINDS_BY_STATUS: dict[int, OutcomeKind] = {
     400: "invalid",
     401: "unauthorized",
     404: "down",
     405: "down",
     407: "down",
+    408: "busy",
     415: "down",
+    429: "busy",
+    502: "busy",
+    503: "busy",
+    504: "busy",
 }
-_VERDICTS |= dict.fromkeys((408, 429, 502, 503, 504), "busy")
 
 
 class HttpTransport:
-    """It takes no headers or certificates from the environment, which may be meant for another host."""
+    """Sends requests to one endpoint over HTTP.
+
+    It takes no headers or certificates from the environment, which may be meant for another host.
+    """
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._adapter = _DeadlineAdapter()
-        session = self._session = _Session()
+        session = _SessionWithoutRedirects()
         session.mount(f"{urlsplit(endpoint.url).scheme}://", self._adapter)
         session.trust_env = not endpoint.is_local  # for the proxy
         session.auth = lambda request: request  # or ~/.netrc would replace the Authorization header
@@ -53,40 +60,59 @@ class HttpTransport:
         )
         if endpoint.compression != "none":
             session.headers["Content-Encoding"] = endpoint.compression
+        self._session = session
 
     def send(self, body: bytes, headers: Mapping[str, str]) -> Outcome:
+        """Posts one request, and cuts its answer off at the endpoint's timeout."""
         endpoint = self._endpoint
-        if endpoint.compression != "none":
-            body = (gzip if endpoint.compression == "gzip" else zlib).compress(body, _COMPRESSION_LEVEL)
+        body = _compressed(body, endpoint.compression)
         with self._adapter.deadline(endpoint.timeout_s) as passed:
             try:
-                with self._session.post(
-                    endpoint.url,
-                    body,
-                    headers=dict(headers),
-                    timeout=endpoint.timeout_s,
-                    verify=endpoint.certificate or True,
-                    stream=True,
-                ) as response:
-                    answer = _judge(response, response.raw.read(_MAX_ANSWER_BYTES, decode_content=True))
+                answer = self._post(body, headers)
             except Exception as error:  # those of requests, urllib3, http.client and ssl all come through
                 answer = _failure(error, endpoint)
             # An answer that was cut short can look complete.
             return outcome.timed_out(endpoint.timeout_s) if passed.is_set() else answer
 
+    def _post(self, body: bytes, headers: Mapping[str, str]) -> Outcome:
+        endpoint = self._endpoint
+        with self._session.post(
+            endpoint.url,
+            body,
+            headers=dict(headers),
+            timeout=endpoint.timeout_s,
+            verify=endpoint.certificate or True,
+            stream=True,
+        ) as response:
+            return _judge(response, response.raw.read(_MAX_ANSWER_BYTES, decode_content=True))
 
-class _Session(requests.Session):
+
+def _compressed(body: bytes, compression: str) -> bytes:
+    if compression == "gzip":
+        return gzip.compress(body, _COMPRESSION_LEVEL)
+    if compression == "deflate":
+        return zlib.compress(body, _COMPRESSION_LEVEL)
+    return body
+
+
+class _SessionWithoutRedirects(requests.Session):
+    """A session that follows no redirect, since that would take the headers to another host."""
+
     def get_redirect_target(self, resp: requests.Response) -> None:
-        """A redirect would take the headers to another host."""
+        """Finds no target in any response."""
 
 
 class _DeadlineAdapter(HTTPAdapter):
-    """A socket's timeout starts anew with each byte, so an answer that trickles has to be cut off."""
+    """An adapter that shuts the socket down at a deadline.
+
+    A socket's own timeout starts anew with each byte, so it never ends an answer that trickles.
+    """
 
     _socket: socket.socket | None = None
 
     @contextlib.contextmanager
     def deadline(self, timeout_s: float) -> Iterator[threading.Event]:
+        """Limits the request in this block to a time. Gives an event that is set once the time has passed."""
         self._passed = threading.Event()
         timer = threading.Timer(timeout_s, self._cut)
         timer.daemon = True
@@ -98,7 +124,10 @@ class _DeadlineAdapter(HTTPAdapter):
             self._socket = None
 
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
-        """The one hook that is given the connection pool in every release of requests."""
+        """Makes the pool's connections tell the adapter their socket, before they wait for an answer.
+
+        This is the one hook that is given the connection pool in every release of requests.
+        """
         super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
         adapter = self
 
@@ -114,24 +143,27 @@ class _DeadlineAdapter(HTTPAdapter):
 
     def _cut(self) -> None:
         self._passed.set()
-        if isinstance(open_socket := self._socket, socket.socket):
+        open_socket = self._socket
+        if isinstance(open_socket, socket.socket):
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(open_socket, socket.SHUT_RDWR)  # beneath TLS, which a read is using
 
 
 def _judge(response: requests.Response, body: bytes) -> Outcome:
+    """Turns an HTTP answer into an outcome."""
     status = response.status_code
     detail = f"HTTP {status} {phrases.get(status, '')}".strip()
-    if status < 200 or 300 <= status < 400:
-        return Outcome("down", f"{detail}; redirects are not followed")
     if status >= 400:
-        return Outcome(_VERDICTS.get(status, "refused"), detail, _retry_after_s(response))
+        return Outcome(_KINDS_BY_STATUS.get(status, "refused"), detail, _retry_after_s(response))
+    if not 200 <= status < 300:
+        return Outcome("down", f"{detail}; redirects are not followed")
     if response.headers.get("Content-Type", "").startswith("text/html") and b"<html" in body.lower():
         return Outcome("down", "it answered with a web page, so it is no OTLP receiver")
     return outcome.accepted(body)
 
 
 def _retry_after_s(response: requests.Response) -> float | None:
+    """The pause that Retry-After asks for, as a number of seconds or as a date."""
     text = response.headers.get("Retry-After", "").strip()
     with contextlib.suppress(OverflowError, ValueError):
         if text.replace(".", "", 1).isdecimal():
@@ -142,9 +174,9 @@ def _retry_after_s(response: requests.Response) -> float | None:
 
 
 def _failure(error: Exception, endpoint: Endpoint) -> Outcome:
-    causes: list[BaseException] = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
+    """Says in ci-gpu's own words why a request raised an error."""
+    causes = _chain_of_causes(error)
+    root_cause = causes[-1]
     via_proxy = " (through the proxy)" if isinstance(error, requests.exceptions.ProxyError) else ""
     for kind, known in (
         (ssl.SSLCertVerificationError, outcome.UNTRUSTED),
@@ -157,9 +189,19 @@ def _failure(error: Exception, endpoint: Endpoint) -> Outcome:
             return known._replace(detail=known.detail + via_proxy)
     if urlsplit(endpoint.url).port == GRPC_PORT:
         return Outcome("down", f"no HTTP answer; port {GRPC_PORT} usually needs the protocol grpc")
-    if isinstance(causes[-1], ConnectionError):
+    if isinstance(root_cause, ConnectionError):
         return Outcome("busy", "the connection was reset" + via_proxy)
     if any(isinstance(cause, BadStatusLine) for cause in causes):
         return Outcome("down", "its answer is not HTTP; a gRPC port needs the protocol grpc")
-    reason = getattr(causes[-1], "strerror", None) or type(causes[-1]).__name__
+    reason = getattr(root_cause, "strerror", None) or type(root_cause).__name__
     return Outcome("down", f"the request failed: {reason}{via_proxy}")
+
+
+def _chain_of_causes(error: BaseException) -> list[BaseException]:
+    """The error, then the one that led to it, and so on."""
+    causes = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in causes:
+        causes.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return causes

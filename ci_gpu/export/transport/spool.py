@@ -1,4 +1,4 @@
-"""The folder of span files that vLLM's CI uploads when a job ends."""
+"""Writes to the spool: the folder of span files that vLLM's CI uploads when a job ends."""
 
 import contextlib
 import json
@@ -13,14 +13,17 @@ _STATUS_ERROR = 2
 
 
 class Spool:
-    """A file per batch, renamed into place: their reader loses whatever follows a torn line."""
+    """One run's files in the spool, one for each batch."""
 
     def __init__(self, directory: str, run_id: str) -> None:
         self.directory = directory
         self._run_id = run_id
 
     def write(self, batch: Batch, spans: Iterable[Span]) -> None:
-        """Raises OSError."""
+        """Writes a batch's file. Raises OSError if it cannot.
+
+        The file is renamed into place, since the spool's reader loses whatever follows a torn line.
+        """
         os.makedirs(self.directory, exist_ok=True)
         draft = os.path.join(self.directory, f".ci-gpu-{self._run_id}-{os.getpid()}.tmp")
         try:
@@ -33,6 +36,7 @@ class Spool:
             raise
 
     def remove(self, batch: Batch) -> None:
+        """Deletes a batch's file, if there is one."""
         with contextlib.suppress(OSError):
             os.unlink(self._path(batch))
 
