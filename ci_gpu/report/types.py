@@ -12,6 +12,7 @@ from ci_gpu.model.findings import Level
 from ci_gpu.model.job import Delivery, JobStatus
 from ci_gpu.model.meters import MetricStats
 from ci_gpu.model.records import Failure, Fault, GapReason, Packing
+from ci_gpu.report.figures import TestFigure, declared_figures
 from ci_gpu.report.series import Series
 
 _T = TypeVar("_T")
@@ -193,29 +194,51 @@ class PhaseReport(NamedTuple):
 
 
 class TestReport(NamedTuple):
-    """One run of one test. Its fields are plain values, so that a `PackedList` can hold it."""
+    """One run of one test. Its fields are plain values, so that a `PackedList` can hold it.
+
+    A `TestFigure` in a field's annotation declares its attribute on the test's span and its place on the
+    HTML page. Nothing else has to list the field.
+    """
 
     id: str
     outcome: str | None
     start_ns: int
     duration_ns: int | None  # unknown only where another tool has dropped it from the JSON
-    utilization_mean: float | None  # of whole devices
-    memory_peak_bytes: int | None
+    utilization_mean: Annotated[float | None, TestFigure("%", "gpu.utilization.mean", scope="devices")]
+    memory_peak_bytes: Annotated[
+        int | None, TestFigure("B", "gpu.memory.peak", "Peak", always_has_column=True)
+    ]
     memory_basis: Literal["process", "device"] | None
-    memory_start_bytes: int | None
-    memory_end_bytes: int | None
-    framework_peak_bytes: int | None
+    memory_start_bytes: Annotated[
+        int | None, TestFigure("B", "gpu.memory.start", "Used at\u00a0start", always_has_column=True)
+    ]
+    memory_end_bytes: Annotated[
+        int | None, TestFigure("B", "gpu.memory.end", "At end", always_has_column=True)
+    ]
+    framework_peak_bytes: Annotated[int | None, TestFigure("B", "gpu.memory.framework_peak", "PyTorch peak")]
     uuid: str | None  # where it allocated the most, else read the highest; of the peak, the start and the end
-    memory_own_bytes: int | None = None  # its peak above what was live before and after it
-    memory_kept_bytes: int | None = None  # what it allocated and left live, such as a cached model
-    memory_held_bytes: int | None = None  # by its process, with the cache: known to be enough
-    memory_need_bytes: int | None = None  # the least that it takes of its fullest device on its own
+    # Its peak above what was live before and after it.
+    memory_own_bytes: Annotated[int | None, TestFigure("B", "gpu.memory.own", "Own memory")] = None
+    # What it allocated and left live, such as a cached model.
+    memory_kept_bytes: Annotated[int | None, TestFigure("B")] = None
+    # By its process, with the cache: known to be enough.
+    memory_held_bytes: Annotated[int | None, TestFigure("B", "gpu.memory.held")] = None
+    # The least that it takes of its fullest device on its own.
+    memory_need_bytes: Annotated[
+        int | None, TestFigure("B", "gpu.memory.need", "Need", readout="need", always_has_column=True)
+    ] = None
     memory_need_basis: NeedBasis | None = None
     # The whole job's use of the host while the test ran.
-    cpu_cores_mean: float | None = None
-    host_memory_peak_bytes: int | None = None
-    disk_bytes_per_s: int | None = None
-    network_bytes_per_s: int | None = None
+    cpu_cores_mean: Annotated[
+        float | None, TestFigure("cores", "host.cpu.mean_millicores", "CPU", scope="host")
+    ] = None
+    host_memory_peak_bytes: Annotated[
+        int | None, TestFigure("B", "host.memory.peak_bytes", "Host memory", scope="host")
+    ] = None
+    disk_bytes_per_s: Annotated[int | None, TestFigure("B/s", "host.disk.bytes_per_s", scope="host")] = None
+    network_bytes_per_s: Annotated[
+        int | None, TestFigure("B/s", "host.network.bytes_per_s", scope="host")
+    ] = None
     # Its need and what it held on each device, by UUID. None if it is all on `uuid`.
     memory_needs_bytes: Mapping[str, int] | None = None
     memory_held_by_uuid: Mapping[str, int] | None = None
@@ -225,9 +248,11 @@ class TestReport(NamedTuple):
     booked_need_bytes: int | None = None  # from its history or its marker, without headroom
     first_uuid: str | None = None  # the first device in its mask, if that is not the job's first
     # The rest stay out of the JSON, where each key is repeated for up to a million tests.
-    samples: Internal[int] = 0
+    samples: Annotated[Internal[int], TestFigure("samples", "gpu.sample.count")] = 0
     most_need_bytes: Internal[int | None] = None  # where an earlier peak of its process hides its need
-    utilization_max: Internal[float | None] = None
+    utilization_max: Annotated[
+        Internal[float | None], TestFigure("%", "gpu.utilization.max", scope="devices")
+    ] = None
     memory_peak_time_ns: Internal[int | None] = None
     finished: Internal[bool] = True  # False: it was still running when its process or the recording ended
     died: Internal[bool] = False  # it is unfinished because its process was seen to end
@@ -253,6 +278,9 @@ class TestReport(NamedTuple):
     def was_running_at(self, time_ns: int) -> bool:
         """Whether the time lies between its start and its end, both included."""
         return self.start_ns <= time_ns <= self.end_ns
+
+
+TEST_FIGURES = declared_figures(TestReport)
 
 
 class FixtureReport(NamedTuple):

@@ -4,10 +4,15 @@ A device is "doubtful" if it may be a neighbour's, and somebody used it.
 """
 
 from collections.abc import Collection
+from typing import Any
 
 from ci_gpu.report.compact_list import PackedList
-from ci_gpu.report.types import DeviceReport, PhaseReport, Report, Stall, TestReport
+from ci_gpu.report.types import TEST_FIGURES, DeviceReport, PhaseReport, Report, Stall, TestReport
 from ci_gpu.settings.thresholds import DeviceKind, idle_use_bytes
+
+_UNKNOWN_FIGURES_OF_DEVICES: dict[str, Any] = {  # any: keywords for `_replace`, whose types differ
+    name: None for name, figure in TEST_FIGURES.items() if figure.scope == "devices"
+}
 
 
 def was_used(device: DeviceKind, memory_peak_bytes: int | None, utilization_peak: float | None) -> bool:
@@ -49,7 +54,7 @@ def strip_phase(phase: PhaseReport) -> PhaseReport:
 
 def strip_test(test: TestReport, doubtful_uuids: Collection[str]) -> TestReport:
     """The test without the figures that the doubtful devices, of which there are some, have a part in."""
-    test = test._replace(utilization_mean=None, utilization_max=None)
+    test = test._replace(**_UNKNOWN_FIGURES_OF_DEVICES)
     if test.memory_basis == "device" and test.uuid in doubtful_uuids:
         test = _without_readings(test)
         if test.memory_need_basis == "sampled":

@@ -1,11 +1,13 @@
 import pytest
 
+from ci_gpu.export import retry
 from tests.export.rig import Rig
 from tests.support.receiver import Receiver
 
 
 @pytest.fixture
-def make_rig(tmp_path):
+def make_rig(tmp_path, monkeypatch):
+    monkeypatch.setattr(retry, "_LAST_RETRY_S", 0.005)  # the last tries at a busy receiver sleep in real time
     return lambda environ=None, **options: Rig(tmp_path / "recording", environ, **options)
 
 

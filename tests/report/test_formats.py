@@ -16,7 +16,7 @@ from ci_gpu.report.formats import json_report, markdown, terminal
 from ci_gpu.report.formats.csv_report import write_csv
 from ci_gpu.report.formats.markdown_text import code
 from ci_gpu.report.formats.sparkline import Sparklines
-from ci_gpu.report.sections import wording
+from ci_gpu.report.sections.delivery import export_state
 from ci_gpu.settings.declarations import Settings
 from tests.support.recordings import Recording, gpu, holder, rendered
 
@@ -167,7 +167,7 @@ def test_colour_changes_no_word_and_ascii_has_none_other(load):
     ],
 )
 def test_what_became_of_the_export(load, delivery, words):
-    assert wording.export_state(load(Recording().end())._replace(delivery=delivery)) == words
+    assert export_state(load(Recording().end())._replace(delivery=delivery)) == words
 
 
 def test_every_format_labels_a_simulation_and_an_unnarrowed_host(load, tmp_path):

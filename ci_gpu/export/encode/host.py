@@ -1,18 +1,8 @@
 """The host's totals and the causes of idleness, as attributes of spans."""
 
-from ci_gpu.export.encode.spans import RawAttributes
+from ci_gpu.export.encode.spans import RawAttributes, millicores
 from ci_gpu.model.units import NS_PER_MS
-from ci_gpu.report.types import PhaseReport, Report, TestReport
-
-
-def use_attributes(interval: PhaseReport | TestReport) -> RawAttributes:
-    """The job's use of its host during a phase or a test."""
-    return {
-        "host.cpu.mean_millicores": _millicores(interval.cpu_cores_mean),
-        "host.memory.peak_bytes": interval.host_memory_peak_bytes,
-        "host.disk.bytes_per_s": interval.disk_bytes_per_s,
-        "host.network.bytes_per_s": interval.network_bytes_per_s,
-    }
+from ci_gpu.report.types import Report
 
 
 def host_attributes(report: Report) -> RawAttributes:
@@ -22,9 +12,9 @@ def host_attributes(report: Report) -> RawAttributes:
         return {}
     idle_causes_ns = {} if report.idle_causes_ns is None else report.idle_causes_ns
     return {
-        "host.cpu.mean_millicores": _millicores(host.cpu_cores.mean) if host.cpu_cores else None,
-        "host.cpu.max_millicores": _millicores(host.cpu_cores.max) if host.cpu_cores else None,
-        "host.cpu.quota_millicores": _millicores(host.cpu_quota_cores),
+        "host.cpu.mean_millicores": millicores(host.cpu_cores.mean) if host.cpu_cores else None,
+        "host.cpu.max_millicores": millicores(host.cpu_cores.max) if host.cpu_cores else None,
+        "host.cpu.quota_millicores": millicores(host.cpu_quota_cores),
         "host.cpu.throttled_ms": None if host.cpu_throttled_ns is None else host.cpu_throttled_ns / NS_PER_MS,
         "host.process.name": host.busiest_process,
         "host.memory.peak_bytes": host.memory_peak_bytes,
@@ -38,10 +28,3 @@ def host_attributes(report: Report) -> RawAttributes:
         **{f"host.{metric}.scope": scope for metric, scope in host.scopes.items()},
         **{f"gpu.idle.{cause}_ms": time_ns / NS_PER_MS for cause, time_ns in idle_causes_ns.items()},
     }
-
-
-def _millicores(cores: float | None) -> float | None:
-    """Converts cores to millicores, so that only a true 0 is rounded to 0."""
-    if not cores:
-        return cores
-    return max(1, cores * 1000)

@@ -81,6 +81,13 @@ def whole_percent(percent: float | None) -> float | None:
     return 1 if 0 < percent < 1 else percent
 
 
+def millicores(cores: float | None) -> float | None:
+    """Converts cores to millicores, so that only a true 0 is rounded to 0."""
+    if not cores:
+        return cores
+    return max(1, cores * 1000)
+
+
 def attributes_bytes(attributes: Attributes) -> int:
     """An upper bound on the bytes that attributes take on the wire."""
     total_bytes = 0

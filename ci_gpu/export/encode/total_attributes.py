@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 
-from ci_gpu.export.encode.host import host_attributes, use_attributes
+from ci_gpu.export.encode.host import host_attributes
 from ci_gpu.export.encode.results import job_result, result_of_test
-from ci_gpu.export.encode.spans import RawAttributes, whole_percent, wire_attributes
+from ci_gpu.export.encode.spans import RawAttributes, millicores, whole_percent, wire_attributes
 from ci_gpu.model.job import Attributes
 from ci_gpu.model.records import Fault
 from ci_gpu.model.units import NS_PER_MS
-from ci_gpu.report.types import DeviceReport, PhaseReport, Report, TestReport
+from ci_gpu.report.types import TEST_FIGURES, DeviceReport, PhaseReport, Report, TestReport
 from ci_gpu.report.unknown_owners import may_show_a_neighbour
+
+# By unit, for the figures that are not simply rounded to a whole number.
+_CONVERSIONS = {"%": whole_percent, "cores": millicores}
 
 
 def phase_attributes(phase: PhaseReport) -> RawAttributes:
     """A phase's name, and the job's use of its devices and its host meanwhile."""
-    return {"ci.gpu.phase.name": phase.name, **_usage_attributes(phase), **use_attributes(phase)}
+    return {"ci.gpu.phase.name": phase.name, **_figure_attributes(phase)}
 
 
 def test_attributes(test: TestReport, error_kind: str | None) -> RawAttributes:
@@ -22,17 +25,10 @@ def test_attributes(test: TestReport, error_kind: str | None) -> RawAttributes:
     return {
         "test.case.name": test.id,
         "gpu.uuid": test.uuid,
-        "gpu.memory.own": test.memory_own_bytes,
-        "gpu.memory.held": test.memory_held_bytes,
-        "gpu.memory.need": test.memory_need_bytes,
         "gpu.memory.need_basis": test.memory_need_basis,
         "gpu.memory.basis": test.memory_basis,
-        "gpu.memory.start": test.memory_start_bytes,
-        "gpu.memory.end": test.memory_end_bytes,
-        "gpu.memory.framework_peak": test.framework_peak_bytes,
         **result_of_test(test, error_kind),
-        **_usage_attributes(test),
-        **use_attributes(test),
+        **_figure_attributes(test),
     }
 
 
@@ -51,7 +47,10 @@ def job_attributes(report: Report) -> RawAttributes:
         "gpu.narrowed_by": report.narrowed_by,
         "gpu.gap.count": len(report.gaps) + report.gaps_left_out,
         "gpu.energy_j": report.energy_j,
-        **_usage_attributes(report),
+        "gpu.sample.count": report.samples,
+        "gpu.utilization.mean": whole_percent(report.utilization_mean),
+        "gpu.utilization.max": whole_percent(report.utilization_max),
+        "gpu.memory.peak": report.memory_peak_bytes,
         **host_attributes(report),
         **({} if may_count_a_neighbour else _time_attributes(report.devices)),
         **_fault_attributes([fault for fault in report.faults if fault.uuid not in unknown_uuids]),
@@ -92,13 +91,15 @@ def device_attributes(report: Report, device: DeviceReport) -> Attributes:
     return wire_attributes(attributes)
 
 
-def _usage_attributes(totals: Report | PhaseReport | TestReport) -> RawAttributes:
-    return {
-        "gpu.sample.count": totals.samples,
-        "gpu.utilization.mean": whole_percent(totals.utilization_mean),
-        "gpu.utilization.max": whole_percent(totals.utilization_max),
-        "gpu.memory.peak": totals.memory_peak_bytes,
-    }
+def _figure_attributes(interval: PhaseReport | TestReport) -> RawAttributes:
+    """Each figure that is declared with an attribute. A phase has some of a test's figures."""
+    attributes = {}
+    for name, figure in TEST_FIGURES.items():
+        if figure.attribute:
+            value = getattr(interval, name, None)
+            convert = _CONVERSIONS.get(figure.unit)
+            attributes[figure.attribute] = convert(value) if convert else value
+    return attributes
 
 
 def _time_attributes(devices: Sequence[DeviceReport]) -> RawAttributes:

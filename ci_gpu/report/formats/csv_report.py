@@ -1,4 +1,4 @@
-"""Every sample, a row per device, straight from the recording. Unknown is an empty cell."""
+"""Writes every sample of a recording as CSV, with a row for each device. What is unknown is an empty cell."""
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,71 +12,91 @@ from ci_gpu.model.units import NS_PER_S, iso_time
 from ci_gpu.recording.reader import Segment
 from ci_gpu.recording.runs import records, runs_in_order
 
+_DEVICE_COLUMNS = ("uuid", "index", "name", "vendor", "host", "narrowed_by", "simulated")
 _METRICS = ("utilization", "memory_used_bytes", "memory_peak_bytes", "memory_total_bytes", *GAUGES)
-_NO_HOST = ("",) * (len(HOST_METRICS) + 1)
-_DEVICE = ("uuid", "index", "name", "vendor", "host", "narrowed_by", "simulated")
+_HOST_COLUMNS = tuple(f"host_{name}" for name in (*HOST_METRICS, "process"))
+_COLUMNS = ("time", "elapsed_s", *_DEVICE_COLUMNS, *_METRICS, "throttle_reasons", "status", *_HOST_COLUMNS)
+_NO_HOST = ("",) * len(_HOST_COLUMNS)
+_UNDESCRIBED = ("",) * (len(_DEVICE_COLUMNS) - 1)  # after the UUID of a device whose description is lost
+
+_Cells = tuple[object, ...]
 
 
 def spreadsheet_text(text: str | None) -> str:
-    """Text that no spreadsheet takes for a formula."""
-    text = plain(text or "")
+    """Makes a name safe for a cell, so that no spreadsheet takes it for a formula."""
+    if text is None:
+        return ""
+    text = plain(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def write_csv(segments: Sequence[Segment], stream: TextIO) -> None:
+    """Writes the samples of a recording's segments, straight from their records."""
     runs = runs_in_order(segments)  # a recording that cannot be read is refused before anything is written
     writer = csv.writer(stream, lineterminator="\n")
-    own = ("time", "elapsed_s", *_DEVICE, *_METRICS, "throttle_reasons", "status")
-    writer.writerow((*own, *(f"host_{name}" for name in (*HOST_METRICS, "process"))))
+    writer.writerow(_COLUMNS)
     for run, segment in runs:
         writer.writerows(_rows(run, segment))
 
 
-def _cells(reading: Reading | HostSample, names: Iterable[str]) -> list[object]:
-    return [
-        value if (value := getattr(reading, name)) is not None and isfinite(value) else "" for name in names
-    ]
-
-
-def _throttling(reasons: tuple[str, ...] | None) -> str:
-    return "" if reasons is None else spreadsheet_text(" ".join(reasons)) or "none"
-
-
-def _rows(run: RunStart, segment: Segment) -> Iterator[Sequence[object]]:
-    described: dict[str, tuple[object, ...]] = {}
-    waiting: list[tuple[object, ...]] = []  # for the host's sample, which follows the tick
-    waiting_ns = 0
+def _rows(run: RunStart, segment: Segment) -> Iterator[_Cells]:
+    """Yields a run's rows. A tick's rows wait for the host's sample, which is recorded after them."""
+    descriptions: dict[str, _Cells] = {}  # by UUID
+    waiting: list[_Cells] = []
+    waiting_since_ns = 0
     for record in records(run, segment):
         if isinstance(record, Devices):
-            for device in record.devices:
-                texts = (device.name, device.vendor, run.job.host, record.narrowed_by)
-                simulated = "simulated" if run.simulated or device.source == "simulated" else ""
-                uuid = spreadsheet_text(device.uuid)
-                described[device.uuid] = (uuid, device.index, *map(spreadsheet_text, texts), simulated)
+            descriptions.update(_descriptions(record, run))
         elif isinstance(record, HostSample):
-            cells = (*_cells(record, HOST_METRICS), spreadsheet_text(record.process))
-            yield from (row + cells for row in waiting)
+            host_cells = (*_metric_cells(record, HOST_METRICS), spreadsheet_text(record.process))
+            yield from (row + host_cells for row in waiting)
             waiting = []
         elif isinstance(record, Sample):
-            if record.time_ns - waiting_ns > run.interval_ns * 9 // 10:
+            is_next_tick = record.time_ns - waiting_since_ns > run.interval_ns * 9 // 10
+            if is_next_tick:
                 yield from (row + _NO_HOST for row in waiting)
                 waiting = []
-            waiting_ns = waiting_ns if waiting else record.time_ns
-            waiting += _readings(record, run, described)
+            if not waiting:
+                waiting_since_ns = record.time_ns
+            waiting += _device_rows(record, run, descriptions)
     yield from (row + _NO_HOST for row in waiting)
 
 
-def _readings(
-    sample: Sample, run: RunStart, described: dict[str, tuple[object, ...]]
-) -> Iterator[tuple[object, ...]]:
-    time_ns = None
+def _descriptions(record: Devices, run: RunStart) -> Iterator[tuple[str, _Cells]]:
+    """Yields each device's UUID, and its cells for _DEVICE_COLUMNS."""
+    for device in record.devices:
+        texts = map(spreadsheet_text, (device.name, device.vendor, run.job.host, record.narrowed_by))
+        is_simulated = run.simulated or device.source == "simulated"
+        label = "simulated" if is_simulated else ""
+        yield device.uuid, (spreadsheet_text(device.uuid), device.index, *texts, label)
+
+
+def _device_rows(sample: Sample, run: RunStart, descriptions: dict[str, _Cells]) -> Iterator[_Cells]:
+    """Yields a row for each reading, without the host's cells."""
+    formatted_ns = None
     for reading in sample.readings:
-        if time_ns != (time_ns := sample.time_of(reading)):
+        time_ns = sample.time_of(reading)
+        if time_ns != formatted_ns:  # most readings share their time, which is slow to format
+            formatted_ns = time_ns
             when = (iso_time(time_ns, milliseconds=True), f"{(time_ns - run.time_ns) / NS_PER_S:.3f}")
+        description = descriptions.get(reading.uuid)
+        if description is None:
+            description = (spreadsheet_text(reading.uuid), *_UNDESCRIBED)
         yield (
             *when,
-            *(described.get(reading.uuid) or (spreadsheet_text(reading.uuid), *[""] * len(_DEVICE[1:]))),
-            *_cells(reading, _METRICS),
+            *description,
+            *_metric_cells(reading, _METRICS),
             _throttling(reading.throttle_reasons),
-            reading.status and spreadsheet_text(reading.status),
+            spreadsheet_text(reading.status),
         )
+
+
+def _metric_cells(reading: Reading | HostSample, names: Iterable[str]) -> list[object]:
+    values = [getattr(reading, name) for name in names]
+    return [value if value is not None and isfinite(value) else "" for value in values]
+
+
+def _throttling(reasons: tuple[str, ...] | None) -> str:
+    if reasons is None:
+        return ""
+    return spreadsheet_text(" ".join(reasons)) or "none"

@@ -1,4 +1,4 @@
-"""The report for a job's page. Every list is cut, so that it stays far below the sites' 1 MiB."""
+"""Draws the report as Markdown, for a job's page. Every list is cut, to stay far below the sites' 1 MiB."""
 
 from collections.abc import Iterable, Iterator
 from typing import TextIO
@@ -7,151 +7,183 @@ from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report.formats.markdown_text import code, escape, sentence, table
 from ci_gpu.report.formats.sparkline import UNICODE, Sparklines
 from ci_gpu.report.names import count, device_labels, quoted, shorten
-from ci_gpu.report.sections import changes as changes_wording
-from ci_gpu.report.sections import host as host_wording
-from ci_gpu.report.sections import wording
-from ci_gpu.report.types import PhaseReport, Report, TestReport
+from ci_gpu.report.sections import changes, devices, events, findings, host, phases, tests
+from ci_gpu.report.sections.amounts import shown_of, size
+from ci_gpu.report.sections.delivery import export_state
+from ci_gpu.report.sections.headline import SIMULATED, headline, nothing_sampled
+from ci_gpu.report.sections.notes import caveats, notes
+from ci_gpu.report.types import DeviceReport, Finding, IdleStretch, Report, TestReport
 
 _MOST_DEVICES = 256
 _MOST_CHARTS_IN_VIEW = 4
 _MOST_PHASES = 50
 _MOST_ROWS = 20
 _MOST_STRETCHES = 5
+_MOST_SENSORS = 16
+_MOST_STATUSES = 8
+_MOST_DEVICE_CHARACTERS = 60  # of its name or its UUID
 _SPARKLINE_WIDTH = 60
 _ICONS = {"error": "❌", "warning": "⚠️", "advice": "💡"}
 
 
 def write(report: Report, stream: TextIO) -> None:
+    """Writes the report as Markdown."""
     stream.write(render(report))
 
 
 def render(report: Report) -> str:
-    return "\n\n".join(filter(None, _blocks(report))) + "\n"
+    """Returns the report as Markdown."""
+    return _joined(_blocks(report)) + "\n"
 
 
 def _blocks(report: Report) -> Iterator[str]:
+    """Yields the page's paragraphs, lists and tables. One with nothing to say is empty."""
     if report.verdict:
-        yield f"### ci-gpu: verdict: {escape(wording.verdict_title(report))}"
+        yield f"### ci-gpu: verdict: {escape(findings.verdict_title(report))}"
         yield sentence(report.verdict.message)
     if not report.devices:
-        yield f"**ci-gpu:** {sentence(wording.nothing_sampled(report))}"
+        yield f"**ci-gpu:** {sentence(nothing_sampled(report))}"
         return
     labels = device_labels(report)
-    yield f"### ci-gpu: {escape(wording.headline(report))}"
-    yield f"**{wording.SIMULATED}**" if report.simulated else ""
+    yield f"### ci-gpu: {escape(headline(report))}"
+    if report.simulated:
+        yield f"**{SIMULATED}**"
     if report.baseline:
-        yield sentence(changes_wording.title(report.baseline))
-        yield _bullets(map(sentence, changes_wording.lines(report.baseline, _MOST_ROWS)))
+        yield sentence(changes.title(report.baseline))
+        yield _bullets(map(sentence, changes.lines(report.baseline, _MOST_ROWS)))
         yield "<!-- -->"  # or the findings would go on with that list
-    yield _bullets(f"{_ICONS[f.level]} **{f.code}**: {sentence(f.message)}" for f in wording.findings(report))
-    yield "\n>\n".join(f"> {sentence(caveat)}" for caveat in wording.caveats(report))
+    yield _bullets(map(_finding, findings.shown(report)))
+    yield "\n>\n".join(f"> {sentence(caveat)}" for caveat in caveats(report))
     yield _devices(report, labels)
     charts = _charts(report, labels)
     yield charts if len(report.devices) <= _MOST_CHARTS_IN_VIEW else _collapsed("Timelines", charts)
     yield _host(report)
     yield _phases(report)
     yield _tests(report)
-    yield _collapsed("Details", *_details(report, labels))
-    yield from map(sentence, wording.notes(report))
-    yield f"Export: {sentence(wording.export_state(report))}"
+    yield _details(report, labels)
+    yield from map(sentence, notes(report))
+    yield f"Export: {sentence(export_state(report))}"
+
+
+def _finding(finding: Finding) -> str:
+    return f"{_ICONS[finding.level]} **{finding.code}**: {sentence(finding.message)}"
 
 
 def _devices(report: Report, labels: dict[str, str]) -> str:
     rows = [
         (
-            f"{escape(labels[d.uuid])} {code(shorten(d.name, 60))}",
-            escape(wording.percent(d.utilization.mean if d.utilization else None)),
-            escape(wording.peak_memory(d)),
-            *wording.times(d),
+            f"{escape(labels[device.uuid])} {code(shorten(device.name, _MOST_DEVICE_CHARACTERS))}",
+            escape(devices.mean_utilization(device)),
+            escape(devices.peak_memory(device)),
+            *devices.times(device),
         )
-        for d in report.devices[:_MOST_DEVICES]
+        for device in report.devices[:_MOST_DEVICES]
     ]
-    title = "Device" + wording.shown_of(len(rows), len(report.devices), "first")
-    return table((title, "Mean utilization", "Peak memory", "Busy", "Idle", "Unknown"), rows)
+    title = "Device" + shown_of(len(rows), len(report.devices))
+    return table((title, "Mean utilization", "Peak memory", *devices.TIME_TITLES), rows)
 
 
 def _charts(report: Report, labels: dict[str, str]) -> str:
+    """Draws two sparklines for each device, over one time axis, in a block of code."""
     sparklines = Sparklines(report, _SPARKLINE_WIDTH)
-    width = max(map(len, labels.values()))
+    label_width = max(map(len, labels.values()))
+    no_label = " " * label_width
     lines = []
     for device in report.devices[:_MOST_DEVICES]:
-        lines.append(f"{labels[device.uuid]:<{width}}  util   {sparklines.utilization(device)}")
-        lines.append(f"{'':<{width}}  memory {sparklines.memory(device)}")
-    key = f"{UNICODE.gap} unknown" if any(UNICODE.gap in line for line in lines) else ""
-    lines.append(
-        f"{'':<{width + 9}}0s{key:^{_SPARKLINE_WIDTH - 10}}{format_duration_ns(report.duration_ns):>8}"
-    )
+        lines.append(f"{labels[device.uuid].ljust(label_width)}  util   {sparklines.utilization(device)}")
+        lines.append(f"{no_label}  memory {sparklines.memory(device)}")
+    has_gap = any(UNICODE.gap in line for line in lines)
+    legend = f"{UNICODE.gap} unknown" if has_gap else ""
+    axis = f"0s{legend:^{_SPARKLINE_WIDTH - 10}}{format_duration_ns(report.duration_ns):>8}"
+    lines.append(f"{no_label}         {axis}")
     return "\n".join(("```text", *lines, "```"))  # no line can begin with a fence: each has its label
 
 
 def _host(report: Report) -> str:
-    facts = _bullets(f"**{label}:** {sentence(text)}" for label, text in host_wording.facts(report))
-    rows = [
-        (*map(escape, row[:3]), *(name and code(name) for name in row[3:]))
-        for row in map(host_wording.stretch_row, host_wording.longest_stretches(report, _MOST_STRETCHES))
-    ]
-    return _collapsed("The job on its host", facts, table(host_wording.STRETCH_TITLES, rows))
+    facts = _bullets(f"**{label}:** {sentence(text)}" for label, text in host.facts(report))
+    rows = [_stretch_row(stretch) for stretch in host.longest_stretches(report, _MOST_STRETCHES)]
+    return _collapsed(host.TITLE, facts, table(host.STRETCH_TITLES, rows))
 
 
-def _use_titles(report: Report) -> tuple[str, ...]:
-    return host_wording.USE_TITLES if report.host else ()
-
-
-def _use(report: Report, interval: PhaseReport | TestReport) -> Iterable[str]:
-    return map(escape, host_wording.use(interval)) if report.host else ()
+def _stretch_row(stretch: IdleStretch) -> list[str]:
+    start, duration, cause, process, where = host.stretch_row(stretch)
+    names = [code(name) if name else "" for name in (process, where)]
+    return [escape(start), escape(duration), escape(cause), *names]
 
 
 def _phases(report: Report) -> str:
-    phases = wording.longest_phases(report, _MOST_PHASES)
-    rows = [(code(p.name), *map(escape, wording.phase_row(p)[1:]), *_use(report, p)) for p in phases]
-    title = "Phases" + wording.shown_of(len(phases), len(report.phases), "longest")
-    titles = ("Phase", "Time", "Mean utilization", "Peak memory", *_use_titles(report))
-    return _collapsed(title, table(titles, rows))
+    rows = []
+    for phase in phases.longest(report, _MOST_PHASES):
+        name, *figures = phases.row(phase)
+        figures += host.use(report, phase)
+        rows.append([code(name), *map(escape, figures)])
+    titles = (*phases.TITLES, *host.use_titles(report))
+    return _collapsed(phases.title(report, len(rows)), table(titles, rows))
 
 
 def _tests(report: Report) -> str:
-    tests = wording.heaviest_tests(report, _MOST_ROWS)
-    has_own = wording.has_own_memory(tests)
-    rows = [
-        (
-            code(test.id),
-            escape(wording.outcome(test)),
-            format_duration_ns(test.duration_ns),
-            *([wording.size(test.memory_own_bytes)] if has_own else []),
-            wording.size(test.memory_need_bytes),
-            wording.need_basis(test),
-            *map(wording.size, (test.memory_start_bytes, test.memory_peak_bytes, test.memory_end_bytes)),
-            *_use(report, test),
-        )
-        for test in tests
-    ]
-    own_title = ["Own memory"] if has_own else []
-    titles = ("Test", "Outcome", "Time", *own_title, "Need", "Basis", "Used at start", "Peak", "At end")
-    figures = table((*titles, *_use_titles(report)), rows)
-    title = "Tests" + wording.shown_of(len(tests), len(report.tests), "heaviest")
-    kept = wording.most_kept(report)
-    advice = report.xdist_advice
-    return _collapsed(title, figures, sentence(kept) if kept else "", escape(advice) if advice else "")
+    heaviest = tests.heaviest(report, _MOST_ROWS)
+    has_own_memory = tests.has_own_memory(heaviest)
+    rows = [_test_cells(report, test, has_own_memory) for test in heaviest]
+    blocks = []
+    if rows:
+        blocks.append(table(list(rows[0]), [list(cells.values()) for cells in rows]))
+    if kept := tests.most_kept(report):
+        blocks.append(sentence(kept))
+    if report.xdist_advice:
+        blocks.append(escape(report.xdist_advice))
+    return _collapsed(tests.title(report, len(rows)), *blocks)
 
 
-def _details(report: Report, labels: dict[str, str]) -> Iterator[str]:
-    devices = [
-        f"{labels[d.uuid]}: "
-        + ", ".join((quoted(shorten(d.uuid, 60)), *wording.sensors(d)[:16], *wording.statuses(d)[:8]))
-        for d in report.devices[:_MOST_DEVICES]
-    ]
-    faults = [wording.describe_fault(fault, labels) for fault in report.faults[:_MOST_ROWS]]
-    gaps = [wording.describe_gap(gap, labels) for gap in wording.longest_gaps(report, _MOST_ROWS)]
-    notes = list(map(quoted, report.warnings[:_MOST_ROWS]))
-    for noun, lines, total in (
-        ("device", devices, len(report.devices)),
-        ("fault", faults, len(report.faults) + report.faults_left_out),
-        ("gap", gaps, len(report.gaps) + report.gaps_left_out),
-        ("warning", notes, len(report.warnings)),
-    ):
-        if lines:
-            yield f"**{count(total, noun)}**" + (f", of which {len(lines)}:" if len(lines) < total else "")
-            yield _bullets(map(sentence, lines))
+def _test_cells(report: Report, test: TestReport, has_own_memory: bool) -> dict[str, str]:
+    """A test's row, by the titles of the columns."""
+    cells = {
+        "Test": code(test.id),
+        "Outcome": escape(tests.outcome(test)),
+        "Time": format_duration_ns(test.duration_ns),
+        "Own memory": size(test.memory_own_bytes),
+        "Need": size(test.memory_need_bytes),
+        "Basis": tests.need_basis(test),
+        "Used at start": size(test.memory_start_bytes),
+        "Peak": size(test.memory_peak_bytes),
+        "At end": size(test.memory_end_bytes),
+    }
+    if not has_own_memory:
+        del cells["Own memory"]
+    for title, text in zip(host.use_titles(report), host.use(report, test), strict=True):
+        cells[title] = escape(text)
+    return cells
+
+
+def _details(report: Report, labels: dict[str, str]) -> str:
+    sensors = [_device_details(device, labels) for device in report.devices[:_MOST_DEVICES]]
+    faults = [events.describe_fault(fault, labels) for fault in report.faults[:_MOST_ROWS]]
+    gaps = [events.describe_gap(gap, labels) for gap in events.longest_gaps(report, _MOST_ROWS)]
+    warnings = list(map(quoted, report.warnings[:_MOST_ROWS]))
+    return _collapsed(
+        "Details",
+        _counted_list("device", sensors, len(report.devices)),
+        _counted_list("fault", faults, events.fault_count(report)),
+        _counted_list("gap", gaps, events.gap_count(report)),
+        _counted_list("warning", warnings, len(report.warnings)),
+    )
+
+
+def _device_details(device: DeviceReport, labels: dict[str, str]) -> str:
+    phrases = [quoted(shorten(device.uuid, _MOST_DEVICE_CHARACTERS))]
+    phrases += devices.sensors(device)[:_MOST_SENSORS]
+    phrases += devices.statuses(device)[:_MOST_STATUSES]
+    return f"{labels[device.uuid]}: {', '.join(phrases)}"
+
+
+def _counted_list(noun: str, lines: list[str], total: int) -> str:
+    """A list under a heading that says how many there are in all."""
+    if not lines:
+        return ""
+    heading = f"**{count(total, noun)}**"
+    if len(lines) < total:
+        heading += f", of which {len(lines)}:"
+    return _joined([heading, _bullets(map(sentence, lines))])
 
 
 def _bullets(lines: Iterable[str]) -> str:
@@ -159,5 +191,12 @@ def _bullets(lines: Iterable[str]) -> str:
 
 
 def _collapsed(title: str, *blocks: str) -> str:
-    body = "\n\n".join(filter(None, blocks))
-    return body and f"<details><summary>{title}</summary>\n\n{body}\n\n</details>"
+    """A section that opens on a click. It is left out if all its blocks are empty."""
+    body = _joined(blocks)
+    if not body:
+        return ""
+    return f"<details><summary>{title}</summary>\n\n{body}\n\n</details>"
+
+
+def _joined(blocks: Iterable[str]) -> str:
+    return "\n\n".join(block for block in blocks if block)

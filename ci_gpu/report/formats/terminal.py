@@ -1,4 +1,4 @@
-"""The summary for a terminal or a CI log, in 80 columns."""
+"""Draws the report as a summary for a terminal or a CI log, in 80 columns."""
 
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,9 +8,11 @@ from unicodedata import east_asian_width
 from ci_gpu.model.plain_text import plain
 from ci_gpu.report.formats import sparkline
 from ci_gpu.report.names import cores, count, device_labels, shorten
-from ci_gpu.report.sections import changes as changes_wording
-from ci_gpu.report.sections import host as host_wording
-from ci_gpu.report.sections import wording
+from ci_gpu.report.sections import changes, devices, events, findings, host, phases, tests
+from ci_gpu.report.sections.amounts import UNKNOWN, percent, size
+from ci_gpu.report.sections.delivery import export_state
+from ci_gpu.report.sections.headline import SIMULATED, headline, nothing_sampled
+from ci_gpu.report.sections.notes import caveats, notes
 from ci_gpu.report.types import DeviceReport, Report
 
 WIDTH = 80
@@ -19,6 +21,9 @@ _MOST_PHASES = 12
 _MOST_TESTS = 5
 _MOST_EVENTS = 3
 _MOST_CHANGES = 10
+_FILLER = "\0"  # plain text never has it
+
+# ANSI's codes.
 _BOLD = "1"
 _DIM = "2"
 _RED = "1;31"
@@ -35,43 +40,50 @@ class Style(NamedTuple):
     unicode: bool = True
 
     def paint(self, text: str, colour: str | None) -> str:
+        """Puts an ANSI code around the text, if the terminal shows colours."""
         return f"\x1b[{colour}m{text}\x1b[0m" if self.colour and colour else text
 
 
 def style_for(stream: TextIO, environ: Mapping[str, str]) -> Style:
-    colour = stream.isatty() and not environ.get("NO_COLOR") and environ.get("TERM") != "dumb"
-    # Under the C locale Python sets this LC_CTYPE itself and writes UTF-8, which the reader may not expect.
-    names = (environ.get("LC_ALL"), environ.get("LC_CTYPE", "").replace("C.UTF-8", ""), environ.get("LANG"))
-    locale = next(filter(None, names), "utf8")
-    encodings = (locale, stream.encoding or "utf8")
-    return Style(colour, unicode=all("utf8" in name.lower().replace("-", "") for name in encodings))
+    """Works out from a stream and the environment whether colours and Unicode will be shown."""
+    refuses_colour = bool(environ.get("NO_COLOR")) or environ.get("TERM") == "dumb"
+    encodings = [name for name in (_locale(environ), stream.encoding) if name]
+    is_utf8 = all("utf8" in name.lower().replace("-", "") for name in encodings)
+    return Style(colour=stream.isatty() and not refuses_colour, unicode=is_utf8)
 
 
 def print_summary(report: Report, environ: Mapping[str, str], stream: TextIO) -> None:
+    """Writes the summary to a stream, in the style that suits it."""
     stream.write(render(report, style_for(stream, environ)))
     stream.flush()
 
 
 def render(report: Report, style: Style) -> str:
-    if report.devices:
-        sections = filter(None, map("\n".join, _Page(report, style).sections()))
-        text = "\n\n".join(sections)
-    else:
-        text = "\n".join((*_Page(report, style).verdict(), f"ci-gpu: {wording.nothing_sampled(report)}"))
-    return (text if style.unicode else text.replace("°", "").encode("ascii", "replace").decode()) + "\n"
+    """Returns the summary as text."""
+    text = _Summary(report, style).text()
+    if not style.unicode:
+        text = text.replace("°", "").encode("ascii", "replace").decode()
+    return text + "\n"
 
 
-def _lines(text: str, cells: int) -> list[str]:
-    # textwrap counts characters, so a wide one gets a filler, which plain text never has.
-    filled = "".join(c + "\0" if east_asian_width(c) in "WF" else c for c in text)
-    return [
-        line.replace("\0", "")
-        for line in textwrap.wrap(filled, cells - ("\0" in filled), break_on_hyphens=False)
-    ]
+def _locale(environ: Mapping[str, str]) -> str | None:
+    """The locale that the user has set for characters, if any."""
+    # Under the C locale Python sets this LC_CTYPE itself and writes UTF-8, which the reader may not expect.
+    users_ctype = environ.get("LC_CTYPE", "").replace("C.UTF-8", "")
+    names = (environ.get("LC_ALL"), users_ctype, environ.get("LANG"))
+    return next(filter(None, names), None)
 
 
-class _Page:
-    """The lines of one report."""
+def _wrapped(text: str, width: int) -> list[str]:
+    """Breaks text into lines. textwrap counts characters, so one that is two cells wide gets a filler."""
+    filled = "".join(char + _FILLER if east_asian_width(char) in ("W", "F") else char for char in text)
+    if _FILLER in filled:
+        width -= 1  # a break may part a wide character from its filler
+    return [line.replace(_FILLER, "") for line in textwrap.wrap(filled, width, break_on_hyphens=False)]
+
+
+class _Summary:
+    """Draws one report. Each section's method yields its lines, and none if it has nothing to say."""
 
     def __init__(self, report: Report, style: Style) -> None:
         self._report = report
@@ -79,126 +91,142 @@ class _Page:
         self._labels = device_labels(report)
         self._glyphs = sparkline.UNICODE if style.unicode else sparkline.ASCII
 
-    def sections(self) -> Iterator[Iterator[str]]:
-        yield from (self.verdict(), self._heading())
-        yield from map(self._device, self._report.devices)
-        yield from (
+    def text(self) -> str:
+        """All the sections, with an empty line between them."""
+        if not self._report.devices:
+            return "\n".join([*self._verdict(), f"ci-gpu: {nothing_sampled(self._report)}"])
+        sections = [
+            self._verdict(),
+            self._heading(),
+            *map(self._device, self._report.devices),
             self._host(),
             self._phases(),
             self._tests(),
             self._changes(),
             self._findings(),
             self._footer(),
-        )
+        ]
+        texts = ["\n".join(lines) for lines in sections]
+        return "\n\n".join(text for text in texts if text)
 
-    def _wrap(self, text: str, colour: str | None = None, lead: str = "", indent: int = 0) -> Iterator[str]:
-        """Each line is made plain, since wrapping can bring a name's `::` to its front. That adds a space."""
-        margin = " " * max(indent, len(lead))
-        for number, line in enumerate(_lines(plain(text), WIDTH - len(margin) - 1)):
-            start = self._paint(lead, _DIM) if lead and not number else margin
-            yield start + self._paint(plain(line), colour)
-
-    def verdict(self) -> Iterator[str]:
+    def _verdict(self) -> Iterator[str]:
         if verdict := self._report.verdict:
-            yield from self._wrap(f"ci-gpu: verdict: {wording.verdict_title(self._report)}", _RED)
+            yield from self._wrap(f"ci-gpu: verdict: {findings.verdict_title(self._report)}", _RED)
             yield from self._wrap(verdict.message, indent=2)
 
     def _heading(self) -> Iterator[str]:
-        yield from self._wrap(f"ci-gpu: {wording.headline(self._report)}", _BOLD)
+        yield from self._wrap(f"ci-gpu: {headline(self._report)}", _BOLD)
         if self._report.simulated:
-            yield from self._wrap(wording.SIMULATED, _YELLOW)
+            yield from self._wrap(SIMULATED, _YELLOW)
 
     def _device(self, device: DeviceReport) -> Iterator[str]:
         yield from self._wrap(f"{self._labels[device.uuid]}  {device.name}", _BOLD)
-        lines = sparkline.Sparklines(self._report, _SPARKLINE_WIDTH, self._glyphs)
-        load = device.utilization
-        metrics = wording.UNKNOWN
-        if load:
-            metrics = f"mean {wording.percent(load.mean)}, max {wording.percent(load.max)}"
-        yield self._chart("util", lines.utilization(device), _GREEN, metrics)
-        peak = wording.peak_memory(device)
-        yield self._chart(
-            "memory", lines.memory(device), _CYAN, peak if peak == wording.UNKNOWN else f"peak {peak}"
-        )
-        yield from self._wrap("busy {}, idle {}, unknown {}".format(*wording.times(device)), lead="  time   ")
-        yield from self._wrap(", ".join(wording.sensors(device)), lead="  board  ")
-        yield from self._wrap("; ".join(wording.statuses(device)), _YELLOW, lead="  status ")
-
-    def _chart(self, title: str, line: str, colour: str, metrics: str) -> str:
-        gap = self._glyphs.gap
-        drawn = self._paint(gap, _DIM).join(part and self._paint(part, colour) for part in line.split(gap))
-        return f"{self._paint(f'  {title:<7}', _DIM)}{drawn} {metrics}"
+        sparklines = sparkline.Sparklines(self._report, _SPARKLINE_WIDTH, self._glyphs)
+        stats = device.utilization
+        utilization = f"mean {percent(stats.mean)}, max {percent(stats.max)}" if stats else UNKNOWN
+        yield self._chart("util", sparklines.utilization(device), _GREEN, utilization)
+        memory = UNKNOWN if device.memory_peak_bytes is None else f"peak {devices.peak_memory(device)}"
+        yield self._chart("memory", sparklines.memory(device), _CYAN, memory)
+        busy, idle, unknown = devices.times(device)
+        yield from self._wrap(f"busy {busy}, idle {idle}, unknown {unknown}", lead="  time   ")
+        yield from self._wrap(", ".join(devices.sensors(device)), lead="  board  ")
+        yield from self._wrap("; ".join(devices.statuses(device)), _YELLOW, lead="  status ")
 
     def _host(self) -> Iterator[str]:
-        if facts := host_wording.facts(self._report):
-            yield self._paint("The job on its host", _BOLD)
-        for label, text in facts:
+        if self._report.host:
+            yield self._paint(host.TITLE, _BOLD)
+        for label, text in host.facts(self._report):
             yield from self._wrap(text, lead=f"  {label:<9}")
 
     def _phases(self) -> Iterator[str]:
-        phases = wording.longest_phases(self._report, _MOST_PHASES)
-        rows = list(map(wording.phase_row, phases))
-        title = "Phases" + wording.shown_of(len(phases), len(self._report.phases), "longest")
-        if not self._report.host:
-            return self._table((title, "time", "mean util", "peak memory"), rows)
-        with_cpu = [(*row, cores(phase.cpu_cores_mean)) for row, phase in zip(rows, phases, strict=True)]
-        return self._table((title, "time", "mean util", "peak memory", "CPU"), with_cpu)
+        longest = phases.longest(self._report, _MOST_PHASES)
+        titles = [phases.title(self._report, len(longest)), "time", "mean util", "peak memory"]
+        rows = [list(phases.row(phase)) for phase in longest]
+        if self._report.host:
+            titles.append("CPU")
+            for row, phase in zip(rows, longest, strict=True):
+                row.append(cores(phase.cpu_cores_mean))
+        return self._table(titles, rows)
 
     def _tests(self) -> Iterator[str]:
-        tests = wording.heaviest_tests(self._report, _MOST_TESTS)
-        title = "Tests" + wording.shown_of(len(tests), len(self._report.tests), "heaviest")
-        columns = {title: [test.id for test in tests], "outcome": list(map(wording.outcome, tests))}
-        if wording.has_own_memory(tests):
-            columns["own memory"] = [wording.size(test.memory_own_bytes) for test in tests]
-        columns["need"] = [wording.size(test.memory_need_bytes) for test in tests]
-        columns["basis"] = list(map(wording.need_basis, tests))
-        yield from self._table(list(columns), list(zip(*columns.values(), strict=True)))
-        if kept := wording.most_kept(self._report):
+        report = self._report
+        heaviest = tests.heaviest(report, _MOST_TESTS)
+        columns = {tests.title(report, len(heaviest)): [test.id for test in heaviest]}
+        columns["outcome"] = [tests.outcome(test) for test in heaviest]
+        if tests.has_own_memory(heaviest):
+            columns["own memory"] = [size(test.memory_own_bytes) for test in heaviest]
+        columns["need"] = [size(test.memory_need_bytes) for test in heaviest]
+        columns["basis"] = [tests.need_basis(test) for test in heaviest]
+        rows = list(zip(*columns.values(), strict=True))
+        yield from self._table(list(columns), rows)
+        if kept := tests.most_kept(report):
             yield from self._wrap(kept, indent=2)
-        if self._report.xdist_advice:
-            yield from self._wrap(self._report.xdist_advice, indent=2)
-        elif self._report.tests and not tests:
-            yield f"No reading fell in any of the {count(len(self._report.tests), 'test')}."
-
-    def _table(self, titles: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
-        """A name, then figures aligned to the right."""
-        if not rows:
-            return
-        from rich.cells import cell_len, set_cell_size
-
-        widths = [max(map(len, column)) + 2 for column in zip(titles, *rows, strict=True)][1:]
-        room = min(WIDTH - sum(widths), max(len(titles[0]), *(cell_len(row[0]) + 2 for row in rows)))
-
-        def metrics(row: Sequence[str]) -> str:
-            return "".join(map(str.rjust, row[1:], widths))
-
-        yield self._paint(titles[0].ljust(room), _BOLD) + self._paint(metrics(titles), _DIM)
-        for row in rows:
-            yield "  " + set_cell_size(shorten(row[0], room - 2), room - 2) + metrics(row)
+        if report.xdist_advice:
+            yield from self._wrap(report.xdist_advice, indent=2)
+        elif report.tests and not heaviest:
+            yield f"No reading fell in any of the {count(len(report.tests), 'test')}."
 
     def _changes(self) -> Iterator[str]:
-        if changes := self._report.baseline:
-            yield from self._wrap(changes_wording.title(changes), _BOLD)
-            for line in changes_wording.lines(changes, _MOST_CHANGES):
+        if baseline := self._report.baseline:
+            yield from self._wrap(changes.title(baseline), _BOLD)
+            for line in changes.lines(baseline, _MOST_CHANGES):
                 yield from self._wrap(line, indent=2)
 
     def _findings(self) -> Iterator[str]:
-        for finding in wording.findings(self._report):
+        for finding in findings.shown(self._report):
             yield self._paint(f"{finding.level}: {finding.code}", _LEVEL_COLOURS[finding.level])
             yield from self._wrap(finding.message, indent=2)
 
     def _footer(self) -> Iterator[str]:
         report = self._report
-        labels = self._labels
-        faults = [wording.describe_fault(fault, labels) for fault in report.faults[:_MOST_EVENTS]]
-        yield from self._events("Fault:  ", faults, len(report.faults) + report.faults_left_out, _RED)
-        gaps = [wording.describe_gap(g, labels) for g in wording.longest_gaps(report, _MOST_EVENTS)]
-        yield from self._events(f"Gap {self._glyphs.gap}   ", gaps, len(report.gaps) + report.gaps_left_out)
-        for caveat in wording.caveats(report) + wording.notes(report):
-            yield from self._wrap(caveat, lead="Note:   ")
-        colour = _YELLOW if self._report.delivery.is_owing or self._report.delivery.rejected_spans else None
-        yield from self._wrap(wording.export_state(self._report), colour, lead="Export: ")
+        faults = [events.describe_fault(fault, self._labels) for fault in report.faults[:_MOST_EVENTS]]
+        yield from self._events("Fault:  ", faults, events.fault_count(report), _RED)
+        gaps = [events.describe_gap(gap, self._labels) for gap in events.longest_gaps(report, _MOST_EVENTS)]
+        yield from self._events(f"Gap {self._glyphs.gap}   ", gaps, events.gap_count(report))
+        for note in caveats(report) + notes(report):
+            yield from self._wrap(note, lead="Note:   ")
+        is_incomplete = report.delivery.is_owing or report.delivery.rejected_spans
+        yield from self._wrap(export_state(report), _YELLOW if is_incomplete else None, lead="Export: ")
+
+    def _wrap(self, text: str, colour: str | None = None, lead: str = "", indent: int = 0) -> Iterator[str]:
+        """Yields the text's lines, indented, with `lead` in the margin of the first."""
+        margin = " " * max(indent, len(lead))
+        start = self._paint(lead, _DIM) if lead else margin
+        # Wrapping can bring a name's `::` to the front of a line, where a CI system would obey it. So each
+        # line is made plain again, which may add a space.
+        for line in _wrapped(plain(text), WIDTH - len(margin) - 1):
+            yield start + self._paint(plain(line), colour)
+            start = margin
+
+    def _chart(self, title: str, line: str, colour: str, figures: str) -> str:
+        """A sparkline between its title and its figures, with its gaps dimmed."""
+        gap = self._glyphs.gap
+        known_parts = [self._paint(part, colour) if part else "" for part in line.split(gap)]
+        painted_line = self._paint(gap, _DIM).join(known_parts)
+        return self._paint(f"  {title:<7}", _DIM) + f"{painted_line} {figures}"
+
+    def _table(self, titles: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+        """Yields a table whose rows are a name, and then figures that are aligned to the right."""
+        if not rows:
+            return
+        from rich.cells import cell_len, set_cell_size
+
+        _, *figure_columns = zip(titles, *rows, strict=True)
+        figure_widths = [max(map(len, column)) + 2 for column in figure_columns]
+        longest_name = max(cell_len(row[0]) for row in rows)
+        first_width = min(max(len(titles[0]), longest_name + 2), WIDTH - sum(figure_widths))
+        name_width = first_width - 2  # a name is indented
+
+        def aligned_figures(row: Sequence[str]) -> str:
+            return "".join(map(str.rjust, row[1:], figure_widths))
+
+        yield self._paint(titles[0].ljust(first_width), _BOLD) + self._paint(aligned_figures(titles), _DIM)
+        for row in rows:
+            name = set_cell_size(shorten(row[0], name_width), name_width)
+            yield f"  {name}{aligned_figures(row)}"
 
     def _events(self, lead: str, shown: list[str], total: int, colour: str | None = None) -> Iterator[str]:
-        more = [f"and {total - len(shown):,} more"] if total > len(shown) else []
-        return self._wrap("; ".join(shown + more), colour, lead)
+        """Yields some faults or gaps as one paragraph, which says how many more there were."""
+        if total > len(shown):
+            shown = [*shown, f"and {total - len(shown):,} more"]
+        return self._wrap("; ".join(shown), colour, lead)

@@ -11,6 +11,14 @@ from tests.support.program import need_program
 from tests.support.recordings import rendered
 
 AXIS_PX = 62
+# Notes each text that a chart draws, in its canvas's `data-texts`.
+NOTE_TEXTS = """(() => {
+    const fillText = CanvasRenderingContext2D.prototype.fillText;
+    CanvasRenderingContext2D.prototype.fillText = function (text, ...rest) {
+        this.canvas.dataset.texts = `${this.canvas.dataset.texts ?? ""}${text}\\n`;
+        fillText.call(this, text, ...rest);
+    };
+})()"""
 
 
 @contextlib.contextmanager
@@ -36,6 +44,7 @@ def watched_pages(browser):
         page.on("pageerror", lambda error: warnings.append(error))
         page.on("console", lambda message: message.type == "error" and warnings.append(message.text))
         page.on("request", lambda request: request.is_navigation_request() or warnings.append(request.url))
+        page.add_init_script(NOTE_TEXTS)
         page.goto(address)
         return page
 

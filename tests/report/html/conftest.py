@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 from playwright.sync_api import expect
 
@@ -7,7 +9,7 @@ from tests.support.program import TIMEOUT_S
 expect.set_options(timeout=TIMEOUT_S * 500)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     with chromium() as browser:
         yield browser
@@ -19,6 +21,18 @@ def open_page(browser):
         yield opener
 
 
+@pytest.fixture(scope="package")
+def shared_page(tmp_path_factory):
+    """Writes the page of the recording that a function makes, once for all the tests that show it."""
+    return cache(lambda make_recording: write_page(make_recording(), tmp_path_factory.mktemp("page")))
+
+
 @pytest.fixture
-def show(open_page, tmp_path):
-    return lambda recording, **options: open_page(write_page(recording, tmp_path).as_uri(), **options)
+def show(open_page, shared_page, tmp_path):
+    """Opens the page of a recording, or of a function that makes one. `address` is what follows its name."""
+
+    def show(recording, address="", **options):
+        path = shared_page(recording) if callable(recording) else write_page(recording, tmp_path)
+        return open_page(path.as_uri() + address, **options)
+
+    return show

@@ -35,7 +35,7 @@ def at(page, share):
 
 
 def test_hovering_tells_what_is_known_and_what_is_not(show):
-    page = show(hundred_seconds())
+    page = show(hundred_seconds)
     for share, texts in {
         0.105: ["Utilization0%", "Memory0 MiB"],
         0.3: ["no sample for 20.0s (timeout)"],
@@ -56,14 +56,14 @@ def test_hovering_tells_what_is_known_and_what_is_not(show):
 
 
 def test_a_gap_is_hatched_and_no_line_crosses_it(show):
-    page = show(hundred_seconds())
+    page = show(hundred_seconds)
     idle, gap = (page.locator("canvas").evaluate(COLOURS_IN_COLUMN, at(page, s)["x"]) for s in (0.1, 0.21))
     assert (idle["coloured"] > 0, idle["stripes"] < 10) == (True, True)
     assert (gap["coloured"], gap["stripes"] > 15) == (0, True)
 
 
 def test_zoom_by_drag_buttons_and_wheel(show):
-    page = show(hundred_seconds(), viewport={"width": 1000 + AXIS_PX + 58, "height": 900})
+    page = show(hundred_seconds, viewport={"width": 1000 + AXIS_PX + 58, "height": 900})
     canvas, shown = page.locator("canvas"), page.locator("#range")
     canvas.drag_to(canvas, source_position=at(page, 0.4), target_position=at(page, 0.2))
     expect(shown).to_have_text("20.0s to 40.0s")
@@ -81,7 +81,7 @@ def test_zoom_by_drag_buttons_and_wheel(show):
 
 
 def test_keys_read_zoom_and_pan(show):
-    page = show(hundred_seconds())
+    page = show(hundred_seconds)
     page.locator("#device-0 a").last.focus()
     for key, place, text in [
         ("Tab", "#readout", "50.0s to 51.0s"),
@@ -155,7 +155,7 @@ def test_hostile_names_stay_text(show):
 
 
 def test_a_phone_needs_no_sideways_scrolling_and_reads_by_tap(show):
-    page = show(showcase(), viewport={"width": 360, "height": 700}, is_mobile=True, has_touch=True)
+    page = show(showcase, viewport={"width": 360, "height": 700}, is_mobile=True, has_touch=True)
     expect(page.locator(".simulated")).to_contain_text("SIMULATED")
     page.get_by_role("link", name="Show it on GPU 5").tap()
     canvas = page.get_by_label("Timeline of GPU 5")
@@ -168,7 +168,7 @@ def test_a_phone_needs_no_sideways_scrolling_and_reads_by_tap(show):
 
 
 def test_without_scripts_the_findings_and_heaviest_tests_are_there(show):
-    page = show(showcase(), java_script_enabled=False)
+    page = show(showcase, java_script_enabled=False)
     titles = ["Verdict: out_of_memory", "Timelines", "Tests", "The longest idle stretches", "Phases"]
     assert page.locator("h2").all_inner_texts() == titles
     assert page.locator(".one:visible").count() == 8

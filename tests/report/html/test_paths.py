@@ -13,25 +13,10 @@ from tests.report.html.browser import at, rows
 from tests.report.html.showcase import VICTIM, showcase
 from tests.support.recordings import Recording, holder, on, rendered, summarize
 
-# Notes each text that a chart draws.
-NOTE_TEXTS = """(() => {
-    const fillText = CanvasRenderingContext2D.prototype.fillText;
-    CanvasRenderingContext2D.prototype.fillText = function (text, ...rest) {
-        this.canvas.dataset.texts = `${this.canvas.dataset.texts ?? ""}${text}\\n`;
-        fillText.call(this, text, ...rest);
-    };
-})()"""
-
 
 def chart(page, label):
     page.wait_for_function("document.querySelector('#range').value")
     return page.get_by_label(f"Timeline of {label}", exact=True)
-
-
-def noting_texts(page):
-    page.add_init_script(NOTE_TEXTS)
-    page.reload()
-    return page
 
 
 def expect_drawn(canvas, text):
@@ -63,7 +48,7 @@ def eight_gpus():
 
 
 def test_the_first_screen_has_the_verdict_and_it_leads_to_its_test_and_gpu(show):
-    page = noting_texts(show(showcase(), viewport={"width": 1280, "height": 720}))
+    page = show(showcase, viewport={"width": 1280, "height": 720})
     for name in (VICTIM, "GPU 5"):
         expect(page.locator("#verdict").get_by_role("link", name=name, exact=True)).to_be_in_viewport(ratio=1)
     page.locator("#verdict").get_by_role("link", name=VICTIM).click()
@@ -73,7 +58,7 @@ def test_the_first_screen_has_the_verdict_and_it_leads_to_its_test_and_gpu(show)
 
 
 def test_many_gpus_begin_as_one_view_and_open_on_demand(show):
-    page = show(eight_gpus())
+    page = show(eight_gpus)
     overview = chart(page, "all GPUs")
     expect(page.locator("canvas:visible")).to_have_count(1)
     page.locator("#overview").get_by_role("link", name="GPU 6").click()
@@ -83,7 +68,7 @@ def test_many_gpus_begin_as_one_view_and_open_on_demand(show):
 
 
 def test_a_test_is_found_by_its_gpu_and_leads_there_with_its_peak_marked(show):
-    page = noting_texts(show(eight_gpus()))
+    page = show(eight_gpus)
     page.get_by_label("by GPU").select_option("GPU 5")
     expect(rows(page)).to_have_text(["t.py::test_on_5", "t.py::test_beside_5"])
     expect(page.locator("#tests tbody td:nth-child(5)")).to_have_text(["GPU 5", "GPU 5"])
@@ -99,7 +84,7 @@ def test_a_test_is_found_by_its_gpu_and_leads_there_with_its_peak_marked(show):
 
 
 def test_the_address_has_the_selection_zoom_order_and_filter_and_back_undoes_them(show, open_page):
-    page = show(eight_gpus())
+    page = show(eight_gpus)
     page.get_by_role("button", name="Began").click()
     page.get_by_label("by name").press_sequentially("t_on")
     page.get_by_role("link", name="t.py::test_on_5").click()
@@ -118,8 +103,8 @@ def test_the_address_has_the_selection_zoom_order_and_filter_and_back_undoes_the
         expect(page.locator("#range")).to_have_text(text)
 
 
-def test_an_address_that_makes_no_sense_shows_the_whole_job(show, open_page):
-    page = open_page(show(eight_gpus()).url + "#gpu=length&test=999&view=9-x&sort=constructor&on=&at=-")
+def test_an_address_that_makes_no_sense_shows_the_whole_job(show):
+    page = show(eight_gpus, "#gpu=length&test=999&view=9-x&sort=constructor&on=&at=-")
     expect(rows(page)).to_have_count(14)
     expect(page.locator("#range")).to_have_text("0.0s to 1m40s")
 
@@ -134,7 +119,7 @@ def test_an_address_that_makes_no_sense_shows_the_whole_job(show, open_page):
     ],
 )
 def test_a_finding_a_fault_and_a_phase_lead_to_their_device_and_time(show, place, words, device, shown):
-    page = show(eight_gpus())
+    page = show(eight_gpus)
     canvas = chart(page, device)
     page.locator(place).get_by_text(words).first.click(position={"x": 60 if " " in words else 5, "y": 8})
     expect(page.locator("#range")).to_have_text(shown)
@@ -142,7 +127,7 @@ def test_a_finding_a_fault_and_a_phase_lead_to_their_device_and_time(show, place
 
 
 def test_the_longest_idle_stretch_is_marked_with_its_cause_beside_the_hosts_figures(show):
-    page = noting_texts(show(showcase()))
+    page = show(showcase)
     expect_drawn(chart(page, "all GPUs"), "cpu (cicc), 1m15s, the longest")
     page.locator("#idle").get_by_text("cicc").first.click()
     expect(chart(page, "the host")).to_be_in_viewport(ratio=1)
@@ -152,7 +137,7 @@ def test_the_longest_idle_stretch_is_marked_with_its_cause_beside_the_hosts_figu
 
 
 def test_all_overlapping_tests_are_named_with_their_gpus_until_the_pointer_leaves(show):
-    page = show(eight_gpus())
+    page = show(eight_gpus)
     rows(page).filter(has_text="test_beside_2").click()
     expect(page.locator("#readout")).to_be_hidden()
     for device in range(6):
@@ -162,9 +147,9 @@ def test_all_overlapping_tests_are_named_with_their_gpus_until_the_pointer_leave
     expect(page.locator("#readout")).to_be_hidden()
 
 
-def test_a_long_run_zooms_to_its_samples_and_keeps_each_side_of_a_gap_apart(show, open_page):
+def test_a_long_run_zooms_to_its_samples_and_keeps_each_side_of_a_gap_apart(show):
     run = Recording().samples([10] * 5000, 1).gap(1).samples([90] + [20] * 5000, 70).test("t", 1, 2)
-    page = open_page(show(run.end()).url + "#view=4995000-5005000")
+    page = show(run.end(), "#view=4995000-5005000")
     for share, words in (
         (0.45, "Utilization10%Memory1.0"),
         (0.55, "no sample for 1.0s"),
@@ -179,7 +164,7 @@ def test_a_long_run_zooms_to_its_samples_and_keeps_each_side_of_a_gap_apart(show
 
 def test_what_was_not_read_is_unknown_with_its_reason(show):
     run = Recording().samples([50] * 20, 4).gap(30, "slow_driver").reads(30, 9, 35, 40)
-    page = noting_texts(show(run.samples([None] * 50, None, None, status="lost").end()))
+    page = show(run.samples([None] * 50, None, None, status="lost").end())
     expect(hover(page, "GPU 0", 0.35)).to_contain_text("Unknownno sample for 30.0s (slow_driver)")
     expect(hover(page, "GPU 0", 0.75)).to_contain_text("Utilizationunknown: the device was lost")
     expect_drawn(chart(page, "GPU 0"), "unknown: the device was lost")
@@ -217,7 +202,7 @@ def test_a_killed_job_and_a_hung_driver_are_told_at_the_top_with_their_test(show
 
 
 def test_keys_keep_the_moment_from_chart_to_chart(show):
-    page, readout = show(showcase()), "#readout"
+    page, readout = show(showcase), "#readout"
     chart(page, "all GPUs")
     page.get_by_role("button", name="Reset").focus()
     for key in ("Tab", "ArrowLeft", "ArrowLeft", "ArrowDown"):
@@ -232,7 +217,7 @@ def test_keys_keep_the_moment_from_chart_to_chart(show):
 
 
 def test_an_address_with_only_a_filter_opens_at_the_table(show, open_page):
-    page = show(showcase())
+    page = show(showcase)
     page.get_by_label("by GPU").select_option("GPU 2")
     expect(rows(open_page(page.url)).first).to_be_in_viewport()
 
@@ -255,7 +240,7 @@ def test_a_fault_and_a_failure_narrower_than_a_pixel_can_be_clicked_on_the_chart
 
 def test_a_test_that_was_seen_on_no_gpu_is_not_in_a_gpus_own_lane(show):
     run = Recording(2).samples([50] * 20, {0: 4, 1: 0}).holders(0, holder(100, 4)).holders(0, device=1)
-    page = noting_texts(show(run.test("own", 1, 8).test("elsewhere", 11, 19, pid=101).end()))
+    page = show(run.test("own", 1, 8).test("elsewhere", 11, 19, pid=101).end())
     canvas = chart(page, "GPU 0")
     expect_drawn(canvas, "tests\nunplaced\n")
     canvas.click(position=at(canvas, 0.75, y=24))

@@ -1,9 +1,15 @@
-"""The report as one page that needs no network. Its text is in the HTML; scripts add charts and search."""
+"""Draws the report as one HTML page that needs no network. The way in is `write`.
+
+The page's text is in the HTML, from page.html and parts.html. Its scripts add the charts and the search,
+from the data that `chart_data` packs.
+"""
 
 from base64 import b64encode
 from collections.abc import Sequence
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TextIO
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -13,13 +19,38 @@ from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report import names
 from ci_gpu.report.formats.html.chart_data import packed_data
 from ci_gpu.report.formats.html.links import Links
-from ci_gpu.report.sections import changes as changes_wording
-from ci_gpu.report.sections import host as host_wording
-from ci_gpu.report.sections import wording
+from ci_gpu.report.formats.html.table_of_tests import table_columns
+from ci_gpu.report.sections import (
+    amounts,
+    changes,
+    delivery,
+    devices,
+    events,
+    findings,
+    headline,
+    host,
+    notes,
+    phases,
+    tests,
+)
 from ci_gpu.report.types import Report
 from ci_gpu.version import __version__
 
 _FOLDER = Path(__file__).parent
+_SECTIONS = SimpleNamespace(
+    amounts=amounts,
+    changes=changes,
+    delivery=delivery,
+    devices=devices,
+    events=events,
+    findings=findings,
+    headline=headline,
+    host=host,
+    notes=notes,
+    phases=phases,
+    tests=tests,
+)
+# They are joined in this order into one module, so each can use what the others declare.
 _SCRIPTS = (
     "common",
     "data",
@@ -30,6 +61,7 @@ _SCRIPTS = (
     "chart",
     "overview",
     "readout",
+    "input",
     "timelines",
     "table",
     "main",
@@ -37,12 +69,39 @@ _SCRIPTS = (
 
 
 def write(report: Report, stream: TextIO) -> None:
-    """The charts need a report that was loaded with its `series`."""
-    values = {"labels": names.device_labels(report), "links": Links(report), "packed": packed_data(report)}
-    stream.write(render_page("page.html", _SCRIPTS, report=report, **values))
+    """Writes the report's page. Its charts need a report that was built with its `series`."""
+    page = render_page(
+        "page.html",
+        _SCRIPTS,
+        report=report,
+        labels=names.device_labels(report),
+        links=Links(report),
+        test_columns=table_columns(report),
+        packed=packed_data(report),
+    )
+    stream.write(page)
 
 
 def render_page(template: str, scripts: Sequence[str], **values: object) -> str:
+    """Fills one of this folder's templates with the values, the style sheet and the named scripts."""
+    style = _source("page.css")
+    script = _source(*(f"{name}.js" for name in scripts))
+    return (
+        _environment()
+        .get_template(template)
+        .render(
+            **values,
+            style=Markup(style),
+            script=Markup(script),
+            # A second guard behind escaping: the browser runs and fetches nothing but these two.
+            policy=f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}",
+        )
+    )
+
+
+@cache
+def _environment() -> Environment:
+    """Jinja's environment. It keeps the templates that it has compiled."""
     environment = Environment(
         loader=FileSystemLoader(_FOLDER),
         autoescape=True,
@@ -51,28 +110,10 @@ def render_page(template: str, scripts: Sequence[str], **values: object) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(
-        duration=format_duration_ns,
-        percent=wording.percent,
-        shorten=names.shorten,
-        size=wording.size,
-    )
-    environment.globals.update(
-        names=names,
-        wording=wording,
-        host_wording=host_wording,
-        changes_wording=changes_wording,
-        version=__version__,
-    )
-    style = _source("page.css")
-    script = _source(*(f"{name}.js" for name in scripts))
-    return environment.get_template(template).render(
-        **values,
-        style=Markup(style),
-        script=Markup(script),
-        # A second guard behind escaping: the browser runs and fetches nothing but these two.
-        policy=f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}",
-    )
+    environment.filters.update(duration=format_duration_ns, shorten=names.shorten)
+    # In a template, `say.tests.heaviest` is `ci_gpu.report.sections.tests.heaviest`.
+    environment.globals.update(names=names, say=_SECTIONS, version=__version__)
+    return environment
 
 
 def _source(*files: str) -> str:
@@ -80,4 +121,6 @@ def _source(*files: str) -> str:
 
 
 def _digest(source: str) -> str:
-    return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"
+    """The hash by which a Content-Security-Policy allows this very script or style sheet."""
+    digest = b64encode(sha256(source.encode()).digest()).decode()
+    return f"'sha256-{digest}'"

@@ -1,64 +1,127 @@
 // Keeps all that was chosen in the page's address, so that it can be sent on, and Back undoes it.
+//
+// An address looks like "#gpu=3&test=17&at=1000-2000&view=0-9000&sort=start". links.py writes them too.
 
-const WEIGHT_KEY = document.querySelector('#tests [data-key="ownBytes"]') ? "ownBytes" : "needBytes";
+// The figure by which tests are sorted at first, and whose cells have bars.
+const HAS_OWN_MEMORY = document.querySelector('#tests [data-key="memory_own_bytes"]') !== null;
+const WEIGHT_KEY = HAS_OWN_MEMORY ? "memory_own_bytes" : "memory_need_bytes";
+// `sort` is a column's key, with "-" before it for a descending order. `on` is a device's place.
 const FILTER_DEFAULTS = { sort: `-${WEIGHT_KEY}`, name: "", outcome: "", on: "" };
 
+// Reads a span from "1000-2000". Any other text, or null, gives null.
 function readSpan(text) {
-  const [, start, end] = /^(\d+)-(\d+)$/.exec(text ?? "") ?? [];
-  return start ? { start: Number(start), end: Math.max(start, end) } : null;
+  const match = /^(\d+)-(\d+)$/.exec(text ?? "");
+  if (!match) return null;
+  const start = Number(match[1]);
+  return { start, end: Math.max(start, Number(match[2])) };
 }
 
-const writeSpan = ({ start, end }) => `${Math.round(start)}-${Math.round(end)}`;
+// Writes a span as "1000-2000".
+function writeSpan({ start, end }) {
+  return `${Math.round(start)}-${Math.round(end)}`;
+}
+
+// Reads the fields of an address that begins with "#".
+function fieldsOf(hash) {
+  return new URLSearchParams(hash.slice(1));
+}
 
 class Address {
   filters = { ...FILTER_DEFAULTS };
-  written = location.hash;
+  written = location.hash; // the address that the page shows already
 
+  // `onChange` is called after a link or Back, and is told whether to scroll to the chosen chart.
   constructor(scene, onChange) {
-    Object.assign(this, { scene, view: scene.view, onChange });
+    this.scene = scene;
+    this.view = scene.view;
+    this.onChange = onChange;
     addEventListener("hashchange", () => {
       if (location.hash !== this.written) onChange(this.read());
     });
     document.addEventListener("click", (event) => this.onClick(event));
   }
 
-  // With no address, the verdict's test is chosen, and the whole job is in view. Returns whether there was one.
-  read() {
-    this.written = location.hash;
-    const fields = new URLSearchParams((location.hash || byId("cause")?.hash || "").slice(1));
-    for (const key in FILTER_DEFAULTS) this.filters[key] = fields.get(key) ?? FILTER_DEFAULTS[key];
-    this.choose(fields);
-    if (!location.hash) this.view.reset();
-    return Boolean(location.hash && (this.view.selection || this.view.isZoomed || this.view.device !== null));
-  }
-
-  // Sorted or filtered, and not zoomed as a link would have.
+  // Whether the table is sorted or filtered, and the view is not zoomed as a link would have left it.
   get isAboutTable() {
-    return !this.view.isZoomed && Object.keys(FILTER_DEFAULTS).some((key) => this.filters[key] !== FILTER_DEFAULTS[key]);
+    return !this.view.isZoomed && this.changedFilters().length > 0;
   }
 
+  // The keys of the filters that are not at their defaults.
+  changedFilters() {
+    return Object.keys(FILTER_DEFAULTS).filter((key) => this.filters[key] !== FILTER_DEFAULTS[key]);
+  }
+
+  // Applies the page's address, and returns whether it points at something on a chart.
+  read() {
+    const { view } = this;
+    this.written = location.hash;
+    if (!location.hash) {
+      // The verdict's test is chosen, with the whole job in view.
+      this.apply(fieldsOf(byId("cause")?.hash ?? ""));
+      view.reset();
+      return false;
+    }
+    this.apply(fieldsOf(location.hash));
+    return view.selection !== null || view.isZoomed || view.device !== null;
+  }
+
+  // Takes the filters and the choice from an address's fields.
+  apply(fields) {
+    for (const key in FILTER_DEFAULTS) {
+      this.filters[key] = fields.get(key) ?? FILTER_DEFAULTS[key];
+    }
+    this.choose(fields);
+  }
+
+  // Chooses the test, the time and the device that the fields name, and brings them into view.
   choose(fields) {
-    const { view, scene } = this, gpu = fields.get("gpu");
-    view.test = (/^\d+$/.test(fields.get("test")) && scene.tests[fields.get("test")]) || null;
+    const { view } = this;
+    view.test = this.findTest(fields.get("test"));
     view.mark = readSpan(fields.get("at"));
-    view.device = gpu === "host" ? gpu : (scene.devices[gpu]?.place ?? view.test?.gpu ?? null);
-    const shown = readSpan(fields.get("view")), chosen = [view.test, view.mark].filter(Boolean);
-    if (shown) view.show(shown.start, shown.end);
-    else if (!chosen.length) view.reset();
-    else view.showAround({ start: Math.min(...chosen.map((s) => s.start)), end: Math.max(...chosen.map((s) => s.end)) });
-    const { test, mark } = view;
-    view.cursor = mark?.start ?? (test ? test.start + (test.peakAfter ?? 0) : null);
-    if (view.cursor !== null) view.cursor = clamp(view.cursor, view.start, view.end);
+    view.device = this.findDevice(fields.get("gpu")) ?? view.test?.gpu ?? null;
+    this.showChoice(readSpan(fields.get("view")));
+    view.cursor = null;
+    if (view.test) view.cursor = view.test.start + (view.test.peakAfter ?? 0);
+    if (view.mark) view.cursor = view.mark.start;
+    view.keepCursorInView();
   }
 
-  // A step that Back should undo, or one of many small ones, as when a key is held down.
+  // The test at the place that a field gives, or null.
+  findTest(text) {
+    if (!/^\d+$/.test(text)) return null;
+    return this.scene.tests[text] ?? null;
+  }
+
+  // The place of the device that a field gives, or "host", or null.
+  findDevice(text) {
+    if (text === "host") return text;
+    return this.scene.devices[text]?.place ?? null;
+  }
+
+  // Shows the span that was asked for, or else what is chosen, or else the whole job.
+  showChoice(askedSpan) {
+    const { view } = this;
+    const chosen = [view.test, view.mark].filter(Boolean);
+    if (askedSpan) {
+      view.show(askedSpan.start, askedSpan.end);
+    } else if (chosen.length > 0) {
+      const start = Math.min(...chosen.map((span) => span.start));
+      const end = Math.max(...chosen.map((span) => span.end));
+      view.showAround({ start, end });
+    } else {
+      view.reset();
+    }
+  }
+
+  // Writes the choice into the page's address. Back undoes a "step", which a key that is held down is not.
   write({ isStep = true } = {}) {
-    const { view } = this, fields = new URLSearchParams();
+    const { view } = this;
+    const fields = new URLSearchParams();
     if (view.device !== null) fields.set("gpu", view.device);
     if (view.test) fields.set("test", view.test.place);
     if (view.mark) fields.set("at", writeSpan(view.mark));
     fields.set("view", writeSpan(view));
-    for (const key in FILTER_DEFAULTS) if (this.filters[key] !== FILTER_DEFAULTS[key]) fields.set(key, this.filters[key]);
+    for (const key of this.changedFilters()) fields.set(key, this.filters[key]);
     const hash = `#${fields}`;
     if (hash === location.hash) return;
     if (isStep) location.hash = hash;
@@ -66,17 +129,25 @@ class Address {
     this.written = location.hash;
   }
 
-  // A link keeps the table's order and filters. A row that leads somewhere does so from anywhere in it.
+  // Follows a link within the page, and keeps the table's order and filters.
   onClick(event) {
-    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
-    const row = getSelection().isCollapsed ? event.target.closest(".leads") : null;
-    const link = event.target.closest("a") ?? row?.querySelector("a");
+    const opensElsewhere = event.ctrlKey || event.metaKey || event.shiftKey;
+    if (opensElsewhere) return;
+    const link = clickedLink(event.target);
     if (!link?.getAttribute("href").startsWith("#")) return;
     event.preventDefault();
-    const fields = new URLSearchParams(link.hash.slice(1));
+    const fields = fieldsOf(link.hash);
     if ("keepsView" in link.dataset) this.view.device = Number(fields.get("gpu"));
     else this.choose(fields);
     this.write();
     this.onChange(link.id !== "all-tests");
   }
+}
+
+// The link that a click means, if any. Anywhere in a row that leads somewhere counts as its first link.
+function clickedLink(target) {
+  const link = target.closest("a");
+  if (link) return link;
+  const isSelectingText = !getSelection().isCollapsed;
+  return isSelectingText ? null : target.closest(".leads")?.querySelector("a");
 }

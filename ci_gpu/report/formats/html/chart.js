@@ -1,152 +1,257 @@
-// The full charts: one device's tests, utilization, memory and faults, and the job's use of its host.
+// The full charts: one for a device, and one for the job's use of its host.
 
-const PLOT = 64, HOST_PLOT = 34, LANE = 16, MOST_LANES = 8;
+// Heights, in pixels.
+const PLOT = 64;
+const HOST_PLOT = 34;
+const LANE = 16;
 
+const MOST_LANES = 8;
+const MOST_UNPLACED_LANES = 2; // where the device has tests of its own
+
+// One device's tests, utilization, memory and faults.
 class DeviceChart extends Painter {
+  bars = []; // each test, with its lane
+
   constructor(canvas, scene, device) {
-    super(canvas, scene, Boolean(scene.idle.length || device.longestIdle));
+    super(canvas, scene, scene.idle.length > 0 || device.longestIdle !== null);
     this.device = device;
+    const ownTests = scene.tests.filter((test) => test.devices.includes(device.place));
+    this.ownLanes = this.addBars(ownTests, 0, MOST_LANES);
     // Tests that were seen on no GPU have lanes of their own, so as not to pass for this one's.
-    this.bars = [];
-    this.ownLanes = this.addBars(scene.tests.filter((test) => test.devices.includes(device.place)), 0);
-    const unplaced = scene.tests.filter((test) => !test.devices.length);
-    this.lanes = this.ownLanes + this.addBars(unplaced, this.ownLanes, this.ownLanes ? 2 : MOST_LANES);
+    const unplacedTests = scene.tests.filter((test) => test.devices.length === 0);
+    const mostLanes = this.ownLanes > 0 ? MOST_UNPLACED_LANES : MOST_LANES;
+    this.lanes = this.ownLanes + this.addBars(unplacedTests, this.ownLanes, mostLanes);
     this.utilizationTop = this.contentTop + this.lanes * LANE + SPACING;
     this.memoryTop = this.utilizationTop + PLOT + SPACING;
     this.setBottom(this.memoryTop + PLOT);
   }
 
-  // Tests that ran at once go in different lanes, as far as there are lanes. Returns how many it took.
-  addBars(tests, firstLane, mostLanes = MOST_LANES) {
-    const ends = [];
+  // Puts tests that ran at once in different lanes, as far as there are lanes. Returns how many it took.
+  addBars(tests, firstLane, mostLanes) {
+    const laneEnds = [];
     for (const test of tests) {
-      let lane = ends.findIndex((end) => end <= test.start);
-      if (lane < 0) lane = ends.length < mostLanes ? ends.length : ends.indexOf(Math.min(...ends));
-      ends[lane] = test.end;
+      let lane = laneEnds.findIndex((end) => end <= test.start);
+      if (lane < 0) {
+        const hasSpareLane = laneEnds.length < mostLanes;
+        lane = hasSpareLane ? laneEnds.length : laneEnds.indexOf(Math.min(...laneEnds));
+      }
+      laneEnds[lane] = test.end;
       this.bars.push({ test, lane: firstLane + lane });
     }
-    return ends.length;
+    return laneEnds.length;
   }
 
-  // Its own longest, if the other devices were at work for most of that.
+  // The job's idle stretches, and this device's own longest if the others were at work for most of that.
   idleStretches() {
-    const own = this.device.longestIdle, { idle } = this.scene;
-    const sharedMs = (s) => Math.max(Math.min(s.end, own.end) - Math.max(s.start, own.start), 0);
-    if (!own || idle.reduce((sum, s) => sum + sharedMs(s), 0) * 2 >= own.end - own.start) return idle;
-    return [{ ...own, cause: "only this GPU" }, ...idle.filter((s) => !sharedMs(s))].sort(
-      (a, b) => b.end - b.start - (a.end - a.start),
-    );
+    const own = this.device.longestIdle;
+    const shared = this.scene.idle;
+    if (!own) return shared;
+    const sharedMs = shared.reduce((sum, stretch) => sum + overlap(stretch, own), 0);
+    if (sharedMs * 2 >= lengthOf(own)) return shared;
+    const others = shared.filter((stretch) => overlap(stretch, own) === 0);
+    const stretches = [{ ...own, cause: "only this GPU" }, ...others];
+    return stretches.sort((first, second) => lengthOf(second) - lengthOf(first));
   }
 
+  // Draws all that is between the strips and the axis.
   drawContent() {
-    const { device, scene } = this, reasonAt = (time) => whyUnknown(device, scene, time);
-    const plot = (key, top, options) => new Plot(this, device.steps, key, top, PLOT, options);
+    const { device, scene, view } = this;
+    const reasonAt = (time) => whyUnknown(device, scene, time);
     this.drawTests();
-    const load = { colour: "utilization", full: 100 };
-    plot(device.steps.columns.highest ? "highest" : "utilization", this.utilizationTop, { ...load, isPeak: true })
-      .draw({ fill: 0.14, hasLine: false });
-    plot("utilization", this.utilizationTop, load).drawAxes("util", "100%").draw().drawUnknown(reasonAt);
-    const fullText = device.fullBytes ? formatSize(device.fullBytes).replace(".0", "") : "";
-    const memory = plot("memory", this.memoryTop, { colour: "memory", full: device.fullBytes, isPeak: true });
-    memory.drawAxes("memory", fullText).draw().drawUnknown(reasonAt);
-    for (const { start: time } of device.faults.filter((fault) => this.view.shows(fault))) {
-      this.rule(time, "failure", 1.5);
-      this.pen.fill(new Path2D(`M${this.x(time) - 5} ${this.utilizationTop - 10}h11.5l-5.75 9z`));
-    }
-    if (this.view.test && this.view.shows(this.view.test)) this.markTest(this.view.test, memory);
+    this.drawUtilization(reasonAt);
+    const memoryPlot = this.drawMemory(reasonAt);
+    this.drawFaults();
+    if (view.test && view.shows(view.test)) this.markTest(view.test, memoryPlot);
   }
 
-  // Tests that share a pixel are drawn once, but no failure is hidden.
+  // Draws the mean utilization, over a paler area for the highest.
+  drawUtilization(reasonAt) {
+    const { steps } = this.device;
+    const scale = { colour: "utilization", full: 100 };
+    const highestKey = steps.columns.highest ? "highest" : "utilization";
+    const highest = new Plot(this, steps, highestKey, this.utilizationTop, PLOT, { ...scale, isPeak: true });
+    highest.draw({ fill: 0.14, hasLine: false });
+    const mean = new Plot(this, steps, "utilization", this.utilizationTop, PLOT, scale);
+    mean.drawAxes("util", "100%");
+    mean.draw();
+    mean.drawUnknown(reasonAt);
+  }
+
+  // Draws the used memory, and returns its plot.
+  drawMemory(reasonAt) {
+    const { steps, fullBytes } = this.device;
+    const scale = { colour: "memory", full: fullBytes, isPeak: true };
+    const plot = new Plot(this, steps, "memory", this.memoryTop, PLOT, scale);
+    plot.drawAxes("memory", fullBytes ? formatSize(fullBytes).replace(".0", "") : "");
+    plot.draw();
+    plot.drawUnknown(reasonAt);
+    return plot;
+  }
+
+  // Draws each fault as a line with a triangle on it.
+  drawFaults() {
+    for (const fault of this.device.faults) {
+      if (!this.view.shows(fault)) continue;
+      this.rule(fault.start, "failure", 1.5);
+      this.shape(`M${this.x(fault.start) - 5} ${this.utilizationTop - 10}h11.5l-5.75 9z`, "failure");
+    }
+  }
+
+  // Draws the lanes of tests. Failures and the chosen test come last, so that no other bar hides them.
   drawTests() {
-    if (this.ownLanes) this.sideLabel("tests", this.contentTop + LANE / 2);
+    if (this.ownLanes > 0) this.sideLabel("tests", this.contentTop + LANE / 2);
     if (this.lanes > this.ownLanes) this.sideLabel("unplaced", this.contentTop + (this.ownLanes + 0.5) * LANE);
-    const drawnUntil = Array(this.lanes).fill(0), notable = [];
-    for (const { test, lane } of this.bars) {
-      if (!this.view.shows(test)) continue;
-      if (hasFailed(test) || test === this.view.test) notable.push([test, lane]);
-      else if (this.x(test.end) >= drawnUntil[lane]) drawnUntil[lane] = this.drawBar(test, lane, "muted", 0.22, drawnUntil[lane]);
+    const ordinary = [];
+    const notable = [];
+    for (const bar of this.bars) {
+      if (!this.view.shows(bar.test)) continue;
+      if (hasFailed(bar.test) || bar.test === this.view.test) notable.push(bar);
+      else ordinary.push(bar);
     }
-    drawnUntil.fill(0);
-    for (const [test, lane] of notable) {
-      if (test !== this.view.test && this.x(test.end) < drawnUntil[lane]) continue;
-      drawnUntil[lane] = this.drawBar(test, lane, hasFailed(test) ? "failure" : "accent", 0.45, 0, 2);
+    this.drawOrdinaryBars(ordinary);
+    this.drawNotableBars(notable);
+  }
+
+  // Draws grey bars. Those that share a pixel are drawn once.
+  drawOrdinaryBars(bars) {
+    const drawnUntil = Array(this.lanes).fill(0);
+    for (const bar of bars) {
+      const leftmost = drawnUntil[bar.lane];
+      if (this.x(bar.test.end) < leftmost) continue;
+      drawnUntil[bar.lane] = this.drawBar(bar, { colour: "muted", alpha: 0.22, leftmost, leastWidth: 1 });
     }
   }
 
-  drawBar(test, lane, colour, alpha, from, least = 1) {
-    const [start, width] = this.extent(test, least), top = this.contentTop + lane * LANE;
-    const left = Math.max(Math.floor(start), from), right = Math.max(Math.floor(start + width), left + least);
-    this.box(left, top, right - left - (width > 4), LANE - 1, colour, alpha);
-    if (width >= 36) this.drawName(shortName(test.id), left, width, top, LANE - 1);
+  // Draws the bars of failures, once where they share a pixel, and always that of the chosen test.
+  drawNotableBars(bars) {
+    const drawnUntil = Array(this.lanes).fill(0);
+    for (const bar of bars) {
+      const isCovered = this.x(bar.test.end) < drawnUntil[bar.lane];
+      if (isCovered && bar.test !== this.view.test) continue;
+      const colour = hasFailed(bar.test) ? "failure" : "accent";
+      drawnUntil[bar.lane] = this.drawBar(bar, { colour, alpha: 0.45, leftmost: 0, leastWidth: 2 });
+    }
+  }
+
+  // Draws one test's bar on whole pixels, and returns its right edge.
+  drawBar({ test, lane }, { colour, alpha, leftmost, leastWidth }) {
+    const [start, width] = this.extent(test, leastWidth);
+    const top = this.contentTop + lane * LANE;
+    const left = Math.max(Math.floor(start), leftmost);
+    const right = Math.max(Math.floor(start + width), left + leastWidth);
+    const spaceAfter = width > 4 ? 1 : 0;
+    this.box(left, top, right - left - spaceAfter, LANE - 1, colour, alpha);
+    if (width >= LEAST_NAMED_WIDTH) this.drawName(shortName(test.id), left, width, top, LANE - 1);
     return right;
   }
 
-  // Its peak where it was read, and its need as a line, since a short test may have no reading.
-  markTest(test, memory) {
-    const { pen, scene, device } = this, [left, width] = this.extent(test, 6), texts = [];
-    let x = left + width / 2, y = null;
-    if (test.needBytes !== null && test.gpu === device.place) {
-      y = memory.y(test.needBytes);
+  // Marks a test's need as a line, since a short test may have no reading, and its peak where that was read.
+  markTest(test, memoryPlot) {
+    const [left, width] = this.extent(test, 6);
+    const texts = [];
+    let x = left + width / 2;
+    let y = null;
+    if (test.memory_need_bytes !== null && test.gpu === this.device.place) {
+      y = memoryPlot.y(test.memory_need_bytes);
       this.box(left, y - 1, width, 2, "accent");
-      texts.push(`need ${formatSize(test.needBytes)}`);
+      texts.push(`need ${formatSize(test.memory_need_bytes)}`);
     }
-    if (test.peakDevice === device.place && test.peakBytes !== null) {
-      [x, y] = [clamp(this.x(test.start + test.peakAfter), LEFT, this.width), memory.y(test.peakBytes)];
-      pen.fillStyle = scene.palette.accent;
-      pen.fill(new Path2D(`M${x} ${y - 5}l5 5l-5 5l-5 -5z`));
-      texts.unshift(`peak ${formatSize(test.peakBytes)}`);
+    if (test.memory_peak_bytes !== null && test.peakDevice === this.device.place) {
+      x = clamp(this.x(test.start + test.peakAfter), LEFT, this.width);
+      y = memoryPlot.y(test.memory_peak_bytes);
+      this.shape(`M${x} ${y - 5}l5 5l-5 5l-5 -5z`, "accent"); // a diamond
+      texts.unshift(`peak ${formatSize(test.memory_peak_bytes)}`);
     }
-    if (y !== null) this.tag(texts.join(", "), x, y + (y - memory.top < 24 ? 16 : -14), "accent");
-    this.canvas.ariaDescription = y === null ? null : `${test.id}: ${texts.join(", ")}`;
+    if (y === null) {
+      this.canvas.ariaDescription = null;
+      return;
+    }
+    const hasRoomAbove = y - memoryPlot.top >= 24;
+    this.tag(texts.join(", "), x, hasRoomAbove ? y - 14 : y + 16, "accent");
+    this.canvas.ariaDescription = `${test.id}: ${texts.join(", ")}`;
   }
 
-  // A failure is drawn over its neighbours, so it is the one that is meant.
+  // A click leads to a test in its lane, to a fault over the plots, or to what is in the strips.
   targetAt(time, y) {
+    const gpu = this.device.place;
     const lane = Math.floor((y - this.contentTop) / LANE);
-    const near = this.within(this.bars.filter((bar) => bar.lane === lane).map((bar) => bar.test), time);
-    const test = near.find(hasFailed) ?? near[0];
-    const [fault] = lane >= this.lanes ? this.within(this.device.faults, time) : [];
-    const target = test ? { test: test.place } : fault ? { at: writeSpan(fault) } : super.targetAt(time, y);
-    return target && { ...target, gpu: this.device.place };
+    if (lane >= this.lanes) {
+      const [fault] = this.within(this.device.faults, time);
+      return fault ? { at: writeSpan(fault), gpu } : null;
+    }
+    if (lane >= 0) {
+      const test = this.testAt(time, lane);
+      return test ? { test: test.place, gpu } : null;
+    }
+    const target = super.targetAt(time, y);
+    return target ? { ...target, gpu } : null;
   }
 
+  // The test that is pointed at, if any. A failure is drawn over its neighbours, so it is the one meant.
+  testAt(time, lane) {
+    const tests = this.bars.filter((bar) => bar.lane === lane).map((bar) => bar.test);
+    const near = this.within(tests, time);
+    return near.find(hasFailed) ?? near[0];
+  }
+
+  // The readout's lines.
   describe() {
     return describeDevice(this.device, this);
   }
 }
 
+// `name` stands in the chart's margin, and `label` in the readout. A plot's top is never below `leastFull`.
 const HOST_METRICS = [
-  { key: "cpu_cores", name: "CPU", label: "CPU", colour: "warning", format: formatCores, least: 1 },
-  { key: "memory", name: "RAM", label: "Host memory", colour: "memory", format: formatSize, least: MIB, isPeak: true },
-  { key: "disk_bytes_per_s", name: "disk", label: "Disk", colour: "accent", format: formatRate, least: MIB },
-  { key: "network_bytes_per_s", name: "network", label: "Network", colour: "accent", format: formatRate, least: MIB },
-  { key: "shared_network_bytes_per_s", name: "host net", label: "Shared network", colour: "muted", format: formatRate, least: MIB },
+  { key: "cpu_cores", name: "CPU", label: "CPU", colour: "warning", unit: "cores", leastFull: 1 },
+  { key: "memory", name: "RAM", label: "Host memory", colour: "memory", unit: "B", leastFull: MIB, isPeak: true },
+  { key: "disk_bytes_per_s", name: "disk", label: "Disk", colour: "accent", unit: "B/s", leastFull: MIB },
+  { key: "network_bytes_per_s", name: "network", label: "Network", colour: "accent", unit: "B/s", leastFull: MIB },
+  {
+    key: "shared_network_bytes_per_s",
+    name: "host net",
+    label: "Shared network",
+    colour: "muted",
+    unit: "B/s",
+    leastFull: MIB,
+  },
 ];
 
+// The job's use of its host, with a low plot for each metric that was read.
 class HostChart extends Painter {
+  metrics = [];
+
   constructor(canvas, scene) {
     super(canvas, scene);
-    this.metrics = HOST_METRICS.filter(({ key }) => scene.host.columns[key]).map((metric) => (
-      { ...metric, full: Math.max(scene.host.highest(metric.key), metric.least) }
-    ));
+    for (const metric of HOST_METRICS) {
+      if (!scene.host.columns[metric.key]) continue;
+      const full = Math.max(scene.host.highest(metric.key), metric.leastFull);
+      this.metrics.push({ ...metric, full });
+    }
     this.setBottom(this.contentTop + this.metrics.length * (HOST_PLOT + SPACING));
   }
 
+  // Draws the plots, one below another.
   drawContent() {
-    this.metrics.forEach(({ key, name, format, ...options }, place) => {
+    this.metrics.forEach((metric, place) => {
       const top = this.contentTop + SPACING + place * (HOST_PLOT + SPACING);
-      new Plot(this, this.scene.host, key, top, HOST_PLOT, options).drawAxes(name, format(options.full)).draw().drawUnknown();
+      const plot = new Plot(this, this.scene.host, metric.key, top, HOST_PLOT, metric);
+      plot.drawAxes(metric.name, formatAmount(metric.full, metric.unit));
+      plot.draw();
+      plot.drawUnknown();
     });
   }
 
+  // A click in the strips stays on this chart.
   targetAt(time, y) {
     const target = super.targetAt(time, y);
-    return target && { ...target, gpu: "host" };
+    return target ? { ...target, gpu: "host" } : null;
   }
 
+  // The readout's lines.
   describe() {
-    const { host } = this.scene, place = host.placeAt(this.view.cursor);
-    const figures = this.metrics.map(({ key, label, format }) => [label, format(host.value(key, place))]);
-    return [describeTime(host, place, this.view.cursor), ...figures, ...describeWork(this)];
+    const steps = this.scene.host;
+    const place = steps.placeAt(this.view.cursor);
+    const figures = this.metrics.map(({ key, label, unit }) => [label, formatAmount(steps.value(key, place), unit)]);
+    return [describeTime(steps, place, this.view.cursor), ...figures, ...describeWork(this)];
   }
 }

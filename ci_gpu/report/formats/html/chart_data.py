@@ -1,4 +1,8 @@
-"""What the page's scripts are given, compressed. Times are milliseconds, and an unknown figure is -1."""
+"""Packs the data for the page's scripts, which data.js unpacks. Times are milliseconds.
+
+There are three parts: the "steps" of the charts, in which an unknown value is -1, the "tests", and the
+"scene", which is everything else.
+"""
 
 import json
 import zlib
@@ -7,91 +11,103 @@ from collections.abc import Callable, Sequence
 from itertools import compress, count
 from math import ceil
 from operator import gt
-from typing import Any
 
+from ci_gpu.model.meters import highest
 from ci_gpu.model.metrics import GAUGES
 from ci_gpu.model.units import KIB, NS_PER_MS
-from ci_gpu.report.formats.html.steps import Steps, mean, size_code, whole
-from ci_gpu.report.formats.html.test_columns import columns_of_tests
+from ci_gpu.report.formats.html.packed_tests import columns_of_tests, describe_figures
+from ci_gpu.report.formats.html.steps import StepColumn, Steps, mean, size_code, whole
 from ci_gpu.report.names import device_labels, shorten
-from ci_gpu.report.sections import wording
+from ci_gpu.report.sections import devices as device_wording
 from ci_gpu.report.series import STATUSES, Series
-from ci_gpu.report.types import DeviceReport, Report
+from ci_gpu.report.types import DeviceReport, GapReport, IdleStretch, Report
 
 ROOM_BYTES = 4_600_000  # the rest of 5 MiB is for the page's text
-_TESTS_SHARE = 0.7  # at most
+_MOST_SHARE_FOR_TESTS = 0.7
 _ID_LENGTHS = (2000, 400, 160, 80, 40)  # the longest with which the tests fit is used
 _USUAL_BYTES_PER_STEP = 4
-_RATES = [name for name, metric in GAUGES.items() if metric.unit == "B/s"]
-_RATES += ["disk_bytes_per_s", "network_bytes_per_s", "shared_network_bytes_per_s"]
-_ENCODERS: dict[str, Callable[[float], float]] = {
-    "memory": size_code,
-    "cpu_cores": lambda cores: round(cores, 1 if cores >= 0.95 else 2) or 0.001 * bool(cores),
-    **dict.fromkeys(_RATES, lambda rate: -1 if rate < 0 else ceil(rate / KIB)),
-}
+_TIMING_KEYS = ("wait", "span", "partial")  # the properties of a step that are no metrics
+
+_JsonObject = dict[str, object]
 
 
 def packed_data(report: Report) -> dict[str, str]:
-    """The steps get all the room that the rest leaves."""
+    """Returns each part, as base64 of compressed JSON. The steps get the room that the others leave."""
     scene = _packed(_scene(report))
-    for length in _ID_LENGTHS:
-        if len(tests := _packed(columns_of_tests(report, length))) <= ROOM_BYTES * _TESTS_SHARE:
-            break
-    all_steps = _all_steps(report)
+    tests = _packed_tests(report)
     room_bytes = max(ROOM_BYTES - len(scene) - len(tests), ROOM_BYTES // 20)
-    samples = ceil(sum(map(len, all_steps)) * _USUAL_BYTES_PER_STEP / room_bytes) or 1
-    while len(steps := _packed([_encoded(each, samples) for each in all_steps])) > room_bytes:
-        if samples > max(map(len, all_steps)):
-            break
-        samples = max(samples + 1, ceil(samples * len(steps) / room_bytes))
-    return {"scene": scene, "tests": tests, "steps": steps}
+    return {"scene": scene, "tests": tests, "steps": _packed_steps(_all_steps(report), room_bytes)}
 
 
 def _packed(value: object) -> str:
-    return b64encode(
-        zlib.compress(json.dumps(value, separators=(",", ":"), allow_nan=False).encode())
-    ).decode()
+    text = json.dumps(value, separators=(",", ":"), allow_nan=False)
+    return b64encode(zlib.compress(text.encode())).decode()
 
 
-def _when(start_ns: int, end_ns: int) -> dict[str, int]:
-    return {"start": start_ns // NS_PER_MS, "end": end_ns // NS_PER_MS}
+def _packed_tests(report: Report) -> str:
+    """Packs the tests, with ever shorter ids until they fit."""
+    for id_length in _ID_LENGTHS:
+        packed = _packed(columns_of_tests(report, id_length))
+        if len(packed) <= ROOM_BYTES * _MOST_SHARE_FOR_TESTS:
+            break
+    return packed
 
 
-def _scene(report: Report) -> dict[str, Any]:
+def _packed_steps(all_steps: list[Steps], room_bytes: int) -> str:
+    """Packs the charts' steps, with ever more samples in each until they fit or can be merged no further."""
+    sample_counts = list(map(len, all_steps))
+    samples_per_step = max(ceil(sum(sample_counts) * _USUAL_BYTES_PER_STEP / room_bytes), 1)
+    while True:
+        packed = _packed([_encoded(steps, samples_per_step) for steps in all_steps])
+        if len(packed) <= room_bytes or samples_per_step > max(sample_counts):
+            return packed
+        samples_per_step = max(samples_per_step + 1, ceil(samples_per_step * len(packed) / room_bytes))
+
+
+def _scene(report: Report) -> _JsonObject:
     labels = device_labels(report)
     places = {device.uuid: place for place, device in enumerate(report.devices)}
     return {
         "duration": max(report.duration_ns // NS_PER_MS, 1),
         "gauges": [
-            {"key": name, "label": _capitalized(m.label or ""), "unit": m.unit} for name, m in GAUGES.items()
+            {"key": name, "label": _capitalized(metric.label), "unit": metric.unit}
+            for name, metric in GAUGES.items()
+            if metric.label
         ],
-        "statuses": [wording.STATUSES[status] for status in STATUSES],
+        "testFigures": describe_figures(),
+        "statuses": [device_wording.STATUSES[status] for status in STATUSES],
         "runStarts": [run.start_ns // NS_PER_MS for run in report.runs[1:]],
-        "phases": [{**_when(p.start_ns, p.end_ns), "name": shorten(p.name)} for p in report.phases],
-        "idle": [
-            {**_when(s.start_ns, s.end_ns), "cause": s.cause, "process": s.process and shorten(s.process)}
-            for s in report.idle_stretches
+        "phases": [
+            {**_span(phase.start_ns, phase.end_ns), "name": shorten(phase.name)} for phase in report.phases
         ],
-        "gaps": [
-            {
-                **_when(g.start_ns, g.end_ns),
-                "reason": shorten(g.reason),
-                "devices": [places.get(u) for u in g.uuids],
-            }
-            for g in report.gaps
-        ],
-        "devices": [
-            {
-                "label": labels[d.uuid],
-                "fullBytes": max(d.memory_total_bytes or 0, d.memory_peak_bytes or 0),
-                "longestIdle": d.longest_idle and _when(*d.longest_idle),
-                "faults": [
-                    {"time": fault.time_ns // NS_PER_MS, "message": shorten(fault.message)}
-                    for fault in report.faults
-                    if fault.uuid == d.uuid
-                ],
-            }
-            for d in report.devices
+        "idle": [_idle_stretch(stretch) for stretch in report.idle_stretches],
+        "gaps": [_gap(gap, places) for gap in report.gaps],
+        "devices": [_device(device, labels[device.uuid], report) for device in report.devices],
+    }
+
+
+def _span(start_ns: int, end_ns: int) -> dict[str, int]:
+    return {"start": start_ns // NS_PER_MS, "end": end_ns // NS_PER_MS}
+
+
+def _idle_stretch(stretch: IdleStretch) -> _JsonObject:
+    process = shorten(stretch.process) if stretch.process else None
+    return {**_span(stretch.start_ns, stretch.end_ns), "cause": stretch.cause, "process": process}
+
+
+def _gap(gap: GapReport, places: dict[str, int]) -> _JsonObject:
+    devices = [places.get(uuid) for uuid in gap.uuids]
+    return {**_span(gap.start_ns, gap.end_ns), "reason": shorten(gap.reason), "devices": devices}
+
+
+def _device(device: DeviceReport, label: str, report: Report) -> _JsonObject:
+    faults = [fault for fault in report.faults if fault.uuid == device.uuid]
+    return {
+        "label": label,
+        "fullBytes": highest(device.memory_total_bytes, device.memory_peak_bytes),  # the top of its chart
+        "longestIdle": _span(*device.longest_idle) if device.longest_idle else None,
+        "faults": [
+            {"time": fault.time_ns // NS_PER_MS, "message": shorten(fault.message)} for fault in faults
         ],
     }
 
@@ -101,54 +117,87 @@ def _capitalized(label: str) -> str:
 
 
 def _all_steps(report: Report) -> list[Steps]:
-    """Each device's, and then the host's."""
+    """The steps of each device, and then those of the host."""
     jitter_ns = min((run.interval_ns for run in report.runs), default=0) // 2
-    host = (report.host and report.host.series) or Series()
+    all_steps = [_device_steps(device, jitter_ns) for device in report.devices]
+    all_steps.append(_host_steps(report.host.series if report.host else None, jitter_ns))
+    return all_steps
+
+
+def _host_steps(series: Series | None, jitter_ns: int) -> Steps:
+    if series is None:
+        series = Series()
     columns = {
-        name.removesuffix("_bytes"): (host.column(name), max if "memory" in name else mean)
-        for name in host.columns
+        name.removesuffix("_bytes"): StepColumn(series.column(name), max if "memory" in name else mean)
+        for name in series.columns
     }
-    return [
-        *(_device_steps(device, jitter_ns) for device in report.devices),
-        Steps(host, columns, (), jitter_ns),
-    ]
+    return Steps(series, columns, jitter_ns)
 
 
 def _device_steps(device: DeviceReport, jitter_ns: int) -> Steps:
-    series = device.series or Series()
+    series = Series() if device.series is None else device.series
     utilization = series.column("utilization")
-    columns = {name: (series.column(name), max) for name in (*GAUGES, "status") if name in series.columns}
-    return Steps(
-        series,
-        {
-            "utilization": (utilization, mean),
-            "highest": (list(map(max, utilization, series.column("utilization_peak"))), max),
-            "memory": (_memory_bytes(device, series, jitter_ns), max),
-            **columns,
-        },
-        ("utilization", "memory", "status"),
-        jitter_ns,
-    )
+    highest_utilization = list(map(max, utilization, series.column("utilization_peak")))
+    columns = {
+        "utilization": StepColumn(utilization, mean, breaks_at="known"),
+        "highest": StepColumn(highest_utilization, max),
+        "memory": StepColumn(_memory_bytes(device, series, jitter_ns), max, breaks_at="known"),
+    }
+    for name in GAUGES:
+        if name in series.columns:
+            columns[name] = StepColumn(series.column(name), max)
+    if "status" in series.columns:
+        columns["status"] = StepColumn(series.column("status"), max, breaks_at="value")
+    return Steps(series, columns, jitter_ns)
 
 
 def _memory_bytes(device: DeviceReport, series: Series, jitter_ns: int) -> Sequence[float]:
-    """A sample's peak was read before its time, so it goes to the sample before, if no gap parts them."""
+    """The most memory in each sample's time, with the peaks that were read between ticks."""
     used = series.column("memory_used_bytes")
     peaks = series.column("memory_peak_bytes")
-    for place in list(compress(count(), map(gt, peaks, used))):
-        earlier = place - (place > 0 and series.starts_ns[place] - series.ends_ns[place - 1] < jitter_ns)
-        used[earlier] = max(used[earlier], peaks[place])
-    if used and device.memory_peak_bytes and (device.memory_peak_time_ns or 0) > series.starts_ns[-1]:
+    if not used:
+        return used
+    places_with_a_peak = list(compress(count(), map(gt, peaks, used)))
+    for place in places_with_a_peak:
+        # A sample's peak was read before its time, so it goes to the sample before, if no gap parts them.
+        follows_another = place > 0 and series.starts_ns[place] - series.ends_ns[place - 1] < jitter_ns
+        target = place - 1 if follows_another else place
+        used[target] = max(used[target], peaks[place])
+    if device.memory_peak_bytes and _peaked_after(device, series.starts_ns[-1]):
         used[-1] = device.memory_peak_bytes  # read after the last tick, and so in no sample
     return used
 
 
-def _encoded(steps: Steps, samples: int) -> dict[str, Sequence[float]]:
-    columns = steps.merged(samples)
-    for name in columns.keys() - {"wait", "span", "partial"}:
-        encode = _ENCODERS.get(name, whole)
-        codes = {value: encode(value) for value in set(columns[name])}
-        columns[name] = list(map(codes.__getitem__, columns[name]))
+def _peaked_after(device: DeviceReport, time_ns: int) -> bool:
+    return device.memory_peak_time_ns is not None and device.memory_peak_time_ns > time_ns
+
+
+def _encoded(steps: Steps, samples_per_step: int) -> dict[str, Sequence[float]]:
+    """Merges the steps, and cuts each metric down to the digits that the page shows."""
+    columns = steps.merged(samples_per_step)
+    for name in columns.keys() - _TIMING_KEYS:
+        encode = _encoder(name)
+        codes = {value: encode(value) for value in set(columns[name])}  # most values repeat
+        columns[name] = [codes[value] for value in columns[name]]
     if columns.get("highest") == columns.get("utilization"):
         columns.pop("highest", None)
     return columns
+
+
+def _encoder(name: str) -> Callable[[float], float]:
+    """How a metric is packed. `decoderOf` in data.js goes by the same names."""
+    if name == "memory":
+        return size_code
+    if name == "cpu_cores":
+        return _cores_code
+    return _rate_code if name.endswith("_per_s") else whole
+
+
+def _cores_code(cores: float) -> float:
+    rounded = round(cores, 1 if cores >= 0.95 else 2)
+    return 0.001 if cores and not rounded else rounded  # only a true 0 becomes 0
+
+
+def _rate_code(bytes_per_s: float) -> float:
+    """Packs a rate as whole KiB a second, rounded up."""
+    return -1 if bytes_per_s < 0 else ceil(bytes_per_s / KIB)

@@ -1,56 +1,126 @@
 // What the other scripts share. Times are milliseconds, and unknown is null. Text never becomes markup.
+//
+// A "span" is any object with a `start` and an `end`, such as a test, a phase or a gap.
+// A "place" is an index in a list, such as a device's among the report's devices.
 
 const UNKNOWN = "unknown";
-const KIB = 2 ** 10, MIB = 2 ** 20, GIB = 2 ** 30;
+const KIB = 2 ** 10;
+const MIB = 2 ** 20;
+const GIB = 2 ** 30;
 
-const byId = (id) => document.getElementById(id);
-const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
-const hasFailed = (test) => ["failed", "error", "unfinished"].includes(test.outcome);
-const covers = (time) => (span) => span.start <= time && time <= span.end;
-const distance = (span, time) => Math.max(span.start - time, time - span.end, 0);
+// The page's element with this id, or null.
+function byId(id) {
+  return document.getElementById(id);
+}
 
+// Makes an element. A child that is a string becomes text.
 function element(tag, ...children) {
   const made = document.createElement(tag);
   made.append(...children);
   return made;
 }
 
-// A half goes to the even digit, as in the page's text, which Python wrote.
-function round(value, decimals = 0) {
-  const scaled = value * 10 ** decimals, up = Math.round(scaled);
-  return ((up - scaled === 0.5 && up % 2 ? up - 1 : up) / 10 ** decimals).toFixed(decimals);
+// The nearest number to `value` between `low` and `high`.
+function clamp(value, low, high) {
+  return Math.min(Math.max(value, low), high);
 }
 
+// Whether a test is drawn as a failure.
+function hasFailed(test) {
+  return ["failed", "error", "unfinished"].includes(test.outcome);
+}
+
+// The span that is a single moment.
+function moment(time) {
+  return { start: time, end: time };
+}
+
+// How long a span lasts.
+function lengthOf(span) {
+  return span.end - span.start;
+}
+
+// For how long two spans overlap.
+function overlap(first, second) {
+  return Math.max(Math.min(first.end, second.end) - Math.max(first.start, second.start), 0);
+}
+
+// Whether a time lies in a span, whose ends count.
+function covers(span, time) {
+  return span.start <= time && time <= span.end;
+}
+
+// How far a time is from a span. It is 0 inside it.
+function distance(span, time) {
+  return Math.max(span.start - time, time - span.end, 0);
+}
+
+// A number as text with so many decimals. A half goes to the even digit, as in the text that Python wrote.
+function round(value, decimals = 0) {
+  const scaled = value * 10 ** decimals;
+  let rounded = Math.round(scaled);
+  const wasHalf = rounded - scaled === 0.5;
+  if (wasHalf && rounded % 2) rounded -= 1;
+  return (rounded / 10 ** decimals).toFixed(decimals);
+}
+
+// A size, as "1.5 GiB".
 function formatSize(bytes) {
   if (bytes === null) return UNKNOWN;
   if (bytes >= GIB) return `${round(bytes / GIB, 1)} GiB`;
   if (bytes >= MIB || bytes === 0) return `${round(bytes / MIB)} MiB`;
-  return bytes >= KIB ? `${round(bytes / KIB)} KiB` : `${round(bytes)} B`;
+  if (bytes >= KIB) return `${round(bytes / KIB)} KiB`;
+  return `${round(bytes)} B`;
 }
 
-const formatRate = (bytes) => (bytes === null ? UNKNOWN : `${formatSize(bytes)}/s`);
+// A rate, as "20 MiB/s".
+function formatRate(bytesPerSecond) {
+  if (bytesPerSecond === null) return UNKNOWN;
+  return `${formatSize(bytesPerSecond)}/s`;
+}
 
+// A number of CPU cores, as "0.25 cores". Only a true 0 reads as 0.
 function formatCores(cores) {
   if (cores === null) return UNKNOWN;
-  const figure = cores > 0 && cores < 0.005 ? "<0.01" : String(Number(round(cores, cores >= 0.95 ? 1 : 2)));
-  return `${figure} ${figure === "1" ? "core" : "cores"}`;
+  if (cores > 0 && cores < 0.005) return "<0.01 cores";
+  const figure = Number(round(cores, cores >= 0.95 ? 1 : 2));
+  return figure === 1 ? "1 core" : `${figure} cores`;
 }
 
+// A whole percentage, as "62%". Only a true 0 reads as 0%.
 function formatPercent(value) {
   if (value === null) return UNKNOWN;
-  return value > 0 && value <= 0.5 ? "<1%" : `${round(value)}%`;
+  if (value > 0 && value <= 0.5) return "<1%";
+  return `${round(value)}%`;
 }
 
+const FORMATS_BY_UNIT = { B: formatSize, "B/s": formatRate, "%": formatPercent, cores: formatCores };
+
+// A figure in any declared unit, as `amount` in sections/amounts.py words it.
+function formatAmount(value, unit) {
+  if (unit in FORMATS_BY_UNIT) return FORMATS_BY_UNIT[unit](value);
+  return value === null ? UNKNOWN : `${round(value)} ${unit}`;
+}
+
+// A time, as "12.5s", "1m02s" or "1h05m00s". By default it has a decimal if it is under a minute.
 function formatTime(ms, decimals = ms < 59_950 ? 1 : 0) {
-  const total = Number(round(ms / 1000, decimals));
-  const hours = Math.floor(total / 3600), minutes = Math.floor(total / 60) % 60;
-  const seconds = (total % 60).toFixed(decimals);
-  if (total < 60) return `${seconds}s`;
-  const padded = total % 60 < 10 ? `0${seconds}` : seconds;
-  return hours ? `${hours}h${String(minutes).padStart(2, "0")}m${padded}s` : `${minutes}m${padded}s`;
+  const totalSeconds = Number(round(ms / 1000, decimals));
+  const seconds = (totalSeconds % 60).toFixed(decimals);
+  if (totalSeconds < 60) return `${seconds}s`;
+  const paddedSeconds = totalSeconds % 60 < 10 ? `0${seconds}` : seconds;
+  const minutes = Math.floor(totalSeconds / 60) % 60;
+  const hours = Math.floor(totalSeconds / 3600);
+  if (hours === 0) return `${minutes}m${paddedSeconds}s`;
+  return `${hours}h${String(minutes).padStart(2, "0")}m${paddedSeconds}s`;
 }
 
-const formatDuration = (ms) => (ms < 1000 ? `${ms || "<1"}ms` : formatTime(ms));
+// A length of time, which is in milliseconds if it is under a second.
+function formatDuration(ms) {
+  if (ms === 0) return "<1ms";
+  return ms < 1000 ? `${ms}ms` : formatTime(ms);
+}
 
-// "tests/test_a.py::test_b[1]" as "b[1]", for a bar.
-const shortName = (id) => id.replace(/^[^[]*::(test_)?/, "");
+// A test's name without its file: "tests/test_a.py::test_b[1]" becomes "b[1]".
+function shortName(id) {
+  return id.replace(/^[^[]*::(test_)?/, "");
+}

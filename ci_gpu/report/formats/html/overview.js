@@ -1,49 +1,72 @@
 // All devices in one chart, a low row each: utilization as an area, and memory as a line.
 
+// How many pixels high a device's row is. A finger needs more than a mouse.
+function overviewRowHeight(deviceCount) {
+  if (deviceCount > 16) return 18;
+  return matchMedia("(pointer: coarse)").matches ? 34 : 26;
+}
+
 class Overview extends Painter {
-  row = 0; // the one that the readout is about
+  row = 0; // the place of the device that the readout is about
 
   constructor(canvas, scene) {
     super(canvas, scene);
-    this.rowHeight = scene.devices.length > 16 ? 18 : matchMedia("(pointer: coarse)").matches ? 34 : 26;
+    this.rowHeight = overviewRowHeight(scene.devices.length);
     this.failures = scene.tests.filter(hasFailed);
+    // Each row's label is a link in the page, which lies over the canvas's margin.
     this.links = [...canvas.parentNode.querySelectorAll("a")];
     this.links.forEach((link, place) => {
-      Object.assign(link.style, { top: `${this.rowTop(place)}px`, lineHeight: `${this.rowHeight}px` });
+      link.style.top = `${this.rowTop(place)}px`;
+      link.style.lineHeight = `${this.rowHeight}px`;
     });
     this.setBottom(this.rowTop(scene.devices.length));
   }
 
+  // Where a device's row begins.
   rowTop(place) {
     return this.contentTop + place * this.rowHeight;
   }
 
+  // The place of the device whose row is nearest to a height.
   rowAt(y) {
-    return clamp(Math.floor((y - this.contentTop) / this.rowHeight), 0, this.scene.devices.length - 1);
+    const place = Math.floor((y - this.contentTop) / this.rowHeight);
+    return clamp(place, 0, this.scene.devices.length - 1);
   }
 
+  // Draws the rows, and a red mark on each for its failed tests.
   drawContent() {
-    const height = this.rowHeight - 5, { scene, view } = this;
-    for (const device of scene.devices) {
-      const top = this.rowTop(device.place) + 3, plot = (key, options) => new Plot(this, device.steps, key, top, height, options);
-      const isOpen = device.place === view.device;
-      this.links[device.place].ariaCurrent = isOpen ? "true" : null;
-      this.box(LEFT, top, this.width, height, isOpen ? "accent" : "line", isOpen ? 0.14 : 0.25);
-      const load = plot("utilization", { colour: "utilization", full: 100 }).draw({ fill: 0.5, hasLine: false });
-      plot("memory", { colour: "memory", full: device.fullBytes, isPeak: true }).draw({ fill: 0 });
-      load.drawUnknown((time) => whyUnknown(device, scene, time));
-      for (const { start } of device.faults) this.rule(start, "failure", 2, top, height);
-    }
-    for (const test of this.failures.filter((each) => view.shows(each))) {
+    for (const device of this.scene.devices) this.drawRow(device);
+    for (const test of this.failures) {
+      if (!this.view.shows(test)) continue;
       const [left, width] = this.extent(test, 3);
       for (const place of test.devices) this.box(left, this.rowTop(place) + 1, width, 4, "failure");
     }
   }
 
-  targetAt(time, y) {
-    return y < this.contentTop ? super.targetAt(time, y) : { gpu: this.rowAt(y), keepsView: true };
+  // Draws one device. The row of the one that is open is tinted.
+  drawRow(device) {
+    const top = this.rowTop(device.place) + 3;
+    const height = this.rowHeight - 5;
+    const isOpen = device.place === this.view.device;
+    this.links[device.place].ariaCurrent = isOpen ? "true" : null;
+    if (isOpen) this.box(LEFT, top, this.width, height, "accent", 0.14);
+    else this.box(LEFT, top, this.width, height, "line", 0.25);
+    const plotOf = (key, scale) => new Plot(this, device.steps, key, top, height, scale);
+    const utilization = plotOf("utilization", { colour: "utilization", full: 100 });
+    const memory = plotOf("memory", { colour: "memory", full: device.fullBytes, isPeak: true });
+    utilization.draw({ fill: 0.5, hasLine: false });
+    memory.draw({ fill: 0 });
+    utilization.drawUnknown((time) => whyUnknown(device, this.scene, time));
+    for (const fault of device.faults) this.rule(fault.start, "failure", 2, top, height);
   }
 
+  // A click in a row opens its device, and leaves the view as it is.
+  targetAt(time, y) {
+    if (y < this.contentTop) return super.targetAt(time, y);
+    return { gpu: this.rowAt(y), keepsView: true };
+  }
+
+  // The readout's lines.
   describe() {
     return describeDevice(this.scene.devices[this.row], this);
   }

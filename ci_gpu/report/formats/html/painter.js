@@ -1,12 +1,21 @@
-// A canvas with the view's time along it, and what every chart has: its axis, and the bars above it.
+// What every chart has: a canvas with the view's time along it, its axis, and the strips of phases and idle time.
 
-const LEFT = 62, STRIP = 18, SPACING = 12, AXIS = 20;
-const REACH_PX = 6;
+// In pixels.
+const LEFT = 62; // the margin for labels
+const STRIP = 18; // the height of a strip
+const SPACING = 12;
+const AXIS = 20;
+const TICK_SPACING = 90;
+const LEAST_NAMED_WIDTH = 36; // a narrower bar has no room for a name
+const REACH_PX = 6; // how near the pointer must come to a bar
 
+const COLOURS = ["card", "line", "text", "muted", "utilization", "memory", "failure", "warning", "accent"];
+
+// Reads the theme's colours and font from the style sheet, and makes the hatching that marks unknown time.
 function readPalette() {
   const probe = document.body.appendChild(element("i"));
   const palette = { font: `11px ${getComputedStyle(probe).fontFamily}` };
-  for (const name of ["card", "line", "text", "muted", "utilization", "memory", "failure", "warning", "accent"]) {
+  for (const name of COLOURS) {
     probe.style.color = `var(--${name})`;
     palette[name] = getComputedStyle(probe).color;
   }
@@ -18,51 +27,76 @@ function readPalette() {
   return palette;
 }
 
+// The base of every chart. A subclass calls `setBottom`, and has `drawContent` and `describe`.
 class Painter {
-  // `scene` is what all charts share. A subclass calls `setBottom`, and has `drawContent` and `describe`.
+  drawnFrom = []; // all that the picture on the canvas depends on
+
   constructor(canvas, scene, hasIdleStrip = scene.idle.length > 0) {
-    Object.assign(this, { canvas, scene, view: scene.view, pen: canvas.getContext("2d"), hasIdleStrip });
-    this.idleTop = scene.phases.length ? STRIP + 3 : 0;
-    this.contentTop = this.idleTop + (hasIdleStrip ? STRIP + 3 : 0);
+    this.canvas = canvas;
+    this.scene = scene;
+    this.view = scene.view;
+    this.pen = canvas.getContext("2d");
+    this.hasIdleStrip = hasIdleStrip;
+    this.idleTop = scene.phases.length > 0 ? STRIP + 3 : 0;
+    this.contentTop = hasIdleStrip ? this.idleTop + STRIP + 3 : this.idleTop;
   }
 
+  // Sets where the content ends and the axis begins, and with that the canvas's height.
   setBottom(bottom) {
     this.bottom = bottom;
     this.canvas.style.height = `${bottom + AXIS}px`;
   }
 
+  // Whether the canvas is on the page. That of a device that is not open is hidden.
   get isShown() {
     return this.canvas.clientWidth > 0;
   }
 
+  // Draws the whole chart, unless nothing has changed since the last time.
   draw() {
-    const { canvas, pen, view, scene } = this, width = canvas.clientWidth;
+    const { view, scene } = this;
+    const width = this.canvas.clientWidth;
     const inputs = [view.start, view.end, view.test, view.mark, view.device, width, devicePixelRatio, scene.palette];
-    if (!width || inputs.every((input, place) => input === this.drawnFrom?.[place])) return;
-    Object.assign(this, { drawnFrom: inputs, width });
-    canvas.width = Math.ceil(width * devicePixelRatio);
-    canvas.height = Math.ceil((this.bottom + AXIS) * devicePixelRatio);
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    Object.assign(pen, { font: scene.palette.font, textBaseline: "middle" });
+    const isUnchanged = inputs.every((input, place) => input === this.drawnFrom[place]);
+    if (width === 0 || isUnchanged) return;
+    this.drawnFrom = inputs;
+    this.clear(width);
     this.drawAxis();
     this.drawPhases();
     if (this.hasIdleStrip) this.drawIdle();
     this.drawContent();
     for (const time of scene.runStarts) this.rule(time, "muted", 2);
-    if (view.mark) for (const time of [view.mark.start, view.mark.end]) this.rule(time, "accent", 1.5);
-  }
-
-  drawAxis() {
-    for (const { time, label } of this.view.ticks((this.width - LEFT) / 90)) {
-      const x = Math.round(this.x(time)), half = this.pen.measureText(label).width / 2;
-      this.box(x, this.bottom, 1, 5, "line");
-      this.label(label, Math.min(x, this.width - half), this.bottom + 13, "center");
+    if (view.mark) {
+      this.rule(view.mark.start, "accent", 1.5);
+      this.rule(view.mark.end, "accent", 1.5);
     }
   }
 
+  // Empties the canvas, and sizes it so that it is sharp on this screen.
+  clear(width) {
+    const { canvas, pen } = this;
+    this.width = width;
+    canvas.width = Math.ceil(width * devicePixelRatio);
+    canvas.height = Math.ceil((this.bottom + AXIS) * devicePixelRatio);
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    pen.font = this.scene.palette.font;
+    pen.textBaseline = "middle";
+  }
+
+  // Draws the ticks of time below the content.
+  drawAxis() {
+    for (const { time, label } of this.view.ticks((this.width - LEFT) / TICK_SPACING)) {
+      const x = Math.round(this.x(time));
+      const rightmost = this.width - this.textWidth(label) / 2;
+      this.box(x, this.bottom, 1, 5, "line");
+      this.label(label, Math.min(x, rightmost), this.bottom + 13, "center");
+    }
+  }
+
+  // Draws a bar for each phase, and a line down the chart where a wide one begins.
   drawPhases() {
-    if (this.scene.phases.length) this.sideLabel("phases", STRIP / 2);
-    let drawnUntil = 0;
+    if (this.scene.phases.length > 0) this.sideLabel("phases", STRIP / 2);
+    let drawnUntil = 0; // phases that share a pixel are drawn once
     for (const phase of this.scene.phases) {
       if (!this.view.shows(phase) || this.x(phase.end) < drawnUntil) continue;
       const [left, width] = this.extent(phase);
@@ -74,50 +108,68 @@ class Painter {
     }
   }
 
-  // The longest comes first.
+  // The idle stretches that this chart shows, the longest first.
   idleStretches() {
     return this.scene.idle;
   }
 
+  // Draws a bar for each idle stretch. The longest stands out.
   drawIdle() {
     this.sideLabel("idle", this.idleTop + STRIP / 2);
     this.idleStretches().forEach((stretch, place) => {
       if (!this.view.shows(stretch)) return;
-      const [left, width] = this.extent(stretch, place ? 1 : 3), name = describeIdle(stretch);
-      this.box(left, this.idleTop, Math.max(width - 1, 1), STRIP, "warning", place ? 0.15 : 0.3);
-      if (!place) this.box(left, this.idleTop + STRIP - 2, Math.max(width - 1, 2), 2, "warning");
-      this.drawName(place ? name : `${name}, the longest`, left, width, this.idleTop);
+      const isLongest = place === 0;
+      const [left, width] = this.extent(stretch, isLongest ? 3 : 1);
+      this.box(left, this.idleTop, Math.max(width - 1, 1), STRIP, "warning", isLongest ? 0.3 : 0.15);
+      let name = describeIdle(stretch);
+      if (isLongest) {
+        this.box(left, this.idleTop + STRIP - 2, Math.max(width - 1, 2), 2, "warning");
+        name += ", the longest";
+      }
+      this.drawName(name, left, width, this.idleTop);
     });
   }
 
+  // Where a time lies on the canvas.
   x(time) {
     return LEFT + ((time - this.view.start) / this.view.span) * (this.width - LEFT);
   }
 
+  // The time under the pointer.
   timeAt(clientX) {
     const { left, width } = this.canvas.getBoundingClientRect();
-    return this.view.start + clamp((clientX - left - LEFT) / (width - LEFT), 0, 1) * this.view.span;
+    const share = clamp((clientX - left - LEFT) / (width - LEFT), 0, 1);
+    return this.view.start + share * this.view.span;
   }
 
-  // The left and the width of a span of time, in pixels. However short, it stays visible.
-  extent({ start, end }, least = 1) {
-    const left = clamp(this.x(start), LEFT, this.width - least);
-    return [left, Math.max(Math.min(this.x(end), this.width) - left, least)];
+  // The left and the width of a span, in pixels. However short it is, it stays visible.
+  extent({ start, end }, leastWidth = 1) {
+    const left = clamp(this.x(start), LEFT, this.width - leastWidth);
+    const right = Math.min(this.x(end), this.width);
+    return [left, Math.max(right - left, leastWidth)];
   }
 
-  // Those near enough to be pointed at, the nearest first. A short one is drawn wider than its time.
+  // The spans that are near enough to a time to be pointed at, the nearest first.
   within(spans, time) {
-    const reach = (REACH_PX * this.view.span) / (this.width - LEFT);
-    return spans.filter((span) => distance(span, time) <= reach).sort((a, b) => distance(a, time) - distance(b, time));
+    const reachMs = (REACH_PX * this.view.span) / (this.width - LEFT);
+    const near = spans.filter((span) => distance(span, time) <= reachMs);
+    return near.sort((first, second) => distance(first, time) - distance(second, time));
   }
 
-  // What a click at this height leads to.
+  // What a click at this time and height leads to, as the fields of an address. Null if it is nothing.
   targetAt(time, y) {
-    const spans = y < this.idleTop ? this.scene.phases : y < this.contentTop ? this.idleStretches() : [];
-    const [span] = this.within(spans, time);
-    return span ? { at: writeSpan(span) } : null;
+    if (y >= this.contentTop) return null;
+    const spans = y < this.idleTop ? this.scene.phases : this.idleStretches();
+    const [nearest] = this.within(spans, time);
+    return nearest ? { at: writeSpan(nearest) } : null;
   }
 
+  // How many pixels wide a text is.
+  textWidth(text) {
+    return this.pen.measureText(text).width;
+  }
+
+  // Fills a rectangle with one of the palette's colours.
   box(left, top, width, height, colour, alpha = 1) {
     const { pen } = this;
     pen.fillStyle = this.scene.palette[colour];
@@ -126,36 +178,51 @@ class Painter {
     pen.globalAlpha = 1;
   }
 
-  rule(time, colour, least, top = 0, height = this.bottom) {
-    const moment = { start: time, end: time }, [left, width] = this.extent(moment, least);
-    if (this.view.shows(moment)) this.box(left, top, width, height, colour);
+  // Fills a shape, which is given as an SVG path.
+  shape(path, colour) {
+    this.pen.fillStyle = this.scene.palette[colour];
+    this.pen.fill(new Path2D(path));
   }
 
+  // Draws a vertical line at a time, if that is in view.
+  rule(time, colour, thickness, top = 0, height = this.bottom) {
+    if (!this.view.shows(moment(time))) return;
+    const [left, width] = this.extent(moment(time), thickness);
+    this.box(left, top, width, height, colour);
+  }
+
+  // Draws text.
   label(text, x, y, align, colour = "muted") {
-    Object.assign(this.pen, { fillStyle: this.scene.palette[colour], textAlign: align });
+    this.pen.fillStyle = this.scene.palette[colour];
+    this.pen.textAlign = align;
     this.pen.fillText(text, x, y);
   }
 
-  // On a ground of its own, since it lies over a plot.
+  // Draws text on a ground of its own, so that it can be read over a plot.
   tag(text, x, y, colour) {
-    const width = this.pen.measureText(text).width + 8, left = clamp(x - width / 2, LEFT, this.width - width);
+    const width = this.textWidth(text) + 8;
+    const left = clamp(x - width / 2, LEFT, this.width - width);
     this.box(left, y - 7, width, 14, "card", 0.9);
     this.label(text, left + 4, y + 1, "left", colour);
   }
 
+  // Draws text in the left margin.
   sideLabel(text, y, colour) {
     this.label(text, LEFT - 7, y, "right", colour);
   }
 
-  // A name that does not fit its bar keeps its start.
+  // Draws a name in its bar. One that does not fit keeps its start, if enough of that fits.
   drawName(name, left, width, top, height = STRIP) {
-    if (width < 36) return;
-    const fits = Math.floor(((width - 12) / this.pen.measureText(name).width) * name.length);
-    const shown = fits < name.length ? `${name.slice(0, fits - 1)}…` : name;
-    if (fits >= Math.min(4, name.length)) this.label(shown, left + 5, top + height / 2 + 1, "left", "text");
+    if (width < LEAST_NAMED_WIDTH) return;
+    const fittingLength = Math.floor(((width - 12) / this.textWidth(name)) * name.length);
+    if (fittingLength < Math.min(4, name.length)) return;
+    const shown = fittingLength < name.length ? `${name.slice(0, fittingLength - 1)}…` : name;
+    this.label(shown, left + 5, top + height / 2 + 1, "left", "text");
   }
 }
 
-function describeIdle({ cause, process, start, end }) {
-  return `${cause}${process ? ` (${process})` : ""}, ${formatDuration(end - start)}`;
+// An idle stretch, as "cpu (cicc), 1m15s".
+function describeIdle(stretch) {
+  const process = stretch.process ? ` (${stretch.process})` : "";
+  return `${stretch.cause}${process}, ${formatDuration(lengthOf(stretch))}`;
 }

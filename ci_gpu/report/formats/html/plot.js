@@ -1,46 +1,110 @@
-// One metric through time, a column of pixels at a time, so that drawing costs the same at any zoom.
+// One metric through time. It is drawn a column of pixels at a time, so it costs the same at any zoom.
+
+const LEAST_EXPLAINED_WIDTH = 60; // in pixels; a narrower unknown time has no room for its reason
 
 class Plot {
-  // `options` has the `colour`, the value that is `full`, and `isPeak` if a column shows its highest and not its mean.
-  constructor(painter, steps, key, top, height, options) {
-    Object.assign(this, { painter, steps, key, top, height, ...options });
-    const count = Math.max(Math.ceil(painter.width - LEFT), 1), { view } = painter;
-    this.values = new Float64Array(count).fill(-1);
-    this.isPartial = new Uint8Array(count);
-    const weights = new Float64Array(count), column = steps.columns[key] ?? [], scale = count / view.span;
+  // `full` is the value at the top. With `isPeak` a column shows its highest value, and not its mean.
+  constructor(painter, steps, key, top, height, { colour, full, isPeak = false }) {
+    this.painter = painter;
+    this.top = top;
+    this.height = height;
+    this.colour = colour;
+    this.full = full || 1; // it divides, and is 0 or null only if there is nothing above 0 to draw
+    this.isPeak = isPeak;
+    // For each column of pixels:
+    const count = Math.max(Math.ceil(painter.width - LEFT), 1);
+    this.values = new Float64Array(count).fill(-1); // below 0 is unknown
+    this.weights = new Float64Array(count); // how much of it has a value
+    this.isPartial = new Uint8Array(count); // 1 if a part of its time is unknown
+    this.fillColumns(steps, steps.columns[key] ?? []);
+  }
+
+  // Spreads the steps that are in view over the columns.
+  fillColumns(steps, stepValues) {
+    const { view } = this.painter;
+    const count = this.values.length;
+    const columnsPerMs = count / view.span;
     let knownUntil = 0;
-    for (let place = steps.search(view.start); place < column.length && steps.starts[place] <= view.end; place++) {
-      const value = column[place];
+    for (let place = steps.search(view.start); place < stepValues.length; place++) {
+      if (steps.starts[place] > view.end) break;
+      const value = stepValues[place];
       if (value < 0) continue;
-      const left = Math.max((steps.starts[place] - view.start) * scale, 0), right = (steps.ends[place] - view.start) * scale;
-      const first = Math.min(Math.floor(left), count - 1), last = clamp(Math.ceil(right) - 1, first, count - 1);
-      if (left > knownUntil || steps.partial[place]) this.isPartial.fill(1, first, steps.partial[place] ? last + 1 : first + 1);
+      const left = Math.max((steps.starts[place] - view.start) * columnsPerMs, 0);
+      const right = (steps.ends[place] - view.start) * columnsPerMs;
+      const first = Math.min(Math.floor(left), count - 1);
+      const last = clamp(Math.ceil(right) - 1, first, count - 1);
+      if (steps.partial[place]) this.isPartial.fill(1, first, last + 1);
+      if (left > knownUntil) this.isPartial[first] = 1;
       knownUntil = right;
       for (let x = first; x <= last; x++) {
-        const weight = Math.max(Math.min(right, x + 1) - Math.max(left, x), 1e-9), before = this.values[x];
-        weights[x] += weight;
-        if (before < 0 || this.isPeak) this.values[x] = Math.max(before, value);
-        else this.values[x] = before + ((value - before) * weight) / weights[x];
+        const covered = Math.min(right, x + 1) - Math.max(left, x);
+        this.addToColumn(x, value, Math.max(covered, 1e-9));
       }
     }
   }
 
-  y(value) {
-    return this.top + this.height * (1 - Math.min(value / (this.full || 1), 1));
+  // Takes a value into a column's peak, or into its weighted mean.
+  addToColumn(x, value, weight) {
+    const before = this.values[x];
+    this.weights[x] += weight;
+    if (before < 0 || this.isPeak) this.values[x] = Math.max(before, value);
+    else this.values[x] = before + ((value - before) * weight) / this.weights[x];
   }
 
-  // Each run of columns that pass the test, as its first and its end.
+  // Where a value lies on the canvas.
+  y(value) {
+    return this.top + this.height * (1 - Math.min(value / this.full, 1));
+  }
+
+  // Yields each run of neighbouring columns that pass a test, as its first column and the one after its last.
   *runs(passes) {
-    for (let x = 0, first = null; x <= this.values.length; x++) {
-      if (x < this.values.length && passes(x)) first ??= x;
-      else if (first !== null) {
+    let first = null;
+    for (let x = 0; x < this.values.length; x++) {
+      if (passes(x)) {
+        first ??= x;
+      } else if (first !== null) {
         yield [first, x];
         first = null;
       }
     }
+    if (first !== null) yield [first, this.values.length];
   }
 
-  // Everything without a value is hatched, and has its reason where there is room.
+  // Draws the known values as an area with this opacity, and as a line along its top.
+  draw({ fill = 0.2, hasLine = true } = {}) {
+    const { pen, scene } = this.painter;
+    const area = new Path2D();
+    const line = new Path2D();
+    const base = this.top + this.height;
+    for (const [first, end] of this.runs((x) => this.values[x] >= 0)) {
+      area.moveTo(LEFT + first, base);
+      line.moveTo(LEFT + first, this.y(this.values[first]));
+      this.trace(area, first, end);
+      this.trace(line, first, end);
+      area.lineTo(LEFT + end, base);
+    }
+    pen.fillStyle = scene.palette[this.colour];
+    pen.strokeStyle = scene.palette[this.colour];
+    pen.globalAlpha = fill;
+    pen.fill(area);
+    pen.globalAlpha = 1;
+    if (hasLine) pen.stroke(line);
+  }
+
+  // Extends a path along the values of some columns, with one level piece for each run of equal ones.
+  trace(path, first, end) {
+    let left = first;
+    while (left < end) {
+      const value = this.values[left];
+      let right = left + 1;
+      while (right < end && this.values[right] === value) right++;
+      path.lineTo(LEFT + left, this.y(value));
+      path.lineTo(LEFT + right, this.y(value));
+      left = right;
+    }
+  }
+
+  // Hatches the time that is unknown, and lightly that which is partly so. `reasonAt` gives a time's reason.
   drawUnknown(reasonAt) {
     const { painter, top, height, values } = this;
     for (const [first, end] of this.runs((x) => this.isPartial[x] && values[x] >= 0)) {
@@ -48,42 +112,26 @@ class Plot {
     }
     for (const [first, end] of this.runs((x) => values[x] < 0)) {
       painter.box(LEFT + first, top, end - first, height, "hatching", 0.6);
-      if (!reasonAt || end - first < 60) continue;
-      const reason = `unknown: ${reasonAt(painter.view.start + ((first + end) / 2 / values.length) * painter.view.span)}`;
-      const text = painter.pen.measureText(reason).width + 12 < end - first ? reason : UNKNOWN;
-      painter.tag(text, LEFT + (first + end) / 2, top + height / 2, "text");
+      if (reasonAt && end - first >= LEAST_EXPLAINED_WIDTH) this.explain(first, end, reasonAt);
     }
-    return this;
   }
 
-  draw({ fill = 0.2, hasLine = true } = {}) {
-    const { pen, scene } = this.painter, area = new Path2D(), line = new Path2D(), base = this.top + this.height;
-    for (const [first, end] of this.runs((x) => this.values[x] >= 0)) {
-      area.moveTo(LEFT + first, base);
-      line.moveTo(LEFT + first, this.y(this.values[first]));
-      for (let x = first; x < end; x++) {
-        const y = this.y(this.values[x]), from = x;
-        while (x + 1 < end && this.values[x + 1] === this.values[from]) x++;
-        for (const path of [area, line]) {
-          path.lineTo(LEFT + from, y);
-          path.lineTo(LEFT + x + 1, y);
-        }
-      }
-      area.lineTo(LEFT + end, base);
-    }
-    pen.fillStyle = pen.strokeStyle = scene.palette[this.colour];
-    pen.globalAlpha = fill;
-    pen.fill(area);
-    pen.globalAlpha = 1;
-    if (hasLine) pen.stroke(line);
-    return this;
+  // Writes over some columns that they are unknown, and why if there is room.
+  explain(first, end, reasonAt) {
+    const { painter } = this;
+    const middle = (first + end) / 2;
+    const time = painter.view.start + (middle / this.values.length) * painter.view.span;
+    const reason = `${UNKNOWN}: ${reasonAt(time)}`;
+    const fits = painter.textWidth(reason) + 12 < end - first;
+    painter.tag(fits ? reason : UNKNOWN, LEFT + middle, this.top + this.height / 2, "text");
   }
 
+  // Draws the metric's name and its top value in the margin, and a line above and below.
   drawAxes(name, fullText) {
     const { painter, top, height } = this;
     painter.sideLabel(fullText, top + 3);
     painter.sideLabel(name, top + height / 2 + 3, this.colour);
-    for (const y of [top, top + height]) painter.box(LEFT, y, painter.width, 1, "line", 0.6);
-    return this;
+    painter.box(LEFT, top, painter.width, 1, "line", 0.6);
+    painter.box(LEFT, top + height, painter.width, 1, "line", 0.6);
   }
 }

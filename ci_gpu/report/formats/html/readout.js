@@ -1,68 +1,116 @@
-// What was known at the cursor, in words. Each line is a label and a text.
+// The readout: a box that says what was known at the cursor. Each of its lines is a label and a text.
 
 const MOST_NAMED = 16;
-const NARROW_PX = 500;
+const MOST_NAME_CHARACTERS = 90;
+const NARROW_PX = 500; // a narrower chart is on a phone
+const WINDOW_MARGIN_PX = 8;
+const ASIDE_PX = 24;
 
+// The line for the time of the step at the cursor, or for the cursor's own time in a gap.
 function describeTime(steps, place, time) {
   if (place === null) return ["Time", formatTime(time)];
-  const [start, end] = [steps.starts[place], steps.ends[place]];
+  const start = steps.starts[place];
+  const end = steps.ends[place];
   const decimals = end - start < 950 ? 2 : undefined;
   return ["Time", `${formatTime(start, decimals)} to ${formatTime(end, decimals)}`];
 }
 
+// All the lines for a device.
 function describeDevice(device, chart) {
-  const { scene, view } = chart, time = view.cursor, { steps } = device, place = steps.placeAt(time);
-  const [mean, highest, bytes] = ["utilization", "highest", "memory"].map((key) => steps.value(key, place));
-  const why = whyUnknown(device, scene, time), partly = steps.partial[place] ? ", partly unknown" : "";
-  const known = (value, text) => (value === null ? `${UNKNOWN}: ${why}` : text + partly);
-  const lines = [["Device", device.label], describeTime(steps, place, time)];
-  if (place === null) lines.push(["Unknown", why]);
-  else {
-    const burst = highest > mean ? `, highest ${formatPercent(highest)}` : "";
-    lines.push(["Utilization", known(mean, formatPercent(mean) + burst)], ["Memory", known(bytes, formatSize(bytes))]);
-  }
+  const { scene } = chart;
+  const time = chart.view.cursor;
+  const place = device.steps.placeAt(time);
+  const reason = whyUnknown(device, scene, time);
+  const lines = [["Device", device.label], describeTime(device.steps, place, time)];
+  if (place === null) lines.push(["Unknown", reason]);
+  else lines.push(...describeUse(device.steps, place, reason));
   for (const { key, label, unit } of scene.gauges) {
-    const value = steps.value(key, place), format = { "B/s": formatRate, "%": formatPercent }[unit];
-    if (value !== null) lines.push([label, format?.(value) ?? `${round(value)} ${unit}`]);
+    const value = device.steps.value(key, place);
+    if (value !== null) lines.push([label, formatAmount(value, unit)]);
   }
   const faults = chart.within(device.faults, time);
-  return [...lines, ...someOf("Fault", faults, (fault) => fault.message), ...describeWork(chart, device)];
+  lines.push(...linesOfSome("Fault", faults, (fault) => fault.message));
+  lines.push(...describeWork(chart, device));
+  return lines;
 }
 
-// The device's own tests come first. Names lose their folders, or on a phone their files, to leave the chart in view.
-function describeWork(chart, device) {
-  const { scene, view } = chart, now = covers(view.cursor), isOwn = (test) => test.devices.includes(device?.place);
-  const name = chart.width < NARROW_PX ? shortName : (id) => id.replace(/^[^[:]*\/(?=.*::)/, "");
+// The lines for a step's utilization and memory. `reason` is why either may be unknown.
+function describeUse(steps, place, reason) {
+  const mean = steps.value("utilization", place);
+  const highest = steps.value("highest", place);
+  const bytes = steps.value("memory", place);
+  const unknown = `${UNKNOWN}: ${reason}`;
+  const caveat = steps.partial[place] ? ", partly unknown" : "";
+  const burst = highest > mean ? `, highest ${formatPercent(highest)}` : "";
   return [
-    ...someOf("Phase", scene.phases.filter(now), (phase) => phase.name),
-    ...someOf("Idle", chart.idleStretches().filter(now).slice(0, 1), describeIdle),
-    ...someOf("Test", scene.tests.filter(now).sort((a, b) => isOwn(b) - isOwn(a)), (test) => {
-      const id = name(test.id);
-      return `${id.length > 90 ? `…${id.slice(-90)}` : id} (${testFacts(test, scene)})`;
-    }),
+    ["Utilization", mean === null ? unknown : formatPercent(mean) + burst + caveat],
+    ["Memory", bytes === null ? unknown : formatSize(bytes) + caveat],
   ];
 }
 
+// The lines for the phases, the idle stretch and the tests at the cursor. A device's own tests come first.
+function describeWork(chart, device) {
+  const { scene } = chart;
+  const isAtCursor = (span) => covers(span, chart.view.cursor);
+  const isOwn = (test) => test.devices.includes(device?.place);
+  const tests = scene.tests.filter(isAtCursor).sort((first, second) => isOwn(second) - isOwn(first));
+  const describeTest = (test) => `${nameInReadout(test.id, chart.width)} (${testFacts(test, scene)})`;
+  return [
+    ...linesOfSome("Phase", scene.phases.filter(isAtCursor), (phase) => phase.name),
+    ...linesOfSome("Idle", chart.idleStretches().filter(isAtCursor).slice(0, 1), describeIdle),
+    ...linesOfSome("Test", tests, describeTest),
+  ];
+}
+
+// A test's name without its folders, or on a phone without its file, so that the chart stays in view.
+function nameInReadout(id, chartWidth) {
+  const name = chartWidth < NARROW_PX ? shortName(id) : id.replace(/^[^[:]*\/(?=.*::)/, "");
+  return name.length > MOST_NAME_CHARACTERS ? `…${name.slice(-MOST_NAME_CHARACTERS)}` : name;
+}
+
+// A test's devices, its outcome, and each figure that is declared with a readout.
 function testFacts(test, scene) {
-  return [devicesOf(test, scene), test.outcome, `need ${formatSize(test.needBytes)}`].filter(Boolean).join(", ");
+  const facts = test.devices.map((place) => scene.devices[place].label);
+  facts.push(test.outcome);
+  for (const { key, unit, readout } of scene.testFigures) {
+    if (readout) facts.push(`${readout} ${formatAmount(test[key], unit)}`);
+  }
+  return facts.join(", ");
 }
 
-function someOf(label, items, describe) {
-  const lines = items.slice(0, MOST_NAMED).map((item, place) => [place ? "" : label, describe(item)]);
-  return items.length > MOST_NAMED ? [...lines, ["", `and ${items.length - MOST_NAMED} more`]] : lines;
+// A line for each of the first few items, under one label, and then one that counts the rest.
+function linesOfSome(label, items, describe) {
+  const lines = items.slice(0, MOST_NAMED).map((item, place) => [place === 0 ? label : "", describe(item)]);
+  if (items.length > MOST_NAMED) lines.push(["", `and ${items.length - MOST_NAMED} more`]);
+  return lines;
 }
 
-// Below the chart, so as not to hide it, or above if the window ends there.
+// Fills the readout for a chart. Without a chart or a cursor it is emptied, which hides it.
 function showReadout(chart) {
   const readout = byId("readout");
-  const lines = chart && chart.view.cursor !== null ? chart.describe() : [];
-  readout.replaceChildren(...lines.map(([label, text]) => element("p", element("span", label), text)));
-  if (!lines.length) return;
-  const box = chart.canvas.getBoundingClientRect(), { offsetWidth: width, offsetHeight: height } = readout;
-  const x = box.left + chart.x(chart.view.cursor), room = document.documentElement.clientWidth - width - 8;
-  const top = box.bottom + height + 8 <= innerHeight ? box.bottom : box.top - height;
-  // Where it fits neither below nor above, it stands aside of the cursor.
-  const left = top >= 8 ? x - width / 2 : x + 24 <= room ? x + 24 : x - width - 24;
-  readout.style.left = `${clamp(left, 8, room)}px`;
-  readout.style.top = `${Math.max(Math.min(top, innerHeight - height - 8), 8)}px`;
+  if (!chart || chart.view.cursor === null) {
+    readout.replaceChildren();
+    return;
+  }
+  const paragraphs = chart.describe().map(([label, text]) => element("p", element("span", label), text));
+  readout.replaceChildren(...paragraphs);
+  placeReadout(readout, chart);
+}
+
+// Puts the readout below the chart so as not to hide it, or else above it, or else beside the cursor.
+function placeReadout(readout, chart) {
+  const chartBox = chart.canvas.getBoundingClientRect();
+  const width = readout.offsetWidth;
+  const height = readout.offsetHeight;
+  const mostLeft = document.documentElement.clientWidth - width - WINDOW_MARGIN_PX;
+  const mostTop = innerHeight - height - WINDOW_MARGIN_PX;
+  const cursorX = chartBox.left + chart.x(chart.view.cursor);
+  const top = chartBox.bottom <= mostTop ? chartBox.bottom : chartBox.top - height;
+  let left = cursorX - width / 2;
+  if (top < WINDOW_MARGIN_PX) {
+    const fitsOnTheRight = cursorX + ASIDE_PX <= mostLeft;
+    left = fitsOnTheRight ? cursorX + ASIDE_PX : cursorX - width - ASIDE_PX;
+  }
+  readout.style.left = `${clamp(left, WINDOW_MARGIN_PX, mostLeft)}px`;
+  readout.style.top = `${Math.max(Math.min(top, mostTop), WINDOW_MARGIN_PX)}px`;
 }

@@ -1,89 +1,128 @@
-"""A series as the steps that a chart draws: each is one sample, or several that no gap parts."""
+"""Turns a series of samples into the steps that a chart draws, and packs values into short numbers."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress, count, pairwise, repeat
-from operator import gt, lt, ne, sub
+from operator import gt, ne, sub
+from typing import Literal, NamedTuple
 
 from ci_gpu.model.units import GIB, MIB, NS_PER_MS
 from ci_gpu.report.series import UNKNOWN, Series
 
-Reduce = Callable[[Sequence[float]], float]
-Columns = Mapping[str, tuple[Sequence[float], Reduce]]
-_MOST_PARTS = 20_000
+_SPARE_EDGES = 20_000  # how many more edges than steps a chart may have, divided by the samples in a step
+_FIRST_GIB_CODE = 1024
+
+
+class StepColumn(NamedTuple):
+    """One metric's value in every sample, and how several become one step's."""
+
+    values: Sequence[float]
+    merge: Callable[[Sequence[float]], float]
+    # A step should end where this changes: whether the value is "known", or the "value" itself.
+    breaks_at: Literal["known", "value"] | None = None
 
 
 def mean(values: Sequence[float]) -> float:
+    """The mean of the values that are known, or UNKNOWN if none is."""
     known = values if min(values) >= 0 else [value for value in values if value >= 0]
     return sum(known) / len(known) if known else UNKNOWN
 
 
 def size_code(size_bytes: float) -> float:
-    """The digits that `format_size` shows: MiB, and from 1024 on, tenths of a GiB. `decodeSize` undoes it."""
+    """Packs a size into the digits that `format_size` shows: MiB, and from 1024 on, tenths of a GiB.
+
+    `decodeSize` in data.js undoes it.
+    """
+    if size_bytes < 0:
+        return -1
     if size_bytes >= GIB:
-        return 1024 + round(size_bytes * 10 / GIB)
+        return _FIRST_GIB_CODE + round(size_bytes * 10 / GIB)
     if 0 < size_bytes < MIB:
-        return size_bytes / MIB  # which would round to a false 0
-    return -1 if size_bytes < 0 else round(size_bytes / MIB)
+        return size_bytes / MIB  # rounding could make it a false 0
+    return round(size_bytes / MIB)
 
 
 def whole(value: float) -> float:
-    """Only a true 0 becomes 0."""
-    return round(value) or (0.1 if value else 0)
+    """Rounds to a whole number, except that only a true 0 becomes 0."""
+    return 0.1 if 0 < value <= 0.5 else round(value)
 
 
 class Steps:
-    """A step ends at a gap, and where a telling column comes or goes, unless there are too many of those."""
+    """A series that can be merged into steps of several samples each.
 
-    def __init__(self, series: Series, columns: Columns, telling: Sequence[str], jitter_ns: int) -> None:
-        self._starts_ns, self._columns = (
-            series.starts_ns,
-            {name: each for name, each in columns.items() if max(each[0], default=-1) >= 0},
-        )
-        self._holes_ns = list(map(sub, series.starts_ns[1:], series.ends_ns))
-        # A tick that came a little late leaves a sliver, which is no missing sample.
-        touching = map(lt, self._holes_ns, repeat(jitter_ns))
-        self._ends_ns = [
-            *map(
-                lambda end, start, touches: start if touches else end,
-                series.ends_ns,
-                series.starts_ns[1:],
-                touching,
-            ),
-            *series.ends_ns[-1:],
-        ]
-        self._edges = set(compress(count(1), map(ne, self._ends_ns, series.starts_ns[1:])))
-        for name in telling:
-            if name in self._columns:
-                values = self._columns[name][0]
-                kinds = values if name == "status" else list(map(gt, values, repeat(UNKNOWN)))
-                self._edges.update(compress(count(1), map(ne, kinds, kinds[1:])))
+    An "edge" is a sample with which a new step should begin: one after a gap, or where a column breaks.
+    A hole shorter than `jitter_ns` is no gap, but a tick that came a little late.
+    """
+
+    def __init__(self, series: Series, columns: Mapping[str, StepColumn], jitter_ns: int) -> None:
+        self._columns = {name: column for name, column in columns.items() if _has_known_value(column)}
+        self._starts_ns = series.starts_ns
+        next_starts_ns = series.starts_ns[1:]
+        self._holes_ns = list(map(sub, next_starts_ns, series.ends_ns))  # after each sample but the last
+        self._ends_ns = list(series.ends_ns)
+        for place, hole_ns in enumerate(self._holes_ns):
+            if hole_ns < jitter_ns:
+                self._ends_ns[place] += hole_ns
+        self._edges = _places_after_differences(self._ends_ns, next_starts_ns)
+        for column in self._columns.values():
+            self._edges |= _breaks(column)
 
     def __len__(self) -> int:
         return len(self._starts_ns)
 
-    def merged(self, samples: int) -> dict[str, Sequence[float]]:
-        """At most this many samples a step. `partial` is 1 where a step had to take in an edge."""
-        edges = sorted(self._edges)
-        if samples > 1 and len(edges) > _MOST_PARTS // samples + len(self) // samples:
-            edges = [edge for edge in edges if self._holes_ns[edge - 1] > samples * self._usual_ns()]
-        bounds = [
-            *(at for first, end in pairwise([0, *edges, len(self)]) for at in range(first, end, samples)),
-            len(self),
-        ]
-        starts_ms = [self._starts_ns[at] // NS_PER_MS for at in bounds[:-1]]
-        ends_ms = [self._ends_ns[at - 1] // NS_PER_MS for at in bounds[1:]]
-        parts = list(map(slice, bounds, bounds[1:]))
+    def merged(self, samples_per_step: int) -> dict[str, Sequence[float]]:
+        """Merges at most so many samples into each step, and returns a list for each property of a step.
+
+        Beside the metrics, `wait` is the milliseconds since the step before, and `span` its own. `partial`
+        is 1 for a step that has an edge inside it, and is empty if no step has.
+        """
+        edges = self._edges_to_keep(samples_per_step)
+        bounds: list[int] = []  # each step's first sample, and then the end
+        for first, stop in pairwise([0, *edges, len(self)]):
+            bounds += range(first, stop, samples_per_step)
+        bounds.append(len(self))
+        starts_ms = [self._starts_ns[first] // NS_PER_MS for first in bounds[:-1]]
+        ends_ms = [self._ends_ns[stop - 1] // NS_PER_MS for stop in bounds[1:]]
         steps: dict[str, Sequence[float]] = {
             "wait": list(map(sub, starts_ms, [0, *ends_ms])),
             "span": list(map(sub, ends_ms, starts_ms)),
-            "partial": list(self._partial(bounds)) if len(edges) < len(self._edges) else [],
+            "partial": [],
         }
-        for name, (values, reduce) in self._columns.items():
-            steps[name] = values if samples == 1 else list(map(reduce, map(values.__getitem__, parts)))
+        if len(edges) < len(self._edges):
+            steps["partial"] = [int(self._has_edge_inside(first, stop)) for first, stop in pairwise(bounds)]
+        for name, (values, merge, _) in self._columns.items():
+            if samples_per_step == 1:
+                steps[name] = values
+            else:
+                steps[name] = [merge(values[first:stop]) for first, stop in pairwise(bounds)]
         return steps
 
-    def _usual_ns(self) -> int:
-        return (self._ends_ns[-1] - self._starts_ns[0]) // len(self)
+    def _edges_to_keep(self, samples_per_step: int) -> list[int]:
+        """All the edges in order. If they are too many, only those after a gap that is longer than a step."""
+        edges = sorted(self._edges)
+        most_edges = _SPARE_EDGES // samples_per_step + len(self) // samples_per_step
+        if samples_per_step == 1 or len(edges) <= most_edges:
+            return edges
+        usual_sample_ns = (self._ends_ns[-1] - self._starts_ns[0]) // len(self)
+        return [edge for edge in edges if self._holes_ns[edge - 1] > samples_per_step * usual_sample_ns]
 
-    def _partial(self, bounds: Sequence[int]) -> Iterator[int]:
-        return (int(not self._edges.isdisjoint(range(first + 1, end))) for first, end in pairwise(bounds))
+    def _has_edge_inside(self, first: int, stop: int) -> bool:
+        return not self._edges.isdisjoint(range(first + 1, stop))
+
+
+def _has_known_value(column: StepColumn) -> bool:
+    return max(column.values, default=UNKNOWN) >= 0
+
+
+def _breaks(column: StepColumn) -> set[int]:
+    """The places of the samples at which the column wants a new step."""
+    if column.breaks_at is None:
+        return set()
+    states = column.values
+    if column.breaks_at == "known":
+        states = list(map(gt, column.values, repeat(UNKNOWN)))
+    return _places_after_differences(states, states[1:])
+
+
+def _places_after_differences(earlier: Sequence[float], later: Sequence[float]) -> set[int]:
+    """`place + 1` for each place at which the two differ. It loops in C, as a series can have millions."""
+    return set(compress(count(1), map(ne, earlier, later)))

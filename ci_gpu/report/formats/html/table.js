@@ -1,98 +1,190 @@
 // The table of tests. It sorts and filters all those in view, and puts only a page of rows into the document.
 
-const FIRST_ROWS = 25, MORE_ROWS = 200;
+const FIRST_ROWS = 25;
+const MORE_ROWS = 200;
 const ASCENDING_FIRST = ["id", "outcome", "start", "gpu", "needBasis"];
+// How the columns that are no declared figures are worded.
 const CELL_TEXTS = {
-  outcome: String,
+  outcome: (outcome) => outcome,
   start: (ms) => formatTime(ms),
   duration: formatDuration,
   needBasis: (basis) => basis ?? "",
-  cores: formatCores,
 };
 
+// A count with commas between its thousands.
+function formatCount(count) {
+  return count.toLocaleString("en");
+}
+
+// Makes a link within the page.
+function linkTo(href, text) {
+  const link = element("a", text);
+  link.href = href;
+  return link;
+}
+
+// Compares two values for a sort; `sign` is -1 to descend. Unknown is neither small nor large, so it goes last.
+function compareValues(first, second, sign) {
+  if (first === second) return 0;
+  if (first === null) return 1;
+  if (second === null) return -1;
+  return first > second ? sign : -sign;
+}
+
 class TestTable {
-  orders = {}; // all tests, by each order that has been asked for
+  orders = {}; // all tests, in each order that has been asked for
+  matching = []; // the tests that pass the filters, in order
 
   constructor(scene, address) {
-    Object.assign(this, { scene, address, filters: address.filters });
+    this.scene = scene;
+    this.address = address;
+    this.filters = address.filters;
+    this.body = document.querySelector("#tests tbody");
     this.headings = [...document.querySelectorAll("#tests th")];
-    this.highestBytes = scene.tests.reduce((highest, test) => Math.max(highest, test[WEIGHT_KEY]), 1);
-    for (const [outcome, group] of Map.groupBy(scene.tests, (test) => test.outcome)) {
-      byId("test-outcome").add(new Option(`${outcome} (${group.length.toLocaleString("en")})`, outcome));
-    }
-    for (const { label, place } of scene.devices) byId("test-gpu").add(new Option(label, place));
-    for (const heading of this.headings) heading.firstChild.onclick = () => this.sortBy(heading.dataset.key);
+    this.keys = this.headings.map((heading) => heading.dataset.key);
+    this.units = new Map(scene.testFigures.map(({ key, unit }) => [key, unit]));
+    this.fullBarBytes = scene.tests.reduce((highest, test) => Math.max(highest, test[WEIGHT_KEY]), 1);
     this.controls = { name: byId("test-filter"), outcome: byId("test-outcome"), on: byId("test-gpu") };
+    this.fillMenus();
+    this.listen();
+  }
+
+  // Gives the filters' menus the outcomes and the devices that there are.
+  fillMenus() {
+    for (const [outcome, tests] of Map.groupBy(this.scene.tests, (test) => test.outcome)) {
+      this.controls.outcome.add(new Option(`${outcome} (${formatCount(tests.length)})`, outcome));
+    }
+    for (const { label, place } of this.scene.devices) {
+      this.controls.on.add(new Option(label, place));
+    }
+  }
+
+  // Makes the headings, the filters and the button for more rows work.
+  listen() {
+    for (const heading of this.headings) {
+      heading.firstChild.onclick = () => this.sortBy(heading.dataset.key);
+    }
     for (const [key, control] of Object.entries(this.controls)) {
-      // Typing is one step for Back, and not one for each letter.
-      control.oninput = () => this.set(key, control.value, key !== "name" || !this.filters.name);
+      control.oninput = () => {
+        // Typing is one step for Back, and not one for each letter.
+        const goesOnTyping = key === "name" && this.filters.name !== "";
+        this.setFilter(key, control.value, !goesOnTyping);
+      };
     }
     byId("more-tests").onclick = () => this.addRows(MORE_ROWS);
   }
 
-  set(key, value, isStep = true) {
+  // Changes a filter or the order, in the address and in the table.
+  setFilter(key, value, isStep = true) {
     this.filters[key] = value;
     this.address.write({ isStep });
     this.update();
   }
 
+  // Sorts by a column in its usual direction, or in the other if it is sorted so already.
   sortBy(key) {
-    const first = ASCENDING_FIRST.includes(key) ? key : `-${key}`, second = first === key ? `-${key}` : key;
-    this.set("sort", this.filters.sort === first ? second : first);
+    const directions = [key, `-${key}`];
+    const [usual, opposite] = ASCENDING_FIRST.includes(key) ? directions : directions.reverse();
+    this.setFilter("sort", this.filters.sort === usual ? opposite : usual);
   }
 
-  // Unknown goes last in both directions: it is neither small nor large.
-  sorted() {
-    const isKnown = this.headings.some((heading) => heading.dataset.key === this.filters.sort.replace(/^-/, ""));
-    const sort = isKnown ? this.filters.sort : FILTER_DEFAULTS.sort;
-    const key = sort.replace("-", ""), sign = key === sort ? 1 : -1;
-    for (const heading of this.headings) {
-      heading.ariaSort = heading.dataset.key !== key ? null : sign > 0 ? "ascending" : "descending";
-    }
-    const order = (a, b) => (a === null) - (b === null) || ((a > b) - (a < b)) * sign;
-    return (this.orders[sort] ??= this.scene.tests.toSorted((a, b) => order(a[key], b[key])));
+  // The order that the address asks for, or the default one if that names no column.
+  currentOrder() {
+    const isColumn = this.keys.includes(this.filters.sort.replace(/^-/, ""));
+    const sort = isColumn ? this.filters.sort : FILTER_DEFAULTS.sort;
+    return { sort, key: sort.replace(/^-/, ""), isDescending: sort.startsWith("-") };
   }
 
+  // All tests in an order.
+  sortedTests({ sort, key, isDescending }) {
+    const sign = isDescending ? -1 : 1;
+    this.orders[sort] ??= this.scene.tests.toSorted((first, second) => compareValues(first[key], second[key], sign));
+    return this.orders[sort];
+  }
+
+  // The words that a test's name must all have, in lower case.
+  searchWords() {
+    return this.filters.name.toLowerCase().split(/\s+/).filter(Boolean);
+  }
+
+  // Whether a test is in view, and passes the filters.
+  matches(test, words) {
+    const { view } = this.scene;
+    const { outcome, on } = this.filters;
+    if (view.isZoomed && !view.shows(test)) return false;
+    if (outcome && test.outcome !== outcome) return false;
+    if (on && !test.devices.includes(Number(on))) return false;
+    return words.every((word) => test.lowerId.includes(word));
+  }
+
+  // Brings the controls, the headings and the first rows in line with the filters and the view.
   update() {
-    const { view } = this.scene, { name, outcome, on } = this.filters, { isZoomed } = view;
-    for (const [key, control] of Object.entries(this.controls)) if (control.value !== this.filters[key]) control.value = this.filters[key];
-    const words = name.toLowerCase().split(/\s+/).filter(Boolean);
-    this.matching = this.sorted().filter((test) => (
-      (!isZoomed || view.shows(test)) && (!outcome || test.outcome === outcome) &&
-      (!on || test.devices.includes(Number(on))) && words.every((word) => test.lowerId.includes(word))
-    ));
-    this.ending = (words.length || outcome || on ? " that match" : "") + (isZoomed ? " in view" : "");
-    byId("all-tests").hidden = !isZoomed;
-    document.querySelector("#tests tbody").replaceChildren();
+    for (const [key, control] of Object.entries(this.controls)) {
+      if (control.value !== this.filters[key]) control.value = this.filters[key];
+    }
+    const order = this.currentOrder();
+    const direction = order.isDescending ? "descending" : "ascending";
+    for (const heading of this.headings) {
+      heading.ariaSort = heading.dataset.key === order.key ? direction : null;
+    }
+    const words = this.searchWords();
+    this.matching = this.sortedTests(order).filter((test) => this.matches(test, words));
+    byId("all-tests").hidden = !this.scene.view.isZoomed;
+    this.body.replaceChildren();
     this.addRows(FIRST_ROWS);
   }
 
+  // Appends rows for so many more of the matching tests.
   addRows(count) {
-    const body = document.querySelector("#tests tbody"), { matching } = this;
-    body.append(...matching.slice(body.rows.length, body.rows.length + count).map((test) => this.row(test)));
-    const [shown, total] = [body.rows.length, matching.length].map((number) => number.toLocaleString("en"));
-    byId("test-count").value = `${shown} of ${total}${this.ending}`;
-    byId("more-tests").hidden = body.rows.length === matching.length;
+    const first = this.body.rows.length;
+    const tests = this.matching.slice(first, first + count);
+    this.body.append(...tests.map((test) => this.row(test)));
+    byId("test-count").value = this.describeCount();
+    byId("more-tests").hidden = this.body.rows.length === this.matching.length;
   }
 
+  // Says how many rows are shown, as "25 of 1,200 that match in view".
+  describeCount() {
+    let text = `${formatCount(this.body.rows.length)} of ${formatCount(this.matching.length)}`;
+    const isFiltered = this.searchWords().length > 0 || this.filters.outcome || this.filters.on;
+    if (isFiltered) text += " that match";
+    if (this.scene.view.isZoomed) text += " in view";
+    return text;
+  }
+
+  // Makes a test's row.
   row(test) {
-    const link = (text, href) => Object.assign(element("a", text), { href });
-    const cells = this.headings.slice(1).map(({ dataset: { key } }) => {
-      const cell = element("td");
-      if (key === "gpu") {
-        const links = test.devices.map((place) => link(this.scene.devices[place].label, `#gpu=${place}&test=${test.place}`));
-        cell.append(...links.flatMap((each, place) => (place ? [", ", each] : [each])));
-      } else cell.append((CELL_TEXTS[key] ?? formatSize)(test[key]));
-      if (test[key] === null) cell.className = "unknown";
-      else if (key === "outcome" && hasFailed(test)) cell.className = "failure";
-      else if (key === WEIGHT_KEY) {
-        cell.className = "bar";
-        cell.style.setProperty("--share", test[key] / this.highestBytes);
-      }
-      return cell;
-    });
-    const row = element("tr", element("td", link(test.id, `#test=${test.place}`)), ...cells);
+    const name = element("td", linkTo(`#test=${test.place}`, test.id));
+    const cells = this.keys.slice(1).map((key) => this.cell(test, key));
+    const row = element("tr", name, ...cells);
     row.className = test === this.scene.view.test ? "leads chosen" : "leads";
     return row;
+  }
+
+  // Makes a test's cell in one column.
+  cell(test, key) {
+    const value = test[key];
+    const cell = element("td", ...this.cellContents(test, key));
+    if (value === null) {
+      cell.className = "unknown";
+    } else if (key === "outcome" && hasFailed(test)) {
+      cell.className = "failure";
+    } else if (key === WEIGHT_KEY) {
+      cell.className = "bar";
+      cell.style.setProperty("--share", value / this.fullBarBytes);
+    }
+    return cell;
+  }
+
+  // The text of a cell, or the links to the test on each of its devices.
+  cellContents(test, key) {
+    if (this.units.has(key)) return [formatAmount(test[key], this.units.get(key))];
+    if (key !== "gpu") return [CELL_TEXTS[key](test[key])];
+    const contents = [];
+    for (const place of test.devices) {
+      if (contents.length > 0) contents.push(", ");
+      contents.push(linkTo(`#gpu=${place}&test=${test.place}`, this.scene.devices[place].label));
+    }
+    return contents;
   }
 }

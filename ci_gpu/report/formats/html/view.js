@@ -1,78 +1,113 @@
-// The stretch of time that all charts show, and what is marked in it.
+// The span of time that all charts show, and what is chosen in it.
 
 const SHORTEST_VIEW_MS = 100;
+const HALF_DAY_MS = 43_200_000;
 const TICK_STEPS_MS = [
   0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600,
 ].map((seconds) => seconds * 1000);
 
 class View {
   start = 0;
-  cursor = null;
-  drag = null; // one that is under way
-  test = null; // these three are what was chosen
-  mark = null;
+  cursor = null; // the time that the readout is about
+  drag = null; // the span that is being dragged over
+  // What is chosen:
+  test = null;
+  mark = null; // a span, such as a phase or a fault
   device = null; // its place, or "host"
 
   constructor(duration) {
-    this.end = this.duration = duration;
+    this.duration = duration;
+    this.end = duration;
   }
 
+  // How much time is in view.
   get span() {
     return this.end - this.start;
   }
 
-  shows(span) {
-    return span.end >= this.start && span.start <= this.end;
+  // The time in the middle of the view.
+  get middle() {
+    return this.start + this.span / 2;
   }
 
-  show(start, end) {
-    const span = Math.min(Math.max(end - start, SHORTEST_VIEW_MS), this.duration);
-    this.start = clamp((start + end - span) / 2, 0, this.duration - span);
-    this.end = this.start + span;
-    if (this.cursor !== null) this.cursor = clamp(this.cursor, this.start, this.end);
-  }
-
-  // With room on both sides, so that what came before and after shows too.
-  showAround({ start, end }) {
-    const margin = Math.max((end - start) / 2, end > start ? 2000 : 15_000);
-    this.show(start - margin, end + margin);
-  }
-
+  // Whether less than the whole job is in view.
   get isZoomed() {
     return this.span < this.duration;
   }
 
+  // The span that the charts shade, if any.
   get selection() {
     return this.drag ?? this.mark ?? this.test;
   }
 
-  zoom(factor) {
-    const fixed = this.cursor ?? this.start + this.span / 2;
-    this.show(fixed - (fixed - this.start) * factor, fixed + (this.end - fixed) * factor);
+  // Whether any part of a span is in view.
+  shows(span) {
+    return span.end >= this.start && span.start <= this.end;
   }
 
-  pan(ms) {
-    this.show(this.start + ms, this.end + ms);
+  // Moves the view to these times, as nearly as the job's start and end allow.
+  show(start, end) {
+    const span = clamp(end - start, SHORTEST_VIEW_MS, this.duration);
+    this.start = clamp((start + end - span) / 2, 0, this.duration - span);
+    this.end = this.start + span;
+    this.keepCursorInView();
   }
 
-  moveCursor(time) {
-    const beyond = time - clamp(time, this.start, this.end);
-    this.cursor = time;
-    this.pan(beyond);
+  // Shows a span with room on both sides, so that what came before and after shows too.
+  showAround({ start, end }) {
+    const leastMargin = end > start ? 2000 : 15_000;
+    const margin = Math.max((end - start) / 2, leastMargin);
+    this.show(start - margin, end + margin);
   }
 
+  // Shows the whole job.
   reset() {
     this.show(0, this.duration);
   }
 
+  // Multiplies the time in view. The cursor, or else the middle, stays where it is.
+  zoom(factor) {
+    const fixed = this.cursor ?? this.middle;
+    this.show(fixed - (fixed - this.start) * factor, fixed + (this.end - fixed) * factor);
+  }
+
+  // Moves the view later, or earlier if `ms` is negative.
+  pan(ms) {
+    this.show(this.start + ms, this.end + ms);
+  }
+
+  // Moves the cursor, and the view with it if it would leave.
+  moveCursor(time) {
+    const beyondEdge = time - clamp(time, this.start, this.end);
+    this.cursor = time;
+    this.pan(beyondEdge);
+  }
+
+  // Brings a cursor that is out of view to the nearer edge.
+  keepCursorInView() {
+    if (this.cursor !== null) this.cursor = clamp(this.cursor, this.start, this.end);
+  }
+
+  // Round times for the axis, about `most` at most, each with its label.
   ticks(most) {
-    const least = this.span / most;
-    const step = TICK_STEPS_MS.find((ms) => ms >= least) ?? Math.ceil(least / 43_200_000) * 43_200_000;
-    const decimals = step < 100 ? 2 : step < 1000 ? 1 : 0;
+    const step = tickStep(this.span / most);
     const ticks = [];
     for (let time = Math.ceil(this.start / step) * step; time <= this.end; time += step) {
-      ticks.push({ time, label: formatTime(time, decimals).replace(/m00s$/, "m").replace(/h00m$/, "h") });
+      ticks.push({ time, label: tickLabel(time, step) });
     }
     return ticks;
   }
+}
+
+// The shortest round time between ticks that is at least this long.
+function tickStep(leastMs) {
+  return TICK_STEPS_MS.find((ms) => ms >= leastMs) ?? Math.ceil(leastMs / HALF_DAY_MS) * HALF_DAY_MS;
+}
+
+// A tick's time, with the decimals that its step needs, and without zero seconds or minutes at its end.
+function tickLabel(time, step) {
+  let decimals = 0;
+  if (step < 1000) decimals = 1;
+  if (step < 100) decimals = 2;
+  return formatTime(time, decimals).replace(/m00s$/, "m").replace(/h00m$/, "h");
 }

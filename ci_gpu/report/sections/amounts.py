@@ -1,0 +1,41 @@
+"""Words single figures, such as sizes and percentages. A figure that is None reads as "unknown"."""
+
+from ci_gpu.model.units import format_size
+from ci_gpu.report.names import cores
+
+UNKNOWN = "unknown"
+
+
+def size(size_bytes: float | None) -> str:
+    """A size, as "1.5 GiB"."""
+    return UNKNOWN if size_bytes is None else format_size(size_bytes)
+
+
+def rate(bytes_per_s: float | None) -> str:
+    """A rate, as "20 MiB/s"."""
+    return UNKNOWN if bytes_per_s is None else f"{format_size(bytes_per_s)}/s"
+
+
+def percent(value: float | None) -> str:
+    """A whole percentage, as "62%". Only a true 0 reads as 0%."""
+    if value is None:
+        return UNKNOWN
+    return "<1%" if 0 < value <= 0.5 else f"{value:.0f}%"
+
+
+_BY_UNIT = {"B": size, "B/s": rate, "%": percent, "cores": cores}
+
+
+def amount(value: float | None, unit: str) -> str:
+    """A figure in any declared unit. One without a wording of its own is a whole number, as "350 W"."""
+    if unit in _BY_UNIT:
+        return _BY_UNIT[unit](value)
+    return UNKNOWN if value is None else f"{value:.0f} {unit}"
+
+
+def shown_of(shown: int, total: int, which: str = "first") -> str:
+    """The end of a heading over a list that was cut short, as " (the 5 longest of 12)". Else it is empty."""
+    if shown >= total:
+        return ""
+    some = f"first {shown:,}" if which == "first" else f"{shown} {which}"
+    return f" (the {some} of {total:,})"

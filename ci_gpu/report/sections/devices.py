@@ -1,0 +1,75 @@
+"""Words one device's figures."""
+
+from ci_gpu.model.meters import MetricStats
+from ci_gpu.model.metrics import GAUGES, Metric
+from ci_gpu.model.units import format_duration_ns
+from ci_gpu.report.names import word
+from ci_gpu.report.sections.amounts import amount, percent, size
+from ci_gpu.report.types import DeviceReport
+
+STATUSES = {
+    "unsupported_mig": "MIG is on and the job's slice is not known",
+    "mig_memory_only": "this MIG slice gives memory only",
+    "unavailable_mig_memory": "the MIG slice's memory could not be read",
+    "lost": "the device was lost",
+    "denied": "the driver denied access",
+    "error": "the driver gave errors",
+}
+TIME_TITLES = ("Busy", "Idle", "Unknown")
+_JOULES_PER_WH = 3600
+
+
+def mean_utilization(device: DeviceReport) -> str:
+    """Its mean utilization, as "62%"."""
+    return percent(device.utilization.mean if device.utilization else None)
+
+
+def peak_memory(device: DeviceReport) -> str:
+    """Its peak of memory, as "70.0 GiB of 80.0 GiB (88%)" where its total is known."""
+    peak_bytes = device.memory_peak_bytes
+    total_bytes = device.memory_total_bytes
+    if peak_bytes is None or not total_bytes:
+        return size(peak_bytes)
+    return f"{size(peak_bytes)} of {size(total_bytes)} ({percent(100 * peak_bytes / total_bytes)})"
+
+
+def times(device: DeviceReport) -> tuple[str, str, str]:
+    """Its times, in the order of TIME_TITLES. If utilization was never read, the first two are unknown."""
+    busy_ns = device.busy_ns if device.utilization else None
+    idle_ns = device.idle_ns if device.utilization else None
+    return format_duration_ns(busy_ns), format_duration_ns(idle_ns), format_duration_ns(device.unknown_ns)
+
+
+def sensors(device: DeviceReport) -> list[str]:
+    """A phrase for each sensor that was read, as "max 64 °C", and for each reason for throttling."""
+    phrases = [_gauge(GAUGES[name], stats) for name, stats in device.gauges.items() if stats]
+    if device.energy_j is not None:
+        phrases.append(_energy(device.energy_j))
+    for reason, time_ns in device.throttled_ns_by_reason.items():
+        phrases.append(f"throttled {format_duration_ns(time_ns)} ({word(reason)})")
+    return phrases
+
+
+def statuses(device: DeviceReport) -> list[str]:
+    """A phrase for each status that kept its metrics from being read."""
+    return [STATUSES.get(status, word(status)) for status in device.statuses]
+
+
+def _energy(energy_j: float) -> str:
+    if energy_j >= _JOULES_PER_WH:
+        return f"{energy_j / _JOULES_PER_WH:,.1f} Wh"
+    return f"{energy_j:.0f} J"
+
+
+def _gauge(metric: Metric, stats: MetricStats) -> str:
+    label = "" if _is_named_by_its_unit(metric) else f"{metric.label} "
+    if metric.downsample == "max":
+        return f"max {label}{amount(stats.max, metric.unit)}"
+    return f"mean {label}{amount(stats.mean, metric.unit)}"
+
+
+def _is_named_by_its_unit(metric: Metric) -> bool:
+    """Whether the unit alone says which gauge it is, as "W" does. That holds for the first to have it."""
+    if metric.unit in ("%", "B/s"):
+        return False
+    return metric is next(gauge for gauge in GAUGES.values() if gauge.unit == metric.unit)
