@@ -64,11 +64,12 @@ def test_the_recording_is_never_written_over(recorded):
     assert path.read_bytes() == before
 
 
-def test_a_live_recording_is_running_and_then_killed(simulated):
+def test_a_live_recording_is_running_also_by_its_segments_bare_name_and_then_killed(simulated):
     sidecar = simulated.watch()
     simulated.wait_for_samples(3)
     report = simulated.report()
     assert (report["state"], report["simulated"]) == ("running", True)
+    assert simulated.report("run-0001.jsonl", cwd=simulated.recording)["state"] == "running"
     sidecar.kill()
     sidecar.communicate()
     report = json.loads(simulated.run("report", "--format=json").stdout)
@@ -80,15 +81,7 @@ def test_a_live_recording_is_running_and_then_killed(simulated):
         )
 
 
-def test_a_recording_that_a_tool_has_reformatted_is_refused_with_the_cause(simulated):
-    simulated.run("run", "true")
-    path = simulated.recording / "run-0001.jsonl"
+def test_a_recording_that_a_tool_has_reformatted_is_refused_with_the_cause(recorded):
+    path = recorded.recording / "run-0001.jsonl"
     path.write_text("".join(json.dumps(json.loads(line)) + "\n" for line in path.read_text().splitlines()))
-    assert "its lines were changed" in simulated.run("report", status=1).stderr
-
-
-def test_a_live_segment_is_running_also_by_its_bare_name(simulated):
-    sidecar = simulated.watch()
-    simulated.wait_for_samples()
-    assert simulated.report("run-0001.jsonl", cwd=simulated.recording)["state"] == "running"
-    simulated.stop(sidecar)
+    assert "its lines were changed" in recorded.run("report", status=1).stderr

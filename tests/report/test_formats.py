@@ -256,8 +256,16 @@ def test_csv_has_a_row_per_device_and_sample_and_leaves_unknown_empty(tmp_path):
     ]
 
 
+@pytest.fixture(scope="module")
+def tame_tags(tmp_path_factory):
+    """The HTML tags of the Markdown for a job whose names are harmless."""
+    folder = tmp_path_factory.mktemp("tame")
+    segments = [run.write(folder) for run in everywhere("x")][-1]
+    return Page(markdown.render(build_report(segments, Settings()))).tags
+
+
 @pytest.mark.parametrize("name", HOSTILE, ids=range(len(HOSTILE)))
-def test_names_stay_text(load, tmp_path, name):
+def test_names_stay_text(load, tmp_path, tame_tags, name):
     report = load(*everywhere(name))
     as_text, as_json, as_markdown = text(report), rendered(json_report, report), markdown.render(report)
     for line in (as_text + as_json + as_markdown).splitlines():
@@ -268,10 +276,7 @@ def test_names_stay_text(load, tmp_path, name):
     assert json.loads(as_json)["tests"][0]["id"] == name
 
     page = Page(as_markdown)
-    tame = Page(
-        markdown.render(build_report([r.write(tmp_path / "t") for r in everywhere("x")][-1], Settings()))
-    )
-    assert page.tags == tame.tags
+    assert page.tags == tame_tags
     assert not re.search(r"@|:\w+:|www\.|://|\$", page.outside_code)
 
     cells = [cell for row in rows(next(everywhere(name)).write(tmp_path / "csv")) for cell in row.values()]

@@ -1,6 +1,7 @@
 """The Chromium on PATH, driven by Playwright."""
 
 import contextlib
+from collections import defaultdict
 
 from playwright.sync_api import sync_playwright
 
@@ -34,24 +35,41 @@ def write_page(recording, folder):
     return page
 
 
-@contextlib.contextmanager
-def watched_pages(browser):
-    """Gives a function that opens an address. A script's error, a refusal or a request fails the test."""
-    warnings, pages = [], []
+class Windows:
+    """Opens addresses in the browser's windows. A window is slow to make, so the next test gets it again."""
 
-    def open_page(address, **options):
-        pages.append(page := browser.new_page(**options))
-        page.on("pageerror", lambda error: warnings.append(error))
-        page.on("console", lambda message: message.type == "error" and warnings.append(message.text))
-        page.on("request", lambda request: request.is_navigation_request() or warnings.append(request.url))
-        page.add_init_script(NOTE_TEXTS)
+    def __init__(self, browser):
+        self.errors = []  # scripts' errors, refusals by the page's policy, and requests
+        self._browser = browser
+        self._free = defaultdict(list)  # pages, by the options that a window cannot change
+        self._in_use = []
+
+    def open(self, address, viewport=None, color_scheme="light", **fixed_options):
+        kind = frozenset(fixed_options.items())
+        page = self._free[kind].pop() if self._free[kind] else self._new_page(fixed_options)
+        self._in_use.append((kind, page))
+        page.set_viewport_size(viewport or {"width": 1280, "height": 720})
+        page.emulate_media(color_scheme=color_scheme)
         page.goto(address)
         return page
 
-    yield open_page
-    for page in pages:
-        page.close()
-    assert warnings == []
+    def release_all(self):
+        """Leaves each window blank, with no key down and the pointer over nothing."""
+        for kind, page in self._in_use:
+            page.goto("about:blank")
+            page.keyboard.up("Control")
+            page.mouse.move(0, 0)
+            self._free[kind].append(page)
+        self._in_use.clear()
+
+    def _new_page(self, options):
+        errors = self.errors
+        page = self._browser.new_page(**options)
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("request", lambda request: request.is_navigation_request() or errors.append(request.url))
+        page.add_init_script(NOTE_TEXTS)
+        return page
 
 
 def at(canvas, share, y=None):

@@ -3,22 +3,25 @@ from functools import cache
 import pytest
 from playwright.sync_api import expect
 
-from tests.report.html.browser import chromium, watched_pages, write_page
+from tests.report.html.browser import Windows, chromium, write_page
 from tests.support.program import TIMEOUT_S
 
 expect.set_options(timeout=TIMEOUT_S * 500)
 
 
 @pytest.fixture(scope="package")
-def browser():
+def windows():
     with chromium() as browser:
-        yield browser
+        yield Windows(browser)
 
 
 @pytest.fixture
-def open_page(browser):
-    with watched_pages(browser) as opener:
-        yield opener
+def open_page(windows):
+    """Gives a function that opens an address. A script's error, a refusal or a request fails the test."""
+    windows.errors.clear()
+    yield windows.open
+    windows.release_all()
+    assert windows.errors == []
 
 
 @pytest.fixture(scope="package")

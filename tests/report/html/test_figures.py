@@ -69,7 +69,8 @@ def test_a_figure_of_all_devices_is_unknown_if_one_may_be_a_neighbours(report):
 
 @pytest.mark.parametrize("has_scripts", [True, False])
 def test_each_figure_with_a_column_or_a_readout_is_on_the_page(report, open_page, tmp_path, has_scripts):
-    page = open_page(write(report, tmp_path) + "#test=0", java_script_enabled=has_scripts)
+    options = {} if has_scripts else {"java_script_enabled": False}
+    page = open_page(write(report, tmp_path) + "#test=0", **options)
     expect(rows(page)).to_have_count(int(has_scripts))
     cells = cells_by_title(page)
     for name, figure in TEST_FIGURES.items():
