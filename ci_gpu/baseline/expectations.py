@@ -27,6 +27,7 @@ class Expectation(NamedTuple):
     duration_s: float  # 0 if no run has its time, which happens only where another tool has dropped it
     is_timed_in_a_row: bool  # else its time was measured beside other tests
     is_current: bool  # it was in the latest build that has all its shards
+    unseen_work: str | None = None  # what its figures may not cover, in any of its recent runs
 
     @property
     def packed_needs_bytes(self) -> tuple[int, ...] | None:
@@ -103,6 +104,7 @@ def _expectation(history: Sequence[_ResultInBuild], *, is_current: bool) -> Expe
         duration_s=median(times_s[-_RECENT_RUNS:]) if times_s else 0,
         is_timed_in_a_row=bool(in_a_row_s),
         is_current=is_current,
+        unseen_work=next(iter(known(run.unseen_work for run in runs[-_RECENT_RUNS:])), None),
     )
 
 

@@ -38,6 +38,10 @@ def _total_s(*times_s: float | None) -> float | None:
     return None if None in times_s else round(sum(known(times_s)), 3)
 
 
+def _first_known(*texts: str | None) -> str | None:
+    return next(iter(known(texts)), None)
+
+
 class Figures(NamedTuple):
     """The figures of a job, a phase, a test or a fixture in one run. None is unknown.
 
@@ -62,6 +66,8 @@ class Figures(NamedTuple):
     outcome: Annotated[str | None, Figure("text")] = None
     # The part of its kept memory that its process still had at the end, after garbage was collected.
     memory_lasting_bytes: Annotated[int | None, Figure("bytes", highest)] = None
+    # What it did, or left undone, that its figures may not cover.
+    unseen_work: Annotated[str | None, Figure("text", _first_known)] = None
 
     @property
     def has_counters(self) -> bool:

@@ -27,6 +27,7 @@ class Allocator:
         self.ordinal = ordinal  # the process's own number for the device
         self.uuid = ""
         self.pci_address = ""
+        self.read_segments: Callable[[], Any] | None = None  # PyTorch's `memory_snapshot`
         self._read_stats = read_stats
 
     def read(self) -> AllocatorReading:
@@ -37,6 +38,18 @@ class Allocator:
         """The counters before and after their peaks are reset, where the framework can reset them."""
         level = self.read()
         return level, level
+
+    def live_blocks(self) -> list[tuple[int, int]]:
+        """Lists the address and the size of each live block. Raises where the framework cannot."""
+        if self.read_segments is None:
+            raise NotImplementedError
+        return [
+            (block["address"], block["requested_size"])
+            for segment in self.read_segments()
+            if segment["device"] == self.ordinal
+            for block in segment["blocks"]
+            if block["state"] == "active_allocated"
+        ]
 
 
 class JaxAllocator(Allocator):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from contextlib import suppress
-from resource import RUSAGE_CHILDREN
 from typing import Collection, Hashable, NamedTuple
 
 from .allocators import Allocator, TorchAllocator
@@ -13,7 +12,6 @@ from .gauges import Gauges
 from .meter import NOISE_BYTES, Meter, SharedFixture, SpanUsage
 from .real import calls, encode_json
 
-_WORTH_COLLECTING_BYTES = 1 << 30
 _WORTH_GIVING_BACK_BYTES = 1 << 27  # less fits in any booking's headroom
 
 
@@ -33,10 +31,10 @@ class CounterRow(NamedTuple):
     is_used: bool = False
     inherited_bytes: int = 0
     set_up_bytes: int = 0
-    torn_down_bytes: int = 0
     own_bytes: int | None = None
     kept_bytes: int | None = None
     alone_peak_bytes: int | None = None
+    set_up_reserved_bytes: int = 0
 
 
 class Counters:
@@ -58,11 +56,11 @@ class Counters:
         self._is_tearing_down = False
         self._held_values: list[object] = []
         self._kept_bytes = 0  # by all tests
-        self._children_faults = 0
 
     def begin_session(self) -> list[CounterRow]:
         """Returns a row for each device on which importing the tests has taken memory."""
         self._gauges.read()
+        self._gauges.assign_new_blocks(None, {})
         rows = []
         for allocator, meter in self._gauges.meters.items():
             meter.imported_bytes = meter.level.live_bytes
@@ -78,7 +76,6 @@ class Counters:
         self._set_up = {}
         self._torn_down = set()
         self._swapped_bytes = {}
-        self._children_faults = _children_faults()
         self._gauges.begin_test()
 
     def begin_set_up(self) -> None:
@@ -91,7 +88,8 @@ class Counters:
         self._set_up[key] = name
         self._torn_down.discard(key)
         rows = []
-        for allocator, usage in self._gauges.close_span().items():
+        usages = self._gauges.close_span()
+        for allocator, usage in usages.items():
             fixtures = self._gauges.meters[allocator].fixtures
             if key in fixtures:
                 earlier_bytes = self._swapped_bytes.get(allocator, 0)
@@ -103,6 +101,8 @@ class Counters:
                         *_device_fields(allocator), own_bytes=usage.own_bytes, kept_bytes=usage.kept_bytes
                     )
                 )
+        if rows:
+            self._gauges.assign_new_blocks(None, usages)
         return rows
 
     def begin_teardown(self, key: Hashable, value: object) -> None:
@@ -123,7 +123,7 @@ class Counters:
             self._is_tearing_down = False
             self._gauges.close_span()
 
-    def end_test(self, *, has_raised: bool) -> str:
+    def end_test(self, name: str, *, has_raised: bool, has_run_subprocess: bool) -> str:
         """Ends the measuring of a test. Returns its figures as JSON members for its last message."""
         self.end_teardown()
         meters = self._gauges.meters
@@ -141,10 +141,23 @@ class Counters:
         if self._held_values:
             self._held_values = []
             self._read_ends()
+        if self.rows:
+            self._gauges.assign_new_blocks(name, usages)
+            self._kept_bytes += sum(usage.kept_bytes for usage in usages.values())
         if self.gives_cache_back:
             self._give_back()
-        self._kept_bytes += sum(max(0, row.end_bytes - row.start_bytes) for row in self.rows.values())
-        return self._json_members()
+        return self._json_members(has_run_subprocess=has_run_subprocess)
+
+    def take_freed(self) -> list[tuple[str, CounterRow]]:
+        """Returns each earlier test that has lost memory since the last call, with its `kept` mark's row."""
+        freed = []
+        for allocator, owners in self._gauges.owners.items():
+            while owners.changed:
+                test = owners.changed.pop()
+                device = _device_fields(allocator)
+                row = CounterRow(*device, end_bytes=test.live_bytes, own_bytes=test.garbage_bytes)
+                freed.append((test.name, row))
+        return freed
 
     def count_refusals(self) -> int:
         """How often the running test has run out of memory so far."""
@@ -189,9 +202,10 @@ class Counters:
 
         Garbage is collected first, since only that tells a leak from a cycle of references.
         """
-        if self._kept_bytes >= _WORTH_COLLECTING_BYTES:
+        if self._kept_bytes > NOISE_BYTES:
             calls.collect_garbage()
         self._read_ends()
+        self._gauges.assign_new_blocks(None, {})
         return [CounterRow(*row[:3], end_bytes=row.end_bytes) for row in self.rows.values()]
 
     def close(self) -> None:
@@ -203,6 +217,7 @@ class Counters:
         swapped_bytes = self._swapped_bytes.get(allocator, 0)
         set_up_bytes = _taken_bytes(meter, self._set_up)
         asked_bytes = meter.asked_bytes(names)
+        fixtures = meter.usages_of(names)
         is_settled = usage.own_bytes is not None
         return CounterRow(
             *_device_fields(allocator),
@@ -213,13 +228,13 @@ class Counters:
             least_reserved_bytes=meter.least_reserved_bytes,
             most_reserved_bytes=meter.highest.reserved_peak_bytes,
             end_reserved_bytes=meter.level.reserved_bytes,
-            is_used=usage.has_allocated or any(fixture.name in names for fixture in meter.fixtures.values()),
+            is_used=usage.has_allocated or bool(fixtures),
             inherited_bytes=max(0, meter.start.live_bytes - swapped_bytes - (asked_bytes - set_up_bytes)),
             set_up_bytes=set_up_bytes,
-            torn_down_bytes=_taken_bytes(meter, self._torn_down) + swapped_bytes,
             own_bytes=usage.own_bytes,
             kept_bytes=usage.kept_bytes,
             alone_peak_bytes=meter.alone_peak_bytes(usage, names),
+            set_up_reserved_bytes=max((fixture.reserved_peak_bytes for fixture in fixtures), default=0),
         )
 
     def _read_ends(self) -> None:
@@ -249,7 +264,7 @@ class Counters:
                     allocator.empty_cache()
         self._read_ends()
 
-    def _json_members(self) -> str:
+    def _json_members(self, *, has_run_subprocess: bool) -> str:
         members = ""
         if self.rows:
             members += ',"counters":' + encode_json(list(self.rows.values()))
@@ -259,25 +274,19 @@ class Counters:
             members += f',"framework_peak_bytes":{max(peaks_bytes):d}'
         if self.rows or not sys.modules.keys().isdisjoint(CACHING_MODULES):
             members += ',"has_cache":true'
-        if not self.rows and self._has_left_torch_idle():
+        # Under pytest-forked, the test itself runs in a subprocess.
+        if not self.rows and not has_run_subprocess and self._counts_all_of_torch():
             members += ',"left_torch_idle":true'
         return members
 
-    def _has_left_torch_idle(self) -> bool:
-        """Whether a test without any row surely allocated nothing. Under pytest-forked, a child runs it."""
-        is_counted = self._gauges.frameworks.counts_torch and not self._gauges.has_lost_one
-        return is_counted and _children_faults() == self._children_faults
+    def _counts_all_of_torch(self) -> bool:
+        """Whether PyTorch is loaded, and any allocation of its would have given the test a row."""
+        return self._gauges.frameworks.counts_torch and not self._gauges.has_lost_one
 
 
 def _is_worth_emptying(row: CounterRow) -> bool:
     has_large_cache = row.end_reserved_bytes - row.end_bytes > _WORTH_GIVING_BACK_BYTES
     return has_large_cache or row.end_bytes > row.start_bytes
-
-
-def _children_faults() -> int:
-    """A number that rises whenever a child process has ended and been waited for."""
-    faults: int = calls.getrusage(RUSAGE_CHILDREN).ru_minflt
-    return faults
 
 
 def _taken_bytes(meter: Meter, keys: Collection[Hashable]) -> int:

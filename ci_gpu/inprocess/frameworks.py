@@ -89,6 +89,7 @@ class TorchBackend:
         allocator = TorchAllocator(
             ordinal, read, partial(functions.reset_peaks, ordinal), functions.empty_cache
         )
+        allocator.read_segments = self._function("memory_snapshot")
         # The public one calls others, which a test may have mocked.
         get_properties = self._function("_get_device_properties", "get_device_properties")
         if get_properties is not None:

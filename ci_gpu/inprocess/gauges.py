@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import gc
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 from .allocators import Allocator, AllocatorReading, TorchAllocator
+from .block_owners import BlockOwners
 from .frameworks import Frameworks
 from .meter import NOISE_BYTES, MemorySpan, Meter, SpanUsage
 from .real import calls
@@ -20,6 +21,7 @@ class Gauges:
 
     def __init__(self, *, resets_peaks: bool) -> None:
         self.meters: dict[Allocator, Meter] = {}
+        self.owners: dict[Allocator, BlockOwners] = {}
         self.has_lost_one = False
         self._resets_peaks = resets_peaks
         self._torch: dict[int, TorchAllocator] = {}  # by ordinal
@@ -63,6 +65,18 @@ class Gauges:
         self._depth -= 1
         return {allocator: meter.close_span() for allocator, meter in self.meters.items() if meter.spans}
 
+    def assign_new_blocks(self, test_name: str | None, usages: Mapping[Allocator, SpanUsage]) -> None:
+        """Gives the blocks that have come to a test, or with None to the imports or a shared fixture."""
+        if not self._may_read():
+            return
+        self._is_reading = True  # listing can set off a collection
+        try:
+            for allocator, meter in self.meters.items():
+                kept_bytes = usages[allocator].kept_bytes if allocator in usages else 0
+                self.owners[allocator].add_span(test_name, kept_bytes, meter.level.live_bytes)
+        finally:
+            self._is_reading = False
+
     def close(self) -> None:
         """Removes the callbacks. PyTorch's counters stay wrapped, as the job may still read them."""
         self.frameworks.stop_watching_imports()
@@ -79,6 +93,7 @@ class Gauges:
     def _add_meter(self, allocator: Allocator) -> None:
         meter = Meter(AllocatorReading())
         self.meters[allocator] = meter
+        self.owners[allocator] = BlockOwners(allocator.live_blocks)
         if isinstance(allocator, TorchAllocator):
             self._torch[allocator.ordinal] = allocator
         if self._depth:  # it started inside the open spans, so all that it has is theirs
@@ -159,7 +174,7 @@ class Gauges:
                 self._before_collection = {
                     allocator: allocator.read().live_bytes
                     for allocator, meter in self.meters.items()
-                    if meter.garbage_bytes > NOISE_BYTES
+                    if meter.garbage_bytes > NOISE_BYTES or self.owners[allocator].may_have_garbage
                 }
             elif self._before_collection:
                 self._after_collection(details)
@@ -171,9 +186,12 @@ class Gauges:
             meter = self.meters[allocator]
             if details["collected"] and allocator.read().live_bytes < before_bytes:
                 self.read()
-                meter.add_collection(before_bytes - meter.level.live_bytes)
+                freed_bytes = before_bytes - meter.level.live_bytes
+                meter.add_collection(freed_bytes)
+                self.owners[allocator].add_collection(freed_bytes)
             if details["generation"] == _FULL_COLLECTION:
                 meter.garbage_bytes = 0
+                self.owners[allocator].may_have_garbage.clear()
         self._before_collection = {}
 
 

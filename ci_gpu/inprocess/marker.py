@@ -6,6 +6,7 @@ import os
 import re
 from contextlib import suppress
 from functools import partial
+from resource import RUSAGE_CHILDREN
 from typing import TYPE_CHECKING, Generator, Union
 
 import pytest
@@ -15,7 +16,7 @@ from .counters import CounterRow, Counters
 from .failures import recognize
 from .forking_fixtures import ForkingFixtures
 from .ids import Namer
-from .real import encode_json
+from .real import calls, encode_json
 from .sender import Sender
 
 if TYPE_CHECKING:
@@ -43,6 +44,9 @@ class Marker:
         self._has_raised = False
         self._measured: str | None = None  # the JSON members of the running test's memory
         self._sets_up_shared = False
+        self._has_skipped_subtest = False
+        self._children_use = _children_use()  # as the running test began
+        self._fixtures_with_subprocess: set[str] = set()  # the shared ones whose set-up ran one
         self._follower: FixtureFollower | None = None
         os.environ[TEST_PROCESS_VARIABLE] = sender.identity() or ""  # for a server that detaches
 
@@ -72,10 +76,24 @@ class Marker:
     def measure_test(self) -> None:
         """Ends the measuring of the running test, unless that has been done."""
         try:
-            if self._measured is None:
-                self._measured = self.counters.end_test(has_raised=self._has_raised)
+            if self._measured is not None:
+                return
+            has_run_subprocess = self._has_run_subprocess()
+            self._measured = self.counters.end_test(
+                self._name, has_raised=self._has_raised, has_run_subprocess=has_run_subprocess
+            )
+            if has_run_subprocess:
+                self._measured += ',"unseen_work":"subprocess"'
+            elif self._has_skipped_subtest:
+                self._measured += ',"unseen_work":"skipped_subtest"'
         except Exception:
             return
+
+    def _has_run_subprocess(self) -> bool:
+        """Whether a subprocess has ended in the running test, or in the set-up of a fixture that it uses."""
+        if _children_use() != self._children_use:
+            return True
+        return not self._fixtures_with_subprocess.isdisjoint(self.counters.fixture_names)
 
     # What runs for each test has `try`, as `suppress` would add a tenth to its time.
     def pytest_runtest_logstart(self, nodeid: str) -> None:
@@ -88,6 +106,8 @@ class Marker:
             self._has_raised = False
             self._measured = None
             self._sets_up_shared = False
+            self._has_skipped_subtest = False
+            self._children_use = _children_use()
             if is_first:
                 self._send_fixture(IMPORTS, self.counters.begin_session())
             self.counters.begin_test()
@@ -106,10 +126,13 @@ class Marker:
         self._sets_up_shared = True
         self.counters.begin_set_up()
         before = self.forking.moment()
+        children_use = _children_use()
         try:
             return (yield)
         finally:
             with suppress(Exception):
+                if _children_use() != children_use:
+                    self._fixtures_with_subprocess.add(fixturedef.argname)
                 self._end_set_up(fixturedef, request, before)
 
     def _end_set_up(
@@ -150,6 +173,8 @@ class Marker:
             has_passed = report.outcome == "passed"
             if not has_passed and report.when != "teardown":
                 self._has_raised = True
+                is_subtest = hasattr(report, "context")
+                self._has_skipped_subtest |= is_subtest and report.skipped
             if self._outcome in _FAILED:
                 return
             if report.when == "call" or not has_passed:
@@ -169,14 +194,24 @@ class Marker:
                 if self.forking.ticks:
                     members += f',"fixture_ticks":{self.forking.ticks_of(self.counters.fixture_names)}'
                 self._sender.send_encoded("test_end", self._name, self._process, members)
+                self._send_freed()
         except Exception:
             return
 
     def pytest_sessionfinish(self) -> None:
         """Sends what is still allocated after the last test."""
         with suppress(Exception):
-            if self._sender.identity() == self._process and (counters := self.counters.end_session()):
-                self._sender.send("session_end", "", self._process, counters=counters)
+            if self._sender.identity() != self._process:
+                return
+            rows = self.counters.end_session()
+            self._send_freed()
+            if rows:
+                self._sender.send("session_end", "", self._process, counters=rows)
+
+    def _send_freed(self) -> None:
+        """Sends what has become of the memory that earlier tests kept."""
+        for name, row in self.counters.take_freed():
+            self._sender.send("kept", name, self._process, counters=[row])
 
 
 class FixtureFollower:
@@ -230,6 +265,11 @@ class CrashMarker:
         with suppress(Exception):
             if str(report.when) == "???":  # xdist's own report on the test of a worker that crashed
                 self._sender.send("test_end", self.namer.name(report.nodeid), None, outcome=DIED)
+
+
+def _children_use() -> object:
+    """A value that changes whenever a child process has ended and been waited for."""
+    return calls.getrusage(RUSAGE_CHILDREN)
 
 
 def _fixture_id(fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> str:

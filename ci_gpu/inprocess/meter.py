@@ -26,6 +26,7 @@ class SpanUsage(NamedTuple):
     has_allocated: bool = True
     graph_bytes: int = 0  # what the private pools of its CUDA graphs add to its peak
     pool_bytes: int = 0  # the free part of those pools, for the graphs that outlive it
+    reserved_peak_bytes: int = 0  # live memory and the cache
 
 
 class MemorySpan:
@@ -36,6 +37,7 @@ class MemorySpan:
         self.nested_bytes = 0
         self.pool_bytes = 0  # reserved by its live CUDA graphs, beyond their live tensors
         self.has_allocated = False
+        self.reserved_peak_bytes = 0
         self.collected_bytes = 0  # freed by collections, and possibly the garbage of earlier tests
         self._lowest_bytes = start_bytes
         self._peaks = {0: start_bytes}  # by `collected_bytes` at the time
@@ -61,7 +63,7 @@ class MemorySpan:
         end_bytes = live_bytes - self.nested_bytes
         peak_bytes = max(self._peaks.values())
         if end_bytes > self.start_bytes - NOISE_BYTES:
-            own_bytes = peak_bytes - end_bytes
+            own_bytes = peak_bytes - max(self.start_bytes, end_bytes)
             kept_bytes = end_bytes - self._lowest_bytes
         else:
             # Others' memory went. What a collection freed was in the way only until that collection.
@@ -76,6 +78,7 @@ class MemorySpan:
             self.has_allocated,
             graph_bytes,
             self.pool_bytes,
+            self.reserved_peak_bytes,
         )
 
 
@@ -139,6 +142,8 @@ class Meter:
             least_bytes = max(0, earlier.reserved_bytes - released_bytes)
             most_bytes = min(most_bytes, level.reserved_bytes + released_bytes)
         self.least_reserved_bytes = min(self.least_reserved_bytes, least_bytes)
+        span = self.spans[-1]
+        span.reserved_peak_bytes = max(span.reserved_peak_bytes, most_bytes)
         self.refusals += max(0, level.refusals - earlier.refusals)
         self.highest = AllocatorReading(
             peak_bytes=max(self.highest.peak_bytes, peak_bytes),
@@ -168,15 +173,17 @@ class Meter:
 
     def asked_bytes(self, fixture_names: Collection[str]) -> int:
         """The live memory with which a test that asks for these fixtures would begin on its own."""
-        fixtures = [fixture for fixture in self.fixtures.values() if fixture.name in fixture_names]
-        return self.imported_bytes + sum(fixture.usage.kept_bytes for fixture in fixtures)
+        return self.imported_bytes + sum(usage.kept_bytes for usage in self.usages_of(fixture_names))
+
+    def usages_of(self, fixture_names: Collection[str]) -> list[SpanUsage]:
+        """What the set-ups of those of these shared fixtures took that have taken any memory."""
+        return [fixture.usage for fixture in self.fixtures.values() if fixture.name in fixture_names]
 
     def alone_peak_bytes(self, test: SpanUsage, fixture_names: Collection[str]) -> int:
         """The peak of a test in a process of its own, which sets up the fixtures that it asks for."""
         live_bytes = self.imported_bytes
         peak_bytes = live_bytes
-        usages = [fixture.usage for fixture in self.fixtures.values() if fixture.name in fixture_names]
-        for usage in (*usages, test):
+        for usage in (*self.usages_of(fixture_names), test):
             live_bytes += usage.kept_bytes
             own_bytes = 0 if usage.own_bytes is None else usage.own_bytes  # the result is then a lower bound
             peak_bytes = max(peak_bytes, live_bytes + own_bytes + usage.graph_bytes)

@@ -8,10 +8,11 @@ import sys
 import pytest
 
 from .groups import GROUP_VARIABLE, PLAN_VARIABLE, REST, PlanError, PlanGroup
-from .ids import Namer
+from .ids import Namer, stable_key
 
 _HAS_DESELECTED = "ci_gpu_has_deselected"
 _LOST_TESTS = "ci_gpu_lost_tests"
+_MISSING_TESTS = "ci_gpu_missing_tests"
 _UNFAILED = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
@@ -32,6 +33,7 @@ class Selector:
         self._output = getattr(config, "workeroutput", {})
         self._lost_tests: list[str] = []
         self._output[_LOST_TESTS] = self._lost_tests
+        self._collected: list[str] = []  # the ids of all tests, before -k and -m have left any out
         self._namer = Namer()
         if not config.pluginmanager.has_plugin("dsession"):
             del os.environ[GROUP_VARIABLE]  # a pytest that a test starts runs all of its own tests
@@ -41,31 +43,51 @@ class Selector:
         if report.skipped:
             self._lost_tests += self._group.moved_tests_in(self._namer.name(report.nodeid))
 
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        """Notes that a test exists on this machine."""
+        self._collected.append(item.nodeid)
+
     @pytest.hookimpl(trylast=True)  # after -k and -m, so that a choice of no test at all still fails
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         """Deselects the tests of other groups."""
         self._namer.learn_secrets()
+        self._output[_MISSING_TESTS] = self._missing_parameters()
         others = [item for item in items if self._namer.name(item.nodeid) not in self._group]
         if others:
             items[:] = [item for item in items if self._namer.name(item.nodeid) in self._group]
             config.hook.pytest_deselected(items=others)
             self._output[_HAS_DESELECTED] = True
 
+    def _missing_parameters(self) -> list[str]:
+        """The moved tests that were not collected, though their function was, with other parameters."""
+        if not self._group.moved:
+            return []
+        collected = {self._key(test_id) for test_id in self._collected}
+        functions = set(map(_without_parameters, collected))
+        return [key for key in self._group.moved - collected if _without_parameters(key) in functions]
+
+    def _key(self, test_id: str) -> str:
+        return stable_key(self._namer.name(test_id))
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Notes a moved test that skips itself."""
-        # A subtest has a context. The baseline does not tell whether that one was skipped there too.
-        if hasattr(report, "context"):
+        """Notes a moved test that skips itself or a subtest, or that turns into an expected failure."""
+        if not report.skipped:
             return
-        if report.skipped and not hasattr(report, "wasxfail"):
-            self._lost_tests += self._group.moved_test(self._namer.name(report.nodeid))
+        is_subtest = hasattr(report, "context")
+        is_plain_skip = not is_subtest and not hasattr(report, "wasxfail")
+        if is_plain_skip or self._group.moves_only_whole_passes:
+            key = self._key(report.nodeid)
+            if key in self._group.moved:
+                self._lost_tests.append(key)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: object) -> None:
         """Takes over what one of xdist's workers has noted."""
         output = getattr(node, "workeroutput", {})
         self._lost_tests += output.get(_LOST_TESTS, ())
-        if _HAS_DESELECTED in output:
-            self._output[_HAS_DESELECTED] = True
+        for fact in (_HAS_DESELECTED, _MISSING_TESTS):  # all workers collect alike
+            if fact in output:
+                self._output[fact] = output[fact]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """Fails a group that lost a test, and passes one that is empty."""
@@ -77,16 +99,35 @@ class Selector:
     def pytest_unconfigure(self) -> None:
         """Restores the environment, and names the lost tests."""
         os.environ[GROUP_VARIABLE] = self._name
-        if self._lost_tests and not self._is_worker:
-            sys.stderr.write(_lost_message(self._name.strip(), sorted(set(self._lost_tests))))
+        if self._is_worker:
+            return
+        group = f'the group "{self._name.strip()}"'
+        if self._lost_tests:
+            _write_tests(
+                f"{group} fails. These tests passed in the baseline, and here they were skipped in whole "
+                "or in part, or expected to fail, so no job runs them:",
+                self._lost_tests,
+            )
+        # A change may have removed them, and nothing here tells that from a parameter that needs a GPU.
+        if self._output.get(_MISSING_TESTS):
+            _write_tests(
+                f"{group} did not collect these tests. If they exist only on the baseline's machine, "
+                "no job runs them:",
+                self._output[_MISSING_TESTS],
+            )
 
 
-def _lost_message(group_name: str, tests: list[str]) -> str:
-    lines = [
-        f'ci-gpu: the group "{group_name}" fails. These tests passed in the baseline and were skipped here, '
-        "so no job runs them:",
-        *(f"  {test!r}" if not test.isprintable() else f"  {test}" for test in tests),
+def _without_parameters(key: str) -> str:
+    return key.partition("[")[0]
+
+
+def _write_tests(heading: str, tests: list[str]) -> None:
+    """Tells the user of tests that run nowhere, and of the cure."""
+    lines = [f"ci-gpu: {heading}"]
+    for test in sorted(set(tests)):
+        lines.append(f"  {test}" if test.isprintable() else f"  {test!r}")
+    lines.append(
         f"ci-gpu: keep them in \"{REST}\": make the plan again with 'ci-gpu plan --keep TEXT', "
-        "where TEXT is a test's id or a part of it, such as its file.",
-    ]
-    return "\n".join(lines) + "\n"
+        "where TEXT is a test's id or a part of it, such as its file."
+    )
+    sys.stderr.write("\n".join(lines) + "\n")

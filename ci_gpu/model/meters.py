@@ -20,13 +20,6 @@ Load = tuple[float, int, float]
 """The utilizations in one sample: their weighted sum, their weight and the highest."""
 
 
-class Log(list[_T]):
-    """A list of values that never change, so that a deep copy of its owner need not copy them."""
-
-    def __deepcopy__(self, memo: object) -> "Log[_T]":
-        return Log(self)
-
-
 def known(values: Iterable[_T | None]) -> list[_T]:
     """Returns the values that are not None."""
     return [value for value in values if value is not None]

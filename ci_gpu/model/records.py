@@ -22,6 +22,7 @@ MarkKind = Literal[
     "test_start",
     "test_end",
     "fixture",
+    "kept",
     "session_end",
     "workers_start",
 ]
@@ -36,6 +37,8 @@ FailureKind = Literal[
     "kernel_resources",
 ]
 Packing = Literal["beside", "alone", "again"]  # again: alone, having been refused memory beside others
+# What a test did, or left undone, that its figures may not cover.
+UnseenWork = Literal["subprocess", "skipped_subtest"]
 Scope = Literal["cgroup_v2", "cgroup_v1", "process_tree", "namespace", "shared"]
 
 
@@ -148,10 +151,10 @@ class Counters(NamedTuple):
     is_used: bool = False  # the test allocated, or asked for a shared fixture that had
     inherited_bytes: int = 0  # at its start, from earlier tests and from fixtures that it did not ask for
     set_up_bytes: int = 0  # taken by the shared fixtures that it set up
-    torn_down_bytes: int = 0  # once taken by those that it tore down
     own_bytes: int | None = None  # its peak, less what was live before and after it
     kept_bytes: int | None = None  # what it allocated and left live
     alone_peak_bytes: int | None = None  # in a process of its own, with its fixtures and CUDA graphs
+    set_up_reserved_bytes: int = 0  # the most reserved while a shared fixture that it asks for was set up
 
 
 class Mark(NamedTuple):
@@ -162,6 +165,7 @@ class Mark(NamedTuple):
     `phase_end`: the named phase ends, and the one that it interrupted goes on. A command's has its outcome.
     `step`: a step of the CI system begins, or with no name one ends. It is a phase while no other is on.
     `fixture`: a shared fixture has been set up, and has taken memory.
+    `kept`: of what the named test kept, only `end_bytes` is still live, and `own_bytes` was garbage.
     `session_end`: a process has run its last test.
     `workers_start`: xdist begins to start the workers of a packed run.
     """
@@ -182,6 +186,7 @@ class Mark(NamedTuple):
     booked_need_bytes: int | None = None  # from its history or its marker, without headroom
     first_uuid: str | None = None  # the first device in its mask, if that is not the job's first
     left_torch_idle: bool = False  # PyTorch is loaded, and has never allocated on a device
+    unseen_work: UnseenWork | None = None
 
 
 class Failure(NamedTuple):

@@ -11,7 +11,7 @@ from ci_gpu.model.devices import Inventory, Process
 from ci_gpu.model.findings import Level
 from ci_gpu.model.job import Delivery, JobStatus
 from ci_gpu.model.meters import MetricStats
-from ci_gpu.model.records import Failure, Fault, GapReason, Packing
+from ci_gpu.model.records import Failure, Fault, GapReason, Packing, UnseenWork
 from ci_gpu.report.figures import TestFigure, declared_figures
 from ci_gpu.report.series import Series
 
@@ -243,6 +243,7 @@ class TestReport(NamedTuple):
     memory_needs_bytes: Mapping[str, int] | None = None
     memory_held_by_uuid: Mapping[str, int] | None = None
     worker: int | None = None  # counts the job's processes that ran tests, from 0
+    unseen_work: UnseenWork | None = None  # what its figures may not cover
     # For a test that ran under `--pack`.
     packing: Packing | None = None
     booked_need_bytes: int | None = None  # from its history or its marker, without headroom

@@ -21,7 +21,6 @@ DEFAULT_STALL_AFTER_NS = 300 * NS_PER_S
 EXACT_WITHIN_BYTES = 128 * MIB  # a need is exact when its bounds are this close
 MOST_CONTEXT_BYTES = constants.CONTEXT_BYTES
 MOST_USUAL_OUTSIDE_BYTES = 2 * GIB  # the context, kernels and handles; more is some test's own doing
-LEFT_BEHIND_READS_APART_NS = NS_PER_S // 2  # further apart, memory that moved cannot be put down to a test
 RESERVATION_DRIFT_SHARE = 0.05  # of a device: after a framework has reserved memory, its use moves no more
 
 HEADROOM_SHARE = constants.HEADROOM_SHARE

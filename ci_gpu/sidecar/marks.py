@@ -4,13 +4,14 @@ from typing import Any, get_args
 
 from ci_gpu.inprocess.constants import DIED
 from ci_gpu.model.errors import Warn
-from ci_gpu.model.records import Counters, Failure, FailureKind, Mark, MarkKind, Packing
+from ci_gpu.model.records import Counters, Failure, FailureKind, Mark, MarkKind, Packing, UnseenWork
 from ci_gpu.system import procfs
 
 MAX_NAME_CHARACTERS = 2000
 _KINDS = get_args(MarkKind)
 _FAILURE_KINDS = get_args(FailureKind)
 _PACKINGS = get_args(Packing)
+_UNSEEN_WORK = get_args(UnseenWork)
 _MAX_RUNNING = 1024
 _MAX_ROWS = 256
 _MAX_WORD_CHARACTERS = 64
@@ -65,6 +66,7 @@ def _mark(message: dict[str, Any], time_ns: int, warn: Warn) -> Mark:
         booked_need_bytes=_size(get("booked_need_bytes")),
         first_uuid=_optional_text(get("first_uuid"), _MAX_UUID_CHARACTERS),
         left_torch_idle=get("left_torch_idle") is True,
+        unseen_work=get("unseen_work") if get("unseen_work") in _UNSEEN_WORK else None,
     )
 
 

@@ -7,7 +7,7 @@ from ci_gpu.inprocess.meter import Meter
 from ci_gpu.model.units import GIB
 
 
-def measure(steps, *, live=0, garbage=0, earlier_peak=0, resets=True):
+def measure(steps, *, live=0, garbage=0, earlier_peak=0, resets=True, unit=GIB):
     """The own and the kept GiB of a test.
 
     A step is GiB to allocate or free, `(` or `)` around a shared fixture, or `gc` and the GiB that it frees.
@@ -16,12 +16,12 @@ def measure(steps, *, live=0, garbage=0, earlier_peak=0, resets=True):
 
     def read():
         nonlocal peak
-        level = AllocatorReading(live * GIB, peak * GIB, allocations_bytes=allocated * GIB)
+        level = AllocatorReading(live * unit, peak * unit, allocations_bytes=allocated * unit)
         peak = live if resets else peak
-        return level, level._replace(peak_bytes=peak * GIB)
+        return level, level._replace(peak_bytes=peak * unit)
 
     meter = Meter(read()[1])
-    meter.garbage_bytes = garbage * GIB
+    meter.garbage_bytes = garbage * unit
     meter.begin_test()
     for step in steps.split():
         if step in "()":
@@ -30,13 +30,13 @@ def measure(steps, *, live=0, garbage=0, earlier_peak=0, resets=True):
         elif step.startswith("gc"):
             live -= int(step[2:])
             meter.add(*read())
-            meter.add_collection(int(step[2:]) * GIB)
+            meter.add_collection(int(step[2:]) * unit)
         else:
             live += int(step)
             peak, allocated = max(peak, live), allocated + max(0, int(step))
     meter.add(*read())
     usage = meter.close_span()
-    return None if usage.own_bytes is None else usage.own_bytes / GIB, usage.kept_bytes / GIB
+    return None if usage.own_bytes is None else usage.own_bytes / unit, usage.kept_bytes / unit
 
 
 CASES = {
@@ -56,6 +56,7 @@ CASES = {
     "earlier garbage goes after its peak": ("3 -3 gc8", {"live": 8, "garbage": 8}, (3, 0)),
     "it collects first, and leaves as much garbage": ("gc4 4 2 -2", {"live": 4, "garbage": 4}, (2, 4)),
     "it collects its own garbage beside a cached model": ("4 2 -2 gc4", {"live": 6, "garbage": 6}, (6, 0)),
+    "it frees a speck of another's": ("-1", {"live": 1, "unit": 400}, (0, 0)),
     "no reset, and a new peak": ("8 -8", {"earlier_peak": 5, "resets": False}, (8, 0)),
     "no reset, and an earlier peak hides it": ("2 -2", {"earlier_peak": 5, "resets": False}, (None, 0)),
     "no reset, and no allocation": ("", {"earlier_peak": 5, "resets": False}, (0, 0)),

@@ -158,7 +158,30 @@ HEALTHY = [
         def test_collects_last(): take(3); gc.collect()
         """,
         findings=SMALLER,
-        owns={"test_collects_first": 2, "test_fails": 6, "test_collects_midway": 3, "test_collects_last": 3},
+        owns={
+            "test_litters": 8,
+            "test_litters_again": 8,
+            "test_collects_first": 2,
+            "test_fails": 6,
+            "test_collects_midway": 3,
+            "test_collects_last": 3,
+        },
+    ),
+    Scenario(
+        "garbage, and then a cached model",
+        """
+        import functools, gc
+        def test_speck(): cycle = [take(4e-7)]; cycle.append(cycle)
+        def test_collects(): gc.collect()
+        @pytest.mark.parametrize("n", range(5))
+        def test_rejects(n):
+            local = take(0.5)
+            with pytest.raises(ValueError) as caught: int("x")
+        model = functools.cache(take)
+        def test_loads(): model(4); take(1)
+        """,
+        findings=SMALLER,
+        owns={"test_collects": 0, "test_rejects[0]": 0.5, "test_rejects[4]": 0.5, "test_loads": 1},
     ),
     Scenario(
         "a CUDA graph's pool",
@@ -452,6 +475,7 @@ SICK = [
         @pytest.mark.parametrize("n", range(6))
         def test_leaks(n): kept.append(take(2))
         def test_later(): take(1)
+        def test_large_garbage(): cycle = [take(12)]; cycle.append(cycle)
         """,
         {"test_leaks[0]": (2, EXACT), "test_later": (1, BOUND)},
         ("memory_left_behind", "fits_smaller"),

@@ -6,8 +6,8 @@ It is light enough to run live in the sidecar.
 from collections import Counter
 from collections.abc import Collection
 
+from ci_gpu.analysis.devices.framework_devices import uuid_for
 from ci_gpu.analysis.figures import exceeds
-from ci_gpu.analysis.test_memory.holders import uuid_for
 from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.records import (
     Counters,

@@ -126,6 +126,11 @@ class DeviceTrack:
         """Takes how much more was used after a watched command. The largest of all runs is kept."""
         self._left_by_job = _fuller(self._left_by_job, growth)
 
+    def add_proven_peak(self, time_ns: int, size_bytes: int) -> None:
+        """Takes what a framework's counters prove to have been held, though no read may have seen it."""
+        if not self._memory.spills_to_host:  # an APU may have given a part of it from system memory
+            self.add_memory(time_ns, size_bytes)
+
     def add_uncached_peak(self, peak: Uncached, *, has_counters: bool) -> None:
         """Takes a run's peak without caches, whose time is the Report's already."""
         self._uncached = peak.higher(self._uncached)

@@ -39,14 +39,15 @@ def processes_of(report: Report) -> list[TestProcess]:
     """Sorts the tests by process, with what each kept. Every worker loads a cached model once."""
     tests_by_worker: dict[int | None, list[TestReport]] = {}
     for test in report.tests:
-        if test.memory_need_bytes != 0 or test.memory_left_bytes:
-            tests_by_worker.setdefault(test.worker, []).append(test)
+        tests_by_worker.setdefault(test.worker, []).append(test)
     leaked_bytes = {leak.test: leak.size_bytes for leak in report.leaks}
     processes = []
     for tests in tests_by_worker.values():
-        large = _large_by_counters(tests, leaked_bytes)
-        kept = [*large, *_small_by_counters(tests, large), *_by_readings(tests)]
-        processes.append(TestProcess(tests, sorted(kept, key=attrgetter("test.start_ns"))))
+        kept = [*_by_counters(tests, leaked_bytes), *_by_readings(tests)]
+        kept.sort(key=attrgetter("test.start_ns"))
+        users = [test for test in tests if test.memory_need_bytes != 0 or test.memory_left_bytes]
+        if users:
+            processes.append(TestProcess(users, kept))
     return processes
 
 
@@ -90,7 +91,7 @@ def _is_most_of_the_tests(process: TestProcess, group: Sequence[KeptByTest]) -> 
     return 2 * len(group) > later_count
 
 
-def _large_by_counters(tests: Sequence[TestReport], leaked_bytes: Mapping[str, int]) -> list[KeptByTest]:
+def _by_counters(tests: Sequence[TestReport], leaked_bytes: Mapping[str, int]) -> list[KeptByTest]:
     """The amounts that the counters show to have outlasted the session, and a collection of garbage."""
     return [
         KeptByTest(test, leaked_bytes[test.id])
@@ -99,41 +100,14 @@ def _large_by_counters(tests: Sequence[TestReport], leaked_bytes: Mapping[str, i
     ]
 
 
-def _small_by_counters(tests: Sequence[TestReport], large: Sequence[KeptByTest]) -> list[KeptByTest]:
-    """The amounts that are too small to follow one by one. They count if live memory rose with them."""
-    small = [
-        KeptByTest(test, test.memory_kept_bytes)
-        for test in tests
-        if test.memory_kept_bytes and test.memory_kept_bytes <= MEMORY_NOISE_BYTES
-    ]
-    if not small:
-        return []
-    first = small[0].test
-    last = small[-1].test
-    before_bytes = _inherited_bytes(first)
-    later_bytes = known(_inherited_bytes(test) for test in tests if test.start_ns >= last.start_ns)
-    if before_bytes is None or not later_bytes:
-        return []
-    large_between = [kept for kept in large if first.start_ns < kept.test.start_ns < last.start_ns]
-    rise_bytes = min(later_bytes) - before_bytes - total_bytes(large_between)
-    return small if 2 * rise_bytes >= total_bytes(small) else []
-
-
 def _by_readings(tests: Sequence[TestReport]) -> Iterator[KeptByTest]:
-    """The amounts that only the driver shows, as of servers, unless a later test ended with half freed."""
-    lowest_later_bytes = inf
+    """The amounts that only the driver shows, as of servers, as far as they stayed through later tests."""
+    later_levels_bytes: list[int] = []  # only the lowest
     for test in reversed(tests):
-        left_bytes = test.memory_left_bytes
-        if left_bytes is not None and left_bytes > MEMORY_NOISE_BYTES:
-            halfway_bytes = lower_bound(test.memory_start_bytes) + left_bytes // 2
-            if lowest_later_bytes >= halfway_bytes:
+        if test.memory_left_bytes is not None:
+            start_bytes = lower_bound(test.memory_start_bytes)
+            left_bytes = min([test.memory_left_bytes, *(level - start_bytes for level in later_levels_bytes)])
+            if left_bytes > MEMORY_NOISE_BYTES:
                 yield KeptByTest(test, left_bytes)
-        if test.memory_end_bytes is not None:
-            lowest_later_bytes = min(lowest_later_bytes, test.memory_end_bytes)
-
-
-def _inherited_bytes(test: TestReport) -> int | None:
-    """What earlier tests had left live, less the context. The framework's peak has it, and the need not."""
-    if test.framework_peak_bytes is None or test.memory_need_bytes is None:
-        return None
-    return test.framework_peak_bytes - test.memory_need_bytes
+        levels_bytes = known([*later_levels_bytes, test.memory_start_bytes, test.memory_end_bytes])
+        later_levels_bytes = sorted(levels_bytes)[:1]

@@ -8,11 +8,10 @@ from typing import NamedTuple
 from ci_gpu.analysis.devices.occupancy import Occupancy
 from ci_gpu.analysis.devices.track import DeviceTrack
 from ci_gpu.analysis.replay.phases import Phases
-from ci_gpu.analysis.test_memory.attribution import Attribution
+from ci_gpu.analysis.replay.run_tests import RunTests
 from ci_gpu.model.meters import Load
 from ci_gpu.model.records import MemoryReads, Processes, Sample
 from ci_gpu.report.types import MemoryUse
-from ci_gpu.settings.thresholds import idle_use_bytes
 
 _read_end_ns = attrgetter("read_end_ns")
 
@@ -33,7 +32,7 @@ class MemoryFeed:
     Most repeat the one before. They are passed on as the same object, which is quick to notice.
     """
 
-    def __init__(self, tracks: Mapping[str, DeviceTrack], phases: Phases, tests: Attribution) -> None:
+    def __init__(self, tracks: Mapping[str, DeviceTrack], phases: Phases, tests: RunTests) -> None:
         self.now = Occupancy()
         self.read_ns: dict[str, int] = {}  # by UUID: when the device's latest read began
         self._tracks = tracks
@@ -94,7 +93,7 @@ class MemoryFeed:
         if self._before_job is not None:
             return
         self._before_job = self.now
-        self._tests.needs.holders.before_job = self.now
+        self._tests.begin_job(self.now)
         for uuid, track in self._tracks.items():
             memory_use = self.now.memory_use(uuid)
             if memory_use:
@@ -114,7 +113,7 @@ class MemoryFeed:
         if self._next_lists:
             self._take_lists()
         for uuid in changed_uuids:
-            self._tests.needs.peaks.add_change(self.now, uuid, start_ns)
+            self._tests.add_change(self.now, uuid, start_ns)
         if self._latest_bytes:
             self.read_ns.update(dict.fromkeys(self._latest_bytes, start_ns))
             self._tests.add_memory(self.now, self._latest_bytes, start_ns)
@@ -128,15 +127,11 @@ class MemoryFeed:
         self._fullest_bytes = max(latest_bytes.values(), default=0)
         self.now = Occupancy({**earlier_bytes, **latest_bytes}, self.now.lists)
         changed_uuids = []
-        in_use = self._tests.in_use
         for uuid, size_bytes in latest_bytes.items():
             if size_bytes == earlier_bytes.get(uuid):
                 continue
             changed_uuids.append(uuid)
-            track = self._tracks[uuid]
-            track.add_memory(time_ns, size_bytes)
-            if uuid not in in_use and size_bytes > idle_use_bytes(track.device):
-                in_use.add(uuid)
+            self._tracks[uuid].add_memory(time_ns, size_bytes)
         return changed_uuids
 
     def _take_lists(self) -> None:
@@ -156,7 +151,7 @@ class MemoryFeed:
         if self.read_ns.get(uuid, 0) < end_ns:
             return None
         # Under `pytest --ci-gpu` the job ends before pytest does.
-        if self._tests.needs.peaks.has_test_process(self.now, uuid, end_ns):
+        if self._tests.has_process_on(uuid, self.now, end_ns):
             return None
         before = self._before_job.memory_use(uuid)
         after = self.now.memory_use(uuid)

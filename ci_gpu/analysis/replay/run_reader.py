@@ -4,11 +4,11 @@ from itertools import islice
 
 from ci_gpu.analysis.idle.stall import StallDetector
 from ci_gpu.analysis.idle.tracker import IdleTime
-from ci_gpu.analysis.replay.ended_tests import EndedTests
 from ci_gpu.analysis.replay.memory_feed import MemoryFeed
 from ci_gpu.analysis.replay.phases import Phases
+from ci_gpu.analysis.replay.run_tests import RunTests
 from ci_gpu.analysis.replay.tally import Tally
-from ci_gpu.analysis.test_memory.attribution import Attribution
+from ci_gpu.analysis.test_memory.ended_tests import EndedTests
 from ci_gpu.model.meters import highest, known, load_of
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.records import (
@@ -56,7 +56,7 @@ class RunReader:
         self._stalls = StallDetector(stall_after_ns, tally.devices.owners_on(run.job.host))
         self._stalls.add(run)
         ended_tests = EndedTests(tally.tests, stall_after_ns)
-        self._tests = Attribution(
+        self._tests = RunTests(
             ended_tests, tally.tests.failures, self._devices.by_uuid, run.interval_ns, self._offset_ns
         )
         self._memory = MemoryFeed(self._devices.tracks, self._phases, self._tests)
@@ -87,8 +87,7 @@ class RunReader:
     def stop_waiting(self, time_ns: int) -> None:
         """Reports the tests that have waited in vain, until that time, for a reading after their end."""
         self._memory.advance(time_ns)
-        self._tests._end_waits(self._memory.now, {}, time_ns)
-        self._tests.needs.add_reading(self._memory.now, {}, time_ns)
+        self._tests.stop_waiting(time_ns)
 
     def close(self) -> None:
         """Ends the run at its latest record, with whatever was still going on."""
@@ -144,7 +143,7 @@ class RunReader:
         elif mark.kind == "test_end":
             self._tests.end(mark, self._memory.now, self._memory.read_ns)
             for counters in mark.counters:
-                self._devices.add_counters(counters, self._tests.needs.uuid_of(counters))
+                self._devices.add_counters(counters, self._tests.devices.uuid_of(counters))
         elif mark.kind in _PHASE_CHANGES:
             _PHASE_CHANGES[mark.kind](self._phases, mark.time_ns, mark.name)
             self._tally.has_failed_command |= mark.outcome == "failed"
@@ -154,8 +153,10 @@ class RunReader:
             self._devices.begin_job(mark.time_ns)
         elif mark.kind == "fixture":
             self._tests.add_fixture(mark)
+        elif mark.kind == "kept":
+            self._tests.add_freed(mark)
         elif mark.kind == "session_end":
-            self._tests.needs.end_session(mark)
+            self._tests.end_session(mark)
         elif mark.kind == "workers_start":
             self._tally.tests.workers_starts_ns.append(self._report_time_ns(mark.time_ns))
         elif mark.kind == "cancelled" and self._cancelled_ns is None:
@@ -200,13 +201,15 @@ class RunReader:
     def _close_tests(self, end_ns: int) -> None:
         """Ends the tests, and hands on what their counters showed of leaks and of the devices' peaks."""
         self._tests.close(end_ns, self._memory.now, self._memory.read_ns)
-        needs = self._tests.needs
-        self._tally.tests.leaks += needs.leaks
-        for uuid, peak in needs.peaks.by_uuid.items():
+        self._tally.tests.leaks += self._tests.leaks
+        for uuid, (size_bytes, time_ns) in self._tests.proven_peaks.items():
+            if uuid in self._devices.tracks:
+                self._devices.tracks[uuid].add_proven_peak(time_ns, size_bytes)
+        for uuid, peak in self._tests.peaks.by_uuid.items():
             track = self._devices.tracks.get(uuid)
             if track:
                 reported_peak = peak._replace(time_ns=self._report_time_ns(peak.time_ns))
-                track.add_uncached_peak(reported_peak, has_counters=uuid in needs.peaks.counted)
+                track.add_uncached_peak(reported_peak, has_counters=uuid in self._tests.peaks.counted)
 
     def _keep_stalls(self) -> None:
         for stall in known([self._stalls.longest, self._stalls.latest]):

@@ -6,8 +6,8 @@ from ci_gpu.analysis.devices.all_devices import AllDevices
 from ci_gpu.analysis.devices.incidents import FaultLog, GapLog
 from ci_gpu.analysis.host.track import HostTrack
 from ci_gpu.analysis.idle.stretches import IdleStretches
-from ci_gpu.analysis.replay.ended_tests import TalliedTests
 from ci_gpu.analysis.replay.run_log import RunLog
+from ci_gpu.analysis.test_memory.ended_tests import TalliedTests
 from ci_gpu.report.types import PhaseReport, Stall
 
 MAX_WARNINGS = 100

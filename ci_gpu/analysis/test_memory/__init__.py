@@ -1,1 +1,4 @@
-"""What memory each test took. `estimate.py` has the formula, and `attribution.py` is the way in."""
+"""Works out what memory each test took, from its framework's counters and the driver's readings.
+
+`tracker.TestMemoryTracker` is the way in, and `estimate.py` has the formula.
+"""

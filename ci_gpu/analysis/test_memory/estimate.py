@@ -1,34 +1,49 @@
-"""The three figures of one test on one device, from its framework's counters and the driver's readings.
+"""The formula for a test's memory on one device, and how the devices' figures make the test's.
 
-    own  = the counters' own memory + what the test took beside the allocator and gave back
-    need = the counters' peak in a process of its own + the context + all that it used beside the allocator
-    held = the counters' reserved peak + all that its process and subprocesses had outside the allocator
+    own  = the counters' own memory + what the test took outside the allocator and gave back
+    need = the counters' peak in a process of its own + the context + all it used outside the allocator
+    held = the counters' reserved peak, in the test or in the set-up of a shared fixture that it asks for,
+           + all that its process and subprocesses had outside the allocator
 
-Own memory says what changed. The need is the least that the test takes, and what was held is known to be
+Own memory says what changed. The need is the least that the test takes. What was held is known to be
 enough, since the cache and its fragments are in it.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from ci_gpu.analysis.figures import lower_bound
+from ci_gpu.model.meters import highest
 from ci_gpu.model.records import Counters
-from ci_gpu.report.types import NeedBasis
+from ci_gpu.report.types import NeedBasis, TestReport
 from ci_gpu.settings.thresholds import EXACT_WITHIN_BYTES, MOST_CONTEXT_BYTES
 
 
-class Sighting(NamedTuple):
-    """What the driver's readings show of a test's process on one device, beside its allocator."""
+class OutsideAllocator(NamedTuple):
+    """What a test's process and its subprocesses had of a device that the counters do not show."""
 
-    context_bytes: int = 0  # what it would have outside the allocator on its own; 0 if that was not read
-    outside_bytes: int = MOST_CONTEXT_BYTES  # the most that it had there, with what earlier tests took
-    passing_bytes: int = 0  # taken by the test's subprocesses or by other libraries, and given back
-    lasting_bytes: int = 0  # of servers that the test left running, or whose shared fixtures it asks for
-    others_bytes: int = 0  # of other servers that its process has, or may have
-    tree_bytes: int | None = None  # the highest reading of its process with the test's subprocesses
+    context_bytes: int = 0  # the process's, if the test ran alone; 0 if that was not read
+    process_bytes: int = MOST_CONTEXT_BYTES  # the most that the process had, with what earlier tests took
+    temporary_bytes: int = 0  # taken by the test's subprocesses or by other libraries, and given back
+    own_servers_bytes: int = 0  # of servers that the test left running, or whose shared fixtures it asks for
+    other_servers_bytes: int = 0  # of other servers that its process has, or may have
+    tree_peak_bytes: int | None = None  # the highest reading of its process with the test's subprocesses
+
+    @property
+    def sampled_bytes(self) -> int:
+        """The part that is the test's own doing."""
+        return self.temporary_bytes + self.own_servers_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        """All of it."""
+        return self.process_bytes + self.sampled_bytes + self.other_servers_bytes
 
 
-class Estimate(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """A test's memory on one device. What is not known is None."""
 
+    uuid: str | None = None
     own_bytes: int | None = None
     kept_bytes: int | None = None
     need_bytes: int | None = None
@@ -37,51 +52,82 @@ class Estimate(NamedTuple):
     most_need_bytes: int | None = None  # where the need is unknown, since an earlier peak hides it
 
 
-def estimate(counters: Counters, seen: Sighting, refused_peak_bytes: int | None = None) -> Estimate:
-    """The figures of a test. `refused_peak_bytes` is what it had and asked for, if it ran out of memory."""
-    sampled_bytes = seen.passing_bytes + seen.lasting_bytes
-    own_bytes = None if counters.own_bytes is None else counters.own_bytes + seen.passing_bytes
-    held_bytes = None
+def estimate(
+    uuid: str | None, counters: Counters, outside: OutsideAllocator, refused_bytes: int | None = None
+) -> MemoryEstimate:
+    """Works out a test's figures. `refused_bytes` is what it had and asked for, if it ran out of memory."""
+    figures = MemoryEstimate(uuid, kept_bytes=counters.kept_bytes)
+    if counters.own_bytes is not None:
+        figures = figures._replace(own_bytes=counters.own_bytes + outside.temporary_bytes)
     if counters.most_reserved_bytes is not None:
-        held_bytes = counters.most_reserved_bytes + seen.outside_bytes + sampled_bytes + seen.others_bytes
-    figures = Estimate(own_bytes, counters.kept_bytes, held_bytes=held_bytes)
+        reserved_bytes = max(counters.most_reserved_bytes, counters.set_up_reserved_bytes)
+        figures = figures._replace(held_bytes=reserved_bytes + outside.total_bytes)
 
     live_bytes = _live_peak_bytes(counters)
-    if refused_peak_bytes is not None:
-        live_bytes = max(live_bytes or 0, refused_peak_bytes)
-        return figures._replace(
-            need_bytes=live_bytes + seen.context_bytes + sampled_bytes, basis="lower_bound"
-        )
+    if refused_bytes is not None:
+        live_bytes = max(lower_bound(live_bytes), refused_bytes)
+        need_bytes = live_bytes + outside.context_bytes + outside.sampled_bytes
+        return figures._replace(need_bytes=need_bytes, basis="lower_bound")
     if live_bytes is None:
-        most_bytes = (counters.most_peak_bytes or 0) + seen.outside_bytes + sampled_bytes
+        most_bytes = lower_bound(counters.most_peak_bytes) + outside.process_bytes + outside.sampled_bytes
         return figures._replace(most_need_bytes=most_bytes)
 
-    need_bytes = live_bytes + seen.context_bytes if counters.is_used else 0
-    if sampled_bytes:
-        together_bytes = need_bytes + sampled_bytes
-        if seen.tree_bytes is not None:  # the peaks may have come one after another
-            together_bytes = max(need_bytes, min(together_bytes, seen.tree_bytes))
-        return figures._replace(need_bytes=together_bytes, basis="sampled")
-    return figures._replace(need_bytes=need_bytes, basis=_basis(counters, seen))
+    need_bytes = live_bytes + outside.context_bytes if counters.is_used else 0
+    if not outside.sampled_bytes:
+        return figures._replace(need_bytes=need_bytes, basis=_basis(counters, outside))
+    together_bytes = need_bytes + outside.sampled_bytes
+    if outside.tree_peak_bytes is not None:  # the peaks may have come one after another
+        together_bytes = max(need_bytes, min(together_bytes, outside.tree_peak_bytes))
+    return figures._replace(need_bytes=together_bytes, basis="sampled")
 
 
 def _live_peak_bytes(counters: Counters) -> int | None:
+    """The test's peak of live memory in a process of its own. None if an earlier peak hides it."""
     if counters.alone_peak_bytes is None:  # a recording from before tests had their own memory
         return max(0, counters.least_peak_bytes - counters.inherited_bytes)
     return None if counters.own_bytes is None else counters.alone_peak_bytes
 
 
-def _basis(counters: Counters, seen: Sighting) -> NeedBasis:
-    """A test may use what an earlier one loaded, and would then have to load that itself."""
+def _basis(counters: Counters, outside: OutsideAllocator) -> NeedBasis:
+    """Says how sure a need is. A test may use what an earlier one loaded, and alone it would load that."""
     if not counters.is_used:
-        return "lower_bound" if counters.start_bytes or seen.others_bytes else "exact"
+        return "lower_bound" if counters.start_bytes + outside.other_servers_bytes else "exact"
     if counters.most_peak_bytes is None:
         return "lower_bound"
-    doubt_bytes = counters.inherited_bytes + seen.others_bytes + seen.outside_bytes - seen.context_bytes
+    doubt_bytes = counters.inherited_bytes + outside.total_bytes - outside.context_bytes
     doubt_bytes += counters.most_peak_bytes - counters.least_peak_bytes
     return "exact" if doubt_bytes <= EXACT_WITHIN_BYTES else "lower_bound"
 
 
-def sampled(size_bytes: int) -> Estimate:
+def sampled(uuid: str | None, peak_bytes: int) -> MemoryEstimate:
     """The figures of a device on which the test's process has no counters, from its highest reading."""
-    return Estimate(need_bytes=size_bytes, basis="sampled", held_bytes=size_bytes)
+    return MemoryEstimate(uuid, need_bytes=peak_bytes, basis="sampled", held_bytes=peak_bytes)
+
+
+def with_estimates(report: TestReport, estimates: Sequence[MemoryEstimate]) -> TestReport:
+    """Gives a report each figure of its fullest device. A figure is unknown if it is on any device."""
+    used = [device for device in estimates if device.need_bytes != 0]
+    needs_bytes: dict[str, int] = {}
+    held_bytes: dict[str, int] = {}
+    for device in used:
+        if device.uuid is None:
+            continue
+        if device.need_bytes:
+            needs_bytes[device.uuid] = max(device.need_bytes, needs_bytes.get(device.uuid, 0))
+        if device.held_bytes is not None:
+            held_bytes[device.uuid] = max(device.held_bytes, held_bytes.get(device.uuid, 0))
+    # A device on which only a subprocess worked has no own memory. The need then stands for the test's.
+    is_own_known = all(device.own_bytes is not None for device in used)
+    fullest = max(estimates, key=lambda device: (lower_bound(device.need_bytes), device.basis != "exact"))
+    most_need_bytes = highest(*(device.most_need_bytes for device in estimates))
+    is_need_known = most_need_bytes is None
+    return report._replace(
+        memory_own_bytes=highest(*(device.own_bytes for device in estimates)) if is_own_known else None,
+        memory_kept_bytes=highest(*(device.kept_bytes for device in estimates)),
+        memory_need_bytes=fullest.need_bytes if is_need_known else None,
+        memory_need_basis=fullest.basis if is_need_known else None,
+        most_need_bytes=None if is_need_known else highest(fullest.need_bytes, most_need_bytes),
+        memory_held_bytes=highest(*(device.held_bytes for device in used or estimates)),
+        memory_needs_bytes=needs_bytes if needs_bytes.keys() - {report.uuid} else None,
+        memory_held_by_uuid=held_bytes if held_bytes.keys() - {report.uuid} else None,
+    )

@@ -1,59 +1,103 @@
-"""Which tests the live memory of an allocator is left over from."""
+"""Follows the live memory that tests ended with: what stayed, and what turned out to be garbage."""
 
 from typing import NamedTuple
 
-from ci_gpu.model.records import Counters
-from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
+from ci_gpu.inprocess.constants import LEAST_KEPT_BYTES
+from ci_gpu.model.meters import highest
+from ci_gpu.model.records import Counters, Mark
+from ci_gpu.report.types import TestReport
 
-_MAX_PARTS = 256
+_MAX_TESTS = 50_000  # for each allocator
+
+_AllocatorKey = tuple[str | None, str]  # its process, and the framework's name for its device
+_TestKey = tuple[int | None, int]  # a report's worker and start
 
 
-class Part(NamedTuple):
-    """Memory that a test ended with."""
+class _KeepingTest(NamedTuple):
+    """A test that ended with more of an allocator's memory than it began with."""
 
-    size_bytes: int
-    test: str
-    is_leak: bool  # False: a failed test's locals, which pytest keeps, or the remains of a shared fixture
+    key: _TestKey
+    end: Mark
+    live_bytes: int  # as far as its process has told, so much is still there
 
 
 class KeptMemory:
-    """The counters do not say whose memory was freed: it is the part of that size, or else the latest."""
+    """Knows which tests the live memory of each allocator is left from.
+
+    A process tells in `kept` marks whose memory was freed. Where it cannot, as with JAX, all that was freed
+    is taken off each test's share, so that no test is blamed for more than it surely left.
+    """
 
     def __init__(self) -> None:
-        self.parts: list[Part] = []
-        self._live_bytes = 0
+        self._tests: dict[_AllocatorKey, dict[str, _KeepingTest]] = {}  # by id
+        self._imported_bytes: dict[_AllocatorKey, int] = {}  # live before the first test
+        self._with_garbage: dict[_TestKey, dict[str, Counters]] = {}  # corrected, by the framework's name
 
-    def add_test(self, test: str, counters: Counters, *, has_passed: bool) -> None:
-        self.fall_to(counters.start_bytes)
-        self._live_bytes = counters.end_bytes
-        own_bytes = counters.end_bytes - counters.start_bytes - counters.set_up_bytes
-        change_bytes = own_bytes + counters.torn_down_bytes
-        if change_bytes < -MEMORY_NOISE_BYTES:
-            self._free(-change_bytes)
-        elif change_bytes > MEMORY_NOISE_BYTES:
-            leak_bytes = max(0, own_bytes) if has_passed else 0
-            parts = (Part(leak_bytes, test, True), Part(change_bytes - leak_bytes, test, False))
-            self.parts += [part for part in parts if part.size_bytes > MEMORY_NOISE_BYTES]
-            if len(self.parts) > _MAX_PARTS:
-                self.parts.remove(min(self.parts))
+    def add_test(self, report: TestReport, end: Mark) -> None:
+        """Takes a test that has ended."""
+        for counters in end.counters:
+            allocator = (end.process, counters.uuid)
+            self._imported_bytes.setdefault(allocator, counters.start_bytes)
+            # The second has what `kept_bytes` leaves out: the locals of a failed test, which pytest keeps.
+            growth_bytes = counters.end_bytes - counters.start_bytes - counters.set_up_bytes
+            live_bytes = highest(counters.kept_bytes, growth_bytes)
+            if live_bytes is None or live_bytes < LEAST_KEPT_BYTES:
+                continue
+            tests = self._tests.setdefault(allocator, {})
+            if len(tests) < _MAX_TESTS:
+                tests[report.id] = _KeepingTest((report.worker, report.start_ns), end, live_bytes)
 
-    def fall_to(self, live_bytes: int) -> None:
-        """For a reading outside any test, after which no leak is blamed for what may have been freed."""
-        if self._live_bytes - live_bytes > MEMORY_NOISE_BYTES:
-            self._free(self._live_bytes - live_bytes, leaks_first=True)
-        self._live_bytes = live_bytes
+    def add_freed(self, mark: Mark) -> None:
+        """Takes a `kept` mark, which says what has become of an earlier test's memory."""
+        for freed in mark.counters:
+            tests = self._tests.get((mark.process, freed.uuid), {})
+            test = tests.get(mark.name)
+            if test is None:
+                continue
+            tests[mark.name] = test._replace(live_bytes=min(test.live_bytes, freed.end_bytes))
+            if freed.own_bytes:
+                self._add_garbage(test, freed.uuid, freed.own_bytes)
 
-    def _free(self, size_bytes: int, *, leaks_first: bool = False) -> None:
-        def turn(place: int) -> tuple[bool, bool, int]:
-            part = self.parts[place]
-            return (
-                abs(part.size_bytes - size_bytes) <= MEMORY_NOISE_BYTES,
-                leaks_first and part.is_leak,
-                place,
-            )
+    def _add_garbage(self, test: _KeepingTest, device: str, garbage_bytes: int) -> None:
+        """Moves garbage from a test's kept memory to its own, as if it had been collected in the test."""
+        at_end = {counters.uuid: counters for counters in test.end.counters}
+        counters = at_end[device]
+        if counters.own_bytes is None or counters.kept_bytes is None:
+            return
+        garbage_bytes = min(garbage_bytes, counters.kept_bytes)
+        self._with_garbage.setdefault(test.key, at_end)[device] = counters._replace(
+            own_bytes=counters.own_bytes + garbage_bytes, kept_bytes=counters.kept_bytes - garbage_bytes
+        )
 
-        for place in sorted(range(len(self.parts)), key=turn, reverse=True):
-            part = self.parts[place]
-            self.parts[place] = part._replace(size_bytes=max(0, part.size_bytes - size_bytes))
-            size_bytes = max(0, size_bytes - part.size_bytes)
-        self.parts = [part for part in self.parts if part.size_bytes > MEMORY_NOISE_BYTES]
+    @property
+    def has_garbage(self) -> bool:
+        """Whether `with_garbage_as_own` would change any report."""
+        return bool(self._with_garbage)
+
+    def with_garbage_as_own(self, report: TestReport) -> TestReport:
+        """Corrects a test's own and kept memory by the garbage that a later collection showed it left."""
+        corrected = self._with_garbage.get((report.worker, report.start_ns))
+        if corrected is None or report.memory_own_bytes is None:
+            return report
+        return report._replace(
+            memory_own_bytes=highest(report.memory_own_bytes, *(c.own_bytes for c in corrected.values())),
+            memory_kept_bytes=highest(*(c.kept_bytes for c in corrected.values())),
+        )
+
+    def holders_of(self, process: str | None, counters: Counters) -> dict[str, int]:
+        """What each earlier test surely has of the memory that a running test inherited."""
+        return self._surely_live_bytes((process, counters.uuid), counters.inherited_bytes)
+
+    def take_leaks(self, process: str | None, counters: Counters) -> dict[str, int]:
+        """What each passed test surely has of the memory that is live at the end of its session."""
+        allocator = (process, counters.uuid)
+        live_bytes = counters.end_bytes - self._imported_bytes.pop(allocator, 0)
+        sizes_bytes = self._surely_live_bytes(allocator, live_bytes)
+        tests = self._tests.pop(allocator, {})
+        return {name: size for name, size in sizes_bytes.items() if tests[name].end.outcome == "passed"}
+
+    def _surely_live_bytes(self, allocator: _AllocatorKey, live_bytes: int) -> dict[str, int]:
+        tests = self._tests.get(allocator, {})
+        freed_bytes = max(0, sum(test.live_bytes for test in tests.values()) - live_bytes)
+        sizes_bytes = {name: test.live_bytes - freed_bytes for name, test in tests.items()}
+        return {name: size for name, size in sizes_bytes.items() if size >= LEAST_KEPT_BYTES}

@@ -63,7 +63,7 @@ def _processes(shard: Shard, group: Mapping[str, Expectation]) -> list[_Baseline
     """The shard's processes that ran any of the group's tests."""
     kept_by_worker_bytes = Counter[int | None]()
     tests_by_worker: dict[int | None, list[_BaselineTest]] = {}
-    for name, figures in sorted(shard.tests.items(), key=lambda pair: _turn(pair[1])):
+    for name, figures in in_order(shard):
         kept_by_worker_bytes[figures.worker] += _proven_bytes(figures.memory_kept_bytes)
         key = stable_key(name)
         if key in group:
@@ -80,6 +80,11 @@ def _process(shard: Shard, worker: int | None, tests: Sequence[_BaselineTest]) -
         if fixture.worker == worker and kept_bytes <= most_kept_bytes:
             fixtures_bytes[name] = kept_bytes
     return _BaselineProcess(tests, fixtures_bytes, most_kept_bytes)
+
+
+def in_order(shard: Shard) -> list[tuple[str, Figures]]:
+    """Returns a shard's tests, with their figures, in the order in which they ran."""
+    return sorted(shard.tests.items(), key=lambda pair: _turn(pair[1]))
 
 
 def _turn(figures: Figures) -> int:

@@ -1,5 +1,6 @@
 """Puts each test into the smallest group that is known to be enough for it, or says why it stays."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -7,10 +8,14 @@ from ci_gpu.baseline.expectations import Expectation
 from ci_gpu.baseline.history import Shard
 from ci_gpu.inprocess.groups import REST
 from ci_gpu.model.cards import Size
+from ci_gpu.model.meters import known
 from ci_gpu.packing.feed import with_headroom
 from ci_gpu.packing.plan.kept import kept_by_others_bytes
+from ci_gpu.packing.plan.loading import loading_peaks_bytes
 
 NO_GPU = "no-gpu"
+# As in `test_add[cuda]` and `TestOpsCUDA`. Suites often make such tests only where there is a GPU.
+_GPU_WORDS = re.compile("cuda|gpu|xpu|rocm", re.IGNORECASE)
 
 Reason = Literal[
     "keep_option",
@@ -21,6 +26,10 @@ Reason = Literal[
     "too_large",
     "cache",
     "kept_by_others",
+    "loading",
+    "subprocess",
+    "skipped_subtest",
+    "names_a_gpu",
 ]
 """Why a test stays in `rest`."""
 
@@ -52,8 +61,9 @@ def divide(
             unplaced[name] = test
             reasons[name] = "too_large"
     loose = set()
+    loading_bytes = loading_peaks_bytes(unplaced, history)
     for size in sorted(sizes, key=lambda size: size.usable_bytes):
-        candidates = {name: test for name, test in unplaced.items() if _fits(_held_bytes(test), size)}
+        candidates = {name: test for name, test in unplaced.items() if _fits(_enough_bytes(test), size)}
         others_bytes = kept_by_others_bytes(candidates, history)
         groups[size.label] = []
         for name, test in list(unplaced.items()):
@@ -61,7 +71,9 @@ def divide(
                 if _might_fit_without_cache(test, size):
                     reasons[name] = "cache"
                     loose.add(name)
-            elif _fits(_held_bytes(test) + others_bytes[name], size):
+            elif not _fits(loading_bytes.get(name, 0), size):
+                reasons[name] = "loading"
+            elif _fits(_enough_bytes(test) + others_bytes[name], size):
                 groups[size.label].append(name)
                 del unplaced[name]
                 del reasons[name]
@@ -77,14 +89,16 @@ def _reason_to_stay(name: str, test: Expectation, keep: Sequence[str]) -> Reason
         return "keep_option"
     if not test.has_passed:  # it would hide a lack of memory or of a GPU
         return "expected_failure"
+    if test.held_basis == "live":  # which has no outcomes either
+        return "old_baseline"
+    if test.unseen_work:
+        return "subprocess" if test.unseen_work == "subprocess" else "skipped_subtest"
     if test.uses_gpu is False:
-        return None
+        return "names_a_gpu" if _GPU_WORDS.search(name) else None
     if not test.held_bytes or not any(test.held_bytes):
         return "unmeasured"
     if any(test.held_bytes[1:]):
         return "several_gpus"
-    if test.held_basis == "live":
-        return "old_baseline"
     return None
 
 
@@ -95,10 +109,13 @@ def _might_fit_without_cache(test: Expectation, size: Size) -> bool:
     return _fits(test.need_bytes, size)
 
 
-def _held_bytes(test: Expectation) -> int:
-    """What a test held of its device. `_reason_to_stay` has kept back every test for which it is unknown."""
+def _enough_bytes(test: Expectation) -> int:
+    """What a test held of its device, and no less than its need.
+
+    `_reason_to_stay` has kept back every test for which the first is unknown.
+    """
     assert test.held_bytes
-    return max(test.held_bytes)
+    return max(known([*test.held_bytes, test.need_bytes]))
 
 
 def _fits(size_bytes: int, size: Size) -> bool:

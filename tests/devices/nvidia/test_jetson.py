@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from ci_gpu.analysis.test_memory.holders import uuid_for
+from ci_gpu.analysis.devices.framework_devices import uuid_for
 from ci_gpu.devices.source import Absent
 from ci_gpu.devices.vendors import VENDORS_BY_NAME
 from ci_gpu.model.records import Counters, Sample

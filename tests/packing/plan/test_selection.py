@@ -33,8 +33,8 @@ TWO_TESTS = "def test_in(): pass\ndef test_out(): assert False"
 RUN_PYTEST = f"{sys.executable} -m pytest -q -p no:cacheprovider"
 
 
-def write_plan(program, name, tests, kind="sizes"):
-    plan = {"format": 1, "kind": "ci-gpu plan", "sizes": [], "shards": []}
+def write_plan(program, name, tests, kind="sizes", **keys):
+    plan = {"format": 1, "kind": "ci-gpu plan", "sizes": [], "shards": [], **keys}
     plan[kind] = [{"name": name, "tests": tests}]
     (program.cwd / "plan.json").write_text(json.dumps(plan))
     return "--plan=plan.json", f"--plan-group={name}"
@@ -59,6 +59,29 @@ def test_a_moved_test_that_is_skipped_fails_its_group(program, group, workers):
     assert named.split() == LOST
     assert f'the group "{group}" fails' in done.stderr
     assert "ci-gpu plan --keep" in done.stderr
+
+
+PARTLY_RUN = """
+import unittest
+def test_calls_xfail(): pytest.xfail("no GPU")
+@pytest.mark.xfail(True, reason="no GPU", run=False)
+def test_not_run(): pass
+class TestSub(unittest.TestCase):
+    def test_it(self):
+        with self.subTest("cuda"): self.skipTest("no GPU")
+@pytest.mark.parametrize("kind", ["fp32", "fp16"])
+def test_kinds(kind): pass
+"""
+
+
+def test_expected_failures_and_subtests_are_lost_too_and_a_missing_parameter_is_named(program):
+    write(program, PARTLY_RUN)
+    lost = [f"test_it.py::{name}" for name in ("TestSub::test_it", "test_calls_xfail", "test_not_run")]
+    others = [f"test_it.py::{name}" for name in ("test_kinds[fp16]", "test_kinds[bf16]", "test_removed")]
+    flags = write_plan(program, "no-gpu", lost + others, rest_reasons={})
+    stderr = pack(program, "-n", "0", "-k", "not fp16", flags=flags, status=1).stderr
+    lists = [part.partition("ci-gpu:")[0].split() for part in stderr.split("no job runs them:")[1:]]
+    assert lists == [lost, ["test_it.py::test_kinds[bf16]"]]
 
 
 def test_a_group_whose_only_file_skips_itself_is_not_empty(program):

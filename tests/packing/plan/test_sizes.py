@@ -51,6 +51,9 @@ def test_each_test_has_its_group_or_its_reason_to_stay(program):
         "unmeasured": {"id": "quick", "outcome": "passed", "duration_s": 0.01},
         "old_baseline": needs("only_live_memory", 2),
         "expected_failure": held("known_bug", 0, outcome="xfailed"),
+        "subprocess": held("launches", 2, unseen_work="subprocess"),
+        "skipped_subtest": held("partly", 0, unseen_work="skipped_subtest"),
+        "names_a_gpu": held("add[cuda]", 0),
         "keep_option": held("asks_for_a_gpu", 0),
     }
     learn(program, run(*tests.values(), devices=[device(), device(uuid="GPU-1")]))
@@ -65,6 +68,15 @@ def test_each_test_has_its_group_or_its_reason_to_stay(program):
 CASES = {
     "nothing to gain from packing": (run(held("a", 9, 2), held("b", 60, 50)), {"a": "T4", "b": "too_large"}),
     "measured from an emptied cache": (run(packed("a", 17.5, 11.5)), {"a": "L4"}),
+    "a need above what was held": (run(packed("a", 7.5, 18.5, own_gib=1)), {"a": "L4"}),
+    "a cached model that took much to load": (
+        run(packed("a", 2), packed("b", 25.5, keeps_gib=2), packed("c", 3.5, 1.5, basis="lower_bound")),
+        {"a": "T4", "b": "too_large", "c": "loading"},
+    ),
+    "a model that another worker loaded": (
+        run(packed("b", 25.5, keeps_gib=2, worker=1), packed("c", 3.5, 1.5, basis="lower_bound")),
+        {"b": "too_large", "c": "T4"},
+    ),
     "keepers in one process": (
         run(held("a", 6, keeps_gib=5), held("b", 12, 6, keeps_gib=5)),
         {"a": "T4", "b": "T4"},

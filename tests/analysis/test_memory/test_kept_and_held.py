@@ -7,7 +7,7 @@ from ci_gpu.analysis.replay.summarizer import Summarizer
 from ci_gpu.model.records import Counters, Failure
 from ci_gpu.model.units import GIB
 from ci_gpu.settings.declarations import Settings
-from tests.support.recordings import Recording, gib, gpu
+from tests.support.recordings import Recording, gib, gpu, holder
 
 SMALL = 20 / 1024
 
@@ -64,6 +64,15 @@ class Process:
             self.test(size_gib)
         return self
 
+    def collect(self, *seconds, size_gib):
+        """Frees all that the tests of those seconds kept, and says that it was their garbage."""
+        for second in seconds:
+            self.live_bytes -= gib(size_gib)
+            counters = Counters(self.framework, "GPU-0", own_bytes=gib(size_gib))
+            name = f"test_{self.identity[:3]}_{second}"
+            self.run.mark(self.now_s - 0.05, "kept", name, process=self.identity, counters=(counters,))
+        return self
+
     def end(self, collects_gib=0):
         counters = Counters(self.framework, "GPU-0", end_bytes=self.live_bytes - gib(collects_gib))
         return self.run.mark(self.now_s, "session_end", process=self.identity, counters=(counters,))
@@ -112,6 +121,8 @@ HARMLESS = {
     "a cached model in each worker": workers(6, lambda process, _: process.keep(4, 0)),
     "a leak of no weight": suite().keep(*[SMALL] * 10).end(),
     "garbage that the end collects": suite().keep(*[2] * 6).end(collects_gib=12),
+    "garbage before a model": suite().keep(*[0.5] * 5, 4, 0).collect(*range(5), size_gib=0.5).end(),
+    "the same, where blocks cannot be listed": suite().keep(*[0.5] * 5, 4, 0).end(collects_gib=2.5),
     "small garbage beside a model": garbage(suite(90).keep(8), SMALL, 9, 8).end(),
     "a request that fits no device": suite().keep(8).test(asks_gib=90).end(),
     "a failure before the model": suite().test(asks_gib=80).keep(8).end(),
@@ -125,6 +136,10 @@ HARMFUL = {
         "2.0 GiB that it did not start with (6.0 GiB with 2 other tests)",
     ),
     "a leak after a model": (suite().keep(8, 0, 1, 1, 1, 1, 0).end(), "(4.0 GiB with 3 other tests)"),
+    "a leak, and as much garbage": (
+        suite().keep(*[1] * 6, 2, 2, 2).collect(6, 7, 8, size_gib=2).end(),
+        "1.0 GiB that it did not start with (6.0 GiB with 5 other tests)",
+    ),
     "a leak now and then": (suite(20).keep(*[1, 0, 0] * 5).end(), "grew test after test"),
     "a leak of any size": (suite().keep(*range(1, 10)).end(), "(45.0 GiB with 8 other tests)"),
     "small amounts": (suite(70).keep(8, *[SMALL] * 60, 0).end(), "(1.2 GiB with 59 other tests)"),
@@ -146,6 +161,18 @@ def test_memory_that_is_kept_and_harms_nobody_is_no_finding(load, name):
 def test_growth_and_shortage_are_findings(load, name):
     run, words = HARMFUL[name]
     assert words in message(load(run), "memory_left_behind")
+
+
+def test_a_devices_peak_has_what_the_counters_prove_and_no_refused_request(load):
+    run = Recording().samples([50] * 3, 0.5).holders(0, holder(100, 0.5))
+    report = load(Process(run).test(own_gib=4, held_gib=5).test(asks_gib=90).run.reads(2.5, 0.5))
+    assert report.memory_peak_bytes == gib(5.5)
+    assert report.tests[0].was_running_at(report.devices[0].memory_peak_time_ns)
+
+
+def test_garbage_is_own_memory_and_a_cached_model_is_not(load):
+    tests = load(suite().keep(2, 4).collect(0, size_gib=2).end()).tests
+    assert [(test.memory_own_bytes / GIB, test.memory_kept_bytes / GIB) for test in tests] == [(3, 0), (1, 4)]
 
 
 # With no reading of a context, a process is taken to have 1 GiB outside its allocator.

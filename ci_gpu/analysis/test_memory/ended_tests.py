@@ -64,16 +64,14 @@ class EndedTests:
         elif len(fixtures) < _MAX_FIXTURES:
             fixtures[key] = fixture
 
-    def add(self, report: TestReport, *, is_measured: bool) -> int | None:
-        """Takes a test's report, and returns its place among the `reports`, or None if it is not kept."""
+    def add(self, report: TestReport, *, is_measured: bool) -> None:
+        """Takes a test's report, and keeps it if it is wanted."""
         if report.outcome == "skipped":
             self._tallied.skipped_count += 1
         elif not is_measured:
             self._tallied.unmeasured_count += 1
         if self._tallied.keeps_all or self._chooses(report, is_measured=is_measured):
             self.reports.append(report)
-            return len(self.reports) - 1
-        return None
 
     def _chooses(self, report: TestReport, *, is_measured: bool) -> bool:
         """Decides whether to keep a report, where not all are kept."""
@@ -102,7 +100,7 @@ class EndedTests:
 
 
 def _took_nothing(report: TestReport) -> bool:
-    """Whether the test is known to have taken no memory. One whose figures are not settled is not."""
+    """Whether the test is known to have taken no memory."""
     if report.memory_need_bytes is None:
         return False
     if report.memory_need_basis == "sampled":

@@ -1,5 +1,6 @@
 import pytest
 
+from ci_gpu.analysis.findings.kept_by_tests import _by_readings
 from ci_gpu.model.devices import Process
 from ci_gpu.model.metrics import Reading
 from ci_gpu.model.records import MemoryReads, Processes, Sample
@@ -145,4 +146,5 @@ def test_a_test_is_not_said_to_use_nothing_while_a_device_went_unread():
 def test_memory_that_a_test_after_an_unseen_one_takes_afresh_was_not_left_behind(last_gib, left_gib):
     run = Recording().samples([0, 0], [1, last_gib]).reads(0.15, 1).reads(0.25, 30).reads(0.55, 30)
     run.test("a", 0.1, 0.3).test("unseen", 0.31, 0.5).test("b", 0.51, 0.7).test("c", 0.71, 1.1).end()
-    assert summarize(run.records).tests[0].memory_left_bytes == left_gib * GIB
+    kept = _by_readings(summarize(run.records).tests)
+    assert sum(each.size_bytes for each in kept if each.test.id == "a") == left_gib * GIB

@@ -1,0 +1,185 @@
+"""Notes who held a device's memory when a test was refused some. The replay feeds it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ci_gpu.analysis.devices.framework_devices import FrameworkDevices
+from ci_gpu.analysis.devices.occupancy import Occupancy
+from ci_gpu.analysis.figures import lower_bound
+from ci_gpu.analysis.test_memory.kept import KeptMemory
+from ci_gpu.analysis.test_memory.process_roles import (
+    ProcessRoles,
+    held_bytes,
+    is_of_fixture,
+    pids_of,
+    processes_on,
+)
+from ci_gpu.analysis.test_memory.readings import DriverReadings
+from ci_gpu.model.devices import Process
+from ci_gpu.model.meters import known
+from ci_gpu.model.records import Counters, Failure
+from ci_gpu.report.types import FailureReport, Holding
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, idle_use_bytes
+
+_MAX_FAILURES = 10_000
+_MOST_NAMED_TESTS = 3
+
+
+class _PendingFailure(NamedTuple):
+    """A failure, and how things stood just before it."""
+
+    failure: Failure
+    uuid: str | None
+    before: Occupancy
+    running: Mapping[str, DriverReadings]  # the tests, by process
+    inherited: Sequence[Holding]  # what earlier tests of its own process had left
+
+
+class HoldingsAtFailures:
+    """Makes a report of each failure, from the readings on both sides of it. Either may miss its moment."""
+
+    def __init__(
+        self,
+        reports: list[FailureReport],
+        devices: FrameworkDevices,
+        roles: ProcessRoles,
+        kept: KeptMemory,
+        offset_ns: int,
+    ) -> None:
+        self.pending: list[_PendingFailure] = []  # they wait for the reading after them
+        self._reports = reports
+        self._devices = devices
+        self._roles = roles
+        self._kept = kept
+        self._offset_ns = offset_ns
+
+    def add(self, failure: Failure, now: Occupancy, running: Mapping[str, DriverReadings]) -> None:
+        """Takes a failure, with the tests that are running."""
+        if len(self._reports) + len(self.pending) >= _MAX_FAILURES:
+            return
+        if failure.counters is None:
+            self.pending.append(_PendingFailure(failure, self._only_device_in_use(now), now, running, ()))
+            return
+        uuid = self._devices.uuid_of(failure.counters)
+        inherited = self._inherited(failure.process, failure.counters)
+        self.pending.append(_PendingFailure(failure, uuid, now, running, [inherited]))
+
+    def add_reading(self, now: Occupancy, read: Mapping[str, int], start_ns: int) -> None:
+        """Reports the failures after which this is their device's first reading."""
+        earlier = self.pending
+        self.pending = []
+        for pending in earlier:
+            if pending.failure.time_ns <= start_ns and pending.uuid in (*read, None):
+                self._report(pending, [pending.before, now])
+            else:
+                self.pending.append(pending)
+
+    def close(self) -> None:
+        """Reports the failures that no reading has followed."""
+        for pending in self.pending:
+            self._report(pending, [pending.before])
+        self.pending = []
+
+    def _inherited(self, process: str | None, counters: Counters) -> Holding:
+        """What earlier tests had left live. They are named if they are known to have most of it."""
+        size_bytes = min(counters.inherited_bytes, counters.end_bytes)
+        by_test = self._kept.holders_of(process, counters)
+        if sum(by_test.values()) * 2 < size_bytes:
+            return Holding("earlier", size_bytes)
+        tests = [test for test in by_test if by_test[test] > MEMORY_NOISE_BYTES]
+        tests.sort(key=by_test.__getitem__, reverse=True)
+        return Holding("earlier", size_bytes, tuple(tests[:_MOST_NAMED_TESTS]))
+
+    def _only_device_in_use(self, now: Occupancy) -> str | None:
+        devices = self._devices.by_uuid
+        in_use = [uuid for uuid, used in now.used_bytes.items() if used > idle_use_bytes(devices[uuid])]
+        candidates = in_use or list(devices)
+        return candidates[0] if len(candidates) == 1 else None
+
+    def _report(self, pending: _PendingFailure, moments: list[Occupancy]) -> None:
+        failure = pending.failure
+        uuid = pending.uuid
+        used_bytes = None
+        others: list[Holding] = []
+        moments = [moment for moment in moments if uuid in moment.used_bytes]
+        if uuid is not None and moments:
+            used_bytes = max(moment.used_bytes[uuid] for moment in moments)
+            others = max((self._others(pending, uuid, moment) for moment in moments), key=_total_bytes)
+        holdings = [*pending.inherited, *_within_error(others, failure)]
+        holdings = [holding for holding in holdings if holding.size_bytes > MEMORY_NOISE_BYTES]
+        holdings.sort(key=lambda holding: -holding.size_bytes)
+        error = failure._replace(time_ns=failure.time_ns + self._offset_ns)
+        self._reports.append(
+            FailureReport(error, self._devices.reported_uuid(uuid), used_bytes, tuple(holdings))
+        )
+
+    def _others(self, pending: _PendingFailure, uuid: str, moment: Occupancy) -> list[Holding]:
+        """What one reading shows of all processes but the one that failed."""
+        roles = self._roles.by_role(moment, uuid, pending.failure.process)
+        if roles is None:
+            before_bytes = min(self._roles.before_job.used_bytes.get(uuid, 0), moment.used_bytes[uuid])
+            was_taken = before_bytes > idle_use_bytes(self._devices.by_uuid[uuid])
+            return [Holding("neighbour", before_bytes)] if was_taken else []
+        subprocesses = roles.get("subprocess", [])
+        own = [holder for holder in subprocesses if _is_of_failed_test(holder, pending, uuid)]
+        workers = roles.get("worker", [])
+        working = [holder for holder in workers if self._is_working(holder, pending)]
+        left_over = [holder for holder in (*subprocesses, *workers) if holder not in (*own, *working)]
+        processes = known(map(self._roles.test_process_of, working))
+        tests = [pending.running[process].start.name for process in processes if process in pending.running]
+        unknown = roles.get("unknown", [])
+        if "own" not in roles:
+            unknown = _without_failed_process(unknown, pending.failure.counters)
+        groups = {
+            Holding("subprocess", 0): own,
+            Holding("earlier", 0): left_over,
+            Holding("worker", 0, tuple(tests)): working,
+            Holding("neighbour", 0): roles.get("neighbour", []),
+            Holding("job", 0): roles.get("job", []),
+            Holding("unknown", 0): unknown,
+        }
+        return [
+            holding._replace(size_bytes=held_bytes(group), processes=tuple(group))
+            for holding, group in groups.items()
+        ]
+
+    def _is_working(self, holder: Process, pending: _PendingFailure) -> bool:
+        """Whether it is a worker itself or a running test's subprocess, and no server that a test left."""
+        is_worker_itself = not holder.lineage or holder.lineage[0] in self._roles.test_processes
+        return is_worker_itself or self._roles.test_process_of(holder) in pending.running
+
+
+def _is_of_failed_test(subprocess: Process, pending: _PendingFailure, uuid: str) -> bool:
+    """Whether the failed test started a subprocess, or asks for the shared fixture that did."""
+    failure = pending.failure
+    if failure.process is None or failure.process not in pending.running:
+        return True
+    earlier = processes_on(pending.running[failure.process].lists_before, uuid)
+    is_new = subprocess.pid not in pids_of(earlier)
+    return is_new or is_of_fixture(subprocess, failure.process, failure.fixture_ticks)
+
+
+def _without_failed_process(unknown: list[Process], counters: Counters | None) -> list[Process]:
+    """In a PID namespace the failed process is among the unknown, as the one nearest to its own size."""
+    unidentified = [holder for holder in unknown if not holder.lineage]
+    if not unidentified:
+        return unknown
+    if counters is None:
+        return []
+    reserved_bytes = lower_bound(counters.end_reserved_bytes)
+    own = min(unidentified, key=lambda holder: abs(held_bytes([holder]) - reserved_bytes))
+    return [holder for holder in unknown if holder is not own]
+
+
+def _within_error(others: list[Holding], failure: Failure) -> list[Holding]:
+    """Cuts each holding down to what the error's own figures leave unaccounted for."""
+    if failure.total_bytes is None or failure.free_bytes is None:
+        return others
+    rest_bytes = failure.total_bytes - failure.free_bytes
+    if failure.counters is not None:
+        rest_bytes -= lower_bound(failure.counters.end_reserved_bytes)
+    return [holding._replace(size_bytes=min(holding.size_bytes, rest_bytes)) for holding in others]
+
+
+def _total_bytes(holdings: list[Holding]) -> int:
+    return sum(holding.size_bytes for holding in holdings)
