@@ -10,9 +10,6 @@ PYTEST_DONT_REWRITE
 
 import sys
 
-INBOX_VARIABLE = "CI_GPU_INBOX"
-TORCH_PEAK_VARIABLE = "CI_GPU_TORCH_PEAK"
-
 
 class ByName:
     """The plugin under its second entry point, since pytest refuses one object under two names."""

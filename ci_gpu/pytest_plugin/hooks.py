@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from . import INBOX_VARIABLE, TORCH_PEAK_VARIABLE
+from .variables import INBOX_VARIABLE, TORCH_PEAK_VARIABLE
 
 if TYPE_CHECKING:  # ci-gpu itself imports this package, and may have no pytest
     import pytest

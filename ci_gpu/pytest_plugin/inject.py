@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ci_gpu.inprocess.groups import GROUP_VARIABLE, PLAN_VARIABLE
 from ci_gpu.model.errors import UserError
-from ci_gpu.pytest_plugin import INBOX_VARIABLE, TORCH_PEAK_VARIABLE
+from ci_gpu.pytest_plugin.variables import INBOX_VARIABLE, TORCH_PEAK_VARIABLE
 from ci_gpu.recording.inbox import INBOX, MESSAGES, WAKE, Inbox
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.sidecar.location import control_directory, future_control_directory
