@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.overhead import Contender, cpu_ms_per_tick
-from tests.devices.vendors.layouts import CARDS
-from tests.devices.vendors.trees import amd_tree
+from tests.devices.stand_ins.layouts import CARDS
+from tests.devices.stand_ins.trees import amd_tree
 from tests.support.replay import write_tree
 
 LIMIT = 1.5

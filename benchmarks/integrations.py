@@ -11,9 +11,9 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from tests.integrations.agent import Job
-from tests.integrations.checkout import copy_checkout, fill_cache
-from tests.integrations.runner import Runner
+from tests.ci.buildkite.agent import Job
+from tests.ci.github.runner import Runner
+from tests.ci.launcher.checkout import copy_checkout, fill_cache
 from tests.support.nvidia import Nvidia
 from tests.support.program import Program
 from tests.support.receiver import Receiver

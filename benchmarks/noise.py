@@ -9,7 +9,7 @@ import argparse
 import random
 import sys
 
-from ci_gpu.baseline.change import METRICS
+from ci_gpu.baseline.comparing.change import METRICS
 from ci_gpu.baseline.comparing.figure_changes import changes_of
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.model.units import GIB

@@ -50,6 +50,7 @@ OVERRIDES = {
 
 
 def install(cache: Path, key: str, locks: list[str], deadline: float) -> None:
+    """Builds the environment and the packages of each lock, unless the cache has them whole."""
     cache.mkdir(parents=True, exist_ok=True)
     interpreter = digest(os.path.realpath(sys.executable), sysconfig.get_config_var("SOABI"))
     publish(cache / f"{key}-{interpreter}", partial(make_environment, deadline), deadline)
@@ -58,17 +59,19 @@ def install(cache: Path, key: str, locks: list[str], deadline: float) -> None:
 
 
 def digest(*parts: object) -> str:
+    """A short hash, for a folder's name."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 def packages_name(lock: str) -> str:
+    """The name of the folder for a lock's packages. It changes with the lock and with the platform."""
     return (
         f"{lock}-{digest(LOCKS[lock].read_bytes(), sysconfig.get_config_var('SOABI'), platform.libc_ver())}"
     )
 
 
 def publish(target: Path, build: Callable[[Path], None], deadline: float) -> None:
-    """Of several jobs that start at once, one builds and the others wait for it."""
+    """Builds a folder and renames it into place. Of several jobs, one builds and the others wait."""
     if is_whole(target):
         return
     hidden = f".{target.name}."
@@ -89,22 +92,30 @@ def publish(target: Path, build: Callable[[Path], None], deadline: float) -> Non
 
 
 def count_files(folder: Path) -> int:
-    """As the launcher's `is_whole` does."""
+    """Counts a folder's files in the same way as the launcher's `is_whole`."""
     files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
     kept = (file for file in files if file.suffix != ".pyc" and file.name != FILE_COUNT)
     return sum(not file.is_symlink() and file.stat().st_size > 0 for file in kept)
 
 
 def is_whole(folder: Path) -> bool:
+    """Whether a folder was built to its end, and no cleaner has removed a part of it."""
     try:
-        links = [folder / name for name in ("bin/python", *LOCKS)] if (folder / "pyvenv.cfg").exists() else []
-        has_links = all(map(Path.is_symlink, links)) and all(python.exists() for python in links[:1])
-        return has_links and int((folder / FILE_COUNT).read_text()) == count_files(folder)
+        if (folder / "pyvenv.cfg").exists() and not _has_its_links(folder):
+            return False
+        return int((folder / FILE_COUNT).read_text()) == count_files(folder)
     except (OSError, ValueError):
         return False
 
 
+def _has_its_links(environment: Path) -> bool:
+    python = environment / "bin/python"
+    links = [python, *(environment / lock for lock in LOCKS)]
+    return python.exists() and all(link.is_symlink() for link in links)
+
+
 def make_environment(deadline: float, folder: Path) -> None:
+    """Makes a virtual environment with a copy of ci-gpu, and links to the locks' packages."""
     # It links to python3.11 itself. A `python3` may be another version by the next job, or in its container.
     python = os.path.realpath(sys.executable)
     if warning := attempt([python, "-Im", "venv", "--without-pip", str(folder)], folder.parent, deadline):
@@ -120,7 +131,7 @@ def make_environment(deadline: float, folder: Path) -> None:
 
 
 def install_packages(lock: str, deadline: float, folder: Path) -> None:
-    """Falls back from uv to pip, since only pip reads an index from pip.conf."""
+    """Installs a lock's packages. It falls back from uv to pip, since only pip reads pip.conf."""
     options = ["--quiet", "--no-deps", "--require-hashes", "--only-binary", ":all:", "--target", str(folder)]
     warning = "found neither uv nor pip; install one, such as Debian's python3-pip"
     for installer in installers():
@@ -132,6 +143,7 @@ def install_packages(lock: str, deadline: float, folder: Path) -> None:
 
 
 def installers() -> Iterator[list[str]]:
+    """Yields the commands that can install packages here, the fastest first."""
     if uv := shutil.which("uv"):
         yield [os.path.abspath(uv), "pip", "install", "--python", sys.executable, "--no-cache", "--compile"]
     pip_install = ["install", "--no-input", "--no-cache-dir", "--retries", "1"]
@@ -146,7 +158,7 @@ def installers() -> Iterator[list[str]]:
 
 
 def attempt(command: list[str], scratch: Path, deadline: float) -> str:
-    """What went wrong, or nothing."""
+    """Runs a command, and returns what went wrong, or an empty text if it succeeded."""
     environ = {name: value for name, value in os.environ.items() if not re.fullmatch(NOT_INHERITED, name)}
     log = scratch / "log"
     with log.open("wb") as output:
@@ -168,12 +180,14 @@ def attempt(command: list[str], scratch: Path, deadline: float) -> str:
 
 
 def timeout_s() -> float:
+    """How long the installation may take."""
     with contextlib.suppress(UserError):
         return parse_duration_s(os.environ.get("CI_GPU_INSTALL_TIMEOUT", ""))
     return DEFAULT_TIMEOUT_S
 
 
 def main() -> None:
+    """Installs what the arguments name, and prints why if that fails."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit("stopped by a signal"))  # so that the clean-up runs
     cache, key, *locks = sys.argv[1:]

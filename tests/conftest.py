@@ -1,6 +1,6 @@
 import pytest
 
-from tests.devices.vendors.machine import Machine
+from tests.devices.stand_ins.machine import Machine
 from tests.support.nvidia import Nvidia
 from tests.support.program import Program
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
 from typing import Literal
 
+from ci_gpu.analysis.evidence import Evidence
 from ci_gpu.analysis.findings import advise_xdist, find_all
-from ci_gpu.analysis.findings.evidence import Evidence
 from ci_gpu.analysis.observations import Observations
 from ci_gpu.analysis.replay.summarizer import Summarizer
 from ci_gpu.analysis.replay.tally import Tally
 from ci_gpu.analysis.verdict import explain_failure
-from ci_gpu.baseline.summary import Against, against_file, with_changes
+from ci_gpu.baseline.summary import BaselineComparison, against_file, with_changes
 from ci_gpu.model.job import Delivery
 from ci_gpu.model.meters import highest, known
 from ci_gpu.model.records import RunStart
@@ -30,7 +30,7 @@ def build_report(
     *,
     timelines: bool = True,
     series: bool = False,
-    compare: Callable[[Report], Against] | None = None,
+    compare: Callable[[Report], BaselineComparison] | None = None,
     exit_status: int | None = None,
 ) -> Report:
     """Makes the Report of a recording: totals, verdict, findings, and what changed against the baseline.

@@ -1,10 +1,45 @@
 """What the replay saw that is no result itself, but evidence for the findings and the verdict."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from ci_gpu.model.devices import Process
 from ci_gpu.model.metrics import HostSample
-from ci_gpu.report.types import FailureReport, Stretch, Uncached
+from ci_gpu.model.records import Failure
+from ci_gpu.report.types import Stretch
+
+
+class Uncached(NamedTuple):
+    """A device's peak of memory without the frameworks' caches."""
+
+    least_bytes: int  # what was surely reached
+    time_ns: int  # when that was
+    torch_reserved_bytes: int  # the most that PyTorch's counters account for, its cache included
+
+    def higher(self, other: "Uncached | None") -> "Uncached":
+        """Combines two peaks, keeping the higher of each size."""
+        if other is None:
+            return self
+        sure = self if self.least_bytes > other.least_bytes else other
+        return sure._replace(torch_reserved_bytes=max(self.torch_reserved_bytes, other.torch_reserved_bytes))
+
+
+class Holding(NamedTuple):
+    """Memory that one kind of holder had when a test was refused some."""
+
+    holder: Literal["earlier", "worker", "neighbour", "subprocess", "job", "unknown"]
+    size_bytes: int
+    tests: tuple[str, ...] = ()
+    processes: tuple[Process, ...] = ()
+
+
+class FailureReport(NamedTuple):
+    """A test's error, and the state of its device."""
+
+    error: Failure
+    uuid: str | None
+    used_bytes: int | None  # the higher of the readings around it
+    holdings: tuple[Holding, ...]  # the largest first
 
 
 class DeviceObservations(NamedTuple):

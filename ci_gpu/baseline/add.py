@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ci_gpu.baseline.file import Baseline
 from ci_gpu.baseline.history import Shard, recent_gpu_tests, shard_of, with_shard
 from ci_gpu.baseline.identity import device_kind, job_key, why_no_baseline
 from ci_gpu.baseline.skipped import has_skipped_finding, skipped_gpu_tests, skipped_ids
+from ci_gpu.baseline.storage.file import Baseline
 from ci_gpu.model.errors import Warn
 from ci_gpu.report.types import Report
 

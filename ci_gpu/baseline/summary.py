@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from ci_gpu.baseline.change import METRICS, Change
+from ci_gpu.baseline.comparing.change import METRICS, Change
+from ci_gpu.baseline.comparing.comparison import Comparison
 from ci_gpu.baseline.comparing.omissions import describe_skipped, first_and_others
-from ci_gpu.baseline.comparison import Comparison
 from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
 from ci_gpu.model.errors import UserError
 from ci_gpu.report.names import listing, quoted
@@ -18,7 +18,7 @@ _MOST_NAMED = 3
 _NOTABLE_GROWTH_SHARE = 0.1
 
 
-class Against(NamedTuple):
+class BaselineComparison(NamedTuple):
     """A comparison with a baseline's file, or the reason why there is none."""
 
     comparison: Comparison | None
@@ -26,25 +26,27 @@ class Against(NamedTuple):
     is_missing: bool = False  # there is no baseline yet, which is no fault
 
 
-def against_file(reports: Sequence[Report], path: str, *, is_whole_build: bool = False) -> Against:
+def against_file(reports: Sequence[Report], path: str, *, is_whole_build: bool = False) -> BaselineComparison:
     """Compares one job, or its shards, with the baseline at `path`. Trouble with the file raises nothing."""
     # Imported here, so that a job without a baseline does not load them.
     from ci_gpu.baseline.comparing.compare import compare_with_baseline
-    from ci_gpu.baseline.file import Missing, read_baseline
+    from ci_gpu.baseline.storage.file import MissingBaseline, read_baseline
 
     try:
-        return Against(compare_with_baseline(reports, read_baseline(path), is_whole_build=is_whole_build))
+        return BaselineComparison(
+            compare_with_baseline(reports, read_baseline(path), is_whole_build=is_whole_build)
+        )
     except UserError as error:
-        return Against(None, str(error), isinstance(error, Missing))
+        return BaselineComparison(None, str(error), isinstance(error, MissingBaseline))
 
 
-def with_changes(report: Report, against: Against, settings: Settings) -> Report:
+def with_changes(report: Report, against: BaselineComparison, settings: Settings) -> Report:
     """Returns the report with its changes against the baseline, and with a warning of skipped GPU tests."""
     report = with_skipped_tests(report, against, settings.ignore)
     return report._replace(baseline=changes_report(against))
 
 
-def with_skipped_tests(report: Report, against: Against, ignore: Collection[str]) -> Report:
+def with_skipped_tests(report: Report, against: BaselineComparison, ignore: Collection[str]) -> Report:
     """Warns of the GPU tests of main that the run skipped, and withdraws the advice on sizes."""
     names = against.comparison.skipped_gpu_tests if against.comparison else ()
     if not names:
@@ -65,7 +67,7 @@ def with_skipped_tests(report: Report, against: Against, ignore: Collection[str]
     )
 
 
-def changes_report(against: Against) -> ChangesReport:
+def changes_report(against: BaselineComparison) -> ChangesReport:
     """Sums a comparison up for a report: the real changes, and the new and vanished tests."""
     comparison = against.comparison
     if comparison is None:

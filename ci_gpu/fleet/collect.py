@@ -9,7 +9,7 @@ from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.report.types import Report
 
 
-class Collected(NamedTuple):
+class CollectedReports(NamedTuple):
     """The reports that were found, and what was left out."""
 
     reports: list[Report]
@@ -17,7 +17,7 @@ class Collected(NamedTuple):
     repeats: int  # reports of runs that another report already has
 
 
-def collect(paths: Sequence[str], warn: Warn, *, whole: bool = False) -> Collected:
+def collect(paths: Sequence[str], warn: Warn, *, whole: bool = False) -> CollectedReports:
     """Opens all reports below these paths, and keeps one for each run. It warns of what it cannot use.
 
     Unless `whole`, each run of a recording is a report of its own, and has no tests, phases or gaps.
@@ -35,7 +35,7 @@ def collect(paths: Sequence[str], warn: Warn, *, whole: bool = False) -> Collect
         for label, report in finder.reports_at(path)
     ]
     reports, repeats = _without_repeats(found, skip)
-    return Collected(reports, skipped, repeats)
+    return CollectedReports(reports, skipped, repeats)
 
 
 def each_report(paths: Sequence[str], warn: Warn | None = None) -> Iterator[LabelledReport]:

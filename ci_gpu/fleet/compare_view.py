@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Literal
 
-from ci_gpu.baseline.change import Change, Metric
-from ci_gpu.baseline.comparison import OTHER_DEVICES, Comparison
+from ci_gpu.baseline.comparing.change import Change, Metric
+from ci_gpu.baseline.comparing.comparison import OTHER_DEVICES, Comparison
 from ci_gpu.baseline.figures import FIGURES, Figures
-from ci_gpu.baseline.summary import Against, changes_report
+from ci_gpu.baseline.summary import BaselineComparison, changes_report
 from ci_gpu.fleet.page import Block, Table
 from ci_gpu.model.units import format_duration, format_size
 from ci_gpu.report.sections import changes as changes_wording
-from ci_gpu.report.sections.wording import SIMULATED, UNKNOWN, percent, shown_of
+from ci_gpu.report.sections.amounts import UNKNOWN, percent, shown_of
+from ci_gpu.report.sections.headline import SIMULATED
 
 _FORMATS: dict[Metric, Callable[[float], str]] = {"memory_bytes": format_size, "duration_s": format_duration}
 _LISTED_FIELDS = [name for name, figure in FIGURES.items() if figure.is_listed]
@@ -43,7 +44,7 @@ def comparison_blocks(comparison: Comparison, most: int) -> Iterator[Block]:
         yield from _tables_of_figures(comparison, most)
         return
     yield from (f"Warning: {warning}" for warning in comparison.warnings)
-    changes = changes_report(Against(comparison))
+    changes = changes_report(BaselineComparison(comparison))
     yield changes_wording.title(changes)
     yield from changes_wording.lines(changes, most)
 

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 
 from ci_gpu.analysis.build_report import build_report
-from ci_gpu.baseline.file import is_baseline
+from ci_gpu.baseline.storage.file import is_baseline
 from ci_gpu.fleet import archives
 from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.recording.limits import MemoryLimit, TooLarge

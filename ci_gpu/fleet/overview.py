@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ci_gpu.baseline.comparison import shown_name
+from ci_gpu.baseline.comparing.comparison import shown_name
 from ci_gpu.baseline.identity import build_id, device_kind, has_passed, job_key
-from ci_gpu.baseline.summary import Against, changes_report
-from ci_gpu.fleet.collect import Collected
+from ci_gpu.baseline.summary import BaselineComparison, changes_report
+from ci_gpu.fleet.collect import CollectedReports
 from ci_gpu.fleet.page import Block, Item, Listing
 from ci_gpu.fleet.rank import JobRow, total, worst_first
 from ci_gpu.fleet.rank_view import amount, job_table, labelled, left_out, row_json, total_json
 from ci_gpu.report.formats.json_writer import to_json
 from ci_gpu.report.names import count, shorten, word
 from ci_gpu.report.sections import changes as changes_wording
-from ci_gpu.report.sections.wording import shown_of
+from ci_gpu.report.sections.amounts import shown_of
 from ci_gpu.report.types import ChangesReport, Report
 from ci_gpu.settings.prices import Prices
 
@@ -30,12 +30,14 @@ class Overview(NamedTuple):
     total: JobRow
     jobs: list[tuple[Report, JobRow]]  # the most idle first
     changes: list[_JobChanges]  # growth first; against a baseline, a job's shards have one between them
-    collected: Collected
-    groups: list[tuple[list[Report], Against | None]]  # each job's shards, and their comparison
+    collected: CollectedReports
+    groups: list[tuple[list[Report], BaselineComparison | None]]  # each job's shards, and their comparison
 
 
 def overview(
-    collected: Collected, prices: Prices | None, compare: Callable[[Sequence[Report]], Against] | None
+    collected: CollectedReports,
+    prices: Prices | None,
+    compare: Callable[[Sequence[Report]], BaselineComparison] | None,
 ) -> Overview:
     """Works out the overview of a build's reports.
 
@@ -121,7 +123,7 @@ def _growth_first(job: _JobChanges) -> tuple[bool, str]:
     return not changes_wording.has_growth(changes), _name(report)
 
 
-def _changes(shards: list[Report], against: Against | None) -> list[_JobChanges]:
+def _changes(shards: list[Report], against: BaselineComparison | None) -> list[_JobChanges]:
     if against:
         return [(shards[0], changes_report(against))]
     # Each was compared by itself, so that it was one shard of several says nothing of the build.

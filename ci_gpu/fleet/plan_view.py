@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ci_gpu.baseline.comparison import shown_name
+from ci_gpu.baseline.comparing.comparison import shown_name
 from ci_gpu.fleet.page import Block, Table
 from ci_gpu.inprocess.groups import FORMAT, KIND, REST
 from ci_gpu.model.units import format_duration, format_size

@@ -4,13 +4,13 @@ import csv
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TextIO, get_args
 
-from ci_gpu.baseline.comparison import shown_name
-from ci_gpu.fleet.collect import Collected
+from ci_gpu.baseline.comparing.comparison import shown_name
+from ci_gpu.fleet.collect import CollectedReports
 from ci_gpu.fleet.page import Block, Table
 from ci_gpu.fleet.rank import HostRow, JobRow, WeekRow, has_costs
 from ci_gpu.report.formats.csv_report import spreadsheet_text
 from ci_gpu.report.names import count, word
-from ci_gpu.report.sections.wording import UNKNOWN, shown_of, size
+from ci_gpu.report.sections.amounts import UNKNOWN, shown_of, size
 from ci_gpu.report.types import IdleCause
 
 _TITLES = {"idle": "idle GPU-hours", "memory": "memory that they never use", "cost": "cost"}
@@ -25,7 +25,7 @@ class Ranking(NamedTuple):
     jobs: Sequence[JobRow]
     hosts: Sequence[HostRow]
     weeks: Sequence[WeekRow]
-    collected: Collected
+    collected: CollectedReports
     outside: int = 0  # runs from before --since, or without a start
 
 
@@ -91,7 +91,7 @@ def ranking_blocks(ranking: Ranking, most: int) -> Iterator[Block]:
     yield from left_out(ranking.collected)
 
 
-def left_out(collected: Collected) -> Iterator[str]:
+def left_out(collected: CollectedReports) -> Iterator[str]:
     """Yields a sentence each on the repeats and on the files that were not counted."""
     if collected.repeats:
         yield f"Left out {count(collected.repeats, 'repeat')} of runs that are already counted."

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+from ci_gpu.analysis.evidence import Evidence
 from ci_gpu.analysis.findings import RULES
-from ci_gpu.analysis.findings.evidence import Evidence
 from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
-from ci_gpu.baseline.summary import Against, with_skipped_tests
+from ci_gpu.baseline.summary import BaselineComparison, with_skipped_tests
 from ci_gpu.gates.answer import Objection, no, sizes_apart, unknown
 from ci_gpu.gates.budget import Budget
 from ci_gpu.gates.growth import growth_objections
@@ -23,7 +23,7 @@ _FINDINGS_OF_FAULTS = ("hardware_fault", "node_maintenance")
 _Item = TypeVar("_Item")
 
 
-def check(report: Report, budget: Budget, against: Against | None = None) -> list[Objection]:
+def check(report: Report, budget: Budget, against: BaselineComparison | None = None) -> list[Objection]:
     """Gives each reason why the report does not meet the budget, or is not known to.
 
     `against` is the report's comparison with its baseline. Without it, growth is not checked.
@@ -36,7 +36,7 @@ def check(report: Report, budget: Budget, against: Against | None = None) -> lis
     return objections
 
 
-def _against_baseline(budget: Budget, against: Against) -> Iterator[Objection]:
+def _against_baseline(budget: Budget, against: BaselineComparison) -> Iterator[Objection]:
     """Yields the objections that rest on the baseline: growth, and GPU tests that were skipped."""
     comparison = against.comparison
     if comparison is None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ci_gpu.baseline.change import PLAIN_NOISE, Change, Metric
-from ci_gpu.baseline.comparison import Comparison
+from ci_gpu.baseline.comparing.change import PLAIN_NOISE, Change, Metric
+from ci_gpu.baseline.comparing.comparison import Comparison
 from ci_gpu.gates.answer import Objection, no, unknown
 from ci_gpu.model.units import format_duration, format_size, parse_duration_s, parse_number, parse_size_bytes
 from ci_gpu.report.names import count, quoted

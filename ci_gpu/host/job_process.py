@@ -1,4 +1,8 @@
-"""One of the job's processes, and what it has used since it was last read."""
+"""One of the job's processes, and what it has used since it was last read.
+
+`smaps` is never read, since reading it can hang. So pages that a fork has copied on writing are not
+counted, nor is shared memory that is each worker's own, and the figure can be too low.
+"""
 
 import math
 

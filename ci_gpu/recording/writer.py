@@ -1,4 +1,7 @@
-"""Appends records to a recording, and keeps them in bounded memory while the disk will not take them."""
+"""Appends records to a recording, and keeps them in bounded memory while the disk will not take them.
+
+Lines are not synced, so SIGKILL costs one sample at most, but a power cut can cost more.
+"""
 
 import contextlib
 import errno

@@ -11,7 +11,7 @@ from ci_gpu.model.devices import Inventory, Process
 from ci_gpu.model.findings import Level
 from ci_gpu.model.job import Delivery, JobStatus
 from ci_gpu.model.meters import MetricStats
-from ci_gpu.model.records import Failure, Fault, GapReason, Packing, UnseenWork
+from ci_gpu.model.records import Fault, GapReason, Packing, UnseenWork
 from ci_gpu.report.figures import TestFigure, declared_figures
 from ci_gpu.report.series import Series
 
@@ -82,21 +82,6 @@ class Stall(NamedTuple):
     def when(self) -> Stretch:
         """Its span of time."""
         return Stretch(self.start_ns, self.end_ns)
-
-
-class Uncached(NamedTuple):
-    """A device's peak of memory without the frameworks' caches."""
-
-    least_bytes: int  # what was surely reached
-    time_ns: int  # when that was
-    torch_reserved_bytes: int  # the most that PyTorch's counters account for, its cache included
-
-    def higher(self, other: "Uncached | None") -> "Uncached":
-        """Combines two peaks, keeping the higher of each size."""
-        if other is None:
-            return self
-        sure = self if self.least_bytes > other.least_bytes else other
-        return sure._replace(torch_reserved_bytes=max(self.torch_reserved_bytes, other.torch_reserved_bytes))
 
 
 class DeviceReport(NamedTuple):
@@ -339,24 +324,6 @@ class Leak(NamedTuple):
     test: str
     uuid: str | None
     size_bytes: int
-
-
-class Holding(NamedTuple):
-    """Memory that one kind of holder had when a test was refused some."""
-
-    holder: Literal["earlier", "worker", "neighbour", "subprocess", "job", "unknown"]
-    size_bytes: int
-    tests: tuple[str, ...] = ()
-    processes: tuple[Process, ...] = ()
-
-
-class FailureReport(NamedTuple):
-    """A test's error, and the state of its device."""
-
-    error: Failure
-    uuid: str | None
-    used_bytes: int | None  # the higher of the readings around it
-    holdings: tuple[Holding, ...]  # the largest first
 
 
 class Verdict(NamedTuple):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ci_gpu.baseline.addresses import shared_id
-from ci_gpu.baseline.file import read_baseline
+from ci_gpu.baseline.storage.file import read_baseline
 from ci_gpu.cli.main import main
 from tests.baseline.runs import needs, run
 from tests.fleet.reports import device

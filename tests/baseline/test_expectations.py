@@ -3,7 +3,7 @@
 import pytest
 
 from ci_gpu.baseline.expectations import expectations
-from ci_gpu.baseline.file import read_baseline
+from ci_gpu.baseline.storage.file import read_baseline
 from ci_gpu.model.units import GIB
 from tests.baseline.runs import needs, run
 from tests.support.program import ROOT

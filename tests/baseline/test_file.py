@@ -8,9 +8,9 @@ import zlib
 import pytest
 
 from ci_gpu.baseline.figures import FIGURES, Figures
-from ci_gpu.baseline.file import read_baseline
 from ci_gpu.baseline.history import added_up, builds
 from ci_gpu.baseline.storage.columns import from_columns, to_columns
+from ci_gpu.baseline.storage.file import read_baseline
 from ci_gpu.baseline.storage.tables import pack_tests, unpack_tests
 from ci_gpu.model.units import GIB, MIB
 from tests.baseline.runs import needs, run

@@ -7,7 +7,7 @@ import pytest
 
 from ci_gpu.baseline.add import Candidate, add
 from ci_gpu.baseline.comparing.compare import compare_with_baseline, compare_with_run
-from ci_gpu.baseline.file import Baseline
+from ci_gpu.baseline.storage.file import Baseline
 from ci_gpu.model.units import GIB
 from ci_gpu.report.formats.json_values import from_json
 from ci_gpu.report.types import Leak, Report

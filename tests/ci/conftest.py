@@ -1,7 +1,7 @@
 import pytest
 
+from tests.ci.launcher.checkout import Index, copy_checkout, fill_cache
 from tests.ci.podman import podman
-from tests.integrations.checkout import Index, copy_checkout, fill_cache
 
 __all__ = ["podman"]
 ONE_TEST = """

@@ -6,7 +6,7 @@ from itertools import count
 
 from ci_gpu.ci.identity import identify_job
 from ci_gpu.cli.main import main
-from tests.support.program import _captured
+from tests.support.program import captured
 from tests.support.recordings import Recording, holder
 
 _runs = count(1)
@@ -14,7 +14,7 @@ _runs = count(1)
 
 def ci_gpu(command_line, environ):
     """The exit status, stdout and stderr."""
-    with _captured(2, "replace") as stderr, contextlib.redirect_stdout(io.StringIO()) as stdout:
+    with captured(2, "replace") as stderr, contextlib.redirect_stdout(io.StringIO()) as stdout:
         status = main(command_line.split(), environ)
         stderr.seek(0)
         warnings = stderr.read()

@@ -10,11 +10,11 @@ import yaml
 
 from ci_gpu.host.cgroup import Cgroups
 from ci_gpu.model.records import End, Fault, OomKill, Sample
+from tests.ci.buildkite.agent import Job
+from tests.ci.github.runner import Runner
+from tests.ci.launcher.checkout import copy_checkout
 from tests.ci.sidecars import follow
-from tests.integrations.agent import Job
-from tests.integrations.checkout import copy_checkout
-from tests.integrations.runner import Runner
-from tests.integrations.test_options_and_docs import examples
+from tests.ci.test_options_and_docs import examples
 from tests.support.program import need_program, wait_for
 
 BUILDKITE, GITLAB, *WORKFLOWS = examples("failures.md", "yaml")

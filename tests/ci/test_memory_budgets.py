@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.integrations.agent import Job
-from tests.integrations.runner import Runner
+from tests.ci.buildkite.agent import Job
+from tests.ci.github.runner import Runner
 
 SPIKE = """
 import os

@@ -7,11 +7,11 @@ from itertools import count
 import pytest
 import yaml
 
-from ci_gpu.baseline.file import read_baseline
+from ci_gpu.baseline.storage.file import read_baseline
+from tests.ci.buildkite.agent import Job
 from tests.ci.jobs import GITLAB, JENKINS
 from tests.ci.podman import write_tool
-from tests.integrations.agent import Job
-from tests.integrations.test_options_and_docs import examples
+from tests.ci.test_options_and_docs import examples
 from tests.support.program import ROOT
 
 _builds = count(1)

@@ -22,7 +22,7 @@ from ci_gpu.devices.tpu import chips as tpu_chips
 from ci_gpu.model.devices import Process
 from tests.devices.neuron import neuron_host
 from tests.devices.nvidia import jetson_host
-from tests.devices.platforms.tpu_host import add_chips
+from tests.devices.tpu.tpu_host import add_chips
 from tests.support.program import ROOT
 from tests.support.replay import write_tree
 from tests.support.sources import (

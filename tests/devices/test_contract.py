@@ -8,8 +8,8 @@ import pytest
 from ci_gpu.devices.source import Absent
 from ci_gpu.devices.vendors import VENDORS
 from ci_gpu.model.devices import Container, Inventory
-from tests.devices.vendors.layouts import MIB
-from tests.devices.vendors.machine import CASES, expected_figures, expected_holders, figures_of, read_all
+from tests.devices.stand_ins.layouts import MIB
+from tests.devices.stand_ins.machine import CASES, expected_figures, expected_holders, figures_of, read_all
 from tests.support.program import wait_for
 from tests.support.sources import (
     read_faults,

@@ -1,9 +1,9 @@
 import json
 
 from ci_gpu.model.records import Devices, Gap, Sample
-from tests.devices.vendors import layouts, libraries
-from tests.devices.vendors.layouts import CARDS
-from tests.devices.vendors.machine import CASES, expected_figures
+from tests.devices.stand_ins import layouts, libraries
+from tests.devices.stand_ins.layouts import CARDS
+from tests.devices.stand_ins.machine import CASES, expected_figures
 from tests.support.replay import HANG
 
 KEYS = ("utilization", "memory_used_bytes", "memory_total_bytes", "temperature_c", "power_w")

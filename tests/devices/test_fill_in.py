@@ -5,8 +5,8 @@ import json
 import pytest
 
 from ci_gpu.model.records import Gap, Sample
-from tests.devices.vendors import layouts
-from tests.devices.vendors.layouts import CARDS, MIB
+from tests.devices.stand_ins import layouts
+from tests.devices.stand_ins.layouts import CARDS, MIB
 from tests.support.replay import HANG
 
 KEYS = ("utilization", "memory_used_bytes", "memory_total_bytes", "temperature_c", "power_w")

@@ -1,7 +1,7 @@
 from ci_gpu.devices import gaudi
 from ci_gpu.model.records import Fault
-from tests.devices.vendors import layouts
-from tests.devices.vendors.layouts import CARDS
+from tests.devices.stand_ins import layouts
+from tests.devices.stand_ins.layouts import CARDS
 
 
 def test_gaudis_mask_holds_module_ids(machine):

@@ -1,6 +1,6 @@
 from tests.devices.common.test_parsers import read
-from tests.devices.vendors import layouts
-from tests.devices.vendors.layouts import CARDS
+from tests.devices.stand_ins import layouts
+from tests.devices.stand_ins.layouts import CARDS
 
 
 def test_hygons_plain_table_ends_where_another_begins():

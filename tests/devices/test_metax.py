@@ -3,9 +3,9 @@ import pytest
 from ci_gpu.devices import metax
 from ci_gpu.devices.capture.scrub import Scrubber
 from ci_gpu.model.devices import Process
-from tests.devices.vendors import layouts
-from tests.devices.vendors.layouts import CARDS, DOUBLE_RULE, HELD_MIB, MIB, RULE
-from tests.devices.vendors.machine import figures_of, read_all
+from tests.devices.stand_ins import layouts
+from tests.devices.stand_ins.layouts import CARDS, DOUBLE_RULE, HELD_MIB, MIB, RULE
+from tests.devices.stand_ins.machine import figures_of, read_all
 
 
 def sliced_mx_smi(*slices):

@@ -7,8 +7,8 @@ import pytest
 from ci_gpu.export.options import find_destinations, wire_options
 from ci_gpu.settings.declarations import Settings
 from tests.api.test_api import python
+from tests.ci.github.runner import Runner
 from tests.export.rig import SECRET
-from tests.integrations.runner import Runner
 from tests.pytest_plugin.suite import PYTEST, write_tests
 from tests.support.recordings import Recording
 

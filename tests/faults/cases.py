@@ -1,4 +1,8 @@
-"""The faults. Each plays out in a scene, which then ends the job and checks all five promises."""
+"""The faults. Each plays out in a scene, which then ends the job and checks all five promises.
+
+Three faults are played by stand-ins: a traced process for one that SIGKILL does not end, a limit on file
+size for a full disk, and a path under /proc for a read-only one.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from ci_gpu.cli.common import SAMPLER_GROUPS
+from ci_gpu.command.definition import SAMPLER_GROUPS
 from ci_gpu.model.records import Sample
 from ci_gpu.settings.declarations import resolve_settings
 from ci_gpu.sidecar.plan import plan_session

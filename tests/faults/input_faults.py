@@ -4,7 +4,7 @@ import os
 import re
 from html.parser import HTMLParser
 
-from ci_gpu.cli.common import SAMPLER_GROUPS
+from ci_gpu.command.definition import SAMPLER_GROUPS
 from ci_gpu.model.records import Gap, Mark, Note, Sample
 from ci_gpu.recording import inbox
 from ci_gpu.settings.declarations import SETTINGS

@@ -11,8 +11,8 @@ import time
 import pytest
 
 from ci_gpu.model.records import Devices, Fault, Gap, Sample
-from tests.devices.vendors.layouts import CARDS, npu_smi
-from tests.devices.vendors.libraries import LIBRARY
+from tests.devices.stand_ins.layouts import CARDS, npu_smi
+from tests.devices.stand_ins.libraries import LIBRARY
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 from tests.support.nvidia import GIB, LOCKING_CALLS
 from tests.support.program import wait_for

@@ -6,7 +6,7 @@ import pytest
 
 from ci_gpu.model.records import Devices
 from ci_gpu.recording import codec
-from tests.devices.vendors.layouts import CARDS
+from tests.devices.stand_ins.layouts import CARDS
 from tests.support.recordings import Recording, gpu
 
 CHECK = ("check", "--fail-on", "hardware_fault", "--min-coverage", "0")

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.devices.vendors.machine import CASES
+from tests.devices.stand_ins.machine import CASES
 
 INSIDE = (sys.executable, "-m", "ci_gpu", "devices", "--json")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_gpu.baseline.file import read_baseline
+from ci_gpu.baseline.storage.file import read_baseline
 from ci_gpu.packing.outside.history import expected_tests
 from tests.packing.suite import company, events, pack, summary, write
 from tests.packing.test_processes import BOTH

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from ci_gpu.baseline.file import read_baseline
 from ci_gpu.baseline.identity import job_key
+from ci_gpu.baseline.storage.file import read_baseline
 from ci_gpu.model.units import GIB, NS_PER_S
 from ci_gpu.packing.outside.history import expected_tests
 from ci_gpu.packing.outside.savings import packing_report

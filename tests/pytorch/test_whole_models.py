@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.integrations.checkout import copy_checkout, fill_cache
+from tests.ci.launcher.checkout import copy_checkout, fill_cache
 from tests.pytest_plugin.suite import PYTEST, write_tests
 from tests.pytorch.test_own_memory import about
 from tests.pytorch.test_scenarios import WITHIN_BYTES

@@ -11,9 +11,9 @@ import zlib
 
 import pytest
 
-from ci_gpu.baseline import file as baseline_file
 from ci_gpu.baseline.figures import Figures
-from ci_gpu.baseline.file import Baseline, changing, read_baseline
+from ci_gpu.baseline.storage import file as baseline_file
+from ci_gpu.baseline.storage.file import Baseline, changing, read_baseline
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.records import Note
 from ci_gpu.model.units import GIB, MIB

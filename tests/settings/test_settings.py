@@ -1,7 +1,7 @@
 import pytest
 
-from ci_gpu.cli.common import SAMPLER_GROUPS
 from ci_gpu.cli.main import COMMANDS, main
+from ci_gpu.command.definition import SAMPLER_GROUPS
 from ci_gpu.gates.budget import BUDGET_OPTIONS
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.plain_text import plain

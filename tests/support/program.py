@@ -51,7 +51,7 @@ def need_program(name):
 
 
 @contextlib.contextmanager
-def _captured(descriptor, errors):
+def captured(descriptor, errors):
     """A file that gets all that is written to the descriptor."""
     original = os.dup(descriptor)
     with tempfile.TemporaryFile("a+", buffering=1, encoding="utf-8", errors=errors) as file:
@@ -116,8 +116,8 @@ class Program:
         argv = list(map(str, args))
         with (
             pytest.MonkeyPatch.context() as patch,
-            _captured(1, errors="strict") as stdout,
-            _captured(2, errors="backslashreplace") as stderr,
+            captured(1, errors="strict") as stdout,
+            captured(2, errors="backslashreplace") as stderr,
         ):
             patch.setattr(sys, "stdout", stdout)
             patch.setattr(sys, "stderr", stderr)

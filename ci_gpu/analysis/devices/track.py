@@ -8,12 +8,12 @@ from ci_gpu.analysis.devices.meters import ActivityMeter, MemoryMeter, SensorMet
 from ci_gpu.analysis.devices.ticks import TickCounter
 from ci_gpu.analysis.devices.timeline import Timeline
 from ci_gpu.analysis.figures import unless_empty
-from ci_gpu.analysis.observations import DeviceObservations
+from ci_gpu.analysis.observations import DeviceObservations, Uncached
 from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.meters import highest, known
 from ci_gpu.model.metrics import GAUGES, Reading
 from ci_gpu.report.series import Series, status_codes
-from ci_gpu.report.types import DeviceReport, MemoryUse, Uncached
+from ci_gpu.report.types import DeviceReport, MemoryUse
 from ci_gpu.report.unknown_owners import was_used
 from ci_gpu.settings.thresholds import idle_use_bytes, is_neighbour
 

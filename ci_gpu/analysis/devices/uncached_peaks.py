@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from ci_gpu.analysis.devices.occupancy import Occupancy
 from ci_gpu.analysis.figures import lower_bound
+from ci_gpu.analysis.observations import Uncached
 from ci_gpu.model.devices import Device
 from ci_gpu.model.records import Counters
 from ci_gpu.model.units import NS_PER_S
-from ci_gpu.report.types import Uncached
 
 _EXITS_WITHIN_NS = 5 * NS_PER_S  # of its session's end
 

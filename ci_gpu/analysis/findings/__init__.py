@@ -7,8 +7,8 @@ in `model/findings.py`, write its rule in a file of this folder, and list the ru
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from ci_gpu.analysis.evidence import Evidence, Statement
 from ci_gpu.analysis.findings import health, host, idle, left_behind, memory, missed_work, sizing, waste
-from ci_gpu.analysis.findings.evidence import Evidence, Statement
 from ci_gpu.analysis.findings.xdist_advice import advise_xdist
 from ci_gpu.model.findings import FINDING_LEVELS
 from ci_gpu.report.coverage import Basis

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from operator import attrgetter
 
-from ci_gpu.analysis.findings.evidence import Evidence, Statement, moment, uuids_of
+from ci_gpu.analysis.evidence import Evidence, Statement, moment, uuids_of
 from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report.coverage import is_known, known_share
 from ci_gpu.report.names import count, listing, quoted, word

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
-from ci_gpu.analysis.findings.evidence import Evidence, Statement, shows_use, uuids_of
+from ci_gpu.analysis.evidence import Evidence, Statement, shows_use, uuids_of
 from ci_gpu.model.meters import known
 from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
 from ci_gpu.report.costs import cost_of

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
-from ci_gpu.analysis.findings.evidence import Evidence, Statement, moment, usable_bytes
+from ci_gpu.analysis.evidence import Evidence, Statement, moment, usable_bytes
 from ci_gpu.analysis.findings.kept_by_tests import (
     LEFT_BEHIND_BYTES,
     KeptByTest,
@@ -14,10 +14,11 @@ from ci_gpu.analysis.findings.kept_by_tests import (
     total_bytes,
 )
 from ci_gpu.analysis.findings.memory import fullest_first, held_by, nearly_full, nearly_full_bytes
+from ci_gpu.analysis.observations import FailureReport
 from ci_gpu.model.meters import known
 from ci_gpu.model.units import format_size
 from ci_gpu.report.names import count, quoted
-from ci_gpu.report.types import FailureReport, Stretch, TestReport
+from ci_gpu.report.types import Stretch, TestReport
 
 
 class _Shortage(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from operator import itemgetter
 from typing import NamedTuple
 
-from ci_gpu.analysis.findings.evidence import (
+from ci_gpu.analysis.evidence import (
     Evidence,
     Statement,
     largest_first,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ci_gpu.analysis.findings.evidence import (
+from ci_gpu.analysis.evidence import (
     Evidence,
     Statement,
     moment,

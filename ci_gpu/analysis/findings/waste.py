@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ci_gpu.analysis.findings.evidence import Evidence, Statement, shows_use, uuids_of, was_read_enough
+from ci_gpu.analysis.evidence import Evidence, Statement, shows_use, uuids_of, was_read_enough
 from ci_gpu.model.units import format_duration_ns, format_size
 from ci_gpu.report.coverage import ran_whole
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ci_gpu.analysis.findings.evidence import Evidence, shows_use, usable_bytes
+from ci_gpu.analysis.evidence import Evidence, shows_use, usable_bytes
 from ci_gpu.analysis.findings.sizing import has_unknown_share, hides_its_need, others_bytes, unmeasured_remark
 from ci_gpu.analysis.findings.workers import enough_for_one_bytes, workers_by_device
 from ci_gpu.model.units import format_size

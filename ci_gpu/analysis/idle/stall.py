@@ -1,4 +1,7 @@
-"""Notices that the job holds memory and nothing changes. It is light enough to run live in the sidecar."""
+"""Notices that the job holds memory and nothing changes. It is light enough to run live in the sidecar.
+
+An endless loop on the CPU looks like work on the host, so it is no stall.
+"""
 
 import re
 from operator import attrgetter

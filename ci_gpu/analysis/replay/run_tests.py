@@ -7,6 +7,7 @@ from ci_gpu.analysis.devices.occupancy import Occupancy
 from ci_gpu.analysis.devices.uncached_peaks import AllocatorAtEnd, UncachedPeaks
 from ci_gpu.analysis.figures import lower_bound
 from ci_gpu.analysis.host.use import HostUse
+from ci_gpu.analysis.observations import FailureReport
 from ci_gpu.analysis.test_memory.ended_tests import EndedTests
 from ci_gpu.analysis.test_memory.process_roles import processes_on
 from ci_gpu.analysis.test_memory.readings import DriverReadings
@@ -18,7 +19,7 @@ from ci_gpu.model.meters import Load, UtilizationMeter
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.records import Failure, Mark, Processes
 from ci_gpu.model.units import NS_PER_S
-from ci_gpu.report.types import FailureReport, FixtureReport, Leak, TestReport
+from ci_gpu.report.types import FixtureReport, Leak, TestReport
 from ci_gpu.settings.thresholds import idle_use_bytes
 
 _MAX_RUNNING = 1024

@@ -3,8 +3,9 @@
 from operator import attrgetter
 
 from ci_gpu.analysis.figures import exceeds, reaches
+from ci_gpu.analysis.observations import FailureReport
 from ci_gpu.report.compact_list import PackedList
-from ci_gpu.report.types import FailureReport, FixtureReport, Leak, TestReport
+from ci_gpu.report.types import FixtureReport, Leak, TestReport
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 _UNREMARKABLE_OUTCOMES = ("passed", "skipped", "xfailed", "xpassed")

@@ -3,7 +3,7 @@
 A cause needs its evidence, and without any the cause is `other`.
 """
 
-from ci_gpu.analysis.findings.evidence import Evidence
+from ci_gpu.analysis.evidence import Evidence
 from ci_gpu.analysis.verdict import host_memory, node_fault, other, out_of_memory, stall
 from ci_gpu.analysis.verdict.failed_run import FailedRun
 from ci_gpu.report.types import Report, RunReport, Verdict

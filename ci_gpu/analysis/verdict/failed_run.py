@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from math import inf
 from operator import attrgetter
 
-from ci_gpu.analysis.findings.evidence import Evidence
+from ci_gpu.analysis.evidence import Evidence
+from ci_gpu.analysis.observations import FailureReport
 from ci_gpu.report.names import count, listing, quoted
-from ci_gpu.report.types import FailureReport, RunReport, TestReport
+from ci_gpu.report.types import RunReport, TestReport
 
 
 class FailedRun:

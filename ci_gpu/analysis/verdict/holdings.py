@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ci_gpu.analysis.devices.framework_devices import FrameworkDevices
 from ci_gpu.analysis.devices.occupancy import Occupancy
 from ci_gpu.analysis.figures import lower_bound
+from ci_gpu.analysis.observations import FailureReport, Holding
 from ci_gpu.analysis.test_memory.kept import KeptMemory
 from ci_gpu.analysis.test_memory.process_roles import (
     ProcessRoles,
@@ -18,7 +19,6 @@ from ci_gpu.analysis.test_memory.readings import DriverReadings
 from ci_gpu.model.devices import Process
 from ci_gpu.model.meters import known
 from ci_gpu.model.records import Counters, Failure
-from ci_gpu.report.types import FailureReport, Holding
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, idle_use_bytes
 
 _MAX_FAILURES = 10_000

@@ -2,7 +2,7 @@
 
 import signal
 
-from ci_gpu.analysis.findings.evidence import in_tests
+from ci_gpu.analysis.evidence import in_tests
 from ci_gpu.analysis.verdict.failed_run import FailedRun
 from ci_gpu.analysis.verdict.out_of_memory import lacks_memory
 from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size

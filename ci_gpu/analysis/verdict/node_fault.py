@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ci_gpu.analysis.findings.evidence import in_tests, shows_use
+from ci_gpu.analysis.evidence import in_tests, shows_use
 from ci_gpu.analysis.verdict.failed_run import FailedRun
 from ci_gpu.analysis.verdict.out_of_memory import lacks_memory
 from ci_gpu.model.records import Fault

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
+from ci_gpu.analysis.evidence import largest_first, usable_bytes
 from ci_gpu.analysis.figures import exceeds, lower_bound
-from ci_gpu.analysis.findings.evidence import largest_first, usable_bytes
+from ci_gpu.analysis.observations import FailureReport, Holding
 from ci_gpu.analysis.verdict.failed_run import FailedRun
 from ci_gpu.model.meters import known
 from ci_gpu.model.records import Counters
 from ci_gpu.model.units import format_size
 from ci_gpu.report.names import count, listing, quoted
-from ci_gpu.report.types import FailureReport, Holding, Verdict
+from ci_gpu.report.types import Verdict
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, MOST_CONTEXT_BYTES, MOST_USUAL_OUTSIDE_BYTES
 
 _HOLDER_NAMES = {

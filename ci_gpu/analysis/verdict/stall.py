@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ci_gpu.analysis.findings.evidence import in_tests
+from ci_gpu.analysis.evidence import in_tests
 from ci_gpu.analysis.verdict.failed_run import FailedRun
 from ci_gpu.model.meters import known
 from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size

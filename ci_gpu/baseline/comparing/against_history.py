@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from ci_gpu.baseline.change import Change, Kind, largest_first
+from ci_gpu.baseline.comparing.change import Change, Kind, largest_first
+from ci_gpu.baseline.comparing.comparison import Comparison, all_gpu_tests_skipped
 from ci_gpu.baseline.comparing.explained import with_order_of_memory, with_order_of_time
 from ci_gpu.baseline.comparing.figure_changes import LEAST_RUNS_FOR_TIME, changes_of
 from ci_gpu.baseline.comparing.kept import kept_growth
@@ -15,7 +16,6 @@ from ci_gpu.baseline.comparing.omissions import (
 )
 from ci_gpu.baseline.comparing.order import ProcessOrder, processes_of
 from ci_gpu.baseline.comparing.side import Side
-from ci_gpu.baseline.comparison import Comparison, all_gpu_tests_skipped
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.history import Shard, WholeRun, added_up, builds, recent_gpu_tests
 from ci_gpu.baseline.skipped import SkippedTests, skipped_gpu_tests

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from ci_gpu.baseline.change import Change
 from ci_gpu.baseline.comparing import mismatches
 from ci_gpu.baseline.comparing.against_history import with_all_changes
+from ci_gpu.baseline.comparing.change import Change
+from ci_gpu.baseline.comparing.comparison import Comparison, all_gpu_tests_skipped, shown_name
 from ci_gpu.baseline.comparing.side import Side
-from ci_gpu.baseline.comparison import Comparison, all_gpu_tests_skipped, shown_name
-from ci_gpu.baseline.file import Baseline, Missing
 from ci_gpu.baseline.history import Shard, builds
 from ci_gpu.baseline.identity import device_kind, job_key
+from ci_gpu.baseline.storage.file import Baseline, MissingBaseline
 from ci_gpu.report.types import Report
 
 
@@ -71,5 +71,5 @@ def _earlier_than(new: Sequence[Shard], stored: Sequence[Shard]) -> list[Shard]:
     if not earlier:
         earlier = [shard for shard in stored if any(mismatches.is_same_job(shard, own) for own in new)]
     if stored and not earlier:
-        raise Missing("the baseline has only other shards of this same build")
+        raise MissingBaseline("the baseline has only other shards of this same build")
     return earlier

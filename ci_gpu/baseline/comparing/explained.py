@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import product
 from math import inf
 
-from ci_gpu.baseline.change import Change
+from ci_gpu.baseline.comparing.change import Change
 from ci_gpu.baseline.comparing.order import ProcessOrder, running
 
 _Processes = Sequence[ProcessOrder]

@@ -5,9 +5,9 @@ from math import inf, log
 from statistics import median
 from typing import Any
 
-from ci_gpu.baseline.change import TIME_NOISE_S, Change, Kind
+from ci_gpu.baseline.comparing.change import TIME_NOISE_S, Change, Kind
+from ci_gpu.baseline.comparing.comparison import shown_name
 from ci_gpu.baseline.comparing.noise import FigureHistory, NoiseBand, NoiseModel, noise_bands
-from ci_gpu.baseline.comparison import shown_name
 from ci_gpu.baseline.figures import Figures, memory_field
 from ci_gpu.model.meters import known
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ci_gpu.baseline.change import Change, Kind, largest_first
+from ci_gpu.baseline.comparing.change import Change, Kind, largest_first
 from ci_gpu.baseline.comparing.order import ProcessOrder, running
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.model.units import MIB

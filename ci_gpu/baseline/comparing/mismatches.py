@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ci_gpu.baseline.change import Change
+from ci_gpu.baseline.comparing.change import Change
+from ci_gpu.baseline.comparing.comparison import OTHER_DEVICES, shown_name
 from ci_gpu.baseline.comparing.side import Side
-from ci_gpu.baseline.comparison import OTHER_DEVICES, shown_name
-from ci_gpu.baseline.file import Baseline
 from ci_gpu.baseline.history import Shard, builds, has_twins
 from ci_gpu.baseline.identity import device_kind, device_names, job_key, run_ids
+from ci_gpu.baseline.storage.file import Baseline
 from ci_gpu.model.units import format_size
 from ci_gpu.report.coverage import is_memory_known, known_share
 from ci_gpu.report.names import count, listing, quoted

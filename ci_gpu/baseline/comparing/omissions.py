@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ci_gpu.baseline.change import Change
+from ci_gpu.baseline.comparing.change import Change
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.report.names import count, quoted
 

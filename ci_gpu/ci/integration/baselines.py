@@ -6,7 +6,7 @@ The code that reads and writes baselines is imported only by jobs that have one.
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from ci_gpu.baseline.summary import Against, against_file
+from ci_gpu.baseline.summary import BaselineComparison, against_file
 from ci_gpu.ci.identity import is_default_branch
 from ci_gpu.ci.integration.options import is_on
 from ci_gpu.command.invocation import Invocation
@@ -22,7 +22,7 @@ NO_BASELINE_YET = "there is no baseline yet; a passing run of the default branch
 class BaselineStore(Protocol):
     """A place that keeps baselines from one build to the next."""
 
-    def compare(self, reports: Sequence[Report], *, is_whole_build: bool = False) -> Against:
+    def compare(self, reports: Sequence[Report], *, is_whole_build: bool = False) -> BaselineComparison:
         """Compares this job's report, or the reports of all shards of any job, with that job's baseline."""
 
     def add(self, key: str, runs: Sequence["Candidate"]) -> int:
@@ -35,7 +35,7 @@ class BaselineFile:
     def __init__(self, path: str) -> None:
         self._path = path
 
-    def compare(self, reports: Sequence[Report], *, is_whole_build: bool = False) -> Against:
+    def compare(self, reports: Sequence[Report], *, is_whole_build: bool = False) -> BaselineComparison:
         """Compares with the file. A missing one is no fault, and the problem says how it comes to be."""
         against = against_file(reports, self._path, is_whole_build=is_whole_build)
         return against._replace(problem=NO_BASELINE_YET) if against.is_missing else against
@@ -43,7 +43,7 @@ class BaselineFile:
     def add(self, key: str, runs: Sequence["Candidate"]) -> int:
         """Adds to the file, under a lock. It holds the baselines of all keys."""
         from ci_gpu.baseline.add import add
-        from ci_gpu.baseline.file import changing
+        from ci_gpu.baseline.storage.file import changing
 
         with changing(self._path) as baseline:
             return add(baseline, runs, tell)
@@ -74,7 +74,7 @@ def save_runs(call: Invocation, store: BaselineStore, reports: Sequence[Report])
                 tell(f"saved {count(added_count, 'run')}")
 
 
-def comparison_fault(against: Against | None) -> str | None:
+def comparison_fault(against: BaselineComparison | None) -> str | None:
     """Says why a baseline could not be compared with. That there is none yet is no fault."""
     if against is None or against.is_missing:
         return None

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ci_gpu.baseline.comparison import all_gpu_tests_skipped
+from ci_gpu.baseline.comparing.comparison import all_gpu_tests_skipped
 from ci_gpu.baseline.identity import job_key
-from ci_gpu.baseline.summary import Against
+from ci_gpu.baseline.summary import BaselineComparison
 from ci_gpu.ci.integration.options import option
 from ci_gpu.command.definition import BAD_USAGE
 from ci_gpu.command.invocation import Invocation
@@ -60,7 +60,7 @@ class BudgetResult(NamedTuple):
 NO_BUDGET = BudgetResult(Result.YES, "no budget is set")
 
 
-def check_job(call: Invocation, report: Report | None, against: Against | None) -> BudgetResult:
+def check_job(call: Invocation, report: Report | None, against: BaselineComparison | None) -> BudgetResult:
     """Holds a job's own report to the budget. With no report, the budget cannot be checked."""
     try:
         budget = _read_budget(call, has_baseline=bool(call.settings.baseline))
@@ -124,14 +124,16 @@ def _read_budget(call: Invocation, *, has_baseline: bool) -> Budget | None:
     return budget
 
 
-def _why_growth_is_unchecked(budget: Budget, against: Against | None) -> str | None:
+def _why_growth_is_unchecked(budget: Budget, against: BaselineComparison | None) -> str | None:
     """Gives the reason if this is a job's first run, which has nothing to have grown from."""
     if against is None or not against.is_missing:
         return None
     return against.problem if budget.growth_limits else None
 
 
-def _objections(shards: Sequence[Report], budget: Budget, against: Against | None) -> list[Objection]:
+def _objections(
+    shards: Sequence[Report], budget: Budget, against: BaselineComparison | None
+) -> list[Objection]:
     """Checks each of a job's shards. `against` is about all of them together, so it is checked once."""
     is_first_run = against is not None and against.is_missing
     objections = check(shards[0], budget, None if is_first_run else against)

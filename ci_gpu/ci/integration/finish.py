@@ -5,7 +5,7 @@ import os
 import sys
 
 from ci_gpu.analysis.build_report import build_report
-from ci_gpu.baseline.summary import Against
+from ci_gpu.baseline.summary import BaselineComparison
 from ci_gpu.ci.integration.baselines import BaselineStore, comparison_fault, save_runs
 from ci_gpu.ci.integration.budgets import BudgetResult, check_job
 from ci_gpu.ci.integration.milestones import has_reached, reach
@@ -15,7 +15,7 @@ from ci_gpu.model.errors import UserError
 from ci_gpu.recording.checkpoint import read_delivery
 from ci_gpu.recording.reader import Segment, segment_paths
 from ci_gpu.report.formats import json_report, markdown, terminal
-from ci_gpu.report.sections import wording
+from ci_gpu.report.sections.headline import has_problem, nothing_sampled
 from ci_gpu.report.types import Report
 from ci_gpu.settings.declarations import resolve_settings
 from ci_gpu.sidecar.client import stop_sampler
@@ -32,11 +32,11 @@ class FinishedJob:
         self.latest_segment = segments[-1]
         self.directory = self.latest_segment.directory
         self._shares_directory = len(segments) < len(segment_paths(self.directory))
-        self.against: Against | None = None
+        self.against: BaselineComparison | None = None
         self._report_before_comparing: Report | None = None
         self.report = build_report(segments, call.settings, series=True, compare=self._compare)
 
-    def _compare(self, own_report: Report) -> Against:
+    def _compare(self, own_report: Report) -> BaselineComparison:
         assert self._store, "only a job with a baseline is compared"
         self._report_before_comparing = own_report
         self.against = self._store.compare([own_report])
@@ -61,7 +61,7 @@ class FinishedJob:
         """Whether the job's page gets a summary, by the setting `annotate`."""
         when = self._call.settings.annotate
         if when == "problems":
-            return wording.has_problem(self.report) or budget.has_failed
+            return has_problem(self.report) or budget.has_failed
         return when == "always"
 
     def publish(self, budget: BudgetResult) -> str:
@@ -84,7 +84,7 @@ class FinishedJob:
         if not report.devices:
             # The start does not wait for a slow driver or for a container, so it may not have known.
             is_told = has_reached(self.latest_segment, "warned-at-start")
-            return None if is_told else wording.nothing_sampled(report)
+            return None if is_told else nothing_sampled(report)
         if fault := comparison_fault(self.against):
             return fault
         if report.delivery.is_owing:

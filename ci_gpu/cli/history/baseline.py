@@ -3,7 +3,7 @@
 import argparse
 
 from ci_gpu.baseline.add import Candidate, add, refusals
-from ci_gpu.baseline.file import changing
+from ci_gpu.baseline.storage.file import changing
 from ci_gpu.command.definition import command
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.fleet.collect import each_report

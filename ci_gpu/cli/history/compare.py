@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from ci_gpu.baseline.comparing.compare import compare_with_baseline, compare_with_run
-from ci_gpu.baseline.file import is_baseline, read_baseline
+from ci_gpu.baseline.storage.file import is_baseline, read_baseline
 from ci_gpu.cli.output.answers import answer_json, gate, say_answer
 from ci_gpu.cli.output.pages import add_page_arguments, prepare_stdout, print_page
 from ci_gpu.command.arguments import argument_type

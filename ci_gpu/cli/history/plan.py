@@ -2,8 +2,8 @@
 
 import argparse
 
-from ci_gpu.baseline.comparison import NO_NAME
-from ci_gpu.baseline.file import Baseline, read_baseline
+from ci_gpu.baseline.comparing.comparison import NO_NAME
+from ci_gpu.baseline.storage.file import Baseline, read_baseline
 from ci_gpu.cli.output.pages import add_page_arguments, prepare_stdout, print_page
 from ci_gpu.command.arguments import COUNT, add_json_argument
 from ci_gpu.command.definition import command

@@ -7,9 +7,9 @@ import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ci_gpu.baseline.file import Missing, read_baseline
 from ci_gpu.baseline.history import Shard
 from ci_gpu.baseline.identity import kind_of
+from ci_gpu.baseline.storage.file import MissingBaseline, read_baseline
 from ci_gpu.model.devices import Device
 from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.model.records import Devices, MemoryReads, Processes, Record, RunStart, Sample
@@ -164,7 +164,7 @@ class Publisher:
         job = self._run.job
         try:
             return read_baseline(self._baseline).shards(job.key or job.name or "", self._kind)
-        except Missing:
+        except MissingBaseline:
             return []
         except UserError as error:
             self._warn(f"tests run one at a time: {error}")

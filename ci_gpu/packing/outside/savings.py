@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from ci_gpu.baseline.expectations import Expectation, expectations
-from ci_gpu.baseline.file import read_baseline
 from ci_gpu.baseline.history import Shard
 from ci_gpu.baseline.identity import device_kind, job_key
+from ci_gpu.baseline.storage.file import read_baseline
 from ci_gpu.inprocess.ids import stable_key
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.units import NS_PER_S

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from ci_gpu.devices.common.stand_by import MetricsByDevice, StandBy
 from ci_gpu.devices.common.tools import short_waits_s
 from ci_gpu.devices.source import MetricValues, Source
-from ci_gpu.devices.stand_by import Answer, StandBy
 from ci_gpu.model.devices import Device
 from ci_gpu.settings import timeouts
 
@@ -81,7 +81,9 @@ class FillIn:
         """A lost device has no figures, and a sleeping one must not be woken."""
         return values["status"] != "lost" and not self._source.is_asleep(self._devices[values["uuid"]])
 
-    def _ask(self, stand_by: StandBy, missing: _MissingMetrics, wait_s: float | None) -> Answer | None:
+    def _ask(
+        self, stand_by: StandBy, missing: _MissingMetrics, wait_s: float | None
+    ) -> MetricsByDevice | None:
         """Returns a stand-by's answer, or None if it has none yet."""
         self._source.host.working_on("")
         if wait_s is None:

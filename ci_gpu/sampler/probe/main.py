@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from ci_gpu.devices.common.lock_budget import LockBudget
+from ci_gpu.devices.common.scope import narrow, unmatched_places
+from ci_gpu.devices.common.stand_by import StandBy, make_stand_bys
 from ci_gpu.devices.host import Host
-from ci_gpu.devices.scope import narrow, unmatched_places
 from ci_gpu.devices.source import Absent, DevicesChanged, Source, SourceError
-from ci_gpu.devices.stand_by import StandBy, stand_bys
 from ci_gpu.model.devices import Device, is_mask
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.sampler.heartbeat import Heartbeat
@@ -126,7 +126,7 @@ class Probe:
             for place in unmatched_places(plan.named_devices, found):
                 host.warn(f"entry {place} of CI_GPU_DEVICES (--devices) matches no single device")
         ownership = Ownership(plan.hints, plan.container, host.environ, source.pids_are_local())
-        self._stand_bys = stand_bys(self._sources_after(name, vendor.SOURCES), devices, host)
+        self._stand_bys = make_stand_bys(self._sources_after(name, vendor.SOURCES), devices, host)
         watches_mask = is_mask(narrowed_by) and self._watch_mask(source, found, devices, ownership)
         poller = Poller(source, devices, ownership, self._channel, self._stand_bys, self._mask_watch)
         return poller, Opened((), name, poller.prepare(), narrowed_by, watches_mask)

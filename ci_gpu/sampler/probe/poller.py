@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from ci_gpu.devices.common.stand_by import StandBy
 from ci_gpu.devices.source import MetricValues, Source
-from ci_gpu.devices.stand_by import StandBy
 from ci_gpu.model.devices import Device, Health
 from ci_gpu.model.metrics import Reading
 from ci_gpu.model.records import GapReason, Sample

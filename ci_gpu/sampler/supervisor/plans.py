@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ci_gpu.devices.pci_bus import vendors_without_cards
+from ci_gpu.devices.common.pci_bus import vendors_without_cards
 from ci_gpu.devices.vendors import VENDORS, known_sources
 from ci_gpu.model.errors import Warn
 from ci_gpu.sampler.protocol import OwnershipHints, ProbePlan

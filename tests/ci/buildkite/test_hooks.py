@@ -6,9 +6,9 @@ import pytest
 from ci_gpu.ci.buildkite.hooks.plugin_options import option_variables
 from ci_gpu.model.records import End, Sample
 from ci_gpu.model.units import GIB
+from tests.ci.buildkite.agent import Job
 from tests.ci.podman import write_tool
 from tests.ci.sidecars import exposed, follow, sidecars
-from tests.integrations.agent import Job
 from tests.support.program import ROOT, wait_for
 from tests.support.receiver import Receiver
 

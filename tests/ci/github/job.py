@@ -4,9 +4,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.ci.github.runner import assignments
 from tests.ci.in_process import ci_gpu, record_job
 from tests.ci.jobs import GITHUB
-from tests.integrations.runner import _assignments
 
 
 class HookResult(NamedTuple):
@@ -43,6 +43,6 @@ class InProcessJob:
         paths = {name: str(file) for name, file in files.items()}
         status, log, warnings = ci_gpu(command_line, self.env | options | paths)
         variables, outputs, summary = (file.read_text() for file in files.values())
-        self.env |= _assignments(variables)
+        self.env |= assignments(variables)
         assert "signed-secret" not in log + warnings + summary
-        return HookResult(status, log, warnings, _assignments(outputs), summary)
+        return HookResult(status, log, warnings, assignments(outputs), summary)

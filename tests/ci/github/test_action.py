@@ -10,10 +10,10 @@ import yaml
 
 from ci_gpu.model.records import End
 from ci_gpu.model.units import GIB
+from tests.ci.github.runner import Runner
+from tests.ci.launcher.checkout import copy_checkout
 from tests.ci.podman import write_tool
 from tests.ci.sidecars import exposed, follow, sidecars
-from tests.integrations.checkout import copy_checkout
-from tests.integrations.runner import Runner
 from tests.support.program import ROOT, need_program, wait_for
 
 

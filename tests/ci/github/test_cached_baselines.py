@@ -8,12 +8,12 @@ from itertools import count
 
 import pytest
 
-from ci_gpu.baseline.file import Baseline
+from ci_gpu.baseline.storage.file import Baseline
 from ci_gpu.settings import timeouts
 from tests.baseline import runs
 from tests.ci.github.cache_service import MAIN, CacheService
 from tests.ci.github.job import InProcessJob
-from tests.integrations.runner import Runner
+from tests.ci.github.runner import Runner
 from tests.support.program import ROOT, need_program
 
 PULL = "refs/pull/7/merge"

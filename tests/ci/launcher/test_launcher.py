@@ -10,10 +10,10 @@ import pytest
 
 from ci_gpu.devices.vendors import TPU_PCI_IDS
 from ci_gpu.settings.declarations import SETTINGS
+from tests.ci.launcher.checkout import copy_checkout
 from tests.ci.podman import write_tool
-from tests.devices.platforms.tpu_host import add_chips, add_function
-from tests.devices.vendors.layouts import CARDS
-from tests.integrations.checkout import copy_checkout
+from tests.devices.stand_ins.layouts import CARDS
+from tests.devices.tpu.tpu_host import add_chips, add_function
 from tests.support.program import need_program, wait_for
 
 NO_PYTHON = {"CI_GPU_PYTHON": "false"}

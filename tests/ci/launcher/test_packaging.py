@@ -10,7 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.integrations.checkout import copy_checkout, index_settings
+from tests.ci.launcher.checkout import copy_checkout, index_settings
 from tests.support.program import ROOT, need_program
 
 

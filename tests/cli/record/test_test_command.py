@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from ci_gpu.model.units import GIB
-from tests.integrations.test_options_and_docs import examples
+from tests.ci.test_options_and_docs import examples
 from tests.support.program import need_program
 
 # Each waits for the others, so that they all have their memory at once.

@@ -9,9 +9,9 @@ from ci_gpu.devices.amd.amd_smi import parse_metric
 from ci_gpu.devices.common import sysfs
 from ci_gpu.devices.source import Absent, SourceError
 from ci_gpu.model.devices import Container, Process
-from tests.devices.vendors import layouts, trees
-from tests.devices.vendors.layouts import CARDS, HELD_MIB, MIB
-from tests.devices.vendors.machine import HYGON, ROCM_SMI, figures_of, read_all
+from tests.devices.stand_ins import layouts, trees
+from tests.devices.stand_ins.layouts import CARDS, HELD_MIB, MIB
+from tests.devices.stand_ins.machine import HYGON, ROCM_SMI, figures_of, read_all
 from tests.support.sources import (
     read_faults,
     read_inventory,

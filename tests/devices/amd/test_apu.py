@@ -6,9 +6,9 @@ import pytest
 
 from ci_gpu.model.devices import Process
 from ci_gpu.model.units import GIB
-from tests.devices.vendors import layouts, trees
-from tests.devices.vendors.layouts import CARDS, HELD_MIB, MIB
-from tests.devices.vendors.machine import HYGON, ROCM_SMI, read_all
+from tests.devices.stand_ins import layouts, trees
+from tests.devices.stand_ins.layouts import CARDS, HELD_MIB, MIB
+from tests.devices.stand_ins.machine import HYGON, ROCM_SMI, read_all
 from tests.support.sources import read_memory, read_processes
 
 SOURCES = ("amdsmi", "amd-sysfs", "amd-smi", "rocm-smi")

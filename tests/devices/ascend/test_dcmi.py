@@ -1,6 +1,6 @@
 from tests.devices.common.test_libraries import UNSUPPORTED_IN_DCMI
-from tests.devices.vendors.layouts import CARDS, MIB
-from tests.devices.vendors.machine import figures_of
+from tests.devices.stand_ins.layouts import CARDS, MIB
+from tests.devices.stand_ins.machine import figures_of
 from tests.support.sources import (
     read_inventory,
     read_whole,

@@ -5,8 +5,8 @@ import pytest
 from ci_gpu.devices.ascend import npu_smi
 from ci_gpu.devices.common.rows import UnknownLayout
 from tests.devices.common.test_parsers import read
-from tests.devices.vendors import layouts
-from tests.devices.vendors.layouts import CARDS, MIB
+from tests.devices.stand_ins import layouts
+from tests.devices.stand_ins.layouts import CARDS, MIB
 from tests.support.program import wait_for
 from tests.support.sources import (
     read_inventory,

@@ -1,9 +1,9 @@
 import pytest
 
 from ci_gpu.devices.source import Absent, SourceError
-from tests.devices.vendors.layouts import CARDS, MIB
-from tests.devices.vendors.libraries import LIBRARY
-from tests.devices.vendors.machine import figures_of
+from tests.devices.stand_ins.layouts import CARDS, MIB
+from tests.devices.stand_ins.libraries import LIBRARY
+from tests.devices.stand_ins.machine import figures_of
 from tests.support.sources import (
     read_faults,
     read_whole,

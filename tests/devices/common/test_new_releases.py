@@ -3,8 +3,8 @@
 import pytest
 
 from tests.devices.common.test_parsers import PARSERS, read
-from tests.devices.vendors import layouts
-from tests.devices.vendors.layouts import CARDS, DOUBLE_RULE, RULE
+from tests.devices.stand_ins import layouts
+from tests.devices.stand_ins.layouts import CARDS, DOUBLE_RULE, RULE
 
 TABLES = (layouts.npu_smi, layouts.hl_smi, layouts.ixsmi, layouts.cnmon, layouts.mx_smi, layouts.gmi_table)
 OTHER_TABLE = "\n".join(

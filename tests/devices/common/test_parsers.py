@@ -17,9 +17,9 @@ from ci_gpu.devices.intel.dump import DumpParser
 from ci_gpu.devices.mthreads import gmi
 from ci_gpu.devices.source import Absent
 from ci_gpu.model.devices import Process
-from tests.devices.vendors import layouts
-from tests.devices.vendors.layouts import CARDS, HELD_MIB, MIB
-from tests.devices.vendors.machine import figures_of
+from tests.devices.stand_ins import layouts
+from tests.devices.stand_ins.layouts import CARDS, HELD_MIB, MIB
+from tests.devices.stand_ins.machine import figures_of
 
 
 def parse_dump(text):

@@ -9,9 +9,9 @@ import pytest
 from ci_gpu.devices.common import polled_source
 from ci_gpu.devices.common.tools import LineStream, ToolCall, ToolTimeout, run_tool
 from ci_gpu.devices.source import Absent, DevicesChanged, SourceError
-from tests.devices.vendors import layouts
-from tests.devices.vendors.layouts import CARDS
-from tests.devices.vendors.machine import read_all
+from tests.devices.stand_ins import layouts
+from tests.devices.stand_ins.layouts import CARDS
+from tests.devices.stand_ins.machine import read_all
 from tests.support.program import TIMEOUT_S, command_line, wait_for
 from tests.support.replay import HANG
 from tests.support.sources import (

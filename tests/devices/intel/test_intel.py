@@ -6,9 +6,9 @@ import pytest
 
 from ci_gpu.devices.source import SourceError
 from ci_gpu.model.devices import Container
-from tests.devices.vendors import layouts
-from tests.devices.vendors.layouts import CARDS, MIB
-from tests.devices.vendors.machine import figures_of, read_all
+from tests.devices.stand_ins import layouts
+from tests.devices.stand_ins.layouts import CARDS, MIB
+from tests.devices.stand_ins.machine import figures_of, read_all
 from tests.support.program import Program, command_line, wait_for
 from tests.support.replay import replay
 from tests.support.sources import (

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from ci_gpu.devices.source import SourceError
-from tests.devices.vendors.layouts import CARDS
-from tests.devices.vendors.machine import figures_of, read_all
+from tests.devices.stand_ins.layouts import CARDS
+from tests.devices.stand_ins.machine import figures_of, read_all
 from tests.support.program import Program
 from tests.support.replay import replay
 

@@ -23,7 +23,7 @@ from tests.devices.nvidia.jetson_host import (
     ZONE,
     board_files,
 )
-from tests.devices.vendors.layouts import CARDS
+from tests.devices.stand_ins.layouts import CARDS
 from tests.support.sources import read_inventory, read_whole
 
 GIB = 1 << 30

@@ -2,8 +2,8 @@
 
 import pytest
 
+from ci_gpu.devices.common.scope import narrow
 from ci_gpu.devices.nvidia import select
-from ci_gpu.devices.scope import narrow
 from ci_gpu.model.devices import Container
 
 MASK = "CUDA_VISIBLE_DEVICES"

@@ -12,7 +12,7 @@ from ci_gpu.devices.tpu.source import parse_ports
 from ci_gpu.devices.vendors import TPU_PCI_IDS, VENDORS_BY_NAME
 from ci_gpu.model.devices import Container, Process
 from ci_gpu.model.records import Fault, Sample
-from tests.devices.platforms.tpu_host import (
+from tests.devices.tpu.tpu_host import (
     DUTY,
     PORTS,
     SPARSE_IDS,

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.integrations.agent import Job
-from tests.integrations.runner import Runner
+from tests.ci.buildkite.agent import Job
+from tests.ci.github.runner import Runner
 from tests.packing.suite import PYTEST, pack, write
 from tests.support.program import ROOT
 

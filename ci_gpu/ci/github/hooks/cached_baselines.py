@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ci_gpu.baseline.add import Candidate, add
-from ci_gpu.baseline.file import FORMAT, KIND, PROBLEM_ENDING, Baseline
 from ci_gpu.baseline.identity import job_key
-from ci_gpu.baseline.summary import Against
+from ci_gpu.baseline.storage.file import FORMAT, KIND, PROBLEM_ENDING, Baseline
+from ci_gpu.baseline.summary import BaselineComparison
 from ci_gpu.ci.github.hooks.cache_client import GithubCache
 from ci_gpu.ci.github.hooks.runner import RESTORED_ENDING
 from ci_gpu.ci.identity import identify_job
@@ -51,7 +51,7 @@ class CachedBaselines:
             problem_note.write_text(f"{CANNOT_RESTORE}: {error}", errors="replace")
             raise
 
-    def compare(self, reports: Sequence[Report], *, is_whole_build: bool = False) -> Against:
+    def compare(self, reports: Sequence[Report], *, is_whole_build: bool = False) -> BaselineComparison:
         """Compares with the restored file. Without one it asks again: only the cache can say it has none."""
         key = job_key(reports[0]) if is_whole_build else self.own_key
         path = self.restored_path(key)
@@ -59,7 +59,7 @@ class CachedBaselines:
             if is_whole_build or not os.path.exists(path):
                 self.restore(key)
         except (UserError, OSError) as error:
-            return Against(None, f"{CANNOT_RESTORE}: {error}")
+            return BaselineComparison(None, f"{CANNOT_RESTORE}: {error}")
         return BaselineFile(path).compare(reports, is_whole_build=is_whole_build)
 
     def add(self, key: str, runs: Sequence[Candidate]) -> int:

@@ -30,7 +30,7 @@ _END_BYTES = 256  # a baseline names its kind this close to its start or its end
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error, WrongType)
 
 
-class Missing(UserError):
+class MissingBaseline(UserError):
     """There is no baseline yet."""
 
 
@@ -106,7 +106,7 @@ def read_baseline(path: str) -> Baseline:
     except FileNotFoundError:
         with suppress(OSError), open(path + PROBLEM_ENDING, errors="replace") as note:
             raise UserError(note.read(_MAX_PROBLEM_CHARACTERS)) from None
-        raise Missing(f"there is no baseline at {path} yet") from None
+        raise MissingBaseline(f"there is no baseline at {path} yet") from None
     except OSError as error:
         raise UserError(f"cannot read the baseline {path}: {error.strerror}") from None
 
@@ -123,7 +123,7 @@ def changing(path: str) -> Iterator[Baseline]:
         with locked(f"{path}.lock"):
             try:
                 baseline = read_baseline(path)
-            except Missing:
+            except MissingBaseline:
                 baseline = Baseline(path)
             digest_before = hashlib.sha256(baseline.to_bytes()).digest()
             yield baseline

@@ -1,6 +1,6 @@
 """The sysfs of made-up AMD and Hygon hosts."""
 
-from tests.devices.vendors.layouts import HELD_MIB, MIB
+from tests.devices.stand_ins.layouts import HELD_MIB, MIB
 
 
 def card_files(card, pci_vendor=0x1002):

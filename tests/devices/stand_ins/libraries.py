@@ -6,7 +6,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from tests.devices.vendors.layouts import HELD_MIB
+from tests.devices.stand_ins.layouts import HELD_MIB
 from tests.support.program import need_program
 from tests.support.replay import write_tree
 

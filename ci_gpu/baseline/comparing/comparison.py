@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from ci_gpu.baseline.change import Change
+from ci_gpu.baseline.comparing.change import Change
 from ci_gpu.baseline.skipped import SKIPPED
 from ci_gpu.report.types import Report
 

@@ -65,15 +65,15 @@ class Runner:
             timeout=TIMEOUT_S,
         )
         variables, outputs, paths, state, summary = (file.read_text() for file in files.values())
-        self.env |= _assignments(variables)
+        self.env |= assignments(variables)
         self.env["PATH"] = ":".join([*paths.splitlines(), self.env["PATH"]])
-        post_env = env | {f"STATE_{name}": value for name, value in _assignments(state).items()}
+        post_env = env | {f"STATE_{name}": value for name, value in assignments(state).items()}
         return Step(
-            done.returncode, done.stdout, _commands(done.stdout), _assignments(outputs), summary, post_env
+            done.returncode, done.stdout, _commands(done.stdout), assignments(outputs), summary, post_env
         )
 
 
-def _assignments(text):
+def assignments(text):
     blocks = re.findall(r"(?ms)^([\w-]+)(?:=([^\n]*)|<<(\w+)\n(.*?)\n\3)$", text)
     return {name: line or block for name, line, _, block in blocks}
 

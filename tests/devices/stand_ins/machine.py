@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ci_gpu.devices.amd.rocm_tool import SHOW_METRICS
-from ci_gpu.devices.scope import narrow
+from ci_gpu.devices.common.scope import narrow
 from ci_gpu.model.devices import Process
 from tests.devices.neuron import neuron_host
 from tests.devices.nvidia import jetson_host
-from tests.devices.platforms import tpu_host
-from tests.devices.vendors import layouts, libraries, trees
-from tests.devices.vendors.layouts import CARDS, HELD_MIB, MIB
+from tests.devices.stand_ins import layouts, libraries, trees
+from tests.devices.stand_ins.layouts import CARDS, HELD_MIB, MIB
+from tests.devices.tpu import tpu_host
 from tests.support.nvidia import Nvidia
 from tests.support.program import wait_for
 from tests.support.replay import Tool, write_tree

@@ -12,7 +12,7 @@ from ci_gpu.devices.source import MetricValues, Source
 from ci_gpu.model.devices import Device
 from ci_gpu.model.metrics import Reading
 
-Answer = dict[str, MetricValues]  # by the UUID that the source in use gives the device
+MetricsByDevice = dict[str, MetricValues]  # by the UUID that the source in use gives the device
 
 _SPARE_S = 0.1
 
@@ -33,7 +33,7 @@ class StandBy(ABC):
         self._has_failed = False
 
     @abstractmethod
-    def read(self, uuids: Collection[str], wait_s: float) -> Answer | None:
+    def read(self, uuids: Collection[str], wait_s: float) -> MetricsByDevice | None:
         """Returns these devices' metrics, or None while there is no new answer."""
 
     def forget(self) -> None:  # noqa: B027 - only a tool has an answer in hand
@@ -44,7 +44,7 @@ class StandBy(ABC):
         with contextlib.suppress(Exception):
             self._source.close()
 
-    def _ask(self, uuids: Collection[str]) -> Answer | None:
+    def _ask(self, uuids: Collection[str]) -> MetricsByDevice | None:
         """Reads the devices, opening the source if need be. After a failure, every answer is empty."""
         if not self._has_failed:
             try:
@@ -55,9 +55,11 @@ class StandBy(ABC):
                 self._has_failed = True
         return {uuid: {} for uuid in uuids}
 
-    def _read_counterparts(self, uuids: Collection[str], counterparts: Mapping[str, Device]) -> Answer | None:
+    def _read_counterparts(
+        self, uuids: Collection[str], counterparts: Mapping[str, Device]
+    ) -> MetricsByDevice | None:
         """Reads this source's own device for each UUID. One that has no counterpart gets no metrics."""
-        answer: Answer = {uuid: {} for uuid in uuids if uuid not in counterparts}
+        answer: MetricsByDevice = {uuid: {} for uuid in uuids if uuid not in counterparts}
         job_uuids = {counterparts[uuid].uuid: uuid for uuid in uuids if uuid in counterparts}
         if job_uuids:
             for reading in self._source.read([counterparts[uuid] for uuid in job_uuids.values()]):
@@ -81,7 +83,7 @@ class FileStandBy(StandBy):
 
     is_costly = False
 
-    def read(self, uuids: Collection[str], wait_s: float) -> Answer | None:
+    def read(self, uuids: Collection[str], wait_s: float) -> MetricsByDevice | None:
         """Reads the files at once."""
         return self._ask(uuids)
 
@@ -96,12 +98,12 @@ class ToolStandBy(StandBy):
 
     def __init__(self, name: str, source: Source, devices: Sequence[Device]) -> None:
         super().__init__(name, source, devices)
-        self._answer: Answer | None = None
+        self._answer: MetricsByDevice | None = None
         self._run: threading.Thread | None = None
         self._duration_s = 0.0
         self._is_closed = threading.Event()
 
-    def read(self, uuids: Collection[str], wait_s: float) -> Answer | None:
+    def read(self, uuids: Collection[str], wait_s: float) -> MetricsByDevice | None:
         """Returns the latest run's answer, which is used only once.
 
         With no `wait_s`, it also plans the next run, timed to end just before the next tick.
@@ -149,7 +151,7 @@ class ToolStandBy(StandBy):
             super().close()
 
 
-def stand_bys(
+def make_stand_bys(
     sources: Mapping[str, Callable[[Host], Source]], devices: Sequence[Device], host: Host
 ) -> list[StandBy]:
     """Makes a stand-by of each of the sources that can fill in metrics for the job's devices."""
