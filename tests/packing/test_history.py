@@ -82,8 +82,17 @@ def test_a_build_between_two_suites_is_no_time_of_packing():
     assert packing_report(summarize(job.end().records), None).duration_ns == 12 * NS_PER_S
 
 
-def on_main(name, start_s, worker=0, **keys):
-    return needs(name, 1, duration_s=10, start_s=start_s, worker=worker, **keys)
+def test_a_test_counts_once_for_each_pytest_that_runs_it_and_not_for_each_attempt():
+    job = Recording().samples([50] * 10, 1)
+    attempts = [("100:1", "beside", "rerun"), ("100:1", "again", "passed"), ("101:1", "beside", "passed")]
+    for number, (process, packing, outcome) in enumerate(attempts):
+        job.mark(1 + 2 * number, "test_start", "a", process=process, packing=packing)
+        job.mark(2 + 2 * number, "test_end", "a", process=process, outcome=outcome)
+    assert packing_report(summarize(job.end().records), None).test_count == 2
+
+
+def on_main(name, start_s, worker=0, duration_s=10, **keys):
+    return needs(name, 1, duration_s=duration_s, start_s=start_s, worker=worker, **keys)
 
 
 @pytest.mark.parametrize(
@@ -92,22 +101,27 @@ def on_main(name, start_s, worker=0, **keys):
         (
             [on_main("a", 1), on_main("b", 12)],
             {},
-            ": 12.0s less than the 20.0s that they take in a row on main.",
+            ": 6.0s less than the 20.0s that they take in a row on main.",
         ),
-        ([on_main("a", 1)], {}, ": at least 2.0s less than in a row on main."),
+        ([on_main("a", 1)], {}, "."),
+        (
+            [on_main("a", 1, duration_s=15), on_main("b", 20, duration_s=15)],
+            {},
+            ": at least 8.0s less than in a row on main.",
+        ),
         ([on_main("a", 1), on_main("b", 2, worker=1)], {}, "."),
         ([on_main("a", 1), on_main("b", 12, worker=1)], {"packing": PACKING}, "."),
     ],
-    ids=["in a row", "one is new", "side by side", "packed workers that took turns"],
+    ids=["in a row", "one is new", "both have got quicker", "side by side", "packed workers that took turns"],
 )
 def test_time_saved_counts_the_workers_start_and_only_times_measured_in_a_row(program, tests, keys, claim):
-    job = Recording().samples([50] * 10, 1).mark(1, "workers_start", "")
+    job = Recording().samples([50] * 16, 1).mark(1, "workers_start", "")
     for pid, name in enumerate("ab", 100):
         job.mark(4, "test_start", name, process=f"{pid}:1", packing="beside")
     for pid, name in enumerate("ab", 100):
-        job.mark(9, "test_end", name, process=f"{pid}:1", outcome="passed")
+        job.mark(15, "test_end", name, process=f"{pid}:1", outcome="passed")
     report = summarize(job.end().records)
     devices = [device(name=report.devices[0].name)]
     learn(program, run(*tests, key=job_key(report), devices=devices, **keys))
     packing = packing_report(report, str(program.cwd / "baseline.json"))
-    assert packing_wording.lines(packing) == [f"Packing ran 2 tests in 8.0s{claim}"]
+    assert packing_wording.lines(packing) == [f"Packing ran 2 tests in 14.0s{claim}"]

@@ -1,6 +1,6 @@
 """Sums up what packing did for a run, and how much time it saved against the baseline's run in a row."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from ci_gpu.baseline.expectations import Expectation, expectations
 from ci_gpu.baseline.history import Shard
@@ -13,30 +13,32 @@ from ci_gpu.report.types import OutgrownReport, PackingReport, Report, TestRepor
 from ci_gpu.settings.thresholds import HEADROOM_SHARE, MEMORY_NOISE_BYTES
 
 _MOST_LISTED = 100
+_LEAST_SHARE_OF_MAINS_TIME = 0.9  # tests that take less have got quicker, which is not packing's doing
 
 
 def packing_report(report: Report, baseline_path: str | None) -> PackingReport:
     """Sums up a run's packed tests."""
-    last_attempts: dict[str, TestReport] = {}
+    last_attempts: dict[tuple[int | None, str], TestReport] = {}  # by worker and id
     passed_only_alone = []
     outgrown: dict[str, OutgrownReport] = {}
     for test in report.tests:
         if not test.packing:
             continue
-        if _has_passed_only_alone(test, last_attempts.get(test.id)):
+        key = (test.worker, test.id)  # a job may run the same test under several settings
+        if _has_passed_only_alone(test, last_attempts.get(key)):
             passed_only_alone.append(test.id)
-        last_attempts[test.id] = test
+        last_attempts[key] = test
         if growth := _growth_past_booking(test):
             outgrown[test.id] = growth
     most_outgrown = sorted(outgrown.values(), key=lambda test: test.booked_bytes - test.need_bytes)
-    times_ns = _times_in_a_row_ns(last_attempts.values(), _expectations(report, baseline_path))
-    known_ns = [time_ns for time_ns in times_ns if time_ns is not None]
+    tests = list(last_attempts.values())
+    in_a_row_ns, is_estimate = _total_in_a_row_ns(tests, _expectations(report, baseline_path))
     return PackingReport(
-        test_count=len(last_attempts),
-        alone_count=sum(test.packing == "alone" for test in last_attempts.values()),
+        test_count=len(tests),
+        alone_count=sum(test.packing == "alone" for test in tests),
         duration_ns=_duration_ns(report),
-        in_a_row_ns=sum(known_ns) if known_ns else None,
-        is_estimate=not known_ns or None in times_ns,
+        in_a_row_ns=in_a_row_ns,
+        is_estimate=is_estimate,
         passed_only_alone=tuple(passed_only_alone[:_MOST_LISTED]),
         passed_only_alone_count=len(passed_only_alone),
         outgrown=tuple(most_outgrown[:_MOST_LISTED]),
@@ -105,10 +107,25 @@ def _duration_ns(report: Report) -> int:
     return total_ns
 
 
-def _times_in_a_row_ns(tests: Iterable[TestReport], expected: dict[str, Expectation]) -> Sequence[int | None]:
-    """How long each test that was not skipped takes in a row, by the baseline. None where that is unknown."""
+def _total_in_a_row_ns(
+    tests: Sequence[TestReport], expected: dict[str, Expectation]
+) -> tuple[int | None, bool]:
+    """How long the tests take in a row, if the baseline has timed any so, and whether that is too low."""
     ran = [test for test in tests if test.outcome != "skipped"]
-    return [_time_in_a_row_ns(test, expected.get(stable_key(test.id))) for test in ran]
+    timed_count = 0
+    on_main_ns = 0
+    here_ns = 0
+    for test in ran:
+        time_ns = _time_in_a_row_ns(test, expected.get(stable_key(test.id)))
+        if time_ns is not None:
+            timed_count += 1
+            on_main_ns += time_ns
+            here_ns += test.end_ns - test.start_ns
+    if not timed_count:
+        return None, True
+    if here_ns < on_main_ns * _LEAST_SHARE_OF_MAINS_TIME:
+        return here_ns, True
+    return on_main_ns, timed_count < len(ran)
 
 
 def _time_in_a_row_ns(test: TestReport, expected: Expectation | None) -> int | None:

@@ -34,7 +34,7 @@ def _time_sentence(packing: PackingReport) -> str:
         return f"{packed}."
     saved_ns = packing.in_a_row_ns - packing.duration_ns
     difference = format_duration_ns(abs(saved_ns))
-    if packing.is_estimate:  # some tests have no time in a row, so only a saving is certain
+    if packing.is_estimate:  # the time in a row is a lower bound, so only a saving is certain
         if saved_ns <= 0:
             return f"{packed}."
         return f"{packed}: at least {difference} less than in a row on main."
