@@ -233,9 +233,12 @@ def _are_siblings(item: pytest.Item, next_item: pytest.Item | None) -> bool:
 
 
 def _is_skip_of_whole_test(report: pytest.TestReport) -> bool:
-    """pytest also calls a report skipped if it is of an expected failure, or of a skipped subtest."""
+    """Whether the test was skipped, or was called an expected failure without being run.
+
+    pytest also calls a report skipped if it is of an expected failure, or of a skipped subtest.
+    """
     if hasattr(report, "wasxfail"):
-        return False
+        return report.when == "setup"
     is_of_subtest = hasattr(report, "context")
     return report.skipped and not is_of_subtest
 

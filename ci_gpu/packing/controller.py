@@ -74,7 +74,7 @@ class Controller:
         channel.setcallback(worker.receive_tests)
         worker.channel = channel
         rotation = 0 if self._suite_spreads_itself else worker.first_position
-        node.workerinput[WORKER_INPUT] = (channel, rotation)
+        node.workerinput[WORKER_INPUT] = (channel, rotation, self._config.getoption("dist"))
 
     def pytest_xdist_make_scheduler(self) -> PackScheduling:
         """Gives xdist packing's scheduler in the place of its own."""

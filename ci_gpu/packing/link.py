@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, NamedTuple, Optional, Sequence, Tuple
 import pytest
 
 from .feed import ExpectedUsage
+from .shared_fixtures import scopes_of
 
 if TYPE_CHECKING:
     from execnet import Channel
 
 WORKER_INPUT = "ci_gpu_link"  # the key in xdist's `workerinput` that has the fields of a `WorkerLink`
 
-SentTest = Tuple[Tuple[Optional[Sequence[int]], float, bool], str]
+SentTest = Tuple[Tuple[Optional[Sequence[int]], float, bool], str, Tuple[str, ...]]
 """A `CollectedTest` as plain values, which is all that execnet sends."""
 
 
@@ -26,6 +27,7 @@ class CollectedTest(NamedTuple):
 
     expected: ExpectedUsage
     xdist_group: str = ""
+    scopes: tuple[str, ...] = ()  # of its shared fixtures, as `scopes_of` names them
 
     @classmethod
     def from_item(cls, item: pytest.Item, expected: ExpectedUsage) -> CollectedTest:
@@ -34,13 +36,13 @@ class CollectedTest(NamedTuple):
         for marker in item.iter_markers("xdist_group"):
             name = marker.args[0] if marker.args else marker.kwargs.get("name", "default")
             names.add(str(name))
-        return cls(expected, "_".join(sorted(names)))
+        return cls(expected, "_".join(sorted(names)), scopes_of(item))
 
     @classmethod
     def from_sent(cls, sent: SentTest) -> CollectedTest:
         """Rebuilds a test that `WorkerLink.send` has sent."""
-        fields, xdist_group = sent
-        return cls(ExpectedUsage(*fields), xdist_group)
+        fields, xdist_group, scopes = sent
+        return cls(ExpectedUsage(*fields), xdist_group, scopes)
 
 
 class WorkerLink(NamedTuple):
@@ -48,6 +50,7 @@ class WorkerLink(NamedTuple):
 
     channel: Channel
     rotation: int  # the position among the job's devices that the worker's mask puts first
+    dist: str  # xdist's `--dist`, which it hides from a worker
 
     @classmethod
     def take(cls, config: pytest.Config) -> WorkerLink | None:
@@ -57,7 +60,7 @@ class WorkerLink(NamedTuple):
 
     def send(self, tests: Sequence[CollectedTest]) -> None:
         """Sends the collected tests to the controller."""
-        self.channel.send([(tuple(test.expected), test.xdist_group) for test in tests])
+        self.channel.send([(tuple(test.expected), test.xdist_group, test.scopes) for test in tests])
 
 
 def worker_number(worker_id: str) -> int:

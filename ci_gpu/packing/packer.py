@@ -18,6 +18,8 @@ from .expected import expected_of
 from .feed import CONTEXT_BYTES, ExpectedUsage, await_history, read_history, spreads_itself
 from .held_memory import HeldMemoryTracker
 from .link import CollectedTest, WorkerLink, worker_number
+from .shared_fixtures import set_up_needs
+from .units import group_indexes
 from .wrappers import outer_wrapper
 
 _SHARED_FOR_NS = 100_000_000  # quick tests share a booking, since the ledger would take longer than they do
@@ -49,6 +51,7 @@ class Packer:
         self._memory = HeldMemoryTracker(marker.counters, marker.forking)
         self._judge = AttemptJudge(config, marker, self._booker.ran_concurrently)
         self._expected: dict[pytest.Item, ExpectedUsage] = {}
+        self._set_up_needs: dict[pytest.Item, Sequence[int]] = {}  # booked in place of these tests' own
         self._booked: ExpectedUsage | None = None  # for the test that made the present booking
         self._is_in_a_test = False
         self._pid: int = calls.getpid()
@@ -70,9 +73,9 @@ class Packer:
             self._expected = {item: expected_of(item, self._marker.namer, history) for item in session.items}
             self._history = {}  # it may be large
             if self._link:
-                self._link.send(
-                    [CollectedTest.from_item(item, self._expected[item]) for item in session.items]
-                )
+                self._share_collection(self._link, session.items)
+            elif not self._is_worker:
+                self._set_up_needs = set_up_needs(session.items, self._expected)
 
     @outer_wrapper
     def pytest_runtest_protocol(
@@ -84,7 +87,7 @@ class Packer:
         """
         if self._is_in_a_test or self._is_in_a_fork():
             return (yield)
-        expected = self._expected_here(item)
+        expected = self._on_own_device(self._expected.get(item, _UNKNOWN))
         self._book(item, expected)
         attempt = TestAttempt(item, is_final=self._booker.is_alone or self._uses_debugger)
         self._is_in_a_test = True
@@ -109,6 +112,16 @@ class Packer:
     def pytest_sessionfinish(self) -> None:
         """Ends the process's booking, however the session has ended."""
         self._release(will_stay=self._has_foreign_scheduler)
+
+    def _share_collection(self, link: WorkerLink, items: Sequence[pytest.Item]) -> None:
+        """Tells the controller of the tests, and finds what to book for the set-ups within each unit."""
+        tests = [CollectedTest.from_item(item, self._expected[item]) for item in items]
+        link.send(tests)
+        ids = [item.nodeid for item in items]
+        for indexes in group_indexes(range(len(items)), ids, tests, link.dist):
+            if len(indexes) > 1:
+                unit_items = [items[index] for index in indexes]
+                self._set_up_needs.update(set_up_needs(unit_items, self._expected))
 
     def _is_in_a_fork(self) -> bool:
         pid: int = calls.getpid()
@@ -136,8 +149,9 @@ class Packer:
         """Waits for a booking, unless the last test has left its own to this one."""
         try:
             if self._booked is None:
-                self._booker.book(expected, self._memory.held_memory(item))
-                self._booked = expected
+                to_book = self._to_book(item)
+                self._booker.book(to_book, self._memory.held_memory(item))
+                self._booked = to_book
             packing = "alone" if self._booker.is_alone else "beside"
             self._marker.note_booking(packing, expected.largest_need_bytes, self._first_uuid())
         except Exception:
@@ -157,7 +171,7 @@ class Packer:
         if self._has_foreign_scheduler:
             return False
         booked_bytes = self._booked.needs_bytes
-        expected = self._expected_here(nextitem)
+        expected = self._to_book(nextitem)
         if expected.needs_bytes is None:
             # The others wait once for a row of tests with no history, and not once for each.
             return booked_bytes is None
@@ -169,12 +183,15 @@ class Packer:
             return False
         return _is_just_enough(booked_bytes, expected.needs_bytes)
 
-    def _expected_here(self, item: pytest.Item) -> ExpectedUsage:
-        """What to expect of a test in this process.
-
-        Where the suite gives each worker a device, a need of one device is moved to that one.
-        """
+    def _to_book(self, item: pytest.Item) -> ExpectedUsage:
+        """What to book for a test. It may be more than the test needs, if it sets a shared fixture up."""
         expected = self._expected.get(item, _UNKNOWN)
+        if item in self._set_up_needs:
+            expected = expected._replace(needs_bytes=self._set_up_needs[item])
+        return self._on_own_device(expected)
+
+    def _on_own_device(self, expected: ExpectedUsage) -> ExpectedUsage:
+        """Moves a need of one device to this worker's, where the suite gives each worker a device."""
         if self._spreading_number is None or not self._booker.order:
             return expected
         if expected.needs_bytes is None or len(expected.needs_bytes) != 1:

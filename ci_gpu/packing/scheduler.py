@@ -235,7 +235,7 @@ class PackScheduling:
     def _send_units(self, node: WorkerController, units: Sequence[Unit]) -> None:
         indexes = [index for unit in units for index in unit.indexes]
         if indexes:
-            self._timetable.assign(node, len(indexes), sum(unit.duration_s for unit in units), _now_s())
+            self._timetable.assign(node, units, _now_s())
             self._send(node, indexes)
 
     def _send(self, node: WorkerController, indexes: list[int]) -> None:

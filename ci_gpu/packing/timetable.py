@@ -2,6 +2,10 @@
 
 xdist starts a test only once its worker has been sent the one after it, so each is chosen ahead of time. A
 wrong guess only makes a worker wait: the bookings decide when a test starts.
+
+A scope is a module, a class or a parameter whose tests share fixtures. A worker leaves one only when it has
+no unsent test, and so never sets those fixtures up twice. It enters one by its largest test, so that the rest
+will fit too beside what other workers' fixtures hold.
 """
 
 from __future__ import annotations
@@ -24,7 +28,14 @@ _SMALL_BYTES = 2 * CONTEXT_BYTES  # all sizes up to this are of one class
 _SIZE_STEP = 1.25  # each further class of size is this many times as large as the last
 _LENGTH_CLASSES_PER_DOUBLING = 4
 
-_SizeClass = Tuple[int, ...]  # a step of size for each device
+_Scopes = Tuple[str, ...]  # from the widest on
+
+
+class _Kind(NamedTuple):
+    """What the units of one queue have in common."""
+
+    scopes: _Scopes
+    size_class: tuple[int, ...]  # a step of size for each device
 
 
 @dataclass
@@ -56,9 +67,10 @@ class Timetable:
         """`room_bytes` is what other jobs leave of each device."""
         self._room_bytes = room_bytes
         self._worker_count = worker_count
-        self._unsent: dict[_SizeClass, deque[Unit]] = {}
+        self._unsent: dict[_Kind, deque[Unit]] = {}
         self._unsent_count = 0
         self._batches: dict[Hashable, deque[_SentBatch]] = {}  # by worker
+        self._scopes: dict[Hashable, _Scopes] = {}  # by worker: of the last unit that it was sent
 
     @property
     def has_unsent(self) -> bool:
@@ -68,7 +80,7 @@ class Timetable:
     def add(self, units: Iterable[Unit]) -> None:
         """Adds units to be sent. Among those of about one size, the long ones go first."""
         for unit in sorted(units, key=_length_class, reverse=True):
-            self._unsent.setdefault(_size_class(unit), deque()).append(unit)
+            self._unsent.setdefault(_Kind(unit.scopes, _size_class(unit)), deque()).append(unit)
             self._unsent_count += 1
 
     def clear(self) -> None:
@@ -78,15 +90,19 @@ class Timetable:
 
     def take(self, worker: Hashable, first_position: int, now_s: float) -> list[int]:
         """Chooses a worker's next batch of tests, notes it as sent, and returns the tests' indexes."""
-        size_class, batch = self._choose(worker, first_position, now_s)
-        indexes, duration_s = self._pop_batch(size_class)
+        kind, batch = self._choose(worker, first_position, now_s)
+        self._scopes[worker] = kind.scopes
+        indexes, duration_s = self._pop_batch(kind)
         batch.test_count = len(indexes)
         batch.duration_s = duration_s
         self._batches.setdefault(worker, deque()).append(batch)
         return indexes
 
-    def assign(self, worker: Hashable, test_count: int, duration_s: float, now_s: float) -> None:
-        """Notes tests that a worker was sent, though they were never in the timetable."""
+    def assign(self, worker: Hashable, units: Sequence[Unit], now_s: float) -> None:
+        """Notes units that a worker was sent, though they were never in the timetable."""
+        self._scopes[worker] = units[-1].scopes
+        test_count = sum(len(unit.indexes) for unit in units)
+        duration_s = sum(unit.duration_s for unit in units)
         no_bytes = [0] * len(self._room_bytes)
         batch = _SentBatch(test_count, no_bytes, self._free_at_s(worker, now_s), duration_s)
         self._batches.setdefault(worker, deque()).append(batch)
@@ -113,32 +129,60 @@ class Timetable:
     def remove(self, worker: Hashable) -> None:
         """Forgets a worker that has ended."""
         self._batches.pop(worker, None)
+        self._scopes.pop(worker, None)
 
-    def _choose(self, worker: Hashable, first_position: int, now_s: float) -> tuple[_SizeClass, _SentBatch]:
-        """The heaviest class that will fit when the worker gets to it, or else the one that fits soonest."""
+    def _choose(self, worker: Hashable, first_position: int, now_s: float) -> tuple[_Kind, _SentBatch]:
+        """The first choice that will fit when the worker gets to it, or else the one that fits soonest."""
         free_at_s = self._free_at_s(worker, now_s)
         order = rotated_order(len(self._room_bytes), first_position)
-        late: dict[_SizeClass, _SentBatch] = {}
-        for size_class in sorted(self._unsent, key=self._weight_s, reverse=True):
-            unit = self._unsent[size_class][0]
+        late: dict[_Kind, _SentBatch] = {}
+        for kind in self._choices(worker):
+            unit = self._unsent[kind][0]
             sizes_bytes = by_position(unit.sizes_bytes, order, len(order))
             batch = _SentBatch(0, sizes_bytes, free_at_s, unit.duration_s)
             batch.start_s = self._earliest_start_s(worker, batch, free_at_s, now_s)
             tolerated_wait_s = max(_TOLERATED_WAIT_S, _TOLERATED_WAIT_SHARE * unit.duration_s)
             if batch.start_s - free_at_s <= tolerated_wait_s:
-                return size_class, batch
-            late[size_class] = batch
-        soonest = min(late, key=lambda size_class: late[size_class].start_s)
+                return kind, batch
+            late[kind] = batch
+        soonest = min(late, key=lambda kind: late[kind].start_s)
         return soonest, late[soonest]
+
+    def _choices(self, worker: Hashable) -> list[_Kind]:
+        """The kinds that a worker may go on to, heaviest first. Last come those of other workers' scopes."""
+        scopes, within = self._unfinished_scopes(worker)
+        depth = len(scopes)
+        staying = []
+        entering: dict[str, _Kind] = {}  # the largest of each narrower scope
+        for kind in sorted(within, key=lambda kind: sum(kind.size_class), reverse=True):
+            if kind.scopes == scopes:
+                staying.append(kind)
+            else:
+                entering.setdefault(kind.scopes[depth], kind)
+        taken = {others[: depth + 1] for others in self._scopes.values() if len(others) > depth}
+
+        def rank(kind: _Kind) -> tuple[bool, float]:
+            return kind.scopes[: depth + 1] in taken, -self._weight_s(kind)
+
+        return sorted([*staying, *entering.values()], key=rank)
+
+    def _unfinished_scopes(self, worker: Hashable) -> tuple[_Scopes, list[_Kind]]:
+        """Those of the worker's scopes that still have unsent units, and the kinds of those units."""
+        scopes = self._scopes.get(worker, ())
+        while scopes:
+            if within := [kind for kind in self._unsent if kind.scopes[: len(scopes)] == scopes]:
+                return scopes, within
+            scopes = scopes[:-1]
+        return (), list(self._unsent)
 
     def _free_at_s(self, worker: Hashable, now_s: float) -> float:
         """When the worker is expected to have finished all that it was sent."""
         batches = self._batches.get(worker)
         return max(now_s, batches[-1].end_s) if batches else now_s
 
-    def _pop_batch(self, size_class: _SizeClass) -> tuple[list[int], float]:
-        """Takes one batch's units out of a class, and returns their tests' indexes and their time."""
-        units = self._unsent[size_class]
+    def _pop_batch(self, kind: _Kind) -> tuple[list[int], float]:
+        """Takes one batch's units out of a queue, and returns their tests' indexes and their time."""
+        units = self._unsent[kind]
         indexes: list[int] = []
         duration_s = 0.0
         # Batches shrink near the end, so that all the workers end together.
@@ -149,15 +193,15 @@ class Timetable:
             indexes += unit.indexes
             duration_s += max(unit.duration_s, _LEAST_TEST_S)
             if not units:
-                del self._unsent[size_class]
+                del self._unsent[kind]
                 break
             if duration_s + units[0].duration_s > _BATCH_S:
                 break
         return indexes, duration_s
 
-    def _weight_s(self, size_class: _SizeClass) -> float:
-        """The time of the class's next unit, times its share of the memory or else of the workers."""
-        unit = self._unsent[size_class][0]
+    def _weight_s(self, kind: _Kind) -> float:
+        """The time of the queue's next unit, times its share of the memory or else of the workers."""
+        unit = self._unsent[kind][0]
         memory_share = sum(unit.sizes_bytes) / max(self._room_bytes)
         worker_share = 1 / self._worker_count
         return max(unit.duration_s, _LEAST_TEST_S) * max(memory_share, worker_share)
@@ -198,7 +242,7 @@ class Timetable:
         return True
 
 
-def _size_class(unit: Unit) -> _SizeClass:
+def _size_class(unit: Unit) -> tuple[int, ...]:
     """Rounds a unit's sizes to steps, so that there are few classes to choose from."""
     ratios = [max(size_bytes / _SMALL_BYTES, 1) for size_bytes in unit.sizes_bytes]
     return tuple(ceil(log(ratio, _SIZE_STEP)) for ratio in ratios)

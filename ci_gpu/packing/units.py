@@ -16,17 +16,25 @@ class Unit(NamedTuple):
     sizes_bytes: Sequence[int]  # the most that one of them books, by the worker's numbers for the devices
     duration_s: float
     is_new: bool  # none of those that will run has a history
+    scopes: tuple[str, ...]  # of its first test's shared fixtures
 
 
 def divide(
     indexes: Iterable[int], ids: Sequence[str], tests: Sequence[CollectedTest], dist: str
 ) -> list[Unit]:
     """Makes units of the tests at these indexes. A test that is in no group is a unit by itself."""
+    return [_make_unit(group, tests) for group in group_indexes(indexes, ids, tests, dist)]
+
+
+def group_indexes(
+    indexes: Iterable[int], ids: Sequence[str], tests: Sequence[CollectedTest], dist: str
+) -> list[list[int]]:
+    """Sorts these indexes into a list for each unit."""
     groups: dict[str | int, list[int]] = {}
     for index in indexes:
         name = _group_name(ids[index], tests[index], dist)
         groups.setdefault(name or index, []).append(index)
-    return [_make_unit(group, tests) for group in groups.values()]
+    return list(groups.values())
 
 
 def _make_unit(indexes: list[int], tests: Sequence[CollectedTest]) -> Unit:
@@ -38,6 +46,7 @@ def _make_unit(indexes: list[int], tests: Sequence[CollectedTest]) -> Unit:
         sizes_bytes=[with_headroom(max(needs_bytes)) for needs_bytes in needs_by_device],
         duration_s=sum(test.duration_s for test in expected),
         is_new=not known_needs and any(test.needs_bytes is None for test in expected),
+        scopes=tests[indexes[0]].scopes,
     )
 
 
