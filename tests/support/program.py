@@ -27,10 +27,14 @@ ONLY_READ_FILES = ("report", "check", "baseline", "compare", "plan", "overview",
 def wait_for(condition, what="a condition", timeout_s=TIMEOUT_S):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
+    while True:
+        cpu_before_s = time.thread_time()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
-    return value
+        # A costly condition is asked less often, so that waiting leaves the CPU to other tests.
+        cost_s = time.thread_time() - cpu_before_s
+        time.sleep(min(0.02 + 20 * cost_s, 0.2))
 
 
 def command_line(process):
