@@ -22,7 +22,7 @@ _NODE_TYPES: dict[str, type[pytest.Collector]] = {  # by a fixture's scope
 _LITTLE_BYTES = 2 * CONTEXT_BYTES  # the fixtures of a test that needs no more hold too little to matter
 
 
-class SharedFixture(NamedTuple):
+class FixtureSetUp(NamedTuple):
     """One set-up of a fixture that outlasts a test."""
 
     node_id: str  # of the class, module or package that shares it; empty for the session
@@ -50,7 +50,7 @@ def set_up_needs(
     That is the largest need among the fixture's tests. So the last worker to set a fixture up always has room
     to finish with it, beside what the others' fixtures hold.
     """
-    users: dict[SharedFixture, list[pytest.Item]] = {}
+    users: dict[FixtureSetUp, list[pytest.Item]] = {}
     for item in items:
         if expected[item].needs_bytes:
             for fixture in _shared_fixtures(item):
@@ -65,12 +65,12 @@ def set_up_needs(
     return needs
 
 
-def _shared_fixtures(item: pytest.Item) -> list[SharedFixture]:
+def _shared_fixtures(item: pytest.Item) -> list[FixtureSetUp]:
     """The test's fixtures from the widest on, without those that every test of the session shares alike."""
     if not isinstance(item, pytest.Function):
         return []
     parameter_indexes = item.callspec.indices if hasattr(item, "callspec") else {}
-    fixtures: list[SharedFixture] = []
+    fixtures: list[FixtureSetUp] = []
     for name in item.fixturenames:  # pytest has sorted them by scope
         definitions = item._fixtureinfo.name2fixturedefs.get(name)
         node_type = _NODE_TYPES.get(definitions[-1].scope) if definitions else None
@@ -79,7 +79,7 @@ def _shared_fixtures(item: pytest.Item) -> list[SharedFixture]:
             continue
         parameter_index = parameter_indexes.get(name)
         if node is not item.session:
-            fixtures.append(SharedFixture(node.nodeid, name, parameter_index))
+            fixtures.append(FixtureSetUp(node.nodeid, name, parameter_index))
         elif parameter_index is not None:
-            fixtures.append(SharedFixture("", name, parameter_index))
+            fixtures.append(FixtureSetUp("", name, parameter_index))
     return fixtures
