@@ -184,3 +184,11 @@ def test_a_file_of_format_1_opens_whole_and_takes_more(add, path):
         "a": Figures(None, 5, None, None, GIB, "exact", held_bytes=(GIB,), held_basis="live"),
         "b": Figures(None, 0.25, None, None, 2 * GIB, "lower_bound", None, None, (GIB, 8 * GIB), "live"),
     }
+
+
+def test_a_file_of_format_2_opens_whole():
+    [shard] = read_baseline(str(ROOT / "tests/baseline/format-2.json")).shards("ci/unit", H100)
+    test = shard.tests["a"]
+    assert (test.duration_s, test.memory_need_bytes, test.held_bytes) == (5, 3 * GIB, (4 * GIB,))
+    assert (test.memory_own_bytes, test.memory_kept_bytes) == (2 * GIB, 512 * MIB)
+    assert dict(shard.fixtures)["model"].memory_kept_bytes == 5 * GIB
