@@ -1,4 +1,4 @@
-"""Reads the counters of PyTorch's and JAX's allocators, in one form for both."""
+"""Reads the counters of PyTorch's and JAX's allocators through one interface."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ from typing import Any, Callable, NamedTuple
 
 
 class AllocatorReading(NamedTuple):
-    """One reading of an allocator's counters. A peak is the highest since it was last reset."""
+    """One reading of an allocator's counters. A peak is the highest value since the last reset."""
 
-    live_bytes: int = 0  # what the tensors asked for, without the allocator's rounding
+    live_bytes: int = 0  # the size of all live tensors, without the allocator's rounding
     peak_bytes: int = 0
-    reserved_bytes: int = 0  # live memory and the cache
+    reserved_bytes: int = 0  # live memory plus the allocator's cache
     reserved_peak_bytes: int = 0
-    allocations_bytes: int | None = 0  # the sum of all allocations so far; None if it is not counted
-    released_bytes: int | None = 0  # the sum of all that went back to the driver, likewise
-    refusals: int = 0  # how often it has run out of memory
-    framework_peak_bytes: int = 0  # as the framework's own function gives it
+    allocations_bytes: int | None = 0  # the total ever allocated; None if it is not counted
+    released_bytes: int | None = 0  # the total ever returned to the driver; None if it is not counted
+    oom_count: int = 0  # the number of out-of-memory errors so far
+    framework_peak_bytes: int = 0  # the peak as the framework reports it, with the allocator's rounding
 
 
 class Allocator:
@@ -24,7 +24,7 @@ class Allocator:
     framework = ""
 
     def __init__(self, ordinal: int, read_stats: Callable[[], Any]) -> None:
-        self.ordinal = ordinal  # the process's own number for the device
+        self.ordinal = ordinal  # the device's index within this process, as in `cuda:0`
         self.uuid = ""
         self.pci_address = ""
         self.read_segments: Callable[[], Any] | None = None  # PyTorch's `memory_snapshot`
@@ -35,12 +35,12 @@ class Allocator:
         raise NotImplementedError
 
     def read_and_reset(self) -> tuple[AllocatorReading, AllocatorReading]:
-        """The counters before and after their peaks are reset, where the framework can reset them."""
-        level = self.read()
-        return level, level
+        """Resets the peaks, if the framework can. Returns the readings before and after the reset."""
+        reading = self.read()
+        return reading, reading
 
     def live_blocks(self) -> list[tuple[int, int]]:
-        """Lists the address and the size of each live block. Raises where the framework cannot."""
+        """Lists the address and size of each live block. Raises if the framework cannot list them."""
         if self.read_segments is None:
             raise NotImplementedError
         return [
@@ -62,13 +62,17 @@ class JaxAllocator(Allocator):
         stats = self._read_stats()
         peak_bytes = stats["peak_bytes_in_use"]
         pool_bytes = stats.get("pool_bytes") or peak_bytes
-        # It counts allocations and not their bytes, which shows just as well whether there was one.
+        # JAX counts allocations instead of summing their bytes. The count can stand in for the sum, because
+        # callers only check whether the value has changed.
         allocations = stats.get("num_allocs") or None
         return AllocatorReading(stats["bytes_in_use"], peak_bytes, pool_bytes, pool_bytes, allocations)
 
 
 class TorchAllocator(Allocator):
-    """PyTorch's caching allocator. It remembers the peaks that ci-gpu resets, to show them to the job."""
+    """PyTorch's caching allocator.
+
+    It saves each peak before ci-gpu resets it, so that the job can still be shown the true peaks.
+    """
 
     framework = "torch"
 
@@ -82,69 +86,69 @@ class TorchAllocator(Allocator):
         super().__init__(ordinal, read_stats)
         self.empty_cache = empty_cache
         self._reset_peaks = reset_peaks
-        self._hidden_peaks: dict[Any, Any] = {}  # shaped like the stats, with a peak for each statistic
+        self._saved_peaks: dict[Any, Any] = {}  # nested like PyTorch's statistics, with each statistic's peak
 
     def read(self) -> AllocatorReading:
         """Reads PyTorch's nested statistics of the device."""
-        return _torch_level(self._read_stats())
+        return _torch_reading(self._read_stats())
 
     def read_and_reset(self) -> tuple[AllocatorReading, AllocatorReading]:
-        """Reads the counters and resets their peaks, which it keeps for `restore_peaks`."""
+        """Reads the counters and resets their peaks, after saving the peaks for `restore_peaks`."""
         stats = self._read_stats()
-        level = _torch_level(stats)
-        if level.peak_bytes == level.live_bytes and level.reserved_peak_bytes == level.reserved_bytes:
-            return level, level
-        _keep_peaks(stats, self._hidden_peaks)
+        reading = _torch_reading(stats)
+        if reading.peak_bytes == reading.live_bytes and reading.reserved_peak_bytes == reading.reserved_bytes:
+            return reading, reading  # A reset would change nothing.
+        _save_peaks(stats, self._saved_peaks)
         self._reset_peaks()
-        after_reset = level._replace(
-            peak_bytes=level.live_bytes,
-            reserved_peak_bytes=level.reserved_bytes,
+        after_reset = reading._replace(
+            peak_bytes=reading.live_bytes,
+            reserved_peak_bytes=reading.reserved_bytes,
             framework_peak_bytes=stats["allocated_bytes"]["all"]["current"],
         )
-        return level, after_reset
+        return reading, after_reset
 
     def restore_peaks(self, stats: dict[Any, Any]) -> None:
         """Changes PyTorch's stats into what they would be if ci-gpu had never reset them."""
-        _restore_peaks(stats, self._hidden_peaks)
+        _restore_peaks(stats, self._saved_peaks)
 
     def forget_peaks(self) -> None:
-        """Drops the remembered peaks, since the job has reset them itself."""
-        self._hidden_peaks = {}
+        """Discards the saved peaks. Call it when the job has reset the peaks itself."""
+        self._saved_peaks = {}
 
 
-def _torch_level(stats: dict[str, Any]) -> AllocatorReading:
+def _torch_reading(stats: dict[str, Any]) -> AllocatorReading:
     blocks = stats["allocated_bytes"]["all"]
     reserved = stats["reserved_bytes"]["all"]
     requested = stats.get("requested_bytes", {}).get("all", {})
     # Requested bytes are preferred, since a block's size depends on what earlier tests left in the cache.
     # cudaMallocAsync and old releases count only blocks.
     live = requested if requested.get("peak") else blocks
-    has_sums = bool(blocks["allocated"]) or not blocks["peak"]  # cudaMallocAsync keeps none
+    has_totals = bool(blocks["allocated"]) or not blocks["peak"]  # cudaMallocAsync keeps no running totals
     return AllocatorReading(
         live_bytes=live["current"],
         peak_bytes=max(live["peak"], live["current"]),
         reserved_bytes=reserved["current"],
         reserved_peak_bytes=max(reserved["peak"], reserved["current"]),
-        allocations_bytes=blocks["allocated"] if has_sums else None,
-        released_bytes=reserved["freed"] if has_sums else None,
-        refusals=stats.get("num_ooms", 0),
+        allocations_bytes=blocks["allocated"] if has_totals else None,
+        released_bytes=reserved["freed"] if has_totals else None,
+        oom_count=stats.get("num_ooms", 0),
         framework_peak_bytes=blocks["peak"],
     )
 
 
-def _keep_peaks(stats: dict[Any, Any], peaks: dict[Any, Any]) -> None:
-    """Raises each entry of `peaks` to the peak of the same statistic in `stats`."""
+def _save_peaks(stats: dict[Any, Any], peaks: dict[Any, Any]) -> None:
+    """Copies each statistic's peak from `stats` into `peaks`, unless `peaks` has a higher value."""
     for key, value in stats.items():
         if type(value) is not dict:
             continue
         if "peak" not in value:
-            _keep_peaks(value, peaks.setdefault(key, {}))
+            _save_peaks(value, peaks.setdefault(key, {}))
         elif value["peak"] > peaks.get(key, 0):
             peaks[key] = value["peak"]
 
 
 def _restore_peaks(stats: dict[Any, Any], peaks: dict[Any, Any]) -> None:
-    """Raises each peak in `stats` to the one that `_keep_peaks` has kept."""
+    """Copies each saved peak from `peaks` back into `stats`, unless `stats` has a higher value."""
     for key in stats.keys() & peaks.keys():
         if "peak" in stats[key]:
             stats[key]["peak"] = max(stats[key]["peak"], peaks[key])

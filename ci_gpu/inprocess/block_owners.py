@@ -1,7 +1,7 @@
-"""Follows which test each live block of an allocator was left by.
+"""Tracks which test allocated each of an allocator's live blocks.
 
-The counters say how much was freed, and never whose it was. The allocator's list of blocks does. Listing
-takes time, so it is done only after live memory has changed.
+The counters show how much memory was freed, but not which test had allocated it. Comparing the allocator's
+lists of blocks does show that. Listing is slow, so it is done only after live memory has changed.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Callable, Collection, Tuple
 from .constants import LEAST_KEPT_BYTES
 from .meter import NOISE_BYTES
 
-Block = Tuple[int, int]  # its address, and its size in bytes
+Block = Tuple[int, int]  # the block's address, and its size in bytes
 
 
 class KeepingTest:
@@ -19,27 +19,34 @@ class KeepingTest:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.live_bytes = 0  # of its blocks that are still there
-        self.garbage_bytes = 0  # of its blocks that only a cycle of references had kept
+        self.live_bytes = 0  # the size of the test's blocks that are still allocated
+        self.garbage_bytes = 0  # the size of the test's blocks that the garbage collector freed
 
 
 class BlockOwners:
-    """Knows the test that left each of one allocator's live blocks. No method raises."""
+    """Maps each live block of one allocator to the test that left it allocated. No method raises."""
 
     def __init__(self, list_blocks: Callable[[], Collection[Block]]) -> None:
-        self.changed: list[KeepingTest] = []  # those that lost blocks; whoever reports them empties it
-        # Those since the last full collection. What outlives one was no garbage when its test ended.
+        # Tests whose blocks have been freed. The caller removes each test once it has reported the change.
+        self.changed: list[KeepingTest] = []
+        # Tests that have kept blocks since the last full garbage collection. A block that survives a full
+        # collection was not garbage when its test ended.
         self.may_have_garbage: set[KeepingTest] = set()
         self._list_blocks = list_blocks
-        self._owners: dict[Block, KeepingTest | None] = {}  # None for an import's or a shared fixture's
-        self._listed_bytes = 0  # live at the last listing
+        # The owner is None for a block of an import or a shared fixture.
+        self._owners: dict[Block, KeepingTest | None] = {}
+        self._listed_bytes = 0  # the live memory when the blocks were last listed
         self._has_failed = False
 
     def add_span(self, test_name: str | None, kept_bytes: int, live_bytes: int) -> None:
-        """Gives the new blocks to the test that has just ended, or with None to a shared fixture."""
+        """Assigns the new blocks to the test that has just ended.
+
+        `test_name` is None if the blocks belong to imports or to a shared fixture. `kept_bytes` is the memory
+        that the test or fixture kept, and `live_bytes` is the allocator's live memory now.
+        """
         if max(kept_bytes, abs(live_bytes - self._listed_bytes)) < LEAST_KEPT_BYTES:
             return
-        blocks = self._list()
+        blocks = self._live_blocks()
         if blocks is None:
             return
         self._drop_freed(blocks, collected_bytes=0)
@@ -52,15 +59,15 @@ class BlockOwners:
                 self.may_have_garbage.add(owner)
 
     def add_collection(self, freed_bytes: int) -> None:
-        """Finds out whose garbage a collection has just freed."""
+        """Records which tests owned the blocks that a garbage collection has just freed."""
         if not self.may_have_garbage:
             return
-        blocks = self._list()
+        blocks = self._live_blocks()
         if blocks is not None:
             self._drop_freed(blocks, collected_bytes=freed_bytes)
 
-    def _list(self) -> set[Block] | None:
-        """The live blocks. None if the allocator cannot list them, as cudaMallocAsync cannot."""
+    def _live_blocks(self) -> set[Block] | None:
+        """Lists the live blocks. Returns None if the allocator cannot list them, as with cudaMallocAsync."""
         if self._has_failed:
             return None
         try:
@@ -70,18 +77,24 @@ class BlockOwners:
             return None
 
     def _drop_freed(self, live_blocks: set[Block], collected_bytes: int) -> None:
-        """Takes the blocks that have gone from their owners."""
+        """Forgets the blocks that are no longer live, and subtracts them from their owners' totals.
+
+        `collected_bytes` is what a garbage collection has just freed, or 0 if there was no collection.
+        """
         freed = [(block[1], self._owners.pop(block)) for block in self._owners.keys() - live_blocks]
-        suspect_bytes = sum(size_bytes for size_bytes, owner in freed if owner in self.may_have_garbage)
-        # If more has gone than the collection freed, some was given up on purpose, and nothing tells which.
-        is_garbage = collected_bytes > 0 and suspect_bytes <= collected_bytes + NOISE_BYTES
-        losers = set()
+        possible_garbage_bytes = sum(
+            size_bytes for size_bytes, owner in freed if owner in self.may_have_garbage
+        )
+        # If more memory has gone than the collection freed, the job released some blocks deliberately. There
+        # is no way to know which blocks, so count none of them as garbage.
+        is_garbage = collected_bytes > 0 and possible_garbage_bytes <= collected_bytes + NOISE_BYTES
+        changed_owners = set()
         for size_bytes, owner in freed:
             self._listed_bytes -= size_bytes
             if owner is None:
                 continue
-            losers.add(owner)
+            changed_owners.add(owner)
             owner.live_bytes -= size_bytes
             if is_garbage and owner in self.may_have_garbage:
                 owner.garbage_bytes += size_bytes
-        self.changed += losers
+        self.changed += changed_owners

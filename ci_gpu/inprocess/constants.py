@@ -1,8 +1,9 @@
 """Values that both the job's own Python and the rest of ci-gpu use."""
 
-DIED = "died"  # the outcome of a test whose process went before it ended
-TEST_PROCESS_VARIABLE = "CI_GPU_TEST_PROCESS"  # `procfs.identity` of the process that runs the tests
-CONTEXT_BYTES = 1 << 30  # stands for what a process holds outside its allocator, until that is read
-LEAST_KEPT_BYTES = 1 << 16  # less is not followed: it would take 16,000 tests to leak a GiB
-HEADROOM_SHARE = 0.1  # of a size that is to fit on a device
+DIED = "died"  # the outcome of a test whose process exited before the test ended
+# This variable holds the `procfs.identity` of the process that runs the tests.
+TEST_PROCESS_VARIABLE = "CI_GPU_TEST_PROCESS"
+CONTEXT_BYTES = 1 << 30  # the memory assumed for a process outside its allocator, until it is measured
+LEAST_KEPT_BYTES = 1 << 16  # Smaller leaks are not tracked: it would take 16,000 tests to leak a GiB.
+HEADROOM_SHARE = 0.1  # the safety margin that is added to a size that must fit on a device
 OFF_WORDS = ("0", "false", "no", "off", "n")  # the values that turn a switch off

@@ -1,4 +1,4 @@
-"""Recognizes the errors of GPU frameworks. Only their kind and their numbers leave this module."""
+"""Recognizes the errors of GPU frameworks. It returns an error's kind and numbers, but never its text."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ from typing import Any, Callable, Iterator
 
 from .real import read_bytes
 
-_MOST_CHARACTERS = 200_000  # of each text, from its end
-_MOST_CHAINED = 20
-# One of these inside an `except` is the handler's own, and no wrapper of the error that it had caught.
-_MISTAKES = (ArithmeticError, AttributeError, ImportError, LookupError, TypeError)
+_MAX_TEXT_CHARACTERS = 200_000  # only the end of a longer text is searched
+_MAX_GROUP_MEMBERS = 20  # the most errors that are taken from one exception group
+_MAX_CHAINED_ERRORS = 40  # the search stops once it has queued this many errors
+# When an `except` block raises one of these, that is a bug in the handler. The new error does not wrap the
+# error that was caught, so its context is ignored.
+_PROGRAMMING_ERRORS = (ArithmeticError, AttributeError, ImportError, LookupError, TypeError)
 
-# The first that matches wins: after a bad kernel, any call may claim to lack memory.
+# The first matching kind wins. Kernel faults come first, because after such a fault any call may report that
+# it is out of memory.
 _KINDS = (
     ("illegal_access", r"illegal memory access"),
     ("device_assert", r"device-side assert triggered|block: \[[\d,]+\], thread: \[[\d,]+\] Assertion"),
@@ -45,81 +48,87 @@ _SIZES = {
 }
 _ORDINAL = re.compile(r"\b(?:GPU|NPU) (\d{1,4})(?: has|;)|on device (\d{1,4}) would")
 _HAS_PRINTED_CAUSE = re.compile("Engine core initialization failed|CUBLAS_STATUS_ALLOC_FAILED")
-# Compiled now, since a test may mock `re`.
+# The patterns are compiled at import time, since a test may mock `re`.
 _KIND_PATTERNS = {kind: re.compile(pattern) for kind, pattern in _KINDS}
 _SIZE_PATTERNS = {field: re.compile(pattern) for field, pattern in _SIZES.items()}
 
 
 def recognize(error: BaseException, output: Callable[[], str]) -> dict[str, Any] | None:
-    """Returns the kind and the figures of a known error, or None for any other.
+    """Returns the kind and the numbers of a known error, or None for any other error.
 
-    They are the fields of a `Failure` record, with `ordinal` and `live_bytes`. `output` gives what the
-    test printed.
+    The result has the fields of a `Failure` record, plus the device's `ordinal` and the `live_bytes` that the
+    message states. `output` returns what the test printed.
     """
     errors = list(_chain(error))
-    texts = [_text(each) for each in errors]
+    texts = [_text(chained) for chained in errors]
     if any(_HAS_PRINTED_CAUSE.search(text) for text in texts):
-        texts.append(output()[-_MOST_CHARACTERS:])  # the cause is printed by vLLM's engine, or by the kernel
+        # vLLM's engine and CUDA kernels print the real cause, so search the test's output too.
+        texts.append(output()[-_MAX_TEXT_CHARACTERS:])
     for kind, pattern in _KIND_PATTERNS.items():
         if text := next((text for text in texts if pattern.search(text)), None):
             is_pinned = "error: out of memory" in text and any(map(_was_pinning, errors))
             return {"failure": "host_out_of_memory" if is_pinned else kind, **_numbers(text)}
-    if any(isinstance(each, MemoryError) for each in errors):
+    if any(isinstance(chained, MemoryError) for chained in errors):
         return {"failure": "host_out_of_memory", "ordinal": None}
-    if any(_was_killed(each) for each in errors):
+    if any(_was_killed(chained) for chained in errors):
         return {"failure": "killed", "ordinal": None}
     return None
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
-    """Yields the error, and those that it groups or that led to it.
+    """Yields the error, its causes, and the members of any exception group among them.
 
-    A failed assertion is left out with all behind it, since it may only have been looking for such an error.
+    A failed assertion is skipped, and so are its causes, because the test may have provoked such an error on
+    purpose in order to check it.
     """
-    waiting = [error]
-    for current in waiting:
-        if len(waiting) >= 2 * _MOST_CHAINED:
+    queue = [error]
+    for current in queue:
+        if len(queue) >= _MAX_CHAINED_ERRORS:
             return
         if isinstance(current, AssertionError):
             continue
-        if isinstance(current, Exception):  # the text of `pytest.fail` is the test's own
+        if isinstance(current, Exception):  # This skips `pytest.fail`, whose text the test wrote.
             yield current
         members = getattr(current, "exceptions", ())
         if isinstance(members, tuple):
-            waiting += members[:_MOST_CHAINED]
+            queue += members[:_MAX_GROUP_MEMBERS]
         if (cause := _cause(current)) is not None:
-            waiting.append(cause)
+            queue.append(cause)
 
 
 def _cause(error: BaseException) -> BaseException | None:
+    """Returns the error that led to this error, or None if there is none."""
     if error.__cause__ is not None:
         return error.__cause__
-    is_unrelated = error.__suppress_context__ or isinstance(error, _MISTAKES)
+    is_unrelated = error.__suppress_context__ or isinstance(error, _PROGRAMMING_ERRORS)
     return None if is_unrelated else error.__context__
 
 
 def _text(error: BaseException) -> str:
     """The end of an error's message, or of a failed subprocess's output."""
     if isinstance(error, CalledProcessError):
-        return str(error.stderr or error.output)[-_MOST_CHARACTERS:]
-    return str(error)[-_MOST_CHARACTERS:]
+        return str(error.stderr or error.output)[-_MAX_TEXT_CHARACTERS:]
+    return str(error)[-_MAX_TEXT_CHARACTERS:]
 
 
 def _was_pinning(error: BaseException) -> bool:
-    """Whether it asked for pinned memory. That is the host's, though the error sounds like a device's."""
+    """Whether the error came from allocating pinned memory.
+
+    Pinned memory is host memory, although the message reads like a device's out-of-memory error.
+    """
     return "pin_memory" in _innermost_code(error) or "pin memory" in str(error)
 
 
 def _innermost_code(error: BaseException) -> str:
-    """The name of the function that raised it, and the source of that line."""
-    place = error.__traceback__
-    if place is None:
+    """Returns the name of the function that raised the error, and the source line that raised it."""
+    traceback = error.__traceback__
+    if traceback is None:
         return ""
-    while place.tb_next:
-        place = place.tb_next
-    code = place.tb_frame.f_code
+    while traceback.tb_next:
+        traceback = traceback.tb_next
+    code = traceback.tb_frame.f_code
     with suppress(OSError, IndexError):
-        line = read_bytes(code.co_filename).splitlines()[place.tb_lineno - 1]
+        line = read_bytes(code.co_filename).splitlines()[traceback.tb_lineno - 1]
         return f"{code.co_name} {line!r}"
     return code.co_name
 
@@ -130,7 +139,7 @@ def _was_killed(error: BaseException) -> bool:
 
 
 def _numbers(text: str) -> dict[str, int | None]:
-    """The device's number and the sizes that an error's text gives."""
+    """Extracts the device's ordinal and the sizes from an error message."""
     found = _ORDINAL.search(text)
     numbers = {"ordinal": int(found[1] or found[2]) if found else None}
     for field, pattern in _SIZE_PATTERNS.items():

@@ -1,4 +1,7 @@
-"""Notes when shared fixtures started processes, so that a server counts only for tests that ask for it."""
+"""Records when shared fixtures started processes.
+
+With these times, the memory of a fixture's server is charged only to the tests that request the fixture.
+"""
 
 from __future__ import annotations
 
@@ -18,20 +21,25 @@ class ForkingFixtures:
     """
 
     def __init__(self) -> None:
-        self.ticks: dict[str, tuple[int, int]] = {}  # by name: when it was last set up
+        self.ticks: dict[str, tuple[int, int]] = {}  # each fixture's latest set-up, as its start and end
 
     def moment(self) -> tuple[int, bytes]:
-        """The time, and the latest pid that the kernel has handed out."""
+        """Returns the current time, and the most recent pid that the kernel has assigned."""
         with suppress(Exception):
             return now_ns() // _NS_PER_TICK, read_bytes("/proc/loadavg").split()[-1]
         return 0, b""
 
     def add(self, name: str, before: tuple[int, bytes]) -> None:
-        """Notes a fixture that has just been set up, if a process was started since the moment `before`."""
-        after = self.moment()
-        if after[1] != before[1] or after[1] == b"0":  # gVisor does not tell
-            self.ticks[name] = (before[0], after[0])
+        """Records a fixture that has just been set up, if any process was started during the set-up.
+
+        `before` is the result of `moment` from just before the set-up.
+        """
+        start_ticks, pid_before = before
+        end_ticks, pid_after = self.moment()
+        # gVisor always reports pid 0, so assume there that a process was started.
+        if pid_after != pid_before or pid_after == b"0":
+            self.ticks[name] = (start_ticks, end_ticks)
 
     def ticks_of(self, names: Collection[str]) -> list[list[int]]:
-        """Returns the start and the end of each of these fixtures' set-ups, if it started a process."""
+        """Returns the start and end of the set-up of each named fixture that started a process."""
         return [list(self.ticks[name]) for name in names if name in self.ticks]

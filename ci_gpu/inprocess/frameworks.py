@@ -1,4 +1,4 @@
-"""Finds the devices on which PyTorch or JAX allocates. Nothing here imports a framework, or starts one."""
+"""Finds the devices on which PyTorch or JAX allocates, without importing or initializing a framework."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .allocators import Allocator, JaxAllocator, TorchAllocator
 from .real import calls
 from .torch_hooks import TorchHooks, real_function
 
-# These keep memory that was freed, so the driver's figure for their process says nothing of a leak.
+# These libraries cache freed memory, so growth in the driver's figure for the process is no sign of a leak.
 CACHING_MODULES = ("torch", "jax", "tensorflow", "cupy", "rmm", "paddle", "onnxruntime")
 _NO_CACHING_VARIABLES = ("PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CACHING")
 _MAX_DEVICES = 64
@@ -30,24 +30,26 @@ class TorchBackend:
         self._module = module
         self._hooks = hooks
         self._is_initialized: Callable[[], bool] | None = None
-        self._unfound: list[int] | None = None  # None until the back end has started
+        # The devices that the job has not used yet. None until the back end has started.
+        self._unused_ordinals: list[int] | None = None
+        # The driver's `cuDevicePrimaryCtxGetState`, and its output arguments, which are allocated only once.
         self._get_context_state: Any = None
-        self._flags = ctypes.byref(ctypes.c_uint())
+        self._flags_pointer = ctypes.byref(ctypes.c_uint())
         self._are_active = (ctypes.c_int * _MAX_DEVICES)()
-        self._states = [ctypes.byref(self._are_active, 4 * place) for place in range(_MAX_DEVICES)]
-        self.is_counting = True  # False: it has started with an allocator that keeps no counters
+        self._active_pointers = [ctypes.byref(self._are_active, 4 * index) for index in range(_MAX_DEVICES)]
+        self.is_counting = True  # False if the back end has started with an allocator that keeps no counters
 
     def new_allocators(self) -> list[TorchAllocator]:
         """Returns the allocators of the devices that have come into use since the last call."""
-        if self._unfound is None:
-            self._notice_start()
-        if not self._unfound:
+        if self._unused_ordinals is None:
+            self._list_devices_if_started()
+        if not self._unused_ordinals:
             return []
-        ordinals = self._with_a_context(self._unfound)
-        self._unfound = [ordinal for ordinal in self._unfound if ordinal not in ordinals]
+        ordinals = self._ordinals_with_context(self._unused_ordinals)
+        self._unused_ordinals = [ordinal for ordinal in self._unused_ordinals if ordinal not in ordinals]
         return [self._allocator(ordinal) for ordinal in ordinals]
 
-    def _notice_start(self) -> None:
+    def _list_devices_if_started(self) -> None:
         """Lists the back end's devices once the job has started it."""
         if not self._has_started():
             return
@@ -56,7 +58,7 @@ class TorchBackend:
         if count_devices is None or self._name not in self._hooks.originals:
             self.is_counting = False
             return
-        self._unfound = list(range(min(count_devices(), _MAX_DEVICES)))
+        self._unused_ordinals = list(range(min(count_devices(), _MAX_DEVICES)))
         self.is_counting = self._has_caching_allocator()
         is_nvidia = self._name == "cuda" and getattr(sys.modules.get("torch.version"), "cuda", None)
         if is_nvidia:
@@ -73,15 +75,18 @@ class TorchBackend:
         allocator_name = self._function(f"_{self._name}_getAllocatorBackend")
         return allocator_name is None or allocator_name() != "pluggable"
 
-    def _with_a_context(self, ordinals: list[int]) -> list[int]:
-        """The devices on which the process may have a context.
+    def _ordinals_with_context(self, ordinals: list[int]) -> list[int]:
+        """Returns the given devices on which the process may have a CUDA context.
 
-        Asking the driver takes a tenth of the time of reading an unused device's counters.
+        Asking the driver is ten times as fast as reading an unused device's counters. A device is included if
+        the driver cannot answer for it.
         """
         if self._get_context_state is None:
             return ordinals
-        errors = list(map(self._get_context_state, ordinals, repeat(self._flags), self._states))
-        return [ordinal for place, ordinal in enumerate(ordinals) if errors[place] or self._are_active[place]]
+        errors = list(
+            map(self._get_context_state, ordinals, repeat(self._flags_pointer), self._active_pointers)
+        )
+        return [ordinal for index, ordinal in enumerate(ordinals) if errors[index] or self._are_active[index]]
 
     def _allocator(self, ordinal: int) -> TorchAllocator:
         functions = self._hooks.originals[self._name]
@@ -90,27 +95,28 @@ class TorchBackend:
             ordinal, read, partial(functions.reset_peaks, ordinal), functions.empty_cache
         )
         allocator.read_segments = self._function("memory_snapshot")
-        # The public one calls others, which a test may have mocked.
+        # Prefer the private function: the public function calls others, which a test may have mocked.
         get_properties = self._function("_get_device_properties", "get_device_properties")
         if get_properties is not None:
             with suppress(Exception):  # older releases have no UUID, or no address
                 properties = get_properties(ordinal)
                 allocator.uuid = str(properties.uuid)
-                place = (properties.pci_domain_id, properties.pci_bus_id, properties.pci_device_id)
-                allocator.pci_address = "{:04x}:{:02x}:{:02x}.0".format(*place)
+                address = (properties.pci_domain_id, properties.pci_bus_id, properties.pci_device_id)
+                allocator.pci_address = "{:04x}:{:02x}:{:02x}.0".format(*address)
         return allocator
 
     def _function(self, *names: str) -> Callable[..., Any] | None:
-        """The first of these that `torch._C` or the back end has."""
-        holders = (sys.modules.get("torch._C"), self._module)
-        functions = (real_function(holder, name) for name in names for holder in holders)
+        """Returns the first of the named functions that exists in `torch._C` or in the back end's module."""
+        namespaces = (sys.modules.get("torch._C"), self._module)
+        functions = (real_function(namespace, name) for name in names for namespace in namespaces)
         return next(filter(None, functions), None)
 
 
 class Frameworks:
     """Finds the allocators of the frameworks that the process loads.
 
-    It wraps PyTorch's counters from the moment that they exist.
+    It installs itself as an import hook, so that it can wrap PyTorch's counter functions as soon as they
+    exist.
     """
 
     def __init__(self, hooks: TorchHooks) -> None:
@@ -123,25 +129,25 @@ class Frameworks:
             sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, *_: object) -> None:
-        """Notices that PyTorch is being imported. As an importer it finds nothing."""
+        """Wraps PyTorch's functions while PyTorch is being imported. It never finds a module itself."""
         if name.startswith("torch.") and self._backends is None:
             with suppress(Exception):
                 self._wrap_torch()
 
     def stop_watching_imports(self) -> None:
-        """Leaves the import system as it was."""
+        """Removes the import hook."""
         with suppress(ValueError):
             sys.meta_path.remove(self)
 
     @property
     def counts_torch(self) -> bool:
-        """Whether PyTorch is loaded, and whatever it allocates on a GPU shows in its counters."""
+        """Whether PyTorch is loaded, and all of its GPU allocations show in its counters."""
         return self._is_gpu_build and all(backend.is_counting for backend in self._backends or ())
 
     def new_allocators(self) -> list[Allocator]:
         """Returns the allocators that have come into use since the last call."""
         if self._backends is None:
-            self._notice_torch()
+            self._attach_to_torch()
         allocators: list[Allocator] = []
         for backend in self._backends or ():
             try:
@@ -161,7 +167,7 @@ class Frameworks:
         if isinstance(graphs, ModuleType):
             self._hooks.wrap_graphs(vars(graphs).get("CUDAGraph"))
 
-    def _notice_torch(self) -> None:
+    def _attach_to_torch(self) -> None:
         torch = sys.modules.get("torch")
         if not isinstance(torch, ModuleType) or "cuda" not in vars(torch):
             return
@@ -172,7 +178,7 @@ class Frameworks:
         self.stop_watching_imports()
 
     def _find_jax(self) -> Iterator[Allocator]:
-        # Each public way to ask would start the back ends.
+        # Use a private module, since every public way to ask would start JAX's back ends.
         bridge = sys.modules["jax._src.xla_bridge"]
         is_started = real_function(bridge, "backends_are_initialized")
         local_devices = real_function(sys.modules["jax"], "local_devices")

@@ -1,4 +1,8 @@
-"""Keeps a meter on each of the process's allocators, and reads them whenever something must not be missed."""
+"""Keeps a `Meter` for each of the process's allocators, and feeds it readings.
+
+A reading is taken wherever a span begins or ends, before the job resets a counter, around the capture of a
+CUDA graph, and after a garbage collection has freed memory. `meter.py` explains spans.
+"""
 
 from __future__ import annotations
 
@@ -13,28 +17,28 @@ from .meter import NOISE_BYTES, MemorySpan, Meter, SpanUsage
 from .real import calls
 from .torch_hooks import TorchHooks
 
-_FULL_COLLECTION = 2  # the generation that has all objects
+_OLDEST_GENERATION = 2  # collecting this generation is a full garbage collection
 
 
 class Gauges:
-    """The meters of one process. No method raises: an allocator that cannot be read is left out."""
+    """All the meters of one process. No method raises: an allocator that cannot be read is dropped."""
 
     def __init__(self, *, resets_peaks: bool) -> None:
         self.meters: dict[Allocator, Meter] = {}
         self.owners: dict[Allocator, BlockOwners] = {}
-        self.has_lost_one = False
+        self.has_unreadable_allocator = False
         self._resets_peaks = resets_peaks
-        self._torch: dict[int, TorchAllocator] = {}  # by ordinal
+        self._torch_allocators: dict[int, TorchAllocator] = {}  # by ordinal
         self._pid = calls.getpid()
-        self._depth = 0  # of the open spans
+        self._open_span_count = 0
         self._is_reading = False
         self._is_capturing = False
-        self._before_collection: dict[Allocator, int] = {}  # live bytes
+        self._live_bytes_before_gc: dict[Allocator, int] = {}
         self.frameworks = Frameworks(TorchHooks(self))
         gc.callbacks.append(self._on_collection)
 
     def read(self) -> None:
-        """Gives each meter a reading, with the peak since the last."""
+        """Reads each allocator, including any that has just come into use, and updates its meter."""
         if not self._may_read():
             return
         self._is_reading = True
@@ -48,32 +52,35 @@ class Gauges:
 
     def begin_test(self) -> None:
         """Begins a test's span at the latest reading."""
-        self._depth = 1
+        self._open_span_count = 1
         for meter in self.meters.values():
             meter.begin_test()
 
     def open_span(self) -> None:
-        """Begins a span inside the running test."""
+        """Begins a nested span, for a shared fixture's set-up or teardown during the running test."""
         self.read()
-        self._depth += 1
+        self._open_span_count += 1
         for meter in self.meters.values():
             meter.open_span()
 
     def close_span(self) -> dict[Allocator, SpanUsage]:
-        """Ends the innermost span, and gives its usage of each allocator."""
+        """Ends the innermost span, and returns the span's memory usage for each allocator."""
         self.read()
-        self._depth -= 1
+        self._open_span_count -= 1
         return {allocator: meter.close_span() for allocator, meter in self.meters.items() if meter.spans}
 
     def assign_new_blocks(self, test_name: str | None, usages: Mapping[Allocator, SpanUsage]) -> None:
-        """Gives the blocks that have come to a test, or with None to the imports or a shared fixture."""
+        """Records the named test as the owner of all new blocks.
+
+        `test_name` is None if the blocks belong to imports or to a shared fixture.
+        """
         if not self._may_read():
             return
-        self._is_reading = True  # listing can set off a collection
+        self._is_reading = True  # Listing blocks can trigger a garbage collection.
         try:
             for allocator, meter in self.meters.items():
                 kept_bytes = usages[allocator].kept_bytes if allocator in usages else 0
-                self.owners[allocator].add_span(test_name, kept_bytes, meter.level.live_bytes)
+                self.owners[allocator].add_span(test_name, kept_bytes, meter.latest.live_bytes)
         finally:
             self._is_reading = False
 
@@ -84,9 +91,10 @@ class Gauges:
             gc.callbacks.remove(self._on_collection)
 
     def _may_read(self) -> bool:
-        """False while a reading is under way, and in a fork.
+        """Whether it is safe to read the allocators.
 
-        Reading can set off a collection, and in a fork the allocator's lock may be held for ever.
+        It is unsafe during another reading, which can trigger a garbage collection and so call back into this
+        class. It is also unsafe in a forked child, where the allocator's lock may never be released.
         """
         return not self._is_reading and calls.getpid() == self._pid
 
@@ -95,10 +103,11 @@ class Gauges:
         self.meters[allocator] = meter
         self.owners[allocator] = BlockOwners(allocator.live_blocks)
         if isinstance(allocator, TorchAllocator):
-            self._torch[allocator.ordinal] = allocator
-        if self._depth:  # it started inside the open spans, so all that it has is theirs
+            self._torch_allocators[allocator.ordinal] = allocator
+        # The allocator came into use during the open spans, so all of its memory belongs to them.
+        if self._open_span_count:
             meter.begin_test()
-            for _ in range(self._depth - 1):
+            for _ in range(self._open_span_count - 1):
                 meter.open_span()
 
     def _read_one(self, allocator: Allocator, meter: Meter) -> None:
@@ -106,58 +115,62 @@ class Gauges:
             if self._resets_peaks:
                 meter.add(*allocator.read_and_reset())
             else:
-                level = allocator.read()
-                meter.add(level, level)
+                reading = allocator.read()
+                meter.add(reading, reading)
         except Exception:
             del self.meters[allocator]
-            self.has_lost_one = True
+            self.has_unreadable_allocator = True
 
-    # What follows is called by `TorchHooks`, and by the garbage collector.
+    # The methods below are called by `TorchHooks` and by the garbage collector.
 
     def restore_peaks(self, ordinal: int, stats: Any) -> None:
-        """Gives the job the peaks that ci-gpu has reset."""
-        if ordinal in self._torch:
-            self._torch[ordinal].restore_peaks(stats)
+        """Puts the peaks that ci-gpu has reset back into the statistics that the job is about to receive."""
+        if ordinal in self._torch_allocators:
+            self._torch_allocators[ordinal].restore_peaks(stats)
 
     def before_reset(self) -> None:
-        """Takes the peaks that the job is about to reset."""
+        """Reads the counters before the job resets them, so that no peak is lost."""
         self.read()
 
     def after_reset(self, ordinal: int, *, of_peaks: bool) -> None:
-        """Goes on from the counters as the job has left them."""
-        allocator = self._torch.get(ordinal)
+        """Makes the counters that the job has just reset the meter's latest reading."""
+        allocator = self._torch_allocators.get(ordinal)
         if allocator is None:
             return
         if of_peaks:
             allocator.forget_peaks()
         with suppress(Exception):
-            self.meters[allocator].level = allocator.read()
+            self.meters[allocator].latest = allocator.read()
 
     def before_capture(self) -> None:
-        """Notes how much is cached before a CUDA graph gets its pool."""
+        """Records how much memory is cached before a CUDA graph allocates its private pool."""
         self.read()
         self._is_capturing = True
 
     def after_capture(self) -> Callable[[], None]:
-        """Charges the free part of the new graph's pool to the running span, while the graph lives."""
+        """Charges the free part of the new graph's pool to the running span.
+
+        Returns a function that removes the charge again, to be called when the graph is freed.
+        """
         self._is_capturing = False
-        cached_bytes = {meter: _cached_bytes(meter.level) for meter in self.meters.values()}
-        # A shared pool lends its free part to this graph, so it must not count twice.
-        earlier_pools = {span: span.pool_bytes for span in self._running_spans()}
-        for span in earlier_pools:
+        cached_bytes = {meter: _cached_bytes(meter.latest) for meter in self.meters.values()}
+        # Graphs can share a pool, and the new graph may have used the pool's free part. Leave earlier pools
+        # out during this reading, so that the same memory is not counted twice.
+        earlier_pool_bytes = {span: span.pool_bytes for span in self._running_spans()}
+        for span in earlier_pool_bytes:
             span.pool_bytes = 0
         self.read()
-        pools: dict[MemorySpan, int] = {}
+        new_pool_bytes: dict[MemorySpan, int] = {}
         for meter in self.meters.values():
             if meter.spans:
                 span = meter.spans[-1]
-                pools[span] = _cached_bytes(meter.level) - cached_bytes.get(meter, 0)
-                span.pool_bytes = earlier_pools.get(span, 0) + pools[span]
-                span.add_peak(meter.level.live_bytes, is_seen=True)
+                new_pool_bytes[span] = _cached_bytes(meter.latest) - cached_bytes.get(meter, 0)
+                span.pool_bytes = earlier_pool_bytes.get(span, 0) + new_pool_bytes[span]
+                span.add_peak(meter.latest.live_bytes, is_exact=True)
 
         def on_free() -> None:
             self.read()
-            for span, size_bytes in pools.items():
+            for span, size_bytes in new_pool_bytes.items():
                 span.pool_bytes = max(0, span.pool_bytes - size_bytes)
 
         return on_free
@@ -166,34 +179,34 @@ class Gauges:
         return [meter.spans[-1] for meter in self.meters.values() if meter.spans]
 
     def _on_collection(self, phase: str, details: dict[str, int]) -> None:
-        """Notes what a collection of garbage frees, since that may be what earlier tests left in cycles."""
+        """Measures what a garbage collection frees, which may be reference cycles left by earlier tests."""
         if self._is_capturing or not self._may_read():
             return
         try:
             if phase == "start":
-                self._before_collection = {
+                self._live_bytes_before_gc = {
                     allocator: allocator.read().live_bytes
                     for allocator, meter in self.meters.items()
                     if meter.garbage_bytes > NOISE_BYTES or self.owners[allocator].may_have_garbage
                 }
-            elif self._before_collection:
+            elif self._live_bytes_before_gc:
                 self._after_collection(details)
         except Exception:
             return
 
     def _after_collection(self, details: dict[str, int]) -> None:
-        for allocator, before_bytes in self._before_collection.items():
+        for allocator, before_bytes in self._live_bytes_before_gc.items():
             meter = self.meters[allocator]
             if details["collected"] and allocator.read().live_bytes < before_bytes:
                 self.read()
-                freed_bytes = before_bytes - meter.level.live_bytes
+                freed_bytes = before_bytes - meter.latest.live_bytes
                 meter.add_collection(freed_bytes)
                 self.owners[allocator].add_collection(freed_bytes)
-            if details["generation"] == _FULL_COLLECTION:
+            if details["generation"] == _OLDEST_GENERATION:
                 meter.garbage_bytes = 0
                 self.owners[allocator].may_have_garbage.clear()
-        self._before_collection = {}
+        self._live_bytes_before_gc = {}
 
 
-def _cached_bytes(level: AllocatorReading) -> int:
-    return level.reserved_bytes - level.live_bytes
+def _cached_bytes(reading: AllocatorReading) -> int:
+    return reading.reserved_bytes - reading.live_bytes

@@ -1,4 +1,4 @@
-"""One group of a plan that `ci-gpu plan --json` has made: a size, or a shard."""
+"""Reads one group of a plan made by `ci-gpu plan --json`. A group is either a machine size or a shard."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ PLAN_VARIABLE = "CI_GPU_PLAN"
 GROUP_VARIABLE = "CI_GPU_PLAN_GROUP"
 FORMAT = 1
 KIND = "ci-gpu plan"
-REST = "rest"
+REST = "rest"  # the group of the tests that stay on the baseline's machine
 
 
 class PlanError(Exception):
@@ -20,7 +20,7 @@ class PlanError(Exception):
 
 
 class _PlanFile(NamedTuple):
-    """What a plan says of its tests. Groups go by their normalized names."""
+    """The tests of each size and each shard of a plan, keyed by the group's normalized name."""
 
     sizes: dict[str, list[str]]
     shards: dict[str, list[str]]
@@ -28,30 +28,34 @@ class _PlanFile(NamedTuple):
 
 
 class PlanGroup:
-    """The tests of one group of a plan. `name in group` says whether it runs a test.
+    """The tests of one group of a plan. `test_name in group` says whether the group runs that test.
 
-    A test that the plan does not know is in `rest`, and in the shard that its id's checksum gives.
+    A test that the plan does not list belongs to the size `rest`, and to a shard chosen by its id's checksum.
     """
 
     def __init__(self, path: str, name: str) -> None:
-        """Reads the group `name` from the plan at `path`. Raises PlanError."""
+        """Reads the group `name` from the plan at `path`. Raises PlanError if either cannot be found."""
         sizes, shards, moves_only_whole_passes = _read(path)
-        # A plan of an earlier release may have moved an expected failure, or a test that skips a subtest.
+        # True if the plan moves only tests that passed completely. Plans from earlier releases may also have
+        # moved an expected failure, or a test that skips a subtest.
         self.moves_only_whole_passes = moves_only_whole_passes
         self._name = _normalized(name)
         self._shard_count = len(shards) if self._name in shards else 0
         if self._name not in {**sizes, **shards}:
             raise PlanError(f"the plan {path} has no group {name!r}, only {', '.join([*sizes, *shards])}")
         groups = shards if self._shard_count else sizes
-        self._by_test = {stable_key(test): group for group, tests in groups.items() for test in tests}
-        is_smaller = not self._shard_count and self._name != REST
-        # The keys of the tests that the plan moved off the baseline's machine. A shard moves none.
-        self.moved = {key for key, group in self._by_test.items() if is_smaller and group == self._name}
+        self._group_by_test = {stable_key(test): group for group, tests in groups.items() for test in tests}
+        is_smaller_machine = not self._shard_count and self._name != REST
+        # The keys of the tests that the plan moved off the baseline's machine into this group. The set is
+        # empty for a shard and for `rest`.
+        self.moved = {
+            key for key, group in self._group_by_test.items() if is_smaller_machine and group == self._name
+        }
 
     def __contains__(self, name: str) -> bool:
         key = stable_key(name)
-        if key in self._by_test or not self._shard_count:
-            return self._by_test.get(key, REST) == self._name
+        if key in self._group_by_test or not self._shard_count:
+            return self._group_by_test.get(key, REST) == self._name
         return str(crc32(key.encode(errors="replace")) % self._shard_count + 1) == self._name
 
     def moved_tests_in(self, name: str) -> list[str]:
@@ -68,7 +72,7 @@ def _tests_by_group(groups: list[dict[str, Any]]) -> dict[str, list[str]]:
 
 
 def _read(path: str) -> _PlanFile:
-    """Reads a plan. Raises PlanError."""
+    """Reads a plan file. Raises PlanError if the file is missing, malformed or from a later release."""
     if not path:
         raise PlanError(f"a group is named, but no plan: give --plan or {PLAN_VARIABLE}")
     try:

@@ -1,4 +1,4 @@
-"""The name under which a test is recorded, and the key by which it is known from run to run."""
+"""Builds the name under which a test is recorded, and the key that identifies it from run to run."""
 
 from __future__ import annotations
 
@@ -28,23 +28,23 @@ class Namer:
         self.learn_secrets()
 
     def learn_secrets(self) -> None:
-        """Looks at the variables again, since a test module may have loaded some from a file."""
+        """Scans the environment for secrets again, since a test module may have loaded a `.env` file."""
         self._redactor.learn(dict(os.environ))
 
     def name(self, test_id: str) -> str:
-        """The id without secrets, and of a bounded length."""
-        return _bounded(self._redactor.redact_test_id(test_id))
+        """Returns the test's id with secrets redacted, and truncated if it is too long."""
+        return _truncated(self._redactor.redact_test_id(test_id))
 
 
 def stable_key(name: str) -> str:
-    """What stays the same of a test's name in every run: all but objects' addresses and xdist's group."""
+    """Returns the part of a test's name that is the same in every run, without addresses or xdist's group."""
     return without_addresses(_without_group(name))
 
 
 def without_addresses(name: str) -> str:
-    """The name with the same mark for each object's address, which differs from run to run."""
-    may_have_one = "0x" in name or "id='" in name  # which is far quicker to see
-    return _ADDRESS.sub(NO_ADDRESS, name) if may_have_one else name
+    """Replaces each object address in a name with a placeholder, since addresses differ from run to run."""
+    may_have_address = "0x" in name or "id='" in name  # This check is much faster than the regex.
+    return _ADDRESS.sub(NO_ADDRESS, name) if may_have_address else name
 
 
 def _initial_environment() -> dict[str, str]:
@@ -55,8 +55,8 @@ def _initial_environment() -> dict[str, str]:
     return {}
 
 
-def _bounded(test_id: str) -> str:
-    """Cuts a long id. A checksum stands for the rest, so that two which begin alike stay apart."""
+def _truncated(test_id: str) -> str:
+    """Truncates a long id, and appends a checksum so that ids with the same beginning stay distinct."""
     if len(test_id) <= MAX_ID_CHARACTERS:
         return test_id
     ending = f"...{crc32(without_addresses(test_id).encode(errors='replace')):08x}"

@@ -1,4 +1,4 @@
-"""The pytest hooks that tell the sampler when each test starts and ends, and what memory it took."""
+"""The pytest hooks that report to the sampler when each test starts and ends, and what memory it used."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Generator, Union
 import pytest
 
 from .constants import DIED, TEST_PROCESS_VARIABLE
-from .counters import CounterRow, Counters
+from .counter_row import CounterRow
+from .counters import Counters
 from .failures import recognize
 from .forking_fixtures import ForkingFixtures
 from .ids import Namer
@@ -22,33 +23,38 @@ from .sender import Sender
 if TYPE_CHECKING:
     _AnyReport = Union[pytest.TestReport, pytest.CollectReport]
 
-IMPORTS = "(imports)"  # stands as a fixture's name for the memory that importing the tests takes
-# pytest makes a fixture of each `setUpClass`, `setup_module` and the like.
-_MADE_UP_FIXTURE = re.compile(r"_(?:unittest|xunit)_(\w+?)_fixture_.*")
+IMPORTS = "(imports)"  # the fixture name under which memory allocated by imports is reported
+# Matches the fixtures that pytest generates for `setUpClass`, `setup_module` and similar functions.
+_GENERATED_FIXTURE = re.compile(r"_(?:unittest|xunit)_(\w+?)_fixture_.*")
 _FAILED = ("failed", "error")
-_HAS_PLAIN_WRAPPERS = getattr(pytest, "version_tuple", (0,))[0] >= 8  # they are twice as quick
+# pytest 8 added `wrapper=True`, which is twice as fast as `hookwrapper=True`.
+_HAS_NEW_STYLE_WRAPPERS = getattr(pytest, "version_tuple", (0,))[0] >= 8
 
 
 class Marker:
-    """Marks each test, which lasts from before its fixtures are set up until they are torn down."""
+    """Sends a mark at the start and the end of each test.
+
+    A test includes its fixtures' set-up and teardown.
+    """
 
     def __init__(self, sender: Sender, namer: Namer, counters: Counters) -> None:
         self._sender = sender
         self.namer = namer
         self.counters = counters
         self.forking = ForkingFixtures()
-        self._name = ""  # of the running test
-        self._booking = ""  # the JSON members that say how it is packed
-        self._process: str | None = None
+        self._test_name = ""
+        self._booking_json = ""  # JSON members that describe how the running test is packed
+        self._process: str | None = None  # the identity of the process that started the running test
         self._outcome: str | None = None
         self._has_raised = False
-        self._measured: str | None = None  # the JSON members of the running test's memory
-        self._sets_up_shared = False
+        self._memory_json: str | None = None  # JSON members with the test's memory; None until measured
+        self._sets_up_shared = False  # whether a shared fixture was set up during the running test
         self._has_skipped_subtest = False
-        self._children_use = _children_use()  # as the running test began
-        self._fixtures_with_subprocess: set[str] = set()  # the shared ones whose set-up ran one
+        self._children_usage = _children_usage()  # the value when the running test began
+        self._fixtures_with_subprocess: set[str] = set()  # shared fixtures whose set-up ran a subprocess
         self._follower: FixtureFollower | None = None
-        os.environ[TEST_PROCESS_VARIABLE] = sender.identity() or ""  # for a server that detaches
+        # Child processes inherit this variable, so even a server that detaches can be traced to this process.
+        os.environ[TEST_PROCESS_VARIABLE] = sender.identity() or ""
 
     def pytest_collection_modifyitems(self) -> None:
         """Learns the secrets that importing the tests may have added to the environment."""
@@ -56,94 +62,95 @@ class Marker:
             self.namer.learn_secrets()
 
     def pytest_unconfigure(self) -> None:
-        """Leaves the environment and the interpreter as they were."""
+        """Removes ci-gpu's environment variable and interpreter callbacks."""
         os.environ.pop(TEST_PROCESS_VARIABLE, None)
         self.counters.close()
 
     def note_booking(self, packing: str, need_bytes: int | None, first_uuid: str | None) -> None:
-        """Notes how the next test is packed."""
-        self._booking = f',"packing":"{packing}"'
+        """Records how the next test is packed, to be sent with its start."""
+        self._booking_json = f',"packing":"{packing}"'
         if need_bytes is not None:
-            self._booking += f',"booked_need_bytes":{need_bytes}'
+            self._booking_json += f',"booked_need_bytes":{need_bytes}'
         if first_uuid:
-            self._booking += f',"first_uuid":{encode_json(first_uuid)}'
+            self._booking_json += f',"first_uuid":{encode_json(first_uuid)}'
 
     def note_repeated(self) -> None:
-        """Notes that the running test will be run again, and that only that attempt counts."""
+        """Records that the running test will be run again, so that this attempt's failure does not count."""
         if self._outcome != "passed":
             self._outcome = "rerun"
 
     def measure_test(self) -> None:
-        """Ends the measuring of the running test, unless that has been done."""
+        """Finishes measuring the running test's memory. Further calls for the same test do nothing."""
         try:
-            if self._measured is not None:
+            if self._memory_json is not None:
                 return
             has_run_subprocess = self._has_run_subprocess()
-            self._measured = self.counters.end_test(
-                self._name, has_raised=self._has_raised, has_run_subprocess=has_run_subprocess
+            self._memory_json = self.counters.end_test(
+                self._test_name, has_raised=self._has_raised, has_run_subprocess=has_run_subprocess
             )
             if has_run_subprocess:
-                self._measured += ',"unseen_work":"subprocess"'
+                self._memory_json += ',"unseen_work":"subprocess"'
             elif self._has_skipped_subtest:
-                self._measured += ',"unseen_work":"skipped_subtest"'
+                self._memory_json += ',"unseen_work":"skipped_subtest"'
         except Exception:
             return
 
     def _has_run_subprocess(self) -> bool:
-        """Whether a subprocess has ended in the running test, or in the set-up of a fixture that it uses."""
-        if _children_use() != self._children_use:
+        """Whether a subprocess ended during the running test, or during the set-up of one of its fixtures."""
+        if _children_usage() != self._children_usage:
             return True
         return not self._fixtures_with_subprocess.isdisjoint(self.counters.fixture_names)
 
-    # What runs for each test has `try`, as `suppress` would add a tenth to its time.
+    # Hooks that run for every test use `try`, because `suppress` would make them 10% slower.
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         """Sends the start of a test."""
         try:
             is_first = self._process is None
-            self._name = self.namer.name(nodeid)
+            self._test_name = self.namer.name(nodeid)
             self._process = self._sender.identity()
             self._outcome = None
             self._has_raised = False
-            self._measured = None
+            self._memory_json = None
             self._sets_up_shared = False
             self._has_skipped_subtest = False
-            self._children_use = _children_use()
+            self._children_usage = _children_usage()
             if is_first:
                 self._send_fixture(IMPORTS, self.counters.begin_session())
             self.counters.begin_test()
-            self._sender.send_encoded("test_start", self._name, self._process, self._booking)
+            self._sender.send_encoded("test_start", self._test_name, self._process, self._booking_json)
         except Exception:
             return
 
-    @pytest.hookimpl(**{"wrapper" if _HAS_PLAIN_WRAPPERS else "hookwrapper": True})  # type: ignore[call-overload,untyped-decorator]
+    @pytest.hookimpl(**{"wrapper" if _HAS_NEW_STYLE_WRAPPERS else "hookwrapper": True})  # type: ignore[call-overload,untyped-decorator]
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
-        """Measures a shared fixture's set-up apart from the test that happens to trigger it."""
+        """Measures a shared fixture's set-up separately from the test that happens to trigger it."""
         if fixturedef.scope == "function":
             self.counters.end_teardown()
             return (yield)
         self._sets_up_shared = True
         self.counters.begin_set_up()
         before = self.forking.moment()
-        children_use = _children_use()
+        children_usage = _children_usage()
         try:
             return (yield)
         finally:
             with suppress(Exception):
-                if _children_use() != children_use:
+                if _children_usage() != children_usage:
                     self._fixtures_with_subprocess.add(fixturedef.argname)
                 self._end_set_up(fixturedef, request, before)
 
     def _end_set_up(
         self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest, before: tuple[int, bytes]
     ) -> None:
+        """Sends the memory of a shared fixture's set-up, and arranges for its teardown to be measured."""
         rows = self.counters.end_set_up(fixturedef, fixturedef.argname)
         self.forking.add(fixturedef.argname, before)
         if self._follower is None:
             self._follower = FixtureFollower(self.counters, request._pyfuncitem)
             request.config.pluginmanager.register(self._follower)
-        # The last one to be added runs first, and so before the fixture's own teardown.
+        # Finalizers run in reverse order, so this finalizer runs before the fixture's own teardown.
         request.addfinalizer(partial(self._follower.begin_teardown, fixturedef))
         self._send_fixture(_fixture_id(fixturedef, request), rows)
 
@@ -160,7 +167,7 @@ class Marker:
             if call.excinfo is None:
                 return
             if failure := recognize(call.excinfo.value, lambda: report.capstdout + report.capstderr):
-                counters = self.counters.at_failure(failure.pop("ordinal"), failure.pop("live_bytes", 0))
+                counters = self.counters.row_at_failure(failure.pop("ordinal"), failure.pop("live_bytes", 0))
                 process = self._sender.identity()
                 test = self.namer.name(node.nodeid)
                 ticks = self.forking.ticks_of(self.counters.fixture_names)
@@ -185,15 +192,16 @@ class Marker:
     def pytest_runtest_logfinish(self) -> None:
         """Sends the end of a test, with its outcome and its memory."""
         try:
-            if self._sender.identity() == self._process:  # else a fork of the test has come back into pytest
+            # Send nothing from a forked child of the test that has returned into pytest.
+            if self._sender.identity() == self._process:
                 members = f',"outcome":{encode_json(self._outcome or "")}'
                 self.measure_test()
-                members += self._measured or ""
+                members += self._memory_json or ""
                 if self._sets_up_shared:
                     members += ',"sets_up_shared":true'
                 if self.forking.ticks:
                     members += f',"fixture_ticks":{self.forking.ticks_of(self.counters.fixture_names)}'
-                self._sender.send_encoded("test_end", self._name, self._process, members)
+                self._sender.send_encoded("test_end", self._test_name, self._process, members)
                 self._send_freed()
         except Exception:
             return
@@ -209,7 +217,7 @@ class Marker:
                 self._sender.send("session_end", "", self._process, counters=rows)
 
     def _send_freed(self) -> None:
-        """Sends what has become of the memory that earlier tests kept."""
+        """Sends an update for each earlier test whose kept memory has been freed, wholly or partly."""
         for name, row in self.counters.take_freed():
             self._sender.send("kept", name, self._process, counters=[row])
 
@@ -217,7 +225,7 @@ class Marker:
 class FixtureFollower:
     """Keeps track of the running test's fixtures.
 
-    It is registered only at the first shared fixture, since each hook costs every test some time.
+    It is registered only once a shared fixture is set up, because every hook adds time to every test.
     """
 
     def __init__(self, counters: Counters, item: pytest.Item) -> None:
@@ -226,7 +234,7 @@ class FixtureFollower:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        """Notes the fixtures that the next test asks for."""
+        """Records the fixtures that the next test requests."""
         self._item = item
         self._counters.fixture_names = getattr(item, "fixturenames", ())
 
@@ -238,7 +246,7 @@ class FixtureFollower:
 
 
 class SkippedFileMarker:
-    """Marks a file that skips itself as it is imported, as one skipped test. Its own tests are never seen."""
+    """Reports a file that skips itself on import as one skipped test, since its tests are never collected."""
 
     def __init__(self, sender: Sender, namer: Namer) -> None:
         self._sender = sender
@@ -254,7 +262,10 @@ class SkippedFileMarker:
 
 
 class CrashMarker:
-    """Marks the tests of crashed workers. It runs in xdist's controller, which alone may hear of a crash."""
+    """Reports the tests of crashed workers.
+
+    It runs in xdist's controller, since a dead worker cannot report.
+    """
 
     def __init__(self, sender: Sender, namer: Namer) -> None:
         self._sender = sender
@@ -263,18 +274,23 @@ class CrashMarker:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Sends the end of a test whose worker has crashed."""
         with suppress(Exception):
-            if str(report.when) == "???":  # xdist's own report on the test of a worker that crashed
+            # xdist uses "???" as the phase when it reports the test of a crashed worker.
+            if str(report.when) == "???":
                 self._sender.send("test_end", self.namer.name(report.nodeid), None, outcome=DIED)
 
 
-def _children_use() -> object:
+def _children_usage() -> object:
     """A value that changes whenever a child process has ended and been waited for."""
     return calls.getrusage(RUSAGE_CHILDREN)
 
 
 def _fixture_id(fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> str:
-    """An id like a test's: the class, file or package that shares the fixture, its name and its parameter."""
-    name = _MADE_UP_FIXTURE.sub(r"\1", fixturedef.argname)
+    """Builds an id for a shared fixture in the style of a test id, such as `test_a.py::model[large]`.
+
+    The id consists of the class, file or package that shares the fixture, the fixture's name and its
+    parameter.
+    """
+    name = _GENERATED_FIXTURE.sub(r"\1", fixturedef.argname)
     if hasattr(request, "param"):
         is_plain = type(request.param) in (str, int, float, bool, type(None))
         label = request.param if is_plain else request.param_index  # type: ignore[attr-defined]

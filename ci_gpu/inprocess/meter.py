@@ -1,12 +1,13 @@
-"""Tells a test's own memory on one device from that of shared fixtures and of other tests.
+"""Separates a test's own memory on one device from the memory of shared fixtures and of other tests.
 
-The allocator is read at each boundary: where a test begins or ends, where a shared fixture is set up or torn
-down, and where a collection of garbage has freed memory. The peak between two readings belongs to whoever
-ran in between. A test's own memory is then
+A span is the duration of a test, or of a shared fixture's set-up or teardown. A fixture's span is nested in
+the span of the test that triggers it. The allocator is read wherever a span begins or ends, and after a
+garbage collection has freed memory. The peak between two readings belongs to the innermost span. A test's
+own memory is then
 
-    its highest peak - the higher of the live memory before it and after it
+    its highest peak - max(live memory before the test, live memory after the test)
 
-with whatever shared fixtures took or freed meanwhile left out of all three.
+where all three figures exclude what shared fixtures allocated or freed during the test.
 """
 
 from __future__ import annotations
@@ -15,65 +16,73 @@ from typing import Collection, Hashable, NamedTuple
 
 from .allocators import AllocatorReading
 
-NOISE_BYTES = 1 << 20
+NOISE_BYTES = 1 << 20  # changes in live memory of up to 1 MiB are treated as noise
 
 
 class SpanUsage(NamedTuple):
     """The memory of a test, or of a shared fixture's set-up."""
 
-    own_bytes: int | None  # at its peak, and freed again; None if the counters do not settle it
-    kept_bytes: int  # still live at its end
+    # The most memory that the span had allocated at once and freed again. None if its peak is unknown.
+    own_bytes: int | None
+    kept_bytes: int  # memory that the span allocated and that was still live at its end
     has_allocated: bool = True
-    graph_bytes: int = 0  # what the private pools of its CUDA graphs add to its peak
-    pool_bytes: int = 0  # the free part of those pools, for the graphs that outlive it
-    reserved_peak_bytes: int = 0  # live memory and the cache
+    graph_bytes: int = 0  # how much the private pools of the span's CUDA graphs add to its peak
+    pool_bytes: int = 0  # the free part of those pools, for the graphs that outlive the span
+    reserved_peak_bytes: int = 0  # the peak of live memory plus the allocator's cache
 
 
 class MemorySpan:
-    """Follows live memory during one test or shared fixture, without what the spans inside it took."""
+    """Tracks live memory during one test or shared fixture, excluding the spans nested in it."""
 
     def __init__(self, start_bytes: int) -> None:
         self.start_bytes = start_bytes
-        self.nested_bytes = 0
-        self.pool_bytes = 0  # reserved by its live CUDA graphs, beyond their live tensors
+        self.nested_bytes = 0  # the net change in live memory during the nested spans
+        self.pool_bytes = 0  # what the span's live CUDA graphs reserve beyond their live tensors
         self.has_allocated = False
         self.reserved_peak_bytes = 0
-        self.collected_bytes = 0  # freed by collections, and possibly the garbage of earlier tests
-        self._lowest_bytes = start_bytes
-        self._peaks = {0: start_bytes}  # by `collected_bytes` at the time
-        self._unseen_peak_bytes = 0  # a peak up to this may have hidden below an earlier one
+        self.collected_bytes = 0  # what garbage collections freed, which earlier tests may have left
+        self._lowest_bytes = start_bytes  # the lowest live memory, at the start or after a collection
+        # The peak between each two garbage collections, keyed by `collected_bytes` at the time.
+        self._peaks_by_collected = {0: start_bytes}
+        # The span may have had a peak as high as this, hidden by an earlier peak that was not reset.
+        self._peak_limit_bytes = 0
         self._peak_with_graphs_bytes = 0
 
-    def add_peak(self, peak_bytes: int, *, is_seen: bool) -> None:
-        """Takes the peak since the last reading. Unless it `is_seen`, it is only an upper limit."""
+    def add_peak(self, peak_bytes: int, *, is_exact: bool) -> None:
+        """Records the peak since the last reading. If not `is_exact`, the value is only an upper bound."""
         peak_bytes -= self.nested_bytes
-        if not is_seen:
-            self._unseen_peak_bytes = max(self._unseen_peak_bytes, peak_bytes)
+        if not is_exact:
+            self._peak_limit_bytes = max(self._peak_limit_bytes, peak_bytes)
             return
-        self._peaks[self.collected_bytes] = max(peak_bytes, self._peaks.get(self.collected_bytes, peak_bytes))
+        self._peaks_by_collected[self.collected_bytes] = max(
+            peak_bytes, self._peaks_by_collected.get(self.collected_bytes, peak_bytes)
+        )
         self._peak_with_graphs_bytes = max(self._peak_with_graphs_bytes, peak_bytes + self.pool_bytes)
 
     def add_collection(self, freed_bytes: int, live_bytes: int) -> None:
-        """Takes what a collection of garbage has just freed, and what is live after it."""
+        """Records how much a garbage collection has just freed, and the live memory after it."""
         self.collected_bytes += freed_bytes
         self._lowest_bytes = min(self._lowest_bytes, live_bytes - self.nested_bytes)
 
     def usage(self, live_bytes: int) -> SpanUsage:
         """Returns the span's figures, given the live memory at its end."""
         end_bytes = live_bytes - self.nested_bytes
-        peak_bytes = max(self._peaks.values())
+        peak_bytes = max(self._peaks_by_collected.values())
         if end_bytes > self.start_bytes - NOISE_BYTES:
             own_bytes = peak_bytes - max(self.start_bytes, end_bytes)
             kept_bytes = end_bytes - self._lowest_bytes
         else:
-            # Others' memory went. What a collection freed was in the way only until that collection.
+            # Live memory fell, so memory from before the span was freed. Measure each peak from the start
+            # level minus what garbage collections had freed by the time of that peak.
             kept_bytes = max(0, end_bytes - (self.start_bytes - self.collected_bytes))
-            rises_bytes = [peak - (self.start_bytes - collected) for collected, peak in self._peaks.items()]
+            rises_bytes = [
+                peak - (self.start_bytes - collected) for collected, peak in self._peaks_by_collected.items()
+            ]
             own_bytes = max(rises_bytes) - kept_bytes
-        is_settled = self._unseen_peak_bytes <= peak_bytes
+        is_peak_known = self._peak_limit_bytes <= peak_bytes
         graph_bytes = max(0, self._peak_with_graphs_bytes - peak_bytes)
         return SpanUsage(
-            max(0, own_bytes) if is_settled else None,
+            max(0, own_bytes) if is_peak_known else None,
             max(0, kept_bytes),
             self.has_allocated,
             graph_bytes,
@@ -83,109 +92,115 @@ class MemorySpan:
 
 
 class SharedFixture(NamedTuple):
-    """A fixture that outlasts a test, and has taken memory."""
+    """A fixture that outlasts a test, and whose set-up allocated memory."""
 
     name: str
     usage: SpanUsage
 
 
 class Meter:
-    """Follows one allocator through a session's tests."""
+    """Tracks one allocator's memory through all the tests of a session."""
 
-    def __init__(self, level: AllocatorReading) -> None:
-        """`level` is the allocator's reading before the first test, or all zeros if it started later."""
-        self.level = level
-        self.imported_bytes = level.live_bytes  # taken as the tests were collected
-        self.garbage_bytes = 0  # the most that tests can have left since the last full collection
-        self.spans: list[MemorySpan] = []  # the running test's, then those of the fixtures inside it
-        self.fixtures: dict[Hashable, SharedFixture] = {}  # in the order of their set-ups
-        # The rest describes the running test.
-        self.start = level
-        self.highest = level
-        self.least_reserved_bytes = level.reserved_bytes
-        self.refusals = 0
+    def __init__(self, reading: AllocatorReading) -> None:
+        """`reading` is the allocator's reading before the first test, or all zeros if it started later."""
+        self.latest = reading  # the most recent reading
+        self.imported_bytes = reading.live_bytes  # memory allocated while the tests were imported
+        # An upper bound on the garbage that tests have left since the last full garbage collection.
+        self.garbage_bytes = 0
+        self.spans: list[MemorySpan] = []  # the running test's span, followed by its nested spans
+        self.fixtures: dict[Hashable, SharedFixture] = {}  # in the order in which they were set up
+        # The remaining fields describe the running test.
+        self.start = reading  # the reading at the test's start
+        self.highest = reading  # the highest peaks during the test; only the peak fields are meaningful
+        self.least_reserved_bytes = reading.reserved_bytes
+        self.oom_count = 0
 
     def begin_test(self) -> None:
         """Starts a test's span at the latest reading."""
-        level = self.level
-        self.imported_bytes = min(self.imported_bytes, level.live_bytes)
-        self.start = level
-        self.highest = AllocatorReading(0, level.live_bytes, 0, level.reserved_bytes)
-        self.least_reserved_bytes = level.reserved_bytes
-        self.refusals = 0
-        self.spans = [MemorySpan(level.live_bytes)]
+        reading = self.latest
+        self.imported_bytes = min(self.imported_bytes, reading.live_bytes)
+        self.start = reading
+        self.highest = AllocatorReading(
+            peak_bytes=reading.live_bytes, reserved_peak_bytes=reading.reserved_bytes
+        )
+        self.least_reserved_bytes = reading.reserved_bytes
+        self.oom_count = 0
+        self.spans = [MemorySpan(reading.live_bytes)]
 
-    def add(self, level: AllocatorReading, after_reset: AllocatorReading) -> None:
-        """Takes a reading. `after_reset` is the same reading once its peaks have been reset, if they were."""
-        earlier = self.level
-        self.level = after_reset
+    def add(self, reading: AllocatorReading, after_reset: AllocatorReading) -> None:
+        """Records a reading. `after_reset` is the reading after its peaks were reset, or else the same."""
+        previous = self.latest
+        self.latest = after_reset
         if not self.spans:
             return
-        counts_allocations = level.allocations_bytes is not None
-        is_quiet = counts_allocations and level.allocations_bytes == earlier.allocations_bytes
-        is_new_peak = level.peak_bytes > earlier.peak_bytes
+        counts_allocations = reading.allocations_bytes is not None
+        allocated_nothing = counts_allocations and reading.allocations_bytes == previous.allocations_bytes
+        is_new_peak = reading.peak_bytes > previous.peak_bytes
         span = self.spans[-1]
-        if is_new_peak or (counts_allocations and not is_quiet):
+        if is_new_peak or (counts_allocations and not allocated_nothing):
             span.has_allocated = True
-        seen_bytes = level.peak_bytes if is_new_peak else max(earlier.live_bytes, level.live_bytes)
-        span.add_peak(seen_bytes, is_seen=True)
-        if not is_quiet:
-            span.add_peak(level.peak_bytes, is_seen=False)
-        self._add_extremes(earlier, level, seen_bytes)
+        known_peak_bytes = reading.peak_bytes if is_new_peak else max(previous.live_bytes, reading.live_bytes)
+        span.add_peak(known_peak_bytes, is_exact=True)
+        if not allocated_nothing:
+            span.add_peak(reading.peak_bytes, is_exact=False)
+        self._add_extremes(previous, reading, known_peak_bytes)
 
-    def _add_extremes(self, earlier: AllocatorReading, level: AllocatorReading, peak_bytes: int) -> None:
+    def _add_extremes(self, previous: AllocatorReading, reading: AllocatorReading, peak_bytes: int) -> None:
         """Updates the running test's lowest and highest reserved memory, and its highest peak."""
         least_bytes = 0
-        most_bytes = level.reserved_peak_bytes
-        if level.released_bytes is not None and earlier.released_bytes is not None:
-            released_bytes = level.released_bytes - earlier.released_bytes
-            least_bytes = max(0, earlier.reserved_bytes - released_bytes)
-            most_bytes = min(most_bytes, level.reserved_bytes + released_bytes)
+        most_bytes = reading.reserved_peak_bytes
+        if reading.released_bytes is not None and previous.released_bytes is not None:
+            # Reserved memory falls only when it is released to the driver, so the amount released limits
+            # how low and how high it can have been between the two readings.
+            released_bytes = reading.released_bytes - previous.released_bytes
+            least_bytes = max(0, previous.reserved_bytes - released_bytes)
+            most_bytes = min(most_bytes, reading.reserved_bytes + released_bytes)
         self.least_reserved_bytes = min(self.least_reserved_bytes, least_bytes)
         span = self.spans[-1]
         span.reserved_peak_bytes = max(span.reserved_peak_bytes, most_bytes)
-        self.refusals += max(0, level.refusals - earlier.refusals)
+        self.oom_count += max(0, reading.oom_count - previous.oom_count)
         self.highest = AllocatorReading(
             peak_bytes=max(self.highest.peak_bytes, peak_bytes),
             reserved_peak_bytes=max(self.highest.reserved_peak_bytes, most_bytes),
-            framework_peak_bytes=max(self.highest.framework_peak_bytes, level.framework_peak_bytes),
+            framework_peak_bytes=max(self.highest.framework_peak_bytes, reading.framework_peak_bytes),
         )
 
     def add_collection(self, freed_bytes: int) -> None:
-        """Notes that a collection of garbage freed so much, just before the latest reading."""
+        """Records that a garbage collection freed `freed_bytes` just before the latest reading."""
         freed_bytes = min(freed_bytes, self.garbage_bytes)
         self.garbage_bytes -= freed_bytes
         if self.spans:
-            self.spans[-1].add_collection(freed_bytes, self.level.live_bytes)
+            self.spans[-1].add_collection(freed_bytes, self.latest.live_bytes)
 
     def open_span(self) -> None:
         """Begins a shared fixture's set-up or teardown."""
-        self.spans.append(MemorySpan(self.level.live_bytes))
+        self.spans.append(MemorySpan(self.latest.live_bytes))
 
     def close_span(self) -> SpanUsage:
         """Ends the innermost span at the latest reading."""
         span = self.spans.pop()
-        usage = span.usage(self.level.live_bytes)
+        usage = span.usage(self.latest.live_bytes)
         if self.spans:
-            self.spans[-1].nested_bytes += self.level.live_bytes - span.start_bytes
+            self.spans[-1].nested_bytes += self.latest.live_bytes - span.start_bytes
         self.garbage_bytes += usage.kept_bytes
         return usage
 
-    def asked_bytes(self, fixture_names: Collection[str]) -> int:
-        """The live memory with which a test that asks for these fixtures would begin on its own."""
-        return self.imported_bytes + sum(usage.kept_bytes for usage in self.usages_of(fixture_names))
+    def isolated_baseline_bytes(self, fixture_names: Collection[str]) -> int:
+        """The live memory with which a test that requests these fixtures would start in a fresh process."""
+        return self.imported_bytes + sum(usage.kept_bytes for usage in self.fixture_usages(fixture_names))
 
-    def usages_of(self, fixture_names: Collection[str]) -> list[SpanUsage]:
-        """What the set-ups of those of these shared fixtures took that have taken any memory."""
+    def fixture_usages(self, fixture_names: Collection[str]) -> list[SpanUsage]:
+        """Returns the usage of each named shared fixture whose set-up allocated memory."""
         return [fixture.usage for fixture in self.fixtures.values() if fixture.name in fixture_names]
 
     def alone_peak_bytes(self, test: SpanUsage, fixture_names: Collection[str]) -> int:
-        """The peak of a test in a process of its own, which sets up the fixtures that it asks for."""
+        """The peak that a test would reach in a fresh process, including the set-up of its fixtures."""
         live_bytes = self.imported_bytes
         peak_bytes = live_bytes
-        for usage in (*self.usages_of(fixture_names), test):
+        for usage in (*self.fixture_usages(fixture_names), test):
             live_bytes += usage.kept_bytes
-            own_bytes = 0 if usage.own_bytes is None else usage.own_bytes  # the result is then a lower bound
+            # If the peak is unknown, leave it out. The result is then a lower bound.
+            own_bytes = 0 if usage.own_bytes is None else usage.own_bytes
             peak_bytes = max(peak_bytes, live_bytes + own_bytes + usage.graph_bytes)
             live_bytes += usage.pool_bytes
         return peak_bytes

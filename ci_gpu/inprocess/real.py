@@ -1,7 +1,7 @@
-"""The library's real functions, taken before any test can mock them.
+"""References to standard library functions, saved at import time before any test can mock them.
 
-A shared fixture may patch `open`, `os`, `time` or `json` for many tests on end. A call through such a mock
-could fail the test that counts its calls, so code that runs between tests calls only what is here.
+A shared fixture may patch `open`, `os`, `time` or `json` across many tests. If ci-gpu called such a mock, a
+test that counts the mock's calls could fail. So code that runs between tests calls only these functions.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import time
 from types import SimpleNamespace
 from typing import Any
 
-# In a namespace, since pyfakefs and freezegun also replace a module's own references.
+# The functions are kept in a namespace object, because pyfakefs and freezegun also patch module globals.
 calls = SimpleNamespace(
     open=os.open,
     read=os.read,
@@ -45,21 +45,21 @@ def now_ns() -> int:
 
 
 def read_bytes(path: str) -> bytes:
-    """Reads a whole file. Raises OSError."""
+    """Reads a whole file. Raises OSError if the file cannot be read."""
     descriptor = calls.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        return _read_rest(descriptor)
+        return _read_to_end(descriptor)
     finally:
         calls.close(descriptor)
 
 
 def load(descriptor: int) -> Any:
     """Reads the first JSON value in an open file."""
-    return _decode_json(_read_rest(descriptor).decode())[0]
+    return _decode_json(_read_to_end(descriptor).decode())[0]
 
 
 def store(descriptor: int, value: object) -> None:
-    """Writes JSON over a file's start, in one write. Raises OSError unless all of it was written."""
+    """Writes JSON at the start of an open file, in one write. Raises OSError if the write is incomplete."""
     data = encode_json(value).encode()
     if calls.pwrite(descriptor, data, 0) < len(data):
         raise OSError("the disk is full")
@@ -74,7 +74,7 @@ def read_json(path: str, default: Any) -> Any:
 
 
 def write_json(path: str, value: object) -> None:
-    """Replaces a file's contents. Raises OSError."""
+    """Replaces a file's contents with a JSON value. Raises OSError if the file cannot be written."""
     descriptor = calls.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     try:
         store(descriptor, value)
@@ -82,7 +82,7 @@ def write_json(path: str, value: object) -> None:
         calls.close(descriptor)
 
 
-def _read_rest(descriptor: int) -> bytes:
+def _read_to_end(descriptor: int) -> bytes:
     chunks = []
     while chunk := calls.read(descriptor, _CHUNK_BYTES):
         chunks.append(chunk)

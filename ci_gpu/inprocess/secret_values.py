@@ -11,11 +11,11 @@ from urllib.parse import unquote
 SECRET_LIST_VARIABLE = "BUILDKITE_REDACTED_VARS"
 PUBLIC_LIST_VARIABLE = "CI_GPU_PUBLIC_VARS"
 LEAST_CHARACTERS = 6  # a shorter value, such as "true" or "4096", would be replaced all over the text
-_LEAST_PIECE_CHARACTERS = 16  # for one line of a key file, or one entry of a list
-_MOST_WORD_CHARACTERS = 20
-_MOST_RUNS_IN_A_WORD = 4  # of letters or of digits, as in "8x7b"
+_MIN_PIECE_CHARACTERS = 16  # the shortest line of a key file, or entry of a list, that is redacted
+_MAX_WORD_CHARACTERS = 20
+_MAX_RUNS_IN_A_WORD = 4  # A run is a sequence of letters or a sequence of digits: "8x7b" has four.
 
-# Whole words, so that TOKENIZERS_PARALLELISM is none.
+# These patterns match whole words, so that TOKENIZERS_PARALLELISM is not taken for a secret.
 _SECRET_NAME = re.compile(
     r"(TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|APIKEY|WEBHOOK|CONNECTION_STRING)\d*(_|$)"
     r"|(^|_)JWT(_|$)"
@@ -23,16 +23,17 @@ _SECRET_NAME = re.compile(
     r"|_(PAT|PASS|PWD?|PSW|CREDS|DSN)\d*(_|$)"
     r"|(^|_)(PAT|PASS|PW|PSW|CREDS|DSN|AUTH|AUTHORIZATION|COOKIE|HEADERS)\d*$"
 )
-_KEY_NAME = re.compile(r"(^|_)KEY\d*$|_KEY\d*_")  # it may open a lock, or pick an entry of a table
-# These mostly mean something else, as in PASS_RATE, AUTH_MODE or MODEL_KEY.
-_DOUBTFUL_NAME = re.compile(r"(^|_)(KEYS?|PAT|PASS|PW|CREDS|DSN|AUTH|COOKIE)\d*(_|$)|(^|_)(SIG|SIGNATURE)$")
+_KEY_NAME = re.compile(r"(^|_)KEY\d*$|_KEY\d*_")  # A "key" may be a credential, or just a lookup key.
+# These words usually do not mean a secret, as in PASS_RATE, AUTH_MODE or MODEL_KEY.
+_AMBIGUOUS_NAME = re.compile(r"(^|_)(KEYS?|PAT|PASS|PW|CREDS|DSN|AUTH|COOKIE)\d*(_|$)|(^|_)(SIG|SIGNATURE)$")
 _LOOKUP_KEY_NAME = re.compile(r"(^|_)(MODEL|DATASET|CONFIG)_KEY\d*(_|$)")
-_CHOOSING_FIELDS = ("pass", "auth")  # as in `pass: backward` or `auth: kerberos`
-# These say where a secret is, or use the word for something else.
+# These fields often select an option, as in `pass: backward` or `auth: kerberos`.
+_OPTION_FIELDS = ("pass", "auth")
+# These names hold a secret's location or type instead of its value, or use "key" in another sense.
 _HARMLESS_NAME = re.compile(
     r"(^|_)(FILE|PATH|DIR|SOCK|NAME|TYPE)$|(STEP|GROUP|CACHE|JOB|PROJECT|PUBLIC|SORT)_KEY$"
 )
-# These services' tokens show what they are, whatever their variable's name.
+# These services' tokens are recognized by their prefix, whatever the variable is called.
 _TOKEN = re.compile(
     r"\b(?:gh[oprsu]_|github_pat_|glpat-|hf_(?=[A-Za-z]{30})|xox[abps]-"
     r"|sk-(?:proj-|svcacct-|admin-|ant-|(?=[A-Za-z0-9]{32}))|nvapi-)[\w-]{20,}"
@@ -50,12 +51,13 @@ class Secret(NamedTuple):
     """A secret, and where it was found."""
 
     value: str
-    origin: str  # a variable's name, followed by those of the fields if it holds JSON
-    may_be_a_name: bool  # it is so ordinary that a file, a function or a job can have it in its name
+    origin: str  # the variable's name, followed by the field's path if the variable holds JSON
+    # The value is so ordinary that the name of a file, function or job may contain it by chance.
+    may_be_a_name: bool
 
 
 class SecretFinder:
-    """Judges values by their names and their form, and by the user's two lists of variables."""
+    """Finds secrets by their names and their form, and by the user's lists of secret and public variables."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
@@ -63,7 +65,7 @@ class SecretFinder:
         self._public_patterns = _patterns(environ.get(PUBLIC_LIST_VARIABLE, ""))
 
     def secrets(self) -> Iterator[Secret]:
-        """Yields all secrets that the variables hold, each variable's in a fixed order."""
+        """Yields all secrets that the variables hold, in a deterministic order."""
         for name, value in sorted(self._environ.items()):
             if not _is_listed(name, self._public_patterns):
                 for secret in self._in_variable(name, value.strip()):
@@ -76,36 +78,40 @@ class SecretFinder:
             return False
         if _is_listed(name, self._secret_patterns):
             return True
-        words = _words(name)
+        words = _normalized_name(name)
         if _HARMLESS_NAME.search(words):
             return False
         if _SECRET_NAME.search(words):
             return True
         if _KEY_NAME.search(words) and not _LOOKUP_KEY_NAME.search(words):
             return True
-        return bool(_DOUBTFUL_NAME.search(words)) and not _reads_as_a_name(value)
+        return bool(_AMBIGUOUS_NAME.search(words)) and not _looks_like_a_name(value)
 
     def is_secret_field(self, name: str, value: str) -> bool:
-        """Whether a field of JSON, such as a matrix, is secret. Many only choose between things."""
+        """Whether a JSON field, such as an entry of a CI matrix, is secret.
+
+        This is stricter than `is_secret`, because many fields with a secret-like name only select an option.
+        """
         if len(value) < LEAST_CHARACTERS or not self.is_secret(name, value):
             return False
         if _VARIABLE_NAME.fullmatch(value) and self.is_secret(value, ""):
-            return False  # as for `secrets[matrix.token]`
-        if name.lower() in _CHOOSING_FIELDS:
+            return False  # The value is only the name of a secret, as used in `secrets[matrix.token]`.
+        if name.lower() in _OPTION_FIELDS:
             return not _password(value, name).may_be_a_name
-        return self._surely_names_a_secret(name) or not _reads_as_a_name(value)
+        return self._is_definitely_secret_name(name) or not _looks_like_a_name(value)
 
     def _in_variable(self, name: str, value: str) -> Iterator[Secret]:
+        """Yields the secrets in one variable: its whole value, its JSON fields, and any secret parts."""
         is_secret = self.is_secret(name, value)
         if is_secret:
-            yield self._whole(name, value, origin=name)
+            yield self._whole_value(name, value, origin=name)
         fields = _json_fields(value)
         for origin, field, text in fields:
             if self.is_secret_field(field, text):
-                yield self._whole(field, text, origin=name + origin)
+                yield self._whole_value(field, text, origin=name + origin)
                 yield from _pieces(text, name + origin)
-            elif is_secret and not _HARMLESS_NAME.search(_words(field)):
-                yield Secret(text, name + origin, _reads_as_a_name(text))
+            elif is_secret and not _HARMLESS_NAME.search(_normalized_name(field)):
+                yield Secret(text, name + origin, _looks_like_a_name(text))
             yield from self._embedded(text, name + origin)
         if fields:
             return
@@ -116,28 +122,28 @@ class SecretFinder:
                 yield _password(text.strip(), name)
         yield from self._embedded(value, name)
 
-    def _whole(self, name: str, value: str, *, origin: str) -> Secret:
-        if self._surely_names_a_secret(name):
+    def _whole_value(self, name: str, value: str, *, origin: str) -> Secret:
+        if self._is_definitely_secret_name(name):
             return _password(value, origin)
-        return Secret(value, origin, _reads_as_a_name(value))
+        return Secret(value, origin, _looks_like_a_name(value))
 
-    def _surely_names_a_secret(self, name: str) -> bool:
-        return bool(_SECRET_NAME.search(_words(name))) or _is_listed(name, self._secret_patterns)
+    def _is_definitely_secret_name(self, name: str) -> bool:
+        return bool(_SECRET_NAME.search(_normalized_name(name))) or _is_listed(name, self._secret_patterns)
 
     def _embedded(self, text: str, origin: str) -> Iterator[Secret]:
-        """The secrets that show by their form, or by their place in an address."""
+        """Yields the secrets inside a text: tokens with a known prefix, and credentials in URLs."""
         for token in _TOKEN.findall(text):
             yield Secret(token, origin, may_be_a_name=False)
         if "://" not in text:
             return
         for web_scheme, user, password in _URL_LOGIN.findall(text):
             yield _password(password, origin)
-            is_name = _reads_as_a_name(unquote(user))
+            is_name = _looks_like_a_name(unquote(user))
             if not is_name or (web_scheme and password in ("", "x-oauth-basic")):
                 yield Secret(user, origin, is_name)
         for name, value in _URL_PARAMETER.findall(text):
             if self.is_secret(name, value):
-                yield self._whole(name, value, origin=origin)
+                yield self._whole_value(name, value, origin=origin)
 
 
 def _patterns(text: str) -> list[str]:
@@ -148,37 +154,43 @@ def _is_listed(name: str, patterns: list[str]) -> bool:
     return any(fnmatchcase(name.upper(), pattern) for pattern in patterns)
 
 
-def _words(name: str) -> str:
+def _normalized_name(name: str) -> str:
     """`apiKey`, `api.key` and `API-KEY` all become `API_KEY`."""
     return _WORD_BREAK.sub("_", name).upper()
 
 
 def _password(value: str, origin: str) -> Secret:
-    """A value that is surely secret. Only a plain word can also be part of a name."""
-    is_word = len(value) <= _MOST_WORD_CHARACTERS and _PLAIN_WORDS.fullmatch(value)
+    """Wraps a value that is definitely secret. It may occur in a name only if it is a plain word."""
+    is_word = len(value) <= _MAX_WORD_CHARACTERS and _PLAIN_WORDS.fullmatch(value)
     return Secret(value, origin, bool(is_word))
 
 
 def _pieces(value: str, origin: str) -> Iterator[Secret]:
-    """Yields the long lines or entries of a secret, each of which can turn up by itself."""
+    """Yields the long lines or comma-separated entries of a secret, since each can appear on its own."""
     for piece in re.split(r"[\r\n,]", value):
-        if len(piece.strip()) >= _LEAST_PIECE_CHARACTERS:
+        if len(piece.strip()) >= _MIN_PIECE_CHARACTERS:
             yield Secret(piece.strip(), origin, may_be_a_name=False)
 
 
-def _reads_as_a_name(value: str) -> bool:
-    """Whether it is short words and numbers, as in `meta-llama/Llama-3.1-8B`. A generated key is not."""
+def _looks_like_a_name(value: str) -> bool:
+    """Whether a value consists of short words and numbers, like `meta-llama/Llama-3.1-8B`.
+
+    A randomly generated key does not.
+    """
     words = re.split(r"[-_./:@ ]", value)
     for word in words:
         runs = _RUN.findall(word)
-        if "".join(runs) != word or len(runs) > _MOST_RUNS_IN_A_WORD or len(word) >= _LEAST_PIECE_CHARACTERS:
+        if "".join(runs) != word or len(runs) > _MAX_RUNS_IN_A_WORD or len(word) >= _MIN_PIECE_CHARACTERS:
             return False
-    is_long_hex = len(value) >= _LEAST_PIECE_CHARACTERS and not re.search("[g-zG-Z]", value)
+    is_long_hex = len(value) >= _MIN_PIECE_CHARACTERS and not re.search("[g-zG-Z]", value)
     return not is_long_hex
 
 
 def _json_fields(value: str) -> list[tuple[str, str, str]]:
-    """Each text in a JSON object or list: its path, such as `.auths.0`, its field's name, and itself."""
+    """Lists each string in a JSON object or array as (path, field name, string).
+
+    A path looks like `.auths.0`. The list is empty if the value is not a JSON object or array.
+    """
     if not value.startswith(("{", "[")):
         return []
     try:
@@ -191,9 +203,10 @@ def _texts(value: object, path: str, field: str) -> Iterator[tuple[str, str, str
     if isinstance(value, str):
         yield path, field, value.strip()
     elif isinstance(value, list):
-        for place, item in enumerate(value):
-            yield from _texts(item, f"{path}.{place}", field)
+        for index, item in enumerate(value):
+            yield from _texts(item, f"{path}.{index}", field)
     elif isinstance(value, dict):
-        for place, (key, item) in enumerate(value.items()):
-            shown = key if _reads_as_a_name(key) else place  # a key may be a token itself
+        for index, (key, item) in enumerate(value.items()):
+            # The key itself may be a token, so use its index unless it looks like a name.
+            shown = key if _looks_like_a_name(key) else index
             yield from _texts(item, f"{path}.{shown}", key)

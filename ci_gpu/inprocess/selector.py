@@ -1,4 +1,7 @@
-"""The hooks that run one group of a plan, and fail it if it skips a test that no other group runs."""
+"""The pytest hooks that run one group of a plan.
+
+The run fails if it skips a test that no other group runs.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,11 @@ from .ids import Namer, stable_key
 _HAS_DESELECTED = "ci_gpu_has_deselected"
 _LOST_TESTS = "ci_gpu_lost_tests"
 _MISSING_TESTS = "ci_gpu_missing_tests"
-_UNFAILED = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+_NOT_FAILED = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class Selector:
-    """Deselects the tests of other groups. xdist's controller learns from its workers what they did."""
+    """Deselects the tests of other groups. Under xdist, the workers pass their results to the controller."""
 
     def __init__(self, config: pytest.Config) -> None:
         """Reads the group that the environment names.
@@ -30,13 +33,16 @@ class Selector:
         except PlanError as error:
             raise pytest.UsageError(f"ci-gpu: {error}") from None
         self._is_worker = hasattr(config, "workeroutput")
+        # What a worker stores here is sent to xdist's controller when the worker ends.
         self._output = getattr(config, "workeroutput", {})
+        # Tests that the plan moved into this group and that were skipped here, so that no job runs them.
         self._lost_tests: list[str] = []
         self._output[_LOST_TESTS] = self._lost_tests
         self._collected: list[str] = []  # the ids of all tests, before -k and -m have left any out
         self._namer = Namer()
         if not config.pluginmanager.has_plugin("dsession"):
-            del os.environ[GROUP_VARIABLE]  # a pytest that a test starts runs all of its own tests
+            # Unset the group, so that a pytest started by a test runs all of its own tests.
+            del os.environ[GROUP_VARIABLE]
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         """Notes the moved tests of a file that skips itself."""
@@ -47,7 +53,8 @@ class Selector:
         """Notes that a test exists on this machine."""
         self._collected.append(item.nodeid)
 
-    @pytest.hookimpl(trylast=True)  # after -k and -m, so that a choice of no test at all still fails
+    # Run after -k and -m, so that a filter that matches no test at all still fails the run.
+    @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         """Deselects the tests of other groups."""
         self._namer.learn_secrets()
@@ -82,22 +89,22 @@ class Selector:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: object) -> None:
-        """Takes over what one of xdist's workers has noted."""
+        """Merges the results of an xdist worker that has ended."""
         output = getattr(node, "workeroutput", {})
         self._lost_tests += output.get(_LOST_TESTS, ())
-        for fact in (_HAS_DESELECTED, _MISSING_TESTS):  # all workers collect alike
-            if fact in output:
-                self._output[fact] = output[fact]
+        for key in (_HAS_DESELECTED, _MISSING_TESTS):  # All workers collect the same tests.
+            if key in output:
+                self._output[key] = output[key]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        """Fails a group that lost a test, and passes one that is empty."""
-        if self._lost_tests and session.exitstatus in _UNFAILED:
+        """Fails the run if a moved test was skipped, and passes it if the group is merely empty."""
+        if self._lost_tests and session.exitstatus in _NOT_FAILED:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         elif session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and _HAS_DESELECTED in self._output:
             session.exitstatus = 0  # an empty group is no failure
 
     def pytest_unconfigure(self) -> None:
-        """Restores the environment, and names the lost tests."""
+        """Restores the environment, and lists the moved tests that did not run."""
         os.environ[GROUP_VARIABLE] = self._name
         if self._is_worker:
             return
@@ -108,7 +115,8 @@ class Selector:
                 "or in part, or expected to fail, so no job runs them:",
                 self._lost_tests,
             )
-        # A change may have removed them, and nothing here tells that from a parameter that needs a GPU.
+        # Only warn of missing tests. A commit may have removed them, which cannot be distinguished here from
+        # a parameter that exists only on the baseline's machine.
         if self._output.get(_MISSING_TESTS):
             _write_tests(
                 f"{group} did not collect these tests. If they exist only on the baseline's machine, "
@@ -122,7 +130,7 @@ def _without_parameters(key: str) -> str:
 
 
 def _write_tests(heading: str, tests: list[str]) -> None:
-    """Tells the user of tests that run nowhere, and of the cure."""
+    """Prints the tests that no job runs, and how to fix the plan."""
     lines = [f"ci-gpu: {heading}"]
     for test in sorted(set(tests)):
         lines.append(f"  {test}" if test.isprintable() else f"  {test!r}")

@@ -1,4 +1,4 @@
-"""Writes the messages of `ci_gpu.recording.inbox`."""
+"""Sends messages to the sampler, in the format that `ci_gpu.recording.inbox` reads."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from contextlib import suppress
 
 from .real import calls, encode_json, now_ns, read_bytes
 
-_BETWEEN_WAKES_NS = 50_000_000  # the sampler looks again by itself, twice this long after a message
-_CAREFUL = os.O_NONBLOCK | os.O_NOFOLLOW
-_TO_MESSAGES = os.O_WRONLY | os.O_APPEND | _CAREFUL
-_TO_WAKE = os.O_RDWR | _CAREFUL  # as its own reader, it gets no SIGPIPE
+# Wake the sampler at most this often. No message is missed, because the sampler checks again by itself twice
+# this long after a message.
+_WAKE_INTERVAL_NS = 50_000_000
+_SAFE_FLAGS = os.O_NONBLOCK | os.O_NOFOLLOW
+_MESSAGES_FLAGS = os.O_WRONLY | os.O_APPEND | _SAFE_FLAGS
+_WAKE_FLAGS = os.O_RDWR | _SAFE_FLAGS  # Opening the FIFO for reading too prevents SIGPIPE.
 
 
 class Sender:
@@ -23,31 +25,35 @@ class Sender:
         self._identities: dict[int, str | None] = {}  # by pid, since a test may fork
 
     def identity(self) -> str | None:
-        """This process, as `ci_gpu.system.procfs.identity` names it from any PID namespace."""
+        """Returns this process's id in the format of `procfs.identity`, which is valid in any PID namespace.
+
+        The result is None if /proc cannot be read.
+        """
         pid = calls.getpid()
         if pid not in self._identities:
             self._identities[pid] = None
             with suppress(OSError):
-                start_ticks = int(read_bytes("/proc/self/stat").rpartition(b") ")[2].split()[19])
+                fields_after_name = read_bytes("/proc/self/stat").rpartition(b") ")[2].split()
+                start_ticks = int(fields_after_name[19])  # `starttime`, which is field 22 in proc(5)
                 self._identities[pid] = f"{pid}:{start_ticks}"
         return self._identities[pid]
 
     def send(self, kind: str, name: str, process: str | None, **fields: object) -> None:
-        """Sends one message. Raises OSError."""
+        """Sends one message. Raises OSError if it cannot be written."""
         members = "," + encode_json(fields)[1:-1] if fields else ""
         self.send_encoded(kind, name, process, members)
 
     def send_encoded(self, kind: str, name: str, process: str | None, members: str = "") -> None:
-        """Sends one message whose further fields are JSON already, each after a comma.
+        """Sends one message whose extra fields are already encoded as JSON members, each after a comma.
 
         This is the fast path for each test: an encoder would take five times as long.
         """
         time_ns = now_ns()
         line = f'"steady_ns":{time_ns},"kind":"{kind}","name":{encode_json(name)},"process":"{process or ""}"'
-        _append(self._messages_path, _TO_MESSAGES, f"\n{{{line}{members}}}\n".encode())
+        _append(self._messages_path, _MESSAGES_FLAGS, f"\n{{{line}{members}}}\n".encode())
         if time_ns >= self._next_wake_ns:
-            _append(self._wake_path, _TO_WAKE, b".")
-            self._next_wake_ns = time_ns + _BETWEEN_WAKES_NS
+            _append(self._wake_path, _WAKE_FLAGS, b".")
+            self._next_wake_ns = time_ns + _WAKE_INTERVAL_NS
 
 
 def _append(path: str, flags: int, data: bytes) -> None:

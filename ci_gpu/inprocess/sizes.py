@@ -1,4 +1,4 @@
-"""Sizes as people type them, in a setting or in a test's marker."""
+"""Parses sizes as people type them, in a setting or in a test's marker."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _BYTES = {"": 1, "b": 1, "bytes": 1, **_PREFIXED_BYTES}
 
 
 def size_bytes(text: str) -> int:
-    """Reads a size, or raises ValueError. Whoever types a bare 40 or 40000 does not mean bytes."""
+    """Parses a size such as "16GiB". Raises ValueError if the text is not a size.
+
+    A number below 1 MiB needs a unit, because someone who types a bare 40 or 40000 does not mean bytes.
+    """
     match = re.fullmatch(QUANTITY, text.strip().lower())
     if not match or match[2] not in _BYTES:
         raise ValueError("expected a size such as 16GiB, 16 GB or 512MiB")

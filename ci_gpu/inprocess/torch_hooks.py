@@ -1,8 +1,8 @@
-"""Stands between the job and PyTorch's counters, so that neither notices the other's resets.
+"""Wraps PyTorch's counter functions, so that resets by the job and by ci-gpu do not affect each other.
 
 Every public function of `torch.cuda`, `torch.xpu` and `torch.accelerator` that reads or resets a counter
-ends in one of a few functions of `torch._C`, which it looks up at each call. Wrapping those also covers
-names that a test module imported earlier.
+calls one of a few functions of `torch._C`, which it looks up at each call. So wrapping those few also covers
+public functions that a test module imported earlier.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class CounterFunctions(NamedTuple):
 
 
 _NATIVE_NAMES = {
-    "cuda": CounterFunctions(  # ROCm goes by this name too
+    "cuda": CounterFunctions(  # ROCm also uses these names
         "_cuda_memoryStats",
         "_cuda_resetPeakMemoryStats",
         "_cuda_resetAccumulatedMemoryStats",
@@ -39,29 +39,29 @@ _NATIVE_NAMES = {
         "_accelerator_getDeviceStats", "_accelerator_resetPeakStats", "_accelerator_resetAccumulatedStats", ""
     ),
 }
-# A back end that an extension adds, as Intel's did for XPU, has only these.
+# A back end that is added by an extension, as Intel's was for XPU, has only these public functions.
 _PUBLIC_NAMES = CounterFunctions(
     "memory_stats_as_nested_dict", "reset_peak_memory_stats", "reset_accumulated_memory_stats", "empty_cache"
 )
 
 
 class Listener(Protocol):
-    """What `TorchHooks` tells of the job's own calls to PyTorch. None of its methods raises."""
+    """Receives notice from `TorchHooks` of the job's own calls to PyTorch. None of its methods raises."""
 
     def restore_peaks(self, ordinal: int, stats: Any) -> None:
-        """The job is about to get these stats."""
+        """Called before the job receives a device's statistics, which this method may modify."""
 
     def before_reset(self) -> None:
-        """The job is about to reset a counter."""
+        """Called before the job resets a counter."""
 
     def after_reset(self, ordinal: int, *, of_peaks: bool) -> None:
-        """The job has reset a device's peaks or sums."""
+        """Called after the job has reset a device's peaks, or else its accumulated totals."""
 
     def before_capture(self) -> None:
-        """The job is about to capture a CUDA graph."""
+        """Called before the job captures a CUDA graph."""
 
     def after_capture(self) -> Callable[[], None]:
-        """The job has captured one. Returns what to call when that graph is gone."""
+        """Called after the job has captured a CUDA graph. Returns a function to call when it is freed."""
 
 
 class TorchHooks:
@@ -70,10 +70,10 @@ class TorchHooks:
     def __init__(self, listener: Listener) -> None:
         self.originals: dict[str, CounterFunctions] = {}  # by back end
         self._listener = listener
-        self._has_graphs = False
+        self._has_wrapped_graphs = False
 
     def wrap_native(self, native: ModuleType) -> None:
-        """Wraps the functions of `torch._C`, as far as this build has them and that is not done yet."""
+        """Wraps the counter functions of `torch._C` that this build has and that are not wrapped yet."""
         for backend, names in _NATIVE_NAMES.items():
             self._wrap(backend, native, names, ordinal_of=int)
 
@@ -90,9 +90,9 @@ class TorchHooks:
         """Wraps the start and the end of a capture by `torch.cuda.CUDAGraph`."""
         begin = real_function(graph_class, "capture_begin")
         end = real_function(graph_class, "capture_end")
-        if self._has_graphs or not begin or not end:
+        if self._has_wrapped_graphs or not begin or not end:
             return
-        self._has_graphs = True
+        self._has_wrapped_graphs = True
         listener = self._listener
 
         @wraps(begin)
@@ -113,17 +113,20 @@ class TorchHooks:
         graph_class.capture_end = capture_end
 
     def _wrap(
-        self, backend: str, holder: Any, names: CounterFunctions, ordinal_of: Callable[[Any], int]
+        self, backend: str, namespace: Any, names: CounterFunctions, ordinal_of: Callable[[Any], int]
     ) -> None:
+        """Replaces one back end's counter functions with wrappers that notify the listener."""
         if backend in self.originals:
             return
-        originals = CounterFunctions(*(real_function(holder, name) for name in names))
+        originals = CounterFunctions(*(real_function(namespace, name) for name in names))
         if not originals.read or not originals.reset_peaks:
             return
         self.originals[backend] = originals
         listener = self._listener
 
-        def after(original: Callable[..., Any], notify: Callable[[int, Any], None], *, is_reset: bool) -> Any:
+        def notifying(
+            original: Callable[..., Any], notify: Callable[[int, Any], None], *, is_reset: bool
+        ) -> Any:
             @wraps(original)
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 if is_reset:
@@ -142,20 +145,25 @@ class TorchHooks:
         def sums_were_reset(ordinal: int, _: None) -> None:
             listener.after_reset(ordinal, of_peaks=False)
 
-        setattr(holder, names.read, after(originals.read, listener.restore_peaks, is_reset=False))
-        setattr(holder, names.reset_peaks, after(originals.reset_peaks, peaks_were_reset, is_reset=True))
+        setattr(namespace, names.read, notifying(originals.read, listener.restore_peaks, is_reset=False))
+        setattr(
+            namespace, names.reset_peaks, notifying(originals.reset_peaks, peaks_were_reset, is_reset=True)
+        )
         if originals.reset_sums:
-            setattr(holder, names.reset_sums, after(originals.reset_sums, sums_were_reset, is_reset=True))
+            setattr(
+                namespace, names.reset_sums, notifying(originals.reset_sums, sums_were_reset, is_reset=True)
+            )
 
 
-def real_function(holder: object, name: str) -> Callable[..., Any] | None:
-    """One of a framework's own functions. None if there is none of that name, or a test has replaced it."""
-    function = getattr(holder, "__dict__", {}).get(name)
+def real_function(namespace: object, name: str) -> Callable[..., Any] | None:
+    """Returns a framework's genuine function of this name, or None if it is missing or has been mocked."""
+    function = getattr(namespace, "__dict__", {}).get(name)
     if type(function) is BuiltinFunctionType:
         return function
     if type(function) is not FunctionType:
         return None
     module = str(function.__globals__.get("__name__"))
-    is_frameworks = module.partition(".")[0] in ("torch", "intel_extension_for_pytorch", "jax")
-    is_earlier_sessions = module.endswith(".torch_hooks")  # as when a program calls `pytest.main` twice
-    return function if is_frameworks or is_earlier_sessions else None
+    is_from_framework = module.partition(".")[0] in ("torch", "intel_extension_for_pytorch", "jax")
+    # If a program calls `pytest.main` twice, the function is the wrapper from the earlier session.
+    is_earlier_wrapper = module.endswith(".torch_hooks")
+    return function if is_from_framework or is_earlier_wrapper else None

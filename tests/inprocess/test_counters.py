@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_gpu.inprocess.counters import CounterRow
+from ci_gpu.inprocess.counter_row import CounterRow
 from ci_gpu.model.records import Counters
 from ci_gpu.model.units import GIB, MIB
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
