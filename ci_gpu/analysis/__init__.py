@@ -1,6 +1,7 @@
-"""Works out the results of a recording. `build_report.py` is the way in.
+"""Analyses a recording. The entry point is `build_report.py`.
 
-`replay/` feeds the records, in order, to the folders that measure: `devices/`, `host/`, `idle/` and
-`test_memory/`. From their totals `build_report.py` assembles the Report, and asks `verdict/` why the job
-failed and `findings/` what to act on. Those two also get the `observations.py` that are no results.
+`replay/` feeds the records, in order, to the packages that measure: `devices/`, `host/`, `idle/` and
+`test_memory/`. `build_report.py` assembles the Report from their totals, then asks `verdict/` why the job
+failed and `findings/` what to act on. The verdict and the findings also use evidence that is not part of the
+Report, which `observations.py` defines.
 """

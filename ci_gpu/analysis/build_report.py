@@ -1,4 +1,4 @@
-"""The way into the analysis, and the one place where a Report is assembled."""
+"""The entry point of the analysis, and the only index where a Report is assembled."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
@@ -33,17 +33,17 @@ def build_report(
     compare: Callable[[Report], BaselineComparison] | None = None,
     exit_status: int | None = None,
 ) -> Report:
-    """Makes the Report of a recording: totals, verdict, findings, and what changed against the baseline.
+    """Builds the Report of a recording: totals, verdict, findings, and changes against the baseline.
 
-    It takes the settings of the group `findings`. `compare` stands in for reading the baseline's file.
-    With `exit_status` it judges the last run alone, as if that had ended so, though its sampler may go on.
-    Raises UserError, but never because of the baseline.
+    It uses the settings in the group `findings`. If `compare` is given, it is called instead of reading the
+    baseline file. If `exit_status` is given, only the last run is judged, as if it had ended with that
+    status, even if its sampler is still running. Raises UserError, but never because of the baseline.
     """
     runs = runs_in_order(segments)
-    # Asked before the replay: a run that ends meanwhile was not killed.
-    live_places = {place for place, (_, segment) in enumerate(runs) if segment.is_being_written()}
+    # Check this before the replay, so that a run that ends during the replay is not reported as killed.
+    live_indexes = {index for index, (_, segment) in enumerate(runs) if segment.is_being_written()}
     tally = _replay(runs, settings, timelines=timelines, series=series)
-    report = report_of_totals(tally, live_places)._replace(
+    report = report_of_totals(tally, live_indexes)._replace(
         delivery=_total_delivery([read_delivery(segment) for _, segment in runs]),
         damaged_lines=sum(segment.damaged_lines for segment in segments),
         is_cut_at_limit=any(segment.cut_at_limit for segment in segments),
@@ -68,19 +68,20 @@ def build_report(
 
 
 def conclude(tally: Tally, settings: Settings, *, may_name_neighbours: bool = True) -> Report:
-    """Makes the Report of runs that are over, with its verdict and findings, from a Summarizer's totals.
+    """Builds the Report of finished runs, with its verdict and findings, from a Summarizer's totals.
 
-    Without `may_name_neighbours`, messages give only a count and a size of processes that may be others'.
+    If `may_name_neighbours` is false, messages give only the number and total size of processes that may not
+    belong to the job.
     """
     report = report_of_totals(tally)
     evidence = Evidence(report, settings, _observations(tally), may_name_neighbours)
     return _judge(evidence).report
 
 
-def report_of_totals(tally: Tally, live_places: Collection[int] = ()) -> Report:
-    """Makes a Report of what was measured, with nothing concluded from it.
+def report_of_totals(tally: Tally, live_indexes: Collection[int] = ()) -> Report:
+    """Builds a Report of the measurements alone, with no verdict or findings.
 
-    `live_places` says which of the runs are still being recorded.
+    `live_indexes` holds the indexes of the runs that are still being recorded.
     """
     runs = tuple(tally.runs.reports)
     duration_ns = tally.runs.duration_ns
@@ -89,11 +90,11 @@ def report_of_totals(tally: Tally, live_places: Collection[int] = ()) -> Report:
     tests = tally.tests.reports.copy()
     tests.sort(attrgetter("start_ns"))
     utilization = tally.devices.utilization
-    unended_places = {place for place, run in enumerate(runs) if run.end_reason is None}
+    unended_indexes = {index for index, run in enumerate(runs) if run.end_reason is None}
     report = Report(
         simulated=tally.runs.is_simulated or any(device.source == "simulated" for device in devices),
-        state=_state(unended_places, live_places),
-        has_killed_run=bool(unended_places.difference(live_places)),
+        state=_state(unended_indexes, live_indexes),
+        has_killed_run=bool(unended_indexes.difference(live_indexes)),
         has_failed_command=tally.has_failed_command,
         duration_ns=duration_ns,
         exit_status=_exit_status(runs),
@@ -126,7 +127,7 @@ def report_of_totals(tally: Tally, live_places: Collection[int] = ()) -> Report:
         workers_starts_ns=tuple(tally.tests.workers_starts_ns),
         was_refused_memory=any(failure.error.failure == "out_of_memory" for failure in tally.tests.failures),
     )
-    # Each run knows only its own devices, so in runs side by side it is unknown when all were idle.
+    # Each run knows only its own devices, so if runs overlap we cannot know when all devices were idle.
     if utilization.mean is not None and not tally.runs.have_overlap:
         report = report._replace(
             idle_causes_ns=tally.idle.causes_ns, idle_stretches=tally.idle.longest_first(tests)
@@ -137,7 +138,7 @@ def report_of_totals(tally: Tally, live_places: Collection[int] = ()) -> Report:
 def _replay(
     runs: Sequence[tuple[RunStart, Segment]], settings: Settings, *, timelines: bool, series: bool
 ) -> Tally:
-    """Sums up the records of all runs."""
+    """Replays the records of all runs, and returns their totals."""
     stall_after_ns = round(settings.stall_after_s * NS_PER_S) if settings.stall_after_s else None
 
     def sum_up(left_out: Mapping[str, frozenset[str]]) -> Tally:
@@ -150,16 +151,17 @@ def _replay(
         return summarizer.finish()
 
     tally = sum_up(left_out={})
-    # Whose a device is may show only at the end, and a total cannot give its figures back.
+    # A device may prove to be a neighbour's only at the end, and its figures cannot be subtracted from the
+    # totals. In that case, replay again without the device.
     neighbours_uuids = tally.devices.neighbours_uuids()
     if not neighbours_uuids:
         return tally
-    del tally  # it may hold every sample
+    del tally  # free it first, since it may hold every sample
     return sum_up(neighbours_uuids)
 
 
 def _observations(tally: Tally) -> Observations:
-    """Gathers the evidence that is no part of the Report."""
+    """Gathers the evidence that is not part of the Report."""
     return Observations(
         devices=tally.devices.observations(),
         host=tally.host.observations(),
@@ -182,16 +184,16 @@ def _judge(evidence: Evidence) -> Evidence:
 
 
 def _ignored_codes(report: Report, settings: Settings) -> Collection[str]:
-    """The findings not to show. The setting replaces what the runs were told to ignore."""
+    """The codes of the findings to hide. The `ignore` setting overrides the codes recorded with the runs."""
     if settings.ignore:
         return settings.ignore
     return {code for run in report.runs for code in run.ignored_findings}
 
 
-def _state(unended_places: set[int], live_places: Collection[int]) -> Literal["ended", "running", "killed"]:
-    if not unended_places:
+def _state(unended_indexes: set[int], live_indexes: Collection[int]) -> Literal["ended", "running", "killed"]:
+    if not unended_indexes:
         return "ended"
-    return "killed" if unended_places.isdisjoint(live_places) else "running"
+    return "killed" if unended_indexes.isdisjoint(live_indexes) else "running"
 
 
 def _exit_status(runs: Sequence[RunReport]) -> int | None:
@@ -203,7 +205,7 @@ def _exit_status(runs: Sequence[RunReport]) -> int | None:
 
 
 def _total_energy_j(devices: Sequence[DeviceReport]) -> float | None:
-    """The energy of all devices, if each one's is known. The parts of one board count once."""
+    """The total energy of all devices, or None if any is unknown. Devices on one board count once."""
     by_board = {(device.host, device.memory_pool or device.uuid): device.energy_j for device in devices}
     return sum_if_all_known(by_board.values())
 

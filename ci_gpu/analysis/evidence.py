@@ -1,4 +1,4 @@
-"""What the findings' rules and the verdict look at, and the questions that several of them ask."""
+"""The input to the findings and the verdict, with helpers that several of their rules share."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -17,11 +17,11 @@ from ci_gpu.settings.thresholds import HEADROOM_SHARE, MEMORY_NOISE_BYTES, idle_
 
 
 class Statement(NamedTuple):
-    """What a rule says when its finding holds."""
+    """The output of a rule whose finding applies."""
 
     message: str  # what was seen and what to do, in plain text with names in double quotes
     uuids: Sequence[str] = ()  # the devices that it is about, the worst first
-    when: Stretch | None = None  # where it shows best; None if it is about the whole job
+    when: Stretch | None = None  # the time that shows the problem best; None if it concerns the whole job
 
 
 class Evidence(NamedTuple):
@@ -34,7 +34,7 @@ class Evidence(NamedTuple):
 
     @property
     def devices(self) -> list[DeviceReport]:
-        """The devices that are known to be the job's. Nothing is concluded from any other."""
+        """The devices that are known to belong to the job. No conclusion is drawn from other devices."""
         return [device for device in self.report.devices if not device.owner_is_unknown]
 
     @property
@@ -48,7 +48,7 @@ class Evidence(NamedTuple):
         return self.observed.devices[device.uuid]
 
     def describe(self, processes: Sequence[Process], most: int = 3) -> str:
-        """Lists processes by name, or only counts them where that could give a neighbour's name away."""
+        """Lists processes by name, or only counts them if that could reveal a neighbour's process name."""
         if self.may_name_neighbours or all(process.owner == "job" for process in processes):
             return listing(list(map(describe_process, processes)), most)
         text = count(len(processes), "process", "processes")
@@ -63,14 +63,14 @@ class Evidence(NamedTuple):
         return listing([labels.get(uuid, quoted(uuid)) for uuid in uuids])
 
     def likewise(self, uuids: Sequence[str]) -> str:
-        """Names all devices but the first, as " (likewise GPU 1)", after the figures of the first alone."""
+        """Names all devices but the first, as " (likewise GPU 1)", to follow the first device's figures."""
         return f" (likewise {self.name(*uuids[1:])})" if len(uuids) > 1 else ""
 
     def during(self, time_ns: int, uuid: str = "", *, using_memory: bool = False) -> str:
-        """Says what ran at that time, as ' in test "a"' or ' in phase "b"'. It is empty if nothing is known.
+        """Says what was running at a time, as ' in test "a"' or ' in phase "b"', or "" if that is unknown.
 
-        The heaviest tests on that device come first. With `using_memory`, only those that may have had
-        memory there are named.
+        Tests on the device `uuid` come first, ordered by need. With `using_memory`, only tests that may have
+        held memory on that device are named.
         """
         tests = [test for test in self.report.tests if test.was_running_at(time_ns)]
         if using_memory:
@@ -82,7 +82,7 @@ class Evidence(NamedTuple):
         return f" in phase {quoted(phase.name)}" if phase else ""
 
     def is_filled_by_packing(self, used_bytes: int, time_ns: int) -> bool:
-        """Whether packed tests took that much only together, which is what packing is for."""
+        """Whether `used_bytes` was reached only because packed tests ran in parallel, as packing intends."""
         packed = (test for test in self.report.tests if test.packing == "beside")
         running = [test for test in packed if test.was_running_at(time_ns)]
         if len(running) < 2:
@@ -96,12 +96,12 @@ class Evidence(NamedTuple):
             return False
         if not test.overlapped or len(self.report.devices) == 1:
             return True
-        # Beside other tests, only its need tells which device it was on.
+        # For a test that ran in parallel with others, only its measured need shows which device it used.
         return test.memory_need_bytes is not None and test.fullest_uuid == uuid
 
 
 def moment(time_ns: int) -> Stretch:
-    """One moment, as a statement's `when`."""
+    """A zero-length Stretch, for use as a Statement's `when`."""
     return Stretch(time_ns, time_ns)
 
 
@@ -119,12 +119,12 @@ def uuids_of(devices: Iterable[DeviceReport]) -> list[str]:
 
 
 def largest_first(processes: Iterable[Process]) -> list[Process]:
-    """Sorts processes by their memory. Those whose memory is unknown come last."""
+    """Sorts processes by memory, the largest first. Processes of unknown size come last."""
     return sorted(processes, key=lambda process: -lower_bound(process.memory_bytes))
 
 
 def shows_use(device: DeviceReport) -> bool:
-    """Whether the device worked, or had more memory taken than when idle and than before the job."""
+    """Whether the device showed any utilization, or memory use above its unused level."""
     if device.utilization_peak:
         return True
     if device.memory_peak_bytes is None:
@@ -132,7 +132,7 @@ def shows_use(device: DeviceReport) -> bool:
     unused_bytes: float = idle_use_bytes(device)
     if device.before_job:
         unused_bytes = max(unused_bytes, device.before_job.used_bytes)
-    # Any rise above the lowest tick is use too. Without a tick, the device may have been empty.
+    # A rise above the lowest sample also counts as use. With no sample, assume that the device was empty.
     lowest_bytes = device.memory_used_bytes.min if device.memory_used_bytes else 0
     return device.memory_peak_bytes > min(unused_bytes, lowest_bytes) + MEMORY_NOISE_BYTES
 
@@ -147,12 +147,12 @@ def usable_bytes(device: DeviceReport) -> int | None:
 
 
 def was_read_enough(device: DeviceReport) -> bool:
-    """Whether its utilization and its memory are both known well enough to argue from a lack of use."""
+    """Whether utilization and memory were sampled well enough to conclude that the device was unused."""
     return is_known(device, "utilization") and is_known(device, "memory")
 
 
 def taken_before_job(device: DeviceReport) -> MemoryUse | None:
-    """What was used of the device before the job began, if that is known and more than its idle use."""
+    """The device's memory use before the job began, or None unless it is known and above the idle level."""
     if device.before_job and device.before_job.used_bytes > idle_use_bytes(device):
         return device.before_job
     return None

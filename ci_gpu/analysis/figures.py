@@ -16,10 +16,10 @@ def exceeds(figure: float | None, threshold: float) -> bool:
 
 
 def lower_bound(figure: _Number | None) -> _Number:
-    """The least that a figure can be, which is 0 if it is unknown. It is for ranking, never for showing."""
+    """The figure, or 0 if it is unknown. Use the result for ranking and bounds, never for display."""
     return 0 if figure is None else figure
 
 
-def unless_empty(text: str) -> str | None:
-    """The text, or None for the empty one by which a record says that it is unknown."""
+def none_if_empty(text: str) -> str | None:
+    """Converts "", which records use for an unknown value, to None."""
     return text or None

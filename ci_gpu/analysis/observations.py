@@ -1,4 +1,4 @@
-"""What the replay saw that is no result itself, but evidence for the findings and the verdict."""
+"""Evidence that the replay collects for the findings and the verdict, and that is not part of the Report."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -10,10 +10,10 @@ from ci_gpu.report.types import Stretch
 
 
 class Uncached(NamedTuple):
-    """A device's peak of memory without the frameworks' caches."""
+    """A device's peak memory use, excluding the frameworks' caches."""
 
-    least_bytes: int  # what was surely reached
-    time_ns: int  # when that was
+    least_bytes: int  # a lower bound on the peak
+    time_ns: int  # when the peak was reached
     torch_reserved_bytes: int  # the most that PyTorch's counters account for, its cache included
 
     def higher(self, other: "Uncached | None") -> "Uncached":
@@ -25,7 +25,7 @@ class Uncached(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """Memory that one kind of holder had when a test was refused some."""
+    """The memory that one kind of holder had when a test ran out of memory."""
 
     holder: Literal["earlier", "worker", "neighbour", "subprocess", "job", "unknown"]
     size_bytes: int
@@ -38,27 +38,28 @@ class FailureReport(NamedTuple):
 
     error: Failure
     uuid: str | None
-    used_bytes: int | None  # the higher of the readings around it
+    used_bytes: int | None  # the higher of the readings just before and just after the error
     holdings: tuple[Holding, ...]  # the largest first
 
 
 class DeviceObservations(NamedTuple):
     """The evidence about one device."""
 
-    is_used_by_job: bool = False  # a list of processes or a framework's counters shows that
-    has_only_known_owners: bool = False  # of every process that was on it, it is known whose it was
-    uncached: Uncached | None = None  # None: no framework's counters tell a cache from the rest
-    memory_plateau_bytes: int | None = None  # the highest level that a large step reached and a tick kept
-    reserving_frameworks: tuple[str, ...] = ()  # the job's frameworks that take memory ahead of their need
-    spills_to_host: bool = False  # it is an APU, which goes on in system memory when its own is full
+    is_used_by_job: bool = False  # as shown by a process list or a framework's counters
+    has_only_known_owners: bool = False  # the owner of every process seen on the device is known
+    uncached: Uncached | None = None  # None if no framework's counters show the size of the cache
+    # The highest level reached in one large step and still held at the next tick.
+    memory_plateau_bytes: int | None = None
+    reserving_frameworks: tuple[str, ...] = ()  # the job's frameworks that preallocate memory
+    spills_to_host: bool = False  # the device is an APU, which uses system memory when its own is full
 
 
 class Bottleneck(NamedTuple):
-    """The time in which one thing on the host held the job back, with the means of that time."""
+    """The time in which one host resource slowed the job, with mean figures over that time."""
 
     duration_ns: int
-    longest: Stretch
-    utilization: float | None
+    longest: Stretch  # the longest continuous stretch of that time
+    utilization: float | None  # of the busiest device
     host: HostSample
 
 
@@ -66,7 +67,7 @@ class TightestMemory(NamedTuple):
     """The moment at which the host had the least memory free, while the job held most of what was used."""
 
     time_ns: int
-    held_bytes: int  # by the job
+    held_bytes: int  # the memory held by the job
     free_bytes: int
     limit_bytes: int
 
@@ -92,4 +93,4 @@ class Observations(NamedTuple):
     host: HostObservations = HostObservations()
     failures: tuple[FailureReport, ...] = ()  # in the order of their times
     skipped_tests: int = 0
-    unmeasured_tests: int = 0  # those that ran, and whose need is unknown
+    unmeasured_tests: int = 0  # tests that ran, but whose need is unknown

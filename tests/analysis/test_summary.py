@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ci_gpu.analysis.build_report import report_of_totals
-from ci_gpu.analysis.devices.incidents import MAX_FAULTS_OF_A_SORT
+from ci_gpu.analysis.devices.incidents import MAX_FAULTS_PER_KIND
 from ci_gpu.analysis.devices.timeline import MAX_POINTS
 from ci_gpu.analysis.replay.summarizer import Summarizer, settling_ns
 from ci_gpu.model.job import Job
@@ -156,7 +156,7 @@ def test_samples_count_without_the_records_that_describe_them():
 
 def test_a_storm_of_faults_is_cut_and_hides_no_other_sort():
     run = Recording().samples([1])
-    for _ in range(MAX_FAULTS_OF_A_SORT + 5):
+    for _ in range(MAX_FAULTS_PER_KIND + 5):
         run.fault(0.1, "application")
     summary = total(run.fault(0.2, "hardware").end())
     assert (summary.faults[-1].blame, summary.faults_left_out) == ("hardware", 5)

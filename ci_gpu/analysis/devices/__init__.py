@@ -1,5 +1,5 @@
-"""Works out what each device did, and whose it is.
+"""Works out what each device did, and whether it belongs to the job.
 
-`all_devices.py` is the way in, and `incidents.py` lists gaps and faults. `owners.py` also runs by itself,
-live in the sidecar.
+The entry point is `all_devices.py`. `incidents.py` lists gaps and faults. `owners.py` is also used on its
+own, live in the sidecar.
 """

@@ -29,34 +29,35 @@ class Columns(NamedTuple):
     gauges: Sequence[Sequence[float | None]]  # in the order of GAUGES; empty where never read
 
     def known_ns(self, values: Sequence[object]) -> int:
-        """For how long the metric with these values is known."""
+        """The total time for which a column's values are known."""
         if None not in values:
             return sum(self.spans_ns)
         return sum(span_ns for span_ns, value in zip(self.spans_ns, values, strict=True) if value is not None)
 
     def part(self, start: int, stop: int) -> "Columns":
-        """The readings from place `start` up to place `stop`."""
+        """The readings from index `start` up to, but not including, index `stop`."""
         plain_columns = [column[start:stop] for column in self[:-1]]
         gauges = [column[start:stop] for column in self.gauges]
         return Columns._make([*plain_columns, gauges])
 
 
 def to_columns(times_ns: list[int], readings: Sequence[Reading], until_ns: int, interval_ns: int) -> Columns:
-    """Makes the columns of some readings.
+    """Transposes readings into columns.
 
-    A reading counts until the next, the last one until `until_ns`, and none for more than an interval.
+    Each reading covers the time until the next reading, or until `until_ns` for the last one, but never more
+    than one interval.
     """
     end_ns = max(until_ns, times_ns[-1])
     distances_ns = [later_ns - time_ns for time_ns, later_ns in pairwise([*times_ns, end_ns])]
     spans_ns = [distance_ns if distance_ns < interval_ns else interval_ns for distance_ns in distances_ns]
     metrics = dict(zip(Reading._fields, zip(*readings, strict=True), strict=True))
     for name in GAUGES:
-        # A look at the first value saves counting in a column that was read.
+        # Check the first value first, to skip the count for columns that have data.
         if metrics[name][0] is None and metrics[name].count(None) == len(readings):
             metrics[name] = ()
     for name in _REAL_NUMBERS:
         if not isfinite(sum(filter(None, metrics[name]))):
-            metrics[name] = tuple(map(_unless_infinite, metrics[name]))
+            metrics[name] = tuple(map(_finite_or_none, metrics[name]))
     return Columns(
         times_ns=times_ns,
         spans_ns=spans_ns,
@@ -65,7 +66,7 @@ def to_columns(times_ns: list[int], readings: Sequence[Reading], until_ns: int, 
     )
 
 
-def _unless_infinite(value: float | None) -> float | None:
+def _finite_or_none(value: float | None) -> float | None:
     """The value, or None if it is infinite or not a number."""
     if value is None:
         return None

@@ -1,4 +1,4 @@
-"""Measures a device's energy by the rise of its counter, where the counter can be believed."""
+"""Measures a device's energy use from its energy counter, as long as the counter is reliable."""
 
 from collections.abc import Sequence
 from operator import lt
@@ -10,34 +10,35 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.coverage import is_enough
 
 _POWER_COLUMN = list(GAUGES).index("power_w")
-# A counter that stood still has caught up if it rises by this share of what the power says was drawn.
+# A stalled counter has caught up if it then rises by this share of the energy that the power readings imply.
 _CAUGHT_UP_SHARE = 0.5
 
 
 class EnergyMeter:
-    """Adds up the rises of one device's energy counter.
+    """Sums the increases of one device's energy counter.
 
-    Where the counter stands still while the device works, that time counts only if it then catches up.
+    If the counter stalls while the device is working, that time counts only if the counter later catches up.
     """
 
     def __init__(self) -> None:
         self._rise_j = 0.0
         self._has_risen = False
-        self._followed_ns = 0
+        self._followed_ns = 0  # the time that `_rise_j` covers
         self._was_reset = False
         # The counter's latest value in this run, and its time.
         self._count_j: float | None = None
         self._count_time_ns = 0
-        self._uncounted_j: float | None = None  # drawn since then; None unless the device was at work
+        # The energy drawn since that time; None unless the counter stalled under load.
+        self._uncounted_j: float | None = None
 
     def energy_j(self, during_ns: int) -> float | None:
-        """The energy used, if the counter was followed for most of that time and never reset."""
+        """The energy used, or None unless the counter covered most of `during_ns` and was never reset."""
         if self._was_reset or not self._has_risen:
             return None
         return self._rise_j if is_enough(self._followed_ns, during_ns) else None
 
     def add(self, columns: Columns) -> None:
-        """Takes the next readings."""
+        """Adds the next readings."""
         counts_j = columns.energy_j
         if self._count_j is None and counts_j.count(None) == len(counts_j):
             return  # as on a device without a counter
@@ -46,7 +47,7 @@ class EnergyMeter:
             zip(columns.times_ns, columns.spans_ns, counts_j, powers_w, columns.utilization, strict=True)
         )
         if _rises_at_each_reading(counts_j):
-            del rows[2:-1]  # as is usual, so the rest can be taken in one step
+            del rows[2:-1]  # the usual case: the increase over these rows can be added in one step
         for time_ns, span_ns, count_j, power_w, utilization in rows:
             is_at_work = bool(power_w or utilization)
             if is_at_work and count_j in (None, self._count_j):
@@ -55,7 +56,7 @@ class EnergyMeter:
                 self._step_to(time_ns, count_j)
 
     def end_run(self) -> None:
-        """Forgets the counter's value, since what it counts between two runs is not the job's."""
+        """Forgets the counter's value, so that energy used between runs is not charged to the job."""
         self._count_j = None
 
     def _add_uncounted(self, power_w: float | None, span_ns: int) -> None:

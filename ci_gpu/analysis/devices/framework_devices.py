@@ -1,4 +1,4 @@
-"""Finds which of a run's devices a framework's counters are of."""
+"""Matches a framework's memory counters to one of a run's devices."""
 
 from collections.abc import Mapping
 
@@ -7,14 +7,14 @@ from ci_gpu.model.records import Counters
 
 
 class FrameworkDevices:
-    """Translates the frameworks' names for a run's devices, and remembers the answers."""
+    """Maps the frameworks' device identifiers to a run's devices, and caches the matches."""
 
     def __init__(self, by_uuid: Mapping[str, Device]) -> None:
         self.by_uuid = by_uuid  # by the UUID in the run's records; it grows as devices are listed
         self._uuids: dict[tuple[str, str], str | None] = {}
 
     def uuid_of(self, counters: Counters) -> str | None:
-        """The UUID in the run's records of the counters' device. None if it is not known to be any."""
+        """The recorded UUID of the device that the counters describe, or None if no device matches."""
         key = (counters.uuid, counters.pci_address)
         if self._uuids.get(key) is None:
             self._uuids[key] = uuid_for(counters, self.by_uuid)
@@ -26,7 +26,7 @@ class FrameworkDevices:
 
 
 def uuid_for(counters: Counters, devices: Mapping[str, Device]) -> str | None:
-    """Finds the counters' device by its UUID, its parent's UUID or its address, or as the only one left."""
+    """Finds the counters' device by UUID, by parent UUID, by PCI address, or by elimination."""
     digits = _digits(counters.uuid)
     by_address = [
         uuid for uuid in devices if devices[uuid].inventory.get("pci_address") == counters.pci_address
@@ -47,7 +47,10 @@ def _digits(uuid: str) -> str:
 
 
 def _spellings(uuid: str) -> tuple[str, str]:
-    """ROCm gives the 16 hex digits of its id as text, which PyTorch then writes in hex."""
+    """The two forms that a framework may give a UUID: as it is, or hex-encoded again.
+
+    ROCm gives the 16 hex digits of its id as text, which PyTorch then encodes in hex.
+    """
     return _digits(uuid), uuid[-16:].encode(errors="replace").hex()
 
 

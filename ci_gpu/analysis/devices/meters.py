@@ -9,7 +9,7 @@ from ci_gpu.model.metrics import GAUGES, Reading
 from ci_gpu.report.types import Stretch
 from ci_gpu.settings.thresholds import RESERVATION_DRIFT_SHARE
 
-# A framework that reserves memory takes at least this share of the device within one tick.
+# A framework that preallocates takes at least this share of the device within one tick.
 _RESERVATION_STEP_SHARE = 0.35
 
 
@@ -22,12 +22,12 @@ class ActivityMeter:
         self.busy_ns = 0
         self.idle_ns = 0
         self.longest_idle: Stretch | None = None
-        self.throttled_ns: int | None = None  # None until a reading tells of throttling, or of none
+        self.throttled_ns: int | None = None  # None until a reading says whether the device is throttled
         self.throttled_ns_by_reason: dict[str, int] = {}
         self._latest_idle = Stretch(0, 0)
 
     def add(self, columns: Columns, interval_ns: int) -> None:
-        """Takes the next readings."""
+        """Adds the next readings."""
         utilizations = known(columns.utilization)
         self.utilization.add(utilizations, interval_ns)
         self.utilization_peak = highest(self.utilization_peak, *utilizations, *columns.utilization_peak)
@@ -44,14 +44,14 @@ class ActivityMeter:
     def _follow_idle_stretch(self, columns: Columns, interval_ns: int) -> None:
         start_ns, end_ns = self._latest_idle
         longest_ns = self.longest_idle.duration_ns if self.longest_idle else 0
-        touching_ns = interval_ns // 2
+        merge_tolerance_ns = interval_ns // 2
         rows = zip(
             columns.times_ns, columns.spans_ns, columns.utilization, columns.utilization_peak, strict=True
         )
         for time_ns, span_ns, utilization, peak_between_ticks in rows:
             if utilization != 0 or peak_between_ticks:
                 continue
-            if time_ns - end_ns >= touching_ns:
+            if time_ns - end_ns >= merge_tolerance_ns:
                 start_ns = time_ns
             end_ns = time_ns + span_ns
             if end_ns - start_ns > longest_ns:
@@ -66,49 +66,51 @@ class ActivityMeter:
             self.throttled_ns = 0
         rows = zip(columns.spans_ns, columns.utilization, columns.throttle_reasons, strict=True)
         for span_ns, utilization, reasons in compress(rows, columns.throttle_reasons):
-            if reasons and utilization != 0:  # idle cards report a power cap too, and it slows nothing
+            # Ignore idle cards: they report a power cap too, but lose nothing.
+            if reasons and utilization != 0:
                 self.throttled_ns += span_ns
                 for reason in reasons:
                     self.throttled_ns_by_reason[reason] = self.throttled_ns_by_reason.get(reason, 0) + span_ns
 
 
 class MemoryMeter:
-    """A device's used memory, its peak, and the plateau that a framework's reservation makes."""
+    """Tracks a device's used memory, its peak, and any plateau caused by a framework's preallocation."""
 
     def __init__(self) -> None:
         self.used_bytes = StatsMeter()
-        self.known_ns = 0
+        self.known_ns = 0  # the time for which used memory is known
         self.total_bytes: int | None = None
         self.reserved_bytes: int | None = None  # by the driver
         self.spills_to_host = False
         self.peak_bytes: int | None = None
         self.peak_time_ns: int | None = None
         self.plateau_bytes: int | None = None
+        # The previous chunk's last two values, to find a step across chunks.
         self._last_two_bytes: list[int | None] = []
 
     def add(self, columns: Columns, interval_ns: int) -> None:
-        """Takes the next readings."""
+        """Adds the next readings."""
         self.used_bytes.add(known(columns.memory_used_bytes), interval_ns)
         self.known_ns += columns.known_ns(columns.memory_used_bytes)
         totals_bytes = set(columns.memory_total_bytes) - {0}  # no device has a size of 0
         self.total_bytes = highest(self.total_bytes, *totals_bytes)
         peak_bytes = highest(*columns.memory_peak_bytes)
         if peak_bytes is not None:
-            place = columns.memory_peak_bytes.index(peak_bytes)
-            self.add_read(columns.times_ns[place], peak_bytes)
+            index = columns.memory_peak_bytes.index(peak_bytes)
+            self.update_peak(columns.times_ns[index], peak_bytes)
         self._find_plateau([*self._last_two_bytes, *columns.memory_used_bytes])
 
-    def add_read(self, time_ns: int, used_bytes: int) -> None:
-        """Takes one read, at a tick or between two, for the peak."""
+    def update_peak(self, time_ns: int, used_bytes: int) -> None:
+        """Updates the peak from one memory read, made at a tick or between ticks."""
         if self.peak_bytes is None or used_bytes > self.peak_bytes:
             self.peak_bytes = used_bytes
             self.peak_time_ns = time_ns
 
     def add_layout(self, reading: Reading) -> None:
-        """Notes from one reading how the memory is laid out: what the driver keeps, and whether it spills."""
+        """Records from one reading how much memory the driver reserves, and whether the device is an APU."""
         self.spills_to_host |= bool(reading.gtt_total_bytes)
         if self.spills_to_host:
-            return  # what an APU has neither used nor free is the host's for the moment, and no reservation
+            return  # on an APU, memory that is neither used nor free is in use by the host, not reserved
         sizes_bytes = known(
             [reading.memory_total_bytes, reading.memory_used_bytes, reading.memory_free_bytes]
         )
@@ -117,7 +119,7 @@ class MemoryMeter:
             self.reserved_bytes = max(0, total_bytes - used_bytes - free_bytes)
 
     def interrupt(self) -> None:
-        """Notes a gap, across which no step can be seen."""
+        """Records a gap, so that a change across the gap is not mistaken for a step."""
         self._last_two_bytes = []
 
     def used_percent(self) -> MetricStats | None:
@@ -128,7 +130,7 @@ class MemoryMeter:
         return MetricStats(*(100 * size_bytes / self.total_bytes for size_bytes in used))
 
     def _find_plateau(self, levels_bytes: list[int | None]) -> None:
-        """Looks for a large step up that the next tick keeps."""
+        """Records any large step up in used memory that still holds at the next tick."""
         self._last_two_bytes = levels_bytes[-2:]
         if self.total_bytes is None:
             return
@@ -151,7 +153,7 @@ class SensorMeters:
         self.energy = EnergyMeter()
 
     def add(self, columns: Columns, interval_ns: int) -> None:
-        """Takes the next readings."""
+        """Adds the next readings."""
         for meter, values in zip(self.gauges.values(), columns.gauges, strict=True):
             meter.add(known(values), interval_ns)
         self.energy.add(columns)

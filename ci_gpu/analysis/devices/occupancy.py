@@ -1,4 +1,4 @@
-"""How full each device is at one moment, and whose the memory is."""
+"""A snapshot of each device's used memory and of the processes that hold it."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -10,9 +10,9 @@ from ci_gpu.settings.thresholds import idle_use_bytes
 
 
 class Occupancy(NamedTuple):
-    """The latest used memory and list of processes of each device, by UUID.
+    """The latest used memory and process list of each device, by UUID.
 
-    It is replaced, never changed, so it can be kept as a snapshot.
+    It is immutable, so it can be kept as a snapshot.
     """
 
     used_bytes: Mapping[str, int] = {}
@@ -29,14 +29,14 @@ class Occupancy(NamedTuple):
         return MemoryUse(used_bytes, listed.processes)
 
     def without(self, uuids: tuple[str, ...]) -> "Occupancy":
-        """The same, with these devices' used memory unknown."""
+        """A copy in which these devices' used memory is unknown."""
         used_bytes = {uuid: size_bytes for uuid, size_bytes in self.used_bytes.items() if uuid not in uuids}
         return self._replace(used_bytes=used_bytes)
 
     def held_by(self, process: str, uuid: str, device: Device, *, with_own: bool = True) -> int | None:
-        """The bytes that a process and its descendants hold of a device, or None unless the list shows it.
+        """The bytes that a process and its descendants hold on a device, or None if that is unknown.
 
-        Without `with_own`, only the descendants count.
+        If `with_own` is false, only the descendants count.
         """
         used_bytes = self.used_bytes.get(uuid)
         if used_bytes is None:
@@ -48,12 +48,12 @@ class Occupancy(NamedTuple):
             return _tree_bytes(process, listed.processes, with_own=with_own)
         if listed.used_bytes is not None:
             used_bytes = listed.used_bytes
-        # An empty list beside used memory may be a PID namespace hiding this very process.
+        # A PID namespace may hide this very process, so trust an empty list only if the device is idle.
         return 0 if used_bytes <= idle_use_bytes(device) else None
 
 
 def _tree_bytes(root: str, processes: Sequence[Process], *, with_own: bool) -> int | None:
-    """The memory of those of the processes that are in the tree of `root`, if that can be told."""
+    """The total memory of the process `root` and its descendants, or None if that is unknown."""
     tree_bytes = 0
     for process in processes:
         if root in process.lineage:
@@ -62,12 +62,12 @@ def _tree_bytes(root: str, processes: Sequence[Process], *, with_own: bool) -> i
             if with_own or process.lineage[0] != root:
                 tree_bytes += process.memory_bytes
         elif not process.lineage and process.owner != "foreign":
-            return None  # it may be in the tree
+            return None  # an unidentified process may be a descendant of `root`
     return tree_bytes
 
 
 def unexplained_bytes(listed: Processes, test_processes: Collection[str]) -> int:
-    """The used memory that is known to be neither a neighbour's nor in the process tree of any test."""
+    """The used memory that cannot be attributed to a neighbour or to any test's process tree."""
     explained_bytes = 0
     others_bytes = 0
     for process in listed.processes or ():

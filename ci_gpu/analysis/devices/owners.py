@@ -1,6 +1,6 @@
-"""Decides whose each device of a host is, where no container, mask or setting has said so.
+"""Decides which of a host's devices belong to the job, when no container, mask or setting specifies that.
 
-It is light enough to run live in the sidecar.
+It is cheap enough to run live in the sidecar.
 """
 
 from collections import Counter
@@ -26,11 +26,12 @@ from ci_gpu.settings.thresholds import idle_use_bytes, is_neighbour
 
 
 class DeviceOwners:
-    """Follows the records of one host's runs, and sorts its devices by what has been seen on them so far.
+    """Classifies one host's devices as the job's, a neighbour's or unknown, from the records so far.
 
-    On a host with one device, or with no sign of a neighbour, all are the job's. Otherwise a device is
-    the job's if it was given to the job or the job used it. It is a neighbour's if only foreign processes
-    used it, while the job used another. The owner of any other is unknown. All its sets hold UUIDs.
+    If the host has one device, or shows no sign of a neighbour, all devices belong to the job. Otherwise a
+    device belongs to the job if the job was given it or used it. A device belongs to a neighbour if only
+    foreign processes used it, and the job used a different device. The owner of every other device is
+    unknown. All the sets in this class hold device UUIDs.
     """
 
     def __init__(self) -> None:
@@ -39,20 +40,21 @@ class DeviceOwners:
         self.used_by_job: set[str] = set()
         self.devices: dict[str, Device] = {}
         self.hardware_faults: Counter[str] = Counter()
-        self._given: set[str] = set()  # by a container, a mask or a setting
+        self._given: set[str] = set()  # assigned to the job by a container, a mask or a setting
         self._used_by_foreign: set[str] = set()
         self._used_by_unknown: set[str] = set()
         self._used_by_possible_neighbour: set[str] = set()
         self._taken_before_job: set[str] = set()
-        self._unlisted: set[str] = set()  # their latest list of processes could not be read
-        self._unread: set[str] = set()  # this run has no reading of them yet
-        self._taken_at_ns: dict[str, int] = {}  # when this run's first reading found them taken
+        self._unlisted: set[str] = set()  # devices whose latest process list could not be read
+        self._unread: set[str] = set()  # devices with no reading yet in this run
+        # The time of this run's first reading, for devices that it found in use.
+        self._taken_at_ns: dict[str, int] = {}
         self._is_in_container = False
 
     def add(self, record: Record) -> None:
-        """Takes the next record, and brings `neighbours` and `unknown` up to date."""
+        """Processes the next record, and updates `neighbours` and `unknown`."""
         if type(record) is Sample:
-            if self._unread or self._unlisted:  # other samples tell nothing new
+            if self._unread or self._unlisted:  # otherwise a sample adds no information
                 self._add_sample(record)
         elif type(record) is Mark:
             self._add_mark(record)
@@ -68,11 +70,11 @@ class DeviceOwners:
             self._begin_run(record)
 
     def is_in_doubt(self, uuid: str) -> bool:
-        """Whether the device is a neighbour's, or may be."""
+        """Whether the device belongs, or may belong, to a neighbour."""
         return uuid in self.unknown or uuid in self.neighbours
 
     def has_only_known_owners(self, uuid: str) -> bool:
-        """Whether it is known of every process that was on the device whose it was."""
+        """Whether the owner of every process seen on the device is known."""
         return uuid not in self._used_by_unknown
 
     def _begin_run(self, run: RunStart) -> None:
@@ -111,7 +113,7 @@ class DeviceOwners:
 
     def _begin_job(self, time_ns: int) -> None:
         if self._is_in_container:
-            return  # a container cannot see who took the memory, and its devices are the job's
+            return  # a container cannot see who holds the memory, and its devices belong to the job
         for uuid, taken_at_ns in self._taken_at_ns.items():
             if taken_at_ns <= time_ns:
                 self._note(self._taken_before_job, uuid)
@@ -126,7 +128,7 @@ class DeviceOwners:
 
     def _add_counters(self, counters: Counters) -> None:
         if len(self.used_by_job) >= len(self.devices):
-            return  # saves a look-up for each test
+            return  # all devices are known to be used, so skip the look-up for each test
         uuid = uuid_for(counters, self.devices)
         if uuid:
             self._note(self.used_by_job, uuid)
@@ -149,17 +151,22 @@ class DeviceOwners:
                 self._note(self._used_by_foreign, listed.uuid)
 
     def _may_be_neighbour(self, process: Process) -> bool:
-        """Whether a process of unknown owner was looked up, and would have had a sign of being the job's."""
+        """Whether a process of unknown owner may be a neighbour's.
+
+        That requires that the process was inspected, and would have carried a sign of the job if it were the
+        job's.
+        """
         if self._is_in_container or not process.lineage:
             return False
-        # A container inherits no sign from whoever starts it. Its processes have another pid inside it.
+        # A container that the job starts inherits no sign of the job, so its processes prove nothing. They
+        # are recognized by having a different pid inside the container.
         own_pid, _, _ = process.lineage[0].partition(":")
         if own_pid != str(process.pid):
             return False
         return is_neighbour(process._replace(owner="foreign"))
 
     def _note(self, uuids: set[str], uuid: str) -> None:
-        """Adds a device to one of the sets, and decides afresh if that is news."""
+        """Adds a device to one of the sets, and reclassifies the devices if the set changed."""
         if uuid not in uuids:
             uuids.add(uuid)
             self._decide()
@@ -173,7 +180,7 @@ class DeviceOwners:
         self.unknown = frozenset(unclaimed - self.neighbours)
 
     def _unclaimed(self) -> set[str]:
-        """The devices that the job was not given and has not used, if the host seems to have a neighbour."""
+        """The devices that the job neither was given nor used. Empty if there is no sign of a neighbour."""
         if len(self.devices) < 2:
             return set()
         not_given = self.devices.keys() - self._given
@@ -184,7 +191,7 @@ class DeviceOwners:
 
 
 def without_devices(record: Record, uuids: Collection[str]) -> Record | None:
-    """The record as if those devices had not been sampled, or None if it is about them alone."""
+    """Removes these devices from a record. Returns None if the record concerns only these devices."""
     if not uuids:
         return record
     if type(record) is Sample:

@@ -1,4 +1,4 @@
-"""Follows which devices one run has, as they come and go."""
+"""Tracks which devices one run has, as devices appear and disappear."""
 
 from collections.abc import Callable, Collection
 
@@ -10,9 +10,10 @@ from ci_gpu.settings.thresholds import START_UP_NS
 
 
 class RunDevices:
-    """Hands one run's readings to its devices' tracks. Times are Unix times, and UUIDs are the records'.
+    """Routes one run's readings to its devices' tracks. It uses Unix times and the recorded UUIDs.
 
-    `track_of` gives a device's track, which outlasts the run. So does `outside_mask`, which is added to.
+    `track_of` returns a device's track, which outlives the run. `outside_mask` is shared by all runs, and
+    this class adds to it.
     """
 
     def __init__(
@@ -22,17 +23,19 @@ class RunDevices:
         track_of: Callable[[Device], DeviceTrack],
         outside_mask: dict[str, OutsideDevice],
     ) -> None:
-        self.by_uuid: dict[str, Device] = {}  # all that the run has had
-        self.tracks: dict[str, DeviceTrack] = {}  # of those that it has now
-        self.narrowed_by: dict[str, str | None] = {}  # by vendor
+        self.by_uuid: dict[str, Device] = {}  # every device that the run has had
+        self.tracks: dict[str, DeviceTrack] = {}  # the tracks of the run's current devices
+        self.narrowed_by: dict[str, str | None] = {}  # what selected the devices, by vendor
         self.has_unwatched_mask = False
         self._interval_ns = run.interval_ns
         self._offset_ns = offset_ns
         self._track_of = track_of
         self._outside_mask = outside_mask
         self._expected_from_ns = run.time_ns + START_UP_NS
-        self._joined_ns: dict[str, int] = {}  # of those that came later than their vendor's first
-        self._early_gap_ns: int | None = None  # the first gap that came before its devices were listed
+        # When each device appeared, if that was after its vendor's first listing.
+        self._joined_ns: dict[str, int] = {}
+        # The time of the first gap recorded before its devices were listed.
+        self._early_gap_ns: int | None = None
 
     @property
     def has_any(self) -> bool:
@@ -44,19 +47,19 @@ class RunDevices:
         return self.by_uuid[uuid].uuid if uuid in self.by_uuid else uuid
 
     def begin_job(self, time_ns: int) -> None:
-        """Notes that the watched command began, so that no earlier sample is missed."""
+        """Records that the watched command began. Samples before this time do not count as missing."""
         self._expected_from_ns = max(self._expected_from_ns, time_ns)
 
     def add_listing(self, listing: Devices) -> list[str]:
-        """Takes one vendor's devices from now on, and returns the UUIDs of those that are gone."""
+        """Replaces the current devices of one vendor, and returns the UUIDs of the devices that are gone."""
         listed_uuids = {device.uuid for device in listing.devices}
         vendors_uuids = [uuid for uuid in self.tracks if self.by_uuid[uuid].vendor == listing.vendor]
         dropped_uuids = [uuid for uuid in vendors_uuids if uuid not in listed_uuids]
         for uuid in dropped_uuids:
-            self._drop(uuid, listing.time_ns)
+            self._close_track(uuid, listing.time_ns)
         for device in listing.devices:
             if device.uuid not in self.tracks:
-                self._take_listed(device, listing)
+                self._open_listed_track(device, listing)
             track = self.tracks[device.uuid]
             track.add_inventory(device)
             self.by_uuid[device.uuid] = track.device
@@ -66,12 +69,12 @@ class RunDevices:
         return dropped_uuids
 
     def add_sample(self, sample: Sample) -> None:
-        """Takes one tick's readings."""
+        """Adds one tick's readings."""
         time_ns = sample.time_ns
         for reading in sample.readings:
             track = self.tracks.get(reading.uuid)
             if track is None:  # the record that lists it was lost, so only its UUID is known
-                track = self._take(Device(reading.uuid, len(self.by_uuid), "unknown", "", ""))
+                track = self._open_track(Device(reading.uuid, len(self.by_uuid), "unknown", "", ""))
             track.add(time_ns, reading)
 
     def add_gap(self, time_ns: int, uuids: Collection[str]) -> None:
@@ -83,12 +86,12 @@ class RunDevices:
             track.add_gap(time_ns)
 
     def add_frameworks(self, names: Collection[str]) -> None:
-        """Takes the frameworks that the job has loaded, any of which may use any device."""
+        """Records the frameworks that the job has loaded on every device, since they may use any device."""
         for track in self.tracks.values():
             track.add_frameworks(names)
 
     def add_counters(self, counters: Counters, uuid: str | None) -> None:
-        """Takes a test's counters on the device with that UUID, which is None if it is not the run's."""
+        """Records a test's counters for a device. `uuid` is None if they match none of the run's devices."""
         if uuid is None:
             if self._shows_work_outside_mask(counters):
                 outside_uuid = "GPU-" + counters.uuid.removeprefix("GPU-")
@@ -101,30 +104,30 @@ class RunDevices:
         self._outside_mask[device.uuid] = device
 
     def close(self, end_ns: int) -> None:
-        """Ends every device's part in the run."""
+        """Closes every device's track for this run."""
         for uuid in list(self.tracks):
-            self._drop(uuid, end_ns)
+            self._close_track(uuid, end_ns)
 
-    def _take_listed(self, device: Device, listing: Devices) -> None:
-        track = self._take(device)
+    def _open_listed_track(self, device: Device, listing: Devices) -> None:
+        track = self._open_track(device)
         if listing.vendor in self.narrowed_by:
             self._joined_ns[device.uuid] = listing.time_ns
         elif self._early_gap_ns is not None:
             track.add_gap(self._early_gap_ns)
 
-    def _take(self, device: Device) -> DeviceTrack:
+    def _open_track(self, device: Device) -> DeviceTrack:
         track = self._track_of(device)
         track.open(self._interval_ns, self._offset_ns)
         self.tracks[device.uuid] = track
         self.by_uuid[device.uuid] = track.device
         return track
 
-    def _drop(self, uuid: str, time_ns: int) -> None:
+    def _close_track(self, uuid: str, time_ns: int) -> None:
         expected_from_ns = self._joined_ns.pop(uuid, self._expected_from_ns)
         self.tracks.pop(uuid).close(expected_from_ns, time_ns)
 
     def _shows_work_outside_mask(self, counters: Counters) -> bool:
-        """Whether counters that match none of the run's devices are surely of another."""
+        """Whether counters that match none of the run's devices prove work on a device outside the mask."""
         if not counters.is_used or not counters.uuid:
             return False
         if not is_mask(self.narrowed_by.get("nvidia")):

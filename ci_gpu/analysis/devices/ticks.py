@@ -1,4 +1,4 @@
-"""Counts a device's ticks: those that fell due, those that gave a sample, and the time that they span."""
+"""Counts a device's ticks: how many were due, how many gave a sample, and the time that they span."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,10 @@ from ci_gpu.model.metrics import Reading
 
 
 class TickCounter:
-    """Counts one device's ticks through all runs. Times are the Report's."""
+    """Counts one device's ticks across all runs. Times are in Report time."""
 
     def __init__(self) -> None:
-        self.ticks = 0  # that fell due
+        self.ticks = 0  # ticks that were due
         self.samples = 0  # ticks that gave utilization or used memory
         self.since_first_sample_ns = 0
         self.expected_ns = 0  # the time in which the device should have been sampled
@@ -21,14 +21,14 @@ class TickCounter:
         return self.samples / self.ticks if self.ticks else 0.0
 
     def begin_run(self) -> None:
-        """Begins the device's part in a run."""
-        self._first_tick_ns: int | None = None  # of a reading or a gap
+        """Resets the per-run state."""
+        self._first_tick_ns: int | None = None  # the time of the first reading or gap
         self._first_reading_ns: int | None = None
         self._last_reading_ns = 0
         self._reading_count = 0
 
     def add_readings(self, times_ns: Sequence[int], readings: Sequence[Reading]) -> None:
-        """Takes the next readings, of which there is at least one."""
+        """Adds the next readings. There must be at least one."""
         self.add_tick(times_ns[0])
         if self._first_reading_ns is None:
             self._first_reading_ns = times_ns[0]
@@ -39,14 +39,15 @@ class TickCounter:
         self.samples += len(readings) - empty_count
 
     def add_tick(self, time_ns: int) -> None:
-        """Notes that a tick fell due at that time, whatever came of it."""
+        """Records that a tick was due at that time, whether or not it gave a reading."""
         if self._first_tick_ns is None:
             self._first_tick_ns = time_ns
 
     def end_run(self, expected_from_ns: int, counted_until_ns: int, end_ns: int, interval_ns: int) -> None:
-        """Ends the device's part in a run, in which it should have been sampled from `expected_from_ns`.
+        """Adds the run to the totals.
 
-        An earlier run may have accounted for the time up to `counted_until_ns`.
+        The device should have been sampled from `expected_from_ns`. The time before `counted_until_ns` may
+        already have been counted for an earlier run.
         """
         self.ticks += self._ticks_due(end_ns, interval_ns)
         if self._first_reading_ns is None:
@@ -58,7 +59,7 @@ class TickCounter:
     def _ticks_due(self, end_ns: int, interval_ns: int) -> int:
         if self._first_tick_ns is None:
             return 0
-        # A tick that fell due just before the end was not missed: it was never waited for.
+        # Round, so that a tick due just before the end is not counted as missed: nobody waited for it.
         until_end = round((end_ns - self._first_tick_ns) / interval_ns)
         if self._first_reading_ns is None:
             return until_end

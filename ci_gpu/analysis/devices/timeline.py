@@ -10,18 +10,18 @@ from ci_gpu.model.meters import highest, known
 from ci_gpu.report.types import Point
 
 MAX_POINTS = 1024
-_POINTS_AFTER_DOWNSAMPLING = MAX_POINTS * 5 // 8
+_POINTS_AFTER_DOWNSAMPLING = MAX_POINTS * 5 // 8  # leaves room, so that downsampling is rare
 
 
 class Timeline:
-    """One device's points. Time is cut into slots with a point each, which widen as the run gets longer."""
+    """One device's timeline. Time is divided into slots of one point each, which widen as the run grows."""
 
     def __init__(self) -> None:
         self._points: list[Point] = []
-        self._slot_ns = 1  # a point has the samples that start in one slot
+        self._slot_ns = 1  # the slot width; a point merges the samples that start in one slot
 
     def add(self, columns: Columns, interval_ns: int) -> None:
-        """Takes the next readings."""
+        """Adds the next readings."""
         if any(columns.memory_peak_bytes):
             columns = self._move_peaks_back(columns, interval_ns)
         times_ns = columns.times_ns
@@ -35,31 +35,34 @@ class Timeline:
                 self._downsample()
 
     def points(self, peak_bytes: int | None, peak_time_ns: int | None) -> tuple[Point, ...]:
-        """The points, given the device's peak: one that was read after the last tick is in no sample."""
+        """Returns the points.
+
+        The device's peak is added to the last point if it was read after that began.
+        """
         points = list(self._points)
         if points and exceeds(peak_time_ns, points[-1].start_ns):
             points[-1] = points[-1]._replace(memory_peak_bytes=peak_bytes)
         return tuple(points)
 
     def _move_peaks_back(self, columns: Columns, interval_ns: int) -> Columns:
-        """Moves each sample's peak, which was read before its time, to the sample before it.
+        """Moves each sample's between-tick peak to the previous sample, whose span contains the peak.
 
-        A peak stays where a gap parts the two.
+        A peak is not moved if a gap separates the two samples.
         """
         times_ns = columns.times_ns
         peaks_bytes = list(columns.memory_peak_bytes)
         has_own_peak = map(ne, columns.memory_peak_bytes, columns.memory_used_bytes)
-        for place in compress(count(), has_own_peak):
-            peak_bytes = peaks_bytes[place]
+        for index in compress(count(), has_own_peak):
+            peak_bytes = peaks_bytes[index]
             if not peak_bytes:
                 continue
-            if place == 0:
+            if index == 0:
                 if self._touches_last_point(times_ns[0], interval_ns):
                     self._raise_last_point(peak_bytes)
                     peaks_bytes[0] = None
-            elif times_ns[place] - times_ns[place - 1] < interval_ns * 3 // 2:
-                peaks_bytes[place - 1] = highest(peak_bytes, peaks_bytes[place - 1])
-                peaks_bytes[place] = None
+            elif times_ns[index] - times_ns[index - 1] < interval_ns * 3 // 2:
+                peaks_bytes[index - 1] = highest(peak_bytes, peaks_bytes[index - 1])
+                peaks_bytes[index] = None
         return columns._replace(memory_peak_bytes=peaks_bytes)
 
     def _touches_last_point(self, time_ns: int, interval_ns: int) -> bool:

@@ -1,4 +1,4 @@
-"""Follows one device through one or more runs."""
+"""Accumulates one device's figures over one or more runs."""
 
 from collections.abc import Collection
 from math import inf
@@ -7,7 +7,7 @@ from ci_gpu.analysis.devices.columns import Columns, to_columns
 from ci_gpu.analysis.devices.meters import ActivityMeter, MemoryMeter, SensorMeters
 from ci_gpu.analysis.devices.ticks import TickCounter
 from ci_gpu.analysis.devices.timeline import Timeline
-from ci_gpu.analysis.figures import unless_empty
+from ci_gpu.analysis.figures import none_if_empty
 from ci_gpu.analysis.observations import DeviceObservations, Uncached
 from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.meters import highest, known
@@ -17,12 +17,17 @@ from ci_gpu.report.types import DeviceReport, MemoryUse
 from ci_gpu.report.unknown_owners import was_used
 from ci_gpu.settings.thresholds import idle_use_bytes, is_neighbour
 
-_READINGS_PER_CHUNK = 256  # they are added up so many at a time, which is faster
+_READINGS_PER_CHUNK = 256  # readings are aggregated in chunks of this size, for speed
 _MAX_FOREIGN_PROCESSES = 32
 
 
 class DeviceTrack:
-    """Sums up all that is recorded of one device. It is given Unix times, and keeps the Report's."""
+    """Accumulates everything that is recorded about one device.
+
+    Methods are given Unix times, and convert them to Report time, which starts at 0 with the first run. A
+    "reading" is the full set of metrics from one tick. A "memory read" gives used memory alone, and can also
+    be made between ticks.
+    """
 
     def __init__(self, device: Device, host: str, *, timeline: bool, series: bool) -> None:
         self.device = device
@@ -34,42 +39,44 @@ class DeviceTrack:
         self._timeline = Timeline() if timeline else None
         self._series = Series() if series else None
         self._statuses: set[str] = set()
-        self._reports_faults: dict[str, bool] = {}  # by source
+        self._reports_faults: dict[str, bool] = {}  # whether each source can detect faults
         self._reserving_frameworks: set[str] = set()
         self._foreign_processes: dict[int, Process] = {}  # by pid
         self._before_job: MemoryUse | None = None
         self._left_by_job: MemoryUse | None = None
         self._uncached: Uncached | None = None
         self._has_counters = False
-        # The readings that are yet to be added up, and their times.
+        # The readings that have not been aggregated yet, and their times.
         self._readings: list[Reading] = []
         self._times_ns: list[int] = []
-        self._counted_until_ns = 0  # where runs overlap, the device's time is the earlier run's
+        # Earlier readings are dropped, so that overlapping runs are not counted twice.
+        self._counted_until_ns = 0
         self._interval_ns = 1
         self._offset_ns = 0
-        # The latest list of processes tells whose the memory is while no more than this is used.
+        # The latest process list shows who owns the device's memory while usage is at most this. -inf means
+        # never, and inf means always.
         self._owners_known_up_to_bytes: float = -inf
         self._owners_known_ns = 0
 
     @property
     def has_had_neighbour(self) -> bool:
-        """Whether a process that is not the job's has been seen on the device."""
+        """Whether a neighbour's process has been seen on the device."""
         return bool(self._foreign_processes)
 
     def open(self, interval_ns: int, offset_ns: int) -> None:
-        """Begins the device's part in a run. `offset_ns` makes that run's Unix times the Report's."""
+        """Starts a run. Adding `offset_ns` converts that run's Unix times to Report time."""
         self._interval_ns = interval_ns
         self._offset_ns = offset_ns
         self._owners_known_up_to_bytes = -inf
         self._ticks.begin_run()
 
     def add(self, time_ns: int, reading: Reading) -> None:
-        """Takes the reading of one tick."""
+        """Adds the reading of one tick."""
         time_ns += self._offset_ns
         if time_ns < self._counted_until_ns:
             return
         if len(self._readings) >= _READINGS_PER_CHUNK:
-            self._add_up(time_ns)
+            self._aggregate_pending(time_ns)
         self._counted_until_ns = time_ns
         self._times_ns.append(time_ns)
         self._readings.append(reading)
@@ -78,7 +85,10 @@ class DeviceTrack:
             self._owners_known_ns += self._interval_ns
 
     def add_inventory(self, device: Device) -> None:
-        """Takes a later description: a slow driver's inventory comes late, and the source may change."""
+        """Merges in a later description of the device.
+
+        A slow driver's inventory arrives late, and the source may change.
+        """
         inventory = self.device.inventory | device.inventory
         if "reports_faults" in device.inventory:
             self._reports_faults[device.source] = device.inventory["reports_faults"]
@@ -86,8 +96,8 @@ class DeviceTrack:
         self.device = self.device._replace(inventory=inventory)
 
     def add_memory(self, time_ns: int, used_bytes: int) -> None:
-        """Takes a read of used memory, at a tick or between two."""
-        self._memory.add_read(time_ns + self._offset_ns, used_bytes)
+        """Updates the memory peak from one memory read, made at a tick or between ticks."""
+        self._memory.update_peak(time_ns + self._offset_ns, used_bytes)
 
     def add_gap(self, time_ns: int) -> None:
         """Notes that a tick gave no reading."""
@@ -98,11 +108,12 @@ class DeviceTrack:
         self._ticks.add_tick(time_ns)
 
     def add_processes(self, processes: tuple[Process, ...] | None) -> None:
-        """Takes the device's list of processes, which is None if it could not be read."""
+        """Records the device's process list, which is None if it could not be read."""
         if processes is None:
             self._owners_known_up_to_bytes = -inf
             return
-        if not processes:  # beside used memory, an empty list may be a PID namespace's doing
+        # A PID namespace may hide processes, so trust an empty list only if the device is idle.
+        if not processes:
             self._owners_known_up_to_bytes = idle_use_bytes(self.device)
         elif any(process.owner == "unknown" for process in processes):
             self._owners_known_up_to_bytes = -inf
@@ -112,32 +123,37 @@ class DeviceTrack:
             self._add_foreign_process(process)
 
     def add_frameworks(self, names: Collection[str]) -> None:
-        """Takes the frameworks that one look at the job, or one test's counters, have named."""
+        """Records only those of the named frameworks that may preallocate memory.
+
+        The names come from one scan of the job's processes, or from one test's counters.
+        """
         if "vllm" in names:
             self._reserving_frameworks.add("vllm")
-        elif "torch" not in names:  # a PyTorch job often loads the others too, as for TensorBoard
+        # PyTorch does not preallocate, and its jobs often load other frameworks only for tools such as
+        # TensorBoard.
+        elif "torch" not in names:
             self._reserving_frameworks.update(names)
 
     def add_use_before_job(self, memory_use: MemoryUse) -> None:
-        """Takes what was used just before a watched command began. The fullest of all runs is kept."""
+        """Records the memory in use just before a watched command began. The largest of all runs is kept."""
         self._before_job = _fuller(self._before_job, memory_use)
 
     def add_left_by_job(self, growth: MemoryUse) -> None:
-        """Takes how much more was used after a watched command. The largest of all runs is kept."""
+        """Records the memory that a watched command left in use. The largest of all runs is kept."""
         self._left_by_job = _fuller(self._left_by_job, growth)
 
     def add_proven_peak(self, time_ns: int, size_bytes: int) -> None:
-        """Takes what a framework's counters prove to have been held, though no read may have seen it."""
+        """Updates the memory peak from a framework's counters, which can show a peak that no read saw."""
         if not self._memory.spills_to_host:  # an APU may have given a part of it from system memory
             self.add_memory(time_ns, size_bytes)
 
     def add_uncached_peak(self, peak: Uncached, *, has_counters: bool) -> None:
-        """Takes a run's peak without caches, whose time is the Report's already."""
+        """Records a run's peak memory excluding caches. `peak.time_ns` is already in Report time."""
         self._uncached = peak.higher(self._uncached)
         self._has_counters |= has_counters
 
     def close(self, expected_from_ns: int, end_ns: int) -> None:
-        """Ends the device's part in a run, in which it should have been sampled from `expected_from_ns`."""
+        """Ends a run, in which the device should have been sampled from `expected_from_ns` to `end_ns`."""
         expected_from_ns += self._offset_ns
         end_ns = max(end_ns + self._offset_ns, self._counted_until_ns)
         self._interrupt(end_ns)
@@ -146,7 +162,7 @@ class DeviceTrack:
         self._counted_until_ns = end_ns
 
     def was_used(self) -> bool:
-        """Whether anybody has used the device so far, counting the readings that are not added up yet."""
+        """Whether any process has used the device so far, including in readings not yet aggregated."""
         if was_used(self.device, self._memory.peak_bytes, self._activity.utilization_peak):
             return True
         for reading in self._readings:
@@ -156,12 +172,13 @@ class DeviceTrack:
         return False
 
     def report(self, duration_ns: int, *, owner_is_unknown: bool) -> DeviceReport:
-        """The device's totals, once it is closed. `duration_ns` is that of all runs."""
+        """The device's totals. Call it after `close`. `duration_ns` is the duration of all runs."""
         device = self.device
         ticks = self._ticks
         activity = self._activity
         memory = self._memory
-        # The energy counter cannot be followed before the first tick's reading, nor after the last one's.
+        # The energy counter cannot cover the interval before the first reading or after the last, so leave
+        # those two intervals out of the time that it must cover.
         energy_j = self._sensors.energy.energy_j(ticks.since_first_sample_ns - 2 * self._interval_ns)
         return DeviceReport(
             uuid=device.uuid,
@@ -172,7 +189,7 @@ class DeviceTrack:
             parent_uuid=device.parent_uuid,
             memory_pool=device.memory_pool,
             inventory=device.inventory,
-            host=unless_empty(self._host),
+            host=none_if_empty(self._host),
             owner_is_unknown=owner_is_unknown,
             owners_known_ns=self._owners_known_ns,
             foreign_processes=tuple(self._foreign_processes.values()),
@@ -207,7 +224,7 @@ class DeviceTrack:
         )
 
     def observations(self) -> DeviceObservations:
-        """The evidence about the device's memory, once it is closed."""
+        """The evidence about the device's memory. Call it after `close`."""
         return DeviceObservations(
             uncached=self._uncached if self._has_counters else None,
             memory_plateau_bytes=self._memory.plateau_bytes,
@@ -216,7 +233,7 @@ class DeviceTrack:
         )
 
     def _add_foreign_process(self, process: Process) -> None:
-        """Keeps a neighbour's process, with the most memory that it has had."""
+        """Records a neighbour's process with the most memory that it has held."""
         earlier = self._foreign_processes.get(process.pid)
         if earlier:
             most_bytes = highest(process.memory_bytes, earlier.memory_bytes)
@@ -225,12 +242,13 @@ class DeviceTrack:
             self._foreign_processes[process.pid] = process
 
     def _interrupt(self, time_ns: int) -> None:
-        self._add_up(time_ns)
+        """Aggregates the pending readings, and tells the meters that sampling stops at `time_ns`."""
+        self._aggregate_pending(time_ns)
         self._activity.interrupt()
         self._memory.interrupt()
 
-    def _add_up(self, until_ns: int) -> None:
-        """Hands the readings that have gathered to the meters. The last one counts until `until_ns`."""
+    def _aggregate_pending(self, until_ns: int) -> None:
+        """Passes the pending readings to the meters. The last reading counts until `until_ns`."""
         times_ns = self._times_ns
         readings = self._readings
         if not readings:

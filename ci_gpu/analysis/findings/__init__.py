@@ -1,7 +1,7 @@
-"""Finds what a recording shows that someone should act on. A finding rests on evidence, or is not made.
+"""Finds the problems in a recording that someone should act on. Every finding requires evidence.
 
-`find_all` is the way in, and `advise_xdist` says how many workers fit. To add a finding, declare its code
-in `model/findings.py`, write its rule in a file of this folder, and list the rule in `RULES`.
+The entry point is `find_all`, and `advise_xdist` says how many workers fit. To add a finding, declare its
+code in `model/findings.py`, write its rule in a module of this package, and list the rule in `RULES`.
 """
 
 from collections.abc import Callable, Iterable
@@ -20,9 +20,11 @@ __all__ = ["RULES", "advise_xdist", "find_all"]
 class Rule(NamedTuple):
     """How one finding is made. The finding's code is the name of its function."""
 
-    find: Callable[[Evidence], Iterable[Statement]]  # it yields nothing unless the finding holds
-    rests_on: tuple[Basis, ...] = ()  # where too little of these is known, `check --fail-on` cannot tell
-    argues_from_absence: bool = False  # and so is never made on less than the usual coverage
+    find: Callable[[Evidence], Iterable[Statement]]  # yields nothing unless the finding applies
+    # The data that the rule needs; with too little of it, `check --fail-on` answers "cannot tell".
+    rests_on: tuple[Basis, ...] = ()
+    # The rule infers from a lack of activity, so it always requires the usual coverage.
+    argues_from_absence: bool = False
 
 
 RULES = {
@@ -55,7 +57,7 @@ RULES = {
 
 
 def find_all(evidence: Evidence) -> tuple[Finding, ...]:
-    """Runs every rule, and returns the findings that hold: at most one for each code, the gravest first."""
+    """Runs every rule, and returns the findings: at most one for each code, the most severe first."""
     findings = []
     has_missed_work = missed_work.has_missed_work(evidence)
     for code, level in FINDING_LEVELS.items():

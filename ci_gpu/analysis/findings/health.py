@@ -9,7 +9,7 @@ from ci_gpu.report.coverage import is_known, known_share
 from ci_gpu.report.names import count, listing, quoted, word
 from ci_gpu.report.types import DeviceReport, Stretch
 
-_THROTTLED_SHARE = 0.1  # of the time at work; less changes no timing by more than its noise
+_THROTTLED_SHARE = 0.1  # the least share of busy time to report; less is lost in the noise of timings
 _THROTTLE_CAUSES = {"power": "its power limit", "thermal": "heat", "hardware": "a hardware slowdown"}
 
 
@@ -21,7 +21,7 @@ def hardware_fault(evidence: Evidence) -> Iterator[Statement]:
     first = faults[0]
     more = f", and {count(len(faults) - 1, 'more fault')}" if len(faults) > 1 else ""
     during = evidence.during(first.time_ns, first.uuid)
-    # "Noticed", since its time is that of the tick that brought it, which is a little late.
+    # Say "noticed", because the fault has the time of the tick that reported it, which is a little late.
     noticed = f", noticed{during}" if during else ""
     message = (
         f"{evidence.name(first.uuid)} had a hardware fault{noticed} ({quoted(first.message)}{more}), "
@@ -49,7 +49,7 @@ def foreign_process(evidence: Evidence) -> Iterator[Statement]:
     shared = [device for device in evidence.devices if device.foreign_processes]
     if not shared:
         return
-    processes = {}  # one that is on several devices counts once
+    processes = {}  # by host and pid, so that a process on several devices counts once
     for device in shared:
         for process in device.foreign_processes:
             processes[device.host, process.pid] = process

@@ -8,8 +8,8 @@ from ci_gpu.analysis.observations import Bottleneck
 from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
 from ci_gpu.report.names import cores, count
 
-_NEAR_OOM_FREE_SHARE = 0.1  # more than for a device, since the host's memory is read only once a tick
-# A bottleneck matters if it lasts for this share of the job, and at least the time for its kind.
+_NEAR_OOM_FREE_SHARE = 0.1  # higher than for a device, since the host's memory is read only once per tick
+# A bottleneck is reported if it lasts for this share of the job, and for the minimum time of its kind.
 _BOTTLENECK_SHARE = 0.1
 _QUOTA_BOTTLENECK_NS = 5 * NS_PER_S
 _LOADER_BOTTLENECK_NS = 9 * NS_PER_S

@@ -14,8 +14,10 @@ from ci_gpu.settings.prices import Prices
 
 _MOSTLY_IDLE_SHARE = 0.6  # of the known time
 _LEAST_JOB_NS = 60 * NS_PER_S  # a shorter job is mostly its own start-up
-# A cause is known only while all devices are idle, and is given if such time is this share of the idle time.
+# A cause is known only while all devices are idle at once. It is reported if such time makes up at least this
+# share of the total idle time.
 _EXPLAINED_SHARE = 0.5
+# A stretch is "in" a phase that covers this share of it, and otherwise "partly in" it.
 _WHOLLY_IN_PHASE_SHARE = 0.9
 
 _CAUSES = {
@@ -114,8 +116,9 @@ def _what_the_job_did(stretch: IdleStretch) -> str:
 
 
 def _without_cause(report: Report, judged: Sequence[DeviceReport]) -> str:
-    """The rest of the sentence, where no cause is known: the longest stretch, and general advice."""
-    # A device that was never used has its own finding, and its stretch would say nothing of the job.
+    """The rest of the sentence when no cause is known: the longest stretch, and general advice."""
+    # Prefer devices that were used. An unused device has its own finding, and its stretch says nothing about
+    # the job.
     devices = list(filter(shows_use, judged)) or judged
     stretches = known(device.longest_idle for device in devices)
     clause = ""
@@ -129,7 +132,7 @@ def _without_cause(report: Report, judged: Sequence[DeviceReport]) -> str:
 
 
 def _in_main_phase(report: Report, stretch: Stretch) -> str:
-    """Names the phase that has the most of the stretch, if any has some."""
+    """Names the phase that overlaps the stretch the most, if any overlaps it."""
 
     def overlap_ns(phase: PhaseReport) -> int:
         return min(phase.end_ns, stretch.end_ns) - max(phase.start_ns, stretch.start_ns)

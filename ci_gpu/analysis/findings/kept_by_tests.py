@@ -1,4 +1,4 @@
-"""Finds the memory that tests kept, and tells a leak from a few cached models."""
+"""Finds the memory that tests kept, and distinguishes a leak from a few cached models."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import inf
@@ -11,9 +11,10 @@ from ci_gpu.model.units import GIB
 from ci_gpu.report.types import Report, TestReport
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
-LEFT_BEHIND_BYTES = GIB  # less is not worth a word: a process's first test makes a context of nearly that
-# One amount is a leak if it is kept more often than a suite has cached models. It is one too if it is kept
-# `_LEAST_LEAKS` times, and by most tests.
+# Less is not reported, since a process's first test creates a context of nearly this size.
+LEFT_BEHIND_BYTES = GIB
+# The same amount kept repeatedly is a leak if more than _MOST_CACHED_MODELS tests keep it. It is also a leak
+# if at least _LEAST_LEAKS tests keep it, and they are the majority of the tests.
 _MOST_CACHED_MODELS = 4
 _LEAST_LEAKS = 3
 _SAME_AMOUNT_SHARE = 0.02  # two amounts this close count as one
@@ -22,7 +23,7 @@ _size_bytes = attrgetter("size_bytes")
 
 
 class KeptByTest(NamedTuple):
-    """Memory that one test took, and that its process never gave back."""
+    """Memory that one test allocated, and that its process never freed."""
 
     test: TestReport
     size_bytes: int
@@ -31,12 +32,12 @@ class KeptByTest(NamedTuple):
 class TestProcess(NamedTuple):
     """One process that ran tests."""
 
-    tests: Sequence[TestReport]  # those that may have used a device, in order
+    tests: Sequence[TestReport]  # the tests that may have used a device, in order
     kept: Sequence[KeptByTest]  # in the same order
 
 
 def processes_of(report: Report) -> list[TestProcess]:
-    """Sorts the tests by process, with what each kept. Every worker loads a cached model once."""
+    """Groups the tests and their kept memory by process, since each worker loads its own cached models."""
     tests_by_worker: dict[int | None, list[TestReport]] = {}
     for test in report.tests:
         tests_by_worker.setdefault(test.worker, []).append(test)
@@ -52,12 +53,13 @@ def processes_of(report: Report) -> list[TestProcess]:
 
 
 def repeated_growth(process: TestProcess) -> Sequence[KeptByTest]:
-    """What the process kept again and again. It is empty if cached models would look the same."""
+    """The memory that the process leaked test after test. Empty if cached models could explain it."""
     same_amounts = max(_leaks_of_one_amount(process), key=total_bytes, default=[])
     beyond_caches = sorted(process.kept, key=_size_bytes)[:-_MOST_CACHED_MODELS]
     if len(beyond_caches) < _MOST_CACHED_MODELS:
         return same_amounts
-    # Many different amounts are a leak too, if they add up even without the largest, which may be models.
+    # Many different amounts are also a leak, if their sum is large even without the largest few, which may be
+    # cached models.
     if total_bytes(beyond_caches) < max(LEFT_BEHIND_BYTES, total_bytes(same_amounts)):
         return same_amounts
     return process.kept if _is_most_of_the_tests(process, process.kept) else same_amounts
@@ -69,7 +71,7 @@ def total_bytes(kept: Sequence[KeptByTest]) -> int:
 
 
 def _leaks_of_one_amount(process: TestProcess) -> Iterator[Sequence[KeptByTest]]:
-    """Each group of tests that kept one amount so often that it is a leak."""
+    """Yields each group of tests that kept the same amount often enough to count as a leak."""
     groups: list[list[KeptByTest]] = []
     group_limit_bytes = -inf
     for kept in sorted(process.kept, key=_size_bytes):
@@ -85,14 +87,17 @@ def _leaks_of_one_amount(process: TestProcess) -> Iterator[Sequence[KeptByTest]]
 
 
 def _is_most_of_the_tests(process: TestProcess, group: Sequence[KeptByTest]) -> bool:
-    """Whether most tests, from the group's first on, are in it. Those after a cached model only reuse it."""
+    """Whether the group is the majority of the tests from its first test on.
+
+    That indicates a leak, because the tests after a cached model only reuse the model, and keep nothing.
+    """
     since_ns = min(kept.test.start_ns for kept in group)
     later_count = sum(test.start_ns >= since_ns for test in process.tests)
     return 2 * len(group) > later_count
 
 
 def _by_counters(tests: Sequence[TestReport], leaked_bytes: Mapping[str, int]) -> list[KeptByTest]:
-    """The amounts that the counters show to have outlasted the session, and a collection of garbage."""
+    """The amounts that the counters show were still live after the session and a garbage collection."""
     return [
         KeptByTest(test, leaked_bytes[test.id])
         for test in tests
@@ -101,8 +106,8 @@ def _by_counters(tests: Sequence[TestReport], leaked_bytes: Mapping[str, int]) -
 
 
 def _by_readings(tests: Sequence[TestReport]) -> Iterator[KeptByTest]:
-    """The amounts that only the driver shows, as of servers, as far as they stayed through later tests."""
-    later_levels_bytes: list[int] = []  # only the lowest
+    """The amounts that only the driver shows, such as a server's, capped at what outlasted later tests."""
+    later_levels_bytes: list[int] = []  # the lowest level in any later test, as a list of at most one item
     for test in reversed(tests):
         if test.memory_left_bytes is not None:
             start_bytes = lower_bound(test.memory_start_bytes)

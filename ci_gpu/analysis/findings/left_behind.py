@@ -1,4 +1,4 @@
-"""The finding about memory that was not given back, where that does harm."""
+"""The finding about memory that was never freed, in the cases where that does harm."""
 
 from collections.abc import Iterator, Sequence
 from operator import attrgetter, itemgetter
@@ -22,16 +22,16 @@ from ci_gpu.report.types import Stretch, TestReport
 
 
 class _Shortage(NamedTuple):
-    """A moment at which a test had too little of a device."""
+    """A moment at which a test ran out of device memory, or nearly did."""
 
     test: TestReport
     uuid: str | None
-    lacking_bytes: float  # with so much more, it would have had enough
-    harm: str  # what happened to it, in words that follow its name
+    lacking_bytes: float  # how much more memory would have been enough
+    harm: str  # what happened to the test, as a phrase that follows its name
 
 
 def memory_left_behind(evidence: Evidence) -> Iterator[Statement]:
-    """Memory grew test after test, or what was kept made a later test or the next job short."""
+    """Memory grew test after test, or kept memory left too little for a later test or the next job."""
     processes = processes_of(evidence.report)
     about_tests = _leak(processes) or _shortage_by_kept_memory(evidence, processes)
     if about_tests:
@@ -49,7 +49,7 @@ def _leak(processes: Sequence[TestProcess]) -> Statement | None:
 def _shortage_by_kept_memory(evidence: Evidence, processes: Sequence[TestProcess]) -> Statement | None:
     if not any(process.kept for process in processes):
         return None
-    for shortage in (*_refusals(evidence), *_tight_moments(evidence, processes)):
+    for shortage in (*_out_of_memory_errors(evidence), *_tight_moments(evidence, processes)):
         in_the_way = _in_the_way(shortage, processes)
         if total_bytes(in_the_way) >= max(LEFT_BEHIND_BYTES, shortage.lacking_bytes):
             harm = f"and {quoted(shortage.test.id)} later {shortage.harm}"
@@ -67,7 +67,7 @@ def _blaming(all_kept: Sequence[KeptByTest], consequence: str) -> Statement:
     return Statement(f"{message}, {consequence}", uuids, Stretch(test.start_ns, test.end_ns))
 
 
-def _refusals(evidence: Evidence) -> Iterator[_Shortage]:
+def _out_of_memory_errors(evidence: Evidence) -> Iterator[_Shortage]:
     """The times that a test ran out of a device's memory."""
     failures = [failure for failure in evidence.observed.failures if failure.error.failure == "out_of_memory"]
     failed_ids = {failure.error.test for failure in failures}
@@ -85,7 +85,7 @@ def _refusals(evidence: Evidence) -> Iterator[_Shortage]:
 
 
 def _lacking_bytes(evidence: Evidence, failure: FailureReport) -> float | None:
-    """How much more would have served a refused request. Without its figures, half the device is assumed."""
+    """How much more memory a failed request needed. Half the device is assumed if the error lacks sizes."""
     error = failure.error
     if error.requested_bytes and error.free_bytes is not None:
         return error.requested_bytes - error.free_bytes
@@ -97,7 +97,7 @@ def _lacking_bytes(evidence: Evidence, failure: FailureReport) -> float | None:
 
 
 def _tight_moments(evidence: Evidence, processes: Sequence[TestProcess]) -> Iterator[_Shortage]:
-    """The tests that nearly filled a device: by its fullest reading, or by the highest of their counters."""
+    """The tests that nearly filled a device, according to its highest reading or to their counters."""
     tests = [test for process in processes for test in process.tests]
     full_peaks = {peak.device.uuid: peak for peak in nearly_full(evidence)}
     for device in evidence.devices:
@@ -118,7 +118,7 @@ def _tight_moments(evidence: Evidence, processes: Sequence[TestProcess]) -> Iter
 
 
 def _in_the_way(shortage: _Shortage, processes: Sequence[TestProcess]) -> list[KeptByTest]:
-    """What had been kept on that device by then, in the test's own process and in those beside it."""
+    """The memory kept on the device before the shortage, by the test's own process and parallel ones."""
     victim = shortage.test
     first_tests = [process.tests[0] for process in processes]
     own_starts_ns = [test.start_ns for test in first_tests if test.worker == victim.worker]

@@ -15,7 +15,7 @@ from ci_gpu.analysis.evidence import (
 from ci_gpu.model.units import format_size
 from ci_gpu.report.types import DeviceReport, MemoryUse
 
-_NEAR_OOM_FREE_SHARE = 0.05  # of the total: a device with no more free is nearly full
+_NEAR_OOM_FREE_SHARE = 0.05  # a device is nearly full if at most this share of its total is free
 
 
 class DevicePeak(NamedTuple):
@@ -44,9 +44,9 @@ def near_oom(evidence: Evidence) -> Iterator[Statement]:
 
 
 def nearly_full(evidence: Evidence) -> list[DevicePeak]:
-    """The peaks of the devices that had next to nothing free, the fullest first.
+    """The peaks of the devices that were nearly full, the fullest first.
 
-    One that packed tests filled on purpose is not among them.
+    Devices that packed tests filled on purpose are excluded.
     """
     tight = []
     for device in evidence.devices:
@@ -62,7 +62,7 @@ def nearly_full(evidence: Evidence) -> list[DevicePeak]:
 
 
 def nearly_full_bytes(device: DeviceReport) -> float | None:
-    """The used memory from which the device is nearly full, if its size is known."""
+    """The usage at which the device counts as nearly full, or None if its size is unknown."""
     room_bytes = usable_bytes(device)
     if not room_bytes or not device.memory_total_bytes:
         return None
@@ -70,9 +70,9 @@ def nearly_full_bytes(device: DeviceReport) -> float | None:
 
 
 def live_peak(evidence: Evidence, device: DeviceReport) -> DevicePeak | None:
-    """The device's peak without the frameworks' caches, which they give back before they run out.
+    """The device's peak excluding the frameworks' caches, which are released before memory runs out.
 
-    Without counters to show the caches, it is the highest reading.
+    Without counters to show the caches, this is the highest reading.
     """
     uncached = evidence.observed_on(device).uncached
     if uncached:
@@ -88,7 +88,7 @@ def read_peak(device: DeviceReport) -> DevicePeak | None:
 
 
 def _free_share(evidence: Evidence, peak: DevicePeak) -> float | None:
-    """The share of the device that was free at the peak, if that can be told."""
+    """The share of the device that was free at the peak, or None if that is unknown."""
     device = peak.device
     # Release 0.1.0 recorded only an APU's carve-out, which is nearly always full.
     if evidence.observed_on(device).spills_to_host and not device.inventory.get("unified_memory"):
@@ -115,7 +115,7 @@ def dirty_start(evidence: Evidence) -> Iterator[Statement]:
 
 
 def fullest_first(memory_uses: Mapping[str, MemoryUse]) -> list[str]:
-    """Sorts devices' UUIDs by their used memory."""
+    """Sorts devices' UUIDs by used memory, the fullest first."""
     return sorted(memory_uses, key=lambda uuid: -memory_uses[uuid].used_bytes)
 
 

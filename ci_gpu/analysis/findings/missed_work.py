@@ -1,4 +1,4 @@
-"""Findings about work that did not run on the job's devices, which then only look unneeded."""
+"""Findings about work that did not run on the job's devices, which makes the devices look unneeded."""
 
 from collections.abc import Iterator, Sequence
 
@@ -40,7 +40,7 @@ def gpu_tests_skipped(evidence: Evidence) -> Iterator[Statement]:
 
 
 def has_missed_work(evidence: Evidence) -> bool:
-    """Whether one of these findings holds. Advice to drop or shrink a device would be wrong then."""
+    """Whether either finding in this module applies, in which case advice to downsize would be wrong."""
     if evidence.report.devices_outside_mask:
         return True
     return _has_skipped_its_gpu_work(evidence)
@@ -53,7 +53,7 @@ def _has_skipped_its_gpu_work(evidence: Evidence) -> bool:
     if not report.devices:
         return False
     if report.devices_outside_mask:
-        return False  # the work ran there
+        return False  # the work ran on the devices outside the mask
     touched = _touched_devices(evidence)
     if touched and not _has_only_contexts(evidence, touched):
         return False
@@ -71,14 +71,14 @@ def _is_untouched(evidence: Evidence, device: DeviceReport) -> bool:
         return False
     are_all_owners_known = observed.has_only_known_owners and is_known(device, "owners")
     if are_all_owners_known and device.foreign_processes:
-        return True  # whatever it shows is the neighbour's
+        return True  # any use of the device is the neighbour's
     return not shows_use(device)
 
 
 def _has_only_contexts(evidence: Evidence, devices: Sequence[DeviceReport]) -> bool:
-    """Whether the job only opened the devices, as a `skipif` does that asks for their free memory.
+    """Whether the job only opened the devices, as a `skipif` that queries free memory does.
 
-    A small test takes no more than a context does, so it takes counters to tell the two apart.
+    A small test uses no more memory than a context, so only counters can distinguish the two.
     """
     tests = evidence.report.tests
     if evidence.observed.unmeasured_tests or not all(map(_allocated_nothing, tests)):
@@ -94,13 +94,13 @@ def _allocated_nothing(test: TestReport) -> bool:
         return False
     if test.memory_need_bytes and test.memory_need_basis != "sampled":
         return False  # it used what a shared fixture had allocated
-    # Another library than the one with the counters may have taken some, and given it back.
+    # A library without counters may have allocated memory and freed it, so check the readings too.
     level_bytes = max(known([test.memory_start_bytes, test.memory_end_bytes]), default=0)
     return not exceeds(test.memory_peak_bytes, level_bytes + MEMORY_NOISE_BYTES)
 
 
 def _idled_within(device: DeviceReport, most_bytes: int) -> bool:
-    """Whether the device is known to have done no work, and to have given the job no more than that."""
+    """Whether the device is known to have done no work, and to have grown by at most `most_bytes`."""
     if not was_read_enough(device) or device.utilization_peak:
         return False
     before_bytes = device.before_job.used_bytes if device.before_job else idle_use_bytes(device)

@@ -1,4 +1,4 @@
-"""Findings about how much device the job needs."""
+"""Findings about how large a device the job needs."""
 
 from collections.abc import Iterator, Sequence
 
@@ -24,12 +24,13 @@ from ci_gpu.settings.thresholds import (
     RESERVATION_DRIFT_SHARE,
 )
 
-# The shares of a device that frameworks reserve by default: JAX the first, vLLM and TensorFlow the second.
+# The ranges of a device's share that frameworks preallocate by default: the first for JAX, and the second for
+# vLLM and TensorFlow.
 _RESERVATION_SHARES = ((0.74, 0.78), (0.88, 1.0))
-_JAX_LIMIT_SHARE = 0.75  # of a device: JAX takes no more, even when it does not preallocate
-_SMALLER_SHARE = 0.9  # of the device's total: a size above it is not worth a move
+_JAX_LIMIT_SHARE = 0.75  # JAX uses at most this share of a device, even when it does not preallocate
+_SMALLER_SHARE = 0.9  # a size above this share of the current device is not worth moving to
 
-# Each reserving framework's name, and how to make it take only what it needs.
+# For each preallocating framework: its display name, and how to make it allocate only what it needs.
 _CURES = {
     "jax": ("JAX", "set XLA_PYTHON_CLIENT_PREALLOCATE=false"),
     "tensorflow": ("TensorFlow", "set TF_FORCE_GPU_ALLOW_GROWTH=true"),
@@ -38,7 +39,7 @@ _CURES = {
 
 
 def preallocated(evidence: Evidence) -> Iterator[Statement]:
-    """A device was filled in one step, in a job that has a framework which takes memory ahead."""
+    """A device was filled in one step, in a job that uses a framework which preallocates memory."""
     reserved = [device for device in evidence.devices if _is_preallocated(evidence, device)]
     if not reserved:
         return
@@ -80,7 +81,7 @@ def _looks_reserved(evidence: Evidence, device: DeviceReport) -> bool:
     if device.memory_peak_bytes - level_bytes > drift_bytes:
         return False
     if observed.uncached and level_bytes - observed.uncached.torch_reserved_bytes <= drift_bytes:
-        return False  # PyTorch reserves nothing ahead: a test did allocate that much
+        return False  # PyTorch does not preallocate, so a test really allocated that much
     share = level_bytes / device.memory_total_bytes
     return any(least <= share <= most for least, most in _RESERVATION_SHARES)
 
@@ -116,19 +117,19 @@ def fits_smaller(evidence: Evidence) -> Iterator[Statement]:
 
 
 def hides_its_need(evidence: Evidence, device: DeviceReport) -> bool:
-    """Whether a framework took a share of this device, which says nothing of what it takes of another."""
+    """Whether a framework preallocated a share of this device, which hides what the job really needs."""
     if "vllm" in evidence.observed_on(device).reserving_frameworks:
         return True
     return _looks_reserved(evidence, device)
 
 
 def has_unknown_share(test: TestReport) -> bool:
-    """Whether memory was in use during the test, and it is not known what its own process held of that."""
+    """Whether memory was in use during the test, but the part held by the test's process is unknown."""
     return bool(test.memory_peak_bytes) and test.memory_held_bytes is None
 
 
 def others_bytes(device: DeviceReport) -> int:
-    """The most that others are known to have taken of the device, before the job or beside it."""
+    """The most that other processes are known to have held on the device, before or during the job."""
     beside_bytes = sum(known(process.memory_bytes for process in device.foreign_processes))
     before_job = taken_before_job(device)
     return max(beside_bytes, before_job.used_bytes) if before_job else beside_bytes
@@ -141,7 +142,7 @@ def unmeasured_remark(evidence: Evidence) -> str:
 
 
 def _has_shown_its_need(evidence: Evidence, used: Sequence[DeviceReport]) -> bool:
-    """Whether what the job held of these devices is what it would hold of others."""
+    """Whether the memory that the job held on these devices predicts what it would hold on others."""
     report = evidence.report
     if not ran_whole(report) or not is_memory_known(report):
         return False
@@ -154,7 +155,7 @@ def _has_shown_its_need(evidence: Evidence, used: Sequence[DeviceReport]) -> boo
 
 
 def _peak_bytes(evidence: Evidence, device: DeviceReport) -> int:
-    """The highest reading of a device that was read, or what the counters show between two readings."""
+    """The device's highest reading, or a higher peak that the counters show between readings."""
     peaks_bytes = [device.memory_peak_bytes]
     uncached = evidence.observed_on(device).uncached
     if uncached:
@@ -171,7 +172,7 @@ def _smallest_fit(
         least_bytes /= _JAX_LIMIT_SHARE
     most_bytes = total_bytes * _SMALLER_SHARE
     fitting = [size for size in _sizes(evidence, used) if least_bytes <= size.usable_bytes <= most_bytes]
-    # Between equals, a slice of the card that the fleet already has.
+    # On a tie, prefer a slice of the card that the fleet already has.
     return min(fitting, key=lambda size: (size.usable_bytes, size.slice_of is None), default=None)
 
 
@@ -182,7 +183,8 @@ def _sizes(evidence: Evidence, used: Sequence[DeviceReport]) -> list[Size]:
     if any(device.vendor not in ("nvidia", "simulated") for device in used):
         return []
     cards = [size for size in NVIDIA_SIZES if not size.slice_of]
-    # Slices cannot talk to one another, as the devices of a job that uses several may need to.
+    # Offer no slices to a job that uses several whole devices: they may need to communicate, and slices
+    # cannot.
     if len(used) > 1 and not all(device.parent_uuid for device in used):
         return cards
     return cards + [size for size in NVIDIA_SIZES if size.is_slice_of(used[0].name)]

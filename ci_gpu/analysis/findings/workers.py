@@ -1,4 +1,4 @@
-"""Works out what each process that ran tests held of each device, and what they could hold together."""
+"""Works out the memory that each worker held on each device, and what workers could hold together."""
 
 from collections.abc import Sequence
 from heapq import nlargest
@@ -15,17 +15,20 @@ class WorkerMemory:
         self.start_ns = start_ns
         self.end_ns = start_ns
         self.is_packed = False
-        self.held_bytes: list[int] = []  # in each test
+        self.held_bytes: list[int] = []  # one value for each test
         self._kept_bytes = 0
         self._held_between_tests_bytes = 0
 
     @property
     def lasting_bytes(self) -> int:
-        """What its tests and shared fixtures kept to the end: their sum, unless some of that was freed."""
+        """The memory that the worker's tests and shared fixtures kept to the end.
+
+        This is the sum of what they kept, capped at what the worker still held after its last test.
+        """
         return min(self._kept_bytes, self._held_between_tests_bytes)
 
     def add_test(self, test: TestReport, held_bytes: int) -> None:
-        """Takes the process's next test, and what the process held of the device in it."""
+        """Adds the worker's next test, with the memory that the worker held on the device during it."""
         self.end_ns = max(self.end_ns, test.end_ns)
         self.is_packed |= test.packing is not None
         self.held_bytes.append(held_bytes)
@@ -34,12 +37,12 @@ class WorkerMemory:
         self._held_between_tests_bytes = max(0, held_bytes - lower_bound(test.memory_own_bytes))
 
     def add_fixture(self, kept_bytes: int) -> None:
-        """Takes what one of its shared fixtures keeps."""
+        """Adds the memory that one of the worker's shared fixtures keeps."""
         self._kept_bytes += kept_bytes
 
 
 def workers_by_device(report: Report) -> dict[str | None, list[WorkerMemory]]:
-    """The workers on each device in the order of their starts: by UUID, or under None if that is unknown."""
+    """Each device's workers in order of their starts, keyed by UUID, or by None if that is unknown."""
     workers: dict[tuple[str | None, int | None], WorkerMemory] = {}
     for test in report.tests:
         if not test.memory_held_bytes or test.memory_need_bytes == 0:
@@ -59,12 +62,12 @@ def workers_by_device(report: Report) -> dict[str | None, list[WorkerMemory]]:
 
 
 def enough_for_all_bytes(workers: Sequence[WorkerMemory]) -> int:
-    """What one device must have for the job, however its tests fall to its workers next time."""
+    """The memory that a device needs for the job, however the tests are distributed among the workers."""
     return max(map(_enough_for_session_bytes, _sessions(workers)))
 
 
 def enough_for_one_bytes(workers: Sequence[WorkerMemory]) -> int:
-    """What one worker holds that gets the heaviest test, and every test that keeps memory."""
+    """The memory that one worker would hold if it ran the heaviest test and every test that keeps memory."""
     return max(_heaviest_tests_bytes(session, 1)[0] for session in _sessions(workers))
 
 
@@ -77,7 +80,7 @@ def _enough_for_session_bytes(session: Sequence[WorkerMemory]) -> int:
 
 
 def _heaviest_tests_bytes(session: Sequence[WorkerMemory], count: int) -> list[int]:
-    """What the heaviest tests held, each with what was kept in the other processes."""
+    """The memory held by the `count` heaviest tests, each plus the memory that other workers kept."""
     all_lasting_bytes = sum(worker.lasting_bytes for worker in session)
     sizes_bytes = (
         held_bytes + all_lasting_bytes - worker.lasting_bytes
@@ -88,7 +91,7 @@ def _heaviest_tests_bytes(session: Sequence[WorkerMemory], count: int) -> list[i
 
 
 def _sessions(workers: Sequence[WorkerMemory]) -> list[list[WorkerMemory]]:
-    """Groups the workers into pytest sessions: those whose times overlap are one session's."""
+    """Groups the workers into pytest sessions. Workers whose times overlap belong to the same session."""
     sessions: list[list[WorkerMemory]] = []
     end_ns = -1
     for worker in workers:

@@ -23,7 +23,7 @@ class XdistAdvice(NamedTuple):
 def advise_xdist(evidence: Evidence) -> XdistAdvice | None:
     """How many workers fit on the tightest device, if each holds as much as the fullest process did.
 
-    It is None unless that is known of every device that tests used.
+    Returns None unless that is known for every device that tests used.
     """
     report = evidence.report
     if report.is_packed:
@@ -44,13 +44,13 @@ def advise_xdist(evidence: Evidence) -> XdistAdvice | None:
 
 
 def _device_of(uuid: str | None, used: Sequence[DeviceReport]) -> DeviceReport | None:
-    if len(used) == 1:  # a test that no reading fell in may name no device
+    if len(used) == 1:  # a test too short for any reading may not name its device
         return used[0]
     return next((device for device in used if device.uuid == uuid), None)
 
 
 def _advice_for(evidence: Evidence, device: DeviceReport, held_bytes: int) -> XdistAdvice | None:
-    """How many workers that hold so much fit on one device, if that can be told."""
+    """How many workers of `held_bytes` each fit on one device, or None if that is unknown."""
     if is_exclusive(device):
         sentence = "A device takes one process at a time, so it has room for 1 xdist worker (pytest -n 1)."
         return XdistAdvice(1, sentence)
@@ -61,7 +61,7 @@ def _advice_for(evidence: Evidence, device: DeviceReport, held_bytes: int) -> Xd
         return None
     taken_bytes = others_bytes(device)
     if taken_bytes and any(map(_is_read_from_whole_device, evidence.report.tests)):
-        return None  # that test's figure may have some of the others' memory in it
+        return None  # that test's figure may include other processes' memory
     fitting = int((room_bytes - taken_bytes) / (held_bytes * (1 + HEADROOM_SHARE)))
     workers = min(max(fitting, 1), MAX_XDIST_WORKERS)
     beside = f", beside the {format_size(taken_bytes)} that others held" if taken_bytes else ""

@@ -1,4 +1,5 @@
-"""Works out what the job used of its host.
+"""Works out the job's use of its host.
 
-`track.py` is the way in. `use.py` has the sums of samples that phases, tests and idle time need too.
+The entry point is `track.py`. `use.py` aggregates host samples, and is also used for phases, tests and idle
+time.
 """

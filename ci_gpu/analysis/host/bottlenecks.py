@@ -1,4 +1,4 @@
-"""Finds the time in which the CPU quota or the data loaders hold the devices back."""
+"""Finds the time in which the CPU quota or the data loaders keep the devices waiting."""
 
 from collections.abc import Callable
 from operator import attrgetter
@@ -12,16 +12,17 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.types import Stretch
 
 _FED_UTILIZATION = 80  # a device this busy is not held back by the host
-# A device waits for its data if it is less busy than the first, while the loaders reach the second.
+# A device is starved of data if its utilization is below _STARVED_UTILIZATION while the loaders are busy or
+# blocked for at least _LOADERS_OCCUPIED_PERCENT of the time.
 _STARVED_UTILIZATION = 50
 _LOADERS_OCCUPIED_PERCENT = 70
 
 _Judge = Callable[[HostSample, float | None], bool]
-"""Says whether a window is held back, given the host's means and the busiest device's mean utilization."""
+"""Says whether a window was a bottleneck, from the host's means and the busiest device's utilization."""
 
 
 class _BottleneckFinder:
-    """Judges a window of a few seconds at a time, and adds up those in which the job was held back."""
+    """Splits time into windows of a few seconds, and sums those that `judge` finds to be a bottleneck."""
 
     def __init__(self, judge: _Judge, window_ns: int) -> None:
         self.found: Bottleneck | None = None
@@ -29,7 +30,7 @@ class _BottleneckFinder:
         self._window_ns = window_ns
         self._samples: list[HostSample] = []
         self._utilizations: list[float] = []
-        self._latest: Stretch | None = None  # the latest run of such windows
+        self._latest: Stretch | None = None  # the latest stretch of consecutive bottleneck windows
 
     @property
     def is_in_window(self) -> bool:
@@ -41,6 +42,7 @@ class _BottleneckFinder:
         self._samples.append(host)
         if utilization is not None:
             self._utilizations.append(utilization)
+        # Allow 10% for jitter in the ticks.
         if host.time_ns - self._samples[0].start_ns >= self._window_ns * 9 // 10:
             self._judge_window()
             self._begin_window()
@@ -63,7 +65,7 @@ class _BottleneckFinder:
 
 
 class Bottlenecks:
-    """Looks for both kinds of bottleneck. Most jobs have neither a quota nor loaders, and cost nothing."""
+    """Detects both kinds of bottleneck. It does no work for a job with no CPU quota and no data loaders."""
 
     def __init__(self) -> None:
         self._quota = _BottleneckFinder(_is_held_by_quota, NS_PER_S)
@@ -80,12 +82,13 @@ class Bottlenecks:
         return self._loaders.found
 
     def add(self, host: HostSample, utilization: float | None) -> None:
-        """Takes a sample of the host, with the busiest device's utilization in that time."""
+        """Adds a host sample, with the busiest device's utilization during that sample."""
         if host.cpu_throttled_percent or self._quota.is_in_window:
             self._quota.add(host, utilization)
         if host.loaders_busy_percent is not None:
             self._loaders.add(host, utilization)
-        elif self._loaders.is_in_window:  # none of them ran, as when their queues are full
+        # No loader ran in this sample, for example because their queues were full.
+        elif self._loaders.is_in_window:
             self._loaders.add(host._replace(loaders_busy_percent=0, loaders_blocked_percent=0), utilization)
 
 
@@ -101,12 +104,13 @@ def _joined(earlier: Bottleneck, later: Bottleneck) -> Bottleneck:
 
 def _is_held_by_quota(host: HostSample, utilization: float | None) -> bool:
     if reaches(utilization, _FED_UTILIZATION):
-        return False  # a thread that waits for a busy device spins, and throttling that costs nothing
+        # A thread spins while it waits for a busy device, and throttling that thread is harmless.
+        return False
     return is_at_quota(host)
 
 
 def _is_starved(host: HostSample, utilization: float | None) -> bool:
     if not utilization:
-        return False  # the device must work now and then: a loader alone is a test of the loader
+        return False  # if the device did no work at all, the job is testing the loader itself
     occupied_percent = sum(known([host.loaders_busy_percent, host.loaders_blocked_percent]))
     return utilization < _STARVED_UTILIZATION and occupied_percent >= _LOADERS_OCCUPIED_PERCENT

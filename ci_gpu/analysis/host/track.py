@@ -1,4 +1,4 @@
-"""Follows the job's use of its host through one or more runs."""
+"""Accumulates the job's use of its host over one or more runs."""
 
 from collections.abc import Sequence
 
@@ -13,11 +13,11 @@ from ci_gpu.report.coverage import is_enough
 from ci_gpu.report.series import Series
 from ci_gpu.report.types import HostReport
 
-_SAMPLES_PER_CHUNK = 256  # they are added up so many at a time, which is faster
-_MOST_PROCESS_NAMES = 1000  # with more, only the busiest are kept...
-_KEPT_PROCESS_NAMES = 100  # ...and so many of them
-_BUSIEST_PROCESS_LEAST_NS = NS_PER_S / 10
-_JOBS_MEMORY_SHARE = 0.5  # of the used memory: with less, a lack of memory is not the job's doing
+_SAMPLES_PER_CHUNK = 256  # samples are aggregated in chunks of this size, for speed
+_MOST_PROCESS_NAMES = 1000  # with more process names than this, the least busy are dropped
+_KEPT_PROCESS_NAMES = 100  # how many names remain after that
+_BUSIEST_PROCESS_LEAST_NS = NS_PER_S / 10  # a process with less CPU time is never named as the busiest
+_JOBS_MEMORY_SHARE = 0.5  # the job is blamed for low memory only if it holds this share of the used memory
 
 _SUMMED_METRICS = (
     "cpu_throttled_percent",
@@ -37,29 +37,29 @@ _DRAWN_METRICS = (
 
 
 class HostTrack:
-    """Sums up the host's samples. Times are the Report's; where runs overlap, the earlier run counts."""
+    """Aggregates the host's samples, in Report time. Where runs overlap, only the earlier run counts."""
 
     def __init__(self, *, series: bool = False) -> None:
         self._series = Series() if series else None
         self._bottlenecks = Bottlenecks()
-        self._samples: list[HostSample] = []  # those that are yet to be added up
+        self._samples: list[HostSample] = []  # samples that have not been aggregated yet
         self._counted_until_ns = 0
         self._sampled_ns = 0
         self._cpu_cores = StatsMeter()
         self._cpu_times = CpuTimes()
-        self._sums = dict.fromkeys(_SUMMED_METRICS, 0.0)  # of each value times its duration
+        self._sums = dict.fromkeys(_SUMMED_METRICS, 0.0)  # by metric: the sum of value * duration
         self._known_ns = dict.fromkeys(_SUMMED_METRICS, 0)
         self._quota_cores: float | None = None
         self._peak_bytes: int | None = None
         self._limit_bytes: int | None = None
         self._tightest: TightestMemory | None = None
-        self._scopes: dict[str, dict[str, None]] = {}  # by metric: a set that keeps its order
+        self._scopes: dict[str, dict[str, None]] = {}  # an ordered set of scopes for each metric
         self._oom_kills_ns: list[int] = []
         self._counts_oom_kills = False
         self._misses_work = False
 
     def add_scopes(self, record: HostScopes) -> None:
-        """Notes whose use each metric counts."""
+        """Records each metric's scope, which says whose usage the metric includes."""
         self._counts_oom_kills |= record.counts_oom_kills
         for metric, scope in record.scopes.items():
             self._scopes.setdefault(metric, {})[scope] = None
@@ -70,18 +70,18 @@ class HostTrack:
         self._oom_kills_ns.append(time_ns)
 
     def add(self, sample: HostSample, utilization: float | None) -> None:
-        """Takes a sample, with the busiest device's utilization in that time."""
+        """Adds a host sample, with the busiest device's utilization during that sample."""
         if sample.time_ns <= self._counted_until_ns:
             return
         self._counted_until_ns = sample.time_ns
         self._bottlenecks.add(sample, utilization)
         self._samples.append(sample)
         if len(self._samples) >= _SAMPLES_PER_CHUNK:
-            self._add_up()
+            self._aggregate_pending()
 
     def report(self) -> HostReport | None:
         """The host's totals, or None if it was never sampled."""
-        self._add_up()
+        self._aggregate_pending()
         if not self._sampled_ns:
             return None
         return HostReport(
@@ -105,7 +105,7 @@ class HostTrack:
 
     def observations(self) -> HostObservations:
         """The evidence about the host."""
-        self._add_up()
+        self._aggregate_pending()
         return HostObservations(
             tightest_memory=self._tightest,
             quota_bottleneck=self._bottlenecks.by_quota,
@@ -114,13 +114,13 @@ class HostTrack:
         )
 
     def _total(self, metric: str, divisor: int = NS_PER_S) -> int | None:
-        """What a rate adds up to, or None unless it was read for most of the time."""
+        """Integrates a rate over time. None unless the rate was read for most of the time."""
         if not is_enough(self._known_ns[metric], self._sampled_ns):
             return None
         return round(self._sums[metric] / divisor)
 
-    def _add_up(self) -> None:
-        """Enters the samples that have gathered into the totals."""
+    def _aggregate_pending(self) -> None:
+        """Adds the pending samples to the totals."""
         samples = self._samples
         if not samples:
             return

@@ -9,7 +9,8 @@ from ci_gpu.model.meters import known
 from ci_gpu.model.metrics import HOST_METRICS, HostSample
 from ci_gpu.report.coverage import is_enough
 
-# A job is held at its CPU quota if it uses this share of it, and is throttled in this many periods.
+# A job is limited by its CPU quota if it uses at least this share of the quota, and is throttled in at least
+# this percentage of the scheduler's periods.
 _AT_QUOTA_SHARE = 0.8
 _THROTTLED_PERIODS_PERCENT = 50
 
@@ -17,7 +18,7 @@ _PICKS: dict[str, Callable[[list[float]], float]] = {"max": max, "min": min, "la
 
 
 class HostFigures(TypedDict, total=False):
-    """The fields that a phase's report and a test's have for the host."""
+    """The host fields that PhaseReport and TestReport have in common."""
 
     cpu_cores_mean: float | None
     host_memory_peak_bytes: int | None
@@ -28,7 +29,8 @@ class HostFigures(TypedDict, total=False):
 class HostUse:
     """The job's use of the host during one phase or test.
 
-    Each running test is given every sample, so the sums are plain attributes and not meters.
+    Every sample is added to every running test, so the sums are plain attributes, which are faster than
+    meters.
     """
 
     def __init__(self) -> None:
@@ -43,7 +45,7 @@ class HostUse:
         self._network_known_ns = 0
 
     def add(self, sample: HostSample) -> None:
-        """Takes the next sample."""
+        """Adds the next sample."""
         duration_ns = sample.duration_ns
         self._sampled_ns += duration_ns
         if sample.cpu_cores is not None:
@@ -75,13 +77,13 @@ class HostUse:
 
 
 class CpuTimes:
-    """The CPU time of the processes that were the busiest in some samples, by name."""
+    """Sums CPU time by process name. Each sample contributes only its busiest process."""
 
     def __init__(self) -> None:
         self.ns_by_name: dict[str, float] = {}
 
     def add(self, sample: HostSample) -> None:
-        """Takes the busiest process of one sample."""
+        """Adds the CPU time of a sample's busiest process."""
         if not sample.process:
             return
         cpu_ns = self.ns_by_name.get(sample.process, 0)
@@ -97,12 +99,12 @@ class CpuTimes:
         return name if self.ns_by_name[name] >= least_ns else None
 
     def keep_busiest(self, count: int) -> None:
-        """Forgets all names but so many."""
+        """Keeps only the `count` names with the most CPU time."""
         self.ns_by_name = dict(sorted(self.ns_by_name.items(), key=itemgetter(1))[-count:])
 
 
 def merged(samples: Sequence[HostSample]) -> HostSample:
-    """Merges consecutive samples into one, each metric in the way that it declares."""
+    """Merges consecutive samples into one, combining each metric as its `downsample` field specifies."""
     if len(samples) == 1:
         return samples[0]
     columns = dict(zip(HostSample._fields, zip(*samples, strict=True), strict=True))

@@ -1,5 +1,5 @@
 """Works out when the devices were idle, and why.
 
-`tracker.py` is the way in, and adds up its results in `stretches.py`. `stall.py` looks for a hang. It also
-runs by itself, live in the sidecar.
+The entry point is `tracker.py`, whose results `stretches.py` accumulates. `stall.py` detects hangs, and is
+also used on its own, live in the sidecar.
 """

@@ -6,10 +6,11 @@ from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.units import KIB, MIB
 from ci_gpu.report.types import IdleCause
 
-# Below "quiet" a resource is unused, and from "busy" on it is at work. Between them the evidence is mixed.
+# A resource is unused below its QUIET threshold, and working from its BUSY threshold. Between the two, the
+# evidence is inconclusive.
 _CPU_QUIET_CORES = 0.08
 _CPU_BUSY_CORES = 0.25
-_CPU_FULL_CORES = 0.7  # more than a transfer takes
+_CPU_FULL_CORES = 0.7  # more CPU than a transfer alone would use
 _DISK_QUIET_BYTES_PER_S = 256 * KIB
 _DISK_BUSY_BYTES_PER_S = MIB
 _DISK_QUIET_WAIT_PERCENT = 10
@@ -17,14 +18,15 @@ _DISK_BUSY_WAIT_PERCENT = 50
 _NETWORK_QUIET_BYTES_PER_S = 16 * KIB
 _NETWORK_BUSY_BYTES_PER_S = 48 * KIB
 
-# For each core in use: a transfer up to the first is the CPU's by-product, and from the second it explains
-# the CPU's work.
+# Transfer rates per CPU core in use. Up to BY_PRODUCT, the transfer is a side effect of CPU work. From
+# EXPLAINS_CPU, the CPU use is a side effect of the transfer.
 _DISK_BY_PRODUCT_BYTES_PER_S = 30 * MIB
 _DISK_EXPLAINS_CPU_BYTES_PER_S = 100 * MIB
 _NETWORK_BY_PRODUCT_BYTES_PER_S = MIB
 _NETWORK_EXPLAINS_CPU_BYTES_PER_S = 10 * MIB
 
-# What a download writes to disk for each byte that it receives, and the most if it also unpacks.
+# The bytes that a download writes to disk per byte received: a range if it only saves them, and a maximum if
+# it also unpacks them.
 _LEAST_WRITTEN_PER_RECEIVED = 0.7
 _MOST_WRITTEN_PER_RECEIVED = 1.3
 _MOST_UNPACKED_PER_RECEIVED = 20
@@ -63,7 +65,7 @@ def transfer_bytes_per_s(host: HostSample, cause: IdleCause) -> float | None:
 
 
 class _HostLoad:
-    """The questions that tell the causes apart, for a sample whose CPU use is known."""
+    """The checks that distinguish the idle causes, for a sample whose CPU use is known."""
 
     def __init__(self, host: HostSample, cores: float) -> None:
         self.is_cpu_busy = _is_cpu_busy(host)
@@ -74,7 +76,7 @@ class _HostLoad:
         self._waits_for_disk = reaches(host.disk_wait_percent, _DISK_BUSY_WAIT_PERCENT)
 
     def are_transfers_by_products(self) -> bool:
-        """Whether no more was seen to move than work on the CPU moves by the way."""
+        """Whether disk and network traffic are low enough to be side effects of the CPU work."""
         if exceeds(self._disk_bytes_per_s, self._cores * _DISK_BY_PRODUCT_BYTES_PER_S):
             return False
         return not exceeds(self.network_bytes_per_s, self._cores * _NETWORK_BY_PRODUCT_BYTES_PER_S)
@@ -84,7 +86,7 @@ class _HostLoad:
             return False
         if self._cores >= _CPU_FULL_CORES or is_at_quota(self._host):
             return True
-        # A part of a core may also be what a transfer takes that cannot be seen.
+        # A fraction of a core could be the cost of an unmeasured transfer, so require both rates to be known.
         return None not in (self._disk_bytes_per_s, self.network_bytes_per_s)
 
     def is_surely_network(self) -> bool:
@@ -119,13 +121,13 @@ class _HostLoad:
         return all(figure is not None and figure < quiet for figure, quiet in figures)
 
     def _explains_cpu(self, bytes_per_s: float | None, bytes_per_core_s: int) -> bool:
-        """Whether a transfer at this rate accounts for whatever the CPU did."""
+        """Whether a transfer at this rate accounts for the CPU use."""
         if not self.is_cpu_busy:
             return True
         return reaches(bytes_per_s, self._cores * bytes_per_core_s)
 
     def _may_be_download(self, network_bytes_per_s: float | None) -> bool:
-        """Whether the network is busy, and the disk does no more than saving and unpacking would take."""
+        """Whether the network is busy, and disk traffic is no more than saving and unpacking would cause."""
         if network_bytes_per_s is None or network_bytes_per_s < _NETWORK_BUSY_BYTES_PER_S:
             return False
         most_read_bytes_per_s = max(2 * network_bytes_per_s, _DISK_QUIET_BYTES_PER_S)
@@ -140,15 +142,16 @@ def _is_cpu_busy(host: HostSample) -> bool:
 
 
 def _own_network_bytes_per_s(host: HostSample) -> float | None:
-    """The job's own traffic, if it can be told.
+    """The job's own network traffic, or None if that is unknown.
 
-    A figure that neighbours share says something only if it is low, or if the job's writes match it.
+    A figure shared with neighbours is usable only if it is low, or if the job's disk writes match it.
     """
     own = host.network_bytes_per_s
     shared = host.shared_network_bytes_per_s
     if shared is None or reaches(own, _NETWORK_BUSY_BYTES_PER_S):
         return own
-    # Where there is no figure of the job's own, all of its traffic is in the shared one.
+    # Low shared traffic is an upper bound on the job's part of it. If `own` is unknown, the shared figure
+    # includes all of the job's traffic.
     if shared < _NETWORK_QUIET_BYTES_PER_S:
         return shared + lower_bound(own)
     if host.cpu_cores == 0:  # no process ran, so none of the shared traffic is the job's

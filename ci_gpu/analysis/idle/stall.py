@@ -1,6 +1,7 @@
-"""Notices that the job holds memory and nothing changes. It is light enough to run live in the sidecar.
+"""Detects a stall: the job holds device memory, and nothing changes.
 
-An endless loop on the CPU looks like work on the host, so it is no stall.
+It is cheap enough to run live in the sidecar. An endless loop on the CPU looks like work on the host, so it
+does not count as a stall.
 """
 
 import re
@@ -17,8 +18,9 @@ from ci_gpu.model.units import MIB, NS_PER_S
 from ci_gpu.report.types import Stall
 from ci_gpu.settings.thresholds import idle_use_bytes
 
-# A hung collective shows full load, as steady work does. With performance counters, a device is only
-# waiting if all of these are lower, and its SM activity moves by no more than a point.
+# A hung collective shows full utilization, just as steady work does. With performance counters, a device
+# counts as waiting only if every metric here is below its threshold, and its SM activity varies by no more
+# than _SM_DRIFT_POINTS.
 _WAITING_BELOW = {
     "sm_activity": 30,  # NCCL's kernels take up to 32 SMs
     "tensor_activity": 0.5,
@@ -27,14 +29,16 @@ _WAITING_BELOW = {
     "link_bytes_per_s": 50 * MIB,
 }
 _SM_DRIFT_POINTS = 1
-_FULL_PERCENT = 99  # a slice's utilization has decimals
-# Without counters, it is only waiting if its power is this flat, and below this share of its limit.
+_FULL_PERCENT = 99  # not 100, because a slice's utilization is fractional
+# Without counters, a device counts as waiting only if its power varies by no more than the first share, and
+# stays within the second share of its power limit.
 _POWER_DRIFT_SHARE = 0.05
 _POWER_LIMIT_SHARE = 0.5
 
-_HOST_WORK_NS = 3 * NS_PER_S  # the host must work for this long, so that a watchdog's blip hides no hang
+# Host work counts as progress only after this long, so that a watchdog's brief activity does not hide a hang.
+_HOST_WORK_NS = 3 * NS_PER_S
 
-# By the first 15 characters, which is all that the kernel keeps.
+# Matches process names, which the kernel truncates to 15 characters.
 _COMPILERS = re.compile(
     r"cc1\w*|lto1.*|(.*-)?(gcc|g\+\+|cc|c\+\+|as|ld)(-\d+|\..*)?|clang.*|nvcc|cicc|ptxas|cudafe\+\+|nvlink|fatbinary"
     r"|hipcc|lld|llc|mold|rustc|icpx|ninja|make"
@@ -42,9 +46,10 @@ _COMPILERS = re.compile(
 
 
 class StallDetector:
-    """Finds the times in which every device stands still for `after_ns`, while the job holds memory on one.
+    """Finds periods of at least `after_ns` in which no device changes while the job holds device memory.
 
-    Unknown time is no stall, and a neighbour's device does not count. The caller keeps `owners` up to date.
+    Unsampled time never counts as a stall, and neighbours' devices are ignored. The caller must keep `owners`
+    up to date.
     """
 
     def __init__(self, after_ns: int, owners: DeviceOwners) -> None:
@@ -55,8 +60,8 @@ class StallDetector:
         self._begin_run(NS_PER_S)
 
     def _begin_run(self, interval_ns: int) -> None:
-        self._most_silence_ns = interval_ns * 5 // 2  # one late tick is no gap
-        self._changed_ns = 0  # the latest sign of progress
+        self._most_silence_ns = interval_ns * 5 // 2  # one late tick does not count as a gap
+        self._changed_ns = 0  # the time of the latest sign of progress
         self._host_work_start_ns = 0
         self._host_work_end_ns = 0
         self._host_memory_bytes: int | None = None
@@ -69,7 +74,7 @@ class StallDetector:
         self._processes: dict[str, tuple[Process, ...] | None] = {}
 
     def add(self, record: Record) -> bool:
-        """Takes the next record, and returns whether a stall has been seen by now."""
+        """Processes the next record, and returns whether any stall has been detected so far."""
         if type(record) is MemoryReads:
             self._add_reads(record)
         elif type(record) is Sample:
@@ -110,14 +115,14 @@ class StallDetector:
 
     def _add_reads(self, reads: MemoryReads) -> None:
         if reads.used_bytes.items() <= self._used_bytes.items():
-            return  # as most reads are, the same as before
+            return  # the usual case: nothing changed
         changed_uuids = {uuid for uuid, _ in reads.used_bytes.items() - self._used_bytes.items()}
         self._used_bytes.update(reads.used_bytes)
         if changed_uuids - self._owners.neighbours:
             self._note_change(reads.time_ns)
 
     def _add_host(self, host: HostSample) -> None:
-        """Counts work on the host as progress, once it has lasted."""
+        """Counts work on the host as progress, once it has lasted long enough."""
         has_grown = self._has_host_memory_grown(host)
         self._host_memory_bytes = host.memory_bytes
         if not has_grown and not is_working(host):
@@ -131,13 +136,16 @@ class StallDetector:
             self._note_change(host.time_ns)
 
     def _has_host_memory_grown(self, host: HostSample) -> bool:
-        """Memory that grows shows a download, where the network's figure may be a neighbour's."""
+        """Whether the job's host memory grew.
+
+        That reveals a download even if the network figure is shared.
+        """
         if not self._host_memory_bytes or not host.cpu_cores:
             return False
         return reaches(host.memory_bytes, self._host_memory_bytes + MIB)
 
     def _may_be_waiting_for_device(self, host: HostSample) -> bool:
-        """A thread spins while it waits for a loaded device. A compiler is at real work."""
+        """Whether the CPU use may be a thread spinning on a busy device. A compiler always counts as work."""
         if host.process and _COMPILERS.fullmatch(host.process):
             return False
         loaded_uuids = {uuid for uuid, reading in self._still.items() if reading.utilization}
@@ -162,7 +170,7 @@ class StallDetector:
             self._confirm(time_ns)
 
     def _lower_use_before_job(self, reading: Reading) -> None:
-        """Whoever had memory before the job can have no more left than is used now."""
+        """Caps the memory attributed to processes from before the job at the device's current usage."""
         used_bytes = reading.memory_used_bytes
         if used_bytes is not None and exceeds(self._before_job_bytes[reading.uuid], used_bytes):
             self._before_job_bytes[reading.uuid] = used_bytes
@@ -192,19 +200,19 @@ class StallDetector:
         if reading.sm_activity is not None and reading.dram_activity is not None:
             is_flat = self._is_sm_activity_flat(reading.sm_activity, still)
             return is_flat and reaches(reading.utilization, _FULL_PERCENT)
-        if reading.power_w is None:  # a slow driver has no time for it at every tick
+        if reading.power_w is None:  # with a slow driver, power is not read at every tick
             return True
         return self._is_power_low_and_flat(reading.power_w, still)
 
     def _is_sm_activity_flat(self, sm_activity: float, still: Reading) -> bool:
-        if still.sm_activity is None:  # the first figure is what later ones are held to
+        if still.sm_activity is None:  # keep the first value as the reference for later ones
             self._still[still.uuid] = still._replace(sm_activity=sm_activity)
             return True
         return abs(sm_activity - still.sm_activity) <= _SM_DRIFT_POINTS
 
     def _is_power_low_and_flat(self, power_w: float, still: Reading) -> bool:
         first_power_w = still.power_w
-        if first_power_w is None:  # the first figure is what later ones are held to
+        if first_power_w is None:  # keep the first value as the reference for later ones
             first_power_w = power_w
             self._still[still.uuid] = still._replace(power_w=power_w)
         if power_w == 0:
@@ -218,7 +226,7 @@ class StallDetector:
         return power_w <= limit_w * _POWER_LIMIT_SHARE
 
     def _held_bytes(self, reading: Reading) -> int:
-        """What the job is known to hold of the device, or 0 if that is no more than its idle use."""
+        """The memory that the job is known to hold on the device, or 0 if that is within the idle level."""
         device = self._devices.get(reading.uuid)
         if device is None or reading.memory_used_bytes is None:
             return 0
@@ -232,7 +240,7 @@ class StallDetector:
         return held_bytes if held_bytes > idle_use_bytes(device) else 0
 
     def _confirm(self, time_ns: int) -> None:
-        """Notes a stall up to now, if the time without a change is known to be one."""
+        """Records a stall that lasts until `time_ns`, if the readings prove that the quiet period is one."""
         uuids = [uuid for uuid in self._devices if uuid not in self._owners.neighbours]
         if any(time_ns - self._read_ns.get(uuid, 0) > self._most_silence_ns for uuid in uuids):
             return
@@ -251,14 +259,14 @@ class StallDetector:
 
 
 def _are_both_full(reading: Reading, still: Reading) -> bool:
-    """Whether both show full load, on a device whose counters can tell whether it is real work."""
+    """Whether both readings show full load, on a device whose counters can reveal real work."""
     if reading.sm_activity is None:
         return False
     return reaches(reading.utilization, _FULL_PERCENT) and reaches(still.utilization, _FULL_PERCENT)
 
 
 def _may_be_steady_work(reading: Reading) -> bool:
-    """Whether the device shows load, with neither power nor counters to tell it from waiting."""
+    """Whether the device shows load, with no power or counters to distinguish work from waiting."""
     if not reading.utilization:
         return False
     return reading.power_w is None and reading.sm_activity is None

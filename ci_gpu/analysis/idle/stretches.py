@@ -13,11 +13,11 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.types import IdleCause, IdleStretch, TestReport
 
 _MOST_STRETCHES_OF_A_CAUSE = 20
-# Another cause for this long, as a link between two compiles, is a break that ends no stretch, as long as
-# all such breaks are no more than this share of it.
+# A short break with a different cause, such as a link step between two compiles, does not end a stretch. Each
+# break may last _MOST_BREAK_NS, and all breaks together may be _MOST_BREAKS_SHARE of the stretch.
 _MOST_BREAK_NS = 3 * NS_PER_S
 _MOST_BREAKS_SHARE = 0.25
-_IN_TEST_SHARE = 0.8  # a stretch lies in a test that ran for this share of it
+_IN_TEST_SHARE = 0.8  # a stretch is attributed to a test that ran for this share of it
 
 
 class IdlePart(NamedTuple):
@@ -32,7 +32,7 @@ class IdlePart(NamedTuple):
 
 
 class _RankedStretch(NamedTuple):
-    """A stretch in a heap. The longer ranks higher, and of two equally long the earlier."""
+    """A heap entry. A longer stretch ranks higher, and on a tie the earlier stretch does."""
 
     duration_ns: int
     negated_number: int
@@ -48,7 +48,7 @@ class _OpenStretch:
         self._end_ns = first.end_ns
         self._sampled_ns = 0
         self._cpu_times = CpuTimes()
-        self._transfer_sum = 0.0  # of each rate times its duration
+        self._transfer_sum = 0.0  # the sum of rate * duration
         self.add(first)
 
     def add(self, part: IdlePart) -> None:
@@ -77,33 +77,34 @@ class _OpenStretch:
 
 
 class IdleStretches:
-    """The idle time of all runs: its total for each cause, and the longest stretches of each."""
+    """The idle time of all runs: the total and the longest stretches for each cause."""
 
     def __init__(self) -> None:
         self.causes_ns: dict[str, int] = dict.fromkeys(get_args(IdleCause), 0)
         self._longest: dict[str, list[_RankedStretch]] = {cause: [] for cause in self.causes_ns}  # heaps
         self._stretch_count = 0
         self._open: _OpenStretch | None = None
-        self._break: list[IdlePart] = []  # the parts since the open stretch last had its own cause
+        # The parts with other causes since the open stretch was last extended.
+        self._break: list[IdlePart] = []
         self._latest_end_ns = 0
 
-    def add(self, part: IdlePart, touching_ns: int) -> None:
-        """Takes the next part. It can go on with a stretch that ended no more than `touching_ns` before."""
+    def add(self, part: IdlePart, merge_tolerance_ns: int) -> None:
+        """Adds the next part. It can extend a stretch that ended at most `merge_tolerance_ns` earlier."""
         self.causes_ns[part.cause] += part.idle_ns
         if self._open:
-            is_apart = part.start_ns - self._latest_end_ns > touching_ns
+            is_apart = part.start_ns - self._latest_end_ns > merge_tolerance_ns
             if is_apart or part.phase != self._open.first.phase:
                 self.end_stretch()
         self._latest_end_ns = part.end_ns
         self._join(part)
 
     def end_stretch(self) -> None:
-        """Ends the stretch that is under way, and those that a break in it turns out to be."""
+        """Ends the open stretch. The parts of an unfinished break become stretches of their own."""
         while self._open:
             self._split(self._open)
 
     def longest_first(self, tests: Iterable[TestReport]) -> tuple[IdleStretch, ...]:
-        """The stretches that were kept, each with the test that it lies in, if that is only one."""
+        """The kept stretches, longest first. A stretch that lies within exactly one test names that test."""
         ranked = sorted(chain.from_iterable(self._longest.values()), reverse=True)
         stretches = [entry.stretch for entry in ranked]
         if not stretches:
@@ -116,7 +117,7 @@ class IdleStretches:
             start_ns = test.start_ns
             end_ns = test.end_ns
             for stretch, ids in zip(stretches, test_ids, strict=True):
-                # The first test is quick, and rules out half of all pairs.
+                # The first comparison is cheap, and rules out half of all pairs.
                 if stretch.start_ns < end_ns and _lies_in(stretch, start_ns, end_ns):
                     ids.add(test.id)
         return tuple(
@@ -137,7 +138,7 @@ class IdleStretches:
                 self._split(stretch)
 
     def _resume(self, stretch: _OpenStretch, part: IdlePart) -> None:
-        """Goes on with the stretch, unless its breaks have become too large a share of it."""
+        """Extends the stretch with a part, or ends the stretch if breaks make up too much of it."""
         breaks_ns = stretch.breaks_ns
         if self._break:
             breaks_ns += part.start_ns - self._break[0].start_ns
@@ -150,7 +151,7 @@ class IdleStretches:
         self._break = []
 
     def _split(self, stretch: _OpenStretch) -> None:
-        """Ends the open stretch. What seemed a break in it begins the next."""
+        """Ends the open stretch, and starts the next stretch from the parts of its unfinished break."""
         self._keep(stretch.report())
         parts = self._break
         self._open = None

@@ -8,16 +8,17 @@ from ci_gpu.analysis.idle.stretches import IdlePart, IdleStretches
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.units import NS_PER_S
 
-_LEAST_JUDGED_NS = NS_PER_S * 9 // 10  # over less time, a download or a compiler shows only in bursts
+# The shortest window for finding a cause; in less time, a download or a compiler shows only as bursts.
+_LEAST_JUDGED_NS = NS_PER_S * 9 // 10
 _MOST_WAITING_PARTS = 32
-_NOT_IDLE = 0  # as the time until which a device counts as idle
+_NOT_IDLE = 0  # an "idle until" time that has always passed
 
 
 class IdleTime:
-    """Cuts one run's idle time into parts, finds each one's cause, and hands them to `stretches`.
+    """Splits one run's idle time into parts, finds each part's cause, and passes the parts to `stretches`.
 
-    `uuids` are the run's devices at any moment. Times are the Report's. A reading counts for an interval
-    at most, as it does for its device.
+    `uuids` is a live view of the run's current devices. Times are in Report time. A reading covers at most
+    one interval, as in DeviceTrack.
     """
 
     def __init__(self, stretches: IdleStretches, uuids: Collection[str], interval_ns: int) -> None:
@@ -28,11 +29,11 @@ class IdleTime:
         self._all_idle_until_ns = _NOT_IDLE
         self._counted_until_ns = 0
         self._phase: str | None = None
-        self._waiting: list[IdlePart] = []  # for the host's sample that covers them
-        self._gathered: list[IdlePart] = []  # until they are long enough to be judged
+        self._waiting: list[IdlePart] = []  # parts that await the host sample that covers them
+        self._gathered: list[IdlePart] = []  # parts collected until they span _LEAST_JUDGED_NS
 
     def add_readings(self, time_ns: int, uuids: Sequence[str], utilizations: Sequence[float | None]) -> None:
-        """Takes the utilizations of one tick."""
+        """Adds the utilizations of one tick."""
         self._advance(time_ns)
         next_tick_ns = time_ns + self._interval_ns
         for uuid, utilization in zip(uuids, utilizations, strict=True):
@@ -49,13 +50,13 @@ class IdleTime:
         self._all_idle_until_ns = _NOT_IDLE
 
     def enter_phase(self, time_ns: int, phase: str | None) -> None:
-        """Notes which phase is on from that time, if any."""
+        """Records the phase that is active from `time_ns`, if any."""
         self._advance(time_ns)
         self._phase = phase
 
     def add_host(self, host: HostSample) -> None:
-        """Takes a sample of the host, and gives it to the idle time that it covers."""
-        if not self._waiting:  # as for the last sample, which no tick precedes
+        """Attaches a host sample to the idle time that it covers."""
+        if not self._waiting:  # no tick precedes the run's last host sample, so collect the idle time here
             self._advance(host.time_ns)
         waiting = self._waiting
         self._waiting = []
@@ -72,7 +73,7 @@ class IdleTime:
         self._stretches.end_stretch()
 
     def _advance(self, time_ns: int) -> None:
-        """Makes a part of whatever idle time has passed by then."""
+        """Turns any idle time up to `time_ns` into a part."""
         start_ns = self._counted_until_ns
         end_ns = min(time_ns, self._all_idle_until_ns)
         if end_ns > start_ns:
@@ -97,7 +98,7 @@ class IdleTime:
         return part.start_ns - earlier.end_ns <= self._interval_ns // 2
 
     def _judge_gathered(self) -> None:
-        """Finds the cause of the gathered parts, and hands them on as one."""
+        """Merges the gathered parts into one, finds its cause, and passes it on."""
         parts = self._gathered
         if not parts:
             return
@@ -112,4 +113,4 @@ class IdleTime:
             host=host,
             cause=idle_cause(host) if host else "unknown",
         )
-        self._stretches.add(whole, touching_ns=self._interval_ns // 2)
+        self._stretches.add(whole, merge_tolerance_ns=self._interval_ns // 2)

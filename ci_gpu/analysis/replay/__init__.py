@@ -1,4 +1,4 @@
-"""Replays a recording's records, once and in order, to the trackers that answer each question.
+"""Replays a recording's records, once and in order, into the trackers that analyse them.
 
-`summarizer.py` is the way in. It leaves the totals in a `Tally`.
+The entry point is `summarizer.py`, which accumulates the totals in a `Tally`.
 """

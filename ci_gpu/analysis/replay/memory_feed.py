@@ -1,4 +1,4 @@
-"""Follows a run's used memory and its processes, from ticks and from the reads between them."""
+"""Tracks a run's used memory and process lists, from ticks and from the reads between ticks."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -17,19 +17,20 @@ _read_end_ns = attrgetter("read_end_ns")
 
 
 class _Reads(NamedTuple):
-    """One read of memory, or several that gave the same."""
+    """One memory read, or several consecutive reads with the same result."""
 
-    starts_ns: Sequence[int]  # when each began
-    duration_ns: int  # how long each took
+    starts_ns: Sequence[int]  # when each read began
+    duration_ns: int  # how long each read took
     used_bytes: Mapping[str, int]  # by UUID
-    loads: tuple[Load | None, ...] = ()  # a sample has one, and a read between ticks has none
+    loads: tuple[Load | None, ...] = ()  # one load for a tick, and none for a read between ticks
 
 
 class MemoryFeed:
-    """Passes each read of memory on to the devices, the phases and the tests.
+    """Forwards each memory read to the device tracks, the phases and the tests.
 
-    A read is passed on once its time is over, when it is known which tests and phase it lies in.
-    Most repeat the one before. They are passed on as the same object, which is quick to notice.
+    A read is forwarded only after its end time, when it is known which tests and phase contain it. Most reads
+    repeat the previous one. A repeat is forwarded as the same object, so that receivers can skip it with an
+    identity check.
     """
 
     def __init__(self, tracks: Mapping[str, DeviceTrack], phases: Phases, tests: RunTests) -> None:
@@ -38,50 +39,51 @@ class MemoryFeed:
         self._tracks = tracks
         self._phases = phases
         self._tests = tests
-        self._under_way: list[_Reads] = []
-        self._latest_bytes: Mapping[str, int] = {}  # what the latest read gave, by UUID
-        self._fullest_bytes = 0  # the highest of those
-        self._next_lists: dict[str, Processes] = {}  # each belongs to its device's next read
+        self._pending: list[_Reads] = []  # reads that have not been forwarded yet
+        self._latest_bytes: Mapping[str, int] = {}  # the result of the latest read, by UUID
+        self._fullest_bytes = 0  # the largest value in `_latest_bytes`
+        # By UUID: process lists that take effect at the device's next read.
+        self._next_lists: dict[str, Processes] = {}
         self._before_job: Occupancy | None = None
 
     def add_sample(self, sample: Sample, used_bytes: Mapping[str, int], load: Load | None) -> None:
-        """Takes a tick, with the used memory of the devices that gave it."""
+        """Queues a tick. `used_bytes` has the used memory of each device that reported it."""
         if any(map(_read_end_ns, sample.readings)):
-            self._under_way += _reads_by_device(sample, load)
+            self._pending += _reads_by_device(sample, load)
         else:
-            self._under_way.append(_Reads((sample.time_ns,), sample.duration_ns, used_bytes, (load,)))
+            self._pending.append(_Reads((sample.time_ns,), sample.duration_ns, used_bytes, (load,)))
 
     def add_reads(self, reads: MemoryReads) -> None:
-        """Takes reads between ticks."""
+        """Queues reads that were made between ticks."""
         starts_ns = (reads.time_ns, *reads.repeats_ns)
-        self._under_way.append(_Reads(starts_ns, reads.duration_ns, reads.used_bytes))
+        self._pending.append(_Reads(starts_ns, reads.duration_ns, reads.used_bytes))
 
     def add_list(self, listed: Processes) -> None:
-        """Takes a device's list of processes, which goes with its next read."""
+        """Queues a device's process list, which takes effect at the device's next read."""
         self._next_lists[listed.uuid] = listed
         if not listed.outdated and listed.uuid in self._tracks:
             self._tracks[listed.uuid].add_processes(listed.processes)
 
     def advance(self, time_ns: int) -> None:
-        """Passes on the reads that were over by that time. It is to be called before each record."""
-        under_way = self._under_way
-        if not under_way:
+        """Forwards the reads that had finished by `time_ns`. Call this before each record."""
+        pending = self._pending
+        if not pending:
             return
-        self._under_way = []
-        for reads in under_way:
+        self._pending = []
+        for reads in pending:
             starts_ns, duration_ns, used_bytes, loads = reads
-            over_count = bisect_right(starts_ns, time_ns - duration_ns)
-            if over_count == 0:
-                self._under_way.append(reads)
+            finished_count = bisect_right(starts_ns, time_ns - duration_ns)
+            if finished_count == 0:
+                self._pending.append(reads)
                 continue
             # Between two records, only the first and the last of the repeats matter.
-            self._pass_on(used_bytes, starts_ns[0], duration_ns)
-            if over_count > 1:
-                self._pass_on(used_bytes, starts_ns[over_count - 1], duration_ns)
+            self._forward(used_bytes, starts_ns[0], duration_ns)
+            if finished_count > 1:
+                self._forward(used_bytes, starts_ns[finished_count - 1], duration_ns)
             for load in loads:
                 self._tests.add_load(load, starts_ns[0])
-            if over_count < len(starts_ns):
-                self._under_way.append(_Reads(starts_ns[over_count:], duration_ns, used_bytes, loads))
+            if finished_count < len(starts_ns):
+                self._pending.append(_Reads(starts_ns[finished_count:], duration_ns, used_bytes, loads))
 
     def forget(self, uuids: tuple[str, ...]) -> None:
         """Makes these devices' memory unknown until they are read again."""
@@ -89,7 +91,7 @@ class MemoryFeed:
         self._latest_bytes = {}
 
     def begin_job(self) -> None:
-        """Notes what was taken before the watched command began."""
+        """Records the memory in use before the watched command began."""
         if self._before_job is not None:
             return
         self._before_job = self.now
@@ -100,18 +102,18 @@ class MemoryFeed:
                 track.add_use_before_job(memory_use)
 
     def end_job(self, time_ns: int) -> None:
-        """Notes what the watched command has left taken."""
+        """Records the memory that the watched command left in use."""
         for uuid, track in self._tracks.items():
             growth = self._growth_over_job(uuid, time_ns)
             if growth:
                 track.add_left_by_job(growth)
 
-    def _pass_on(self, used_bytes: Mapping[str, int], start_ns: int, duration_ns: int) -> None:
+    def _forward(self, used_bytes: Mapping[str, int], start_ns: int, duration_ns: int) -> None:
         changed_uuids: Sequence[str] = ()
         if used_bytes != self._latest_bytes:
             changed_uuids = self._change(used_bytes, start_ns + duration_ns)
         if self._next_lists:
-            self._take_lists()
+            self._apply_lists()
         for uuid in changed_uuids:
             self._tests.add_change(self.now, uuid, start_ns)
         if self._latest_bytes:
@@ -120,7 +122,7 @@ class MemoryFeed:
             self._phases.add_memory(self._fullest_bytes, start_ns)
 
     def _change(self, used_bytes: Mapping[str, int], time_ns: int) -> list[str]:
-        """Takes a read that differs from the last, and returns the devices whose memory has changed."""
+        """Applies a read that differs from the last, and returns the UUIDs whose memory changed."""
         earlier_bytes = self.now.used_bytes
         latest_bytes = {uuid: size_bytes for uuid, size_bytes in used_bytes.items() if uuid in self._tracks}
         self._latest_bytes = latest_bytes
@@ -134,8 +136,8 @@ class MemoryFeed:
             self._tracks[uuid].add_memory(time_ns, size_bytes)
         return changed_uuids
 
-    def _take_lists(self) -> None:
-        """Puts into effect the lists of processes that have waited for the latest read."""
+    def _apply_lists(self) -> None:
+        """Applies the queued process lists of the devices that the latest read covered."""
         lists = {uuid: self._next_lists.pop(uuid) for uuid in self._latest_bytes if uuid in self._next_lists}
         if not lists:
             return
@@ -144,13 +146,14 @@ class MemoryFeed:
             self._tests.add_list(listed)
 
     def _growth_over_job(self, uuid: str, end_ns: int) -> MemoryUse | None:
-        """How much more of a device is taken than before the job, if that is surely the job's doing."""
+        """A device's growth in used memory over the job, or None unless the job certainly caused it."""
         if self._before_job is None:
             return None
-        # Only a read at the end counts: at the last tick, the job may have been about to free it all.
+        # Require a read made at the job's end: at the last tick, the job may have been about to free
+        # everything.
         if self.read_ns.get(uuid, 0) < end_ns:
             return None
-        # Under `pytest --ci-gpu` the job ends before pytest does.
+        # Under `pytest --ci-gpu` the job ends before pytest exits, so pytest's memory is not left behind.
         if self._tests.has_process_on(uuid, self.now, end_ns):
             return None
         before = self._before_job.memory_use(uuid)
@@ -170,7 +173,10 @@ class MemoryFeed:
 
 
 def _reads_by_device(sample: Sample, load: Load | None) -> list[_Reads]:
-    """Splits a sample whose devices were read at times of their own. Its load spans all those times."""
+    """Splits a sample whose devices were read at different times into one read for each device.
+
+    A last entry carries the sample's load, and spans all those times.
+    """
     reads = []
     for reading in sample.readings:
         start_ns = reading.read_start_ns or sample.time_ns

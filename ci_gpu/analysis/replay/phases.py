@@ -11,7 +11,7 @@ _MAX_NESTING = 1024
 
 
 class _OpenPhase:
-    """The phase that is on, and its figures so far."""
+    """The current phase, and its figures so far."""
 
     def __init__(self, name: str, start_ns: int) -> None:
         self.name = name
@@ -34,56 +34,57 @@ class _OpenPhase:
 
 
 class Phases:
-    """Follows the phases of one run, and appends each one's report to `ended`.
+    """Tracks the phases of one run, and appends each phase's report to `ended`.
 
-    One phase is on at a time. A new one interrupts it, and it is listed again if it goes on afterwards.
-    A step of the CI system is a phase while no other is on.
+    Only one phase is active at a time. A new phase interrupts the active one, which gets a second report if
+    it resumes. A step of the CI system counts as a phase while no named phase is active.
     """
 
     def __init__(self, ended: list[PhaseReport], offset_ns: int) -> None:
         self._ended = ended
         self._offset_ns = offset_ns
-        self._names: deque[str] = deque(maxlen=_MAX_NESTING)  # of those that have not ended, latest first
+        # The phases that have not ended, innermost first.
+        self._names: deque[str] = deque(maxlen=_MAX_NESTING)
         self._step_name = ""
         self._open: _OpenPhase | None = None
 
     @property
     def name(self) -> str | None:
-        """The name of the phase that is on, if any."""
+        """The name of the active phase, if any."""
         return self._open.name if self._open else None
 
     def begin(self, time_ns: int, name: str) -> None:
-        """Begins a phase, which interrupts the one that is on."""
+        """Begins a phase, which interrupts the active one."""
         self._names.appendleft(name)
         self._switch(time_ns)
 
     def begin_step(self, time_ns: int, name: str) -> None:
-        """Begins a step of the CI system. An empty name only ends the one before."""
+        """Begins a step of the CI system. An empty name only ends the previous step."""
         self._step_name = name
         if not self._names:
             self._switch(time_ns)
 
     def end(self, time_ns: int, name: str) -> None:
-        """Ends the named phase, and goes on with the one that it interrupted."""
+        """Ends the named phase, and resumes the phase that it interrupted."""
         if name not in self._names:
             return
-        is_on = name == self._names[0]
+        is_active = name == self._names[0]
         self._names.remove(name)
-        if is_on:
+        if is_active:
             self._switch(time_ns)
 
     def add_load(self, load: Load | None) -> None:
-        """Takes the utilizations of one sample."""
+        """Adds one sample's utilization to the active phase."""
         if self._open:
             self._open.utilization.add_sample(load)
 
     def add_host(self, sample: HostSample) -> None:
-        """Takes a sample of the host. One that began before the phase is not its own."""
+        """Adds a host sample to the active phase, unless the sample began before the phase."""
         if self._open and sample.start_ns >= self._open.start_ns:
             self._open.host.add(sample)
 
     def add_memory(self, used_bytes: int, start_ns: int) -> None:
-        """Takes the used memory of the fullest device. A read that began before the phase is not its own."""
+        """Updates the active phase's peak with the fullest device's memory, if read within the phase."""
         phase = self._open
         if phase is None or start_ns < phase.start_ns:
             return
@@ -91,13 +92,13 @@ class Phases:
             phase.memory_peak_bytes = used_bytes
 
     def close(self, time_ns: int) -> None:
-        """Reports the phase that is on as ended."""
+        """Ends the active phase, and appends its report."""
         if self._open:
             self._ended.append(self._open.report(time_ns, self._offset_ns))
         self._open = None
 
     def _switch(self, time_ns: int) -> None:
-        """Closes the phase that is on, and opens whichever has its turn."""
+        """Ends the active phase, and opens the innermost remaining phase, or else the current CI step."""
         self.close(time_ns)
         if self._names:
             self._open = _OpenPhase(self._names[0], time_ns)

@@ -1,28 +1,28 @@
 """Lists a recording's runs, and lays them end to end on the Report's clock."""
 
-from ci_gpu.analysis.figures import unless_empty
+from ci_gpu.analysis.figures import none_if_empty
 from ci_gpu.model.records import End, RunStart
 from ci_gpu.model.units import NS_PER_S, iso_time
 from ci_gpu.report.types import JobReport, RunReport
 
 
 class RunLog:
-    """Takes runs in the order of their starts. The time between two runs is left out."""
+    """Collects runs in order of their start times. Report time omits the time between runs."""
 
     def __init__(self) -> None:
         self.reports: list[RunReport] = []
         self.is_simulated = False
-        self.have_overlap = False  # two runs went on side by side, for longer than a handover takes
+        self.have_overlap = False  # two runs overlapped for longer than a handover between samplers takes
         self._latest_end_ns = 0  # in Unix time
         self._offset_ns = 0
 
     @property
     def duration_ns(self) -> int:
-        """The time in which any run was on."""
+        """The time during which at least one run was active."""
         return self._latest_end_ns + self._offset_ns
 
     def begin(self, run: RunStart) -> int:
-        """Begins a run, and returns what to add to its Unix times to make them the Report's."""
+        """Begins a run, and returns the offset that converts its Unix times to Report time."""
         handover_ns = 2 * run.interval_ns + NS_PER_S
         self.have_overlap |= self._latest_end_ns - run.time_ns > handover_ns
         self.is_simulated |= run.simulated
@@ -35,7 +35,7 @@ class RunLog:
         """Ends the run at the Unix time `end_ns`. `end` is None if its sampler wrote no last record."""
         self._latest_end_ns = max(self._latest_end_ns, end_ns)
         report = RunReport(
-            run_id=unless_empty(run.run_id),
+            run_id=none_if_empty(run.run_id),
             job=_job_report(run),
             start_ns=run.time_ns + self._offset_ns,
             duration_ns=end_ns - run.time_ns,
@@ -57,13 +57,13 @@ def _job_report(run: RunStart) -> JobReport:
     job = run.job
 
     def attribute(name: str) -> str | None:
-        return unless_empty(str(job.resource.get(name, "")))
+        return none_if_empty(str(job.resource.get(name, "")))
 
     return JobReport(
         id=job.id,
         name=job.name,
         url=job.url,
-        host=unless_empty(job.host),
+        host=none_if_empty(job.host),
         start=iso_time(run.time_ns),
         key=job.key,
         build_id=attribute("cicd.pipeline.run.id"),

@@ -1,4 +1,4 @@
-"""Hands each of one run's records to the trackers that it concerns."""
+"""Dispatches each of one run's records to the trackers that need it."""
 
 from itertools import islice
 
@@ -36,9 +36,9 @@ _PHASE_CHANGES = {"phase": Phases.begin, "phase_end": Phases.end, "step": Phases
 
 
 class RunReader:
-    """Enters one run's records, which come in the order of their times, into the tally.
+    """Adds one run's records, which must arrive in time order, to the tally.
 
-    Records have Unix times. Adding `_offset_ns` makes one a time of the Report's.
+    Records carry Unix times. Adding `_offset_ns` converts a Unix time to Report time.
     """
 
     def __init__(self, run: RunStart, tally: Tally, stall_after_ns: int | None) -> None:
@@ -50,7 +50,8 @@ class RunReader:
         self._latest_ns = run.time_ns
         self._end: End | None = None
         self._cancelled_ns: int | None = None
-        self._top_utilization: float | None = None  # since the host's last sample
+        # The highest device utilization since the last host sample.
+        self._top_utilization: float | None = None
         self._devices = tally.devices.begin_run(run, self._offset_ns)
         self._phases = Phases(tally.phases, self._offset_ns)
         self._stalls = StallDetector(stall_after_ns, tally.devices.owners_on(run.job.host))
@@ -63,7 +64,7 @@ class RunReader:
         self._idle = IdleTime(tally.idle, self._devices.tracks, run.interval_ns)
 
     def add(self, record: Record) -> None:
-        """Takes the next record. The commonest kinds are looked for first."""
+        """Dispatches the next record. The most common types are checked first, for speed."""
         time_ns = record.time_ns
         if time_ns > self._latest_ns:
             self._latest_ns = time_ns
@@ -85,12 +86,12 @@ class RunReader:
             self._add_rare(record)
 
     def stop_waiting(self, time_ns: int) -> None:
-        """Reports the tests that have waited in vain, until that time, for a reading after their end."""
+        """Emits the tests whose wait for a reading after their end has timed out by `time_ns`."""
         self._memory.advance(time_ns)
         self._tests.stop_waiting(time_ns)
 
     def close(self) -> None:
-        """Ends the run at its latest record, with whatever was still going on."""
+        """Ends the run at its latest record, and closes any open phase, test or idle stretch."""
         end_ns = self._latest_ns
         self._memory.advance(_END_OF_TIME_NS)
         self._phases.close(end_ns)
@@ -128,7 +129,7 @@ class RunReader:
             self._devices.add_frameworks(sample.frameworks)
         self._phases.add_host(sample)
         self._tests.add_host(sample)
-        # The same at the Report's time. `_replace` would take twice as long.
+        # Convert the sample to Report time. `_make` is twice as fast as `_replace`.
         sample = HostSample._make((sample.time_ns + self._offset_ns, *sample[1:]))
         self._idle.add_host(sample)
         self._tally.host.add(sample, self._top_utilization)
@@ -196,10 +197,10 @@ class RunReader:
     def _add_fault(self, fault: Fault) -> None:
         uuid = self._devices.reported_uuid(fault.uuid)
         self._tally.faults.add(fault._replace(uuid=uuid, time_ns=self._report_time_ns(fault.time_ns)))
-        self._tally.tests.follow_a_hardware_fault |= fault.blame == "hardware"
+        self._tally.tests.has_seen_hardware_fault |= fault.blame == "hardware"
 
     def _close_tests(self, end_ns: int) -> None:
-        """Ends the tests, and hands on what their counters showed of leaks and of the devices' peaks."""
+        """Ends the tests, and copies the leaks and device peaks that their counters showed to the tally."""
         self._tests.close(end_ns, self._memory.now, self._memory.read_ns)
         self._tally.tests.leaks += self._tests.leaks
         for uuid, (size_bytes, time_ns) in self._tests.proven_peaks.items():
@@ -221,5 +222,5 @@ class RunReader:
             self._tally.stalls.append(reported_stall)
 
     def _report_time_ns(self, unix_time_ns: int) -> int:
-        """The time on the Report's clock. One from before the run counts as the run's start."""
+        """Converts a Unix time to Report time. A time before the run is clamped to the run's start."""
         return max(unix_time_ns, self._run.time_ns) + self._offset_ns

@@ -1,4 +1,4 @@
-"""Follows one run's tests from start to end, and tells of each to the trackers that need to know."""
+"""Tracks one run's tests from start to end, and notifies the trackers that depend on them."""
 
 from collections.abc import Mapping
 
@@ -26,7 +26,7 @@ _MAX_RUNNING = 1024
 
 
 class _RunningTest:
-    """What has been gathered of a test that has not ended. Only what lies wholly inside it counts."""
+    """The data gathered so far for a running test. Only samples wholly within the test count."""
 
     def __init__(self, start: Mark, worker: int | None, readings: DriverReadings) -> None:
         self.start = start
@@ -34,10 +34,10 @@ class _RunningTest:
         self.readings = readings
         self.utilization = UtilizationMeter()
         self.host: HostUse | None = None
-        self.refusal: Failure | None = None  # the error with which it ran out of memory
+        self.oom_error: Failure | None = None  # the test's out-of-memory error, if any
 
     def report(self, end: Mark, offset_ns: int, *, is_abandoned: bool) -> TestReport:
-        """Makes its report, as yet without memory."""
+        """Builds the test's report, with the memory figures left empty."""
         died = end.outcome == DIED
         report = TestReport(
             id=self.start.name,
@@ -66,7 +66,11 @@ class _RunningTest:
 
 
 class RunTests:
-    """One run's tests. Where a method takes `read_ns`, that says when each device's latest reading began."""
+    """Tracks one run's tests.
+
+    In all methods, `now` is the current snapshot of the devices, and `read_ns` maps each device's UUID to the
+    time at which its latest reading began.
+    """
 
     def __init__(
         self,
@@ -88,20 +92,20 @@ class RunTests:
 
     @property
     def leaks(self) -> list[Leak]:
-        """What tests left live until their sessions ended."""
+        """The memory that tests left live until the end of their sessions."""
         return self._memory.leaks
 
     @property
     def proven_peaks(self) -> Mapping[str, tuple[int, int]]:
-        """For each device, the most that the counters prove to have been held of it, and about when."""
+        """By UUID: the peak memory that the counters prove, and its approximate time."""
         return self._memory.proven_peaks
 
     def begin_job(self, now: Occupancy) -> None:
-        """Notes what was taken before the job began, and so is no test's."""
+        """Records the memory in use before the job began, so that no test is charged for it."""
         self._memory.roles.before_job = now
 
     def start(self, mark: Mark, now: Occupancy, read_ns: Mapping[str, int]) -> None:
-        """Begins a test. One that its process has not ended gives way to it."""
+        """Begins a test. If its process still has an unfinished test, that test is abandoned."""
         key = mark.process or mark.name
         if key in self._running:
             self._abandon(key, mark.time_ns, now, read_ns)
@@ -112,14 +116,19 @@ class RunTests:
         self.peaks.start_test(mark.process)
 
     def end(self, mark: Mark, now: Occupancy, read_ns: Mapping[str, int]) -> None:
-        """Ends the test that a mark names by its process, or else by its id."""
+        """Ends the test that a mark identifies, by process or else by test id."""
         key = mark.process or mark.name
         if key not in self._running:
-            key = next((other for other, test in self._running.items() if test.start.name == mark.name), key)
+            matching_keys = (other for other, test in self._running.items() if test.start.name == mark.name)
+            key = next(matching_keys, key)
         test = self._running.get(key)
-        if test and mark.name in ("", test.start.name):
-            del self._running[key]
-            self._end(test, test.report(mark, self._offset_ns, is_abandoned=False), mark, now, read_ns)
+        if test is None:
+            return
+        if mark.name not in ("", test.start.name):
+            return  # the mark is for a different test than the one that its process is running
+        del self._running[key]
+        report = test.report(mark, self._offset_ns, is_abandoned=False)
+        self._end(test, report, mark, now, read_ns)
 
     def _abandon(self, key: str, time_ns: int, now: Occupancy, read_ns: Mapping[str, int]) -> None:
         test = self._running.pop(key)
@@ -130,7 +139,7 @@ class RunTests:
         self, test: _RunningTest, report: TestReport, end: Mark, now: Occupancy, read_ns: Mapping[str, int]
     ) -> None:
         allocators = []
-        for use in self._memory.end(report, end, test.readings, test.refusal, now, read_ns):
+        for use in self._memory.end(report, end, test.readings, test.oom_error, now, read_ns):
             context = use.context
             if context.uuid is not None:
                 allocators.append(AllocatorAtEnd(context.uuid, use.counters, lower_bound(context.size_bytes)))
@@ -138,11 +147,12 @@ class RunTests:
             uuid: (peaks.fullest.size_bytes, peaks.fullest.time_ns)
             for uuid, peaks in test.readings.peaks.items()
         }
-        if report.finished or report.died:  # without an end, its process's cache is unknown
+        # An abandoned test has no counters, so the size of its process's cache is unknown.
+        if report.finished or report.died:
             self.peaks.end_test(test.start.process, test.start.time_ns, allocators, fullest)
 
     def add_fixture(self, mark: Mark) -> None:
-        """Notes what a shared fixture's set-up took of its fullest device."""
+        """Records the memory that a shared fixture's set-up used on the device where it kept the most."""
         worker = self._ended.worker_of(mark.process)
         if worker is None or not mark.counters:
             return
@@ -152,7 +162,7 @@ class RunTests:
         self._ended.add_fixture(FixtureReport(mark.name, worker, uuid, counters.own_bytes, kept_bytes))
 
     def add_freed(self, mark: Mark) -> None:
-        """Takes a `kept` mark, which says what has become of an earlier test's memory."""
+        """Applies a `kept` mark, which reports how much of an earlier test's memory is still live."""
         self._memory.kept.add_freed(mark)
 
     def end_session(self, mark: Mark) -> None:
@@ -161,19 +171,19 @@ class RunTests:
         self.peaks.end_session(mark.process, mark.time_ns)
 
     def add_failure(self, failure: Failure, now: Occupancy) -> None:
-        """Takes a known error that a test did not catch."""
+        """Records a recognized error that a test did not catch."""
         if failure.failure == "out_of_memory" and failure.process in self._running:
-            self._running[failure.process].refusal = failure
+            self._running[failure.process].oom_error = failure
         self._holdings.add(failure, now, {key: test.readings for key, test in self._running.items()})
 
     def add_load(self, load: Load | None, start_ns: int) -> None:
-        """Takes the devices' utilization in a tick that began at that time."""
+        """Adds a tick's utilization to the tests that were already running at `start_ns`."""
         for test in self._running.values():
             if test.start.time_ns <= start_ns:
                 test.utilization.add_sample(load)
 
     def add_host(self, sample: HostSample) -> None:
-        """Takes a sample of the host."""
+        """Adds a host sample to the tests that were already running when the sample began."""
         for test in self._running.values():
             if test.start.time_ns > sample.start_ns:
                 continue
@@ -182,23 +192,23 @@ class RunTests:
             test.host.add(sample)
 
     def add_list(self, listed: Processes) -> None:
-        """Takes a device's list of processes, ahead of the reading that it goes with."""
+        """Records a device's process list. Call this before adding the reading that it belongs to."""
         self._memory.roles.add_list(listed)
 
     def add_change(self, now: Occupancy, uuid: str, start_ns: int) -> None:
-        """Notes that a reading has found a device's used memory changed, ahead of that reading."""
+        """Records that a device's used memory changed. Call this before `add_memory` for that reading."""
         if now.used_bytes[uuid] > idle_use_bytes(self.devices.by_uuid[uuid]):
             self._memory.add_device_in_use(uuid)
         self.peaks.add_change(now, uuid, start_ns)
 
     def add_memory(self, now: Occupancy, read: Mapping[str, int], start_ns: int) -> None:
-        """Takes a reading that began at that time. `read` has the used bytes of the devices that it read."""
+        """Adds a reading that began at `start_ns`. `read` maps the UUIDs that it covers to used bytes."""
         self._memory.add_reading(now, read, start_ns)
         if self._holdings.pending:
             self._holdings.add_reading(now, read, start_ns)
 
     def stop_waiting(self, time_ns: int) -> None:
-        """Reports the tests that have waited in vain, until that time, for a reading after their end."""
+        """Emits the tests whose wait for a reading after their end has timed out by `time_ns`."""
         self._memory.stop_waiting(time_ns)
 
     def has_process_on(self, uuid: str, now: Occupancy, time_ns: int) -> bool:
@@ -209,7 +219,7 @@ class RunTests:
         return not self._memory.roles.test_processes.isdisjoint(identities)
 
     def close(self, end_ns: int, now: Occupancy, read_ns: Mapping[str, int]) -> None:
-        """Ends the run, with the tests that are still going on."""
+        """Ends the run, and abandons the tests that are still running."""
         for key in list(self._running):
             self._abandon(key, end_ns, now, read_ns)
         self._memory.close()

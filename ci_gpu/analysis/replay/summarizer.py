@@ -1,4 +1,4 @@
-"""Sums up records as they come, in memory that grows with phases and tests but not with samples."""
+"""Aggregates records as they arrive. Memory use grows with phases and tests, but not with samples."""
 
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ from ci_gpu.model.records import Record, RunStart
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.runs import stand_in_run
 
-_LATENESS_NS = 6 * NS_PER_S  # a record may be this far behind the others, and a gap one interval more
-_RECORDS_PER_SORT = 64
+_LATENESS_NS = 6 * NS_PER_S  # a record may arrive this late, and a gap one interval later still
+_RECORDS_PER_SORT = 64  # records are buffered and sorted in batches of at least this many
 _time_ns = attrgetter("time_ns")
 
 
@@ -27,17 +27,17 @@ def _lateness_ns(interval_ns: int) -> int:
 
 
 def _wait_for_readings_ns(interval_ns: int) -> int:
-    """A test's figures take in readings that begin up to one and a half ticks after its end."""
+    """How long to wait after a test for its last reading: one and a half ticks, plus a slow read."""
     slow_read_ns = NS_PER_S
     return max(interval_ns, NS_PER_S) * 3 // 2 + slow_read_ns
 
 
 class Summarizer:
-    """Sorts the records of one or more runs by time, and sums them up in its `tally`.
+    """Sorts the records of one or more runs by time, and aggregates them in `tally`.
 
-    It takes the runs in the order of their starts. Without `tests` it keeps only those that a verdict or a
-    finding may name. With `series` it keeps every sample. `stall_after_ns` replaces each run's own setting.
-    It passes over the devices in `left_out`, which has their UUIDs by host.
+    Runs must be added in order of their start times. If `tests` is false, only the tests that a verdict or a
+    finding may name are kept. If `series` is true, every sample is kept. `stall_after_ns` overrides each
+    run's own setting. `left_out` maps each host to the UUIDs of devices to skip.
     """
 
     def __init__(
@@ -54,14 +54,14 @@ class Summarizer:
         self._stall_after_ns = stall_after_ns
         self._unsorted: list[Record] = []
         self._sort_at_length = _RECORDS_PER_SORT
-        # These are of the run that is being read.
+        # The state of the current run.
         self._reader: RunReader | None = None
         self._left_out_uuids: frozenset[str] = frozenset()
         self._owners = DeviceOwners()
         self._interval_ns = NS_PER_S
 
     def add(self, record: Record) -> None:
-        """Takes the next record, in the order of the recording."""
+        """Adds the next record, in the order of the recording."""
         if isinstance(record, RunStart):
             self._begin_run(record)
             return
@@ -76,9 +76,9 @@ class Summarizer:
             self._sort_at_length = 2 * len(self._unsorted) + _RECORDS_PER_SORT
 
     def settle(self, ended_by_ns: int) -> None:
-        """Makes sure that the tally has the phases and tests that ended by that Unix time.
+        """Ensures that the tally includes the phases and tests that ended by this Unix time.
 
-        It should have been given the records up to `settling_ns` later. More can be added afterwards.
+        First add all records up to `settling_ns` after that time. More records can be added afterwards.
         """
         time_ns = ended_by_ns + _wait_for_readings_ns(self._interval_ns)
         self._pass_on(before_ns=time_ns)
@@ -105,7 +105,7 @@ class Summarizer:
         self._reader = None
 
     def _pass_on(self, before_ns: float) -> None:
-        """Hands the reader the records that are older than that, in order."""
+        """Passes the records older than `before_ns` to the reader, in time order."""
         if self._reader is None:
             return
         records = self._unsorted

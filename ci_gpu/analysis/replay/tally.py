@@ -14,7 +14,7 @@ MAX_WARNINGS = 100
 
 
 class Tally:
-    """Everything that has been summed up so far, by question. `build_report.py` makes the Report of it."""
+    """All totals so far, grouped by topic. `build_report.py` turns them into the Report."""
 
     def __init__(
         self, *, timelines: bool, tests: bool, series: bool, left_out: Mapping[str, frozenset[str]]
@@ -32,6 +32,6 @@ class Tally:
         self.has_failed_command = False
 
     def add_warning(self, message: str) -> None:
-        """Keeps a warning once, however often it was given."""
+        """Records a warning, ignoring duplicates."""
         if len(self.warnings) < MAX_WARNINGS:
             self.warnings[message] = None

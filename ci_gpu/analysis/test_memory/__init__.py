@@ -1,4 +1,4 @@
-"""Works out what memory each test took, from its framework's counters and the driver's readings.
+"""Works out each test's memory use, from its framework's counters and the driver's readings.
 
-`tracker.TestMemoryTracker` is the way in, and `estimate.py` has the formula.
+The entry point is `tracker.TestMemoryTracker`. `estimate.py` has the formula.
 """

@@ -15,26 +15,27 @@ _MAX_FIXTURES = 50_000
 
 
 class TalliedTests:
-    """What is known of the tests of all runs. Without `keeps_all`, only some have their reports kept."""
+    """The test results of all runs. If `keeps_all` is false, only selected tests' reports are kept."""
 
     def __init__(self, *, keeps_all: bool) -> None:
         self.keeps_all = keeps_all
-        self.reports = PackedList(TestReport)  # in the order in which they were handed in
+        self.reports = PackedList(TestReport)  # in the order in which they were added
         self.fixtures: dict[tuple[str, int], FixtureReport] = {}  # by id and worker
         self.leaks: list[Leak] = []
         self.failures: list[FailureReport] = []
         self.worker_count = 0
         self.skipped_count = 0
-        self.unmeasured_count = 0  # of those that ran
+        self.unmeasured_count = 0  # tests that ran, but were not measured
         self.is_packed = False
         self.workers_starts_ns: list[int] = []
-        self.follow_a_hardware_fault = False  # from then on, the verdict may rest on any test
+        # After such a fault the verdict may depend on any test, so all are kept.
+        self.has_seen_hardware_fault = False
 
 
 class EndedTests:
-    """Enters one run's tests into the tally.
+    """Adds one run's tests to the tally.
 
-    A sidecar that sends no test spans keeps only those that a verdict or a finding may name or weigh.
+    A sidecar that sends no test spans keeps only the reports that a verdict or a finding may need.
     """
 
     def __init__(self, tallied: TalliedTests, stall_after_ns: int) -> None:
@@ -46,7 +47,7 @@ class EndedTests:
         self._kept_for_memory_count = 0
 
     def worker_of(self, process: str | None) -> int | None:
-        """The number of a process that runs tests. A new process gets the next one."""
+        """The worker number of a process that runs tests. A new process gets the next free number."""
         if process is None:
             return None
         if process not in self._workers:
@@ -55,7 +56,7 @@ class EndedTests:
         return self._workers[process]
 
     def add_fixture(self, fixture: FixtureReport) -> None:
-        """Takes a shared fixture's set-up. Of several in one process, the largest is kept."""
+        """Records a shared fixture's set-up. If a process repeats it, the one that kept most is recorded."""
         if not self._tallied.keeps_all:
             return
         fixtures = self._tallied.fixtures
@@ -66,7 +67,7 @@ class EndedTests:
             fixtures[key] = fixture
 
     def add(self, report: TestReport, *, is_measured: bool) -> None:
-        """Takes a test's report, and keeps it if it is wanted."""
+        """Counts a test, and keeps its report if that is needed."""
         if report.outcome == "skipped":
             self._tallied.skipped_count += 1
         elif not is_measured:
@@ -75,10 +76,10 @@ class EndedTests:
             self.reports.append(report)
 
     def _chooses(self, report: TestReport, *, is_measured: bool) -> bool:
-        """Decides whether to keep a report, where not all are kept."""
+        """Decides whether to keep a report when `keeps_all` is false."""
         if self._is_notable(report):
             return True
-        # The findings on sizes and on leaks weigh all tests that took memory.
+        # The findings about sizing and leaks need every test that used memory.
         if not is_measured or _took_nothing(report):
             return False
         if self._kept_for_memory_count >= _MAX_TESTS_FOR_MEMORY:
@@ -92,9 +93,9 @@ class EndedTests:
             return False
         if report.outcome not in _UNREMARKABLE_OUTCOMES:
             self._failed_ids.add(report.id)
-        if report.id in self._failed_ids:  # a later attempt too, which may have passed
+        if report.id in self._failed_ids:  # keep reruns of a failed test too, since a rerun may have passed
             return True
-        if self._tallied.follow_a_hardware_fault:
+        if self._tallied.has_seen_hardware_fault:
             return True
         may_have_stalled = reaches(report.duration_ns, self._stall_after_ns)
         return may_have_stalled or exceeds(report.memory_left_bytes, MEMORY_NOISE_BYTES)

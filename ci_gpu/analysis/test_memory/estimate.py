@@ -20,28 +20,33 @@ from ci_gpu.settings.thresholds import EXACT_WITHIN_BYTES, MOST_CONTEXT_BYTES
 
 
 class OutsideAllocator(NamedTuple):
-    """What a test's process and its subprocesses had of a device that the counters do not show."""
+    """The device memory of a test's process and its subprocesses that the allocator's counters do not show.
 
-    context_bytes: int = 0  # the process's, if the test ran alone; 0 if that was not read
-    process_bytes: int = MOST_CONTEXT_BYTES  # the most that the process had, with what earlier tests took
-    temporary_bytes: int = 0  # taken by the test's subprocesses or by other libraries, and given back
-    own_servers_bytes: int = 0  # of servers that the test left running, or whose shared fixtures it asks for
-    other_servers_bytes: int = 0  # of other servers that its process has, or may have
-    tree_peak_bytes: int | None = None  # the highest reading of its process with the test's subprocesses
+    A "server" is any subprocess that outlives the test or fixture that started it.
+    """
+
+    context_bytes: int = 0  # the context that the process would have with only this test; 0 if unknown
+    # The most that the process held outside the allocator, including what earlier tests added.
+    process_bytes: int = MOST_CONTEXT_BYTES
+    temporary_bytes: int = 0  # allocated and freed again by the test's subprocesses or by other libraries
+    # Held by servers that the test left running, or that its shared fixtures started.
+    own_servers_bytes: int = 0
+    other_servers_bytes: int = 0  # held by other servers that belong, or may belong, to the test's process
+    tree_peak_bytes: int | None = None  # the highest reading of the process plus the test's subprocesses
 
     @property
     def sampled_bytes(self) -> int:
-        """The part that is the test's own doing."""
+        """The part that the test itself caused, which only sampling can show."""
         return self.temporary_bytes + self.own_servers_bytes
 
     @property
     def total_bytes(self) -> int:
-        """All of it."""
+        """All the memory outside the allocator."""
         return self.process_bytes + self.sampled_bytes + self.other_servers_bytes
 
 
 class MemoryEstimate(NamedTuple):
-    """A test's memory on one device. What is not known is None."""
+    """A test's memory on one device. Unknown figures are None."""
 
     uuid: str | None = None
     own_bytes: int | None = None
@@ -49,13 +54,17 @@ class MemoryEstimate(NamedTuple):
     need_bytes: int | None = None
     basis: NeedBasis | None = None
     held_bytes: int | None = None
-    most_need_bytes: int | None = None  # where the need is unknown, since an earlier peak hides it
+    # An upper bound on the need, set only if an earlier peak hides the need.
+    most_need_bytes: int | None = None
 
 
 def estimate(
-    uuid: str | None, counters: Counters, outside: OutsideAllocator, refused_bytes: int | None = None
+    uuid: str | None, counters: Counters, outside: OutsideAllocator, oom_need_bytes: int | None = None
 ) -> MemoryEstimate:
-    """Works out a test's figures. `refused_bytes` is what it had and asked for, if it ran out of memory."""
+    """Estimates a test's memory on one device from its counters.
+
+    If the test ran out of memory, `oom_need_bytes` is what it had allocated plus what it requested.
+    """
     figures = MemoryEstimate(uuid, kept_bytes=counters.kept_bytes)
     if counters.own_bytes is not None:
         figures = figures._replace(own_bytes=counters.own_bytes + outside.temporary_bytes)
@@ -64,8 +73,8 @@ def estimate(
         figures = figures._replace(held_bytes=reserved_bytes + outside.total_bytes)
 
     live_bytes = _live_peak_bytes(counters)
-    if refused_bytes is not None:
-        live_bytes = max(lower_bound(live_bytes), refused_bytes)
+    if oom_need_bytes is not None:
+        live_bytes = max(lower_bound(live_bytes), oom_need_bytes)
         need_bytes = live_bytes + outside.context_bytes + outside.sampled_bytes
         return figures._replace(need_bytes=need_bytes, basis="lower_bound")
     if live_bytes is None:
@@ -76,20 +85,24 @@ def estimate(
     if not outside.sampled_bytes:
         return figures._replace(need_bytes=need_bytes, basis=_basis(counters, outside))
     together_bytes = need_bytes + outside.sampled_bytes
-    if outside.tree_peak_bytes is not None:  # the peaks may have come one after another
+    # The peaks may not have coincided, so cap their sum at the highest reading.
+    if outside.tree_peak_bytes is not None:
         together_bytes = max(need_bytes, min(together_bytes, outside.tree_peak_bytes))
     return figures._replace(need_bytes=together_bytes, basis="sampled")
 
 
 def _live_peak_bytes(counters: Counters) -> int | None:
-    """The test's peak of live memory in a process of its own. None if an earlier peak hides it."""
-    if counters.alone_peak_bytes is None:  # a recording from before tests had their own memory
+    """The test's peak live memory if it ran in its own process. None if an earlier peak hides that."""
+    if counters.alone_peak_bytes is None:  # older recordings lack this counter
         return max(0, counters.least_peak_bytes - counters.inherited_bytes)
     return None if counters.own_bytes is None else counters.alone_peak_bytes
 
 
 def _basis(counters: Counters, outside: OutsideAllocator) -> NeedBasis:
-    """Says how sure a need is. A test may use what an earlier one loaded, and alone it would load that."""
+    """Says whether a need is exact or a lower bound.
+
+    A test may use memory that an earlier test loaded, which it would have to load itself if it ran alone.
+    """
     if not counters.is_used:
         return "lower_bound" if counters.start_bytes + outside.other_servers_bytes else "exact"
     if counters.most_peak_bytes is None:
@@ -100,12 +113,16 @@ def _basis(counters: Counters, outside: OutsideAllocator) -> NeedBasis:
 
 
 def sampled(uuid: str | None, peak_bytes: int) -> MemoryEstimate:
-    """The figures of a device on which the test's process has no counters, from its highest reading."""
+    """Estimates a test's memory from the highest reading, for a device on which it has no counters."""
     return MemoryEstimate(uuid, need_bytes=peak_bytes, basis="sampled", held_bytes=peak_bytes)
 
 
 def with_estimates(report: TestReport, estimates: Sequence[MemoryEstimate]) -> TestReport:
-    """Gives a report each figure of its fullest device. A figure is unknown if it is on any device."""
+    """Fills in a report's memory figures from the estimates for each device.
+
+    Each figure is the largest of any device. Own memory and need are unknown if they are unknown on any
+    device.
+    """
     used = [device for device in estimates if device.need_bytes != 0]
     needs_bytes: dict[str, int] = {}
     held_bytes: dict[str, int] = {}
@@ -116,7 +133,7 @@ def with_estimates(report: TestReport, estimates: Sequence[MemoryEstimate]) -> T
             needs_bytes[device.uuid] = max(device.need_bytes, needs_bytes.get(device.uuid, 0))
         if device.held_bytes is not None:
             held_bytes[device.uuid] = max(device.held_bytes, held_bytes.get(device.uuid, 0))
-    # A device on which only a subprocess worked has no own memory. The need then stands for the test's.
+    # Own memory is unknown on a device that only a subprocess used. The need then represents the test.
     is_own_known = all(device.own_bytes is not None for device in used)
     fullest = max(estimates, key=lambda device: (lower_bound(device.need_bytes), device.basis != "exact"))
     most_need_bytes = highest(*(device.most_need_bytes for device in estimates))

@@ -1,4 +1,4 @@
-"""Follows the live memory that tests ended with: what stayed, and what turned out to be garbage."""
+"""Tracks the live memory that tests ended with, to separate leaks from garbage that was collected later."""
 
 from typing import NamedTuple
 
@@ -9,8 +9,8 @@ from ci_gpu.report.types import TestReport
 
 _MAX_TESTS = 50_000  # for each allocator
 
-_AllocatorKey = tuple[str | None, str]  # its process, and the framework's name for its device
-_TestKey = tuple[int | None, int]  # a report's worker and start
+_AllocatorKey = tuple[str | None, str]  # (process, the framework's UUID for the device)
+_TestKey = tuple[int | None, int]  # (worker, start_ns) of a TestReport
 
 
 class _KeepingTest(NamedTuple):
@@ -18,27 +18,28 @@ class _KeepingTest(NamedTuple):
 
     key: _TestKey
     end: Mark
-    live_bytes: int  # as far as its process has told, so much is still there
+    live_bytes: int  # how much of that memory is still live, according to the process's latest report
 
 
 class KeptMemory:
-    """Knows which tests the live memory of each allocator is left from.
+    """Attributes each allocator's live memory to the tests that left it.
 
-    A process tells in `kept` marks whose memory was freed. Where it cannot, as with JAX, all that was freed
-    is taken off each test's share, so that no test is blamed for more than it surely left.
+    A process reports in `kept` marks which test's memory was freed. If it cannot, as with JAX, the total
+    freed is subtracted from every test's share, so that no test is blamed for more than it certainly left.
     """
 
     def __init__(self) -> None:
-        self._tests: dict[_AllocatorKey, dict[str, _KeepingTest]] = {}  # by id
-        self._imported_bytes: dict[_AllocatorKey, int] = {}  # live before the first test
-        self._with_garbage: dict[_TestKey, dict[str, Counters]] = {}  # corrected, by the framework's name
+        self._tests: dict[_AllocatorKey, dict[str, _KeepingTest]] = {}  # by allocator, then by test id
+        self._imported_bytes: dict[_AllocatorKey, int] = {}  # the memory that was live before the first test
+        # Counters corrected for garbage, by test and then by the framework's UUID.
+        self._with_garbage: dict[_TestKey, dict[str, Counters]] = {}
 
     def add_test(self, report: TestReport, end: Mark) -> None:
-        """Takes a test that has ended."""
+        """Records the memory that a finished test left live."""
         for counters in end.counters:
             allocator = (end.process, counters.uuid)
             self._imported_bytes.setdefault(allocator, counters.start_bytes)
-            # The second has what `kept_bytes` leaves out: the locals of a failed test, which pytest keeps.
+            # Unlike `kept_bytes`, the growth includes a failed test's locals, which pytest keeps alive.
             growth_bytes = counters.end_bytes - counters.start_bytes - counters.set_up_bytes
             live_bytes = highest(counters.kept_bytes, growth_bytes)
             if live_bytes is None or live_bytes < LEAST_KEPT_BYTES:
@@ -48,7 +49,7 @@ class KeptMemory:
                 tests[report.id] = _KeepingTest((report.worker, report.start_ns), end, live_bytes)
 
     def add_freed(self, mark: Mark) -> None:
-        """Takes a `kept` mark, which says what has become of an earlier test's memory."""
+        """Applies a `kept` mark, which reports how much of an earlier test's memory is still live."""
         for freed in mark.counters:
             tests = self._tests.get((mark.process, freed.uuid), {})
             test = tests.get(mark.name)
@@ -75,7 +76,7 @@ class KeptMemory:
         return bool(self._with_garbage)
 
     def with_garbage_as_own(self, report: TestReport) -> TestReport:
-        """Corrects a test's own and kept memory by the garbage that a later collection showed it left."""
+        """Moves memory that was later collected as garbage from a test's kept memory to its own memory."""
         corrected = self._with_garbage.get((report.worker, report.start_ns))
         if corrected is None or report.memory_own_bytes is None:
             return report
@@ -85,11 +86,14 @@ class KeptMemory:
         )
 
     def holders_of(self, process: str | None, counters: Counters) -> dict[str, int]:
-        """What each earlier test surely has of the memory that a running test inherited."""
+        """Maps earlier tests' ids to the bytes that each certainly left of a test's inherited memory."""
         return self._surely_live_bytes((process, counters.uuid), counters.inherited_bytes)
 
     def take_leaks(self, process: str | None, counters: Counters) -> dict[str, int]:
-        """What each passed test surely has of the memory that is live at the end of its session."""
+        """Maps passed tests' ids to the bytes that each certainly leaked, and forgets the allocator.
+
+        `counters` are from the end of the process's session.
+        """
         allocator = (process, counters.uuid)
         live_bytes = counters.end_bytes - self._imported_bytes.pop(allocator, 0)
         sizes_bytes = self._surely_live_bytes(allocator, live_bytes)
@@ -97,6 +101,7 @@ class KeptMemory:
         return {name: size for name, size in sizes_bytes.items() if tests[name].end.outcome == "passed"}
 
     def _surely_live_bytes(self, allocator: _AllocatorKey, live_bytes: int) -> dict[str, int]:
+        """Maps test ids to a lower bound on each test's share of an allocator's `live_bytes`."""
         tests = self._tests.get(allocator, {})
         freed_bytes = max(0, sum(test.live_bytes for test in tests.values()) - live_bytes)
         sizes_bytes = {name: test.live_bytes - freed_bytes for name, test in tests.items()}

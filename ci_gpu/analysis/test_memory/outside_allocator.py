@@ -1,4 +1,4 @@
-"""Sorts the driver's readings of a test's process into the parts of an `OutsideAllocator`."""
+"""Splits the driver's readings of a test's process into the fields of an `OutsideAllocator`."""
 
 from collections.abc import Collection
 
@@ -22,27 +22,29 @@ from ci_gpu.settings.thresholds import EXACT_WITHIN_BYTES, MOST_CONTEXT_BYTES, M
 
 
 class AllocatorUse:
-    """One test's use of one allocator, with what the driver showed of its process on that device."""
+    """One test's use of one allocator, combined with the driver's readings of its process on that device."""
 
     def __init__(
         self, counters: Counters, end: Mark, context: ContextEstimator, readings: DriverReadings
     ) -> None:
-        """To be made as the test ends, before `context` has been told of it."""
+        """Create this when the test ends, before calling `context.add_test`."""
         self.counters = counters
         self.context = context
         self._end = end
         self._overlapped = readings.overlapped
         self._outside_before_bytes = lower_bound(context.size_bytes)
-        self._outside_after_bytes: int | None = None  # if that was settled as the test ended
-        self._earlier_pids: set[int] | None = None  # on the device as the test began
-        self._shares: list[ProcessShare] = []  # in the readings that may have the test's peak
-        self._share_before = ProcessShare()  # which stands in where there is no such reading
-        self._unlisted_bytes = 0  # the device's use, where no list of processes gives sizes
-        self._detached_bytes = 0  # what came to the device outside any test's process tree
+        # The context's size, if it was settled when the test ended.
+        self._outside_after_bytes: int | None = None
+        self._earlier_pids: set[int] | None = None  # the pids on the device when the test began, if known
+        # The process's share in each reading that may hold the test's peak.
+        self._shares: list[ProcessShare] = []
+        self._share_before = ProcessShare()  # the share before the test, used if `_shares` is empty
+        self._unlisted_bytes = 0  # the device's usage, if the process list gives no sizes
+        self._detached_bytes = 0  # memory that appeared during the test outside every test's process tree
         self._has_neighbour = False
 
     def take_readings(self, readings: DriverReadings, roles: ProcessRoles) -> None:
-        """Finds the test's process in its readings, once `context` has been told of the test."""
+        """Finds the test's process in the test's readings. Call this after `context.add_test`."""
         uuid = self.context.uuid
         if uuid is None:
             return
@@ -62,7 +64,8 @@ class AllocatorUse:
         shares = [self._share(peak.moment, uuid, roles) for peak in known([peaks.fullest, peaks.own])]
         self._shares = [share for share in shares if share != ProcessShare()]
         processes = processes_on(roles.latest_lists, uuid)
-        if held_bytes(holder for holder in processes if process in holder.lineage):  # else all is unexplained
+        # If the test's process is not in the list, its own memory looks unexplained too.
+        if held_bytes(holder for holder in processes if process in holder.lineage):
             self._detached_bytes = peaks.unexplained_growth_bytes
         if not self._overlapped:
             self._unlisted_bytes = roles.unlisted_bytes(peaks.fullest.moment, uuid, process)
@@ -75,11 +78,11 @@ class AllocatorUse:
 
     @property
     def has_servers(self) -> bool:
-        """Whether its process may have had a subprocess on the device."""
+        """Whether the test's process may have had a subprocess on the device."""
         return any(share.subprocesses or share.unidentified for share in (*self._shares, self._share_before))
 
     def outside(self, after: Occupancy | None) -> OutsideAllocator:
-        """Works out what lay outside the allocator. `after` is a reading from after the test's end."""
+        """Estimates the memory outside the allocator. `after` is a reading from after the test's end."""
         lasting_pids: set[int] = set()
         if after is not None and self.context.uuid is not None:
             lasting_pids = pids_of(processes_on(after.lists, self.context.uuid))
@@ -88,16 +91,18 @@ class AllocatorUse:
         return self._with_unlisted(max(candidates, key=lambda outside: outside.sampled_bytes))
 
     def proven_bytes(self) -> int:
-        """The most that the counters and the context prove its process to have held at one moment."""
+        """The largest amount that the counters and the context prove the process to have held at once."""
         reserved_bytes = self.counters.most_reserved_bytes
-        if reserved_bytes is None or self.counters.alone_peak_bytes is None:  # an old recording has a bound
+        # An old recording has only an upper bound on the reserved peak.
+        if reserved_bytes is None or self.counters.alone_peak_bytes is None:
             reserved_bytes = self.counters.least_peak_bytes
         context_bytes, process_bytes = self._context_bytes()
-        # What goes beyond a usual context may have come after the allocator's peak.
+        # Count only a context of usual size: anything larger may have been allocated after the allocator's
+        # peak.
         return reserved_bytes + context_bytes if process_bytes <= MOST_USUAL_OUTSIDE_BYTES else reserved_bytes
 
     def _servers_around(self, lasting_pids: Collection[int] | None) -> ProcessShare:
-        """The servers that were there before the test, less those that are known to have gone since."""
+        """The servers that existed before the test, except those that are known to have exited since."""
 
         def may_have_stayed(server: Process) -> bool:
             return lasting_pids is None or server.pid in lasting_pids or self._is_of_own_fixture(server)
@@ -107,7 +112,7 @@ class AllocatorUse:
         return ProcessShare(None, subprocesses, unidentified)
 
     def _outside_in(self, share: ProcessShare, lasting_pids: Collection[int]) -> OutsideAllocator:
-        """What one reading shows."""
+        """Classifies the memory in one reading. `lasting_pids` are still on the device after the test."""
         temporary_bytes = self._detached_bytes
         own_servers_bytes = 0
         other_servers_bytes = 0
@@ -138,7 +143,7 @@ class AllocatorUse:
         )
 
     def _with_unlisted(self, outside: OutsideAllocator) -> OutsideAllocator:
-        """Adds what a reading without processes' sizes shows beyond all that is accounted for."""
+        """Adds the memory that a reading without per-process sizes shows beyond what is accounted for."""
         if self.counters.most_reserved_bytes is None:
             return outside
         excess_bytes = self._unlisted_bytes - self.counters.most_reserved_bytes - outside.total_bytes
@@ -149,7 +154,10 @@ class AllocatorUse:
         return outside._replace(temporary_bytes=outside.temporary_bytes + excess_bytes, tree_peak_bytes=None)
 
     def _was_started_by_test(self, holder: Process) -> bool:
-        """An unidentified process counts only if it is known to have come while this test ran alone."""
+        """Whether the test started this process.
+
+        An unidentified process counts only if it is known to have appeared while this test ran alone.
+        """
         if self._earlier_pids is None:
             return bool(holder.lineage)
         if holder.pid in self._earlier_pids:
@@ -160,13 +168,13 @@ class AllocatorUse:
         return is_of_fixture(holder, self.context.process, self._end.fixture_ticks)
 
     def _beyond_reserved_bytes(self, share: ProcessShare) -> int:
-        """The least that a reading shows outside the allocator."""
+        """A lower bound on the process's memory outside the allocator in one reading."""
         if share.own_bytes is None or self.counters.most_reserved_bytes is None:
             return 0
         return share.own_bytes - self.counters.most_reserved_bytes
 
     def _context_bytes(self) -> tuple[int, int]:
-        """What the process would have outside the allocator with this test alone, and what it did have."""
+        """The process's memory outside the allocator, as (if it had run only this test, actual)."""
         size_bytes = self._outside_after_bytes
         if size_bytes is None:
             size_bytes = self.context.size_bytes
@@ -174,7 +182,8 @@ class AllocatorUse:
             return 0, MOST_CONTEXT_BYTES
         if size_bytes <= MOST_USUAL_OUTSIDE_BYTES:
             return size_bytes, size_bytes
-        # So much is some test's own doing, as with a communicator. It is this one's as far as it grew in it.
+        # This is more than a usual context, so some test allocated it, for example for an NCCL communicator.
+        # Charge this test only for the growth during the test.
         before_bytes = self._outside_before_bytes
         seen_bytes = max(map(self._beyond_reserved_bytes, self._shares), default=0)
         growth_bytes = max(0, min(seen_bytes, size_bytes) - before_bytes)

@@ -1,4 +1,4 @@
-"""Sorts the processes on a device by what they are to one process that runs tests."""
+"""Classifies the processes on a device by their relation to a process that runs tests."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -9,45 +9,53 @@ from ci_gpu.model.meters import known
 from ci_gpu.model.records import Processes
 from ci_gpu.settings.thresholds import EXACT_WITHIN_BYTES, MOST_USUAL_OUTSIDE_BYTES
 
+# The roles: the test process itself, its descendant, another test process or its descendant, a process
+# outside the job, any other process of the job, and a process of unknown owner.
 Role = Literal["own", "subprocess", "worker", "neighbour", "job", "unknown"]
 
 
 class ProcessShare(NamedTuple):
-    """The part of a device that one reading shows to be a test process's."""
+    """The memory and subprocesses that one reading attributes to a test process."""
 
-    own_bytes: int | None = None  # None if the reading does not tell
+    own_bytes: int | None = None  # None if the reading does not show it
     subprocesses: Sequence[Process] = ()
-    unidentified: Sequence[Process] = ()  # in a PID namespace: subprocesses, or a neighbour that came late
+    # Processes hidden by a PID namespace: subprocesses, or a neighbour that started late.
+    unidentified: Sequence[Process] = ()
 
 
 class ProcessRoles:
-    """Knows the processes that run tests, and finds them in the driver's lists.
+    """Tracks the processes that run tests, and finds them in the driver's process lists.
 
-    In a PID namespace the driver's pids mean nothing, so a process is found by what it has reserved.
+    Inside a PID namespace the driver's pids match no visible process, so a process is identified by comparing
+    its size with what its allocator has reserved.
     """
 
     def __init__(self) -> None:
         self.before_job = Occupancy()
-        self.latest_lists: Mapping[str, Processes] = {}  # of those that could be read; replaced, not changed
-        self.test_processes: set[str] = set()  # all that have run a test
-        self.active: set[str] = set()  # those that run a test, or have an allocator between two
-        self._finished_beside: dict[str, set[str]] = {}  # xdist's workers all stay until the last is done
-        self._by_driver_pid: dict[int, str] = {}  # those that were found by their size
+        # The latest readable list of each device; replaced on update, so it can be kept as a snapshot.
+        self.latest_lists: Mapping[str, Processes] = {}
+        self.test_processes: set[str] = set()  # every process that has run a test
+        # Processes that are running a test, or that hold an allocator between tests.
+        self.active: set[str] = set()
+        # For each active process, the workers that finished before it; xdist keeps them alive until the last
+        # is done.
+        self._finished_peers: dict[str, set[str]] = {}
+        self._by_driver_pid: dict[int, str] = {}  # test processes that were identified by their size
 
     def add_list(self, listed: Processes) -> None:
-        """Takes a device's list of processes."""
+        """Records a device's process list, if it could be read."""
         if listed.processes is not None:
             self.latest_lists = {**self.latest_lists, listed.uuid: listed}
 
     def end_session(self, process: str) -> None:
         """Notes that a process has run its last test."""
         self.active.discard(process)
-        self._finished_beside.pop(process, None)
+        self._finished_peers.pop(process, None)
         for other in self.active:
-            self._finished_beside.setdefault(other, set()).add(process)
+            self._finished_peers.setdefault(other, set()).add(process)
 
     def by_role(self, now: Occupancy, uuid: str, process: str | None) -> dict[Role, list[Process]] | None:
-        """Sorts a device's processes by role. None unless the driver has listed them with their sizes."""
+        """Groups a device's processes by role. None unless the driver listed them all with sizes."""
         processes = processes_on(now.lists, uuid)
         if not processes or not all(holder.memory_bytes for holder in processes):
             return None
@@ -59,7 +67,7 @@ class ProcessRoles:
         return roles
 
     def test_process_of(self, holder: Process) -> str | None:
-        """The process that runs tests which this one is, or is below."""
+        """The test process that `holder` is, or descends from. None if there is none."""
         if not holder.lineage:
             return self._by_driver_pid.get(holder.pid)
         return next((ancestor for ancestor in holder.lineage if ancestor in self.test_processes), None)
@@ -75,9 +83,10 @@ class ProcessRoles:
         return "neighbour" if holder.owner == "foreign" or was_there_before else "unknown"
 
     def time_of_sizes(self, now: Occupancy, uuid: str, process: str, read_ns: int) -> int:
-        """The time for which a reading's list is sure to be right.
+        """The latest time at which the sizes in a reading's process list are known to be right.
 
-        A list stays in force while the device's use does not change, but workers can swap memory unseen.
+        A list normally stays valid while the device's total usage is unchanged. With several workers it does
+        not, because one worker can allocate what another frees without changing the total.
         """
         listed = now.lists.get(uuid)
         return listed.time_ns if listed and self._has_other_workers(process) else read_ns
@@ -97,13 +106,16 @@ class ProcessRoles:
                 return ProcessShare()
             own_bytes = self._choose(candidates, process, reserved_bytes)
             unidentified.remove(candidates[-1])
-        workers = self.active | self._finished_beside.get(process, set())
+        workers = self.active | self._finished_peers.get(process, set())
         if len(unidentified) <= len(workers - {process, *self._by_driver_pid.values()}):
-            unidentified = []  # they are the other workers
+            unidentified = []  # assume that they are the other workers
         return ProcessShare(own_bytes, roles.get("subprocess", ()), unidentified)
 
     def _choose(self, candidates: list[Process], process: str, reserved_bytes: tuple[int, int]) -> int | None:
-        """The process's size, if all candidates have about the same. A certain match is remembered."""
+        """The process's size if all candidates are about the same size, otherwise None.
+
+        If the match is certain, the candidate's pid is remembered.
+        """
         least_bytes, most_bytes = reserved_bytes
         if len(candidates) == 1 and least_bytes == most_bytes > 0:
             self._by_driver_pid[candidates[0].pid] = process
@@ -111,18 +123,22 @@ class ProcessRoles:
         return largest_bytes if largest_bytes - held_bytes(candidates[:1]) <= EXACT_WITHIN_BYTES else None
 
     def _lone_process_bytes(self, now: Occupancy, uuid: str, process: str) -> int | None:
-        """Where no process has a size, all that came since the job began is that of its only process."""
+        """The device's growth since the job began, if `process` is the only process that can have caused it.
+
+        This is the fallback for a list without sizes.
+        """
         listed = now.lists.get(uuid)
         if listed and listed.outdated:
             return None
         if self._has_other_workers(process) or len(processes_on(now.lists, uuid)) > 1:
             return None
-        if uuid not in now.used_bytes or uuid not in self.before_job.used_bytes:
-            return None
-        return now.used_bytes[uuid] - self.before_job.used_bytes[uuid]
+        return _growth_bytes(self.before_job, now, uuid)
 
     def unlisted_bytes(self, now: Occupancy, uuid: str, process: str) -> int:
-        """A device's use less others' last known, if this reading's list has no sizes. Otherwise 0."""
+        """The device's usage minus other processes' last known usage, for a reading without sizes.
+
+        Returns 0 if the reading has sizes, or if other workers are active.
+        """
         if self.by_role(now, uuid, process) is not None or self._has_other_workers(process):
             return 0
         roles = self.by_role(now._replace(lists=self.latest_lists), uuid, process) or {}
@@ -132,7 +148,10 @@ class ProcessRoles:
     def chargeable_bytes(
         self, now: Occupancy, uuid: str, process: str | None, *, overlapped: bool
     ) -> int | None:
-        """A device's use less what is known to be others'. None if other tests have an unknown part."""
+        """The device's usage minus what other workers and neighbours are known to hold.
+
+        Returns None if parallel tests hold an unknown part of it.
+        """
         used_bytes = now.used_bytes[uuid]
         roles = self.by_role(now, uuid, process)
         if roles is None:
@@ -159,12 +178,16 @@ def pids_of(processes: Iterable[Process]) -> set[int]:
 
 
 def held_bytes(processes: Iterable[Process]) -> int:
-    """The sum of the sizes that are known of these processes."""
+    """The total memory of those processes whose size is known."""
     return sum(known(process.memory_bytes for process in processes))
 
 
 def is_of_fixture(holder: Process, process: str | None, fixture_ticks: Sequence[Sequence[int]]) -> bool:
-    """Whether a process, or its ancestor below the test's, began while one of those fixtures was set up."""
+    """Whether `holder` is a subprocess of `process` that a shared fixture started, or descends from one.
+
+    `fixture_ticks` holds the (first, last) clock ticks of each fixture's set-up. They are compared with the
+    start time in each process identity, which has the form "pid:start_ticks".
+    """
     if process not in holder.lineage:
         return False
     for identity in holder.lineage[: holder.lineage.index(process)]:
@@ -176,8 +199,15 @@ def is_of_fixture(holder: Process, process: str | None, fixture_ticks: Sequence[
     return False
 
 
+def _growth_bytes(before: Occupancy, after: Occupancy, uuid: str) -> int | None:
+    """The change in a device's used memory, or None unless both snapshots include the device."""
+    if uuid not in before.used_bytes or uuid not in after.used_bytes:
+        return None
+    return after.used_bytes[uuid] - before.used_bytes[uuid]
+
+
 def _of_fitting_size(processes: list[Process], least_bytes: int, most_bytes: int) -> list[Process]:
-    """Those that could be a process with so much reserved, from the smallest to the largest."""
+    """The processes whose size fits an allocator with this range of reserved bytes, the smallest first."""
     large_enough = [process for process in processes if held_bytes([process]) >= least_bytes]
     large_enough.sort(key=lambda process: held_bytes([process]))
     most_usual_bytes = most_bytes + MOST_USUAL_OUTSIDE_BYTES

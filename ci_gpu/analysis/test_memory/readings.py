@@ -1,4 +1,4 @@
-"""Gathers the driver's readings that fell wholly inside one test, and gives it its peak, start and end."""
+"""Gathers the driver's readings made wholly within one test, and derives its peak, start and end memory."""
 
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
@@ -13,12 +13,13 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.types import TestReport
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, idle_use_bytes
 
-_EDGE_SHARE = 0.25  # of a test's time, at each end
-_MOST_APART_NS = NS_PER_S // 2  # between readings further apart, memory that moved may be another test's
+_EDGE_SHARE = 0.25  # the share of a test's duration, at each end, in which a reading may miss its memory
+# If readings are further apart than this, a change between them may be the next test's.
+_MOST_APART_NS = NS_PER_S // 2
 
 
 class MemoryReading(NamedTuple):
-    """One size that was read of a device, with all else that was known at that moment."""
+    """One memory size read from a device, with a snapshot of all devices at that moment."""
 
     size_bytes: int
     time_ns: int
@@ -30,17 +31,19 @@ class DevicePeaks:
 
     def __init__(self, first: MemoryReading, idle_bytes: int) -> None:
         self.first = first
-        self.idle_bytes = idle_bytes  # what the device shows with no process on it
-        self.fullest = first  # of the whole device
-        self.own: MemoryReading | None = None  # of the test's process with its subprocesses
-        self.listed_bytes: int | None = None  # the device's highest with an up-to-date list of processes
-        self.unlisted_bytes: int | None = None  # its highest without one
-        # Memory in no test's process tree. A detached server's grows in the test that starts it.
+        self.idle_bytes = idle_bytes  # the device's usage with no process on it
+        self.fullest = first  # the highest reading of the whole device
+        # The highest reading of the test's process plus its subprocesses.
+        self.own: MemoryReading | None = None
+        self.listed_bytes: int | None = None  # the device's highest usage while its process list was current
+        self.unlisted_bytes: int | None = None  # the device's highest usage while its process list was stale
+        # "Unexplained" memory is in no test's process tree. It grows during a test that starts a detached
+        # server.
         self.least_unexplained_bytes: int | None = None
         self.unexplained_growth_bytes = 0
 
     def add_unexplained(self, size_bytes: int) -> None:
-        """Takes what one list shows to be neither a neighbour's nor any test's."""
+        """Records the memory that one process list attributes to neither a neighbour nor a test."""
         self.least_unexplained_bytes = min(known([self.least_unexplained_bytes, size_bytes]))
         growth_bytes = size_bytes - self.least_unexplained_bytes
         if growth_bytes > max(self.idle_bytes, self.unexplained_growth_bytes):
@@ -48,7 +51,11 @@ class DevicePeaks:
 
 
 class DriverReadings:
-    """One test's readings. Its memory is that of its processes where the lists show it, else the device's."""
+    """The driver's readings during one test.
+
+    The test's memory is that of its own processes if the process lists show it (basis "process"), and
+    otherwise that of the whole device (basis "device").
+    """
 
     def __init__(
         self,
@@ -58,24 +65,25 @@ class DriverReadings:
         devices: Mapping[str, Device],
         roles: ProcessRoles,
     ) -> None:
-        """`before` has the readings just before the test. A list from before `lists_from_ns` is stale."""
+        """`before` is the snapshot just before the test. Lists older than `lists_from_ns` are stale."""
         self.start = start
         self.before = before
         self.lists_before = roles.latest_lists
-        self.overlapped = False  # with another test
+        self.overlapped = False  # another test ran at the same time
         self.peaks: dict[str, DevicePeaks] = {}  # by UUID
-        self.basis: Literal["process", "device"] | None = None  # None: the readings give it no figures
-        self.uuid: str | None = None  # the device of its figures
+        self.basis: Literal["process", "device"] | None = None  # None if the readings give no usable figures
+        self.uuid: str | None = None  # the device that the test's figures describe
         self._devices = devices
         self._roles = roles
         self._lists_from_ns = lists_from_ns
-        self._are_own_known = start.process is not None  # each list has shown what its processes hold
+        # Every list so far has shown what the test's processes hold.
+        self._are_own_known = start.process is not None
         self._last = Occupancy()
         self._last_read: Mapping[str, int] = {}
         self._last_ns = 0
 
     def add(self, now: Occupancy, read: Mapping[str, int], time_ns: int) -> None:
-        """Takes a reading that began at that time. `read` has the used bytes of the devices that it read."""
+        """Adds a reading that began at `time_ns`. `read` maps the UUIDs that it covers to used bytes."""
         self._last_ns = time_ns
         if now is self._last and read is self._last_read:  # most readings repeat the one before
             return
@@ -92,7 +100,8 @@ class DriverReadings:
             peaks = DevicePeaks(reading, idle_use_bytes(self._devices[uuid]))
             self.peaks[uuid] = peaks
             self._add_unexplained(peaks, self.lists_before.get(uuid))
-        if reading.size_bytes >= peaks.fullest.size_bytes:  # of equal readings the later has the better list
+        # On a tie prefer the later reading, whose process list is fresher.
+        if reading.size_bytes >= peaks.fullest.size_bytes:
             peaks.fullest = reading
         listed = reading.moment.lists.get(uuid)
         self._add_unexplained(peaks, listed)
@@ -110,7 +119,8 @@ class DriverReadings:
         if listed is None or listed.processes is None:
             return
         peaks.add_unexplained(unexplained_bytes(listed, self._roles.test_processes))
-        if peaks.unexplained_growth_bytes:  # only the device's figure is sure to have it
+        # This memory may be the test's, and only the device's total includes it.
+        if peaks.unexplained_growth_bytes:
             self._are_own_known = False
 
     def choose_basis(
@@ -120,16 +130,17 @@ class DriverReadings:
         read_ns: Mapping[str, int],
         allocated_uuid: str | None,
     ) -> None:
-        """Decides which readings are the test's figures, if any. `read_ns` says when each device was read.
+        """Sets `basis` and `uuid`, or leaves them None if the readings cannot be trusted for this test.
 
-        They are those of the device on which it allocated the most, or else of the highest reading.
+        The device is `allocated_uuid`, on which the test allocated the most, or else the device with the
+        highest reading. `in_use` holds the devices that have had a process on them, and `read_ns` says when
+        each device was last read.
         """
         if not self.peaks:
             return
         vendors = {self._devices[uuid].vendor for uuid in self.peaks}
         readable = [uuid for uuid in read_ns if self._devices[uuid].vendor in vendors]
-        # A reading of an idle device says nothing of a test that ran on another.
-        needed = [uuid for uuid in readable if uuid in in_use] or readable
+        needed = _devices_to_read(readable, in_use)
         if not self.peaks.keys() >= set(needed):
             return
         basis = self._possible_basis(needed)
@@ -151,7 +162,7 @@ class DriverReadings:
         return {uuid: peaks.own.size_bytes for uuid, peaks in self.peaks.items() if peaks.own}
 
     def _possible_basis(self, needed: Collection[str]) -> Literal["process", "device"] | None:
-        """Prefers the test's own processes, unless their peak may lie in a reading without a list."""
+        """Chooses "process" unless the test may have peaked while the process list was stale."""
         if not self._are_own_known:
             return "device"
         own_peaks_bytes = self._peaks_bytes("process")
@@ -175,7 +186,10 @@ class DriverReadings:
         return all(size is not None and size <= MEMORY_NOISE_BYTES for size in others_bytes)
 
     def _was_read_midway(self, uuid: str, end_ns: int | None, read_ns: Mapping[str, int]) -> bool:
-        """At its very start a test has not taken its memory yet, and at its very end it has freed it."""
+        """Whether a device was read away from the test's edges.
+
+        At its very start a test has not allocated its memory yet, and at its very end it has freed it.
+        """
         if uuid not in self.peaks:
             return False
         if end_ns is None:
@@ -185,13 +199,14 @@ class DriverReadings:
         return is_early_enough and read_ns[uuid] >= self.start.time_ns + edge_ns
 
     def with_levels(self, report: TestReport, after: Occupancy | None) -> TestReport:
-        """Gives a report the test's peak, start and end. `after` is the first reading after its end."""
+        """Fills in the test's peak, start and end memory. `after` is the first reading after its end."""
         if self.uuid is None:
             return report
         peaks = self.peaks[self.uuid]
         peak = peaks.own if self.basis == "process" else peaks.fullest
         assert peak
-        # Of the two readings around a boundary, the higher may have a neighbouring test's memory in it.
+        # Use the lower of the two readings around each boundary: the higher may include an adjacent test's
+        # memory.
         start_bytes = min(self._levels(self.before, peaks.first.moment), default=None)
         end_bytes = min(self._levels(self._last, after), default=None) if report.finished else None
         return report._replace(
@@ -204,35 +219,49 @@ class DriverReadings:
         )
 
     def left_bytes(self, end: Mark, after: Occupancy, after_ns: int, *, is_followed: bool) -> int | None:
-        """How much more the test ended with than it began with, apart from a cache and shared fixtures.
+        """The test's net growth in memory, excluding caches and shared fixtures. None if that is unknown.
 
-        `is_followed` says that its process had begun another test by the reading `after`.
+        `after` is the first reading after the test, made at `after_ns`. `is_followed` says that the process
+        had already begun another test by then.
         """
-        if self.uuid is None or end.sets_up_shared:
+        if self.uuid is None:
             return None
-        if end.outcome in ("failed", "error"):
+        if not self._is_growth_attributable(self.uuid, end):
             return None
-        if self.basis == "device" and self._may_include_others(self.uuid, end):
-            return None
-        with_own = not end.has_cache
+        with_own = not end.has_cache  # with a cache, only the subprocesses' growth is meaningful
         starts = self._levels(self.before, self.peaks[self.uuid].first.moment, with_own=with_own)
         ends = self._levels(self._last, after, with_own=with_own)
         if not starts or not self._levels(after, with_own=with_own):
             return None
         left_bytes = max(0, min(ends) - starts[0])
-        if is_followed and left_bytes > MEMORY_NOISE_BYTES:
-            has_moved = len(ends) < 2 or max(ends) - min(ends) > MEMORY_NOISE_BYTES
-            if has_moved and after_ns - self._last_ns > _MOST_APART_NS:
-                return None  # it may have freed it all, and the next test taken as much
+        if left_bytes <= MEMORY_NOISE_BYTES:
+            return left_bytes
+        if is_followed and self._may_have_changed_hands(ends, after_ns):
+            return None
         return left_bytes
 
-    def _may_include_others(self, uuid: str, end: Mark) -> bool:
-        """Whether the device's growth may be a cache's, another test's or a neighbour's."""
-        has_neighbour = any(other.owner == "foreign" for other in processes_on(self._last.lists, uuid))
-        return end.has_cache or self.overlapped or has_neighbour
+    def _is_growth_attributable(self, uuid: str, end: Mark) -> bool:
+        """Whether growth in memory over the test can be blamed on the test itself."""
+        if end.sets_up_shared or end.outcome in ("failed", "error"):
+            return False
+        if self.basis != "device":
+            return True
+        # The whole device's growth may be due to a cache, another test or a neighbour.
+        if end.has_cache or self.overlapped:
+            return False
+        return not any(other.owner == "foreign" for other in processes_on(self._last.lists, uuid))
+
+    def _may_have_changed_hands(self, ends_bytes: list[int], after_ns: int) -> bool:
+        """Whether the test may have freed its memory unseen, and the next test allocated as much.
+
+        `ends_bytes` has the known levels just before and just after the test's end.
+        """
+        if after_ns - self._last_ns <= _MOST_APART_NS:
+            return False
+        return len(ends_bytes) < 2 or max(ends_bytes) - min(ends_bytes) > MEMORY_NOISE_BYTES
 
     def _levels(self, *moments: Occupancy | None, with_own: bool = True) -> list[int]:
-        """The test's memory at those of the moments that show it."""
+        """The test's memory in each snapshot, skipping the snapshots that do not show it."""
         assert self.uuid
         if self.basis == "device":
             return known(moment.used_bytes.get(self.uuid) for moment in known(moments))
@@ -244,21 +273,36 @@ class DriverReadings:
         return moment.held_by(self.start.process, uuid, self._devices[uuid], with_own=with_own)
 
 
+def _devices_to_read(readable: list[str], in_use: Collection[str]) -> list[str]:
+    """The devices that must have been read during a test: those in use, or all if none is in use.
+
+    A reading of an idle device says nothing about a test that ran on a different device.
+    """
+    used = [uuid for uuid in readable if uuid in in_use]
+    return used or readable
+
+
 def is_stale(listed: Processes | None, since_ns: int) -> bool:
-    """Whether a list is out of date, or older than a time at which workers may have swapped memory unseen."""
+    """Whether a process list is marked outdated, or was read before `since_ns`.
+
+    `since_ns` is the latest time at which workers may have exchanged memory without changing the device's
+    total.
+    """
     if listed is None:
         return False
     if listed.outdated:
         return True
-    # A list without `used_bytes` is from a sampler or a tool that would not read another for that.
+    # A list without `used_bytes` comes from a sampler or a tool that does not refresh lists after such an
+    # exchange, so its age is not held against it.
     if not listed.processes or listed.used_bytes is None:
         return False
     return listed.time_ns < since_ns
 
 
 def _may_have_peaked_unlisted(peaks: DevicePeaks, own_bytes: int) -> bool:
-    """Whether a reading without a list has memory that the lists do not rule out as the test's."""
-    # One worker can take just what another frees, so a list from before the test took any is no use.
+    """Whether a reading with a stale process list shows extra memory that may belong to the test."""
+    # One worker can allocate exactly what another frees, so lists explain nothing until they show the test
+    # holding memory.
     explained_bytes = lower_bound(peaks.listed_bytes) if own_bytes > peaks.idle_bytes else 0
     most_bytes = max(explained_bytes, own_bytes, peaks.idle_bytes) + MEMORY_NOISE_BYTES
     return lower_bound(peaks.unlisted_bytes) > most_bytes

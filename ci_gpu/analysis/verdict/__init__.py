@@ -1,6 +1,6 @@
-"""Says why a job failed. `explain_failure` is the way in, and each cause has a file.
+"""Explains why a job failed. The entry point is `explain_failure`, and each cause has its own module.
 
-A cause needs its evidence, and without any the cause is `other`.
+A cause is given only with evidence. If no cause has any, the cause is `other`.
 """
 
 from ci_gpu.analysis.evidence import Evidence
@@ -8,13 +8,13 @@ from ci_gpu.analysis.verdict import host_memory, node_fault, other, out_of_memor
 from ci_gpu.analysis.verdict.failed_run import FailedRun
 from ci_gpu.report.types import Report, RunReport, Verdict
 
-# The first that has evidence is given.
+# In order of precedence: the first cause with evidence becomes the verdict.
 _CAUSES = (node_fault.verdict, host_memory.verdict, out_of_memory.verdict, stall.verdict)
 MAX_TESTS = 100
 
 
 def explain_failure(evidence: Evidence) -> Verdict | None:
-    """The verdict on the first run that failed. It is None unless one did, or its sampler was killed."""
+    """The verdict on the first failed run. None if no run failed and no sampler was killed."""
     run = _first_failed_run(evidence.report)
     if run is None:
         return None

@@ -1,4 +1,4 @@
-"""The run that failed, as each cause of a verdict looks at it."""
+"""The failed run, in the form that each of the verdict's causes examines."""
 
 from collections.abc import Sequence
 from math import inf
@@ -11,14 +11,14 @@ from ci_gpu.report.types import RunReport, TestReport
 
 
 class FailedRun:
-    """A run that failed, and the tests and errors that had a part in that."""
+    """A failed run, with the tests and errors that contributed to the failure."""
 
     def __init__(self, evidence: Evidence, run: RunReport) -> None:
         self.evidence = evidence
         self.report = evidence.report
         self.run = run
         self.end_ns = run.start_ns + run.duration_ns
-        self.tests = self._last_attempts()  # those that failed or never ended, in the order of their ends
+        self.tests = self._last_attempts()  # the tests that failed or never finished, by end time
         self.failed_tests = [test for test in self.tests if test.has_failed]
         self.failures = self._lasting_failures()
         self.oom_kills_ns = list(filter(self.covers, evidence.observed.host.oom_kills_ns))
@@ -36,9 +36,10 @@ class FailedRun:
         return f" {count(len(names), 'more test')} failed for another reason: {listing(names, 2)}."
 
     def _last_attempts(self) -> list[TestReport]:
-        """The tests that went wrong. One that passed when it was run again is not why the job failed."""
+        """The last attempt of each test that failed or never finished, unless a rerun passed."""
         went_wrong: dict[str, TestReport] = {}
-        never_run_again: dict[str, TestReport] = {}  # packed tests that were refused memory beside others
+        # Packed tests that ran out of memory in parallel, and whose rerun never happened.
+        never_run_again: dict[str, TestReport] = {}
         for test in self.report.tests:
             if not self.covers(test.start_ns):
                 continue
@@ -49,13 +50,14 @@ class FailedRun:
                 went_wrong[test.id] = test
             elif test.outcome == "passed":
                 went_wrong.pop(test.id, None)
-        # After a failure that counted, as under -x, those are merely not run.
+        # Count these as failed only if no other test failed. Otherwise the session may have stopped early, as
+        # with -x, before their reruns.
         if not any(test.has_failed for test in went_wrong.values()):
             went_wrong |= never_run_again
         return sorted(went_wrong.values(), key=attrgetter("end_ns"))
 
     def _lasting_failures(self) -> list[FailureReport]:
-        """The errors of the kinds that tests had in their last attempts, or modules when collected."""
+        """The errors of a kind that recurred in a test's last attempt, and errors from collecting modules."""
         failures = [
             failure for failure in self.evidence.observed.failures if self.covers(failure.error.time_ns)
         ]

@@ -1,4 +1,4 @@
-"""Notes who held a device's memory when a test was refused some. The replay feeds it."""
+"""Records who held a device's memory when a test ran out of it. The replay feeds this module."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -26,17 +26,20 @@ _MOST_NAMED_TESTS = 3
 
 
 class _PendingFailure(NamedTuple):
-    """A failure, and how things stood just before it."""
+    """A failure that awaits the next reading, and the state just before the failure."""
 
     failure: Failure
     uuid: str | None
     before: Occupancy
-    running: Mapping[str, DriverReadings]  # the tests, by process
-    inherited: Sequence[Holding]  # what earlier tests of its own process had left
+    running: Mapping[str, DriverReadings]  # the running tests, by process
+    inherited: Sequence[Holding]  # memory left by earlier tests in the same process
 
 
 class HoldingsAtFailures:
-    """Makes a report of each failure, from the readings on both sides of it. Either may miss its moment."""
+    """Builds a FailureReport for each failure.
+
+    It uses the readings both before and after the failure, because either may miss the state at that moment.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class HoldingsAtFailures:
         kept: KeptMemory,
         offset_ns: int,
     ) -> None:
-        self.pending: list[_PendingFailure] = []  # they wait for the reading after them
+        self.pending: list[_PendingFailure] = []  # failures that await their device's next reading
         self._reports = reports
         self._devices = devices
         self._roles = roles
@@ -54,7 +57,7 @@ class HoldingsAtFailures:
         self._offset_ns = offset_ns
 
     def add(self, failure: Failure, now: Occupancy, running: Mapping[str, DriverReadings]) -> None:
-        """Takes a failure, with the tests that are running."""
+        """Records a failure. `running` holds the running tests, by process."""
         if len(self._reports) + len(self.pending) >= _MAX_FAILURES:
             return
         if failure.counters is None:
@@ -65,11 +68,12 @@ class HoldingsAtFailures:
         self.pending.append(_PendingFailure(failure, uuid, now, running, [inherited]))
 
     def add_reading(self, now: Occupancy, read: Mapping[str, int], start_ns: int) -> None:
-        """Reports the failures after which this is their device's first reading."""
+        """Reports the pending failures for which this is the first later reading of their device."""
         earlier = self.pending
         self.pending = []
         for pending in earlier:
-            if pending.failure.time_ns <= start_ns and pending.uuid in (*read, None):
+            covers_device = pending.uuid is None or pending.uuid in read
+            if covers_device and pending.failure.time_ns <= start_ns:
                 self._report(pending, [pending.before, now])
             else:
                 self.pending.append(pending)
@@ -81,7 +85,7 @@ class HoldingsAtFailures:
         self.pending = []
 
     def _inherited(self, process: str | None, counters: Counters) -> Holding:
-        """What earlier tests had left live. They are named if they are known to have most of it."""
+        """The memory that earlier tests left live, naming them if they account for at least half of it."""
         size_bytes = min(counters.inherited_bytes, counters.end_bytes)
         by_test = self._kept.holders_of(process, counters)
         if sum(by_test.values()) * 2 < size_bytes:
@@ -105,7 +109,7 @@ class HoldingsAtFailures:
         if uuid is not None and moments:
             used_bytes = max(moment.used_bytes[uuid] for moment in moments)
             others = max((self._others(pending, uuid, moment) for moment in moments), key=_total_bytes)
-        holdings = [*pending.inherited, *_within_error(others, failure)]
+        holdings = [*pending.inherited, *_capped_by_error(others, failure)]
         holdings = [holding for holding in holdings if holding.size_bytes > MEMORY_NOISE_BYTES]
         holdings.sort(key=lambda holding: -holding.size_bytes)
         error = failure._replace(time_ns=failure.time_ns + self._offset_ns)
@@ -114,7 +118,7 @@ class HoldingsAtFailures:
         )
 
     def _others(self, pending: _PendingFailure, uuid: str, moment: Occupancy) -> list[Holding]:
-        """What one reading shows of all processes but the one that failed."""
+        """The holdings, in one reading, of all processes except the one that failed."""
         roles = self._roles.by_role(moment, uuid, pending.failure.process)
         if roles is None:
             before_bytes = min(self._roles.before_job.used_bytes.get(uuid, 0), moment.used_bytes[uuid])
@@ -144,13 +148,13 @@ class HoldingsAtFailures:
         ]
 
     def _is_working(self, holder: Process, pending: _PendingFailure) -> bool:
-        """Whether it is a worker itself or a running test's subprocess, and no server that a test left."""
+        """Whether a process is a worker or a running test's subprocess, rather than a leftover server."""
         is_worker_itself = not holder.lineage or holder.lineage[0] in self._roles.test_processes
         return is_worker_itself or self._roles.test_process_of(holder) in pending.running
 
 
 def _is_of_failed_test(subprocess: Process, pending: _PendingFailure, uuid: str) -> bool:
-    """Whether the failed test started a subprocess, or asks for the shared fixture that did."""
+    """Whether the subprocess was started by the failed test, or by a shared fixture that it uses."""
     failure = pending.failure
     if failure.process is None or failure.process not in pending.running:
         return True
@@ -160,7 +164,11 @@ def _is_of_failed_test(subprocess: Process, pending: _PendingFailure, uuid: str)
 
 
 def _without_failed_process(unknown: list[Process], counters: Counters | None) -> list[Process]:
-    """In a PID namespace the failed process is among the unknown, as the one nearest to its own size."""
+    """Removes the failed process from the processes of unknown owner.
+
+    In a PID namespace the failed process is unidentified, so it is taken to be the process closest in size to
+    what it had reserved. Without counters it could be any of them, so the result is empty.
+    """
     unidentified = [holder for holder in unknown if not holder.lineage]
     if not unidentified:
         return unknown
@@ -171,8 +179,8 @@ def _without_failed_process(unknown: list[Process], counters: Counters | None) -
     return [holder for holder in unknown if holder is not own]
 
 
-def _within_error(others: list[Holding], failure: Failure) -> list[Holding]:
-    """Cuts each holding down to what the error's own figures leave unaccounted for."""
+def _capped_by_error(others: list[Holding], failure: Failure) -> list[Holding]:
+    """Caps each holding at the memory that, by the error's own figures, other processes could hold."""
     if failure.total_bytes is None or failure.free_bytes is None:
         return others
     rest_bytes = failure.total_bytes - failure.free_bytes

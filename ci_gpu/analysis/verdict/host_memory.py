@@ -1,4 +1,4 @@
-"""The cause `host_out_of_memory`: the host refused the job memory, or the kernel killed its process."""
+"""The cause `host_out_of_memory`: a host allocation failed, or the kernel killed a process of the job."""
 
 import signal
 
@@ -8,16 +8,17 @@ from ci_gpu.analysis.verdict.out_of_memory import lacks_memory
 from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
 from ci_gpu.report.types import Verdict
 
-_KILL_WITHIN_NS = 10 * NS_PER_S  # of the end of the test or the job that a kill is blamed for
+# A kill is blamed only if the test or the job ended within this time after it.
+_KILL_WITHIN_NS = 10 * NS_PER_S
 _KILLED_EXIT_STATUS = 128 + signal.SIGKILL
 
 
 def verdict(failed: FailedRun) -> Verdict | None:
     """Blames the host's memory, if a test's error or a kill by the kernel shows that it ran out."""
-    return _refusal(failed) or _kill(failed)
+    return _failed_allocation(failed) or _kill(failed)
 
 
-def _refusal(failed: FailedRun) -> Verdict | None:
+def _failed_allocation(failed: FailedRun) -> Verdict | None:
     errors = [failure.error for failure in failed.failures if failure.error.failure == "host_out_of_memory"]
     if not errors:
         return None
@@ -30,7 +31,7 @@ def _refusal(failed: FailedRun) -> Verdict | None:
 
 
 def _kill(failed: FailedRun) -> Verdict | None:
-    """Blames a kill only if the job lost a process at that time, since its cgroup may be shared."""
+    """Blames an OOM kill only if the job lost a process then, since the job's cgroup may be shared."""
     killed_ids = {failure.error.test for failure in failed.failures if failure.error.failure == "killed"}
     victims = [test for test in failed.tests if test.died or test.id in killed_ids]
     within_ns = _KILL_WITHIN_NS + failed.run.interval_ns

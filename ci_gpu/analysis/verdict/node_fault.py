@@ -10,13 +10,13 @@ from ci_gpu.model.units import NS_PER_S, format_duration_ns
 from ci_gpu.report.names import quoted
 from ci_gpu.report.types import TestReport, Verdict
 
-# How much later than its harm a fault is noticed: an event comes at once, and health is only polled.
+# How late a fault may be noticed. The driver's events arrive at once, but health is only polled.
 _EVENT_DELAY_NS = NS_PER_S
 _HEALTH_DELAY_NS = 12 * NS_PER_S
 
 
 def verdict(failed: FailedRun) -> Verdict | None:
-    """Blames the first hardware fault after which tests, or a job without failed tests, went wrong."""
+    """Blames the first hardware fault that was followed by failed tests, or by the job's own failure."""
     hardware_faults = [fault for fault in failed.evidence.faults if fault.blame == "hardware"]
     faults = [fault for fault in hardware_faults if failed.covers(fault.time_ns)]
     for fault in faults:
@@ -32,7 +32,7 @@ def verdict(failed: FailedRun) -> Verdict | None:
 
 
 def _passed_on(failed: FailedRun, uuid: str) -> list[TestReport]:
-    """The tests that passed on that device, or on any if the job did without that one."""
+    """The tests that passed on that device, or on any device if the job never used that one."""
     passed = [test for test in failed.report.tests if test.outcome == "passed" and test.memory_need_bytes]
     unused_uuids = [
         device.uuid for device in failed.report.devices if device.samples and not shows_use(device)
@@ -46,7 +46,8 @@ def _victims(failed: FailedRun, fault: Fault, passed: Sequence[TestReport]) -> l
     """The tests that may have gone wrong because of the fault."""
     delay_ns = _EVENT_DELAY_NS if fault.kind in ("xid", "lost") else _HEALTH_DELAY_NS
     since_ns = fault.time_ns - delay_ns - 2 * failed.run.interval_ns
-    # A test that failed before another passed on that device did not fail of this.
+    # If a test passed on the device before the fault, the fault cannot explain failures from before that
+    # test.
     for test in passed:
         if test.end_ns < fault.time_ns and not test.overlapped:
             since_ns = max(since_ns, test.start_ns)

@@ -1,4 +1,4 @@
-"""The cause `other`: nothing is sure, so the verdict says how the job ended and gives the hints there are."""
+"""The cause `other`: no cause is certain, so the verdict says how the job ended and gives any hints."""
 
 from ci_gpu.analysis.verdict.failed_run import FailedRun
 from ci_gpu.model.records import Failure
@@ -42,7 +42,7 @@ def _how_it_ended(failed: FailedRun) -> str:
     return f"The job {outcome}{status}."
 
 
-# Each of the following gives the sentences that it has to say, which may be none.
+# Each of the following functions returns a list of sentences, which may be empty.
 
 
 def _failed_tests(failed: FailedRun) -> list[str]:
@@ -70,7 +70,7 @@ def _known_error(failed: FailedRun) -> list[str]:
 
 
 def _contested_device(failed: FailedRun) -> list[str]:
-    """Names a device that takes one process, if a test failed while there were more workers than devices."""
+    """Names a device in exclusive mode, if a parallel test failed with more workers than devices."""
     if not any(test.overlapped for test in failed.failed_tests):
         return []
     workers = {test.worker for test in failed.report.tests if test.overlapped}
@@ -103,7 +103,10 @@ def _oom_kill(failed: FailedRun) -> list[str]:
 
 
 def _test_before_late_error(failed: FailedRun, error: Failure) -> TestReport | None:
-    """The test that may have caused a kernel's error, which is raised only by the next call to the driver."""
+    """The previous test in the same process, which may have launched the faulty kernel.
+
+    A kernel's error is raised only by the next call to the driver, which may be in a later test.
+    """
     if error.failure not in ("device_assert", "illegal_access"):
         return None
     victim = next((test for test in failed.tests if test.id == error.test), None)

@@ -1,4 +1,4 @@
-"""The cause `out_of_memory`: a test was refused a device's memory. It says who held the rest."""
+"""The cause `out_of_memory`: a test ran out of device memory. The verdict says who held the rest."""
 
 from collections.abc import Iterable, Sequence
 
@@ -37,26 +37,27 @@ _TOO_MUCH = "The test needs more than this GPU has: shrink it, or use a larger G
 
 
 def verdict(failed: FailedRun) -> Verdict | None:
-    """Explains the first refusal. A retry is advised only if a neighbour caused every failure."""
+    """Explains the first out-of-memory error. A retry is advised only if neighbours caused every failure."""
     failures = [failure for failure in failed.failures if lacks_memory(failed, failure)]
     if not failures:
         return None
-    refusals = [_RefusedAllocation(failed, failure) for failure in failures]
+    allocations = [_FailedAllocation(failed, failure) for failure in failures]
     ids = tuple(dict.fromkeys(failure.error.test for failure in failures))
-    message = refusals[0].explanation()
+    message = allocations[0].explanation()
     if len(ids) > 1:
         message += f" {count(len(ids) - 1, 'more test')} ran out of memory too."
     other_failures = failed.other_failures(ids)
-    retry = not other_failures and all(refusal.is_a_neighbours_doing() for refusal in refusals)
+    retry = not other_failures and all(allocation.is_caused_by_neighbour() for allocation in allocations)
     uuids = tuple(dict.fromkeys(known(failure.uuid for failure in failures)))
     return Verdict("out_of_memory", retry, message + other_failures, ids, uuids)
 
 
 def lacks_memory(failed: FailedRun, failure: FailureReport) -> bool:
-    """Whether the error is a lack of a device's memory."""
+    """Whether the error was caused by a lack of device memory."""
     if failure.error.failure != "cublas_allocation":
         return failure.error.failure == "out_of_memory"
-    # cuBLAS gives this error after a bad kernel too. It asks for little, so free memory rules a lack out.
+    # cuBLAS also gives this error after a faulty kernel. It allocates little, so the error means a lack of
+    # memory only if the device may have been nearly full.
     counters = failure.error.counters
     total_bytes = _total_bytes(failed, failure)
     if counters is None or failure.used_bytes is None:
@@ -67,17 +68,17 @@ def lacks_memory(failed: FailedRun, failure: FailureReport) -> bool:
     return total_bytes - used_bytes <= MOST_USUAL_OUTSIDE_BYTES
 
 
-class _RefusedAllocation:
-    """One allocation that was refused, and how the device's memory stood then."""
+class _FailedAllocation:
+    """One failed allocation, and the state of the device's memory at that time."""
 
     def __init__(self, failed: FailedRun, failure: FailureReport) -> None:
         self._evidence = failed.evidence
         self._uuid = failure.uuid
         self._error = failure.error
         self._holdings = failure.holdings
-        self._asked_bytes = failure.error.requested_bytes
+        self._requested_bytes = failure.error.requested_bytes
         self._total_bytes = _total_bytes(failed, failure)
-        # The next three are what is known at least. Without counters that is 0, and no sentence gives them.
+        # The next three sizes are lower bounds. Without counters they are 0, and the message omits them.
         counters = failure.error.counters or Counters()
         self._live_bytes = counters.end_bytes
         self._own_bytes = max(0, counters.end_bytes - counters.inherited_bytes)
@@ -95,21 +96,21 @@ class _RefusedAllocation:
         sentences.append(self._advice())
         return " ".join(sentences)
 
-    def is_a_neighbours_doing(self) -> bool:
+    def is_caused_by_neighbour(self) -> bool:
         neighbours = [holding for holding in self._holdings if holding.holder == "neighbour"]
         return self._would_fit_without(_held_bytes(neighbours))
 
     def _request(self) -> str:
         device = self._evidence.name(self._uuid) if self._uuid else "a GPU"
         text = f"Test {quoted(self._error.test)} ran out of memory on {device}"
-        if self._asked_bytes:
-            text += f", asking for {format_size(self._asked_bytes)}"
+        if self._requested_bytes:
+            text += f", asking for {format_size(self._requested_bytes)}"
         if not self._total_bytes:
             return f"{text}."
         total = format_size(self._total_bytes)
         if self._error.free_bytes is not None:
             return f"{text} when {format_size(self._error.free_bytes)} of {total} was free."
-        return f"{text} of {total}." if self._asked_bytes else f"{text}, which has {total}."
+        return f"{text} of {total}." if self._requested_bytes else f"{text}, which has {total}."
 
     def _holders(self) -> list[str]:
         holders = [
@@ -130,37 +131,37 @@ class _RefusedAllocation:
         name = _HOLDER_NAMES[holding.holder]
         if not holding.processes:
             return name
-        # Without their sizes, since the sum has just been given.
+        # Omit the processes' sizes, since the message has just given their sum.
         processes = [process._replace(memory_bytes=None) for process in largest_first(holding.processes)]
         return f"{name}: {self._evidence.describe(processes, 2)}"
 
     def _advice(self) -> str:
-        least_asked_bytes = lower_bound(self._asked_bytes)
+        least_requested_bytes = lower_bound(self._requested_bytes)
         subprocesses = [holding for holding in self._holdings if holding.holder == "subprocess"]
         others = [holding for holding in self._holdings if holding.holder != "subprocess"]
-        least_need_bytes = least_asked_bytes + self._own_bytes + _held_bytes(subprocesses)
+        least_need_bytes = least_requested_bytes + self._own_bytes + _held_bytes(subprocesses)
         if self._is_beyond_device(least_need_bytes):
             return _TOO_MUCH
         allowed_bytes = self._error.allowed_bytes
-        if allowed_bytes and least_asked_bytes + self._live_bytes > allowed_bytes:
+        if allowed_bytes and least_requested_bytes + self._live_bytes > allowed_bytes:
             return f"Its process had a limit of {format_size(allowed_bytes)}: raise it, or shrink the test."
         if self._would_fit_without(_held_bytes(others)):
             return self._advice_on_holders(others)
-        if self._asked_bytes and self._would_fit_without(_held_bytes(others) + self._cache_bytes):
+        if self._requested_bytes and self._would_fit_without(_held_bytes(others) + self._cache_bytes):
             return _FRAGMENTED
         if self._is_beyond_device(least_need_bytes + MOST_USUAL_OUTSIDE_BYTES):
             return _TOO_MUCH
         return "Who held the rest is not known."
 
     def _advice_on_holders(self, others: Sequence[Holding]) -> str:
-        """What to do about the others, the largest first, without whom the request would have fit."""
+        """The advice for a request that would have fit without `others`, which are sorted largest first."""
         if self._evidence.report.is_packed and all(map(_is_of_idle_contexts, others)):
             return _IDLE_CONTEXTS
-        cure = _CURES["neighbour" if self.is_a_neighbours_doing() else others[0].holder]
-        if not self._asked_bytes:
+        cure = _CURES["neighbour" if self.is_caused_by_neighbour() else others[0].holder]
+        if not self._requested_bytes:
             return cure
         # A test that was filling the device piece by piece may have gone on to ask for more.
-        was_filling = self._own_bytes > max(self._asked_bytes, _held_bytes(others))
+        was_filling = self._own_bytes > max(self._requested_bytes, _held_bytes(others))
         if was_filling:
             return f"This request would have fit without the others. {cure}"
         return f"On its own it would have fit. {cure}"
@@ -171,24 +172,25 @@ class _RefusedAllocation:
         return size_bytes > self._total_bytes
 
     def _would_fit_without(self, held_bytes: int) -> bool:
-        """Whether the request is known to have failed for lack of no more than `held_bytes`."""
+        """Whether the request is known to have fit if `held_bytes` more had been free."""
         if not held_bytes or not self._total_bytes:
             return False
-        # Where the figures cannot show it, only a holder of half the device is blamed.
+        # If the figures cannot decide, blame only a holder of at least half the device.
         is_half_the_device = held_bytes * 2 >= self._total_bytes
-        if not self._asked_bytes:
+        if not self._requested_bytes:
             return is_half_the_device
         if self._free_bytes is None:
             return False
-        lacking_bytes = self._asked_bytes - self._free_bytes
+        lacking_bytes = self._requested_bytes - self._free_bytes
         if lacking_bytes > 0:
             return lacking_bytes <= held_bytes
-        # It seems to have had room. If only the readings say so, they have missed what filled the device.
+        # There seems to have been room. If that comes from the readings and not from the error, the readings
+        # missed whatever filled the device.
         return self._error.free_bytes is None and is_half_the_device
 
 
 def _total_bytes(failed: FailedRun, failure: FailureReport) -> int | None:
-    """The size of the failure's device: as the error gives it, or else as it was read."""
+    """The size of the failure's device, from the error or else from the readings."""
     if failure.error.total_bytes:
         return failure.error.total_bytes
     for device in failed.report.devices:
@@ -211,7 +213,7 @@ def _held_bytes(holdings: Iterable[Holding]) -> int:
 
 
 def _is_of_idle_contexts(holding: Holding) -> bool:
-    """Whether the memory is that of workers which ran no test, and had no more than a context each."""
+    """Whether the memory belongs to idle workers that each held no more than a context."""
     if holding.holder != "worker" or holding.tests:
         return False
     if not holding.processes:

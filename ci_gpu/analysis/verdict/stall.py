@@ -8,7 +8,9 @@ from ci_gpu.model.meters import known
 from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
 from ci_gpu.report.types import Stall, TestReport, Verdict
 
-_MOST_DYING_NS = 15 * NS_PER_S  # from the end of a stall to that of the test or the job that it ended
+_MAX_EXIT_DELAY_NS = (
+    15 * NS_PER_S
+)  # the longest that a hung test or job may take to exit after its stall ends
 
 
 def verdict(failed: FailedRun) -> Verdict | None:
@@ -31,9 +33,9 @@ def _end_of_hang_ns(failed: FailedRun, hung: Sequence[TestReport]) -> int:
 
 
 def _lasted_until(stall: Stall, end_ns: int, interval_ns: int) -> bool:
-    """Whether no more than dying came after the stall. Work that went on shows that it was only a rest."""
-    dying_ns = min(_MOST_DYING_NS, stall.duration_ns // 2)
-    return end_ns - stall.end_ns <= dying_ns + 2 * interval_ns
+    """Whether the stall lasted until `end_ns`, allowing time to exit. Later work means it was a pause."""
+    exit_delay_ns = min(_MAX_EXIT_DELAY_NS, stall.duration_ns // 2)
+    return end_ns - stall.end_ns <= exit_delay_ns + 2 * interval_ns
 
 
 def _blaming(failed: FailedRun, stall: Stall, hung: Sequence[TestReport]) -> Verdict:

@@ -49,9 +49,9 @@ def in_bytes(fields):
     }
 
 
-def figures(counters, outside, refused_bytes=None):
+def figures(counters, outside, oom_need_bytes=None):
     counters = Counters(**in_bytes({"is_used": True} | COUNTERS | counters))
-    found = estimate(None, counters, OutsideAllocator(**in_bytes(OUTSIDE | outside)), refused_bytes)
+    found = estimate(None, counters, OutsideAllocator(**in_bytes(OUTSIDE | outside)), oom_need_bytes)
     own, need, held = (size and size / GIB for size in (found.own_bytes, found.need_bytes, found.held_bytes))
     return own, need, found.basis, held
 
@@ -62,7 +62,7 @@ def test_the_figures(counters, outside, expected):
 
 
 def test_a_test_that_ran_out_of_memory_needs_at_least_what_it_asked_for():
-    assert figures({}, {}, refused_bytes=90 * GIB) == (4, 91, "lower_bound", 11)
+    assert figures({}, {}, oom_need_bytes=90 * GIB) == (4, 91, "lower_bound", 11)
 
 
 def test_a_test_that_needs_nothing_still_has_its_own_memory():
