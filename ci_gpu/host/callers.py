@@ -1,4 +1,4 @@
-"""Finds the shell or program that gave a command, behind subshells and wrappers such as `timeout`."""
+"""Finds the shell or program that invoked a command, skipping subshells and wrappers such as `timeout`."""
 
 import os
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def is_subshell(process: procfs.Stat) -> bool:
 
 
 def is_wrapper(parent: procfs.Stat, child: procfs.Stat) -> bool:
-    """Whether the parent was only asked to run the child: its command line ends as the child's does."""
+    """Whether the parent only wraps the child, judging by their command lines ending in the same words."""
     last_words = _last_words(child.pid)
     if not last_words or is_shell(parent.pid):
         return False
@@ -31,7 +31,7 @@ def is_wrapper(parent: procfs.Stat, child: procfs.Stat) -> bool:
 
 
 def callers(pid: int) -> Iterator[procfs.Stat]:
-    """Yields the wrappers and subshells above a process, nearest first, and then what started those."""
+    """Yields the wrappers and subshells above a process, nearest first, and finally the real caller."""
     for child, parent in pairwise(procfs.ancestry(pid)):
         yield parent
         if not is_subshell(parent) and not is_wrapper(parent, child):
@@ -41,7 +41,7 @@ def callers(pid: int) -> Iterator[procfs.Stat]:
 def _last_words(pid: int) -> list[bytes]:
     """Returns the last two words of a process's command line.
 
-    Folders are left out, since a program that was found on PATH gets its whole path.
+    Directories are stripped, because a program that was found on PATH may appear with its full path.
     """
     words = procfs.read_or_empty(pid, "cmdline").split(b"\0")[:-1]
     return [os.path.basename(word) for word in words[-2:]]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ci_gpu.system import procfs
 
-_MAX_FOLDERS = 64
+_MAX_FOLDERS = 64  # `Cgroup.pids` gives up on a cgroup subtree with more folders than this.
 _READ_BYTES = 8192
 _NO_DESCRIPTOR = -1
 
@@ -28,7 +28,7 @@ class Cgroup:
                 self._descriptors[file] = os.open(f"{self.folder}/{file}", os.O_RDONLY)
             part = os.pread(self._descriptors[file], _READ_BYTES, 0)
             text = part
-            while len(part) == _READ_BYTES:  # as on a host with a hundred disks
+            while len(part) == _READ_BYTES:  # A file can be this long on a host with a hundred disks.
                 part = os.pread(self._descriptors[file], _READ_BYTES, len(text))
                 text += part
             return text
@@ -53,9 +53,9 @@ class Cgroup:
         return not os.path.exists(f"{self.folder}/cgroup.type")
 
     def pids(self) -> set[int]:
-        """Lists the processes of this cgroup and of those below it. It is empty if they cannot be listed.
+        """Returns the pids in this cgroup and its descendants, or an empty set if they cannot be listed.
 
-        The kernel gives a process of another PID namespace as 0, or leaves it out.
+        The kernel lists a process of another PID namespace as 0, or omits it.
         """
         pids: set[int] = set()
         for count, (folder, _, _) in enumerate(os.walk(self.folder)):
@@ -76,7 +76,7 @@ class _Mount(NamedTuple):
 
 
 class Cgroups:
-    """The cgroups of one process. In version 1, each controller may have it in another one."""
+    """The cgroups of one process. In version 1, the process may be in a different cgroup per controller."""
 
     def __init__(self, pid: int, sysroot: str) -> None:
         self._sysroot = sysroot
@@ -91,9 +91,10 @@ class Cgroups:
                 self._version_2_path = path
 
     def find(self, controller: str) -> Cgroup | None:
-        """Returns the process's cgroup for a controller, or None if that is not mounted here.
+        """Returns the process's cgroup for a controller, or None if that cgroup is not mounted here.
 
-        A controller that version 1 has is in no cgroup of version 2. For "", it is the one of version 2.
+        A controller bound to version 1 is unavailable in version 2, so version 1 is checked first. Pass "" to
+        get the version 2 cgroup.
         """
         if controller in self._version_1_paths:
             mounts = [m for m in self._mounts if m.filesystem == "cgroup" and controller in m.options]

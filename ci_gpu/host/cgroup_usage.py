@@ -1,6 +1,6 @@
-"""Measures the job's use of the host from the cgroups that it has to itself.
+"""Measures the job's use of the host from the cgroups that no neighbour shares.
 
-Unlike the process tree, a cgroup also counts the job's orphans and its processes of other users.
+Unlike the process tree, a cgroup also counts the job's orphans and processes that run as other users.
 """
 
 import os
@@ -12,7 +12,7 @@ from ci_gpu.model.units import KIB, NS_PER_MS
 from ci_gpu.system import procfs
 
 _NS_PER_US = 1000
-_LEAST_UNSEEN_NS = 20 * NS_PER_MS
+_LEAST_UNSEEN_NS = 20 * NS_PER_MS  # A smaller excess of cgroup CPU time over the tree's is ignored.
 _HIDDEN_PID = 0  # how a cgroup lists a process of another PID namespace
 _CONTROLLERS = {"cpu": "cpuacct", "memory": "memory", "disk": "blkio", "disk_wait": ""}  # by metric
 
@@ -31,10 +31,10 @@ _DISK_WORD = re.compile(
 
 
 def disk_counts(text: bytes) -> Iterator[tuple[bytes, int, int]]:
-    """Yields each count in either version's disk file, as a device, bytes read and bytes written.
+    """Parses a cgroup's disk statistics, of either version, into (device, bytes read, bytes written).
 
-    A count belongs to the last device before it. Lines do not matter, since some kernels end none after
-    a device that has no counts: `8:0 8:16 rbytes=512 wbytes=0`.
+    Each count belongs to the last device named before it. Line breaks are ignored, because some kernels omit
+    the newline after a device that has no counts: `8:0 8:16 rbytes=512 wbytes=0`.
     """
     device = b""
     for word in _DISK_WORD.finditer(text):
@@ -47,26 +47,27 @@ def disk_counts(text: bytes) -> Iterator[tuple[bytes, int, int]]:
 
 
 def memory_without_cache_bytes(cgroup: Cgroup) -> int | None:
-    """Returns a cgroup's memory less what the kernel can drop, or None if the cgroup does not count it.
+    """Returns a cgroup's memory usage minus reclaimable caches, or None if the cgroup does not count it.
 
-    Shared memory stays in: it cannot be dropped, and is on neither of the kernel's lists of file pages.
+    Shared memory is included: it cannot be reclaimed, and is on neither of the kernel's lists of file pages.
     """
     used_bytes = cgroup.number(_MEMORY_FILES[cgroup.version])
     stat = cgroup.read("memory.stat")
     if not used_bytes or b"inactive_file " not in stat:
         return None
     caches_bytes = [procfs.number(stat, key) for key in _RECLAIMABLE_KEYS[cgroup.version]]
-    if cgroup.version == 1:  # it does not say how much of the kernel's memory is a cache of names and inodes
+    # Version 1 does not report dentry and inode caches separately, so treat all kernel memory as cache.
+    if cgroup.version == 1:
         caches_bytes.append(cgroup.number("memory.kmem.usage_in_bytes"))
-    # A cache that this kernel does not list is not in its total either.
+    # Skip any cache that this kernel does not list, since the total does not include it either.
     return max(0, used_bytes - sum(filter(None, caches_bytes)))
 
 
 class CgroupUsage:
     """Reads the job's CPU time, memory and disk use from its cgroups.
 
-    Each figure is None unless the job has that cgroup to itself. It may share one with bystanders, which
-    are its own ancestors and ci-gpu's processes. Their use is taken off.
+    Each value is None if a neighbour shares the cgroup. Bystanders (the job's ancestors and ci-gpu's
+    processes) may share it, and their CPU time and memory are subtracted.
     """
 
     def __init__(self, cgroups: Cgroups, sysroot: str) -> None:
@@ -85,12 +86,12 @@ class CgroupUsage:
         self._is_stacked: dict[bytes, bool] = {}  # by disk
 
     def review(self, others: Callable[[], set[int]], bystanders: set[int]) -> None:
-        """Decides again which cgroups the job has to itself. `others` lists its neighbours' pids."""
+        """Rechecks which cgroups the job has to itself. `others` returns the pids of the job's neighbours."""
         if not self._candidates:
             return
         foreign_pids = others() | {_HIDDEN_PID}
         by_folder = {cgroup.folder: cgroup for cgroup in self._candidates.values()}
-        # A cgroup whose processes cannot be listed may have anyone's.
+        # If a cgroup's processes cannot be listed, assume that it is shared.
         pids_by_folder = {folder: cgroup.pids() or {_HIDDEN_PID} for folder, cgroup in by_folder.items()}
         self.own = {}
         bystanders_inside = {}
@@ -104,7 +105,7 @@ class CgroupUsage:
         self._bystander_memory_bytes = _anonymous_memory_bytes(bystanders_inside.get("memory", ()))
 
     def take_cpu_ns(self, tree_ns: int = 0) -> int | None:
-        """Returns the job's CPU time since the last call. Its known processes have used `tree_ns` of it."""
+        """Returns the job's CPU time since the last call. `tree_ns` is the part seen in the process tree."""
         cgroup = self.own.get("cpu")
         if cgroup is None:
             return None
@@ -115,7 +116,8 @@ class CgroupUsage:
         job_ns = max(0, cgroup_ns - bystanders_ns)
         if job_ns <= tree_ns + _LEAST_UNSEEN_NS:
             return job_ns
-        # The excess may be from an ancestor's other children, which were too brief to be seen.
+        # The excess may come from an ancestor's other children, which exited too soon to be seen. Subtract
+        # the CPU time of the children that bystanders have reaped.
         return max(tree_ns, job_ns - self._take_bystander_reaped_ns())
 
     def memory_bytes(self) -> int | None:
@@ -139,7 +141,8 @@ class CgroupUsage:
             if not self._is_stacked_device(device):
                 total_read_bytes += read_bytes
                 total_written_bytes += written_bytes
-        if total_read_bytes + total_written_bytes == 0:  # version 1 has no line for a disk that it ignores
+        # Version 1 omits disks that it does not account for, so a total of 0 means unknown.
+        if total_read_bytes + total_written_bytes == 0:
             return None
         new_read_bytes = self._take_growth(("disk", "read"), total_read_bytes)
         new_written_bytes = self._take_growth(("disk", "written"), total_written_bytes)
@@ -148,7 +151,7 @@ class CgroupUsage:
         return new_read_bytes, new_written_bytes
 
     def take_disk_wait_ns(self) -> int | None:
-        """Returns for how long some process of the job has waited for a disk since the last call."""
+        """Returns how long at least one of the job's processes waited for disk I/O since the last call."""
         cgroup = self.own.get("disk_wait")
         if cgroup is None:
             return None
@@ -169,7 +172,7 @@ class CgroupUsage:
         return count - earlier
 
     def _track_bystander_cpu(self, pids: Iterable[int]) -> None:
-        """Follows the CPU time of these bystanders from now on, and forgets any others."""
+        """Tracks the CPU time of these bystanders from now on, and forgets any others."""
         known_ns = self._bystander_cpu_ns
         self._bystander_cpu_ns = {}
         for pid in pids:
@@ -197,11 +200,11 @@ class CgroupUsage:
         return sum(reaped_ns[pid] - earlier_ns[pid] for pid in reaped_ns if pid in earlier_ns)
 
     def _left_over_shared_bytes(self, cgroup: Cgroup) -> int:
-        """Estimates the shared memory from before the job, as in /dev/shm: the least that was ever seen."""
-        if self._least_shared_bytes == 0:  # it can fall no further, which saves a read
+        """Estimates shared memory that predates the job, as in /dev/shm, as the lowest amount seen so far."""
+        if self._least_shared_bytes == 0:  # The minimum cannot fall further, so skip the read.
             return 0
         shared_bytes = cgroup.number("memory.stat", _SHARED_MEMORY_KEYS[cgroup.version])
-        if shared_bytes is None:  # this kernel does not say, so nothing is taken off
+        if shared_bytes is None:  # This kernel does not report it, so subtract nothing.
             shared_bytes = 0
         if self._least_shared_bytes is not None:
             shared_bytes = min(shared_bytes, self._least_shared_bytes)
@@ -209,7 +212,7 @@ class CgroupUsage:
         return shared_bytes
 
     def _is_stacked_device(self, device: bytes) -> bool:
-        """Whether it is a device such as LVM's or RAID's, whose traffic the disks below count again."""
+        """Whether a device is stacked on other disks (LVM, RAID), which count the same traffic again."""
         if device not in self._is_stacked:
             slaves = os.path.join(self._sysroot, "sys/dev/block", os.fsdecode(device), "slaves")
             self._is_stacked[device] = os.path.isdir(slaves) and bool(os.listdir(slaves))
@@ -217,7 +220,7 @@ class CgroupUsage:
 
 
 def _total_cpu_ns(cgroup: Cgroup) -> int | None:
-    """Returns all the CPU time that a cgroup has used. A count of 0 means that the kernel keeps none."""
+    """Returns a cgroup's total CPU time. A count of 0 means that accounting is off, and gives None."""
     if cgroup.version == 1:
         return cgroup.number("cpuacct.usage") or None
     total_us = cgroup.number("cpu.stat", b"usage_usec ")
@@ -225,6 +228,6 @@ def _total_cpu_ns(cgroup: Cgroup) -> int | None:
 
 
 def _anonymous_memory_bytes(pids: Iterable[int]) -> int:
-    """Adds up the memory of these processes, without mapped files. One that has ended has none."""
+    """Sums the memory of these processes, excluding mapped files. An exited process counts as 0."""
     sizes_kib = (procfs.number(procfs.read_page(f"/proc/{pid}/status"), b"RssAnon:") for pid in pids)
     return sum(filter(None, sizes_kib)) * KIB

@@ -1,4 +1,4 @@
-"""Finds which frameworks the job's processes have loaded, when a device's memory jumps to most of it."""
+"""Detects which frameworks the job has loaded, whenever a device's memory suddenly becomes nearly full."""
 
 import re
 import threading
@@ -10,10 +10,11 @@ from ci_gpu.host.job_process import JobProcess
 from ci_gpu.model.metrics import Reading
 from ci_gpu.system import procfs
 
-# Both are below the thresholds of the finding `preallocated`, which is what the names are for.
+# A jump is a rise by _JUMP_SHARE of a device's memory in one tick, to at least _FULL_SHARE. Both are below
+# the thresholds of the `preallocated` finding, which uses the framework names.
 _JUMP_SHARE = 0.3
 _FULL_SHARE = 0.7
-_MAX_PROCESSES = 32  # the largest ones
+_MAX_PROCESSES = 32  # Only this many processes are scanned, largest first.
 # A project's own folder may be called vllm, so only a library directly inside it counts.
 _LIBRARIES = {
     "jax": re.compile(rb"/jaxlib/[^/\n]+\.so"),
@@ -24,9 +25,9 @@ _LIBRARIES = {
 
 
 class LoadedFrameworks:
-    """Looks for frameworks' libraries in the processes' memory maps, after each jump of device memory.
+    """Scans the processes' memory maps for framework libraries after each jump in device memory.
 
-    It reads on a thread of its own, since a stuck process can block the read.
+    The scan runs on a separate thread, because a stuck process can block the read.
     """
 
     def __init__(self) -> None:
@@ -46,8 +47,8 @@ class LoadedFrameworks:
                 self._has_jumped = True
             self._used_shares[reading.uuid] = share
 
-    def look(self, processes: Iterable[JobProcess]) -> None:
-        """Starts to read the maps, if memory has jumped and no earlier read is still going on."""
+    def scan(self, processes: Iterable[JobProcess]) -> None:
+        """Starts a scan, if memory has jumped and no earlier scan is still running."""
         if not self._has_jumped:
             return
         if self._reader and self._reader.is_alive():
@@ -59,7 +60,7 @@ class LoadedFrameworks:
         self._reader.start()
 
     def take_names(self) -> tuple[str, ...]:
-        """Returns the frameworks that a finished read has found. Each read's result is given once."""
+        """Returns the frameworks that a finished scan found. Each scan's result is returned once."""
         return self._results.popleft() if self._results else ()
 
     def _read_maps(self, pids: Sequence[int]) -> None:

@@ -44,7 +44,7 @@ class HostSampler:
         self._records_metrics = settings.host_metrics and procfs.shows_own_pid_namespace()
         self._tree = ProcessTree()
         self._membership = Membership(self._tree, watched_pid, variables)
-        # These two are None until the job's container has a process.
+        # These two are None while the job's container has no process yet.
         self._cgroups: Cgroups | None = None
         self._oom_kills: OomKills | None = None
         self._use_cgroups_of(watched_pid or os.getpid())
@@ -55,10 +55,11 @@ class HostSampler:
         self._awaits_container = False
         self._last_sample_ns = 0
         self._next_oom_check_ns = 0
-        self._newborn_since_ticks = _FAR_FUTURE_TICKS  # at the first sample, no process is new
+        # Processes started since this time are new, so all their usage counts. None is new at first.
+        self._newborn_since_ticks = _FAR_FUTURE_TICKS
 
     def await_container(self) -> None:
-        """Takes no samples until `follow` names the job's container."""
+        """Suspends sampling until `follow` is called with the job's container."""
         self._awaits_container = True
         self._cgroups = None
         self._oom_kills = None
@@ -81,14 +82,14 @@ class HostSampler:
         """Records a sample if the devices have had a tick, and now and then any new OOM kills."""
         if self._has_ticked:
             self._has_ticked = False
-            # Several vendors may tick in one interval.
+            # Several vendors may tick in one interval, so wait most of an interval between samples.
             if self._is_sample_due(now_ns, least_wait_ns=self._interval_ns * 3 // 4):
                 self._try_to_sample(now_ns)
         if now_ns >= self._next_oom_check_ns:
             self._record_oom_kills(now_ns)
 
     def finish(self, now_ns: int) -> None:
-        """Records the time since the last sample, unless that is very short, and the last OOM kills."""
+        """Records a final sample, unless the previous one is very recent, and any remaining OOM kills."""
         if self._is_sample_due(now_ns, least_wait_ns=self._interval_ns // 4):
             self._try_to_sample(now_ns)
         self._record_oom_kills(now_ns)
@@ -96,7 +97,7 @@ class HostSampler:
     def _is_sample_due(self, now_ns: int, least_wait_ns: int) -> bool:
         if self._awaits_container:
             return False
-        # Even without metrics, the OOM kills need the cgroup of the container's first process.
+        # With metrics off, scan only until the job's cgroup is found. It is needed to count OOM kills.
         if self._cgroups and not self._records_metrics:
             return False
         return now_ns - self._last_sample_ns >= least_wait_ns
@@ -128,7 +129,7 @@ class HostSampler:
             self._meter = HostMeter(self._tree, self._membership, self._cgroups, self._sysroot)
         if sample := self._meter.read(now_ns):
             self._record(sample, self._meter.scopes)
-        self._frameworks.look(self._tree.members.values())
+        self._frameworks.scan(self._tree.members.values())
 
     def _record(self, sample: HostSample, scopes: dict[str, Scope]) -> None:
         if scopes != self._recorded_scopes:

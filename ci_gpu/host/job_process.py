@@ -1,7 +1,7 @@
-"""One of the job's processes, and what it has used since it was last read.
+"""Tracks one of the job's processes, and what it has used since it was last read.
 
-`smaps` is never read, since reading it can hang. So pages that a fork has copied on writing are not
-counted, nor is shared memory that is each worker's own, and the figure can be too low.
+`smaps` is never read, because reading it can hang. The memory total can therefore be too low: it misses pages
+that a fork has copied on write, and shared memory that only one worker maps.
 """
 
 import math
@@ -9,60 +9,67 @@ import math
 from ci_gpu.model.units import KIB
 from ci_gpu.system import procfs
 
-_LEAST_CHANGE_PAGES = 256  # a smaller change of its memory is not worth a read
+_LEAST_CHANGE_PAGES = 256  # Memory is reread only after the resident size changes by this much.
 # Positions among the words of /proc/PID/io.
 _READ_BYTES_WORD = 9
 _WRITE_BYTES_WORD = 11
 
 
 class InheritingCounter:
-    """Follows a process's counter to which the kernel adds each child's total when it reaps that child.
+    """Tracks a per-process counter that also receives each child's total when the child is reaped.
 
-    What was counted while the child lived is not counted again when it arrives in the parent.
+    Usage that was counted while the child was alive is not counted again when it reaches the parent.
     """
 
     __slots__ = ("_expected", "_is_overdue", "_value")
 
     def __init__(self) -> None:
         self._value = 0
-        self._expected = 0  # counted already, and yet to arrive from children that have ended
-        self._is_overdue = False  # the last read did not bring all of that
+        # Usage of exited children that is counted already, but has not reached this counter.
+        self._expected = 0
+        self._is_overdue = False  # Whether some of `_expected` was still missing at the last read.
 
     def take_new(self, value: int) -> int:
-        """Takes the counter's current value, and returns the part of its growth that is not yet counted."""
+        """Given the counter's current value, returns the part of its growth that is not yet counted."""
         growth = value - self._value
         self._value = value
         expected = self._expected
         if not expected:
             return growth
-        # What never arrives, as when SIGCHLD is ignored, must not hide later work.
+        # Stop expecting an amount after two reads. It may never arrive, as when SIGCHLD is ignored, and must
+        # not hide later work.
         self._expected = 0 if self._is_overdue else max(0, expected - growth)
         self._is_overdue = self._expected > 0
         return max(0, growth - expected)
 
     def expect(self, child: "InheritingCounter", more: int = 0) -> None:
-        """Notes that a child has ended, so that its total, and `more`, will arrive in this counter."""
+        """Notes that a child has exited, so its total plus `more` will be added to this counter."""
         self._expected += child._value + child._expected + more
         self._is_overdue = False
 
 
 class JobProcess:
-    """What is known of one process. Its CPU clock is read at each tick, and its files once it has run."""
+    """The tracked state of one process.
+
+    Its CPU clock is read at every tick, and its /proc files only after it has used CPU time.
+    """
 
     def __init__(self, stat: procfs.Stat) -> None:
         self.stat = stat
         self.own_cpu_ns = 0
-        self.urgency = math.inf  # of reading its files; infinite if that cannot wait for a turn
+        self.urgency = math.inf  # The priority of reading its /proc files. Infinity means at the next tick.
         self.is_parent = False
-        self.working_descendant: str | None = None  # the name of the one that was last seen at work...
-        self.working_descendant_tick = 0  # ...at this tick
+        # The name of the descendant that was last seen busy, and the tick at which it was seen.
+        self.working_descendant: str | None = None
+        self.working_descendant_tick = 0
         self.reaped_ns = InheritingCounter()
         self.read_bytes = InheritingCounter()
         self.written_bytes = InheritingCounter()
         self.private_bytes = 0
         self.shared_bytes = 0
         self.network_namespace: int | None = None
-        self._inherited_bytes: int | None = None  # what it shares with its parent since a fork
+        # The memory that it has shared with its parent since the fork.
+        self._inherited_bytes: int | None = None
         self._pages_at_last_read = -_LEAST_CHANGE_PAGES
 
     def read_memory(self) -> None:
@@ -76,7 +83,7 @@ class JobProcess:
         self.shared_bytes = _resident_bytes(status, b"RssShmem:")
         if not stat.is_bare_fork:
             return
-        # A fork's pages are its parent's, so only what it gains counts as its own.
+        # A fork starts out sharing its parent's pages, so count only its growth.
         if self._inherited_bytes is None:
             parent_bytes = _private_bytes(procfs.read_page(f"/proc/{stat.parent_pid}/status"))
             self._inherited_bytes = min(self.private_bytes, parent_bytes)
@@ -92,7 +99,7 @@ class JobProcess:
         return read_bytes, written_bytes
 
     def expect(self, child: "JobProcess") -> None:
-        """Notes that a child has ended. Its counts will arrive in this process, if this one reaps it."""
+        """Notes that a child has exited. If this process reaps it, the child's counts will appear here."""
         self.reaped_ns.expect(child.reaped_ns, child.own_cpu_ns)
         self.read_bytes.expect(child.read_bytes)
         self.written_bytes.expect(child.written_bytes)
@@ -105,6 +112,6 @@ def _private_bytes(status: bytes) -> int:
 
 
 def _resident_bytes(status: bytes, key: bytes) -> int:
-    """Returns a size from the text of /proc/PID/status. A process that has ended has none, and no memory."""
+    """Returns a size from the text of /proc/PID/status, or 0 if it is missing, as for an exited process."""
     size_kib = procfs.number(status, key)
     return 0 if size_kib is None else size_kib * KIB

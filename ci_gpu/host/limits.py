@@ -1,4 +1,4 @@
-"""Reads the CPU quota and the memory limit that bind the job, even if it shares them with others."""
+"""Reads the CPU quota and memory limit that apply to the job, even if other processes share them."""
 
 from ci_gpu.host.cgroup import Cgroup, Cgroups
 from ci_gpu.host.cgroup_usage import memory_without_cache_bytes
@@ -11,7 +11,7 @@ _MEMORY_LIMIT_FILES = {1: "memory.limit_in_bytes", 2: "memory.max"}  # by the cg
 class Limits:
     """The tightest CPU quota and memory limit among the job's cgroups and their ancestors.
 
-    Where no cgroup limits memory, the machine's size does.
+    If no cgroup limits memory, the limit is the machine's total memory.
     """
 
     def __init__(self, cgroups: Cgroups) -> None:
@@ -31,9 +31,9 @@ class Limits:
         self._review_memory_limit()
 
     def take_throttled_percent(self) -> float | None:
-        """Returns in what share of the scheduler's periods since the last call the quota ran out.
+        """Returns the percentage of scheduler periods since the last call in which the job was throttled.
 
-        Periods are counted because the kernel sums the throttled time over CPUs.
+        It counts periods rather than time, because the kernel sums throttled time over all CPUs.
         """
         if not self._cpu_lineage:
             return None
@@ -48,7 +48,7 @@ class Limits:
         return min(100, 100 * (throttled - earlier_throttled) / max(1, periods - earlier_periods))
 
     def free_memory_bytes(self) -> int | None:
-        """Returns the memory that is left under the limit, whoever holds the rest."""
+        """Returns the memory still available under the limit, taking every process's usage into account."""
         if self._limit_cgroup is None or self.memory_bytes is None:
             return _machine_memory_bytes(b"MemAvailable:")
         used_bytes = memory_without_cache_bytes(self._limit_cgroup)

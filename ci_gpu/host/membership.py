@@ -1,4 +1,4 @@
-"""Decides which of the host's processes are the job's."""
+"""Decides which of the host's processes belong to the job."""
 
 import os
 import threading
@@ -18,15 +18,16 @@ _HOST_INIT_NAMES = ("systemd", "init")
 
 
 class Membership:
-    """Adds the job's processes to a tree: the watched process and its descendants, or a container's.
+    """Adds the job's processes to a tree: the watched process and its descendants, or those of a container.
 
-    Every other process is a bystander, or a neighbour's. A process that may have left the job's tree, such
-    as a daemon, is undecided until a thread has read its variables.
+    Every other process is a bystander or a neighbour. A process that may have left the job's tree, such as a
+    daemon, is undecided until a background thread has read its environment or its cgroup.
     """
 
     def __init__(self, tree: ProcessTree, watched_pid: int | None, variables: Mapping[str, str]) -> None:
-        self.has_new_others = False
-        self.adopts_orphans = False  # in a cgroup that the job has to itself, they can be nobody else's
+        self.has_new_others = False  # Set when a neighbour appears, and cleared by the meter.
+        # Set while the job has its cgroup to itself, since an orphan there can only belong to the job.
+        self.adopts_orphans = False
         self._tree = tree
         self._pids = NewPids()
         ancestry = list(procfs.ancestry(watched_pid)) if watched_pid else []
@@ -43,15 +44,15 @@ class Membership:
 
     @property
     def bystanders(self) -> set[int]:
-        """The pids of the job's ancestors and of ci-gpu: neither the job's work nor a neighbour's."""
+        """The pids of the job's ancestors and of ci-gpu, which count as neither the job nor neighbours."""
         return self._ancestor_pids | self._sidecar_pids
 
     def others(self) -> set[int]:
-        """Returns the pids of the neighbours' processes."""
+        """Returns the pids of the job's neighbours."""
         return self._pids.seen - self._tree.members.keys() - self.bystanders - self._undecided_pids
 
     def follow(self, container: Container) -> None:
-        """Takes a container's processes for the job's. Call it before the first `update`."""
+        """Treats a container's processes as the job. Call it before the first `update`."""
         self._container = container
         self._root_pid = container.pid
         self._takes_every_process = False
@@ -59,7 +60,7 @@ class Membership:
     def update(self, since_ticks: int) -> None:
         """Adds the job's new processes to the tree.
 
-        What a process that started before `since_ticks` has used so far is not counted.
+        For a process that started before `since_ticks`, only future usage is counted.
         """
         while self._finished_lookups:
             stat, owner = self._finished_lookups.popleft()
@@ -86,7 +87,7 @@ class Membership:
         return stat.pid == self._root_pid or stat.parent_pid in self._tree.members
 
     def _may_have_left_tree(self, stat: procfs.Stat) -> bool:
-        """Whether a process may be the job's although its parent is not."""
+        """Whether a process may belong to the job although its parent does not."""
         if self._container:  # the parent of `docker exec` is outside the container
             is_kernel_thread = stat.parent_pid == _KERNEL_THREAD_PARENT_PID and procfs.in_host_pid_namespace()
             return not is_kernel_thread
@@ -96,7 +97,7 @@ class Membership:
         return stat.parent_pid <= 1 or stat.parent_pid in self._ancestor_pids
 
     def _decide(self, stat: procfs.Stat, owner: Owner, since_ticks: int) -> None:
-        """Acts on what a lookup has found."""
+        """Adds a process to the tree or marks it as a neighbour, once its owner has been looked up."""
         self._undecided_pids.discard(stat.pid)
         is_unclaimed_orphan = owner == "unknown" and stat.parent_pid <= 1
         if owner == "job" or (is_unclaimed_orphan and self.adopts_orphans):
@@ -105,7 +106,7 @@ class Membership:
             self.has_new_others = True
 
     def _adopt(self, root: procfs.Stat, since_ticks: int) -> None:
-        """Adds a process to the tree with its descendants, which were taken for neighbours' meanwhile."""
+        """Adds a process to the tree, with any descendants that were classified as neighbours meanwhile."""
         family = {root.pid: root}
         younger_pids = sorted(pid for pid in self.others() if pid > root.pid)
         for stat in filter(None, map(procfs.stat, younger_pids)):
@@ -124,7 +125,7 @@ class Membership:
         self._lookups.put(stat)
 
     def _run_lookups(self, lookups: "SimpleQueue[procfs.Stat]") -> None:
-        """Runs on a thread of its own, since reading the variables of a stuck process can hang."""
+        """Looks up owners on a background thread, because reading a stuck process's environment can hang."""
         while True:
             stat = lookups.get()
             self._finished_lookups.append((stat, self._look_up_owner(stat)))
@@ -144,7 +145,7 @@ class Membership:
 
 
 def _is_in_a_container() -> bool:
-    """Whether this process is in a container that was made for a job, as far as its pid 1 tells."""
+    """Whether this process seems to be in a container made for a job, judging by pid 1."""
     init = procfs.stat(1)
     if init is None or init.name in _HOST_INIT_NAMES:
         return False

@@ -14,17 +14,18 @@ from ci_gpu.model.units import MIB, NS_PER_S
 from ci_gpu.system import procfs
 
 _REVIEW_EVERY_NS = 10 * NS_PER_S
-_LEAST_MEMORY_CHANGE_BYTES = 4 * MIB  # after a smaller change, free memory is not worth a read
-_LEAST_NAMED_SHARE = 0.02  # of the job's CPU time; below it, the work was not seen under any name
+_LEAST_MEMORY_CHANGE_BYTES = 4 * MIB  # Free memory is reread after usage changes by this much.
+# The busiest process is reported only if it used at least this share of the job's CPU time.
+_LEAST_NAMED_SHARE = 0.02
 _CGROUP_SCOPES: dict[int, Scope] = {1: "cgroup_v1", 2: "cgroup_v2"}
-# These have a daemon or another machine do the work, in neither the job's cgroup nor its process tree.
+# These programs hand their work to a daemon or another machine, outside the job's cgroup and process tree.
 _CLIENTS = frozenset(("docker", "docker-compose", "podman", "nerdctl", "kubectl", "srun", "ssh", "bazel"))
 
 
 class HostMeter:
     """Reads each metric from a cgroup that the job has to itself, or else from its process tree.
 
-    It reads only files that answer at once, even for a process that is stuck.
+    It reads only files that never block, even for a process that is stuck.
     """
 
     def __init__(self, tree: ProcessTree, membership: Membership, cgroups: Cgroups, sysroot: str) -> None:
@@ -36,7 +37,7 @@ class HostMeter:
         self._network = Network(membership.others)
         self._has_false_zeros = has_false_zeros()
         self._proc_hides_processes = procfs.stat(1) is None  # as with hidepid
-        # With a margin, since the time of reaped children comes in steps of 10 ms.
+        # Allow a margin above the CPU count, because reaped children's time is reported in steps of 10 ms.
         self._max_believable_cores = (os.cpu_count() or 1) * 1.25 + 0.5
         self._last_read_ns = 0
         self._next_review_ns = 0
@@ -92,9 +93,9 @@ class HostMeter:
         )
 
     def _review(self, now_ns: int) -> bool:
-        """Checks again what the job has to itself, now and then and when a neighbour appears.
+        """Rechecks which cgroups the job has to itself, periodically and whenever a neighbour appears.
 
-        Returns whether it did.
+        Returns whether it ran the check.
         """
         membership = self._membership
         is_due = now_ns >= self._next_review_ns
@@ -103,7 +104,7 @@ class HostMeter:
             self._limits.review()
         elif not membership.has_new_others:
             return False
-        if is_due or self._cgroups.own:  # a new neighbour can only take a cgroup away
+        if is_due or self._cgroups.own:  # A new neighbour matters only if the job has a cgroup to itself.
             self._cgroups.review(membership.others, membership.bystanders)
         membership.has_new_others = False
         membership.adopts_orphans = "cpu" in self._cgroups.own
@@ -126,7 +127,8 @@ class HostMeter:
         cgroup_ns = self._cgroups.take_cpu_ns(tree_ns)
         self._note_scope("cpu", is_from_cgroup=cgroup_ns is not None)
         cores = _cores(tree_ns if cgroup_ns is None else cgroup_ns, duration_ns)
-        if cores > self._max_believable_cores:  # a hidden child's whole life has arrived at once
+        # An unseen child's lifetime CPU time was added all at once, so the value is meaningless.
+        if cores > self._max_believable_cores:
             return None
         return cores
 
@@ -151,10 +153,11 @@ class HostMeter:
         return used_bytes
 
     def _disk_bytes(self, usage: TreeUsage) -> tuple[int, int] | tuple[None, None]:
-        """Returns the bytes read and written, or None twice.
+        """Returns the bytes read and written, or (None, None) if they are unknown.
 
-        The processes' own counts are preferred: they have a write when it is made, and a cgroup only when
-        it reaches the disk. Once the cgroup is in use it stays so, or a write could count twice.
+        Per-process counters are preferred: they count a write when it is made, whereas a cgroup counts it
+        when it reaches the disk. After switching to the cgroup it does not switch back, or a write could
+        count twice.
         """
         if self._has_false_zeros:
             return None, None
@@ -180,25 +183,25 @@ class HostMeter:
         return blocked_percent(cores) if self._tree.blocked else 0
 
     def _misses_work(self) -> bool:
-        """Whether some of the job's work may be out of sight."""
+        """Whether some of the job's work may be missing from the measurements."""
         if self._proc_hides_processes and "cpu" not in self._cgroups.own:
             return True
         return not _CLIENTS.isdisjoint(self._tree.names)
 
 
 def has_false_zeros() -> bool:
-    """Whether the kernel gives 0 for disk use, throttling and OOM kills, as gVisor and WSL 1 do.
+    """Whether the kernel always reports 0 for disk use, throttling and OOM kills, as gVisor and WSL 1 do.
 
-    Those also give 0 for this process's page faults, which is never true.
+    Such kernels are recognized by reporting 0 page faults for this process, which is impossible.
     """
     own = procfs.stat(os.getpid())
     return own is not None and own.page_faults == 0
 
 
 def blocked_percent(cores: float | None) -> int | None:
-    """Estimates the time that a job waited for disk, given that one of its processes is waiting now.
+    """Estimates the percentage of time that the job waited for disk, given that a process is blocked now.
 
-    That state is of one moment, so it stands only for the time that the job did not spend on a CPU.
+    The blocked state is a single observation, so it is applied only to the time not spent on a CPU.
     """
     if cores is None:
         return None
@@ -208,7 +211,7 @@ def blocked_percent(cores: float | None) -> int | None:
 def busiest_process(
     usage: TreeUsage, job_cores: float | None, duration_ns: int
 ) -> tuple[str, float] | tuple[None, None]:
-    """Returns the name under which the most CPU time was used, and its cores. None twice if it is unknown."""
+    """Returns the process name that used the most CPU time and its cores, or (None, None) if unknown."""
     if job_cores is None or not usage.cpu_ns_by_name:
         return None, None
     name = max(usage.cpu_ns_by_name, key=usage.cpu_ns_by_name.__getitem__)
@@ -219,7 +222,7 @@ def busiest_process(
 
 
 def _cores(time_ns: int, duration_ns: int) -> float:
-    """Converts CPU time to cores, with three decimals. Only no time at all gives 0."""
+    """Converts CPU time to cores, with three decimals. A nonzero time never rounds to 0."""
     if time_ns == 0:
         return 0
     return max(0.001, round(time_ns / max(1, duration_ns), 3))

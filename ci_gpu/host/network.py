@@ -19,9 +19,11 @@ _InterfaceCounts = dict[bytes, tuple[int, int]]  # by name: the bytes received a
 class Traffic(NamedTuple):
     """The bytes that have crossed the network since the last tick."""
 
-    received_bytes: int | None = None  # in the namespaces that the job has to itself
+    # Traffic in the namespaces that the job has to itself.
+    received_bytes: int | None = None
     sent_bytes: int | None = None
-    shared_bytes: int | None = None  # both ways, in those where a neighbour's may be among them
+    # Received plus sent bytes in shared namespaces, which may include neighbours' traffic.
+    shared_bytes: int | None = None
 
 
 class _NetworkNamespace:
@@ -29,15 +31,15 @@ class _NetworkNamespace:
 
     def __init__(self, identity: int, pid: int) -> None:
         self._identity = identity
-        # The kernel keeps this file for the host's own namespace alone.
-        self._is_hosts = os.path.exists(f"/proc/{pid}/net/stat/arp_cache")
+        # This file exists only in the host's network namespace.
+        self._is_host_namespace = os.path.exists(f"/proc/{pid}/net/stat/arp_cache")
         self._counts: _InterfaceCounts | None = None
         self._outside_pids: set[int] = set()  # neighbours that are known not to be in it
-        self.is_shared = self._is_hosts
+        self.is_shared = self._is_host_namespace
 
     def review(self, others: Callable[[], set[int]]) -> None:
-        """Checks whether any neighbour's process is in it."""
-        if self._is_hosts:
+        """Checks whether any neighbour is in this namespace."""
+        if self._is_host_namespace:
             return
         pids = others()
         unknown_pids = pids - self._outside_pids
@@ -64,7 +66,7 @@ class _NetworkNamespace:
 class Network:
     """Adds up the traffic of the namespaces that the job's processes are in.
 
-    The kernel counts by namespace and not by process, so the traffic of a shared one is kept apart.
+    The kernel counts per namespace, not per process, so traffic in shared namespaces is reported separately.
     """
 
     def __init__(self, others: Callable[[], set[int]]) -> None:
@@ -72,9 +74,10 @@ class Network:
         self._namespaces: dict[int, _NetworkNamespace] = {}
 
     def take_traffic(self, pids: Mapping[int, int], *, reviews: bool) -> Traffic:
-        """Returns the traffic since the last call, which is all unknown if that of one namespace is.
+        """Returns the traffic since the last call. It is all unknown if any namespace's traffic is.
 
-        `pids` has a process for each namespace. With `reviews`, it checks again which ones are shared.
+        `pids` maps each namespace's id to a process in it. With `reviews`, it rechecks which namespaces are
+        shared.
         """
         earlier = self._namespaces
         self._namespaces = {}
@@ -107,7 +110,7 @@ class Network:
 
 def _read_counts(pid: int) -> _InterfaceCounts | None:
     """Reads the counts of a process's network interfaces."""
-    # The file is not kept open, which would keep the namespace and its interfaces alive.
+    # Reopen the file each time. Keeping it open would keep the namespace and its interfaces alive.
     text = procfs.read(pid, "net/dev")
     if not text:
         return None

@@ -2,7 +2,7 @@
 
 from ci_gpu.system import procfs
 
-_UNKNOWN_PID = 0  # also what some kernels give as the latest
+_UNKNOWN_PID = 0  # Some kernels also report 0 as the latest pid.
 _MAX_TRIED_PIDS = 256
 _CHECKS_PER_LISTING = 10
 
@@ -22,7 +22,7 @@ class NewPids:
         """Returns the pids that are new since the last call. The first call gives every process."""
         candidates = self._take_candidates()
         self._checks += 1
-        # A regular listing makes up for a kernel or an lxcfs whose latest pid is not true.
+        # List /proc periodically anyway, because some kernels and lxcfs report a wrong latest pid.
         if candidates is None or self._checks % _CHECKS_PER_LISTING == 0:
             earlier = self.seen
             self.seen = procfs.all_pids()

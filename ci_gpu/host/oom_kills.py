@@ -6,7 +6,7 @@ _FILES = {1: "memory.oom_control", 2: "memory.events"}  # by the cgroup's versio
 
 
 class OomKills:
-    """Follows the count of OOM kills in the job's cgroup. `are_counted` says whether there is one."""
+    """Tracks OOM kills in the job's cgroup. `are_counted` says whether the cgroup has such a counter."""
 
     def __init__(self, cgroups: Cgroups) -> None:
         self._cgroup = cgroups.find("memory")

@@ -8,10 +8,10 @@ from ci_gpu.host.job_process import JobProcess
 from ci_gpu.model.units import NS_PER_MS, NS_PER_S
 from ci_gpu.system import procfs
 
-_MAX_READS = 10  # processes whose files are read in one tick, unless more of them cannot wait
+_MAX_READS = 10  # Processes whose files are read per tick, unless more have infinite urgency.
 _URGENCY_PER_TICK_NS = 20 * NS_PER_MS  # a tick of waiting adds as much urgency as this much CPU time
-_PARENT_URGENCY_NS = NS_PER_S  # a parent that has run may have reaped a child
-_LEAST_WORK_NS = 20 * NS_PER_MS
+_PARENT_URGENCY_NS = NS_PER_S  # Parents get priority, since one that ran may have reaped a child.
+_LEAST_WORK_NS = 20 * NS_PER_MS  # A process that used this much CPU time in a tick is busy.
 _LOADER_NAME = "pt_data_worker"  # PyTorch's name for the workers of a DataLoader
 _urgency = attrgetter("urgency")
 
@@ -26,7 +26,7 @@ class TreeUsage:
         self.read_bytes = 0
         self.written_bytes = 0
         self.is_disk_known = True
-        self.loader_states: list[bytes] = []  # of the data loaders that have run
+        self.loader_states: list[bytes] = []  # The process state of each DataLoader worker that was read.
 
     def add_cpu(self, name: str, time_ns: int) -> None:
         """Counts CPU time under a process's name."""
@@ -36,9 +36,9 @@ class TreeUsage:
 class ProcessTree:
     """The job's live processes, and their totals.
 
-    Each tick reads every process's CPU clock, which takes a fiftieth of the time of its files. The files
-    are read only for those that have run, and if those are many, they take turns by urgency.
-    A process that came and went between two ticks counts through the parent that reaped it.
+    Each tick reads every process's CPU clock, which is 50 times cheaper than reading its /proc files. The
+    files are read only for processes that have run. If there are many, the most urgent are read first. A
+    process that starts and exits between two ticks is counted through the parent that reaps it.
     """
 
     def __init__(self) -> None:
@@ -48,12 +48,12 @@ class ProcessTree:
         self.names: set[str] = set()
         self.blocked: set[int] = set()  # the pids in an uninterruptible wait
         self.namespaces: dict[int, int] = {}  # a pid in each network namespace
-        self._unread: set[JobProcess] = set()  # they have run since their files were read
+        self._unread: set[JobProcess] = set()  # Processes that have run since their files were last read.
         self._are_totals_stale = False
         self._ticks = 0
 
     def add(self, stat: procfs.Stat, *, is_newborn: bool) -> None:
-        """Adds a process. Unless it is newborn, its use so far is older than this tick, and is left out."""
+        """Adds a process. Unless `is_newborn`, its usage so far predates this tick and is not counted."""
         if parent := self.members.get(stat.parent_pid):
             parent.is_parent = True
         process = JobProcess(stat)
@@ -75,7 +75,8 @@ class ProcessTree:
         has_reaped = False
         for process in chosen:
             has_reaped |= self._read_stat(process)
-        if has_reaped:  # a child that was reaped just now is in its parent's count already
+        # Drop children that were reaped just now, or their time would count again in their parent.
+        if has_reaped:
             self._drop([process for pid, process in self.members.items() if procfs.cpu_ns(pid) is None])
         self._unread.difference_update(chosen)
         for process in self._unread:
@@ -121,7 +122,7 @@ class ProcessTree:
         return nlargest(_MAX_READS, unread, key=_urgency)
 
     def _drop(self, ended: list[JobProcess]) -> None:
-        """Removes processes that have ended, and has their parents and their orphans read again."""
+        """Removes exited processes, and schedules their parents and orphans to be reread."""
         if not ended:
             return
         ended_by_pid = {process.stat.pid: process for process in ended}
@@ -143,7 +144,7 @@ class ProcessTree:
         stat = procfs.stat(earlier.pid) or earlier
         process.stat = stat
         process.urgency = 0
-        # `unshare` and its kin end in an exec, which changes the name.
+        # Tools such as `unshare` switch namespace and then exec, so recheck when the name changes.
         if stat.name != earlier.name or process.network_namespace is None:
             process.network_namespace = procfs.network_namespace(stat.pid)
             self._are_totals_stale = True
@@ -156,16 +157,17 @@ class ProcessTree:
         return stat.reaped_ns > earlier.reaped_ns
 
     def _note_working_descendants(self, work: _Work) -> None:
-        """Tells each ancestor of a young, busy process that process's name.
+        """Stores the name of each young, busy process in all of its ancestors.
 
-        Children that were too brief to be seen, such as a build's compilers, are counted under that name.
+        The CPU time of children that exit too soon to be seen, such as a build's compilers, is attributed to
+        that name.
         """
         young = []
         for process, time_ns in work:
             is_busy = time_ns >= _LEAST_WORK_NS or process.stat.state == b"R"
             if is_busy and process.own_cpu_ns < NS_PER_S:
                 young.append((time_ns, process.stat))
-        for _, stat in sorted(young)[-_MAX_READS:]:  # the busiest comes last, and so wins
+        for _, stat in sorted(young)[-_MAX_READS:]:  # The busiest is last, so its name is kept.
             pid = stat.parent_pid
             visited = set()
             while pid in self.members and pid not in visited:
@@ -202,13 +204,13 @@ class ProcessTree:
     def _update_totals(self) -> None:
         processes = self.members.values()
         self._are_totals_stale = False
-        # Shared memory is counted once, as that of the process which has the most.
+        # Count shared memory once, using the largest amount that any process maps.
         self.shared_bytes = max([process.shared_bytes for process in processes], default=0)
         self.memory_bytes = sum([process.private_bytes for process in processes]) + self.shared_bytes
         self.names = {process.stat.name for process in processes}
         self.blocked &= self.members.keys()
         self.namespaces = {}
-        for process in processes:  # oldest first, since that is the likeliest to last
+        for process in processes:  # Prefer the oldest process, which is the likeliest to stay alive.
             if process.network_namespace:
                 self.namespaces.setdefault(process.network_namespace, process.stat.pid)
 
@@ -216,7 +218,7 @@ class ProcessTree:
 def _surviving_ancestor_pid(process: JobProcess, ended_by_pid: dict[int, JobProcess]) -> int:
     """Returns the pid of a process's nearest ancestor that has not ended with it."""
     pid = process.stat.parent_pid
-    for _ in ended_by_pid:  # no more steps than this, since a reused pid could make a loop
+    for _ in ended_by_pid:  # Bound the steps, because a reused pid could form a cycle.
         if pid not in ended_by_pid:
             break
         pid = ended_by_pid[pid].stat.parent_pid

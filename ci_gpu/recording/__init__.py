@@ -1,5 +1,5 @@
-"""The on-disk format, and the files through which a job talks to its sampler.
+"""The on-disk recording format, and the files through which a job communicates with its sampler.
 
-A recording is a directory with one segment, a file of JSON lines, for each run of a sampler. The ways in
-are `reader.open_recording` to read one, and `writer.LiveSegment` to write a segment.
+A recording is a directory with one segment, a file of JSON lines, for each run of a sampler. The entry points
+are `reader.open_recording` to read a recording, and `writer.LiveSegment` to write a segment.
 """

@@ -1,8 +1,9 @@
-"""Keeps track of how far a segment's export has come, in `run-0001.delivery` beside `run-0001.jsonl`.
+"""Tracks a segment's export progress, in `run-0001.delivery` beside `run-0001.jsonl`.
 
-A line has a batch's bounds and the signals that it still owes, or else the latest error. A signal that any
-line gives as sent stays so. Several processes may therefore append, and a lost line costs at most a resend.
-A batch whose samples were gone before a receiver took them is lost: it counts as neither sent nor unsent.
+Each line holds either a batch's bounds and its unsent signals, or the latest error. Once any line marks a
+signal as sent, it stays sent. Several processes can therefore append, and a lost line causes at most a
+resend. A batch whose samples were gone before a receiver accepted them is "lost", and counts as neither sent
+nor unsent.
 """
 
 import contextlib
@@ -25,14 +26,15 @@ END_OF_TIME_NS = (1 << 63) - 1
 
 
 class Batch(NamedTuple):
-    """A range of records that are sent together. With the recording, it is enough to build the same spans."""
+    """A range of records that are sent together. The same spans can be rebuilt from it and the recording."""
 
-    first: int  # record numbers, both included
+    first: int  # `first` and `last` are record numbers, both inclusive.
     last: int
-    trace: int  # 0: the run's first trace
-    trace_bytes: int  # that trace's size with this batch in it
-    since_ns: int  # it carries the phases and tests that ended after this...
-    until_ns: int  # ...and by this
+    trace: int  # The index of the batch's trace within the run, from 0.
+    trace_bytes: int  # The size of that trace, including this batch.
+    # The batch carries the phases and tests that ended after `since_ns`, up to and including `until_ns`.
+    since_ns: int
+    until_ns: int
 
     @property
     def is_final(self) -> bool:
@@ -41,27 +43,27 @@ class Batch(NamedTuple):
 
 
 NO_BATCH = Batch(first=0, last=-1, trace=0, trace_bytes=0, since_ns=0, until_ns=0)
-"""What comes before the first batch."""
+"""A placeholder that precedes the first batch."""
 NOTHING_TO_SEND = NO_BATCH._replace(until_ns=END_OF_TIME_NS)
 """The only batch of a run that had no devices."""
 
 
 class Checkpoint:
-    """A segment's batches, by position, and which of them have been sent. Any thread may use it.
+    """A segment's batches, indexed by position, and their delivery state. It is thread-safe.
 
-    It is kept in arrays, a few dozen bytes a batch, since a run can last weeks.
+    The state is stored in arrays, at a few dozen bytes per batch, because a run can last weeks.
     """
 
     def __init__(self, segment: Segment, run: RunStart) -> None:
         self.path = segment.path.removesuffix(".jsonl") + ".delivery"
         self.last_error: str | None = None
-        self.disk_error: OSError | None = None  # set while the file is behind
+        self.disk_error: OSError | None = None  # Set while a failed write has left the file out of date.
         self._run_id = run.run_id
         self._wire = run.wire
         self._columns = [array("q") for _ in Batch._fields]
         self._owed = {signal: bytearray() for signal in SIGNALS}  # 1 for each batch that is unsent
         self._rejected_spans = array("q")
-        self._lost: set[int] = set()  # positions
+        self._lost: set[int] = set()  # The positions of the lost batches.
         self._read_bytes = 0
         self._lock = threading.RLock()
         self._read(new_batches=True)
@@ -91,13 +93,13 @@ class Checkpoint:
             self._save([self._batch_line(position)])
 
     def mark_sent(self, positions: Iterable[int], signal: Signal, rejected_spans: int = 0) -> None:
-        """Notes that these batches went in one request, of which the receiver dropped `rejected_spans`."""
+        """Marks these batches as sent in one request, of which the receiver dropped `rejected_spans`."""
         with self._lock:
             lines = []
             for position in positions:
                 self._owed[signal][position] = 0
                 self._rejected_spans[position] += rejected_spans
-                rejected_spans = 0  # they are all counted with the first batch
+                rejected_spans = 0  # Attribute all rejected spans to the first batch.
                 lines.append(self._batch_line(position))
             self._save(lines)
 
@@ -109,14 +111,17 @@ class Checkpoint:
             self.mark_sent(positions, signal)
 
     def note_error(self, message: str) -> None:
-        """Keeps the reason why the latest request failed."""
+        """Stores the reason why the latest request failed."""
         with self._lock:
             if message != self.last_error:
                 self.last_error = message
                 self._save([self._error_line()])
 
     def delivery(self, exporting: bool) -> Delivery:
-        """Sums up what was sent. If the run is `exporting`, what is in no batch yet is one unsent batch."""
+        """Summarizes what was sent.
+
+        If the run is `exporting`, unbatched records count as one unsent batch.
+        """
         with self._lock:
             if self.latest == NOTHING_TO_SEND:
                 return Delivery()
@@ -136,7 +141,7 @@ class Checkpoint:
         return owed.count(0) - lost_count, owed.count(1) + int(has_open_batch)
 
     def _problem(self, has_open_batch: bool) -> str | None:
-        """Says what was lost, and the last error if anything is still unsent."""
+        """Describes any lost batches, and the last error if anything is still unsent."""
         problems = []
         if lost_count := sum(not self._owed_signals(position) for position in self._lost):
             problems.append(f"the samples of {count_batches(lost_count)} were lost before they could be sent")
@@ -149,7 +154,7 @@ class Checkpoint:
         return [signal for signal in SIGNALS if self._owed[signal][position]]
 
     def refresh(self) -> None:
-        """Learns which of its batches another process has sent."""
+        """Rereads the file to learn which known batches another process has sent."""
         self._read(new_batches=False)
 
     def _read(self, *, new_batches: bool) -> None:
@@ -164,24 +169,24 @@ class Checkpoint:
                         self._apply_line(fields, new_batches)
 
     def _apply_line(self, fields: dict[str, Any], new_batches: bool) -> None:
-        """Takes in one line of the file. Unless `new_batches`, only if its batch is known already."""
+        """Applies one line of the file. A line about an unknown batch is ignored unless `new_batches`."""
         if fields["run"] != self._run_id:  # left by an earlier segment of the same name
             return
         if "error" in fields:
             self.last_error = str(fields["error"])
             return
-        # The array refuses anything but whole numbers of 64 bits.
+        # Building an array validates the values: it accepts only 64-bit integers.
         *numbers, rejected_spans = array("q", [fields[name] for name in (*Batch._fields, "rejected_spans")])
         batch = Batch._make(numbers)
         is_known = len(self) > 0 and batch.first <= self.latest.first
         if not is_known and not new_batches:
             return
         position = self._merge(batch, list(fields["owed"]), rejected_spans)
-        if fields.get("lost") and self._has_at(position, batch):
+        if fields.get("lost") and self._is_stored_at(position, batch):
             self._lost.add(position)
 
-    def _has_at(self, position: int, batch: Batch) -> bool:
-        """Whether the batch at a position has the same records as this one."""
+    def _is_stored_at(self, position: int, batch: Batch) -> bool:
+        """Whether the batch stored at `position` covers the same records as `batch`."""
         known = self[position]
         return (known.first, known.last) == (batch.first, batch.last)
 
@@ -191,8 +196,8 @@ class Checkpoint:
         if position == len(self):
             self._fill_hole_before(batch, owed)
             position = self._append(batch, owed)
-        elif not self._has_at(position, batch):
-            return position  # part of a hole that spans several batches, and is sent as one
+        elif not self._is_stored_at(position, batch):
+            return position  # The batch lies within a filled hole, which is sent as a single batch.
         for signal in SIGNALS:
             if signal not in owed:
                 self._owed[signal][position] = 0
@@ -200,7 +205,7 @@ class Checkpoint:
         return position
 
     def _fill_hole_before(self, batch: Batch, owed: list[Signal]) -> None:
-        """Adds a batch for any records before this one that have none, as when a line was damaged."""
+        """Adds a batch for any earlier records that are in no batch, as happens when a line was damaged."""
         before = self.latest
         if batch.first > before.last + 1:
             hole = before._replace(first=before.last + 1, last=batch.first - 1)
@@ -232,7 +237,7 @@ class Checkpoint:
             yield self._error_line()
 
     def _save(self, lines: Iterable[bytes]) -> None:
-        """Appends lines to the file, or writes everything again if it has missed something or was removed."""
+        """Appends lines to the file. If the file was removed or a write has failed, it writes all lines."""
         try:
             descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             with open(descriptor, "ab") as stream:
@@ -258,13 +263,13 @@ def reaches(segment: Segment, number: int) -> bool:
 
 
 def count_batches(number: int) -> str:
-    """Words a number of batches, as in "1 batch"."""
+    """Formats a number of batches, as in "1 batch"."""
     noun = "batch" if number == 1 else "batches"
     return f"{number:,} {noun}"
 
 
 def read_delivery(segment: Segment) -> Delivery:
-    """Returns how much of a segment has been sent, going by its checkpoint."""
+    """Returns how much of a segment has been sent, according to its checkpoint."""
     if segment.final_delivery is not None:
         return segment.final_delivery
     run = segment.run()

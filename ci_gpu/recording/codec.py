@@ -26,9 +26,9 @@ _new_tuple: Any = tuple.__new__  # a NamedTuple's own constructor takes three ti
 
 
 class Entry(NamedTuple):
-    """A record and its place in its segment."""
+    """A record and its number within its segment."""
 
-    number: int  # counts a segment's records from 0
+    number: int  # Starts at 0.
     record: Record
 
 
@@ -37,12 +37,12 @@ class NewerFormat(UserError):
 
 
 def seal(fields: Mapping[str, object]) -> bytes:
-    """Returns a line of JSON with a checksum, so that a damaged digit is a lost line and no false figure."""
+    """Returns a line of JSON with a checksum, so that corruption loses the line rather than alter a value."""
     return _sealed(_to_json(fields).encode().removesuffix(b"}"))
 
 
 def _sealed(body: bytes) -> bytes:
-    """Ends the text of a JSON object, which lacks its closing brace, with its checksum."""
+    """Appends the checksum and the closing brace to the text of an unclosed JSON object."""
     return body + _CHECKSUM % crc32(body) + b"\n"
 
 
@@ -59,7 +59,7 @@ def unseal(line: bytes) -> dict[str, Any] | None:
 
 
 def encode(number: int, record: Record) -> bytes:
-    """Returns the line for the record of this number. The frequent kinds have faster paths of their own."""
+    """Encodes a record and its number as one line. The frequent record types have fast paths."""
     if isinstance(record, Sample):
         return _encode_sample(number, record)
     if isinstance(record, HostSample):
@@ -75,7 +75,7 @@ def encode(number: int, record: Record) -> bytes:
 
 
 def _encode_sample(number: int, sample: Sample) -> bytes:
-    """Stores each reading as a row of values, without the unknown ones at its end."""
+    """Encodes each reading as a row of values, omitting trailing unknown values."""
     rows = []
     for reading in sample.readings:
         has_usual_end = reading[_USUAL_COLUMNS - 1 :] == _USUAL_END  # saves the loop in `_trimmed`
@@ -101,13 +101,13 @@ def decode(line: bytes) -> Entry | None:
 
 
 def _unknown(fields: dict[str, Any]) -> Unknown:
-    """Makes the stand-in for a record of a type that a later release added."""
+    """Returns a placeholder for a record whose type was added by a later release."""
     unknown: Unknown = _read_unknown({"time_ns": 0} | fields)
     return unknown
 
 
 def _refuse_newer_format(line: bytes) -> None:
-    # Before the checksum, which a newer format may work out differently.
+    # This runs before the checksum is verified, because a newer format may compute it differently.
     try:
         version = json.loads(line)["format"]
     except (KeyError, TypeError, ValueError, RecursionError):
@@ -117,7 +117,7 @@ def _refuse_newer_format(line: bytes) -> None:
 
 
 def _trimmed(reading: Reading) -> tuple[object, ...]:
-    """Returns a reading's values without the unknown ones at its end."""
+    """Returns a reading's values without its trailing unknown values."""
     length = len(reading)
     while reading[length - 1] is None:
         length -= 1
@@ -140,7 +140,7 @@ def _host_sample(fields: dict[str, Any]) -> HostSample:
 
 def _devices(fields: dict[str, Any]) -> Devices:
     record: Devices = _read_devices(fields)
-    if "watches_mask" in fields:  # no earlier release wrote it
+    if "watches_mask" in fields:  # Earlier releases did not write this field.
         return record
     return record._replace(devices=tuple(map(_of_earlier_release, record.devices)))
 
@@ -148,7 +148,7 @@ def _devices(fields: dict[str, Any]) -> Devices:
 def _of_earlier_release(device: Device) -> Device:
     """Corrects `reports_faults` in a device that an earlier release recorded.
 
-    0.1.0 did not say whether a source sees faults, and 897173d said so of one that misses XIDs.
+    Release 0.1.0 did not record the field. Release 897173d set it for nvidia-smi, which misses XID errors.
     """
     inventory = device.inventory.copy()
     inventory.setdefault("reports_faults", device.source not in _SOURCES_WITHOUT_FAULTS)
@@ -162,7 +162,8 @@ _read_host_row = row_reader(HostSample)
 _read_unknown = object_reader(Unknown)
 _COLUMNS = len(Reading._fields)
 _USUAL_COLUMNS = Reading._fields.index("throttle_reasons") + 1
-_USUAL_END = ((), *[None] * (_COLUMNS - _USUAL_COLUMNS))  # not throttled, and nothing further
+# How most readings end: no throttle reasons, and no value in any later column.
+_USUAL_END = ((), *[None] * (_COLUMNS - _USUAL_COLUMNS))
 _NAMES = {kind: kind.__name__.lower() for kind in get_args(Record)}
 _NAMES |= {RunStart: "run", MemoryReads: "memory", HostSample: "host"}
 _DECODERS: dict[str, Callable[[dict[str, Any]], Record]]

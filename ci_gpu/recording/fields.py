@@ -1,6 +1,6 @@
 """Turns the JSON of a recording's line into a record, and checks each value against its annotation.
 
-A reader raises TypeError or ValueError for a value of the wrong type, which makes the line a damaged one.
+A reader raises TypeError or ValueError for a value of the wrong type, and the line then counts as damaged.
 """
 
 import contextlib
@@ -19,17 +19,17 @@ _new_tuple: Any = tuple.__new__  # a NamedTuple's own constructor takes three ti
 class _Field(NamedTuple):
     """How the values of one annotation are read."""
 
-    plain_types: frozenset[type]  # taken as they are, without the cost of a call
-    convert: _Read  # for a value of any other type
+    plain_types: frozenset[type]  # Values of these types are accepted as they are, which saves a call.
+    convert: _Read  # Converts or rejects a value of any other type.
 
     def read(self, value: Any) -> Any:
         return value if type(value) in self.plain_types else self.convert(value)
 
 
 def object_reader(kind: Any) -> _Read:
-    """Returns a function that makes a NamedTuple of this kind from a JSON object.
+    """Returns a function that builds a NamedTuple of this kind from a JSON object.
 
-    Unknown names are passed over, so that a later release can add a field.
+    Unknown keys are ignored, so that a later release can add a field.
     """
     fields = [(name, *_field(annotation)) for name, annotation in kind.__annotations__.items()]
     defaults = kind._field_defaults
@@ -82,7 +82,7 @@ def _field(annotation: Any) -> _Field:
         choices = [_field(argument) for argument in arguments]
         plain_types = frozenset().union(*(choice.plain_types for choice in choices))
         return _Field(plain_types, choices[0].convert)  # the other choices are scalars or None
-    if origin is Literal:  # a later release may have more words
+    if origin is Literal:  # Accept any string, because a later release may add values.
         return _field(str)
     if annotation is int:
         return _Field(frozenset({int}), _rounded)
@@ -120,7 +120,10 @@ def _members(field: _Field, members: Any) -> dict[str, Any]:
 
 
 def _typed_members(fields: Mapping[str, _Field], members: Any) -> dict[str, Any]:
-    """Reads a TypedDict, without any wrong values: one in an inventory must not cost the list of devices."""
+    """Reads a TypedDict, dropping values of the wrong type.
+
+    One bad value in a device's inventory must not invalidate the whole list of devices.
+    """
     _require(dict, members)
     kept = {}
     for key, value in members.items():
@@ -130,7 +133,7 @@ def _typed_members(fields: Mapping[str, _Field], members: Any) -> dict[str, Any]
 
 
 def _rounded(value: Any) -> int:
-    """Reads a whole number that was recorded with a fraction, as a rate or a vendor's figure may be."""
+    """Rounds an integer field that was recorded as a float, as a rate or a vendor's value may be."""
     if type(value) is not float or not isfinite(value):
         _refuse(value)
     return round(value)

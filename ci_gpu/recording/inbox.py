@@ -1,11 +1,14 @@
-"""How a job talks to its sampler: `private/inbox/` in the recording, which alone is shared with a container.
+"""The inbox, through which a job sends messages to its sampler: `private/inbox/` in the recording.
 
-Any user of the container may write to it, so the folder above it keeps the host's other users out.
+The inbox is the only part of a recording that is shared with a container. Any user in the container may
+write to it, so the `private` folder above it keeps the host's other users out.
 
 A sender appends one line of JSON to `inbox/messages` in one write, then writes any byte to the FIFO
-`inbox/wake`. A line has `steady_ns` (CLOCK_BOOTTIME), and the fields of a `Mark` less its time, with each of
-its `counters` as a list. Or it has `kind` = `failure` and the fields of a `Failure`, with its test as `name`.
-Or it has `kind` = `stop`, with an optional `exit_status` and `job_status`.
+`inbox/wake`. Every line has `steady_ns` (CLOCK_BOOTTIME), and is one of these messages:
+
+- A mark: the fields of a `Mark` except its time, with each of its `counters` as a list.
+- A failure: `kind` = `failure` and the fields of a `Failure`, with its test as `name`.
+- A stop request: `kind` = `stop`, with an optional `exit_status` and `job_status`.
 """
 
 import contextlib
@@ -20,11 +23,11 @@ from ci_gpu.system.clock import steady_ns
 INBOX = "private/inbox"
 MESSAGES = "messages"
 WAKE = "wake"
-VARIABLE = "CI_GPU_INBOX"  # the pytest plugin has a copy
+VARIABLE = "CI_GPU_INBOX"  # The pytest plugin has its own copy of this name.
 STOP_BYTE = b"s"  # stops the sampler even when the disk is too full for a message
 _READ_BYTES = 65536
 _decode = json.JSONDecoder().raw_decode
-_MAX_TEXT_CHARACTERS = 10_000  # the sampler cuts a name shorter still, and says so
+_MAX_TEXT_CHARACTERS = 10_000  # The sampler truncates long names further, with a warning.
 
 
 def send(directory: str, kind: str, **fields: str | int | None) -> None:
@@ -47,12 +50,13 @@ def send_to(inbox: str, kind: str, **fields: str | int | None) -> None:
 
 
 def wake(directory: str, byte: bytes = b".") -> None:
-    """Has the sampler of a directory look at its inbox and its locks."""
+    """Wakes a directory's sampler, so that it checks its inbox and its locks."""
     _wake(os.path.join(directory, INBOX), byte)
 
 
 def _wake(inbox: str, byte: bytes) -> None:
-    with contextlib.suppress(OSError):  # no sampler, or one that has wake-ups waiting
+    # Either no sampler is listening, or the FIFO is already full of wake-ups.
+    with contextlib.suppress(OSError):
         descriptor = os.open(os.path.join(inbox, WAKE), os.O_WRONLY | os.O_NONBLOCK)
         try:
             os.write(descriptor, byte)
@@ -66,7 +70,7 @@ def _make_inbox(directory: str) -> str:
     private = os.path.dirname(inbox)
     for folder in (directory, private, inbox):
         os.makedirs(folder, mode=0o700, exist_ok=True)
-    if os.stat(private).st_mode & 0o077:  # as after `chmod -R`
+    if os.stat(private).st_mode & 0o077:  # Restore the permissions, as after a `chmod -R`.
         os.chmod(private, 0o700)
     return inbox
 
@@ -77,14 +81,14 @@ def _open_messages(inbox: str, flags: int) -> int:
 
 
 class Inbox:
-    """The sampler's end of an inbox. Its `descriptor` is readable once a sender has woken it."""
+    """The receiving end of an inbox. Its `descriptor` becomes readable when a sender wakes the sampler."""
 
     def __init__(self, directory: str) -> None:
         inbox = _make_inbox(directory)
         self._wake_path = os.path.join(inbox, WAKE)
         with contextlib.suppress(FileExistsError):
             os.mkfifo(self._wake_path, 0o600)
-        # Open for writing too, so that it never reads as ended.
+        # Open the FIFO for writing too, so that a read never returns end-of-file.
         self.descriptor = os.open(self._wake_path, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
         try:
             self._messages = _open_messages(inbox, os.O_RDONLY)
@@ -94,7 +98,7 @@ class Inbox:
         self._partial = b""  # a line whose end has not been written yet
 
     def clear_wake(self) -> bool:
-        """Takes the waiting wake-ups, and returns whether one of them asks for a stop."""
+        """Drains the pending wake-ups, and returns whether any of them requests a stop."""
         try:
             return STOP_BYTE in os.read(self.descriptor, _READ_BYTES)
         except BlockingIOError:
@@ -114,7 +118,7 @@ class Inbox:
                     yield message
 
     def remove_fifo(self) -> None:
-        """Removes the FIFO, unless a container has it, so that a finished recording has only plain files."""
+        """Removes the FIFO, unless a container shares it, so a finished recording has only plain files."""
         with contextlib.suppress(OSError):
             is_shared = os.fstat(self.descriptor).st_mode & 0o077
             if not is_shared:

@@ -1,4 +1,4 @@
-"""Limits the memory that reading one stored file may take. Every reader of such files shares it."""
+"""Limits the memory used to read a stored file. All readers of stored files use this limit."""
 
 import mmap
 
@@ -10,13 +10,13 @@ _READ_BYTES_PER_CHECK = MIB // 4
 
 
 class TooLarge(UserError):
-    """Raised for a file that is past one of the limits on what is read."""
+    """Raised when a file exceeds one of the limits on reading."""
 
 
 class MemoryLimit:
-    """Refuses a file once the process has grown too much while reading it.
+    """Rejects a file once the process's resident memory has grown too much while reading it.
 
-    The growth is measured, since a file's size says little of it: three bytes of JSON can become a kilobyte.
+    Growth is measured because file size predicts it poorly: three bytes of JSON can become a kilobyte.
     """
 
     def __init__(self) -> None:
@@ -24,7 +24,7 @@ class MemoryLimit:
         self._unchecked_bytes = 0
 
     def count(self, read_bytes: int) -> None:
-        """Counts a piece that has been read, and raises TooLarge if the process has grown too much."""
+        """Accounts for bytes that were read, and raises TooLarge if the process has grown too much."""
         self._unchecked_bytes += read_bytes
         if self._unchecked_bytes < _READ_BYTES_PER_CHECK:
             return
@@ -40,5 +40,5 @@ def _resident_bytes() -> int:
     try:
         with open("/proc/self/statm", "rb") as statm:
             return int(statm.read().split()[1]) * mmap.PAGESIZE
-    except OSError:  # without /proc, only the limits on counts and sizes hold
+    except OSError:  # Without /proc, only the limits on counts and sizes apply.
         return 0

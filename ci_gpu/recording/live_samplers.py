@@ -1,7 +1,8 @@
-"""Finds the samplers that are recording into a directory now.
+"""Finds the samplers that are currently recording into a directory.
 
-Each holds a lock in its control folder, which also has its inbox. For the first sampler that is the
-directory itself, and for any other a folder `sampler-*` inside it. The lock's file describes the sampler.
+Each sampler has a control folder, which contains its lock files and its inbox. The first sampler uses the
+recording directory itself as its control folder, and each further sampler uses a `sampler-*` subfolder. A
+sampler holds its lock file while it runs, and writes a description of itself into that file.
 """
 
 import contextlib
@@ -15,17 +16,23 @@ FOLDER_PREFIX = "sampler-"
 
 
 class LiveSampler(NamedTuple):
-    """A running sampler: where it listens, and what it says of itself. On a full disk it can say nothing."""
+    """A running sampler, as described by its lock file.
 
-    control: str  # the folder with its locks and inbox
+    All fields but `control` keep their defaults if the lock file could not be written, as on a full disk.
+    """
+
+    control: str  # The path of the control folder, which contains the sampler's locks and inbox.
     run_id: str = ""
-    session_id: int | None = None  # of the terminal that started it
-    watched: str = ""  # `procfs.identity` of the process whose end ends it
-    job: tuple[str, ...] = ()  # `Job.signature`
-    choices: tuple[str, ...] = ()  # `name=checksum` for each mask, and each setting that is not its default
+    session_id: int | None = None  # The session id of the terminal that started the sampler.
+    # The `procfs.identity` of the watched process. The sampler exits when that process does.
+    watched: str = ""
+    job: tuple[str, ...] = ()  # The `Job.signature` of the sampler's job.
+    # The options that the sampler was started with: `name=checksum of the value` for each mask variable and
+    # each non-default setting. Commands compare these with their own to decide which sampler to join.
+    choices: tuple[str, ...] = ()
 
     def describe(self) -> bytes:
-        """Returns the text for its lock's file: every field but `control`, as JSON."""
+        """Returns the content of the lock file: every field but `control`, as JSON."""
         return json.dumps({name: getattr(self, name) for name in self._fields[1:]}).encode()
 
 
@@ -36,7 +43,7 @@ def live_samplers(directory: str) -> list[LiveSampler]:
     except OSError:
         names = []
     folders = (directory, *(os.path.join(directory, name) for name in names))
-    return [_read(folder) for folder in folders if is_live(folder)]
+    return [_read_lock_file(folder) for folder in folders if is_live(folder)]
 
 
 def is_live(control: str) -> bool:
@@ -44,7 +51,7 @@ def is_live(control: str) -> bool:
     return is_locked(os.path.join(control, SAMPLER_LOCK))
 
 
-def _read(control: str) -> LiveSampler:
+def _read_lock_file(control: str) -> LiveSampler:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         with open(os.path.join(control, SAMPLER_LOCK)) as lock:
             fields = json.load(lock)

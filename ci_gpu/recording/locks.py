@@ -1,4 +1,4 @@
-"""File locks, which show that a process lives where its pid cannot: zombies, other PID namespaces."""
+"""File locks that show whether a process is alive. Unlike pids, they handle zombies and PID namespaces."""
 
 import fcntl
 import os
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 SAMPLER_LOCK = "sampler.lock"  # held by the directory's live sampler
 PAUSE_LOCK = "pause.lock"  # held by each `ci-gpu pause`
-DRIVER_LOCK = "driver.lock"  # held until the sampler's probes have let go of the driver
+DRIVER_LOCK = "driver.lock"  # held until the sampler's probes have released the driver
 
 
 def wait_until(condition: Callable[[], object], timeout_s: float) -> bool:
@@ -23,7 +23,7 @@ def wait_until(condition: Callable[[], object], timeout_s: float) -> bool:
 def take_lock(path: str, *, shared: bool = False, timeout_s: float = 0.1) -> int | None:
     """Returns a descriptor that holds a lock until it is closed, or None if another process has the lock.
 
-    It waits a moment by default, because `is_locked` holds a lock while it looks.
+    It retries briefly by default, because `is_locked` takes the lock for a moment to test it.
     """
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     taken = False

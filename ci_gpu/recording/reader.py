@@ -16,9 +16,9 @@ from ci_gpu.recording.live_samplers import live_samplers
 MAX_RECORDING_BYTES = 1 << 30
 WHY_UNREADABLE = "it is empty, or its lines were changed after they were written"
 _SEGMENT_NAME = r"run-(\d+)\.jsonl"
-_SEARCH_ENDS_AT_BYTES = 8192
+_SEARCH_ENDS_AT_BYTES = 8192  # The binary search stops once its range is this small.
 _BUFFER_BYTES = 1 << 15
-_TYPE_WITHIN_BYTES = 40  # from the start of a line
+_TYPE_WITHIN_BYTES = 40  # A record's type appears within this many bytes of the start of its line.
 _PAST_ANY_NUMBER = 1 << 62
 
 
@@ -27,14 +27,15 @@ class Segment:
 
     def __init__(self, path: str, limit: MemoryLimit | None = None) -> None:
         self.path = path
-        self._limit = limit  # on what its readers build from it
-        self.damaged_lines = 0  # met by the latest whole pass; a torn last line does not count
-        self.cut_at_limit = False
-        self.final_delivery: Delivery | None = None  # left by its own sidecar, in case the disk failed
+        self._limit = limit  # Limits memory growth while the segment is read.
+        self.damaged_lines = 0  # Counted by the latest full pass. A torn last line does not count.
+        self.cut_at_limit = False  # Whether reading stopped at MAX_RECORDING_BYTES.
+        # Set by the sidecar that wrote the segment, in case the checkpoint file could not be written.
+        self.final_delivery: Delivery | None = None
 
     @property
     def directory(self) -> str:
-        """The directory of the recording that it belongs to."""
+        """The directory of the recording that contains this segment."""
         return os.path.dirname(self.path)
 
     def is_being_written(self) -> bool:
@@ -43,7 +44,8 @@ class Segment:
         live_run_ids = {sampler.run_id for sampler in live_samplers(directory)}
         if not live_run_ids:
             return False
-        if "" in live_run_ids:  # on a full disk a sampler cannot name its run, so the newest is taken for it
+        # On a full disk a sampler cannot store its run id, so assume that it writes the newest segment.
+        if "" in live_run_ids:
             names = [os.path.basename(path) for path in segment_paths(directory).values()]
             if names[-1:] == [os.path.basename(self.path)]:
                 return True
@@ -74,7 +76,7 @@ class Segment:
         return [record.message for record in self._records_of(b'"note"') if isinstance(record, Note)]
 
     def uuids(self) -> set[str]:
-        """Returns the UUIDs of the devices that the run has now."""
+        """Returns the UUIDs of the run's current devices."""
         latest_by_vendor = {}
         for record in self._records_of(b'"devices"'):
             if isinstance(record, Devices):
@@ -123,16 +125,17 @@ class Segment:
 
 
 def _counts_as_damage(line: bytes) -> bool:
-    """Whether a line without a record is damaged. A blank one is not, nor one that is still being written."""
-    if not line:  # it was over the limit
+    """Whether an undecodable line counts as damaged. Blank and incomplete lines do not."""
+    if not line:  # `read_lines` yields b"" for an overlong line.
         return True
     return line.endswith(b"\n") and not line.isspace()
 
 
 def read_lines(stream: BinaryIO, give_up_at: int = MAX_RECORDING_BYTES) -> Iterator[bytes]:
-    """Yields each line of a file, in bounded memory. One that is over the limit comes as b"".
+    """Yields each line of a file, in bounded memory.
 
-    Such a line is the last if it goes on past the offset `give_up_at`.
+    A line longer than MAX_LINE_BYTES is yielded as b"". If such a line continues past the offset
+    `give_up_at`, reading stops there.
     """
     while line := stream.readline(MAX_LINE_BYTES + 1):
         if len(line) <= MAX_LINE_BYTES:
@@ -148,7 +151,7 @@ def read_lines(stream: BinaryIO, give_up_at: int = MAX_RECORDING_BYTES) -> Itera
 
 
 def _seek_before(stream: BinaryIO, number: int) -> None:
-    """Moves to shortly before the record of this number, by binary search. That may be within a line."""
+    """Seeks to shortly before the record with this number, by binary search. It may land mid-line."""
     low = 0
     high = min(stream.seek(0, os.SEEK_END), MAX_RECORDING_BYTES)
     while high - low > _SEARCH_ENDS_AT_BYTES:
@@ -179,7 +182,7 @@ def segment_paths(directory: str) -> dict[int, str]:
 def open_recording(path: str, limit: MemoryLimit | None = None) -> list[Segment]:
     """Returns the segments of a recording's directory, oldest first, or the one segment that `path` names.
 
-    Without a `limit` to share with other files, the recording has one of its own.
+    Pass `limit` to share one memory limit between several files. By default the recording gets its own.
     """
     if limit is None:
         limit = MemoryLimit()
@@ -197,7 +200,10 @@ def open_recording(path: str, limit: MemoryLimit | None = None) -> list[Segment]
 
 
 def segment_of(directory: str, run_id: str) -> Segment | None:
-    """Returns a run's segment, or for "" the newest run's. None until its first record is on disk."""
+    """Returns a run's segment, or None until its first record is on disk.
+
+    A `run_id` of "" selects the newest run.
+    """
     for path in reversed(segment_paths(directory).values()):
         with contextlib.suppress(UserError):
             run = Segment(path).run()

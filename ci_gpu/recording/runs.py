@@ -1,4 +1,4 @@
-"""Finds the runs in a recording's segments, and gives each one's records."""
+"""Finds the runs in a recording's segments, and yields the records of each run."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +9,7 @@ from ci_gpu.recording.reader import Segment
 
 
 def runs_in_order(segments: Sequence[Segment]) -> list[tuple[RunStart, Segment]]:
-    """Returns each run with its segment, oldest first. One that is given twice, as in a copy, counts once."""
+    """Returns each run with its segment, oldest first. Duplicate runs, as in a copy, are returned once."""
     runs: dict[tuple[str, int], tuple[RunStart, Segment]] = {}
     for segment in segments:
         if first := next(segment.entries(), None):
@@ -27,5 +27,5 @@ def records(run: RunStart, segment: Segment) -> Iterator[Record]:
 
 
 def stand_in_run(time_ns: int) -> RunStart:
-    """Makes up a first record for a segment that has lost its own."""
+    """Returns a placeholder RunStart for a segment whose first record was lost."""
     return RunStart(time_ns, run_id="", interval_ns=NS_PER_S, job=Job(host=""))

@@ -1,6 +1,6 @@
-"""Appends records to a recording, and keeps them in bounded memory while the disk will not take them.
+"""Appends records to a recording, and buffers them in bounded memory while the disk cannot be written.
 
-Lines are not synced, so SIGKILL costs one sample at most, but a power cut can cost more.
+Lines are not synced, so SIGKILL loses at most one sample, but a power cut can lose more.
 """
 
 import contextlib
@@ -19,14 +19,15 @@ from ci_gpu.recording.reader import Segment, segment_path, segment_paths
 MAX_HELD_BYTES = 8 << 20
 _WRITE_BYTES = 1 << 14
 _PRIVATE_APPEND = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND
-_WRITTEN_TWICE = (RunStart, Devices)  # all other records depend on these, and damage must cost only its line
-_RECENT_RECORDS = 64  # about two batches, which the export then need not decode again
+# All other records depend on these, so they are written twice to survive one damaged line.
+_WRITTEN_TWICE = (RunStart, Devices)
+_RECENT_RECORDS = 64  # Caches about two batches, so that the export need not decode them from disk.
 
 
 class LiveSegment(Segment):
     """A new segment that is being written.
 
-    One thread appends. Any thread may read, and sees the records that are only in memory too.
+    One thread appends. Any thread may read, and reads include the records that are still only in memory.
     """
 
     def __init__(self, directory: str, warn: Warn) -> None:
@@ -45,13 +46,13 @@ class LiveSegment(Segment):
         self._held: deque[tuple[int, bytes]] = deque()  # lines that are not on disk yet, with their numbers
         self._held_bytes = 0
         self._recent: deque[tuple[int, Record]] = deque(maxlen=_RECENT_RECORDS)
-        # The run's start and each vendor's latest devices, once they have been pushed out of `_held`.
+        # The RunStart (key "") and each vendor's latest Devices, once they have been evicted from `_held`.
         self._kept: dict[str, tuple[int, bytes]] = {}
         self._lock = threading.Lock()
         self._warned: set[str] = set()
 
     def append(self, record: Record, *, more_follow: bool = False) -> None:
-        """Writes a record. If `more_follow`, it may wait for a later `append` or `flush`, saving a write."""
+        """Writes a record. With `more_follow`, the write may be deferred to a later `append` or `flush`."""
         line = encode(self.last_number + 1, record)
         if len(line) > MAX_LINE_BYTES:
             self._warn_once(f"a {type(record).__name__} record was over the limit of 1 MiB and is left out")
@@ -68,7 +69,7 @@ class LiveSegment(Segment):
             self.flush()
 
     def flush(self) -> None:
-        """Writes the records that are waiting. If the disk refuses them, it warns and holds on to them."""
+        """Writes the buffered records. If the write fails, it warns and keeps them in memory."""
         if not self._held:
             return
         try:
@@ -85,7 +86,7 @@ class LiveSegment(Segment):
 
     def entries(self, first: int = 0, last: int | None = None) -> Iterator[Entry]:
         """Yields the records numbered `first` to `last`, from the disk and then from memory."""
-        # Memory is copied first: a record that leaves it afterwards is on the disk by then.
+        # Copy the buffers first. A record that is flushed after this point can then be read from disk.
         with self._lock:
             held = [*sorted(self._kept.values()), *self._held]
             last = self.last_number if last is None else last
@@ -107,7 +108,7 @@ class LiveSegment(Segment):
     def _entries_on_disk(self, descriptor: int | None, first: int, last: int) -> Iterator[Entry]:
         try:
             yield from super().entries(first, last)
-        except UserError:  # removed, and not put back yet
+        except UserError:  # The file was removed and is not restored yet, so read the open descriptor.
             if descriptor is None:
                 raise
             yield from Segment(f"/proc/self/fd/{descriptor}").entries(first, last)
@@ -121,7 +122,7 @@ class LiveSegment(Segment):
             with self._lock:
                 del self._kept[key]
         while self._held:
-            # A backlog goes line by line, so that a nearly full disk takes as much of it as it can.
+            # Write a large backlog line by line, so that a nearly full disk stores as much as it can.
             count = len(self._held) if self._held_bytes <= 2 * _WRITE_BYTES else 1
             lines = self._held[0][1] if count == 1 else b"".join([line for _, line in self._held])
             self._write(lines)
@@ -135,12 +136,12 @@ class LiveSegment(Segment):
         if self._written_bytes + len(line) > self._room_bytes:
             raise OSError(errno.EFBIG, "the recording has reached its limit of 1 GiB")
         if os.write(self._descriptor, line) < len(line):
-            os.ftruncate(self._descriptor, self._written_bytes)  # half a line would spoil the next
+            os.ftruncate(self._descriptor, self._written_bytes)  # A partial line would corrupt the next line.
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self._written_bytes += len(line)
 
     def _create_file(self) -> None:
-        """Creates the segment's file, or puts back a removed one from the descriptor that still holds it."""
+        """Creates the segment's file, or restores a removed file from the descriptor that is still open."""
         os.makedirs(self.directory, mode=0o700, exist_ok=True)
         while self._descriptor is None:
             try:
@@ -163,7 +164,7 @@ class LiveSegment(Segment):
         self._warn_once(f"the recording in {self.directory} was removed, and has been put back")
 
     def _bound_held(self) -> None:
-        """Drops the oldest lines from memory down to the limit, except those that other records need."""
+        """Evicts the oldest buffered lines down to the limit, keeping those that other records depend on."""
         while self._held_bytes > MAX_HELD_BYTES:
             with self._lock:
                 number, line = self._held.popleft()

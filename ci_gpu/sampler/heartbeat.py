@@ -6,7 +6,7 @@ from time import clock_gettime_ns
 
 from ci_gpu.system.clock import STEADY, steady_ns
 
-# The page starts with these 64-bit numbers, and the key follows them.
+# The page starts with four 64-bit integers, at these indexes. The key follows them, at _KEY_OFFSET bytes.
 _BEAT_NS = 0
 _RECORDED_TICKS = 1
 _OVERLAPPING_TESTS = 2
@@ -49,7 +49,7 @@ class Heartbeat:
 
     @property
     def beat_steady_ns(self) -> int:
-        """When the probe's latest call began, or when its sleep ends. Its deadline counts from here."""
+        """When the probe's latest call began, or when its sleep ends. Its deadline is measured from this."""
         return self._numbers[_BEAT_NS]
 
     def set_key(self, key: bytes) -> None:

@@ -14,7 +14,7 @@ from ci_gpu.system.clock import Clock
 
 
 class OwnershipHints(NamedTuple):
-    """What a probe is told so that it can tell the job's processes from others."""
+    """Information that helps a probe distinguish the job's processes from other processes."""
 
     watched_pid: int | None = None
     watched_start_ticks: int | None = None
@@ -22,7 +22,7 @@ class OwnershipHints(NamedTuple):
 
 
 class ProbePlan(NamedTuple):
-    """What a probe is to sample, and how. It is the first thing that a probe is sent."""
+    """What a probe should sample, and how. It is the first message that a probe receives."""
 
     vendor: str
     sources: tuple[str, ...]  # to try, in order
@@ -32,9 +32,11 @@ class ProbePlan(NamedTuple):
     ignore_masks: bool
     hints: OwnershipHints
     clock: Clock
-    is_only_vendor: bool = False  # if not, a named device that it lacks may be another's
-    has_no_card: bool = False  # the bus shows another vendor's and none of its own, so a failure is final
-    only_looks: bool = False  # it serves snapshots, and takes no ticks
+    is_only_vendor: bool = False  # If False, a named device that is not found may belong to another vendor.
+    # Whether the PCI bus has no card of this vendor, but may have another vendor's. A failure to open a
+    # source is then not retried.
+    has_no_card: bool = False
+    only_looks: bool = False  # Whether the probe only serves snapshots, and takes no ticks.
     container: Container | None = None
     set_aside: frozenset[str] = frozenset()  # devices that hung or crashed an earlier probe
 
@@ -42,7 +44,7 @@ class ProbePlan(NamedTuple):
 class StartTicks(NamedTuple):
     """Command: take a sample at each tick from now on."""
 
-    any_tick_ns: int | None  # one time on the schedule, past or future; None: the first tick is now
+    any_tick_ns: int | None  # Any past or future tick time, to align the schedule with. None starts it now.
 
 
 class Pace(NamedTuple):
@@ -53,7 +55,7 @@ class Pace(NamedTuple):
 
 
 class SkipDevices(NamedTuple):
-    """Command: leave these devices alone, and read all the others."""
+    """Command: stop reading these devices, and read all the others."""
 
     uuids: frozenset[str]
 
@@ -61,7 +63,7 @@ class SkipDevices(NamedTuple):
 class LookOnce(NamedTuple):
     """Command: take one whole sample now, and then send `CommandDone`."""
 
-    optional_s: float  # the most time for sensors and inventory
+    optional_s: float  # The time limit for reading sensors and inventory.
 
 
 class FinishTicks(NamedTuple):
@@ -78,34 +80,35 @@ class Attempt(NamedTuple):
 
     source: str
     problem: str | None  # None: it worked
-    absent: bool = False  # it is not on this machine, so trying again is of no use
+    absent: bool = False  # The source is not on this machine, so retrying is pointless.
 
 
 class Opened(NamedTuple):
-    """The source and the devices that a probe has found. It answers the plan, and follows `Reopening`."""
+    """The source and devices that a probe found. It is sent after the plan, and after each `Reopening`."""
 
     attempts: tuple[Attempt, ...]
-    source: str | None = None  # None: none worked
+    source: str | None = None  # None if no source worked.
     devices: tuple[Device, ...] = ()
-    narrowed_by: str | None = None  # what left the host's other devices out
-    watches_mask: bool = False  # work outside the mask would be noticed, or there is no device outside it
+    narrowed_by: str | None = None  # The mask or setting that excluded the host's other devices.
+    # Whether use of a device outside the mask would be detected. Also true if no device is outside it.
+    watches_mask: bool = False
 
     @property
     def is_final(self) -> bool:
-        """Whether a probe that found no device for the job would find the same again."""
+        """Whether retrying would give the same result, given that no device was found for the job."""
         return self.source is not None or all(attempt.absent for attempt in self.attempts)
 
 
 class TickResult(NamedTuple):
-    """One tick's sample. It lacks the devices that gave no answer, or for which there was no time."""
+    """One tick's sample. It omits devices that did not answer, or that there was no time to read."""
 
     tick_ns: int  # when the tick was due
-    why_late: GapReason  # for any ticks that were skipped before it
-    why_missing: GapReason  # for any devices that it lacks
+    why_late: GapReason  # The gap reason for any ticks that were skipped before this tick.
+    why_missing: GapReason  # The gap reason for any devices that the sample omits.
     sample: Sample
 
     def pack(self) -> tuple[object, ...]:
-        """Converts it to plain tuples. Pickling the classes would take a good part of a tick's time."""
+        """Converts it to plain tuples, because pickling the classes would add much to a tick's cost."""
         time_ns, readings, duration_ns = self.sample
         rows = tuple(map(tuple, readings))
         return self.tick_ns, self.why_late, self.why_missing, time_ns, rows, duration_ns
@@ -119,7 +122,7 @@ class TickResult(NamedTuple):
 
 
 class Inventories(NamedTuple):
-    """The devices' inventories, with what there was no time to ask for before `Opened`."""
+    """The devices' inventories, including details that there was no time to read before `Opened`."""
 
     by_uuid: Mapping[str, Inventory]
 
@@ -131,7 +134,7 @@ class ProbeWarning(NamedTuple):
 
 
 class CommandDone(NamedTuple):
-    """Says that everything which a `LookOnce` or `FinishTicks` asked for has been sent."""
+    """Reports that all results of a `LookOnce` or `FinishTicks` have been sent."""
 
 
 class Reopening(NamedTuple):

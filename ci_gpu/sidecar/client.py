@@ -1,4 +1,4 @@
-"""The one way to find, start, pause and stop a job's sampler, for every command, hook and the API."""
+"""Finds, starts, pauses and stops a job's sampler. Every command, hook and API call uses this module."""
 
 import contextlib
 import os
@@ -32,8 +32,8 @@ class Sampling(NamedTuple):
     """A command's handle on the sampler that it has started or joined."""
 
     plan: SessionPlan  # what that command asked for
-    sampler: LiveSampler | None  # None: it has ended already, or has nowhere to listen
-    sidecar: Sidecar | None  # None: the command joined one that was running
+    sampler: LiveSampler | None  # None if the sampler is not running, or has no control folder.
+    sidecar: Sidecar | None  # None unless this command started the sampler.
 
     @property
     def directory(self) -> str:
@@ -41,7 +41,7 @@ class Sampling(NamedTuple):
         return self.plan.directory
 
     def send(self, kind: str, name: str = "", **fields: str) -> None:
-        """Leaves a mark, without the secrets that this command knows. Raises OSError."""
+        """Sends the sampler a mark, redacting the secrets that this command knows. Raises OSError."""
         if self.sampler:
             name = Redactor(self.plan.environ).redact(name)
             inbox.send(self.sampler.control, kind, name=name, **fields)
@@ -61,11 +61,11 @@ class Sampling(NamedTuple):
         return self.sampler is not None and self.sampler in live_samplers(self.sampler.control)
 
     def unheeded_settings(self) -> list[Setting]:
-        """Returns the settings that the command was given, and the sampler that it joined was not."""
+        """Returns the settings that this command was given, but that the sampler it joined does not use."""
         if not self.sampler:
             return []
         differing = set(map(_choice_name, set(self.plan.sampler.choices) - set(self.sampler.choices)))
-        if "baseline" in differing:  # it implies a peak-interval, which the user may never have given
+        if "baseline" in differing:  # A baseline implies a peak-interval that the user may not have set.
             differing.discard("peak-interval")
         sampler_settings = [setting for setting in SETTINGS if setting.group in _SAMPLER_GROUPS]
         return [setting for setting in sampler_settings if setting.name in differing]
@@ -82,7 +82,7 @@ def start_sampler(
 ) -> Sampling:
     """Starts a sidecar and waits for its first sample.
 
-    If another command was quicker to start one with the same devices, it joins that one instead.
+    If another command has just started a sampler for the same devices, it joins that sampler instead.
     """
     sidecar = Sidecar(plan, warn, attended=attended)
     sidecar.wait_for("locked", timeouts.SIDECAR_START_S, is_cancelled)
@@ -91,7 +91,7 @@ def start_sampler(
     if "busy" in sidecar.stages:
         sidecar.terminate()
         joined = _join(plan, samplers)
-        # With no sampler left, or after one try beside the others, there is nothing more to start.
+        # Retry as an additional sampler only if others are running, none matches, and this was the first try.
         if joined.sampler or plan.has_own_devices or not samplers:
             return joined
         return start_sampler(
@@ -114,9 +114,10 @@ def start_sampler(
 def find_sampler(
     settings: Settings, environ: Mapping[str, str], watched: WatchedProcess | None, owner_pid: int
 ) -> Sampling:
-    """Joins the job's running sampler of the command's devices. With none, the result's `plan` is to start.
+    """Joins the job's running sampler for this command's devices.
 
-    Outside CI, a new recording is named after `owner_pid`.
+    If there is none, the result's `sampler` is None, and its `plan` can be passed to `start_sampler`. Outside
+    CI, a new recording is named after `owner_pid`.
     """
     directory = enclosing_directory(settings, environ)
     if directory and (samplers := jobs_samplers(directory, environ)):
@@ -133,7 +134,7 @@ def stop_sampler(
         inbox.send(sampler.control, "stop", exit_status=exit_status, job_status=job_status)
 
     def has_stopped() -> bool:
-        # It is told again each time, since a sampler that is starting may not listen yet.
+        # Repeat the request at each poll, because a sampler that is starting may not be listening yet.
         inbox.wake(sampler.control, inbox.STOP_BYTE)
         return not is_live(sampler.control)
 
@@ -143,9 +144,9 @@ def stop_sampler(
 
 @contextlib.contextmanager
 def paused(sampler: LiveSampler, warn: Warn) -> Iterator[None]:
-    """Has a sampler let go of the driver for a `with` block.
+    """Makes a sampler release the driver for the duration of a `with` block.
 
-    The pause is a lock, so sampling goes on even if this process is killed.
+    The pause is held as a file lock, so sampling resumes even if this process is killed.
     """
     try:
         lock = take_lock(
@@ -167,7 +168,7 @@ def paused(sampler: LiveSampler, warn: Warn) -> Iterator[None]:
 
 
 def _join(plan: SessionPlan, samplers: list[LiveSampler]) -> Sampling:
-    """Joins the job's sampler that has the command's devices. With none, it plans one beside the others."""
+    """Joins the sampler that covers the command's devices. If none does, it plans an additional sampler."""
     sampler = next((sampler for sampler in samplers if _was_asked_for_same_devices(sampler, plan)), None)
     if sampler is None:
         sampler = _sampler_with_devices(samplers, plan)
@@ -179,7 +180,7 @@ def _choice_name(choice: str) -> str:
 
 
 def _device_choices(sampler: LiveSampler) -> set[str]:
-    """Returns a sampler's choices that select devices: masks, which are in capitals, and some settings."""
+    """Returns the `choices` that select devices: mask variables (upper case) and device settings."""
     return {
         choice
         for choice in sampler.choices
@@ -188,11 +189,11 @@ def _device_choices(sampler: LiveSampler) -> set[str]:
 
 
 def _was_asked_for_same_devices(sampler: LiveSampler, plan: SessionPlan) -> bool:
-    """Whether the settings alone show that a sampler has the devices that a command means."""
+    """Whether the settings alone show that a sampler covers the devices that a command asks for."""
     commands_choices = _device_choices(plan.sampler)
     samplers_choices = _device_choices(sampler)
     if commands_choices < samplers_choices:
-        # A command that does not name its devices means those of the sampler that it runs under.
+        # The command has fewer device options, so it inherits the devices of the sampler it runs under.
         return sampler.watched in ("", *own_lineage())
     return commands_choices == samplers_choices
 

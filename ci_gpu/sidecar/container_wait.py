@@ -15,12 +15,12 @@ _PAUSE_AFTER_ERROR_S = 5
 
 
 class ContainerWait:
-    """Asks the container engine again and again, on a thread, until it has `found` the `wanted` container."""
+    """Polls the container engine on a thread until the `wanted` container exists, and then sets `found`."""
 
     def __init__(self, wanted: str, environ: Mapping[str, str], sysroot: str, warn: Warn) -> None:
         self.wanted = wanted
         self.found: Container | None = None
-        self.descriptor, self._notify = os.pipe()  # readable once it is found
+        self.descriptor, self._notify = os.pipe()  # readable once the container is found
         threading.Thread(target=self._poll, args=(environ, sysroot, warn), daemon=True).start()
 
     def _poll(self, environ: Mapping[str, str], sysroot: str, warn: Warn) -> None:

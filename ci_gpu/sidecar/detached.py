@@ -1,4 +1,4 @@
-"""Runs the sidecar as a process of its own, for `start` and `run`. Both ends of its pipes are here."""
+"""Runs the sidecar as a separate process, for `start` and `run`. It implements both ends of the pipes."""
 
 import contextlib
 import os
@@ -17,12 +17,16 @@ from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.system.spawn import FIRST_PASSED_DESCRIPTOR, MessageReader, has_exited, send_message, spawn_module
 
 _CANCEL_POLL_S = 0.05
-_ORDERS = FIRST_PASSED_DESCRIPTOR
-_UPDATES = FIRST_PASSED_DESCRIPTOR + 1
+_ORDERS = FIRST_PASSED_DESCRIPTOR  # The pipe from the caller: the plan, and later the job's exit status.
+_UPDATES = FIRST_PASSED_DESCRIPTOR + 1  # The pipe to the caller: stages and warnings.
 
 
 Stage = Literal["busy", "locked", "sampling", "finished", "ended"]
-"""How far a sidecar has come. "busy": another has the directory. "ended": its process is gone."""
+"""A sidecar's progress.
+
+"busy" means that the job already has a sampler in the directory, and "locked" that it had none. "finished"
+means that the run is complete, and "ended" that the process has exited.
+"""
 
 
 class _Update(NamedTuple):
@@ -55,9 +59,9 @@ class Sidecar:
     def wait_for(
         self, stage: Stage, timeout_s: float, is_cancelled: Callable[[], bool] = lambda: False
     ) -> bool:
-        """Waits for the sidecar to reach a stage, and returns whether it has.
+        """Waits for the sidecar to reach a stage, and returns whether it did.
 
-        It gives up early if the sidecar has ended, or the caller is cancelled.
+        It returns early if the sidecar exits or `is_cancelled` becomes true.
         """
         deadline_s = time.monotonic() + timeout_s
         poller = select.poll()  # select() fails in a program that has over 1024 descriptors
@@ -74,16 +78,16 @@ class Sidecar:
     def _read_updates(self) -> None:
         try:
             for update in self._updates.read_some():
-                self._take(update)
+                self._apply_update(update)
         except EOFError:
             self.stages.add("ended")
 
-    def _take(self, update: _Update) -> None:
+    def _apply_update(self, update: _Update) -> None:
         if update.stage:
             self.stages.add(update.stage)
         if update.warning:
             self.has_warned = True
-            if not self._is_attended:  # otherwise it has printed the warning itself
+            if not self._is_attended:  # An attended sidecar prints its own warnings.
                 self._warn(update.warning)
 
     def finish(self, exit_status: int | None, timeout_s: float, is_cancelled: Callable[[], bool]) -> bool:
@@ -95,13 +99,13 @@ class Sidecar:
             send_message(self._orders, exit_status)
         self._signal(signal.SIGCONT)
         self.wait_for("ended", timeout_s, is_cancelled)
-        if is_cancelled():  # it still gets the time that it is promised after a signal
+        if is_cancelled():  # Still allow the sidecar its usual shutdown time after a signal.
             self.wait_for("ended", timeouts.WATCHDOG_S)
         self._signal(signal.SIGKILL)
         return "finished" in self.stages
 
     def terminate(self) -> bool:
-        """Ends the sidecar, and leaves nothing of it in this process. Returns whether it finished."""
+        """Stops and reaps the sidecar, and closes its pipes. Returns whether it finished cleanly."""
         try:
             self.wait_for("ended", 0)
             self._signal(signal.SIGTERM)
@@ -127,10 +131,10 @@ def main() -> None:
     from ci_gpu.system.clock import Clock
     from ci_gpu.system.messages import say
 
-    def tell(update: _Update) -> None:
+    def send_update(update: _Update) -> None:
         if update.warning and attended:
             say(update.warning)
-        with contextlib.suppress(OSError):  # `start` does not stay to listen
+        with contextlib.suppress(OSError):  # `start` exits early, which closes the pipe.
             send_message(_UPDATES, update)
 
     signals = StopSignals()
@@ -140,10 +144,10 @@ def main() -> None:
     orders = MessageReader(_ORDERS)
     plan, attended = orders.read_one()
     try:
-        session = Session(plan, Clock(), lambda message: tell(_Update(warning=message)))
-        tell(_Update("locked"))
+        session = Session(plan, Clock(), lambda message: send_update(_Update(warning=message)))
+        send_update(_Update("locked"))
         end = session.run(
-            signals, on_sampling=lambda: tell(_Update("sampling")), orders=orders if attended else None
+            signals, on_sampling=lambda: send_update(_Update("sampling")), orders=orders if attended else None
         )
         if attended and end.reason != "no_devices":
             from ci_gpu.analysis.build_report import build_report
@@ -152,8 +156,8 @@ def main() -> None:
             print_summary(build_report([session.recorder.segment], plan.settings), plan.environ, sys.stderr)
             sys.stderr.flush()
     except Busy:
-        tell(_Update("busy"))
+        send_update(_Update("busy"))
     except Exception as error:
-        tell(_Update(warning=f"the sampler failed: {type(error).__name__}: {error}"))
-    tell(_Update("finished"))
+        send_update(_Update(warning=f"the sampler failed: {type(error).__name__}: {error}"))
+    send_update(_Update("finished"))
     os._exit(0)

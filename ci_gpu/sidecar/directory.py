@@ -1,4 +1,4 @@
-"""Holds a sampler's control folder, which has its locks and its inbox."""
+"""Manages a sampler's control folder, which contains its locks and its inbox."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ class Busy(Exception):
 class ControlDirectory:
     """The folder through which commands find, pause and stop this sampler.
 
-    It takes the first place that can be written. With none, the sampler runs without an inbox.
+    It uses the first writable location. If there is none, the sampler runs without an inbox.
     """
 
     def __init__(self, plan: SessionPlan) -> None:
@@ -32,13 +32,13 @@ class ControlDirectory:
         self._driver_lock: int | None = None
         for root in control_roots(plan.directory, plan.environ):
             try:
-                self._take_place_in(root)
+                self._claim_folder_in(root)
                 return
             except OSError:
-                self._let_go()
+                self._close_descriptors()
 
-    def _take_place_in(self, root: str) -> None:
-        """Takes the root itself, or a folder in it if another sampler has that. Raises Busy or OSError."""
+    def _claim_folder_in(self, root: str) -> None:
+        """Claims the root, or a subfolder if another sampler holds the root. Raises Busy or OSError."""
         self._root = root
         plan = self._plan
         choices = plan.sampler.choices if plan.has_own_devices else ()
@@ -46,20 +46,20 @@ class ControlDirectory:
         for control in (root, further_control(root, plan.sampler.job, choices)):
             if not wait_until(lambda: not self._has_duplicate_in(root), timeout_s):
                 break
-            if self._take(control):
+            if self._lock_folder(control):
                 return
         raise Busy
 
     def _has_duplicate_in(self, root: str) -> bool:
-        """Whether a live sampler of the same job does this one's work already."""
+        """Whether a live sampler of the same job would make this sampler redundant."""
         own = self._plan.sampler
         others = [sampler for sampler in live_samplers(root) if may_be_same_job(own.job, sampler.job)]
         if self._plan.has_own_devices:
             return any(other.choices == own.choices for other in others)
         return bool(others)
 
-    def _take(self, directory: str) -> bool:
-        """Locks a folder and opens its inbox. Returns False if another sampler has it."""
+    def _lock_folder(self, directory: str) -> bool:
+        """Locks a folder and opens its inbox. Returns False if another sampler holds the lock."""
         self._directory = directory
         os.makedirs(directory, mode=0o700, exist_ok=True)
         self._sampler_lock = take_lock(self._path(SAMPLER_LOCK))
@@ -69,7 +69,7 @@ class ControlDirectory:
             os.ftruncate(self._sampler_lock, 0)
             os.write(self._sampler_lock, self._plan.sampler.describe())
         self.inbox = Inbox(directory)
-        if os.path.exists(self.pack_folder):  # an earlier sampler's
+        if os.path.exists(self.pack_folder):  # It was left by an earlier sampler.
             import shutil
 
             shutil.rmtree(self.pack_folder, ignore_errors=True)
@@ -81,12 +81,12 @@ class ControlDirectory:
         return self._path(INBOX, packing.FOLDER)
 
     def renew(self) -> None:
-        """Takes the directory again if it was removed."""
+        """Recreates and locks the control folder if it was removed."""
         if self._sampler_lock is not None and os.fstat(self._sampler_lock).st_nlink == 0:
             had_driver = self._driver_lock is not None
-            self._let_go()
+            self._close_descriptors()
             with contextlib.suppress(OSError, Busy):
-                self._take_place_in(self._root)
+                self._claim_folder_in(self._root)
             self.show_driver_held(had_driver)
 
     def is_pause_wanted(self) -> bool:
@@ -94,7 +94,7 @@ class ControlDirectory:
         return self.inbox is not None and is_locked(self._path(PAUSE_LOCK), shared_counts=True)
 
     def show_driver_held(self, held: bool) -> None:
-        """Takes or drops the lock by which `ci-gpu pause` sees whether a probe still holds the driver."""
+        """Takes or releases the lock that tells `ci-gpu pause` whether a probe still has the driver open."""
         if self._driver_lock is None:
             if held and self.inbox:
                 with contextlib.suppress(OSError):
@@ -109,9 +109,9 @@ class ControlDirectory:
             with contextlib.suppress(OSError):  # the messages are in the segment by now
                 os.truncate(self._path(INBOX, MESSAGES), 0)
             self.inbox.remove_fifo()
-        self._let_go()
+        self._close_descriptors()
 
-    def _let_go(self) -> None:
+    def _close_descriptors(self) -> None:
         self.show_driver_held(False)
         if self.inbox:
             self.inbox.close()

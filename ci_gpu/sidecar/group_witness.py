@@ -1,6 +1,7 @@
-"""Tells a signal that was sent to this process's whole group from one that was sent to it alone.
+"""Distinguishes a signal sent to this process's whole group from a signal sent to this process alone.
 
-The kernel does not say which it was. So a second process waits in the group, and is asked if it got it too.
+The kernel does not report the difference. A helper process, the witness, therefore waits in the same group,
+and is asked whether it received the signal too.
 """
 
 import contextlib
@@ -11,7 +12,8 @@ import sys
 
 from ci_gpu.settings import timeouts
 
-# It is born with the signals blocked, so each waits until it is asked for. It ends with its pipe.
+# The witness inherits blocked signals, so each signal stays pending until it is queried. It reads signal
+# numbers from stdin, answers "y" or "n", and exits when stdin closes.
 _PROGRAM = """
 import os, signal
 os.closerange(3, 2**31 - 1)
@@ -21,9 +23,9 @@ while asked := os.read(0, 1):
 
 
 class GroupWitness:
-    """A small process in this one's group, which can be asked whether it has got a signal.
+    """A small process in the same process group, which can be asked whether it has received a signal.
 
-    Its command line does not name ci-gpu, so that `pkill -f ci-gpu` is not taken for a group's signal.
+    Its command line does not mention ci-gpu, so that `pkill -f ci-gpu` is not mistaken for a group signal.
     """
 
     def __init__(self) -> None:
@@ -45,12 +47,12 @@ class GroupWitness:
         os.close(questions)
         os.close(answers)
 
-    def has_got(self, number: int) -> bool:
-        """Whether the witness has got this signal too. It is False if the witness does not answer."""
+    def has_received(self, number: int) -> bool:
+        """Whether the witness has received this signal too. It is False if the witness does not answer."""
         poller = select.poll()
         poller.register(self._answers, select.POLLIN)
         with contextlib.suppress(OSError):
-            while poller.poll(0) and os.read(self._answers, 1):  # an answer that came too late
+            while poller.poll(0) and os.read(self._answers, 1):  # Discard late answers to earlier queries.
                 pass
             os.write(self._questions, bytes([number]))
             if poller.poll(timeouts.GROUP_WITNESS_S * 1000):

@@ -18,9 +18,9 @@ _FORWARDED_SIGNALS = {*_ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.S
 
 
 class JobCommand:
-    """Runs a command, passes signals on to it, and lets this process end as the command did.
+    """Runs a command, forwards signals to it, and lets this process exit the way the command did.
 
-    From its creation on, signals wait to be passed to the command and do not end this process.
+    Creating it blocks the forwarded signals, so they stay pending rather than terminate this process.
     """
 
     def __init__(self) -> None:
@@ -30,10 +30,12 @@ class JobCommand:
         self._status: int | None = None  # once it has ended
         self.was_started = False
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the exit status is lost
-        self._jobs_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED_SIGNALS, signal.SIGCHLD})
+        self._original_signal_mask = signal.pthread_sigmask(
+            signal.SIG_BLOCK, {*_FORWARDED_SIGNALS, signal.SIGCHLD}
+        )
 
     def was_told_to_end(self) -> bool:
-        """Whether this process has got a signal that asks it to end."""
+        """Whether this process has received a termination signal."""
         return bool((self._caught | signal.sigpending()) & _ENDING_SIGNALS)
 
     def run(
@@ -58,7 +60,10 @@ class JobCommand:
             return self._wait(pid, witness, on_cancel)
 
     def finish(self, argv: Sequence[str], environ: Mapping[str, str]) -> int:
-        """Returns the command's status after an error of ci-gpu's own. If it has not run, this becomes it."""
+        """Returns the command's status after an internal error.
+
+        If the command has not started yet, this process is replaced with it.
+        """
         if self._pid is not None:
             return self._wait(self._pid, None, None)
         if self._status is None:
@@ -71,7 +76,7 @@ class JobCommand:
             number = signal.sigwaitinfo({*_FORWARDED_SIGNALS, signal.SIGCHLD}).si_signo
             if number != signal.SIGCHLD:
                 self._caught.add(number)
-                _pass_on(number, pid, witness)
+                _forward_signal(number, pid, witness)
                 if on_cancel and number in _ENDING_SIGNALS:
                     on_cancel()
         self._pid = None
@@ -83,18 +88,24 @@ class JobCommand:
         return self._status
 
     def follow_interrupt(self) -> None:
-        """Dies of SIGINT if the command did, or if it came later. A shell would go on after a mere 130."""
+        """Terminates this process with SIGINT if an interrupt killed the command, or came after it exited.
+
+        Exiting with status 130 is not enough, because a calling shell would continue its script.
+        """
         was_interrupted = self.died_of == signal.SIGINT and signal.SIGINT in self._caught
         if was_interrupted or signal.SIGINT in signal.sigpending():
             _die_of(signal.SIGINT)
 
     def follow_ending(self) -> None:
-        """Dies of any ending signal that came before the command was started."""
+        """Terminates this process with any termination signal that arrived before the command started."""
         for number in signal.sigpending() & _ENDING_SIGNALS:
             _die_of(number)
 
     def follow_death(self) -> None:
-        """Dies of whatever signal the command did: a test runner tells a crash from a failure by that."""
+        """Terminates this process with the signal that killed the command, if any.
+
+        A test runner relies on the signal to distinguish a crash from a failure.
+        """
         if self.died_of:
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             _die_of(self.died_of)
@@ -108,7 +119,7 @@ class JobCommand:
                 signal.signal(number, signal.SIG_DFL)
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, self._jobs_mask)
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._original_signal_mask)
             os.execvpe(argv[0], [*argv], environ)
         except (OSError, ValueError) as error:
             code = getattr(error, "errno", errno.ENOENT)
@@ -149,10 +160,13 @@ def _without_arguments(word: str) -> str:
     return word if path == word else f"{path} ..."
 
 
-def _pass_on(number: int, pid: int, witness: GroupWitness | None) -> None:
-    """Sends the command a signal, unless it has had it already: a second means "abort" to many programs."""
+def _forward_signal(number: int, pid: int, witness: GroupWitness | None) -> None:
+    """Forwards a signal unless the command has received it already.
+
+    Many programs treat a second signal as "abort".
+    """
     with contextlib.suppress(OSError):
-        was_sent_to_group = witness is not None and witness.has_got(number)
+        was_sent_to_group = witness is not None and witness.has_received(number)
         if was_sent_to_group and os.getpgid(pid) == os.getpgrp():
             # Drops a second copy, as from `timeout`, which signals its child and then the group.
             signal.sigtimedwait({number}, 0)
@@ -161,7 +175,7 @@ def _pass_on(number: int, pid: int, witness: GroupWitness | None) -> None:
 
 
 def _reap(pid: int, witness: GroupWitness | None) -> int | None:
-    """Returns the command's exit code once it has ended. As pid 1 it also reaps the orphans that it gets."""
+    """Returns the command's exit code, or None while it runs. As pid 1, it also reaps adopted orphans."""
     awaited_pid = -1 if os.getpid() == 1 else pid
     while True:
         ended_pid, status = os.waitpid(awaited_pid, os.WNOHANG)

@@ -1,8 +1,8 @@
 """Finds a job's recording and its samplers, when the user has not named a directory.
 
-In CI a recording is named after the job. Elsewhere it is named after the watched process, so that any
-command which that process runs can find it among its own ancestors. Such a recording also says who
-started it, so that the caller's next command can find it once it has ended.
+In CI a recording is named after the job. Elsewhere it is named after the watched process, so that any command
+run by that process can find the recording by searching its own ancestors. A local recording also stores which
+process started it, so that the same caller's next command can find it after the run.
 """
 
 import contextlib
@@ -28,18 +28,22 @@ class OwnRecordings(NamedTuple):
     """The recordings of the job that a process belongs to."""
 
     certain: Sequence[str] = ()
-    doubtful: Sequence[str] = ()  # from a script or program below the caller, which may be another job
+    # Recordings started by a script or program below the caller. They may belong to another job.
+    doubtful: Sequence[str] = ()
 
 
 class _CallerNote(NamedTuple):
     """Who started a local recording, as `note_caller` has written it."""
 
-    callers: list[str]
-    ancestors: list[str]
+    callers: list[str]  # The `_caller_name` of each caller of the command that started the recording.
+    ancestors: list[str]  # The `procfs.identity` of that command and of each of its ancestors.
 
 
 def default_root(environ: Mapping[str, str]) -> str:
-    """Returns this user's folder of recordings, and creates it. Another user's name is passed over."""
+    """Returns this user's folder of recordings, creating it if needed.
+
+    If the usual name is not a private folder of this user, a numeric suffix is added.
+    """
     temporary = environ.get("TMPDIR", "")
     base = os.path.join(os.path.abspath(temporary if os.path.isdir(temporary) else "/tmp"), "ci-gpu")
     for suffix in ("", *(f"-{number}" for number in range(1, 100))):
@@ -49,14 +53,14 @@ def default_root(environ: Mapping[str, str]) -> str:
         except FileExistsError:
             if not _is_own_private_folder(root):
                 continue
-        except OSError:  # the writer says so, and goes on in memory
+        except OSError:  # The writer will report the problem, and record in memory.
             pass
         return root
     raise UserError(f"every {base}-* folder belongs to someone else; set CI_GPU_DIR")
 
 
 def _is_own_private_folder(path: str) -> bool:
-    """Whether it is a real folder of this user's, to which nobody else can write."""
+    """Whether the path is a real directory that this user owns and nobody else can write to."""
     found = os.lstat(path)
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
         return False
@@ -64,7 +68,7 @@ def _is_own_private_folder(path: str) -> bool:
 
 
 def named_directory(settings: Settings, environ: Mapping[str, str]) -> str | None:
-    """Returns the directory that the setting or the CI job gives, if either does."""
+    """Returns the directory from the settings, or else the CI job's directory, or else None."""
     if settings.directory:
         return settings.directory
     key = job_folder(environ)
@@ -72,12 +76,12 @@ def named_directory(settings: Settings, environ: Mapping[str, str]) -> str | Non
 
 
 def directory_for(watched_pid: int, settings: Settings, environ: Mapping[str, str]) -> str:
-    """Returns where a sampler that watches this process records."""
+    """Returns the recording directory for a sampler that watches this process."""
     return named_directory(settings, environ) or _local_directory(default_root(environ), watched_pid)
 
 
 def enclosing_directory(settings: Settings, environ: Mapping[str, str]) -> str | None:
-    """Returns the directory of the job that this process runs in, whether or not its sampler lives."""
+    """Returns the directory of the job that this process runs in, even if its sampler has stopped."""
     if named := named_directory(settings, environ):
         return named
     root = default_root(environ)
@@ -91,7 +95,7 @@ def enclosing_directory(settings: Settings, environ: Mapping[str, str]) -> str |
 def directory_to_control(settings: Settings, environ: Mapping[str, str]) -> str | None:
     """Returns the directory that `stop`, `mark` and `pause` act on.
 
-    If the job has no sampler of its own, that is the one which this terminal started, if there is only one.
+    If the job has no live sampler, and this terminal has started exactly one live recording, that is used.
     """
     if named := named_directory(settings, environ):
         return named
@@ -130,7 +134,8 @@ def own_recordings(settings: Settings, environ: Mapping[str, str]) -> OwnRecordi
 def _recordings_of_nearest_caller(root: str) -> tuple[list[str], list[str]]:
     """Finds the nearest of this process's callers that has recordings.
 
-    Returns those that it started or that watch it, and all that were started anywhere below it.
+    Returns two lists: the recordings that this caller started or that watch it, and all recordings started by
+    any of its descendants.
     """
     notes = {path: _read_caller_note(path) for path in sorted(recordings_in(root))}
     below: list[str] = []
@@ -150,12 +155,15 @@ def _recordings_of_nearest_caller(root: str) -> tuple[list[str], list[str]]:
 
 
 def _may_be_runner(pid: int) -> bool:
-    """Whether a caller may start the steps of many jobs. A shell is one job."""
+    """Whether a caller may be a runner that starts many jobs. A shell is assumed to run a single job."""
     return pid != os.getpid() and not is_shell(pid)
 
 
 def recording_to_read(settings: Settings, environ: Mapping[str, str]) -> str:
-    """Returns the job's latest recording, or else the user's, which will do to show but not to judge."""
+    """Returns the job's latest recording, or else the user's latest.
+
+    That fallback may be from another job, so it is suitable for display but not for gates.
+    """
     if own := own_recordings(settings, environ).certain:
         latest = _latest(own) if len(own) > 1 else None
         return own[0] if latest is None else latest
@@ -167,10 +175,10 @@ def recording_to_read(settings: Settings, environ: Mapping[str, str]) -> str:
 
 
 def jobs_segments(path: str, settings: Settings, environ: Mapping[str, str]) -> tuple[list[Segment], bool]:
-    """Returns a recording's segments, and whether they are this job's own.
+    """Returns a recording's segments, and whether they belong to this job.
 
-    The job's directory may also have an earlier attempt's, or a neighbour's. They are left out, unless
-    they are all that it has.
+    The job's directory may also contain segments from an earlier attempt or another job. Those are omitted,
+    unless the directory has no other segments.
     """
     segments = open_recording(path)
     own_directory = named_directory(settings, environ)
@@ -187,19 +195,19 @@ def _may_be_of_job(segment: Segment, job: tuple[str, ...]) -> bool:
 
 
 def control_roots(directory: str, environ: Mapping[str, str]) -> tuple[str, str]:
-    """Returns the places for a sampler's locks and inbox: the recording, and a spare for a read-only one."""
+    """Returns where a sampler's locks and inbox may go: the recording, and a fallback if it is read-only."""
     spare = f"control-{crc32(os.fsencode(directory)):08x}"
     return directory, os.path.join(default_root(environ), spare)
 
 
 def further_control(root: str, job: Sequence[str], choices: Sequence[str] = ()) -> str:
-    """Returns the control folder for a sampler that finds the root taken."""
+    """Returns the control folder for a sampler that finds the root locked by another sampler."""
     checksum = crc32(" ".join([*job, *choices]).encode())
     return os.path.join(root, f"{FOLDER_PREFIX}{checksum:08x}")
 
 
 def jobs_samplers(directory: str, environ: Mapping[str, str]) -> list[LiveSampler]:
-    """Returns a directory's live samplers, but for other jobs'. The one on the nearest ancestor is first."""
+    """Returns this job's live samplers in a directory. The sampler watching the nearest ancestor is first."""
     job = job_signature(environ)
     found = live_samplers(directory)
     if not found:
@@ -218,12 +226,12 @@ def own_lineage() -> list[str]:
 
 
 def control_directory(directory: str, environ: Mapping[str, str]) -> str | None:
-    """Returns where the job's live sampler listens, or None if it has none."""
+    """Returns the control folder of the job's live sampler, or None if there is no such sampler."""
     return next((sampler.control for sampler in jobs_samplers(directory, environ)), None)
 
 
 def future_control_directory(directory: str, environ: Mapping[str, str]) -> str:
-    """Returns where a sampler that the job is only starting will listen."""
+    """Returns the control folder that the job's sampler will use once it has started."""
     return further_control(directory, job_signature(environ)) if is_live(directory) else directory
 
 
@@ -242,7 +250,7 @@ def _local_directory(root: str, pid: int) -> str:
 
 
 def _caller_name(caller: procfs.Stat) -> str:
-    """Names a caller, with our session id: a runner may give each of its jobs a session of its own."""
+    """Returns a caller's identity plus our session id, as a runner may start a session for each job."""
     return f"{procfs.identity(caller)}:{os.getsid(0)}"
 
 

@@ -1,4 +1,4 @@
-"""The sidecar's event loop: it sleeps until a tick, an answer, a message or a reason to end."""
+"""The sidecar's event loop, which waits for ticks, probe results, inbox messages and stop conditions."""
 
 from collections.abc import Callable
 from typing import Any, get_args
@@ -23,12 +23,16 @@ from ci_gpu.system.spawn import MessageReader
 
 _PEAK_INTERVAL_IN_TESTS_S = 0.1
 _LONGEST_SLEEP_NS = 2 * NS_PER_S
-_POLL_NS = NS_PER_S // 4  # for what no descriptor tells: a pause that was killed, a process without a pidfd
+# How often to poll for events that no descriptor signals: a killed `pause`, or an exit without a pidfd.
+_POLL_NS = NS_PER_S // 4
 _RENEW_DIRECTORY_EVERY_NS = NS_PER_S // 2
 _CHECK_TESTS_EVERY_NS = NS_PER_S // 12
-_INBOX_REST_NS = NS_PER_S // 10  # after a test's mark, so that a fast suite's marks are read together
-_AFTER_COUNTERS_NS = NS_PER_S  # quick reads go on for this long, to catch the context of a short suite
-_EARLY_MARK_NS = 2 * NS_PER_S  # `ci-gpu watch $$ & ci-gpu mark build` can mark before the sampler is up
+# After a test's mark, inbox reads are deferred this long, so that a fast suite's marks are batched.
+_INBOX_DEFERRAL_NS = NS_PER_S // 10
+# Frequent memory reads continue this long after a mark with counters, to measure a short suite's context.
+_AFTER_COUNTERS_NS = NS_PER_S
+# A mark may predate the run by this much, as with `ci-gpu watch $$ & ci-gpu mark build`.
+_EARLY_MARK_NS = 2 * NS_PER_S
 _TEST_RUNNER_KINDS = ("failure", "test_start", "test_end", "fixture", "session_end")
 
 
@@ -62,7 +66,7 @@ class EventLoop:
         self._next_renewal_ns = 0
         self._next_test_check_ns = 0
         # These two are 0 while they do not apply.
-        self._inbox_rests_until_ns = 0
+        self._inbox_deferred_until_ns = 0
         self._quick_reads_until_ns = 0
 
     def run(
@@ -72,9 +76,10 @@ class EventLoop:
         orders: MessageReader | None,
         on_sampling: Callable[[], None],
     ) -> End:
-        """Runs until a signal, a stop, the caller's order or the watched process's end. Returns which it was.
+        """Runs until a signal, a stop request, the caller's exit status or the watched process's exit.
 
-        `on_sampling` is called once, when the devices have answered or cannot do so yet.
+        Returns an End record with the reason. `on_sampling` is called once, when the devices have answered,
+        or earlier if sampling is paused or waiting for a container.
         """
         self._signals = signals
         pidfd = watched.open_descriptor() if watched else None
@@ -118,7 +123,7 @@ class EventLoop:
             self._end = End(self._clock.now_ns(), "process_ended")
 
     def _finish(self, *, is_attended: bool) -> End:
-        """Takes the last messages and readings, and returns the run's last record."""
+        """Collects the last messages and readings, and returns the run's last record."""
         self._read_messages()
         end = self._end if self._end else End(0, "signal")
         if end.exit_status is not None:
@@ -126,16 +131,16 @@ class EventLoop:
         self._host.finish(self._clock.now_ns())
         self._record_steps()
         end = end._replace(time_ns=self._clock.now_ns())
-        reads_memory = end.reason in ("process_ended", "stop")  # it shows what the job has left behind
+        reads_memory = end.reason in ("process_ended", "stop")  # This shows memory that the job left behind.
         lacks_status = end.reason == "process_ended" and end.exit_status is None
-        if is_attended and lacks_status:  # `run` always gives a status, unless it is killed
+        if is_attended and lacks_status:  # `run` always sends a status, unless it is killed.
             end = end._replace(job_status="failure")
             reads_memory = False
         self._read_last(end.time_ns, reads_memory=reads_memory)
         return end
 
     def _read_last(self, now_ns: int, *, reads_memory: bool) -> None:
-        """Reads health once more before the driver is let go: a job that dies of a fault does so at once."""
+        """Reads health once more before releasing the driver, because a fault can end a job immediately."""
         self._sampler.ask_last_read(now_ns, reads_memory=reads_memory)
         until_ns = now_ns + round(timeouts.LAST_READ_S * NS_PER_S)
         while self._sampler.is_on_last_read():
@@ -154,8 +159,8 @@ class EventLoop:
         latest_ns = now_ns + (_POLL_NS if is_polling else _LONGEST_SLEEP_NS)
         if self._container_wait:
             descriptors.append(self._container_wait.descriptor)
-        if self._inbox_rests_until_ns:
-            latest_ns = self._inbox_rests_until_ns
+        if self._inbox_deferred_until_ns:
+            latest_ns = self._inbox_deferred_until_ns
         elif self._directory.inbox:
             descriptors.append(self._directory.inbox.descriptor)
         return self._clock.wait(descriptors, self._sampler.next_wake_ns(now_ns, latest_ns))
@@ -165,8 +170,9 @@ class EventLoop:
         now_ns = self._clock.now_ns()
         inbox = self._directory.inbox
         was_woken = inbox is not None and inbox.descriptor in readable
-        if 0 < self._inbox_rests_until_ns <= now_ns:  # the plugin does not wake it for every message
-            self._inbox_rests_until_ns = 0
+        # Read when the deferral ends, because the plugin does not send a wake-up for every message.
+        if 0 < self._inbox_deferred_until_ns <= now_ns:
+            self._inbox_deferred_until_ns = 0
             self._read_inbox()
         elif was_woken or self._is_paused:
             self._read_inbox()
@@ -194,7 +200,7 @@ class EventLoop:
         self._sampler.narrow_to(container)
         self._host.follow(container)
         self._container_wait = None
-        self._follow_pause()  # which starts the sampling
+        self._follow_pause()  # This starts the sampling, unless it is paused.
 
     def _record_steps(self) -> None:
         """Records any change of the CI system's step."""
@@ -205,7 +211,7 @@ class EventLoop:
     def _end_dead_tests(self) -> None:
         """Records an end for each test whose process has died."""
         if dead := self._tests.dead_processes():
-            self._read_messages()  # a process may have ended its test just before it left
+            self._read_messages()  # A process may have sent its test_end just before it exited.
             for mark in self._tests.ends_for(dead, self._clock.now_ns()):
                 self._recorder.add(mark)
                 self._tests.note(mark)
@@ -237,12 +243,12 @@ class EventLoop:
             self._recorder.add(record, more_follow=True)
             kind = message["kind"]
             if kind in _TEST_RUNNER_KINDS:
-                self._inbox_rests_until_ns = time_ns + _INBOX_REST_NS
+                self._inbox_deferred_until_ns = time_ns + _INBOX_DEFERRAL_NS
             if isinstance(record, Mark) and kind in ("test_start", "test_end"):
                 self._follow_test(record)
 
     def _follow_test(self, mark: Mark) -> None:
-        """Takes note of a test's start or end, and tells the probes if tests run side by side."""
+        """Tracks a test's start or end, and notifies the probes if tests run in parallel."""
         was_running_tests = bool(self._tests)
         self._tests.note(mark)
         if mark.counters:
@@ -257,6 +263,7 @@ class EventLoop:
         return bool(self._tests or self._quick_reads_until_ns)
 
     def _set_pace(self) -> None:
+        """Tells the probes how often to read memory between ticks."""
         is_testing = self._is_testing()
         interval_s = self._peak_interval_s
         if interval_s is None and is_testing:
@@ -265,11 +272,12 @@ class EventLoop:
         self._sampler.set_pace(Pace(interval_ns, is_testing))
 
     def _follow_pause(self) -> None:
-        """Lets go of the driver while a `ci-gpu pause` runs, and otherwise has the devices sampled."""
+        """Releases the driver while a `ci-gpu pause` runs, and otherwise starts or resumes sampling."""
         now_ns = self._clock.now_ns()
         was_paused = self._is_paused
         if not was_paused:
-            self._directory.show_driver_held(True)  # first, so that a pause which comes now waits for us
+            # Take the driver lock before checking for a pause, so that a pause starting now waits for it.
+            self._directory.show_driver_held(True)
         self._is_paused = self._directory.is_pause_wanted()
         if self._is_paused:
             if not was_paused:
@@ -277,13 +285,13 @@ class EventLoop:
             self._sampler.hold("paused", now_ns)
             self._directory.show_driver_held(self._sampler.holds_driver(now_ns))
         elif was_paused:
-            self._follow_pause()  # once more, to take the driver's lock before sampling goes on
+            self._follow_pause()  # Run again, to take the driver lock before sampling resumes.
         elif not self._container_wait:
             self._sampler.resume()
 
 
 def _end_from(message: dict[str, Any], time_ns: int) -> End:
-    """Makes the last record from a `stop` message, without any field that is not valid."""
+    """Builds the End record from a `stop` message, dropping invalid fields."""
     exit_status = message.get("exit_status")
     job_status = message.get("job_status")
     return End(

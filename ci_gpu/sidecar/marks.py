@@ -21,7 +21,7 @@ _COUNTER_DEFAULTS = Counters()
 
 
 def record_from(message: dict[str, Any], time_ns: int, warn: Warn) -> Mark | Failure | None:
-    """Makes a record of a message from the inbox. None if its kind is unknown; a bad field is left out."""
+    """Builds a record from an inbox message, dropping invalid fields. Returns None for an unknown kind."""
     kind = message.get("kind")
     if kind in _KINDS:
         return _mark(message, time_ns, warn)
@@ -71,7 +71,7 @@ def _mark(message: dict[str, Any], time_ns: int, warn: Warn) -> Mark:
 
 
 def _rows(value: object) -> list[list[Any]]:
-    """Returns the lists in a list of lists. Anything else has none."""
+    """Returns the items of a list that are themselves lists, or an empty list for any other value."""
     if type(value) is not list:
         return []
     return [row for row in value[:_MAX_ROWS] if type(row) is list]
@@ -88,7 +88,7 @@ def _counters(value: object) -> tuple[Counters, ...]:
 
 
 def _counter_field(value: object, default: object) -> Any:
-    """Returns the value if it suits a field that has this default, and else the default."""
+    """Returns the value if it is valid for a field with this default's type, or else an empty value."""
     if type(default) is str:
         return _text(value, _MAX_WORD_CHARACTERS)
     if type(default) is bool:
@@ -104,7 +104,7 @@ def _text(value: object, max_characters: int) -> str:
     """Returns a text cut to length, or "" for any other value."""
     if not isinstance(value, str):
         return ""
-    # No encoder takes the lone surrogates that stand for undecodable bytes.
+    # Replace lone surrogates, which represent undecodable bytes and which encoders reject.
     return value[:max_characters].encode(errors="replace").decode()
 
 
@@ -113,17 +113,17 @@ def _optional_text(value: object, max_characters: int = _MAX_WORD_CHARACTERS) ->
 
 
 class RunningTests:
-    """The tests that have started and not ended. It is true while there are any."""
+    """The tests that have started and not ended. The object is truthy while there are any."""
 
     def __init__(self) -> None:
         self._names: dict[str | None, str] = {}  # by process, which runs one test at a time
-        self._is_visible: dict[str | None, bool] = {}  # from this PID namespace
+        self._is_visible: dict[str | None, bool] = {}  # by process: whether this PID namespace can see it
 
     def __bool__(self) -> bool:
         return bool(self._names)
 
     def note(self, mark: Mark) -> None:
-        """Takes note of a test's start or end."""
+        """Updates the running tests from a `test_start` or `test_end` mark."""
         if mark.kind == "test_start":
             self._start(mark.process, mark.name)
         elif mark.kind == "test_end":
@@ -145,7 +145,7 @@ class RunningTests:
         self._is_visible[process] = _is_running(process)
 
     def dead_processes(self) -> list[str | None]:
-        """Returns the processes that have died in a test, as far as they can be seen from here."""
+        """Returns the processes that have died during a test, among those visible in this PID namespace."""
         return [process for process in self._names if self._is_visible[process] and not _is_running(process)]
 
     def ends_for(self, dead_processes: list[str | None], time_ns: int) -> list[Mark]:

@@ -1,4 +1,4 @@
-"""Gathers all that a sidecar is told. It travels over a pipe, so that no secret is in a command line."""
+"""Builds the plan for a sidecar's run. It is sent over a pipe, to keep secrets off the command line."""
 
 import os
 import re
@@ -18,11 +18,13 @@ class SessionPlan(NamedTuple):
 
     directory: str
     settings: Settings
-    environ: Mapping[str, str]  # the job's, tokens included; only the export and --on-stall get those
+    # The job's environment, including tokens. Only the export and the user's commands receive the tokens.
+    environ: Mapping[str, str]
     watched: WatchedProcess | None
-    sampler: LiveSampler  # how it describes itself to the job's other commands
-    has_own_devices: bool = False  # it runs beside a sampler of the same job, which lacks them
-    wait_for_predecessor: bool = False  # a sampler of the same job may still be on its way out
+    sampler: LiveSampler  # The description that the job's other commands read from the lock file.
+    # Whether this is an additional sampler, for devices that the job's other samplers do not cover.
+    has_own_devices: bool = False
+    wait_for_predecessor: bool = False  # Whether to wait for a sampler of the same job that is still exiting.
 
 
 def plan_session(
@@ -41,7 +43,7 @@ def plan_session(
 
 
 def _choices(settings: Settings, environ: Mapping[str, str]) -> tuple[str, ...]:
-    """Returns `name=checksum` for each mask and each changed setting. A secret's value is left out of it."""
+    """Returns `name=checksum` for each mask and changed setting. Secret values are not checksummed."""
     values: dict[str, object] = {
         name: value for name, value in environ.items() if re.fullmatch(MASK_VARIABLES, name)
     }

@@ -1,4 +1,4 @@
-"""Removes old recordings from the default place."""
+"""Removes old recordings from the default folder."""
 
 import contextlib
 import os
@@ -11,9 +11,9 @@ from ci_gpu.recording.live_samplers import live_samplers
 from ci_gpu.recording.reader import Segment, segment_paths
 from ci_gpu.sidecar.location import recordings_in
 
-MAX_UNSENT_BYTES = GIB  # of all the old recordings that still have something to send
+MAX_UNSENT_BYTES = GIB  # The most space that old recordings with unsent batches may take in total.
 _WEEK_S = 7 * 86400
-_MOST_NAMED = 3
+_MOST_NAMED = 3  # The warning names at most this many recordings.
 
 
 class _OldRecording(NamedTuple):
@@ -26,11 +26,11 @@ class _OldRecording(NamedTuple):
 
 
 def prune(root: str, now_s: float, warn: Warn, is_ending: threading.Event) -> None:
-    """Removes week-old recordings. Of those with unsent batches, the newest stay up to MAX_UNSENT_BYTES."""
+    """Removes week-old recordings, except the newest with unsent batches, up to MAX_UNSENT_BYTES."""
     unsent = []
     for directory in recordings_in(root):
         with contextlib.suppress(OSError, UserError):  # another job may be pruning too
-            recording = _if_old(directory, now_s)
+            recording = _describe_if_old(directory, now_s)
             if recording is None:
                 continue
             if recording.unsent_batches:
@@ -41,14 +41,14 @@ def prune(root: str, now_s: float, warn: Warn, is_ending: threading.Event) -> No
     if not dropped:
         return
     warn(_describe_loss(root, dropped))
-    # A warning that comes after the run's end reaches nobody, so the removal is left to the next job.
+    # If the run is ending, nobody would see the warning, so leave the removal to the next job.
     if not is_ending.is_set():
         for recording in dropped:
             _remove(recording.directory)
 
 
-def _if_old(directory: str, now_s: float) -> _OldRecording | None:
-    """Describes a recording if it is over a week old and no sampler has it."""
+def _describe_if_old(directory: str, now_s: float) -> _OldRecording | None:
+    """Describes a recording if it is over a week old and has no live sampler. Otherwise it returns None."""
     paths = list(segment_paths(directory).values())
     age_s = now_s - max(map(os.path.getmtime, paths or [directory]))
     if age_s <= _WEEK_S or live_samplers(directory):

@@ -1,4 +1,4 @@
-"""The one way in for a run's records: first the recording, then whoever follows it live."""
+"""Writes each of a run's records to the recording, and then passes it to the live listeners."""
 
 from collections import deque
 from collections.abc import Callable
@@ -18,9 +18,9 @@ _MAX_WARNINGS = 50
 
 
 class Recorder:
-    """Writes a run's records and warnings, without the secrets that the sidecar knows.
+    """Writes a run's records and warnings, redacting the secrets that the sidecar knows.
 
-    A later step may have others, so each of the job's processes removes its own before it sends a name.
+    A later CI step may have other secrets, so each of the job's processes also redacts the names it sends.
     """
 
     def __init__(self, plan: SessionPlan, clock: Clock, tell_user: Warn) -> None:
@@ -33,7 +33,7 @@ class Recorder:
         self.segment = LiveSegment(plan.directory, self.warn)
 
     def warn(self, message: str) -> None:
-        """Tells the user once. Any thread may call it; the note is recorded with the next record."""
+        """Shows each distinct warning once, and queues it for `record_notes`. Any thread may call it."""
         message = self._redactor.redact(message)
         if message not in self.warnings and len(self.warnings) < _MAX_WARNINGS:
             self.warnings.add(message)
@@ -41,9 +41,9 @@ class Recorder:
             self._tell_user(message)
 
     def add(self, record: Record, *, more_follow: bool = False) -> None:
-        """Records a record without its secrets, and then gives it to each listener.
+        """Redacts and writes a record, and then passes it to each listener.
 
-        With `more_follow`, the write may wait for the next record, or for the segment's `flush`.
+        With `more_follow`, the write may be deferred until the next record or the segment's `flush`.
         """
         if type(record) is End:
             self.record_notes()

@@ -8,21 +8,21 @@ from ci_gpu.model.records import End
 from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.client import Sampling, start_sampler
 
-_LOOK_EVERY_S = 0.25
+_POLL_INTERVAL_S = 0.25
 
 
 class Relay:
-    """Watches a joined sampler on a thread, and starts a new one if that ends with its own command."""
+    """Monitors a joined sampler on a thread, and replaces it if it exits with its own watched process."""
 
     def __init__(self, joined: Sampling, warn: Warn) -> None:
-        self.sampling = joined  # later, the one that it has started or joined in its place
+        self.sampling = joined  # Updated when the sampler is replaced.
         self._warn = warn
         self._command_ended = threading.Event()
-        self._thread = threading.Thread(target=self._stand_by, daemon=True)
+        self._thread = threading.Thread(target=self._monitor, daemon=True)
 
     def start(self) -> None:
-        """Starts to watch."""
-        with contextlib.suppress(RuntimeError):  # no thread can be had, which must not end the command
+        """Starts the monitoring thread."""
+        with contextlib.suppress(RuntimeError):  # Failing to start a thread must not end the command.
             self._thread.start()
 
     def finish(self) -> None:
@@ -31,9 +31,9 @@ class Relay:
         if self._thread.is_alive():
             self._thread.join(timeouts.FIRST_SAMPLE_IN_RUN_S)
 
-    def _stand_by(self) -> None:
+    def _monitor(self) -> None:
         try:
-            while not self.sampling.sidecar and not self._command_ended.wait(_LOOK_EVERY_S):
+            while not self.sampling.sidecar and not self._command_ended.wait(_POLL_INTERVAL_S):
                 if self._has_watched_process_ended():
                     plan = self.sampling.plan._replace(has_own_devices=True)
                     self.sampling = start_sampler(
@@ -43,7 +43,10 @@ class Relay:
             self._warn(f"the sampler has ended, and the rest of the command is not sampled: {error}")
 
     def _has_watched_process_ended(self) -> bool:
-        """Whether the sampler has ended because its process did. One that was stopped is meant to stay so."""
+        """Whether the sampler exited because its watched process did.
+
+        A sampler that was stopped deliberately must not be restarted.
+        """
         if self.sampling.sampler is None or self.sampling.is_live():
             return False
         segment = self.sampling.segment()

@@ -1,4 +1,4 @@
-"""Sets up one run of the sidecar, and sees it through from its first record to its last flush."""
+"""Manages one run of the sidecar, from its first record to its last flush."""
 
 import threading
 import time
@@ -29,7 +29,7 @@ from ci_gpu.system.spawn import MessageReader
 
 
 class Session:
-    """One run, which connects the samplers to the recorder, and that to the export and other listeners."""
+    """One run. It connects the samplers to the recorder, and the recorder to the export and listeners."""
 
     def __init__(self, plan: SessionPlan, clock: Clock, tell_user: Warn) -> None:
         """Raises `directory.Busy` if the job has a live sampler in the directory."""
@@ -90,7 +90,7 @@ class Session:
 
         try:
             end = loop.run(signals, self._plan.watched, orders, on_first_answer)
-        except Exception as error:  # a fault of ci-gpu's own must still end in a flush
+        except Exception as error:  # Flush the recording and the export even after an internal error.
             warn(f"sampling ended on an internal error: {type(error).__name__}: {error}")
             end = End(self._clock.now_ns(), "error")
         if container and not container.found:
@@ -125,7 +125,7 @@ class Session:
             self._closers.append(lambda: export.finish(self._export_timeout_s(signals)))
 
     def _attach_publisher(self, run: RunStart) -> None:
-        """Has the devices' memory published for tests that are packed."""
+        """Adds the listener that publishes device memory for packed tests."""
         from ci_gpu.packing.outside.publisher import Publisher
 
         plan = self._plan
@@ -152,7 +152,7 @@ class Session:
         threading.Thread(target=prune, args=arguments, daemon=True).start()
 
     def _finish(self, sampler: Sampler, end: End) -> None:
-        """Records the end, closes the listeners, and waits briefly for the probes to let go of the driver."""
+        """Records the end, closes the listeners, and waits briefly for the probes to release the driver."""
         probe_deadline_s = time.monotonic() + timeouts.PROBE_EXIT_S
         self._end_ns = end.time_ns
         self._is_ending.set()

@@ -1,4 +1,4 @@
-"""Catches the signals that stop the sidecar, and keeps the promise to be gone within 2.5 s of one."""
+"""Catches the signals that stop the sidecar, and guarantees that it exits within 2.5 s of a signal."""
 
 import math
 import os
@@ -13,9 +13,9 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class StopSignals:
-    """Notes the first stop signal, and ends the process by force if it is still there shortly after.
+    """Records the first stop signal, and forces the process to exit if it is still running shortly after.
 
-    A thread of its own does that, since the main one may be stuck on a dead disk.
+    A watchdog thread forces the exit, because the main thread may be stuck on an unresponsive disk.
     """
 
     def __init__(self, last_resort_status: Callable[[], int] = lambda: 0) -> None:
@@ -27,7 +27,7 @@ class StopSignals:
         signal.set_wakeup_fd(catcher, warn_on_full_buffer=False)
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
-        threading.Thread(target=self._guard, args=(caught, last_resort_status), daemon=True).start()
+        threading.Thread(target=self._watchdog, args=(caught, last_resort_status), daemon=True).start()
 
     def left_s(self, after_signal_s: float) -> float:
         """Returns the time left until `after_signal_s` after the signal, or infinity if none has come."""
@@ -36,7 +36,7 @@ class StopSignals:
     def leave_to_other_threads(self) -> None:
         """Blocks the stop signals in this thread.
 
-        Call it after starting the threads that run commands, since those would inherit the mask.
+        Call it only after starting the threads that run commands, or they would inherit the signal mask.
         """
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
@@ -44,7 +44,7 @@ class StopSignals:
         self._received_s = min(self._received_s, time.monotonic())
         self.received = True
 
-    def _guard(self, caught: int, status: Callable[[], int]) -> None:
+    def _watchdog(self, caught: int, status: Callable[[], int]) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         os.read(caught, 1)
         self._on_signal()

@@ -41,18 +41,20 @@ class StallCommand:
 class FaultCommand:
     """Runs the `--on-fault` command at the first hardware fault.
 
-    It is there to drain a sick node, so it runs for a fault of any sampled device, whoever used that.
-    A job ends within moments of a fault, so it has none of the job's streams, and may outlive the run.
+    The command is meant to drain a faulty node, so it runs for any sampled device, whichever job used it. A
+    job usually ends right after a fault, so the command gets none of the job's streams and may outlive the
+    run.
     """
 
     def __init__(self, command: str, environ: Mapping[str, str], warn: Warn) -> None:
         self._command = command
         self._warn = warn
         self._has_run = False
-        self._environ = without_cleanup_variables(environ)  # or the CI system would kill it after the job
+        # Remove the variables by which the CI system finds processes to kill after the job.
+        self._environ = without_cleanup_variables(environ)
 
     def notice(self, record: Record) -> None:
-        """Runs the command if this record is the first fault of the hardware."""
+        """Runs the command if this record is the first hardware fault."""
         if self._has_run or type(record) is not Fault:
             return
         if record.blame == "hardware":
@@ -69,7 +71,7 @@ def _spawn(
     flag: str, command: str, environ: Mapping[str, str], warn: Warn, *, keeps_stderr: bool
 ) -> int | None:
     """Starts a shell command in a session of its own, and returns its pid. If it cannot, it warns."""
-    # The job's stdin and stdout are not ours to use.
+    # The command must not use the job's stdin or stdout, so its output goes to stderr or is discarded.
     quieted = (0,) if keeps_stderr else (0, 2)
     actions = [(os.POSIX_SPAWN_OPEN, descriptor, os.devnull, os.O_RDWR, 0) for descriptor in quieted]
     try:

@@ -1,4 +1,4 @@
-"""Finds and follows the process whose end ends the run."""
+"""Finds and monitors the watched process. The run ends when this process exits."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from ci_gpu.system import procfs
 
 
 class WatchedProcess(NamedTuple):
-    """A process that a sidecar watches. Its start time tells it from a later one with the same pid."""
+    """A process that a sidecar watches. Its start time distinguishes it from a later user of its pid."""
 
     pid: int
     start_ticks: int | None  # None where /proc hides it
@@ -27,7 +27,7 @@ class WatchedProcess(NamedTuple):
         return procfs.identity(process) if process else ""
 
     def has_ended(self) -> bool:
-        """Whether it has ended. A zombie has, and so has one whose pid belongs to another process by now."""
+        """Whether the process has exited. This is also true for a zombie, and if the pid has been reused."""
         if self.start_ticks is not None:
             process = procfs.running_stat(self.pid)
             if process is None:
@@ -42,7 +42,7 @@ class WatchedProcess(NamedTuple):
         return False
 
     def open_descriptor(self) -> int | None:
-        """Opens a descriptor that is readable once the process has ended, if the kernel offers that."""
+        """Opens a pidfd, which becomes readable when the process exits. Returns None if unsupported."""
         with contextlib.suppress(AttributeError, OSError):
             return os.pidfd_open(self.pid)
         return None
@@ -59,7 +59,7 @@ def calling_shell_pid() -> int:
 def find_running(pid: int) -> WatchedProcess | None:
     """Looks up a process to watch, and raises UserError if it is not running.
 
-    It is None for pid 0, which is the parent of a process that `docker exec` started.
+    Returns None for pid 0, which is the parent pid of a process that `docker exec` started.
     """
     watched = WatchedProcess.find(pid) if pid else None
     if watched and watched.has_ended():

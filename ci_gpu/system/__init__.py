@@ -1,4 +1,4 @@
-"""What ci-gpu asks of the operating system: the clock, /proc, child processes and stderr.
+"""Wrappers around the operating system: the clock, /proc, child processes and stderr.
 
 The modules are independent of each other. Import the one that you need.
 """

@@ -3,7 +3,7 @@
 import select
 import time
 
-# Unlike CLOCK_MONOTONIC, it counts a suspend, which must show as a gap.
+# Unlike CLOCK_MONOTONIC, CLOCK_BOOTTIME advances during a suspend, which must show as a gap.
 STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
@@ -37,7 +37,7 @@ class Clock:
 
     def wait(self, descriptors: list[int], until_ns: int) -> list[int]:
         """Sleeps until a descriptor is readable or the time has come. Returns the readable descriptors."""
-        if descriptors != self._polled:  # they seldom change, so the poll object is kept
+        if descriptors != self._polled:  # Reuse the poll object, as the descriptors seldom change.
             self._poller = select.poll()
             self._polled = descriptors.copy()
             for descriptor in descriptors:

@@ -8,7 +8,8 @@ from ci_gpu.model.plain_text import plain
 from ci_gpu.settings import timeouts
 
 _STDERR = 2
-_MAX_CHARACTERS = 900  # under PIPE_BUF in any encoding, so that a pipe with room takes the line whole
+# Keeps a line under PIPE_BUF in any encoding, so that a write to a pipe is atomic.
+_MAX_CHARACTERS = 900
 
 
 def say(message: str) -> None:

@@ -1,4 +1,4 @@
-"""Reads what /proc says about a process. psutil would add a tenth to the sidecar's memory."""
+"""Reads process information from /proc. psutil is avoided: it would add 10% to the sidecar's memory."""
 
 import os
 import time
@@ -10,7 +10,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
 _PROCESS_CPU_CLOCK = 2  # the kernel's CPUCLOCK_SCHED
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
 _PAGE_BYTES = 4096
-_MAX_NUMBER_CHARACTERS = 40  # with the spaces before it
+_MAX_NUMBER_CHARACTERS = 40  # The most text that `number` examines after a key, including spaces.
 
 # Positions in /proc/PID/stat, counted from the first field after the name.
 _STATE = 0
@@ -36,8 +36,9 @@ class Stat(NamedTuple):
     group_id: int
     session_id: int
     is_bare_fork: bool  # it has not called exec since it was forked
-    start_ticks: int  # since boot; with the pid, it tells a process from a later one with the same number
-    state: bytes  # of its main thread
+    # The start time in clock ticks since boot. It distinguishes processes that have had the same pid.
+    start_ticks: int
+    state: bytes  # the state of its main thread, such as b"R" or b"D"
     page_faults: int
     reaped_ns: int  # the CPU time of the children that it has waited for
     resident_pages: int
@@ -96,7 +97,7 @@ def stat(pid: int) -> Stat | None:
         return None
     name = head.partition(b"(")[2].decode(errors="replace")
     fields = tail.split(None, _RESIDENT_PAGES + 1)
-    # A main thread that left before the others also shows as a zombie.
+    # A main thread that exits before the other threads also shows as a zombie, so check the thread count.
     has_ended = fields[_STATE] in (b"Z", b"X") and int(fields[_THREADS]) <= 1
     reaped_ticks = int(fields[_CHILDREN_USER_TICKS]) + int(fields[_CHILDREN_SYSTEM_TICKS])
     return Stat(
@@ -124,7 +125,8 @@ def running_stat(pid: int) -> Stat | None:
 def cpu_ns(pid: int) -> int | None:
     """Returns the CPU time of all of a process's threads. None if it is gone, or `pid` is a thread's id."""
     try:
-        return time.clock_gettime_ns(~pid << 3 | _PROCESS_CPU_CLOCK)  # the id of clock_getcpuclockid(3)
+        # This is the clock id that clock_getcpuclockid(3) would return.
+        return time.clock_gettime_ns(~pid << 3 | _PROCESS_CPU_CLOCK)
     except OSError:
         return None
 
@@ -139,7 +141,7 @@ def environ(pid: int) -> dict[bytes, bytes]:
 
 
 def network_namespace(pid: int) -> int | None:
-    """Returns a number that identifies a process's network namespace. Unlike ns/net, anyone may read it."""
+    """Returns the id of a process's network namespace. It uses net/dev, which unlike ns/net is public."""
     try:
         return os.stat(f"/proc/{pid}/net/dev").st_ino
     except OSError:
@@ -147,7 +149,7 @@ def network_namespace(pid: int) -> int | None:
 
 
 def status_field(pid: int, key: str) -> list[str]:
-    """Returns the words after `key` in /proc/PID/status, or none if it has no such line."""
+    """Returns the words after `key` in /proc/PID/status, or an empty list if there is no such line."""
     for line in read_or_empty(pid, "status").decode(errors="replace").split("\n"):
         if line.startswith(key + ":"):
             return line.split()[1:]
@@ -201,7 +203,7 @@ def in_host_pid_namespace() -> bool:
 
 
 def shows_own_pid_namespace() -> bool:
-    """Whether the pids in /proc are the ones that this process's system calls take."""
+    """Whether /proc belongs to this process's PID namespace, so that its pids are valid in system calls."""
     own_pid, _, _ = read_page("/proc/self/stat").partition(b" ")
     return own_pid == b"%d" % os.getpid()
 

@@ -13,7 +13,7 @@ _LENGTH_BYTES = 4  # a message is its length, and then a pickle
 _READ_BYTES = 65536
 
 # The child gets this process's import path, so neither the job's PYTHONPATH nor its checkout can add code.
-# Its arguments are the module, the first descriptor to close, and that path.
+# The child's arguments are the module, the first descriptor to close, and the import path.
 _BOOTSTRAP = (
     "import os,sys;os.closerange(int(sys.argv[2]),2**31-1);sys.path[:]=sys.argv[3:];"
     "__import__(sys.argv[1],fromlist=['main']).main()"
@@ -25,10 +25,10 @@ def spawn_module(
 ) -> int:
     """Runs `module.main()` in a new process with a session of its own, and returns its pid.
 
-    The process gets `descriptors` as numbers 3, 4 and so on, and none of the job's.
+    The process inherits `descriptors` as numbers 3, 4 and so on. The job's descriptors are not passed on.
     """
     first_unused = FIRST_PASSED_DESCRIPTOR + len(descriptors)
-    # The copies lie above the target numbers, so that putting one in place cannot overwrite another.
+    # Duplicate the descriptors above the target numbers first, so that one dup2 cannot overwrite another.
     copies = [fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, first_unused) for descriptor in descriptors]
     passing = [
         (os.POSIX_SPAWN_DUP2, copy, target) for target, copy in enumerate(copies, FIRST_PASSED_DESCRIPTOR)
@@ -77,7 +77,7 @@ def has_exited(child_pid: int) -> bool:
     """Whether a child has ended. If it has, it is reaped. It never waits."""
     try:
         reaped_pid, _ = os.waitpid(child_pid, os.WNOHANG)
-    except ChildProcessError:  # the program that we run in has reaped it
+    except ChildProcessError:  # The host program has already reaped the child.
         return True
     return reaped_pid != 0
 
@@ -114,7 +114,7 @@ class MessageReader:
         return messages
 
     def has_waiting(self) -> bool:
-        """Whether `read_one` has a message in hand, which polling the descriptor would not show."""
+        """Whether `read_one` has a buffered message, which polling the descriptor would not show."""
         return bool(self._waiting)
 
     def read_one(self) -> Any:

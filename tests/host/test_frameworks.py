@@ -73,7 +73,7 @@ def test_maps_are_read_only_after_a_jump_and_a_stuck_read_holds_up_nothing(monke
     def tick(*levels):
         for used_bytes in levels:
             frameworks.notice([Reading("GPU-0", 0, used_bytes, 100)])
-            frameworks.look([Process])
+            frameworks.scan([Process])
 
     monkeypatch.setattr(procfs, "read", read_slowly)
     frameworks = LoadedFrameworks()

@@ -9,19 +9,19 @@ from ci_gpu.system.spawn import MessageReader, send_message
 class ProbeChannel:
     """Sends the probe's messages, receives its commands, and keeps its heartbeat up to date.
 
-    Messages gather until `flush`, so that a tick wakes the sidecar only once.
+    Messages are buffered until `flush`, so that a tick wakes the sidecar only once.
     """
 
     def __init__(self, commands: MessageReader, descriptor: int, heartbeat: Heartbeat, clock: Clock) -> None:
         self.heartbeat = heartbeat
-        self.source = ""  # the name of the one in use
+        self.source = ""  # The name of the source in use.
         self._commands = commands
         self._descriptor = descriptor
         self._clock = clock
         self._polled = [commands.descriptor]
         self._unsent: list[object] = []
         self._sent_ticks = 0
-        self._heartbeat_keys: dict[str, bytes] = {}  # by device; kept, to save encoding one for each call
+        self._heartbeat_keys: dict[str, bytes] = {}  # Caches the encoded heartbeat key of each device.
 
     def send(self, message: Message) -> None:
         """Queues a message."""

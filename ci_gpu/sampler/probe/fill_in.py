@@ -1,4 +1,4 @@
-"""Fills in the metrics that the source in use lacks, from its vendor's later sources."""
+"""Fills in metrics that the current source lacks, from the vendor's fallback ("stand-by") sources."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -10,8 +10,8 @@ from ci_gpu.settings import timeouts
 
 _MAIN_METRICS = ("utilization", "memory_used_bytes")
 _ALL_METRICS = (*_MAIN_METRICS, "temperature_c", "power_w", "clock_mhz")
-_NOT_WORTH_A_TOOL = "clock_mhz"
-# Sources count memory differently, so all of its figures come from one.
+_NOT_WORTH_A_TOOL = "clock_mhz"  # A costly tool is not run for this metric alone.
+# Sources count memory differently, so these values must come from the same source as the used memory.
 _WITH_USED_MEMORY = ("memory_total_bytes", "memory_free_bytes", "gtt_used_bytes", "gtt_total_bytes")
 
 _MissingMetrics = dict[str, list[str]]  # by UUID
@@ -20,7 +20,8 @@ _MissingMetrics = dict[str, list[str]]  # by UUID
 class FillIn:
     """Asks the stand-by sources, in order, for each metric that a reading lacks.
 
-    A figure of the source in use is never replaced. A tool that lacks a metric too is not asked again.
+    A value from the current source is never replaced. If a tool also lacks a metric, it is not asked for that
+    metric again.
     """
 
     def __init__(
@@ -31,31 +32,32 @@ class FillIn:
         note_source: Callable[[str, str, str], None],
         is_believable_power: Callable[[str, float], bool],
     ) -> None:
-        """`note_source` is given the UUID, the metric and the source of each figure that is filled in."""
+        """`note_source` is called with the UUID, metric and source of each value that is filled in."""
         self._source = source
         self._stand_bys = stand_bys
         self._note_source = note_source
         self._is_believable_power = is_believable_power
         self._devices = {device.uuid: device for device in devices}
-        self._has_metric: dict[tuple[str, str, str], bool] = {}  # by stand-by, UUID and metric, once asked
+        self._has_metric: dict[tuple[str, str, str], bool] = {}  # keyed by (stand-by, UUID, metric)
 
     def complete(
         self, metrics: Mapping[str, MetricValues], sensed: Collection[str], wait_s: float | None = None
     ) -> None:
-        """Adds missing figures to `metrics`, which is by UUID.
+        """Adds missing values to `metrics`, which is keyed by UUID.
 
-        `sensed` has the devices whose sensors have all been asked; the others get only the main metrics.
-        A tick never waits for a tool. A single look waits for `wait_s`.
+        `sensed` lists the devices whose sensors have all been read. The other devices get only the main
+        metrics. A tick passes no `wait_s`, and never waits for a tool. A snapshot waits up to `wait_s`, or up
+        to `timeouts.FILL_IN_S` if a main metric is missing.
         """
-        is_earlier_one_awaited = False
+        awaits_earlier_stand_by = False
         for stand_by in self._stand_bys:
-            missing = {} if is_earlier_one_awaited else self._missing(stand_by, metrics, sensed)
+            missing = {} if awaits_earlier_stand_by else self._missing(stand_by, metrics, sensed)
             if not missing:
                 stand_by.forget()
                 continue
             answer = self._ask(stand_by, missing, wait_s)
             if answer is None:
-                is_earlier_one_awaited = True
+                awaits_earlier_stand_by = True
                 continue
             for uuid in missing.keys() & answer.keys():
                 self._copy_figures(stand_by.name, missing[uuid], answer[uuid], metrics[uuid])
@@ -78,7 +80,7 @@ class FillIn:
         return self._has_metric.get((tool, uuid, metric), metric != _NOT_WORTH_A_TOOL)
 
     def _may_be_asked(self, values: MetricValues) -> bool:
-        """A lost device has no figures, and a sleeping one must not be woken."""
+        """Whether a device may be queried. A lost device has no data, and a sleeping one must not wake."""
         return values["status"] != "lost" and not self._source.is_asleep(self._devices[values["uuid"]])
 
     def _ask(
@@ -124,7 +126,10 @@ class FillIn:
 
 
 def _widen_read_times(values: MetricValues, found: MetricValues, now_ns: int) -> None:
-    """Makes a reading's times cover the tool's run, so that no test is given memory from before its start."""
+    """Widens a reading's time range to cover the tool's run.
+
+    This keeps a test from being charged with memory that was read before the test started.
+    """
     if found["read_start_ns"] is None:
         return
     own_start_ns = values["read_start_ns"]

@@ -16,12 +16,12 @@ _COSTLY_HEALTH_EVERY_NS = 30 * NS_PER_S
 class HealthReads:
     """Reads health in rounds, and sends what has changed.
 
-    The devices take turns within a round, so the gravest figure of every device comes before the rest of any.
+    Within a round the devices take turns, so each device's most serious indicator is read first.
     """
 
     def __init__(self, source: Source, inventory: InventoryReads, send: Callable[[Message], None]) -> None:
-        self.steps: deque[tuple[Device, Iterator[Health]]] = deque()  # what is left of the round
-        self.unsubscribed: list[Device] = []  # the devices whose events have yet to be asked for
+        self.steps: deque[tuple[Device, Iterator[Health]]] = deque()  # The remaining reads of this round.
+        self.unsubscribed: list[Device] = []  # The devices whose events are not subscribed to yet.
         self._source = source
         self._inventory = inventory
         self._send = send
@@ -32,25 +32,25 @@ class HealthReads:
         self._sent: dict[str, dict[str, object]] = {}  # by UUID: the latest value of each field of Health
 
     def use(self, devices: Sequence[Device], new_devices: Sequence[Device]) -> None:
-        """Reads `devices` from now on. `new_devices` are those among them that it has never had."""
+        """Switches to reading `devices`. `new_devices` are those that have not been read before."""
         self._devices = devices
         self.unsubscribed += new_devices
         self.begin_round(not_before_ns=0)
 
     def subscribe_next(self) -> None:
-        """Asks the driver for one more device's events."""
+        """Subscribes to the next device's driver events."""
         device = self.unsubscribed.pop(0)
         self._working_on(device.uuid)
         self._source.subscribe(device)
 
     def begin_round(self, not_before_ns: int) -> None:
-        """Starts a new round. It may leave out a costly figure that was read since `not_before_ns`."""
+        """Starts a new round. A costly value may be skipped if it has been read since `not_before_ns`."""
         source = self._source
         self._next_round_ns = self._now_ns() + round(source.health_interval_s * NS_PER_S)
         self.steps = deque((device, source.read_health(device, not_before_ns)) for device in self._devices)
 
     def step(self) -> None:
-        """Reads one more piece, of the device whose turn it is."""
+        """Reads the next health value of the device whose turn it is."""
         device, steps = self.steps.popleft()
         self._working_on(device.uuid)
         health = next(steps, None)
@@ -72,13 +72,13 @@ class HealthReads:
                 self._send(event)
             else:
                 self._send_if_changed(event)
-            self.begin_round(now_ns)  # a job seldom outlives a fault by long
+            self.begin_round(now_ns)  # Read health at once, because a job usually ends soon after a fault.
             yield
         if now_ns >= self._next_round_ns and not self.steps:
             self.begin_round(now_ns - _COSTLY_HEALTH_EVERY_NS)
 
     def _note_whether_it_reports_faults(self, device: Device) -> None:
-        """Notes in a device's inventory whether its faults can be seen, once it has had a whole round."""
+        """Notes in a device's inventory whether its faults are detectable, once its round is complete."""
         noted = self._inventory.by_uuid[device.uuid].get("reports_faults")
         if noted:
             return

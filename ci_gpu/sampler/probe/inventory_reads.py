@@ -13,7 +13,7 @@ class InventoryReads:
 
     def __init__(self, source: Source, devices: Sequence[Device], send: Callable[[Message], None]) -> None:
         self.by_uuid = {device.uuid: Inventory(**device.inventory) for device in devices}
-        self.steps: dict[str, Iterator[Inventory]] = {}  # by UUID; the one whose turn it is comes first
+        self.steps: dict[str, Iterator[Inventory]] = {}  # The remaining reads by UUID, in turn order.
         self._source = source
         self._send = send
         self._uuids_in_use: set[str] = set()
@@ -21,13 +21,13 @@ class InventoryReads:
         self._has_unsent = False
 
     def use(self, devices: Sequence[Device], new_devices: Sequence[Device]) -> None:
-        """Reads `devices` from now on. `new_devices` are those among them that it has never had."""
+        """Switches to reading `devices`. `new_devices` are those that have not been read before."""
         self._uuids_in_use = {device.uuid for device in devices}
         for device in new_devices:
             self.steps[device.uuid] = self._source.inventory(device)
 
     def step(self) -> None:
-        """Reads one more piece, of the device whose turn it is."""
+        """Reads the next piece of inventory of the device whose turn it is."""
         self._step_device(next(iter(self.steps)))
 
     def add(self, uuid: str, part: Inventory) -> None:
@@ -36,14 +36,14 @@ class InventoryReads:
         self._has_unsent = True
 
     def note_metric_source(self, uuid: str, metric: str, source: str) -> None:
-        """Notes that another source than the device's own gives one of its metrics."""
+        """Notes that one of a device's metrics comes from a stand-by source."""
         known = self.by_uuid[uuid].get("metric_sources", {})
         if known.get(metric) != source:
             self.add(uuid, {"metric_sources": known | {metric: source}})
 
     def is_believable_power(self, uuid: str, power_w: float) -> bool:
-        """Whether a device can draw this much, going by its power limit."""
-        if uuid not in self._begun_uuids:  # the first piece has the limit
+        """Whether a power reading is plausible, given the device's power limit."""
+        if uuid not in self._begun_uuids:  # Read the first piece now, since it contains the limit.
             self._step_device(uuid)
         inventory = self.by_uuid[uuid]
         if power_w <= inventory.get("power_limit_w", 0):  # the usual case, which saves a call
@@ -61,7 +61,7 @@ class InventoryReads:
             self._send(Inventories(self.take()))
 
     def send_if_complete(self) -> None:
-        """Sends changed inventories, but not while pieces are still coming: each sending is a record."""
+        """Sends changed inventories once all pieces are read, because each message becomes a record."""
         if not self.steps:
             self.send_if_changed()
 

@@ -28,7 +28,7 @@ from ci_gpu.system.spawn import FIRST_PASSED_DESCRIPTOR, MessageReader
 _COMMANDS = FIRST_PASSED_DESCRIPTOR
 _MESSAGES = FIRST_PASSED_DESCRIPTOR + 1
 _HEARTBEAT = FIRST_PASSED_DESCRIPTOR + 2
-_LIFELINE = FIRST_PASSED_DESCRIPTOR + 3  # a pipe that nobody writes to, and that closes with the sidecar
+_LIFELINE = FIRST_PASSED_DESCRIPTOR + 3  # A pipe that is never written to, and closes when the sidecar exits.
 
 _MAX_PROBLEM_CHARACTERS = 500
 
@@ -36,7 +36,7 @@ _SourceFactories = Mapping[str, Callable[[Host], Source]]  # by name, the best f
 
 
 class Probe:
-    """Opens the first of a vendor's sources that works and polls it, anew whenever its devices change."""
+    """Opens and polls the first of a vendor's sources that works, and reopens it when the devices change."""
 
     def __init__(self, plan: ProbePlan, environ: Mapping[str, str], channel: ProbeChannel) -> None:
         self._plan = plan
@@ -77,7 +77,7 @@ class Probe:
         self._wait_for_dismissal()
 
     def close(self) -> None:
-        """Lets go of the driver, and of all that was opened with it."""
+        """Closes the source, its stand-bys and the mask watch, which releases the driver."""
         if self._mask_watch:
             self._mask_watch.close()
             self._mask_watch = None
@@ -132,7 +132,7 @@ class Probe:
         return poller, Opened((), name, poller.prepare(), narrowed_by, watches_mask)
 
     def _sources_after(self, name: str, sources: _SourceFactories) -> _SourceFactories:
-        """Returns the sources that may fill in for this one: the later ones that CI_GPU_SOURCE allows."""
+        """Returns the stand-by sources for `name`: the later sources that CI_GPU_SOURCE allows."""
         names = list(sources)
         later_names = names[names.index(name) + 1 :]
         return {later: sources[later] for later in later_names if later in self._plan.sources}
@@ -140,7 +140,7 @@ class Probe:
     def _watch_mask(
         self, source: Source, found: Sequence[Device], devices: Sequence[Device], ownership: Ownership
     ) -> bool:
-        """Starts to watch the devices outside the mask, if it can. Returns whether none is unwatched."""
+        """Starts watching the devices outside the mask, if possible. Returns whether all are watched."""
         outside = outside_devices(found, devices)
         if not outside:
             return True
@@ -156,14 +156,14 @@ class Probe:
 
 
 def _describe(error: Exception) -> str:
-    """Words an error for the user. Only an unexpected one needs the name of its type."""
+    """Formats an error for the user. The type name is included only for an unexpected error."""
     is_expected = isinstance(error, Absent | SourceError | DevicesChanged)
     text = str(error) if is_expected else f"{type(error).__name__}: {error}"
     return text[:_MAX_PROBLEM_CHARACTERS]
 
 
 def _isolate() -> None:
-    """Makes sure that this process can leave nothing behind."""
+    """Ensures that the probe leaves no descriptors, core files or child processes behind."""
     for descriptor in (_COMMANDS, _MESSAGES, _HEARTBEAT, _LIFELINE):
         os.set_inheritable(descriptor, False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash must leave no core file in the checkout
@@ -184,4 +184,4 @@ def main() -> None:
     with contextlib.suppress(EOFError, BrokenPipeError):
         probe.run()
     probe.close()
-    os.killpg(0, signal.SIGKILL)  # ends any tool too, and runs no vendor's exit handler
+    os.killpg(0, signal.SIGKILL)  # This kills any tool too, and skips the vendor's exit handlers.

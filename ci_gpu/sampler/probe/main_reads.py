@@ -1,4 +1,4 @@
-"""Reads utilization and memory, which come before all else, and notes when each was read."""
+"""Reads the two highest-priority metrics, utilization and memory, and notes when each was read."""
 
 import contextlib
 from collections import deque
@@ -12,25 +12,26 @@ from ci_gpu.model.units import MIB, NS_PER_MS, NS_PER_S
 from ci_gpu.sampler.probe.peaks import Peaks
 from ci_gpu.sampler.probe.processes import ProcessTracker
 
-_ONE_MOMENT_NS = 5 * NS_PER_MS  # readings that took less, all together, share their time
+_ONE_MOMENT_NS = 5 * NS_PER_MS  # Reads that take less than this in total share one timestamp.
 _QUICK_CALL_NS = NS_PER_MS
 _CALLS_PER_READING = 2
-_MAX_CALLS_PER_LISTING = 2.5  # the extra time that a tick gets for a list of processes
+_MAX_CALLS_PER_LISTING = 2.5  # Caps the extra time that a tick gets for listing processes, in driver calls.
 _REMEMBERED_DURATIONS = 9
 _QUICK_DRIVER_GRACE_NS = NS_PER_S // 2
+# A device counts as in use for _IN_USE_FOR_NS after its used memory last exceeded _IN_USE_BYTES.
 _IN_USE_BYTES = 32 * MIB
 _IN_USE_FOR_NS = 30 * NS_PER_S
 
 
 class MainReads:
-    """Reads each device's utilization and memory, and keeps its list of processes up to date.
+    """Reads each device's utilization and memory, and keeps its process list up to date.
 
-    It also learns how fast the driver is. Where a tick is too short for all devices, they take turns.
+    It also measures how fast the driver is. If a tick is too short for all devices, they take turns.
     """
 
     def __init__(self, source: Source, processes: ProcessTracker, peaks: Peaks) -> None:
         self.call_ns = 0  # how long a call into this driver usually takes
-        self.has_listed = False  # whether the latest sample took time for a list of processes
+        self.has_listed = False  # Whether the latest sample spent time listing processes.
         self._source = source
         self._processes = processes
         self._peaks = peaks
@@ -38,12 +39,12 @@ class MainReads:
         self._working_on = source.host.working_on
         self._durations_ns: deque[int] = deque(maxlen=_REMEMBERED_DURATIONS)  # of the latest readings
         self._turn = 0  # the position of the device that is read first in the next tick
-        self._idle_turn = 0  # likewise among the idle devices, between ticks
+        self._idle_turn = 0  # The same for the idle devices, in reads between ticks.
         self._last_in_use_ns: dict[str, int] = {}  # by UUID
 
     @property
     def is_quick(self) -> bool:
-        """Whether the driver answers so fast that only a busy host can hold up a tick."""
+        """Whether the driver is so fast that only a busy host can delay a tick."""
         return self.call_ns < _QUICK_CALL_NS
 
     def read_sample(self, devices: Sequence[Device], until_ns: float) -> Sample:
@@ -55,8 +56,8 @@ class MainReads:
         return self._read_in_turn(devices, until_ns)
 
     def read_memory(self, devices: Sequence[Device]) -> None:
-        """Reads memory alone, between ticks or at the end, and hands it to the peaks."""
-        reads = []  # each has its UUID, used bytes, start and duration
+        """Reads only memory, between ticks or at the end, and passes the results to `Peaks`."""
+        reads = []  # (UUID, used bytes, start time, duration) for each device
         has_new_processes = False
         start_ns = self._now_ns()
         before_ns = start_ns
@@ -87,9 +88,11 @@ class MainReads:
                 yield from (reading.uuid for reading in readings if reading.status == "lost")
 
     def worth_reading(self, devices: Sequence[Device], interval_ns: int) -> Sequence[Device]:
-        """Chooses the devices for a read of memory that comes every `interval_ns`.
+        """Selects the devices for a memory read that repeats every `interval_ns`.
 
-        On a quick driver that is all of them. On a slow one it is those in use, and some others in turns.
+        If reading all devices takes at most a fifth of the interval, it selects them all. Otherwise it
+        selects the devices in use, plus as many idle devices in rotation as fit into a third of the interval
+        (at least one).
         """
         if self.call_ns * len(devices) <= interval_ns // 5:
             return devices
@@ -105,14 +108,14 @@ class MainReads:
     def _read_in_turn(self, devices: Sequence[Device], until_ns: float) -> Sample:
         """Reads one device after another, starting with the one that the last tick had no time for."""
         readings: dict[int, Reading] = {}  # by the device's position
-        times_ns = {}  # likewise: when its read began and ended
+        times_ns = {}  # by the device's position: when its read began and ended
         first = self._turn % len(devices)
         is_slow = False
         self.has_listed = False
         start_ns = self._now_ns()
         before_ns = start_ns
         for position in (*range(first, len(devices)), *range(first)):
-            may_be_late = is_slow or before_ns > until_ns  # saves a call for each device of a quick driver
+            may_be_late = is_slow or before_ns > until_ns  # On a quick driver, this skips a call per device.
             if may_be_late and self._must_stop(len(readings), before_ns, until_ns):
                 break
             device = devices[position]
@@ -146,12 +149,12 @@ class MainReads:
         """Whether the tick has no time for another device."""
         if read_count == 0:
             return False
-        if self.is_quick:  # only a busy host holds it up, so it gets some more time
+        if self.is_quick:  # The delay is due to a busy host, so allow extra time.
             return now_ns > until_ns + _QUICK_DRIVER_GRACE_NS
         return now_ns + self.call_ns * _CALLS_PER_READING > until_ns or self._source.host.is_ending()
 
     def _extra_time_for_listing_ns(self, listing_ns: int) -> float:
-        """Gives a tick back the time of its first list of processes, so that no device loses its turn."""
+        """Returns the extra time a tick gets for its first process listing, so that no device is skipped."""
         if self.has_listed or listing_ns <= self.call_ns:
             return 0
         self.has_listed = True
@@ -167,7 +170,7 @@ class MainReads:
             before_ns = self._now_ns()
             self._follow_processes(by_uuid[reading.uuid], reading, start_ns)
             listed_ns = self._now_ns()
-            if listed_ns - before_ns > _ONE_MOMENT_NS:  # the list took another run of the tool
+            if listed_ns - before_ns > _ONE_MOMENT_NS:  # The listing needed another run of the tool.
                 reading = reading._replace(read_end_ns=listed_ns)
             readings.append(reading)
         return Sample(start_ns, tuple(readings), self._now_ns() - start_ns)

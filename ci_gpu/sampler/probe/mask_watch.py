@@ -21,7 +21,10 @@ _LONGEST_PAUSE_S = 2.0
 
 
 class Descendants:
-    """Follows the live processes below one process. The job's id would not do: a job's shards share it."""
+    """Tracks the live descendants of one process.
+
+    Matching on the job's id would not work, because a job's shards share that id.
+    """
 
     def __init__(self, root_pid: int) -> None:
         self._root_pid = root_pid
@@ -33,7 +36,7 @@ class Descendants:
         new = filter(None, map(procfs.stat, self._new_pids.take()))
         for process in sorted(new, key=lambda process: (process.start_ticks, process.pid)):
             if process.pid == os.getppid():
-                continue  # the sidecar, and so all that it starts
+                continue  # Skip the sidecar, which also excludes its descendants.
             if process.parent_pid == self._root_pid or process.parent_pid in self._start_ticks:
                 self._start_ticks[process.pid] = process.start_ticks
         found = filter(None, map(procfs.stat, self._start_ticks))
@@ -45,18 +48,18 @@ class Descendants:
 class MaskWatch:
     """Checks the devices outside the mask for processes of the job.
 
-    It checks whatever the variables of those processes say: /proc does not show what one has set itself.
-    It has a thread and a source of its own, so that a neighbour's hung device never delays a sample.
-    Of what it reads there, only the fact that a process of the job was listed leaves it.
+    It ignores those processes' mask variables, because /proc does not show variables that a process set
+    itself. It uses its own thread and source, so that a neighbour's hung device never delays a sample. It
+    reports only that a process of the job was found, and nothing else about those devices.
     """
 
     def __init__(self, source: Source, outside: Sequence[Device], root_pid: int) -> None:
-        # A host without the probe's heartbeat, whose deadlines are for the ticks' calls.
+        # Use a separate Host without the probe's heartbeat, whose deadlines apply only to the ticks' calls.
         host = source.host
         own_host = Host(host.environ, host.clock, LockBudget(time.monotonic), host.sysroot, host.interval_s)
         self._source = type(source)(own_host)
         self._is_open = False
-        self._outside = deque(outside)  # the one whose turn it is comes first
+        self._outside = deque(outside)  # in turn order
         self._listed_at_bytes: dict[str, int | None] = {}  # by UUID: its used memory at the last check
         self._descendants = Descendants(root_pid)
         self._found: deque[OutsideMask] = deque()
@@ -69,7 +72,7 @@ class MaskWatch:
             yield self._found.popleft()
 
     def close(self) -> None:
-        """Ends the watch. The thread lets go of its source itself, since it may be in a call."""
+        """Stops the watch. The thread closes its own source, because it may be inside a driver call."""
         self._is_closed.set()
 
     def _watch(self) -> None:
@@ -84,7 +87,7 @@ class MaskWatch:
         self._close_source()
 
     def _check_devices(self) -> None:
-        """Checks each device once. One that the job is found to use is reported, and not checked again."""
+        """Checks each device once. A device that the job uses is reported, and not checked again."""
         names_by_pid = {process.pid: process.name for process in self._descendants.current()}
         if not names_by_pid:
             return
@@ -101,7 +104,7 @@ class MaskWatch:
                 self._outside.append(device)
 
     def _pids_if_changed(self, device: Device) -> list[int]:
-        """Lists a device's processes, but only if one may have come: a list locks every GPU of the host."""
+        """Lists a device's pids, but only if its memory has changed, as listing locks all the host's GPUs."""
         used_bytes = self._source.read_memory(device)
         has_context = used_bytes is not None and used_bytes >= LEAST_CONTEXT_BYTES
         processes = None
@@ -117,7 +120,10 @@ class MaskWatch:
 
 
 def outside_devices(found: Sequence[Device], own: Sequence[Device]) -> list[Device]:
-    """Returns the found devices that are neither the job's, nor a part or the whole of one of the job's."""
+    """Returns the devices outside the mask.
+
+    This excludes the job's devices, their slices, and any card that is divided into slices.
+    """
     own_uuids = {device.uuid for device in own}
     split_uuids = {device.parent_uuid for device in found}
     others = [device for device in found if device.uuid not in own_uuids | split_uuids]

@@ -11,9 +11,9 @@ from ci_gpu.sampler.protocol import Message
 
 
 class OptionalReads:
-    """The reads that give way when time is short. Each comes in steps of about one call into the driver.
+    """The reads that are postponed when time is short. Each is split into steps of about one driver call.
 
-    Sensors are read within a tick. Health and inventory take their steps in turns, whenever there is time.
+    Sensors are read within a tick. Health and inventory steps alternate whenever there is spare time.
     """
 
     def __init__(self, source: Source, devices: Sequence[Device], send: Callable[[Message], None]) -> None:
@@ -38,7 +38,7 @@ class OptionalReads:
 
     def step(self) -> None:
         """Takes one step of health or inventory."""
-        if self.health.unsubscribed:  # first, since an event from before that is never delivered
+        if self.health.unsubscribed:  # Subscribe first, because earlier events are never delivered.
             self.health.subscribe_next()
             return
         self._is_healths_turn = not self._is_healths_turn

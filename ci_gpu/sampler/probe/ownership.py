@@ -1,6 +1,6 @@
-"""Finds out what a process that uses a device is, and whether it is the job's.
+"""Identifies the processes that use a device, and decides whether each belongs to the job.
 
-It runs in the probe, since a read of /proc can hang.
+It runs in the probe, because a read of /proc can hang.
 """
 
 import pwd
@@ -18,13 +18,14 @@ from ci_gpu.system import procfs
 
 _MAX_ANCESTORS = 16
 _MAX_REMEMBERED = 1024
-_IDENTITY = "[0-9]{1,10}:[0-9]{1,20}"  # what `procfs.identity` gives; anything else could be a secret
+# The format of `procfs.identity`. Any other value could be a secret, and is not recorded.
+_IDENTITY = "[0-9]{1,10}:[0-9]{1,20}"
 
 
 class Ownership:
     """Adds a name, a user, an owner and a lineage to the processes that a driver lists.
 
-    It remembers each answer, because the evidence can go: a process is orphaned when its parent ends.
+    Results are cached, because the evidence can disappear: a process is orphaned when its parent exits.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class Ownership:
         environ: Mapping[str, str],
         pids_are_local: bool,
     ) -> None:
-        # A host's pid means another process, or none, inside a PID namespace.
+        # Inside a PID namespace, a host pid refers to a different process or to none.
         self.knows_pids = pids_are_local or procfs.in_host_pid_namespace()
         self._hints = hints
         self._container = container
@@ -60,14 +61,14 @@ class Ownership:
             ancestry = [stat]
         lineage = tuple(map(procfs.identity, ancestry[:_MAX_ANCESTORS]))
         environ = procfs.environ(stat.pid)
-        # A server that has detached itself still carries the name of the test process that started it.
+        # A detached server still has the variable that identifies the test process that started it.
         test_process = environ.get(TEST_PROCESS_VARIABLE.encode(), b"").decode(errors="replace")
         if re.fullmatch(_IDENTITY, test_process) and test_process not in lineage:
             lineage += (test_process,)
         return Process(stat.pid, user=_user(stat.pid), owner=self._owner(ancestry, environ), lineage=lineage)
 
     def _owner(self, ancestry: list[procfs.Stat], environ: Environ) -> Owner:
-        """Says whose the first process of `ancestry` is, by the strongest evidence that there is."""
+        """Returns the owner of the first process in `ancestry`, using the strongest evidence available."""
         watched = (self._hints.watched_pid, self._hints.watched_start_ticks)
         if any((process.pid, process.start_ticks) == watched for process in ancestry):
             return "job"

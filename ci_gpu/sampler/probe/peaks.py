@@ -1,4 +1,4 @@
-"""Records the reads of memory between ticks, and keeps the peak that each sample carries."""
+"""Records the memory reads between ticks, and tracks the peak that each sample reports."""
 
 from collections.abc import Callable
 
@@ -6,13 +6,13 @@ from ci_gpu.model.metrics import Reading
 from ci_gpu.model.records import MemoryReads
 from ci_gpu.model.units import NS_PER_S
 
-_MAX_HOLD_NS = 2 * NS_PER_S  # at a long interval, no tick comes in time to flush the repeats
+_MAX_HOLD_NS = 2 * NS_PER_S  # Flush repeats after this long, in case the tick interval is longer.
 
 
 class Peaks:
-    """Turns reads of memory into records, and remembers each device's highest since the last tick.
+    """Turns memory reads into records, and tracks each device's peak since the last tick.
 
-    A change is recorded at once. Reads that only repeat it share one record, which keeps files small.
+    A change is recorded immediately. Reads that repeat the same value share one record, to keep files small.
     """
 
     def __init__(self, emit: Callable[[MemoryReads], None]) -> None:
@@ -22,7 +22,7 @@ class Peaks:
         self._highest_bytes: dict[str, int] = {}  # by UUID
 
     def add(self, reads: MemoryReads, *, has_new_processes: bool) -> None:
-        """Takes one read of some devices. With `has_new_processes`, it is recorded even if it is a repeat."""
+        """Adds one read of some devices. With `has_new_processes`, even a repeat is recorded at once."""
         for uuid, used_bytes in reads.used_bytes.items():
             if used_bytes >= self._highest_bytes.get(uuid, 0):
                 self._highest_bytes[uuid] = used_bytes
@@ -41,9 +41,9 @@ class Peaks:
             self._emit(repeats)
 
     def take_peak(self, reading: Reading) -> int | None:
-        """Returns a device's peak since the last tick, with this tick's reading.
+        """Returns and resets a device's peak since the last tick, including this tick's reading.
 
-        It is None if memory was not read between the two.
+        Returns None if memory was not read between the two ticks.
         """
         peak_bytes = self._highest_bytes.pop(reading.uuid, None)
         if peak_bytes is None or reading.memory_used_bytes is None:

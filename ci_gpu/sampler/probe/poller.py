@@ -1,4 +1,4 @@
-"""The probe's loop: it keeps the schedule, and shares the time between the kinds of read."""
+"""The probe's main loop, which runs the tick schedule and divides time among the kinds of read."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -30,15 +30,15 @@ from ci_gpu.sampler.protocol import (
 )
 from ci_gpu.settings import timeouts
 
-_MAIN_READS_SHARE = 0.85  # of a tick; the rest is for events and a step of something else
+_MAIN_READS_SHARE = 0.85  # The share of a tick for utilization and memory. The rest is for other reads.
 _PREPARE_NS = NS_PER_S // 10
-_BUSY_HOST_NS = NS_PER_S // 4  # a quick driver's tick that overruns by less was only held up
-_QUICK_SENSORS_NS = 20 * NS_PER_MS  # for all of them
-_STEPS_AT_ONCE_NS = 2 * NS_PER_MS  # between two checks for a command
+_BUSY_HOST_NS = NS_PER_S // 4  # On a quick driver, a shorter overrun is attributed to a busy host.
+_QUICK_SENSORS_NS = 20 * NS_PER_MS  # Sensors count as quick if reading all of them takes less than this.
+_STEPS_AT_ONCE_NS = 2 * NS_PER_MS  # How long optional steps may run between two checks for a command.
 _MAX_RECORDING_POLL_NS = 10 * NS_PER_MS
-_LAST_MEMORY_INTERVAL_NS = NS_PER_S * 3 // 2  # the last read of memory takes a third of this at most
+_LAST_MEMORY_INTERVAL_NS = NS_PER_S * 3 // 2  # Passed to `worth_reading`, which budgets a third of it.
 _IDLE_NS = 3600 * NS_PER_S
-_AT_ONCE_NS = 0  # as a time to wake up
+_AT_ONCE_NS = 0  # A wake-up time in the past, meaning "do not sleep".
 
 _Metrics = dict[str, MetricValues]  # by UUID
 
@@ -46,7 +46,7 @@ _Metrics = dict[str, MetricValues]  # by UUID
 class Poller:
     """Polls one open source, and carries out the sidecar's commands.
 
-    When time is short, the order is: utilization and memory at each tick, the driver's events, memory
+    When time is short, the priorities are: utilization and memory at each tick, the driver's events, memory
     between ticks, and last the optional reads.
     """
 
@@ -80,9 +80,9 @@ class Poller:
             self._inventory.is_believable_power,
         )
         self._energy_j: dict[str, float] = {}  # by UUID: its counter's latest value
-        self._reused_metrics: _Metrics = {device.uuid: {} for device in devices}  # saves building them anew
+        self._reused_metrics: _Metrics = {device.uuid: {} for device in devices}  # reused at each tick
         self._schedule: TickSchedule | None = None
-        self._why_late: GapReason = "suspended"  # if the next tick comes late
+        self._why_late: GapReason = "suspended"  # The gap reason to report if the next tick is late.
         self._peak_interval_ns = 0  # 0: memory is read only at ticks
         self._next_memory_ns = 0
         self._is_sensors_turn = False
@@ -91,9 +91,9 @@ class Poller:
         self._skip(source.host.set_aside)
 
     def prepare(self) -> tuple[Device, ...]:
-        """Spends a moment on inventory and health, and returns the devices with what it has learned.
+        """Briefly reads inventory and health, and returns the devices with the inventory read so far.
 
-        On a quick driver, both are then known before the job begins.
+        On a quick driver, both are then complete before the job begins.
         """
         self._take_optional_steps(self._now_ns() + _PREPARE_NS)
         inventories = self._inventory.take()
@@ -105,9 +105,9 @@ class Poller:
             wake_ns = self._work(self._schedule) if self._schedule else self._now_ns() + _IDLE_NS
             command = self._channel.next_command(wake_ns)
             if command is not None:
-                self._obey(command)
+                self._handle_command(command)
 
-    def _obey(self, command: Command) -> None:
+    def _handle_command(self, command: Command) -> None:
         match command:
             case StartTicks():
                 self._start(command)
@@ -144,12 +144,12 @@ class Poller:
         self._channel.send(CommandDone())
 
     def _work(self, schedule: TickSchedule) -> int:
-        """Does the most urgent thing that is due, and returns when to come back."""
+        """Does the most urgent work that is due, and returns when it should be called again."""
         now_ns = self._now_ns()
         schedule.skip_late_ticks(now_ns)
         self._processes.follow_tests(self._channel.heartbeat.overlapping_tests)
         if now_ns >= schedule.next_tick_ns:
-            if self._channel.has_unrecorded_tick:  # a sample is in the recording before the next is taken
+            if self._channel.has_unrecorded_tick:  # Wait until the previous sample is recorded.
                 return now_ns + min(schedule.tolerance_ns // 4, _MAX_RECORDING_POLL_NS)
             self._tick(schedule)
         elif self._is_memory_due(now_ns, schedule.next_tick_ns):
@@ -172,7 +172,7 @@ class Poller:
             self._optional.step()
 
     def _reason_for_overrun(self, work_ns: int) -> GapReason:
-        """Says whether the driver or a busy host has made some work run into the next tick."""
+        """Returns the gap reason for work that ran into the next tick: a slow driver or a busy host."""
         if self._source.is_slow or not self._main.is_quick:
             return "slow_driver"
         return "suspended" if work_ns < _BUSY_HOST_NS else "slow_driver"
@@ -192,18 +192,18 @@ class Poller:
         sample = self._completed(sample, metrics)
         self._peaks.flush()
         self._inventory.send_if_complete()
-        # Devices that are read one by one are left out only for lack of time. A tool may have been silent.
+        # Devices read one by one are omitted only for lack of time, whereas a tool may have failed to answer.
         lacks_time = self._source.is_slow or not self._source.reads_all_at_once
         why_missing: GapReason = "slow_driver" if lacks_time else "timeout"
         self._channel.send(TickResult(tick_ns, self._why_late, why_missing, sample))
         self._why_late = "suspended"
 
     def _read_sensors(self, metrics: _Metrics, next_tick_ns: int) -> None:
-        """Adds to `metrics` as many sensors' figures as this tick has time for."""
+        """Adds as many sensor values to `metrics` as this tick has time for."""
         start_ns = self._now_ns()
         if not self._main.is_quick:
             until_ns = next_tick_ns - self._main.call_ns
-            # A tick may overrun by one call, unless a list of processes has been that call already.
+            # A tick may overrun by one call, unless listing processes has already used that allowance.
             if start_ns < until_ns or not self._main.has_listed:
                 self._share_time_of_slow_driver(self._sensors.read_in_turn(metrics), until_ns)
         elif self._are_sensors_quick:
@@ -216,9 +216,9 @@ class Poller:
         self._are_sensors_quick = self._now_ns() - start_ns < _QUICK_SENSORS_NS
 
     def _share_time_of_slow_driver(self, sensors: Iterator[bool], until_ns: int) -> None:
-        """Alternates between sensors and the other optional reads, with memory between them when it is due.
+        """Alternates between sensors and the other optional reads, and reads memory whenever it is due.
 
-        It takes one step at least, so that nothing starves.
+        It always takes at least one step, so that no kind of read is starved.
         """
         while True:
             self._is_sensors_turn = not self._is_sensors_turn and not self._health.unsubscribed
@@ -243,7 +243,7 @@ class Poller:
         return metrics
 
     def _completed(self, sample: Sample, metrics: _Metrics, wait_s: float | None = None) -> Sample:
-        """Returns the sample with `metrics` as its readings, less false figures and with gaps filled in."""
+        """Builds the final sample from `metrics`, dropping implausible values and filling in missing ones."""
         for uuid, values in metrics.items():
             power_w = values["power_w"]
             if power_w is not None and not self._inventory.is_believable_power(uuid, power_w):
@@ -255,7 +255,7 @@ class Poller:
             energy_j = values["energy_j"]
             if energy_j is not None:
                 if energy_j == self._energy_j.get(uuid) and _is_under_load(values):
-                    values["energy_j"] = None  # a counter that stands still under load says nothing
+                    values["energy_j"] = None  # A counter that does not advance under load is invalid.
                 self._energy_j[uuid] = energy_j
             readings.append(tuple.__new__(Reading, values.values()))  # far faster than Reading(**values)
         return Sample(sample.time_ns, tuple(readings), sample.duration_ns)
@@ -268,7 +268,7 @@ class Poller:
             self._channel.flush()
 
     def _is_memory_due(self, now_ns: int, next_tick_ns: int) -> bool:
-        """Whether to read memory between ticks now. Shortly before a tick, that tick will do."""
+        """Whether to read memory between ticks now. It is skipped shortly before a tick, which reads it."""
         if self._peak_interval_ns == 0 or now_ns < self._next_memory_ns:
             return False
         return now_ns + max(self._peak_interval_ns // 4, self._main.call_ns) < next_tick_ns
@@ -280,7 +280,7 @@ class Poller:
         if ends_before_tick or self._main.is_quick:
             self._main.read_memory(devices)
             self._channel.flush()
-        # These reads take half of the time at most, since the workload needs the driver too.
+        # Spend at most half of the time on these reads, because the workload needs the driver too.
         duration_ns = self._now_ns() - start_ns
         self._next_memory_ns = start_ns + max(self._peak_interval_ns, 2 * duration_ns)
 
@@ -292,7 +292,8 @@ class Poller:
         sample = self._main.read_sample(self._devices, math.inf)
         budget.is_lifted = False
         self._read_events()
-        if any(reading.status == "lost" for reading in sample.readings):  # it may be asking for a reset
+        # Reread health, because the driver may report that a lost device needs a reset.
+        if any(reading.status == "lost" for reading in sample.readings):
             self._health.begin_round(not_before_ns=0)
         self._step_health(math.inf)
         metrics = self._metrics_of(sample)
@@ -307,9 +308,9 @@ class Poller:
         self._channel.send(TickResult(sample.time_ns, "suspended", "timeout", sample))
 
     def _finish(self, command: FinishTicks) -> None:
-        """Ends the ticks, and reads once more.
+        """Stops the ticks, and does the last read.
 
-        The sidecar may not wait for all of it, so the most telling comes first and is sent at once.
+        The sidecar may not wait for all of it, so the most important data is read first and sent immediately.
         """
         self._schedule = None
         start_ns = self._now_ns()
@@ -318,7 +319,7 @@ class Poller:
         self._read_events()
         self._channel.flush()
         self._health.begin_round(start_ns)
-        self._step_health(len(self._devices))  # the gravest figure of each
+        self._step_health(len(self._devices))  # each device's most serious indicator
         if command.reads_memory and self._source.reads_memory_alone:
             self._main.read_memory(self._main.worth_reading(self._devices, _LAST_MEMORY_INTERVAL_NS))
         self._peaks.flush()
@@ -329,7 +330,7 @@ class Poller:
         self._step_health(math.inf)
 
     def _step_health(self, max_steps: float) -> None:
-        """Goes on with the round of health, and sends each step's result at once."""
+        """Continues the current health round, and sends each step's result immediately."""
         steps = 0
         while self._health.steps and steps < max_steps:
             self._health.step()

@@ -18,8 +18,8 @@ _ProcessList = tuple[Process, ...] | None  # None: it could not be read
 class ProcessTracker:
     """Lists a device's processes whenever its memory has changed, and sends each new list.
 
-    A list can lock every GPU of the host, so devices may have to queue for one. Until its turn has come,
-    the recording says that a device's last list is outdated.
+    Listing can lock every GPU of the host, so devices may have to queue for it. While a device waits, the
+    recording marks its last list as outdated.
     """
 
     def __init__(self, source: Source, ownership: Ownership, send: Callable[[Processes], None]) -> None:
@@ -28,9 +28,11 @@ class ProcessTracker:
         self._send = send
         self._overlapping_tests = 0
         # All of these are by UUID.
-        self._listed_at_bytes: dict[str, int] = {}  # the used memory for which its list holds
-        self._queue: dict[str, bool] = {}  # oldest first: whether it has memory enough for a context
+        self._listed_at_bytes: dict[str, int] = {}  # The used memory at which the latest list is valid.
+        # The devices waiting to be listed, oldest first. The value says whether the device may be in use.
+        self._queue: dict[str, bool] = {}
         self._latest: dict[str, Processes] = {}
+        # The previous used memory and list, which `_is_confirmed` compares with the next.
         self._unconfirmed: dict[str, tuple[int, _ProcessList]] = {}
 
     def update(self, device: Device, used_bytes: int | None, time_ns: int) -> bool:
@@ -62,9 +64,9 @@ class ProcessTracker:
         return self._send_if_changed(Processes(time_ns, uuid, processes, used_bytes=least_bytes))
 
     def follow_tests(self, overlapping_tests: int) -> None:
-        """Has the lists read again if the count of overlapping tests has changed.
+        """Invalidates the process lists if the count of overlapping tests has changed.
 
-        Tests that run side by side can hand memory over while its total stays the same.
+        Parallel tests can pass memory from one process to another while the total stays the same.
         """
         if overlapping_tests == self._overlapping_tests:
             return
@@ -72,7 +74,8 @@ class ProcessTracker:
         for uuid, latest in self._latest.items():
             if latest.processes:
                 self._listed_at_bytes.pop(uuid, None)
-                self._latest[uuid] = latest._replace(used_bytes=_NO_SIZE)  # so the next is sent in any case
+                # Store an impossible size, so that the next list is sent even if it is unchanged.
+                self._latest[uuid] = latest._replace(used_bytes=_NO_SIZE)
 
     def forget(self, uuid: str, time_ns: int) -> None:
         """Records that a device's processes are unknown, because it does not answer."""
@@ -81,7 +84,7 @@ class ProcessTracker:
         self._send_if_changed(Processes(time_ns, uuid, None))
 
     def clear_queue(self) -> None:
-        """Forgets which devices wait for a list, so that one which is no longer read holds up no other."""
+        """Empties the queue, so that a device that is no longer read cannot block the others."""
         self._queue.clear()
 
     def _read(self, device: Device, used_bytes: int | None) -> tuple[_ProcessList, int | None]:
@@ -100,9 +103,9 @@ class ProcessTracker:
         return tuple(map(self._ownership.describe, largest)), after_bytes
 
     def _is_confirmed(self, uuid: str, used_bytes: int, processes: _ProcessList) -> bool:
-        """Whether the same list has come twice for the same memory, or there is no list to be had.
+        """Whether the same list was read twice at the same memory usage, or no list is available.
 
-        A tool's list comes from a run of its own, so it may be of a later moment than the reading.
+        A tool lists processes in a separate run, so one list may reflect a later moment than the reading.
         """
         earlier = self._unconfirmed.get(uuid)
         self._unconfirmed[uuid] = (used_bytes, processes)
@@ -112,14 +115,14 @@ class ProcessTracker:
         """Puts a device in the queue, and raises Deferred unless it may be listed now."""
         self._queue[uuid] = may_be_in_use
         if not may_be_in_use and uuid not in self._latest:
-            raise Deferred  # at the first tick an idle device waits, in case a later one is in use
+            raise Deferred  # At the first tick, let an idle device wait in case a later device is in use.
         in_use = [queued for queued, is_in_use in self._queue.items() if is_in_use]
         first = in_use[0] if in_use else next(iter(self._queue))
         if first != uuid and self._source.host.lock_budget.is_scarce:
             raise Deferred
 
     def _send_if_changed(self, record: Processes) -> bool:
-        """Sends a record unless only its time is new. Returns whether it did."""
+        """Sends a record unless it differs from the last only in its time. Returns whether it was sent."""
         latest = self._latest.get(record.uuid)
         if latest and latest[1:] == record[1:]:
             return False

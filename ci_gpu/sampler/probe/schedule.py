@@ -6,7 +6,7 @@ _LEAST_TOLERANCE_NS = 50 * NS_PER_MS
 
 
 class TickSchedule:
-    """Ticks at fixed times, which do not drift. One that is too late is skipped, and not made up."""
+    """Schedules ticks at fixed times, without drift. A tick that is too late is skipped."""
 
     def __init__(self, any_tick_ns: int, interval_ns: int, now_ns: int) -> None:
         self.interval_ns = interval_ns
@@ -16,7 +16,7 @@ class TickSchedule:
         self.skip_late_ticks(now_ns)
 
     def skip_late_ticks(self, now_ns: int) -> bool:
-        """Passes over the ticks for which it is too late. Returns whether there were any."""
+        """Skips the ticks that are too late to take. Returns whether there were any."""
         overdue_ns = now_ns - self.next_tick_ns - self.tolerance_ns
         if overdue_ns <= 0:
             return False

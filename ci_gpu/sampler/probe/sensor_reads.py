@@ -8,18 +8,18 @@ from ci_gpu.model.devices import Device
 
 
 class SensorReads:
-    """Asks the devices' sensors, and adds their figures to a tick's metrics, which are by UUID."""
+    """Reads the devices' sensors, and adds the values to a tick's metrics, which are keyed by UUID."""
 
     def __init__(self, source: Source) -> None:
-        self.sensed: set[str] = set()  # the devices whose sensors have all been asked in this tick
+        self.sensed: set[str] = set()  # The devices whose sensors have all been read in this tick.
         self._source = source
         self._now_ns = source.host.clock.now_ns
         self._working_on = source.host.working_on
         self._sensors_by_uuid: dict[str, Sequence[Sensor]] = {}
-        self._turns: deque[tuple[str, Sensor]] = deque()  # the one whose turn it is comes first
+        self._turns: deque[tuple[str, Sensor]] = deque()  # in turn order
 
     def use(self, devices: Sequence[Device], new_devices: Sequence[Device]) -> None:
-        """Reads `devices` from now on. `new_devices` are those among them that it has never had."""
+        """Switches to reading `devices`. `new_devices` are those that have not been read before."""
         for device in new_devices:
             self._sensors_by_uuid[device.uuid] = self._source.sensors(device)
         self._turns = deque()
@@ -27,7 +27,7 @@ class SensorReads:
             self._turns.extend((device.uuid, sensor) for sensor in self._sensors_by_uuid[device.uuid])
 
     def read_in_turn(self, metrics: Mapping[str, MetricValues]) -> Iterator[bool]:
-        """Asks each sensor once, and yields True after each. The next tick goes on where the caller stops."""
+        """Reads each sensor once, yielding True after each. The next call resumes where this call stopped."""
         turns = self._turns
         asked_counts = Counter[str]()
         self.sensed.update(uuid for uuid in metrics if not self._sensors_by_uuid[uuid])
@@ -44,7 +44,7 @@ class SensorReads:
             yield True
 
     def read_all(self, metrics: Mapping[str, MetricValues], until_ns: int) -> None:
-        """Asks all sensors without taking turns, which on a quick driver would cost more than the calls."""
+        """Reads all sensors directly. On a quick driver, taking turns would cost more than the calls."""
         for uuid, values in metrics.items():
             if values["status"] != "lost" and self._now_ns() < until_ns:
                 self._working_on(uuid)

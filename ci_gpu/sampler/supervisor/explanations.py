@@ -1,4 +1,4 @@
-"""Words, for the user, why a probe has given nothing."""
+"""Builds the messages that tell the user why a probe produced no data."""
 
 from ci_gpu.sampler.protocol import Opened
 from ci_gpu.sampler.supervisor.probe_process import ProbeFailure
@@ -10,7 +10,7 @@ def explain_no_devices(vendor: str, opened: Opened) -> str:
     """Says why a probe has found no device for the job."""
     if opened.source:
         return f"{opened.narrowed_by or 'the mask'} leaves the job no {vendor} device"
-    # Sources that are merely absent are worth naming only if none has a real error.
+    # Mention absent sources only if no source had a real error.
     errors = [attempt for attempt in opened.attempts if not attempt.absent]
     return "; ".join(f"{attempt.source}: {attempt.problem}" for attempt in errors or opened.attempts)
 

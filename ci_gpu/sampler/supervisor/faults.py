@@ -1,4 +1,4 @@
-"""Turns what devices say of their health, and their silences, into faults."""
+"""Detects faults from the devices' health reports, and from devices that stop answering."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,7 +11,7 @@ from ci_gpu.settings import timeouts
 REMAP_FAILED = "a faulty memory row could not be remapped"
 _REMAP_PENDING = "a faulty memory row needs a reset of the GPU to be remapped"
 _MINOR_ALARM = "warning"
-_NO_TIME_NS = 0  # whoever records a fault gives it its time
+_NO_TIME_NS = 0  # A placeholder. The time is set when the fault is recorded.
 _RECOVERY_ACTIONS: dict[RecoveryAction | None, tuple[Blame, str]] = {
     "reset": ("hardware", "the driver says that the GPU needs a reset"),
     "reboot": ("hardware", "the driver says that the node needs a reboot"),
@@ -21,9 +21,9 @@ _RECOVERY_ACTIONS: dict[RecoveryAction | None, tuple[Blame, str]] = {
 
 
 class FaultDetector:
-    """Follows the state of one vendor's devices, and finds each fault once.
+    """Tracks the state of one vendor's devices, and reports each fault once.
 
-    It outlives the probes, so what changes while one is replaced or paused is still seen as the job's.
+    It outlives the probes, so a change that happens while a probe is replaced or paused is still detected.
     """
 
     def __init__(self) -> None:
@@ -40,17 +40,17 @@ class FaultDetector:
         return self._health.get(uuid, Health(uuid)).recovery_action in ("reset", "reboot", "drain_and_reset")
 
     def note(self, fault: Fault) -> bool:
-        """Takes note of a fault, and returns whether it is news. Call it with every fault."""
+        """Registers a fault, and returns False if it repeats a lost device. Call it for every fault."""
         if fault.blame == "hardware":
             self._with_hardware_fault.add(fault.uuid)
         if fault.kind != "lost":
             return True
-        is_news = fault.uuid not in self._lost
+        is_new = fault.uuid not in self._lost
         self._lost.add(fault.uuid)
-        return is_news
+        return is_new
 
     def in_health(self, part: Health) -> list[Fault]:
-        """Returns the faults that a new piece of a device's health shows."""
+        """Merges a partial health report into the device's state, and returns any new faults."""
         before = self._health.get(part.uuid, Health(part.uuid))
         merged = (old if new is None else new for old, new in zip(before, part, strict=True))
         self._health[part.uuid] = Health._make(merged)
@@ -63,12 +63,13 @@ class FaultDetector:
     def in_readings(self, readings: Sequence[Reading], now_ns: int) -> list[Fault]:
         """Returns the faults that a tick's readings show: devices that are lost, or keep giving errors."""
         faults = []
-        has_sick_devices = bool(self._failing_since_ns or self._lost)  # if not, a tick saves some calls
+        # When no device is failing, `_note_recovery` can be skipped, which saves a call per reading.
+        has_failing_devices = bool(self._failing_since_ns or self._lost)
         for reading in readings:
             uuid = reading.uuid
             if reading.utilization is not None or reading.memory_used_bytes is not None:
                 self._ever_answered.add(uuid)
-                if has_sick_devices:
+                if has_failing_devices:
                     self._note_recovery(uuid)
             elif reading.status == "lost":
                 faults.append(_lost(uuid))
@@ -77,9 +78,9 @@ class FaultDetector:
         return faults
 
     def in_silence(self, uuids: Iterable[str], since_ns: int, now_ns: int) -> list[Fault]:
-        """Takes note that these devices hang or give errors, and returns a fault if that has lasted too long.
+        """Notes that these devices hang or return errors, and returns a fault once that has lasted too long.
 
-        They make one fault together, since one of them may be holding up a tool or the whole driver.
+        The devices share one fault, because any one of them may be blocking a tool or the whole driver.
         """
         candidates = self._ever_answered - self._unresponsive - self._lost
         failing = [uuid for uuid in uuids if uuid in candidates]
@@ -98,7 +99,7 @@ class FaultDetector:
         return uuid in self._failing_since_ns
 
     def restart_silences(self) -> None:
-        """Starts to time the failing devices anew, after a stretch in which nobody asked them."""
+        """Resets the timers of failing devices, after a period in which they were not polled."""
         for uuid in self._failing_since_ns.keys() - self._unresponsive:
             del self._failing_since_ns[uuid]
 
@@ -108,7 +109,7 @@ class FaultDetector:
         self._lost.discard(uuid)
 
     def _unresponsive_fault(self, uuid: str, other_count: int) -> Fault:
-        # A container that has lost its access to the devices looks just the same.
+        # Blame the hardware only with other evidence: a container that lost device access looks the same.
         blame: Blame = "hardware" if uuid in self._with_hardware_fault else "unknown"
         message = f"the device has hung or given errors for {timeouts.UNRESPONSIVE_S:g} s"
         if other_count:
@@ -121,7 +122,7 @@ def _lost(uuid: str) -> Fault:
 
 
 def _new_ecc_errors(before: Health, now: Health) -> Iterator[Fault]:
-    """Finds new ECC errors. The counts date from the driver's loading, so only their growth is the job's."""
+    """Finds new ECC errors. The counters run from driver load, so only their growth is reported."""
     counts: list[tuple[str, Blame, int | None, int | None]] = [
         ("uncorrected", "hardware", before.uncorrected_errors, now.uncorrected_errors),
         # A corrected error changes no result, so it is no reason to blame the node for a failure.
@@ -144,14 +145,14 @@ def _new_remaps(before: Health, now: Health) -> Iterator[Fault]:
         (_REMAP_PENDING, before.remap_pending, now.remap_pending),
         (REMAP_FAILED, before.remap_failed, now.remap_failed),
     ]
-    for message, was_so, is_so in states:
-        if is_so and not was_so:
+    for message, was_set, is_set in states:
+        if is_set and not was_set:
             fault = Fault(_NO_TIME_NS, now.uuid, "row_remap", "hardware", message)
-            yield _as_preexisting(fault) if was_so is None else fault
+            yield _as_preexisting(fault) if was_set is None else fault
 
 
 def _new_driver_verdicts(before: Health, now: Health) -> Iterator[Fault]:
-    """Finds what the driver has newly declared: a lost device, a need for recovery, or an alarm."""
+    """Finds conditions that the driver newly reports: a lost device, a need for recovery, or an alarm."""
     if now.is_lost:
         yield _lost(now.uuid)
     if now.recovery_action in _RECOVERY_ACTIONS and now.recovery_action != before.recovery_action:
@@ -166,5 +167,8 @@ def _new_driver_verdicts(before: Health, now: Health) -> Iterator[Fault]:
 
 
 def _as_preexisting(fault: Fault) -> Fault:
-    """Marks a state that the very first look has shown, and that harms no later work, as not this job's."""
+    """Marks a fault as predating the job.
+
+    It is used for states that the first health read already shows, and that do not harm later work.
+    """
     return fault._replace(blame="unknown", preexisting=True)

@@ -1,4 +1,4 @@
-"""Records each stretch of one vendor's time that has no sample as a gap with a reason."""
+"""Records each period in which a vendor has no sample as a gap with a reason."""
 
 from collections.abc import Callable, Mapping
 
@@ -9,27 +9,28 @@ _USUAL_START_NS = NS_PER_S  # a first tick that comes within this time leaves no
 
 
 class GapTracker:
-    """Knows up to when the run is explained by samples and gaps, and records the gaps.
+    """Tracks how much of the run is covered by samples and gaps, and records the gaps.
 
-    A gap is recorded once its time is over, so it never claims time that has not passed.
+    A gap is recorded only after its time has passed, so it never extends into the future.
     """
 
     def __init__(self, start_ns: int, interval_ns: int, emit: Callable[[Gap], None]) -> None:
-        self.next_tick_ns: int | None = None  # on the first probe's schedule, which later ones keep
+        self.next_tick_ns: int | None = None  # Later probes keep the first probe's schedule.
         self._start_ns = start_ns
         self._explained_ns = start_ns
         self._interval_ns = interval_ns
         self._emit = emit
-        self._partial_gaps: list[Gap] = []  # of the devices that the latest tick lacks; their end is open
+        # Gaps for the devices missing from the latest tick. Their durations are not known yet.
+        self._partial_gaps: list[Gap] = []
 
     @property
     def next_piece_ns(self) -> int:
-        """When to call `explain_until` again while no probe is sampling, since a long gap comes in pieces."""
+        """When to call `explain_until` next while no probe samples. A long gap is recorded in pieces."""
         is_starting = self._explained_ns == self._start_ns
         return self._explained_ns + (_USUAL_START_NS if is_starting else self._interval_ns)
 
     def add_tick(self, tick_ns: int, why_late: GapReason, missing: Mapping[GapReason, list[str]]) -> None:
-        """Accounts for a tick and any time before it. `missing` has the UUIDs that it lacks, by reason."""
+        """Accounts for a tick and any time before it. `missing` maps gap reasons to the omitted UUIDs."""
         if self._partial_gaps or tick_ns > self._explained_ns:
             self._explain_time_before(tick_ns, why_late)
         start_ns = max(tick_ns, self._explained_ns)
@@ -48,7 +49,7 @@ class GapTracker:
             self._explained_ns = time_ns
 
     def end_partial_gaps(self, time_ns: int) -> None:
-        """Records the gaps of the devices that the latest tick lacked, as ending at this time."""
+        """Records the gaps of the devices missing from the latest tick, ending them at this time."""
         gaps = self._partial_gaps
         self._partial_gaps = []
         for gap in gaps:

@@ -51,9 +51,9 @@ def _sources_by_vendor(
 
 
 def _vendors_without_cards(vendors: set[str], sysroot: str) -> set[str]:
-    """Returns those of the vendors that have no card on the PCI bus, if another of them may have one.
+    """Returns the vendors that have no card on the PCI bus, or an empty set if that applies to all.
 
-    They get a probe all the same, since a device need not be on the bus.
+    These vendors still get a probe, because not every device is on the PCI bus.
     """
     if len(vendors) <= 1:
         return set()

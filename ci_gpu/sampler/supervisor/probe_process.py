@@ -24,21 +24,21 @@ from ci_gpu.system import procfs
 from ci_gpu.system.spawn import MessageReader, has_exited, send_message, spawn_module
 
 _CALL_NS = round(timeouts.CALL_S * NS_PER_S)
-_OVERSLEPT_NS = NS_PER_S // 2
+_OVERSLEPT_NS = NS_PER_S // 2  # A sidecar that wakes this much later than planned was frozen.
 _SIGNAL_STEP_NS = round(timeouts.PROBE_SIGNAL_STEP_S * NS_PER_S)
 
 
 class ProbeFailure(NamedTuple):
-    """Says that a probe has hung, crashed or lost its source, and is of no more use."""
+    """Reports that a probe has hung, crashed or lost its source, and must be replaced."""
 
     reason: GapReason
     problem: str
-    source: str = ""  # the one that the probe was calling, if any
-    device_key: str = ""  # its device, if any: a UUID, or `#<number>` during discovery
+    source: str = ""  # The source that the probe was calling, if any.
+    device_key: str = ""  # The device that it was reading, if any: a UUID, or `#<number>` during discovery.
 
 
 class Overslept(NamedTuple):
-    """Says that the sidecar itself was frozen for a while, and so perhaps was the probe."""
+    """Reports that the sidecar itself was frozen for a while. The probe may have been frozen too."""
 
 
 ProbeEvent = Message | Overslept | ProbeFailure
@@ -47,7 +47,7 @@ ProbeEvent = Message | Overslept | ProbeFailure
 class ProbeProcess:
     """The sidecar's handle on a probe.
 
-    The probe's deadline is for one call into the driver, and moves on with each beat of its heartbeat.
+    The probe's deadline applies to a single driver call, and is extended by each heartbeat.
     """
 
     def __init__(
@@ -55,22 +55,22 @@ class ProbeProcess:
     ) -> None:
         """Starts the probe, or raises OSError.
 
-        The device keys in `hung_before` get no more time to open than a read does.
+        Devices in `hung_before` get the short timeout of a read even while the source is being opened.
         """
         self.is_open = False  # whether it has sent `Opened`
         self._hung_before = hung_before
         self._clock = plan.clock
         self._spawn(environ)
         self._messages = MessageReader(self.descriptor)
-        self._due_signals: list[tuple[int, int]] = []  # each with its time, once it is dismissed
+        self._due_signals: list[tuple[int, int]] = []  # (time, signal) pairs to send after dismissal
         self._is_reaped = False
-        self._expected_wake_ns = 0  # the sidecar means to call `events` again by then
+        self._expected_wake_ns = 0  # When the sidecar next expects to call `events`.
         self._grace_until_ns = 0
         self.heartbeat.beat()
         self.send(plan)
 
     def _spawn(self, environ: Mapping[str, str]) -> None:
-        descriptors: list[int] = []  # all that are open, in case a later step fails
+        descriptors: list[int] = []  # Every descriptor opened so far, to close if a later step fails.
 
         def pipe() -> tuple[int, int]:
             ends = os.pipe()
@@ -101,7 +101,7 @@ class ProbeProcess:
     @property
     def deadline_ns(self) -> int:
         """When the probe counts as hung, unless it beats again."""
-        # An open probe is the usual case, so it is spared the calls of `_timeout_s` and `last_beat_ns`.
+        # Fast path: for an open probe, avoid calling `_timeout_s` and `last_beat_ns`.
         timeout_ns = _CALL_NS if self.is_open else round(self._timeout_s * NS_PER_S)
         last_beat_ns = self._clock.from_steady_ns(self.heartbeat.beat_steady_ns)
         return max(last_beat_ns + timeout_ns, self._grace_until_ns)
@@ -124,15 +124,16 @@ class ProbeProcess:
         if isinstance(command, FinishTicks):
             self.heartbeat.announce_end()
         if self.last_beat_ns > self._clock.now_ns():
-            self.heartbeat.beat()  # it is woken from a sleep, so its deadline counts from now
-        with contextlib.suppress(OSError):  # its death shows on the other pipe, and a stall at the deadline
+            self.heartbeat.beat()  # The command wakes the probe, so measure its deadline from now.
+        # Ignore errors here. `events` detects a dead probe by end-of-file, and a stuck probe by its deadline.
+        with contextlib.suppress(OSError):
             send_message(self._commands, command)
 
     def events(self, readable: list[int], now_ns: int) -> list[ProbeEvent]:
         """Returns the probe's new messages, and a failure if it has crashed or missed its deadline."""
         events: list[ProbeEvent] = []
         if 0 < self._expected_wake_ns < now_ns - _OVERSLEPT_NS:
-            # The job was frozen or the host slept, so the probe has not had its time.
+            # The job was frozen or the host was suspended, so give the probe a fresh deadline.
             self._grace_until_ns = now_ns + _CALL_NS
             events.append(Overslept())
         if self.descriptor in readable:
@@ -147,9 +148,9 @@ class ProbeProcess:
         return events
 
     def dismiss(self, now_ns: int) -> None:
-        """Asks the probe to close the driver and end, by closing its pipe of commands.
+        """Asks the probe to close the driver and exit, by closing its command pipe.
 
-        SIGTERM follows, and SIGKILL comes last, since that has been known to freeze a GPU.
+        SIGTERM follows after a delay. SIGKILL is the last resort, because it has been known to freeze a GPU.
         """
         os.close(self._commands)
         self._due_signals = [
@@ -162,9 +163,9 @@ class ProbeProcess:
         return bool(self._due_signals)
 
     def is_gone(self, now_ns: int) -> bool:
-        """Whether a dismissed probe has ended, with any tool that it started.
+        """Whether a dismissed probe has exited, along with any tool that it started.
 
-        Call it until it is true: it also sends the signals, and cleans up at the end.
+        Call it repeatedly until it returns True: it also sends the due signals, and finally cleans up.
         """
         self._send_due_signals(now_ns)
         if not self._is_reaped:

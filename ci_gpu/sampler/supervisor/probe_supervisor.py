@@ -1,4 +1,4 @@
-"""Keeps one vendor's probe running, whatever its driver does."""
+"""Keeps one vendor's probe running, even if the driver hangs or crashes."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -19,26 +19,26 @@ from ci_gpu.sampler.supervisor.probe_process import ProbeEvent, ProbeFailure, Pr
 from ci_gpu.sampler.supervisor.quarantine import Backoff, DueTrial, Quarantine, QuarantineEntry
 from ci_gpu.settings import timeouts
 
-_MAX_ABANDONED = 2  # while this many probes will not die, no further one is started
+_MAX_ABANDONED = 2  # No new probe is started while this many dismissed probes have not exited.
 _TICKS_TO_BE_HEALTHY = 3
-_TRIAL_S = 10  # so that the call that hung is tried too
+_TRIAL_S = 10  # Long enough for a trial to repeat whichever optional read hung.
 _POLL_DYING_NS = NS_PER_S // 50
 _POLL_UNKILLABLE_NS = NS_PER_S // 4
 
 
 class _Trial(NamedTuple):
-    """A second probe, which tries something that is in quarantine."""
+    """A second probe, which tests whether a quarantined device or source works again."""
 
     entry: QuarantineEntry
     probe: ProbeProcess
 
 
 class ProbeSupervisor:
-    """Runs one vendor's main probe, and replaces it after a pause if it hangs or crashes.
+    """Runs one vendor's main probe, and replaces it after a delay if it hangs or crashes.
 
-    The device or source that was to blame goes into quarantine, and the next probe leaves it alone. Now and
-    then a second probe gives it a trial, which cannot disturb the sampling. A probe that has been dismissed
-    counts as abandoned until its process is gone.
+    The device or source that caused the failure is quarantined, and the next probe avoids it. It is retried
+    periodically in a trial, which uses a second probe so that it cannot disturb the sampling. A dismissed
+    probe counts as abandoned until its process has exited.
     """
 
     def __init__(self, plan: ProbePlan, environ: Mapping[str, str]) -> None:
@@ -47,12 +47,12 @@ class ProbeSupervisor:
         self.wanted = False  # whether a probe should be running
         self._environ = environ
         self._probe: ProbeProcess | None = None
-        self._opened = Opened(())  # the latest one that had devices
-        self._ticks = 0  # of the main probe
+        self._opened = Opened(())  # The latest `Opened` message that listed devices.
+        self._ticks = 0  # The number of ticks that the current main probe has sent.
         self._backoff = Backoff()
         self._trial: _Trial | None = None
         self._abandoned: list[ProbeProcess] = []
-        self._skipped: frozenset[str] = frozenset()  # the devices that the main probe leaves alone
+        self._skipped: frozenset[str] = frozenset()  # The devices that the main probe does not read.
 
     @property
     def is_open(self) -> bool:
@@ -78,7 +78,7 @@ class ProbeSupervisor:
         return self._probe is not None and now_ns - self._probe.last_beat_ns > timeouts.CALL_S * NS_PER_S
 
     def is_whole_driver_failing(self, now_ns: int) -> bool:
-        """Whether no single device is to blame for there being no open probe."""
+        """Whether the lack of an open probe is due to the driver as a whole, not to a single device."""
         if self._probe is None:
             return not self.quarantine.device_keys()
         _, device_key = self._probe.working_on
@@ -90,13 +90,13 @@ class ProbeSupervisor:
             self._probe.send(command)
 
     def release(self, now_ns: int) -> None:
-        """Lets go of the driver until `wanted` is set again."""
+        """Dismisses all probes, releasing the driver until `wanted` is set again."""
         self.wanted = False
         self._dismiss_probe(now_ns)
         self._dismiss_trial(now_ns)
 
     def holds_driver(self, now_ns: int) -> bool:
-        """Whether any probe is still there. It also sends the signals that are due to abandoned ones."""
+        """Whether any probe process still exists. It also sends due signals to abandoned probes."""
         self._reap_abandoned(now_ns)
         return bool(self._running_probes() or self._abandoned)
 
@@ -121,7 +121,7 @@ class ProbeSupervisor:
         return times_ns
 
     def step(self, readable: list[int], now_ns: int) -> list[ProbeEvent]:
-        """Looks after all probes, starts any that is due, and returns what the main one has done."""
+        """Services all probes, starts any probe that is due, and returns the main probe's events."""
         if self._abandoned:
             self._reap_abandoned(now_ns)
         events = []
@@ -140,7 +140,7 @@ class ProbeSupervisor:
         return events
 
     def _has_failures(self) -> bool:
-        """Whether there is more to look after than the main probe."""
+        """Whether there are abandoned probes, a trial or quarantine entries to service."""
         return bool(self._abandoned or self._trial or self.quarantine)
 
     def _running_probes(self) -> list[ProbeProcess]:
@@ -161,7 +161,7 @@ class ProbeSupervisor:
         return self._probe is None and self._may_start_probe()
 
     def _next_trial(self) -> DueTrial | None:
-        """Returns the trial that comes next. There is only one at a time, and only beside an open probe."""
+        """Returns the next trial, if any. Trials run one at a time, and only while the main probe is open."""
         if self._trial or not self._may_start_probe():
             return None
         if not self.is_open or self._opened.source is None:
@@ -179,7 +179,7 @@ class ProbeSupervisor:
     def _start_probe(self) -> None:
         self._skipped = self.quarantine.device_keys()
         plan = self.plan._replace(sources=self.quarantine.order(self.plan.sources), set_aside=self._skipped)
-        # During discovery, a whole device is known only by its number.
+        # During discovery, a whole device is identified by its index rather than its UUID.
         whole_devices = [device for device in self._opened.devices if not device.parent_uuid]
         hung_before = {f"#{device.index}" for device in whole_devices if device.uuid in self._skipped}
         self._probe = ProbeProcess(plan, self._environ, hung_before)
@@ -189,7 +189,7 @@ class ProbeSupervisor:
         plan = self.plan._replace(sources=(entry.source,), set_aside=self._skipped - {entry.device_key})
         try:
             self._trial = _Trial(entry, ProbeProcess(plan, self._environ))
-        except OSError:  # no fault of the main probe's
+        except OSError:  # This is not a failure of the main probe, so just retry later.
             self.quarantine.postpone_trial(entry, now_ns)
 
     def _on_event(self, event: ProbeEvent, now_ns: int) -> ProbeEvent:
@@ -213,7 +213,10 @@ class ProbeSupervisor:
             self.quarantine.release(QuarantineEntry(self._opened.source, device_key=None))
 
     def _on_failure(self, failure: ProbeFailure, now_ns: int) -> ProbeFailure:
-        """Replaces the main probe. The failure that it returns names a device only if that is set aside."""
+        """Replaces the main probe, and returns the failure.
+
+        The returned `device_key` is cleared unless that device was quarantined.
+        """
         devices = self._opened.devices if self.is_open else ()
         is_device_set_aside = self.quarantine.blame(failure, devices, now_ns)
         self._replace_probe(now_ns)
@@ -238,7 +241,11 @@ class ProbeSupervisor:
                 return
 
     def _skipped_in_trial(self, entry: QuarantineEntry) -> frozenset[str]:
-        """A device's trial reads that device alone. A source's reads all that the main probe does."""
+        """Returns the devices that a trial skips.
+
+        A device's trial reads only that device, and a source's trial reads the same devices as the main
+        probe.
+        """
         if entry.device_key is None:
             return self._skipped
         return frozenset(self.uuids - {entry.device_key})
@@ -247,7 +254,7 @@ class ProbeSupervisor:
         self.quarantine.release(entry)
         self._skipped = self.quarantine.device_keys()
         self.send(SkipDevices(self._skipped))
-        # Only a new probe can take up another source, or a device that this one has never opened.
+        # Restart the main probe if it must switch source, or read a device that it has never opened.
         if entry.device_key not in self.uuids:
             self._dismiss_probe(now_ns)
 

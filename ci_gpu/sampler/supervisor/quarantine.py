@@ -1,4 +1,4 @@
-"""Keeps track of the devices and sources that hang or crash a probe, and of when each is tried again."""
+"""Tracks the devices and sources that hang or crash a probe, and when each should be retried."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,8 +10,10 @@ from ci_gpu.sampler.supervisor.probe_process import ProbeFailure
 
 _FIRST_PAUSE_NS = NS_PER_S
 _LONGEST_PAUSE_NS = 30 * NS_PER_S
-_SOURCE_STRIKES = 2  # a lesser source gives less, so one accident does not bring it in
-_MAX_SET_ASIDE_IN_DISCOVERY = 2  # there is no list of devices yet, by which to tell that all of them fail
+# Failures before a source is quarantined. Fallback sources give less data, so one failure is tolerated.
+_SOURCE_STRIKES = 2
+# During discovery the device count is unknown, so blame the source if more devices than this fail.
+_MAX_SET_ASIDE_IN_DISCOVERY = 2
 
 
 class Backoff:
@@ -22,45 +24,46 @@ class Backoff:
         self._pause_ns = 0
 
     def fail(self, now_ns: int) -> None:
-        """Puts off the next attempt, for longer than last time."""
+        """Delays the next attempt, for longer than last time."""
         self._pause_ns = min(max(2 * self._pause_ns, _FIRST_PAUSE_NS), _LONGEST_PAUSE_NS)
         self.due_ns = now_ns + self._pause_ns
 
     def reset(self) -> None:
-        """Has the next failure count as the first."""
+        """Resets the delay, so that the next failure counts as the first."""
         self._pause_ns = 0
 
 
 class QuarantineEntry(NamedTuple):
-    """A device or a source that is set aside."""
+    """A quarantined device or source."""
 
     source: str
     device_key: str | None  # None: the source as a whole
 
 
 class DueTrial(NamedTuple):
-    """When something that is set aside should be tried again."""
+    """When a quarantined device or source should be retried."""
 
     due_ns: int
     entry: QuarantineEntry
 
 
 class Quarantine:
-    """The devices and sources of one vendor that are set aside. It is true while there are any."""
+    """One vendor's quarantined devices and sources. The object is truthy while there are any."""
 
     def __init__(self) -> None:
         self._reasons: dict[QuarantineEntry, GapReason] = {}
-        self._strikes: dict[str, int] = {}  # by source: its failures for which no single device was to blame
-        # These outlive a release, so that a device which fails on and off disturbs the others ever less.
+        self._strikes: dict[str, int] = {}  # by source: the failures not caused by a single device
+        # Backoffs are kept after a release, so that an intermittently failing device is retried less and less
+        # often.
         self._backoffs: dict[QuarantineEntry, Backoff] = {}
 
     def __bool__(self) -> bool:
         return bool(self._reasons)
 
     def blame(self, failure: ProbeFailure, devices: Sequence[Device], now_ns: int) -> bool:
-        """Holds a failure against its device, or else its source. Returns whether a device was set aside.
+        """Attributes a failure to its device, or else its source. Returns whether a device was quarantined.
 
-        `devices` is empty if the probe failed as it opened the source.
+        `devices` is empty if the probe failed while opening the source.
         """
         source = failure.source
         if not source:
@@ -68,7 +71,7 @@ class Quarantine:
         if failure.device_key and self._others_remain(source, failure.device_key, devices):
             self._add(QuarantineEntry(source, failure.device_key), failure.reason, now_ns)
             return True
-        # All of its devices fail, so the fault is the source's.
+        # No single device is to blame, so blame the source and release its devices.
         self._reasons = {entry: reason for entry, reason in self._reasons.items() if entry.source != source}
         has_hung_at_start = failure.reason == "timeout" and not devices
         new_strikes = _SOURCE_STRIKES if has_hung_at_start else 1
@@ -78,7 +81,7 @@ class Quarantine:
         return False
 
     def postpone_trial(self, entry: QuarantineEntry, now_ns: int) -> None:
-        """Puts off an entry's next trial, after a failure."""
+        """Delays an entry's next trial, after a failure."""
         self._backoffs.setdefault(entry, Backoff()).fail(now_ns)
 
     def release(self, entry: QuarantineEntry) -> None:
@@ -88,22 +91,22 @@ class Quarantine:
             self._strikes.pop(entry.source, None)
 
     def device_keys(self) -> frozenset[str]:
-        """Returns the keys of the devices that are set aside."""
+        """Returns the keys of the quarantined devices."""
         return frozenset(entry.device_key for entry in self._reasons if entry.device_key)
 
     def reason(self, uuid: str) -> GapReason | None:
-        """Returns why a device is set aside, or None if it is not."""
+        """Returns why a device is quarantined, or None if it is not."""
         for entry, reason in self._reasons.items():
             if entry.device_key == uuid:
                 return reason
         return None
 
     def order(self, sources: Sequence[str]) -> tuple[str, ...]:
-        """Sorts sources so that those in quarantine come last, the one that failed most at the very end."""
+        """Sorts sources so that quarantined sources come last, ordered by how often they have failed."""
         return tuple(sorted(sources, key=lambda name: self._strikes.get(name, 0) // _SOURCE_STRIKES))
 
     def next_trial(self, source_in_use: str) -> DueTrial | None:
-        """Returns the trial that is due first: of a device of the source in use, or of another source."""
+        """Returns the earliest trial, among the current source's devices and the other sources."""
         trials = []
         for entry in self._reasons:
             is_device = entry.device_key is not None
@@ -113,7 +116,7 @@ class Quarantine:
         return min(trials, key=lambda trial: trial.due_ns, default=None)
 
     def _others_remain(self, source: str, device_key: str, devices: Sequence[Device]) -> bool:
-        """Whether a source would have a device left if this one were set aside too."""
+        """Whether a source would have any device left if this device were quarantined too."""
         keys = {entry.device_key for entry in self._reasons if entry.source == source} - {None}
         keys.add(device_key)
         if not devices:

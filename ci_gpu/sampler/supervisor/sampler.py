@@ -1,7 +1,7 @@
 """Samples all vendors' devices, driven by the sidecar's event loop. Nothing here blocks.
 
-After a second's sleep the CPU's caches are cold, and each function that a tick touches costs microseconds.
-So a tick's path, here and in the modules that it calls, has plain loops and returns early when all is well.
+After a second's sleep the CPU's caches are cold, and each function that a tick calls costs microseconds. The
+tick path, here and in the modules it calls, therefore uses plain loops and returns early when it can.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -46,11 +46,11 @@ class Sampler:
         return "; ".join(reasons) if reasons else NO_DRIVER
 
     def has_answered(self) -> bool:
-        """Whether each vendor has given a sample, has failed, or is known to have nothing."""
+        """Whether every vendor has sent a sample, has failed, or is known to have no devices."""
         return all(vendor.has_answered or vendor.why_empty for vendor in self._vendors)
 
     def narrow_to(self, container: Container) -> None:
-        """Has the probes that start from now on sample this container's devices."""
+        """Restricts the probes that start from now on to this container's devices."""
         for vendor in self._vendors:
             vendor.supervisor.plan = vendor.supervisor.plan._replace(container=container)
 
@@ -60,24 +60,25 @@ class Sampler:
             vendor.set_pace(pace)
 
     def note_overlapping_test(self) -> None:
-        """Tells the probes that a test has started or ended beside another, so processes are listed anew."""
+        """Tells the probes that a test started or ended while another ran, so they list processes again."""
         for vendor in self._vendors:
             if heartbeat := vendor.supervisor.heartbeat:
                 heartbeat.count_overlapping_test()
 
     def hold(self, reason: GapReason, now_ns: int) -> None:
-        """Lets go of the drivers until `resume`. The time between is a gap with this reason."""
+        """Releases the drivers until `resume`. The time in between is recorded as a gap with this reason."""
         for vendor in self._vendors:
             vendor.hold(reason, now_ns)
 
     def resume(self) -> None:
-        """Starts sampling, or goes on after `hold`."""
+        """Starts sampling, or resumes it after `hold`."""
         for vendor in self._vendors:
             vendor.resume()
 
     def holds_driver(self, now_ns: int) -> bool:
-        """Whether any probe is still there. Asking also hurries those along that have been dismissed."""
-        answers = [vendor.supervisor.holds_driver(now_ns) for vendor in self._vendors]  # so each is asked
+        """Whether any probe process still exists. It also sends due signals to dismissed probes."""
+        # Build the whole list, because short-circuiting would skip some vendors' signals.
+        answers = [vendor.supervisor.holds_driver(now_ns) for vendor in self._vendors]
         return any(answers)
 
     def descriptors(self) -> list[int]:
@@ -101,7 +102,7 @@ class Sampler:
             vendor.receive(readable, now_ns)
 
     def ask_last_read(self, now_ns: int, *, reads_memory: bool) -> None:
-        """Ends the ticks, and has the probes read health once more.
+        """Stops the ticks, and asks the probes to read health once more.
 
         Call `receive` while `is_on_last_read`, and then `hold` or `finish`.
         """
@@ -118,11 +119,11 @@ class Sampler:
             vendor.finish(now_ns)
 
     def _emit_gap(self, vendor: VendorSampler, gap: Gap) -> None:
-        """Records a vendor's gap with the UUIDs that it covers. No UUIDs mean all of the job's devices."""
+        """Records a vendor's gap with the UUIDs that it covers. An empty tuple means all devices."""
         candidates = [other for other in self._vendors if other is vendor or other.why_empty is None]
         others_have_devices = any(other.devices for other in candidates if other is not vendor)
         if not vendor.devices:
-            # While no vendor has found any device, the first one's gap stands for them all.
+            # Until some vendor finds a device, record only the first vendor's gap, which covers all devices.
             if vendor is candidates[0] and not others_have_devices:
                 self._emit(gap)
             return

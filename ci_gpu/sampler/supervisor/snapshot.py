@@ -22,17 +22,17 @@ from ci_gpu.system.clock import Clock
 
 
 class DeviceState(NamedTuple):
-    """What one look has shown of one device."""
+    """The state of one device in a snapshot."""
 
     device: Device
     reading: Reading | None  # None: it did not answer
     processes: tuple[Process, ...] | None  # None: they are unknown
-    faults: tuple[Fault, ...]  # since the first look, and standing ones
-    needs_reset: bool = False  # by the driver's word
+    faults: tuple[Fault, ...]  # Faults that already existed, or that occurred since the first snapshot.
+    needs_reset: bool = False  # as reported by the driver
 
     @property
     def has_figures(self) -> bool:
-        """Whether the device gave its utilization or its used memory."""
+        """Whether the device reported its utilization or its used memory."""
         if self.reading is None:
             return False
         return self.reading.utilization is not None or self.reading.memory_used_bytes is not None
@@ -47,7 +47,7 @@ class VendorState(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """What one look has shown of all the job's devices."""
+    """The state of all the job's devices at one moment."""
 
     devices: tuple[DeviceState, ...]
     vendors: tuple[VendorState, ...]
@@ -61,7 +61,7 @@ class SnapshotReader:
     def __init__(self, settings: Settings, environ: Mapping[str, str], *, optional_s: float = 30) -> None:
         """Raises UserError for a bad setting.
 
-        `optional_s` is the most time that a look gives to sensors and inventory.
+        `optional_s` limits the time that a snapshot spends on sensors and inventory.
         """
         self._clock = Clock()
         plans = plan_probes(settings, environ, OwnershipHints(), self._clock, _raise_user_error)
@@ -80,7 +80,7 @@ class SnapshotReader:
         wait_until(self._have_probes_ended, timeouts.SNAPSHOT_EXIT_S)
 
     def list_devices(self, timeout_s: float) -> Snapshot:
-        """Finds the job's devices, without reading their figures."""
+        """Lists the job's devices, without reading their metrics."""
         return self._take_snapshot(timeout_s, reads_figures=False)
 
     def look(self, timeout_s: float = 65) -> Snapshot:
@@ -123,12 +123,12 @@ class SnapshotReader:
         if not self._vendors:
             return (NO_DRIVER,)
         vendors = self._vendors
-        if has_devices:  # a vendor with nothing here is worth a word only when no other has anything
+        if has_devices:  # If any vendor has devices, omit the messages of vendors that have none.
             vendors = [vendor for vendor in vendors if vendor.supervisor.wanted]
         return tuple(dict.fromkeys(problem for vendor in vendors for problem in vendor.problems))
 
     def _have_probes_ended(self) -> bool:
-        # Each is asked, since asking also hurries its probes along.
+        # Build the whole list, because `holds_driver` also sends each vendor's due signals.
         answers = [vendor.supervisor.holds_driver(self._clock.now_ns()) for vendor in self._vendors]
         return not any(answers)
 

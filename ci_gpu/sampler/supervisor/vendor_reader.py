@@ -18,12 +18,12 @@ from ci_gpu.sampler.supervisor.faults import FaultDetector
 from ci_gpu.sampler.supervisor.probe_process import ProbeEvent, ProbeFailure
 from ci_gpu.sampler.supervisor.probe_supervisor import ProbeSupervisor
 
-_FAILURES_PER_LOOK = 2  # a second try gets past a device that is then set aside
+_FAILURES_PER_LOOK = 2  # A second attempt can succeed once the failing device is quarantined.
 _SLICE_WINDOW_NS = NS_PER_S // 8  # a slice's utilization takes two reads, over 100 ms apart
 
 
 class VendorReader:
-    """Asks one vendor's probe for a look, and keeps what comes back.
+    """Requests a snapshot (a "look") from one vendor's probe, and collects the results.
 
     Call `begin_look`, and then `step` until `is_done`.
     """
@@ -36,10 +36,10 @@ class VendorReader:
         self.faults: list[Fault] = []
         self.fault_detector = FaultDetector()
         self._optional_s = optional_s
-        self._opening_warnings: list[str] = []  # they hold for every look
-        self._has_read_twice = False  # only one look may, for a slice's utilization
+        self._opening_warnings: list[str] = []  # Warnings from opening the source, which every look repeats.
+        self._has_read_twice = False  # The second read for slice utilization is done only once.
         self._ask_after_ns = 0
-        # The rest is of the current look.
+        # The remaining fields are reset for each look.
         self.readings: dict[str, Reading] = {}  # by UUID
         self.problems: list[str] = []
         self.is_done = False
@@ -60,7 +60,7 @@ class VendorReader:
             self._on_opened(self.opened, now_ns=0)
 
     def step(self, readable: list[int], now_ns: int) -> None:
-        """Takes the probe's new messages, and asks it for a look once it is ready."""
+        """Handles the probe's new messages, and requests a look once the probe is ready."""
         for event in self.supervisor.step(readable, now_ns):
             self._on_event(event, now_ns)
         if not self.supervisor.is_open:
@@ -89,7 +89,7 @@ class VendorReader:
             return True
         if not self.opened.devices:
             return self.supervisor.plan.has_no_card
-        # A device that was set aside during discovery is not in the list.
+        # The list is incomplete if a device was quarantined during discovery.
         return self.supervisor.quarantine.device_keys() <= {device.uuid for device in self.opened.devices}
 
     def _should_ask(self, now_ns: int) -> bool:
@@ -158,6 +158,7 @@ class VendorReader:
         self._failure_count += 1
         allowed_failures = _FAILURES_PER_LOOK
         if not self.opened.devices and len(self.supervisor.plan.sources) > 1:
-            # By then a source that crashes as it opens is set aside, and the next deserves a try.
+            # A source that crashes on opening is quarantined after two failures, so allow the next source a
+            # try.
             allowed_failures += 1
         self.is_done = self._failure_count >= allowed_failures

@@ -1,4 +1,4 @@
-"""Turns the messages and the silences of one vendor's probe into records."""
+"""Turns one vendor's probe messages, and its failures to answer, into records."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -23,13 +23,13 @@ from ci_gpu.sampler.supervisor.probe_process import Overslept, ProbeEvent, Probe
 from ci_gpu.sampler.supervisor.probe_supervisor import ProbeSupervisor
 from ci_gpu.settings import timeouts
 
-_LEAST_LAST_GAP_NS = NS_PER_S // 10  # a tick that fell due just before the end was not missed
+_LEAST_LAST_GAP_NS = NS_PER_S // 10  # A tick that was due this close to the end does not count as missed.
 
 
 class VendorSampler:
     """Records one vendor's devices, samples, gaps and faults.
 
-    The probe keeps the schedule while it runs. While there is none, this records the time as gaps.
+    A running probe keeps the tick schedule. While no probe is running, this class records gaps.
     """
 
     def __init__(
@@ -42,8 +42,8 @@ class VendorSampler:
     ) -> None:
         self.supervisor = supervisor
         self.devices: tuple[Device, ...] = ()
-        self.why_empty: str | None = None  # set once it is certain that this vendor has nothing for the job
-        self.has_answered = False  # with a sample or a failure
+        self.why_empty: str | None = None  # Set once it is certain that the job has no device of this vendor.
+        self.has_answered = False  # Whether the probe has sent a sample or has failed.
         self._vendor = supervisor.plan.vendor
         self._emit = emit
         self._warn = warn
@@ -51,9 +51,9 @@ class VendorSampler:
         self._gaps = GapTracker(start_ns, interval_ns, lambda gap: emit_gap(self, gap))
         self._faults = FaultDetector()
         self._pace = Pace()
-        self._why_down: GapReason | None = "starting"  # None: ticks are coming
+        self._why_down: GapReason | None = "starting"  # Why no ticks arrive, or None while they do.
         self._has_overslept = False
-        self._last_read_ns: int | None = None  # while a last read is awaited: when it was asked for
+        self._last_read_ns: int | None = None  # When the last read was requested, while it is pending.
         self._narrowed_by: str | None = None
         self._watches_mask = False
 
@@ -69,14 +69,14 @@ class VendorSampler:
             self.supervisor.send(pace)
 
     def ask_last_read(self, now_ns: int, *, reads_memory: bool) -> None:
-        """Ends the ticks, and has the probe read health once more."""
+        """Stops the ticks, and asks the probe to read health once more."""
         self.supervisor.wanted = False
         if self.supervisor.is_open and self.devices:
             self._last_read_ns = now_ns
             self.supervisor.send(FinishTicks(reads_memory))
 
     def hold(self, reason: GapReason, now_ns: int) -> None:
-        """Lets go of the driver until `resume`. The time between is a gap with this reason."""
+        """Releases the driver until `resume`. The time in between is recorded as a gap with this reason."""
         if reason != self._why_down:
             self._go_down(reason, now_ns)
         self._last_read_ns = None
@@ -84,7 +84,7 @@ class VendorSampler:
         self.supervisor.release(now_ns)
 
     def resume(self) -> None:
-        """Has a probe started, unless this vendor is known to have nothing for the job."""
+        """Lets a probe start, unless the job is known to have no device of this vendor."""
         self.supervisor.wanted = self.why_empty is None
 
     def finish(self, now_ns: int) -> None:
@@ -115,10 +115,11 @@ class VendorSampler:
             self._record_outage(now_ns)
 
     def _why_no_last_tick(self, now_ns: int) -> GapReason:
-        """Explains the time between the latest tick and the end, for a probe that was still up."""
+        """Returns the gap reason for the time after the latest tick, if the probe was running at the end."""
         if self._last_read_ns is None:
             return "suspended"
-        # The last read is unfinished. A probe that has gone on beating since the end was only slow.
+        # The last read did not finish. If the heartbeat continued after the end, the probe was slow, not
+        # hung.
         return "slow_driver" if self.supervisor.has_beaten_since(now_ns + _LEAST_LAST_GAP_NS) else "timeout"
 
     def _on_event(self, event: ProbeEvent, now_ns: int) -> None:
@@ -170,7 +171,7 @@ class VendorSampler:
         return expected_ns is None or tick.tick_ns > expected_ns
 
     def _missing_by_reason(self, tick: TickResult) -> dict[GapReason, list[str]]:
-        """Returns the UUIDs of the devices that a tick lacks, by the reason for that."""
+        """Returns the UUIDs of the devices missing from a tick, grouped by gap reason."""
         answered_uuids = {reading.uuid for reading in tick.sample.readings}
         missing: dict[GapReason, list[str]] = {}
         for device in self.devices:
@@ -218,14 +219,15 @@ class VendorSampler:
             self._note_silence_without_probe(now_ns, now_ns)
 
     def _go_down(self, reason: GapReason, now_ns: int) -> None:
-        """Notes why no ticks come from now on. Any earlier reason gets its last piece of a gap."""
+        """Sets the reason why ticks have stopped, after recording any due gap under the previous reason."""
         if self._why_down and now_ns >= self._gaps.next_piece_ns:
             self._gaps.explain_until(now_ns, self._why_down)
         self._why_down = reason
 
     def _record_outage(self, now_ns: int) -> None:
         """Records the next piece of the gap, if that is due, while no probe is open."""
-        if self._why_down is None:  # the devices have changed, or a better source works again
+        # The probe is reopening because devices changed or a better source is back.
+        if self._why_down is None:
             self._why_down = "starting"
         if now_ns < self._gaps.next_piece_ns:
             return
@@ -234,7 +236,7 @@ class VendorSampler:
             self._note_silence_without_probe(now_ns, now_ns)
 
     def _note_silence_without_probe(self, since_ns: int, now_ns: int) -> None:
-        """Works out which devices are to blame for there being no open probe. The rest only wait for one."""
+        """Determines which devices are the cause of there being no open probe, and marks those as silent."""
         supervisor = self.supervisor
         if supervisor.is_whole_driver_failing(now_ns):
             uuids = [device.uuid for device in self.devices]
@@ -247,7 +249,7 @@ class VendorSampler:
     def _note_silent_devices(self, uuids: list[str], since_ns: int, now_ns: int) -> None:
         """Records a fault for devices that have been silent for too long.
 
-        One that is set aside is known to fail by itself. The rest make one fault together.
+        A quarantined device is known to fail by itself, and gets its own fault. The others share one fault.
         """
         set_aside = self.supervisor.quarantine.device_keys()
         groups = [[uuid] for uuid in uuids if uuid in set_aside]
@@ -261,7 +263,10 @@ class VendorSampler:
                 self._emit(fault._replace(time_ns=self._record_time_ns(now_ns)))
 
     def _record_time_ns(self, now_ns: int) -> int:
-        """What the last read finds is dated at the moment of asking, so that it falls within the run."""
+        """Returns the time for a new record.
+
+        Results of the last read use the time of the request, so that they fall within the run.
+        """
         return now_ns if self._last_read_ns is None else self._last_read_ns
 
 
@@ -272,9 +277,9 @@ def _with_inventories(devices: Iterable[Device], added: Mapping[str, Inventory])
 
 
 def _devices_after_opening(earlier: tuple[Device, ...], opened: Opened) -> tuple[Device, ...]:
-    """Returns the job's devices once a new probe has opened, with what was known of them before.
+    """Merges the devices that a new probe found with what was known about them before.
 
-    A whole device that the same source no longer finds is still the job's, and has a gap from now on.
+    A whole device that the same source no longer finds stays in the list, and has a gap from now on.
     """
     known = {device.uuid: device for device in earlier if device.source == opened.source}
     devices = []
