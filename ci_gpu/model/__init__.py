@@ -1,4 +1,4 @@
-"""The values that all stages pass along: records, metrics and units.
+"""The data types that all stages share: records, metrics and units.
 
-Import the module that you need. `records.py` has what a recording is made of.
+There is no single entry point. Start with `records.py`, which defines the contents of a recording.
 """

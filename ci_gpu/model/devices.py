@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, TypedDict
 
 Owner = Literal["job", "foreign", "unknown"]
 RecoveryAction = Literal["none", "reset", "reboot", "drain_and_reset", "other"]
+# A regular expression for the names of the environment variables that select or order a job's devices.
 MASK_VARIABLES = (
     r"[A-Z_]+_VISIBLE_(DEVICES|MODULES)|CUDA_DEVICE_ORDER|ZE_AFFINITY_MASK|ZE_FLAT_DEVICE_HIERARCHY"
     r"|TPU_VISIBLE_CHIPS|TPU_RUNTIME_METRICS_PORTS|NEURON_RT_VISIBLE_CORES|NEURON_LOGICAL_NC_CONFIG"
@@ -13,7 +14,10 @@ MASK_VARIABLES = (
 
 
 class Inventory(TypedDict, total=False):
-    """What does not change during a job. A key that the vendor does not give is left out."""
+    """Facts about a device that do not change during a job.
+
+    Keys that the vendor does not report are omitted.
+    """
 
     driver_version: str
     runtime_version: str
@@ -39,10 +43,10 @@ class Inventory(TypedDict, total=False):
     roce_address: str
     roce_netmask: str
     roce_gateway: str
-    unified_memory: bool  # its memory is the host's, and the figures cover all that it can map
-    # The sampler adds these two.
-    reports_faults: bool  # its source gives error counts, alarms or the driver's events
-    metric_sources: dict[str, str]  # by metric: the source that filled in for the device's own
+    unified_memory: bool  # the device uses host memory, and the figures cover all that it can map
+    # The remaining keys are added by the sampler, not by the source.
+    reports_faults: bool  # the source reports error counts, alarms or driver events
+    metric_sources: dict[str, str]  # for each metric that the main source lacks, the source that supplied it
 
 
 class Device(NamedTuple):
@@ -52,48 +56,56 @@ class Device(NamedTuple):
     index: int  # type: ignore[assignment]  # hides tuple.index
     name: str
     vendor: str
-    source: str
+    source: str  # the name of the library, tool or files through which the device is read
     parent_uuid: str | None = None  # set on a MIG slice or another partition
     memory_pool: str | None = None  # devices with the same value report the same memory: never sum them
-    aliases: tuple[str, ...] = ()  # what else a container runtime may call it: "/dev/nvidia3", "1:0"
-    mask_variable: str | None = None  # the variable that selects it for a child of the job
-    mask_value: str | None = None  # its entry in that variable
+    aliases: tuple[str, ...] = ()  # other names that a container runtime may use: "/dev/nvidia3", "1:0"
+    mask_variable: str | None = None  # the variable that selects this device for a child process
+    mask_value: str | None = None  # the value that identifies this device in `mask_variable`
     inventory: Inventory = {}
 
 
 class Health(NamedTuple):
-    """What a device says of its own state. A source gives it piece by piece, and changes become faults."""
+    """The health that a device reports.
+
+    A source may fill in only some fields at a time. The sampler turns changes into `Fault` records.
+    """
 
     uuid: str
     uncorrected_errors: int | None = None  # ECC counts, since the driver was loaded
     corrected_errors: int | None = None
-    remap_pending: bool | None = None
-    remap_failed: bool | None = None
-    recovery_action: RecoveryAction | None = None
+    remap_pending: bool | None = None  # a faulty memory row is waiting to be remapped
+    remap_failed: bool | None = None  # a faulty memory row could not be remapped
+    recovery_action: RecoveryAction | None = None  # what the driver says is needed to recover the device
     alarm: str | None = None  # the vendor's own words; empty if the device reports itself healthy
     is_lost: bool | None = None  # the driver answered that the device is gone
 
 
 class Process(NamedTuple):
-    """A process that uses a device. A source fills in what the driver says, and the probe the rest."""
+    """A process that uses a device.
+
+    The source fills in what the driver reports, and the probe adds the other fields.
+    """
 
     pid: int
     memory_bytes: int | None = None
     name: str | None = None
     user: str | None = None
     owner: Owner = "unknown"
-    lineage: tuple[str, ...] = ()  # `procfs.identity` of itself, each ancestor, and its test process
+    # The `procfs.identity` of this process, of each of its ancestors, and of the test process that it belongs
+    # to.
+    lineage: tuple[str, ...] = ()
 
 
 class Container(NamedTuple):
-    """What a container runtime gave to the job's container, seen from the host."""
+    """The devices that a container runtime granted to the job's container, as seen from the host."""
 
     id: str
     name: str
     requests: Mapping[str, tuple[str, ...]]  # by vendor: UUIDs, host numbers or aliases, or ("all",)
     device_nodes: tuple[str, ...]  # host paths; ("all",) for a privileged container
-    masks: Mapping[str, str]  # CUDA_VISIBLE_DEVICES and its kin, as set inside
-    pid: int = 0  # of its first process, if it has started
+    masks: Mapping[str, str]  # CUDA_VISIBLE_DEVICES and similar variables, as set inside the container
+    pid: int = 0  # the container's first process; 0 if the container has not started
 
 
 def is_mask(narrowed_by: str | None) -> bool:

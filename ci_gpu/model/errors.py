@@ -1,9 +1,9 @@
-"""How ci-gpu tells its user that something is wrong."""
+"""The types through which ci-gpu reports problems to the user."""
 
 from collections.abc import Callable
 
 Warn = Callable[[str], None]
-"""Gives the user one warning, in one line that holds no secret."""
+"""A function that shows the user a warning. The message must be one line and contain no secrets."""
 
 
 class UserError(Exception):

@@ -1,10 +1,13 @@
-"""The code and the level of each finding. `analysis/findings/` has the rule that makes it."""
+"""The code and severity level of each finding.
+
+The rules that produce findings are in `analysis/findings/`.
+"""
 
 from typing import Literal
 
 Level = Literal["error", "warning", "advice"]
 
-# The gravest first, which is also their order in a report.
+# Ordered from most to least severe. Reports list findings in this order.
 FINDING_LEVELS: dict[str, Level] = {
     "hardware_fault": "error",
     "stall": "warning",
@@ -26,5 +29,5 @@ FINDING_LEVELS: dict[str, Level] = {
     "fits_smaller": "advice",
 }
 
-# Those that are about the host and no device. On the page they lead to the host's chart.
+# The findings about the host rather than a device. In the HTML report they link to the host's chart.
 HOST_FINDINGS = ("host_near_oom", "cpu_throttled")

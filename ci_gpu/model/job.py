@@ -11,53 +11,53 @@ class Job(NamedTuple):
     """The CI job that a run belongs to."""
 
     host: str
-    system: str | None = None
+    system: str | None = None  # the name of the CI system; None outside CI
     id: str | None = None
     name: str | None = None
     url: str | None = None
-    resource: Attributes = {}  # cicd.*, vcs.*, host.*, container.*
-    span_attributes: Attributes = {}  # the CI system's own, which go on every span
-    signature: tuple[str, ...] = ()  # tells this job's runs from another job's in one directory
-    key: str | None = None  # the same for every run of this job; runs are compared by it
+    resource: Attributes = {}  # OpenTelemetry resource attributes: cicd.*, vcs.*, host.*, container.*
+    span_attributes: Attributes = {}  # attributes specific to the CI system, which are set on every span
+    signature: tuple[str, ...] = ()  # distinguishes the runs of different jobs that share a directory
+    key: str | None = None  # the same for every run of this job; runs with equal keys are compared
     shard: str | None = None  # which of the job's parallel parts this is
-    attempt: int | None = None  # counts the CI system's retries
+    attempt: int | None = None  # a number that increases each time the CI system retries the job
 
 
 class TraceParent(NamedTuple):
-    """The span under which a run's spans go."""
+    """The parent span of a run's spans."""
 
     trace_id: str
     span_id: str
-    origin: str  # the variable or rule that gave it
-    link_only: bool = False  # ci-gpu has a trace of its own, which links to this span
+    origin: str  # the variable or rule that the ids came from
+    link_only: bool = False  # ci-gpu starts its own trace, and links to this span instead of nesting under it
     trace_state: str | None = None
 
 
 class WireOptions(NamedTuple):
     """The settings that shape the spans. They are recorded, so that a batch can be built again later."""
 
-    exporting: bool = False  # whether the run had anywhere to send to
+    exporting: bool = False  # whether the run had an export destination
     batch_interval_ns: int = 30_000_000_000
     export_interval_ns: int | None = None
     trace_budget_bytes: int | None = None
     metrics: bool = False
     test_spans: bool = False
     resource: Attributes = {}  # from OTEL_RESOURCE_ATTRIBUTES and OTEL_SERVICE_NAME
-    only_metrics: bool = False  # it had somewhere to send those, and nowhere to send spans
+    only_metrics: bool = False  # the run had a destination for metrics, but not for spans
     named_spans: bool = False
 
 
 class Delivery(NamedTuple):
-    """How many batches a run has sent, and how many it has yet to send.
+    """How many of a run's batches have been sent, and how many remain to be sent.
 
-    A batch that was lost for good is in neither count, and `last_error` says why.
+    A batch that was permanently lost is in neither count, and `last_error` gives the reason.
     """
 
-    sent: int = 0  # as spans, unless the run sends only metrics
+    sent: int = 0  # batches of spans, or batches of metrics if the run sends only metrics
     unsent: int = 0
-    rejected_spans: int = 0  # the receiver took the request and dropped these
+    rejected_spans: int = 0  # spans that the receiver dropped although it accepted the request
     last_error: str | None = None
-    metrics_sent: int | None = None  # None: the run has no metrics
+    metrics_sent: int | None = None  # batches of metrics; None if the run does not export metrics
     metrics_unsent: int | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""Running totals that stay the same size however much they are given."""
+"""Running statistics that use constant memory, however many values are added."""
 
 from collections.abc import Iterable, Sequence
 from math import inf, isfinite
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 
 class MetricStats(NamedTuple):
-    """The least, the mean and the highest value of one metric. The mean is weighted by time."""
+    """The minimum, mean and maximum of one metric. The mean is weighted by time."""
 
     min: float
     mean: float
@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 _Number = TypeVar("_Number", int, float)
 
 Load = tuple[float, int, float]
-"""The utilizations in one sample: their weighted sum, their weight and the highest."""
+"""The devices' utilization in one sample, as (time-weighted sum, total weight, maximum)."""
 
 
 def known(values: Iterable[_T | None]) -> list[_T]:
@@ -35,7 +35,7 @@ def highest(*values: _Number | None) -> _Number | None:
 
 
 class StatsMeter:
-    """Adds up the values of one metric into its `MetricStats`."""
+    """Accumulates the values of one metric into `MetricStats`."""
 
     def __init__(self) -> None:
         self._min = inf
@@ -44,7 +44,7 @@ class StatsMeter:
         self._weight = 0
 
     def add(self, values: Sequence[float], weight_each: int) -> None:
-        """Takes values that all count for the same time, `weight_each`."""
+        """Adds values that all have the same weight, which is the time that each value covers."""
         if not values or not weight_each:
             return
         self._min = min(self._min, min(values))
@@ -53,22 +53,25 @@ class StatsMeter:
         self._weight += len(values) * weight_each
 
     def add_weighted(self, values: Sequence[float | None], weights: Sequence[int]) -> None:
-        """Takes values that each count for a time of their own. An unknown one is passed over."""
+        """Adds values that each have their own weight. None values are skipped."""
         for value, weight in zip(values, weights, strict=True):
             if value is not None:
                 self.add((value,), weight)
 
     def stats(self) -> MetricStats | None:
-        """Returns the statistics so far, or None if no value has counted."""
+        """Returns the statistics so far, or None if no value with a weight has been added."""
         if not self._weight:
             return None
         mean = self._sum / self._weight
-        mean = min(max(mean, self._min), self._max)  # rounding can put it just outside
+        mean = min(max(mean, self._min), self._max)  # rounding errors can put the mean out of range
         return MetricStats(self._min, mean, self._max)
 
 
 class UtilizationMeter:
-    """Adds up the utilization of the job, a phase or a test. Each gets every sample, so it is kept lean."""
+    """Accumulates the utilization of the job, a phase or a test.
+
+    It is called for every sample, so it does less work than `StatsMeter`.
+    """
 
     def __init__(self) -> None:
         self.samples = 0
@@ -98,7 +101,7 @@ class UtilizationMeter:
 
 
 def load_of(utilizations: Sequence[Any], interval_ns: int) -> Load | None:
-    """Sums up the devices' utilizations in one sample. Returns None if none of them was read."""
+    """Combines the devices' utilizations in one sample. Returns None if no utilization was read."""
     if None in utilizations or not isfinite(sum(utilizations)):
         utilizations = [value for value in known(utilizations) if isfinite(value)]
     if not utilizations:

@@ -1,6 +1,7 @@
-"""Each metric, declared once: its name, its unit, its wire names and how it is downsampled.
+"""Declares each metric: its name, its unit, its OpenTelemetry names and how it is downsampled.
 
-A new metric is a new last field of `Reading` or `HostSample`, since a recording stores both by position.
+Add a new metric as the last field of `Reading` or `HostSample`, because recordings store their fields by
+position.
 """
 
 from collections.abc import Mapping
@@ -10,34 +11,35 @@ Status = Literal["unsupported_mig", "mig_memory_only", "unavailable_mig_memory",
 
 
 class Instrument(NamedTuple):
-    """The OpenTelemetry instrument as which CI_GPU_METRICS sends a metric."""
+    """The OpenTelemetry instrument that a metric is exported as when CI_GPU_METRICS is on."""
 
     name: str
     unit: str
     kind: Literal["gauge", "up_down_counter", "counter"] = "gauge"
     attributes: Mapping[str, str] = {}
-    divisor: int = 1
+    divisor: int = 1  # converts ci-gpu's unit to the instrument's unit
 
 
 class Metric(NamedTuple):
-    """Declares how a metric is downsampled, sent and shown.
+    """Declares how a metric is downsampled, exported and shown.
 
-    One with a `label` is a gauge: its least, mean and highest value are in the reports.
+    A metric that has a `label` is a gauge: reports show its minimum, mean and maximum.
     """
 
     unit: str
     downsample: Literal["mean", "max", "min", "last"]
-    attribute: str | None = None  # on the event ci.gpu.sample or ci.gpu.host, where it is a whole number
+    # The name of its integer attribute on the ci.gpu.sample or ci.gpu.host event.
+    attribute: str | None = None
     instrument: Instrument | None = None
-    label: str | None = None
-    attribute_scale: int = 1
+    label: str | None = None  # the metric's name in reports
+    attribute_scale: int = 1  # multiplies the value for `attribute`, such as 1000 for watts to milliwatts
 
 
 _GPU = {"hw.type": "gpu"}
 _UTILIZATION = Instrument("hw.gpu.utilization", "1", attributes={"hw.gpu.task": "general"}, divisor=100)
 _USAGE = Instrument("hw.gpu.memory.usage", "By", "up_down_counter")
 _LIMIT = Instrument("hw.gpu.memory.limit", "By", "up_down_counter")
-_HEAT = Instrument("hw.temperature", "Cel", "gauge", _GPU)
+_TEMPERATURE = Instrument("hw.temperature", "Cel", "gauge", _GPU)
 _POWER = Instrument("hw.power", "W", "gauge", _GPU)
 _ENERGY = Instrument("hw.energy", "J", "counter", _GPU)
 
@@ -47,30 +49,31 @@ class Reading(NamedTuple):
 
     uuid: str
     utilization: Annotated[float | None, Metric("%", "mean", "gpu.utilization", _UTILIZATION)] = None
-    # Without the driver's reservation.
+    # Used memory excludes the memory that the driver reserves.
     memory_used_bytes: Annotated[int | None, Metric("B", "max", "gpu.memory.used", _USAGE)] = None
     memory_total_bytes: Annotated[int | None, Metric("B", "last", "gpu.memory.total", _LIMIT)] = None
-    temperature_c: Annotated[float | None, Metric("°C", "max", "gpu.temperature_c", _HEAT, "temperature")] = (
-        None
-    )
+    temperature_c: Annotated[
+        float | None, Metric("°C", "max", "gpu.temperature_c", _TEMPERATURE, "temperature")
+    ] = None
     power_w: Annotated[float | None, Metric("W", "mean", "gpu.power_mw", _POWER, "power", 1000)] = None
     memory_free_bytes: Annotated[int | None, Metric("B", "last")] = None
-    # The driver's counter; a decrease means that it was reset.
+    # The driver's cumulative energy counter. A decrease means that the counter was reset.
     energy_j: Annotated[float | None, Metric("J", "last", instrument=_ENERGY)] = None
     clock_mhz: Annotated[int | None, Metric("MHz", "mean", label="clock")] = None
     throttle_reasons: tuple[str, ...] | None = None  # "power", "thermal", "hardware"; empty when none
-    # The highest in the driver's own samples that are new.
+    # The highest utilization among the driver's own samples since the previous tick.
     utilization_peak: Annotated[float | None, Metric("%", "max")] = None
-    # The highest since the last tick; the sampler fills it in.
+    # The highest used memory since the previous tick. The sampler fills it in, not the source.
     memory_peak_bytes: Annotated[int | None, Metric("B", "max", "gpu.memory.peak")] = None
-    status: Status | None = None
+    status: Status | None = None  # why some or all of the metrics are missing
     # System memory that an APU has mapped.
     gtt_used_bytes: Annotated[int | None, Metric("B", "max")] = None
     gtt_total_bytes: Annotated[int | None, Metric("B", "last")] = None
-    # When its utilization and memory were read, where that is not simply its sample's time.
+    # When utilization and memory were read. None means at the time of the enclosing `Sample`.
     read_start_ns: int | None = None
     read_end_ns: int | None = None
-    # From performance counters. Utilization says only that some kernel ran.
+    # The next four come from performance counters. They show how busy the device was, whereas utilization
+    # only shows that some kernel was running.
     sm_activity: Annotated[float | None, Metric("%", "mean", "gpu.sm.activity", label="SMs active")] = None
     sm_occupancy: Annotated[float | None, Metric("%", "mean", "gpu.sm.occupancy", label="SM occupancy")] = (
         None
@@ -81,7 +84,7 @@ class Reading(NamedTuple):
     dram_activity: Annotated[
         float | None, Metric("%", "mean", "gpu.dram.activity", label="DRAM activity")
     ] = None
-    # Both ways. A link is NVLink or xGMI.
+    # Traffic in both directions combined. A link is NVLink or xGMI.
     pcie_bytes_per_s: Annotated[int | None, Metric("B/s", "mean", "gpu.pcie.bytes_per_s", label="PCIe")] = (
         None
     )
@@ -95,45 +98,56 @@ _SUFFIXES = {"cores": "_millicores", "B": "_bytes", "B/s": "_bytes_per_s", "%": 
 
 
 def _host(unit: str, downsample: Literal["mean", "max", "last"], name: str) -> Metric:
-    """Declares a metric of the host. OpenTelemetry has no names for a process tree, so these are ours."""
+    """Declares a host metric.
+
+    It is named `ci.gpu.host.*`, because OpenTelemetry defines no metrics for a process tree.
+    """
     instrument = Instrument(f"ci.gpu.host.{name}", _OTEL_UNITS[unit])
     suffix = _SUFFIXES[unit]
     scale = 1000 if unit == "cores" else 1
-    attribute = None if downsample == "last" else f"host.{name}{suffix}"  # a limit is on the job's span
+    # Limits, which are downsampled by "last", are attributes of the job's span instead of each event.
+    attribute = None if downsample == "last" else f"host.{name}{suffix}"
     return Metric(unit, downsample, attribute, instrument, attribute_scale=scale)
 
 
 class HostSample(NamedTuple):
-    """The job's own use of its host, in the time that ends at `time_ns`. What was not read is None."""
+    """The job's use of its host during the interval that ends at `time_ns`.
+
+    A metric that was not read is None.
+    """
 
     time_ns: int
     duration_ns: int
     cpu_cores: Annotated[float | None, _host("cores", "mean", "cpu.usage")] = None
     cpu_quota_cores: Annotated[float | None, _host("cores", "last", "cpu.quota")] = None
-    cpu_throttled_percent: Annotated[float | None, _host("%", "mean", "cpu.throttled")] = None  # of periods
+    # The percentage of CPU quota periods in which the job was throttled.
+    cpu_throttled_percent: Annotated[float | None, _host("%", "mean", "cpu.throttled")] = None
     memory_bytes: Annotated[int | None, _host("B", "max", "memory.usage")] = None  # without page cache
     memory_limit_bytes: Annotated[int | None, _host("B", "last", "memory.limit")] = None
-    # Under that limit, whoever holds the rest.
+    # The memory that is still free under the limit, counting other users of the limit as well as the job.
     memory_free_bytes: Annotated[int | None, Metric("B", "min")] = None
     disk_read_bytes_per_s: Annotated[float | None, _host("B/s", "mean", "disk.read")] = None
     disk_written_bytes_per_s: Annotated[float | None, _host("B/s", "mean", "disk.written")] = None
     disk_wait_percent: Annotated[float | None, Metric("%", "mean")] = None
     network_received_bytes_per_s: Annotated[float | None, _host("B/s", "mean", "network.received")] = None
     network_sent_bytes_per_s: Annotated[float | None, _host("B/s", "mean", "network.sent")] = None
-    # Both ways, where the job's traffic cannot be told from a neighbour's.
+    # Traffic in both directions, for hosts where the job's traffic cannot be separated from other jobs'
+    # traffic.
     shared_network_bytes_per_s: Annotated[float | None, _host("B/s", "mean", "network.shared")] = None
-    process: str | None = None  # the short name under which the most CPU was used
+    process: str | None = None  # the short name of the program that used the most CPU
+    # The CPU usage of `process`.
     process_cores: Annotated[float | None, Metric("cores", "mean")] = None
-    # Of the data loaders that ran: those that are on a CPU or wait for one, and those that wait for disk.
+    # The percentage of data loader processes that are running or runnable (busy), and that are waiting for
+    # the disk (blocked).
     loaders_busy_percent: Annotated[float | None, Metric("%", "mean")] = None
     loaders_blocked_percent: Annotated[float | None, Metric("%", "mean")] = None
-    misses_work: bool = False  # some of the job's work may be out of sight, as behind `docker run`
-    # Those that the job has loaded. They are read only after device memory has jumped.
+    misses_work: bool = False  # some of the job's work may not be measured, such as under `docker run`
+    # The frameworks that the job has loaded. They are looked up only after a jump in device memory.
     frameworks: tuple[str, ...] = ()
 
     @property
     def start_ns(self) -> int:
-        """When the time that this sample covers began."""
+        """The start of the interval that this sample covers."""
         return self.time_ns - self.duration_ns
 
     @property
@@ -152,7 +166,7 @@ class HostSample(NamedTuple):
 
 
 def _declared(kind: type) -> dict[str, Metric]:
-    """The `Metric` in the annotation of each field that has one, by the field's name."""
+    """Returns the `Metric` of each field of `kind` that is annotated with one, keyed by field name."""
     metrics = {}
     for name, annotation in kind.__annotations__.items():
         for metric in getattr(annotation, "__metadata__", ()):

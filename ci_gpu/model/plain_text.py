@@ -1,16 +1,16 @@
-"""Keeps names that came from a driver, a job or a file from acting on a terminal or a CI log."""
+"""Sanitizes text from a driver, a job or a file, so that it cannot control a terminal or a CI log."""
 
 import json
 import re
 
-# GitHub's ##[, Azure's ##vso[ and TeamCity's ##teamcity[ act anywhere in a line.
+# GitHub's ##[, Azure's ##vso[ and TeamCity's ##teamcity[ are treated as commands anywhere in a line.
 _COMMAND = re.compile(r"(##[A-Za-z]*)\[")
-# GitHub's other form, and the groups of Buildkite's log, act at its start.
+# GitHub's ::command and Buildkite's group markers are treated as commands only at the start of a line.
 _LEADING_COMMAND = re.compile(r"\A(\s*:(?=:)|-(?=-- )|\+(?=\+\+ )|~(?=~~ )|\^(?=\^\^ ))")
 
 
 def plain(text: str) -> str:
-    """Returns the text as one printable line that is no escape sequence and no command to a CI system."""
+    """Returns the text as one printable line, with escape sequences and CI log commands neutralized."""
     if not text.isprintable():
         text = "".join(map(_printable, text))
     return _LEADING_COMMAND.sub(r"\1 ", _COMMAND.sub(r"\1 [", text))
@@ -23,7 +23,7 @@ def _printable(character: str) -> str:
 
 
 def plain_json(text: str) -> str:
-    """Returns the same JSON, escaped so that none of its strings is a command to a CI system."""
+    """Returns equivalent JSON, escaped so that a CI system finds no log command in its strings."""
     return _COMMAND.sub(r"\1\\u005b", text)
 
 

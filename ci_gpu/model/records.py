@@ -1,7 +1,7 @@
-"""The records that a recording is made of. A figure that was not read is None, never 0.
+"""The records that make up a recording. A figure that was not read is None, never 0.
 
-These are named tuples because the sampling path can afford neither to import `dataclasses` nor to
-copy objects. A recording stores them by field name, so a new field needs a default.
+They are named tuples because importing `dataclasses` and copying objects are both too slow for the sampling
+path. A recording stores them by field name, so a new field needs a default for older recordings.
 """
 
 from collections.abc import Mapping
@@ -36,14 +36,17 @@ FailureKind = Literal[
     "ecc_error",
     "kernel_resources",
 ]
-Packing = Literal["beside", "alone", "again"]  # again: alone, having been refused memory beside others
-# What a test did, or left undone, that its figures may not cover.
+# How a test ran under `--pack`. "beside": in parallel with other tests. "alone": with no other test running.
+# "again": rerun alone, after running out of memory in parallel with other tests.
+Packing = Literal["beside", "alone", "again"]
+# Why a test's figures may be incomplete: it ran a subprocess, or it skipped a subtest.
 UnseenWork = Literal["subprocess", "skipped_subtest"]
+# What a host metric covers. A "shared" metric may include other jobs on the host.
 Scope = Literal["cgroup_v2", "cgroup_v1", "process_tree", "namespace", "shared"]
 
 
-# The records of a recording. `time_ns` is Unix time: the wall clock at the run's start plus monotonic
-# time since. Each device's samples are in order; other records can be up to 5 s behind their neighbours.
+# In every record, `time_ns` is Unix time: the wall clock at the run's start plus the monotonic time since.
+# Each device's samples are in time order. Other records can be written up to 5 s out of order.
 
 
 class RunStart(NamedTuple):
@@ -51,33 +54,36 @@ class RunStart(NamedTuple):
 
     time_ns: int
     run_id: str  # 32 random hex digits
-    interval_ns: int
+    interval_ns: int  # the time between ticks
     job: Job
     parent: TraceParent | None = None
     wire: WireOptions = WireOptions()
     simulated: bool = False
-    version: str = ""
+    version: str = ""  # the version of ci-gpu that recorded the run
     stall_after_ns: int | None = None
     ignored_findings: tuple[str, ...] = ()
 
 
 class Devices(NamedTuple):
-    """The job's devices of one vendor, from now on."""
+    """The job's devices from one vendor. The list is valid until that vendor's next `Devices` record."""
 
     time_ns: int
     vendor: str
     devices: tuple[Device, ...]
-    narrowed_by: str | None = None  # None: all of the host's devices, which may include a neighbour's
-    watches_mask: bool = False  # work outside the mask would be noticed, or there is no device outside it
+    # What selected these devices, such as the name of a mask variable. None means that they are all of the
+    # host's devices, some of which may belong to another job.
+    narrowed_by: str | None = None
+    # Whether use of a device outside the mask would be detected. Also true if the mask excludes no device.
+    watches_mask: bool = False
 
 
 class OutsideMask(NamedTuple):
-    """A process of the job has memory on a device that the job's mask leaves out."""
+    """A process of the job holds memory on a device that the job's mask excludes."""
 
     time_ns: int
     uuid: str
     index: int  # type: ignore[assignment]  # hides tuple.index
-    process: str  # its name
+    process: str  # the name of the process
 
 
 class Sample(NamedTuple):
@@ -85,158 +91,198 @@ class Sample(NamedTuple):
 
     time_ns: int
     readings: tuple[Reading, ...]
-    duration_ns: int = 0  # until the last device's utilization and memory had been read
+    duration_ns: int = 0  # the time until the last device's utilization and memory had been read
 
     def time_of(self, reading: Reading) -> int:
-        """When one of the sample's readings was taken."""
+        """Returns the time at which one of this sample's readings was taken."""
         return reading.read_end_ns or self.time_ns
 
 
 class MemoryReads(NamedTuple):
-    """Reads between ticks that all gave the same used memory: at `time_ns`, and again at `repeats_ns`."""
+    """Consecutive reads of used memory between ticks that all returned the same values."""
 
-    time_ns: int
+    time_ns: int  # the time of the first read
     used_bytes: Mapping[str, int]  # by UUID
-    repeats_ns: tuple[int, ...] = ()
-    duration_ns: int = 0  # the longest that any of them took
+    repeats_ns: tuple[int, ...] = ()  # the times of the later reads
+    duration_ns: int = 0  # the duration of the slowest read
 
 
 class Processes(NamedTuple):
-    """The processes on a device, until the next such record. It comes before a reading of the same time."""
+    """The processes on a device, valid until that device's next `Processes` record.
+
+    It is written before a reading that has the same time.
+    """
 
     time_ns: int
     uuid: str
     processes: tuple[Process, ...] | None  # None: the list could not be read
-    outdated: bool = False  # memory has changed, and the list has to wait for its turn
-    used_bytes: int | None = None  # the device's, while the list was read
+    outdated: bool = False  # the device's memory use has changed, but the list has not been read again yet
+    used_bytes: int | None = None  # the device's used memory at the time that the list was read
 
 
 class Gap(NamedTuple):
-    """Ticks without a sample. A long gap is recorded piece by piece: join those that touch."""
+    """A period of ticks without a sample.
+
+    A long gap is recorded in several pieces, so readers should merge adjacent gaps.
+    """
 
     time_ns: int
     duration_ns: int
     reason: GapReason
-    uuids: tuple[str, ...] = ()  # empty: every device
+    uuids: tuple[str, ...] = ()  # the affected devices; empty means all devices
 
 
 class Fault(NamedTuple):
     """An error that a device or its driver reported."""
 
-    time_ns: int  # a source gives 0, and the sampler sets it
+    time_ns: int  # a source leaves this 0, and the sampler fills it in
     uuid: str
     kind: Literal["xid", "ecc", "row_remap", "lost", "health", "recovery", "unresponsive"]
     blame: Blame
     message: str
     code: int | None = None  # the XID, or the number of new errors
-    preexisting: bool = False  # it was there before the job, and does not harm it
+    preexisting: bool = False  # the fault predates the job, and does not affect the job
 
 
 class Counters(NamedTuple):
-    """What a framework's allocator on one device says of one test or shared fixture.
+    """The counters of a framework's memory allocator on one device, for one test or shared fixture.
 
-    A size is of live tensors, unless it is reserved. The peak is a range only where it was not reset.
+    "Live" memory is memory that tensors occupy. "Reserved" memory is live memory plus the allocator's cache.
+    Sizes are live memory unless the field's name says "reserved".
+
+    A `test_end` mark and a `Failure` use the fields as described here. Other kinds of `Mark` set only a few
+    fields; see `Mark`.
     """
 
-    framework: str = ""  # "torch", "jax", or "vllm" for either of them beside vLLM
-    uuid: str = ""  # the device, as the framework names it
-    pci_address: str = ""
-    start_bytes: int = 0
-    end_bytes: int = 0
+    framework: str = ""  # "torch" or "jax"; "vllm" for either if the process has loaded vLLM
+    uuid: str = ""  # the device's UUID, as the framework reports it
+    pci_address: str = ""  # the device's PCI address, as the framework reports it
+    start_bytes: int = 0  # live memory when the test started
+    end_bytes: int = 0  # live memory when the test ended
+
+    # Lower and upper bounds on the peak of live memory during the test. They are equal if the allocator's
+    # peak counter was reset for the test. Otherwise an earlier, higher peak can hide the test's peak.
     least_peak_bytes: int = 0
     most_peak_bytes: int | None = None
-    least_reserved_bytes: int | None = None  # live blocks and the cache
+
+    # Bounds on reserved memory: throughout the test, it was at least the first and at most the second.
+    least_reserved_bytes: int | None = None
     most_reserved_bytes: int | None = None
-    end_reserved_bytes: int | None = None
-    is_used: bool = False  # the test allocated, or asked for a shared fixture that had
-    inherited_bytes: int = 0  # at its start, from earlier tests and from fixtures that it did not ask for
-    set_up_bytes: int = 0  # taken by the shared fixtures that it set up
-    own_bytes: int | None = None  # its peak, less what was live before and after it
-    kept_bytes: int | None = None  # what it allocated and left live
-    alone_peak_bytes: int | None = None  # in a process of its own, with its fixtures and CUDA graphs
-    set_up_reserved_bytes: int = 0  # the most reserved while a shared fixture that it asks for was set up
+    end_reserved_bytes: int | None = None  # reserved memory when the test ended
+
+    # Whether the test allocated memory on this device, or requested a shared fixture that did.
+    is_used: bool = False
+    # The part of `start_bytes` that is unrelated to the test: memory left by earlier tests, and by shared
+    # fixtures that the test did not request.
+    inherited_bytes: int = 0
+    # The memory kept by the shared fixtures that were set up during the test.
+    set_up_bytes: int = 0
+    # The test's temporary memory: its peak, minus the higher of the live memory before and after it.
+    # Shared fixtures are excluded. None if an earlier peak hides the test's peak.
+    own_bytes: int | None = None
+    # The memory that the test allocated and did not free. Shared fixtures are excluded.
+    kept_bytes: int | None = None
+    # The peak that the test would reach if it ran alone in a new process: the memory of imports, of the
+    # shared fixtures that it requests and of the test itself, including the pools of CUDA graphs.
+    alone_peak_bytes: int | None = None
+    # The highest reserved memory during the set-up of any shared fixture that the test requests.
+    set_up_reserved_bytes: int = 0
 
 
 class Mark(NamedTuple):
-    """A moment that the job names.
+    """An event in the job, such as the start of a phase or the end of a test.
 
-    `began`: the watched command starts now, so nothing read earlier is its doing. Absent under `watch`.
-    `cancelled`: the command has been told to end, and SIGKILL may follow.
-    `phase_end`: the named phase ends, and the one that it interrupted goes on. A command's has its outcome.
-    `step`: a step of the CI system begins, or with no name one ends. It is a phase while no other is on.
-    `fixture`: a shared fixture has been set up, and has taken memory.
-    `kept`: of what the named test kept, only `end_bytes` is still live, and `own_bytes` was garbage.
-    `session_end`: a process has run its last test.
-    `workers_start`: xdist begins to start the workers of a packed run.
+    `kind` is one of:
+
+    - `began`: the watched command is starting, so it did not cause anything that was read earlier.
+      `ci-gpu watch` does not record this mark.
+    - `cancelled`: the command has been asked to terminate, and SIGKILL may follow.
+    - `phase`: the named phase starts.
+    - `phase_end`: the named phase ends, and the phase that it interrupted resumes. If the phase was a
+      command, `outcome` is the command's result.
+    - `step`: a step of the CI system starts or, if `name` is empty, ends. A step counts as a phase while no
+      other phase is active.
+    - `test_start` and `test_end`: the named test starts or ends.
+    - `fixture`: the named shared fixture has been set up, and has allocated memory. Its `counters` set only
+      `own_bytes` and `kept_bytes`. Memory allocated while importing the tests is recorded as a fixture too.
+    - `kept`: an update on an earlier test, sent when memory that the test did not free has since been freed.
+      `name` is that earlier test. In its `counters`, `end_bytes` is how much of the memory is still live, and
+      `own_bytes` is how much turned out to be garbage that only a reference cycle had kept alive.
+    - `session_end`: a process has run its last test. In its `counters`, `end_bytes` is what is still live.
+    - `workers_start`: xdist is about to start the workers of a packed run.
     """
 
-    time_ns: int
-    kind: MarkKind
-    name: str = ""
-    process: str | None = None  # `procfs.identity` of the process that runs the test
-    outcome: str | None = None
-    framework_peak_bytes: int | None = None  # PyTorch's own figure for the test
-    counters: tuple[Counters, ...] = ()
-    has_cache: bool = False  # the process has loaded a framework that keeps freed memory
-    sets_up_shared: bool = False  # the test set up a fixture that outlasts it
-    # From when to when, in ticks since boot, the shared fixtures that the test asks for started processes.
+    time_ns: int  # when the event happened
+    kind: MarkKind  # what happened, as listed above
+    name: str = ""  # the name of the phase, step, test or fixture
+    process: str | None = None  # the `procfs.identity` of the process that runs the test
+    outcome: str | None = None  # the result of a test or command that has ended, such as "passed"
+    framework_peak_bytes: int | None = None  # the test's peak memory, as PyTorch itself reports it
+    counters: tuple[Counters, ...] = ()  # one for each framework and device in use
+    has_cache: bool = False  # whether the process has loaded a framework that caches freed memory
+    sets_up_shared: bool = False  # whether a shared fixture was set up during the test
+    # The periods in which the test's shared fixtures started subprocesses, as (first, last) in clock ticks
+    # since boot. A subprocess that started in such a period belongs to a fixture, not to the test.
     fixture_ticks: tuple[tuple[int, ...], ...] = ()
-    # The next three are set at the start of a test under `--pack`.
-    packing: Packing | None = None
-    booked_need_bytes: int | None = None  # from its history or its marker, without headroom
-    first_uuid: str | None = None  # the first device in its mask, if that is not the job's first
-    left_torch_idle: bool = False  # PyTorch is loaded, and has never allocated on a device
-    unseen_work: UnseenWork | None = None
+
+    # The next three fields are set only on `test_start`, and only under `--pack`.
+    packing: Packing | None = None  # whether the test runs in parallel with other tests
+    booked_need_bytes: int | None = None  # the need in the test's history or marker, without headroom
+    first_uuid: str | None = None  # the first device in the test's mask; None if it is the job's first
+
+    left_torch_idle: bool = False  # whether PyTorch is loaded but has never allocated device memory
+    unseen_work: UnseenWork | None = None  # why the test's figures may be incomplete
 
 
 class Failure(NamedTuple):
-    """An error of a known kind that a test did not catch. Its text is never recorded."""
+    """A recognized kind of error that a test did not catch. The error's text is never recorded."""
 
     time_ns: int
     failure: FailureKind
     test: str = ""
     process: str | None = None
-    # The next four are the figures in the error's message.
+    # The next four fields are parsed from the error's message.
     requested_bytes: int | None = None
     total_bytes: int | None = None
     free_bytes: int | None = None
     allowed_bytes: int | None = None  # a limit that the process set itself
-    counters: Counters | None = None  # from the test's start until the error
+    counters: Counters | None = None  # measured from the start of the test until the error
     fixture_ticks: tuple[tuple[int, ...], ...] = ()  # see `Mark.fixture_ticks`
 
 
 class HostScopes(NamedTuple):
-    """Says how each of the host's metrics is measured from now on. A "shared" one may include a neighbour."""
+    """The scope of each host metric, valid until the next `HostScopes` record."""
 
     time_ns: int
     scopes: Mapping[str, Scope]  # by "cpu", "memory", "disk", "disk_wait" and "network"
+    # Whether an out-of-memory kill would be detected and recorded as `OomKill`.
     counts_oom_kills: bool = False
 
 
 class OomKill(NamedTuple):
-    """The kernel has just killed a process of the job's cgroup, for lack of the host's memory."""
+    """The kernel has just killed a process in the job's cgroup, because host memory ran out."""
 
     time_ns: int
 
 
 class Note(NamedTuple):
-    """A warning that the user was, or should be, given."""
+    """A warning for the user, who may or may not have been shown it already."""
 
     time_ns: int
     message: str
 
 
 class End(NamedTuple):
-    """The end of a run, and the last record of its file. A sampler that was killed writes none."""
+    """The end of a run, and the last record of its file. It is missing if the sampler was killed."""
 
     time_ns: int
     reason: Literal["signal", "stop", "process_ended", "no_devices", "error"]
     exit_status: int | None = None
-    job_status: JobStatus | None = None  # from a CI system that gives no exit status
+    job_status: JobStatus | None = None  # set by CI systems that do not provide an exit status
 
 
 class Unknown(NamedTuple):
-    """Stands for a record of a type that a later release added. It is never written."""
+    """A placeholder for a record whose type was added in a later release. It is read but never written."""
 
     time_ns: int
 
@@ -259,9 +305,13 @@ Record = (
     | End
     | Unknown
 )
-"""A record's `type` in a recording is the name of its class in lower case, but `run`, `memory` and `host`."""
+"""Any record.
+
+In a recording, a record's `type` is its class name in lower case. The exceptions are `run` for `RunStart`,
+`memory` for `MemoryReads` and `host` for `HostSample`.
+"""
 
 
 def is_cancel(record: Record) -> bool:
-    """Whether the record says that the job's command has been told to end."""
+    """Whether the record says that the job's command has been asked to terminate."""
     return type(record) is Mark and record.kind == "cancelled"

@@ -1,4 +1,4 @@
-"""Durations, sizes and switches as people type and read them."""
+"""Parses and formats durations, sizes, numbers and booleans in human-readable form."""
 
 import re
 import time
@@ -14,7 +14,7 @@ NS_PER_MS = 1_000_000
 NS_PER_S = 1_000_000_000
 
 _BAD_DURATION = "expected a duration such as 30, 0.5, 500ms or 2m"
-_SECONDS = {
+_SECONDS_PER_UNIT = {
     unit: seconds
     for seconds, units in {
         0.001: ("ms", "msec", "millisecond", "milliseconds"),
@@ -28,20 +28,23 @@ _SECONDS = {
 
 
 def parse_duration_s(text: str) -> float:
-    """Reads a duration such as `30`, `500ms` or `1h 30m`. A bare number is seconds."""
+    """Parses a duration such as `30`, `500ms` or `1h 30m`. A number without a unit is in seconds."""
     cleaned = text.strip().lower()
     parts = re.findall(sizes.QUANTITY, cleaned)
     leftover = re.sub(sizes.QUANTITY, "", cleaned).strip()
     units = {unit for _, unit in parts}
-    if leftover or not parts or not units <= _SECONDS.keys():
+    if leftover or not parts or not units <= _SECONDS_PER_UNIT.keys():
         raise UserError(_BAD_DURATION)
     if len(parts) > 1 and "" in units:  # "1m 30" might mean either unit
         raise UserError(_BAD_DURATION)
-    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in parts)
 
 
 def parse_size_bytes(text: str) -> int:
-    """Reads a size. Whoever types a bare 40 or 40000 does not mean bytes, so that is refused."""
+    """Parses a size such as `40GiB`.
+
+    A bare number such as 40 or 40000 is rejected, because it is unlikely to mean bytes.
+    """
     try:
         return sizes.size_bytes(text)
     except ValueError as error:
@@ -49,7 +52,7 @@ def parse_size_bytes(text: str) -> int:
 
 
 def parse_number(text: str) -> float:
-    """Reads a number without a unit."""
+    """Parses a number without a unit."""
     match = re.fullmatch(sizes.QUANTITY, text.strip().lower())
     if not match or match[2]:
         raise UserError("expected a number such as 2.5")
@@ -57,7 +60,7 @@ def parse_number(text: str) -> float:
 
 
 def parse_percent(text: str) -> float:
-    """Reads a percentage from 0 to 100, with or without its sign."""
+    """Parses a percentage from 0 to 100, with or without the `%` sign."""
     percent = parse_number(text.strip().removesuffix("%"))
     if percent > 100:
         raise UserError("expected a percentage from 0 to 100")
@@ -65,7 +68,7 @@ def parse_percent(text: str) -> float:
 
 
 def parse_share(text: str) -> float:
-    """Reads a share from 0 to 1, given as such or as a percentage with its sign."""
+    """Parses a fraction from 0 to 1, written as `0.8` or as `80%`."""
     share = parse_percent(text) / 100 if text.strip().endswith("%") else parse_number(text)
     if share > 1:
         raise UserError("expected a share from 0 to 1, or a percentage such as 80%")
@@ -73,7 +76,7 @@ def parse_share(text: str) -> float:
 
 
 def parse_switch(text: str) -> bool:
-    """Reads true or false, in any of their usual spellings."""
+    """Parses a boolean, in any of the usual spellings."""
     cleaned = text.strip().lower()
     if cleaned in ("1", "true", "yes", "on", "y"):
         return True
@@ -83,7 +86,7 @@ def parse_switch(text: str) -> bool:
 
 
 def format_size(size_bytes: float) -> str:
-    """Writes a size for people, as in `1.5 GiB`."""
+    """Formats a size, as in `1.5 GiB`."""
     if size_bytes >= GIB:
         return f"{size_bytes / GIB:.1f} GiB"
     if size_bytes >= MIB or size_bytes == 0:
@@ -92,20 +95,20 @@ def format_size(size_bytes: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """Writes a duration for people, as in `4.2s`, `3m05s` or `1h20m`."""
-    if seconds < 59.95:
+    """Formats a duration, as in `4.2s`, `3m05s` or `1h20m`."""
+    if seconds < 59.95:  # a larger value would be rounded to "60.0s"
         return f"{seconds:.1f}s"
     minutes, whole_seconds = divmod(round(seconds), 60)
     return f"{minutes}m{whole_seconds:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
 
 
 def format_duration_ns(time_ns: int | None) -> str:
-    """Writes a duration for people, or `unknown`."""
+    """Formats a duration in nanoseconds. None is shown as `unknown`."""
     return "unknown" if time_ns is None else format_duration(time_ns / NS_PER_S)
 
 
 def iso_time(unix_ns: int, *, milliseconds: bool = False) -> str:
-    """Writes a moment in UTC, as ISO 8601 has it."""
+    """Formats a Unix time as ISO 8601, in UTC."""
     seconds, rest_ns = divmod(unix_ns, NS_PER_S)
     fraction = f".{rest_ns // NS_PER_MS:03}" if milliseconds else ""
     return time.strftime(f"%Y-%m-%dT%H:%M:%S{fraction}Z", time.gmtime(seconds))

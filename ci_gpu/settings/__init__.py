@@ -1,4 +1,5 @@
-"""Each setting, deadline and threshold, declared once.
+"""Declares every setting, deadline and threshold.
 
-The way in is `declarations.resolve_settings`. `timeouts` and `thresholds` hold the numbers that no user sets.
+The entry point is `declarations.resolve_settings`. `timeouts` and `thresholds` hold the values that users
+cannot configure.
 """

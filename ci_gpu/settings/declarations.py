@@ -12,7 +12,7 @@ from ci_gpu.model.units import parse_switch
 from ci_gpu.settings import parsers
 from ci_gpu.settings.prices import Prices, parse_prices
 
-# A command names the groups of settings that it takes.
+# Settings are grouped so that each command can list the groups that it accepts.
 Group = Literal[
     "general",
     "job",
@@ -78,12 +78,12 @@ class Settings(NamedTuple):
 class Setting(NamedTuple):
     """The declaration of one setting: its name, how its text is parsed, and how it is explained."""
 
-    name: str  # the flag, without its dashes
+    name: str  # the field of `Settings` that stores the value
     field: str  # the field that takes the value
-    group: Group
-    metavar: str | None  # what the help calls the value; None for a switch, which takes no value
+    group: Group  # the group through which commands accept the setting
+    metavar: str | None  # the value's placeholder in the help; None for a switch, which takes no value
     parse: Callable[[str], object]
-    help: str  # a sentence, without its capital and its full stop
+    help: str  # one sentence, without the initial capital and the full stop
     default: str = ""  # the default, in words for the user
     page: str = ""  # the page in docs/ that explains the setting
 
@@ -115,7 +115,7 @@ class Setting(NamedTuple):
         return self.name in ("endpoint", "headers", "token-command", "on-stall", "on-fault")
 
     def is_among(self, groups: Collection[str]) -> bool:
-        """Whether `groups` names this setting's group, or the setting itself."""
+        """Whether `groups` contains this setting's group or this setting's name."""
         return self.group in groups or self.name in groups
 
 
@@ -480,10 +480,10 @@ SETTINGS = (
 def resolve_settings(
     environ: Mapping[str, str], flags: Mapping[str, str | None], groups: Collection[str], on_bad: Warn
 ) -> Settings:
-    """Reads the settings in `groups` from flags and variables, and adds the values that those imply.
+    """Reads the settings in `groups` from flags and variables, and adds the values that they imply.
 
-    `flags` has each flag's text under the name of its field. A flag wins over a variable.
-    A setting with a bad value is reported to `on_bad`, and keeps its default.
+    `flags` maps each setting's field name to the text of its flag. A flag overrides a variable. A setting
+    with an invalid value is reported to `on_bad`, and keeps its default.
     """
     values = _parse_given_values(environ, flags, groups, on_bad)
     if environ.get("CI_INFRA_GPU_SAMPLING", "").strip().lower() in parsers.WORDS_FOR_OFF:
@@ -510,7 +510,7 @@ def _parse_given_values(
         try:
             values[setting.field] = setting.parse(text)
         except UserError as error:
-            # The text is not repeated, since it could be a secret in the wrong place.
+            # Leave the value out of the message, because it could be a misplaced secret.
             on_bad(f"{given_as}: {error}")
     return values
 
@@ -518,7 +518,7 @@ def _parse_given_values(
 def _given_text(
     setting: Setting, environ: Mapping[str, str], flags: Mapping[str, str | None]
 ) -> tuple[str, str]:
-    """Returns the flag or variable that gives a setting, and its text. The text is empty if neither does."""
+    """Returns the name of the flag or variable that sets `setting`, and its text (empty if unset)."""
     flag_text = flags.get(setting.field)
     if flag_text is not None and flag_text.strip():
         return setting.flag, flag_text.strip()

@@ -11,12 +11,12 @@ from ci_gpu.model.findings import FINDING_LEVELS
 from ci_gpu.model.units import KIB, parse_duration_s, parse_size_bytes
 
 WORDS_FOR_OFF = ("0", "off", "false", "no")
-_LEAST_TRACE_BUDGET_BYTES = 16 * KIB  # with less, each sample would get a trace of its own
+_LEAST_TRACE_BUDGET_BYTES = 16 * KIB  # with less, each sample would start a new trace
 _LONGEST_JOB_NAME = 1024
 
 
 def duration_between(least_s: float, most_s: float, range_in_words: str) -> Callable[[str], float]:
-    """Makes a parser of durations that refuses those outside a range."""
+    """Returns a duration parser that rejects values outside a range."""
 
     def parse(text: str) -> float:
         seconds = parse_duration_s(text)
@@ -28,7 +28,7 @@ def duration_between(least_s: float, most_s: float, range_in_words: str) -> Call
 
 
 def allowing_off(parse_number: Callable[[str], float]) -> Callable[[str], float]:
-    """Makes a parser that also takes a word such as "off" or "none", and gives 0 for it."""
+    """Returns a parser that also accepts words such as "off" and "none", and parses them as 0."""
 
     def parse(text: str) -> float:
         if text.lower() in (*WORDS_FOR_OFF, "none"):
@@ -39,7 +39,7 @@ def allowing_off(parse_number: Callable[[str], float]) -> Callable[[str], float]
 
 
 def one_of(*choices: str, **synonyms: str) -> Callable[[str], str]:
-    """Makes a parser that takes one of `choices`, in any case. Each synonym stands for a choice."""
+    """Returns a case-insensitive parser for one of `choices`. `synonyms` maps other words to a choice."""
 
     def parse(text: str) -> str:
         word = text.lower().replace("_", "-")
@@ -59,14 +59,14 @@ def parse_words(text: str) -> tuple[str, ...]:
 def parse_sources(text: str) -> tuple[str, ...]:
     """Parses a list of the names of sources."""
     names = parse_words(text.lower().replace("_", "-"))
-    # A whole run is labelled as simulated or real, so it cannot be both.
+    # A run is labelled as either simulated or real, so the two kinds of source cannot be mixed.
     if "simulated" in names and set(names) != {"simulated"}:
         raise UserError("expected simulated alone, or only real sources")
     return names
 
 
 def parse_trace_budget_bytes(text: str) -> int:
-    """Parses the most bytes that one trace may have. 0 means no limit."""
+    """Parses the maximum size of one trace. 0 means no limit."""
     size_bytes = parse_size_bytes(text)
     if 0 < size_bytes < _LEAST_TRACE_BUDGET_BYTES:
         raise UserError("expected a size of at least 16KiB, or none")
@@ -79,7 +79,7 @@ def parse_path(text: str) -> str:
 
 
 def parse_job_name(text: str) -> str:
-    """Cuts a long name, and replaces any character that cannot be written as UTF-8."""
+    """Truncates a long name, and replaces any character that cannot be encoded as UTF-8."""
     return text[:_LONGEST_JOB_NAME].encode(errors="replace").decode()
 
 
@@ -93,7 +93,10 @@ def parse_baseline_path(text: str) -> str | None:
 
 
 def parse_device_sizes(text: str) -> tuple[tuple[str, int], ...]:
-    """Parses a list such as "L4=22GiB,40GiB" into labels and bytes. A size with no label is its own label."""
+    """Parses a list such as "L4=22GiB,40GiB" into (label, bytes) pairs.
+
+    An entry without a label uses the text of its size as the label.
+    """
     sizes = []
     for entry in text.split(","):
         if not entry.strip():
@@ -113,12 +116,12 @@ def parse_failure_status(text: str) -> int:
 
 
 def split_finding_codes(text: str) -> tuple[str, ...]:
-    """Splits a list of the codes of findings, without checking them. "Near-OOM" gives "near_oom"."""
+    """Splits a list of finding codes, without validating them. "Near-OOM" becomes "near_oom"."""
     return parse_words(text.lower().replace("-", "_"))
 
 
 def parse_finding_codes(text: str) -> tuple[str, ...]:
-    """Parses a list of the codes of findings, and refuses an empty list or an unknown code."""
+    """Parses a list of finding codes. Rejects an empty list and unknown codes."""
     codes = split_finding_codes(text)
     if not codes:
         raise _no_such_finding("")

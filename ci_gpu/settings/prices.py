@@ -17,7 +17,7 @@ class Prices(NamedTuple):
     """The price of one hour of one device, by the device's model."""
 
     by_model: tuple[tuple[str, float], ...] = ()
-    other: float | None = None  # for a device that matches no model
+    other: float | None = None  # the price of a device that matches no entry of `by_model`
 
     def per_hour(self, name: str, *, is_part: bool = False) -> float | None:
         """Returns the hourly price of the device with this name, or None if it is unknown.
@@ -31,7 +31,7 @@ class Prices(NamedTuple):
         model = max(prices, key=_specificity)
         slice_units = _mig_compute_units(name)
         if slice_units is None:
-            # Without a MIG profile, nothing says how large a part is.
+            # The size of a partition is unknown without a MIG profile, so its price is unknown too.
             return None if is_part else prices[model]
         if _has_mig_profile(model):
             return prices[model]
@@ -47,7 +47,7 @@ class Prices(NamedTuple):
 
 def parse_prices(text: str) -> Prices:
     """Parses one price, such as "2.50", or a list such as "H100=4.10,L4=0.70". Raises UserError."""
-    # A lone "2,50" is not split, since it would be taken for the two prices 2 and 50.
+    # Split only text that names models. Otherwise "2,50" would be read as the two prices 2 and 50.
     entries = re.split(r"[,;\n]", text) if "=" in text else [text]
     by_model = {}
     other = None

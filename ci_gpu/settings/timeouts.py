@@ -1,54 +1,55 @@
 """Every deadline in ci-gpu, in seconds.
 
-The sidecar promises to be gone within 2.5 s of SIGTERM. Its last steps fit into that time like this:
+The sidecar promises to exit within 2.5 s of SIGTERM. Its shutdown fits into that time as follows:
 
-0 s   The signal comes, or the run ends in another way. The tick that is under way is cut short.
-1.3   The devices' health has been read once more (LAST_READ_S), and the probes are told to exit.
-2.0   The export gives up (EXPORT_ENDS_S). The probes have had PROBE_EXIT_S in the meantime.
-2.3   After a signal, the watchdog ends the process, whatever it is doing (WATCHDOG_S).
-2.5   The promise is due (GONE_AFTER_SIGNAL_S).
+0 s   The signal arrives, or the run ends for another reason. The current tick is interrupted.
+1.3   The devices' health has been read one last time (LAST_READ_S), and the probes are asked to exit.
+2.0   The export gives up (EXPORT_ENDS_S). The probes have had PROBE_EXIT_S to exit in the meantime.
+2.3   After a signal, the watchdog terminates the process, whatever it is doing (WATCHDOG_S).
+2.5   The process must have exited (GONE_AFTER_SIGNAL_S).
 """
 
 # The end of a run.
 GONE_AFTER_SIGNAL_S = 2.5
-LAST_READ_S = 1.3  # health is also read before a pause; a quick driver takes only milliseconds
+LAST_READ_S = 1.3  # also limits the health read before a pause; a fast driver needs only milliseconds
 EXPORT_ENDS_S = 2.0
 WATCHDOG_S = 2.3
 PROBE_EXIT_S = 0.5
-LEAST_PROBE_EXIT_S = 0.05  # the probes still get this if the export has used up PROBE_EXIT_S
-PROBE_SIGNAL_STEP_S = 0.2  # a probe that was told to exit gets SIGTERM after this, and later SIGKILL
+LEAST_PROBE_EXIT_S = 0.05  # the probes' time to exit if the export has used up PROBE_EXIT_S
+PROBE_SIGNAL_STEP_S = 0.2  # a probe that was asked to exit gets SIGTERM after this, and later SIGKILL
 STDERR_S = 0.1  # to wait for room in stderr if it is a full pipe
-LAST_EXPORT_S = 1.6  # the most that the last export gets, however much time is left
-# vLLM waits for the sampler after each command, and uploads its spool folder when the job ends.
-# So with a spool the last export gets less time, and less still if it goes to the spool's own receiver.
+LAST_EXPORT_S = 1.6  # the limit on the final export, even if more time is left
+# vLLM's CI waits for the sampler after each command, and uploads its spool folder when the job ends. With a
+# spool, the final export therefore gets less time, and even less if the endpoint is the receiver to which the
+# spool will be uploaded anyway.
 LAST_EXPORT_WITH_SPOOL_S = 0.7
 LAST_EXPORT_TO_SPOOLS_RECEIVER_S = 0.2
 
 # How long a command waits for a sidecar.
 SIDECAR_START_S = 10
 FIRST_SAMPLE_IN_START_S = 0.5  # short, since a slow driver must not hold up the job
-FIRST_SAMPLE_IN_RUN_S = 2  # that sample shows what was on the devices before the command
+FIRST_SAMPLE_IN_RUN_S = 2  # longer, since this sample shows the devices' state before the command
 FIRST_SAMPLE_IN_API_S = 5
 FIRST_SAMPLE_IF_STRICT_S = 10
 DISCOVERY_S = 5  # to learn whether a running sampler covers a command's devices
 STOP_S = 4
-PAUSE_S = 5  # for the sampler to let go of the driver
+PAUSE_S = 5  # for the sampler to release the driver
 PAUSE_LOCK_S = 1  # to take the lock that asks for a pause
-BUSY_DIRECTORY_S = 0.1  # for a lock that another process holds only to test it
+BUSY_DIRECTORY_S = 0.1  # to wait for a lock that another process holds only briefly, to test it
 SUMMARY_S = 8  # for the summary that `run` prints...
 SUMMARY_S_PER_MIB = 2  # ...and this much more for each MiB of the recording
 GROUP_WITNESS_S = 1  # to learn whether a signal was sent to the whole process group
-NEXT_TICKS_S = 3  # with --exit-on-node-fault, for the ticks that may show why a command has just failed
+NEXT_TICKS_S = 3  # with --exit-on-node-fault, for the ticks that may explain a command's failure
 
 # Drivers and vendors' tools.
 CALL_S = 2.0  # one call into a driver
-CALL_WHILE_OPENING_S = 60.0
+CALL_WHILE_OPENING_S = 60.0  # one call while the driver is being initialized
 UNRESPONSIVE_S = 10.0  # a device that has not answered for this long has a fault
-TOOL_IN_TICK_S = 1.5  # a tool that takes longer goes on in the background...
+TOOL_IN_TICK_S = 1.5  # a tool that takes longer continues in the background...
 TOOL_S = 15.0  # ...and is stopped after this
-QUICK_TOOL_S = 1.0  # for a tool that only lists processes, or gives an address
-FILL_IN_S = 3.0  # in a snapshot, for a tool to give the utilization or memory that a library lacks
-NVIDIA_SMI_START_S = 55  # for all the calls that find devices; without persistence mode the first takes 30 s
+QUICK_TOOL_S = 1.0  # for a tool that only lists processes or prints an address
+FILL_IN_S = 3.0  # in a snapshot, for a tool to report the utilization or memory that a library lacks
+NVIDIA_SMI_START_S = 55  # for all device discovery calls; without persistence mode the first takes 30 s
 NEURON_MONITOR_START_S = 3  # in a snapshot; the tool's first record of a workload comes after 1 s
 CUDA_LOOKUP_S = 20  # for the process that asks CUDA for the devices' UUIDs
 TPU_SERVICE_S = 1.0  # the service runs inside the job's process, which may be stopped or starved
@@ -59,13 +60,13 @@ CONTAINER_ENGINE_S = 10.0  # for Docker or Podman to answer
 REQUEST_S = 10.0  # the default of OTEL_EXPORTER_OTLP_TIMEOUT...
 LONGEST_REQUEST_S = 300.0  # ...and the most that it can be set to
 TOKEN_COMMAND_S = 10.0
-OIDC_REQUEST_S = 8  # this request is made inside a token command, so it must end sooner
-FLUSH_WAIT_S = 60  # to wait for another flush, or for a receiver that asks for a pause
+OIDC_REQUEST_S = 8  # the request is made inside a token command, so it must be below TOKEN_COMMAND_S
+FLUSH_WAIT_S = 60  # to wait for another flush, or for a receiver that asks to retry later
 DOCTOR_REQUEST_S = 5.0
 DOCTOR_ENDPOINT_S = 20.0  # also covers the token command, and a name server that does not answer
 
-# The steps of a job's last hook. Each is a pair: the usual deadline, and the one after a cancel.
-# After a cancel, the job's command and all later hooks share about 10 s.
+# The steps of a job's last hook. Each is a pair: (normal deadline, deadline after the job was cancelled).
+# After a cancellation, the job's command and all later hooks share about 10 s.
 HOOK_FLUSH_S = (10, 1)
 HOOK_UPLOAD_S = (60, 2)
 HOOK_ANNOTATE_S = (30, 4)
@@ -76,6 +77,6 @@ CACHE_REQUEST_S = 20  # one request to GitHub's cache
 CACHE_RETRY_WAITS_S = (0.5, 2)  # before the second and the third attempt at such a request
 
 # The commands that read the devices themselves, without a sidecar.
-LEAST_LOOK_S = 4  # enough to give up on a device that hangs, and to read the others
-SNAPSHOT_EXIT_S = 0.6  # for the probes to let go of the driver
+LEAST_LOOK_S = 4  # the minimum for a snapshot: enough to give up on a hung device and read the others
+SNAPSHOT_EXIT_S = 0.6  # for the probes to release the driver
 PICK_TURN_S = 20  # to wait while another `pick` chooses its devices
