@@ -1,5 +1,5 @@
-"""The `ci-gpu` command. The way in is `main.py`.
+"""The `ci-gpu` command line. The entry point is `main.py`.
 
-There is a folder for each group of commands in `ci-gpu --help`, with a module for each command. `output/` has
-what several groups print.
+Each group of commands in `ci-gpu --help` has a folder, with one module per command. `output/` holds the
+printing code that several groups share.
 """

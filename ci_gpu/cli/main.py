@@ -1,6 +1,7 @@
-"""Finds the command and imports it alone, since start-up time and memory count in every job.
+"""Dispatches the command line to a command.
 
-A command's module has a function `main`, decorated with `command.definition.command`.
+Only that command's module is imported, because start-up time and memory matter in every job. Each command's
+module has a function `main`, decorated with `command.definition.command`.
 """
 
 import importlib
@@ -14,11 +15,11 @@ from ci_gpu.version import __version__
 
 
 class _CommandGroup(NamedTuple):
-    """The commands that have one purpose."""
+    """A group of related commands, shown under one heading in the help."""
 
-    folder: str
+    folder: str  # the group's package in `ci_gpu.cli`
     heading: str
-    summaries: dict[str, str]  # by command
+    summaries: dict[str, str]  # each command's one-line summary, keyed by the command's name
 
 
 _GROUPS = (
@@ -75,8 +76,8 @@ COMMANDS = {name: group for group in _GROUPS for name in group.summaries}
 
 _HELP_WORDS = ("-h", "--help", "help")
 _BAD_USAGE = 2
-_INTERRUPTED = 130  # these two as a shell reports SIGINT and SIGPIPE
-_BROKEN_PIPE = 141
+_INTERRUPTED = 130  # a shell's status for SIGINT
+_BROKEN_PIPE = 141  # a shell's status for SIGPIPE
 
 
 def console() -> NoReturn:
@@ -90,7 +91,7 @@ def console() -> NoReturn:
         status = _INTERRUPTED
     except BrokenPipeError:  # as in `ci-gpu report | head`
         status = _BROKEN_PIPE
-    # A thread that waits on a silent receiver must not hold up the exit.
+    # Skip the interpreter's shutdown, which would wait for threads blocked on an unresponsive receiver.
     os._exit(status)
 
 
@@ -117,7 +118,7 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
 
 
 def command_module(name: str) -> str:
-    """Gives the name of the module that has one of the `COMMANDS`."""
+    """Returns the name of the module that implements one of the `COMMANDS`."""
     return f"ci_gpu.cli.{COMMANDS[name].folder}.{name.replace('-', '_')}"
 
 
@@ -126,17 +127,17 @@ def _execute(module: str, name: str, summary: str, argv: Sequence[str], environ:
 
 
 def _execute_hook(name: str, argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    """Runs a command that only an integration calls, and that the overview leaves out."""
+    """Runs an internal command, which only CI integrations call and which the help does not list."""
     from ci_gpu.ci.systems import SYSTEMS
 
     modules = {"pytest-start": "ci_gpu.cli.record.pytest_start"}
     for system in SYSTEMS:
         modules |= system.hook_commands
     if name in modules:
-        # In an integration, only a budget may fail a job.
+        # Turn --strict off, because in an integration only a budget may fail a job.
         return _execute(modules[name], name, "for a CI integration", argv, {**environ, "CI_GPU_STRICT": ""})
     integration_prefixes = tuple(hook.partition("-")[0] + "-" for hook in modules)
-    if name.startswith(integration_prefixes):  # the caller is of a later release
+    if name.startswith(integration_prefixes):  # the calling integration is from a later release
         say(f"there is no command {name!r} in this version")
     else:
         say(f"there is no command {name!r}; 'ci-gpu --help' lists them")
@@ -154,7 +155,10 @@ def _overview() -> str:
 
 
 def _fill_closed_streams() -> None:
-    """Opens /dev/null for any closed standard stream. Else the recording, say, would become stdout."""
+    """Opens /dev/null in place of any closed standard stream.
+
+    Otherwise the next file to be opened, such as the recording, would become stdout or stderr.
+    """
     descriptor = os.open(os.devnull, os.O_RDWR)
     while descriptor <= 2:
         descriptor = os.open(os.devnull, os.O_RDWR)

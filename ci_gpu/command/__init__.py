@@ -1,4 +1,5 @@
-"""What every command is made of, be it a user's (`cli/`) or a CI system's hook (`ci/`).
+"""The framework for all commands, both user commands (`cli/`) and CI hooks (`ci/`).
 
-The way in is `definition.command`, which turns a function of an `invocation.Invocation` into a command.
+The entry point is the decorator `definition.command`, which turns a function that takes an
+`invocation.Invocation` into a command.
 """

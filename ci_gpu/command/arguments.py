@@ -13,7 +13,7 @@ _PID_LIMIT = 1 << 31
 
 
 def argument_type(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
-    """Makes a parser that raises UserError fit for argparse's `type=`."""
+    """Adapts a parser that raises UserError for use as argparse's `type=`."""
 
     def convert(text: str) -> _Value:
         try:
@@ -45,7 +45,7 @@ SIZE_BYTES = argument_type(parse_size_bytes)
 
 
 def parse_format(text: str) -> str:
-    """Gives the usual name of an output format, from any spelling or file ending."""
+    """Returns the canonical name of an output format, given any spelling of it or its file extension."""
     name = text.strip().lower()
     return _FORMAT_SYNONYMS.get(name, name)
 
@@ -61,7 +61,7 @@ def add_job_pid_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def add_command_argument(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
-    """Adds the job's own command: all that follows `--`, or all from the first word that is no option."""
+    """Adds the job's command as an argument: everything after `--`, or from the first non-option word on."""
 
     class TakeCommand(argparse.Action):
         def __call__(self, _: object, namespace: argparse.Namespace, words: Any, __: object = None) -> None:

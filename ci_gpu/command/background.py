@@ -9,14 +9,14 @@ from ci_gpu.sidecar.watched import calling_shell_pid, find_running
 
 
 def start_in_background(call: Invocation, pid: int | None, *, joins_enclosing: bool) -> Sampling:
-    """Starts a sampler that ends with a process, unless the job has one already.
+    """Starts a sampler that exits when a given process does, unless the job already has a sampler.
 
-    `pid` is that process: 0 for none, and None for the calling shell. `joins_enclosing` says whether, outside
-    CI, a sampler that watches one of this process's ancestors counts as the job's.
+    `pid` is the process to watch: 0 for none, and None for the calling shell. If `joins_enclosing` is true,
+    then outside CI a sampler that watches an ancestor of this process counts as the job's sampler.
     """
     settings = call.settings
     watched = find_running(calling_shell_pid() if pid is None else pid)
-    owner_pid = pid or calling_shell_pid()  # outside CI, the recording is named after it
+    owner_pid = pid or calling_shell_pid()  # outside CI, the recording is named after this process
     if not joins_enclosing and not named_directory(settings, call.environ):
         settings = settings._replace(directory=directory_for(owner_pid, settings, call.environ))
     sampling = find_sampler(settings, call.environ, watched, owner_pid)
@@ -30,6 +30,6 @@ def start_in_background(call: Invocation, pid: int | None, *, joins_enclosing: b
 
 
 def _has_failed_silently(sidecar: Sidecar | None) -> bool:
-    if sidecar is None:  # a quicker sampler was joined
+    if sidecar is None:  # another sampler started first, and this command joined it
         return False
     return "locked" not in sidecar.stages and not sidecar.has_warned

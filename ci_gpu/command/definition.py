@@ -1,4 +1,4 @@
-"""How a command is declared, and how it is run: from its arguments to its exit status."""
+"""Declares commands and runs them, from parsing the arguments to returning the exit status."""
 
 import argparse
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,8 @@ from ci_gpu.settings.declarations import resolve_settings
 
 BAD_USAGE = 2
 
-# The groups of settings of every command inside a job, and of those that start a sampler.
+# The groups of settings that every command inside a job accepts, and that commands which start a sampler
+# accept.
 JOB_GROUPS = ("general", "job")
 SAMPLER_GROUPS = (*JOB_GROUPS, "tick", "sampling", "devices", "endpoint", "spans", "stall-after", "ignore")
 
@@ -21,16 +22,17 @@ FindVariables = Callable[[Mapping[str, str]], Mapping[str, str]]
 
 
 class Command(NamedTuple):
-    """A command's function, and what its parser is built from."""
+    """A command: its function, and the information needed to build its argument parser."""
 
     run: CommandFunction
     example: str  # for --help
-    groups: tuple[str, ...] = ()  # the settings that it uses, by group or by name
-    add_arguments: AddArguments | None = None  # those that are not settings
-    inside_jobs: bool = False  # an error is one warning and no failure, unless --strict
-    error_status: int = 1  # after an error, if it is not `inside_jobs`
-    exit_statuses: str = ""  # for --help, if they need explaining
-    more_variables: FindVariables | None = None  # such as those that a CI plugin's options stand for
+    groups: tuple[str, ...] = ()  # the settings that the command accepts, as group or setting names
+    add_arguments: AddArguments | None = None  # adds the arguments that are not settings
+    # The command runs inside CI jobs, so an error is only a warning unless --strict.
+    inside_jobs: bool = False
+    error_status: int = 1  # the exit status after an error, unless `inside_jobs` is set
+    exit_statuses: str = ""  # for --help, if the exit statuses need explaining
+    more_variables: FindVariables | None = None  # returns extra variables, such as a CI plugin's options
 
     def execute(self, name: str, summary: str, argv: Sequence[str], environ: Mapping[str, str]) -> int:
         """Parses the arguments, runs the command, and returns its exit status."""
@@ -58,11 +60,15 @@ class Command(NamedTuple):
         return parser
 
     def _read_settings(self, call: Invocation) -> bool:
-        """Fills `call.settings`, and warns of bad ones. Returns whether the command can go on."""
+        """Fills `call.settings`, and warns about invalid settings.
+
+        Returns whether the command can continue.
+        """
         problems: list[str] = []
         call.settings = resolve_settings(call.environ, vars(call.args), self.groups, problems.append)
         if self.inside_jobs and not call.settings.strict:
-            for problem in problems:  # the sampler itself tells of an unknown source
+            # Sources are not validated here, because the sampler reports unknown ones.
+            for problem in problems:
                 call.warn(f"{problem}; using the default")
             return True
         if call.settings.sources:
@@ -74,9 +80,12 @@ class Command(NamedTuple):
         return not problems
 
     def _finish_after_error(self, call: Invocation) -> int:
-        """Gives the exit status. With a job's command, 0 must mean that it ran and ended with 0."""
+        """Returns the exit status after an error, first running the job's command if that is still due.
+
+        If the job gave a command, status 0 must mean that the command ran and exited with 0.
+        """
         if call.job_argv:
-            # A gate runs the command only after a yes.
+            # A gate must not run the command unless it has already answered yes and started the command.
             is_due = self.inside_jobs or call.job.was_started
             if is_due:
                 return call.exit_status(call.job.finish(call.job_argv, call.environ))
@@ -93,14 +102,14 @@ def command(
     exit_statuses: str = "",
     more_variables: FindVariables | None = None,
 ) -> Callable[[CommandFunction], Command]:
-    """A decorator that makes a function a `Command`, with these as its other fields."""
+    """A decorator that turns a function into a `Command`. The arguments are the fields of `Command`."""
     return lambda run: Command(
         run, example, groups, add_arguments, inside_jobs, error_status, exit_statuses, more_variables
     )
 
 
 def describe_error(error: Exception) -> str:
-    """Gives the line that tells the user of an error that ended a command."""
+    """Returns the one-line message for an error that ended a command."""
     if isinstance(error, UserError | OSError):
         return str(error)
     if isinstance(error, MemoryError):

@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 
 class Invocation:
-    """One call of a command."""
+    """The state of one call of a command, which is passed to the command's function."""
 
     def __init__(self, args: argparse.Namespace, environ: Mapping[str, str]) -> None:
         self.args = args
         self.environ = environ
         self.settings = Settings()
-        self.has_warned = False  # a command also sets it when a warning reaches the user by another way
+        self.has_warned = False  # commands also set this when a warning reaches the user without `warn`
         self._warnings: set[str] = set()
 
     @property
@@ -31,7 +31,7 @@ class Invocation:
 
     @cached_property
     def job(self) -> "JobCommand":
-        """The runner of `job_argv`. From its first use on, signals are kept for that command."""
+        """The object that runs `job_argv`. After the first access, signals are held for the job's command."""
         from ci_gpu.sidecar.job_command import JobCommand
 
         return JobCommand()
@@ -47,7 +47,8 @@ class Invocation:
     def surviving(self, what: str) -> Iterator[None]:
         """Turns any error in the block into a warning that begins with `what`.
 
-        It is for ci-gpu's own work around a job's command, which must run whatever goes wrong.
+        Use it for ci-gpu's own work before and after the job's command, because that command must run even if
+        ci-gpu fails.
         """
         try:
             yield
@@ -57,7 +58,10 @@ class Invocation:
             self.warn(f"{what}: {type(error).__name__}: {error}")
 
     def exit_status(self, job_status: int = 0) -> int:
-        """Gives the status of a command inside a job: the job's failure, or 1 for a warning if --strict."""
+        """Returns the exit status for a command inside a job.
+
+        That is `job_status` if the job failed, 1 if there was a warning under --strict, and otherwise 0.
+        """
         if job_status:
             return job_status
         return 1 if self.settings.strict and self.has_warned else 0

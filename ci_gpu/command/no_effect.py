@@ -1,4 +1,4 @@
-"""Says so when a setting has no effect where it is given. That fails nothing, even under --strict."""
+"""Prints notices about settings that have no effect. They never fail a command, even under --strict."""
 
 from collections.abc import Collection, Iterable
 
@@ -10,18 +10,18 @@ _CREDENTIALS = ("headers", "token-command")
 
 
 def tell_unused_test_settings(call: Invocation, command_name: str) -> None:
-    """Names the variables about tests, for a command that samples but does not start the job's pytest."""
+    """Reports the test-related variables that are set, for a sampling command that does not run pytest."""
     if call.settings.disabled:
         return
     test_settings = resolve_settings(call.environ, {}, ("tests",), lambda _: None)
     why = f"'{command_name}' cannot reach the job's pytest; use 'run', or 'pytest --ci-gpu'"
     for setting, _ in changed_settings(test_settings):
-        if call.environ.get(setting.variable):  # else another setting has implied it
+        if call.environ.get(setting.variable):  # skip settings that are only implied by another setting
             _tell(call, setting, why)
 
 
 def tell_unused_sampler_settings(call: Invocation) -> None:
-    """Names the sampler's settings that lack another setting, or are overridden by one."""
+    """Reports sampler settings that depend on an unset setting, or that another setting overrides."""
     if call.settings.disabled:
         return
     reasons = {}
@@ -35,7 +35,7 @@ def tell_unused_sampler_settings(call: Invocation) -> None:
 
 
 def tell_unused_finding_flags(call: Invocation, why: str, but: Collection[str] = ()) -> None:
-    """Names the flags about findings, for a command that makes none. `but` names those that it does use."""
+    """Reports finding-related flags given to a command that makes no findings, except the flags in `but`."""
     unused = [setting for setting in SETTINGS if setting.group == "findings" and setting.name not in but]
     for setting in unused:
         if _is_given_as_flag(call, setting):
@@ -43,7 +43,7 @@ def tell_unused_finding_flags(call: Invocation, why: str, but: Collection[str] =
 
 
 def tell_unheeded_settings(call: Invocation, settings: Iterable[Setting]) -> None:
-    """Names the settings that a command was given, and that the sampler which it has joined was not."""
+    """Reports settings that the command was given, but that the sampler it joined was started without."""
     for setting in settings:
         _tell(call, setting, "the job's sampler was started without it")
 

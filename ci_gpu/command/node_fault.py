@@ -1,4 +1,4 @@
-"""`--exit-on-node-fault`: ends a failed job with the status by which its CI system retries it."""
+"""`--exit-on-node-fault`: ends a failed job with an exit status that makes the CI system retry it."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def retry_status(call: Invocation, report: "Report") -> int | None:
-    """Gives the status that asks for a retry, if one is set and the job would likely pass on another node."""
+    """Returns the configured retry status if the job would likely pass on another node, or else None."""
     status = call.settings.exit_on_node_fault
     verdict = report.verdict
     if not status or verdict is None:
@@ -28,9 +28,10 @@ def retry_status(call: Invocation, report: "Report") -> int | None:
 
 
 def retry_status_after(call: Invocation, segments: Sequence[Segment], failed_status: int) -> int | None:
-    """Gives the `retry_status` of a command that has just failed with this status.
+    """Returns the `retry_status` for a command that has just failed with `failed_status`.
 
-    The command's sampler may be the whole job's and still run, so the recording may lack that status.
+    The status is passed in because the recording may not contain it: the sampler may belong to the whole job,
+    and still be running.
     """
     if not (call.settings.exit_on_node_fault and segments):
         return None
@@ -46,7 +47,8 @@ def retry_status_after(call: Invocation, segments: Sequence[Segment], failed_sta
 def wait_for_faults(segment: Segment) -> None:
     """Waits until a running sampler has had the chance to record a fault that has just happened.
 
-    It learns of one with its next tick, which is whole once yet another has begun.
+    The sampler detects the fault on its next tick, and that tick is complete once the following tick has
+    started. So this waits for three tick times: the current tick and two more.
     """
     tick_times_ns: set[int] = set()
 

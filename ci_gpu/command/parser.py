@@ -1,4 +1,4 @@
-"""Builds a command's argparse parser: settings as flags, and help with the common ones first."""
+"""Builds a command's argparse parser, with a flag for each setting and the common settings listed first."""
 
 import argparse
 from collections.abc import Collection, Iterable
@@ -8,8 +8,8 @@ from ci_gpu.model.plain_text import plain
 from ci_gpu.settings.declarations import SETTINGS, Setting
 
 _AS_VARIABLES = "each is also a variable: --foo-bar is CI_GPU_FOO_BAR"
-_MOST_IN_ONE_SECTION = 10
-# The headings of a longer list.
+_MAX_SETTINGS_IN_ONE_SECTION = 10
+# The section headings that are used when a command has more settings than that.
 _COMMON = f"common settings ({_AS_VARIABLES})"
 _COMMON_SETTINGS = ("dir", "interval", "job-name", "tests", "baseline", "endpoint")
 _TOPICS = {  # by group of settings
@@ -24,7 +24,7 @@ _OTHER = "other settings"
 
 
 def new_parser(name: str, description: str, example: str) -> argparse.ArgumentParser:
-    """Makes the parser of the command `name`, as yet without arguments."""
+    """Returns a parser for the command `name`, with no arguments added yet."""
     return _CommandParser(
         prog=f"ci-gpu {name}",
         description=description,
@@ -38,7 +38,7 @@ def add_settings(parser: argparse.ArgumentParser, groups: Collection[str]) -> No
     """Adds a flag for each setting in these groups. A long list is divided into sections."""
     settings = [setting for setting in SETTINGS if setting.is_among(groups)]
     sections = {f"settings ({_AS_VARIABLES})": settings}
-    if len(settings) > _MOST_IN_ONE_SECTION:
+    if len(settings) > _MAX_SETTINGS_IN_ONE_SECTION:
         sections = _divide(settings)
     for heading, members in sections.items():
         section = parser.add_argument_group(heading)  # --help leaves out an empty one
@@ -47,7 +47,7 @@ def add_settings(parser: argparse.ArgumentParser, groups: Collection[str]) -> No
 
 
 def _divide(settings: list[Setting]) -> dict[str, list[Setting]]:
-    """Gives the settings by heading: the common ones, then those of each topic, then the rest."""
+    """Groups the settings by heading: common settings first, then each topic, then the rest."""
     headings = (_COMMON, *_TOPICS.values(), _OTHER)
     sections: dict[str, list[Setting]] = {heading: [] for heading in headings}
     for setting in settings:
@@ -57,7 +57,10 @@ def _divide(settings: list[Setting]) -> dict[str, list[Setting]]:
 
 
 def _add_flag(section: "argparse._ArgumentGroup", setting: Setting) -> None:
-    """Adds `--name VALUE`, or `--name` and `--no-name` for a switch. Each gives text, like a variable."""
+    """Adds `--name VALUE`, or `--name` and `--no-name` for a switch.
+
+    Every flag stores a string, so that flags and variables are parsed in the same way.
+    """
     field = setting.field
     if setting.metavar:
         section.add_argument(setting.flag, dest=field, metavar=setting.metavar, help=setting.description)
@@ -68,14 +71,14 @@ def _add_flag(section: "argparse._ArgumentGroup", setting: Setting) -> None:
 
 
 class _CommandParser(argparse.ArgumentParser):
-    """A parser whose errors cannot act on a CI log, although they repeat what was typed."""
+    """A parser that sanitizes its error messages, because they echo user input into a CI log."""
 
     def error(self, message: str) -> NoReturn:
         super().error(plain(message))
 
 
 class _OneLineUsageFormatter(argparse.RawDescriptionHelpFormatter):
-    """Keeps the usage, which also heads every error, to one line. argparse's would list every setting."""
+    """Keeps the usage message, which precedes every error, to one line. By default it lists every flag."""
 
     def __init__(self, prog: str) -> None:
         # A fixed width keeps argparse from importing shutil and its compression libraries.

@@ -1,4 +1,4 @@
-"""The questions that a job asks before and after its work. Unknown never passes.
+"""The gates: checks that a job runs before and after its work. An unknown result never passes.
 
-Each has a module: `wait.wait`, `pick.choose` and `check.check`. `answer` has what they all give.
+The entry points are `wait.wait`, `pick.choose` and `check.check`. `answer` defines their result types.
 """

@@ -1,4 +1,4 @@
-"""A gate's answer, and what stands in the way of a yes."""
+"""A gate's answer, and the objections that prevent a yes."""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from ci_gpu.model.units import format_size
 
-_MOST_IN_A_LINE = 3
+_MAX_MESSAGES_PER_LINE = 3
 
 
 class Result(IntEnum):
-    """A gate's yes, no or "cannot tell". Each is also the exit status."""
+    """A gate's result: yes, no or "cannot tell". The values are the exit statuses."""
 
     YES = 0
     NO = 1
@@ -18,14 +18,14 @@ class Result(IntEnum):
 
 
 class Objection(NamedTuple):
-    """One reason for a no, or for not being able to tell."""
+    """One reason why a gate answers no or "cannot tell"."""
 
     result: Result
     message: str
-    uuid: str | None = None  # of the device that it is about
+    uuid: str | None = None  # the device that the objection is about, if any
 
     def with_prefix(self, prefix: str) -> "Objection":
-        """Gives the same objection, with text before its message."""
+        """Returns the same objection, with text before its message."""
         return self._replace(message=prefix + self.message)
 
 
@@ -38,17 +38,20 @@ class GateAnswer(NamedTuple):
 
 
 def no(message: str, uuid: str | None = None) -> Objection:
-    """Makes an objection for something that was measured, and fails the gate."""
+    """Returns an objection for a measured value that fails the gate."""
     return Objection(Result.NO, message, uuid)
 
 
 def unknown(message: str, uuid: str | None = None) -> Objection:
-    """Makes an objection for something that the gate needs, and that was not measured."""
+    """Returns an objection for a value that the gate needs but that was not measured."""
     return Objection(Result.UNKNOWN, message, uuid)
 
 
 def decide(objections: Iterable[Objection], reason_for_yes: str) -> GateAnswer:
-    """Gives the answer that these objections come to. A measured no outweighs what is unknown."""
+    """Combines objections into an answer.
+
+    No objections means yes, and a no takes precedence over an unknown.
+    """
     ordered = tuple(sorted(dict.fromkeys(objections), key=lambda objection: objection.result))
     if not ordered:
         return GateAnswer(Result.YES, reason_for_yes)
@@ -58,14 +61,14 @@ def decide(objections: Iterable[Objection], reason_for_yes: str) -> GateAnswer:
 def in_one_line(objections: Iterable[Objection]) -> str:
     """Joins the first few messages, and counts the rest."""
     messages = [objection.message for objection in objections]
-    shown = messages[:_MOST_IN_A_LINE]
+    shown = messages[:_MAX_MESSAGES_PER_LINE]
     if len(messages) > len(shown):
         shown.append(f"and {len(messages) - len(shown):,} more")
     return "; ".join(shown)
 
 
 def sizes_apart(size_bytes: int, limit_bytes: int) -> tuple[str, str]:
-    """Formats a size and its limit, in bytes if rounding would make the two read the same."""
+    """Formats a size and its limit. Uses exact bytes if rounding would make the two look equal."""
     size = format_size(size_bytes)
     limit = format_size(limit_bytes)
     return (size, limit) if size != limit else (f"{size_bytes:,} B", f"{limit_bytes:,} B")

@@ -15,10 +15,10 @@ class Budget(NamedTuple):
     """What a job may use. A limit that is None is not checked."""
 
     max_memory_bytes: int | None = None  # on any one device
-    max_test_memory_bytes: int | None = None
-    min_utilization: float | None = None  # each device's mean
-    fail_on: tuple[str, ...] = ()
-    min_coverage: float = MIN_KNOWN_SHARE
+    max_test_memory_bytes: int | None = None  # the memory need of any one test
+    min_utilization: float | None = None  # each device's mean utilization, in percent
+    fail_on: tuple[str, ...] = ()  # the codes of the findings that fail the check
+    min_coverage: float = MIN_KNOWN_SHARE  # the fraction of the time for which a figure must be known
     max_memory_growth: GrowthLimit | None = None  # against the baseline
     max_time_growth: GrowthLimit | None = None
 
@@ -34,7 +34,10 @@ class Budget(NamedTuple):
 
     @property
     def has_limits(self) -> bool:
-        """Whether there is anything to check. `min_coverage` only says how well the limits must be known."""
+        """Whether any limit is set.
+
+        `min_coverage` does not count, since it only qualifies the other limits.
+        """
         return self._replace(min_coverage=MIN_KNOWN_SHARE) != Budget()
 
 

@@ -1,4 +1,4 @@
-"""Holds a report to a budget."""
+"""Checks a report against a budget."""
 
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -24,7 +24,7 @@ _Item = TypeVar("_Item")
 
 
 def check(report: Report, budget: Budget, against: BaselineComparison | None = None) -> list[Objection]:
-    """Gives each reason why the report does not meet the budget, or is not known to.
+    """Returns each reason why the report exceeds the budget, or cannot be shown to meet it.
 
     `against` is the report's comparison with its baseline. Without it, growth is not checked.
     """
@@ -37,7 +37,7 @@ def check(report: Report, budget: Budget, against: BaselineComparison | None = N
 
 
 def _against_baseline(budget: Budget, against: BaselineComparison) -> Iterator[Objection]:
-    """Yields the objections that rest on the baseline: growth, and GPU tests that were skipped."""
+    """Yields the objections that depend on the baseline: growth, and skipped GPU tests."""
     comparison = against.comparison
     if comparison is None:
         if budget.growth_limits:
@@ -53,7 +53,8 @@ def _against_baseline(budget: Budget, against: BaselineComparison) -> Iterator[O
         yield from (unknown(f"{code}: tests that use the GPU were skipped") for code in withdrawn)
 
 
-def _unseen_faults(report: Report, code: str) -> Iterator[Objection]:
+def _undetectable_faults(report: Report, code: str) -> Iterator[Objection]:
+    """Yields an unknown for each device whose source cannot detect faults."""
     labels = device_labels(report)
     for device in report.devices:
         if not device.inventory.get("reports_faults"):
@@ -62,21 +63,21 @@ def _unseen_faults(report: Report, code: str) -> Iterator[Objection]:
 
 
 def _breaches(report: Report, budget: Budget) -> Iterator[Objection]:
-    """Yields each limit that the report's own figures and findings break."""
+    """Yields an objection for each limit that the report's figures and findings exceed."""
     evidence = Evidence(report, Settings())
     if budget.max_memory_bytes is not None:
-        yield from _fuller_devices(evidence, budget.max_memory_bytes)
+        yield from _devices_over_memory_limit(evidence, budget.max_memory_bytes)
     if budget.max_test_memory_bytes is not None:
-        yield from _heavier_tests(evidence, budget.max_test_memory_bytes)
-        yield from _possibly_heavier_tests(report, budget.max_test_memory_bytes)
+        yield from _tests_over_memory_limit(evidence, budget.max_test_memory_bytes)
+        yield from _tests_possibly_over_memory_limit(report, budget.max_test_memory_bytes)
     if budget.min_utilization is not None:
-        yield from _idler_devices(evidence, budget.min_utilization)
+        yield from _underutilized_devices(evidence, budget.min_utilization)
     for finding in (*report.findings, *report.ignored_findings):
         if finding.code in budget.fail_on:
             yield no(f"{finding.code}: {finding.message.removesuffix('.')}", next(iter(finding.uuids), None))
 
 
-def _fuller_devices(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]:
+def _devices_over_memory_limit(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]:
     peaks = [(device.memory_peak_bytes, device) for device in evidence.devices]
     for peak_bytes, device in _over_limit(peaks, limit_bytes):
         peak, limit = sizes_apart(peak_bytes, limit_bytes)
@@ -86,7 +87,7 @@ def _fuller_devices(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]
         yield no(f"{evidence.name(device.uuid)} reached {peak}{when}, over the limit of {limit}", device.uuid)
 
 
-def _heavier_tests(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]:
+def _tests_over_memory_limit(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]:
     needs = ((test.memory_need_bytes, test) for test in evidence.report.tests)
     for need_bytes, test in _over_limit(needs, limit_bytes):
         need, limit = sizes_apart(need_bytes, limit_bytes)
@@ -98,7 +99,8 @@ def _heavier_tests(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]:
         yield no(f"test {quoted(test.id)} {verb} {need}{where}, over the limit of {limit}", uuid)
 
 
-def _possibly_heavier_tests(report: Report, limit_bytes: int) -> Iterator[Objection]:
+def _tests_possibly_over_memory_limit(report: Report, limit_bytes: int) -> Iterator[Objection]:
+    """Yields an unknown for each test whose need has an upper bound above the limit."""
     for test in report.tests:
         if test.most_need_bytes and test.most_need_bytes > limit_bytes:
             most, limit = sizes_apart(test.most_need_bytes, limit_bytes)
@@ -110,16 +112,19 @@ def _possibly_heavier_tests(report: Report, limit_bytes: int) -> Iterator[Object
 
 
 def _over_limit(sized: Iterable[tuple[int | None, _Item]], limit_bytes: int) -> list[tuple[int, _Item]]:
-    """Gives the items whose size is over the limit, the largest first. `_unknowns` tells of unknown sizes."""
+    """Returns the (size, item) pairs that exceed the limit, largest first.
+
+    Unknown sizes are skipped, because `_unknowns` reports them.
+    """
     over = [(size, item) for size, item in sized if size is not None and size > limit_bytes]
     return sorted(over, key=lambda pair: pair[0], reverse=True)
 
 
-def _idler_devices(evidence: Evidence, least_percent: float) -> Iterator[Objection]:
+def _underutilized_devices(evidence: Evidence, least_percent: float) -> Iterator[Objection]:
     for device in evidence.devices:
         if device.utilization is None:
             continue
-        # Rounded as in the report, so that the error of a sum of floats is no breach.
+        # Round as the report does, so that a floating-point error cannot fail the check.
         mean = round(device.utilization.mean, 3)
         if mean < least_percent:
             measured = (
@@ -131,20 +136,21 @@ def _idler_devices(evidence: Evidence, least_percent: float) -> Iterator[Objecti
 
 
 def _unknowns(report: Report, budget: Budget) -> Iterator[Objection]:
-    """Yields each figure that the budget needs, and that was not measured for enough of the time."""
+    """Yields an unknown for each figure that the budget needs but that was not measured for long enough."""
     if not report.devices:
         because = f" ({report.warnings[-1]})" if report.warnings else ""
         yield unknown(f"no GPU was sampled{because}" if report.runs else "the recording is empty")
         return
     if budget.min_coverage:
-        yield from _holes_of_unknown_length(report)
+        yield from _gaps_of_unknown_length(report)
     for message, uuid in shortfalls(report, _figures_for_limits(budget), budget.min_coverage):
         yield unknown(message, uuid)
     for code in budget.fail_on:
         yield from _unknowns_of_finding(report, code, budget.min_coverage)
 
 
-def _holes_of_unknown_length(report: Report) -> Iterator[Objection]:
+def _gaps_of_unknown_length(report: Report) -> Iterator[Objection]:
+    """Yields an unknown for each missing part of the recording whose duration cannot be determined."""
     if report.has_killed_run:
         yield unknown("the sampler was killed, so the rest of the job is unknown")
     if report.is_cut_at_limit:
@@ -165,11 +171,12 @@ def _figures_for_limits(budget: Budget) -> list[Basis]:
 
 
 def _unknowns_of_finding(report: Report, code: str, min_coverage: float) -> Iterator[Objection]:
-    """Yields why a finding might be missing from the report although it is true."""
+    """Yields each reason why the report could have missed the finding `code`."""
     rule = RULES[code]
-    if rule.argues_from_absence:  # it stays silent below this share, whatever the budget accepts
+    # Such a rule reports nothing below MIN_KNOWN_SHARE, even if the budget accepts a lower coverage.
+    if rule.argues_from_absence:
         min_coverage = max(min_coverage, MIN_KNOWN_SHARE)
     for message, uuid in shortfalls(report, rule.rests_on, min_coverage):
         yield unknown(f"{code}: {message}", uuid)
     if code in _FINDINGS_OF_FAULTS:
-        yield from _unseen_faults(report, code)
+        yield from _undetectable_faults(report, code)

@@ -1,4 +1,4 @@
-"""Holds a device's present state to the conditions of `wait` and `pick`."""
+"""Checks a device's current state against the conditions of `wait` and `pick`."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,20 +14,20 @@ from ci_gpu.settings.thresholds import idle_use_bytes
 
 
 class Conditions(NamedTuple):
-    """What a job asks of each device. A condition that is None is not asked."""
+    """What a job requires of each device. A condition that is None is not checked."""
 
-    free_bytes: int | None = None
+    free_bytes: int | None = None  # the minimum free memory
     used_below_bytes: int | None = None
     used_below_percent: float | None = None
     max_utilization: float | None = None
-    empty: bool = False  # no more memory in use than a device shows with no process on it
+    empty: bool = False  # used memory must be below what the device reports with no process on it
 
 
 def objections_by_uuid(states: Sequence[DeviceState], conditions: Conditions) -> dict[str, Objection]:
-    """Gives one objection for each device that does not qualify. It names the processes in the way."""
+    """Returns one objection for each device that does not qualify, naming the processes that use it."""
     labels = label_devices(states)
     objections = {}
-    # Each is told once, for the first device that it explains.
+    # A vendor's explanation for missing figures is shown only once, for its first affected device.
     explanations = {name: vendor.why_no_figures for name, vendor in VENDORS_BY_NAME.items()}
     for state in states:
         uuid = state.device.uuid
@@ -42,7 +42,7 @@ def objections_by_uuid(states: Sequence[DeviceState], conditions: Conditions) ->
 
 
 def _merge(shortfalls: list[Objection], state: DeviceState, label: str, explanation: str | None) -> Objection:
-    """Makes one objection of all that a device lacks."""
+    """Merges all of a device's unmet conditions into one objection."""
     result = min(shortfall.result for shortfall in shortfalls)
     message = " and ".join(dict.fromkeys(shortfall.message for shortfall in shortfalls))
     if result is Result.NO:
@@ -53,7 +53,7 @@ def _merge(shortfalls: list[Objection], state: DeviceState, label: str, explanat
 
 
 def is_taken(state: DeviceState) -> bool:
-    """Whether the device can have only one owner, and is seen to have one."""
+    """Whether the device accepts only one process at a time, and a process is known to be using it."""
     vendor = VENDORS_BY_NAME[state.device.vendor]
     if not vendor.is_exclusive:
         return False
@@ -62,7 +62,7 @@ def is_taken(state: DeviceState) -> bool:
     if vendor.figures_come_from_owner and state.has_figures:
         return True
     used_bytes = state.reading.memory_used_bytes if state.reading else None
-    # If that is unknown, a condition on memory objects to it.
+    # Unknown memory use does not count as taken. A condition on memory reports it as unknown instead.
     return used_bytes is not None and used_bytes >= idle_use_bytes(state.device)
 
 
@@ -72,12 +72,12 @@ def taken_objection(state: DeviceState, label: str) -> Objection:
 
 
 def in_use_by(processes: Sequence[Process] | None) -> str:
-    """Names a device's processes, to end a sentence. It is empty if none is known."""
+    """Returns a clause such as ", in use by ..." for a message, or "" if no process is known."""
     return f", in use by {listing(list(map(describe_process, processes)))}" if processes else ""
 
 
 def unlisted_objections(snapshot: Snapshot) -> list[Objection]:
-    """Says why the job may have devices that the snapshot lacks, or why it has none."""
+    """Returns an objection if the snapshot has no devices or may be missing some."""
     if snapshot.devices and snapshot.complete:
         return []
     why = "; ".join(snapshot.problems) or "one is not answering"
@@ -87,14 +87,15 @@ def unlisted_objections(snapshot: Snapshot) -> list[Objection]:
 
 
 def with_caveats(reason: str, snapshot: Snapshot) -> str:
-    """Adds the sources' warnings to the reason for a yes, such as of a mask that they could not read."""
+    """Appends the sources' warnings, such as about an unreadable mask, to the reason for a yes."""
     return f"{reason} ({'; '.join(snapshot.problems)})" if snapshot.problems else reason
 
 
 def label_devices(states: Sequence[DeviceState]) -> dict[str, str]:
-    """Gives each device's name in messages, by UUID.
+    """Returns the label of each device for use in messages, keyed by UUID.
 
-    That is `GPU 0`, with the UUID too if the number repeats or is only a slice's place in the list.
+    A label looks like `GPU 0`. The UUID is appended if several devices share the index, or if the device is a
+    slice, whose index is only its position in the list.
     """
     devices = [state.device for state in states]
     index_counts = Counter(device.index for device in devices)
@@ -107,7 +108,7 @@ def label_devices(states: Sequence[DeviceState]) -> dict[str, str]:
 
 
 def _shortfalls(device: Device, reading: Reading | None, conditions: Conditions) -> Iterator[Objection]:
-    """Yields each condition that a device does not meet, in words that follow its name."""
+    """Yields an objection for each unmet condition. Each message is worded to follow the device's label."""
     if reading is None:
         yield unknown("does not answer")
         return

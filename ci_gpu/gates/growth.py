@@ -1,4 +1,4 @@
-"""Holds a comparison to limits on growth."""
+"""Checks the comparison of a run with earlier runs against limits on growth."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -24,29 +24,30 @@ class GrowthLimit(NamedTuple):
     """How much the memory or the time of a job, a phase or a test may grow."""
 
     metric: Metric
-    most: float  # in the metric's unit, or in percent
+    most: float  # the allowed growth, in the metric's unit or in percent
     is_percent: bool = False
 
     def __str__(self) -> str:
         return f"{self.most:g}%" if self.is_percent else _FORMATS[self.metric](self.most)
 
     def allowed_growth(self, base: float, change: Change) -> float:
-        """Gives the most that a figure may grow from `base`, in the metric's unit."""
+        """Returns the most that a figure may grow from `base`, in the metric's unit."""
         if not self.is_percent:
             return self.most
         growth = base * self.most / 100
-        if change.noise is None:  # two plain runs cannot show their noise, so the usual noise is allowed
+        # A comparison of two single runs has no measured noise, so allow at least the typical noise.
+        if change.noise is None:
             return max(growth, PLAIN_NOISE[self.metric])
         return growth
 
 
 def parse_memory_limit(text: str) -> GrowthLimit:
-    """Reads a size or a percentage, such as `2GiB` or `10%`."""
+    """Parses a size or a percentage, such as `2GiB` or `10%`."""
     return _parse_limit(text, "memory_bytes", parse_size_bytes)
 
 
 def parse_time_limit(text: str) -> GrowthLimit:
-    """Reads a duration or a percentage, such as `30s` or `10%`."""
+    """Parses a duration or a percentage, such as `30s` or `10%`."""
     return _parse_limit(text, "duration_s", parse_duration_s)
 
 
@@ -57,7 +58,7 @@ def _parse_limit(text: str, metric: Metric, parse_amount: Callable[[str], float]
 
 
 def growth_objections(comparison: Comparison, limits: Iterable[GrowthLimit]) -> Iterator[Objection]:
-    """Yields whatever has grown beyond a limit, and whatever keeps that from being known."""
+    """Yields a no for each growth beyond a limit, and an unknown wherever growth cannot be determined."""
     for limit in limits:
         yield from map(unknown, (*comparison.mismatches, *comparison.cuts, *comparison.omissions))
         if limit.metric == "memory_bytes":
@@ -69,7 +70,7 @@ def growth_objections(comparison: Comparison, limits: Iterable[GrowthLimit]) -> 
 def _is_comparable(comparison: Comparison, metric: Metric) -> bool:
     if comparison.mismatches:
         return False
-    # The times of a run that broke off say nothing, but the memory that it took does.
+    # If a run was cut short, its memory use is still comparable but its duration is not.
     return metric == "memory_bytes" or not comparison.cuts
 
 
@@ -84,7 +85,7 @@ def _limit_objections(comparison: Comparison, limit: GrowthLimit) -> Iterator[Ob
 
 
 def _change_objection(change: Change, limit: GrowthLimit, baseline_runs: int | None) -> Objection | None:
-    """Holds one job, phase or test to a limit."""
+    """Checks one job, phase or test against a limit. Returns None if it passes."""
     metric = limit.metric
     move = change.move(metric)
     what = _describe(change, metric)
@@ -110,9 +111,10 @@ def _describe(change: Change, metric: Metric) -> str:
 
 
 def _is_too_brief(change: Change, metric: Metric) -> bool:
-    """Whether a phase or test may have fallen between two samples, so that a missing figure hides nothing."""
+    """Whether a phase or test is short enough to fall between two samples, which excuses a missing figure."""
     sides = change.sides()
     are_brief = [side.duration_s is not None and side.duration_s < _BRIEF_S for side in sides]
     if metric == "memory_bytes" and not any(side.uses_gpu for side in sides):
-        return any(are_brief)  # the other side may have had a warm-up, or a time that does not compare
+        # One short run is enough, since the other run may include a warm-up or have an incomparable time.
+        return any(are_brief)
     return all(are_brief)

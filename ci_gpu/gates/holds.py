@@ -1,7 +1,8 @@
-"""Holds on devices: a file lock for each, in a directory that all of the host's users share.
+"""Reserves devices for `pick`, with one lock file per device in a directory that all users share.
 
-Any user can put anything there, so no link is followed and nothing is written. A cleaner of /tmp may remove
-the file, so a hold also takes a socket's abstract name, which is in no directory.
+Any user can write to that directory, so symbolic links are never followed and the files are never written to.
+A /tmp cleaner may delete a lock file, so each hold also binds an abstract Unix socket name, which does not
+live in the file system.
 """
 
 import contextlib
@@ -25,13 +26,13 @@ from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.watched import WatchedProcess
 
 DEFAULT_LOCK_DIR = "/tmp/ci-gpu-locks"  # not under TMPDIR, which differs from job to job
-_HELD_VARIABLE = "CI_GPU_HELD"  # the locks of the picks whose command this is
+_HELD_VARIABLE = "CI_GPU_HELD"  # lists the locks held by the enclosing `pick` commands
 _KEEPER_POLL_S = 0.1
 _READ_SAFELY = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 class _DeviceLock(NamedTuple):
-    """The hold on one device: a locked file, and a socket's name."""
+    """The hold on one device: a locked file and a bound abstract socket."""
 
     stem: str  # the file's name without `.lock`
     descriptor: int
@@ -39,7 +40,7 @@ class _DeviceLock(NamedTuple):
 
 
 class Holds:
-    """The devices that one `pick` holds. Use it in a `with` block, at the end of which all holds end."""
+    """The devices that one `pick` holds. Use it as a context manager, which releases all holds on exit."""
 
     def __init__(self, directory: str, environ: Mapping[str, str]) -> None:
         self._directory = directory
@@ -49,9 +50,10 @@ class Holds:
 
     @contextlib.contextmanager
     def taking_turn(self, devices: Iterable[Device]) -> Iterator[set[str]]:
-        """Takes every free device, and yields the UUIDs of the rest. Call `keep_only` in the block.
+        """Holds every free device, and yields the UUIDs of the devices that other picks hold.
 
-        Other picks wait meanwhile, so that two never split between them what one of them needs.
+        Call `keep_only` inside the block to release the devices that are not needed. Other picks wait until
+        the block ends, so that two picks cannot each take a part of the set that one of them needs.
         """
         folder = self._open_directory()
         try:
@@ -64,18 +66,20 @@ class Holds:
             os.close(folder)
 
     def keep_only(self, devices: Iterable[Device]) -> None:
-        """Ends the holds on all other devices."""
+        """Releases the holds on all devices except `devices`."""
         for name in self._locks.keys() - set(map(memory_id, devices)):
             lock = self._locks.pop(name)
             lock.named_socket.close()
-            # Closing alone would leave it locked for all that have inherited it, such as a command's daemon.
+            # Unlock explicitly. After only a close, the file would stay locked by any process that inherited
+            # the descriptor, such as a daemon that the command started.
             fcntl.flock(lock.descriptor, fcntl.LOCK_UN)
             os.close(lock.descriptor)
 
     def share_with_children(self) -> dict[str, str]:
-        """Lets the command inherit the locks, so that it holds its devices even if ci-gpu is killed.
+        """Lets the command inherit the locks, so that its devices stay held even if ci-gpu is killed.
 
-        Returns the variable by which a pick inside the command knows that these holds are its own.
+        Returns an environment variable for the command. It tells a nested `pick` that these holds belong to
+        an enclosing pick, and are not a conflict.
         """
         for lock in self._locks.values():
             os.set_inheritable(lock.descriptor, True)
@@ -83,9 +87,10 @@ class Holds:
         return {_HELD_VARIABLE: " ".join(self._enclosing_stems + own_stems)}
 
     def keep_for(self, pid: int) -> None:
-        """Starts a keeper, which outlives this process and ends the holds exactly when `pid` ends.
+        """Forks a keeper process, which outlives this process and releases the holds when `pid` exits.
 
-        What the command inherits is not enough for that: it may close it, or leave it to a daemon.
+        Inherited descriptors alone would release the holds at the wrong time: the command may close them
+        early, or pass them on to a daemon.
         """
         command = WatchedProcess.find(pid)
         with contextlib.suppress(OSError):
@@ -93,8 +98,8 @@ class Holds:
         if self._keeper_pid == 0:
             try:
                 os.setsid()
-                for _ in _until_end(command):
-                    self._put_back_files()
+                for _ in _poll_until_exit(command):
+                    self._recreate_deleted_files()
                 self.keep_only(())
             finally:
                 os._exit(0)
@@ -105,12 +110,12 @@ class Holds:
     def __exit__(self, *_: object) -> None:
         self.keep_only(())
         if self._keeper_pid:
-            with contextlib.suppress(OSError):  # as pid 1, the wait for the command may have reaped it
+            with contextlib.suppress(OSError):  # if this is pid 1, the keeper may have been reaped already
                 os.kill(self._keeper_pid, signal.SIGKILL)
                 os.waitpid(self._keeper_pid, 0)
 
     def _open_directory(self) -> int:
-        """Opens the directory of locks. If need be it makes it, writable for all and sticky like /tmp."""
+        """Opens the lock directory. If it is missing, creates it world-writable and sticky, like /tmp."""
         try:
             with _umask(0o022):
                 os.makedirs(os.path.dirname(self._directory), exist_ok=True)
@@ -121,41 +126,47 @@ class Holds:
             raise self._unusable(self._directory, error.strerror) from None
 
     def _take(self, folder: int, name: str) -> bool:
-        """Takes the hold on a device's memory, and returns whether this pick has it."""
+        """Tries to hold the device whose `memory_id` is `name`. Returns whether this pick holds it."""
         if name in self._locks:
             return True
-        stem = re.sub(r"[^A-Za-z0-9:-]", "_", name)[-200:]
+        stem = re.sub(r"[^A-Za-z0-9:-]", "_", name)[-200:]  # short enough for a file name
         while (lock := self._try_lock(folder, stem)) is None:
             if stem not in self._enclosing_stems:
                 return False
-            stem += ".in"  # picks inside another's command share out its devices, with locks of their own
+            # An enclosing pick holds the device. Nested picks divide its devices through a further lock.
+            stem += ".in"
         self._locks[name] = lock
         return True
 
     def _try_lock(self, folder: int, stem: str) -> _DeviceLock | None:
         descriptor = self._open_lock(folder, f"{stem}.lock")
-        named_socket = self._take_name(stem) if try_lock(descriptor, fcntl.LOCK_EX) else None
+        named_socket = self._bind_socket(stem) if try_lock(descriptor, fcntl.LOCK_EX) else None
         if named_socket is None:
             os.close(descriptor)
             return None
         return _DeviceLock(stem, descriptor, named_socket)
 
-    def _take_name(self, stem: str) -> socket.socket | None:
-        """Binds a socket to a lock's abstract name; None if that is in use. The socket never listens."""
+    def _bind_socket(self, stem: str) -> socket.socket | None:
+        """Binds a socket to a lock's abstract name. Returns None if the name is in use.
+
+        The socket only reserves the name, and never listens.
+        """
         named_socket = socket.socket(socket.AF_UNIX)
         path = os.fsencode(os.path.join(os.path.realpath(self._directory), stem))
         try:
+            # A socket name is limited to 108 bytes, so use the path's checksum and the end of the path.
             named_socket.bind(b"\0ci-gpu-%08x-%s" % (crc32(path), path[-80:]))
         except OSError as error:
-            if error.errno == errno.EADDRINUSE:  # after any other error, the file alone must do
+            if error.errno == errno.EADDRINUSE:  # after any other error, rely on the file lock alone
                 named_socket.close()
                 return None
         return named_socket
 
-    def _put_back_files(self) -> None:
-        """Makes and locks again the files that a cleaner has removed.
+    def _recreate_deleted_files(self) -> None:
+        """Recreates and locks any lock file that a /tmp cleaner has deleted.
 
-        They are for picks in other network namespaces, which share the directory but not the sockets' names.
+        Picks in other network namespaces need the files, because they share the directory but not the
+        abstract socket names.
         """
         for name, lock in self._locks.items():
             path = os.path.join(self._directory, f"{lock.stem}.lock")
@@ -177,10 +188,10 @@ class Holds:
         return lock._replace(descriptor=descriptor)
 
     def _open_lock(self, folder: int, file_name: str) -> int:
-        """Opens a lock's file, and makes it if there is none."""
+        """Opens a lock file, creating it if it does not exist."""
         path = os.path.join(self._directory, file_name)
         try:
-            try:  # in a sticky directory, O_CREAT is refused on another user's file
+            try:  # open without O_CREAT first, which a sticky directory refuses for another user's file
                 lock = os.open(file_name, _READ_SAFELY, dir_fd=folder)
             except FileNotFoundError:
                 with _umask(0):
@@ -200,7 +211,7 @@ class Holds:
 
 @contextlib.contextmanager
 def _umask(umask: int) -> Iterator[None]:
-    """Sets the umask for a block. A chmod afterwards would shut other users out for a moment."""
+    """Sets the umask for a block. Calling chmod after creating a file would briefly lock other users out."""
     usual = os.umask(umask)
     try:
         yield
@@ -208,8 +219,8 @@ def _umask(umask: int) -> Iterator[None]:
         os.umask(usual)
 
 
-def _until_end(process: WatchedProcess) -> Iterator[None]:
-    """Yields now and then, for as long as the process runs."""
+def _poll_until_exit(process: WatchedProcess) -> Iterator[None]:
+    """Yields every `_KEEPER_POLL_S` until the process exits."""
     descriptor = process.open_descriptor()
     readable_at_end = [] if descriptor is None else [descriptor]
     while not process.has_ended():

@@ -1,4 +1,4 @@
-"""Chooses the freest of the job's devices that one process can use together."""
+"""Chooses the least busy set of the job's devices that one process can use together."""
 
 from collections.abc import Collection, Iterable, Sequence
 from math import inf
@@ -27,10 +27,10 @@ DEFAULT_BALANCE = 0.8
 class PickRequest(NamedTuple):
     """How many devices are wanted, and in what state."""
 
-    wanted: int
-    free_bytes: int = 0  # even 0 rules out a device whose free memory is unknown
+    wanted: int  # the number of devices
+    free_bytes: int = 0  # the minimum on each device; even 0 excludes a device whose free memory is unknown
     max_utilization: float | None = None
-    balance: float = DEFAULT_BALANCE  # the least free memory in the set, as a share of the most
+    balance: float = DEFAULT_BALANCE  # the minimum ratio of the lowest to the highest free memory in the set
 
 
 class PickResult(NamedTuple):
@@ -41,7 +41,7 @@ class PickResult(NamedTuple):
 
 
 def memory_id(device: Device) -> str:
-    """Gives a name for a device's memory. It is the same for devices that share theirs."""
+    """Returns an identifier for a device's memory. Devices that share memory have the same identifier."""
     return device.memory_pool or device.uuid
 
 
@@ -53,7 +53,7 @@ def choose(snapshot: Snapshot, request: PickRequest, held: Collection[str]) -> P
     best_of_groups = [_best_balanced_set(group, request) for group in groups]
     if not any(best_of_groups):
         largest_group = max(groups, key=len, default=[])
-        return PickResult(_refusal(snapshot, request, largest_group, objections, labels))
+        return PickResult(_failure_answer(snapshot, request, largest_group, objections, labels))
     best = min(filter(None, best_of_groups), key=lambda states: list(map(_rank, states)))
     devices = tuple(state.device for state in best)
     reason = f"picked {listing([labels[device.uuid] for device in devices], most=len(devices))}"
@@ -63,7 +63,7 @@ def choose(snapshot: Snapshot, request: PickRequest, held: Collection[str]) -> P
 def _objections(
     snapshot: Snapshot, request: PickRequest, held: Collection[str], labels: dict[str, str]
 ) -> dict[str, Objection]:
-    """Gives an objection for each device that cannot be picked, by UUID."""
+    """Returns an objection for each device that cannot be picked, by UUID."""
     conditions = Conditions(free_bytes=request.free_bytes, max_utilization=request.max_utilization)
     objections = objections_by_uuid(snapshot.devices, conditions)
     for state in snapshot.devices:
@@ -78,9 +78,9 @@ def _objections(
 
 
 def _compatible_groups(states: Iterable[DeviceState]) -> list[list[DeviceState]]:
-    """Groups the devices that one process can use together, the best first in each group.
+    """Groups the devices that one process can use together. Each group is sorted best first.
 
-    Of devices that share their memory, only the best is kept.
+    If several devices share memory, only the best of them is included.
     """
     groups: dict[tuple[object, ...], dict[str, DeviceState]] = {}
     for state in sorted(states, key=_rank):
@@ -104,7 +104,7 @@ def _rank(state: DeviceState) -> tuple[int, float]:
 
 
 def _best_balanced_set(ranked: Sequence[DeviceState], request: PickRequest) -> Sequence[DeviceState]:
-    """Gives the best set whose devices have similar free memory. It is empty if there is none."""
+    """Returns the best set whose devices have similar free memory. It is empty if there is none."""
     for states in _possible_sets(ranked, request.wanted):
         if _free_bytes(states[-1]) >= _free_bytes(states[0]) * request.balance:
             return states
@@ -112,11 +112,11 @@ def _best_balanced_set(ranked: Sequence[DeviceState], request: PickRequest) -> S
 
 
 def _possible_sets(ranked: Sequence[DeviceState], wanted: int) -> list[Sequence[DeviceState]]:
-    """Gives the sets of this size that are worth trying, each in the order of the ranking."""
+    """Returns the candidate sets of `wanted` devices. Each set is sorted best first."""
     if VENDORS_BY_NAME[ranked[0].device.vendor].masks_only_neighbours:
         runs = [_numbered_from(first.device.index, wanted, ranked) for first in ranked]
         return [run for run in runs if len(run) == wanted]
-    # If any set is balanced, then so is one of neighbours in the ranking.
+    # Try only devices that are adjacent in the ranking: if any set is balanced, so is an adjacent set.
     return [ranked[first : first + wanted] for first in range(len(ranked) - wanted + 1)]
 
 
@@ -124,26 +124,26 @@ def _numbered_from(first_index: int, length: int, states: Sequence[DeviceState])
     return [state for state in states if first_index <= state.device.index < first_index + length]
 
 
-def _refusal(
+def _failure_answer(
     snapshot: Snapshot,
     request: PickRequest,
     qualified: Sequence[DeviceState],
     by_uuid: dict[str, Objection],
     labels: dict[str, str],
 ) -> GateAnswer:
-    """Gives a no, or "cannot tell" if the devices that are unknown could have made up the number."""
+    """Returns a no, or "cannot tell" if devices in an unknown state might have completed the set."""
     unlisted = unlisted_objections(snapshot)
     unknown_count = sum(objection.result is Result.UNKNOWN for objection in by_uuid.values())
     might_suffice = unknown_count > 0 and len(qualified) + unknown_count >= request.wanted
     result = Result.UNKNOWN if unlisted or might_suffice else Result.NO
     objections = [*unlisted, *by_uuid.values()]
-    objections.sort(key=lambda objection: objection.result is not result)  # those that decide come first
-    summary = _refusal_summary(request, qualified, len(by_uuid), labels) if labels else ""
+    objections.sort(key=lambda objection: objection.result is not result)  # the decisive objections first
+    summary = _failure_summary(request, qualified, len(by_uuid), labels) if labels else ""
     reason = ": ".join(filter(None, (summary, in_one_line(objections))))
     return GateAnswer(result, reason, tuple(objections))
 
 
-def _refusal_summary(
+def _failure_summary(
     request: PickRequest, qualified: Sequence[DeviceState], objection_count: int, labels: dict[str, str]
 ) -> str:
     if len(qualified) < request.wanted:

@@ -10,17 +10,17 @@ from ci_gpu.report.names import count
 from ci_gpu.sampler.supervisor.snapshot import Snapshot, SnapshotReader
 from ci_gpu.settings import timeouts
 
-_BETWEEN_LOOKS_S = 0.25
-_FIRST_PROGRESS_S = 2
-_MOST_BETWEEN_PROGRESS_S = 30
+_POLL_INTERVAL_S = 0.25
+_MIN_PROGRESS_INTERVAL_S = 2
+_MAX_PROGRESS_INTERVAL_S = 30
 
 
 def wait(
     reader: SnapshotReader, conditions: Conditions, timeout_s: float, show_progress: Callable[[str], None]
 ) -> tuple[GateAnswer, Snapshot]:
-    """Looks at the devices until they all meet the conditions. Gives the answer, and the last look.
+    """Polls the devices until they all meet the conditions. Returns the answer and the last snapshot.
 
-    With a timeout of 0 it looks once, for as long as the driver takes to start.
+    With a timeout of 0 it takes one snapshot, however long the driver takes to start.
     """
     start_s = time.monotonic()
     progress_due_s = 0.0
@@ -39,9 +39,10 @@ def wait(
             return answer._replace(reason=f"after {waited}, {answer.reason}"), snapshot
         if waited_s >= progress_due_s:
             show_progress(f"waiting ({waited} of {format_duration(timeout_s)}): {answer.reason}")
-            silence_s = min(max(waited_s, _FIRST_PROGRESS_S), _MOST_BETWEEN_PROGRESS_S)  # it doubles
-            progress_due_s = waited_s + silence_s
-        time.sleep(min(_BETWEEN_LOOKS_S, timeout_s - waited_s))
+            # The interval between progress messages doubles each time, up to a limit.
+            progress_interval_s = min(max(waited_s, _MIN_PROGRESS_INTERVAL_S), _MAX_PROGRESS_INTERVAL_S)
+            progress_due_s = waited_s + progress_interval_s
+        time.sleep(min(_POLL_INTERVAL_S, timeout_s - waited_s))
 
 
 def _judge(snapshot: Snapshot, conditions: Conditions) -> GateAnswer:
@@ -50,8 +51,8 @@ def _judge(snapshot: Snapshot, conditions: Conditions) -> GateAnswer:
 
 
 def _why_waiting_cannot_help(snapshot: Snapshot, conditions: Conditions) -> str | None:
-    """Gives a reason if a device needs a reset, or has less memory in all than the job wants free."""
-    if any(state.needs_reset for state in snapshot.devices):  # and looking would keep it from being reset
+    """Returns a reason if a device needs a reset, or has less total memory than must be free."""
+    if any(state.needs_reset for state in snapshot.devices):  # continued polling would also block the reset
         return "waiting cannot help"
     if conditions.free_bytes is None:
         return None

@@ -1,1 +1,1 @@
-"""The commands that answer yes or no before or after a job. Each module that has a `main` is one."""
+"""The commands that answer yes or no before or after a job. Each module with a `main` is a command."""

@@ -1,4 +1,4 @@
-"""`ci-gpu check`: holds recordings to a budget."""
+"""`ci-gpu check`: checks recordings against a budget."""
 
 import argparse
 
@@ -15,7 +15,7 @@ from ci_gpu.model.errors import UserError
 from ci_gpu.report.types import Report
 from ci_gpu.sidecar.location import OwnRecordings, jobs_segments, own_recordings
 
-_CURE = "name the recording, or set CI_GPU_DIR for the run and the check"
+_REMEDY = "name the recording, or set CI_GPU_DIR for the run and the check"
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     "ci-gpu check --max-memory 20GiB --fail-on stall,hardware_fault", ("general", "findings"), _add_arguments
 )
 def main(call: Invocation) -> int:
-    """Answers whether each of the recordings meets the budget by itself."""
+    """Checks each recording separately against the budget, and prints the combined answer."""
     budget = _budget(call.args)
     baseline = call.settings.baseline if budget.uses_baseline else None
     if budget.growth_limits and not baseline:
@@ -45,7 +45,7 @@ def main(call: Invocation) -> int:
     if not budget.fail_on:
         tell_unused_finding_flags(call, "there is no --fail-on", but=("baseline",) if baseline else ())
     paths, doubtful_paths = _recordings(call)
-    objections = [unknown(f"{path} may be this job's too; {_CURE}") for path in doubtful_paths]
+    objections = [unknown(f"{path} may be this job's too; {_REMEDY}") for path in doubtful_paths]
     is_simulated = False
     for path in paths:
         try:
@@ -69,17 +69,20 @@ def _budget(args: argparse.Namespace) -> Budget:
 
 
 def _recordings(call: Invocation) -> OwnRecordings:
-    """Gives the recordings that the user names, or else this job's."""
+    """Returns the recordings named on the command line or, by default, this job's recordings."""
     if call.args.recordings:
         return OwnRecordings(call.args.recordings)
     own = own_recordings(call.settings, call.environ)
     if not own.certain:
-        raise UserError(f"no recording is known to be this job's; {_CURE}")
+        raise UserError(f"no recording is known to be this job's; {_REMEDY}")
     return own
 
 
 def _read_report(call: Invocation, path: str) -> Report:
-    """Reads a recording, without any baseline. Another job's is read only if the command line names it."""
+    """Builds a recording's report, without a baseline.
+
+    Another job's recording is accepted only if it is named on the command line.
+    """
     segments, are_own = jobs_segments(path, call.settings, call.environ)
     is_named = call.args.recordings or call.args.directory
     if not (are_own or is_named):

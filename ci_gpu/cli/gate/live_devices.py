@@ -1,4 +1,4 @@
-"""What the gates that look at the devices themselves share: `wait` and `pick`."""
+"""Code shared by `wait` and `pick`, the gates that read the devices directly."""
 
 import argparse
 
@@ -23,13 +23,14 @@ def add_condition_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def open_snapshot_reader(call: Invocation) -> SnapshotReader:
-    """Opens the job's devices. Settings that cannot work are bad usage, and no "cannot tell"."""
+    """Opens the job's devices. Invalid settings are reported as bad usage rather than as "cannot tell"."""
     try:
+        # A gate does not need sensors or inventory, so spend little time on them.
         return SnapshotReader(call.settings, call.environ, optional_s=0.5)
     except UserError as error:
         raise BadUsage(str(error)) from None
 
 
 def is_simulated(snapshot: Snapshot) -> bool:
-    """Whether any of the devices is made up."""
+    """Whether any of the devices is simulated."""
     return any(state.device.source == "simulated" for state in snapshot.devices)

@@ -50,6 +50,7 @@ def main(call: Invocation) -> int:
 
 
 def _answer(call: Invocation, picked: PickResult, snapshot: Snapshot) -> int:
+    """Prints the answer, and also the mask if stdout is not otherwise in use. Returns the exit status."""
     variable, mask = mask_for(picked.devices) if picked.devices else (None, None)
     is_stdout_free = not call.job_argv and call.args.format != "json"
     if mask and is_stdout_free:

@@ -1,1 +1,1 @@
-"""The commands that work on several runs, jobs or builds. Each module has one, as its `main`."""
+"""The commands that work on several runs, jobs or builds. Each module's `main` is a command."""

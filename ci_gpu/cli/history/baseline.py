@@ -19,12 +19,12 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @command('ci-gpu baseline add gpu-baseline.json "$CI_GPU_DIR"', ("strict",), _add_arguments, inside_jobs=True)
 def main(call: Invocation) -> int:
-    """Adds the runs that qualify, and warns of each that does not."""
+    """Adds the runs that qualify to the baseline, and warns about each run that does not."""
     candidates = [Candidate.of(name, report) for name, report in each_report(call.args.runs, call.warn)]
     refused = refusals(candidates)
     for message in refused.values():
         call.warn(message)
-    accepted = [candidate for place, candidate in enumerate(candidates) if place not in refused]
+    accepted = [candidate for index, candidate in enumerate(candidates) if index not in refused]
     with changing(call.args.file) as baseline:
         added_count = add(baseline, accepted, call.warn)
     message = f"added {count(added_count, 'run')} to {call.args.file}"

@@ -1,4 +1,4 @@
-"""`ci-gpu compare`: what changed against a run or a baseline."""
+"""`ci-gpu compare`: shows what changed since an earlier run or a baseline."""
 
 import argparse
 import sys
@@ -31,7 +31,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @gate("ci-gpu compare gpu-baseline.json recording/ --max-memory-growth 10%", (), _add_arguments)
 def main(call: Invocation) -> int:
-    """Prints the changes. With a limit on growth it is also a gate."""
+    """Prints the changes. If a limit on growth is given, also answers as a gate."""
     args = call.args
     distinct_paths = list(dict.fromkeys(args.new))
     shards = (report for _, report in each_report(distinct_paths))

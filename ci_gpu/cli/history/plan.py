@@ -1,4 +1,4 @@
-"""`ci-gpu plan`: from a baseline, which tests fit which size, and shards of equal time."""
+"""`ci-gpu plan`: divides a baseline's tests by the GPU size that they need, or into shards of equal time."""
 
 import argparse
 
@@ -18,8 +18,8 @@ from ci_gpu.packing.plan.sizes import NO_GPU
 from ci_gpu.report.names import listing, quoted
 from ci_gpu.system.messages import say
 
-_MOST_SHARDS = 1000
-_SMALLER_SHARE = 0.9  # a card with more than this of the job's own memory is no smaller
+_MAX_SHARDS = 1000
+_SMALLER_SHARE = 0.9  # a card counts as smaller if it has at most this fraction of the current card's memory
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +48,8 @@ def main(call: Invocation) -> int:
     """Prints the plan for one of the baseline's jobs."""
     args = call.args
     baseline = read_baseline(args.file)
-    if args.shards > _MOST_SHARDS:
-        raise UserError(f"--shards: expected at most {_MOST_SHARDS}")
+    if args.shards > _MAX_SHARDS:
+        raise UserError(f"--shards: expected at most {_MAX_SHARDS}")
     job = _choose_job(baseline, args.job)
     key, devices = job
     history = baseline.shards(key, devices)
@@ -73,7 +73,7 @@ def main(call: Invocation) -> int:
 
 
 def _smaller_cards(devices: str, own_total_bytes: int | None) -> list[Size]:
-    """Gives the sizes to plan for when the user names none. They are known only for NVIDIA's cards."""
+    """Returns the default sizes to plan for: NVIDIA cards smaller than the job's. Empty for other vendors."""
     is_nvidia = any(word in devices for word in ("NVIDIA", "Tesla"))
     if not is_nvidia or own_total_bytes is None:
         return []
@@ -90,13 +90,13 @@ def _refuse_clashing_names(sizes: list[Size], shard_count: int) -> None:
 
 
 def _choose_job(baseline: Baseline, words: str) -> tuple[str, str]:
-    """Gives the key and the devices of the one job of the baseline that has all these words."""
+    """Returns the key and devices of the baseline's only job that matches all of `words`."""
     jobs = baseline.kinds()
     if not jobs:
         raise UserError(f"the baseline {baseline.name} has no runs")
     wanted = set(words.lower().split())
     matching = [job for job in jobs if all(word in " ".join(job).lower() for word in wanted)]
-    # "unit" means the job of that name, even if there is also a "unit-slow".
+    # Prefer exact names: "unit" selects the job "unit" even if there is also a "unit-slow".
     if named_in_full := [job for job in matching if _is_named_in_full(job[0], wanted)]:
         matching = named_in_full
     if len(matching) == 1:

@@ -1,4 +1,4 @@
-"""`ci-gpu rank`: jobs by waste, and hosts by faults."""
+"""`ci-gpu rank`: ranks jobs by waste, and hosts by faults."""
 
 import argparse
 import re
@@ -20,7 +20,7 @@ from ci_gpu.system.messages import say
 
 
 def _parse_since(text: str) -> datetime:
-    """Reads a date, or an age that counts back from now."""
+    """Parses a date, or an age such as `7d` that is subtracted from the current time."""
     try:
         if re.match(r"\s*\d{4}-", text):
             return parse_time(text)
@@ -30,7 +30,10 @@ def _parse_since(text: str) -> datetime:
 
 
 def _parse_age(text: str) -> timedelta:
-    """Reads a duration that may be in weeks. It needs a unit, since nobody means seconds here."""
+    """Parses a duration, also in weeks.
+
+    A unit is required, since a bare number is unlikely to mean seconds.
+    """
     if not text.strip()[-1:].isalpha():
         raise ValueError("no unit")
     without_weeks = re.sub(r"(\d+)\s*w(eeks?)?\b", lambda weeks: f"{int(weeks[1]) * 7}d", text.lower())

@@ -1,1 +1,1 @@
-"""The commands that look at this machine now. Each module that has a `main` is one."""
+"""The commands that inspect this machine's current state. Each module with a `main` is a command."""

@@ -22,16 +22,16 @@ _COMPLAINTS_BY_STATUS = {
 
 
 class DeviceCheckup(NamedTuple):
-    """How one device is doing."""
+    """The health of one device."""
 
     state: DeviceState
     health: Literal["ok", "sick", "unknown"]
-    complaints: list[str]  # why it is not ok
-    warnings: list[str]  # earlier faults that do not make it sick
+    complaints: list[str]  # why the health is not "ok"
+    warnings: list[str]  # earlier faults that do not make the device sick
 
 
 class SourceCheckup(NamedTuple):
-    """What came of one way to read a vendor's devices."""
+    """The result of trying one source for a vendor's devices."""
 
     vendor: str
     source: str | None  # None: nothing of the vendor was found, so no source was tried
@@ -40,14 +40,14 @@ class SourceCheckup(NamedTuple):
 
 
 class Checkup(NamedTuple):
-    """All that `doctor` has found."""
+    """The results of `ci-gpu doctor`."""
 
     verdict: str  # healthy, unhealthy or unknown
-    reason: str  # empty if it is healthy
+    reason: str  # empty if the verdict is "healthy"
     ci_system: str | None
-    settings: dict[str, object]  # those that are not at their defaults, by variable and without secrets
+    settings: dict[str, object]  # the non-default settings, keyed by variable name, with secrets hidden
     sources: list[SourceCheckup]
-    narrowed_by: dict[str, str | None]  # by vendor, the mask that has chosen the job's devices
+    narrowed_by: dict[str, str | None]  # by vendor, the mask that selected the job's devices
     trace_parent: TraceParent | None
     endpoint: EndpointTest | None
     metrics_endpoint: EndpointTest | None
@@ -60,7 +60,7 @@ def examine(settings: Settings, environ: Mapping[str, str], warn: Warn) -> Check
     with SnapshotReader(settings, environ) as reader:
         snapshot = reader.look()
     parent = trace_parent(environ, settings.parent, warn)
-    resource_attributes(environ, warn)  # only to warn of a malformed one
+    resource_attributes(environ, warn)  # called only for its warning about malformed attributes
     endpoint = try_endpoint(settings, environ)
     metrics_endpoint = try_endpoint(settings, environ, "metrics") if settings.metrics else None
     devices = list(map(_examine_device, snapshot.devices))
@@ -85,7 +85,7 @@ def _examine_device(state: DeviceState) -> DeviceCheckup:
     complaints = []
     warnings = []
     for fault in state.faults:
-        # A card that has run out of spare rows is due for replacement, whenever that came about.
+        # A failed row remap means that the card needs replacing, even if the failure predates the job.
         if fault.blame == "hardware" or fault.message == REMAP_FAILED:
             complaints.append(fault.message)
         elif fault.preexisting:
@@ -103,7 +103,7 @@ def _examine_device(state: DeviceState) -> DeviceCheckup:
 
 
 def _verdict(snapshot: Snapshot, devices: list[DeviceCheckup], tests: list[EndpointTest]) -> tuple[str, str]:
-    """Gives the verdict and its reason. A failure outweighs a doubt."""
+    """Returns the verdict and its reason. "unhealthy" takes precedence over "unknown"."""
     failures = [_complaint(device) for device in devices if device.health == "sick"]
     if not all(test.ok for test in tests):
         failures.append("the endpoint failed its test")
@@ -123,7 +123,7 @@ def _complaint(device: DeviceCheckup) -> str:
 
 def _public_settings(settings: Settings, job: Job) -> dict[str, object]:
     if settings.job_name:
-        settings = settings._replace(job_name=job.name)  # which has had its secrets taken out
+        settings = settings._replace(job_name=job.name)  # `job.name` has its secrets redacted
     changed = changed_settings(settings)
     return {setting.variable: "(set)" if setting.may_be_secret else value for setting, value in changed}
 
@@ -144,7 +144,7 @@ def _sources(snapshot: Snapshot, settings: Settings) -> Iterator[SourceCheckup]:
 
 
 def _masks(snapshot: Snapshot) -> dict[str, str | None]:
-    """Gives the mask of each vendor that has a working source."""
+    """Returns the mask of each vendor that has a working source."""
     return {
         state.vendor: state.narrowed_by
         for state in snapshot.vendors

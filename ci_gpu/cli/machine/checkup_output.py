@@ -12,7 +12,7 @@ from ci_gpu.version import __version__
 
 
 def checkup_json(checkup: Checkup) -> dict[str, object]:
-    """Gives the document of `doctor --json`."""
+    """Returns the document of `doctor --json`."""
     return {
         "version": __version__,
         **checkup._asdict(),
@@ -42,7 +42,8 @@ def checkup_lines(checkup: Checkup, settings: Settings, environ: Mapping[str, st
         "Sources": list(_sources(checkup.sources)),
         "Masks": [_mask(vendor, mask) for vendor, mask in checkup.narrowed_by.items()],
         "Devices": list(map(_device, checkup.devices)) if checkup.devices else ["none"],
-        "Problems": list(checkup.problems) if checkup.devices else [],  # else the verdict has them
+        # With no devices, the verdict already lists the problems.
+        "Problems": list(checkup.problems) if checkup.devices else [],
         "Trace": [_parent(checkup.trace_parent)],
         "Endpoint": list(_destinations(checkup, settings, environ)) or ["none, so nothing is sent"],
         "Verdict": [_with_detail(checkup.verdict, checkup.reason)],

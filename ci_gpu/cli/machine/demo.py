@@ -1,4 +1,4 @@
-"""`ci-gpu demo`: the whole pipeline on simulated devices."""
+"""`ci-gpu demo`: runs the whole pipeline on simulated devices."""
 
 import os
 import sys
@@ -17,14 +17,15 @@ from ci_gpu.sidecar.watched import WatchedProcess
 from ci_gpu.system.messages import say
 
 _INTERVAL_S = 0.1
-# In step with the simulated load. The pause comes last, as a new probe begins that load again.
+# Each phase's name and duration, timed to match the simulated load. The pause comes after the phases, because
+# resuming starts a new probe, which restarts the simulated load.
 _PHASES_S = (("set up", 0.9), ("load model", 0.9), ("train", 2.7), ("evaluate", 0.8))
 _PAUSE_S = 0.4
 
 
 @command("ci-gpu demo --endpoint http://localhost:4318", ("general", "endpoint", "spans", "findings"))
 def main(call: Invocation) -> int:
-    """Records a made-up job of four phases and a pause, and prints its summary."""
+    """Records a simulated job with four phases and a pause, and prints its summary."""
     directory = _directory(call)
     settings = call.settings._replace(sources=("simulated",), interval_s=_INTERVAL_S)
     plan = plan_session(directory, settings, call.environ, WatchedProcess.find(os.getpid()))
@@ -48,7 +49,11 @@ def main(call: Invocation) -> int:
 
 
 def _directory(call: Invocation) -> str:
-    """Gives a directory for the recording. Made-up samples join a job's own only if the flag says so."""
+    """Returns the directory for the demo's recording.
+
+    A directory that is already in use is accepted only from the `--dir` flag, so that simulated samples do
+    not end up in a real job's recording by accident.
+    """
     directory = call.settings.directory
     if directory:
         is_in_use = os.path.isdir(directory) and bool(os.listdir(directory))

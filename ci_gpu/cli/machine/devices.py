@@ -1,4 +1,4 @@
-"""`ci-gpu devices`: the job's devices now."""
+"""`ci-gpu devices`: lists the job's devices and their current state."""
 
 import argparse
 import sys
@@ -19,7 +19,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @command("ci-gpu devices --json | jq '.devices[].memory_free_bytes'", ("tick", "devices"), _add_arguments)
 def main(call: Invocation) -> int:
-    """Prints the devices once, or again and again."""
+    """Prints the devices once or, with --watch, at every interval."""
     with SnapshotReader(call.settings, call.environ) as reader:
         snapshot = reader.look()
         for problem in snapshot.problems:
@@ -46,7 +46,7 @@ def _snapshots(reader: SnapshotReader, first: Snapshot, interval_s: float) -> It
 
 
 def _frame(snapshot: Snapshot) -> str:
-    """Gives the text of one round of --watch."""
+    """Returns the text of one round of --watch."""
     lines = [line for state in snapshot.devices for line in device_lines(state, with_inventory=False)]
     return "\n".join([time.strftime("%H:%M:%S"), *lines, *map(plain, snapshot.problems)])
 

@@ -24,7 +24,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     exit_statuses="0 healthy, 1 unhealthy, 2 bad usage, 3 cannot tell",
 )
 def main(call: Invocation) -> int:
-    """Prints what a sampler would find here, and ends with the verdict's status."""
+    """Prints what a sampler would find on this machine, and returns the verdict's exit status."""
     checkup = examine(call.settings, call.environ, call.warn)
     if call.args.json:
         print(json_text(checkup_json(checkup)))

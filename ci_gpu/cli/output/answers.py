@@ -1,4 +1,4 @@
-"""How a gate answers: with a line on stderr, an exit status, and JSON if that is asked for."""
+"""Reports a gate's answer as a line on stderr, an exit status and, on request, JSON."""
 
 import argparse
 import sys
@@ -17,13 +17,13 @@ _PREFIXES = {Result.YES: "", Result.NO: "no: ", Result.UNKNOWN: "cannot tell: "}
 
 
 class BadUsage(UserError):
-    """Ends a gate with status 2. Any other error means that the gate cannot tell."""
+    """An error that ends a gate with status 2. Any other error makes the gate answer "cannot tell"."""
 
 
 def gate(
     example: str, groups: tuple[str, ...], add_arguments: AddArguments
 ) -> Callable[[CommandFunction], Command]:
-    """A decorator like `command`, for one that has --json and answers "cannot tell" after any error."""
+    """Like the `command` decorator, but for gates: adds --json, and turns errors into "cannot tell"."""
 
     def add_all_arguments(parser: argparse.ArgumentParser) -> None:
         add_arguments(parser)
@@ -49,7 +49,7 @@ def _run_gate(run: CommandFunction, call: Invocation) -> int:
         raise
     except Exception as error:
         if call.job_argv and call.job.was_started:
-            raise  # the answer was yes, and the status must be the command's
+            raise  # the gate has already answered yes, so the exit status must come from the job's command
         reason = describe_error(error)
     return give_answer(call, GateAnswer(Result.UNKNOWN, reason))
 
@@ -57,7 +57,7 @@ def _run_gate(run: CommandFunction, call: Invocation) -> int:
 def give_answer(call: Invocation, answer: GateAnswer, simulated: bool = False, **details: object) -> int:
     """Prints the answer, with `details` in its JSON, and returns the exit status."""
     if call.args.format == "json":
-        stream = sys.stderr if call.job_argv else sys.stdout  # stdout is the command's
+        stream = sys.stderr if call.job_argv else sys.stdout  # leave stdout to the job's command
         print(json_text({**answer_json(answer), "simulated": simulated, **details}), file=stream, flush=True)
     return say_answer(answer, simulated)
 
@@ -70,7 +70,7 @@ def say_answer(answer: GateAnswer, simulated: bool) -> int:
 
 
 def answer_json(answer: GateAnswer) -> dict[str, object]:
-    """Gives the fields that the JSON of every gate has."""
+    """Returns the JSON fields that all gates have in common."""
     objections = list(map(_objection_json, answer.objections))
     return {"result": answer.result.name.lower(), "reason": answer.reason, "objections": objections}
 

@@ -11,11 +11,12 @@ from ci_gpu.sampler.supervisor.snapshot import DeviceState
 
 _WIDTH = 80
 _OWNERS = {"job": "the job's", "foreign": "not the job's", "unknown": "owner unknown"}
+# Fields of `Reading` that are meaningful only during continuous sampling.
 _ONLY_FOR_TICKS = ("memory_peak_bytes", "utilization_peak", "read_start_ns", "read_end_ns")
 
 
 def device_json(state: DeviceState) -> dict[str, object]:
-    """Gives all that is known of a device. Every field is there, and an unknown one is None."""
+    """Returns everything known about a device. Every field is present, and unknown fields are None."""
     device = state.device
     reading = state.reading or Reading(device.uuid)
     return {
@@ -49,11 +50,14 @@ def device_lines(state: DeviceState, *, with_inventory: bool = True) -> Iterator
 
 
 def labelled_lines(label: str, items: Iterable[str]) -> Iterator[str]:
-    """Yields the items wrapped, each from a new line. The label leads the first, and indents the rest."""
+    """Yields the items as wrapped lines, each item starting a new line.
+
+    The first line is prefixed with the label, and the other lines are indented to match.
+    """
     lead = label
     for item in items:
         for line in textwrap.wrap(plain(item), _WIDTH - len(label), break_on_hyphens=False):
-            yield lead + plain(line)  # wrapping may have brought a log's command to the start of a line
+            yield lead + plain(line)  # sanitize again: wrapping may move a log command to the start of a line
             lead = " " * len(label)
 
 

@@ -1,1 +1,1 @@
-"""The commands that show or send a finished recording. Each module has one, as its `main`."""
+"""The commands that show or send a finished recording. Each module's `main` is a command."""

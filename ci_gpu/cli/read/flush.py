@@ -43,7 +43,7 @@ def main(call: Invocation) -> int:
 
 
 class _BatchCounts:
-    """How many batches one flush has sent, and how many remain. A run without metrics adds none of those."""
+    """How many batches one flush has sent, and how many remain, for spans and for metrics."""
 
     def __init__(self) -> None:
         self.sent = 0
@@ -63,7 +63,10 @@ class _BatchCounts:
             self.metrics_unsent += after.metrics_unsent
 
     def describe(self, has_destination: bool) -> str:
-        """Says how it went. Metrics are mentioned only where they fared differently from spans."""
+        """Returns a summary of the flush.
+
+        Metrics are mentioned only if their counts differ from the spans'.
+        """
         text = "no endpoint is set; nothing is owed"
         if self.unsent or has_destination:
             text = f"sent {count_batches(self.sent)}, {self.unsent} unsent"
@@ -75,7 +78,7 @@ class _BatchCounts:
 
 
 def _flush(call: Invocation, flusher: Flusher, path: str) -> bool:
-    """Flushes one recording and prints a line about it. Returns whether nothing remains."""
+    """Flushes one recording and prints a summary line. Returns whether everything has been sent."""
     try:
         segments = open_recording(path)
     except UserError as error:

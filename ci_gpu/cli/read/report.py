@@ -1,4 +1,4 @@
-"""`ci-gpu report`: a recording in one of the formats."""
+"""`ci-gpu report`: writes the report of a recording in the chosen format."""
 
 import argparse
 import gc
@@ -21,7 +21,7 @@ from ci_gpu.report.formats import terminal
 from ci_gpu.report.formats.csv_report import write_csv
 from ci_gpu.sidecar.location import jobs_segments, recording_to_read
 
-# Each module has `write(report, stream)`, and is imported only when it is asked for.
+# The module in `report.formats` for each format. Each has `write(report, stream)`, and is imported on demand.
 _RENDERERS = {"json": "json_report", "markdown": "markdown", "html": "html"}
 _FORMATS = ("text", *_RENDERERS, "csv")
 _STDOUT = "-"
@@ -44,10 +44,10 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 )
 def main(call: Invocation) -> int:
     """Writes one report of all the recordings, to stdout or to a file."""
-    gc.disable()  # records come by the million and form no cycles
+    gc.disable()  # collection would only cost time: there can be millions of records, with no cycles
     segments = _read_segments(call)
     output = call.args.output
-    format_name = call.args.format or _format_by_ending(output)
+    format_name = call.args.format or _format_by_extension(output)
     if output != _STDOUT:
         _write_file(call, format_name, segments, output)
         return 0
@@ -71,7 +71,7 @@ def _read_segments(call: Invocation) -> list[Segment]:
     return segments
 
 
-def _format_by_ending(path: str) -> str:
+def _format_by_extension(path: str) -> str:
     ending = parse_format(os.path.splitext(path)[1].removeprefix("."))
     return ending if ending in _FORMATS else "text"
 
@@ -101,7 +101,10 @@ def _write(call: Invocation, format_name: str, segments: Sequence[Segment], stre
 
 
 def _write_csv(call: Invocation, segments: Sequence[Segment], stream: TextIO) -> None:
-    """Writes the samples as rows. What is missing from them is told on stderr, as CSV has no place for it."""
+    """Writes the samples as CSV rows.
+
+    Warnings about missing data go to stderr, since CSV cannot hold them.
+    """
     tell_unused_finding_flags(call, "CSV has no findings")
     write_csv(segments, stream)
     if damaged_lines := sum(segment.damaged_lines for segment in segments):

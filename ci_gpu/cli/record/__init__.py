@@ -1,1 +1,1 @@
-"""The commands that record a job, or steer its sampler. Each module that has a `main` is one."""
+"""The commands that record a job or control its sampler. Each module with a `main` is a command."""

@@ -1,4 +1,4 @@
-"""`ci-gpu docker-args`: the flags that carry the pytest plugin into a container."""
+"""`ci-gpu docker-args`: prints the `docker run` flags that load the pytest plugin in a container."""
 
 import argparse
 import os
@@ -28,7 +28,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     inside_jobs=True,
 )
 def main(call: Invocation) -> int:
-    """Prints the flags for `docker run`. After an error there are none, so the container runs as usual."""
+    """Prints the flags for `docker run`. After an error it prints nothing, so the container still runs."""
     if call.settings.disabled and not call.settings.plan_group:
         return 0
     words = container_arguments(_directory(call), call.environ, call.args.pythonpath, call.settings)
@@ -40,7 +40,7 @@ def main(call: Invocation) -> int:
 
 
 def _directory(call: Invocation) -> str:
-    """Gives the recording's directory, into which the plugin is copied."""
+    """Returns the recording's directory, into which the plugin is copied."""
     if directory := directory_to_control(call.settings, call.environ):
         return directory
     if call.settings.disabled:  # the plugin must still select the plan's group

@@ -16,7 +16,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @command("ci-gpu mark 'unit tests'", JOB_GROUPS, _add_arguments, inside_jobs=True)
 def main(call: Invocation) -> int:
-    """Leaves the phase's name, without secrets, in the sampler's inbox."""
+    """Sends the phase's name, with secrets redacted, to the sampler's inbox."""
     if call.settings.disabled:
         return 0
     name = Redactor(call.environ).redact(" ".join(call.args.name)).strip()
@@ -25,7 +25,7 @@ def main(call: Invocation) -> int:
     directory = directory_to_control(call.settings, call.environ)
     control = control_directory(directory, call.environ) if directory else None
     if directory:
-        # A sampler that is starting still finds it.
+        # Send the mark even if no sampler is running yet, so that a sampler that is starting receives it.
         inbox.send(control or future_control_directory(directory, call.environ), "phase", name=name)
     if not control:
         raise UserError("no sampler is running for this job, so the mark may not be recorded")

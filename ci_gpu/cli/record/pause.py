@@ -1,4 +1,4 @@
-"""`ci-gpu pause`: lets go of the driver while a command runs."""
+"""`ci-gpu pause`: releases the driver while a command runs."""
 
 import contextlib
 
@@ -12,7 +12,7 @@ from ci_gpu.sidecar.location import directory_to_control, jobs_samplers
 @command("ci-gpu pause -- sudo nvidia-smi --gpu-reset", JOB_GROUPS, add_command_argument, inside_jobs=True)
 def main(call: Invocation) -> int:
     """Runs the command while all of the job's samplers are paused, and passes its exit status on."""
-    job = call.job  # from here on, signals are kept for the command
+    job = call.job  # from this first access on, signals are held for the job's command
     with contextlib.ExitStack() as pauses:
         with call.surviving("cannot pause the sampler"):
             directory = directory_to_control(call.settings, call.environ)

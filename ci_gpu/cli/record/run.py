@@ -1,4 +1,4 @@
-"""`ci-gpu run`: samples around a command."""
+"""`ci-gpu run`: samples the devices while a command runs."""
 
 import argparse
 import contextlib
@@ -19,7 +19,7 @@ from ci_gpu.sidecar.relay import Relay
 from ci_gpu.sidecar.watched import WatchedProcess
 from ci_gpu.system.messages import say
 
-_BASELINE_COMPRESSION_RATIO = 5
+_BASELINE_COMPRESSION_RATIO = 5  # about how many times larger a baseline is once decompressed
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,9 +42,9 @@ def main(call: Invocation) -> int:
 
 
 class _SampledCommand:
-    """The job's command, under a sampler of its own or as a phase of the sampler that the job has.
+    """Runs the job's command under a new sampler, or as a phase of the job's existing sampler.
 
-    The sampler is another process, so that nothing which befalls it can touch the command.
+    The sampler is a separate process, so that a failure in the sampler cannot affect the command.
     """
 
     def __init__(self, call: Invocation) -> None:
@@ -57,11 +57,11 @@ class _SampledCommand:
 
     @property
     def _sampling(self) -> Sampling | None:
-        """The sampler that is in charge by now."""
+        """The sampler currently in use, which changes if the relay takes over."""
         return self._relay.sampling if self._relay else self._first_sampling
 
     def run(self) -> int:
-        """Runs the command, whatever becomes of the sampling, and gives the exit status."""
+        """Runs the command, even if sampling fails, and returns the exit status."""
         call = self._call
         if not call.settings.disabled:
             with call.surviving("cannot sample"):
@@ -82,7 +82,7 @@ class _SampledCommand:
     def _start_or_join(self) -> Sampling:
         call = self._call
         sampling = find_sampler(call.settings, call.environ, WatchedProcess.find(os.getpid()), os.getpid())
-        # The sampler knows the command's daemons by this variable.
+        # The sampler recognizes daemons that the command starts by this inherited variable.
         environ = {**sampling.plan.environ, "CI_GPU_DIR": sampling.directory}
         sampling = sampling._replace(plan=sampling.plan._replace(environ=environ))
         if not sampling.sampler:
@@ -117,7 +117,10 @@ class _SampledCommand:
             self._added_variables["CI_GPU_TORCH_PEAK"] = str(int(call.settings.torch_peak))
 
     def _inject_selection(self) -> None:
-        """Has pytest select the plan's group. Else each job would run all tests when nothing is sampled."""
+        """Makes pytest select the plan's group when tests are not measured.
+
+        Without this, every job of the plan would run all tests.
+        """
         call = self._call
         with call.surviving("cannot select the plan's group"):
             from ci_gpu.pytest_plugin.inject import selection_environment
@@ -126,7 +129,7 @@ class _SampledCommand:
             self._added_variables |= selection_environment(directory, call.environ, call.settings)
 
     def _on_start(self, _pid: int) -> None:
-        if self._relay:  # not before the command's fork, which is not safe beside a thread
+        if self._relay:  # the relay's thread starts only now, because forking with threads is unsafe
             self._relay.start()
 
     def _on_cancel(self) -> None:
@@ -135,7 +138,10 @@ class _SampledCommand:
                 sampling.send("cancelled")
 
     def _finish(self, status: int) -> None:
-        """Stops a sampler that this command has started, or ends its phase in the one that it has joined."""
+        """Stops the sampler if this command started it.
+
+        Otherwise ends the command's phase in that sampler.
+        """
         if self._relay:
             self._relay.finish()
         sampling = self._sampling
@@ -147,17 +153,17 @@ class _SampledCommand:
             sampling.send("phase_end", self._phase, outcome="failed" if status else "passed")
 
     def _stop_sidecar(self, sampling: Sampling, sidecar: Sidecar, status: int) -> None:
-        """Has the sidecar end the recording and print the summary."""
+        """Asks the sidecar to end the recording and print the summary, and waits for it."""
         has_finished = sidecar.finish(status, self._summary_timeout_s(sampling), self._job.was_told_to_end)
         if sidecar.has_warned:
             self._call.has_warned = True
         if not has_finished:
             fate = "died" if "ended" in sidecar.stages else "did not finish in time"
-            cure = f"'ci-gpu report {sampling.directory}' shows what it recorded"
-            self._call.warn(f"the sampler {fate}; {cure}")
+            remedy = f"'ci-gpu report {sampling.directory}' shows what it recorded"
+            self._call.warn(f"the sampler {fate}; {remedy}")
 
     def _summary_timeout_s(self, sampling: Sampling) -> float:
-        """Gives the summary time to read the whole recording and the baseline."""
+        """Returns the timeout for the summary, which grows with the recording and the baseline."""
         size_bytes = sum(os.path.getsize(segment.path) for segment in sampling.segments())
         baseline = self._call.settings.baseline
         if baseline and os.path.isfile(baseline):
@@ -165,7 +171,7 @@ class _SampledCommand:
         return timeouts.SUMMARY_S + timeouts.SUMMARY_S_PER_MIB * size_bytes / MIB
 
     def _retry_status(self, failed_status: int) -> int | None:
-        """Gives the status of --exit-on-node-fault, if that applies to this failure."""
+        """Returns the status of --exit-on-node-fault, if that applies to this failure."""
         sampling = self._sampling
         if sampling is None or not self._call.settings.exit_on_node_fault:
             return None

@@ -22,7 +22,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     inside_jobs=True,
 )
 def main(call: Invocation) -> int:
-    """Starts the job's sampler unless it has one, and prints the recording's directory."""
+    """Starts a sampler unless the job already has one, and prints the recording's directory."""
     no_effect.tell_unused_test_settings(call, "start")
     no_effect.tell_unused_sampler_settings(call)
     sampling = start_in_background(call, call.args.pid, joins_enclosing=call.args.pid is None)

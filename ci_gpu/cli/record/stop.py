@@ -27,7 +27,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     inside_jobs=True,
 )
 def main(call: Invocation) -> int:
-    """Stops the sampler, and prints its warnings and the summary. One that has ended is still reported."""
+    """Stops the sampler, and prints its warnings and the summary, even if it had already exited."""
     job_status = call.args.exit_status
     directory = directory_to_control(call.settings, call.environ)
     samplers = _samplers_to_stop(call, directory) if directory else []
@@ -47,7 +47,11 @@ def main(call: Invocation) -> int:
 
 
 def _samplers_to_stop(call: Invocation, directory: str) -> list[LiveSampler]:
-    """Gives the job's samplers. If one watches an ancestor, those of commands beside that one go on."""
+    """Returns the job's samplers that should be stopped.
+
+    If the first sampler watches an ancestor of this process, only the samplers that watch that same process
+    are returned. Samplers of commands that run in parallel keep running.
+    """
     samplers = jobs_samplers(directory, call.environ)
     if samplers and samplers[0].watched in own_lineage():
         return [sampler for sampler in samplers if sampler.watched == samplers[0].watched]
@@ -63,17 +67,20 @@ def _own_segments(call: Invocation, directory: str | None) -> list[Segment]:
 
 
 def _recorded_by(samplers: list[LiveSampler], segments: list[Segment]) -> list[Segment]:
-    """Gives the segments from the first of these samplers' on, or else only the latest."""
+    """Returns the segments since the first of `samplers` started, or else only the latest segment."""
     run_ids = {sampler.run_id for sampler in samplers}
-    for place, segment in enumerate(segments):
+    for index, segment in enumerate(segments):
         run = segment.run()
         if run and run.run_id in run_ids:
-            return segments[place:]
+            return segments[index:]
     return segments[-1:]
 
 
 def _tell_warnings(call: Invocation, segment: Segment, was_running: bool) -> None:
-    """Passes on the sampler's warnings. They are in the recording, since a detached one has no stderr."""
+    """Shows the sampler's warnings.
+
+    They are read from the recording, since a detached sampler has no stderr.
+    """
     if not was_running and not isinstance(segment.last_record(), End):
         call.warn("the sampler died before the job ended; what it recorded is kept")
     notes = segment.notes()
@@ -85,4 +92,4 @@ def _tell_warnings(call: Invocation, segment: Segment, was_running: bool) -> Non
         for note in notes:
             call.warn(note)
     elif notes:
-        call.has_warned = True  # the summary shows them
+        call.has_warned = True  # the summary prints the notes, so they are not repeated here

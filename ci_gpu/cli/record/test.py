@@ -28,7 +28,10 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @command("ci-gpu test --name matmul -- ./matmul_test", JOB_GROUPS, _add_arguments, inside_jobs=True)
 def main(call: Invocation) -> int:
-    """Runs the command between two marks, and ends just as it did. Without a sampler it only runs it."""
+    """Runs the command between a test's start and end marks, and exits with the command's status or signal.
+
+    If the job has no sampler, it only runs the command.
+    """
     inbox_folder = None if call.settings.disabled else _find_inbox(call)
     own_process = procfs.stat(os.getpid())
     if not inbox_folder or not own_process:
@@ -57,7 +60,7 @@ class _MarkedCommand:
         self.name = _test_name(call)
 
     def run(self, variables: Mapping[str, str], **booking: str | int | None) -> int:
-        """Marks the test's start, and runs the command with these further variables."""
+        """Marks the test's start, and runs the command with `variables` added to its environment."""
         job = self._call.job
         job.follow_ending()
         self._send("test_start", **booking)
@@ -79,13 +82,13 @@ class _MarkedCommand:
         return DIED if self._call.job.died_of == signal.SIGKILL else "failed"
 
     def _send(self, kind: str, **fields: str | int | None) -> None:
-        with contextlib.suppress(OSError):  # a test's output is its runner's to judge, so nothing is printed
+        with contextlib.suppress(OSError):  # stay silent, because the test runner may check the test's output
             inbox.send_to(self._inbox_folder, kind, name=self.name, process=self.process, **fields)
 
 
 def _find_inbox(call: Invocation) -> str | None:
-    """Gives the folder in which the job's sampler takes marks; None if the job has no sampler."""
-    if folder := call.environ.get(inbox.VARIABLE):  # all that a container or a sandbox may be given
+    """Returns the inbox folder in which the job's sampler receives marks, or None if there is no sampler."""
+    if folder := call.environ.get(inbox.VARIABLE):  # a container or sandbox may get only this variable
         return folder if os.path.isdir(folder) else None
     try:
         directory = enclosing_directory(call.settings, call.environ)
@@ -96,7 +99,7 @@ def _find_inbox(call: Invocation) -> str | None:
 
 
 def _test_name(call: Invocation) -> str:
-    """Gives the test's id, without secrets: the given name, else the runner's, else the program's."""
+    """Returns the test's redacted id: from --name, else the test runner, else the program's name."""
     redactor = Redactor(call.environ)
     if given := call.args.name.strip():
         return redactor.redact(given)
@@ -105,7 +108,7 @@ def _test_name(call: Invocation) -> str:
 
 
 def _runners_name(environ: Mapping[str, str]) -> str:
-    """Gives the test's name as nextest or Bazel has it. It is empty under other runners."""
+    """Returns the test's name according to nextest or Bazel, or "" under other runners."""
     if test := environ.get("NEXTEST_TEST_NAME"):
         return f"{environ.get('NEXTEST_BINARY_ID', '')} {test}".strip()
     target = environ.get("TEST_TARGET", "")

@@ -1,4 +1,4 @@
-"""`ci-gpu watch`: samples in this process until another ends."""
+"""`ci-gpu watch`: samples in the foreground until another process exits."""
 
 import argparse
 import os
@@ -26,12 +26,12 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     inside_jobs=True,
 )
 def main(call: Invocation) -> int:
-    """Is the sidecar itself, until the watched process ends or a signal comes."""
+    """Runs the sidecar in this process, until the watched process exits or a signal arrives."""
     if call.settings.disabled:
         return 0
     no_effect.tell_unused_test_settings(call, "watch")
     no_effect.tell_unused_sampler_settings(call)
-    # Before the slow imports, so that an early signal ends it cleanly.
+    # Install the signal handlers before the slow imports, so that an early signal causes a clean exit.
     signals = StopSignals(call.exit_status)
 
     from ci_gpu.sidecar.directory import Busy
