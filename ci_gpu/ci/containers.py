@@ -1,4 +1,4 @@
-"""Finds the job's container from outside, through the `docker` or `podman` command."""
+"""Finds the job's container from the host, through the `docker` or `podman` command."""
 
 import json
 import os
@@ -17,9 +17,10 @@ _ENDED_STATUSES = ("exited", "dead", "removing")
 
 
 def wanted_container(settings: Settings, environ: Mapping[str, str]) -> str | None:
-    """Gives the container whose devices are to be sampled, as a name, an id or `label=KEY=VALUE`.
+    """Returns the container whose devices should be sampled, as a name, an id or `label=KEY=VALUE`.
 
-    That is the one that the user names, or else the one in which the CI system will run the job's command.
+    A container that the user names comes first. The default is the container in which the CI system will run
+    the job's command, if any.
     """
     if settings.container:
         return settings.container
@@ -37,7 +38,7 @@ def inspect_container(
 ) -> Container | None:
     """Asks each container engine for a container and its devices.
 
-    Returns None while no engine has it. Raises UserError if no engine answers.
+    Returns None if no engine has the container yet. Raises UserError if no engine answers.
     """
     from ci_gpu.ci.grants import read_container
 
@@ -46,7 +47,7 @@ def inspect_container(
     for engine in engines:
         try:
             for inspected in json.loads(_inspect(engine, wanted, environ, deadline_s) or "[]"):
-                # One that has ended may be an earlier job's, whose name this job will take.
+                # Skip an exited container. It may belong to an earlier job that used the same name.
                 if inspected["State"]["Status"] not in _ENDED_STATUSES:
                     return read_container(inspected, sysroot)
         except UserError as error:
@@ -60,7 +61,10 @@ def inspect_container(
 
 
 def _find_engines(environ: Mapping[str, str]) -> list[str]:
-    """Gives the paths of the engines on PATH. `shutil.which` would import compression libraries."""
+    """Returns the paths of the engines on PATH.
+
+    Avoids `shutil.which`, which imports compression libraries.
+    """
     folders = environ.get("PATH", os.defpath).split(":")
     engines = []
     for name in _ENGINE_NAMES:
@@ -73,7 +77,7 @@ def _find_engines(environ: Mapping[str, str]) -> list[str]:
 
 
 def _inspect(engine: str, wanted: str, environ: Mapping[str, str], deadline_s: float) -> str:
-    """Gives the engine's JSON for a container, or an empty text if it has no such container."""
+    """Returns the engine's JSON for a container, or "" if there is no such container."""
     if wanted.startswith(_LABEL_PREFIX):
         listing = _run_engine([engine, "ps", "--all", "--quiet", "--filter", wanted], environ, deadline_s)
         ids_newest_first = listing.split()
@@ -84,7 +88,7 @@ def _inspect(engine: str, wanted: str, environ: Mapping[str, str], deadline_s: f
 
 
 def _run_engine(command: list[str], environ: Mapping[str, str], deadline_s: float) -> str:
-    """Gives the output of an engine's command, which is empty if there is no such container."""
+    """Returns the output of an engine's command, which is empty if there is no such container."""
     import subprocess
 
     try:

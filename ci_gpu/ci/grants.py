@@ -10,8 +10,8 @@ from ci_gpu.model.devices import MASK_VARIABLES, Container
 
 _CDI_NAME = r"([a-z0-9-]+)\.[a-z0-9.-]+/[\w.-]+=(.+)"  # nvidia.com/gpu=0
 
-# A vendor's runtime hands out the devices that its variable names. Under another runtime, the
-# variable means nothing: CUDA's images set it to "all".
+# Each vendor's container runtime grants the devices that the vendor's variable lists. Under any other runtime
+# the variable has no effect and must be ignored: CUDA's images, for example, always set it to "all".
 _RUNTIME_VARIABLES = {
     "nvidia": "NVIDIA_VISIBLE_DEVICES",
     "amd": "AMD_VISIBLE_DEVICES",
@@ -20,14 +20,14 @@ _RUNTIME_VARIABLES = {
     "mthreads": "MTHREADS_VISIBLE_DEVICES",
     "neuron": "AWS_NEURON_VISIBLE_DEVICES",
 }
-_VENDORS = {"huawei": "ascend", "habana": "gaudi"}  # where a runtime or a CDI name differs from ours
-_MAX_COUNT = 256
+_VENDORS = {"huawei": "ascend", "habana": "gaudi"}  # runtime and CDI names that differ from ci-gpu's
+_MAX_COUNT = 256  # caps the device count of a request, in case it is absurdly large
 
 
 class _DeviceGrant(NamedTuple):
     """One device that a container was given, or `all`."""
 
-    maker: str  # as the runtime or the CDI name calls it
+    maker: str  # the vendor, as the runtime or the CDI name spells it
     name: str
 
 
@@ -37,7 +37,8 @@ def read_container(inspected: Mapping[str, Any], sysroot: str) -> Container:
     config = _without_nulls(inspected.get("Config", {}))
     host_config = _without_nulls(inspected.get("HostConfig", {}))
     variables = _variables(config)
-    # Podman shows CDI names, --gpus and a rootless container's nodes only in the command line that made it.
+    # Podman shows CDI names, --gpus and a rootless container's device nodes only in the command line that
+    # created the container, so parse that too.
     devices = [device["PathOnHost"] for device in host_config.get("Devices", ())]
     devices += map(_host_part, _podman_values(config, "--device"))
     grants = _explicit_grants(host_config, devices, _podman_values(config, "--gpus"))
@@ -49,8 +50,8 @@ def read_container(inspected: Mapping[str, Any], sysroot: str) -> Container:
         name=inspected["Name"].lstrip("/"),
         requests=_names_by_vendor(grants),
         device_nodes=("all",) if host_config.get("Privileged") else nodes,
-        masks=_masks(variables),  # the only part of its environment that is kept
-        pid=_without_nulls(inspected.get("State", {})).get("Pid", 0),  # an engine's own 0 is "not running"
+        masks=_masks(variables),  # the rest of the container's environment is discarded
+        pid=_without_nulls(inspected.get("State", {})).get("Pid", 0),  # 0 means "not running"
     )
 
 
@@ -70,14 +71,14 @@ def _masks(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def _host_part(device_option: str) -> str:
-    """Gives the HOST of `--device HOST[:INSIDE][:PERMISSIONS]`."""
+    """Returns the HOST of `--device HOST[:INSIDE][:PERMISSIONS]`."""
     return re.sub(r":(/.*|[rwm]+)$", "", device_option)
 
 
 def _explicit_grants(
     host_config: Mapping[str, Any], devices: Sequence[str], gpus_options: Sequence[str]
 ) -> list[_DeviceGrant]:
-    """Gives what `--gpus` and `--device` have asked for."""
+    """Returns what `--gpus` and `--device` have asked for."""
     grants = []
     for request in host_config.get("DeviceRequests", ()):
         grants += _requested_grants(_without_nulls(request))
@@ -100,7 +101,10 @@ def _requested_grants(request: Mapping[str, Any]) -> list[_DeviceGrant]:
 
 
 def _runtime_grants(runtime: str, variables: Mapping[str, str], overridden: set[str]) -> list[_DeviceGrant]:
-    """Gives what a vendor's runtime hands out by its variable, unless `--gpus` overrides that."""
+    """Returns the devices that a vendor's runtime grants through its variable.
+
+    `overridden` lists the vendors to skip, because `--gpus` or `--device` takes precedence for them.
+    """
     grants = []
     for maker, variable in _RUNTIME_VARIABLES.items():
         if maker in runtime and maker not in overridden:
@@ -117,11 +121,11 @@ def _names_by_vendor(grants: Sequence[_DeviceGrant]) -> dict[str, tuple[str, ...
 
 
 def _cdi_grant(text: str) -> _DeviceGrant | None:
-    """Reads a name of the Container Device Interface; None if the text is no such name."""
+    """Parses a Container Device Interface (CDI) name. Returns None if the text is not a CDI name."""
     match = re.fullmatch(_CDI_NAME, text)
     if match is None:
         return None
-    # `nvidia-ctk` can also name devices gpu0 and mig1:0.
+    # Strip the prefix from names such as gpu0 and mig1:0, which `nvidia-ctk` can also generate.
     return _DeviceGrant(match[1], re.sub(r"^(gpu|mig)(?=\d)", "", match[2]))
 
 
@@ -137,11 +141,11 @@ def _device_names(text: str) -> Iterator[str]:
 
 
 def _podman_values(config: Mapping[str, Any], option: str) -> list[str]:
-    """Gives each value of an option in the `podman` command line that made the container."""
+    """Returns each value of an option in the `podman` command line that made the container."""
     words = config.get("CreateCommand", [])
     job_command = config.get("Cmd", [])
     if job_command and words[-len(job_command) :] == job_command:
-        words = words[: -len(job_command)]  # the job's own program may have a --device too
+        words = words[: -len(job_command)]  # drop the job's command, which may have its own --device option
     values = []
     for word, next_word in pairwise([*words, ""]):
         name, has_value, value = word.partition("=")
@@ -151,9 +155,10 @@ def _podman_values(config: Mapping[str, Any], option: str) -> list[str]:
 
 
 def _nodes(paths: Sequence[str], sysroot: str) -> Iterator[str]:
-    """Yields the device nodes at these paths: those in a folder such as /dev/dri, or a link's target.
+    """Yields the device nodes at these paths, resolving links and expanding folders such as /dev/dri.
 
-    Shared nodes such as /dev/nvidiactl and /dev/kfd stay in the list, where they match no device.
+    Shared nodes such as /dev/nvidiactl and /dev/kfd are included. They are harmless, since they match no
+    device.
     """
     root = os.path.realpath(sysroot)
     for path in filter(os.path.isabs, paths):

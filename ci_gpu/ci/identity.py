@@ -1,6 +1,6 @@
-"""Works out which CI job this is, and under which span its spans go.
+"""Identifies the current CI job, and the parent of its spans.
 
-Only the variables that are named in this package are read.
+Only the environment variables that are named in this package are read.
 """
 
 import os
@@ -17,13 +17,13 @@ from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.model.job import Job, TraceParent
 
 MAX_KEY_CHARACTERS = 1024
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "ppc64le": "ppc64"}  # in OpenTelemetry's words
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "ppc64le": "ppc64"}  # as OpenTelemetry names them
 _TRACE_AND_SPAN_IDS = "(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})"
 _TRACEPARENT = f"(?!ff)[0-9a-f]{{2}}-{_TRACE_AND_SPAN_IDS}-[0-9a-f]{{2}}"
 
 
 def identify_job(environ: Mapping[str, str], root: str = "/", *, name: str | None = None) -> Job:
-    """Describes the job that has these variables, without its secrets.
+    """Describes the job that has this environment, with secrets redacted.
 
     `name` is the user's own name for the job. It replaces both the job's name and its key.
     """
@@ -48,7 +48,8 @@ def identify_job(environ: Mapping[str, str], root: str = "/", *, name: str | Non
         id=job.job_id,
         name=_none_if_empty(job.job_name),
         url=_none_if_empty(job.job_url),
-        # Some back ends look for a system's own attributes on the resource, and others on the span.
+        # Set the CI system's attributes on both the resource and the spans, since back ends differ in where
+        # they look.
         resource={**resource, **job.own_attributes},
         span_attributes=job.own_attributes,
         signature=job_signature(environ),
@@ -69,7 +70,7 @@ def _none_if_empty(text: str) -> str | None:
 
 
 def _standard_attributes(job: JobDescription) -> dict[str, str]:
-    """Gives the job's resource attributes, by OpenTelemetry's conventions. Unknown ones are empty."""
+    """Returns the job's resource attributes, by OpenTelemetry's conventions. Unknown ones are empty."""
     repository_url = public_url(job.repository_url).rstrip("/").removesuffix(".git")
     repository_path = "/".join(repository_url.split("/")[3:])
     owner, _, repository = repository_path.rpartition("/")
@@ -97,7 +98,7 @@ def _standard_attributes(job: JobDescription) -> dict[str, str]:
 
 
 def _head_ref(job: JobDescription) -> tuple[str, str]:
-    """Gives the name and the type of the Git ref that is being built."""
+    """Returns the name and the type of the Git ref that is being built."""
     if job.tag:
         return job.tag, "tag"
     if job.branch:
@@ -112,7 +113,7 @@ def is_default_branch(environ: Mapping[str, str]) -> bool:
 
 
 def job_folder(environ: Mapping[str, str]) -> str | None:
-    """Gives a file name that all steps of this job share with no other job on the host; None outside CI."""
+    """Returns a folder name that is unique to this job and the same in all its steps; None outside CI."""
     system = running_system(environ)
     if system is None:
         return None
@@ -123,7 +124,7 @@ def job_folder(environ: Mapping[str, str]) -> str | None:
 
 
 def job_signature(environ: Mapping[str, str]) -> tuple[str, ...]:
-    """Gives the CI system's name, and a checksum of each variable that tells its jobs apart.
+    """Returns the CI system's name, followed by a checksum of each variable that identifies a job.
 
     An unset variable has an empty checksum. The signature is empty outside CI.
     """
@@ -138,24 +139,24 @@ def job_signature(environ: Mapping[str, str]) -> tuple[str, ...]:
 def may_be_same_job(signature: Sequence[str], other: Sequence[str]) -> bool:
     """Whether two results of `job_signature` agree wherever both have a value.
 
-    What only one of them has decides nothing, since a container may lack some of its job's variables.
+    A value that only one signature has is ignored, since a container may lack some of its job's variables.
     """
     pairs = zip(signature, other, strict=False)
-    return all(own == others for own, others in pairs if "" not in (own, others))
+    return all(own_part == other_part for own_part, other_part in pairs if "" not in (own_part, other_part))
 
 
 class _OfferedParent(NamedTuple):
-    """A trace context that the job's variables offer."""
+    """A trace context found in the job's variables."""
 
     variable: str
-    ids: re.Match[str] | None  # the trace's and the span's; None if the value is not valid
+    ids: re.Match[str] | None  # groups 1 and 2 are the trace id and the span id; None if the value is invalid
     trace_state: str | None = None
 
 
 def trace_parent(environ: Mapping[str, str], mode: str, warn: Warn) -> TraceParent | None:
-    """Finds the span under which the job's spans go. With None, ci-gpu's own job span is the root.
+    """Finds the parent for the job's spans. None means that ci-gpu's own job span is the root.
 
-    `mode` is the value of the setting `parent`.
+    `mode` is the value of the `parent` setting.
     """
     read = reader(environ)
     for system in SYSTEMS:
@@ -172,7 +173,7 @@ def trace_parent(environ: Mapping[str, str], mode: str, warn: Warn) -> TracePare
 
 
 def _offered_parents(read: Read) -> Iterator[_OfferedParent]:
-    """Yields each trace context that is set, the best first."""
+    """Yields each trace context that is set, in order of precedence."""
     vllm_ids = f"{read('CI_INFRA_TRACE_ID')}-{read('CI_INFRA_COMMAND_SPAN_ID')}"
     if vllm_ids != "-":
         yield _OfferedParent("CI_INFRA_TRACE_ID", re.fullmatch(_TRACE_AND_SPAN_IDS, vllm_ids.lower()))

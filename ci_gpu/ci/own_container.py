@@ -1,16 +1,17 @@
-"""Recognizes the container that this process runs in, from the traces that runtimes leave."""
+"""Detects the container that this process runs in, from the files that container runtimes leave."""
 
 import os
 import re
 
-# Only these mount points count: a host's table also names the folders of all its containers.
+# Finds the container's id in mountinfo. It matches only these three mount points, because a host's mount
+# table also lists the folders of all its containers.
 _MOUNTED_ID = r"containers/([0-9a-f]{64})/\S* /etc/(?:hostname|hosts|resolv\.conf) "
 _CGROUP_ID = r"(?m)[/-]([0-9a-f]{64})(?:\.scope)?(?:/container)?$"
 _PODMAN_FILE = "run/.containerenv"
 
 
 def own_container(root: str = "/") -> dict[str, str]:
-    """Gives OpenTelemetry's `container.*` attributes for this process. There are none on a host."""
+    """Returns OpenTelemetry's `container.*` attributes for this process. There are none on a host."""
     podman_facts = dict(re.findall(r'(?m)^(\w+)="(.*)"$', _read(root, _PODMAN_FILE)))
     attributes = {
         "container.id": podman_facts.get("id") or _id_from_proc(root),
@@ -36,7 +37,7 @@ def _runtime_name(root: str) -> str | None:
 
 
 def _read(root: str, path: str) -> str:
-    """Gives a file's text, which is empty if the file cannot be read."""
+    """Returns a file's text, which is empty if the file cannot be read."""
     try:
         with open(os.path.join(root, path), encoding="utf-8", errors="replace") as file:
             return file.read()

@@ -1,4 +1,4 @@
-"""Tells which processes belong to a CI job, from what the CI systems leave in them."""
+"""Determines which processes belong to a CI job, from the variables and names that CI systems give them."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ JOB_PROCESS_NAMES = frozenset(system.job_process_name for system in SYSTEMS if s
 """The names of processes that last for one job, and are the parents of its steps."""
 
 _CLEANUP_VARIABLES = frozenset(system.cleanup_variable for system in SYSTEMS)
-# Encoded once, since each new process of the host is held against them.
+# Encoded in advance, since every new process on the host is compared with these values.
 _PREFIXES_AND_VARIABLES = [
     (system.process_id_prefix.encode(), [name.encode() for name in system.process_variables])
     for system in SYSTEMS
@@ -39,5 +39,5 @@ def _has_id(environ: Environ, name: bytes, prefix: bytes) -> bool:
 
 
 def without_cleanup_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """Gives the variables for a process that the CI system must not kill when the job ends."""
+    """Removes the variables by which a CI system finds the processes to kill after a job."""
     return {name: value for name, value in environ.items() if name not in _CLEANUP_VARIABLES}

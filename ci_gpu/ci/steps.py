@@ -1,4 +1,4 @@
-"""Notices the steps of a job, in the CI systems where that can be done from outside."""
+"""Detects the steps of a job, in the CI systems where a background process can observe them."""
 
 import importlib
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ class StepWatcher(Protocol):
 
 
 def watch_steps(environ: Mapping[str, str], watched_pid: int | None, clock: Clock) -> StepWatcher | None:
-    """Starts to watch the job's steps. None if its CI system does not show them."""
+    """Starts watching the job's steps. Returns None if the CI system's steps cannot be observed."""
     system = running_system(environ)
     if system is None or system.steps_module is None:
         return None

@@ -9,103 +9,110 @@ from ci_gpu.model.job import Attributes, TraceParent
 _MAX_VALUE_CHARACTERS = 1024
 
 Read = Callable[[str], str]
-"""Gives the value of an environment variable, trimmed and cut to length. It is empty if that is unset."""
+"""A function that returns an environment variable's value, stripped and truncated, or "" if it is unset."""
 
 Redact = Callable[[str], str]
-"""Takes the secrets out of a text."""
+"""A function that removes the secrets from a string."""
 
 
 class JobDescription(NamedTuple):
-    """A job in its CI system's words. What the system does not say is empty."""
+    """A job as its CI system describes it. Fields that the system does not provide are empty."""
 
     job_id: str
     job_name: str
     job_url: str
     pipeline: str
-    run_id: str
+    run_id: str  # the id of the build or workflow run that the job is part of
     run_url: str
     worker_name: str
     repository_url: str
     revision: str
     branch: str = ""
     tag: str = ""
-    change_id: str = ""
+    change_id: str = ""  # the number of the pull or merge request
     base_branch: str = ""
     worker_id: str = ""
-    own_attributes: Attributes = {}  # in the system's own namespace
+    own_attributes: Attributes = {}  # attributes in the CI system's own namespace, such as buildkite.*
     key: str = ""  # the same in every build, and for all shards of the job
-    shard: str = ""  # tells the jobs of one build apart, and is the same in each attempt
+    shard: str = ""  # distinguishes the jobs of one build, and is the same in each attempt
     attempt: str = ""  # a number that is higher in a later attempt
-    head_revision: str = ""  # of a pull request, whose `revision` may be a merge commit
+    head_revision: str = ""  # a pull request's head commit, since its `revision` may be a merge commit
 
 
 class CiSystem(NamedTuple):
-    """All that the rest of ci-gpu knows about one CI system. Only the first four fields are required.
+    """Everything that the rest of ci-gpu knows about one CI system. Only the first four fields are required.
 
-    Every sampler and probe imports these descriptions, so anything heavy is named here and imported later.
+    Every sampler and probe imports these declarations, so modules that are slow to import are given by name
+    and imported on demand.
     """
 
     name: str
-    # Variables that are all set in each of its jobs.
+    # The system is detected when all of these variables are set.
     signs: tuple[str, ...]
-    # Variables that together tell one job from all others on a host.
+    # Variables whose values together distinguish one job from all other jobs on a host.
     key_variables: tuple[str, ...]
     # Reads the job's description from its variables.
     describe: Callable[[Read], JobDescription]
 
     # Whether this is a build of the default branch that runs no pull request's code.
     is_default_branch: Callable[[Read], bool] = lambda _read: False
-    # Variables that hold JSON, which is of no use in part. Each has a function that takes the secrets out of
-    # its value and keeps it JSON.
+    # Variables that hold JSON, and so must not be truncated. Each maps to a function that redacts its secrets
+    # while keeping it valid JSON.
     json_variables: Mapping[str, Callable[[Mapping[str, str], Redact], str]] = {}
-    # Regular expressions for the names of variables that may hold its credentials.
+    # Regular expressions for the names of variables that may hold the system's credentials.
     token_variables: tuple[str, ...] = ()
 
-    # Its own variables for the job's traceparent and tracestate.
+    # The names of the system's own variables for the job's traceparent and tracestate.
     parent_variables: tuple[str, str] | None = None
-    # Values of the setting `parent`, each with a function that gives that parent or raises UserError.
+    # Extra values for the `parent` setting. Each maps to a function that returns the parent or raises
+    # UserError.
     named_parents: Mapping[str, Callable[[Read], TraceParent]] = {}
-    # Set if the OTLP endpoint may be inherited from the system's agent, whose default protocol is gRPC.
+    # If this variable is set, the OTLP endpoint may be inherited from the system's agent, whose default
+    # protocol is gRPC.
     grpc_agent_variable: str | None = None
 
-    # Variables that all processes of a job inherit. The first is the job's id; any others narrow it down.
+    # Variables that all processes of a job inherit. The first holds the job's id. Any others distinguish jobs
+    # that share an id.
     process_variables: tuple[str, ...] = ()
-    # What that id begins with, if other programs set a variable of the same name.
+    # The prefix that the job's id must have, for a variable name that other programs also use.
     process_id_prefix: str = ""
     # The name of a process that lasts for one job, and is the parent of its steps.
     job_process_name: str | None = None
     # The variable by which the system finds the processes that it kills after a job.
     cleanup_variable: str | None = None
-    # Gives the label, as KEY=VALUE, of a container in which the system will run the job's command.
+    # Returns the label, as KEY=VALUE, of a container in which the system will run the job's command.
     container_label: Callable[[Mapping[str, str]], str | None] = lambda _environ: None
 
     # A module whose `watch(environ, pid, clock)` gives a `steps.StepWatcher`.
     steps_module: str | None = None
-    # The commands behind its action or plugin, each with the module whose `main` it is. Their names begin
-    # with the system's. The action of one release calls the `ci-gpu` on PATH, which may be of another, so
+    # The commands behind the system's action or plugin, each mapped to the module that has its `main`.
+    # Command names begin with the system's name. An action may call a `ci-gpu` from a different release, so
     # these names and their flags must never change.
     hook_commands: Mapping[str, str] = {}
 
     def is_running(self, read: Read) -> bool:
-        """Whether these are the variables of one of this system's jobs."""
+        """Whether the environment is that of a job in this CI system."""
         return all(map(read, self.signs))
 
 
 def reader(environ: Mapping[str, str], redact: Redact = str, uncut: tuple[str, ...] = ()) -> Read:
-    """Makes a `Read` for these variables. Each value goes through `redact` before it is cut to length."""
+    """Returns a `Read` for this environment.
+
+    Each value is redacted and then truncated, unless the variable is listed in `uncut`.
+    """
 
     def read(name: str) -> str:
         value = redact(environ.get(name, "")).strip()
         if name not in uncut:
             value = value[:_MAX_VALUE_CHARACTERS]
-        # Bytes that are not UTF-8 arrive as lone surrogates, which no encoder accepts.
+        # Replace lone surrogates, which represent bytes that are not UTF-8 and which no encoder accepts.
         return value.encode(errors="replace").decode()
 
     return read
 
 
 def first_set(read: Read, *names: str) -> str:
-    """Gives the value of the first of these variables that is not empty."""
+    """Returns the value of the first of these variables that is not empty."""
     return next(filter(None, map(read, names)), "")
 
 

@@ -1,1 +1,1 @@
-"""Buildkite. `identity.py` declares it, and `hooks/` has the commands behind buildkite-hooks/."""
+"""Buildkite support. `identity.py` declares the system, and `hooks/` has the commands of buildkite-hooks/."""

@@ -8,7 +8,8 @@ from ci_gpu.ci.own_container import own_container
 from ci_gpu.ci.system import CiSystem, JobDescription, Read, first_set, join_key, public_url
 from ci_gpu.model.job import Attributes
 
-# vLLM's receiver compares several of these with the claims in the job's OIDC token.
+# The variable that supplies each Buildkite-specific attribute. vLLM's receiver compares several of these
+# attributes with the claims in the job's OIDC token.
 _ATTRIBUTES = {
     "buildkite.organization.slug": "BUILDKITE_ORGANIZATION_SLUG",
     "buildkite.pipeline.slug": "BUILDKITE_PIPELINE_SLUG",
@@ -54,19 +55,19 @@ def _describe(read: Read) -> JobDescription:
 def _own_attributes(read: Read) -> Attributes:
     attributes: dict[str, str | int] = {key: read(name) for key, name in _ATTRIBUTES.items() if read(name)}
     build_number = read("BUILDKITE_BUILD_NUMBER")
-    if re.fullmatch("[0-9]{1,18}", build_number):
+    if re.fullmatch("[0-9]{1,18}", build_number):  # at most 18 digits, so that it fits in 64 bits
         attributes["buildkite.build.number"] = int(build_number)
     return attributes
 
 
 def _pull_request(read: Read) -> str:
-    """Gives the pull request's number, which is empty in other builds."""
+    """Returns the pull request's number, which is empty in other builds."""
     number = read("BUILDKITE_PULL_REQUEST")
     return "" if number == "false" else number
 
 
 def _step_name(read: Read) -> str:
-    """Gives a name that a step's parallel jobs share, and that differs between the legs of a matrix."""
+    """Returns a name that a step's parallel jobs share, and that differs between the legs of a matrix."""
     key = read("BUILDKITE_STEP_KEY")
     label = read("BUILDKITE_LABEL")
     index = read("BUILDKITE_PARALLEL_JOB")
@@ -74,12 +75,12 @@ def _step_name(read: Read) -> str:
         return key or _without_job_number(label, int(index), read("BUILDKITE_PARALLEL_JOB_COUNT"))
     if not key:
         return label
-    # The legs of a matrix differ in their labels alone.
+    # Include the label, because the legs of a matrix share a key and differ only in their labels.
     return key if label in ("", key) else f"{key} ({label})"
 
 
 def _without_job_number(label: str, index: int, total: str) -> str:
-    """Replaces a parallel job's number in its label with N. The 2 of "2 GPUs" is no such number."""
+    """Replaces a parallel job's number in its label with N. Other numbers, as in "2 GPUs", are left alone."""
     number = rf"\b0?(?:{index}|{index + 1})\b"
     for pattern, replacement in (
         (rf"{number}(\s*(?:/|of)\s*){re.escape(total)}\b", r"N\1N"),  # 2/4, 2 of 4
@@ -100,12 +101,13 @@ def _is_default_branch(read: Read) -> bool:
 
 
 def _container_label(environ: Mapping[str, str]) -> str | None:
-    """Gives the label that the docker or docker-compose plugin puts on the container of the job's command."""
+    """Returns the label that the docker or docker-compose plugin puts on the job's container."""
     job_id = environ.get("BUILDKITE_JOB_ID", "").strip()
     label_key = _label_key(environ) if job_id else None
     if label_key is None:
         return None
-    # The plugins can pass the job's variables into the container, but not the agent's own.
+    # Detect whether this process is already inside that container. The plugins can pass the job's variables
+    # into the container, but not the agent's own variables.
     is_inside_it = "BUILDKITE_AGENT_PID" not in environ and own_container()
     return None if is_inside_it else f"{label_key}={job_id}"
 
@@ -117,13 +119,13 @@ def _label_key(environ: Mapping[str, str]) -> str | None:
             continue
         if not plugin["compose"]:
             return "com.buildkite.job-id"
-        if isinstance(options, dict) and options.get("run"):  # else it only builds or pushes
+        if isinstance(options, dict) and options.get("run"):  # without `run`, the plugin starts no container
             return "com.buildkite.job_id"
     return None
 
 
 def _plugins(environ: Mapping[str, str]) -> list[tuple[str, object]]:
-    """Gives the source and the options of each of the step's plugins."""
+    """Returns the source and the options of each of the step's plugins."""
     plugins: list[tuple[str, object]] = []
     try:
         for entry in json.loads(environ.get("BUILDKITE_PLUGINS", "[]")):

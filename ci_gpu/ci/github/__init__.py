@@ -1,1 +1,1 @@
-"""GitHub Actions. `identity.py` declares it, and `hooks/` has the commands behind github-action/."""
+"""GitHub Actions support. `identity.py` declares the system, and `hooks/` has the Action's commands."""

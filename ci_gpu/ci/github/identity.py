@@ -7,7 +7,7 @@ from ci_gpu.ci.system import CiSystem, JobDescription, Read, first_set, join_key
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.job import TraceParent
 
-# The Action sets it to `job.check_run_id`, for which the runner has no variable.
+# The Action sets this variable to `job.check_run_id`, which the runner does not export.
 CHECK_RUN_VARIABLE = "CI_GPU_GITHUB_CHECK_RUN_ID"
 _RECEIVER_PARENT = "github-receiver"
 _MAX_EVENT_FIELD_CHARACTERS = 255
@@ -65,7 +65,7 @@ def _job_key(read: Read) -> str:
 
 
 def _event_field(read: Read, *keys: str) -> str:
-    """Gives a text from the JSON of the event that started the workflow. It is empty if there is none."""
+    """Returns the string at the path `keys` in the JSON of the workflow's event, or "" if there is none."""
     try:
         with open(read("GITHUB_EVENT_PATH"), "rb") as file:
             value = json.load(file)
@@ -80,15 +80,19 @@ def _event_field(read: Read, *keys: str) -> str:
 
 def _is_default_branch(read: Read) -> bool:
     event = read("GITHUB_EVENT_NAME")
-    if event == "schedule":  # it always runs on the default branch
+    if event == "schedule":  # scheduled workflows always run on the default branch
         return True
-    if event not in ("push", "workflow_dispatch"):  # others can name that branch, and run a fork's code
+    # Other events can report the default branch while running a fork's code.
+    if event not in ("push", "workflow_dispatch"):
         return False
     return read("GITHUB_REF") == f"refs/heads/{_event_field(read, 'repository', 'default_branch')}"
 
 
 def _receiver_parent(read: Read) -> TraceParent:
-    """Gives the job's span as the Collector's GitHub receiver numbers it, or else the whole run's span."""
+    """Returns the job's span, with the ids that the OpenTelemetry Collector's GitHub receiver derives.
+
+    If the check run's id is unknown, returns the span of the whole workflow run instead.
+    """
     from hashlib import sha256
 
     if not read("GITHUB_RUN_ID"):
@@ -104,7 +108,8 @@ def _receiver_parent(read: Read) -> TraceParent:
 GITHUB = CiSystem(
     "github",
     signs=("GITHUB_ACTIONS", "GITHUB_RUN_ID"),
-    # The tracking id is new for each job. A `container:` job lacks it, but has a host name of its own.
+    # RUNNER_TRACKING_ID is unique to each job. A `container:` job lacks it, but has a unique host name
+    # instead.
     key_variables=(
         "GITHUB_RUN_ID",
         "GITHUB_RUN_ATTEMPT",

@@ -1,4 +1,4 @@
-"""Reads the values that tell a job of a matrix from the matrix's other jobs."""
+"""Reads the matrix values that distinguish a job from the other jobs of its matrix."""
 
 import json
 import zlib
@@ -6,17 +6,18 @@ from collections.abc import Iterator, Mapping
 
 from ci_gpu.ci.system import Redact
 
-# The Action sets it to `toJSON(matrix)`, for which the runner has no variable.
+# The Action sets this variable to `toJSON(matrix)`, which the runner does not export.
 MATRIX_VARIABLE = "CI_GPU_GITHUB_MATRIX"
 _MAX_VALUE_BYTES = 40
 
 
 def public_matrix(environ: Mapping[str, str], redact: Redact) -> str:
-    """Gives the matrix without secrets. Its values are redacted one by one, so that it stays JSON.
+    """Returns the matrix as JSON with secrets redacted.
 
-    A secret is named after its field, which is the same whatever other variables a step has.
+    Values are redacted one by one, so that the result is still valid JSON. A secret's placeholder is named
+    after its matrix field, so that it is the same in every step, whatever variables the step has.
     """
-    # A probe imports this module, but never comes here.
+    # Imported here because probes import this module but never call this function.
     from ci_gpu.inprocess.redaction import placeholder
     from ci_gpu.inprocess.secret_values import SecretFinder
 
@@ -41,7 +42,10 @@ def matrix_label(matrix_json: str) -> str:
 
 
 def _short_values(value: object) -> Iterator[str]:
-    """Yields the values at any depth. A long one may be a command line, so only its checksum is kept."""
+    """Yields the values at any depth.
+
+    A long value, which may be a command line, is replaced by its checksum.
+    """
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):

@@ -1,7 +1,7 @@
-"""Notices the steps of a GitHub Actions job, from outside.
+"""Detects the steps of a GitHub Actions job by observing the runner.
 
-A step leaves two signs. The runner makes a new file beside $GITHUB_ENV, and then starts a child process with
-the step's id in its environment. GitHub supports neither sign, so both may be missing.
+Each step leaves two traces. The runner creates a new file in the folder of $GITHUB_ENV, and then starts a
+child process that has the step's id in its environment. GitHub guarantees neither, so both may be missing.
 """
 
 import contextlib
@@ -22,14 +22,14 @@ from ci_gpu.system.clock import Clock
 _POLL_S = 0.5
 _MAX_BACKDATING_NS = 3 * NS_PER_S
 _START_TOLERANCE_NS = NS_PER_S // 20  # a process's start is known only in clock ticks
-_STEP_ID = re.compile(rb"[\w-]{1,100}")  # what GitHub allows in an id, and no command line fits
+_STEP_ID = re.compile(rb"[\w-]{1,100}")  # the format of GitHub's step ids, which excludes command lines
 _FILE_PREFIX = "set_env_"
 _NO_PID = 0
 _NO_STEP = ""
 
 
 class _StepStart(NamedTuple):
-    """The beginning of a step. One that is known only by its file has no pid, and a number for its name."""
+    """The start of a step. A step that was detected only by its file has no pid, and is named "step N"."""
 
     time_ns: int
     pid: int
@@ -37,9 +37,9 @@ class _StepStart(NamedTuple):
 
 
 class GithubSteps:
-    """Turns the signs of a job's steps into marks.
+    """Turns the files and processes of a job's steps into marks.
 
-    It looks on a thread of its own, since reading an environment or a folder can hang.
+    It polls on a separate thread, because reading a process's environment or a folder can hang.
     """
 
     def __init__(self, environ: Mapping[str, str], worker_pid: int | None, clock: Clock) -> None:
@@ -50,11 +50,12 @@ class GithubSteps:
         self._folder = os.path.dirname(environ.get("GITHUB_ENV", ""))
         self._new_pids = NewPids()
         self._known_files: set[str] | None = None
-        self._unclaimed_files: list[_StepStart] = []  # from the last look; their processes may yet come
-        self._running_names: dict[int, str] = {}  # by pid, the oldest first
+        # Files from the last scan whose processes may still appear.
+        self._unclaimed_files: list[_StepStart] = []
+        self._running_names: dict[int, str] = {}  # the running steps' names by pid, oldest first
         self._children_to_recheck: list[procfs.Stat] = []
         self._current_name = _NO_STEP
-        self._is_current_without_process = False
+        self._is_current_without_process = False  # the current step was detected only by its file
         self._last_mark_ns = clock.now_ns()
         self._marks: deque[Mark] = deque()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -67,31 +68,34 @@ class GithubSteps:
     def _watch(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                self._look()
+                self._scan()
                 time.sleep(_POLL_S)
 
-    def _look(self) -> None:
-        """Marks the steps that have begun or ended since the last look."""
-        last_look_ns = self._clock.now_ns() - round(_POLL_S * NS_PER_S)
+    def _scan(self) -> None:
+        """Marks the steps that have started or ended since the last scan."""
+        last_scan_ns = self._clock.now_ns() - round(_POLL_S * NS_PER_S)
         had_process = bool(self._running_names)
         self._running_names = {pid: name for pid, name in self._running_names.items() if _is_alive(pid)}
         new_files = self._find_new_files()
         processes = list(self._find_new_processes())
-        if self._running_names:  # the files are then for the parts of a composite action
+        # While a step is running, new files belong to the parts of a composite action.
+        if self._running_names:
             new_files = []
         starts = sorted(processes + self._match_files(new_files, processes))
         for start in starts:
             self._begin(start)
         may_have_ended = had_process and not self._is_current_without_process
         if may_have_ended and not starts:
-            ended_ns = self._unclaimed_files[0].time_ns if self._unclaimed_files else last_look_ns
+            ended_ns = self._unclaimed_files[0].time_ns if self._unclaimed_files else last_scan_ns
             newest_running = next(reversed(self._running_names.values()), _NO_STEP)
             self._mark(ended_ns, newest_running)
 
     def _match_files(self, new_files: list[_StepStart], processes: list[_StepStart]) -> list[_StepStart]:
-        """Gives the files that no process will claim: each was a short step, or a hidden one.
+        """Matches files to processes, and returns the files that no process will match.
 
-        A process claims the last file that came before it. A new file may wait for one until the next look.
+        Each returned file belongs to a step whose process was too short-lived to see, or was hidden. A
+        process matches the last file created before it started. A new file that is unmatched may be kept in
+        `_unclaimed_files` until the next scan, in case its process appears.
         """
         files = self._unclaimed_files + new_files
         for process in processes:
@@ -112,7 +116,10 @@ class GithubSteps:
         self._mark(start.time_ns, name)
 
     def _mark(self, time_ns: int, name: str) -> None:
-        """Makes a mark if the step has changed. Marks stay in order, and never lie far in the past."""
+        """Adds a mark if the step has changed.
+
+        The time is clamped so that marks stay in order and are not backdated too far.
+        """
         if name == self._current_name:
             return
         now_ns = self._clock.now_ns()
@@ -132,11 +139,14 @@ class GithubSteps:
             if _STEP_ID.fullmatch(step_id):
                 start_ns = self._clock.from_steady_ns(stat.start_ticks * procfs.NS_PER_TICK)
                 yield _StepStart(start_ns, stat.pid, step_id.decode())
-            elif stat in children:  # it may be just before its exec
+            elif stat in children:  # the child may not have called exec yet, so check it once more
                 self._children_to_recheck.append(stat)
 
     def _find_new_files(self) -> list[_StepStart]:
-        """Gives the new files, the oldest first. Their contents, the job's variables, are never read."""
+        """Returns the new files, oldest first.
+
+        Their contents, which are the job's variables, are never read.
+        """
         try:
             names = {name for name in os.listdir(self._folder) if name.startswith(_FILE_PREFIX)}
             known = names if self._known_files is None else self._known_files
@@ -148,13 +158,13 @@ class GithubSteps:
         return [_StepStart(time_ns, _NO_PID, f"step {number}") for number, time_ns in numbered]
 
     def _modified_ns(self, file_name: str) -> int:
-        """Gives a file's time of modification, on the recording's clock."""
+        """Returns a file's time of modification, on the recording's clock."""
         age_ns = time.time_ns() - os.stat(os.path.join(self._folder, file_name)).st_mtime_ns
         return self._clock.now_ns() - age_ns
 
 
 def watch(environ: Mapping[str, str], worker_pid: int | None, clock: Clock) -> GithubSteps:
-    """Starts to watch the steps of the job whose worker is this process."""
+    """Starts watching the steps of the job whose runner worker has the pid `worker_pid`."""
     return GithubSteps(environ, worker_pid, clock)
 
 

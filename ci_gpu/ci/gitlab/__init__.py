@@ -1,1 +1,1 @@
-"""GitLab CI. `identity.py` declares it."""
+"""GitLab CI support. `identity.py` declares the system."""

@@ -23,25 +23,35 @@ class BaselineStore(Protocol):
     """A place that keeps baselines from one build to the next."""
 
     def compare(self, reports: Sequence[Report], *, is_whole_build: bool = False) -> BaselineComparison:
-        """Compares this job's report, or the reports of all shards of any job, with that job's baseline."""
+        """Compares reports with their job's baseline.
+
+        `reports` is this job's own report or, with `is_whole_build`, the reports of all shards of any one
+        job.
+        """
 
     def add(self, key: str, runs: Sequence["Candidate"]) -> int:
         """Adds runs to the baseline of the job with this key, and returns how many were new."""
 
 
 class BaselineFile:
-    """A store that is one file, which the user names and all agents can reach."""
+    """A `BaselineStore` that is a single file, which the user names and all agents can access."""
 
     def __init__(self, path: str) -> None:
         self._path = path
 
     def compare(self, reports: Sequence[Report], *, is_whole_build: bool = False) -> BaselineComparison:
-        """Compares with the file. A missing one is no fault, and the problem says how it comes to be."""
+        """Compares the reports with the file.
+
+        If there is no baseline yet, `problem` says how to create it.
+        """
         against = against_file(reports, self._path, is_whole_build=is_whole_build)
         return against._replace(problem=NO_BASELINE_YET) if against.is_missing else against
 
     def add(self, key: str, runs: Sequence["Candidate"]) -> int:
-        """Adds to the file, under a lock. It holds the baselines of all keys."""
+        """Adds the runs to the file, under a lock.
+
+        `key` is unused, since one file holds every job's baseline.
+        """
         from ci_gpu.baseline.add import add
         from ci_gpu.baseline.storage.file import changing
 
@@ -50,7 +60,7 @@ class BaselineFile:
 
 
 def named_file(call: Invocation) -> BaselineFile | None:
-    """Gives the store that the setting `baseline` names, if it is set."""
+    """Returns the store that the setting `baseline` names, if it is set."""
     return BaselineFile(call.settings.baseline) if call.settings.baseline else None
 
 
@@ -65,8 +75,8 @@ def save_runs(call: Invocation, store: BaselineStore, reports: Sequence[Report])
     for message in refused.values():
         tell(message)
     runs_by_key: dict[str, list[Candidate]] = {}
-    for place, candidate in enumerate(candidates):
-        if place not in refused:
+    for index, candidate in enumerate(candidates):
+        if index not in refused:
             runs_by_key.setdefault(candidate.key, []).append(candidate)
     for key, runs in runs_by_key.items():
         with call.surviving("cannot save the baseline"):
@@ -75,12 +85,12 @@ def save_runs(call: Invocation, store: BaselineStore, reports: Sequence[Report])
 
 
 def comparison_fault(against: BaselineComparison | None) -> str | None:
-    """Says why a baseline could not be compared with. That there is none yet is no fault."""
+    """Returns why the comparison with the baseline failed, or None. A missing baseline is not a failure."""
     if against is None or against.is_missing:
         return None
     return against.problem
 
 
 def tell(message: str) -> None:
-    """Prints a line about the baseline to the job's log. On stderr it would count as a warning."""
+    """Prints a line about the baseline to stdout. Output on stderr would count as a warning."""
     print(f"ci-gpu: baseline: {message}", flush=True)

@@ -1,4 +1,4 @@
-"""The beginning of a job: starts its sampler, and gives the variables that its later steps need."""
+"""The beginning of a job: starts its sampler, and returns the variables that its later steps need."""
 
 import argparse
 from collections.abc import Mapping
@@ -12,18 +12,20 @@ from ci_gpu.export.transport.endpoint import tell_withheld_credentials
 from ci_gpu.settings.declarations import Settings, resolve_settings
 from ci_gpu.system.messages import say
 
-# The recording does not hold these, and a later step may make a report or start another sampler.
+# Options that are exported to later steps. The recording does not store them, and a later step may need them
+# to write a report or to start another sampler.
 _OPTIONS_FOR_LATER_STEPS = ("price-per-hour", "sizes", "exit-on-node-fault", "job-name")
 
 
 def begin_job(
     call: Invocation, pid: int, environ: Mapping[str, str], own_options: tuple[str, ...] = ()
 ) -> dict[str, str]:
-    """Starts a sampler that ends with the process `pid`, and returns the variables for the job's later steps.
+    """Starts a sampler that exits when the process `pid` does, and returns the variables for later steps.
 
-    There are none if it cannot start. `own_options` are those of the CI system that later steps need too.
+    The result is empty if the sampler cannot start. `own_options` names further options, specific to the CI
+    system, that later steps need.
     """
-    # An invocation of its own keeps the sampler's warnings apart from the hook's.
+    # Use a separate Invocation, so that its `has_warned` reflects only the sampler's warnings.
     start = Invocation(argparse.Namespace(), environ)
     groups = (*SAMPLER_GROUPS, "findings", "tests", "ending")
     settings = resolve_settings(
@@ -53,7 +55,7 @@ def begin_job(
 def _pytest_variables(
     call: Invocation, directory: str, settings: Settings, environ: Mapping[str, str]
 ) -> dict[str, str]:
-    """Gives the variables that load the pytest plugin, or failing that, only select the plan's group."""
+    """Returns the variables that load the pytest plugin, or failing that, only select the plan's group."""
     variables: dict[str, str] = {}
     if settings.tests and not settings.disabled:
         with call.surviving("cannot inject the pytest plugin"):

@@ -1,4 +1,4 @@
-"""Holds a job, or all the jobs of a build, to the budget among an integration's options."""
+"""Checks a job, or all the jobs of a build, against the budget in an integration's options."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,10 +26,10 @@ _MAX_REASON_CHARACTERS = 1000
 class BudgetResult(NamedTuple):
     """Whether a job has met its budget, and why."""
 
-    status: int  # as `ci-gpu check` would end
+    status: int  # the exit status that `ci-gpu check` would return
     reason: str
-    fails_only_by_growth: bool = False  # it would pass without a baseline
-    lacks_baseline: bool = False  # growth was not checked, which fails no job's first run
+    fails_only_by_growth: bool = False  # the job would pass if it were not compared with a baseline
+    lacks_baseline: bool = False  # growth was not checked, as there is no baseline yet; this is not a failure
 
     @property
     def has_failed(self) -> bool:
@@ -38,7 +38,10 @@ class BudgetResult(NamedTuple):
 
     @property
     def bars_baseline(self) -> bool:
-        """Whether the run must stay out of the baseline. Growth on the default branch is the new normal."""
+        """Whether the run must not be saved to the baseline.
+
+        A run that fails only by growth is saved, because growth on the default branch becomes the new norm.
+        """
         return self.has_failed and not self.fails_only_by_growth
 
     @property
@@ -51,7 +54,7 @@ class BudgetResult(NamedTuple):
         return "Growth not checked" if self.lacks_baseline else "Budget met"
 
     def markdown(self) -> str:
-        """Gives the result as a line of the job's page. It is empty if no budget is set."""
+        """Returns the result as a line of the job's page. It is empty if no budget is set."""
         if self is NO_BUDGET:
             return ""
         return f"**{self.title}:** {sentence(self.reason[:_MAX_REASON_CHARACTERS])}\n"
@@ -61,7 +64,7 @@ NO_BUDGET = BudgetResult(Result.YES, "no budget is set")
 
 
 def check_job(call: Invocation, report: Report | None, against: BaselineComparison | None) -> BudgetResult:
-    """Holds a job's own report to the budget. With no report, the budget cannot be checked."""
+    """Checks a job's own report against the budget. Without a report, the result is unknown."""
     try:
         budget = _read_budget(call, has_baseline=bool(call.settings.baseline))
     except UserError as error:
@@ -82,7 +85,7 @@ def check_job(call: Invocation, report: Report | None, against: BaselineComparis
 
 
 def check_build(call: Invocation, page: "Overview", *, has_baseline: bool) -> BudgetResult:
-    """Holds each job of a build's overview to the budget."""
+    """Checks each job in a build's overview against the budget."""
     try:
         budget = _read_budget(call, has_baseline=has_baseline)
     except UserError as error:
@@ -101,14 +104,14 @@ def check_build(call: Invocation, page: "Overview", *, has_baseline: bool) -> Bu
 
 
 def budget_status(call: Invocation, budget: BudgetResult) -> int:
-    """Warns of a budget that has failed, and gives the hook's exit status."""
+    """Warns if the budget check failed, and returns the hook's exit status."""
     if budget.has_failed:
         call.warn(f"{budget.title}: {budget.reason}")
     return budget.status
 
 
 def _read_budget(call: Invocation, *, has_baseline: bool) -> Budget | None:
-    """Reads the budget from the options; None if they set no limit. Raises UserError for a bad one."""
+    """Reads the budget from the options, or returns None if no limit is set. Raises UserError if invalid."""
     given = [setting for setting in BUDGET_OPTIONS if option(call, setting.name)]
     if all(setting.field == "min_coverage" for setting in given):
         return None
@@ -125,7 +128,7 @@ def _read_budget(call: Invocation, *, has_baseline: bool) -> Budget | None:
 
 
 def _why_growth_is_unchecked(budget: Budget, against: BaselineComparison | None) -> str | None:
-    """Gives the reason if this is a job's first run, which has nothing to have grown from."""
+    """Returns the reason if a limit on growth is set but the job has no baseline yet, or else None."""
     if against is None or not against.is_missing:
         return None
     return against.problem if budget.growth_limits else None
@@ -134,12 +137,13 @@ def _why_growth_is_unchecked(budget: Budget, against: BaselineComparison | None)
 def _objections(
     shards: Sequence[Report], budget: Budget, against: BaselineComparison | None
 ) -> list[Objection]:
-    """Checks each of a job's shards. `against` is about all of them together, so it is checked once."""
+    """Checks each of a job's shards. `against` covers all the shards together, so it is checked only once."""
     is_first_run = against is not None and against.is_missing
     objections = check(shards[0], budget, None if is_first_run else against)
     for shard in shards[1:]:
         objections += check(shard, budget)
-    # A first run that skips all its GPU tests makes no baseline, so the next would pass unchecked too.
+    # Object if a first run skips all its GPU tests. Such a run creates no baseline, so every later run would
+    # also pass unchecked.
     if is_first_run and budget.growth_limits:
         objections += map(unknown, all_gpu_tests_skipped("new", shards))
     return objections

@@ -44,7 +44,7 @@ class FinishedJob:
 
     @property
     def own_report(self) -> Report:
-        """What the recording shows by itself, without what the baseline adds."""
+        """The report of the recording alone, without the findings from the baseline comparison."""
         return self._report_before_comparing or self.report
 
     @property
@@ -53,12 +53,12 @@ class FinishedJob:
         return has_reached(self.latest_segment, "published")
 
     def save_baseline(self, budget: BudgetResult) -> None:
-        """Adds this run to the job's baseline, if it has one and the run qualifies."""
+        """Adds this run to the job's baseline, if a baseline is configured and the run qualifies."""
         if self._store and not budget.bars_baseline:
             save_runs(self._call, self._store, [self.own_report])
 
     def is_worth_a_summary(self, budget: BudgetResult) -> bool:
-        """Whether the job's page gets a summary, by the setting `annotate`."""
+        """Whether the job's page should get a summary, according to the `annotate` setting."""
         when = self._call.settings.annotate
         if when == "problems":
             return has_problem(self.report) or budget.has_failed
@@ -72,19 +72,20 @@ class FinishedJob:
         print(terminal.render(self.report, style), end="", flush=True)
         reach(self.latest_segment, "published")
         parts = [budget.markdown(), markdown.render(self.report)]
-        if self.report.verdict:  # why the job failed matters more than its budget
+        if self.report.verdict:  # show why the job failed before the budget result
             parts.reverse()
         return "\n".join(filter(None, parts))
 
     def _warning(self) -> str | None:
-        """Gives the gravest thing that has gone wrong with ci-gpu's own work, if anything has."""
+        """Returns the most serious problem with ci-gpu's own work, or None if there was no problem."""
         report = self.report
         if report.has_killed_run:
             return "the sampler died before the job ended; the report shows what it recorded"
         if not report.devices:
-            # The start does not wait for a slow driver or for a container, so it may not have known.
-            is_told = has_reached(self.latest_segment, "warned-at-start")
-            return None if is_told else nothing_sampled(report)
+            # Warn unless the first hook already did. That hook does not wait for a slow driver or for a
+            # container, so it may not have known that there are no devices.
+            has_warned_at_start = has_reached(self.latest_segment, "warned-at-start")
+            return None if has_warned_at_start else nothing_sampled(report)
         if fault := comparison_fault(self.against):
             return fault
         if report.delivery.is_owing:
@@ -108,7 +109,10 @@ class FinishedJob:
 
 
 def read_final_settings(call: Invocation) -> None:
-    """Fills `call.settings` for a job's last hook, silently: the first hook has warned of bad ones."""
+    """Fills `call.settings` for a job's last hook.
+
+    Invalid settings are ignored silently, because the first hook has already warned about them.
+    """
     call.settings = resolve_settings(
         call.environ, {}, (*SAMPLER_GROUPS, "findings", "ending"), lambda _: None
     )
@@ -145,7 +149,7 @@ def finish_job(
 
 
 def check_budget(call: Invocation, job: FinishedJob | None) -> BudgetResult:
-    """Holds the result of `finish_job` to the budget among the options."""
+    """Checks the result of `finish_job` against the budget in the options."""
     if job is None:
         return check_job(call, None, None)
     return check_job(call, job.own_report, job.against)
@@ -159,5 +163,5 @@ def _flush(call: Invocation, segments: list[Segment], timeout_s: float) -> None:
 
     flusher = Flusher(call.settings, call.environ, Clock(), lambda _: None, timeout_s)
     for segment in with_unsent_batches:
-        with contextlib.suppress(UserError):  # the report tells how it went
+        with contextlib.suppress(UserError):  # the report shows any failure to send
             flusher.flush(segment)

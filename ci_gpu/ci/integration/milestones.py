@@ -1,4 +1,4 @@
-"""Tells a job's later hooks what its earlier ones have done, by empty files beside its latest run."""
+"""Lets a job's later hooks know what earlier hooks have done, through empty files next to its latest run."""
 
 import contextlib
 import os
@@ -10,13 +10,16 @@ Milestone = Literal["warned-at-start", "published", "upload-tried", "failed-by-g
 
 
 def reach(segment: Segment, milestone: Milestone) -> None:
-    """Notes that this has happened. If the note cannot be written, a later hook does the thing again."""
+    """Records that a milestone was reached.
+
+    If the file cannot be written, a later hook repeats the action.
+    """
     with contextlib.suppress(OSError), open(_path(segment, milestone), "w"):
         pass
 
 
 def has_reached(segment: Segment, milestone: Milestone) -> bool:
-    """Whether a hook has noted that this has happened."""
+    """Whether any hook has recorded this milestone."""
     return os.path.exists(_path(segment, milestone))
 
 

@@ -1,4 +1,4 @@
-"""Reads the options of an action or a plugin. Each has become a CI_GPU_ variable by the time a hook runs."""
+"""Reads the options of an action or a plugin, which reach the hooks as CI_GPU_ variables."""
 
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.model.errors import UserError
@@ -6,17 +6,17 @@ from ci_gpu.model.units import parse_switch
 
 
 def variable_for(option_name: str) -> str:
-    """Gives the variable that stands for an option: CI_GPU_FOO_BAR for foo-bar."""
+    """Returns the name of an option's variable: CI_GPU_FOO_BAR for foo-bar."""
     return "CI_GPU_" + option_name.upper().replace("-", "_")
 
 
 def option(call: Invocation, name: str) -> str:
-    """Gives an option's text, which is empty if it is not set."""
+    """Returns an option's text, which is empty if it is not set."""
     return call.environ.get(variable_for(name), "").strip()
 
 
 def is_on(call: Invocation, name: str, *, default: bool = False) -> bool:
-    """Reads an option that is a switch. A malformed one is off, with a warning."""
+    """Reads a boolean option. An invalid value causes a warning, and counts as off."""
     text = option(call, name)
     if not text:
         return default

@@ -1,1 +1,1 @@
-"""Jenkins. `identity.py` declares it."""
+"""Jenkins support. `identity.py` declares the system."""

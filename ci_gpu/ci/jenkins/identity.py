@@ -25,7 +25,7 @@ def _describe(read: Read) -> JobDescription:
 
 
 def _project(read: Read) -> str:
-    """Gives the job's name without the branch, which a multibranch project adds after a slash."""
+    """Returns the job's name without the branch, which a multibranch project adds after a slash."""
     job_name = read("JOB_NAME")
     is_multibranch = bool(first_set(read, "BRANCH_NAME", "CHANGE_ID"))
     project = job_name.rpartition("/")[0] if is_multibranch else ""
@@ -39,7 +39,7 @@ JENKINS = CiSystem(
     key_variables=("BUILD_NUMBER", "JOB_NAME", "JENKINS_URL", "NODE_NAME", "EXECUTOR_NUMBER", "WORKSPACE"),
     describe=_describe,
     token_variables=(r"JENKINS_(SECRET|API_TOKEN)",),
-    # The parallel branches of a build share its tag.
+    # The parallel branches of a build share BUILD_TAG, so the node and the executor are needed too.
     process_variables=("BUILD_TAG", "NODE_NAME", "EXECUTOR_NUMBER"),
     process_id_prefix="jenkins-",
 )

@@ -18,9 +18,9 @@ _MAX_CONTEXT_CHARACTERS = 100
 
 
 def annotate(call: Invocation, job: FinishedJob, budget: BudgetResult, may_be_cancelled: bool) -> None:
-    """Prints the summary, uploads the reports if that is asked for, and makes the job's annotation."""
+    """Prints the summary, uploads the reports if requested, and creates the job's annotation."""
     identity = identify_job(call.environ, name=call.settings.job_name)
-    # Annotations and `artifact://` links are the whole build's, so each job needs a name of its own.
+    # Annotations and `artifact://` links are shared by the whole build, so each job needs a unique name.
     unique_name = f"ci-gpu-{identity.id}"
     body = f"[{code(identity.name or 'Job')}](#{identity.id})\n\n{job.publish(budget)}"
     if is_on(call, "artifact"):
@@ -39,7 +39,7 @@ def has_upload_to_try(call: Invocation, job: FinishedJob) -> bool:
 
 
 def _upload_reports(call: Invocation, job: FinishedJob, stem: str, timeout_s: float) -> str:
-    """Uploads the JSON and HTML reports. Gives a paragraph of links to them, or nothing if that failed."""
+    """Uploads the JSON and HTML reports. Returns a paragraph of links to them, or nothing if that failed."""
     names = {format_name: os.path.basename(path) for format_name, path in job.write_files(stem).items()}
     if not _run_agent(call, ["artifact", "upload", ";".join(names.values())], job.directory, timeout_s):
         return ""

@@ -16,7 +16,7 @@ _AUDIENCE_VARIABLE = variable_for("oidc-audience")
 
 
 def option_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """Gives a variable for each option that is set, and a token command if there is an OIDC audience."""
+    """Returns a variable for each option that is set, plus a token command if an OIDC audience is set."""
     texts = {variable_for(name): _as_text(value) for name, value in _read_options(environ).items()}
     variables = {name: text for name, text in texts.items() if text and name in _KNOWN_VARIABLES}
     audience = variables.get(_AUDIENCE_VARIABLE, environ.get(_AUDIENCE_VARIABLE, "")).strip()
@@ -27,15 +27,18 @@ def option_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def unknown_options(environ: Mapping[str, str]) -> list[str]:
-    """Gives the names of the options that the plugin does not have."""
+    """Returns the names of the configured options that the plugin does not recognize."""
     return [name for name in _read_options(environ) if variable_for(name) not in _KNOWN_VARIABLES]
 
 
 def _read_options(environ: Mapping[str, str]) -> dict[str, object]:
-    """Reads the options' JSON. The agent also has a variable for each, but named after the plugin's URL."""
+    """Reads the plugin's options from their JSON variable.
+
+    The agent also sets one variable per option, but their names depend on the plugin's URL.
+    """
     try:
         options = json.loads(environ.get("BUILDKITE_PLUGIN_CONFIGURATION", ""))
-    except ValueError:  # the agent's own hooks have none
+    except ValueError:  # the variable is unset when ci-gpu runs from the agent's own hooks
         return {}
     return options if isinstance(options, dict) else {}
 

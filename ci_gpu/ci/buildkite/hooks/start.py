@@ -18,7 +18,8 @@ from ci_gpu.command.invocation import Invocation
 )
 def main(call: Invocation) -> int:
     """Starts the sampler, and prints the exports for the hook's shell to evaluate."""
-    # By default the agent does not hold them against plugin.yml, and a misspelt budget would check nothing.
+    # Warn about unknown options. By default the agent does not validate options against plugin.yml, so a
+    # misspelt budget would silently check nothing.
     if unknown := unknown_options(call.environ):
         call.warn(f"ignoring options that the plugin does not have: {', '.join(unknown)}")
     variables = begin_job(call, call.args.pid, _without_the_hooks_span(call.environ))
@@ -28,10 +29,13 @@ def main(call: Invocation) -> int:
 
 
 def _without_the_hooks_span(environ: Mapping[str, str]) -> Mapping[str, str]:
-    """Drops TRACEPARENT, the hook's own short span, if the job's span in the same trace is known."""
-    without = {**environ, "TRACEPARENT": ""}
-    hooks_span = trace_parent(environ, "auto", lambda _: None)
-    jobs_span = trace_parent(without, "auto", lambda _: None)
-    if hooks_span is None or jobs_span is None:
+    """Clears TRACEPARENT if the job's span in the same trace is known.
+
+    In a hook, TRACEPARENT is the hook's own short span, and the job's span is a better parent.
+    """
+    without_traceparent = {**environ, "TRACEPARENT": ""}
+    hook_span = trace_parent(environ, "auto", lambda _: None)
+    job_span = trace_parent(without_traceparent, "auto", lambda _: None)
+    if hook_span is None or job_span is None:
         return environ
-    return without if hooks_span.trace_id == jobs_span.trace_id else environ
+    return without_traceparent if hook_span.trace_id == job_span.trace_id else environ

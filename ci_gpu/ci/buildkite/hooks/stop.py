@@ -12,8 +12,8 @@ from ci_gpu.command.invocation import Invocation
 from ci_gpu.command.node_fault import retry_status
 from ci_gpu.settings import timeouts
 
-_DIED_OF_A_SIGNAL = "-1"  # the agent's own status for that
-_STATUSES_AFTER_A_SIGNAL = (_DIED_OF_A_SIGNAL, "130", "137", "143")
+_DIED_OF_A_SIGNAL = "-1"  # the status that the agent reports for a command killed by a signal
+_STATUSES_AFTER_A_SIGNAL = (_DIED_OF_A_SIGNAL, "130", "137", "143")  # SIGINT, SIGKILL and SIGTERM
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,10 +23,10 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @command("ci-gpu buildkite-stop --check", add_arguments=_add_arguments, more_variables=option_variables)
 def main(call: Invocation) -> int:
-    """Stops the sampler, annotates the build, saves the baseline, and ends with the budget's status."""
+    """Stops the sampler, annotates the build, saves the baseline, and returns the budget's status."""
     command_status = call.environ.get("BUILDKITE_COMMAND_EXIT_STATUS", "").strip()
     job_status = _job_status(call, command_status)
-    # After a cancel, the command and all later hooks share a few seconds.
+    # A cancelled job gets shorter timeouts, because the command and all later hooks share a few seconds.
     may_be_cancelled = job_status == "cancelled" or command_status in _STATUSES_AFTER_A_SIGNAL
     read_final_settings(call)
     job = finish_job(
@@ -50,14 +50,20 @@ def main(call: Invocation) -> int:
 
 
 def _job_status(call: Invocation, command_status: str) -> str | None:
-    """Gives what the exit status cannot tell. A 137 alone is no cancel: the host may have lacked memory."""
+    """Returns the job's status where the exit status does not show it, or else None.
+
+    Exit status 137 alone does not mean "cancelled", because the host may have run out of memory.
+    """
     if call.environ.get("BUILDKITE_JOB_CANCELLED") == "true":
         return "cancelled"
     return "failure" if command_status == _DIED_OF_A_SIGNAL else None
 
 
 def _has_more_to_say(call: Invocation, job: FinishedJob, budget: BudgetResult) -> bool:
-    """Whether to annotate. A later hook's annotation replaces the first, so it must have more in it."""
+    """Whether this hook should annotate.
+
+    A later annotation replaces the earlier one, so it is made only if it adds information.
+    """
     if not job.is_published:
         return True
     return budget is not NO_BUDGET or has_upload_to_try(call, job)

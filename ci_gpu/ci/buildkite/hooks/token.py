@@ -1,4 +1,4 @@
-"""`ci-gpu buildkite-token`: for containers that have the agent's access token but not its program."""
+"""`ci-gpu buildkite-token`: gets an OIDC token in containers that lack the `buildkite-agent` program."""
 
 import argparse
 import json
@@ -35,7 +35,7 @@ def main(call: Invocation) -> int:
         with urlopen(request, timeout=timeouts.OIDC_REQUEST_S) as reply:
             print(json.load(reply)["token"])
     except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
-        # An error's own text can repeat the header.
+        # Leave out the error's text, which can contain the Authorization header.
         cause = f"HTTP {error.code}" if isinstance(error, HTTPError) else type(error).__name__
         raise UserError(f"Buildkite gave no OIDC token ({cause})") from None
     return 0

@@ -20,13 +20,14 @@ _BUSY_STATUSES = (408, 429)
 
 
 class _TransientError(UserError):
-    """A failure that may be over at the next attempt."""
+    """A failure that may not recur if the request is retried."""
 
 
 class GithubCache:
-    """The cache's entries of one version. An entry is one file, as it is.
+    """Reads and writes the cache entries of one version. Each entry is a single file, not an archive.
 
-    Entries never change, so each gets a new key after a lasting prefix. Every failure raises UserError.
+    Entries are immutable, so each save uses a new key that consists of a fixed prefix and a random suffix.
+    Every failure raises UserError.
     """
 
     def __init__(self, environ: Mapping[str, str], version: str) -> None:
@@ -38,7 +39,10 @@ class GithubCache:
         self.is_writable = mode not in ("none", "read")
 
     def restore(self, prefix: str) -> bytes | None:
-        """Fetches the newest entry with this prefix: this branch's, else the base or default branch's."""
+        """Downloads the newest entry with this key prefix, or returns None if there is no such entry.
+
+        GitHub searches the current branch first, and then the base or default branch.
+        """
         if not self.is_readable:
             raise UserError("this job may not read the cache")
         answer = self._call("GetCacheEntryDownloadURL", key=prefix, restore_keys=[prefix])
@@ -54,7 +58,7 @@ class GithubCache:
         _raise_if_refused(self._call("FinalizeCacheEntryUpload", key=key, size_bytes=str(len(data))))
 
     def _call(self, method: str, **fields: object) -> dict[str, Any]:
-        """Calls one of the service's methods, and gives its answer."""
+        """Calls one of the service's methods, and returns its answer."""
         if not (self._url and self._token):
             raise UserError("the runner gave no address of a cache service")
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
@@ -68,7 +72,10 @@ class GithubCache:
     def _request(
         self, url: str, method: str = "GET", body: bytes | None = None, headers: Mapping[str, str] = {}
     ) -> bytes:
-        """Gives the body of the reply, after retries if need be. No error names the URL, which is signed."""
+        """Sends a request, retrying transient failures, and returns the body of the response.
+
+        Error messages never include the URL, because a signed URL is a credential.
+        """
         if not url.startswith(("https://", "http://")):
             raise UserError("the cache service gave no address")
         request = urllib.request.Request(url, body, {"User-Agent": "ci-gpu"}, method=method)
@@ -98,7 +105,7 @@ def _send(request: urllib.request.Request) -> bytes:
 
 
 def _signed_url(answer: Mapping[str, Any], direction: str) -> str:
-    """Gives the URL for an upload or a download. Protobuf's JSON allows two spellings of its field."""
+    """Returns the URL for an upload or a download. Protobuf's JSON allows two spellings of its field."""
     return str(answer.get(f"signed_{direction}_url") or answer.get(f"signed{direction.title()}Url"))
 
 

@@ -24,7 +24,7 @@ _NAME_IN_MESSAGES = "in the cache"
 
 
 class CachedBaselines:
-    """A `BaselineStore` in GitHub's cache. A baseline is restored to a file, which later steps can read."""
+    """A `BaselineStore` in GitHub's cache. Each baseline is restored to a file that later steps can read."""
 
     def __init__(self, call: Invocation) -> None:
         self._call = call
@@ -32,12 +32,12 @@ class CachedBaselines:
         self.own_key = job.key or ""
 
     def restored_path(self, key: str) -> str:
-        """Gives the file to which a job's baseline is restored. It is the same in every step."""
+        """Returns the file to which a job's baseline is restored. It is the same in every step."""
         folder = self._call.environ.get("RUNNER_TEMP") or tempfile.gettempdir()
         return os.path.join(folder, _entry_prefix(key).rstrip("-") + RESTORED_ENDING)
 
     def restore(self, key: str) -> None:
-        """Fetches a job's baseline to `restored_path`, if it has one. Raises UserError or OSError."""
+        """Downloads a job's baseline, if there is one, to `restored_path`. Raises UserError or OSError."""
         path = Path(self.restored_path(key))
         problem_note = Path(f"{path}{PROBLEM_ENDING}")  # tells a later step why the file is missing
         path.unlink(missing_ok=True)
@@ -52,7 +52,11 @@ class CachedBaselines:
             raise
 
     def compare(self, reports: Sequence[Report], *, is_whole_build: bool = False) -> BaselineComparison:
-        """Compares with the restored file. Without one it asks again: only the cache can say it has none."""
+        """Compares the reports with the restored baseline.
+
+        If the file is missing, it queries the cache again, because only the cache can confirm that there is
+        no baseline.
+        """
         key = job_key(reports[0]) if is_whole_build else self.own_key
         path = self.restored_path(key)
         try:
@@ -63,9 +67,10 @@ class CachedBaselines:
         return BaselineFile(path).compare(reports, is_whole_build=is_whole_build)
 
     def add(self, key: str, runs: Sequence[Candidate]) -> int:
-        """Saves a new entry. It builds on the newest one, since another build may have saved meanwhile.
+        """Adds runs to the newest entry in the cache, and saves the result as a new entry.
 
-        If that cannot be fetched, nothing is saved, as the new entry would hide the job's history.
+        The newest entry is downloaded again, since another build may have saved one in the meantime. If the
+        download fails, nothing is saved, because the new entry would hide the job's history.
         """
         cache = self._cache(FORMAT)
         if not cache.is_writable:
@@ -74,7 +79,7 @@ class CachedBaselines:
         data = self._newest_entry(key) if cache.is_readable else None
         try:
             baseline = Baseline.parse(_NAME_IN_MESSAGES, data) if data else Baseline(_NAME_IN_MESSAGES)
-            added_count = add(baseline, runs, tell)  # some damage shows only here
+            added_count = add(baseline, runs, tell)  # some damage is detected here rather than by `parse`
         except UserError:
             self._call.warn("the baseline in the cache is damaged; a new one begins with this run")
             baseline = Baseline(_NAME_IN_MESSAGES)
@@ -84,7 +89,10 @@ class CachedBaselines:
         return added_count
 
     def _newest_entry(self, key: str) -> bytes | None:
-        """Fetches a job's baseline. Until this release has saved one, that of an earlier format will do."""
+        """Downloads a job's baseline.
+
+        Falls back to earlier file formats if the current format has no entry.
+        """
         for file_format in range(FORMAT, 0, -1):
             data = self._cache(file_format).restore(_entry_prefix(key))
             if data is not None:
@@ -92,10 +100,16 @@ class CachedBaselines:
         return None
 
     def _cache(self, file_format: int) -> GithubCache:
-        """Gives the entries of one format, so that a release never meets a later one."""
+        """Returns the cache for one file format.
+
+        Formats are kept apart so that old releases never read new files.
+        """
         return GithubCache(self._call.environ, version=f"{KIND} {file_format}")
 
 
 def _entry_prefix(key: str) -> str:
-    """Gives what a job's entries begin with. It is a hash, as the cache's keys may have no commas."""
+    """Returns the prefix of a job's cache keys.
+
+    The job's key is hashed, since cache keys cannot have commas.
+    """
     return f"ci-gpu-baseline-{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:32]}-"

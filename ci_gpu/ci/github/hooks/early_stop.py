@@ -12,8 +12,9 @@ from ci_gpu.report.types import Verdict
 
 @command("ci-gpu github-early-stop")
 def main(call: Invocation) -> int:
-    """Stops the sampler, writes the reports, sets the step's outputs, and ends with the budget's status."""
-    # The post step flushes, since the endpoint is among the first step's inputs.
+    """Stops the sampler, writes the reports, sets the step's outputs, and returns the budget's status."""
+    # Leave the flush to the post step. The endpoint is an input of the first step, which this step cannot
+    # see.
     job = finish_github_job(call, flush_timeout_s=0)
     if job:
         with call.surviving("cannot give the outputs"):

@@ -18,7 +18,7 @@ from ci_gpu.settings.declarations import resolve_settings
 
 @command("ci-gpu github-overview")
 def main(call: Invocation) -> int:
-    """Shows the other jobs' reports on one page, holds them to the budget, and saves their baselines."""
+    """Shows the other jobs' reports on one page, checks the budget, and saves their baselines."""
     is_cached = runner.wants_cached_baseline(call)
     setting_names = ("price-per-hour",) if is_cached else ("price-per-hour", "baseline")
     call.settings = resolve_settings(call.environ, {}, setting_names, call.warn)
@@ -34,7 +34,8 @@ def main(call: Invocation) -> int:
     for _, against in page.groups:
         if fault := comparison_fault(against):
             call.warn(fault)
-    budget = check_build(call, page, has_baseline=store is not None)  # before a shared file gains this build
+    # Check the budget before saving, since saving adds this build to a shared baseline file.
+    budget = check_build(call, page, has_baseline=store is not None)
     with call.surviving("cannot write the job summary"):
         budget_paragraph = "" if budget is NO_BUDGET else f"{budget.markdown()}\n"
         runner.add_to_summary(call, f"### ci-gpu: overview\n\n{budget_paragraph}{as_markdown(blocks)}\n")

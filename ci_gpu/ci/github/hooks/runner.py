@@ -1,4 +1,4 @@
-"""Talks with GitHub's runner, through the Action's inputs and the files that a step may append to."""
+"""Communicates with GitHub's runner, through the Action's inputs and the runner's environment files."""
 
 import os
 from collections.abc import Mapping
@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from ci_gpu.ci.integration.options import option
 from ci_gpu.command.invocation import Invocation
 
-RESTORED_ENDING = "-from-cache.json"
+RESTORED_ENDING = "-from-cache.json"  # the suffix of a baseline file that was restored from the cache
 
 
 def job_status(call: Invocation) -> str:
-    """Gives the job's status so far: success, failure or cancelled. It is empty if it is unknown."""
+    """Returns the job's status so far: success, failure or cancelled. It is empty if it is unknown."""
     return option(call, "github-job-status").lower()
 
 
@@ -19,7 +19,7 @@ def wants_cached_baseline(call: Invocation) -> bool:
     if "GITHUB_ACTIONS" not in call.environ:
         return False
     text = option(call, "baseline")
-    # Later steps are given the path that it was restored to.
+    # In later steps the option holds the path of the restored file.
     return text.lower() == "true" or text.endswith(RESTORED_ENDING)
 
 
@@ -29,17 +29,17 @@ def export_variables(call: Invocation, variables: Mapping[str, str]) -> None:
 
 
 def set_outputs(call: Invocation, outputs: Mapping[str, object]) -> None:
-    """Sets the step's outputs. None becomes an empty text."""
+    """Sets the step's outputs. None becomes an empty string."""
     _append(call, "GITHUB_OUTPUT", _assignments(outputs))
 
 
 def add_to_summary(call: Invocation, markdown: str) -> None:
-    """Adds to the job's page."""
+    """Appends Markdown to the job summary."""
     _append(call, "GITHUB_STEP_SUMMARY", markdown)
 
 
 def _assignments(values: Mapping[str, object]) -> str:
-    delimiter = os.urandom(16).hex()  # so that no value can close its own block
+    delimiter = os.urandom(16).hex()  # random, so that no value can contain the delimiter
     blocks = []
     for name, value in values.items():
         text = "" if value is None else value

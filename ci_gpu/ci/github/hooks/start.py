@@ -26,9 +26,10 @@ def main(call: Invocation) -> int:
 
 
 def _worker_pid(parent_pid: int) -> int:
-    """Finds the runner's worker, which lasts as long as the job. A shell around the step does not.
+    """Returns the pid of the runner's worker process, which lives as long as the job.
 
-    Gives 0 in a `container:` job, where the worker cannot be seen.
+    Shells that wrap the step are skipped, because they exit with the step. Returns 0 in a `container:` job,
+    where the worker is not visible.
     """
     ancestors = procfs.ancestry(parent_pid)
     return next((process.pid for process in ancestors if process.name not in _SHELLS), 0)

@@ -1,4 +1,4 @@
-"""`ci-gpu github-stop`: the Action's post step, which runs whatever has become of the job."""
+"""`ci-gpu github-stop`: the Action's post step, which runs even if the job failed or was cancelled."""
 
 from ci_gpu.ci.github.hooks import runner
 from ci_gpu.ci.integration.baselines import BaselineStore, named_file
@@ -12,7 +12,7 @@ from ci_gpu.settings import timeouts
 
 @command("ci-gpu github-stop")
 def main(call: Invocation) -> int:
-    """Stops the sampler, writes the job's summary, saves the baseline, and ends with the budget's status."""
+    """Stops the sampler, writes the job's summary, saves the baseline, and returns the budget's status."""
     job = finish_github_job(call, flush_timeout_s=timeouts.HOOK_FLUSH_S[0])
     budget = check_budget(call, job)
     if job:
@@ -43,9 +43,10 @@ def _write_summary(call: Invocation, job: FinishedJob, budget: BudgetResult) -> 
 
 
 def _has_failed_by_itself(call: Invocation, job: FinishedJob) -> bool:
-    """Whether the job has failed other than by a `stop` step's limit on growth.
+    """Whether the job failed for a reason other than a `stop` step's limit on growth.
 
-    The recording cannot tell, since a `stop` step may have ended it before the job failed.
+    The recording does not show this, because a `stop` step may have ended the recording before the job
+    failed.
     """
     has_failed = runner.job_status(call) in ("failure", "cancelled")
     return has_failed and not has_reached(job.latest_segment, "failed-by-growth")
