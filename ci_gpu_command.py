@@ -1,4 +1,8 @@
-"""The installed `ci-gpu` command. On the job's PYTHONPATH `ci_gpu` may be another module, as in vLLM."""
+"""The entry point of the installed `ci-gpu` command.
+
+It is outside the package because the job's PYTHONPATH may contain an unrelated module named `ci_gpu`, as
+vLLM's does.
+"""
 
 import os
 import sys

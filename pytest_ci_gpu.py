@@ -1,6 +1,7 @@
-"""`pytest --ci-gpu`. Every pytest beside an installed ci-gpu loads this.
+"""The pytest plugin that provides `--ci-gpu`.
 
-It imports nothing by the name `ci_gpu`, which on the job's path may be another module, as it is in vLLM.
+pytest loads this module whenever ci-gpu is installed in the same environment. It never imports the name
+`ci_gpu`, because the job's path may contain an unrelated module of that name, as vLLM's does.
 """
 
 import importlib
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 _ROOT = os.path.dirname(os.path.abspath(__file__))
 _COMMAND = f"import sys; sys.path.insert(0, {_ROOT!a}); from ci_gpu.__main__ import main; main()"
-_PACKAGE = "pytest_ci_gpu_marks"  # ci-gpu's folder, under a name that is sure to be free
+_PACKAGE = "pytest_ci_gpu_marks"  # a collision-free name under which the ci_gpu folder is imported
 _TIMEOUT_S = 600
 
 
@@ -28,7 +29,10 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
 
 
 def pytest_sessionstart(session: "pytest.Session") -> None:
-    """Starts sampling if that is asked for, and loads the plugin that marks tests if anything listens."""
+    """Starts sampling if `--ci-gpu` is given, and loads the plugin that marks tests if it is needed.
+
+    That plugin is needed when a sampler is receiving marks, or when a group of a plan must be selected.
+    """
     # xdist starts its workers after this, and they inherit the variables.
     if _should_sample(session.config):
         session.config.pluginmanager.register(SessionSampler())
@@ -46,16 +50,16 @@ def _should_sample(config: "pytest.Config") -> bool:
 
 
 class SessionSampler:
-    """A pytest plugin that joins the job's sampler, or starts one for the session.
+    """A pytest plugin that joins the job's sampler, or starts a sampler for the session.
 
-    It does so through `ci-gpu` commands, so that the sampler is no child of pytest.
+    It runs `ci-gpu` commands to do so, so that the sampler is not a child process of pytest.
     """
 
     def __init__(self) -> None:
         self._original_environ = dict(os.environ)
         self._messages = ""
         stdout = self._run_command("cannot sample", "pytest-start", f"--pid={os.getpid()}")
-        # The job's sitecustomize may print too, so the answer is the last line.
+        # Parse only the last line, because the job's sitecustomize may print to stdout too.
         answer = json.loads(stdout.rpartition("\n")[2]) if stdout.endswith("}") else {}
         self._exported: dict[str, str] = answer.get("variables", {})
         self._owns_sampler: bool = answer.get("is_own", False)
@@ -68,20 +72,20 @@ class SessionSampler:
             self._run_command("cannot finish the recording", "stop", *flags)
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
-        """Shows ci-gpu's summary and warnings, as a section of pytest's own."""
+        """Shows ci-gpu's summary and warnings as a section of pytest's terminal summary."""
         if self._messages:
             terminalreporter.section("ci-gpu")
             terminalreporter.write(self._messages)
 
     def pytest_unconfigure(self) -> None:
-        """Puts the variables back, for a program that calls pytest and then goes on."""
+        """Restores the environment variables, for a program that continues after calling pytest."""
         for name in self._exported:
             os.environ.pop(name, None)
             if name in self._original_environ:
                 os.environ[name] = self._original_environ[name]
 
     def _run_command(self, if_it_fails: str, *args: str) -> str:
-        """Runs a ci-gpu command, and gives its stdout. Its stderr is kept for the summary."""
+        """Runs a ci-gpu command, and returns its stdout. Its stderr is kept for the summary."""
         try:
             done = run(
                 [sys.executable, "-c", _COMMAND, *args],

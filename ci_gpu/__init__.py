@@ -9,10 +9,11 @@ from ci_gpu.version import __version__
 
 __all__ = ["Device", "DeviceUsage", "Error", "Phase", "Recording", "Run", "Stats"]
 __all__ += ["__version__", "load", "record", "snapshot"]
-# Where in api/ each name is. The rest are in `values`.
+# The module in api/ that defines each name. Names that are not listed are defined in `values`.
 _MODULES = {"snapshot": "now", "Recording": "results", "load": "results", "Run": "run", "record": "run"}
 
-# Every sidecar and probe imports this file, so the API is loaded on first use, and `typing` not at all.
+# Every sidecar and probe imports this file. To keep that cheap, the API is imported on first use, and this
+# constant replaces `typing.TYPE_CHECKING`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ci_gpu.api.now import snapshot

@@ -6,11 +6,12 @@ import sys
 
 def main() -> None:
     """Runs the command line, and ends the process."""
-    # The job's folders go last, so that a json.py or a protobuf of its own does not replace ours.
+    # Move the job's folders to the end of `sys.path`, so that the job's own json.py or protobuf does not
+    # shadow the module that ci-gpu needs.
     try:
         python_path = os.environ.get("PYTHONPATH", "").split(":")
-        jobs_folders = {"", os.getcwd(), *map(os.path.abspath, python_path)}
-        sys.path.sort(key=lambda folder: folder in jobs_folders)
+        job_folders = {"", os.getcwd(), *map(os.path.abspath, python_path)}
+        sys.path.sort(key=lambda folder: folder in job_folders)
     except OSError:  # the working directory is gone
         pass
     from ci_gpu.cli.main import console

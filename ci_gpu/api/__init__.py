@@ -1,1 +1,1 @@
-"""The Python API. The way in is the package `ci_gpu` itself, which exports its public names."""
+"""The Python API. Users import these names from the top-level `ci_gpu` package."""

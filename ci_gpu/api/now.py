@@ -1,4 +1,4 @@
-"""`ci_gpu.snapshot`: the devices at this moment."""
+"""`ci_gpu.snapshot`: reads the current state of the devices."""
 
 import os
 from dataclasses import fields
@@ -12,7 +12,10 @@ from ci_gpu.settings.declarations import resolve_settings
 
 
 def snapshot() -> list[Device]:
-    """Reads the job's devices once. With none, the list is empty and the logger `ci_gpu` says why."""
+    """Reads the job's devices once.
+
+    If no device is found, returns an empty list and logs the reason to the `ci_gpu` logger.
+    """
     environ = dict(os.environ)
     try:
         with SnapshotReader(resolve_settings(environ, {}, ("devices",), refuse), environ) as reader:

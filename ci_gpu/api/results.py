@@ -20,7 +20,7 @@ from ci_gpu.settings.declarations import resolve_settings
 
 
 class Recording:
-    """The figures of a recording. `load` and `record` make one."""
+    """The measurements in a recording. Use `load` or `record` to get an instance."""
 
     def __init__(self, path: str | None, report: Report) -> None:
         self.path = path
@@ -33,12 +33,12 @@ class Recording:
 
     @property
     def simulated(self) -> bool:
-        """Whether the devices are made up."""
+        """Whether the devices are simulated."""
         return self._latest().simulated
 
     @property
     def devices(self) -> list[DeviceUsage]:
-        """What each device did."""
+        """The usage statistics of each device."""
         return list(map(_usage, self._latest().devices))
 
     @property
@@ -47,7 +47,7 @@ class Recording:
         return list(map(_phase, self._latest().phases))
 
     def report(self) -> dict[str, Any]:
-        """Gives all that `ci-gpu report --format json` does, with the tests, gaps, faults and findings."""
+        """Returns the document that `ci-gpu report --format json` prints, with tests and findings."""
         text = io.StringIO()
         json_report.write(self._latest(), text)
         document: dict[str, Any] = json.loads(text.getvalue())
@@ -58,7 +58,7 @@ class Recording:
 
 
 def load(path: str | os.PathLike[str]) -> Recording:
-    """Reads a recording's directory, whether its sampler has ended, still runs or was killed."""
+    """Reads the recording in a directory. The sampler may have finished, been killed or still be running."""
     directory = os.fspath(path)
     try:
         report = read_report(open_recording(directory))
@@ -70,7 +70,7 @@ def load(path: str | os.PathLike[str]) -> Recording:
 
 
 def read_report(segments: Sequence[Segment]) -> Report:
-    """Builds the report of these segments, by the process's settings but without a baseline."""
+    """Builds a report from the segments, using the settings in `os.environ` but ignoring any baseline."""
     settings = resolve_settings(os.environ, {}, ("findings",), warn)
     return build_report(segments, settings._replace(baseline=None), timelines=False)
 

@@ -23,19 +23,20 @@ _DESTINATION_PREFIXES = ("OTEL_EXPORTER_OTLP_", "CI_INFRA_OTEL_SPOOL_DIR")
 
 
 class Run(Recording):
-    """The recording that `record` yields. Inside the block, its figures are those so far."""
+    """The recording that `record` yields. Inside the block, it reports what has been measured so far."""
 
     def __init__(self) -> None:
         super().__init__(None, read_report([]))
         self._sampling: Sampling | None = None
-        self._owner_pid = os.getpid()  # a fork of the program leaves the block too
+        # A forked child also exits the `with` block, but only this process may stop the sampler.
+        self._owner_pid = os.getpid()
 
     def mark(self, name: str) -> None:
-        """Begins a named phase, and ends the one before."""
+        """Starts a named phase and ends the previous phase."""
         name = str(name).strip()  # an untyped caller may pass an epoch's number
         if not name:
             raise Error("a phase needs a name that is not empty")
-        with _surviving("cannot mark the phase"):
+        with _warning_on_error("cannot mark the phase"):
             if self._sampling and self._sampling.is_live():
                 self._sampling.send("phase", name)
 
@@ -43,18 +44,27 @@ class Run(Recording):
         return read_report(self._sampling.segments()) if self._sampling else self._report
 
     def _start(self, settings: Settings, environ: Mapping[str, str]) -> None:
-        """Starts the job's sampler, or if it has one, a second that only records."""
+        """Starts the job's sampler.
+
+        If the job already has a sampler, starts a second one that records but exports nothing.
+        """
         if not _has_sampler(settings, environ):
             directory = named_directory(settings, environ) or _new_directory(environ)
             if self._start_in(directory, settings, environ):
                 tell_withheld_credentials(settings, warn)
                 return
-        # The job's sampler already sends these devices' samples and watches for a stall.
-        quiet = {name: text for name, text in environ.items() if not name.startswith(_DESTINATION_PREFIXES)}
-        self._start_in(_new_directory(environ), settings._replace(endpoint=None, on_stall=None), quiet)
+        # The job's sampler already exports these devices' samples and watches for a stall, so turn both off.
+        record_only_settings = settings._replace(endpoint=None, on_stall=None)
+        record_only_environ = {
+            name: text for name, text in environ.items() if not name.startswith(_DESTINATION_PREFIXES)
+        }
+        self._start_in(_new_directory(environ), record_only_settings, record_only_environ)
 
     def _start_in(self, directory: str, settings: Settings, environ: Mapping[str, str]) -> bool:
-        """Starts a sampler that ends with the program at the latest. False if the job has one there."""
+        """Starts a sampler that exits no later than this process.
+
+        Returns False if the job already has a sampler in `directory`.
+        """
         plan = plan_session(directory, settings, environ, WatchedProcess.find(os.getpid()))
         sampling = start_sampler(plan, warn, first_sample_s=timeouts.FIRST_SAMPLE_IN_API_S)
         if sampling.sidecar:
@@ -77,16 +87,17 @@ class Run(Recording):
 
 @contextlib.contextmanager
 def record(*, path: str | os.PathLike[str] | None = None, interval_s: float | None = None) -> Iterator[Run]:
-    """Samples the job's devices while the block runs. The arguments stand for CI_GPU_DIR and CI_GPU_INTERVAL.
+    """Samples the job's devices while the `with` block runs.
 
-    Only a bad argument raises. Any other failure goes to the logger `ci_gpu`, and the block runs regardless.
+    `path` and `interval_s` override CI_GPU_DIR and CI_GPU_INTERVAL. Only an invalid argument raises `Error`.
+    Any other failure is logged to the `ci_gpu` logger, and the block still runs.
     """
     environ = dict(os.environ)
     flags = {
         "directory": os.fspath(path or ""),
         "interval_s": None if interval_s is None else str(interval_s),
     }
-    # The arguments alone come first: a bad one raises, where a bad variable only warns.
+    # Validate the arguments separately first: an invalid argument raises, but an invalid variable only warns.
     resolve_settings(
         {}, flags, _ALL_GROUPS, lambda message: refuse(message.replace("--interval", "interval_s"))
     )
@@ -94,11 +105,11 @@ def record(*, path: str | os.PathLike[str] | None = None, interval_s: float | No
     run = Run()
     try:
         if not settings.disabled:
-            with _surviving("cannot sample"):
+            with _warning_on_error("cannot sample"):
                 run._start(settings, environ)
         yield run
     finally:
-        with _surviving("cannot finish the recording"):
+        with _warning_on_error("cannot finish the recording"):
             run._stop()
 
 
@@ -112,7 +123,7 @@ def _new_directory(environ: Mapping[str, str]) -> str:
 
 
 @contextlib.contextmanager
-def _surviving(what: str) -> Iterator[None]:
+def _warning_on_error(what: str) -> Iterator[None]:
     """Turns an expected error in the block into a warning that begins with `what`."""
     try:
         yield

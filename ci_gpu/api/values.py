@@ -1,4 +1,4 @@
-"""The public values. They are dataclasses, so that a field can be added without breaking a caller."""
+"""The API's public types. They are dataclasses, so that adding a field does not break callers."""
 
 from dataclasses import dataclass
 
@@ -14,8 +14,8 @@ class Device:
     uuid: str
     index: int
     name: str
-    vendor: str  # "simulated" for a made-up device
-    utilization: float | None
+    vendor: str  # "simulated" for a simulated device
+    utilization: float | None  # in percent
     memory_used_bytes: int | None
     memory_free_bytes: int | None
     memory_total_bytes: int | None
@@ -25,7 +25,7 @@ class Device:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """The least, the mean and the highest of one metric."""
+    """The minimum, mean and maximum of one metric."""
 
     min: float
     mean: float
@@ -34,21 +34,21 @@ class Stats:
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceUsage:
-    """One device through a recording. A figure that was never read is None."""
+    """One device's usage over a whole recording. A figure that was never read is None."""
 
     uuid: str
     index: int
     name: str
     vendor: str
-    samples: int
-    coverage: float
+    samples: int  # the number of samples taken
+    coverage: float  # the fraction of ticks that produced a sample, from 0 to 1
     utilization: Stats | None
     memory_used_bytes: Stats | None
     temperature_c: Stats | None
     power_w: Stats | None
     memory_peak_bytes: int | None  # includes reads between samples
     memory_total_bytes: int | None
-    owner_is_unknown: bool = False  # the host has a neighbour, and these figures may be that one's
+    owner_is_unknown: bool = False  # the host is shared, and these figures may belong to another job
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""How the API warns, and how it refuses bad input."""
+"""The API's two ways to report a problem: logging a warning and raising `Error`."""
 
 import logging
 
@@ -7,10 +7,13 @@ from ci_gpu.model.plain_text import plain
 
 
 def warn(message: str) -> None:
-    """Warns through the logger `ci_gpu`. A program may have turned Python's own warnings into exceptions."""
+    """Logs a warning to the `ci_gpu` logger.
+
+    The `warnings` module is avoided, because a program may have configured it to raise exceptions.
+    """
     logging.getLogger("ci_gpu").warning("ci-gpu: %s", plain(message))
 
 
 def refuse(message: str) -> None:
-    """Raises the public `Error`. It takes the place of `warn` where bad input must not be passed over."""
+    """Raises the public `Error`. Pass this instead of `warn` where invalid input must not be ignored."""
     raise Error(message)
