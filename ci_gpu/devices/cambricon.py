@@ -12,7 +12,7 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection, Source
 from ci_gpu.model.devices import Device
 
-# Version 4 also has vMemory-Usage, in a cell of its own: that is address space, and is left unread.
+# Version 4 also prints vMemory-Usage, in a separate cell. It is address space, so it is not read.
 _COLUMNS = {
     "Card": Column("number"),
     "VF": Column("virtual_function"),

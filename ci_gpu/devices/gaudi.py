@@ -19,7 +19,7 @@ _COLUMNS = {
     "AIP": Column("number"),
     "Disp.A": Column("display"),
     "Volatile Uncorr. ECC": Column("uncorrected_errors"),
-    "Volatile Uncor-Events": Column("uncorrected_errors"),  # from 1.20
+    "Volatile Uncor-Events": Column("uncorrected_errors"),  # the heading since hl-smi 1.20
     "AIP-Util": Column("load"),
 }
 _METRICS = (
@@ -80,7 +80,7 @@ SOURCES: dict[str, type[Source]] = {"hl-smi": HlSmi}
 def select(devices: Sequence[Device], host: Host) -> Selection:
     """Applies HABANA_VISIBLE_MODULES.
 
-    It holds module ids: places on the baseboard, which are the same inside a container.
+    The mask lists module ids. A module id is a slot on the baseboard, and is the same inside a container.
     """
     numbered = [device._replace(mask_variable=_MASK, mask_value=_module_id(device)) for device in devices]
     mask = host.mask_text(_MASK)
@@ -88,7 +88,7 @@ def select(devices: Sequence[Device], host: Host) -> Selection:
         return select_numbered(numbered, None, host)
     if any(device.mask_value is None for device in devices):
         host.warn(f"hl-smi gave no module ids, so {_MASK} is read as device indexes")
-    # The mask may also name modules that this container was not given.
+    # Skip the entries for modules that this container was not given.
     present = {device.mask_value for device in numbered}
     entries = [entry for entry in mask.split(",") if entry.strip() in present]
     return select_numbered(numbered, ",".join(entries), host)

@@ -1,4 +1,4 @@
-"""The machine as a source may see it."""
+"""The interface through which a source sees the machine and the job's environment."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -18,20 +18,25 @@ def _never() -> bool:
 
 
 class Host(NamedTuple):
-    """The job's surroundings, and the callbacks through which a source tells the probe what it is doing."""
+    """The job's environment, and the callbacks through which a source reports its progress to the probe."""
 
     environ: Mapping[str, str]
     clock: Clock
     lock_budget: LockBudget
-    sysroot: str = "/"
-    interval_s: float = 1.0
+    sysroot: str = "/"  # the directory that contains sys/ and dev/
+    interval_s: float = 1.0  # the time between ticks
     ignore_masks: bool = False
-    only_looks: bool = False  # for a snapshot, which needs free memory more than speed
+    # True for a one-off snapshot, where reading free memory matters more than speed.
+    only_looks: bool = False
     container: Container | None = None  # set when the job's container is watched from outside
-    set_aside: frozenset[str] = frozenset()  # the UUID or "#index" of devices that hung or crashed a probe
-    on_call: Callable[[], None] = _ignore  # before each call into the driver, whose deadline begins then
-    working_on: Callable[[str], None] = _ignore  # names the device to set aside if the probe dies now
-    is_ending: Callable[[], bool] = _never  # if so, a source stops waiting for a tool
+    # The devices to skip because they hung or crashed a probe, each given by its UUID or as "#index".
+    set_aside: frozenset[str] = frozenset()
+    # Called before each driver call, to restart the probe's hang timeout.
+    on_call: Callable[[], None] = _ignore
+    # Called with the device being accessed, so that the device can be set aside if the probe dies.
+    working_on: Callable[[str], None] = _ignore
+    # Returns True once the probe is shutting down. A source then stops waiting for its tool.
+    is_ending: Callable[[], bool] = _never
     warn: Callable[[str], None] = _ignore
 
     def path(self, relative: str) -> str:
@@ -41,12 +46,13 @@ class Host(NamedTuple):
     def mask(self, variable: str) -> str | None:
         """Returns the job's value of a mask such as CUDA_VISIBLE_DEVICES.
 
-        It is None if the mask is unset or masks are ignored. To many runtimes an empty mask means no device.
+        Returns None if the mask is unset or masks are ignored. Many runtimes treat an empty mask as "no
+        devices", which differs from an unset mask.
         """
         return None if self.ignore_masks else self.job_variable(variable)
 
     def mask_text(self, variable: str) -> str:
-        """Returns a mask without the blanks around it, for a runtime that takes an unset mask as empty."""
+        """Returns a mask with whitespace stripped, or "" if it is unset or masks are ignored."""
         mask = self.mask(variable)
         return "" if mask is None else mask.strip()
 
@@ -58,7 +64,8 @@ class Host(NamedTuple):
     def each_index(self, count: int) -> Iterator[int]:
         """Yields the indexes of the devices to open, skipping those that are set aside.
 
-        It tells the probe of each, so that a device that hangs while it is opened is set aside alone.
+        Each index is reported to the probe first, so that if opening a device hangs, only that device is set
+        aside.
         """
         for index in range(count):
             if (key := f"#{index}") not in self.set_aside:

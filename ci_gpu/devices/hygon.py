@@ -17,12 +17,12 @@ __all__ = ["SOURCES", "select"]
 def parse_table(text: str) -> list[DeviceRow]:
     """Reads the plain table that `hy-smi` prints, in which each value is one word.
 
-    Memory is there only as a percentage, which gives no figure.
+    The table gives memory only as a percentage, so memory is left unknown.
     """
     header: list[str] = []  # empty outside the table of devices
     rows: list[DeviceRow] = []
     lines = quantities.with_plain_placeholders(text).split("\n")
-    for line in lines[:-1]:  # a last line with no end may have been cut
+    for line in lines[:-1]:  # skip an unterminated last line, which may be truncated
         words = line.split()
         if not words:
             continue
@@ -73,7 +73,7 @@ class HySmi(RocmTool):
 
 
 class HygonRocmSmi(HySmi):
-    """The same tool under AMD's name, `rocm-smi`."""
+    """Hygon's tool when it is installed under AMD's name, `rocm-smi`."""
 
     tool = "rocm-smi"
 

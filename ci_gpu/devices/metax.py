@@ -7,7 +7,7 @@ from functools import partial
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.masks import select_by
 from ci_gpu.devices.common.polled_source import PolledSource
-from ci_gpu.devices.common.rows import DeviceRow, UnknownLayout, device_number, made_id
+from ci_gpu.devices.common.rows import DeviceRow, UnknownLayout, device_number, generated_id
 from ci_gpu.devices.common.smi_table import read_smi_table
 from ci_gpu.devices.common.sysfs import render_nodes
 from ci_gpu.devices.common.tables import PAIR, Column, Record, TableReader, used_and_total_bytes
@@ -42,7 +42,7 @@ _SLICES_PROCESS = re.compile(r"^(\|\s*([0-9]+))-s([0-9]+)(\s.*\n)", re.MULTILINE
 def parse_table(text: str) -> list[DeviceRow]:
     """Reads the tables that `mx-smi` prints.
 
-    A container sees only its own slices. So where a GPU shows just one, that slice is the job's device.
+    A container sees only its own slices. So if a GPU shows exactly one slice, that slice is the job's device.
     """
     slices, warnings = _slices(text)
     lone_slices = {number: records[0] for number, records in slices.items() if len(records) == 1}
@@ -59,7 +59,7 @@ def parse_table(text: str) -> list[DeviceRow]:
 
 
 def _as_process_of_gpu(lone_slices: dict[int, Record], process: re.Match[str]) -> str:
-    """Rewrites the row of a slice's process as a row of its GPU, or drops it if the slice is a sibling."""
+    """Rewrites a slice's process row to name the GPU instead. Drops the rows of other jobs' slices."""
     start, gpu_number, slice_number, rest = process.groups()
     own_slice = lone_slices.get(int(gpu_number))
     if own_slice is not None and own_slice["slice"] != slice_number:
@@ -68,7 +68,7 @@ def _as_process_of_gpu(lone_slices: dict[int, Record], process: re.Match[str]) -
 
 
 def _slices(text: str) -> tuple[dict[int, list[Record]], tuple[str, ...]]:
-    """Returns the records of each GPU's slices by the GPU's number, and the warnings about their table."""
+    """Returns the slice records by GPU number, and any warnings about the slice table."""
     slices: dict[int, list[Record]] = {}
     try:
         table = _SLICES.read(text)
@@ -80,8 +80,8 @@ def _slices(text: str) -> tuple[dict[int, list[Record]], tuple[str, ...]]:
 
 
 def _as_slice(card: DeviceRow, record: Record, warnings: tuple[str, ...]) -> DeviceRow:
-    """Turns a card's row into its slice's. The card's figures cover all tenants, so none is kept."""
-    parent = made_id(card, "metax")
+    """Turns a card's row into a slice's row. The card's figures cover all tenants, so they are dropped."""
+    parent = generated_id(card, "metax")
     facts = dict(card.inventory, power_limit_w=None, partition=True, parent=parent)
     used_bytes, total_bytes = used_and_total_bytes(record.get("memory"))
     reading = Reading(

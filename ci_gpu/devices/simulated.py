@@ -1,4 +1,4 @@
-"""Made-up devices for the demo and for trials. They are used only when named."""
+"""Simulated devices for the demo and for trying ci-gpu out. They are used only when requested by name."""
 
 import math
 import time
@@ -16,7 +16,7 @@ _TICKS_PER_CYCLE = 60
 
 
 def _load(cycle: float, index: int) -> tuple[int, float]:
-    """Returns the utilization and the used GiB at a point, from 0 to 1, in the cycle of a made-up job.
+    """Returns the utilization and the used GiB at a point, from 0 to 1, in a simulated job's cycle.
 
     The job sets up, loads a model, trains, and then evaluates on its first GPU.
     """
@@ -46,7 +46,7 @@ class Simulated(Source):
         return devices
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
-        """Makes up every figure for the present point in the cycle."""
+        """Generates every figure for the current point in the cycle."""
         cycle = (time.monotonic() - self._start_s) / self.host.interval_s / _TICKS_PER_CYCLE % 1
         readings = []
         for device in devices:
@@ -66,7 +66,7 @@ class Simulated(Source):
         return readings
 
     def read_memory(self, device: Device) -> int | None:
-        """Makes up the used bytes for the present point in the cycle."""
+        """Generates the used bytes for the current point in the cycle."""
         return self.read([device])[0].memory_used_bytes
 
 

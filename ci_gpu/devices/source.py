@@ -1,7 +1,8 @@
 """The interface between a vendor's code and the probe that runs it.
 
-A vendor's module has two names. `SOURCES` maps each name in its entry of `vendors.VENDORS` to a callable that
-makes a `Source` from a `Host`. `select(devices, host)` applies the vendor's masks, and returns a `Selection`.
+Each vendor's module exports two names. `SOURCES` maps each source name that `vendors.VENDORS` lists for the
+vendor to a callable that makes a `Source` from a `Host`. `select(devices, host)` applies the vendor's masks
+and returns a `Selection`.
 """
 
 from abc import ABC, abstractmethod
@@ -13,9 +14,9 @@ from ci_gpu.model.devices import Device, Health, Inventory, Process
 from ci_gpu.model.metrics import Reading
 from ci_gpu.model.records import Fault
 
-MetricValues = dict[str, Any]  # by the name of a Reading's field
+MetricValues = dict[str, Any]  # keyed by `Reading` field name
 Sensor = Callable[[MetricValues], None]
-"""Reads more of a device, in about one call, and adds that to the device's reading of this tick."""
+"""A function that reads extra metrics, in about one driver call, into a device's values for this tick."""
 
 
 class Absent(Exception):
@@ -27,39 +28,49 @@ class SourceError(Exception):
 
 
 class DevicesChanged(Exception):
-    """Raised when a source's list of devices is stale, as after MIG was rebuilt.
+    """Raised when a source's list of devices is stale, for example after MIG was reconfigured.
 
     The source is closed and opened again at once.
     """
 
 
 class Deferred(Exception):
-    """Raised when a list of processes cannot be had yet, as when the lock budget is spent.
+    """Raised when a process list is not available yet, for example because the lock budget is spent.
 
-    It is asked for again later.
+    The probe asks again later.
     """
 
 
 class Selection(NamedTuple):
-    """The devices that the masks leave to the job."""
+    """The devices that the job may use once the masks have been applied."""
 
     devices: tuple[Device, ...]
-    narrowed_by: str | None = None  # the mask's name, or "container" where that hides the host's others
+    # What restricted the list: the mask's name, or "container" if a container hides some of the host's
+    # devices.
+    narrowed_by: str | None = None
 
 
 class Source(ABC):
     """One way of reading one vendor's devices. It runs in a probe, so it may hang, crash or print.
 
-    Utilization and memory come first. All else is asked for a call at a time, as time allows.
+    Utilization and memory are read first. Everything else is read one call at a time, as time allows.
     """
 
-    reads_all_at_once: ClassVar[bool] = False  # as a tool does; else `read` is given one device at a time
-    reads_memory_alone: ClassVar[bool] = False  # whether it has `read_memory`
-    fills_in: ClassVar[bool] = False  # whether it may have metrics that its vendor's earlier sources lack
-    opens_twice: ClassVar[bool] = False  # whether another thread may open and close a second one beside it
-    faults_need_events: ClassVar[bool] = False  # whether its vendor tells of some faults only in events
+    # True if one read covers every device, as a tool's run does. Otherwise `read` gets one device at a time.
+    reads_all_at_once: ClassVar[bool] = False
+    # True if the source implements `read_memory`.
+    reads_memory_alone: ClassVar[bool] = False
+    # True if the source can act as a stand-by, supplying metrics that the vendor's preferred source lacks.
+    fills_in: ClassVar[bool] = False
+    # True if another thread may open and close a second instance while this one is in use.
+    opens_twice: ClassVar[bool] = False
+    # True if the vendor reports some faults only through events.
+    faults_need_events: ClassVar[bool] = False
+    # The time between health reads.
     health_interval_s = 10.0
-    is_slow = False  # for one that reads all at once: a device is left out because its answer takes long
+    # Set by a source that reads all devices at once, when devices miss ticks because the source answers
+    # slowly.
+    is_slow = False
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -68,15 +79,15 @@ class Source(ABC):
     def discover(self) -> list[Device]:
         """Opens the source and lists every device that this process may use, before any mask.
 
-        A device that is split is listed along with its parts, which name it in `parent_uuid`.
+        A partitioned device is listed along with its partitions, whose `parent_uuid` refers to the device.
         """
 
     @abstractmethod
     def read(self, devices: Sequence[Device]) -> list[Reading]:
         """Reads utilization, memory and any other metric that comes with them at no cost.
 
-        A device that answers with errors gets a status, and a silent one is left out. A reading that may be
-        older than this call says when it was read.
+        A device that returns errors gets a status, and a device that does not answer is left out. If a
+        reading may be older than this call, its `read_start_ns` and `read_end_ns` say when it was taken.
         """
 
     def sensors(self, device: Device) -> Sequence[Sensor]:
@@ -86,7 +97,7 @@ class Source(ABC):
     def inventory(self, device: Device) -> Iterator[Inventory]:
         """Yields the fixed facts about a device that `discover` left out, about one driver call at a time.
 
-        The first part has the power limit, if there is one.
+        The first item includes the power limit, if the device has one.
         """
         return iter(())
 
@@ -95,7 +106,7 @@ class Source(ABC):
         return None
 
     def is_asleep(self, device: Device) -> bool:
-        """Whether the device is powered down. No other source is then asked, as that could wake it."""
+        """Whether the device is powered down. If so, stand-bys are not queried, as they could wake it."""
         return False
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
@@ -106,26 +117,26 @@ class Source(ABC):
         return None
 
     def pids_are_local(self) -> bool:
-        """Whether `read_processes` gives the pids of this PID namespace, and not always the host's."""
+        """Whether `read_processes` returns pids from this PID namespace, rather than the host's pids."""
         return False
 
     def subscribe(self, device: Device) -> None:  # noqa: B027 - most drivers have no events
-        """Makes `read_events` tell of this device from now on."""
+        """Subscribes to the device's events, so that `read_events` reports them."""
 
     def has_events(self, device: Device) -> bool:
-        """Whether `subscribe` has worked."""
+        """Whether `subscribe` succeeded for this device."""
         return False
 
     def read_events(self, devices: Sequence[Device]) -> Iterator[Fault | Health]:
-        """Yields what the driver has announced since the last call. It is called at each tick."""
+        """Yields the events that the driver has reported since the last call. It is called at each tick."""
         return iter(())
 
     def read_health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
-        """Yields the device's health, about one driver call at a time and the gravest part first.
+        """Yields the device's health, about one driver call at a time, the most serious checks first.
 
-        A costly part that has been read since `not_before_ns` may be left out.
+        An expensive check may be skipped if it has already run since `not_before_ns`.
         """
         return iter(())
 
     def close(self) -> None:  # noqa: B027 - most sources hold nothing
-        """Lets go of the driver. Also called after a failed `discover`."""
+        """Releases the driver. It is also called after a failed `discover`."""

@@ -1,4 +1,4 @@
-"""The vendors, and how to rule one out without running any of its code."""
+"""The list of vendors, and how to detect each one without running any of its code."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,8 @@ from ci_gpu.devices.common.sysfs import numbered, pci_functions, read_text
 from ci_gpu.devices.common.tegra import is_jetson
 from ci_gpu.model.errors import Warn
 
-# Google's network and disk controllers have the same vendor id. The launcher has a copy of these.
+# Google's PCI vendor id, and the device ids of TPUs. The device ids are needed because Google's network and
+# disk controllers have the same vendor id. The launcher has a copy of these ids.
 TPU_PCI_IDS = (
     "0x1ae0",
     ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006e", "0x006f", "0x0075", "0x0076"),
@@ -18,6 +19,7 @@ JETSON_SOURCES = ("jetson-nvml", "jetson-sysfs")
 NEURON_DEVICES = "sys/devices/virtual/neuron_device"
 
 
+# PCI class code prefixes.
 _DISPLAY = "0x03"
 _PROCESSOR = "0x0b"
 _ACCELERATOR = "0x12"
@@ -25,10 +27,11 @@ _ANY_CARD = (_DISPLAY, _PROCESSOR, _ACCELERATOR)
 
 
 class PciCards(NamedTuple):
-    """How a vendor's cards show on the PCI bus."""
+    """How to recognize a vendor's cards on the PCI bus."""
 
     vendor_id: str
-    # The starts of the class codes that count, for a vendor that also makes bridges, sound or network chips.
+    # The class code prefixes of its accelerators, for a vendor that also makes bridges, sound or network
+    # chips.
     classes: tuple[str, ...] = ("",)
 
 
@@ -38,20 +41,26 @@ class Vendor(NamedTuple):
     name: str
     sources: tuple[str, ...]  # in order of preference
 
-    # The signs of its presence. Any one of them gets it a probe.
+    # Signs that the vendor is present. If any one is found, a probe is started for the vendor.
     tools: tuple[str, ...] = ()  # names on PATH, or absolute paths
     libraries: tuple[str, ...] = ()  # sonames, or absolute paths
-    nodes: tuple[str, ...] = ()  # under the sysroot; a final * matches any ending
+    nodes: tuple[str, ...] = ()  # paths under the sysroot; a trailing * matches any suffix
     drm_vendor: str | None = None  # the PCI vendor id of a card in sys/class/drm
-    pci_ids: tuple[str, tuple[str, ...]] | None = None  # the vendor's, and those of its devices
-    jetson_sources: tuple[str, ...] = ()  # those of `sources` that are for a Jetson, and for no other host
+    pci_ids: tuple[str, tuple[str, ...]] | None = None  # a PCI vendor id, and the device ids to look for
+    jetson_sources: tuple[str, ...] = ()  # the subset of `sources` that is used on a Jetson, and only there
 
     # How its devices behave.
-    cards: PciCards | None = None  # tells software that is merely installed from a driver that is broken
-    is_exclusive: bool = False  # a process cannot use what another has taken, however much memory is free
-    figures_come_from_owner: bool = False  # so a device that has any is taken, even by a process unseen
-    masks_only_neighbours: bool = False  # its mask must name devices with consecutive numbers
-    why_no_figures: str | None = None  # where a sound device may give none
+    # Used to distinguish a broken driver from software that is installed on a host with no such card.
+    cards: PciCards | None = None
+    # True if a device in use by one process is unavailable to others, however much memory is free.
+    is_exclusive: bool = False
+    # True if only the process that owns a device reports its figures. A device with figures is then in use,
+    # even if no process is visible.
+    figures_come_from_owner: bool = False
+    # True if the mask must name devices with consecutive numbers.
+    masks_only_neighbours: bool = False
+    # An explanation for the user, for a vendor whose healthy devices may report no figures.
+    why_no_figures: str | None = None
 
     def is_present(self, environ: Mapping[str, str], sysroot: str) -> bool:
         """Whether the host shows any sign of this vendor's hardware or software."""
@@ -70,7 +79,7 @@ class Vendor(NamedTuple):
     def sources_on(self, sysroot: str) -> tuple[str, ...]:
         """Names the sources to try on this host, in order of preference."""
         if self._uses_jetson_sources(sysroot):
-            return self.jetson_sources  # the others would add nothing but the system's RAM
+            return self.jetson_sources  # the other sources would add only the system's RAM
         return tuple(source for source in self.sources if source not in self.jetson_sources)
 
     def _uses_jetson_sources(self, sysroot: str) -> bool:
@@ -111,7 +120,8 @@ VENDORS = (
             "/usr/local/dcmi/libdcmi.so",
             "/usr/local/Ascend/driver/lib64/driver/libdcmi.so",
         ),
-        cards=PciCards("0x19e5", (_PROCESSOR, _ACCELERATOR)),  # the BMC of Huawei's servers is a display
+        # Display devices are excluded, because the BMC of Huawei's servers is one.
+        cards=PciCards("0x19e5", (_PROCESSOR, _ACCELERATOR)),
     ),
     Vendor(
         "hygon",
@@ -157,13 +167,13 @@ VENDORS = (
         is_exclusive=True,
         masks_only_neighbours=True,
     ),
-    Vendor("simulated", sources=("simulated",)),  # it has no signs, so it is used only when named
+    Vendor("simulated", sources=("simulated",)),  # never detected, so it is used only when named
 )
 VENDORS_BY_NAME = {vendor.name: vendor for vendor in VENDORS}
 
 
 def known_sources(names: Sequence[str], warn: Warn) -> list[str]:
-    """Returns those of the names that are sources, and warns if any is not."""
+    """Returns the names that are valid source names, and warns if any name is not."""
     known = list(dict.fromkeys(source for vendor in VENDORS for source in vendor.sources))
     named = [name for name in names if name in known]
     if len(named) < len(names):

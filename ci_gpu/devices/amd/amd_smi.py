@@ -1,4 +1,4 @@
-"""The `amd-smi` source. It runs `static` once, to tell which card a row is, and `metric` at each tick."""
+"""The `amd-smi` source. It runs `static` once to identify the cards, and `metric` at each tick."""
 
 import re
 
@@ -27,14 +27,14 @@ def _amount(value: object) -> str:
     return f"{value.get('value')} {value.get('unit', '')}" if isinstance(value, dict) else str(value)
 
 
-def _first_figure(section: object, *keys: str) -> str | None:
-    """Returns the first of these keys' values that is a figure. Releases and cards differ in their keys."""
+def _first_numeric(section: object, *keys: str) -> str | None:
+    """Returns the first numeric value among these keys. The key names vary by release and by card."""
     amounts = (_amount(dig(section, key)) for key in keys)
     return next((amount for amount in amounts if amount[:1].isdigit()), None)
 
 
 def mean_load(engines: object) -> float | None:
-    """Returns a partition's load: the mean of its compute dies'. Slots for dies that it lacks hold N/A."""
+    """Returns a partition's load as the mean over its compute dies. Unused die slots hold N/A."""
     if not isinstance(engines, list):
         return None
     loads = [quantities.valid_percent(quantities.percent(_amount(engine))) for engine in engines]
@@ -52,16 +52,16 @@ def parse_metric(text: str) -> list[DeviceRow]:
 
 def _metric_row(gpu: JsonObject) -> DeviceRow:
     memory = gpu.get("mem_usage")
-    power = _first_figure(gpu.get("power"), "socket_power", "current_power", "average_socket_power")
+    power = _first_numeric(gpu.get("power"), "socket_power", "current_power", "average_socket_power")
     reading = Reading(
         uuid="",
-        utilization=quantities.percent(_first_figure(gpu.get("usage"), "gfx_activity", "gfx_usage")),
-        memory_used_bytes=quantities.size_bytes(_first_figure(memory, "used_vram")),
-        memory_total_bytes=quantities.size_bytes(_first_figure(memory, "total_vram")),
-        temperature_c=quantities.celsius(_first_figure(gpu.get("temperature"), "edge", "hotspot")),
+        utilization=quantities.percent(_first_numeric(gpu.get("usage"), "gfx_activity", "gfx_usage")),
+        memory_used_bytes=quantities.size_bytes(_first_numeric(memory, "used_vram")),
+        memory_total_bytes=quantities.size_bytes(_first_numeric(memory, "total_vram")),
+        temperature_c=quantities.celsius(_first_numeric(gpu.get("temperature"), "edge", "hotspot")),
         power_w=quantities.watts(power),
-        gtt_used_bytes=quantities.size_bytes(_first_figure(memory, "used_gtt")),
-        gtt_total_bytes=quantities.size_bytes(_first_figure(memory, "total_gtt")),
+        gtt_used_bytes=quantities.size_bytes(_first_numeric(memory, "used_gtt")),
+        gtt_total_bytes=quantities.size_bytes(_first_numeric(memory, "total_gtt")),
     )
     by_partition = dig(gpu, "usage", "gfx_busy_inst")
     loads = tuple(mean_load(dig(by_partition, f"xcp_{partition}")) for partition in range(_MAX_PARTITIONS))
@@ -82,7 +82,7 @@ def _static_row(gpu: JsonObject) -> DeviceRow:
         cores=quantities.whole(dig(gpu, "asic", "num_compute_units")),
         numa_node=quantities.whole(dig(gpu, "numa", "node")),
         power_limit_w=quantities.power_limit_w(
-            quantities.watts(_first_figure(gpu.get("limit"), "socket_power", "max_power"))
+            quantities.watts(_first_numeric(gpu.get("limit"), "socket_power", "max_power"))
         ),
         partition=quantities.true_or_unknown(any(map(is_split_mode, modes))),
     )
@@ -92,9 +92,9 @@ def _static_row(gpu: JsonObject) -> DeviceRow:
 
 
 def driver_version(text: object) -> str | None:
-    """Picks the version out of what the driver reports.
+    """Extracts the version number from the driver's version string.
 
-    The kernel's own driver gives the whole of /proc/version, with the name of whoever built it.
+    The in-kernel driver reports all of /proc/version, which includes the name of whoever built the kernel.
     """
     match = re.search(r"[0-9]+\.[0-9][\w.+-]*", str(text))
     return match[0] if match else None
@@ -121,14 +121,14 @@ class AmdSmi(RocmTool):
             self.host.warn(f"the GPUs' names and addresses are unknown: {error}")
             static = {}
         devices = super().describe([static.get(row.number, row) for row in rows])
-        self._first_partitions: dict[str, int] = {}  # by a card's address: the number of its first row
+        self._first_partitions: dict[str, int] = {}  # the number of each card's first row, by PCI address
         for number, row in sorted(static.items()):
             if address := row.inventory.get("pci_address"):
                 self._first_partitions.setdefault(address, number)
         return devices
 
     def partition_load(self, device: Device) -> float | None:
-        """Returns a partition's load from the row of its card's first partition, which has them all."""
+        """Returns a partition's load. The tool reports all loads in the row of the card's first partition."""
         gpu = self.discovery.gpus[device.uuid]
         first_number = self._first_partitions.get(gpu.address)
         if first_number not in self.rows:

@@ -1,4 +1,4 @@
-"""An APU's memory: a carve-out that the driver calls VRAM, and the system memory that it maps, GTT."""
+"""An APU's memory: a carve-out of RAM that the driver calls VRAM, plus mapped system memory (GTT)."""
 
 import os
 from typing import NamedTuple
@@ -14,8 +14,8 @@ _APU_TARGETS = (
     *("gfx700", "gfx703", "gfx705", "gfx801", "gfx810", "gfx902", "gfx909", "gfx90c"),
     *("gfx1013", "gfx1033", "gfx1035", "gfx1036", "gfx1037", "gfx1103", "gfx115"),  # the last is a family
 )
-_FILES_OF_A_CARD = ("mem_busy_percent", "mem_info_vram_vendor", "pcie_bw", "pcie_replay_count")
-_SENSORS_OF_A_CARD = ("fan1_input", "pwm1", "temp2_input", "temp3_input")
+_DISCRETE_CARD_FILES = ("mem_busy_percent", "mem_info_vram_vendor", "pcie_bw", "pcie_replay_count")
+_DISCRETE_CARD_SENSORS = ("fan1_input", "pwm1", "temp2_input", "temp3_input")
 _USUAL_CARVE_OUT_BYTES = 512 * MIB
 _MI300A_DEVICE_ID = 0x74A0
 
@@ -23,7 +23,7 @@ _MI300A_DEVICE_ID = 0x74A0
 def has_no_carve_out(gpu: Gpu, listed_name: str | None) -> bool:
     """Whether this is an APU that has only GTT, as an MI300A does.
 
-    Its gfx target and its sensors are those of an MI300X, which is a card.
+    An MI300A needs a check of its own, because its gfx target and sensors match those of the discrete MI300X.
     """
     if pci_device_id(gpu) == _MI300A_DEVICE_ID:
         return True
@@ -35,7 +35,7 @@ def has_no_carve_out(gpu: Gpu, listed_name: str | None) -> bool:
 def is_apu(gpu: Gpu, listed_name: str | None, listed_target: str | None) -> bool:
     """Whether the GPU shares the system's memory, given the name and gfx target that a source lists.
 
-    The surest signs come first.
+    The most reliable checks come first.
     """
     if has_no_carve_out(gpu, listed_name):
         return True
@@ -48,8 +48,11 @@ def is_apu(gpu: Gpu, listed_name: str | None, listed_target: str | None) -> bool
 
 
 def _has_files_of_an_apu(gpu: Gpu, hwmon: str | None) -> bool:
-    """Judges by the files in sysfs. A large VRAM proves nothing: a carve-out can exceed any card's memory."""
-    if _count_existing(gpu.folder, *_FILES_OF_A_CARD) or _count_existing(hwmon, *_SENSORS_OF_A_CARD):
+    """Guesses from sysfs whether the GPU is an APU.
+
+    A large VRAM size proves nothing, because a carve-out can exceed any discrete card's memory.
+    """
+    if _count_existing(gpu.folder, *_DISCRETE_CARD_FILES) or _count_existing(hwmon, *_DISCRETE_CARD_SENSORS):
         return False
     vram_bytes = sysfs.read_int(f"{gpu.folder}/mem_info_vram_total") if gpu.folder else None
     if vram_bytes is not None and vram_bytes <= _USUAL_CARVE_OUT_BYTES:
@@ -71,8 +74,8 @@ class _Pool(NamedTuple):
 def with_both_pools(reading: Reading, gpu: Gpu, host: Host) -> Reading:
     """Returns an APU's reading with its carve-out and its GTT added together.
 
-    The memory in `reading` is the carve-out alone. That is no figure for the device, so where GTT is unknown,
-    the sum is too.
+    On entry, the memory in `reading` covers only the carve-out. The carve-out alone would be misleading, so
+    if GTT is unknown, the sum is unknown too.
     """
     vram, gtt = _pools(reading, gpu)
     if vram.total_bytes == 0:
@@ -88,7 +91,7 @@ def with_both_pools(reading: Reading, gpu: Gpu, host: Host) -> Reading:
 
 
 def _pools(reading: Reading, gpu: Gpu) -> tuple[_Pool, _Pool]:
-    """Returns the carve-out and GTT. A source may give GTT's figures as VRAM's, so sysfs comes first."""
+    """Returns the carve-out and GTT pools. Sysfs is preferred, as a source may report GTT as VRAM."""
     vram = _Pool(reading.memory_used_bytes, reading.memory_total_bytes)
     gtt = _Pool(reading.gtt_used_bytes, reading.gtt_total_bytes)
     if gpu.folder is None:
@@ -107,7 +110,7 @@ def _total_and_free_bytes(vram: _Pool, gtt: _Pool, host: Host) -> tuple[int | No
     """Adds up the two pools' sizes and free bytes, counting no more GTT than there is RAM for."""
     if vram.total_bytes is None or gtt.total_bytes is None:
         return None, None
-    # GTT is only a limit, which may be set above the RAM that the carve-out leaves.
+    # GTT's size is only a limit, and may be set higher than the RAM that remains after the carve-out.
     ram = sysfs.read_pairs(host.path("proc/meminfo"), ":")
     total_bytes = vram.total_bytes + _at_most(gtt.total_bytes, ram.get("MemTotal"))
     if vram.used_bytes is None or gtt.used_bytes is None:
@@ -119,10 +122,10 @@ def _total_and_free_bytes(vram: _Pool, gtt: _Pool, host: Host) -> tuple[int | No
     return total_bytes, min(vram_free_bytes + gtt_free_bytes, total_bytes - used_bytes)
 
 
-def _size_bytes(gpu: Gpu, name: str, otherwise: int | None) -> int | None:
-    """Reads one of the card's `mem_info_*` files, and returns `otherwise` if that fails."""
+def _size_bytes(gpu: Gpu, name: str, default: int | None) -> int | None:
+    """Reads one of the card's `mem_info_*` files, and returns `default` if that fails."""
     size_bytes = quantities.held_bytes(sysfs.read_int(f"{gpu.folder}/mem_info_{name}"))
-    return otherwise if size_bytes is None else size_bytes
+    return default if size_bytes is None else size_bytes
 
 
 def _at_most(size_bytes: int, limit: str | None) -> int:

@@ -13,8 +13,8 @@ from ci_gpu.devices.source import Absent
 def import_binding(rocm: str) -> ModuleType:
     """Imports `amdsmi`, or raises Absent. `rocm` is the folder in which ROCm is installed.
 
-    ROCm's own copy comes first, as one from PyPI may not match the library's structs. An import that fails
-    prints to stdout, and may raise anything.
+    ROCm's own copy is tried first, as a copy from PyPI may not match the library's structs. A failed import
+    prints to stdout and may raise any exception, so its output is discarded and every error is caught.
     """
     own = os.path.join(rocm, "share", "amd_smi")
     path = sys.path

@@ -1,4 +1,7 @@
-"""The AMD or Hygon GPUs that this process may use. Every source takes ids, order and partitions from here."""
+"""Finds the AMD or Hygon GPUs that this process may use.
+
+Every AMD and Hygon source gets its device ids, order and partitions from this module.
+"""
 
 import os
 from collections import Counter
@@ -19,7 +22,7 @@ _ASLEEP_STATES = ("suspending", "suspended", "resuming")
 
 
 def hip_uuid(serial: object) -> str | None:
-    """Turns a card's serial number into the id that ROCm's masks take. Tools drop its leading zeros."""
+    """Converts a card's serial number to the id used in ROCm's masks, restoring any leading zeros."""
     number = unique_id(serial)
     return None if number is None else f"GPU-{number:016x}"
 
@@ -31,10 +34,11 @@ class Discovery:
         self._host = host
         self._vendor = vendor
         self.topology = read_topology(host, PCI_VENDORS[vendor])
-        # Opening a node can wake its card, so it is done once. From outside a container, its grant decides.
+        # Opening a node can wake its card, so access is checked only once. When a container is watched from
+        # outside, the check is skipped, because the container's grants decide instead.
         self.usable = [gpu for gpu in self.topology.gpus if host.container or self._can_open(gpu)]
         self.gpus: dict[str, Gpu] = {}  # by the UUID of the device
-        self._without_carve_out: set[str] = set()  # by UUID
+        self._without_carve_out: set[str] = set()  # the UUIDs of the APUs that have only GTT
         if self.usable:
             return
         if self.topology.gpus or self.topology.denied:
@@ -49,17 +53,17 @@ class Discovery:
     def identify(self, rows: Sequence[DeviceRow], source: str, needs_all: bool = False) -> list[Device]:
         """Returns the usable devices among a tool's or a library's rows, in KFD order.
 
-        Rows are matched by address or serial number, since each source numbers the GPUs in its own way. With
-        `needs_all`, a usable GPU that has no row is an error and not a warning.
+        Rows are matched by address or serial number, since each source numbers the GPUs in its own way. A
+        usable GPU that has no row causes a warning, or an error if `needs_all` is set or a mask is in use.
         """
         listed = _as_listed(rows)
         is_masked = any(self._host.mask(f"{name}_VISIBLE_DEVICES") for name in ("ROCR", "HIP", "CUDA"))
-        if not self.usable:  # sysfs is not mounted, so the source's word has to do
+        if not self.usable:  # sysfs is not mounted, so trust the source's list
             if is_masked and len(rows) > 1:
                 self._host.warn(f"sysfs has no KFD topology, so the masks are counted in {source}'s order")
             return self.add_all(listed, source)
         if not all(gpu.address or gpu.unique_id for _, gpu in listed):
-            if not self._can_go_by_position(len(rows), is_masked):
+            if not self._can_trust_row_order(len(rows), is_masked):
                 raise SourceError(f"{source} gives no PCI addresses, so the job's GPUs can't be told apart")
             return self.add_all(listed, source)
         joined = []
@@ -69,24 +73,25 @@ class Discovery:
             raise SourceError(f"{source} lists none of the GPUs that this process can open")
         if len(joined) < sum(bool(gpu.node_folder) for gpu in self.usable):
             problem = f"{source} misses a GPU that this process can open"
-            if is_masked or needs_all:  # a mask would count the others wrongly
+            if is_masked or needs_all:  # with a GPU missing, a mask's indexes would be off
                 raise SourceError(problem)
             self._host.warn(problem)
         return self.add_all(joined, source)
 
-    def _can_go_by_position(self, row_count: int, is_masked: bool) -> bool:
-        """Whether rows that have no address are safe to use in the order in which a tool lists them."""
+    def _can_trust_row_order(self, row_count: int, is_masked: bool) -> bool:
+        """Whether rows without addresses can safely be used in the order in which the tool lists them."""
         if row_count != len(self.usable):
             return False
         if any(gpu.partition is not None for gpu in self.usable):
             return False
+        if not is_masked:
+            return True
+        # Tools list GPUs by address, while mask indexes follow KFD order, so the two orders must agree.
         addresses = [gpu.address for gpu in self.usable]
-        return not is_masked or addresses == sorted(
-            addresses
-        )  # tools count by address, and masks as KFD does
+        return addresses == sorted(addresses)
 
     def add_all(self, pairs: Sequence[tuple[DeviceRow, Gpu]], source: str) -> list[Device]:
-        """Makes a device of each row and its GPU, and remembers which GPU each device is."""
+        """Converts each (row, GPU) pair to a device, and records the device's GPU in `gpus`."""
         rows = [self._completed(row, gpu) for row, gpu in pairs]
         devices = []
         for device, (_, gpu) in zip(as_devices(rows, self._vendor, source), pairs, strict=True):
@@ -98,7 +103,7 @@ class Discovery:
         return devices
 
     def _completed(self, row: DeviceRow, gpu: Gpu) -> DeviceRow:
-        """Gives a row the id, the nodes and the facts that follow from its GPU."""
+        """Returns the row with the id, device nodes and inventory of its GPU filled in."""
         uuid = self._card_uuid(row, gpu)
         is_unified = self._vendor == "amd" and is_apu(gpu, row.name, row.inventory.get("gfx_target"))
         facts = quantities.inventory_of(unified_memory=quantities.true_or_unknown(is_unified))
@@ -119,19 +124,20 @@ class Discovery:
         return f"{self._vendor}-{gpu.address or row.number}"
 
     def inventory(self, device: Device) -> Inventory:
-        """Returns the source's facts about a device, and those that only sysfs has."""
+        """Returns the source's inventory of a device, merged with the inventory from sysfs."""
         from_sysfs = read_inventory(self.gpus[device.uuid], self._host)
-        # Some releases of the tools spell the target wrongly, such as gfx9010 for gfx90a.
+        # Prefer the gfx target from sysfs, because some tool releases misspell it, such as gfx9010 for
+        # gfx90a.
         target = quantities.inventory_of(gfx_target=from_sysfs.get("gfx_target"))
         return from_sysfs | device.inventory | target
 
     def with_gtt(self, device: Device, reading: Reading) -> Reading:
-        """Counts GTT into the memory of an APU, where it holds most of what is in use.
+        """Adds GTT to an APU's memory figures, since GTT holds most of an APU's memory in use.
 
-        A card's is dropped.
+        For a discrete card, the GTT figures are removed instead.
         """
         if device.uuid in self._without_carve_out:
-            # What a library or tool calls VRAM there is nothing, or GTT under another name.
+            # This APU has no VRAM. What a source reports as VRAM is either zero or GTT again, so ignore it.
             reading = reading._replace(memory_used_bytes=0, memory_total_bytes=0)
         if device.inventory.get("unified_memory"):
             return with_both_pools(reading, self.gpus[device.uuid], self._host)
@@ -145,9 +151,9 @@ class Discovery:
         return folder is not None and sysfs.read_text(f"{folder}/power/runtime_status") in _ASLEEP_STATES
 
     def read_partition(self, device: Device, load: float | None = None) -> Reading:
-        """Makes a partition's reading, with the sum of its processes' memory as what is used.
+        """Returns a partition's reading. Its used memory is the sum of its processes' memory.
 
-        The sensors and the memory counters are the whole card's, so none of them is used.
+        The driver's sensors and memory counters cover the whole card, so they are not used.
         """
         node_folder = self.gpus[device.uuid].node_folder
         processes = self.processes(device)
@@ -157,7 +163,7 @@ class Discovery:
         bank = sysfs.read_pairs(f"{node_folder}/mem_banks/0/properties", " ") if node_folder else {}
         total_bytes = quantities.whole(bank.get("size_in_bytes"))
         reading = quantities.plausible(Reading(device.uuid, load, used_bytes, total_bytes))
-        return reading._replace(memory_free_bytes=None)  # its siblings may draw on the same pool
+        return reading._replace(memory_free_bytes=None)  # other partitions may share the memory pool
 
     def processes(self, device: Device) -> list[Process] | None:
         """Lists the processes that hold the device's VRAM, or None if KFD's files are unreadable."""
@@ -171,7 +177,7 @@ class Discovery:
             try:
                 if size := int(sysfs.read_bytes(f"{folder}/{pid}/vram_{gpu_id}")):
                     found.append(Process(pid, size))
-            except FileNotFoundError:  # it has not opened this GPU, or has just ended
+            except FileNotFoundError:  # the process has not opened this GPU, or has just exited
                 continue
             except (OSError, ValueError):
                 return None
@@ -186,9 +192,9 @@ class Discovery:
 
 
 def _as_listed(rows: Sequence[DeviceRow]) -> list[tuple[DeviceRow, Gpu]]:
-    """Pairs each row with the GPU that it describes, going only by what the rows say.
+    """Pairs each row with a `Gpu` built from the rows alone, without reading sysfs.
 
-    Tools give a partition its card's address, or that address with its number as the PCI function.
+    Tools list a partition under its card's address, sometimes with the partition number as the PCI function.
     """
     rows_by_card = Counter(map(_card_key, rows))
     seen_by_card = Counter[tuple[str, str]]()
@@ -211,7 +217,7 @@ def _as_listed(rows: Sequence[DeviceRow]) -> list[tuple[DeviceRow, Gpu]]:
 
 
 def _card_key(row: DeviceRow) -> tuple[str, str]:
-    """Returns what a card's partitions share: the address less its last digit, and the serial number."""
+    """Returns a key shared by a card's partitions: the address without its function, and the serial."""
     serial = row.uuid.removeprefix("GPU-") if row.uuid else ""
     return row.inventory.get("pci_address", "")[:-1], serial
 

@@ -24,11 +24,11 @@ class _MetricFile(NamedTuple):
 
     field: str
     path: str
-    divisor: int = 1
+    divisor: int = 1  # converts the file's unit to the field's unit
 
 
 def _files(gpu: Gpu) -> list[_MetricFile]:
-    """Lists the metric files that the card has. `gpu_metrics` is left alone, as reading it wakes the card."""
+    """Lists the card's metric files. `gpu_metrics` is not used, as reading it wakes the card."""
     if gpu.folder is None:
         return []
     files = [
@@ -37,7 +37,7 @@ def _files(gpu: Gpu) -> list[_MetricFile]:
         _MetricFile("memory_total_bytes", f"{gpu.folder}/mem_info_vram_total"),
     ]
     if hwmon := hwmon_folder(gpu):
-        # Counting down, so that the lowest number wins where labels repeat.
+        # Iterate in reverse, so that the lowest sensor number wins if a label repeats.
         sensors = {sysfs.read_text(f"{hwmon}/temp{number}_label"): number for number in range(8, 0, -1)}
         numbers = [sensors[label] for label in _TEMPERATURES if label in sensors]
         if not numbers and sensors.get(None) == 1:  # old drivers have one sensor and no label
@@ -70,7 +70,7 @@ class AmdSysfs(Source):
         self._files = {
             uuid: _files(gpu) for uuid, gpu in self._discovery.gpus.items() if gpu.partition is None
         }
-        self._totals: dict[str, MetricValues] = {uuid: {} for uuid in self._files}  # each is read only once
+        self._totals: dict[str, MetricValues] = {uuid: {} for uuid in self._files}  # cached total memory
         return devices
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
@@ -113,7 +113,7 @@ class AmdSysfs(Source):
         return [partial(self._read_sensor, own_files) for own_files in by_sensor if own_files]
 
     def _read_sensor(self, files: Sequence[_MetricFile], metrics: MetricValues) -> None:
-        """Reads the first of a metric's files that answers. Those of a sleeping card fail."""
+        """Reads a metric from the first of its files that is readable. Reads fail while a card sleeps."""
         for field, path, divisor in files:
             self.host.on_call()
             if (number := sysfs.read_int(path)) is not None:

@@ -1,4 +1,4 @@
-"""What sysfs says of an AMD or Hygon GPU that does not change during a job."""
+"""Reads the fixed facts about an AMD or Hygon GPU from sysfs."""
 
 import os
 import re
@@ -9,7 +9,8 @@ from ci_gpu.devices.host import Host
 from ci_gpu.model.devices import Inventory
 
 _DRIVERS = ("amdgpu", "hycu", "hydcu")
-_MI300X_VIRTUAL_FUNCTION = 0x74B5  # a guest sees no physfn link
+# Detected by device id, because a guest VM has no physfn link.
+_MI300X_VIRTUAL_FUNCTION = 0x74B5
 
 
 def rocm_folder(host: Host) -> str:
@@ -33,14 +34,14 @@ def gfx_target(gpu: Gpu) -> str | None:
 
 
 def pci_device_id(gpu: Gpu) -> int | None:
-    """The number of the model on the PCI bus, from DRM or else from KFD."""
+    """Returns the GPU's PCI device id, from DRM or else from KFD."""
     ids = sysfs.read_pairs(f"{gpu.folder}/uevent", "=").get("PCI_ID", "") if gpu.folder else ""
     match = re.fullmatch(r"\w{4}:([0-9A-Fa-f]{4})", ids)
     return int(match[1], 16) if match else gpu.properties.get("device_id")
 
 
 def product_name(gpu: Gpu, host: Host, vendor: str) -> str:
-    """Returns the GPU's name. Radeons leave `product_name` empty, and libdrm's list has their names."""
+    """Returns the GPU's name. Radeons leave `product_name` empty, so libdrm's list is the fallback."""
     if gpu.folder and (name := sysfs.read_text(f"{gpu.folder}/product_name")):
         return name
     device_id = pci_device_id(gpu)
@@ -56,7 +57,7 @@ def product_name(gpu: Gpu, host: Host, vendor: str) -> str:
 
 
 def read_inventory(gpu: Gpu, host: Host) -> Inventory:
-    """Reads a GPU's fixed facts. A partition does not get those that hold only for the whole card."""
+    """Reads a GPU's fixed facts. For a partition, facts about the whole card are left out."""
     simds = gpu.properties.get("simd_per_cu")
     versions = (sysfs.read_text(host.path(f"sys/module/{driver}/version")) for driver in _DRIVERS)
     inventory = sysfs.pci_inventory(gpu.folder) | quantities.inventory_of(
@@ -67,11 +68,11 @@ def read_inventory(gpu: Gpu, host: Host) -> Inventory:
         card_index=gpu.card_number,
         sriov_function=quantities.true_or_unknown(pci_device_id(gpu) == _MI300X_VIRTUAL_FUNCTION),
     )
-    return inventory if gpu.partition is not None else inventory | _of_whole_card(gpu)
+    return inventory if gpu.partition is not None else inventory | _whole_card_inventory(gpu)
 
 
-def _of_whole_card(gpu: Gpu) -> Inventory:
-    """Reads the facts that a partition shares with its siblings: the power limit, the fan and the display."""
+def _whole_card_inventory(gpu: Gpu) -> Inventory:
+    """Reads the facts that apply only to a whole card: the power limit, the fan and the display."""
     hwmon = hwmon_folder(gpu)
     limit_uw = sysfs.read_int(f"{hwmon}/power1_cap") if hwmon else None
     return quantities.inventory_of(

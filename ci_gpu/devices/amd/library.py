@@ -38,7 +38,8 @@ class AmdsmiLibrary(LibrarySource[object]):
         """Starts the library, and lists those of its GPUs that this process may use."""
         smi = import_binding(rocm_folder(self.host))
         self._discovery = Discovery(self.host, self.vendor)
-        # Handles cannot be hashed, so their ids are the keys.
+        # The last link counter reading of each device, as (time in ns, total KiB). It is keyed by id(handle),
+        # because handles are not hashable.
         self._link_counts: dict[int, tuple[int, int]] = {}  # when they were last read, and their KiB
         try:
             smi.amdsmi_init()
@@ -49,7 +50,8 @@ class AmdsmiLibrary(LibrarySource[object]):
                 raise Absent("the amdgpu driver is not loaded") from None
             raise SourceError(f"amdsmi failed to start: {' '.join(str(error).split())}") from None
         rows = [self._describe(index, handles[index]) for index in self.host.each_index(len(handles))]
-        devices = self._discovery.identify(rows, self.name, needs_all=True)  # else sysfs does better
+        # If the library misses a GPU, fail, so that the sysfs source is used instead.
+        devices = self._discovery.identify(rows, self.name, needs_all=True)
         self.handles = {device.uuid: handles[device.index] for device in devices}
         self._apus = {
             id(handles[device.index]) for device in devices if device.inventory.get("unified_memory")
@@ -82,7 +84,7 @@ class AmdsmiLibrary(LibrarySource[object]):
         )
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """Yields the facts in sysfs, and then the library's where sysfs has none."""
+        """Yields the inventory from sysfs, and then fills its gaps from the library."""
         handle = self.handles[device.uuid]
         from_sysfs = self._discovery.inventory(device)
         yield from_sysfs
@@ -92,7 +94,7 @@ class AmdsmiLibrary(LibrarySource[object]):
         yield quantities.inventory_of(driver_version=version) | from_sysfs
 
     def read_device(self, device: Device) -> Reading:
-        """Reads a card or a partition. Of a card that is asleep, it reads only the memory."""
+        """Reads a card or a partition. If the card is asleep, only its memory is read."""
         if device.parent_uuid:
             return self._discovery.read_partition(device, self._partition_load(device))
         if self.is_asleep(device):
@@ -104,7 +106,7 @@ class AmdsmiLibrary(LibrarySource[object]):
         self, device: Device, call: Callable[[object], MetricValues], metrics: MetricValues
     ) -> None:
         """Reads a sensor of a whole card that is awake."""
-        if not device.parent_uuid and not self.is_asleep(device):  # a partition's sensors are its card's
+        if not device.parent_uuid and not self.is_asleep(device):  # sensors cover the whole card
             super().read_sensor(device, call, metrics)
 
     def is_asleep(self, device: Device) -> bool:
@@ -112,7 +114,7 @@ class AmdsmiLibrary(LibrarySource[object]):
         return self._discovery.is_asleep(device)
 
     def _partition_load(self, device: Device) -> float | None:
-        """Asks for a partition's load. Only a card's first partition answers, with the loads of them all."""
+        """Returns a partition's load. The library reports all loads through the card's first partition."""
         gpu = self._discovery.gpus[device.uuid]
 
         def partition_load(_: object) -> float | None:
@@ -144,7 +146,7 @@ class AmdsmiLibrary(LibrarySource[object]):
         }
 
     def sensor_calls(self) -> Sequence[Callable[[object], MetricValues]]:
-        """Returns the calls for the other figures. Of two that give the same figure, the later wins."""
+        """Returns the calls for the other figures. If two calls give the same figure, the later one wins."""
         return self._hotspot, self._edge, self._power, self._clock, self._energy, self._pcie, self._links
 
     def _temperature(self, handle: object, sensor: object) -> MetricValues:
@@ -176,12 +178,12 @@ class AmdsmiLibrary(LibrarySource[object]):
         return {"pcie_bytes_per_s": None if megabits is None else megabits * 125_000}
 
     def _links(self, handle: object) -> MetricValues:
-        """Works out the traffic on the xGMI links, from the KiB that each has carried so far."""
+        """Computes the xGMI traffic rate from the links' cumulative KiB counters."""
         table = self._smi.amdsmi_get_gpu_metrics_info(handle)
         now_ns = self.host.clock.now_ns()
         counts_kib = []
         for by_link in (table["xgmi_read_data_acc"], table["xgmi_write_data_acc"]):
-            if isinstance(by_link, list):  # what the card lacks is "N/A"
+            if isinstance(by_link, list):  # a counter that the card lacks is "N/A"
                 counts_kib += [count for count in by_link if isinstance(count, int)]
         if not counts_kib:
             raise Unsupported
@@ -214,10 +216,11 @@ class AmdsmiLibrary(LibrarySource[object]):
         return found
 
     def read_health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
-        """Yields the library's count of errors, or that in sysfs if the library has none."""
+        """Yields the library's error count, or the count in sysfs if the library does not support one."""
         if not self.is_asleep(device):
             yield from super().read_health(device, not_before_ns)
-            # Never by turns with the library, whose count covers more: the difference would look like errors.
+            # Never alternate between the two counts. The library's count covers more, so the difference would
+            # look like new errors.
             if self.lacks(device, self.health):
                 yield from self._discovery.health(device)
 

@@ -10,17 +10,18 @@ from ci_gpu.devices.source import Selection
 from ci_gpu.model.devices import Device
 
 _RUNTIME_MASK = "ROCR_VISIBLE_DEVICES"
-_HIP_MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # an empty one is as good as unset
+_HIP_MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # an empty value counts as unset
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
     """Applies ROCR_VISIBLE_DEVICES and then HIP's mask, to devices that are in KFD order.
 
-    A child process inherits the runtime's mask, so each device's `mask_value` counts within that mask.
+    A child process inherits ROCR_VISIBLE_DEVICES, so each device's `mask_value` is its index among the
+    devices that ROCR_VISIBLE_DEVICES exposes.
     """
-    job = host._replace(ignore_masks=False)
-    runtime_mask = job.mask(_RUNTIME_MASK)
-    hip_variable = next((name for name in _HIP_MASKS if job.mask(name)), _HIP_MASKS[0])
+    host_with_masks = host._replace(ignore_masks=False)
+    runtime_mask = host_with_masks.mask(_RUNTIME_MASK)
+    hip_variable = next((name for name in _HIP_MASKS if host_with_masks.mask(name)), _HIP_MASKS[0])
     exposed = numbered_for(_RUNTIME_MASK, devices)
     if runtime_mask is not None:
         exposed = apply_mask(runtime_mask, exposed, repeat_ends_list=True)
@@ -31,7 +32,8 @@ def select(devices: Sequence[Device], host: Host) -> Selection:
     if host.mask(_RUNTIME_MASK) is not None:
         return Selection(tuple(exposed), _RUNTIME_MASK)
     selectable = {device.uuid: device for device in exposed}
-    # Where masks are ignored, a device that the runtime's mask hides is listed, but no child can be given it.
+    # When masks are ignored, a device hidden by ROCR_VISIBLE_DEVICES is still listed. It gets no
+    # `mask_value`, because a child process cannot select it.
     everything = tuple(selectable.get(device.uuid, device._replace(mask_value=None)) for device in devices)
     return Selection(everything, "container" if _host_has_others(devices, host) else None)
 

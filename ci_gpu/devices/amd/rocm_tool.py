@@ -1,4 +1,4 @@
-"""What AMD's and Hygon's tools share, and `rocm-smi`, which both of them ship."""
+"""The base class for AMD's and Hygon's tools, and the parser for `rocm-smi`, which both vendors ship."""
 
 import json
 import re
@@ -24,9 +24,11 @@ SHOW_METRICS = (
     "--showuniqueid",
 )
 
-# Hygon's JSON can lack commas and repeat keys, so it is scanned for pairs.
+# Hygon's JSON can lack commas and repeat keys, so it is scanned with regular expressions instead of being
+# parsed.
 _CARD = re.compile(r'"card([0-9]{1,4})"\s*:\s*\{([^{}]*)\}')
-# A key, and a value that is quoted or bare. Another key or the end must follow, or the value was damaged.
+# Matches a key and its quoted or bare value. A value counts as damaged unless another key or the end follows
+# it.
 _PAIR = re.compile(r'"([^"\n]*)"\s*:\s*(?:"([^"\n]*)"|([0-9.]+))(?=\s*(?:$|,?\s*"[^"\n,]*"\s*:))')
 _END_OF_DOCUMENT = re.compile(r"\}\s*\}")
 _HYGON = re.compile(r'"[DH]CU use|Haiguang|Hygon|C-3000', re.IGNORECASE)
@@ -59,26 +61,31 @@ def _unescaped(quoted: str) -> str:
 
 
 def _row(number: int, card: dict[str, str]) -> DeviceRow:
-    def first_figure(*keys: str) -> str | None:
-        return next((card[key] for key in keys if card.get(key, "").strip()[:1].isdigit()), None)
+    def first_numeric(*keys: str) -> str | None:
+        """Returns the first numeric value among these keys. The key names vary by release and by card."""
+        for key in keys:
+            value = card.get(key, "")
+            if value.strip()[:1].isdigit():
+                return value
+        return None
 
     def memory_bytes(title: str) -> int | None:
         unit = "b" if f"{title} (b)" in card else "mib"
         return quantities.size_bytes(card.get(f"{title} ({unit})"), unit)
 
-    loads = ("gpu use (%)", "dcu use (%)", "hcu use (%)")
-    if not any(key in loads or key.startswith("vram total") for key in card):
+    load_keys = ("gpu use (%)", "dcu use (%)", "hcu use (%)")
+    if not any(key in load_keys or key.startswith("vram total") for key in card):
         raise UnknownLayout("no known key for load or memory")
     reading = Reading(
         uuid="",
-        utilization=quantities.percent(first_figure(*loads)),
+        utilization=quantities.percent(first_numeric(*load_keys)),
         memory_used_bytes=memory_bytes("vram total used memory"),
         memory_total_bytes=memory_bytes("vram total memory"),
         temperature_c=quantities.celsius(
-            first_figure("temperature (sensor edge) (c)", "temperature (sensor junction) (c)")
+            first_numeric("temperature (sensor edge) (c)", "temperature (sensor junction) (c)")
         ),
         power_w=quantities.watts(
-            first_figure("average graphics package power (w)", "current socket graphics package power (w)")
+            first_numeric("average graphics package power (w)", "current socket graphics package power (w)")
         ),
     )
     name = quantities.words(card.get("card series")) or quantities.words(card.get("device name"))
@@ -90,7 +97,7 @@ def _row(number: int, card: dict[str, str]) -> DeviceRow:
 
 
 def json_forms(vendor: str) -> tuple[ToolForm, ...]:
-    """Returns the ways to ask for JSON: with --showbus, and without it, as Hygon's fork may refuse it."""
+    """Returns two JSON forms: with --showbus, and without it, because Hygon's fork may reject that flag."""
     parse = partial(parse_json, vendor=vendor)
     return ToolForm((*SHOW_METRICS, "--showbus", "--json"), parse), ToolForm((*SHOW_METRICS, "--json"), parse)
 
@@ -98,16 +105,17 @@ def json_forms(vendor: str) -> tuple[ToolForm, ...]:
 class RocmTool(PolledSource):
     """A source that runs one of AMD's or Hygon's tools.
 
-    These tools ignore the masks, count in their own order, and list cards that are not the job's. So their
-    rows are matched to the GPUs in sysfs.
+    These tools list every card on the host, whatever the masks say, and their device indexes can differ from
+    the indexes that the masks use. So each row is matched to a GPU in sysfs to identify it.
     """
 
-    health_interval_s = 10.0
-    fills_in = True
+    health_interval_s = 10.0  # health is read from sysfs, not from the tool's output
+    fills_in = True  # the tool can supply metrics that the library or sysfs source lacks
 
     def discover(self) -> list[Device]:
         """Reads the topology in sysfs, and then runs the tool."""
-        self.command(())  # if the tool is missing, no card need be woken
+        # Check for the tool first, because discovery opens device nodes, which can wake the cards.
+        self.require_tool()
         self.discovery = Discovery(self.host, self.vendor)
         return super().discover()
 
@@ -116,7 +124,7 @@ class RocmTool(PolledSource):
         return self.discovery.identify(rows, self.tool)
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """Yields the tool's facts about the device, with those in sysfs."""
+        """Yields the tool's inventory of the device, merged with the inventory from sysfs."""
         yield self.discovery.inventory(device)
 
     def reading_of(self, device: Device, row: DeviceRow) -> Reading:

@@ -14,14 +14,14 @@ _KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
 class Gpu(NamedTuple):
     """A whole card, or one partition of a card."""
 
-    address: str  # the card's
+    address: str  # the card's PCI address
     partition: int | None = None  # None for a whole card
-    unique_id: int | None = None  # the card's, so its partitions share it
+    unique_id: int | None = None  # the card's serial number, which its partitions share
     render_minor: int | None = None  # the N of /dev/dri/renderDN
     card_number: int | None = None  # the N of /sys/class/drm/cardN
-    folder: str | None = None  # the card's PCI device
-    node_folder: str | None = None  # its KFD node
-    properties: Mapping[str, int] = {}  # of its KFD node
+    folder: str | None = None  # the sysfs folder of the card's PCI device
+    node_folder: str | None = None  # the sysfs folder of the KFD node
+    properties: Mapping[str, int] = {}  # the contents of the KFD node's `properties` file
 
     @property
     def partition_number(self) -> int:
@@ -32,25 +32,26 @@ class Gpu(NamedTuple):
 class Topology(NamedTuple):
     """The GPUs that sysfs shows to this process."""
 
-    gpus: list[Gpu]  # in KFD order, which is the order that masks count in
-    denied: int = 0  # GPUs that the kernel shows and keeps from this process
+    gpus: list[Gpu]  # in KFD order, which is the order that mask indexes refer to
+    denied: int = 0  # the number of KFD nodes that exist but that this process may not read
 
 
 def read_topology(host: Host, pci_vendor: int) -> Topology:
-    """Lists a vendor's GPUs: those with a KFD node in its order, and then the other cards by address."""
+    """Lists a vendor's GPUs: first the KFD nodes in KFD order, then the remaining cards by address."""
     cards = _cards(host, pci_vendor)
     nodes, unreadable_count = _nodes(host, pci_vendor, cards)
     if not nodes and not cards:
-        return Topology([])  # any node that is unreadable is another vendor's
+        return Topology([])  # any unreadable node belongs to another vendor
     if unreadable_count:
-        return Topology(nodes, denied=unreadable_count)  # a card with no node may be one that is denied
+        # Leave out cards without a readable node, since they may be the denied ones.
+        return Topology(nodes, denied=unreadable_count)
     addresses_with_nodes = {node.address for node in nodes}
     other_cards = [card for address, card in sorted(cards.items()) if address not in addresses_with_nodes]
     return Topology(nodes + other_cards)
 
 
 def unique_id(text: object) -> int | None:
-    """Parses a card's hexadecimal serial number. All zeros or all ones mean that it has none."""
+    """Parses a card's hexadecimal serial number. Returns None for all zeros or all ones, which mean unset."""
     try:
         number = int(str(text), 16)
     except ValueError:
@@ -87,7 +88,7 @@ def _cards(host: Host, pci_vendor: int) -> dict[str, Gpu]:
 def _nodes(host: Host, pci_vendor: int, cards: Mapping[str, Gpu]) -> tuple[list[Gpu], int]:
     """Returns the vendor's GPU nodes in KFD, and the number of nodes that cannot be read.
 
-    The kernel refuses to show a node that a device cgroup denies.
+    A node is unreadable if a device cgroup denies access to its GPU.
     """
     nodes = []
     unreadable_count = 0
@@ -115,7 +116,8 @@ def _node(folder: str, properties: Mapping[str, int], cards: Mapping[str, Gpu]) 
     """Makes the GPU for a KFD node. `location_id` packs its PCI bus, device and function."""
     location = properties.get("location_id", 0)
     slot = f"{properties.get('domain', 0):04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}"
-    # The function bits hold the partition, unless a card really has that function, as an SR-IOV one may.
+    # The function bits hold the partition number, unless a card really exists at that PCI function, as with
+    # SR-IOV.
     function = location & 7
     if f"{slot}.{function}" in cards:
         address = f"{slot}.{function}"
@@ -138,7 +140,8 @@ def _is_partition(node: Gpu, nodes_on_card: int) -> bool:
         return True
     if node.folder is None:
         return False
-    # A container that is given only the first partition sees one node, so the card's mode is asked too.
+    # A container that is given only the first partition sees a single node, so check the card's partition
+    # mode too.
     return is_split_mode(sysfs.read_text(f"{node.folder}/current_compute_partition"))
 
 

@@ -19,7 +19,8 @@ SOURCES: dict[str, type[Source]] = {"dcmi": Dcmi, "npu-smi": NpuSmi}
 def select(devices: Sequence[Device], host: Host) -> Selection:
     """Applies ASCEND_RT_VISIBLE_DEVICES as CANN, Huawei's runtime, does.
 
-    CANN reads it as far as the first entry that is not a chip's number, and the numbers must rise.
+    CANN stops parsing at the first entry that is not a chip's number, and requires the numbers to be
+    ascending.
     """
     selection = select_by((_MASK,), devices, host)
     mask = host.mask(_MASK)

@@ -16,15 +16,16 @@ from ci_gpu.model.devices import Device, Inventory, Process
 from ci_gpu.model.metrics import Reading
 from ci_gpu.model.units import MIB
 
-ChipId = tuple[int, ...]  # the arguments that name a chip: its card and its place there, or in v2 one id
+ChipId = tuple[int, ...]  # the arguments that identify a chip: (card id, chip index), or (device id,) in v2
 
 _MAX_IDS = 64
-_MAX_PROCESSES = 1024  # the call takes no length, and releases differ in their limit
+_MAX_PROCESSES = 1024  # generous, as the call takes no buffer length and the limit varies by release
+# The selectors that are passed to libdcmi's queries.
 _AI_CORE_LOAD = 2
 _OVERALL_LOAD = 13
 _AI_CORE_CLOCK = 7
 _COMPUTE_DIE = 1
-_DIE_OF_A_950 = 2  # it refuses the other kind
+_DIE_OF_A_950 = 2  # the Ascend 950 rejects _COMPUTE_DIE
 _ROCE_PORT = (1, 0)
 _ALARMS = {0: "", 1: "warning", 2: "alarm", 3: "critical"}
 _RENAMED_IN_V2 = {"die_v2": "die_id", "pcie_info_v2": "pcie_info", "resource_info": "proc_mem_info"}
@@ -33,7 +34,8 @@ _RENAMED_IN_V2 = {"die_v2": "die_id", "pcie_info_v2": "pcie_info", "resource_inf
 class Dcmi(NativeSource[ChipId]):
     """Reads Ascend NPUs through libdcmi.
 
-    The library has two APIs. The first is tried first; v2 is the only one on the Ascend 950.
+    The library has two APIs. The original API is tried first, and then v2, which is the only API on the
+    Ascend 950.
     """
 
     vendor = "ascend"
@@ -51,7 +53,7 @@ class Dcmi(NativeSource[ChipId]):
         except CallError as error:
             raise SourceError(with_likely_cause(str(error))) from None
         chips = list(self._chips())
-        return self.register(len(chips), lambda at: (self._describe(chips[at], at), chips[at]))
+        return self.register(len(chips), lambda index: (self._describe(chips[index], index), chips[index]))
 
     def _start(self) -> None:
         """Starts the library through its first API, or through v2 if it lacks that."""
@@ -73,7 +75,8 @@ class Dcmi(NativeSource[ChipId]):
             return
         self.library.call("dcmi_get_card_list", byref(count), ids, _MAX_IDS)
         for card in ids[: count.value]:
-            # A card that does not answer is kept with the chip that every card has, and gets a status.
+            # If a card does not answer, assume that it has one chip, so that it is still listed and gets a
+            # status.
             chips = self.optional(self._count_chips, card)
             yield from ((card, chip) for chip in range(1 if chips is None else chips))
 
@@ -91,18 +94,22 @@ class Dcmi(NativeSource[ChipId]):
         return f"dcmi_get_device_{what}"
 
     def _get(self, kind: Any, what: str, chip: ChipId, *arguments: int) -> Any:
-        """Asks for `what` of a chip, and returns the answer as the ctypes type `kind`."""
+        """Queries the property `what` of a chip, and returns the result as the ctypes type `kind`."""
         return self.library.get(kind, self._function(what), *chip, *arguments)
 
     def _logical_id(self, chip: ChipId) -> int:
         if self._is_v2:
             return chip[0]
         logical = c_int()
-        self.library.call("dcmi_get_device_logic_id", byref(logical), *chip)  # here the answer comes first
+        # The output pointer is first here.
+        self.library.call("dcmi_get_device_logic_id", byref(logical), *chip)
         return logical.value
 
     def _describe(self, chip: ChipId, position: int) -> DeviceRow:
-        """Makes a chip's row. Its node and npu-smi go by its physical id, and the mask by its logical id."""
+        """Makes a chip's row.
+
+        The device node and npu-smi use the physical id, while the mask uses the logical id.
+        """
         logical_id = self.optional(self._logical_id, chip)
         if logical_id is None:
             logical_id = position
@@ -139,7 +146,7 @@ class Dcmi(NativeSource[ChipId]):
         return None
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """Yields the chip's place on the host, the driver's version, and the addresses of its RoCE port."""
+        """Yields the chip's sysfs inventory, the driver's version, and the addresses of its RoCE port."""
         yield from super().inventory(device)
         version = "dcmiv2_get_driver_version" if self._is_v2 else "dcmi_get_driver_version"
         yield quantities.inventory_of(driver_version=self.optional(self.library.get_text, version))
@@ -158,7 +165,7 @@ class Dcmi(NativeSource[ChipId]):
                 return
 
     def _network_devices(self, chip: ChipId) -> list[tuple[object, int]]:
-        """Returns the name, and the name's length, of each network device. In v2 these stand for a port."""
+        """Returns each network device's name and name length, which v2 takes in place of a port."""
         listed = self.optional(self._get, structs.NetworkDevices, "netdev_list_info", chip)
         return [(name.value, len(name.value)) for name in listed.names[: listed.count]] if listed else []
 
@@ -207,12 +214,12 @@ class Dcmi(NativeSource[ChipId]):
 
     def _temperature(self, chip: ChipId) -> MetricValues:
         degrees = self._get(c_int, "temperature", chip).value
-        return {} if degrees == -1 else {"temperature_c": degrees}  # all bits set, seen as a signed number
+        return {} if degrees == -1 else {"temperature_c": degrees}  # -1 is a sentinel: all bits set
 
     def _power(self, chip: ChipId) -> MetricValues:
         """Asks for the chip's power.
 
-        A 310P has only its card's, which will do if the card has no other chip.
+        A 310P reports power only for the whole card, so that figure is used if the card has a single chip.
         """
         try:
             tenths = self._get(c_int, "power_info", chip)
@@ -224,9 +231,9 @@ class Dcmi(NativeSource[ChipId]):
 
     def _is_alone_on_card(self, chip: ChipId) -> bool:
         if self._is_v2:
-            return False  # v2 does not tell of cards
-        card, place = chip
-        return place == 0 and (card, 1) not in self.handles.values()
+            return False  # v2 has no concept of cards
+        card, chip_index = chip
+        return chip_index == 0 and (card, 1) not in self.handles.values()
 
     def _clock(self, chip: ChipId) -> MetricValues:
         return {"clock_mhz": self._get(c_uint, "frequency", chip, _AI_CORE_CLOCK).value}

@@ -1,10 +1,11 @@
-"""What the driver's error codes mean to a job's owner."""
+"""Explains the driver's error codes to the job's owner."""
 
 import re
 
-_HELD_ELSEWHERE = re.compile(r"-80(05|20)\b")  # for -8005 it is the usual cause, and not the only one
+# These codes mean that another container holds the device, though -8005 sometimes has other causes.
+_HELD_ELSEWHERE = re.compile(r"-80(05|20)\b")
 
 
 def with_likely_cause(problem: str) -> str:
-    """Adds the usual cause to a message that the library, or the tool that runs on it, failed to start."""
+    """Appends the usual cause to a startup error from libdcmi or npu-smi, if its error code is known."""
     return f"{problem}; another container may hold the device" if _HELD_ELSEWHERE.search(problem) else problem

@@ -65,15 +65,18 @@ def parse_table(text: str) -> list[DeviceRow]:
     table = _TABLE.read(text)
     records = table.records
     unknown = " ".join(table.unknown_headings).lower()
-    # These columns are optional, so one that has only been renamed would be taken for absent.
+    # These columns are optional, so a renamed column would be mistaken for a missing one. Reject the table
+    # instead.
     if re.search(r"\b(chip|device|phy|logic|id)", unknown) and "number" not in table.fields:
         raise UnknownLayout("an unknown heading may be the one that numbers the chips")
     numbering_fields = table.fields & {"chip", "number"}
     if any(not numbering_fields.issubset(record) for record in records):
-        raise UnknownLayout("a row's chip number cannot be read")  # its card's number would be another chip's
+        # Falling back on the card's number could identify the wrong chip.
+        raise UnknownLayout("a row's chip number cannot be read")
     if "hbm" in unknown and "hbm" not in table.fields:
-        records = [{**record, "hbm": ""} for record in records]  # DDR is not what a job fills on such a chip
-        table = table._replace(lost_metrics=(*table.lost_metrics, "memory"))
+        # Report memory as unknown. Do not fall back on DDR, since jobs on this chip use HBM.
+        records = [{**record, "hbm": ""} for record in records]
+        table = table._replace(missing_metrics=(*table.missing_metrics, "memory"))
     # HAMi slices a chip by preloading a library, which announces itself above the table.
     is_sliced = "/hami-" in text.partition("+--")[0]
     processes = _processes(text)
@@ -103,7 +106,7 @@ def _row(
         temperature_c=quantities.celsius(record.get("temperature")),
         power_w=quantities.watts(record.get("power")),
     )
-    if virtual:  # it shows a load of 0 however busy it is, and the whole chip's power
+    if virtual:  # a virtual NPU always shows a load of 0, and the whole chip's power
         reading = reading._replace(utilization=None, power_w=None)
     inventory = quantities.inventory_of(
         driver_version=driver_version,
@@ -124,7 +127,7 @@ def _row(
 
 
 def is_virtual(name: str | None) -> bool:
-    """Whether the name is a virtual NPU's. Such a one is named after its template, as in 310Pvir04."""
+    """Whether the name is that of a virtual NPU, which is named after its template, as in 310Pvir04."""
     return "vir" in (name or "")
 
 
@@ -141,7 +144,7 @@ def _processes(text: str) -> dict[tuple[int, int], list[Process]] | None:
         match = pattern.fullmatch(line.strip())
         if match is None:
             return None
-        card, chip, pid, memory = match.groups(default="0")  # a table without chips has one on each card
+        card, chip, pid, memory = match.groups(default="0")  # without a chip column, the chip is 0
         found.setdefault((int(card), int(chip)), []).append(Process(int(pid), quantities.size_bytes(memory)))
     return found
 

@@ -1,4 +1,4 @@
-"""The structs of libdcmi. What is not read is padding, since the library fills all of each."""
+"""The structs of libdcmi. Unused members are declared as padding, since the library writes to them too."""
 
 import ctypes
 from ctypes import c_char, c_int, c_ubyte, c_uint, c_ulong, c_ulonglong

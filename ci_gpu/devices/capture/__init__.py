@@ -1,4 +1,4 @@
-"""Saves what the vendors' tools and sysfs give on this machine, so that a bug report can be replayed.
+"""Saves the vendors' tool output and sysfs files from this machine, so that a bug can be reproduced.
 
 The way in is `write_capture`.
 """

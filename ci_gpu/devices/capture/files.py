@@ -14,7 +14,7 @@ SavedFiles = dict[str, str | dict[str, str | None]]  # by path: the file's text,
 _SERIAL_FILES = ("/unique_id", "/serial_number", "/serial-number")
 _DECIMAL_SERIAL = re.compile(r"^((?:unique|hive)_id )(\d+)", re.MULTILINE)  # in a KFD node's properties
 
-# What follows are glob patterns under the sysroot. Several in one string are separated by blanks.
+# The constants below are glob patterns under the sysroot. A string may hold several, separated by spaces.
 _AMD_CARD = "sys/class/drm/card*/device"
 _KFD_NODE = "sys/class/kfd/kfd/topology/nodes/*"
 _AMD_CARD_FILES = (
@@ -46,12 +46,12 @@ _RAILS = "hwmon/*/in?_label hwmon/*/in?_input hwmon/*/curr?_input iio:*/rail_nam
 
 
 def save_files(sysroot: str, scrubber: Scrubber, files: SavedFiles) -> None:
-    """Adds the files to `files` one by one, so that a read that hangs loses only those after it."""
+    """Adds the files to `files` one by one, so that if a read hangs, the earlier files are still saved."""
     for node in _matching("dev/dri/renderD*", sysroot):
         files[node] = "" if sysfs.can_open(os.path.join(sysroot, node)) else {"problem": "cannot be opened"}
     for pattern in _EXCLUSIVE_NODES:
         for node in _matching(pattern, sysroot):
-            files[node] = ""  # only its name, as opening it would take a chip from the job
+            files[node] = ""  # save only the name, as opening the node would take a chip from the job
     for pattern in _file_patterns(sysroot):
         for name in _matching(pattern, sysroot):
             try:
@@ -64,7 +64,7 @@ def save_files(sysroot: str, scrubber: Scrubber, files: SavedFiles) -> None:
 
 def _without_serials(name: str, text: str, scrubber: Scrubber) -> str:
     if name.endswith(_SERIAL_FILES):
-        label = "unique_id: "  # the scrubber knows a serial number by its label
+        label = "unique_id: "  # the scrubber recognizes a serial number by its label
         return scrubber.text(label + text).removeprefix(label)
     return _DECIMAL_SERIAL.sub(lambda match: f"{match[1]}{scrubber.number(int(match[2]))}", text)
 

@@ -1,4 +1,4 @@
-"""Takes whatever could identify a machine, a person or a job out of a tool's output, keeping its layout."""
+"""Removes anything that could identify a machine, person or job from a tool's output, keeping its layout."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from ci_gpu.devices.common.tables import is_rule, split_at_processes
 _PRIVATE_VARIABLE = re.compile(
     r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|HEADERS|PROXY|ENDPOINT|^(HOME|USER|LOGNAME|HOSTNAME)$"
 )
-# Such names say nothing of anyone, and tools print them for other reasons.
+# These values identify nobody and appear in ordinary tool output, so they are not removed.
 _GENERIC = frozenset(
     ("root", "user", "linux", "ubuntu", "gpu", "npu", "amd", "intel", "true", "false", "none")
 )
@@ -22,7 +22,8 @@ _ID = re.compile(
 )
 _SERIAL = re.compile(r'(?i)^(.*?(?:serial|unique[ _]id|uuid)[\w ]*"?\s*:\s*"?)([\w-]{5,})')
 _GAUDI_ID = re.compile(r"\b\w{4}-HL\w+(?:-\w+){3,}")
-# A version such as 1.2.3.4 looks like an address. The group catches the label that tells them apart.
+# A version such as 1.2.3.4 looks like an IP address. The group captures a preceding label that marks a
+# version.
 _IPV4 = re.compile(
     r'(?i)((?:version|smi|firmware)["\s:]*v?)?(?<![\w.-])\d{1,3}(?:\.\d{1,3}){3}(?![\w-]|\.\d)'
 )
@@ -35,13 +36,13 @@ _PROCESS_ROW = re.compile(
     r"((?:[|\s]|\d+(?:-s\d+)?(?=\s)|/(?=\s)|N/A(?=\s))+)([^|\s].*?)"
     r"([|\s]+(?:\d+ ?(?:[KMG]i?[Bb])?|N/A)(?:\s*\|\s*(?:\d+|NA))*[|\s]*)"
 )
-# Another container's process has no name.
+# Matches rows with no command to remove, such as the row of a process in another container.
 _WITHOUT_COMMAND = re.compile(
     r"(?i)(?:[|\s\d]|N/?A)*|[|\s]*no (running )?process(es)? found( in NPU \d+)?[|\s]*"
 )
 _MAX_LINE_LENGTH = 400
 _DISTINCTIVE_LENGTH = 8  # a value this long does not turn up inside other words by chance
-_NO_SERIAL = (0, 2**64 - 1)
+_NO_SERIAL = (0, 2**64 - 1)  # the values that mean "no serial number"
 
 
 class Scrubber:
@@ -59,7 +60,8 @@ class Scrubber:
     def number(self, serial: int) -> int:
         """Returns a stand-in for a 64-bit serial number.
 
-        A serial gets the same one wherever it appears, so that a replay can still join its sources.
+        The same serial number always gets the same stand-in, so that a replay can still match devices across
+        sources.
         """
         if serial in _NO_SERIAL:
             return serial
@@ -73,7 +75,7 @@ class Scrubber:
             text = "\n".join([*device_lines, *_without_commands(process_lines), ""])
         text = self._private.sub("private", text)
         text = _ID.sub(lambda match: self._stand_in_id(match[0]), text)
-        # One JSON line can hold many keys, so each is looked at alone.
+        # One line of JSON can hold many keys, so split the text and check each key separately.
         parts = re.split(r'(\n|(?<="),)', text)
         text = "".join(_SERIAL.sub(self._replace_serial, part) for part in parts)
         text = _GAUDI_ID.sub(lambda match: self._stand_in_id(match[0]), text)
@@ -84,11 +86,11 @@ class Scrubber:
     def _replace_serial(self, match: re.Match[str]) -> str:
         label, serial = match.groups()
         if _ID.search(serial):
-            return match[0]  # it is a stand-in already
+            return match[0]  # already replaced above
         return label + self._stand_in_id(serial)
 
     def _stand_in_id(self, text: str) -> str:
-        """Returns a hexadecimal number in place of one, and a UUID in place of any other id."""
+        """Returns a hexadecimal stand-in for a hexadecimal id, and a UUID stand-in for any other id."""
         if re.fullmatch(r"(0x)?[0-9a-fA-F]+", text):
             prefix = "0x" if text.startswith("0x") else ""
             return f"{prefix}{self.number(int(text, 16)):016x}"
@@ -97,7 +99,7 @@ class Scrubber:
 
 
 def _is_identifying(value: str) -> bool:
-    """Whether a private variable's value is particular enough to be worth hiding."""
+    """Whether a private variable's value is distinctive enough to be worth hiding."""
     if value.isdigit():
         return len(value) >= _DISTINCTIVE_LENGTH
     return len(value) >= 2 and value.lower() not in _GENERIC

@@ -1,4 +1,4 @@
-"""Runs each installed tool in every way that its sources may, and saves what it prints."""
+"""Runs each installed tool with every command that its source may use, and saves the output."""
 
 import importlib
 import os
@@ -32,17 +32,17 @@ class InstalledTool(NamedTuple):
 
     path: str
     commands: tuple[tuple[str, ...], ...] = ()  # the arguments of each run
-    hidden_variables: Sequence[str] = ()  # the job's variables that it must not see
+    hidden_variables: Sequence[str] = ()  # environment variables that are not passed to the tool
 
 
 def installed_tools(environ: Mapping[str, str]) -> list[InstalledTool]:
-    """Lists the tools to capture. One that two vendors ship gets the commands of both."""
+    """Lists the tools to capture. A tool that two vendors ship gets both vendors' commands."""
     tools: dict[str, InstalledTool] = {}
     for vendor_name, name, path in _find_tools(environ):
         if name == "neuron-monitor":
-            continue  # it never ends, and prints instance ids and models' paths
+            continue  # it never exits, and prints private instance ids and model paths
         if name == "nvidia-smi":
-            tools[name] = InstalledTool(path)  # its commands depend on its answers
+            tools[name] = InstalledTool(path)  # its commands depend on which fields it accepts
             continue
         source = importlib.import_module(f"ci_gpu.devices.{vendor_name}").SOURCES[name]
         earlier = tools[name].commands if name in tools else ()
@@ -55,8 +55,8 @@ def _find_tools(environ: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
     """Yields the vendor, the name and the preferred path of each tool that is installed."""
     for vendor in VENDORS:
         paths: dict[str, str] = {}
-        for place in vendor.tools:
-            if path := find_tool(place, environ):
+        for candidate in vendor.tools:
+            if path := find_tool(candidate, environ):
                 paths.setdefault(os.path.basename(path), path)
         for name, path in paths.items():
             yield vendor.name, name, path
@@ -90,7 +90,7 @@ class ToolRecorder:
                 return
 
     def _run_nvidia_queries(self) -> None:
-        """Runs each query, and repeats it without any field that this release of nvidia-smi refuses."""
+        """Runs each query, retrying without any field that this release of nvidia-smi rejects."""
         if "problem" in self._run(["-L"]):
             return
         for query in QUERIES:

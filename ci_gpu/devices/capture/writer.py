@@ -32,7 +32,7 @@ def write_capture(path: str, environ: Mapping[str, str], sysroot: str) -> None:
     recorders = [ToolRecorder(tool, environ, scrubber, deadline_s, runs) for tool in installed_tools(environ)]
     tasks = [recorder.run_all for recorder in recorders]
     tasks.append(partial(save_files, sysroot, scrubber, files))
-    # Threads, as a read of sysfs can hang in the driver just as a tool can.
+    # Use threads, because a sysfs read can hang in the driver just as a tool can.
     threads = [threading.Thread(target=task, daemon=True) for task in tasks]
     for thread in threads:
         thread.start()

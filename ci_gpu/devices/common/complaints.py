@@ -1,10 +1,11 @@
-"""Finds the line that says why a tool failed, among all that it printed."""
+"""Finds the line in a tool's output that explains why the tool failed."""
 
 import re
 from collections.abc import Sequence
 
 _MAX_LENGTH = 200
-# Huawei's driver says that it cannot read its own log level, whatever else is wrong.
+# Lines that never explain a failure. Huawei's driver prints an error about ConsoleLogLevel whatever the real
+# problem is.
 _NOISE = re.compile(
     r"ConsoleLogLevel|^\W*(warn(ing)?|info|debug|note|usage)\b|deprecat|^\W*$|\|", re.IGNORECASE
 )
@@ -21,12 +22,12 @@ _REFUSED_FLAG = re.compile(
 
 
 def failure_in(stdout: str, stderr: str) -> str | None:
-    """Returns the likeliest line that speaks of a failure, or None if no line does."""
+    """Returns the most relevant line that mentions a failure, or None if no line does."""
     return _first_without_noise([line for line in _lines(stdout, stderr) if _FAILURE.search(line)])
 
 
 def complaint_in(stdout: str, stderr: str) -> str:
-    """Returns the line most likely to say what went wrong, even if none speaks of a failure."""
+    """Returns the line most likely to say what went wrong, even if no line mentions a failure."""
     lines = _lines(stdout, stderr)
     if not lines:
         return "no output"
@@ -41,9 +42,10 @@ def is_refused_flag(complaint: str) -> bool:
 
 
 def _lines(stdout: str, stderr: str) -> list[str]:
-    """Returns the lines that are not blank, the likeliest first.
+    """Returns the non-blank lines, starting with the lines most likely to explain a failure.
 
-    On stderr a traceback ends with its cause. On stdout the cause comes first, and a page of help follows.
+    Stderr is reversed, because a traceback ends with its cause. Stdout is kept in order, because there the
+    cause comes first and a page of help follows.
     """
     lines = (*reversed(stderr.splitlines()), *stdout.splitlines())
     return [line.strip() for line in lines if line.strip()]

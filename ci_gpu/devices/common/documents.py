@@ -59,9 +59,9 @@ def split_csv(line: str) -> list[str]:
 
 
 def read_query(text: str, asked: Sequence[str]) -> list[dict[str, str]]:
-    """Reads the CSV answer to a `--query-…` in nvidia-smi's manner, as a dict of fields for each row.
+    """Parses the CSV output of an nvidia-smi-style `--query-…` into one dict of fields for each row.
 
-    `asked` names the columns, unless the answer has a header of its own.
+    `asked` names the columns, unless the output has its own header.
     """
     if text[-1:].isdigit():
         text = text[: text.rfind(",") + 1]  # the last number may have been cut short
@@ -87,14 +87,14 @@ def _field_and_unit(heading: str) -> tuple[str, str]:
 
 
 def _record(columns: Sequence[tuple[str, str]], cells: Sequence[str]) -> dict[str, str]:
-    """Pairs a row's cells with their fields, and gives each bare number the unit of its heading."""
+    """Maps field names to a row's cells, and appends the heading's unit to each bare number."""
     record = {}
     for (field, unit), cell in zip(columns, cells, strict=True):
         record[field] = cell + unit if cell[-1:].isdigit() else cell
     last_field, _ = columns[-1]
     ends_with_bare_power = last_field.endswith("power.draw") and cells[-1].isdigit()
     if ends_with_bare_power and "%" in "".join(cells):
-        record[last_field] = ""  # the other cells have their units, so this one was cut short
+        record[last_field] = ""  # the other cells have units, so this cell was truncated
     return record
 
 

@@ -1,4 +1,4 @@
-"""The base class of the sources that call a vendor's library, a figure at a time."""
+"""The base class of the sources that call a vendor's library, with one call for each figure."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,25 +24,27 @@ class Unsupported(SourceError):
 class LibrarySource(Source, Generic[Handle]):
     """A source whose subclass supplies one library call for each figure.
 
-    This class makes sure that a failed call costs only its own figure, and stops making unsupported calls.
-    `Handle` is whatever the library uses to name a device.
+    This class ensures that a failed call loses only that call's figure, and stops making unsupported calls.
+    `Handle` is the type by which the library identifies a device.
     """
 
     reads_memory_alone = True
     vendor: ClassVar[str]
     name: ClassVar[str]
-    unsupported_codes: ClassVar[tuple[int, ...]]
-    statuses: ClassVar[Mapping[int, Status | None]]  # by error code; any other is an "error"
+    unsupported_codes: ClassVar[tuple[int, ...]]  # the error codes that mean "not supported"
+    # The device status for each error code; the default is "error".
+    statuses: ClassVar[Mapping[int, Status | None]]
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self.handles: dict[str, Handle] = {}
+        self.handles: dict[str, Handle] = {}  # by device UUID
+        # Both sets hold (device UUID, call name) pairs.
         self._unsupported: set[tuple[str, str]] = set()
         self._has_worked: set[tuple[str, str]] = set()
 
     @abstractmethod
     def error_code(self, error: Exception) -> int | None:
-        """Returns the library's code in an error that it raised, or None if the error has none."""
+        """Returns the library's error code from an exception, or None if the exception has no code."""
 
     @abstractmethod
     def load(self, handle: Handle) -> MetricValues:
@@ -63,14 +65,15 @@ class LibrarySource(Source, Generic[Handle]):
     def health(self, handle: Handle) -> tuple[int | None, str | None]:
         """Asks the library for the count of uncorrectable errors, and for the device's alarm.
 
-        The alarm is empty if the device says that it is well. Either is None if it is unknown.
+        The alarm is an empty string if the device reports that it is healthy. Either value is None if
+        unknown.
         """
         raise Unsupported
 
     def register(self, count: int, open_device: Callable[[int], tuple[DeviceRow, Handle]]) -> list[Device]:
-        """Opens `count` devices by their indexes, keeps their handles, and lists them.
+        """Opens `count` devices by index, stores their handles, and returns the devices.
 
-        One that fails to open, as when a container is denied it, is left out.
+        A device that fails to open, for example because a container denies access to it, is left out.
         """
         opened = [self.optional(open_device, index) for index in self.host.each_index(count)]
         found = [pair for pair in opened if pair]
@@ -85,11 +88,11 @@ class LibrarySource(Source, Generic[Handle]):
         return isinstance(error, Unsupported) or self.error_code(error) in self.unsupported_codes
 
     def optional(self, call: Callable[..., _Result], *arguments: object) -> _Result | None:
-        """Makes a call whose answer can be done without, and returns None if it fails."""
+        """Makes a non-essential call, and returns None if it fails."""
         self.host.on_call()
         try:
             return call(*arguments)
-        except Exception:  # bindings raise their own errors, and others when they don't match the library
+        except Exception:  # bindings raise their own error types, and any type on a version mismatch
             return None
 
     def lacks(self, device: Device, call: Callable[[Handle], object]) -> bool:
@@ -97,10 +100,10 @@ class LibrarySource(Source, Generic[Handle]):
         return (device.uuid, call.__name__) in self._unsupported
 
     def ask(self, device: Device, call: Callable[[Handle], _Result]) -> tuple[_Result | None, Status | None]:
-        """Makes a call on a device. Returns its answer, and the status that its failure gives the device.
+        """Makes a call on a device. Returns the result, and the device's status if the call failed.
 
-        An unsupported call is not made again, unless it has worked before: amdsmi also says "not supported"
-        while a card resets.
+        An unsupported call is never retried, unless it has worked before, because amdsmi also reports "not
+        supported" while a card resets.
         """
         key = (device.uuid, call.__name__)
         if key in self._unsupported:
@@ -173,5 +176,5 @@ class LibrarySource(Source, Generic[Handle]):
             yield Health(device.uuid, uncorrected_errors=uncorrected_errors, alarm=alarm)
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """Yields what sysfs says of the card's place on the host."""
+        """Yields the card's NUMA node, CPU affinity and SR-IOV state from sysfs."""
         yield pci_inventory(pci_folder(self.host, device))

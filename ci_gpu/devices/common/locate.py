@@ -8,7 +8,7 @@ _LOADER_DEFAULTS = ("/lib", "/usr/lib", "/lib64", "/usr/lib64", f"/usr/lib/{os.u
 
 
 def find_tool(name: str, environ: Mapping[str, str]) -> str | None:
-    """Returns the path of an executable that is given by its name on PATH, or by its absolute path."""
+    """Returns the path of an executable, given either a name to find on PATH or an absolute path."""
     for folder in environ.get("PATH", os.defpath).split(":"):
         path = os.path.join(folder, name)
         if os.access(path, os.X_OK) and os.path.isfile(path):
@@ -25,7 +25,7 @@ def find_first_tool(names: Iterable[str], environ: Mapping[str, str]) -> str | N
 
 
 def find_library(name: str, environ: Mapping[str, str]) -> str | None:
-    """Returns the name to pass to the dynamic loader, or None if that is unlikely to find the library."""
+    """Returns the name to pass to the dynamic loader, or None if the library seems not to be installed."""
     if os.path.isabs(name):
         return name if os.path.exists(name) else None
     folders = (*filter(None, environ.get("LD_LIBRARY_PATH", "").split(":")), *_LOADER_DEFAULTS)
@@ -39,7 +39,7 @@ def find_library(name: str, environ: Mapping[str, str]) -> str | None:
 
 
 def has_node(pattern: str) -> bool:
-    """Whether a path exists. A final `*` in it matches any ending."""
+    """Whether a path exists. A trailing `*` matches any suffix."""
     if not pattern.endswith("*"):
         return os.path.exists(pattern)
     folder, prefix = os.path.split(pattern[:-1])

@@ -1,4 +1,4 @@
-"""Masks in the manner of CUDA_VISIBLE_DEVICES, which most vendors have copied."""
+"""Applies masks that work like CUDA_VISIBLE_DEVICES, which most vendors have copied."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,14 +10,17 @@ from ci_gpu.model.devices import Device
 
 
 def numbered_for(variable: str, devices: Iterable[Device]) -> list[Device]:
-    """Returns the devices, each with its position in the list as its entry in the mask `variable`."""
-    return [device._replace(mask_variable=variable, mask_value=str(at)) for at, device in enumerate(devices)]
+    """Returns the devices with `mask_variable` set to `variable`, and `mask_value` to their list index."""
+    return [
+        device._replace(mask_variable=variable, mask_value=str(index)) for index, device in enumerate(devices)
+    ]
 
 
 def apply_mask(mask: str, devices: Sequence[Device], repeat_ends_list: bool = False) -> list[Device]:
-    """Returns the devices that a mask names, in its order.
+    """Returns the devices that a mask names, in the mask's order.
 
-    An entry that does not name exactly one device ends the list.
+    Parsing stops at the first entry that does not name exactly one device. A repeated device is skipped, or
+    stops the parsing if `repeat_ends_list` is set.
     """
     chosen: list[Device] = []
     for entry in mask.split(","):
@@ -44,7 +47,8 @@ def _named_by(entry: str, devices: Sequence[Device]) -> list[Device]:
 def select_by(variables: Sequence[str], devices: Sequence[Device], host: Host) -> Selection:
     """Applies the first of these masks that is set. A mask that is set and empty leaves no device."""
     variable = next((name for name in variables if host.mask(name) is not None), variables[0])
-    # A source's own numbers hold even when it passed over a device, but a container counts from 0 again.
+    # Prefer the source's own mask values, which stay right even if the source skipped a device. A container
+    # renumbers its devices from 0, so there the list index is used.
     if host.container or any(device.mask_value is None for device in devices):
         numbered = numbered_for(variable, devices)
     else:
@@ -53,7 +57,7 @@ def select_by(variables: Sequence[str], devices: Sequence[Device], host: Host) -
 
 
 def select_numbered(devices: Sequence[Device], mask: str | None, host: Host) -> Selection:
-    """Applies a mask, or None for no mask, to devices that have their `mask_variable` and `mask_value`."""
+    """Applies a mask (None if unset) to devices whose `mask_variable` and `mask_value` are already set."""
     if mask is None or not devices:
         return Selection(tuple(devices), "container" if host_has_others(devices, host) else None)
     return Selection(tuple(apply_mask(mask, devices)), devices[0].mask_variable)

@@ -1,4 +1,4 @@
-"""Calls C libraries whose functions return 0 for success and answer through pointers."""
+"""Calls C libraries whose functions return 0 for success and write their results through pointers."""
 
 import ctypes
 from typing import TypeVar
@@ -22,10 +22,10 @@ class CallError(SourceError):
 
 
 class NativeLibrary:
-    """A vendor's C library, loaded."""
+    """A vendor's C library, loaded with ctypes."""
 
     def __init__(self, vendor_name: str, host: Host) -> None:
-        """Loads the first of the vendor's libraries that it can."""
+        """Loads the first of the vendor's libraries that can be loaded."""
         self._on_call = host.on_call
         names = VENDORS_BY_NAME[vendor_name].libraries
         failure: Exception = Absent(f"{names[0]} was not found")
@@ -48,7 +48,7 @@ class NativeLibrary:
             raise CallError(function, code)
 
     def get(self, kind: type[_Out], function: str, *arguments: object) -> _Out:
-        """Calls a function whose last argument points to its answer, and returns that answer."""
+        """Calls a function whose last argument is an output pointer to a `kind`, and returns the output."""
         answer = kind()
         self.call(function, *arguments, ctypes.byref(answer))
         return answer
@@ -63,7 +63,7 @@ class NativeLibrary:
 class NativeSource(LibrarySource[Handle]):
     """A source whose library has no Python binding."""
 
-    shut_down: str | None = None  # the function that lets go of the driver, once it is held
+    shut_down: str | None = None  # the name of the C function that `close` calls; set after initialization
 
     def open_library(self) -> None:
         """Loads the vendor's library as `self.library`."""

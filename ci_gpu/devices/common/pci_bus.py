@@ -1,4 +1,4 @@
-"""Tells whether the host has any card of a vendor whose software is installed."""
+"""Detects vendors whose software may be installed, but whose cards are not in the host."""
 
 import os
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from ci_gpu.devices.vendors import VENDORS, PciCards
 def vendors_without_cards(sysroot: str) -> set[str]:
     """Names the vendors that have no card on the PCI bus.
 
-    It names none where the bus proves nothing: in a sandbox that hides it, and under WSL, whose GPUs are
-    virtual.
+    Returns an empty set if the bus is not reliable evidence: in a sandbox that hides the bus, and under WSL,
+    whose GPUs are virtual.
     """
     vendor_ids = pci_vendors(sysroot)
     is_hidden = not vendor_ids or None in vendor_ids.values()
@@ -26,7 +26,7 @@ def vendors_without_cards(sysroot: str) -> set[str]:
 
 
 def _has_card(cards: PciCards, vendor_ids: Mapping[str, str | None]) -> bool:
-    """Whether one of the vendor's PCI functions is a card, or may be one as its class cannot be read."""
+    """Whether any of the vendor's PCI functions is a card. An unreadable class counts as a card."""
     folders = [folder for folder, vendor_id in vendor_ids.items() if vendor_id == cards.vendor_id]
     classes = (read_text(f"{folder}/class") for folder in folders)
     return any(pci_class is None or pci_class.startswith(cards.classes) for pci_class in classes)

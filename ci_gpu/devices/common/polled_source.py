@@ -1,4 +1,4 @@
-"""The base class of the sources that run a tool anew for each tick."""
+"""The base class of the sources that run a tool once for each tick."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,14 +14,14 @@ from ci_gpu.model.metrics import Reading
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.settings import timeouts
 
-_FRESH_NS = NS_PER_S // 2
+_FRESH_NS = NS_PER_S // 2  # unused rows younger than this are used without a new run
 _HEALTH_WAIT_S = 0.05
 
 
 class _PolledRows(NamedTuple):
-    """One run's rows, and the times between which the tool read them."""
+    """The rows from one run of the tool, and the time range in which the tool read them."""
 
-    rows: dict[int, DeviceRow]  # by number
+    rows: dict[int, DeviceRow]  # by device number
     start_ns: int
     end_ns: int
 
@@ -29,37 +29,37 @@ class _PolledRows(NamedTuple):
 class PolledSource(ToolSource):
     """A source that runs its tool once for each tick.
 
-    A slow run goes on in the background, and the ticks that it misses are gaps.
+    A slow run continues in the background, and the ticks that it misses become gaps.
     """
 
-    health_interval_s = 0.0  # it comes with each answer
+    health_interval_s = 0.0  # health comes with every run at no extra cost
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._call: ToolCall | None = None
+        self._call: ToolCall | None = None  # the run in progress
         self._call_start_ns = 0
         self._latest = _PolledRows({}, 0, 0)
         self._has_unused_rows = False
-        self.rows: dict[int, DeviceRow] = {}  # those of this tick, by number
+        self.rows: dict[int, DeviceRow] = {}  # the current tick's rows, by device number
 
     def describe(self, rows: list[DeviceRow]) -> list[Device]:
-        """Returns the devices among the rows that this process may use.
+        """Converts the rows into the devices that this process may use.
 
-        A row's number is its device's index.
+        Each row's `number` becomes its device's `index`.
         """
         return as_devices(rows, self.vendor, self.tool)
 
     def discover(self) -> list[Device]:
-        """Runs the tool, settles on the form that it understands, and keeps the rows for the first tick."""
+        """Runs the tool, chooses a form that works, and saves the rows for the first tick."""
         self._call_start_ns = self.host.clock.now_ns()
-        self._form, rows = self.first_answer()
+        self._form, rows = self.first_working_form()
         self._command = self.command(self._form.arguments)
         self._identities = {row.identity for row in rows}
         self._keep(rows)
         return self.describe(rows)
 
     def with_inventory_of(self, form: ToolForm, rows: list[DeviceRow]) -> list[DeviceRow]:
-        """Adds to the rows the inventory that only another of the tool's forms gives."""
+        """Runs the tool in another form, and adds the inventory from that output to the rows."""
         if form == self._form:
             return rows
         try:
@@ -70,14 +70,17 @@ class PolledSource(ToolSource):
         return [row._replace(inventory=known.get(row.number, Inventory()) | row.inventory) for row in rows]
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """Yields the inventory, and gives the row's warnings here, since only the job's devices get here."""
+        """Yields the inventory, and emits the warnings from the device's row.
+
+        The warnings are emitted here because this method is called only for the job's devices.
+        """
         if row := self._latest.rows.get(device.index):
             for warning in row.warnings:
                 self.host.warn(f"{self.tool} {warning}")
         yield from super().inventory(device)
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
-        """Reads the devices from a run that no tick has used. Returns nothing if none ends in time."""
+        """Reads the devices from a run that no earlier tick used. Returns [] if no run ends in time."""
         self._await_answer()
         self.rows = self._latest.rows if self._has_unused_rows else {}
         self._has_unused_rows = False
@@ -95,9 +98,9 @@ class PolledSource(ToolSource):
         return plausible(row.reading._replace(uuid=device.uuid))
 
     def _await_answer(self) -> None:
-        """Runs the tool and waits for it, unless fresh rows are in hand.
+        """Runs the tool and waits for it, unless fresh unused rows are available.
 
-        A run that ended after its own tick is used only if no newer one ends in time.
+        A run that finished too late for its own tick is used only if no newer run finishes in time.
         """
         if self._has_unused_rows and self.host.clock.now_ns() - self._latest.end_ns < _FRESH_NS:
             return
@@ -110,13 +113,13 @@ class PolledSource(ToolSource):
                 break
 
     def _start_call(self) -> None:
-        """Starts a run unless one is under way. A run that has hung is ended and replaced."""
+        """Starts a run unless one is in progress. A hung run is killed and replaced."""
         now_ns = self.host.clock.now_ns()
         if self._call and now_ns - self._call_start_ns > timeouts.TOOL_S * NS_PER_S:
             self.is_slow = False
             self._call.close()
             if self._call.status is None:
-                return  # stuck in the driver, where another would only join it
+                return  # the run is stuck in the driver, and a new run would get stuck too
             self._call = None
             self.host.warn(f"{self.tool} did not answer within {timeouts.TOOL_S:g} s")
         if not self._call:
@@ -124,7 +127,7 @@ class PolledSource(ToolSource):
             self._call_start_ns = now_ns
 
     def _collect(self, wait_s: float) -> bool:
-        """Waits for the run that is under way and keeps its rows. Returns whether it has ended."""
+        """Waits for the current run and saves its rows. Returns whether the run has finished."""
         output = self._call.wait(wait_s) if self._call else None
         if output is None:
             return False
@@ -142,11 +145,15 @@ class PolledSource(ToolSource):
         self.is_slow = now_ns - self._call_start_ns > tick_wait_s(self.host) * NS_PER_S
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
-        """Returns the processes in this tick's row, which cost no further run."""
+        """Returns the processes from this tick's row, without running the tool again."""
         return self.rows[device.index].processes if device.index in self.rows else None
 
     def read_health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
-        """Yields the health in the latest row. At the job's end it goes on until a run is new enough."""
+        """Yields the health from the latest row.
+
+        When the job is ending, it reruns the tool until it has a run that started at `not_before_ns` or
+        later.
+        """
         while True:
             row = self._latest.rows.get(device.index)
             if row is None or not row.has_health:
@@ -159,6 +166,6 @@ class PolledSource(ToolSource):
             self._collect(_HEALTH_WAIT_S)
 
     def close(self) -> None:
-        """Ends a run that is still under way."""
+        """Kills the run in progress, if there is one."""
         if self._call:
             self._call.close()

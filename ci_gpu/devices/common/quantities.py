@@ -1,6 +1,6 @@
-"""Turns vendors' text and numbers into figures.
+"""Parses vendors' text and numbers into figures.
 
-Whatever is not plainly a figure in a known unit, or cannot be true of any device, becomes None.
+A value becomes None if it is not clearly a number in a known unit, or if no real device could report it.
 """
 
 import re
@@ -13,9 +13,10 @@ from ci_gpu.model.metrics import Reading
 from ci_gpu.model.units import GIB, KIB, MIB
 
 _QUANTITY = re.compile(r"(-?[0-9]{1,20}(?:\.[0-9]{1,40})?)\s*(\S*)")
-_MAX_DIGITS = 20  # those of a 64-bit number
+_MAX_DIGITS = 20  # the length of the largest 64-bit number
 _PCI_ADDRESS = re.compile(r"0{0,4}([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
-_NOTHING = re.compile(
+# The placeholders that tools print for a missing value.
+_PLACEHOLDER = re.compile(
     r"(?<![^\s/(])\[?(?:n/?a|--|nan|null|none|err!?|unknown(?: error)?|unsupported|unavailable"
     r"|not (?:support(?:ed)?|available|applicable))\]?(?![^\s/)])",
     re.IGNORECASE,
@@ -23,11 +24,11 @@ _NOTHING = re.compile(
 # Vendors write MB and mean MiB.
 _BYTES = {"b": 1, "kb": KIB, "kib": KIB, "mb": MIB, "mib": MIB, "gb": GIB, "gib": GIB}
 
-# Sentinels such as 0x7FFF, 0xFFFF and 0xFFFFFFFF lie beyond these.
+# The limits of plausible values. Sentinels such as 0x7FFF, 0xFFFF and 0xFFFFFFFF fall outside them.
 _MIN_TEMPERATURE_C = -60
 _MAX_TEMPERATURE_C = 200
 _MAX_POWER_W = 6000
-_MAX_POWER_OVER_LIMIT = 2.5  # a board with two chips may give its power against one chip's limit
+_MAX_POWER_OVER_LIMIT = 2.5  # a two-chip board may report its total power but only one chip's limit
 _MAX_CLOCK_MHZ = 20_000
 _MAX_FAN_PERCENT = 200
 _MAX_MEMORY_BYTES = 1 << 46
@@ -87,8 +88,8 @@ def words(value: object) -> str | None:
 
 
 def with_plain_placeholders(text: str) -> str:
-    """Replaces each of the vendors' ways to say "nothing" with N/A, which is one word."""
-    return _NOTHING.sub("N/A", text)
+    """Replaces each placeholder for a missing value with N/A, which is always a single word."""
+    return _PLACEHOLDER.sub("N/A", text)
 
 
 def pci_address(value: object) -> str | None:
@@ -98,12 +99,12 @@ def pci_address(value: object) -> str | None:
 
 
 def inventory_of(**facts: object) -> Inventory:
-    """Makes an inventory of those facts that are not None."""
+    """Makes an inventory from the keyword arguments, leaving out any that are None."""
     return cast(Inventory, {key: value for key, value in facts.items() if value is not None})
 
 
 def true_or_unknown(sign: object) -> bool | None:
-    """Returns True if there is a sign of a fact, and None otherwise, since a missing sign proves nothing."""
+    """Returns True if `sign` is truthy, and otherwise None, since missing evidence does not prove False."""
     return True if sign else None
 
 
@@ -123,7 +124,7 @@ def valid_percent(value: float | None) -> float | None:
 
 
 def power_limit_w(value: float | None, units_per_watt: float = 1) -> float | None:
-    """Returns a power limit in watts, if a device can have it. Drivers say 0 for no limit."""
+    """Returns a power limit in watts, or None if it is implausible. Drivers report 0 for no limit."""
     if value is None:
         return None
     limit_w = value / units_per_watt
@@ -131,29 +132,29 @@ def power_limit_w(value: float | None, units_per_watt: float = 1) -> float | Non
 
 
 def fan_percent(value: float | None) -> int | None:
-    """Returns a fan's speed if it can be true. Libraries like NVML may give a little over 100."""
+    """Returns a fan speed, or None if it is implausible. NVML and similar libraries may exceed 100."""
     return round(value) if value is not None and 0 <= value < _MAX_FAN_PERCENT else None
 
 
 def held_bytes(value: int | None) -> int | None:
-    """Returns an amount of memory in use, unless it is a sentinel that stands for "unknown"."""
+    """Returns an amount of memory in use, or None if the value is a sentinel for "unknown"."""
     return value if value is not None and 0 <= value < _MAX_MEMORY_BYTES else None
 
 
 def is_past_limit(power_w: float, inventory: Inventory) -> bool:
-    """Whether a power draw is so far past the card's limit that it cannot be true."""
+    """Whether a power draw is so far above the card's limit that it must be a bad reading."""
     limit_w = max(inventory.get("power_limit_w", 0), inventory.get("default_power_limit_w", 0))
     return 0 < limit_w * _MAX_POWER_OVER_LIMIT < power_w
 
 
 def plausible_sensors(metrics: MetricValues) -> MetricValues:
-    """Returns those of the metrics that a device can have."""
+    """Returns the metrics without any implausible or missing values."""
     checked = plausible(Reading("", **metrics))
     return {name: value for name in metrics if (value := getattr(checked, name)) is not None}
 
 
 def plausible(reading: Reading) -> Reading:
-    """Returns the reading without the figures that no device can have, and with its free memory."""
+    """Returns the reading with implausible figures set to None, and with the free memory filled in."""
     used_bytes, total_bytes, free_bytes = _plausible_memory(reading)
     temperature_c = reading.temperature_c
     if temperature_c is not None and not _MIN_TEMPERATURE_C < temperature_c < _MAX_TEMPERATURE_C:
@@ -165,7 +166,7 @@ def plausible(reading: Reading) -> Reading:
     if clock_mhz is not None and not 0 <= clock_mhz < _MAX_CLOCK_MHZ:
         clock_mhz = None
     energy_j = None if reading.energy_j == 0 else reading.energy_j  # cards without a counter give 0
-    # By position, since this runs for each sensor at each tick, and `_replace` is slower.
+    # Build the tuple by position, since this runs for each sensor at each tick and `_replace` is slower.
     checked = (
         reading.uuid,
         valid_percent(reading.utilization),
@@ -181,7 +182,7 @@ def plausible(reading: Reading) -> Reading:
 
 
 def _plausible_memory(reading: Reading) -> tuple[int | None, int | None, int | None]:
-    """Returns the used, total and free bytes, as far as they agree with each other."""
+    """Returns the used, total and free bytes, with None for any value that is inconsistent."""
     used = reading.memory_used_bytes
     total = reading.memory_total_bytes
     if total is None:

@@ -1,4 +1,4 @@
-"""Rows: what a tool or a library says of one device, before the device is given a unique id."""
+"""Rows, which hold what a tool or library reports about a device before it is given a unique id."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ CAPTURE_ADVICE = "`ci-gpu doctor --capture FILE` saves it for a bug report"
 
 
 class UnknownLayout(SourceError):
-    """Raised when a tool's output is not laid out as its reader expects. None of it is then used."""
+    """Raised when a tool's output does not have the expected layout. The whole output is discarded."""
 
 
 class DeviceRow(NamedTuple):
@@ -24,14 +24,14 @@ class DeviceRow(NamedTuple):
     reading: Reading = Reading("")
     uuid: str | None = None
     inventory: Inventory = {}
-    nodes: tuple[str, ...] = ()
-    mask_value: str | None = None  # its entry in the vendor's mask, where that is not its position
+    nodes: tuple[str, ...] = ()  # the paths in /dev that give access to the device
+    mask_value: str | None = None  # its entry in the vendor's mask, if that may differ from its list index
     processes: list[Process] | None = None
     uncorrected_errors: int | None = None
-    alarm: str | None = None  # empty: it says that it is well
-    partition_loads: tuple[float | None, ...] = ()  # of a split card, by partition
-    is_shared: bool = False  # the card is sliced, and these are the figures of the whole
-    warnings: tuple[str, ...] = ()  # each follows the tool's name
+    alarm: str | None = None  # an empty string means that the device reports being healthy
+    partition_loads: tuple[float | None, ...] = ()  # the utilization of each partition of a split card
+    is_shared: bool = False  # True if the card is sliced and these figures cover all slices
+    warnings: tuple[str, ...] = ()  # each is printed after the tool's name
 
     @property
     def has_health(self) -> bool:
@@ -40,7 +40,7 @@ class DeviceRow(NamedTuple):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """The fields that stay the same from run to run, for as long as the number means the same device."""
+        """The fields that identify the device. If they change between runs, the device list is stale."""
         return self.number, self.uuid, self.inventory.get("pci_address")
 
 
@@ -53,8 +53,8 @@ def device_number(value: object) -> int:
 
 
 def as_devices(rows: Sequence[DeviceRow], vendor: str, source: str) -> list[Device]:
-    """Makes a device of each row. Rows that share an id get their numbers added to it."""
-    ids = [row.uuid or made_id(row, vendor) for row in rows]
+    """Converts each row to a device. If rows share an id, the row number is appended to make it unique."""
+    ids = [row.uuid or generated_id(row, vendor) for row in rows]
     uses = Counter(ids)
     return [
         Device(
@@ -71,8 +71,8 @@ def as_devices(rows: Sequence[DeviceRow], vendor: str, source: str) -> list[Devi
     ]
 
 
-def made_id(row: DeviceRow, vendor: str) -> str:
-    """Makes up an id for a device that has no UUID, from its place on the bus or else its number."""
+def generated_id(row: DeviceRow, vendor: str) -> str:
+    """Generates an id for a device that has no UUID, from its PCI address or else its number."""
     address = row.inventory.get("pci_address")
     chip = row.inventory.get("chip_index")
     if address is None:

@@ -1,4 +1,4 @@
-"""Narrows the devices that a source found to those of the job."""
+"""Narrows the devices that a source found down to the job's devices."""
 
 from collections.abc import Callable, Sequence
 
@@ -17,8 +17,8 @@ def narrow(
 ) -> Selection:
     """Selects the job's devices: first by its container, then by CI_GPU_DEVICES or else by the masks.
 
-    `named` holds the entries of CI_GPU_DEVICES. `apply_masks` is the vendor's `select`, which may be given a
-    device's parts without the device itself.
+    `named` holds the entries of CI_GPU_DEVICES. `apply_masks` is the vendor's `select`, which may be passed a
+    device's partitions without their parent.
     """
     by_container = None
     granted = _granted(found, host.container) if host.container else None
@@ -26,7 +26,8 @@ def narrow(
         found = _with_parts(granted, found)
         by_container = "container"
     if named:
-        # The masks choose nothing here, but still tell how to select each device for a child.
+        # The masks do not filter here. They are applied only to get each device's `mask_value` for child
+        # processes.
         with_mask_values = apply_masks(found, host._replace(ignore_masks=True)).devices
         selection = _select_named(named, found, with_mask_values)
     else:
@@ -39,7 +40,7 @@ def narrow(
 def _select_named(
     named: Sequence[str], found: Sequence[Device], with_mask_values: Sequence[Device]
 ) -> Selection:
-    """Selects the named devices, with a split device's parts in its place."""
+    """Selects the named devices, replacing each split device with its partitions."""
     matches = [device for name in named for device in _matching(name, found)]
     chosen = _with_parts(matches, found)
     split_uuids = {device.parent_uuid for device in chosen}
@@ -50,11 +51,11 @@ def _select_named(
 
 def unmatched_places(named: Sequence[str], found: Sequence[Device]) -> list[int]:
     """Returns the positions, counted from 1, of the names that match no device."""
-    return [place for place, name in enumerate(named, 1) if not _matching(name, found)]
+    return [position for position, name in enumerate(named, 1) if not _matching(name, found)]
 
 
 def _granted(found: Sequence[Device], container: Container) -> list[Device] | None:
-    """Returns the devices that the container was given, or None if it has all of the host's."""
+    """Returns the devices that the container was granted, or None if it was granted all devices."""
     names = [*container.requests.get(found[0].vendor, ()), *container.device_nodes] if found else []
     if "all" in names:
         return None
@@ -63,7 +64,7 @@ def _granted(found: Sequence[Device], container: Container) -> list[Device] | No
 
 
 def _matching(name: str, found: Sequence[Device]) -> list[Device]:
-    """Returns the devices that a name means. It is an index, a UUID, an alias or the start of one UUID."""
+    """Returns the devices that match a name: an index, a UUID, an alias or a unique UUID prefix."""
     if name.isdecimal():
         uuids = {device.uuid for device in found}
         outermost = [device for device in found if device.parent_uuid not in uuids]
@@ -76,7 +77,7 @@ def _matching(name: str, found: Sequence[Device]) -> list[Device]:
 
 
 def _with_parts(chosen: Sequence[Device], found: Sequence[Device]) -> list[Device]:
-    """Adds all the parts of each split device, unless some of its parts were chosen by name."""
+    """Adds all partitions of each chosen device, unless some of its partitions were chosen explicitly."""
     narrowed = {device.parent_uuid for device in chosen}
     devices = {}
     for device in chosen:

@@ -39,8 +39,8 @@ def read_smi_table(
 ) -> list[DeviceRow]:
     """Reads a table of devices, and the table of processes below it.
 
-    `columns` adds the vendor's own headings for the fields that this module reads. `runtime_label` is what
-    stands before the runtime's version in the title, such as "CUDA Version".
+    `columns` adds the vendor's own headings for the fields that this module reads. `runtime_label` is the
+    text that precedes the runtime's version in the title, such as "CUDA Version".
     """
     processes = _processes(text)
     table = TableReader(_COLUMNS | columns, "number", _METRICS).read(text)
@@ -96,7 +96,7 @@ def _inventory(record: Record) -> Inventory:
 
 
 def _compute_mode(cell: str) -> str | None:
-    """Reads the compute mode. From 1.20, hl-smi puts the share of memory in use under this heading."""
+    """Reads the compute mode. Numbers are ignored, as hl-smi 1.20 and later print memory use here."""
     return quantities.words(cell) if cell[:1].isalpha() else None
 
 

@@ -1,4 +1,4 @@
-"""Stand-bys: a vendor's less preferred sources, which are asked for metrics that the source in use lacks."""
+"""Stand-bys: a vendor's less preferred sources, which supply the metrics that the active source lacks."""
 
 import contextlib
 import threading
@@ -12,24 +12,24 @@ from ci_gpu.devices.source import MetricValues, Source
 from ci_gpu.model.devices import Device
 from ci_gpu.model.metrics import Reading
 
-MetricsByDevice = dict[str, MetricValues]  # by the UUID that the source in use gives the device
+MetricsByDevice = dict[str, MetricValues]  # keyed by the active source's UUID for the device
 
-_SPARE_S = 0.1
+_MARGIN_S = 0.1  # the margin by which a scheduled run should finish before the next tick
 
 
 class StandBy(ABC):
     """A source that fills in missing metrics.
 
-    It is opened when it is first asked. Once it has failed it gives nothing, and harms nothing.
+    The source is opened on first use. After a failure it returns no metrics, and never raises.
     """
 
-    is_costly: bool
+    is_costly: bool  # True if a read runs a tool
 
     def __init__(self, name: str, source: Source, devices: Sequence[Device]) -> None:
         self.name = name
         self._source = source
         self._devices = devices
-        self._counterparts: dict[str, Device] | None = None  # its own device for each of the job's
+        self._counterparts: dict[str, Device] | None = None  # this source's devices, by the job's UUIDs
         self._has_failed = False
 
     @abstractmethod
@@ -37,7 +37,7 @@ class StandBy(ABC):
         """Returns these devices' metrics, or None while there is no new answer."""
 
     def forget(self) -> None:  # noqa: B027 - only a tool has an answer in hand
-        """Drops any answer in hand. A tick that does not need it calls this, as it would go stale."""
+        """Discards any saved answer. A tick that needs no answer calls this, so that none goes stale."""
 
     def close(self) -> None:
         """Closes the source, ignoring any error."""
@@ -58,7 +58,7 @@ class StandBy(ABC):
     def _read_counterparts(
         self, uuids: Collection[str], counterparts: Mapping[str, Device]
     ) -> MetricsByDevice | None:
-        """Reads this source's own device for each UUID. One that has no counterpart gets no metrics."""
+        """Reads this source's matching device for each UUID. A device with no match gets no metrics."""
         answer: MetricsByDevice = {uuid: {} for uuid in uuids if uuid not in counterparts}
         job_uuids = {counterparts[uuid].uuid: uuid for uuid in uuids if uuid in counterparts}
         if job_uuids:
@@ -71,7 +71,7 @@ class StandBy(ABC):
         metrics = reading._asdict()
         for sensor in self._source.sensors(device):
             sensor(metrics)
-        # The power is checked here, because the source in use may not know the card's limit.
+        # Check the power here, because the active source may not know the card's limit.
         power_w = metrics["power_w"]
         if power_w is not None and is_past_limit(power_w, device.inventory):
             metrics["power_w"] = None
@@ -91,7 +91,7 @@ class FileStandBy(StandBy):
 class ToolStandBy(StandBy):
     """A stand-by that runs a tool on a thread, so that a slow or hung tool never delays a sample.
 
-    The tool runs only while ticks ask for it.
+    The tool runs only for as long as ticks keep requesting its metrics.
     """
 
     is_costly = True
@@ -104,9 +104,9 @@ class ToolStandBy(StandBy):
         self._is_closed = threading.Event()
 
     def read(self, uuids: Collection[str], wait_s: float) -> MetricsByDevice | None:
-        """Returns the latest run's answer, which is used only once.
+        """Returns the latest run's answer. Each answer is returned only once.
 
-        With no `wait_s`, it also plans the next run, timed to end just before the next tick.
+        If `wait_s` is 0, this also schedules the next run, timed to finish just before the next tick.
         """
         if wait_s and self._run is None:
             self._start(uuids, 0)
@@ -118,18 +118,18 @@ class ToolStandBy(StandBy):
         self._answer = None
         self._run = None
         if not wait_s:
-            pause_s = self._source.host.interval_s - 2 * self._duration_s - _SPARE_S
+            pause_s = self._source.host.interval_s - 2 * self._duration_s - _MARGIN_S
             self._start(uuids, pause_s if answer else 0)
         return answer
 
     def forget(self) -> None:
-        """Drops the answer of a run that has ended."""
+        """Discards the answer of a finished run."""
         if not self._is_running():
             self._answer = None
             self._run = None
 
     def close(self) -> None:
-        """Closes the source, or leaves that to the thread if one is still using it."""
+        """Closes the source. If the thread is still using the source, the thread closes it later."""
         self._is_closed.set()
         if not self._is_running():
             super().close()
@@ -154,8 +154,9 @@ class ToolStandBy(StandBy):
 def make_stand_bys(
     sources: Mapping[str, Callable[[Host], Source]], devices: Sequence[Device], host: Host
 ) -> list[StandBy]:
-    """Makes a stand-by of each of the sources that can fill in metrics for the job's devices."""
-    # It has no callbacks. Warnings would be about devices and masks, which the source in use has settled.
+    """Wraps each source whose `fills_in` is set in a stand-by for the job's devices."""
+    # This host has no callbacks. A stand-by's warnings would be about devices and masks, which the active
+    # source has already handled.
     quiet_host = Host(
         host.environ,
         host.clock,
@@ -178,7 +179,7 @@ def make_stand_bys(
 
 
 def _match_devices(devices: Sequence[Device], others: Sequence[Device]) -> dict[str, Device]:
-    """Finds each of the job's devices among another source's, and returns those by the job's UUIDs."""
+    """Maps the UUID of each of the job's devices to the same device in another source's list."""
     counterparts = {}
     for device in devices:
         same = _same_device(device, others)
@@ -188,14 +189,14 @@ def _match_devices(devices: Sequence[Device], others: Sequence[Device]) -> dict[
 
 
 def _same_device(device: Device, others: Sequence[Device]) -> list[Device]:
-    """Matches by UUID, or else by place on the bus. Two sources may number the devices differently."""
+    """Matches by UUID, or else by PCI address. Indexes are not used, as they can differ between sources."""
     if by_uuid := [other for other in others if other.uuid == device.uuid]:
         return by_uuid
     if device.parent_uuid or "pci_address" not in device.inventory:
         return []
     whole_devices = [other for other in others if not other.parent_uuid]
-    return [other for other in whole_devices if _place(other) == _place(device)]
+    return [other for other in whole_devices if _pci_location(other) == _pci_location(device)]
 
 
-def _place(device: Device) -> tuple[str | None, int | None]:
+def _pci_location(device: Device) -> tuple[str | None, int | None]:
     return device.inventory.get("pci_address"), device.inventory.get("chip_index")

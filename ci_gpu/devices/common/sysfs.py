@@ -1,4 +1,4 @@
-"""Reads the kernel's small files, and what they say of any PCI device."""
+"""Reads sysfs files, including the attributes that every PCI device has."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -7,7 +7,7 @@ from ci_gpu.devices.common import quantities
 from ci_gpu.devices.host import Host
 from ci_gpu.model.devices import Device, Inventory
 
-_PAGE_BYTES = 4096  # no attribute is longer
+_PAGE_BYTES = 4096  # no sysfs attribute is longer than a page
 
 
 def read_bytes(path: str) -> bytes:
@@ -36,12 +36,12 @@ def read_int(path: str) -> int | None:
 
 
 def read_text_or_empty(path: str) -> str:
-    """Returns a file's text, trimmed, for a caller to whom an unreadable file is as good as an empty one."""
+    """Returns a file's text, trimmed, or an empty string if the file cannot be read."""
     return read_text(path) or ""
 
 
 def read_pairs(path: str, separator: str) -> dict[str, str]:
-    """Reads a file that has a key and a value on each line. One that cannot be read has no pairs."""
+    """Reads a file with a key and a value on each line. Returns {} if the file cannot be read."""
     pairs = {}
     for line in read_text_or_empty(path).splitlines():
         if separator in line:
@@ -51,7 +51,7 @@ def read_pairs(path: str, separator: str) -> dict[str, str]:
 
 
 def names_in(folder: str) -> list[str]:
-    """Lists a folder in sorted order. One that cannot be read is empty."""
+    """Lists a folder in sorted order. Returns [] if the folder cannot be read."""
     try:
         return sorted(os.listdir(folder))
     except OSError:
@@ -65,7 +65,7 @@ def numbered(folder: str, prefix: str = "") -> list[int]:
 
 
 def pci_vendors(sysroot: str) -> dict[str, str | None]:
-    """Maps the folder of each PCI function to its vendor's id, in the order of their addresses."""
+    """Maps each PCI function's folder to its vendor id, in address order."""
     bus = os.path.join(sysroot, "sys/bus/pci/devices")
     return {f"{bus}/{address}": read_text(f"{bus}/{address}/vendor") for address in names_in(bus)}
 
@@ -105,10 +105,10 @@ def pci_inventory(folder: str | None) -> Inventory:
 def host_has_others(devices: Sequence[Device], host: Host) -> bool:
     """Whether the driver also runs cards of the same model that are not among these devices.
 
-    That is the sign of a container, in which /sys still shows all of the host's cards.
+    If so, the job is probably in a container, where /sys still shows all of the host's cards.
     """
     if host.set_aside:
-        return False  # a card that is set aside is missing for another reason
+        return False  # a card that was set aside would be mistaken for a hidden card
     folders = [pci_folder(host, device) for device in devices]
     if not folders or None in folders:
         return False
@@ -119,7 +119,7 @@ def host_has_others(devices: Sequence[Device], host: Host) -> bool:
 
 
 def render_nodes(host: Host, device: Device) -> tuple[str, ...]:
-    """Returns the paths that give a container this device: its render node, and the folder of them all."""
+    """Returns the paths that can grant a container this device: its render nodes, and /dev/dri."""
     folder = pci_folder(host, device)
     minors = numbered(f"{folder}/drm", "renderD") if folder else []
     return (*(f"/dev/dri/renderD{minor}" for minor in minors), "/dev/dri")
@@ -128,7 +128,7 @@ def render_nodes(host: Host, device: Device) -> tuple[str, ...]:
 def can_open(path: str) -> bool:
     """Whether this process may open a device node.
 
-    A node can exist and be denied by the device cgroup, which only opening it shows.
+    The device cgroup can deny access to a node that exists, and the only way to find out is to open it.
     """
     try:
         os.close(os.open(path, os.O_RDWR | os.O_NONBLOCK))

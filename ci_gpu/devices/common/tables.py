@@ -1,7 +1,8 @@
-"""Reads the ruled tables that vendors' tools print, by their headings.
+"""Parses the ASCII tables that vendors' tools print, using their headings.
 
-A device takes as many lines as the header does. `|` divides a line into cells, and a cell holds one
-value for each heading above it. Blanks can't be trusted to line up, so values are told apart by shape.
+Each device takes as many lines as the header does. `|` divides a line into cells, and a cell holds one value
+for each heading above it. Columns are not reliably aligned, so the values in a cell are separated by matching
+a regular expression for each, called its shape.
 """
 
 import re
@@ -19,42 +20,43 @@ WORD = r"\S+"
 PHRASE = r"\S.*?"
 PAIR = rf"(?:{_AMOUNT}\s*[/(]\s*{_AMOUNT}\)?|N/?A|-)"
 
-_LONE_PHRASE = r"\S+(?: \S+)*(?=\s\s|$)"  # ends at two blanks, for where the next value's shape is unknown
+# A phrase that ends at two spaces. It is used when the shape of the next value is unknown.
+_LONE_PHRASE = r"\S+(?: \S+)*(?=\s\s|$)"
 _HALVES = re.compile(rf"({_AMOUNT})\s*[/(]\s*({_AMOUNT})\)?")
 _MAX_LINE_LENGTH = 400
 _PROCESS_HEADING = re.compile(r"\bProcess(es)?(:| id\b)|\bPID\b", re.IGNORECASE)
 _NO_PROCESS = re.compile(r"\bno (running )?process(es)? found", re.IGNORECASE)
 
 Record = Mapping[str, str]  # one device's values, by field
-_Block = list[list[str]]  # the cells of each line between two rules
+_Block = list[list[str]]  # the lines between two horizontal rules, each split into cells
 
 
 class Column(NamedTuple):
-    """Describes the values under one heading: the field that they go to, and their shape."""
+    """Describes the values under one heading: the field that they are stored in, and their shape."""
 
-    field: str | None = None  # None: of no interest, but it shares a cell with one that is
+    field: str | None = None  # None for an unused column that shares a cell with a used one
     shape: str = WORD
 
 
 class TableContents(NamedTuple):
-    """What one table holds."""
+    """The parsed contents of one table."""
 
     records: list[Record]
-    fields: frozenset[str]  # those that have a heading
+    fields: frozenset[str]  # the fields whose headings were found
     unknown_headings: tuple[str, ...]
-    lost_metrics: tuple[str, ...]  # the usual metrics that have none
+    missing_metrics: tuple[str, ...]  # the expected metrics for which no heading was found
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        """The warning for the user, if the table has no heading for one of the usual metrics."""
-        if not self.lost_metrics:
+        """A warning for the user if an expected metric has no heading, and otherwise empty."""
+        if not self.missing_metrics:
             return ()
-        names = " or ".join(self.lost_metrics)
+        names = " or ".join(self.missing_metrics)
         return (f"printed a table with no known heading for {names}; {CAPTURE_ADVICE}",)
 
 
 class _Cell(NamedTuple):
-    """How to read what stands under one cell of the header."""
+    """How to parse the values under one cell of the header."""
 
     pattern: re.Pattern[str]
     unknown_headings: str = ""
@@ -64,11 +66,11 @@ _HeaderCells = list[list[_Cell]]  # for each line of the header
 
 
 class TableReader(NamedTuple):
-    """Reads one vendor's table. An unknown column, or another table beside it, does not spoil the rest."""
+    """Reads one vendor's table, tolerating unknown columns and other tables in the same output."""
 
     columns: Mapping[str, Column]  # by heading
-    key: str  # the field that names a row, in the header's first line
-    metrics: Mapping[str, tuple[str, ...]]  # the usual ones, each with the fields that can give it
+    key: str  # the field that identifies a row; it must be in the header's first line
+    metrics: Mapping[str, tuple[str, ...]]  # the expected metrics, each with the fields that can supply it
 
     def read(self, text: str) -> TableContents:
         """Finds the table in a tool's output and reads its rows. Raises UnknownLayout if it cannot."""
@@ -87,20 +89,23 @@ class TableReader(NamedTuple):
                 for start in range(0, len(block), len(layout)):
                     records.append(_record(block[start : start + len(layout)], layout))
         unknown = tuple(cell.unknown_headings for line in layout for cell in line if cell.unknown_headings)
-        return TableContents(records, frozenset(fields), unknown, self._lost_metrics(fields))
+        return TableContents(records, frozenset(fields), unknown, self._missing_metrics(fields))
 
     def _find_header(self, blocks: Iterator[_Block]) -> tuple[_Block, _HeaderCells]:
-        """Takes blocks until one has the key and a usual metric. Returns it, and how to read its rows."""
+        """Consumes blocks up to the header, and returns the header and the layout of its rows.
+
+        The header is the first block that has headings for the key and for at least one expected metric.
+        """
         known_columns = tuple(self.columns.items())
         for header in blocks:
             layout = [[_cell(headings, known_columns) for headings in line] for line in header]
             has_key = self.key in _fields_of(layout[:1])
-            has_metric = len(self._lost_metrics(_fields_of(layout))) < len(self.metrics)
+            has_metric = len(self._missing_metrics(_fields_of(layout))) < len(self.metrics)
             if has_key and has_metric:
                 return header, layout
         raise UnknownLayout("no table with known headings")
 
-    def _lost_metrics(self, fields: Collection[str]) -> tuple[str, ...]:
+    def _missing_metrics(self, fields: Collection[str]) -> tuple[str, ...]:
         return tuple(name for name, own_fields in self.metrics.items() if set(own_fields).isdisjoint(fields))
 
 
@@ -108,14 +113,14 @@ class TableReader(NamedTuple):
 def _cell(headings: str, known_columns: tuple[tuple[str, Column], ...]) -> _Cell:
     """Builds the pattern for the values under one cell of the header.
 
-    Known headings are matched from both ends, so that unknown ones between may have any number of words.
+    Known headings are matched from both ends, so unknown headings in the middle may have any number of words.
     """
     words = tuple(headings.lower().split())
-    boundaries = _sure_boundaries(headings)
+    boundaries = _certain_boundaries(headings)
     known = {tuple(heading.lower().split()): column for heading, column in known_columns}
     left, left_word_count = _leading_columns(words, known, boundaries)
 
-    # The same again, on the remaining words read backwards.
+    # Match from the right in the same way, by reversing the remaining words.
     known_backwards = {heading[::-1]: column for heading, column in known.items()}
     boundaries_backwards = {len(words) - boundary for boundary in boundaries}
     right, right_word_count = _leading_columns(
@@ -125,7 +130,7 @@ def _cell(headings: str, known_columns: tuple[tuple[str, Column], ...]) -> _Cell
     columns = [*left, *reversed(right)]
     fields = [column.field for column in columns if column.field]
     if len(set(fields)) < len(fields):
-        return _Cell(re.compile(".*"), headings)  # there is no telling which value is meant
+        return _Cell(re.compile(".*"), headings)  # a field repeats, so the cell is ambiguous and is skipped
     unknown = " ".join(words[left_word_count : len(words) - right_word_count])
     shapes = [_shape(column, is_beside_unknown=bool(unknown)) for column in columns]
     if unknown:
@@ -137,11 +142,11 @@ def _fields_of(layout: _HeaderCells) -> list[str]:
     return [field for line in layout for cell in line for field in cell.pattern.groupindex]
 
 
-def _sure_boundaries(headings: str) -> set[int]:
-    """Returns the places, counted in words, where one heading surely ends and the next begins.
+def _certain_boundaries(headings: str) -> set[int]:
+    """Returns the word indexes at which one heading certainly ends and the next begins.
 
-    A single blank is not sure: `Temp` means something else in `Max Temp` or `Temp Limit`. A unit in brackets,
-    or two blanks, do end a heading.
+    A single space is not a certain boundary, because `Temp` means something else in `Max Temp` or `Temp
+    Limit`. A unit in parentheses, or two spaces, does end a heading.
     """
     words = list(re.finditer(r"\S+", headings))
     boundaries = {0, len(words)}
@@ -154,19 +159,19 @@ def _sure_boundaries(headings: str) -> set[int]:
 def _leading_columns(
     words: tuple[str, ...], known: Mapping[tuple[str, ...], Column], boundaries: Collection[int]
 ) -> tuple[list[Column], int]:
-    """Returns the known columns that the words begin with, up to a sure boundary, and their word count."""
+    """Returns the leading known columns, up to the last certain boundary, and how many words they span."""
     columns: list[Column] = []
-    at = 0
-    sure_column_count = 0
-    sure_word_count = 0
-    while fitting := [heading for heading in known if words[at : at + len(heading)] == heading]:
+    index = 0
+    certain_column_count = 0
+    certain_word_count = 0
+    while fitting := [heading for heading in known if words[index : index + len(heading)] == heading]:
         heading = max(fitting, key=len)
         columns.append(known[heading])
-        at += len(heading)
-        if at in boundaries:
-            sure_column_count = len(columns)
-            sure_word_count = at
-    return columns[:sure_column_count], sure_word_count
+        index += len(heading)
+        if index in boundaries:
+            certain_column_count = len(columns)
+            certain_word_count = index
+    return columns[:certain_column_count], certain_word_count
 
 
 def _shape(column: Column, is_beside_unknown: bool) -> str:
@@ -217,7 +222,10 @@ def _record(lines: _Block, layout: _HeaderCells) -> Record:
 
 
 def _values_in(text: str, cell: _Cell) -> dict[str, str]:
-    """Reads one cell of a row. It is an error if figures do not fit headings that are all known."""
+    """Parses one cell of a row.
+
+    Raises UnknownLayout if all of the cell's headings are known but its numbers do not match them.
+    """
     if match := cell.pattern.fullmatch(quantities.with_plain_placeholders(text)):
         return match.groupdict()
     if cell.unknown_headings or not cell.pattern.groupindex:
@@ -230,13 +238,13 @@ def _values_in(text: str, cell: _Cell) -> dict[str, str]:
 def split_at_processes(text: str) -> tuple[list[str], list[str]]:
     """Splits a tool's output into the lines before its table of processes, and the rest.
 
-    Process rows begin with numbers, as device rows do, and must never be taken for those.
+    Process rows begin with numbers, just as device rows do, and must not be mistaken for device rows.
     """
     lines = text.splitlines()
-    first_rule = next((at for at, line in enumerate(lines) if is_rule(line)), len(lines))
-    for at in range(first_rule + 1, len(lines)):
-        if _PROCESS_HEADING.search(lines[at]):
-            return lines[:at], lines[at:]
+    first_rule = next((index for index, line in enumerate(lines) if is_rule(line)), len(lines))
+    for index in range(first_rule + 1, len(lines)):
+        if _PROCESS_HEADING.search(lines[index]):
+            return lines[:index], lines[index:]
     return lines, []
 
 
@@ -256,11 +264,11 @@ def process_lines(text: str) -> tuple[str, list[str]]:
 
 
 def _rule_positions(lines: Sequence[str]) -> list[int]:
-    return [at for at, line in enumerate(lines) if is_rule(line)]
+    return [index for index, line in enumerate(lines) if is_rule(line)]
 
 
 def _before_next_table(lines: list[str]) -> list[str]:
-    """Cuts off a table that follows that of the processes. Two rules in a row, then a title, begin one."""
+    """Removes any table after the process table. Two consecutive rules and a title start a new table."""
     for earlier, later in pairwise(_rule_positions(lines)[1:]):
         if later != earlier + 1:
             continue
@@ -271,7 +279,7 @@ def _before_next_table(lines: list[str]) -> list[str]:
 
 
 def halves(pair: str | None) -> tuple[str, str]:
-    """Splits a pair such as `70W / 300W`. Both halves are empty if it is not one."""
+    """Splits a pair such as `70W / 300W`. Returns two empty strings if the text is not a pair."""
     match = _HALVES.fullmatch(pair or "")
     return (match[1], match[2]) if match else ("", "")
 

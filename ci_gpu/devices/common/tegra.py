@@ -1,4 +1,4 @@
-"""Tells a Jetson from other hosts, and finds its GPU in sysfs."""
+"""Detects whether the host is a Jetson, and finds its GPU in sysfs."""
 
 import os
 import re
@@ -9,14 +9,14 @@ from ci_gpu.devices.common.sysfs import names_in, pci_vendors, read_text_or_empt
 RELEASE_FILE = "etc/nv_tegra_release"
 _LOAD_FILES = ("sys/devices/gpu.0/load", "sys/devices/platform/gpu.0/load")
 _DEVFREQ = "sys/class/devfreq"
-_GPU_DEVFREQ = r"[0-9a-f]+\.(gpu|g[a-z][0-9]+b)"  # 17000000.gpu or 17000000.gv11b, and no video engine
+_GPU_DEVFREQ = r"[0-9a-f]+\.(gpu|g[a-z][0-9]+b)"  # matches 17000000.gpu or 17000000.gv11b, not video engines
 _THOR_DEVFREQ = "gpu-gpc-0"
 _NVIDIA_PCI_ID = "0x10de"
 _DISPLAY_CLASS = "0x03"
 
 
 class TegraGpu(NamedTuple):
-    """Where sysfs shows the GPU that is part of a Tegra chip."""
+    """The sysfs locations of a Tegra chip's integrated GPU."""
 
     load_file: str | None  # Thor has none
     devfreq_folder: str | None
@@ -45,7 +45,10 @@ def _is_tegra(sysroot: str) -> bool:
 
 
 def is_jetson(sysroot: str) -> bool:
-    """Whether a Tegra's GPU is the host's only NVIDIA GPU. Only NVML would show a card that is plugged in."""
+    """Whether a Tegra's integrated GPU is the host's only NVIDIA GPU.
+
+    A Tegra with a discrete card does not count as a Jetson, because only NVML would list that card.
+    """
     gpu = find_tegra_gpu(sysroot)
     if gpu is None:
         return False

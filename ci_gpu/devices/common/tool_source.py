@@ -27,21 +27,23 @@ _TABLE_OR_JSON = re.compile(r"[|{]")
 
 
 class ToolForm(NamedTuple):
-    """One way to ask a tool for its devices: the arguments, and the parser of what it then prints."""
+    """One way to query a tool for its devices: the command-line arguments, and the parser for the output."""
 
     arguments: tuple[str, ...]
     parse: Callable[[str], list[DeviceRow]]
 
 
 class ToolSource(Source):
-    """A source that runs a tool. A subclass names the tool, and the forms in which it can be asked."""
+    """A source that runs a tool. A subclass names the tool, and lists the forms for querying it."""
 
     reads_all_at_once = True
     vendor: ClassVar[str]
     tool: ClassVar[str]  # also the source's name
-    forms: ClassVar[tuple[ToolForm, ...]]  # the first that the tool understands is used
-    other_commands: ClassVar[tuple[tuple[str, ...], ...]] = ()  # the rest of what a capture should hold
-    hidden_variables: ClassVar[tuple[str, ...]] = ()  # the job's variables that the tool must not see
+    forms: ClassVar[tuple[ToolForm, ...]]  # tried in order; the first form that works is used
+    # The arguments of any commands that the source runs besides `forms`, so that `doctor --capture` saves
+    # them too.
+    other_commands: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    hidden_variables: ClassVar[tuple[str, ...]] = ()  # environment variables that are not passed to the tool
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -51,23 +53,31 @@ class ToolSource(Source):
 
     @classmethod
     def locate(cls, host: Host) -> str | None:
-        """Returns the tool's path, from the places in its vendor's entry, or None if it is not installed."""
-        places = [place for place in VENDORS_BY_NAME[cls.vendor].tools if os.path.basename(place) == cls.tool]
-        return find_first_tool(places, host.environ)
+        """Returns the tool's path, or None if it is not installed.
 
-    def command(self, arguments: Sequence[str]) -> list[str]:
-        """Returns the whole command line for these arguments. Raises Absent if the tool is not installed."""
+        The names and paths to try are listed in `Vendor.tools`.
+        """
+        vendor_tools = VENDORS_BY_NAME[cls.vendor].tools
+        candidates = [name for name in vendor_tools if os.path.basename(name) == cls.tool]
+        return find_first_tool(candidates, host.environ)
+
+    def require_tool(self) -> str:
+        """Returns the tool's path, or raises Absent if it is not installed."""
         path = self.locate(self.host)
         if path is None:
             raise Absent(f"{self.tool} was not found")
-        return [path, *arguments]
+        return path
+
+    def command(self, arguments: Sequence[str]) -> list[str]:
+        """Returns the whole command line for these arguments. Raises Absent if the tool is not installed."""
+        return [self.require_tool(), *arguments]
 
     def run(self, arguments: Sequence[str]) -> ToolOutput:
-        """Runs the tool to its end."""
+        """Runs the tool and waits for it to exit."""
         return run_tool(self.command(arguments), self.environ, timeouts.TOOL_S)
 
-    def first_answer(self) -> tuple[ToolForm, list[DeviceRow]]:
-        """Tries the forms in turn, and returns the first that works with the rows that it gave."""
+    def first_working_form(self) -> tuple[ToolForm, list[DeviceRow]]:
+        """Tries each form in order. Returns the first form that succeeds, and its rows."""
         errors = []
         for form in self.forms:
             output = self.run(form.arguments)
@@ -80,10 +90,10 @@ class ToolSource(Source):
         raise max(errors, key=_informativeness)
 
     def parse(self, form: ToolForm, output: ToolOutput) -> list[DeviceRow]:
-        """Returns the rows in a run's output, sorted by number, or raises a SourceError that says why not.
+        """Parses a run's output into rows sorted by number, or raises a SourceError with the reason.
 
-        The output counts for more than the status: some tools exit with an error after a whole table, and
-        others with 0 after none.
+        The output is trusted over the exit status, because some tools print a complete table and exit with an
+        error, while others print no table and exit with 0.
         """
         if output.status < 0:
             raise SourceError(f"{self.tool} was killed by signal {-output.status}")
@@ -96,13 +106,14 @@ class ToolSource(Source):
             raise self.unknown_layout(str(error)) from None
 
     def explain(self, complaint: str) -> str:
-        """Returns the tool's complaint, to which a subclass may add what the vendor's codes in it mean."""
+        """Returns the tool's error message. A subclass may add an explanation of the vendor's error codes."""
         return complaint
 
     def query_details(self, arguments: Sequence[str], fields: Sequence[str]) -> dict[int, dict[str, str]]:
-        """Runs a CSV query for further fields, and returns them by device number, or nothing if it fails.
+        """Runs a CSV query for extra fields. Returns them by device number, or {} if the query fails.
 
-        They are asked for apart from the metrics, as a release that lacks one field refuses them all.
+        These fields are queried separately from the metrics, because a release that lacks one field rejects
+        the whole query.
         """
         try:
             records = read_query(self.run(arguments).stdout, fields)
@@ -111,11 +122,11 @@ class ToolSource(Source):
             return {}
 
     def unknown_layout(self, detail: str) -> UnknownLayout:
-        """Makes the error that tells the user of output that cannot be read."""
+        """Returns the error that tells the user that the tool's output could not be parsed."""
         return UnknownLayout(f"{self.tool} printed an unknown layout ({detail}); {CAPTURE_ADVICE}")
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """Yields what sysfs says of the card's place on the host."""
+        """Yields the card's NUMA node, CPU affinity and SR-IOV state from sysfs."""
         yield pci_inventory(pci_folder(self.host, device))
 
 
@@ -128,7 +139,7 @@ def _sorted_rows(rows: list[DeviceRow]) -> list[DeviceRow]:
 
 
 def _has_failed(output: ToolOutput) -> bool:
-    """Whether a run that gave no rows has failed, as opposed to printing them in an unknown layout."""
+    """Whether a run with no rows failed, as opposed to succeeding with an unknown layout."""
     if output.status != 0 or not output.stdout.strip():
         return True
     if _TABLE_OR_JSON.search(output.stdout):
@@ -137,5 +148,5 @@ def _has_failed(output: ToolOutput) -> bool:
 
 
 def _informativeness(error: SourceError) -> tuple[bool, bool]:
-    """Ranks the forms' errors. The refusal of a flag says the least, and an unknown layout the most."""
+    """Ranks errors by how useful they are to report: a rejected flag least, an unknown layout most."""
     return not is_refused_flag(str(error)), isinstance(error, UnknownLayout)

@@ -1,6 +1,6 @@
 """Runs vendors' tools, which may hang, flood their output or outlive SIGKILL.
 
-A tool stays in its caller's process group, so whoever abandons a probe ends its tools too.
+A tool stays in its caller's process group, so killing a probe's group also kills the probe's tools.
 """
 
 import contextlib
@@ -22,15 +22,15 @@ MAX_LINE_BYTES = MIB
 _CHUNK_BYTES = 64 * KIB
 _KEPT_STDERR_BYTES = 4 * KIB
 _EXIT_POLL_S = 0.05
-_REAP_S = 0.2
+_REAP_S = 0.2  # how long to wait for a killed tool to exit
 
 
 class ToolTimeout(SourceError):
-    """Raised when a tool was silent for too long. That is recorded as a gap, not as a driver's error."""
+    """Raised when a tool is silent for too long. A timeout is recorded as a gap, not as a driver error."""
 
 
 class ToolOutput(NamedTuple):
-    """How a vendor's tool ended, and what it printed."""
+    """A tool's exit status and output."""
 
     status: int
     stdout: str
@@ -45,7 +45,7 @@ class _ToolProcess:
     """A running tool and its two pipes."""
 
     def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
-        import subprocess  # here, so that a probe that runs no tool starts sooner
+        import subprocess  # imported here so that probes that run no tool start faster
 
         self.name = os.path.basename(command[0])
         try:
@@ -54,7 +54,7 @@ class _ToolProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                cwd="/",  # some tools drop files where they run
+                cwd="/",  # some tools write files to their working directory
                 env={**environ, "LC_ALL": "C"},
             )
         except OSError as error:
@@ -68,15 +68,15 @@ class _ToolProcess:
 
     @property
     def status(self) -> int | None:
-        """The exit status.
+        """The exit status, or None while the tool runs.
 
-        It is None while the tool runs, even after `close` if it is stuck in the driver.
+        It can still be None after `close`, if the tool is stuck in the driver.
         """
         return self._process.poll()
 
     @property
     def stderr(self) -> str:
-        """The last few kilobytes that it has written to stderr."""
+        """The last few kilobytes that the tool wrote to stderr."""
         return self._stderr.decode(errors="replace")
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class _ToolProcess:
             self._process.wait(timeout_s)
 
     def _receive(self, wait_s: float) -> int:
-        """Takes one chunk from each pipe that has any, and says how many bytes came."""
+        """Reads one chunk from each pipe that has data, and returns the number of bytes read."""
         if not self._open_pipes:
             self._await_exit(wait_s)
             return 0
@@ -110,7 +110,7 @@ class _ToolProcess:
         return received
 
     def _stop_flood(self, excess: str) -> SourceError:
-        """Ends a tool that has printed too much, and returns the error to raise."""
+        """Kills a tool that has printed too much, and returns the error to raise."""
         self.close()
         return SourceError(f"{self.name} printed {excess}, and was stopped")
 
@@ -124,7 +124,8 @@ class ToolCall(_ToolProcess):
         """Waits for the tool to end and returns its output, or None if it still runs after `timeout_s`."""
         deadline = time.monotonic() + timeout_s
         while True:
-            # The exit ends the wait, not the end of the pipes: a daemon that it left may hold them.
+            # Wait for the exit rather than for end of file, because a daemon that the tool started may keep
+            # the pipes open.
             status = self.status
             left_s = max(0, deadline - time.monotonic())
             received = self._receive(min(left_s, _EXIT_POLL_S) if status is None else 0)
@@ -141,7 +142,7 @@ class ToolCall(_ToolProcess):
 
 
 def run_tool(command: Sequence[str], environ: Mapping[str, str], timeout_s: float) -> ToolOutput:
-    """Runs a tool to its end, and returns its output whatever its exit status.
+    """Runs a tool until it exits, and returns its output whatever its exit status.
 
     Raises ToolTimeout if it takes too long, and SourceError if it cannot start or prints too much.
     """
@@ -158,7 +159,7 @@ def tick_wait_s(host: Host) -> float:
 
 
 def short_waits_s(host: Host, timeout_s: float) -> Iterator[float]:
-    """Cuts a wait for a tool into pieces, so that the probe is seen to live, and can end promptly."""
+    """Splits a timeout into short waits, so that the probe can signal progress and shut down promptly."""
     deadline = time.monotonic() + timeout_s
     while (left_s := deadline - time.monotonic()) > 0 and not host.is_ending():
         host.on_call()
@@ -168,16 +169,17 @@ def short_waits_s(host: Host, timeout_s: float) -> Iterator[float]:
 class LineStream(_ToolProcess):
     """A run of a tool that keeps printing lines.
 
-    Read `status` before `lines`, so that its last lines are not missed.
+    Read `status` before calling `lines`. In the other order, lines printed just before the exit could be
+    missed.
     """
 
     @property
     def is_mid_line(self) -> bool:
-        """Whether the start of a line has come, and its end has not."""
+        """Whether an incomplete line is buffered."""
         return bool(self._stdout)
 
     def lines(self, wait_s: float = 0) -> list[str]:
-        """Returns the whole lines that came since the last call, waiting up to `wait_s` for the first."""
+        """Returns the complete lines received since the last call, waiting up to `wait_s` for the first."""
         deadline = time.monotonic() + wait_s
         received_bytes = 0
         while True:
@@ -195,14 +197,14 @@ class LineStream(_ToolProcess):
         return [line.decode(errors="replace").rstrip("\r") for line in whole]
 
     def _awaits_line(self) -> bool:
-        """Whether no whole line is in hand, and one may still come."""
+        """Whether no complete line is buffered, and the tool may still print one."""
         if b"\n" in self._stdout:
             return False
         return self.status is None and len(self._stdout) <= MAX_LINE_BYTES
 
 
 def _kill_tree(pid: int) -> None:
-    """Kills a process and its descendants. Many tools are wrapper scripts, and what hangs is their child."""
+    """Kills a process and its descendants. Many tools are wrapper scripts whose child is what hangs."""
     children = []
     with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{pid}/children") as listing:
         children = listing.read().split()

@@ -70,7 +70,7 @@ class Ixml(NativeSource[c_void_p]):
         return self.library.get(c_uint, f"nvmlDeviceGet{what}", *arguments).value
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """Yields the power limit, the card's place, the driver's version, the fan and the compute mode."""
+        """Yields the power limit, the sysfs inventory, the driver's version, the fan and the compute mode."""
 
         def number(what: str) -> int | None:
             return self.optional(self._number, what, self.handles[device.uuid])
@@ -113,7 +113,7 @@ class Ixml(NativeSource[c_void_p]):
 
     def processes(self, handle: c_void_p) -> list[Process]:
         """Asks for the compute processes, with their memory."""
-        # Twice the room that is announced, should a release have taken up NVML's longer struct.
+        # Allocate twice the declared capacity, in case a release has adopted NVML's larger struct.
         count = c_uint(_MAX_PROCESSES)
         entries = (_NvmlProcessInfo * (2 * _MAX_PROCESSES))()
         self.library.call("nvmlDeviceGetComputeRunningProcesses", handle, ctypes.byref(count), entries)

@@ -1,4 +1,4 @@
-"""`ixsmi`, as CSV or else as its table."""
+"""The `ixsmi` source. It reads CSV, and falls back on the table."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ from ci_gpu.model.devices import Device
 
 _COLUMNS = {"GPU": Column("number"), "Clock-SM": Column("clock"), "Clock-Mem": Column()}
 _BASIC = ("index", "name", "memory.total", "memory.used", "utilization.gpu", "temperature.gpu")
-_FULL = (*_BASIC, "uuid", "board.power.draw")  # a two-chip board gives its power on one chip
+_FULL = (*_BASIC, "uuid", "board.power.draw")  # board power, as a two-chip board reports it on one chip
 _DETAILS = ("index", "pci.bus_id", "driver_version")
 
 
@@ -27,7 +27,7 @@ def parse_table(text: str) -> list[DeviceRow]:
     return read_smi_table(text, _COLUMNS, runtime_label="CUDA Version")
 
 
-_TABLE = ToolForm((), parse_table)  # it alone has the power limit
+_TABLE = ToolForm((), parse_table)  # only the table has the power limit
 
 
 class Ixsmi(PolledSource):

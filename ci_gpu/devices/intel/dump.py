@@ -1,4 +1,4 @@
-"""`xpu-smi dump`, which keeps printing a line for each card, or for each tile."""
+"""Reads `xpu-smi dump`, which periodically prints a line for each card or for each tile."""
 
 import time
 from collections import Counter
@@ -16,7 +16,7 @@ from ci_gpu.settings import timeouts
 from ci_gpu.system.clock import Clock
 
 METRICS = "0,1,2,3,18"  # the tool's ids for utilization, power, clock, temperature and used memory
-_SECOND_LINE_PERIODS = 1.5
+_SECOND_LINE_PERIODS = 1.5  # how many dump periods `await_load` waits for a second line
 _COLUMNS = {
     "gpu utilization (%)": ("utilization", quantities.percent),
     "average % utilization of all gpu engines": ("utilization", quantities.percent),
@@ -24,7 +24,7 @@ _COLUMNS = {
     "gpu frequency (mhz)": ("clock_mhz", quantities.megahertz),
     "gpu core temperature (celsius degree)": ("temperature_c", quantities.celsius),
     "gpu memory used (mib)": ("memory_used_bytes", quantities.size_bytes),
-    # From 2.0.
+    # The headings since xpu-smi 2.0.
     "utilization.gpu (%)": ("utilization", quantities.percent),
     "power.draw (w)": ("power_w", quantities.watts),
     "clocks.current.graphics (mhz)": ("clock_mhz", quantities.megahertz),
@@ -32,23 +32,23 @@ _COLUMNS = {
     "memory.used (mib)": ("memory_used_bytes", quantities.size_bytes),
 }
 
-Place = tuple[int, int | None]  # the card's number, and the tile's in a dump of tiles
+CardAndTile = tuple[int, int | None]  # (card number, tile number); the tile is None in a dump of cards
 
 
 class DumpParser:
-    """Reads a dump's CSV lines by the latest header among them."""
+    """Parses a dump's CSV lines, using the most recent header line for the column names."""
 
     def __init__(self, of_tiles: bool = False) -> None:
         self._of_tiles = of_tiles
         self._header: list[str] = []
 
-    def parse(self, lines: Sequence[str]) -> dict[Place, Reading]:
-        """Returns the reading in the last of these lines for each card or tile."""
+    def parse(self, lines: Sequence[str]) -> dict[CardAndTile, Reading]:
+        """Returns the latest reading in these lines for each card or tile."""
         latest = {}
         for line in lines:
             cells = split_csv(line.lower())
             if "deviceid" in cells:
-                self._take_header(cells)
+                self._set_header(cells)
             elif len(cells) == len(self._header):
                 record = dict(zip(self._header, cells, strict=True))
                 number = quantities.whole(record["deviceid"])
@@ -56,7 +56,7 @@ class DumpParser:
                     latest[number, quantities.whole(record.get("tileid"))] = _reading(record)
         return latest
 
-    def _take_header(self, cells: list[str]) -> None:
+    def _set_header(self, cells: list[str]) -> None:
         if _COLUMNS.keys().isdisjoint(cells):
             raise UnknownLayout("no known column in its dump")
         if ("tileid" in cells) != self._of_tiles:
@@ -73,79 +73,83 @@ def _reading(record: dict[str, str]) -> Reading:
 
 
 class Dump:
-    """One running dump, whose lines are each used once."""
+    """A running `xpu-smi dump`. Each line is used at most once."""
 
-    def __init__(self, stream: LineStream, clock: Clock, of_tiles: bool, every_s: int) -> None:
+    def __init__(self, stream: LineStream, clock: Clock, of_tiles: bool, period_s: int) -> None:
         self._stream = stream
         self._clock = clock
         self._parser = DumpParser(of_tiles)
-        self._period_ns = every_s * NS_PER_S
-        self._silence_limit_s = timeouts.TOOL_S + every_s
-        self._listened_ns = clock.now_ns()
-        self._heard_s = time.monotonic()
-        self._unused: dict[Place, Reading] = {}
-        self._line_counts = Counter[Place]()
+        self._period_ns = period_s * NS_PER_S
+        self._silence_limit_s = timeouts.TOOL_S + period_s
+        self._pipe_read_ns = clock.now_ns()  # when the pipe was last read
+        self._last_line_s = time.monotonic()  # when the last line with figures arrived
+        self._unused: dict[CardAndTile, Reading] = {}
+        self._line_counts = Counter[CardAndTile]()
         self._last_lines: list[str] = []
 
     def await_first_line(self) -> None:
         """Waits for a line with figures, and raises a SourceError if the dump ends or stays silent."""
         while not self._unused:
-            self._listen(self._silence_limit_s)
+            self._receive(self._silence_limit_s)
 
     def await_load(self) -> None:
-        """Waits for a card's second line, if its first lacks the load."""
+        """Waits for a card's second line, if its first line has no utilization."""
         deadline = time.monotonic() + _SECOND_LINE_PERIODS * self._period_ns / NS_PER_S
         while any(map(self._first_line_lacks_load, self._unused)):
             left_s = deadline - time.monotonic()
-            if left_s <= 0 or not self._listen(left_s):
+            if left_s <= 0 or not self._receive(left_s):
                 return
 
-    def _first_line_lacks_load(self, place: Place) -> bool:
-        return self._line_counts[place] < 2 and self._unused[place].utilization is None
+    def _first_line_lacks_load(self, key: CardAndTile) -> bool:
+        return self._line_counts[key] < 2 and self._unused[key].utilization is None
 
-    def take(self, places: Collection[Place], waits_s: Iterator[float]) -> dict[Place, Reading]:
-        """Returns the unused lines, once each of the places has one or the waits are used up."""
+    def take(self, keys: Collection[CardAndTile], waits_s: Iterator[float]) -> dict[CardAndTile, Reading]:
+        """Returns the unused readings, once every requested card or tile has one or the waits run out."""
         for wait_s in chain([0.0], waits_s):
-            is_running = self._listen(wait_s)
-            if not is_running or self._unused.keys() >= set(places):
+            is_running = self._receive(wait_s)
+            if not is_running or self._unused.keys() >= set(keys):
                 break
         latest = self._unused
         self._unused = {}
         return latest
 
-    def _listen(self, wait_s: float) -> bool:
-        """Keeps the lines that have come, and returns whether the dump is still running.
+    def _receive(self, wait_s: float) -> bool:
+        """Saves the lines that have arrived, and returns whether the dump is still running.
 
-        Its end, or a long silence, is an error once no line is left to use.
+        If no unused line is left, raises a SourceError when the dump has exited or has been silent for too
+        long.
         """
         status = self._stream.status
         lines = self._stream.lines(wait_s)
         if lines:
             self._last_lines = lines
-        since_ns = self._listened_ns
-        self._listened_ns = self._clock.now_ns()
-        # A line is no older than the last look into the pipe, nor than the dump's period.
-        start_ns = max(since_ns, self._listened_ns - self._period_ns)
+        since_ns = self._pipe_read_ns
+        self._pipe_read_ns = self._clock.now_ns()
+        # A new line was printed after the previous read of the pipe, and within the last dump period.
+        start_ns = max(since_ns, self._pipe_read_ns - self._period_ns)
         for text in lines:
-            for place, line in self._parser.parse([text]).items():
-                self._keep(place, line, start_ns)
+            for key, line in self._parser.parse([text]).items():
+                self._keep(key, line, start_ns)
         if self._unused:
             return status is None
         if status is not None:
             reason = ToolOutput(status, "\n".join(self._last_lines), self._stream.stderr).complaint()
             raise SourceError(f"xpu-smi dump exited with {status}: {reason}")
-        if time.monotonic() - self._heard_s > self._silence_limit_s:
+        if time.monotonic() - self._last_line_s > self._silence_limit_s:
             raise ToolTimeout(f"xpu-smi dump gave no known line for {self._silence_limit_s:g} s")
         return True
 
-    def _keep(self, place: Place, line: Reading, start_ns: int) -> None:
-        """Keeps a place's newest line. One that has no load updates only the memory of one that has."""
-        earlier = self._unused.get(place, line)
+    def _keep(self, key: CardAndTile, line: Reading, start_ns: int) -> None:
+        """Saves the newest line for a card or tile.
+
+        If the new line has no utilization but the unused earlier line does, only the memory is updated.
+        """
+        earlier = self._unused.get(key, line)
         if earlier.utilization is not None and line.utilization is None:
             line = earlier._replace(memory_used_bytes=line.memory_used_bytes)
-        self._unused[place] = line._replace(read_start_ns=start_ns, read_end_ns=self._listened_ns)
-        self._line_counts[place] += 1
-        self._heard_s = time.monotonic()
+        self._unused[key] = line._replace(read_start_ns=start_ns, read_end_ns=self._pipe_read_ns)
+        self._line_counts[key] += 1
+        self._last_line_s = time.monotonic()
 
     def close(self) -> None:
         """Ends the tool."""

@@ -1,4 +1,9 @@
-"""ZE_AFFINITY_MASK, whose entries name a card or one of its tiles."""
+"""Applies ZE_AFFINITY_MASK, whose entries name an Intel card or one of its tiles.
+
+Level Zero numbers devices in one of two ways. In the flat hierarchy, which is the default, an entry is a
+tile's index among the tiles of all cards. In the composite hierarchy, `N` is card N and `N.M` is tile M of
+card N.
+"""
 
 import re
 from collections.abc import Sequence
@@ -14,16 +19,20 @@ _HIERARCHY = "ZE_FLAT_DEVICE_HIERARCHY"
 
 
 def with_tiles(card: Device, tile_count: int | None, host: Host) -> list[Device]:
-    """Returns the card, followed by its tiles if it has several and a mask may name them.
+    """Returns the card, followed by its tiles if it has several and the mask is set.
 
-    The card's `mask_value` gets an entry for each tile, from which `select` learns their number.
+    A card's `mask_value` is the mask that selects the whole card, which in the flat hierarchy lists all of
+    its tiles, such as "0,1". The value set here is provisional: `select` takes only the tile count from it,
+    and then renumbers the tiles across all cards.
     """
     mask = host.mask_text(MASK)
     if not tile_count:
-        # Taking a split card for a whole one would give the job its neighbour's figures.
+        # The tool did not report a tile count. Assume two tiles if the mask names a tile or the model is
+        # known to have two. Otherwise the figures for a job's one tile could include another job's tile.
         tile_count = 2 if "." in mask or "Max 1550" in card.name else 1
     tiles = [_tile(card, tile) for tile in range(tile_count)] if mask and tile_count > 1 else []
-    return [card._replace(mask_value=",".join(map(str, range(tile_count)))), *tiles]
+    all_tiles_mask = ",".join(map(str, range(tile_count)))
+    return [card._replace(mask_value=all_tiles_mask), *tiles]
 
 
 def _tile(card: Device, tile: int) -> Device:
@@ -37,8 +46,11 @@ def _tile(card: Device, tile: int) -> Device:
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
-    """Applies ZE_AFFINITY_MASK. A card whose tiles are all named is one device. An empty mask names all."""
-    numbered = _numbered(devices, _counts_cards(host))
+    """Applies ZE_AFFINITY_MASK. An empty mask selects every card.
+
+    If the mask names all of a card's tiles, the card is returned as one device in place of its tiles.
+    """
+    numbered = _with_mask_values(devices, _is_composite_hierarchy(host))
     cards = [device for device in numbered if not device.parent_uuid]
     mask = host.mask_text(MASK)
     if not mask:
@@ -54,29 +66,38 @@ def select(devices: Sequence[Device], host: Host) -> Selection:
     return Selection(tuple(without_repeats.values()), MASK)
 
 
-def _counts_cards(host: Host) -> bool:
-    """Whether the mask's numbers count cards. Level Zero counts tiles unless it is told otherwise."""
-    job = host._replace(ignore_masks=False)
-    if job.mask_text(_HIERARCHY).upper() == "COMPOSITE":
+def _is_composite_hierarchy(host: Host) -> bool:
+    """Whether the mask uses the composite hierarchy, in which its indexes refer to cards and not tiles."""
+    host_with_masks = host._replace(ignore_masks=False)
+    if host_with_masks.mask_text(_HIERARCHY).upper() == "COMPOSITE":
         return True
-    return "." in job.mask_text(MASK)  # only a count of cards has entries like `0.1`
+    return "." in host_with_masks.mask_text(MASK)  # entries like `0.1` exist only in the composite hierarchy
 
 
-def _numbered(devices: Sequence[Device], counts_cards: bool) -> list[Device]:
-    """Gives each card and tile its entry in the mask. They count from 0, as a container counts its own."""
+def _with_mask_values(devices: Sequence[Device], is_composite: bool) -> list[Device]:
+    """Sets the `mask_value` of each card and tile.
+
+    Cards are numbered by list position and not by their host index, because a container renumbers its cards
+    from 0.
+    """
     numbered = []
-    first_tile = 0
+    first_tile_index = 0
     for position, card in enumerate(device for device in devices if not device.parent_uuid):
-        tiles = range(len(card.mask_value.split(",")) if card.mask_value else 1)
-        entries = [f"{position}.{tile}" if counts_cards else str(first_tile + tile) for tile in tiles]
-        first_tile += len(tiles)
-        numbered.append(card._replace(mask_value=str(position) if counts_cards else ",".join(entries)))
+        tiles = range(_tile_count(card))
+        entries = [f"{position}.{tile}" if is_composite else str(first_tile_index + tile) for tile in tiles]
+        first_tile_index += len(tiles)
+        numbered.append(card._replace(mask_value=str(position) if is_composite else ",".join(entries)))
         numbered += [
             tile._replace(mask_value=entries[tile.inventory["chip_index"]])
             for tile in devices
             if tile.parent_uuid == card.uuid
         ]
     return [device._replace(mask_variable=MASK) for device in numbered]
+
+
+def _tile_count(card: Device) -> int:
+    """Returns how many tiles a card has, from the provisional `mask_value` that `with_tiles` set."""
+    return len(card.mask_value.split(",")) if card.mask_value else 1
 
 
 def _named_by(entry: str, devices: Sequence[Device]) -> Device | None:

@@ -1,4 +1,4 @@
-"""`xpu-smi`: `discovery` once, then a long-running `dump`."""
+"""The `xpu-smi` source, which runs `discovery` once and then a long-running `dump`."""
 
 import contextlib
 import time
@@ -13,7 +13,7 @@ from ci_gpu.devices.common.sysfs import numbered, pci_folder, read_int, render_n
 from ci_gpu.devices.common.tool_source import ToolForm, ToolSource
 from ci_gpu.devices.common.tools import LineStream, ToolCall, short_waits_s, tick_wait_s
 from ci_gpu.devices.host import Host
-from ci_gpu.devices.intel.dump import METRICS, Dump, Place
+from ci_gpu.devices.intel.dump import METRICS, CardAndTile, Dump
 from ci_gpu.devices.intel.tiles import MASK, with_tiles
 from ci_gpu.devices.source import Absent, SourceError
 from ci_gpu.model.devices import Device, Inventory
@@ -22,7 +22,7 @@ from ci_gpu.settings import timeouts
 
 _DumpKind = Literal["cards", "tiles"]
 
-_MAX_LINES_PER_TICK = 30  # for each device; more would fill the pipe and go stale there
+_MAX_LINES_PER_TICK = 30  # per device; more lines would fill the pipe and go stale
 _MAX_INTERVAL_IN_V2_S = 20
 
 
@@ -40,7 +40,7 @@ def parse_discovery(text: str) -> list[DeviceRow]:
 
 
 def _with_details(row: DeviceRow, device: JsonObject) -> DeviceRow:
-    """Adds to a row what the tool's JSON says of its device."""
+    """Returns the row with the details from the tool's JSON added."""
     inventory = quantities.inventory_of(
         pci_address=quantities.pci_address(device.get("pci_bdf_address")),
         driver_version=quantities.words(device.get("driver_version")),
@@ -69,7 +69,7 @@ def _power_limits(folder: str | None) -> Inventory:
     )
 
 
-def _place(device: Device) -> Place:
+def _card_and_tile(device: Device) -> CardAndTile:
     return device.index, device.inventory.get("chip_index")
 
 
@@ -93,7 +93,7 @@ class XpuSmi(ToolSource):
         *map(_details_of, range(8)),
         ("dump", "--metrics", METRICS, "--number", "2"),
     )
-    hidden_variables = (MASK,)  # the tool runs on Level Zero, so the mask could be applied twice
+    hidden_variables = (MASK,)  # the tool uses Level Zero, so the mask would otherwise be applied twice
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -102,7 +102,7 @@ class XpuSmi(ToolSource):
 
     def discover(self) -> list[Device]:
         """Lists the cards and their tiles, and starts the dumps."""
-        _, rows = self.first_answer()
+        _, rows = self.first_working_form()
         details = self._details(rows)
         rows = [
             _with_details(row, detail) if detail else row for row, detail in zip(rows, details, strict=True)
@@ -116,9 +116,9 @@ class XpuSmi(ToolSource):
         return devices
 
     def _details(self, rows: Sequence[DeviceRow]) -> list[JsonObject]:
-        """Asks for each card's details, which alone have its memory's size. They are empty if that fails.
+        """Queries each card's details, the only place that gives its memory size.
 
-        Each run is slow, so they go side by side.
+        Each run is slow, so the runs are made in parallel. A card whose query fails gets an empty dict.
         """
         deadline = time.monotonic() + timeouts.TOOL_S
         details: list[JsonObject] = []
@@ -138,29 +138,29 @@ class XpuSmi(ToolSource):
         return details
 
     def _start_dumps(self, tiles: Sequence[Device]) -> None:
-        """Starts the dumps before the job's devices are known, as one is too slow to start in a tick."""
-        every_s = 1 if self.host.only_looks else max(1, int(self.host.interval_s / _MAX_LINES_PER_TICK))
-        v1_flags = ("-m", METRICS, "-i", str(every_s))
-        self._start_dump("cards", every_s, "-d", _comma_list(self._total_bytes), *v1_flags)
+        """Starts the dumps. They are too slow to start within a tick, so they start during discovery."""
+        period_s = 1 if self.host.only_looks else max(1, int(self.host.interval_s / _MAX_LINES_PER_TICK))
+        v1_flags = ("-m", METRICS, "-i", str(period_s))
+        self._start_dump("cards", period_s, "-d", _comma_list(self._total_bytes), *v1_flags)
         if tiles:
             card_numbers = _comma_list(tile.index for tile in tiles)
             tile_numbers = _comma_list(tile.inventory["chip_index"] for tile in tiles)
-            self._start_dump("tiles", every_s, "-d", card_numbers, "-t", tile_numbers, *v1_flags)
+            self._start_dump("tiles", period_s, "-d", card_numbers, "-t", tile_numbers, *v1_flags)
             try:
                 self._dumps["tiles"].await_first_line()
             except SourceError as error:
                 self._dumps.pop("tiles").close()
                 self._why_no_tiles = str(error)
         try:
-            self._await_cards(every_s)
+            self._await_cards(period_s)
         except UnknownLayout as error:
             raise self.unknown_layout(str(error)) from None
-        if self.host.only_looks:  # there may be no second look
+        if self.host.only_looks:  # a snapshot reads only once, so wait for the utilization
             for dump in self._dumps.values():
                 dump.await_load()
 
-    def _await_cards(self, every_s: int) -> None:
-        """Waits for the dump of cards, and starts it again with the flags of version 2 if it refuses.
+    def _await_cards(self, period_s: int) -> None:
+        """Waits for the card dump's first line, restarting with version 2 flags if the flags are rejected.
 
         Version 2 dumps one card or all of them, and no tiles.
         """
@@ -170,14 +170,14 @@ class XpuSmi(ToolSource):
             if not is_refused_flag(str(error)):
                 raise
             self._dumps.pop("cards").close()
-            every_s = min(every_s, _MAX_INTERVAL_IN_V2_S)
+            period_s = min(period_s, _MAX_INTERVAL_IN_V2_S)
             choice = ("-d", _comma_list(self._total_bytes)) if len(self._total_bytes) == 1 else ()
-            self._start_dump("cards", every_s, *choice, "--metrics", METRICS, "--interval", str(every_s))
+            self._start_dump("cards", period_s, *choice, "--metrics", METRICS, "--interval", str(period_s))
             self._dumps["cards"].await_first_line()
 
-    def _start_dump(self, kind: _DumpKind, every_s: int, *arguments: str) -> None:
+    def _start_dump(self, kind: _DumpKind, period_s: int, *arguments: str) -> None:
         stream = LineStream(self.command(("dump", *arguments)), self.environ)
-        self._dumps[kind] = Dump(stream, self.host.clock, of_tiles=kind == "tiles", every_s=every_s)
+        self._dumps[kind] = Dump(stream, self.host.clock, of_tiles=kind == "tiles", period_s=period_s)
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
         """Yields the usual facts with a card's power limits, and warns of a tile that has no figures."""
@@ -187,26 +187,28 @@ class XpuSmi(ToolSource):
         return (limits | part for part in super().inventory(device))
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
-        """Reads the devices from the dumps' newest lines. The first call ends a dump that is not needed."""
+        """Reads the devices from the dumps' newest lines. The first call stops any unneeded dump."""
         if not self._has_read:
             self._has_read = True
             for unneeded in self._dumps.keys() - set(map(_dump_kind, devices)):
                 self._dumps.pop(unneeded).close()
         waits_s = short_waits_s(self.host, tick_wait_s(self.host))
-        latest: dict[Place, Reading] = {}
+        latest: dict[CardAndTile, Reading] = {}
         for kind, dump in self._dumps.items():
-            places = [_place(device) for device in devices if _dump_kind(device) == kind]
-            latest |= dump.take(places, waits_s)
+            keys = [_card_and_tile(device) for device in devices if _dump_kind(device) == kind]
+            latest |= dump.take(keys, waits_s)
         readings = []
         for device in devices:
-            if line := latest.get(_place(device)):
+            if line := latest.get(_card_and_tile(device)):
                 readings.append(self._reading_of(device, line))
-            elif _dump_kind(device) not in self._dumps:  # it will never have figures, which is not a gap
+            # Without a dump the device will never have figures. Return an empty reading, so that this is not
+            # a gap.
+            elif _dump_kind(device) not in self._dumps:
                 readings.append(self._reading_of(device, Reading(uuid="")))
         return readings
 
     def _reading_of(self, device: Device, line: Reading) -> Reading:
-        """Completes a card's line with its total memory. A tile's loses the sensors, which are its card's."""
+        """Adds the total memory to a card's reading, or removes the card-wide sensors from a tile's."""
         if device.parent_uuid:
             return quantities.plausible(line._replace(uuid=device.uuid, temperature_c=None, power_w=None))
         return quantities.plausible(
@@ -214,6 +216,6 @@ class XpuSmi(ToolSource):
         )
 
     def close(self) -> None:
-        """Ends the dumps."""
+        """Stops the dumps."""
         while self._dumps:
             self._dumps.popitem()[1].close()

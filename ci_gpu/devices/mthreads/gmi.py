@@ -1,4 +1,4 @@
-"""`mthreads-gmi`, as JSON or else as its table, which has no power."""
+"""The `mthreads-gmi` source. It reads JSON, and falls back on the table, which has no power figure."""
 
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.documents import JsonObject, dig, objects, read_json

@@ -51,7 +51,7 @@ class Mtml(LibrarySource[_MtmlHandles]):
             if isinstance(error, OSError) or self.error_code(error) == _DRIVER_NOT_LOADED:
                 raise Absent("libmtml or its driver is not installed") from None
             raise SourceError(f"libmtml failed to start with {self.error_code(error)}") from None
-        self._totals_bytes: dict[int, int] = {}
+        self._totals_bytes: dict[int, int] = {}  # cached total memory, by id(handle)
         return self.register(count, self._open_device)
 
     def _open_device(self, index: int) -> tuple[DeviceRow, _MtmlHandles]:
@@ -72,7 +72,7 @@ class Mtml(LibrarySource[_MtmlHandles]):
         return row, _MtmlHandles(device, mtml.mtmlDeviceInitGpu(device), mtml.mtmlDeviceInitMemory(device))
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """Yields the card's place, the driver's version, the cores, the brand and the fan."""
+        """Yields the card's sysfs inventory, the driver's version, the cores, the brand and the fan."""
         mtml = self._mtml
         handle = self.handles[device.uuid].device
         yield from super().inventory(device)

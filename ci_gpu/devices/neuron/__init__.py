@@ -1,6 +1,6 @@
 """AWS Trainium and Inferentia. The way in is `SOURCES` and `select`.
 
-Nothing here opens a device node, which would take one of its few process slots.
+Nothing here opens a device node, because that would take one of the device's few process slots.
 """
 
 from ci_gpu.devices.neuron.from_monitor import NeuronMonitor

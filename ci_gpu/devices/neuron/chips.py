@@ -1,4 +1,4 @@
-"""The host's chips as sysfs has them, and the parts of one that a mask of cores can leave to a job."""
+"""Lists the host's chips from sysfs, and represents the partial chips that a core mask can select."""
 
 import re
 from collections import Counter
@@ -13,11 +13,11 @@ from ci_gpu.model.units import GIB
 
 
 class NeuronModel(NamedTuple):
-    """What sysfs does not say of a generation of chip."""
+    """The facts about a chip generation that sysfs does not report."""
 
     total_bytes: int | None = None
-    pairs_cores: bool = False  # by default, two physical cores are one to the runtime
-    cores_per_bank: int | None = None  # of memory, where that is known
+    pairs_cores: bool = False  # True if two physical cores form one logical core by default
+    cores_per_bank: int | None = None  # how many cores share a memory bank, if known
 
 
 MODELS = {
@@ -42,11 +42,11 @@ class NeuronChip(NamedTuple):
     folder: str
     uuid: str
     name: str | None
-    core_count: int  # physical
+    core_count: int  # the number of physical cores
 
     @property
     def model(self) -> NeuronModel:
-        """What is known of the chip's generation, which is nothing for a new one."""
+        """The known facts about the chip's generation. An unrecognized generation gets the defaults."""
         return model_named(self.name)
 
     @property

@@ -1,4 +1,4 @@
-"""The `neuron-monitor` source: all that sysfs gives, with the tool's load and processes."""
+"""The `neuron-monitor` source: everything from sysfs, plus utilization and processes from the tool."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -24,7 +24,7 @@ _Figure = TypeVar("_Figure", int, float)
 class NeuronMonitor(NeuronSysfs):
     """Reads Neuron chips from sysfs, and adds the load and the processes from `neuron-monitor`.
 
-    A tick never waits for a new record, and a failure of the tool costs only the tool's own figures.
+    A tick never waits for a new record. If the tool fails, the figures from sysfs are still reported.
     """
 
     name = "neuron-monitor"
@@ -33,8 +33,9 @@ class NeuronMonitor(NeuronSysfs):
         super().__init__(host)
         self._monitor: MonitorProcess | None = None
         self._record: MonitorRecord | None = None
-        self._numbering: Numbering | None = None  # of the record's cores
-        self._used_since: dict[str, tuple[int | None, int]] = {}  # by UUID: its used bytes, and since when
+        self._numbering: Numbering | None = None  # maps the record's logical cores to physical cores
+        # By UUID: the device's used bytes, and the time at which they last changed.
+        self._used_since: dict[str, tuple[int | None, int]] = {}
 
     def discover(self) -> list[Device]:
         """Lists the chips in sysfs, and starts the tool."""
@@ -44,7 +45,7 @@ class NeuronMonitor(NeuronSysfs):
         devices = super().discover()
         self._monitor = MonitorProcess(path, self.host)
         self._follow_monitor()
-        if self.host.only_looks:  # there may be no second look
+        if self.host.only_looks:  # a snapshot reads only once, so wait for the utilization
             self._await_loads(self._monitor)
         return devices
 
@@ -57,14 +58,14 @@ class NeuronMonitor(NeuronSysfs):
                 return
 
     def _follow_monitor(self, wait_s: float = 0) -> None:
-        """Takes the tool's latest record, and works out what its cores' numbers mean if it is new."""
+        """Fetches the tool's latest record and, if the record is new, works out its core numbering."""
         record = self._monitor.latest(wait_s) if self._monitor else None
         if record is not self._record:
             self._record = record
             self._numbering = self._numbering_of(record) if record else None
 
     def _numbering_of(self, record: MonitorRecord) -> Numbering | None:
-        """Returns what the record's cores are, if the tool sees every chip here and they have one meaning."""
+        """Returns the record's core numbering, or None if it is ambiguous or the tool misses a chip."""
         if record.device_count is None or record.device_count < len(self.chips):
             return None
         core_count = max(chip.core_count for chip in self.chips.values())
@@ -102,16 +103,18 @@ class NeuronMonitor(NeuronSysfs):
         )
 
     def _load_percent(self, device: Device, record: MonitorRecord, used_bytes: int | None) -> float | None:
-        """Returns the mean load of the device's cores. A core that no runtime has is idle."""
+        """Returns the mean load of the device's cores. A core that no runtime lists counts as idle."""
         if self._numbering is None or not record.has_every_load:
             return None
         loads: dict[int, float] = {}  # by logical core
         for runtime in record.runtimes:
             for core, load in self._figures_on(device, runtime.load_percent).items():
                 loads[core] = max(load, loads.get(core, 0))
-        is_in_sight = used_bytes == 0 or any(self._runs_on(device, runtime) for runtime in record.runtimes)
-        if not is_in_sight and not any(loads.values()):
-            return None  # whatever holds that memory is hidden from the tool, or newer than the record
+        is_usage_visible = used_bytes == 0 or any(
+            self._runs_on(device, runtime) for runtime in record.runtimes
+        )
+        if not is_usage_visible and not any(loads.values()):
+            return None  # the process using the memory is hidden from the tool, or newer than the record
         own_cores = set(cores_of(device))
         if not own_cores:
             return None
@@ -127,7 +130,7 @@ class NeuronMonitor(NeuronSysfs):
         return any(self._figures_on(device, runtime.used_bytes).values())
 
     def _figures_on(self, device: Device, by_core: Mapping[int, _Figure] | None) -> dict[int, _Figure]:
-        """Returns the known figures of those logical cores that are the device's."""
+        """Filters per-core figures down to the logical cores that belong to the device."""
         if by_core is None or self._numbering is None:
             return {}
         own_cores = set(cores_of(device))
@@ -141,8 +144,8 @@ class NeuronMonitor(NeuronSysfs):
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
         """Lists the runtimes that hold the device's memory.
 
-        The list stands until that memory changes again, so it raises Deferred until there is a record from
-        after the last change.
+        The caller keeps the list until the used memory changes again. So this raises Deferred until the tool
+        has printed a record after the last change.
         """
         changed_ns = self._note_memory(device, used_bytes)
         if self._monitor is None or not self._monitor.is_running:
@@ -154,11 +157,11 @@ class NeuronMonitor(NeuronSysfs):
             return None
         processes = self._holders(device, self._record)
         if used_bytes and not processes:
-            return None  # the tool does not see whoever holds it
+            return None  # the tool cannot see the process that holds the memory
         return processes
 
     def _note_memory(self, device: Device, used_bytes: int | None) -> int:
-        """Notes the device's used bytes, and returns when they last changed."""
+        """Records the device's used bytes, and returns when they last changed."""
         earlier_bytes, changed_ns = self._used_since.get(device.uuid, (None, 0))
         if used_bytes != earlier_bytes:
             changed_ns = self.host.clock.now_ns()
@@ -177,7 +180,7 @@ class NeuronMonitor(NeuronSysfs):
         return processes
 
     def close(self) -> None:
-        """Ends the tool."""
+        """Stops the tool."""
         monitor = self._monitor
         self._monitor = None
         if monitor:

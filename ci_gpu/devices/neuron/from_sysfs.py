@@ -1,6 +1,7 @@
 """The `neuron-sysfs` source: memory and health.
 
-It gives no load. Before driver 2.30.2 the busy time moves only when a process exits, and so reads as idle.
+It reports no utilization. Before driver 2.30.2 the busy time counter advances only when a process exits, so a
+busy chip would look idle.
 """
 
 import os
@@ -20,16 +21,16 @@ _CORRECTED = ("mem_ecc_corrected", "sram_ecc_corrected")
 class NeuronSysfs(Source):
     """Reads Neuron chips from the driver's files.
 
-    A part of a chip has the memory of its own cores, and the health of the whole chip.
+    A partial chip reports the memory of its own cores, and the health of the whole chip.
     """
 
     name = "neuron-sysfs"
     reads_memory_alone = True
-    health_interval_s = 30.0  # each read of a counter asks the device
+    health_interval_s = 30.0  # each counter read queries the device
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self.chips: dict[int, NeuronChip] = {}  # by number: those that have a node here
+        self.chips: dict[int, NeuronChip] = {}  # the chips whose nodes are visible, by number
         self._error_counts: dict[str, int] = {}  # by path
 
     def discover(self) -> list[Device]:
@@ -53,13 +54,13 @@ class NeuronSysfs(Source):
         ]
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
-        """Reads each device's memory, as the sum of its cores'."""
+        """Reads each device's memory, summed over its cores."""
         return [self._read_device(device) for device in devices]
 
     def _read_device(self, device: Device) -> Reading:
         chip = self.chips[device.index]
         cores = cores_of(device)
-        # `total` is what is in use now, and `present` only the size of the last change.
+        # Despite its name, `total` is the memory in use now. `present` is only the size of the last change.
         paths = (f"{chip.folder}/neuron_core{core}/stats/memory_usage/device_mem/total" for core in cores)
         sizes = [quantities.held_bytes(sysfs.read_int(path)) for path in paths]
         used_bytes = quantities.sum_if_all_known(sizes) if sizes else None
@@ -87,12 +88,13 @@ class NeuronSysfs(Source):
     def _count_errors(self, folder: str, names: Sequence[str]) -> int | None:
         """Adds up these counters, or returns None if none of them can be read.
 
-        A read that fails in the driver prints 0, after which old errors would look new. So each counter keeps
-        its highest value.
+        When a read fails inside the driver, the file shows 0, and the next good read would make old errors
+        look new. So the highest value seen is kept for each counter.
         """
         paths = [f"{folder}/{name}" for name in names]
         for path in paths:
-            read_count = 1 if path in self._error_counts else 2  # all later counts rest on the first
+            # Read twice the first time, because a false 0 would become the baseline for all later counts.
+            read_count = 1 if path in self._error_counts else 2
             for _ in range(read_count):
                 self.host.on_call()
                 if (count := sysfs.read_int(path)) is not None:

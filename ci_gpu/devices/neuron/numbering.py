@@ -1,4 +1,4 @@
-"""How the mask and the monitor count cores: straight through the chips, and perhaps in pairs."""
+"""How the mask and the monitor number cores: consecutively across chips, and on some models in pairs."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -17,25 +17,28 @@ Numbering = dict[int, PhysicalCores]  # by logical core
 def numberings(chip_numbers: Sequence[int], core_count: int, cores_per_logical: int) -> list[Numbering]:
     """Returns the ways in which the logical cores of these chips may be numbered.
 
-    The first is the host's. If it differs, the second counts these chips from 0, as a container may.
+    The first is the host's numbering. The second, included only if it differs, renumbers these chips from 0,
+    as a container may.
     """
     logical_per_chip = core_count // cores_per_logical
 
-    def numbering(places: Sequence[int]) -> Numbering:
+    def numbering(positions: Sequence[int]) -> Numbering:
         by_logical = {}
-        for place, chip_number in zip(places, chip_numbers, strict=True):
+        for position, chip_number in zip(positions, chip_numbers, strict=True):
             for logical in range(logical_per_chip):
                 cores = range(logical * cores_per_logical, (logical + 1) * cores_per_logical)
-                by_logical[place * logical_per_chip + logical] = PhysicalCores(chip_number, cores)
+                by_logical[position * logical_per_chip + logical] = PhysicalCores(chip_number, cores)
         return by_logical
 
-    of_host = numbering(chip_numbers)
-    of_container = numbering(range(len(chip_numbers)))
-    return [of_host] if of_host == of_container else [of_host, of_container]
+    host_numbering = numbering(chip_numbers)
+    container_numbering = numbering(range(len(chip_numbers)))
+    return (
+        [host_numbering] if host_numbering == container_numbering else [host_numbering, container_numbering]
+    )
 
 
 def meanings_of(cores: Collection[int], candidates: Sequence[Numbering]) -> list[Numbering]:
-    """Returns each different thing that these logical cores can mean. With two, there is no telling."""
+    """Returns the distinct mappings of these logical cores to physical cores. Two mean it is ambiguous."""
     meanings: list[Numbering] = []
     for numbering in candidates:
         if numbering.keys() >= set(cores):

@@ -1,4 +1,4 @@
-"""Reads a line of `neuron-monitor`. Only figures are kept, and never its instance, image or subnet ids."""
+"""Parses a line of `neuron-monitor`. Only figures are kept, never the instance, image or subnet ids."""
 
 from typing import Any, NamedTuple
 
@@ -6,13 +6,13 @@ from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.documents import dig, read_json
 from ci_gpu.devices.common.rows import UnknownLayout
 
-_LEAST_PERIOD_S = 0.05  # the first record spans under a millisecond
+_MIN_PERIOD_S = 0.05  # loads over a shorter period are ignored; the first record spans under 1 ms
 
 
 class NeuronRuntime(NamedTuple):
     """One process's figures, by logical core.
 
-    It also lists the cores of other processes, as 0. A field is None if the monitor could not tell.
+    The monitor also lists other processes' cores here, with the value 0. A field is None if it is unknown.
     """
 
     pid: int | None
@@ -29,10 +29,12 @@ class MonitorRecord(NamedTuple):
     """What the monitor printed for one period."""
 
     runtimes: list[NeuronRuntime]
-    device_count: int | None  # 0 if it can use none, when it still lists no runtime as if all were idle
-    cores_per_device: int | None  # logical
-    cores_per_logical: int | None
-    total_bytes: int | None  # of each device
+    # 0 if the monitor can use no device. It then lists no runtimes, which must not be mistaken for idle
+    # devices.
+    device_count: int | None
+    cores_per_device: int | None  # logical cores per device
+    cores_per_logical: int | None  # physical cores per logical core
+    total_bytes: int | None  # the memory of each device
 
     @property
     def has_every_load(self) -> bool:
@@ -74,7 +76,7 @@ def _by_core(group: object, *keys: str) -> dict[int, Any] | None:
 
 def _loads(group: object) -> dict[int, float] | None:
     period_s = dig(group, "period")
-    if isinstance(period_s, int | float) and period_s < _LEAST_PERIOD_S:
+    if isinstance(period_s, int | float) and period_s < _MIN_PERIOD_S:
         return None
     cores = _by_core(group, "neuroncores_in_use")
     if cores is None:

@@ -1,4 +1,4 @@
-"""Applies NEURON_RT_VISIBLE_CORES, which counts cores and so can give a job a part of a chip."""
+"""Applies NEURON_RT_VISIBLE_CORES, which lists cores and so can give a job part of a chip."""
 
 import re
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ def _cores_per_logical(device: Device, host: Host) -> int:
 
 
 def _mask_value(device: Device, candidates: Sequence[Numbering]) -> str | None:
-    """Returns the mask that gives a child this chip, or None if that depends on how a container counts."""
+    """Returns the mask value that selects this chip, or None if the possible core numberings disagree."""
     values = set()
     for numbering in candidates:
         cores = [core for core, physical in numbering.items() if physical.chip_number == device.index]

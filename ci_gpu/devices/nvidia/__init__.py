@@ -16,7 +16,7 @@ __all__ = ["SOURCES", "select"]
 
 
 def _smi_source(host: Host) -> Source:
-    """Makes the nvidia-smi source. Its import is put off, as most hosts never need it."""
+    """Creates the nvidia-smi source. It is imported lazily, as most hosts never need it."""
     from ci_gpu.devices.nvidia.smi.source import SmiSource
 
     return SmiSource(host)

@@ -1,4 +1,4 @@
-"""Asks CUDA which devices the job sees, for the cases that the masks leave open."""
+"""Asks CUDA which devices the job sees, for the cases in which the masks are ambiguous."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _LOOKUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "cuda_lookup.
 
 
 def seen_by_cuda(devices: Sequence[Device], host: Host) -> list[Device]:
-    """Returns the devices that CUDA shows to the job, in its order. Empty if it sees none or does not say."""
+    """Returns the devices that CUDA shows to the job, in CUDA's order, or [] if the lookup fails."""
     try:
         output = run_tool(
             [sys.executable, "-I", "-S", _LOOKUP], without_mps(host.environ), timeouts.CUDA_LOOKUP_S

@@ -2,12 +2,15 @@
 
 
 def lists_local_pids(version: str | None) -> bool:
-    """Whether the driver gives the pids of the caller's PID namespace. Older ones give the host's."""
+    """Whether the driver reports pids in the caller's PID namespace. Older drivers report host pids."""
     return _numbers(version) >= (535, 113)
 
 
 def garbles_process_lists(version: str | None) -> bool:
-    """Whether only the first entry of a list can be read. These drivers enlarged the struct in place."""
+    """Whether only a process list's first entry is readable.
+
+    These drivers enlarged the entry struct without changing the function's version.
+    """
     return (535, 43) <= _numbers(version) < (535, 98)
 
 

@@ -17,7 +17,7 @@ def entries(value: str) -> list[str]:
 def leading_indices(value: str) -> list[int]:
     """Returns the numbers that a mask begins with.
 
-    Anything else ends the list, but CUDA reads `1abc` as 1.
+    Parsing stops at the first entry that does not start with a number. Like CUDA, this reads `1abc` as 1.
     """
     indices = []
     for entry in entries(value):
@@ -29,7 +29,7 @@ def leading_indices(value: str) -> list[int]:
 
 
 def leading_names(value: str) -> list[str]:
-    """Returns the UUIDs, or starts of UUIDs, that a mask begins with. Anything else ends the list."""
+    """Returns the UUIDs or UUID prefixes that a mask begins with, up to the first other entry."""
     return list(takewhile(lambda entry: entry.upper().startswith(("GPU-", "MIG-")), entries(value)))
 
 
@@ -58,5 +58,7 @@ def runtime_narrowed(request: str, card_count: int) -> bool:
     if any(entry in ("", "none", "all") or entry.endswith("=all") for entry in requested):
         return False
     if requested == ["void"] or request.startswith("/"):
-        return True  # CDI sets `void`, and a device plugin a folder's path; neither says how many
+        # CDI sets `void`, and a device plugin sets a path. Neither gives a count to check, so assume
+        # narrowing.
+        return True
     return card_count <= len(requested)

@@ -1,6 +1,7 @@
 """NVIDIA's Multi-Process Service (MPS).
 
-Its daemon starts a server, with a context, for any caller of CUDA.
+If the MPS daemon is running, any process that calls CUDA makes it start a server, which creates a CUDA
+context.
 """
 
 import os
@@ -8,7 +9,7 @@ from collections.abc import Mapping
 
 _PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 _DEFAULT_PIPES = "/tmp/nvidia-mps"
-_NO_PIPES = "/proc/no-mps"  # nobody can make it
+_NO_PIPES = "/proc/no-mps"  # a directory that cannot exist, as nothing can be created in /proc
 
 
 def has_daemon(environ: Mapping[str, str]) -> bool:

@@ -1,4 +1,4 @@
-"""Decides which GPUs and slices are the job's. When in doubt it leaves one out, and says so."""
+"""Decides which GPUs and slices belong to the job. A doubtful device is left out, with a warning."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -25,7 +25,7 @@ def select(devices: Sequence[Device], host: Host) -> Selection:
 
 
 def _hung_while_opening(device: Device, host: Host) -> bool:
-    """Whether the GPU was set aside before it gave its UUID. It has no name to be reported under."""
+    """Whether the GPU was set aside before its UUID was read, so that it has no id to report under."""
     return is_unidentified(device) and f"#{device.index}" in host.set_aside
 
 
@@ -37,17 +37,19 @@ class _DeviceChooser:
         self._host = host
         parent_uuids = {device.parent_uuid for device in devices}
         self._cards = [device for device in devices if not device.parent_uuid]
-        self._leaves = [device for device in devices if device.uuid not in parent_uuids]  # no slice below
+        # Excludes GPUs with slices.
+        self._leaves = [device for device in devices if device.uuid not in parent_uuids]
         self._split = [device for device in devices if is_split(device)]
         self._unidentified = [device for device in devices if is_unidentified(device)]
-        # Seen from the host, this variable is not the job's, and the list already holds only what it names.
+        # The value of NVIDIA_VISIBLE_DEVICES. When a container is watched from outside, this process's value
+        # is not the job's, and the devices have already been narrowed to the container's grants.
         self._request = "" if host.container else host.environ.get(masks.RUNTIME_VARIABLE, "").strip()
         self._granted = [] if host.ignore_masks else self._granted_by_uuid()
 
     def narrowed_by(self) -> str | None:
-        """Returns "container" if there is a sign that this process runs in one that chose its GPUs."""
+        """Returns "container" if this process seems to run in a container that restricts its GPUs."""
         if self._host.container:
-            return None  # it is watched from outside, and the caller knows that
+            return None  # the caller handles containers that are watched from outside
         if self._granted or masks.runtime_narrowed(self._request, len(self._cards)):
             return "container"
         skips_an_index = any(card.index >= len(self._cards) for card in self._cards)
@@ -75,13 +77,14 @@ class _DeviceChooser:
         return chosen
 
     def _needs_cuda_for_slices(self) -> bool:
-        """Whether a GPU is split, so that CUDA picks among its slices, and CUDA can be asked from here."""
+        """Whether CUDA must be asked which slices it picks: a GPU is split, and CUDA is reachable."""
         return bool(self._split) and not self._host.container
 
     def _granted_by_uuid(self) -> list[Device]:
         """Returns the devices in NVIDIA_VISIBLE_DEVICES, if each entry is the UUID of a GPU or a slice.
 
-        Numbers there are the host's, and mean nothing here. For a split GPU, only CUDA knows the slice.
+        Otherwise returns an empty list. Indexes in that variable refer to the host's numbering, so they are
+        useless here. If an entry names a split GPU, only CUDA knows which slice the job gets.
         """
         found = [masks.named(name, self._devices) for name in masks.leading_names(self._request)]
         granted = {device.uuid: device for device in found if device and not is_split(device)}
@@ -95,7 +98,7 @@ class _DeviceChooser:
                 chosen += self._slices_seen(device) if is_split(device) else [device]
             elif name.upper().startswith("MIG-"):
                 return chosen + [parent for parent in self._possible_parents() if parent not in chosen]
-            elif not self._unidentified:  # else the name may be such a GPU's, and valid
+            elif not self._unidentified:  # otherwise the name may belong to an unidentified GPU
                 break
         return chosen
 
@@ -105,7 +108,7 @@ class _DeviceChooser:
         return slices or [gpu]
 
     def _possible_parents(self) -> list[Device]:
-        """Returns the GPUs on which a slice that is not listed may be hidden, or may come back."""
+        """Returns the split GPUs that could hold a slice that the mask names but the driver does not list."""
         if len(self._split) == 1:
             return self._split
         return [gpu for gpu in self._split if gpu in self._leaves]
@@ -123,13 +126,13 @@ class _DeviceChooser:
         if seen := self._ask_cuda():
             return seen
         if set(indices) >= set(range(len(cards))):
-            return _pick(indices, cards)  # all of them, in whatever order
+            return _pick(indices, cards)  # the mask names every card, so the order does not matter
         if any(len(certain) <= index < len(cards) for index in indices):
             self._host.warn(f"cannot tell which GPUs the numbers in {MASK} mean here; name them by UUID")
         return [card for card in _pick(indices, cards) if card in certain]
 
     def _cards_with_certain_numbers(self) -> list[Device]:
-        """Returns the leading cards, as far as CUDA surely numbers them as the driver does."""
+        """Returns the leading cards whose CUDA index is certain to equal their driver index."""
         cards = self._leaves
         is_in_bus_order = self._host.mask("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or _are_alike(cards)
         if not is_in_bus_order:
@@ -140,17 +143,17 @@ class _DeviceChooser:
 
     def _ask_cuda(self) -> list[Device]:
         if self._host.container:
-            return []  # it would answer for the host
+            return []  # CUDA would report the host's view, not the container's
         from ci_gpu.devices.nvidia.cuda import seen_by_cuda
 
         return seen_by_cuda(self._devices, self._host)
 
 
 def _pick(indices: Sequence[int], devices: Sequence[Device]) -> list[Device]:
-    """Returns the devices at these indices. One that is out of range ends the list, as it does for CUDA."""
+    """Returns the devices at these indices, stopping at the first that is out of range, as CUDA does."""
     return [devices[index] for index in takewhile(lambda index: index < len(devices), indices)]
 
 
 def _are_alike(cards: Sequence[Device]) -> bool:
-    """Whether the cards are of one model. CUDA puts the fastest first, and goes by the bus among equals."""
+    """Whether all cards are the same model. CUDA sorts by speed, and identical cards by PCI address."""
     return len({card.name for card in cards if is_whole(card)}) <= 1

@@ -1,4 +1,4 @@
-"""Tells which of the driver's reasons for a lower clock mean that work was slowed."""
+"""Decides which of the driver's clock throttle reasons mean that work was really slowed."""
 
 from ci_gpu.model.devices import Inventory
 
@@ -17,14 +17,14 @@ def throttle_reasons(
 ) -> tuple[str, ...] | None:
     """Turns the driver's bits into the reasons why work was slowed: "power", "thermal" and "hardware".
 
-    Clocks that a user or a display has set are no slow-down. Returns None if the bits are unknown.
+    Clock limits set by a user or for a display do not count. Returns None if the bits are unknown.
     """
     if bits is None:
         return None
     if bits == 0:
         return ()
     if bits & _IDLE or utilization == 0:
-        bits &= ~(_POWER_CAP | _SOFTWARE_THERMAL)  # resting cards report these too
+        bits &= ~(_POWER_CAP | _SOFTWARE_THERMAL)  # idle cards also set these bits
     if not _cap_is_abnormal(clock_mhz, limits):
         bits &= ~_POWER_CAP
     reasons: tuple[str, ...] = ()
@@ -32,7 +32,8 @@ def throttle_reasons(
         reasons += ("power",)
     if bits & (_SOFTWARE_THERMAL | _HARDWARE_THERMAL):
         reasons += ("thermal",)
-    if bits & _SLOWDOWN and not bits & (_HARDWARE_THERMAL | _POWER_BRAKE):  # each of those also sets it
+    # Hardware thermal and power brake slowdowns also set _SLOWDOWN, so report "hardware" only without them.
+    if bits & _SLOWDOWN and not bits & (_HARDWARE_THERMAL | _POWER_BRAKE):
         reasons += ("hardware",)
     return reasons
 
@@ -40,7 +41,7 @@ def throttle_reasons(
 def _cap_is_abnormal(clock_mhz: int | None, limits: Inventory) -> bool:
     """Whether the power limit was lowered, or holds the clock near idle.
 
-    Heavy work meets the default limit on a healthy card too, but its clock then stays far above idle.
+    Heavy work reaches the default limit even on a healthy card, but the clock then stays far above idle.
     """
     if 0 < limits.get("power_limit_w", 0) < limits.get("default_power_limit_w", 0):
         return True

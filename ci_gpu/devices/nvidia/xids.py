@@ -42,7 +42,7 @@ _BY_BLAME: dict[Blame, dict[int, str]] = {
 _XIDS = {
     code: (blame, meaning) for blame, meanings in _BY_BLAME.items() for code, meaning in meanings.items()
 }
-# Half of their subcodes are harmless, and an event has none.
+# The blame for these depends on a subcode that events do not carry. Half of the subcodes are harmless.
 NVLINK_5_XIDS = range(144, 151)
 
 

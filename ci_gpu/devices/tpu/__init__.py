@@ -19,7 +19,7 @@ SOURCES: dict[str, type[Source]] = {"tpu-runtime": TpuRuntime}
 
 
 def select(devices: Sequence[Device], host: Host) -> Selection:
-    """Applies TPU_VISIBLE_CHIPS, or else the older TPU_VISIBLE_DEVICES. An empty one is as good as unset."""
+    """Applies TPU_VISIBLE_CHIPS, or else the older TPU_VISIBLE_DEVICES. An empty value counts as unset."""
     numbered = numbered_for(_MASK, devices)
     variable = next((name for name in (_MASK, _OLD_MASK) if host.mask(name)), None)
     if variable is None:

@@ -1,4 +1,4 @@
-"""The host's chips, from their PCI ids."""
+"""Finds the host's TPU chips by their PCI ids."""
 
 import os
 from typing import NamedTuple
@@ -11,9 +11,9 @@ class TpuModel(NamedTuple):
     """A generation of chip."""
 
     name: str
-    devices: int = 1  # that the runtime makes of one chip, each with memory of its own
-    has_accel_node: bool = False  # else it is reached through VFIO
-    has_one_duty_cycle: bool = False  # for its two devices
+    devices: int = 1  # how many runtime devices one chip has, each with its own memory
+    has_accel_node: bool = False  # True if the node is /dev/accelN, False if the chip uses VFIO
+    has_one_duty_cycle: bool = False  # True if the chip's two devices share one duty cycle figure
 
 
 _V2_OR_V3 = TpuModel("v2 or v3", 2, has_accel_node=True, has_one_duty_cycle=True)
@@ -33,11 +33,11 @@ _NAMES_BY_SUBSYSTEM = {"0x004e": "v2", "0x004f": "v3"}
 
 
 class TpuChip(NamedTuple):
-    """One TPU chip. The masks count these, and each is one device to ci-gpu."""
+    """One TPU chip. Mask indexes refer to chips, and ci-gpu treats each chip as one device."""
 
-    address: str  # of its first PCI function
+    address: str  # the address of its first PCI function
     model: TpuModel
-    nodes: tuple[str, ...]  # empty if no driver has it
+    nodes: tuple[str, ...]  # its device nodes; empty if no driver is bound
 
     @property
     def uuid(self) -> str:
@@ -48,12 +48,12 @@ class TpuChip(NamedTuple):
 def find_chips(sysroot: str) -> list[TpuChip]:
     """Lists the host's chips, in the order of their nodes' numbers."""
     chips: dict[str, TpuChip] = {}
-    for place, (folder, device_id) in enumerate(sysfs.pci_functions(sysroot, *TPU_PCI_IDS)):
+    for position, (folder, device_id) in enumerate(sysfs.pci_functions(sysroot, *TPU_PCI_IDS)):
         address = os.path.basename(folder)
         model = _model(folder, device_id)
-        key = address.rpartition(".")[0] if model == _7X else address  # a 7x is two functions
+        key = address.rpartition(".")[0] if model == _7X else address  # a 7x chip has two PCI functions
         chip = chips.get(key, TpuChip(address, model, ()))
-        chips[key] = chip._replace(nodes=chip.nodes + _nodes(folder, model, place))
+        chips[key] = chip._replace(nodes=chip.nodes + _nodes(folder, model, position))
     # By length first, so that accel10 follows accel9.
     return sorted(chips.values(), key=lambda chip: [(len(node), node) for node in chip.nodes])
 
@@ -66,11 +66,11 @@ def _model(folder: str, device_id: str) -> TpuModel:
     return model._replace(name=_NAMES_BY_SUBSYSTEM.get(subsystem, model.name))
 
 
-def _nodes(folder: str, model: TpuModel, place: int) -> tuple[str, ...]:
-    """Returns the node of a PCI function, if it has one. `place` is its position among the TPU functions."""
+def _nodes(folder: str, model: TpuModel, position: int) -> tuple[str, ...]:
+    """Returns a PCI function's node, if it has one. `position` is its index among the TPU functions."""
     if model.has_accel_node:
         numbers = sysfs.numbered(f"{folder}/accel", "accel")
-        return (f"/dev/accel{numbers[0] if numbers else place}",)
+        return (f"/dev/accel{numbers[0] if numbers else position}",)
     try:
         group = quantities.whole(os.path.basename(os.readlink(f"{folder}/iommu_group")))
     except OSError:

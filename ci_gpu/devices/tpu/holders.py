@@ -1,4 +1,4 @@
-"""The processes that have a chip's node open, from their links in /proc."""
+"""Finds the processes that have a chip's device node open, from their links in /proc."""
 
 import contextlib
 import os
@@ -24,14 +24,14 @@ class ChipHolder(NamedTuple):
 
 
 class HolderScan(NamedTuple):
-    """The owners of chips that one look at every process has found."""
+    """The chip holders found by one scan of all processes."""
 
     found: tuple[ChipHolder, ...] = ()
-    is_complete: bool = False  # else one may be another user's, or outside this PID namespace
+    is_complete: bool = False  # False if the scan could not see other users or other PID namespaces
 
 
 def find_holders(nodes_by_path: Mapping[str, str], on_call: Callable[[], None]) -> HolderScan:
-    """Looks through the open files of every process for these nodes, which are keyed by their real paths."""
+    """Scans every process's open files for these device nodes, which are keyed by their real paths."""
     found = []
     is_complete = procfs.in_host_pid_namespace()
     for pid in numbered("/proc"):
@@ -63,7 +63,7 @@ def listening_sockets(port: int) -> set[str]:
 
 
 def _target(link: str) -> str:
-    """Returns what a link in /proc/PID/fd points to, which is empty once the file is closed."""
+    """Returns the target of a link in /proc/PID/fd, or "" if the file has been closed."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         return os.readlink(link)
     return ""

@@ -1,4 +1,4 @@
-"""Matches the runtime's figures to chips. Its ids are sparse, so only their order and count say anything."""
+"""Matches the runtime's figures to chips. The runtime's ids are sparse, so only order and count are used."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ class RuntimeMetrics(NamedTuple):
 
 
 def merged(answers: Iterable[RuntimeMetrics]) -> RuntimeMetrics:
-    """Merges the answers of several processes. Each may answer for the whole host, so nothing is added up."""
+    """Merges several processes' answers. Values are not summed, as each answer may cover the whole host."""
     whole = RuntimeMetrics({}, {}, {})
     for answer in answers:
         for gauges, more in zip(whole, answer, strict=True):
@@ -28,8 +28,8 @@ def merged(answers: Iterable[RuntimeMetrics]) -> RuntimeMetrics:
     return whole
 
 
-def place(answer: RuntimeMetrics, chips: Sequence[TpuChip]) -> dict[str, Reading]:
-    """Returns each chip's reading by its UUID, or none unless the answer has just these chips' devices."""
+def readings_by_chip(answer: RuntimeMetrics, chips: Sequence[TpuChip]) -> dict[str, Reading]:
+    """Returns each chip's reading by UUID, or {} if the answer's device count does not fit these chips."""
     if not chips:
         return {}
     model = chips[0].model
@@ -38,12 +38,12 @@ def place(answer: RuntimeMetrics, chips: Sequence[TpuChip]) -> dict[str, Reading
     if len(ids) != len(chips) * model.devices:
         return {}
     readings = {}
-    for at, chip in enumerate(chips):
-        own_ids = ids[at * model.devices : (at + 1) * model.devices]
+    for index, chip in enumerate(chips):
+        own_ids = ids[index * model.devices : (index + 1) * model.devices]
         own_duty_ids = own_ids
         if model.has_one_duty_cycle:
-            own_duty_ids = [duty_ids[at]] if len(duty_ids) == len(chips) else []
-        duty_sum = _sum(answer.duty_cycle_percent, own_duty_ids, most=100)
+            own_duty_ids = [duty_ids[index]] if len(duty_ids) == len(chips) else []
+        duty_sum = _sum(answer.duty_cycle_percent, own_duty_ids, maximum=100)
         reading = Reading(
             chip.uuid,
             utilization=None if duty_sum is None else duty_sum / len(own_duty_ids),
@@ -54,17 +54,17 @@ def place(answer: RuntimeMetrics, chips: Sequence[TpuChip]) -> dict[str, Reading
     return readings
 
 
-def _sum(gauges: Gauges, ids: Sequence[int], most: float) -> float | None:
-    """Adds up these devices' gauges. The sum is unknown if any is missing, negative or above `most`."""
+def _sum(gauges: Gauges, ids: Sequence[int], maximum: float) -> float | None:
+    """Adds up these devices' gauges. The sum is unknown if any is missing, negative or above `maximum`."""
     values = []
     for device_id in ids:
         value = gauges.get(device_id)
-        if value is None or not 0 <= value <= most:
+        if value is None or not 0 <= value <= maximum:
             return None
         values.append(value)
     return math.fsum(values) if values else None
 
 
 def _sum_bytes(gauges: Gauges, ids: Sequence[int]) -> int | None:
-    total = _sum(gauges, ids, most=1 << 62)
+    total = _sum(gauges, ids, maximum=1 << 62)
     return None if total is None else round(total)

@@ -18,7 +18,8 @@ _METRIC_NAMES = (  # in the order of the fields of RuntimeMetrics
 _OPTIONS = (("grpc.use_local_subchannel_pool", 1), ("grpc.enable_retries", 0), ("grpc.enable_http_proxy", 0))
 
 _Field = descriptor_pb2.FieldDescriptorProto
-# The fields that are read: number, name and type. As proto2, so that one that is unset differs from 0.
+# The fields to read from each message, as (number, name, type). Proto2 is used so that an unset field can be
+# distinguished from 0.
 _MESSAGES: dict[str, list[tuple[int, str, Any]]] = {
     "Request": [(1, "metric_name", _Field.TYPE_STRING)],
     "Response": [(1, "metric", "Series")],
@@ -55,18 +56,18 @@ _REQUESTS = [_Request(metric_name=name).SerializeToString() for name in _METRIC_
 class MetricsClient:
     """Asks the runtimes that listen on these ports of this host for their metrics.
 
-    A runtime comes and goes with each process of the job.
+    A runtime starts and stops with the job process that hosts it.
     """
 
     def __init__(self, ports: Sequence[int]) -> None:
-        self.problems: dict[int, str] = {}  # by port: why the latest call failed, if something listens there
+        self.problems: dict[int, str] = {}  # by port: the latest call's error, if the error was unexpected
         self._ports = ports
         self._channels: dict[int, grpc.Channel] = {}
 
     def ask(self) -> dict[int, RuntimeMetrics]:
-        """Returns the metrics by port, for those that answered.
+        """Returns the metrics of each runtime that answered, by port.
 
-        The calls go side by side, in one deadline.
+        The calls run in parallel, so their timeouts overlap.
         """
         self.problems = {}
         calls = {port: self._start_calls(port) for port in self._ports}
@@ -74,7 +75,9 @@ class MetricsClient:
             port: RuntimeMetrics(*(self._gauges(port, call) for call in calls[port])) for port in calls
         }
         for port, answer in answers.items():
-            if not any(answer):  # a channel that has failed would sit out a back-off of up to two minutes
+            # Discard a failed channel, which would otherwise back off for up to two minutes before
+            # reconnecting.
+            if not any(answer):
                 self._channels.pop(port).close()
         return {port: answer for port, answer in answers.items() if any(answer)}
 
@@ -85,9 +88,10 @@ class MetricsClient:
         return [method.future(request, timeout=timeouts.TPU_SERVICE_S) for request in _REQUESTS]
 
     def _gauges(self, port: int, call: Any) -> Gauges:
-        """Waits for one call, and returns its value for each device. It returns none if the call failed."""
+        """Waits for one call, and returns its value for each device, or {} if the call failed."""
         if call.code() != grpc.StatusCode.OK:
-            # The first means no workload, and the second a runtime that is starting or lacks the metric.
+            # Two errors are expected. UNAVAILABLE means that no workload is running. NOT_FOUND means that the
+            # runtime is starting or lacks the metric.
             if call.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND):
                 self.problems[port] = call.code().name
             return {}

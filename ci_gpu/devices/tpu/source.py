@@ -10,7 +10,7 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Absent, Deferred, Source
 from ci_gpu.devices.tpu.chips import TpuChip, find_chips
 from ci_gpu.devices.tpu.holders import HolderScan, find_holders, listening_sockets
-from ci_gpu.devices.tpu.placement import RuntimeMetrics, merged, place
+from ci_gpu.devices.tpu.placement import RuntimeMetrics, merged, readings_by_chip
 from ci_gpu.model.devices import Device, Inventory, Process
 from ci_gpu.model.metrics import Reading
 
@@ -23,7 +23,7 @@ _MAX_PORTS = 16
 
 
 def parse_ports(text: str) -> list[int] | None:
-    """Parses a list of ports, or returns None if it is not one. An empty list means the default port."""
+    """Parses a comma-separated list of ports, or returns None if it is invalid. Empty means the default."""
     ports = []
     for entry in filter(str.strip, text.split(",")):
         port = quantities.whole(entry)
@@ -39,7 +39,7 @@ def parse_ports(text: str) -> list[int] | None:
 class TpuRuntime(Source):
     """Reads TPUs by asking the metrics service of the workload's own runtime.
 
-    While no workload answers, every figure is unknown. That is no fault, and each tick asks again.
+    While no workload is running, every figure is unknown. That is not an error, and each tick tries again.
     """
 
     reads_all_at_once = True
@@ -48,17 +48,19 @@ class TpuRuntime(Source):
         super().__init__(host)
         self._ports_text = host.job_variable(_PORTS_VARIABLE) or ""
         self._client: MetricsClient | None = None
-        self._holders: HolderScan | None = None  # of this tick
-        self._servers: dict[int, tuple[set[str], list[TpuChip]]] = {}  # by port: its sockets, and their chips
+        self._holders: HolderScan | None = None  # cached for the current tick
+        # By port: the listening sockets, and the chips that the listening process has open.
+        self._servers: dict[int, tuple[set[str], list[TpuChip]]] = {}
         self._warned: set[str] = set()
 
     def discover(self) -> list[Device]:
-        """Lists the chips on the PCI bus, as far as they are this container's."""
+        """Lists the chips on the PCI bus, limited to this container's chips if it has any."""
         self._chips = find_chips(self.host.sysroot)
         if not self._chips:
             raise Absent("no PCI device is a TPU")
         self._client = self._open_client()
-        # A container sees every chip in /sys, and has the nodes of its own. One beside the job's has none.
+        # A container sees every chip in /sys, but has device nodes only for its own chips. A sidecar
+        # container has no nodes at all, so it lists every chip.
         own = [
             chip for chip in self._chips if any(os.path.exists(self.host.path(node)) for node in chip.nodes)
         ]
@@ -84,11 +86,11 @@ class TpuRuntime(Source):
         return Device(chip.uuid, index, name, "tpu", "tpu-runtime", aliases=chip.nodes, inventory=inventory)
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """Yields what sysfs says of the chip's place on the host."""
+        """Yields the chip's NUMA node, CPU affinity and SR-IOV state from sysfs."""
         yield sysfs.pci_inventory(sysfs.pci_folder(self.host, device))
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
-        """Asks the runtimes. A chip that none answers for gets a reading without figures."""
+        """Queries the runtimes. A chip that no runtime reports on gets a reading without figures."""
         self._holders = None
         readings = {}
         start_ns = self.host.clock.now_ns()
@@ -96,7 +98,7 @@ class TpuRuntime(Source):
         end_ns = self.host.clock.now_ns()
         if answers:
             with contextlib.suppress(Deferred):
-                readings = self._place(answers, devices)
+                readings = self._match_to_chips(answers, devices)
         found = (readings.get(device.uuid, Reading(device.uuid)) for device in devices)
         return [reading._replace(read_start_ns=start_ns, read_end_ns=end_ns) for reading in found]
 
@@ -111,28 +113,31 @@ class TpuRuntime(Source):
             self._warn(f"a call to the runtime's port {port} ended with {code}")
         return answers
 
-    def _place(self, answers: dict[int, RuntimeMetrics], devices: Sequence[Device]) -> dict[str, Reading]:
+    def _match_to_chips(
+        self, answers: dict[int, RuntimeMetrics], devices: Sequence[Device]
+    ) -> dict[str, Reading]:
         """Works out which chips the answers are about, and returns their readings by UUID.
 
-        An answer for only some chips may be a neighbour's, so it needs evidence of which chips they are.
+        An answer that covers only some chips may come from another job, so it is used only if there is
+        evidence of which chips it covers.
         """
         whole = merged(answers.values())
-        if readings := place(whole, self._chips):
+        if readings := readings_by_chip(whole, self._chips):
             return readings
         served = {port: self._chips_behind(port) for port in answers}
         for port, chips in served.items():
-            placed = place(answers[port], chips)
-            readings |= placed
-            if chips and not placed:  # it may still have been opening its chips
+            matched = readings_by_chip(answers[port], chips)
+            readings |= matched
+            if chips and not matched:  # the process may still have been opening chips, so rescan next time
                 del self._servers[port]
-        if not any(served.values()) and self._ports_are_the_jobs():
+        if not any(served.values()) and self._job_chose_ports():
             uuids = {device.uuid for device in devices}
-            readings = place(whole, [chip for chip in self._chips if chip.uuid in uuids])
+            readings = readings_by_chip(whole, [chip for chip in self._chips if chip.uuid in uuids])
         if not readings:
             self._warn("the runtime answers for only some chips, and nothing shows which")
         return readings
 
-    def _ports_are_the_jobs(self) -> bool:
+    def _job_chose_ports(self) -> bool:
         """Whether the job named the ports itself, and is not in a container that is watched from outside."""
         return bool(self._ports_text.strip()) and not self.host.container
 
@@ -146,9 +151,10 @@ class TpuRuntime(Source):
         return self._servers[port][1]
 
     def _find_holders(self) -> HolderScan:
-        """Finds the chips' owners.
+        """Finds the processes that hold the chips.
 
-        That reads every link of every process, so it is rationed and done once a tick.
+        The scan reads every file descriptor of every process, so it is charged to the lock budget and runs at
+        most once per tick.
         """
         if self._holders is None:
             if not self.host.lock_budget.allows("processes"):

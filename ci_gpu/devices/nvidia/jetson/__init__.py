@@ -1,1 +1,1 @@
-"""The GPU of a Jetson, of which NVML knows little or nothing. The way in is `sources.py`."""
+"""Reads a Jetson's GPU, for which NVML has little or no support. The way in is `sources.py`."""

@@ -1,4 +1,4 @@
-"""What sysfs says of a Jetson's GPU. System RAM and rails that feed more than the GPU are left out."""
+"""Reads a Jetson's GPU from sysfs. System RAM, and power rails shared with other parts, are left out."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,12 +11,12 @@ from ci_gpu.model.devices import Inventory
 
 _ZONE_TYPES = ("gpu-therm", "gpu-thermal")
 _GPU_RAILS = ("POM_5V_GPU", "VDD_SYS_GPU", "GPU", "VDD_GPU")  # not VDD_CPU_GPU_CV or VDD_GPU_SOC
-_CHANNELS = range(4)  # an INA3221 has three, from 0 or from 1; channel 7 is their sum
+_CHANNELS = range(4)  # an INA3221 has three channels, numbered from 0 or 1; channel 7 is their sum
 _MAX_RAIL_W = 500
 
 
 class JetsonBoard:
-    """Reads a Jetson's GPU from sysfs. Making one on any other host raises Absent."""
+    """Reads a Jetson's GPU from sysfs. The constructor raises Absent on any other host."""
 
     def __init__(self, host: Host) -> None:
         gpu = find_tegra_gpu(host.sysroot)
@@ -25,7 +25,7 @@ class JetsonBoard:
         self._host = host
         self._gpu = gpu
         self.gives_load = gpu.load_file is not None
-        # Docker hides the device tree.
+        # The name and the serial number are None under Docker, which hides the device tree.
         self.name = self._device_tree("model")
         serial = self._device_tree("serial-number")
         self.uuid = f"jetson-{serial}" if serial else "jetson-0"
@@ -47,7 +47,7 @@ class JetsonBoard:
         return None if per_mille is None else quantities.valid_percent(per_mille / 10)
 
     def used_bytes(self) -> int | None:
-        """Reads how much of the system's RAM the GPU's allocator has taken. Not every kernel tells."""
+        """Reads how much system RAM the GPU's allocator holds. Not every kernel reports this."""
         size = sysfs.read_pairs(self._host.path("proc/meminfo"), ":").get("NvMapMemUsed")
         return quantities.held_bytes(quantities.size_bytes(size, bare_unit="kib"))
 
@@ -58,7 +58,7 @@ class JetsonBoard:
         return self._read_temperature, self._read_power, self._read_clock
 
     def _find_temperature_file(self) -> str | None:
-        """Finds the GPU's thermal zone by its type alone, since a read of another's temperature can hang."""
+        """Finds the GPU's thermal zone by type, since reading another zone's temperature can hang."""
         root = self._host.path("sys/class/thermal")
         for number in sysfs.numbered(root, "thermal_zone"):
             zone = f"{root}/thermal_zone{number}"
@@ -85,15 +85,16 @@ class JetsonBoard:
     def _read_temperature(self, metrics: MetricValues) -> None:
         """Reads the temperature.
 
-        While the GPU is off its zone fails or gives -256 C, so it is always tried.
+        While the GPU is powered off, the read fails or gives -256 C. Failures are temporary, so every tick
+        tries again.
         """
         millidegrees = sysfs.read_int(self._temperature_file) if self._temperature_file else None
         if millidegrees is not None:
             sensed = quantities.plausible_sensors({"temperature_c": millidegrees / 1000})
-            metrics["temperature_c"] = sensed.get("temperature_c")  # also in place of NVML's
+            metrics["temperature_c"] = sensed.get("temperature_c")  # overwrites NVML's value, even with None
 
     def _read_power(self, metrics: MetricValues) -> None:
-        """Reads the power. Unlike a card, a rail does draw 0 W while the GPU is off."""
+        """Reads the power. 0 W is valid here, as the rail draws nothing while the GPU is off."""
         if not self._rail_files:
             return
         power_w = 1.0

@@ -43,7 +43,7 @@ class JetsonSysfs(Source):
 class JetsonNvml(NvmlSource):
     """Reads a Jetson's GPU from sysfs, and takes its UUID and inventory from NVML.
 
-    NVML has figures only on Thor, where sysfs has no load.
+    NVML reports figures only on Jetson Thor, where sysfs does not report utilization.
     """
 
     def discover(self) -> list[Device]:
@@ -64,7 +64,7 @@ class JetsonNvml(NvmlSource):
         board = self._board
         if board.gives_load:
             return [Reading(device.uuid, board.load_percent(), board.used_bytes()) for device in devices]
-        # Any memory that NVML gives is the system's.
+        # Ignore NVML's memory figures, which describe system RAM.
         return [
             Reading(reading.uuid, reading.utilization, board.used_bytes(), status=reading.status)
             for reading in super().read(devices)
@@ -79,11 +79,11 @@ class JetsonNvml(NvmlSource):
         return None if self._board.gives_load else super().read_processes(device, used_bytes)
 
     def sensors(self, device: Device) -> Sequence[Sensor]:
-        """Returns the board's sensors, after NVML's on Thor. Where both have a figure, the board's stands."""
+        """Returns the sensors. On Thor NVML's come first, so that the board's values override them."""
         nvml_sensors = () if self._board.gives_load else super().sensors(device)
         return *nvml_sensors, *self._board.sensors()
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """Yields NVML's facts, and the board's where NVML has none."""
+        """Yields NVML's inventory, with its gaps filled from the board's inventory."""
         for part in super().inventory(device):
             yield self._board.inventory() | part

@@ -24,7 +24,7 @@ class DeviceReader(ABC):
         self.card = card  # the whole GPU, also for a slice
         self.gpu_instance: int | None = None
         self.process_lists: NvmlProcessLists | None = None
-        self.needs_reset = False  # the latest read was refused for that reason
+        self.needs_reset = False  # True if the latest read failed because the GPU needs a reset
 
     @abstractmethod
     def read(self) -> Reading:
@@ -59,7 +59,7 @@ class GpuReader(DeviceReader):
         status = None
         if not rates:
             status = card.status
-            if status == "lost":  # each further call could take seconds
+            if status == "lost":  # stop here, as each further call could take seconds
                 return Reading(uuid, status="lost")
             if is_mig_on(card):
                 raise DevicesChanged
@@ -79,9 +79,9 @@ class GpuReader(DeviceReader):
 
 
 class UnidentifiedReader(DeviceReader):
-    """Stands in for a GPU that could not be opened, and watches for it to come back.
+    """A placeholder reader for a GPU that could not be opened. It watches for the GPU to recover.
 
-    With no `opener`, the GPU was set aside and is not touched.
+    If `opener` is None, the GPU was set aside and is never accessed.
     """
 
     def __init__(self, device: Device, opener: Handle | None, retry: Pacer) -> None:
@@ -92,7 +92,7 @@ class UnidentifiedReader(DeviceReader):
         self._status: Status = "error"
 
     def read(self) -> Reading:
-        """Gives only a status. From time to time it tries to open the GPU again."""
+        """Returns only a status, and periodically retries opening the GPU."""
         if self._opener and self._retry.take_turn():
             handle = self._opener
             if (pointer := handle.ask("nvmlDeviceGetHandleByIndex")) is not None:
@@ -114,7 +114,7 @@ def is_mig_on(card: Handle) -> bool:
 
 
 def read_memory(query: FastQuery) -> MemoryBytes | None:
-    """Makes a query for memory. Returns None if it fails, or if its answer cannot be true."""
+    """Runs a memory query. Returns None if it fails or its result is implausible."""
     memory = query.ask()
     if not memory:
         return None

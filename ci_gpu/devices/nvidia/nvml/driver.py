@@ -1,4 +1,4 @@
-"""One session with the library: opens it, finds the devices, and lets go."""
+"""One NVML session: initializes the library, finds the devices, and shuts the library down."""
 
 import contextlib
 import ctypes
@@ -30,7 +30,9 @@ class Driver:
 
     def __init__(self, path: str, host: Host, now_s: Callable[[], float], slow_period_s: float) -> None:
         try:
-            library = ctypes.CDLL(path)  # the binding asks by soname, and so gets this one wherever it lies
+            # Load the library by path first. The binding loads it by soname, and so gets this copy wherever
+            # it is installed.
+            library = ctypes.CDLL(path)
             pynvml.nvmlInit()
         except OSError as error:
             raise Absent(str(error)) from None
@@ -40,12 +42,12 @@ class Driver:
             raise SourceError(f"NVML: {error}") from None
         self._session = NvmlSession(library, host, now_s)
         self._slow_period_s = slow_period_s
-        # A mean over more than this would reach back into a gap.
+        # A mean over a longer window would include time from a gap.
         self._longest_window_s = 2 * host.interval_s + 1
         self._library = Handle(self._session)
         self._rings: list[SampleRing] = []
         self._gpms: list[Gpm] = []
-        self._recovery_read_ns: dict[str, int] = {}
+        self._recovery_read_ns: dict[str, int] = {}  # when the recovery action was last read, by UUID
         self.readers: dict[str, DeviceReader] = {}
         self.events = NvmlEvents(self._library)
         self._library_inventory = read_library_inventory(self._library)
@@ -69,7 +71,7 @@ class Driver:
     def sensors(self, device: Device) -> Sequence[Sensor]:
         """Returns the sensors of a whole GPU.
 
-        Other devices have none, as they would show their neighbours.
+        Other devices get no sensors, because a split GPU's sensors would include other jobs' slices.
         """
         reader = self.readers[device.uuid]
         if not isinstance(reader, GpuReader):
@@ -92,7 +94,8 @@ class Driver:
             yield Health(device.uuid, recovery_action="reset")
         elif reader.card:
             self.events.register(reader.card)
-            # Asking for the recovery action locks every GPU, and an event tells when it changes.
+            # Reading the recovery action locks every GPU, so read it only when asked for a fresh value. An
+            # event reports any change in between.
             is_due = self._recovery_read_ns.get(device.uuid, -1) < not_before_ns
             if is_due:
                 self._recovery_read_ns[device.uuid] = self._session.host.clock.now_ns()
@@ -110,11 +113,14 @@ class Driver:
             pynvml.nvmlShutdown()
 
     def _open(self, index: int) -> Iterator[DeviceReader]:
-        """Yields the readers for one GPU. It goes by index, as a lookup by UUID fails if any GPU is lost."""
+        """Yields the readers for one GPU.
+
+        The GPU is opened by index, because a lookup by UUID fails if any GPU is lost.
+        """
         opener = Handle(self._session, index)
         pointer = opener.ask("nvmlDeviceGetHandleByIndex")
         if pointer is None:
-            if opener.status != "denied":  # else it is another job's, and CUDA does not count it either
+            if opener.status != "denied":  # a denied GPU belongs to another job, and CUDA skips it too
                 yield self._unidentified(index, opener)
             return
         card = Handle(self._session, pointer)

@@ -31,7 +31,7 @@ class NvmlEvents:
     def __init__(self, library: Handle) -> None:
         self._library = library
         self._set: Handle | None = None
-        self._registered: dict[Handle, int] = {}  # each card's types of event
+        self._registered: dict[Handle, int] = {}  # the subscribed event types of each card
         self._event = pynvml.c_nvmlEventData_t()
         self._event_pointer = ctypes.byref(self._event)
 
@@ -46,29 +46,29 @@ class NvmlEvents:
             return
         event_types = _WANTED
         card.ask("nvmlDeviceRegisterEvents", event_types, *self._set.pointer)
-        if card.error:  # one unsupported type fails them all
+        if card.error:  # one unsupported type makes the whole registration fail
             supported = card.ask("nvmlDeviceGetSupportedEventTypes")
             event_types = supported & _WANTED if supported else _XID
             card.ask("nvmlDeviceRegisterEvents", event_types, *self._set.pointer)
         if not card.error:
             self._registered[card] = event_types
 
-    def tells_of_xids(self, card: Handle | None) -> bool:
-        """Whether the driver has agreed to announce the card's XID errors."""
+    def reports_xids(self, card: Handle | None) -> bool:
+        """Whether the subscription to the card's XID errors succeeded."""
         return card in self._registered and bool(self._registered[card] & _XID)
 
     def read(self, readers: Sequence[DeviceReader]) -> Iterator[Fault | Health]:
-        """Yields what the waiting events mean for these readers' devices, without repeats."""
+        """Yields the faults and health changes from pending events for these devices, without duplicates."""
         if not self._registered:
             return
-        told: list[Fault | Health] = []  # some XIDs come once for each open channel
+        reported: list[Fault | Health] = []  # some XIDs repeat for each open channel
         for _ in range(_MAX_EVENTS_PER_TICK):
             if not self._take_event():
                 return
             for reader in readers:
                 meaning = _meaning_for(reader, self._event)
-                if meaning is not None and meaning not in told:
-                    told.append(meaning)
+                if meaning is not None and meaning not in reported:
+                    reported.append(meaning)
                     yield meaning
 
     def _take_event(self) -> bool:
@@ -77,7 +77,7 @@ class NvmlEvents:
         if self._set.call("nvmlEventSetWait_v2", self._event_pointer, 0):
             return True
         if self._set.error == pynvml.NVML_ERROR_UNKNOWN:
-            self.close()  # the set is spoilt; the next round of health makes another
+            self.close()  # the event set is broken; the next health read creates a new one
         return False
 
     def close(self) -> None:
@@ -105,20 +105,20 @@ def _meaning_for(reader: DeviceReader, event: Any) -> Fault | Health | None:
         return Fault(0, uuid, "lost", "hardware", "the driver says that the GPU is unavailable")
     needs_recovery = code in NVLINK_5_XIDS and read_recovery_action(card) not in (None, "none")
     blame, meaning = describe_xid(code, needs_recovery)
-    is_of_a_program = blame == "application" or code == _CLEANUP_XID
-    if _may_be_a_siblings(reader, event.gpuInstanceId, is_of_a_program):
+    is_application_error = blame == "application" or code == _CLEANUP_XID
+    if _may_be_for_another_slice(reader, event.gpuInstanceId, is_application_error):
         return None
     if code == _UNKNOWN_XID:
         return Fault(0, uuid, "xid", blame, "an XID error of unknown number")
     return Fault(0, uuid, "xid", blame, f"XID {code}: {meaning}", code)
 
 
-def _may_be_a_siblings(reader: DeviceReader, gpu_instance: int, is_of_a_program: bool) -> bool:
-    """Whether an XID error on a split GPU may belong to another slice than the reader's."""
+def _may_be_for_another_slice(reader: DeviceReader, gpu_instance: int, is_application_error: bool) -> bool:
+    """Whether an XID error on a split GPU may belong to a slice other than the reader's."""
     if is_whole(reader.device) or gpu_instance == reader.gpu_instance:
         return False
     if gpu_instance == _NO_INSTANCE:
-        return is_of_a_program  # the card's own faults concern every slice
+        return is_application_error  # card-level faults affect every slice
     return True
 
 

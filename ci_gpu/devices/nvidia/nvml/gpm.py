@@ -12,7 +12,7 @@ from ci_gpu.devices.nvidia.nvml.handle import Handle
 from ci_gpu.devices.source import MetricValues
 from ci_gpu.model.units import MIB
 
-_LEAST_WINDOW_S = 0.105  # the driver wants its two samples over 100 ms apart
+_MIN_WINDOW_S = 0.105  # the driver requires its two samples to be over 100 ms apart
 _PERCENTS = {
     "utilization": pynvml.NVML_GPM_METRIC_GRAPHICS_UTIL,
     "sm_activity": pynvml.NVML_GPM_METRIC_SM_UTIL,
@@ -20,7 +20,7 @@ _PERCENTS = {
     "tensor_activity": pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL,
     "dram_activity": pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL,
 }
-_TRAFFIC = {  # each way, in MiB/s
+_TRAFFIC = {  # the sent and received metrics, in MiB/s
     "pcie_bytes_per_s": (pynvml.NVML_GPM_METRIC_PCIE_TX_PER_SEC, pynvml.NVML_GPM_METRIC_PCIE_RX_PER_SEC),
     "link_bytes_per_s": (
         pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC,
@@ -28,13 +28,13 @@ _TRAFFIC = {  # each way, in MiB/s
     ),
 }
 _IDS = [*_PERCENTS.values(), *chain.from_iterable(_TRAFFIC.values())]  # in the order of the request
-_MOST_MIB_PER_S = 1 << 24
+_MAX_MIB_PER_S = 1 << 24  # larger values are treated as bad readings
 
 
 class Gpm:
     """Reads the performance counters, by having the driver compare two samples of them.
 
-    It finds out whether the card has counters by sampling them, as NVML's query for that is unreliable.
+    Support for the counters is detected by sampling them, because NVML's support query is unreliable.
     """
 
     def __init__(self, card: Handle, gpu_instance: int | None, longest_window_s: float) -> None:
@@ -44,14 +44,15 @@ class Gpm:
         self._sample_call: tuple[str] | tuple[str, int] = ("nvmlGpmSampleGet",)
         if gpu_instance is not None:
             self._sample_call = ("nvmlGpmMigSampleGet", gpu_instance)
-        # Samples with their times, oldest first. There are several when ticks are under a window apart.
+        # (time, sample) pairs, oldest first. Several are kept when ticks are closer together than
+        # _MIN_WINDOW_S.
         self._taken: list[tuple[float, object]] = []
-        self._spare: list[object] = []  # allocated, and free to be used again
-        self._request: Any = None  # kept, as it takes many kilobytes
-        self.is_warming_up = False  # it has counters, and no pair of samples to compare
+        self._spare: list[object] = []  # allocated sample buffers that can be reused
+        self._request: Any = None  # reused, as it takes many kilobytes
+        self.is_warming_up = False  # True if counters work, but there is no pair of samples to compare
 
     def read(self) -> MetricValues:
-        """Takes a sample, and returns the metrics' means since the latest one that is old enough."""
+        """Takes a sample, and returns each metric's mean since the newest sample that is old enough."""
         self.is_warming_up = False
         sample = self._spare.pop() if self._spare else self._library.ask("nvmlGpmSampleAlloc")
         if sample is None:
@@ -61,14 +62,14 @@ class Gpm:
             self._spare.append(sample)
             return {}
         self._taken.append((self._card.now_s(), sample))
-        while len(self._taken) > 1 and now_s - self._taken[1][0] > _LEAST_WINDOW_S:
+        while len(self._taken) > 1 and now_s - self._taken[1][0] > _MIN_WINDOW_S:
             self._spare.append(self._taken.pop(0)[1])
         taken_s, earlier = self._taken[0]
-        self.is_warming_up = not _LEAST_WINDOW_S < now_s - taken_s <= self._longest_window_s
+        self.is_warming_up = not _MIN_WINDOW_S < now_s - taken_s <= self._longest_window_s
         return {} if self.is_warming_up else self._compare(earlier, sample)
 
     def read_sensor(self, metrics: MetricValues) -> None:
-        """Adds a whole GPU's counters to `metrics`. Its utilization stays the one that nvidia-smi shows."""
+        """Adds a whole GPU's counters to `metrics`, except utilization, which must match nvidia-smi's."""
         if counted := self.read():
             counted.pop("utilization", None)
             metrics.update(counted)
@@ -89,7 +90,8 @@ class Gpm:
         answers = self._unpack(self._request.metrics)
         outcomes = zip(answers[::2], answers[1::2], strict=True)
         values = [math.nan if error else value for error, value in outcomes]
-        # Counters can overshoot a little. A NaN fails each comparison.
+        # Allow up to 101%, as counters can overshoot a little. Failed metrics are NaN, so the range checks
+        # skip them.
         metrics: MetricValues = {}
         remaining = iter(values)
         for name in _PERCENTS:
@@ -99,7 +101,7 @@ class Gpm:
         for name in _TRAFFIC:
             sent = next(remaining)
             received = next(remaining)
-            if 0 <= sent < _MOST_MIB_PER_S and 0 <= received < _MOST_MIB_PER_S:
+            if 0 <= sent < _MAX_MIB_PER_S and 0 <= received < _MAX_MIB_PER_S:
                 metrics[name] = round((sent + received) * MIB)
         return metrics
 
@@ -107,8 +109,9 @@ class Gpm:
         """Builds the request for all of the metrics, and the unpacker of its answers."""
         self._request = pynvml.c_nvmlGpmMetricsGet_t(pynvml.NVML_GPM_METRICS_GET_VERSION, len(_IDS))
         self._pointer = ctypes.byref(self._request)
-        for place, metric_id in enumerate(_IDS):
-            self._request.metrics[place].metricId = metric_id
-        # Each metric's return code and value. The binding's fields would cost ten times as much.
+        for index, metric_id in enumerate(_IDS):
+            self._request.metrics[index].metricId = metric_id
+        # Unpack each metric's return code and value with `struct`, which is ten times faster than the
+        # binding's fields. Each metric starts with 16 bytes: its id, return code and value.
         rest = ctypes.sizeof(pynvml.c_nvmlGpmMetric_t) - 16
         self._unpack = Struct(f"4xId{rest}x" * len(_IDS)).unpack_from

@@ -11,7 +11,7 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import SourceError
 from ci_gpu.model.metrics import Status
 
-_Question = tuple[str, int | None]  # a function, and its first argument if that is a number
+_CallKey = tuple[str, int | None]  # a function's name, and its first argument if that is a number
 
 _DENIED_RETRY_S = 60
 _NO_SUCH_FUNCTION = (
@@ -21,7 +21,7 @@ _NO_SUCH_FUNCTION = (
 )
 _UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, *_NO_SUCH_FUNCTION)
 _DENIED = (pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_OPERATING_SYSTEM)
-_NOT_NOW = (
+_TRANSIENT = (
     pynvml.NVML_ERROR_NOT_FOUND,
     pynvml.NVML_ERROR_INSUFFICIENT_SIZE,
     pynvml.NVML_ERROR_TIMEOUT,
@@ -33,10 +33,10 @@ _DRIVER_GONE = (
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
 )
-# The status that an error gives the device. Any that is not here gives "error".
+# The device status for each error code. The default is "error".
 _STATUSES: dict[int, Status | None] = {
-    **dict.fromkeys((pynvml.NVML_SUCCESS, *_UNSUPPORTED, *_NOT_NOW)),
-    pynvml.NVML_ERROR_OPERATING_SYSTEM: None,  # a sandbox blocks this one call, and the card is well
+    **dict.fromkeys((pynvml.NVML_SUCCESS, *_UNSUPPORTED, *_TRANSIENT)),
+    pynvml.NVML_ERROR_OPERATING_SYSTEM: None,  # a sandbox blocked this call; the card is healthy
     pynvml.NVML_ERROR_NO_PERMISSION: "denied",
     pynvml.NVML_ERROR_GPU_IS_LOST: "lost",
     pynvml.NVML_ERROR_RESET_REQUIRED: "lost",
@@ -44,7 +44,7 @@ _STATUSES: dict[int, Status | None] = {
 
 
 class NvmlSession(NamedTuple):
-    """What all calls into the open library share."""
+    """The state shared by all calls into the open library."""
 
     library: ctypes.CDLL
     host: Host
@@ -52,10 +52,10 @@ class NvmlSession(NamedTuple):
 
 
 class Handle:
-    """Something that NVML calls are made on: a device, an event set, or with no `pointer` the library.
+    """The target of NVML calls: a device, an event set, or the library itself if there is no `pointer`.
 
-    It remembers which calls were refused, and does not make them again: an unsupported one never, and a
-    denied one not for a minute.
+    Refused calls are remembered. An unsupported call is never retried, and a denied call is retried after a
+    minute.
     """
 
     def __init__(self, session: NvmlSession, *pointer: object) -> None:
@@ -63,17 +63,17 @@ class Handle:
         self.now_s = session.now_s
         self._on_call = session.host.on_call
         self.pointer = pointer
-        self.error: int = pynvml.NVML_SUCCESS  # of the last call
-        self._refused: dict[_Question, tuple[int, float]] = {}  # the error, and when to try again
+        self.error: int = pynvml.NVML_SUCCESS  # the result code of the last call
+        self._refused: dict[_CallKey, tuple[int, float]] = {}  # the error, and when to try again
 
     @property
     def status(self) -> Status | None:
-        """The status that the last call's outcome gives the device."""
+        """The device status implied by the last call's result."""
         return _STATUSES.get(self.error, "error")
 
     @property
     def lacks_function(self) -> bool:
-        """Whether the last call is unknown to this driver or binding, so that an older one may do."""
+        """Whether the last call failed because the driver or binding lacks that function."""
         return self.error in _NO_SUCH_FUNCTION
 
     def ask(self, function: str, *arguments: object) -> Any:
@@ -91,7 +91,10 @@ class Handle:
         return None
 
     def call(self, function: str, *arguments: object) -> bool:
-        """Calls a C function directly, where the binding would call it twice. Returns whether it worked."""
+        """Calls a C function directly, and returns whether it succeeded.
+
+        This is for functions that the binding would call twice.
+        """
         if self._refused and self.is_refused(function, *arguments):
             return False
         self.error = pynvml.NVML_SUCCESS
@@ -105,8 +108,8 @@ class Handle:
         return getattr(self.session.library, function, lambda *_: pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
     def is_refused(self, function: str, *arguments: object) -> bool:
-        """Whether this call was refused before, and is not yet worth making again. If so, sets `error`."""
-        refusal = self._refused.get(_question(function, arguments))
+        """Whether this call was refused earlier and is not yet due for a retry. If so, sets `error`."""
+        refusal = self._refused.get(_call_key(function, arguments))
         if refusal is None:
             return False
         error, retry_s = refusal
@@ -116,20 +119,21 @@ class Handle:
         return True
 
     def fail(self, error: int, function: str, arguments: tuple[object, ...] = ()) -> None:
-        """Notes a call's error. Raises SourceError if it means that the driver has gone."""
+        """Records a call's error. Raises SourceError if the error means that the driver is gone."""
         if error in _DRIVER_GONE:
             raise SourceError(f"NVML: {pynvml.NVMLError(error)}") from None
         self.error = error
         if error in _DENIED:
-            self._refused[_question(function, arguments)] = (error, self.now_s() + _DENIED_RETRY_S)
+            self._refused[_call_key(function, arguments)] = (error, self.now_s() + _DENIED_RETRY_S)
         elif error in _UNSUPPORTED:
-            self._refused[_question(function, arguments)] = (error, math.inf)
+            self._refused[_call_key(function, arguments)] = (error, math.inf)
 
 
-def _question(function: str, arguments: tuple[object, ...]) -> _Question:
+def _call_key(function: str, arguments: tuple[object, ...]) -> _CallKey:
     """Returns the key under which a refusal is remembered.
 
-    A first argument that is a number picks a version, a counter or a slice, each refused on its own.
+    A numeric first argument selects a version, a counter or a slice. Each can be refused separately, so the
+    argument is part of the key.
     """
     first = arguments[0] if arguments else None
     return function, first if isinstance(first, int) else None

@@ -20,14 +20,14 @@ _RECOVERY_ACTIONS: dict[int, RecoveryAction] = {
 
 
 def read_health(device: Device, card: Handle, *, with_recovery_action: bool) -> Iterator[Health]:
-    """Yields a device's health a call at a time, the gravest part first."""
+    """Yields a device's health one call at a time, the most serious checks first."""
     uuid = device.uuid
 
     def ecc_errors(kind: int) -> int | None:
         count: int | None = card.ask("nvmlDeviceGetTotalEccErrors", kind, pynvml.NVML_VOLATILE_ECC)
         return count
 
-    if is_whole(device):  # under MIG the counts are the neighbours' too
+    if is_whole(device):  # under MIG, the counts include other jobs' slices
         yield Health(uuid, uncorrected_errors=ecc_errors(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED))
     if card.error == pynvml.NVML_ERROR_GPU_IS_LOST:
         yield Health(uuid, is_lost=True)
@@ -48,11 +48,11 @@ def _read_row_remaps(uuid: str, card: Handle) -> Health:
 
 
 def read_recovery_action(card: Handle) -> RecoveryAction | None:
-    """Reads what the driver says that the card needs, such as a reset. Returns None if it does not say."""
+    """Reads the recovery action that the driver recommends, such as a reset. Returns None if unknown."""
     values = card.ask("nvmlDeviceGetFieldValues", [_RECOVERY_ACTION_FIELD])
     error = values[0].nvmlReturn if values else card.error
     if error == pynvml.NVML_ERROR_RESET_REQUIRED:
         return "reset"
-    if error or not values:  # the value of a field that failed is left at 0, which would mean "none"
+    if error or not values:  # a failed field keeps the value 0, which would be misread as "none"
         return None
     return _RECOVERY_ACTIONS.get(values[0].value.uiVal, "other")

@@ -42,12 +42,12 @@ _COMPUTE_MODES = {0: "Default", 1: "Exclusive_Thread", 2: "Prohibited", 3: "Excl
 _CPU_WORDS = 16
 _WORD_BITS = 64
 
-Question = tuple[str, str, Callable[[Any], object]]  # the key, the function, and how to read its answer
-_OF_LIBRARY: tuple[Question, ...] = (
+FactQuery = tuple[str, str, Callable[[Any], object]]  # (inventory key, NVML function, result converter)
+_LIBRARY_FACTS: tuple[FactQuery, ...] = (
     ("driver_version", "nvmlSystemGetDriverVersion", str),
     ("runtime_version", "nvmlSystemGetCudaDriverVersion", lambda cuda: f"{cuda // 1000}.{cuda % 1000 // 10}"),
 )
-_OF_ANY_PART: tuple[Question, ...] = (
+_COMMON_FACTS: tuple[FactQuery, ...] = (
     ("compute_capability", "nvmlDeviceGetCudaComputeCapability", lambda pair: f"{pair[0]}.{pair[1]}"),
     ("architecture", "nvmlDeviceGetArchitecture", _ARCHITECTURES.get),
     ("brand", "nvmlDeviceGetBrand", _BRANDS.get),
@@ -58,11 +58,11 @@ _OF_ANY_PART: tuple[Question, ...] = (
     ),
     ("compute_mode", "nvmlDeviceGetComputeMode", _COMPUTE_MODES.get),
 )
-_POWER_LIMITS: tuple[Question, ...] = (
+_POWER_LIMITS: tuple[FactQuery, ...] = (
     ("power_limit_w", "nvmlDeviceGetEnforcedPowerLimit", lambda limit_mw: limit_mw / 1000),
     ("default_power_limit_w", "nvmlDeviceGetPowerManagementDefaultLimit", lambda limit_mw: limit_mw / 1000),
 )
-_OF_WHOLE_CARD: tuple[Question, ...] = (
+_WHOLE_CARD_FACTS: tuple[FactQuery, ...] = (
     ("cores", "nvmlDeviceGetNumGpuCores", int),
     ("fan_percent", "nvmlDeviceGetFanSpeed", int),
     ("display_active", "nvmlDeviceGetDisplayActive", bool),
@@ -71,29 +71,29 @@ _OF_WHOLE_CARD: tuple[Question, ...] = (
 
 def read_library_inventory(library: Handle) -> Inventory:
     """Reads the versions of the driver and of CUDA."""
-    return _answers(library, _OF_LIBRARY)
+    return _read_facts(library, _LIBRARY_FACTS)
 
 
 def read_power_limits(card: Handle) -> Inventory:
     """Reads the power limit that is in force, and the default one."""
-    return _answers(card, _POWER_LIMITS)
+    return _read_facts(card, _POWER_LIMITS)
 
 
 def read_inventory(device: Device, card: Handle) -> Iterator[Inventory]:
-    """Yields a device's facts, a call at a time. A slice gets only those that also hold for a part."""
-    questions = _OF_ANY_PART
+    """Yields a device's facts, one call at a time. For a slice, whole-card facts are left out."""
+    queries = _COMMON_FACTS
     if is_whole(device):
         yield read_power_limits(card)
-        questions = _OF_WHOLE_CARD + _OF_ANY_PART
-    for question in questions:
-        yield _answers(card, [question])
+        queries = _WHOLE_CARD_FACTS + _COMMON_FACTS
+    for query in queries:
+        yield _read_facts(card, [query])
     cpu_mask = card.ask("nvmlDeviceGetCpuAffinity", _CPU_WORDS)
     yield inventory_of(cpu_affinity=_cpu_list(cpu_mask) if cpu_mask else None)
 
 
-def _answers(handle: Handle, questions: Sequence[Question]) -> Inventory:
+def _read_facts(handle: Handle, queries: Sequence[FactQuery]) -> Inventory:
     facts = {}
-    for key, function, convert in questions:
+    for key, function, convert in queries:
         answer = handle.ask(function)
         if answer is not None:
             facts[key] = convert(answer)

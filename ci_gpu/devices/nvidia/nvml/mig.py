@@ -35,10 +35,13 @@ class MigLayout:
         self._card = card
         self._recheck = recheck
         self.slices = [_describe(parent, *found) for found in self._list()]
-        recheck.take_turn()  # that listing was the first turn
+        recheck.take_turn()  # the listing above counts as the first check
 
     def check(self) -> None:
-        """Raises DevicesChanged if MIG was turned off or a slice is new. A slice's reader notices its end."""
+        """Raises DevicesChanged if MIG was turned off or a slice was added.
+
+        A removed slice is detected by its own reader.
+        """
         if not self._recheck.take_turn():
             return
         if not is_mig_on(self._card) and self._card.error == pynvml.NVML_SUCCESS:
@@ -48,9 +51,9 @@ class MigLayout:
             raise DevicesChanged
 
     def is_whole_instance(self, part: MigSlice) -> bool:
-        """Whether a slice has all of its GPU instance.
+        """Whether a slice occupies its entire GPU instance.
 
-        One that has only a part is named like `1c.3g.40gb`.
+        A slice that occupies only part of a GPU instance has a name like `1c.3g.40gb`.
         """
         sharers = [other for other in self.slices if other.gpu_instance == part.gpu_instance]
         return len(sharers) == 1 and not re.search(r"\dc\.\dg", part.device.name)
@@ -88,9 +91,9 @@ class SplitGpuReader(DeviceReader):
         self._layout = layout
 
     def read(self) -> Reading:
-        """Gives only a status, as the GPU's figures would include its neighbours' slices."""
+        """Returns only a status, as the GPU's figures would include other jobs' slices."""
         self._layout.check()
-        self.card.ask("nvmlDeviceGetMigMode")  # any call tells whether the GPU is lost
+        self.card.ask("nvmlDeviceGetMigMode")  # any call reveals whether the GPU is lost
         return Reading(self.device.uuid, status="lost" if self.card.status == "lost" else "unsupported_mig")
 
 
@@ -112,7 +115,7 @@ class SliceReader(DeviceReader):
         self.process_lists = NvmlProcessLists(part.handle, driver_version)
         self._memory = FastQuery(part.handle, MEMORY)
         self._counters: Gpm | None = None
-        # The counters belong to the GPU instance, so on a shared one they would show a sibling's load.
+        # The counters cover the whole GPU instance, so skip them if another slice shares the instance.
         if part.gpu_instance is not None and layout.is_whole_instance(part):
             self._counters = Gpm(card, part.gpu_instance, longest_window_s)
 
@@ -136,7 +139,7 @@ class SliceReader(DeviceReader):
         return Reading(uuid, status=status, **metrics)
 
     def memory(self) -> MemoryBytes | None:
-        """Reads the slice's memory, once its handle has proved to be still its own."""
+        """Reads the slice's memory, after checking that the handle still refers to this slice."""
         return read_memory(self._memory) if self._is_still_ours() else None
 
     def close(self) -> None:
@@ -145,9 +148,10 @@ class SliceReader(DeviceReader):
             self._counters.close()
 
     def _is_still_ours(self) -> bool:
-        """Whether the handle is known to name this slice still.
+        """Whether the handle is confirmed to still refer to this slice.
 
-        After MIG was rebuilt, a handle is stale or another slice's. That raises DevicesChanged.
+        After MIG is reconfigured, a handle is stale or refers to another slice. Both cases raise
+        DevicesChanged.
         """
         uuid = self._handle.ask("nvmlDeviceGetUUID")
         if uuid is None and self._handle.error not in _STALE:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class Pacer:
-    """Says when a call is due: at once, and then once in each period."""
+    """Decides when a call is due: immediately the first time, and then once per period."""
 
     def __init__(self, period_s: float, now_s: Callable[[], float]) -> None:
         self._period_s = period_s

@@ -1,4 +1,4 @@
-"""The processes that hold a device's memory. Each list locks every GPU of the host."""
+"""Lists the processes that hold a device's memory. Reading a list locks every GPU on the host."""
 
 import ctypes
 
@@ -14,29 +14,31 @@ from ci_gpu.model.units import MIB
 
 _KINDS = ("Compute", "MPSCompute", "Graphics")
 _UNAVAILABLE_BYTES = (1 << 64) - 1
-_UNLISTED_BYTES = 32 * MIB  # what the driver keeps for the device, and for each process
+_UNLISTED_BYTES = 32 * MIB  # memory that no list accounts for: this much per device, and per process
 _Sizes = dict[int, int | None]  # bytes by pid
 
 
 class NvmlProcessLists:
     """Reads a device's processes from the driver's three lists: compute, MPS and graphics.
 
-    The later lists are read only where there is a sign that they hold something.
+    The MPS and graphics lists are read only if there is a sign that they are not empty.
     """
 
     def __init__(self, handle: Handle, driver_version: str | None) -> None:
         self._handle = handle
         self._is_garbled = garbles_process_lists(driver_version)
-        self._room = 64  # entries to allow for
+        self._capacity = 64  # the list capacity, in entries
         self._version = "_v3"
         self._used_bytes: int | None = None
-        self._lists: list[_Sizes] = []  # read so far at that amount of memory, in the order of _KINDS
+        # The lists read so far, in the order of _KINDS. They are valid while the used memory equals
+        # `_used_bytes`.
+        self._lists: list[_Sizes] = []
 
     def read(self, used_bytes: int | None) -> list[Process] | None:
         """Lists the processes, or returns None if they are unknown.
 
-        Raises Deferred if the lock budget runs out. The next call goes on from there, unless the memory in
-        use has changed.
+        Raises Deferred if the lock budget runs out. The next call resumes with the remaining lists, unless
+        the used memory has changed.
         """
         if used_bytes != self._used_bytes:
             self._used_bytes = used_bytes
@@ -63,16 +65,16 @@ class NvmlProcessLists:
         return True
 
     def _merged(self) -> _Sizes:
-        """Merges the lists. A process that is on two has its whole memory on each, so nothing is added."""
+        """Merges the lists. Sizes are not summed, as each list gives a process's total memory."""
         return {pid: size for sizes in reversed(self._lists) for pid, size in sizes.items()}
 
     def _are_enough(self) -> bool:
-        """Whether the lists in hand account for the memory in use, as far as can be told."""
+        """Whether the lists read so far seem to account for the memory in use."""
         host = self._handle.session.host
         if not self._lists or host.lock_budget.is_lifted:
             return False
         sizes = self._merged()
-        may_hide_mps_clients = len(self._lists) == 1 and bool(sizes)  # one of them may be the MPS server
+        may_hide_mps_clients = len(self._lists) == 1 and bool(sizes)  # the MPS server may be listed
         if may_hide_mps_clients and has_daemon(host.environ):
             return False
         listed_bytes = sum_if_all_known(sizes.values())
@@ -89,17 +91,15 @@ class NvmlProcessLists:
             return None
         if not budget.allows("processes"):
             raise Deferred
-        # Twice the room that is announced, for the drivers whose struct is larger.
-        count = ctypes.c_uint(self._room)
-        entries = (pynvml.c_nvmlProcessInfo_t * (2 * self._room))()
+        # Allocate twice the declared capacity, because some drivers write a larger struct.
+        count = ctypes.c_uint(self._capacity)
+        entries = (pynvml.c_nvmlProcessInfo_t * (2 * self._capacity))()
         budget.spend("processes", 1, handle.call, function, ctypes.byref(count), entries)
-        if (
-            handle.lacks_function and function == "nvmlDeviceGetComputeRunningProcesses_v3"
-        ):  # before driver 510
-            self._version = "_v2"
+        if handle.lacks_function and function == "nvmlDeviceGetComputeRunningProcesses_v3":
+            self._version = "_v2"  # drivers before 510 lack _v3
             return self._list(kind)
-        if handle.error == pynvml.NVML_ERROR_INSUFFICIENT_SIZE and count.value > self._room:
-            self._room = 2 * count.value
+        if handle.error == pynvml.NVML_ERROR_INSUFFICIENT_SIZE and count.value > self._capacity:
+            self._capacity = 2 * count.value
             return self._list(kind)
         if handle.error:
             return None

@@ -1,6 +1,6 @@
 """The queries that are made at each tick.
 
-They call the C functions of nvml.h, as the binding would triple the cost.
+They call the C functions of nvml.h directly, as going through the binding would triple the cost.
 """
 
 import ctypes
@@ -13,17 +13,19 @@ from ci_gpu.devices.nvidia.nvml.handle import Handle
 
 
 class CFunction(NamedTuple):
-    """A C function of NVML, whose last argument points to its answer."""
+    """An NVML C function whose last argument is an output pointer."""
 
     name: str
-    layout: str  # of the answer, as for `struct`
+    layout: str  # the output's layout, as a `struct` format string
     arguments: tuple[int, ...] = ()
-    version: int = 0  # of a versioned struct, whose first member says so
+    version: int = 0  # the version to write to the struct's first member, or 0 if it is unversioned
 
 
-# The functions that can answer each query, the newest first.
+# For each query, the functions that can answer it, newest first.
 UTILIZATION = (CFunction("nvmlDeviceGetUtilizationRates", "I4x"),)
-MEMORY = (  # total, free, used; before driver 510 the reservation counts as used, in nvidia-smi too
+# Gives total, free and used bytes. Before driver 510, reserved memory counts as used, as it does in
+# nvidia-smi.
+MEMORY = (
     CFunction("nvmlDeviceGetMemoryInfo_v2", "8xQ8xQQ", version=2),
     CFunction("nvmlDeviceGetMemoryInfo", "QQQ"),
 )
@@ -43,7 +45,7 @@ THROTTLING = (
 class FastQuery:
     """One query on one device, through the newest function that the driver has.
 
-    Its arguments and its answer's buffer are made once, so that a tick pays only for the call.
+    The arguments and the output buffer are prepared once, so that a tick pays only for the call itself.
     """
 
     def __init__(self, handle: Handle, functions: tuple[CFunction, ...]) -> None:
@@ -55,7 +57,7 @@ class FastQuery:
     def ask(self) -> tuple[int, ...]:
         """Makes the call and returns the answer's values.
 
-        On failure it returns none, and sets `handle.error`.
+        On failure, returns an empty tuple and sets `handle.error`.
         """
         handle = self._handle
         if self._has_failed and handle.is_refused(self._function):

@@ -1,4 +1,4 @@
-"""Reads the driver's own history of utilization. One poll may cover only a sixth of a second."""
+"""Reads the driver's own history of utilization, since one poll may cover only a sixth of a second."""
 
 import ctypes
 import math
@@ -10,20 +10,22 @@ from ci_gpu.devices.nvidia.nvml.handle import Handle
 from ci_gpu.devices.source import MetricValues
 
 _FUNCTION = "nvmlDeviceGetSamples"
-_KIND = "sample ring"
+_KIND = "sample ring"  # the label of these calls in the lock budget
 _UTILIZATION = pynvml.NVML_GPU_UTILIZATION_SAMPLES
 _SAMPLE = struct.Struct("QI4x")  # its time stamp and its value
-_SLOTS = 256  # it has 72
-_HISTORY_S = 12
-_SECONDS_FOR_EACH_GPU = 0.45  # with one or two, which take up to half of the lock budget outside tests
-_SECONDS_IN_TURNS = 7.5  # well within the history, so no peak is lost
+_SLOTS = 256  # more than enough: the driver's ring holds 72 samples
+_HISTORY_S = 12  # how far back the ring reaches
+# The read period per GPU with one or two GPUs. This uses up to half of the lock budget outside tests.
+_PERIOD_PER_GPU_S = 0.45
+# The read period with more GPUs. It is well within the history, so no peak is lost.
+_PERIOD_WITH_MANY_GPUS_S = 7.5
 
 
 class SampleRing:
     """Reads one GPU's ring buffer of utilization samples.
 
-    A read locks every GPU, so with more than two they take turns. `rings` is the list of all of the job's
-    rings, to which this one adds itself.
+    A read locks every GPU, so each ring is read less often if there are more than two. `rings` is the shared
+    list of the job's rings, and the new ring adds itself to that list.
     """
 
     def __init__(self, card: Handle, rings: list["SampleRing"]) -> None:
@@ -31,9 +33,9 @@ class SampleRing:
         self._period_s = 0.0
         rings.append(self)
         for ring in rings:
-            ring._period_s = len(rings) * _SECONDS_FOR_EACH_GPU if len(rings) <= 2 else _SECONDS_IN_TURNS
+            ring._period_s = len(rings) * _PERIOD_PER_GPU_S if len(rings) <= 2 else _PERIOD_WITH_MANY_GPUS_S
         self._read_s = -math.inf
-        self._cursor = 0  # the newest time stamp seen; drivers disagree on its clock
+        self._cursor = 0  # the newest timestamp seen; its clock differs between drivers
         self._samples = ctypes.create_string_buffer(_SAMPLE.size * _SLOTS)
         self._count = (ctypes.c_uint * 1)()
         self._value_type = (ctypes.c_uint * 1)()
@@ -41,7 +43,7 @@ class SampleRing:
     def read(self, metrics: MetricValues) -> None:
         """Adds the peak of the new samples to `metrics`.
 
-        If they are those of this tick alone, their mean also replaces the polled utilization.
+        If the samples cover only this tick, their mean also replaces the polled utilization.
         """
         age_s = self._card.now_s() - self._read_s
         polled = metrics["utilization"]
@@ -52,13 +54,13 @@ class SampleRing:
             return
         percents = self._new_percents()
         if age_s > max(_HISTORY_S, 2 * host.interval_s):
-            return  # they are from before the job, or from a gap
+            return  # the samples predate the job or span a gap
         if not percents:
             return
         metrics["utilization_peak"] = max(polled, *percents)
         if age_s <= 1.5 * host.interval_s:
             mean = round(sum(percents) / len(percents), 2)
-            if mean > 0:  # else the poll may have seen work that the samples missed
+            if mean > 0:  # if the mean is 0, keep the poll, which may have seen work the samples missed
                 metrics["utilization"] = mean
 
     def _new_percents(self) -> list[int]:
@@ -68,7 +70,7 @@ class SampleRing:
         self._count[0] = _SLOTS
         arguments = (_UTILIZATION, ctypes.c_ulonglong(since), self._value_type, self._count, self._samples)
         card.session.host.lock_budget.spend(_KIND, 1, card.call, _FUNCTION, *arguments)
-        if card.error in (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND):  # the latter means empty
+        if card.error in (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND):  # NOT_FOUND means no new samples
             self._read_s = card.now_s()
         if card.error:
             return []

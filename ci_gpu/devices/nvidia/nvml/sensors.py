@@ -13,7 +13,7 @@ from ci_gpu.devices.nvidia.throttling import has_power_cap, throttle_reasons
 from ci_gpu.devices.source import MetricValues, Sensor
 from ci_gpu.model.devices import Inventory
 
-_LIMITS_EVERY_S = 10  # an operator can change them during a job
+_LIMITS_EVERY_S = 10  # power limits are reread, as an operator can change them during a job
 _SIMPLE = (  # the query, the metric that it gives, and what to divide its answer by
     (queries.TEMPERATURE, "temperature_c", None),
     (queries.POWER, "power_w", 1000),
@@ -39,7 +39,7 @@ def _read(query: FastQuery, name: str, divisor: int | None, metrics: MetricValue
 
 
 class _ThrottleSensor:
-    """Reads why a GPU is slowed. It keeps the clock and the power limits, which that depends on."""
+    """Reads why a GPU is throttled. It caches the clock and power limits, which are needed to decide that."""
 
     def __init__(self, card: Handle) -> None:
         self._card = card

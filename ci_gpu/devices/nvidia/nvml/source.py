@@ -26,7 +26,7 @@ _HEALTH_MAX_S = 10.0
 class NvmlSource(Source):
     """Reads NVIDIA GPUs through NVML.
 
-    The work is in `Driver`, which is imported once the library is found.
+    `Driver` does the work. It is imported only after the library has been found.
     """
 
     reads_memory_alone = True
@@ -45,7 +45,8 @@ class NvmlSource(Source):
         library = next(filter(None, (find_library(place, self.host.environ) for place in places)), None)
         if library is None:
             raise Absent(f"{_LIBRARY} was not found")
-        os.unsetenv("NVML_MPS_DEVICE_ENUMERATION")  # it swaps in a view that has hardly any figures
+        # This variable switches NVML to a view that has hardly any figures.
+        os.unsetenv("NVML_MPS_DEVICE_ENUMERATION")
         from ci_gpu.devices.nvidia.nvml.driver import Driver
 
         self._driver = Driver(library, self.host, self._now_s, self.health_interval_s / 2)
@@ -60,7 +61,7 @@ class NvmlSource(Source):
         return self._driver.sensors(device)
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """Yields what NVML says of the device, with what sysfs says of its card."""
+        """Yields NVML's inventory of the device, merged with its card's inventory from sysfs."""
         placement = card_placement(device, self.host)
         return (placement | part for part in self._driver.inventory(device))
 
@@ -69,7 +70,7 @@ class NvmlSource(Source):
         try:
             memory = self._driver.readers[device.uuid].memory()
         except DevicesChanged:
-            return None  # the next tick deals with it
+            return None  # the next tick handles the change
         if memory is None:
             return None
         _total_bytes, _free_bytes, used_bytes = memory
@@ -81,7 +82,7 @@ class NvmlSource(Source):
         return lists.read(used_bytes) if lists else None
 
     def pids_are_local(self) -> bool:
-        """Whether the driver is new enough to know of PID namespaces."""
+        """Whether the driver is new enough to support PID namespaces."""
         return lists_local_pids(self._driver.version)
 
     def subscribe(self, device: Device) -> None:
@@ -90,8 +91,8 @@ class NvmlSource(Source):
             self._driver.events.register(card)
 
     def has_events(self, device: Device) -> bool:
-        """Whether the driver has agreed to announce the card's XID errors."""
-        return self._driver.events.tells_of_xids(self._driver.readers[device.uuid].card)
+        """Whether the subscription to the card's XID errors succeeded."""
+        return self._driver.events.reports_xids(self._driver.readers[device.uuid].card)
 
     def read_events(self, devices: Sequence[Device]) -> Iterator[Fault | Health]:
         """Yields the waiting events that concern these devices."""

@@ -1,4 +1,4 @@
-"""The rows of one looping nvidia-smi. Each is used once at most."""
+"""Reads the rows of a looping nvidia-smi. Each row is used at most once."""
 
 import time
 from collections.abc import Collection, Sequence
@@ -17,7 +17,7 @@ _STALE_AFTER_S = 4.0
 
 
 class TimedRow(NamedTuple):
-    """A row, and the times between which the tool read it."""
+    """A row, and the time range in which the tool read it."""
 
     cells: formats.Cells
     start_ns: int
@@ -25,7 +25,7 @@ class TimedRow(NamedTuple):
 
 
 class FieldRefused(SourceError):
-    """Raised when the tool does not know one of the fields, and so answers for none."""
+    """Raised when the tool rejects one of the fields, which fails the whole query."""
 
     def __init__(self, field: str) -> None:
         super().__init__(f"it does not know the field {field}")
@@ -33,10 +33,10 @@ class FieldRefused(SourceError):
 
 
 class SmiFeed:
-    """Runs nvidia-smi in a loop, and hands out its newest rows.
+    """Runs nvidia-smi in loop mode, and returns its newest rows.
 
-    The tool's period is its pause plus its work, so it drifts against the ticks. It therefore runs at twice
-    their rate, and a tick that still finds no row waits for one.
+    The tool's period is its pause plus its working time, so it drifts relative to the ticks. To compensate,
+    the tool runs at twice the tick rate, and a tick that still finds no row waits for one.
     """
 
     def __init__(
@@ -46,18 +46,19 @@ class SmiFeed:
         self.fields = fields
         self._host = host
         self._pause_ns = round(pause_s * NS_PER_S)
-        self._listened_ns = host.clock.now_ns()
-        self._next_read_ns = dict.fromkeys(indices, self._listened_ns)  # each GPU's, at the earliest
+        self._pipe_read_ns = host.clock.now_ns()  # when the pipe was last read
+        # The earliest time at which the tool can next read each GPU.
+        self._next_read_ns = dict.fromkeys(indices, self._pipe_read_ns)
         self._stream = tool.loop(fields, pause_s)
-        self._rows: dict[int, TimedRow] = {}  # the unused ones, by index
+        self._rows: dict[int, TimedRow] = {}  # the unused rows, by GPU index
         self._silent: set[int] = set()  # the GPUs that had no row at the last tick
-        self._position = -1  # in `indices`, of the latest row's GPU
-        self._last_notice = ""  # the tool prints its errors among its rows
+        self._position = -1  # the position in `indices` of the latest row's GPU
+        self._last_notice = ""  # the last line that was not a row, which may be an error message
         self._taken_s = time.monotonic()  # when rows were last handed out
-        self._heard_s = self._taken_s  # when the latest row came
+        self._last_row_s = self._taken_s  # when the latest row came
 
     def await_first_round(self, timeout_s: float) -> dict[int, formats.Cells]:
-        """Waits for each GPU's first row, and returns them by index. They stay unused, for the first tick."""
+        """Waits for each GPU's first row, and returns the rows by index. The first tick also gets them."""
         last_index = self.indices[-1]
         self._await_rows([last_index], timeout_s)
         if last_index not in self._rows and not self._host.is_ending():
@@ -75,19 +76,19 @@ class SmiFeed:
         if time.monotonic() - self._taken_s > _STALE_AFTER_S:
             self._drop_old_rows()
         timeout_s = min(tick_wait_s(self._host), max(0.85 * self._host.interval_s, 0.5))
-        # Waiting again for one that stays silent would delay the others.
+        # Do not wait for GPUs that were silent at the last tick, as that would delay the others.
         answering = set(wanted) - self._silent
         self._await_rows(answering or wanted, timeout_s)
         rows = self._rows
         self._rows = {}
         self._taken_s = time.monotonic()
         self._silent = set(wanted) - rows.keys()
-        if self._taken_s - self._heard_s > timeouts.TOOL_S:
+        if self._taken_s - self._last_row_s > timeouts.TOOL_S:
             raise ToolTimeout(f"it has printed no row for {timeouts.TOOL_S:g} s")
         return rows
 
     def close(self) -> None:
-        """Ends the tool."""
+        """Stops the tool."""
         self._stream.close()
 
     def _await_rows(self, wanted: Collection[int], timeout_s: float) -> None:
@@ -100,7 +101,8 @@ class SmiFeed:
     def _drop_old_rows(self) -> None:
         """Discards the rows that piled up during a long pause.
 
-        A full pipe stops the tool, which then finishes an old round as soon as there is room.
+        A full pipe blocks the tool, which finishes printing its old round as soon as the pipe is drained. So
+        the pipe is drained twice.
         """
         self._receive(0)
         time.sleep(0.02)
@@ -108,11 +110,11 @@ class SmiFeed:
         self._rows.clear()
 
     def _receive(self, wait_s: float) -> None:
-        """Keeps the rows that have come, and raises a SourceError if the tool has ended."""
+        """Saves the rows that have arrived, and raises a SourceError if the tool has exited."""
         status = self._stream.status
         lines = self._stream.lines(wait_s)
-        since_ns = self._listened_ns
-        self._listened_ns = self._host.clock.now_ns()
+        since_ns = self._pipe_read_ns
+        self._pipe_read_ns = self._host.clock.now_ns()
         for line in lines:
             if cells := formats.parse_row(line, self.fields):
                 self._keep(cells, since_ns)
@@ -126,19 +128,20 @@ class SmiFeed:
             raise SourceError(f"it ended with status {status}: {complaint}")
 
     def _keep(self, cells: formats.Cells, since_ns: int) -> None:
-        """Keeps a row that came after `since_ns`, with the times between which the tool must have read it."""
+        """Saves a row that arrived after `since_ns`, with the time range in which the tool read it."""
         cell = cells["index"]
         if whole(cell) in self.indices:
             self._position = self.indices.index(int(cell))
         elif formats.status_of(cell):
-            # A lost GPU has no index, only its place in the round. That is enough for a status, not a figure.
+            # A lost GPU's row has no index, so infer the GPU from the row order. That guess is good enough
+            # for a status, but not for figures.
             self._position = (self._position + 1) % len(self.indices)
             cells = dict.fromkeys(formats.MAIN_FIELDS, cell)
         else:
             return
         index = self.indices[self._position]
-        start_ns = min(self._next_read_ns[index], self._listened_ns)
+        start_ns = min(self._next_read_ns[index], self._pipe_read_ns)
         # The tool pauses before it reads this GPU again.
         self._next_read_ns[index] = max(start_ns, since_ns) + self._pause_ns
-        self._rows[index] = TimedRow(cells, start_ns, self._listened_ns)
-        self._heard_s = time.monotonic()
+        self._rows[index] = TimedRow(cells, start_ns, self._pipe_read_ns)
+        self._last_row_s = time.monotonic()

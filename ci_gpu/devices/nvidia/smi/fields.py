@@ -1,4 +1,4 @@
-"""The fields that nvidia-smi is asked for, by how often."""
+"""The fields to query from nvidia-smi, grouped by how often they are queried."""
 
 from ci_gpu.devices.nvidia.smi.formats import MAIN_FIELDS
 

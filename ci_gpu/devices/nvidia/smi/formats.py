@@ -22,7 +22,7 @@ _RECOVERY_ACTIONS: dict[str, RecoveryAction] = {
     "system reboot": "reboot",
     "drain and reset": "drain_and_reset",
 }
-_STATUSES: dict[str, Status] = {  # the gravest first
+_STATUSES: dict[str, Status] = {  # the most serious first
     "gpu is lost": "lost",
     "gpu requires reset": "lost",
     "insufficient permissions": "denied",
@@ -50,7 +50,7 @@ def parse_listing(text: str) -> list[ListedGpu]:
             number, name, uuid = match.groups()
             gpus.append(ListedGpu(int(number), name, quantities.words(uuid)))
         elif match := _NO_HANDLE_LINE.match(line):
-            next_number = gpus[-1].number + 1 if gpus else 0  # older drivers name the bus and not the number
+            next_number = gpus[-1].number + 1 if gpus else 0  # older drivers print only the PCI address
             gpus.append(ListedGpu(int(match[1]) if match[1] else next_number))
         elif gpus and (match := _SLICE_LINE.fullmatch(line)):
             profile, number, uuid = match.groups()
@@ -70,19 +70,19 @@ def parse_rows(text: str, fields: Sequence[str]) -> list[Cells]:
 
 
 def refused_field(text: str) -> str | None:
-    """Returns the field that the tool says it does not know, if there is one."""
+    """Returns the field that the tool rejected as unknown, or None if there is no such field."""
     match = re.search(r'Field "([^"]+)" is not a valid field', text)
     return match[1] if match else None
 
 
 def status_of(*cells: str) -> Status | None:
-    """Returns the gravest status that these cells tell of, as `[GPU is lost]` does."""
+    """Returns the most serious status named in these cells, such as "lost" for `[GPU is lost]`."""
     complaints = {cell.strip("[]").lower() for cell in cells}
     return next((status for words, status in _STATUSES.items() if words in complaints), None)
 
 
 def to_reading(uuid: str, cells: Cells, limits: Inventory) -> Reading:
-    """Makes a reading of a row. Units are optional, and whatever is not a number is unknown."""
+    """Converts a row to a reading. Units are optional, and non-numeric values become None."""
     utilization = quantities.percent(cells.get("utilization.gpu"))
     free_bytes = quantities.size_bytes(cells.get("memory.free"))
     clock_mhz = quantities.megahertz(cells.get("clocks.current.sm"))
@@ -103,9 +103,12 @@ def to_reading(uuid: str, cells: Cells, limits: Inventory) -> Reading:
     reading = quantities.plausible(reading)
     has_a_figure = utilization is not None or reading.memory_used_bytes is not None
     if reading.status == "error" and has_a_figure:
-        reading = reading._replace(status=None)  # the tool says the same of a call that a sandbox blocks
+        # The GPU answered, so it is healthy. The tool also prints "unknown error" for a call that a sandbox
+        # blocks.
+        reading = reading._replace(status=None)
     if free_bytes is None:
-        reading = reading._replace(memory_free_bytes=None)  # not total less used, as the driver reserves some
+        # Do not derive free memory as total minus used, because the driver reserves some memory.
+        reading = reading._replace(memory_free_bytes=None)
     return reading
 
 
@@ -170,4 +173,5 @@ def to_process(cells: Cells) -> Process | None:
     if not pid:
         return None
     size_bytes = quantities.size_bytes(cells.get("used_gpu_memory"))
-    return Process(pid, None if size_bytes == 0 else size_bytes)  # in a PID namespace many drivers say 0
+    # In a PID namespace, many drivers report 0 for a size that they do not know.
+    return Process(pid, None if size_bytes == 0 else size_bytes)

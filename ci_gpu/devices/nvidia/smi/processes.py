@@ -1,4 +1,4 @@
-"""Process lists through nvidia-smi. One run lists every GPU, and is paid for from the lock budget."""
+"""Lists processes through nvidia-smi. One run covers every GPU, and is charged to the lock budget."""
 
 import contextlib
 

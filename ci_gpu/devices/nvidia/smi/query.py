@@ -1,4 +1,4 @@
-"""A query that nvidia-smi answers while the ticks go on."""
+"""Runs an nvidia-smi query in the background, without blocking the ticks."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,13 +16,13 @@ _HUNG_AFTER_NS = 60 * NS_PER_S
 class BackgroundQuery:
     """One query for all GPUs, which runs in the background.
 
-    `what` names its flag, as in `--query-gpu`. The first field identifies a row. Any other field that the
-    tool refuses is dropped, and the query is run again.
+    `what` completes the flag `--query-<what>`. The first field identifies a row. If the tool rejects any
+    other field, that field is dropped and the query is run again.
     """
 
     def __init__(self, what: str, fields: Sequence[str], clock: Clock) -> None:
-        self.rows: dict[str, formats.Cells] = {}  # of the latest run, by their first field
-        self.start_ns = -1  # of that run; -1 before the first
+        self.rows: dict[str, formats.Cells] = {}  # the latest run's rows, keyed by their first field
+        self.start_ns = -1  # when the latest finished run started, or -1 if there is none
         self.fields = list(fields)
         self._what = what
         self._clock = clock
@@ -43,13 +43,13 @@ class BackgroundQuery:
                 yield
 
     def close(self) -> None:
-        """Ends a run that is under way."""
+        """Kills the run in progress, if there is one."""
         if self._call:
             self._call.close()
             self._call = None
 
     def _wait(self, tool: NvidiaSmi, not_before_ns: int) -> None:
-        """Starts a run if none is under way, and waits for it briefly."""
+        """Starts a run if none is in progress, and waits for it briefly."""
         if not self._call:
             self._call_start_ns = max(self._clock.now_ns(), not_before_ns)
             self._call = tool.start(self._what, self.fields)

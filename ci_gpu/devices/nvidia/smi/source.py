@@ -27,16 +27,17 @@ _SENSORS = ("temperature_c", "power_w", "clock_mhz", "throttle_reasons")
 class SmiSource(Source):
     """Samples through one looping nvidia-smi.
 
-    The tool can take seconds to start, so only the listing precedes the first loop, which asks every GPU
-    for everything. A leaner loop then takes over. On a slow driver that has only utilization and memory,
-    and the sensors come from runs of their own.
+    The tool can take seconds to start, so only `nvidia-smi -L` runs before the first loop, which queries
+    every GPU for all startup fields. A leaner loop then takes over, with only the job's GPUs and the per-tick
+    fields. On a slow driver the leaner loop queries only utilization and memory, and the sensors are read by
+    separate runs.
     """
 
     reads_all_at_once = True
-    faults_need_events = True  # and it has none, so it misses every XID
+    faults_need_events = True  # nvidia-smi has no events, so this source misses every XID
     _feed: SmiFeed | None = None
-    _leaner: SmiFeed | None = None  # of the job's GPUs and a tick's fields, until it has begun and takes over
-    _leaner_indices: Sequence[int] = ()  # of the last one that was tried
+    _leaner: SmiFeed | None = None  # the leaner loop while it starts up, before it replaces `_feed`
+    _leaner_indices: Sequence[int] = ()  # the GPUs of the last leaner loop that was tried
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -47,7 +48,7 @@ class SmiSource(Source):
         self._remaps = BackgroundQuery("remapped-rows", ("gpu_uuid", *fields.REMAPS), host.clock)
         self._process_lists = SmiProcessLists(host)
         self._latest: dict[int, formats.Cells] = {}  # each GPU's newest row, by index
-        self._sensors_given_ns: dict[str, int] = {}  # by UUID: the start of the run last used for sensors
+        self._sensors_given_ns: dict[str, int] = {}  # the start time of the last sensor run used, by UUID
 
     def discover(self) -> list[Device]:
         """Lists the GPUs and slices, starts the first loop, and judges whether the driver is slow."""
@@ -57,7 +58,8 @@ class SmiSource(Source):
         listed = self._tool.list_gpus()
         listing_s = time.monotonic() - began_s
         self._first_rows, first_round_s = self._start_first_feed([gpu.number for gpu in listed if gpu.name])
-        # Both runs open the driver, and the second also asks each GPU for its fields.
+        # Estimate the time per field. Both runs open the driver, but only the second queries fields, so the
+        # difference is the query time.
         field_s = (first_round_s - listing_s) / len(fields.AT_START)
         self.is_slow = field_s * len(fields.EACH_TICK) > max(_SLOW_ROUND_S, self.host.interval_s / 2)
         devices = [device for gpu in listed for device in self._describe(gpu)]
@@ -79,7 +81,7 @@ class SmiSource(Source):
                 return {str(index): cells for index, cells in rows.items()}, time.monotonic() - began_s
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
-        """Reads the devices from the loop's newest rows. One that has no new row is left out."""
+        """Reads the devices from the loop's newest rows. A device with no new row is left out."""
         self._process_lists = SmiProcessLists(self.host)
         wanted = {self._card(device).index for device in devices if not identity.is_unidentified(device)}
         rows = self._feed_for(wanted).take(wanted)
@@ -97,7 +99,7 @@ class SmiSource(Source):
         return [partial(self._read_sensors, device)] if self.is_slow and identity.is_whole(device) else ()
 
     def _read_sensors(self, device: Device, metrics: MetricValues) -> None:
-        """Moves the query for sensors on, and uses each of its rows once, at the first tick after its run."""
+        """Advances the background sensor query, and adds each result once, at the first tick after it."""
         given_ns = self._sensors_given_ns.get(device.uuid, -1)
         query = self._sensors
         oldest_ns = self.host.clock.now_ns() - round(self.health_interval_s * NS_PER_S)
@@ -110,9 +112,9 @@ class SmiSource(Source):
         metrics |= {name: getattr(sensed, name) for name in _SENSORS}
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
-        """Yields the facts in the first row, and then those of a query of their own.
+        """Yields the facts from the first loop's row, and then the facts from a separate query.
 
-        While that runs, it yields empty parts, so that the ticks can go on.
+        While that query runs, empty inventories are yielded so that the ticks can continue.
         """
 
         def inventory_in(rows: dict[str, formats.Cells]) -> Inventory:
@@ -145,27 +147,27 @@ class SmiSource(Source):
         since_ns = max(not_before_ns, oldest_ns)
         yield from (Health(device.uuid) for _ in self._health.waits(self._tool, since_ns))
         health = formats.to_health(device.uuid, self._health.rows.get(str(card.index), {}))
-        if not identity.is_whole(device):  # under MIG the counts are the neighbours' too
+        if not identity.is_whole(device):  # under MIG, the counts include other jobs' slices
             yield Health(device.uuid, recovery_action=health.recovery_action)
             return
         yield health
-        if fields.REMAPS[0] not in self._health.fields:  # older tools have a query of their own for these
+        if fields.REMAPS[0] not in self._health.fields:  # older releases need a separate query for remaps
             yield from (Health(device.uuid) for _ in self._remaps.waits(self._tool, since_ns))
             yield formats.to_health(device.uuid, self._remaps.rows.get(device.uuid, {}))
 
     def pids_are_local(self) -> bool:
-        """Whether the driver is new enough to know of PID namespaces."""
+        """Whether the driver is new enough to support PID namespaces."""
         return any(lists_local_pids(row.get("driver_version")) for row in self._first_rows.values())
 
     def close(self) -> None:
-        """Ends the loops and every query that is under way."""
+        """Stops the loops and any queries in progress."""
         for feed in filter(None, (self._feed, self._leaner)):
             feed.close()
         for query in (self._inventory, self._sensors, self._health, self._remaps):
             query.close()
 
     def _pause_s(self) -> float:
-        """How long a loop rests between its rounds."""
+        """Returns how long a loop pauses between rounds."""
         if not self.is_slow:
             return min(self.host.interval_s / 2, _MAX_PAUSE_S)
         if self.host.interval_s > _MAX_PAUSE_S * 2:
@@ -182,13 +184,13 @@ class SmiSource(Source):
     def _feed_for(self, wanted: set[int]) -> SmiFeed:
         """Returns the loop to read these GPUs from.
 
-        It moves to a loop without the neighbours' GPUs as soon as it can, as one that hangs would stop every
-        row.
+        It switches to a loop without other jobs' GPUs as soon as possible, because any hung GPU in a loop
+        blocks all of that loop's rows.
         """
         assert self._feed is not None
         newest = self._feed if self._leaner is None else self._leaner
         if not wanted.issubset(newest.indices):
-            raise DevicesChanged  # one that was set aside is back
+            raise DevicesChanged  # a GPU that was set aside is wanted again
         if self._leaner:
             self._hand_over(self._feed, self._leaner)
         elif wanted and wanted != set(self._leaner_indices):
@@ -203,13 +205,13 @@ class SmiSource(Source):
         self._leaner = SmiFeed(self._tool, known_fields, indices, self._pause_s(), self.host)
 
     def _hand_over(self, present: SmiFeed, leaner: SmiFeed) -> None:
-        """Replaces the present loop once the leaner one has begun, or drops the leaner one if it fails."""
+        """Switches to the leaner loop once it has printed its rows, or discards it if it has failed."""
         try:
             if leaner.has_begun():
                 present.close()
                 self._feed = leaner
                 self._leaner = None
-        except SourceError:  # the present one still serves, also if this tool takes no list of GPUs
+        except SourceError:  # keep the current loop; this tool may not accept a list of GPUs
             leaner.close()
             self._leaner = None
             self._tool = self._tool_for_all_gpus

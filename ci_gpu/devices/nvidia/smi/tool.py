@@ -27,13 +27,14 @@ class NvidiaSmi:
             raise Absent("nvidia-smi was not found")
         self._path = path
         self._environ = dict(host.environ)
-        self._environ.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # it swaps in a view with hardly any figures
+        # This variable switches NVML to a view that has hardly any figures.
+        self._environ.pop("NVML_MPS_DEVICE_ENUMERATION", None)
         self._start_deadline_s = time.monotonic() + timeouts.NVIDIA_SMI_START_S
         self._chosen: list[str] = []  # the flags that choose GPUs
 
     @property
     def start_left_s(self) -> float:
-        """The seconds that are left of the time that the source has to start."""
+        """The seconds that remain before the source's startup deadline."""
         return max(0, round(self._start_deadline_s - time.monotonic()))
 
     def list_gpus(self) -> list[formats.ListedGpu]:
@@ -45,7 +46,7 @@ class NvidiaSmi:
         opened = [gpu.number for gpu in gpus if gpu.name]
         if not opened:
             raise SourceError(output.complaint())
-        if len(opened) < len(gpus):  # one that cannot be opened would fail every query
+        if len(opened) < len(gpus):  # a GPU that cannot be opened would fail every query
             self._chosen = _choice_flags(opened)
         return gpus
 
