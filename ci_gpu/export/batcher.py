@@ -1,6 +1,6 @@
-"""Cuts a segment's records into batches.
+"""Splits a segment's records into batches.
 
-Only the records' own times and sizes decide, so the sampler and a later `flush` cut at the same places.
+Boundaries depend only on the records' times and sizes, so the sampler and a later `flush` always agree.
 """
 
 from collections.abc import Iterator
@@ -17,13 +17,14 @@ MAX_BATCH_BYTES = 512 * KIB
 
 
 class Batcher:
-    """Decides where each batch ends, and in which trace it goes.
+    """Decides where each batch ends, and which trace it belongs to.
 
-    It must be given every record from the first, and makes the batches that come after `latest`.
+    Pass every record to `add`, starting from the segment's first. Only batches after `latest` are produced.
     """
 
     def __init__(self, run: RunStart, history: DeviceHistory, latest: Batch) -> None:
-        self.closes_at_ns = 0  # the tick at or after this time is the open batch's last; 0 before any tick
+        # The first tick at or after this time closes the open batch. The value is 0 until the first tick.
+        self.closes_at_ns = 0
         self._run = run
         self._latest = latest
         self._sizes = WireSizes(run, history)
@@ -31,12 +32,12 @@ class Batcher:
         self._max_bytes = MAX_BATCH_BYTES
         if run.wire.trace_budget_bytes:
             self._max_bytes = min(MAX_BATCH_BYTES, run.wire.trace_budget_bytes // 2)
-        # The open batch:
+        # The state of the open batch.
         self._last_number = latest.last
         self._records_bytes = 0
 
     def add(self, entry: Entry) -> Iterator[Batch]:
-        """Takes the next record, and yields the batches that it closes."""
+        """Adds the next record, and yields the batches that the record closes."""
         number, record = entry
         is_due = self._ends_period(record)
         self._sizes.notice(record)
@@ -45,7 +46,8 @@ class Batcher:
         size_bytes = self._sizes.add(record)
         if self._would_overflow(size_bytes):
             yield self._close(settled_by_ns(self._run, record.time_ns))
-            size_bytes = self._sizes.add(record)  # in a new batch, it merges with no earlier reading
+            # Measure the record again, because in a new batch it cannot merge with an earlier reading.
+            size_bytes = self._sizes.add(record)
         self._records_bytes += size_bytes
         self._last_number = number
         if is_due or self._is_urgent(record):
@@ -62,15 +64,19 @@ class Batcher:
         return self._sizes.span_bytes + self._records_bytes + size_bytes > self._max_bytes
 
     def _is_urgent(self, record: Record) -> bool:
-        """Whether the job is being cancelled, so that what waits must leave before the sampler is killed."""
+        """Whether the job is being cancelled, so pending records must be sent before the sampler dies."""
         return is_cancel(record) and self._records_bytes > 0
 
     def _ends_period(self, record: Record) -> bool:
-        """Whether the record is the last tick of a batch's period. If so, the next period begins."""
+        """Whether the record is the last tick of the batch period.
+
+        If so, this also starts the next period.
+        """
         if not isinstance(record, Sample | Gap):
             return False
         if not self.closes_at_ns:
-            # A batch leaves with its last tick, not with the next one's first, which can be an hour away.
+            # Close on the period's last tick, as the next period's first tick could be an hour away. That
+            # last tick is one interval before the period ends, and half an interval more allows for jitter.
             self.closes_at_ns = record.time_ns + self._period_ns - self._run.interval_ns * 3 // 2
         late_ns = record.time_ns - self.closes_at_ns
         if late_ns < 0:
@@ -105,7 +111,8 @@ class Batcher:
         used_bytes = self._latest.trace_bytes
         if not budget_bytes or not used_bytes:
             return True
-        if self._latest.trace == 0:  # the job's span will join the first trace at the end
+        # Reserve room for the job span, which is added to the first trace at the end.
+        if self._latest.trace == 0:
             used_bytes += self._sizes.job_span_bytes
         return used_bytes + size_bytes <= budget_bytes
 

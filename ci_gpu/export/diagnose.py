@@ -1,4 +1,4 @@
-"""Tests for `doctor` whether the endpoint takes what ci-gpu sends."""
+"""Checks, for `doctor`, whether the endpoint accepts what ci-gpu sends."""
 
 import os
 import time
@@ -39,7 +39,7 @@ def try_endpoint(
 ) -> EndpointTest | None:
     """Sends one span or one point, marked as a test. Returns None if there is no endpoint.
 
-    The request is not empty, since some receivers never refuse an empty one.
+    The request is not empty, because some receivers accept every empty request.
     """
     remarks: list[str] = []
     try:
@@ -58,7 +58,7 @@ def try_endpoint(
 
 
 def _send_test(client: Client, environ: Mapping[str, str], warn: Warn) -> Outcome:
-    """Sends the request from a thread, which is left behind if it takes too long."""
+    """Sends the request from a thread, which is abandoned if it takes too long."""
     wire = WireOptions(resource=resource_attributes(environ, lambda _: None))
     run = RunStart(time.time_ns(), os.urandom(16).hex(), 0, identify_job(environ), wire=wire)
     outcome = timed_out(timeouts.DOCTOR_ENDPOINT_S)

@@ -1,7 +1,7 @@
 """Exports a run while it is being sampled.
 
-One thread closes batches and spools them, and one for each signal sends them, so that a receiver that hangs
-holds up neither sampling nor the checkpoint. Those threads read the recording, and do all the slow imports.
+One thread closes and spools batches, and one thread per signal sends them. A hung receiver therefore blocks
+neither sampling nor the checkpoint. These threads also read the recording, and do all the slow imports.
 """
 
 import math
@@ -30,11 +30,11 @@ if TYPE_CHECKING:
     from ci_gpu.export.retry import RetrySender
     from ci_gpu.export.transport.endpoint import Endpoint
 
-_EVENTS_PER_WAKE = 512  # well under what fills a batch
+_EVENTS_PER_WAKE = 512  # wake the closing thread after this many events, well before a batch can fill up
 
 
 class Exporter:
-    """Sends a run's records in the background, without ever holding up the sampling thread."""
+    """Sends a run's records in the background, without ever blocking the sampling thread."""
 
     def __init__(
         self, segment: LiveSegment, settings: Settings, environ: Mapping[str, str], clock: Clock, warn: Warn
@@ -47,15 +47,16 @@ class Exporter:
         self._wake_closer = threading.Event()
         self._wake_at_ns = 0
         self._unread_events = 0
-        self._closer: threading.Thread | None = None  # closes batches; it starts at the first tick
-        self._senders: list[tuple[RetrySender, threading.Event]] = []  # each with what wakes it
+        # The thread that closes batches, started at the first tick.
+        self._closer: threading.Thread | None = None
+        self._senders: list[tuple[RetrySender, threading.Event]] = []  # each sender, with its wake-up event
         self._sender_threads: list[threading.Thread] = []
         self._deadline = math.inf  # on the monotonic clock; set by `finish`
         self._all_closed = False
         self._queue: BatchQueue | None = None
 
     def notice(self, record: Record) -> None:
-        """Takes note of each record that is appended to the segment, the RunStart first. It never waits."""
+        """Call this with each record appended to the segment, starting with the RunStart. It never blocks."""
         is_tick = isinstance(record, Sample | Gap)
         if isinstance(record, RunStart):
             self._run = record
@@ -70,7 +71,10 @@ class Exporter:
             self._wake_closer.set()
 
     def finish(self, timeout_s: float) -> None:
-        """Sends what it can in the time, and leaves the rest for `flush`. Call it after End is appended."""
+        """Sends as much as the timeout allows, and leaves the rest for `flush`.
+
+        Call it after appending End.
+        """
         start_s = time.monotonic()
         self._deadline = start_s + timeout_s
         if self._closer is None:
@@ -81,7 +85,7 @@ class Exporter:
             self._await_senders()
         if self._checkpoint.delivery(exporting=True).is_owing:
             self._warnings.left_unsent(self._deadline - start_s)
-            self._give_up_unwritten()
+            self._mark_unwritten_as_lost()
         for sender, _ in self._senders:
             sender.client.abandon()
         self._segment.final_delivery = self._checkpoint.delivery(exporting=True)
@@ -105,8 +109,8 @@ class Exporter:
             return timeouts.LAST_EXPORT_TO_SPOOLS_RECEIVER_S
         return timeouts.LAST_EXPORT_WITH_SPOOL_S
 
-    def _give_up_unwritten(self) -> None:
-        """Marks as lost the batches that the disk has not taken, since no `flush` could send them."""
+    def _mark_unwritten_as_lost(self) -> None:
+        """Marks the batches that were never written to disk as lost, because `flush` could not send them."""
         on_disk = Segment(self._segment.path)
         checkpoint = self._checkpoint
 
@@ -125,7 +129,7 @@ class Exporter:
         """The closing thread: starts the senders, then closes batches whenever it is woken."""
         from ci_gpu.export.queue import BatchQueue
 
-        # The user has already been told of bad settings.
+        # Discard warnings here, because bad settings have already been reported.
         destinations = find_destinations(
             self._settings, self._environ, lambda _: None, metrics=self._run.wire.metrics
         )
@@ -169,10 +173,12 @@ class Exporter:
             queue.spool_owed()
 
     def _send_batches(self, sender: "RetrySender", wake: threading.Event) -> None:
-        """A sending thread: sends what is due, sleeps until more is, and at the end tries all once more."""
+        """A sending thread: sends batches as they become due, and retries all unsent batches at the end."""
         sender.client.warm_up()
         while not self._all_closed:
-            again_ns = sender.send_due()
-            wake.wait(None if again_ns is None else (again_ns - self._clock.now_ns()) / NS_PER_S)
+            next_attempt_ns = sender.send_due()
+            wake.wait(
+                None if next_attempt_ns is None else (next_attempt_ns - self._clock.now_ns()) / NS_PER_S
+            )
             wake.clear()
         sender.send_all(timeout_s=max(0, self._deadline - time.monotonic()))

@@ -26,7 +26,7 @@ _FLUSH_LOCK = "flush.lock"
 
 
 class Flusher:
-    """Sends segments one after another, within one time limit for them all, which may be infinite."""
+    """Sends segments one after another, under a single overall timeout, which may be infinite."""
 
     def __init__(
         self, settings: Settings, environ: Mapping[str, str], clock: Clock, warn: Warn, timeout_s: float
@@ -46,12 +46,12 @@ class Flusher:
         return any(self._destinations)
 
     def flush(self, segment: Segment) -> tuple[Delivery, Delivery]:
-        """Sends what the segment owes, and returns the state of its delivery before and after."""
+        """Sends the segment's unsent batches, and returns the delivery state before and after."""
         run = segment.run()
         if run is None:
             raise UserError(f"cannot send {segment.path}: its first record, which names the run, is lost")
         lock = None
-        # The lock only spares the receiver a second copy, so one that cannot be had is no obstacle.
+        # The lock only prevents duplicate sends, so carry on without it if it cannot be taken.
         with contextlib.suppress(OSError):
             lock = take_lock(os.path.join(segment.directory, _FLUSH_LOCK), timeout_s=self._wait_s() / 2)
         try:
@@ -61,7 +61,8 @@ class Flusher:
                 os.close(lock)
 
     def _flush(self, segment: Segment, run: RunStart) -> tuple[Delivery, Delivery]:
-        # Before the checkpoint is read, which a dying sampler may yet complete.
+        # Check this before reading the checkpoint, because an exiting sampler may still update the
+        # checkpoint.
         is_live = segment.is_being_written()
         checkpoint = Checkpoint(segment, run)
         exporting = run.wire.exporting or self.has_destination
@@ -75,7 +76,7 @@ class Flusher:
         return before, checkpoint.delivery(exporting)
 
     def _deliver(self, segment: Segment, run: RunStart, checkpoint: Checkpoint, is_live: bool) -> None:
-        """Sends from a thread until the deadline, and then explains whatever is left."""
+        """Sends from a thread until the deadline, and then warns about anything left unsent."""
         warnings = ExportWarnings(checkpoint, self._warn)
         destinations = self._destinations
         if not run.wire.metrics:
@@ -102,7 +103,8 @@ class Flusher:
     def _send(self, queue: BatchQueue, clients: list[Client], last_closed: int | None) -> None:
         """Spools and sends the owed batches.
 
-        Only a live sampler may close batches, so beside one, records are read only up to `last_closed`.
+        While the sampler is running, only the sampler may close batches. In that case `last_closed` is the
+        last record of the last closed batch, and reading stops there. Otherwise `last_closed` is None.
         """
         queue.read_new(last_closed)
         if last_closed is None:
@@ -112,5 +114,5 @@ class Flusher:
             queue.sender(client, self._clock).send_all(self._wait_s())
 
     def _wait_s(self) -> float:
-        """How long one wait, for the lock or for a busy receiver, may last."""
+        """The timeout for a single wait, either for the lock or for a busy receiver."""
         return max(0, min(timeouts.FLUSH_WAIT_S, self._deadline - time.monotonic()))

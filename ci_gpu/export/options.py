@@ -1,4 +1,4 @@
-"""Decides what a run sends, and where to. It is on the way to the first sample, so it imports little."""
+"""Decides what a run sends, and where. This module loads before the first sample, so it imports little."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -22,7 +22,7 @@ class Destinations(NamedTuple):
     traces: "Endpoint | None" = None
     metrics: "Endpoint | None" = None
     spool_dir: str | None = None
-    spool_is_fallback: bool = False  # the spool is uploaded to the very endpoint that `traces` names
+    spool_is_fallback: bool = False  # the CI system uploads the spool to the same endpoint as `traces`
 
     @property
     def endpoints(self) -> "list[Endpoint]":
@@ -38,7 +38,7 @@ class Destinations(NamedTuple):
 def find_destinations(
     settings: Settings, environ: Mapping[str, str], warn: Warn, *, metrics: bool
 ) -> Destinations:
-    """Finds the endpoints and the spool. An endpoint that cannot be used is reported, and counts as none."""
+    """Finds the endpoints and the spool. An unusable endpoint causes a warning, and is treated as unset."""
     found = Destinations(spool_dir=spool_directory(environ))
     if not settings.endpoint and not any(name.startswith("OTEL_EXPORTER_OTLP_") for name in environ):
         return found
@@ -84,7 +84,7 @@ def wire_options(settings: Settings, environ: Mapping[str, str], warn: Warn) -> 
 
 
 def _export_interval_ns(settings: Settings) -> int | None:
-    """The time over which readings are merged, or None if each is sent."""
+    """The interval over which readings are merged, or None if every reading is sent."""
     interval_s = settings.export_interval_s
     if interval_s is None or interval_s <= settings.interval_s:
         return None
@@ -92,7 +92,7 @@ def _export_interval_ns(settings: Settings) -> int | None:
 
 
 def _trace_budget_bytes(settings: Settings, environ: Mapping[str, str]) -> int | None:
-    """The most that one trace may hold, or None for no limit."""
+    """The maximum size of one trace, or None for no limit."""
     if settings.trace_budget_bytes == 0:
         return None
     if settings.trace_budget_bytes is not None:
@@ -122,7 +122,7 @@ def resource_attributes(environ: Mapping[str, str], warn: Warn) -> dict[str, str
 
 
 def _parse_resource(text: str, warn: Warn) -> dict[str, str]:
-    """Reads `KEY=VALUE,...`. One bad entry voids them all, as OpenTelemetry specifies."""
+    """Parses `KEY=VALUE,...`. One bad entry discards all the entries, as OpenTelemetry specifies."""
     if not text:
         return {}
     from urllib.parse import unquote

@@ -1,6 +1,6 @@
 """The queue of one segment's batches, for the sidecar and for `flush`.
 
-It holds no batch in memory: the checkpoint says which are owed, and each is built from the recording.
+No batch is held in memory. The checkpoint lists the unsent batches, and each is rebuilt from the recording.
 """
 
 from typing import TYPE_CHECKING
@@ -44,16 +44,16 @@ class BatchQueue:
         self._signals: list[Signal] = ["traces"] if owes_traces else []
         if run.wire.metrics:
             self._signals.append("metrics")
-        self._next_number = 0  # of the first record that is still unread
+        self._next_number = 0  # the number of the first unread record
         self._has_spool_failed = False
 
     @property
     def closes_at_ns(self) -> int:
-        """The time from which a tick closes the open batch."""
+        """The first tick at or after this time closes the open batch."""
         return self._batcher.closes_at_ns
 
     def read_new(self, last: int | None = None) -> None:
-        """Takes in the records up to number `last`, and closes the batches that they fill."""
+        """Reads new records, up to number `last` if given, and closes the batches that they complete."""
         is_open = not self._checkpoint.latest.is_final
         for entry in self._segment.entries(self._next_number, last):
             self._next_number = entry.number + 1
@@ -68,7 +68,7 @@ class BatchQueue:
             self._close(self._batcher.close_final())
 
     def spool_owed(self) -> None:
-        """Delivers the owed batches to the spool, if there is no endpoint. Each then counts as sent."""
+        """If there is no traces endpoint, writes the unsent batches to the spool and marks them as sent."""
         if self._destinations.traces:
             return
         for position in self._checkpoint.owed("traces"):
@@ -93,7 +93,7 @@ class BatchQueue:
         return self._checkpoint.latest.is_final
 
     def sender(self, client: "Client", clock: Clock) -> "RetrySender":
-        """Makes the sender that takes this queue's batches to the client's endpoint."""
+        """Makes a sender that delivers this queue's batches to the client's endpoint."""
         from ci_gpu.export.retry import RetrySender
 
         on_sent = self._remove_from_spool if client.endpoint.signal == "traces" else lambda _: None
@@ -103,7 +103,7 @@ class BatchQueue:
         if batch == NOTHING_TO_SEND:
             self._checkpoint.close_batch(batch, ())
             return
-        # Spooled first: once it is closed, a sender may deliver it and remove its file.
+        # Write the spool file first. Once the batch is closed, a sender may deliver it and delete that file.
         if self._spool and self._destinations.traces:
             spans, _ = self._encoder.spans(batch)
             self._write_to_spool(batch, spans)

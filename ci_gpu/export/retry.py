@@ -1,4 +1,4 @@
-"""Sends one signal's closed batches: what goes in a request, and when to try again."""
+"""Sends one signal's closed batches, grouping them into requests and retrying failures."""
 
 import random
 import time
@@ -13,13 +13,13 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.checkpoint import Batch, Checkpoint
 from ci_gpu.system.clock import Clock
 
-_BUSY_ATTEMPTS = 4  # a receiver that is busy for fewer in a row gets no warning
-_LAST_RETRY_S = 0.1  # the pause in `send_all`, which doubles after each attempt
-_MAX_REJECTED = 1 << 32  # bounds the count that a receiver claims for one request
+_BUSY_ATTEMPTS = 4  # consecutive "busy" answers before the user is warned; also the attempts in `send_all`
+_LAST_RETRY_S = 0.1  # the base delay between attempts in `send_all`, doubled for each attempt
+_MAX_REJECTED = 1 << 32  # caps the number of rejected items that a receiver reports for one request
 
 
 class _BackOff:
-    """A pause that doubles with each failure in a row."""
+    """Exponential back-off: a delay that doubles with each consecutive failure."""
 
     def __init__(self, longest_s: float) -> None:
         self.until_ns = 0
@@ -27,22 +27,23 @@ class _BackOff:
         self._longest_s = longest_s
 
     def fail(self, now_ns: int) -> None:
-        """Counts a failure, and begins a pause. Jitter keeps many jobs from trying again at once."""
+        """Records a failure, and starts a delay. Jitter keeps many jobs from retrying at the same moment."""
         pause_s = min(2 ** min(self.failures, 16), self._longest_s) * random.uniform(0.8, 1.2)
         self.until_ns = now_ns + round(pause_s * NS_PER_S)
         self.failures += 1
 
     def succeed(self) -> None:
-        """Ends the pause, and forgets the failures."""
+        """Ends the delay, and resets the failure count."""
         self.until_ns = 0
         self.failures = 0
 
 
 class RetrySender:
-    """Sends the batches that one signal owes, the oldest first, and tries failed ones again.
+    """Sends one signal's unsent batches, oldest first, and retries those that fail.
 
-    A batch that the receiver refuses is passed over, and tried again on a schedule of its own. One that it
-    calls invalid is left to a later `flush`. A batch is known by its position in the checkpoint.
+    A batch that the receiver refuses is skipped, and retried on a separate back-off schedule. A batch that
+    the receiver reports as invalid is left for a later `flush`. Batches are identified by their position in
+    the checkpoint.
     """
 
     def __init__(
@@ -61,33 +62,36 @@ class RetrySender:
         self._clock = clock
         self._warnings = warnings
         self._signal = client.endpoint.signal
-        self._receiver_pause = _BackOff(longest_s=30)
-        self._refusal_pause = _BackOff(longest_s=300)
-        self._retry_after_ns = 0  # until when the receiver has asked to be left alone
-        # Positions in the checkpoint:
-        self._untried_from = 0  # every earlier batch that is still owed was refused
-        self._alone_until = 0  # earlier ones get a request each, to find the one that is refused
-        self._next_refused = 0  # the refused ones take turns
-        self._invalid: set[int] = set()
+        self._receiver_backoff = _BackOff(longest_s=30)  # delays all requests while the receiver is failing
+        self._refusal_backoff = _BackOff(longest_s=300)  # delays only the retries of refused batches
+        self._retry_after_ns = 0  # the receiver's Retry-After forbids requests until this time
+        # The remaining attributes are positions in the checkpoint.
+        self._untried_from = 0  # any unsent batch before this position has been refused
+        self._alone_until = 0  # batches before this position are sent singly, to isolate the refused batch
+        self._next_refused = 0  # the next refused batch to retry, in round-robin order
+        self._invalid: set[int] = set()  # batches that this sender will not retry
 
     def send_due(self) -> int | None:
-        """Sends what no pause holds back. Returns when to call again, or None if nothing is owed."""
-        if self._clock.now_ns() >= self._free_at_ns():
+        """Sends the batches that are not backing off. Returns when to call again, or None if none is left."""
+        if self._clock.now_ns() >= self._may_send_at_ns():
             failure = self._send_untried()
             if failure is None:
                 self._send_due_refused()
         if self._has_untried():
-            return self._free_at_ns()
+            return self._may_send_at_ns()
         if self._has_refused():
-            return max(self._free_at_ns(), self._refusal_pause.until_ns)
+            return max(self._may_send_at_ns(), self._refusal_backoff.until_ns)
         return None
 
     def send_all(self, timeout_s: float) -> None:
-        """Tries every owed batch a last time. It waits only for a busy receiver, and obeys Retry-After."""
+        """Makes a final attempt at every unsent batch.
+
+        It waits only for a busy receiver or for Retry-After.
+        """
         for attempt in range(_BUSY_ATTEMPTS):
-            asked_pause_s = (self._retry_after_ns - self._clock.now_ns()) / NS_PER_S
-            own_pause_s = _LAST_RETRY_S * 2**attempt if attempt else 0
-            pause_s = max(asked_pause_s, own_pause_s)
+            retry_after_s = (self._retry_after_ns - self._clock.now_ns()) / NS_PER_S
+            backoff_s = _LAST_RETRY_S * 2**attempt if attempt else 0
+            pause_s = max(retry_after_s, backoff_s)
             if pause_s > timeout_s:
                 return
             time.sleep(pause_s)
@@ -98,9 +102,9 @@ class RetrySender:
             if failure is None or failure.kind != "busy":
                 return
 
-    def _free_at_ns(self) -> int:
-        """The time from which the receiver may be sent anything again."""
-        return max(self._receiver_pause.until_ns, self._retry_after_ns)
+    def _may_send_at_ns(self) -> int:
+        """The earliest time at which the next request may be sent."""
+        return max(self._receiver_backoff.until_ns, self._retry_after_ns)
 
     def _has_untried(self) -> bool:
         return next(self._checkpoint.owed(self._signal, self._untried_from), None) is not None
@@ -109,14 +113,17 @@ class RetrySender:
         return next(self._refused_from(0), None) is not None
 
     def _refused_from(self, start: int) -> Iterator[int]:
-        """The positions, from `start` on, of the refused batches that are worth another try."""
+        """The positions, from `start` on, of the refused batches that should be retried."""
         owed = self._checkpoint.owed(self._signal, start)
         tried = takewhile(lambda position: position < self._untried_from, owed)
         return (position for position in tried if position not in self._invalid)
 
     def _send_untried(self) -> Outcome | None:
-        """Sends the batches that the receiver has not judged yet. Returns the failure that stopped it."""
-        self._checkpoint.refresh()  # a flush may have sent some
+        """Sends the batches not yet accepted or refused.
+
+        Returns the failure that stopped the sending, if any.
+        """
+        self._checkpoint.refresh()  # a concurrent `flush` may have sent some batches
         while self._has_untried():
             if failure := self.client.connect():
                 return self._fail(failure)
@@ -128,8 +135,8 @@ class RetrySender:
                 self._alone_until = positions[-1] + 1
                 continue
             self._untried_from = positions[-1] + 1
-            if outcome.kind == "refused" and not self._refusal_pause.failures:
-                self._refusal_pause.fail(self._clock.now_ns())
+            if outcome.kind == "refused" and not self._refusal_backoff.failures:
+                self._refusal_backoff.fail(self._clock.now_ns())
         return None
 
     def _encode(self, position: int) -> Encoded:
@@ -154,13 +161,13 @@ class RetrySender:
         return positions, Encoded(bodies, is_lost=False)
 
     def _must_go_alone(self, position: int) -> bool:
-        if self._receiver_pause.failures:
+        if self._receiver_backoff.failures:
             return True  # building a full request for a dead receiver wastes CPU
         return position < self._alone_until
 
     def _send_due_refused(self) -> None:
-        """Tries refused batches again, for as long as the receiver takes them."""
-        while self._clock.now_ns() >= self._refusal_pause.until_ns and self._has_refused():
+        """Retries refused batches for as long as the receiver accepts them."""
+        while self._clock.now_ns() >= self._refusal_backoff.until_ns and self._has_refused():
             if self._send_next_refused().kind != "accepted":
                 return
 
@@ -169,13 +176,13 @@ class RetrySender:
         self._next_refused = position + 1
         outcome = self._send([position], self._encode(position))
         if outcome.kind == "accepted":
-            self._refusal_pause.succeed()
+            self._refusal_backoff.succeed()
         else:
-            self._refusal_pause.fail(self._clock.now_ns())
+            self._refusal_backoff.fail(self._clock.now_ns())
         return outcome
 
     def _send_each_refused(self) -> Outcome | None:
-        """Tries each refused batch once. Returns the failure that stopped it."""
+        """Retries each refused batch once. Returns the failure that stopped the retries, if any."""
         for _ in list(self._refused_from(0)):
             if not self._has_refused():
                 break
@@ -185,10 +192,10 @@ class RetrySender:
         return None
 
     def _send(self, positions: list[int], encoded: Encoded) -> Outcome:
-        """Sends the requests of these batches, and records in the checkpoint what became of them."""
+        """Sends these batches' requests, and records the result in the checkpoint."""
         is_empty = not encoded.bodies and not encoded.is_lost
         if is_empty and self._owes_earlier_than(positions[0]):
-            return Outcome("refused")  # an empty batch counts as sent only once those before it are
+            return Outcome("refused")  # an empty batch counts as sent only after all earlier batches are sent
         rejected = 0
         for body in encoded.bodies:
             outcome = self.client.send(body)
@@ -197,7 +204,7 @@ class RetrySender:
             if outcome.kind != "accepted":
                 return self._fail(outcome)
             rejected += min(max(outcome.rejected, 0), _MAX_REJECTED)
-            self._receiver_pause.succeed()
+            self._receiver_backoff.succeed()
         if encoded.is_lost:
             self._warnings.lost(positions, self._signal)
         else:
@@ -216,21 +223,21 @@ class RetrySender:
             self._warnings.partly_rejected(self.client.endpoint)
 
     def _fail(self, outcome: Outcome) -> Outcome:
-        """Begins the pauses that a failure calls for, tells the user, and returns the failure."""
+        """Starts the back-off that a failure requires, reports the failure, and returns it."""
         now_ns = self._clock.now_ns()
         if outcome.is_receivers_failure:
-            self._receiver_pause.fail(now_ns)
-        may_pass = False
+            self._receiver_backoff.fail(now_ns)
+        is_transient = False
         if outcome.kind == "busy":
-            may_pass = self._receiver_pause.failures < _BUSY_ATTEMPTS
+            is_transient = self._receiver_backoff.failures < _BUSY_ATTEMPTS
             if outcome.retry_after_s:
                 pause_s = min(outcome.retry_after_s, MAX_RETRY_AFTER_S)
                 self._retry_after_ns = now_ns + round(pause_s * NS_PER_S)
-        self._warnings.not_sent(self.client.endpoint, outcome.detail, quietly=may_pass)
+        self._warnings.not_sent(self.client.endpoint, outcome.detail, quietly=is_transient)
         return outcome
 
 
 def _fit_in_one_request(bodies: list[bytes], more: Encoded) -> bool:
     if more.is_lost:
-        return False  # it is marked as lost, and the others as sent
+        return False  # a lost batch goes alone, because it is marked as lost and the others as sent
     return sum(map(len, bodies + more.bodies)) <= MAX_REQUEST_BYTES

@@ -1,4 +1,4 @@
-"""Reports the export's failures: in the checkpoint, and to the user in one line for each cause."""
+"""Reports export failures: records them in the checkpoint, and warns the user once per cause."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -18,16 +18,20 @@ class ExportWarnings:
     def __init__(self, checkpoint: Checkpoint, warn: Warn) -> None:
         self._checkpoint = checkpoint
         self._warn = warn
-        self._told_causes: set[str] = set()
-        self._latest_failure: tuple[str, str] | None = None  # its cause and its message
+        self._reported_causes: set[str] = set()
+        self._latest_failure: tuple[str, str] | None = None  # (cause, message)
         self._has_explained_unsent = False
         self._is_over = False
 
     def not_sent(self, endpoint: "Endpoint", detail: str, *, quietly: bool) -> None:
-        """Reports a failed request. With `quietly`, the user is told only if a batch is left at the end."""
+        """Reports a failed request.
+
+        With `quietly`, the user is warned only if a batch is unsent at the end.
+        """
         if self._is_over:  # the request was abandoned
             return
-        cause = f"{endpoint.label}: {detail}"  # the same for both signals
+        # Omits the signal, so that traces and metrics share one warning.
+        cause = f"{endpoint.label}: {detail}"
         message = f"cannot send {_ITEMS[endpoint.signal]} to {cause}"
         self._latest_failure = (cause, message)
         if quietly:
@@ -44,20 +48,20 @@ class ExportWarnings:
         """Reports that the receiver dropped a part of a request that it accepted."""
         items = _ITEMS[endpoint.signal]
         message = f"{endpoint.label} took a request but rejected some of its {items}; they are not sent again"
-        self._tell_once(message, cause=message)
+        self._warn_once(message, cause=message)
 
     def lost(self, positions: Iterable[int], signal: Signal) -> None:
         """Marks batches whose samples are gone as lost, and reports that."""
         self._checkpoint.mark_lost(positions, signal)
         message = "some samples are lost: they were not sent, and they are not in the recording"
-        self._tell_once(message, cause=message)
+        self._warn_once(message, cause=message)
 
     def stopped(self, message: str) -> None:
         """Reports that a thread of the export has ended on an error."""
         self._explain_unsent(message, cause=message)
 
     def left_unsent(self, timeout_s: float) -> None:
-        """Says at the end why batches are unsent, unless the user has been told."""
+        """Explains at the end why batches are unsent, unless an earlier warning already did."""
         self._is_over = True
         if self._has_explained_unsent:
             return
@@ -73,9 +77,9 @@ class ExportWarnings:
         self._has_explained_unsent = True
         if not self._checkpoint.disk_error:
             message += "; what is unsent stays in the recording"
-        self._tell_once(message, cause)
+        self._warn_once(message, cause)
 
-    def _tell_once(self, message: str, cause: str) -> None:
-        if cause not in self._told_causes:
-            self._told_causes.add(cause)
+    def _warn_once(self, message: str, cause: str) -> None:
+        if cause not in self._reported_causes:
+            self._reported_causes.add(cause)
             self._warn(message)

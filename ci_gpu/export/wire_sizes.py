@@ -1,4 +1,4 @@
-"""Estimates how many bytes records take on the wire, without encoding them. Each is an upper bound."""
+"""Estimates upper bounds on the encoded size of records, without encoding them."""
 
 from collections.abc import Iterable
 
@@ -23,16 +23,16 @@ _FIRST_COUNTER = Reading._fields.index("sm_activity")
 _COUNTER_NAMES = Reading._fields[_FIRST_COUNTER:]
 _NO_COUNTERS = (None,) * len(_COUNTER_NAMES)
 
-# These leave out names and UUIDs.
+# These sizes exclude names and UUIDs. The constants 100 and 150 cover an event's other fixed content.
 _COUNTERS_BYTES = _metrics_bytes(METRICS[name] for name in _COUNTER_NAMES if name in METRICS)
 _SAMPLE_EVENT_BYTES = 100 + _metrics_bytes(METRICS.values()) - _COUNTERS_BYTES
 _HOST_EVENT_BYTES = 150 + _metrics_bytes(HOST_METRICS.values())
-_DEVICE_EVENT_BYTES = 1200
-_SPAN_BYTES = 900
-_HOST_TOTALS_BYTES = 1200  # on the job's span
-_HOST_USE_BYTES = 180  # on a phase's span or a test's
+_DEVICE_EVENT_BYTES = 1200  # one device's event on the job span
+_SPAN_BYTES = 900  # a span without its events and the job's shared attributes
+_HOST_TOTALS_BYTES = 1200  # the host's attributes on the job span
+_HOST_USE_BYTES = 180  # the host's attributes on a phase or test span
 _CONCLUSIONS_BYTES = 4 * KIB  # a verdict and a few findings
-_NAMES_IN_A_SPAN = 4  # how often a phase's or a test's name stands in its span
+_NAMES_IN_A_SPAN = 4  # how many times a phase's or a test's name appears in its span
 
 
 class WireSizes:
@@ -52,7 +52,10 @@ class WireSizes:
         return size_bytes + _HOST_TOTALS_BYTES if self._has_host else size_bytes
 
     def notice(self, record: Record) -> None:
-        """Learns whether the run samples its host. It takes every record, also those of closed batches."""
+        """Detects whether the run samples its host.
+
+        Call it with every record, even those of closed batches.
+        """
         if type(record) is HostSample:
             self._has_host = True
 
@@ -61,7 +64,7 @@ class WireSizes:
         self._downsampler = Downsampler(self._run)
 
     def add(self, record: Record) -> int:
-        """Counts a record into the open batch, and returns the bytes that it adds."""
+        """Adds a record to the open batch, and returns the bytes that the record adds."""
         if isinstance(record, Sample):
             return self._add_sample(record)
         if isinstance(record, HostSample):
@@ -92,8 +95,8 @@ class WireSizes:
         return bytes_per_event * len(uuids) + text_bytes
 
     def _mark_bytes(self, mark: Mark) -> int:
-        is_counted = mark.kind == "test_end"  # when the test began
-        if is_counted or not makes_a_span(self._run, mark):
+        is_already_counted = mark.kind == "test_end"  # a test's span is counted when the test starts
+        if is_already_counted or not makes_a_span(self._run, mark):
             return 0
         size_bytes = self.span_bytes + _NAMES_IN_A_SPAN * len(wire_text(mark.name).encode())
         return size_bytes + _HOST_USE_BYTES if self._has_host else size_bytes

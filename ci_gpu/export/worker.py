@@ -1,4 +1,4 @@
-"""Starts and awaits the export's threads. They can be left behind, so a hung network holds nothing up."""
+"""Starts and joins the export's threads. They are daemons, so a hung network never blocks the exit."""
 
 import threading
 import time
@@ -15,7 +15,7 @@ def start_worker(work: Callable[[], None], warn: Warn) -> threading.Thread:
             work()
         except UserError as error:
             warn(f"the export has stopped: {error}")
-        except Exception as error:  # no traceback and no message, either of which could show a header
+        except Exception as error:  # report only the type, since a traceback or message could reveal a header
             warn(f"the export has stopped: {type(error).__name__}")
 
     thread = threading.Thread(target=guarded, name="ci-gpu-export", daemon=True)

@@ -1,4 +1,4 @@
-"""The Report, and the ways to show it.
+"""The Report and its output formats.
 
-`types.py` declares what it holds, `sections/` says it in words, and `formats/` draws those.
+`types.py` declares the Report's fields, `sections/` turns them into text, and `formats/` renders that text.
 """

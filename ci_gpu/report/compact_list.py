@@ -6,7 +6,7 @@ from copy import copy
 from functools import partial
 from typing import Any, TypeVar, overload
 
-_Row = TypeVar("_Row", bound=tuple[Any, ...])  # any: marshal checks the fields' types when it packs them
+_Row = TypeVar("_Row", bound=tuple[Any, ...])  # Any is safe: marshal checks the fields' types when packing
 
 
 class PackedList(Sequence[_Row]):
@@ -15,9 +15,9 @@ class PackedList(Sequence[_Row]):
     Each item is unpacked afresh whenever it is read.
     """
 
-    def __init__(self, kind: type[_Row], items: Iterable[_Row] = ()) -> None:
+    def __init__(self, row_type: type[_Row], items: Iterable[_Row] = ()) -> None:
         # Faster than `kind._make`, which also checks the length.
-        self._make: Callable[[Iterable[object]], _Row] = partial(tuple.__new__, kind)
+        self._make: Callable[[Iterable[object]], _Row] = partial(tuple.__new__, row_type)
         self._packed = list(map(_pack, items))
 
     def __len__(self) -> int:
@@ -27,18 +27,18 @@ class PackedList(Sequence[_Row]):
         return map(self._make, map(marshal.loads, self._packed))
 
     @overload
-    def __getitem__(self, place: int) -> _Row: ...
+    def __getitem__(self, index: int) -> _Row: ...
 
     @overload
-    def __getitem__(self, place: slice) -> list[_Row]: ...
+    def __getitem__(self, index: slice) -> list[_Row]: ...
 
-    def __getitem__(self, place: int | slice) -> _Row | list[_Row]:
-        if isinstance(place, slice):
-            return list(map(self._unpack, self._packed[place]))
-        return self._unpack(self._packed[place])
+    def __getitem__(self, index: int | slice) -> _Row | list[_Row]:
+        if isinstance(index, slice):
+            return list(map(self._unpack, self._packed[index]))
+        return self._unpack(self._packed[index])
 
-    def __setitem__(self, place: int, item: _Row) -> None:
-        self._packed[place] = _pack(item)
+    def __setitem__(self, index: int, item: _Row) -> None:
+        self._packed[index] = _pack(item)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Sequence):
@@ -50,7 +50,7 @@ class PackedList(Sequence[_Row]):
         self._packed.append(_pack(item))
 
     def copy(self) -> "PackedList[_Row]":
-        """A list of the same items, which shares their bytes with this one."""
+        """Returns a shallow copy, which shares the packed items with this list."""
         other = copy(self)
         other._packed = self._packed.copy()
         return other
@@ -64,4 +64,4 @@ class PackedList(Sequence[_Row]):
 
 
 def _pack(item: _Row) -> bytes:
-    return marshal.dumps(item[:])  # the slice is a plain tuple, and marshal takes no named one
+    return marshal.dumps(item[:])  # marshal rejects named tuples, and slicing gives a plain tuple

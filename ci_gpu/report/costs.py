@@ -1,4 +1,4 @@
-"""Works out what devices' time costs."""
+"""Computes the cost of device time."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from ci_gpu.settings.prices import Prices
 
 
 def cost_of(times_ns: Iterable[tuple[DeviceReport, int]], prices: Prices | None) -> float | None:
-    """The total cost of each device's time. It is unknown unless every device has a price."""
+    """Returns the total cost of the (device, time) pairs, or None unless every device has a price."""
     if prices is None:
         return None
     costs = [

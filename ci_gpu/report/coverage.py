@@ -1,7 +1,8 @@
-"""Decides whether enough is known to answer, by one rule for the findings, `check`, `compare` and `rank`.
+"""Decides whether a recording has enough data to support a conclusion.
 
-A metric is known well enough if it was read for at least a share of the time in which the device should
-have been sampled. That time begins with the job, also if the first sample came late.
+The findings, `check`, `compare` and `rank` share one rule: a metric is known well enough if it was read for a
+minimum share of the time in which the device should have been sampled. That time starts with the job, even if
+the first sample came late.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -15,7 +16,7 @@ from ci_gpu.report.unknown_owners import may_show_a_neighbour
 from ci_gpu.settings.thresholds import MIN_KNOWN_SHARE
 
 Timed = Literal["memory", "utilization", "state", "owners"]
-"""What is known of a device for a part of the time. "state" is its memory or its utilization."""
+"""A device metric whose coverage is measured in time. "state" means either memory or utilization."""
 
 Basis = Literal[
     Timed,
@@ -30,13 +31,13 @@ Basis = Literal[
     "host",
     "cpu_throttling",
 ]
-"""What a finding or a budget rests on."""
+"""A kind of data that a finding or a budget depends on."""
 
 _NO_TESTS = "the recording has no tests; the pytest plugin marks them"
 
 
 class Shortfall(NamedTuple):
-    """Something of which too little is known, and the device that it is about, if any."""
+    """A description of missing data, with the UUID of the affected device, if there is one."""
 
     message: str
     uuid: str | None = None
@@ -48,7 +49,7 @@ def is_enough(known_ns: int, expected_ns: int, least_share: float = MIN_KNOWN_SH
 
 
 def sum_if_all_known(figures: Collection[float | None]) -> float | None:
-    """The sum of the figures, which is unknown if any of them is, or if there are none."""
+    """Returns the sum of the figures, or None if there are none or any figure is unknown."""
     if not figures or None in figures:
         return None
     return sum(known(figures))
@@ -73,7 +74,7 @@ def known_share(device: DeviceReport, metric: Timed) -> float:
 
 
 def is_memory_known(report: Report) -> bool:
-    """Whether the memory that was read is all of the job's, and nobody else's device is in it."""
+    """Whether the memory readings cover all of the job's devices, and include no neighbour's device."""
     if not report.devices or report.devices_outside_mask:
         return False
     if any(map(may_show_a_neighbour, report.devices)):
@@ -82,7 +83,10 @@ def is_memory_known(report: Report) -> bool:
 
 
 def ran_whole(report: Report) -> bool:
-    """Whether the job has shown all that it needs. One that broke off, or was refused memory, has not."""
+    """Whether the job ran to completion, so that its peak usage was observed.
+
+    A job that ended early, or had an out-of-memory error, did not.
+    """
     if report.verdict or report.has_killed_run:
         return False
     if report.was_refused_memory:
@@ -96,18 +100,18 @@ def ran_whole(report: Report) -> bool:
 
 
 def shortfalls(report: Report, bases: Iterable[Basis], least_share: float) -> Iterator[Shortfall]:
-    """Says what is missing from each of the bases. It yields nothing if enough is known of them all."""
+    """Yields a Shortfall for each piece of missing data that the given bases require."""
     for basis in bases:
         if basis in ("tests", "test_outcomes", "mask", "host", "cpu_throttling", "whole_job"):
             problem = _problem_of_job(report, basis, least_share)
             if problem:
                 yield Shortfall(problem)
-        elif basis != "memory_after" or not _knows_what_tests_left(report):
+        elif basis != "memory_after" or not _is_memory_left_by_tests_known(report):
             yield from _shortfalls_of_devices(report, basis, least_share)
 
 
 def _problem_of_job(report: Report, basis: Basis, least_share: float) -> str | None:
-    """What is missing from a basis that is about the whole job."""
+    """Describes what is missing from a job-level basis, or returns None if nothing is."""
     if basis == "tests":
         return _problem_of_tests(report, least_share)
     if basis == "test_outcomes":
@@ -116,7 +120,7 @@ def _problem_of_job(report: Report, basis: Basis, least_share: float) -> str | N
         unwatched = "the processes on the devices outside the mask could not be watched"
         return unwatched if report.has_unwatched_mask else None
     if basis == "whole_job":
-        if ran_whole(report) or report.has_killed_run:  # a killed sampler is objected to by itself
+        if ran_whole(report) or report.has_killed_run:  # a killed sampler is reported separately
             return None
         return "the job or a test failed, so it has not shown all that it uses"
     return _problem_of_host(report, basis, least_share)
@@ -129,7 +133,7 @@ def _problem_of_host(report: Report, basis: Basis, least_share: float) -> str | 
     if basis == "cpu_throttling":
         return "the job's CPU quota and throttling are unknown" if host.cpu_throttled_ns is None else None
     expected_ns = max((device.expected_ns for device in report.devices), default=0)
-    # The host's first sample of each run comes with the second tick.
+    # Each run's first host sample arrives with its second tick, so expect one interval less per run.
     expected_ns -= sum(run.interval_ns for run in report.runs)
     if is_enough(host.sampled_ns, expected_ns, least_share):
         return None
@@ -137,7 +141,11 @@ def _problem_of_host(report: Report, basis: Basis, least_share: float) -> str | 
 
 
 def _problem_of_tests(report: Report, least_share: float) -> str | None:
-    """Tests count by their time, since without counters one that is over between two reads has no need."""
+    """Describes what is missing from the tests' memory figures, or returns None if enough is known.
+
+    Tests are weighted by duration, because without allocator counters a test that starts and ends between two
+    readings has no measured need.
+    """
     if not report.tests:
         return _NO_TESTS
     measured_ns = [test.duration_ns for test in report.tests if _is_measured(test)]
@@ -152,7 +160,7 @@ def _is_measured(test: TestReport) -> bool:
     return test.memory_need_bytes is not None or bool(test.most_need_bytes)
 
 
-def _knows_what_tests_left(report: Report) -> bool:
+def _is_memory_left_by_tests_known(report: Report) -> bool:
     if any(device.has_counters for device in report.devices):
         return True
     return any(test.memory_left_bytes is not None for test in report.tests)
@@ -164,16 +172,19 @@ def _shortfalls_of_devices(report: Report, basis: Basis, least_share: float) -> 
     labels = device_labels(report)
     for device in report.devices:
         label = labels[device.uuid]
-        if _rests_on_unknown_owner(report, device, basis):
-            cure = "name the job's devices with a mask or --devices"
-            yield Shortfall(f"{label}'s owner is unknown, and may be a neighbour; {cure}", device.uuid)
+        if _depends_on_unknown_owner(report, device, basis):
+            remedy = "name the job's devices with a mask or --devices"
+            yield Shortfall(f"{label}'s owner is unknown, and may be a neighbour; {remedy}", device.uuid)
         elif problem := _problem_of_device(device, basis, least_share):
             statuses = f" ({', '.join(device.statuses)})" if device.statuses else ""
             yield Shortfall(f"{label}'s {problem}{statuses}", device.uuid)
 
 
-def _rests_on_unknown_owner(report: Report, device: DeviceReport, basis: Basis) -> bool:
-    """Whether the answer depends on whose the device is. An empty and healthy one only changes idleness."""
+def _depends_on_unknown_owner(report: Report, device: DeviceReport, basis: Basis) -> bool:
+    """Whether this basis depends on a device whose owner is unknown.
+
+    An unused device without faults affects only the utilization, by adding idle time.
+    """
     if not device.owner_is_unknown:
         return False
     if basis == "utilization":
@@ -184,7 +195,7 @@ def _rests_on_unknown_owner(report: Report, device: DeviceReport, basis: Basis) 
 
 
 def _problem_of_device(device: DeviceReport, basis: Basis, least_share: float) -> str | None:
-    """What is missing from a basis on one device, in words that follow "GPU 0's"."""
+    """Describes what is missing from a basis on one device, as text that follows "GPU 0's"."""
     if basis in ("memory", "utilization", "state", "owners"):
         return _problem_of_metric(device, basis, least_share)
     value, problem = {
@@ -207,7 +218,7 @@ def _problem_of_metric(device: DeviceReport, metric: Timed, least_share: float) 
 
 
 def _known_ns(device: DeviceReport, metric: Timed) -> int | None:
-    """For how long a metric was read, or None if it never was."""
+    """Returns how long a metric was known, or None if it was never read."""
     if metric == "memory":
         return None if device.memory_peak_bytes is None else device.memory_known_ns
     if metric == "utilization":

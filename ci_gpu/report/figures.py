@@ -1,23 +1,25 @@
-"""How a figure of each test is declared: once, in the annotation of its field of `TestReport`."""
+"""Per-test figures, each declared once in the annotation of its `TestReport` field."""
 
 from typing import Literal, NamedTuple
 
 
 class TestFigure(NamedTuple):
-    """Declares how a test's figure is sent and shown. Its field's name is its key in the JSON."""
+    """Declares how a test's figure is exported and displayed. The field's name is the figure's JSON key."""
 
-    unit: str  # "B", "B/s", "%" and "cores" have wordings of their own; any other follows a whole number
-    attribute: str | None = None  # on the test's span, and on a phase's if that has a field of the same name
-    column: str | None = None  # its title in the HTML page's table of tests
-    readout: str | None = None  # its word in the HTML page's readout, which names the tests at the cursor
-    # Whose use it measures. A figure of all the job's "devices" is made unknown if one of them may be a
-    # neighbour's. One of the "host" has its column whenever the host was sampled.
+    # "B", "B/s", "%" and "cores" have their own formats. Any other unit is shown after a whole number.
+    unit: str
+    # The attribute's name on test spans, and on phase spans if PhaseReport has a field of the same name.
+    attribute: str | None = None
+    column: str | None = None  # the column's title in the HTML page's table of tests
+    readout: str | None = None  # the label in the HTML page's readout of the tests under the cursor
+    # Whose usage the figure measures. A "devices" figure covers all of the job's devices, and becomes unknown
+    # if any of them may be a neighbour's. A "host" figure gets its column whenever the host was sampled.
     scope: Literal["test", "devices", "host"] = "test"
-    always_has_column: bool = False  # even if no test has the figure
+    always_has_column: bool = False  # show the column even if no test has this figure
 
 
 def declared_figures(kind: type) -> dict[str, TestFigure]:
-    """The `TestFigure` in the annotation of each field that has one, by the field's name."""
+    """Returns the `TestFigure` of each field that is annotated with one, by field name."""
     figures = {}
     for name, annotation in kind.__annotations__.items():
         for marker in getattr(annotation, "__metadata__", ()):

@@ -13,9 +13,9 @@ _ELLIPSIS = "..."
 
 
 def device_labels(report: Report) -> dict[str, str]:
-    """A label for each device, such as `GPU 0`, by UUID.
+    """Returns a label for each device, such as `GPU 0`, by UUID.
 
-    A label has the device's host where there are several, and its UUID where that still repeats.
+    Labels include the host if there are several hosts, and the UUID if they would otherwise be ambiguous.
     """
     has_several_hosts = len({device.host for device in report.devices}) > 1
     labels = {}
@@ -31,9 +31,9 @@ def device_labels(report: Report) -> dict[str, str]:
 
 
 def shorten(name: str, most: int = MAX_NAME_CHARACTERS) -> str:
-    """The name as plain text of at most `most` characters.
+    """Returns the name as plain text of at most `most` characters.
 
-    The middle is cut out, since a test's id differs from the next at its end.
+    The middle is cut out, because test ids usually differ at the end.
     """
     if len(name) > most:
         kept_length = most - len(_ELLIPSIS)
@@ -44,12 +44,15 @@ def shorten(name: str, most: int = MAX_NAME_CHARACTERS) -> str:
 
 
 def word(name: str, most: int = 20) -> str:
-    """A name that should be one word, such as a host's, made fit to stand in a sentence without quotes."""
+    """Sanitizes a one-word name, such as a host name, so that it can appear in a sentence without quotes."""
     return re.sub(r"[^\w.-]", "?", shorten(name, most), flags=re.ASCII)
 
 
 def quoted(name: str) -> str:
-    """A name in double quotes. It keeps none of its own, so a page can find it and set it apart."""
+    """Wraps a name in double quotes.
+
+    Double quotes inside the name become single quotes, so that a format can find the name and style it.
+    """
     return '"' + shorten(name).replace('"', "'") + '"'
 
 
@@ -68,14 +71,14 @@ def describe_process(process: Process) -> str:
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
-    """A number with its noun, as "1 test" or "1,200 tests". Give `plural` if that is not made with an s."""
+    """Formats a count, as "1 test" or "1,200 tests". Pass `plural` for an irregular noun."""
     if number == 1:
         return f"1 {noun}"
     return f"{number:,} {plural}" if plural else f"{number:,} {noun}s"
 
 
 def cores(number: float | None) -> str:
-    """A number of CPU cores, as "0.25 cores". Only a true 0 reads as 0."""
+    """Formats a number of CPU cores, as "0.25 cores". A non-zero value is never shown as 0."""
     if number is None:
         return "unknown"
     if 0 < number < 0.005:
@@ -86,7 +89,7 @@ def cores(number: float | None) -> str:
 
 
 def listing(items: list[str], most: int = 3, total: int = 0) -> str:
-    """Lists the first `most` items, as "a, b and 5 more". Give `total` if they were cut short already."""
+    """Lists the first `most` items, as "a, b and 5 more". Pass `total` if `items` is already truncated."""
     more = max(total, len(items)) - most
     if more > 0:
         items = [*items[:most], f"{more:,} more"]

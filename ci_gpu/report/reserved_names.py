@@ -1,5 +1,5 @@
-"""Names that stand in a comparison for something other than a job, a test or a fixture of the user's."""
+"""Placeholder names that a comparison uses for entries that are not real jobs, tests or fixtures."""
 
-KEPT_BY_JOB = "(kept memory)"  # as the job's name: all that one of its processes keeps
-IMPORTS = "(imports)"  # as a fixture's name: what importing the tests keeps
-OTHER_TESTS = "(other tests)"  # as a fixture's name: what the tests keep that failed, or ran more than once
+KEPT_BY_JOB = "(kept memory)"  # used as a job name, for all the memory that one of the job's processes keeps
+IMPORTS = "(imports)"  # used as a fixture name, for the memory kept by importing the tests
+OTHER_TESTS = "(other tests)"  # used as a fixture name, for the memory kept by failed or repeated tests

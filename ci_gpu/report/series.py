@@ -1,4 +1,4 @@
-"""Every sample of a device or of the host, in arrays, for a page that can zoom."""
+"""Stores every sample of a device or of the host in arrays, for the HTML page's zoomable charts."""
 
 from array import array
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import get_args
 
 from ci_gpu.model.metrics import Status
 
-UNKNOWN = -1.0  # no metric is negative, so the highest of several is known if any is
+UNKNOWN = -1.0  # no metric is negative, so max() prefers any known value to this
 STATUSES = get_args(Status)
 _STATUS_CODES: dict[str | None, float] = {status: code for code, status in enumerate(STATUSES)}
 
@@ -23,7 +23,7 @@ class Series:
     def extend(
         self, starts_ns: Sequence[int], spans_ns: Sequence[int], columns: Mapping[str, Sequence[float | None]]
     ) -> None:
-        """Appends samples, given when each starts, how long it counts for, and their values by metric."""
+        """Appends samples, given their start times, their durations, and their values by metric."""
         earlier_rows = len(self.starts_ns)
         self.starts_ns.extend(starts_ns)
         self.ends_ns.extend(map(add, starts_ns, spans_ns))
@@ -42,5 +42,5 @@ class Series:
 
 
 def status_codes(statuses: Sequence[str | None]) -> list[float | None]:
-    """Readings' statuses as a column: each one's place in STATUSES. It is empty if no reading has one."""
+    """Encodes statuses as indexes into STATUSES. Returns an empty list if no reading has a status."""
     return list(map(_STATUS_CODES.get, statuses)) if any(statuses) else []

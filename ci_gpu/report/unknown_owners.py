@@ -1,4 +1,4 @@
-"""Takes out of a report the figures that rest on a device whose owner is unknown.
+"""Removes the figures that depend on a device whose owner is unknown.
 
 A device is "doubtful" if it may be a neighbour's, and somebody used it.
 """
@@ -10,13 +10,14 @@ from ci_gpu.report.compact_list import PackedList
 from ci_gpu.report.types import TEST_FIGURES, DeviceReport, PhaseReport, Report, Stall, TestReport
 from ci_gpu.settings.thresholds import DeviceKind, idle_use_bytes
 
-_UNKNOWN_FIGURES_OF_DEVICES: dict[str, Any] = {  # any: keywords for `_replace`, whose types differ
+# Keyword arguments for `_replace` that clear every figure that covers all of the job's devices.
+_CLEARED_DEVICE_FIGURES: dict[str, Any] = {
     name: None for name, figure in TEST_FIGURES.items() if figure.scope == "devices"
 }
 
 
 def was_used(device: DeviceKind, memory_peak_bytes: int | None, utilization_peak: float | None) -> bool:
-    """Whether a device's peaks show that anybody worked on it, or took its memory."""
+    """Whether a device's peaks show that anybody ran work or allocated memory on it."""
     if utilization_peak:
         return True
     return memory_peak_bytes is not None and memory_peak_bytes > idle_use_bytes(device)
@@ -28,7 +29,7 @@ def may_show_a_neighbour(device: DeviceReport) -> bool:
 
 
 def without_doubtful_figures(report: Report) -> Report:
-    """Makes unknown each total that may have a neighbour's use in it. Each device keeps its own figures."""
+    """Clears every total that may include a neighbour's usage. Per-device figures are kept."""
     doubtful = {device.uuid for device in report.devices if may_show_a_neighbour(device)}
     if not doubtful:
         return report
@@ -48,13 +49,13 @@ def without_doubtful_figures(report: Report) -> Report:
 
 
 def strip_phase(phase: PhaseReport) -> PhaseReport:
-    """The phase without its figures of devices, for a job that has a doubtful one."""
+    """Clears the phase's device figures. Call it only for a job that has a doubtful device."""
     return phase._replace(utilization_mean=None, utilization_max=None, memory_peak_bytes=None)
 
 
 def strip_test(test: TestReport, doubtful_uuids: Collection[str]) -> TestReport:
-    """The test without the figures that the doubtful devices, of which there are some, have a part in."""
-    test = test._replace(**_UNKNOWN_FIGURES_OF_DEVICES)
+    """Clears the test's figures that depend on a doubtful device. `doubtful_uuids` must not be empty."""
+    test = test._replace(**_CLEARED_DEVICE_FIGURES)
     if test.memory_basis == "device" and test.uuid in doubtful_uuids:
         test = _without_readings(test)
         if test.memory_need_basis == "sampled":
@@ -83,7 +84,7 @@ def _without_readings(test: TestReport) -> TestReport:
 
 
 def _without_need(test: TestReport) -> TestReport:
-    """The test without its need. Its own memory stays, if the counters alone gave it."""
+    """Clears the test's need. Own memory is kept if it came from allocator counters alone."""
     if test.memory_need_basis == "sampled":
         test = test._replace(memory_own_bytes=None)
     return test._replace(

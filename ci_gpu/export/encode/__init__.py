@@ -1,1 +1,1 @@
-"""Turns a batch of records into OTLP requests. The way in is `encoder.Encoder`."""
+"""Turns a batch of records into OTLP requests. The entry point is `encoder.Encoder`."""

@@ -1,14 +1,15 @@
-"""Remembers the job's devices at each record, so that a batch can be built from its own records alone."""
+"""Tracks the job's devices over time, so that a batch can be built without rereading earlier records."""
 
 from ci_gpu.model.devices import Device
 from ci_gpu.model.records import Devices
 
 
 class DeviceHistory:
-    """Each change in the list of devices, with its record's number."""
+    """Every change to the list of devices, with the number of the record that made the change."""
 
     def __init__(self) -> None:
-        self.by_uuid: dict[str, Device] = {}  # also those that have gone
+        # Every device seen so far, including those that have disappeared.
+        self.by_uuid: dict[str, Device] = {}
         self._by_vendor: dict[str, tuple[Device, ...]] = {}
         self._changes: list[tuple[int, Devices]] = []
 
@@ -18,7 +19,7 @@ class DeviceHistory:
         return {device.uuid for devices in self._by_vendor.values() for device in devices}
 
     def add(self, number: int, record: Devices) -> None:
-        """Takes a vendor's list of devices, and keeps it if it differs from the last."""
+        """Records a vendor's list of devices, if it differs from that vendor's previous list."""
         if self._by_vendor.get(record.vendor) != record.devices:
             self._by_vendor[record.vendor] = record.devices
             self.by_uuid.update((device.uuid, device) for device in record.devices)

@@ -9,61 +9,68 @@ from ci_gpu.model.meters import highest
 from ci_gpu.model.metrics import METRICS, HostSample, Reading
 from ci_gpu.model.records import Gap, RunStart, Sample
 
-# How each metric that is sent is merged: "mean", "max" or "last".
-_SENT = {name: metric.downsample for name, metric in METRICS.items() if metric.attribute or metric.instrument}
-# Readings merge only if the same of these are known, so that no figure seems to cover unknown time.
-_KNOWN_ALIKE = ["memory_used_bytes", *(name for name, how in _SENT.items() if how == "mean")]
+# Maps each exported metric to the way its values are merged: "mean", "max" or "last".
+_MERGE_METHODS = {
+    name: metric.downsample for name, metric in METRICS.items() if metric.attribute or metric.instrument
+}
+# Two readings merge only if each of these metrics is known in both or unknown in both. Otherwise a merged
+# value would appear to cover time in which it was unknown.
+_MUST_MATCH_IN_AVAILABILITY = [
+    "memory_used_bytes",
+    *(name for name, method in _MERGE_METHODS.items() if method == "mean"),
+]
 
 
 class Tick(NamedTuple):
-    """One device's reading, or several merged, at the time of the first."""
+    """One device's reading, or several merged readings with the time of the first."""
 
     time_ns: int
     reading: Reading
     device: Device | None  # None if the list of devices was lost
-    readings: int | None = None  # how many were merged; None without an export interval
+    readings: int | None = None  # the number of merged readings; None if there is no export interval
 
     @property
     def weight(self) -> int:
-        """For how many readings it counts in a mean."""
+        """The number of readings that this tick represents in a mean."""
         return 1 if self.readings is None else self.readings
 
 
 class Downsampler:
     """Collects a batch's readings, and merges those of a device that fall in one export interval.
 
-    Readings are not merged across a gap, a skipped tick, or a metric that comes or goes.
+    Readings are never merged across a gap, a skipped tick, or a change in which metrics are known.
     """
 
     def __init__(self, run: RunStart) -> None:
         self.ticks: list[Tick] = []
         self._host_groups: list[list[HostSample]] = []
         self._interval_ns = run.interval_ns
-        self._slack_ns = run.interval_ns // 2  # by which a tick may be early or late
+        self._slack_ns = run.interval_ns // 2  # how early or late a tick may be
         self._export_interval_ns = run.wire.export_interval_ns
-        # By UUID, the tick that may take more readings: its place in `ticks`, and its latest reading's time.
-        self._open: dict[str, tuple[int, int]] = {}
+        # Each device's tick that can still absorb readings, by UUID: (index in `ticks`, latest reading's
+        # time).
+        self._open_ticks: dict[str, tuple[int, int]] = {}
 
     def add(self, sample: Sample, history: DeviceHistory) -> None:
-        """Takes a sample's readings, each as a new tick or merged into its device's latest."""
+        """Adds a sample's readings. Each starts a new tick, or merges into its device's latest tick."""
         devices = history.by_uuid
         if self._export_interval_ns is None:
             for reading in sample.readings:
                 self.ticks.append(Tick(sample.time_of(reading), reading, devices.get(reading.uuid)))
             return
         for reading in sample.readings:
-            place = self._place_to_merge(reading, sample.time_ns, self._export_interval_ns)
-            if place is None:
-                place = len(self.ticks)
+            index = self._index_to_merge_into(reading, sample.time_ns, self._export_interval_ns)
+            if index is None:
+                index = len(self.ticks)
                 self.ticks.append(
                     Tick(sample.time_of(reading), reading, devices.get(reading.uuid), readings=1)
                 )
             else:
-                self.ticks[place] = _merge(self.ticks[place], reading)
-            self._open[reading.uuid] = (place, sample.time_ns)
+                self.ticks[index] = _merge(self.ticks[index], reading)
+            self._open_ticks[reading.uuid] = (index, sample.time_ns)
 
     def add_host(self, sample: HostSample) -> bool:
-        """Takes a sample of the host. Returns True if it is not merged into an earlier one."""
+        """Adds a host sample. Returns True if the sample starts a new group, and False if it is merged."""
         if self._fits_latest_host_group(sample):
             self._host_groups[-1].append(sample)
             return False
@@ -76,22 +83,22 @@ class Downsampler:
 
     def interrupt(self, gap: Gap) -> None:
         """Keeps the readings after a gap from merging with those before it."""
-        if not gap.uuids:  # it is of every device
-            self._open.clear()
+        if not gap.uuids:  # the gap affects every device
+            self._open_ticks.clear()
         for uuid in gap.uuids:
-            self._open.pop(uuid, None)
+            self._open_ticks.pop(uuid, None)
 
-    def _place_to_merge(self, reading: Reading, time_ns: int, export_interval_ns: int) -> int | None:
-        """The place of the tick that this reading belongs in, or None if it begins a new one."""
-        if reading.uuid not in self._open:
+    def _index_to_merge_into(self, reading: Reading, time_ns: int, export_interval_ns: int) -> int | None:
+        """Returns the index of the tick to merge this reading into, or None if it starts a new tick."""
+        if reading.uuid not in self._open_ticks:
             return None
-        place, latest_ns = self._open[reading.uuid]
-        tick = self.ticks[place]
+        index, latest_ns = self._open_ticks[reading.uuid]
+        tick = self.ticks[index]
         has_skipped_a_tick = time_ns - latest_ns > self._interval_ns + self._slack_ns
         is_full = time_ns - tick.time_ns >= export_interval_ns - self._slack_ns
         if has_skipped_a_tick or is_full:
             return None
-        return place if _what_is_known(reading) == _what_is_known(tick.reading) else None
+        return index if _availability(reading) == _availability(tick.reading) else None
 
     def _fits_latest_host_group(self, sample: HostSample) -> bool:
         if not self._export_interval_ns or not self._host_groups:
@@ -100,21 +107,22 @@ class Downsampler:
         return sample.time_ns - first.start_ns <= self._export_interval_ns + self._slack_ns
 
 
-def _what_is_known(reading: Reading) -> list[object]:
-    return [reading.status, *(getattr(reading, name) is None for name in _KNOWN_ALIKE)]
+def _availability(reading: Reading) -> list[object]:
+    return [reading.status, *(getattr(reading, name) is None for name in _MUST_MATCH_IN_AVAILABILITY)]
 
 
 def _merge(tick: Tick, new: Reading) -> Tick:
     """Merges a reading into a tick. A metric that is neither a mean nor a peak takes the new value."""
-    values: dict[str, Any] = {}  # any: each has the type of its field
+    values: dict[str, Any] = {}  # Any, because the fields have different types
     count = tick.weight + 1
-    for name, how in _SENT.items():
+    for name, method in _MERGE_METHODS.items():
         so_far = getattr(tick.reading, name)
         value = getattr(new, name)
-        if how == "max":
+        if method == "max":
             values[name] = highest(so_far, value)
-        elif how == "mean" and value is not None:
+        elif method == "mean" and value is not None:
             values[name] = so_far + (value - so_far) / count
-    if values["memory_peak_bytes"] is not None:  # it may have been read in only a part of the time
+    # The peak may have been read for only part of the interval, so raise it to at least the used memory.
+    if values["memory_peak_bytes"] is not None:
         values["memory_peak_bytes"] = highest(values["memory_peak_bytes"], values["memory_used_bytes"])
     return Tick(tick.time_ns, new._replace(**values), tick.device, count)

@@ -1,4 +1,4 @@
-"""Builds any closed batch again from the recording, so that none has to be kept in memory."""
+"""Rebuilds any closed batch from the recording, so that no batch has to be kept in memory."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -26,14 +26,14 @@ _Item = TypeVar("_Item")
 
 
 class Encoded(NamedTuple):
-    """A batch as the bodies of OTLP requests. Joined end to end, several bodies are one."""
+    """A batch encoded as OTLP request bodies. Concatenating several bodies gives one valid body."""
 
     bodies: list[bytes]
-    is_lost: bool  # the batch's samples are gone, though spans with totals may be left
+    is_lost: bool  # the batch's samples are missing from the recording, though spans with totals may remain
 
 
 class Encoder:
-    """Turns a batch into OTLP requests. It must have been given every record up to the batch's last."""
+    """Turns a batch into OTLP requests. Call `add` with every record up to the batch's last one first."""
 
     def __init__(self, segment: Segment, run: RunStart) -> None:
         self.history = DeviceHistory()
@@ -43,11 +43,11 @@ class Encoder:
         self._maker = SpanMaker(run)
         self._totals = TotalSpans(run, self._maker)
         self._owners = DeviceOwners()
-        # Each change in which devices may be a neighbour's, with the number of the record that brought it.
+        # The history of which devices may be a neighbour's, as (record number, state from that record on).
         self._other_devices = [(0, OtherDevices())]
 
     def add(self, entry: Entry) -> None:
-        """Takes the segment's next record."""
+        """Adds the segment's next record."""
         if isinstance(entry.record, Devices):
             self.history.add(entry.number, entry.record)
         if not isinstance(entry.record, Unknown):
@@ -56,7 +56,7 @@ class Encoder:
 
     def encode(self, batch: Batch, signal: Signal) -> Encoded:
         """The batch's traces or its metrics, as the bodies of requests."""
-        # The encoders are imported late, since they load protobuf.
+        # The encoders are imported lazily, because they load protobuf.
         if signal == "traces":
             from ci_gpu.export.encode.traces import encode_traces
 
@@ -78,7 +78,7 @@ class Encoder:
         return spans, records.are_lost(batch)
 
     def _follow_owners(self, entry: Entry) -> None:
-        """Notes which devices may be a neighbour's, and takes any that surely is out of the totals."""
+        """Tracks which devices may be a neighbour's, and removes confirmed neighbours from the totals."""
         self._owners.add(entry.record)
         _, earlier = self._other_devices[-1]
         others = OtherDevices(self._owners.neighbours, self._owners.unknown)
@@ -91,7 +91,7 @@ class Encoder:
 
     def _records(self, batch: Batch) -> BatchRecords:
         entries = self._segment.entries(batch.first, batch.last)
-        # Owners are taken as at the batch's end, so that it is the same whenever it is built.
+        # Use the ownership as of the batch's last record, so that rebuilding the batch gives the same result.
         change_count = bisect_right(self._other_devices, max(batch.last, 0), key=itemgetter(0))
         _, others = self._other_devices[change_count - 1]
         return BatchRecords(self._run, self.history.before(batch.first), entries, others)
@@ -99,7 +99,7 @@ class Encoder:
     def _bodies(
         self, items: Sequence[_Item], encode: Callable[[Sequence[_Item], Attributes], bytes]
     ) -> list[bytes]:
-        """Encodes the items, halving them until each body is small enough for a request."""
+        """Encodes the items, splitting the list in half until each body fits in a request."""
         body = encode(items, self._resource) if items else b""
         if not body:
             return []

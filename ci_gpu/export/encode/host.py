@@ -6,7 +6,7 @@ from ci_gpu.report.types import Report
 
 
 def host_attributes(report: Report) -> RawAttributes:
-    """The job's whole use of its host, and its idle time by cause. It is empty if the host was not read."""
+    """The job's total host usage and its idle time by cause, or nothing if the host was not sampled."""
     host = report.host
     if host is None:
         return {}

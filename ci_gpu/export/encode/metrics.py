@@ -14,7 +14,7 @@ from ci_gpu.model.job import Attributes
 from ci_gpu.model.metrics import HOST_METRICS, METRICS, HostSample, Instrument, Metric, Reading
 
 _MEMORY_SHARE = Instrument("hw.gpu.memory.utilization", "1")
-_UNKNOWN_START_NS = 0  # the driver's counters began before the job
+_UNKNOWN_START_NS = 0  # the driver's counters started at an unknown time before the job
 
 
 class MetricPoint(NamedTuple):
@@ -82,5 +82,6 @@ def _declared_points(
         if instrument is None or value is None:
             continue
         if abs(value) < INT64_LIMIT:
-            scaled = value if instrument.divisor == 1 else value / instrument.divisor  # an int stays one
+            # Skip dividing by 1, so that an int stays an int.
+            scaled = value if instrument.divisor == 1 else value / instrument.divisor
             yield MetricPoint(instrument, attributes, time_ns, scaled)

@@ -1,4 +1,4 @@
-"""How a job or a test ended, as the attributes of its span. One with `error.type` has the status Error."""
+"""The span attributes that describe how a job or a test ended. `error.type` sets the status to Error."""
 
 from ci_gpu.export.encode.spans import RawAttributes
 from ci_gpu.report.types import Report, RunReport, TestReport, Verdict
@@ -57,11 +57,11 @@ def _run_result(run: RunReport, verdict: Verdict | None) -> RawAttributes:
         return _failure_result(run, verdict) if verdict else {}
     if run.exit_status == 0 or run.job_status == "success":
         return {_RESULT: "success"}
-    return {}  # it is unknown, as when the sampler was killed
+    return {}  # the result is unknown, for example because the sampler was killed
 
 
 def _failure_result(run: RunReport, verdict: Verdict) -> RawAttributes:
     if verdict.cause == "other" and run.was_cancelled:
         return {_RESULT: "cancellation"}
-    # In the conventions, a failure is the job's own and an error is its CI system's.
+    # In OpenTelemetry's conventions, a "failure" is caused by the job, and an "error" by the CI system.
     return {_RESULT: "error" if verdict.retry else "failure", "error.type": verdict.cause}

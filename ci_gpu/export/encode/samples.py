@@ -28,12 +28,12 @@ _EventAttributes = dict[str, str | int | bool]
 
 
 class _SentMetric(NamedTuple):
-    """How a metric becomes an event's attribute. It is worked out once, since there are many events."""
+    """How a metric becomes an event attribute. This is precomputed, because there are many events."""
 
-    place: int  # among the fields of its record
+    field_index: int  # the metric's index among its record's fields
     attribute: str
-    scale: int
-    keeps_above_zero: bool  # only a true 0 is sent as 0
+    scale: int  # the value is multiplied by this before rounding
+    keeps_above_zero: bool  # round values between 0 and 1 up to 1, so that only an exact 0 is sent as 0
 
 
 def _sent_metrics(
@@ -55,14 +55,14 @@ _HOST_METRICS = _sent_metrics(HostSample._fields, HOST_METRICS, of_host=True)
 class OtherDevices(NamedTuple):
     """The UUIDs of the sampled devices that are not known to be the job's."""
 
-    neighbours: frozenset[str] = frozenset()  # nothing of these is sent
-    unknown: frozenset[str] = frozenset()
+    neighbours: frozenset[str] = frozenset()  # devices known to be a neighbour's, which are never exported
+    unknown: frozenset[str] = frozenset()  # devices whose owner is unknown
 
 
 class BatchRecords:
-    """One batch's readings, gaps and faults, without those of a neighbour's devices.
+    """One batch's readings, gaps and faults, excluding those of a neighbour's devices.
 
-    `history` must be as it was before the batch, and is brought up to date.
+    `history` must be the state before the batch. The constructor updates it in place.
     """
 
     def __init__(
@@ -95,14 +95,17 @@ class BatchRecords:
         self.host_samples = downsampler.host_samples()
 
     def are_lost(self, batch: Batch) -> bool:
-        """Whether records are missing, and no tick is left. Damage to a part costs only that part."""
+        """Whether the batch's samples are lost: records are missing, and no reading or gap remains.
+
+        A partly damaged batch is not lost, and its remaining records are still sent.
+        """
         if self.ticks or self._gaps:
             return False
         return self._record_count < batch.last - batch.first + 1
 
     def span(self, maker: SpanMaker, batch: Batch) -> Span | None:
         """Makes the batch's span of samples, or None if it would have no event."""
-        gaps = _join_pieces(self._gaps)
+        gaps = _merge_touching_gaps(self._gaps)
         events = [*map(sample_event, self.ticks), *map(gap_event, gaps), *map(fault_event, self._faults)]
         events += map(host_event, self.host_samples)
         if not events:
@@ -113,7 +116,7 @@ class BatchRecords:
         return maker.make("samples", batch.first, batch.trace, times_ns, attributes, events)
 
     def _totals(self) -> dict[str, float | None]:
-        """The batch's mean utilization and peak memory, unless a neighbour's use may be in them."""
+        """The batch's mean utilization and peak memory, unless they may include a neighbour's usage."""
         if any(_is_in_use(tick) for tick in self.ticks if tick.reading.uuid in self._unknown_owners):
             return {}
         return {
@@ -154,7 +157,7 @@ def sample_event(tick: Tick) -> Event:
 
 
 def host_event(sample: HostSample) -> Event:
-    """Makes the event `ci.gpu.host`. It stands at the sample's start, since the last ends after the job."""
+    """Makes the event `ci.gpu.host`, timed at the sample's start because the last sample outlasts the job."""
     attributes: _EventAttributes = {"host.sample.duration_ms": sample.duration_ns // NS_PER_MS}
     _add_metrics(attributes, sample, _HOST_METRICS)
     if sample.process:
@@ -164,8 +167,8 @@ def host_event(sample: HostSample) -> Event:
 
 def _add_metrics(attributes: _EventAttributes, record: Sequence[Any], metrics: list[_SentMetric]) -> None:
     """Adds each of the record's metrics that was read, as a whole number."""
-    for place, attribute, scale, keeps_above_zero in metrics:
-        value = record[place]
+    for field_index, attribute, scale, keeps_above_zero in metrics:
+        value = record[field_index]
         if value is None:
             continue
         value *= scale
@@ -179,7 +182,7 @@ def _add_metrics(attributes: _EventAttributes, record: Sequence[Any], metrics: l
 def _identity(
     uuid: str, index: int | None, name: str | None, status: str | None, readings: int | None
 ) -> _EventAttributes:
-    """The attributes that repeat from one of a device's events to the next. They are shared: copy them."""
+    """The attributes that repeat across a device's events. The result is cached, so copy it to modify it."""
     return wire_attributes(
         {
             "gpu.uuid": uuid,
@@ -192,14 +195,14 @@ def _identity(
 
 
 def split_gap(gap: Gap, history: DeviceHistory) -> list[Gap]:
-    """Splits a gap into one for each of its devices. A gap of all devices stays one, and names none."""
+    """Splits a gap into one gap per device. A gap that affects all devices stays whole, with no UUIDs."""
     if not gap.uuids or set(gap.uuids) == history.present:
         return [gap._replace(uuids=())]
     return [gap._replace(uuids=(uuid,)) for uuid in gap.uuids]
 
 
 def gap_event(gap: Gap) -> Event:
-    """Makes the event `ci.gpu.gap`, for a gap that `split_gap` has given."""
+    """Makes the event `ci.gpu.gap`, for a gap returned by `split_gap`."""
     attributes = {
         "gpu.gap.duration_ms": gap.duration_ns / NS_PER_MS,
         "gpu.gap.reason": gap.reason,
@@ -221,8 +224,8 @@ def fault_event(fault: Fault) -> Event:
     return Event(fault.time_ns, "ci.gpu.fault", wire_attributes(attributes))
 
 
-def _join_pieces(pieces: Iterable[Gap]) -> Iterator[Gap]:
-    """Joins the gaps that touch, and have the same reason and device."""
+def _merge_touching_gaps(pieces: Iterable[Gap]) -> Iterator[Gap]:
+    """Merges gaps that touch or overlap, and have the same reason and device."""
     latest: dict[tuple[object, ...], Gap] = {}
     for piece in sorted(pieces):
         key = (piece.reason, piece.uuids)

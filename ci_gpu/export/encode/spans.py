@@ -1,6 +1,6 @@
 """Spans as plain values, with their ids and their parents.
 
-The ids are worked out from the run's id, so a span that is sent twice has the same ones.
+The ids are derived from the run's id, so a span that is sent twice has the same ids both times.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,9 +13,9 @@ from ci_gpu.version import __version__
 MAX_TEXT_CHARACTERS = 1024
 INT64_LIMIT = 1 << 63  # a number this large, or NaN, cannot be sent
 _KINDS = {"job": "gpu-job", "samples": "gpu-samples", "phase": "gpu-phase", "test": "gpu-test"}
-_ODD_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # odd, so that no two serial numbers give the same id
+_ODD_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # odd, so multiples of it are distinct modulo 2**64
 
-# Upper bounds on what protobuf adds.
+# Upper bounds on protobuf's encoding overhead.
 _EVENT_BYTES = 15
 _ATTRIBUTE_BYTES = 12
 _NUMBER_BYTES = 7
@@ -59,7 +59,7 @@ class Span(NamedTuple):
 
 
 def wire_text(text: str) -> str:
-    """Makes text short enough for any back end, and valid UTF-8, which a system's names may not be."""
+    """Truncates text to suit any back end, and makes it valid UTF-8, which names from the OS may not be."""
     return text[:MAX_TEXT_CHARACTERS].encode(errors="replace").decode()
 
 
@@ -75,14 +75,14 @@ def wire_attributes(values: RawAttributes) -> dict[str, str | int | bool]:
 
 
 def whole_percent(percent: float | None) -> float | None:
-    """Raises a percentage between 0 and 1 to 1. A 0 means idle, so nothing else may be rounded to it."""
+    """Rounds a percentage between 0 and 1 up to 1, because 0 is reserved for a completely idle device."""
     if percent is None:
         return None
     return 1 if 0 < percent < 1 else percent
 
 
 def millicores(cores: float | None) -> float | None:
-    """Converts cores to millicores, so that only a true 0 is rounded to 0."""
+    """Converts cores to millicores. A non-zero value gives at least 1."""
     if not cores:
         return cores
     return max(1, cores * 1000)
@@ -122,9 +122,9 @@ class SpanMaker:
         self._seed = int(run.run_id, 16)
         scope = "simulated" if run.simulated else "container-visible-devices"
         self._shared = wire_attributes({**run.job.span_attributes, "gpu.scope": scope})
-        # The span that the CI system gave as the job's, if it gave one.
+        # The job's span according to the CI system, if the CI system provided one.
         self._ci_parent: Context | None = None
-        # The span that all others hang under: the CI system's, or else ci-gpu's own span of the job.
+        # The parent of all other spans: the CI system's span, or else ci-gpu's own job span.
         self._anchor = Context(self._trace_id(0), self._span_id("job", 0))
         self._trace_state: str | None = None
         if run.parent:
@@ -144,8 +144,9 @@ class SpanMaker:
     ) -> Span:
         """Makes a span of a kind: "job", "samples", "phase" or "test".
 
-        `serial` tells it from the run's others of that kind. `trace` is 0 until the first trace's budget is
-        spent; a span in a later trace has no parent, and links to the first.
+        `serial` distinguishes the span from the run's other spans of that kind. `trace` is the trace's index,
+        which is 0 until the first trace's size budget is used up. A span in a later trace has no parent, and
+        links to the first trace instead.
         """
         trace_id = self._trace_id(trace) if trace else self._anchor.trace_id
         context = Context(trace_id, self._span_id(kind, serial))
@@ -174,6 +175,6 @@ class SpanMaker:
 
 
 def _hex_id(number: int, bits: int) -> str:
-    """The number's lowest bits as an id. An id of all zeros is not valid."""
+    """Formats the number's lowest bits as a hex id. Zero becomes 1, because an all-zero id is invalid."""
     lowest = max(number % (1 << bits), 1)
     return f"{lowest:0{bits // 4}x}"

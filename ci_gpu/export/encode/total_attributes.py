@@ -11,17 +11,17 @@ from ci_gpu.model.units import NS_PER_MS
 from ci_gpu.report.types import TEST_FIGURES, DeviceReport, PhaseReport, Report, TestReport
 from ci_gpu.report.unknown_owners import may_show_a_neighbour
 
-# By unit, for the figures that are not simply rounded to a whole number.
+# Conversions by unit. Figures in any other unit are simply rounded to a whole number.
 _CONVERSIONS = {"%": whole_percent, "cores": millicores}
 
 
 def phase_attributes(phase: PhaseReport) -> RawAttributes:
-    """A phase's name, and the job's use of its devices and its host meanwhile."""
+    """A phase's name, and the job's device and host usage during the phase."""
     return {"ci.gpu.phase.name": phase.name, **_figure_attributes(phase)}
 
 
 def test_attributes(test: TestReport, error_kind: str | None) -> RawAttributes:
-    """A test's name, memory and result, and the job's use of its devices and its host meanwhile."""
+    """A test's name, memory and result, and the job's device and host usage during the test."""
     return {
         "test.case.name": test.id,
         "gpu.uuid": test.uuid,
@@ -92,7 +92,7 @@ def device_attributes(report: Report, device: DeviceReport) -> Attributes:
 
 
 def _figure_attributes(interval: PhaseReport | TestReport) -> RawAttributes:
-    """Each figure that is declared with an attribute. A phase has some of a test's figures."""
+    """The value of each figure that declares a span attribute. Figures that a phase lacks are None."""
     attributes = {}
     for name, figure in TEST_FIGURES.items():
         if figure.attribute:

@@ -1,4 +1,4 @@
-"""Makes the spans that carry totals: the job's, its phases' and its tests'. The figures are the report's."""
+"""Makes the job, phase and test spans. They carry totals, which are the same figures as in the report."""
 
 import threading
 from binascii import crc32
@@ -27,7 +27,7 @@ _end_ns = attrgetter("end_ns")
 
 
 def settled_by_ns(run: RunStart, latest_ns: int) -> int:
-    """The time by which a phase or a test must have ended, if no record after `latest_ns` is to change it."""
+    """Returns the latest end time of a phase or a test that no record after `latest_ns` can still change."""
     return latest_ns - settling_ns(run.interval_ns)
 
 
@@ -39,31 +39,31 @@ def makes_a_span(run: RunStart, mark: Mark) -> bool:
 
 
 class _Ended(NamedTuple):
-    """Where to find a phase or a test that has ended. These sort in the order in which spans are sent."""
+    """A reference to a finished phase or test. Instances sort in the order in which spans are sent."""
 
     end_ns: int
     is_test: bool
     start_ns: int
-    place: int  # among the tally's phases, or its tests
+    position: int  # the index among the tally's tests if `is_test`, and otherwise among its phases
 
 
 class TotalSpans:
-    """Sums up one run's records as they come, and makes each batch's spans with totals.
+    """Summarizes one run's records incrementally, and makes each batch's job, phase and test spans.
 
-    A batch has the phases and tests that ended in its time. The final one also has the job, whose Report
-    is made once, then. One thread adds records while others ask for spans.
+    A batch gets the phases and tests that ended in its time range. The final batch also gets the job span,
+    whose Report is built only once. One thread adds records while other threads request spans.
     """
 
     def __init__(self, run: RunStart, maker: SpanMaker) -> None:
         self._run = run
         self._maker = maker
-        self._errors: dict[str, list[Failure]] = {}  # by test
+        self._errors: dict[str, list[Failure]] = {}  # by test id
         self._job_span: Span | None = None
         self._lock = threading.Lock()
-        self._sum_up_with(self._new_summarizer(frozenset()))
+        self._use_summarizer(self._new_summarizer(frozenset()))
 
     def add(self, record: Record) -> None:
-        """Takes the run's next record."""
+        """Adds the run's next record."""
         with self._lock:
             if self._job_span is None:
                 self._summarizer.add(record)
@@ -71,16 +71,16 @@ class TotalSpans:
                 self._errors.setdefault(record.test, []).append(record)
 
     def start_over(self, left_out_uuids: frozenset[str], records: Iterable[Record]) -> None:
-        """Sums up the records that have been added so far again, without those devices."""
+        """Recomputes the totals from `records`, the records added so far, excluding the given devices."""
         summarizer = self._new_summarizer(left_out_uuids)
         for record in records:
             summarizer.add(record)
         with self._lock:
             if self._job_span is None:
-                self._sum_up_with(summarizer)
+                self._use_summarizer(summarizer)
 
     def spans(self, batch: Batch) -> list[Span]:
-        """The batch's spans with totals. It must have been given every record up to the batch's last."""
+        """Returns the batch's spans with totals. Every record up to the batch's last must have been added."""
         with self._lock:
             if self._job_span is None:
                 self._settle(batch)
@@ -94,7 +94,7 @@ class TotalSpans:
         left_out = {self._run.job.host: left_out_uuids}
         return Summarizer(timelines=False, tests=self._run.wire.test_spans, left_out=left_out)
 
-    def _sum_up_with(self, summarizer: Summarizer) -> None:
+    def _use_summarizer(self, summarizer: Summarizer) -> None:
         self._summarizer = summarizer
         self._ended: list[_Ended] = []  # sorted
         # How many of the tally's phases and tests are in `_ended`.
@@ -108,19 +108,19 @@ class TotalSpans:
         else:
             self._summarizer.settle(batch.until_ns)
         tally = self._summarizer.tally
-        for place in range(self._phase_count, len(tally.phases)):
-            phase = tally.phases[place]
-            self._ended.append(_Ended(phase.end_ns, False, phase.start_ns, place))
+        for position in range(self._phase_count, len(tally.phases)):
+            phase = tally.phases[position]
+            self._ended.append(_Ended(phase.end_ns, False, phase.start_ns, position))
         self._phase_count = len(tally.phases)
         if self._run.wire.test_spans:
-            for place in range(self._test_count, len(tally.tests.reports)):
-                test = tally.tests.reports[place]
-                self._ended.append(_Ended(test.end_ns, True, test.start_ns, place))
+            for position in range(self._test_count, len(tally.tests.reports)):
+                test = tally.tests.reports[position]
+                self._ended.append(_Ended(test.end_ns, True, test.start_ns, position))
             self._test_count = len(tally.tests.reports)
         self._ended.sort()
 
     def _ended_in(self, batch: Batch) -> list[PhaseReport | TestReport]:
-        """The phases and tests that ended in the batch's time, without what may be a neighbour's use."""
+        """The phases and tests that ended in the batch's time range, without any neighbour's usage."""
         first = bisect_right(self._ended, batch.since_ns - self._run.time_ns, key=_end_ns)
         stop = bisect_right(self._ended, batch.until_ns - self._run.time_ns, key=_end_ns)
         tally = self._summarizer.tally
@@ -128,17 +128,18 @@ class TotalSpans:
         intervals: list[PhaseReport | TestReport] = []
         for ended in self._ended[first:stop]:
             if ended.is_test:
-                test = tally.tests.reports[ended.place]
+                test = tally.tests.reports[ended.position]
                 intervals.append(strip_test(test, doubtful_uuids) if doubtful_uuids else test)
             else:
-                phase = tally.phases[ended.place]
+                phase = tally.phases[ended.position]
                 intervals.append(strip_phase(phase) if doubtful_uuids else phase)
         return intervals
 
     def _make_job_span(self) -> Span:
         report = conclude(self._summarizer.finish(), Settings(), may_name_neighbours=False)
         start_ns = self._run.time_ns
-        # At the start, since a CI system may close the parent span before it stops the sampler.
+        # Time the events at the job's start, as a CI system may close the parent span before the sampler
+        # stops.
         events = [
             Event(start_ns, "ci.gpu.device", device_attributes(report, device)) for device in report.devices
         ]
@@ -155,9 +156,9 @@ class TotalSpans:
             kind = "test"
             name = interval.id
             attributes = test_attributes(interval, self._error_kind(name, *times_ns))
-        # Its start and its name tell it from the run's others, whichever process sends it.
+        # Derive the serial from the start time and the name, so that every process computes the same span id.
         serial = times_ns[0] + (crc32(name.encode(errors="replace")) << 30)
-        # Datadog lists a span by the first of these, and Uptrace by the second.
+        # Datadog displays a span under `resource.name`, and Uptrace under `display.name`.
         labels = {"resource.name": name, "display.name": name}
         span = self._maker.make(kind, serial, trace, times_ns, {**labels, **attributes})
         if self._run.wire.named_spans:

@@ -1,6 +1,7 @@
 """Encodes spans as the body of an OTLP request.
 
-They are built directly: the SDK's tracer would keep 128 events of a span, and none under an unsampled parent.
+The spans are built directly, because the SDK's tracer keeps only 128 events per span, and records nothing
+under an unsampled parent.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,8 @@ _VALUE_FIELDS = {str: "string_value", int: "int_value", bool: "bool_value"}
 def encode_traces(spans: Sequence[Span], resource: Attributes) -> bytes:
     """Encodes spans as the body of a request.
 
-    The SDK encodes the spans. Their many events are added straight to its message, in a fifth of the time.
+    The SDK encodes the spans. The events are added directly to the resulting protobuf message, which is five
+    times faster than having the SDK encode them.
     """
     sdk_resource = Resource(resource)
     request = encode_spans([_sdk_span(span, sdk_resource) for span in spans])
@@ -32,14 +34,14 @@ def encode_traces(spans: Sequence[Span], resource: Attributes) -> bytes:
     for span, message in zip(spans, messages, strict=True):
         for time_ns, name, attributes in span.events:
             event = message.events.add(time_unix_nano=time_ns, name=name)
-            # Protobuf messages that are joined end to end read as one, with the attributes of them all.
+            # Concatenated protobuf messages parse as one message, with the attributes of all of them.
             event.MergeFromString(b"".join(starmap(_event_with, attributes.items())))
     return request.SerializeToString()
 
 
 @lru_cache(1024, typed=True)
 def _event_with(name: str, value: str | int | bool) -> bytes:
-    """Encodes an event that has only this attribute. It is cached, since most of a sample's repeat."""
+    """Encodes an event that has only this attribute. It is cached, as most attributes repeat in samples."""
     event = trace_pb2.Span.Event()
     setattr(event.attributes.add(key=name).value, _VALUE_FIELDS[type(value)], value)
     return event.SerializeToString()

@@ -1,4 +1,4 @@
-"""Takes a request to its receiver, over HTTP or gRPC, or writes its spans to a spool.
+"""Delivers a request to its receiver over HTTP or gRPC, or writes its spans to a spool.
 
-The way in is `client.Client`, for a receiver that `endpoint.find_endpoint` has found.
+The entry point is `client.Client`, which takes an endpoint from `endpoint.find_endpoint`.
 """

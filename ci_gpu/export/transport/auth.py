@@ -17,9 +17,9 @@ from ci_gpu.settings import timeouts
 from ci_gpu.system.clock import Clock
 
 _MAX_OUTPUT_BYTES = 1 << 16
-_ASSUMED_LIFETIME_S = 300  # of a token that does not say
+_ASSUMED_LIFETIME_S = 300  # for a token that does not state its expiry
 _LONGEST_LIFETIME_S = 86_400
-_USED_SHARE_OF_LIFETIME = 0.8
+_USED_SHARE_OF_LIFETIME = 0.8  # a token is renewed after this share of its lifetime
 _POLL_MS = 50
 _SCHEME = re.compile(r"^bearer( |$)", re.IGNORECASE)
 _TOKEN = re.compile(r"[!-~]+")  # one word of printable ASCII
@@ -38,7 +38,7 @@ class BearerToken:
         self._process: subprocess.Popen[bytes] | None = None
 
     def get(self) -> str:
-        """Returns a valid token. Raises UserError, whose message has neither the command nor its output."""
+        """Returns a valid token. Raises UserError, with a message that omits the command and its output."""
         if self._clock.now_ns() >= self._renew_at_ns:
             asked_ns = self._clock.now_ns()
             self._token = _token_in(self._run())
@@ -51,7 +51,7 @@ class BearerToken:
         self._renew_at_ns = 0
 
     def abandon(self) -> None:
-        """Kills the command and runs no other, so that none outlives ci-gpu. Any thread may call it."""
+        """Kills the command and prevents new runs, so that none outlives ci-gpu. Any thread may call this."""
         self._is_abandoned = True
         self._kill_command()
 
@@ -95,7 +95,10 @@ class BearerToken:
 
 
 def _read_output(process: subprocess.Popen[bytes], deadline: float) -> bytes:
-    """Reads until the command ends, since a process that it leaves behind can keep the pipe open."""
+    """Reads output until the command exits.
+
+    Waiting for end-of-file could hang, because a background child of the command may keep the pipe open.
+    """
     assert process.stdout
     output = b""
     poller = select.poll()
@@ -115,7 +118,7 @@ def _read_output(process: subprocess.Popen[bytes], deadline: float) -> bytes:
 
 
 def _token_in(output: bytes) -> str:
-    """Takes the token out of the command's output, which may have "Bearer" before it."""
+    """Extracts the token from the command's output, dropping any "Bearer" prefix."""
     text = " ".join(output.decode(errors="replace").split())
     token = _SCHEME.sub("", text)
     if not _TOKEN.fullmatch(token):
@@ -124,7 +127,7 @@ def _token_in(output: bytes) -> str:
 
 
 def _lifetime_s(token: str) -> float:
-    """For how long a JSON Web Token stays valid. Any other token gets an assumed time."""
+    """The remaining lifetime of a JSON Web Token, or an assumed lifetime for any other token."""
     try:
         payload = token.split(".")[1]
         claims = json.loads(base64.urlsafe_b64decode(payload + "=="))

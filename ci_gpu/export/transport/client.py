@@ -15,7 +15,7 @@ from ci_gpu.system.clock import Clock
 
 
 class Transport(Protocol):
-    """A way to send requests: HTTP or gRPC. Unlike the SDK's exporters, it returns the receiver's answer."""
+    """Sends requests over HTTP or gRPC. Unlike the SDK's exporters, a transport returns the response."""
 
     def send(self, body: bytes, headers: Mapping[str, str]) -> Outcome:
         """Makes one attempt at a request, which ends within the endpoint's timeout."""
@@ -30,13 +30,13 @@ class Client:
         self._transport: Transport | None = None
 
     def warm_up(self) -> None:
-        """Does the slow things early, so that a short job's only batch leaves at once."""
-        with contextlib.suppress(UserError):  # `send` will meet it again
+        """Loads the libraries and fetches the token early, so that a short job's batch is not delayed."""
+        with contextlib.suppress(UserError):  # `send` will hit the same error, and report it
             if not self.connect():
                 self._headers()
 
     def abandon(self) -> None:
-        """Kills the token's command, when ci-gpu is about to end. Any thread may call it."""
+        """Kills the token command when ci-gpu is about to exit. Any thread may call this."""
         if self._token:
             self._token.abandon()
 
@@ -51,7 +51,7 @@ class Client:
         return None
 
     def send(self, body: bytes) -> Outcome:
-        """Sends a request, and once more with a new token if it is unauthorized. Call `connect` first."""
+        """Sends a request, retrying once with a new token if it is unauthorized. Call `connect` first."""
         assert self._transport
         try:
             outcome = self._transport.send(body, self._headers())
@@ -69,14 +69,14 @@ class Client:
 
 def _open_transport(endpoint: Endpoint) -> Transport:
     """Loads OpenTelemetry, and makes the endpoint's transport. Raises UserError if that fails."""
-    # The SDK would log a malformed value whole, and it may be a secret.
+    # Silence the SDK's logger, which would print malformed values that may be secrets.
     logger = logging.getLogger("opentelemetry")
     logger.handlers = [logging.NullHandler()]
     logger.propagate = False
     if endpoint.url.startswith("https"):
         _check_tls_files(endpoint)
     try:
-        # Now, so that a missing library is reported as this endpoint's failure.
+        # Import the encoder here, so that a missing library is reported as this endpoint's failure.
         importlib.import_module(f"ci_gpu.export.encode.{endpoint.signal}")
         if endpoint.protocol == "grpc":
             from ci_gpu.export.transport.grpc import GrpcTransport
@@ -87,7 +87,8 @@ def _open_transport(endpoint: Endpoint) -> Transport:
         return HttpTransport(endpoint)
     except ImportError as error:
         raise UserError(f"OpenTelemetry's exporter is not installed: no module {error.name}") from None
-    except Exception as error:  # it reads variables of its own, and its message could quote one
+    # The library reads environment variables and its message could quote one, so report only the type.
+    except Exception as error:
         raise UserError(f"OpenTelemetry's exporter did not start: {type(error).__name__}") from None
 
 

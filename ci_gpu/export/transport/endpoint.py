@@ -1,6 +1,6 @@
 """Finds where each signal goes, from the settings or else from OpenTelemetry's variables.
 
-No message here repeats a value: a URL or a header can hold a secret.
+Messages in this module never include a value, because a URL or a header can contain a secret.
 """
 
 import contextlib
@@ -32,14 +32,14 @@ class Endpoint(NamedTuple):
     headers: Mapping[str, str]  # names in lower case
     compression: str
     timeout_s: float  # for a whole request
-    certificate: str | None
-    client_certificate: str | None
-    client_key: str | None
-    token_command: str | None
+    certificate: str | None  # the path of the CA certificates to trust
+    client_certificate: str | None  # the path of the client's certificate, for mutual TLS
+    client_key: str | None  # the path of the client's private key
+    token_command: str | None  # a shell command that prints a bearer token
 
     @property
     def label(self) -> str:
-        """The URL's scheme and host, which are safe to show. Some services put a key in the rest."""
+        """The URL's scheme and host, which are safe to show. Some services put a key in the path or query."""
         parts = urlsplit(self.url)
         return f"{parts.scheme}://{parts.netloc}"
 
@@ -50,19 +50,19 @@ class Endpoint(NamedTuple):
 
 
 class _Variables:
-    """Reads the variables OTEL_EXPORTER_OTLP_*. A signal's own, such as *_TRACES_HEADERS, comes first."""
+    """Reads OTEL_EXPORTER_OTLP_* variables. Signal-specific ones, like *_TRACES_HEADERS, take precedence."""
 
     def __init__(self, environ: Mapping[str, str], signal: Signal) -> None:
         self._environ = environ
-        self._own_prefix = f"{_PREFIX}{signal.upper()}_"
+        self._signal_prefix = f"{_PREFIX}{signal.upper()}_"
 
-    def is_own(self, option: str) -> bool:
+    def is_signal_specific(self, option: str) -> bool:
         """Whether the option is set for this signal alone."""
-        return bool(self._environ.get(self._own_prefix + option, "").strip())
+        return bool(self._environ.get(self._signal_prefix + option, "").strip())
 
     def name(self, option: str) -> str:
         """The name of the variable that gives the option."""
-        return (self._own_prefix if self.is_own(option) else _PREFIX) + option
+        return (self._signal_prefix if self.is_signal_specific(option) else _PREFIX) + option
 
     def get(self, option: str) -> str | None:
         """The option's value, or None if it is empty or not set."""
@@ -77,7 +77,8 @@ def find_endpoint(
 ) -> Endpoint | None:
     """The signal's receiver, if any. Raises UserError for a URL that cannot be used.
 
-    Credentials never cross: ci-gpu's go only to CI_GPU_ENDPOINT, and OpenTelemetry's only to its endpoint.
+    Credentials are never mixed. ci-gpu's credentials go only to CI_GPU_ENDPOINT, and OpenTelemetry's
+    credentials go only to OpenTelemetry's endpoint.
     """
     if why_turned_off(signal, settings, environ):
         return None
@@ -96,7 +97,7 @@ def find_endpoint(
         headers = _headers(otel["HEADERS"], otel.name("HEADERS"), warn)
         token_command = None
     path = parts.path
-    if not otel.is_own("ENDPOINT") and not _is_vllm_url(signal, settings, environ, parts):
+    if not otel.is_signal_specific("ENDPOINT") and not _is_vllm_url(signal, settings, environ, parts):
         path = path.rstrip("/").removesuffix("/v1/traces") + f"/v1/{signal}"
     host = parts.netloc.rpartition("@")[2]
     return Endpoint(
@@ -114,7 +115,10 @@ def find_endpoint(
 
 
 def _is_vllm_url(signal: Signal, settings: Settings, environ: Mapping[str, str], parts: SplitResult) -> bool:
-    """Whether the endpoint is the full URL to which vLLM's CI sends spans, so that it gets no path added."""
+    """Whether the endpoint is the full URL to which vLLM's CI sends spans.
+
+    No path is appended to that URL.
+    """
     if signal != "traces" or not parts.path:
         return False
     return settings.endpoint == environ.get("CI_INFRA_OTEL_ENDPOINT", "").strip()
@@ -126,7 +130,7 @@ def is_sdk_disabled(environ: Mapping[str, str]) -> bool:
 
 
 def why_turned_off(signal: Signal, settings: Settings, environ: Mapping[str, str]) -> str | None:
-    """Names the variable of OpenTelemetry's that forbids sending this signal, if one does."""
+    """Names the OpenTelemetry variable that disables this signal, or returns None if there is none."""
     if is_sdk_disabled(environ):
         return "OTEL_SDK_DISABLED is true"
     variable = f"OTEL_{signal.upper()}_EXPORTER"
@@ -136,7 +140,7 @@ def why_turned_off(signal: Signal, settings: Settings, environ: Mapping[str, str
 
 
 def tell_withheld_credentials(settings: Settings, warn: Warn) -> None:
-    """Names each of ci-gpu's own credentials that is set, and has no endpoint of ci-gpu's own to go to."""
+    """Warns about each ci-gpu credential that is set but unused, because CI_GPU_ENDPOINT is not set."""
     if settings.endpoint:
         return
     credentials = {"CI_GPU_HEADERS": settings.headers, "CI_GPU_TOKEN_COMMAND": settings.token_command}
@@ -168,7 +172,7 @@ def _is_usable(url: str, parts: SplitResult) -> bool:
     """Whether the URL has a scheme, a host and a port to send to. Raises ValueError for a bad port."""
     if parts.scheme not in ("http", "https"):
         return False
-    # An @ after the host means that a password with a bare / or # in it was taken for the host.
+    # An @ after the host means that a password with an unescaped / or # was parsed as the host.
     if url.count("@") > parts.netloc.count("@"):
         return False
     if parts.hostname is None or parts.port == 0:
@@ -188,7 +192,7 @@ def _protocol(otel: _Variables, parts: SplitResult, environ: Mapping[str, str], 
 
 
 def _is_agents_grpc_endpoint(otel: _Variables, parts: SplitResult, environ: Mapping[str, str]) -> bool:
-    """Whether the endpoint looks like one that a CI agent, whose own default is gRPC, has passed on."""
+    """Whether the endpoint appears to be inherited from a CI agent that defaults to gRPC."""
     if not otel["ENDPOINT"]:
         return False
     return parts.port == GRPC_PORT and may_inherit_grpc_endpoint(environ)
@@ -203,7 +207,7 @@ def _basic_authorization(parts: SplitResult) -> dict[str, str]:
 
 
 def _headers(text: str, variable: str, warn: Warn) -> dict[str, str]:
-    """Reads `KEY=VALUE` entries, parted by commas or line ends. A bad one is reported and left out."""
+    """Parses `KEY=VALUE` entries, separated by commas or newlines. Bad entries are reported and skipped."""
     headers = {}
     entries = filter(str.strip, re.split(r"[,\r\n]", text))
     for position, entry in enumerate(entries, start=1):
@@ -245,7 +249,7 @@ def _timeout_s(otel: _Variables, warn: Warn) -> float:
 
 
 def _certificate(otel: _Variables, environ: Mapping[str, str]) -> str | None:
-    """The file of certificates to trust: OpenTelemetry's, else the job's own bundle, if there is one."""
+    """The path of the CA certificates to trust: OpenTelemetry's setting, or else the job's CA bundle."""
     if otel["CERTIFICATE"]:
         return otel["CERTIFICATE"]
     paths = (environ.get(name, "") for name in ("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"))

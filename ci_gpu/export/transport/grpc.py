@@ -22,7 +22,7 @@ _KINDS_BY_CODE: dict[str, OutcomeKind] = {
     "OUT_OF_RANGE": "busy",
     "UNAVAILABLE": "busy",
 }
-# By words in the error's details. The first that matches counts.
+# Maps a phrase in the error's details to an outcome. The first match wins.
 _CONNECTION_FAILURES = {
     "connection refused": outcome.REFUSED_CONNECTION,
     "certificate_verify_failed": outcome.UNTRUSTED,
@@ -39,7 +39,7 @@ _METHODS = {
 class GrpcTransport:
     """Sends requests to one endpoint over gRPC.
 
-    It takes no headers or certificates from the environment, which may be meant for another host.
+    It reads no headers or certificates from the environment, because those may be meant for another host.
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -51,7 +51,7 @@ class GrpcTransport:
         """Makes one call, and opens a new channel if the receiver is down."""
         import grpc
 
-        # gRPC raises unless a header whose name ends so is given as bytes.
+        # gRPC requires bytes for the value of a header whose name ends in "-bin".
         metadata = tuple(
             (name, value.encode() if name.endswith("-bin") else value) for name, value in headers.items()
         )
@@ -60,7 +60,8 @@ class GrpcTransport:
             return outcome.accepted(export(body, metadata=metadata, timeout=self._endpoint.timeout_s))
         except grpc.RpcError as error:
             failure = _failure(error, self._endpoint)
-        if failure.kind == "down":  # a channel that has failed would sit out a back-off of its own
+        # Reopen the channel, because a failed channel would wait out gRPC's own back-off.
+        if failure.kind == "down":
             self._channel.close()
             self._open()
         return failure
@@ -96,10 +97,10 @@ def _read_if_named(path: str | None) -> bytes | None:
 
 @contextlib.contextmanager
 def _quiet_core() -> Iterator[None]:
-    """Keeps gRPC's core, which starts in this block, from writing to stderr at a failure or a fork."""
+    """Stops gRPC's C core, if it starts inside this block, from writing to stderr on a failure or a fork."""
     wanted = {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0"}
     for name, value in wanted.items():
-        os.putenv(name, value)  # not in os.environ, from which children get their environment
+        os.putenv(name, value)  # bypass os.environ, which is what child processes are given
     try:
         yield
     finally:
@@ -131,7 +132,7 @@ def _connection_failure(details: str) -> Outcome:
 
 
 def _retry_after_s(trailers: Mapping[str, bytes]) -> float | None:
-    """The pause that the receiver asks for, in either of the two trailers that can carry it."""
+    """The retry delay that the receiver requests, from either of the two trailers that can carry it."""
     from google.protobuf.message import DecodeError
     from google.rpc import error_details_pb2, status_pb2
 

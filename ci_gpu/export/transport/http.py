@@ -22,8 +22,8 @@ from ci_gpu.export.transport.endpoint import GRPC_PORT, Endpoint
 from ci_gpu.export.transport.outcome import Outcome, OutcomeKind
 from ci_gpu.version import __version__
 
-_MAX_ANSWER_BYTES = 1 << 16
-_COMPRESSION_LEVEL = 3  # higher ones take twice the time to save a few percent
+_MAX_RESPONSE_BYTES = 1 << 16
+_COMPRESSION_LEVEL = 3  # higher levels take twice the time to save a few percent
 _KINDS_BY_STATUS: dict[int, OutcomeKind] = {
     400: "invalid",
     401: "unauthorized",
@@ -42,7 +42,7 @@ _KINDS_BY_STATUS: dict[int, OutcomeKind] = {
 class HttpTransport:
     """Sends requests to one endpoint over HTTP.
 
-    It takes no headers or certificates from the environment, which may be meant for another host.
+    It reads no headers or certificates from the environment, because those may be meant for another host.
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -50,8 +50,8 @@ class HttpTransport:
         self._adapter = _DeadlineAdapter()
         session = _SessionWithoutRedirects()
         session.mount(f"{urlsplit(endpoint.url).scheme}://", self._adapter)
-        session.trust_env = not endpoint.is_local  # for the proxy
-        session.auth = lambda request: request  # or ~/.netrc would replace the Authorization header
+        session.trust_env = not endpoint.is_local  # use the environment's proxy, except for a local receiver
+        session.auth = lambda request: request  # stops ~/.netrc from replacing the Authorization header
         session.cert = endpoint.client_certificate
         if endpoint.client_certificate and endpoint.client_key:
             session.cert = (endpoint.client_certificate, endpoint.client_key)
@@ -63,16 +63,16 @@ class HttpTransport:
         self._session = session
 
     def send(self, body: bytes, headers: Mapping[str, str]) -> Outcome:
-        """Posts one request, and cuts its answer off at the endpoint's timeout."""
+        """Posts one request, and aborts the response at the endpoint's timeout."""
         endpoint = self._endpoint
         body = _compressed(body, endpoint.compression)
-        with self._adapter.deadline(endpoint.timeout_s) as passed:
+        with self._adapter.deadline(endpoint.timeout_s) as expired:
             try:
                 answer = self._post(body, headers)
-            except Exception as error:  # those of requests, urllib3, http.client and ssl all come through
+            except Exception as error:  # requests, urllib3, http.client and ssl each raise their own types
                 answer = _failure(error, endpoint)
-            # An answer that was cut short can look complete.
-            return outcome.timed_out(endpoint.timeout_s) if passed.is_set() else answer
+            # A truncated response can look complete, so check the deadline even after a success.
+            return outcome.timed_out(endpoint.timeout_s) if expired.is_set() else answer
 
     def _post(self, body: bytes, headers: Mapping[str, str]) -> Outcome:
         endpoint = self._endpoint
@@ -84,7 +84,7 @@ class HttpTransport:
             verify=endpoint.certificate or True,
             stream=True,
         ) as response:
-            return _judge(response, response.raw.read(_MAX_ANSWER_BYTES, decode_content=True))
+            return _outcome_of(response, response.raw.read(_MAX_RESPONSE_BYTES, decode_content=True))
 
 
 def _compressed(body: bytes, compression: str) -> bytes:
@@ -99,58 +99,59 @@ class _SessionWithoutRedirects(requests.Session):
     """A session that follows no redirect, since that would take the headers to another host."""
 
     def get_redirect_target(self, resp: requests.Response) -> None:
-        """Finds no target in any response."""
+        """Returns no target, so that no redirect is followed."""
 
 
 class _DeadlineAdapter(HTTPAdapter):
     """An adapter that shuts the socket down at a deadline.
 
-    A socket's own timeout starts anew with each byte, so it never ends an answer that trickles.
+    A socket's own timeout restarts with each byte, so it never stops a response that trickles in.
     """
 
     _socket: socket.socket | None = None
 
     @contextlib.contextmanager
     def deadline(self, timeout_s: float) -> Iterator[threading.Event]:
-        """Limits the request in this block to a time. Gives an event that is set once the time has passed."""
-        self._passed = threading.Event()
-        timer = threading.Timer(timeout_s, self._cut)
+        """Applies a timeout to the request in this block. Yields an event that is set when the time is up."""
+        self._expired = threading.Event()
+        timer = threading.Timer(timeout_s, self._abort)
         timer.daemon = True
         timer.start()
         try:
-            yield self._passed
+            yield self._expired
         finally:
             timer.cancel()
             self._socket = None
 
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
-        """Makes the pool's connections tell the adapter their socket, before they wait for an answer.
+        """Makes the pool's connections register their socket with the adapter before awaiting a response.
 
-        This is the one hook that is given the connection pool in every release of requests.
+        This is the only hook that receives the connection pool in every release of requests.
         """
         super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
         adapter = self
 
         def getresponse(connection: Any) -> Any:
             adapter._socket = connection.sock
-            if adapter._passed.is_set():
-                adapter._cut()
+            if adapter._expired.is_set():
+                adapter._abort()
             return base.getresponse(connection)
 
         base = type(conn).ConnectionCls
         if conn.ConnectionCls is base:
             conn.ConnectionCls = type(base.__name__, (base,), {"getresponse": getresponse})
 
-    def _cut(self) -> None:
-        self._passed.set()
+    def _abort(self) -> None:
+        self._expired.set()
         open_socket = self._socket
         if isinstance(open_socket, socket.socket):
             with contextlib.suppress(OSError):
-                socket.socket.shutdown(open_socket, socket.SHUT_RDWR)  # beneath TLS, which a read is using
+                # Shut down the raw socket, bypassing the TLS layer, which another thread's read is using.
+                socket.socket.shutdown(open_socket, socket.SHUT_RDWR)
 
 
-def _judge(response: requests.Response, body: bytes) -> Outcome:
-    """Turns an HTTP answer into an outcome."""
+def _outcome_of(response: requests.Response, body: bytes) -> Outcome:
+    """Turns an HTTP response into an outcome."""
     status = response.status_code
     detail = f"HTTP {status} {phrases.get(status, '')}".strip()
     if status >= 400:
@@ -163,7 +164,7 @@ def _judge(response: requests.Response, body: bytes) -> Outcome:
 
 
 def _retry_after_s(response: requests.Response) -> float | None:
-    """The pause that Retry-After asks for, as a number of seconds or as a date."""
+    """The delay that Retry-After requests. The header holds either a number of seconds or a date."""
     text = response.headers.get("Retry-After", "").strip()
     with contextlib.suppress(OverflowError, ValueError):
         if text.replace(".", "", 1).isdecimal():
@@ -174,7 +175,7 @@ def _retry_after_s(response: requests.Response) -> float | None:
 
 
 def _failure(error: Exception, endpoint: Endpoint) -> Outcome:
-    """Says in ci-gpu's own words why a request raised an error."""
+    """Turns a request's exception into an outcome, described in ci-gpu's own words."""
     causes = _chain_of_causes(error)
     root_cause = causes[-1]
     via_proxy = " (through the proxy)" if isinstance(error, requests.exceptions.ProxyError) else ""

@@ -6,11 +6,11 @@ MAX_RETRY_AFTER_S = 3600.0
 
 OutcomeKind = Literal[
     "accepted",
-    "busy",  # it may well work in a moment
-    "down",  # nothing will get through for now
-    "unauthorized",  # nothing will get through without a new token
-    "refused",  # perhaps for what this request holds, so others should be tried
-    "invalid",  # it will never take this request, but may take others
+    "busy",  # a retry is likely to succeed soon
+    "down",  # no request will succeed for now
+    "unauthorized",  # no request will succeed without a new token
+    "refused",  # possibly because of this request's content, so other requests should be tried
+    "invalid",  # this request will never be accepted, but others may be
 ]
 
 
@@ -18,9 +18,9 @@ class Outcome(NamedTuple):
     """A receiver's answer, or the lack of one."""
 
     kind: OutcomeKind
-    detail: str = ""  # in ci-gpu's own words: a receiver's may echo a secret
+    detail: str = ""  # written by ci-gpu, because the receiver's own message may echo a secret
     retry_after_s: float | None = None
-    rejected: int = 0  # spans or points that an accepted request lost
+    rejected: int = 0  # the number of spans or points that the receiver dropped from an accepted request
 
     @property
     def is_receivers_failure(self) -> bool:
@@ -35,7 +35,7 @@ TLS_FAILED = Outcome("down", "the TLS handshake failed")
 
 
 def accepted(answer: bytes) -> Outcome:
-    """Reads the answer to an accepted request. That for metrics has the same fields as that for spans."""
+    """Parses the response to an accepted request. Metrics and trace responses have the same layout."""
     from google.protobuf.message import DecodeError
     from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
@@ -47,5 +47,5 @@ def accepted(answer: bytes) -> Outcome:
 
 
 def timed_out(timeout_s: float) -> Outcome:
-    """The outcome of a request that got no whole answer in time."""
+    """The outcome of a request that got no complete response in time."""
     return Outcome("down", f"no answer within {timeout_s:g} s")

@@ -22,7 +22,7 @@ class Spool:
     def write(self, batch: Batch, spans: Iterable[Span]) -> None:
         """Writes a batch's file. Raises OSError if it cannot.
 
-        The file is renamed into place, since the spool's reader loses whatever follows a torn line.
+        The file is written atomically, because the spool's reader drops everything after a partial line.
         """
         os.makedirs(self.directory, exist_ok=True)
         draft = os.path.join(self.directory, f".ci-gpu-{self._run_id}-{os.getpid()}.tmp")

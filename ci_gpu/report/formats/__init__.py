@@ -1,5 +1,5 @@
-"""How a report is drawn, in a module for each format.
+"""Renders a report, with one module per output format.
 
-The ways in are `terminal`, `markdown`, `html`, `json_report` and `csv_report`. What they say comes from
-`ci_gpu.report.sections`.
+The entry points are `terminal`, `markdown`, `html`, `json_report` and `csv_report`. The text of the
+human-readable formats comes from `ci_gpu.report.sections`.
 """

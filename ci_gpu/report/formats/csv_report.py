@@ -1,4 +1,4 @@
-"""Writes every sample of a recording as CSV, with a row for each device. What is unknown is an empty cell."""
+"""Writes every sample of a recording as CSV, one row per device. Unknown values are empty cells."""
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,13 +17,13 @@ _METRICS = ("utilization", "memory_used_bytes", "memory_peak_bytes", "memory_tot
 _HOST_COLUMNS = tuple(f"host_{name}" for name in (*HOST_METRICS, "process"))
 _COLUMNS = ("time", "elapsed_s", *_DEVICE_COLUMNS, *_METRICS, "throttle_reasons", "status", *_HOST_COLUMNS)
 _NO_HOST = ("",) * len(_HOST_COLUMNS)
-_UNDESCRIBED = ("",) * (len(_DEVICE_COLUMNS) - 1)  # after the UUID of a device whose description is lost
+_UNDESCRIBED = ("",) * (len(_DEVICE_COLUMNS) - 1)  # the cells after the UUID, if a device's details are lost
 
 _Cells = tuple[object, ...]
 
 
 def spreadsheet_text(text: str | None) -> str:
-    """Makes a name safe for a cell, so that no spreadsheet takes it for a formula."""
+    """Escapes a name so that no spreadsheet interprets it as a formula."""
     if text is None:
         return ""
     text = plain(text)
@@ -32,7 +32,7 @@ def spreadsheet_text(text: str | None) -> str:
 
 def write_csv(segments: Sequence[Segment], stream: TextIO) -> None:
     """Writes the samples of a recording's segments, straight from their records."""
-    runs = runs_in_order(segments)  # a recording that cannot be read is refused before anything is written
+    runs = runs_in_order(segments)  # fails on an unreadable recording before anything is written
     writer = csv.writer(stream, lineterminator="\n")
     writer.writerow(_COLUMNS)
     for run, segment in runs:
@@ -40,26 +40,27 @@ def write_csv(segments: Sequence[Segment], stream: TextIO) -> None:
 
 
 def _rows(run: RunStart, segment: Segment) -> Iterator[_Cells]:
-    """Yields a run's rows. A tick's rows wait for the host's sample, which is recorded after them."""
+    """Yields a run's rows. Each tick's rows are buffered until its host sample, which is recorded later."""
     descriptions: dict[str, _Cells] = {}  # by UUID
-    waiting: list[_Cells] = []
-    waiting_since_ns = 0
+    buffered: list[_Cells] = []
+    buffered_since_ns = 0
     for record in records(run, segment):
         if isinstance(record, Devices):
             descriptions.update(_descriptions(record, run))
         elif isinstance(record, HostSample):
             host_cells = (*_metric_cells(record, HOST_METRICS), spreadsheet_text(record.process))
-            yield from (row + host_cells for row in waiting)
-            waiting = []
+            yield from (row + host_cells for row in buffered)
+            buffered = []
         elif isinstance(record, Sample):
-            is_next_tick = record.time_ns - waiting_since_ns > run.interval_ns * 9 // 10
+            # Samples less than 90% of an interval apart belong to the same tick.
+            is_next_tick = record.time_ns - buffered_since_ns > run.interval_ns * 9 // 10
             if is_next_tick:
-                yield from (row + _NO_HOST for row in waiting)
-                waiting = []
-            if not waiting:
-                waiting_since_ns = record.time_ns
-            waiting += _device_rows(record, run, descriptions)
-    yield from (row + _NO_HOST for row in waiting)
+                yield from (row + _NO_HOST for row in buffered)
+                buffered = []
+            if not buffered:
+                buffered_since_ns = record.time_ns
+            buffered += _device_rows(record, run, descriptions)
+    yield from (row + _NO_HOST for row in buffered)
 
 
 def _descriptions(record: Devices, run: RunStart) -> Iterator[tuple[str, _Cells]]:
@@ -76,7 +77,7 @@ def _device_rows(sample: Sample, run: RunStart, descriptions: dict[str, _Cells])
     formatted_ns = None
     for reading in sample.readings:
         time_ns = sample.time_of(reading)
-        if time_ns != formatted_ns:  # most readings share their time, which is slow to format
+        if time_ns != formatted_ns:  # formatting a time is slow, and most readings share the same time
             formatted_ns = time_ns
             when = (iso_time(time_ns, milliseconds=True), f"{(time_ns - run.time_ns) / NS_PER_S:.3f}")
         description = descriptions.get(reading.uuid)

@@ -1,4 +1,4 @@
-"""Reads JSON reports, also those of earlier releases and those that another tool has rewritten."""
+"""Reads JSON reports, including those from earlier releases and those rewritten by other tools."""
 
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
@@ -15,14 +15,14 @@ from ci_gpu.report.types import DeviceReport, GapReport, Report, TestReport
 from ci_gpu.report.unknown_owners import may_show_a_neighbour
 from ci_gpu.settings.thresholds import START_UP_NS
 
-MAX_REPORTS = 50_000  # in a whole file
-MAX_TESTS = 1_000_000  # in a whole file
-_MAX_GAPS = 1_000_000  # in one report; a slow driver and many devices can make hundreds of thousands
+MAX_REPORTS = 50_000  # per file
+MAX_TESTS = 1_000_000  # per file
+_MAX_GAPS = 1_000_000  # per report; a slow driver with many devices can cause hundreds of thousands
 _Object = dict[str, Any]
 
 
 def read_reports(stream: IO[bytes], limit: MemoryLimit, newest_format: int) -> Iterator[Report]:
-    """Yields the reports of a file. Raises UserError, whose message says "it" for the file."""
+    """Yields the reports in a file. Raises UserError, with a message that refers to the file as "it"."""
     report_count = 0
     test_count = 0
     try:
@@ -43,15 +43,16 @@ def read_reports(stream: IO[bytes], limit: MemoryLimit, newest_format: int) -> I
         raise UserError("it is empty")
 
 
-def _read_report(members: Members, most_tests: int, newest_format: int) -> Report:
+def _read_report(members: Members, max_tests: int, newest_format: int) -> Report:
     others: _Object = {}
     tests = PackedList(TestReport)
     gaps: list[GapReport] = []
     for key, value in members:
-        if key == "format":  # at once, since a later format's tests may look like damage
+        # Check the version immediately, because the tests of a newer format could look like corruption.
+        if key == "format":
             _check_format(from_json(float, value, key), newest_format)
         elif key == "tests":
-            tests = _read_tests(_items(value), most_tests)
+            tests = _read_tests(_items(value), max_tests)
         elif key == "gaps":
             gaps = _read_gaps(_items(value))
         else:
@@ -71,23 +72,23 @@ def _check_format(version: float, newest_format: int) -> None:
 
 
 def _items(value: object) -> Iterable[Any]:
-    """The items of a list, for which another tool may have written null, or its only item."""
+    """Returns a list's items. Another tool may have replaced the list with null, or with its only item."""
     if isinstance(value, list | Iterator):
         return value
     return [] if value is None else [value]
 
 
-def _read_tests(items: Iterable[object], most_tests: int) -> PackedList[TestReport]:
+def _read_tests(items: Iterable[object], max_tests: int) -> PackedList[TestReport]:
     tests = PackedList(TestReport)
-    for place, item in enumerate(items):
-        if place == most_tests:
+    for index, item in enumerate(items):
+        if index == max_tests:
             raise TooLarge(f"it has over {MAX_TESTS:,} tests")
-        tests.append(from_json(TestReport, _migrated_test(item), f"tests[{place}]"))
+        tests.append(from_json(TestReport, _migrated_test(item), f"tests[{index}]"))
     return tests
 
 
 def _migrated_test(test: object) -> object:
-    """An earlier release gave an upper bound as a test's need, and the least need beside it."""
+    """Migrates a test from an earlier release, which stored an upper bound as the test's need."""
     if not isinstance(test, dict) or test.get("memory_need_basis") != "upper_bound":
         return test
     return test | {
@@ -99,17 +100,17 @@ def _migrated_test(test: object) -> object:
 
 def _read_gaps(items: Iterable[_Object | None]) -> list[GapReport]:
     gaps = []
-    for place, item in enumerate(items):
-        if place == _MAX_GAPS:
+    for index, item in enumerate(items):
+        if index == _MAX_GAPS:
             raise TooLarge(f"it has over {_MAX_GAPS:,} gaps")
-        gap = from_json(GapReport, item, f"gaps[{place}]")
+        gap = from_json(GapReport, item, f"gaps[{index}]")
         uuid = item.get("uuid") if item else None
-        gaps.append(gap._replace(uuids=from_json(tuple[str, ...], uuid, f"gaps[{place}].uuid")))
+        gaps.append(gap._replace(uuids=from_json(tuple[str, ...], uuid, f"gaps[{index}].uuid")))
     return gaps
 
 
 def _completed_report(report: Report, members: _Object) -> Report:
-    """Works out what an earlier release did not write, or another tool has dropped."""
+    """Derives the fields that an earlier release did not write, or that another tool removed."""
     devices = tuple(
         _completed_device(device, device_members or {}, report)
         for device, device_members in zip(report.devices, _items(members["devices"]), strict=True)
@@ -136,16 +137,16 @@ def _completed_device(device: DeviceReport, members: _Object, report: Report) ->
 
 
 def _with_expected_time(device: DeviceReport, members: _Object, duration_ns: int) -> DeviceReport:
-    """Derives from `coverage` for how long the device should have been read, and for how long it was."""
+    """Fills in a missing `expected_ns` or `memory_known_ns` from the device's `coverage`."""
     if members.get("memory_known_s") is None:
         expected_ns = duration_ns or NS_PER_S  # without a duration, any length gives the same share
-        # Without a coverage, there is no time for which its memory is known to have been read.
+        # Without a coverage figure, assume that memory was never read.
         known_ns = 0 if device.coverage is None else round(device.coverage * expected_ns)
         return device._replace(expected_ns=expected_ns, memory_known_ns=known_ns)
     if members.get("expected_s") is None:
         ticks_ns = max(device.utilization_known_ns, device.memory_known_ns)
         if device.coverage:
             ticks_ns = round(ticks_ns / device.coverage)
-        # The ticks that `coverage` counts begin before the first sample.
+        # `coverage` also counts the ticks before the first sample, so subtract the start-up allowance.
         return device._replace(expected_ns=max(device.since_first_sample_ns, ticks_ns - START_UP_NS))
     return device

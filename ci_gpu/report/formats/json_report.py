@@ -1,4 +1,4 @@
-"""Writes a Report as JSON, and reads it back. What is unknown is null."""
+"""Writes a Report as JSON, and reads it back. Unknown values are null."""
 
 from collections.abc import Iterator
 from typing import IO, Any, TextIO
@@ -22,7 +22,7 @@ def write(report: Report, stream: TextIO) -> None:
 
 def read(stream: IO[bytes], limit: MemoryLimit | None = None) -> Iterator[Report]:
     """Yields the reports of a file, which may hold several. Raises UserError if it cannot be used."""
-    # A job only writes its report, and need not load the parsers.
+    # Imported lazily, so that a job that only writes a report does not load the parsers.
     from ci_gpu.report.formats.json_reader import read_reports
 
     return read_reports(stream, limit or MemoryLimit(), FORMAT)
@@ -33,7 +33,7 @@ def _device_to_json(device: DeviceReport, report: Report) -> dict[str, Any]:
         device = device._replace(memory_used_bytes=MetricStats(*map(round, device.memory_used_bytes)))
     members: dict[str, Any] = to_json(device)
     known_s = to_seconds(device.utilization_known_ns)
-    # Differences of rounded figures, so that the three add up to the duration.
+    # Derive these from rounded values, so that busy, idle and unknown add up to the duration exactly.
     members["idle_s"] = round(known_s - members["busy_s"], 3)
     members["unknown_s"] = round(to_seconds(report.duration_ns) - known_s, 3)
     if device.coverage is not None:
@@ -43,7 +43,7 @@ def _device_to_json(device: DeviceReport, report: Report) -> dict[str, Any]:
 
 
 def _gap_to_json(gap: GapReport) -> list[dict[str, Any]]:
-    """JSON has a gap once for each of its devices, or once with null if it is of them all."""
+    """Returns one JSON object per affected device, or one with a null UUID if all devices are affected."""
     members = to_json(gap)
     uuids = members.pop("uuids") or [None]
     return [members | {"uuid": uuid} for uuid in uuids]

@@ -1,7 +1,7 @@
-"""Reads JSON files of any size within limits, by handing out their long lists an item at a time.
+"""Reads large JSON files within memory limits, by streaming their long lists one item at a time.
 
-webencodings turns the bytes into text, and ijson parses it. A report of half a million tests is a third of a
-gigabyte, so neither the text nor the parsed tests may be in memory whole.
+webencodings decodes the bytes, and ijson parses the text. A report of half a million tests is a third of a
+gigabyte, so neither the whole text nor all the parsed tests may be in memory at once.
 """
 
 import os
@@ -21,8 +21,10 @@ _MAX_VALUE_ITEMS = 2_000_000
 _EVENTS_PER_ITEM = 2  # a key and its value, or a pair of brackets
 _STARTS = frozenset(("start_map", "start_array"))
 _READ_BYTES = MIB // 4
-# Python writes a byte that was no UTF-8 as half a surrogate pair. The group has what only looks like that.
+# Python escapes a non-UTF-8 byte as a lone surrogate. Group 1 matches the look-alikes that must be kept: an
+# escaped backslash, and a valid surrogate pair.
 _LONE_SURROGATE = re.compile(r"\\(?:(\\|ud[89ab]..\\ud[c-f]..)|ud[89a-f]..)", re.IGNORECASE)
+# Matches a member whose value is NaN, Infinity or "", which other tools write in place of null.
 _NULL_OF_OTHER_TOOLS = re.compile(r'":(?<=\w":) ?(?:NaN|-?Infinity|"")')
 
 Members = Iterator[tuple[str, Any]]
@@ -32,8 +34,8 @@ Members = Iterator[tuple[str, Any]]
 class JsonFile:
     """A file of JSON objects, which come one after another or in a list.
 
-    The lists under the keys in `long_lists` are handed out as iterators. Each iterator must be read to its
-    end before the next thing is asked for. Any other value may have `max_value_items` items.
+    Lists under the keys in `long_lists` are yielded as iterators. Exhaust each iterator before reading on.
+    Any other value is limited to `max_value_items` items.
     """
 
     def __init__(
@@ -83,7 +85,7 @@ class JsonFile:
                 if event == "end_map":
                     return members
                 event, scalar = next(self._events)
-                # Most values are scalars, which need no call.
+                # Most values are scalars, so skip the recursive call for them.
                 members[key] = self._value(event, scalar) if event in _STARTS else scalar
         if event == "start_array":
             items: list[object] = []
@@ -94,7 +96,7 @@ class JsonFile:
         return scalar
 
     def _parse(self, stream: IO[bytes]) -> Iterator[tuple[str, Any]]:
-        """Yields ijson's events, and checks the limits after each piece of the file."""
+        """Yields ijson's events, and checks the limits after each chunk of the file."""
         events = ijson.sendable_list()
         parser = ijson.basic_parse_coro(events, use_float=True, multiple_values=True)
         texts, _ = webencodings.iter_decode(iter(partial(stream.read, _READ_BYTES), b""), "utf-8", "strict")
@@ -125,13 +127,13 @@ class JsonFile:
 
 
 def _cause_of(error: Exception) -> str:
-    """The first line of ijson's message. The others quote the file, so it can be text or bytes."""
+    """Returns the first line of ijson's message, which is str or bytes. Later lines quote the file."""
     first_line = error.args[0].splitlines()[0]
     return os.fsdecode(first_line)
 
 
 def _cut_after_commas(texts: Iterable[str]) -> Iterator[str]:
-    """Moves the ends of the pieces to where they split nothing that `_as_standard_json` looks for."""
+    """Re-splits the chunks after commas, so that no pattern of `_as_standard_json` spans two chunks."""
     rest = ""
     for text in texts:
         end = text.rfind(",") + 1 if "," in text else len(text)
@@ -141,7 +143,7 @@ def _cut_after_commas(texts: Iterable[str]) -> Iterator[str]:
 
 
 def _as_standard_json(text: str) -> str:
-    """Rewrites what Python and other tools put into JSON files, and a strict parser refuses."""
-    text = text.replace("\n\ufeff", "\n")  # where `cat` has joined files that were saved on Windows
+    """Rewrites the non-standard JSON that Python and other tools produce, and a strict parser rejects."""
+    text = text.replace("\n\ufeff", "\n")  # drop the BOMs left by concatenating files saved on Windows
     text = _NULL_OF_OTHER_TOOLS.sub('":null', text)
     return _LONE_SURROGATE.sub(lambda found: found[0] if found[1] else "?", text)

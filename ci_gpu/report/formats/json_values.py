@@ -1,8 +1,8 @@
 """Turns parsed JSON back into the named tuples that `json_writer` wrote, by their annotations.
 
-msgspec checks the types. Another tool may have rewritten the JSON, so a number may come as text, and a list
-of one as the item alone. What is null or absent becomes its field's default, or None, or else the empty
-value of its type.
+msgspec checks the types. Another tool may have rewritten the JSON, so a number may be a string, and a
+one-item list may be the bare item. A null or absent value becomes the field's default if there is one, None
+if the field is optional, and otherwise the empty value of its type.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from ci_gpu.model.errors import UserError
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.formats.json_writer import json_fields
 
-_MAX_ITEMS = 100_000  # an empty object is 3 bytes of text, and can become 1 KiB
+_MAX_ITEMS = 100_000  # per list; an empty object is 3 bytes of text, but can take 1 KiB once parsed
 _TOO_LARGE = 2.0**63
 _Number = Annotated[float, msgspec.Meta(gt=-_TOO_LARGE, lt=_TOO_LARGE)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, lt=_TOO_LARGE)]
@@ -29,9 +29,9 @@ class WrongType(UserError):
 class _Conversion(NamedTuple):
     """How the values of one annotation are read."""
 
-    json_type: Any  # what msgspec checks the JSON against
-    convert: Callable[[Any], Any]  # from a checked value that is not null
-    if_null: object
+    json_type: Any  # the type that msgspec validates the JSON against
+    convert: Callable[[Any], Any]  # converts a validated, non-null value
+    if_null: object  # the result for a null or absent value
 
     def apply(self, checked: object) -> Any:
         return self.if_null if checked is None else self.convert(checked)
@@ -69,7 +69,7 @@ def _conversion(annotation: Any, is_time: bool) -> _Conversion:
         return _to_tuple(_conversion(arguments[0], is_time))
     if origin in (Mapping, dict):
         return _to_dict(_conversion(arguments[1], is_time))
-    if origin is Literal:  # a later release may have more words
+    if origin is Literal:  # accept any string, since a later release may add values
         return _SCALARS[str]
     if is_typeddict(annotation):
         return _to_typed_dict(annotation)
@@ -80,7 +80,7 @@ def _conversion(annotation: Any, is_time: bool) -> _Conversion:
 
 def _to_tuple(item: _Conversion) -> _Conversion:
     def convert(checked: object) -> tuple[object, ...]:
-        items = checked if isinstance(checked, list) else [checked]  # as PowerShell writes a list of one
+        items = checked if isinstance(checked, list) else [checked]  # PowerShell unwraps one-item lists
         return tuple(map(item.apply, items))
 
     item_type = item.json_type
@@ -97,7 +97,7 @@ def _to_dict(item: _Conversion) -> _Conversion:
 
 
 def _to_typed_dict(kind: type) -> _Conversion:
-    """A key whose value is unknown is left out."""
+    """Builds the conversion for a TypedDict. Keys with null values are omitted."""
     by_key = {key: _conversion(annotation, False) for key, annotation in kind.__annotations__.items()}
 
     def convert(checked: msgspec.Struct) -> dict[str, object]:
@@ -108,18 +108,20 @@ def _to_typed_dict(kind: type) -> _Conversion:
 
 
 def _to_named_tuple(kind: Any) -> _Conversion:
-    """A field that is null or absent gets its default, if it has one."""
+    """Builds the conversion for a named tuple. A null or absent field gets its default, if it has one."""
     fields = json_fields(kind)
     by_key = {field.key: _conversion(field.annotation, field.is_time) for field in fields}
     without_default = [field for field in fields if field.name not in kind._field_defaults]
     empty = kind(**{field.name: by_key[field.key].if_null for field in without_default})
-    converters = [(field.place, by_key[field.key].convert) for field in fields]
+    converters = [(field.position, by_key[field.key].convert) for field in fields]
 
     def convert(checked: msgspec.Struct) -> object:
         values = list(empty)
-        for (place, convert_field), value in zip(converters, msgspec.structs.astuple(checked), strict=True):
+        for (position, convert_field), value in zip(
+            converters, msgspec.structs.astuple(checked), strict=True
+        ):
             if value is not None:
-                values[place] = convert_field(value)
+                values[position] = convert_field(value)
         return kind._make(values)
 
     return _Conversion(_object_type(kind, by_key), convert, empty)

@@ -14,33 +14,33 @@ _encode = json.JSONEncoder(allow_nan=False).encode
 class JsonField(NamedTuple):
     """A field of a named tuple, and its key in JSON."""
 
-    place: int
+    position: int  # the field's index in the tuple
     name: str
     key: str
     annotation: Any
 
     @property
     def is_time(self) -> bool:
-        """Whether it is in nanoseconds in Python, and in seconds in JSON."""
+        """Whether the field is a time: nanoseconds in Python, and seconds in JSON."""
         return self.key != self.name
 
 
 def json_fields(kind: type) -> list[JsonField]:
-    """Lists the fields of a named tuple that JSON has: all that are not marked `Internal`."""
+    """Lists the fields of a named tuple that appear in JSON: all except those marked `Internal`."""
     return [
-        JsonField(place, name, name.replace("_ns", "_s"), annotation)
-        for place, (name, annotation) in enumerate(kind.__annotations__.items())
+        JsonField(position, name, name.replace("_ns", "_s"), annotation)
+        for position, (name, annotation) in enumerate(kind.__annotations__.items())
         if "internal" not in _markers(annotation)
     ]
 
 
 def to_json(value: Any) -> Any:
-    """Converts a value to the dicts, lists and rounded numbers that stand for it in JSON."""
+    """Converts a value to JSON-compatible dicts, lists and rounded numbers."""
     if hasattr(value, "_fields"):
         members = {}
-        for place, key, convert in _field_converters(value.__class__):
-            item = value[place]
-            # Most fields of a test are text or unknown, and need no call.
+        for position, key, convert in _field_converters(value.__class__):
+            item = value[position]
+            # Most of a test's fields are strings or None, so skip the call for them.
             is_plain = item is None or type(item) is str
             members[key] = item if is_plain else convert(item)
         return members
@@ -59,7 +59,7 @@ def to_seconds(time_ns: int) -> float:
 def write_object(members: Mapping[str, object], stream: TextIO) -> None:
     """Writes a JSON object with a line for each key, and for each item of a list.
 
-    A long list can be given as an iterator, so that it is never in memory whole.
+    A long list can be passed as an iterator, so that the whole list is never in memory.
     """
     separator = "{"
     for key, value in members.items():
@@ -86,7 +86,7 @@ def _write_list(items: Iterator[object], stream: TextIO) -> None:
 
 @cache
 def _field_converters(kind: type) -> list[tuple[int, str, Callable[[Any], object]]]:
-    return [(f.place, f.key, _times_to_json if f.is_time else to_json) for f in json_fields(kind)]
+    return [(f.position, f.key, _times_to_json if f.is_time else to_json) for f in json_fields(kind)]
 
 
 def _times_to_json(time_ns: int | tuple[int, ...] | Mapping[str, int]) -> object:

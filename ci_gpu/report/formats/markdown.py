@@ -1,4 +1,7 @@
-"""Draws the report as Markdown, for a job's page. Every list is cut, to stay far below the sites' 1 MiB."""
+"""Renders the report as Markdown, for a CI job's page.
+
+Every list is truncated, to stay far below the CI sites' limit of 1 MiB.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import TextIO
@@ -21,7 +24,7 @@ _MOST_ROWS = 20
 _MOST_STRETCHES = 5
 _MOST_SENSORS = 16
 _MOST_STATUSES = 8
-_MOST_DEVICE_CHARACTERS = 60  # of its name or its UUID
+_MOST_DEVICE_CHARACTERS = 60  # for a device's name or UUID
 _SPARKLINE_WIDTH = 60
 _ICONS = {"error": "❌", "warning": "⚠️", "advice": "💡"}
 
@@ -37,7 +40,7 @@ def render(report: Report) -> str:
 
 
 def _blocks(report: Report) -> Iterator[str]:
-    """Yields the page's paragraphs, lists and tables. One with nothing to say is empty."""
+    """Yields the page's paragraphs, lists and tables. A block with no content is an empty string."""
     if report.verdict:
         yield f"### ci-gpu: verdict: {escape(findings.verdict_title(report))}"
         yield sentence(report.verdict.message)
@@ -51,7 +54,7 @@ def _blocks(report: Report) -> Iterator[str]:
     if report.baseline:
         yield sentence(changes.title(report.baseline))
         yield _bullets(map(sentence, changes.lines(report.baseline, _MOST_ROWS)))
-        yield "<!-- -->"  # or the findings would go on with that list
+        yield "<!-- -->"  # ends the list, so that the findings do not continue it
     yield _bullets(map(_finding, findings.shown(report)))
     yield "\n>\n".join(f"> {sentence(caveat)}" for caveat in caveats(report))
     yield _devices(report, labels)
@@ -84,7 +87,7 @@ def _devices(report: Report, labels: dict[str, str]) -> str:
 
 
 def _charts(report: Report, labels: dict[str, str]) -> str:
-    """Draws two sparklines for each device, over one time axis, in a block of code."""
+    """Draws two sparklines for each device, on a shared time axis, in a code block."""
     sparklines = Sparklines(report, _SPARKLINE_WIDTH)
     label_width = max(map(len, labels.values()))
     no_label = " " * label_width
@@ -96,7 +99,7 @@ def _charts(report: Report, labels: dict[str, str]) -> str:
     legend = f"{UNICODE.gap} unknown" if has_gap else ""
     axis = f"0s{legend:^{_SPARKLINE_WIDTH - 10}}{format_duration_ns(report.duration_ns):>8}"
     lines.append(f"{no_label}         {axis}")
-    return "\n".join(("```text", *lines, "```"))  # no line can begin with a fence: each has its label
+    return "\n".join(("```text", *lines, "```"))  # the margin keeps any line from starting with a fence
 
 
 def _host(report: Report) -> str:
@@ -136,7 +139,7 @@ def _tests(report: Report) -> str:
 
 
 def _test_cells(report: Report, test: TestReport, has_own_memory: bool) -> dict[str, str]:
-    """A test's row, by the titles of the columns."""
+    """Returns a test's cells, by column title."""
     cells = {
         "Test": code(test.id),
         "Outcome": escape(tests.outcome(test)),
@@ -177,7 +180,7 @@ def _device_details(device: DeviceReport, labels: dict[str, str]) -> str:
 
 
 def _counted_list(noun: str, lines: list[str], total: int) -> str:
-    """A list under a heading that says how many there are in all."""
+    """Renders a list under a heading that gives the total count."""
     if not lines:
         return ""
     heading = f"**{count(total, noun)}**"
@@ -191,7 +194,7 @@ def _bullets(lines: Iterable[str]) -> str:
 
 
 def _collapsed(title: str, *blocks: str) -> str:
-    """A section that opens on a click. It is left out if all its blocks are empty."""
+    """Renders a collapsible section, or "" if all its blocks are empty."""
     body = _joined(blocks)
     if not body:
         return ""

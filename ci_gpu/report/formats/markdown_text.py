@@ -1,4 +1,4 @@
-"""Writes Markdown in which text from a job or a driver cannot act on a GitHub or Buildkite page."""
+"""Escapes text from a job or a driver, so that GitHub and Buildkite never interpret it as markup."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ci_gpu.model.plain_text import plain
 from ci_gpu.report.names import shorten
 
-_ACTIVE = re.compile(
+_SPECIAL_CHARACTER = re.compile(
     r"""
     [\\`*\[\]<>&|~$#!@]           # markup, and the sites' mathematics, references and mentions
     | (?<![^\W_])_ | _(?![^\W_])  # an underscore, unless it is inside a word
@@ -15,33 +15,34 @@ _ACTIVE = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-# Backticks cannot hold a name that is empty, has a space at an end, or could close them or their cell.
+# Backticks cannot wrap a name that is empty, starts or ends with a space, or could end the code span or the
+# table cell.
 _UNFIT_FOR_BACKTICKS = re.compile(r"[\\`<>&|]|\]\(|^\s|\s$|^$")
 _NAMED_REFERENCES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
 
 def escape(text: str) -> str:
-    """Replaces each character that Markdown or a site would act on with its HTML reference."""
-    return _ACTIVE.sub(lambda match: _reference(match[0]), plain(text))
+    """Replaces each character that Markdown or a CI site would interpret with an HTML character reference."""
+    return _SPECIAL_CHARACTER.sub(lambda match: _reference(match[0]), plain(text))
 
 
 def code(name: str) -> str:
-    """Sets a name as code. The sites look for mentions and emoji even in escaped text, but not in code."""
+    """Formats a name as code. CI sites expand mentions and emoji even in escaped text, but not in code."""
     name = shorten(name)
     return f"<code>{escape(name)}</code>" if _UNFIT_FOR_BACKTICKS.search(name) else f"`{name}`"
 
 
 def sentence(text: str) -> str:
-    """Escapes a sentence, and sets its names, which are in double quotes, as code."""
+    """Escapes a sentence, and formats its double-quoted names as code."""
     parts = []
-    for place, part in enumerate(text.split('"')):
-        is_name = place % 2 == 1
+    for index, part in enumerate(text.split('"')):
+        is_name = index % 2 == 1
         parts.append(code(part) if is_name else escape(part))
     return "".join(parts)
 
 
 def table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Makes a table of cells that are escaped already: names on the left, and figures to the right."""
+    """Builds a table from escaped cells. The first column is left-aligned, and the rest right-aligned."""
     if not rows:
         return ""
     alignments = [":--"] + ["--:"] * (len(titles) - 1)

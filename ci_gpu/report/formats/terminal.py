@@ -21,9 +21,9 @@ _MOST_PHASES = 12
 _MOST_TESTS = 5
 _MOST_EVENTS = 3
 _MOST_CHANGES = 10
-_FILLER = "\0"  # plain text never has it
+_FILLER = "\0"  # pads wide characters while wrapping; sanitized text never contains it
 
-# ANSI's codes.
+# ANSI colour codes.
 _BOLD = "1"
 _DIM = "2"
 _RED = "1;31"
@@ -46,10 +46,10 @@ class Style(NamedTuple):
 
 def style_for(stream: TextIO, environ: Mapping[str, str]) -> Style:
     """Works out from a stream and the environment whether colours and Unicode will be shown."""
-    refuses_colour = bool(environ.get("NO_COLOR")) or environ.get("TERM") == "dumb"
+    is_colour_disabled = bool(environ.get("NO_COLOR")) or environ.get("TERM") == "dumb"
     encodings = [name for name in (_locale(environ), stream.encoding) if name]
     is_utf8 = all("utf8" in name.lower().replace("-", "") for name in encodings)
-    return Style(colour=stream.isatty() and not refuses_colour, unicode=is_utf8)
+    return Style(colour=stream.isatty() and not is_colour_disabled, unicode=is_utf8)
 
 
 def print_summary(report: Report, environ: Mapping[str, str], stream: TextIO) -> None:
@@ -68,22 +68,23 @@ def render(report: Report, style: Style) -> str:
 
 def _locale(environ: Mapping[str, str]) -> str | None:
     """The locale that the user has set for characters, if any."""
-    # Under the C locale Python sets this LC_CTYPE itself and writes UTF-8, which the reader may not expect.
+    # Under the C locale, Python itself sets LC_CTYPE=C.UTF-8. Ignore that value, because the terminal may not
+    # support UTF-8.
     users_ctype = environ.get("LC_CTYPE", "").replace("C.UTF-8", "")
     names = (environ.get("LC_ALL"), users_ctype, environ.get("LANG"))
     return next(filter(None, names), None)
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    """Breaks text into lines. textwrap counts characters, so one that is two cells wide gets a filler."""
+    """Wraps text to a width in cells. textwrap counts characters, so wide characters get a filler each."""
     filled = "".join(char + _FILLER if east_asian_width(char) in ("W", "F") else char for char in text)
     if _FILLER in filled:
-        width -= 1  # a break may part a wide character from its filler
+        width -= 1  # leave room in case a line break separates a wide character from its filler
     return [line.replace(_FILLER, "") for line in textwrap.wrap(filled, width, break_on_hyphens=False)]
 
 
 class _Summary:
-    """Draws one report. Each section's method yields its lines, and none if it has nothing to say."""
+    """Renders one report. Each section's method yields that section's lines, or nothing if it is empty."""
 
     def __init__(self, report: Report, style: Style) -> None:
         self._report = report
@@ -192,8 +193,8 @@ class _Summary:
         """Yields the text's lines, indented, with `lead` in the margin of the first."""
         margin = " " * max(indent, len(lead))
         start = self._paint(lead, _DIM) if lead else margin
-        # Wrapping can bring a name's `::` to the front of a line, where a CI system would obey it. So each
-        # line is made plain again, which may add a space.
+        # Wrapping can move a name's `::` to the start of a line, where a CI system would run it as a command.
+        # So each line is sanitized again, which may add one space.
         for line in _wrapped(plain(text), WIDTH - len(margin) - 1):
             yield start + self._paint(plain(line), colour)
             start = margin
@@ -226,7 +227,7 @@ class _Summary:
             yield f"  {name}{aligned_figures(row)}"
 
     def _events(self, lead: str, shown: list[str], total: int, colour: str | None = None) -> Iterator[str]:
-        """Yields some faults or gaps as one paragraph, which says how many more there were."""
+        """Yields faults or gaps as one paragraph, ending with the number that were omitted."""
         if total > len(shown):
             shown = [*shown, f"and {total - len(shown):,} more"]
         return self._wrap("; ".join(shown), colour, lead)

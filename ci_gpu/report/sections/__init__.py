@@ -1,5 +1,5 @@
-"""What a report says, as the sentences and figures that the formats for people share.
+"""The report's text: the sentences and figures that all human-readable formats share.
 
-There is a module for each subject, and `amounts` words single figures for them all. The text is plain, with
-names in double quotes, so that each format can set those apart in its own way.
+There is one module per subject, and `amounts` formats single figures for all of them. The text is plain, with
+names in double quotes, so that each format can style the names in its own way.
 """

@@ -1,4 +1,4 @@
-"""Words single figures, such as sizes and percentages. A figure that is None reads as "unknown"."""
+"""Formats single figures, such as sizes and percentages. None is shown as "unknown"."""
 
 from ci_gpu.model.units import format_size
 from ci_gpu.report.names import cores
@@ -17,7 +17,7 @@ def rate(bytes_per_s: float | None) -> str:
 
 
 def percent(value: float | None) -> str:
-    """A whole percentage, as "62%". Only a true 0 reads as 0%."""
+    """A whole percentage, as "62%". A non-zero value is never shown as 0%."""
     if value is None:
         return UNKNOWN
     return "<1%" if 0 < value <= 0.5 else f"{value:.0f}%"
@@ -27,14 +27,14 @@ _BY_UNIT = {"B": size, "B/s": rate, "%": percent, "cores": cores}
 
 
 def amount(value: float | None, unit: str) -> str:
-    """A figure in any declared unit. One without a wording of its own is a whole number, as "350 W"."""
+    """Formats a figure in any unit. Units without a format of their own get a whole number, as "350 W"."""
     if unit in _BY_UNIT:
         return _BY_UNIT[unit](value)
     return UNKNOWN if value is None else f"{value:.0f} {unit}"
 
 
 def shown_of(shown: int, total: int, which: str = "first") -> str:
-    """The end of a heading over a list that was cut short, as " (the 5 longest of 12)". Else it is empty."""
+    """Returns a heading suffix for a truncated list, as " (the 5 longest of 12)", or "" for a full list."""
     if shown >= total:
         return ""
     some = f"first {shown:,}" if which == "first" else f"{shown} {which}"

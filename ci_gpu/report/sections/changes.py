@@ -11,7 +11,7 @@ _MOST_NAMED_TESTS = 3
 
 
 def title(report: ChangesReport) -> str:
-    """Sums the comparison up in one sentence, which is all there is to say if nothing has changed."""
+    """Summarizes the comparison in one sentence."""
     if not report.baseline_runs:
         return f"Not compared with main: {report.problem}."
     changes = count(report.change_count, "change")
@@ -23,7 +23,7 @@ def title(report: ChangesReport) -> str:
 
 
 def lines(report: ChangesReport, most: int) -> list[str]:
-    """Describes at most so many changes, and then the new and the vanished tests."""
+    """Describes up to `most` changes, followed by the new and the vanished tests."""
     sentences = list(map(describe, report.changes[:most]))
     if report.change_count > len(sentences):
         sentences.append(f"And {report.change_count - len(sentences):,} more.")

@@ -1,4 +1,4 @@
-"""Says what became of the export."""
+"""Describes the outcome of the export."""
 
 from ci_gpu.report.names import count, quoted
 from ci_gpu.report.types import Report

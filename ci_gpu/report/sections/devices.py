@@ -1,4 +1,4 @@
-"""Words one device's figures."""
+"""Formats one device's figures."""
 
 from ci_gpu.model.meters import MetricStats
 from ci_gpu.model.metrics import GAUGES, Metric
@@ -20,12 +20,12 @@ _JOULES_PER_WH = 3600
 
 
 def mean_utilization(device: DeviceReport) -> str:
-    """Its mean utilization, as "62%"."""
+    """The device's mean utilization, as "62%"."""
     return percent(device.utilization.mean if device.utilization else None)
 
 
 def peak_memory(device: DeviceReport) -> str:
-    """Its peak of memory, as "70.0 GiB of 80.0 GiB (88%)" where its total is known."""
+    """The device's peak memory, as "70.0 GiB of 80.0 GiB (88%)" if its total is known."""
     peak_bytes = device.memory_peak_bytes
     total_bytes = device.memory_total_bytes
     if peak_bytes is None or not total_bytes:
@@ -34,7 +34,7 @@ def peak_memory(device: DeviceReport) -> str:
 
 
 def times(device: DeviceReport) -> tuple[str, str, str]:
-    """Its times, in the order of TIME_TITLES. If utilization was never read, the first two are unknown."""
+    """The device's busy, idle and unknown times. Without any utilization, busy and idle are "unknown"."""
     busy_ns = device.busy_ns if device.utilization else None
     idle_ns = device.idle_ns if device.utilization else None
     return format_duration_ns(busy_ns), format_duration_ns(idle_ns), format_duration_ns(device.unknown_ns)
@@ -51,7 +51,7 @@ def sensors(device: DeviceReport) -> list[str]:
 
 
 def statuses(device: DeviceReport) -> list[str]:
-    """A phrase for each status that kept its metrics from being read."""
+    """A phrase for each status that prevented the device's metrics from being read."""
     return [STATUSES.get(status, word(status)) for status in device.statuses]
 
 
@@ -69,7 +69,10 @@ def _gauge(metric: Metric, stats: MetricStats) -> str:
 
 
 def _is_named_by_its_unit(metric: Metric) -> bool:
-    """Whether the unit alone says which gauge it is, as "W" does. That holds for the first to have it."""
+    """Whether the unit alone identifies the gauge, as "W" does.
+
+    If several gauges share a unit, only the first in GAUGES is shown without a label.
+    """
     if metric.unit in ("%", "B/s"):
         return False
     return metric is next(gauge for gauge in GAUGES.values() if gauge.unit == metric.unit)

@@ -1,4 +1,4 @@
-"""Words the gaps in sampling and the devices' faults. `labels` are the devices' labels, by UUID."""
+"""Describes sampling gaps and device faults. `labels` always maps UUIDs to device labels."""
 
 from collections.abc import Mapping
 from heapq import nlargest
@@ -10,17 +10,17 @@ from ci_gpu.report.types import GapReport, Report
 
 
 def gap_count(report: Report) -> int:
-    """How many gaps there were, with those that the report does not list."""
+    """The total number of gaps, including those that the report does not list."""
     return len(report.gaps) + report.gaps_left_out
 
 
 def fault_count(report: Report) -> int:
-    """How many faults there were, with those that the report does not list."""
+    """The total number of faults, including those that the report does not list."""
     return len(report.faults) + report.faults_left_out
 
 
 def longest_gaps(report: Report, most: int) -> list[GapReport]:
-    """The longest gaps, in the order in which they came."""
+    """The longest gaps, in chronological order."""
     return sorted(nlargest(most, report.gaps, key=lambda gap: gap.duration_ns))
 
 

@@ -1,8 +1,8 @@
-"""Chooses the findings to show, so that nothing is said twice, and titles the verdict."""
+"""Selects the findings to show, without duplicates, and builds the verdict's title."""
 
 from ci_gpu.report.types import Finding, Report
 
-# For a verdict's cause, the code of the finding that says the same.
+# Maps a verdict's cause to the code of the finding that reports the same problem.
 _FINDING_OF_CAUSE = {
     "node_fault": "hardware_fault",
     "stall": "stall",
@@ -12,7 +12,7 @@ _FINDING_OF_CAUSE = {
 
 
 def verdict_title(report: Report) -> str:
-    """The verdict's cause, with the code of any finding that it stands for, as "out_of_memory (near_oom)"."""
+    """The verdict's cause, plus the code of any finding that it replaces, as "out_of_memory (near_oom)"."""
     assert report.verdict
     cause = report.verdict.cause
     codes = [finding.code for finding in report.findings if _is_in_verdict(finding, report)]
@@ -21,16 +21,20 @@ def verdict_title(report: Report) -> str:
 
 
 def shown(report: Report) -> list[Finding]:
-    """The findings, without those that the verdict or another finding already says."""
+    """The findings, except those that the verdict or another finding already covers."""
     by_code = {finding.code: finding for finding in report.findings if not _is_in_verdict(finding, report)}
     _fold(by_code, "dirty_start", into="foreign_process")
-    if not report.host:  # with the host's figures, mostly_idle has a cause of its own to tell
+    # With host metrics, mostly_idle also explains why the devices were idle, so it stays separate.
+    if not report.host:
         _fold(by_code, "mostly_idle", into="unused_device")
     return list(by_code.values())
 
 
 def _fold(by_code: dict[str, Finding], code: str, into: str) -> None:
-    """Drops a finding if the other is about all of its devices. The other then shows both codes."""
+    """Merges the finding `code` into the finding `into`, if `into` covers all of its devices.
+
+    The merged finding shows both codes.
+    """
     if code not in by_code or into not in by_code:
         return
     if set(by_code[code].uuids) <= set(by_code[into].uuids):

@@ -1,4 +1,4 @@
-"""Sums the whole job up: in one line, and as whether anything is wrong."""
+"""Summarizes the whole job: its headline, and whether anything is wrong."""
 
 from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report.names import count, listing, quoted
@@ -30,7 +30,7 @@ def headline(report: Report) -> str:
 
 
 def nothing_sampled(report: Report) -> str:
-    """The sentence that stands in for the headline when the recording has no device."""
+    """The sentence that replaces the headline when the recording has no device."""
     if report.warnings:
         reasons = [report.warnings[-1]]
     else:
@@ -52,7 +52,7 @@ def has_problem(report: Report) -> bool:
 
 
 def _mean_sm_activity(report: Report) -> float | None:
-    """The mean over the devices whose utilization is known, or None unless each of them has one."""
+    """The mean SM activity of the devices with known utilization, or None if any of them lacks it."""
     means = []
     for device in report.devices:
         if not device.utilization:

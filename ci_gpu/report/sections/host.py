@@ -1,4 +1,4 @@
-"""Words the job's use of its host, and the causes of its GPUs' idleness."""
+"""Describes the job's use of its host, and why its GPUs were idle."""
 
 from ci_gpu.model.units import NS_PER_S, format_duration_ns
 from ci_gpu.report.names import cores, count, quoted
@@ -13,7 +13,7 @@ _LEAST_SHOWN_STRETCH_NS = NS_PER_S
 
 
 def facts(report: Report) -> list[tuple[str, str]]:
-    """A label and a text for each of the host's resources. There are none if the host was not sampled."""
+    """A (label, text) row for each host resource, or no rows if the host was not sampled."""
     host = report.host
     if not host:
         return []
@@ -30,7 +30,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
 
 
 def use_titles(report: Report) -> tuple[str, ...]:
-    """The titles of a table's columns for the use of the host. There are none if it was not sampled."""
+    """The titles of a table's host usage columns, or no titles if the host was not sampled."""
     return _USE_TITLES if report.host else ()
 
 
@@ -47,7 +47,7 @@ def use(report: Report, interval: PhaseReport | TestReport) -> tuple[str, ...]:
 
 
 def longest_stretches(report: Report, most: int) -> list[IdleStretch]:
-    """The longest idle stretches. There are none without the host's metrics, which give them a cause."""
+    """The longest idle stretches. The list is empty without host metrics, since those supply the causes."""
     if not report.host:
         return []
     longest = report.idle_stretches[:most]

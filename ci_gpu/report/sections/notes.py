@@ -1,4 +1,4 @@
-"""Words what a reader should know beside the figures: caveats, which call for care, and notes."""
+"""The caveats and notes shown beside the figures. Caveats affect how far the figures can be trusted."""
 
 from ci_gpu.report.names import count, device_labels, listing, quoted
 from ci_gpu.report.sections import packing as packing_wording
@@ -9,7 +9,7 @@ _MOST_NAMED = 8
 
 
 def caveats(report: Report) -> list[str]:
-    """The sentences that a reader must know before trusting the figures. A simulation has its own label."""
+    """The warnings to read before trusting the figures. Simulated runs are labelled separately."""
     lines = _about_unfinished_tests(report)
     if report.state == "running":
         lines.append("The recording is still running.")
@@ -26,7 +26,7 @@ def caveats(report: Report) -> list[str]:
 
 
 def notes(report: Report) -> list[str]:
-    """The sentences that are worth knowing, and call for no care."""
+    """The informational sentences, which do not affect how far the figures can be trusted."""
     lines = packing_wording.lines(report.packing) if report.packing else []
     if report.narrowed_by is None and _has_host_to_itself(report):
         lines.append("Nothing narrowed the host's devices: its only GPU is taken to be this job's.")
@@ -36,7 +36,7 @@ def notes(report: Report) -> list[str]:
 def _about_unfinished_tests(report: Report) -> list[str]:
     """Names the tests that have not ended, the latest first."""
     if not report.unfinished_tests:
-        return []  # and the tests, which may be a million, are not gone through
+        return []  # avoids scanning the tests, of which there may be a million
     unfinished = [test for test in report.tests if not test.finished]
     names_by_state: dict[str, list[str]] = {}
     for test in reversed(unfinished):
@@ -65,7 +65,7 @@ def _about_owners(report: Report) -> list[str]:
     if lines:
         return lines
     if report.narrowed_by is None and not _has_host_to_itself(report):
-        return [f"Nothing narrowed the host's devices. {_why_devices_count(report)}"]
+        return [f"Nothing narrowed the host's devices. {_ownership_assumption(report)}"]
     return []
 
 
@@ -82,8 +82,8 @@ def _about_left_out_devices(report: Report) -> list[str]:
     return lines
 
 
-def _why_devices_count(report: Report) -> str:
-    """Says what the findings and the verdict assume about devices that no mask chose."""
+def _ownership_assumption(report: Report) -> str:
+    """Explains which devices are assumed to be the job's when no mask selected any."""
     labels = device_labels(report)
     shared = [labels[device.uuid] for device in report.devices if device.foreign_processes]
     if len(shared) == 1:

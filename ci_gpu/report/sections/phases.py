@@ -1,4 +1,4 @@
-"""Chooses the phases for a table, and words their figures."""
+"""Selects the phases for a table, and formats their figures."""
 
 from heapq import nlargest
 
@@ -16,7 +16,7 @@ def longest(report: Report, most: int) -> list[PhaseReport]:
 
 
 def title(report: Report, shown_count: int) -> str:
-    """The table's heading, which says so if it has only the longest."""
+    """The table's heading, which notes when only the longest phases are shown."""
     return "Phases" + shown_of(shown_count, len(report.phases), "longest")
 
 

@@ -1,4 +1,4 @@
-"""Chooses the tests for a table, and words what is said of them."""
+"""Selects the tests for a table, and formats their figures."""
 
 from collections.abc import Iterable, Iterator
 from heapq import nlargest
@@ -14,17 +14,17 @@ _LEAST_NAMED_KEPT_BYTES = GIB
 
 
 def heaviest(report: Report, most: int) -> list[TestReport]:
-    """The tests with the most own memory, or with the most need where a test has no own memory."""
-    return [test for _, test in nlargest(most, _weighed(report.tests), key=itemgetter(0))]
+    """The tests that use the most memory, ranked by own memory, or by need if own memory is unknown."""
+    return [test for _, test in nlargest(most, _with_sort_keys(report.tests), key=itemgetter(0))]
 
 
 def title(report: Report, shown_count: int) -> str:
-    """The table's heading, which says so if it has only the heaviest."""
+    """The table's heading, which notes when only the heaviest tests are shown."""
     return "Tests" + shown_of(shown_count, len(report.tests), "heaviest")
 
 
 def has_own_memory(tests: Iterable[TestReport]) -> bool:
-    """Whether any of these tests has own memory, so that their table needs a column for it."""
+    """Whether any of these tests has a known own memory, in which case the table needs that column."""
     return any(test.memory_own_bytes is not None for test in tests)
 
 
@@ -36,12 +36,12 @@ def outcome(test: TestReport) -> str:
 
 
 def need_basis(test: TestReport) -> str:
-    """What the test's need rests on, as "lower bound". It is empty if the need is unknown."""
+    """The basis of the test's need, as "lower bound", or "" if the need is unknown."""
     return word(test.memory_need_basis).replace("_", " ") if test.memory_need_basis else ""
 
 
 def most_kept(report: Report) -> str | None:
-    """A sentence on the test or fixture that left the most memory live, if that is much."""
+    """A sentence naming the test or fixture that kept the most memory, or None if none kept 1 GiB."""
     keepers: Iterable[FixtureReport | TestReport] = chain(report.fixtures, report.tests)
     kept = ((keeper.memory_kept_bytes, keeper.id) for keeper in keepers if keeper.memory_kept_bytes)
     kept_bytes, name = max(kept, key=itemgetter(0), default=(0, ""))
@@ -52,10 +52,10 @@ def most_kept(report: Report) -> str | None:
     )
 
 
-def _weighed(tests: Iterable[TestReport]) -> Iterator[tuple[tuple[int, int], TestReport]]:
-    """Yields each test whose memory was measured, after the two sizes by which it ranks."""
+def _with_sort_keys(tests: Iterable[TestReport]) -> Iterator[tuple[tuple[int, int], TestReport]]:
+    """Yields (sort key, test) for each test whose memory was measured."""
     for test in tests:
-        # Without a need it ranks last, since its peak may be the cache of other tests.
+        # Rank an unknown need last. The test's peak is no substitute, as it may be other tests' cache.
         need_bytes = 0 if test.memory_need_bytes is None else test.memory_need_bytes
         if test.memory_own_bytes is not None:
             yield (test.memory_own_bytes, need_bytes), test

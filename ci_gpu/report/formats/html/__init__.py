@@ -1,7 +1,7 @@
-"""Draws the report as one HTML page that needs no network. The way in is `write`.
+"""Renders the report as one self-contained HTML page. The entry point is `write`.
 
-The page's text is in the HTML, from page.html and parts.html. Its scripts add the charts and the search,
-from the data that `chart_data` packs.
+The page's text comes from the templates page.html and parts.html. Scripts add the charts and the search,
+using the data that `chart_data` packs.
 """
 
 from base64 import b64encode
@@ -50,7 +50,7 @@ _SECTIONS = SimpleNamespace(
     phases=phases,
     tests=tests,
 )
-# They are joined in this order into one module, so each can use what the others declare.
+# The scripts are concatenated in this order into one module, so they share their declarations.
 _SCRIPTS = (
     "common",
     "data",
@@ -69,7 +69,7 @@ _SCRIPTS = (
 
 
 def write(report: Report, stream: TextIO) -> None:
-    """Writes the report's page. Its charts need a report that was built with its `series`."""
+    """Writes the report's page. The charts require a report that was built with its `series`."""
     page = render_page(
         "page.html",
         _SCRIPTS,
@@ -93,7 +93,7 @@ def render_page(template: str, scripts: Sequence[str], **values: object) -> str:
             **values,
             style=Markup(style),
             script=Markup(script),
-            # A second guard behind escaping: the browser runs and fetches nothing but these two.
+            # A second defence after escaping: the browser allows only this style sheet and this script.
             policy=f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}",
         )
     )
@@ -101,7 +101,7 @@ def render_page(template: str, scripts: Sequence[str], **values: object) -> str:
 
 @cache
 def _environment() -> Environment:
-    """Jinja's environment. It keeps the templates that it has compiled."""
+    """Returns the Jinja environment. It is cached, because it holds the compiled templates."""
     environment = Environment(
         loader=FileSystemLoader(_FOLDER),
         autoescape=True,
@@ -121,6 +121,6 @@ def _source(*files: str) -> str:
 
 
 def _digest(source: str) -> str:
-    """The hash by which a Content-Security-Policy allows this very script or style sheet."""
+    """The hash with which a Content-Security-Policy allows exactly this script or style sheet."""
     digest = b64encode(sha256(source.encode()).digest()).decode()
     return f"'sha256-{digest}'"

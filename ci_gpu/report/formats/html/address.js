@@ -1,11 +1,11 @@
-// Keeps all that was chosen in the page's address, so that it can be sent on, and Back undoes it.
+// Stores the selection, view and filters in the URL fragment, so that they can be shared, and Back undoes a change.
 //
 // An address looks like "#gpu=3&test=17&at=1000-2000&view=0-9000&sort=start". links.py writes them too.
 
-// The figure by which tests are sorted at first, and whose cells have bars.
+// The figure by which tests are sorted initially. Its cells also show bars.
 const HAS_OWN_MEMORY = document.querySelector('#tests [data-key="memory_own_bytes"]') !== null;
 const WEIGHT_KEY = HAS_OWN_MEMORY ? "memory_own_bytes" : "memory_need_bytes";
-// `sort` is a column's key, with "-" before it for a descending order. `on` is a device's place.
+// `sort` is a column's key, prefixed with "-" for descending order. `on` is a device's index.
 const FILTER_DEFAULTS = { sort: `-${WEIGHT_KEY}`, name: "", outcome: "", on: "" };
 
 // Reads a span from "1000-2000". Any other text, or null, gives null.
@@ -28,9 +28,10 @@ function fieldsOf(hash) {
 
 class Address {
   filters = { ...FILTER_DEFAULTS };
-  written = location.hash; // the address that the page shows already
+  written = location.hash; // the fragment that the page currently reflects
 
-  // `onChange` is called after a link or Back, and is told whether to scroll to the chosen chart.
+  // `onChange` is called after a link is followed or Back is pressed. Its argument says whether to scroll to the
+  // selected chart.
   constructor(scene, onChange) {
     this.scene = scene;
     this.view = scene.view;
@@ -41,7 +42,7 @@ class Address {
     document.addEventListener("click", (event) => this.onClick(event));
   }
 
-  // Whether the table is sorted or filtered, and the view is not zoomed as a link would have left it.
+  // Whether the address refers to the table: the table is sorted or filtered, and the charts are not zoomed.
   get isAboutTable() {
     return !this.view.isZoomed && this.changedFilters().length > 0;
   }
@@ -56,7 +57,7 @@ class Address {
     const { view } = this;
     this.written = location.hash;
     if (!location.hash) {
-      // The verdict's test is chosen, with the whole job in view.
+      // With no fragment, select the verdict's test and show the whole job.
       this.apply(fieldsOf(byId("cause")?.hash ?? ""));
       view.reset();
       return false;
@@ -65,7 +66,7 @@ class Address {
     return view.selection !== null || view.isZoomed || view.device !== null;
   }
 
-  // Takes the filters and the choice from an address's fields.
+  // Applies the filters and the selection in an address's fields.
   apply(fields) {
     for (const key in FILTER_DEFAULTS) {
       this.filters[key] = fields.get(key) ?? FILTER_DEFAULTS[key];
@@ -86,19 +87,19 @@ class Address {
     view.keepCursorInView();
   }
 
-  // The test at the place that a field gives, or null.
+  // Returns the test whose index is `text`, or null.
   findTest(text) {
     if (!/^\d+$/.test(text)) return null;
     return this.scene.tests[text] ?? null;
   }
 
-  // The place of the device that a field gives, or "host", or null.
+  // Parses the `gpu` field into a device's index, "host" or null.
   findDevice(text) {
     if (text === "host") return text;
-    return this.scene.devices[text]?.place ?? null;
+    return this.scene.devices[text]?.index ?? null;
   }
 
-  // Shows the span that was asked for, or else what is chosen, or else the whole job.
+  // Shows `askedSpan` if given, or else the selection, or else the whole job.
   showChoice(askedSpan) {
     const { view } = this;
     const chosen = [view.test, view.mark].filter(Boolean);
@@ -113,12 +114,13 @@ class Address {
     }
   }
 
-  // Writes the choice into the page's address. Back undoes a "step", which a key that is held down is not.
+  // Writes the current state to the URL. With `isStep`, this adds a history entry. Repeated input, such as a held key,
+  // passes false.
   write({ isStep = true } = {}) {
     const { view } = this;
     const fields = new URLSearchParams();
     if (view.device !== null) fields.set("gpu", view.device);
-    if (view.test) fields.set("test", view.test.place);
+    if (view.test) fields.set("test", view.test.index);
     if (view.mark) fields.set("at", writeSpan(view.mark));
     fields.set("view", writeSpan(view));
     for (const key of this.changedFilters()) fields.set(key, this.filters[key]);
@@ -144,7 +146,7 @@ class Address {
   }
 }
 
-// The link that a click means, if any. Anywhere in a row that leads somewhere counts as its first link.
+// Returns the link that a click activates, if any. A click anywhere in a `.leads` row activates the row's first link.
 function clickedLink(target) {
   const link = target.closest("a");
   if (link) return link;

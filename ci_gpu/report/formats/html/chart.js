@@ -6,7 +6,7 @@ const HOST_PLOT = 34;
 const LANE = 16;
 
 const MOST_LANES = 8;
-const MOST_UNPLACED_LANES = 2; // where the device has tests of its own
+const MOST_UNPLACED_LANES = 2; // the limit for tests seen on no GPU, if the device also has its own tests
 
 // One device's tests, utilization, memory and faults.
 class DeviceChart extends Painter {
@@ -15,9 +15,9 @@ class DeviceChart extends Painter {
   constructor(canvas, scene, device) {
     super(canvas, scene, scene.idle.length > 0 || device.longestIdle !== null);
     this.device = device;
-    const ownTests = scene.tests.filter((test) => test.devices.includes(device.place));
+    const ownTests = scene.tests.filter((test) => test.devices.includes(device.index));
     this.ownLanes = this.addBars(ownTests, 0, MOST_LANES);
-    // Tests that were seen on no GPU have lanes of their own, so as not to pass for this one's.
+    // Tests that were seen on no GPU get separate lanes, so that they are not mistaken for this device's tests.
     const unplacedTests = scene.tests.filter((test) => test.devices.length === 0);
     const mostLanes = this.ownLanes > 0 ? MOST_UNPLACED_LANES : MOST_LANES;
     this.lanes = this.ownLanes + this.addBars(unplacedTests, this.ownLanes, mostLanes);
@@ -26,7 +26,7 @@ class DeviceChart extends Painter {
     this.setBottom(this.memoryTop + PLOT);
   }
 
-  // Puts tests that ran at once in different lanes, as far as there are lanes. Returns how many it took.
+  // Assigns concurrent tests to different lanes, up to `mostLanes`. Returns the number of lanes used.
   addBars(tests, firstLane, mostLanes) {
     const laneEnds = [];
     for (const test of tests) {
@@ -41,7 +41,7 @@ class DeviceChart extends Painter {
     return laneEnds.length;
   }
 
-  // The job's idle stretches, and this device's own longest if the others were at work for most of that.
+  // The job's idle stretches, plus this device's longest idle stretch if other devices were busy for most of it.
   idleStretches() {
     const own = this.device.longestIdle;
     const shared = this.scene.idle;
@@ -53,7 +53,7 @@ class DeviceChart extends Painter {
     return stretches.sort((first, second) => lengthOf(second) - lengthOf(first));
   }
 
-  // Draws all that is between the strips and the axis.
+  // Draws everything between the strips and the axis.
   drawContent() {
     const { device, scene, view } = this;
     const reasonAt = (time) => whyUnknown(device, scene, time);
@@ -64,7 +64,7 @@ class DeviceChart extends Painter {
     if (view.test && view.shows(view.test)) this.markTest(view.test, memoryPlot);
   }
 
-  // Draws the mean utilization, over a paler area for the highest.
+  // Draws the mean utilization over a paler area that shows the peak utilization.
   drawUtilization(reasonAt) {
     const { steps } = this.device;
     const scale = { colour: "utilization", full: 100 };
@@ -112,7 +112,7 @@ class DeviceChart extends Painter {
     this.drawNotableBars(notable);
   }
 
-  // Draws grey bars. Those that share a pixel are drawn once.
+  // Draws the grey bars. Bars that share a pixel are drawn only once.
   drawOrdinaryBars(bars) {
     const drawnUntil = Array(this.lanes).fill(0);
     for (const bar of bars) {
@@ -122,7 +122,7 @@ class DeviceChart extends Painter {
     }
   }
 
-  // Draws the bars of failures, once where they share a pixel, and always that of the chosen test.
+  // Draws the bars of failed tests, once per pixel, and always draws the bar of the selected test.
   drawNotableBars(bars) {
     const drawnUntil = Array(this.lanes).fill(0);
     for (const bar of bars) {
@@ -145,18 +145,18 @@ class DeviceChart extends Painter {
     return right;
   }
 
-  // Marks a test's need as a line, since a short test may have no reading, and its peak where that was read.
+  // Marks a test's need with a line, since a short test may have no reading. Marks its peak, if read, with a diamond.
   markTest(test, memoryPlot) {
     const [left, width] = this.extent(test, 6);
     const texts = [];
     let x = left + width / 2;
     let y = null;
-    if (test.memory_need_bytes !== null && test.gpu === this.device.place) {
+    if (test.memory_need_bytes !== null && test.gpu === this.device.index) {
       y = memoryPlot.y(test.memory_need_bytes);
       this.box(left, y - 1, width, 2, "accent");
       texts.push(`need ${formatSize(test.memory_need_bytes)}`);
     }
-    if (test.memory_peak_bytes !== null && test.peakDevice === this.device.place) {
+    if (test.memory_peak_bytes !== null && test.peakDevice === this.device.index) {
       x = clamp(this.x(test.start + test.peakAfter), LEFT, this.width);
       y = memoryPlot.y(test.memory_peak_bytes);
       this.shape(`M${x} ${y - 5}l5 5l-5 5l-5 -5z`, "accent"); // a diamond
@@ -171,9 +171,9 @@ class DeviceChart extends Painter {
     this.canvas.ariaDescription = `${test.id}: ${texts.join(", ")}`;
   }
 
-  // A click leads to a test in its lane, to a fault over the plots, or to what is in the strips.
+  // Returns the target of a click: a test in the lanes, a fault in the plots, or a phase or idle stretch in the strips.
   targetAt(time, y) {
-    const gpu = this.device.place;
+    const gpu = this.device.index;
     const lane = Math.floor((y - this.contentTop) / LANE);
     if (lane >= this.lanes) {
       const [fault] = this.within(this.device.faults, time);
@@ -181,13 +181,13 @@ class DeviceChart extends Painter {
     }
     if (lane >= 0) {
       const test = this.testAt(time, lane);
-      return test ? { test: test.place, gpu } : null;
+      return test ? { test: test.index, gpu } : null;
     }
     const target = super.targetAt(time, y);
     return target ? { ...target, gpu } : null;
   }
 
-  // The test that is pointed at, if any. A failure is drawn over its neighbours, so it is the one meant.
+  // The test under the pointer, if any. Failed tests are drawn on top, so they take precedence.
   testAt(time, lane) {
     const tests = this.bars.filter((bar) => bar.lane === lane).map((bar) => bar.test);
     const near = this.within(tests, time);
@@ -200,7 +200,7 @@ class DeviceChart extends Painter {
   }
 }
 
-// `name` stands in the chart's margin, and `label` in the readout. A plot's top is never below `leastFull`.
+// `name` appears in the chart's margin, and `label` in the readout. `leastFull` is the minimum value at a plot's top.
 const HOST_METRICS = [
   { key: "cpu_cores", name: "CPU", label: "CPU", colour: "warning", unit: "cores", leastFull: 1 },
   { key: "memory", name: "RAM", label: "Host memory", colour: "memory", unit: "B", leastFull: MIB, isPeak: true },
@@ -216,7 +216,7 @@ const HOST_METRICS = [
   },
 ];
 
-// The job's use of its host, with a low plot for each metric that was read.
+// The job's use of its host, with a short plot for each metric that was read.
 class HostChart extends Painter {
   metrics = [];
 
@@ -232,8 +232,8 @@ class HostChart extends Painter {
 
   // Draws the plots, one below another.
   drawContent() {
-    this.metrics.forEach((metric, place) => {
-      const top = this.contentTop + SPACING + place * (HOST_PLOT + SPACING);
+    this.metrics.forEach((metric, index) => {
+      const top = this.contentTop + SPACING + index * (HOST_PLOT + SPACING);
       const plot = new Plot(this, this.scene.host, metric.key, top, HOST_PLOT, metric);
       plot.drawAxes(metric.name, formatAmount(metric.full, metric.unit));
       plot.draw();
@@ -241,7 +241,7 @@ class HostChart extends Painter {
     });
   }
 
-  // A click in the strips stays on this chart.
+  // Returns the target of a click in the strips, keeping the host's chart selected.
   targetAt(time, y) {
     const target = super.targetAt(time, y);
     return target ? { ...target, gpu: "host" } : null;
@@ -250,8 +250,8 @@ class HostChart extends Painter {
   // The readout's lines.
   describe() {
     const steps = this.scene.host;
-    const place = steps.placeAt(this.view.cursor);
-    const figures = this.metrics.map(({ key, label, unit }) => [label, formatAmount(steps.value(key, place), unit)]);
-    return [describeTime(steps, place, this.view.cursor), ...figures, ...describeWork(this)];
+    const index = steps.indexAt(this.view.cursor);
+    const figures = this.metrics.map(({ key, label, unit }) => [label, formatAmount(steps.value(key, index), unit)]);
+    return [describeTime(steps, index, this.view.cursor), ...figures, ...describeWork(this)];
   }
 }

@@ -22,17 +22,17 @@ from ci_gpu.report.sections import devices as device_wording
 from ci_gpu.report.series import STATUSES, Series
 from ci_gpu.report.types import DeviceReport, GapReport, IdleStretch, Report
 
-ROOM_BYTES = 4_600_000  # the rest of 5 MiB is for the page's text
-_MOST_SHARE_FOR_TESTS = 0.7
-_ID_LENGTHS = (2000, 400, 160, 80, 40)  # the longest with which the tests fit is used
-_USUAL_BYTES_PER_STEP = 4
-_TIMING_KEYS = ("wait", "span", "partial")  # the properties of a step that are no metrics
+ROOM_BYTES = 4_600_000  # the size budget for packed data; the rest of 5 MiB is for the page's text
+_MOST_SHARE_FOR_TESTS = 0.7  # the maximum share of that budget that the tests may use
+_ID_LENGTHS = (2000, 400, 160, 80, 40)  # test ids are truncated to the longest of these that fits
+_USUAL_BYTES_PER_STEP = 4  # a typical packed size, used for the first guess at how far to merge
+_TIMING_KEYS = ("wait", "span", "partial")  # the properties of a step that are not metrics
 
 _JsonObject = dict[str, object]
 
 
 def packed_data(report: Report) -> dict[str, str]:
-    """Returns each part, as base64 of compressed JSON. The steps get the room that the others leave."""
+    """Returns each part as base64 of compressed JSON. The steps get whatever space the other parts leave."""
     scene = _packed(_scene(report))
     tests = _packed_tests(report)
     room_bytes = max(ROOM_BYTES - len(scene) - len(tests), ROOM_BYTES // 20)
@@ -45,7 +45,7 @@ def _packed(value: object) -> str:
 
 
 def _packed_tests(report: Report) -> str:
-    """Packs the tests, with ever shorter ids until they fit."""
+    """Packs the tests, shortening their ids until the result fits."""
     for id_length in _ID_LENGTHS:
         packed = _packed(columns_of_tests(report, id_length))
         if len(packed) <= ROOM_BYTES * _MOST_SHARE_FOR_TESTS:
@@ -54,7 +54,7 @@ def _packed_tests(report: Report) -> str:
 
 
 def _packed_steps(all_steps: list[Steps], room_bytes: int) -> str:
-    """Packs the charts' steps, with ever more samples in each until they fit or can be merged no further."""
+    """Packs the charts' steps, merging more samples per step until they fit or cannot be merged further."""
     sample_counts = list(map(len, all_steps))
     samples_per_step = max(ceil(sum(sample_counts) * _USUAL_BYTES_PER_STEP / room_bytes), 1)
     while True:
@@ -66,7 +66,7 @@ def _packed_steps(all_steps: list[Steps], room_bytes: int) -> str:
 
 def _scene(report: Report) -> _JsonObject:
     labels = device_labels(report)
-    places = {device.uuid: place for place, device in enumerate(report.devices)}
+    indexes = {device.uuid: index for index, device in enumerate(report.devices)}
     return {
         "duration": max(report.duration_ns // NS_PER_MS, 1),
         "gauges": [
@@ -81,7 +81,7 @@ def _scene(report: Report) -> _JsonObject:
             {**_span(phase.start_ns, phase.end_ns), "name": shorten(phase.name)} for phase in report.phases
         ],
         "idle": [_idle_stretch(stretch) for stretch in report.idle_stretches],
-        "gaps": [_gap(gap, places) for gap in report.gaps],
+        "gaps": [_gap(gap, indexes) for gap in report.gaps],
         "devices": [_device(device, labels[device.uuid], report) for device in report.devices],
     }
 
@@ -95,8 +95,8 @@ def _idle_stretch(stretch: IdleStretch) -> _JsonObject:
     return {**_span(stretch.start_ns, stretch.end_ns), "cause": stretch.cause, "process": process}
 
 
-def _gap(gap: GapReport, places: dict[str, int]) -> _JsonObject:
-    devices = [places.get(uuid) for uuid in gap.uuids]
+def _gap(gap: GapReport, indexes: dict[str, int]) -> _JsonObject:
+    devices = [indexes.get(uuid) for uuid in gap.uuids]
     return {**_span(gap.start_ns, gap.end_ns), "reason": shorten(gap.reason), "devices": devices}
 
 
@@ -104,7 +104,8 @@ def _device(device: DeviceReport, label: str, report: Report) -> _JsonObject:
     faults = [fault for fault in report.faults if fault.uuid == device.uuid]
     return {
         "label": label,
-        "fullBytes": highest(device.memory_total_bytes, device.memory_peak_bytes),  # the top of its chart
+        # The value at the chart's top.
+        "fullBytes": highest(device.memory_total_bytes, device.memory_peak_bytes),
         "longestIdle": _span(*device.longest_idle) if device.longest_idle else None,
         "faults": [
             {"time": fault.time_ns // NS_PER_MS, "message": shorten(fault.message)} for fault in faults
@@ -152,19 +153,20 @@ def _device_steps(device: DeviceReport, jitter_ns: int) -> Steps:
 
 
 def _memory_bytes(device: DeviceReport, series: Series, jitter_ns: int) -> Sequence[float]:
-    """The most memory in each sample's time, with the peaks that were read between ticks."""
+    """The highest memory use during each sample, including the peaks that were read between ticks."""
     used = series.column("memory_used_bytes")
     peaks = series.column("memory_peak_bytes")
     if not used:
         return used
-    places_with_a_peak = list(compress(count(), map(gt, peaks, used)))
-    for place in places_with_a_peak:
-        # A sample's peak was read before its time, so it goes to the sample before, if no gap parts them.
-        follows_another = place > 0 and series.starts_ns[place] - series.ends_ns[place - 1] < jitter_ns
-        target = place - 1 if follows_another else place
-        used[target] = max(used[target], peaks[place])
+    indexes_with_a_peak = list(compress(count(), map(gt, peaks, used)))
+    for index in indexes_with_a_peak:
+        # A sample's peak was read before the sample's time, so assign the peak to the previous sample, unless
+        # a gap separates the two.
+        follows_another = index > 0 and series.starts_ns[index] - series.ends_ns[index - 1] < jitter_ns
+        target = index - 1 if follows_another else index
+        used[target] = max(used[target], peaks[index])
     if device.memory_peak_bytes and _peaked_after(device, series.starts_ns[-1]):
-        used[-1] = device.memory_peak_bytes  # read after the last tick, and so in no sample
+        used[-1] = device.memory_peak_bytes  # this peak was read after the last tick, so no sample has it
     return used
 
 
@@ -173,7 +175,7 @@ def _peaked_after(device: DeviceReport, time_ns: int) -> bool:
 
 
 def _encoded(steps: Steps, samples_per_step: int) -> dict[str, Sequence[float]]:
-    """Merges the steps, and cuts each metric down to the digits that the page shows."""
+    """Merges the steps, and rounds each metric to the precision that the page shows."""
     columns = steps.merged(samples_per_step)
     for name in columns.keys() - _TIMING_KEYS:
         encode = _encoder(name)
@@ -185,7 +187,7 @@ def _encoded(steps: Steps, samples_per_step: int) -> dict[str, Sequence[float]]:
 
 
 def _encoder(name: str) -> Callable[[float], float]:
-    """How a metric is packed. `decoderOf` in data.js goes by the same names."""
+    """Returns the function that packs a metric. `decoderOf` in data.js must match these metric names."""
     if name == "memory":
         return size_code
     if name == "cpu_cores":
@@ -195,7 +197,7 @@ def _encoder(name: str) -> Callable[[float], float]:
 
 def _cores_code(cores: float) -> float:
     rounded = round(cores, 1 if cores >= 0.95 else 2)
-    return 0.001 if cores and not rounded else rounded  # only a true 0 becomes 0
+    return 0.001 if cores and not rounded else rounded  # a non-zero value never becomes 0
 
 
 def _rate_code(bytes_per_s: float) -> float:

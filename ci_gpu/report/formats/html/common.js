@@ -1,7 +1,6 @@
-// What the other scripts share. Times are milliseconds, and unknown is null. Text never becomes markup.
+// Helpers shared by the other scripts. Times are milliseconds, and unknown is null. Text is never parsed as HTML.
 //
 // A "span" is any object with a `start` and an `end`, such as a test, a phase or a gap.
-// A "place" is an index in a list, such as a device's among the report's devices.
 
 const UNKNOWN = "unknown";
 const KIB = 2 ** 10;
@@ -45,7 +44,7 @@ function overlap(first, second) {
   return Math.max(Math.min(first.end, second.end) - Math.max(first.start, second.start), 0);
 }
 
-// Whether a time lies in a span, whose ends count.
+// Whether a time lies in a span, including both ends.
 function covers(span, time) {
   return span.start <= time && time <= span.end;
 }
@@ -55,7 +54,7 @@ function distance(span, time) {
   return Math.max(span.start - time, time - span.end, 0);
 }
 
-// A number as text with so many decimals. A half goes to the even digit, as in the text that Python wrote.
+// Formats a number with `decimals` decimals. Halves round to even, to match the text that Python rendered.
 function round(value, decimals = 0) {
   const scaled = value * 10 ** decimals;
   let rounded = Math.round(scaled);
@@ -79,7 +78,7 @@ function formatRate(bytesPerSecond) {
   return `${formatSize(bytesPerSecond)}/s`;
 }
 
-// A number of CPU cores, as "0.25 cores". Only a true 0 reads as 0.
+// A number of CPU cores, as "0.25 cores". A non-zero value is never shown as 0.
 function formatCores(cores) {
   if (cores === null) return UNKNOWN;
   if (cores > 0 && cores < 0.005) return "<0.01 cores";
@@ -87,7 +86,7 @@ function formatCores(cores) {
   return figure === 1 ? "1 core" : `${figure} cores`;
 }
 
-// A whole percentage, as "62%". Only a true 0 reads as 0%.
+// A whole percentage, as "62%". A non-zero value is never shown as 0%.
 function formatPercent(value) {
   if (value === null) return UNKNOWN;
   if (value > 0 && value <= 0.5) return "<1%";
@@ -96,7 +95,7 @@ function formatPercent(value) {
 
 const FORMATS_BY_UNIT = { B: formatSize, "B/s": formatRate, "%": formatPercent, cores: formatCores };
 
-// A figure in any declared unit, as `amount` in sections/amounts.py words it.
+// Formats a figure in any unit, in the same way as `amount` in sections/amounts.py.
 function formatAmount(value, unit) {
   if (unit in FORMATS_BY_UNIT) return FORMATS_BY_UNIT[unit](value);
   return value === null ? UNKNOWN : `${round(value)} ${unit}`;

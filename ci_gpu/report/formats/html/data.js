@@ -19,25 +19,25 @@ function decoderOf(key) {
 async function unpack(name) {
   const text = atob(byId(`packed-${name}`).textContent);
   const bytes = new Uint8Array(text.length);
-  for (let place = 0; place < text.length; place++) {
-    bytes[place] = text.charCodeAt(place);
+  for (let index = 0; index < text.length; index++) {
+    bytes[index] = text.charCodeAt(index);
   }
   const json = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
   return new Response(json).json();
 }
 
-// A device's or the host's steps, in the order of their times. A step is one sample, or several merged.
+// The chronological steps of a device or of the host. A step is one sample, or several merged samples.
 class Steps {
   constructor({ wait, span, partial, ...columns }) {
     this.length = span.length;
-    this.partial = partial; // 1 for a step of which a part is unknown
+    this.partial = partial; // 1 for each step that is partly unknown
     this.starts = new Float64Array(this.length);
     this.ends = new Float64Array(this.length);
     let time = 0;
-    for (let place = 0; place < this.length; place++) {
-      this.starts[place] = time + wait[place];
-      time = this.starts[place] + span[place];
-      this.ends[place] = time;
+    for (let index = 0; index < this.length; index++) {
+      this.starts[index] = time + wait[index];
+      time = this.starts[index] + span[index];
+      this.ends[index] = time;
     }
     this.columns = {}; // by metric; an unknown value is below 0
     for (const [key, codes] of Object.entries(columns)) {
@@ -45,7 +45,7 @@ class Steps {
     }
   }
 
-  // The place of the first step that ends after this time.
+  // The index of the first step that ends after this time.
   search(time) {
     let low = 0;
     let high = this.length;
@@ -57,49 +57,49 @@ class Steps {
     return low;
   }
 
-  // The place of the step that covers this time, or null in a gap.
-  placeAt(time) {
-    const place = this.search(time);
-    if (place < this.length) return this.starts[place] <= time ? place : null;
+  // The index of the step that covers this time, or null in a gap.
+  indexAt(time) {
+    const index = this.search(time);
+    if (index < this.length) return this.starts[index] <= time ? index : null;
     const last = this.length - 1;
     return this.ends[last] === time ? last : null;
   }
 
-  // A metric's value in one step, or null if it is unknown or the place is null.
-  value(key, place) {
-    if (place === null) return null;
-    const value = this.columns[key]?.[place];
+  // A metric's value in one step, or null if it is unknown or the index is null.
+  value(key, index) {
+    if (index === null) return null;
+    const value = this.columns[key]?.[index];
     return value >= 0 ? value : null;
   }
 
-  // The highest value of a metric that has a column.
+  // The highest value of a metric. The metric must have a column.
   highest(key) {
     return this.columns[key].reduce((highest, value) => Math.max(highest, value), 0);
   }
 }
 
-// Unpacks all the data, and gives the scene its tests, and its devices and its host their steps.
+// Unpacks all the data into the scene, attaching the tests, and the steps of each device and of the host.
 async function readScene() {
   const [scene, testColumns, allSteps] = await Promise.all(["scene", "tests", "steps"].map(unpack));
   scene.tests = readTests(testColumns, scene.testFigures);
   scene.host = new Steps(allSteps.at(-1));
-  scene.devices.forEach((device, place) => {
-    device.place = place;
-    device.steps = new Steps(allSteps[place]);
-    // A gap that names no device is of them all.
-    device.gaps = scene.gaps.filter((gap) => gap.devices.length === 0 || gap.devices.includes(place));
+  scene.devices.forEach((device, index) => {
+    device.index = index;
+    device.steps = new Steps(allSteps[index]);
+    // A gap that lists no devices affects every device.
+    device.gaps = scene.gaps.filter((gap) => gap.devices.length === 0 || gap.devices.includes(index));
     device.faults = device.faults.map(({ time, message }) => ({ ...moment(time), message }));
   });
   return scene;
 }
 
-// Turns the columns of tests into an object for each, in the order of their starts.
+// Converts the test columns to one object per test, in order of start time.
 function readTests(columns, figures) {
   const keys = Object.keys(columns);
   const sizeKeys = figures.filter(({ unit }) => unit === "B").map(({ key }) => key);
-  return columns.id.map((id, place) => {
-    const test = { place, lowerId: id.toLowerCase() };
-    for (const key of keys) test[key] = columns[key][place];
+  return columns.id.map((id, index) => {
+    const test = { index, lowerId: id.toLowerCase() };
+    for (const key of keys) test[key] = columns[key][index];
     for (const key of sizeKeys) {
       if (test[key] !== null) test[key] = decodeSize(test[key]);
     }
@@ -111,9 +111,9 @@ function readTests(columns, figures) {
 
 // Says why a device has no value for a metric at a time.
 function whyUnknown(device, scene, time) {
-  const place = device.steps.placeAt(time);
-  if (place !== null) {
-    const status = device.steps.value("status", place);
+  const index = device.steps.indexAt(time);
+  if (index !== null) {
+    const status = device.steps.value("status", index);
     return status === null ? "the driver did not give it" : scene.statuses[status];
   }
   const gap = device.gaps.find((candidate) => covers(candidate, time));

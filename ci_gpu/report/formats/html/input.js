@@ -1,14 +1,14 @@
 // What the pointer and the keys do on a chart.
 
 const LEAST_DRAG_PX = 6;
-// By key: one of MOVES, a step of the cursor, or a step to another row or chart.
+// Key bindings. A key triggers one of MOVES, moves the cursor, or moves to another row or chart.
 const MOVE_KEYS = { "+": "in", "=": "in", "-": "out", 0: "reset", Escape: "reset" };
 const SHIFTED_MOVE_KEYS = { ...MOVE_KEYS, ArrowLeft: "earlier", ArrowRight: "later" };
 const CURSOR_KEYS = { ArrowLeft: -1, ArrowRight: 1 };
 const ROW_KEYS = { ArrowUp: -1, ArrowDown: 1 };
 const CURSOR_STEPS_IN_VIEW = 100;
 
-// Pointing shows the readout, a click goes to what is under it, and a drag or a pinch zooms.
+// Handles the pointer: hovering shows the readout, clicking selects, and dragging or pinching zooms.
 class PointerInput {
   pressedX = null; // where the main button went down, while it is down
 
@@ -62,13 +62,13 @@ class PointerInput {
     this.pointAt(event);
   }
 
-  // Gives the drag up, as when a finger turns out to scroll the page.
+  // Cancels the drag, for example when a touch turns into a page scroll.
   onCancel() {
     this.release();
     this.timelines.point(null);
   }
 
-  // Hides the readout. That of a tap stays, since a finger always leaves.
+  // Hides the readout, except after a tap, because lifting a finger always fires this event.
   onLeave(event) {
     if (event.pointerType !== "touch") this.timelines.point(null);
   }
@@ -87,7 +87,7 @@ class PointerInput {
     this.view.drag = null;
   }
 
-  // The span between the press and the pointer, or null if that is no drag.
+  // The span between the press and the pointer, or null if the pointer is not dragging.
   draggedSpan({ clientX }) {
     const { chart, pressedX } = this;
     if (pressedX === null || Math.abs(clientX - pressedX) < LEAST_DRAG_PX) return null;
@@ -102,7 +102,7 @@ class PointerInput {
   }
 }
 
-// The keys read, pan and zoom a chart that has the focus, and go from one chart to the next.
+// Handles the keyboard: keys move the cursor, pan and zoom the focused chart, and move between charts.
 class KeyInput {
   constructor(chart, timelines) {
     this.chart = chart;
@@ -124,7 +124,7 @@ class KeyInput {
     canvas.onkeydown = (event) => this.onKey(event);
   }
 
-  // Does what a key means, and leaves any other key to the browser.
+  // Runs the action bound to a key, and leaves unbound keys to the browser.
   onKey(event) {
     const isShortcut = event.ctrlKey || event.metaKey || event.altKey;
     const action = this.actionOf(event);
@@ -134,7 +134,7 @@ class KeyInput {
     action();
   }
 
-  // The function that does what a key means, or null.
+  // Returns the action bound to a key, or null.
   actionOf({ key, shiftKey, repeat }) {
     const { chart, timelines } = this;
     const moves = shiftKey ? SHIFTED_MOVE_KEYS : MOVE_KEYS;
@@ -150,7 +150,7 @@ class KeyInput {
     this.timelines.point(this.chart, this.view.cursor ?? this.view.middle);
   }
 
-  // Moves the cursor a little back (-1) or on (1). The view moves only once the cursor has reached its edge.
+  // Moves the cursor one step back (-1) or forward (1). The view pans only when the cursor reaches its edge.
   stepCursor(direction) {
     const { view, timelines } = this;
     const startBefore = view.start;

@@ -1,4 +1,4 @@
-"""Says where each name and moment on the page leads. A link is an address that `address.js` reads."""
+"""Builds the links for the names and times on the page. A link is a URL fragment for `address.js`."""
 
 import re
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from ci_gpu.model.units import NS_PER_MS, NS_PER_S, format_duration_ns
 from ci_gpu.report.names import device_labels, listing, quoted
 from ci_gpu.report.types import Finding, Report, Stretch, TestReport, Verdict
 
-_LATE_START_NS = 2 * NS_PER_S  # a first sample within this time is not worth a word
-_HOST = "host"  # stands for a UUID, and leads to the host's chart
+_LATE_START_NS = 2 * NS_PER_S  # a first sample within this time is not reported as late
+_HOST = "host"  # used in place of a UUID to link to the host's chart
 _NOTHING = "(?!)"  # a pattern that never matches
 
 When = Stretch | int | None
@@ -23,13 +23,13 @@ class Links:
 
     def __init__(self, report: Report) -> None:
         self._report = report
-        self._charts: dict[str | None, int | str] = {_HOST: _HOST}  # by UUID
-        self._charts.update({device.uuid: place for place, device in enumerate(report.devices)})
+        self._charts: dict[str | None, int | str] = {_HOST: _HOST}  # maps a UUID to its `gpu` link field
+        self._charts.update({device.uuid: index for index, device in enumerate(report.devices)})
         self._uuids_by_label = {label: uuid for uuid, label in device_labels(report).items()}
         self._label_pattern = _pattern_of(list(self._uuids_by_label))
 
     def to(self, uuid: str | None = None, when: When = None, test: int | None = None) -> str:
-        """The link that shows a device's chart, a time and a test, which is given by its place."""
+        """Returns a link that shows a device's chart, a time and a test. `test` is an index in the report."""
         if isinstance(when, int):
             when = Stretch(when, when)
         at = f"{when.start_ns // NS_PER_MS}-{when.end_ns // NS_PER_MS}" if when else None
@@ -42,9 +42,9 @@ class Links:
         return self.to(uuid, Stretch(start_ns, end_ns))
 
     def to_name(self, name: str, uuid: str | None = None) -> str | None:
-        """The link to a test or a phase, by its name as it stands between the quotes of a sentence."""
-        if name in self._test_places:
-            return self.to(uuid, test=self._test_places[name])
+        """Returns the link to a test or a phase, given its name as quoted in a sentence, or None."""
+        if name in self._test_indexes:
+            return self.to(uuid, test=self._test_indexes[name])
         phases = [phase for phase in self._report.phases if _as_quoted(phase.name) == name]
         if not phases:
             return None
@@ -52,13 +52,13 @@ class Links:
         return self.to_span(longest.start_ns, longest.end_ns, uuid)
 
     def parts(
-        self, text: str, place: tuple[str | None, When] = (None, None)
+        self, text: str, subject: tuple[str | None, When] = (None, None)
     ) -> Iterator[tuple[str, bool, str | None]]:
-        """Cuts a sentence into pieces, and gives each one's text, whether it is a name, and its link.
+        """Splits a sentence into parts, and yields (text, whether it is a name, link) for each part.
 
-        `place` is the device and the time that the sentence is about.
+        `subject` is the device and the time that the sentence is about.
         """
-        uuid, when = place
+        uuid, when = subject
         for number, piece in enumerate(text.split('"')):
             is_quoted = number % 2 == 1
             if is_quoted:
@@ -76,18 +76,18 @@ class Links:
         return next(iter(finding.uuids), None), finding.when
 
     def of_verdict(self) -> tuple[str | None, When, int | None]:
-        """The device and the time that the verdict is about, and the place of its first test."""
+        """The device and the time that the verdict is about, and the index of the verdict's first test."""
         verdict = self._report.verdict
         assert verdict
-        place = self._test_places.get(_as_quoted(verdict.tests[0])) if verdict.tests else None
-        test = None if place is None else self._report.tests[place]
+        index = self._test_indexes.get(_as_quoted(verdict.tests[0])) if verdict.tests else None
+        test = None if index is None else self._report.tests[index]
         uuid = test.uuid if test else None
         if verdict.uuids:
             uuid = verdict.uuids[0]
-        return uuid, self._time_of_failure(verdict, test), place
+        return uuid, self._time_of_failure(verdict, test), index
 
     def late_start(self) -> tuple[str, Stretch] | None:
-        """A sentence about a driver that did not answer at first, and that time. None if it answered."""
+        """Returns a sentence about a late first sample, and the unsampled period. None if it was not late."""
         end_ns = _LATE_START_NS
         reasons: dict[str, None] = {}
         for gap in sorted(self._report.gaps):
@@ -120,19 +120,19 @@ class Links:
         return Stretch(test.start_ns, test.end_ns) if test else report.duration_ns
 
     @cached_property
-    def _test_places(self) -> dict[str, int]:
-        """Each test's place in the report, by name: its last attempt that went wrong, or else its first."""
-        places: dict[str, int] = {}
-        for place, test in enumerate(self._report.tests):
+    def _test_indexes(self) -> dict[str, int]:
+        """Maps a test's name to the index of its last failed or unfinished attempt, or else of its first."""
+        indexes: dict[str, int] = {}
+        for index, test in enumerate(self._report.tests):
             name = _as_quoted(test.id)
             went_wrong = test.has_failed or not test.finished
-            if went_wrong or name not in places:
-                places[name] = place
-        return places
+            if went_wrong or name not in indexes:
+                indexes[name] = index
+        return indexes
 
 
 def _as_quoted(name: str) -> str:
-    """The name as it stands between the quotes of a sentence."""
+    """The name as it appears between the quotes in a sentence."""
     return quoted(name)[1:-1]
 
 

@@ -1,6 +1,6 @@
-// Starts the page, and keeps its theme. That follows the system's until the button is used.
+// Starts the page, and manages its theme. The theme follows the system setting until the button is used.
 
-// Sets the theme. Having one is also what reveals the parts of the page that need scripts.
+// Sets the theme. The theme attribute also reveals the parts of the page that need scripts.
 function setTheme(isDark) {
   document.documentElement.dataset.theme = isDark ? "dark" : "light";
   byId("theme").textContent = isDark ? "Light" : "Dark";
@@ -13,10 +13,10 @@ function changeTheme(isDark) {
   timelines?.update();
 }
 
-// Shows what the address has chosen, in the table and on the charts.
-function showChoice(scrollsThere) {
+// Shows the address's selection in the table and on the charts.
+function showChoice(shouldScroll) {
   table?.update();
-  timelines?.showChoice(scrollsThere);
+  timelines?.showChoice(shouldScroll);
 }
 
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
@@ -26,7 +26,7 @@ const scene = await readScene();
 scene.view = new View(scene.duration);
 scene.palette = readPalette();
 const address = new Address(scene, showChoice);
-// A report without tests has no table, and one without devices has no charts.
+// A report without tests has no table, and a report without devices has no charts.
 const table = byId("tests") ? new TestTable(scene, address) : null;
 const timelines = byId("timelines") ? new Timelines(scene, address, () => table?.update()) : null;
 

@@ -1,4 +1,4 @@
-// All devices in one chart, a low row each: utilization as an area, and memory as a line.
+// All devices in one chart, with a short row for each: utilization as an area, and memory as a line.
 
 // How many pixels high a device's row is. A finger needs more than a mouse.
 function overviewRowHeight(deviceCount) {
@@ -7,7 +7,7 @@ function overviewRowHeight(deviceCount) {
 }
 
 class Overview extends Painter {
-  row = 0; // the place of the device that the readout is about
+  row = 0; // the index of the device that the readout is about
 
   constructor(canvas, scene) {
     super(canvas, scene);
@@ -15,22 +15,22 @@ class Overview extends Painter {
     this.failures = scene.tests.filter(hasFailed);
     // Each row's label is a link in the page, which lies over the canvas's margin.
     this.links = [...canvas.parentNode.querySelectorAll("a")];
-    this.links.forEach((link, place) => {
-      link.style.top = `${this.rowTop(place)}px`;
+    this.links.forEach((link, index) => {
+      link.style.top = `${this.rowTop(index)}px`;
       link.style.lineHeight = `${this.rowHeight}px`;
     });
     this.setBottom(this.rowTop(scene.devices.length));
   }
 
   // Where a device's row begins.
-  rowTop(place) {
-    return this.contentTop + place * this.rowHeight;
+  rowTop(index) {
+    return this.contentTop + index * this.rowHeight;
   }
 
-  // The place of the device whose row is nearest to a height.
+  // The index of the device whose row is nearest to a height.
   rowAt(y) {
-    const place = Math.floor((y - this.contentTop) / this.rowHeight);
-    return clamp(place, 0, this.scene.devices.length - 1);
+    const index = Math.floor((y - this.contentTop) / this.rowHeight);
+    return clamp(index, 0, this.scene.devices.length - 1);
   }
 
   // Draws the rows, and a red mark on each for its failed tests.
@@ -39,16 +39,16 @@ class Overview extends Painter {
     for (const test of this.failures) {
       if (!this.view.shows(test)) continue;
       const [left, width] = this.extent(test, 3);
-      for (const place of test.devices) this.box(left, this.rowTop(place) + 1, width, 4, "failure");
+      for (const index of test.devices) this.box(left, this.rowTop(index) + 1, width, 4, "failure");
     }
   }
 
-  // Draws one device. The row of the one that is open is tinted.
+  // Draws one device's row. The open device's row is tinted.
   drawRow(device) {
-    const top = this.rowTop(device.place) + 3;
+    const top = this.rowTop(device.index) + 3;
     const height = this.rowHeight - 5;
-    const isOpen = device.place === this.view.device;
-    this.links[device.place].ariaCurrent = isOpen ? "true" : null;
+    const isOpen = device.index === this.view.device;
+    this.links[device.index].ariaCurrent = isOpen ? "true" : null;
     if (isOpen) this.box(LEFT, top, this.width, height, "accent", 0.14);
     else this.box(LEFT, top, this.width, height, "line", 0.25);
     const plotOf = (key, scale) => new Plot(this, device.steps, key, top, height, scale);

@@ -1,4 +1,4 @@
-// What every chart has: a canvas with the view's time along it, its axis, and the strips of phases and idle time.
+// What all charts share: a canvas that spans the view's time, the time axis, and the phase and idle strips.
 
 // In pixels.
 const LEFT = 62; // the margin for labels
@@ -27,9 +27,9 @@ function readPalette() {
   return palette;
 }
 
-// The base of every chart. A subclass calls `setBottom`, and has `drawContent` and `describe`.
+// The base class of every chart. A subclass calls `setBottom`, and implements `drawContent` and `describe`.
 class Painter {
-  drawnFrom = []; // all that the picture on the canvas depends on
+  drawnFrom = []; // the inputs of the last draw, used to skip redundant redraws
 
   constructor(canvas, scene, hasIdleStrip = scene.idle.length > 0) {
     this.canvas = canvas;
@@ -47,7 +47,7 @@ class Painter {
     this.canvas.style.height = `${bottom + AXIS}px`;
   }
 
-  // Whether the canvas is on the page. That of a device that is not open is hidden.
+  // Whether the canvas is visible. A device's canvas is hidden unless the device is open.
   get isShown() {
     return this.canvas.clientWidth > 0;
   }
@@ -57,7 +57,7 @@ class Painter {
     const { view, scene } = this;
     const width = this.canvas.clientWidth;
     const inputs = [view.start, view.end, view.test, view.mark, view.device, width, devicePixelRatio, scene.palette];
-    const isUnchanged = inputs.every((input, place) => input === this.drawnFrom[place]);
+    const isUnchanged = inputs.every((input, index) => input === this.drawnFrom[index]);
     if (width === 0 || isUnchanged) return;
     this.drawnFrom = inputs;
     this.clear(width);
@@ -93,7 +93,7 @@ class Painter {
     }
   }
 
-  // Draws a bar for each phase, and a line down the chart where a wide one begins.
+  // Draws a bar for each phase, and a vertical line at the start of each wide phase.
   drawPhases() {
     if (this.scene.phases.length > 0) this.sideLabel("phases", STRIP / 2);
     let drawnUntil = 0; // phases that share a pixel are drawn once
@@ -116,9 +116,9 @@ class Painter {
   // Draws a bar for each idle stretch. The longest stands out.
   drawIdle() {
     this.sideLabel("idle", this.idleTop + STRIP / 2);
-    this.idleStretches().forEach((stretch, place) => {
+    this.idleStretches().forEach((stretch, index) => {
       if (!this.view.shows(stretch)) return;
-      const isLongest = place === 0;
+      const isLongest = index === 0;
       const [left, width] = this.extent(stretch, isLongest ? 3 : 1);
       this.box(left, this.idleTop, Math.max(width - 1, 1), STRIP, "warning", isLongest ? 0.3 : 0.15);
       let name = describeIdle(stretch);
@@ -130,7 +130,7 @@ class Painter {
     });
   }
 
-  // Where a time lies on the canvas.
+  // Converts a time to an x coordinate on the canvas.
   x(time) {
     return LEFT + ((time - this.view.start) / this.view.span) * (this.width - LEFT);
   }
@@ -142,7 +142,7 @@ class Painter {
     return this.view.start + share * this.view.span;
   }
 
-  // The left and the width of a span, in pixels. However short it is, it stays visible.
+  // Returns a span's left edge and width, in pixels. The width is at least `leastWidth`, so the span stays visible.
   extent({ start, end }, leastWidth = 1) {
     const left = clamp(this.x(start), LEFT, this.width - leastWidth);
     const right = Math.min(this.x(end), this.width);
@@ -156,7 +156,7 @@ class Painter {
     return near.sort((first, second) => distance(first, time) - distance(second, time));
   }
 
-  // What a click at this time and height leads to, as the fields of an address. Null if it is nothing.
+  // Returns the target of a click at this time and y coordinate, as address fields, or null if there is none.
   targetAt(time, y) {
     if (y >= this.contentTop) return null;
     const spans = y < this.idleTop ? this.scene.phases : this.idleStretches();
@@ -198,7 +198,7 @@ class Painter {
     this.pen.fillText(text, x, y);
   }
 
-  // Draws text on a ground of its own, so that it can be read over a plot.
+  // Draws text on its own background, so that it is readable over a plot.
   tag(text, x, y, colour) {
     const width = this.textWidth(text) + 8;
     const left = clamp(x - width / 2, LEFT, this.width - width);
@@ -211,7 +211,7 @@ class Painter {
     this.label(text, LEFT - 7, y, "right", colour);
   }
 
-  // Draws a name in its bar. One that does not fit keeps its start, if enough of that fits.
+  // Draws a name in its bar. A long name is truncated, or omitted if too little of it would fit.
   drawName(name, left, width, top, height = STRIP) {
     if (width < LEAST_NAMED_WIDTH) return;
     const fittingLength = Math.floor(((width - 12) / this.textWidth(name)) * name.length);

@@ -1,6 +1,6 @@
-// One metric through time. It is drawn a column of pixels at a time, so it costs the same at any zoom.
+// Plots one metric over time. It is drawn one pixel column at a time, so the cost is the same at any zoom.
 
-const LEAST_EXPLAINED_WIDTH = 60; // in pixels; a narrower unknown time has no room for its reason
+const LEAST_EXPLAINED_WIDTH = 60; // in pixels; a narrower unknown region has no room for its reason
 
 class Plot {
   // `full` is the value at the top. With `isPeak` a column shows its highest value, and not its mean.
@@ -9,13 +9,13 @@ class Plot {
     this.top = top;
     this.height = height;
     this.colour = colour;
-    this.full = full || 1; // it divides, and is 0 or null only if there is nothing above 0 to draw
+    this.full = full || 1; // avoid dividing by 0 or null, which occur only if there is nothing above 0 to draw
     this.isPeak = isPeak;
     // For each column of pixels:
     const count = Math.max(Math.ceil(painter.width - LEFT), 1);
     this.values = new Float64Array(count).fill(-1); // below 0 is unknown
-    this.weights = new Float64Array(count); // how much of it has a value
-    this.isPartial = new Uint8Array(count); // 1 if a part of its time is unknown
+    this.weights = new Float64Array(count); // how much of the column's width has a value
+    this.isPartial = new Uint8Array(count); // 1 if part of the column's time is unknown
     this.fillColumns(steps, steps.columns[key] ?? []);
   }
 
@@ -25,15 +25,15 @@ class Plot {
     const count = this.values.length;
     const columnsPerMs = count / view.span;
     let knownUntil = 0;
-    for (let place = steps.search(view.start); place < stepValues.length; place++) {
-      if (steps.starts[place] > view.end) break;
-      const value = stepValues[place];
+    for (let index = steps.search(view.start); index < stepValues.length; index++) {
+      if (steps.starts[index] > view.end) break;
+      const value = stepValues[index];
       if (value < 0) continue;
-      const left = Math.max((steps.starts[place] - view.start) * columnsPerMs, 0);
-      const right = (steps.ends[place] - view.start) * columnsPerMs;
+      const left = Math.max((steps.starts[index] - view.start) * columnsPerMs, 0);
+      const right = (steps.ends[index] - view.start) * columnsPerMs;
       const first = Math.min(Math.floor(left), count - 1);
       const last = clamp(Math.ceil(right) - 1, first, count - 1);
-      if (steps.partial[place]) this.isPartial.fill(1, first, last + 1);
+      if (steps.partial[index]) this.isPartial.fill(1, first, last + 1);
       if (left > knownUntil) this.isPartial[first] = 1;
       knownUntil = right;
       for (let x = first; x <= last; x++) {
@@ -43,7 +43,7 @@ class Plot {
     }
   }
 
-  // Takes a value into a column's peak, or into its weighted mean.
+  // Adds a value to a column's peak or weighted mean.
   addToColumn(x, value, weight) {
     const before = this.values[x];
     this.weights[x] += weight;
@@ -51,12 +51,12 @@ class Plot {
     else this.values[x] = before + ((value - before) * weight) / this.weights[x];
   }
 
-  // Where a value lies on the canvas.
+  // Converts a value to a y coordinate on the canvas.
   y(value) {
     return this.top + this.height * (1 - Math.min(value / this.full, 1));
   }
 
-  // Yields each run of neighbouring columns that pass a test, as its first column and the one after its last.
+  // Yields [first, end) for each run of adjacent columns that satisfy `passes`.
   *runs(passes) {
     let first = null;
     for (let x = 0; x < this.values.length; x++) {
@@ -91,7 +91,7 @@ class Plot {
     if (hasLine) pen.stroke(line);
   }
 
-  // Extends a path along the values of some columns, with one level piece for each run of equal ones.
+  // Extends a path along the columns from `first` to `end`, with one horizontal segment per run of equal values.
   trace(path, first, end) {
     let left = first;
     while (left < end) {
@@ -104,7 +104,7 @@ class Plot {
     }
   }
 
-  // Hatches the time that is unknown, and lightly that which is partly so. `reasonAt` gives a time's reason.
+  // Hatches unknown time, and lightly hatches partly unknown time. `reasonAt(time)` says why a time is unknown.
   drawUnknown(reasonAt) {
     const { painter, top, height, values } = this;
     for (const [first, end] of this.runs((x) => this.isPartial[x] && values[x] >= 0)) {
@@ -116,7 +116,7 @@ class Plot {
     }
   }
 
-  // Writes over some columns that they are unknown, and why if there is room.
+  // Labels a range of columns as unknown, adding the reason if there is room.
   explain(first, end, reasonAt) {
     const { painter } = this;
     const middle = (first + end) / 2;

@@ -1,16 +1,16 @@
-// The readout: a box that says what was known at the cursor. Each of its lines is a label and a text.
+// The readout: a tooltip with the values at the cursor. Each of its lines is a [label, text] pair.
 
 const MOST_NAMED = 16;
 const MOST_NAME_CHARACTERS = 90;
 const NARROW_PX = 500; // a narrower chart is on a phone
 const WINDOW_MARGIN_PX = 8;
-const ASIDE_PX = 24;
+const ASIDE_PX = 24; // the distance from the cursor, when the readout is beside it
 
 // The line for the time of the step at the cursor, or for the cursor's own time in a gap.
-function describeTime(steps, place, time) {
-  if (place === null) return ["Time", formatTime(time)];
-  const start = steps.starts[place];
-  const end = steps.ends[place];
+function describeTime(steps, index, time) {
+  if (index === null) return ["Time", formatTime(time)];
+  const start = steps.starts[index];
+  const end = steps.ends[index];
   const decimals = end - start < 950 ? 2 : undefined;
   return ["Time", `${formatTime(start, decimals)} to ${formatTime(end, decimals)}`];
 }
@@ -19,13 +19,13 @@ function describeTime(steps, place, time) {
 function describeDevice(device, chart) {
   const { scene } = chart;
   const time = chart.view.cursor;
-  const place = device.steps.placeAt(time);
+  const index = device.steps.indexAt(time);
   const reason = whyUnknown(device, scene, time);
-  const lines = [["Device", device.label], describeTime(device.steps, place, time)];
-  if (place === null) lines.push(["Unknown", reason]);
-  else lines.push(...describeUse(device.steps, place, reason));
+  const lines = [["Device", device.label], describeTime(device.steps, index, time)];
+  if (index === null) lines.push(["Unknown", reason]);
+  else lines.push(...describeUse(device.steps, index, reason));
   for (const { key, label, unit } of scene.gauges) {
-    const value = device.steps.value(key, place);
+    const value = device.steps.value(key, index);
     if (value !== null) lines.push([label, formatAmount(value, unit)]);
   }
   const faults = chart.within(device.faults, time);
@@ -35,12 +35,12 @@ function describeDevice(device, chart) {
 }
 
 // The lines for a step's utilization and memory. `reason` is why either may be unknown.
-function describeUse(steps, place, reason) {
-  const mean = steps.value("utilization", place);
-  const highest = steps.value("highest", place);
-  const bytes = steps.value("memory", place);
+function describeUse(steps, index, reason) {
+  const mean = steps.value("utilization", index);
+  const highest = steps.value("highest", index);
+  const bytes = steps.value("memory", index);
   const unknown = `${UNKNOWN}: ${reason}`;
-  const caveat = steps.partial[place] ? ", partly unknown" : "";
+  const caveat = steps.partial[index] ? ", partly unknown" : "";
   const burst = highest > mean ? `, highest ${formatPercent(highest)}` : "";
   return [
     ["Utilization", mean === null ? unknown : formatPercent(mean) + burst + caveat],
@@ -52,7 +52,7 @@ function describeUse(steps, place, reason) {
 function describeWork(chart, device) {
   const { scene } = chart;
   const isAtCursor = (span) => covers(span, chart.view.cursor);
-  const isOwn = (test) => test.devices.includes(device?.place);
+  const isOwn = (test) => test.devices.includes(device?.index);
   const tests = scene.tests.filter(isAtCursor).sort((first, second) => isOwn(second) - isOwn(first));
   const describeTest = (test) => `${nameInReadout(test.id, chart.width)} (${testFacts(test, scene)})`;
   return [
@@ -70,7 +70,7 @@ function nameInReadout(id, chartWidth) {
 
 // A test's devices, its outcome, and each figure that is declared with a readout.
 function testFacts(test, scene) {
-  const facts = test.devices.map((place) => scene.devices[place].label);
+  const facts = test.devices.map((index) => scene.devices[index].label);
   facts.push(test.outcome);
   for (const { key, unit, readout } of scene.testFigures) {
     if (readout) facts.push(`${readout} ${formatAmount(test[key], unit)}`);
@@ -78,9 +78,9 @@ function testFacts(test, scene) {
   return facts.join(", ");
 }
 
-// A line for each of the first few items, under one label, and then one that counts the rest.
+// Returns a line for each of the first few items, under one label, and a last line that counts the rest.
 function linesOfSome(label, items, describe) {
-  const lines = items.slice(0, MOST_NAMED).map((item, place) => [place === 0 ? label : "", describe(item)]);
+  const lines = items.slice(0, MOST_NAMED).map((item, index) => [index === 0 ? label : "", describe(item)]);
   if (items.length > MOST_NAMED) lines.push(["", `and ${items.length - MOST_NAMED} more`]);
   return lines;
 }

@@ -8,16 +8,17 @@ from typing import Literal, NamedTuple
 from ci_gpu.model.units import GIB, MIB, NS_PER_MS
 from ci_gpu.report.series import UNKNOWN, Series
 
-_SPARE_EDGES = 20_000  # how many more edges than steps a chart may have, divided by the samples in a step
-_FIRST_GIB_CODE = 1024
+# The number of edges that a chart may have beyond one per step. It is divided by the samples per step.
+_SPARE_EDGES = 20_000
+_FIRST_GIB_CODE = 1024  # size codes below this are MiB; above it, they are this plus tenths of a GiB
 
 
 class StepColumn(NamedTuple):
-    """One metric's value in every sample, and how several become one step's."""
+    """One metric's value in every sample, and the function that merges several values into one step."""
 
     values: Sequence[float]
     merge: Callable[[Sequence[float]], float]
-    # A step should end where this changes: whether the value is "known", or the "value" itself.
+    # What starts a new step: a change in whether the value is "known", or any change in the "value".
     breaks_at: Literal["known", "value"] | None = None
 
 
@@ -28,29 +29,29 @@ def mean(values: Sequence[float]) -> float:
 
 
 def size_code(size_bytes: float) -> float:
-    """Packs a size into the digits that `format_size` shows: MiB, and from 1024 on, tenths of a GiB.
+    """Packs a size at the precision that `format_size` shows: whole MiB, or tenths of a GiB from 1 GiB up.
 
-    `decodeSize` in data.js undoes it.
+    `decodeSize` in data.js reverses this.
     """
     if size_bytes < 0:
         return -1
     if size_bytes >= GIB:
         return _FIRST_GIB_CODE + round(size_bytes * 10 / GIB)
     if 0 < size_bytes < MIB:
-        return size_bytes / MIB  # rounding could make it a false 0
+        return size_bytes / MIB  # not rounded, because a non-zero size must not become 0
     return round(size_bytes / MIB)
 
 
 def whole(value: float) -> float:
-    """Rounds to a whole number, except that only a true 0 becomes 0."""
+    """Rounds to a whole number, except that a small non-zero value becomes 0.1 rather than 0."""
     return 0.1 if 0 < value <= 0.5 else round(value)
 
 
 class Steps:
     """A series that can be merged into steps of several samples each.
 
-    An "edge" is a sample with which a new step should begin: one after a gap, or where a column breaks.
-    A hole shorter than `jitter_ns` is no gap, but a tick that came a little late.
+    An "edge" is a sample that should start a new step, because it follows a gap or meets a column's
+    `breaks_at`. A hole shorter than `jitter_ns` is treated as a slightly late tick, not as a gap.
     """
 
     def __init__(self, series: Series, columns: Mapping[str, StepColumn], jitter_ns: int) -> None:
@@ -59,10 +60,10 @@ class Steps:
         next_starts_ns = series.starts_ns[1:]
         self._holes_ns = list(map(sub, next_starts_ns, series.ends_ns))  # after each sample but the last
         self._ends_ns = list(series.ends_ns)
-        for place, hole_ns in enumerate(self._holes_ns):
+        for index, hole_ns in enumerate(self._holes_ns):
             if hole_ns < jitter_ns:
-                self._ends_ns[place] += hole_ns
-        self._edges = _places_after_differences(self._ends_ns, next_starts_ns)
+                self._ends_ns[index] += hole_ns
+        self._edges = _indexes_after_differences(self._ends_ns, next_starts_ns)
         for column in self._columns.values():
             self._edges |= _breaks(column)
 
@@ -70,13 +71,14 @@ class Steps:
         return len(self._starts_ns)
 
     def merged(self, samples_per_step: int) -> dict[str, Sequence[float]]:
-        """Merges at most so many samples into each step, and returns a list for each property of a step.
+        """Merges up to `samples_per_step` samples into each step, and returns one list per step property.
 
-        Beside the metrics, `wait` is the milliseconds since the step before, and `span` its own. `partial`
-        is 1 for a step that has an edge inside it, and is empty if no step has.
+        Besides the metrics, `wait` is the time since the previous step ended, and `span` is the step's
+        duration, both in milliseconds. `partial` is 1 for a step that contains an edge, and is an empty list
+        if no step does.
         """
         edges = self._edges_to_keep(samples_per_step)
-        bounds: list[int] = []  # each step's first sample, and then the end
+        bounds: list[int] = []  # the index of each step's first sample, followed by the sample count
         for first, stop in pairwise([0, *edges, len(self)]):
             bounds += range(first, stop, samples_per_step)
         bounds.append(len(self))
@@ -97,7 +99,10 @@ class Steps:
         return steps
 
     def _edges_to_keep(self, samples_per_step: int) -> list[int]:
-        """All the edges in order. If they are too many, only those after a gap that is longer than a step."""
+        """Returns the edges in order.
+
+        If there are too many, it keeps only those after a gap longer than a step.
+        """
         edges = sorted(self._edges)
         most_edges = _SPARE_EDGES // samples_per_step + len(self) // samples_per_step
         if samples_per_step == 1 or len(edges) <= most_edges:
@@ -114,15 +119,18 @@ def _has_known_value(column: StepColumn) -> bool:
 
 
 def _breaks(column: StepColumn) -> set[int]:
-    """The places of the samples at which the column wants a new step."""
+    """The indexes of the samples at which the column requires a new step."""
     if column.breaks_at is None:
         return set()
     states = column.values
     if column.breaks_at == "known":
         states = list(map(gt, column.values, repeat(UNKNOWN)))
-    return _places_after_differences(states, states[1:])
+    return _indexes_after_differences(states, states[1:])
 
 
-def _places_after_differences(earlier: Sequence[float], later: Sequence[float]) -> set[int]:
-    """`place + 1` for each place at which the two differ. It loops in C, as a series can have millions."""
+def _indexes_after_differences(earlier: Sequence[float], later: Sequence[float]) -> set[int]:
+    """Returns `index + 1` for each index at which the sequences differ.
+
+    The loop runs in C, because a series can have millions of samples.
+    """
     return set(compress(count(1), map(ne, earlier, later)))

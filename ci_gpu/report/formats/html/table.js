@@ -3,7 +3,7 @@
 const FIRST_ROWS = 25;
 const MORE_ROWS = 200;
 const ASCENDING_FIRST = ["id", "outcome", "start", "gpu", "needBasis"];
-// How the columns that are no declared figures are worded.
+// Formatters for the columns that are not declared figures.
 const CELL_TEXTS = {
   outcome: (outcome) => outcome,
   start: (ms) => formatTime(ms),
@@ -23,7 +23,7 @@ function linkTo(href, text) {
   return link;
 }
 
-// Compares two values for a sort; `sign` is -1 to descend. Unknown is neither small nor large, so it goes last.
+// Compares two values for sorting; `sign` is -1 for descending order. Unknown values always sort last.
 function compareValues(first, second, sign) {
   if (first === second) return 0;
   if (first === null) return 1;
@@ -32,7 +32,7 @@ function compareValues(first, second, sign) {
 }
 
 class TestTable {
-  orders = {}; // all tests, in each order that has been asked for
+  orders = {}; // caches the sorted list of all tests for each sort order
   matching = []; // the tests that pass the filters, in order
 
   constructor(scene, address) {
@@ -49,24 +49,24 @@ class TestTable {
     this.listen();
   }
 
-  // Gives the filters' menus the outcomes and the devices that there are.
+  // Fills the filter menus with the report's outcomes and devices.
   fillMenus() {
     for (const [outcome, tests] of Map.groupBy(this.scene.tests, (test) => test.outcome)) {
       this.controls.outcome.add(new Option(`${outcome} (${formatCount(tests.length)})`, outcome));
     }
-    for (const { label, place } of this.scene.devices) {
-      this.controls.on.add(new Option(label, place));
+    for (const { label, index } of this.scene.devices) {
+      this.controls.on.add(new Option(label, index));
     }
   }
 
-  // Makes the headings, the filters and the button for more rows work.
+  // Attaches the event handlers of the headings, the filters and the "Show more" button.
   listen() {
     for (const heading of this.headings) {
       heading.firstChild.onclick = () => this.sortBy(heading.dataset.key);
     }
     for (const [key, control] of Object.entries(this.controls)) {
       control.oninput = () => {
-        // Typing is one step for Back, and not one for each letter.
+        // Typing adds one history entry in total, not one per letter.
         const goesOnTyping = key === "name" && this.filters.name !== "";
         this.setFilter(key, control.value, !goesOnTyping);
       };
@@ -81,28 +81,28 @@ class TestTable {
     this.update();
   }
 
-  // Sorts by a column in its usual direction, or in the other if it is sorted so already.
+  // Sorts by a column in its default direction, or reverses the direction if it is already sorted that way.
   sortBy(key) {
     const directions = [key, `-${key}`];
     const [usual, opposite] = ASCENDING_FIRST.includes(key) ? directions : directions.reverse();
     this.setFilter("sort", this.filters.sort === usual ? opposite : usual);
   }
 
-  // The order that the address asks for, or the default one if that names no column.
+  // The sort order from the address, or the default order if the address names no valid column.
   currentOrder() {
     const isColumn = this.keys.includes(this.filters.sort.replace(/^-/, ""));
     const sort = isColumn ? this.filters.sort : FILTER_DEFAULTS.sort;
     return { sort, key: sort.replace(/^-/, ""), isDescending: sort.startsWith("-") };
   }
 
-  // All tests in an order.
+  // Returns all tests in the given sort order.
   sortedTests({ sort, key, isDescending }) {
     const sign = isDescending ? -1 : 1;
     this.orders[sort] ??= this.scene.tests.toSorted((first, second) => compareValues(first[key], second[key], sign));
     return this.orders[sort];
   }
 
-  // The words that a test's name must all have, in lower case.
+  // The lower-case words that a test's name must all contain.
   searchWords() {
     return this.filters.name.toLowerCase().split(/\s+/).filter(Boolean);
   }
@@ -134,7 +134,7 @@ class TestTable {
     this.addRows(FIRST_ROWS);
   }
 
-  // Appends rows for so many more of the matching tests.
+  // Appends rows for the next `count` matching tests.
   addRows(count) {
     const first = this.body.rows.length;
     const tests = this.matching.slice(first, first + count);
@@ -154,7 +154,7 @@ class TestTable {
 
   // Makes a test's row.
   row(test) {
-    const name = element("td", linkTo(`#test=${test.place}`, test.id));
+    const name = element("td", linkTo(`#test=${test.index}`, test.id));
     const cells = this.keys.slice(1).map((key) => this.cell(test, key));
     const row = element("tr", name, ...cells);
     row.className = test === this.scene.view.test ? "leads chosen" : "leads";
@@ -181,9 +181,9 @@ class TestTable {
     if (this.units.has(key)) return [formatAmount(test[key], this.units.get(key))];
     if (key !== "gpu") return [CELL_TEXTS[key](test[key])];
     const contents = [];
-    for (const place of test.devices) {
+    for (const index of test.devices) {
       if (contents.length > 0) contents.push(", ");
-      contents.push(linkTo(`#gpu=${place}&test=${test.place}`, this.scene.devices[place].label));
+      contents.push(linkTo(`#gpu=${index}&test=${test.index}`, this.scene.devices[index].label));
     }
     return contents;
   }

@@ -1,4 +1,4 @@
-"""Chooses the columns of the page's table of tests. Those of figures come from their declarations."""
+"""Selects the columns of the page's table of tests. Figure columns come from `TestFigure` declarations."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,9 +27,9 @@ _FIRST_KEYS = (
 class TableColumn(NamedTuple):
     """One column of the table of tests."""
 
-    key: str  # the property of a test by which `table.js` fills and sorts it
+    key: str  # the test property that `table.js` uses to fill and sort the column
     title: str
-    text_of: Callable[[TestReport], str]  # for the rows that are there without scripts
+    text_of: Callable[[TestReport], str]  # formats the cell in the static rows, which need no scripts
 
 
 def table_columns(report: Report) -> list[TableColumn]:

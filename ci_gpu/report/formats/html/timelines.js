@@ -1,6 +1,6 @@
-// The charts together: which are open, which the readout is about, and when they are drawn.
+// Coordinates the charts: which are open, which one has the readout, and when they are redrawn.
 
-// The moves of the view, by the names that the buttons' `data-move` and the keys have for them.
+// The view's movements, by the names used in the buttons' `data-move` and in the key bindings.
 const MOVES = {
   in: (view) => view.zoom(0.5),
   out: (view) => view.zoom(2),
@@ -16,11 +16,11 @@ function canvasIn(cardId) {
 
 class Timelines {
   overview = null; // only a page with many devices has one
-  devices = []; // by place; each chart is made when it is first opened
+  devices = []; // by index; each chart is made when it is first opened
   host = null;
   active = null; // the chart that the readout is about
-  frame = null; // the animation frame that is to draw them
-  isMovingFocus = false; // the page is giving a chart the focus, and not the user
+  frame = null; // the id of the pending animation frame, if a redraw is scheduled
+  isMovingFocus = false; // true while the script, rather than the user, is focusing a chart
 
   // `onMove` is called after each change of the view.
   constructor(scene, address, onMove) {
@@ -55,15 +55,15 @@ class Timelines {
     return chart;
   }
 
-  // Opens the chosen device and draws all charts. With `scrollsThere`, the chosen one gets the focus.
-  showChoice(scrollsThere) {
+  // Opens the chosen device and draws all charts. With `shouldScroll`, the chosen one gets the focus.
+  showChoice(shouldScroll) {
     this.openDevices();
     this.active = null;
     this.draw();
     const chosen = this.view.device === "host" ? this.host : this.devices[this.view.device];
     const chart = chosen ?? this.shown[0];
     this.nameChosenTest(chart);
-    if (!scrollsThere) return;
+    if (!shouldScroll) return;
     chart.canvas.closest("article").scrollIntoView({ block: "nearest" });
     this.isMovingFocus = true;
     chart.canvas.focus({ preventScroll: true });
@@ -73,15 +73,15 @@ class Timelines {
   // Opens the chosen device's card. Without an overview, every device is open.
   openDevices() {
     for (const device of this.scene.devices) {
-      const cardId = `device-${device.place}`;
-      const isChosen = device.place === this.view.device;
+      const cardId = `device-${device.index}`;
+      const isChosen = device.index === this.view.device;
       byId(cardId).classList.toggle("chosen", isChosen);
       if (this.overview && !isChosen) continue;
-      this.devices[device.place] ??= this.withInput(new DeviceChart(canvasIn(cardId), this.scene, device));
+      this.devices[device.index] ??= this.withInput(new DeviceChart(canvasIn(cardId), this.scene, device));
     }
   }
 
-  // Names the chosen test under its chart. Its bar may have no room for that, and its row be far down.
+  // Names the selected test under its chart, because its bar may be too narrow and its table row far down the page.
   nameChosenTest(chart) {
     const { test } = this.view;
     const line = byId("chosen-test");
@@ -90,7 +90,7 @@ class Timelines {
     chart.canvas.closest("article").append(line);
   }
 
-  // Goes to what was clicked on a chart, as `targetAt` gives it.
+  // Navigates to a click target returned by `targetAt`.
   goTo({ keepsView, ...fields }) {
     if (keepsView) this.view.device = fields.gpu;
     else this.address.choose(new URLSearchParams(fields));
@@ -98,7 +98,7 @@ class Timelines {
     this.showChoice(keepsView);
   }
 
-  // Makes one of MOVES. The options are those of `Address.write`.
+  // Applies one of MOVES. `options` is passed to `Address.write`.
   move(name, options) {
     MOVES[name](this.view);
     this.moved(options);
@@ -111,14 +111,14 @@ class Timelines {
     this.update();
   }
 
-  // Shows the readout for a chart at a time. With null it goes, and the time stays for the next chart.
+  // Shows the readout for a chart at a time. A null chart hides the readout, and keeps the time for the next chart.
   point(chart, time = this.view.cursor) {
     this.active = chart;
     this.view.cursor = time;
     this.update();
   }
 
-  // Has everything drawn before the next frame, once however often it is called.
+  // Schedules a redraw for the next frame. Repeated calls cause only one redraw.
   update() {
     this.frame ??= requestAnimationFrame(() => this.draw());
   }

@@ -13,7 +13,7 @@ class View {
   // What is chosen:
   test = null;
   mark = null; // a span, such as a phase or a fault
-  device = null; // its place, or "host"
+  device = null; // its index, or "host"
 
   constructor(duration) {
     this.duration = duration;
@@ -53,7 +53,7 @@ class View {
     this.keepCursorInView();
   }
 
-  // Shows a span with room on both sides, so that what came before and after shows too.
+  // Shows a span with a margin on both sides, for context.
   showAround({ start, end }) {
     const leastMargin = end > start ? 2000 : 15_000;
     const margin = Math.max((end - start) / 2, leastMargin);
@@ -65,7 +65,7 @@ class View {
     this.show(0, this.duration);
   }
 
-  // Multiplies the time in view. The cursor, or else the middle, stays where it is.
+  // Scales the visible duration by `factor`, around the cursor or else around the middle.
   zoom(factor) {
     const fixed = this.cursor ?? this.middle;
     this.show(fixed - (fixed - this.start) * factor, fixed + (this.end - fixed) * factor);
@@ -76,7 +76,7 @@ class View {
     this.show(this.start + ms, this.end + ms);
   }
 
-  // Moves the cursor, and the view with it if it would leave.
+  // Moves the cursor, and pans the view if the cursor would leave it.
   moveCursor(time) {
     const beyondEdge = time - clamp(time, this.start, this.end);
     this.cursor = time;
@@ -88,7 +88,7 @@ class View {
     if (this.cursor !== null) this.cursor = clamp(this.cursor, this.start, this.end);
   }
 
-  // Round times for the axis, about `most` at most, each with its label.
+  // Returns up to about `most` axis ticks at round times, each with its label.
   ticks(most) {
     const step = tickStep(this.span / most);
     const ticks = [];
@@ -99,7 +99,7 @@ class View {
   }
 }
 
-// The shortest round time between ticks that is at least this long.
+// The smallest round tick interval that is at least `leastMs`.
 function tickStep(leastMs) {
   return TICK_STEPS_MS.find((ms) => ms >= leastMs) ?? Math.ceil(leastMs / HALF_DAY_MS) * HALF_DAY_MS;
 }
