@@ -1,5 +1,6 @@
-"""Views across jobs, made from their Reports, whether those come from JSON or from recordings.
+"""Views across several jobs, built from Reports that come from JSON files or from recordings.
 
-The way in is `collect.py`, which finds and opens the reports. `overview.py` and `rank.py` work the figures
-out. Each `_view.py` turns one command's result into JSON, and into the blocks that `page.py` lays out.
+The entry point is `collect.py`, which finds and opens the reports. `overview.py` and `rank.py` compute the
+figures. Each `*_view.py` module turns one command's result into JSON, and into the blocks that `page.py`
+renders.
 """

@@ -1,4 +1,4 @@
-"""Opens the reports and recordings that a command was given, so that each run counts once."""
+"""Opens the reports and recordings given to a command, and removes duplicates of the same run."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,14 +13,15 @@ class CollectedReports(NamedTuple):
     """The reports that were found, and what was left out."""
 
     reports: list[Report]
-    skipped: list[str]  # a line for each file: its path, and why
-    repeats: int  # reports of runs that another report already has
+    skipped: list[str]  # One line for each unusable file, with its path and the reason.
+    repeats: int  # The number of reports dropped as duplicates.
 
 
 def collect(paths: Sequence[str], warn: Warn, *, whole: bool = False) -> CollectedReports:
-    """Opens all reports below these paths, and keeps one for each run. It warns of what it cannot use.
+    """Opens all reports under these paths, and keeps one report for each run.
 
-    Unless `whole`, each run of a recording is a report of its own, and has no tests, phases or gaps.
+    Unusable files are skipped with a warning. Unless `whole` is set, each run of a recording becomes a
+    separate report, and every report's tests, phases and gaps are dropped.
     """
     skipped: list[str] = []
 
@@ -39,9 +40,9 @@ def collect(paths: Sequence[str], warn: Warn, *, whole: bool = False) -> Collect
 
 
 def each_report(paths: Sequence[str], warn: Warn | None = None) -> Iterator[LabelledReport]:
-    """Yields the reports below these paths one at a time, each with its own path.
+    """Yields the reports under these paths one at a time, each with its path.
 
-    Without `warn`, a file that cannot be used raises UserError.
+    An unusable file is skipped with a warning if `warn` is given, and raises UserError otherwise.
     """
 
     def skip(message: str) -> None:
@@ -62,40 +63,40 @@ def open_report(path: str) -> Report:
 
 
 def _without_repeats(found: list[LabelledReport], skip: Warn) -> tuple[list[Report], int]:
-    """Returns one report for each run, and how many others there were."""
+    """Returns one report for each run, and the number of duplicates that were dropped."""
     reports = []
     repeats = 0
     seen_ids: set[Hashable] = set()
-    has_ids_by_traits: dict[Hashable, bool] = {}
-    for label, report in sorted(found, key=_fullest_first):
+    has_ids_by_fingerprint: dict[Hashable, bool] = {}
+    for label, report in sorted(found, key=_longest_first):
         ids = run_ids(report)
-        traits = _traits(report)
+        fingerprint = _fingerprint(report)
         if ids & seen_ids:
             if ids <= seen_ids:
                 repeats += 1
             else:
                 skip(f"{label}: some of its runs are also in another report")
             continue
-        # Two reports that look alike are of one run, unless both have ids that say otherwise.
-        is_told_apart = bool(ids) and has_ids_by_traits.get(traits, False)
-        if traits in has_ids_by_traits and not is_told_apart:
+        # Reports with the same fingerprint are duplicates, unless both have run ids and the ids differ.
+        has_distinct_ids = bool(ids) and has_ids_by_fingerprint.get(fingerprint, False)
+        if fingerprint in has_ids_by_fingerprint and not has_distinct_ids:
             repeats += 1
             continue
         reports.append(report)
         seen_ids |= ids
-        has_ids_by_traits[traits] = bool(ids)
+        has_ids_by_fingerprint[fingerprint] = bool(ids)
     return reports, repeats
 
 
-def _fullest_first(labelled: LabelledReport) -> tuple[int, int]:
-    """Of two reports of one run the longer counts, since the other was made before the run ended."""
+def _longest_first(labelled: LabelledReport) -> tuple[int, int]:
+    """A sort key that prefers the longer of two reports of a run. The shorter predates the run's end."""
     _, report = labelled
-    duration_ns = round(report.duration_ns, -6)  # as exact as JSON has it
+    duration_ns = round(report.duration_ns, -6)  # Round to milliseconds, the precision of JSON reports.
     return -duration_ns, -len(run_ids(report))
 
 
-def _traits(report: Report) -> Hashable:
-    """What tells one run from another where another tool has dropped their ids."""
+def _fingerprint(report: Report) -> Hashable:
+    """Returns values that identify a run even if another tool has removed the run's id."""
     job = job_identity(report.job)
     if not report.job.start:
         return job, repr((report.duration_ns, report.devices))

@@ -1,4 +1,4 @@
-"""Shows a comparison as a page, and as JSON."""
+"""Renders a comparison as a page or as JSON."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -17,11 +17,11 @@ from ci_gpu.report.sections.headline import SIMULATED
 _FORMATS: dict[Metric, Callable[[float], str]] = {"memory_bytes": format_size, "duration_s": format_duration}
 _LISTED_FIELDS = [name for name, figure in FIGURES.items() if figure.is_listed]
 _HEADERS = ("Memory", "Change", "Time", "Change", "Utilization")
-_LEAST_SHOWN_SHARE = 0.005
+_MIN_SHOWN_SHARE = 0.005  # A smaller relative change would be printed as 0%.
 
 
 def comparison_json(comparison: Comparison) -> dict[str, object]:
-    """Returns the members of a comparison's JSON. Its long lists are iterators."""
+    """Returns the members of a comparison's JSON object. Long lists are returned as iterators."""
     return {
         "simulated": comparison.simulated,
         "warnings": _warnings(comparison),
@@ -33,25 +33,26 @@ def comparison_json(comparison: Comparison) -> dict[str, object]:
     }
 
 
-def comparison_blocks(comparison: Comparison, most: int) -> Iterator[Block]:
-    """Yields the page of a comparison, with at most so many rows in a table.
+def comparison_blocks(comparison: Comparison, max_rows: int) -> Iterator[Block]:
+    """Yields the page of a comparison, with at most `max_rows` rows in each table.
 
-    Against a baseline it has only the real changes. Against a single run it has tables of all figures.
+    A comparison with a baseline shows only the changes that exceed noise. A comparison with a single run
+    shows tables of all figures.
     """
     if comparison.simulated:
         yield SIMULATED
     if comparison.baseline_runs is None:
-        yield from _tables_of_figures(comparison, most)
+        yield from _tables_of_figures(comparison, max_rows)
         return
     yield from (f"Warning: {warning}" for warning in comparison.warnings)
     changes = changes_report(BaselineComparison(comparison))
     yield changes_wording.title(changes)
-    yield from changes_wording.lines(changes, most)
+    yield from changes_wording.lines(changes, max_rows)
 
 
 def _warnings(comparison: Comparison) -> list[str]:
     cuts = [f"{cut}, so its figures are not those of a whole job" for cut in comparison.cuts]
-    # Against a single run, the warning on hardware has already told of other devices.
+    # Omit a mismatch of devices, because the hardware warning already reports it.
     mismatches = [reason for reason in comparison.mismatches if not reason.startswith(OTHER_DEVICES)]
     reasons = (*cuts, *mismatches, *comparison.omissions)
     return [*comparison.warnings, *(f"{reason[0].upper()}{reason[1:]}." for reason in reasons)]
@@ -91,25 +92,25 @@ def _direction(growth: float) -> str | None:
     return "grew" if growth > 0 else "fell"
 
 
-def _tables_of_figures(comparison: Comparison, most: int) -> Iterator[Block]:
+def _tables_of_figures(comparison: Comparison, max_rows: int) -> Iterator[Block]:
     yield from (f"Warning: {warning}" for warning in _warnings(comparison))
     yield Table("From the base to the new run", ("Job", *_HEADERS), [_cells(comparison.job)])
-    yield from _tables("Phase", comparison.phases, most)
-    yield from _tables("Test", comparison.tests, most)
-    if rows := list(map(_shared_cells, comparison.shared[:most])):
+    yield from _tables("Phase", comparison.phases, max_rows)
+    yield from _tables("Test", comparison.tests, max_rows)
+    if rows := list(map(_shared_cells, comparison.shared[:max_rows])):
         title = "Shared fixtures and kept memory" + shown_of(len(rows), len(comparison.shared))
         yield Table(title, ("Test or fixture", "Figure", "Memory", "Change"), rows)
 
 
-def _tables(noun: str, changes: Sequence[Change], most: int) -> Iterator[Table]:
-    """Yields a table each for what both runs have, for what is new, and for what has vanished."""
+def _tables(noun: str, changes: Sequence[Change], max_rows: int) -> Iterator[Table]:
+    """Yields up to three tables: entries in both runs, new entries, and vanished entries."""
     for title, side in (
         (f"{noun}s, the largest change first", None),
         (f"New {noun.lower()}s", "new"),
         (f"Vanished {noun.lower()}s", "base"),
     ):
         group = (change for change in changes if _only_in(change) == side)
-        if rows := list(map(_cells, islice(group, most))):
+        if rows := list(map(_cells, islice(group, max_rows))):
             total = len(rows) + sum(1 for _ in group)
             yield Table(title + shown_of(len(rows), total), (noun, *_HEADERS), rows)
 
@@ -135,7 +136,7 @@ def _shared_cells(change: Change) -> list[str]:
 def _before_and_now(
     change: Change, before: float | None, now: float | None, show: Callable[[float], str]
 ) -> str:
-    """As in "1 GiB to 2 GiB". It has one figure if only one side is there, or if both read the same."""
+    """Formats two values as in "1 GiB to 2 GiB", or one value if they look equal or a side is missing."""
     before_text = UNKNOWN if before is None else show(before)
     now_text = UNKNOWN if now is None else show(now)
     if not change.new:
@@ -146,7 +147,7 @@ def _before_and_now(
 
 
 def _growth(change: Change, metric: Metric) -> str:
-    """As in "+1 GiB (+50%)", or a word where no such figure would be true."""
+    """Formats a change as in "+1 GiB (+50%)", or in words where a number would be misleading."""
     if not change.is_in_both:
         return "added" if change.new else "removed"
     move = change.move(metric)
@@ -161,6 +162,6 @@ def _growth(change: Change, metric: Metric) -> str:
     if not move.sure_growth or not change.is_judged(metric):
         return "not comparable"
     text = ("+" if growth > 0 else "-") + show(abs(growth))
-    if move.base and abs(growth / move.base) > _LEAST_SHOWN_SHARE:
+    if move.base and abs(growth / move.base) > _MIN_SHOWN_SHARE:
         text += f" ({growth / move.base:+.0%})"
     return text

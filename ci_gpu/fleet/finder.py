@@ -1,4 +1,4 @@
-"""Finds and opens the reports and recordings that a path stands for, also in folders and archives."""
+"""Finds and opens the reports and recordings at a path, searching folders and archives recursively."""
 
 import os
 import tempfile
@@ -17,13 +17,14 @@ from ci_gpu.settings.declarations import Settings
 _MAX_ARCHIVE_DEPTH = 3
 
 LabelledReport = tuple[str, Report]
-"""A report, and its path as messages show it. That may lead into an archive."""
+"""A path for use in messages, and the report found there. The path may point inside an archive."""
 
 
 class ReportFinder:
-    """Opens every report, recording and archive below a path, and tells `skip` of those it cannot use.
+    """Opens every report, recording and archive under a path.
 
-    With `splits_recordings`, each run of a recording is a report of its own.
+    `skip` is called with a message for each unusable file. With `splits_recordings`, each run of a recording
+    becomes a separate report.
     """
 
     def __init__(self, skip: Warn, *, splits_recordings: bool) -> None:
@@ -31,13 +32,16 @@ class ReportFinder:
         self._splits_recordings = splits_recordings
 
     def reports_at(self, path: str) -> Iterator[LabelledReport]:
-        """Yields the reports that a path stands for, opening each only when it is asked for."""
+        """Yields the reports at or under a path, opening each file only when it is needed."""
         return self._reports_below(path, label=path, unpacker=None, depth=0)
 
     def _reports_below(
         self, top: str, label: str, unpacker: archives.Unpacker | None, depth: int
     ) -> Iterator[LabelledReport]:
-        """`depth` counts the archives that `top` lies in, and `unpacker` is the outermost one's."""
+        """Yields the reports under `top`, which messages call `label`.
+
+        `depth` is the number of archives that enclose `top`. `unpacker` belongs to the outermost archive.
+        """
         paths = list(self._paths_below(top)) if os.path.isdir(top) else [top]
         if not paths:
             self._skip(f"{label}: it holds no report and no recording")
@@ -55,10 +59,10 @@ class ReportFinder:
             reports = _open_reports(path, unpacker.memory if unpacker else MemoryLimit())
         except UserError as error:
             if unpacker and isinstance(error, TooLarge):
-                raise  # the rest of the archive is not tried
+                raise  # Abandon the rest of the archive too.
             self._skip(f"{label}: {error}")
             return
-        while reports:  # so that nothing here keeps one that its reader is done with
+        while reports:  # Pop each report, so that it is freed as soon as the caller is done with it.
             yield label, reports.pop(0)
 
     def _reports_in_archive(
@@ -89,7 +93,7 @@ class ReportFinder:
             subfolders.sort()
             segments = list(segment_paths(folder).values())
             if segments and not self._splits_recordings:
-                subfolders.clear()  # the reports beside a recording are its own
+                subfolders.clear()  # Reports inside a recording's folder only repeat the recording.
                 yield folder
                 continue
             yield from segments
@@ -107,14 +111,15 @@ def _may_hold_reports(path: str) -> bool:
     if not os.path.isfile(path):
         return False
     if not os.access(path, os.R_OK):
-        return True  # so that the user is told of it
+        return True  # Keep an unreadable file, so that opening it reports the error.
     return not is_baseline(path)
 
 
 def _open_reports(path: str, limit: MemoryLimit) -> list[Report]:
-    """Opens a recording or a JSON file. Raises UserError, whose message lacks the path."""
+    """Opens a recording or a JSON file. Raises UserError with a message that does not include the path."""
     is_folder = os.path.isdir(path)
-    may_be_segment = path.endswith(".jsonl") and os.path.isfile(path)  # or else it has a report on each line
+    # A .jsonl file is either a segment of a recording, or has one JSON report per line.
+    may_be_segment = path.endswith(".jsonl") and os.path.isfile(path)
     if is_folder or may_be_segment:
         report = build_report(open_recording(path, limit), Settings(), timelines=False)
         if report.runs:

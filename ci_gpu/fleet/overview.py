@@ -1,4 +1,4 @@
-"""Sums up all the jobs of a build on one page, and in JSON: their failures, changes and waste."""
+"""Summarizes the failures, changes and waste of all jobs in a build, as a page or as JSON."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -17,21 +17,23 @@ from ci_gpu.report.sections.amounts import shown_of
 from ci_gpu.report.types import ChangesReport, Report
 from ci_gpu.settings.prices import Prices
 
-MOST_ROWS = 100  # which keeps Markdown under the sites' 1 MiB
-_MOST_CHANGES_OF_A_JOB = 5
-_MOST_VERDICT_CHARACTERS = 1500
+MOST_ROWS = 100  # Keeps the Markdown under the 1 MiB that CI sites accept.
+_MAX_CHANGES_PER_JOB = 5
+_MAX_VERDICT_CHARACTERS = 1500
 
 _JobChanges = tuple[Report, ChangesReport]
 
 
 class Overview(NamedTuple):
-    """The figures of a build's jobs. An attempt that was made again counts only towards the total."""
+    """The figures of a build's jobs. An attempt that was later retried counts only toward `total`."""
 
     total: JobRow
-    jobs: list[tuple[Report, JobRow]]  # the most idle first
-    changes: list[_JobChanges]  # growth first; against a baseline, a job's shards have one between them
+    jobs: list[tuple[Report, JobRow]]  # Sorted by idle cost, then by idle time, largest first.
+    # Jobs with growth come first. When compared with a baseline, all shards of a job share one entry.
+    changes: list[_JobChanges]
     collected: CollectedReports
-    groups: list[tuple[list[Report], BaselineComparison | None]]  # each job's shards, and their comparison
+    # For each job, the reports of its shards and their comparison with the baseline.
+    groups: list[tuple[list[Report], BaselineComparison | None]]
 
 
 def overview(
@@ -39,9 +41,10 @@ def overview(
     prices: Prices | None,
     compare: Callable[[Sequence[Report]], BaselineComparison] | None,
 ) -> Overview:
-    """Works out the overview of a build's reports.
+    """Computes the overview of a build's reports.
 
-    `compare` sets a job's shards against its baseline. Without it, each report's own changes are shown.
+    `compare` compares a job's shards with the baseline. If it is None, the changes stored in each report are
+    shown instead.
     """
     reports = collected.reports
     latest = [report for report in reports if not any(_is_retried_by(report, other) for other in reports)]
@@ -56,18 +59,19 @@ def overview(
     return Overview(total(reports, prices), jobs, changes, collected, groups)
 
 
-def overview_blocks(page: Overview, most: int) -> Iterator[Block]:
-    """Yields the page of an overview, with at most so many jobs in each part."""
+def overview_blocks(page: Overview, max_rows: int) -> Iterator[Block]:
+    """Yields the page of an overview, with at most `max_rows` jobs in each section."""
     failed = sorted((report for report, _ in page.jobs if _has_failed(report)), key=_name)
     yield _headline(page, len(failed))
     if _has_simulated_job(page):
         yield "No figure of a job that is marked SIMULATED comes from a real GPU."
     if failed:
-        items = [Item(_name(report), report.job.url, [_verdict(report)]) for report in failed[:most]]
+        items = [Item(_name(report), report.job.url, [_verdict(report)]) for report in failed[:max_rows]]
         yield Listing(f"Failures{shown_of(len(items), len(failed))}", items)
-    yield from _change_blocks(page.changes, most)
-    shown = page.jobs[:most]
-    rows = [row._replace(key=_name(report), simulated=False) for report, row in shown]  # the name says so
+    yield from _change_blocks(page.changes, max_rows)
+    shown = page.jobs[:max_rows]
+    # `_name` already adds the SIMULATED prefix, so clear the flag to avoid a second prefix.
+    rows = [row._replace(key=_name(report), simulated=False) for report, row in shown]
     title = f"Jobs, the most waste first{shown_of(len(shown), len(page.jobs))}"
     yield job_table(title, rows, [report.job.url for report, _ in shown])
     yield from left_out(page.collected)
@@ -97,23 +101,23 @@ def _shards_by_job(reports: Sequence[Report]) -> list[list[Report]]:
 
 
 def _is_retried_by(report: Report, other: Report) -> bool:
-    if build_id(report) is None or _place_in_build(report) != _place_in_build(other):
+    if build_id(report) is None or _identity_in_build(report) != _identity_in_build(other):
         return False
     return _attempt(other) > _attempt(report)
 
 
-def _place_in_build(report: Report) -> tuple[str | None, str, str | None]:
+def _identity_in_build(report: Report) -> tuple[str | None, str, str | None]:
     return build_id(report), job_key(report), report.job.shard
 
 
 def _attempt(report: Report) -> int:
-    """An attempt without a number comes before any that has one."""
+    """Returns the attempt number, or 0 if there is none, so that an unnumbered attempt sorts first."""
     return 0 if report.job.attempt is None else report.job.attempt
 
 
 def _most_waste_first(job: tuple[Report, JobRow]) -> tuple[float, float, str]:
     report, row = job
-    # A job without a price and one that wastes no money are both placed by their idle time.
+    # Jobs with an unknown or zero idle cost tie here, and are then ordered by idle time.
     cost_key = -row.idle_cost if row.idle_cost else 0
     return cost_key, worst_first(row.idle_gpu_hours), _name(report)
 
@@ -126,7 +130,7 @@ def _growth_first(job: _JobChanges) -> tuple[bool, str]:
 def _changes(shards: list[Report], against: BaselineComparison | None) -> list[_JobChanges]:
     if against:
         return [(shards[0], changes_report(against))]
-    # Each was compared by itself, so that it was one shard of several says nothing of the build.
+    # Each shard was compared separately, so its "1 of N shards" note does not apply to the whole build.
     return [(report, report.baseline._replace(shards=None)) for report in shards if report.baseline]
 
 
@@ -149,7 +153,7 @@ def _has_simulated_job(page: Overview) -> bool:
 def _verdict(report: Report) -> str:
     if not report.verdict:
         return f"It failed with exit status {report.exit_status}."
-    return f"{word(report.verdict.cause)}: {shorten(report.verdict.message, _MOST_VERDICT_CHARACTERS)}"
+    return f"{word(report.verdict.cause)}: {shorten(report.verdict.message, _MAX_VERDICT_CHARACTERS)}"
 
 
 def _headline(page: Overview, failed_count: int) -> str:
@@ -163,15 +167,15 @@ def _headline(page: Overview, failed_count: int) -> str:
     return f"{count(len(page.jobs), 'GPU job')}, {ends}: {use}."
 
 
-def _change_blocks(jobs: Sequence[_JobChanges], most: int) -> Iterator[Block]:
-    """Lists the jobs of which there is something to say, and counts the others."""
+def _change_blocks(jobs: Sequence[_JobChanges], max_rows: int) -> Iterator[Block]:
+    """Lists the jobs that have changes, a problem or missing shards, and counts the remaining jobs."""
     items = []
     for report, changes in jobs:
-        lines = changes_wording.lines(changes, _MOST_CHANGES_OF_A_JOB)
+        lines = changes_wording.lines(changes, _MAX_CHANGES_PER_JOB)
         if lines or changes.problem or changes.shards:
             items.append(Item(_name(report), report.job.url, [changes_wording.title(changes), *lines]))
     if items:
-        shown = items[:most]
+        shown = items[:max_rows]
         yield Listing(f"Changes against main{shown_of(len(shown), len(items))}", shown)
     if unchanged_count := len(jobs) - len(items):
         are_all_timed = all(changes.are_times_compared for _, changes in jobs)

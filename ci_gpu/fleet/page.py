@@ -1,4 +1,4 @@
-"""Lays a page of tables, lists and notes out for a terminal, as Markdown or as HTML."""
+"""Renders a page of tables, lists and notes as terminal text, Markdown or HTML."""
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -9,28 +9,28 @@ from ci_gpu.model.plain_text import plain
 from ci_gpu.report.formats.markdown_text import code, escape, sentence, table
 from ci_gpu.report.names import shorten
 
-_MOST_NAME_CHARACTERS = 60  # in a terminal
-_MOST_URL_CHARACTERS = 2000
+_MAX_NAME_CHARACTERS = 60  # Applies only to terminal text.
+_MAX_URL_CHARACTERS = 2000
 
 
 class Table(NamedTuple):
-    """A table under a title.
+    """A table with a title.
 
-    The first cell of a row is a name that a user gave. The others are ci-gpu's own words and figures.
+    The first cell of each row is a user-supplied name. The other cells are text that ci-gpu generates.
     """
 
     title: str
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
-    urls: Sequence[str | None] = ()  # of the names
+    urls: Sequence[str | None] = ()  # The link target of each row's name.
 
     def linked_rows(self) -> Iterator[tuple[Sequence[str], str | None]]:
-        """Yields each row with the URL that its name links to, if it has a safe one."""
+        """Yields each row with the URL that its name links to, or with None if there is no safe URL."""
         return zip_longest(self.rows, map(safe_url, self.urls))
 
 
 class Item(NamedTuple):
-    """An entry of a listing: a name that a user gave, and sentences about it."""
+    """An entry in a `Listing`: a user-supplied name, and sentences about it."""
 
     name: str
     url: str | None
@@ -44,29 +44,29 @@ class Listing(NamedTuple):
     items: Sequence[Item]
 
 
-Block = Table | Listing | str  # a note or a sentence is plain text, with names in double quotes
+Block = Table | Listing | str  # A `str` is a plain-text note, with any names in double quotes.
 
 
 def safe_url(url: str | None) -> str | None:
-    """Escapes a URL so that it cannot end the markup that it stands in. None unless it is a web page's."""
+    """Escapes a URL so that it cannot break out of the surrounding markup. None unless it is HTTP(S)."""
     if url is None or not url.startswith(("https://", "http://")):
         return None
-    return quote(url[:_MOST_URL_CHARACTERS], safe=":/?#=%+,;@", errors="replace")
+    return quote(url[:_MAX_URL_CHARACTERS], safe=":/?#=%+,;@", errors="replace")
 
 
 def as_text(blocks: Sequence[Block]) -> str:
-    """Lays the blocks out for a terminal or a log."""
+    """Renders the blocks as text for a terminal or a log."""
     return "\n\n".join("\n".join(map(plain, _text_lines(block))) for block in blocks)
 
 
 def as_markdown(blocks: Sequence[Block]) -> str:
-    """Lays the blocks out as Markdown, in which users' names stay text."""
+    """Renders the blocks as Markdown. User-supplied names are never interpreted as markup."""
     return "\n\n".join(map(_markdown, blocks))
 
 
 def as_html(title: str, blocks: Sequence[Block]) -> str:
-    """Lays the blocks out as one HTML file."""
-    from ci_gpu.report.formats.html import render_page  # only this format needs Jinja
+    """Renders the blocks as one HTML file."""
+    from ci_gpu.report.formats.html import render_page  # Imported here, because only HTML needs Jinja.
 
     return render_page("blocks.html", (), title=title, blocks=blocks, safe_url=safe_url)
 
@@ -86,11 +86,11 @@ def _listing_lines(listing: Listing) -> Iterator[str]:
 
 
 def _table_lines(block: Table) -> Iterator[str]:
-    """Names are aligned on the left, and figures on the right."""
+    """Yields a table's lines, with names aligned left and the other cells aligned right."""
     rows = [block.headers]
     urls: list[str | None] = [None]
     for (name, *cells), url in block.linked_rows():
-        rows.append([shorten(name, _MOST_NAME_CHARACTERS), *cells])
+        rows.append([shorten(name, _MAX_NAME_CHARACTERS), *cells])
         urls.append(url)
     name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     for (name, *cells), url in zip(rows, urls, strict=True):

@@ -1,4 +1,4 @@
-"""Shows a plan as a page, and as the JSON from which pytest runs one group."""
+"""Renders a plan as a page for people, and as the JSON file that pytest reads to run one group."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,40 +11,42 @@ from ci_gpu.packing.plan.sizes import NO_GPU, Reason
 from ci_gpu.report.names import count, quoted
 
 _REASONS: dict[Reason, str] = {
-    "too_large": "held more than any of the sizes has",
-    "cache": "held too much, counting the cache of earlier tests",
-    "kept_by_others": "would not fit beside what other tests keep",
-    "loading": "may use what an earlier test loaded, and loading that took more",
-    "subprocess": "ran a subprocess, whose peak may fall between two readings",
-    "skipped_subtest": "skips a subtest, so another skip would go unnoticed",
-    "names_a_gpu": "its id names a GPU, so it may not exist without one",
-    "several_gpus": "used several GPUs, or another than the first",
+    "too_large": "held more memory than any of the GPU sizes has",
+    "cache": "held too much memory, including the cache left by earlier tests",
+    "kept_by_others": "would not fit together with the memory that other tests keep",
+    "loading": "may use data cached by an earlier test, and loading that data would not fit",
+    "subprocess": "ran a subprocess, whose peak memory may fall between two samples",
+    "skipped_subtest": "already skips a subtest, so a new skip on a smaller GPU would go unnoticed",
+    "names_a_gpu": "has a GPU in its id, so pytest may not collect it without a GPU",
+    "several_gpus": "used several GPUs, or a GPU other than the first",
     "unmeasured": "never measured",
-    "old_baseline": "measured only by an earlier ci-gpu, until main runs again",
+    "old_baseline": "measured only by an older ci-gpu; run main again to measure it",
     "expected_failure": "expected to fail",
     "keep_option": "named by --keep",
 }
+# The fields of `Plan` that have a different name in the JSON file.
+_JSON_KEYS = {"size_groups": "sizes", "overestimated_count": "loose_count"}
 
 
-def plan_blocks(plan: Plan, most_rows: int) -> Iterator[Block]:
-    """Yields the page of a plan: its groups by size, why tests stay in the rest, workers and shards."""
+def plan_blocks(plan: Plan, max_rows: int) -> Iterator[Block]:
+    """Yields a plan's page: groups by GPU size, why some tests cannot move, worker advice and shards."""
     yield _headline(plan)
-    yield _table_of_sizes(plan.sizes)
-    yield "Savings are for one run, if the tests take as long elsewhere."
-    for group in plan.sizes:
+    yield _table_of_sizes(plan.size_groups)
+    yield "Savings are per run, and assume that the tests run equally fast after moving."
+    for group in plan.size_groups:
         if group.name != REST:
             title = "Took no GPU memory" if group.name == NO_GPU else f"Fit {group.name}"
-            yield from _list_of_tests(title, group.tests, most_rows)
-    yield from _rest_blocks(plan, most_rows)
-    if plan.loose_count:
+            yield from _list_of_tests(title, group.tests, max_rows)
+    yield from _rest_blocks(plan, max_rows)
+    if plan.overestimated_count:
         yield (
-            f"{count(plan.loose_count, 'test')} might fit a smaller size without the cache that earlier "
-            "tests left. One run of main with --pack measures that."
+            f"{count(plan.overestimated_count, 'test')} might fit a smaller size without the cache that "
+            "earlier tests left. To find out, run main once with --pack."
         )
     yield (
-        f"With --pack, {count(plan.workers, 'worker is', 'workers are')} worth having, "
-        f"for {format_duration(plan.packed_duration_s)} at best. "
-        "That goes by memory alone: tests also share the GPU's time and the host's cores."
+        f"With --pack, use {count(plan.workers, 'worker')}. "
+        f"The tests would then take at least {format_duration(plan.packed_duration_s)}. "
+        "This estimate considers only GPU memory, but tests also compete for GPU time and CPU cores."
     )
     if plan.shards:
         rows = [
@@ -55,18 +57,19 @@ def plan_blocks(plan: Plan, most_rows: int) -> Iterator[Block]:
 
 def plan_json(plan: Plan) -> dict[str, object]:
     """Returns the members of a plan's JSON file."""
-    members = {"format": FORMAT, "kind": KIND, **_rounded(plan._asdict())}
-    members["sizes"] = [_rounded(group._asdict()) for group in plan.sizes]
+    fields = {_JSON_KEYS.get(name, name): value for name, value in plan._asdict().items()}
+    members = {"format": FORMAT, "kind": KIND, **_rounded(fields)}
+    members["sizes"] = [_rounded(group._asdict()) for group in plan.size_groups]
     members["shards"] = [_rounded(group._asdict()) for group in plan.shards]
     return members
 
 
 def _headline(plan: Plan) -> str:
-    test_count = sum(len(group.tests) for group in plan.sizes)
-    caveat = "" if plan.is_timed_in_a_row else " by an estimate, since some were timed only beside others"
+    test_count = sum(len(group.tests) for group in plan.size_groups)
+    caveat = "" if plan.is_timed_in_a_row else " (an estimate: some were timed only in parallel runs)"
     return (
         f"{quoted(shown_name(plan.key))} on {plan.device_count} x {quoted(plan.devices)}: "
-        f"{count(test_count, 'test')}, {format_duration(plan.duration_s)} in a row{caveat}."
+        f"{count(test_count, 'test')}, {format_duration(plan.duration_s)} when run serially{caveat}."
     )
 
 
@@ -75,26 +78,27 @@ def _table_of_sizes(groups: Sequence[Group]) -> Table:
     if any(group.saved_cost is not None for group in groups):
         headers.append("Cost saved")
     rows = [_size_row(group)[: len(headers)] for group in groups]
-    return Table("Each test, by the smallest size that it fits with headroom", headers, rows)
+    return Table("Tests, grouped by the smallest GPU size that fits them with headroom", headers, rows)
 
 
-def _rest_blocks(plan: Plan, most_rows: int) -> Iterator[Block]:
+def _rest_blocks(plan: Plan, max_rows: int) -> Iterator[Block]:
     by_reason: dict[str, list[str]] = {}
     for name, reason in plan.rest_reasons.items():
         by_reason.setdefault(_REASONS[reason], []).append(name)
     if by_reason:
         rows = [(why, f"{len(names):,}") for why, names in by_reason.items()]
-        yield Table(f"Why tests stay in {quoted(REST)}, as new ones do too", ("Reason", "Tests"), rows)
+        title = f"Why tests stay on the current GPUs, in the group {quoted(REST)} (new tests also go there)"
+        yield Table(title, ("Reason", "Tests"), rows)
     for why, names in by_reason.items():
-        yield from _list_of_tests(f"In {REST}: {why}", names, most_rows)
+        yield from _list_of_tests(f"In the group {quoted(REST)}: {why}", names, max_rows)
 
 
-def _list_of_tests(title: str, names: Sequence[str], most_rows: int) -> Iterator[Block]:
-    shown = names[:most_rows]
+def _list_of_tests(title: str, names: Sequence[str], max_rows: int) -> Iterator[Block]:
+    shown = names[:max_rows]
     if not shown:
         return
-    if len(names) > most_rows:
-        title += f" (the first {most_rows}; --json has all)"
+    if len(names) > max_rows:
+        title += f" (the first {max_rows}; --json has all)"
     yield Table(title, ("Test",), [(name,) for name in shown])
 
 

@@ -1,4 +1,4 @@
-"""Ranks jobs by what they waste, and hosts by their faults. clickhouse/ has the same in SQL."""
+"""Ranks jobs by wasted resources, and hosts by faults. clickhouse/ has the same rankings in SQL."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,13 +13,14 @@ from ci_gpu.report.coverage import is_memory_known
 from ci_gpu.report.types import DeviceReport, Report
 from ci_gpu.settings.prices import Prices
 
-# For each order that a user can ask for, the field of `JobRow` that it goes by where there are no prices.
+# Maps each sort order to the `JobRow` field that it sorts by. If prices are known, "cost" sorts by the `cost`
+# field instead.
 ORDERS = {"idle": "idle_gpu_hours", "memory": "unused_memory_bytes", "cost": "gpu_hours"}
 _NS_PER_HOUR = 3600 * NS_PER_S
 
 
 class JobRow(NamedTuple):
-    """The totals of all runs of one job. Simulated ones have a row of their own, and None is unknown."""
+    """The totals over all runs of one job. Simulated runs get a separate row. None means unknown."""
 
     name: str | None
     simulated: bool
@@ -27,19 +28,21 @@ class JobRow(NamedTuple):
     gpu_hours: float | None
     busy_gpu_hours: float | None
     idle_gpu_hours: float | None
-    unknown_gpu_hours: float | None
-    memory_peak_bytes: int | None  # on any one device
-    unused_memory_bytes: int | None  # on all of its devices together, in the run that left the least
+    unknown_gpu_hours: float | None  # Time for which utilization is unknown.
+    memory_peak_bytes: int | None  # The highest peak on any single device.
+    # Memory above the peaks, summed over devices, in the run that had the least to spare.
+    unused_memory_bytes: int | None
     cost: float | None
     idle_cost: float | None
     key: str | None = None
-    idle_gpu_hours_by_cause: dict[str, float] | None = None  # while all of a run's devices were idle
+    # Covers only the time in which all of a run's devices were idle.
+    idle_gpu_hours_by_cause: dict[str, float] | None = None
 
 
 class WeekRow(NamedTuple):
     """The totals of all runs that began in one week."""
 
-    week: str  # its Monday, in UTC
+    week: str  # The date of the week's Monday, in UTC.
     total: JobRow
 
 
@@ -55,7 +58,7 @@ class HostRow(NamedTuple):
 
 
 def rank_jobs(runs: Iterable[Report], prices: Prices | None, order: str) -> list[JobRow]:
-    """Returns a row for each job, in one of the `ORDERS`: the worst first, and the unknown last."""
+    """Returns a row for each job, sorted by one of `ORDERS`: worst first, and unknown values last."""
     by_job = defaultdict(list)
     for run in runs:
         by_job[job_key(run), run.simulated].append(run)
@@ -78,7 +81,7 @@ def rank_hosts(runs: Iterable[Report]) -> list[HostRow]:
 
 
 def trend(runs: Iterable[Report], prices: Prices | None) -> list[WeekRow]:
-    """Returns a row for each week, the earliest first. Runs without a start are left out."""
+    """Returns a row for each week, earliest first. Runs without a start time are left out."""
     by_week = defaultdict(list)
     for run in runs:
         if start := start_of(run):
@@ -88,11 +91,11 @@ def trend(runs: Iterable[Report], prices: Prices | None) -> list[WeekRow]:
 
 
 def total(runs: Sequence[Report], prices: Prices | None) -> JobRow:
-    """Adds runs up to one row, which has the first one's name and key."""
+    """Sums runs into one row, which takes its name and key from the first run."""
     timed = [device for run in runs for device in _devices_with_time(run)]
-    read = [device for device in timed if device.utilization_known_ns]
-    busy_hours = _hours([device.busy_ns for device in read])
-    idle_hours = _hours([device.idle_ns for device in read])
+    sampled = [device for device in timed if device.utilization_known_ns]
+    busy_hours = _hours([device.busy_ns for device in sampled])
+    idle_hours = _hours([device.idle_ns for device in sampled])
     unknown_hours = _hours([device.unknown_ns for device in timed])
     return JobRow(
         name=runs[0].job.name,
@@ -105,7 +108,7 @@ def total(runs: Sequence[Report], prices: Prices | None) -> JobRow:
         memory_peak_bytes=highest(*(run.memory_peak_bytes for run in runs)),
         unused_memory_bytes=_never_used_bytes(runs),
         cost=cost_of([(device, device.utilization_known_ns + device.unknown_ns) for device in timed], prices),
-        idle_cost=cost_of([(device, device.idle_ns) for device in read], prices),
+        idle_cost=cost_of([(device, device.idle_ns) for device in sampled], prices),
         key=job_key(runs[0]) or None,
         idle_gpu_hours_by_cause=_idle_hours_by_cause(runs),
     )
@@ -117,12 +120,12 @@ def has_costs(rows: Iterable[JobRow]) -> bool:
 
 
 def worst_first(figure: float | None) -> float:
-    """A key for sorting, by which the largest figure comes first and an unknown one last."""
+    """A sort key that puts the largest value first and unknown values last."""
     return 1 if figure is None else -figure
 
 
 def start_of(run: Report) -> datetime | None:
-    """Returns when a run began, or None if its report does not say so in a way that can be read."""
+    """Returns a run's start time, or None if the time is missing or cannot be parsed."""
     if run.job.start is None:
         return None
     try:
@@ -132,13 +135,16 @@ def start_of(run: Report) -> datetime | None:
 
 
 def parse_time(text: str) -> datetime:
-    """Parses a time in ISO 8601, which is in UTC unless it says otherwise. Raises ValueError."""
+    """Parses an ISO 8601 time, assuming UTC if it has no offset. Raises ValueError if it is invalid."""
     time = datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00"))
     return time.astimezone(timezone.utc) if time.tzinfo else time.replace(tzinfo=timezone.utc)
 
 
 def _devices_with_time(run: Report) -> Sequence[DeviceReport]:
-    """Leaves out a device if another tool has dropped both its times and the run's duration."""
+    """Returns the run's devices for which a duration is known.
+
+    A device is left out only if another tool has removed both the device's times and the run's duration.
+    """
     if run.duration_ns:
         return run.devices
     return [device for device in run.devices if device.unknown_ns + device.utilization_known_ns]
@@ -147,7 +153,7 @@ def _devices_with_time(run: Report) -> Sequence[DeviceReport]:
 def _idle_hours_by_cause(runs: Sequence[Report]) -> dict[str, float] | None:
     hours: dict[str, float] = defaultdict(float)
     for run in runs:
-        if run.host and run.idle_causes_ns:  # without samples of the host, no cause is known
+        if run.host and run.idle_causes_ns:  # Idle causes are known only if the host was sampled.
             for cause, time_ns in run.idle_causes_ns.items():
                 hours[cause] += time_ns * len(run.devices) / _NS_PER_HOUR
     return dict(hours) if hours else None
@@ -158,12 +164,15 @@ def _hours(times_ns: Sequence[int]) -> float | None:
 
 
 def _run_count(reports: Iterable[Report]) -> int:
-    """A report whose runs have no ids counts as one."""
+    """Counts the runs in the reports. A report without run ids counts as one run."""
     return sum(max(1, len(run_ids(report))) for report in reports)
 
 
 def _never_used_bytes(runs: Sequence[Report]) -> int | None:
-    """The least spare memory of any run. One with long gaps can show that memory was used, but not unused."""
+    """Returns the smallest spare memory of any run, or None if no run was sampled well enough.
+
+    A run with long gaps can prove that memory was used, but not that memory was unused.
+    """
     measured = [run for run in runs if _spare_bytes(run) is not None]
     if not any(map(is_memory_known, measured)):
         return None
@@ -171,13 +180,13 @@ def _never_used_bytes(runs: Sequence[Report]) -> int | None:
 
 
 def _spare_bytes(run: Report) -> int | None:
-    """The memory above the peaks of all of a run's devices. A pool that several share counts once."""
+    """Returns the memory above each device's peak, summed over the run. A shared pool counts once."""
     by_pool: dict[object, int] = {}
-    for place, device in enumerate(run.devices):
+    for index, device in enumerate(run.devices):
         if device.memory_peak_bytes is None or not device.memory_total_bytes:
             return None
         spare_bytes = max(0, device.memory_total_bytes - device.memory_peak_bytes)
-        pool = (device.host, device.memory_pool or place)
+        pool = (device.host, device.memory_pool or index)
         by_pool[pool] = min(spare_bytes, by_pool.get(pool, spare_bytes))
     return sum(by_pool.values()) if by_pool else None
 

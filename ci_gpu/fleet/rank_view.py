@@ -1,4 +1,4 @@
-"""Shows a ranking of jobs and hosts as a page, as JSON and as CSV."""
+"""Renders a ranking of jobs and hosts as a page, as JSON or as CSV."""
 
 import csv
 from collections.abc import Iterator, Sequence
@@ -15,18 +15,18 @@ from ci_gpu.report.types import IdleCause
 
 _TITLES = {"idle": "idle GPU-hours", "memory": "memory that they never use", "cost": "cost"}
 _JSON_DIGITS = 9
-_LEAST_SHOWN_AMOUNT = 0.005
+_MIN_SHOWN_AMOUNT = 0.005  # A smaller amount would be printed as 0.00.
 
 
 class Ranking(NamedTuple):
-    """All that the command `rank` shows."""
+    """Everything that the `rank` command shows."""
 
-    order: str  # one of `rank.ORDERS`
+    order: str  # A key of `rank.ORDERS`.
     jobs: Sequence[JobRow]
     hosts: Sequence[HostRow]
     weeks: Sequence[WeekRow]
     collected: CollectedReports
-    outside: int = 0  # runs from before --since, or without a start
+    outside: int = 0  # The number of runs excluded by --since: too old, or without a start time.
 
 
 def ranking_json(ranking: Ranking) -> dict[str, object]:
@@ -50,13 +50,13 @@ def row_json(row: JobRow | HostRow) -> dict[str, object]:
 
 
 def total_json(row: JobRow) -> dict[str, object]:
-    """Returns those members of a row that mean something for the runs of several jobs."""
-    of_one_job = ("name", "key", "memory_peak_bytes", "unused_memory_bytes")
-    return {name: value for name, value in row_json(row).items() if name not in of_one_job}
+    """Returns a row's JSON members, without the members that are meaningful only for a single job."""
+    single_job_fields = ("name", "key", "memory_peak_bytes", "unused_memory_bytes")
+    return {name: value for name, value in row_json(row).items() if name not in single_job_fields}
 
 
 def write_ranking_csv(ranking: Ranking, stream: TextIO) -> None:
-    """Writes one table, whose column `kind` tells jobs from hosts. Unknown is an empty cell."""
+    """Writes jobs and hosts as one CSV table, distinguished by the `kind` column. Unknowns are empty."""
     causes = map(_column_of_cause, get_args(IdleCause))
     job_columns = [name for name in JobRow._fields if name != "idle_gpu_hours_by_cause"]
     columns = dict.fromkeys(("kind", "name", "key", *job_columns, *causes, *HostRow._fields))
@@ -71,19 +71,19 @@ def write_ranking_csv(ranking: Ranking, stream: TextIO) -> None:
     writer.writerows(_csv_cells("host", host) for host in ranking.hosts)
 
 
-def ranking_blocks(ranking: Ranking, most: int) -> Iterator[Block]:
-    """Yields the page of a ranking, with at most so many rows in a table."""
+def ranking_blocks(ranking: Ranking, max_rows: int) -> Iterator[Block]:
+    """Yields the page of a ranking, with at most `max_rows` rows in each table."""
     is_priced = has_costs(ranking.jobs)
     order = _TITLES[ranking.order]
     if ranking.order == "cost" and not is_priced:
         order = "GPU-hours, for want of --price-per-hour"
-    shown = ranking.jobs[:most]
+    shown = ranking.jobs[:max_rows]
     yield job_table(f"Jobs by {order}{shown_of(len(shown), len(ranking.jobs))}", shown)
     if is_priced and any(job.cost is None for job in ranking.jobs if job.gpu_hours):
         yield "A job's cost is unknown where one of its devices has no price."
     if len(ranking.weeks) > 1:
-        yield _week_table(ranking.weeks[-most:], is_priced=is_priced)
-    yield from _host_blocks(ranking.hosts, most)
+        yield _week_table(ranking.weeks[-max_rows:], is_priced=is_priced)
+    yield from _host_blocks(ranking.hosts, max_rows)
     if any(job.simulated for job in ranking.jobs):
         yield "No figure in a row that is marked SIMULATED comes from a real GPU."
     if ranking.outside:
@@ -92,7 +92,7 @@ def ranking_blocks(ranking: Ranking, most: int) -> Iterator[Block]:
 
 
 def left_out(collected: CollectedReports) -> Iterator[str]:
-    """Yields a sentence each on the repeats and on the files that were not counted."""
+    """Yields a sentence about duplicate runs and a sentence about unusable files, if there were any."""
     if collected.repeats:
         yield f"Left out {count(collected.repeats, 'repeat')} of runs that are already counted."
     if collected.skipped:
@@ -100,7 +100,7 @@ def left_out(collected: CollectedReports) -> Iterator[str]:
 
 
 def job_table(title: str, jobs: Sequence[JobRow], urls: Sequence[str | None] = ()) -> Table:
-    """Makes a table of jobs. It has costs and causes of idleness only if one of the jobs has them."""
+    """Makes a table of jobs. The cost and idle-cause columns appear only if some job has such values."""
     columns = {
         "Job": [labelled(job.key, is_simulated=job.simulated) for job in jobs],
         "Runs": [f"{job.runs:,}" for job in jobs],
@@ -119,16 +119,16 @@ def job_table(title: str, jobs: Sequence[JobRow], urls: Sequence[str | None] = (
 
 
 def labelled(name: str | None, *, is_simulated: bool) -> str:
-    """Returns the name of a row, which says so if its figures are simulated."""
+    """Returns a row's display name, prefixed with SIMULATED if the row's figures are simulated."""
     name = shown_name(name)
     return f"SIMULATED {name}" if is_simulated else name
 
 
 def amount(value: float | None) -> str:
-    """Formats hours or money, so that only a true 0 reads as 0."""
+    """Formats hours or money. A small positive value is shown as "<0.01", never as zero."""
     if value is None:
         return UNKNOWN
-    return "<0.01" if 0 < value < _LEAST_SHOWN_AMOUNT else f"{value:,.2f}"
+    return "<0.01" if 0 < value < _MIN_SHOWN_AMOUNT else f"{value:,.2f}"
 
 
 def _column_of_cause(cause: str) -> str:
@@ -159,7 +159,7 @@ def _week_table(weeks: Sequence[WeekRow], *, is_priced: bool) -> Table:
 
 
 def _main_cause(job: JobRow) -> str:
-    """The largest cause of idleness with its hours, or nothing if the job was never idle."""
+    """Formats the largest cause of idle time with its hours. Empty if the job was never idle."""
     hours = job.idle_gpu_hours_by_cause
     if not hours:
         return UNKNOWN
@@ -167,9 +167,9 @@ def _main_cause(job: JobRow) -> str:
     return f"{word(cause)} ({amount(hours[cause])})" if hours[cause] else ""
 
 
-def _host_blocks(hosts: Sequence[HostRow], most: int) -> Iterator[Block]:
+def _host_blocks(hosts: Sequence[HostRow], max_rows: int) -> Iterator[Block]:
     faulty = [host for host in hosts if host.faults]
-    if rows := list(map(_host_cells, faulty[:most])):
+    if rows := list(map(_host_cells, faulty[:max_rows])):
         headers = ("Host", "Hardware faults", "All faults", "Runs with faults", "Runs")
         yield Table(f"Hosts by faults{shown_of(len(rows), len(faulty))}", headers, rows)
     if healthy_count := sum(host.faults == 0 for host in hosts):

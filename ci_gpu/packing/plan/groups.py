@@ -14,35 +14,39 @@ from ci_gpu.packing.plan.sizes import NO_GPU, Division, Reason, divide
 from ci_gpu.packing.plan.workers import worthwhile_workers
 from ci_gpu.settings.prices import Prices
 
-_LEAST_TEST_S = 0.001  # so that tests which take no time are spread too
+_MIN_TEST_S = 0.001  # Instant tests count as this long, so that they are spread over the shards too.
 
 
 class Group(NamedTuple):
-    """The tests of one size or one shard, which one CI job is to run."""
+    """A set of tests for one CI job to run: a shard, or the group for a GPU size, `no-gpu` or `rest`."""
 
     name: str
     tests: Sequence[str]
-    duration_s: float  # in a row, on the baseline's devices
-    usable_bytes: int | None = None  # the memory of its size; None for any other group
-    saved_device_s: float | None = None  # on the baseline's devices, in each run
-    saved_cost: float | None = None  # if the tests take as long on their size
+    duration_s: float  # The time to run the tests serially on the baseline's devices.
+    usable_bytes: int | None = None  # The usable memory of the GPU size. None for other groups.
+    saved_device_s: float | None = None  # Time freed on the baseline's devices, per run.
+    saved_cost: float | None = None  # Money saved per run, if the tests run equally fast after moving.
 
 
 class Plan(NamedTuple):
-    """A job's tests, divided by size and into shards. Each test is in one size, and in at most one shard."""
+    """A job's tests, divided by GPU size and, independently, into shards.
 
-    key: str  # of the job
-    devices: str  # their kind, as the baseline names it
+    Each test is in exactly one of `size_groups`, and in at most one of `shards`.
+    """
+
+    key: str  # The job key.
+    devices: str  # The kind of device, as the baseline names it.
     device_count: int
-    duration_s: float  # of all the tests in a row
-    is_timed_in_a_row: bool  # if not, some tests were timed only beside others
-    unmeasured_count: int
-    workers: int  # how many are worth having under `--pack`
-    packed_duration_s: float  # the least that so many workers could take
-    sizes: Sequence[Group]
+    duration_s: float  # The time to run all tests serially.
+    is_timed_in_a_row: bool  # False if some tests were timed only while running in parallel.
+    unmeasured_count: int  # The number of tests whose held memory is unknown.
+    workers: int  # The recommended number of xdist workers under `--pack`.
+    packed_duration_s: float  # A lower bound on the run time with that many workers.
+    size_groups: Sequence[Group]  # `no-gpu`, then each GPU size in ascending order, then `rest`.
     shards: Sequence[Group]
-    rest_reasons: Mapping[str, Reason]  # why each test of the group `rest` is there
-    loose_count: int  # tests that might fit a smaller size, if they were measured from an emptied cache
+    rest_reasons: Mapping[str, Reason]  # For each test in the group `rest`, why it cannot move.
+    # The number of tests that might fit a smaller GPU if they were measured with an emptied cache.
+    overestimated_count: int
 
 
 def make_plan(
@@ -53,9 +57,10 @@ def make_plan(
     prices: Prices | None,
     keep: Sequence[str] = (),
 ) -> Plan:
-    """Makes the plan of one job from its history.
+    """Makes the plan for one job from the job's history.
 
-    `kind` is the job's key and its kind of device. `keep` has parts of the ids of tests that stay in `rest`.
+    `kind` is the job key and the kind of device. A test whose id contains any string in `keep` stays in the
+    group `rest`.
     """
     key, devices = kind
     tests = {name: test for name, test in sorted(expectations(history).items()) if test.is_current}
@@ -73,10 +78,10 @@ def make_plan(
         unmeasured_count=sum(test.held_bytes is None for test in tests.values()),
         workers=packed.worker_count,
         packed_duration_s=packed.duration_s,
-        sizes=[_with_savings(group, devices, device_count, prices) for group in size_groups],
+        size_groups=[_with_savings(group, devices, device_count, prices) for group in size_groups],
         shards=_shards(tests, shard_count),
         rest_reasons=division.rest_reasons,
-        loose_count=division.loose_count,
+        overestimated_count=division.overestimated_count,
     )
 
 
@@ -89,7 +94,7 @@ def _size_groups(tests: Mapping[str, Expectation], division: Division, sizes: Se
 
 
 def _with_savings(group: Group, devices: str, device_count: int, prices: Prices | None) -> Group:
-    """Adds what moving the group off the job's own devices would save."""
+    """Returns the group with the device time and money saved by moving it off the job's current devices."""
     if group.name == REST:
         return group
     saved_cost = None if prices is None else _saved_cost(group, devices, device_count, prices)
@@ -97,26 +102,26 @@ def _with_savings(group: Group, devices: str, device_count: int, prices: Prices 
 
 
 def _saved_cost(group: Group, devices: str, device_count: int, prices: Prices) -> float | None:
-    """The group's cost on the job's own devices, less its cost on its size. None if a price is unknown."""
+    """Returns the group's current cost minus its cost on the smaller GPU. None if a price is unknown."""
     time_ns = round(group.duration_s * NS_PER_S)
     present_cost = prices.cost(devices, time_ns * device_count)
     if present_cost is None or group.name == NO_GPU:
         return present_cost
-    # A price that names no model is that of the job's own devices.
+    # The default price applies only to the job's current devices, so drop it for the new GPU.
     new_cost = prices._replace(other=None).cost(group.name, time_ns)
     return None if new_cost is None else present_cost - new_cost
 
 
 def _shards(tests: Mapping[str, Expectation], shard_count: int) -> list[Group]:
-    """Makes shards of about equal time, by giving each test, from the longest on, to the shortest shard."""
+    """Makes shards of about equal duration: each test, longest first, goes to the shortest shard so far."""
     if not shard_count:
         return []
     names_by_number: dict[int, list[str]] = {number: [] for number in range(1, shard_count + 1)}
-    shortest_first = [(0.0, number) for number in names_by_number]  # a heap of each shard's time and number
+    shortest_first = [(0.0, number) for number in names_by_number]  # A heap of (duration, shard number).
     for name in sorted(tests, key=lambda name: -tests[name].duration_s):
         time_s, number = shortest_first[0]
         names_by_number[number].append(name)
-        time_s += max(tests[name].duration_s, _LEAST_TEST_S)
+        time_s += max(tests[name].duration_s, _MIN_TEST_S)
         heapq.heapreplace(shortest_first, (time_s, number))
     return [
         Group(str(number), sorted(names), _duration_s(tests, names))

@@ -1,7 +1,8 @@
-"""Estimates the memory that other tests of a group keep, and that a test did not meet in the baseline.
+"""Estimates the extra memory that a test needs because other tests in its group keep memory allocated.
 
-A group may run in one process, in the order of collection. Shards, xdist and packing spread the tests that
-keep memory over several processes, so what one process held has only a part of that memory in it.
+A group may run in a single process, in collection order, so the memory that its tests keep accumulates. In
+the baseline, shards, xdist or packing may have spread those tests over several processes. A test's measured
+held memory then includes only part of the group's kept memory, and this module estimates the remainder.
 """
 
 from collections import Counter
@@ -20,51 +21,59 @@ class _BaselineTest(NamedTuple):
 
     key: str
     figures: Figures
-    kept_so_far_bytes: int  # by it and by all earlier tests of its process, whose models it may use
+    # Memory kept by this test and all earlier tests in its process, since this test may use their cached
+    # models.
+    kept_so_far_bytes: int
 
 
 class _BaselineProcess(NamedTuple):
     """One process of the baseline that ran some of the group's tests."""
 
-    tests: Sequence[_BaselineTest]  # in their order
-    fixtures_bytes: Mapping[str, int]  # what each shared fixture keeps that those tests may have had
-    most_kept_bytes: int  # no more can have been live beside a test's own memory
+    tests: Sequence[_BaselineTest]  # In the order in which they ran.
+    # The memory kept by each shared fixture that these tests may have used.
+    fixtures_bytes: Mapping[str, int]
+    # An upper bound on kept memory: the most that the process held beyond any test's own memory.
+    most_kept_bytes: int
 
     @property
     def kept_by_tests_bytes(self) -> int:
+        """The memory kept by tests, up to and including the group's last test in this process."""
         return min(self.tests[-1].kept_so_far_bytes, self.most_kept_bytes)
 
 
 def kept_by_others_bytes(group: Mapping[str, Expectation], history: Sequence[Shard]) -> dict[str, int]:
-    """Says for each test of the group how much to add to the memory that it held in the baseline."""
+    """Returns, for each test in the group, the memory to add to its held memory from the baseline."""
     added_bytes: dict[str, int] = {}
     for build in reversed(builds(history)):
         if len(added_bytes) == len(group):
             break
-        added_bytes = _added_bytes_by_build(group, build) | added_bytes  # a later build's figure stands
+        added_bytes = _added_bytes_by_build(group, build) | added_bytes  # The newest build's value wins.
     return {key: added_bytes.get(key, 0) for key in group}
 
 
 def _added_bytes_by_build(group: Mapping[str, Expectation], build: Sequence[Shard]) -> dict[str, int]:
-    """What to add for each test that this build has measured in the way that its expectation goes by."""
+    """Returns the memory to add for each test, according to one build.
+
+    A test is included only if this build measured its held memory on the same basis as its expectation.
+    """
     processes = [process for shard in build for process in _processes(shard, group)]
     present = {test.key for process in processes for test in process.tests}
     absent = [test for key, test in group.items() if key not in present]
-    total_bytes = _total_kept_bytes(processes) + sum(_proven_bytes(test.kept_bytes) for test in absent)
+    total_bytes = _total_kept_bytes(processes) + sum(_measured_bytes(test.kept_bytes) for test in absent)
     added_bytes: dict[str, int] = {}
     for process in processes:
         for test in process.tests:
             if test.figures.held_basis == group[test.key].held_basis:
-                added_bytes.setdefault(test.key, max(0, total_bytes - _met_bytes(process, test)))
+                added_bytes.setdefault(test.key, max(0, total_bytes - _already_counted_bytes(process, test)))
     return added_bytes
 
 
 def _processes(shard: Shard, group: Mapping[str, Expectation]) -> list[_BaselineProcess]:
-    """The shard's processes that ran any of the group's tests."""
+    """Returns the shard's processes that ran any of the group's tests."""
     kept_by_worker_bytes = Counter[int | None]()
     tests_by_worker: dict[int | None, list[_BaselineTest]] = {}
-    for name, figures in in_order(shard):
-        kept_by_worker_bytes[figures.worker] += _proven_bytes(figures.memory_kept_bytes)
+    for name, figures in tests_in_run_order(shard):
+        kept_by_worker_bytes[figures.worker] += _measured_bytes(figures.memory_kept_bytes)
         key = stable_key(name)
         if key in group:
             test = _BaselineTest(key, figures, kept_by_worker_bytes[figures.worker])
@@ -73,43 +82,46 @@ def _processes(shard: Shard, group: Mapping[str, Expectation]) -> list[_Baseline
 
 
 def _process(shard: Shard, worker: int | None, tests: Sequence[_BaselineTest]) -> _BaselineProcess:
-    most_kept_bytes = max(_beside_own_bytes(test.figures) for test in tests)
+    most_kept_bytes = max(_held_beyond_own_bytes(test.figures) for test in tests)
     fixtures_bytes = {}
     for name, fixture in shard.fixtures:
-        kept_bytes = _proven_bytes(fixture.memory_kept_bytes)
+        kept_bytes = _measured_bytes(fixture.memory_kept_bytes)
         if fixture.worker == worker and kept_bytes <= most_kept_bytes:
             fixtures_bytes[name] = kept_bytes
     return _BaselineProcess(tests, fixtures_bytes, most_kept_bytes)
 
 
-def in_order(shard: Shard) -> list[tuple[str, Figures]]:
+def tests_in_run_order(shard: Shard) -> list[tuple[str, Figures]]:
     """Returns a shard's tests, with their figures, in the order in which they ran."""
     return sorted(shard.tests.items(), key=lambda pair: _turn(pair[1]))
 
 
 def _turn(figures: Figures) -> int:
-    """A test's place in its shard's order. One whose place is unknown is taken to have run first."""
+    """Returns a test's position in its shard's run order. An unknown position counts as first."""
     return 0 if figures.turn is None else figures.turn
 
 
-def _proven_bytes(size_bytes: int | None) -> int:
-    """A size, or 0 if it was not measured.
+def _measured_bytes(size_bytes: int | None) -> int:
+    """Returns the size, or 0 if it was not measured.
 
-    Only a framework's counters tell a test's own memory from what it keeps. Without them no part of what it
-    held is set apart, and its size is chosen by the whole of that.
+    Only a framework's counters can separate a test's own memory from its kept memory. Without counters,
+    nothing is subtracted from the test's held memory, so the GPU size is chosen from the full amount.
     """
     return 0 if size_bytes is None else size_bytes
 
 
-def _beside_own_bytes(figures: Figures) -> int:
-    """What a test's process held beyond the test's own memory."""
+def _held_beyond_own_bytes(figures: Figures) -> int:
+    """Returns the memory that a test's process held in addition to the test's own memory."""
     if not figures.held_bytes:
         return 0
-    return max(0, max(figures.held_bytes) - _proven_bytes(figures.memory_own_bytes))
+    return max(0, max(figures.held_bytes) - _measured_bytes(figures.memory_own_bytes))
 
 
 def _total_kept_bytes(processes: Sequence[_BaselineProcess]) -> int:
-    """What one process would keep if it ran all their tests, and set each shared fixture up once."""
+    """Returns the memory that one process would keep if it ran the tests of all these processes.
+
+    Each shared fixture counts once.
+    """
     fixtures_bytes: dict[str, int] = {}
     for process in processes:
         fixtures_bytes.update(process.fixtures_bytes)
@@ -117,14 +129,17 @@ def _total_kept_bytes(processes: Sequence[_BaselineProcess]) -> int:
     return min(kept_bytes, sum(process.most_kept_bytes for process in processes))
 
 
-def _met_bytes(process: _BaselineProcess, test: _BaselineTest) -> int:
-    """The part of the group's kept memory that is in what the test held, or that will come only after it."""
+def _already_counted_bytes(process: _BaselineProcess, test: _BaselineTest) -> int:
+    """Returns the part of the group's kept memory that must not be added for this test.
+
+    That part is either included in the test's held memory already, or allocated only after the test.
+    """
     figures = test.figures
-    if figures.held_basis != "emptied_cache":  # its process ran in the order of collection
+    if figures.held_basis != "emptied_cache":  # Not packed, so the tests ran in collection order.
         return _total_kept_bytes([process])
-    allocated_bytes = _proven_bytes(figures.memory_own_bytes) + _proven_bytes(figures.memory_kept_bytes)
-    # The rest of its need is its context, and the shared fixtures that it asked for.
-    rest_bytes = _proven_bytes(figures.memory_need_bytes) - allocated_bytes
-    fixtures_bytes = max(0, rest_bytes - MOST_CONTEXT_BYTES)
+    allocated_bytes = _measured_bytes(figures.memory_own_bytes) + _measured_bytes(figures.memory_kept_bytes)
+    # The remainder of the need is the CUDA context plus the shared fixtures that the test requested.
+    remainder_bytes = _measured_bytes(figures.memory_need_bytes) - allocated_bytes
+    fixtures_bytes = max(0, remainder_bytes - MOST_CONTEXT_BYTES)
     fixtures_bytes = min(fixtures_bytes, sum(process.fixtures_bytes.values()))
-    return min(test.kept_so_far_bytes + fixtures_bytes, _beside_own_bytes(figures))
+    return min(test.kept_so_far_bytes + fixtures_bytes, _held_beyond_own_bytes(figures))

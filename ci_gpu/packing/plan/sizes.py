@@ -1,4 +1,4 @@
-"""Puts each test into the smallest group that is known to be enough for it, or says why it stays."""
+"""Assigns each test to the smallest GPU size known to fit it, or gives the reason why it cannot move."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,8 @@ from ci_gpu.packing.plan.kept import kept_by_others_bytes
 from ci_gpu.packing.plan.loading import loading_peaks_bytes
 
 NO_GPU = "no-gpu"
-# As in `test_add[cuda]` and `TestOpsCUDA`. Suites often make such tests only where there is a GPU.
+# Matches ids such as `test_add[cuda]` and `TestOpsCUDA`. Suites often generate such tests only when a GPU is
+# present.
 _GPU_WORDS = re.compile("cuda|gpu|xpu|rocm", re.IGNORECASE)
 
 Reason = Literal[
@@ -31,25 +32,26 @@ Reason = Literal[
     "skipped_subtest",
     "names_a_gpu",
 ]
-"""Why a test stays in `rest`."""
+"""Why a test stays in the group `rest`, which runs on the job's current devices."""
 
 
 class Division(NamedTuple):
     """A job's tests, divided by the size of GPU that they need."""
 
-    tests_by_group: Mapping[str, Sequence[str]]  # from the smallest group to `rest`
-    rest_reasons: Mapping[str, Reason]  # by test
-    loose_count: int  # tests that might fit a smaller size, if they were measured from an emptied cache
+    tests_by_group: Mapping[str, Sequence[str]]  # Ordered from the smallest group to `rest`.
+    rest_reasons: Mapping[str, Reason]  # For each test in `rest`, why it cannot move.
+    # The number of tests that might fit a smaller GPU if they were measured with an emptied cache.
+    overestimated_count: int
 
 
 def divide(
     tests: Mapping[str, Expectation], history: Sequence[Shard], sizes: Sequence[Size], keep: Sequence[str]
 ) -> Division:
-    """Puts each test into the smallest group that is known to be enough for it, and the others into `rest`.
+    """Assigns each test to the smallest group known to fit it, and the remaining tests to `rest`.
 
-    A test whose id contains one of the texts in `keep` stays in `rest`.
+    A test whose id contains any string in `keep` stays in `rest`.
     """
-    reasons: dict[str, Reason] = {}  # of the tests that have no other group so far
+    reasons: dict[str, Reason] = {}  # For each test not yet assigned to a group, the reason.
     groups: dict[str, list[str]] = {NO_GPU: []}
     unplaced: dict[str, Expectation] = {}
     for name, test in tests.items():
@@ -60,7 +62,7 @@ def divide(
         else:
             unplaced[name] = test
             reasons[name] = "too_large"
-    loose = set()
+    overestimated = set()
     loading_bytes = loading_peaks_bytes(unplaced, history)
     for size in sorted(sizes, key=lambda size: size.usable_bytes):
         candidates = {name: test for name, test in unplaced.items() if _fits(_enough_bytes(test), size)}
@@ -70,7 +72,7 @@ def divide(
             if name not in candidates:
                 if _might_fit_without_cache(test, size):
                     reasons[name] = "cache"
-                    loose.add(name)
+                    overestimated.add(name)
             elif not _fits(loading_bytes.get(name, 0), size):
                 reasons[name] = "loading"
             elif _fits(_enough_bytes(test) + others_bytes[name], size):
@@ -80,16 +82,16 @@ def divide(
             else:
                 reasons[name] = "kept_by_others"
     groups[REST] = sorted(reasons)
-    return Division(groups, dict(sorted(reasons.items())), len(loose))
+    return Division(groups, dict(sorted(reasons.items())), len(overestimated))
 
 
 def _reason_to_stay(name: str, test: Expectation, keep: Sequence[str]) -> Reason | None:
-    """Why a test stays in `rest` whatever the sizes are. None if it may move."""
+    """Returns why a test must stay in `rest` regardless of the available sizes, or None if it may move."""
     if any(text in name for text in keep):
         return "keep_option"
-    if not test.has_passed:  # it would hide a lack of memory or of a GPU
+    if not test.has_passed:  # An expected failure would hide an out-of-memory error or a missing GPU.
         return "expected_failure"
-    if test.held_basis == "live":  # which has no outcomes either
+    if test.held_basis == "live":  # Format 1 recorded neither held memory nor test outcomes.
         return "old_baseline"
     if test.unseen_work:
         return "subprocess" if test.unseen_work == "subprocess" else "skipped_subtest"
@@ -103,16 +105,16 @@ def _reason_to_stay(name: str, test: Expectation, keep: Sequence[str]) -> Reason
 
 
 def _might_fit_without_cache(test: Expectation, size: Size) -> bool:
-    """Whether the test's own need fits, while what it held included the cache of earlier tests."""
+    """Whether the test's need fits the size, and its held memory includes earlier tests' cache."""
     if test.held_basis != "used_cache" or not test.need_bytes:
         return False
     return _fits(test.need_bytes, size)
 
 
 def _enough_bytes(test: Expectation) -> int:
-    """What a test held of its device, and no less than its need.
+    """Returns the larger of a test's held memory and its need.
 
-    `_reason_to_stay` has kept back every test for which the first is unknown.
+    Held memory is always known here, because `_reason_to_stay` has excluded the unmeasured tests.
     """
     assert test.held_bytes
     return max(known([*test.held_bytes, test.need_bytes]))

@@ -1,4 +1,4 @@
-"""Estimates how many xdist workers are worth having when a job's tests are packed."""
+"""Recommends a number of xdist workers for running a job's tests with `--pack`."""
 
 from collections.abc import Collection
 from math import ceil
@@ -7,11 +7,11 @@ from typing import NamedTuple
 from ci_gpu.packing.feed import CONTEXT_BYTES, ExpectedUsage, with_headroom
 from ci_gpu.settings.thresholds import MAX_XDIST_WORKERS
 
-_WORTHWHILE_SHARE = 0.1  # more workers are not worth having unless they save this much
+_WORTHWHILE_SHARE = 0.1  # Use the fewest workers whose time is within this fraction of the best.
 
 
 class PackedEstimate(NamedTuple):
-    """A number of workers, and the least time in which they could run the tests."""
+    """A number of workers, and a lower bound on the time that they need to run the tests."""
 
     worker_count: int
     duration_s: float
@@ -20,28 +20,35 @@ class PackedEstimate(NamedTuple):
 def worthwhile_workers(
     tests: Collection[ExpectedUsage], device_count: int, total_bytes: int | None
 ) -> PackedEstimate:
-    """The fewest workers that are about as fast as any number. `total_bytes` is the memory of one device."""
-    if not total_bytes:  # where a device's memory is unknown, packed tests take turns
+    """Returns the smallest worker count that is nearly as fast as the best count.
+
+    `total_bytes` is the memory of one device.
+    """
+    if not total_bytes:  # If the device's memory is unknown, packed tests run one at a time.
         return PackedEstimate(1, sum(test.duration_s for test in tests))
     estimates = [
-        PackedEstimate(count, _least_duration_s(tests, count, max(device_count, 1), total_bytes))
+        PackedEstimate(count, _min_duration_s(tests, count, max(device_count, 1), total_bytes))
         for count in range(1, MAX_XDIST_WORKERS + 1)
     ]
     good_enough_s = min(estimate.duration_s for estimate in estimates) * (1 + _WORTHWHILE_SHARE)
     return next(estimate for estimate in estimates if estimate.duration_s <= good_enough_s)
 
 
-def _least_duration_s(
+def _min_duration_s(
     tests: Collection[ExpectedUsage], worker_count: int, device_count: int, total_bytes: int
 ) -> float:
-    """A lower bound on the packed time: that of the tests that run alone, and then that of the others."""
+    """Returns a lower bound on the duration of a packed run.
+
+    Tests that must run alone add their full time. The time of the remaining tests is bounded by the number of
+    workers, by the devices' memory and by the longest test.
+    """
     other_contexts = ceil(worker_count / device_count) - 1
     room_bytes = total_bytes - other_contexts * CONTEXT_BYTES
     alone_s = 0.0
     shared_s = 0.0
     longest_s = 0.0
     byte_seconds = 0.0
-    over_half_s = 0.0  # no two needs of over half a device can share one
+    over_half_s = 0.0  # Two tests that each need over half a device cannot overlap on it.
     for test in tests:
         needs_bytes = test.needs_bytes
         if needs_bytes is None or with_headroom(max(needs_bytes)) > room_bytes:

@@ -47,7 +47,7 @@ def test_each_test_goes_to_the_smallest_size_that_it_fits_with_headroom(program,
     assert (planned["workers"], planned["packed_duration_s"]) == (3, pytest.approx(1800, abs=1))
     text = program.run("plan", *FLAGS).stdout
     assert re.search(r"L4 +21.9 GiB +2 +31m00s +1h02m", text), text
-    assert "3 workers are worth having" in text
+    assert "With --pack, use 3 workers." in text
 
 
 @pytest.mark.parametrize(

@@ -59,8 +59,8 @@ def test_each_test_has_its_group_or_its_reason_to_stay(program):
     learn(program, run(*tests.values(), devices=[device(), device(uuid="GPU-1")]))
     groups, page = plan(program, "--keep", "asks_for")
     assert groups == {test["id"]: group for group, test in tests.items()}
-    assert "In rest: used several GPUs, or another than the first Test two" in page
-    assert "In rest: never measured Test quick" in page
+    assert 'In the group "rest": used several GPUs, or a GPU other than the first Test two' in page
+    assert 'In the group "rest": never measured Test quick' in page
     assert "2 tests might fit a smaller size" in page
     assert "no test's id contains" in program.run("plan", "baseline.json", "--keep", "misspelt").stderr
 
