@@ -1,11 +1,11 @@
-"""The last passing runs of each job, and what has changed against them.
+"""Stores the last passing runs of each job, and compares new runs with them.
 
-The way in depends on the question:
+The entry point depends on the task:
 
-- `summary.against_file` compares a run with a baseline, and `summary.with_changes` puts that into its report.
+- `summary.against_file` compares a run with a baseline. `summary.with_changes` adds the result to its report.
 - `add.add` adds runs to a baseline.
-- `expectations.expectations` says what each test is likely to need in its next run.
+- `expectations.expectations` predicts each test's memory and time in its next run.
 
-`storage/` has the file and `comparing/` the comparison. The modules beside them describe a run to both:
-`figures.py` declares each figure that is kept, and `history.py` groups runs into builds.
+`storage/` reads and writes the file, and `comparing/` implements the comparison. Both use the same model of a
+run: `figures.py` declares each stored figure, and `history.py` groups runs into builds.
 """

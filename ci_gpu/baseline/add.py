@@ -1,4 +1,4 @@
-"""Decides which runs may go into a baseline, and adds them."""
+"""Decides which runs qualify for a baseline, and adds them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,19 +12,19 @@ from ci_gpu.report.types import Report
 
 
 class Candidate(NamedTuple):
-    """A run that is offered to a baseline."""
+    """A run that is proposed for adding to a baseline."""
 
-    label: str  # for messages
-    key: str
-    devices: str
+    label: str  # Names the run in messages.
+    key: str  # The job key.
+    devices: str  # The kind of device.
     shard: Shard
-    objection: str | None  # why it may not go in, in words that follow "the run"
-    skipped: frozenset[str]  # the ids of tests
+    objection: str | None  # Why the run does not qualify, worded to follow "the run". None if it qualifies.
+    skipped: frozenset[str]  # The ids of the skipped tests.
     has_skipped_finding: bool
 
     @classmethod
     def of(cls, label: str, report: Report) -> "Candidate":
-        """Takes what is needed from a report, so that the report itself need not be kept."""
+        """Makes a candidate from a report, copying only what is needed so that the report can be freed."""
         return cls(
             label=label,
             key=job_key(report),
@@ -37,14 +37,14 @@ class Candidate(NamedTuple):
 
     @property
     def kind(self) -> tuple[str, str]:
-        """The job's key and the kind of device, which together name its history."""
+        """The job key and the kind of device, which together identify a history in the baseline."""
         return self.key, self.devices
 
 
 def refusals(candidates: Sequence[Candidate]) -> dict[int, str]:
-    """Returns a message for each candidate that may not be added, by its place in the list.
+    """Returns a message for each candidate that must not be added, keyed by index in `candidates`.
 
-    If one shard of a build failed, its other shards are refused too: they do not add up to a whole run.
+    If one shard of a build failed, the build's other shards are rejected too, because the run is incomplete.
     """
     failed_builds = {
         (candidate.key, candidate.shard.build_id)
@@ -52,19 +52,20 @@ def refusals(candidates: Sequence[Candidate]) -> dict[int, str]:
         if candidate.objection and not _has_passed_on_retry(candidate, candidates)
     }
     messages = {}
-    for place, candidate in enumerate(candidates):
+    for index, candidate in enumerate(candidates):
         left_out = f"{candidate.label} is left out: the run"
         if candidate.objection:
-            messages[place] = f"{left_out} {candidate.objection}"
+            messages[index] = f"{left_out} {candidate.objection}"
         elif (candidate.key, candidate.shard.build_id) in failed_builds:
-            messages[place] = f"{left_out} is a shard of a build that did not all pass"
+            messages[index] = f"{left_out} is a shard of a build that did not all pass"
     return messages
 
 
-def add(baseline: Baseline, candidates: Sequence[Candidate], tell: Warn) -> int:
-    """Adds runs to a baseline, and returns how many were new to it. Raises UserError.
+def add(baseline: Baseline, candidates: Sequence[Candidate], warn: Warn) -> int:
+    """Adds runs to a baseline, and returns how many of them were new.
 
-    It tells of the runs that skipped GPU tests, which go in only in part or not at all.
+    A run that skipped GPU tests is added only in part or not at all, and `warn` is called to say so. Raises
+    UserError if a history is damaged or too large.
     """
     histories: dict[tuple[str, str], list[Shard]] = {}
     added_count = 0
@@ -75,11 +76,12 @@ def add(baseline: Baseline, candidates: Sequence[Candidate], tell: Warn) -> int:
         shard = candidate.shard
         if _has_skipped_gpu_tests(candidate, history):
             if not _build_has_used_gpu(candidate, candidates, history):
-                tell(f"{candidate.label} is left out: the run skipped its GPU tests")
+                warn(f"{candidate.label} is left out: the run skipped its GPU tests")
                 continue
-            # It goes in, or a test that main skips for good would be missed for ever.
-            tell(f"{candidate.label} skipped GPU tests, so only the tests that ran are kept")
-            shard = shard.without_levels()
+            # Add the run anyway. Otherwise a test that main skips permanently would be reported as skipped
+            # forever.
+            warn(f"{candidate.label} skipped GPU tests, so only the tests that ran are kept")
+            shard = shard.without_totals()
         histories[candidate.kind] = with_shard(history, shard)
         if any(kept is shard for kept in histories[candidate.kind]):
             added_count += 1
@@ -90,7 +92,9 @@ def add(baseline: Baseline, candidates: Sequence[Candidate], tell: Warn) -> int:
 
 
 def _has_passed_on_retry(failed: Candidate, candidates: Sequence[Candidate]) -> bool:
-    shard = failed.shard._replace(tests={})  # it may have failed before it got to the retry's tests
+    # Ignore the tests when matching attempts, since the failed attempt may not have reached the retry's
+    # tests.
+    shard = failed.shard._replace(tests={})
     passed = [other for other in candidates if other.key == failed.key and not other.objection]
     return any(shard.is_replaced_by(other.shard) for other in passed)
 
@@ -107,8 +111,8 @@ def _has_skipped_gpu_tests(candidate: Candidate, history: Sequence[Shard]) -> bo
 def _build_has_used_gpu(
     candidate: Candidate, candidates: Sequence[Candidate], history: Sequence[Shard]
 ) -> bool:
-    """Whether a test has used the GPU in any shard of the candidate's build, stored or offered."""
-    # Where a report itself warns of skipped tests, all that a test seems to use is a bare context.
+    """Whether a test used the GPU in any shard of the candidate's build, whether stored or proposed."""
+    # Ignore reports that warn of skipped GPU tests. Their apparent GPU use is only an empty CUDA context.
     offered = [
         other.shard for other in candidates if other.kind == candidate.kind and not other.has_skipped_finding
     ]

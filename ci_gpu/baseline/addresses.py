@@ -1,4 +1,4 @@
-"""Matches tests whose ids hold an object's address, and so differ from run to run."""
+"""Matches tests whose ids contain an object's memory address, and so differ from run to run."""
 
 import re
 
@@ -9,18 +9,19 @@ _RANK_SUFFIX = re.compile(r" \(\d+ of \d+\)$")
 
 
 def shared_id(name: str) -> str:
-    """Returns a test's id without its addresses. It also takes a name that `with_stable_names` gave."""
+    """Returns a test's id without object addresses, and without a rank suffix from `with_stable_names`."""
     if NO_ADDRESS in name:
         name = _RANK_SUFFIX.sub("", name)
     return without_addresses(name)
 
 
 def with_stable_names(tests: dict[str, Figures]) -> dict[str, Figures]:
-    """Returns one run's tests under names that the next run will have too.
+    """Returns one run's tests under names that stay the same from run to run.
 
-    Without their addresses several ids may coincide, and nothing says which test is which. So the heaviest
-    is set against the heaviest, and the slowest against the slowest. All but the first get their rank into
-    their name, as in "(2 of 3)", and are matched only while the group keeps its size.
+    Several ids may become identical once their addresses are removed. Such tests are matched across runs by
+    rank: the largest memory with the largest memory and, separately, the longest time with the longest time.
+    Every test but the first gets a suffix such as "(2 of 3)", so it matches only while the number of tests
+    with that id stays the same.
     """
     with_address = {test_id: test for test_id, test in tests.items() if without_addresses(test_id) != test_id}
     if not with_address:
@@ -30,7 +31,7 @@ def with_stable_names(tests: dict[str, Figures]) -> dict[str, Figures]:
         groups.setdefault(shared_id(test_id), []).append(test)
     named = {test_id: test for test_id, test in tests.items() if test_id not in with_address}
     for name, group in groups.items():
-        group.sort(key=_weight, reverse=True)
+        group.sort(key=_memory_sort_key, reverse=True)
         durations_s = sorted((test.duration_s for test in group), key=unknown_lowest, reverse=True)
         for rank, (test, duration_s) in enumerate(zip(group, durations_s, strict=True), start=1):
             suffix = f" ({rank} of {len(group)})" if rank > 1 else ""
@@ -38,5 +39,5 @@ def with_stable_names(tests: dict[str, Figures]) -> dict[str, Figures]:
     return named
 
 
-def _weight(test: Figures) -> tuple[float, float]:
+def _memory_sort_key(test: Figures) -> tuple[float, float]:
     return unknown_lowest(getattr(test, memory_field(test))), unknown_lowest(test.memory_need_bytes)

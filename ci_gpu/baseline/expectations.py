@@ -11,60 +11,67 @@ from ci_gpu.model.meters import highest, known
 from ci_gpu.settings.thresholds import EXACT_WITHIN_BYTES, MOST_CONTEXT_BYTES
 
 _RECENT_RUNS = 3
-_UNREAD_S = 0.5  # a test this short can fall between two readings
+_TOO_SHORT_TO_SAMPLE_S = 0.5  # A shorter test can fall between two samples.
 
 
 class Expectation(NamedTuple):
-    """What is expected of one test. A size is the largest of its recent runs, and None if unknown."""
+    """The predicted memory and time of one test.
 
-    held_bytes: tuple[int, ...] | None  # enough, by its process's own numbers for the devices
+    Each size is the maximum over the test's recent runs, or None if it is unknown.
+    """
+
+    # Held memory, indexed by the device numbers that the test's process uses.
+    held_bytes: tuple[int, ...] | None
     held_basis: HeldBasis | None
-    need_bytes: int | None  # the least that it needs of its fullest device
+    need_bytes: int | None  # The need on the device that the test uses most.
     own_bytes: int | None
     kept_bytes: int | None
-    uses_gpu: bool | None  # False: in every run it took nothing, while its process had no live tensor
-    has_passed: bool  # in its latest run; False for an expected failure
-    duration_s: float  # 0 if no run has its time, which happens only where another tool has dropped it
-    is_timed_in_a_row: bool  # else its time was measured beside other tests
-    is_current: bool  # it was in the latest build that has all its shards
-    unseen_work: str | None = None  # what its figures may not cover, in any of its recent runs
+    # False if, in every run, the test allocated nothing and its process had no live tensor. None if unknown.
+    uses_gpu: bool | None
+    has_passed: bool  # Whether the latest run passed. False for an expected failure.
+    # The median of recent durations. 0 if another tool has removed the duration from every run.
+    duration_s: float
+    is_timed_in_a_row: bool  # False if the test was timed only while running in parallel with other tests.
+    is_current: bool  # Whether the test ran in the latest build that has all its shards, or in a later build.
+    # Work in any recent run that the figures may not cover, such as a subprocess.
+    unseen_work: str | None = None
 
     @property
     def packed_needs_bytes(self) -> tuple[int, ...] | None:
-        """The memory to book for it on each device. None if it must run alone, to be measured."""
+        """The memory to book for the test on each device. None if it must run alone to be measured."""
         if self.held_bytes is not None or self.need_bytes:
             return self.held_bytes
-        # Running a quick test alone would not measure it either.
-        return (MOST_CONTEXT_BYTES,) if self.duration_s < _UNREAD_S else None
+        # A very short test cannot be measured even when it runs alone, so book only a CUDA context for it.
+        return (MOST_CONTEXT_BYTES,) if self.duration_s < _TOO_SHORT_TO_SAMPLE_S else None
 
 
 class _ResultInBuild(NamedTuple):
     """A test's figures in one build."""
 
     figures: Figures
-    ran_in_a_row: bool
+    ran_serially: bool
 
 
 def expectations(shards: Sequence[Shard]) -> dict[str, Expectation]:
-    """Returns what is expected of each test of a history, by its `stable_key`.
+    """Returns the expectation for each test in a history, keyed by `stable_key`.
 
-    Where tests have the same key, the largest and slowest stands for all.
+    Tests that share a key get the largest memory and the longest time among them.
     """
     all_builds = builds(shards)
-    first_current = _place_of_latest_whole_build(all_builds)
+    first_current = _index_of_latest_complete_build(all_builds)
     current: set[str] = set()
     histories: dict[str, list[_ResultInBuild]] = {}
-    for place, build in enumerate(all_builds):
+    for index, build in enumerate(all_builds):
         for key, result in _results(build).items():
             histories.setdefault(key, []).append(result)
-            if place >= first_current:
+            if index >= first_current:
                 current.add(key)
     return {key: _expectation(history, is_current=key in current) for key, history in histories.items()}
 
 
-def _place_of_latest_whole_build(all_builds: Sequence[Sequence[Shard]]) -> int:
+def _index_of_latest_complete_build(all_builds: Sequence[Sequence[Shard]]) -> int:
     usual_count = max(map(len, all_builds[-_RECENT_RUNS:]), default=0)
-    return max((place for place, build in enumerate(all_builds) if len(build) >= usual_count), default=0)
+    return max((index for index, build in enumerate(all_builds) if len(build) >= usual_count), default=0)
 
 
 def _results(build: Sequence[Shard]) -> dict[str, _ResultInBuild]:
@@ -72,37 +79,37 @@ def _results(build: Sequence[Shard]) -> dict[str, _ResultInBuild]:
     for shard in build:
         for name, figures in shard.tests.items():
             key = stable_key(name)
-            result = _ResultInBuild(figures, shard.ran_in_a_row)
+            result = _ResultInBuild(figures, shard.ran_serially)
             results[key] = _worst_of(results[key], result) if key in results else result
     return results
 
 
 def _worst_of(one: _ResultInBuild, other: _ResultInBuild) -> _ResultInBuild:
-    """Makes one result that is safe to go by for either of two tests with the same key."""
+    """Merges the results of two tests that share a key into one result that is safe for either test."""
     both = (one.figures, other.figures)
     figures = joined(both)._replace(duration_s=highest(one.figures.duration_s, other.figures.duration_s))
-    if not figures.memory_need_bytes and not all(map(_took_nothing, both)):
+    if not figures.memory_need_bytes and not all(map(_used_no_memory, both)):
         figures = figures._replace(need_basis="lower_bound")
     if not all(map(_has_passed, both)):
         figures = figures._replace(outcome="xfailed")
-    return _ResultInBuild(figures, one.ran_in_a_row and other.ran_in_a_row)
+    return _ResultInBuild(figures, one.ran_serially and other.ran_serially)
 
 
 def _expectation(history: Sequence[_ResultInBuild], *, is_current: bool) -> Expectation:
     runs = [result.figures for result in history]
-    in_a_row_s = known(result.figures.duration_s for result in history if result.ran_in_a_row)
-    times_s = in_a_row_s or known(run.duration_s for run in runs)
-    holding = _best_runs_for_held(runs)
+    serial_times_s = known(result.figures.duration_s for result in history if result.ran_serially)
+    times_s = serial_times_s or known(run.duration_s for run in runs)
+    held_runs = _best_runs_for_held(runs)
     return Expectation(
-        held_bytes=most_by_device(*(run.held_bytes for run in holding)),
-        held_basis=holding[-1].held_basis if holding else None,
+        held_bytes=most_by_device(*(run.held_bytes for run in held_runs)),
+        held_basis=held_runs[-1].held_basis if held_runs else None,
         need_bytes=_largest_recent(run.memory_need_bytes for run in runs),
         own_bytes=_largest_recent(run.memory_own_bytes for run in runs),
         kept_bytes=_largest_recent(run.memory_kept_bytes for run in runs),
         uses_gpu=_uses_gpu(runs),
         has_passed=_has_passed(runs[-1]),
         duration_s=median(times_s[-_RECENT_RUNS:]) if times_s else 0,
-        is_timed_in_a_row=bool(in_a_row_s),
+        is_timed_in_a_row=bool(serial_times_s),
         is_current=is_current,
         unseen_work=next(iter(known(run.unseen_work for run in runs[-_RECENT_RUNS:])), None),
     )
@@ -115,22 +122,23 @@ def _largest_recent(sizes_bytes: Iterable[int | None]) -> int | None:
 def _uses_gpu(runs: Sequence[Figures]) -> bool | None:
     if any(run.memory_need_bytes for run in runs):
         return True
-    return False if all(map(_took_nothing, runs)) else None
+    return False if all(map(_used_no_memory, runs)) else None
 
 
 def _best_runs_for_held(runs: Sequence[Figures]) -> list[Figures]:
-    """Picks the recent runs that best show how much memory is enough.
+    """Selects the recent runs that measured the test's held memory most accurately.
 
-    Best are those from an emptied cache, unless the test has grown since. Last come those without the cache.
+    Runs with an emptied cache are preferred, unless the test may have grown since. Runs that measured only
+    live memory are the last resort.
     """
     measured = [run for run in runs if run.held_bytes is not None]
-    tight_places = [place for place, run in enumerate(measured) if run.held_basis == "emptied_cache"]
-    if tight_places:
-        tight = [measured[place] for place in tight_places[-_RECENT_RUNS:]]
-        largest = joined(tight)
-        later = measured[tight_places[-1] + 1 :]
+    emptied_indexes = [index for index, run in enumerate(measured) if run.held_basis == "emptied_cache"]
+    if emptied_indexes:
+        emptied_runs = [measured[index] for index in emptied_indexes[-_RECENT_RUNS:]]
+        largest = joined(emptied_runs)
+        later = measured[emptied_indexes[-1] + 1 :]
         if not any(_may_have_grown(largest, run) for run in later):
-            return tight
+            return emptied_runs
     with_cache = [run for run in measured if run.held_basis != "live"]
     return (with_cache or measured)[-_RECENT_RUNS:]
 
@@ -144,15 +152,15 @@ def _may_have_grown(before: Figures, now: Figures) -> bool:
 def _may_be_larger(size_bytes: int | None, before_bytes: int | None) -> bool:
     if size_bytes is None:
         return False
-    # If the earlier size is unknown, all of the present one may be growth.
+    # If the earlier size is unknown, the whole current size may be growth.
     growth_bytes = size_bytes if before_bytes is None else size_bytes - before_bytes
     return growth_bytes > EXACT_WITHIN_BYTES
 
 
-def _took_nothing(run: Figures) -> bool:
+def _used_no_memory(run: Figures) -> bool:
     return run.memory_need_bytes == 0 and run.need_basis != "lower_bound"
 
 
 def _has_passed(run: Figures) -> bool:
-    """A baseline has no test that failed or was skipped, and format 1 kept no outcomes."""
+    """Whether the test passed. Format 1 stored no outcomes, but also no failed or skipped tests."""
     return run.outcome in ("passed", None)

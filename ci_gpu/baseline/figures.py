@@ -1,7 +1,7 @@
-"""Declares the figures that a baseline keeps of a job, a phase, a test and a shared fixture.
+"""Declares the figures that a baseline stores for a job, a phase, a test and a shared fixture.
 
-To keep one more figure of a test, add a field to the end of `Figures`, named as it is in `TestReport`.
-Taking it from a report, joining reruns, storing it and reading it back all follow from that line.
+To store another figure for tests, add a field at the end of `Figures`, with the same name as in `TestReport`.
+That declaration is enough for the figure to be copied from reports, merged across reruns, stored and loaded.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -11,11 +11,15 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 from ci_gpu.model.meters import highest, known
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
-OF_TESTS = "tests"  # the basis of a job's or phase's peak that depends on the order of its tests
+OF_TESTS = "tests"  # The `memory_basis` of a job or phase whose peak depends on the order of its tests.
 
 HeldBasis = Literal["emptied_cache", "used_cache", "live"]
-"""How held memory was measured: from an emptied cache, which is tight; with what earlier tests left in the
-cache; or by an earlier release, which knew only live memory and so may fall short."""
+"""How held memory was measured.
+
+- `emptied_cache`: the framework's cache was emptied before the test. This is the most accurate.
+- `used_cache`: the value includes the cache left by earlier tests, so it may be too high.
+- `live`: an earlier release measured only live memory, so the value may be too low.
+"""
 
 ColumnKind = Literal["bytes", "bytes_by_device", "count", "number", "text"]
 
@@ -23,9 +27,10 @@ ColumnKind = Literal["bytes", "bytes_by_device", "count", "number", "text"]
 class Figure(NamedTuple):
     """Declares how a baseline treats one field of `Figures`."""
 
-    column: ColumnKind | None  # how a test's value is stored; None if it has no column of its own
-    join: Callable[..., Any] | None = None  # of several parts' values; by default the heaviest part's counts
-    is_listed: bool = False  # in the JSON of `compare`, with its change
+    column: ColumnKind | None  # How a test's value is stored. None if the field has no column of its own.
+    # Merges the values of several parts. By default, the part with the largest need supplies the value.
+    join: Callable[..., Any] | None = None
+    is_listed: bool = False  # Whether the JSON of `compare` lists the field and its change.
 
 
 def most_by_device(*sizes_bytes: tuple[int, ...] | None) -> tuple[int, ...] | None:
@@ -45,43 +50,44 @@ def _first_known(*texts: str | None) -> str | None:
 class Figures(NamedTuple):
     """The figures of a job, a phase, a test or a fixture in one run. None is unknown.
 
-    A job and a phase have only the first four. The order of the fields is that of the stored columns.
+    Jobs and phases use only the first four fields. The field order determines the order of stored columns.
     """
 
     memory_peak_bytes: Annotated[int | None, Figure(None, highest, is_listed=True)] = None
     duration_s: Annotated[float | None, Figure(None, _total_s, is_listed=True)] = None
     utilization_mean: Annotated[float | None, Figure(None, is_listed=True)] = None
+    # What the peak covers: "process", "device" or `OF_TESTS`.
     memory_basis: Annotated[str | None, Figure(None)] = None
-    memory_need_bytes: Annotated[int | None, Figure(None, is_listed=True)] = None  # the least that it needs
+    memory_need_bytes: Annotated[int | None, Figure(None, is_listed=True)] = None
     need_basis: Annotated[str | None, Figure(None)] = None
     memory_own_bytes: Annotated[int | None, Figure("bytes", highest, is_listed=True)] = None
     memory_kept_bytes: Annotated[int | None, Figure("bytes", highest, is_listed=True)] = None
-    # By its process's own numbers for the devices.
+    # Indexed by the device numbers that the test's process uses.
     held_bytes: Annotated[tuple[int, ...] | None, Figure("bytes_by_device", most_by_device)] = None
     held_basis: Annotated[HeldBasis | None, Figure("text")] = None
-    # Its process, among those of its shard.
+    # The number of the process that ran the test, within its shard.
     worker: Annotated[int | None, Figure("count")] = None
-    # Its place among its shard's tests. None unless it ran once, and passed.
+    # The test's position in its shard's run order. None unless the test ran once and passed.
     turn: Annotated[int | None, Figure("count")] = None
     outcome: Annotated[str | None, Figure("text")] = None
-    # The part of its kept memory that its process still had at the end, after garbage was collected.
+    # The part of the kept memory that was still live at the end, after garbage collection.
     memory_lasting_bytes: Annotated[int | None, Figure("bytes", highest)] = None
-    # What it did, or left undone, that its figures may not cover.
+    # Work that the figures may not cover: a subprocess, or a skipped subtest.
     unseen_work: Annotated[str | None, Figure("text", _first_known)] = None
 
     @property
     def has_counters(self) -> bool:
-        """Whether a framework's counters measured it, and not the driver's readings alone."""
+        """Whether the test was measured by a framework's counters, not only by sampling the driver."""
         return is_from_counters(self.memory_kept_bytes, self.need_basis)
 
     @property
     def is_hidden_by_earlier_peak(self) -> bool:
-        """Whether counters saw a test allocate, but not how much, since their peak was not reset."""
+        """Whether the test's own memory is unknown because the counters' peak was not reset before it."""
         return self.memory_kept_bytes is not None and self.memory_own_bytes is None
 
     @property
     def uses_gpu(self) -> bool:
-        """Whether a test is known to take memory of a device."""
+        """Whether the test is known to use device memory."""
         size_bytes = self.memory_peak_bytes if self.memory_need_bytes is None else self.memory_need_bytes
         if size_bytes is None:
             return False
@@ -97,9 +103,9 @@ def is_from_counters(kept_bytes: int | None, need_basis: str | None) -> bool:
 
 
 def memory_field(*sides: Figures) -> str:
-    """Names the field by which memory is compared: own memory, else the need, else the peak.
+    """Returns the name of the field to use when comparing memory.
 
-    It is the first of these that all sides have.
+    This is own memory if every side has it, otherwise the need if every side has it, otherwise the peak.
     """
     for field in ("memory_own_bytes", "memory_need_bytes"):
         if all(getattr(side, field) is not None for side in sides):
@@ -108,7 +114,7 @@ def memory_field(*sides: Figures) -> str:
 
 
 def joined(parts: Sequence[Figures]) -> Figures:
-    """Joins the figures of a job's shards, of a phase that was resumed, or of a test that was run again."""
+    """Merges the figures of a job's shards, of a resumed phase's parts, or of a rerun test's attempts."""
     if len(parts) == 1:
         return parts[0]
     values = {
@@ -116,7 +122,8 @@ def joined(parts: Sequence[Figures]) -> Figures:
         for name, figure in FIGURES.items()
         if figure.join
     }
-    # These two depend on another figure of the same part.
+    # These two fields cannot be merged alone: the basis follows the highest peak, and utilization is weighted
+    # by duration.
     values["memory_basis"] = max(parts, key=lambda part: unknown_lowest(part.memory_peak_bytes)).memory_basis
     values["utilization_mean"] = weighted_mean((part.utilization_mean, part.duration_s) for part in parts)
     heaviest = max(parts, key=lambda part: unknown_lowest(part.memory_need_bytes))
@@ -124,7 +131,7 @@ def joined(parts: Sequence[Figures]) -> Figures:
 
 
 def by_name(named: Iterable[tuple[str, Figures]]) -> dict[str, Figures]:
-    """Collects figures by their names, and joins those that have the same name."""
+    """Builds a dict from (name, figures) pairs, merging figures that have the same name."""
     collected: dict[str, Figures] = {}
     for name, figures in named:
         collected[name] = joined([collected[name], figures]) if name in collected else figures
@@ -132,7 +139,7 @@ def by_name(named: Iterable[tuple[str, Figures]]) -> dict[str, Figures]:
 
 
 def unknown_lowest(value: float | None) -> float:
-    """A key for sorting, by which an unknown figure is below every known one."""
+    """A sort key that orders None below every known value."""
     return -1 if value is None else value
 
 

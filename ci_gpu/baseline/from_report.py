@@ -1,4 +1,4 @@
-"""Takes from a report the figures of its job, phases, tests and shared fixtures."""
+"""Extracts the figures of the job, phases, tests and shared fixtures from a report."""
 
 import sys
 from collections import Counter
@@ -20,31 +20,38 @@ from ci_gpu.report.reserved_names import OTHER_TESTS
 from ci_gpu.report.types import Report, TestReport
 
 _NOT_PASSED = ("failed", "error", "rerun", "skipped")
-_COLLECTED_FROM_BYTES = GIB  # if tests have kept this much, garbage is collected after the last one
+# A process's leaks count as lasting memory only if they add up to this much. The plugin collects garbage
+# after the last test once tests have kept over 1 MiB, but an earlier release did so only from 1 GiB. Smaller
+# leaks in its recordings may therefore be uncollected garbage.
+_MIN_TRUSTED_LEAK_BYTES = GIB
 _COPIED_FIELDS = [name for name in Figures._fields if name in TestReport._fields]
 
 
 def of_tests(report: Report, *, only_passed: bool) -> Iterator[tuple[str, Figures]]:
-    """Yields each test's id and figures. One that was run again comes again, and a skipped one not at all."""
+    """Yields each test's id and figures, once per attempt. Skipped tests are left out."""
     left_out = _NOT_PASSED if only_passed else ("skipped",)
     uuids = [device.uuid for device in report.devices]
     lasting_bytes = _lasting_bytes_by_worker(report)
     for turn, test in _with_turns(report):
         if test.outcome in left_out:
             continue
-        values: dict[str, Any] = {name: _shared(getattr(test, name)) for name in _COPIED_FIELDS}
+        values: dict[str, Any] = {name: _interned(getattr(test, name)) for name in _COPIED_FIELDS}
         values["duration_s"] = _seconds(test.duration_ns)
         values["utilization_mean"] = _rounded(test.utilization_mean)
-        values["need_basis"] = _shared(test.memory_need_basis)
+        values["need_basis"] = _interned(test.memory_need_basis)
         values["held_bytes"], values["held_basis"] = _held(test, uuids)
         values["turn"] = turn
         if test.worker in lasting_bytes:
             values["memory_lasting_bytes"] = lasting_bytes[test.worker][test.id]
-        yield sys.intern(test.id), Figures(**values)  # the runs that are compared share one copy of each id
+        # Interning lets all compared runs share one copy of each id.
+        yield sys.intern(test.id), Figures(**values)
 
 
 def of_fixtures(report: Report) -> Iterator[tuple[str, Figures]]:
-    """Yields each shared fixture's id and figures, once for each process that set it up."""
+    """Yields each shared fixture's id and figures, once for each process that set it up.
+
+    Memory kept by tests that failed or were rerun is yielded as a pseudo-fixture named `OTHER_TESTS`.
+    """
     for fixture in report.fixtures:
         figures = Figures(
             memory_own_bytes=fixture.memory_own_bytes,
@@ -61,7 +68,7 @@ def of_fixtures(report: Report) -> Iterator[tuple[str, Figures]]:
 
 
 def of_phases(report: Report) -> Iterator[tuple[str, Figures]]:
-    """Yields each phase's name and figures. One that was resumed comes again."""
+    """Yields each phase's name and figures. A resumed phase is yielded once for each part."""
     spans = _order_dependent_spans(report) if report.phases else []
     for phase in report.phases:
         has_tests = any(phase.start_ns <= start_ns < phase.end_ns for start_ns, _ in spans)
@@ -86,15 +93,18 @@ def of_job(report: Report) -> Figures:
 
 
 def _with_turns(report: Report) -> Iterator[tuple[int | None, TestReport]]:
-    """Yields each test with its place in the run, which is None unless it ran once and passed."""
-    run_counts = Counter(hash(test.id) for test in report.tests)  # the ids would take far more memory
+    """Yields each test with its position in the run. The position is None unless it ran once and passed."""
+    run_counts = Counter(hash(test.id) for test in report.tests)  # Hashes take far less memory than ids.
     for turn, test in enumerate(report.tests):
         has_turn = run_counts[hash(test.id)] == 1 and test.outcome not in _NOT_PASSED
         yield turn if has_turn else None, test
 
 
 def _lasting_bytes_by_worker(report: Report) -> dict[int | None, Counter[str]]:
-    """What each test has left until the end, in the processes where that is known not to be garbage."""
+    """Returns the memory that each test left allocated until its process ended, by worker and test id.
+
+    A worker is included only if garbage is known to have been collected before the measurement.
+    """
     if not report.leaks:
         return {}
     leaking = {leak.test for leak in report.leaks}
@@ -102,13 +112,13 @@ def _lasting_bytes_by_worker(report: Report) -> dict[int | None, Counter[str]]:
     by_worker: dict[int | None, Counter[str]] = {}
     for leak in report.leaks:
         by_worker.setdefault(workers.get(leak.test), Counter())[leak.test] += leak.size_bytes
-    return {worker: sizes for worker, sizes in by_worker.items() if sizes.total() >= _COLLECTED_FROM_BYTES}
+    return {worker: sizes for worker, sizes in by_worker.items() if sizes.total() >= _MIN_TRUSTED_LEAK_BYTES}
 
 
 def _order_dependent_spans(report: Report) -> list[tuple[int, int]]:
-    """The start and end of each test during which a peak depends on the order of tests.
+    """Returns the start and end of each test during which peak memory depends on the test order.
 
-    Such a peak includes a framework's cache, or the tests that happened to run at the same time.
+    Such a peak includes a framework's cache, or the memory of tests that happened to run in parallel.
     """
     tests = (test for test in report.tests if test.memory_need_bytes != 0)
     may_run_together = is_packed(report) or has_overlapping_tests(report)
@@ -121,15 +131,15 @@ def _may_have_peaked_in_tests(report: Report) -> bool:
     spans = _order_dependent_spans(report)
     fullest = max(report.devices, key=lambda device: unknown_lowest(device.memory_peak_bytes), default=None)
     peak_ns = fullest.memory_peak_time_ns if fullest else None
-    if peak_ns is None:  # a JSON report may not have it
+    if peak_ns is None:  # A JSON report may omit the time of the peak.
         return bool(spans)
-    # A test's cache outlasts it, and may first be seen by a later reading.
+    # Cached memory outlives its test, so a sample up to two intervals later may be the first to see it.
     late_ns = 2 * max((run.interval_ns for run in report.runs), default=0)
     return any(start_ns <= peak_ns <= end_ns + late_ns for start_ns, end_ns in spans)
 
 
 def _held(test: TestReport, uuids: list[str]) -> tuple[tuple[int, ...] | None, HeldBasis | None]:
-    """The memory that is enough for a test on each device, and how that was measured."""
+    """Returns the test's held memory on each device, and how it was measured."""
     if test.memory_held_bytes is not None:
         held_bytes = _by_device_number(test, test.memory_held_bytes, test.memory_held_by_uuid, uuids)
         return held_bytes, "emptied_cache" if test.packing else "used_cache"
@@ -141,7 +151,10 @@ def _held(test: TestReport, uuids: list[str]) -> tuple[tuple[int, ...] | None, H
 def _by_device_number(
     test: TestReport, size_bytes: int, by_uuid: Mapping[str, int] | None, uuids: list[str]
 ) -> tuple[int, ...]:
-    """A size for each device from the test's first on, or only one if it took nothing of the others."""
+    """Returns a size for each device, starting with the test's first device.
+
+    The result has a single element if the test used no other device.
+    """
     if not by_uuid:
         by_uuid = {test.uuid: size_bytes} if test.uuid else {}
     first = uuids.index(test.first_uuid) if test.first_uuid in uuids else 0
@@ -149,8 +162,8 @@ def _by_device_number(
     return sizes_bytes if any(sizes_bytes[1:]) else (size_bytes,)
 
 
-def _shared(value: object) -> object:
-    """Keeps one copy of a word such as "passed" for all tests, to save memory."""
+def _interned(value: object) -> object:
+    """Interns a string such as "passed", so that all tests share one copy. Other values are unchanged."""
     return sys.intern(value) if isinstance(value, str) else value
 
 

@@ -14,12 +14,13 @@ from ci_gpu.model.units import NS_PER_S, iso_time
 from ci_gpu.report.types import Report
 
 MAX_RUNS = 10
-_RUNS_TO_ACCEPT_SKIP = 2  # of main: a test that they have all skipped is no longer expected
-_CLOCK_SKEW_NS = 300 * NS_PER_S  # between the machines of one fleet
+# A test that this many consecutive runs of main have skipped is no longer expected to run.
+_RUNS_TO_ACCEPT_SKIP = 2
+_CLOCK_SKEW_NS = 300 * NS_PER_S  # The clock difference tolerated between machines.
 
 
 class Shard(NamedTuple):
-    """What a baseline keeps of one report: of one job of a build, or of one command of such a job."""
+    """The data that a baseline stores from one report: one job of a build, or one command in a job."""
 
     build_id: str
     name: str | None
@@ -29,17 +30,18 @@ class Shard(NamedTuple):
     start: str  # ISO 8601, or empty
     revision: str | None
     device_count: int
-    memory_total_bytes: int | None  # of its smallest device
+    memory_total_bytes: int | None  # The memory of the smallest device.
     is_packed: bool | None
     has_overlapping_tests: bool | None
     job: Figures
     phases: dict[str, Figures]
     tests: dict[str, Figures]
-    fixtures: Sequence[tuple[str, Figures]] = ()  # each once for each process that set it up
+    # One entry per shared fixture and per process that set the fixture up.
+    fixtures: Sequence[tuple[str, Figures]] = ()
 
     @property
-    def ran_in_a_row(self) -> bool:
-        """Whether its tests ran one after another, and not side by side as under xdist."""
+    def ran_serially(self) -> bool:
+        """Whether the tests ran one after another, rather than in parallel as under xdist."""
         return not self.has_overlapping_tests
 
     @property
@@ -48,16 +50,16 @@ class Shard(NamedTuple):
         return any(test.uses_gpu for test in self.tests.values())
 
     @property
-    def sets_levels(self) -> bool:
-        """Whether a later run can be held to the figures of its job and phases."""
+    def has_totals(self) -> bool:
+        """Whether the shard has figures for its job and phases, with which later runs can be compared."""
         return self.job != Figures()
 
-    def without_levels(self) -> "Shard":
-        """Drops the figures of its job and phases, for a run that skipped a part of its work."""
+    def without_totals(self) -> "Shard":
+        """Returns a copy without the job and phase figures, for a run that skipped part of its work."""
         return self._replace(job=Figures(), phases={})
 
     def without_times(self) -> "Shard":
-        """Drops all its times, for a comparison with a run whose times are of another kind."""
+        """Returns a copy without durations, for comparing a packed run with an unpacked run."""
         return self._replace(
             job=self.job._replace(duration_s=None),
             phases={name: phase._replace(duration_s=None) for name, phase in self.phases.items()},
@@ -65,43 +67,43 @@ class Shard(NamedTuple):
         )
 
     def shares_a_run_with(self, other: "Shard") -> bool:
-        """Whether both were made from the same run of a sampler."""
+        """Whether the two shards have a sampler run in common."""
         return not set(self.run_ids).isdisjoint(other.run_ids)
 
     def is_replaced_by(self, other: "Shard") -> bool:
-        """Whether the other is a longer account of the same run, or a later attempt at the same job."""
+        """Whether `other` is a longer report of the same run, or a later attempt at the same job."""
         if self.shares_a_run_with(other):
             return unknown_lowest(other.job.duration_s) > unknown_lowest(self.job.duration_s)
         if (self.build_id, self.name) != (other.build_id, other.name) or other.attempt <= self.attempt:
             return False
         if self.tests and other.tests:
-            # Jobs to which a CI system gives one name can be told apart only by their tests.
+            # A CI system may give several jobs the same name. Only their tests distinguish them.
             return not self.test_ids().isdisjoint(other.test_ids())
         return True
 
     def test_ids(self) -> set[str]:
-        """Returns the ids of its tests, without addresses."""
+        """Returns the ids of the shard's tests, with object addresses removed."""
         return set(map(shared_id, self.tests))
 
 
 class WholeRun(NamedTuple):
-    """The shards of one build, added up."""
+    """The combined figures of all shards of one build."""
 
     job_count: int
     job: Figures
     phases: dict[str, Figures]
-    tests: dict[str, Figures]  # by names without addresses
+    tests: dict[str, Figures]  # Keyed by test id, with object addresses removed.
     fixtures: dict[str, Figures]
-    sets_levels: bool
+    has_totals: bool  # Whether every shard has figures for its job and phases.
 
     @property
     def ran_only_cpu_tests(self) -> bool:
-        """Whether it has tests, and none of them is known to use the GPU."""
+        """Whether the run has tests, none of which is known to use the GPU."""
         return bool(self.tests) and not any(test.uses_gpu for test in self.tests.values())
 
 
 def shard_of(report: Report, *, only_passed: bool = True) -> Shard:
-    """Takes from a report what a baseline keeps of it. By default, that is only the tests that passed."""
+    """Extracts the data that a baseline stores from a report. By default it includes only passed tests."""
     job = report.job
     run_ids = _run_ids(report)
     sizes_bytes = [device.memory_total_bytes for device in report.devices if device.memory_total_bytes]
@@ -125,9 +127,9 @@ def shard_of(report: Report, *, only_passed: bool = True) -> Shard:
 
 
 def with_shard(history: Sequence[Shard], new: Shard) -> list[Shard]:
-    """Returns the history with one more shard, and without the builds that are then too old.
+    """Returns the history with `new` added, trimmed to the latest `MAX_RUNS` builds.
 
-    It stays the same if it already has that run, or a later attempt at it.
+    The history is unchanged if it already contains the same run, or a later attempt at the same job.
     """
     kept = [shard for shard in history if not shard.is_replaced_by(new)]
     if any(new.is_replaced_by(shard) or new.shares_a_run_with(shard) for shard in kept):
@@ -136,9 +138,9 @@ def with_shard(history: Sequence[Shard], new: Shard) -> list[Shard]:
 
 
 def builds(shards: Sequence[Shard]) -> list[list[Shard]]:
-    """Groups shards by their build, the oldest first.
+    """Groups shards by build, oldest build first.
 
-    A build that is dated in the future had a wrong clock, and counts as the oldest.
+    A build dated in the future comes from a machine with a wrong clock, and is treated as the oldest.
     """
     by_build: dict[str, list[Shard]] = {}
     for shard in shards:
@@ -153,15 +155,18 @@ def builds(shards: Sequence[Shard]) -> list[list[Shard]]:
 
 
 def recent_gpu_tests(shards: Sequence[Shard]) -> list[dict[str, Figures]]:
-    """Returns the tests of the last builds that used the GPU, which a new run is expected not to skip."""
+    """Returns the tests of each of the latest builds that used the GPU.
+
+    A new run is expected not to skip the GPU tests among them.
+    """
     on_gpu = [build for build in builds(shards) if any(shard.uses_gpu for shard in build)]
     return [added_up(build).tests for build in on_gpu[-_RUNS_TO_ACCEPT_SKIP:]]
 
 
-def has_twins(build: Sequence[Shard]) -> bool:
-    """Whether two jobs of a build cannot be told apart, as with two calls of one reusable workflow.
+def has_indistinguishable_jobs(build: Sequence[Shard]) -> bool:
+    """Whether two jobs of a build look identical, as when a reusable workflow is called twice.
 
-    A true shard has mostly tests of its own or, if it has none, a name of its own.
+    Real shards have at most half of their tests in common or, if they have no tests, have different names.
     """
     names = [shard.name for shard in build if not shard.tests]
     if len(set(names)) < len(names):
@@ -171,14 +176,14 @@ def has_twins(build: Sequence[Shard]) -> bool:
 
 
 def added_up(shards: Sequence[Shard]) -> WholeRun:
-    """Adds the shards of one build up to one run."""
+    """Combines the shards of one build into a single run."""
     return WholeRun(
         job_count=len(shards),
         job=joined([shard.job for shard in shards]),
         phases=by_name(pair for shard in shards for pair in shard.phases.items()),
         tests=with_stable_names(_all_tests(shards)),
         fixtures=by_name(pair for shard in shards for pair in shard.fixtures),
-        sets_levels=all(shard.sets_levels for shard in shards),
+        has_totals=all(shard.has_totals for shard in shards),
     )
 
 
@@ -189,14 +194,14 @@ def _all_tests(shards: Sequence[Shard]) -> dict[str, Figures]:
     for shard in shards:
         for name, test in shard.tests.items():
             if name in tests:
-                # A test that every shard runs, as a check of the set-up, takes no longer for that.
+                # Several shards may run the same test, such as a setup check. Do not sum its durations.
                 test = joined([tests[name], test])._replace(duration_s=test.duration_s)
             tests[name] = test
     return tests
 
 
 def _run_ids(report: Report) -> tuple[str, ...]:
-    """The ids of the report's runs. If another tool has dropped them, one is made from its content."""
+    """Returns the report's run ids. If another tool has removed them, derives an id from the content."""
     if ids := tuple(run.run_id for run in report.runs if run.run_id):
         return ids
     content = repr((report.job, report.duration_ns, report.devices))

@@ -1,4 +1,4 @@
-"""Tells which job and build a report belongs to, and whether its run can serve as a baseline."""
+"""Identifies a report's job and build, and decides whether its run qualifies for a baseline."""
 
 import re
 from collections.abc import Hashable, Iterable
@@ -9,12 +9,12 @@ from ci_gpu.report.names import count
 from ci_gpu.report.types import JobReport, Report
 from ci_gpu.report.unknown_owners import may_show_a_neighbour
 
-_ROUNDING_NS = 2_000_000  # of the times in a JSON report
+_ROUNDING_NS = 2_000_000  # Tolerance for the rounding of times in a JSON report.
 _BUILD_IN_URL = re.compile(r"/(?:actions/runs|builds)/(\d+)")
 
 
 def job_key(report: Report) -> str:
-    """Returns the key by which a job's runs are compared. The first release gave a job only a name."""
+    """Returns the key that matches a job's runs. Reports of the first release have only a job name."""
     return report.job.key or report.job.name or ""
 
 
@@ -24,28 +24,28 @@ def device_names(report: Report) -> str:
 
 
 def device_kind(report: Report) -> str:
-    """Returns the kind of device under which a baseline keeps this run."""
+    """Returns the kind of device under which a baseline stores this run."""
     return kind_of((device.name for device in report.devices), is_simulated=report.simulated)
 
 
 def kind_of(names: Iterable[str | None], *, is_simulated: bool) -> str:
-    """Returns the kind of device under which a baseline keeps a run on devices with these names."""
+    """Returns the kind of device under which a baseline stores a run on devices with these names."""
     models = " and ".join(sorted({name or "GPU" for name in names}))
     return f"simulated {models}" if is_simulated else models
 
 
 def is_packed(report: Report) -> bool:
-    """Whether its tests ran under `--pack`, so that its times compare only with those of other such runs."""
+    """Whether the tests ran under `--pack`. Times of packed runs are comparable only with each other."""
     return report.is_packed or report.packing is not None
 
 
 def has_overlapping_tests(report: Report) -> bool:
-    """Whether any test ran beside another, as they do under xdist."""
+    """Whether any tests ran in parallel, as they do under xdist."""
     return any(later.start_ns < test.end_ns - _ROUNDING_NS for test, later in pairwise(report.tests))
 
 
 def build_id(report: Report) -> str | None:
-    """Returns the id of the CI build. The first release had it only in the job's URL."""
+    """Returns the id of the CI build. Reports of the first release have the id only in the job's URL."""
     if report.job.build_id:
         return report.job.build_id
     in_url = _BUILD_IN_URL.search(report.job.url) if report.job.url else None
@@ -53,20 +53,20 @@ def build_id(report: Report) -> str | None:
 
 
 def run_ids(report: Report) -> frozenset[Hashable]:
-    """Identifies each of the report's runs. It is empty if another tool has dropped their ids."""
-    jobs = [report.job, *(run.job for run in report.runs[1:])]  # the report's job is its first run's
+    """Returns an identifier for each of the report's runs. Empty if another tool has removed the run ids."""
+    jobs = [report.job, *(run.job for run in report.runs[1:])]  # `report.job` is the job of the first run.
     return frozenset(
         (run.run_id, job_identity(job)) for run, job in zip(report.runs, jobs, strict=False) if run.run_id
     )
 
 
 def job_identity(job: JobReport) -> Hashable:
-    """Returns what tells one CI job from another."""
+    """Returns the values that distinguish one CI job from another."""
     return job.id, job.name, job.host
 
 
 def has_passed(report: Report) -> bool:
-    """Whether the job is known to have ended well."""
+    """Whether the job is known to have succeeded."""
     if report.exit_status == 0:
         return True
     if not report.runs:
@@ -74,8 +74,8 @@ def has_passed(report: Report) -> bool:
     return all(run.exit_status == 0 or run.job_status == "success" for run in report.runs)
 
 
-def why_cut(report: Report) -> str | None:
-    """Says why the figures may not be those of a whole job, in words that follow "the run"."""
+def why_incomplete(report: Report) -> str | None:
+    """Returns why the figures may not cover a whole job, worded to follow "the run". None if they do."""
     if report.state == "running":
         return "had not ended"
     if report.state == "killed" or report.has_killed_run:
@@ -92,8 +92,8 @@ def why_cut(report: Report) -> str | None:
 
 
 def why_no_baseline(report: Report) -> str | None:
-    """Says why a run may not go into a baseline, in words that follow "the run". None if it may."""
-    if why := why_cut(report):
+    """Returns why a run does not qualify for a baseline, worded to follow "the run". None if it does."""
+    if why := why_incomplete(report):
         return why
     if not has_passed(report):
         return "is not known to have passed; give 'ci-gpu stop' an --exit-status"

@@ -1,4 +1,4 @@
-"""Finds the tests that a run has skipped, though they used the GPU in earlier runs."""
+"""Finds the tests that a run skipped although they used the GPU in earlier runs."""
 
 import re
 from collections import Counter
@@ -8,15 +8,17 @@ from ci_gpu.baseline.addresses import shared_id
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.report.types import Report
 
-SKIPPED = "gpu_tests_skipped"  # the code of the finding
-SIZING_ADVICE = ("unused_device", "mostly_idle", "fits_smaller")  # findings that skipped tests put in doubt
+SKIPPED = "gpu_tests_skipped"  # The code of the finding about skipped GPU tests.
+# Findings that are unreliable when GPU tests were skipped.
+SIZING_ADVICE = ("unused_device", "mostly_idle", "fits_smaller")
 _SEPARATOR = re.compile(r"/|::|\[")
-_NO_PARAMETERS = re.compile(r"\[(?:.*-)?NOTSET(?:-.*)?\]$")  # pytest's id when a list of them is empty
+# pytest uses NOTSET as the id of a test whose parameter list is empty.
+_NO_PARAMETERS = re.compile(r"\[(?:.*-)?NOTSET(?:-.*)?\]$")
 _ROOT_FOLDER = "."
 
 
 class SkippedTests:
-    """The tests that a run skipped. A folder, a file or a class that skips itself stands for all in it."""
+    """The tests that a run skipped. A skipped folder, file or class covers every test inside it."""
 
     def __init__(self, ids: Iterable[str]) -> None:
         self.counts = Counter(map(shared_id, ids))
@@ -26,7 +28,7 @@ class SkippedTests:
         return shared_id(name) in self.counts or self.has_parent_of(name)
 
     def has_parent_of(self, name: str) -> bool:
-        """Whether the test's folder, file or class was skipped, so that pytest never learned its id."""
+        """Whether the test's folder, file or class was skipped, so that pytest never collected the test."""
         if _ROOT_FOLDER in self._parents:
             return True
         return any(name[: found.start()] in self._parents for found in _SEPARATOR.finditer(name))
@@ -38,7 +40,7 @@ def skipped_ids(report: Report) -> frozenset[str]:
 
 
 def has_skipped_finding(report: Report) -> bool:
-    """Whether the report itself says that GPU tests were skipped, even in a finding that is ignored."""
+    """Whether the report has a finding about skipped GPU tests, even an ignored finding."""
     return any(finding.code == SKIPPED for finding in (*report.findings, *report.ignored_findings))
 
 
@@ -47,7 +49,7 @@ def skipped_gpu_tests(
 ) -> list[str]:
     """Lists the tests in `skipped` that used the GPU in one of the `earlier` runs, and are not in `ran`.
 
-    Tests are counted, since several can have one id once their addresses are gone.
+    Ids are counted rather than put in a set, because tests can share an id once object addresses are removed.
     """
     skipped_tests = SkippedTests(skipped)
     if not skipped_tests.counts:

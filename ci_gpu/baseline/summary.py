@@ -1,4 +1,4 @@
-"""Compares a job with its baseline's file, and puts the changes into the job's own report."""
+"""Compares a job with a baseline file, and adds the changes to the job's report."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -13,22 +13,25 @@ from ci_gpu.report.types import ChangeReport, ChangesReport, Finding, Report
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
-_MOST_LISTED = 100
-_MOST_NAMED = 3
-_NOTABLE_GROWTH_SHARE = 0.1
+_MAX_LISTED = 100  # The limit on each list in a `ChangesReport`.
+_MAX_NAMED = 3  # The limit on tests named in the finding about skipped tests.
+_NOTABLE_GROWTH_SHARE = 0.1  # Unproven growth is mentioned only above this fraction of the base.
 
 
 class BaselineComparison(NamedTuple):
-    """A comparison with a baseline's file, or the reason why there is none."""
+    """The result of comparing with a baseline file, or the reason why no comparison was possible."""
 
     comparison: Comparison | None
     problem: str | None = None
-    is_missing: bool = False  # there is no baseline yet, which is no fault
+    is_missing: bool = False  # No baseline exists yet, which is not an error.
 
 
 def against_file(reports: Sequence[Report], path: str, *, is_whole_build: bool = False) -> BaselineComparison:
-    """Compares one job, or its shards, with the baseline at `path`. Trouble with the file raises nothing."""
-    # Imported here, so that a job without a baseline does not load them.
+    """Compares one job, or its shards, with the baseline at `path`.
+
+    A missing or unusable file is reported in the result instead of raising an error.
+    """
+    # Imported here, so that jobs without a baseline do not load these modules.
     from ci_gpu.baseline.comparing.compare import compare_with_baseline
     from ci_gpu.baseline.storage.file import MissingBaseline, read_baseline
 
@@ -41,13 +44,13 @@ def against_file(reports: Sequence[Report], path: str, *, is_whole_build: bool =
 
 
 def with_changes(report: Report, against: BaselineComparison, settings: Settings) -> Report:
-    """Returns the report with its changes against the baseline, and with a warning of skipped GPU tests."""
+    """Returns the report with its changes against the baseline, and any warning about skipped GPU tests."""
     report = with_skipped_tests(report, against, settings.ignore)
     return report._replace(baseline=changes_report(against))
 
 
 def with_skipped_tests(report: Report, against: BaselineComparison, ignore: Collection[str]) -> Report:
-    """Warns of the GPU tests of main that the run skipped, and withdraws the advice on sizes."""
+    """Adds a warning if the run skipped tests that use the GPU on main, and then removes sizing advice."""
     names = against.comparison.skipped_gpu_tests if against.comparison else ()
     if not names:
         return report
@@ -61,14 +64,14 @@ def with_skipped_tests(report: Report, against: BaselineComparison, ignore: Coll
         ignored.append(warning)
     else:
         error_count = sum(finding.level == "error" for finding in shown)
-        shown.insert(error_count, warning)  # the errors stay first
+        shown.insert(error_count, warning)  # Errors stay at the top.
     return report._replace(
         findings=tuple(shown), ignored_findings=tuple(ignored), xdist_workers=None, xdist_advice=None
     )
 
 
 def changes_report(against: BaselineComparison) -> ChangesReport:
-    """Sums a comparison up for a report: the real changes, and the new and vanished tests."""
+    """Summarizes a comparison for a report: changes beyond noise, new tests and vanished tests."""
     comparison = against.comparison
     if comparison is None:
         return ChangesReport(baseline_runs=0, problem=against.problem)
@@ -81,11 +84,11 @@ def changes_report(against: BaselineComparison) -> ChangesReport:
     return ChangesReport(
         baseline_runs=1 if comparison.baseline_runs is None else comparison.baseline_runs,
         problem=problems[0] if problems else _describe_unproven_growth(comparison),
-        changes=tuple(changes[:_MOST_LISTED]),
+        changes=tuple(changes[:_MAX_LISTED]),
         change_count=len(changes),
-        new_tests=tuple(new[:_MOST_LISTED]),
+        new_tests=tuple(new[:_MAX_LISTED]),
         new_test_count=len(new),
-        vanished_tests=tuple(vanished[:_MOST_LISTED]),
+        vanished_tests=tuple(vanished[:_MAX_LISTED]),
         vanished_test_count=len(vanished),
         shards=comparison.shards,
         are_times_compared=not comparison.lacks_runs_for_time,
@@ -93,7 +96,7 @@ def changes_report(against: BaselineComparison) -> ChangesReport:
 
 
 def _skipped_finding(names: Sequence[str], report: Report) -> Finding:
-    examples = listing(list(map(quoted, names[:_MOST_NAMED])), _MOST_NAMED, len(names))
+    examples = listing(list(map(quoted, names[:_MAX_NAMED])), _MAX_NAMED, len(names))
     message = (
         f"{describe_skipped(names, 'on main')} ({examples}), "
         "so this run has not shown what the job needs: see why with pytest -rs."
@@ -110,12 +113,12 @@ def _real_changes(comparison: Comparison) -> Iterator[ChangeReport]:
 
 
 def _growth_first(change: ChangeReport) -> tuple[bool, int, float]:
-    """A key for sorting: growth before falls, memory before time, and the largest first."""
+    """A sort key: increases before decreases, then memory before time, then the largest change first."""
     return change.new < change.base, METRICS.index(change.metric), -abs(change.new - change.base)
 
 
 def _describe_unproven_growth(comparison: Comparison) -> str | None:
-    """Names the tests whose memory seems to have grown, where that cannot be shown."""
+    """Describes the tests whose memory seems to have grown, but was measured too poorly to be sure."""
     names = [test.name for test in comparison.tests if _may_have_grown(test)]
     if not names:
         return None

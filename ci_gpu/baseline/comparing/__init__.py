@@ -1,1 +1,1 @@
-"""Compares a run with earlier runs. The way in is `compare.py`, which returns a `Comparison`."""
+"""Compares a run with earlier runs. The entry point is `compare.py`, which returns a `Comparison`."""

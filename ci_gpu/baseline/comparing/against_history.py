@@ -1,4 +1,4 @@
-"""Sets a new run's job, phases, tests and shared fixtures against the earlier runs of its job."""
+"""Compares a new run's job, phases, tests and shared fixtures with the job's earlier runs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -23,32 +23,34 @@ from ci_gpu.report.compact_list import PackedList
 from ci_gpu.report.names import count
 from ci_gpu.report.reserved_names import IMPORTS
 
-_RECENT_RUNS = 3  # of which one at least is taken to have all its shards
+_RECENT_RUNS = 3  # At least one of this many latest runs is assumed to have all its shards.
 
 
 def with_all_changes(
     comparison: Comparison, new: Side, history: Sequence[Shard], *, is_whole_build: bool
 ) -> Comparison:
-    """Fills a comparison in with the changes, and with what could not be compared."""
+    """Returns the comparison with all changes filled in, and with notes on what could not be compared."""
     runs = _NewAndEarlierRuns(comparison, new, history)
     skipped = runs.skipped_gpu_tests()
     omissions = []
     if skipped:
         omissions.append(describe_skipped(skipped, "in the base" if runs.is_single_run else "on main"))
     omissions += comparison.omissions
-    if not runs.is_part:  # one shard of several may well have no use for the GPU
+    if not runs.lacks_shards:  # A single shard may legitimately have no GPU tests.
         omissions += all_gpu_tests_skipped("new", new.reports)
 
-    level_runs = runs.runs_that_set_levels(has_omissions=bool(omissions))
+    runs_for_totals = runs.runs_with_comparable_totals(has_omissions=bool(omissions))
     tests = runs.test_changes()
-    job, *phases = runs.job_and_phase_changes(level_runs, has_earlier_tests=any(test.base for test in tests))
+    job, *phases = runs.job_and_phase_changes(
+        runs_for_totals, has_earlier_tests=any(test.base for test in tests)
+    )
     if not comparison.cuts:
         omissions += runs.uncompared_tests(tests, is_whole_build=is_whole_build)
         if not job.base and not any(test.is_in_both for test in tests):
             omissions.append("neither a test nor the job as a whole has an earlier run to be compared with")
 
-    shards = f"{new.run.job_count} of {count(runs.usual_shard_count, 'shard')}" if runs.is_part else None
-    has_only_tests = runs.is_part and not level_runs
+    shards = f"{new.run.job_count} of {count(runs.usual_shard_count, 'shard')}" if runs.lacks_shards else None
+    has_only_tests = runs.lacks_shards and not runs_for_totals
     return comparison._replace(
         job=job,
         phases=phases,
@@ -64,20 +66,20 @@ def with_all_changes(
 
 
 class _NewAndEarlierRuns:
-    """A new run beside its history, with what the parts of their comparison share."""
+    """A new run and its history, with the derived data that the steps of the comparison share."""
 
     def __init__(self, comparison: Comparison, new: Side, history: Sequence[Shard]) -> None:
         self._job_name = comparison.job.name
-        self._is_cut = bool(comparison.cuts)
+        self._is_incomplete = bool(comparison.cuts)
         self._new = new
-        # The times of packed runs compare only with each other.
+        # Times of packed and unpacked runs are not comparable, so drop the times of the other kind.
         self._history = [shard if self._is_timed_alike(shard) else shard.without_times() for shard in history]
         self._own_names = {shard.name for shard in new.shards}
         self._same_shards = [shard for shard in self._history if shard.name in self._own_names]
         self.is_single_run = comparison.baseline_runs is None
         self.earlier_runs = list(map(added_up, builds(self._history)))
         self.usual_shard_count = max(run.job_count for run in self.earlier_runs[-_RECENT_RUNS:])
-        self.is_part = new.run.job_count < self.usual_shard_count
+        self.lacks_shards = new.run.job_count < self.usual_shard_count
         self._processes_before = self._latest_processes(self._history)
         self._processes_now = _processes(new.shards)
 
@@ -87,31 +89,33 @@ class _NewAndEarlierRuns:
             return []
         return skipped_gpu_tests(self._new.skipped_ids, self._new.run.tests, recent_gpu_tests(self._history))
 
-    def runs_that_set_levels(self, *, has_omissions: bool) -> list[WholeRun]:
-        """Picks the earlier runs to which the job as a whole and its phases are held."""
+    def runs_with_comparable_totals(self, *, has_omissions: bool) -> list[WholeRun]:
+        """Selects the earlier runs with which the figures of the whole job and its phases are compared."""
         new = self._new.run
         if self.is_single_run:
             return self.earlier_runs
-        if self._is_cut or has_omissions:  # a job that left work undone says nothing of the whole
+        # The totals of a job that left work undone are not comparable.
+        if self._is_incomplete or has_omissions:
             return []
-        if not self.is_part:
+        if not self.lacks_shards:
             runs = self.earlier_runs
-        elif new.tests:  # tests move between shards, so one shard's totals say nothing
+        elif new.tests:  # Tests move between shards, so a single shard's totals are not comparable.
             return []
-        else:  # all there is to go by is what the same shards did before
+        else:  # Without tests, the only option is to compare with earlier runs of the same shards.
             runs = list(map(added_up, builds(self._same_shards)))
-        runs = [run for run in runs if run.job_count == new.job_count and run.sets_levels]
+        runs = [run for run in runs if run.job_count == new.job_count and run.has_totals]
         if new.ran_only_cpu_tests:
             return runs
-        # An earlier release kept runs that had skipped all their GPU tests.
+        # An earlier release stored runs that skipped all their GPU tests. Use those runs only as a last
+        # resort.
         return [run for run in runs if not run.ran_only_cpu_tests] or runs
 
     def test_changes(self) -> PackedList[Change]:
-        """Compares each test, with what another order of tests can explain. The largest change is first."""
+        """Compares each test, allowing for changes in test order. The largest change comes first."""
         before = self._processes_before
         timed = list(filter(self._is_timed_alike, self._history))
         timed_before = before if len(timed) == len(self._history) else self._latest_processes(timed)
-        is_whole = not (self.is_part or self._is_cut)
+        is_whole = not (self.lacks_shards or self._is_incomplete)
         earlier = [run.tests for run in self.earlier_runs]
         tests = PackedList(Change)
         for test in self._changes("test", self._new.run.tests, earlier, is_whole=is_whole):
@@ -121,18 +125,19 @@ class _NewAndEarlierRuns:
         return tests
 
     def job_and_phase_changes(self, runs: Sequence[WholeRun], *, has_earlier_tests: bool) -> list[Change]:
-        """Compares the job, and then its phases, with these runs."""
+        """Compares the job and its phases with `runs`. The job's change comes first in the result."""
         name = self._job_name
         earlier_jobs = [{name: run.job} for run in runs]
         changes = list(self._changes("job", {name: self._new.run.job}, earlier_jobs, is_whole=False))
         if runs:
             phases = self._changes("phase", self._new.run.phases, [run.phases for run in runs], is_whole=True)
             changes += sorted(phases, key=largest_first)
-        # Where no test was recorded before, the peaks are all that there is to go by, even during tests.
+        # If there are no earlier tests to compare, peaks are the only evidence, so judge even peaks that
+        # occurred during tests.
         return changes if has_earlier_tests else list(map(_with_judged_peak, changes))
 
     def shared_changes(self) -> list[Change]:
-        """Finds growth of kept memory, and then the real changes in the own memory of fixtures' set-ups."""
+        """Returns growth in kept memory, followed by significant changes in fixtures' own memory."""
         earlier = [run.fixtures for run in self.earlier_runs]
         set_ups = [
             with_order_of_memory(fixture, self._processes_before, self._processes_now)
@@ -143,7 +148,7 @@ class _NewAndEarlierRuns:
         return kept_growth(self._processes_before, self._processes_now) + sorted(changed, key=largest_first)
 
     def uncompared_tests(self, tests: Sequence[Change], *, is_whole_build: bool) -> Iterator[str]:
-        """Says so if too few of the tests that the new run should have had were compared."""
+        """Yields a message if too few of the tests expected in the new run were compared."""
         is_shard = not is_whole_build and self._may_have_other_shards()
         if is_shard and self._same_shards:
             expected = added_up(builds(self._same_shards)[-1])
@@ -154,9 +159,9 @@ class _NewAndEarlierRuns:
         return too_few_compared(tests, count_tests(expected.tests.values()), is_shard=is_shard)
 
     def _may_have_other_shards(self) -> bool:
-        if self.is_part:
+        if self.lacks_shards:
             return True
-        # A job that main does not shard yet has shards under names that the baseline lacks.
+        # If main does not shard this job yet, the new shards have names that the baseline lacks.
         return None not in self._own_names and not self._same_shards
 
     def _changes(
@@ -168,7 +173,7 @@ class _NewAndEarlierRuns:
         return bool(shard.is_packed) == self._new.is_packed
 
     def _latest_processes(self, shards: Sequence[Shard]) -> list[ProcessOrder]:
-        """The processes of the latest build. Earlier builds stand in for the shards that it lacks."""
+        """Returns the processes of the latest build. Missing shards are taken from earlier builds."""
         latest: list[Shard] = []
         for build in reversed(builds(shards)):
             names = {name for shard in latest for name in shard.tests}
@@ -187,7 +192,7 @@ def _is_timed(run: WholeRun) -> bool:
 
 
 def _with_judged_peak(change: Change) -> Change:
-    """Drops the mark that keeps a peak during tests from being judged."""
+    """Clears the new side's `memory_basis`, so that a peak that occurred during tests is judged too."""
     if not change.new:
         return change
     _, new = change.sides()
@@ -195,7 +200,7 @@ def _with_judged_peak(change: Change) -> Change:
 
 
 def _without_skipped(tests: Sequence[Change], skipped_ids: Sequence[str]) -> Sequence[Change]:
-    """A test that was skipped has not vanished."""
+    """Removes the skipped tests, so that they are not reported as vanished."""
     if not skipped_ids:
         return tests
     skipped = SkippedTests(skipped_ids)

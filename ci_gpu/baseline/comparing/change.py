@@ -1,4 +1,4 @@
-"""One job, phase, test or shared fixture in two runs, and whether its memory or time has really changed."""
+"""Describes a job, phase, test or shared fixture in two runs, and decides whether it really changed."""
 
 import struct
 from typing import Any, Literal, NamedTuple
@@ -10,13 +10,14 @@ Kind = Literal["job", "phase", "test", "fixture"]
 Metric = Literal["memory_bytes", "duration_s"]
 METRICS: tuple[Metric, ...] = ("memory_bytes", "duration_s")
 TIME_NOISE_S = 1
-PLAIN_NOISE = {"memory_bytes": MEMORY_NOISE_BYTES, "duration_s": TIME_NOISE_S}  # against a single run
+# Fixed noise thresholds, for comparing with a single run.
+PLAIN_NOISE = {"memory_bytes": MEMORY_NOISE_BYTES, "duration_s": TIME_NOISE_S}
 _UNKNOWN_FIGURES = Figures()
 _INVERTED_BYTES = bytes(reversed(range(256)))
 
 
 class Move(NamedTuple):
-    """One figure before and now. Unchanged code could give anything from the floor to the ceiling."""
+    """A figure's earlier and new value. Unchanged code could produce any value from `floor` to `ceiling`."""
 
     base: float
     new: float
@@ -34,78 +35,79 @@ class Move(NamedTuple):
 class Change(NamedTuple):
     """The figures of one job, phase, test or shared fixture, before and now.
 
-    Its fields are plain values, so that a `PackedList` can hold it.
+    The fields are plain values, so that a `PackedList` can store a `Change`.
     """
 
     kind: Kind
     name: str
-    base: tuple[Any, ...] | None  # `Figures` as a plain tuple; None if only the new run has it
-    new: tuple[Any, ...] | None  # likewise; None if it has vanished
-    # By metric, how far above and below the base is noise, or None if the baseline is too short to tell.
-    # Against a single run the whole of it is None, and `PLAIN_NOISE` holds.
+    base: tuple[Any, ...] | None  # The earlier `Figures` as a plain tuple. None if the item is new.
+    new: tuple[Any, ...] | None  # The new `Figures` as a plain tuple. None if the item has vanished.
+    # For each metric, the noise margins (above, below), or None if the baseline has too few runs.
+    # When comparing with a single run, the field itself is None and `PLAIN_NOISE` applies.
     noise: dict[str, tuple[float, float] | None] | None = None
-    explained: dict[str, tuple[float, ...]] | None = None  # by metric, what another order of tests could give
-    is_of_kept_memory: bool = False
+    # For each metric, values that a different test order could produce with unchanged code.
+    explained: dict[str, tuple[float, ...]] | None = None
+    is_of_kept_memory: bool = False  # Whether kept memory is compared, instead of own memory, need or peak.
 
     @property
     def is_in_both(self) -> bool:
-        """Whether both the base and the new run have it."""
+        """Whether the item is present in both the base and the new run."""
         return None not in (self.base, self.new)
 
     def sides(self) -> tuple[Figures, Figures]:
-        """Returns the figures before and now. Those of a missing side are all unknown."""
+        """Returns the base and the new figures. For a missing side, every figure is None."""
         base = Figures._make(self.base) if self.base else _UNKNOWN_FIGURES
         new = Figures._make(self.new) if self.new else _UNKNOWN_FIGURES
         return base, new
 
     def explaining(self, metric: Metric, value: float) -> "Change":
-        """Returns the same change, in which anything between the base and this value counts as unchanged."""
+        """Returns a copy in which any value between the base and `value` counts as unchanged."""
         explained = dict(self.explained) if self.explained else {}
         explained[metric] = (value,)
         return self._replace(explained=explained)
 
     @property
     def memory_field(self) -> str:
-        """The field of `Figures` by which its memory is compared."""
+        """The name of the `Figures` field that is used to compare memory."""
         if self.is_of_kept_memory:
             return "memory_kept_bytes"
         return memory_field(*(Figures._make(side) for side in (self.base, self.new) if side))
 
     @property
     def bases_differ(self) -> bool:
-        """Whether both sides have memory, measured in ways that cannot be set against each other."""
+        """Whether both runs measured memory, but in ways that are not comparable."""
         if not all(map(_has_memory, self.sides())):
             return False
         return self.move("memory_bytes") is None
 
     def memory_bytes(self) -> tuple[int | None, int | None]:
-        """Returns the memory before and now."""
+        """Returns the memory in the base and in the new run."""
         base, new = self.sides()
         field = self.memory_field
         return getattr(base, field), getattr(new, field)
 
     def move(self, metric: Metric) -> Move | None:
-        """Returns how a metric has moved. None if a side lacks it, or measured it in another way."""
+        """Returns how a metric changed. None if either run lacks it, or the runs measured it differently."""
         base, new = self.sides()
         field = "duration_s" if metric == "duration_s" else self.memory_field
         before = getattr(base, field)
         now = getattr(new, field)
         if before is None or now is None:
             return None
-        reach = [before]  # the values that unchanged code could give
+        expected = [before]  # Values that unchanged code could produce.
         if self.explained:
-            reach += self.explained.get(metric, ())
+            expected += self.explained.get(metric, ())
         if field == "memory_need_bytes":
-            reach += _bounds_of_need_bytes(base, new)
+            expected += _bounds_of_need_bytes(base, new)
         elif field == "memory_peak_bytes":
             if OF_TESTS in (base.memory_basis, new.memory_basis):
-                reach.append(0)  # another order of tests can lower it by any amount
+                expected.append(0)  # A different test order can lower such a peak by any amount.
             elif not _are_peaks_alike(base, new):
                 return None
-        return Move(before, now, min(reach), max(reach))
+        return Move(before, now, min(expected), max(expected))
 
     def is_judged(self, metric: Metric) -> bool:
-        """Whether a move of this metric says anything about the code that is tested."""
+        """Whether a change in this metric is evidence of a change in the code under test."""
         if metric == "duration_s":
             return self.kind != "fixture" and not self.is_of_kept_memory
         field = self.memory_field
@@ -116,7 +118,7 @@ class Change(NamedTuple):
         return True
 
     def real_growth(self, metric: Metric) -> float:
-        """Returns the growth if it is sure and beyond the noise, and else 0. A fall is negative."""
+        """Returns the growth if it is certain and exceeds the noise, otherwise 0. A decrease is negative."""
         move = self.move(metric)
         noise = self._noise_above_and_below(metric)
         if move is None or noise is None:
@@ -128,12 +130,12 @@ class Change(NamedTuple):
         return growth if self.is_judged(metric) else 0
 
     def _is_need_judged(self) -> bool:
-        """It is not against an old report that gives only the least that a test needed."""
+        """False if the base is an old report that has only a lower bound on the test's need."""
         base, _ = self.sides()
         return base.need_basis != "lower_bound" or base.held_bytes is not None
 
     def _is_peak_judged(self) -> bool:
-        """It is not if it came during tests, or if format 1 gave a packed run's base no peak."""
+        """False for a fixture, for a peak during tests, and for a packed format 1 base without a peak."""
         base, new = self.sides()
         if self.kind == "fixture" or new.memory_basis == OF_TESTS:
             return False
@@ -146,7 +148,7 @@ class Change(NamedTuple):
 
 
 def largest_first(change: Change) -> bytes:
-    """A key for sorting changes: real changes before noise, and within each memory before time."""
+    """A sort key that orders changes by real growth and then by raw difference, memory before time."""
     real_sizes = []
     sizes = []
     for metric in METRICS:
@@ -154,7 +156,8 @@ def largest_first(change: Change) -> bytes:
         size = abs(move.new - move.base) if move else 0
         sizes.append(size)
         real_sizes.append(abs(change.real_growth(metric)) if size else 0)
-    # Bytes take less memory than a tuple. Packed floats sort as their values do, and inverted in reverse.
+    # Bytes take less memory than a tuple. Non-negative big-endian floats sort bytewise in numeric order, and
+    # inverting the bytes reverses that order.
     return struct.pack(">4f", *real_sizes, *sizes).translate(_INVERTED_BYTES)
 
 
@@ -163,19 +166,23 @@ def _has_memory(side: Figures) -> bool:
 
 
 def _bounds_of_need_bytes(base: Figures, new: Figures) -> list[int]:
-    """Without own memory, as from an earlier release, a need may be known only to lie within bounds."""
+    """Returns further values that the need could have with unchanged code.
+
+    Needs are compared when own memory is unknown, as in data from an earlier release. A need may then be
+    known only within bounds.
+    """
     bounds_bytes: list[int] = []
     is_base_live = base.held_basis == "live"
     is_new_live = new.held_basis == "live"
     if base.held_bytes and (is_base_live or base.need_basis == "lower_bound"):
         bounds_bytes += base.held_bytes
     if new.need_basis == "lower_bound" or is_base_live != is_new_live:
-        bounds_bytes.append(0)  # so a fall means nothing
+        bounds_bytes.append(0)  # The new value may be an underestimate, so ignore any decrease.
     return bounds_bytes
 
 
 def _are_peaks_alike(base: Figures, new: Figures) -> bool:
-    if base.has_counters or new.has_counters:  # such a test has its framework's cache in its peak
+    if base.has_counters or new.has_counters:  # The peak of such a test includes the framework's cache.
         return False
     known_bases = {base.memory_basis, new.memory_basis} - {None}
     return len(known_bases) < 2

@@ -1,4 +1,4 @@
-"""Compares a run with a baseline, or with one earlier run, which is a history of one."""
+"""Compares a run with a baseline, or with a single earlier run."""
 
 from collections.abc import Iterable, Sequence
 
@@ -16,20 +16,21 @@ from ci_gpu.report.types import Report
 def compare_with_baseline(
     reports: Iterable[Report], baseline: Baseline, *, is_whole_build: bool = False
 ) -> Comparison:
-    """Compares a run with the history that a baseline has of its job. Raises UserError.
+    """Compares a run with its job's history in a baseline.
 
-    Several reports are shards of one job. With `is_whole_build`, it has no other shards.
+    Multiple reports are treated as shards of one job. `is_whole_build` means that the job has no further
+    shards. Raises UserError if the history cannot be used.
     """
     new = Side("new", reports, only_passed=True)
     first = new.reports[0]
     key = job_key(first)
     stored = baseline.shards(key, device_kind(first))
-    twins = mismatches.of_twins(key, stored, new.shards)
-    history = stored if twins else _earlier_than(new.shards, stored)
+    ambiguity = mismatches.of_indistinguishable_jobs(key, stored, new.shards)
+    history = stored if ambiguity else _earlier_than(new.shards, stored)
     comparison = Comparison(
         job=Change("job", shown_name(first.job.name, key), None, tuple(new.run.job)),
         simulated=new.is_simulated,
-        mismatches=mismatches.with_baseline(new.reports, baseline, has_history=bool(history)) or twins,
+        mismatches=mismatches.with_baseline(new.reports, baseline, has_history=bool(history)) or ambiguity,
         cuts=new.cuts,
         blind_spots=new.blind_spots(),
         baseline_runs=len(builds(history)),
@@ -42,8 +43,9 @@ def compare_with_baseline(
 def compare_with_run(reports: Iterable[Report], base_reports: Iterable[Report]) -> Comparison:
     """Compares a run, or all its shards, with one earlier run.
 
-    The user has chosen both, so they are compared whatever they are, failed tests included, and the result
-    says what speaks against that. If the reports come one at a time, no two are in memory whole.
+    The user chose both runs, so they are always compared, including their failed tests. The result lists any
+    reasons to distrust the comparison. If the iterables are lazy, only one full report is in memory at a
+    time.
     """
     new = Side("new", reports, only_passed=False)
     base = Side("base", base_reports, only_passed=False)
@@ -62,9 +64,10 @@ def compare_with_run(reports: Iterable[Report], base_reports: Iterable[Report]) 
 
 
 def _earlier_than(new: Sequence[Shard], stored: Sequence[Shard]) -> list[Shard]:
-    """Picks the stored shards that are history to the new ones. Raises Missing if there are only others.
+    """Selects the stored shards with which the new shards should be compared.
 
-    The other shards of the run's own build are no history of it, but its own job's earlier runs are.
+    These are the shards of other builds. If there are none, earlier runs of the same job in the same build
+    are used. Raises MissingBaseline if the baseline has only other shards of the same build.
     """
     own_builds = {shard.build_id for shard in new}
     earlier = [shard for shard in stored if shard.build_id not in own_builds]

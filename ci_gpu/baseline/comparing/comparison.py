@@ -9,40 +9,42 @@ from ci_gpu.baseline.skipped import SKIPPED
 from ci_gpu.report.types import Report
 
 NO_NAME = "(no name)"
-OTHER_DEVICES = "the base ran on another kind of device"  # begins that mismatch with a single run
+# The start of the message for a base run on different devices.
+OTHER_DEVICES = "the base ran on another kind of device"
 
 
 class Comparison(NamedTuple):
-    """What has changed in a new run, and why some of that may not be known."""
+    """The changes in a new run, and any reasons why the comparison is incomplete or unreliable."""
 
     job: Change
-    phases: Sequence[Change] = ()  # the largest change first
-    tests: Sequence[Change] = ()  # likewise
-    warnings: Sequence[str] = ()  # whole sentences
+    phases: Sequence[Change] = ()  # Largest change first.
+    tests: Sequence[Change] = ()  # Largest change first.
+    warnings: Sequence[str] = ()  # Complete sentences, ready to display.
     simulated: bool = False
-    mismatches: Sequence[str] = ()  # why no difference means anything
-    cuts: Sequence[str] = ()  # why a side is no whole job
-    blind_spots: Sequence[str] = ()  # why growth of memory may have gone unseen
-    baseline_runs: int | None = None  # None against a single run that was given by itself
-    shards: str | None = None  # as "1 of 3 shards", if some are lacking
-    lacks_runs_for_time: bool = False
-    omissions: Sequence[str] = ()  # why too little was compared
-    skipped_gpu_tests: Sequence[str] = ()  # those that used the GPU before
-    shared: Sequence[Change] = ()  # growth of kept memory, and the own memory of shared fixtures
+    mismatches: Sequence[str] = ()  # Reasons why the runs are not comparable at all.
+    cuts: Sequence[str] = ()  # Reasons why one of the runs does not cover a whole job.
+    blind_spots: Sequence[str] = ()  # Reasons why memory growth may have been missed.
+    # The number of earlier builds used. None when comparing with a single run instead of a baseline.
+    baseline_runs: int | None = None
+    shards: str | None = None  # Text such as "1 of 3 shards", if some shards are missing.
+    lacks_runs_for_time: bool = False  # Whether there are too few timed runs to estimate timing noise.
+    omissions: Sequence[str] = ()  # Reasons why too little was compared.
+    skipped_gpu_tests: Sequence[str] = ()  # Skipped tests that used the GPU in earlier runs.
+    shared: Sequence[Change] = ()  # Growth in kept memory, and changes in shared fixtures' own memory.
 
     def in_both(self) -> Iterator[Change]:
-        """Yields the job, phases, tests and fixtures that both sides have."""
+        """Yields the changes for the job, phases, tests and fixtures that are present in both runs."""
         changes = chain([self.job], self.phases, self.tests, self.shared)
         return (change for change in changes if change.is_in_both)
 
 
 def shown_name(*names: str | None) -> str:
-    """Returns the first of these names that is not empty, or words that say that there is none."""
+    """Returns the first non-empty name, or a placeholder if there is none."""
     return next(filter(None, names), NO_NAME)
 
 
 def all_gpu_tests_skipped(side: str, reports: Sequence[Report]) -> list[str]:
-    """Says that the "base" or "new" side has shown too little, if all its reports warn of skipped tests."""
+    """Returns a message if every report of the "base" or "new" side warns of skipped GPU tests."""
     for report in reports:
         if not any(finding.code == SKIPPED for finding in report.findings):
             return []

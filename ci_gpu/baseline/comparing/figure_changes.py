@@ -1,4 +1,4 @@
-"""Pairs each test, phase or fixture with its earlier figures, and with the noise that those show."""
+"""Pairs each test, phase or fixture with its earlier figures and with the noise estimated from them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import inf, log
@@ -24,11 +24,12 @@ MEMORY_NOISE = NoiseModel(
 TEST_TIME_NOISE = NoiseModel(
     least_runs=LEAST_RUNS_FOR_TIME, least_change=0.1, least_spread=0.01, usual_spread=0.04, usual_freedom=2
 )
-_LONG_TIME_NOISE = TEST_TIME_NOISE._replace(least_change=TIME_NOISE_S)  # of the job or a phase
-_SAMPLED_WELL_S = 0.5  # in a shorter test the readings may miss the peak, in any one run
-_LEAST_RUNS_OF_SHORT_TEST = 3
-_SHORTEST_POOL_S = 0.01
-_POOL_TIME_FACTOR = 4  # between the times of one pool and of the next
+# Used for everything other than tests.
+_LONG_TIME_NOISE = TEST_TIME_NOISE._replace(least_change=TIME_NOISE_S)
+_SAMPLED_WELL_S = 0.5  # In a shorter test, sampling may miss the peak in any given run.
+_MIN_RUNS_FOR_SHORT_TEST = 3
+_SHORTEST_POOL_S = 0.01  # All shorter durations share one noise pool.
+_POOL_TIME_FACTOR = 4  # Each noise pool covers durations this many times longer than the previous pool.
 
 _ByName = Mapping[str, Figures]
 
@@ -36,10 +37,11 @@ _ByName = Mapping[str, Figures]
 def changes_of(
     kind: Kind, new: _ByName, runs: Sequence[_ByName], *, is_whole: bool, learns_noise: bool = True
 ) -> Iterator[Change]:
-    """Yields a change for each name in `new`, against the earlier `runs`, of which the oldest is first.
+    """Yields a change for each name in `new`, compared with the earlier `runs` (oldest first).
 
-    If the new run `is_whole`, what has vanished since the last run follows. Without `learns_noise`, the base
-    is the last run's exact figures, and the noise is left to fixed thresholds.
+    If `is_whole` is set, the new run is complete, so names that have vanished since the last run are yielded
+    too. If `learns_noise` is false, the base is the last run's exact figures, and fixed noise thresholds
+    apply.
     """
     if learns_noise:
         yield from _against_usual_figures(kind, new, runs)
@@ -73,7 +75,7 @@ def _change(kind: Kind, name: str, base: Figures | None, new: Figures | None) ->
 def _memory_history(history: Sequence[Figures], new: Figures) -> FigureHistory:
     field = memory_field(*history[-1:], new)
     sizes_bytes = known(getattr(figures, field) for figures in history)
-    if len(history) < _LEAST_RUNS_OF_SHORT_TEST and _may_have_missed_peak(new):
+    if len(history) < _MIN_RUNS_FOR_SHORT_TEST and _may_have_missed_peak(new):
         sizes_bytes = []
     return FigureHistory(sizes_bytes, getattr(new, field), pool=new.need_basis)
 
@@ -85,7 +87,10 @@ def _may_have_missed_peak(test: Figures) -> bool:
 
 
 def _time_history(history: Sequence[Figures], new: Figures) -> FigureHistory:
-    """Short tests stray by more of their time than long ones, so each pool has times of one size."""
+    """Returns a test's durations, pooled with tests of similar duration.
+
+    Pools are by duration because short tests vary by a larger fraction of their time than long tests do.
+    """
     times_s = known(figures.duration_s for figures in history)
     typical_s = max(median(times_s), _SHORTEST_POOL_S) if times_s else _SHORTEST_POOL_S
     return FigureHistory(times_s, new.duration_s, pool=round(log(typical_s, _POOL_TIME_FACTOR)))
@@ -94,7 +99,7 @@ def _time_history(history: Sequence[Figures], new: Figures) -> FigureHistory:
 def _usual_figures(
     history: Sequence[Figures], new: Figures, memory_band: NoiseBand | None, time_band: NoiseBand | None
 ) -> Figures:
-    """The last run's figures, with the time and the memory that are usual in the history."""
+    """Returns the last run's figures, with time and memory replaced by their typical historical values."""
     usual: dict[str, Any] = {}
     if time_band:
         usual["duration_s"] = round(time_band.usual, 3)

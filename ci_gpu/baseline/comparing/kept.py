@@ -1,28 +1,28 @@
-"""Finds growth in the memory that tests and shared fixtures keep, beyond what their order can explain."""
+"""Finds growth in the kept memory of tests and shared fixtures that test order cannot explain."""
 
 from collections.abc import Iterator, Sequence
 
 from ci_gpu.baseline.comparing.change import Change, Kind, largest_first
-from ci_gpu.baseline.comparing.order import ProcessOrder, running
+from ci_gpu.baseline.comparing.order import ProcessOrder, processes_that_ran
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.model.units import MIB
 from ci_gpu.report.reserved_names import IMPORTS, KEPT_BY_JOB, OTHER_TESTS
 
-_NOISE_BYTES = 64 * MIB  # the workspaces of cuBLAS
-_NOISE_SHARE = 0.02
+_NOISE_BYTES = 64 * MIB  # Large enough to cover cuBLAS workspaces.
+_NOISE_SHARE = 0.02  # Growth below this fraction of the ceiling is noise too.
 
 
 def kept_growth(before: Sequence[ProcessOrder], now: Sequence[ProcessOrder]) -> list[Change]:
-    """Lists what keeps more memory in the processes `now` than it did `before`, the largest growth first.
+    """Lists the steps that keep more memory in the processes `now` than `before`, largest growth first.
 
-    What a new test or fixture keeps is no growth.
+    Memory kept by a new test or fixture does not count as growth.
     """
     before = [process for process in before if process.knows_kept_memory]
     grown: dict[str, Change] = {}
     for process in now:
         for change in filter(_growth_bytes, _changes_in_process(before, process)):
             grown[change.name] = max(change, grown.get(change.name, change), key=_growth_bytes)
-    # The job's total is listed only if it shows more than its tests and fixtures do.
+    # List the job's total only if it grew by more than the listed tests and fixtures account for.
     total = grown.pop(KEPT_BY_JOB, None)
     if total and _growth_bytes(total) > sum(map(_growth_bytes, grown.values())) + _NOISE_BYTES:
         grown[KEPT_BY_JOB] = total
@@ -33,11 +33,11 @@ def kept_growth(before: Sequence[ProcessOrder], now: Sequence[ProcessOrder]) -> 
 
 
 def _changes_in_process(before: Sequence[ProcessOrder], now: ProcessOrder) -> Iterator[Change]:
-    """Yields a change for each step that keeps more than it did, and one for all the steps together."""
-    names = [name for name in now.keepers if _is_judged(name, now) and running(name, before)]
+    """Yields a change for each step that keeps more than before, then a change for all steps together."""
+    names = [name for name in now.keepers if _is_judged(name, now) and processes_that_ran(name, before)]
     for name in names:
         kept_bytes = now.kept_bytes(name)
-        earlier = running(name, before)
+        earlier = processes_that_ran(name, before)
         if kept_bytes > min(process.kept_bytes(name) for process in earlier) + _NOISE_BYTES:
             ceiling_bytes, base_bytes = min(
                 _ceiling_and_base_bytes(name, process, now) for process in earlier
@@ -50,8 +50,8 @@ def _changes_in_process(before: Sequence[ProcessOrder], now: ProcessOrder) -> It
 
 
 def _is_reloaded(name: str, before: Sequence[ProcessOrder], now: ProcessOrder) -> bool:
-    """Whether what a test keeps may only take the place of a model that a cache has evicted."""
-    return any(process.reloadable_bytes(name, now) for process in running(name, before))
+    """Whether a test's kept memory may just be a model that was reloaded after a cache eviction."""
+    return any(process.reloadable_bytes(name, now) for process in processes_that_ran(name, before))
 
 
 def _is_judged(name: str, process: ProcessOrder) -> bool:
@@ -67,7 +67,10 @@ def _ceiling_and_base_bytes(name: str, before: ProcessOrder, now: ProcessOrder) 
 
 
 def _joint_ceiling_bytes(names: Sequence[str], before: ProcessOrder, now: ProcessOrder) -> int:
-    """All that `before` had kept by the end of these steps, which includes every model that they use."""
+    """Returns the most memory that the named steps together could keep with unchanged code.
+
+    This is everything that `before` had kept by the end of those steps, which includes every model they use.
+    """
     shared = [name for name in names if name in before.steps]
     if not shared:
         return 0
@@ -80,14 +83,17 @@ def _joint_ceiling_bytes(names: Sequence[str], before: ProcessOrder, now: Proces
 
 
 def _change_of_imports(before: Sequence[ProcessOrder], now: Sequence[ProcessOrder]) -> Change | None:
-    """Compares what importing the tests keeps. Any file may add to that, so the files must be the same."""
+    """Compares the memory kept by importing the tests.
+
+    Any test file can add to that memory, so the result is None unless both runs have the same files.
+    """
     if _files(before) != _files(now):
         return None
     sizes_bytes = [process.kept_bytes(IMPORTS) for process in before]
     if not any(sizes_bytes):
         return None
     base_bytes = max(sizes_bytes)
-    # Where shards imported different files, a process may now import those of them all.
+    # If the earlier shards imported different files, one process may now import all of those files.
     ceiling_bytes = base_bytes if len(set(sizes_bytes)) == 1 else sum(sizes_bytes)
     kept_bytes = max((process.kept_bytes(IMPORTS) for process in now), default=0)
     return _change("fixture", IMPORTS, base_bytes, ceiling_bytes, kept_bytes)
@@ -105,7 +111,8 @@ def _change(kind: Kind, name: str, base_bytes: int, ceiling_bytes: int, kept_byt
         base=tuple(Figures(memory_kept_bytes=base_bytes)),
         new=tuple(Figures(memory_kept_bytes=kept_bytes)),
         noise={"memory_bytes": (noise_bytes, noise_bytes)},
-        explained={"memory_bytes": (0, ceiling_bytes)},  # from 0, since keeping less is never reported
+        # The range starts at 0, because a decrease in kept memory is never reported.
+        explained={"memory_bytes": (0, ceiling_bytes)},
         is_of_kept_memory=True,
     )
 

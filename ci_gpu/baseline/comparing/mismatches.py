@@ -1,4 +1,4 @@
-"""Finds the reasons why two sides should not be compared, or only with care."""
+"""Finds reasons why two runs cannot be compared, or should be compared with caution."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from ci_gpu.baseline.comparing.change import Change
 from ci_gpu.baseline.comparing.comparison import OTHER_DEVICES, shown_name
 from ci_gpu.baseline.comparing.side import Side
-from ci_gpu.baseline.history import Shard, builds, has_twins
+from ci_gpu.baseline.history import Shard, builds, has_indistinguishable_jobs
 from ci_gpu.baseline.identity import device_kind, device_names, job_key, run_ids
 from ci_gpu.baseline.storage.file import Baseline
 from ci_gpu.model.units import format_size
@@ -14,12 +14,12 @@ from ci_gpu.report.coverage import is_memory_known, known_share
 from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.types import DeviceReport, Report
 
-_BUILDS_CHECKED_FOR_TWINS = 3
-_NOTABLE_COVERAGE_GAP = 0.1
+_BUILDS_CHECKED_FOR_AMBIGUITY = 3
+_NOTABLE_COVERAGE_GAP = 0.1  # Warn if the runs' sampled fractions of time differ by more than this.
 
 
 def with_baseline(reports: Sequence[Report], baseline: Baseline, *, has_history: bool) -> list[str]:
-    """Says why the reports cannot be compared with a baseline: they are of several jobs, or of a new one."""
+    """Returns a message if the reports belong to several jobs, or to a job that the baseline lacks."""
     kinds = list(dict.fromkeys((job_key(report), device_kind(report)) for report in reports))
     if len(kinds) > 1:
         jobs = listing([f"{_quoted_key(key)} on {quoted(devices)}" for key, devices in kinds])
@@ -39,18 +39,21 @@ def with_baseline(reports: Sequence[Report], baseline: Baseline, *, has_history:
     return [reason]
 
 
-def of_twins(key: str, stored: Sequence[Shard], new: Sequence[Shard]) -> list[str]:
-    """Says that several jobs have this key and are no shards, if the last builds or the run's own show it."""
+def of_indistinguishable_jobs(key: str, stored: Sequence[Shard], new: Sequence[Shard]) -> list[str]:
+    """Returns a message if several jobs share this key without being shards of one job.
+
+    It checks the latest stored builds, and the build of the new run.
+    """
     own_builds = {shard.build_id for shard in new}
     earlier = []
-    siblings = []  # the other jobs of the run's own build that are stored already
+    siblings = []  # Already stored jobs from the new run's build, other than the new run's own job.
     for shard in stored:
         if shard.build_id not in own_builds:
             earlier.append(shard)
         elif not any(_is_surely_same_job(shard, own) for own in new):
             siblings.append(shard)
-    checked = [*builds(earlier)[-_BUILDS_CHECKED_FOR_TWINS:], *builds([*siblings, *new])]
-    if not any(map(has_twins, checked)):
+    checked = [*builds(earlier)[-_BUILDS_CHECKED_FOR_AMBIGUITY:], *builds([*siblings, *new])]
+    if not any(map(has_indistinguishable_jobs, checked)):
         return []
     return [
         f"several jobs of one build have the key {_quoted_key(key)} and cannot be told apart; "
@@ -59,19 +62,19 @@ def of_twins(key: str, stored: Sequence[Shard], new: Sequence[Shard]) -> list[st
 
 
 def is_same_job(shard: Shard, other: Shard) -> bool:
-    """Whether two shards of one build are the same job. Another attempt at it may have another id."""
+    """Whether two shards of one build are the same job. A retry may have a different job id."""
     if shard.name != other.name:
         return False
     return shard.job_id == other.job_id or shard.attempt != other.attempt
 
 
 def with_run(reports: Sequence[Report], base: Report) -> list[str]:
-    """Says why the differences from a single run mean nothing: it is another job, or on other devices."""
+    """Returns messages if the base run belongs to a different job, or ran on different devices."""
     return list(dict.fromkeys(reason for new in reports for reason in _between_reports(base, new)))
 
 
 def warnings_on_run(new: Side, base: Side, tests: Sequence[Change]) -> Iterator[str]:
-    """Yields a sentence on each thing that a reader of a comparison with a single run should know."""
+    """Yields the warnings for a comparison with a single run, each as a full sentence."""
     [base_report] = base.reports
     base_hardware = _hardware(base_report)
     if others := [hardware for hardware in map(_hardware, new.reports) if hardware != base_hardware]:
@@ -90,7 +93,11 @@ def _quoted_key(key: str) -> str:
 
 
 def _is_surely_same_job(shard: Shard, other: Shard) -> bool:
-    """Where the CI system gives no job's id, one is made of the build's id and its name. Twins share it."""
+    """Like `is_same_job`, but does not trust a synthesized job id.
+
+    If the CI system provides no job id, ci-gpu builds an id from the build id and the job name. Two different
+    jobs with the same name then have the same id.
+    """
     if shard.shares_a_run_with(other):
         return True
     has_made_up_id = shard.job_id is not None and shard.job_id.startswith(f"{shard.build_id}-")
@@ -111,7 +118,7 @@ def _between_reports(base: Report, new: Report) -> Iterator[str]:
 
 
 def _difference(before: str | None, now: str | None) -> str | None:
-    """Names both, if both are known and they differ."""
+    """Formats two values as '"a" and not "b"'. None if they are equal or either is unknown."""
     if not before or not now or before == now:
         return None
     return f"{quoted(before)} and not {quoted(now)}"
@@ -130,7 +137,7 @@ def _warnings_on_coverage(new: Side, base: Side) -> Iterator[str]:
 
 
 def _least_known_share(side: Side) -> float:
-    """The share of the time for which memory was read, on the device where that is least."""
+    """Returns the fraction of time for which memory was sampled, on the worst-covered device."""
     return min(
         (known_share(device, "memory") for report in side.reports for device in report.devices), default=0
     )

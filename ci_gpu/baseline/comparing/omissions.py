@@ -1,4 +1,4 @@
-"""Says when a comparison has covered too little for "no change" to mean anything."""
+"""Detects when too little was compared for a result of "no change" to be meaningful."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -16,27 +16,28 @@ class TestCount(NamedTuple):
 
 
 def count_tests(tests: Iterable[Figures]) -> TestCount:
-    """Counts the tests that these figures belong to."""
+    """Counts all tests, and the tests that use the GPU."""
     uses_gpu = [test.uses_gpu for test in tests]
     return TestCount(len(uses_gpu), sum(uses_gpu))
 
 
 def too_few_compared(tests: Sequence[Change], expected: TestCount, *, is_shard: bool) -> Iterator[str]:
-    """Yields the reason, if the tests that were compared do not stand for the `expected` ones.
+    """Yields a message if too few of the `expected` tests could be compared.
 
-    Tests that use the GPU are also counted by themselves, or many others could hide that they are gone.
+    GPU tests are also checked separately, since a large number of CPU tests could hide their disappearance.
     """
     if not expected.total:
         return
     compared = count_tests(test.sides()[0] for test in tests if test.is_in_both)
     new = count_tests(test.sides()[1] for test in tests if not test.base)
-    may_be_dealt_anew = is_shard and compared.total > 0
+    may_be_redistributed = is_shard and compared.total > 0
     for noun, compared_count, new_count, expected_count in (
         ("test", compared.total, new.total, expected.total),
         ("GPU test", compared.on_gpu, new.on_gpu, expected.on_gpu),
     ):
-        # Tests move between shards, so a shard may have fewer than before, unless new ones took their place.
-        if may_be_dealt_anew and new_count <= compared_count:
+        # Tests move between shards, so a shard may have fewer tests than before. That is suspicious only if
+        # new tests outnumber the compared tests.
+        if may_be_redistributed and new_count <= compared_count:
             continue
         if 2 * compared_count < expected_count:
             cause = "renamed" if new_count else "removed, or not run"
@@ -50,7 +51,7 @@ def too_few_compared(tests: Sequence[Change], expected: TestCount, *, is_shard: 
 
 
 def hidden_own_memory(tests: Iterable[Change]) -> list[str]:
-    """Says so if tests are known to allocate memory, while the counters of a side could not tell how much."""
+    """Returns a message if some tests allocated memory, but either run's counters missed the amount."""
     names = [test.name for test in tests if test.is_in_both and _is_memory_hidden(test)]
     if not names:
         return []
@@ -61,14 +62,14 @@ def hidden_own_memory(tests: Iterable[Change]) -> list[str]:
 
 
 def first_and_others(names: Sequence[str]) -> str:
-    """Names the first of some tests, and counts the others."""
+    """Formats test names as in '"test_a" and 2 other tests'."""
     if len(names) == 1:
         return quoted(names[0])
     return f"{quoted(names[0])} and {count(len(names) - 1, 'other test')}"
 
 
 def describe_skipped(names: Collection[str], where: str) -> str:
-    """Says how many GPU tests were skipped. `where` they are known to use the GPU is, say, "on main"."""
+    """Says how many GPU tests were skipped. `where` names the earlier runs, as in "on main"."""
     if len(names) == 1:
         return f"1 test that uses the GPU {where} was skipped"
     return f"{len(names):,} tests that use the GPU {where} were skipped"

@@ -1,12 +1,14 @@
-"""Works out how much memory and time can move to a test when the order of tests changes.
+"""Computes how much memory and time can shift to a test when the order of tests changes.
 
-What several tests share is charged to whichever runs first in each process: the memory of a cached model, or
-the time of a warm-up. So a test or a fixture can take more than before with no change of code, but only by
-what was charged to those that are *displaced*: they ran before it in its process then, and do not now.
+A shared cost, such as the memory of a cached model or the time of a warm-up, is charged to the first test in
+each process that needs it. A *step* (a test, or the setup of a shared fixture) can therefore cost more than
+before without any code change. The increase is limited to the earlier cost of the *displaced* steps: the
+steps that preceded it in its process in the earlier run, but do not precede it in the new run.
 
-    ceiling = what it took before + what the displaced took before
+    ceiling = the step's earlier cost + the earlier cost of the displaced steps
 
-That holds for any order, number of workers and shards. A new test can only take a charge away.
+This bound holds for any order and any number of workers or shards. A newly added test can only take over a
+shared cost, so it never raises another step's cost. A *turn* is a position in a shard's run order.
 """
 
 from collections import defaultdict
@@ -22,15 +24,18 @@ from ci_gpu.baseline.history import Shard
 from ci_gpu.report.reserved_names import IMPORTS, OTHER_TESTS
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
-_MOST_FOLLOWED = 200  # of a process's largest steps; the smaller ones always count as displaced
-_MOST_SET_UPS = 3  # that are taken to move to one test: a warm-up, and two shared fixtures
-_ANY_TURN = (-inf, inf)
+# Only this many of a process's largest steps are tracked individually. The memory of the smaller steps counts
+# as displaced whenever the order differs.
+_MAX_TRACKED_STEPS = 200
+# At most this many setups are assumed to move to one test: a warm-up and two shared fixtures.
+_MAX_MOVED_SETUPS = 3
+_ANY_TURN = (-inf, inf)  # The range of turns for a step whose position is unknown.
 
 
 class OrderStep(NamedTuple):
-    """A test, or a shared fixture's set-up, which ran at some turn from `first_turn` to `last_turn`.
+    """A test or a shared fixture's setup, which ran at some turn between `first_turn` and `last_turn`.
 
-    Its figures are what was charged to it. One that was not measured is 0, and so excuses no growth.
+    The figures are the costs charged to the step. An unmeasured figure is 0, so it cannot excuse any growth.
     """
 
     first_turn: float
@@ -38,17 +43,18 @@ class OrderStep(NamedTuple):
     duration_s: float
     own_bytes: int
     kept_bytes: int
-    lasting_bytes: int | None  # the part of `kept_bytes` that is surely no garbage and was never freed
+    # The part of `kept_bytes` that survived garbage collection at the end. None if unknown.
+    lasting_bytes: int | None
     is_fixture: bool
 
     @property
     def is_test_with_turn(self) -> bool:
-        """Whether it is a test whose place in the order is known."""
-        return self.first_turn == self.last_turn  # a fixture's span is never empty
+        """Whether the step is a test whose position in the order is known."""
+        return self.first_turn == self.last_turn  # For a fixture, the two turns always differ.
 
     @property
     def was_freed(self) -> bool:
-        """Whether some of the memory that it kept is known not to have lasted."""
+        """Whether some of the step's kept memory is known to have been freed later."""
         if self.lasting_bytes is None:
             return False
         return self.lasting_bytes < self.kept_bytes - MEMORY_NOISE_BYTES
@@ -57,38 +63,40 @@ class OrderStep(NamedTuple):
 class ProcessOrder:
     """The tests and fixtures that one process ran, and their order.
 
-    A method that takes `now` is asked of a process of the earlier run, about a process of the new run.
+    In methods that take `now`, `self` is a process of the earlier run and `now` is a process of the new run.
+    In their docstrings and comments, "here" means in `self`.
     """
 
     def __init__(self) -> None:
         self.steps: dict[str, OrderStep] = {}
-        self.knows_kept_memory = False  # an earlier release did not measure it
+        # Stays False for data from an earlier release, which did not measure kept memory.
+        self.knows_kept_memory = False
         self._last_same_turns: dict[ProcessOrder, float] = {}
 
     @cached_property
     def sequence(self) -> list[str]:
-        """Its tests whose turn is known, in order."""
+        """The names of the tests whose turn is known, in run order."""
         names = [name for name, step in self.steps.items() if step.is_test_with_turn]
         return sorted(names, key=lambda name: self.steps[name].first_turn)
 
     @cached_property
     def keepers(self) -> list[str]:
-        """The steps that kept memory, the largest first."""
+        """The names of the steps that kept memory, largest amount first."""
         names = [name for name, step in self.steps.items() if step.kept_bytes]
         return sorted(names, key=lambda name: -self.steps[name].kept_bytes)
 
     @cached_property
     def files(self) -> set[str]:
-        """The files of its tests."""
+        """The files that contain the tests in `sequence`."""
         return set(map(_file_of, self.sequence))
 
     @cached_property
     def slowest(self) -> list[str]:
-        """The steps that took the longest, the longest first."""
-        return nlargest(_MOST_FOLLOWED, self.steps, key=lambda name: self.steps[name].duration_s)
+        """The names of the slowest steps, slowest first."""
+        return nlargest(_MAX_TRACKED_STEPS, self.steps, key=lambda name: self.steps[name].duration_s)
 
     def kept_bytes(self, name: str) -> int:
-        """Returns what that step kept, which is nothing if it did not run here."""
+        """Returns the memory that a step kept, or 0 if the step did not run in this process."""
         return self.steps[name].kept_bytes if name in self.steps else 0
 
     def movable_kept_bytes(self, name: str, now: "ProcessOrder") -> int:
@@ -97,23 +105,26 @@ class ProcessOrder:
         return moved_bytes + self.garbage_bytes(name, now)
 
     def garbage_bytes(self, name: str, now: "ProcessOrder") -> int:
-        """Returns the own memory that a step has lost, and that may be garbage which it now keeps.
+        """Returns how much of a step's kept memory in `now` may be uncollected garbage.
 
-        Garbage counts as a test's own if it is collected in mid-test, and as kept otherwise.
+        Garbage counts as own memory if it is collected during the test, and as kept memory otherwise. A drop
+        in own memory can therefore explain an equal rise in kept memory.
         """
         step = self.steps[name]
         later = now.steps[name]
         lost_bytes = step.own_bytes - later.own_bytes
         if step.lasting_bytes and later.lasting_bytes:
-            # A cached model that has grown hides more of the peak, and is no garbage.
+            # Growth in lasting memory, such as a larger cached model, also lowers own memory, but is not
+            # garbage.
             lost_bytes -= max(0, later.lasting_bytes - step.lasting_bytes)
         return max(0, lost_bytes)
 
     def reloadable_bytes(self, name: str, now: "ProcessOrder") -> int:
-        """Returns the most that a test may have to load again in `now`, because a cache has evicted it.
+        """Returns the most memory that a test may have to reload in `now` after a cache eviction.
 
-        The sign of such a cache is that earlier cases of the test's function kept memory that did not last.
-        A function whose cases all kept memory here does not count, since they simply leave garbage.
+        An evicting cache is assumed if earlier cases of the same test function kept memory that was later
+        freed. A function whose cases all kept memory here is excluded, because those cases simply leave
+        garbage.
         """
         if self._is_same_until(name, now) or _function_of(name) not in self._functions_that_may_keep_nothing:
             return 0
@@ -127,36 +138,43 @@ class ProcessOrder:
         """Returns how much more own memory the step `name` may have in the process `now` than it had here."""
         step = self.steps[name]
         kept_bytes = now.steps[name].kept_bytes
-        # While a cache swaps two models, the smaller one counts as the test's own.
+        # While a cache replaces one model with another, the smaller model counts as own memory.
         swapped_bytes = self.reloadable_bytes(name, now) - step.own_bytes
-        # What it kept here, and may not keep now, may have hidden as much of its peak.
+        # Own memory excludes kept memory, so memory that the step may no longer keep can reappear as own
+        # memory.
         still_kept_bytes = max(0, kept_bytes - self._displaced_bytes(name, now)) if kept_bytes else 0
         hidden_bytes = max(0, step.kept_bytes - still_kept_bytes)
         if kept_bytes <= step.kept_bytes + MEMORY_NOISE_BYTES:
             return max(hidden_bytes, swapped_bytes)
-        # It has loaded a model in another's stead, and loading has a peak of its own.
-        loaders = [self.steps[other] for other in self._displaced(name, now, self.keepers[:_MOST_FOLLOWED])]
-        # So has replacing one: a cache holds the old model, which an earlier test kept, beside the new.
+        # The step keeps more than before, so it may have loaded a model in place of a displaced step. Allow
+        # for the temporary peak of that load.
+        loaders = [
+            self.steps[other] for other in self._displaced(name, now, self.keepers[:_MAX_TRACKED_STEPS])
+        ]
+        # Replacing a cached model also causes a peak: the old model, kept by an earlier test, is still live
+        # while the new model loads.
         replaceable_bytes = now._kept_by_tests_before_bytes(name)
         peaks_bytes = [max(loader.own_bytes, min(loader.kept_bytes, replaceable_bytes)) for loader in loaders]
         return max(hidden_bytes, swapped_bytes, max(peaks_bytes, default=0) - step.own_bytes)
 
     def movable_s(self, name: str, now: "ProcessOrder") -> float:
         """Returns how much longer the test `name` may take in the process `now` than it did here."""
-        displaced = islice(self._displaced(name, now, self.slowest), _MOST_SET_UPS)
+        displaced = islice(self._displaced(name, now, self.slowest), _MAX_MOVED_SETUPS)
         time_s = sum(self.steps[other].duration_s for other in displaced)
-        # A class's or a file's fixtures are set up and torn down wherever a row of its tests begins and ends.
-        is_newly_at_an_end = now._row_ends.get(name, set()) - self._row_ends.get(name, set())
-        if is_newly_at_an_end:
-            time_s += self._longest_row_end_by_file_s.get(_file_of(name), 0)
+        # Class and module fixtures are set up in the first test, and torn down in the last test, of each
+        # block of consecutive tests from that class or file. A test that is newly first or last pays for
+        # that.
+        is_newly_at_an_edge = now._block_edges.get(name, set()) - self._block_edges.get(name, set())
+        if is_newly_at_an_edge:
+            time_s += self._longest_block_edge_by_file_s.get(_file_of(name), 0)
         return time_s
 
     def _kept_by_tests_before_bytes(self, name: str) -> int:
-        tests = (other for other in self.keepers[:_MOST_FOLLOWED] if not self.steps[other].is_fixture)
+        tests = (other for other in self.keepers[:_MAX_TRACKED_STEPS] if not self.steps[other].is_fixture)
         return sum(self.kept_bytes(other) for other in tests if self._surely_precedes(other, name))
 
     def _displaced(self, name: str, now: "ProcessOrder", among: Iterable[str]) -> Iterator[str]:
-        """Yields those of `among` that may have run before `name` here, and may not in the process `now`."""
+        """Yields the steps in `among` that may have preceded `name` here, but may not precede it in `now`."""
         if self._is_same_until(name, now):
             return
         for other in among:
@@ -168,34 +186,39 @@ class ProcessOrder:
         return other in self.steps and self.steps[other].last_turn < self.steps[name].first_turn
 
     def _displaced_bytes(self, name: str, now: "ProcessOrder") -> int:
-        """The memory that others kept here before `name`, and that it may have to load itself in `now`."""
-        followed = [other for other in self.keepers[:_MOST_FOLLOWED] if other not in (OTHER_TESTS, IMPORTS)]
-        displaced = list(self._displaced(name, now, followed))
+        """Returns the memory kept by displaced steps, which step `name` may have to load itself in `now`."""
+        largest = self.keepers[:_MAX_TRACKED_STEPS]
+        tracked = [other for other in largest if other not in (OTHER_TESTS, IMPORTS)]
+        displaced = list(self._displaced(name, now, tracked))
         size_bytes = sum(map(self.kept_bytes, displaced))
         if self.steps[name].is_fixture:
-            # A fixture's turn is vague, so many count as displaced. What they keep as before has not moved.
+            # A fixture's turn is imprecise, so many steps count as displaced. Subtract the memory that those
+            # steps still keep, since that memory has not moved.
             size_bytes -= sum(self._still_kept_bytes(other, now) for other in displaced)
         if not self._is_same_until(name, now):
-            size_bytes += self._unfollowed_kept_bytes
-        size_bytes += max(0, self.kept_bytes(IMPORTS) - now.kept_bytes(IMPORTS))  # a shard may import less
+            size_bytes += self._untracked_kept_bytes
+        # A shard may import fewer modules, leaving a test to load their data.
+        size_bytes += max(0, self.kept_bytes(IMPORTS) - now.kept_bytes(IMPORTS))
         return size_bytes + self.kept_bytes(OTHER_TESTS)
 
     def _still_kept_bytes(self, name: str, now: "ProcessOrder") -> int:
-        """How much of what a step kept here it keeps in the process `now` too."""
+        """Returns how much of the memory that a step kept here it also keeps in `now`."""
         if name not in now.steps:
             return 0
         without_garbage_bytes = max(0, now.kept_bytes(name) - self.garbage_bytes(name, now))
         return min(self.kept_bytes(name), without_garbage_bytes)
 
     def _is_same_until(self, name: str, now: "ProcessOrder") -> bool:
-        """Whether both processes ran the same tests in the same order, up to that step."""
+        """Whether both processes ran the same tests in the same order, up to step `name`."""
         if now not in self._last_same_turns:
             self._last_same_turns[now] = self._last_same_turn(now)
         return self.steps[name].last_turn <= self._last_same_turns[now]
 
     def _last_same_turn(self, now: "ProcessOrder") -> float:
+        """Returns the last turn up to which both orders match: -inf if none does, and inf if all do."""
         turn = -inf
-        # A test without a turn that `now` lacks may have come first, with fixtures that loaded a model.
+        # If a test with an unknown turn is missing from `now`, no turn is known to match. That test may have
+        # run first, with fixtures that loaded a model.
         tests = {name for name, step in self.steps.items() if not step.is_fixture}
         if tests.difference(self.sequence, now.steps):
             return turn
@@ -208,7 +231,7 @@ class ProcessOrder:
     @cached_property
     def _keepers_by_function(self) -> dict[str, list[str]]:
         keepers: dict[str, list[str]] = {}
-        for name in self.keepers[:_MOST_FOLLOWED]:
+        for name in self.keepers[:_MAX_TRACKED_STEPS]:
             keepers.setdefault(_function_of(name), []).append(name)
         return keepers
 
@@ -218,31 +241,31 @@ class ProcessOrder:
         return set(map(_function_of, names))
 
     @cached_property
-    def _unfollowed_kept_bytes(self) -> int:
-        return sum(map(self.kept_bytes, self.keepers[_MOST_FOLLOWED:]))
+    def _untracked_kept_bytes(self) -> int:
+        return sum(map(self.kept_bytes, self.keepers[_MAX_TRACKED_STEPS:]))
 
     @cached_property
-    def _row_ends(self) -> dict[str, set[Literal["first", "last"]]]:
-        """The tests that begin or end a row of tests of one class or file, and which of the two they do."""
-        ends: dict[str, set[Literal["first", "last"]]] = {}
+    def _block_edges(self) -> dict[str, set[Literal["first", "last"]]]:
+        """The tests that are "first" or "last" in a block of consecutive tests from one class or file."""
+        edges: dict[str, set[Literal["first", "last"]]] = {}
         for _, names in groupby(self.sequence, key=_scope_of):
-            row = list(names)
-            ends.setdefault(row[0], set()).add("first")
-            ends.setdefault(row[-1], set()).add("last")
-        return ends
+            block = list(names)
+            edges.setdefault(block[0], set()).add("first")
+            edges.setdefault(block[-1], set()).add("last")
+        return edges
 
     @cached_property
-    def _longest_row_end_by_file_s(self) -> dict[str, float]:
-        """For each file, the longest time of a test that paid for a set-up or a teardown."""
+    def _longest_block_edge_by_file_s(self) -> dict[str, float]:
+        """For each file, the longest duration of a test that may include a fixture's setup or teardown."""
         longest_s: dict[str, float] = {}
-        for name in self._row_ends:
+        for name in self._block_edges:
             file = _file_of(name)
             longest_s[file] = max(longest_s.get(file, 0), self.steps[name].duration_s)
         return longest_s
 
 
 def processes_of(shard: Shard) -> list[ProcessOrder]:
-    """Sorts a shard's tests and fixtures into the processes that ran them."""
+    """Groups a shard's tests and fixtures by the process that ran them."""
     by_worker: dict[int | None, ProcessOrder] = defaultdict(ProcessOrder)
     for name, test in shard.tests.items():
         process = by_worker[test.worker]
@@ -254,14 +277,15 @@ def processes_of(shard: Shard) -> list[ProcessOrder]:
     for name, fixture in shard.fixtures:
         process = by_worker[fixture.worker]
         first_turn, last_turn = turns[fixture.worker].get(_scope_of(name), _ANY_TURN)
-        # It was set up from just before the first test of its scope to just after the last.
+        # The setup ran at some point between just before the first test in the fixture's scope and just after
+        # the last test.
         process.steps[name] = _step(first_turn - 0.5, last_turn + 0.5, fixture, is_fixture=True)
         process.knows_kept_memory = True
     return list(by_worker.values())
 
 
-def running(name: str, processes: Sequence[ProcessOrder]) -> list[ProcessOrder]:
-    """Picks the processes that ran that test, or set up that fixture."""
+def processes_that_ran(name: str, processes: Sequence[ProcessOrder]) -> list[ProcessOrder]:
+    """Returns the processes that ran the named test, or set up the named fixture."""
     return [process for process in processes if name in process.steps]
 
 
@@ -286,12 +310,12 @@ def _function_of(name: str) -> str:
 
 
 def _scope_of(name: str) -> str:
-    """The class or file that a test or a fixture is in. It is empty for a session's fixture."""
+    """Returns the class or file that contains a test or fixture. Empty for a session-scoped fixture."""
     return _function_of(name).rpartition("::")[0]
 
 
 def _turns_by_scope(process: ProcessOrder) -> dict[str, tuple[float, float]]:
-    """The turns of the first and the last test of each class and file."""
+    """Returns the turns of the first and the last test in each class and file."""
     turns: dict[str, tuple[float, float]] = {}
     for name, step in process.steps.items():
         scope = _scope_of(name)

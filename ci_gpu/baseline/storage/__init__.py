@@ -1,1 +1,1 @@
-"""How a baseline is kept on disk. The way in is `file.py`, with `read_baseline` and `changing`."""
+"""Stores a baseline on disk. The entry points are `read_baseline` and `changing` in `file.py`."""

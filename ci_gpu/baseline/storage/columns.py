@@ -1,8 +1,8 @@
 """Converts the figures of a shard's tests to the columns of a stored table, and back.
 
-The first three columns are each test's time in milliseconds, its size, and the size's basis. The size is its
-need, or its peak if it has no need, and the basis tells which. A column follows for each figure that declares
-one in `Figures`. Sizes are in MiB.
+The first three columns are the duration in milliseconds, a memory size, and the basis of that size. The size
+is the test's need or, if the need is unknown, the test's peak. The basis says which of the two it is. After
+these comes one column for each field of `Figures` that declares a column. All sizes are in MiB.
 """
 
 import sys
@@ -15,15 +15,15 @@ import msgspec
 from ci_gpu.baseline.figures import FIGURES, ColumnKind, Figures
 from ci_gpu.model.units import MIB
 
-PEAK_BASES = (None, "process", "device")
-_MAX_FIGURE = 1 << 43  # in MiB, this is all that 64 bits hold
+PEAK_BASES = (None, "process", "device")  # These bases mark a size as a peak. Any other basis marks a need.
+_MAX_FIGURE = 1 << 43  # 2**43 MiB is 2**63 bytes, the limit of a signed 64-bit integer.
 WholeNumber = Annotated[int, msgspec.Meta(ge=0, lt=_MAX_FIGURE)]
 
 
 class _ColumnFormat(NamedTuple):
-    """How the values of one kind of column are stored. An unknown value is null in all of them."""
+    """How the values in one kind of column are stored. An unknown value is always stored as null."""
 
-    stored_type: object  # of the whole column, for msgspec to check
+    stored_type: object  # The type of the whole column, which msgspec validates.
     to_stored: Callable[[Any], object]
     from_stored: Callable[[Any], object]
 
@@ -36,7 +36,7 @@ class _ColumnFormat(NamedTuple):
 
 
 def _to_mib(size_bytes: int) -> int:
-    """Rounded up, so that 0 stands only for nothing."""
+    """Converts to MiB, rounding up so that only 0 bytes is stored as 0."""
     return -(-size_bytes // MIB)
 
 
@@ -50,7 +50,8 @@ _FORMATS: dict[ColumnKind, _ColumnFormat] = {
     ),
     "count": _ColumnFormat(list[WholeNumber | None], int, int),
     "number": _ColumnFormat(list[float | None], lambda number: round(number, 3), float),
-    "text": _ColumnFormat(list[str | None], str, sys.intern),  # one copy of a word for a million tests
+    # Interning lets all tests share one copy of each word.
+    "text": _ColumnFormat(list[str | None], str, sys.intern),
 }
 _OWN_COLUMNS = {name: _FORMATS[figure.column] for name, figure in FIGURES.items() if figure.column}
 
@@ -93,7 +94,7 @@ def _basis(test: Figures) -> str | None:
 
 
 def _split_by_basis(sizes_bytes: Sequence[object], bases: Sequence[object]) -> dict[str, list[Any]]:
-    """Sorts the stored sizes and bases into those of peaks and those of needs, by field of `Figures`."""
+    """Separates the stored sizes and bases into peaks and needs, keyed by field of `Figures`."""
     are_peaks = [basis in PEAK_BASES for basis in bases]
 
     def only(values: Sequence[object], *, peaks: bool) -> list[object]:

@@ -1,4 +1,13 @@
-"""Reads and changes a baseline's file: JSON, with a history for each job and kind of device."""
+"""Reads and updates a baseline file.
+
+Format 2 is one JSON object with the members `format`, `kind` and `jobs`. `jobs` has one history for each job
+key and kind of device, with the members `key`, `devices`, `shards`, `tests` and `fixtures`. `shards` lists
+the stored runs as plain JSON: their ids, start times, and job and phase figures (see `shards.py`). `tests`
+and `fixtures` are base64 strings of zlib-compressed JSON, which holds one table of figures for each entry of
+`shards` (see `tables.py` and `columns.py`).
+
+Format 1 has no `fixtures` and has different table columns. `format_1.py` converts its data on reading.
+"""
 
 import hashlib
 import io
@@ -20,14 +29,18 @@ from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.report.formats.json_stream import JsonFile
 from ci_gpu.report.formats.json_values import WrongType, from_json
 
-FORMAT = 2  # format 1 is read too; its own reader would take this format's least needs for enough
+# Format 1 can be read too. The number was raised because format 2 stores a test's minimum need, which a
+# reader of format 1 would mistake for enough memory to run the test.
+FORMAT = 2
 KIND = "ci-gpu baseline"
 MAX_FILE_BYTES = 128 * MIB
-PROBLEM_ENDING = ".problem"  # of a note, in place of a baseline, on why it could not be fetched
+# If a baseline could not be fetched, a file with this suffix added to its path holds the reason.
+PROBLEM_ENDING = ".problem"
 _MAX_PROBLEM_CHARACTERS = 1000
-_KEPT_FOR = timedelta(days=90)  # a job that has not run for this long before the newest run is dropped
-_END_BYTES = 256  # a baseline names its kind this close to its start or its end
-_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error, WrongType)
+# A job is dropped when its last run is this much older than the newest run in the file.
+_RETENTION = timedelta(days=90)
+_END_BYTES = 256  # The `kind` member is within this many bytes of the file's start or end.
+_DAMAGE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error, WrongType)
 
 
 class MissingBaseline(UserError):
@@ -35,15 +48,15 @@ class MissingBaseline(UserError):
 
 
 class Baseline:
-    """The content of a baseline's file. A job's history is unpacked only when it is asked for."""
+    """The contents of a baseline file. A job's history is decompressed only on request."""
 
     def __init__(self, name: str) -> None:
-        self.name = name  # for messages
+        self.name = name  # Names the file in messages.
         self._jobs: dict[tuple[str, str], JsonObject] = {}
 
     @classmethod
     def parse(cls, name: str, data: bytes) -> "Baseline":
-        """Makes a baseline from the bytes of its file. Raises UserError if they cannot be used."""
+        """Parses the bytes of a baseline file. Raises UserError if they are not a usable baseline."""
         baseline = cls(name)
         with _explaining_errors(name):
             document = _read_document(data)
@@ -57,7 +70,7 @@ class Baseline:
         return baseline
 
     def kinds(self) -> list[tuple[str, str]]:
-        """Lists the job's key and the kind of device of each history."""
+        """Lists the (job key, kind of device) pair of each history."""
         return list(self._jobs)
 
     def shards(self, key: str, devices: str) -> list[Shard]:
@@ -68,7 +81,7 @@ class Baseline:
             return shards_from_json(self._jobs[key, devices])
 
     def replace(self, key: str, devices: str, shards: Sequence[Shard]) -> None:
-        """Sets a job's history, without the oldest runs if they would take it past what can be read."""
+        """Replaces a job's history, dropping the oldest builds as needed to stay within `MAX_RESULTS`."""
         while sum(max(len(shard.tests), len(shard.fixtures)) for shard in shards) > MAX_RESULTS:
             _, *later = builds(shards)
             if not later:
@@ -77,16 +90,17 @@ class Baseline:
         self._jobs[key, devices] = {"key": key, "devices": devices, **shards_to_json(shards)}
 
     def to_bytes(self) -> bytes:
-        """Returns the bytes of its file, which leaves out the jobs that have not run for a long time."""
+        """Serializes the baseline, leaving out jobs that have not run for a long time."""
         with _explaining_errors(self.name):
             jobs = _without_retired([self._jobs[kind] for kind in sorted(self._jobs)])
         return compact_json({"format": FORMAT, "kind": KIND, "jobs": jobs}).encode() + b"\n"
 
 
 def is_baseline(path: str) -> bool:
-    """Whether the path is a baseline's and not a report's, even if the baseline could not be fetched.
+    """Whether the path names a baseline rather than a report, including a baseline that failed to fetch.
 
-    It reads only the file's two ends, since a report can be large and another tool may have sorted the keys.
+    A report can be large, so only the start and end of the file are read. Both are needed because another
+    tool may have sorted the JSON keys.
     """
     if not os.path.isfile(path):
         return os.path.isfile(path + PROBLEM_ENDING)
@@ -99,7 +113,7 @@ def is_baseline(path: str) -> bool:
 
 
 def read_baseline(path: str) -> Baseline:
-    """Reads a baseline's file. Raises Missing if there is none yet, and UserError if it cannot be used."""
+    """Reads a baseline file. Raises MissingBaseline if there is none, and UserError if it is unusable."""
     try:
         with open(path, "rb") as file:
             return Baseline.parse(path, file.read(MAX_FILE_BYTES + 1))
@@ -113,9 +127,9 @@ def read_baseline(path: str) -> Baseline:
 
 @contextmanager
 def changing(path: str) -> Iterator[Baseline]:
-    """Opens a baseline, or begins one, and saves it afterwards if it has changed. Raises UserError.
+    """Opens or creates a baseline, and saves it on exit if it was changed.
 
-    One process at a time can do this.
+    A lock admits one process at a time. Raises UserError if the file cannot be read or written.
     """
     path = os.path.realpath(path)
     try:
@@ -139,12 +153,12 @@ def changing(path: str) -> Iterator[Baseline]:
 
 @contextmanager
 def _explaining_errors(name: str) -> Iterator[None]:
-    """Turns whatever goes wrong with a baseline's content into a message that names the file."""
+    """Converts errors caused by a baseline's content into a UserError that names the file."""
     try:
         yield
     except TooLarge as error:
         raise TooLarge(f"the baseline {name} is too large ({error}); remove it to start anew") from None
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         raise UserError(f"the baseline {name} is damaged ({error}); remove it to start anew") from None
 
 
@@ -169,11 +183,11 @@ def _check_kind_and_format(name: str, document: JsonObject) -> None:
 
 
 def _without_retired(jobs: list[JsonObject]) -> list[JsonObject]:
-    """Drops the jobs whose last run is long before the newest run of all. A job without a date stays."""
+    """Drops the jobs whose last run is `_RETENTION` older than the newest run. Undated jobs are kept."""
     last_days = [max(shard["start"][:10] for shard in job["shards"]) for job in jobs]
     try:
         newest_day = min(date.fromisoformat(max(last_days)), date.today())
-    except ValueError:  # there are no jobs, or another tool has dropped or rewritten the times
+    except ValueError:  # There are no jobs, or another tool has removed or reformatted the times.
         return jobs
-    oldest_day = str(newest_day - _KEPT_FOR)
+    oldest_day = str(newest_day - _RETENTION)
     return [job for job, day in zip(jobs, last_days, strict=True) if not day or day >= oldest_day]

@@ -1,4 +1,4 @@
-"""Lets several jobs change one file, also on a network's file system, without losing a change."""
+"""Lets several jobs update one file without losing changes, even on a network file system."""
 
 import fcntl
 import os
@@ -13,13 +13,16 @@ from ci_gpu.settings.timeouts import BASELINE_LOCK_S
 
 @contextmanager
 def locked(lock_path: str) -> Iterator[None]:
-    """Holds a lock, and removes its file afterwards. Raises UserError if another holds it for too long."""
+    """Holds an exclusive lock on a lock file, and removes the file on exit.
+
+    Raises UserError if another process holds the lock for too long.
+    """
     descriptor = -1
 
     def take_lock() -> bool:
         nonlocal descriptor
         descriptor = _open_lock(lock_path)
-        # The last holder may have removed the file after it was opened here.
+        # The previous holder may have unlinked the file since it was opened, which makes the lock worthless.
         is_taken = try_lock(descriptor, fcntl.LOCK_EX) and os.fstat(descriptor).st_nlink > 0
         if not is_taken:
             os.close(descriptor)
@@ -35,7 +38,7 @@ def locked(lock_path: str) -> Iterator[None]:
 
 
 def replace_file(path: str, data: bytes) -> None:
-    """Writes a file in one step, so that a reader sees the old one or the new. It keeps its permissions."""
+    """Replaces a file atomically, so that readers never see a partial file. Permissions are preserved."""
     folder, name = os.path.split(path)
     with tempfile.TemporaryDirectory(prefix=f".{name}.", dir=folder) as scratch:
         new_path = os.path.join(scratch, name)
@@ -49,7 +52,7 @@ def replace_file(path: str, data: bytes) -> None:
 
 
 def _open_lock(path: str) -> int:
-    """NFS locks only what is open for writing, which another user's file may not allow."""
+    """Opens the lock file for writing, which NFS locks require, or read-only if writing is not permitted."""
     is_read_only = os.path.exists(path) and not os.access(path, os.W_OK)
     flags = os.O_RDONLY if is_read_only else os.O_RDWR
     return os.open(path, flags | os.O_CREAT, 0o666)

@@ -1,4 +1,4 @@
-"""Converts one job's shards to the members of its JSON object in a baseline, and back."""
+"""Converts one job's shards to and from the job's JSON object in a baseline file."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +10,11 @@ from ci_gpu.baseline.storage.tables import pack_tests, unpack_tests
 from ci_gpu.report.formats.json_values import from_json
 
 JsonObject = dict[str, Any]
-_PLAIN_FIELDS = Shard._fields[: Shard._fields.index("job")]
+_PLAIN_FIELDS = Shard._fields[: Shard._fields.index("job")]  # The fields before `job` need no conversion.
 
 
 def shards_to_json(shards: Sequence[Shard]) -> JsonObject:
-    """Returns the members that hold these shards. Their tests and their fixtures are each one text."""
+    """Returns the JSON members for these shards. Tests and fixtures each become one compressed string."""
     return {
         "shards": list(map(_shard_to_json, shards)),
         "tests": pack_tests([shard.tests for shard in shards]),
@@ -23,14 +23,17 @@ def shards_to_json(shards: Sequence[Shard]) -> JsonObject:
 
 
 def shards_from_json(job: JsonObject) -> list[Shard]:
-    """Returns the shards of a stored job. Raises TooLarge, or for damage ValueError and its like."""
+    """Returns the shards of a stored job.
+
+    Raises TooLarge if a limit is exceeded, and ValueError or a similar error if the data is damaged.
+    """
     tests = unpack_tests(job["tests"])
     fixtures = unpack_tests(job["fixtures"]) if "fixtures" in job else [{}] * len(tests)
     return [_shard_from_json(*parts) for parts in zip(job["shards"], tests, fixtures, strict=True)]
 
 
 def _fixtures_by_worker(shard: Shard) -> dict[str, Figures]:
-    """A table has each name once, so a fixture's name gets its worker's number after a space."""
+    """Keys each fixture as "NAME WORKER", because the names in a table must be unique."""
     return {f"{name} {fixture.worker}": fixture for name, fixture in shard.fixtures}
 
 

@@ -1,8 +1,9 @@
-"""Packs the tests of one job's shards into one compressed text, and unpacks them.
+"""Packs the tests of one job's shards into a compressed string, and unpacks them.
 
-The text is JSON with a sorted list of all ids, and a table for each shard. A table is a list of columns. The
-first says which tests the shard has, each by how far its id lies after the one before. The others are those
-of `columns.py`.
+The string is base64 of zlib-compressed JSON. The JSON has a sorted list of all test ids, and one table for
+each shard. A table is a list of columns. The first column identifies the shard's tests by their indexes in
+the list of ids, each stored as the difference from the previous index. `columns.py` defines the other
+columns.
 """
 
 import base64
@@ -21,16 +22,16 @@ from ci_gpu.model.units import MIB, format_size
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.report.formats.json_stream import JsonFile
 
-MAX_RESULTS = 1_500_000  # of one job: a test counts once for each run that has it
+MAX_RESULTS = 1_500_000  # The limit per job. A test counts once for each run that includes it.
 _MAX_SHARDS = 20_000
 _MAX_UNPACKED_BYTES = 128 * MIB
 _TOO_MANY_RESULTS = f"a job has over {MAX_RESULTS:,} results of tests"
 
 
 def pack_tests(shards: Sequence[dict[str, Figures]]) -> str:
-    """Returns the text that holds these shards' tests. Raises TooLarge if it could not be read back."""
+    """Returns the compressed string for these shards' tests. Raises TooLarge if it is too big to load."""
     ids = sorted({name for tests in shards for name in tests})
-    # Each table becomes text at once, which takes a fifth of the memory.
+    # Serializing each table as soon as it is built takes a fifth of the memory.
     tables = ",".join(compact_json(_to_table(tests, ids)) for tests in shards)
     text = f'{{"ids":{compact_json(ids)},"tables":[{tables}]}}'
     if len(text) > _MAX_UNPACKED_BYTES:
@@ -39,7 +40,10 @@ def pack_tests(shards: Sequence[dict[str, Figures]]) -> str:
 
 
 def unpack_tests(text: str) -> list[dict[str, Figures]]:
-    """Returns each shard's tests. Raises TooLarge, or for damage ValueError and its like."""
+    """Returns each shard's tests.
+
+    Raises TooLarge if a limit is exceeded, and ValueError or a similar error if the data is damaged.
+    """
     file = JsonFile(
         io.BytesIO(_decompressed(text)),
         MemoryLimit(),
@@ -63,9 +67,9 @@ def compact_json(value: object) -> str:
 
 
 def _to_table(tests: dict[str, Figures], ids: Sequence[str]) -> list[object]:
-    places = [place for place, name in enumerate(ids) if name in tests]
-    steps = [later - place for place, later in pairwise([0, *places])]
-    return [steps, *to_columns([tests[ids[place]] for place in places])]
+    indexes = [index for index, name in enumerate(ids) if name in tests]
+    deltas = [later - index for index, later in pairwise([0, *indexes])]
+    return [deltas, *to_columns([tests[ids[index]] for index in indexes])]
 
 
 def _decompressed(text: str) -> bytes:
@@ -91,11 +95,11 @@ def _read_tables(tables: Iterable[object], ids: Sequence[str]) -> list[dict[str,
     for table in tables:
         if len(shards) == _MAX_SHARDS:
             raise TooLarge(f"a job has over {_MAX_SHARDS:,} shards")
-        steps, *columns = msgspec.convert(table, list[list[object]])
-        result_count += len(steps)
+        deltas, *columns = msgspec.convert(table, list[list[object]])
+        result_count += len(deltas)
         if result_count > MAX_RESULTS:
             raise TooLarge(_TOO_MANY_RESULTS)
-        names = [ids[place] for place in accumulate(msgspec.convert(steps, list[WholeNumber]))]
+        names = [ids[index] for index in accumulate(msgspec.convert(deltas, list[WholeNumber]))]
         tests = from_columns(migrated_columns(columns)) if columns else ()
         shards.append(dict(zip(names, tests, strict=True)))
     return shards
