@@ -17,7 +17,7 @@ from .real import calls, encode_json
 _ROUNDING_FACTOR = 1.01
 
 
-class Counters:
+class CounterTracker:
     """Turns allocator readings into a `CounterRow` for each test or shared fixture, on each device.
 
     The pytest hooks call it whenever a test, or the set-up or teardown of a shared fixture, begins or ends.
@@ -28,8 +28,8 @@ class Counters:
     def __init__(self, *, resets_peaks: bool) -> None:
         self.fixture_names: Collection[str] = ()  # the fixtures that the running test requests
         self.rows: dict[Allocator, CounterRow] = {}  # the rows of the last test that ended
-        self.refusals = 0  # out-of-memory errors in the last test, including errors that the test caught
-        self.gives_cache_back = False  # whether to release unused memory after each test; packing sets it
+        self.oom_count = 0  # out-of-memory errors in the last test, including errors that the test caught
+        self.releases_cache = False  # whether to release unused memory after each test; packing sets it
         self._resets_peaks = resets_peaks
         self._gauges = Gauges(resets_peaks=resets_peaks)
         self._total_kept_bytes = 0  # the sum of the memory that each test so far has kept
@@ -111,7 +111,7 @@ class Counters:
         self.end_teardown()
         meters = self._gauges.meters
         usages = self._gauges.close_span()
-        self.refusals = sum(meter.oom_count for meter in meters.values())
+        self.oom_count = sum(meter.oom_count for meter in meters.values())
         self.rows = {}
         for allocator, usage in usages.items():
             if has_raised and usage.own_bytes is not None:
@@ -128,7 +128,7 @@ class Counters:
         if self.rows:
             self._gauges.assign_new_blocks(name, usages)
             self._total_kept_bytes += sum(usage.kept_bytes for usage in usages.values())
-        if self.gives_cache_back:
+        if self.releases_cache:
             self._release_cache()
         return self._json_members(has_run_subprocess=has_run_subprocess)
 
@@ -148,7 +148,7 @@ class Counters:
                 freed.append((test.name, row))
         return freed
 
-    def count_refusals(self) -> int:
+    def count_ooms(self) -> int:
         """Returns the number of out-of-memory errors in the running test so far, caught or not."""
         self._gauges.read()
         return sum(meter.oom_count for meter in self._gauges.meters.values())
@@ -158,15 +158,15 @@ class Counters:
         self.end_teardown()
         self._torn_down_values = []
         self._update_end_sizes()
-        if self.gives_cache_back:
+        if self.releases_cache:
             self._release_cache()
 
     @property
-    def holds_much(self) -> bool:
+    def exceeds_headroom(self) -> bool:
         """Whether the last test ended with more reserved memory than a booking's headroom covers."""
         return cache_release.exceeds_headroom(self.rows)
 
-    def asked_bytes(self, allocator: Allocator, fixture_names: Collection[str]) -> int:
+    def isolated_baseline_bytes(self, allocator: Allocator, fixture_names: Collection[str]) -> int:
         """The live memory with which a test that requests these fixtures would start in a fresh process."""
         return self._gauges.meters[allocator].isolated_baseline_bytes(fixture_names)
 
@@ -253,7 +253,7 @@ class Counters:
 
     def _release_cache(self) -> None:
         """Returns unused memory to the driver if the last test left enough to matter."""
-        if self.holds_much:
+        if self.exceeds_headroom:
             cache_release.release_unused_memory(self.rows)
             self._update_end_sizes()
 

@@ -13,7 +13,7 @@ import pytest
 
 from .constants import DIED, TEST_PROCESS_VARIABLE
 from .counter_row import CounterRow
-from .counters import Counters
+from .counters import CounterTracker
 from .failures import recognize
 from .forking_fixtures import ForkingFixtures
 from .ids import Namer
@@ -37,7 +37,7 @@ class Marker:
     A test includes its fixtures' set-up and teardown.
     """
 
-    def __init__(self, sender: Sender, namer: Namer, counters: Counters) -> None:
+    def __init__(self, sender: Sender, namer: Namer, counters: CounterTracker) -> None:
         self._sender = sender
         self.namer = namer
         self.counters = counters
@@ -228,7 +228,7 @@ class FixtureFollower:
     It is registered only once a shared fixture is set up, because every hook adds time to every test.
     """
 
-    def __init__(self, counters: Counters, item: pytest.Item) -> None:
+    def __init__(self, counters: CounterTracker, item: pytest.Item) -> None:
         self._counters = counters
         self.pytest_runtest_setup(item)
 

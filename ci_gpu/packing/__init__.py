@@ -1,16 +1,18 @@
 """Starts a test only when its memory fits on the devices. docs/pack.md has the rules.
 
 The way in is `plugin`, which adds packing to a pytest session. The modules here are copied into the job's
-Python, so they keep to the rules of `inprocess`. Those in `outside/` and `plan/` run only in ci-gpu's own
-processes.
+Python, so they follow the rules of `inprocess`. The modules in `outside/` and `plan/` run only in ci-gpu's
+own processes.
 
     feed, ledger           the files that a job's processes share
     bookings, booker       when a test may start
     packer, attempts       the hooks of a process that runs tests
     controller, scheduler  the hooks of xdist's controller
 
+A booking reserves GPU memory for one test. It is only an entry in a shared file, and allocates nothing.
+
 A device has two numbers. Its position is its index among the job's devices. Its ordinal is one process's own
 number for it, which depends on that process's mask, such as CUDA_VISIBLE_DEVICES.
 """
 
-FOLDER = "pack"  # in the inbox; it is there only if the sampler was started with `--pack`
+FOLDER = "pack"  # packing's folder within the inbox; it exists only if the sampler was started with `--pack`

@@ -1,7 +1,7 @@
-"""Decides which attempt at a test counts.
+"""Decides whether a test is run a second time, and which attempt's reports pytest receives.
 
-A test earns a second attempt only if it was refused memory while another test ran. pytest then never sees the
-first one's reports, and the shared fixtures stay set up between the two.
+A test gets a second attempt only if it ran out of GPU memory while another test was running. pytest then
+never sees the first attempt's reports, and shared fixtures stay set up between the two attempts.
 """
 
 from __future__ import annotations
@@ -16,47 +16,53 @@ from ..inprocess.marker import Marker
 from ..inprocess.real import calls
 from .held_reports import hold_reports
 from .item_state import ItemSnapshot, shared_fixtures_kept
-from .refusals import REFUSALS, kind_of_error
+from .out_of_memory import OOM_KINDS, kind_of_error
 from .wrappers import outer_wrapper
 
 if TYPE_CHECKING:
     from _pytest.fixtures import SubRequest
 
-_ERROR_KIND = "ci_gpu_error_kind"  # an attribute of a report, so that it comes back from a forked test
+# The error's kind is stored in this attribute of a report, so that it is sent back from a forked test.
+_ERROR_KIND = "ci_gpu_error_kind"
 
 
 class TestAttempt:
-    """One attempt at a test, with the reports that are held back until it is known to count."""
+    """One attempt at a test. Its reports are held back until it is clear that no second attempt follows."""
 
     def __init__(
         self, item: pytest.Item, first: TestAttempt | None = None, *, is_final: bool = False
     ) -> None:
-        """A second attempt is given the `first`. One that `is_final` counts whatever happens in it."""
+        """`first` is the first attempt, if this is the second. A final attempt is never repeated."""
         self.item = item
         self.first = first
         self.snapshot = ItemSnapshot(item)
         self.held_reports: list[pytest.TestReport] = []
-        self.fixture_resets: list[Callable[[], None]] = []  # of shared fixtures that failed or were refused
+        # Functions that tear down the shared fixtures whose set-up failed or ran out of memory.
+        self.fixture_resets: list[Callable[[], None]] = []
         self._starts_final = is_final
         self.start()
 
     def start(self) -> None:
-        """Forgets what was judged so far.
+        """Resets the attempt's state at the start of a run of the test.
 
         A plugin such as pytest-rerunfailures runs a test several times within one attempt. Only the last of
-        those runs is judged.
+        those runs decides whether the attempt is repeated.
         """
         self.is_final = self._starts_final
         self.will_be_repeated = False
-        self.has_refusal_error = False
+        self.has_oom_error = False
         self.tears_down_shared_fixtures = False
 
-    def was_refused(self, refusal_count: int) -> bool:
-        """Whether the test was refused memory, by its errors or by the allocator's count of refusals."""
-        return self.has_refusal_error or refusal_count > 0
+    def ran_out_of_memory(self, oom_count: int) -> bool:
+        """Whether the test raised an out-of-memory error, or the allocator counted one (`oom_count`)."""
+        return self.has_oom_error or oom_count > 0
 
     def reports_that_count(self) -> list[pytest.TestReport]:
-        """This attempt's held reports, or the first attempt's if a skip would hide that one's failure."""
+        """Returns the reports to log, which are normally this attempt's.
+
+        If the first attempt failed and the second was skipped, it returns the first attempt's reports, so
+        that the skip does not hide the failure.
+        """
         first = self.first
         if first is None:
             return self.held_reports
@@ -67,7 +73,7 @@ class TestAttempt:
 
 
 class AttemptJudge:
-    """A pytest plugin that watches each attempt, and holds its reports until it is known to count."""
+    """A pytest plugin that holds back an attempt's reports, and decides whether to repeat the test."""
 
     def __init__(self, config: pytest.Config, marker: Marker, ran_concurrently: Callable[[], bool]) -> None:
         self._marker = marker
@@ -87,7 +93,7 @@ class AttemptJudge:
         self._attempt = None
 
     def prepare_repeat(self, first: TestAttempt) -> None:
-        """Undoes a first attempt, and frees the memory that it has left."""
+        """Undoes the effects of a first attempt, and frees the memory that it left allocated."""
         for reset in reversed(first.fixture_resets):
             with suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
                 reset()
@@ -97,7 +103,7 @@ class AttemptJudge:
             self._marker.counters.refresh()
 
     def pytest_runtest_logstart(self) -> None:
-        """Starts the judging afresh for each run of the test."""
+        """Resets the attempt's state for each run of the test."""
         if attempt := self._watched_attempt():
             attempt.start()
 
@@ -105,21 +111,22 @@ class AttemptJudge:
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[object], request: SubRequest
     ) -> Generator[None, object, object]:
-        """Notes each shared fixture that fails or is refused memory, so that it can be set up again.
+        """Records each shared fixture that fails or runs out of memory, so that it can be set up again.
 
-        pytest would otherwise give the second attempt the same cached error, or the same fallback.
+        Otherwise the second attempt would get the cached error, or the value that the fixture fell back to
+        after catching the error.
         """
         attempt = self._watched_attempt()
         if attempt is None or fixturedef.scope == "function":
             return (yield)
         reset = partial(fixturedef.finish, request)
-        earlier_refusals = self._marker.counters.count_refusals()
+        earlier_oom_count = self._marker.counters.count_ooms()
         try:
             value = yield
         except BaseException:
             attempt.fixture_resets.append(reset)
             raise
-        if self._marker.counters.count_refusals() > earlier_refusals:
+        if self._marker.counters.count_ooms() > earlier_oom_count:
             attempt.fixture_resets.append(reset)
         return value
 
@@ -127,11 +134,11 @@ class AttemptJudge:
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """Labels a report with the kind of its error, and judges the attempt by it."""
+        """Labels a report with the kind of its error, and updates the attempt's state from the report."""
         report = yield
         if self._attempt and call.excinfo:
             _label_with_error_kind(report, call.excinfo.value)
-        # A plugin that runs tests its own way may log their reports only later, so this cannot wait for that.
+        # Judge the report now: a plugin with its own test protocol may not log it until much later.
         if attempt := self._watched_attempt():
             self._judge(attempt, report)
         return report
@@ -140,11 +147,11 @@ class AttemptJudge:
     def pytest_runtest_teardown(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
-        """Keeps the shared fixtures for a second attempt, if this test is the last to need some."""
+        """Keeps shared fixtures set up for a second attempt, where pytest would tear them down now."""
         attempt = self._watched_attempt()
         if attempt is None or _are_siblings(item, nextitem):
             return (yield)
-        attempt.will_be_repeated = self._earns_repeat(attempt, self._marker.counters.count_refusals())
+        attempt.will_be_repeated = self._needs_repeat(attempt, self._marker.counters.count_ooms())
         if attempt.will_be_repeated:
             with shared_fixtures_kept(item):
                 return (yield)
@@ -161,7 +168,7 @@ class AttemptJudge:
             self._log(attempt)  # pytest-rerunfailures runs it again
             return
         self._marker.measure_test()
-        attempt.will_be_repeated |= self._earns_repeat(attempt, self._marker.counters.refusals)
+        attempt.will_be_repeated |= self._needs_repeat(attempt, self._marker.counters.oom_count)
         if attempt.will_be_repeated:
             self._marker.note_repeated()
             return
@@ -169,51 +176,54 @@ class AttemptJudge:
         self._log(attempt)
 
     def _watched_attempt(self) -> TestAttempt | None:
-        """The running attempt, unless this is a fork of the process that makes it."""
+        """Returns the running attempt, or None if there is none or this process is a forked child."""
         return self._attempt if calls.getpid() == self._pid else None
 
     def _hold(self, report: pytest.TestReport) -> bool:
-        """Keeps a report back if its attempt may yet be repeated, and says whether it has."""
+        """Holds a report back if its attempt may still be repeated. Returns whether the report was held."""
         attempt = self._watched_attempt()
         if attempt is None:
             return False
         self._judge(attempt, report)
         if attempt.is_final:
-            self._log(attempt)  # at once, so that `-x` stops where it would without packing
+            self._log(attempt)  # Log immediately, so that `-x` stops where it would without packing.
             return False
-        self._marker.pytest_runtest_logreport(report)  # its measuring goes by when each report is made
+        # The marker needs each report as soon as it is made, to measure memory at the right moment.
+        self._marker.pytest_runtest_logreport(report)
         attempt.held_reports.append(report)
         return True
 
     def _judge(self, attempt: TestAttempt, report: pytest.TestReport) -> None:
-        """Notes a refusal, or makes the attempt final if this is a failure that no refusal explains."""
+        """Records an out-of-memory error, or makes the attempt final if it failed for another reason."""
         if attempt.will_be_repeated:
             return
-        if getattr(report, _ERROR_KIND, None) in REFUSALS:
-            attempt.has_refusal_error = True
+        if getattr(report, _ERROR_KIND, None) in OOM_KINDS:
+            attempt.has_oom_error = True
         elif report.failed:
-            attempt.is_final |= not self._may_follow_from_a_refusal(attempt, report)
+            attempt.is_final |= not self._may_be_caused_by_oom(attempt, report)
 
-    def _may_follow_from_a_refusal(self, attempt: TestAttempt, failure: pytest.TestReport) -> bool:
-        """Whether an earlier refusal may have caused a failure that is not itself one."""
-        if hasattr(failure, _ERROR_KIND):  # it has a known cause of its own, such as a kernel's assertion
+    def _may_be_caused_by_oom(self, attempt: TestAttempt, failure: pytest.TestReport) -> bool:
+        """Whether a failure of another kind may be a consequence of an earlier out-of-memory error."""
+        # The failure has a known cause of its own, such as an assertion in a kernel.
+        if hasattr(failure, _ERROR_KIND):
             return False
         if failure.when == "teardown" and attempt.tears_down_shared_fixtures:
-            return False  # a second attempt would not repeat what earlier tests did to those fixtures
-        return attempt.was_refused(self._marker.counters.count_refusals())
+            # Earlier tests may have broken the shared fixtures, and a second attempt would hide that.
+            return False
+        return attempt.ran_out_of_memory(self._marker.counters.count_ooms())
 
-    def _earns_repeat(self, attempt: TestAttempt, refusal_count: int) -> bool:
-        """Whether this is a first attempt that was refused memory while another test ran."""
+    def _needs_repeat(self, attempt: TestAttempt, oom_count: int) -> bool:
+        """Whether this is a first attempt that ran out of memory while another test was running."""
         if attempt.first or attempt.is_final:
             return False
-        return attempt.was_refused(refusal_count) and self._ran_concurrently()
+        return attempt.ran_out_of_memory(oom_count) and self._ran_concurrently()
 
     def _log(self, attempt: TestAttempt) -> None:
-        """Gives the held reports to all plugins."""
+        """Passes the held reports on to all plugins."""
         if not attempt.held_reports:
             return
         hooks = attempt.item.ihook
-        self._attempt = None  # or `_hold` would keep them back again
+        self._attempt = None  # Otherwise `_hold` would hold the reports back again.
         try:
             while attempt.held_reports:
                 hooks.pytest_runtest_logreport(report=attempt.held_reports.pop(0))
@@ -228,14 +238,14 @@ def _label_with_error_kind(report: pytest.TestReport, error: BaseException) -> N
 
 
 def _are_siblings(item: pytest.Item, next_item: pytest.Item | None) -> bool:
-    """Whether both are of one class or module, so that no shared fixture is torn down between them."""
+    """Whether both tests are in the same class or module, so no shared fixture is torn down between them."""
     return next_item is not None and next_item.parent is item.parent
 
 
 def _is_skip_of_whole_test(report: pytest.TestReport) -> bool:
-    """Whether the test was skipped, or was called an expected failure without being run.
+    """Whether the test was skipped, or was marked as an expected failure without being run.
 
-    pytest also calls a report skipped if it is of an expected failure, or of a skipped subtest.
+    `report.skipped` is not enough, since pytest also sets it for expected failures and for skipped subtests.
     """
     if hasattr(report, "wasxfail"):
         return report.when == "setup"
@@ -246,9 +256,9 @@ def _is_skip_of_whole_test(report: pytest.TestReport) -> bool:
 def _with_failed_teardown(
     first: list[pytest.TestReport], second: list[pytest.TestReport]
 ) -> list[pytest.TestReport]:
-    """The first attempt's reports, with the second's teardown in the place of its own if that has failed.
+    """Returns the first attempt's reports, with the second attempt's teardown instead if that failed.
 
-    Only the second attempt tears the shared fixtures down, so an error in doing so must not be lost.
+    Only the second attempt tears down the shared fixtures, so an error in that teardown must not be lost.
     """
     teardowns = [report for report in second if report.when == "teardown"]
     errors = [report for report in teardowns if report.failed]

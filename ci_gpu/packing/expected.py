@@ -1,4 +1,4 @@
-"""Finds what is expected of a collected test, from its marker or else its history."""
+"""Determines a collected test's expected memory and duration, from its marker or else from its history."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from .feed import ExpectedUsage
 MARKER = "ci_gpu"
 
 
-def expected_of(item: pytest.Item, namer: Namer, history: Mapping[str, ExpectedUsage]) -> ExpectedUsage:
-    """Says what to expect of a test. If its marker is not understood, it gets a warning and runs alone."""
-    if _will_be_skipped(item):  # it never gets a history, and the others would wait for it in every run
+def expected_usage(item: pytest.Item, namer: Namer, history: Mapping[str, ExpectedUsage]) -> ExpectedUsage:
+    """Returns a test's expected usage. A test with an invalid marker gets a warning and runs alone."""
+    # A skipped test never gets a history. Book nothing for it, or it would run alone in every run.
+    if _will_be_skipped(item):
         return ExpectedUsage(needs_bytes=(), duration_s=0)
     expected = history.get(stable_key(namer.name(item.nodeid)), ExpectedUsage())
     markers = list(item.iter_markers(MARKER))
@@ -34,7 +35,10 @@ def expected_of(item: pytest.Item, namer: Namer, history: Mapping[str, ExpectedU
 
 
 def _marker_options(markers: Sequence[pytest.Mark]) -> dict[str, object]:
-    """Joins the markers' keyword arguments, so that the nearest to the test wins. Raises ValueError."""
+    """Merges the markers' keyword arguments; the marker nearest to the test wins.
+
+    Raises ValueError if an argument is not supported.
+    """
     options: dict[str, object] = {}
     for marker in reversed(markers):
         if marker.args or marker.kwargs.keys() - {"need", "alone"}:
@@ -44,7 +48,7 @@ def _marker_options(markers: Sequence[pytest.Mark]) -> dict[str, object]:
 
 
 def _needs_bytes(need: object) -> list[int]:
-    """Reads a marker's `need`, which is one size or a size for each device. Raises ValueError."""
+    """Parses a marker's `need`: one size, or a size for each device. Raises ValueError if it is invalid."""
     sizes = need if isinstance(need, (list, tuple)) else [need]
     needs_bytes = []
     for size in sizes:
@@ -56,13 +60,13 @@ def _needs_bytes(need: object) -> list[int]:
 
 
 def _warn(item: pytest.Item, message: str) -> None:
-    with warnings.catch_warnings():  # a suite that makes errors of warnings must still run
+    with warnings.catch_warnings():  # Override the suite's filters, which may turn the warning into an error.
         warnings.simplefilter("always")
         item.warn(pytest.PytestWarning(message))
 
 
 def _will_be_skipped(item: pytest.Item) -> bool:
-    """Whether a marker of pytest's, or a decorator of unittest's, is sure to skip the test."""
+    """Whether a pytest marker or a unittest decorator is certain to skip the test."""
     if item.get_closest_marker("skip") is not None:
         return True
     for marker in item.iter_markers("skipif"):

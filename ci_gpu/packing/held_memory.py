@@ -1,4 +1,4 @@
-"""Tracks what a pytest process holds of the devices between its tests, by its own account."""
+"""Estimates the GPU memory that a pytest process holds between tests, without asking the driver."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Mapping, Sequence
 
 import pytest
 
-from ..inprocess.counters import Counters
+from ..inprocess.counters import CounterTracker
 from ..inprocess.forking_fixtures import ForkingFixtures
 from ..inprocess.real import calls
 from .booker import HeldMemory
@@ -16,26 +16,26 @@ from .feed import CONTEXT_BYTES
 
 
 class HeldMemoryTracker:
-    """Adds up a process's contexts, what its allocators keep, and the servers of its shared fixtures.
+    """Adds up a process's contexts, its allocators' reserved memory, and its shared fixtures' servers.
 
-    A server is a child process that a shared fixture has started. Each `Counter` has bytes by the process's
-    own numbers for the devices.
+    A server is a child process that a shared fixture has started. Each `Counter` maps device ordinals to
+    bytes.
     """
 
-    def __init__(self, counters: Counters, forking: ForkingFixtures) -> None:
+    def __init__(self, counters: CounterTracker, forking: ForkingFixtures) -> None:
         self._counters = counters
         self._forking = forking
         self._context_bytes: Counter[int] = Counter()
-        self._servers: dict[pytest.FixtureDef[object], Counter[int]] = {}  # by the fixture that started each
+        self._servers: dict[pytest.FixtureDef[object], Counter[int]] = {}  # keyed by the server's fixture
         self._last_need_bytes: Sequence[int] | None = ()
 
     @property
     def has_more_than_contexts(self) -> bool:
         """Whether the process holds anything that a booking's headroom would not cover."""
-        return any(self._servers.values()) or self._counters.holds_much
+        return any(self._servers.values()) or self._counters.exceeds_headroom
 
     def add_test(self, item: pytest.Item, needs_bytes: Sequence[int] | None) -> None:
-        """Notes a test that has ended, and what it was expected to need. None is an unknown need."""
+        """Records a test that has ended, and its expected need on each device, which is None if unknown."""
         self._last_need_bytes = needs_bytes
         known_bytes = () if needs_bytes is None else needs_bytes
         for ordinal, need_bytes in enumerate(known_bytes):
@@ -44,50 +44,51 @@ class HeldMemoryTracker:
             self._add_servers(item, known_bytes)
 
     def held_memory(self, next_item: pytest.Item | None) -> HeldMemory:
-        """What the process holds now, and how much of that the next test does not ask for."""
+        """Returns what the process holds now, and how much of that is unrelated to the next test."""
         for allocator in self._counters.rows:
             self._context_bytes[allocator.ordinal] = CONTEXT_BYTES
         last_peak_bytes = self._last_peak_bytes(sum(self._servers.values(), Counter()))
         self._forget_ended_servers()
         servers_bytes: Counter[int] = sum(self._servers.values(), Counter())
         held_bytes = self._context_bytes + servers_bytes
-        unasked_bytes = servers_bytes - self._asked_servers_bytes(next_item)
+        unrelated_bytes = servers_bytes - self._requested_servers_bytes(next_item)
         for allocator, row in self._counters.rows.items():
             held_bytes[allocator.ordinal] += _reserved_or_live(row.end_reserved_bytes, row.end_bytes)
-            asked_bytes = self._counters.asked_bytes(allocator, _fixture_names(next_item))
-            unasked_bytes[allocator.ordinal] += max(0, row.end_bytes - asked_bytes)
+            baseline_bytes = self._counters.isolated_baseline_bytes(allocator, _fixture_names(next_item))
+            unrelated_bytes[allocator.ordinal] += max(0, row.end_bytes - baseline_bytes)
         return HeldMemory(
             held_bytes=_as_list(held_bytes),
-            unasked_bytes=_as_list(unasked_bytes),
+            unrelated_bytes=_as_list(unrelated_bytes),
             last_need_bytes=self._last_need_bytes,
             last_peak_bytes=_as_list(last_peak_bytes),
         )
 
     def _add_servers(self, item: pytest.Function, needs_bytes: Sequence[int]) -> None:
-        """Notes the servers that the test's fixtures have started.
+        """Records the servers that the test's fixtures have started.
 
-        A server is taken to hold all of the test's need that nothing else accounts for.
+        A server is assumed to hold whatever part of the test's need is not otherwise accounted for.
         """
         for name in self._forking.ticks.keys() & item.fixturenames:
             for fixture in item._fixtureinfo.name2fixturedefs.get(name, ()):
                 is_new = fixture.cached_result is not None and fixture not in self._servers
-                # `ticks` has a fixture if any process of the host forked during its set-up.
+                # `ticks` lists a fixture if any process on the host forked during its set-up, so also check
+                # that this process has a child.
                 if is_new and _has_children():
-                    known_bytes = self._last_peak_bytes(self._asked_servers_bytes(item))
+                    known_bytes = self._last_peak_bytes(self._requested_servers_bytes(item))
                     self._servers[fixture] = Counter(dict(enumerate(needs_bytes))) - known_bytes
 
     def _forget_ended_servers(self) -> None:
-        """pytest drops a fixture's cached result when it tears the fixture down."""
+        """Forgets the servers of fixtures that have been torn down, which have no cached result."""
         self._servers = {fixture: sizes for fixture, sizes in self._servers.items() if fixture.cached_result}
 
     def _last_peak_bytes(self, servers_bytes: Counter[int]) -> Counter[int]:
-        """The most that the process held in the last test, with these servers."""
+        """The process's peak memory during the last test, plus the given memory of servers."""
         peak_bytes = self._context_bytes + servers_bytes
         for allocator, row in self._counters.rows.items():
             peak_bytes[allocator.ordinal] += _reserved_or_live(row.most_reserved_bytes, row.least_peak_bytes)
         return peak_bytes
 
-    def _asked_servers_bytes(self, item: pytest.Item | None) -> Counter[int]:
+    def _requested_servers_bytes(self, item: pytest.Item | None) -> Counter[int]:
         """The memory of the servers whose fixtures the test asks for."""
         names = _fixture_names(item)
         return sum((sizes for fixture, sizes in self._servers.items() if fixture.argname in names), Counter())
@@ -103,7 +104,7 @@ def _fixture_names(item: pytest.Item | None) -> Sequence[str]:
 
 
 def _as_list(sizes_bytes: Mapping[int, int]) -> list[int]:
-    """Turns sizes by ordinal into a list, which ends at the last device that has one."""
+    """Converts sizes keyed by ordinal into a list, which ends at the highest ordinal present."""
     length = max(sizes_bytes, default=-1) + 1
     return [sizes_bytes.get(ordinal, 0) for ordinal in range(length)]
 

@@ -1,7 +1,7 @@
-"""Keeps a test's reports from pytest's other plugins until it is known whether they count.
+"""Withholds a test's reports from pytest's other plugins, until it is known whether the test is repeated.
 
-pytest has no way to cancel a call of a hook. So one wrapper ends the call with an exception before any
-plugin has seen the report, and another around it swallows that exception.
+pytest has no way to cancel a hook call. So an inner wrapper aborts the call with an exception before any
+plugin has seen the report, and an outer wrapper swallows that exception.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ from .wrappers import outer_wrapper
 
 
 class _Held(Exception):
-    """Ends a call of `pytest_runtest_logreport`."""
+    """Aborts a call of `pytest_runtest_logreport`."""
 
 
 def hold_reports(config: pytest.Config, holds: Callable[[pytest.TestReport], bool]) -> None:
-    """Keeps every later report for which `holds` returns true from all of pytest's plugins."""
+    """From now on, withholds from all of pytest's plugins each report for which `holds` returns true."""
     config.pluginmanager.register(_Interrupter(holds))
-    config.pluginmanager.register(_Swallower())  # the later one is the outer
+    config.pluginmanager.register(_Swallower())  # The wrapper that is registered last runs outermost.
 
 
 class _Interrupter:
@@ -37,7 +37,7 @@ class _Interrupter:
 
 
 class _Swallower:
-    """The outer wrapper, which hides that exception from the hook's caller."""
+    """The outer wrapper, which hides `_Held` from the hook's caller."""
 
     @outer_wrapper
     def pytest_runtest_logreport(self) -> Generator[None, object, object]:

@@ -1,4 +1,4 @@
-"""Lets a test run again in the same process. All that needs pytest's private parts for that is here."""
+"""Resets pytest's private state for a test, so that the test can run again in the same process."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ class ItemSnapshot:
         item = self._item
         item.user_properties[:] = self._properties
         item._report_sections.clear()
-        if isinstance(item, pytest.Function) and item.cls is not None:  # a new instance of its class
+        # Make pytest create a new instance of the test's class.
+        if isinstance(item, pytest.Function) and item.cls is not None:
             vars(item).pop("_instance", None)
             item._obj = None
         if self._doctest:

@@ -1,4 +1,4 @@
-"""The two files through which a job's processes share the devices: the bookings, and locks.
+"""The two files through which a job's processes share the devices: the ledger of bookings, and a lock file.
 
 The locks are POSIX locks on single bytes. The kernel frees them however a process ends, they work across PID
 namespaces, and a forked child does not inherit them. They also go on working once their file is removed.
@@ -19,11 +19,14 @@ from .bookings import Bookings, LedgerMember
 
 LEDGER = "ledger"
 LOCKS = "locks"
-_TURN_BYTE = 0  # shared by the tests that have a booking, or held by one that runs without
-_FIRST_SLOT_BYTE = 1  # each member holds one from here on, while it lives
-_FIRST_NAME_BYTE = 1 << 32  # and one from here on, by which its descendants can find it
+# Every running test locks this byte: shared if it has a booking, and exclusively if it has none.
+_TURN_BYTE = 0
+_FIRST_SLOT_BYTE = 1  # Each member locks one byte from here on, its slot, for as long as the process lives.
+# Each member also locks a byte at this offset plus a hash of its identity, so that a descendant process can
+# find out that its ancestor is a member.
+_FIRST_IDENTITY_BYTE = 1 << 32
 _RANK_COUNT_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_PARENT_FIELD = 1  # of /proc/PID/stat, counted from after the process's name
+_PARENT_FIELD = 1  # Indexes of fields in /proc/PID/stat, counted from after the process's name.
 _START_TIME_FIELD = 19
 
 
@@ -31,17 +34,19 @@ class Ledger:
     """One process's access to the file of bookings, and to the locks."""
 
     def __init__(self, folder: str, identity: str) -> None:
-        """Opens the locks, and takes the one by which descendants know this process. Raises OSError."""
-        self.slot = ""  # the byte whose lock shows that this member lives, and its key in the bookings
+        """Opens the lock file and locks this process's identity byte. Raises OSError if that fails."""
+        # The offset of the byte that this process locks to show that it is alive. It is also the process's
+        # key in `Bookings.members`.
+        self.slot = ""
         self._path = f"{folder}/{LEDGER}"
         self._locks = os.open(f"{folder}/{LOCKS}", os.O_RDWR | os.O_NOFOLLOW)
-        _try_lock(self._locks, _name_byte(identity), fcntl.LOCK_EX)
+        _try_lock(self._locks, _identity_byte(identity), fcntl.LOCK_EX)
 
     @contextmanager
     def changing(self) -> Iterator[Bookings]:
-        """Lends the living members' bookings to one process at a time, and stores its changes.
+        """Locks the ledger, yields the bookings of the living members, and then stores any changes.
 
-        Raises if the file is lost or damaged.
+        Raises if the file is missing or damaged.
         """
         descriptor = calls.open(self._path, os.O_RDWR | os.O_NOFOLLOW)
         try:
@@ -53,21 +58,25 @@ class Ledger:
             if not self.slot:
                 self.slot = self._take_free_slot()
             yield bookings
-            # The file is never cut, so a process that is killed here leaves the old bookings or the new.
+            # The file is overwritten in one write and never truncated, so a process that is killed here
+            # leaves either the old bookings or the new bookings.
             store(descriptor, bookings)
         finally:
             calls.close(descriptor)
 
     def take_turn(self, *, is_shared: bool) -> bool:
-        """Tries to take the lock that every running test holds. A test without a booking cannot share it."""
+        """Tries to take the lock that every running test holds, and returns whether that succeeded.
+
+        A test without a booking must take the lock exclusively, and so runs alone.
+        """
         return _try_lock(self._locks, _TURN_BYTE, fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX)
 
     def end_turn(self) -> None:
-        """Gives back the lock that `take_turn` has taken."""
+        """Releases the lock that `take_turn` acquired."""
         self._unlock(_TURN_BYTE)
 
     def _remove_ended(self, bookings: Bookings) -> None:
-        """Removes the members whose processes have exited, which shows in their slots being free."""
+        """Removes the members whose processes have exited. The slot of such a member is unlocked."""
         for slot, member in list(bookings.members.items()):
             if slot != self.slot and self._take_slot(int(slot)):
                 self._unlock(int(slot))
@@ -90,16 +99,17 @@ class Ledger:
 
 
 def folder_to_join(inbox: str) -> str | None:
-    """Returns packing's folder, or None unless the job packs its tests and this process is to take part."""
+    """Returns packing's folder, or None if the job does not pack or this process must not take part."""
     folder = os.path.join(inbox, FOLDER)
     if not os.path.exists(os.path.join(folder, LEDGER)):
         return None
     if os.environ.get("CI_GPU_PACK", "").strip().lower() in OFF_WORDS:
         return None
-    # Ranks run each test together, so one that waited for another would wait for ever.
+    # The ranks of a distributed run execute each test together, so making one rank wait would deadlock.
     if _is_one_of_several_ranks():
         return None
-    # So would a process that a test has started, whatever variables the test gave it.
+    # A process that a test has started would wait for that same test, and deadlock too. Check the ancestors
+    # as well as the variable, since the test may have cleared the environment.
     if os.environ.get(TEST_PROCESS_VARIABLE) or _descends_from_a_member(folder):
         return None
     return folder
@@ -111,21 +121,21 @@ def _is_one_of_several_ranks() -> bool:
 
 
 def _descends_from_a_member(folder: str) -> bool:
-    """Whether any ancestor of this process holds the lock that is named after it."""
+    """Whether any ancestor of this process is a member, which holds a lock on its identity byte."""
     with suppress(OSError), open(f"{folder}/{LOCKS}", "rb") as locks:
         pid = os.getppid()
         while pid:
             fields = read_bytes(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
             identity = f"{pid}:{int(fields[_START_TIME_FIELD])}"
-            if not _try_lock(locks.fileno(), _name_byte(identity), fcntl.LOCK_SH):
+            if not _try_lock(locks.fileno(), _identity_byte(identity), fcntl.LOCK_SH):
                 return True
             pid = int(fields[_PARENT_FIELD])
     return False
 
 
-def _name_byte(identity: str) -> int:
+def _identity_byte(identity: str) -> int:
     """The byte that the process with this identity locks while it is a member."""
-    return _FIRST_NAME_BYTE + crc32(identity.encode())
+    return _FIRST_IDENTITY_BYTE + crc32(identity.encode())
 
 
 def _try_lock(descriptor: int, byte: int, kind: int) -> bool:

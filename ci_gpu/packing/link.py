@@ -1,4 +1,4 @@
-"""The link on which an xdist worker tells the controller what to expect of the tests that it has collected.
+"""The channel on which an xdist worker sends the controller each collected test's expected usage.
 
 xdist itself sends only the tests' ids.
 """
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Optional, Sequence, Tuple
 import pytest
 
 from .feed import ExpectedUsage
-from .shared_fixtures import scopes_of
+from .shared_fixtures import fixture_scopes
 
 if TYPE_CHECKING:
     from execnet import Channel
@@ -27,16 +27,16 @@ class CollectedTest(NamedTuple):
 
     expected: ExpectedUsage
     xdist_group: str = ""
-    scopes: tuple[str, ...] = ()  # of its shared fixtures, as `scopes_of` names them
+    scopes: tuple[str, ...] = ()  # the scopes of the test's shared fixtures; see `fixture_scopes`
 
     @classmethod
     def from_item(cls, item: pytest.Item, expected: ExpectedUsage) -> CollectedTest:
-        """Describes an item, and names its group as xdist does."""
+        """Describes a pytest item. The group's name is built in the same way as in xdist."""
         names = set()
         for marker in item.iter_markers("xdist_group"):
             name = marker.args[0] if marker.args else marker.kwargs.get("name", "default")
             names.add(str(name))
-        return cls(expected, "_".join(sorted(names)), scopes_of(item))
+        return cls(expected, "_".join(sorted(names)), fixture_scopes(item))
 
     @classmethod
     def from_sent(cls, sent: SentTest) -> CollectedTest:
@@ -49,12 +49,15 @@ class WorkerLink(NamedTuple):
     """A worker's end of the link."""
 
     channel: Channel
-    rotation: int  # the position among the job's devices that the worker's mask puts first
-    dist: str  # xdist's `--dist`, which it hides from a worker
+    rotation: int  # the position of the device that the worker's mask puts first
+    dist: str  # the value of `--dist`, which xdist does not pass on to workers
 
     @classmethod
     def take(cls, config: pytest.Config) -> WorkerLink | None:
-        """Takes the link out of the worker's input. None unless this is a worker whose controller packs."""
+        """Removes the link from the worker's input and returns it.
+
+        The result is None unless this is a worker whose controller uses packing's scheduler.
+        """
         fields = getattr(config, "workerinput", {}).pop(WORKER_INPUT, None)
         return cls(*fields) if fields else None
 
@@ -64,6 +67,6 @@ class WorkerLink(NamedTuple):
 
 
 def worker_number(worker_id: str) -> int:
-    """The number in an id such as `gw3`, by which suites choose a device."""
+    """The number in a worker id such as `gw3`. Some suites use it to choose a device."""
     match = re.search(r"\d+$", worker_id)
     return int(match[0]) if match else 0

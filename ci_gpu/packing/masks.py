@@ -1,7 +1,7 @@
-"""Reads and makes masks, such as CUDA_VISIBLE_DEVICES, which give a process its devices in some order.
+"""Parses and builds masks, such as CUDA_VISIBLE_DEVICES, which select a process's devices and their order.
 
-An order lists positions among the job's devices: the process's first device, its second, and so on. A rotated
-mask has all the job's devices, and begins at another one than the first.
+An order lists the position among the job's devices of the process's first device, its second, and so on. A
+rotated mask lists all the job's devices but starts at a different device, as in `2,3,0,1`.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ _UUID_PREFIX_LENGTH = len("GPU-")
 
 
 def rotated_order(device_count: int, rotation: int) -> list[int]:
-    """The order of so many devices that begins at the position `rotation`."""
+    """Returns the order of `device_count` devices that starts at position `rotation` and wraps around."""
     return [(rotation + ordinal) % device_count for ordinal in range(device_count)]
 
 
 def rotated_mask(readings: Readings, rotation: int) -> dict[str, str]:
-    """The variable that gives a process the rotated order. It is empty if the order is the job's own."""
+    """Returns the environment variable that gives a process the rotated order. Empty for rotation 0."""
     if not rotation:
         return {}
     order = rotated_order(len(readings.devices), rotation)
@@ -28,36 +28,41 @@ def rotated_mask(readings: Readings, rotation: int) -> dict[str, str]:
 
 
 def rotation_count(readings: Readings, environ: Mapping[str, str]) -> int:
-    """How many orders a process can be given. One that has a mask of its own keeps it, and so has one."""
+    """Returns how many rotations a process can be given. It is 1 if the process must keep its mask."""
     if not readings.can_rotate:
         return 1
     if environ.get(readings.mask_variable) != readings.mask:
         return 1
-    # A container that was given only some of the job's GPUs has its own numbers for them.
-    given = environ.get("NVIDIA_VISIBLE_DEVICES", "")
-    if given not in ("", "all", "void") and len(given.split(",")) < len(readings.devices):
+    # A container that has only some of the job's GPUs numbers them differently, so leave its mask alone.
+    container_devices = environ.get("NVIDIA_VISIBLE_DEVICES", "")
+    if container_devices not in ("", "all", "void") and len(container_devices.split(",")) < len(
+        readings.devices
+    ):
         return 1
     return len(readings.devices)
 
 
 def device_order(readings: Readings, environ: Mapping[str, str]) -> list[int] | None:
-    """The order that a process's mask gives it, or None if an entry names no single device of the job's."""
+    """Returns the order that a process's mask selects.
+
+    The result is None if an entry of the mask does not match exactly one of the job's devices.
+    """
     mask = environ.get(readings.mask_variable)
     if mask in (None, readings.mask):
         return list(range(len(readings.devices)))
     order = []
     for entry in environ[readings.mask_variable].split(","):
-        named = [_is_named_by(device, entry.strip()) for device in readings.devices]
-        if named.count(True) != 1:
+        matches = [_is_named_by(device, entry.strip()) for device in readings.devices]
+        if matches.count(True) != 1:
             return None
-        order.append(named.index(True))
+        order.append(matches.index(True))
     return order
 
 
 def by_position(sizes_bytes: Sequence[int], order: Sequence[int] | None, device_count: int) -> list[int]:
-    """Turns sizes by a process's own numbers for the devices into sizes in the order of the job's devices.
+    """Converts sizes indexed by ordinal into sizes indexed by position.
 
-    If it is unknown which device a size belongs to, each device that the process may see gets the largest.
+    If the sizes cannot be matched to devices, every device that the process may see gets the largest size.
     """
     if order is None:
         return [max(sizes_bytes, default=0)] * device_count
@@ -68,7 +73,7 @@ def by_position(sizes_bytes: Sequence[int], order: Sequence[int] | None, device_
 
 
 def _is_named_by(device: PublishedDevice, entry: str) -> bool:
-    """A mask may also name a device by the start of its UUID."""
+    """Whether an entry of a mask refers to the device, by a known name or by a prefix of its UUID."""
     if entry in device.mask_entries:
         return True
     return len(entry) > _UUID_PREFIX_LENGTH and device.uuid.startswith(entry)

@@ -14,7 +14,7 @@ from ..inprocess.marker import Marker
 from ..inprocess.real import calls, now_ns
 from .attempts import AttemptJudge, TestAttempt
 from .booker import Booker
-from .expected import expected_of
+from .expected import expected_usage
 from .feed import CONTEXT_BYTES, ExpectedUsage, await_history, read_history, spreads_itself
 from .held_memory import HeldMemoryTracker
 from .link import CollectedTest, WorkerLink, worker_number
@@ -22,28 +22,30 @@ from .shared_fixtures import set_up_needs
 from .units import group_indexes
 from .wrappers import outer_wrapper
 
-_SHARED_FOR_NS = 100_000_000  # quick tests share a booking, since the ledger would take longer than they do
+# Quick tests reuse a booking for this long, since updating the ledger would take longer than the tests do.
+_BOOKING_REUSE_NS = 100_000_000
 _UNKNOWN = ExpectedUsage()
 
 
 class Packer:
-    """A pytest plugin that books GPU memory before each test, and runs a test again that was refused memory.
+    """A pytest plugin that books GPU memory before each test, and repeats a test that ran out of memory.
 
     An error in booking never fails a test.
     """
 
     def __init__(self, config: pytest.Config, folder: str, marker: Marker, identity: str) -> None:
-        """Joins the job's bookings. Raises OSError."""
+        """Adds this process to the job's ledger. Raises OSError if the ledger cannot be opened."""
         self._link = WorkerLink.take(config)
         await_history(folder)
         self._history = read_history(folder)
         worker_id: str | None = getattr(config, "workerinput", {}).get("workerid")
         self._is_worker = worker_id is not None
-        # The worker's number, if the suite chooses each worker's device by it.
-        self._spreading_number: int | None = None
+        # Set only if the suite itself chooses each worker's device by the worker's number.
+        self._worker_number: int | None = None
         if worker_id is not None and spreads_itself(folder):
-            self._spreading_number = worker_number(worker_id)
-        # Under another scheduler a worker may wait long for its next test, and lives to the session's end.
+            self._worker_number = worker_number(worker_id)
+        # Under another scheduler, a worker may wait a long time for its next test, and does not exit until
+        # the session ends.
         self._has_foreign_scheduler = self._is_worker and self._link is None
         self._uses_debugger = bool(config.getoption("usepdb", default=False))
         self._marker = marker
@@ -51,29 +53,33 @@ class Packer:
         self._memory = HeldMemoryTracker(marker.counters, marker.forking)
         self._judge = AttemptJudge(config, marker, self._booker.ran_concurrently)
         self._expected: dict[pytest.Item, ExpectedUsage] = {}
-        self._set_up_needs: dict[pytest.Item, Sequence[int]] = {}  # booked in place of these tests' own
-        self._booked: ExpectedUsage | None = None  # for the test that made the present booking
+        # For each test that sets up a shared fixture, the need to book instead of the test's own need.
+        self._set_up_needs: dict[pytest.Item, Sequence[int]] = {}
+        # what the current booking was made for; None if there is no booking
+        self._booked: ExpectedUsage | None = None
         self._is_in_a_test = False
         self._pid: int = calls.getpid()
-        # A worker has been given its mask by the controller.
+        # Rotate only a plain pytest's devices, since a worker gets its mask from the controller.
         self._booker.join(may_rotate=not self._is_worker and not _may_have_read_mask())
         os.environ.update(self._booker.mask)
-        marker.counters.gives_cache_back = True
+        marker.counters.releases_cache = True
         config.pluginmanager.register(self._judge)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        """Finds what to expect of each test, and tells the controller before xdist sends it the ids."""
+        """Looks up each test's expected usage, and sends it to the controller before xdist sends the ids."""
         with suppress(Exception):
             self._booker.follow_mask()
             self._booker.release(self._memory.held_memory(None))
             history = self._history
-            if self._spreading_number is not None:
+            if self._worker_number is not None:
                 history = {key: _on_first_device(expected) for key, expected in history.items()}
-            self._expected = {item: expected_of(item, self._marker.namer, history) for item in session.items}
-            self._history = {}  # it may be large
+            self._expected = {
+                item: expected_usage(item, self._marker.namer, history) for item in session.items
+            }
+            self._history = {}  # Free the history, which may be large.
             if self._link:
-                self._share_collection(self._link, session.items)
+                self._send_collection(self._link, session.items)
             elif not self._is_worker:
                 self._set_up_needs = set_up_needs(session.items, self._expected)
 
@@ -81,9 +87,9 @@ class Packer:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
-        """Waits for the test's booking, lets pytest run it, and runs it again if it has earned that.
+        """Waits for the test's booking, lets pytest run the test, and runs it a second time if necessary.
 
-        This is the outermost wrapper, so no timeout's clock runs while the test waits.
+        This is the outermost wrapper, so the wait does not count towards any timeout.
         """
         if self._is_in_a_test or self._is_in_a_fork():
             return (yield)
@@ -113,8 +119,8 @@ class Packer:
         """Ends the process's booking, however the session has ended."""
         self._release(will_stay=self._has_foreign_scheduler)
 
-    def _share_collection(self, link: WorkerLink, items: Sequence[pytest.Item]) -> None:
-        """Tells the controller of the tests, and finds what to book for the set-ups within each unit."""
+    def _send_collection(self, link: WorkerLink, items: Sequence[pytest.Item]) -> None:
+        """Sends the tests to the controller, and works out what to book for fixture set-ups in each unit."""
         tests = [CollectedTest.from_item(item, self._expected[item]) for item in items]
         link.send(tests)
         ids = [item.nodeid for item in items]
@@ -134,7 +140,7 @@ class Packer:
         item = first.item
         self._judge.prepare_repeat(first)
         with suppress(Exception):
-            self._booker.book(_UNKNOWN, self._memory.held_memory(item), goes_first=True)
+            self._booker.book(_UNKNOWN, self._memory.held_memory(item), has_priority=True)
         self._booked = None
         self._marker.note_booking("again", expected.largest_need_bytes, self._first_uuid())
         second = TestAttempt(item, first)
@@ -146,10 +152,10 @@ class Packer:
         self._memory.add_test(item, None)
 
     def _book(self, item: pytest.Item, expected: ExpectedUsage) -> None:
-        """Waits for a booking, unless the last test has left its own to this one."""
+        """Waits for a booking, unless the previous test's booking is being reused."""
         try:
             if self._booked is None:
-                to_book = self._to_book(item)
+                to_book = self._usage_to_book(item)
                 self._booker.book(to_book, self._memory.held_memory(item))
                 self._booked = to_book
             packing = "alone" if self._booker.is_alone else "beside"
@@ -158,73 +164,80 @@ class Packer:
             return
 
     def _release(self, *, will_stay: bool = False) -> None:
-        if self._is_in_a_fork():  # the booking is the parent's
+        if self._is_in_a_fork():  # The booking belongs to the parent process.
             return
         self._booked = None
         with suppress(Exception):
             self._booker.release(self._memory.held_memory(None), will_stay=will_stay)
 
     def _booking_covers(self, nextitem: pytest.Item | None) -> bool:
-        """Whether the present booking will do for the next test too. That saves a visit to the ledger."""
+        """Whether the next test can reuse the current booking, which saves an update of the ledger."""
         if self._booked is None or nextitem is None:
             return False
         if self._has_foreign_scheduler:
             return False
         booked_bytes = self._booked.needs_bytes
-        expected = self._to_book(nextitem)
+        expected = self._usage_to_book(nextitem)
         if expected.needs_bytes is None:
-            # The others wait once for a row of tests with no history, and not once for each.
+            # Consecutive tests with no history share a booking, so other workers wait only once for them.
             return booked_bytes is None
         if booked_bytes is None or expected.is_marked_alone:
             return False
         if self._booker.is_alone or self._memory.has_more_than_contexts:
             return False
-        if now_ns() - self._booker.started_ns > _SHARED_FOR_NS:
+        if now_ns() - self._booker.started_ns > _BOOKING_REUSE_NS:
             return False
         return _is_just_enough(booked_bytes, expected.needs_bytes)
 
-    def _to_book(self, item: pytest.Item) -> ExpectedUsage:
-        """What to book for a test. It may be more than the test needs, if it sets a shared fixture up."""
+    def _usage_to_book(self, item: pytest.Item) -> ExpectedUsage:
+        """Returns what to book for a test. This can exceed its need if it sets up a shared fixture."""
         expected = self._expected.get(item, _UNKNOWN)
         if item in self._set_up_needs:
             expected = expected._replace(needs_bytes=self._set_up_needs[item])
         return self._on_own_device(expected)
 
     def _on_own_device(self, expected: ExpectedUsage) -> ExpectedUsage:
-        """Moves a need of one device to this worker's, where the suite gives each worker a device."""
-        if self._spreading_number is None or not self._booker.order:
+        """Moves a single-device need to this worker's device, if the suite chooses a device per worker."""
+        if self._worker_number is None or not self._booker.order:
             return expected
         if expected.needs_bytes is None or len(expected.needs_bytes) != 1:
             return expected
-        ordinal = self._spreading_number % len(self._booker.order)
+        ordinal = self._worker_number % len(self._booker.order)
         return expected._replace(needs_bytes=[0] * ordinal + [*expected.needs_bytes])
 
     def _first_uuid(self) -> str | None:
-        """The device from which the history is to number this process's devices. None is the job's first."""
+        """The UUID of the device that the history should count as this process's device 0.
+
+        None means the job's first device.
+        """
         order = self._booker.order
         has_several_devices = order is not None and len(order) > 1
         if has_several_devices or not self._is_worker:
-            return self._booker.uuid_if_not_first(self._booker.first_position)
-        # Numbering by the mask that the worker was given shows which entry the suite has chosen from it.
+            return self._booker.uuid_if_not_first(self._booker.first_device_position)
+        # The worker sees a single device, perhaps because the suite narrowed the mask. Number the devices by
+        # the worker's original mask, so that the history shows which entry the suite chose.
         return self._booker.uuid_if_not_first(self._link.rotation if self._link else 0)
 
 
 def _may_have_read_mask() -> bool:
-    """Whether a GPU runtime is loaded. It reads its mask once, perhaps while a conftest.py imported it."""
+    """Whether a GPU runtime is loaded, for example by a conftest.py.
+
+    A runtime reads its mask only once, so it may then be too late to change the mask.
+    """
     if loaded_libcuda():
         return True
     return not sys.modules.keys().isdisjoint(CACHING_MODULES)
 
 
 def _is_just_enough(booked_bytes: Sequence[int], needs_bytes: Sequence[int]) -> bool:
-    """Whether a booking covers each need, with no more than the size of a context to spare."""
+    """Whether a booking covers the need on each device, and exceeds it by at most the size of a context."""
     if len(needs_bytes) > len(booked_bytes):
         return False
     return all(0 <= booked - need <= CONTEXT_BYTES for booked, need in zip(booked_bytes, needs_bytes))
 
 
 def _on_first_device(expected: ExpectedUsage) -> ExpectedUsage:
-    """Moves a test's need to the first device, since the one that it used depended only on its worker."""
+    """Moves a test's need to the first device, since the device that it used depended only on its worker."""
     if not expected.needs_bytes:
         return expected
     return expected._replace(needs_bytes=[max(expected.needs_bytes)])

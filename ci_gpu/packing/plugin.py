@@ -14,7 +14,7 @@ _MARKER_HELP = 'ci_gpu(need="20GiB", alone=False): what a test needs of the GPU 
 
 
 def prepare(config: pytest.Config, inbox: str) -> str | None:
-    """Declares the marker, and gives packing's folder if this session is to pack."""
+    """Declares the `ci_gpu` marker. Returns packing's folder, or None if this session does not pack."""
     config.addinivalue_line("markers", _MARKER_HELP)
     return None if config.getoption("collectonly") else folder_to_join(inbox)
 

@@ -1,7 +1,8 @@
-"""Finds the fixtures that a worker sets up for a run of tests, and tears down once it goes on to others.
+"""Finds the shared fixtures that a worker sets up for a series of tests, and tears down when it moves on.
 
-They matter to packing in two ways. A worker that came back to those tests would set the fixtures up again.
-And two workers whose fixtures hold memory can leave each other's next tests no room.
+These fixtures matter to packing in two ways. A worker that returned to the same tests later would have to set
+the fixtures up again. And the fixtures of two workers can hold so much memory that neither worker's next test
+fits.
 """
 
 from __future__ import annotations
@@ -19,19 +20,20 @@ _NODE_TYPES: dict[str, type[pytest.Collector]] = {  # by a fixture's scope
     "module": pytest.Module,
     "class": pytest.Class,
 }
-_LITTLE_BYTES = 2 * CONTEXT_BYTES  # the fixtures of a test that needs no more hold too little to matter
+# If a test needs no more than this, its fixtures hold too little memory to matter.
+_SMALL_NEED_BYTES = 2 * CONTEXT_BYTES
 
 
 class FixtureSetUp(NamedTuple):
     """One set-up of a fixture that outlasts a test."""
 
-    node_id: str  # of the class, module or package that shares it; empty for the session
+    node_id: str  # the class, module or package that shares the fixture; empty for the session
     name: str
     parameter_index: int | None
 
 
-def scopes_of(item: pytest.Item) -> tuple[str, ...]:
-    """Names each package, module, class and parameter whose fixtures a test uses, from the widest on."""
+def fixture_scopes(item: pytest.Item) -> tuple[str, ...]:
+    """Names each package, module, class and parameter whose shared fixtures a test uses, widest first."""
     scopes = []
     for fixture in _shared_fixtures(item):
         if fixture.node_id:
@@ -45,20 +47,20 @@ def scopes_of(item: pytest.Item) -> tuple[str, ...]:
 def set_up_needs(
     items: Sequence[pytest.Item], expected: Mapping[pytest.Item, ExpectedUsage]
 ) -> dict[pytest.Item, Sequence[int]]:
-    """Says what to book for each test that sets a shared fixture up, where these tests run in this order.
+    """Returns the need to book for each test that sets up a shared fixture, if `items` run in order.
 
-    That is the largest need among the fixture's tests. So the last worker to set a fixture up always has room
-    to finish with it, beside what the others' fixtures hold.
+    That need is the largest need of any test that uses the fixture. So the worker that set up a fixture most
+    recently always has room to finish the fixture's tests, whatever other workers' fixtures hold.
     """
-    users: dict[FixtureSetUp, list[pytest.Item]] = {}
+    tests_by_fixture: dict[FixtureSetUp, list[pytest.Item]] = {}
     for item in items:
         if expected[item].needs_bytes:
             for fixture in _shared_fixtures(item):
-                users.setdefault(fixture, []).append(item)
+                tests_by_fixture.setdefault(fixture, []).append(item)
     needs: dict[pytest.Item, Sequence[int]] = {}
-    for first, *others in users.values():
+    for first, *others in tests_by_fixture.values():
         own_bytes = expected[first].largest_need_bytes
-        if own_bytes is None or own_bytes <= _LITTLE_BYTES:
+        if own_bytes is None or own_bytes <= _SMALL_NEED_BYTES:
             continue
         all_needs = [needs.get(first), *(expected[item].needs_bytes for item in (first, *others))]
         needs[first] = list(map(max, zip_longest(*filter(None, all_needs), fillvalue=0)))
@@ -66,7 +68,7 @@ def set_up_needs(
 
 
 def _shared_fixtures(item: pytest.Item) -> list[FixtureSetUp]:
-    """The test's fixtures from the widest on, without those that every test of the session shares alike."""
+    """Lists the test's shared fixtures, widest scope first. It omits unparametrized session fixtures."""
     if not isinstance(item, pytest.Function):
         return []
     parameter_indexes = item.callspec.indices if hasattr(item, "callspec") else {}

@@ -1,11 +1,14 @@
-"""Chooses each worker's next tests, by when their memory is expected to be free.
+"""Chooses each worker's next tests, by predicting when there will be enough free memory for them.
 
-xdist starts a test only once its worker has been sent the one after it, so each is chosen ahead of time. A
-wrong guess only makes a worker wait: the bookings decide when a test starts.
+xdist starts a test only once the worker has also been sent the following test, so tests are chosen ahead of
+time. A wrong prediction only makes a worker wait, because the worker still has to book the memory before it
+starts a test.
 
-A scope is a module, a class or a parameter whose tests share fixtures. A worker leaves one only when it has
-no unsent test, and so never sets those fixtures up twice. It enters one by its largest test, so that the rest
-will fit too beside what other workers' fixtures hold.
+A scope is a module, a class or a parameter whose tests share fixtures. A worker leaves a scope only when the
+scope has no unsent tests, so it never sets up those fixtures twice. A worker starts a scope with the scope's
+largest test: if that test fits alongside other workers' fixtures, the smaller tests will fit too.
+
+Unsent units wait in queues, with one queue for each combination of scopes and approximate size.
 """
 
 from __future__ import annotations
@@ -19,31 +22,35 @@ from .feed import CONTEXT_BYTES
 from .masks import by_position, rotated_order
 from .units import Unit
 
-_BATCH_S = 0.2  # quick tests are sent together, or the worker would wait for the controller
-_LEAST_TEST_S = 0.002
-_QUICK_S = 0.5  # below this, tests stay in their order, and so with their module's fixtures
+# Quick tests are sent in batches of about this duration, so that a worker need not wait for the controller.
+_BATCH_S = 0.2
+_MIN_TEST_S = 0.002  # the shortest duration that is assumed for any test
+# Tests shorter than this keep their collection order. That keeps a module's tests together, so that its
+# fixtures are set up fewer times.
+_QUICK_S = 0.5
+# A batch counts as fitting at once if its predicted wait is within either of these two limits.
 _TOLERATED_WAIT_S = 0.25
-_TOLERATED_WAIT_SHARE = 0.15  # of the test's own time
-_SMALL_BYTES = 2 * CONTEXT_BYTES  # all sizes up to this are of one class
-_SIZE_STEP = 1.25  # each further class of size is this many times as large as the last
-_LENGTH_CLASSES_PER_DOUBLING = 4
+_TOLERATED_WAIT_SHARE = 0.15  # a fraction of the test's own duration
+_SMALL_BYTES = 2 * CONTEXT_BYTES  # all sizes up to this share the first size bucket
+_SIZE_BUCKET_RATIO = 1.25  # each further size bucket reaches this many times as high as the previous bucket
+_DURATION_BUCKETS_PER_DOUBLING = 4
 
-_Scopes = Tuple[str, ...]  # from the widest on
+_Scopes = Tuple[str, ...]  # widest scope first
 
 
-class _Kind(NamedTuple):
-    """What the units of one queue have in common."""
+class _QueueKey(NamedTuple):
+    """Identifies a queue of unsent units. Its units have the same scopes and about the same size."""
 
     scopes: _Scopes
-    size_class: tuple[int, ...]  # a step of size for each device
+    size_buckets: tuple[int, ...]  # the size bucket on each device; see `_size_buckets`
 
 
 @dataclass
 class _SentBatch:
-    """Tests that a worker has been sent together."""
+    """Tests that were sent to a worker together, and when they are expected to run."""
 
-    test_count: int  # of those that have yet to end
-    sizes_bytes: Sequence[int]  # in the order of the job's devices
+    test_count: int  # the number of the batch's tests that have not ended yet
+    sizes_bytes: Sequence[int]  # the memory that the batch books, indexed by device position
     start_s: float
     duration_s: float
 
@@ -61,16 +68,16 @@ class _BusyPeriod(NamedTuple):
 
 
 class Timetable:
-    """The units that have yet to be sent, and when those that were sent are expected to run."""
+    """Holds the unsent units, and predicts when the units that were already sent will run."""
 
     def __init__(self, room_bytes: Sequence[int], worker_count: int) -> None:
-        """`room_bytes` is what other jobs leave of each device."""
+        """`room_bytes` is the memory that is available to this job on each device, indexed by position."""
         self._room_bytes = room_bytes
         self._worker_count = worker_count
-        self._unsent: dict[_Kind, deque[Unit]] = {}
+        self._unsent: dict[_QueueKey, deque[Unit]] = {}
         self._unsent_count = 0
         self._batches: dict[Hashable, deque[_SentBatch]] = {}  # by worker
-        self._scopes: dict[Hashable, _Scopes] = {}  # by worker: of the last unit that it was sent
+        self._scopes: dict[Hashable, _Scopes] = {}  # the scopes of the last unit sent to each worker
 
     @property
     def has_unsent(self) -> bool:
@@ -78,9 +85,9 @@ class Timetable:
         return self._unsent_count > 0
 
     def add(self, units: Iterable[Unit]) -> None:
-        """Adds units to be sent. Among those of about one size, the long ones go first."""
-        for unit in sorted(units, key=_length_class, reverse=True):
-            self._unsent.setdefault(_Kind(unit.scopes, _size_class(unit)), deque()).append(unit)
+        """Queues units to be sent. Within each queue, the longest units go first."""
+        for unit in sorted(units, key=_duration_bucket, reverse=True):
+            self._unsent.setdefault(_QueueKey(unit.scopes, _size_buckets(unit)), deque()).append(unit)
             self._unsent_count += 1
 
     def clear(self) -> None:
@@ -88,18 +95,21 @@ class Timetable:
         self._unsent = {}
         self._unsent_count = 0
 
-    def take(self, worker: Hashable, first_position: int, now_s: float) -> list[int]:
-        """Chooses a worker's next batch of tests, notes it as sent, and returns the tests' indexes."""
-        kind, batch = self._choose(worker, first_position, now_s)
-        self._scopes[worker] = kind.scopes
-        indexes, duration_s = self._pop_batch(kind)
+    def next_batch(self, worker: Hashable, first_device_position: int, now_s: float) -> list[int]:
+        """Chooses a worker's next batch of tests, records it as sent, and returns the tests' indexes.
+
+        `first_device_position` is the position of the device that the worker's mask puts first.
+        """
+        key, batch = self._choose(worker, first_device_position, now_s)
+        self._scopes[worker] = key.scopes
+        indexes, duration_s = self._pop_batch(key)
         batch.test_count = len(indexes)
         batch.duration_s = duration_s
         self._batches.setdefault(worker, deque()).append(batch)
         return indexes
 
-    def assign(self, worker: Hashable, units: Sequence[Unit], now_s: float) -> None:
-        """Notes units that a worker was sent, though they were never in the timetable."""
+    def record_sent(self, worker: Hashable, units: Sequence[Unit], now_s: float) -> None:
+        """Records that the scheduler itself has sent a worker these units, which were never queued here."""
         self._scopes[worker] = units[-1].scopes
         test_count = sum(len(unit.indexes) for unit in units)
         duration_s = sum(unit.duration_s for unit in units)
@@ -108,7 +118,7 @@ class Timetable:
         self._batches.setdefault(worker, deque()).append(batch)
 
     def end_test(self, worker: Hashable, now_s: float) -> None:
-        """Notes that the worker has finished a test, and moves its later batches to suit."""
+        """Records that a worker has finished a test, and updates the start times of its later batches."""
         batches = self._batches[worker]
         batches[0].test_count -= 1
         if batches[0].test_count:
@@ -131,47 +141,57 @@ class Timetable:
         self._batches.pop(worker, None)
         self._scopes.pop(worker, None)
 
-    def _choose(self, worker: Hashable, first_position: int, now_s: float) -> tuple[_Kind, _SentBatch]:
-        """The first choice that will fit when the worker gets to it, or else the one that fits soonest."""
+    def _choose(
+        self, worker: Hashable, first_device_position: int, now_s: float
+    ) -> tuple[_QueueKey, _SentBatch]:
+        """Picks the queue for a worker's next batch, and predicts when the batch will start.
+
+        It picks the first candidate that fits about as soon as the worker is free. If none does, it picks the
+        candidate that fits soonest.
+        """
         free_at_s = self._free_at_s(worker, now_s)
-        order = rotated_order(len(self._room_bytes), first_position)
-        late: dict[_Kind, _SentBatch] = {}
-        for kind in self._choices(worker):
-            unit = self._unsent[kind][0]
+        order = rotated_order(len(self._room_bytes), first_device_position)
+        delayed_batches: dict[_QueueKey, _SentBatch] = {}
+        for key in self._candidate_queues(worker):
+            unit = self._unsent[key][0]
             sizes_bytes = by_position(unit.sizes_bytes, order, len(order))
             batch = _SentBatch(0, sizes_bytes, free_at_s, unit.duration_s)
             batch.start_s = self._earliest_start_s(worker, batch, free_at_s, now_s)
             tolerated_wait_s = max(_TOLERATED_WAIT_S, _TOLERATED_WAIT_SHARE * unit.duration_s)
             if batch.start_s - free_at_s <= tolerated_wait_s:
-                return kind, batch
-            late[kind] = batch
-        soonest = min(late, key=lambda kind: late[kind].start_s)
-        return soonest, late[soonest]
+                return key, batch
+            delayed_batches[key] = batch
+        soonest = min(delayed_batches, key=lambda key: delayed_batches[key].start_s)
+        return soonest, delayed_batches[soonest]
 
-    def _choices(self, worker: Hashable) -> list[_Kind]:
-        """The kinds that a worker may go on to, heaviest first. Last come those of other workers' scopes."""
-        scopes, within = self._unfinished_scopes(worker)
+    def _candidate_queues(self, worker: Hashable) -> list[_QueueKey]:
+        """Lists the queues from which a worker may be sent its next batch, in order of preference.
+
+        The costliest queues come first, except that queues in a scope occupied by another worker come last.
+        """
+        scopes, keys_in_scope = self._unfinished_scopes(worker)
         depth = len(scopes)
-        staying = []
-        entering: dict[str, _Kind] = {}  # the largest of each narrower scope
-        for kind in sorted(within, key=lambda kind: sum(kind.size_class), reverse=True):
-            if kind.scopes == scopes:
-                staying.append(kind)
+        same_scope_keys = []
+        # For each narrower scope that the worker could enter, the queue with the largest units.
+        entry_keys: dict[str, _QueueKey] = {}
+        for key in sorted(keys_in_scope, key=lambda key: sum(key.size_buckets), reverse=True):
+            if key.scopes == scopes:
+                same_scope_keys.append(key)
             else:
-                entering.setdefault(kind.scopes[depth], kind)
-        taken = {others[: depth + 1] for others in self._scopes.values() if len(others) > depth}
+                entry_keys.setdefault(key.scopes[depth], key)
+        occupied_scopes = {others[: depth + 1] for others in self._scopes.values() if len(others) > depth}
 
-        def rank(kind: _Kind) -> tuple[bool, float]:
-            return kind.scopes[: depth + 1] in taken, -self._weight_s(kind)
+        def rank(key: _QueueKey) -> tuple[bool, float]:
+            return key.scopes[: depth + 1] in occupied_scopes, -self._cost_s(key)
 
-        return sorted([*staying, *entering.values()], key=rank)
+        return sorted([*same_scope_keys, *entry_keys.values()], key=rank)
 
-    def _unfinished_scopes(self, worker: Hashable) -> tuple[_Scopes, list[_Kind]]:
-        """Those of the worker's scopes that still have unsent units, and the kinds of those units."""
+    def _unfinished_scopes(self, worker: Hashable) -> tuple[_Scopes, list[_QueueKey]]:
+        """Returns the worker's current scopes that still have unsent units, and the queues of those units."""
         scopes = self._scopes.get(worker, ())
         while scopes:
-            if within := [kind for kind in self._unsent if kind.scopes[: len(scopes)] == scopes]:
-                return scopes, within
+            if keys_in_scope := [key for key in self._unsent if key.scopes[: len(scopes)] == scopes]:
+                return scopes, keys_in_scope
             scopes = scopes[:-1]
         return (), list(self._unsent)
 
@@ -180,40 +200,47 @@ class Timetable:
         batches = self._batches.get(worker)
         return max(now_s, batches[-1].end_s) if batches else now_s
 
-    def _pop_batch(self, kind: _Kind) -> tuple[list[int], float]:
-        """Takes one batch's units out of a queue, and returns their tests' indexes and their time."""
-        units = self._unsent[kind]
+    def _pop_batch(self, key: _QueueKey) -> tuple[list[int], float]:
+        """Removes one batch of units from a queue. Returns the tests' indexes and their total duration."""
+        units = self._unsent[key]
         indexes: list[int] = []
         duration_s = 0.0
         # Batches shrink near the end, so that all the workers end together.
-        most_units = max(1, self._unsent_count // (2 * self._worker_count))
-        for _ in range(most_units):
+        max_units = max(1, self._unsent_count // (2 * self._worker_count))
+        for _ in range(max_units):
             unit = units.popleft()
             self._unsent_count -= 1
             indexes += unit.indexes
-            duration_s += max(unit.duration_s, _LEAST_TEST_S)
+            duration_s += max(unit.duration_s, _MIN_TEST_S)
             if not units:
-                del self._unsent[kind]
+                del self._unsent[key]
                 break
             if duration_s + units[0].duration_s > _BATCH_S:
                 break
         return indexes, duration_s
 
-    def _weight_s(self, kind: _Kind) -> float:
-        """The time of the queue's next unit, times its share of the memory or else of the workers."""
-        unit = self._unsent[kind][0]
+    def _cost_s(self, key: _QueueKey) -> float:
+        """The cost of a queue's next unit: its duration times the fraction of the machine that it occupies.
+
+        That fraction is the unit's share of one device's memory, or one worker's share of all workers,
+        whichever is larger.
+        """
+        unit = self._unsent[key][0]
         memory_share = sum(unit.sizes_bytes) / max(self._room_bytes)
         worker_share = 1 / self._worker_count
-        return max(unit.duration_s, _LEAST_TEST_S) * max(memory_share, worker_share)
+        return max(unit.duration_s, _MIN_TEST_S) * max(memory_share, worker_share)
 
     def _earliest_start_s(self, worker: Hashable, batch: _SentBatch, from_s: float, now_s: float) -> float:
-        """When the batch first fits beside the other workers' batches, for most of its length."""
+        """The earliest time from `from_s` on at which the batch fits alongside other workers' batches.
+
+        The batch has to fit for most of its duration; a short overlap at its end is tolerated.
+        """
         periods = self._others_periods(worker, now_s)
         later_ends_s = {period.end_s for period in periods if period.end_s > from_s}
         candidates_s = sorted({from_s, *later_ends_s})
         for start_s in candidates_s[:-1]:
             until_s = start_s + batch.duration_s * (1 - _TOLERATED_WAIT_SHARE)
-            # Memory gets scarcer only when another batch starts.
+            # Free memory falls only when another batch starts, so check only those moments.
             others_starts_s = [period.start_s for period in periods if start_s < period.start_s < until_s]
             if all(self._fits_at(batch, periods, time_s) for time_s in (start_s, *others_starts_s)):
                 return start_s
@@ -225,7 +252,8 @@ class Timetable:
             if other_worker == worker:
                 continue
             for batch in batches:
-                end_s = max(batch.end_s, now_s + _LEAST_TEST_S)  # a batch that is late is taken to end soon
+                # Assume that an overdue batch is about to end.
+                end_s = max(batch.end_s, now_s + _MIN_TEST_S)
                 periods.append(_BusyPeriod(batch.start_s, end_s, batch.sizes_bytes))
         return periods
 
@@ -242,12 +270,12 @@ class Timetable:
         return True
 
 
-def _size_class(unit: Unit) -> tuple[int, ...]:
-    """Rounds a unit's sizes to steps, so that there are few classes to choose from."""
+def _size_buckets(unit: Unit) -> tuple[int, ...]:
+    """Returns the unit's size bucket on each device. Bucketing keeps the number of queues small."""
     ratios = [max(size_bytes / _SMALL_BYTES, 1) for size_bytes in unit.sizes_bytes]
-    return tuple(ceil(log(ratio, _SIZE_STEP)) for ratio in ratios)
+    return tuple(ceil(log(ratio, _SIZE_BUCKET_RATIO)) for ratio in ratios)
 
 
-def _length_class(unit: Unit) -> int:
-    """Rounds a unit's time to a step, so that units of about one length stay in their order."""
-    return ceil(_LENGTH_CLASSES_PER_DOUBLING * log2(max(unit.duration_s, _QUICK_S)))
+def _duration_bucket(unit: Unit) -> int:
+    """Returns the unit's duration bucket. Sorting by bucket keeps units of similar duration in order."""
+    return ceil(_DURATION_BUCKETS_PER_DOUBLING * log2(max(unit.duration_s, _QUICK_S)))

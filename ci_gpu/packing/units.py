@@ -12,11 +12,15 @@ from .link import CollectedTest
 class Unit(NamedTuple):
     """Tests that run on one worker, in this order."""
 
-    indexes: Sequence[int]  # in the collection
-    sizes_bytes: Sequence[int]  # the most that one of them books, by the worker's numbers for the devices
-    duration_s: float
-    is_new: bool  # none of those that will run has a history
-    scopes: tuple[str, ...]  # of its first test's shared fixtures
+    indexes: Sequence[int]  # the tests' indexes in the collection
+    # The largest booking of any test in the unit, indexed by the worker's device ordinal.
+    sizes_bytes: Sequence[int]
+    duration_s: float  # the expected duration of all the tests together
+    # True if no test of the unit has a known need, and at least one test has an unknown need. An unknown need
+    # is None. A test that needs no device, such as a skipped test, has an empty need, which counts as
+    # neither.
+    has_no_history: bool
+    scopes: tuple[str, ...]  # the scopes of the first test's shared fixtures
 
 
 def divide(
@@ -29,7 +33,7 @@ def divide(
 def group_indexes(
     indexes: Iterable[int], ids: Sequence[str], tests: Sequence[CollectedTest], dist: str
 ) -> list[list[int]]:
-    """Sorts these indexes into a list for each unit."""
+    """Groups the tests at these indexes by unit, and returns a list of indexes for each unit."""
     groups: dict[str | int, list[int]] = {}
     for index in indexes:
         name = _group_name(ids[index], tests[index], dist)
@@ -45,7 +49,7 @@ def _make_unit(indexes: list[int], tests: Sequence[CollectedTest]) -> Unit:
         indexes,
         sizes_bytes=[with_headroom(max(needs_bytes)) for needs_bytes in needs_by_device],
         duration_s=sum(test.duration_s for test in expected),
-        is_new=not known_needs and any(test.needs_bytes is None for test in expected),
+        has_no_history=not known_needs and any(test.needs_bytes is None for test in expected),
         scopes=tests[indexes[0]].scopes,
     )
 

@@ -41,7 +41,8 @@ def _in_old_style(function: _Wrapper) -> Callable[..., Generator[None, Result[ob
         except StopIteration as stop:
             outcome.force_result(stop.value)
         except BaseException as error:
-            # The outcome has the hook's own error. Raising it here too would skip the wrappers further out.
+            # The outcome already holds the hook's own error. Raising that error here too would skip the outer
+            # wrappers, so raise only a new error.
             if error is not hook_error:
                 raise
 

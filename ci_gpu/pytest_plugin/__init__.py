@@ -1,4 +1,4 @@
-"""The pytest plugin, which joins `inprocess` and `packing`. `inject.py` copies all three into a job.
+"""The pytest plugin, which combines `inprocess` and `packing`. `inject.py` copies all three into a job.
 
 The way in is the one hook in `hooks.py`. It does nothing unless CI_GPU_INBOX or CI_GPU_PLAN_GROUP is set. It
 raises only for a plan that it cannot follow, and waits only when tests are packed.
@@ -12,7 +12,7 @@ import sys
 
 
 class ByName:
-    """The plugin under its second entry point, since pytest refuses one object under two names."""
+    """The same plugin for a second entry point, since pytest cannot register one object under two names."""
 
 
 if sys.version_info >= (3, 8):  # noqa: UP036

@@ -13,7 +13,8 @@ from .variables import INBOX_VARIABLE, TORCH_PEAK_VARIABLE
 if TYPE_CHECKING:  # ci-gpu itself imports this package, and may have no pytest
     import pytest
 
-# An injected and an installed copy of this package know each other by these.
+# A job may have both an injected and an installed copy of this package. Both copies register their plugins
+# under these names, so the second copy can see that it has nothing to do.
 _MARKER_NAME = "ci-gpu-marker"
 _SELECTOR_NAME = "ci-gpu-selector"
 
@@ -41,7 +42,7 @@ def _register_selector(config: pytest.Config) -> None:
 
 def _register_marks_and_packing(config: pytest.Config, inbox: str) -> None:
     from ..inprocess.constants import OFF_WORDS
-    from ..inprocess.counters import Counters
+    from ..inprocess.counters import CounterTracker
     from ..inprocess.ids import Namer
     from ..inprocess.marker import CrashMarker, Marker, SkippedFileMarker
     from ..inprocess.sender import Sender
@@ -51,22 +52,24 @@ def _register_marks_and_packing(config: pytest.Config, inbox: str) -> None:
     plugins = config.pluginmanager
     sender = Sender(inbox)
     if plugins.has_plugin("dsession"):  # xdist's controller
-        if config.getoption("dist") != "each":  # with that, a test's id does not name one worker
+        # With `--dist each`, every worker runs every test, so an id does not identify the crashed test.
+        if config.getoption("dist") != "each":
             plugins.register(CrashMarker(sender, Namer()), _MARKER_NAME)
         if pack_folder:
             packing.register(config, pack_folder, sender, None)
         return
     is_turned_off = os.environ.get(TORCH_PEAK_VARIABLE, "").strip().lower() in OFF_WORDS
-    marker = Marker(sender, Namer(), Counters(resets_peaks=not is_turned_off))
+    marker = Marker(sender, Namer(), CounterTracker(resets_peaks=not is_turned_off))
     plugins.register(marker, _MARKER_NAME)
-    if getattr(config, "workerinput", {}).get("workerid", "gw0") == "gw0":  # all workers collect alike
+    # All workers collect the same files, so only the first worker reports skipped files.
+    if getattr(config, "workerinput", {}).get("workerid", "gw0") == "gw0":
         plugins.register(SkippedFileMarker(sender, marker.namer))
     if pack_folder:
         packing.register(config, pack_folder, sender, marker)
 
 
 def _is_inside_a_test() -> bool:
-    """Whether a test runs this session in its own process, which makes the session a part of that test."""
+    """Whether a test has started this pytest session in-process, making the session part of that test."""
     frame: FrameType | None = sys._getframe()
     while frame:
         if frame.f_code.co_name == "pytest_runtest_protocol":

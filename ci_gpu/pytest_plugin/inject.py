@@ -15,10 +15,11 @@ from ci_gpu.version import __version__
 MODULE = "ci_gpu_pytest"
 _ENTRY = f"{MODULE}.pytest_plugin"
 _METADATA = f"{MODULE}.dist-info"
-# `-p NAME` loads the entry point of that name, else the module, and fails the run if there is neither. This
-# module is always there and has no hooks, so a script that replaces PYTHONPATH loses only the marks.
-_HARMLESS_NAME = "pytest.__main__"
-_ENTRY_POINTS = f"[pytest11]\n{MODULE} = {_ENTRY}\n{_HARMLESS_NAME} = {_ENTRY}:ByName\n"
+# `-p NAME` loads the entry point of that name, or else the module, and fails the run if neither exists. So
+# the plugin's second entry point is named after a module that always exists and has no hooks. If a script
+# replaces PYTHONPATH, pytest loads that module instead: the tests are not measured, but they still run.
+_FALLBACK_PLUGIN_NAME = "pytest.__main__"
+_ENTRY_POINTS = f"[pytest11]\n{MODULE} = {_ENTRY}\n{_FALLBACK_PLUGIN_NAME} = {_ENTRY}:ByName\n"
 _COPIED_PACKAGES = ("inprocess", "packing", "pytest_plugin")  # without their subpackages
 _PLUGIN_IN_CONTAINER = "/.ci-gpu/plugin"
 _INBOX_IN_CONTAINER = "/.ci-gpu/inbox"
@@ -35,13 +36,13 @@ def plugin_environment(
 
 
 def selection_environment(directory: str, environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
-    """The variables with which pytest runs one group of a plan, and marks no test. It needs no sampler."""
+    """Returns the variables that make pytest run one group of a plan, without marks or a sampler."""
     plugin = _copy_plugin(_control_folder(directory, environ))
     return _loading_variables(plugin, environ) | option_variables(settings)
 
 
 def option_variables(settings: Settings) -> dict[str, str]:
-    """The variables by which the plugin learns of its settings."""
+    """Returns the environment variables that pass ci-gpu's settings to the plugin."""
     variables = {PLAN_VARIABLE: settings.plan, GROUP_VARIABLE: settings.plan_group}
     if not settings.torch_peak:
         variables[TORCH_PEAK_VARIABLE] = "0"
@@ -53,7 +54,7 @@ def container_arguments(
 ) -> list[str]:
     """Prepares the plugin for a container, and returns the flags for `docker run` or `podman run`.
 
-    Any user of the container can then add marks, and read none.
+    Any user in the container can then write marks to the inbox, but cannot read them.
     """
     control = _control_folder(directory, environ)
     # Unlike --mount, --volume does not fail if the engine cannot see the path. z is for SELinux.
@@ -78,8 +79,8 @@ def container_arguments(
 
 def _loading_variables(plugin: str, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that make any pytest load the plugin from this folder."""
-    # By name as well, for a pytest that is told to load no plugin by itself.
-    option = f"-p {_HARMLESS_NAME}"
+    # Also load the plugin by name, in case automatic loading of plugins is disabled.
+    option = f"-p {_FALLBACK_PLUGIN_NAME}"
     options = environ.get("PYTEST_ADDOPTS", "")
     if option not in options:
         options = f"{option} {options}".rstrip()
@@ -93,7 +94,7 @@ def _with_plugin(python_path: str, plugin: str) -> str:
 
 
 def _control_folder(directory: str, environ: Mapping[str, str], control: str | None = None) -> str:
-    """Makes the folder for the plugin and the inbox. The sampler may be yet to start."""
+    """Creates the folder for the plugin and the inbox, and returns its path. No sampler need be running."""
     if not control:
         control = control_directory(directory, environ) or future_control_directory(directory, environ)
     control = os.path.abspath(control)
@@ -110,7 +111,7 @@ def _open_inbox(control: str) -> str:
 
 
 def _copy_plugin(control: str) -> str:
-    """Copies the plugin into the control folder as an installed package, and returns the folder it is in."""
+    """Copies the plugin into the control folder as an installed package. Returns the path for PYTHONPATH."""
     plugin = os.path.join(control, "plugin")
     files = _plugin_files()
     for folder in sorted({"", *map(os.path.dirname, files)}):
@@ -118,12 +119,12 @@ def _copy_plugin(control: str) -> str:
         os.chmod(os.path.join(plugin, folder), 0o755)
     draft = os.path.join(control, f"draft-{os.getpid()}")
     for name, text in files.items():
-        _write_whole(os.path.join(plugin, name), text, draft)
+        _write_atomically(os.path.join(plugin, name), text, draft)
     return plugin
 
 
 def _plugin_files() -> dict[str, str]:
-    """The text of each file of the copy, by its relative path, in the order in which to write them."""
+    """Returns the text of each file to copy, keyed by relative path, in the order in which to write them."""
     root = Path(__file__).parents[1]
     files = {}
     for package in _COPIED_PACKAGES:
@@ -131,12 +132,13 @@ def _plugin_files() -> dict[str, str]:
             files[f"{MODULE}/{path.relative_to(root)}"] = path.read_text("utf-8")
     files[f"{MODULE}/__init__.py"] = '"""PYTEST_DONT_REWRITE"""\n'
     files[f"{_METADATA}/METADATA"] = f"Metadata-Version: 2.1\nName: {MODULE}\nVersion: {__version__}\n"
-    files[f"{_METADATA}/entry_points.txt"] = _ENTRY_POINTS  # last, once all that it leads to is there
+    # Write the entry points last, once the code that they refer to is in place.
+    files[f"{_METADATA}/entry_points.txt"] = _ENTRY_POINTS
     return files
 
 
-def _write_whole(path: str, text: str, draft: str) -> None:
-    """Replaces a file at once. Another pytest may be importing it, and half a plugin would fail that run."""
+def _write_atomically(path: str, text: str, draft: str) -> None:
+    """Replaces a file atomically. Another pytest may be importing it, and a partial file would fail it."""
     with open(draft, "w", encoding="utf-8") as stream:
         stream.write(text)
     os.chmod(draft, 0o644)

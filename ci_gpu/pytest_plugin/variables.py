@@ -1,4 +1,4 @@
-"""The names of the environment variables by which ci-gpu sets the plugin up."""
+"""The names of the environment variables through which ci-gpu configures the plugin."""
 
 INBOX_VARIABLE = "CI_GPU_INBOX"
 TORCH_PEAK_VARIABLE = "CI_GPU_TORCH_PEAK"

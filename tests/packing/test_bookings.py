@@ -55,17 +55,17 @@ def test_a_test_is_taken_for_blocked_only_by_a_reading_from_after_memory_was_fre
 def test_a_neighbour_is_not_forgotten_while_a_test_uses_less_than_it_booked():
     bookings = Bookings()
     worker = member(bookings, "idle", held=1)
-    bookings.take_readings([CARD._replace(used_bytes=31, read_ns=1)])
+    bookings.apply_readings([CARD._replace(used_bytes=31, read_ns=1)])
     worker.state, worker.booked_bytes = "running", [40]
-    bookings.take_readings([CARD._replace(used_bytes=33, read_ns=2)])
+    bookings.apply_readings([CARD._replace(used_bytes=33, read_ns=2)])
     assert bookings.others_bytes == {"GPU-0": 30}
-    bookings.take_readings([CARD._replace(used_bytes=50, read_ns=3, holders={worker.identity: 45})])
+    bookings.apply_readings([CARD._replace(used_bytes=50, read_ns=3, holders={worker.identity: 45})])
     assert (bookings.others_bytes, worker.claimed_bytes(0)) == ({"GPU-0": 5}, 45)
 
 
 def test_a_reading_from_before_memory_was_freed_shows_no_neighbour():
     bookings = Bookings(freed_ns=5)
-    bookings.take_readings([CARD._replace(used_bytes=60, read_ns=4)])
+    bookings.apply_readings([CARD._replace(used_bytes=60, read_ns=4)])
     assert not bookings.others_bytes
 
 

@@ -1,5 +1,4 @@
 """The parts of packing that run in ci-gpu's own processes, and are not copied into the job.
 
-Each process has its way in: the sampler has `publisher`, `ci-gpu test` has `command`, and a report has
-`savings`.
+The sampler uses `publisher`, `ci-gpu test` uses `command`, and building a report uses `savings`.
 """

@@ -18,27 +18,28 @@ class TestCommand(Protocol):
     process: str  # `procfs.identity` of the process that runs it
 
     def run(self, variables: Mapping[str, str], **booking: str | int | None) -> int:
-        """Marks the test's start, runs the command with these variables too, and gives its status."""
+        """Marks the test's start, runs the command with these extra variables, and returns its status."""
 
     def mark_end(self, outcome: str | None = None) -> None:
-        """Marks the test's end, by default with the outcome that its status gives."""
+        """Marks the test's end. By default the outcome is derived from the exit status."""
 
     def was_told_to_end(self) -> bool:
-        """Whether a signal has come to end the test."""
+        """Whether a signal to terminate the test has been received."""
 
 
 def run_packed(inbox: str, command: TestCommand) -> int:
-    """Runs the command once its memory fits, and again alone if it was refused memory beside another.
+    """Runs the command once its memory fits, and returns the exit status of the last attempt.
 
-    Returns the last attempt's status. That attempt's end is left for the caller to mark.
+    If the command runs out of GPU memory while another test is running, it is run again alone. The caller
+    must mark the end of the last attempt.
     """
     folder = folder_to_join(inbox)
     if folder is None:
         return command.run({})
-    await_history(folder)  # by then the devices are known, which the booker needs
+    await_history(folder)  # This also waits for the list of devices, which the booker needs.
     expected = look_up(folder, stable_key(command.name))
     try:
-        booker = Booker(folder, command.process, moves_each_test=True)
+        booker = Booker(folder, command.process, rotates_per_test=True)
     except OSError:
         return command.run({})
 
@@ -47,10 +48,10 @@ def run_packed(inbox: str, command: TestCommand) -> int:
             booker.mask,
             packing=packing,
             booked_need_bytes=expected.largest_need_bytes,
-            first_uuid=booker.uuid_if_not_first(booker.first_position),
+            first_uuid=booker.uuid_if_not_first(booker.first_device_position),
         )
 
-    booker.book(expected, HeldMemory(), gives_up=command.was_told_to_end)
+    booker.book(expected, HeldMemory(), should_give_up=command.was_told_to_end)
     if booker.is_alone:
         return run("alone")
     output = OutputWatch()
@@ -58,10 +59,10 @@ def run_packed(inbox: str, command: TestCommand) -> int:
         status = run("beside")
     if status == 0 or command.was_told_to_end():
         return status
-    earns_repeat = output.has_seen_refusal and booker.ran_concurrently()
-    if not earns_repeat:
+    needs_repeat = output.has_seen_oom and booker.ran_concurrently()
+    if not needs_repeat:
         return status
     command.mark_end("rerun")
     held = HeldMemory(last_need_bytes=None)
-    booker.book(ExpectedUsage(), held, goes_first=True, gives_up=command.was_told_to_end)
+    booker.book(ExpectedUsage(), held, has_priority=True, should_give_up=command.was_told_to_end)
     return run("again")

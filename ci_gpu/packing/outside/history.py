@@ -1,4 +1,4 @@
-"""What packing takes from a job's baseline."""
+"""Derives from a job's baseline how much memory to book for each test."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,16 +8,18 @@ from ci_gpu.baseline.history import Shard, builds
 from ci_gpu.packing.feed import CONTEXT_BYTES, ExpectedUsage
 from ci_gpu.settings.thresholds import MOST_CONTEXT_BYTES
 
-_MOST_HELD_PER_NEED = 2  # a test that starts with an empty cache holds less, unless its framework reserves
+# A test that starts with an empty cache holds less than this multiple of its need, unless its framework
+# preallocates memory.
+_MAX_HELD_TO_NEED_RATIO = 2
 
 
 def expected_tests(shards: Sequence[Shard]) -> dict[str, ExpectedUsage]:
-    """Says what to book for each test and how long it takes, by its `stable_key`."""
+    """Returns the memory to book for each test and its expected duration, keyed by `stable_key`."""
     return expected_usages(expectations(shards), shards)
 
 
 def expected_usages(tests: Mapping[str, Expectation], shards: Sequence[Shard]) -> dict[str, ExpectedUsage]:
-    """Says what to book for each of these tests, whose expectations come from these shards."""
+    """Returns the expected usage of each of these tests. `shards` are the runs that `tests` is based on."""
     trusts_needs = not _holds_far_more_than_it_needs(shards)
     usages = {}
     for key, test in tests.items():
@@ -27,35 +29,36 @@ def expected_usages(tests: Mapping[str, Expectation], shards: Sequence[Shard]) -
 
 
 def _without_earlier_cache(test: Expectation) -> Sequence[int] | None:
-    """What a test held, or only its need where what it held had the cache of earlier tests in it.
+    """Returns the memory that a test held, capped at its need if that included earlier tests' cache.
 
-    Packing empties the cache after each test. Booking it too would make every test as large as the largest
-    one before it, and no two would run side by side.
+    Packing empties the cache after each test. Booking the cache too would make every test as large as the
+    largest test before it, and no two tests would run in parallel.
     """
     held_bytes = test.packed_needs_bytes
     if held_bytes is None or test.need_bytes is None:
         return held_bytes
     if test.held_basis != "used_cache":
         return held_bytes
-    most_bytes = max(test.need_bytes, MOST_CONTEXT_BYTES)
-    return tuple(min(size_bytes, most_bytes) for size_bytes in held_bytes)
+    limit_bytes = max(test.need_bytes, MOST_CONTEXT_BYTES)
+    return tuple(min(size_bytes, limit_bytes) for size_bytes in held_bytes)
 
 
 def _holds_far_more_than_it_needs(shards: Sequence[Shard]) -> bool:
-    """Whether the latest run without packing shows that a need is too little to book for this suite.
+    """Whether the latest unpacked run shows that this suite's tests hold far more than their needs.
 
-    Its first test on a GPU had no earlier test's cache. If even that held far more than its need, the
-    framework reserves memory, as JAX does, or the suite fragments it.
+    That run's first GPU test inherited no cache. If even that test held far more than its need, then either
+    the framework preallocates memory, as JAX does, or the suite fragments it. Booking only the need would
+    then be too little.
     """
     for shard in reversed(shards):
         if first := _first_test_with_cache_kept(shard):
             need_bytes, held_bytes = first
-            return held_bytes > _MOST_HELD_PER_NEED * max(need_bytes, MOST_CONTEXT_BYTES)
+            return held_bytes > _MAX_HELD_TO_NEED_RATIO * max(need_bytes, MOST_CONTEXT_BYTES)
     return False
 
 
 def _first_test_with_cache_kept(shard: Shard) -> tuple[int, int] | None:
-    """The need and the held bytes of an unpacked shard's first test on a GPU, if any test has both."""
+    """Returns the need and the held memory of an unpacked shard's first GPU test for which both are known."""
     by_turn = {}
     for test in shard.tests.values():
         if test.held_basis != "used_cache" or test.turn is None:
@@ -76,14 +79,14 @@ def suite_spreads_itself(shards: Sequence[Shard]) -> bool:
 
 
 def _are_spread(workers_ordinals: Sequence[set[int]]) -> bool:
-    """Whether each worker kept to one device, and not all of them to the same."""
+    """Whether each worker used only one device, and the workers did not all use the same device."""
     if any(len(ordinals) > 1 for ordinals in workers_ordinals):
         return False
     return len(set().union(*workers_ordinals)) > 1
 
 
 def _ordinals_by_worker(shard: Shard) -> dict[int, set[int]]:
-    """Each worker's own numbers for the devices that its tests used."""
+    """Returns the ordinals of the devices that each worker's tests used."""
     by_worker: dict[int, set[int]] = {}
     for test in shard.tests.values():
         ordinal = _only_device_ordinal(test)
@@ -93,7 +96,7 @@ def _ordinals_by_worker(shard: Shard) -> dict[int, set[int]]:
 
 
 def _only_device_ordinal(test: Figures) -> int | None:
-    """The process's number for the device that a test used. None if it used several, or none is known."""
+    """Returns the ordinal of the one device that a test used. None if it used several, or none is known."""
     held_bytes = test.held_bytes
     if not test.uses_gpu or not held_bytes:
         return None

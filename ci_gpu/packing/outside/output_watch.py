@@ -1,4 +1,4 @@
-"""Looks for a refusal of memory in what a command prints, and passes all of it on unchanged."""
+"""Scans a command's output for a GPU out-of-memory error, while passing the output on unchanged."""
 
 import os
 import select
@@ -7,25 +7,25 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ci_gpu.packing.refusals import REFUSALS, kind_in_output
+from ci_gpu.packing.out_of_memory import OOM_KINDS, kind_in_output
 
 _STDOUT = 1
 _STDERR = 2
 _CHUNK_BYTES = 1 << 20  # no less than a pipe holds, so that one read empties it
-_KEPT_BYTES = 200_000
+_TAIL_BYTES = 200_000
 
 
 class OutputWatch:
-    """Puts a pipe in the place of this process's stdout and stderr, for a command to inherit."""
+    """Replaces this process's stdout and stderr with pipes, which a command then inherits."""
 
     def __init__(self) -> None:
-        self._destinations: dict[int, int] = {}  # by the end of a pipe from which to read
+        self._destinations: dict[int, int] = {}  # maps each pipe's read end to the original stream
         self._tail = b""
 
     @property
-    def has_seen_refusal(self) -> bool:
-        """Whether the end of the output has a framework's error for a lack of device memory."""
-        return kind_in_output(self._tail.decode(errors="replace")) in REFUSALS
+    def has_seen_oom(self) -> bool:
+        """Whether the end of the output contains a framework's GPU out-of-memory error."""
+        return kind_in_output(self._tail.decode(errors="replace")) in OOM_KINDS
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -49,7 +49,7 @@ class OutputWatch:
             self._hand_over()
 
     def _redirect(self, originals: dict[int, int]) -> None:
-        """Replaces each stream with a pipe. Streams with one destination share one, to stay in order."""
+        """Replaces each stream with a pipe. Streams with the same destination share a pipe, to keep order."""
         if len(originals) == 2 and os.path.sameopenfile(*originals.values()):
             self._replace_with_pipe(_STDOUT, originals[_STDOUT])
             os.dup2(_STDOUT, _STDERR)
@@ -75,8 +75,10 @@ class OutputWatch:
     def _pass_on(self, reader: int) -> None:
         """Copies what is in a pipe to its destination, and closes a pipe that has ended."""
         chunk = os.read(reader, _CHUNK_BYTES)
-        self._tail = (self._tail + chunk)[-_KEPT_BYTES:]
-        with suppress(OSError):  # then the command finds its output closed, as it would have
+        self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
+        # If the write fails, close the pipe, so that the command sees a closed output as it would without
+        # ci-gpu.
+        with suppress(OSError):
             if chunk:
                 _write_all(self._destinations[reader], chunk)
                 return
@@ -84,9 +86,9 @@ class OutputWatch:
         os.close(reader)
 
     def _hand_over(self) -> None:
-        """Gives each pipe that is still open to a `cat`.
+        """Starts a `cat` process to relay each pipe that is still open.
 
-        A process that the command has left behind may go on writing after this one has ended.
+        A background process that the command has left behind may keep writing after ci-gpu has exited.
         """
         for reader in select.select(list(self._destinations), [], [], 0)[0]:
             self._pass_on(reader)

@@ -1,4 +1,4 @@
-"""Publishes what the job's test processes pack by: the devices' memory, and the baseline's needs."""
+"""Publishes the data that test processes need for packing: the devices' memory and the tests' history."""
 
 import contextlib
 import json
@@ -21,15 +21,16 @@ from ci_gpu.packing.outside.history import expected_tests, suite_spreads_itself
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, is_exclusive
 from ci_gpu.system.clock import Clock, steady_ns
 
-_LATE_BY_NS = 5 * NS_PER_S  # a reading that is later than this shows that the sampler is dead or paused
-_START_NS = 30 * NS_PER_S  # for the first reading
-_RISING_MASKS = ("ASCEND_RT_VISIBLE_DEVICES",)  # its runtime takes no other order
+# If a reading is overdue by more than this, the sampler is assumed to be dead or paused.
+_READING_GRACE_NS = 5 * NS_PER_S
+_FIRST_READING_TIMEOUT_NS = 30 * NS_PER_S
+_ASCENDING_ONLY_MASKS = ("ASCEND_RT_VISIBLE_DEVICES",)  # these masks must list devices in ascending order
 
 
 class Publisher:
     """Keeps packing's folder up to date with the sampler's records.
 
-    The files are open to any user, as the inbox's own mode says who gets to them.
+    The files are accessible to any user, because the inbox's own permissions control who can reach them.
     """
 
     def __init__(
@@ -41,23 +42,23 @@ class Publisher:
         clock: Clock,
         warn: Warn,
     ) -> None:
-        """Makes the folder, with empty bookings and no readings. Raises OSError."""
+        """Creates the folder, with empty bookings and no readings. Raises OSError if that fails."""
         self._run = run
         self._baseline = baseline
         self._environ = environ
         self._warn = warn
-        self._offset_ns = clock.from_steady_ns(0)
+        self._offset_ns = clock.from_steady_ns(0)  # a record's time minus this is the time since boot
         self._selections: dict[str, Devices] = {}  # by vendor
         self._states: dict[str, PublishedDevice] = {}  # by UUID
-        # By UUID. A list of processes is recorded before the reading that it belongs to, so it waits here.
-        self._next_lists: dict[str, Processes] = {}
+        # A process list is recorded before the memory reading that it belongs to, so it waits here, by UUID.
+        self._pending_process_lists: dict[str, Processes] = {}
         self._readings = Readings()
-        self._kind = ""  # of the devices, as the baseline names it
+        self._kind = ""  # the kind of the job's devices, as the baseline names it
         self._history_lock = threading.Lock()
         os.mkdir(folder)
         self._folder = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         os.fchmod(self._folder, 0o755)
-        self._write(feed.READINGS, json.dumps(Readings(steady_ns() + _START_NS)).encode())
+        self._write(feed.READINGS, json.dumps(Readings(steady_ns() + _FIRST_READING_TIMEOUT_NS)).encode())
         self._write(LOCKS, b"", 0o666)
         self._write(LEDGER, b"{}", 0o666)
 
@@ -66,21 +67,21 @@ class Publisher:
         if type(record) is Devices:
             self._select(record)
         elif type(record) is Processes:
-            self._next_lists[record.uuid] = record
+            self._pending_process_lists[record.uuid] = record
         elif type(record) is MemoryReads:
             latest_ns = max((record.time_ns, *record.repeats_ns))
             for uuid, used_bytes in record.used_bytes.items():
-                self._take_reading(uuid, used_bytes, latest_ns)
+                self._apply_reading(uuid, used_bytes, latest_ns)
             self._publish_readings()
         elif type(record) is Sample:
-            self._take_sample(record)
+            self._apply_sample(record)
             self._publish_readings()
-            self._follow_kind()
+            self._publish_history_if_kind_changed()
 
     def close(self) -> None:
-        """Removes the readings and the history, so that tests which go on take turns.
+        """Removes the readings and the history, so that any remaining tests run serially.
 
-        With no device they have nothing to wait for, so then the bookings are removed too.
+        If the job has no device, tests have no reason to wait, so the ledger is removed too.
         """
         names = [feed.READINGS, feed.HISTORY]
         if not self._states:
@@ -93,24 +94,24 @@ class Publisher:
         return [device for selection in self._selections.values() for device in selection.devices]
 
     def _select(self, selection: Devices) -> None:
-        """Takes one vendor's list of the job's devices, and works out how a mask names each."""
+        """Stores one vendor's list of the job's devices, and works out how a mask refers to each device."""
         self._selections[selection.vendor] = selection
         devices = self._devices()
         variable = next((device.mask_variable for device in devices if device.mask_variable), "")
         mask = self._environ.get(variable)
-        jobs_entries = mask.split(",") if mask else []
+        job_mask_entries = mask.split(",") if mask else []
         states = {}
         for position, device in enumerate(devices):
             entries = _mask_entries(device)
-            if len(jobs_entries) == len(devices):
-                entries.insert(0, jobs_entries[position].strip())
+            if len(job_mask_entries) == len(devices):
+                entries.insert(0, job_mask_entries[position].strip())
             state = self._states.get(device.uuid, PublishedDevice(device.uuid, ()))
             states[device.uuid] = state._replace(mask_entries=entries, is_exclusive=is_exclusive(device))
         self._states = states
         can_rotate = _can_rotate(devices, variable, selection.narrowed_by)
         self._readings = Readings(mask_variable=variable, mask=mask, can_rotate=can_rotate)
 
-    def _take_sample(self, sample: Sample) -> None:
+    def _apply_sample(self, sample: Sample) -> None:
         for reading in sample.readings:
             used_bytes = reading.memory_used_bytes
             if used_bytes is None:
@@ -118,9 +119,9 @@ class Publisher:
             capacity_bytes = reading.memory_total_bytes
             if reading.memory_free_bytes is not None:  # the total may include what the driver reserves
                 capacity_bytes = used_bytes + reading.memory_free_bytes
-            self._take_reading(reading.uuid, used_bytes, sample.time_ns, capacity_bytes)
+            self._apply_reading(reading.uuid, used_bytes, sample.time_ns, capacity_bytes)
 
-    def _take_reading(
+    def _apply_reading(
         self, uuid: str, used_bytes: int, time_ns: int, capacity_bytes: int | None = None
     ) -> None:
         state = self._states.get(uuid)
@@ -131,24 +132,26 @@ class Publisher:
         read_ns = time_ns - self._offset_ns
         if read_ns >= state.read_ns:
             state = state._replace(used_bytes=used_bytes, read_ns=read_ns)
-        if uuid in self._next_lists and time_ns >= self._next_lists[uuid].time_ns:
-            state = state._replace(holders=_holders(self._next_lists.pop(uuid), used_bytes))
+        if uuid in self._pending_process_lists and time_ns >= self._pending_process_lists[uuid].time_ns:
+            state = state._replace(holders=_holders(self._pending_process_lists.pop(uuid), used_bytes))
         self._states[uuid] = state
 
     def _publish_readings(self) -> None:
-        expires_ns = steady_ns() + 2 * self._run.interval_ns + _LATE_BY_NS
+        expires_ns = steady_ns() + 2 * self._run.interval_ns + _READING_GRACE_NS
         readings = self._readings._replace(expires_ns=expires_ns, devices=[*self._states.values()])
-        with contextlib.suppress(OSError):  # the old ones expire
+        # If the write fails, the old readings expire, and tests then run serially.
+        with contextlib.suppress(OSError):
             self._write(feed.READINGS, json.dumps(readings).encode())
 
-    def _follow_kind(self) -> None:
+    def _publish_history_if_kind_changed(self) -> None:
         """Publishes the history once the kind of the devices is known, and again if that changes."""
         devices = self._devices()
         is_simulated = self._run.simulated or any(device.source == "simulated" for device in devices)
         kind = kind_of((device.name for device in devices), is_simulated=is_simulated)
         if kind != self._kind:
             self._kind = kind
-            threading.Thread(target=self._publish_history, daemon=True).start()  # a large one takes seconds
+            # Use a thread, since reading a large baseline takes seconds.
+            threading.Thread(target=self._publish_history, daemon=True).start()
 
     def _publish_history(self) -> None:
         with self._history_lock, contextlib.suppress(OSError):
@@ -158,7 +161,7 @@ class Publisher:
             self._write(feed.HISTORY, feed.encode_history(expected_tests(shards)))
 
     def _read_shards(self) -> Sequence[Shard]:
-        """The baseline's runs of this job on this kind of device. There are none if it cannot be read."""
+        """Returns the baseline's runs of this job on this kind of device. Empty if it cannot be read."""
         if not self._baseline:
             return []
         job = self._run.job
@@ -171,7 +174,7 @@ class Publisher:
             return []
 
     def _write(self, name: str, data: bytes, mode: int = 0o644) -> None:
-        """Replaces one of the folder's files at once, so that no reader sees half of it."""
+        """Replaces one of the folder's files atomically, so that no reader sees a partial file."""
         draft = f"{name}.draft"
         folder = self._folder
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -182,16 +185,17 @@ class Publisher:
 
 
 def _mask_entries(device: Device) -> list[str]:
-    """The names by which a mask may give a device, with the best first."""
+    """Returns the names that a mask may use for a device, with the preferred name first."""
     entries = [device.mask_value or ""]
-    if device.vendor == "nvidia":  # much code takes NVIDIA's mask for numbers, so those go before the UUIDs
+    # Prefer the index to the UUID, since much code parses NVIDIA's mask as integers.
+    if device.vendor == "nvidia":
         entries.insert(0, str(device.index))
     return entries
 
 
 def _can_rotate(devices: Sequence[Device], mask_variable: str, narrowed_by: str | None) -> bool:
     """Whether a process can be given these devices in another order, with no effect on its tests."""
-    if mask_variable in ("", *_RISING_MASKS):
+    if mask_variable in ("", *_ASCENDING_ONLY_MASKS):
         return False
     if narrowed_by not in (None, mask_variable):  # the job can see more devices than these
         return False
@@ -200,21 +204,24 @@ def _can_rotate(devices: Sequence[Device], mask_variable: str, narrowed_by: str 
 
 
 def _is_whole_card(device: Device) -> bool:
-    """Whether a mask can name the device, and it shares neither a card nor its memory."""
+    """Whether a mask can name the device, and the device shares neither a card nor memory with another."""
     if device.parent_uuid or device.memory_pool:
         return False
     return bool(device.mask_value)
 
 
 def _holders(listed: Processes, used_bytes: int) -> Mapping[str, int] | None:
-    """What each process holds together with its descendants. None if the list does not suit the reading."""
+    """Returns the memory of each process together with its descendants, keyed by `procfs.identity`.
+
+    The result is None if the process list is missing, outdated or inconsistent with `used_bytes`.
+    """
     if listed.outdated or listed.processes is None:
         return None
     listed_bytes = 0
     holders = Counter[str]()
     for process in listed.processes:
-        if process.memory_bytes is not None:  # one without a size is booked as if it were not listed
+        if process.memory_bytes is not None:  # Treat a process without a size as if it were not listed.
             listed_bytes += process.memory_bytes
             holders.update(dict.fromkeys(process.lineage, process.memory_bytes))
-    is_of_a_later_moment = listed_bytes > used_bytes + MEMORY_NOISE_BYTES
-    return None if is_of_a_later_moment else holders
+    is_newer_than_reading = listed_bytes > used_bytes + MEMORY_NOISE_BYTES
+    return None if is_newer_than_reading else holders

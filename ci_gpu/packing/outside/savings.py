@@ -1,4 +1,4 @@
-"""Sums up what packing did for a run, and how much time it saved against the baseline's run in a row."""
+"""Summarizes what packing did in a run, and how much time it saved compared with a serial baseline run."""
 
 from collections.abc import Sequence
 
@@ -12,8 +12,10 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.types import OutgrownReport, PackingReport, Report, TestReport
 from ci_gpu.settings.thresholds import HEADROOM_SHARE, MEMORY_NOISE_BYTES
 
-_MOST_LISTED = 100
-_LEAST_SHARE_OF_MAINS_TIME = 0.9  # tests that take less have got quicker, which is not packing's doing
+_MAX_LISTED = 100
+# If the tests take less than this share of their time in the baseline, the tests themselves have become
+# faster. Packing must not be credited with that.
+_MIN_SHARE_OF_BASELINE_TIME = 0.9
 
 
 def packing_report(report: Report, baseline_path: str | None) -> PackingReport:
@@ -32,29 +34,29 @@ def packing_report(report: Report, baseline_path: str | None) -> PackingReport:
             outgrown[test.id] = growth
     most_outgrown = sorted(outgrown.values(), key=lambda test: test.booked_bytes - test.need_bytes)
     tests = list(last_attempts.values())
-    in_a_row_ns, is_estimate = _total_in_a_row_ns(tests, _expectations(report, baseline_path))
+    serial_ns, is_estimate = _total_serial_ns(tests, _expectations(report, baseline_path))
     return PackingReport(
         test_count=len(tests),
         alone_count=sum(test.packing == "alone" for test in tests),
         duration_ns=_duration_ns(report),
-        in_a_row_ns=in_a_row_ns,
+        in_a_row_ns=serial_ns,
         is_estimate=is_estimate,
-        passed_only_alone=tuple(passed_only_alone[:_MOST_LISTED]),
+        passed_only_alone=tuple(passed_only_alone[:_MAX_LISTED]),
         passed_only_alone_count=len(passed_only_alone),
-        outgrown=tuple(most_outgrown[:_MOST_LISTED]),
+        outgrown=tuple(most_outgrown[:_MAX_LISTED]),
         outgrown_count=len(outgrown),
     )
 
 
 def _has_passed_only_alone(attempt: TestReport, earlier: TestReport | None) -> bool:
-    """Whether this is a second attempt that passed, after a first that did not."""
+    """Whether this is a second attempt that passed after the first attempt did not."""
     if attempt.packing != "again" or attempt.outcome != "passed":
         return False
     return earlier is None or earlier.outcome != "passed"
 
 
 def _growth_past_booking(test: TestReport) -> OutgrownReport | None:
-    """Describes a test that needed more than its booking's headroom covers. None if it is not known to."""
+    """Describes a test whose need exceeded its booking's headroom. None if it did not, or that is unknown."""
     booked_bytes = test.booked_need_bytes
     need_bytes = test.memory_need_bytes
     if booked_bytes is None or need_bytes is None:
@@ -70,7 +72,7 @@ def _expectations(report: Report, baseline_path: str | None) -> dict[str, Expect
         return {}
     try:
         baseline = read_baseline(baseline_path)
-    except UserError:  # the report's comparison with main tells of that
+    except UserError:  # The report's comparison with main already reports this error.
         return {}
     shards = baseline.shards(job_key(report), device_kind(report))
     return expectations([shard for shard in shards if not _has_packed_workers(shard)])
@@ -79,7 +81,8 @@ def _expectations(report: Report, baseline_path: str | None) -> dict[str, Expect
 def _has_packed_workers(shard: Shard) -> bool:
     """Whether several workers ran the shard's tests under packing.
 
-    Even if they took turns, each worker's first tests paid for a set-up that a run in a row has only once.
+    Such a run's times are not serial times, even if no tests overlapped: each worker's first tests paid for
+    set-up work that a serial run does only once.
     """
     if not shard.is_packed:
         return False
@@ -89,7 +92,8 @@ def _has_packed_workers(shard: Shard) -> bool:
 def _duration_ns(report: Report) -> int:
     """The time from the workers' start to the last packed test's end.
 
-    A pause that leads into another phase is the job's other work, and does not count.
+    A pause between tests is left out if the job's phase changes during it, since the job was doing other
+    work.
     """
     spans = [(test.start_ns, test.end_ns) for test in report.tests if test.packing]
     spans += [(start_ns, start_ns) for start_ns in report.workers_starts_ns]
@@ -107,29 +111,32 @@ def _duration_ns(report: Report) -> int:
     return total_ns
 
 
-def _total_in_a_row_ns(
+def _total_serial_ns(
     tests: Sequence[TestReport], expected: dict[str, Expectation]
 ) -> tuple[int | None, bool]:
-    """How long the tests take in a row, if the baseline has timed any so, and whether that is too low."""
+    """Returns how long the tests would take serially, and whether that figure is only a lower bound.
+
+    The figure is None if the baseline has a serial time for none of the tests.
+    """
     ran = [test for test in tests if test.outcome != "skipped"]
     timed_count = 0
-    on_main_ns = 0
-    here_ns = 0
+    baseline_ns = 0
+    this_run_ns = 0
     for test in ran:
-        time_ns = _time_in_a_row_ns(test, expected.get(stable_key(test.id)))
+        time_ns = _serial_duration_ns(test, expected.get(stable_key(test.id)))
         if time_ns is not None:
             timed_count += 1
-            on_main_ns += time_ns
-            here_ns += test.end_ns - test.start_ns
+            baseline_ns += time_ns
+            this_run_ns += test.end_ns - test.start_ns
     if not timed_count:
         return None, True
-    if here_ns < on_main_ns * _LEAST_SHARE_OF_MAINS_TIME:
-        return here_ns, True
-    return on_main_ns, timed_count < len(ran)
+    if this_run_ns < baseline_ns * _MIN_SHARE_OF_BASELINE_TIME:
+        return this_run_ns, True
+    return baseline_ns, timed_count < len(ran)
 
 
-def _time_in_a_row_ns(test: TestReport, expected: Expectation | None) -> int | None:
-    if test.has_failed:  # it may have been cut short, while the baseline's time is of the whole test
+def _serial_duration_ns(test: TestReport, expected: Expectation | None) -> int | None:
+    if test.has_failed:  # A failed test may have stopped early, whereas the baseline timed the whole test.
         return None
     if expected is None or not expected.is_timed_in_a_row:
         return None

@@ -4,7 +4,7 @@ from ci_gpu.model.units import format_duration_ns, format_size
 from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.types import PackingReport
 
-_MOST_NAMED = 8
+_MAX_NAMED_TESTS = 8
 
 
 def lines(packing: PackingReport) -> list[str]:
@@ -15,14 +15,14 @@ def lines(packing: PackingReport) -> list[str]:
         sentences.append(f"{tests} ran alone: no history, marked so, or too large to share.")
     if packing.passed_only_alone:
         names = [quoted(test_id) for test_id in packing.passed_only_alone]
-        listed = listing(names, _MOST_NAMED, packing.passed_only_alone_count)
+        listed = listing(names, _MAX_NAMED_TESTS, packing.passed_only_alone_count)
         sentences.append(f"Passed only alone: {listed}.")
     if packing.outgrown:
         growths = [
             f"{quoted(test.id)} ({format_size(test.booked_bytes)} to {format_size(test.need_bytes)})"
             for test in packing.outgrown
         ]
-        listed = listing(growths, _MOST_NAMED, packing.outgrown_count)
+        listed = listing(growths, _MAX_NAMED_TESTS, packing.outgrown_count)
         sentences.append(f"Outgrew the need that was booked: {listed}.")
     return sentences
 
@@ -34,10 +34,10 @@ def _time_sentence(packing: PackingReport) -> str:
         return f"{packed}."
     saved_ns = packing.in_a_row_ns - packing.duration_ns
     difference = format_duration_ns(abs(saved_ns))
-    if packing.is_estimate:  # the time in a row is a lower bound, so only a saving is certain
+    if packing.is_estimate:  # The serial time is only a lower bound, so report a saving but never a loss.
         if saved_ns <= 0:
             return f"{packed}."
         return f"{packed}: at least {difference} less than in a row on main."
-    in_a_row = format_duration_ns(packing.in_a_row_ns)
+    serial_duration = format_duration_ns(packing.in_a_row_ns)
     direction = "less" if saved_ns >= 0 else "more"
-    return f"{packed}: {difference} {direction} than the {in_a_row} that they take in a row on main."
+    return f"{packed}: {difference} {direction} than the {serial_duration} that they take in a row on main."
