@@ -41,7 +41,7 @@ class Candidate(NamedTuple):
         return self.key, self.devices
 
 
-def refusals(candidates: Sequence[Candidate]) -> dict[int, str]:
+def rejections(candidates: Sequence[Candidate]) -> dict[int, str]:
     """Returns a message for each candidate that must not be added, keyed by index in `candidates`.
 
     If one shard of a build failed, the build's other shards are rejected too, because the run is incomplete.

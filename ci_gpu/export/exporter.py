@@ -83,7 +83,7 @@ class Exporter:
             self._wake_closer.set()
             join_by([self._closer], self._deadline)
             self._await_senders()
-        if self._checkpoint.delivery(exporting=True).is_owing:
+        if self._checkpoint.delivery(exporting=True).has_unsent:
             self._warnings.left_unsent(self._deadline - start_s)
             self._mark_unwritten_as_lost()
         for sender, _ in self._senders:

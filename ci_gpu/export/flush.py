@@ -67,7 +67,7 @@ class Flusher:
         checkpoint = Checkpoint(segment, run)
         exporting = run.wire.exporting or self.has_destination
         before = checkpoint.delivery(exporting)
-        if not before.is_owing or not self.has_destination:
+        if not before.has_unsent or not self.has_destination:
             return before, before
         if is_live and not reaches(segment, checkpoint.latest.last):
             self._warn(f"the sampler could not write all of {segment.path}, and sends the rest from memory")

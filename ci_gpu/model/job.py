@@ -61,6 +61,6 @@ class Delivery(NamedTuple):
     metrics_unsent: int | None = None
 
     @property
-    def is_owing(self) -> bool:
+    def has_unsent(self) -> bool:
         """Whether any batch has yet to be sent."""
         return bool(self.unsent or self.metrics_unsent)

@@ -18,10 +18,10 @@ FOLDER_PREFIX = "sampler-"
 class LiveSampler(NamedTuple):
     """A running sampler, as described by its lock file.
 
-    All fields but `control` keep their defaults if the lock file could not be written, as on a full disk.
+    All fields but `control_dir` keep their defaults if the lock file could not be written, as on a full disk.
     """
 
-    control: str  # The path of the control folder, which contains the sampler's locks and inbox.
+    control_dir: str  # The path of the control folder, which contains the sampler's locks and inbox.
     run_id: str = ""
     session_id: int | None = None  # The session id of the terminal that started the sampler.
     # The `procfs.identity` of the watched process. The sampler exits when that process does.
@@ -32,7 +32,7 @@ class LiveSampler(NamedTuple):
     choices: tuple[str, ...] = ()
 
     def describe(self) -> bytes:
-        """Returns the content of the lock file: every field but `control`, as JSON."""
+        """Returns the content of the lock file: every field but `control_dir`, as JSON."""
         return json.dumps({name: getattr(self, name) for name in self._fields[1:]}).encode()
 
 
@@ -46,15 +46,15 @@ def live_samplers(directory: str) -> list[LiveSampler]:
     return [_read_lock_file(folder) for folder in folders if is_live(folder)]
 
 
-def is_live(control: str) -> bool:
+def is_live(control_dir: str) -> bool:
     """Whether a sampler holds the lock in this control folder."""
-    return is_locked(os.path.join(control, SAMPLER_LOCK))
+    return is_locked(os.path.join(control_dir, SAMPLER_LOCK))
 
 
-def _read_lock_file(control: str) -> LiveSampler:
+def _read_lock_file(control_dir: str) -> LiveSampler:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        with open(os.path.join(control, SAMPLER_LOCK)) as lock:
+        with open(os.path.join(control_dir, SAMPLER_LOCK)) as lock:
             fields = json.load(lock)
-        sampler = LiveSampler(control, *(fields[name] for name in LiveSampler._fields[1:]))
+        sampler = LiveSampler(control_dir, *(fields[name] for name in LiveSampler._fields[1:]))
         return sampler._replace(job=tuple(sampler.job), choices=tuple(sampler.choices))
-    return LiveSampler(control)
+    return LiveSampler(control_dir)

@@ -475,7 +475,7 @@ class PackingReport(NamedTuple):
     # The tests' total duration when run serially, according to the baseline. Tests without a serial timing
     # are left out, and the value is None if no test has one.
     in_a_row_ns: int | None
-    is_estimate: bool  # some tests have no serial timing, so `in_a_row_ns` is a lower bound
+    is_estimate: bool  # `in_a_row_ns` is a lower bound: some tests have no serial time, or have got quicker
     passed_only_alone: tuple[str, ...]  # tests that ran out of memory in parallel, then passed alone
     passed_only_alone_count: int
     outgrown: tuple[OutgrownReport, ...]  # tests that needed more memory than was booked

@@ -44,7 +44,7 @@ class Sampling(NamedTuple):
         """Sends the sampler a mark, redacting the secrets that this command knows. Raises OSError."""
         if self.sampler:
             name = Redactor(self.plan.environ).redact(name)
-            inbox.send(self.sampler.control, kind, name=name, **fields)
+            inbox.send(self.sampler.control_dir, kind, name=name, **fields)
 
     def segment(self) -> Segment | None:
         """Returns the sampler's segment, or None until its first record is on disk."""
@@ -58,7 +58,7 @@ class Sampling(NamedTuple):
 
     def is_live(self) -> bool:
         """Whether the sampler is still running."""
-        return self.sampler is not None and self.sampler in live_samplers(self.sampler.control)
+        return self.sampler is not None and self.sampler in live_samplers(self.sampler.control_dir)
 
     def unheeded_settings(self) -> list[Setting]:
         """Returns the settings that this command was given, but that the sampler it joined does not use."""
@@ -131,12 +131,12 @@ def stop_sampler(
 ) -> None:
     """Tells a sampler how the job has ended, and waits for it to stop."""
     with contextlib.suppress(OSError):
-        inbox.send(sampler.control, "stop", exit_status=exit_status, job_status=job_status)
+        inbox.send(sampler.control_dir, "stop", exit_status=exit_status, job_status=job_status)
 
     def has_stopped() -> bool:
         # Repeat the request at each poll, because a sampler that is starting may not be listening yet.
-        inbox.wake(sampler.control, inbox.STOP_BYTE)
-        return not is_live(sampler.control)
+        inbox.wake(sampler.control_dir, inbox.STOP_BYTE)
+        return not is_live(sampler.control_dir)
 
     if not wait_until(has_stopped, timeouts.STOP_S):
         warn(f"the sampler has not stopped after {timeouts.STOP_S} s; it ends as soon as it runs again")
@@ -150,13 +150,13 @@ def paused(sampler: LiveSampler, warn: Warn) -> Iterator[None]:
     """
     try:
         lock = take_lock(
-            os.path.join(sampler.control, PAUSE_LOCK), shared=True, timeout_s=timeouts.PAUSE_LOCK_S
+            os.path.join(sampler.control_dir, PAUSE_LOCK), shared=True, timeout_s=timeouts.PAUSE_LOCK_S
         )
     except OSError as error:
         warn(f"cannot pause the sampler: {error.strerror}")
         lock = None
-    inbox.wake(sampler.control)
-    driver_lock = os.path.join(sampler.control, DRIVER_LOCK)
+    inbox.wake(sampler.control_dir)
+    driver_lock = os.path.join(sampler.control_dir, DRIVER_LOCK)
     if lock is not None and not wait_until(lambda: not is_locked(driver_lock), timeouts.PAUSE_S):
         warn(f"the sampler still holds the driver after {timeouts.PAUSE_S} s; going on")
     try:
@@ -164,7 +164,7 @@ def paused(sampler: LiveSampler, warn: Warn) -> Iterator[None]:
     finally:
         if lock is not None:
             os.close(lock)
-        inbox.wake(sampler.control)
+        inbox.wake(sampler.control_dir)
 
 
 def _join(plan: SessionPlan, samplers: list[LiveSampler]) -> Sampling:

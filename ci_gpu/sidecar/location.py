@@ -227,7 +227,7 @@ def own_lineage() -> list[str]:
 
 def control_directory(directory: str, environ: Mapping[str, str]) -> str | None:
     """Returns the control folder of the job's live sampler, or None if there is no such sampler."""
-    return next((sampler.control for sampler in jobs_samplers(directory, environ)), None)
+    return next((sampler.control_dir for sampler in jobs_samplers(directory, environ)), None)
 
 
 def future_control_directory(directory: str, environ: Mapping[str, str]) -> str:

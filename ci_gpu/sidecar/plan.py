@@ -32,7 +32,7 @@ def plan_session(
 ) -> SessionPlan:
     """Plans a new run that records into this directory."""
     sampler = LiveSampler(
-        control="",  # not known until the sidecar has taken a folder
+        control_dir="",  # not known until the sidecar has taken a folder
         run_id=os.urandom(16).hex(),
         session_id=os.getsid(0),
         watched=watched.identity() if watched else "",

@@ -68,10 +68,10 @@ def save_runs(call: Invocation, store: BaselineStore, reports: Sequence[Report])
     """Saves the runs that have passed, if this is a build of the default branch. A failure is a warning."""
     if not (is_on(call, "save-baseline", default=True) and is_default_branch(call.environ)):
         return
-    from ci_gpu.baseline.add import Candidate, refusals
+    from ci_gpu.baseline.add import Candidate, rejections
 
     candidates = [Candidate.of(report.job.key or "the job", report) for report in reports]
-    refused = refusals(candidates)
+    refused = rejections(candidates)
     for message in refused.values():
         tell(message)
     runs_by_key: dict[str, list[Candidate]] = {}

@@ -88,7 +88,7 @@ class FinishedJob:
             return None if has_warned_at_start else nothing_sampled(report)
         if fault := comparison_fault(self.against):
             return fault
-        if report.delivery.is_owing:
+        if report.delivery.has_unsent:
             cause = report.delivery.last_error or "the receiver was too slow"
             return f"some samples are not sent ({cause}); 'ci-gpu flush {self.directory}' sends them"
         return report.delivery.last_error
@@ -156,7 +156,7 @@ def check_budget(call: Invocation, job: FinishedJob | None) -> BudgetResult:
 
 
 def _flush(call: Invocation, segments: list[Segment], timeout_s: float) -> None:
-    with_unsent_batches = [segment for segment in segments if read_delivery(segment).is_owing]
+    with_unsent_batches = [segment for segment in segments if read_delivery(segment).has_unsent]
     if not with_unsent_batches:
         return
     from ci_gpu.export.flush import Flusher

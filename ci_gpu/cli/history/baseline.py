@@ -2,7 +2,7 @@
 
 import argparse
 
-from ci_gpu.baseline.add import Candidate, add, refusals
+from ci_gpu.baseline.add import Candidate, add, rejections
 from ci_gpu.baseline.storage.file import changing
 from ci_gpu.command.definition import command
 from ci_gpu.command.invocation import Invocation
@@ -21,7 +21,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(call: Invocation) -> int:
     """Adds the runs that qualify to the baseline, and warns about each run that does not."""
     candidates = [Candidate.of(name, report) for name, report in each_report(call.args.runs, call.warn)]
-    refused = refusals(candidates)
+    refused = rejections(candidates)
     for message in refused.values():
         call.warn(message)
     accepted = [candidate for index, candidate in enumerate(candidates) if index not in refused]

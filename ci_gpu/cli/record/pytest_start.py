@@ -22,7 +22,7 @@ def main(call: Invocation) -> int:
     if sampling.sidecar:
         tell_withheld_credentials(call.settings, say)
     if sampling.sampler:
-        inbox = os.path.join(sampling.sampler.control, INBOX)
+        inbox = os.path.join(sampling.sampler.control_dir, INBOX)
         variables = {"CI_GPU_DIR": sampling.directory, INBOX_VARIABLE: inbox}
         print("\n" + json.dumps({"variables": variables, "is_own": sampling.sidecar is not None}), end="")
     return 0

@@ -111,7 +111,7 @@ class _SampledCommand:
         with call.surviving("cannot inject the pytest plugin"):
             from ci_gpu.pytest_plugin.inject import option_variables, plugin_environment
 
-            control = sampling.sampler.control if sampling.sampler else None
+            control = sampling.sampler.control_dir if sampling.sampler else None
             self._added_variables |= plugin_environment(sampling.directory, call.environ, control)
             self._added_variables |= option_variables(call.settings)
             self._added_variables["CI_GPU_TORCH_PEAK"] = str(int(call.settings.torch_peak))

@@ -85,7 +85,7 @@ def _tell_warnings(call: Invocation, segment: Segment, was_running: bool) -> Non
         call.warn("the sampler died before the job ended; what it recorded is kept")
     notes = segment.notes()
     delivery = read_delivery(segment)
-    if delivery.is_owing:
+    if delivery.has_unsent:
         cause = f" ({delivery.last_error})" if delivery.last_error else ""
         notes.append(f"some samples are not sent{cause}; 'ci-gpu flush {segment.directory}' sends them")
     if call.args.quiet:

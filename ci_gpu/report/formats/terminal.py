@@ -186,7 +186,7 @@ class _Summary:
         yield from self._events(f"Gap {self._glyphs.gap}   ", gaps, events.gap_count(report))
         for note in caveats(report) + notes(report):
             yield from self._wrap(note, lead="Note:   ")
-        is_incomplete = report.delivery.is_owing or report.delivery.rejected_spans
+        is_incomplete = report.delivery.has_unsent or report.delivery.rejected_spans
         yield from self._wrap(export_state(report), _YELLOW if is_incomplete else None, lead="Export: ")
 
     def _wrap(self, text: str, colour: str | None = None, lead: str = "", indent: int = 0) -> Iterator[str]:

@@ -20,6 +20,6 @@ def export_state(report: Report) -> str:
         state += f" ({quoted(delivery.last_error)})"
     if delivery.rejected_spans:
         state += f", {count(delivery.rejected_spans, 'span')} rejected by the receiver"
-    if delivery.is_owing and report.state != "running":
+    if delivery.has_unsent and report.state != "running":
         return f"{state}; 'ci-gpu flush' sends the rest."
     return f"{state}."
