@@ -1,23 +1,14 @@
+import fcntl
+import os
+import shutil
+
 import pytest
 
+from tests.ci.hold import hold
 from tests.ci.launcher.checkout import Index, copy_checkout, fill_cache
 from tests.ci.podman import podman
 
 __all__ = ["podman"]
-ONE_TEST = """
-import os, sys, time
-from ci_gpu.model.records import Sample
-from ci_gpu.recording.reader import open_recording
-from tests.support.nvidia import GIB, Nvidia
-
-def count():
-    return sum(isinstance(e.record, Sample) for e in open_recording(os.environ["CI_GPU_DIR"])[-1].entries())
-
-Nvidia.attach().gpus[0].hold(int(sys.argv[1]) * GIB)
-enough = count() + 15
-while count() < enough:
-    time.sleep(0.05)
-"""
 
 
 @pytest.fixture
@@ -29,9 +20,23 @@ def index():
 
 @pytest.fixture(scope="session")
 def installed_checkout(tmp_path_factory):
-    """A copy of the project, and a cache that its launcher has filled from the real locks."""
-    checkout = copy_checkout(tmp_path_factory.mktemp("installed") / "a checkout")
-    return checkout, fill_cache(checkout)
+    """A copy of the project, and a cache that its launcher has filled from the real locks.
+
+    All xdist workers share them, since filling the cache takes seconds of CPU.
+    """
+    shared = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        shared = shared.parent
+    folder = shared / "installed"
+    checkout = folder / "a checkout"
+    with open(shared / "installed.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "ready").exists():
+            shutil.rmtree(folder, ignore_errors=True)  # another worker may have failed halfway
+            folder.mkdir()
+            fill_cache(copy_checkout(checkout))
+            (folder / "ready").touch()
+    return checkout, folder / "cache"
 
 
 @pytest.fixture
@@ -46,6 +51,5 @@ def launched(simulated, installed_checkout):
 def job(program, nvidia):
     """The command of a job whose one test needs so many GiB."""
     nvidia.add_gpu()
-    program.env["CI_GPU_INTERVAL"] = "0.05"
-    (program.cwd / "one.py").write_text(ONE_TEST)
-    return lambda size_gib, name="test_attention": f"ci-gpu test --name {name} -- python one.py {size_gib}"
+    program.env |= {"CI_GPU_INTERVAL": "0.05", "CI_GPU_HOST_METRICS": "0"}
+    return lambda size_gib, name="test_attention": f"ci-gpu test --name {name} -- {hold(size_gib, 15)}"

@@ -6,11 +6,16 @@ from tests.ci.buildkite.agent import Job
 from tests.ci.github.runner import Runner
 
 SPIKE = """
-import os
+import os, time
 from ci_gpu.model.records import MemoryReads, Sample
 from ci_gpu.recording.reader import open_recording
 from tests.support.nvidia import GIB, Nvidia
-from tests.support.program import wait_for
+
+def wait_for(condition):  # tests.support.program has one, but it imports pytest
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 def records(kind):
     entries = open_recording(os.environ["CI_GPU_DIR"])[-1].entries()
@@ -18,7 +23,7 @@ def records(kind):
 
 wait_for(lambda: records(Sample))
 Nvidia.attach().gpus[0].hold(20 * GIB)
-wait_for(lambda: any(max(each.used_bytes.values()) > 10 * GIB for each in records(MemoryReads)), timeout_s=20)
+wait_for(lambda: any(max(each.used_bytes.values()) > 10 * GIB for each in records(MemoryReads)))
 """
 OPTIONS = {"interval": "1h", "max_memory": "10GiB"}  # no tick can see it
 

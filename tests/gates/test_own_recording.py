@@ -4,28 +4,14 @@ import subprocess
 
 import pytest
 
+from tests.ci.hold import hold
 from tests.support.program import TIMEOUT_S
 
 CHECK = "ci-gpu check --max-memory 10GiB --min-coverage 0"
-HOLD = """
-import sys
-from tests.support.nvidia import GIB, Nvidia
-Nvidia.attach().gpus[0].hold(int(sys.argv[1]) * GIB)
-import os
-from ci_gpu.model.records import Sample
-from ci_gpu.recording.reader import open_recording
-from tests.support.program import wait_for
-
-def count():
-    return sum(isinstance(e.record, Sample) for e in open_recording(os.environ["CI_GPU_DIR"])[-1].entries())
-
-enough = count() + 2
-wait_for(lambda: count() >= enough)
-"""
 
 
 def run(size_gib):
-    return f"ci-gpu run -- python hold.py {size_gib}"
+    return f"ci-gpu run -- {hold(size_gib, 2)}"
 
 
 def other_job(size_gib):
@@ -36,7 +22,7 @@ def other_job(size_gib):
 def shell(program, nvidia):
     nvidia.add_gpu()
     del program.env["CI_GPU_DIR"]
-    (program.cwd / "hold.py").write_text(HOLD)
+    program.env["CI_GPU_HOST_METRICS"] = "0"
 
     def shell(script):
         options = {"env": program.env, "cwd": program.cwd, "timeout": TIMEOUT_S}

@@ -1,7 +1,7 @@
 import json
 import os
+import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -14,6 +14,7 @@ from tests.ci.github.runner import Runner
 from tests.ci.launcher.checkout import copy_checkout
 from tests.ci.podman import write_tool
 from tests.ci.sidecars import exposed, follow, sidecars
+from tests.pytest_plugin.suite import PYTEST, QUIET
 from tests.support.program import ROOT, need_program, wait_for
 
 
@@ -200,7 +201,7 @@ def test_tests_lends_the_plugin(simulated):
     assert runner.env["CI_GPU_TORCH_PEAK"] == "0"
     follow(simulated, runner.env)
     assert "/the/jobs/own" in runner.env["PYTHONPATH"].split(":")
-    assert runner.shell(f"{sys.executable} -m pytest -q").status == 0
+    assert runner.shell(shlex.join([*PYTEST, *QUIET])).status == 0
     report = json.loads(Path(runner.main(command="stop").outputs["report-path"]).read_text())
     assert [(test["id"], test["outcome"]) for test in report["tests"]] == [("test_a.py::test_b", "passed")]
 
@@ -212,7 +213,7 @@ def test_a_packed_group_of_a_plan_is_in_the_summary(simulated):
     (simulated.cwd / "plan.json").write_text(json.dumps(plan))
     runner = Runner(simulated)
     main = runner.main(pack="true", plan="plan.json", plan_group="2")
-    assert runner.shell(f"{sys.executable} -m pytest -q").status == 0
+    assert runner.shell(shlex.join([*PYTEST, *QUIET])).status == 0
     assert "Packing ran 1 test" in runner.post(main).summary
 
 

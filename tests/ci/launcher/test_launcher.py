@@ -10,30 +10,55 @@ import pytest
 
 from ci_gpu.devices.vendors import TPU_PCI_IDS
 from ci_gpu.settings.declarations import SETTINGS
-from tests.ci.launcher.checkout import copy_checkout
 from tests.ci.podman import write_tool
 from tests.devices.stand_ins.layouts import CARDS
 from tests.devices.tpu.tpu_host import add_chips, add_function
-from tests.support.program import need_program, wait_for
+from tests.support.program import ROOT, need_program, wait_for
 
 NO_PYTHON = {"CI_GPU_PYTHON": "false"}
-# Each install compiles the checkout, and these are most of it.
-NOT_RUN_HERE = ("analysis", "api", "baseline", "devices", "export", "fleet", "gates", "packing", "report")
+# Each install compiles the checkout, so it has only what the installer and `--version` need.
+SMALLEST_CHECKOUT = (
+    "scripts/ci-gpu",
+    "scripts/install.py",
+    "requirements/*.txt",
+    "ci_gpu/*.py",
+    "ci_gpu/cli/*.py",
+    "ci_gpu/inprocess/__init__.py",
+    "ci_gpu/inprocess/constants.py",
+    "ci_gpu/inprocess/sizes.py",
+    "ci_gpu/model/__init__.py",
+    "ci_gpu/model/errors.py",
+    "ci_gpu/model/plain_text.py",
+    "ci_gpu/model/units.py",
+    "ci_gpu/recording/__init__.py",
+    "ci_gpu/recording/locks.py",
+    "ci_gpu/settings/__init__.py",
+    "ci_gpu/settings/timeouts.py",
+    "ci_gpu/system/*.py",
+)
+NOT_FOR_RUN_OR_MARK = "analysis api baseline devices export fleet gates packing report __pycache__"
 
 
 class Launcher:
-    """In a copy of the project whose locks name the packages of the test's own index."""
+    """In a partial copy of the project whose locks name the packages of the test's own index."""
 
     def __init__(self, program, index):
         self.program = program
-        self.checkout = copy_checkout(program.folder / "ci-gpu's checkout")
-        for package in NOT_RUN_HERE:
-            shutil.rmtree(self.checkout / "ci_gpu" / package)
+        self.checkout = program.folder / "ci-gpu's checkout"
+        for pattern in SMALLEST_CHECKOUT:
+            for file in ROOT.glob(pattern):
+                folder = self.checkout / file.parent.relative_to(ROOT)
+                folder.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, folder)
         self.cache = program.folder / "a cache"
         index.pin_in(self.checkout)
         (program.bin / "uv").symlink_to(need_program("uv"))
         program.env |= index.settings | {"PATH": f"{program.bin}:/usr/bin:/bin"}
         program.env |= {"CI_GPU_PYTHON": sys.executable, "CI_GPU_CACHE_DIR": str(self.cache)}
+
+    def add_run_and_mark(self):
+        ignore = shutil.ignore_patterns(*NOT_FOR_RUN_OR_MARK.split())
+        shutil.copytree(ROOT / "ci_gpu", self.checkout / "ci_gpu", ignore=ignore, dirs_exist_ok=True)
 
     def start(self, *args, **variables):
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -59,7 +84,7 @@ def test_jobs_that_start_at_once_install_once_and_leave_the_checkout_alone(launc
     assert sorted(launcher.checkout.rglob("*")) == before
     assert not list(launcher.program.cwd.iterdir())
     compiled = {path.name.partition(".")[0] for path in launcher.cache.rglob("*.pyc")}
-    assert {"for_base", "containers"} <= compiled
+    assert {"for_base", "locks"} <= compiled  # `--version` imports neither
 
     launcher.run("--version", **NO_PYTHON)  # warm, so it looks for none
     for _ in range(2):
@@ -80,7 +105,7 @@ def test_the_cache_outlives_a_change_of_what_python3_means(launcher):
     launcher.run("--version", CI_GPU_PYTHON="python3")
     python3.unlink()
     python3.symlink_to("/bin/false")
-    assert launcher.run("run", "--", "echo", "ran", CI_GPU_DISABLED="1").stdout == "ran\n"
+    assert launcher.run("--version", **NO_PYTHON).stdout.startswith("ci-gpu ")
 
 
 def test_pip_serves_where_the_python_has_neither_pip_nor_ensurepip(launcher, index):
@@ -111,6 +136,7 @@ def test_a_package_with_another_hash_is_refused_and_the_command_still_runs(launc
 
 
 def test_a_hung_install_is_given_up_and_leaves_nothing_running(launcher, index):
+    launcher.add_run_and_mark()
     index.answering.clear()
     done = launcher.run("run", "--", "echo", "ran", CI_GPU_INSTALL_TIMEOUT="2s")
     assert (done.stdout, done.stderr) == (
