@@ -171,13 +171,13 @@ def test_a_downsampled_timeline_keeps_the_peak_and_the_unknown_time():
 
 
 @pytest.mark.parametrize("at", [7, 1234, 2997])
-@pytest.mark.parametrize("gauge", GAUGES)
-def test_a_downsampled_timeline_keeps_the_highest_of_each_gauge(gauge, at):
-    values = [99 if tick == at else 40 for tick in range(3000)]
-    (device,) = total(Recording().samples([50] * 3000, **{gauge: values}).end()).devices
-    place = list(GAUGES).index(gauge)
-    (point,) = [point for point in device.timeline if point.gauge_maxima[place] == 99]
-    assert point.start_ns <= at * NS_PER_S < point.end_ns
+def test_a_downsampled_timeline_keeps_the_highest_of_each_gauge(at):
+    peaks = {gauge: 99 - place for place, gauge in enumerate(GAUGES)}
+    values = {gauge: [peak if tick == at else 40 for tick in range(3000)] for gauge, peak in peaks.items()}
+    (device,) = total(Recording().samples([50] * 3000, **values).end()).devices
+    for place, gauge in enumerate(GAUGES):
+        (point,) = [point for point in device.timeline if point.gauge_maxima[place] == peaks[gauge]]
+        assert point.start_ns <= at * NS_PER_S < point.end_ns, gauge
 
 
 def test_memory_does_not_grow_with_samples():
@@ -185,14 +185,15 @@ def test_memory_does_not_grow_with_samples():
     for record in run.records:
         summarizer.add(record)
     tracemalloc.start()
-    for second in range(6000):
+    period = 1024  # a multiple of the summarizer's batch sizes, so that its buffers are equally full
+    for second in range(3 * period):  # its bounded lists fill up in the first two periods
         summarizer.add(Sample(run.ns(second), (Reading("GPU-0", second % 100, second, GIB),)))
         summarizer.add(Mark(run.ns(second), "test_start", f"test_{second}", "1:1"))
-        if second % 3000 == 2999:
+        if (second + 1) % period == 0:
             gc.collect()
             held_bytes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert held_bytes[1] - held_bytes[0] < 60_000  # 20 bytes a sample
+    assert held_bytes[2] - held_bytes[1] < 20 * period  # 20 bytes a sample
 
 
 def test_settling_an_early_time_again_and_again_holds_no_record_back():

@@ -3,6 +3,8 @@
 import base64
 import json
 import shutil
+import subprocess
+import sys
 import zlib
 
 import pytest
@@ -107,10 +109,32 @@ def test_a_tests_need_is_kept_for_each_device(add, path):
     ]
 
 
+# Adds each report in a process of its own. They are forked after the imports, so they start together.
+ADD_AT_ONCE = """
+import multiprocessing, os, sys
+import ci_gpu.cli.history.baseline
+from ci_gpu.cli.main import main
+
+def add(report):
+    barrier.wait()
+    sys.exit(main(["baseline", "add", path, report], os.environ))
+
+path, *reports = sys.argv[1:]
+forking = multiprocessing.get_context("fork")
+barrier = forking.Barrier(len(reports))
+adders = [forking.Process(target=add, args=[report]) for report in reports]
+for adder in adders:
+    adder.start()
+for adder in adders:
+    adder.join()
+sys.exit(any(adder.exitcode for adder in adders))
+"""
+
+
 def test_jobs_that_add_at_once_lose_nothing(program, save, path):
-    adders = [program.start("baseline", "add", path, save(run(key=f"job {n % 4}"))) for n in range(12)]
-    for adder in adders:
-        program.finish(adder)
+    reports = [save(run(key=f"job {n % 4}")) for n in range(12)]
+    command = [sys.executable, "-c", ADD_AT_ONCE, path, *reports]
+    program.finish(subprocess.Popen(command, env=program.env, cwd=program.cwd, stderr=subprocess.PIPE))
     assert [len(runs_in(path, f"job {n}")) for n in range(4)] == [3] * 4
 
 

@@ -23,6 +23,7 @@ def job(simulated, receiver):
         "CI_GPU_HEADERS": f"x-api-key={SECRET}",
         "CI_GPU_TOKEN_COMMAND": f"touch {simulated.folder}/asked; echo {SECRET}",
         "CI_GPU_METRICS": "1",
+        "CI_GPU_HOST_METRICS": "0",
         "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url,
         "OTEL_EXPORTER_OTLP_HEADERS": "x-agent=theirs",
     }

@@ -62,11 +62,11 @@ def test_inherited_credentials_reach_neither_our_endpoint_nor_the_log(simulated,
     assert received(either_receiver) == readings(simulated)
 
 
-def test_an_untrusted_certificate_is_one_line(simulated, protocol, tmp_path):
+def test_an_untrusted_certificate_is_one_line(simulated, protocol, make_rig, tmp_path):
     certificates = make_certificates(tmp_path, openssl=need_program("openssl"))
-    sidecar = simulated.watch()
-    simulated.wait_for_samples()
-    simulated.stop(sidecar)
+    rig = make_rig(live=False)
+    rig.sample(2)
+    rig.finish()
     with Receiver(protocol, tls=certificates) as receiver:
         simulated.env |= {"CI_GPU_ENDPOINT": receiver.url, "CI_GPU_PROTOCOL": protocol}
         (line,) = simulated.run("flush", status=1).stderr.splitlines()

@@ -1,10 +1,15 @@
-"""Small files that unpack to huge ones are refused, by a process that may have only 1 GiB."""
+"""Small files that unpack to huge ones are refused, by a process that may have only 1 GiB.
+
+Reaching some limits takes seconds. Without --long, the tests of those divide the program's limits by 16.
+"""
 
 import base64
 import gzip
 import json
 import random
 import resource
+import subprocess
+import sys
 import tarfile
 import zipfile
 import zlib
@@ -24,16 +29,46 @@ from tests.recording.damage import SAMPLE
 RUN = SAMPLE / "recording" / "run-0001.jsonl"
 REPORT = b'{"duration_s":1,"devices":[]'
 KIND = ("tests/unit", "NVIDIA H100 80GB HBM3")
+WITH_DIVIDED_LIMITS = """
+from ci_gpu.baseline.storage import file, tables
+from ci_gpu.cli.main import console
+from ci_gpu.recording import limits
+from ci_gpu.report.formats import json_stream
+
+file.MAX_FILE_BYTES //= {divisor}
+tables.MAX_RESULTS //= {divisor}
+tables._MAX_UNPACKED_BYTES //= {divisor}
+limits.MAX_GROWTH_BYTES //= {divisor}
+json_stream._MAX_STRING_BYTES //= {divisor}
+console()
+"""
+
+
+@pytest.fixture
+def divisor(request):
+    return 1 if request.config.getoption("--long") else 16
 
 
 def cap_memory():
     resource.setrlimit(resource.RLIMIT_AS, (GIB, GIB))
 
 
+def run_capped(program, *args, divisor=1, status=0):
+    """Runs the program in a new process, since a used heap would hide its growth."""
+    command = [sys.executable, "-c", WITH_DIVIDED_LIMITS.format(divisor=divisor), *args]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = subprocess.Popen(command, env=program.env, cwd=program.cwd, preexec_fn=cap_memory, **pipes)
+    return program.finish(process, status)
+
+
 def gzipped(*parts):
     """A part is bytes, or bytes and how often they come. Joined gzip members are one file."""
     pairs = [part if isinstance(part, tuple) else (part, 1) for part in parts]
     return b"".join(gzip.compress(data) * count for data, count in pairs)
+
+
+def long_id():
+    return b'{"id":"%s"},' % (b"x" * MIB)
 
 
 def long_notes():
@@ -49,31 +84,42 @@ def tar_header(size_bytes, kind=tarfile.REGTYPE):
 
 ARCHIVES = {
     "items.json.gz": (lambda: gzipped(b'{"devices":[', (b"{}," * 350_000, 300)), "2,000,000 items"),
-    "text.json.gz": (lambda: gzipped('{"a":"😀'.encode(), (b"x" * MIB, 300)), "larger than 32 MiB"),
     "devices.json.gz": (
         lambda: gzipped(b'{"duration_s":1,"devices":[', b"{}," * 900_000, b"{}]}"),
         "length <= 100000",
     ),
     "keys.json.gz": (lambda: gzipped(b"{", (b'"a":0,' * 200_000, 20)), "2,000,000 items"),
-    "ids.json.gz": (
-        lambda: gzipped(REPORT + b',"tests":[', (b'{"id":"%s"},' % (b"x" * MIB), 500)),
-        "over 384 MiB of memory",
-    ),
-    "run-0001.jsonl.gz": (lambda: gzipped(RUN.read_bytes(), (long_notes(), 500)), "over 384 MiB of memory"),
     "header.tgz": (lambda: gzipped(tar_header(2 * GIB, tarfile.XHDTYPE), (bytes(MIB), 2048)), "header in it"),
     "other.tgz": (lambda: gzipped(tar_header(9 * GIB), (bytes(MIB), 9)), "8.0 GiB of other files"),
 }
+# The start, a piece of about 1 MiB and how often it comes, the message, and the limit in MiB.
+SLOW_ARCHIVES = {
+    "text.json.gz": ('{"a":"😀'.encode(), lambda: b"x" * MIB, 300, "larger than {} MiB", 32),
+    "ids.json.gz": (REPORT + b',"tests":[', long_id, 500, "over {} MiB of memory", 384),
+    "run-0001.jsonl.gz": (RUN.read_bytes(), long_notes, 500, "over {} MiB of memory", 384),
+}
+
+
+def why_rank_skips(program, name, data, divisor=1):
+    (program.cwd / name).write_bytes(data)
+    done = run_capped(program, "rank", "--json", name, SAMPLE / "report.json", divisor=divisor)
+    ranked = json.loads(done.stdout)
+    assert [job["key"] for job in ranked["jobs"]] == ["tests/unit"]
+    [skipped] = ranked["skipped"]
+    return skipped
 
 
 @pytest.mark.parametrize("name", ARCHIVES)
 def test_rank_skips_what_is_too_large_and_reads_the_rest(program, name):
     make, words = ARCHIVES[name]
-    (program.cwd / name).write_bytes(make())
-    done = program.run("rank", "--json", name, SAMPLE / "report.json", preexec_fn=cap_memory)
-    ranked = json.loads(done.stdout)
-    [skipped] = ranked["skipped"]
-    assert words in skipped
-    assert [job["key"] for job in ranked["jobs"]] == ["tests/unit"]
+    assert words in why_rank_skips(program, name, make())
+
+
+@pytest.mark.parametrize("name", SLOW_ARCHIVES)
+def test_rank_skips_what_takes_too_much_memory_and_reads_the_rest(program, name, divisor):
+    start, make_piece, count, words, limit_mib = SLOW_ARCHIVES[name]
+    data = gzipped(start, (make_piece(), count // divisor))
+    assert words.format(limit_mib // divisor) in why_rank_skips(program, name, data, divisor)
 
 
 def test_a_zip_that_cannot_be_unpacked_piece_by_piece_is_refused(program):
@@ -109,25 +155,38 @@ def baseline_with(tests_text):
 
 BASELINES = {
     "unpacked": (lambda: baseline_with(b'{"ids":[' + b"[]," * (45 * MIB)), "unpack to over 128 MiB"),
-    "items": (lambda: baseline_with(b'{"ids":[[' + b"[]," * (30 * MIB)), "over 384 MiB of memory"),
     "results": (
         lambda: baseline_with(b'{"ids":["a"],"tables":[[[' + b"0," * 1_600_000 + b"0]]]}"),
         "over 1,500,000 results",
     ),
     "shards": (lambda: baseline_with(b'{"tables":[' + b"[[]]," * MIB), "over 20,000 shards"),
-    "file": (lambda: b'{"kind":"ci-gpu baseline"'.ljust(128 * MIB + 1), "it is over 128 MiB"),
 }
+
+
+def why_compare_cannot_tell(program, data, divisor=1):
+    path = program.cwd / "baseline.json"
+    path.write_bytes(data)
+    done = run_capped(program, "compare", path, RUN, "--max-memory-growth", "1%", divisor=divisor, status=3)
+    path.unlink()
+    assert "is too large" in done.stderr
+    return done.stderr
 
 
 @pytest.mark.parametrize("name", BASELINES)
 def test_compare_cannot_tell_by_a_baseline_that_is_too_large(program, name):
     make, words = BASELINES[name]
-    path = program.cwd / "baseline.json"
-    path.write_bytes(make())
-    done = program.run("compare", path, RUN, "--max-memory-growth", "1%", status=3, preexec_fn=cap_memory)
-    path.unlink()
-    assert "is too large" in done.stderr
-    assert words in done.stderr
+    assert words in why_compare_cannot_tell(program, make())
+
+
+def test_compare_cannot_tell_by_a_baseline_whose_items_take_too_much_memory(program, divisor):
+    data = baseline_with(b'{"ids":[[' + b"[]," * (30 * MIB // divisor))
+    assert f"over {384 // divisor} MiB of memory" in why_compare_cannot_tell(program, data, divisor)
+
+
+def test_compare_cannot_tell_by_a_baseline_whose_file_is_too_long(program, divisor):
+    limit_mib = 128 // divisor
+    data = b'{"kind":"ci-gpu baseline"'.ljust(limit_mib * MIB + 1)
+    assert f"it is over {limit_mib} MiB" in why_compare_cannot_tell(program, data, divisor)
 
 
 def history(test_count, run_count):
@@ -156,12 +215,13 @@ def history(test_count, run_count):
     ]
 
 
-def test_ten_runs_of_50000_tests_take_under_10_mib_and_are_within_the_limits(program):
+def test_ten_runs_of_50000_tests_take_under_10_mib_and_are_within_the_limits(program, divisor):
+    test_count = 50_000 // divisor
     baseline = Baseline("large")
-    baseline.replace(*KIND, history(50_000, 10))
-    assert (program.cwd / "baseline.json").write_bytes(baseline.to_bytes()) < 10 * MIB
-    plan = json.loads(program.run("plan", "baseline.json", "--json", preexec_fn=cap_memory).stdout)
-    assert sum(len(size["tests"]) for size in plan["sizes"]) == 50_000
+    baseline.replace(*KIND, history(test_count, 10))
+    assert (program.cwd / "baseline.json").write_bytes(baseline.to_bytes()) < 10 * MIB // divisor
+    plan = json.loads(run_capped(program, "plan", "baseline.json", "--json", divisor=divisor).stdout)
+    assert sum(len(size["tests"]) for size in plan["sizes"]) == test_count
 
 
 def test_a_baseline_is_never_written_past_its_limits(tmp_path, monkeypatch):

@@ -19,9 +19,7 @@ STRIDE = 7  # without --long; it shares no factor with the number of values, so 
 def test_no_swapped_value_is_an_internal_error(tmp_path, capfd, request, kind):
     stride = 1 if request.config.getoption("--long") else STRIDE
     damage_count = 0
-    for number, (where, commands) in enumerate(damaged_files(kind, tmp_path, OTHER_VALUES)):
-        if number % stride:
-            continue
+    for where, commands in damaged_files(kind, tmp_path, OTHER_VALUES, stride):
         for command in commands:
             main(list(map(str, command)), {})
             page, complaints = capfd.readouterr()

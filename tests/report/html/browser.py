@@ -12,6 +12,25 @@ from tests.support.program import need_program
 from tests.support.recordings import rendered
 
 AXIS_PX = 62
+# Chromium takes only the last list of disabled features, so this one replaces Playwright's.
+DISABLED_FEATURES = (
+    # As Playwright has them: they delay input, or use the network.
+    "AimEnabled",
+    "AvoidUnnecessaryBeforeUnloadCheckSync",
+    "DestroyProfileOnBrowserClose",
+    "LensOverlay",
+    "MediaRouter",
+    "NetworkTimeServiceQuerying",
+    "OptimizationHints",
+    "PaintHolding",
+    "PreconnectToSearch",
+    # The browser's own toolbar, which takes a second of CPU for each window.
+    "InitialWebUI",
+    "PreloadTopChromeWebUI",
+    "WebUIOmniboxAimPopup",
+    "WebUIOmniboxPopup",
+    "WebUIReloadButton",
+)
 # Notes each text that a chart draws, in its canvas's `data-texts`.
 NOTE_TEXTS = """(() => {
     const fillText = CanvasRenderingContext2D.prototype.fillText;
@@ -25,8 +44,9 @@ NOTE_TEXTS = """(() => {
 @contextlib.contextmanager
 def chromium():
     path = need_program("chromium")
+    flags = ["--disable-gpu", "--disable-quic", f"--disable-features={','.join(DISABLED_FEATURES)}"]
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+        yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
 def write_page(recording, folder):
