@@ -4,11 +4,13 @@ import json
 import subprocess
 import sys
 import textwrap
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 from xml.etree import ElementTree
 
 from tests.packing import job
-from tests.support.program import ROOT, TIMEOUT_S, need_program
+from tests.support.nvidia import MIB, Nvidia
+from tests.support.program import ROOT, TIMEOUT_S, Program, need_program
 
 HEAD = """import os, pytest, signal, subprocess, sys, time
 from tests.packing.job import *
@@ -24,6 +26,9 @@ PYTEST = (
     "no:cacheprovider",
     "-p",
     "xdist.plugin",
+    "--tb=line",  # a whole traceback costs more than the test that failed
+    "-p",
+    "no:unraisableexception",  # it collects garbage as each process ends, which is a tenth of its time
 )
 
 CROWD = """
@@ -47,9 +52,24 @@ def pytest_of(release):
     return (need_program(release), *PYTEST[3:]) if release else PYTEST
 
 
+@contextmanager
+def program_with_gpu(tmp_path_factory):
+    """What the fixtures `program` and `gpu` set up, for a run that several tests share."""
+    with closing(Program(tmp_path_factory.mktemp("suite"))) as program:
+        nvidia = Nvidia(program.folder / "nvidia")
+        nvidia.install(program.env)
+        nvidia.set(context_bytes=520 * MIB)
+        nvidia.add_gpu()
+        try:
+            yield program
+        finally:
+            nvidia.release()
+
+
 def write(program, source, name="test_it.py"):
     # Loading every plugin that is installed would double each worker's time.
     program.env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": f"{ROOT}"}
+    program.env["CI_GPU_HOST_METRICS"] = "0"  # packing reads none of them
     (program.cwd / name).write_text(HEAD + textwrap.dedent(source))
 
 

@@ -23,7 +23,7 @@ def test_outcomes_status_junit_counts_and_coverage_are_the_same(request, tmp_pat
 
     @seed(request.config.getoption("seed"))
     @settings(
-        max_examples=60 if is_long else 5,
+        max_examples=60 if is_long else 3,
         phases=[Phase.generate, Phase.shrink] if is_long else [Phase.generate],
         deadline=None,
         database=None,

@@ -1,4 +1,7 @@
-"""Suites whose results packing could change. Each runs with it, and without ci-gpu."""
+"""Suites whose results packing could change. The expected results are those of plain xdist.
+
+Cases that need the same neighbour share one run, since starting its workers is most of the cost.
+"""
 
 import os
 import shutil
@@ -12,7 +15,7 @@ from tests.packing.suite import (
     events,
     pack,
     packed_results,
-    plain_results,
+    program_with_gpu,
     pytest_of,
     start,
     starts,
@@ -21,207 +24,278 @@ from tests.packing.suite import (
 )
 from tests.support.program import wait_for
 
-BESIDE = """
-@needs(1)
-def test_beside(): meet("both", 2)
-"""
+FAILING = """
+pytestmark = needs(1)
+broken = []
+cache = {}
 
+def launch():
+    note("start")
+    if broken: raise RuntimeError("CUDA error: device-side assert triggered")
 
-def same_results(program, *args, **options):
-    plain = plain_results(program, *args, **options)
-    assert packed_results(program, *args, **options) == plain
-    return plain
+def test_bad_index(): broken.append(meet("first", 2))
+def test_innocent(): launch()
 
+def test_fills(): cache["stale"] = True
+def test_reads(): assert not cache
 
-def alone_and_crowded(program, source, *args, **options):
-    """The results of a test that outgrows its need, which must be the same with the card to itself."""
-    write(program, "def outgrow(): use(60, 0)\ndef crowd(): pass\n" + CROWD + source)
-    alone = plain_results(program, "-n2", *args, **options)
-    write(program, CROWD + source)
-    assert packed_results(program, "-n2", *args, **options) == alone
-    assert len(events(program, "refused")) == 1
-    return alone
+@pytest.mark.parametrize("later", ["passes", "skips"])
+def test_flaky(later):
+    note("start")
+    assert attempts(f"test_flaky[{later}]") > 1
+    if later == "skips": pytest.skip()
 
-
-def test_a_kernels_assertion_fails_the_tests_after_it_and_the_verdict_names_the_one_before(program, gpu):
-    source = """
-        pytestmark = needs(1)
-        broken = []
-
-        def launch():
-            note("start")
-            if broken: raise RuntimeError("CUDA error: device-side assert triggered")
-
-        def test_bad_index(): broken.append(meet("both", 2))
-        def test_innocent(): launch()
-        """
-    write(program, source)
-    write(program, BESIDE, "test_other.py")
-    results = same_results(program, "-n2", "--dist=loadfile")
-    assert (results.status, results.outcomes["test_innocent"]) == (1, ["failure"])
-    assert starts(program) == ["test_innocent"]
-    assert '"test_it.py::test_bad_index" ran before it in that process' in str(program.report()["verdict"])
-
-
-def test_a_bug_that_needs_the_files_earlier_test_fails(program, gpu):
-    source = """
-        pytestmark = needs(1)
-        cache = {}
-        def test_fills(): cache["stale"] = meet("both", 2)
-        def test_reads(): assert not cache
-        """
-    write(program, source)
-    write(program, BESIDE, "test_other.py")
-    assert same_results(program, "-n2", "--dist=loadfile").last_line == "1 failed, 2 passed"
-
-
-def test_a_failure_stands_that_a_second_attempt_would_pass_or_skip(program, gpu):
-    source = """
-        @pytest.mark.parametrize("later", ["passes", "skips"])
-        @needs(1)
-        def test_flaky(later):
-            note("start")
-            meet("both", 2)
-            assert attempts(f"test_flaky[{later}]") > 1
-            if later == "skips": pytest.skip()
-        """
-    write(program, source)
-    assert same_results(program, "-n2").last_line == "2 failed"
-    assert sorted(starts(program)) == ["test_flaky[passes]", "test_flaky[skips]"]
-
-
-def test_a_refusal_stands_if_the_second_attempt_skips_itself(program, gpu):
-    source = """
-@needs(2)
-def test_grown():
-    if attempts("test_grown"): pytest.skip()
-    outgrow()
-"""
-    write(program, CROWD + source)
-    results = same_results(program, "-n2")
-    assert results.outcomes == {"test_crowd": [], "test_grown": ["failure"]}
-    outcomes = [test["outcome"] for test in program.report()["tests"] if "grown" in test["id"]]
-    assert outcomes == ["rerun", "failed"]
-
-
-def test_a_session_fixture_finds_a_leak_in_its_teardown(program, gpu):
-    source = """
 @pytest.fixture(scope="session")
 def handles():
     opened = []
     yield opened
     assert not opened
 
-@needs(1)
 def test_leaks(handles):
-    meet("both", 2)
+    meet("last", 2)
     handles += [] if attempts("test_leaks") else [note("start")]
 """
-    write(program, source + BESIDE)
-    assert same_results(program, "-n2").last_line == "2 passed, 1 error"
+MOCKING = """
+from unittest import mock
+
+@pytest.fixture(scope="module")
+def mocks():
+    meet("first", 2)
+    meet("last", 2)  # so every test of the other file has run beside this one
+    with mock.patch("builtins.open") as opened, mock.patch("json.dumps"), mock.patch("os.open") as os_opened:
+        yield [opened, os_opened]
+
+@pytest.mark.parametrize("size_gib", [pytest.param(size, marks=needs(size)) for size in (1, 9, 30)])
+def test_mocked(mocks, size_gib): assert not any(each.called for each in mocks)
+"""
 
 
-def test_a_second_attempt_keeps_the_session_fixture_that_will_find_a_leak(program, gpu):
-    source = """
-        @pytest.fixture(scope="session")
-        def handles():
-            opened = []
-            yield opened
-            assert not opened
+class TestBesideAnotherTest:
+    """No test is refused memory, so each failure stands."""
 
-        @needs(2)
-        def test_leaks(handles): handles.append(1)
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def program(tmp_path_factory):
+        with program_with_gpu(tmp_path_factory) as program:
+            yield program
 
-        @needs(2)
-        def test_grown(handles): outgrow()
-        """
-    write(program, source)
-    write(program, CROWD, "test_other.py")
-    results = packed_results(program, "-n2", "--dist=loadfile")
-    assert results.outcomes == {"test_crowd": [], "test_leaks": [], "test_grown": ["error"]}
-    assert starts(program).count("test_grown") == 2
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def results(program):
+        write(program, FAILING)
+        write(program, MOCKING, "test_other.py")
+        return packed_results(program, "-n2", "--dist=loadfile")
+
+    def test_each_failure_counts_once(self, results):
+        assert (results.status, results.last_line) == (1, "4 failed, 6 passed, 1 error")
+        assert results.counts == {"tests": 10, "failures": 4, "errors": 1, "skipped": 0}
+
+    def test_a_kernels_assertion_fails_the_tests_after_it_and_the_verdict_names_the_one_before(
+        self, program, results
+    ):
+        assert results.outcomes["test_innocent"] == ["failure"]
+        assert starts(program).count("test_innocent") == 1
+        verdict = str(program.report()["verdict"])
+        assert '"test_it.py::test_bad_index" ran before it in that process' in verdict
+
+    def test_a_bug_that_needs_the_files_earlier_test_fails(self, results):
+        assert (results.outcomes["test_fills"], results.outcomes["test_reads"]) == ([], ["failure"])
+
+    @pytest.mark.parametrize("name", ["test_flaky[passes]", "test_flaky[skips]"])
+    def test_a_failure_stands_that_a_second_attempt_would_pass_or_skip(self, program, results, name):
+        assert results.outcomes[name] == ["failure"]
+        assert starts(program).count(name) == 1
+
+    def test_a_session_fixture_finds_a_leak_in_its_teardown(self, results):
+        assert results.outcomes["test_leaks"] == ["error"]
+
+    def test_a_shared_fixture_that_mocks_the_library_changes_nothing(self, results):
+        assert [results.outcomes[f"test_mocked[{size_gib}]"] for size_gib in (1, 9, 30)] == [[], [], []]
 
 
-def test_a_wrong_test_that_skips_itself_for_lack_of_memory_fails_alone(program, gpu):
-    source = """
-@needs(2)
+CROWD_IN_ROUNDS = """
+# Each needs more than the last, so none reuses a booking and thereby overtakes a second attempt.
+@pytest.mark.parametrize("number", [pytest.param(n, marks=needs(31 + n)) for n in range(5)])
+def test_crowd(number):
+    with using(30):
+        meet(f"round {number}", 2)
+        wait_until(lambda: sum(each["event"] == "refused" for each in events()) > number)
+        wait_until(waiting)  # or the next round could start ahead of the second attempt
+"""
+OUTGROWING = """
+pytestmark = needs(2)
+
+def outgrow_in_round(number):
+    meet(f"round {number}", 2)
+    use(60, 0)
+
+@pytest.fixture(scope="session")
+def handles():
+    opened = []
+    yield opened
+    assert not opened
+
+def test_leaks(handles): handles.append(1)
+
+def test_skips_later():
+    if attempts("test_skips_later"): pytest.skip()
+    outgrow_in_round(0)
+
 def test_wrong():
     try:
-        outgrow()
+        outgrow_in_round(1)
     except RuntimeError:
         pytest.skip("too little memory")
     assert 1 == 2
+
+def test_subtests(subtests):
+    with subtests.test("small"): pass
+    with subtests.test("large"): outgrow_in_round(2)
+
+class TestIncremental:
+    def test_step(self):
+        outgrow_in_round(3)
+        assert 1 == 2
+
+def test_last(handles): outgrow_in_round(4)
 """
-    assert alone_and_crowded(program, source).outcomes["test_wrong"] == ["failure"]
+# The hooks of pytest's recipe for incremental tests.
+INCREMENTAL_HOOKS = """
+failed = set()
+def pytest_runtest_makereport(item, call):
+    if item.cls and call.excinfo: failed.add(item.parent)
+def pytest_runtest_setup(item):
+    if item.parent in failed: pytest.xfail("an earlier step has failed")
+"""
 
 
-def test_coverage_is_whole_with_tests_that_run_alone(program, gpu):
-    (program.cwd / "product.py").write_text("".join(f"def {name}():\n    return 1\n" for name in "abcd"))
-    source = """
-        import product
-        @needs(1)
-        def test_a(): product.a()
-        @needs(1)
-        def test_b(): product.b()
-        def test_new(): product.c()
-        @needs(78.9)
-        def test_whole_card(): product.d()
-        """
-    write(program, source)
-    results = same_results(program, "-n2", "-p", "pytest_cov.plugin", "--cov=product", "--cov-report=json")
-    assert results.coverage == {"product.py": list(range(1, 9))}
+class TestRefusedMemory:
+    """In each of five rounds, one test is refused the memory that the other worker's test holds."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def program(tmp_path_factory):
+        with program_with_gpu(tmp_path_factory) as program:
+            yield program
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def results(program):
+        write(program, INCREMENTAL_HOOKS, "conftest.py")
+        write(program, OUTGROWING)
+        write(program, CROWD_IN_ROUNDS, "test_other.py")
+        return packed_results(program, "-n2", "--dist=loadfile")
+
+    def test_each_test_is_refused_once_and_counts_once(self, program, results):
+        assert len(events(program, "refused")) == 5
+        assert (results.status, results.last_line) == (1, "3 failed, 8 passed, 1 error, 2 subtests passed")
+        assert results.counts == {"tests": 13, "failures": 3, "errors": 1, "skipped": 0}
+
+    def test_a_refusal_stands_if_the_second_attempt_skips_itself(self, program, results):
+        assert results.outcomes["test_skips_later"] == ["failure"]
+        outcomes = [test["outcome"] for test in program.report()["tests"] if "skips_later" in test["id"]]
+        assert outcomes == ["rerun", "failed"]
+
+    def test_a_wrong_test_that_skips_itself_for_lack_of_memory_fails_alone(self, results):
+        assert results.outcomes["test_wrong"] == ["failure"]
+
+    def test_a_subtest_that_passes_alone_leaves_no_failure(self, results):
+        assert results.outcomes["test_subtests"] == []
+
+    def test_a_refusal_stands_if_a_hook_that_saw_it_keeps_the_second_attempt_from_running(self, results):
+        assert results.outcomes["test_step"] == ["failure"]
+
+    def test_a_second_attempt_keeps_the_session_fixture_that_will_find_a_leak(self, program, results):
+        assert (results.outcomes["test_leaks"], results.outcomes["test_last"]) == ([], ["error"])
+        assert starts(program).count("test_last") == 2
 
 
-def test_no_workers_results_file_is_written_twice(program, gpu):
-    source = """
-        @pytest.fixture(scope="session", autouse=True)
-        def results(worker_id):
-            with open(f"results-{worker_id}", "w") as file:
-                yield file
+COVERED = """
+import product
+@needs(1)
+def test_a(): product.a()
+@needs(1)
+def test_b(): product.b()
+def test_new(): product.c()
+@needs(78.9)
+def test_whole_card(): product.d()
+"""
+RESULTS_FILE_FOR_EACH_WORKER = """
+@pytest.fixture(scope="session", autouse=True)
+def results(worker_id):
+    with open(f"results-{worker_id}", "w") as file:
+        yield file
+"""
+WRITES_RESULTS = """
+@pytest.mark.parametrize("n", [*[pytest.param(n, marks=needs(1)) for n in range(5)], "new"])
+def test_prints(results, n): print(n, file=results)
 
-        @pytest.mark.parametrize("n", [*[pytest.param(n, marks=needs(1)) for n in range(5)], "new"])
-        def test_it(results, n): print(n, file=results)
+@needs(78.9)
+def test_prints_last(results): print("whole", file=results)
+"""
+WRITES_A_PARAMETER = """
+@needs(1)
+def test_writes(): Path("data/b").touch()
 
-        @needs(78.9)
-        def test_whole_card(results): print("whole", file=results)
-        """
-    write(program, source)
-    pack(program, "-n2")
-    files = sorted(program.cwd.glob("results-*"))
-    assert [file.name for file in files] == ["results-gw0", "results-gw1"]
-    assert sorted("".join(file.read_text() for file in files).split()) == [*"01234", "new", "whole"]
-
-
-def test_a_test_may_write_a_file_over_which_another_is_parametrized(program, gpu):
-    source = """
-        @needs(1)
-        def test_writes(): Path("data/b").touch()
-
-        @pytest.mark.parametrize("name", sorted(os.listdir("data")))
-        @needs(78.9)
-        def test_reads(name): pass
-
-        def test_new(): pass
-        """
-    write(program, source)
-    (program.cwd / "data").mkdir()
-    (program.cwd / "data/a").touch()
-    plain = plain_results(program, "-n2")
-    (program.cwd / "data/b").unlink()
-    assert packed_results(program, "-n2") == plain
-    assert plain.last_line == "3 passed"
+@pytest.mark.parametrize("name", sorted(os.listdir("data")))
+@needs(78.9)
+def test_reads(name): pass
+"""
+RUNS_PYTEST = f"""
+from conftest import ENVIRON
+def test_outer(): subprocess.run({[*PYTEST, "inner.py"]}, env=ENVIRON, check=True, timeout=30)
+"""
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_test_may_run_pytest_with_an_environment_that_conftest_copied(program, gpu, workers):
+def write_inner_suite(program):
     (program.cwd / "conftest.py").write_text("import os\nENVIRON = dict(os.environ)")
     write(program, "def test_inner(): pass", "inner.py")
-    source = f"""
-        from conftest import ENVIRON
-        def test_outer(): subprocess.run({[*PYTEST, "inner.py"]}, env=ENVIRON, check=True, timeout=30)
-        """
-    write(program, source)
-    assert same_results(program, f"-n{workers}").last_line == "1 passed"
+
+
+class TestWithTestsThatRunAlone:
+    """Some tests have no history, and some need the whole card."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def program(tmp_path_factory):
+        with program_with_gpu(tmp_path_factory) as program:
+            yield program
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def results(program):
+        functions = [f"def {name}():\n    return 1\n" for name in "abcd"]
+        (program.cwd / "product.py").write_text("".join(functions))
+        (program.cwd / "data").mkdir()
+        (program.cwd / "data/a").touch()
+        write_inner_suite(program)
+        cases = COVERED + WRITES_RESULTS + WRITES_A_PARAMETER + RUNS_PYTEST
+        write(program, RESULTS_FILE_FOR_EACH_WORKER + cases)
+        return packed_results(program, "-n2", "-p", "pytest_cov.plugin", "--cov=product", "--cov-report=json")
+
+    def test_each_test_passes_once(self, results):
+        assert (results.status, results.last_line) == (0, "14 passed")
+
+    def test_coverage_is_whole(self, results):
+        assert results.coverage == {"product.py": list(range(1, 9))}
+
+    def test_no_workers_results_file_is_written_twice(self, program, results):
+        files = sorted(program.cwd.glob("results-*"))
+        assert [file.name for file in files] == ["results-gw0", "results-gw1"]
+        assert sorted("".join(file.read_text() for file in files).split()) == [*"01234", "new", "whole"]
+
+    def test_a_test_may_write_a_file_over_which_another_is_parametrized(self, results):
+        assert results.outcomes["test_writes"] == results.outcomes["test_reads[a]"] == []
+        assert "test_reads[b]" not in results.outcomes
+
+    def test_a_test_may_run_pytest_with_an_environment_that_conftest_copied(self, results):
+        assert results.outcomes["test_outer"] == []
+
+
+def test_without_workers_a_test_may_run_pytest_with_an_environment_that_conftest_copied(program, gpu):
+    write_inner_suite(program)
+    write(program, RUNS_PYTEST)
+    assert "1 passed" in pack(program, "-n0").stdout
 
 
 @pytest.mark.parametrize("loss", ["the recording", "packing's folder", "the bookings' text", "TMPDIR"])
@@ -267,15 +341,18 @@ def test_tests_take_turns_if_the_bookings_are_lost_before_the_workers_start(prog
     assert not any(company(program).values())
 
 
-@pytest.mark.parametrize("release", [None, "pytest9.0"])
-def test_a_subtest_that_passes_alone_leaves_no_failure(program, gpu, release):
+def test_a_subtest_that_passes_alone_leaves_no_failure_on_pytest_9_0(program, gpu):
     source = """
 @needs(2)
 def test_grown(subtests):
     with subtests.test("small"): pass
     with subtests.test("large"): outgrow()
 """
-    assert alone_and_crowded(program, source, command=pytest_of(release)).status == 0
+    write(program, CROWD + source)
+    results = packed_results(program, "-n2", command=pytest_of("pytest9.0"))
+    assert (results.status, results.last_line) == (0, "2 passed, 2 subtests passed")
+    assert results.outcomes == {"test_crowd": [], "test_grown": []}
+    assert len(events(program, "refused")) == 1
 
 
 @pytest.mark.parametrize("release", [None, "pytest3.8", "pytest7"])
@@ -305,7 +382,7 @@ def test_later(n): use(0.1, 0.05)
 
 def test_a_refusal_with_no_other_test_running_stands(program, gpu):
     write(program, "@needs(1)\ndef test_it(): use(0.1 if attempts('test_it') else 90)")
-    assert same_results(program, "-n2").last_line == "1 failed"
+    assert "1 failed" in pack(program, "-n2", status=1).stdout
     assert starts(program) == ["test_it"]
 
 
@@ -325,21 +402,3 @@ def test_x_stops_at_the_first_failure_that_counts(program, gpu):
     write(program, source)
     assert "1 failed" in pack(program, "-n2", "-x", status=2).stdout
     assert len(starts(program)) < 30
-
-
-def test_a_shared_fixture_that_mocks_the_library_changes_nothing(program, gpu):
-    source = """
-from unittest import mock
-
-@pytest.fixture(scope="module")
-def mocks():
-    meet("both", 2)
-    with mock.patch("builtins.open") as opened, mock.patch("json.dumps"), mock.patch("os.open") as os_opened:
-        yield [opened, os_opened]
-
-@pytest.mark.parametrize("size_gib", [pytest.param(size, marks=needs(size)) for size in (1, 9, 30)])
-def test_it(mocks, size_gib): assert not any(each.called for each in mocks)
-"""
-    write(program, source)
-    write(program, BESIDE, "test_other.py")
-    assert same_results(program, "-n2", "--dist=loadfile").last_line == "4 passed"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.packing.suite import CROWD, PYTEST, events, pack, packed_results, pytest_of, write
+from tests.packing.suite import PYTEST, events, pack, pytest_of, write
 
 SIZES = "@pytest.mark.parametrize('n', [pytest.param(n, marks=needs(n)) for n in (1, 5, 20)])"
 SETS_UP = f"""
@@ -76,18 +76,3 @@ def test_two_modules_fixtures_never_leave_each_others_tests_no_room(program, gpu
         pack(program, command=("sh", "-c", script, "sh", *PYTEST))
     assert len(events(program, "start")) == 4
     assert not events(program, "refused")
-
-
-def test_a_refusal_stands_if_a_hook_that_saw_it_keeps_the_second_attempt_from_running(program, gpu):
-    """The hooks are those of pytest's recipe for incremental tests."""
-    conftest = """
-        failed = set()
-        def pytest_runtest_makereport(item, call):
-            if call.excinfo: failed.add(item.parent)
-        def pytest_runtest_setup(item):
-            if item.parent in failed: pytest.xfail("an earlier step has failed")
-        """
-    write(program, conftest, "conftest.py")
-    write(program, CROWD, "test_other.py")
-    write(program, "@needs(2)\ndef test_wrong():\n    outgrow()\n    assert 1 == 2")
-    assert packed_results(program, "-n2").outcomes == {"test_crowd": [], "test_wrong": ["failure"]}

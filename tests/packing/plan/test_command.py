@@ -5,10 +5,11 @@ import re
 
 import pytest
 
+from ci_gpu.inprocess.groups import PlanError, PlanGroup
 from tests.baseline.runs import needs, run
 from tests.fleet.reports import device
 from tests.packing.plan.test_sizes import held
-from tests.packing.suite import PYTEST, learn, pack, starts, write
+from tests.packing.suite import learn, pack, starts, write
 from tests.support.recordings import gib
 
 IDS = "test_it.py::test_it[%s]"
@@ -50,23 +51,30 @@ def test_each_test_goes_to_the_smallest_size_that_it_fits_with_headroom(program,
     assert "With --pack, use 3 workers." in text
 
 
-@pytest.mark.parametrize(
-    "groups", [("no-gpu", "l4", "L40S", "rest"), ("1", "2", "3")], ids=["sizes", "shards"]
-)
-def test_every_collected_test_runs_in_exactly_one_group(program, planned, groups):
-    names = ["cpu", "small", "large", *(f"new{n}" for n in range(6))]
-    write(program, f"@pytest.mark.parametrize('name', {names})\ndef test_it(name): note('start')")
-    counts = []
-    for group in groups:
-        pack(
-            program,
-            "-n",
-            "2" if group in ("L40S", "2") else "0",
-            flags=("--plan=plan.json", f"--plan-group={group}"),
-        )
-        counts.append(len(starts(program)) - sum(counts))
-    assert sorted(starts(program)) == sorted(f"test_it[{name}]" for name in names)
-    assert counts == [1, 1, 0, 7] if groups[3:] else min(counts) > 0
+COLLECTED = ["cpu", "small", "large", *(f"new{n}" for n in range(6))]
+
+
+def chosen(program, group_name):
+    group = PlanGroup(str(program.cwd / "plan.json"), group_name)
+    return [name for name in COLLECTED if IDS % name in group]
+
+
+def test_every_collected_test_is_in_exactly_one_size(program, planned):
+    sizes = [chosen(program, name) for name in ("no-gpu", "l4", "L40S", "rest")]
+    assert sizes == [["cpu"], ["small"], [], COLLECTED[2:]]
+
+
+def test_every_collected_test_is_in_exactly_one_shard(program, planned):
+    shards = [chosen(program, name) for name in "123"]
+    assert sorted(name for shard in shards for name in shard) == sorted(COLLECTED)
+    assert all(shards)
+
+
+@pytest.mark.parametrize(("group", "workers"), [("rest", "0"), ("L40S", "2"), ("2", "2")])
+def test_pytest_runs_the_tests_of_its_group_and_passes_if_there_are_none(program, planned, group, workers):
+    write(program, f"@pytest.mark.parametrize('name', {COLLECTED})\ndef test_it(name): note('start')")
+    pack(program, "-n", workers, flags=("--plan=plan.json", f"--plan-group={group}"))
+    assert sorted(starts(program)) == sorted(f"test_it[{name}]" for name in chosen(program, group))
 
 
 def test_a_choice_of_no_test_at_all_is_no_empty_group(program, planned):
@@ -82,11 +90,17 @@ UNUSABLE_PLANS = [
 ]
 
 
-def test_a_plan_that_cannot_be_followed_stops_pytest(program, planned):
+@pytest.mark.parametrize(("plan", "group", "words"), UNUSABLE_PLANS)
+def test_a_plan_that_cannot_be_followed_says_why(program, planned, monkeypatch, plan, group, words):
+    monkeypatch.chdir(program.cwd)
+    with pytest.raises(PlanError, match=re.escape(words)):
+        PlanGroup(plan, group)
+
+
+def test_a_plan_that_cannot_be_followed_stops_pytest(program):
     write(program, "def test_it(): note('start')")
-    for plan, group, words in UNUSABLE_PLANS:
-        done = pack(program, flags=(), command=PYTEST, status=4, CI_GPU_PLAN=plan, CI_GPU_PLAN_GROUP=group)
-        assert words in done.stderr
+    done = pack(program, flags=(), status=4, CI_GPU_PLAN="", CI_GPU_PLAN_GROUP="1")
+    assert "a group is named, but no plan" in done.stderr
     assert not starts(program)
 
 
