@@ -9,13 +9,14 @@ import time
 
 import psutil
 
+from ci_gpu.cli.main import main
 from ci_gpu.model.records import End, Gap, RunStart, Sample
 from tests.support.nvidia import GIB, MIB
-from tests.support.program import wait_for
+from tests.support.program import captured, wait_for
 
 SECRET = "s3cr3t-0f-th3-j0b"
 JOB = ["sh", "-c", 'echo started; read -r line; echo "$line"; exit 7', SECRET]
-FORMATS = ("text", "json", "markdown", "html", "csv")
+FORMATS = ("json", "text", "markdown", "html", "csv")
 # No figure is ever 0, so a 0 in any output is invented.
 TRUTH = {"utilization": 63, "memory_used_bytes": 3 * GIB, "temperature_c": 55, "power_w": 250}
 FIGURES = {"utilization": 63, "memory_used_bytes": 3 * GIB, "temperature_c": 55, "power_mw": 250_000}
@@ -102,6 +103,23 @@ class Scene:
         process = self.program.start(*command, CI_GPU_ENDPOINT=self.receiver.url)
         return self.program.finish(capped(process), status)
 
+    def flush(self, is_thorough):
+        """Returns its stderr. Only a thorough check pays for a process that loads OpenTelemetry anew."""
+        if is_thorough:
+            return self.read("flush").stderr
+        with captured(2, errors="backslashreplace") as stderr, contextlib.redirect_stderr(stderr):
+            status = main(["flush"], self.program.env | {"CI_GPU_ENDPOINT": self.receiver.url})
+            stderr.seek(0)
+            text = stderr.read()
+        assert (status, "internal error" in text) == (0, False), text
+        return text
+
+    def reports(self, is_thorough):
+        """The JSON report comes first."""
+        if not is_thorough:
+            return [self.program.run("report", "--format", "json").stdout]
+        return [self.read("report", "--format", form).stdout for form in FORMATS]
+
     def end(self, timeout_s):
         with contextlib.suppress(psutil.NoSuchProcess):
             self.sidecar.terminate()
@@ -112,17 +130,15 @@ class Scene:
             assert done.stdout == ""
             self.stderr += done.stderr
 
-    def check_promises(self, formats=()):
-        """The JSON report is always searched for what must not leave, and so are those in `formats`."""
+    def check_promises(self, is_thorough=False):
+        """A thorough check flushes and reports in capped processes, and searches every format for leaks."""
         self.check_the_job_is_unharmed()
         self.nvidia.release()
         self.receiver.always = None
         reports = []
         if self.recorded and self.program.records(RunStart):
-            self.stderr += self.read("flush").stderr
-            reports = [
-                self.read("report", "--format", form).stdout for form in dict.fromkeys(["json", *formats])
-            ]
+            self.stderr += self.flush(is_thorough)
+            reports = self.reports(is_thorough)
             self.check_unknown_is_not_zero(json.loads(reports[0]))
         elif self.recorded:  # there was no time for a first record, or it was cut off
             assert self.killed or not self.intact

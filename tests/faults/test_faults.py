@@ -4,7 +4,7 @@ import random
 import pytest
 
 from tests.faults.cases import CASES
-from tests.faults.scene import FORMATS, Scene
+from tests.faults.scene import Scene
 from tests.support.nvidia import Nvidia
 from tests.support.program import Program
 from tests.support.receiver import Receiver
@@ -36,7 +36,7 @@ def test_all_five_promises_hold(program, nvidia, receiver, play, mode, timeout_s
     next(steps, None)
     scene.end(timeout_s)
     next(steps, None)
-    scene.check_promises(FORMATS if request.config.option.long else ())
+    scene.check_promises(is_thorough=request.config.option.long or not scene.intact)
 
 
 def test_many_jobs_at_once(tmp_path, request):
@@ -54,4 +54,4 @@ def test_many_jobs_at_once(tmp_path, request):
         for scene in scenes:
             scene.end(timeout_s=6)
         for scene in scenes:
-            scene.check_promises()
+            scene.check_promises(is_thorough=request.config.option.long)

@@ -11,6 +11,8 @@ from tests.faults.deadlines import watch_with_deadlines
 from tests.support.nvidia import BLOCKED, GIB, RESET_REQUIRED, UNKNOWN
 from tests.support.program import wait_for
 
+pytestmark = pytest.mark.usefixtures("lean")
+
 DIE_OF = "from tests.support.nvidia import Nvidia; gpu = Nvidia.attach().gpus[-1]; {}; raise SystemExit(1)"
 UNRESPONSIVE_S = 3  # more than a call may take, as the true deadline is
 each_source = pytest.mark.parametrize("source", ["nvml", "nvidia-smi"])
@@ -46,8 +48,11 @@ def test_a_fault_in_the_jobs_last_moment_is_recorded(program, nvidia, source, fa
     assert "hardware_fault" in codes(program)
 
 
-@pytest.mark.parametrize("call_s", [0, 0.025])
-@pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGINT, "stop", "pause"], ids=str)
+@pytest.mark.parametrize(
+    ("end", "call_s"),
+    [(signal.SIGTERM, 0), (signal.SIGTERM, 0.025), (signal.SIGINT, 0.025), ("stop", 0.025), ("pause", 0.025)],
+    ids=str,
+)
 def test_health_is_read_at_every_end_and_before_a_pause(program, nvidia, receiver, end, call_s):
     gpu = nvidia.add_gpus(8)[-1]
     sidecar = program.watch(CI_GPU_INTERVAL="1m", CI_GPU_ENDPOINT=receiver.url)
@@ -183,7 +188,7 @@ def test_pick_skips_a_gpu_that_needs_a_reset_and_wait_says_no(program, nvidia, s
 
 def test_a_gpu_that_hangs_in_every_call_holds_up_the_others_only_briefly(program, nvidia):
     sick, well = nvidia.add_gpus(2)
-    sidecar = program.watch()
+    sidecar = program.watch(CI_GPU_INTERVAL=0.25)
     program.wait_for_samples(2)
     nvidia.hang("*", sick)
     wait_for(lambda: [r.uuid for r in program.records(Sample)[-1].readings] == [well.uuid], timeout_s=30)

@@ -8,6 +8,8 @@ from tests.ci.jobs import BUILDKITE
 from tests.support.program import wait_for
 from tests.support.receiver import Receiver
 
+pytestmark = pytest.mark.usefixtures("lean")
+
 
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
 def test_doctor_sends_one_span_and_one_point_that_are_marked_as_tests(simulated, protocol):

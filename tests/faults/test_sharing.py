@@ -48,6 +48,7 @@ def uuids(report):
 @pytest.mark.parametrize(
     "choice", [{"CUDA_VISIBLE_DEVICES": 1}, {"CI_GPU_DEVICES": 1}], ids=["mask", "setting"]
 )
+@pytest.mark.usefixtures("lean")
 def test_a_command_with_other_devices_than_the_jobs_sampler_has_them_sampled(program, nvidia, choice):
     gpus = nvidia.add_gpus(3)
     program.run("start", "--pid", os.getpid(), CUDA_VISIBLE_DEVICES=0)
@@ -61,6 +62,7 @@ def test_a_command_with_other_devices_than_the_jobs_sampler_has_them_sampled(pro
 
 
 @pytest.mark.parametrize("mask", ["1", "1,0", "", None])
+@pytest.mark.usefixtures("lean")
 def test_a_command_whose_devices_are_sampled_already_joins(program, nvidia, mask):
     nvidia.add_gpus(3)
     program.run("start", "--pid", os.getpid(), CUDA_VISIBLE_DEVICES="0,1")
@@ -70,6 +72,7 @@ def test_a_command_whose_devices_are_sampled_already_joins(program, nvidia, mask
 
 
 @two_jobs
+@pytest.mark.usefixtures("lean")
 def test_each_job_starts_and_stops_only_its_own(program, nvidia, first, second):
     gpus = nvidia.add_gpus(2)
     jobs = [first | {"CUDA_VISIBLE_DEVICES": 0}, second | {"CUDA_VISIBLE_DEVICES": 1}]
@@ -90,6 +93,7 @@ def test_each_job_starts_and_stops_only_its_own(program, nvidia, first, second):
     ]
 
 
+@pytest.mark.usefixtures("lean")
 def test_jobs_that_start_at_once_each_get_a_segment(simulated):
     jobs = [BUILDKITE | {"BUILDKITE_JOB_ID": f"job-{number}"} for number in range(4)]
     for start in [simulated.start("start", "--pid", os.getpid(), **job) for job in jobs]:
@@ -100,6 +104,7 @@ def test_jobs_that_start_at_once_each_get_a_segment(simulated):
 
 
 @two_jobs
+@pytest.mark.usefixtures("lean")
 def test_a_retry_is_not_judged_by_the_earlier_job(program, nvidia, first, second):
     gpu = nvidia.add_gpu(memory_used_bytes=60 * GIB)
     budget = ("--max-memory", "10GiB", "--min-coverage", 0)
@@ -118,6 +123,7 @@ def test_a_retry_is_not_judged_by_the_earlier_job(program, nvidia, first, second
 
 
 @pytest.mark.parametrize(("keeps_environment", "basis"), [(True, "process"), (False, "device")])
+@pytest.mark.usefixtures("lean")
 def test_a_detached_servers_memory_breaches_the_tests_budget(program, nvidia, keeps_environment, basis):
     nvidia.add_gpu()
     write_tests(program, SERVER.format(keeps_environment=keeps_environment))
@@ -178,13 +184,13 @@ def test_a_finished_recording_has_no_fifo(simulated):
     assert [path for path in simulated.recording.rglob("*") if path.is_fifo()] == []
 
 
-@pytest.mark.parametrize(
-    "name", ["##vso[task.setvariable]x", "a ##teamcity[buildStop]", "##[error]x", "##VSO[x]"]
-)
-def test_a_name_is_never_a_command_to_a_ci_system(program, nvidia, name):
-    nvidia.add_gpu(name=name, memory_used_bytes=GIB)
-    job = GITLAB | {"CI_JOB_NAME": name}
-    outputs = [program.run("run", "--", "sh", "-c", 'ci-gpu mark "$0"; sleep 0.3', name, **job).stderr]
+def test_a_name_is_never_a_command_to_a_ci_system(program, nvidia):
+    names = ["##vso[task.setvariable]x", "a ##teamcity[buildStop]", "##[error]x", "##VSO[x]"]
+    for name in names:
+        nvidia.add_gpu(name=name, memory_used_bytes=GIB)
+    job = GITLAB | {"CI_JOB_NAME": " ".join(names)}
+    mark_each = 'for name; do ci-gpu mark "$name"; sleep 0.3; done'
+    outputs = [program.run("run", "--", "sh", "-c", mark_each, "sh", *names, **job).stderr]
     commands = [("report", "--format", form) for form in ("text", "json", "markdown", "csv", "html")]
     commands += [
         ("rank", program.recording, "--format", form) for form in ("text", "json", "markdown", "csv")
@@ -196,8 +202,9 @@ def test_a_name_is_never_a_command_to_a_ci_system(program, nvidia, name):
         ("compare", program.recording, program.recording),
     ]
     outputs += [program.run(*command).stdout for command in commands]
-    assert [output for output in outputs if name[name.index("#") : name.index("[") + 1] in output] == []
-    assert json.loads(outputs[2])["phases"][0]["name"] == name
+    for prefix in ("##vso[", "##teamcity[", "##[", "##VSO["):
+        assert [output for output in outputs if prefix in output] == []
+    assert [phase["name"] for phase in json.loads(outputs[2])["phases"]] == names
 
 
 def test_run_prints_the_summary_of_very_many_tests(simulated, request):
@@ -218,6 +225,7 @@ def test_run_prints_the_summary_of_very_many_tests(simulated, request):
     assert simulated.records(Sample)
 
 
+@pytest.mark.usefixtures("lean")
 def test_shards_that_start_together_each_have_their_own_gpu_sampled(program, nvidia):
     gpus = nvidia.add_gpus(4)
     wait = "until [ -e done ]; do sleep 0.1; done"

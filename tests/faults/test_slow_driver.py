@@ -17,6 +17,8 @@ from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 from tests.support.nvidia import GIB, LOCKING_CALLS
 from tests.support.program import wait_for
 
+pytestmark = pytest.mark.usefixtures("lean")
+
 BY_TURNS = """
     import time
     import pytest
@@ -122,10 +124,10 @@ def test_a_reading_is_sent_with_the_time_at_which_it_was_read(program, nvidia, r
     )
 
 
-@pytest.mark.parametrize(("call_s", "gpu", "options"), [(0.01, 0, ()), (0.01, 7, ()), (0.01, 3, ("-n", "2"))])
-def test_no_test_gets_anothers_memory(program, nvidia, call_s, gpu, options):
+@pytest.mark.parametrize(("gpu", "options"), [(0, ()), (7, ()), (3, ("-p", "xdist", "-n", "2"))])
+def test_no_test_gets_anothers_memory(program, nvidia, gpu, options):
     nvidia.add_gpus(8)
-    nvidia.delay("nvml*", call_s)
+    nvidia.delay("nvml*", 0.01)
     write_tests(program, BY_TURNS.format(count=10, gpu=gpu, seconds=0.35))
     report = run_tests(program, *options)
     peaks = {int(test["id"][:-1].partition("[")[2]): test["memory_peak_bytes"] for test in report["tests"]}

@@ -1,6 +1,7 @@
 """What the jobs of these tests call. They work until the sampler has seen enough of it."""
 
 import os
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -11,6 +12,21 @@ from ci_gpu.recording.reader import open_recording
 
 SPIN = "while :; do :; done"
 COMPILE = "echo 'int main() { return 0; }' > a.c; while :; do gcc -O2 a.c; done"
+PART_TIME = """
+import time
+while True:
+    until_s = time.process_time() + {cores} * 0.05
+    while time.process_time() < until_s:
+        pass
+    time.sleep((1 - {cores}) * 0.05)
+"""
+
+
+def work(program, name, cores=0.2):
+    """A shell's command for a process of this name, which uses a part of a core without end."""
+    path = program.bin / name
+    path.symlink_to(sys.executable)
+    return shlex.join([str(path), "-Sc", PART_TIME.format(cores=cores)])
 
 
 def seen_ns(since_ns):

@@ -10,7 +10,7 @@ import pytest
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.units import GIB, MIB
 from ci_gpu.recording import inbox
-from tests.host.job import COMPILE, SPIN, python, samples_for, start
+from tests.host.job import COMPILE, SPIN, python, samples_for, start, work
 from tests.support.program import ROOT, need_program, wait_for
 
 DOWNLOAD = """
@@ -77,13 +77,26 @@ def favoured(command):
     return ["nice", "-n", "-15", "sh", "-c", command]
 
 
-def test_short_lived_compilers_are_work_on_the_cpu(idle):
+def watch_for_a_stall(program, gpu, command, utilization):
+    """Returns the job and its sidecar. The command burns no CPU before it is sampled."""
+    program.env |= {"CI_GPU_STALL_AFTER": "1.5s", "CI_GPU_ON_STALL": "touch stalled"}
+    job, sidecar = start(program, favoured(f"read _; {command}"), stdin=subprocess.PIPE)
+    program.wait_for_record(HostSample)
+    job.stdin.close()
+    gpu.set(utilization=utilization, memory_used_bytes=8 * GIB)
+    return job, sidecar
+
+
+def test_short_lived_compilers_are_work_on_the_cpu_and_no_stall(idle, nvidia):
     need_program("gcc")
-    report, longest = report_after(idle, start(idle, favoured(COMPILE))[1])
+    _, sidecar = watch_for_a_stall(idle, nvidia.gpus[0], COMPILE, utilization=0)
+    report, longest = report_after(idle, sidecar)
     assert longest["cause"] == "cpu"
     assert longest["process"] in ("cc1", "gcc", "as", "ld", "collect2")
     assert 0.25 < report["phases"][0]["cpu_cores_mean"] < 1.2
     assert report["host"]["scopes"]["cpu"] == "process_tree"
+    assert "stall" not in [finding["code"] for finding in report["findings"]]
+    assert not (idle.cwd / "stalled").exists()
 
 
 def test_a_slow_download_into_the_jobs_own_namespace_is_the_network(idle):
@@ -113,16 +126,11 @@ def test_cold_reads_are_the_disk_and_warm_ones_are_not(idle):
     assert {each.disk_read_bytes_per_s for each in samples_for(idle, 1)} == {0}
 
 
-def test_a_sleep_beside_a_neighbour_that_spins_is_waiting(idle, neighbour):
-    os.mkfifo(idle.cwd / "go")  # so that they spin only while they are sampled
-    go = os.open(idle.cwd / "go", os.O_RDWR)
-    neighbour(f"read _ < go; {SPIN}")
+def test_a_sleep_beside_neighbours_that_work_is_waiting(idle, neighbour):
+    neighbour(work(idle, "older"))
     _, sidecar = start(idle, "sleep 100; :")
-    neighbour(f"read _ < go; {SPIN}")
-    idle.wait_for_record(HostSample)
-    os.write(go, b"\n\n")
+    neighbour(work(idle, "younger"))
     report, longest = report_after(idle, sidecar, seconds=1)
-    os.close(go)
     assert (longest["cause"], report["host"]["cpu_cores"]["max"] < 0.05) == ("waiting", True)
     assert report["host"]["memory_peak_bytes"] < 10 * MIB
 
@@ -147,7 +155,7 @@ def test_a_cpu_quota(idle, cgroups, command, findings):
 
 
 @pytest.mark.parametrize(
-    ("work", "status", "findings", "cause"),
+    ("source", "status", "findings", "cause"),
     [
         ("held = b'x' * ((305 << 20) - used()); be_seen()", 0, ["host_near_oom"], None),
         ("open('big', 'wb').writelines(bytes(1 << 20) for _ in range(400)); be_seen()", 0, [], None),
@@ -155,13 +163,13 @@ def test_a_cpu_quota(idle, cgroups, command, findings):
     ],
     ids=["held", "page cache", "killed"],
 )
-def test_a_limit_on_memory(idle, cgroups, work, status, findings, cause):
+def test_a_limit_on_memory(idle, cgroups, source, status, findings, cause):
     cgroups.make(
         "memory", {"memory.limit_in_bytes": 320 * MIB}, {"memory.max": 320 * MIB, "memory.swap.max": 0}
     )
     used = "from ci_gpu.host.cgroup import Cgroups as C\nfrom ci_gpu.host.cgroup_usage import *\n"
     used += "used = lambda: memory_without_cache_bytes(C(os.getpid(), '/').find('memory'))\n"
-    command = shlex.join([sys.executable, "-m", "ci_gpu", "run", "--", *python(used + work)])
+    command = shlex.join([sys.executable, "-m", "ci_gpu", "run", "--", *python(used + source)])
     done = subprocess.run(["sh", "-c", cgroups.enter(f"exec {command}")], env=idle.env, cwd=idle.cwd)
     report = idle.report()
     assert (done.returncode, (report["verdict"] or {}).get("cause")) == (status, cause)
@@ -169,23 +177,13 @@ def test_a_limit_on_memory(idle, cgroups, work, status, findings, cause):
     assert findings in (None, [f["code"] for f in report["findings"] if f["level"] != "advice"])
 
 
-@pytest.mark.parametrize(
-    ("command", "utilization", "is_stall"),
-    [(COMPILE, 0, False), (SPIN, 100, True), ("sleep 100; :", 0, True)],
-)
-def test_a_long_compile_is_no_stall_and_a_spinning_wait_is(idle, nvidia, command, utilization, is_stall):
-    nvidia.gpus[0].set(utilization=utilization, memory_used_bytes=8 * GIB)
-    idle.env |= {"CI_GPU_STALL_AFTER": "3s", "CI_GPU_INTERVAL": "0.5", "CI_GPU_ON_STALL": "touch stalled"}
-    sidecar = start(idle, favoured(command))[1]
-    if is_stall:
-        wait_for((idle.cwd / "stalled").exists, "the stall command")
-    else:
-        idle.wait_for_record(HostSample)
-        samples_for(idle, 4.5)
+@pytest.mark.parametrize(("command", "utilization"), [(SPIN, 100), ("sleep 100; :", 0)])
+def test_a_spinning_or_sleeping_wait_is_a_stall(idle, nvidia, command, utilization):
+    job, sidecar = watch_for_a_stall(idle, nvidia.gpus[0], command, utilization)
+    wait_for((idle.cwd / "stalled").exists, "the stall command")
     idle.stop(sidecar)
-    idle.close()
-    assert ("stall" in [finding["code"] for finding in idle.report()["findings"]]) == is_stall
-    assert (idle.cwd / "stalled").exists() == is_stall
+    job.kill()
+    assert "stall" in [finding["code"] for finding in idle.report()["findings"]]
 
 
 def test_the_false_zeros_of_gvisor_are_unknown(simulated):

@@ -17,7 +17,7 @@ from ci_gpu.model.records import HostScopes
 from ci_gpu.model.units import GIB, MIB
 from ci_gpu.system import procfs
 from tests.ci.podman import write_tool
-from tests.host.job import SPIN, python, samples_for, start
+from tests.host.job import SPIN, python, samples_for, start, work
 from tests.support.program import wait_for
 from tests.support.replay import write_tree
 
@@ -91,12 +91,10 @@ def test_the_brief_children_of_an_ancestor_in_the_jobs_cgroup_are_not_the_jobs(i
 
 
 def test_a_daemon_is_the_jobs_if_it_has_the_jobs_id(idle, neighbour):
-    for name in ("ours", "theirs"):
-        (idle.bin / name).symlink_to("/bin/sh")
     idle.env["BUILDKITE_JOB_ID"] = "a"
-    job, _ = start(idle, f"read _; (setsid ours -c '{SPIN}' &); sleep 100; :", stdin=subprocess.PIPE)
+    job, _ = start(idle, f"read _; (setsid {work(idle, 'ours')} &); sleep 100; :", stdin=subprocess.PIPE)
     idle.wait_for_record(HostSample)
-    neighbour(f"(setsid theirs -c '{SPIN}' &)", BUILDKITE_JOB_ID="b")
+    neighbour(f"(setsid {work(idle, 'theirs')} &)", BUILDKITE_JOB_ID="b")
     assert max(each.cpu_cores for each in samples_for(idle, 1)) < 0.05
     job.stdin.close()
     idle.wait_for_record(HostSample, lambda each: each.process == "ours")
@@ -110,7 +108,7 @@ def test_a_cgroup_is_the_jobs_only_while_no_neighbour_is_in_it(idle, cgroups, ne
     job.stdout.readline()
     idle.start("watch", job.pid)
     idle.wait_for_record(HostScopes, lambda record: "cgroup" in record.scopes["cpu"])
-    neighbour(cgroups.enter(SPIN))
+    neighbour(cgroups.enter(f"exec {work(idle, 'other')}"))
     idle.wait_for_record(HostScopes, lambda record: record.scopes["cpu"] == "process_tree")
     assert max(each.cpu_cores for each in samples_for(idle, 1)) < 0.05
 
@@ -118,10 +116,9 @@ def test_a_cgroup_is_the_jobs_only_while_no_neighbour_is_in_it(idle, cgroups, ne
 @pytest.mark.parametrize("has_started", [True, False])
 def test_the_metrics_are_those_of_the_container(idle, cgroups, neighbour, has_started):
     """A container that was only created has no pid yet, and is known by the id in its cgroup's path."""
-    (idle.bin / "inside").symlink_to("/bin/sh")
     if not has_started:
         cgroups.make("cpuacct")
-    contained = neighbour(cgroups.enter(f"exec inside -c '{SPIN}'"))
+    contained = neighbour(cgroups.enter(f"exec {work(idle, 'inside')}"))
     wait_for(lambda: procfs.stat(contained.pid).name == "inside")
     state = {"Status": "running", "Pid": contained.pid} if has_started else {"Status": "created", "Pid": 0}
     described = {
@@ -132,7 +129,7 @@ def test_the_metrics_are_those_of_the_container(idle, cgroups, neighbour, has_st
     }
     write_tool(idle, "docker", f"echo '{json.dumps([described])}'")
     idle.env["CI_GPU_CONTAINER"] = "job"
-    start(idle, f"{SPIN} & {SPIN}")
+    start(idle, work(idle, "outside", cores=0.4))
     idle.wait_for_record(HostSample)
     assert {each.process for each in samples_for(idle, 1)} == {"inside"}
 
