@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ci_gpu.devices.source import Absent
-from ci_gpu.devices.tpu.chips import MODELS
+from ci_gpu.devices.tpu.chips import MODELS, find_chips
 from ci_gpu.devices.tpu.source import parse_ports
 from ci_gpu.devices.vendors import TPU_PCI_IDS, VENDORS_BY_NAME
 from ci_gpu.model.devices import Container, Process
@@ -76,6 +76,18 @@ def test_chips_are_listed_once_each_in_the_order_of_their_nodes(machine, device_
     assert [device.uuid for device in devices] == [f"tpu-0000:00:{slot}.0" for slot in ("1f", "1e", "1d")]
     assert (devices[1].name, devices[1].aliases) == (name, aliases)
     assert read_inventory(source, devices[1]) == {"numa_node": 1}
+
+
+def test_a_chip_whose_sysfs_names_no_accel_node_is_numbered_by_its_place_among_the_tpus(tmp_path):
+    add_function(tmp_path, "0000:00:03.0", "0x0042")  # a network card, which takes no number
+    for slot in ("05", "04"):
+        add_function(tmp_path, f"0000:00:{slot}.0", V4, group=9)
+    (add_function(tmp_path, "0000:00:06.0", V4) / "accel/accel7").mkdir(parents=True)
+    assert [(chip.address, chip.nodes) for chip in find_chips(str(tmp_path))] == [
+        ("0000:00:04.0", ("/dev/accel0",)),
+        ("0000:00:05.0", ("/dev/accel1",)),
+        ("0000:00:06.0", ("/dev/accel7",)),
+    ]
 
 
 def test_a_chip_that_no_driver_has_is_still_listed(machine):
