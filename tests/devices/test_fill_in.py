@@ -15,7 +15,7 @@ UNSUPPORTED_IN_DCMI = -8255
 
 
 def devices(machine, *flags):
-    return json.loads(machine.program.run("devices", "--json", *flags).stdout)["devices"]
+    return json.loads(machine.look("devices", "--json", *flags).stdout)["devices"]
 
 
 def figures(device):
@@ -35,7 +35,7 @@ def test_sysfs_gives_what_amdsmi_does_not_and_nothing_else(machine):
     assert (figures(first), first["status"]) == ((73, 777 * MIB, *CARDS[0].figures[2:]), None)
     assert (first["source"], second["metric_sources"]) == ("amdsmi", None)
     assert first["metric_sources"] == dict.fromkeys(("utilization", "temperature_c", "power_w"), "amd-sysfs")
-    assert "source.utilization=amd-sysfs" in machine.program.run("devices").stdout
+    assert "source.utilization=amd-sysfs" in machine.look("devices").stdout
 
 
 def test_a_source_that_is_excluded_is_not_used(machine):

@@ -12,4 +12,4 @@ def test_hygons_plain_table_ends_where_another_begins():
 
 def test_hygons_rocm_smi_is_no_broken_amd_tool(machine):
     machine.install("hygon rocm-smi")
-    assert "ready" in machine.program.run("wait", "--timeout", "0", "--max-utilization", "100").stderr
+    assert "ready" in machine.look("wait", "--timeout", "0", "--max-utilization", "100").stderr

@@ -47,7 +47,7 @@ def test_a_renamed_column_of_slices_costs_its_figure_and_says_so():
 def test_a_shared_metax_card_says_whose_figures_they_may_be(machine, slices):
     machine.tool("mx-smi").answer("", sliced_mx_smi(*slices))
     program = machine.program
-    assert "neighbour" not in program.run("devices", CUDA_VISIBLE_DEVICES="1").stderr
+    assert "neighbour" not in machine.look("devices", CUDA_VISIBLE_DEVICES="1").stderr
     sidecar = program.watch(CUDA_VISIBLE_DEVICES="0")
     program.wait_for_samples(2)
     program.stop(sidecar)

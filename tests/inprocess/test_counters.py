@@ -5,7 +5,7 @@ import pytest
 from ci_gpu.inprocess.counter_row import CounterRow
 from ci_gpu.model.records import Counters
 from ci_gpu.model.units import GIB, MIB
-from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
+from tests.pytest_plugin.suite import LEAN, PYTEST, write_tests
 
 # It caches nothing, and books its memory in the simulated driver. Its stats have only XPU's keys.
 TORCH = """
@@ -79,7 +79,7 @@ SUITE = """
 def figures(program, module="torch", highest_gib=8, **variables):
     """Of the first two tests: own memory and need in GiB, without the context, and the need's basis."""
     write_tests(program, SUITE.format(module=module, highest_gib=highest_gib))
-    program.run("run", "--tests", "--", *PYTEST, *QUIET, CI_GPU_INTERVAL=1, **variables)
+    program.run("run", "--tests", "--", *PYTEST, *LEAN, CI_GPU_INTERVAL=1, **variables)
     return [
         (
             test["memory_own_bytes"] and test["memory_own_bytes"] / GIB,

@@ -7,7 +7,7 @@ import pytest
 from ci_gpu.inprocess.failures import recognize
 from ci_gpu.model.records import Failure
 from ci_gpu.model.units import GIB, MIB
-from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
+from tests.pytest_plugin.suite import LEAN, PYTEST, write_tests
 
 OOM, HOST = "out_of_memory", "host_out_of_memory"
 TORCH = (
@@ -124,21 +124,32 @@ def test_pinned_memory_is_the_hosts():
     assert kinds == [HOST, HOST]
 
 
-@pytest.mark.parametrize("where", ["test", "fixture", "import"])
-def test_the_verdict_has_the_numbers_and_no_output_has_the_text(simulated, receiver, where):
-    error = f"raise RuntimeError({TORCH.format('CUDA') + ' token='!r} + 'very' + '-secret')"
-    sources = {
-        "test": f"def test_a(): {error}",
-        "fixture": f"import pytest\n@pytest.fixture\ndef f(): {error}\ndef test_a(f): pass",
-        "import": error,
-    }
-    write_tests(simulated, sources[where])
+RAISE = f"raise RuntimeError({TORCH.format('CUDA') + ' token='!r} + 'very' + '-secret')"
+IN_TEST_AND_FIXTURE = f"""
+    import pytest
+
+    @pytest.fixture
+    def model(): {RAISE}
+
+    def test_a(): {RAISE}
+    def test_b(model): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "ids"),
+    [(IN_TEST_AND_FIXTURE, 1, ["test_it.py::test_a", "test_it.py::test_b"]), (RAISE, 2, ["test_it.py"])],
+    ids=["test and fixture", "import"],
+)
+def test_the_verdict_has_the_numbers_and_no_output_has_the_text(simulated, receiver, source, status, ids):
+    write_tests(simulated, source)
     flags = ("--tests", "--test-spans", "--endpoint", receiver.url)
-    done = simulated.run("run", *flags, "--", *PYTEST, *QUIET, status=2 if where == "import" else 1)
+    done = simulated.run("run", *flags, "--", *PYTEST, *LEAN, status=status)
     verdict = simulated.report()["verdict"]
-    assert (verdict["cause"], verdict["tests"]) == (OOM, ["test_it.py" + "::test_a" * (where != "import")])
+    assert (verdict["cause"], verdict["tests"]) == (OOM, ids)
     assert "asking for 2.5 GiB when 512 MiB of 80.0 GiB was free" in verdict["message"]
-    assert simulated.records(Failure)[0].requested_bytes == 2560 * MIB
+    sizes = {f.test: (f.requested_bytes, f.free_bytes, f.total_bytes) for f in simulated.records(Failure)}
+    assert sizes == dict.fromkeys(ids, (2560 * MIB, 512 * MIB, 80 * GIB))
     assert {span.attributes["error.type"] for span in receiver.spans() if span.is_error} == {OOM}
     files = [path.read_bytes() for path in simulated.recording.rglob("*") if path.is_file()]
     assert "very-secret" not in f"{files}{receiver.requests}{done.stderr}"

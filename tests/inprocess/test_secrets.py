@@ -8,7 +8,7 @@ import pytest
 from ci_gpu.ci.identity import identify_job
 from ci_gpu.inprocess.redaction import Redactor
 from tests.ci.jobs import BUILDKITE, GITHUB, GITLAB
-from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
+from tests.pytest_plugin.suite import LEAN, PYTEST, write_tests
 
 SECRET = "s3cr3t-value"
 RANDOM = "Zq7xK2mV9pLw4RtY8uNc3BhD"
@@ -178,7 +178,7 @@ def test_a_steps_secrets_are_taken_out_by_its_own_processes(simulated, receiver)
     for secret in (SECRET, "the next " + SECRET.upper()):
         simulated.run("mark", f"log in with {secret}", HF_TOKEN=secret)
         simulated.run("test", "--name", f"fetch {secret}", "true", HF_TOKEN=secret)
-        command = ("--name", secret, "--tests", "--", *PYTEST, *QUIET)
+        command = ("--name", secret, "--tests", "--", *PYTEST, *LEAN)
         simulated.run("run", *command, HF_TOKEN=secret, status=1)
     log = simulated.run("stop", "--exit-status", 1).stderr
     written = all_that_was_written(simulated, receiver, log).lower()
@@ -203,7 +203,7 @@ def test_a_password_that_is_a_word_renames_no_file_and_no_function(simulated):
             pass
     """
     write_tests(simulated, source, "test_postgres.py")
-    simulated.run("run", "--tests", "--", *PYTEST, *QUIET, POSTGRES_PASSWORD="postgres")
+    simulated.run("run", "--tests", "--", *PYTEST, *LEAN, POSTGRES_PASSWORD="postgres")
     [test] = simulated.report()["tests"]
     assert test["id"] == "test_postgres.py::test_postgres_login[${POSTGRES_PASSWORD}]"
 

@@ -10,6 +10,9 @@ from ci_gpu.recording.inbox import INBOX
 
 PYTEST = (sys.executable, "-m", "pytest")
 QUIET = ("-q", "-W", "error", "-p", "no:cacheprovider", "-p", "no:hypothesispytest")
+_UNUSED_PLUGINS = "doctest junitxml pastebin pytest_cov rerunfailures timeout unraisableexception"
+FEWER_PLUGINS = tuple(f"-pno:{name}" for name in _UNUSED_PLUGINS.split())  # for a quicker start and end
+LEAN = (*QUIET, *FEWER_PLUGINS)
 
 
 def write_tests(program, source, name="test_it.py"):

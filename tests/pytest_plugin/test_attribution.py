@@ -6,7 +6,7 @@ import pytest
 
 from ci_gpu.model.records import Mark
 from ci_gpu.model.units import GIB
-from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
+from tests.pytest_plugin.suite import LEAN, PYTEST, write_tests
 
 # Each step waits for the sampler's reads, so that the outcome does not depend on the machine's load.
 PRELUDE = """
@@ -37,7 +37,7 @@ def job(program, nvidia):
 
 def run(job, source, *args, status=0):
     write_tests(job, PRELUDE + source)
-    return job.run("run", "--tests", "--", *PYTEST, *QUIET, *args, status=status)
+    return job.run("run", "--tests", "--", *PYTEST, *LEAN, *args, status=status)
 
 
 def peaks(job):
@@ -45,15 +45,22 @@ def peaks(job):
     return {test["id"][-1]: (test["memory_peak_bytes"], test["memory_basis"]) for test in tests}
 
 
-def test_a_short_allocation_goes_to_its_test_and_a_neighbours_to_none(job):
+def test_a_short_allocation_goes_to_its_test_a_neighbours_to_none_and_a_killed_test_is_named(job):
     source = """
     def test_a(): hold(0)
     def test_b(): hold(8 * GIB), hold(0)
     def test_c(): hold(GIB), hold(0)
+    def test_d(): hold(4 * GIB), os.kill(os.getpid(), signal.SIGKILL)
     """
-    run(job, source)
-    assert peaks(job) == {"a": (0, "process"), "b": (8 * GIB, "process"), "c": (GIB, "process")}
+    summary = " ".join(run(job, source, status=137).stderr.split())
+    assert peaks(job) == {
+        "a": (0, "process"),
+        "b": (8 * GIB, "process"),
+        "c": (GIB, "process"),
+        "d": (4 * GIB, "process"),
+    }
     assert job.report()["memory_peak_bytes"] == 38 * GIB
+    assert 'Still running when the job or its process ended: "test_it.py::test_d"' in summary
 
 
 def test_workers_that_hold_memory_at_once_are_told_apart(job):
@@ -66,20 +73,10 @@ def test_workers_that_hold_memory_at_once_are_told_apart(job):
     assert sum(mark.kind == "test_start" for mark in job.records(Mark)) == 2
 
 
-def test_a_killed_job_names_the_running_test(job):
-    source = """
-    def test_a(): pass
-    def test_b(): hold(4 * GIB), os.kill(os.getpid(), signal.SIGKILL)
-    """
-    summary = " ".join(run(job, source, status=137).stderr.split())
-    assert 'Still running when the job or its process ended: "test_it.py::test_b"' in summary
-    assert peaks(job)["b"] == (4 * GIB, "process")
-
-
 def test_a_killed_test_ends_with_its_process_though_the_job_goes_on(job):
     write_tests(job, PRELUDE + "\n    def test_a(): hold(4 * GIB), os.kill(os.getpid(), signal.SIGKILL)")
     job.run("start", "--pid", os.getpid())
-    job.run("run", "--tests", "--", *PYTEST, *QUIET, status=137)
+    job.run("run", "--tests", "--", *PYTEST, *LEAN, status=137)
     job.wait_for_record(Mark, lambda mark: mark.kind == "test_end")
     job.run("mark", "afterwards")
     job.wait_for_record(Mark, lambda mark: mark.name == "afterwards")

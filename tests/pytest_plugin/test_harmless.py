@@ -5,28 +5,23 @@ import pytest
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 from tests.support.program import need_program
 
+MOCKS_OPEN = """
+    import pytest
+    from unittest import mock
 
-def test_a_class_that_mocks_open_sees_only_its_own_calls(simulated):
-    source = """
-        import pytest
-        from unittest import mock
+    @pytest.fixture(scope="class")
+    def opened():
+        with mock.patch("builtins.open", mock.mock_open(read_data="a")) as opened:
+            yield opened
 
-        @pytest.fixture(scope="class")
-        def opened():
-            with mock.patch("builtins.open", mock.mock_open(read_data="a")) as opened:
-                yield opened
+    @pytest.fixture(scope="class")
+    def later(opened): pass
 
-        @pytest.fixture(scope="class")
-        def later(opened): pass
-
-        class TestIt:
-            def test_reads(self, opened, later):
-                open("settings")
-                opened.assert_called_once_with("settings")
-    """
-    write_tests(simulated, source)
-    simulated.run("run", "--tests", "--", *PYTEST, *QUIET)
-    assert [test["outcome"] for test in simulated.report()["tests"]] == ["passed"]
+    class TestIt:
+        def test_reads(self, opened, later):
+            open("settings")
+            opened.assert_called_once_with("settings")
+"""
 
 
 @pytest.mark.parametrize("flag", ["--tests", "--pack"])
@@ -50,8 +45,11 @@ def test_the_plugin_calls_nothing_of_the_library_that_a_fixture_has_mocked(simul
         def test_last(): pass
     """
     write_tests(simulated, source)
+    write_tests(simulated, MOCKS_OPEN, "test_open.py")
     done = simulated.run("run", flag, "--", *PYTEST, *QUIET, status=1)
-    assert "1 failed, 2 passed in" in done.stdout
+    assert "1 failed, 3 passed in" in done.stdout
+    outcomes = {test["id"]: test["outcome"] for test in simulated.report()["tests"]}
+    assert outcomes["test_open.py::TestIt::test_reads"] == "passed"  # its mock saw only its own call
 
 
 @pytest.mark.parametrize("variables", [{}, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}])

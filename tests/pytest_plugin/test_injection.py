@@ -12,13 +12,14 @@ from ci_gpu.model.records import End, Mark
 from ci_gpu.pytest_plugin.inject import plugin_environment
 from ci_gpu.recording.inbox import INBOX
 from ci_gpu.recording.live_samplers import live_samplers
-from tests.pytest_plugin.suite import PYTEST, QUIET, run_pytest, write_tests
+from tests.pytest_plugin.suite import FEWER_PLUGINS, LEAN, PYTEST, run_pytest, write_tests
 from tests.support.program import need_program
 
 
 @pytest.fixture
 def job(simulated):
     write_tests(simulated, "def test_a(): pass\ndef test_b(): assert False")
+    simulated.env["CI_GPU_HOST_METRICS"] = "0"
     return simulated
 
 
@@ -53,28 +54,25 @@ def test_pytests_options_are_added_to_once(program):
         ("{new} -p xdist.plugin -n1", BOTH),
         ("{old} -p ci_gpu_pytest", BOTH),
         ("PYTEST_DISABLE_PLUGIN_AUTOLOAD= {new} --disable-plugin-autoload", BOTH),
-        ("PYTEST_DISABLE_PLUGIN_AUTOLOAD= {old}", BOTH),
+        pytest.param(
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD= {old}", BOTH, id="autoloaded where it is not installed"
+        ),
         ("PYTHONPATH=src {old}", []),
         ("PYTHONPATH=src {new}", []),
     ],
 )
 def test_without_autoload_a_script_gets_the_plugin_and_is_never_broken_by_it(job, script, marked):
-    old, new = shlex.join([need_program("pytest3.8"), *QUIET]), shlex.join([*PYTEST, *QUIET])
+    old, new = shlex.join([need_program("pytest3.8"), *LEAN]), shlex.join([*PYTEST, *LEAN])
     command = ["sh", "-c", script.format(old=old, new=new)]
     done = job.run("run", "--tests", "--", *command, status=1, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
     assert "1 failed, 1 passed in" in done.stdout
     assert outcomes(job) == marked
 
 
-def test_run_lends_to_a_python_without_ci_gpu(job):
-    job.run("run", "--tests", "--", need_program("pytest3.8"), *QUIET, status=1)
-    assert outcomes(job) == BOTH
-
-
 def test_run_lends_when_it_joins_a_sampler_and_only_if_asked(job):
     job.run("start", "--pid", os.getpid())
-    job.run("run", "--", *PYTEST, *QUIET, status=1)
-    job.run("run", "--", *PYTEST, *QUIET, status=1, CI_GPU_TESTS="true")
+    job.run("run", "--", *PYTEST, *LEAN, status=1)
+    job.run("run", "--", *PYTEST, *LEAN, status=1, CI_GPU_TESTS="true")
     job.run("stop")
     assert outcomes(job) == BOTH
 
@@ -87,10 +85,10 @@ def test_a_command_runs_though_the_plugin_cannot_be_lent(job):
 
 @pytest.mark.parametrize(
     ("args", "variables"),
-    [(["-n2"], {"CI_GPU_DIR": None}), (["-p", "ci-gpu"], {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})],
+    [(["-n1"], {"CI_GPU_DIR": None}), (["-p", "ci-gpu"], {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})],
 )
 def test_the_option_samples_for_the_session_and_shows_the_summary(job, args, variables):
-    stdout = run_pytest(job, "--ci-gpu", *args, status=1, **variables).stdout
+    stdout = run_pytest(job, *FEWER_PLUGINS, "--ci-gpu", *args, status=1, **variables).stdout
     assert "= ci-gpu =" in stdout
     report = job.report(CI_GPU_DIR=variables.get("CI_GPU_DIR", job.recording))
     assert sorted((test["id"], test["outcome"]) for test in report["tests"]) == BOTH
@@ -99,7 +97,7 @@ def test_the_option_samples_for_the_session_and_shows_the_summary(job, args, var
 
 def test_the_option_joins_the_jobs_sampler_and_leaves_it_running(job):
     job.run("start", "--pid", os.getpid())
-    assert "ci-gpu" not in run_pytest(job, "--ci-gpu", "--tb=no", status=1).stdout
+    assert "ci-gpu" not in run_pytest(job, *FEWER_PLUGINS, "--ci-gpu", "--tb=no", status=1).stdout
     job.wait_for_record(Mark, lambda mark: mark.outcome == "failed")
     assert live_samplers(str(job.recording))
     assert job.records(End) == []
@@ -107,7 +105,7 @@ def test_the_option_joins_the_jobs_sampler_and_leaves_it_running(job):
 
 def test_the_option_without_a_gpu_says_so_and_fails_nothing(program):
     write_tests(program, "def test_a(): pass")
-    assert "no GPU" in run_pytest(program, "--ci-gpu", CI_GPU_SOURCE="amd-sysfs").stdout
+    assert "no GPU" in run_pytest(program, *FEWER_PLUGINS, "--ci-gpu", CI_GPU_SOURCE="amd-sysfs").stdout
 
 
 def test_docker_args_open_up_the_inbox_and_nothing_else(job):

@@ -1,6 +1,7 @@
 """The plugin in real pytest runs. No sampler reads the inbox, so the tests do."""
 
 import ast
+import contextlib
 import os
 import shutil
 import sys
@@ -13,8 +14,18 @@ from ci_gpu.inprocess.constants import DIED
 from ci_gpu.inprocess.sender import Sender
 from ci_gpu.sidecar.marks import MAX_NAME_CHARACTERS
 from ci_gpu.system import procfs
-from tests.pytest_plugin.suite import PYTEST, ends, inject, marks, messages, pairs, run_pytest, write_tests
-from tests.support.program import need_program
+from tests.pytest_plugin.suite import (
+    FEWER_PLUGINS,
+    PYTEST,
+    ends,
+    inject,
+    marks,
+    messages,
+    pairs,
+    run_pytest,
+    write_tests,
+)
+from tests.support.program import Program, need_program
 
 OUTCOMES = """
     import pytest
@@ -47,17 +58,34 @@ def injected(program):
     return program
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("python", ["this", "3.8"])
-def test_each_test_is_marked_once_with_its_outcome(injected, python, workers):
-    write_tests(injected, OUTCOMES)
+@pytest.fixture(scope="module", params=[("this", 0), ("this", 2), ("3.8", 0), ("3.8", 2)], ids=str)
+def every_outcome(request, tmp_path_factory):
+    """A finished run of OUTCOMES and of a file that skips itself, and how many processes ran tests."""
+    python, workers = request.param
     command = PYTEST if python == "this" else [need_program("pytest3.8")]
-    run_pytest(injected, f"-n{workers}", command=command, status=1)
-    outcomes = ends(injected, "outcome")
+    with contextlib.closing(Program(tmp_path_factory.mktemp("outcomes"))) as program:
+        inject(program)
+        write_tests(program, OUTCOMES)
+        write_tests(program, "import pytest\npytest.importorskip('no_such_framework')", "test_gpu.py")
+        run_pytest(program, f"-n{workers}", command=command, status=1)
+    return program, max(workers, 1)
+
+
+def test_each_test_is_marked_once_with_its_outcome(every_outcome):
+    program, process_count = every_outcome
+    outcomes = ends(program, "outcome")
+    assert sorted(marks(program)) == sorted(pairs(*outcomes))
+    del outcomes["test_gpu.py"]
     assert len(outcomes) == 8
     assert outcomes == {name: name.split("_")[1] for name in outcomes}
-    assert sorted(marks(injected)) == sorted(pairs(*outcomes))
-    assert len({message["process"] for message in messages(injected)}) == max(workers, 1)
+    of_tests = [message for message in messages(program) if message["name"] != "test_gpu.py"]
+    assert len({message["process"] for message in of_tests}) == process_count
+
+
+def test_a_file_that_skips_itself_is_one_skipped_test(every_outcome):
+    program, _ = every_outcome
+    assert [mark for mark in marks(program) if mark[1] == "test_gpu.py"] == pairs("test_gpu.py")
+    assert ends(program, "outcome")["test_gpu.py"] == "skipped"
 
 
 def test_the_process_is_named_as_the_sampler_names_it():
@@ -72,18 +100,9 @@ def test_it_imports_only_the_standard_library():
     assert {name.partition(".")[0] for name in imported} - {"pytest"} <= sys.stdlib_module_names
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_file_that_skips_itself_is_one_skipped_test(injected, workers):
-    write_tests(injected, "import pytest\npytest.importorskip('no_such_framework')", "test_gpu.py")
-    write_tests(injected, "def test_a(): pass")
-    run_pytest(injected, f"-n{workers}")
-    assert sorted(marks(injected)) == sorted(pairs("test_gpu.py", "test_a"))
-    assert ends(injected, "outcome")["test_gpu.py"] == "skipped"
-
-
 def test_it_is_inert_unless_asked_for(injected):
     write_tests(injected, "def test_a(): pass")
-    run_pytest(injected, CI_GPU_INBOX=None)
+    run_pytest(injected, *FEWER_PLUGINS, CI_GPU_INBOX=None)
     assert messages(injected) == []
 
 
@@ -92,7 +111,7 @@ def test_tests_that_patch_fork_close_and_nest_are_marked_like_any_other(injected
     write_tests(
         injected,
         """
-        import json, os, time, pytest
+        import json, os, sys, time, pytest
 
         @pytest.fixture(scope="module")
         def patched():
@@ -110,7 +129,7 @@ def test_tests_that_patch_fork_close_and_nest_are_marked_like_any_other(injected
 
         def test_nests():
             for _ in range(2):
-                assert pytest.main(["inner.py", "-p", "no:hypothesispytest"]) == 0
+                assert pytest.main(["inner.py", *sys.argv[1:]]) == 0
 
         def test_forks(request):
             if pid := os.fork():
@@ -122,7 +141,7 @@ def test_tests_that_patch_fork_close_and_nest_are_marked_like_any_other(injected
         def test_is_still_patched(patched): pass
         """,
     )
-    run_pytest(injected)
+    run_pytest(injected, *FEWER_PLUGINS)
     names = ("holds_no_descriptor", "nests", "forks", "patches", "is_still_patched")
     assert marks(injected) == pairs(*(f"test_{name}" for name in names))
     times_ns = [message["steady_ns"] for message in messages(injected)]
@@ -150,7 +169,7 @@ def test_nothing_that_befalls_the_inbox_shows_in_the_run(injected):
         def test_last(): pass
         """,
     )
-    dots, total = run_pytest(injected, "-s").stdout.splitlines()
+    dots, total = run_pytest(injected, *FEWER_PLUGINS, "-s").stdout.splitlines()
     assert (dots, total.partition(" in ")[0]) == ("......", "6 passed")
 
 
@@ -163,7 +182,12 @@ def test_huge_and_odd_ids_arrive_bounded_and_apart(injected):
         def test_a(n): pass
         """,
     )
-    run_pytest(injected, "-o", "disable_test_id_escaping_and_forfeit_all_rights_to_community_support=1")
+    run_pytest(
+        injected,
+        *FEWER_PLUGINS,
+        "-o",
+        "disable_test_id_escaping_and_forfeit_all_rights_to_community_support=1",
+    )
     first, second, odd = ends(injected, "name").values()
     assert (len(first), len(second)) == (MAX_NAME_CHARACTERS, MAX_NAME_CHARACTERS)
     assert odd == 'test_it.py::test_a["\né\udc80]'
@@ -172,10 +196,10 @@ def test_huge_and_odd_ids_arrive_bounded_and_apart(injected):
 def test_a_job_that_loses_the_folder_still_runs(injected):
     write_tests(injected, "def test_a(): pass")
     shutil.rmtree(injected.recording)
-    assert "1 passed" in run_pytest(injected, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
+    assert "1 passed" in run_pytest(injected, *FEWER_PLUGINS, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
 
 
 def test_xdists_controller_ends_the_test_of_a_crashed_worker(injected):
     write_tests(injected, "import os\ndef test_a(): os._exit(1)\ndef test_b(): pass")
-    run_pytest(injected, "-n1", status=1)
+    run_pytest(injected, *FEWER_PLUGINS, "-n1", status=1)
     assert ends(injected, "outcome") == {"test_a": DIED, "test_b": "passed"}

@@ -208,7 +208,7 @@ def test_amdsmi_lists_processes_where_kfd_does_not(machine):
 def test_sysfs_takes_over_from_a_library_that_misses_a_card(machine):
     machine.install("amdsmi")
     machine.driver.set_cards(CARDS[:2])
-    devices = json.loads(machine.program.run("devices", "--json").stdout)["devices"]
+    devices = json.loads(machine.look("devices", "--json").stdout)["devices"]
     assert [device["source"] for device in devices] == ["amd-sysfs"] * 3
 
 
@@ -317,7 +317,7 @@ def test_a_failed_import_is_silent_and_sysfs_takes_over(machine, code):
     """With no code of the test's own, it is the real binding that fails, for want of its library."""
     machine.install("amd-sysfs")
     machine.tree({"rocm/share/amd_smi/amdsmi/__init__.py": code} if code else {})
-    done = machine.program.run("devices", "--json", ROCM_PATH=machine.program.sysroot / "rocm")
+    done = machine.look("devices", "--json", ROCM_PATH=machine.program.sysroot / "rocm")
     assert ([device["source"] for device in json.loads(done.stdout)["devices"]], done.stderr) == (
         ["amd-sysfs"] * 3,
         "",
@@ -329,7 +329,7 @@ def test_rocms_own_binding_comes_first(machine):
     machine.tree(
         {"rocm/share/amd_smi/amdsmi/__init__.py": "def amdsmi_init(): raise RuntimeError('its own')"}
     )
-    done = machine.program.run(
+    done = machine.look(
         "devices", "--json", "--source", "amdsmi", ROCM_PATH=machine.program.sysroot / "rocm", status=None
     )
     assert "its own" in done.stderr

@@ -179,7 +179,7 @@ def test_the_librarys_processes_hold_both(machine):
 def test_the_gates_and_findings_follow(machine, gtt_used_gib, findings):
     install(machine, gtt_gib=(gtt_used_gib, 48))
     program = machine.program
-    program.run("wait", "--free", "16GiB", "--timeout", "0", status=1 if findings else 0)
+    machine.look("wait", "--free", "16GiB", "--timeout", "0", status=1 if findings else 0)
     sidecar = program.watch()
     program.wait_for_samples(3)
     program.stop(sidecar)

@@ -15,5 +15,5 @@ def test_ascends_mask_must_rise(machine, case, mask, indexes):
 
 def test_wait_names_a_mask_that_falls(machine):
     machine.install("npu-smi")
-    done = machine.program.run("wait", "--free", "1GiB", status=3, ASCEND_RT_VISIBLE_DEVICES="2,0")
+    done = machine.look("wait", "--free", "1GiB", status=3, ASCEND_RT_VISIBLE_DEVICES="2,0")
     assert "the numbers in ASCEND_RT_VISIBLE_DEVICES rise" in done.stderr

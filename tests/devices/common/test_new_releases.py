@@ -66,7 +66,7 @@ def test_a_renamed_column_costs_its_figure_and_says_so(layout, old, new, lost):
 
 def test_a_gate_tells_of_a_heading_that_is_gone(machine):
     machine.tool("cnmon").answer("", layouts.cnmon(CARDS).replace("Util ", "Load "))
-    done = machine.program.run("wait", "--free", "1GiB", "--timeout", "0")
+    done = machine.look("wait", "--free", "1GiB", "--timeout", "0")
     assert "3 GPUs ready (cnmon printed a table with no known heading for utilization;" in done.stderr
 
 

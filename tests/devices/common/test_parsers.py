@@ -65,10 +65,14 @@ def assert_true_or_absent(found):
 
 
 @each_layout
-def test_cut_anywhere(layout):
+def test_cut_anywhere(layout, pytestconfig):
+    """Cuts deep inside padding or a rule are all alike, so only --long tries each of them."""
     text = layout(CARDS)
+    tries_all = pytestconfig.getoption("long")
     for length in range(len(text)):
-        assert_true_or_absent(read(layout, text[:length]))
+        is_deep_in_filler = text[length - 2 : length + 2] in ("    ", "----", "====")
+        if tries_all or not is_deep_in_filler:
+            assert_true_or_absent(read(layout, text[:length]))
 
 
 @each_layout

@@ -32,7 +32,7 @@ def test_the_line_that_explains(stdout, stderr, complaint):
 @pytest.mark.parametrize(("code", "is_held"), [(-8020, True), (-8005, True), (-8002, False)])
 def test_npu_smi_says_when_another_container_may_hold_the_chip(machine, status, code, is_held):
     machine.tool("npu-smi").answer("info", NOISE + HELD.format(code), status=status)
-    said = machine.program.run("devices").stderr
+    said = machine.look("devices").stderr
     assert (f"ret is {code}" in said, "LogLevel" in said, "another container" in said) == (
         True,
         False,
@@ -80,14 +80,14 @@ def test_a_vendor_with_no_card_does_not_stop_a_gate_on_anothers(machine, bus, st
     machine.tool("npu-smi").answer("*", HELD.format(-8005), status=187)
     machine.tool("xpu-smi").answer("*", "a new look\n")
     set_bus(machine, *bus)
-    machine.program.run("wait", "--free", "1GiB", "--timeout", "0", status=status)
+    machine.look("wait", "--free", "1GiB", "--timeout", "0", status=status)
 
 
 def test_nor_does_one_that_hangs(machine):
     machine.install("amd-sysfs")
     machine.tool("cnmon").answer("", before=HANG)
     set_bus(machine, AMD_CARD)
-    assert "3 GPUs ready" in machine.program.run("wait", "--free", "1GiB", "--timeout", "1").stderr
+    assert "3 GPUs ready" in machine.look("wait", "--free", "1GiB", "--timeout", "1").stderr
 
 
 def test_a_device_that_is_not_on_the_bus_is_still_read(machine):

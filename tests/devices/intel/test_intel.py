@@ -148,5 +148,5 @@ def test_power_is_held_to_the_drivers_limit(machine):
     machine.install("xpu-smi", cards)
     for card, limit_w in zip(cards, (190, 190, 0), strict=True):
         machine.tree({f"sys/bus/pci/devices/{card.address}/hwmon/hwmon4/power1_max": limit_w * 10**6})
-    devices = json.loads(machine.program.run("devices", "--json").stdout)["devices"]
+    devices = json.loads(machine.look("devices", "--json").stdout)["devices"]
     assert [(d["power_w"], d["power_limit_w"]) for d in devices] == [(None, 190), (230, 190), (1200, None)]

@@ -37,8 +37,8 @@ def figures(machine):
     return reading[1:6]
 
 
-def listed(program, **variables):
-    (device,) = json.loads(program.run("devices", "--json", **variables).stdout)["devices"]
+def listed(machine, **variables):
+    (device,) = json.loads(machine.look("devices", "--json", **variables).stdout)["devices"]
     return tuple(device[key] for key in KEYS), device
 
 
@@ -101,19 +101,19 @@ def test_an_nvml_that_knows_nothing_or_fails_does_not_hide_sysfs(machine, nvidia
     nvidia.add_gpu(uuid=NVML_UUID, name="Orin (nvgpu)")
     for call in ("Utilization", "MemoryInfo", "Temperature", "Power", "TotalEnergy", "Clock"):
         nvidia.unsupport(f"nvmlDeviceGet{call}*")
-    found, device = listed(machine.program, CUDA_VISIBLE_DEVICES=f"GPU-{NVML_UUID}")
+    found, device = listed(machine, CUDA_VISIBLE_DEVICES=f"GPU-{NVML_UUID}")
     assert (found, device["uuid"], device["processes"]) == (
         ("jetson-nvml", 63, GIB, None, 53.5, None),
         NVML_UUID,
         None,
     )
     starts = nvidia.calls("nvmlInit")
-    assert listed(machine.program, CI_GPU_SOURCE="jetson-sysfs")[0][:2] == ("jetson-sysfs", 63)
+    assert listed(machine, CI_GPU_SOURCE="jetson-sysfs")[0][:2] == ("jetson-sysfs", 63)
     assert nvidia.calls("nvmlInit") == starts
     nvidia.unsupport("nvmlDeviceGetUUID")
-    assert listed(machine.program)[1]["uuid"] == f"jetson-{SERIAL}"
+    assert listed(machine)[1]["uuid"] == f"jetson-{SERIAL}"
     nvidia.fail("nvmlInit")
-    assert listed(machine.program)[0][:2] == ("jetson-sysfs", 63)
+    assert listed(machine)[0][:2] == ("jetson-sysfs", 63)
 
 
 def test_thor_has_its_load_and_processes_from_nvml_and_never_the_systems_memory(machine, nvidia):
@@ -121,7 +121,7 @@ def test_thor_has_its_load_and_processes_from_nvml_and_never_the_systems_memory(
     nvidia.add_gpu(uuid=NVML_UUID, name="NVIDIA Thor", utilization=88, temperature_c=61).hold(
         GIB, os.getpid()
     )
-    found, device = listed(machine.program)
+    found, device = listed(machine)
     assert found == ("jetson-nvml", 88, None, None, 61, 4.5)
     assert [(p["pid"], p["memory_bytes"]) for p in device["processes"]] == [(os.getpid(), GIB)]
 
@@ -147,7 +147,7 @@ def test_a_vendor_with_no_card_does_not_stop_a_gate_on_a_jetson(machine):
     machine.tree(board_files(ORIN_NANO, used_kib=1024))
     machine.tree({f"{PCI}/0001:00:00.0/vendor": "0x10de\n", f"{PCI}/0001:00:00.0/class": "0x060400\n"})
     machine.tool("cnmon").answer("*", stderr="Error: cannot start\n", status=1)
-    machine.program.run("wait", "--timeout", "0")
+    machine.look("wait", "--timeout", "0")
 
 
 def test_a_whole_job_with_no_nvml(machine):
@@ -161,7 +161,7 @@ def test_a_whole_job_with_no_nvml(machine):
     program.stop(sidecar)
     assert "reached 1.0 GiB" in program.run("check", "--max-memory", "512MiB", status=1).stderr
     assert "jetson-sysfs in use" in program.run("doctor").stdout
-    program.run("wait", "--timeout", "0", "--max-utilization", "50", status=1)
-    share = program.run("wait", "--timeout", "0", "--used-below", "50%", status=3)
+    machine.look("wait", "--timeout", "0", "--max-utilization", "50", status=1)
+    share = machine.look("wait", "--timeout", "0", "--used-below", "50%", status=3)
     assert "does not give its total memory" in share.stderr
     assert "does not give its free memory" in program.run("pick", "--count", "1", status=3).stderr

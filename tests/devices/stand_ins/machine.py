@@ -58,6 +58,14 @@ class Machine:
         """Called again, it changes the figures."""
         CASES[case].install(self, cards)
 
+    def look(self, *args, status=0, **variables):
+        """Runs `devices` or `wait` in this process, which saves a start of Python. Its probes are real."""
+        done = self.program._run_in_this_process(args, variables)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert "internal error" not in done.stderr, done.stderr
+        assert status in (None, done.returncode), f"exit status {done.returncode}: {done.stderr}"
+        return done
+
     def host(self, **options):
         variables = {name: options.pop(name) for name in list(options) if name.isupper()}
         if self.tpu_runtimes and (container := options.get("container")):
