@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from tests.devices.stand_ins.machine import Machine
@@ -42,6 +44,10 @@ def machine(program, monkeypatch, tmp_path_factory):
     machine = Machine(program, monkeypatch, tmp_path_factory.getbasetemp() / "libraries")
     yield machine
     machine.close()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each later collection of garbage would go through all modules and tests again
 
 
 def pytest_addoption(parser):

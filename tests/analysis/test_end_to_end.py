@@ -10,7 +10,7 @@ import os, signal
 from ci_gpu.model.records import Sample
 from ci_gpu.recording.reader import open_recording
 from tests.support.nvidia import GIB, Nvidia
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 
 def samples():

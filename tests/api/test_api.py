@@ -10,8 +10,9 @@ import pytest
 import ci_gpu
 from ci_gpu.model.records import End, RunStart
 from ci_gpu.model.units import GIB
-from tests.support.program import ROOT, wait_for
+from tests.support.program import ROOT
 from tests.support.recordings import Recording
+from tests.support.waiting import wait_for
 
 PRELUDE = """
 import os, signal, sys, threading, time

@@ -15,7 +15,8 @@ from tests.ci.github.runner import Runner
 from tests.ci.launcher.checkout import copy_checkout
 from tests.ci.sidecars import follow
 from tests.ci.test_options_and_docs import examples
-from tests.support.program import need_program, wait_for
+from tests.support.program import need_program
+from tests.support.waiting import wait_for
 
 BUILDKITE, GITLAB, *WORKFLOWS = examples("failures.md", "yaml")
 

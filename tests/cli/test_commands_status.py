@@ -10,7 +10,8 @@ import pytest
 from ci_gpu import packing
 from ci_gpu.recording.inbox import INBOX
 from tests.ci.test_options_and_docs import examples
-from tests.support.program import need_program, wait_for
+from tests.support.program import need_program
+from tests.support.waiting import wait_for
 
 FAILS = ("--", "sh", "-c", "echo once >> ran; exit 7")
 

@@ -15,8 +15,9 @@ from pathlib import Path
 
 from tests.ci.jobs import BUILDKITE
 from tests.support.nvidia import GIB, Nvidia
-from tests.support.program import ROOT, Program, wait_for
+from tests.support.program import ROOT, Program
 from tests.support.receiver import Receiver
+from tests.support.waiting import wait_for
 
 # A PyTorch that caches nothing, and books its memory in the simulated driver.
 TORCH = """

@@ -10,7 +10,6 @@ from ci_gpu.devices.vendors import VENDORS
 from ci_gpu.model.devices import Container, Inventory
 from tests.devices.stand_ins.layouts import MIB
 from tests.devices.stand_ins.machine import CASES, expected_figures, expected_holders, figures_of, read_all
-from tests.support.program import wait_for
 from tests.support.sources import (
     read_faults,
     read_inventory,
@@ -18,6 +17,7 @@ from tests.support.sources import (
     read_processes,
     read_whole,
 )
+from tests.support.waiting import wait_for
 
 REAL = [case for case in CASES if case != "simulated"]
 SINGLE = [case for case in REAL if len(CASES[case].cards) == 1]

@@ -13,7 +13,7 @@ from ci_gpu.recording.reader import Segment
 from ci_gpu.recording.writer import LiveSegment
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.system.clock import Clock
-from tests.support.program import TIMEOUT_S
+from tests.support.waiting import TIMEOUT_S
 
 START_NS = 1_800_000_000 * NS_PER_S
 RUN_ID = "0123456789abcdef" * 2

@@ -16,8 +16,8 @@ from ci_gpu.recording import writer
 from ci_gpu.recording.checkpoint import read_delivery
 from ci_gpu.recording.locks import SAMPLER_LOCK, take_lock
 from tests.export.rig import Rig, sampled_seconds
-from tests.support.program import wait_for
 from tests.support.receiver import Reply
+from tests.support.waiting import wait_for
 
 
 def checkpoint_of(rig):

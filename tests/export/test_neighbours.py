@@ -8,8 +8,8 @@ from ci_gpu.model.records import Failure
 from ci_gpu.model.units import GIB, NS_PER_S
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.system.clock import Clock
-from tests.support.program import TIMEOUT_S
 from tests.support.recordings import Recording, holder
+from tests.support.waiting import TIMEOUT_S
 
 WIRE = WireOptions(batch_interval_ns=10 * NS_PER_S, test_spans=True)
 OWN = holder(100, 2)

@@ -6,8 +6,9 @@ import shutil
 from ci_gpu.model.records import Sample
 from tests.export.rig import SECRET
 from tests.support.collector import Collector
-from tests.support.program import need_program, wait_for
+from tests.support.program import need_program
 from tests.support.receiver import Receiver, make_certificates
+from tests.support.waiting import wait_for
 
 
 def readings(program):

@@ -8,8 +8,9 @@ import pytest
 
 from ci_gpu.model.job import Delivery
 from tests.export.rig import SECRET, sampled_seconds, seconds
-from tests.support.program import need_program, wait_for
+from tests.support.program import need_program
 from tests.support.receiver import Receiver, Reply, make_certificates
+from tests.support.waiting import wait_for
 
 HTTP = "http/protobuf"
 SLOW = ("silent", "trickle", "trickle_body")

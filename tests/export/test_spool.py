@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ci_gpu.model.job import Delivery, TraceParent
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 KEYS = {
     "trace_id",

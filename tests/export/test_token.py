@@ -9,7 +9,7 @@ import pytest
 from ci_gpu.export.transport import auth
 from ci_gpu.model.errors import UserError
 from tests.export.rig import SECRET, SetClock
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 
 def counting(tmp_path, prefix="token"):

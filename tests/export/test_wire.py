@@ -10,7 +10,7 @@ from ci_gpu.model.job import Delivery, Job, TraceParent
 from ci_gpu.model.records import Devices, Fault
 from ci_gpu.model.units import GIB, KIB, MIB
 from tests.export.rig import RUN_ID, at, sampled_seconds, seconds, uuid
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 PARENT = TraceParent("a" * 32, "b" * 16, "TRACEPARENT", trace_state="vendor=1")
 

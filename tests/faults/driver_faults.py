@@ -8,7 +8,7 @@ import psutil
 from ci_gpu.model.records import Fault, Sample
 from tests.faults.scene import SLICE_BYTES
 from tests.support.nvidia import DRIVER_NOT_LOADED
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 READ = "nvmlDeviceGetMemoryInfo"
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ci_gpu.model.records import End, Sample
 from tests.faults.scene import JOB, has_ended
-from tests.support.program import command_line, need_program, wait_for
+from tests.support.program import command_line, need_program
+from tests.support.waiting import wait_for
 
 
 def kill_sidecar(scene):

@@ -10,7 +10,7 @@ from ci_gpu.recording import inbox
 from ci_gpu.settings.declarations import SETTINGS
 from tests.faults.scene import FIGURES, FORMATS
 from tests.support.nvidia import GIB, MIB
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 HOSTILE = '=1+\x1b[2J\n::error::##[error]"><evil onload=x>|[a](//b)'
 

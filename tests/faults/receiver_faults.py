@@ -1,5 +1,6 @@
-from tests.support.program import need_program, wait_for
+from tests.support.program import need_program
 from tests.support.receiver import Receiver, make_certificates
+from tests.support.waiting import wait_for
 
 
 def receiver_answers(fault, scene):

@@ -12,7 +12,8 @@ import psutil
 from ci_gpu.cli.main import main
 from ci_gpu.model.records import End, Gap, RunStart, Sample
 from tests.support.nvidia import GIB, MIB
-from tests.support.program import captured, wait_for
+from tests.support.program import captured
+from tests.support.waiting import wait_for
 
 SECRET = "s3cr3t-0f-th3-j0b"
 JOB = ["sh", "-c", 'echo started; read -r line; echo "$line"; exit 7', SECRET]

@@ -9,7 +9,7 @@ import pytest
 from ci_gpu.model.records import Fault, Gap, Sample
 from tests.faults.deadlines import watch_with_deadlines
 from tests.support.nvidia import BLOCKED, GIB, RESET_REQUIRED, UNKNOWN
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.usefixtures("lean")
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.ci.jobs import BUILDKITE
-from tests.support.program import wait_for
 from tests.support.receiver import Receiver
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.usefixtures("lean")
 

@@ -13,7 +13,8 @@ from ci_gpu.recording.live_samplers import live_samplers
 from tests.ci.jobs import BUILDKITE, GITHUB, GITLAB
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 from tests.support.nvidia import GIB
-from tests.support.program import need_program, wait_for
+from tests.support.program import need_program
+from tests.support.waiting import wait_for
 
 OTHER_JOBS = {
     "buildkite": (BUILDKITE, {"BUILDKITE_JOB_ID": "job-2"}),

@@ -12,7 +12,8 @@ import pytest
 from ci_gpu.model.records import End, Sample
 from ci_gpu.system import procfs
 from tests.faults.scene import has_ended
-from tests.support.program import need_program, wait_for
+from tests.support.program import need_program
+from tests.support.waiting import wait_for
 
 # It counts a signal until SIGUSR2, which is sent to `run` alone, and so is passed on after any other.
 COUNTER = """

@@ -15,7 +15,7 @@ from tests.devices.stand_ins.layouts import CARDS, npu_smi
 from tests.devices.stand_ins.libraries import LIBRARY
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 from tests.support.nvidia import GIB, LOCKING_CALLS
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.usefixtures("lean")
 

@@ -9,9 +9,10 @@ import yaml
 
 from ci_gpu.model.job import Job, WireOptions
 from ci_gpu.model.units import GIB, NS_PER_S
-from tests.support.program import ROOT, Program, wait_for
+from tests.support.program import ROOT, Program
 from tests.support.receiver import Receiver
 from tests.support.recordings import Recording, gpu, on
+from tests.support.waiting import wait_for
 
 FOLDER = ROOT / "clickhouse"
 # The columns of the exporter's table that the SQL may use, with the exporter's types.

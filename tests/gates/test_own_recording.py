@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.ci.hold import hold
-from tests.support.program import TIMEOUT_S
+from tests.support.waiting import TIMEOUT_S
 
 CHECK = "ci-gpu check --max-memory 10GiB --min-coverage 0"
 

@@ -12,8 +12,8 @@ import pytest
 from ci_gpu.gates.holds import Holds
 from ci_gpu.model.units import GIB
 from ci_gpu.recording.locks import is_locked
-from tests.support.program import wait_for
 from tests.support.recordings import gpu
+from tests.support.waiting import wait_for
 
 SHOW_AND_STAY = ("sh", "-c", 'echo "$CUDA_VISIBLE_DEVICES $$"; exec sleep 100')
 

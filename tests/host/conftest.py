@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ci_gpu.host.cgroup import Cgroups
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture

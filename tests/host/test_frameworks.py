@@ -9,7 +9,7 @@ from ci_gpu.host.frameworks import LoadedFrameworks, frameworks_in
 from ci_gpu.model.metrics import HostSample, Reading
 from ci_gpu.system import procfs
 from tests.host.job import python
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 JOB = """
 import mmap

@@ -11,7 +11,8 @@ from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.units import GIB, MIB
 from ci_gpu.recording import inbox
 from tests.host.job import COMPILE, SPIN, python, samples_for, start, work
-from tests.support.program import ROOT, need_program, wait_for
+from tests.support.program import ROOT, need_program
+from tests.support.waiting import wait_for
 
 DOWNLOAD = """
 import os, socket, subprocess, sys, time

@@ -18,8 +18,8 @@ from ci_gpu.model.units import GIB, MIB
 from ci_gpu.system import procfs
 from tests.ci.podman import write_tool
 from tests.host.job import SPIN, python, samples_for, start, work
-from tests.support.program import wait_for
 from tests.support.replay import write_tree
+from tests.support.waiting import wait_for
 
 BURN = "import time\nwhile time.process_time() < {}: pass"
 

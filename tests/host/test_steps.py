@@ -10,7 +10,7 @@ import pytest
 from ci_gpu.model.records import Mark
 from tests.ci.jobs import GITHUB
 from tests.host.test_scenarios import need_namespaces
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 
 class Worker:

@@ -10,7 +10,8 @@ from xml.etree import ElementTree
 
 from tests.packing import job
 from tests.support.nvidia import MIB, Nvidia
-from tests.support.program import ROOT, TIMEOUT_S, Program, need_program
+from tests.support.program import ROOT, Program, need_program
+from tests.support.waiting import TIMEOUT_S
 
 HEAD = """import os, pytest, signal, subprocess, sys, time
 from tests.packing.job import *

@@ -12,7 +12,8 @@ from tests.fleet.reports import device
 from tests.packing import job
 from tests.packing.suite import CROWD, PYTEST, company, events, learn, pack, starts, summary, write
 from tests.support.nvidia import GIB, H100, MIB
-from tests.support.program import ROOT, need_program, wait_for
+from tests.support.program import ROOT, need_program
+from tests.support.waiting import wait_for
 
 BOTH = ("sh", "-c", '"$@" test_a.py & a=$!; "$@" test_b.py && wait $a', "sh", *PYTEST)
 

@@ -22,7 +22,7 @@ from tests.packing.suite import (
     summary,
     write,
 )
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 FAILING = """
 pytestmark = needs(1)

@@ -12,7 +12,7 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.packing import feed
 from tests.packing.suite import company, events, pack, pytest_of, start, starts, summary, write
 from tests.support.nvidia import GIB
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 MIXED = """
 @pytest.mark.parametrize("n", range(4))

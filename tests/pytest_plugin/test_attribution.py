@@ -12,7 +12,7 @@ from tests.pytest_plugin.suite import LEAN, PYTEST, write_tests
 PRELUDE = """
     import os, pathlib, signal, time
     from tests.support.nvidia import GIB, Nvidia
-    from tests.support.program import wait_for
+    from tests.support.waiting import wait_for
 
     nvidia = Nvidia.attach()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ci_gpu.model.records import MemoryReads, Sample
 from ci_gpu.recording.reader import open_recording
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 UNIT_BYTES = int(os.environ.get("SCENARIO_UNIT_BYTES", 1 << 30))
 # It needs no PyTorch, and so starts quickly.

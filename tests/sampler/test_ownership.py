@@ -7,7 +7,7 @@ from ci_gpu.model.devices import Container, Process
 from ci_gpu.sampler.probe.ownership import Ownership
 from ci_gpu.sampler.protocol import OwnershipHints
 from ci_gpu.system import procfs
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture

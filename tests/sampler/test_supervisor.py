@@ -7,7 +7,7 @@ from ci_gpu.sampler.supervisor import probe_supervisor as supervision
 from ci_gpu.sampler.supervisor.probe_process import ProbeFailure
 from ci_gpu.sampler.supervisor.probe_supervisor import ProbeSupervisor
 from ci_gpu.system.clock import Clock
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 
 def test_a_trial_that_cannot_start_leaves_the_working_probe_alone(program, monkeypatch):

@@ -12,7 +12,7 @@ from ci_gpu.model.units import MIB
 from ci_gpu.recording.writer import LiveSegment
 from ci_gpu.sidecar.location import default_root
 from ci_gpu.sidecar.prune import prune
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 
 def leave(root, name, days, *, unsent=True, size_mib=0):

@@ -10,7 +10,8 @@ import pytest
 
 from ci_gpu.model.records import End, Mark, RunStart, Sample
 from ci_gpu.recording import inbox
-from tests.support.program import command_line, wait_for
+from tests.support.program import command_line
+from tests.support.waiting import wait_for
 
 INHERITANCE = "env -u CI_GPU_DIR | sort; grep -E 'Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd; cat"
 

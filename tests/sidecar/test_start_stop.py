@@ -7,7 +7,7 @@ import pytest
 
 from ci_gpu.model.records import End, Gap, Mark, Sample
 from ci_gpu.sidecar.location import default_root
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 
 def test_both_can_be_repeated(simulated):

@@ -11,7 +11,7 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording import inbox
 from ci_gpu.sidecar.watched import WatchedProcess
 from ci_gpu.system.clock import steady_ns
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])

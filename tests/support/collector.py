@@ -6,7 +6,8 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-from tests.support.program import need_program, wait_for
+from tests.support.program import need_program
+from tests.support.waiting import wait_for
 
 
 def _program():

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
@@ -17,24 +16,11 @@ from ci_gpu.cli.main import main
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.records import Sample
 from ci_gpu.recording.reader import open_recording
+from tests.support.waiting import TIMEOUT_S, wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
-TIMEOUT_S = 60
 # `Program.run` calls these in the test's process. `Program.start` always makes a real one.
 ONLY_READ_FILES = ("report", "check", "baseline", "compare", "plan", "overview", "rank")
-
-
-def wait_for(condition, what="a condition", timeout_s=TIMEOUT_S):
-    """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout_s
-    while True:
-        cpu_before_s = time.thread_time()
-        if value := condition():
-            return value
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        # A costly condition is asked less often, so that waiting leaves the CPU to other tests.
-        cost_s = time.thread_time() - cpu_before_s
-        time.sleep(min(0.02 + 20 * cost_s, 0.2))
 
 
 def command_line(process):
@@ -79,6 +65,7 @@ class Program:
 
     def __init__(self, folder):
         self.folder = Path(folder)
+        self._earlier_pids = set(psutil.pids())  # looking at each one's variables would be slow
         self.recording = self.folder / "recording"
         self.bin = self.folder / "bin"  # first on PATH, for stand-in tools
         self.sysroot = self.folder / "sysroot"
@@ -108,14 +95,14 @@ class Program:
         only_variables = all(name.isupper() for name in options)
         has_directory = (self.env | options).get("CI_GPU_DIR")  # else a command looks at who started it
         if args and args[0] in ONLY_READ_FILES and only_variables and has_directory:
-            return _checked(self._run_in_this_process(args, options), status)
+            return self.run_in_process(*args, status=status, **options)
         return self.finish(self.start(*args, **options), status)
 
     def _take_environment(self, options):
         variables = {name: options.pop(name) for name in list(options) if name.isupper()}
         return {name: str(value) for name, value in (self.env | variables).items() if value is not None}
 
-    def _run_in_this_process(self, args, variables):
+    def run_in_process(self, *args, status=0, **variables):
         """Saves the start of Python and the imports, which is most of what such a command takes."""
         argv = list(map(str, args))
         with (
@@ -127,12 +114,13 @@ class Program:
             patch.setattr(sys, "stderr", stderr)
             patch.chdir(self.cwd)
             try:
-                status = main(argv, self._take_environment(variables))
+                exit_status = main(argv, self._take_environment(variables))
             except SystemExit as usage_error:
-                status = usage_error.code
+                exit_status = usage_error.code
             stdout.seek(0)
             stderr.seek(0)
-            return subprocess.CompletedProcess(argv, status, stdout.read(), stderr.read())
+            done = subprocess.CompletedProcess(argv, exit_status, stdout.read(), stderr.read())
+        return _checked(done, status)
 
     def watch(self, *args, **options):
         """A sidecar on the test's own process."""
@@ -168,8 +156,9 @@ class Program:
     def processes(self):
         """All that this test started and that still run, detached ones included."""
         found = []
-        for process in psutil.process_iter():
+        for pid in sorted(set(psutil.pids()) - self._earlier_pids):
             with contextlib.suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
                 if process.environ().get("TEST_FOLDER") == str(self.folder):
                     found.append(process)
         return found

@@ -9,7 +9,8 @@ import sys
 from typing import NamedTuple
 
 from tests.ci.jobs import BUILDKITE
-from tests.support.program import ROOT, TIMEOUT_S
+from tests.support.program import ROOT
+from tests.support.waiting import TIMEOUT_S
 
 # Like the agent's wrapper, it leaves the environment behind. Then it ends at once, and the PTY hangs up.
 _WRAPPER = '. "$1"; status=$?; env -0 >"$2"; exit $status'

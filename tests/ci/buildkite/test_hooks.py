@@ -9,8 +9,9 @@ from ci_gpu.model.units import GIB
 from tests.ci.buildkite.agent import Job
 from tests.ci.podman import write_tool
 from tests.ci.sidecars import exposed, follow, sidecars
-from tests.support.program import ROOT, wait_for
+from tests.support.program import ROOT
 from tests.support.receiver import Receiver
+from tests.support.waiting import wait_for
 
 TRACE, HOOK_SPAN, JOB_SPAN = "ab" * 16, "cd" * 8, "ef" * 8
 

@@ -13,7 +13,8 @@ import pytest
 from ci_gpu.model.records import Mark
 from tests.ci.jobs import BUILDKITE
 from tests.pytest_plugin.suite import run_pytest, write_tests
-from tests.support.program import ROOT, wait_for
+from tests.support.program import ROOT
+from tests.support.waiting import wait_for
 
 TRACE, SPAN = "ab" * 16, "cd" * 8
 

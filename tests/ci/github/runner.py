@@ -8,7 +8,8 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from tests.ci.jobs import GITHUB
-from tests.support.program import ROOT, TIMEOUT_S, need_program
+from tests.support.program import ROOT, need_program
+from tests.support.waiting import TIMEOUT_S
 
 _FILES = ("ENV", "OUTPUT", "PATH", "STATE", "STEP_SUMMARY")
 

@@ -15,7 +15,8 @@ from tests.ci.launcher.checkout import copy_checkout
 from tests.ci.podman import write_tool
 from tests.ci.sidecars import exposed, follow, sidecars
 from tests.pytest_plugin.suite import PYTEST, QUIET
-from tests.support.program import ROOT, need_program, wait_for
+from tests.support.program import ROOT, need_program
+from tests.support.waiting import wait_for
 
 
 def test_a_job_through_the_launcher_with_an_endpoint(simulated, launched, receiver):

@@ -13,7 +13,8 @@ from ci_gpu.settings.declarations import SETTINGS
 from tests.ci.podman import write_tool
 from tests.devices.stand_ins.layouts import CARDS
 from tests.devices.tpu.tpu_host import add_chips, add_function
-from tests.support.program import ROOT, need_program, wait_for
+from tests.support.program import ROOT, need_program
+from tests.support.waiting import wait_for
 
 NO_PYTHON = {"CI_GPU_PYTHON": "false"}
 # Each install compiles the checkout, so it has only what the installer and `--version` need.

@@ -6,7 +6,7 @@ import subprocess
 from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 from tests.support.collector import Collector
 from tests.support.nvidia import GIB
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 SUITE = """
     import time

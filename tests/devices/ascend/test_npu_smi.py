@@ -7,10 +7,10 @@ from ci_gpu.devices.common.rows import UnknownLayout
 from tests.devices.common.test_parsers import read
 from tests.devices.stand_ins import layouts
 from tests.devices.stand_ins.layouts import CARDS, MIB
-from tests.support.program import wait_for
 from tests.support.sources import (
     read_inventory,
 )
+from tests.support.waiting import wait_for
 
 
 def test_ascends_false_zeros_are_absent():

@@ -12,12 +12,13 @@ from ci_gpu.devices.source import Absent, DevicesChanged, SourceError
 from tests.devices.stand_ins import layouts
 from tests.devices.stand_ins.layouts import CARDS
 from tests.devices.stand_ins.machine import read_all
-from tests.support.program import TIMEOUT_S, command_line, wait_for
+from tests.support.program import command_line
 from tests.support.replay import HANG
 from tests.support.sources import (
     read_faults,
     read_whole,
 )
+from tests.support.waiting import TIMEOUT_S, wait_for
 
 
 def shell(code):

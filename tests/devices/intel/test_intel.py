@@ -9,12 +9,13 @@ from ci_gpu.model.devices import Container
 from tests.devices.stand_ins import layouts
 from tests.devices.stand_ins.layouts import CARDS, MIB
 from tests.devices.stand_ins.machine import figures_of, read_all
-from tests.support.program import Program, command_line, wait_for
+from tests.support.program import Program, command_line
 from tests.support.replay import replay
 from tests.support.sources import (
     read_inventory,
     read_whole,
 )
+from tests.support.waiting import wait_for
 
 TILE_DUMP = (
     "Timestamp, DeviceId, TileId, GPU Utilization (%), GPU Power (W), GPU Memory Used (MiB)\n"

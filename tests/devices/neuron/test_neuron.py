@@ -18,8 +18,8 @@ from tests.devices.neuron.neuron_host import (
     record,
     runtime,
 )
-from tests.support.program import wait_for
 from tests.support.sources import read_faults
+from tests.support.waiting import wait_for
 
 GIB = 1 << 30
 MASK = "NEURON_RT_VISIBLE_CORES"

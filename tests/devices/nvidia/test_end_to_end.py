@@ -7,7 +7,7 @@ import pytest
 from ci_gpu.model.records import Devices, Fault, Gap, MemoryReads, Processes, Sample
 from ci_gpu.recording import inbox
 from tests.support.nvidia import GIB, VERSION_MISMATCH
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 
 def watch_briefly(program, **variables):

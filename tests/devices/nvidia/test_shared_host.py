@@ -7,7 +7,7 @@ import pytest
 
 from ci_gpu.model.records import Gap, OutsideMask, Sample
 from tests.support.nvidia import GIB
-from tests.support.program import wait_for
+from tests.support.waiting import wait_for
 
 HOLD = """
 import os, sys, time

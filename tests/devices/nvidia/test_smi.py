@@ -7,10 +7,10 @@ from ci_gpu.devices.nvidia.smi import feed, formats
 from ci_gpu.devices.source import Deferred, SourceError
 from ci_gpu.model.devices import Process
 from tests.support.nvidia import GIB, GPU_IS_LOST, MIB
-from tests.support.program import wait_for
 from tests.support.sources import (
     read_inventory,
 )
+from tests.support.waiting import wait_for
 
 FIELDS = ("index", *formats.MAIN_FIELDS, "memory.total", "temperature.gpu", "power.draw")
 ROW = "3, 57 %, 1234 MiB, 40960 MiB, 61, 250.50 W"

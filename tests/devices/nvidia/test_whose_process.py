@@ -5,7 +5,8 @@ import subprocess
 import pytest
 
 from ci_gpu.model.records import Fault, Processes
-from tests.support.program import TIMEOUT_S, need_program, wait_for
+from tests.support.program import need_program
+from tests.support.waiting import TIMEOUT_S, wait_for
 
 # It takes its pid from /proc, which gives the host's also in a PID namespace.
 HOLD = """

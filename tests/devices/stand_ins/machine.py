@@ -15,12 +15,12 @@ from tests.devices.stand_ins import layouts, libraries, trees
 from tests.devices.stand_ins.layouts import CARDS, HELD_MIB, MIB
 from tests.devices.tpu import tpu_host
 from tests.support.nvidia import Nvidia
-from tests.support.program import wait_for
 from tests.support.replay import Tool, write_tree
 from tests.support.sources import (
     make_host,
     read_whole,
 )
+from tests.support.waiting import wait_for
 
 ROCM_SMI = " ".join(SHOW_METRICS)
 HYGON = 0x1D94
@@ -60,11 +60,7 @@ class Machine:
 
     def look(self, *args, status=0, **variables):
         """Runs `devices` or `wait` in this process, which saves a start of Python. Its probes are real."""
-        done = self.program._run_in_this_process(args, variables)
-        assert "Traceback" not in done.stderr, done.stderr
-        assert "internal error" not in done.stderr, done.stderr
-        assert status in (None, done.returncode), f"exit status {done.returncode}: {done.stderr}"
-        return done
+        return self.program.run_in_process(*args, status=status, **variables)
 
     def host(self, **options):
         variables = {name: options.pop(name) for name in list(options) if name.isupper()}

@@ -25,8 +25,8 @@ from tests.devices.tpu.tpu_host import (
     add_chips,
     add_function,
 )
-from tests.support.program import wait_for
 from tests.support.sources import read_inventory, read_processes
+from tests.support.waiting import wait_for
 
 GIB = 1 << 30
 UNKNOWN = (None, None, None)

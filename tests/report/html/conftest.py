@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.report.html.browser import Windows, chromium, write_page
-from tests.support.program import TIMEOUT_S
+from tests.support.waiting import TIMEOUT_S
 
 expect.set_options(timeout=TIMEOUT_S * 500)
 

@@ -8,8 +8,8 @@ from ci_gpu.model.records import Note
 from tests.report.html import browser as helpers
 from tests.report.html.browser import AXIS_PX, rows
 from tests.report.html.showcase import VICTIM, showcase
-from tests.support.program import wait_for
 from tests.support.recordings import Recording, gpu
+from tests.support.waiting import wait_for
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!--{{ 7*7 }}&amp;'"
 COLOURS_IN_COLUMN = """(canvas, x) => {
