@@ -11,6 +11,14 @@ from tests.support.program import ROOT
 
 README = ROOT / "README.md"
 PAGES = sorted((ROOT / "docs").glob("*.md"))
+KEYED_BY_DATA = (
+    "inventory",
+    "scopes",
+    "idle_causes_s",
+    "throttled_s_by_reason",
+    "memory_needs_bytes",
+    "memory_held_by_uuid",
+)
 
 
 def blocks(page):
@@ -70,7 +78,7 @@ def keys_of(value):
     if isinstance(value, dict):
         for key, item in value.items():
             yield key
-            if key not in ("inventory", "scopes", "idle_causes_s", "throttled_s_by_reason"):
+            if key not in KEYED_BY_DATA:
                 yield from keys_of(item)
 
 

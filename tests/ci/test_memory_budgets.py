@@ -10,12 +10,7 @@ import os, time
 from ci_gpu.model.records import MemoryReads, Sample
 from ci_gpu.recording.reader import open_recording
 from tests.support.nvidia import GIB, Nvidia
-
-def wait_for(condition):  # tests.support.program has one, but it imports pytest
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+from tests.support.waiting import wait_for
 
 def records(kind):
     entries = open_recording(os.environ["CI_GPU_DIR"])[-1].entries()
