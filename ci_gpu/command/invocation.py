@@ -44,7 +44,7 @@ class Invocation:
             say(message)
 
     @contextlib.contextmanager
-    def surviving(self, what: str) -> Iterator[None]:
+    def warning_on_error(self, what: str) -> Iterator[None]:
         """Turns any error in the block into a warning that begins with `what`.
 
         Use it for ci-gpu's own work before and after the job's command, because that command must run even if

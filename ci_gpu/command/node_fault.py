@@ -27,7 +27,9 @@ def retry_status(call: Invocation, report: "Report") -> int | None:
     return status
 
 
-def retry_status_after(call: Invocation, segments: Sequence[Segment], failed_status: int) -> int | None:
+def retry_status_of_failed_command(
+    call: Invocation, segments: Sequence[Segment], failed_status: int
+) -> int | None:
     """Returns the `retry_status` for a command that has just failed with `failed_status`.
 
     The status is passed in because the recording may not contain it: the sampler may belong to the whole job,
@@ -37,7 +39,7 @@ def retry_status_after(call: Invocation, segments: Sequence[Segment], failed_sta
         return None
     from ci_gpu.analysis.build_report import build_report
 
-    with call.surviving("cannot look for a fault of the node"):
+    with call.warning_on_error("cannot look for a fault of the node"):
         settings = call.settings._replace(baseline=None)
         report = build_report(segments, settings, timelines=False, exit_status=failed_status)
         return retry_status(call, report)
@@ -52,7 +54,7 @@ def wait_for_faults(segment: Segment) -> None:
     """
     tick_times_ns: set[int] = set()
 
-    def has_had_the_chance() -> bool:
+    def sampler_has_caught_up() -> bool:
         records = [record for record in segment.last_records() if isinstance(record, Fault | Sample | Gap)]
         if records:
             if isinstance(records[-1], Fault):
@@ -60,4 +62,4 @@ def wait_for_faults(segment: Segment) -> None:
             tick_times_ns.add(records[-1].time_ns)
         return len(tick_times_ns) > 2 or not segment.is_being_written()
 
-    wait_until(has_had_the_chance, timeouts.NEXT_TICKS_S)
+    wait_until(sampler_has_caught_up, timeouts.NEXT_TICKS_S)

@@ -21,8 +21,9 @@ class Destinations(NamedTuple):
 
     traces: "Endpoint | None" = None
     metrics: "Endpoint | None" = None
-    spool_dir: str | None = None
-    spool_is_fallback: bool = False  # the CI system uploads the spool to the same endpoint as `traces`
+    spool_dir: str | None = None  # a folder of span files, which vLLM's CI uploads after the job
+    # The CI uploads that folder to the endpoint of `traces`, so a batch is removed from it once sent.
+    spool_is_fallback: bool = False
 
     @property
     def endpoints(self) -> "list[Endpoint]":
@@ -64,7 +65,7 @@ def spool_directory(environ: Mapping[str, str]) -> str | None:
 def wire_options(settings: Settings, environ: Mapping[str, str], warn: Warn) -> WireOptions:
     """Works out how the run is to be sent. The result is recorded, so that `flush` sends it the same way."""
     destinations = find_destinations(settings, environ, warn, metrics=settings.metrics)
-    exporting = any(destinations)
+    exporting = bool(destinations.endpoints or destinations.spool_dir)
     metrics = settings.metrics
     lacks_metrics_endpoint = exporting and not destinations.metrics
     if metrics and lacks_metrics_endpoint:

@@ -81,9 +81,9 @@ class WireSizes:
 
     def _add_sample(self, sample: Sample) -> int:
         if self._run.wire.export_interval_ns:  # a reading that merges into an earlier one adds no event
-            earlier_count = len(self._downsampler.ticks)
+            earlier_count = len(self._downsampler.points)
             self._downsampler.add(sample, self._history)
-            uuids = [tick.reading.uuid for tick in self._downsampler.ticks[earlier_count:]]
+            uuids = [point.reading.uuid for point in self._downsampler.points[earlier_count:]]
         else:
             uuids = [reading.uuid for reading in sample.readings]
         devices = self._history.by_uuid

@@ -15,7 +15,7 @@ def shards_of(call, save, tmp_path_factory):
         path = tmp_path_factory.mktemp("kept") / "baseline.json"
         call("baseline", "add", path, *map(save, reports))
         baseline = read_baseline(str(path))
-        return baseline.shards(*baseline.kinds()[0])
+        return baseline.shards(*baseline.history_keys()[0])
 
     return through_a_file
 

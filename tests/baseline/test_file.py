@@ -52,7 +52,7 @@ def test_each_key_and_kind_of_device_has_its_own_history_until_it_is_long_gone(a
     add(run(), run(key="other"), run(devices=[device(name="NVIDIA L4")]), run(simulated=True))
     add(run(key="retired", job={"start": "2020-01-01T00:00:00Z"}))
     kinds = [("ci/unit", H100), ("ci/unit", "NVIDIA L4"), ("ci/unit", f"simulated {H100}"), ("other", H100)]
-    assert read_baseline(str(path)).kinds() == kinds
+    assert read_baseline(str(path)).history_keys() == kinds
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_the_buildkite_recipe_with_a_shared_path(program, job):
     status, annotation = run("topic", 13)
     assert (status, "needs 30% more memory" in annotation) == (1, True)
     baseline = read_baseline(str(path))
-    assert len(baseline.shards(*baseline.kinds()[0])) == 1
+    assert len(baseline.shards(*baseline.history_keys()[0])) == 1
 
 
 def test_the_gitlab_recipe(program, job):

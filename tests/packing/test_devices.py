@@ -39,7 +39,7 @@ def test_workers_have_rotated_masks_and_a_test_is_booked_on_the_devices_it_uses(
     assert not events(program, "refused")
     program.run("baseline", "add", "--strict", "baseline.json", program.recording)
     baseline = read_baseline(str(program.cwd / "baseline.json"))
-    learned = expected_tests(baseline.shards(*baseline.kinds()[0]))
+    learned = expected_tests(baseline.shards(*baseline.history_keys()[0]))
     assert {
         name[17:]: [size > 50 * GIB for size in (*test.needs_bytes, 0)[:2]] for name, test in learned.items()
     } == {

@@ -28,7 +28,7 @@ def held(name, need_gib, held_gib, **keys):
 def booked_gib(program, *reports):
     learn(program, *reports)
     baseline = read_baseline(str(program.cwd / "baseline.json"))
-    expected = expected_tests(baseline.shards(*baseline.kinds()[0]))
+    expected = expected_tests(baseline.shards(*baseline.history_keys()[0]))
     return {name: test.needs_bytes[0] / GIB for name, test in expected.items()}
 
 

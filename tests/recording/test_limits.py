@@ -18,7 +18,7 @@ import pytest
 
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.storage import file as baseline_file
-from ci_gpu.baseline.storage.file import Baseline, changing, read_baseline
+from ci_gpu.baseline.storage.file import Baseline, edit_baseline, read_baseline
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.records import Note
 from ci_gpu.model.units import GIB, MIB
@@ -227,12 +227,12 @@ def test_ten_runs_of_50000_tests_take_under_10_mib_and_are_within_the_limits(pro
 def test_a_baseline_is_never_written_past_its_limits(tmp_path, monkeypatch):
     path = tmp_path / "baseline.json"
     monkeypatch.setattr(baseline_file, "MAX_RESULTS", 25)
-    with changing(str(path)) as baseline:
+    with edit_baseline(str(path)) as baseline:
         baseline.replace(*KIND, history(10, 4))
     assert [shard.build_id for shard in read_baseline(str(path)).shards(*KIND)] == ["2", "3"]
     written = path.read_bytes()
     shards = history(10, 1)
     monkeypatch.setattr(baseline_file, "MAX_FILE_BYTES", len(written))
-    with pytest.raises(UserError, match="would grow past"), changing(str(path)) as baseline:
+    with pytest.raises(UserError, match="would grow past"), edit_baseline(str(path)) as baseline:
         baseline.replace("another job", KIND[1], shards)
     assert path.read_bytes() == written

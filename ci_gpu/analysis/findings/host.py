@@ -8,7 +8,7 @@ from ci_gpu.analysis.observations import Bottleneck
 from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
 from ci_gpu.report.names import cores, count
 
-_NEAR_OOM_FREE_SHARE = 0.1  # higher than for a device, since the host's memory is read only once per tick
+_NEAR_OOM_FREE_SHARE = 0.1  # higher than for a device, since reads once per tick can miss the host's peak
 # A bottleneck is reported if it lasts for this share of the job, and for the minimum time of its kind.
 _BOTTLENECK_SHARE = 0.1
 _QUOTA_BOTTLENECK_NS = 5 * NS_PER_S
@@ -51,6 +51,7 @@ def input_bound(evidence: Evidence) -> Iterator[Statement]:
     if bottleneck is None:
         return
     host = bottleneck.host
+    # The disk is blamed only if the loaders are known to have waited for it more than they worked.
     if exceeds(host.loaders_blocked_percent, lower_bound(host.loaders_busy_percent)):
         reason = "waited for disk: put the data on a faster or local disk"
     else:
@@ -76,5 +77,5 @@ def _if_lasting(evidence: Evidence, bottleneck: Bottleneck | None, least_ns: int
 def _how_long(evidence: Evidence, bottleneck: Bottleneck) -> str:
     """Says for how long and where, as 'for 9.0s, as in phase "train"'."""
     text = f"for {format_duration_ns(bottleneck.duration_ns)}"
-    during = evidence.during(bottleneck.longest.middle_ns)
+    during = evidence.during(bottleneck.longest.middle_ns)  # such as ' in phase "train"', or empty
     return f"{text}, as{during}" if during else text

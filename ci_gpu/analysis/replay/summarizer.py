@@ -12,13 +12,13 @@ from ci_gpu.model.records import Record, RunStart
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.runs import stand_in_run
 
-_LATENESS_NS = 6 * NS_PER_S  # a record may arrive this late, and a gap one interval later still
+_LATENESS_NS = 6 * NS_PER_S  # A record may arrive this late, and a `Gap` one sampling interval later.
 _RECORDS_PER_SORT = 64  # records are buffered and sorted in batches of at least this many
 _time_ns = attrgetter("time_ns")
 
 
 def settling_ns(interval_ns: int) -> int:
-    """How long after its end the figures of a phase or a test can still change."""
+    """How long the figures of a phase or a test can still change after it has ended."""
     return _lateness_ns(interval_ns) + _wait_for_readings_ns(interval_ns)
 
 
@@ -78,7 +78,7 @@ class Summarizer:
     def settle(self, ended_by_ns: int) -> None:
         """Ensures that the tally includes the phases and tests that ended by this Unix time.
 
-        First add all records up to `settling_ns` after that time. More records can be added afterwards.
+        Before calling it, add all records up to `settling_ns` after that time. More can be added later.
         """
         time_ns = ended_by_ns + _wait_for_readings_ns(self._interval_ns)
         self._pass_on(before_ns=time_ns)
@@ -109,7 +109,7 @@ class Summarizer:
         if self._reader is None:
             return
         records = self._unsorted
-        records.sort(key=_time_ns)  # stable, so a list of processes stays ahead of its reading
+        records.sort(key=_time_ns)  # stable, so a process list stays before the sample of the same time
         count = bisect_left(records, before_ns, key=_time_ns)
         for record in records[:count]:
             self._reader.add(record)

@@ -27,14 +27,14 @@ def with_baseline(reports: Sequence[Report], baseline: Baseline, *, has_history:
     if has_history:
         return []
     [(key, devices)] = kinds
-    other_devices = [quoted(stored) for stored_key, stored in baseline.kinds() if stored_key == key]
+    other_devices = [quoted(stored) for stored_key, stored in baseline.history_keys() if stored_key == key]
     if other_devices:
         return [
             f"the baseline has this job on another kind of device, {listing(other_devices)} "
             f"and not {quoted(devices or 'none')}"
         ]
     reason = f"the baseline has no run of the job {_quoted_key(key)}"
-    if other_keys := list(map(_quoted_key, dict(baseline.kinds()))):
+    if other_keys := list(map(_quoted_key, dict(baseline.history_keys()))):
         reason += f", only of {listing(other_keys)}"
     return [reason]
 

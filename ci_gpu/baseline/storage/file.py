@@ -1,10 +1,11 @@
 """Reads and updates a baseline file.
 
-Format 2 is one JSON object with the members `format`, `kind` and `jobs`. `jobs` has one history for each job
-key and kind of device, with the members `key`, `devices`, `shards`, `tests` and `fixtures`. `shards` lists
-the stored runs as plain JSON: their ids, start times, and job and phase figures (see `shards.py`). `tests`
-and `fixtures` are base64 strings of zlib-compressed JSON, which holds one table of figures for each entry of
-`shards` (see `tables.py` and `columns.py`).
+Format 2 is one JSON object with the members `format`, `kind` and `jobs`. `jobs` has one history for each
+job key and kind of device, with the members `key`, `devices`, `shards`, `tests` and `fixtures`. A shard is
+one stored run, and the shards of one CI pipeline make a build. `shards` lists the runs as plain JSON: their
+ids, start times, and job and phase figures (see `shards.py`). `tests` and `fixtures` are base64 strings of
+zlib-compressed JSON, which holds one table of figures for each entry of `shards` (see `tables.py` and
+`columns.py`).
 
 Format 1 has no `fixtures` and has different table columns. `format_1.py` converts its data on reading.
 """
@@ -35,7 +36,7 @@ FORMAT = 2
 KIND = "ci-gpu baseline"
 MAX_FILE_BYTES = 128 * MIB
 # If a baseline could not be fetched, a file with this suffix added to its path holds the reason.
-PROBLEM_ENDING = ".problem"
+FETCH_ERROR_SUFFIX = ".problem"
 _MAX_PROBLEM_CHARACTERS = 1000
 # A job is dropped when its last run is this much older than the newest run in the file.
 _RETENTION = timedelta(days=90)
@@ -69,7 +70,7 @@ class Baseline:
                 baseline._jobs[job["key"], job["devices"]] = job
         return baseline
 
-    def kinds(self) -> list[tuple[str, str]]:
+    def history_keys(self) -> list[tuple[str, str]]:
         """Lists the (job key, kind of device) pair of each history."""
         return list(self._jobs)
 
@@ -103,7 +104,7 @@ def is_baseline(path: str) -> bool:
     tool may have sorted the JSON keys.
     """
     if not os.path.isfile(path):
-        return os.path.isfile(path + PROBLEM_ENDING)
+        return os.path.isfile(path + FETCH_ERROR_SUFFIX)
     with open(path, "rb") as file:
         ends = file.read(_END_BYTES)
         file.seek(max(0, os.path.getsize(path) - _END_BYTES))
@@ -118,7 +119,7 @@ def read_baseline(path: str) -> Baseline:
         with open(path, "rb") as file:
             return Baseline.parse(path, file.read(MAX_FILE_BYTES + 1))
     except FileNotFoundError:
-        with suppress(OSError), open(path + PROBLEM_ENDING, errors="replace") as note:
+        with suppress(OSError), open(path + FETCH_ERROR_SUFFIX, errors="replace") as note:
             raise UserError(note.read(_MAX_PROBLEM_CHARACTERS)) from None
         raise MissingBaseline(f"there is no baseline at {path} yet") from None
     except OSError as error:
@@ -126,7 +127,7 @@ def read_baseline(path: str) -> Baseline:
 
 
 @contextmanager
-def changing(path: str) -> Iterator[Baseline]:
+def edit_baseline(path: str) -> Iterator[Baseline]:
     """Opens or creates a baseline, and saves it on exit if it was changed.
 
     A lock admits one process at a time. Raises UserError if the file cannot be read or written.

@@ -53,9 +53,9 @@ class BaselineFile:
         `key` is unused, since one file holds every job's baseline.
         """
         from ci_gpu.baseline.add import add
-        from ci_gpu.baseline.storage.file import changing
+        from ci_gpu.baseline.storage.file import edit_baseline
 
-        with changing(self._path) as baseline:
+        with edit_baseline(self._path) as baseline:
             return add(baseline, runs, tell)
 
 
@@ -79,7 +79,7 @@ def save_runs(call: Invocation, store: BaselineStore, reports: Sequence[Report])
         if index not in refused:
             runs_by_key.setdefault(candidate.key, []).append(candidate)
     for key, runs in runs_by_key.items():
-        with call.surviving("cannot save the baseline"):
+        with call.warning_on_error("cannot save the baseline"):
             if added_count := store.add(key, runs):
                 tell(f"saved {count(added_count, 'run')}")
 

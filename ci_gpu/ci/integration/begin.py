@@ -33,7 +33,7 @@ def begin_job(
     )
     start.settings = settings
     sampling = None
-    with call.surviving("cannot start"):
+    with call.warning_on_error("cannot start"):
         sampling = start_in_background(start, pid, joins_enclosing=False)
     if sampling is None:
         return {}
@@ -58,12 +58,12 @@ def _pytest_variables(
     """Returns the variables that load the pytest plugin, or failing that, only select the plan's group."""
     variables: dict[str, str] = {}
     if settings.tests and not settings.disabled:
-        with call.surviving("cannot inject the pytest plugin"):
+        with call.warning_on_error("cannot inject the pytest plugin"):
             from ci_gpu.pytest_plugin.inject import option_variables, plugin_environment
 
             variables = plugin_environment(directory, environ) | option_variables(settings)
     if settings.plan_group and "PYTEST_ADDOPTS" not in variables:
-        with call.surviving("cannot select the plan's group"):
+        with call.warning_on_error("cannot select the plan's group"):
             from ci_gpu.pytest_plugin.inject import selection_environment
 
             variables |= selection_environment(directory, environ, settings)

@@ -130,7 +130,7 @@ def finish_job(
 
     Call `read_final_settings` first. With a `flush_timeout_s` of 0, unsent samples are left for a later hook.
     """
-    with call.surviving("cannot report"):
+    with call.warning_on_error("cannot report"):
         directory = named_directory(call.settings, call.environ)
         if directory is None:
             raise UserError("this job has no recording")

@@ -3,7 +3,7 @@
 import argparse
 
 from ci_gpu.baseline.add import Candidate, add, rejections
-from ci_gpu.baseline.storage.file import changing
+from ci_gpu.baseline.storage.file import edit_baseline
 from ci_gpu.command.definition import command
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.fleet.collect import each_report
@@ -25,7 +25,7 @@ def main(call: Invocation) -> int:
     for message in refused.values():
         call.warn(message)
     accepted = [candidate for index, candidate in enumerate(candidates) if index not in refused]
-    with changing(call.args.file) as baseline:
+    with edit_baseline(call.args.file) as baseline:
         added_count = add(baseline, accepted, call.warn)
     message = f"added {count(added_count, 'run')} to {call.args.file}"
     if len(accepted) > added_count:

@@ -91,7 +91,7 @@ def _refuse_clashing_names(sizes: list[Size], shard_count: int) -> None:
 
 def _choose_job(baseline: Baseline, words: str) -> tuple[str, str]:
     """Returns the key and devices of the baseline's only job that matches all of `words`."""
-    jobs = baseline.kinds()
+    jobs = baseline.history_keys()
     if not jobs:
         raise UserError(f"the baseline {baseline.name} has no runs")
     wanted = set(words.lower().split())

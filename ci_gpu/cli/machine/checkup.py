@@ -47,12 +47,12 @@ class Checkup(NamedTuple):
     ci_system: str | None
     settings: dict[str, object]  # the non-default settings, keyed by variable name, with secrets hidden
     sources: list[SourceCheckup]
-    narrowed_by: dict[str, str | None]  # by vendor, the mask that selected the job's devices
+    narrowed_by: dict[str, str | None]  # by vendor: what selected the job's devices, as a mask's name
     trace_parent: TraceParent | None
     endpoint: EndpointTest | None
     metrics_endpoint: EndpointTest | None
     devices: list[DeviceCheckup]
-    problems: tuple[str, ...]
+    problems: tuple[str, ...]  # why devices could not be read
 
 
 def examine(settings: Settings, environ: Mapping[str, str], warn: Warn) -> Checkup:

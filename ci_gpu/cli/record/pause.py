@@ -14,7 +14,7 @@ def main(call: Invocation) -> int:
     """Runs the command while all of the job's samplers are paused, and passes its exit status on."""
     job = call.job  # from this first access on, signals are held for the job's command
     with contextlib.ExitStack() as pauses:
-        with call.surviving("cannot pause the sampler"):
+        with call.warning_on_error("cannot pause the sampler"):
             directory = directory_to_control(call.settings, call.environ)
             samplers = jobs_samplers(directory, call.environ) if directory else []
             for sampler in samplers:

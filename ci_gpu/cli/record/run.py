@@ -8,7 +8,7 @@ from ci_gpu.command.arguments import add_command_argument
 from ci_gpu.command.definition import SAMPLER_GROUPS, command
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.command.no_effect import tell_unheeded_settings, tell_unused_sampler_settings
-from ci_gpu.command.node_fault import retry_status_after, wait_for_faults
+from ci_gpu.command.node_fault import retry_status_of_failed_command, wait_for_faults
 from ci_gpu.model.units import MIB
 from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.client import Sampling, find_sampler, start_sampler
@@ -64,7 +64,7 @@ class _SampledCommand:
         """Runs the command, even if sampling fails, and returns the exit status."""
         call = self._call
         if not call.settings.disabled:
-            with call.surviving("cannot sample"):
+            with call.warning_on_error("cannot sample"):
                 sampling = self._start_or_join()
                 if call.settings.tests:
                     self._inject_plugin(sampling)
@@ -73,7 +73,7 @@ class _SampledCommand:
             self._inject_selection()
         environ = {**call.environ, **self._added_variables}
         status = self._job.run(call.job_argv, environ, self._on_start, self._on_cancel)
-        with call.surviving("cannot finish the recording"):
+        with call.warning_on_error("cannot finish the recording"):
             self._finish(status)
         self._job.follow_interrupt()
         retry_status = self._retry_status(status) if status else None
@@ -108,7 +108,7 @@ class _SampledCommand:
 
     def _inject_plugin(self, sampling: Sampling) -> None:
         call = self._call
-        with call.surviving("cannot inject the pytest plugin"):
+        with call.warning_on_error("cannot inject the pytest plugin"):
             from ci_gpu.pytest_plugin.inject import option_variables, plugin_environment
 
             control = sampling.sampler.control_dir if sampling.sampler else None
@@ -122,7 +122,7 @@ class _SampledCommand:
         Without this, every job of the plan would run all tests.
         """
         call = self._call
-        with call.surviving("cannot select the plan's group"):
+        with call.warning_on_error("cannot select the plan's group"):
             from ci_gpu.pytest_plugin.inject import selection_environment
 
             directory = directory_for(os.getpid(), call.settings, call.environ)
@@ -181,4 +181,4 @@ class _SampledCommand:
         is_still_sampling = sampling.sidecar is None
         if segments and is_still_sampling:
             wait_for_faults(segments[-1])
-        return retry_status_after(self._call, segments, failed_status)
+        return retry_status_of_failed_command(self._call, segments, failed_status)

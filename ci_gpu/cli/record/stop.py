@@ -5,7 +5,7 @@ import sys
 
 from ci_gpu.command.definition import JOB_GROUPS, command
 from ci_gpu.command.invocation import Invocation
-from ci_gpu.command.node_fault import retry_status_after
+from ci_gpu.command.node_fault import retry_status_of_failed_command
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.records import End
 from ci_gpu.recording.checkpoint import read_delivery
@@ -42,7 +42,7 @@ def main(call: Invocation) -> int:
         from ci_gpu.report.formats.terminal import print_summary
 
         print_summary(build_report(segments, call.settings), call.environ, sys.stderr)
-    retry_status = retry_status_after(call, segments, job_status) if job_status else None
+    retry_status = retry_status_of_failed_command(call, segments, job_status) if job_status else None
     return call.exit_status() if retry_status is None else retry_status
 
 

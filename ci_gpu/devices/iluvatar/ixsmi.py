@@ -1,4 +1,4 @@
-"""The `ixsmi` source. It reads CSV, and falls back on the table."""
+"""The `ixsmi` source. It reads CSV, and falls back on the tool's default text table."""
 
 from functools import partial
 
@@ -11,9 +11,14 @@ from ci_gpu.devices.common.tables import Column
 from ci_gpu.devices.common.tool_source import ToolForm
 from ci_gpu.model.devices import Device
 
-_COLUMNS = {"GPU": Column("number"), "Clock-SM": Column("clock"), "Clock-Mem": Column()}
+_COLUMNS = {
+    "GPU": Column("number"),
+    "Clock-SM": Column("clock"),
+    "Clock-Mem": Column(),
+}  # the last is skipped
 _BASIC = ("index", "name", "memory.total", "memory.used", "utilization.gpu", "temperature.gpu")
-_FULL = (*_BASIC, "uuid", "board.power.draw")  # board power, as a two-chip board reports it on one chip
+# The board's power is used, because a board with two chips reports power on only one of them.
+_FULL = (*_BASIC, "uuid", "board.power.draw")
 _DETAILS = ("index", "pci.bus_id", "driver_version")
 
 
@@ -35,13 +40,13 @@ class Ixsmi(PolledSource):
 
     vendor = "iluvatar"
     tool = "ixsmi"
-    fills_in = True
-    forms = (
+    fills_in = True  # it may supply metrics that the vendor's library lacks
+    forms = (  # tried in this order
         ToolForm(_query(_FULL), partial(read_query_rows, asked=_FULL)),
         _TABLE,
         ToolForm(_query(_BASIC), partial(read_query_rows, asked=_BASIC)),
     )
-    other_commands = (_query(_DETAILS),)
+    other_commands = (_query(_DETAILS),)  # also run by `doctor --capture`
 
     def describe(self, rows: list[DeviceRow]) -> list[Device]:
         """Lists the devices, with the facts that a second query and the table give."""

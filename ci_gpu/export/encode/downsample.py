@@ -16,22 +16,22 @@ _MERGE_METHODS = {
 # Two readings merge only if each of these metrics is known in both or unknown in both. Otherwise a merged
 # value would appear to cover time in which it was unknown.
 _MUST_MATCH_IN_AVAILABILITY = [
-    "memory_used_bytes",
+    "memory_used_bytes",  # listed apart, since it is merged by its maximum and not by its mean
     *(name for name, method in _MERGE_METHODS.items() if method == "mean"),
 ]
 
 
-class Tick(NamedTuple):
-    """One device's reading, or several merged readings with the time of the first."""
+class ExportPoint(NamedTuple):
+    """What is exported of one device: one reading, or several merged ones with the time of the first."""
 
     time_ns: int
     reading: Reading
-    device: Device | None  # None if the list of devices was lost
+    device: Device | None  # None if the recording lacks the list of devices
     readings: int | None = None  # the number of merged readings; None if there is no export interval
 
     @property
     def weight(self) -> int:
-        """The number of readings that this tick represents in a mean."""
+        """The number of readings that this point represents in a mean."""
         return 1 if self.readings is None else self.readings
 
 
@@ -42,32 +42,32 @@ class Downsampler:
     """
 
     def __init__(self, run: RunStart) -> None:
-        self.ticks: list[Tick] = []
+        self.points: list[ExportPoint] = []
         self._host_groups: list[list[HostSample]] = []
         self._interval_ns = run.interval_ns
         self._slack_ns = run.interval_ns // 2  # how early or late a tick may be
         self._export_interval_ns = run.wire.export_interval_ns
-        # Each device's tick that can still absorb readings, by UUID: (index in `ticks`, latest reading's
+        # Each device's point that can still absorb readings, by UUID: (index in `points`, latest reading's
         # time).
-        self._open_ticks: dict[str, tuple[int, int]] = {}
+        self._open_points: dict[str, tuple[int, int]] = {}
 
     def add(self, sample: Sample, history: DeviceHistory) -> None:
-        """Adds a sample's readings. Each starts a new tick, or merges into its device's latest tick."""
+        """Adds a sample's readings. Each starts a new point, or merges into its device's latest point."""
         devices = history.by_uuid
         if self._export_interval_ns is None:
             for reading in sample.readings:
-                self.ticks.append(Tick(sample.time_of(reading), reading, devices.get(reading.uuid)))
+                self.points.append(ExportPoint(sample.time_of(reading), reading, devices.get(reading.uuid)))
             return
         for reading in sample.readings:
             index = self._index_to_merge_into(reading, sample.time_ns, self._export_interval_ns)
             if index is None:
-                index = len(self.ticks)
-                self.ticks.append(
-                    Tick(sample.time_of(reading), reading, devices.get(reading.uuid), readings=1)
+                index = len(self.points)
+                self.points.append(
+                    ExportPoint(sample.time_of(reading), reading, devices.get(reading.uuid), readings=1)
                 )
             else:
-                self.ticks[index] = _merge(self.ticks[index], reading)
-            self._open_ticks[reading.uuid] = (index, sample.time_ns)
+                self.points[index] = _merge(self.points[index], reading)
+            self._open_points[reading.uuid] = (index, sample.time_ns)
 
     def add_host(self, sample: HostSample) -> bool:
         """Adds a host sample. Returns True if the sample starts a new group, and False if it is merged."""
@@ -84,21 +84,21 @@ class Downsampler:
     def interrupt(self, gap: Gap) -> None:
         """Keeps the readings after a gap from merging with those before it."""
         if not gap.uuids:  # the gap affects every device
-            self._open_ticks.clear()
+            self._open_points.clear()
         for uuid in gap.uuids:
-            self._open_ticks.pop(uuid, None)
+            self._open_points.pop(uuid, None)
 
     def _index_to_merge_into(self, reading: Reading, time_ns: int, export_interval_ns: int) -> int | None:
-        """Returns the index of the tick to merge this reading into, or None if it starts a new tick."""
-        if reading.uuid not in self._open_ticks:
+        """Returns the index of the point to merge this reading into, or None if it starts a new one."""
+        if reading.uuid not in self._open_points:
             return None
-        index, latest_ns = self._open_ticks[reading.uuid]
-        tick = self.ticks[index]
+        index, latest_ns = self._open_points[reading.uuid]
+        point = self.points[index]
         has_skipped_a_tick = time_ns - latest_ns > self._interval_ns + self._slack_ns
-        is_full = time_ns - tick.time_ns >= export_interval_ns - self._slack_ns
+        is_full = time_ns - point.time_ns >= export_interval_ns - self._slack_ns
         if has_skipped_a_tick or is_full:
             return None
-        return index if _availability(reading) == _availability(tick.reading) else None
+        return index if _availability(reading) == _availability(point.reading) else None
 
     def _fits_latest_host_group(self, sample: HostSample) -> bool:
         if not self._export_interval_ns or not self._host_groups:
@@ -111,12 +111,12 @@ def _availability(reading: Reading) -> list[object]:
     return [reading.status, *(getattr(reading, name) is None for name in _MUST_MATCH_IN_AVAILABILITY)]
 
 
-def _merge(tick: Tick, new: Reading) -> Tick:
-    """Merges a reading into a tick. A metric that is neither a mean nor a peak takes the new value."""
+def _merge(point: ExportPoint, new: Reading) -> ExportPoint:
+    """Merges a reading into a point. A metric that is neither a mean nor a peak takes the new value."""
     values: dict[str, Any] = {}  # Any, because the fields have different types
-    count = tick.weight + 1
+    count = point.weight + 1
     for name, method in _MERGE_METHODS.items():
-        so_far = getattr(tick.reading, name)
+        so_far = getattr(point.reading, name)
         value = getattr(new, name)
         if method == "max":
             values[name] = highest(so_far, value)
@@ -125,4 +125,4 @@ def _merge(tick: Tick, new: Reading) -> Tick:
     # The peak may have been read for only part of the interval, so raise it to at least the used memory.
     if values["memory_peak_bytes"] is not None:
         values["memory_peak_bytes"] = highest(values["memory_peak_bytes"], values["memory_used_bytes"])
-    return Tick(tick.time_ns, new._replace(**values), tick.device, count)
+    return ExportPoint(point.time_ns, new._replace(**values), point.device, count)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from ci_gpu.analysis.devices.owners import DeviceOwners
 from ci_gpu.export.encode.device_history import DeviceHistory
-from ci_gpu.export.encode.downsample import Tick
+from ci_gpu.export.encode.downsample import ExportPoint
 from ci_gpu.export.encode.samples import BatchRecords, OtherDevices
 from ci_gpu.export.encode.spans import Span, SpanMaker, resource_of
 from ci_gpu.export.encode.totals import TotalSpans
@@ -65,7 +65,7 @@ class Encoder:
         from ci_gpu.export.encode.metrics import encode_ticks
 
         records = self._records(batch)
-        samples: list[Tick | HostSample] = [*records.ticks, *records.host_samples]
+        samples: list[ExportPoint | HostSample] = [*records.points, *records.host_samples]
         return Encoded(self._bodies(samples, encode_ticks), records.are_lost(batch))
 
     def spans(self, batch: Batch) -> tuple[list[Span], bool]:

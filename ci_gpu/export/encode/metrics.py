@@ -7,7 +7,7 @@ from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metr
 from opentelemetry.sdk.metrics import export as sdk
 from opentelemetry.sdk.resources import Resource
 
-from ci_gpu.export.encode.downsample import Tick
+from ci_gpu.export.encode.downsample import ExportPoint
 from ci_gpu.export.encode.spans import INT64_LIMIT, wire_attributes
 from ci_gpu.export.encode.traces import SCOPE
 from ci_gpu.model.job import Attributes
@@ -26,7 +26,7 @@ class MetricPoint(NamedTuple):
     value: float
 
 
-def encode_ticks(ticks: Sequence[Tick | HostSample], resource: Attributes) -> bytes:
+def encode_ticks(ticks: Sequence[ExportPoint | HostSample], resource: Attributes) -> bytes:
     """Encodes the readings of devices and the samples of the host as the body of a request."""
     points: list[MetricPoint] = []
     for tick in ticks:
@@ -63,7 +63,7 @@ def _sdk_metric(instrument: Instrument, points: list[sdk.NumberDataPoint]) -> sd
     return sdk.Metric(instrument.name, description="", unit=instrument.unit, data=data)
 
 
-def _device_points(tick: Tick) -> Iterator[MetricPoint]:
+def _device_points(tick: ExportPoint) -> Iterator[MetricPoint]:
     reading = tick.reading
     identity = wire_attributes({"hw.id": reading.uuid, "hw.name": tick.device.name if tick.device else None})
     yield from _declared_points(reading, METRICS, identity, tick.time_ns)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ci_gpu.analysis.devices.owners import without_devices
 from ci_gpu.export.encode.device_history import DeviceHistory
-from ci_gpu.export.encode.downsample import Downsampler, Tick
+from ci_gpu.export.encode.downsample import Downsampler, ExportPoint
 from ci_gpu.export.encode.spans import (
     INT64_LIMIT,
     Event,
@@ -91,7 +91,7 @@ class BatchRecords:
                 self._faults.append(record)
             elif isinstance(whole_record, Devices):
                 history.add(number, whole_record)
-        self.ticks = downsampler.ticks
+        self.points = downsampler.points
         self.host_samples = downsampler.host_samples()
 
     def are_lost(self, batch: Batch) -> bool:
@@ -99,14 +99,14 @@ class BatchRecords:
 
         A partly damaged batch is not lost, and its remaining records are still sent.
         """
-        if self.ticks or self._gaps:
+        if self.points or self._gaps:
             return False
         return self._record_count < batch.last - batch.first + 1
 
     def span(self, maker: SpanMaker, batch: Batch) -> Span | None:
         """Makes the batch's span of samples, or None if it would have no event."""
         gaps = _merge_touching_gaps(self._gaps)
-        events = [*map(sample_event, self.ticks), *map(gap_event, gaps), *map(fault_event, self._faults)]
+        events = [*map(sample_event, self.points), *map(gap_event, gaps), *map(fault_event, self._faults)]
         events += map(host_event, self.host_samples)
         if not events:
             return None
@@ -117,38 +117,38 @@ class BatchRecords:
 
     def _totals(self) -> dict[str, float | None]:
         """The batch's mean utilization and peak memory, unless they may include a neighbour's usage."""
-        if any(_is_in_use(tick) for tick in self.ticks if tick.reading.uuid in self._unknown_owners):
+        if any(_is_in_use(point) for point in self.points if point.reading.uuid in self._unknown_owners):
             return {}
         return {
-            "gpu.utilization.mean": whole_percent(_mean_utilization(self.ticks)),
+            "gpu.utilization.mean": whole_percent(_mean_utilization(self.points)),
             "gpu.memory.peak": highest(
-                *(tick.reading.memory_peak_bytes for tick in self.ticks),
-                *(tick.reading.memory_used_bytes for tick in self.ticks),
+                *(point.reading.memory_peak_bytes for point in self.points),
+                *(point.reading.memory_used_bytes for point in self.points),
             ),
         }
 
 
-def _is_in_use(tick: Tick) -> bool:
-    reading = tick.reading
-    idle_bytes = idle_use_bytes(tick.device) if tick.device else IDLE_USE_BYTES
+def _is_in_use(point: ExportPoint) -> bool:
+    reading = point.reading
+    idle_bytes = idle_use_bytes(point.device) if point.device else IDLE_USE_BYTES
     if reading.utilization:
         return True
     peak_bytes = highest(reading.memory_used_bytes, reading.memory_peak_bytes)
     return peak_bytes is not None and peak_bytes > idle_bytes
 
 
-def _mean_utilization(ticks: Iterable[Tick]) -> float | None:
+def _mean_utilization(points: Iterable[ExportPoint]) -> float | None:
     known = [
-        (tick.reading.utilization, tick.weight) for tick in ticks if tick.reading.utilization is not None
+        (point.reading.utilization, point.weight) for point in points if point.reading.utilization is not None
     ]
     if not known:
         return None
     return sum(percent * weight for percent, weight in known) / sum(weight for _, weight in known)
 
 
-def sample_event(tick: Tick) -> Event:
+def sample_event(point: ExportPoint) -> Event:
     """Makes the event `ci.gpu.sample` for one device's reading."""
-    time_ns, reading, device, readings = tick
+    time_ns, reading, device, readings = point
     index = device.index if device else None
     name = device.name if device else None
     attributes = _identity(reading.uuid, index, name, reading.status, readings).copy()

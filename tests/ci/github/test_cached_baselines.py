@@ -63,7 +63,7 @@ def workflow(program, build):
 
 def saved_runs(cache):
     baseline = Baseline.parse("saved", cache.blobs[cache.entries[-1].blob])
-    [kind] = baseline.kinds()
+    [kind] = baseline.history_keys()
     return baseline.shards(*kind)
 
 

@@ -25,7 +25,7 @@ def annotate(call: Invocation, job: FinishedJob, budget: BudgetResult, may_be_ca
     body = f"[{code(identity.name or 'Job')}](#{identity.id})\n\n{job.publish(budget)}"
     if is_on(call, "artifact"):
         reach(job.latest_segment, "upload-tried")
-        with call.surviving("cannot upload the reports"):
+        with call.warning_on_error("cannot upload the reports"):
             body += _upload_reports(call, job, unique_name, timeouts.HOOK_UPLOAD_S[may_be_cancelled])
     if job.is_worth_a_summary(budget):
         context = unique_name[:_MAX_CONTEXT_CHARACTERS]

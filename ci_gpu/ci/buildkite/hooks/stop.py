@@ -40,7 +40,7 @@ def main(call: Invocation) -> int:
     if job is None:
         return budget_status(call, budget)
     if _has_more_to_say(call, job, budget):
-        with call.surviving("cannot annotate"):
+        with call.warning_on_error("cannot annotate"):
             annotate(call, job, budget, may_be_cancelled)
     if call.args.check:
         job.save_baseline(budget)
@@ -71,5 +71,5 @@ def _has_more_to_say(call: Invocation, job: FinishedJob, budget: BudgetResult) -
 
 def _write_retry_status(call: Invocation, job: FinishedJob, path: str) -> None:
     if status := retry_status(call, job.report):
-        with call.surviving("cannot set the exit status"), open(path, "w") as file:
+        with call.warning_on_error("cannot set the exit status"), open(path, "w") as file:
             file.write(str(status))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ci_gpu.baseline.add import Candidate, add
 from ci_gpu.baseline.identity import job_key
-from ci_gpu.baseline.storage.file import FORMAT, KIND, PROBLEM_ENDING, Baseline
+from ci_gpu.baseline.storage.file import FETCH_ERROR_SUFFIX, FORMAT, KIND, Baseline
 from ci_gpu.baseline.summary import BaselineComparison
 from ci_gpu.ci.github.hooks.cache_client import GithubCache
 from ci_gpu.ci.github.hooks.runner import RESTORED_ENDING
@@ -39,7 +39,7 @@ class CachedBaselines:
     def restore(self, key: str) -> None:
         """Downloads a job's baseline, if there is one, to `restored_path`. Raises UserError or OSError."""
         path = Path(self.restored_path(key))
-        problem_note = Path(f"{path}{PROBLEM_ENDING}")  # tells a later step why the file is missing
+        problem_note = Path(f"{path}{FETCH_ERROR_SUFFIX}")  # tells a later step why the file is missing
         path.unlink(missing_ok=True)
         problem_note.unlink(missing_ok=True)
         try:

@@ -17,7 +17,7 @@ def main(call: Invocation) -> int:
     # see.
     job = finish_github_job(call, flush_timeout_s=0)
     if job:
-        with call.surviving("cannot give the outputs"):
+        with call.warning_on_error("cannot give the outputs"):
             runner.set_outputs(call, _outputs(job, job.write_files()))
     budget = check_budget(call, job)
     if job and budget.fails_only_by_growth:

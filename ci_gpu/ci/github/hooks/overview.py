@@ -36,7 +36,7 @@ def main(call: Invocation) -> int:
             call.warn(fault)
     # Check the budget before saving, since saving adds this build to a shared baseline file.
     budget = check_build(call, page, has_baseline=store is not None)
-    with call.surviving("cannot write the job summary"):
+    with call.warning_on_error("cannot write the job summary"):
         budget_paragraph = "" if budget is NO_BUDGET else f"{budget.markdown()}\n"
         runner.add_to_summary(call, f"### ci-gpu: overview\n\n{budget_paragraph}{as_markdown(blocks)}\n")
     if store:

@@ -39,6 +39,6 @@ def _with_restored_baseline(call: Invocation) -> Mapping[str, str]:
     from ci_gpu.ci.github.hooks.cached_baselines import CANNOT_RESTORE, CachedBaselines
 
     store = CachedBaselines(call)
-    with call.surviving(CANNOT_RESTORE):
+    with call.warning_on_error(CANNOT_RESTORE):
         store.restore(store.own_key)
     return {**call.environ, "CI_GPU_BASELINE": store.restored_path(store.own_key)}

@@ -36,7 +36,7 @@ def finish_github_job(call: Invocation, flush_timeout_s: float) -> FinishedJob |
 
 
 def _write_summary(call: Invocation, job: FinishedJob, budget: BudgetResult) -> None:
-    with call.surviving("cannot write the job summary"):
+    with call.warning_on_error("cannot write the job summary"):
         summary = job.publish(budget)
         if job.is_worth_a_summary(budget):
             runner.add_to_summary(call, summary)

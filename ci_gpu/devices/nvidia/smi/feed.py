@@ -14,6 +14,8 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.settings import timeouts
 
 _STALE_AFTER_S = 4.0
+_WAIT_SHARE = 0.85  # of the interval, so that the wait for rows ends before the next tick
+_LEAST_WAIT_S = 0.5
 
 
 class TimedRow(NamedTuple):
@@ -66,7 +68,7 @@ class SmiFeed:
         self._taken_s = time.monotonic()
         return {index: row.cells for index, row in self._rows.items()}
 
-    def has_begun(self) -> bool:
+    def has_row_for_every_gpu(self) -> bool:
         """Whether every GPU has an unused row. It does not wait."""
         self._receive(0)
         return self._rows.keys() >= set(self.indices)
@@ -75,7 +77,7 @@ class SmiFeed:
         """Waits briefly for the wanted GPUs, and returns the newest unused row of each GPU by its index."""
         if time.monotonic() - self._taken_s > _STALE_AFTER_S:
             self._drop_old_rows()
-        timeout_s = min(tick_wait_s(self._host), max(0.85 * self._host.interval_s, 0.5))
+        timeout_s = min(tick_wait_s(self._host), max(_WAIT_SHARE * self._host.interval_s, _LEAST_WAIT_S))
         # Do not wait for GPUs that were silent at the last tick, as that would delay the others.
         answering = set(wanted) - self._silent
         self._await_rows(answering or wanted, timeout_s)
@@ -122,7 +124,7 @@ class SmiFeed:
                 self._last_notice = line
         if status is not None:
             refused = formats.refused_field(self._last_notice + self._stream.stderr)
-            if refused is not None and refused in self.fields[1:]:
+            if refused is not None and refused in self.fields[1:]:  # the first, `index`, cannot be dropped
                 raise FieldRefused(refused)
             complaint = ToolOutput(status, self._last_notice, self._stream.stderr).complaint()
             raise SourceError(f"it ended with status {status}: {complaint}")
@@ -134,12 +136,13 @@ class SmiFeed:
             self._position = self.indices.index(int(cell))
         elif formats.status_of(cell):
             # A lost GPU's row has no index, so infer the GPU from the row order. That guess is good enough
-            # for a status, but not for figures.
+            # for a status, but not for figures, so every field gets the status text.
             self._position = (self._position + 1) % len(self.indices)
             cells = dict.fromkeys(formats.MAIN_FIELDS, cell)
         else:
             return
         index = self.indices[self._position]
+        # The tool read the row between the earliest time that it could have, and our read of the pipe.
         start_ns = min(self._next_read_ns[index], self._pipe_read_ns)
         # The tool pauses before it reads this GPU again.
         self._next_read_ns[index] = max(start_ns, since_ns) + self._pause_ns

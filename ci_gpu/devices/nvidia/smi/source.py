@@ -207,7 +207,7 @@ class SmiSource(Source):
     def _hand_over(self, present: SmiFeed, leaner: SmiFeed) -> None:
         """Switches to the leaner loop once it has printed its rows, or discards it if it has failed."""
         try:
-            if leaner.has_begun():
+            if leaner.has_row_for_every_gpu():
                 present.close()
                 self._feed = leaner
                 self._leaner = None

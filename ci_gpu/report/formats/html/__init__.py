@@ -69,7 +69,7 @@ _SCRIPTS = (
 
 
 def write(report: Report, stream: TextIO) -> None:
-    """Writes the report's page. The charts require a report that was built with its `series`."""
+    """Writes the report's page. The charts require a report built with `series=True`."""
     page = render_page(
         "page.html",
         _SCRIPTS,
