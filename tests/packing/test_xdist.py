@@ -68,7 +68,10 @@ def test_a_run_without_history_is_one_at_a_time_and_teaches_the_next(program, gp
     done = pack(program, "-n", "2", flags=flags, MEETS=1, CI_GPU_DIR=program.folder / "second")
     assert not events(program, "refused")
     assert "alone" not in summary(done)
-    assert "that they take in a row on main" in summary(done)
+    # The summary's sentence about it depends on how long the tests happened to take.
+    assert (
+        program.report(program.folder / "second", "--baseline", "baseline.json")["packing"]["in_a_row_s"] > 0
+    )
 
 
 def test_a_test_of_nearly_the_whole_card_runs_last_on_one_of_the_first_workers(program, gpu):
