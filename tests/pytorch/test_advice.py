@@ -105,7 +105,7 @@ def test_the_model_suite_passes_on_each_size_that_is_advised(program, stand_in, 
     for group in groups:
         assert truth.passes(*sorted(group["tests"], key=in_order.index), card_bytes=group["usable_bytes"])
     assert (
-        "with --pack measures" in " ".join(program.run("plan", "baseline.json", SIZES).stdout.split())
+        "run main once with --pack" in " ".join(program.run("plan", "baseline.json", SIZES).stdout.split())
     ) != is_packed
     if not is_packed:
         assert report["xdist_workers"] > 1

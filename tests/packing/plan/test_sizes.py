@@ -10,7 +10,7 @@ from tests.packing.suite import learn
 from tests.support.recordings import gib
 
 SIZES = ("--sizes", "T4=14.5GiB,L4=21.9GiB")
-HINT = "One run of main with --pack"
+HINT = "run main once with --pack"
 
 
 def held(name, held_gib, need_gib=None, duration_s=5, *, own_gib=None, keeps_gib=0, **keys):
