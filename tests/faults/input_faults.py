@@ -5,7 +5,7 @@ import re
 from html.parser import HTMLParser
 
 from ci_gpu.command.definition import SAMPLER_GROUPS
-from ci_gpu.model.records import Gap, Mark, Note, Sample
+from ci_gpu.model.records import Devices, Gap, Mark, Note, Sample
 from ci_gpu.recording import inbox
 from ci_gpu.settings.declarations import SETTINGS
 from tests.faults.scene import FIGURES, FORMATS
@@ -96,7 +96,9 @@ def too_many_devices(scene):
     scene.begin_sampling()
     yield
     assert "300 devices found; only the first 256" in scene.stderr
-    assert {len(sample.readings) for sample in scene.program.records(Sample)} == {256}
+    # So many devices may have to take turns, so one sample need not have them all.
+    [listed] = scene.program.records(Devices)
+    assert [device.uuid for device in listed.devices] == [gpu.uuid for gpu in gpus[:256]]
 
 
 def tool_floods(scene):

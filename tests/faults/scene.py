@@ -57,6 +57,7 @@ class Scene:
         """Returns as soon as the sidecar's process is there."""
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         options = {"env": self.program.env, "cwd": self.program.cwd, "text": True, **pipes}
+        options["errors"] = "replace"  # SIGTERM can cut a summary that has filled its pipe, in mid-character
         ci_gpu = [*self.prefix, sys.executable, "-m", "ci_gpu"]
         if self.mode == "watch":
             self.job = subprocess.Popen(JOB, **options)
