@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Generator, Union
 
 import pytest
 
-from .constants import DIED, TEST_PROCESS_VARIABLE
+from .constants import DIED, IMPORTS, TEST_PROCESS_VARIABLE
 from .counter_row import CounterRow
 from .counters import CounterTracker
 from .failures import recognize
@@ -23,7 +23,6 @@ from .sender import Sender
 if TYPE_CHECKING:
     _AnyReport = Union[pytest.TestReport, pytest.CollectReport]
 
-IMPORTS = "(imports)"  # the fixture name under which memory allocated by imports is reported
 # Matches the fixtures that pytest generates for `setUpClass`, `setup_module` and similar functions.
 _GENERATED_FIXTURE = re.compile(r"_(?:unittest|xunit)_(\w+?)_fixture_.*")
 _FAILED = ("failed", "error")

@@ -73,15 +73,6 @@ def read_json(path: str, default: Any) -> Any:
         return default
 
 
-def write_json(path: str, value: object) -> None:
-    """Replaces a file's contents with a JSON value. Raises OSError if the file cannot be written."""
-    descriptor = calls.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    try:
-        store(descriptor, value)
-    finally:
-        calls.close(descriptor)
-
-
 def _read_to_end(descriptor: int) -> bytes:
     chunks = []
     while chunk := calls.read(descriptor, _CHUNK_BYTES):

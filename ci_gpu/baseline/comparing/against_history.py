@@ -19,9 +19,9 @@ from ci_gpu.baseline.comparing.side import Side
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.history import Shard, WholeRun, added_up, builds, recent_gpu_tests
 from ci_gpu.baseline.skipped import SkippedTests, skipped_gpu_tests
+from ci_gpu.inprocess.constants import IMPORTS
 from ci_gpu.report.compact_list import PackedList
 from ci_gpu.report.names import count
-from ci_gpu.report.reserved_names import IMPORTS
 
 _RECENT_RUNS = 3  # At least one of this many latest runs is assumed to have all its shards.
 

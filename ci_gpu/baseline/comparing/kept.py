@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from ci_gpu.baseline.comparing.change import Change, Kind, largest_first
 from ci_gpu.baseline.comparing.order import ProcessOrder, processes_that_ran
 from ci_gpu.baseline.figures import Figures
+from ci_gpu.inprocess.constants import IMPORTS
 from ci_gpu.model.units import MIB
-from ci_gpu.report.reserved_names import IMPORTS, KEPT_BY_JOB, OTHER_TESTS
+from ci_gpu.report.reserved_names import KEPT_BY_JOB, OTHER_TESTS
 
 _NOISE_BYTES = 64 * MIB  # Large enough to cover cuBLAS workspaces.
 _NOISE_SHARE = 0.02  # Growth below this fraction of the ceiling is noise too.

@@ -21,7 +21,8 @@ from typing import Literal, NamedTuple
 
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.history import Shard
-from ci_gpu.report.reserved_names import IMPORTS, OTHER_TESTS
+from ci_gpu.inprocess.constants import IMPORTS
+from ci_gpu.report.reserved_names import OTHER_TESTS
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 # Only this many of a process's largest steps are tracked individually. The memory of the smaller steps counts
