@@ -23,7 +23,9 @@ Internal = Annotated[_T, "internal"]
 # How certain a test's memory need is.
 NeedBasis = Literal["exact", "lower_bound", "sampled"]
 # Why a job failed.
-Cause = Literal["out_of_memory", "host_out_of_memory", "node_fault", "stall", "other"]
+Cause = Literal[
+    "out_of_memory", "host_out_of_memory", "node_fault", "stall", "timeout", "crash", "environment", "other"
+]
 # What the job was doing while its devices were idle.
 IdleCause = Literal["cpu", "disk", "network", "waiting", "unknown"]
 
@@ -360,6 +362,9 @@ class Verdict(NamedTuple):
     message: str  # plain text, with names in double quotes
     tests: tuple[str, ...] = ()  # the ids of the tests involved
     uuids: tuple[str, ...] = ()  # the devices involved
+    kind: str | None = None  # the variety of the cause, such as "driver_too_old"
+    ranks: tuple[int, ...] | None = None  # the ranks to blame; None if they are unknown
+    when: Stretch | None = None  # when the failure happened; None if that is unknown
 
 
 class GapReport(NamedTuple):
@@ -431,6 +436,7 @@ class Finding(NamedTuple):
     level: Level
     uuids: tuple[str, ...]  # the devices that the finding is about
     when: Stretch | None = None  # the period that shows the problem best; None means the whole job
+    tests: tuple[str, ...] = ()  # the ids of the tests that the finding is about
 
 
 class ChangeReport(NamedTuple):
