@@ -342,7 +342,8 @@ HEALTHY = [
             with server(20): be_seen()
         def test_later(): use(1)
         """,
-        {"test_server": (21, SAMPLED), "test_later": (1, EXACT)},
+        # The job may end before a list shows that the server has gone. The same need is then a lower bound.
+        {"test_server": (21, SAMPLED), "test_later": (1, [EXACT, BOUND])},
         SMALLER,
     ),
     Scenario(
