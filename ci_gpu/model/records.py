@@ -25,6 +25,7 @@ MarkKind = Literal[
     "kept",
     "session_end",
     "workers_start",
+    "tests_wanted",
 ]
 FailureKind = Literal[
     "out_of_memory",
@@ -210,6 +211,7 @@ class Mark(NamedTuple):
       `own_bytes` is how much turned out to be garbage that only a reference cycle had kept alive.
     - `session_end`: a process has run its last test. In its `counters`, `end_bytes` is what is still live.
     - `workers_start`: xdist is about to start the workers of a packed run.
+    - `tests_wanted`: the job has `--tests`, so it is expected to run some.
     """
 
     time_ns: int  # when the event happened
@@ -232,6 +234,12 @@ class Mark(NamedTuple):
 
     left_torch_idle: bool = False  # whether PyTorch is loaded but has never allocated device memory
     unseen_work: UnseenWork | None = None  # why the test's figures may be incomplete
+
+    # The next two fields are set only on `test_start`.
+    rank: int | None = None  # the rank of the test's process, if a launcher such as torchrun gave it one
+    # Identifies the runner's command, which xdist's workers share. None if the test may be a rerun of any
+    # earlier command's test, as under `pytest --last-failed` or `ci-gpu test`.
+    session: str | None = None
 
 
 class Failure(NamedTuple):

@@ -186,7 +186,7 @@ class PhaseReport(NamedTuple):
 
 
 class TestReport(NamedTuple):
-    """One run of one test. Its fields are plain values, so that a `PackedList` can hold it.
+    """One attempt of one test, on one rank. Its fields are plain values, so that a `PackedList` can hold it.
 
     A `TestFigure` in a field's annotation declares the field's span attribute and how the HTML page shows it.
     The field does not have to be listed anywhere else.
@@ -244,6 +244,8 @@ class TestReport(NamedTuple):
     memory_held_by_uuid: Mapping[str, int] | None = None
     worker: int | None = None  # the index of the test's process among the job's test processes, from 0
     unseen_work: UnseenWork | None = None  # work that the memory figures may miss, such as a subprocess
+    # The rank of the test's process, if a launcher such as torchrun gave it one.
+    rank: Annotated[int | None, TestFigure("", "ci.gpu.test.rank", "Rank", readout="rank")] = None
 
     # These fields are set only for a test that ran under `--pack`.
     # "beside": in parallel with other tests. "alone": by itself. "again": rerun by itself after an
@@ -268,6 +270,8 @@ class TestReport(NamedTuple):
     overlapped: Internal[bool] = False  # another test ran at the same time, as under xdist
     # Growth in used memory that the test certainly caused, and that remained after the test.
     memory_left_bytes: Internal[int | None] = None
+    process: Internal[str | None] = None  # the `procfs.identity` of the test's process
+    session: Internal[str | None] = None  # the runner's command, as in `Mark.session`
 
     @property
     def end_ns(self) -> int:

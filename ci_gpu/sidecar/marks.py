@@ -67,6 +67,8 @@ def _mark(message: dict[str, Any], time_ns: int, warn: Warn) -> Mark:
         first_uuid=_optional_text(get("first_uuid"), _MAX_UUID_CHARACTERS),
         left_torch_idle=get("left_torch_idle") is True,
         unseen_work=get("unseen_work") if get("unseen_work") in _UNSEEN_WORK else None,
+        rank=_size(get("rank")),
+        session=_optional_text(get("session")),
     )
 
 
