@@ -1,13 +1,15 @@
-"""Recognizes the errors of GPU frameworks. It returns an error's kind and numbers, but never its text."""
+"""Recognizes exceptions by the table of known errors. It returns a kind and numbers, but never a text."""
 
 from __future__ import annotations
 
 import re
 from contextlib import suppress
-from signal import SIGKILL
 from subprocess import CalledProcessError
-from typing import Any, Callable, Iterator
+from typing import Callable, Iterator
 
+from .error_evidence import evidence_for
+from .known_errors import DOWNLOAD_URL, SYMPTOMS, Fields, from_exit_status, match, precedence
+from .printed_errors import find_errors
 from .real import read_bytes
 
 _MAX_TEXT_CHARACTERS = 200_000  # only the end of a longer text is searched
@@ -17,62 +19,84 @@ _MAX_CHAINED_ERRORS = 40  # the search stops once it has queued this many errors
 # error that was caught, so its context is ignored.
 _PROGRAMMING_ERRORS = (ArithmeticError, AttributeError, ImportError, LookupError, TypeError)
 
-# The first matching kind wins. Kernel faults come first, because after such a fault any call may report that
-# it is out of memory.
-_KINDS = (
-    ("illegal_access", r"illegal memory access"),
-    ("device_assert", r"device-side assert triggered|block: \[[\d,]+\], thread: \[[\d,]+\] Assertion"),
-    ("ecc_error", r"uncorrectable ECC error"),
-    ("kernel_resources", r"out of resource: "),
-    ("host_out_of_memory", r"DefaultCPUAllocator: (?:can't allocate|not enough) memory"),
-    ("killed", r"is killed by signal: Killed|terminated with signal SIGKILL"),
-    (
-        "out_of_memory",
-        r"(?:CUDA|HIP|XPU|NPU) out of memory|would exceed allowed memory|(?:CUDA|HIP) error: out of memory"
-        r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED|CUDNN_STATUS_(?:ALLOC_FAILED|\w*DEVICE_ALLOCATION_FAILED)"
-        r"|Cuda failure (?:2 )?'out of memory'|Failed to CUDA calloc|RESOURCE_EXHAUSTED: Out of memory"
-        r"|OOM when allocating tensor|Out of memory allocating|std::bad_alloc: out_of_memory"
-        r"|less than desired GPU memory utilization|No available memory for the cache blocks",
-    ),
-    ("cublas_allocation", r"CUBLAS_STATUS_ALLOC_FAILED"),
-)
-_UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
-_SIZE = r"(\d[\d,]{0,25}(?:\.\d+)?) ?(bytes|B\b|[KMGT]i?B)"
-_SIZES = {
-    "requested_bytes": rf"(?:to allocate|allocating|calloc(?: async)?|Requested *:"
-    rf"|utilization \([\d.]+,) {_SIZE}",
-    "total_bytes": rf"total capac(?:i)?ty of {_SIZE}|{_SIZE} total capacity|Device limit *: {_SIZE}",
-    "free_bytes": rf"{_SIZE} (?:is )?free|Free \(according to CUDA\) *: {_SIZE}",
-    "allowed_bytes": rf"{_SIZE} allowed",
-    "live_bytes": rf"{_SIZE} (?:is allocated by PyTorch|already allocated)",
-}
-_ORDINAL = re.compile(r"\b(?:GPU|NPU) (\d{1,4})(?: has|;)|on device (\d{1,4}) would")
-_HAS_PRINTED_CAUSE = re.compile("Engine core initialization failed|CUBLAS_STATUS_ALLOC_FAILED")
 # The patterns are compiled at import time, since a test may mock `re`.
-_KIND_PATTERNS = {kind: re.compile(pattern) for kind, pattern in _KINDS}
-_SIZE_PATTERNS = {field: re.compile(pattern) for field, pattern in _SIZES.items()}
+_DOWNLOAD_URL = re.compile(DOWNLOAD_URL)
+_DOWNLOAD_FUNCTION = re.compile(r"(?:^|_)download|^urlretrieve$")
+_BROKEN_TRANSFER = re.compile(
+    "Connection reset by peer|IncompleteRead|RemoteDisconnected|ContentTooShortError"
+)
+# vLLM's engine and CUDA kernels print the real cause of these errors.
+_HAS_PRINTED_CAUSE = re.compile("Engine core initialization failed|CUBLAS_STATUS_ALLOC_FAILED")
 
 
-def recognize(error: BaseException, output: Callable[[], str]) -> dict[str, Any] | None:
-    """Returns the kind and the numbers of a known error, or None for any other error.
+def describe_error(error: BaseException, output: Callable[[], str] = str) -> Fields:
+    """The fields of the `Failure` record for any error. `output` returns what the failed test printed."""
+    return recognize(error, output) or {"failure": "unrecognized"}
 
-    The result has the fields of a `Failure` record, plus the device's `ordinal` and the `live_bytes` that the
-    message states. `output` returns what the test printed.
+
+def recognize(error: BaseException, output: Callable[[], str] = str) -> Fields | None:
+    """The fields of the `Failure` record for a known error, or None for any other error.
+
+    The result has `rank` only if the error is that of another rank, such as a child of `mp.spawn`.
     """
     errors = list(_chain(error))
-    texts = [_text(chained) for chained in errors]
-    if any(_HAS_PRINTED_CAUSE.search(text) for text in texts):
-        # vLLM's engine and CUDA kernels print the real cause, so search the test's output too.
-        texts.append(output()[-_MAX_TEXT_CHARACTERS:])
-    for kind, pattern in _KIND_PATTERNS.items():
-        if text := next((text for text in texts if pattern.search(text)), None):
-            is_pinned = "error: out of memory" in text and any(map(_was_pinning, errors))
-            return {"failure": "host_out_of_memory" if is_pinned else kind, **_numbers(text)}
-    if any(isinstance(chained, MemoryError) for chained in errors):
-        return {"failure": "host_out_of_memory", "ordinal": None}
-    if any(_was_killed(chained) for chained in errors):
-        return {"failure": "killed", "ordinal": None}
-    return None
+    candidates = [fields for chained in errors for fields in _recognize_one(chained)]
+    has_printed_cause = any(_HAS_PRINTED_CAUSE.search(_text(chained)) for chained in errors)
+    if has_printed_cause or all(fields["failure"] in SYMPTOMS for fields in candidates):
+        printed = find_errors(output()[-_MAX_TEXT_CHARACTERS:])
+        candidates += [fields for fields in printed if has_printed_cause or "may_be_caught" not in fields]
+    if not candidates:
+        return None
+    fields = min(candidates, key=precedence)
+    fields.pop("may_be_caught", None)  # the error did end in a failure
+    return {**fields, **evidence_for(fields["failure"], getattr(error, "filename", None))}
+
+
+def _recognize_one(error: BaseException) -> list[Fields]:
+    """The known errors that one exception stands for, leaving aside its causes."""
+    if isinstance(error, CalledProcessError):
+        status = from_exit_status(error.returncode) or {"failure": "child_failed"}
+        return [*find_errors(_output_of(error)), status]
+    text = _text(error)
+    # Such a text quotes another process's traceback or summary, with its source code and assertions.
+    if "Traceback (most recent call last)" in text or "Root Cause (first observed" in text:
+        return _with_rank_of_child(find_errors(text), error)
+    if fields := _failed_download(error) or match(text):
+        if "error: out of memory" in text and _was_pinning(error):
+            fields["failure"] = "host_out_of_memory"
+        return _with_rank_of_child([fields], error)
+    return [{"failure": "host_out_of_memory"}] if isinstance(error, MemoryError) else []
+
+
+def _with_rank_of_child(errors: list[Fields], error: BaseException) -> list[Fields]:
+    """Adds the rank that an exception of `torch.multiprocessing` names."""
+    rank = getattr(error, "error_index", None)
+    return [{**fields, "rank": rank} for fields in errors] if isinstance(rank, int) else errors
+
+
+def _failed_download(error: BaseException) -> Fields | None:
+    """Recognizes the errors of urllib, requests and httpx, whose texts may lack the address."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, OSError):
+        status = getattr(error, "code", status)
+    is_refused = isinstance(status, int) and status >= 400
+    if not is_refused and not _BROKEN_TRANSFER.search(_text(error)):
+        return None
+    if not _was_downloading(error):
+        return None
+    return {"failure": "download", "http_status": status} if is_refused else {"failure": "download"}
+
+
+def _was_downloading(error: BaseException) -> bool:
+    if _DOWNLOAD_URL.match(str(getattr(error, "url", ""))):
+        return True
+    traceback = error.__traceback__
+    while traceback:
+        function = traceback.tb_frame.f_code.co_name
+        if _DOWNLOAD_FUNCTION.search(function) and not function.startswith("test"):
+            return True
+        traceback = traceback.tb_next
+    return False
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
@@ -105,10 +129,14 @@ def _cause(error: BaseException) -> BaseException | None:
 
 
 def _text(error: BaseException) -> str:
-    """The end of an error's message, or of a failed subprocess's output."""
-    if isinstance(error, CalledProcessError):
-        return str(error.stderr or error.output)[-_MAX_TEXT_CHARACTERS:]
-    return str(error)[-_MAX_TEXT_CHARACTERS:]
+    """An error's class and the end of its message."""
+    return f"{type(error).__name__}: {str(error)[-_MAX_TEXT_CHARACTERS:]}"
+
+
+def _output_of(error: CalledProcessError) -> str:
+    """The end of what a failed subprocess printed."""
+    output = (error.stderr or error.output or "")[-_MAX_TEXT_CHARACTERS:]
+    return output.decode(errors="replace") if isinstance(output, bytes) else output
 
 
 def _was_pinning(error: BaseException) -> bool:
@@ -131,19 +159,3 @@ def _innermost_code(error: BaseException) -> str:
         line = read_bytes(code.co_filename).splitlines()[traceback.tb_lineno - 1]
         return f"{code.co_name} {line!r}"
     return code.co_name
-
-
-def _was_killed(error: BaseException) -> bool:
-    statuses = (-SIGKILL, 128 + SIGKILL)
-    return isinstance(error, CalledProcessError) and error.returncode in statuses
-
-
-def _numbers(text: str) -> dict[str, int | None]:
-    """Extracts the device's ordinal and the sizes from an error message."""
-    found = _ORDINAL.search(text)
-    numbers = {"ordinal": int(found[1] or found[2]) if found else None}
-    for field, pattern in _SIZE_PATTERNS.items():
-        if found := pattern.search(text):
-            number, unit = filter(None, found.groups())
-            numbers[field] = round(float(number.replace(",", "")) * _UNITS[unit[0].lower()])
-    return numbers

@@ -166,7 +166,7 @@ class Marker:
             if call.excinfo is None:
                 return
             if failure := recognize(call.excinfo.value, lambda: report.capstdout + report.capstderr):
-                counters = self.counters.row_at_failure(failure.pop("ordinal"), failure.pop("live_bytes", 0))
+                counters = self.counters.row_at_failure(failure.get("ordinal"), failure.get("live_bytes", 0))
                 process = self._sender.identity()
                 test = self.namer.name(node.nodeid)
                 ticks = self.forking.ticks_of(self.counters.fixture_names)

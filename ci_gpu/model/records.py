@@ -36,7 +36,24 @@ FailureKind = Literal[
     "device_assert",
     "ecc_error",
     "kernel_resources",
+    "gpu_hang",
+    "driver_too_old",
+    "no_kernel_image",
+    "no_device",
+    "device_busy",
+    "cuda_before_fork",
+    "port_in_use",
+    "shared_memory_full",
+    "disk_full",
+    "download",
+    "collective_timeout",
+    "peer_lost",  # another rank closed its connection
+    "signal",  # a process crashed, as by SIGSEGV
+    "child_failed",  # a launcher or a test reports that a process of its own failed
+    "unrecognized",  # any other exception, a failed assertion included
 ]
+# Where an error was seen: it failed a test, it ended a process, or it was found in a log after the job.
+SeenIn = Literal["test", "exit", "log"]
 # How a test ran under `--pack`. "beside": in parallel with other tests. "alone": with no other test running.
 # "again": rerun alone, after running out of memory in parallel with other tests.
 Packing = Literal["beside", "alone", "again"]
@@ -243,19 +260,33 @@ class Mark(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """A recognized kind of error that a test did not catch. The error's text is never recorded."""
+    """An error that failed a test, ended a process or was found in a log. Its text is never recorded."""
 
     time_ns: int
     failure: FailureKind
     test: str = ""
     process: str | None = None
-    # The next four fields are parsed from the error's message.
+    # The next four fields are parsed from the error's message. If a disk or /dev/shm was full, the total and
+    # the free size are those of that file system.
     requested_bytes: int | None = None
     total_bytes: int | None = None
     free_bytes: int | None = None
     allowed_bytes: int | None = None  # a limit that the process set itself
     counters: Counters | None = None  # measured from the start of the test until the error
     fixture_ticks: tuple[tuple[int, ...], ...] = ()  # see `Mark.fixture_ticks`
+    seen_in: SeenIn = "test"
+    rank: int | None = None  # the rank that had the error
+    may_be_caught: bool = False  # a log has the error's text, but no sign that the error ended a process
+    ordinal: int | None = None  # the number of the device, within the mask of the failed process
+    live_bytes: int | None = None  # the process's live memory, according to the message
+    signal: int | None = None
+    port: int | None = None
+    http_status: int | None = None  # None for a download that broke off
+    timeout_ms: int | None = None  # how long a collective waited
+    missing_ranks: tuple[int, ...] = ()  # the ranks that a collective waited for, if the message names them
+    # CUDA versions, as CUDA numbers them: 12080 is 12.8.
+    driver_cuda_version: int | None = None
+    build_cuda_version: int | None = None
 
 
 class HostScopes(NamedTuple):

@@ -4,12 +4,14 @@ from typing import Any, get_args
 
 from ci_gpu.inprocess.constants import DIED
 from ci_gpu.model.errors import Warn
-from ci_gpu.model.records import Counters, Failure, FailureKind, Mark, MarkKind, Packing, UnseenWork
+from ci_gpu.model.meters import known
+from ci_gpu.model.records import Counters, Failure, FailureKind, Mark, MarkKind, Packing, SeenIn, UnseenWork
 from ci_gpu.system import procfs
 
 MAX_NAME_CHARACTERS = 2000
 _KINDS = get_args(MarkKind)
 _FAILURE_KINDS = get_args(FailureKind)
+_FAILURE_NUMBERS = [field for field, hint in Failure.__annotations__.items() if hint == int | None]
 _PACKINGS = get_args(Packing)
 _UNSEEN_WORK = get_args(UnseenWork)
 _MAX_RUNNING = 1024
@@ -32,17 +34,18 @@ def record_from(message: dict[str, Any], time_ns: int, warn: Warn) -> Mark | Fai
 
 def _failure(message: dict[str, Any], time_ns: int) -> Failure:
     get = message.get
+    numbers: dict[str, Any] = {field: _size(get(field)) for field in _FAILURE_NUMBERS}
     return Failure(
         time_ns,
         message["failure"],
         test=_text(get("name"), MAX_NAME_CHARACTERS),
         process=_optional_text(get("process")),
-        requested_bytes=_size(get("requested_bytes")),
-        total_bytes=_size(get("total_bytes")),
-        free_bytes=_size(get("free_bytes")),
-        allowed_bytes=_size(get("allowed_bytes")),
         counters=next(iter(_counters([get("counters")])), None),
         fixture_ticks=_tick_ranges(get("fixture_ticks")),
+        seen_in=message["seen_in"] if get("seen_in") in get_args(SeenIn) else "test",
+        may_be_caught=get("may_be_caught") is True,
+        missing_ranks=tuple(known(map(_size, next(iter(_rows([get("missing_ranks")])), [])))),
+        **numbers,
     )
 
 

@@ -77,9 +77,9 @@ ERRORS = [
     (RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed."), "killed", {}),
     (subprocess.CalledProcessError(-9, "train"), "killed", {}),
     (subprocess.CalledProcessError(1, "train", stderr=TORCH.format("CUDA").encode()), OOM, NUMBERS),
-    (subprocess.CalledProcessError(1, "grep 'CUDA out of memory'"), None, {}),
+    (subprocess.CalledProcessError(1, "grep 'CUDA out of memory'"), "child_failed", {}),
     (AssertionError(TORCH.format("CUDA")), None, {}),
-    (RuntimeError("Engine core initialization failed"), None, {}),
+    (RuntimeError("Engine core initialization failed"), "child_failed", {}),
     (KeyError("memory"), None, {}),
 ]
 
@@ -90,7 +90,7 @@ def kind_of(error, output=""):
 
 @pytest.mark.parametrize(("error", "kind", "numbers"), ERRORS, ids=[str(row[0])[:40] for row in ERRORS])
 def test_an_error_gives_its_kind_and_numbers_and_nothing_else(error, kind, numbers):
-    assert recognize(error, str) == (kind and {"failure": kind, "ordinal": None, **numbers})
+    assert recognize(error, str) == (kind and {"failure": kind, **numbers})
 
 
 def test_what_a_test_printed_counts_only_for_errors_that_leave_their_cause_there():

@@ -168,6 +168,6 @@ class TotalSpans:
     def _error_kind(self, test_id: str, start_ns: int, end_ns: int) -> str | None:
         """The kind of the first error that the test had between those Unix times, if any."""
         for error in self._errors.get(test_id, ()):
-            if start_ns <= error.time_ns <= end_ns:
+            if start_ns <= error.time_ns <= end_ns and error.failure != "unrecognized":
                 return error.failure
         return None

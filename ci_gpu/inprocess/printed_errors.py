@@ -1,0 +1,151 @@
+"""Finds known errors in printed output: a log, or what a test or a subprocess printed.
+
+Output also holds errors that caused nothing. These are passed over: the output of a test that passed, quoted
+source code, warnings, the texts of assertions, and errors after which a program tried again.
+"""
+
+from __future__ import annotations
+
+import re
+
+from .known_errors import SYMPTOMS, Fields, fields_of, locate
+
+_MAX_LINE_CHARACTERS = 2000
+_DETAIL_LINES = 5  # an error's numbers may be on the lines that follow
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]|\x1b_[^\x07]*\x07")
+_RANK = re.compile(r"\[[Rr]ank ?(\d{1,6})\]| Rank (\d{1,6})\]|\b[Pp]rocess (\d{1,6}) terminated with")
+_TORCHRUN_RANK = re.compile(r"^ +rank +: (\d{1,6}) \(local_rank")
+
+# What CTest, GoogleTest, pytest and unittest print about a test.
+_STARTED = re.compile(r"^ *Start +\d+: |^\[ RUN +\]|^\d+/\d+ Testing: ")
+_PASSED = re.compile(
+    r"^Test Passed\.| Passed +[\d.]+ sec|^\[ +OK \]|(?:^| )(?:PASSED|XFAIL)\b|(?:^|\.\.\. )ok$"
+)
+_FAILED = re.compile(
+    r"^Test Failed\.|\*\*\*(?:Failed|Exception|Timeout)|(?:^| )FAILED\b|^=+ FAILURES|^=+ ERRORS"
+)
+# `ctest --verbose` starts each line of a test with the test's number.
+_CTEST_NUMBER = re.compile(r"(\d+): ")
+_CTEST_PASSED = re.compile(r"Test +#(\d+): .* Passed +[\d.]+ sec")
+
+# The traceback of an error that nothing caught starts at the outermost frame of a process or a thread.
+_TRACEBACK = "Traceback (most recent call last):"
+_OUTERMOST_FRAME = re.compile(r", in (?:<module>|_run_module_as_main|_bootstrap|_bootstrap_inner)$")
+_REPORTED_ERROR = re.compile(r"^ERROR: \w+ \(|terminated with the following error")
+_EXCEPTION = re.compile(r"(?:^|[\s:])(?:\w+\.)*\w*(?:Error|Exception)(?::|$)")
+_PYTEST_EXCEPTION = re.compile(r"E {2,}\S")
+# The words of native code that gives up.
+_NATIVE_FAILURE = re.compile(
+    r"what\(\):|GPU Hang|Memory access fault|Malloc failed|\] Assertion|Watchdog caught|Fatal Python error"
+    r"|\*\*\*|core dumped|^CUDA error: .*\n.*current device: "
+)
+
+# These are looked for in the part of a line before the error's words.
+_NOT_AN_ERROR = re.compile(
+    r"(?i:\bwarn|\bexpect|\bcaught\b(?! \w+Error in)|\bignor|\bskip|\bxfail)|Warning\b|AssertionError"
+    r"|^[E>]? *(?:assert|self\.assert|raise|except|#) |^E +[-+?] "
+    r"""|[(=\[,] ?[rfb]*(?:"[^"]*|'[^']*)$|^ *[rfb]*["']"""
+)
+_WENT_ON = re.compile(r"(?i)\bretrying\b|\bwill retry|\btrying (?:again|port|another)|\bfall(?:ing|s)? ?back")
+
+
+def find_errors(output: str) -> list[Fields]:
+    """The known errors in the output, in order, without repeats.
+
+    An error that the program may have caught has `may_be_caught` set. Such an error is left out if the
+    program went on to another exception.
+    """
+    lines = [line[:_MAX_LINE_CHARACTERS] for line in _COLOUR.sub("", output).splitlines()]
+    reader = _Reader()
+    for index in _indexes_to_read(lines):
+        reader.read(lines[index], lines[index : index + _DETAIL_LINES])
+    distinct: dict[object, Fields] = {}
+    for error in reader.errors():
+        distinct.setdefault((error["failure"], error.get("rank"), error.get("may_be_caught")), error)
+    return list(distinct.values())
+
+
+def _indexes_to_read(lines: list[str]) -> list[int]:
+    """The indexes of all lines except those that CTest marks as coming from a test that passed."""
+    passed = {found[1] for found in map(_CTEST_PASSED.search, lines) if found}
+    numbers = map(_CTEST_NUMBER.match, lines)
+    return [index for index, number in enumerate(numbers) if not number or number[1] not in passed]
+
+
+class _Reader:
+    """Reads output a line at a time, following the tests and tracebacks in it."""
+
+    def __init__(self) -> None:
+        self._of_failed_tests: list[Fields] = []
+        self._undecided: list[Fields] = []  # errors since the last test's result
+        self._follows_failed_test = False  # some runners print a test's output after its result
+        self._is_uncaught = False  # whether the open traceback is of an error that nothing caught
+        self._expects_first_frame = False
+        self._torchrun_rank: int | None = None  # the rank of the open entry in torchrun's summary
+
+    def errors(self) -> list[Fields]:
+        """The errors so far."""
+        return self._of_failed_tests + self._undecided
+
+    def read(self, line: str, details: list[str]) -> None:
+        """Reads one line. `details` is that line and the next few."""
+        self._follow_traceback(line)
+        if entry := _TORCHRUN_RANK.match(line):
+            self._torchrun_rank = int(entry[1])
+        is_exception = _EXCEPTION.search(line) is not None and not line.startswith("  ")
+        error = self._error_in(line, "\n".join(details), is_exception=is_exception)
+        if error:
+            errors = self._of_failed_tests if self._follows_failed_test else self._undecided
+            errors.append(error)
+        elif is_exception and self._is_fatal_exception(line):
+            self._forget_caught_errors()
+        if is_exception:
+            self._is_uncaught = False
+        self._follow_tests(line)
+
+    def _follow_traceback(self, line: str) -> None:
+        if _REPORTED_ERROR.search(line):
+            self._is_uncaught = True
+        elif line.endswith(_TRACEBACK):
+            self._expects_first_frame = True
+        elif self._expects_first_frame:
+            self._expects_first_frame = False
+            self._is_uncaught |= _OUTERMOST_FRAME.search(line) is not None
+        elif line.endswith("was the direct cause of the following exception:"):
+            for error in self.errors()[-1:]:
+                error.pop("may_be_caught", None)
+
+    def _follow_tests(self, line: str) -> None:
+        if _FAILED.search(line):
+            self._of_failed_tests += self._undecided
+            self._undecided = []
+            self._follows_failed_test = True
+        elif _PASSED.search(line):
+            self._undecided = []
+            self._follows_failed_test = False
+        elif _STARTED.search(line):
+            self._follows_failed_test = False
+
+    def _is_fatal_exception(self, line: str) -> bool:
+        return self._is_uncaught or _PYTEST_EXCEPTION.match(line) is not None
+
+    def _forget_caught_errors(self) -> None:
+        self._undecided = [error for error in self._undecided if "may_be_caught" not in error]
+
+    def _error_in(self, line: str, details: str, *, is_exception: bool) -> Fields | None:
+        located = locate(line)
+        if located is None:
+            return None
+        kind, position = located
+        if _NOT_AN_ERROR.search(line[:position]) or _WENT_ON.search(line):
+            return None
+        error = fields_of(kind, details if kind == "out_of_memory" else line)
+        if rank := _RANK.search(line):
+            error["rank"] = int(next(filter(None, rank.groups())))
+        elif kind in SYMPTOMS and self._torchrun_rank is not None:
+            error["rank"] = self._torchrun_rank
+        is_fatal = is_exception and self._is_fatal_exception(line)
+        is_native = _NATIVE_FAILURE.search(line) or _NATIVE_FAILURE.match(details)
+        if not is_fatal and not is_native and kind not in SYMPTOMS:
+            error["may_be_caught"] = True
+        return error
