@@ -6,6 +6,7 @@ from typing import Literal
 
 from ci_gpu.analysis.evidence import Evidence
 from ci_gpu.analysis.findings import advise_xdist, find_all
+from ci_gpu.analysis.idle.periods import longest_of_each
 from ci_gpu.analysis.observations import Observations
 from ci_gpu.analysis.replay.summarizer import Summarizer
 from ci_gpu.analysis.replay.tally import Tally
@@ -128,10 +129,10 @@ def report_of_totals(tally: Tally, live_indexes: Collection[int] = ()) -> Report
         was_refused_memory=any(failure.error.failure == "out_of_memory" for failure in tally.tests.failures),
     )
     # Each run knows only its own devices, so if runs overlap we cannot know when all devices were idle.
-    if utilization.mean is not None and not tally.runs.have_overlap:
-        report = report._replace(
-            idle_causes_ns=tally.idle.causes_ns, idle_stretches=tally.idle.longest_first(tests)
-        )
+    if tally.runs.have_overlap:
+        report = report._replace(idle_periods=longest_of_each(devices))
+    elif utilization.mean is not None:
+        report = tally.idle.added_to(report)
     return without_doubtful_figures(report)
 
 

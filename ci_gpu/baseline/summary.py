@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ci_gpu.baseline.comparing.change import METRICS, Change
 from ci_gpu.baseline.comparing.comparison import Comparison
 from ci_gpu.baseline.comparing.omissions import describe_skipped, first_and_others
+from ci_gpu.baseline.comparing.on_main import tests_on_main
 from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
 from ci_gpu.model.errors import UserError
 from ci_gpu.report.names import listing, quoted
@@ -46,7 +47,11 @@ def against_file(reports: Sequence[Report], path: str, *, is_whole_build: bool =
 def with_changes(report: Report, against: BaselineComparison, settings: Settings) -> Report:
     """Returns the report with its changes against the baseline, and any warning about skipped GPU tests."""
     report = with_skipped_tests(report, against, settings.ignore)
-    return report._replace(baseline=changes_report(against))
+    changes = changes_report(against)
+    is_for_page = any(device.series is not None for device in report.devices)
+    if is_for_page and against.comparison and changes.baseline_runs:
+        changes = changes._replace(tests=tests_on_main(against.comparison))
+    return report._replace(baseline=changes)
 
 
 def with_skipped_tests(report: Report, against: BaselineComparison, ignore: Collection[str]) -> Report:

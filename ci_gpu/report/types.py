@@ -270,6 +270,8 @@ class TestReport(NamedTuple):
     overlapped: Internal[bool] = False  # another test ran at the same time, as under xdist
     # Growth in used memory that the test certainly caused, and that remained after the test.
     memory_left_bytes: Internal[int | None] = None
+    # Of several devices that hold the test's memory, those on which the test itself allocated, most first.
+    own_uuids: Internal[tuple[str, ...]] = ()
     process: Internal[str | None] = None  # the `procfs.identity` of the test's process
     session: Internal[str | None] = None  # the runner's command, as in `Mark.session`
 
@@ -333,7 +335,7 @@ class HostReport(NamedTuple):
 
 
 class IdleStretch(NamedTuple):
-    """A time in which all of the job's devices were idle for one cause, in one phase."""
+    """A part of an idle period that has one cause, and lies in one phase."""
 
     start_ns: int
     duration_ns: int
@@ -343,6 +345,26 @@ class IdleStretch(NamedTuple):
     test: str | None = None  # the test that ran for most of the stretch, if exactly one did
     cpu_cores: float | None = None  # the CPU usage of `process`
     bytes_per_s: int | None = None  # the transfer rate, if the cause is "disk" or "network"
+
+    @property
+    def end_ns(self) -> int:
+        """When it ended."""
+        return self.start_ns + self.duration_ns
+
+
+class IdlePeriod(NamedTuple):
+    """A time in which some of the job's devices were idle without a break."""
+
+    start_ns: int
+    duration_ns: int
+    uuids: tuple[str, ...]  # the idle devices
+    others_busy_ns: int | None = None  # for how long other devices worked meanwhile; None if that is unknown
+    unknown_uuids: tuple[str, ...] = ()  # in a period in which no device worked: those that were not read
+    # The time for each IdleCause. None if the host was not sampled, or if its use served other devices' work.
+    causes_ns: Mapping[str, int] | None = None
+    parts: tuple[IdleStretch, ...] = ()  # the longest parts that have one cause, in order of time
+    phase: str | None = None  # the phase that covers most of the period
+    test: str | None = None  # the test that ran for most of the period, if exactly one did
 
     @property
     def end_ns(self) -> int:
@@ -453,6 +475,18 @@ class ChangeReport(NamedTuple):
     new: float  # this run's value, in the unit of `metric`
 
 
+class TestOnMain(NamedTuple):
+    """A test's figures on main, and by how much they grew. Figures that cannot be compared are None."""
+
+    id: str
+    memory_bytes: int | None  # own memory, or else the need, or else the peak
+    memory_growth_bytes: int | None
+    duration_s: float | None
+    duration_growth_s: float | None
+    has_memory_changed: bool  # the growth or decrease is more than normal noise
+    has_duration_changed: bool
+
+
 class ChangesReport(NamedTuple):
     """The changes in a run against its baseline. The lists may be truncated, but the counts are complete."""
 
@@ -466,6 +500,7 @@ class ChangesReport(NamedTuple):
     vanished_test_count: int = 0
     shards: str | None = None  # text such as "1 of 3 shards", if some shards are missing
     are_times_compared: bool = True  # False if the baseline has too few runs to compare durations
+    tests: Internal[Sequence[TestOnMain]] = ()  # every test that main has too, only for the HTML page
 
 
 class OutgrownReport(NamedTuple):
@@ -519,7 +554,9 @@ class Report(NamedTuple):
     verdict: Verdict | None = None
     host: HostReport | None = None  # None if the host was not sampled
     idle_causes_ns: Mapping[str, int] | None = None  # the total idle time for each IdleCause
-    idle_stretches: tuple[IdleStretch, ...] = ()  # sorted by duration, longest first
+    idle_stretches: tuple[IdleStretch, ...] = ()  # those in which all devices were idle, longest first
+    idle_periods: tuple[IdlePeriod, ...] = ()  # the longest periods, longest first
+    shorter_idle_periods: Internal[tuple[IdlePeriod, ...]] = ()  # the others, used only to draw charts
     baseline: ChangesReport | None = None  # the comparison with the baseline, if one was requested
     packing: PackingReport | None = None
     xdist_workers: int | None = None  # how many xdist workers would fit on one device

@@ -40,6 +40,8 @@ def without_doubtful_figures(report: Report) -> Report:
         energy_j=None,
         idle_causes_ns=None,
         idle_stretches=(),
+        idle_periods=(),
+        shorter_idle_periods=(),
         phases=tuple(map(strip_phase, report.phases)),
         tests=PackedList(TestReport, (strip_test(test, doubtful) for test in report.tests)),
         leaks=tuple(leak for leak in report.leaks if leak.uuid not in doubtful),

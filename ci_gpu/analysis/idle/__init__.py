@@ -1,5 +1,6 @@
 """Works out when the devices were idle, and why.
 
-The entry point is `tracker.py`, whose results `stretches.py` accumulates. `stall.py` detects hangs, and is
-also used on its own, live in the sidecar.
+The entry point is `tracker.py`, whose results `periods.py` accumulates. A "period" is unbroken idleness, and
+a "stretch" is the part of a period that has one cause. `stall.py` detects hangs, and is also used on its own,
+live in the sidecar.
 """

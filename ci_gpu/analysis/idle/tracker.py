@@ -1,53 +1,57 @@
-"""Finds the time in which all of a run's devices are idle, and matches it with the host's samples."""
+"""Finds the time in which a run's devices are idle, and matches it with the host's samples."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import repeat
 
+from ci_gpu.analysis.devices.track import DeviceTrack
 from ci_gpu.analysis.host.use import merged
+from ci_gpu.analysis.idle.beside_work import IdleBesideWork
 from ci_gpu.analysis.idle.cause import idle_cause
-from ci_gpu.analysis.idle.stretches import IdlePart, IdleStretches
+from ci_gpu.analysis.idle.periods import IdlePeriods
+from ci_gpu.analysis.idle.stretches import DeviceStates, IdleSlice
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.units import NS_PER_S
 
 # The shortest window for finding a cause; in less time, a download or a compiler shows only as bursts.
 _LEAST_JUDGED_NS = NS_PER_S * 9 // 10
-_MOST_WAITING_PARTS = 32
-_NOT_IDLE = 0  # an "idle until" time that has always passed
+_MOST_WAITING_SLICES = 32
+_NOT_READ = (None, 0)
 
 
 class IdleTime:
-    """Splits one run's idle time into parts, finds each part's cause, and passes the parts to `stretches`.
+    """Splits one run's idle time into slices, finds each slice's cause, and passes the slices to `periods`.
 
-    `uuids` is a live view of the run's current devices. Times are in Report time. A reading covers at most
+    `tracks` is a live view of the run's current devices. Times are in Report time. A reading covers at most
     one interval, as in DeviceTrack.
     """
 
-    def __init__(self, stretches: IdleStretches, uuids: Collection[str], interval_ns: int) -> None:
-        self._stretches = stretches
-        self._uuids = uuids
+    def __init__(self, periods: IdlePeriods, tracks: Mapping[str, DeviceTrack], interval_ns: int) -> None:
+        self._periods = periods
+        self._tracks = tracks
         self._interval_ns = interval_ns
-        self._idle_until_ns: dict[str, int] = {}  # by UUID
-        self._all_idle_until_ns = _NOT_IDLE
+        self._tolerance_ns = interval_ns // 2  # a shorter hole is a late tick
+        self._beside_work = IdleBesideWork(periods.keep, self._tolerance_ns)
+        # By UUID: the latest utilization, and the time until which it counts.
+        self._latest: dict[str, tuple[float | None, int]] = {}
+        self._states = DeviceStates()
+        self._states_until_ns = 0
         self._counted_until_ns = 0
         self._phase: str | None = None
-        self._waiting: list[IdlePart] = []  # parts that await the host sample that covers them
-        self._gathered: list[IdlePart] = []  # parts collected until they span _LEAST_JUDGED_NS
+        self._waiting: list[IdleSlice] = []  # slices that await the host sample that covers them
+        self._gathered: list[IdleSlice] = []  # slices collected until they span _LEAST_JUDGED_NS
 
     def add_readings(self, time_ns: int, uuids: Sequence[str], utilizations: Sequence[float | None]) -> None:
         """Adds the utilizations of one tick."""
         self._advance(time_ns)
         next_tick_ns = time_ns + self._interval_ns
-        for uuid, utilization in zip(uuids, utilizations, strict=True):
-            self._idle_until_ns[uuid] = next_tick_ns if utilization == 0 else _NOT_IDLE
-        if utilizations.count(0) == len(utilizations):
-            self._all_idle_until_ns = min([self._idle_until_ns.get(uuid, _NOT_IDLE) for uuid in self._uuids])
-        else:
-            self._all_idle_until_ns = _NOT_IDLE
+        self._latest.update(zip(uuids, zip(utilizations, repeat(next_tick_ns)), strict=True))
+        self._update_states(time_ns)
 
     def add_gap(self, time_ns: int, uuids: Collection[str]) -> None:
-        """Notes that these devices are not known to be idle from that time on."""
+        """Notes that these devices' utilization is unknown from that time on."""
         self._advance(time_ns)
-        self._idle_until_ns.update(dict.fromkeys(uuids, _NOT_IDLE))
-        self._all_idle_until_ns = _NOT_IDLE
+        self._latest.update(dict.fromkeys(uuids, _NOT_READ))
+        self._update_states(time_ns)
 
     def enter_phase(self, time_ns: int, phase: str | None) -> None:
         """Records the phase that is active from `time_ns`, if any."""
@@ -60,57 +64,82 @@ class IdleTime:
             self._advance(host.time_ns)
         waiting = self._waiting
         self._waiting = []
-        for part in waiting:
-            is_covered = part.end_ns > host.start_ns
-            self._gather(part._replace(host=host) if is_covered else part)
+        for piece in waiting:
+            is_covered = piece.end_ns > host.start_ns
+            self._gather(piece._replace(host=host) if is_covered else piece)
 
     def close(self, end_ns: int) -> None:
         """Ends the run."""
         self._advance(end_ns)
-        for part in self._waiting:
-            self._gather(part)
+        for piece in self._waiting:
+            self._gather(piece)
         self._judge_gathered()
-        self._stretches.end_stretch()
+        self._periods.end_period()
+        self._beside_work.end_all_but(())
+
+    def _update_states(self, time_ns: int) -> None:
+        """Sorts the devices into idle, busy and unknown, by their latest readings."""
+        idle_uuids = []
+        unknown_uuids = []
+        untils_ns = []
+        overdue_ns = time_ns - self._tolerance_ns
+        for uuid, track in self._tracks.items():
+            utilization, until_ns = self._latest.get(uuid, _NOT_READ)
+            if utilization is None or until_ns < overdue_ns:
+                unknown_uuids.append(track.device.uuid)
+                continue
+            untils_ns.append(until_ns)
+            if utilization == 0:
+                idle_uuids.append(track.device.uuid)
+        is_any_busy = len(untils_ns) > len(idle_uuids)
+        self._states = DeviceStates(tuple(idle_uuids), tuple(unknown_uuids), is_any_busy)
+        self._states_until_ns = min(untils_ns) if untils_ns else time_ns
 
     def _advance(self, time_ns: int) -> None:
-        """Turns any idle time up to `time_ns` into a part."""
+        """Counts the time up to `time_ns`. If no device worked in it, it becomes a slice."""
         start_ns = self._counted_until_ns
-        end_ns = min(time_ns, self._all_idle_until_ns)
-        if end_ns > start_ns:
-            self._waiting.append(IdlePart(start_ns, end_ns, end_ns - start_ns, self._phase))
-            if len(self._waiting) > _MOST_WAITING_PARTS:  # the host is not being sampled
-                self._gather(self._waiting.pop(0))
+        end_ns = min(time_ns, self._states_until_ns)
         self._counted_until_ns = max(time_ns, start_ns)
+        if end_ns <= start_ns:
+            return
+        states = self._states
+        self._beside_work.add(start_ns, end_ns, states.idle_uuids, is_any_busy=states.is_any_busy)
+        if states.is_any_busy or not states.idle_uuids:
+            return
+        self._waiting.append(IdleSlice(start_ns, end_ns, end_ns - start_ns, self._phase, states))
+        if len(self._waiting) > _MOST_WAITING_SLICES:  # the host is not being sampled
+            self._gather(self._waiting.pop(0))
 
-    def _gather(self, part: IdlePart) -> None:
-        if self._gathered and not self._goes_with(self._gathered[-1], part):
+    def _gather(self, piece: IdleSlice) -> None:
+        if self._gathered and not self._goes_with(self._gathered[-1], piece):
             self._judge_gathered()
-        self._gathered.append(part)
-        if part.end_ns - self._gathered[0].start_ns >= _LEAST_JUDGED_NS:
+        self._gathered.append(piece)
+        if piece.end_ns - self._gathered[0].start_ns >= _LEAST_JUDGED_NS:
             self._judge_gathered()
 
-    def _goes_with(self, earlier: IdlePart, part: IdlePart) -> bool:
-        """Whether two parts can be judged as one."""
-        if earlier.phase != part.phase:
+    def _goes_with(self, earlier: IdleSlice, piece: IdleSlice) -> bool:
+        """Whether two slices can be judged as one."""
+        if earlier.phase != piece.phase or earlier.devices != piece.devices:
             return False
-        if (earlier.host is None) != (part.host is None):
+        if (earlier.host is None) != (piece.host is None):
             return False
-        return part.start_ns - earlier.end_ns <= self._interval_ns // 2
+        return piece.start_ns - earlier.end_ns <= self._tolerance_ns
 
     def _judge_gathered(self) -> None:
-        """Merges the gathered parts into one, finds its cause, and passes it on."""
-        parts = self._gathered
-        if not parts:
+        """Merges the gathered slices into one, finds its cause, and passes it on."""
+        pieces = self._gathered
+        if not pieces:
             return
         self._gathered = []
-        host_samples = [part.host for part in parts if part.host]
+        host_samples = [piece.host for piece in pieces if piece.host]
         host = merged(host_samples) if host_samples else None
-        whole = IdlePart(
-            start_ns=parts[0].start_ns,
-            end_ns=parts[-1].end_ns,
-            idle_ns=sum([part.idle_ns for part in parts]),
-            phase=parts[0].phase,
+        whole = IdleSlice(
+            start_ns=pieces[0].start_ns,
+            end_ns=pieces[-1].end_ns,
+            idle_ns=sum([piece.idle_ns for piece in pieces]),
+            phase=pieces[0].phase,
+            devices=pieces[0].devices,
             host=host,
             cause=idle_cause(host) if host else "unknown",
         )
-        self._stretches.add(whole, merge_tolerance_ns=self._interval_ns // 2)
+        self._periods.add(whole, self._tolerance_ns)

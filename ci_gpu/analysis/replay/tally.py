@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ci_gpu.analysis.devices.all_devices import AllDevices
 from ci_gpu.analysis.devices.incidents import FaultLog, GapLog
 from ci_gpu.analysis.host.track import HostTrack
-from ci_gpu.analysis.idle.stretches import IdleStretches
+from ci_gpu.analysis.idle.periods import IdlePeriods
 from ci_gpu.analysis.replay.run_log import RunLog
 from ci_gpu.analysis.test_memory.ended_tests import TalliedTests
 from ci_gpu.report.types import PhaseReport, Stall
@@ -24,7 +24,7 @@ class Tally:
         self.gaps = GapLog()
         self.faults = FaultLog()
         self.host = HostTrack(series=series)
-        self.idle = IdleStretches()
+        self.idle = IdlePeriods(for_charts=series)
         self.stalls: list[Stall] = []
         self.phases: list[PhaseReport] = []  # in the order in which they ended
         self.tests = TalliedTests(keeps_all=tests)

@@ -11,6 +11,7 @@ from ci_gpu.analysis.test_memory.ended_tests import EndedTests
 from ci_gpu.analysis.test_memory.estimate import MemoryEstimate, estimate, sampled, with_estimates
 from ci_gpu.analysis.test_memory.kept import KeptMemory
 from ci_gpu.analysis.test_memory.outside_allocator import AllocatorUse
+from ci_gpu.analysis.test_memory.own_devices import own_uuids
 from ci_gpu.analysis.test_memory.process_roles import ProcessRoles, processes_on
 from ci_gpu.analysis.test_memory.readings import DriverReadings, is_stale
 from ci_gpu.model.meters import highest
@@ -234,6 +235,8 @@ class TestMemoryTracker:
             estimates += self._by_readings(test, report.memory_peak_bytes, counted_uuids)
         if test.end.left_torch_idle:
             estimates = _with_idle_torch(estimates)
+        if len(estimates) > 1:
+            report = report._replace(own_uuids=own_uuids(estimates, test.readings))
         return with_estimates(report, estimates) if estimates else report
 
     def _by_counters(self, test: _EndedTest, use: AllocatorUse) -> MemoryEstimate:
