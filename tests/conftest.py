@@ -54,4 +54,5 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="every fault, a week's soak, more packed suites")
     parser.addoption("--torch", action="store_true", help="run tests/pytorch, which need PyTorch")
     parser.addoption("--real-gpu", action="store_true", help="run those on this host's first GPU")
+    parser.addoption("--integration", action="store_true", help="run tests/integration, on real programs")
     parser.addoption("--seed", type=int, default=1, help="chooses the faults, and the packed suites")

@@ -11,12 +11,16 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 20
+    timeout-minutes: 40
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      - uses: actions/setup-go@v6
+        with:
+          go-version: "1.26"
+          cache: false
       - uses: mamba-org/setup-micromamba@v3
       # One test makes a PID namespace, which Ubuntu denies to users by default.
       - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
