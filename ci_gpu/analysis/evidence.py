@@ -22,6 +22,7 @@ class Statement(NamedTuple):
     message: str  # what was seen and what to do, in plain text with names in double quotes
     uuids: Sequence[str] = ()  # the devices that it is about, the worst first
     when: Stretch | None = None  # the time that shows the problem best; None if it concerns the whole job
+    tests: Sequence[str] = ()  # the ids of the tests that it is about, the most involved first
 
 
 class Evidence(NamedTuple):
@@ -66,18 +67,22 @@ class Evidence(NamedTuple):
         """Names all devices but the first, as " (likewise GPU 1)", to follow the first device's figures."""
         return f" (likewise {self.name(*uuids[1:])})" if len(uuids) > 1 else ""
 
-    def during(self, time_ns: int, uuid: str = "", *, using_memory: bool = False) -> str:
-        """Says what was running at a time, as ' in test "a"' or ' in phase "b"', or "" if that is unknown.
+    def tests_at(self, time_ns: int, uuid: str = "", *, using_memory: bool = False) -> list[str]:
+        """The ids of the tests that were running at a time.
 
         Tests on the device `uuid` come first, ordered by need. With `using_memory`, only tests that may have
-        held memory on that device are named.
+        held memory on that device are listed.
         """
         tests = [test for test in self.report.tests if test.was_running_at(time_ns)]
         if using_memory:
             tests = [test for test in tests if self._may_have_memory_on(test, uuid)]
-        if tests:
-            tests.sort(key=lambda test: (test.fullest_uuid != uuid, -lower_bound(test.memory_need_bytes)))
-            return in_tests([test.id for test in tests])
+        tests.sort(key=lambda test: (test.fullest_uuid != uuid, -lower_bound(test.memory_need_bytes)))
+        return [test.id for test in tests]
+
+    def during(self, time_ns: int, uuid: str = "", *, using_memory: bool = False) -> str:
+        """Names `tests_at` a time as ' in test "a"', or else the phase as ' in phase "b"', or else is ""."""
+        if ids := self.tests_at(time_ns, uuid, using_memory=using_memory):
+            return in_tests(ids)
         phase = self.report.phase_at(time_ns)
         return f" in phase {quoted(phase.name)}" if phase else ""
 

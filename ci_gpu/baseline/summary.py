@@ -106,7 +106,8 @@ def _skipped_finding(names: Sequence[str], report: Report) -> Finding:
         f"{describe_skipped(names, 'on main')} ({examples}), "
         "so this run has not shown what the job needs: see why with pytest -rs."
     )
-    return Finding(SKIPPED, message, "warning", tuple(device.uuid for device in report.devices))
+    uuids = tuple(device.uuid for device in report.devices)
+    return Finding(SKIPPED, message, "warning", uuids, tests=tuple(names[:_MAX_LISTED]))
 
 
 def _real_changes(comparison: Comparison) -> Iterator[ChangeReport]:

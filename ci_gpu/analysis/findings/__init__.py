@@ -16,6 +16,8 @@ from ci_gpu.report.types import Finding
 
 __all__ = ["RULES", "advise_xdist", "find_all"]
 
+_MOST_TESTS = 100  # for each finding
+
 
 class Rule(NamedTuple):
     """How one finding is made. The finding's code is the name of its function."""
@@ -69,5 +71,7 @@ def find_all(evidence: Evidence) -> tuple[Finding, ...]:
         if statements:
             message = " ".join(statement.message for statement in statements)
             uuids = dict.fromkeys(uuid for statement in statements for uuid in statement.uuids)
-            findings.append(Finding(code, message, level, tuple(uuids), statements[0].when))
+            ids = dict.fromkeys(test_id for statement in statements for test_id in statement.tests)
+            tests = tuple(ids)[:_MOST_TESTS]
+            findings.append(Finding(code, message, level, tuple(uuids), statements[0].when, tests))
     return tuple(findings)

@@ -27,7 +27,8 @@ def hardware_fault(evidence: Evidence) -> Iterator[Statement]:
         f"{evidence.name(first.uuid)} had a hardware fault{noticed} ({quoted(first.message)}{more}), "
         "so the node is to blame and not the change: have it checked, and rerun the job on another."
     )
-    yield Statement(message, [fault.uuid for fault in faults], moment(first.time_ns))
+    tests = evidence.tests_at(first.time_ns, first.uuid)
+    yield Statement(message, [fault.uuid for fault in faults], moment(first.time_ns), tests)
 
 
 def node_maintenance(evidence: Evidence) -> Iterator[Statement]:

@@ -28,7 +28,7 @@ def host_near_oom(evidence: Evidence) -> Iterator[Statement]:
         f"of its limit of {format_size(tightest.limit_bytes)}{kills}: give it more RAM, "
         "or run fewer processes at once."
     )
-    yield Statement(message, when=moment(tightest.time_ns))
+    yield Statement(message, when=moment(tightest.time_ns), tests=evidence.tests_at(tightest.time_ns))
 
 
 def cpu_throttled(evidence: Evidence) -> Iterator[Statement]:
@@ -42,7 +42,7 @@ def cpu_throttled(evidence: Evidence) -> Iterator[Statement]:
         f"and was throttled in {host.cpu_throttled_percent:.0f}% of the scheduler's periods: "
         "raise the quota, or run fewer threads and compilers at once."
     )
-    yield Statement(message, when=bottleneck.longest)
+    yield Statement(message, when=bottleneck.longest, tests=evidence.tests_at(bottleneck.longest.middle_ns))
 
 
 def input_bound(evidence: Evidence) -> Iterator[Statement]:
@@ -61,7 +61,7 @@ def input_bound(evidence: Evidence) -> Iterator[Statement]:
         f"{evidence.name(*uuids)} worked in bursts, at {bottleneck.utilization:.0f}% utilization, "
         f"{_how_long(evidence, bottleneck)}, while PyTorch's data loaders {reason}."
     )
-    yield Statement(message, uuids, bottleneck.longest)
+    yield Statement(message, uuids, bottleneck.longest, evidence.tests_at(bottleneck.longest.middle_ns))
 
 
 def _if_lasting(evidence: Evidence, bottleneck: Bottleneck | None, least_ns: int) -> Bottleneck | None:

@@ -42,12 +42,14 @@ def mostly_idle(evidence: Evidence) -> Iterator[Statement]:
     message = f"{evidence.name(*uuids)} sat idle for {share:.0%} of the measured time"
     message += _cost_clause(judged, evidence.settings.prices)
     stretch = _longest_of_largest_cause(report)
+    tests = []
     if stretch and _is_explained(report, stretch, idle_ns):
         message += f". {_explanation(report, stretch, evidence.settings.prices)}"
+        tests = known([stretch.test])
     else:
         message += _without_cause(report, judged)
     when = Stretch(stretch.start_ns, stretch.end_ns) if stretch else judged[0].longest_idle
-    yield Statement(message, uuids, when)
+    yield Statement(message, uuids, when, tests)
 
 
 def _cost_clause(devices: Sequence[DeviceReport], prices: Prices | None) -> str:

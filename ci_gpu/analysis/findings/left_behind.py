@@ -53,18 +53,22 @@ def _shortage_by_kept_memory(evidence: Evidence, processes: Sequence[TestProcess
         in_the_way = _in_the_way(shortage, processes)
         if total_bytes(in_the_way) >= max(LEFT_BEHIND_BYTES, shortage.lacking_bytes):
             harm = f"and {quoted(shortage.test.id)} later {shortage.harm}"
-            return _blaming(in_the_way, f"{harm}: free it in a teardown, so that later tests have it.")
+            blame = _blaming(in_the_way, f"{harm}: free it in a teardown, so that later tests have it.")
+            worst_id, *other_ids = blame.tests
+            return blame._replace(tests=[worst_id, shortage.test.id, *other_ids])
     return None
 
 
 def _blaming(all_kept: Sequence[KeptByTest], consequence: str) -> Statement:
     """A statement that names the test which kept the most, and goes on with the consequence."""
-    test, size_bytes = max(all_kept, key=attrgetter("size_bytes"))
+    largest_first = sorted(all_kept, key=attrgetter("size_bytes"), reverse=True)
+    test, size_bytes = largest_first[0]
     message = f"Test {quoted(test.id)} ended holding {format_size(size_bytes)} that it did not start with"
     if len(all_kept) > 1:
         message += f" ({format_size(total_bytes(all_kept))} with {count(len(all_kept) - 1, 'other test')})"
-    uuids = known(kept.test.uuid for kept in all_kept)
-    return Statement(f"{message}, {consequence}", uuids, Stretch(test.start_ns, test.end_ns))
+    uuids = known(kept.test.uuid for kept in largest_first)
+    ids = [kept.test.id for kept in largest_first]
+    return Statement(f"{message}, {consequence}", uuids, Stretch(test.start_ns, test.end_ns), ids)
 
 
 def _out_of_memory_errors(evidence: Evidence) -> Iterator[_Shortage]:

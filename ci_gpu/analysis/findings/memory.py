@@ -40,7 +40,8 @@ def near_oom(evidence: Evidence) -> Iterator[Statement]:
         f"{format_size(device.memory_total_bytes)}{during}{evidence.likewise(uuids)}, "
         "so a little more would run out of memory: shrink that work or use a larger device."
     )
-    yield Statement(message, uuids, moment(time_ns))
+    tests = evidence.tests_at(time_ns, device.uuid, using_memory=True)
+    yield Statement(message, uuids, moment(time_ns), tests)
 
 
 def nearly_full(evidence: Evidence) -> list[DevicePeak]:

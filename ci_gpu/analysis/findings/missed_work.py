@@ -36,7 +36,8 @@ def gpu_tests_skipped(evidence: Evidence) -> Iterator[Statement]:
         f"{evidence.name(*uuids)}, so its GPU code may not have been tested: see why with 'pytest -rs', "
         "and check that the framework finds the device."
     )
-    yield Statement(message, uuids)
+    skipped_ids = [test.id for test in evidence.report.tests if test.outcome == "skipped"]
+    yield Statement(message, uuids, tests=skipped_ids)
 
 
 def has_missed_work(evidence: Evidence) -> bool:
