@@ -442,6 +442,8 @@ class RunReport(NamedTuple):
     has_devices: bool = True  # the sampler found at least one device
     cancelled_ns: int | None = None  # when the run's command was asked to terminate
     ignored_findings: tuple[str, ...] = ()  # the finding codes that the user asked to ignore
+    # The phase of the first `ci-gpu run` that joined this run's sampler, and whose command failed.
+    failed_phase: Internal[str | None] = None
 
     @property
     def has_failed(self) -> bool:

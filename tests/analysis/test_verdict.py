@@ -57,7 +57,7 @@ def reserving(size_gib):
 CASES = {
     "a pass": (refused(job()).fault(3).end(), None),
     "a signal to watch": (ended(job(), reason="signal"), None),
-    "an unknown status": (refused(job()).end(exit_status=None), None),
+    "an unknown status": (job().end(exit_status=None), None),
     "a plain failure": (job().end(exit_status=1), ("other", False, "exit status 1")),
     "a packed test that was never run alone": (
         withheld(job()).end(exit_status=1),

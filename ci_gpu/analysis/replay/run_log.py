@@ -30,7 +30,14 @@ class RunLog:
         return self._offset_ns
 
     def end(
-        self, run: RunStart, end_ns: int, end: End | None, *, cancelled_ns: int | None, has_devices: bool
+        self,
+        run: RunStart,
+        end_ns: int,
+        end: End | None,
+        *,
+        cancelled_ns: int | None,
+        has_devices: bool,
+        failed_phase: str | None,
     ) -> None:
         """Ends the run at the Unix time `end_ns`. `end` is None if its sampler wrote no last record."""
         self._latest_end_ns = max(self._latest_end_ns, end_ns)
@@ -45,6 +52,7 @@ class RunLog:
             has_devices=has_devices,
             cancelled_ns=cancelled_ns,
             ignored_findings=run.ignored_findings,
+            failed_phase=failed_phase,
         )
         if end:
             report = report._replace(

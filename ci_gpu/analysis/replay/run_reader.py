@@ -50,6 +50,7 @@ class RunReader:
         self._latest_ns = run.time_ns
         self._end: End | None = None
         self._cancelled_ns: int | None = None
+        self._failed_phase: str | None = None
         # The highest device utilization since the last host sample.
         self._top_utilization: float | None = None
         self._devices = tally.devices.begin_run(run, self._offset_ns)
@@ -102,7 +103,12 @@ class RunReader:
             self._memory.end_job(self._end.time_ns)
         self._tally.devices.end_run(self._devices, end_ns)
         self._tally.runs.end(
-            self._run, end_ns, self._end, cancelled_ns=self._cancelled_ns, has_devices=self._devices.has_any
+            self._run,
+            end_ns,
+            self._end,
+            cancelled_ns=self._cancelled_ns,
+            has_devices=self._devices.has_any,
+            failed_phase=self._failed_phase,
         )
 
     def _add_sample(self, sample: Sample) -> None:
@@ -135,6 +141,14 @@ class RunReader:
         self._tally.host.add(sample, self._top_utilization)
         self._top_utilization = None
 
+    def _change_phase(self, mark: Mark) -> None:
+        _PHASE_CHANGES[mark.kind](self._phases, mark.time_ns, mark.name)
+        self._idle.enter_phase(self._report_time_ns(mark.time_ns), self._phases.name)
+        if mark.outcome == "failed":
+            self._tally.has_failed_command = True
+            if self._failed_phase is None:
+                self._failed_phase = mark.name
+
     def _add_mark(self, mark: Mark) -> None:
         if mark.time_ns < self._run.time_ns:
             mark = mark._replace(time_ns=self._run.time_ns)
@@ -146,9 +160,7 @@ class RunReader:
             for counters in mark.counters:
                 self._devices.add_counters(counters, self._tests.devices.uuid_of(counters))
         elif mark.kind in _PHASE_CHANGES:
-            _PHASE_CHANGES[mark.kind](self._phases, mark.time_ns, mark.name)
-            self._tally.has_failed_command |= mark.outcome == "failed"
-            self._idle.enter_phase(self._report_time_ns(mark.time_ns), self._phases.name)
+            self._change_phase(mark)
         elif mark.kind == "began":
             self._memory.begin_job()
             self._devices.begin_job(mark.time_ns)

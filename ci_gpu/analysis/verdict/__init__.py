@@ -6,7 +6,7 @@ A cause is given only with evidence. If no cause has any, the cause is `other`.
 from ci_gpu.analysis.evidence import Evidence
 from ci_gpu.analysis.verdict import host_memory, node_fault, other, out_of_memory, stall
 from ci_gpu.analysis.verdict.failed_run import FailedRun
-from ci_gpu.report.types import Report, RunReport, Verdict
+from ci_gpu.report.types import RunReport, Verdict
 
 # In order of precedence: the first cause with evidence becomes the verdict.
 _CAUSES = (node_fault.verdict, host_memory.verdict, out_of_memory.verdict, stall.verdict)
@@ -15,7 +15,7 @@ MAX_TESTS = 100
 
 def explain_failure(evidence: Evidence) -> Verdict | None:
     """The verdict on the first failed run. None if no run failed and no sampler was killed."""
-    run = _first_failed_run(evidence.report)
+    run = _first_failed_run(evidence)
     if run is None:
         return None
     verdict = _first_with_evidence(FailedRun(evidence, run))
@@ -23,11 +23,21 @@ def explain_failure(evidence: Evidence) -> Verdict | None:
     return verdict._replace(tests=distinct_tests[:MAX_TESTS])
 
 
-def _first_failed_run(report: Report) -> RunReport | None:
+def _first_failed_run(evidence: Evidence) -> RunReport | None:
+    report = evidence.report
     runs = [run for run in report.runs if run.has_failed]
     if report.state == "killed":
         runs += [run for run in report.runs if run.end_reason is None]
+    if not runs:
+        runs = [run for run in report.runs if _has_failed_without_status(evidence, run)]
     return runs[0] if runs else None
+
+
+def _has_failed_without_status(evidence: Evidence, run: RunReport) -> bool:
+    """Whether the run ended without being told the job's result, after a command or a test had failed."""
+    if run.end_reason is None or run.exit_status is not None or run.job_status is not None:
+        return False
+    return run.failed_phase is not None or bool(FailedRun(evidence, run).failed_tests)
 
 
 def _first_with_evidence(failed: FailedRun) -> Verdict:

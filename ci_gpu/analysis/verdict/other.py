@@ -37,6 +37,9 @@ def _how_it_ended(failed: FailedRun) -> str:
     run = failed.run
     if run.end_reason is None:
         return "The sampler was killed, so how the job ended is unknown."
+    if not run.has_failed and not run.was_cancelled:
+        command = f"The command of phase {quoted(run.failed_phase)} failed. " if run.failed_phase else ""
+        return f"{command}The job's own exit status is unknown."
     outcome = "was cancelled" if run.was_cancelled else "failed"
     status = f" with exit status {run.exit_status}" if run.exit_status else ""
     return f"The job {outcome}{status}."
