@@ -33,6 +33,8 @@ inputs:
     description: "Measure each pytest test; baseline, pack, plan-group and torch-peak also turn this on."
   torch-peak:
     description: "Reset PyTorch's peak counters for each measured test, in a way that the tests cannot see (default: on)."
+  python-hook:
+    description: "Load a small hook into each Python process, which reports its rank, last exception and peaks (default: on where tests are measured)."
   pack:
     description: "Run tests side by side, as far as the baseline says that their memory fits."
   plan:

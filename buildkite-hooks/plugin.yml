@@ -36,6 +36,9 @@ configuration:
     torch-peak:
       type: boolean
       description: "Reset PyTorch's peak counters for each measured test, in a way that the tests cannot see (default: on)."
+    python-hook:
+      type: boolean
+      description: "Load a small hook into each Python process, which reports its rank, last exception and peaks (default: on where tests are measured)."
     pack:
       type: boolean
       description: "Run tests side by side, as far as the baseline says that their memory fits."

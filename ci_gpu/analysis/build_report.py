@@ -169,6 +169,7 @@ def _observations(tally: Tally) -> Observations:
         failures=tuple(sorted(tally.tests.failures, key=attrgetter("error.time_ns"))),
         skipped_tests=tally.tests.skipped_count,
         unmeasured_tests=tally.tests.unmeasured_count,
+        python_processes=tally.python_processes,
     )
 
 

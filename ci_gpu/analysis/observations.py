@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from ci_gpu.model.devices import Process
 from ci_gpu.model.metrics import HostSample
+from ci_gpu.model.python_processes import PythonProcesses
 from ci_gpu.model.records import Failure
 from ci_gpu.report.types import Stretch
 
@@ -94,3 +95,4 @@ class Observations(NamedTuple):
     failures: tuple[FailureReport, ...] = ()  # in the order of their times
     skipped_tests: int = 0
     unmeasured_tests: int = 0  # tests that ran, but whose need is unknown
+    python_processes: PythonProcesses = PythonProcesses()  # empty without the start-up hook

@@ -1,6 +1,11 @@
 """Values that both the job's own Python and the rest of ci-gpu use."""
 
 DIED = "died"  # the outcome of a test whose process exited before the test ended
+INBOX_VARIABLE = "CI_GPU_INBOX"
+GROUP_VARIABLE = "CI_GPU_PLAN_GROUP"
+TORCH_PEAK_VARIABLE = "CI_GPU_TORCH_PEAK"
+PYTHON_HOOK_VARIABLE = "CI_GPU_PYTHON_HOOK"
+NO_TESTS_VARIABLE = "CI_GPU_HOOK_ONLY"  # If this is not empty, the inbox is for the hook, and not for tests.
 # This variable holds the `procfs.identity` of the process that runs the tests.
 TEST_PROCESS_VARIABLE = "CI_GPU_TEST_PROCESS"
 CONTEXT_BYTES = 1 << 30  # the memory assumed for a process outside its allocator, until it is measured

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from .ids import stable_key
 
 PLAN_VARIABLE = "CI_GPU_PLAN"
-GROUP_VARIABLE = "CI_GPU_PLAN_GROUP"
 FORMAT = 1
 KIND = "ci-gpu plan"
 REST = "rest"  # the group of the tests that stay on the baseline's machine

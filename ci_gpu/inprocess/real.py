@@ -16,46 +16,30 @@ import time
 from types import SimpleNamespace
 from typing import Any
 
+from .mailbox import now_ns as now_ns
+from .mailbox import read_bytes as read_bytes
+from .mailbox import read_to_end
+
 # The functions are kept in a namespace object, because pyfakefs and freezegun also patch module globals.
 calls = SimpleNamespace(
     open=os.open,
-    read=os.read,
-    write=os.write,
     pwrite=os.pwrite,
     close=os.close,
     lockf=fcntl.lockf,
     getpid=os.getpid,
     getrusage=resource.getrusage,
     waitid=os.waitid,
-    clock_gettime_ns=time.clock_gettime_ns,
     sleep=time.sleep,
     collect_garbage=gc.collect,
     load_library=ctypes.CDLL,
 )
 encode_json = json.JSONEncoder(default=vars, check_circular=False).encode
 _decode_json = json.JSONDecoder().raw_decode
-_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
-_CHUNK_BYTES = 1 << 16
-
-
-def now_ns() -> int:
-    """The time since boot, which is the same for all processes and containers of a host."""
-    time_ns: int = calls.clock_gettime_ns(_CLOCK)
-    return time_ns
-
-
-def read_bytes(path: str) -> bytes:
-    """Reads a whole file. Raises OSError if the file cannot be read."""
-    descriptor = calls.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        return _read_to_end(descriptor)
-    finally:
-        calls.close(descriptor)
 
 
 def load(descriptor: int) -> Any:
     """Reads the first JSON value in an open file."""
-    return _decode_json(_read_to_end(descriptor).decode())[0]
+    return _decode_json(read_to_end(descriptor).decode())[0]
 
 
 def store(descriptor: int, value: object) -> None:
@@ -71,10 +55,3 @@ def read_json(path: str, default: Any) -> Any:
         return _decode_json(read_bytes(path).decode())[0]
     except (OSError, ValueError):
         return default
-
-
-def _read_to_end(descriptor: int) -> bytes:
-    chunks = []
-    while chunk := calls.read(descriptor, _CHUNK_BYTES):
-        chunks.append(chunk)
-    return b"".join(chunks)

@@ -10,7 +10,8 @@ import sys
 
 import pytest
 
-from .groups import GROUP_VARIABLE, PLAN_VARIABLE, REST, PlanError, PlanGroup
+from .constants import GROUP_VARIABLE
+from .groups import PLAN_VARIABLE, REST, PlanError, PlanGroup
 from .ids import Namer, stable_key
 
 _HAS_DESELECTED = "ci_gpu_has_deselected"

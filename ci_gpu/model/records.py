@@ -289,6 +289,21 @@ class Failure(NamedTuple):
     build_cuda_version: int | None = None
 
 
+class PythonProcess(NamedTuple):
+    """A Python process of the job has started, or was forked, with the start-up hook.
+
+    The process sends another record if its rank changes, as when it joins a process group.
+    """
+
+    time_ns: int
+    process: str  # its `procfs.identity`
+    parent: str | None = None  # its parent's identity, if the parent is visible to the process
+    rank: int | None = None  # None unless it is one of several ranks, or a child of one
+    world_size: int | None = None  # the number of ranks
+    test_process: str | None = None  # the identity of the process above it that runs tests
+    test: str = ""  # the test that `test_process` was running at the time
+
+
 class HostScopes(NamedTuple):
     """The scope of each host metric, valid until the next `HostScopes` record."""
 
@@ -337,6 +352,7 @@ Record = (
     | Fault
     | Mark
     | Failure
+    | PythonProcess
     | HostSample
     | HostScopes
     | OomKill

@@ -1,21 +1,14 @@
-"""The pytest plugin, which combines `inprocess` and `packing`. `inject.py` copies all three into a job.
+"""The pytest plugin, which combines `inprocess` and `packing`, and the means to get all three into a job.
 
-The way in is the one hook in `hooks.py`. It does nothing unless CI_GPU_INBOX or CI_GPU_PLAN_GROUP is set. It
-raises only for a plan that it cannot follow, and waits only when tests are packed.
+`inject.py` copies them into a folder on the job's PYTHONPATH, with `sitecustomize.py`. That starts the
+start-up hook, which adds this plugin to any pytest.
 
-Any pytest of the job loads this file, so it must be valid in every version of Python.
+The plugin's way in is the one hook in `hooks.py`. It does nothing unless CI_GPU_INBOX or CI_GPU_PLAN_GROUP is
+set. It raises only for a plan that it cannot follow, and waits only when tests are packed.
 
 PYTEST_DONT_REWRITE
 """
 
-import sys
+from .hooks import pytest_sessionstart
 
-
-class ByName:
-    """The same plugin for a second entry point, since pytest cannot register one object under two names."""
-
-
-if sys.version_info >= (3, 8):  # noqa: UP036
-    from .hooks import pytest_sessionstart
-
-    ByName.pytest_sessionstart = staticmethod(pytest_sessionstart)  # type: ignore[attr-defined]
+__all__ = ["pytest_sessionstart"]

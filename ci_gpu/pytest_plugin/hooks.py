@@ -8,7 +8,13 @@ from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from .variables import INBOX_VARIABLE, TORCH_PEAK_VARIABLE
+from ..inprocess.constants import (
+    GROUP_VARIABLE,
+    INBOX_VARIABLE,
+    NO_TESTS_VARIABLE,
+    OFF_WORDS,
+    TORCH_PEAK_VARIABLE,
+)
 
 if TYPE_CHECKING:  # ci-gpu itself imports this package, and may have no pytest
     import pytest
@@ -22,10 +28,10 @@ _SELECTOR_NAME = "ci-gpu-selector"
 def pytest_sessionstart(session: pytest.Session) -> None:
     """Registers whichever plugins are wanted: to select a plan's group, to mark tests and to pack them."""
     config = session.config
-    if os.environ.get("CI_GPU_PLAN_GROUP", "").strip():
+    if os.environ.get(GROUP_VARIABLE, "").strip():
         _register_selector(config)
     inbox = os.environ.get(INBOX_VARIABLE)
-    if not inbox:
+    if not inbox or os.environ.get(NO_TESTS_VARIABLE):
         return
     with suppress(Exception):  # a fault in measuring must not fail the job
         if config.pluginmanager.has_plugin(_MARKER_NAME) or _is_inside_a_test():
@@ -41,7 +47,6 @@ def _register_selector(config: pytest.Config) -> None:
 
 
 def _register_marks_and_packing(config: pytest.Config, inbox: str) -> None:
-    from ..inprocess.constants import OFF_WORDS
     from ..inprocess.counters import CounterTracker
     from ..inprocess.ids import Namer
     from ..inprocess.marker import CrashMarker, Marker, SkippedFileMarker

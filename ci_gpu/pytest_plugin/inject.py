@@ -1,25 +1,29 @@
-"""Injects the pytest plugin into a Python that has nothing of ci-gpu installed, by copying it there."""
+"""Injects the start-up hook and the pytest plugin into a Python that has nothing of ci-gpu installed."""
 
+import marshal
 import os
+import sys
 from collections.abc import Mapping
+from importlib.machinery import SourceFileLoader
+from importlib.util import MAGIC_NUMBER, source_hash
 from pathlib import Path
 
-from ci_gpu.inprocess.groups import GROUP_VARIABLE, PLAN_VARIABLE
+from ci_gpu.inprocess.constants import (
+    GROUP_VARIABLE,
+    INBOX_VARIABLE,
+    NO_TESTS_VARIABLE,
+    OFF_WORDS,
+    PYTHON_HOOK_VARIABLE,
+    TORCH_PEAK_VARIABLE,
+)
+from ci_gpu.inprocess.groups import PLAN_VARIABLE
 from ci_gpu.model.errors import UserError
-from ci_gpu.pytest_plugin.variables import INBOX_VARIABLE, TORCH_PEAK_VARIABLE
 from ci_gpu.recording.inbox import INBOX, MESSAGES, WAKE, Inbox
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.sidecar.location import control_directory, future_control_directory
-from ci_gpu.version import __version__
 
-MODULE = "ci_gpu_pytest"
-_ENTRY = f"{MODULE}.pytest_plugin"
-_METADATA = f"{MODULE}.dist-info"
-# `-p NAME` loads the entry point of that name, or else the module, and fails the run if neither exists. So
-# the plugin's second entry point is named after a module that always exists and has no hooks. If a script
-# replaces PYTHONPATH, pytest loads that module instead: the tests are not measured, but they still run.
-_FALLBACK_PLUGIN_NAME = "pytest.__main__"
-_ENTRY_POINTS = f"[pytest11]\n{MODULE} = {_ENTRY}\n{_FALLBACK_PLUGIN_NAME} = {_ENTRY}:ByName\n"
+MODULE = "ci_gpu_pytest"  # the copy's name, which `sitecustomize.py` has too
+_CHECKED_BY_HASH = (0b11).to_bytes(4, "little")  # the flags of a bytecode file that ignores times (PEP 552)
 _COPIED_PACKAGES = ("inprocess", "packing", "pytest_plugin")  # without their subpackages
 _PLUGIN_IN_CONTAINER = "/.ci-gpu/plugin"
 _INBOX_IN_CONTAINER = "/.ci-gpu/inbox"
@@ -38,15 +42,29 @@ def plugin_environment(
 def selection_environment(directory: str, environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
     """Returns the variables that make pytest run one group of a plan, without marks or a sampler."""
     plugin = _copy_plugin(_control_folder(directory, environ))
-    return _loading_variables(plugin, environ) | option_variables(settings)
+    return _loading_variables(plugin, environ) | option_variables(settings, environ)
 
 
-def option_variables(settings: Settings) -> dict[str, str]:
-    """Returns the environment variables that pass ci-gpu's settings to the plugin."""
-    variables = {PLAN_VARIABLE: settings.plan, GROUP_VARIABLE: settings.plan_group}
-    if not settings.torch_peak:
-        variables[TORCH_PEAK_VARIABLE] = "0"
-    return {name: value for name, value in variables.items() if value}
+def option_variables(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables that pass ci-gpu's settings to the hook and the plugin.
+
+    `environ` is what the job would otherwise have, which an enclosing job's ci-gpu may have added to.
+    """
+    plan = {PLAN_VARIABLE: settings.plan, GROUP_VARIABLE: settings.plan_group}
+    variables = {name: value for name, value in plan.items() if value}
+    if settings.disabled or not (settings.tests or settings.python_hook):
+        return variables
+    for name, is_on in (
+        (TORCH_PEAK_VARIABLE, settings.torch_peak),
+        (PYTHON_HOOK_VARIABLE, settings.python_hook),
+    ):
+        if not is_on or environ.get(name, "").strip().lower() in OFF_WORDS:
+            variables[name] = str(int(is_on))
+    if settings.tests and NO_TESTS_VARIABLE in environ:
+        variables[NO_TESTS_VARIABLE] = ""
+    elif not settings.tests and INBOX_VARIABLE not in environ:
+        variables[NO_TESTS_VARIABLE] = "1"
+    return variables
 
 
 def container_arguments(
@@ -70,7 +88,7 @@ def container_arguments(
     if settings.plan:
         volumes.append(f"{settings.plan}:{_PLAN_IN_CONTAINER}:ro,z")
         settings = settings._replace(plan=_PLAN_IN_CONTAINER)
-    variables |= option_variables(settings)
+    variables |= option_variables(settings, {})
     return [
         *(f"--volume={volume}" for volume in volumes),
         *(f"--env={name}={value}" for name, value in variables.items()),
@@ -78,19 +96,14 @@ def container_arguments(
 
 
 def _loading_variables(plugin: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables that make any pytest load the plugin from this folder."""
-    # Also load the plugin by name, in case automatic loading of plugins is disabled.
-    option = f"-p {_FALLBACK_PLUGIN_NAME}"
-    options = environ.get("PYTEST_ADDOPTS", "")
-    if option not in options:
-        options = f"{option} {options}".rstrip()
-    return {"PYTHONPATH": _with_plugin(environ.get("PYTHONPATH", ""), plugin), "PYTEST_ADDOPTS": options}
+    """The variables that make any Python start the hook from this folder."""
+    return {"PYTHONPATH": _with_plugin(environ.get("PYTHONPATH", ""), plugin)}
 
 
 def _with_plugin(python_path: str, plugin: str) -> str:
-    if plugin in python_path.split(":"):
-        return python_path
-    return f"{python_path}:{plugin}" if python_path else plugin
+    """Puts the folder first, since Python runs only the first `sitecustomize` on its path."""
+    entries = python_path.split(":") if python_path else []
+    return ":".join([plugin, *(entry for entry in entries if entry != plugin)])
 
 
 def _control_folder(directory: str, environ: Mapping[str, str], control: str | None = None) -> str:
@@ -111,35 +124,44 @@ def _open_inbox(control: str) -> str:
 
 
 def _copy_plugin(control: str) -> str:
-    """Copies the plugin into the control folder as an installed package. Returns the path for PYTHONPATH."""
+    """Copies the plugin into the control folder. Returns the path for PYTHONPATH."""
     plugin = os.path.join(control, "plugin")
     files = _plugin_files()
     for folder in sorted({"", *map(os.path.dirname, files)}):
         os.makedirs(os.path.join(plugin, folder), exist_ok=True)
         os.chmod(os.path.join(plugin, folder), 0o755)
     draft = os.path.join(control, f"draft-{os.getpid()}")
-    for name, text in files.items():
-        _write_atomically(os.path.join(plugin, name), text, draft)
+    for name, content in files.items():
+        _write_atomically(os.path.join(plugin, name), content, draft)
     return plugin
 
 
-def _plugin_files() -> dict[str, str]:
-    """Returns the text of each file to copy, keyed by relative path, in the order in which to write them."""
+def _plugin_files() -> dict[str, bytes]:
+    """Returns the content of each file to copy, by relative path, in the order in which to write them."""
     root = Path(__file__).parents[1]
+    start = root / "pytest_plugin" / "sitecustomize.py"
     files = {}
     for package in _COPIED_PACKAGES:
-        for path in (root / package).glob("*.py"):
-            files[f"{MODULE}/{path.relative_to(root)}"] = path.read_text("utf-8")
-    files[f"{MODULE}/__init__.py"] = '"""PYTEST_DONT_REWRITE"""\n'
-    files[f"{_METADATA}/METADATA"] = f"Metadata-Version: 2.1\nName: {MODULE}\nVersion: {__version__}\n"
-    # Write the entry points last, once the code that they refer to is in place.
-    files[f"{_METADATA}/entry_points.txt"] = _ENTRY_POINTS
-    return files
+        for source in (root / package).glob("*.py"):
+            if source != start:
+                files |= _module_files(source, Path(MODULE, source.relative_to(root)))
+    files |= _module_files(root / "pytest_plugin" / "copy_init.py", Path(MODULE, "__init__.py"))
+    # This comes last, once the code that it imports is in place.
+    return files | _module_files(start, Path(start.name))
 
 
-def _write_atomically(path: str, text: str, draft: str) -> None:
-    """Replaces a file atomically. Another pytest may be importing it, and a partial file would fail it."""
-    with open(draft, "w", encoding="utf-8") as stream:
-        stream.write(text)
+def _module_files(source: Path, target: Path) -> dict[str, bytes]:
+    """Returns a module's copy and its bytecode, which a job cannot write if the folder is read-only."""
+    text = source.read_bytes()
+    code = SourceFileLoader(source.stem, str(source)).get_code(source.stem)  # from ci-gpu's own cache
+    bytecode = MAGIC_NUMBER + _CHECKED_BY_HASH + source_hash(text) + marshal.dumps(code)
+    cached = target.parent / "__pycache__" / f"{target.stem}.{sys.implementation.cache_tag}.pyc"
+    return {str(cached): bytecode, str(target): text}
+
+
+def _write_atomically(path: str, content: bytes, draft: str) -> None:
+    """Replaces a file atomically. Another process may be importing it, and a partial file would fail it."""
+    with open(draft, "wb") as stream:
+        stream.write(content)
     os.chmod(draft, 0o644)
     os.replace(draft, path)

@@ -46,6 +46,7 @@ class Settings(NamedTuple):
     on_fault: str | None = None
     tests: bool = False
     torch_peak: bool = True
+    python_hook: bool = False
     pack: bool = False
     plan: str | None = None
     plan_group: str | None = None
@@ -224,6 +225,16 @@ SETTINGS = (
         help="reset PyTorch's peak counters for each measured test, in a way that the tests cannot see",
         default="on",
         page="test-memory.md#how-it-is-measured",
+    ),
+    Setting(
+        name="python-hook",
+        field="python_hook",
+        group="tests",
+        metavar=None,
+        parse=parse_switch,
+        help="load a small hook into each Python process, which reports its rank, last exception and peaks",
+        default="on where tests are measured",
+        page="python-hook.md",
     ),
     Setting(
         name="pack",
@@ -490,6 +501,8 @@ def resolve_settings(
         values["disabled"] = True
     if any(values.get(field) for field in _FIELDS_THAT_IMPLY_TESTS):
         values.setdefault("tests", True)
+    if values.get("tests"):
+        values.setdefault("python_hook", True)
     is_peak_judged = bool(values.get("baseline")) or _has_memory_budget(environ)
     if is_peak_judged and "sampling" in groups:
         values.setdefault("peak_interval_s", _PEAK_INTERVAL_FOR_GATES_S)

@@ -7,7 +7,7 @@ from ci_gpu.ci.steps import StepWatcher
 from ci_gpu.host.host_sampler import HostSampler
 from ci_gpu.model.devices import Container
 from ci_gpu.model.job import JobStatus
-from ci_gpu.model.records import End, Mark
+from ci_gpu.model.records import End, Mark, PythonProcess
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.sampler.protocol import Pace
 from ci_gpu.sampler.supervisor.sampler import Sampler
@@ -33,7 +33,7 @@ _INBOX_DEFERRAL_NS = NS_PER_S // 10
 _AFTER_COUNTERS_NS = NS_PER_S
 # A mark may predate the run by this much, as with `ci-gpu watch $$ & ci-gpu mark build`.
 _EARLY_MARK_NS = 2 * NS_PER_S
-_TEST_RUNNER_KINDS = ("failure", "test_start", "test_end", "fixture", "session_end")
+_TEST_RUNNER_KINDS = ("python_process", "failure", "test_start", "test_end", "fixture", "session_end")
 
 
 class EventLoop:
@@ -240,6 +240,8 @@ class EventLoop:
         if message.get("kind") == "stop" and time_ns >= self._start_ns:
             self._end = _end_from(message, time_ns)
         elif record := record_from(message, max(time_ns, self._start_ns), self._recorder.warn):
+            if isinstance(record, PythonProcess):
+                record = record._replace(test=self._tests.name_in(record.test_process))
             self._recorder.add(record, more_follow=True)
             kind = message["kind"]
             if kind in _TEST_RUNNER_KINDS:

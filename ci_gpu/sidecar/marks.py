@@ -5,7 +5,17 @@ from typing import Any, get_args
 from ci_gpu.inprocess.constants import DIED
 from ci_gpu.model.errors import Warn
 from ci_gpu.model.meters import known
-from ci_gpu.model.records import Counters, Failure, FailureKind, Mark, MarkKind, Packing, SeenIn, UnseenWork
+from ci_gpu.model.records import (
+    Counters,
+    Failure,
+    FailureKind,
+    Mark,
+    MarkKind,
+    Packing,
+    PythonProcess,
+    SeenIn,
+    UnseenWork,
+)
 from ci_gpu.system import procfs
 
 MAX_NAME_CHARACTERS = 2000
@@ -22,14 +32,28 @@ _MAX_SIZE = 1 << 62
 _COUNTER_DEFAULTS = Counters()
 
 
-def record_from(message: dict[str, Any], time_ns: int, warn: Warn) -> Mark | Failure | None:
+def record_from(message: dict[str, Any], time_ns: int, warn: Warn) -> Mark | Failure | PythonProcess | None:
     """Builds a record from an inbox message, dropping invalid fields. Returns None for an unknown kind."""
     kind = message.get("kind")
     if kind in _KINDS:
         return _mark(message, time_ns, warn)
     if kind == "failure" and message.get("failure") in _FAILURE_KINDS:
         return _failure(message, time_ns)
+    if kind == "python_process" and _optional_text(message.get("process")):
+        return _python_process(message, time_ns)
     return None
+
+
+def _python_process(message: dict[str, Any], time_ns: int) -> PythonProcess:
+    get = message.get
+    return PythonProcess(
+        time_ns,
+        _text(get("process"), _MAX_WORD_CHARACTERS),
+        parent=_optional_text(get("parent")),
+        rank=_size(get("rank")),
+        world_size=_size(get("world_size")),
+        test_process=_optional_text(get("test_process")),
+    )
 
 
 def _failure(message: dict[str, Any], time_ns: int) -> Failure:
@@ -126,6 +150,10 @@ class RunningTests:
 
     def __bool__(self) -> bool:
         return bool(self._names)
+
+    def name_in(self, process: str | None) -> str:
+        """Returns the test that a process is running, or "" if there is none."""
+        return self._names.get(process, "") if process else ""
 
     def note(self, mark: Mark) -> None:
         """Updates the running tests from a `test_start` or `test_end` mark."""

@@ -7,7 +7,7 @@ from ci_gpu.ci.identity import identify_job, trace_parent
 from ci_gpu.export.options import wire_options
 from ci_gpu.inprocess.redaction import Redactor
 from ci_gpu.model.errors import Warn
-from ci_gpu.model.records import End, Failure, Mark, Note, Record, RunStart
+from ci_gpu.model.records import End, Failure, Mark, Note, PythonProcess, Record, RunStart
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.writer import LiveSegment
 from ci_gpu.sidecar.plan import SessionPlan
@@ -50,7 +50,7 @@ class Recorder:
         elif type(record) is Mark:
             redact = self._redactor.redact if record.kind == "phase" else self._redactor.redact_test_id
             record = record._replace(name=redact(record.name))
-        elif type(record) is Failure:
+        elif type(record) is Failure or type(record) is PythonProcess:
             record = record._replace(test=self._redactor.redact_test_id(record.test))
         self.segment.append(record, more_follow=more_follow)
         for listener in self.listeners:

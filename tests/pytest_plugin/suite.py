@@ -37,9 +37,14 @@ def run_pytest(program, *args, command=PYTEST, status=0, **variables):
     return done
 
 
-def messages(program):
+def all_messages(program):
     lines = (program.recording / INBOX / "messages").read_text().splitlines()
     return [json.loads(line) for line in lines if line]
+
+
+def messages(program):
+    """The plugin's messages, without those in which the start-up hook reports a process."""
+    return [message for message in all_messages(program) if not message["kind"].startswith("python_")]
 
 
 def marks(program):

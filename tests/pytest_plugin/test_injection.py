@@ -31,20 +31,13 @@ BOTH = [("test_it.py::test_a", "passed"), ("test_it.py::test_b", "failed")]
 
 
 @pytest.mark.parametrize("own", [None, "", "/a:/b c"])
-def test_the_folder_has_the_plugin_alone_and_follows_the_jobs_own_path(program, own):
+def test_the_folder_has_the_plugin_alone_and_precedes_the_jobs_own_path(program, own):
     environ = program.env | ({} if own is None else {"PYTHONPATH": own})
     variables = plugin_environment(str(program.recording), environ)
     folder = program.recording / "plugin"
-    assert variables["PYTHONPATH"] == (f"{own}:{folder}" if own else str(folder))
+    assert variables["PYTHONPATH"] == (f"{folder}:{own}" if own else str(folder))
     assert plugin_environment(str(program.recording), environ | variables) == variables
-    assert sorted(os.listdir(folder)) == ["ci_gpu_pytest", "ci_gpu_pytest.dist-info"]
-
-
-def test_pytests_options_are_added_to_once(program):
-    environ = program.env | {"PYTEST_ADDOPTS": "-x"}
-    variables = plugin_environment(str(program.recording), environ)
-    assert variables["PYTEST_ADDOPTS"] == "-p pytest.__main__ -x"
-    assert plugin_environment(str(program.recording), environ | variables) == variables
+    assert sorted(os.listdir(folder)) == ["__pycache__", "ci_gpu_pytest", "sitecustomize.py"]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +108,7 @@ def test_docker_args_open_up_the_inbox_and_nothing_else(job):
         [
             f"--volume={job.recording}/plugin:/.ci-gpu/plugin:ro,z",
             f"--volume={job.recording}/private/inbox:/.ci-gpu/inbox:z",
-            "--env=PYTHONPATH=/src:/.ci-gpu/plugin",
+            "--env=PYTHONPATH=/.ci-gpu/plugin:/src",
             "--env=CI_GPU_INBOX=/.ci-gpu/inbox",
             "--env=CI_GPU_TORCH_PEAK=0",
         ],

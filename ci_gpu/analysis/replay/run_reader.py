@@ -24,6 +24,7 @@ from ci_gpu.model.records import (
     OomKill,
     OutsideMask,
     Processes,
+    PythonProcess,
     Record,
     RunStart,
     Sample,
@@ -185,6 +186,8 @@ class RunReader:
             self._add_fault(record)
         elif type(record) is Failure:
             self._tests.add_failure(record, self._memory.now)
+        elif type(record) is PythonProcess:
+            self._tally.python_processes.add(record._replace(time_ns=self._report_time_ns(record.time_ns)))
         elif type(record) is OutsideMask:
             self._devices.add_outside_mask(OutsideDevice(record.uuid, record.index, record.process))
         elif type(record) is OomKill:

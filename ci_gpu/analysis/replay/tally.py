@@ -8,6 +8,7 @@ from ci_gpu.analysis.host.track import HostTrack
 from ci_gpu.analysis.idle.periods import IdlePeriods
 from ci_gpu.analysis.replay.run_log import RunLog
 from ci_gpu.analysis.test_memory.ended_tests import TalliedTests
+from ci_gpu.model.python_processes import PythonProcesses
 from ci_gpu.report.types import PhaseReport, Stall
 
 MAX_WARNINGS = 100
@@ -28,6 +29,7 @@ class Tally:
         self.stalls: list[Stall] = []
         self.phases: list[PhaseReport] = []  # in the order in which they ended
         self.tests = TalliedTests(keeps_all=tests)
+        self.python_processes = PythonProcesses()  # with Report times
         self.warnings: dict[str, None] = {}  # a set that keeps its order
         self.has_failed_command = False
 

@@ -55,14 +55,14 @@ def begin_job(
 def _pytest_variables(
     call: Invocation, directory: str, settings: Settings, environ: Mapping[str, str]
 ) -> dict[str, str]:
-    """Returns the variables that load the pytest plugin, or failing that, only select the plan's group."""
+    """Returns the variables that load the start-up hook, or failing that, only select the plan's group."""
     variables: dict[str, str] = {}
-    if settings.tests and not settings.disabled:
+    if (settings.tests or settings.python_hook) and not settings.disabled:
         with call.warning_on_error("cannot inject the pytest plugin"):
             from ci_gpu.pytest_plugin.inject import option_variables, plugin_environment
 
-            variables = plugin_environment(directory, environ) | option_variables(settings)
-    if settings.plan_group and "PYTEST_ADDOPTS" not in variables:
+            variables = plugin_environment(directory, environ) | option_variables(settings, environ)
+    if settings.plan_group and "PYTHONPATH" not in variables:
         with call.warning_on_error("cannot select the plan's group"):
             from ci_gpu.pytest_plugin.inject import selection_environment
 

@@ -8,7 +8,7 @@ from ci_gpu.command.background import start_in_background
 from ci_gpu.command.definition import SAMPLER_GROUPS, command
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.export.transport.endpoint import tell_withheld_credentials
-from ci_gpu.pytest_plugin.variables import INBOX_VARIABLE
+from ci_gpu.inprocess.constants import INBOX_VARIABLE
 from ci_gpu.recording.inbox import INBOX
 from ci_gpu.system.messages import say
 

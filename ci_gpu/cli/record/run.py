@@ -66,9 +66,9 @@ class _SampledCommand:
         if not call.settings.disabled:
             with call.warning_on_error("cannot sample"):
                 sampling = self._start_or_join()
-                if call.settings.tests:
+                if call.settings.tests or call.settings.python_hook:
                     self._inject_plugin(sampling)
-        has_plugin = "PYTEST_ADDOPTS" in self._added_variables
+        has_plugin = "PYTHONPATH" in self._added_variables
         if call.settings.plan_group and not has_plugin:
             self._inject_selection()
         environ = {**call.environ, **self._added_variables}
@@ -113,8 +113,7 @@ class _SampledCommand:
 
             control = sampling.sampler.control_dir if sampling.sampler else None
             self._added_variables |= plugin_environment(sampling.directory, call.environ, control)
-            self._added_variables |= option_variables(call.settings)
-            self._added_variables["CI_GPU_TORCH_PEAK"] = str(int(call.settings.torch_peak))
+            self._added_variables |= option_variables(call.settings, call.environ)
 
     def _inject_selection(self) -> None:
         """Makes pytest select the plan's group when tests are not measured.

@@ -1,0 +1,131 @@
+"""The start-up hook, which `sitecustomize.py` starts in each Python process of the job.
+
+It must cost next to nothing. So this module, and each module that it imports at its top, imports only what
+Python has loaded before `sitecustomize` or has built in. That rules out `typing` and `__future__`, and is why
+their annotations are quoted. The rest is imported once there is something to report.
+"""
+
+import os
+import sys
+
+from . import ranks, stack_dump
+from .constants import (
+    GROUP_VARIABLE,
+    INBOX_VARIABLE,
+    NO_TESTS_VARIABLE,
+    OFF_WORDS,
+    PYTHON_HOOK_VARIABLE,
+    TEST_PROCESS_VARIABLE,
+)
+from .endings import EndWatcher
+from .imports import ImportWatcher, call_safely
+from .mailbox import Mailbox, identity_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def start(pytest_plugin: str) -> None:
+    """Starts the parts that the job's variables ask for. `pytest_plugin` is the name of that module."""
+    if any(isinstance(finder, ImportWatcher) for finder in sys.meta_path):
+        return  # A job within a job has two copies of the hook on its path.
+    inbox = os.environ.get(INBOX_VARIABLE, "")
+    measures_tests = bool(inbox) and not os.environ.get(NO_TESTS_VARIABLE)
+    imports = ImportWatcher()
+    if measures_tests or os.environ.get(GROUP_VARIABLE):
+        imports.after_import("_pytest.config", lambda config: _add_to_pytest(config, pytest_plugin))
+    is_turned_off = os.environ.get(PYTHON_HOOK_VARIABLE, "").strip().lower() in OFF_WORDS
+    if inbox and not is_turned_off:
+        ProcessReporter(inbox).install(imports)
+
+
+def _add_to_pytest(config: "Any", plugin: str) -> None:
+    """Makes the plugin one of pytest's own, which load whatever the job's options and variables say."""
+    __import__(plugin)  # If this fails, pytest must not try it too.
+    config.default_plugins = (*config.default_plugins, plugin)
+
+
+class ProcessReporter:
+    """Reports one process to the sampler: what it is, and the exception that ends it."""
+
+    def __init__(self, inbox: str) -> None:
+        self._mailbox = Mailbox(inbox)
+        self._parent: str | None = None
+        self._sent_place: ranks.Place | None = None
+
+    def install(self, imports: ImportWatcher) -> None:
+        """Reports the process now, and arranges for the later reports."""
+        self._begin()
+        os.register_at_fork(after_in_child=lambda: call_safely(self._begin))
+        EndWatcher(self._on_error, self._on_exit, self._on_child_start).install(imports)
+        imports.after_import("torch.distributed.distributed_c10d", self._watch_process_group)
+
+    def _begin(self) -> None:
+        """Reports a new process, whether it was started or forked."""
+        stack_dump.arm()
+        self._parent = identity_of(os.getppid())
+        self._sent_place = None
+        self._introduce()
+
+    def _introduce(self) -> None:
+        """Sends a `PythonProcess` record, unless the last one still holds."""
+        place = ranks.current_place()
+        if place == self._sent_place:
+            return
+        self._sent_place = place
+        rank, world_size = place
+        members = f',"parent":"{self._parent or ""}"'
+        test_process = os.environ.get(TEST_PROCESS_VARIABLE, "")
+        if test_process.replace(":", "").isdecimal():
+            members += f',"test_process":"{test_process}"'
+        if rank is not None:
+            members += f',"rank":{rank:d}'
+        if world_size is not None:
+            members += f',"world_size":{world_size:d}'
+        self._mailbox.post("python_process", self._mailbox.identity(), members)
+
+    def _on_child_start(self, process: "Any") -> None:
+        target = getattr(process, "_target", None)
+        if getattr(target, "__module__", "") == "torch.multiprocessing.spawn":
+            ranks.note_spawned(int(process._args[1]))
+            self._introduce()
+
+    def _watch_process_group(self, c10d: "Any") -> None:
+        """Learns the rank that `init_process_group` is given, which need not be in any variable."""
+        set_default_group = c10d._update_default_pg
+
+        def _update_default_pg(pg: "Any") -> None:
+            set_default_group(pg)
+            if pg is not None:
+                call_safely(self._on_process_group, pg)
+
+        c10d._update_default_pg = _update_default_pg
+
+    def _on_process_group(self, group: "Any") -> None:
+        ranks.note_process_group(int(group.rank()), int(group.size()))
+        self._introduce()
+
+    def _on_error(self, error: BaseException) -> None:
+        if not isinstance(error, Exception):  # such as KeyboardInterrupt
+            return
+        self._introduce()
+        with StandardLibraryFirst():
+            from .last_error import send_last_error
+        send_last_error(self._mailbox.inbox, error)
+
+    def _on_exit(self) -> None:
+        self._introduce()
+
+
+class StandardLibraryFirst:
+    """Within this context, a file of the job such as `signal.py` cannot be imported in a library's place."""
+
+    _FOLDER = os.path.dirname(os.__file__)
+
+    def __enter__(self) -> None:
+        self._path = sys.path
+        sys.path = [self._FOLDER, f"{self._FOLDER}/lib-dynload", *self._path]
+
+    def __exit__(self, *_: object) -> None:
+        sys.path = self._path

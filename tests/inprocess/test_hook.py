@@ -1,0 +1,202 @@
+"""The start-up hook in real processes: what it reports, and that the process cannot tell."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from ci_gpu.model.records import PythonProcess
+from ci_gpu.pytest_plugin.inject import plugin_environment
+from tests.pytest_plugin.suite import LEAN, PYTEST, all_messages, write_tests
+from tests.support.program import need_program
+
+OOM = "RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 8.00 GiB')"
+
+
+def python_of(version):
+    if version == "this":
+        return sys.executable
+    return os.path.join(os.path.dirname(os.path.realpath(need_program(f"pytest{version}"))), "python")
+
+
+def run(program, source, *, is_hooked=True, python=sys.executable, args=("job.py",), **variables):
+    """Returns the exit status and the output of a script."""
+    (program.cwd / "job.py").write_text(textwrap.dedent(source))
+    env = program.env | variables
+    if is_hooked:
+        env |= plugin_environment(str(program.recording), env)
+    done = subprocess.run([python, *args], env=env, cwd=program.cwd, capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr
+
+
+def run_unchanged(program, source, **options):
+    """Runs a script with the hook, and checks that it ends and prints just as it does without."""
+    result = run(program, source, **options)
+    assert result == run(program, source, is_hooked=False, **options)
+    return result
+
+
+def sent(program, kind):
+    return [message for message in all_messages(program) if message["kind"] == kind]
+
+
+RAISE = f"raise {OOM}"
+ENDINGS = {
+    "plain": RAISE,
+    "another excepthook": f"import sys; sys.excepthook = lambda *_: print('mine'); {RAISE}",
+    "an excepthook that exits at once": f"import os, sys; sys.excepthook = lambda *_: os._exit(3); {RAISE}",
+    "killed while it waits for a thread": (
+        "import os, threading\n"
+        "threading.Thread(target=lambda: (threading.main_thread().join(), os.kill(os.getpid(), 9))).start()\n"
+        + RAISE
+    ),
+    "in a forked child": f"import os\nif not os.fork(): {RAISE}\nos.wait()",
+    "with files named like the library's": (
+        f"for name in 'json', 'signal', 're', 'ctypes': open(name + '.py', 'w').write('print(1)')\n{RAISE}"
+    ),
+}
+
+
+@pytest.mark.parametrize("source", ENDINGS.values(), ids=ENDINGS)
+def test_the_exception_that_ends_a_process_is_reported_once(program, source):
+    run_unchanged(program, source, RANK="1", WORLD_SIZE="2")
+    (failure,) = sent(program, "failure")
+    assert (failure["failure"], failure["requested_bytes"], failure["rank"]) == ("out_of_memory", 2 << 30, 1)
+    assert failure["process"] == sent(program, "python_process")[-1]["process"]
+    assert "Tried" not in str(all_messages(program))
+
+
+def test_the_exception_of_a_module_is_reported(program):
+    run_unchanged(program, RAISE, args=("-m", "job"))
+    assert len(sent(program, "failure")) == 1
+
+
+HEALTHY = {
+    "caught": f"try: {RAISE}\nexcept RuntimeError: pass",
+    "an exit status": "raise SystemExit(3)",
+    "an interrupt": "raise KeyboardInterrupt",
+    "in a console": f"import code; code.InteractiveConsole().runsource({RAISE!r}, symbol='exec')",
+    "in a thread": f"import threading\ndef work(): {RAISE}\nthreading.Thread(target=work).start()",
+    "a pickled exit": "import os, pickle; pickle.loads(pickle.dumps(os._exit))(4)",
+}
+
+
+@pytest.mark.parametrize("source", HEALTHY.values(), ids=HEALTHY)
+def test_other_exceptions_are_not_reported(program, source):
+    run_unchanged(program, source)
+    assert (len(sent(program, "python_process")), sent(program, "failure")) == (1, [])
+
+
+CHILDREN = f"""
+    import multiprocessing, os, sys
+    def fail(): {RAISE}
+    def give_up():
+        try: fail()
+        except RuntimeError: sys.exit(5)
+    def stop(): raise StopIteration
+    def succeed():
+        open("/proc/self/comm", "w").write("a) b (c")
+        os.environ.update(RANK="3", WORLD_SIZE="4")
+    if __name__ == "__main__":
+        for method in "fork", "spawn", "forkserver":
+            for target in (fail, give_up, stop, succeed) if method == "fork" else (fail,):
+                child = multiprocessing.get_context(method).Process(target=target)
+                child.start()
+                child.join()
+                print(child.exitcode)
+"""
+
+
+@pytest.mark.parametrize("version", ["this", "3.8"])
+def test_children_of_multiprocessing_report_themselves_and_their_exceptions(program, version):
+    _, stdout, _ = run_unchanged(program, CHILDREN, python=python_of(version))
+    assert stdout.split() == ["1", "5", "1", "0", "1", "1"]
+    failures = sent(program, "failure")
+    oom = "out_of_memory"
+    assert [failure["failure"] for failure in failures] == [oom, oom, "unrecognized", oom, oom]
+    records = sent(program, "python_process")
+    parents = {record["process"]: record["parent"] for record in records}
+    *direct, served = (parents[failure["process"]] for failure in failures)
+    assert {*direct, parents[served]} == {records[0]["process"]}
+    assert [(record["rank"], record["world_size"]) for record in records if "rank" in record] == [(3, 4)]
+
+
+SURROUNDINGS = """
+    import sys
+    print(sorted(name for name in sys.modules.keys() - sys.builtin_module_names if "ci_gpu" not in name))
+    import os
+    print(len(os.listdir("/proc/self/task")), sys.excepthook is sys.__excepthook__, sys.dont_write_bytecode)
+    print(os.open(os.devnull, os.O_RDONLY), sys.gettrace(), sys.getprofile())
+    import threading
+    print(type(threading.__loader__), type(threading.__spec__.loader))
+"""
+
+
+@pytest.mark.parametrize("version", ["this", "3.8", "3.6"])
+def test_it_adds_no_module_thread_or_output(program, version):
+    run_unchanged(program, SURROUNDINGS, python=python_of(version), PYTHONDONTWRITEBYTECODE="1")
+    assert len(sent(program, "python_process")) == (0 if version == "3.6" else 1)
+
+
+def test_it_looks_like_no_installed_package(program):
+    source = "from importlib.metadata import distributions; print(sorted(d.name for d in distributions()))"
+    run_unchanged(program, source)
+
+
+@pytest.mark.parametrize("version", ["this", "3.6"])
+@pytest.mark.parametrize("own", ["import sys; print('own'); sys.path.append('/added')", "import missing"])
+def test_the_jobs_own_sitecustomize_runs_once(program, version, own):
+    (program.folder / "sitecustomize.py").write_text(own)
+    source = "import sys; print(getattr(sys.modules.get('sitecustomize'), '__file__', None), sys.path[-1])"
+    _, stdout, stderr = run_unchanged(
+        program, source, python=python_of(version), PYTHONPATH=str(program.folder)
+    )
+    assert "missing" in stderr if "missing" in own else stdout.startswith("own\n")
+
+
+def test_a_job_within_a_job_reports_once(program):
+    program.env |= plugin_environment(str(program.folder / "outer"), program.env)
+    assert run(program, RAISE)[0] == 1
+    assert [message["kind"] for message in all_messages(program)] == ["python_process", "failure"]
+
+
+def test_a_lost_inbox_harms_nothing(program):
+    source = (
+        f"import os, shutil, subprocess, sys\nshutil.rmtree({str(program.recording)!r} + '/private', True)\n"
+    )
+    run_unchanged(program, f"{source}subprocess.run([sys.executable, '-c', 'print(1)'])\n{RAISE}")
+
+
+def test_a_process_is_recorded_with_the_test_that_started_it(simulated):
+    source = """
+        import multiprocessing, os, subprocess, sys
+        def serve():
+            child = multiprocessing.get_context("forkserver").Process(target=int)
+            child.start()
+            child.join()
+        def test_a(): serve()
+        def test_b(): serve()
+        def test_c():
+            subprocess.run([sys.executable, "-c", ""], env=dict(os.environ, RANK="1", WORLD_SIZE="2"))
+    """
+    write_tests(simulated, source)
+    simulated.run("run", "--tests", "--", *PYTEST, *LEAN)
+    runner, *_, first, second, third = simulated.records(PythonProcess)
+    assert [record.test[-6:] for record in (runner, first, second, third)] == [
+        "",
+        "test_a",
+        "test_b",
+        "test_c",
+    ]
+    assert (third.parent, third.rank, third.world_size) == (runner.process, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "processes", "tests"), [(["--python-hook"], 1, 0), (["--tests", "--no-python-hook"], 0, 1)]
+)
+def test_the_hook_and_the_tests_work_without_each_other(simulated, flags, processes, tests):
+    write_tests(simulated, "def test_a(): pass")
+    simulated.run("run", *flags, "--", *PYTEST, *LEAN)
+    assert (len(simulated.records(PythonProcess)), len(simulated.report()["tests"])) == (processes, tests)
