@@ -68,9 +68,15 @@ def of_fixtures(report: Report) -> Iterator[tuple[str, Figures]]:
 
 
 def of_phases(report: Report) -> Iterator[tuple[str, Figures]]:
-    """Yields each phase's name and figures. A resumed phase is yielded once for each part."""
+    """Yields each phase's name and figures. A resumed phase is yielded once for each part.
+
+    Phases that overlapped are left out. Even the part that one ran alone depends on the others' speed.
+    """
+    overlapped = {name for phase in report.phases for name in phase.shared_by}
     spans = _order_dependent_spans(report) if report.phases else []
     for phase in report.phases:
+        if phase.shared_by or phase.name in overlapped:
+            continue
         has_tests = any(phase.start_ns <= start_ns < phase.end_ns for start_ns, _ in spans)
         figures = Figures(
             memory_peak_bytes=phase.memory_peak_bytes,

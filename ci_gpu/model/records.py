@@ -219,7 +219,7 @@ class Mark(NamedTuple):
     - `phase_end`: the named phase ends, and the phase that it interrupted resumes. If the phase was a
       command, `outcome` is the command's result.
     - `step`: a step of the CI system starts or, if `name` is empty, ends. A step counts as a phase while no
-      other phase is active.
+      other phase is active. Steps that run at the same time have a `joint_name`.
     - `test_start` and `test_end`: the named test starts or ends.
     - `fixture`: the named shared fixture has been set up, and has allocated memory. Its `counters` set only
       `own_bytes` and `kept_bytes`. Memory allocated while importing the tests is recorded as a fixture too.

@@ -1,5 +1,6 @@
 """GitHub's steps become phases. The test's own process plays the runner's worker."""
 
+import contextlib
 import subprocess
 import sys
 import uuid
@@ -31,12 +32,21 @@ class Worker:
         self.sidecar = self._program.watch(**self.environ("__ci_gpu", **options))
         self._program.wait_for_samples(12)
 
+    @contextlib.contextmanager
+    def running(self, step_id, until, script="", **options):
+        """A step that lasts as long as the block, which begins once the sampler has noticed `until`."""
+        environ = self._program.env | self.environ(step_id, **options)
+        with subprocess.Popen(["sh", "-c", f"{script}read _; :"], env=environ, stdin=subprocess.PIPE) as step:
+            if until:
+                self.wait_for_steps(until)
+            yield step
+
+    def wait_for_steps(self, name):
+        self._program.wait_for_record(Mark, lambda mark: (mark.kind, mark.name) == ("step", name))
+
     def step(self, step_id, until, script="", **options):
         """It lasts until the sampler has noticed it."""
-        environ = self._program.env | self.environ(step_id, **options)
-        with subprocess.Popen(["sh", "-c", f"{script}read _; :"], env=environ, stdin=subprocess.PIPE):
-            if until:
-                self._program.wait_for_record(Mark, lambda mark: (mark.kind, mark.name) == ("step", until))
+        with self.running(step_id, until, script, **options):
             self._program.wait_for_samples(3 if until else 15)
 
     def phases(self):
@@ -65,6 +75,17 @@ def test_a_step_without_a_usable_id_gets_its_number(worker, step_id):
     worker.step(step_id, "step 2")
     worker.step("test", "test")
     assert worker.phases() == ["step 2", "test"]
+
+
+def test_steps_that_run_at_the_same_time_make_one_phase(worker, simulated):
+    worker.start_sidecar()
+    with worker.running("train", "train") as train, worker.running("lint", "lint + train"):
+        worker.environ("too-brief-to-see")
+        simulated.wait_for_samples(12)
+        train.communicate()
+        worker.wait_for_steps("lint")
+    worker.step("test", "test")
+    assert worker.phases() == ["train", "lint + train", "lint", "test"]
 
 
 def test_without_either_sign_there_are_no_phases(worker):

@@ -5,6 +5,7 @@ from collections import deque
 from ci_gpu.analysis.host.use import HostUse
 from ci_gpu.model.meters import Load, UtilizationMeter
 from ci_gpu.model.metrics import HostSample
+from ci_gpu.model.step_names import overlapping_steps
 from ci_gpu.report.types import PhaseReport
 
 _MAX_NESTING = 1024
@@ -13,8 +14,9 @@ _MAX_NESTING = 1024
 class _OpenPhase:
     """The current phase, and its figures so far."""
 
-    def __init__(self, name: str, start_ns: int) -> None:
+    def __init__(self, name: str, start_ns: int, shared_by: tuple[str, ...] = ()) -> None:
         self.name = name
+        self.shared_by = shared_by
         self.start_ns = start_ns
         self.utilization = UtilizationMeter()
         self.host = HostUse()
@@ -29,6 +31,7 @@ class _OpenPhase:
             utilization_mean=self.utilization.mean,
             utilization_max=self.utilization.max,
             memory_peak_bytes=self.memory_peak_bytes,
+            shared_by=self.shared_by,
             **self.host.figures(),
         )
 
@@ -38,6 +41,8 @@ class Phases:
 
     Only one phase is active at a time. A new phase interrupts the active one, which gets a second report if
     it resumes. A step of the CI system counts as a phase while no named phase is active.
+
+    Figures cannot be divided among steps that run at the same time, so such steps make one phase together.
     """
 
     def __init__(self, ended: list[PhaseReport], offset_ns: int) -> None:
@@ -59,9 +64,10 @@ class Phases:
         self._switch(time_ns)
 
     def begin_step(self, time_ns: int, name: str) -> None:
-        """Begins a step of the CI system. An empty name only ends the previous step."""
+        """Changes the running steps of the CI system. An empty name means that none is running."""
+        had_overlap = bool(overlapping_steps(self._step_name))
         self._step_name = name
-        if not self._names:
+        if had_overlap or overlapping_steps(name) or not self._names:
             self._switch(time_ns)
 
     def end(self, time_ns: int, name: str) -> None:
@@ -100,7 +106,11 @@ class Phases:
     def _switch(self, time_ns: int) -> None:
         """Ends the active phase, and opens the innermost remaining phase, or else the current CI step."""
         self.close(time_ns)
-        if self._names:
+        if steps := overlapping_steps(self._step_name):
+            name = f"{self._names[0]} ({self._step_name})" if self._names else self._step_name
+            shared_by = tuple(sorted({*steps, *self._names}))
+            self._open = _OpenPhase(name, time_ns, shared_by)
+        elif self._names:
             self._open = _OpenPhase(self._names[0], time_ns)
         elif self._step_name:
             self._open = _OpenPhase(self._step_name, time_ns)

@@ -2,6 +2,9 @@
 
 Each step leaves two traces. The runner creates a new file in the folder of $GITHUB_ENV, and then starts a
 child process that has the step's id in its environment. GitHub guarantees neither, so both may be missing.
+
+`background:` and `parallel:` steps run at the same time. Only their processes show that, because a file says
+nothing about a step's end.
 """
 
 import contextlib
@@ -15,6 +18,7 @@ from typing import NamedTuple
 
 from ci_gpu.host.new_pids import NewPids
 from ci_gpu.model.records import Mark
+from ci_gpu.model.step_names import joint_name
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.system import procfs
 from ci_gpu.system.clock import Clock
@@ -52,10 +56,9 @@ class GithubSteps:
         self._known_files: set[str] | None = None
         # Files from the last scan whose processes may still appear.
         self._unclaimed_files: list[_StepStart] = []
-        self._running_names: dict[int, str] = {}  # the running steps' names by pid, oldest first
+        self._running_names: dict[int, str] = {}  # the running steps' names by pid
         self._children_to_recheck: list[procfs.Stat] = []
         self._current_name = _NO_STEP
-        self._is_current_without_process = False  # the current step was detected only by its file
         self._last_mark_ns = clock.now_ns()
         self._marks: deque[Mark] = deque()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -75,20 +78,31 @@ class GithubSteps:
         """Marks the steps that have started or ended since the last scan."""
         last_scan_ns = self._clock.now_ns() - round(_POLL_S * NS_PER_S)
         had_process = bool(self._running_names)
-        self._running_names = {pid: name for pid, name in self._running_names.items() if _is_alive(pid)}
         new_files = self._find_new_files()
         processes = list(self._find_new_processes())
-        # While a step is running, new files belong to the parts of a composite action.
+        # This check comes last, so that a step which passes it has certainly overlapped the new processes.
+        self._running_names = {pid: name for pid, name in self._running_names.items() if _is_alive(pid)}
+        # A step too brief to see must not take over from one that is still running.
         if self._running_names:
             new_files = []
-        starts = sorted(processes + self._match_files(new_files, processes))
-        for start in starts:
-            self._begin(start)
-        may_have_ended = had_process and not self._is_current_without_process
-        if may_have_ended and not starts:
+            self._unclaimed_files = []
+        unseen_steps = self._match_files(new_files, processes)
+        if processes:
+            unseen_steps = [step for step in unseen_steps if step.time_ns < processes[0].time_ns]
+        for step in unseen_steps:
+            self._mark(step.time_ns, step.name)
+        for process in processes:
+            self._running_names[process.pid] = _NO_STEP if process.name == self._own_step_id else process.name
+
+        running = joint_name(self._running_names.values())
+        if processes:
+            self._mark(processes[0].time_ns, running)
+        elif self._running_names:
+            # The latest possible time keeps the figures of a step that has ended from the steps that go on.
+            self._mark(self._clock.now_ns(), running)
+        elif had_process and not unseen_steps:
             ended_ns = self._unclaimed_files[0].time_ns if self._unclaimed_files else last_scan_ns
-            newest_running = next(reversed(self._running_names.values()), _NO_STEP)
-            self._mark(ended_ns, newest_running)
+            self._mark(ended_ns, _NO_STEP)
 
     def _match_files(self, new_files: list[_StepStart], processes: list[_StepStart]) -> list[_StepStart]:
         """Matches files to processes, and returns the files that no process will match.
@@ -108,15 +122,8 @@ class GithubSteps:
         self._unclaimed_files = waiting
         return [file for file in files if file not in waiting]
 
-    def _begin(self, start: _StepStart) -> None:
-        name = _NO_STEP if start.name == self._own_step_id else start.name
-        self._is_current_without_process = start.pid == _NO_PID
-        if start.pid != _NO_PID:
-            self._running_names[start.pid] = name
-        self._mark(start.time_ns, name)
-
     def _mark(self, time_ns: int, name: str) -> None:
-        """Adds a mark if the step has changed.
+        """Adds a mark if the running steps have changed.
 
         The time is clamped so that marks stay in order and are not backdated too far.
         """
