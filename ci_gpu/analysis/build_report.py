@@ -121,7 +121,7 @@ def report_of_totals(tally: Tally, live_indexes: Collection[int] = ()) -> Report
         latest_stall=max(tally.stalls, key=attrgetter("end_ns"), default=None),
         phases=tuple(tally.phases),
         tests=tests,
-        unfinished_tests=tuple(test.id for test in tests if not test.finished),
+        unfinished_tests=tuple(dict.fromkeys(test.id for test in tests if not test.finished)),
         fixtures=tuple(tally.tests.fixtures.values()),
         leaks=tuple(tally.tests.leaks),
         is_packed=tally.tests.is_packed,

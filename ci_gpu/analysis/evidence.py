@@ -112,6 +112,7 @@ def moment(time_ns: int) -> Stretch:
 
 def in_tests(ids: Sequence[str]) -> str:
     """Names tests at the end of a clause, as ' in test "a"'. It is empty if there are none."""
+    ids = list(dict.fromkeys(ids))  # a test that runs on several ranks is named once
     if not ids:
         return ""
     noun = "test" if len(ids) == 1 else "tests"

@@ -35,6 +35,7 @@ class Expectation(NamedTuple):
     is_current: bool  # Whether the test ran in the latest build that has all its shards, or in a later build.
     # Work in any recent run that the figures may not cover, such as a subprocess.
     unseen_work: str | None = None
+    has_ranks: bool = False  # Whether the latest run was under a launcher such as torchrun.
 
     @property
     def packed_needs_bytes(self) -> tuple[int, ...] | None:
@@ -112,6 +113,7 @@ def _expectation(history: Sequence[_ResultInBuild], *, is_current: bool) -> Expe
         is_timed_in_a_row=bool(serial_times_s),
         is_current=is_current,
         unseen_work=next(iter(known(run.unseen_work for run in runs[-_RECENT_RUNS:])), None),
+        has_ranks=runs[-1].ranks is not None,
     )
 
 

@@ -21,7 +21,7 @@ HeldBasis = Literal["emptied_cache", "used_cache", "live"]
 - `live`: an earlier release measured only live memory, so the value may be too low.
 """
 
-ColumnKind = Literal["bytes", "bytes_by_device", "count", "number", "text"]
+ColumnKind = Literal["bytes", "sizes", "count", "counts", "number", "text"]
 
 
 class Figure(NamedTuple):
@@ -63,7 +63,7 @@ class Figures(NamedTuple):
     memory_own_bytes: Annotated[int | None, Figure("bytes", highest, is_listed=True)] = None
     memory_kept_bytes: Annotated[int | None, Figure("bytes", highest, is_listed=True)] = None
     # Indexed by the device numbers that the test's process uses.
-    held_bytes: Annotated[tuple[int, ...] | None, Figure("bytes_by_device", most_by_device)] = None
+    held_bytes: Annotated[tuple[int, ...] | None, Figure("sizes", most_by_device)] = None
     held_basis: Annotated[HeldBasis | None, Figure("text")] = None
     # The number of the process that ran the test, within its shard.
     worker: Annotated[int | None, Figure("count")] = None
@@ -74,6 +74,9 @@ class Figures(NamedTuple):
     memory_lasting_bytes: Annotated[int | None, Figure("bytes", highest)] = None
     # Work that the figures may not cover: a subprocess, or a skipped subtest.
     unseen_work: Annotated[str | None, Figure("text", _first_known)] = None
+    # The ranks that ran the test, if it had any, and its own memory on each of them.
+    ranks: Annotated[tuple[int, ...] | None, Figure("counts")] = None
+    own_bytes_by_rank: Annotated[tuple[int, ...] | None, Figure("sizes")] = None
 
     @property
     def has_counters(self) -> bool:

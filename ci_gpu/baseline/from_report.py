@@ -10,10 +10,12 @@ from ci_gpu.baseline.figures import (
     Figures,
     HeldBasis,
     is_from_counters,
+    joined,
     unknown_lowest,
     weighted_mean,
 )
 from ci_gpu.baseline.identity import has_overlapping_tests, is_packed
+from ci_gpu.baseline.ranks import joined_ranks, lead_workers
 from ci_gpu.model.units import GIB
 from ci_gpu.report.formats.json_writer import to_seconds
 from ci_gpu.report.reserved_names import OTHER_TESTS
@@ -28,7 +30,27 @@ _COPIED_FIELDS = [name for name in Figures._fields if name in TestReport._fields
 
 
 def of_tests(report: Report, *, only_passed: bool) -> Iterator[tuple[str, Figures]]:
-    """Yields each test's id and figures, once per attempt. Skipped tests are left out."""
+    """Yields each test's id and figures, once per attempt. Skipped tests are left out.
+
+    A test that ran on ranks is yielded once for all of them.
+    """
+    on_ranks: dict[str, dict[int, Figures]] = {}
+    for name, rank, figures in _attempts(report, only_passed=only_passed):
+        if rank is None:
+            yield name, figures
+            continue
+        by_rank = on_ranks.setdefault(name, {})
+        by_rank[rank] = joined([by_rank[rank], figures]) if rank in by_rank else figures
+    if not on_ranks:
+        return
+    leads = lead_workers(report.tests)
+    for name, by_rank in on_ranks.items():
+        figures = joined_ranks(by_rank)
+        yield name, figures._replace(worker=leads.get(figures.worker))
+
+
+def _attempts(report: Report, *, only_passed: bool) -> Iterator[tuple[str, int | None, Figures]]:
+    """Yields the id, the rank and the figures of each attempt."""
     left_out = _NOT_PASSED if only_passed else ("skipped",)
     uuids = [device.uuid for device in report.devices]
     lasting_bytes = _lasting_bytes_by_worker(report)
@@ -44,14 +66,26 @@ def of_tests(report: Report, *, only_passed: bool) -> Iterator[tuple[str, Figure
         if test.worker in lasting_bytes:
             values["memory_lasting_bytes"] = lasting_bytes[test.worker][test.id]
         # Interning lets all compared runs share one copy of each id.
-        yield sys.intern(test.id), Figures(**values)
+        yield sys.intern(test.id), test.rank, Figures(**values)
 
 
 def of_fixtures(report: Report) -> Iterator[tuple[str, Figures]]:
     """Yields each shared fixture's id and figures, once for each process that set it up.
 
-    Memory kept by tests that failed or were rerun is yielded as a pseudo-fixture named `OTHER_TESTS`.
+    Memory kept by tests that failed or were rerun is yielded as a pseudo-fixture named `OTHER_TESTS`. The
+    ranks of one launch count as one process.
     """
+    leads = lead_workers(report.tests)
+    merged: dict[tuple[str, int | None], Figures] = {}
+    for name, figures in _set_ups(report):
+        worker = leads.get(figures.worker, figures.worker)
+        if earlier := merged.get((name, worker)):
+            figures = joined([earlier, figures])
+        merged[name, worker] = figures._replace(worker=worker)
+    return ((name, figures) for (name, _), figures in merged.items())
+
+
+def _set_ups(report: Report) -> Iterator[tuple[str, Figures]]:
     for fixture in report.fixtures:
         figures = Figures(
             memory_own_bytes=fixture.memory_own_bytes,
@@ -100,9 +134,10 @@ def of_job(report: Report) -> Figures:
 
 def _with_turns(report: Report) -> Iterator[tuple[int | None, TestReport]]:
     """Yields each test with its position in the run. The position is None unless it ran once and passed."""
-    run_counts = Counter(hash(test.id) for test in report.tests)  # Hashes take far less memory than ids.
+    # Hashes take far less memory than ids.
+    run_counts = Counter(hash((test.id, test.rank)) for test in report.tests)
     for turn, test in enumerate(report.tests):
-        has_turn = run_counts[hash(test.id)] == 1 and test.outcome not in _NOT_PASSED
+        has_turn = run_counts[hash((test.id, test.rank))] == 1 and test.outcome not in _NOT_PASSED
         yield turn if has_turn else None, test
 
 
@@ -117,7 +152,8 @@ def _lasting_bytes_by_worker(report: Report) -> dict[int | None, Counter[str]]:
     workers = {test.id: test.worker for test in report.tests if test.id in leaking}
     by_worker: dict[int | None, Counter[str]] = {}
     for leak in report.leaks:
-        by_worker.setdefault(workers.get(leak.test), Counter())[leak.test] += leak.size_bytes
+        worker = workers.get(leak.test) if leak.worker is None else leak.worker
+        by_worker.setdefault(worker, Counter())[leak.test] += leak.size_bytes
     return {worker: sizes for worker, sizes in by_worker.items() if sizes.total() >= _MIN_TRUSTED_LEAK_BYTES}
 
 

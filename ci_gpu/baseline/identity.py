@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Hashable, Iterable
-from itertools import pairwise
 
 from ci_gpu.report.coverage import is_memory_known
 from ci_gpu.report.names import count
@@ -40,8 +39,13 @@ def is_packed(report: Report) -> bool:
 
 
 def has_overlapping_tests(report: Report) -> bool:
-    """Whether any tests ran in parallel, as they do under xdist."""
-    return any(later.start_ns < test.end_ns - _ROUNDING_NS for test, later in pairwise(report.tests))
+    """Whether any tests ran in parallel, as they do under xdist. One test's ranks do not count."""
+    latest_ends_ns: dict[int | None, int] = {}  # by rank
+    for test in report.tests:
+        if test.start_ns < latest_ends_ns.get(test.rank, 0) - _ROUNDING_NS:
+            return True
+        latest_ends_ns[test.rank] = test.end_ns
+    return False
 
 
 def build_id(report: Report) -> str | None:

@@ -115,7 +115,7 @@ def _real_changes(comparison: Comparison) -> Iterator[ChangeReport]:
         for metric in METRICS:
             move = change.move(metric) if change.real_growth(metric) else None
             if move:
-                yield ChangeReport(change.kind, change.name, metric, move.base, move.new)
+                yield ChangeReport(change.kind, change.name, metric, move.base, move.new, change.rank)
 
 
 def _growth_first(change: ChangeReport) -> tuple[bool, int, float]:

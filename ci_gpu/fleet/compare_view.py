@@ -10,6 +10,7 @@ from ci_gpu.baseline.figures import FIGURES, Figures
 from ci_gpu.baseline.summary import BaselineComparison, changes_report
 from ci_gpu.fleet.page import Block, Table
 from ci_gpu.model.units import format_duration, format_size
+from ci_gpu.report.ranks import on_rank
 from ci_gpu.report.sections import changes as changes_wording
 from ci_gpu.report.sections.amounts import UNKNOWN, percent, shown_of
 from ci_gpu.report.sections.headline import SIMULATED
@@ -67,6 +68,8 @@ def _only_in(change: Change) -> Literal["base", "new"] | None:
 def _change_json(change: Change) -> dict[str, object]:
     name_key = "id" if change.kind == "test" else "name"
     members: dict[str, object] = {"kind": change.kind, name_key: change.name, "only_in": _only_in(change)}
+    if change.rank is not None:
+        members["rank"] = change.rank
     base, new = change.sides()
     for field in _LISTED_FIELDS:
         difference = _difference(base, new, field)
@@ -98,7 +101,7 @@ def _tables_of_figures(comparison: Comparison, max_rows: int) -> Iterator[Block]
     yield from _tables("Phase", comparison.phases, max_rows)
     yield from _tables("Test", comparison.tests, max_rows)
     if rows := list(map(_shared_cells, comparison.shared[:max_rows])):
-        title = "Shared fixtures and kept memory" + shown_of(len(rows), len(comparison.shared))
+        title = "Shared fixtures, kept memory and single ranks" + shown_of(len(rows), len(comparison.shared))
         yield Table(title, ("Test or fixture", "Figure", "Memory", "Change"), rows)
 
 
@@ -130,7 +133,7 @@ def _cells(change: Change) -> list[str]:
 def _shared_cells(change: Change) -> list[str]:
     figure = "kept" if change.is_of_kept_memory else "own"
     sizes = _before_and_now(change, *change.memory_bytes(), format_size)
-    return [change.name, figure, sizes, _growth(change, "memory_bytes")]
+    return [change.name + on_rank(change.rank), figure, sizes, _growth(change, "memory_bytes")]
 
 
 def _before_and_now(

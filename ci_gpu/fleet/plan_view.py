@@ -19,6 +19,7 @@ _REASONS: dict[Reason, str] = {
     "skipped_subtest": "already skips a subtest, so a new skip on a smaller GPU would go unnoticed",
     "names_a_gpu": "has a GPU in its id, so pytest may not collect it without a GPU",
     "several_gpus": "used several GPUs, or a GPU other than the first",
+    "several_ranks": "ran on several ranks",
     "unmeasured": "never measured",
     "old_baseline": "measured only by an older ci-gpu; run main again to measure it",
     "expected_failure": "expected to fail",

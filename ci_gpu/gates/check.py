@@ -13,7 +13,8 @@ from ci_gpu.gates.growth import growth_objections
 from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report.coverage import Basis, shortfalls
 from ci_gpu.report.names import device_labels, quoted, word
-from ci_gpu.report.types import Report
+from ci_gpu.report.ranks import on_rank
+from ci_gpu.report.types import Report, TestReport
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.settings.thresholds import MIN_KNOWN_SHARE
 
@@ -89,14 +90,18 @@ def _devices_over_memory_limit(evidence: Evidence, limit_bytes: int) -> Iterator
 
 def _tests_over_memory_limit(evidence: Evidence, limit_bytes: int) -> Iterator[Objection]:
     needs = ((test.memory_need_bytes, test) for test in evidence.report.tests)
+    named_ids = set()
     for need_bytes, test in _over_limit(needs, limit_bytes):
+        if test.rank is not None and test.id in named_ids:
+            continue  # its heaviest rank speaks for the test
+        named_ids.add(test.id)
         need, limit = sizes_apart(need_bytes, limit_bytes)
         uuid = test.fullest_uuid
         where = f" on {evidence.name(uuid)}" if uuid else ""
         if test.memory_basis == "device" and test.memory_need_basis == "sampled":
             where += " (with the memory there that no process explains)"
         verb = "needs at least" if test.memory_need_basis == "lower_bound" else "needs"
-        yield no(f"test {quoted(test.id)} {verb} {need}{where}, over the limit of {limit}", uuid)
+        yield no(f"{_test_name(test)} {verb} {need}{where}, over the limit of {limit}", uuid)
 
 
 def _tests_possibly_over_memory_limit(report: Report, limit_bytes: int) -> Iterator[Objection]:
@@ -105,10 +110,14 @@ def _tests_possibly_over_memory_limit(report: Report, limit_bytes: int) -> Itera
         if test.most_need_bytes and test.most_need_bytes > limit_bytes:
             most, limit = sizes_apart(test.most_need_bytes, limit_bytes)
             yield unknown(
-                f"test {quoted(test.id)} may need up to {most}, and the limit is {limit}: an earlier peak "
+                f"{_test_name(test)} may need up to {most}, and the limit is {limit}: an earlier peak "
                 "hides its own, since peaks are not reset under --no-torch-peak or for JAX",
                 test.uuid,
             )
+
+
+def _test_name(test: TestReport) -> str:
+    return f"test {quoted(test.id)}{on_rank(test.rank)}"
 
 
 def _over_limit(sized: Iterable[tuple[int | None, _Item]], limit_bytes: int) -> list[tuple[int, _Item]]:

@@ -8,6 +8,7 @@ from ci_gpu.baseline.comparing.comparison import Comparison
 from ci_gpu.gates.answer import Objection, no, unknown
 from ci_gpu.model.units import format_duration, format_size, parse_duration_s, parse_number, parse_size_bytes
 from ci_gpu.report.names import count, quoted
+from ci_gpu.report.ranks import on_rank
 
 _BRIEF_S = 1  # a phase or test that is shorter may fall between two samples
 _FORMATS: dict[Metric, Callable[[float], str]] = {"memory_bytes": format_size, "duration_s": format_duration}
@@ -107,7 +108,7 @@ def _change_objection(change: Change, limit: GrowthLimit, baseline_runs: int | N
 def _describe(change: Change, metric: Metric) -> str:
     noun = "time" if metric == "duration_s" else _MEMORY_NOUNS[change.memory_field]
     who = "the job" if change.kind == "job" else f"{change.kind} {quoted(change.name)}"
-    return f"the {noun} of {who}"
+    return f"the {noun} of {who}{on_rank(change.rank)}"
 
 
 def _is_too_brief(change: Change, metric: Metric) -> bool:

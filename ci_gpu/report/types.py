@@ -379,6 +379,7 @@ class Leak(NamedTuple):
     test: str
     uuid: str | None
     size_bytes: int
+    worker: int | None = None  # the index of the process, as in `TestReport.worker`
 
 
 class Verdict(NamedTuple):
@@ -476,6 +477,7 @@ class ChangeReport(NamedTuple):
     metric: Literal["memory_bytes", "duration_s"]
     base: float  # the baseline's value, in the unit of `metric`
     new: float  # this run's value, in the unit of `metric`
+    rank: int | None = None  # set if the change is that of one rank of a test
 
 
 class TestOnMain(NamedTuple):

@@ -188,7 +188,14 @@ def test_a_file_that_was_sorted_and_saved_on_windows_opens(call, add, save, path
 
 
 def test_every_figure_with_a_column_comes_back():
-    examples = {"bytes": 3 * MIB, "bytes_by_device": (0, MIB), "count": 7, "number": 0.25, "text": "word"}
+    examples = {
+        "bytes": 3 * MIB,
+        "sizes": (0, MIB),
+        "count": 7,
+        "counts": (0, 1),
+        "number": 0.25,
+        "text": "word",
+    }
     test = Figures(**{name: examples[figure.column] for name, figure in FIGURES.items() if figure.column})
     assert unpack_tests(pack_tests([{"a": test}, {}])) == [{"a": test}, {}]
 

@@ -41,9 +41,9 @@ def processes_of(report: Report) -> list[TestProcess]:
     tests_by_worker: dict[int | None, list[TestReport]] = {}
     for test in report.tests:
         tests_by_worker.setdefault(test.worker, []).append(test)
-    leaked_bytes = {leak.test: leak.size_bytes for leak in report.leaks}
     processes = []
-    for tests in tests_by_worker.values():
+    for worker, tests in tests_by_worker.items():
+        leaked_bytes = {leak.test: leak.size_bytes for leak in report.leaks if leak.worker == worker}
         kept = [*_by_counters(tests, leaked_bytes), *_by_readings(tests)]
         kept.sort(key=attrgetter("test.start_ns"))
         users = [test for test in tests if test.memory_need_bytes != 0 or test.memory_left_bytes]

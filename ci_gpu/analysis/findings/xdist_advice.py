@@ -30,8 +30,11 @@ def advise_xdist(evidence: Evidence) -> XdistAdvice | None:
         return None  # packed tests start from an emptied cache, and hold less than a plain worker would
     if report.devices_outside_mask or not ran_whole(report):
         return None
-    if any(map(has_unknown_share, report.tests)):
-        return None  # such a test may be the heaviest
+    for test in report.tests:
+        if has_unknown_share(test):
+            return None  # such a test may be the heaviest
+        if test.rank is not None:
+            return None  # ranks must run their tests in step, which xdist would prevent
     used = list(filter(shows_use, report.devices))
     advices = []
     for uuid, workers in workers_by_device(report).items():

@@ -45,6 +45,7 @@ class EndedTests:
         self._workers: dict[str, int] = {}  # by process
         self._failed_ids: set[str] = set()
         self._kept_for_memory_count = 0
+        self._counted_on_ranks: set[int] = set()  # hashes, which take far less memory than ids
 
     def worker_of(self, process: str | None) -> int | None:
         """The worker number of a process that runs tests. A new process gets the next free number."""
@@ -69,11 +70,20 @@ class EndedTests:
     def add(self, report: TestReport, *, is_measured: bool) -> None:
         """Counts a test, and keeps its report if that is needed."""
         if report.outcome == "skipped":
-            self._tallied.skipped_count += 1
+            self._tallied.skipped_count += self._is_first_rank_to("skip", report)
         elif not is_measured:
-            self._tallied.unmeasured_count += 1
+            self._tallied.unmeasured_count += self._is_first_rank_to("go unmeasured", report)
         if self._tallied.keeps_all or self._chooses(report, is_measured=is_measured):
             self.reports.append(report)
+
+    def _is_first_rank_to(self, event: str, report: TestReport) -> bool:
+        """Whether no other rank has been counted for this test and event, so that the test counts once."""
+        if report.rank is None:
+            return True
+        key = hash((event, report.id))
+        is_first = key not in self._counted_on_ranks
+        self._counted_on_ranks.add(key)
+        return is_first
 
     def _chooses(self, report: TestReport, *, is_measured: bool) -> bool:
         """Decides whether to keep a report when `keeps_all` is false."""

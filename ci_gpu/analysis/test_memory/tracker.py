@@ -167,7 +167,7 @@ class TestMemoryTracker:
         for counters in mark.counters:
             uuid = self._devices.reported_uuid(self._devices.uuid_of(counters))
             for test_id, size_bytes in self.kept.take_leaks(mark.process, counters).items():
-                self.leaks.append(Leak(test_id, uuid, size_bytes))
+                self.leaks.append(Leak(test_id, uuid, size_bytes, self._ended.worker_of(mark.process)))
 
     def add_reading(self, now: Occupancy, read: Mapping[str, int], start_ns: int) -> None:
         """Adds a reading that began at `start_ns`. `read` maps the UUIDs that it covers to used bytes."""

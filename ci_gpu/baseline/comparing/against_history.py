@@ -15,6 +15,7 @@ from ci_gpu.baseline.comparing.omissions import (
     too_few_compared,
 )
 from ci_gpu.baseline.comparing.order import ProcessOrder, processes_of
+from ci_gpu.baseline.comparing.ranks import hidden_growth, on_rank, ranks_in
 from ci_gpu.baseline.comparing.side import Side
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.history import Shard, WholeRun, added_up, builds, recent_gpu_tests
@@ -61,7 +62,7 @@ def with_all_changes(
         lacks_runs_for_time=sum(map(_is_timed, runs.earlier_runs)) < LEAST_RUNS_FOR_TIME,
         omissions=omissions[:1],
         skipped_gpu_tests=skipped,
-        shared=runs.shared_changes(),
+        shared=[*runs.growth_on_ranks(tests), *runs.shared_changes()],
     )
 
 
@@ -123,6 +124,19 @@ class _NewAndEarlierRuns:
             tests.append(with_order_of_time(test, timed_before, self._processes_now))
         tests.sort(largest_first)
         return tests
+
+    def growth_on_ranks(self, tests: Sequence[Change]) -> Iterator[Change]:
+        """Compares own memory on each rank, and yields the growth that the changes in `tests` do not show."""
+        return hidden_growth(self._changes_on_ranks(), tests)
+
+    def _changes_on_ranks(self) -> Iterator[Change]:
+        new = self._new.run.tests
+        for rank in ranks_in(new):
+            earlier = [on_rank(run.tests, rank) for run in self.earlier_runs]
+            for change in self._changes("test", on_rank(new, rank), earlier, is_whole=False):
+                yield with_order_of_memory(
+                    change._replace(rank=rank), self._processes_before, self._processes_now
+                )
 
     def job_and_phase_changes(self, runs: Sequence[WholeRun], *, has_earlier_tests: bool) -> list[Change]:
         """Compares the job and its phases with `runs`. The job's change comes first in the result."""

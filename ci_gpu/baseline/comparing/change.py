@@ -48,6 +48,7 @@ class Change(NamedTuple):
     # For each metric, values that a different test order could produce with unchanged code.
     explained: dict[str, tuple[float, ...]] | None = None
     is_of_kept_memory: bool = False  # Whether kept memory is compared, instead of own memory, need or peak.
+    rank: int | None = None  # Set if only the own memory on this one rank of a test is compared.
 
     @property
     def is_in_both(self) -> bool:
@@ -109,7 +110,7 @@ class Change(NamedTuple):
     def is_judged(self, metric: Metric) -> bool:
         """Whether a change in this metric is evidence of a change in the code under test."""
         if metric == "duration_s":
-            return self.kind != "fixture" and not self.is_of_kept_memory
+            return self.kind != "fixture" and not self.is_of_kept_memory and self.rank is None
         field = self.memory_field
         if field == "memory_need_bytes":
             return self._is_need_judged()

@@ -30,7 +30,8 @@ class Comparison(NamedTuple):
     lacks_runs_for_time: bool = False  # Whether there are too few timed runs to estimate timing noise.
     omissions: Sequence[str] = ()  # Reasons why too little was compared.
     skipped_gpu_tests: Sequence[str] = ()  # Skipped tests that used the GPU in earlier runs.
-    shared: Sequence[Change] = ()  # Growth in kept memory, and changes in shared fixtures' own memory.
+    # Growth on single ranks and in kept memory, and changes in shared fixtures' own memory.
+    shared: Sequence[Change] = ()
 
     def in_both(self) -> Iterator[Change]:
         """Yields the changes for the job, phases, tests and fixtures that are present in both runs."""

@@ -28,6 +28,8 @@ def with_order_of_memory(change: Change, before: _Processes, now: _Processes) ->
         moved_bytes = _charged_bytes(base.memory_kept_bytes) - _charged_bytes(new.memory_kept_bytes)
         return change.explaining("memory_bytes", usual_bytes + moved_bytes)
     latest_bytes = max(process.steps[name].own_bytes for process in processes_that_ran(name, before))
+    if change.rank is not None:  # The processes know only the heaviest rank's figure.
+        latest_bytes = usual_bytes
     if own_bytes > usual_bytes:
         limit_bytes = latest_bytes + _max_movable(ProcessOrder.movable_own_bytes, name, before, now)
     else:

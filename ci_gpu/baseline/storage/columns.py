@@ -43,12 +43,13 @@ def _to_mib(size_bytes: int) -> int:
 _TIME = _ColumnFormat(list[WholeNumber | None], lambda time_s: round(time_s * 1000), lambda ms: ms / 1000)
 _FORMATS: dict[ColumnKind, _ColumnFormat] = {
     "bytes": _ColumnFormat(list[WholeNumber | None], _to_mib, lambda size_mib: size_mib * MIB),
-    "bytes_by_device": _ColumnFormat(
+    "sizes": _ColumnFormat(
         list[list[WholeNumber] | None],
         lambda sizes_bytes: list(map(_to_mib, sizes_bytes)),
         lambda sizes_mib: tuple([size_mib * MIB for size_mib in sizes_mib]),
     ),
     "count": _ColumnFormat(list[WholeNumber | None], int, int),
+    "counts": _ColumnFormat(list[list[WholeNumber] | None], list, tuple),
     "number": _ColumnFormat(list[float | None], lambda number: round(number, 3), float),
     # Interning lets all tests share one copy of each word.
     "text": _ColumnFormat(list[str | None], str, sys.intern),

@@ -22,6 +22,7 @@ Reason = Literal[
     "keep_option",
     "expected_failure",
     "several_gpus",
+    "several_ranks",
     "unmeasured",
     "old_baseline",
     "too_large",
@@ -93,6 +94,8 @@ def _reason_to_stay(name: str, test: Expectation, keep: Sequence[str]) -> Reason
         return "expected_failure"
     if test.held_basis == "live":  # Format 1 recorded neither held memory nor test outcomes.
         return "old_baseline"
+    if test.has_ranks:  # Even a test that allocates nothing needs its ranks' devices to start.
+        return "several_ranks"
     if test.unseen_work:
         return "subprocess" if test.unseen_work == "subprocess" else "skipped_subtest"
     if test.uses_gpu is False:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ci_gpu.model.units import format_duration, format_size
 from ci_gpu.report.names import count, listing, quoted
+from ci_gpu.report.ranks import on_rank
 from ci_gpu.report.reserved_names import KEPT_BY_JOB
 from ci_gpu.report.types import ChangeReport, ChangesReport
 
@@ -71,4 +72,4 @@ def _list_of_tests(noun: str, ids: Sequence[str], total: int) -> str:
 def _subject(change: ChangeReport) -> str:
     name = quoted(change.name)
     by_kind = {"job": "The job", "phase": f"Phase {name}", "fixture": f"Fixture {name}"}
-    return by_kind.get(change.kind, name)
+    return by_kind.get(change.kind, name + on_rank(change.rank))
