@@ -27,6 +27,10 @@ inputs:
     description: "Name the job, which decides the runs that it is compared with (default: the CI system's name for it)."
   on-stall:
     description: "Run this shell command once if the job stalls."
+  kill-on-stall:
+    description: "End and fail a job that is known to hang, once its stacks are taken."
+  kill-leftovers:
+    description: "After the job, end its own processes that still hold a device, and wait for their memory."
   on-fault:
     description: "Run this shell command once if a device has a hardware fault."
   tests:
@@ -75,6 +79,8 @@ inputs:
     description: "Add the name of each phase and test to the name of its span."
   stall-after:
     description: "Report a stall when the job holds memory and nothing changes for this long (default: 5m)."
+  time-limit:
+    description: "Say how long the job may run, for findings and verdicts; this ends nothing (default: the limit that Buildkite, GitLab, Slurm or the command timeout sets)."
   price-per-hour:
     description: "Work out costs from this price for an hour of one device, such as 2.50 or H100=4.10,L4=0.70."
   baseline:
@@ -94,7 +100,7 @@ inputs:
   min-utilization:
     description: "Fail if any device's mean utilization is below this percentage."
   fail-on:
-    description: "Fail on these findings, of hardware_fault, stall, outside_mask, gpu_tests_skipped, near_oom, host_near_oom, dirty_start, foreign_process, throttled, cpu_throttled, node_maintenance, memory_left_behind, low_coverage, unused_device, mostly_idle, input_bound, preallocated, fits_smaller."
+    description: "Fail on these findings, of hardware_fault, stall, outside_mask, gpu_tests_skipped, near_oom, host_near_oom, near_timeout, dirty_start, foreign_process, throttled, cpu_throttled, node_maintenance, memory_left_behind, low_coverage, unused_device, mostly_idle, input_bound, preallocated, fits_smaller."
   min-coverage:
     description: "The share of the time for which a figure must be known (default: 0.8)."
   max-memory-growth:

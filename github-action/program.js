@@ -9,6 +9,7 @@ const querystring = require('node:querystring');
 
 const ROOT = path.dirname(__dirname);
 const BUDGETS = ['MAX_MEMORY', 'MAX_TEST_MEMORY', 'MIN_UTILIZATION', 'FAIL_ON', 'MAX_MEMORY_GROWTH', 'MAX_TIME_GROWTH'];
+const ENDED_JOB_STATUS = 70; // kill-on-stall has ended a step, so the job must fail
 const TIMEOUT_MS = 10 * 60 * 1000; // a backstop: ci-gpu has shorter deadlines of its own
 
 // Gives the text of one of the Action's inputs, which is empty if it is not set.
@@ -92,11 +93,12 @@ function run(program, args, levelOnFailure = 'warning') {
     return true;
   }
   const cause = error ? error.message : `ended with ${signal || status}`;
-  tell(levelOnFailure, message || `ci-gpu: ${cause}`);
+  if (status === ENDED_JOB_STATUS) process.exitCode = 1;
+  tell(status === ENDED_JOB_STATUS ? 'error' : levelOnFailure, message || `ci-gpu: ${cause}`);
   return false;
 }
 
-// Runs a command that checks the budget. Only a budget may fail the job, and one that could not be checked does.
+// Runs a command that checks the budget. A budget fails the job if it is exceeded or could not be checked.
 function stop(program, command) {
   if (!hasBudget()) {
     run(program, [command]);

@@ -7,6 +7,7 @@ from typing import Literal
 from ci_gpu.analysis.evidence import Evidence
 from ci_gpu.analysis.findings import advise_xdist, find_all
 from ci_gpu.analysis.idle.periods import longest_of_each
+from ci_gpu.analysis.interruptions import with_given_limit
 from ci_gpu.analysis.observations import Observations
 from ci_gpu.analysis.replay.summarizer import Summarizer
 from ci_gpu.analysis.replay.tally import Tally
@@ -52,6 +53,10 @@ def build_report(
     if exit_status is not None:
         report = report._replace(
             runs=tuple(run._replace(exit_status=exit_status) for run in report.runs[-1:])
+        )
+    if settings.time_limit_s:
+        report = report._replace(
+            runs=tuple(with_given_limit(run, settings.time_limit_s) for run in report.runs)
         )
     evidence = _judge(Evidence(report, settings, _observations(tally)))
     report = evidence.report
@@ -169,6 +174,8 @@ def _observations(tally: Tally) -> Observations:
         failures=tuple(sorted(tally.tests.failures, key=attrgetter("error.time_ns"))),
         skipped_tests=tally.tests.skipped_count,
         unmeasured_tests=tally.tests.unmeasured_count,
+        sessions=tuple(tally.progress.sessions.values()),
+        timed_out_tests=tuple(tally.progress.timed_out_tests),
         python_processes=tally.python_processes,
     )
 

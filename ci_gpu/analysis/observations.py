@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from ci_gpu.analysis.replay.progress import SessionProgress, TimedOutTest
 from ci_gpu.model.devices import Process
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.python_processes import PythonProcesses
@@ -96,3 +97,5 @@ class Observations(NamedTuple):
     skipped_tests: int = 0
     unmeasured_tests: int = 0  # tests that ran, but whose need is unknown
     python_processes: PythonProcesses = PythonProcesses()  # empty without the start-up hook
+    sessions: tuple[SessionProgress, ...] = ()
+    timed_out_tests: tuple[TimedOutTest, ...] = ()

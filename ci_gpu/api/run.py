@@ -54,7 +54,7 @@ class Run(Recording):
                 tell_withheld_credentials(settings, warn)
                 return
         # The job's sampler already exports these devices' samples and watches for a stall, so turn both off.
-        record_only_settings = settings._replace(endpoint=None, on_stall=None)
+        record_only_settings = settings._replace(endpoint=None, on_stall=None, kill_on_stall=False)
         record_only_environ = {
             name: text for name, text in environ.items() if not name.startswith(_DESTINATION_PREFIXES)
         }

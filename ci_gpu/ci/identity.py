@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ci_gpu.ci.own_container import own_container
 from ci_gpu.ci.system import CiSystem, JobDescription, Read, Redact, public_url, reader
-from ci_gpu.ci.systems import SYSTEMS, running_system
+from ci_gpu.ci.systems import SYSTEMS, running_system, running_systems
 from ci_gpu.inprocess.redaction import Redactor
 from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.model.job import Job, TraceParent
@@ -117,10 +117,19 @@ def job_folder(environ: Mapping[str, str]) -> str | None:
     system = running_system(environ)
     if system is None:
         return None
-    values = list(map(reader(environ), system.key_variables))
+    values = _key_values(system, environ)
     readable_id = re.sub("[^A-Za-z0-9-]", "_", values[0])[:40]
     checksum = zlib.crc32(os.fsencode("\n".join([*values, os.uname().nodename])))
     return f"{system.name}-{readable_id}-{checksum:08x}"
+
+
+def _key_values(system: CiSystem, environ: Mapping[str, str]) -> list[str]:
+    """Returns the values that identify a job. One CI job may submit several jobs to a scheduler."""
+    names = list(system.key_variables)
+    for other in running_systems(environ):
+        if other.is_scheduler and other is not system:
+            names += other.key_variables
+    return list(map(reader(environ), names))
 
 
 def job_signature(environ: Mapping[str, str]) -> tuple[str, ...]:
@@ -131,7 +140,7 @@ def job_signature(environ: Mapping[str, str]) -> tuple[str, ...]:
     system = running_system(environ)
     if system is None:
         return ()
-    values = map(reader(environ), system.key_variables)
+    values = _key_values(system, environ)
     checksums = [f"{zlib.crc32(value.encode()):08x}" if value else "" for value in values]
     return (system.name, *checksums)
 

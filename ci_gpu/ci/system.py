@@ -39,6 +39,13 @@ class JobDescription(NamedTuple):
     head_revision: str = ""  # a pull request's head commit, since its `revision` may be a merge commit
 
 
+class TimeAllowance(NamedTuple):
+    """How long a system lets a job run."""
+
+    duration_s: int
+    start_s: float | None = None  # the Unix time from which it counts, if the system gives that
+
+
 class CiSystem(NamedTuple):
     """Everything that the rest of ci-gpu knows about one CI system. Only the first four fields are required.
 
@@ -54,6 +61,10 @@ class CiSystem(NamedTuple):
     # Reads the job's description from its variables.
     describe: Callable[[Read], JobDescription]
 
+    # Whether it is a cluster's scheduler. Its jobs can run inside another system's jobs, and the reverse.
+    is_scheduler: bool = False
+    # Reads the job's time limit, if it has one.
+    time_allowance: Callable[[Read], TimeAllowance | None] = lambda _read: None
     # Whether this is a build of the default branch that runs no pull request's code.
     is_default_branch: Callable[[Read], bool] = lambda _read: False
     # Variables that hold JSON, and so must not be truncated. Each maps to a function that redacts its secrets
@@ -114,6 +125,11 @@ def reader(environ: Mapping[str, str], redact: Redact = str, uncut: tuple[str, .
 def first_set(read: Read, *names: str) -> str:
     """Returns the value of the first of these variables that is not empty."""
     return next(filter(None, map(read, names)), "")
+
+
+def whole_number(text: str) -> int | None:
+    """Parses a count of seconds or minutes. Any other text, such as "false", gives None."""
+    return int(text) if re.fullmatch("[0-9]{1,10}", text) else None
 
 
 def join_key(*parts: str) -> str:

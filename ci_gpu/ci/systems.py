@@ -6,15 +6,22 @@ from ci_gpu.ci.buildkite.identity import BUILDKITE
 from ci_gpu.ci.github.identity import GITHUB
 from ci_gpu.ci.gitlab.identity import GITLAB
 from ci_gpu.ci.jenkins.identity import JENKINS
+from ci_gpu.ci.slurm.identity import SLURM
 from ci_gpu.ci.system import CiSystem, reader
 
-SYSTEMS = (BUILDKITE, GITHUB, GITLAB, JENKINS)
+# Schedulers come last, so that a Slurm job inside a CI job is named after the CI job.
+SYSTEMS = (BUILDKITE, GITHUB, GITLAB, JENKINS, SLURM)
+
+
+def running_systems(environ: Mapping[str, str]) -> list[CiSystem]:
+    """Finds all systems whose jobs have these variables."""
+    read = reader(environ)
+    return [system for system in SYSTEMS if system.is_running(read)]
 
 
 def running_system(environ: Mapping[str, str]) -> CiSystem | None:
     """Finds the CI system whose job has these variables; None outside CI. If several fit, the first wins."""
-    read = reader(environ)
-    return next((system for system in SYSTEMS if system.is_running(read)), None)
+    return next(iter(running_systems(environ)), None)
 
 
 def may_inherit_grpc_endpoint(environ: Mapping[str, str]) -> bool:

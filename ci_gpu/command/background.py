@@ -5,10 +5,13 @@ from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.client import Sampling, find_sampler, start_sampler
 from ci_gpu.sidecar.detached import Sidecar
 from ci_gpu.sidecar.location import directory_for, named_directory
+from ci_gpu.sidecar.plan import Starter
 from ci_gpu.sidecar.watched import calling_shell_pid, find_running
 
 
-def start_in_background(call: Invocation, pid: int | None, *, joins_enclosing: bool) -> Sampling:
+def start_in_background(
+    call: Invocation, pid: int | None, *, joins_enclosing: bool, started_by: Starter = "caller"
+) -> Sampling:
     """Starts a sampler that exits when a given process does, unless the job already has a sampler.
 
     `pid` is the process to watch: 0 for none, and None for the calling shell. If `joins_enclosing` is true,
@@ -23,7 +26,9 @@ def start_in_background(call: Invocation, pid: int | None, *, joins_enclosing: b
     if settings.disabled or sampling.sampler:
         return sampling
     timeout_s = timeouts.FIRST_SAMPLE_IF_STRICT_S if settings.strict else timeouts.FIRST_SAMPLE_IN_START_S
-    sampling = start_sampler(sampling.plan, call.warn, first_sample_s=timeout_s)
+    sampling = start_sampler(
+        sampling.plan._replace(started_by=started_by), call.warn, first_sample_s=timeout_s
+    )
     if _has_failed_silently(sampling.sidecar):
         call.warn("the sampler did not start")
     return sampling

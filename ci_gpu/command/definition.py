@@ -14,7 +14,17 @@ BAD_USAGE = 2
 # The groups of settings that every command inside a job accepts, and that commands which start a sampler
 # accept.
 JOB_GROUPS = ("general", "job")
-SAMPLER_GROUPS = (*JOB_GROUPS, "tick", "sampling", "devices", "endpoint", "spans", "stall-after", "ignore")
+SAMPLER_GROUPS = (
+    *JOB_GROUPS,
+    "tick",
+    "sampling",
+    "devices",
+    "endpoint",
+    "spans",
+    "stall-after",
+    "time-limit",
+    "ignore",
+)
 
 CommandFunction = Callable[[Invocation], int]
 AddArguments = Callable[[argparse.ArgumentParser], None]

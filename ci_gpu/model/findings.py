@@ -15,6 +15,7 @@ FINDING_LEVELS: dict[str, Level] = {
     "gpu_tests_skipped": "warning",
     "near_oom": "warning",
     "host_near_oom": "warning",
+    "near_timeout": "warning",
     "dirty_start": "warning",
     "foreign_process": "warning",
     "throttled": "warning",

@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 Attributes = Mapping[str, str | int | bool]
-JobStatus = Literal["success", "failure", "cancelled"]
+JobStatus = Literal["success", "failure", "cancelled", "timed_out"]
+# The origins of a time limit, besides the names of the CI systems.
+GIVEN_BY_USER = "setting"  # nothing may enforce this limit
+GIVEN_BY_WRAPPER = "timeout"
+STATUS_OF_ENDED_JOB = 1  # replaces the status 0 of a command that ci-gpu has ended
 
 
 class Job(NamedTuple):
@@ -21,6 +25,27 @@ class Job(NamedTuple):
     key: str | None = None  # the same for every run of this job; runs with equal keys are compared
     shard: str | None = None  # which of the job's parallel parts this is
     attempt: int | None = None  # a number that increases each time the CI system retries the job
+
+
+class TimeLimit(NamedTuple):
+    """How long a job may run."""
+
+    duration_ns: int
+    used_before_ns: int  # how much of that time had passed when the run began
+    origin: str  # the name of a CI system, `GIVEN_BY_USER` or `GIVEN_BY_WRAPPER`
+
+    @property
+    def left_ns(self) -> int:
+        """The time from the run's start until the limit is reached."""
+        return self.duration_ns - self.used_before_ns
+
+
+class Leftover(NamedTuple):
+    """A process of the job that still held a device at the job's end."""
+
+    pid: int
+    name: str
+    memory_bytes: int | None = None  # on all devices together
 
 
 class TraceParent(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from ci_gpu.model.devices import Device, Process
-from ci_gpu.model.job import Job, JobStatus, TraceParent, WireOptions
+from ci_gpu.model.job import Job, JobStatus, Leftover, TimeLimit, TraceParent, WireOptions
 from ci_gpu.model.metrics import HostSample, Reading
 
 GapReason = Literal["timeout", "slow_driver", "crash", "driver_error", "paused", "starting", "suspended"]
@@ -80,6 +80,7 @@ class RunStart(NamedTuple):
     version: str = ""  # the version of ci-gpu that recorded the run
     stall_after_ns: int | None = None
     ignored_findings: tuple[str, ...] = ()
+    time_limit: TimeLimit | None = None
 
 
 class Devices(NamedTuple):
@@ -319,6 +320,33 @@ class OomKill(NamedTuple):
     time_ns: int
 
 
+class Collected(NamedTuple):
+    """A process knows how many tests its session will run."""
+
+    time_ns: int
+    process: str
+    test_count: int
+    session: str  # the same for all processes that share these tests, as xdist's workers do
+
+
+class TestTimer(NamedTuple):
+    """An event of pytest-timeout's timer for the test that a process is running."""
+
+    time_ns: int
+    process: str
+    limit_ns: int
+    # True: the timer has just failed the test. False: it has just been set, and will end the process.
+    has_expired: bool
+
+
+class Termination(NamedTuple):
+    """ci-gpu is about to end processes of the job: all of them after a stall, or those that it left over."""
+
+    time_ns: int
+    reason: Literal["stall", "leftovers"]
+    leftovers: tuple[Leftover, ...] = ()
+
+
 class Note(NamedTuple):
     """A warning for the user, who may or may not have been shown it already."""
 
@@ -356,6 +384,9 @@ Record = (
     | HostSample
     | HostScopes
     | OomKill
+    | Collected
+    | TestTimer
+    | Termination
     | Note
     | End
     | Unknown

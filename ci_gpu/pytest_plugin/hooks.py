@@ -50,6 +50,7 @@ def _register_marks_and_packing(config: pytest.Config, inbox: str) -> None:
     from ..inprocess.counters import CounterTracker
     from ..inprocess.ids import Namer
     from ..inprocess.marker import CrashMarker, Marker, SkippedFileMarker
+    from ..inprocess.progress import ProgressMarker
     from ..inprocess.sender import Sender
     from ..packing import plugin as packing
 
@@ -66,6 +67,7 @@ def _register_marks_and_packing(config: pytest.Config, inbox: str) -> None:
     is_turned_off = os.environ.get(TORCH_PEAK_VARIABLE, "").strip().lower() in OFF_WORDS
     marker = Marker(sender, Namer(), CounterTracker(resets_peaks=not is_turned_off))
     plugins.register(marker, _MARKER_NAME)
+    plugins.register(ProgressMarker(sender))
     # All workers collect the same files, so only the first worker reports skipped files.
     if getattr(config, "workerinput", {}).get("workerid", "gw0") == "gw0":
         plugins.register(SkippedFileMarker(sender, marker.namer))

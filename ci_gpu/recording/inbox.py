@@ -8,6 +8,7 @@ A sender appends one line of JSON to `inbox/messages` in one write, then writes 
 
 - A mark: the fields of a `Mark` except its time, with each of its `counters` as a list.
 - A failure: `kind` = `failure` and the fields of a `Failure`, with its test as `name`.
+- `kind` = `collected` or `test_timer`, and the fields of a `Collected` or a `TestTimer`.
 - A stop request: `kind` = `stop`, with an optional `exit_status` and `job_status`.
 """
 

@@ -30,6 +30,7 @@ Basis = Literal[
     "memory_after",
     "host",
     "cpu_throttling",
+    "time_limit",
 ]
 """A kind of data that a finding or a budget depends on."""
 
@@ -102,7 +103,7 @@ def ran_whole(report: Report) -> bool:
 def shortfalls(report: Report, bases: Iterable[Basis], least_share: float) -> Iterator[Shortfall]:
     """Yields a Shortfall for each piece of missing data that the given bases require."""
     for basis in bases:
-        if basis in ("tests", "test_outcomes", "mask", "host", "cpu_throttling", "whole_job"):
+        if basis in ("tests", "test_outcomes", "mask", "host", "cpu_throttling", "whole_job", "time_limit"):
             problem = _problem_of_job(report, basis, least_share)
             if problem:
                 yield Shortfall(problem)
@@ -116,6 +117,9 @@ def _problem_of_job(report: Report, basis: Basis, least_share: float) -> str | N
         return _problem_of_tests(report, least_share)
     if basis == "test_outcomes":
         return None if report.tests else _NO_TESTS
+    if basis == "time_limit":
+        has_limit = any(run.time_limit for run in report.runs)
+        return None if has_limit else "the job's time limit is unknown; give it with --time-limit"
     if basis == "mask":
         unwatched = "the processes on the devices outside the mask could not be watched"
         return unwatched if report.has_unwatched_mask else None

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, NamedTuple, TypeVar
 
 from ci_gpu.model.devices import Inventory, Process
 from ci_gpu.model.findings import Level
-from ci_gpu.model.job import Delivery, JobStatus
+from ci_gpu.model.job import Delivery, JobStatus, Leftover, TimeLimit
 from ci_gpu.model.meters import MetricStats
 from ci_gpu.model.records import Fault, GapReason, Packing, UnseenWork
 from ci_gpu.report.figures import TestFigure, declared_figures
@@ -446,16 +446,26 @@ class RunReport(NamedTuple):
     ignored_findings: tuple[str, ...] = ()  # the finding codes that the user asked to ignore
     # The phase of the first `ci-gpu run` that joined this run's sampler, and whose command failed.
     failed_phase: Internal[str | None] = None
+    time_limit: TimeLimit | None = None
+    terminated_ns: int | None = None  # when ci-gpu began to end the job, which hung
+    ended_leftovers: tuple[Leftover, ...] = ()  # the processes that ci-gpu ended after the job
+
+    @property
+    def deadline_ns(self) -> int | None:
+        """When the time limit is reached."""
+        return self.start_ns + self.time_limit.left_ns if self.time_limit else None
 
     @property
     def has_failed(self) -> bool:
         """Whether the run's command or job is known to have failed or been cancelled."""
-        return bool(self.exit_status) or self.job_status in ("failure", "cancelled")
+        if self.exit_status or self.terminated_ns is not None:
+            return True
+        return self.job_status in ("failure", "cancelled", "timed_out")
 
     @property
     def was_cancelled(self) -> bool:
         """Whether the run's command was asked to terminate, or the CI system reported a cancellation."""
-        return self.cancelled_ns is not None or self.job_status == "cancelled"
+        return self.cancelled_ns is not None or self.job_status in ("cancelled", "timed_out")
 
 
 class Finding(NamedTuple):
@@ -587,6 +597,11 @@ class Report(NamedTuple):
     has_killed_run: bool = False  # a sampler was killed, even if another is still running
     is_cut_at_limit: bool = False  # the recording is too long, and only its beginning was read
     lists_faults: bool = True  # False if another tool removed `faults` from the JSON, so faults are unknown
+
+    @property
+    def was_terminated(self) -> bool:
+        """Whether ci-gpu ended the job because it hung."""
+        return any(run.terminated_ns is not None for run in self.runs)
 
     def phase_at(self, time_ns: int) -> PhaseReport | None:
         """The phase that was active at the given time, if any."""

@@ -44,6 +44,8 @@ class Settings(NamedTuple):
     job_name: str | None = None
     on_stall: str | None = None
     on_fault: str | None = None
+    kill_on_stall: bool = False
+    kill_leftovers: bool = False
     tests: bool = False
     torch_peak: bool = True
     python_hook: bool = False
@@ -67,6 +69,7 @@ class Settings(NamedTuple):
     test_spans: bool = False
     named_spans: bool = False
     stall_after_s: float | None = None
+    time_limit_s: float | None = None
     prices: Prices | None = None
     baseline: str | None = None
     sizes: tuple[tuple[str, int], ...] = ()  # (label, usable bytes)
@@ -74,6 +77,11 @@ class Settings(NamedTuple):
     annotate: str = "always"
     exit_on_node_fault: int | None = None
     lock_dir: str | None = None
+
+    @property
+    def ends_processes(self) -> bool:
+        """Whether ci-gpu may end processes of the job."""
+        return self.kill_on_stall or self.kill_leftovers
 
 
 class Setting(NamedTuple):
@@ -197,6 +205,24 @@ SETTINGS = (
         parse=str,
         help="run this shell command once if the job stalls",
         page="findings.md#stall",
+    ),
+    Setting(
+        name="kill-on-stall",
+        field="kill_on_stall",
+        group="sampling",
+        metavar=None,
+        parse=parse_switch,
+        help="end and fail a job that is known to hang, once its stacks are taken",
+        page="timeouts.md#end-a-job-that-hangs",
+    ),
+    Setting(
+        name="kill-leftovers",
+        field="kill_leftovers",
+        group="sampling",
+        metavar=None,
+        parse=parse_switch,
+        help="after the job, end its own processes that still hold a device, and wait for their memory",
+        page="timeouts.md#end-what-a-job-leaves-running",
     ),
     Setting(
         name="on-fault",
@@ -415,6 +441,16 @@ SETTINGS = (
         parse=_parse_up_to_a_day,
         help="report a stall when the job holds memory and nothing changes for this long",
         default="5m",
+    ),
+    Setting(
+        name="time-limit",
+        field="time_limit_s",
+        group="findings",
+        metavar="DURATION",
+        parse=parsers.duration_between(1, 365 * 86400, "1 s to a year"),
+        help="say how long the job may run, for findings and verdicts; this ends nothing",
+        default="the limit that Buildkite, GitLab, Slurm or the command timeout sets",
+        page="timeouts.md#the-time-limit",
     ),
     Setting(
         name="price-per-hour",

@@ -41,6 +41,16 @@ SUMMARY_S_PER_MIB = 2  # ...and this much more for each MiB of the recording
 GROUP_WITNESS_S = 1  # to learn whether a signal was sent to the whole process group
 NEXT_TICKS_S = 3  # with --exit-on-node-fault, for the ticks that may explain a command's failure
 
+# Ending the job's processes, with --kill-on-stall or --kill-leftovers. Each wait is over once they are gone.
+AFTER_SIGINT_S = 6  # for pytest to write its reports
+AFTER_SIGTERM_S = 2
+AFTER_SIGKILL_S = 8  # a process that has a large context takes seconds to die
+AFTER_SIGNAL_IF_HURRIED_S = 0.25  # replaces each of those once the job is cancelled
+MEMORY_FREED_S = 30  # for the driver to free the memory of ended processes
+READ_VARIABLES_S = 0.5  # to read a process's variables from /proc
+# With those settings, a command waits this much longer for the sidecar.
+ENDING_S = AFTER_SIGINT_S + 2 * (AFTER_SIGTERM_S + AFTER_SIGKILL_S) + MEMORY_FREED_S
+
 # Drivers and vendors' tools.
 CALL_S = 2.0  # one call into a driver
 CALL_WHILE_OPENING_S = 60.0  # one call while the driver is being initialized

@@ -21,7 +21,7 @@ from ci_gpu.sidecar.location import (
     note_caller,
     own_lineage,
 )
-from ci_gpu.sidecar.plan import SessionPlan, plan_session
+from ci_gpu.sidecar.plan import RUN_ID_VARIABLE, SessionPlan, plan_session
 from ci_gpu.sidecar.watched import WatchedProcess
 
 _DEVICE_SETTINGS = {setting.name for setting in SETTINGS if setting.group == "devices"}
@@ -39,6 +39,12 @@ class Sampling(NamedTuple):
     def directory(self) -> str:
         """The recording's directory."""
         return self.plan.directory
+
+    def run_id_variables(self) -> dict[str, str]:
+        """Returns the variable by which a sampler that this command started knows what it may end."""
+        if self.sidecar and self.plan.settings.ends_processes:
+            return {RUN_ID_VARIABLE: self.plan.sampler.run_id}
+        return {}
 
     def send(self, kind: str, name: str = "", **fields: str) -> None:
         """Sends the sampler a mark, redacting the secrets that this command knows. Raises OSError."""
@@ -126,6 +132,11 @@ def find_sampler(
     return Sampling(plan, sampler=None, sidecar=None)
 
 
+def has_setting(sampler: LiveSampler, name: str) -> bool:
+    """Whether a sampler was started with a setting that is not at its default."""
+    return name in map(_choice_name, sampler.choices)
+
+
 def stop_sampler(
     sampler: LiveSampler, exit_status: int | None, warn: Warn, job_status: str | None = None
 ) -> None:
@@ -138,8 +149,11 @@ def stop_sampler(
         inbox.wake(sampler.control_dir, inbox.STOP_BYTE)
         return not is_live(sampler.control_dir)
 
-    if not wait_until(has_stopped, timeouts.STOP_S):
-        warn(f"the sampler has not stopped after {timeouts.STOP_S} s; it ends as soon as it runs again")
+    timeout_s = timeouts.STOP_S
+    if has_setting(sampler, "kill-on-stall") or has_setting(sampler, "kill-leftovers"):
+        timeout_s += timeouts.ENDING_S
+    if not wait_until(has_stopped, timeout_s):
+        warn(f"the sampler has not stopped after {timeout_s} s; it ends as soon as it runs again")
 
 
 @contextlib.contextmanager

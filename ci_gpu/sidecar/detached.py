@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from ci_gpu.ci.tokens import without_tokens
 from ci_gpu.model.errors import Warn
+from ci_gpu.model.records import Record, Termination
 from ci_gpu.recording.locks import wait_until
 from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.plan import SessionPlan
@@ -21,11 +22,12 @@ _ORDERS = FIRST_PASSED_DESCRIPTOR  # The pipe from the caller: the plan, and lat
 _UPDATES = FIRST_PASSED_DESCRIPTOR + 1  # The pipe to the caller: stages and warnings.
 
 
-Stage = Literal["busy", "locked", "sampling", "finished", "ended"]
+Stage = Literal["busy", "locked", "sampling", "ended_job", "finished", "ended"]
 """A sidecar's progress.
 
 "busy" means that the job already has a sampler in the directory, and "locked" that it had none. "finished"
-means that the run is complete, and "ended" that the process has exited.
+means that the run is complete, and "ended" that the process has exited. "ended_job" is reached only if the
+sidecar ends a job that hangs.
 """
 
 
@@ -146,6 +148,13 @@ def main() -> None:
     try:
         session = Session(plan, Clock(), lambda message: send_update(_Update(warning=message)))
         send_update(_Update("locked"))
+
+        def tell_of_ending(record: Record) -> None:
+            if type(record) is Termination and record.reason == "stall":
+                send_update(_Update("ended_job"))
+
+        if plan.settings.kill_on_stall:
+            session.recorder.listeners.append(tell_of_ending)
         end = session.run(
             signals, on_sampling=lambda: send_update(_Update("sampling")), orders=orders if attended else None
         )

@@ -104,6 +104,10 @@ class EventLoop:
             readable = self._wait(end_descriptors, must_poll_process)
         return self._finish(is_attended=orders is not None)
 
+    def read_memory_again(self) -> None:
+        """Reads each device's memory and processes once more, after `run` has returned."""
+        self._read_last(self._clock.now_ns(), reads_memory=True)
+
     def _has_started(self) -> bool:
         """Whether the caller should stop waiting for a first sample."""
         if self._container_wait or self._is_paused:

@@ -6,6 +6,7 @@ from ci_gpu.inprocess.constants import DIED
 from ci_gpu.model.errors import Warn
 from ci_gpu.model.meters import known
 from ci_gpu.model.records import (
+    Collected,
     Counters,
     Failure,
     FailureKind,
@@ -13,7 +14,9 @@ from ci_gpu.model.records import (
     MarkKind,
     Packing,
     PythonProcess,
+    Record,
     SeenIn,
+    TestTimer,
     UnseenWork,
 )
 from ci_gpu.system import procfs
@@ -32,7 +35,7 @@ _MAX_SIZE = 1 << 62
 _COUNTER_DEFAULTS = Counters()
 
 
-def record_from(message: dict[str, Any], time_ns: int, warn: Warn) -> Mark | Failure | PythonProcess | None:
+def record_from(message: dict[str, Any], time_ns: int, warn: Warn) -> Record | None:
     """Builds a record from an inbox message, dropping invalid fields. Returns None for an unknown kind."""
     kind = message.get("kind")
     if kind in _KINDS:
@@ -41,7 +44,28 @@ def record_from(message: dict[str, Any], time_ns: int, warn: Warn) -> Mark | Fai
         return _failure(message, time_ns)
     if kind == "python_process" and _optional_text(message.get("process")):
         return _python_process(message, time_ns)
+    if kind == "collected":
+        return _collected(message, time_ns)
+    if kind == "test_timer":
+        return _test_timer(message, time_ns)
     return None
+
+
+def _collected(message: dict[str, Any], time_ns: int) -> Collected | None:
+    process = _optional_text(message.get("process"))
+    session = _optional_text(message.get("session"))
+    test_count = _size(message.get("test_count"))
+    if process is None or session is None or test_count is None:
+        return None
+    return Collected(time_ns, process, test_count, session)
+
+
+def _test_timer(message: dict[str, Any], time_ns: int) -> TestTimer | None:
+    process = _optional_text(message.get("process"))
+    limit_ns = _size(message.get("limit_ns"))
+    if process is None or not limit_ns:
+        return None
+    return TestTimer(time_ns, process, limit_ns, has_expired=message.get("has_expired") is True)
 
 
 def _python_process(message: dict[str, Any], time_ns: int) -> PythonProcess:

@@ -4,13 +4,19 @@ import os
 import re
 from binascii import crc32
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ci_gpu.ci.identity import job_signature
 from ci_gpu.model.devices import MASK_VARIABLES
 from ci_gpu.recording.live_samplers import LiveSampler
 from ci_gpu.settings.declarations import Settings, changed_settings
 from ci_gpu.sidecar.watched import WatchedProcess
+
+# What started a sampler, which says what its watched process is. "run": `ci-gpu run` itself. "ci_hook": a
+# process of the CI system. "caller": a shell or program of the job.
+Starter = Literal["run", "ci_hook", "caller"]
+# With a setting that ends processes, the job's processes inherit their sampler's run id in this variable.
+RUN_ID_VARIABLE = "CI_GPU_RUN_ID"
 
 
 class SessionPlan(NamedTuple):
@@ -25,6 +31,8 @@ class SessionPlan(NamedTuple):
     # Whether this is an additional sampler, for devices that the job's other samplers do not cover.
     has_own_devices: bool = False
     wait_for_predecessor: bool = False  # Whether to wait for a sampler of the same job that is still exiting.
+    started_by: Starter = "caller"
+    command_limit_s: float | None = None  # The duration of a `timeout` that is the command of `ci-gpu run`.
 
 
 def plan_session(

@@ -11,6 +11,7 @@ from ci_gpu.model.records import End, Failure, Mark, Note, PythonProcess, Record
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.writer import LiveSegment
 from ci_gpu.sidecar.plan import SessionPlan
+from ci_gpu.sidecar.time_limit import find_time_limit
 from ci_gpu.system.clock import Clock
 from ci_gpu.version import __version__
 
@@ -77,4 +78,5 @@ def describe_run(plan: SessionPlan, now_ns: int, warn: Warn) -> RunStart:
         version=__version__,
         stall_after_ns=round(settings.stall_after_s * NS_PER_S) if settings.stall_after_s else None,
         ignored_findings=settings.ignore,
+        time_limit=find_time_limit(plan, now_ns),
     )

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ci_gpu.ci.containers import wanted_container
 from ci_gpu.ci.steps import watch_steps
@@ -26,6 +27,9 @@ from ci_gpu.sidecar.recorder import Recorder, describe_run
 from ci_gpu.sidecar.signals import StopSignals
 from ci_gpu.system.clock import Clock
 from ci_gpu.system.spawn import MessageReader
+
+if TYPE_CHECKING:
+    from ci_gpu.sidecar.ending.ender import JobEnder
 
 
 class Session:
@@ -83,6 +87,8 @@ class Session:
             steps,
         )
 
+        ender = self._attach_ender(signals, container)
+
         def on_first_answer() -> None:
             on_sampling()
             signals.leave_to_other_threads()
@@ -90,6 +96,8 @@ class Session:
 
         try:
             end = loop.run(signals, self._plan.watched, orders, on_first_answer)
+            if ender:
+                end = ender.finish(end, loop.read_memory_again)
         except Exception as error:  # Flush the recording and the export even after an internal error.
             warn(f"sampling ended on an internal error: {type(error).__name__}: {error}")
             end = End(self._clock.now_ns(), "error")
@@ -124,6 +132,16 @@ class Session:
             recorder.listeners.append(export.notice)
             self._closers.append(lambda: export.finish(self._export_timeout_s(signals)))
 
+    def _attach_ender(self, signals: StopSignals, container: ContainerWait | None) -> "JobEnder | None":
+        """Adds the listener that ends the job's processes, if a setting asks for it."""
+        if not self._plan.settings.ends_processes:
+            return None
+        from ci_gpu.sidecar.ending.ender import JobEnder
+
+        ender = JobEnder(self._plan, self.recorder, self._clock, signals, container)
+        self.recorder.listeners.append(ender.notice)
+        return ender
+
     def _attach_publisher(self, run: RunStart) -> None:
         """Adds the listener that publishes device memory for packed tests."""
         from ci_gpu.packing.outside.publisher import Publisher
@@ -154,7 +172,8 @@ class Session:
     def _finish(self, sampler: Sampler, end: End) -> None:
         """Records the end, closes the listeners, and waits briefly for the probes to release the driver."""
         probe_deadline_s = time.monotonic() + timeouts.PROBE_EXIT_S
-        self._end_ns = end.time_ns
+        # Ending the job's processes must not use up the export's time.
+        self._end_ns = self._clock.now_ns() if self._plan.settings.ends_processes else end.time_ns
         self._is_ending.set()
         sampler.finish(end.time_ns)
         self.recorder.add(end)

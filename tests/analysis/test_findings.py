@@ -7,6 +7,7 @@ import pytest
 from ci_gpu.analysis import findings
 from ci_gpu.analysis.build_report import build_report
 from ci_gpu.model.devices import Process
+from ci_gpu.model.job import TimeLimit
 from ci_gpu.model.records import Counters, OutsideMask
 from ci_gpu.model.units import GIB, MIB, NS_PER_S
 from ci_gpu.settings.declarations import Settings
@@ -413,6 +414,18 @@ MISSING |= {
         skipping(busy([6, 7, 6]).holders(0, STRANGER, holder(8, 1, owner="unknown"))).end(),
     ],
 }
+
+
+def limited(used_before_s):
+    """A job of 10 s, with a limit of 100 s."""
+    return Recording(time_limit=TimeLimit(100 * NS_PER_S, used_before_s * NS_PER_S, "gitlab")).samples(
+        [50] * 10
+    )
+
+
+FIRES["near_timeout"] = [(limited(76).end(), "took 1m26s, 86% of its time limit of 1m40s in GitLab")]
+INNOCENT["near_timeout"] = [limited(75).end(), limited(80).end(exit_status=1)]
+MISSING["near_timeout"] = [busy([8] * 99).end()]
 
 
 def cases(table):

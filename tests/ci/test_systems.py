@@ -24,6 +24,10 @@ def environ(text):
         ("BUILDKITE_JOB_ID=1", "CI_JOB_ID=1", None),
         ("CI_JOB_ID=", "CI_JOB_ID=", None),
         ("BUILDKITE_JOB_ID=1 CI_JOB_ID=5", "BUILDKITE_JOB_ID=2 CI_JOB_ID=5", True),
+        ("SLURM_JOB_ID=7", "SLURM_JOB_ID=7", True),
+        ("CI_JOB_ID=5 SLURM_JOB_ID=7", "CI_JOB_ID=5 SLURM_JOB_ID=8", False),  # one CI job submitted both
+        ("CI_JOB_ID=5 SLURM_JOB_ID=7", "CI_JOB_ID=6 SLURM_JOB_ID=7", False),  # a runner in an allocation
+        ("CI_JOB_ID=5 SLURM_JOB_ID=7", "CI_JOB_ID=5", True),
         (BRANCH + "0", BRANCH + "1", False),
         (BRANCH + "0", "BUILD_TAG=jenkins-a-1", True),
         ("BUILD_TAG=latest", "BUILD_TAG=latest", None),

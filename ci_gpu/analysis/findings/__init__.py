@@ -8,7 +8,17 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ci_gpu.analysis.evidence import Evidence, Statement
-from ci_gpu.analysis.findings import health, host, idle, left_behind, memory, missed_work, sizing, waste
+from ci_gpu.analysis.findings import (
+    health,
+    host,
+    idle,
+    left_behind,
+    memory,
+    missed_work,
+    sizing,
+    time_limit,
+    waste,
+)
 from ci_gpu.analysis.findings.xdist_advice import advise_xdist
 from ci_gpu.model.findings import FINDING_LEVELS
 from ci_gpu.report.coverage import Basis
@@ -42,6 +52,7 @@ RULES = {
         ),
         Rule(memory.near_oom, ("memory", "total_memory")),
         Rule(host.host_near_oom, ("host",)),
+        Rule(time_limit.near_timeout, ("time_limit",)),
         Rule(memory.dirty_start, ("memory_before",)),
         Rule(health.foreign_process, ("state", "owners")),
         Rule(health.throttled, ("state", "throttling")),

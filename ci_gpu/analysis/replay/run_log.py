@@ -1,7 +1,8 @@
 """Lists a recording's runs, and lays them end to end on the Report's clock."""
 
 from ci_gpu.analysis.figures import none_if_empty
-from ci_gpu.model.records import End, RunStart
+from ci_gpu.analysis.interruptions import with_enforced_limit
+from ci_gpu.model.records import End, RunStart, Termination
 from ci_gpu.model.units import NS_PER_S, iso_time
 from ci_gpu.report.types import JobReport, RunReport
 
@@ -15,6 +16,7 @@ class RunLog:
         self.have_overlap = False  # two runs overlapped for longer than a handover between samplers takes
         self._latest_end_ns = 0  # in Unix time
         self._offset_ns = 0
+        self._terminations: dict[str, Termination] = {}  # of the current run, by reason
 
     @property
     def duration_ns(self) -> int:
@@ -28,6 +30,10 @@ class RunLog:
         self.is_simulated |= run.simulated
         self._offset_ns -= max(0, run.time_ns - self._latest_end_ns)
         return self._offset_ns
+
+    def add_termination(self, termination: Termination) -> None:
+        """Notes that ci-gpu has ended processes in the current run."""
+        self._terminations[termination.reason] = termination
 
     def end(
         self,
@@ -52,13 +58,18 @@ class RunLog:
             has_devices=has_devices,
             cancelled_ns=cancelled_ns,
             ignored_findings=run.ignored_findings,
+            time_limit=run.time_limit,
             failed_phase=failed_phase,
         )
         if end:
             report = report._replace(
                 exit_status=end.exit_status, end_reason=end.reason, job_status=end.job_status
             )
-        self.reports.append(report)
+        if stall := self._terminations.pop("stall", None):
+            report = report._replace(terminated_ns=stall.time_ns + self._offset_ns)
+        if leftovers := self._terminations.pop("leftovers", None):
+            report = report._replace(ended_leftovers=leftovers.leftovers)
+        self.reports.append(with_enforced_limit(report))
 
 
 def _job_report(run: RunStart) -> JobReport:

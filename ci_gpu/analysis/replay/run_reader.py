@@ -4,6 +4,7 @@ from itertools import islice
 
 from ci_gpu.analysis.idle.stall import StallDetector
 from ci_gpu.analysis.idle.tracker import IdleTime
+from ci_gpu.analysis.interruptions import acquit_interrupted_tests
 from ci_gpu.analysis.replay.memory_feed import MemoryFeed
 from ci_gpu.analysis.replay.phases import Phases
 from ci_gpu.analysis.replay.run_tests import RunTests
@@ -12,6 +13,7 @@ from ci_gpu.analysis.test_memory.ended_tests import EndedTests
 from ci_gpu.model.meters import highest, known, load_of
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.records import (
+    Collected,
     Devices,
     End,
     Failure,
@@ -28,6 +30,8 @@ from ci_gpu.model.records import (
     Record,
     RunStart,
     Sample,
+    Termination,
+    TestTimer,
 )
 from ci_gpu.report.types import GapReport, OutsideDevice
 from ci_gpu.settings.thresholds import DEFAULT_STALL_AFTER_NS
@@ -48,6 +52,7 @@ class RunReader:
         self._run = run
         self._tally = tally
         self._offset_ns = tally.runs.begin(run)
+        tally.progress.begin_run(self._offset_ns)
         self._latest_ns = run.time_ns
         self._end: End | None = None
         self._cancelled_ns: int | None = None
@@ -111,6 +116,8 @@ class RunReader:
             has_devices=self._devices.has_any,
             failed_phase=self._failed_phase,
         )
+        self._tally.progress.end_run(end_ns)
+        acquit_interrupted_tests(self._tally.runs.reports[-1], self._tally.tests.reports)
 
     def _add_sample(self, sample: Sample) -> None:
         if not sample.readings:
@@ -154,9 +161,11 @@ class RunReader:
         if mark.time_ns < self._run.time_ns:
             mark = mark._replace(time_ns=self._run.time_ns)
         if mark.kind == "test_start":
+            self._tally.progress.start_test(mark)
             self._tally.tests.is_packed |= mark.packing is not None
             self._tests.start(mark, self._memory.now, self._memory.read_ns)
         elif mark.kind == "test_end":
+            self._tally.progress.end_test(mark)
             self._tests.end(mark, self._memory.now, self._memory.read_ns)
             for counters in mark.counters:
                 self._devices.add_counters(counters, self._tests.devices.uuid_of(counters))
@@ -196,6 +205,17 @@ class RunReader:
             self._tally.host.add_scopes(record)
         elif type(record) is Note:
             self._tally.add_warning(record.message)
+        else:
+            self._add_about_ending(record)
+
+    def _add_about_ending(self, record: Record) -> None:
+        """Adds a record that tells how far the job got, or how it ended."""
+        if type(record) is Collected:
+            self._tally.progress.add_collected(record)
+        elif type(record) is TestTimer:
+            self._tally.progress.add_timer(record)
+        elif type(record) is Termination:
+            self._tally.runs.add_termination(record)
         elif type(record) is End:
             self._end = record
 

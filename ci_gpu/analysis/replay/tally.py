@@ -6,6 +6,7 @@ from ci_gpu.analysis.devices.all_devices import AllDevices
 from ci_gpu.analysis.devices.incidents import FaultLog, GapLog
 from ci_gpu.analysis.host.track import HostTrack
 from ci_gpu.analysis.idle.periods import IdlePeriods
+from ci_gpu.analysis.replay.progress import Progress
 from ci_gpu.analysis.replay.run_log import RunLog
 from ci_gpu.analysis.test_memory.ended_tests import TalliedTests
 from ci_gpu.model.python_processes import PythonProcesses
@@ -30,6 +31,7 @@ class Tally:
         self.phases: list[PhaseReport] = []  # in the order in which they ended
         self.tests = TalliedTests(keeps_all=tests)
         self.python_processes = PythonProcesses()  # with Report times
+        self.progress = Progress()
         self.warnings: dict[str, None] = {}  # a set that keeps its order
         self.has_failed_command = False
 

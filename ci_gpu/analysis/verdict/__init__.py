@@ -4,12 +4,12 @@ A cause is given only with evidence. If no cause has any, the cause is `other`.
 """
 
 from ci_gpu.analysis.evidence import Evidence
-from ci_gpu.analysis.verdict import host_memory, node_fault, other, out_of_memory, stall
+from ci_gpu.analysis.verdict import host_memory, node_fault, other, out_of_memory, stall, timeout
 from ci_gpu.analysis.verdict.failed_run import FailedRun
 from ci_gpu.report.types import RunReport, Verdict
 
 # In order of precedence: the first cause with evidence becomes the verdict.
-_CAUSES = (node_fault.verdict, host_memory.verdict, out_of_memory.verdict, stall.verdict)
+_CAUSES = (node_fault.verdict, host_memory.verdict, out_of_memory.verdict, stall.verdict, timeout.verdict)
 MAX_TESTS = 100
 
 

@@ -5,7 +5,16 @@ import re
 from collections.abc import Mapping
 
 from ci_gpu.ci.own_container import own_container
-from ci_gpu.ci.system import CiSystem, JobDescription, Read, first_set, join_key, public_url
+from ci_gpu.ci.system import (
+    CiSystem,
+    JobDescription,
+    Read,
+    TimeAllowance,
+    first_set,
+    join_key,
+    public_url,
+    whole_number,
+)
 from ci_gpu.model.job import Attributes
 
 # The variable that supplies each Buildkite-specific attribute. vLLM's receiver compares several of these
@@ -100,6 +109,11 @@ def _is_default_branch(read: Read) -> bool:
     return branch == read("BUILDKITE_PIPELINE_DEFAULT_BRANCH")
 
 
+def _time_allowance(read: Read) -> TimeAllowance | None:
+    minutes = whole_number(read("BUILDKITE_TIMEOUT"))
+    return TimeAllowance(60 * minutes) if minutes else None
+
+
 def _container_label(environ: Mapping[str, str]) -> str | None:
     """Returns the label that the docker or docker-compose plugin puts on the job's container."""
     job_id = environ.get("BUILDKITE_JOB_ID", "").strip()
@@ -140,6 +154,7 @@ BUILDKITE = CiSystem(
     signs=("BUILDKITE_JOB_ID",),
     key_variables=("BUILDKITE_JOB_ID",),
     describe=_describe,
+    time_allowance=_time_allowance,
     is_default_branch=_is_default_branch,
     token_variables=(
         r"BUILDKITE_\w*(TOKEN|SECRET|PASSWORD|ACCESS_KEY)\w*",

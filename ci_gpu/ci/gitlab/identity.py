@@ -1,6 +1,15 @@
 """Describes GitLab CI and its jobs."""
 
-from ci_gpu.ci.system import CiSystem, JobDescription, Read, first_set, join_key, public_url
+from ci_gpu.ci.system import (
+    CiSystem,
+    JobDescription,
+    Read,
+    TimeAllowance,
+    first_set,
+    join_key,
+    public_url,
+    whole_number,
+)
 
 
 def _describe(read: Read) -> JobDescription:
@@ -30,11 +39,25 @@ def _describe(read: Read) -> JobDescription:
     )
 
 
+def _time_allowance(read: Read) -> TimeAllowance | None:
+    duration_s = whole_number(read("CI_JOB_TIMEOUT"))
+    if not duration_s:
+        return None
+    from datetime import datetime
+
+    try:
+        start = datetime.fromisoformat(read("CI_JOB_STARTED_AT").replace("Z", "+00:00"))
+    except ValueError:
+        return TimeAllowance(duration_s)
+    return TimeAllowance(duration_s, start.timestamp())
+
+
 GITLAB = CiSystem(
     "gitlab",
     signs=("GITLAB_CI", "CI_JOB_ID"),
     key_variables=("CI_JOB_ID", "CI_SERVER_HOST"),
     describe=_describe,
+    time_allowance=_time_allowance,
     token_variables=(r"CI_(\w*_(TOKEN|PASSWORD)|JOB_JWT\w*|REPOSITORY_URL)",),
     parent_variables=("CI_TRACEPARENT", "CI_TRACESTATE"),
     process_variables=("CI_JOB_ID",),

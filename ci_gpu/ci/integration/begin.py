@@ -34,14 +34,14 @@ def begin_job(
     start.settings = settings
     sampling = None
     with call.warning_on_error("cannot start"):
-        sampling = start_in_background(start, pid, joins_enclosing=False)
+        sampling = start_in_background(start, pid, joins_enclosing=False, started_by="ci_hook")
     if sampling is None:
         return {}
     tell_withheld_credentials(settings, say)
     segment = sampling.segment() if start.has_warned else None
     if segment:
         reach(segment, "warned-at-start")
-    variables = {"CI_GPU_DIR": sampling.directory}
+    variables = {"CI_GPU_DIR": sampling.directory, **sampling.run_id_variables()}
     for name in (*_OPTIONS_FOR_LATER_STEPS, *own_options):
         if text := option(call, name):
             variables[variable_for(name)] = text

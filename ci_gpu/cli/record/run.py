@@ -9,6 +9,7 @@ from ci_gpu.command.definition import SAMPLER_GROUPS, command
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.command.no_effect import tell_unheeded_settings, tell_unused_sampler_settings
 from ci_gpu.command.node_fault import retry_status_of_failed_command, wait_for_faults
+from ci_gpu.model.job import STATUS_OF_ENDED_JOB
 from ci_gpu.model.units import MIB
 from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.client import Sampling, find_sampler, start_sampler
@@ -16,6 +17,7 @@ from ci_gpu.sidecar.detached import Sidecar
 from ci_gpu.sidecar.job_command import program_name
 from ci_gpu.sidecar.location import directory_for
 from ci_gpu.sidecar.relay import Relay
+from ci_gpu.sidecar.time_limit import wrapper_limit_s
 from ci_gpu.sidecar.watched import WatchedProcess
 from ci_gpu.system.messages import say
 
@@ -76,6 +78,8 @@ class _SampledCommand:
         with call.warning_on_error("cannot finish the recording"):
             self._finish(status)
         self._job.follow_interrupt()
+        if status == 0 and self._was_ended_for_hanging():
+            status = STATUS_OF_ENDED_JOB
         retry_status = self._retry_status(status) if status else None
         return call.exit_status(status) if retry_status is None else retry_status
 
@@ -84,7 +88,9 @@ class _SampledCommand:
         sampling = find_sampler(call.settings, call.environ, WatchedProcess.find(os.getpid()), os.getpid())
         # The sampler recognizes daemons that the command starts by this inherited variable.
         environ = {**sampling.plan.environ, "CI_GPU_DIR": sampling.directory}
-        sampling = sampling._replace(plan=sampling.plan._replace(environ=environ))
+        limit_s = wrapper_limit_s(call.job_argv)
+        plan = sampling.plan._replace(environ=environ, started_by="run", command_limit_s=limit_s)
+        sampling = sampling._replace(plan=plan)
         if not sampling.sampler:
             sampling = start_sampler(
                 sampling.plan,
@@ -95,6 +101,7 @@ class _SampledCommand:
             )
         self._first_sampling = sampling
         self._added_variables["CI_GPU_DIR"] = sampling.directory
+        self._added_variables |= sampling.run_id_variables()
         has_joined = sampling.sidecar is None
         if has_joined:
             self._relay = Relay(sampling, call.warn)
@@ -161,13 +168,18 @@ class _SampledCommand:
             remedy = f"'ci-gpu report {sampling.directory}' shows what it recorded"
             self._call.warn(f"the sampler {fate}; {remedy}")
 
+    def _was_ended_for_hanging(self) -> bool:
+        sidecar = self._sampling.sidecar if self._sampling else None
+        return sidecar is not None and "ended_job" in sidecar.stages
+
     def _summary_timeout_s(self, sampling: Sampling) -> float:
         """Returns the timeout for the summary, which grows with the recording and the baseline."""
         size_bytes = sum(os.path.getsize(segment.path) for segment in sampling.segments())
         baseline = self._call.settings.baseline
         if baseline and os.path.isfile(baseline):
             size_bytes += _BASELINE_COMPRESSION_RATIO * os.path.getsize(baseline)
-        return timeouts.SUMMARY_S + timeouts.SUMMARY_S_PER_MIB * size_bytes / MIB
+        ending_s = timeouts.ENDING_S if self._call.settings.ends_processes else 0
+        return ending_s + timeouts.SUMMARY_S + timeouts.SUMMARY_S_PER_MIB * size_bytes / MIB
 
     def _retry_status(self, failed_status: int) -> int | None:
         """Returns the status of --exit-on-node-fault, if that applies to this failure."""

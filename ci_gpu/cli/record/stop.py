@@ -7,11 +7,12 @@ from ci_gpu.command.definition import JOB_GROUPS, command
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.command.node_fault import retry_status_of_failed_command
 from ci_gpu.model.errors import UserError
-from ci_gpu.model.records import End
+from ci_gpu.model.job import STATUS_OF_ENDED_JOB
+from ci_gpu.model.records import End, Termination
 from ci_gpu.recording.checkpoint import read_delivery
 from ci_gpu.recording.live_samplers import LiveSampler
 from ci_gpu.recording.reader import Segment
-from ci_gpu.sidecar.client import stop_sampler
+from ci_gpu.sidecar.client import has_setting, stop_sampler
 from ci_gpu.sidecar.location import directory_to_control, jobs_samplers, jobs_segments, own_lineage
 
 
@@ -43,7 +44,19 @@ def main(call: Invocation) -> int:
 
         print_summary(build_report(segments, call.settings), call.environ, sys.stderr)
     retry_status = retry_status_of_failed_command(call, segments, job_status) if job_status else None
-    return call.exit_status() if retry_status is None else retry_status
+    if retry_status is not None:
+        return retry_status
+    if not job_status and _has_ended_job(samplers, segments):
+        return STATUS_OF_ENDED_JOB
+    return call.exit_status()
+
+
+def _has_ended_job(samplers: list[LiveSampler], segments: list[Segment]) -> bool:
+    """Whether --kill-on-stall has ended the job's commands, which the job's script may not have noticed."""
+    if not any(has_setting(sampler, "kill-on-stall") for sampler in samplers):
+        return False
+    records = (entry.record for segment in segments for entry in segment.entries())
+    return any(type(record) is Termination and record.reason == "stall" for record in records)
 
 
 def _samplers_to_stop(call: Invocation, directory: str) -> list[LiveSampler]:

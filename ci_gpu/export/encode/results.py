@@ -63,5 +63,7 @@ def _run_result(run: RunReport, verdict: Verdict | None) -> RawAttributes:
 def _failure_result(run: RunReport, verdict: Verdict) -> RawAttributes:
     if verdict.cause == "other" and run.was_cancelled:
         return {_RESULT: "cancellation"}
+    if verdict.kind == "job_timeout":
+        return {_RESULT: "timeout", "error.type": verdict.cause}
     # In OpenTelemetry's conventions, a "failure" is caused by the job, and an "error" by the CI system.
     return {_RESULT: "error" if verdict.retry else "failure", "error.type": verdict.cause}

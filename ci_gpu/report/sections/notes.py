@@ -1,6 +1,7 @@
 """The caveats and notes shown beside the figures. Caveats affect how far the figures can be trusted."""
 
-from ci_gpu.report.names import count, device_labels, listing, quoted
+from ci_gpu.model.devices import Process
+from ci_gpu.report.names import count, describe_process, device_labels, listing, quoted
 from ci_gpu.report.sections import packing as packing_wording
 from ci_gpu.report.types import Report, TestReport
 from ci_gpu.settings.thresholds import idle_use_bytes
@@ -28,9 +29,22 @@ def caveats(report: Report) -> list[str]:
 def notes(report: Report) -> list[str]:
     """The informational sentences, which do not affect how far the figures can be trusted."""
     lines = packing_wording.lines(report.packing) if report.packing else []
+    lines += _about_leftovers(report)
     if report.narrowed_by is None and _has_host_to_itself(report):
         lines.append("Nothing narrowed the host's devices: its only GPU is taken to be this job's.")
     return lines
+
+
+def _about_leftovers(report: Report) -> list[str]:
+    """Names the processes that --kill-leftovers ended."""
+    names = [
+        describe_process(Process(leftover.pid, leftover.memory_bytes, leftover.name))
+        for run in report.runs
+        for leftover in run.ended_leftovers
+    ]
+    if not names:
+        return []
+    return [f"ci-gpu ended what the job had left running on its devices: {listing(names, _MOST_NAMED)}."]
 
 
 def _about_unfinished_tests(report: Report) -> list[str]:

@@ -10,6 +10,7 @@ from ci_gpu.ci.integration.finish import FinishedJob, check_budget, finish_job, 
 from ci_gpu.command.definition import command
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.command.node_fault import retry_status
+from ci_gpu.model.job import STATUS_OF_ENDED_JOB
 from ci_gpu.settings import timeouts
 
 _DIED_OF_A_SIGNAL = "-1"  # the status that the agent reports for a command killed by a signal
@@ -18,7 +19,7 @@ _STATUSES_AFTER_A_SIGNAL = (_DIED_OF_A_SIGNAL, "130", "137", "143")  # SIGINT, S
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check", action="store_true", help="also check the budget, if there is one")
-    parser.add_argument("--status-file", help="gets the status that exit-on-node-fault gives the job, if any")
+    parser.add_argument("--status-file", help="gets the status that replaces the command's, if any")
 
 
 @command("ci-gpu buildkite-stop --check", add_arguments=_add_arguments, more_variables=option_variables)
@@ -27,7 +28,7 @@ def main(call: Invocation) -> int:
     command_status = call.environ.get("BUILDKITE_COMMAND_EXIT_STATUS", "").strip()
     job_status = _job_status(call, command_status)
     # A cancelled job gets shorter timeouts, because the command and all later hooks share a few seconds.
-    may_be_cancelled = job_status == "cancelled" or command_status in _STATUSES_AFTER_A_SIGNAL
+    may_be_cancelled = job_status in ("cancelled", "timed_out") or command_status in _STATUSES_AFTER_A_SIGNAL
     read_final_settings(call)
     job = finish_job(
         call,
@@ -44,8 +45,12 @@ def main(call: Invocation) -> int:
             annotate(call, job, budget, may_be_cancelled)
     if call.args.check:
         job.save_baseline(budget)
-    if call.args.status_file and not may_be_cancelled:
-        _write_retry_status(call, job, call.args.status_file)
+    if call.args.status_file:
+        status = None if may_be_cancelled else retry_status(call, job.report)
+        if status is None and command_status == "0" and job.report.was_terminated:
+            status = STATUS_OF_ENDED_JOB
+        if status:
+            _write_status(call, status, call.args.status_file)
     return budget_status(call, budget)
 
 
@@ -54,6 +59,8 @@ def _job_status(call: Invocation, command_status: str) -> str | None:
 
     Exit status 137 alone does not mean "cancelled", because the host may have run out of memory.
     """
+    if call.environ.get("BUILDKITE_JOB_TIMED_OUT") == "true":
+        return "timed_out"
     if call.environ.get("BUILDKITE_JOB_CANCELLED") == "true":
         return "cancelled"
     return "failure" if command_status == _DIED_OF_A_SIGNAL else None
@@ -69,7 +76,6 @@ def _has_more_to_say(call: Invocation, job: FinishedJob, budget: BudgetResult) -
     return budget is not NO_BUDGET or has_upload_to_try(call, job)
 
 
-def _write_retry_status(call: Invocation, job: FinishedJob, path: str) -> None:
-    if status := retry_status(call, job.report):
-        with call.warning_on_error("cannot set the exit status"), open(path, "w") as file:
-            file.write(str(status))
+def _write_status(call: Invocation, status: int, path: str) -> None:
+    with call.warning_on_error("cannot set the exit status"), open(path, "w") as file:
+        file.write(str(status))

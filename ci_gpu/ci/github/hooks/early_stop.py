@@ -1,8 +1,7 @@
 """`ci-gpu github-early-stop`: the step with `command: stop`, whose outputs the job's later steps can use."""
 
 from ci_gpu.ci.github.hooks import runner
-from ci_gpu.ci.github.hooks.stop import finish_github_job
-from ci_gpu.ci.integration.budgets import budget_status
+from ci_gpu.ci.github.hooks.stop import finish_github_job, step_status
 from ci_gpu.ci.integration.finish import FinishedJob, check_budget
 from ci_gpu.ci.integration.milestones import reach
 from ci_gpu.command.definition import command
@@ -22,7 +21,7 @@ def main(call: Invocation) -> int:
     budget = check_budget(call, job)
     if job and budget.fails_only_by_growth:
         reach(job.latest_segment, "failed-by-growth")
-    return budget_status(call, budget)
+    return step_status(call, job, budget)
 
 
 def _outputs(job: FinishedJob, report_paths: dict[str, str]) -> dict[str, object]:

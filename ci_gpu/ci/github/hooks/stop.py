@@ -9,6 +9,8 @@ from ci_gpu.command.definition import command
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.settings import timeouts
 
+_ENDED_JOB_STATUS = 70  # github-action/program.js fails the step on this status, even without a budget
+
 
 @command("ci-gpu github-stop")
 def main(call: Invocation) -> int:
@@ -20,7 +22,16 @@ def main(call: Invocation) -> int:
             _write_summary(call, job, budget)
         if not _has_failed_by_itself(call, job):
             job.save_baseline(budget)
-    return budget_status(call, budget)
+    return step_status(call, job, budget)
+
+
+def step_status(call: Invocation, job: FinishedJob | None, budget: BudgetResult) -> int:
+    """Returns the budget's status, or fails a job that has passed although ci-gpu had to end a step."""
+    status = budget_status(call, budget)
+    if job and job.report.was_terminated and runner.job_status(call) not in ("failure", "cancelled"):
+        call.warn("the job hung, and kill-on-stall ended it")
+        return _ENDED_JOB_STATUS
+    return status
 
 
 def finish_github_job(call: Invocation, flush_timeout_s: float) -> FinishedJob | None:

@@ -1,0 +1,1 @@
+"""Slurm support. `identity.py` declares the system."""
