@@ -2,7 +2,7 @@
 
     python -m benchmarks.overhead [--seconds 120]
 
-Exits 1 if a limit is passed.
+Exits 1 if a limit is passed. Counting system calls needs strace, and the right to trace.
 """
 
 import argparse
@@ -10,6 +10,8 @@ import compileall
 import contextlib
 import itertools
 import resource
+import shlex
+import signal
 import statistics
 import subprocess
 import sys
@@ -19,12 +21,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
+
 from ci_gpu.model.records import Sample
 from tests.support.nvidia import GIB, MIB, Nvidia
 from tests.support.program import ROOT, Program
 from tests.support.receiver import Receiver
 
 WARM_UP_S = 8
+BATCH_S = 30
 NVITOP = """
 import time, nvitop
 nvitop.ResourceMetricCollector(nvitop.Device.all(), root_pids={1}, interval=1).activate("job")
@@ -75,6 +80,37 @@ class Contender(Program):
         self.job = subprocess.Popen([sys.executable, "-Sc", JOB, *job.split()], stdin=subprocess.PIPE)
         self.sidecar = self.start(self.job.pid, *flags, CI_GPU_ENDPOINT=receiver.url if receiver else None)
         return self
+
+    def launch_counted_sidecar(self, receiver: Receiver, *flags: str) -> None:
+        """Starts a sidecar whose `python_calls` are counted."""
+        folder = self.folder / "counts"
+        folder.mkdir()
+        python = folder / "python"
+        command = shlex.join([sys.executable, "-I", str(ROOT / "benchmarks/count_calls.py")])
+        python.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        python.chmod(0o755)
+        self.job = subprocess.Popen([sys.executable, "-Sc", JOB, "1", "1"], stdin=subprocess.PIPE)
+        self.env |= {"CALL_COUNTS": str(folder), "CI_GPU_ENDPOINT": receiver.url}
+        self.launch(str(python), "-m", "ci_gpu", str(self.job.pid), *flags)
+
+    def python_calls(self) -> int:
+        files = (self.folder / "counts").glob("[0-9]*")
+        return sum(int.from_bytes(file.read_bytes(), sys.byteorder) for file in files)
+
+    def wake_ups(self) -> int:
+        """How often its threads have gone to sleep."""
+        threads = [thread.id for process in self.processes() for thread in process.threads()]
+        return sum(psutil.Process(thread).num_ctx_switches().voluntary for thread in threads)
+
+    def system_calls_in(self, seconds: float) -> int:
+        summary = self.folder / "strace"
+        pids = [f"--attach={process.pid}" for process in self.processes()]
+        options = ["-qfc", "--summary-columns=calls", f"--output={summary}"]
+        with subprocess.Popen(["strace", *options, *pids]) as strace:
+            time.sleep(seconds)
+            strace.send_signal(signal.SIGINT)
+        total_line = summary.read_text().splitlines()[-1]
+        return int(total_line.split()[0])
 
     def close(self) -> None:
         super().close()
@@ -200,6 +236,31 @@ def measure_cpu(new: Callable[..., Contender], seconds: float) -> list[Row]:
     ]
 
 
+def measure_counts(new: Callable[..., Contender]) -> list[Row]:
+    """What one tick does, averaged over a batch. Unlike times, these hardly vary between hosts."""
+    rows: list[Row] = []
+    with Receiver(keep=False) as receiver:
+        for name, flags in (("by default", ()), ("without host metrics", ("--no-host-metrics",))):
+            # Tracing adds wake-ups, and counting adds system calls, so each count has a sidecar of its own.
+            plain = new().launch_sidecar(receiver, *flags)
+            traced = new().launch_sidecar(receiver, *flags)
+            counted = new()
+            counted.launch_counted_sidecar(receiver, *flags)
+            time.sleep(WARM_UP_S)
+            calls_before = counted.python_calls()
+            wake_ups_before = plain.wake_ups()
+            system_calls = traced.system_calls_in(BATCH_S)
+            counts = {
+                "Python calls": counted.python_calls() - calls_before,
+                "System calls": system_calls,
+                "Wake-ups": plain.wake_ups() - wake_ups_before,
+            }
+            rows += [(f"{what} per tick, {name}", count / BATCH_S, None) for what, count in counts.items()]
+            for contender in (plain, traced, counted):
+                contender.close()
+    return rows
+
+
 def measure_alone(new: Callable[..., Contender]) -> list[Row]:
     """One at a time, since PSS falls for each other Python that shares the same libraries."""
     rows: list[Row] = []
@@ -225,7 +286,7 @@ def main() -> int:
             stack.callback(contender.close)
             return contender
 
-        rows = measure_cpu(new, seconds) + measure_alone(new)
+        rows = measure_cpu(new, seconds) + measure_counts(new) + measure_alone(new)
     for name, value, limit in rows:
         verdict = "" if limit is None else f"at most {limit}: {'ok' if value <= limit else 'OVER'}"
         print(f"{name:<66}{value:>9.3f}  {verdict}")

@@ -6,6 +6,7 @@ that a fork has copied on write, and shared memory that only one worker maps.
 
 import math
 
+from ci_gpu.host.open_files import OpenFiles
 from ci_gpu.model.units import KIB
 from ci_gpu.system import procfs
 
@@ -56,6 +57,7 @@ class JobProcess:
 
     def __init__(self, stat: procfs.Stat) -> None:
         self.stat = stat
+        self.cpu_clock = procfs.cpu_clock(stat.pid)
         self.own_cpu_ns = 0
         self.urgency = math.inf  # The priority of reading its /proc files. Infinity means at the next tick.
         self.is_parent = False
@@ -89,9 +91,9 @@ class JobProcess:
             self._inherited_bytes = min(self.private_bytes, parent_bytes)
         self.private_bytes = max(0, self.private_bytes - self._inherited_bytes)
 
-    def take_disk_bytes(self) -> tuple[int, int] | None:
+    def take_disk_bytes(self, files: OpenFiles) -> tuple[int, int] | None:
         """Returns the bytes read and written since the last call, or None for another user's process."""
-        words = procfs.read_page(f"/proc/{self.stat.pid}/io").split()
+        words = files.read_page(f"/proc/{self.stat.pid}/io").split()
         if len(words) <= _WRITE_BYTES_WORD:
             return None
         read_bytes = self.read_bytes.take_new(int(words[_READ_BYTES_WORD]))

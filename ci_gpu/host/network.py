@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from ci_gpu.host.open_files import OpenFiles
 from ci_gpu.system import procfs
 
 # Loopback never leaves the host, and bridges and bonds count what other interfaces count too.
@@ -12,6 +13,7 @@ _IGNORED_PREFIXES = (b"lo", b"docker", b"br-", b"virbr", b"cni", b"podman", b"bo
 _HEADER_LINES = 2
 _RECEIVED_COLUMN = 0
 _SENT_COLUMN = 8
+_SURELY_WHOLE_BYTES = 3072  # One read gives whole lines, up to a page. A longer text may go on.
 
 _InterfaceCounts = dict[bytes, tuple[int, int]]  # by name: the bytes received and sent
 
@@ -36,6 +38,8 @@ class _NetworkNamespace:
         self._counts: _InterfaceCounts | None = None
         self._outside_pids: set[int] = set()  # neighbours that are known not to be in it
         self.is_shared = self._is_host_namespace
+        # An open file keeps its namespace alive, which is harmless only if the sidecar is in it too.
+        self._files = OpenFiles() if identity == procfs.network_namespace(os.getpid()) else None
 
     def review(self, others: Callable[[], set[int]]) -> None:
         """Checks whether any neighbour is in this namespace."""
@@ -50,7 +54,7 @@ class _NetworkNamespace:
     def take_growth(self, pid: int) -> tuple[int, int] | None:
         """Returns the bytes received and sent since the last call. `pid` is a process in this namespace."""
         earlier = self._counts
-        self._counts = _read_counts(pid)
+        self._counts = _parse_counts(self._read_table(pid))
         if earlier is None or self._counts is None:
             return None
         new_received_bytes = 0
@@ -61,6 +65,14 @@ class _NetworkNamespace:
                 new_received_bytes += max(0, received_bytes - earlier_received_bytes)
                 new_sent_bytes += max(0, sent_bytes - earlier_sent_bytes)
         return new_received_bytes, new_sent_bytes
+
+    def _read_table(self, pid: int) -> bytes:
+        if self._files:
+            text = self._files.read_page("/proc/self/net/dev")
+            if len(text) < _SURELY_WHOLE_BYTES:
+                return text
+            self._files = None
+        return procfs.read_or_empty(pid, "net/dev")
 
 
 class Network:
@@ -108,10 +120,8 @@ class Network:
         )
 
 
-def _read_counts(pid: int) -> _InterfaceCounts | None:
-    """Reads the counts of a process's network interfaces."""
-    # Reopen the file each time. Keeping it open would keep the namespace and its interfaces alive.
-    text = procfs.read(pid, "net/dev")
+def _parse_counts(text: bytes) -> _InterfaceCounts | None:
+    """Parses the text of /proc/PID/net/dev."""
     if not text:
         return None
     counts = {}

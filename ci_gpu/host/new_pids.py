@@ -1,10 +1,13 @@
 """Finds the processes that have started since the last check."""
 
+from ci_gpu.host.open_files import OpenFiles
 from ci_gpu.system import procfs
 
 _UNKNOWN_PID = 0  # Some kernels also report 0 as the latest pid.
 _MAX_TRIED_PIDS = 256
+# /proc is listed periodically anyway, because some kernels and lxcfs report a wrong latest pid.
 _CHECKS_PER_LISTING = 10
+_CHECKS_PER_LISTING_ONCE_TRUSTED = 60
 
 
 class NewPids:
@@ -17,24 +20,27 @@ class NewPids:
         self.seen: set[int] = set()  # some may have ended since the last listing
         self._latest_pid = _UNKNOWN_PID
         self._checks = 0
+        self._checks_per_listing = _CHECKS_PER_LISTING
+        self._files = OpenFiles()
 
     def take(self) -> list[int]:
         """Returns the pids that are new since the last call. The first call gives every process."""
         candidates = self._take_candidates()
         self._checks += 1
-        # List /proc periodically anyway, because some kernels and lxcfs report a wrong latest pid.
-        if candidates is None or self._checks % _CHECKS_PER_LISTING == 0:
+        if candidates is None or self._checks % self._checks_per_listing == 0:
             earlier = self.seen
             self.seen = procfs.all_pids()
             return sorted(self.seen - earlier)
         pids = [pid for pid in candidates if procfs.cpu_ns(pid) is not None]
+        if pids:  # The latest pid has led to a real process, so this kernel reports it truly.
+            self._checks_per_listing = _CHECKS_PER_LISTING_ONCE_TRUSTED
         self.seen.update(pids)
         return pids
 
     def _take_candidates(self) -> range | None:
         """Returns the pids handed out since the last call. None if they are unknown, or too many to try."""
         earlier = self._latest_pid
-        last_word = procfs.read_page("/proc/loadavg").rpartition(b" ")[2]
+        last_word = self._files.read_page("/proc/loadavg").rpartition(b" ")[2]
         latest = int(last_word) if last_word else _UNKNOWN_PID
         self._latest_pid = latest
         if earlier == _UNKNOWN_PID:

@@ -1,10 +1,14 @@
 """Measures what the job's processes use, from one tick to the next."""
 
 import math
+import time
+from collections.abc import Collection, Iterator
 from heapq import nlargest
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, ne
 
 from ci_gpu.host.job_process import JobProcess
+from ci_gpu.host.open_files import OpenFiles
 from ci_gpu.model.units import NS_PER_MS, NS_PER_S
 from ci_gpu.system import procfs
 
@@ -14,6 +18,8 @@ _PARENT_URGENCY_NS = NS_PER_S  # Parents get priority, since one that ran may ha
 _LEAST_WORK_NS = 20 * NS_PER_MS  # A process that used this much CPU time in a tick is busy.
 _LOADER_NAME = "pt_data_worker"  # PyTorch's name for the workers of a DataLoader
 _urgency = attrgetter("urgency")
+_cpu_clock = attrgetter("cpu_clock")
+_own_cpu_ns = attrgetter("own_cpu_ns")
 
 _Work = list[tuple[JobProcess, int]]  # each process that has run, with its CPU time since the last tick
 
@@ -51,6 +57,7 @@ class ProcessTree:
         self._unread: set[JobProcess] = set()  # Processes that have run since their files were last read.
         self._are_totals_stale = False
         self._ticks = 0
+        self._files = OpenFiles()
 
     def add(self, stat: procfs.Stat, *, is_newborn: bool) -> None:
         """Adds a process. Unless `is_newborn`, its usage so far predates this tick and is not counted."""
@@ -62,7 +69,7 @@ class ProcessTree:
             if cpu_ns := procfs.cpu_ns(stat.pid):  # if it has just ended, the next tick drops it
                 process.own_cpu_ns = cpu_ns
             process.reaped_ns.take_new(stat.reaped_ns)
-            process.take_disk_bytes()
+            process.take_disk_bytes(self._files)
         self._unread.add(process)
         self._are_totals_stale = True
 
@@ -95,11 +102,7 @@ class ProcessTree:
         """Finds the processes that have run, and drops those that have ended."""
         work = []
         ended = []
-        read_cpu_ns = procfs.cpu_ns  # saves a look-up for each of thousands of processes
-        for pid, process in self.members.items():
-            cpu_ns = read_cpu_ns(pid)
-            if cpu_ns == process.own_cpu_ns:
-                continue
+        for process, cpu_ns in _with_changed_clocks(self.members.values()):
             if cpu_ns is None or cpu_ns < process.own_cpu_ns:  # less time means that its pid was reused
                 ended.append(process)
                 continue
@@ -141,7 +144,7 @@ class ProcessTree:
     def _read_stat(self, process: JobProcess) -> bool:
         """Reads a process's state again. Returns whether it has reaped a child since the last time."""
         earlier = process.stat
-        stat = procfs.stat(earlier.pid) or earlier
+        stat = procfs.parse_stat(earlier.pid, self._files.read_page(f"/proc/{earlier.pid}/stat")) or earlier
         process.stat = stat
         process.urgency = 0
         # Tools such as `unshare` switch namespace and then exec, so recheck when the name changes.
@@ -182,7 +185,7 @@ class ProcessTree:
         stat = process.stat
         if reaped_ns := process.reaped_ns.take_new(stat.reaped_ns):
             usage.add_cpu(self._name_for_reaped_time(process), reaped_ns)
-        if disk_bytes := process.take_disk_bytes():
+        if disk_bytes := process.take_disk_bytes(self._files):
             read_bytes, written_bytes = disk_bytes
             usage.read_bytes += read_bytes
             usage.written_bytes += written_bytes
@@ -213,6 +216,20 @@ class ProcessTree:
         for process in processes:  # Prefer the oldest process, which is the likeliest to stay alive.
             if process.network_namespace:
                 self.namespaces.setdefault(process.network_namespace, process.stat.pid)
+
+
+def _with_changed_clocks(processes: Collection[JobProcess]) -> Iterator[tuple[JobProcess, int | None]]:
+    """Yields each process whose CPU time has changed, with that time. The time is None if it has ended.
+
+    A job can have hundreds of sleeping processes, so no Python code runs for those.
+    """
+    times_ns: list[int | None]
+    try:
+        times_ns = list(map(time.clock_gettime_ns, map(_cpu_clock, processes)))
+    except OSError:
+        times_ns = [procfs.cpu_ns(process.stat.pid) for process in processes]
+    has_changed = map(ne, times_ns, map(_own_cpu_ns, processes))
+    return compress(zip(processes, times_ns, strict=True), has_changed)
 
 
 def _surviving_ancestor_pid(process: JobProcess, ended_by_pid: dict[int, JobProcess]) -> int:

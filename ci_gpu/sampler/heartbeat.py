@@ -44,7 +44,8 @@ class Heartbeat:
         self._numbers[_BEAT_NS] = clock_gettime_ns(STEADY)  # `steady_ns` would add a call to each driver call
 
     def expect_beat_in(self, duration_ns: int) -> None:
-        """Notes that the probe is going to sleep for this long."""
+        """Notes that the probe is going to sleep for this long, working on nothing."""
+        self._page[_KEY_OFFSET] = 0
         self._numbers[_BEAT_NS] = steady_ns() + duration_ns
 
     @property
@@ -52,9 +53,10 @@ class Heartbeat:
         """When the probe's latest call began, or when its sleep ends. Its deadline is measured from this."""
         return self._numbers[_BEAT_NS]
 
-    def set_key(self, key: bytes) -> None:
-        """Notes what the probe is working on. The key must end with a NUL."""
+    def begin(self, key: bytes) -> None:
+        """Notes what the probe works on from now, and beats. The key must end with a NUL."""
         self._page[_KEY_OFFSET : _KEY_OFFSET + len(key)] = key
+        self._numbers[_BEAT_NS] = clock_gettime_ns(STEADY)
 
     @property
     def key(self) -> str:

@@ -91,8 +91,13 @@ def number(text: bytes, key: bytes) -> int | None:
 
 def stat(pid: int) -> Stat | None:
     """Reads /proc/PID/stat. Returns None if the process is gone or hidden."""
+    return parse_stat(pid, read_page(f"/proc/{pid}/stat"))
+
+
+def parse_stat(pid: int, text: bytes) -> Stat | None:
+    """Parses the text of /proc/PID/stat. Returns None if the text is empty."""
     # The name is in parentheses, and may itself have spaces and parentheses.
-    head, found, tail = read_page(f"/proc/{pid}/stat").rpartition(b") ")
+    head, found, tail = text.rpartition(b") ")
     if not found:
         return None
     name = head.partition(b"(")[2].decode(errors="replace")
@@ -125,10 +130,14 @@ def running_stat(pid: int) -> Stat | None:
 def cpu_ns(pid: int) -> int | None:
     """Returns the CPU time of all of a process's threads. None if it is gone, or `pid` is a thread's id."""
     try:
-        # This is the clock id that clock_getcpuclockid(3) would return.
-        return time.clock_gettime_ns(~pid << 3 | _PROCESS_CPU_CLOCK)
+        return time.clock_gettime_ns(cpu_clock(pid))
     except OSError:
         return None
+
+
+def cpu_clock(pid: int) -> int:
+    """Returns the id of a process's CPU clock, as clock_getcpuclockid(3) would."""
+    return ~pid << 3 | _PROCESS_CPU_CLOCK
 
 
 def environ(pid: int) -> dict[bytes, bytes]:

@@ -53,7 +53,6 @@ class ProbeChannel:
         Raises EOFError once the probe is dismissed.
         """
         self.flush()
-        self.heartbeat.set_key(b"\0")
         self.heartbeat.expect_beat_in(max(0, until_ns - self._clock.now_ns()))
         has_command = self._commands.has_waiting() or self._clock.wait(self._polled, until_ns)
         self.heartbeat.beat()
@@ -70,5 +69,4 @@ class ProbeChannel:
         if device_key not in self._heartbeat_keys:
             key = f"{self.source}\t{device_key}".encode()
             self._heartbeat_keys[device_key] = key[:MAX_KEY_BYTES] + b"\0"
-        self.heartbeat.set_key(self._heartbeat_keys[device_key])
-        self.heartbeat.beat()
+        self.heartbeat.begin(self._heartbeat_keys[device_key])

@@ -72,6 +72,11 @@ class Handle:
         return _STATUSES.get(self.error, "error")
 
     @property
+    def is_unsupported(self) -> bool:
+        """Whether the last call failed in a way that is never retried."""
+        return self.error in _UNSUPPORTED
+
+    @property
     def lacks_function(self) -> bool:
         """Whether the last call failed because the driver or binding lacks that function."""
         return self.error in _NO_SUCH_FUNCTION

@@ -56,6 +56,9 @@ class _ThrottleSensor:
         if not answer:
             return
         bits = answer[0]
+        if bits == 0:  # the usual case, which saves two calls
+            metrics["throttle_reasons"] = ()
+            return
         if has_power_cap(bits) and self._limits_pacer.take_turn():
             self._limits = read_power_limits(self._card)
         metrics["throttle_reasons"] = throttle_reasons(
