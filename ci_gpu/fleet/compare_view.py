@@ -8,8 +8,8 @@ from ci_gpu.baseline.comparing.change import Change, Metric
 from ci_gpu.baseline.comparing.comparison import OTHER_DEVICES, Comparison
 from ci_gpu.baseline.figures import FIGURES, Figures
 from ci_gpu.baseline.summary import BaselineComparison, changes_report
-from ci_gpu.fleet.page import Block, Table
 from ci_gpu.model.units import format_duration, format_size
+from ci_gpu.report.blocks import Block, Cell, Name, Section, Table, Text
 from ci_gpu.report.ranks import on_rank
 from ci_gpu.report.sections import changes as changes_wording
 from ci_gpu.report.sections.amounts import UNKNOWN, percent, shown_of
@@ -41,14 +41,14 @@ def comparison_blocks(comparison: Comparison, max_rows: int) -> Iterator[Block]:
     shows tables of all figures.
     """
     if comparison.simulated:
-        yield SIMULATED
+        yield Text(SIMULATED)
     if comparison.baseline_runs is None:
         yield from _tables_of_figures(comparison, max_rows)
         return
-    yield from (f"Warning: {warning}" for warning in comparison.warnings)
+    yield from (Text(f"Warning: {warning}") for warning in comparison.warnings)
     changes = changes_report(BaselineComparison(comparison))
-    yield changes_wording.title(changes)
-    yield from changes_wording.lines(changes, max_rows)
+    yield Text(changes_wording.title(changes))
+    yield from map(Text, changes_wording.lines(changes, max_rows))
 
 
 def _warnings(comparison: Comparison) -> list[str]:
@@ -96,16 +96,16 @@ def _direction(growth: float) -> str | None:
 
 
 def _tables_of_figures(comparison: Comparison, max_rows: int) -> Iterator[Block]:
-    yield from (f"Warning: {warning}" for warning in _warnings(comparison))
-    yield Table("From the base to the new run", ("Job", *_HEADERS), [_cells(comparison.job)])
+    yield from (Text(f"Warning: {warning}") for warning in _warnings(comparison))
+    yield Section("From the base to the new run", [Table(("Job", *_HEADERS), [_cells(comparison.job)])])
     yield from _tables("Phase", comparison.phases, max_rows)
     yield from _tables("Test", comparison.tests, max_rows)
     if rows := list(map(_shared_cells, comparison.shared[:max_rows])):
         title = "Shared fixtures, kept memory and single ranks" + shown_of(len(rows), len(comparison.shared))
-        yield Table(title, ("Test or fixture", "Figure", "Memory", "Change"), rows)
+        yield Section(title, [Table(("Test or fixture", "Figure", "Memory", "Change"), rows)])
 
 
-def _tables(noun: str, changes: Sequence[Change], max_rows: int) -> Iterator[Table]:
+def _tables(noun: str, changes: Sequence[Change], max_rows: int) -> Iterator[Section]:
     """Yields up to three tables: entries in both runs, new entries, and vanished entries."""
     for title, side in (
         (f"{noun}s, the largest change first", None),
@@ -115,13 +115,13 @@ def _tables(noun: str, changes: Sequence[Change], max_rows: int) -> Iterator[Tab
         group = (change for change in changes if _only_in(change) == side)
         if rows := list(map(_cells, islice(group, max_rows))):
             total = len(rows) + sum(1 for _ in group)
-            yield Table(title + shown_of(len(rows), total), (noun, *_HEADERS), rows)
+            yield Section(title + shown_of(len(rows), total), [Table((noun, *_HEADERS), rows)])
 
 
-def _cells(change: Change) -> list[str]:
+def _cells(change: Change) -> list[Cell]:
     base, new = change.sides()
     return [
-        change.name,
+        Name(change.name),
         _before_and_now(change, *change.memory_bytes(), format_size),
         _growth(change, "memory_bytes"),
         _before_and_now(change, base.duration_s, new.duration_s, format_duration),
@@ -130,10 +130,10 @@ def _cells(change: Change) -> list[str]:
     ]
 
 
-def _shared_cells(change: Change) -> list[str]:
+def _shared_cells(change: Change) -> list[Cell]:
     figure = "kept" if change.is_of_kept_memory else "own"
     sizes = _before_and_now(change, *change.memory_bytes(), format_size)
-    return [change.name + on_rank(change.rank), figure, sizes, _growth(change, "memory_bytes")]
+    return [Name(change.name + on_rank(change.rank)), figure, sizes, _growth(change, "memory_bytes")]
 
 
 def _before_and_now(

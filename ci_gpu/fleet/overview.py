@@ -7,11 +7,11 @@ from ci_gpu.baseline.comparing.comparison import shown_name
 from ci_gpu.baseline.identity import build_id, device_kind, has_passed, job_key
 from ci_gpu.baseline.summary import BaselineComparison, changes_report
 from ci_gpu.fleet.collect import CollectedReports
-from ci_gpu.fleet.page import Block, Item, Listing
 from ci_gpu.fleet.rank import JobRow, total, worst_first
-from ci_gpu.fleet.rank_view import amount, job_table, labelled, left_out, row_json, total_json
+from ci_gpu.fleet.rank_view import amount, job_table, labelled, repeats_left_out, row_json, total_json
+from ci_gpu.report.blocks import Block, Item, Lines, Listing, Name, Section, Text
 from ci_gpu.report.formats.json_writer import to_json
-from ci_gpu.report.names import count, shorten, word
+from ci_gpu.report.names import count, listing, quoted, shorten, word
 from ci_gpu.report.sections import changes as changes_wording
 from ci_gpu.report.sections.amounts import shown_of
 from ci_gpu.report.types import ChangesReport, Report
@@ -20,6 +20,8 @@ from ci_gpu.settings.prices import Prices
 MOST_ROWS = 100  # Keeps the Markdown under the 1 MiB that CI sites accept.
 _MAX_CHANGES_PER_JOB = 5
 _MAX_VERDICT_CHARACTERS = 1500
+_MOST_DOUBTS = 10
+_MAX_SKIPPED_CHARACTERS = 500
 
 _JobChanges = tuple[Report, ChangesReport]
 
@@ -62,19 +64,20 @@ def overview(
 def overview_blocks(page: Overview, max_rows: int) -> Iterator[Block]:
     """Yields the page of an overview, with at most `max_rows` jobs in each section."""
     failed = sorted((report for report, _ in page.jobs if _has_failed(report)), key=_name)
-    yield _headline(page, len(failed))
+    unended = sorted((report for report, _ in page.jobs if _has_unknown_end(report)), key=_name)
+    yield Text(_headline(page, len(failed), len(unended)))
+    if doubts := list(_doubts(page.collected.skipped, unended)):
+        yield Section("", doubts, "lead")
     if _has_simulated_job(page):
-        yield "No figure of a job that is marked SIMULATED comes from a real GPU."
+        yield Text("No figure of a job that is marked SIMULATED comes from a real GPU.")
     if failed:
-        items = [Item(_name(report), report.job.url, [_verdict(report)]) for report in failed[:max_rows]]
-        yield Listing(f"Failures{shown_of(len(items), len(failed))}", items)
+        items = [Item(_link(report), [_verdict(report)]) for report in failed[:max_rows]]
+        yield Section(f"Failures{shown_of(len(items), len(failed))}", [Listing(items)])
     yield from _change_blocks(page.changes, max_rows)
     shown = page.jobs[:max_rows]
-    # `_name` already adds the SIMULATED prefix, so clear the flag to avoid a second prefix.
-    rows = [row._replace(key=_name(report), simulated=False) for report, row in shown]
     title = f"Jobs, the most waste first{shown_of(len(shown), len(page.jobs))}"
-    yield job_table(title, rows, [report.job.url for report, _ in shown])
-    yield from left_out(page.collected)
+    yield job_table(title, [row for _, row in shown], [_link(report) for report, _ in shown])
+    yield from repeats_left_out(page.collected)
 
 
 def overview_json(page: Overview) -> dict[str, object]:
@@ -142,6 +145,14 @@ def _name(report: Report) -> str:
     return labelled(name, is_simulated=report.simulated)
 
 
+def _link(report: Report) -> Name:
+    return Name(_name(report), report.job.url)
+
+
+def _has_unknown_end(report: Report) -> bool:
+    return not _has_failed(report) and not has_passed(report)
+
+
 def _has_failed(report: Report) -> bool:
     return bool(report.verdict or report.exit_status)
 
@@ -156,11 +167,28 @@ def _verdict(report: Report) -> str:
     return f"{word(report.verdict.cause)}: {shorten(report.verdict.message, _MAX_VERDICT_CHARACTERS)}"
 
 
-def _headline(page: Overview, failed_count: int) -> str:
-    ends = f"{failed_count:,} failed" if failed_count else "none failed"
-    unknown_count = sum(not has_passed(report) for report, _ in page.jobs if not _has_failed(report))
-    if unknown_count:
-        ends += f" and {unknown_count:,} with an unknown end"
+def _doubts(skipped: Sequence[str], unended: Sequence[Report]) -> Iterator[Block]:
+    """Names the jobs and files that may hide a failure."""
+    if unended:
+        names = listing([quoted(_name(report)) for report in unended], _MOST_DOUBTS)
+        yield Text(f"Not known to have passed or failed: {names}.", tone="warning")
+    if skipped:
+        shown = [shorten(message, _MAX_SKIPPED_CHARACTERS) for message in skipped[:_MOST_DOUBTS]]
+        extent = shown_of(len(shown), len(skipped))
+        yield Text(f"A failed job may be in what could not be read{extent}:", tone="warning")
+        yield Lines(shown)
+
+
+def _headline(page: Overview, failed_count: int, unended_count: int) -> str:
+    doubts = []
+    if unended_count:
+        doubts.append(f"{unended_count:,} with an unknown end")
+    if page.collected.skipped:
+        doubts.append(f"{count(len(page.collected.skipped), 'file')} not read")
+    failures = f"{failed_count:,} failed"
+    if not failed_count:
+        failures = "none known to have failed" if doubts else "none failed"
+    ends = ", ".join([failures, *doubts])
     use = f"{amount(page.total.gpu_hours)} GPU-hours, {amount(page.total.idle_gpu_hours)} of them idle"
     if any(row.cost is not None for _, row in page.jobs):
         use += f"; cost {amount(page.total.cost)}, {amount(page.total.idle_cost)} of it idle"
@@ -173,14 +201,15 @@ def _change_blocks(jobs: Sequence[_JobChanges], max_rows: int) -> Iterator[Block
     for report, changes in jobs:
         lines = changes_wording.lines(changes, _MAX_CHANGES_PER_JOB)
         if lines or changes.problem or changes.shards:
-            items.append(Item(_name(report), report.job.url, [changes_wording.title(changes), *lines]))
+            items.append(Item(_link(report), [changes_wording.title(changes), *lines]))
     if items:
         shown = items[:max_rows]
-        yield Listing(f"Changes against main{shown_of(len(shown), len(items))}", shown)
+        yield Section(f"Changes against main{shown_of(len(shown), len(items))}", [Listing(shown)])
     if unchanged_count := len(jobs) - len(items):
         are_all_timed = all(changes.are_times_compared for _, changes in jobs)
-        caveat = "" if are_all_timed else " Times take 3 runs of main."
-        yield f"No change against main in {count(unchanged_count, 'other job' if items else 'job')}.{caveat}"
+        caveat = "" if are_all_timed else " Times are compared only once main has 3 runs."
+        jobs_text = count(unchanged_count, "other job" if items else "job")
+        yield Text(f"No change against main in {jobs_text}.{caveat}")
 
 
 def _job_json(report: Report) -> dict[str, object]:

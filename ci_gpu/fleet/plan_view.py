@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from ci_gpu.baseline.comparing.comparison import shown_name
-from ci_gpu.fleet.page import Block, Table
 from ci_gpu.inprocess.groups import FORMAT, KIND, REST
 from ci_gpu.model.units import format_duration, format_size
 from ci_gpu.packing.plan.groups import Group, Plan
 from ci_gpu.packing.plan.sizes import NO_GPU, Reason
+from ci_gpu.report.blocks import Block, Cell, Name, Section, Table, Text
 from ci_gpu.report.names import count, quoted
 
 _REASONS: dict[Reason, str] = {
@@ -31,29 +31,30 @@ _JSON_KEYS = {"size_groups": "sizes", "overestimated_count": "loose_count"}
 
 def plan_blocks(plan: Plan, max_rows: int) -> Iterator[Block]:
     """Yields a plan's page: groups by GPU size, why some tests cannot move, worker advice and shards."""
-    yield _headline(plan)
+    yield Text(_headline(plan))
     yield _table_of_sizes(plan.size_groups)
-    yield "Savings are per run, and assume that the tests run equally fast after moving."
+    yield Text("Savings are per run, and assume that the tests run equally fast after moving.")
     for group in plan.size_groups:
         if group.name != REST:
             title = "Took no GPU memory" if group.name == NO_GPU else f"Fit {group.name}"
             yield from _list_of_tests(title, group.tests, max_rows)
     yield from _rest_blocks(plan, max_rows)
     if plan.overestimated_count:
-        yield (
+        yield Text(
             f"{count(plan.overestimated_count, 'test')} might fit a smaller size without the cache that "
             "earlier tests left. To find out, run main once with --pack."
         )
-    yield (
+    yield Text(
         f"With --pack, use {count(plan.workers, 'worker')}. "
         f"The tests would then take at least {format_duration(plan.packed_duration_s)}. "
         "This estimate considers only GPU memory, but tests also compete for GPU time and CPU cores."
     )
     if plan.shards:
         rows = [
-            (shard.name, f"{len(shard.tests):,}", format_duration(shard.duration_s)) for shard in plan.shards
+            (Name(shard.name), f"{len(shard.tests):,}", format_duration(shard.duration_s))
+            for shard in plan.shards
         ]
-        yield Table("Shards", ("Shard", "Tests", "Time"), rows)
+        yield Section("Shards", [Table(("Shard", "Tests", "Time"), rows)])
 
 
 def plan_json(plan: Plan) -> dict[str, object]:
@@ -74,12 +75,14 @@ def _headline(plan: Plan) -> str:
     )
 
 
-def _table_of_sizes(groups: Sequence[Group]) -> Table:
+def _table_of_sizes(groups: Sequence[Group]) -> Section:
     headers = ["Group", "Memory", "Tests", "Time", "GPU time freed"]
     if any(group.saved_cost is not None for group in groups):
         headers.append("Cost saved")
     rows = [_size_row(group)[: len(headers)] for group in groups]
-    return Table("Tests, grouped by the smallest GPU size that fits them with headroom", headers, rows)
+    return Section(
+        "Tests, grouped by the smallest GPU size that fits them with headroom", [Table(headers, rows)]
+    )
 
 
 def _rest_blocks(plan: Plan, max_rows: int) -> Iterator[Block]:
@@ -89,7 +92,7 @@ def _rest_blocks(plan: Plan, max_rows: int) -> Iterator[Block]:
     if by_reason:
         rows = [(why, f"{len(names):,}") for why, names in by_reason.items()]
         title = f"Why tests stay on the current GPUs, in the group {quoted(REST)} (new tests also go there)"
-        yield Table(title, ("Reason", "Tests"), rows)
+        yield Section(title, [Table(("Reason", "Tests"), rows)])
     for why, names in by_reason.items():
         yield from _list_of_tests(f"In the group {quoted(REST)}: {why}", names, max_rows)
 
@@ -100,12 +103,12 @@ def _list_of_tests(title: str, names: Sequence[str], max_rows: int) -> Iterator[
         return
     if len(names) > max_rows:
         title += f" (the first {max_rows}; --json has all)"
-    yield Table(title, ("Test",), [(name,) for name in shown])
+    yield Section(title, [Table(("Test",), [(Name(name),) for name in shown])])
 
 
-def _size_row(group: Group) -> tuple[str, ...]:
+def _size_row(group: Group) -> tuple[Cell, ...]:
     return (
-        group.name,
+        Name(group.name),
         "" if group.usable_bytes is None else format_size(group.usable_bytes),
         f"{len(group.tests):,}",
         format_duration(group.duration_s),

@@ -6,14 +6,15 @@ from typing import NamedTuple, TextIO, get_args
 
 from ci_gpu.baseline.comparing.comparison import shown_name
 from ci_gpu.fleet.collect import CollectedReports
-from ci_gpu.fleet.page import Block, Table
 from ci_gpu.fleet.rank import HostRow, JobRow, WeekRow, has_costs
+from ci_gpu.report.blocks import Block, Cell, Name, Section, Table, Text
 from ci_gpu.report.formats.csv_report import spreadsheet_text
 from ci_gpu.report.names import count, word
-from ci_gpu.report.sections.amounts import UNKNOWN, shown_of, size
+from ci_gpu.report.sections.amounts import UNKNOWN, known_columns, shown_of, size
 from ci_gpu.report.types import IdleCause
 
 _TITLES = {"idle": "idle GPU-hours", "memory": "memory that they never use", "cost": "cost"}
+_MEANINGS = "Spare is the memory that each GPU had free at its own peak, added up over the job's GPUs."
 _JSON_DIGITS = 9
 _MIN_SHOWN_AMOUNT = 0.005  # A smaller amount would be printed as 0.00.
 
@@ -78,44 +79,45 @@ def ranking_blocks(ranking: Ranking, max_rows: int) -> Iterator[Block]:
     if ranking.order == "cost" and not is_priced:
         order = "GPU-hours, for want of --price-per-hour"
     shown = ranking.jobs[:max_rows]
-    yield job_table(f"Jobs by {order}{shown_of(len(shown), len(ranking.jobs))}", shown)
+    names = [Name(labelled(job.key, is_simulated=job.simulated)) for job in shown]
+    yield job_table(f"Jobs by {order}{shown_of(len(shown), len(ranking.jobs))}", shown, names)
     if is_priced and any(job.cost is None for job in ranking.jobs if job.gpu_hours):
-        yield "A job's cost is unknown where one of its devices has no price."
+        yield Text("A job's cost is unknown where one of its devices has no price.")
     if len(ranking.weeks) > 1:
         yield _week_table(ranking.weeks[-max_rows:], is_priced=is_priced)
     yield from _host_blocks(ranking.hosts, max_rows)
     if any(job.simulated for job in ranking.jobs):
-        yield "No figure in a row that is marked SIMULATED comes from a real GPU."
+        yield Text("No figure in a row that is marked SIMULATED comes from a real GPU.")
     if ranking.outside:
-        yield f"Left out {count(ranking.outside, 'run')} from before that time, or without a start."
-    yield from left_out(ranking.collected)
+        yield Text(f"Left out {count(ranking.outside, 'run')} from before that time, or without a start.")
+    yield from repeats_left_out(ranking.collected)
+    if skipped := ranking.collected.skipped:
+        yield Text(f"Skipped {count(len(skipped), 'file')} that could not be used.")
 
 
-def left_out(collected: CollectedReports) -> Iterator[str]:
-    """Yields a sentence about duplicate runs and a sentence about unusable files, if there were any."""
+def repeats_left_out(collected: CollectedReports) -> Iterator[Text]:
+    """Yields a sentence about duplicate runs, if there were any."""
     if collected.repeats:
-        yield f"Left out {count(collected.repeats, 'repeat')} of runs that are already counted."
-    if collected.skipped:
-        yield f"Skipped {count(len(collected.skipped), 'file')} that could not be used."
+        yield Text(f"Left out {count(collected.repeats, 'repeat')} of runs that are already counted.")
 
 
-def job_table(title: str, jobs: Sequence[JobRow], urls: Sequence[str | None] = ()) -> Table:
-    """Makes a table of jobs. The cost and idle-cause columns appear only if some job has such values."""
-    columns = {
-        "Job": [labelled(job.key, is_simulated=job.simulated) for job in jobs],
+def job_table(title: str, jobs: Sequence[JobRow], names: Sequence[Name]) -> Section:
+    """Makes a table of jobs, and says what its columns mean. Costs and causes appear only if known."""
+    columns: dict[str, Sequence[Cell]] = {
+        "Job": names,
         "Runs": [f"{job.runs:,}" for job in jobs],
         "GPU-hours": [amount(job.gpu_hours) for job in jobs],
         "Idle": [amount(job.idle_gpu_hours) for job in jobs],
-        "Unknown": [amount(job.unknown_gpu_hours) for job in jobs],
-        "Peak memory": [size(job.memory_peak_bytes) for job in jobs],
-        "Never used": [size(job.unused_memory_bytes) for job in jobs],
     }
+    if any(job.unknown_gpu_hours != 0 for job in jobs):
+        columns["Unmeasured"] = [amount(job.unknown_gpu_hours) for job in jobs]
+    columns["Peak on one GPU"] = [size(job.memory_peak_bytes) for job in jobs]
+    columns["Spare on all GPUs"] = [size(job.unused_memory_bytes) for job in jobs]
     if has_costs(jobs):
         columns["Cost"] = [amount(job.cost) for job in jobs]
         columns["Idle cost"] = [amount(job.idle_cost) for job in jobs]
-    if any(job.idle_gpu_hours_by_cause for job in jobs):
-        columns["Idle mostly for"] = list(map(_main_cause, jobs))
-    return _table_of_columns(title, columns)._replace(urls=urls)
+    columns |= _cause_column(jobs)
+    return Section(title, [Table.of_columns(columns), Text(_MEANINGS, tone="aside")])
 
 
 def labelled(name: str | None, *, is_simulated: bool) -> str:
@@ -140,13 +142,13 @@ def _csv_cells(kind: str, row: JobRow | HostRow) -> dict[str, object]:
     return row_json(row) | {"kind": kind, "name": spreadsheet_text(row.name), "simulated": simulated}
 
 
-def _table_of_columns(title: str, columns: dict[str, list[str]]) -> Table:
-    return Table(title, list(columns), list(zip(*columns.values(), strict=True)))
+def _cause_column(jobs: Sequence[JobRow]) -> dict[str, Sequence[Cell]]:
+    return known_columns({"Main cause of idling": list(map(_main_cause, jobs))})
 
 
-def _week_table(weeks: Sequence[WeekRow], *, is_priced: bool) -> Table:
+def _week_table(weeks: Sequence[WeekRow], *, is_priced: bool) -> Section:
     totals = [week.total for week in weeks]
-    columns = {
+    columns: dict[str, Sequence[Cell]] = {
         "From": [labelled(monday, is_simulated=row.simulated) for monday, row in weeks],
         "Runs": [f"{row.runs:,}" for row in totals],
         "GPU-hours": [amount(row.gpu_hours) for row in totals],
@@ -154,8 +156,7 @@ def _week_table(weeks: Sequence[WeekRow], *, is_priced: bool) -> Table:
     }
     if is_priced:
         columns["Cost"] = [amount(row.cost) for row in totals]
-    columns["Idle mostly for"] = list(map(_main_cause, totals))
-    return _table_of_columns("By week", columns)
+    return Section("By week", [Table.of_columns(columns | _cause_column(totals))])
 
 
 def _main_cause(job: JobRow) -> str:
@@ -164,20 +165,20 @@ def _main_cause(job: JobRow) -> str:
     if not hours:
         return UNKNOWN
     cause = max(hours, key=hours.__getitem__)
-    return f"{word(cause)} ({amount(hours[cause])})" if hours[cause] else ""
+    return f"{word(cause)} ({amount(hours[cause])} h)" if hours[cause] else ""
 
 
 def _host_blocks(hosts: Sequence[HostRow], max_rows: int) -> Iterator[Block]:
     faulty = [host for host in hosts if host.faults]
     if rows := list(map(_host_cells, faulty[:max_rows])):
         headers = ("Host", "Hardware faults", "All faults", "Runs with faults", "Runs")
-        yield Table(f"Hosts by faults{shown_of(len(rows), len(faulty))}", headers, rows)
+        yield Section(f"Hosts by faults{shown_of(len(rows), len(faulty))}", [Table(headers, rows)])
     if healthy_count := sum(host.faults == 0 for host in hosts):
-        yield f"No fault was seen on {count(healthy_count, 'other host' if faulty else 'host')}."
+        yield Text(f"No fault was seen on {count(healthy_count, 'other host' if faulty else 'host')}.")
     if unknown_count := sum(host.faults is None for host in hosts):
-        yield f"The faults of {count(unknown_count, 'host')} are unknown."
+        yield Text(f"The faults of {count(unknown_count, 'host')} are unknown.")
 
 
-def _host_cells(host: HostRow) -> list[str]:
+def _host_cells(host: HostRow) -> list[Cell]:
     counts = (host.hardware_faults, host.faults, host.runs_with_faults, host.runs)
-    return [labelled(host.name, is_simulated=host.simulated), *(f"{number:,}" for number in counts)]
+    return [Name(labelled(host.name, is_simulated=host.simulated)), *(f"{number:,}" for number in counts)]

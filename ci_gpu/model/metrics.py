@@ -74,7 +74,9 @@ class Reading(NamedTuple):
     read_end_ns: int | None = None
     # The next four come from performance counters. They show how busy the device was, whereas utilization
     # only shows that some kernel was running.
-    sm_activity: Annotated[float | None, Metric("%", "mean", "gpu.sm.activity", label="SMs active")] = None
+    sm_activity: Annotated[
+        float | None, Metric("%", "mean", "gpu.sm.activity", label="multiprocessors active")
+    ] = None
     sm_occupancy: Annotated[float | None, Metric("%", "mean", "gpu.sm.occupancy", label="SM occupancy")] = (
         None
     )

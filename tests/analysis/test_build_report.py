@@ -33,7 +33,7 @@ def test_only_the_messages_in_the_json_name_a_neighbours_process(tmp_path):
 def test_a_run_can_be_judged_by_an_exit_status_that_it_does_not_record(tmp_path):
     run = Recording().samples([50] * 5, 79).holders(0, NEIGHBOUR, holder(100, 9)).test("t", 1, 3, "failed")
     run.add(Failure(run.ns(2.5), "out_of_memory", "t", "100:1", 20 * GIB, 80 * GIB, GIB))
-    segments = run.end(exit_status=None).write(tmp_path)
+    segments = run.end(exit_status=0).write(tmp_path)
     assert build_report(segments, Settings()).verdict is None
     verdict = build_report(segments, Settings(), exit_status=1).verdict
     assert (verdict.cause, verdict.retry) == ("out_of_memory", True)

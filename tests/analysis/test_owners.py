@@ -142,7 +142,7 @@ def test_a_fault_of_the_jobs_own_device_is_still_the_nodes(load):
 @pytest.mark.parametrize(
     ("run", "words"),
     [
-        (host([OWN], []), "With no sign of a neighbour, all are taken to be this job's"),
+        (host([OWN], []), "All of the host's count as its own"),
         (host([OWN, NEIGHBOUR]), "GPU 0 counts as this job's, and its figures include a neighbour's use"),
     ],
 )

@@ -116,7 +116,7 @@ def test_rank_gives_the_causes_of_idleness(call, tmp_path):
     assert row["idle_gpu_hours_by_cause"] == pytest.approx(
         {"cpu": 0.05, "disk": 0, "network": 0, "waiting": 0.01, "unknown": 0}
     )
-    assert "cpu (0.05)" in call("rank", tmp_path)[0]
+    assert "cpu (0.05 h)" in call("rank", tmp_path)[0]
 
 
 def test_archives_are_opened_within_a_limit(call, tmp_path, monkeypatch):

@@ -47,7 +47,9 @@ def test_unknown_is_never_zero(save, rank, call, tmp_path):
 def test_a_table_says_when_it_is_cut_short(save, call, tmp_path):
     for name in "abc":
         save(report(name))
-    title, _, *rows = call("rank", tmp_path, "--top", "2")[0].partition("\n\n")[0].splitlines()
+    title, _headers, *rows, _meanings = (
+        call("rank", tmp_path, "--top", "2")[0].partition("\n\n")[0].splitlines()
+    )
     assert (title, len(rows)) == ("Jobs by idle GPU-hours (the first 2 of 3)", 2)
 
 

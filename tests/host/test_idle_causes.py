@@ -161,7 +161,11 @@ def test_a_total_that_was_seldom_read_is_unknown():
 def test_every_format_has_them_and_a_name_stays_text(tmp_path):
     segments = busy_job("=<b>`a|b").write(tmp_path)
     report = build_report(segments, Settings())
-    pages = (terminal.render(report, terminal.Style()), rendered(markdown, report), rendered(html, report))
+    pages = (
+        terminal.render(report, terminal.Style(), is_whole=True),
+        rendered(markdown, report),
+        rendered(html, report),
+    )
     for page in pages:
         assert "peak 20.0 GiB of 64.0 GiB" in page.replace("\\", "")
         assert "7.9 cores" in page.replace("\\", "")
@@ -176,10 +180,13 @@ def test_every_format_has_them_and_a_name_stays_text(tmp_path):
 
 @pytest.mark.parametrize(
     ("figures", "words"),
-    [({}, "on average 4% utilization, peak"), ({"sm_activity": 9}, "4% utilization, 9% of SMs active, peak")],
+    [
+        ({}, "on average 4% utilization, peak"),
+        ({"sm_activity": 9}, "4% utilization, 9% of multiprocessors active, peak"),
+    ],
 )
 def test_the_headline_does_not_praise_faint_work(figures, words):
     text = terminal.render(
         summarize(Recording().samples([4] * 5, 8, **figures).end().records), terminal.Style()
     )
-    assert words in text.splitlines()[0]
+    assert words in " ".join(text.partition("\n\n")[0].split())

@@ -193,10 +193,11 @@ def test_the_false_zeros_of_gvisor_are_unknown(simulated):
         pytest.skip("gVisor cannot run here")
     ci_gpu = f"{sys.executable} -m ci_gpu"
     script = (
-        f"cd {ROOT}; {ci_gpu} run -- {shlex.join(python('be_seen()'))} 2>&1; {ci_gpu} report --format csv"
+        f"cd {ROOT}; {ci_gpu} run -- {shlex.join(python('be_seen()'))} 2>&1; "
+        f"{ci_gpu} report; {ci_gpu} report --format csv"
     )
     environ = simulated.env | {"CI_GPU_SYSROOT": "/", "CI_GPU_INTERVAL": "0.5"}
     output = subprocess.check_output([*sandbox, "sh", "-c", script], env=environ, text=True, timeout=90)
-    assert "Disk     unknown" in output
-    assert "CPU      mean" in output
-    assert "waiting" not in output
+    assert "Disk: unknown" in output
+    assert "CPU: mean" in output
+    assert "while the job waited" not in output

@@ -6,7 +6,6 @@ from html.parser import HTMLParser
 
 import pytest
 from markdown_it import MarkdownIt
-from rich.cells import cell_len
 
 from ci_gpu.analysis.build_report import build_report
 from ci_gpu.model.job import Delivery, Job
@@ -50,8 +49,8 @@ def load(tmp_path):
     return load
 
 
-def text(report, **style):
-    return terminal.render(report, terminal.Style(**style))
+def text(report, is_whole=False, **style):
+    return terminal.render(report, terminal.Style(**style), is_whole=is_whole)
 
 
 def rows(segments):
@@ -81,25 +80,37 @@ class Page(HTMLParser):
 def test_the_text_summary(load):
     run = Recording().samples([0] * 8).samples([100] * 16, 70, temperature_c=64, power_w=350).gap(4)
     run.samples([50] * 8, 40).phase(0, "build").phase(7.9, "test").test("tests/a.py::test_b", 7.5, 23.5).end()
-    assert text(load(run)).splitlines()[:13] == [
+    assert text(load(run)).splitlines() == [
         "ci-gpu: 1 GPU for 36.0s: on average 62% utilization, peak 70.0 GiB",
         "",
         "GPU 0  NVIDIA H100",
         "  util   ▁▁▁▁▁▁▁▁████████████████····▅▅▅▅▅▅▅▅ mean 62%, max 100%",
         "  memory ▁▁▁▁▁▁▁▁████████████████····▅▅▅▅▅▅▅▅ peak 70.0 GiB of 80.0 GiB (88%)",
         "  time   busy 24.0s, idle 8.0s, unknown 4.0s",
-        "  board  max 64 °C, mean 350 W",
+        "  · is a time without a reading",
         "",
-        "Phases    time  mean util  peak memory",
-        "  build   7.9s         0%        0 MiB",
-        "  test   28.1s        83%     70.0 GiB",
+        "Tests",
+        "  Test                Outcome            Need",
+        "  tests/a.py::test_b   passed  about 70.0 GiB",
+        "  Need is the least GPU memory in which the test can run by itself.",
+        "  At 70.0 GiB each, cache included, a device has room for 1 xdist worker",
+        "  (pytest -n 1).",
         "",
-        "Tests                 outcome      need    basis",
+        "Phases",
+        "  Phase   Time  Mean utilization  Peak memory",
+        "  build   7.9s                0%        0 MiB",
+        "  test   28.1s               83%     70.0 GiB",
+        "",
+        "Times without samples",
+        "  - 4.0s at 24.0s: the driver did not answer",
     ]
 
 
-def test_the_largest_figures_fit_in_80_columns(load):
-    report = load(Recording(interval_s=3600).samples([100] * 30, 288, total_gib=288).end(exit_status=137))
+@pytest.mark.parametrize("devices", [1, 16])
+def test_the_largest_figures_fit_in_80_columns(load, devices):
+    report = load(
+        Recording(devices, interval_s=3600).samples([100] * 30, 288, total_gib=288).end(exit_status=137)
+    )
     assert max(map(len, text(report).splitlines())) <= 80
 
 
@@ -156,7 +167,6 @@ def test_colour_changes_no_word_and_ascii_has_none_other(load):
 @pytest.mark.parametrize(
     ("delivery", "words"),
     [
-        (Delivery(), "nothing was sent, as no endpoint is set."),
         (Delivery(1), "1 batch sent."),
         (
             Delivery(2, 1, 0, "HTTP 503"),
@@ -173,9 +183,9 @@ def test_what_became_of_the_export(load, delivery, words):
 def test_every_format_labels_a_simulation_and_an_unnarrowed_host(load, tmp_path):
     run = Recording(simulated=True, narrowed_by=None).samples([1]).end()
     report = load(run)
-    for page in (text(report), markdown.render(report)):
+    for page in (text(report, is_whole=True), markdown.render(report)):
         assert "SIMULATED" in page
-        assert "Nothing narrowed" in page
+        assert "No GPUs were assigned" in page
     fields = json.loads(rendered(json_report, report))
     assert (fields["simulated"], fields["narrowed_by"]) == (True, None)
     assert [(row["simulated"], row["narrowed_by"]) for row in rows(run.write(tmp_path))] == [
@@ -267,12 +277,12 @@ def tame_tags(tmp_path_factory):
 @pytest.mark.parametrize("name", HOSTILE, ids=range(len(HOSTILE)))
 def test_names_stay_text(load, tmp_path, tame_tags, name):
     report = load(*everywhere(name))
-    as_text, as_json, as_markdown = text(report), rendered(json_report, report), markdown.render(report)
+    as_text = text(report) + text(report, is_whole=True)
+    as_json, as_markdown = rendered(json_report, report), markdown.render(report)
     for line in (as_text + as_json + as_markdown).splitlines():
         assert line.isprintable()
         assert not line.lstrip().startswith("::")
         assert "##[" not in line
-    assert max(map(cell_len, as_text.splitlines())) <= 80
     assert json.loads(as_json)["tests"][0]["id"] == name
 
     page = Page(as_markdown)

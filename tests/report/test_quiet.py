@@ -29,8 +29,9 @@ def load(tmp_path):
 def test_that_nothing_narrowed_the_devices_is_a_warning_only_where_there_may_be_a_neighbour(
     load, run, is_warning
 ):
-    [line] = [line for line in markdown.render(load(run)).splitlines() if "Nothing narrowed" in line]
-    assert (line.startswith(">"), "neighbour" in line) == (is_warning, is_warning)
+    report = load(run)
+    assert ("No GPUs were assigned" in terminal.render(report, terminal.Style())) == is_warning
+    assert ("> No GPUs were assigned" in markdown.render(report)) == is_warning
 
 
 def test_a_neighbour_that_was_there_before_is_told_of_once(load):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from ci_gpu.analysis.build_report import build_report
-from ci_gpu.command.arguments import parse_format
+from ci_gpu.cli.output.files import STDOUT, add_output_arguments, chosen_format, output_file
 from ci_gpu.command.definition import command
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.command.no_effect import tell_unused_finding_flags
@@ -24,17 +24,11 @@ from ci_gpu.sidecar.location import jobs_segments, recording_to_read
 # The module in `report.formats` for each format. Each has `write(report, stream)`, and is imported on demand.
 _RENDERERS = {"json": "json_report", "markdown": "markdown", "html": "html"}
 _FORMATS = ("text", *_RENDERERS, "csv")
-_STDOUT = "-"
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recordings", nargs="*", metavar="DIR", help="recordings (default: this job's)")
-    parser.add_argument(
-        "--format", type=parse_format, choices=_FORMATS, help="default: by the ending of FILE, else text"
-    )
-    parser.add_argument(
-        "--output", "-o", default=_STDOUT, metavar="FILE", help="write to this file, not to stdout"
-    )
+    add_output_arguments(parser, _FORMATS)
 
 
 @command(
@@ -47,8 +41,8 @@ def main(call: Invocation) -> int:
     gc.disable()  # collection would only cost time: there can be millions of records, with no cycles
     segments = _read_segments(call)
     output = call.args.output
-    format_name = call.args.format or _format_by_extension(output)
-    if output != _STDOUT:
+    format_name = chosen_format(call.args, _FORMATS)
+    if output != STDOUT:
         _write_file(call, format_name, segments, output)
         return 0
     if format_name != "text" and isinstance(sys.stdout, io.TextIOWrapper):
@@ -71,25 +65,16 @@ def _read_segments(call: Invocation) -> list[Segment]:
     return segments
 
 
-def _format_by_extension(path: str) -> str:
-    ending = parse_format(os.path.splitext(path)[1].removeprefix("."))
-    return ending if ending in _FORMATS else "text"
-
-
 def _write_file(call: Invocation, format_name: str, segments: Sequence[Segment], path: str) -> None:
     if os.path.exists(path) and any(os.path.samefile(path, segment.path) for segment in segments):
         raise UserError(f"cannot write {path}: it is part of the recording")
-    try:
-        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        with open(path, "w", encoding="utf-8") as stream:
-            _write(call, format_name, segments, stream)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from None
+    with output_file(path) as stream:
+        _write(call, format_name, segments, stream)
 
 
 def _write(call: Invocation, format_name: str, segments: Sequence[Segment], stream: TextIO) -> None:
     if format_name == "text":
-        terminal.print_summary(build_report(segments, call.settings), call.environ, stream)
+        terminal.print_summary(build_report(segments, call.settings), call.environ, stream, is_whole=True)
     elif format_name == "csv":
         _write_csv(call, segments, stream)
     else:

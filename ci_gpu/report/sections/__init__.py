@@ -1,5 +1,5 @@
-"""The report's text: the sentences and figures that all human-readable formats share.
+"""What a job's report says. Each section is built once, as the blocks of `ci_gpu.report.blocks`.
 
-There is one module per subject, and `amounts` formats single figures for all of them. The text is plain, with
-names in double quotes, so that each format can style the names in its own way.
+The entry point is `all_sections.py`. To add a section, write a module with a function
+`section(report, room)`, and list it there. `amounts` formats single figures for all sections.
 """

@@ -1,9 +1,13 @@
 """Formats single figures, such as sizes and percentages. None is shown as "unknown"."""
 
+from collections.abc import Mapping, Sequence
+
 from ci_gpu.model.units import format_size
+from ci_gpu.report.blocks import Cell
 from ci_gpu.report.names import cores
 
 UNKNOWN = "unknown"
+_LEAST_KNOWN_SHARE = 0.2  # a column with a smaller share of known figures is not worth its width
 
 
 def size(size_bytes: float | None) -> str:
@@ -39,3 +43,13 @@ def shown_of(shown: int, total: int, which: str = "first") -> str:
         return ""
     some = f"first {shown:,}" if which == "first" else f"{shown} {which}"
     return f" (the {some} of {total:,})"
+
+
+def known_columns(columns: Mapping[str, Sequence[Cell]]) -> dict[str, Sequence[Cell]]:
+    """Leaves out the columns whose cells are nearly all unknown or empty."""
+    kept = {}
+    for header, cells in columns.items():
+        known_count = sum(cell not in (UNKNOWN, "") for cell in cells)
+        if known_count >= len(cells) * _LEAST_KNOWN_SHARE:
+            kept[header] = cells
+    return kept

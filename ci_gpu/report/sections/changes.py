@@ -1,14 +1,37 @@
-"""Puts the changes against a baseline into sentences."""
+"""The section on changes against a baseline. The views across jobs share its sentences."""
 
 from collections.abc import Sequence
 
 from ci_gpu.model.units import format_duration, format_size
+from ci_gpu.report.blocks import Block, Bullets, Room, Section, Subject, Text
 from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.ranks import on_rank
 from ci_gpu.report.reserved_names import KEPT_BY_JOB
-from ci_gpu.report.types import ChangeReport, ChangesReport
+from ci_gpu.report.types import ChangeReport, ChangesReport, Report
 
 _MOST_NAMED_TESTS = 3
+_MOST_OPEN_CHANGES = 5
+
+
+def section(report: Report, room: Room) -> Section | None:
+    """What changed against main. All but the first few changes are details."""
+    baseline = report.baseline
+    if baseline is None:
+        return None
+    changes = _changes(baseline, room.most_rows)
+    shown = changes[:_MOST_OPEN_CHANGES]
+    folded = changes[_MOST_OPEN_CHANGES:]
+    if folded:
+        folded += _count_of_others(baseline, room.most_rows)
+    else:
+        shown += _count_of_others(baseline, room.most_rows)
+    shown += _new_and_vanished(baseline)
+    blocks: list[Block] = [Text(title(baseline))]
+    if shown:
+        blocks.append(Bullets(shown))
+    if folded:
+        blocks.append(Section("The other changes", [Bullets(folded)], "detail"))
+    return Section("Against main", blocks) if room.is_wide else Section("", blocks, "optional")
 
 
 def title(report: ChangesReport) -> str:
@@ -25,14 +48,8 @@ def title(report: ChangesReport) -> str:
 
 def lines(report: ChangesReport, most: int) -> list[str]:
     """Describes up to `most` changes, followed by the new and the vanished tests."""
-    sentences = list(map(describe, report.changes[:most]))
-    if report.change_count > len(sentences):
-        sentences.append(f"And {report.change_count - len(sentences):,} more.")
-    if report.new_tests:
-        sentences.append(_list_of_tests("new test", report.new_tests, report.new_test_count))
-    if report.vanished_tests:
-        sentences.append(_list_of_tests("vanished test", report.vanished_tests, report.vanished_test_count))
-    return sentences
+    texts = [*_changes(report, most), *_count_of_others(report, most), *_new_and_vanished(report)]
+    return [text.words for text in texts]
 
 
 def describe(change: ChangeReport) -> str:
@@ -47,7 +64,7 @@ def describe(change: ChangeReport) -> str:
     else:
         what = f"takes {amount} time"
         figures = f"{format_duration(change.base)} to {format_duration(change.new)}"
-    return f"{_subject(change)} {what} than on main: {figures}."
+    return f"{_what_changed(change)} {what} than on main: {figures}."
 
 
 def has_growth(report: ChangesReport | None) -> bool:
@@ -65,11 +82,34 @@ def _against_main(report: ChangesReport) -> str:
     return f"against main ({runs}){shards}"
 
 
-def _list_of_tests(noun: str, ids: Sequence[str], total: int) -> str:
-    return f"{count(total, noun)}: {listing(list(map(quoted, ids)), _MOST_NAMED_TESTS, total)}."
+def _changes(report: ChangesReport, most: int) -> list[Text]:
+    texts = []
+    for change in report.changes[:most]:
+        subject = Subject(tests=[change.name]) if change.kind == "test" else None
+        texts.append(Text(describe(change), subject))
+    return texts
 
 
-def _subject(change: ChangeReport) -> str:
+def _count_of_others(report: ChangesReport, most: int) -> list[Text]:
+    other_count = report.change_count - len(report.changes[:most])
+    return [Text(f"And {other_count:,} more.")] if other_count > 0 else []
+
+
+def _new_and_vanished(report: ChangesReport) -> list[Text]:
+    texts = []
+    if report.new_tests:
+        texts.append(_list_of_tests("new test", report.new_tests, report.new_test_count))
+    if report.vanished_tests:
+        texts.append(_list_of_tests("vanished test", report.vanished_tests, report.vanished_test_count))
+    return texts
+
+
+def _list_of_tests(noun: str, ids: Sequence[str], total: int) -> Text:
+    names = listing(list(map(quoted, ids)), _MOST_NAMED_TESTS, total)
+    return Text(f"{count(total, noun)}: {names}.", Subject(tests=ids[:_MOST_NAMED_TESTS]))
+
+
+def _what_changed(change: ChangeReport) -> str:
     name = quoted(change.name)
     by_kind = {"job": "The job", "phase": f"Phase {name}", "fixture": f"Fixture {name}"}
     return by_kind.get(change.kind, name + on_rank(change.rank))

@@ -1,16 +1,26 @@
-"""Describes the outcome of the export."""
+"""The section on the export."""
 
+from ci_gpu.report.blocks import Room, Section, Text
 from ci_gpu.report.names import count, quoted
 from ci_gpu.report.types import Report
+
+
+def section(report: Report, _room: Room) -> Section | None:
+    """What became of the export. A job that has no endpoint gets no word of it."""
+    delivery = report.delivery
+    if not report.devices:
+        return None
+    sentence = f"Export: {export_state(report)}"
+    if delivery.has_unsent or delivery.rejected_spans or delivery.last_error:
+        return Section("", [Text(sentence, tone="warning")])
+    if delivery.sent:
+        return Section("", [Text(sentence, tone="aside")], "optional")
+    return None
 
 
 def export_state(report: Report) -> str:
     """A sentence on how many batches were sent, how many were not, and why."""
     delivery = report.delivery
-    batch_count = delivery.sent + delivery.unsent
-    if not batch_count and not delivery.last_error:
-        has_endpoint = any(run.exporting for run in report.runs)
-        return "nothing was sent." if has_endpoint else "nothing was sent, as no endpoint is set."
     state = f"{count(delivery.sent, 'batch', 'batches')} sent"
     if delivery.unsent:
         state += f", {delivery.unsent:,} unsent"

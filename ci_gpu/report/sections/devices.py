@@ -1,11 +1,12 @@
-"""Formats one device's figures."""
+"""The sections on the devices: their charts, and their figures."""
 
 from ci_gpu.model.meters import MetricStats
 from ci_gpu.model.metrics import GAUGES, Metric
 from ci_gpu.model.units import format_duration_ns
-from ci_gpu.report.names import word
-from ci_gpu.report.sections.amounts import amount, percent, size
-from ci_gpu.report.types import DeviceReport
+from ci_gpu.report.blocks import Block, Bullets, Cell, Room, Section, Subject, Table, Text, Timelines
+from ci_gpu.report.names import device_labels, quoted, shorten, word
+from ci_gpu.report.sections.amounts import amount, percent, shown_of, size
+from ci_gpu.report.types import DeviceReport, Report
 
 STATUSES = {
     "unsupported_mig": "MIG is on and the job's slice is not known",
@@ -16,7 +17,45 @@ STATUSES = {
     "error": "the driver gave errors",
 }
 TIME_TITLES = ("Busy", "Idle", "Unknown")
+MOST_DEVICES = 256
+MOST_NAME_CHARACTERS = 60  # for a device's name or UUID
+_MOST_SENSORS = 16
+_MOST_STATUSES = 8
 _JOULES_PER_WH = 3600
+
+
+def timelines_section(report: Report, _room: Room) -> Section | None:
+    """The devices' charts, and what kept any device from being read."""
+    if not report.devices:
+        return None
+    labels = device_labels(report)
+    blocks: list[Block] = [Timelines(report)]
+    for device in report.devices[:MOST_DEVICES]:
+        if phrases := statuses(device)[:_MOST_STATUSES]:
+            sentence = f"{labels[device.uuid]}: {'; '.join(phrases)}."
+            blocks.append(Text(sentence, Subject([device.uuid]), "warning"))
+    return Section("", blocks)
+
+
+def figures_section(report: Report, _room: Room) -> Section | None:
+    """A table of the devices' figures, and each device's identity and sensors."""
+    if not report.devices:
+        return None
+    labels = device_labels(report)
+    shown = report.devices[:MOST_DEVICES]
+    rows: list[list[Cell]] = [
+        [labels[device.uuid], mean_utilization(device), peak_memory(device), *times(device)]
+        for device in shown
+    ]
+    headers = ("Device", "Mean utilization", "Peak memory", *TIME_TITLES)
+    table = Table(headers, rows, [Subject([device.uuid]) for device in shown])
+    details = Bullets([Text(f"{labels[device.uuid]}: {_details(device)}") for device in shown])
+    blocks: list[Block] = [table, details]
+    if report.narrowed_by is None:
+        blocks.append(
+            Text("No GPUs were assigned to this job, so all of the host's were sampled.", tone="aside")
+        )
+    return Section("Devices" + shown_of(len(shown), len(report.devices)), blocks, "detail")
 
 
 def mean_utilization(device: DeviceReport) -> str:
@@ -53,6 +92,11 @@ def sensors(device: DeviceReport) -> list[str]:
 def statuses(device: DeviceReport) -> list[str]:
     """A phrase for each status that prevented the device's metrics from being read."""
     return [STATUSES.get(status, word(status)) for status in device.statuses]
+
+
+def _details(device: DeviceReport) -> str:
+    names = [quoted(shorten(name, MOST_NAME_CHARACTERS)) for name in (device.name, device.uuid)]
+    return ", ".join([*names, *sensors(device)[:_MOST_SENSORS]])
 
 
 def _energy(energy_j: float) -> str:

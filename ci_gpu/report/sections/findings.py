@@ -1,5 +1,8 @@
-"""Selects the findings to show, without duplicates, and builds the verdict's title."""
+"""The section of findings, without those that the verdict or another finding already covers."""
 
+from ci_gpu.model.findings import HOST_FINDINGS
+from ci_gpu.report.blocks import Notice, Notices, Room, Section, Subject, Text
+from ci_gpu.report.sections.headline import has_problem
 from ci_gpu.report.types import Finding, Report
 
 # Maps a verdict's cause to the code of the finding that reports the same problem.
@@ -11,23 +14,35 @@ _FINDING_OF_CAUSE = {
 }
 
 
-def verdict_title(report: Report) -> str:
-    """The verdict's cause, plus the code of any finding that it replaces, as "out_of_memory (near_oom)"."""
-    assert report.verdict
-    cause = report.verdict.cause
-    codes = [finding.code for finding in report.findings if _is_in_verdict(finding, report)]
-    other_codes = [code for code in codes if code != cause]
-    return f"{cause} ({', '.join(other_codes)})" if other_codes else cause
+def section(report: Report, _room: Room) -> Section | None:
+    """The findings. The list is empty only for a job in which nothing went wrong."""
+    if not report.devices:
+        return None
+    notices = list(map(_notice, shown(report)))
+    if not notices and _has_other_trouble(report):
+        return None
+    return Section("", [Notices(notices)])
 
 
 def shown(report: Report) -> list[Finding]:
     """The findings, except those that the verdict or another finding already covers."""
-    by_code = {finding.code: finding for finding in report.findings if not _is_in_verdict(finding, report)}
+    by_code = {finding.code: finding for finding in report.findings if not is_in_verdict(finding, report)}
     _fold(by_code, "dirty_start", into="foreign_process")
     # With host metrics, mostly_idle also explains why the devices were idle, so it stays separate.
     if not report.host:
         _fold(by_code, "mostly_idle", into="unused_device")
     return list(by_code.values())
+
+
+def _notice(finding: Finding) -> Notice:
+    subject = Subject(finding.uuids, finding.when, finding.tests, is_host=finding.code in HOST_FINDINGS)
+    return Notice(finding.level, finding.code, Text(finding.message, subject))
+
+
+def _has_other_trouble(report: Report) -> bool:
+    if has_problem(report):
+        return True
+    return report.state == "running" and report.has_failed_command  # its verdict comes at its end
 
 
 def _fold(by_code: dict[str, Finding], code: str, into: str) -> None:
@@ -42,7 +57,8 @@ def _fold(by_code: dict[str, Finding], code: str, into: str) -> None:
         by_code[into] = by_code[into]._replace(code=f"{into}, {code}")
 
 
-def _is_in_verdict(finding: Finding, report: Report) -> bool:
+def is_in_verdict(finding: Finding, report: Report) -> bool:
+    """Whether the verdict reports the same problem as the finding."""
     verdict = report.verdict
     if verdict is None or _FINDING_OF_CAUSE.get(verdict.cause) != finding.code:
         return False

@@ -1,6 +1,7 @@
 """Summarizes the whole job: its headline, and whether anything is wrong."""
 
 from ci_gpu.model.units import format_duration_ns
+from ci_gpu.report.blocks import Room, Section, Text
 from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.sections.amounts import percent, size
 from ci_gpu.report.sections.changes import has_growth
@@ -10,6 +11,18 @@ from ci_gpu.report.unknown_owners import may_show_a_neighbour
 SIMULATED = "SIMULATED devices: no figure here comes from a real GPU."
 
 
+def section(report: Report, _room: Room) -> Section:
+    """The headline, which every report has."""
+    return Section(headline(report) if report.devices else nothing_sampled(report), [], "lead")
+
+
+def simulated_section(report: Report, _room: Room) -> Section | None:
+    """The label of a report whose devices are simulated."""
+    if not report.simulated:
+        return None
+    return Section("", [Text(SIMULATED, tone="warning")], "lead")
+
+
 def headline(report: Report) -> str:
     """The report's first line, as "1 GPU for 36.0s: on average 62% utilization, peak 70.0 GiB"."""
     parts = []
@@ -17,7 +30,7 @@ def headline(report: Report) -> str:
         parts.append(f"on average {percent(report.utilization_mean)} utilization")
         sm_activity = _mean_sm_activity(report)
         if sm_activity is not None:
-            parts.append(f"{percent(sm_activity)} of SMs active")
+            parts.append(f"{percent(sm_activity)} of multiprocessors active")
     if report.memory_peak_bytes is not None:
         parts.append(f"peak {size(report.memory_peak_bytes)}")
     if any(map(may_show_a_neighbour, report.devices)):

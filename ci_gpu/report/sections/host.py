@@ -1,15 +1,21 @@
-"""Describes the job's use of its host, and why its GPUs were idle."""
+"""The section on the job's use of its host."""
 
-from ci_gpu.model.units import NS_PER_S, format_duration_ns
+from collections.abc import Sequence
+
+from ci_gpu.model.units import format_duration_ns
+from ci_gpu.report.blocks import Bullets, Room, Section, Text
 from ci_gpu.report.names import cores, count, quoted
 from ci_gpu.report.sections.amounts import UNKNOWN, rate, size
-from ci_gpu.report.types import HostReport, IdleStretch, PhaseReport, Report, TestReport
+from ci_gpu.report.types import HostReport, PhaseReport, Report, TestReport
 
 TITLE = "The job on its host"
-STRETCH_TITLES = ("Idle from", "For", "Cause", "Busiest process", "In")
-_USE_TITLES = ("CPU", "Host memory", "Disk", "Network")
-_LEAST_SHOWN_CAUSE_NS = NS_PER_S // 20
-_LEAST_SHOWN_STRETCH_NS = NS_PER_S
+
+
+def section(report: Report, _room: Room) -> Section | None:
+    """The job's CPU, memory, disk and network."""
+    if not report.host:
+        return None
+    return Section(TITLE, [Bullets([Text(f"{label}: {words}") for label, words in facts(report)])], "detail")
 
 
 def facts(report: Report) -> list[tuple[str, str]]:
@@ -17,53 +23,22 @@ def facts(report: Report) -> list[tuple[str, str]]:
     host = report.host
     if not host:
         return []
-    rows = [
+    return [
         ("CPU", _cpu(host)),
         ("Memory", _memory(host)),
         ("Disk", _disk(host)),
         ("Network", _network(host)),
     ]
-    idle_causes = _idle_causes(report)
-    if idle_causes:
-        rows.append(("GPU idle", idle_causes))
-    return rows
 
 
-def use_titles(report: Report) -> tuple[str, ...]:
-    """The titles of a table's host usage columns, or no titles if the host was not sampled."""
-    return _USE_TITLES if report.host else ()
-
-
-def use(report: Report, interval: PhaseReport | TestReport) -> tuple[str, ...]:
-    """The job's use of its host during a phase or a test, in the order of `use_titles`."""
-    if not report.host:
-        return ()
-    return (
-        cores(interval.cpu_cores_mean),
-        size(interval.host_memory_peak_bytes),
-        rate(interval.disk_bytes_per_s),
-        rate(interval.network_bytes_per_s),
-    )
-
-
-def longest_stretches(report: Report, most: int) -> list[IdleStretch]:
-    """The longest idle stretches. The list is empty without host metrics, since those supply the causes."""
-    if not report.host:
-        return []
-    longest = report.idle_stretches[:most]
-    return [stretch for stretch in longest if stretch.duration_ns >= _LEAST_SHOWN_STRETCH_NS]
-
-
-def stretch_row(stretch: IdleStretch) -> tuple[str, str, str, str, str]:
-    """An idle stretch, in the order of STRETCH_TITLES. A name that is unknown is empty."""
-    where = stretch.test if stretch.test else stretch.phase
-    return (
-        format_duration_ns(stretch.start_ns),
-        format_duration_ns(stretch.duration_ns),
-        stretch.cause,
-        stretch.process or "",
-        where or "",
-    )
+def use_columns(intervals: Sequence[PhaseReport | TestReport]) -> dict[str, list[str]]:
+    """A table's columns for the job's use of its host during some phases or tests."""
+    return {
+        "CPU": [cores(interval.cpu_cores_mean) for interval in intervals],
+        "Host memory": [size(interval.host_memory_peak_bytes) for interval in intervals],
+        "Disk": [rate(interval.disk_bytes_per_s) for interval in intervals],
+        "Network": [rate(interval.network_bytes_per_s) for interval in intervals],
+    }
 
 
 def _cpu(host: HostReport) -> str:
@@ -88,7 +63,7 @@ def _memory(host: HostReport) -> str:
     if host.memory_limit_bytes:
         text += f" of {size(host.memory_limit_bytes)}"
     if host.oom_kills:
-        text += f", {count(host.oom_kills, 'OOM kill')}"
+        text += f", {count(host.oom_kills, 'process', 'processes')} killed for lack of memory"
     return text
 
 
@@ -105,15 +80,3 @@ def _network(host: HostReport) -> str:
     if host.shared_network_bytes is not None:
         parts.append(f"{size(host.shared_network_bytes)} on a shared network, neighbours included")
     return "; ".join(parts) if parts else UNKNOWN
-
-
-def _idle_causes(report: Report) -> str:
-    """The idle time by cause, the longest first, as "cpu 1m15s, network 25.0s"."""
-    if not report.idle_causes_ns:
-        return ""
-    longest_first = sorted(report.idle_causes_ns.items(), key=lambda pair: -pair[1])
-    return ", ".join(
-        f"{cause} {format_duration_ns(time_ns)}"
-        for cause, time_ns in longest_first
-        if time_ns >= _LEAST_SHOWN_CAUSE_NS
-    )

@@ -1,31 +1,50 @@
-"""Selects the tests for a table, and formats their figures."""
+"""The section on the job's tests."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from heapq import nlargest
 from itertools import chain
 from operator import itemgetter
 
-from ci_gpu.model.units import GIB
-from ci_gpu.report.names import quoted, shorten, word
-from ci_gpu.report.sections.amounts import UNKNOWN, shown_of, size
+from ci_gpu.model.units import GIB, format_duration_ns
+from ci_gpu.report.blocks import Block, Cell, Name, Room, Section, Subject, Table, Text
+from ci_gpu.report.names import count, quoted, word
+from ci_gpu.report.sections import host
+from ci_gpu.report.sections.amounts import UNKNOWN, known_columns, shown_of, size
 from ci_gpu.report.types import FixtureReport, Report, TestReport
 
 _LEAST_NAMED_KEPT_BYTES = GIB
+_NEED_PREFIXES = {"lower_bound": "at least ", "sampled": "about "}
+# What a column means, by its header. Each fits one line of a terminal.
+_MEANINGS = {
+    "Own memory": "Own memory is the most that the test itself allocated, and freed again.",
+    "Need": "Need is the least GPU memory in which the test can run by itself.",
+    "Peak": "Peak is the most GPU memory that was in use during the test, with any cache.",
+    "CPU": "The figures of the host are the whole job's while the test ran.",
+}
+
+
+def section(report: Report, room: Room) -> Section | None:
+    """A table of the tests that use the most memory, with what its columns mean."""
+    if not report.tests:
+        return None
+    shown = heaviest(report, room.most_rows)
+    blocks: list[Block] = []
+    if shown:
+        columns = _columns(shown, room)
+        blocks.append(Table.of_columns(columns))
+        blocks += [Text(meaning, tone="aside") for header, meaning in _MEANINGS.items() if header in columns]
+    else:
+        blocks.append(Text(f"No reading of memory fell in any of the {count(len(report.tests), 'test')}."))
+    blocks += _most_kept(report)
+    if report.xdist_advice:
+        blocks.append(Text(report.xdist_advice))
+    extent = shown_of(len(shown), len(report.tests), "heaviest") if shown else ""
+    return Section(f"Tests{extent}", blocks, "optional")
 
 
 def heaviest(report: Report, most: int) -> list[TestReport]:
     """The tests that use the most memory, ranked by own memory, or by need if own memory is unknown."""
     return [test for _, test in nlargest(most, _with_sort_keys(report.tests), key=itemgetter(0))]
-
-
-def title(report: Report, shown_count: int) -> str:
-    """The table's heading, which notes when only the heaviest tests are shown."""
-    return "Tests" + shown_of(shown_count, len(report.tests), "heaviest")
-
-
-def has_own_memory(tests: Iterable[TestReport]) -> bool:
-    """Whether any of these tests has a known own memory, in which case the table needs that column."""
-    return any(test.memory_own_bytes is not None for test in tests)
 
 
 def outcome(test: TestReport) -> str:
@@ -40,16 +59,39 @@ def need_basis(test: TestReport) -> str:
     return word(test.memory_need_basis).replace("_", " ") if test.memory_need_basis else ""
 
 
-def most_kept(report: Report) -> str | None:
-    """A sentence naming the test or fixture that kept the most memory, or None if none kept 1 GiB."""
+def _columns(tests: Sequence[TestReport], room: Room) -> dict[str, Sequence[Cell]]:
+    columns: dict[str, Sequence[Cell]] = {"Test": [Name(test.id) for test in tests]}
+    columns["Outcome"] = list(map(outcome, tests))
+    if room.is_wide:
+        columns["Time"] = [format_duration_ns(test.duration_ns) for test in tests]
+    columns["Own memory"] = [size(test.memory_own_bytes) for test in tests]
+    columns["Need"] = list(map(_need, tests))
+    columns = known_columns(columns)
+    if room.is_wide or "Need" not in columns:
+        columns["Peak"] = [size(test.memory_peak_bytes) for test in tests]
+    if room.is_wide:
+        columns["Used at start"] = [size(test.memory_start_bytes) for test in tests]
+        columns["Used at end"] = [size(test.memory_end_bytes) for test in tests]
+        columns |= host.use_columns(tests)
+    return known_columns(columns)
+
+
+def _need(test: TestReport) -> str:
+    """The test's need with how sure it is, as "at least 4.0 GiB"."""
+    if test.memory_need_bytes is None or test.memory_need_basis is None:
+        return size(test.memory_need_bytes)
+    return _NEED_PREFIXES.get(test.memory_need_basis, "") + size(test.memory_need_bytes)
+
+
+def _most_kept(report: Report) -> Iterator[Text]:
+    """Names the test or fixture that kept the most memory, if that was 1 GiB or more."""
     keepers: Iterable[FixtureReport | TestReport] = chain(report.fixtures, report.tests)
     kept = ((keeper.memory_kept_bytes, keeper.id) for keeper in keepers if keeper.memory_kept_bytes)
     kept_bytes, name = max(kept, key=itemgetter(0), default=(0, ""))
-    if kept_bytes < _LEAST_NAMED_KEPT_BYTES:
-        return None
-    return (
-        f"Own memory leaves out what stays live. {quoted(shorten(name))} kept the most: {size(kept_bytes)}."
-    )
+    if kept_bytes >= _LEAST_NAMED_KEPT_BYTES:
+        yield Text(
+            f"{quoted(name)} kept the most: {size(kept_bytes)} that it never freed.", Subject(tests=[name])
+        )
 
 
 def _with_sort_keys(tests: Iterable[TestReport]) -> Iterator[tuple[tuple[int, int], TestReport]]:

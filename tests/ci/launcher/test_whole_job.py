@@ -32,12 +32,13 @@ def test_eight_gpus_at_25_ms_a_call(simulated, launched, nvidia):
         command = [launched / "scripts/ci-gpu", "run", "--tests", "--", *PYTEST, *QUIET]
         done = subprocess.run(command, env=env, cwd=simulated.cwd, capture_output=True, text=True, check=True)
         received = wait_for(lambda: "ci.gpu.job" in (output := collector.output()) and output)
-    assert re.findall(r"test_it\[(\d+)\] +passed +([\d.]+) GiB", done.stderr) == [
+    report = simulated.run("report").stdout
+    assert re.findall(r"test_it\[(\d+)\] +passed +about ([\d.]+) GiB", report) == [
         ("30", "30.0"),
         ("12", "12.0"),
         ("1", "1.0"),
     ]
-    assert done.stderr.count("mean 40%, max 40%") == 8
-    assert "1 batch sent." in done.stderr
+    assert done.stderr.count("  40%  ") == 8
+    assert "1 batch sent." in report
     assert [gpu for gpu in gpus if gpu.uuid not in received] == []
     assert str(30 * GIB) in received

@@ -26,7 +26,7 @@ def test_full_utilization_is_reported_with_the_share_of_active_sms(program, nvid
     program.stop(sidecar)
     assert program.records(Sample)[0].readings[0].sm_activity is None  # it takes two samples
     assert means(program.report()["devices"][0]) == COUNTERS | {"pcie_bytes_per_s": 6 * MIB}
-    assert "100% utilization, 9% of SMs active" in program.run("report").stdout
+    assert "100% utilization, 9% of multiprocessors active" in " ".join(program.run("report").stdout.split())
     assert nvidia.calls("nvmlGpmSampleFree") == nvidia.calls("nvmlGpmSampleAlloc")
 
 
@@ -39,4 +39,4 @@ def test_a_card_without_counters_or_with_impossible_ones_costs_only_those(progra
     old, odd = program.report()["devices"]
     assert (means(old), old["statuses"], old["utilization"]["mean"]) == ({}, [], 50)
     assert sorted(means(odd)) == ["dram_activity", "pcie_bytes_per_s", "sm_occupancy", "tensor_activity"]
-    assert "SMs active" not in program.run("report").stdout.splitlines()[0]
+    assert "multiprocessors" not in program.run("report").stdout.partition("\n\n")[0]

@@ -107,7 +107,7 @@ def test_a_container_counts_where_there_is_no_neighbour_and_the_summary_agrees(h
     host.shell(f"{need_program('unshare')} --map-root-user --pid --fork {SERVER}")
     assert host.outcome() == JOBS
     assert "The node failed" in host.summary
-    assert "With no sign of a neighbour, all are taken to be this job's" in host.summary
+    assert "All of the host's count as its own" in host.summary
 
 
 @pytest.mark.parametrize("ids", [{"CI_JOB_ID": "1"}, JENKINS], ids=["GitLab", "Jenkins"])

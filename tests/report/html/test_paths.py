@@ -114,7 +114,7 @@ def test_an_address_that_makes_no_sense_shows_the_whole_job(show):
     [
         ("#findings", "hardware_fault", "GPU 3", "57.0s to 1m27s"),
         ("#findings", "had a hardware fault", "GPU 3", "57.0s to 1m27s"),
-        ("#details", "XID 79", "GPU 3", "57.0s to 1m27s"),
+        ("#faults", "XID 79", "GPU 3", "57.0s to 1m27s"),
         ("#phases", "late", "all GPUs", "20.0s to 1m40s"),
     ],
 )

@@ -11,8 +11,9 @@ from ci_gpu.command.definition import command
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.fleet.collect import collect
 from ci_gpu.fleet.overview import MOST_ROWS, overview, overview_blocks
-from ci_gpu.fleet.page import as_markdown, as_text
 from ci_gpu.model.errors import UserError
+from ci_gpu.report.formats.markdown import as_markdown
+from ci_gpu.report.formats.text_blocks import as_text
 from ci_gpu.settings.declarations import resolve_settings
 
 

@@ -1,7 +1,7 @@
-"""Renders the report as one self-contained HTML page. The entry point is `write`.
+"""Draws a job's report, or any other page of blocks, as one self-contained HTML file.
 
-The page's text comes from the templates page.html and parts.html. Scripts add the charts and the search,
-using the data that `chart_data` packs.
+The entry points are `write` and `as_html`. blocks.html draws the blocks. A job's page also has the charts and
+the table of tests in parts.html, which scripts fill in from the data that `chart_data` packs.
 """
 
 from base64 import b64encode
@@ -15,41 +15,21 @@ from typing import TextIO
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from ci_gpu.model.plain_text import plain
 from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report import names
+from ci_gpu.report.blocks import Block, Room
 from ci_gpu.report.formats.html.chart_data import packed_data
 from ci_gpu.report.formats.html.links import Links
 from ci_gpu.report.formats.html.table_of_tests import table_columns
-from ci_gpu.report.sections import (
-    amounts,
-    changes,
-    delivery,
-    devices,
-    events,
-    findings,
-    headline,
-    host,
-    notes,
-    phases,
-    tests,
-)
+from ci_gpu.report.sections import amounts, devices, headline, host, tests
+from ci_gpu.report.sections.all_sections import sections_of
 from ci_gpu.report.types import Report
 from ci_gpu.version import __version__
 
 _FOLDER = Path(__file__).parent
-_SECTIONS = SimpleNamespace(
-    amounts=amounts,
-    changes=changes,
-    delivery=delivery,
-    devices=devices,
-    events=events,
-    findings=findings,
-    headline=headline,
-    host=host,
-    notes=notes,
-    phases=phases,
-    tests=tests,
-)
+_ROOM = Room(most_rows=200, is_wide=True)
+_WORDING = SimpleNamespace(amounts=amounts, devices=devices, headline=headline, host=host, tests=tests)
 # The scripts are concatenated in this order into one module, so they share their declarations.
 _SCRIPTS = (
     "common",
@@ -70,10 +50,12 @@ _SCRIPTS = (
 
 def write(report: Report, stream: TextIO) -> None:
     """Writes the report's page. The charts require a report built with `series=True`."""
-    page = render_page(
+    page = _render_page(
         "page.html",
         _SCRIPTS,
+        title=names.shorten(report.job.name or "GPU report"),
         report=report,
+        sections=sections_of(report, _ROOM),
         labels=names.device_labels(report),
         links=Links(report),
         test_columns=table_columns(report),
@@ -82,9 +64,14 @@ def write(report: Report, stream: TextIO) -> None:
     stream.write(page)
 
 
-def render_page(template: str, scripts: Sequence[str], **values: object) -> str:
+def as_html(title: str, blocks: Sequence[Block]) -> str:
+    """Draws a page of blocks alone."""
+    return _render_page("plain_page.html", (), title=title, blocks=blocks, links=None)
+
+
+def _render_page(template: str, scripts: Sequence[str], **values: object) -> str:
     """Fills one of this folder's templates with the values, the style sheet and the named scripts."""
-    style = _source("page.css")
+    style = _source("page.css", "blocks.css")
     script = _source(*(f"{name}.js" for name in scripts))
     return (
         _environment()
@@ -110,10 +97,14 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(duration=format_duration_ns, shorten=names.shorten)
+    environment.filters.update(duration=format_duration_ns, shorten=names.shorten, plain=plain, kind=_kind)
     # In a template, `say.tests.heaviest` is `ci_gpu.report.sections.tests.heaviest`.
-    environment.globals.update(names=names, say=_SECTIONS, version=__version__)
+    environment.globals.update(names=names, say=_WORDING, version=__version__)
     return environment
+
+
+def _kind(block: Block) -> str:
+    return type(block).__name__
 
 
 def _source(*files: str) -> str:

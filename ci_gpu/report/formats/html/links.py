@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from functools import cached_property
 from urllib.parse import urlencode
 
-from ci_gpu.model.findings import HOST_FINDINGS
-from ci_gpu.model.units import NS_PER_MS, NS_PER_S, format_duration_ns
-from ci_gpu.report.names import device_labels, listing, quoted
-from ci_gpu.report.types import Finding, Report, Stretch, TestReport, Verdict
+from ci_gpu.model.units import NS_PER_MS
+from ci_gpu.report.blocks import Subject
+from ci_gpu.report.names import device_labels, quoted
+from ci_gpu.report.types import Report, Stretch, TestReport, Verdict
 
-_LATE_START_NS = 2 * NS_PER_S  # a first sample within this time is not reported as late
 _HOST = "host"  # used in place of a UUID to link to the host's chart
 _NOTHING = "(?!)"  # a pattern that never matches
 
@@ -51,14 +50,18 @@ class Links:
         longest = max(phases, key=lambda phase: phase.end_ns - phase.start_ns)
         return self.to_span(longest.start_ns, longest.end_ns, uuid)
 
-    def parts(
-        self, text: str, subject: tuple[str | None, When] = (None, None)
-    ) -> Iterator[tuple[str, bool, str | None]]:
+    def to_subject(self, subject: Subject) -> str:
+        """The link that shows what a block is about: its first device, its time and its first test."""
+        test = self._test_indexes.get(_as_quoted(subject.tests[0])) if subject.tests else None
+        return self.to(_chart_of(subject), subject.when, test)
+
+    def parts(self, text: str, subject: Subject | None = None) -> Iterator[tuple[str, bool, str | None]]:
         """Splits a sentence into parts, and yields (text, whether it is a name, link) for each part.
 
-        `subject` is the device and the time that the sentence is about.
+        `subject` is what the sentence is about.
         """
-        uuid, when = subject
+        uuid = _chart_of(subject) if subject else None
+        when = subject.when if subject else None
         for number, piece in enumerate(text.split('"')):
             is_quoted = number % 2 == 1
             if is_quoted:
@@ -68,12 +71,6 @@ class Links:
                 labelled_uuid = self._uuids_by_label.get(words)
                 link = None if labelled_uuid is None else self.to(labelled_uuid, when)
                 yield words, False, link
-
-    def of_finding(self, finding: Finding) -> tuple[str | None, When]:
-        """The device and the time that a finding is about."""
-        if finding.code in HOST_FINDINGS:
-            return _HOST, finding.when
-        return next(iter(finding.uuids), None), finding.when
 
     def of_verdict(self) -> tuple[str | None, When, int | None]:
         """The device and the time that the verdict is about, and the index of the verdict's first test."""
@@ -85,29 +82,6 @@ class Links:
         if verdict.uuids:
             uuid = verdict.uuids[0]
         return uuid, self._time_of_failure(verdict, test), index
-
-    def late_start(self) -> tuple[str, Stretch] | None:
-        """Returns a sentence about a late first sample, and the unsampled period. None if it was not late."""
-        end_ns = _LATE_START_NS
-        reasons: dict[str, None] = {}
-        for gap in sorted(self._report.gaps):
-            if gap.uuids or gap.reason in ("paused", "suspended"):
-                continue
-            if gap.start_ns <= end_ns:
-                end_ns = max(end_ns, gap.end_ns)
-                reasons[gap.reason] = None
-        if end_ns <= _LATE_START_NS:
-            return None
-        is_whole_job = end_ns + _LATE_START_NS >= self._report.duration_ns
-        extent = "in all" if is_whole_job else "for the first"
-        sentence = (
-            f"No sample came {extent} {format_duration_ns(end_ns)} ({', '.join(reasons)}): "
-            "the driver hung or was slow to open, or the job's container was not there."
-        )
-        test_names = [quoted(test.id) for test in self._report.tests if test.start_ns < end_ns]
-        if test_names:
-            sentence += f" Running meanwhile: {listing(test_names[::-1])}."
-        return sentence, Stretch(0, end_ns)
 
     def _time_of_failure(self, verdict: Verdict, test: TestReport | None) -> When:
         report = self._report
@@ -129,6 +103,11 @@ class Links:
             if went_wrong or name not in indexes:
                 indexes[name] = index
         return indexes
+
+
+def _chart_of(subject: Subject) -> str | None:
+    """The UUID of the chart that shows the subject best."""
+    return _HOST if subject.is_host else next(iter(subject.uuids), None)
 
 
 def _as_quoted(name: str) -> str:
