@@ -55,6 +55,7 @@ class RunReader:
         tally.progress.begin_run(self._offset_ns)
         self._latest_ns = run.time_ns
         self._end: End | None = None
+        self._clean_up_ns: int | None = None  # when ci-gpu began to end leftovers, which is after the job
         self._cancelled_ns: int | None = None
         self._failed_phase: str | None = None
         # The highest device utilization since the last host sample.
@@ -99,7 +100,7 @@ class RunReader:
 
     def close(self) -> None:
         """Ends the run at its latest record, and closes any open phase, test or idle stretch."""
-        end_ns = self._latest_ns
+        end_ns = self._latest_ns if self._clean_up_ns is None else self._clean_up_ns
         self._memory.advance(_END_OF_TIME_NS)
         self._phases.close(end_ns)
         self._idle.close(end_ns + self._offset_ns)
@@ -216,6 +217,8 @@ class RunReader:
             self._tally.progress.add_timer(record)
         elif type(record) is Termination:
             self._tally.runs.add_termination(record)
+            if record.reason == "leftovers":
+                self._clean_up_ns = record.time_ns
         elif type(record) is End:
             self._end = record
 

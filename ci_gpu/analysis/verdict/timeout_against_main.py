@@ -1,5 +1,6 @@
 """Compares the times of a job that timed out with main's: where did the time go, and how much was left?"""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import median, quantiles
 from typing import NamedTuple
@@ -169,10 +170,21 @@ class AgainstMain:
             losses.append((new_s, f"{count(len(self._new_tests_s), 'new test')} ({format_duration(new_s)})"))
         # A phase's loss is no news if the tests that were named account for it.
         in_tests_s = sum(loss_s for loss_s, _ in losses)
-        for part in self._phases.values():
-            if part.extra_s >= least_s and abs(part.extra_s - in_tests_s) >= least_s:
+        with_tests = self._keys_of_phases_with_tests()
+        for key, part in self._phases.items():
+            explained_s = in_tests_s if key in with_tests else 0
+            if part.extra_s - explained_s >= least_s:
                 losses.append((part.extra_s, _describe(part)))
         return [text for _, text in sorted(losses, reverse=True)]
+
+    def _keys_of_phases_with_tests(self) -> set[str]:
+        report = self._failed.report
+        starts_ns = [test.start_ns for test in report.tests]  # sorted
+        return {
+            stable_key(phase.name)
+            for phase in report.phases
+            if bisect_left(starts_ns, phase.start_ns) < bisect_left(starts_ns, phase.end_ns)
+        }
 
     def _time_of_tests_left_s(self, session: SessionProgress) -> float | None:
         left_s = [main_s for key, main_s in self._main_tests_s.items() if key not in self._tests]

@@ -114,8 +114,8 @@ class JobEnder:
         escalation.terminate()
         survivors = escalation.kill()
         surviving_pids = {process.pid for process in survivors}
-        if ended := tuple(leftover for leftover in leftovers if leftover.pid not in surviving_pids):
-            self._recorder.add(Termination(start_ns, "leftovers", ended))
+        ended = tuple(leftover for leftover in leftovers if leftover.pid not in surviving_pids)
+        self._recorder.add(Termination(start_ns, "leftovers", ended))
         self._warn_of_survivors(survivors)
         if not survivors:
             self._wait_for_memory(most_bytes, read_memory)
