@@ -18,7 +18,7 @@ from .constants import (
     TEST_PROCESS_VARIABLE,
 )
 from .endings import EndWatcher
-from .imports import ImportWatcher, call_safely
+from .imports import ImportWatcher, StandardLibraryFirst, call_safely
 from .mailbox import Mailbox, identity_of
 
 TYPE_CHECKING = False
@@ -35,6 +35,8 @@ def start(pytest_plugin: str) -> None:
     imports = ImportWatcher()
     if measures_tests or os.environ.get(GROUP_VARIABLE):
         imports.after_import("_pytest.config", lambda config: _add_to_pytest(config, pytest_plugin))
+    if measures_tests:
+        imports.after_import("unittest", lambda _: _add_to_unittest(inbox))
     is_turned_off = os.environ.get(PYTHON_HOOK_VARIABLE, "").strip().lower() in OFF_WORDS
     if inbox and not is_turned_off:
         ProcessReporter(inbox).install(imports)
@@ -44,6 +46,12 @@ def _add_to_pytest(config: "Any", plugin: str) -> None:
     """Makes the plugin one of pytest's own, which load whatever the job's options and variables say."""
     __import__(plugin)  # If this fails, pytest must not try it too.
     config.default_plugins = (*config.default_plugins, plugin)
+
+
+def _add_to_unittest(inbox: str) -> None:
+    from .unittest_adapter import install
+
+    install(inbox)
 
 
 class ProcessReporter:
@@ -116,16 +124,3 @@ class ProcessReporter:
 
     def _on_exit(self) -> None:
         self._introduce()
-
-
-class StandardLibraryFirst:
-    """Within this context, a file of the job such as `signal.py` cannot be imported in a library's place."""
-
-    _FOLDER = os.path.dirname(os.__file__)
-
-    def __enter__(self) -> None:
-        self._path = sys.path
-        sys.path = [self._FOLDER, f"{self._FOLDER}/lib-dynload", *self._path]
-
-    def __exit__(self, *_: object) -> None:
-        sys.path = self._path

@@ -1,5 +1,6 @@
 """Calls a function once the job has imported a module, so that ci-gpu never has to import it."""
 
+import os
 import sys
 
 TYPE_CHECKING = False  # Importing `typing` would take longer than the whole start-up hook.
@@ -64,6 +65,19 @@ class _ReportingLoader:
         self._loader.exec_module(module)
         for callback in self._callbacks:
             call_safely(callback, module)
+
+
+class StandardLibraryFirst:
+    """Within this context, a file of the job such as `signal.py` cannot be imported in a library's place."""
+
+    _FOLDER = os.path.dirname(os.__file__)
+
+    def __enter__(self) -> None:
+        self._path = sys.path
+        sys.path = [self._FOLDER, f"{self._FOLDER}/lib-dynload", *self._path]
+
+    def __exit__(self, *_: object) -> None:
+        sys.path = self._path
 
 
 def call_safely(function: "Callable[..., object]", *args: object) -> None:

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import re
+from binascii import crc32
 from contextlib import suppress
 from functools import partial
-from resource import RUSAGE_CHILDREN
 from typing import TYPE_CHECKING, Generator, Union
 
 import pytest
 
-from .constants import DIED, IMPORTS, TEST_PROCESS_VARIABLE
-from .counter_row import CounterRow
+from .constants import DIED
 from .counters import CounterTracker
-from .failures import recognize
-from .forking_fixtures import ForkingFixtures
 from .ids import Namer
-from .real import calls, encode_json
+from .real import encode_json
+from .recorder import FAILED_OUTCOMES, TestRecorder
 from .sender import Sender
 
 if TYPE_CHECKING:
@@ -25,45 +22,35 @@ if TYPE_CHECKING:
 
 # Matches the fixtures that pytest generates for `setUpClass`, `setup_module` and similar functions.
 _GENERATED_FIXTURE = re.compile(r"_(?:unittest|xunit)_(\w+?)_fixture_.*")
-_FAILED = ("failed", "error")
 # pytest 8 added `wrapper=True`, which is twice as fast as `hookwrapper=True`.
 _HAS_NEW_STYLE_WRAPPERS = getattr(pytest, "version_tuple", (0,))[0] >= 8
 
 
-class Marker:
-    """Sends a mark at the start and the end of each test.
-
-    A test includes its fixtures' set-up and teardown.
-    """
+class Marker(TestRecorder):
+    """The pytest plugin that records each test."""
 
     def __init__(self, sender: Sender, namer: Namer, counters: CounterTracker) -> None:
-        self._sender = sender
-        self.namer = namer
-        self.counters = counters
-        self.forking = ForkingFixtures()
-        self._test_name = ""
-        self._booking_json = ""  # JSON members that describe how the running test is packed
-        self._process: str | None = None  # the identity of the process that started the running test
-        self._outcome: str | None = None
-        self._has_raised = False
-        self._memory_json: str | None = None  # JSON members with the test's memory; None until measured
-        self._sets_up_shared = False  # whether a shared fixture was set up during the running test
-        self._has_skipped_subtest = False
-        self._children_usage = _children_usage()  # the value when the running test began
-        self._fixtures_with_subprocess: set[str] = set()  # shared fixtures whose set-up ran a subprocess
+        super().__init__(sender, namer, counters)
         self._follower: FixtureFollower | None = None
-        # Child processes inherit this variable, so even a server that detaches can be traced to this process.
-        os.environ[TEST_PROCESS_VARIABLE] = sender.identity() or ""
 
-    def pytest_collection_modifyitems(self) -> None:
-        """Learns the secrets that importing the tests may have added to the environment."""
+    def pytest_collection_modifyitems(self, config: pytest.Config) -> None:
+        """Learns the secrets that importing the tests may have added to the environment, and the session."""
         with suppress(Exception):
             self.namer.learn_secrets()
+            self._choose_session(config)
+
+    def _choose_session(self, config: pytest.Config) -> None:
+        """Says which earlier attempts this process's tests may repeat, if more than its own."""
+        worker_input = getattr(config, "workerinput", {})
+        if config.getoption("lf", default=False):
+            self.set_session(None)
+        elif "testrunuid" in worker_input and hasattr(config.option, "reruns"):
+            # pytest-rerunfailures repeats a crashed worker's test in another worker.
+            self.set_session(f"{crc32(worker_input['testrunuid'].encode()):x}")
 
     def pytest_unconfigure(self) -> None:
         """Removes ci-gpu's environment variable and interpreter callbacks."""
-        os.environ.pop(TEST_PROCESS_VARIABLE, None)
-        self.counters.close()
+        self.close()
 
     def note_booking(self, packing: str, need_bytes: int | None, first_uuid: str | None) -> None:
         """Records how the next test is packed, to be sent with its start."""
@@ -78,45 +65,11 @@ class Marker:
         if self._outcome != "passed":
             self._outcome = "rerun"
 
-    def measure_test(self) -> None:
-        """Finishes measuring the running test's memory. Further calls for the same test do nothing."""
-        try:
-            if self._memory_json is not None:
-                return
-            has_run_subprocess = self._has_run_subprocess()
-            self._memory_json = self.counters.end_test(
-                self._test_name, has_raised=self._has_raised, has_run_subprocess=has_run_subprocess
-            )
-            if has_run_subprocess:
-                self._memory_json += ',"unseen_work":"subprocess"'
-            elif self._has_skipped_subtest:
-                self._memory_json += ',"unseen_work":"skipped_subtest"'
-        except Exception:
-            return
-
-    def _has_run_subprocess(self) -> bool:
-        """Whether a subprocess ended during the running test, or during the set-up of one of its fixtures."""
-        if _children_usage() != self._children_usage:
-            return True
-        return not self._fixtures_with_subprocess.isdisjoint(self.counters.fixture_names)
-
     # Hooks that run for every test use `try`, because `suppress` would make them 10% slower.
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         """Sends the start of a test."""
         try:
-            is_first = self._process is None
-            self._test_name = self.namer.name(nodeid)
-            self._process = self._sender.identity()
-            self._outcome = None
-            self._has_raised = False
-            self._memory_json = None
-            self._sets_up_shared = False
-            self._has_skipped_subtest = False
-            self._children_usage = _children_usage()
-            if is_first:
-                self._send_fixture(IMPORTS, self.counters.begin_session())
-            self.counters.begin_test()
-            self._sender.send_encoded("test_start", self._test_name, self._process, self._booking_json)
+            self.start_test(nodeid)
         except Exception:
             return
 
@@ -128,49 +81,32 @@ class Marker:
         if fixturedef.scope == "function":
             self.counters.end_teardown()
             return (yield)
-        self._sets_up_shared = True
-        self.counters.begin_set_up()
-        before = self.forking.moment()
-        children_usage = _children_usage()
+        start = self.begin_set_up()
         try:
             return (yield)
         finally:
             with suppress(Exception):
-                if _children_usage() != children_usage:
-                    self._fixtures_with_subprocess.add(fixturedef.argname)
-                self._end_set_up(fixturedef, request, before)
+                self.end_set_up(start, fixturedef, fixturedef.argname, _fixture_id(fixturedef, request))
+                self._follow_teardown(fixturedef, request)
 
-    def _end_set_up(
-        self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest, before: tuple[int, bytes]
-    ) -> None:
-        """Sends the memory of a shared fixture's set-up, and arranges for its teardown to be measured."""
-        rows = self.counters.end_set_up(fixturedef, fixturedef.argname)
-        self.forking.add(fixturedef.argname, before)
+    def _follow_teardown(self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> None:
+        """Arranges for a shared fixture's teardown to be measured."""
         if self._follower is None:
             self._follower = FixtureFollower(self.counters, request._pyfuncitem)
             request.config.pluginmanager.register(self._follower)
         # Finalizers run in reverse order, so this finalizer runs before the fixture's own teardown.
         request.addfinalizer(partial(self._follower.begin_teardown, fixturedef))
-        self._send_fixture(_fixture_id(fixturedef, request), rows)
-
-    def _send_fixture(self, name: str, rows: list[CounterRow]) -> None:
-        if rows:
-            with suppress(OSError):
-                self._sender.send("fixture", self.namer.name(name), self._process, counters=rows)
 
     def pytest_exception_interact(
         self, node: pytest.Item | pytest.Collector, call: pytest.CallInfo[object], report: _AnyReport
     ) -> None:
-        """Sends the kind of a known error that a test, a fixture or a module's import did not catch."""
+        """Sends the kind of an error that a test, a fixture or a module's import did not catch."""
         with suppress(Exception):
-            if call.excinfo is None:
-                return
-            if failure := recognize(call.excinfo.value, lambda: report.capstdout + report.capstderr):
-                counters = self.counters.row_at_failure(failure.get("ordinal"), failure.get("live_bytes", 0))
-                process = self._sender.identity()
-                test = self.namer.name(node.nodeid)
-                ticks = self.forking.ticks_of(self.counters.fixture_names)
-                self._sender.send("failure", test, process, counters=counters, fixture_ticks=ticks, **failure)
+            if call.excinfo is not None:
+                fields = self.describe_failure(
+                    call.excinfo.value, lambda: report.capstdout + report.capstderr
+                )
+                self.send_failure(self.namer.name(node.nodeid), fields)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Works out the test's outcome from the reports of its set-up, call and teardown."""
@@ -181,7 +117,7 @@ class Marker:
                 self._has_raised = True
                 is_subtest = hasattr(report, "context")
                 self._has_skipped_subtest |= is_subtest and report.skipped
-            if self._outcome in _FAILED:
+            if self._outcome in FAILED_OUTCOMES:
                 return
             if report.when == "call" or not has_passed:
                 self._outcome = _outcome(report)
@@ -191,34 +127,14 @@ class Marker:
     def pytest_runtest_logfinish(self) -> None:
         """Sends the end of a test, with its outcome and its memory."""
         try:
-            # Send nothing from a forked child of the test that has returned into pytest.
-            if self._sender.identity() == self._process:
-                members = f',"outcome":{encode_json(self._outcome or "")}'
-                self.measure_test()
-                members += self._memory_json or ""
-                if self._sets_up_shared:
-                    members += ',"sets_up_shared":true'
-                if self.forking.ticks:
-                    members += f',"fixture_ticks":{self.forking.ticks_of(self.counters.fixture_names)}'
-                self._sender.send_encoded("test_end", self._test_name, self._process, members)
-                self._send_freed()
+            self.end_test()
         except Exception:
             return
 
     def pytest_sessionfinish(self) -> None:
         """Sends what is still allocated after the last test."""
         with suppress(Exception):
-            if self._sender.identity() != self._process:
-                return
-            rows = self.counters.end_session()
-            self._send_freed()
-            if rows:
-                self._sender.send("session_end", "", self._process, counters=rows)
-
-    def _send_freed(self) -> None:
-        """Sends an update for each earlier test whose kept memory has been freed, wholly or partly."""
-        for name, row in self.counters.take_freed():
-            self._sender.send("kept", name, self._process, counters=[row])
+            self.end_session()
 
 
 class FixtureFollower:
@@ -276,11 +192,6 @@ class CrashMarker:
             # xdist uses "???" as the phase when it reports the test of a crashed worker.
             if str(report.when) == "???":
                 self._sender.send("test_end", self.namer.name(report.nodeid), None, outcome=DIED)
-
-
-def _children_usage() -> object:
-    """A value that changes whenever a child process has ended and been waited for."""
-    return calls.getrusage(RUSAGE_CHILDREN)
 
 
 def _fixture_id(fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> str:

@@ -12,8 +12,6 @@ from ..inprocess.constants import (
     GROUP_VARIABLE,
     INBOX_VARIABLE,
     NO_TESTS_VARIABLE,
-    OFF_WORDS,
-    TORCH_PEAK_VARIABLE,
 )
 
 if TYPE_CHECKING:  # ci-gpu itself imports this package, and may have no pytest
@@ -51,6 +49,7 @@ def _register_marks_and_packing(config: pytest.Config, inbox: str) -> None:
     from ..inprocess.ids import Namer
     from ..inprocess.marker import CrashMarker, Marker, SkippedFileMarker
     from ..inprocess.progress import ProgressMarker
+    from ..inprocess.recorder import may_reset_peaks
     from ..inprocess.sender import Sender
     from ..packing import plugin as packing
 
@@ -64,8 +63,7 @@ def _register_marks_and_packing(config: pytest.Config, inbox: str) -> None:
         if pack_folder:
             packing.register(config, pack_folder, sender, None)
         return
-    is_turned_off = os.environ.get(TORCH_PEAK_VARIABLE, "").strip().lower() in OFF_WORDS
-    marker = Marker(sender, Namer(), CounterTracker(resets_peaks=not is_turned_off))
+    marker = Marker(sender, Namer(), CounterTracker(resets_peaks=may_reset_peaks()))
     plugins.register(marker, _MARKER_NAME)
     plugins.register(ProgressMarker(sender))
     # All workers collect the same files, so only the first worker reports skipped files.
@@ -79,7 +77,7 @@ def _is_inside_a_test() -> bool:
     """Whether a test has started this pytest session in-process, making the session part of that test."""
     frame: FrameType | None = sys._getframe()
     while frame:
-        if frame.f_code.co_name == "pytest_runtest_protocol":
+        if frame.f_code.co_name in ("pytest_runtest_protocol", "_callTestMethod"):  # pytest's and unittest's
             return True
         frame = frame.f_back
     return False

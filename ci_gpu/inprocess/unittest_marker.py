@@ -1,0 +1,233 @@
+"""Records unittest's tests, from the steps that `unittest_adapter.py` passes on.
+
+Between two tests, a suite tears down the last class and module, and then sets up the next module and class.
+As under pytest, the teardown belongs to the earlier test and the set-up to the later one. So a test ends only
+once its suite has moved on. By then the suite has also dropped the test's instance, with all that `setUp`
+stored on it.
+"""
+
+from __future__ import annotations
+
+import atexit
+from contextlib import suppress
+from typing import Any, Callable, NamedTuple
+
+from .counters import CounterTracker
+from .ids import Namer
+from .recorder import FAILED_OUTCOMES, SetUpStart, TestRecorder, may_reset_peaks
+from .sender import Sender
+from .unittest_ids import UnittestIds, UnittestNamer
+
+# The methods of a result, and the word that pytest has for each outcome.
+_OUTCOMES = {
+    "addSuccess": "passed",
+    "addFailure": "failed",
+    "addError": "failed",
+    "addSubTest": "failed",  # if it comes with an error
+    "addSkip": "skipped",
+    "addExpectedFailure": "xfailed",
+    "addUnexpectedSuccess": "failed",  # since it fails the run
+}
+_METHODS_WITH_ERRORS = ("addFailure", "addError", "addSubTest")  # their last argument is an `exc_info`
+
+
+class _FailedSetUp(NamedTuple):
+    """How the set-up of a class or module ended, which is the result of all its tests."""
+
+    outcome: str | None
+    failure: dict[str, Any] | None
+
+
+class UnittestMarker(TestRecorder):
+    """Records the tests of one process. Each step gets the next `test`, if any, and the run's `result`."""
+
+    def __init__(self, inbox: str, root: str) -> None:
+        super().__init__(Sender(inbox), Namer(), CounterTracker(resets_peaks=may_reset_peaks()))
+        self.result: Any = None  # the result of the running test; None between runs
+        self._unittest_namer = UnittestNamer(root)
+        self._ids = UnittestIds("", "", "")  # of the running test
+        self._next_ids: UnittestIds | None = None  # of the test that starts after the module's teardown
+        self._has_suite = True  # whether a suite runs the test, and so will say when it ends
+        self._is_in_fixture = False  # whether a class or module is being set up or torn down
+        self._set_up: SetUpStart | None = None  # the set-up that is being measured
+        self._failure: dict[str, Any] | None = None  # the running test's latest failure
+        self._failed_set_up = _FailedSetUp(None, None)
+        self._watch: _ResultWatch | None = None
+        atexit.register(self._at_exit)
+
+    def before_class_teardown(self, test: object, result: Any) -> None:
+        """Starts to measure `tearDownClass`, if the next test has another class."""
+        if self.result is not None and test.__class__ is not _previous_class(result):
+            self._begin_teardown(self._ids.class_fixture)
+
+    def before_module_set_up(self, test: object, result: Any) -> None:
+        """Moves on to the next test, unless the last test's module must be torn down first."""
+        self._next_ids = self._unittest_namer.ids(test)
+        previous_class = _previous_class(result)
+        if previous_class is not None and previous_class.__module__ == test.__class__.__module__:
+            self._move_on(result)
+
+    def before_module_teardown(self, _result: Any) -> None:
+        """Starts to measure `tearDownModule`."""
+        if self.result is not None:
+            self._begin_teardown(self._ids.module_fixture)
+
+    def after_module_teardown(self, result: Any) -> None:
+        """Ends the module's last test. If a test follows, starts it and measures its `setUpModule`."""
+        self._move_on(result)
+        if self.result is not None:
+            self._begin_fixture()
+
+    def after_module_set_up(self, _test: object, _result: Any) -> None:
+        """Sends the memory of `setUpModule`."""
+        self._end_fixture(self._ids.module_fixture)
+
+    def before_class_set_up(self, test: object, result: Any) -> None:
+        """Starts to measure `setUpClass`, if the test is the first of its class."""
+        if self.result is not None and test.__class__ is not _previous_class(result):
+            self._begin_fixture()
+
+    def after_class_set_up(self, test: object, result: Any) -> None:
+        """Sends the memory of `setUpClass`. If a set-up has failed or skipped, the test shares that fate."""
+        self._end_fixture(self._ids.class_fixture)
+        has_class_failed = getattr(test.__class__, "_classSetupFailed", False)
+        if not has_class_failed and not getattr(result, "_moduleSetUpFailed", False):
+            return
+        if self._outcome is not None:  # this test has triggered the set-up
+            self._failed_set_up = _FailedSetUp(self._outcome, self._failure)
+            return
+        self._outcome = self._failed_set_up.outcome
+        if self._failed_set_up.failure:
+            self.send_failure(self._test_name, self._failed_set_up.failure)
+
+    def before_start_test(self, test: object, result: Any) -> None:
+        """Starts a test that runs without a suite."""
+        if self.result is None:
+            self._start(self._unittest_namer.ids(test), result, has_suite=False)
+
+    def after_stop_test(self, _test: object, _result: Any) -> None:
+        """Ends a test that runs without a suite."""
+        if not self._has_suite:
+            self._end()
+
+    def _move_on(self, result: Any) -> None:
+        """Ends the running test, if any, and starts the next, if any."""
+        next_ids = self._next_ids
+        self._next_ids = None
+        if next_ids:
+            self._start(next_ids, result, has_suite=True)
+        else:
+            self._end()
+
+    def _start(self, ids: UnittestIds, result: Any, *, has_suite: bool) -> None:
+        if self.result is not None:
+            self.end_test()
+        else:
+            self._begin_run(result)
+        self._ids = ids
+        self._has_suite = has_suite
+        self._is_in_fixture = False
+        self._failure = None
+        self.start_test(ids.test)
+        self.counters.fixture_names = (ids.module_fixture, ids.class_fixture)
+
+    def _begin_run(self, result: Any) -> None:
+        self._watch = _ResultWatch(result, self._note_outcome)
+        self.result = result
+        if self._process is not None:
+            # The program has run on since its last test. It may have allocated memory, or loaded secrets.
+            self.counters.refresh()
+            self.namer.learn_secrets()
+
+    def _end(self) -> None:
+        """Ends the run's last test, if that has not happened yet."""
+        if self._watch is None:
+            return
+        self._watch.stop()
+        self._watch = None
+        self.result = None
+        self.end_test()
+
+    def _at_exit(self) -> None:
+        with suppress(Exception):
+            if self._outcome is not None:  # Otherwise the test was interrupted, and stays unfinished.
+                self._end()
+            if self.result is None:
+                self.end_session()
+        self.close()
+
+    def _begin_fixture(self) -> None:
+        self._is_in_fixture = True
+        self._set_up = self.begin_set_up()
+
+    def _end_fixture(self, fixture_id: str) -> None:
+        set_up = self._set_up
+        self._set_up = None
+        self._is_in_fixture = False
+        if set_up:
+            self.end_set_up(set_up, fixture_id, fixture_id, fixture_id)
+
+    def _begin_teardown(self, fixture_id: str) -> None:
+        self._is_in_fixture = True
+        self.counters.begin_teardown(fixture_id, None)
+
+    def _note_outcome(self, method_name: str, args: tuple[Any, ...]) -> None:
+        """Takes note of one call to the result, such as `addFailure(test, exc_info)`."""
+        outcome = _OUTCOMES[method_name]
+        if method_name == "addSubTest" and args[-1] is None:
+            return
+        if outcome == "skipped" and hasattr(args[0], "test_case"):  # only a subtest is skipped
+            self._has_skipped_subtest = True
+            outcome = "passed"  # unittest reports no success for the whole test after this
+        if outcome == "failed" and self._is_in_fixture:
+            outcome = "error"
+        is_teardown = self._is_in_fixture and self._set_up is None
+        if is_teardown and outcome == "skipped":
+            return
+        if method_name != "addSuccess" and not is_teardown:
+            self._has_raised = True
+        if self._outcome not in FAILED_OUTCOMES:
+            self._outcome = outcome
+        if method_name in _METHODS_WITH_ERRORS:
+            _, error, _ = args[-1]
+            self._failure = self.describe_failure(error, self._captured_output)
+            self.send_failure(self._test_name, self._failure)
+
+    def _captured_output(self) -> str:
+        """What the test has printed, if the runner captures that, as with `--buffer`."""
+        buffers = (getattr(self.result, name, None) for name in ("_stdout_buffer", "_stderr_buffer"))
+        return "".join(buffer.getvalue() for buffer in buffers if hasattr(buffer, "getvalue"))  # type: ignore[union-attr]
+
+
+class _ResultWatch:
+    """Passes on the outcomes that a result object is told.
+
+    It wraps the object's own methods, because many result classes never call those of `TestResult`.
+    """
+
+    def __init__(self, result: object, note: Callable[[str, tuple[Any, ...]], None]) -> None:
+        self._attributes = vars(result)
+        self._note = note
+        names = [name for name in _OUTCOMES if hasattr(result, name)]
+        self._own_methods = {name: self._attributes[name] for name in names if name in self._attributes}
+        self._wrappers = {name: self._wrap(name, getattr(result, name)) for name in names}
+        self._attributes.update(self._wrappers)
+
+    def stop(self) -> None:
+        """Leaves the result as it was, so that its runner can pickle it or use it again."""
+        for name in self._wrappers:
+            self._attributes.pop(name, None)
+        self._attributes.update(self._own_methods)
+
+    def _wrap(self, name: str, method: Callable[..., object]) -> Callable[..., object]:
+        def wrapper(*args: object, **keywords: object) -> object:
+            with suppress(Exception):
+                self._note(name, (*args, *keywords.values()))
+            return method(*args, **keywords)
+
+        return wrapper
+
+
+def _previous_class(result: object) -> type | None:
+    """The class of the test that ran before, which decides whether unittest changes fixtures."""
+    return getattr(result, "_previousTestClass", None)
