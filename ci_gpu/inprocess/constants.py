@@ -13,3 +13,4 @@ LEAST_KEPT_BYTES = 1 << 16  # Smaller leaks are not tracked: it would take 16,00
 HEADROOM_SHARE = 0.1  # the safety margin that is added to a size that must fit on a device
 OFF_WORDS = ("0", "false", "no", "off", "n")  # the values that turn a switch off
 IMPORTS = "(imports)"  # the fixture name for the memory that importing the tests keeps
+RERUNS = "reruns"  # the `Mark.session` of a command whose purpose is to repeat earlier tests

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Generator, Union
 
 import pytest
 
-from .constants import DIED
+from .constants import DIED, RERUNS
 from .counters import CounterTracker
 from .ids import Namer
 from .real import encode_json
@@ -43,7 +43,7 @@ class Marker(TestRecorder):
         """Says which earlier attempts this process's tests may repeat, if more than its own."""
         worker_input = getattr(config, "workerinput", {})
         if config.getoption("lf", default=False):
-            self.set_session(None)
+            self.set_session(RERUNS)
         elif "testrunuid" in worker_input and hasattr(config.option, "reruns"):
             # pytest-rerunfailures repeats a crashed worker's test in another worker.
             self.set_session(f"{crc32(worker_input['testrunuid'].encode()):x}")

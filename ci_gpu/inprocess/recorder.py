@@ -10,7 +10,7 @@ from contextlib import suppress
 from resource import RUSAGE_CHILDREN
 from typing import Any, Callable, Hashable, NamedTuple
 
-from .constants import IMPORTS, OFF_WORDS, TEST_PROCESS_VARIABLE, TORCH_PEAK_VARIABLE
+from .constants import IMPORTS, OFF_WORDS, RERUNS, TEST_PROCESS_VARIABLE, TORCH_PEAK_VARIABLE
 from .counter_row import CounterRow
 from .counters import CounterTracker
 from .failures import describe_error
@@ -60,13 +60,11 @@ class TestRecorder:
         self._is_restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         self.set_session(f"{now_ns():x}")
 
-    def set_session(self, session: str | None) -> None:
+    def set_session(self, session: str) -> None:
         """Sets the `Mark.session` of the tests to come. By default, each recorder has its own."""
-        self._origin_json = ""
+        self._origin_json = f',"session":"{RERUNS if self._is_restarted else session}"'
         if self._rank is not None:
             self._origin_json += f',"rank":{self._rank}'
-        if session is not None and not self._is_restarted:
-            self._origin_json += f',"session":"{session}"'
 
     def start_test(self, test_id: str) -> None:
         """Sends the start of a test."""

@@ -190,8 +190,14 @@ class UnittestMarker(TestRecorder):
             self._outcome = outcome
         if method_name in _METHODS_WITH_ERRORS:
             _, error, _ = args[-1]
-            self._failure = self.describe_failure(error, self._captured_output)
-            self.send_failure(self._test_name, self._failure)
+            self._note_error(error)
+
+    def _note_error(self, error: BaseException) -> None:
+        """Sends an error, unless it is of the same kind as the last, as those of many subtests are."""
+        failure = self.describe_failure(error, self._captured_output)
+        if self._failure is None or self._failure["failure"] != failure["failure"]:
+            self._failure = failure
+            self.send_failure(self._test_name, failure)
 
     def _captured_output(self) -> str:
         """What the test has printed, if the runner captures that, as with `--buffer`."""

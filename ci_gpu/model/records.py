@@ -255,8 +255,8 @@ class Mark(NamedTuple):
 
     # The next two fields are set only on `test_start`.
     rank: int | None = None  # the rank of the test's process, if a launcher such as torchrun gave it one
-    # Identifies the runner's command, which xdist's workers share. None if the test may be a rerun of any
-    # earlier command's test, as under `pytest --last-failed` or `ci-gpu test`.
+    # Identifies the runner's command, which xdist's workers share. It is "reruns" for a command that repeats
+    # earlier tests, such as `pytest --last-failed`. None if the runner is unknown, as under `ci-gpu test`.
     session: str | None = None
 
 

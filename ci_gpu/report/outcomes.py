@@ -7,6 +7,7 @@ always a rerun: it may belong to another rank, or to another command that runs t
 from collections.abc import Iterable
 from operator import attrgetter
 
+from ci_gpu.inprocess.constants import RERUNS
 from ci_gpu.report.types import TestReport
 
 
@@ -53,7 +54,7 @@ class _Attempts:
 
 def _is_rerun(later: TestReport, earlier: TestReport) -> bool:
     """Whether an attempt repeats an earlier attempt that has the same id and rank."""
-    if later.session is None:
+    if later.session in (None, RERUNS):
         # Two attempts that ran at the same time are no rerun. An unfinished attempt has no true end.
         return later.start_ns >= earlier.end_ns or not earlier.finished
     # A runner that repeats a test calls the earlier attempt "rerun", unless that attempt's process died.

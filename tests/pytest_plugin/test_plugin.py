@@ -4,13 +4,14 @@ import ast
 import contextlib
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from ci_gpu import inprocess
-from ci_gpu.inprocess.constants import DIED
+from ci_gpu.inprocess.constants import DIED, RERUNS
 from ci_gpu.inprocess.sender import Sender
 from ci_gpu.sidecar.marks import MAX_NAME_CHARACTERS
 from ci_gpu.system import procfs
@@ -74,7 +75,9 @@ def every_outcome(request, tmp_path_factory):
 def test_each_test_is_marked_once_with_its_outcome(every_outcome):
     program, process_count = every_outcome
     outcomes = ends(program, "outcome")
-    assert sorted(marks(program)) == sorted(pairs(*outcomes))
+    failures = {("failure", name) for name, outcome in outcomes.items() if outcome in ("failed", "error")}
+    assert failures <= set(marks(program))
+    assert sorted(mark for mark in marks(program) if mark not in failures) == sorted(pairs(*outcomes))
     del outcomes["test_gpu.py"]
     assert len(outcomes) == 8
     assert outcomes == {name: name.split("_")[1] for name in outcomes}
@@ -203,3 +206,21 @@ def test_xdists_controller_ends_the_test_of_a_crashed_worker(injected):
     write_tests(injected, "import os\ndef test_a(): os._exit(1)\ndef test_b(): pass")
     run_pytest(injected, *FEWER_PLUGINS, "-n1", status=1)
     assert ends(injected, "outcome") == {"test_a": DIED, "test_b": "passed"}
+
+
+def test_each_command_has_its_own_session_unless_it_is_for_reruns(program):
+    inject(program)
+    write_tests(program, "def test_it(): pass")
+    with_cache = [sys.executable, "-m", "pytest", *FEWER_PLUGINS]
+    for flags, variables in [
+        ([], {}),
+        ([], {"RANK": "1", "WORLD_SIZE": "2"}),
+        (["--last-failed"], {}),
+        ([], {"RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RESTART_COUNT": "1"}),
+    ]:
+        subprocess.run([*with_cache, *flags], env=program.env | variables, cwd=program.cwd, check=True)
+    starts = [message for message in messages(program) if message["kind"] == "test_start"]
+    assert [start.get("rank") for start in starts] == [None, 1, None, 1]
+    first, second, *reruns = (start["session"] for start in starts)
+    assert len({first, second, RERUNS}) == 3
+    assert reruns == [RERUNS, RERUNS]

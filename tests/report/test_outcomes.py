@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_gpu.inprocess.constants import DIED
+from ci_gpu.inprocess.constants import DIED, RERUNS
 from ci_gpu.report.outcomes import lasting_failures
 from tests.support.recordings import Recording, summarize
 
@@ -41,9 +41,19 @@ CASES = {
         [attempt(1, DIED, 10, session="a"), attempt(3, "passed", 11, session="a")],
         [],
     ),
-    "a command for reruns": ([attempt(1, "failed", 10, session="a"), attempt(3, "passed", 11)], []),
-    "one that fails again": ([attempt(1, "failed", 10, session="a"), attempt(3, "failed", 11)], [11]),
-    "one that skips the test": ([attempt(1, "failed", 10, session="a"), attempt(3, "skipped", 11)], [10]),
+    "an unknown runner's later pass": ([attempt(1, "failed", 10), attempt(3, "passed", 11)], []),
+    "a command for reruns": (
+        [attempt(1, "failed", 10, session="a"), attempt(3, "passed", 11, session=RERUNS)],
+        [],
+    ),
+    "one that fails again": (
+        [attempt(1, "failed", 10, session="a"), attempt(3, "failed", 11, session=RERUNS)],
+        [11],
+    ),
+    "one that skips the test": (
+        [attempt(1, "failed", 10, session="a"), attempt(3, "skipped", 11, session=RERUNS)],
+        [10],
+    ),
     "a pass at the same time": ([attempt(1, "failed", 10), attempt(1.5, "passed", 11)], [10]),
     "a packed test's second attempt": (
         [

@@ -11,6 +11,7 @@ from ci_gpu.command.arguments import add_command_argument
 from ci_gpu.command.definition import JOB_GROUPS, command
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.inprocess.constants import DIED, TEST_PROCESS_VARIABLE
+from ci_gpu.inprocess.ranks import current_rank
 from ci_gpu.inprocess.redaction import Redactor
 from ci_gpu.model.errors import UserError
 from ci_gpu.recording import inbox
@@ -63,7 +64,7 @@ class _MarkedCommand:
         """Marks the test's start, and runs the command with `variables` added to its environment."""
         job = self._call.job
         job.follow_ending()
-        self._send("test_start", **booking)
+        self._send("test_start", rank=current_rank(), **booking)
         environ = {**self._call.environ, **variables, TEST_PROCESS_VARIABLE: self.process}
         self._status = job.run(self._call.job_argv, environ)
         return self._status
