@@ -33,6 +33,8 @@ inputs:
     description: "After the job, end its own processes that still hold a device, and wait for their memory."
   on-fault:
     description: "Run this shell command once if a device has a hardware fault."
+  logs:
+    description: "Search these files for known errors if the job fails, as in 'logs/**/*.log'."
   tests:
     description: "Measure each pytest test; baseline, pack, plan-group and torch-peak also turn this on."
   torch-peak:

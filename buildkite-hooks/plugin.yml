@@ -36,6 +36,9 @@ configuration:
     on-fault:
       type: [string]
       description: "Run this shell command once if a device has a hardware fault."
+    logs:
+      type: [string, array]
+      description: "Search these files for known errors if the job fails, as in 'logs/**/*.log'."
     tests:
       type: boolean
       description: "Measure each pytest test; baseline, pack, plan-group and torch-peak also turn this on."

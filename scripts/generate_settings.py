@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
 NOT_OFFERED = ("strict", "lock-dir")
 OPTIONS = [option for option in (*SETTINGS, *BUDGET_OPTIONS) if option.name not in NOT_OFFERED]
 GROUPS_BY_HEADING = {
-    "Sampling": ("general", "job", "tick", "sampling", "tests"),
+    "Sampling": ("general", "job", "tick", "sampling", "tests", "logs"),
     "Devices": ("devices", "locks"),
     "Export": ("endpoint", "spans"),
     "Findings": ("findings", "ending"),

@@ -94,6 +94,8 @@ class CiSystem(NamedTuple):
     # Returns the label, as KEY=VALUE, of a container in which the system will run the job's command.
     container_label: Callable[[Mapping[str, str]], str | None] = lambda _environ: None
 
+    # The variable that names a file with the job's own log, where the system offers one.
+    log_variable: str | None = None
     # A module whose `watch(environ, pid, clock)` gives a `steps.StepWatcher`.
     steps_module: str | None = None
     # The commands behind the system's action or plugin, each mapped to the module that has its `main`.

@@ -1,5 +1,6 @@
 """The list of CI systems."""
 
+import os
 from collections.abc import Mapping
 
 from ci_gpu.ci.buildkite.identity import BUILDKITE
@@ -22,6 +23,12 @@ def running_systems(environ: Mapping[str, str]) -> list[CiSystem]:
 def running_system(environ: Mapping[str, str]) -> CiSystem | None:
     """Finds the CI system whose job has these variables; None outside CI. If several fit, the first wins."""
     return next(iter(running_systems(environ)), None)
+
+
+def job_logs(environ: Mapping[str, str]) -> list[str]:
+    """The paths of the files in which a CI system keeps this job's log."""
+    paths = [environ.get(system.log_variable, "") for system in SYSTEMS if system.log_variable]
+    return list(filter(os.path.isfile, paths))
 
 
 def may_inherit_grpc_endpoint(environ: Mapping[str, str]) -> bool:

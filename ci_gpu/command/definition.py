@@ -18,6 +18,7 @@ SAMPLER_GROUPS = (
     *JOB_GROUPS,
     "tick",
     "sampling",
+    "logs",
     "devices",
     "endpoint",
     "spans",

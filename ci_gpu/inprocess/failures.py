@@ -8,9 +8,10 @@ from subprocess import CalledProcessError
 from typing import Callable, Iterator
 
 from .error_evidence import evidence_for
-from .known_errors import DOWNLOAD_URL, SYMPTOMS, Fields, from_exit_status, match, precedence
+from .known_errors import DOWNLOAD_URL, Fields, match, precedence
 from .printed_errors import find_errors
 from .real import read_bytes
+from .symptoms import SYMPTOMS, from_exit_status
 
 _MAX_TEXT_CHARACTERS = 200_000  # only the end of a longer text is searched
 _MAX_GROUP_MEMBERS = 20  # the most errors that are taken from one exception group

@@ -6,15 +6,10 @@
 from __future__ import annotations
 
 import re
-from signal import SIGKILL, Signals
+from signal import Signals
 from typing import Any, Dict, Pattern
 
 Fields = Dict[str, Any]
-
-# The signals by which a program dies of its own fault. Any other signal is sent from outside.
-CRASH_SIGNALS = (Signals.SIGSEGV, Signals.SIGABRT, Signals.SIGBUS, Signals.SIGFPE, Signals.SIGILL)
-# Kinds that only say that another process went wrong, and not why.
-SYMPTOMS = ("collective_timeout", "peer_lost", "killed", "signal", "child_failed")
 
 # A download is from a public host, or else of a large file. Other requests go to the servers under test.
 _PUBLIC_HOST = r"(?![\w.-]*\.(?:local|localhost|internal|svc)\b)[\w.-]+\.[a-z]{2,}(?![\w.-])"
@@ -175,14 +170,6 @@ def fields_of(kind: str, text: str) -> Fields:
     if missing := _MISSING_RANKS.search(text):
         fields["missing_ranks"] = [int(rank) for rank in missing[1].split(",")]
     return fields
-
-
-def from_exit_status(status: int) -> Fields | None:
-    """The fields for a process that crashed or was killed, by Python's status or a shell's. Else None."""
-    number = -status if status < 0 else status - 128
-    if number in CRASH_SIGNALS:
-        return {"failure": "signal", "signal": number}
-    return {"failure": "killed"} if number == SIGKILL else None
 
 
 def precedence(fields: Fields) -> int:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import re
 
-from .known_errors import SYMPTOMS, Fields, fields_of, locate
+from .known_errors import Fields, fields_of, locate
+from .symptoms import SYMPTOMS
 
 _MAX_LINE_CHARACTERS = 2000
 _DETAIL_LINES = 5  # an error's numbers may be on the lines that follow
@@ -19,14 +20,15 @@ _TORCHRUN_RANK = re.compile(r"^ +rank +: (\d{1,6}) \(local_rank")
 # What CTest, GoogleTest, pytest and unittest print about a test.
 _STARTED = re.compile(r"^ *Start +\d+: |^\[ RUN +\]|^\d+/\d+ Testing: ")
 _PASSED = re.compile(
-    r"^Test Passed\.| Passed +[\d.]+ sec|^\[ +OK \]|(?:^| )(?:PASSED|XFAIL)\b|(?:^|\.\.\. )ok$"
+    r"^Test Passed\.| Passed +[\d.]+ sec|^\[ +OK \]|(?:^| )(?:PASSED|XFAIL)\b|(?:^|\.\.\. )ok$|^OK(?: \(|$)"
+    r"|^=* ?\d+ passed(?!.*error).* in [\d.]+s"
 )
 _FAILED = re.compile(
     r"^Test Failed\.|\*\*\*(?:Failed|Exception|Timeout)|(?:^| )FAILED\b|^=+ FAILURES|^=+ ERRORS"
 )
 # `ctest --verbose` starts each line of a test with the test's number.
 _CTEST_NUMBER = re.compile(r"(\d+): ")
-_CTEST_PASSED = re.compile(r"Test +#(\d+): .* Passed +[\d.]+ sec")
+_CTEST_RESULT = re.compile(r"Test +#(\d+): ")
 
 # The traceback of an error that nothing caught starts at the outermost frame of a process or a thread.
 _TRACEBACK = "Traceback (most recent call last):"
@@ -34,6 +36,7 @@ _OUTERMOST_FRAME = re.compile(r", in (?:<module>|_run_module_as_main|_bootstrap|
 _REPORTED_ERROR = re.compile(r"^ERROR: \w+ \(|terminated with the following error")
 _EXCEPTION = re.compile(r"(?:^|[\s:])(?:\w+\.)*\w*(?:Error|Exception)(?::|$)")
 _PYTEST_EXCEPTION = re.compile(r"E {2,}\S")
+_PYTEST_ASSERTION = re.compile(r"E {2,}(?:assert |AssertionError|Failed: )")
 # The words of native code that gives up.
 _NATIVE_FAILURE = re.compile(
     r"what\(\):|GPU Hang|Memory access fault|Malloc failed|\] Assertion|Watchdog caught|Fatal Python error"
@@ -43,7 +46,7 @@ _NATIVE_FAILURE = re.compile(
 # These are looked for in the part of a line before the error's words.
 _NOT_AN_ERROR = re.compile(
     r"(?i:\bwarn|\bexpect|\bcaught\b(?! \w+Error in)|\bignor|\bskip|\bxfail)|Warning\b|AssertionError"
-    r"|^[E>]? *(?:assert|self\.assert|raise|except|#) |^E +[-+?] "
+    r"|^[E>]? *(?:assert|self\.assert|raise|except|#) "
     r"""|[(=\[,] ?[rfb]*(?:"[^"]*|'[^']*)$|^ *[rfb]*["']"""
 )
 _WENT_ON = re.compile(r"(?i)\bretrying\b|\bwill retry|\btrying (?:again|port|another)|\bfall(?:ing|s)? ?back")
@@ -56,20 +59,36 @@ def find_errors(output: str) -> list[Fields]:
     program went on to another exception.
     """
     lines = [line[:_MAX_LINE_CHARACTERS] for line in _COLOUR.sub("", output).splitlines()]
+    if locate("\n".join(lines)) is None:
+        return []  # the usual case, which is quicker to rule out at once
+    lines = _by_ctest_test(lines)
     reader = _Reader()
-    for index in _indexes_to_read(lines):
-        reader.read(lines[index], lines[index : index + _DETAIL_LINES])
+    for index, line in enumerate(lines):
+        reader.read(line, lines[index : index + _DETAIL_LINES])
     distinct: dict[object, Fields] = {}
     for error in reader.errors():
         distinct.setdefault((error["failure"], error.get("rank"), error.get("may_be_caught")), error)
     return list(distinct.values())
 
 
-def _indexes_to_read(lines: list[str]) -> list[int]:
-    """The indexes of all lines except those that CTest marks as coming from a test that passed."""
-    passed = {found[1] for found in map(_CTEST_PASSED.search, lines) if found}
-    numbers = map(_CTEST_NUMBER.match, lines)
-    return [index for index, number in enumerate(numbers) if not number or number[1] not in passed]
+def _by_ctest_test(lines: list[str]) -> list[str]:
+    """Moves each line that `ctest --verbose` has numbered to just before its test's result.
+
+    The lines of tests that ran side by side are mixed.
+    """
+    numbers = {found[1] for found in map(_CTEST_RESULT.search, lines) if found}
+    waiting: dict[str, list[str]] = {}
+    ordered = []
+    for line in lines:
+        numbered = _CTEST_NUMBER.match(line)
+        if numbered and numbered[1] in numbers:
+            waiting.setdefault(numbered[1], []).append(line[numbered.end() :])
+            continue
+        result = _CTEST_RESULT.search(line)
+        if result and result[1] in waiting:
+            ordered += [f"Start {result[1]}: ", *waiting.pop(result[1])]
+        ordered.append(line)
+    return ordered
 
 
 class _Reader:
@@ -81,6 +100,10 @@ class _Reader:
         self._follows_failed_test = False  # some runners print a test's output after its result
         self._is_uncaught = False  # whether the open traceback is of an error that nothing caught
         self._expects_first_frame = False
+        self._is_in_assertion = False  # whether the line continues the text of one of pytest's assertions
+        self._has_pytest_error = (
+            False  # whether pytest has shown the error of the test that is being reported
+        )
         self._torchrun_rank: int | None = None  # the rank of the open entry in torchrun's summary
 
     def errors(self) -> list[Fields]:
@@ -90,6 +113,7 @@ class _Reader:
     def read(self, line: str, details: list[str]) -> None:
         """Reads one line. `details` is that line and the next few."""
         self._follow_traceback(line)
+        self._follow_pytest(line)
         if entry := _TORCHRUN_RANK.match(line):
             self._torchrun_rank = int(entry[1])
         is_exception = _EXCEPTION.search(line) is not None and not line.startswith("  ")
@@ -115,6 +139,16 @@ class _Reader:
             for error in self.errors()[-1:]:
                 error.pop("may_be_caught", None)
 
+    def _follow_pytest(self, line: str) -> None:
+        if _PYTEST_ASSERTION.match(line):
+            self._is_in_assertion = True
+        elif not line.startswith("E "):
+            self._is_in_assertion = False
+        if _PYTEST_EXCEPTION.match(line):
+            self._has_pytest_error = True
+        elif line.startswith(("___", "===")):  # the next heading
+            self._has_pytest_error = False
+
     def _follow_tests(self, line: str) -> None:
         if _FAILED.search(line):
             self._of_failed_tests += self._undecided
@@ -134,7 +168,7 @@ class _Reader:
 
     def _error_in(self, line: str, details: str, *, is_exception: bool) -> Fields | None:
         located = locate(line)
-        if located is None:
+        if located is None or self._is_in_assertion:
             return None
         kind, position = located
         if _NOT_AN_ERROR.search(line[:position]) or _WENT_ON.search(line):
@@ -146,6 +180,6 @@ class _Reader:
             error["rank"] = self._torchrun_rank
         is_fatal = is_exception and self._is_fatal_exception(line)
         is_native = _NATIVE_FAILURE.search(line) or _NATIVE_FAILURE.match(details)
-        if not is_fatal and not is_native and kind not in SYMPTOMS:
-            error["may_be_caught"] = True
-        return error
+        if is_fatal or is_native or kind in SYMPTOMS:
+            return error
+        return None if self._has_pytest_error else {**error, "may_be_caught": True}

@@ -50,7 +50,7 @@ FailureKind = Literal[
     "peer_lost",  # another rank closed its connection
     "signal",  # a process crashed, as by SIGSEGV
     "child_failed",  # a launcher or a test reports that a process of its own failed
-    "unrecognized",  # any other exception, a failed assertion included
+    "unrecognized",  # any other exception, a failed assertion included; or logs with no known error
 ]
 # Where an error was seen: it failed a test, it ended a process, or it was found in a log after the job.
 SeenIn = Literal["test", "exit", "log"]

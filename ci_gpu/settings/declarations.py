@@ -20,6 +20,7 @@ Group = Literal[
     "devices",
     "sampling",
     "tests",
+    "logs",
     "endpoint",
     "spans",
     "findings",
@@ -46,6 +47,7 @@ class Settings(NamedTuple):
     on_fault: str | None = None
     kill_on_stall: bool = False
     kill_leftovers: bool = False
+    logs: tuple[str, ...] = ()  # absolute glob patterns
     tests: bool = False
     torch_peak: bool = True
     python_hook: bool = False
@@ -232,6 +234,15 @@ SETTINGS = (
         parse=str,
         help="run this shell command once if a device has a hardware fault",
         page="failures.md#drain-the-node",
+    ),
+    Setting(
+        name="logs",
+        field="logs",
+        group="logs",
+        metavar="PATTERN,...",
+        parse=parsers.parse_patterns,
+        help="search these files for known errors if the job fails, as in 'logs/**/*.log'",
+        page="failures.md#search-logs",
     ),
     Setting(
         name="tests",

@@ -78,6 +78,15 @@ def parse_path(text: str) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
 
+def parse_patterns(text: str) -> tuple[str, ...]:
+    """Splits a list of glob patterns at its commas and line ends, and makes each pattern absolute."""
+    import glob
+
+    folder = glob.escape(os.getcwd())
+    patterns = [pattern.strip() for pattern in text.replace(",", "\n").splitlines()]
+    return tuple(os.path.join(folder, os.path.expanduser(pattern)) for pattern in patterns if pattern)
+
+
 def parse_job_name(text: str) -> str:
     """Truncates a long name, and replaces any character that cannot be encoded as UTF-8."""
     return text[:_LONGEST_JOB_NAME].encode(errors="replace").decode()

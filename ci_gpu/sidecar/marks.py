@@ -41,7 +41,7 @@ def record_from(message: dict[str, Any], time_ns: int, warn: Warn) -> Record | N
     if kind in _KINDS:
         return _mark(message, time_ns, warn)
     if kind == "failure" and message.get("failure") in _FAILURE_KINDS:
-        return _failure(message, time_ns)
+        return failure_from(message, time_ns)
     if kind == "python_process" and _optional_text(message.get("process")):
         return _python_process(message, time_ns)
     if kind == "collected":
@@ -80,7 +80,8 @@ def _python_process(message: dict[str, Any], time_ns: int) -> PythonProcess:
     )
 
 
-def _failure(message: dict[str, Any], time_ns: int) -> Failure:
+def failure_from(message: dict[str, Any], time_ns: int) -> Failure:
+    """Builds a record from the fields of a failure, dropping invalid ones."""
     get = message.get
     numbers: dict[str, Any] = {field: _size(get(field)) for field in _FAILURE_NUMBERS}
     return Failure(

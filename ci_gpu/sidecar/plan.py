@@ -50,6 +50,11 @@ def plan_session(
     return SessionPlan(directory, settings, dict(environ), watched, sampler)
 
 
+def searches_logs(sampler: LiveSampler, settings: Settings) -> bool:
+    """Whether a sampler was started with the same `logs` as these settings have."""
+    return set(_choices(Settings(logs=settings.logs), {})) <= set(sampler.choices)
+
+
 def _choices(settings: Settings, environ: Mapping[str, str]) -> tuple[str, ...]:
     """Returns `name=checksum` for each mask and changed setting. Secret values are not checksummed."""
     values: dict[str, object] = {

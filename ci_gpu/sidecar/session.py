@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ci_gpu.ci.containers import wanted_container
 from ci_gpu.ci.steps import watch_steps
+from ci_gpu.ci.systems import job_logs
 from ci_gpu.ci.tokens import without_tokens
 from ci_gpu.host.host_sampler import HostSampler
 from ci_gpu.model.errors import Warn
@@ -21,6 +22,7 @@ from ci_gpu.sidecar.container_wait import ContainerWait
 from ci_gpu.sidecar.directory import ControlDirectory
 from ci_gpu.sidecar.location import default_root
 from ci_gpu.sidecar.loop import EventLoop
+from ci_gpu.sidecar.marks import failure_from
 from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.sidecar.prune import prune
 from ci_gpu.sidecar.recorder import Recorder, describe_run
@@ -30,6 +32,7 @@ from ci_gpu.system.spawn import MessageReader
 
 if TYPE_CHECKING:
     from ci_gpu.sidecar.ending.ender import JobEnder
+    from ci_gpu.sidecar.logs import LogSearch
 
 
 class Session:
@@ -41,6 +44,7 @@ class Session:
         self._clock = clock
         self._directory = ControlDirectory(plan)
         self.recorder = Recorder(plan, clock, tell_user)
+        self._logs = _begin_log_search(plan)  # before the job can write anything
         self._end_ns = 0
         self._is_ending = threading.Event()
         self._closers: list[Callable[[], None]] = []
@@ -103,8 +107,17 @@ class Session:
             end = End(self._clock.now_ns(), "error")
         if container and not container.found:
             warn(f"nothing was sampled: container {container.wanted} was never found")
+        self._search_logs(end)
         self._finish(sampler, end)
         return end
+
+    def _search_logs(self, end: End) -> None:
+        """Records the known errors in the job's logs, if the job has ended and may have failed."""
+        has_passed = end.exit_status == 0 or end.job_status == "success"
+        if self._logs is None or has_passed or end.reason not in ("stop", "process_ended"):
+            return
+        for fields in self._logs.errors(self.recorder.warn):
+            self.recorder.add(failure_from(fields, end.time_ns))
 
     def _attach_listeners(self, run: RunStart, signals: StopSignals) -> None:
         """Adds the listeners that the settings ask for. Each is imported only if it is needed."""
@@ -182,3 +195,13 @@ class Session:
         timeout_s = max(probe_deadline_s - time.monotonic(), timeouts.LEAST_PROBE_EXIT_S)
         wait_until(lambda: not sampler.holds_driver(self._clock.now_ns()), timeout_s)
         self._directory.release()
+
+
+def _begin_log_search(plan: SessionPlan) -> "LogSearch | None":
+    """Starts to follow the logs that the user named, and the job's own log if it is in a file."""
+    patterns = [*plan.settings.logs, *job_logs(plan.environ)]
+    if not patterns:
+        return None
+    from ci_gpu.sidecar.logs import LogSearch
+
+    return LogSearch(patterns)

@@ -1,6 +1,8 @@
 """Each framework's errors, as their sources and public logs word them."""
 
+import shutil
 import subprocess
+from urllib.error import HTTPError
 
 import pytest
 
@@ -81,6 +83,48 @@ ERRORS = [
     (AssertionError(TORCH.format("CUDA")), None, {}),
     (RuntimeError("Engine core initialization failed"), "child_failed", {}),
     (KeyError("memory"), None, {}),
+    (type("OutOfMemoryError", (RuntimeError,), {})("Allocation on device"), OOM, {}),
+    (
+        RuntimeError("RESOURCE_EXHAUSTED: Failed to allocate request for 2.00GiB"),
+        OOM,
+        {"requested_bytes": 2 * GIB},
+    ),
+    (RuntimeError("XLA:TPU compile permanent error. Ran out of memory in memory space hbm."), OOM, {}),
+    (RuntimeError("CUDA error: no kernel image is available for execution"), "no_kernel_image", {}),
+    (
+        RuntimeError("The NVIDIA driver on your system is too old (found version 12020)."),
+        "driver_too_old",
+        {"driver_cuda_version": 12020},
+    ),
+    (RuntimeError("No CUDA GPUs are available"), "no_device", {}),
+    (RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable"), "device_busy", {}),
+    (RuntimeError("Cannot re-initialize CUDA in forked subprocess."), "cuda_before_fork", {}),
+    (RuntimeError("port: 29500, useIpv6: 0, code: -98, name: EADDRINUSE"), "port_in_use", {"port": 29500}),
+    (OSError(98, "Address already in use"), "port_in_use", {}),
+    (OSError(28, "No space left on device", "/no/such/folder/file"), "disk_full", {}),
+    (
+        RuntimeError("Ranks 1, 3 failed to pass monitoredBarrier in 5000 ms"),
+        "collective_timeout",
+        {"timeout_ms": 5000, "missing_ranks": [1, 3]},
+    ),
+    (RuntimeError("[pair.cc:534] Connection closed by peer [127.0.0.1]:4"), "peer_lost", {}),
+    (subprocess.CalledProcessError(-11, "train"), "signal", {"signal": 11}),
+    (Exception("process 1 terminated with signal SIGBUS"), "signal", {"signal": 7}),
+    (Exception("process 1 terminated with signal SIGTERM"), None, {}),
+    (
+        OSError("503 Server Error: Unavailable for url: https://hub.example/m"),
+        "download",
+        {"http_status": 503},
+    ),
+    (OSError("500 Server Error: Oops for url: http://localhost:8000/v1/chat"), None, {}),
+    (HTTPError("http://10.0.0.1/model.gguf", 429, "Slow down", {}, None), "download", {"http_status": 429}),
+    (HTTPError("http://127.0.0.1:8000/health", 503, "Loading", {}, None), None, {}),
+    (ConnectionResetError(104, "Connection reset by peer"), None, {}),
+    (
+        Exception(f"Traceback (most recent call last):\n  File\nAssertionError: {TORCH.format('CUDA')}"),
+        None,
+        {},
+    ),
 ]
 
 
@@ -99,6 +143,30 @@ def test_what_a_test_printed_counts_only_for_errors_that_leave_their_cause_there
     assert kind_of(RuntimeError("no such model"), printed) is None
     bad_index = "Indexing.cu:1: block: [3,0,0], thread: [64,0,0] Assertion `srcIndex < size` failed."
     assert kind_of(RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), bad_index) == "device_assert"
+
+
+def test_what_a_test_printed_counts_if_a_process_ended_on_it():
+    last_lines = f"    take()\ntorch.OutOfMemoryError: {TORCH.format('CUDA')}"
+    for first_frame, kind in [("<module>", OOM), ("test_recovers", None)]:
+        printed = f'Traceback (most recent call last):\n  File "a.py", line 1, in {first_frame}\n{last_lines}'
+        assert kind_of(AssertionError("the server is gone"), printed) == kind
+
+
+def test_a_reset_counts_during_a_download():
+    def download_model():
+        raise ConnectionResetError(104, "Connection reset by peer")
+
+    with pytest.raises(ConnectionResetError) as caught:
+        download_model()
+    assert recognize(caught.value) == {"failure": "download"}
+
+
+def test_full_shared_memory_comes_with_its_size():
+    fields = recognize(RuntimeError("unable to write to file </torch_1_2_0>: No space left on device (28)"))
+    assert (fields["failure"], fields["total_bytes"]) == (
+        "shared_memory_full",
+        shutil.disk_usage("/dev/shm").total,
+    )
 
 
 @pytest.mark.parametrize(("outer", "kind"), [(ValueError, OOM), (AssertionError, None)])

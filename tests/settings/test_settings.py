@@ -85,6 +85,7 @@ FREE_TEXT = (
     "job-name",
     "on-stall",
     "on-fault",
+    "logs",
     "source",
     "devices",
     "container",

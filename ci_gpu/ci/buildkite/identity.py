@@ -164,6 +164,7 @@ BUILDKITE = CiSystem(
     grpc_agent_variable="BUILDKITE_JOB_ID",
     process_variables=("BUILDKITE_JOB_ID",),
     container_label=_container_label,
+    log_variable="BUILDKITE_JOB_LOG_TMPFILE",
     hook_commands={
         "buildkite-start": "ci_gpu.ci.buildkite.hooks.start",
         "buildkite-stop": "ci_gpu.ci.buildkite.hooks.stop",

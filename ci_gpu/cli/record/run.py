@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+from typing import TYPE_CHECKING
 
 from ci_gpu.command.arguments import add_command_argument
 from ci_gpu.command.definition import SAMPLER_GROUPS, command
@@ -20,6 +21,9 @@ from ci_gpu.sidecar.relay import Relay
 from ci_gpu.sidecar.time_limit import wrapper_limit_s
 from ci_gpu.sidecar.watched import WatchedProcess
 from ci_gpu.system.messages import say
+
+if TYPE_CHECKING:
+    from ci_gpu.sidecar.logs import LogSearch
 
 _BASELINE_COMPRESSION_RATIO = 5  # about how many times larger a baseline is once decompressed
 
@@ -55,6 +59,7 @@ class _SampledCommand:
         self._added_variables: dict[str, str] = {}
         self._first_sampling: Sampling | None = None
         self._relay: Relay | None = None  # takes over if a sampler that was joined ends before the command
+        self._logs: LogSearch | None = None  # set under a joined sampler; a new sampler searches by itself
         self._phase = call.args.name or program_name(call.job_argv, call.environ)
 
     @property
@@ -106,6 +111,7 @@ class _SampledCommand:
         if has_joined:
             self._relay = Relay(sampling, call.warn)
             tell_unheeded_settings(call, sampling.unheeded_settings())
+            self._begin_log_search()
         is_part_of_a_job = has_joined or sampling.plan.has_own_devices
         if is_part_of_a_job:
             sampling.send("phase", self._phase)
@@ -134,6 +140,12 @@ class _SampledCommand:
             directory = directory_for(os.getpid(), call.settings, call.environ)
             self._added_variables |= selection_environment(directory, call.environ, call.settings)
 
+    def _begin_log_search(self) -> None:
+        if self._call.settings.logs:
+            from ci_gpu.sidecar.logs import LogSearch
+
+            self._logs = LogSearch(self._call.settings.logs)
+
     def _on_start(self, _pid: int) -> None:
         if self._relay:  # the relay's thread starts only now, because forking with threads is unsafe
             self._relay.start()
@@ -153,6 +165,10 @@ class _SampledCommand:
         sampling = self._sampling
         if sampling is None:
             return
+        if status and self._logs and sampling.sampler:
+            from ci_gpu.sidecar.logs import send_errors
+
+            send_errors(self._logs.errors(self._call.warn), sampling.sampler.control_dir)
         if sampling.sidecar:
             self._stop_sidecar(sampling, sampling.sidecar, status)
         elif sampling is self._first_sampling:

@@ -14,6 +14,7 @@ from ci_gpu.recording.live_samplers import LiveSampler
 from ci_gpu.recording.reader import Segment
 from ci_gpu.sidecar.client import has_setting, stop_sampler
 from ci_gpu.sidecar.location import directory_to_control, jobs_samplers, jobs_segments, own_lineage
+from ci_gpu.sidecar.plan import searches_logs
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @command(
     "ci-gpu stop --exit-status $?",
-    (*JOB_GROUPS, "findings", "exit-on-node-fault"),
+    (*JOB_GROUPS, "logs", "findings", "exit-on-node-fault"),
     _add_arguments,
     inside_jobs=True,
 )
@@ -32,6 +33,9 @@ def main(call: Invocation) -> int:
     job_status = call.args.exit_status
     directory = directory_to_control(call.settings, call.environ)
     samplers = _samplers_to_stop(call, directory) if directory else []
+    if call.settings.logs and job_status != 0 and samplers:
+        with call.warning_on_error("cannot search the logs"):
+            _search_logs(call, samplers[0], _own_segments(call, directory))
     for sampler in samplers:
         stop_sampler(sampler, job_status, call.warn)
     if not samplers and call.settings.disabled:
@@ -57,6 +61,15 @@ def _has_ended_job(samplers: list[LiveSampler], segments: list[Segment]) -> bool
         return False
     records = (entry.record for segment in segments for entry in segment.entries())
     return any(type(record) is Termination and record.reason == "stall" for record in records)
+
+
+def _search_logs(call: Invocation, sampler: LiveSampler, segments: list[Segment]) -> None:
+    """Searches the logs that this command names, unless the sampler is about to search the same logs."""
+    from ci_gpu.sidecar.logs import errors_in_new_logs, send_errors
+
+    run = _recorded_by([sampler], segments)[0].run()
+    if run and not searches_logs(sampler, call.settings):
+        send_errors(errors_in_new_logs(call.settings.logs, run.time_ns, call.warn), sampler.control_dir)
 
 
 def _samplers_to_stop(call: Invocation, directory: str) -> list[LiveSampler]:

@@ -1,0 +1,96 @@
+"""Errors in printed output count only where they can have failed the job."""
+
+import pytest
+
+from ci_gpu.inprocess.printed_errors import find_errors
+from ci_gpu.model.units import MIB
+
+OOM = "CUDA out of memory. Tried to allocate 20.00 MiB."
+LLAMA = "ggml_backend_cuda_buffer_type_alloc_buffer: allocating 96.00 MiB on device 1: cudaMalloc failed: out of memory"  # noqa: E501
+WATCHDOG = (
+    "[rank2]:[E101 ProcessGroupNCCL.cpp:629] [Rank 2] Watchdog caught collective operation timeout: "
+    "WorkNCCL(SeqNum=7, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=600000) ran for 600011 ms"
+)
+
+
+def traceback(first_frame, last_line, prefix=""):
+    lines = ["Traceback (most recent call last):", f'  File "a.py", line 1, in {first_frame}', "    go()"]
+    return "".join(f"{prefix}{line}\n" for line in [*lines, last_line])
+
+
+UNCAUGHT = traceback("<module>", f"torch.OutOfMemoryError: {OOM}")
+CAUGHT = traceback("find_batch_size", f"torch.OutOfMemoryError: {OOM}")
+SURE = ["out_of_memory"]
+DOUBTFUL = ["out_of_memory?"]
+OUTPUTS = {
+    "a script's end": (UNCAUGHT, SURE),
+    "in colour, with Buildkite's times and CRLF": (
+        traceback("<module>", f"\x1b[31mRuntimeError: {OOM}\x1b[0m\r", "\x1b_bk;t=1\x07"),
+        SURE,
+    ),
+    "a logged traceback": (CAUGHT, DOUBTFUL),
+    "a bare line": (OOM, DOUBTFUL),
+    "caught, and then another error": (CAUGHT + traceback("<module>", "ValueError: bad"), []),
+    "a server's end, and then its client's": (UNCAUGHT + traceback("<module>", "ValueError: bad"), SURE),
+    "the cause of another error": (
+        f"{CAUGHT}\nThe above exception was the direct cause of the following exception:\n\n"
+        + traceback("<module>", "RuntimeError: cannot load"),
+        SURE,
+    ),
+    "a warning": (f"WARNING: {OOM}", []),
+    "PyTorch's warning": ("a.py:1: UserWarning: The NVIDIA driver on your system is too old", []),
+    "an error that says it was caught": (f"caught {OOM}", []),
+    "an error with another try": (f"{OOM} Retrying with a batch of 4", []),
+    "an assertion": (traceback("<module>", f"AssertionError: {OOM}"), []),
+    "pytest's assertion": (f"E       assert '{OOM}' in ''\nFAILED a.py::t - assert '{OOM}' in ''", []),
+    "the later lines of pytest's assertion": (f"E   AssertionError: bad output:\nE     {OOM}", []),
+    "source code": (f'    with pytest.raises(RuntimeError, match="{OOM}"):', []),
+    "pytest's report": (f"=== FAILURES ===\nE       torch.OutOfMemoryError: {OOM}", SURE),
+    "printed by a test that failed otherwise": (
+        f"=== FAILURES ===\nE       assert 1 == 2\n--- Captured stdout call ---\n{OOM}",
+        [],
+    ),
+    "unittest's report": (f"ERROR: test_a (a.A.test_a)\n{CAUGHT}FAILED (errors=1)", SURE),
+    "a test of pytest that passed": (f"a.py::t {UNCAUGHT}PASSED\n", []),
+    "a session of pytest that passed": (f"{UNCAUGHT}===== 3 passed in 0.12s =====\n", []),
+    "GoogleTest passed": (f"[ RUN      ] A.b\n{LLAMA}\n[       OK ] A.b\n[  FAILED  ] A.c", []),
+    "GoogleTest failed": (f"[ RUN      ] A.b\n{LLAMA}\n[  FAILED  ] A.b\n[       OK ] A.c", SURE),
+    "CTest's own log, passed": (f"1/2 Testing: a\n{LLAMA}\nTest Passed.\n2/2 Testing: b\nTest Failed.", []),
+    "CTest's output on failure": (
+        f"1/2 Test #1: a ....***Failed    0.01 sec\n{LLAMA}\n2/2 Test #2: b ....   Passed    0.01 sec",
+        SURE,
+    ),
+    "CTest's tests side by side": (
+        f"2: {LLAMA}\n1/2 Test #1: a ....***Failed    0.01 sec\n2/2 Test #2: b ....   Passed    0.01 sec",
+        [],
+    ),
+    "CTest's failed test beside a pass": (
+        f"1: {LLAMA}\n1/2 Test #2: b ....   Passed    0.01 sec\n2/2 Test #1: a ....***Failed    0.01 sec",
+        SURE,
+    ),
+    "a test that aborts after a failure and a pass": (f"[  FAILED  ] A.a\n[       OK ] A.b\n{LLAMA}", SURE),
+    "ROCm": ("HW Exception by GPU node-2 (Agent handle: 0x55) reason :GPU Hang", ["gpu_hang"]),
+    "a C++ exception": (
+        "  what():  CUDA error: an illegal memory access was encountered",
+        ["illegal_access"],
+    ),
+    "a thousand times": (UNCAUGHT * 1000, SURE),
+    "binary data": ("\x00\ufffd" * 5000, []),
+}
+
+
+@pytest.mark.parametrize(("output", "expected"), OUTPUTS.values(), ids=OUTPUTS)
+def test_which_errors_count(output, expected):
+    assert [error["failure"] + "?" * ("may_be_caught" in error) for error in find_errors(output)] == expected
+
+
+def test_an_error_has_its_numbers_and_its_rank():
+    summary = (
+        "Root Cause (first observed failure):\n[0]:\n  rank      : 5 (local_rank: 1)\n"
+        "  exitcode  : -11 (pid: 7)\n  traceback : Signal 11 (SIGSEGV) received by PID 7"
+    )
+    assert find_errors(f"{LLAMA}\n{WATCHDOG}\n{summary}") == [
+        {"failure": "out_of_memory", "ordinal": 1, "requested_bytes": 96 * MIB},
+        {"failure": "collective_timeout", "timeout_ms": 600_000, "rank": 2},
+        {"failure": "signal", "signal": 11, "rank": 5},
+    ]
