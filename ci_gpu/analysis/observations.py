@@ -27,16 +27,18 @@ class Uncached(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """The memory that one kind of holder had when a test ran out of memory."""
+    """The memory that one kind of holder had when an error occurred."""
 
-    holder: Literal["earlier", "worker", "neighbour", "subprocess", "job", "unknown"]
+    # "own" is the failed process, if it has no counters. "ended" are the job's processes that were gone at
+    # its end, for an error from a log, which does not say which process failed.
+    holder: Literal["earlier", "worker", "neighbour", "subprocess", "job", "unknown", "own", "ended"]
     size_bytes: int
     tests: tuple[str, ...] = ()
     processes: tuple[Process, ...] = ()
 
 
 class FailureReport(NamedTuple):
-    """A test's error, and the state of its device."""
+    """An error, and the state of its device."""
 
     error: Failure
     uuid: str | None
@@ -52,6 +54,7 @@ class DeviceObservations(NamedTuple):
     uncached: Uncached | None = None  # None if no framework's counters show the size of the cache
     # The highest level reached in one large step and still held at the next tick.
     memory_plateau_bytes: int | None = None
+    left_peak_ns: int | None = None  # when used memory last fell from near its peak; None if it stayed there
     reserving_frameworks: tuple[str, ...] = ()  # the job's frameworks that preallocate memory
     spills_to_host: bool = False  # the device is an APU, which uses system memory when its own is full
 

@@ -10,6 +10,8 @@ from ci_gpu.baseline import from_report
 from ci_gpu.baseline.addresses import shared_id, with_stable_names
 from ci_gpu.baseline.figures import Figures, by_name, joined, unknown_lowest
 from ci_gpu.baseline.identity import build_id, has_overlapping_tests, is_packed
+from ci_gpu.model.devices import cuda_version_of
+from ci_gpu.model.meters import highest
 from ci_gpu.model.units import NS_PER_S, iso_time
 from ci_gpu.report.types import Report
 
@@ -33,6 +35,7 @@ class Shard(NamedTuple):
     memory_total_bytes: int | None  # The memory of the smallest device.
     is_packed: bool | None
     has_overlapping_tests: bool | None
+    driver_cuda_version: int | None  # The newest CUDA that the node's driver supports. 12080 is 12.8.
     job: Figures
     phases: dict[str, Figures]
     tests: dict[str, Figures]
@@ -119,6 +122,7 @@ def shard_of(report: Report, *, only_passed: bool = True) -> Shard:
         memory_total_bytes=min(sizes_bytes, default=None),
         is_packed=is_packed(report),
         has_overlapping_tests=has_overlapping_tests(report),
+        driver_cuda_version=highest(*(cuda_version_of(device.inventory) for device in report.devices)),
         job=from_report.of_job(report),
         phases=by_name(from_report.of_phases(report)),
         tests=by_name(from_report.of_tests(report, only_passed=only_passed)),

@@ -40,8 +40,7 @@ def retry_status_of_failed_command(
     from ci_gpu.analysis.build_report import build_report
 
     with call.warning_on_error("cannot look for a fault of the node"):
-        settings = call.settings._replace(baseline=None)
-        report = build_report(segments, settings, timelines=False, exit_status=failed_status)
+        report = build_report(segments, call.settings, timelines=False, exit_status=failed_status)
         return retry_status(call, report)
     return None
 

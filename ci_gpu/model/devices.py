@@ -108,6 +108,17 @@ class Container(NamedTuple):
     pid: int = 0  # the container's first process; 0 if the container has not started
 
 
+def cuda_version_of(inventory: Inventory) -> int | None:
+    """The newest CUDA that an NVIDIA device's driver supports, as CUDA numbers it: 12080 is 12.8."""
+    version = re.fullmatch(r"(\d{1,3})\.(\d{1,2})", inventory.get("runtime_version", ""))
+    return int(version[1]) * 1000 + int(version[2]) * 10 if version else None
+
+
+def format_cuda_version(version: int) -> str:
+    """Formats CUDA's number for a version, as in `12.8`."""
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
 def is_mask(narrowed_by: str | None) -> bool:
     """Whether the devices were chosen by a mask: a vendor's variable such as CUDA_VISIBLE_DEVICES.
 

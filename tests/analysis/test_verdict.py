@@ -67,7 +67,7 @@ CASES = {
         withheld(job()).test("u", 11, 12, "failed").end(exit_status=2),
         ("other", False, '1 test failed: "u"'),
     ),
-    "a full device alone": (job(79.5).end(exit_status=1), ("other", False, "Nothing")),
+    "a full device alone": (job(79.5).end(exit_status=1), ("other", False, "GPU 0 was full when")),
     "GitHub's word": (ended(job(), reason="stop", job_status="failure"), ("other", False, "failed.")),
     "a cancel": (ended(job(), reason="stop", job_status="cancelled"), ("other", False, "cancelled")),
     "a killed sampler": (job().test("t", 5), ("other", False, 'Still running then: "t"')),
@@ -150,7 +150,7 @@ CASES = {
         refused(job(), kind="cublas_allocation", counters=reserving(3)).end(exit_status=1),
         ("other", False, "bad index"),
     ),
-    "a bad kernel": (refused(job(79), kind="illegal_access").end(exit_status=1), ("other", False, "illegal")),
+    "a bad kernel": (refused(job(79), kind="illegal_access").end(exit_status=1), ("crash", False, "illegal")),
 }
 
 

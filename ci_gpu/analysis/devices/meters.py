@@ -84,6 +84,9 @@ class MemoryMeter:
         self.spills_to_host = False
         self.peak_bytes: int | None = None
         self.peak_time_ns: int | None = None
+        self.left_peak_ns: int | None = (
+            None  # when usage last fell from near its peak; None while it is there
+        )
         self.plateau_bytes: int | None = None
         # The previous chunk's last two values, to find a step across chunks.
         self._last_two_bytes: list[int | None] = []
@@ -105,6 +108,14 @@ class MemoryMeter:
         if self.peak_bytes is None or used_bytes > self.peak_bytes:
             self.peak_bytes = used_bytes
             self.peak_time_ns = time_ns
+
+    def add_change(self, time_ns: int, used_bytes: int) -> None:
+        """Adds a memory read that differs from the read before it."""
+        self.update_peak(time_ns, used_bytes)
+        if self.peak_bytes and used_bytes >= self.peak_bytes * (1 - RESERVATION_DRIFT_SHARE):
+            self.left_peak_ns = None
+        elif self.left_peak_ns is None:
+            self.left_peak_ns = time_ns
 
     def add_layout(self, reading: Reading) -> None:
         """Records from one reading how much memory the driver reserves, and whether the device is an APU."""

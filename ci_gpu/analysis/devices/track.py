@@ -97,7 +97,7 @@ class DeviceTrack:
 
     def add_memory(self, time_ns: int, used_bytes: int) -> None:
         """Updates the memory peak from one memory read, made at a tick or between ticks."""
-        self._memory.update_peak(time_ns + self._offset_ns, used_bytes)
+        self._memory.add_change(time_ns + self._offset_ns, used_bytes)
 
     def add_gap(self, time_ns: int) -> None:
         """Notes that a tick gave no reading."""
@@ -145,7 +145,7 @@ class DeviceTrack:
     def add_proven_peak(self, time_ns: int, size_bytes: int) -> None:
         """Updates the memory peak from a framework's counters, which can show a peak that no read saw."""
         if not self._memory.spills_to_host:  # an APU may have given a part of it from system memory
-            self.add_memory(time_ns, size_bytes)
+            self._memory.update_peak(time_ns + self._offset_ns, size_bytes)
 
     def add_uncached_peak(self, peak: Uncached, *, has_counters: bool) -> None:
         """Records a run's peak memory excluding caches. `peak.time_ns` is already in Report time."""
@@ -228,6 +228,7 @@ class DeviceTrack:
         return DeviceObservations(
             uncached=self._uncached if self._has_counters else None,
             memory_plateau_bytes=self._memory.plateau_bytes,
+            left_peak_ns=self._memory.left_peak_ns,
             reserving_frameworks=tuple(sorted(self._reserving_frameworks)),
             spills_to_host=self._memory.spills_to_host,
         )

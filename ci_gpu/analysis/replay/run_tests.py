@@ -203,6 +203,7 @@ class RunTests:
         if now.used_bytes[uuid] > idle_use_bytes(self.devices.by_uuid[uuid]):
             self._memory.add_device_in_use(uuid)
         self.peaks.add_change(now, uuid, start_ns)
+        self._holdings.add_change(now, uuid)
 
     def add_memory(self, now: Occupancy, read: Mapping[str, int], start_ns: int) -> None:
         """Adds a reading that began at `start_ns`. `read` maps the UUIDs that it covers to used bytes."""

@@ -4,12 +4,34 @@ A cause is given only with evidence. If no cause has any, the cause is `other`.
 """
 
 from ci_gpu.analysis.evidence import Evidence
-from ci_gpu.analysis.verdict import host_memory, node_fault, other, out_of_memory, stall, timeout
-from ci_gpu.analysis.verdict.failed_run import FailedRun
+from ci_gpu.analysis.verdict import (
+    crash,
+    environment,
+    host_memory,
+    node_fault,
+    other,
+    out_of_memory,
+    stall,
+    timeout,
+)
+from ci_gpu.analysis.verdict.failed_run import FailedRun, distinct
 from ci_gpu.report.types import RunReport, Verdict
 
 # In order of precedence: the first cause with evidence becomes the verdict.
-_CAUSES = (node_fault.verdict, host_memory.verdict, out_of_memory.verdict, stall.verdict, timeout.verdict)
+_CAUSES = (
+    node_fault.verdict,
+    host_memory.kill_verdict,
+    # At most one of these five applies, since each asks for the kind of `FailedRun.first_cause`.
+    node_fault.hang_verdict,
+    host_memory.allocation_verdict,
+    out_of_memory.verdict,
+    crash.kernel_verdict,
+    environment.verdict,
+    stall.verdict,
+    timeout.verdict,
+    # A signal comes last, because watchdogs end a job that hangs with SIGABRT.
+    crash.signal_verdict,
+)
 MAX_TESTS = 100
 
 
@@ -19,8 +41,7 @@ def explain_failure(evidence: Evidence) -> Verdict | None:
     if run is None:
         return None
     verdict = _first_with_evidence(FailedRun(evidence, run))
-    distinct_tests = tuple(dict.fromkeys(verdict.tests))
-    return verdict._replace(tests=distinct_tests[:MAX_TESTS])
+    return verdict._replace(tests=distinct(verdict.tests)[:MAX_TESTS])
 
 
 def _first_failed_run(evidence: Evidence) -> RunReport | None:

@@ -1,13 +1,17 @@
 """The failed run, in the form that each of the verdict's causes examines."""
 
-from collections.abc import Sequence
-from math import inf
-from operator import attrgetter
+from collections.abc import Iterable, Sequence
 
-from ci_gpu.analysis.evidence import Evidence
+from ci_gpu.analysis.evidence import Evidence, moment
 from ci_gpu.analysis.observations import FailureReport
+from ci_gpu.analysis.verdict.first_cause import first_cause
+from ci_gpu.analysis.verdict.lasting_errors import lasting_errors
+from ci_gpu.inprocess.symptoms import SYMPTOMS
+from ci_gpu.model.meters import known
+from ci_gpu.model.records import Failure
 from ci_gpu.report.names import count, listing, quoted
-from ci_gpu.report.types import RunReport, TestReport
+from ci_gpu.report.outcomes import lasting_failures
+from ci_gpu.report.types import RunReport, Stretch, TestReport
 
 
 class FailedRun:
@@ -18,58 +22,82 @@ class FailedRun:
         self.report = evidence.report
         self.run = run
         self.end_ns = run.start_ns + run.duration_ns
-        self.tests = self._last_attempts()  # the tests that failed or never finished, by end time
+        # The attempts that failed or never finished, by end time. An id occurs once for each rank.
+        self.tests = lasting_failures(test for test in self.report.tests if self.covers(test.start_ns))
         self.failed_tests = [test for test in self.tests if test.has_failed]
-        self.failures = self._lasting_failures()
+        # Every error that was recorded, and those among them that the job did not survive.
+        self.all_failures = [each for each in evidence.observed.failures if self.covers(each.error.time_ns)]
+        self.failures = lasting_errors(evidence, self.all_failures, self.tests, self._failed_at_ns())
+        self.first_cause = first_cause(evidence, self.failures)
         self.oom_kills_ns = list(filter(self.covers, evidence.observed.host.oom_kills_ns))
 
     def covers(self, time_ns: int) -> bool:
         """Whether the time lies in this run."""
         return self.run.start_ns <= time_ns <= self.end_ns
 
+    def caused_by(self, *kinds: str) -> list[FailureReport]:
+        """The errors of the first cause's kind, if that is one of `kinds`. The first cause comes first."""
+        cause = self.first_cause
+        if cause is None or cause.error.failure not in kinds:
+            return []
+        alike = [failure for failure in self.failures if failure.error.failure == cause.error.failure]
+        return [cause, *(failure for failure in alike if failure is not cause)]
+
+    def tests_of(self, failures: Sequence[FailureReport]) -> tuple[str, ...]:
+        """The ids of the tests that had these errors. An error outside tests gets the tests that died."""
+        ids = distinct(failure.error.test for failure in failures if failure.error.test)
+        return ids or distinct(test.id for test in self.tests if not test.finished)
+
+    def victims_of(self, cause: Failure) -> list[str]:
+        """The ids of the tests that failed because the error's process had failed or ended."""
+        ids = []
+        for error in (failure.error for failure in self.failures):
+            is_of_peer = None not in (cause.rank, error.rank) and error.failure in SYMPTOMS
+            if is_of_peer and error.time_ns >= cause.time_ns:
+                ids.append(error.test)
+        if cause.rank is not None:  # the launcher ends the other ranks
+            ids += [test.id for test in self.tests if not test.finished and test.end_ns >= cause.time_ns]
+        return ids
+
     def other_failures(self, explained_ids: Sequence[str]) -> str:
         """A sentence about the failed tests that a cause does not explain. It is empty if there are none."""
         explained = set(explained_ids)
-        names = [quoted(test.id) for test in self.failed_tests if test.id not in explained]
-        if not names:
+        ids = distinct(test.id for test in self.failed_tests if test.id not in explained)
+        if not ids:
             return ""
-        return f" {count(len(names), 'more test')} failed for another reason: {listing(names, 2)}."
+        names = listing(list(map(quoted, ids)), 2)
+        if not explained:  # the cause was outside the tests, and may or may not have failed them
+            return f" {count(len(ids), 'test')} failed: {names}."
+        return f" {count(len(ids), 'more test')} failed for another reason: {names}."
 
-    def _last_attempts(self) -> list[TestReport]:
-        """The last attempt of each test that failed or never finished, unless a rerun passed."""
-        went_wrong: dict[str, TestReport] = {}
-        # Packed tests that ran out of memory in parallel, and whose rerun never happened.
-        never_run_again: dict[str, TestReport] = {}
-        for test in self.report.tests:
-            if not self.covers(test.start_ns):
-                continue
-            never_run_again.pop(test.id, None)
-            if test.packing and test.outcome == "rerun":
-                never_run_again[test.id] = test._replace(outcome="failed")
-            elif test.has_failed or not test.finished:
-                went_wrong[test.id] = test
-            elif test.outcome == "passed":
-                went_wrong.pop(test.id, None)
-        # Count these as failed only if no other test failed. Otherwise the session may have stopped early, as
-        # with -x, before their reruns.
-        if not any(test.has_failed for test in went_wrong.values()):
-            went_wrong |= never_run_again
-        return sorted(went_wrong.values(), key=attrgetter("end_ns"))
+    def _failed_at_ns(self) -> int:
+        """When the job's work failed. The sampler may have run on for a while."""
+        phases = [phase for phase in self.report.phases if phase.name == self.run.failed_phase]
+        phase_ends_ns = [phase.end_ns for phase in phases if self.covers(phase.start_ns)]
+        return min(known([self.end_ns, self.run.cancelled_ns, *phase_ends_ns[-1:]]))
 
-    def _lasting_failures(self) -> list[FailureReport]:
-        """The errors of a kind that recurred in a test's last attempt, and errors from collecting modules."""
-        failures = [
-            failure for failure in self.evidence.observed.failures if self.covers(failure.error.time_ns)
-        ]
-        if not failures:
-            return []
-        errors = [failure.error for failure in failures]
-        last_starts_ns = {test.id: test.start_ns for test in self.tests}
-        # A module that could not be collected has an error, and never ran.
-        never_ran = {error.test for error in errors}.difference(test.id for test in self.report.tests)
-        lasting = set()
-        for error in errors:
-            is_of_last_attempt = error.time_ns >= last_starts_ns.get(error.test, inf)
-            if is_of_last_attempt or error.test in never_ran:
-                lasting.add((error.test, error.failure))
-        return [failure for failure in failures if (failure.error.test, failure.error.failure) in lasting]
+
+def distinct(ids: Iterable[str]) -> tuple[str, ...]:
+    """The ids in their order, without repeats."""
+    return tuple(dict.fromkeys(ids))
+
+
+def ranks_of(sources: Iterable[Failure | TestReport]) -> tuple[int, ...] | None:
+    """The ranks of some errors or tests, in ascending order. None if they have none."""
+    return tuple(sorted(set(known(source.rank for source in sources)))) or None
+
+
+def time_of(error: Failure) -> Stretch | None:
+    """When an error happened. That is unknown for an error from a log."""
+    return None if error.seen_in == "log" else moment(error.time_ns)
+
+
+def subject_of(error: Failure) -> str:
+    """Says who had an error, to begin a sentence: 'Test "a" on rank 1', "Rank 1" or "A process"."""
+    if error.seen_in == "test":
+        test = f"Test {quoted(error.test)}"
+        return test if error.rank is None else f"{test} on rank {error.rank}"
+    who = "a process" if error.rank is None else f"rank {error.rank}"
+    if error.seen_in == "log":
+        return f"A log shows that {who}"
+    return who.capitalize() + (f" of test {quoted(error.test)}" if error.test else "")

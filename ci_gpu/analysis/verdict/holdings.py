@@ -1,4 +1,4 @@
-"""Records who held a device's memory when a test ran out of it. The replay feeds this module."""
+"""Records who held a device's memory when an error occurred. The replay feeds this module."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from ci_gpu.model.records import Counters, Failure
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, idle_use_bytes
 
 _MAX_FAILURES = 10_000
+_MAX_UNRECOGNIZED = 5_000  # so that a flood of failed assertions leaves room for a known error
 _MOST_NAMED_TESTS = 3
 
 
@@ -55,13 +56,21 @@ class HoldingsAtFailures:
         self._roles = roles
         self._kept = kept
         self._offset_ns = offset_ns
+        self._fullest: dict[str, Occupancy] = {}  # by UUID: the last moment at which the device was fullest
+
+    def add_change(self, now: Occupancy, uuid: str) -> None:
+        """Notes that a device's used memory has changed."""
+        fullest = self._fullest.get(uuid)
+        if fullest is None or now.used_bytes[uuid] >= fullest.used_bytes[uuid]:
+            self._fullest[uuid] = now
 
     def add(self, failure: Failure, now: Occupancy, running: Mapping[str, DriverReadings]) -> None:
         """Records a failure. `running` holds the running tests, by process."""
-        if len(self._reports) + len(self.pending) >= _MAX_FAILURES:
+        limit = _MAX_UNRECOGNIZED if failure.failure == "unrecognized" else _MAX_FAILURES
+        if len(self._reports) + len(self.pending) >= limit:
             return
         if failure.counters is None:
-            self.pending.append(_PendingFailure(failure, self._only_device_in_use(now), now, running, ()))
+            self.pending.append(_PendingFailure(failure, self._device_of(failure, now), now, running, ()))
             return
         uuid = self._devices.uuid_of(failure.counters)
         inherited = self._inherited(failure.process, failure.counters)
@@ -94,10 +103,18 @@ class HoldingsAtFailures:
         tests.sort(key=by_test.__getitem__, reverse=True)
         return Holding("earlier", size_bytes, tuple(tests[:_MOST_NAMED_TESTS]))
 
-    def _only_device_in_use(self, now: Occupancy) -> str | None:
+    def _device_of(self, failure: Failure, now: Occupancy) -> str | None:
+        """The device of an error that came without counters, or None if it could be one of several."""
         devices = self._devices.by_uuid
-        in_use = [uuid for uuid, used in now.used_bytes.items() if used > idle_use_bytes(devices[uuid])]
-        candidates = in_use or list(devices)
+        # A process that has a mask of its own calls its device 0. Any other number is one of the job's mask.
+        if failure.ordinal and failure.ordinal < len(devices):
+            return list(devices)[failure.ordinal]
+        with_process = [uuid for uuid in devices if _is_listed(failure.process, now, uuid)]
+        used_bytes = now.used_bytes
+        if failure.seen_in == "log":
+            used_bytes = {uuid: moment.used_bytes[uuid] for uuid, moment in self._fullest.items()}
+        in_use = [uuid for uuid, used in used_bytes.items() if used > idle_use_bytes(devices[uuid])]
+        candidates = with_process or in_use or list(devices)
         return candidates[0] if len(candidates) == 1 else None
 
     def _report(self, pending: _PendingFailure, moments: list[Occupancy]) -> None:
@@ -106,7 +123,10 @@ class HoldingsAtFailures:
         used_bytes = None
         others: list[Holding] = []
         moments = [moment for moment in moments if uuid in moment.used_bytes]
-        if uuid is not None and moments:
+        if uuid in self._fullest and moments and failure.seen_in == "log":
+            used_bytes = self._fullest[uuid].used_bytes[uuid]
+            others = self._at_fullest(pending, uuid, end=moments[-1])
+        elif uuid is not None and moments:
             used_bytes = max(moment.used_bytes[uuid] for moment in moments)
             others = max((self._others(pending, uuid, moment) for moment in moments), key=_total_bytes)
         holdings = [*pending.inherited, *_capped_by_error(others, failure)]
@@ -117,8 +137,25 @@ class HoldingsAtFailures:
             FailureReport(error, self._devices.reported_uuid(uuid), used_bytes, tuple(holdings))
         )
 
+    def _at_fullest(self, pending: _PendingFailure, uuid: str, end: Occupancy) -> list[Holding]:
+        """The holdings when the device was fullest, for an error whose time and process are unknown.
+
+        A process that was gone by the `end` may be the one that failed, so it is never blamed.
+        """
+        lasting_pids = pids_of(processes_on(end.lists, uuid))
+        holdings = []
+        ended: list[Process] = []
+        for holding in self._others(pending, uuid, self._fullest[uuid]):
+            if not holding.processes:
+                holdings.append(holding)
+                continue
+            lasting = tuple(process for process in holding.processes if process.pid in lasting_pids)
+            holdings.append(holding._replace(size_bytes=held_bytes(lasting), processes=lasting))
+            ended += [each for each in holding.processes if each not in lasting and each.owner == "job"]
+        return [*holdings, Holding("ended", held_bytes(ended), processes=tuple(ended))]
+
     def _others(self, pending: _PendingFailure, uuid: str, moment: Occupancy) -> list[Holding]:
-        """The holdings, in one reading, of all processes except the one that failed."""
+        """The holdings, in one reading, of all processes except one whose counters the error has."""
         roles = self._roles.by_role(moment, uuid, pending.failure.process)
         if roles is None:
             before_bytes = min(self._roles.before_job.used_bytes.get(uuid, 0), moment.used_bytes[uuid])
@@ -127,12 +164,12 @@ class HoldingsAtFailures:
         subprocesses = roles.get("subprocess", [])
         own = [holder for holder in subprocesses if _is_of_failed_test(holder, pending, uuid)]
         workers = roles.get("worker", [])
-        working = [holder for holder in workers if self._is_working(holder, pending)]
+        working = [holder for holder in workers if self._is_working(holder, pending, uuid)]
         left_over = [holder for holder in (*subprocesses, *workers) if holder not in (*own, *working)]
         processes = known(map(self._roles.test_process_of, working))
         tests = [pending.running[process].start.name for process in processes if process in pending.running]
         unknown = roles.get("unknown", [])
-        if "own" not in roles:
+        if "own" not in roles and pending.failure.seen_in != "log":
             unknown = _without_failed_process(unknown, pending.failure.counters)
         groups = {
             Holding("subprocess", 0): own,
@@ -141,16 +178,28 @@ class HoldingsAtFailures:
             Holding("neighbour", 0): roles.get("neighbour", []),
             Holding("job", 0): roles.get("job", []),
             Holding("unknown", 0): unknown,
+            Holding("own", 0): [] if pending.failure.counters else roles.get("own", []),
         }
         return [
             holding._replace(size_bytes=held_bytes(group), processes=tuple(group))
             for holding, group in groups.items()
         ]
 
-    def _is_working(self, holder: Process, pending: _PendingFailure) -> bool:
+    def _is_working(self, holder: Process, pending: _PendingFailure, uuid: str) -> bool:
         """Whether a process is a worker or a running test's subprocess, rather than a leftover server."""
-        is_worker_itself = not holder.lineage or holder.lineage[0] in self._roles.test_processes
-        return is_worker_itself or self._roles.test_process_of(holder) in pending.running
+        if not holder.lineage or holder.lineage[0] in self._roles.test_processes:
+            return True
+        test_process = self._roles.test_process_of(holder)
+        if test_process is None or test_process not in pending.running:
+            return False
+        if pending.failure.seen_in != "exit":
+            return True
+        # The failed process may belong to that same test, and then a server from before the test is not its.
+        return holder.pid not in pids_of(processes_on(pending.running[test_process].lists_before, uuid))
+
+
+def _is_listed(process: str | None, now: Occupancy, uuid: str) -> bool:
+    return any(holder.lineage[:1] == (process,) for holder in processes_on(now.lists, uuid))
 
 
 def _is_of_failed_test(subprocess: Process, pending: _PendingFailure, uuid: str) -> bool:
@@ -186,7 +235,14 @@ def _capped_by_error(others: list[Holding], failure: Failure) -> list[Holding]:
     rest_bytes = failure.total_bytes - failure.free_bytes
     if failure.counters is not None:
         rest_bytes -= lower_bound(failure.counters.end_reserved_bytes)
-    return [holding._replace(size_bytes=min(holding.size_bytes, rest_bytes)) for holding in others]
+    else:
+        rest_bytes -= lower_bound(failure.live_bytes)
+    return [
+        each
+        if each.holder in ("own", "ended")
+        else each._replace(size_bytes=min(each.size_bytes, rest_bytes))
+        for each in others
+    ]
 
 
 def _total_bytes(holdings: list[Holding]) -> int:

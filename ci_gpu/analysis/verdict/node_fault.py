@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from ci_gpu.analysis.evidence import in_tests, shows_use
-from ci_gpu.analysis.verdict.failed_run import FailedRun
-from ci_gpu.analysis.verdict.out_of_memory import lacks_memory
+from ci_gpu.analysis.evidence import in_tests, moment, shows_use
+from ci_gpu.analysis.verdict.failed_run import FailedRun, distinct, ranks_of, time_of
+from ci_gpu.analysis.verdict.first_cause import lacks_memory
+from ci_gpu.model.meters import known
 from ci_gpu.model.records import Fault
 from ci_gpu.model.units import NS_PER_S, format_duration_ns
 from ci_gpu.report.names import quoted
@@ -31,6 +32,26 @@ def verdict(failed: FailedRun) -> Verdict | None:
     return None
 
 
+def hang_verdict(failed: FailedRun) -> Verdict | None:
+    """Blames the node if ROCm ended a process because its GPU had stopped answering."""
+    failures = failed.caused_by("gpu_hang")
+    if not failures:
+        return None
+    error = failures[0].error
+    ids = failed.tests_of(failures)
+    other_failures = failed.other_failures([*ids, *failed.victims_of(error)])
+    return Verdict(
+        "node_fault",
+        retry=not other_failures,
+        message=f"The node failed{in_tests(ids)}: ROCm reported that a GPU hung. {_advice(other_failures)}",
+        tests=ids,
+        uuids=distinct(known(failure.uuid for failure in failures)),
+        kind="gpu_hang",
+        ranks=ranks_of([error]),
+        when=time_of(error),
+    )
+
+
 def _passed_on(failed: FailedRun, uuid: str) -> list[TestReport]:
     """The tests that passed on that device, or on any device if the job never used that one."""
     passed = [test for test in failed.report.tests if test.outcome == "passed" and test.memory_need_bytes]
@@ -51,19 +72,31 @@ def _victims(failed: FailedRun, fault: Fault, passed: Sequence[TestReport]) -> l
     for test in passed:
         if test.end_ns < fault.time_ns and not test.overlapped:
             since_ns = max(since_ns, test.start_ns)
-    short_of_memory = {failure.error.test for failure in failed.failures if lacks_memory(failed, failure)}
+    short_of_memory = {each.error.test for each in failed.failures if lacks_memory(failed.evidence, each)}
     return [test for test in failed.tests if test.end_ns >= since_ns and test.id not in short_of_memory]
 
 
 def _blaming(
     failed: FailedRun, fault: Fault, victims: Sequence[TestReport], faults: Sequence[Fault]
 ) -> Verdict:
-    ids = tuple(test.id for test in victims)
+    ids = distinct(test.id for test in victims)
     other_failures = failed.other_failures(ids)
-    advice = "Have it checked." if other_failures else "Rerun the job on another, and have this one checked."
     message = (
         f"The node failed{in_tests(ids)}: {failed.evidence.name(fault.uuid)} had a hardware fault at "
-        f"{format_duration_ns(fault.time_ns)} ({quoted(fault.message)}). {advice}{other_failures}"
+        f"{format_duration_ns(fault.time_ns)} ({quoted(fault.message)}). {_advice(other_failures)}"
     )
-    uuids = tuple(dict.fromkeys(fault.uuid for fault in faults))
-    return Verdict("node_fault", retry=not other_failures, message=message, tests=ids, uuids=uuids)
+    return Verdict(
+        "node_fault",
+        retry=not other_failures,
+        message=message,
+        tests=ids,
+        uuids=distinct(fault.uuid for fault in faults),
+        kind=fault.kind,
+        when=moment(fault.time_ns),
+    )
+
+
+def _advice(other_failures: str) -> str:
+    if other_failures:
+        return f"Have it checked.{other_failures}"
+    return "Rerun the job on another, and have this one checked."

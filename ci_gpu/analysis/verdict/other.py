@@ -1,36 +1,79 @@
 """The cause `other`: no cause is certain, so the verdict says how the job ended and gives any hints."""
 
-from ci_gpu.analysis.verdict.failed_run import FailedRun
-from ci_gpu.model.records import Failure
-from ci_gpu.model.units import format_duration_ns
+from ci_gpu.analysis.evidence import usable_bytes
+from ci_gpu.analysis.verdict.failed_run import FailedRun, distinct, ranks_of, subject_of, time_of
+from ci_gpu.inprocess.symptoms import SYMPTOMS
+from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
 from ci_gpu.report.names import count, listing, quoted
-from ci_gpu.report.types import TestReport, Verdict
+from ci_gpu.report.types import DeviceReport, Stretch, Verdict
 
+# What a test or process ended on, for the first causes that have no verdict of their own.
 _ERRORS = {
     "cublas_allocation": "a failed cuBLAS allocation though memory was free, as after a bad index",
     "killed": "a subprocess that was killed",
-    "illegal_access": "an illegal memory access",
-    "device_assert": "a device-side assertion",
     "ecc_error": "an uncorrectable ECC error, of which the driver told the sampler nothing",
     "kernel_resources": "a kernel that asks for more resources than this model of GPU has",
+    "collective_timeout": "a collective that timed out",
+    "peer_lost": "a lost connection to another rank",
 }
+_FULL_SHARE = 0.95
+_FULL_WITHIN_NS = 10 * NS_PER_S  # how long a program may take to end after it has freed its memory
 
 
 def verdict(failed: FailedRun) -> Verdict:
     """Describes a failure that no other cause explains."""
-    hints_from_tests = [*_known_error(failed), *_contested_device(failed)]
-    hints_from_node = [*_fault_of_unknown_owner(failed), *_oom_kill(failed)]
+    full_devices = _full_devices(failed)
+    hints_from_errors = [*_first_error(failed), *_survived_error(failed), *_contested_device(failed)]
+    hints_from_node = [*_fullness(failed, full_devices), *_fault_of_unknown_owner(failed), *_oom_kill(failed)]
     sentences = [
         _how_it_ended(failed),
         *_failed_tests(failed),
-        *hints_from_tests,
+        *hints_from_errors,
         *_unfinished_tests(failed),
         *hints_from_node,
     ]
-    if not hints_from_tests and not hints_from_node:
+    if not hints_from_errors and not hints_from_node:
         sentences.append("Nothing that was measured explains it.")
-    ids = tuple(test.id for test in failed.tests)
-    return Verdict("other", retry=False, message=" ".join(sentences), tests=ids)
+    sentences += _what_to_turn_on(failed)
+    verdict = Verdict(
+        "other",
+        retry=False,
+        message=" ".join(sentences),
+        tests=distinct(test.id for test in failed.tests),
+        uuids=tuple(device.uuid for device in full_devices),
+    )
+    return _with_origin(failed, verdict)
+
+
+def _with_origin(failed: FailedRun, verdict: Verdict) -> Verdict:
+    """Adds the kind, the ranks and the time of the first error, or else of the first failed test."""
+    if failed.first_cause:
+        error = failed.first_cause.error
+        kind = error.failure if error.failure in _ERRORS else None
+        # A rank that only waited for another is not to blame.
+        ranks = None if error.failure in ("collective_timeout", "peer_lost") else ranks_of([error])
+        return verdict._replace(kind=kind, ranks=ranks, when=time_of(error))
+    if failed.failed_tests:
+        test = failed.failed_tests[0]
+        return verdict._replace(ranks=ranks_of([test]), when=Stretch(test.start_ns, test.end_ns))
+    return verdict
+
+
+def _full_devices(failed: FailedRun) -> list[DeviceReport]:
+    """The devices that were full just before the job failed, if no error was seen that says more."""
+    if failed.failures or failed.failed_tests or failed.run.was_cancelled or failed.run.end_reason is None:
+        return []
+    full_devices = []
+    for device in failed.evidence.devices:
+        size_bytes = usable_bytes(device)
+        if not size_bytes or not device.memory_peak_bytes:
+            continue
+        left_peak_ns = failed.evidence.observed_on(device).left_peak_ns
+        until_ns = failed.report.duration_ns if left_peak_ns is None else left_peak_ns
+        is_recent = abs(failed.end_ns - until_ns) <= _FULL_WITHIN_NS + failed.run.interval_ns
+        if is_recent and device.memory_peak_bytes >= size_bytes * _FULL_SHARE:
+            full_devices.append(device)
+    return full_devices
 
 
 def _how_it_ended(failed: FailedRun) -> str:
@@ -49,27 +92,67 @@ def _how_it_ended(failed: FailedRun) -> str:
 
 
 def _failed_tests(failed: FailedRun) -> list[str]:
-    names = [quoted(test.id) for test in failed.failed_tests]
+    names = list(map(quoted, distinct(test.id for test in failed.failed_tests)))
     return [f"{count(len(names), 'test')} failed: {listing(names, 2)}."] if names else []
 
 
 def _unfinished_tests(failed: FailedRun) -> list[str]:
-    names = [quoted(test.id) for test in failed.tests if not test.has_failed]
+    names = list(map(quoted, distinct(test.id for test in failed.tests if not test.has_failed)))
     return [f"Still running then: {listing(names, 2)}."] if names else []
 
 
-def _known_error(failed: FailedRun) -> list[str]:
-    errors = [failure.error for failure in failed.failures if failure.error.failure in _ERRORS]
-    if not errors:
+def _first_error(failed: FailedRun) -> list[str]:
+    if failed.first_cause is None:
         return []
-    first = errors[0]
-    sentences = [f"Test {quoted(first.test)} ended on {_ERRORS[first.failure]}."]
-    suspect = _test_before_late_error(failed, first)
-    if suspect:
-        sentences.append(
-            f"Such an error can surface late: {quoted(suspect.id)} ran before it in that process."
-        )
-    return sentences
+    errors = [failure.error for failure in failed.failures]
+    error = failed.first_cause.error
+    if error.failure == "unrecognized":
+        if error.seen_in == "exit":
+            return [f"{subject_of(error)} failed first, with an exception of its own: read that traceback."]
+        if error.rank is not None and any(other.failure in SYMPTOMS for other in errors):
+            return [f"{subject_of(error)} failed first, and other ranks followed."]
+        # An earlier test's plain failure must not hide a hint.
+        error = next((other for other in errors if other.failure in _ERRORS), error)
+    if error.failure == "killed" and error.rank is not None and error.seen_in != "test":
+        return [f"{subject_of(error)} was killed."]
+    return [f"{subject_of(error)} ended on {_ERRORS[error.failure]}."] if error.failure in _ERRORS else []
+
+
+def _survived_error(failed: FailedRun) -> list[str]:
+    """Mentions a lack of memory that the job may have survived, since its link to the failure is unknown."""
+    for error in (failure.error for failure in failed.all_failures):
+        if error.failure != "out_of_memory" or error.test:
+            continue
+        if error.may_be_caught:
+            return ["A log mentions a lack of GPU memory, but the program may have got over it."]
+        is_in_a_test = any(test.was_running_at(error.time_ns) for test in failed.report.tests)
+        if error.seen_in == "exit" and not is_in_a_test:
+            when = format_duration_ns(error.time_ns)
+            return [f"{subject_of(error)} ran out of GPU memory at {when}, but the job went on."]
+    return []
+
+
+def _fullness(failed: FailedRun, devices: list[DeviceReport]) -> list[str]:
+    if not devices or not devices[0].memory_peak_bytes:
+        return []
+    name = failed.evidence.name(devices[0].uuid)
+    likewise = failed.evidence.likewise([device.uuid for device in devices])
+    used = format_size(devices[0].memory_peak_bytes)
+    return [f"{name} was full when it failed, with {used} in use{likewise}."]
+
+
+def _what_to_turn_on(failed: FailedRun) -> list[str]:
+    """Says how to let ci-gpu see the error, if it could see none."""
+    if failed.run.was_cancelled or failed.run.end_reason is None or failed.failures:
+        return []
+    if any(test.finished for test in failed.failed_tests):
+        return []
+    options = []
+    if not failed.evidence.observed.python_processes and not failed.report.tests:
+        options.append("turn on --python-hook")
+    if not any(failure.error.seen_in == "log" for failure in failed.all_failures):
+        options.append("name the job's log with --logs")
+    return [f"To let ci-gpu see the error, {', or '.join(options)}."] if options else []
 
 
 def _contested_device(failed: FailedRun) -> list[str]:
@@ -103,18 +186,3 @@ def _oom_kill(failed: FailedRun) -> list[str]:
         return []
     when = format_duration_ns(failed.oom_kills_ns[-1])
     return [f"At {when} the kernel killed a process for lack of memory, perhaps not this job's."]
-
-
-def _test_before_late_error(failed: FailedRun, error: Failure) -> TestReport | None:
-    """The previous test in the same process, which may have launched the faulty kernel.
-
-    A kernel's error is raised only by the next call to the driver, which may be in a later test.
-    """
-    if error.failure not in ("device_assert", "illegal_access"):
-        return None
-    victim = next((test for test in failed.tests if test.id == error.test), None)
-    if victim is None or victim.worker is None:
-        return None
-    in_same_process = (test for test in failed.report.tests if test.worker == victim.worker)
-    earlier = [test for test in in_same_process if test.start_ns < victim.start_ns]
-    return earlier[-1] if earlier else None

@@ -45,6 +45,8 @@ def result_of_test(test: TestReport, error_kind: str | None) -> RawAttributes:
 def _verdict_attributes(verdict: Verdict) -> RawAttributes:
     return {
         "ci.gpu.verdict.cause": verdict.cause,
+        "ci.gpu.verdict.kind": verdict.kind,
+        "ci.gpu.verdict.ranks": ",".join(map(str, verdict.ranks)) if verdict.ranks else None,
         "ci.gpu.verdict.retry": verdict.retry,
         "ci.gpu.verdict.message": verdict.message,
         "ci.gpu.verdict.test": verdict.tests[0] if verdict.tests else None,

@@ -1,0 +1,129 @@
+"""Chooses the recorded errors that can have failed the job.
+
+A job survives many errors: a test provokes one in a subprocess, a rerun passes, or a script goes on.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ci_gpu.analysis.evidence import Evidence
+from ci_gpu.analysis.observations import FailureReport
+from ci_gpu.model.records import Failure
+from ci_gpu.model.units import NS_PER_S
+from ci_gpu.report.types import TestReport
+
+# A process that ended outside any test is blamed only if the job, or another of its processes, failed this
+# soon after it. torchrun gives the other ranks 30 s to end.
+_FAILS_WITHIN_NS = 60 * NS_PER_S
+# Ranks fail with these errors when they give up waiting for another rank, which can take any time.
+_AFTER_WAITING = ("collective_timeout", "peer_lost")
+
+
+def lasting_errors(
+    evidence: Evidence, failures: Sequence[FailureReport], went_wrong: Sequence[TestReport], end_ns: int
+) -> list[FailureReport]:
+    """The errors that the job did not survive, by time. Errors from logs have no time, and come last.
+
+    `went_wrong` has the tests that failed or never finished. `end_ns` is when the job failed.
+    """
+    by_place = defaultdict(list)
+    for failure in failures:
+        by_place[failure.error.seen_in].append(failure)
+    lasting = _of_failed_tests(evidence, by_place["test"], went_wrong)
+    in_tests, outside_tests = _sort_exits(evidence, by_place["exit"], went_wrong)
+    lasting += in_tests
+    lasting += _not_survived(evidence, outside_tests, lasting, end_ns)
+    lasting.sort(key=lambda failure: failure.error.time_ns)
+    seen_kinds = {failure.error.failure for failure in (*by_place["test"], *by_place["exit"])}
+    has_own_error = bool(lasting) or any(test.outcome in ("failed", "error") for test in went_wrong)
+    for failure in by_place["log"]:
+        if failure.error.failure == "unrecognized":
+            continue
+        # An error that was seen in its process has been judged there, with more evidence than a log has.
+        is_judged = failure.error.failure in seen_kinds
+        is_doubtful = failure.error.may_be_caught and has_own_error
+        if not is_judged and not is_doubtful:
+            lasting.append(failure)
+    return lasting
+
+
+def _of_failed_tests(
+    evidence: Evidence, failures: Sequence[FailureReport], went_wrong: Sequence[TestReport]
+) -> list[FailureReport]:
+    """The errors of a kind that recurred in a test's last attempt, and errors from collecting modules."""
+    if not failures:
+        return []
+    attempts = defaultdict(list)
+    for test in went_wrong:
+        attempts[test.id].append(test)
+    errors = [failure.error for failure in failures]
+    # A module that could not be collected has an error, and never ran.
+    never_ran = {error.test for error in errors}.difference(test.id for test in evidence.report.tests)
+    lasting = set()
+    for error in errors:
+        if error.test in never_ran or any(
+            test.was_running_at(error.time_ns) for test in attempts[error.test]
+        ):
+            lasting.add(_key(error))
+    return [failure for failure in failures if _key(failure.error) in lasting]
+
+
+def _key(error: Failure) -> object:
+    return error.test, error.failure, error.rank
+
+
+def _sort_exits(
+    evidence: Evidence, exits: Sequence[FailureReport], went_wrong: Sequence[TestReport]
+) -> tuple[list[FailureReport], list[FailureReport]]:
+    """Returns the errors that ended a process of a failed test, and those that belong to no test.
+
+    The errors of a test that passed are dropped.
+    """
+    if not exits:
+        return [], []
+    by_process = defaultdict(list)
+    for test in evidence.report.tests:
+        by_process[test.process].append(test)
+    wrong_attempts = {(test.process, test.start_ns) for test in went_wrong}
+    in_tests = []
+    outside_tests = []
+    for failure in exits:
+        error = failure.error
+        process = evidence.observed.python_processes.get(error.process)
+        runner = process.test_process if process and process.test_process else error.process
+        running = [test for test in by_process[runner] if test.was_running_at(error.time_ns)]
+        if not running:
+            outside_tests.append(failure._replace(error=error._replace(test="")))
+        elif (running[-1].process, running[-1].start_ns) in wrong_attempts:
+            in_tests.append(failure._replace(error=error._replace(test=running[-1].id)))
+    return in_tests, outside_tests
+
+
+def _not_survived(
+    evidence: Evidence, exits: Sequence[FailureReport], of_tests: Sequence[FailureReport], end_ns: int
+) -> list[FailureReport]:
+    """The errors outside tests that the job's failure followed, directly or through other errors."""
+    if not exits:
+        return []
+    passed = (test for test in evidence.report.tests if test.outcome == "passed")
+    last_pass_ns = max((test.start_ns for test in passed), default=-1)
+    lasting: list[FailureReport] = []
+    for failure in reversed(exits):
+        error = failure.error
+        later = [other.error for other in (*of_tests, *lasting) if other.error.time_ns >= error.time_ns]
+        # Other ranks may pass a few more tests before they need the rank that has ended.
+        has_gone_on = error.rank is None and last_pass_ns > error.time_ns
+        if has_gone_on or any(_is_of_next_command(evidence, other, error) for other in later):
+            continue
+        next_failure_ns = min((other.time_ns for other in later), default=end_ns)
+        was_waited_for = any(other.failure in _AFTER_WAITING for other in later)
+        if was_waited_for or next_failure_ns - error.time_ns <= _FAILS_WITHIN_NS:
+            lasting.append(failure)
+    return lasting
+
+
+def _is_of_next_command(evidence: Evidence, later: Failure, earlier: Failure) -> bool:
+    """Whether the later error is in a process that the job started after the earlier error."""
+    are_peers = None not in (later.rank, earlier.rank) and later.rank != earlier.rank
+    process = evidence.observed.python_processes.get(later.process)
+    return not are_peers and process is not None and process.time_ns > earlier.time_ns
