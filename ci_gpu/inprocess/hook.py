@@ -25,6 +25,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .child_memory import ChildMemoryReporter
+
 
 def start(pytest_plugin: str) -> None:
     """Starts the parts that the job's variables ask for. `pytest_plugin` is the name of that module."""
@@ -39,7 +41,7 @@ def start(pytest_plugin: str) -> None:
         imports.after_import("unittest", lambda _: _add_to_unittest(inbox))
     is_turned_off = os.environ.get(PYTHON_HOOK_VARIABLE, "").strip().lower() in OFF_WORDS
     if inbox and not is_turned_off:
-        ProcessReporter(inbox).install(imports)
+        ProcessReporter(inbox, imports).install()
 
 
 def _add_to_pytest(config: "Any", plugin: str) -> None:
@@ -55,25 +57,32 @@ def _add_to_unittest(inbox: str) -> None:
 
 
 class ProcessReporter:
-    """Reports one process to the sampler: what it is, and the exception that ends it."""
+    """Reports one process: what it is, its memory in a test, and the exception that ends it."""
 
-    def __init__(self, inbox: str) -> None:
+    def __init__(self, inbox: str, imports: ImportWatcher) -> None:
         self._mailbox = Mailbox(inbox)
+        self._imports = imports
+        self._memory: ChildMemoryReporter | None = None
         self._parent: str | None = None
         self._sent_place: ranks.Place | None = None
 
-    def install(self, imports: ImportWatcher) -> None:
+    def install(self) -> None:
         """Reports the process now, and arranges for the later reports."""
+        imports = self._imports
         self._begin()
         os.register_at_fork(after_in_child=lambda: call_safely(self._begin))
         EndWatcher(self._on_error, self._on_exit, self._on_child_start).install(imports)
         imports.after_import("torch.distributed.distributed_c10d", self._watch_process_group)
+        imports.after_import("torch.cuda", self._wait_for_gpu)
+        imports.after_import("torch.xpu", self._wait_for_gpu)
+        imports.after_import("jax", lambda _: self._watch_memory())
 
     def _begin(self) -> None:
         """Reports a new process, whether it was started or forked."""
         stack_dump.arm()
         self._parent = identity_of(os.getppid())
         self._sent_place = None
+        self._memory = None
         self._introduce()
 
     def _introduce(self) -> None:
@@ -84,14 +93,36 @@ class ProcessReporter:
         self._sent_place = place
         rank, world_size = place
         members = f',"parent":"{self._parent or ""}"'
-        test_process = os.environ.get(TEST_PROCESS_VARIABLE, "")
-        if test_process.replace(":", "").isdecimal():
+        if test_process := self._test_process():
             members += f',"test_process":"{test_process}"'
         if rank is not None:
             members += f',"rank":{rank:d}'
         if world_size is not None:
             members += f',"world_size":{world_size:d}'
         self._mailbox.post("python_process", self._mailbox.identity(), members)
+
+    def _test_process(self) -> "str | None":
+        """The identity of the process above this one that runs tests, if there is one."""
+        identity = os.environ.get(TEST_PROCESS_VARIABLE, "")
+        is_valid = identity.replace(":", "").isdecimal()
+        return identity if is_valid and identity != self._mailbox.identity() else None
+
+    def _wait_for_gpu(self, backend: "Any") -> None:
+        """Has PyTorch call back when the job starts this back end, here or in a forked child."""
+        backend._lazy_call(lambda: call_safely(self._on_gpu_start))
+
+    def _on_gpu_start(self) -> None:
+        self._watch_memory()
+        if self._memory:
+            self._memory.announce()
+
+    def _watch_memory(self) -> None:
+        test_process = self._test_process()
+        if test_process and self._memory is None:
+            from .child_memory import ChildMemoryReporter
+
+            self._memory = ChildMemoryReporter(self._mailbox.inbox, test_process)
+            self._memory.install(self._imports)
 
     def _on_child_start(self, process: "Any") -> None:
         target = getattr(process, "_target", None)
@@ -123,4 +154,6 @@ class ProcessReporter:
         send_last_error(self._mailbox.inbox, error)
 
     def _on_exit(self) -> None:
+        if self._memory:
+            self._memory.before_exit()
         self._introduce()

@@ -64,6 +64,26 @@ class Listener(Protocol):
         """Called after the job has captured a CUDA graph. Returns a function to call when it is freed."""
 
 
+class PassiveListener:
+    """A listener for code that never resets a counter, and so has nothing to hide from the job."""
+
+    def restore_peaks(self, ordinal: int, stats: Any) -> None:
+        """Does nothing."""
+
+    def before_reset(self) -> None:
+        """Does nothing."""
+
+    def after_reset(self, ordinal: int, *, of_peaks: bool) -> None:
+        """Does nothing."""
+
+    def before_capture(self) -> None:
+        """Does nothing."""
+
+    def after_capture(self) -> Callable[[], None]:
+        """Does nothing."""
+        return lambda: None
+
+
 class TorchHooks:
     """Wraps PyTorch's counter functions in one process, and keeps the originals for ci-gpu's own use."""
 

@@ -305,6 +305,21 @@ class PythonProcess(NamedTuple):
     test: str = ""  # the test that `test_process` was running at the time
 
 
+class ChildMemory(NamedTuple):
+    """What the framework of a test's subprocess holds, as the start-up hook reports it.
+
+    The first record of a PyTorch process has no counters, and says that the process has started a GPU. In
+    each of `counters`, `end_bytes` and `end_reserved_bytes` are what it holds now, `most_reserved_bytes` is
+    the most since its previous record, and `least_peak_bytes` is its peak of live memory so far.
+    """
+
+    time_ns: int
+    process: str  # the `procfs.identity` of the subprocess
+    test_process: str  # the identity of the process that runs the test
+    counters: tuple[Counters, ...] = ()  # one for each device on which it has allocated
+    has_exited: bool = False  # whether this is its last record
+
+
 class HostScopes(NamedTuple):
     """The scope of each host metric, valid until the next `HostScopes` record."""
 
@@ -381,6 +396,7 @@ Record = (
     | Mark
     | Failure
     | PythonProcess
+    | ChildMemory
     | HostSample
     | HostScopes
     | OomKill

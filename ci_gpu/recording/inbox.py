@@ -9,6 +9,7 @@ A sender appends one line of JSON to `inbox/messages` in one write, then writes 
 - A mark: the fields of a `Mark` except its time, with each of its `counters` as a list.
 - A failure: `kind` = `failure` and the fields of a `Failure`, with its test as `name`.
 - `kind` = `collected` or `test_timer`, and the fields of a `Collected` or a `TestTimer`.
+- From the start-up hook: `kind` = `python_process` or `child_memory`, and the fields of that record.
 - A stop request: `kind` = `stop`, with an optional `exit_status` and `job_status`.
 """
 
@@ -24,7 +25,7 @@ from ci_gpu.system.clock import steady_ns
 INBOX = "private/inbox"
 MESSAGES = "messages"
 WAKE = "wake"
-VARIABLE = "CI_GPU_INBOX"  # The pytest plugin has its own copy of this name.
+VARIABLE = "CI_GPU_INBOX"  # `inprocess/constants.py` has this name too.
 STOP_BYTE = b"s"  # stops the sampler even when the disk is too full for a message
 _READ_BYTES = 65536
 _decode = json.JSONDecoder().raw_decode

@@ -33,7 +33,15 @@ _INBOX_DEFERRAL_NS = NS_PER_S // 10
 _AFTER_COUNTERS_NS = NS_PER_S
 # A mark may predate the run by this much, as with `ci-gpu watch $$ & ci-gpu mark build`.
 _EARLY_MARK_NS = 2 * NS_PER_S
-_TEST_RUNNER_KINDS = ("python_process", "failure", "test_start", "test_end", "fixture", "session_end")
+_TEST_RUNNER_KINDS = (
+    "python_process",
+    "child_memory",
+    "failure",
+    "test_start",
+    "test_end",
+    "fixture",
+    "session_end",
+)
 
 
 class EventLoop:

@@ -6,6 +6,7 @@ from ci_gpu.inprocess.constants import DIED
 from ci_gpu.model.errors import Warn
 from ci_gpu.model.meters import known
 from ci_gpu.model.records import (
+    ChildMemory,
     Collected,
     Counters,
     Failure,
@@ -44,6 +45,8 @@ def record_from(message: dict[str, Any], time_ns: int, warn: Warn) -> Record | N
         return failure_from(message, time_ns)
     if kind == "python_process" and _optional_text(message.get("process")):
         return _python_process(message, time_ns)
+    if kind == "child_memory":
+        return _child_memory(message, time_ns)
     if kind == "collected":
         return _collected(message, time_ns)
     if kind == "test_timer":
@@ -66,6 +69,15 @@ def _test_timer(message: dict[str, Any], time_ns: int) -> TestTimer | None:
     if process is None or not limit_ns:
         return None
     return TestTimer(time_ns, process, limit_ns, has_expired=message.get("has_expired") is True)
+
+
+def _child_memory(message: dict[str, Any], time_ns: int) -> ChildMemory | None:
+    get = message.get
+    process = _optional_text(get("process"))
+    test_process = _optional_text(get("test_process"))
+    if process is None or test_process is None:
+        return None
+    return ChildMemory(time_ns, process, test_process, _counters(get("counters")), get("has_exited") is True)
 
 
 def _python_process(message: dict[str, Any], time_ns: int) -> PythonProcess:

@@ -13,6 +13,7 @@ from ci_gpu.analysis.test_memory.ended_tests import EndedTests
 from ci_gpu.model.meters import highest, known, load_of
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.records import (
+    ChildMemory,
     Collected,
     Devices,
     End,
@@ -90,6 +91,8 @@ class RunReader:
             self._add_host(record)
         elif type(record) is Processes:
             self._memory.add_list(record)
+        elif type(record) is ChildMemory:
+            self._tests.add_child_memory(record)
         else:
             self._add_rare(record)
 

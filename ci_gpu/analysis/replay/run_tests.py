@@ -17,7 +17,7 @@ from ci_gpu.inprocess.constants import DIED
 from ci_gpu.model.devices import Device
 from ci_gpu.model.meters import Load, UtilizationMeter
 from ci_gpu.model.metrics import HostSample
-from ci_gpu.model.records import Failure, Mark, Processes
+from ci_gpu.model.records import ChildMemory, Failure, Mark, Processes
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.types import FixtureReport, Leak, TestReport
 from ci_gpu.settings.thresholds import idle_use_bytes
@@ -197,6 +197,11 @@ class RunTests:
     def add_list(self, listed: Processes) -> None:
         """Records a device's process list. Call this before adding the reading that it belongs to."""
         self._memory.roles.add_list(listed)
+        self._memory.children.add_list(listed)
+
+    def add_child_memory(self, record: ChildMemory) -> None:
+        """Records what a test's subprocess has reported of its memory."""
+        self._memory.children.add(record)
 
     def add_change(self, now: Occupancy, uuid: str, start_ns: int) -> None:
         """Records that a device's used memory changed. Call this before `add_memory` for that reading."""

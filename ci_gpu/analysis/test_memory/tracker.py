@@ -6,46 +6,16 @@ from collections.abc import Mapping
 from ci_gpu.analysis.devices.framework_devices import FrameworkDevices
 from ci_gpu.analysis.devices.occupancy import Occupancy
 from ci_gpu.analysis.figures import lower_bound
+from ci_gpu.analysis.test_memory.children import Children
 from ci_gpu.analysis.test_memory.context import ContextEstimator
 from ci_gpu.analysis.test_memory.ended_tests import EndedTests
-from ci_gpu.analysis.test_memory.estimate import MemoryEstimate, estimate, sampled, with_estimates
+from ci_gpu.analysis.test_memory.figures import EndedTest, FigureMaker
 from ci_gpu.analysis.test_memory.kept import KeptMemory
 from ci_gpu.analysis.test_memory.outside_allocator import AllocatorUse
-from ci_gpu.analysis.test_memory.own_devices import own_uuids
-from ci_gpu.analysis.test_memory.process_roles import ProcessRoles, processes_on
+from ci_gpu.analysis.test_memory.process_roles import ProcessRoles
 from ci_gpu.analysis.test_memory.readings import DriverReadings, is_stale
-from ci_gpu.model.meters import highest
 from ci_gpu.model.records import Counters, Failure, Mark
 from ci_gpu.report.types import Leak, TestReport
-from ci_gpu.settings.thresholds import MOST_CONTEXT_BYTES
-
-
-class _EndedTest:
-    """A test that waits for the readings after its end."""
-
-    def __init__(
-        self,
-        report: TestReport,
-        end: Mark,
-        readings: DriverReadings,
-        uses: list[AllocatorUse],
-        oom_error: Failure | None,
-    ) -> None:
-        self.report = report
-        self.end = end
-        self.readings = readings
-        self.uses = uses
-        self.oom_error = oom_error  # the test's out-of-memory error, if any
-        self.after: Occupancy | None = None  # the first reading after its end
-        # That reading shows what the test left behind, and which of its process's servers are still running.
-        server_uuids = [use.context.uuid for use in uses if use.has_servers]
-        self.needs_list = bool(server_uuids)  # that reading must have a current process list
-        # The device whose next reading the test is waiting for, if any.
-        self.awaited_uuid = next(iter(server_uuids), readings.uuid) if report.finished else None
-
-    def is_settled(self) -> bool:
-        """Whether the test's figures are final, so that later readings cannot change them."""
-        return self.awaited_uuid is None and all(use.context.is_settled for use in self.uses)
 
 
 class TestMemoryTracker:
@@ -57,6 +27,7 @@ class TestMemoryTracker:
     def __init__(self, ended: EndedTests, devices: FrameworkDevices, wait_ns: int) -> None:
         self.roles = ProcessRoles()
         self.kept = KeptMemory()
+        self.children = Children(devices, self._note_proven_peak)
         self.leaks: list[Leak] = []
         # By UUID: the most that the counters prove a process to have held, and the time of that test's
         # midpoint.
@@ -64,9 +35,10 @@ class TestMemoryTracker:
         self._in_use: set[str] = set()  # the devices that have had a process on them
         self._ended = ended
         self._devices = devices
+        self._figures = FigureMaker(devices, self.roles)
         self._wait_ns = wait_ns
         self._running: set[DriverReadings] = set()
-        self._waiting: deque[_EndedTest] = deque()  # in the order of their ends
+        self._waiting: deque[EndedTest] = deque()  # in the order of their ends
         self._contexts: dict[tuple[str, str], ContextEstimator] = {}  # by process and the framework's UUID
         self._latest_start_ns: dict[str | None, int] = {}  # by process
         # The end times of the last two processes to end a test.
@@ -89,6 +61,7 @@ class TestMemoryTracker:
             # If several tests are running, all are already marked.
             next(iter(self._running)).overlapped = True
         self._running.add(readings)
+        self.children.start_test(mark)
         if mark.process:
             self.roles.test_processes.add(mark.process)
             self.roles.active.add(mark.process)
@@ -125,7 +98,8 @@ class TestMemoryTracker:
             report = report._replace(uuid=self._devices.reported_uuid(allocated_uuid))
         elif process:
             self.roles.active.discard(process)
-        self._waiting.append(_EndedTest(report, end, readings, uses, oom_error))
+        children = self.children.end_test(end, readings)
+        self._waiting.append(EndedTest(report, end, readings, uses, children, oom_error))
         self.stop_waiting(end.time_ns)
         return uses
 
@@ -207,7 +181,7 @@ class TestMemoryTracker:
                 return
             self._waiting.popleft()
             self._note_proven_peaks(test)
-            report = self._with_memory(test)
+            report = self._figures.with_memory(test)
             self._ended.add(report, is_measured=report.memory_held_bytes is not None)
 
     def close(self) -> None:
@@ -217,128 +191,23 @@ class TestMemoryTracker:
             for index, report in enumerate(self._ended.reports):
                 self._ended.reports[index] = self.kept.with_garbage_as_own(report)
 
-    def _note_proven_peaks(self, test: _EndedTest) -> None:
+    def _note_proven_peaks(self, test: EndedTest) -> None:
+        middle_ns = (test.readings.start.time_ns + test.end.time_ns) // 2
         for use in test.uses:
-            uuid = use.context.uuid
-            size_bytes = use.proven_bytes()
-            if uuid is not None and size_bytes > self.proven_peaks.get(uuid, (0, 0))[0]:
-                self.proven_peaks[uuid] = (size_bytes, (test.readings.start.time_ns + test.end.time_ns) // 2)
+            self._note_proven_peak(use.context.uuid, use.proven_bytes(), middle_ns)
 
-    def _with_memory(self, test: _EndedTest) -> TestReport:
-        report = test.readings.with_levels(test.report, test.after)
-        if _shows_subprocess(test.readings):
-            report = report._replace(unseen_work="subprocess")
-        estimates = [self._by_counters(test, use) for use in test.uses]
-        counted_uuids = {use.context.uuid for use in test.uses}
-        # An unmatched allocator may be on any device, which would then count twice.
-        if None not in counted_uuids:
-            estimates += self._by_readings(test, report.memory_peak_bytes, counted_uuids)
-        if test.end.left_torch_idle:
-            estimates = _with_idle_torch(estimates)
-        if len(estimates) > 1:
-            report = report._replace(own_uuids=own_uuids(estimates, test.readings))
-        return with_estimates(report, estimates) if estimates else report
-
-    def _by_counters(self, test: _EndedTest, use: AllocatorUse) -> MemoryEstimate:
-        uuid = use.context.uuid
-        oom_need_bytes = None
-        if test.oom_error:
-            at_oom = test.oom_error.counters or use.counters
-            if self._devices.uuid_of(at_oom) == uuid:
-                oom_need_bytes = _oom_need_bytes(test.oom_error, at_oom)
-        return estimate(
-            self._devices.reported_uuid(uuid), use.counters, use.outside(test.after), oom_need_bytes
-        )
-
-    def _by_readings(
-        self, test: _EndedTest, peak_bytes: int | None, counted_uuids: set[str | None]
-    ) -> list[MemoryEstimate]:
-        """Estimates the test's memory on the devices for which its process has no counters."""
-        readings = test.readings
-        sizes_bytes: dict[str | None, int | None] = {}
-        for uuid in readings.peaks:
-            if uuid in counted_uuids or uuid == readings.uuid:
-                continue
-            size_bytes = self._other_device_bytes(readings, uuid)
-            if lower_bound(size_bytes) > MOST_CONTEXT_BYTES:
-                sizes_bytes[uuid] = size_bytes
-        if readings.uuid is None:
-            if not test.uses:  # its peak may be on an unread device, so discard the other devices' sizes
-                sizes_bytes = {None: _peak_without_counters_bytes(test)}
-        elif readings.uuid not in counted_uuids:
-            if readings.basis == "device":
-                peak_bytes = self._chargeable_bytes(readings, readings.uuid)
-            sizes_bytes[readings.uuid] = highest(peak_bytes, _peak_without_counters_bytes(test))
-        return [
-            sampled(self._devices.reported_uuid(uuid), size_bytes)
-            for uuid, size_bytes in sizes_bytes.items()
-            if size_bytes is not None
-        ]
-
-    def _other_device_bytes(self, readings: DriverReadings, uuid: str) -> int | None:
-        """The test's memory on a secondary device, from the process lists or else the device's growth."""
-        peaks = readings.peaks[uuid]
-        if peaks.own is not None and peaks.own.size_bytes > MOST_CONTEXT_BYTES:
-            return peaks.own.size_bytes
-        if readings.basis == "process" or uuid not in readings.before.used_bytes:
-            return None
-        growth_bytes = peaks.fullest.size_bytes - readings.before.used_bytes[uuid]
-        return min(growth_bytes, lower_bound(self._chargeable_bytes(readings, uuid)))
-
-    def _chargeable_bytes(self, readings: DriverReadings, uuid: str) -> int | None:
-        moment = readings.peaks[uuid].fullest.moment
-        process = readings.start.process
-        return self.roles.chargeable_bytes(moment, uuid, process, overlapped=readings.overlapped)
+    def _note_proven_peak(self, uuid: str | None, size_bytes: int, time_ns: int) -> None:
+        if uuid is not None and size_bytes > self.proven_peaks.get(uuid, (0, 0))[0]:
+            self.proven_peaks[uuid] = (size_bytes, time_ns)
 
 
 def _allocated_bytes(counters: Counters) -> int:
     return lower_bound(counters.own_bytes) + lower_bound(counters.kept_bytes)
 
 
-def _lacks_list(test: _EndedTest, now: Occupancy, uuid: str, *, has_other_workers: bool) -> bool:
+def _lacks_list(test: EndedTest, now: Occupancy, uuid: str, *, has_other_workers: bool) -> bool:
     """Whether a reading's process list is too old to show what a test left behind."""
     listed = now.lists.get(uuid)
     if has_other_workers and test.readings.basis == "process":
         return is_stale(listed, test.end.time_ns)
     return test.needs_list and is_stale(listed, 0)
-
-
-def _shows_subprocess(readings: DriverReadings) -> bool:
-    """Whether a subprocess of the test's process was on a device at the test's peak."""
-    for uuid, peaks in readings.peaks.items():
-        processes = processes_on(peaks.fullest.moment.lists, uuid)
-        if any(readings.start.process in holder.lineage[1:] for holder in processes):
-            return True
-    return False
-
-
-def _peak_without_counters_bytes(test: _EndedTest) -> int | None:
-    """A lower bound on the need of a test without counters, from its end mark or out-of-memory error."""
-    if test.uses:
-        return None
-    peak_bytes = test.end.framework_peak_bytes
-    if peak_bytes == 0:  # release 0.1 recorded only this peak, and wrote 0 if the test had none
-        peak_bytes = None
-    oom_error = test.oom_error
-    if oom_error is None or not oom_error.requested_bytes:
-        return peak_bytes
-    return highest(peak_bytes, _oom_need_bytes(oom_error, oom_error.counters or Counters()))
-
-
-def _oom_need_bytes(oom_error: Failure, counters: Counters) -> int:
-    """The memory that a test had allocated when it ran out, plus the size of the failed request."""
-    live_bytes = max(0, counters.end_bytes - counters.inherited_bytes)
-    return live_bytes + lower_bound(oom_error.requested_bytes)
-
-
-def _with_idle_torch(estimates: list[MemoryEstimate]) -> list[MemoryEstimate]:
-    """Sets own and kept memory to 0 for a test in which PyTorch allocated nothing.
-
-    The estimates are left as they are if the readings show more than a context.
-    """
-    need_bytes = max((lower_bound(device.need_bytes) for device in estimates), default=0)
-    if need_bytes == 0:
-        return [MemoryEstimate(None, own_bytes=0, kept_bytes=0, need_bytes=0, basis="exact", held_bytes=0)]
-    if need_bytes <= MOST_CONTEXT_BYTES:
-        return [device._replace(own_bytes=0, kept_bytes=0) for device in estimates]
-    return estimates
