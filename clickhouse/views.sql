@@ -84,6 +84,7 @@ SELECT
     host,
     simulated,
     uuid,
+    fromUnixTimestamp64Nano(min(ifNull(run_start_ns, span_start_ns))) AS start,
     anyIf(nullIf(attributes['gpu.name'], ''), is_sample OR is_total) AS device,
     coalesce(anyIf(nullIf(attributes['gpu.memory.pool'], ''), is_total), uuid) AS memory_pool,
     coalesce(

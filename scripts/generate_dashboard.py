@@ -20,6 +20,13 @@ FOLDER = Path(__file__).parent.parent / "clickhouse"
 PLUGIN = "grafana-clickhouse-datasource"
 SOURCE = DataSourceRef(PLUGIN, "${source}")
 SINCE = "since = $__fromTime"
+# For each view, the column that must not be later than the end of the chosen time range.
+TIME_COLUMNS = {
+    "ci_gpu_events": "time",
+    "ci_gpu_device_runs": "start",
+    "ci_gpu_runs": "start",
+    "ci_gpu_tests": "start",
+}
 OF_THE_JOB = "${job:sqlstring} IN (job_id, run_id)"
 
 BY_DAY = f"""
@@ -56,7 +63,7 @@ class Query(variants.Dataquery, builder.Builder["Query"]):
     """A query for the ClickHouse plugin, for which Grafana's SDK has no builder."""
 
     def __init__(self, sql: str, *, is_series: bool = False) -> None:
-        self._sql = sql.strip()
+        self._sql = within_time_range(sql.strip())
         self._is_series = is_series
 
     def build(self) -> "Query":
@@ -72,6 +79,15 @@ class Query(variants.Dataquery, builder.Builder["Query"]):
             "format": 0 if self._is_series else 1,
             "rawSql": self._sql,
         }
+
+
+def within_time_range(sql: str) -> str:
+    """Cuts each view in the query at the end of Grafana's time range. The views take only its start."""
+
+    def cut(view: re.Match[str]) -> str:
+        return f"(SELECT * FROM {view[0]} WHERE {TIME_COLUMNS[view[1]]} <= $__toTime)"
+
+    return re.sub(rf"(\w+)\({re.escape(SINCE)}\)", cut, sql)
 
 
 def shipped(name: str) -> str:

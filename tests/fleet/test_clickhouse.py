@@ -11,7 +11,7 @@ from ci_gpu.model.job import Job, WireOptions
 from ci_gpu.model.units import GIB, NS_PER_S
 from tests.support.program import ROOT, Program
 from tests.support.receiver import Receiver
-from tests.support.recordings import Recording, gpu, on
+from tests.support.recordings import START_NS, Recording, gpu, on
 from tests.support.waiting import wait_for
 
 FOLDER = ROOT / "clickhouse"
@@ -228,12 +228,13 @@ PANELS = {
 }
 
 
-def panel_rows(fleet, title, job_id):
+def panel_rows(fleet, title, job_id, end_s=4_000_000_000):
     [target] = PANELS[title]["targets"]
     # As Grafana and its ClickHouse plugin expand them.
     sql = (
         target["rawSql"]
         .replace("$__fromTime", "toDateTime(1600000000)")
+        .replace("$__toTime", f"toDateTime({end_s})")
         .replace("${job:sqlstring}", f"'{job_id}'")
     )
     return fleet.select(sql)
@@ -242,6 +243,17 @@ def panel_rows(fleet, title, job_id):
 @pytest.mark.parametrize("title", PANELS)
 def test_every_panel_of_the_dashboard_has_rows(fleet, title):
     assert panel_rows(fleet, title, 14 if "CPU" in title else 1)
+
+
+@pytest.mark.parametrize("title", PANELS)
+def test_no_panel_shows_what_came_after_the_time_range(fleet, title):
+    assert panel_rows(fleet, title, 14 if "CPU" in title else 1, end_s=1_700_000_000) == []
+
+
+def test_a_table_counts_the_runs_that_began_within_the_time_range(fleet):
+    between_the_first_two_s = START_NS // NS_PER_S + 1500
+    rows = panel_rows(fleet, "Jobs by idle GPU-hours", 1, end_s=between_the_first_two_s)
+    assert [(row["job"], row["runs"]) for row in rows if not row["simulated"]] == [("train", 1)]
 
 
 def test_the_dashboard_shows_a_gap_as_a_gap(fleet):
