@@ -144,3 +144,35 @@ def test_archives_are_opened_within_a_limit(call, tmp_path, monkeypatch):
         "cut.zip: cannot unpack" in ranked["skipped"][0],
         "unpacks to over 1 MiB" in ranked["skipped"][1],
     ] == [True] * 2
+
+
+@pytest.mark.parametrize("form", ["text", "markdown", "html"])
+def test_what_may_hide_a_failure_is_named_before_anything_else(call, save, tmp_path, form):
+    (tmp_path / "broken.json").write_text(json.dumps(job("broken", exit_status=1))[:99])
+    paths = [save(job("fine")), save(job("vanished", exit_status=None)), tmp_path / "broken.json"]
+    top = call("overview", *paths, "--format", form)[0].partition("most waste")[0]
+    assert "2 GPU jobs, none known to have failed, 1 with an unknown end, 1 file not read" in top
+    assert ("vanished" in top, "broken.json" in top) == (True, True)
+    assert "1 GPU job, none failed:" in call("overview", paths[0], "--format", form)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "start"),
+    [
+        ("new/page.HTML", (), "<!doctype html>"),
+        ("page.md", (), "1 GPU job"),
+        ("page.json", (), "{"),
+        ("page.txt", ("--format", "html"), "<!doctype html>"),
+    ],
+)
+def test_the_output_gets_the_format_of_its_ending(call, save, tmp_path, name, flags, start):
+    path = save(job("unit"))
+    for _ in range(2):  # the second replaces the first
+        assert call("overview", path, "--output", tmp_path / name, *flags)[0] == ""
+    assert (tmp_path / name).read_text().startswith(start)
+
+
+def test_the_output_never_replaces_a_report(call, save):
+    path = save(job("unit"))
+    assert "it holds a job's report" in call("overview", path, "-o", path, status=1)[1]
+    assert "1 GPU job" in call("overview", path)[0]
