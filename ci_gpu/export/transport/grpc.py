@@ -118,13 +118,18 @@ def _failure(error: Any, endpoint: Endpoint) -> Outcome:
     if code == "DEADLINE_EXCEEDED":
         return outcome.timed_out(endpoint.timeout_s)
     if code == "UNAVAILABLE" and details.startswith(("failed to connect", "dns", "errors resolving")):
-        return _connection_failure(details)
+        return _connection_failure(details, endpoint)
+    if code == "UNIMPLEMENTED" and "status: 404" in details:
+        return Outcome("down", "its answer is not gRPC; an HTTP port needs the protocol http/protobuf")
     retry_after_s = _retry_after_s(dict(error.trailing_metadata() or ()))
     usual_kind: OutcomeKind = "refused" if retry_after_s is None else "busy"
     return Outcome(_KINDS_BY_CODE.get(code, usual_kind), f"gRPC {code}", retry_after_s)
 
 
-def _connection_failure(details: str) -> Outcome:
+def _connection_failure(details: str, endpoint: Endpoint) -> Outcome:
+    was_hung_up_on = "socket closed" in details or "connection reset" in details
+    if was_hung_up_on and urlsplit(endpoint.url).scheme == "http":
+        return Outcome("down", "it closed the connection; a port with TLS needs https://")
     for words, failure in _CONNECTION_FAILURES.items():
         if words in details:
             return failure

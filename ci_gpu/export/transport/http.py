@@ -24,6 +24,7 @@ from ci_gpu.version import __version__
 
 _MAX_RESPONSE_BYTES = 1 << 16
 _COMPRESSION_LEVEL = 3  # higher levels take twice the time to save a few percent
+_GO_NEEDS_TLS = b"HTTP request to an HTTPS server"  # in the 400 of the Collector, Jaeger or any Go server
 _KINDS_BY_STATUS: dict[int, OutcomeKind] = {
     400: "invalid",
     401: "unauthorized",
@@ -154,6 +155,8 @@ def _outcome_of(response: requests.Response, body: bytes) -> Outcome:
     """Turns an HTTP response into an outcome."""
     status = response.status_code
     detail = f"HTTP {status} {phrases.get(status, '')}".strip()
+    if status == 400 and _GO_NEEDS_TLS in body:
+        return Outcome("down", "this port has TLS, so the URL needs https://")
     if status >= 400:
         return Outcome(_KINDS_BY_STATUS.get(status, "refused"), detail, _retry_after_s(response))
     if not 200 <= status < 300:
