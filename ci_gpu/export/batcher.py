@@ -6,7 +6,7 @@ Boundaries depend only on the records' times and sizes, so the sampler and a lat
 from collections.abc import Iterator
 
 from ci_gpu.export.encode.device_history import DeviceHistory
-from ci_gpu.export.encode.totals import settled_by_ns
+from ci_gpu.export.encode.totals import outline_budget_bytes, settled_by_ns
 from ci_gpu.export.wire_sizes import WireSizes
 from ci_gpu.model.records import Gap, Record, RunStart, Sample, is_cancel
 from ci_gpu.model.units import KIB
@@ -111,9 +111,9 @@ class Batcher:
         used_bytes = self._latest.trace_bytes
         if not budget_bytes or not used_bytes:
             return True
-        # Reserve room for the job span, which is added to the first trace at the end.
+        # Reserve room for the job span and the outline, which are added to the first trace later.
         if self._latest.trace == 0:
-            used_bytes += self._sizes.job_span_bytes
+            used_bytes += self._sizes.job_span_bytes + outline_budget_bytes(self._run)
         return used_bytes + size_bytes <= budget_bytes
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ci_gpu.export.encode.device_history import DeviceHistory
 from ci_gpu.export.encode.downsample import Downsampler
 from ci_gpu.export.encode.samples import fault_event, gap_event, split_gap
-from ci_gpu.export.encode.spans import attributes_bytes, event_bytes, wire_attributes, wire_text
+from ci_gpu.export.encode.spans import bare_span_bytes, event_bytes, interval_bytes
 from ci_gpu.export.encode.totals import makes_a_span
 from ci_gpu.model.metrics import HOST_METRICS, METRICS, HostSample, Metric, Reading
 from ci_gpu.model.records import Fault, Gap, Mark, Record, RunStart, Sample
@@ -28,18 +28,15 @@ _COUNTERS_BYTES = _metrics_bytes(METRICS[name] for name in _COUNTER_NAMES if nam
 _SAMPLE_EVENT_BYTES = 100 + _metrics_bytes(METRICS.values()) - _COUNTERS_BYTES
 _HOST_EVENT_BYTES = 150 + _metrics_bytes(HOST_METRICS.values())
 _DEVICE_EVENT_BYTES = 1200  # one device's event on the job span
-_SPAN_BYTES = 900  # a span without its events and the job's shared attributes
 _HOST_TOTALS_BYTES = 1200  # the host's attributes on the job span
-_HOST_USE_BYTES = 180  # the host's attributes on a phase or test span
 _CONCLUSIONS_BYTES = 4 * KIB  # a verdict and a few findings
-_NAMES_IN_A_SPAN = 4  # how many times a phase's or a test's name appears in its span
 
 
 class WireSizes:
     """Estimates what each record of a run adds to the open batch."""
 
     def __init__(self, run: RunStart, history: DeviceHistory) -> None:
-        self.span_bytes = _SPAN_BYTES + attributes_bytes(wire_attributes(run.job.span_attributes))
+        self.span_bytes = bare_span_bytes(run)
         self._run = run
         self._history = history
         self._has_host = False
@@ -98,5 +95,4 @@ class WireSizes:
         is_already_counted = mark.kind == "test_end"  # a test's span is counted when the test starts
         if is_already_counted or not makes_a_span(self._run, mark):
             return 0
-        size_bytes = self.span_bytes + _NAMES_IN_A_SPAN * len(wire_text(mark.name).encode())
-        return size_bytes + _HOST_USE_BYTES if self._has_host else size_bytes
+        return self.span_bytes + interval_bytes(mark.name)

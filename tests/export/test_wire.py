@@ -232,6 +232,25 @@ def test_no_trace_outgrows_its_budget(receiver, rig_for):
     assert sampled_seconds(receiver) == list(range(200))
 
 
+def test_late_phases_and_failures_stay_in_the_jobs_trace_while_it_has_room(receiver, rig_for):
+    rig = rig_for(receiver, trace_budget_bytes=80 * KIB, batch_interval_s=10, test_spans=True)
+    rig.sample(300)
+    rig.mark("phase", "build")
+    rig.sample(2)
+    rig.mark("phase_end", "build")
+    for number, outcome in enumerate(["passed", *["failed"] * 100]):
+        rig.mark("test_start", f"test_{number}", -0.4)
+        rig.sample()
+        rig.mark("test_end", f"test_{number}", outcome=outcome)
+    rig.finish()
+    (job,) = receiver.spans("ci.gpu.job")
+    intervals = receiver.spans("ci.gpu.phase") + receiver.spans("ci.gpu.test")
+    names = [span.attributes["display.name"] for span in intervals if span.parent_span_id == job.span_id]
+    assert names[:3] == ["build", "test_1", "test_2"]
+    assert len(names) < 10
+    assert len(intervals) == 102
+
+
 def test_a_sample_has_the_name_that_its_device_had_then_as_valid_text(receiver, rig_for):
     rig = rig_for(receiver, devices=1, batch_interval_s=2)
     rig.sample(3)

@@ -19,6 +19,9 @@ _ODD_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # odd, so multiples of it are 
 _EVENT_BYTES = 15
 _ATTRIBUTE_BYTES = 12
 _NUMBER_BYTES = 7
+_SPAN_BYTES = 900  # a span without its events and the job's shared attributes
+_HOST_USE_BYTES = 180  # the host's attributes on a phase or test span
+_NAMES_IN_A_SPAN = 4  # how many times a phase's or a test's name appears in its span
 
 RawAttributes = Mapping[str, str | float | None]
 """Attributes before `wire_attributes` has rounded them and dropped the unknown ones."""
@@ -100,6 +103,16 @@ def attributes_bytes(attributes: Attributes) -> int:
 def event_bytes(event: Event) -> int:
     """An upper bound on the bytes that an event takes on the wire."""
     return _EVENT_BYTES + len(event.name) + attributes_bytes(event.attributes)
+
+
+def bare_span_bytes(run: RunStart) -> int:
+    """An upper bound on the bytes that a span of the run takes on the wire, without its events."""
+    return _SPAN_BYTES + attributes_bytes(wire_attributes(run.job.span_attributes))
+
+
+def interval_bytes(name: str) -> int:
+    """An upper bound on the bytes that a phase or a test adds to a bare span."""
+    return _HOST_USE_BYTES + _NAMES_IN_A_SPAN * len(wire_text(name).encode())
 
 
 def resource_of(run: RunStart) -> Attributes:

@@ -2,14 +2,14 @@
 
 import threading
 from binascii import crc32
-from bisect import bisect_right
-from collections.abc import Iterable
+from bisect import bisect_right, insort
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
 from ci_gpu.analysis.build_report import conclude
 from ci_gpu.analysis.replay.summarizer import Summarizer, settling_ns
-from ci_gpu.export.encode.spans import Event, Span, SpanMaker, wire_text
+from ci_gpu.export.encode.spans import Event, Span, SpanMaker, bare_span_bytes, interval_bytes, wire_text
 from ci_gpu.export.encode.total_attributes import (
     device_attributes,
     job_attributes,
@@ -23,12 +23,19 @@ from ci_gpu.report.unknown_owners import strip_phase, strip_test
 from ci_gpu.settings.declarations import Settings
 
 _MAX_TESTS_WITH_ERRORS = 10_000
+_OUTLINE_SHARE = 1 / 8  # of the trace budget
 _end_ns = attrgetter("end_ns")
 
 
 def settled_by_ns(run: RunStart, latest_ns: int) -> int:
     """Returns the latest end time of a phase or a test that no record after `latest_ns` can still change."""
     return latest_ns - settling_ns(run.interval_ns)
+
+
+def outline_budget_bytes(run: RunStart) -> int:
+    """The room that the first trace keeps for the job's outline: its phases and its failed tests."""
+    budget_bytes = run.wire.trace_budget_bytes
+    return round(budget_bytes * _OUTLINE_SHARE) if budget_bytes else 0
 
 
 def makes_a_span(run: RunStart, mark: Mark) -> bool:
@@ -52,6 +59,9 @@ class TotalSpans:
 
     A batch gets the phases and tests that ended in its time range. The final batch also gets the job span,
     whose Report is built only once. One thread adds records while other threads request spans.
+
+    Phases and failed tests go into the job's own trace even after the samples have moved on to another, so
+    that a long job's trace still shows what ran and what failed.
     """
 
     def __init__(self, run: RunStart, maker: SpanMaker) -> None:
@@ -85,7 +95,7 @@ class TotalSpans:
             if self._job_span is None:
                 self._settle(batch)
             intervals = self._ended_in(batch)
-        spans = [self._interval_span(interval, batch.trace) for interval in intervals]
+        spans = [self._interval_span(interval, trace) for interval, trace in intervals]
         if batch.is_final and self._job_span:
             spans.append(self._job_span)
         return spans
@@ -97,6 +107,7 @@ class TotalSpans:
     def _use_summarizer(self, summarizer: Summarizer) -> None:
         self._summarizer = summarizer
         self._ended: list[_Ended] = []  # sorted
+        self._outline: list[tuple[_Ended, int]] = []  # phases and failed tests with their bytes, sorted
         # How many of the tally's phases and tests are in `_ended`.
         self._phase_count = 0
         self._test_count = 0
@@ -111,28 +122,48 @@ class TotalSpans:
         for position in range(self._phase_count, len(tally.phases)):
             phase = tally.phases[position]
             self._ended.append(_Ended(phase.end_ns, False, phase.start_ns, position))
+            self._add_to_outline(self._ended[-1], phase.name)
         self._phase_count = len(tally.phases)
         if self._run.wire.test_spans:
             for position in range(self._test_count, len(tally.tests.reports)):
                 test = tally.tests.reports[position]
                 self._ended.append(_Ended(test.end_ns, True, test.start_ns, position))
+                if test.has_failed:
+                    self._add_to_outline(self._ended[-1], test.id)
             self._test_count = len(tally.tests.reports)
         self._ended.sort()
 
-    def _ended_in(self, batch: Batch) -> list[PhaseReport | TestReport]:
-        """The phases and tests that ended in the batch's time range, without any neighbour's usage."""
+    def _add_to_outline(self, ended: _Ended, name: str) -> None:
+        insort(self._outline, (ended, bare_span_bytes(self._run) + interval_bytes(name)))
+
+    def _outline_within_budget(self) -> Iterator[_Ended]:
+        """Yields the earliest phases and failed tests, as far as the first trace has room for them."""
+        room_bytes = outline_budget_bytes(self._run)
+        for ended, size_bytes in self._outline:
+            room_bytes -= size_bytes
+            if room_bytes < 0:
+                return
+            yield ended
+
+    def _ended_in(self, batch: Batch) -> list[tuple[PhaseReport | TestReport, int]]:
+        """The phases and tests that ended in the batch's time range, without any neighbour's usage.
+
+        Each comes with the index of its trace.
+        """
         first = bisect_right(self._ended, batch.since_ns - self._run.time_ns, key=_end_ns)
         stop = bisect_right(self._ended, batch.until_ns - self._run.time_ns, key=_end_ns)
         tally = self._summarizer.tally
         doubtful_uuids = tally.devices.doubtful_uuids()
-        intervals: list[PhaseReport | TestReport] = []
+        outline = set(self._outline_within_budget())
+        intervals: list[tuple[PhaseReport | TestReport, int]] = []
         for ended in self._ended[first:stop]:
+            trace = 0 if ended in outline else batch.trace
             if ended.is_test:
                 test = tally.tests.reports[ended.position]
-                intervals.append(strip_test(test, doubtful_uuids) if doubtful_uuids else test)
+                intervals.append((strip_test(test, doubtful_uuids) if doubtful_uuids else test, trace))
             else:
                 phase = tally.phases[ended.position]
-                intervals.append(strip_phase(phase) if doubtful_uuids else phase)
+                intervals.append((strip_phase(phase) if doubtful_uuids else phase, trace))
         return intervals
 
     def _make_job_span(self) -> Span:
