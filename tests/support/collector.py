@@ -15,7 +15,7 @@ def _program():
     return need_program(str(Path(package.origin).with_name("rotel-agent")) if package else "rotel-agent")
 
 
-def _free_ports(count):
+def free_ports(count):
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     ports = [listener.getsockname()[1] for listener in listeners]
     for listener in listeners:
@@ -23,14 +23,14 @@ def _free_ports(count):
     return ports
 
 
-def _accepts(port):
+def accepts(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Collector:
     def __init__(self, folder):
-        grpc_port, http_port = _free_ports(2)
+        grpc_port, http_port = free_ports(2)
         self.urls = {
             "grpc": f"http://127.0.0.1:{grpc_port}",
             "http/protobuf": f"http://127.0.0.1:{http_port}",
@@ -65,7 +65,7 @@ class Collector:
 
     def _is_listening(self, *ports):
         assert self._process.poll() is None, self.output()
-        return all(map(_accepts, ports))
+        return all(map(accepts, ports))
 
     def output(self):
         return self._log.read_text(errors="replace")

@@ -104,7 +104,7 @@ def _values(attributes):
     return {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in attributes}
 
 
-def _spans(message):
+def spans_in(message):
     return [
         Span(
             span.name,
@@ -126,7 +126,7 @@ def _spans(message):
     ]
 
 
-def _points(message):
+def points_in(message):
     return [
         Point(
             metric.name,
@@ -208,7 +208,7 @@ class Receiver:
         """Keeps the request, and returns the fault to play."""
         signal = "metrics" if "metrics" in path else "traces"
         message = _REQUESTS[signal].FromString(body if self._keep else b"")
-        spans, points = (_spans(message), []) if signal == "traces" else ([], _points(message))
+        spans, points = (spans_in(message), []) if signal == "traces" else ([], points_in(message))
         request = Request(path, headers, wire_bytes, len(body), spans, points, time.monotonic())
         fault = self._script.popleft() if self._script else self.always
         fault = (fault(request) if callable(fault) else fault) or 200
