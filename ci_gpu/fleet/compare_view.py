@@ -12,7 +12,7 @@ from ci_gpu.model.units import format_duration, format_size
 from ci_gpu.report.blocks import Block, Cell, Name, Section, Table, Text
 from ci_gpu.report.ranks import on_rank
 from ci_gpu.report.sections import changes as changes_wording
-from ci_gpu.report.sections.amounts import UNKNOWN, percent, shown_of
+from ci_gpu.report.sections.amounts import UNKNOWN, known_columns, percent, shown_of
 from ci_gpu.report.sections.headline import SIMULATED
 
 _FORMATS: dict[Metric, Callable[[float], str]] = {"memory_bytes": format_size, "duration_s": format_duration}
@@ -97,7 +97,7 @@ def _direction(growth: float) -> str | None:
 
 def _tables_of_figures(comparison: Comparison, max_rows: int) -> Iterator[Block]:
     yield from (Text(f"Warning: {warning}") for warning in _warnings(comparison))
-    yield Section("From the base to the new run", [Table(("Job", *_HEADERS), [_cells(comparison.job)])])
+    yield Section("From the base to the new run", [_table("Job", [_cells(comparison.job)])])
     yield from _tables("Phase", comparison.phases, max_rows)
     yield from _tables("Test", comparison.tests, max_rows)
     if rows := list(map(_shared_cells, comparison.shared[:max_rows])):
@@ -115,7 +115,15 @@ def _tables(noun: str, changes: Sequence[Change], max_rows: int) -> Iterator[Sec
         group = (change for change in changes if _only_in(change) == side)
         if rows := list(map(_cells, islice(group, max_rows))):
             total = len(rows) + sum(1 for _ in group)
-            yield Section(title + shown_of(len(rows), total), [Table((noun, *_HEADERS), rows)])
+            yield Section(title + shown_of(len(rows), total), [_table(noun, rows)])
+
+
+def _table(noun: str, rows: Sequence[Sequence[Cell]]) -> Table:
+    """Makes a table from rows of `_cells`. Utilization is left out if it is nearly all unknown."""
+    utilizations = [row[-1] for row in rows]
+    if known_columns({"Utilization": utilizations}):
+        return Table((noun, *_HEADERS), rows)
+    return Table((noun, *_HEADERS[:-1]), [row[:-1] for row in rows])
 
 
 def _cells(change: Change) -> list[Cell]:

@@ -107,10 +107,10 @@ def job_table(title: str, jobs: Sequence[JobRow], names: Sequence[Name]) -> Sect
         "Job": names,
         "Runs": [f"{job.runs:,}" for job in jobs],
         "GPU-hours": [amount(job.gpu_hours) for job in jobs],
-        "Idle": [amount(job.idle_gpu_hours) for job in jobs],
+        "Idle hours": [amount(job.idle_gpu_hours) for job in jobs],
     }
     if any(job.unknown_gpu_hours != 0 for job in jobs):
-        columns["Unmeasured"] = [amount(job.unknown_gpu_hours) for job in jobs]
+        columns["Unmeasured hours"] = [amount(job.unknown_gpu_hours) for job in jobs]
     columns["Peak on one GPU"] = [size(job.memory_peak_bytes) for job in jobs]
     columns["Spare on all GPUs"] = [size(job.unused_memory_bytes) for job in jobs]
     if has_costs(jobs):
@@ -152,7 +152,7 @@ def _week_table(weeks: Sequence[WeekRow], *, is_priced: bool) -> Section:
         "From": [labelled(monday, is_simulated=row.simulated) for monday, row in weeks],
         "Runs": [f"{row.runs:,}" for row in totals],
         "GPU-hours": [amount(row.gpu_hours) for row in totals],
-        "Idle": [amount(row.idle_gpu_hours) for row in totals],
+        "Idle hours": [amount(row.idle_gpu_hours) for row in totals],
     }
     if is_priced:
         columns["Cost"] = [amount(row.cost) for row in totals]
@@ -165,7 +165,8 @@ def _main_cause(job: JobRow) -> str:
     if not hours:
         return UNKNOWN
     cause = max(hours, key=hours.__getitem__)
-    return f"{word(cause)} ({amount(hours[cause])} h)" if hours[cause] else ""
+    name = "no clear cause" if cause == "unknown" else word(cause)
+    return f"{name} ({amount(hours[cause])} h)" if hours[cause] else ""
 
 
 def _host_blocks(hosts: Sequence[HostRow], max_rows: int) -> Iterator[Block]:

@@ -114,6 +114,7 @@ class Timelines(NamedTuple):
     """The charts of a report's devices, with their main figures."""
 
     report: Report
+    is_small: bool  # as text, each device gets one line
 
 
 class Section(NamedTuple):
@@ -134,3 +135,4 @@ class Room(NamedTuple):
 
     most_rows: int  # in a table or a list
     is_wide: bool  # a table may be wider than a terminal
+    is_tight: bool = False  # every line counts

@@ -262,4 +262,4 @@ def test_growth_that_cannot_be_shown_is_not_called_no_change(against_kept):
     now = needs("a", 30, 0.2, "sampled")
     words = " ".join(against_kept([run(needs("big", 60), before)], run(needs("big", 60), now))[1].split())
     assert "No change" not in words
-    assert '(1 run, too few for times): the memory of "a" may have grown' in words
+    assert '(1 run, too few to compare times): the memory of "a" may have grown' in words

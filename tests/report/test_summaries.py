@@ -46,8 +46,18 @@ def test_a_healthy_job_on_8_gpus_takes_at_most_25_lines(load, memory_gib, extra)
     assert len(text.splitlines()) <= 25
     assert all(f"GPU {device} " in text for device in range(8))
     assert ("advice: fits_smaller" in text) == (memory_gib == 30)
+    assert "Tests (the 3 heaviest of 8)" in text or extra in ("with a baseline", "packed")
     assert "phases" in text.splitlines()[-1].partition("'ci-gpu report' also shows: ")[2]
     assert "Phases" in terminal.render(report, terminal.Style(), is_whole=True)
+
+
+def test_two_gpus_give_up_their_large_charts_before_any_section(load):
+    run = Recording(2).samples([50] * 20, 30).holders(0, holder(100, 30))
+    for at in range(6):
+        run.test(f"t{at}", 3 * at + 0.5, 3 * at + 2.5)
+    text = log(load(run.phase(0, "tests").end()))
+    assert "Peak on NVIDIA H100" in text
+    assert ("Tests" in text, "Phases" in text, "also shows" in text) == (True, True, False)
 
 
 def test_a_failed_job_loses_no_section_and_leads_with_what_to_act_on(load):

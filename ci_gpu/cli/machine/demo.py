@@ -43,7 +43,7 @@ def main(call: Invocation) -> int:
         time.sleep(_PAUSE_S)
     time.sleep(_PAUSE_S)
     stop_sampler(sampling.sampler, 0, call.warn)
-    print_summary(build_report(sampling.segments(), settings), call.environ, sys.stdout)
+    print_summary(build_report(sampling.segments(), settings), call.environ, sys.stdout, is_whole=True)
     say(f"for other formats: ci-gpu report {directory} --format html --output report.html")
     return 0
 

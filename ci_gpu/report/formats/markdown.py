@@ -64,7 +64,7 @@ def _block(block: Block) -> str:
         case Notices():
             return "\n".join(map(_notice, block.items))
         case Timelines():
-            return _code_block(timeline_lines(block.report, Style()))
+            return _code_block(timeline_lines(block, Style()))
 
 
 def _section(section: Section) -> str:

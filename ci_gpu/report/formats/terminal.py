@@ -17,7 +17,7 @@ WIDTH = 80
 MOST_HEALTHY_LINES = 25
 _WHOLE_ROOM = Room(most_rows=20, is_wide=False)
 _LOG_ROOM = Room(most_rows=5, is_wide=False)
-_TIGHT_ROOM = Room(most_rows=3, is_wide=False)
+_TIGHT_ROOM = Room(most_rows=3, is_wide=False, is_tight=True)
 
 
 def print_summary(
@@ -38,7 +38,7 @@ def render(report: Report, style: Style, *, is_whole: bool = False) -> str:
 
 
 def _for_log(report: Report) -> Sequence[Block]:
-    """The sections of the log. A healthy job's are cut to fit: first their rows, then the optional ones."""
+    """The sections of the log. A healthy job's are shrunk to fit, and then the last optional ones go."""
     sections = _without_details(report, _LOG_ROOM)
     if has_problem(report) or _fits(sections):
         return sections
@@ -50,7 +50,10 @@ def _for_log(report: Report) -> Sequence[Block]:
             break
         left_out = optional_names[kept_count:]
         pointer = Text(f"'ci-gpu report' also shows: {listing(left_out, len(left_out))}.", tone="aside")
-        blocks = [*(section for section in sections if section.name not in left_out), pointer]
+        blocks = [
+            *(section for section in sections if section.name not in left_out),
+            Section("", [pointer], "lead"),
+        ]
     return blocks
 
 

@@ -57,7 +57,7 @@ class _TextDrawer:
             case Notices():
                 return self._notices(block, margin)
             case Timelines():
-                return [margin + line for line in timeline_lines(block.report, self._style)]
+                return [margin + line for line in timeline_lines(block, self._style)]
 
     def _section(self, section: Section, margin: str) -> Iterator[str]:
         if section.title:

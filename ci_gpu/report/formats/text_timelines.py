@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ci_gpu.report.blocks import Timelines
 from ci_gpu.report.formats.sparkline import ASCII, UNICODE, Sparklines
 from ci_gpu.report.formats.style import BOLD, CYAN, DIM, GREEN, Style
 from ci_gpu.report.names import device_labels, shorten
@@ -9,16 +10,15 @@ from ci_gpu.report.sections import devices
 from ci_gpu.report.sections.amounts import UNKNOWN, percent
 from ci_gpu.report.types import DeviceReport, Report
 
-_MOST_LARGE_DEVICES = 2  # more devices get one line each
 _LARGE_WIDTH = 36
 _SMALL_WIDTH = 16
+_MOST_MODEL_CHARACTERS = 24
 
 
-def timeline_lines(report: Report, style: Style) -> list[str]:
+def timeline_lines(block: Timelines, style: Style) -> list[str]:
     """Draws each device's utilization and memory over the whole job, beside its main figures."""
-    is_large = len(report.devices) <= _MOST_LARGE_DEVICES
-    charts = _Charts(report, style, _LARGE_WIDTH if is_large else _SMALL_WIDTH)
-    lines = list(charts.large() if is_large else charts.small())
+    charts = _Charts(block.report, style, _SMALL_WIDTH if block.is_small else _LARGE_WIDTH)
+    lines = list(charts.small() if block.is_small else charts.large())
     if charts.has_gap:
         lines.append(style.paint(f"  {charts.gap} is a time without a reading", DIM))
     return lines
@@ -55,7 +55,11 @@ class _Charts:
         label_width = max(map(len, self._labels.values()))
         mean_width = max(len("Mean"), *(len(devices.mean_utilization(device)) for device in self._devices))
         utilization_header = f"{'Utilization':<{_SMALL_WIDTH}} {'Mean':>{mean_width}}"
-        yield self._paint(f"{'':<{label_width}}  {utilization_header}  {'Memory':<{_SMALL_WIDTH}} Peak", DIM)
+        memory_header = f"{'Memory':<{_SMALL_WIDTH}} Peak"
+        model, *other_models = {device.name for device in self._devices}
+        if not other_models:
+            memory_header += f" on {shorten(model, _MOST_MODEL_CHARACTERS)}"
+        yield self._paint(f"{'':<{label_width}}  {utilization_header}  {memory_header}", DIM)
         for device in self._devices:
             label = self._paint(self._labels[device.uuid].ljust(label_width), BOLD)
             utilization = f"{self._utilization(device)} {devices.mean_utilization(device):>{mean_width}}"

@@ -34,6 +34,7 @@ SECTIONS: dict[str, Callable[[Report, Room], Section | None]] = {
     "packing": packing.section,
     "timelines": devices.timelines_section,
     "tests": tests.section,
+    "workers": tests.workers_section,
     "idle": idle.section,
     "phases": phases.section,
     "host": host.section,

@@ -77,7 +77,7 @@ def has_growth(report: ChangesReport | None) -> bool:
 def _against_main(report: ChangesReport) -> str:
     runs = count(report.baseline_runs, "run")
     if not report.are_times_compared:
-        runs += ", too few for times"
+        runs += ", too few to compare times"
     shards = f" in {report.shards}" if report.shards else ""
     return f"against main ({runs}){shards}"
 

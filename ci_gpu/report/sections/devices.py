@@ -19,17 +19,19 @@ STATUSES = {
 TIME_TITLES = ("Busy", "Idle", "Unknown")
 MOST_DEVICES = 256
 MOST_NAME_CHARACTERS = 60  # for a device's name or UUID
+_MOST_LARGE_CHARTS = 2
 _MOST_SENSORS = 16
 _MOST_STATUSES = 8
 _JOULES_PER_WH = 3600
 
 
-def timelines_section(report: Report, _room: Room) -> Section | None:
+def timelines_section(report: Report, room: Room) -> Section | None:
     """The devices' charts, and what kept any device from being read."""
     if not report.devices:
         return None
     labels = device_labels(report)
-    blocks: list[Block] = [Timelines(report)]
+    is_small = room.is_tight or len(report.devices) > _MOST_LARGE_CHARTS
+    blocks: list[Block] = [Timelines(report, is_small)]
     for device in report.devices[:MOST_DEVICES]:
         if phrases := statuses(device)[:_MOST_STATUSES]:
             sentence = f"{labels[device.uuid]}: {'; '.join(phrases)}."

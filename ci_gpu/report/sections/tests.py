@@ -36,10 +36,13 @@ def section(report: Report, room: Room) -> Section | None:
     else:
         blocks.append(Text(f"No reading of memory fell in any of the {count(len(report.tests), 'test')}."))
     blocks += _most_kept(report)
-    if report.xdist_advice:
-        blocks.append(Text(report.xdist_advice))
     extent = shown_of(len(shown), len(report.tests), "heaviest") if shown else ""
     return Section(f"Tests{extent}", blocks, "optional")
+
+
+def workers_section(report: Report, _room: Room) -> Section | None:
+    """How many xdist workers fit on a device."""
+    return Section("", [Text(report.xdist_advice)], "optional") if report.xdist_advice else None
 
 
 def heaviest(report: Report, most: int) -> list[TestReport]:

@@ -112,7 +112,7 @@ def test_a_pull_request_is_held_to_main(workflow, cache):
     assert first.summary.startswith("**Growth not checked:** there is no baseline yet")
     same, grown = workflow(PULL, 10), workflow(PULL, 13)
     assert (same.status, grown.status, len(cache.entries)) == (0, 1, 1)
-    assert "No change against main (1 run, too few for times)." in same.summary
+    assert "No change against main (1 run, too few to compare times)." in same.summary
     assert "`test_attention` needs 30% more memory than on main" in grown.summary
     assert (workflow(MAIN, 13).status, len(saved_runs(cache))) == (1, 2)  # or main would fail for ever
 
