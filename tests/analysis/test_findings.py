@@ -291,13 +291,13 @@ FIRES["mostly_idle"] += [
         'moved 5 MiB/s over the network ("pip"',
     ),
     (idle_then_busy(on("tar", 0.1, disk_read_bytes_per_s=90 * MIB)), "moved 90 MiB/s from or to disk"),
-    (idle_then_busy({"misses_work": True}), "for an unknown cause"),
+    (idle_then_busy({"misses_work": True}), "with no clear cause"),
     (  # most of the idle time is that of devices beside a busy one
         Recording(4)
         .samples([0] * 9, host=on("cc1", 1))
         .samples([{0: 90, 1: 0, 2: 0, 3: 0}] * 60, host={})
         .end(),
-        "for an unknown cause",
+        "with no clear cause",
     ),
 ]
 FIRES["stall"] += [

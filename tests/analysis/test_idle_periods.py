@@ -3,10 +3,12 @@
 import io
 import json
 
+from ci_gpu.analysis.build_report import build_report
 from ci_gpu.model.metrics import Reading
 from ci_gpu.model.records import Gap, Sample
 from ci_gpu.model.units import MIB, NS_PER_S
 from ci_gpu.report.formats import json_report
+from ci_gpu.settings.declarations import Settings
 from tests.support.recordings import Recording, gpu, on, rendered, summarize
 
 COMPILING = on("cicc", 7.9)
@@ -80,6 +82,13 @@ def test_when_a_gpu_is_lost_the_rest_have_their_cause():
         assert picked(periods(run.end()), "duration_s", "uuids", "unknown_uuids", "causes_s") == [
             (20, ["GPU-0", "GPU-2"], ["GPU-1"], {"cpu": 20})
         ]
+
+
+def test_the_finding_names_that_cause_and_charges_only_the_gpus_that_were_read(tmp_path):
+    run = Recording(3).samples([80] * 10, 9, host={}).samples([{0: 0, 1: None, 2: 0}] * 90, 9, host=COMPILING)
+    findings = build_report(run.end().write(tmp_path), Settings()).findings
+    [message] = [finding.message for finding in findings if finding.code == "mostly_idle"]
+    assert "The largest cause is work on the CPU (1m30s, 3m00s of GPU time)" in message
 
 
 def test_devices_that_take_turns_to_be_read_make_no_period():

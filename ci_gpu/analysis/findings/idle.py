@@ -1,7 +1,9 @@
 """The finding about devices that were idle for most of the job, and why they were."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 from ci_gpu.analysis.evidence import Evidence, Statement, shows_use, uuids_of
 from ci_gpu.model.meters import known
@@ -14,7 +16,7 @@ from ci_gpu.settings.prices import Prices
 
 _MOSTLY_IDLE_SHARE = 0.6  # of the known time
 _LEAST_JOB_NS = 60 * NS_PER_S  # a shorter job is mostly its own start-up
-# A cause is known only while all devices are idle at once. It is reported if such time makes up at least this
+# A cause is known only while no device works. It is reported if such time makes up at least this
 # share of the total idle time.
 _EXPLAINED_SHARE = 0.5
 # A stretch is "in" a phase that covers this share of it, and otherwise "partly in" it.
@@ -26,6 +28,14 @@ _CAUSES = {
     "network": ("the network", "Keep downloads in a cache on the node or in the image"),
     "waiting": ("waiting", "Look for a sleep, a lock or a slow service"),
 }
+
+
+class _TimeWithCauses(NamedTuple):
+    """Time in which these devices were idle, and no other device is known to have worked."""
+
+    devices: Sequence[DeviceReport]
+    causes_ns: Mapping[str, int]
+    stretches: Sequence[IdleStretch]
 
 
 def mostly_idle(evidence: Evidence) -> Iterator[Statement]:
@@ -41,10 +51,11 @@ def mostly_idle(evidence: Evidence) -> Iterator[Statement]:
     uuids = uuids_of(judged)
     message = f"{evidence.name(*uuids)} sat idle for {share:.0%} of the measured time"
     message += _cost_clause(judged, evidence.settings.prices)
-    stretch = _longest_of_largest_cause(report)
+    times = _times_with_causes(report)
+    stretch = _longest_of_largest_cause(times)
     tests = []
-    if stretch and _is_explained(report, stretch, idle_ns):
-        message += f". {_explanation(report, stretch, evidence.settings.prices)}"
+    if stretch and _is_explained(times, stretch, idle_ns):
+        message += f". {_explanation(times, stretch, evidence.settings.prices)}"
         tests = known([stretch.test])
     else:
         message += _without_cause(report, judged)
@@ -62,30 +73,48 @@ def _cost_clause(devices: Sequence[DeviceReport], prices: Prices | None) -> str:
     return f", which cost {cost:,.2f}{rate}"
 
 
-def _longest_of_largest_cause(report: Report) -> IdleStretch | None:
-    causes_ns = report.idle_causes_ns
+def _times_with_causes(report: Report) -> list[_TimeWithCauses]:
+    """The time in which all devices were idle, and each period in which those that could be read were."""
+    times = []
+    if report.idle_causes_ns:
+        times.append(_TimeWithCauses(report.devices, report.idle_causes_ns, report.idle_stretches))
+    for period in report.idle_periods:
+        if period.unknown_uuids and period.causes_ns:
+            devices = [device for device in report.devices if device.uuid in period.uuids]
+            times.append(_TimeWithCauses(devices, period.causes_ns, period.parts))
+    return times
+
+
+def _longest_of_largest_cause(times: Sequence[_TimeWithCauses]) -> IdleStretch | None:
+    causes_ns = Counter[str]()
+    for time in times:
+        causes_ns.update(time.causes_ns)
     if not causes_ns:
         return None
     cause = max(causes_ns, key=causes_ns.__getitem__)
-    return next((stretch for stretch in report.idle_stretches if stretch.cause == cause), None)
+    stretches = [stretch for time in times for stretch in time.stretches if stretch.cause == cause]
+    return max(stretches, key=attrgetter("duration_ns"), default=None)
 
 
-def _is_explained(report: Report, stretch: IdleStretch, idle_ns: int) -> bool:
+def _is_explained(times: Sequence[_TimeWithCauses], stretch: IdleStretch, idle_ns: int) -> bool:
     """Whether the largest cause is a known one, and the devices were mostly idle all at once."""
-    if report.idle_causes_ns is None or stretch.cause not in _CAUSES:
+    if stretch.cause not in _CAUSES:
         return False
-    return sum(report.idle_causes_ns.values()) * len(report.devices) >= idle_ns * _EXPLAINED_SHARE
+    explained_ns = sum(sum(time.causes_ns.values()) * len(time.devices) for time in times)
+    return explained_ns >= idle_ns * _EXPLAINED_SHARE
 
 
-def _explanation(report: Report, longest: IdleStretch, prices: Prices | None) -> str:
+def _explanation(times: Sequence[_TimeWithCauses], longest: IdleStretch, prices: Prices | None) -> str:
     """Sentences about the largest cause: what it cost, its longest stretch, and the remedy."""
-    assert report.idle_causes_ns
     noun, remedy = _CAUSES[longest.cause]
-    cause_ns = report.idle_causes_ns[longest.cause]
+    of_cause = [time for time in times if longest.cause in time.causes_ns]
+    cause_ns = sum(time.causes_ns[longest.cause] for time in of_cause)
+    device_times = [(device, time.causes_ns[longest.cause]) for time in of_cause for device in time.devices]
+    device_ns = sum(time_ns for _, time_ns in device_times)
     costs = [format_duration_ns(cause_ns)]
-    if len(report.devices) > 1:
-        costs.append(f"{format_duration_ns(cause_ns * len(report.devices))} of GPU time")
-    cost = cost_of([(device, cause_ns) for device in report.devices], prices)
+    if device_ns > cause_ns:
+        costs.append(f"{format_duration_ns(device_ns)} of GPU time")
+    cost = cost_of(device_times, prices)
     if cost is not None:
         costs.append(f"costing {cost:,.2f}")
     return (
@@ -129,7 +158,7 @@ def _without_cause(report: Report, judged: Sequence[DeviceReport]) -> str:
         clause = f", with a longest stretch of {format_duration_ns(longest.duration_ns)}"
         clause += _in_main_phase(report, longest)
     if report.host:
-        clause += ", for an unknown cause"
+        clause += ", with no clear cause"
     return f"{clause}: move builds, downloads and CPU tests to a machine without a GPU."
 
 
