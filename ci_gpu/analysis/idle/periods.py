@@ -12,7 +12,7 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.types import DeviceReport, IdleCause, IdlePeriod, IdleStretch, Report
 
 _MOST_LISTED_PERIODS = 100
-_MOST_DRAWN_PERIODS = 50_000
+_MOST_DRAWN_PERIODS = 20_000
 _MOST_PARTS_OF_A_PERIOD = 20
 _MOST_STRETCHES_OF_A_CAUSE = 20
 # When a slow driver's devices take turns, each tick finds some idle and leaves the others unknown.

@@ -1,9 +1,10 @@
 """The Chromium on PATH, driven by Playwright."""
 
 import contextlib
+import re
 from collections import defaultdict
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from ci_gpu.analysis.build_report import build_report
 from ci_gpu.report.formats import html
@@ -49,9 +50,9 @@ def chromium():
         yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
-def write_page(recording, folder):
+def write_page(recording, folder, **settings):
     page, segments = folder / "report.html", recording.write(folder / "recording")
-    page.write_text(rendered(html, build_report(segments, Settings(), series=True)), "utf-8")
+    page.write_text(rendered(html, build_report(segments, Settings(**settings), series=True)), "utf-8")
     return page
 
 
@@ -99,6 +100,21 @@ def at(canvas, share, y=None):
         "x": round(AXIS_PX + share * (box["width"] - AXIS_PX)),
         "y": box["height"] - 40 if y is None else y,
     }
+
+
+def chart(page, label):
+    page.wait_for_function("document.querySelector('#range').value")
+    return page.get_by_label(f"Timeline of {label}", exact=True)
+
+
+def expect_drawn(canvas, text):
+    expect(canvas).to_have_attribute("data-texts", re.compile(re.escape(text)))
+
+
+def hover(page, label, share):
+    canvas = chart(page, label)
+    canvas.hover(position=at(canvas, share))
+    return page.locator("#readout")
 
 
 def rows(page):

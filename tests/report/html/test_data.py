@@ -8,10 +8,11 @@ from itertools import accumulate
 
 import pytest
 
+from ci_gpu.model.records import Counters
 from ci_gpu.model.units import GIB, format_size
 from ci_gpu.report.formats.html import chart_data
 from ci_gpu.report.formats.html.steps import size_code
-from tests.support.recordings import Recording, summarize
+from tests.support.recordings import Recording, gib, holder, on, summarize
 
 
 def unpacked(*runs):
@@ -74,6 +75,75 @@ def test_a_late_tick_leaves_no_hole_but_a_missing_one_does():
 def test_a_peak_between_two_samples_is_drawn_over_that_interval():
     run = Recording().samples([1] * 3, 2, memory_peak_bytes=[None, 9 * GIB, None]).end()
     assert unpacked(run)["steps"][0]["memory"] == [size_code(size * GIB) for size in (9, 2, 2)]
+
+
+def memory_gib(run):
+    return [(code - 1024) / 10 for code in unpacked(run)["steps"][0]["memory"]]
+
+
+def test_a_peak_that_lasts_until_the_next_tick_is_drawn_from_when_it_was_read():
+    run = Recording().samples([1] * 5, [60, 5.5, 5.5, 55.5, 5.5]).reads(2.4, 55.5).test("t", 1.5, 4.5).end()
+    assert (unpacked(run)["tests"]["peakAfter"], memory_gib(run)) == ([900], [60, 5.5, 55.5, 55.5, 5.5])
+
+
+@pytest.mark.parametrize(("outcome", "drawn_gib"), [("passed", 30), ("failed", 5.5)])
+def test_a_peak_that_only_the_counters_saw_is_drawn_unless_it_may_have_been_refused(outcome, drawn_gib):
+    run = Recording().samples([1] * 5, 5.5)
+    run.test("largest", 1.2, 1.3, counters=(allocator(0, own_gib=55.5),))
+    run.test("other", 3.2, 3.3, outcome, counters=(allocator(0, own_gib=30),)).end()
+    assert memory_gib(run) == [5.5, 55.5, 5.5, drawn_gib, 5.5]
+
+
+def allocator(device, own_gib=0, fixture_gib=0):
+    """A test's counters on a device, where it may also ask for a fixture."""
+    peak_bytes = gib(own_gib + fixture_gib)
+    return Counters(
+        "torch",
+        f"GPU-{device}",
+        start_bytes=gib(fixture_gib),
+        end_bytes=gib(fixture_gib),
+        least_peak_bytes=peak_bytes,
+        most_peak_bytes=peak_bytes,
+        alone_peak_bytes=peak_bytes,
+        is_used=True,
+        own_bytes=gib(own_gib),
+        kept_bytes=0,
+    )
+
+
+@pytest.mark.parametrize(
+    ("own_gib", "has_counters", "devices"),
+    [
+        ({2: 4}, True, [2]),
+        ({2: 4}, False, [2]),
+        ({0: 0.001, 2: 4}, True, [2]),
+        ({1: 3, 2: 4}, True, [2, 1]),
+        ({1: 3, 2: 4}, False, [2, 1]),
+        ({}, True, [0, 1, 2]),
+    ],
+)
+def test_a_tests_devices_are_those_where_it_allocated_and_not_its_fixtures(own_gib, has_counters, devices):
+    fixtures_gib = {0: 30, 1: 2, 2: 1}
+    during_gib = {device: size + own_gib.get(device, 0) for device, size in fixtures_gib.items()}
+    run = Recording(3)
+    for sizes_gib in (fixtures_gib, fixtures_gib, during_gib, during_gib, fixtures_gib, fixtures_gib):
+        for device, size_gib in sizes_gib.items():
+            run.holders(run.now_s, holder(100, size_gib), device=device)
+        run.samples([50], sizes_gib)
+    counters = tuple(allocator(device, own_gib.get(device, 0), size) for device, size in fixtures_gib.items())
+    run.test("t", 1.5, 4.5, "failed", counters=counters if has_counters else ())
+    assert unpacked(run.end())["tests"]["devices"] == [devices]
+
+
+def test_every_idle_pause_is_given_to_the_charts():
+    run = Recording().samples([0, 0, 50] * 400, host=on("cicc", 8)).end()
+    assert sorted(period["start"] for period in unpacked(run)["idle"]) == list(range(0, 1_200_000, 3000))
+
+
+@pytest.mark.parametrize(("host", "causes"), [(None, []), ({"cpu_cores": 0.15}, ["no clear cause"])])
+def test_measured_idle_time_is_not_called_unknown(host, causes):
+    [period] = unpacked(Recording().samples([0] * 9, host=host).end())["idle"]
+    assert [part["cause"] for part in period["parts"]] == causes
 
 
 def test_time_between_runs_is_left_out():

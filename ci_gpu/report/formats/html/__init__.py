@@ -37,6 +37,7 @@ _SCRIPTS = (
     "view",
     "address",
     "painter",
+    "idle",
     "plot",
     "chart",
     "overview",

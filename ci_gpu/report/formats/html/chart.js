@@ -13,7 +13,7 @@ class DeviceChart extends Painter {
   bars = []; // each test, with its lane
 
   constructor(canvas, scene, device) {
-    super(canvas, scene, scene.idle.length > 0 || device.longestIdle !== null);
+    super(canvas, scene, device.idle);
     this.device = device;
     const ownTests = scene.tests.filter((test) => test.devices.includes(device.index));
     this.ownLanes = this.addBars(ownTests, 0, MOST_LANES);
@@ -39,18 +39,6 @@ class DeviceChart extends Painter {
       this.bars.push({ test, lane: firstLane + lane });
     }
     return laneEnds.length;
-  }
-
-  // The job's idle stretches, plus this device's longest idle stretch if other devices were busy for most of it.
-  idleStretches() {
-    const own = this.device.longestIdle;
-    const shared = this.scene.idle;
-    if (!own) return shared;
-    const sharedMs = shared.reduce((sum, stretch) => sum + overlap(stretch, own), 0);
-    if (sharedMs * 2 >= lengthOf(own)) return shared;
-    const others = shared.filter((stretch) => overlap(stretch, own) === 0);
-    const stretches = [{ ...own, cause: "only this GPU" }, ...others];
-    return stretches.sort((first, second) => lengthOf(second) - lengthOf(first));
   }
 
   // Draws everything between the strips and the axis.
@@ -151,10 +139,11 @@ class DeviceChart extends Painter {
     const texts = [];
     let x = left + width / 2;
     let y = null;
-    if (test.memory_need_bytes !== null && test.gpu === this.device.index) {
-      y = memoryPlot.y(test.memory_need_bytes);
+    const needBytes = test.needOnGpu ?? test.memory_need_bytes;
+    if (needBytes !== null && test.gpu === this.device.index) {
+      y = memoryPlot.y(needBytes);
       this.box(left, y - 1, width, 2, "accent");
-      texts.push(`need ${formatSize(test.memory_need_bytes)}`);
+      texts.push(`need ${formatSize(needBytes)}`);
     }
     if (test.memory_peak_bytes !== null && test.peakDevice === this.device.index) {
       x = clamp(this.x(test.start + test.peakAfter), LEFT, this.width);
@@ -171,7 +160,7 @@ class DeviceChart extends Painter {
     this.canvas.ariaDescription = `${test.id}: ${texts.join(", ")}`;
   }
 
-  // Returns the target of a click: a test in the lanes, a fault in the plots, or a phase or idle stretch in the strips.
+  // Returns the target of a click: a test in the lanes, a fault in the plots, or a phase or idle time in the strips.
   targetAt(time, y) {
     const gpu = this.device.index;
     const lane = Math.floor((y - this.contentTop) / LANE);

@@ -1,29 +1,30 @@
 """Packs the data for the page's scripts, which data.js unpacks. Times are milliseconds.
 
-There are three parts: the "steps" of the charts, in which an unknown value is -1, the "tests", and the
-"scene", which is everything else.
+There are four parts: the "steps" of the charts, in which an unknown value is -1, the "tests", the "idle"
+periods, and the "scene", which is everything else.
 """
 
 import json
 import zlib
 from base64 import b64encode
 from collections.abc import Callable, Sequence
-from itertools import compress, count
 from math import ceil
-from operator import gt
 
 from ci_gpu.model.meters import highest
 from ci_gpu.model.metrics import GAUGES
 from ci_gpu.model.units import KIB, NS_PER_MS
+from ci_gpu.report.formats.html.memory_line import MemoryLine, memory_lines
+from ci_gpu.report.formats.html.packed_idle import idle_periods
 from ci_gpu.report.formats.html.packed_tests import columns_of_tests, describe_figures
 from ci_gpu.report.formats.html.steps import StepColumn, Steps, mean, size_code, whole
 from ci_gpu.report.names import device_labels, shorten
 from ci_gpu.report.sections import devices as device_wording
 from ci_gpu.report.series import STATUSES, Series
-from ci_gpu.report.types import DeviceReport, GapReport, IdleStretch, Report
+from ci_gpu.report.types import DeviceReport, GapReport, Report
 
 ROOM_BYTES = 4_600_000  # the size budget for packed data; the rest of 5 MiB is for the page's text
 _MOST_SHARE_FOR_TESTS = 0.7  # the maximum share of that budget that the tests may use
+_MOST_SHARE_FOR_IDLE = 0.15
 _ID_LENGTHS = (2000, 400, 160, 80, 40)  # test ids are truncated to the longest of these that fits
 _USUAL_BYTES_PER_STEP = 4  # a typical packed size, used for the first guess at how far to merge
 _TIMING_KEYS = ("wait", "span", "partial")  # the properties of a step that are not metrics
@@ -35,8 +36,14 @@ def packed_data(report: Report) -> dict[str, str]:
     """Returns each part as base64 of compressed JSON. The steps get whatever space the other parts leave."""
     scene = _packed(_scene(report))
     tests = _packed_tests(report)
-    room_bytes = max(ROOM_BYTES - len(scene) - len(tests), ROOM_BYTES // 20)
-    return {"scene": scene, "tests": tests, "steps": _packed_steps(_all_steps(report), room_bytes)}
+    idle = _packed_idle(report)
+    room_bytes = max(ROOM_BYTES - len(scene) - len(tests) - len(idle), ROOM_BYTES // 20)
+    return {
+        "scene": scene,
+        "tests": tests,
+        "idle": idle,
+        "steps": _packed_steps(_all_steps(report), room_bytes),
+    }
 
 
 def _packed(value: object) -> str:
@@ -51,6 +58,16 @@ def _packed_tests(report: Report) -> str:
         if len(packed) <= ROOM_BYTES * _MOST_SHARE_FOR_TESTS:
             break
     return packed
+
+
+def _packed_idle(report: Report) -> str:
+    """Packs the idle periods, dropping the shorter half until the result fits."""
+    periods = list(idle_periods(report))
+    while True:
+        packed = _packed(periods)
+        if len(packed) <= ROOM_BYTES * _MOST_SHARE_FOR_IDLE:
+            return packed
+        periods = periods[: len(periods) // 2]
 
 
 def _packed_steps(all_steps: list[Steps], room_bytes: int) -> str:
@@ -80,7 +97,6 @@ def _scene(report: Report) -> _JsonObject:
         "phases": [
             {**_span(phase.start_ns, phase.end_ns), "name": shorten(phase.name)} for phase in report.phases
         ],
-        "idle": [_idle_stretch(stretch) for stretch in report.idle_stretches],
         "gaps": [_gap(gap, indexes) for gap in report.gaps],
         "devices": [_device(device, labels[device.uuid], report) for device in report.devices],
     }
@@ -88,11 +104,6 @@ def _scene(report: Report) -> _JsonObject:
 
 def _span(start_ns: int, end_ns: int) -> dict[str, int]:
     return {"start": start_ns // NS_PER_MS, "end": end_ns // NS_PER_MS}
-
-
-def _idle_stretch(stretch: IdleStretch) -> _JsonObject:
-    process = shorten(stretch.process) if stretch.process else None
-    return {**_span(stretch.start_ns, stretch.end_ns), "cause": stretch.cause, "process": process}
 
 
 def _gap(gap: GapReport, indexes: dict[str, int]) -> _JsonObject:
@@ -106,7 +117,6 @@ def _device(device: DeviceReport, label: str, report: Report) -> _JsonObject:
         "label": label,
         # The value at the chart's top.
         "fullBytes": highest(device.memory_total_bytes, device.memory_peak_bytes),
-        "longestIdle": _span(*device.longest_idle) if device.longest_idle else None,
         "faults": [
             {"time": fault.time_ns // NS_PER_MS, "message": shorten(fault.message)} for fault in faults
         ],
@@ -120,7 +130,8 @@ def _capitalized(label: str) -> str:
 def _all_steps(report: Report) -> list[Steps]:
     """The steps of each device, and then those of the host."""
     jitter_ns = min((run.interval_ns for run in report.runs), default=0) // 2
-    all_steps = [_device_steps(device, jitter_ns) for device in report.devices]
+    memory = memory_lines(report.devices, report.tests, jitter_ns)
+    all_steps = [_device_steps(device, memory[device.uuid], jitter_ns) for device in report.devices]
     all_steps.append(_host_steps(report.host.series if report.host else None, jitter_ns))
     return all_steps
 
@@ -135,14 +146,14 @@ def _host_steps(series: Series | None, jitter_ns: int) -> Steps:
     return Steps(series, columns, jitter_ns)
 
 
-def _device_steps(device: DeviceReport, jitter_ns: int) -> Steps:
+def _device_steps(device: DeviceReport, memory: MemoryLine, jitter_ns: int) -> Steps:
     series = Series() if device.series is None else device.series
     utilization = series.column("utilization")
     highest_utilization = list(map(max, utilization, series.column("utilization_peak")))
     columns = {
         "utilization": StepColumn(utilization, mean, breaks_at="known"),
         "highest": StepColumn(highest_utilization, max),
-        "memory": StepColumn(_memory_bytes(device, series, jitter_ns), max, breaks_at="known"),
+        "memory": StepColumn(memory.used_bytes, max, breaks_at="known"),
     }
     for name in GAUGES:
         if name in series.columns:
@@ -150,28 +161,6 @@ def _device_steps(device: DeviceReport, jitter_ns: int) -> Steps:
     if "status" in series.columns:
         columns["status"] = StepColumn(series.column("status"), max, breaks_at="value")
     return Steps(series, columns, jitter_ns)
-
-
-def _memory_bytes(device: DeviceReport, series: Series, jitter_ns: int) -> Sequence[float]:
-    """The highest memory use during each sample, including the peaks that were read between ticks."""
-    used = series.column("memory_used_bytes")
-    peaks = series.column("memory_peak_bytes")
-    if not used:
-        return used
-    indexes_with_a_peak = list(compress(count(), map(gt, peaks, used)))
-    for index in indexes_with_a_peak:
-        # A sample's peak was read before the sample's time, so assign the peak to the previous sample, unless
-        # a gap separates the two.
-        follows_another = index > 0 and series.starts_ns[index] - series.ends_ns[index - 1] < jitter_ns
-        target = index - 1 if follows_another else index
-        used[target] = max(used[target], peaks[index])
-    if device.memory_peak_bytes and _peaked_after(device, series.starts_ns[-1]):
-        used[-1] = device.memory_peak_bytes  # this peak was read after the last tick, so no sample has it
-    return used
-
-
-def _peaked_after(device: DeviceReport, time_ns: int) -> bool:
-    return device.memory_peak_time_ns is not None and device.memory_peak_time_ns > time_ns
 
 
 def _encoded(steps: Steps, samples_per_step: int) -> dict[str, Sequence[float]]:

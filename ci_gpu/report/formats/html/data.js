@@ -80,7 +80,8 @@ class Steps {
 
 // Unpacks all the data into the scene, attaching the tests, and the steps of each device and of the host.
 async function readScene() {
-  const [scene, testColumns, allSteps] = await Promise.all(["scene", "tests", "steps"].map(unpack));
+  const [scene, testColumns, idle, allSteps] = await Promise.all(["scene", "tests", "idle", "steps"].map(unpack));
+  scene.idle = idle.map(readIdlePeriod);
   scene.tests = readTests(testColumns, scene.testFigures);
   scene.host = new Steps(allSteps.at(-1));
   scene.devices.forEach((device, index) => {
@@ -88,20 +89,31 @@ async function readScene() {
     device.steps = new Steps(allSteps[index]);
     // A gap that lists no devices affects every device.
     device.gaps = scene.gaps.filter((gap) => gap.devices.length === 0 || gap.devices.includes(index));
+    device.idle = scene.idle.filter((period) => period.devices.includes(index));
     device.faults = device.faults.map(({ time, message }) => ({ ...moment(time), message }));
   });
   return scene;
 }
 
+// Makes spans of an idle period and of its parts.
+function readIdlePeriod(period) {
+  const parts = period.parts.map(({ after, duration, cause }) => {
+    const start = period.start + after;
+    return { start, end: start + duration, cause };
+  });
+  return { ...period, end: period.start + period.duration, parts };
+}
+
 // Converts the test columns to one object per test, in order of start time.
 function readTests(columns, figures) {
   const keys = Object.keys(columns);
-  const sizeKeys = figures.filter(({ unit }) => unit === "B").map(({ key }) => key);
+  const figureKeys = figures.filter(({ unit }) => unit === "B").map(({ key }) => key);
+  const sizeKeys = [...figureKeys, "needOnGpu", "mainMemory", "memoryChange"].filter((key) => key in columns);
   return columns.id.map((id, index) => {
     const test = { index, lowerId: id.toLowerCase() };
     for (const key of keys) test[key] = columns[key][index];
     for (const key of sizeKeys) {
-      if (test[key] !== null) test[key] = decodeSize(test[key]);
+      if (test[key] !== null) test[key] = Math.sign(test[key]) * decodeSize(Math.abs(test[key]));
     }
     test.end = test.start + test.duration;
     test.gpu = test.devices[0] ?? null;

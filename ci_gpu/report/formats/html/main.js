@@ -13,10 +13,11 @@ function changeTheme(isDark) {
   timelines?.update();
 }
 
-// Shows the address's selection in the table and on the charts.
-function showChoice(shouldScroll) {
+// Shows the address's selection in the table and on the charts, and scrolls to `place`: "chart", "tests" or null.
+function showChoice(place) {
   table?.update();
-  timelines?.showChoice(shouldScroll);
+  timelines?.showChoice(place === "chart");
+  if (place === "tests") byId("tests")?.scrollIntoView();
 }
 
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
@@ -32,5 +33,4 @@ const timelines = byId("timelines") ? new Timelines(scene, address, () => table?
 
 systemIsDark.onchange = () => changeTheme(systemIsDark.matches);
 byId("theme").onclick = () => changeTheme(document.documentElement.dataset.theme !== "dark");
-showChoice(address.read());
-if (address.isAboutTable) byId("tests")?.scrollIntoView();
+address.follow();

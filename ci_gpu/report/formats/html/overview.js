@@ -43,7 +43,7 @@ class Overview extends Painter {
     }
   }
 
-  // Draws one device's row. The open device's row is tinted.
+  // Draws one device's row. The open device's row is tinted, and so is the time in which it idled beside others.
   drawRow(device) {
     const top = this.rowTop(device.index) + 3;
     const height = this.rowHeight - 5;
@@ -51,6 +51,11 @@ class Overview extends Painter {
     this.links[device.index].ariaCurrent = isOpen ? "true" : null;
     if (isOpen) this.box(LEFT, top, this.width, height, "accent", 0.14);
     else this.box(LEFT, top, this.width, height, "line", 0.25);
+    for (const period of device.idle) {
+      if (period.isJobWide || !this.view.shows(period)) continue;
+      const [left, width] = this.extent(period);
+      this.box(left, top, width, height, "warning", 0.15);
+    }
     const plotOf = (key, scale) => new Plot(this, device.steps, key, top, height, scale);
     const utilization = plotOf("utilization", { colour: "utilization", full: 100 });
     const memory = plotOf("memory", { colour: "memory", full: device.fullBytes, isPeak: true });

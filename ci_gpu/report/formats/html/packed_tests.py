@@ -6,7 +6,7 @@ from ci_gpu.model.units import NS_PER_MS
 from ci_gpu.report.formats.html.steps import size_code
 from ci_gpu.report.names import shorten
 from ci_gpu.report.sections.tests import need_basis, outcome
-from ci_gpu.report.types import TEST_FIGURES, Report, TestReport
+from ci_gpu.report.types import TEST_FIGURES, Report, TestOnMain, TestReport
 
 _SHOWN_FIGURES = {name: figure for name, figure in TEST_FIGURES.items() if figure.column or figure.readout}
 _DECIMALS = 3
@@ -35,12 +35,62 @@ def columns_of_tests(report: Report, id_length: int) -> dict[str, Sequence[objec
         "devices": [_devices_of(test, device_indexes) for test in tests],
         "peakDevice": [None if test.uuid is None else device_indexes.get(test.uuid) for test in tests],
         "peakAfter": [_peak_after_ms(test) for test in tests],
+        "needOnGpu": [_need_on_own_device(test) for test in tests],
     }
+    if report.baseline and report.baseline.tests:
+        columns |= _columns_on_main(tests, report.baseline.tests)
     for name, figure in _SHOWN_FIGURES.items():
         encode = size_code if figure.unit == "B" else _rounded
         values = [getattr(test, name) for test in tests]
         columns[name] = [None if value is None else encode(value) for value in values]
     return columns
+
+
+def own_uuids(test: TestReport) -> Sequence[str]:
+    """The devices on which a test ran, starting with the one where it allocated the most.
+
+    A device that only holds a fixture's memory counts only if the test allocated nowhere.
+    """
+    if test.own_uuids:
+        return test.own_uuids
+    needs = test.memory_needs_bytes
+    if needs:
+        return sorted(needs, key=lambda uuid: (uuid != test.uuid, -needs[uuid]))
+    size_bytes = test.memory_peak_bytes if test.memory_need_bytes is None else test.memory_need_bytes
+    return [test.uuid] if size_bytes and test.uuid else []
+
+
+def _columns_on_main(tests: list[TestReport], on_main: Sequence[TestOnMain]) -> dict[str, Sequence[object]]:
+    """The columns that compare each test with main. `readTests` in data.js decodes the sizes."""
+    by_id = {test.id: test for test in on_main}
+    not_compared = TestOnMain("", None, None, None, None, False, False)
+    rows = [by_id.get(test.id, not_compared) for test in tests]
+    return {
+        "isCompared": [row is not not_compared for row in rows],
+        "mainMemory": [_signed_size_code(row.memory_bytes) for row in rows],
+        "memoryChange": [_signed_size_code(row.memory_growth_bytes) for row in rows],
+        "hasMemoryChanged": [row.has_memory_changed for row in rows],
+        "mainDuration": [_milliseconds(row.duration_s) for row in rows],
+        "durationChange": [_milliseconds(row.duration_growth_s) for row in rows],
+        "hasDurationChanged": [row.has_duration_changed for row in rows],
+    }
+
+
+def _signed_size_code(size_bytes: int | None) -> float | None:
+    if size_bytes is None:
+        return None
+    return size_code(size_bytes) if size_bytes >= 0 else -size_code(-size_bytes)
+
+
+def _milliseconds(time_s: float | None) -> int | None:
+    return None if time_s is None else round(time_s * 1000)
+
+
+def _need_on_own_device(test: TestReport) -> float | None:
+    """The test's need on its first device, if it has memory on several. Otherwise None."""
+    if not test.memory_needs_bytes or test.memory_need_bytes is None:
+        return None
+    return _signed_size_code(test.memory_needs_bytes.get(own_uuids(test)[0]))
 
 
 def _texts(
@@ -60,21 +110,11 @@ def _rounded(value: float) -> float:
 def _peak_after_ms(test: TestReport) -> int | None:
     if test.memory_peak_time_ns is None:
         return None
-    return (test.memory_peak_time_ns - test.start_ns) // NS_PER_MS
+    return test.memory_peak_time_ns // NS_PER_MS - test.start_ns // NS_PER_MS
 
 
 def _devices_of(test: TestReport, device_indexes: Mapping[str, int]) -> list[int]:
-    """The indexes of the devices that a test used, starting with the one where it allocated the most.
-
-    If the job has several devices, a test that used no memory gets an empty list.
-    """
+    """The indexes of a test's own devices. If the job has several, a test that used no memory has none."""
     if len(device_indexes) == 1:
         return [0]
-    needs = test.memory_needs_bytes
-    if needs:
-        uuids = sorted(needs, key=lambda uuid: (uuid != test.uuid, -needs[uuid]))
-        return [device_indexes[uuid] for uuid in uuids if uuid in device_indexes]
-    size_bytes = test.memory_peak_bytes if test.memory_need_bytes is None else test.memory_need_bytes
-    if not size_bytes or test.uuid is None:
-        return []
-    return [device_indexes[test.uuid]] if test.uuid in device_indexes else []
+    return [device_indexes[uuid] for uuid in own_uuids(test) if uuid in device_indexes]

@@ -1,4 +1,4 @@
-// What all charts share: a canvas that spans the view's time, the time axis, and the phase and idle strips.
+// What all charts share: a canvas that spans the view's time, the time axis, and the strips above the content.
 
 // In pixels.
 const LEFT = 62; // the margin for labels
@@ -7,6 +7,7 @@ const SPACING = 12;
 const AXIS = 20;
 const TICK_SPACING = 90;
 const LEAST_NAMED_WIDTH = 36; // a narrower bar has no room for a name
+const NAME_PADDING = 8;
 const REACH_PX = 6; // how near the pointer must come to a bar
 
 const COLOURS = ["card", "line", "text", "muted", "utilization", "memory", "failure", "warning", "accent"];
@@ -31,14 +32,14 @@ function readPalette() {
 class Painter {
   drawnFrom = []; // the inputs of the last draw, used to skip redundant redraws
 
-  constructor(canvas, scene, hasIdleStrip = scene.idle.length > 0) {
+  // `idlePeriods` are those that the chart shows. By default they are the ones in which no device worked.
+  constructor(canvas, scene, idlePeriods = scene.idle.filter((period) => period.isJobWide)) {
     this.canvas = canvas;
     this.scene = scene;
     this.view = scene.view;
     this.pen = canvas.getContext("2d");
-    this.hasIdleStrip = hasIdleStrip;
-    this.idleTop = scene.phases.length > 0 ? STRIP + 3 : 0;
-    this.contentTop = hasIdleStrip ? this.idleTop + STRIP + 3 : this.idleTop;
+    this.idle = new IdleStrips(this, idlePeriods, scene.phases.length > 0 ? STRIP + 3 : 0);
+    this.contentTop = this.idle.bottom;
   }
 
   // Sets where the content ends and the axis begins, and with that the canvas's height.
@@ -63,7 +64,7 @@ class Painter {
     this.clear(width);
     this.drawAxis();
     this.drawPhases();
-    if (this.hasIdleStrip) this.drawIdle();
+    this.idle.draw();
     this.drawContent();
     for (const time of scene.runStarts) this.rule(time, "muted", 2);
     if (view.mark) {
@@ -108,28 +109,6 @@ class Painter {
     }
   }
 
-  // The idle stretches that this chart shows, the longest first.
-  idleStretches() {
-    return this.scene.idle;
-  }
-
-  // Draws a bar for each idle stretch. The longest stands out.
-  drawIdle() {
-    this.sideLabel("idle", this.idleTop + STRIP / 2);
-    this.idleStretches().forEach((stretch, index) => {
-      if (!this.view.shows(stretch)) return;
-      const isLongest = index === 0;
-      const [left, width] = this.extent(stretch, isLongest ? 3 : 1);
-      this.box(left, this.idleTop, Math.max(width - 1, 1), STRIP, "warning", isLongest ? 0.3 : 0.15);
-      let name = describeIdle(stretch);
-      if (isLongest) {
-        this.box(left, this.idleTop + STRIP - 2, Math.max(width - 1, 2), 2, "warning");
-        name += ", the longest";
-      }
-      this.drawName(name, left, width, this.idleTop);
-    });
-  }
-
   // Converts a time to an x coordinate on the canvas.
   x(time) {
     return LEFT + ((time - this.view.start) / this.view.span) * (this.width - LEFT);
@@ -159,14 +138,18 @@ class Painter {
   // Returns the target of a click at this time and y coordinate, as address fields, or null if there is none.
   targetAt(time, y) {
     if (y >= this.contentTop) return null;
-    const spans = y < this.idleTop ? this.scene.phases : this.idleStretches();
-    const [nearest] = this.within(spans, time);
+    const nearest = y < this.idle.top ? this.within(this.scene.phases, time)[0] : this.idle.spanAt(time, y);
     return nearest ? { at: writeSpan(nearest) } : null;
   }
 
   // How many pixels wide a text is.
   textWidth(text) {
     return this.pen.measureText(text).width;
+  }
+
+  // Whether a name fits whole into a bar of this width.
+  fits(name, width) {
+    return this.textWidth(name) <= width - NAME_PADDING;
   }
 
   // Fills a rectangle with one of the palette's colours.
@@ -214,15 +197,9 @@ class Painter {
   // Draws a name in its bar. A long name is truncated, or omitted if too little of it would fit.
   drawName(name, left, width, top, height = STRIP) {
     if (width < LEAST_NAMED_WIDTH) return;
-    const fittingLength = Math.floor(((width - 12) / this.textWidth(name)) * name.length);
+    const fittingLength = Math.floor(((width - NAME_PADDING) / this.textWidth(name)) * name.length);
     if (fittingLength < Math.min(4, name.length)) return;
     const shown = fittingLength < name.length ? `${name.slice(0, fittingLength - 1)}…` : name;
     this.label(shown, left + 5, top + height / 2 + 1, "left", "text");
   }
-}
-
-// An idle stretch, as "cpu (cicc), 1m15s".
-function describeIdle(stretch) {
-  const process = stretch.process ? ` (${stretch.process})` : "";
-  return `${stretch.cause}${process}, ${formatDuration(lengthOf(stretch))}`;
 }

@@ -48,7 +48,7 @@ function describeUse(steps, index, reason) {
   ];
 }
 
-// The lines for the phases, the idle stretch and the tests at the cursor. A device's own tests come first.
+// The lines for the phases, the idle period and the tests at the cursor. A device's own tests come first.
 function describeWork(chart, device) {
   const { scene } = chart;
   const isAtCursor = (span) => covers(span, chart.view.cursor);
@@ -57,7 +57,7 @@ function describeWork(chart, device) {
   const describeTest = (test) => `${nameInReadout(test.id, chart.width)} (${testFacts(test, scene)})`;
   return [
     ...linesOfSome("Phase", scene.phases.filter(isAtCursor), (phase) => phase.name),
-    ...linesOfSome("Idle", chart.idleStretches().filter(isAtCursor).slice(0, 1), describeIdle),
+    ...chart.idle.describe(chart.view.cursor, device?.idle),
     ...linesOfSome("Test", tests, describeTest),
   ];
 }

@@ -1,6 +1,5 @@
-// The table of tests. It sorts and filters all those in view, and puts only a page of rows into the document.
+// The table of tests. It sorts and filters them, and puts only a page of rows into the document.
 
-const FIRST_ROWS = 25;
 const MORE_ROWS = 200;
 const ASCENDING_FIRST = ["id", "outcome", "start", "gpu", "needBasis"];
 // Formatters for the columns that are not declared figures.
@@ -10,6 +9,24 @@ const CELL_TEXTS = {
   duration: formatDuration,
   needBasis: (basis) => basis ?? "",
 };
+// The columns that compare a test with main. `isReal` names the property that says whether a change is beyond noise.
+const MAIN_COLUMNS = {
+  mainMemory: { format: formatSize },
+  memoryChange: { format: (bytes) => formatChange(bytes, formatSize), isReal: "hasMemoryChanged" },
+  mainDuration: { format: formatDuration },
+  durationChange: { format: (ms) => formatChange(ms, formatDuration), isReal: "hasDurationChanged" },
+};
+
+// A change with its sign, as "+2.0 GiB".
+function formatChange(change, format) {
+  if (change === 0) return "none";
+  return (change > 0 ? "+" : "−") + format(Math.abs(change));
+}
+
+// Whether a test ran in a period. A test that only touches the period's edge did not.
+function ranIn(test, period) {
+  return test.start < period.end && test.end > period.start;
+}
 
 // A count with commas between its thousands.
 function formatCount(count) {
@@ -71,13 +88,19 @@ class TestTable {
         this.setFilter(key, control.value, !goesOnTyping);
       };
     }
-    byId("more-tests").onclick = () => this.addRows(MORE_ROWS);
+    byId("more-tests").onclick = () => this.showMore();
+  }
+
+  // Lengthens the table. Its length is in the address, so that Back finds the same rows.
+  showMore() {
+    this.address.write({ isStep: false, place: "tests", rowCount: this.address.rowCount + MORE_ROWS });
+    this.addRows();
   }
 
   // Changes a filter or the order, in the address and in the table.
   setFilter(key, value, isStep = true) {
     this.filters[key] = value;
-    this.address.write({ isStep });
+    this.address.write({ isStep, place: "tests" });
     this.update();
   }
 
@@ -107,11 +130,23 @@ class TestTable {
     return this.filters.name.toLowerCase().split(/\s+/).filter(Boolean);
   }
 
-  // Whether a test is in view, and passes the filters.
-  matches(test, words) {
+  // Whether the table is limited to a part of the job. A search by name covers the whole job.
+  get isLimitedInTime() {
     const { view } = this.scene;
+    if (this.searchWords().length > 0) return false;
+    return view.isZoomed || view.period !== null;
+  }
+
+  // Whether a test ran in the chosen period or, without one, is in view.
+  isInTime(test) {
+    const { view } = this.scene;
+    if (!view.period) return view.shows(test);
+    return ranIn(test, view.period) || test === view.test;
+  }
+
+  // Whether a test passes the filters.
+  matches(test, words) {
     const { outcome, on } = this.filters;
-    if (view.isZoomed && !view.shows(test)) return false;
     if (outcome && test.outcome !== outcome) return false;
     if (on && !test.devices.includes(Number(on))) return false;
     return words.every((word) => test.lowerId.includes(word));
@@ -129,16 +164,16 @@ class TestTable {
     }
     const words = this.searchWords();
     this.matching = this.sortedTests(order).filter((test) => this.matches(test, words));
-    byId("all-tests").hidden = !this.scene.view.isZoomed;
+    if (this.isLimitedInTime) this.matching = this.matching.filter((test) => this.isInTime(test));
+    byId("all-tests").hidden = !this.isLimitedInTime;
     this.body.replaceChildren();
-    this.addRows(FIRST_ROWS);
+    this.addRows();
   }
 
-  // Appends rows for the next `count` matching tests.
-  addRows(count) {
-    const first = this.body.rows.length;
-    const tests = this.matching.slice(first, first + count);
-    this.body.append(...tests.map((test) => this.row(test)));
+  // Appends rows for the next matching tests, until the table is as long as the address says.
+  addRows() {
+    const tests = this.matching.slice(this.body.rows.length, this.address.rowCount);
+    for (const test of tests) this.body.append(this.row(test));
     byId("test-count").value = this.describeCount();
     byId("more-tests").hidden = this.body.rows.length === this.matching.length;
   }
@@ -148,8 +183,9 @@ class TestTable {
     let text = `${formatCount(this.body.rows.length)} of ${formatCount(this.matching.length)}`;
     const isFiltered = this.searchWords().length > 0 || this.filters.outcome || this.filters.on;
     if (isFiltered) text += " that match";
-    if (this.scene.view.isZoomed) text += " in view";
-    return text;
+    if (!this.isLimitedInTime) return text;
+    const { period } = this.scene.view;
+    return period ? `${text} between ${formatTime(period.start)} and ${formatTime(period.end)}` : `${text} in view`;
   }
 
   // Makes a test's row.
@@ -163,6 +199,7 @@ class TestTable {
 
   // Makes a test's cell in one column.
   cell(test, key) {
+    if (key in MAIN_COLUMNS) return this.cellOnMain(test, key);
     const value = test[key];
     const cell = element("td", ...this.cellContents(test, key));
     if (value === null) {
@@ -173,6 +210,19 @@ class TestTable {
       cell.className = "bar";
       cell.style.setProperty("--share", value / this.fullBarBytes);
     }
+    return cell;
+  }
+
+  // Makes a cell that compares a test with main. It is empty if the test was not compared.
+  cellOnMain(test, key) {
+    const { format, isReal } = MAIN_COLUMNS[key];
+    const value = test[key];
+    const cell = element("td");
+    if (!test.isCompared) return cell;
+    cell.textContent = value === null ? UNKNOWN : format(value);
+    if (value === null) cell.className = "unknown";
+    else if (isReal && !test[isReal]) cell.className = "noise";
+    else if (isReal && value > 0) cell.className = "growth";
     return cell;
   }
 

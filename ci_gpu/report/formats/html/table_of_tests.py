@@ -4,22 +4,28 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from ci_gpu.model.units import format_duration_ns
+from ci_gpu.model.meters import known
+from ci_gpu.model.units import format_duration, format_duration_ns, format_size
 from ci_gpu.report.figures import TestFigure
+from ci_gpu.report.formats.html.packed_tests import own_uuids
 from ci_gpu.report.names import device_labels
-from ci_gpu.report.sections.amounts import amount
+from ci_gpu.report.sections.amounts import UNKNOWN, amount
 from ci_gpu.report.sections.tests import need_basis, outcome
-from ci_gpu.report.types import TEST_FIGURES, Report, TestReport
+from ci_gpu.report.types import TEST_FIGURES, ChangesReport, Report, TestReport
 
 # The first columns after the test's name. The other figures follow, in the order of their fields.
 _FIRST_KEYS = (
     "memory_own_bytes",
     "memory_need_bytes",
+    "mainMemory",
+    "memoryChange",
     "needBasis",
     "outcome",
     "gpu",
     "start",
     "duration",
+    "mainDuration",
+    "durationChange",
     "memory_start_bytes",
 )
 
@@ -38,14 +44,49 @@ def table_columns(report: Report) -> list[TableColumn]:
     columns = [
         TableColumn("needBasis", "Basis", need_basis),
         TableColumn("outcome", "Outcome", outcome),
-        TableColumn("gpu", "GPU", lambda test: labels.get(test.uuid, "") if test.uuid else ""),
+        TableColumn("gpu", "GPU", lambda test: ", ".join(known(map(labels.get, own_uuids(test))))),
         TableColumn("start", "Began", lambda test: format_duration_ns(test.start_ns)),
         TableColumn("duration", "Time", lambda test: format_duration_ns(test.duration_ns)),
     ]
     for name, figure in TEST_FIGURES.items():
         if figure.column and _is_worth_a_column(report, name, figure):
             columns.append(TableColumn(name, figure.column, partial(_figure_text, name, figure.unit)))
+    if report.baseline and report.baseline.tests:
+        columns += _columns_on_main(report.baseline)
     return sorted(columns, key=_rank)
+
+
+def _columns_on_main(baseline: ChangesReport) -> list[TableColumn]:
+    """Main's figures and the changes. Their cells are empty for a test that was not compared."""
+    by_id = {test.id: test for test in baseline.tests}
+
+    def column(key: str, title: str, field: str, describe: Callable[[float], str]) -> TableColumn:
+        def text_of(test: TestReport) -> str:
+            if test.id not in by_id:
+                return ""
+            value = getattr(by_id[test.id], field)
+            return UNKNOWN if value is None else describe(value)
+
+        return TableColumn(key, title, text_of)
+
+    columns = [
+        column("mainMemory", "Memory on\u00a0main", "memory_bytes", format_size),
+        column("memoryChange", "Memory change", "memory_growth_bytes", partial(_signed, format_size)),
+    ]
+    if baseline.are_times_compared:
+        columns += [
+            column("mainDuration", "Time on\u00a0main", "duration_s", format_duration),
+            column("durationChange", "Time change", "duration_growth_s", partial(_signed, format_duration)),
+        ]
+    return columns
+
+
+def _signed(describe: Callable[[float], str], change: float) -> str:
+    """Formats a change in the same way as `formatChange` in table.js."""
+    if change == 0:
+        return "none"
+    sign = "+" if change > 0 else "\N{MINUS SIGN}"
+    return sign + describe(abs(change))
 
 
 def _is_worth_a_column(report: Report, name: str, figure: TestFigure) -> bool:

@@ -40,6 +40,11 @@ class View {
     return this.drag ?? this.mark ?? this.test;
   }
 
+  // The chosen span, if it is a length of time and not a moment.
+  get period() {
+    return this.mark && lengthOf(this.mark) > 0 ? this.mark : null;
+  }
+
   // Whether any part of a span is in view.
   shows(span) {
     return span.end >= this.start && span.start <= this.end;
@@ -60,8 +65,9 @@ class View {
     this.show(start - margin, end + margin);
   }
 
-  // Shows the whole job.
+  // Shows the whole job, and lets go of a chosen period.
   reset() {
+    if (this.period) this.mark = null;
     this.show(0, this.duration);
   }
 

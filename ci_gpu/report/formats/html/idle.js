@@ -1,0 +1,71 @@
+// A chart's strips of idle time: one for the periods, and below it one for the causes of their parts.
+
+// An idle period, as "all GPUs idle for 5m00s" or "GPU 3 idle for 12m00s; other GPUs worked".
+function describePeriod(period) {
+  const others = period.others ? `; ${period.others}` : "";
+  return `${period.who} idle for ${formatDuration(lengthOf(period))}${others}`;
+}
+
+// A part of an idle period, as "CPU (cicc), 1m15s".
+function describePart(part) {
+  return `${part.cause}, ${formatDuration(lengthOf(part))}`;
+}
+
+class IdleStrips {
+  // `periods` has the longest first, so a period that lies inside another is drawn over it.
+  constructor(painter, periods, top) {
+    this.painter = painter;
+    this.periods = periods;
+    this.parts = periods.flatMap((period) => period.parts);
+    const jobWide = periods.filter((period) => period.isJobWide);
+    this.longest = jobWide.length > 1 ? jobWide[0] : null;
+    this.top = top;
+    this.partsTop = top + STRIP + 1;
+    this.bottom = top;
+    if (periods.length > 0) this.bottom += STRIP + 3;
+    if (this.parts.length > 0) this.bottom += STRIP + 1;
+  }
+
+  // Draws both strips.
+  draw() {
+    const { painter } = this;
+    if (this.periods.length > 0) painter.sideLabel("idle", this.top + STRIP / 2);
+    if (this.parts.length > 0) painter.sideLabel("cause", this.partsTop + STRIP / 2);
+    for (const period of this.periods) {
+      const isLongest = period === this.longest;
+      const describe = () => describePeriod(period) + (isLongest ? ", the longest" : "");
+      this.drawBar(period, this.top, period.isJobWide ? 0.32 : 0.15, describe);
+    }
+    for (const part of this.parts) this.drawBar(part, this.partsTop, 0.15, () => describePart(part));
+  }
+
+  // Draws a bar, with the longest text that fits: its description, or else only its length.
+  drawBar(span, top, alpha, describe) {
+    const { painter } = this;
+    if (!painter.view.shows(span)) return;
+    const [left, width] = painter.extent(span);
+    const drawnWidth = Math.max(width - 1, 1);
+    painter.box(left, top, drawnWidth, STRIP, "card");
+    painter.box(left, top, drawnWidth, STRIP, "warning", alpha);
+    if (width < LEAST_NAMED_WIDTH) return;
+    const text = describe();
+    const brief = span.cause ?? formatDuration(lengthOf(span));
+    painter.drawName(painter.fits(text, width) ? text : brief, left, width, top);
+  }
+
+  // The period or the part that a click at this time and height means, if any.
+  spanAt(time, y) {
+    const spans = y >= this.partsTop && this.parts.length > 0 ? this.parts : this.periods;
+    return this.painter.within(spans.toReversed(), time)[0];
+  }
+
+  // The readout's lines for a time. `periods` are those to look in.
+  describe(time, periods = this.periods) {
+    const period = periods.findLast((candidate) => covers(candidate, time));
+    if (!period) return [];
+    const part = period.parts.findLast((candidate) => covers(candidate, time));
+    const lines = [["Idle", describePeriod(period)]];
+    if (part) lines.push(["Cause", describePart(part)]);
+    return lines;
+  }
+}

@@ -1,0 +1,36 @@
+"""Describes the idle periods for the page's scripts. Times are milliseconds."""
+
+from collections.abc import Iterator
+
+from ci_gpu.model.units import NS_PER_MS
+from ci_gpu.report.idle_names import CAUSE_NAMES, idle_devices, other_devices
+from ci_gpu.report.names import device_labels, shorten
+from ci_gpu.report.types import IdlePeriod, IdleStretch, Report
+
+
+def idle_periods(report: Report) -> Iterator[dict[str, object]]:
+    """Yields every idle period, the longest first. `readIdlePeriod` in data.js completes each."""
+    labels = device_labels(report)
+    indexes = {device.uuid: index for index, device in enumerate(report.devices)}
+    for period in (*report.idle_periods, *report.shorter_idle_periods):
+        yield {
+            "start": period.start_ns // NS_PER_MS,
+            "duration": _duration_ms(period),
+            "devices": sorted(indexes[uuid] for uuid in period.uuids),
+            "isJobWide": period.others_busy_ns == 0,
+            "who": idle_devices(period, labels),
+            "others": other_devices(period, labels),
+            "parts": [_part(part, period) for part in period.parts],
+        }
+
+
+def _part(part: IdleStretch, period: IdlePeriod) -> dict[str, object]:
+    cause = CAUSE_NAMES[part.cause]
+    if part.process:
+        cause += f" ({shorten(part.process)})"
+    after_ms = part.start_ns // NS_PER_MS - period.start_ns // NS_PER_MS
+    return {"after": after_ms, "duration": _duration_ms(part), "cause": cause}
+
+
+def _duration_ms(idle: IdlePeriod | IdleStretch) -> int:
+    return idle.end_ns // NS_PER_MS - idle.start_ns // NS_PER_MS

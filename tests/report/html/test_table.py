@@ -1,0 +1,98 @@
+"""The table of tests in Chromium: its figures from main, its search, and the reader's place in it."""
+
+import pytest
+from playwright.sync_api import expect
+
+from ci_gpu.baseline.add import Candidate, add
+from ci_gpu.baseline.storage.file import edit_baseline
+from tests.report.html.browser import chart, rows, write_page
+from tests.support.recordings import JOB, Recording, holder, summarize
+
+TEST_COUNT = 140
+CHANGED_COUNT = 131
+
+
+def suite(*, is_main):
+    """All but the last few tests need more than on main, each a little more than the one before."""
+    run = Recording(start_s=0 if is_main else 9000, job=JOB._replace(id=str(is_main)))
+    for number in range(TEST_COUNT):
+        size_gib = 20
+        if not is_main and number < CHANGED_COUNT:
+            size_gib += 1 + number / 10
+        if not is_main and number == CHANGED_COUNT:
+            size_gib -= 5
+        name = "new" if number == TEST_COUNT - 1 and not is_main else number
+        run.test(f"t.py::test_{name}", run.now_s + 0.5, run.now_s + 2.5)
+        for used_gib in (0, size_gib, size_gib):
+            run.holders(run.now_s, *([holder(100, used_gib)] if used_gib else []))
+            run.samples([50], used_gib)
+    return run.samples([50]).end()
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("table")
+    with edit_baseline(str(folder / "main")) as baseline:
+        add(baseline, [Candidate.of("main", summarize(suite(is_main=True).records))], pytest.fail)
+    return write_page(suite(is_main=False), folder, baseline=str(folder / "main")).as_uri()
+
+
+def first_row(page):
+    titles = page.locator("#tests th").all_text_contents()
+    cells = page.locator("#tests tbody tr").first.locator("td").all_text_contents()
+    by_title = dict(zip(titles, cells, strict=True))
+    return by_title["Test"], by_title["Memory on\xa0main"], by_title["Memory change"]
+
+
+def test_every_test_has_mains_figure_and_its_change_and_sorts_by_them(open_page, address):
+    page = open_page(address)
+    page.get_by_role("link", name="Sort all tests by their change").click()
+    expect(rows(page).first).to_be_in_viewport()
+    assert first_row(page) == ("t.py::test_130", "20.0 GiB", "+14.0 GiB")
+    page.get_by_role("button", name="Memory change").click()
+    assert first_row(page) == ("t.py::test_131", "20.0 GiB", "\N{MINUS SIGN}5.0 GiB")
+    # The list of changes ends at 100, so it lacks the smallest.
+    for name, figures in (("test_0", ("20.0 GiB", "+1.0 GiB")), ("test_new", ("", ""))):
+        page.get_by_label("by name").fill(name)
+        expect(rows(page)).to_have_count(1)
+        assert first_row(page) == (f"t.py::{name}", *figures)
+
+
+def test_without_scripts_the_heaviest_tests_have_mains_figure_too(open_page, address):
+    page = open_page(address, java_script_enabled=False)
+    assert first_row(page) == ("t.py::test_130", "20.0 GiB", "+14.0 GiB")
+
+
+def test_back_finds_the_place_after_show_more_and_a_search_covers_every_test(open_page, address):
+    page = open_page(address)
+    page.get_by_role("button", name="Show more").click()
+    far_down = page.locator("#tests").get_by_role("link", name="t.py::test_40", exact=True)
+    far_down.scroll_into_view_if_needed()
+    place = far_down.bounding_box()
+    far_down.click()
+    expect(chart(page, "GPU 0")).to_be_in_viewport(ratio=1)
+    expect(rows(page)).to_have_count(3)
+    page.go_back()
+    expect(rows(page)).to_have_count(TEST_COUNT)
+    assert far_down.bounding_box() == place
+    far_down.click()
+    page.get_by_label("by name").fill("test_99")
+    expect(rows(page)).to_have_text(["t.py::test_99"])
+    expect(page.locator("#test-count")).to_have_text("1 of 1 that match")
+
+
+def test_an_address_opens_where_its_sender_last_worked(open_page, address):
+    phone_sized = {"viewport": {"width": 390, "height": 600}}  # too small for the chart and the table at once
+    page = open_page(address, **phone_sized)
+    page.get_by_label("by name").fill("test_1")
+    rows(page).first.click()
+    page.get_by_role("button", name="Reset").click()
+    from_chart = page.url
+    page.get_by_role("button", name="Began").click()
+    from_table = page.url
+    page.goto("about:blank")
+    page.goto(from_chart)
+    expect(chart(page, "GPU 0")).to_be_in_viewport(ratio=1)
+    page.goto("about:blank")
+    page.goto(from_table)
+    expect(rows(page).first).to_be_in_viewport(ratio=1)
