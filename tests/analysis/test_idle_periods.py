@@ -3,11 +3,13 @@
 import io
 import json
 
+import pytest
+
 from ci_gpu.analysis.build_report import build_report
 from ci_gpu.model.metrics import Reading
 from ci_gpu.model.records import Gap, Sample
 from ci_gpu.model.units import MIB, NS_PER_S
-from ci_gpu.report.formats import json_report
+from ci_gpu.report.formats import json_report, markdown, terminal
 from ci_gpu.settings.declarations import Settings
 from tests.support.recordings import Recording, gpu, on, rendered, summarize
 
@@ -43,6 +45,39 @@ def test_a_period_is_unbroken_idleness_whatever_its_causes_and_phases():
         (100, 120, "cpu", "cicc", "build"),
         (220, 80, "waiting", None, "build"),
     ]
+
+
+def summaries(run):
+    """The log's and Markdown's text, each on one line."""
+    report = summarize(run.records)
+    texts = (terminal.render(report, terminal.Style()), rendered(markdown, report).replace("\\", ""))
+    return [" ".join(text.split()) for text in texts]
+
+
+def test_the_summaries_call_the_whole_period_the_longest():
+    log, page = summaries(two_pauses())
+    assert "The longest idle period was 5m00s, from 0.0s." in log
+    assert "| 5m00s | 0.0s | all GPUs | CPU (cicc) 2m00s, network (pip) 1m40s, waiting 1m20s |" in page
+
+
+@pytest.mark.parametrize(
+    ("others", "host", "sentence", "row"),
+    [
+        (
+            80,
+            None,
+            "GPU 1 sat idle for 2m00s, from 0.0s (other GPUs worked).",
+            "| GPU 1 | other GPUs worked |",
+        ),
+        (None, {}, "(waiting 2m00s; GPU 0 could not be read).", "| waiting 2m00s; GPU 0 could not be read |"),
+        (0, None, "The longest idle period was 2m00s, from 0.0s.", "| 2m00s | 0.0s | all GPUs |"),
+    ],
+    ids=["beside work", "beside a lost GPU", "without the host"],
+)
+def test_the_summaries_list_each_kind_of_period(others, host, sentence, row):
+    log, page = summaries(Recording(2).samples([{0: others, 1: 0}] * 120, 9, host=host).end())
+    assert sentence in log
+    assert row in page
 
 
 def test_periods_are_read_back_from_the_json():

@@ -92,7 +92,10 @@ def _changes(report: ChangesReport, most: int) -> list[Text]:
 
 def _count_of_others(report: ChangesReport, most: int) -> list[Text]:
     other_count = report.change_count - len(report.changes[:most])
-    return [Text(f"And {other_count:,} more.")] if other_count > 0 else []
+    if other_count <= 0:
+        return []
+    where = " The table of tests has each test's change." if report.tests else ""
+    return [Text(f"And {other_count:,} more.{where}")]
 
 
 def _new_and_vanished(report: ChangesReport) -> list[Text]:

@@ -1,17 +1,20 @@
-"""The section on the time in which all of the job's GPUs were idle, and why they were."""
+"""The section on the time in which the job's GPUs were idle, and why they were."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 from ci_gpu.model.units import NS_PER_S, format_duration_ns
 from ci_gpu.report.blocks import Block, Cell, Name, Room, Section, Subject, Table, Text
-from ci_gpu.report.names import word
-from ci_gpu.report.sections.amounts import known_columns
-from ci_gpu.report.types import IdleStretch, Report, Stretch
+from ci_gpu.report.idle_names import CAUSE_NAMES, idle_devices, other_devices
+from ci_gpu.report.names import device_labels, word
+from ci_gpu.report.types import IdlePeriod, Report, Stretch
 
-_MOST_STRETCHES = 10
+# Periods of all GPUs and periods of some each have rows of their own, so that neither hides the other.
+_MOST_PERIODS_OF_A_KIND = 8
 _LEAST_SHOWN_CAUSE_NS = NS_PER_S // 20
-_LEAST_SHOWN_STRETCH_NS = NS_PER_S
+_LEAST_SHOWN_IDLE_NS = NS_PER_S
 _LEAST_LOGGED_SHARE = 0.1  # of the job's time; every job is idle for a moment
+_LEAST_LOGGED_PERIOD_NS = 60 * NS_PER_S
 _CAUSES = {
     "cpu": "while the CPU worked",
     "disk": "while the disk worked",
@@ -22,54 +25,108 @@ _CAUSES = {
 
 
 def section(report: Report, room: Room) -> Section | None:
-    """The idle time by cause, and on a page its longest stretches. Causes need the host's metrics."""
-    causes_ns = report.idle_causes_ns
-    if not report.host or not causes_ns:
-        return None
-    idle_ns = sum(causes_ns.values())
-    if idle_ns < _LEAST_SHOWN_STRETCH_NS:
-        return None
-    blocks: list[Block] = [Text(_by_cause(causes_ns, len(report.devices)))]
+    """The idle time by cause, and its longest periods. Causes need the host's metrics."""
+    periods = [period for period in report.idle_periods if period.duration_ns >= _LEAST_SHOWN_IDLE_NS]
+    of_all = [period for period in periods if len(period.uuids) == len(report.devices)]
+    of_some = [period for period in periods if len(period.uuids) < len(report.devices)]
     if not room.is_wide:
-        is_notable = idle_ns >= report.duration_ns * _LEAST_LOGGED_SHARE
-        return Section("", blocks, "optional" if is_notable else "detail")
-    longest = report.idle_stretches[:_MOST_STRETCHES]
-    if stretches := [stretch for stretch in longest if stretch.duration_ns >= _LEAST_SHOWN_STRETCH_NS]:
-        blocks.append(_table(stretches))
-    return Section("The longest idle stretches", blocks, "optional")
+        return _for_log(report, [*of_all[:1], *of_some[:1]])
+    total = _total(report)
+    blocks: list[Block] = [Text(total)] if total else []
+    shown = [*of_all[:_MOST_PERIODS_OF_A_KIND], *of_some[:_MOST_PERIODS_OF_A_KIND]]
+    if shown:
+        blocks.append(_table(sorted(shown, key=attrgetter("duration_ns"), reverse=True), report))
+    return Section("The longest idle periods", blocks, "optional") if blocks else None
 
 
-def _by_cause(causes_ns: Mapping[str, int], device_count: int) -> str:
+def _for_log(report: Report, longest: Sequence[IdlePeriod]) -> Section | None:
+    """One paragraph, with the total and those of the periods that are long."""
+    least_ns = report.duration_ns * _LEAST_LOGGED_SHARE
+    all_idle_ns = _all_idle_ns(report)
+    total = _total(report)
+    sentences = [total] if total and all_idle_ns >= least_ns else []
+    for period in longest:
+        if period.duration_ns >= max(least_ns, _LEAST_LOGGED_PERIOD_NS):
+            sentences.append(_describe(period, report))
+    if sentences:
+        return Section("", [Text(" ".join(sentences))], "optional")
+    return Section("", [Text(total)], "detail") if total else None
+
+
+def _all_idle_ns(report: Report) -> int:
+    return sum(report.idle_causes_ns.values()) if report.idle_causes_ns else 0
+
+
+def _total(report: Report) -> str | None:
     """As "The GPU was idle for 4.6s: 3.0s while the CPU worked, 1.6s with no clear cause"."""
-    causes = [cause for cause, time_ns in causes_ns.items() if time_ns >= _LEAST_SHOWN_CAUSE_NS]
-    causes.sort(key=causes_ns.__getitem__, reverse=True)
-    who = "The GPU was" if device_count == 1 else "All GPUs were"
-    total = f"{who} idle for {format_duration_ns(sum(causes_ns.values()))}"
-    phrases = {cause: _CAUSES.get(cause, word(cause)) for cause in causes}
-    if len(causes) == 1:
-        return f"{total} {phrases[causes[0]]}."
-    parts = [f"{format_duration_ns(causes_ns[cause])} {phrases[cause]}" for cause in causes]
-    return f"{total}: {', '.join(parts)}."
-
-
-def _table(stretches: Sequence[IdleStretch]) -> Table:
-    columns: dict[str, Sequence[Cell]] = {
-        "Idle from": [format_duration_ns(stretch.start_ns) for stretch in stretches],
-        "For": [format_duration_ns(stretch.duration_ns) for stretch in stretches],
-        "Cause": [stretch.cause for stretch in stretches],
-        "Busiest process": [Name(stretch.process) if stretch.process else "" for stretch in stretches],
-        "In": list(map(_place, stretches)),
-    }
-    subjects = [
-        Subject(when=Stretch(stretch.start_ns, stretch.end_ns), is_host=True) for stretch in stretches
+    idle_ns = _all_idle_ns(report)
+    if not report.host or not report.idle_causes_ns or idle_ns < _LEAST_SHOWN_IDLE_NS:
+        return None
+    parts = [
+        f"{format_duration_ns(time_ns)} {_CAUSES.get(cause, word(cause))}"
+        for cause, time_ns in _largest_first(report.idle_causes_ns)
     ]
-    return Table.of_columns(known_columns(columns), subjects)
+    who = "The GPU was" if len(report.devices) == 1 else "All GPUs were"
+    return f"{who} idle for {format_duration_ns(idle_ns)}: {', '.join(parts)}."
 
 
-def _place(stretch: IdleStretch) -> Cell:
-    """The test in which the stretch lies, or else its phase."""
-    if stretch.test:
-        return Name(stretch.test, subject=Subject(tests=[stretch.test]))
-    if stretch.phase:
-        return Name(stretch.phase, subject=Subject(when=Stretch(stretch.start_ns, stretch.end_ns)))
+def _largest_first(causes_ns: Mapping[str, int]) -> list[tuple[str, int]]:
+    shown = [(cause, time_ns) for cause, time_ns in causes_ns.items() if time_ns >= _LEAST_SHOWN_CAUSE_NS]
+    return sorted(shown, key=lambda pair: -pair[1])
+
+
+def _describe(period: IdlePeriod, report: Report) -> str:
+    """As "GPU 3 sat idle for 12m00s, from 2m00s (other GPUs worked)"."""
+    when = f"{format_duration_ns(period.duration_ns)}, from {format_duration_ns(period.start_ns)}"
+    if len(period.uuids) == len(report.devices):
+        return f"The longest idle period was {when}."
+    labels = device_labels(report)
+    who = idle_devices(period, labels)
+    meanwhile = _meanwhile(period, labels)
+    sentence = f"{who[:1].upper()}{who[1:]} sat idle for {when}"
+    return f"{sentence} ({meanwhile})." if meanwhile else f"{sentence}."
+
+
+def _meanwhile(period: IdlePeriod, labels: Mapping[str, str]) -> str:
+    """The period's time by cause, and what the other devices did. It is empty if neither is known."""
+    causes = []
+    if period.causes_ns:
+        for cause, time_ns in _largest_first(period.causes_ns):
+            causes.append(f"{_cause_with_process(cause, period)} {format_duration_ns(time_ns)}")
+    return "; ".join(filter(None, [", ".join(causes), other_devices(period, labels)]))
+
+
+def _cause_with_process(cause: str, period: IdlePeriod) -> str:
+    """A cause with the busiest process of its longest part, as "CPU (cicc)"."""
+    name = CAUSE_NAMES.get(cause, word(cause))
+    parts = [part for part in period.parts if part.cause == cause]
+    process = max(parts, key=attrgetter("duration_ns")).process if parts else None
+    return f"{name} ({word(process)})" if process else name
+
+
+def _table(periods: Sequence[IdlePeriod], report: Report) -> Table:
+    labels = device_labels(report)
+    columns: dict[str, Sequence[Cell]] = {
+        "Idle for": [format_duration_ns(period.duration_ns) for period in periods],
+        "From": [format_duration_ns(period.start_ns) for period in periods],
+    }
+    if len(labels) > 1:
+        columns["GPUs"] = [idle_devices(period, labels) for period in periods]
+    columns["Meanwhile"] = [_meanwhile(period, labels) for period in periods]
+    columns["In"] = list(map(_place, periods))
+    filled = {header: cells for header, cells in columns.items() if any(cells)}
+    return Table.of_columns(filled, list(map(_subject, periods)))
+
+
+def _subject(period: IdlePeriod) -> Subject:
+    """A period with causes is shown best by the host's chart, and any other by its devices'."""
+    return Subject(period.uuids, Stretch(period.start_ns, period.end_ns), is_host=bool(period.causes_ns))
+
+
+def _place(period: IdlePeriod) -> Cell:
+    """The test in which the period lies, or else its phase."""
+    if period.test:
+        return Name(period.test, subject=Subject(tests=[period.test]))
+    if period.phase:
+        return Name(period.phase, subject=_subject(period))
     return ""

@@ -47,7 +47,7 @@ def test_one_idle_gpu_and_those_beside_a_lost_one_are_listed_and_lead_to_their_c
     page = show(idle_in_every_way)
     listed = page.locator("#idle tbody tr")
     expect(listed.filter(has_text="GPU 1 could not be read")).to_contain_text("waiting")
-    listed.filter(has_text="other GPUs worked").get_by_text("3m30s").click()
+    listed.filter(has_text="other GPUs worked").get_by_role("link", name="3m30s").click()
     expect(chart(page, "GPU 3")).to_be_in_viewport(ratio=1)
     expect_drawn(chart(page, "GPU 3"), "GPU 3 idle for 3m30s; other GPUs worked")
     expect(hover(page, "GPU 3", 0.9)).to_contain_text("GPU 1 could not be readCausewaiting, 2m30s")

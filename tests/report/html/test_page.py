@@ -169,7 +169,7 @@ def test_a_phone_needs_no_sideways_scrolling_and_reads_by_tap(show):
 
 def test_without_scripts_the_findings_and_heaviest_tests_are_there(show):
     page = show(showcase, java_script_enabled=False)
-    titles = ["Verdict: out_of_memory", "Timelines", "Tests", "The longest idle stretches", "Phases"]
+    titles = ["Verdict: out_of_memory", "Timelines", "Tests", "The longest idle periods", "Phases"]
     assert page.locator("h2").all_inner_texts() == titles
     assert page.locator(".one:visible").count() == 8
     heaviest = page.locator("#tests tbody tr").first.locator("td").all_inner_texts()

@@ -34,7 +34,7 @@ def eight_gpus():
 
 def test_the_first_screen_has_the_verdict_and_it_leads_to_its_test_and_gpu(show):
     page = show(showcase, viewport={"width": 1280, "height": 720})
-    for name in (VICTIM, "GPU 5"):
+    for name in (VICTIM, "Show it on GPU 5"):
         expect(page.locator("#verdict").get_by_role("link", name=name, exact=True)).to_be_in_viewport(ratio=1)
     page.locator("#verdict").get_by_role("link", name=VICTIM).click()
     expect(chart(page, "GPU 5")).to_be_in_viewport(ratio=1)

@@ -1,17 +1,14 @@
-"""Builds the links for the names and times on the page. A link is a URL fragment for `address.js`."""
+"""Makes links from what a block is about. A link is a URL fragment for `address.js`."""
 
-import re
-from collections.abc import Iterator
 from functools import cached_property
 from urllib.parse import urlencode
 
 from ci_gpu.model.units import NS_PER_MS
 from ci_gpu.report.blocks import Subject
-from ci_gpu.report.names import device_labels, quoted
-from ci_gpu.report.types import Report, Stretch, TestReport, Verdict
+from ci_gpu.report.names import quoted
+from ci_gpu.report.types import Report, Stretch
 
 _HOST = "host"  # used in place of a UUID to link to the host's chart
-_NOTHING = "(?!)"  # a pattern that never matches
 
 When = Stretch | int | None
 """A span of time, a moment, or None for the whole job."""
@@ -24,99 +21,45 @@ class Links:
         self._report = report
         self._charts: dict[str | None, int | str] = {_HOST: _HOST}  # maps a UUID to its `gpu` link field
         self._charts.update({device.uuid: index for index, device in enumerate(report.devices)})
-        self._uuids_by_label = {label: uuid for uuid, label in device_labels(report).items()}
-        self._label_pattern = _pattern_of(list(self._uuids_by_label))
 
-    def to(self, uuid: str | None = None, when: When = None, test: int | None = None) -> str:
-        """Returns a link that shows a device's chart, a time and a test. `test` is an index in the report."""
+    def to(self, uuid: str | None = None, when: When = None, test_id: str | None = None) -> str:
+        """The link that shows a device's chart, a time and a test. Without a device, the test's own opens."""
         if isinstance(when, int):
             when = Stretch(when, when)
-        at = f"{when.start_ns // NS_PER_MS}-{when.end_ns // NS_PER_MS}" if when else None
-        fields = {"gpu": self._charts.get(uuid), "at": at, "test": test}
+        fields = {
+            "gpu": self._charts.get(uuid),
+            "at": f"{when.start_ns // NS_PER_MS}-{when.end_ns // NS_PER_MS}" if when else None,
+            "test": self._test_indexes.get(test_id) if test_id else None,
+        }
         given = {name: value for name, value in fields.items() if value is not None}
         return f"#{urlencode(given)}" if given else "#all"
 
-    def to_span(self, start_ns: int, end_ns: int, uuid: str | None = None) -> str:
-        """The link that shows a span of time."""
-        return self.to(uuid, Stretch(start_ns, end_ns))
-
-    def to_name(self, name: str, uuid: str | None = None) -> str | None:
-        """Returns the link to a test or a phase, given its name as quoted in a sentence, or None."""
-        if name in self._test_indexes:
-            return self.to(uuid, test=self._test_indexes[name])
-        phases = [phase for phase in self._report.phases if _as_quoted(phase.name) == name]
-        if not phases:
-            return None
-        longest = max(phases, key=lambda phase: phase.end_ns - phase.start_ns)
-        return self.to_span(longest.start_ns, longest.end_ns, uuid)
-
     def to_subject(self, subject: Subject) -> str:
-        """The link that shows what a block is about: its first device, its time and its first test."""
-        test = self._test_indexes.get(_as_quoted(subject.tests[0])) if subject.tests else None
-        return self.to(_chart_of(subject), subject.when, test)
+        """The link that shows what a block is about: its chart, its time and its first test."""
+        return self.to(self.chart_of(subject), subject.when, next(iter(subject.tests), None))
 
-    def parts(self, text: str, subject: Subject | None = None) -> Iterator[tuple[str, bool, str | None]]:
-        """Splits a sentence into parts, and yields (text, whether it is a name, link) for each part.
+    def to_tests(self, subject: Subject | None) -> dict[str, str]:
+        """A link to each of the subject's tests that the report has, by the test's quoted name."""
+        if subject is None:
+            return {}
+        uuid = subject.uuids[0] if len(subject.uuids) == 1 else None
+        test_ids = [test_id for test_id in subject.tests if test_id in self._test_indexes]
+        return {quoted(test_id): self.to(uuid, test_id=test_id) for test_id in test_ids}
 
-        `subject` is what the sentence is about.
-        """
-        uuid = _chart_of(subject) if subject else None
-        when = subject.when if subject else None
-        for number, piece in enumerate(text.split('"')):
-            is_quoted = number % 2 == 1
-            if is_quoted:
-                yield piece, True, self.to_name(piece, uuid)
-                continue
-            for words in self._label_pattern.split(piece):
-                labelled_uuid = self._uuids_by_label.get(words)
-                link = None if labelled_uuid is None else self.to(labelled_uuid, when)
-                yield words, False, link
-
-    def of_verdict(self) -> tuple[str | None, When, int | None]:
-        """The device and the time that the verdict is about, and the index of the verdict's first test."""
-        verdict = self._report.verdict
-        assert verdict
-        index = self._test_indexes.get(_as_quoted(verdict.tests[0])) if verdict.tests else None
-        test = None if index is None else self._report.tests[index]
-        uuid = test.uuid if test else None
-        if verdict.uuids:
-            uuid = verdict.uuids[0]
-        return uuid, self._time_of_failure(verdict, test), index
-
-    def _time_of_failure(self, verdict: Verdict, test: TestReport | None) -> When:
-        report = self._report
-        if verdict.cause == "node_fault":
-            for fault in report.faults:
-                if fault.blame == "hardware":
-                    return fault.time_ns
-        if verdict.cause == "stall" and report.latest_stall:
-            return report.latest_stall.when
-        return Stretch(test.start_ns, test.end_ns) if test else report.duration_ns
+    def chart_of(self, subject: Subject) -> str | None:
+        """The UUID of the chart that shows the subject best. None if it is about all devices alike."""
+        if subject.is_host:
+            return _HOST
+        if len(subject.uuids) == len(self._report.devices) > 1:
+            return None
+        return next(iter(subject.uuids), None)
 
     @cached_property
     def _test_indexes(self) -> dict[str, int]:
-        """Maps a test's name to the index of its last failed or unfinished attempt, or else of its first."""
+        """Maps a test's id to the index of its last failed or unfinished attempt, or else of its first."""
         indexes: dict[str, int] = {}
         for index, test in enumerate(self._report.tests):
-            name = _as_quoted(test.id)
             went_wrong = test.has_failed or not test.finished
-            if went_wrong or name not in indexes:
-                indexes[name] = index
+            if went_wrong or test.id not in indexes:
+                indexes[test.id] = index
         return indexes
-
-
-def _chart_of(subject: Subject) -> str | None:
-    """The UUID of the chart that shows the subject best."""
-    return _HOST if subject.is_host else next(iter(subject.uuids), None)
-
-
-def _as_quoted(name: str) -> str:
-    """The name as it appears between the quotes in a sentence."""
-    return quoted(name)[1:-1]
-
-
-def _pattern_of(labels: list[str]) -> re.Pattern[str]:
-    """Matches any of the devices' labels, but not "GPU 1" in "GPU 10"."""
-    longest_first = sorted(labels, key=len, reverse=True)
-    choices = "|".join(map(re.escape, longest_first)) if labels else _NOTHING
-    return re.compile(rf"({choices})(?!\d)")
