@@ -1,5 +1,6 @@
 """The section on the time in which the job's GPUs were idle, and why they were."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
@@ -13,6 +14,7 @@ from ci_gpu.report.types import IdlePeriod, Report, Stretch
 _MOST_PERIODS_OF_A_KIND = 8
 _LEAST_SHOWN_CAUSE_NS = NS_PER_S // 20
 _LEAST_SHOWN_IDLE_NS = NS_PER_S
+_LEAST_NAMED_PROCESS_SHARE = 0.2
 _LEAST_LOGGED_SHARE = 0.1  # of the job's time; every job is idle for a moment
 _LEAST_LOGGED_PERIOD_NS = 60 * NS_PER_S
 _CAUSES = {
@@ -97,11 +99,15 @@ def _meanwhile(period: IdlePeriod, labels: Mapping[str, str]) -> str:
 
 
 def _cause_with_process(cause: str, period: IdlePeriod) -> str:
-    """A cause with the busiest process of its longest part, as "CPU (cicc)"."""
+    """A cause with the processes that were busiest in much of it, as "CPU (cicc, ld)"."""
     name = CAUSE_NAMES.get(cause, word(cause))
-    parts = [part for part in period.parts if part.cause == cause]
-    process = max(parts, key=attrgetter("duration_ns")).process if parts else None
-    return f"{name} ({word(process)})" if process else name
+    times_ns = Counter[str]()
+    for part in period.parts:
+        if part.cause == cause and part.process:
+            times_ns[part.process] += part.duration_ns
+    least_ns = times_ns.total() * _LEAST_NAMED_PROCESS_SHARE
+    processes = [word(process) for process, time_ns in times_ns.most_common() if time_ns >= least_ns]
+    return f"{name} ({', '.join(processes)})" if processes else name
 
 
 def _table(periods: Sequence[IdlePeriod], report: Report) -> Table:

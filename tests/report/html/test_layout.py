@@ -53,10 +53,8 @@ def test_on_a_laptop_no_name_column_or_chart_is_hidden(open_page, address):
 
 def test_on_a_phone_no_figure_title_or_line_of_the_readout_is_hidden(open_page, address):
     page = open_page(address, **PHONE)
-    assert (
-        page.locator("#idle").get_by_role("link", name="build").evaluate("a => a.getClientRects().length")
-        == 1
-    )
+    phase = page.locator("#idle").get_by_role("link", name="build")
+    assert phase.evaluate("link => link.getClientRects().length") == 1
     assert page.locator("#idle .scrolls").evaluate("card => card.scrollWidth <= card.clientWidth")
     rows(page).first.evaluate("link => link.scrollIntoView({block: 'center'})")
     for words in ("30.0 GiB", "passed", "GPU 0"):

@@ -11,6 +11,7 @@ from ci_gpu.report.formats import html
 from ci_gpu.report.types import ChangeReport, ChangesReport
 from tests.report.html.browser import at, chart, expect_drawn, hover, rows
 from tests.report.html.showcase import VICTIM, showcase
+from tests.report.html.test_data import allocator
 from tests.support.recordings import Recording, holder, on, rendered, summarize
 
 
@@ -66,6 +67,23 @@ def test_a_test_is_found_by_its_gpu_and_leads_there_with_its_peak_marked(show):
     expect(page.locator("#tests tbody td:nth-child(2)")).to_have_text(["20.2 GiB"])
     expect(page.locator("#device-5 dl")).to_contain_text("20.2 GiB")
     expect(hover(page, "GPU 5", 10.5 / 18)).to_contain_text("Memory20.2 GiB")
+
+
+def test_a_test_opens_its_own_gpu_where_the_line_reaches_its_peak_and_only_that_row_is_red(show):
+    """A fixture holds more on GPU 0. The test's peak is read between two ticks."""
+    run = Recording(3).samples([0] * 10, {0: 60, 1: 0, 2: 5.5}).reads(4.4, {0: 60, 1: 0, 2: 55.5})
+    counters = (allocator(0, fixture_gib=59), allocator(2, own_gib=50, fixture_gib=5))
+    page = show(run.test("t.py::test_on_2", 2.5, 7.5, "failed", counters=counters).end())
+    rows(page).click()
+    expect(page.locator(".one:visible h3")).to_contain_text(["GPU 2"])
+    expect_drawn(chart(page, "GPU 2"), "peak 55.5 GiB, need 55.0 GiB")
+    expect(hover(page, "GPU 2", 0.44)).to_contain_text("Memory55.5 GiB")
+    are_red = """(canvas) => [...canvas.parentNode.querySelectorAll("a")].map((link) => {
+        const pixel = canvas.getContext("2d").getImageData(canvas.width / 2, link.offsetTop + 2, 1, 1);
+        const [red, green] = pixel.data;
+        return red > 2 * green;
+    })"""
+    assert chart(page, "all GPUs").evaluate(are_red) == [False, False, True]
 
 
 def test_the_address_has_the_selection_zoom_order_and_filter_and_back_undoes_them(show, open_page):

@@ -97,9 +97,9 @@ async function readScene() {
 
 // Makes spans of an idle period and of its parts.
 function readIdlePeriod(period) {
-  const parts = period.parts.map(({ after, duration, cause }) => {
+  const parts = period.parts.map(({ after, duration, cause, process }) => {
     const start = period.start + after;
-    return { start, end: start + duration, cause };
+    return { start, end: start + duration, cause, process };
   });
   return { ...period, end: period.start + period.duration, parts };
 }

@@ -6,9 +6,14 @@ function describePeriod(period) {
   return `${period.who} idle for ${formatDuration(lengthOf(period))}${others}`;
 }
 
+// A part's cause with its busiest process, as "CPU (cicc)".
+function withProcess({ cause, process }) {
+  return process ? `${cause} (${process})` : cause;
+}
+
 // A part of an idle period, as "CPU (cicc), 1m15s".
 function describePart(part) {
-  return `${part.cause}, ${formatDuration(lengthOf(part))}`;
+  return `${withProcess(part)}, ${formatDuration(lengthOf(part))}`;
 }
 
 class IdleStrips {
@@ -32,15 +37,22 @@ class IdleStrips {
     if (this.periods.length > 0) painter.sideLabel("idle", this.top + STRIP / 2);
     if (this.parts.length > 0) painter.sideLabel("cause", this.partsTop + STRIP / 2);
     for (const period of this.periods) {
-      const isLongest = period === this.longest;
-      const describe = () => describePeriod(period) + (isLongest ? ", the longest" : "");
-      this.drawBar(period, this.top, period.isJobWide ? 0.32 : 0.15, describe);
+      this.drawBar(period, this.top, period.isJobWide ? 0.32 : 0.15, () => this.textsOf(period));
     }
-    for (const part of this.parts) this.drawBar(part, this.partsTop, 0.15, () => describePart(part));
+    for (const part of this.parts) {
+      this.drawBar(part, this.partsTop, 0.15, () => [describePart(part), withProcess(part), part.cause]);
+    }
   }
 
-  // Draws a bar, with the longest text that fits: its description, or else only its length.
-  drawBar(span, top, alpha, describe) {
+  // The texts that a period's bar may have, the longest first.
+  textsOf(period) {
+    const rank = period === this.longest ? ", the longest" : "";
+    const length = formatDuration(lengthOf(period));
+    return [describePeriod(period) + rank, length + rank, length];
+  }
+
+  // Draws a bar, with the first of its `texts()` that fits.
+  drawBar(span, top, alpha, texts) {
     const { painter } = this;
     if (!painter.view.shows(span)) return;
     const [left, width] = painter.extent(span);
@@ -48,9 +60,8 @@ class IdleStrips {
     painter.box(left, top, drawnWidth, STRIP, "card");
     painter.box(left, top, drawnWidth, STRIP, "warning", alpha);
     if (width < LEAST_NAMED_WIDTH) return;
-    const text = describe();
-    const brief = span.cause ?? formatDuration(lengthOf(span));
-    painter.drawName(painter.fits(text, width) ? text : brief, left, width, top);
+    const text = texts().find((candidate) => painter.fits(candidate, width));
+    if (text) painter.drawName(text, left, width, top);
   }
 
   // The period or the part that a click at this time and height means, if any.

@@ -54,7 +54,8 @@ class Overview extends Painter {
     for (const period of device.idle) {
       if (period.isJobWide || !this.view.shows(period)) continue;
       const [left, width] = this.extent(period);
-      this.box(left, top, width, height, "warning", 0.15);
+      this.box(left, top, width, height, "card");
+      this.box(left, top, width, height, "warning", 0.2);
     }
     const plotOf = (key, scale) => new Plot(this, device.steps, key, top, height, scale);
     const utilization = plotOf("utilization", { colour: "utilization", full: 100 });

@@ -25,11 +25,12 @@ def idle_periods(report: Report) -> Iterator[dict[str, object]]:
 
 
 def _part(part: IdleStretch, period: IdlePeriod) -> dict[str, object]:
-    cause = CAUSE_NAMES[part.cause]
-    if part.process:
-        cause += f" ({shorten(part.process)})"
-    after_ms = part.start_ns // NS_PER_MS - period.start_ns // NS_PER_MS
-    return {"after": after_ms, "duration": _duration_ms(part), "cause": cause}
+    return {
+        "after": part.start_ns // NS_PER_MS - period.start_ns // NS_PER_MS,
+        "duration": _duration_ms(part),
+        "cause": CAUSE_NAMES[part.cause],
+        "process": shorten(part.process) if part.process else None,
+    }
 
 
 def _duration_ms(idle: IdlePeriod | IdleStretch) -> int:

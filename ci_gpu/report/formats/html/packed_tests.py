@@ -14,9 +14,14 @@ _LEAST_ABOVE_ZERO = 10**-_DECIMALS
 
 
 def describe_figures() -> list[dict[str, object]]:
-    """Describes each test figure for the scripts: its key, its unit and its readout label."""
+    """Describes each test figure for the scripts: its key, its unit, and how the readout shows it."""
     return [
-        {"key": name, "unit": figure.unit, "readout": figure.readout}
+        {
+            "key": name,
+            "unit": figure.unit,
+            "readout": figure.readout,
+            "isAlwaysShown": figure.always_has_column,
+        }
         for name, figure in _SHOWN_FIGURES.items()
     ]
 

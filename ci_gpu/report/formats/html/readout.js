@@ -72,8 +72,9 @@ function nameInReadout(id, chartWidth) {
 function testFacts(test, scene) {
   const facts = test.devices.map((index) => scene.devices[index].label);
   facts.push(test.outcome);
-  for (const { key, unit, readout } of scene.testFigures) {
-    if (readout) facts.push(`${readout} ${formatAmount(test[key], unit)}`);
+  for (const { key, unit, readout, isAlwaysShown } of scene.testFigures) {
+    const isShown = isAlwaysShown || test[key] !== null;
+    if (readout && isShown) facts.push(`${readout} ${formatAmount(test[key], unit)}`);
   }
   return facts.join(", ");
 }

@@ -17,9 +17,9 @@ from ci_gpu.report.types import TEST_FIGURES, ChangesReport, Report, TestReport
 _FIRST_KEYS = (
     "memory_own_bytes",
     "memory_need_bytes",
+    "needBasis",
     "mainMemory",
     "memoryChange",
-    "needBasis",
     "outcome",
     "gpu",
     "start",

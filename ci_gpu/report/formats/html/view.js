@@ -37,7 +37,7 @@ class View {
 
   // The span that the charts shade, if any.
   get selection() {
-    return this.drag ?? this.mark ?? this.test;
+    return this.drag ?? this.period ?? this.test ?? this.mark;
   }
 
   // The chosen span, if it is a length of time and not a moment.
