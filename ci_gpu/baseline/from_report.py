@@ -106,7 +106,7 @@ def of_phases(report: Report) -> Iterator[tuple[str, Figures]]:
 
     Phases that overlapped are left out. Even the part that one ran alone depends on the others' speed.
     """
-    overlapped = {name for phase in report.phases for name in phase.shared_by}
+    overlapped = {name for phase in report.phases if phase.shared_by for name in phase.shared_by}
     spans = _order_dependent_spans(report) if report.phases else []
     for phase in report.phases:
         if phase.shared_by or phase.name in overlapped:

@@ -178,7 +178,7 @@ class PhaseReport(NamedTuple):
     network_bytes_per_s: int | None = None
     samples: int | None = None  # the number of samples taken during the phase
     utilization_max: float | None = None
-    shared_by: tuple[str, ...] = ()  # if CI steps overlapped: those steps, and the phases open meanwhile
+    shared_by: tuple[str, ...] | None = None  # the CI steps seen to overlap, and the phases open meanwhile
 
     @property
     def end_ns(self) -> int:

@@ -33,15 +33,15 @@ def test_neither_step_gets_the_others_figures():
 def test_a_named_phase_says_when_it_has_shared_its_time():
     run = job(("a", 5, 1), ("a + b", 10, 1), ("a", 5, 1)).phase(2.9, "train")
     assert phases(run) == [
-        ("a", 2, ()),
-        ("train", 3, ()),
+        ("a", 2, None),
+        ("train", 3, None),
         ("train (a + b)", 10, ("a", "b", "train")),
-        ("train", 5, ()),
+        ("train", 5, None),
     ]
 
 
 def test_a_phase_whose_own_name_has_a_plus_sign_is_not_shared():
-    assert phases(Recording().phase(0, "build + test").samples([50] * 5)) == [("build + test", 5, ())]
+    assert phases(Recording().phase(0, "build + test").samples([50] * 5)) == [("build + test", 5, None)]
 
 
 def check(program, before, now, status):

@@ -14,7 +14,7 @@ _MAX_NESTING = 1024
 class _OpenPhase:
     """The current phase, and its figures so far."""
 
-    def __init__(self, name: str, start_ns: int, shared_by: tuple[str, ...] = ()) -> None:
+    def __init__(self, name: str, start_ns: int, shared_by: tuple[str, ...] | None = None) -> None:
         self.name = name
         self.shared_by = shared_by
         self.start_ns = start_ns
