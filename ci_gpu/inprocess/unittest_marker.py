@@ -16,6 +16,7 @@ from .counters import CounterTracker
 from .ids import Namer
 from .recorder import FAILED_OUTCOMES, SetUpStart, TestRecorder, may_reset_peaks
 from .sender import Sender
+from .unittest_count import send_test_count
 from .unittest_ids import UnittestIds, UnittestNamer
 
 # The methods of a result, and the word that pytest has for each outcome.
@@ -134,6 +135,7 @@ class UnittestMarker(TestRecorder):
     def _begin_run(self, result: Any) -> None:
         self._watch = _ResultWatch(result, self._note_outcome)
         self.result = result
+        send_test_count(self._sender)
         if self._process is not None:
             # The program has run on since its last test. It may have allocated memory, or loaded secrets.
             self.counters.refresh()

@@ -49,7 +49,7 @@ def messages(program):
 
 def marks(program):
     """Each as its kind and the last part of its test's id."""
-    return [(m["kind"], m["name"].rpartition("::")[2]) for m in messages(program)]
+    return [(m["kind"], m["name"].rpartition("::")[2]) for m in messages(program) if m["kind"] != "collected"]
 
 
 def pairs(*names):

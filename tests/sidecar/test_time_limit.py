@@ -103,6 +103,26 @@ def test_the_test_that_timeout_interrupts_has_not_failed(simulated):
     assert report["unfinished_tests"] == ["test_it.py::test_slow"]
 
 
+UNITTEST_SUITE = """
+import os, signal, time, unittest
+
+class Tests(unittest.TestCase):
+    def test_a(self): pass
+    def test_b(self):
+        os.kill(os.getppid(), signal.SIGALRM)
+        time.sleep(600)
+    def test_c(self): pass
+
+unittest.main()
+"""
+
+
+def test_unittests_tests_are_counted_too(simulated):
+    (simulated.cwd / "test_it.py").write_text(UNITTEST_SUITE)
+    simulated.run("run", "--tests", "--", "timeout", "1h", "python", "test_it.py", status=124)
+    assert "finished 1 of 3 tests" in simulated.report()["verdict"]["message"]
+
+
 def test_buildkite_tells_its_limit_and_a_timeout(simulated):
     job = Job(simulated, BUILDKITE_TIMEOUT="45")
     job.begin()

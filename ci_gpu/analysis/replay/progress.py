@@ -13,7 +13,7 @@ _DEATH_AFTER_EXPIRY_NS = 30 * NS_PER_S
 
 
 class SessionProgress(NamedTuple):
-    """One pytest session. xdist's workers share a session, whereas each rank has its own."""
+    """One session of pytest or unittest. xdist's workers share a session, whereas each rank has its own."""
 
     test_count: int
     collected_ns: int
