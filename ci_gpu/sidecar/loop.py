@@ -36,6 +36,8 @@ _EARLY_MARK_NS = 2 * NS_PER_S
 _TEST_RUNNER_KINDS = (
     "python_process",
     "child_memory",
+    "collected",
+    "test_timer",
     "failure",
     "test_start",
     "test_end",
