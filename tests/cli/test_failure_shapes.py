@@ -1,0 +1,58 @@
+"""A job of any shape is told why it failed. The shapes that need PyTorch are in tests/pytorch."""
+
+from tests.pytest_plugin.suite import LEAN
+from tests.support.failure_table import Shape, check, rows
+
+PYTEST = f"python -m pytest {' '.join(LEAN)}"
+UNITTEST = """
+    import unittest, work
+    class Suite(unittest.TestCase):
+        def test_it(self): work.work()
+"""
+SERVER = """
+    import subprocess, sys
+    def test_it():
+        if subprocess.Popen([sys.executable, "work.py"]).wait():
+            raise RuntimeError("the server did not start")
+"""
+# The server's variables are dropped, so it has no hook, and its error shows only in the captured output.
+BARE_SERVER = SERVER.replace('"work.py"', '"-I", "work.py"')
+TOX = """
+    [testenv]
+    skip_install = true
+    pass_env = PYTHONPATH, CI_GPU_*, FAILURE, FATE
+    commands = python work.py
+"""
+# Its first test prints an error and passes.
+CTEST = """
+    add_test(provokes sh -c "echo 'CUDA error: an illegal memory access was encountered'")
+    add_test(works python work.py)
+"""
+IN_TEST = {"flags": ("--tests",), "tests": ("test_it",)}
+SHAPES = {
+    "script": Shape("python work.py", "segfault"),
+    "unittest": Shape("python -m unittest", "port_in_use", {"test_it.py": UNITTEST}, **IN_TEST),
+    "pytest": Shape(PYTEST, "device_assert", {"test_it.py": "from work import work as test_it"}, **IN_TEST),
+    "server": Shape(PYTEST, "out_of_memory", {"test_it.py": SERVER}, unseen=("segfault",), **IN_TEST),
+    "server without the hook": Shape(
+        PYTEST, "out_of_memory", {"test_it.py": BARE_SERVER}, unseen=("segfault", "download"), **IN_TEST
+    ),
+    "tox": Shape("tox", "disk_full", {"tox.ini": TOX}, unseen=("segfault",)),
+    "uv run": Shape("uv run --offline --no-project python work.py", "download"),
+    "CTest": Shape(
+        "ctest --verbose --output-log ctest.log",
+        "out_of_memory",
+        {"CTestTestfile.cmake": CTEST},
+        flags=("--logs", "*.log"),
+        unseen=("download",),  # urllib's message lacks the address
+    ),
+}
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize(("shape", "failure", "fate"), rows(SHAPES, metafunc.config.getoption("long")))
+
+
+def test_the_verdict(simulated, shape, failure, fate):
+    simulated.env |= {"VIRTUALENV_NO_SEED": "1", "VIRTUALENV_NO_PERIODIC_UPDATE": "1"}  # no package index
+    check(simulated, shape, failure, fate)
