@@ -29,5 +29,7 @@ def _passed_runs(report: Report, baseline_path: str | None) -> list[Shard]:
     with contextlib.suppress(UserError):
         baseline = read_baseline(baseline_path)
         keys = [(key, devices) for key, devices in baseline.history_keys() if key == job_key(report)]
+        if not report.simulated:
+            keys = [(key, devices) for key, devices in keys if not devices.startswith("simulated ")]
         return [shard for key, devices in keys for shard in baseline.shards(key, devices)]
     return []

@@ -6,12 +6,13 @@ from typing import NamedTuple
 from ci_gpu.baseline.comparing.comparison import shown_name
 from ci_gpu.baseline.identity import build_id, device_kind, has_passed, job_key
 from ci_gpu.baseline.summary import BaselineComparison, changes_report
+from ci_gpu.fleet.causes import by_cause, describe_cause, has_failed
 from ci_gpu.fleet.collect import CollectedReports
 from ci_gpu.fleet.rank import JobRow, total, worst_first
 from ci_gpu.fleet.rank_view import amount, job_table, labelled, repeats_left_out, row_json, total_json
 from ci_gpu.report.blocks import Block, Item, Lines, Listing, Name, Section, Text
 from ci_gpu.report.formats.json_writer import to_json
-from ci_gpu.report.names import count, listing, quoted, shorten, word
+from ci_gpu.report.names import count, listing, quoted, shorten
 from ci_gpu.report.sections import changes as changes_wording
 from ci_gpu.report.sections.amounts import shown_of
 from ci_gpu.report.types import ChangesReport, Report
@@ -63,16 +64,14 @@ def overview(
 
 def overview_blocks(page: Overview, max_rows: int) -> Iterator[Block]:
     """Yields the page of an overview, with at most `max_rows` jobs in each section."""
-    failed = sorted((report for report, _ in page.jobs if _has_failed(report)), key=_name)
+    failed = sorted((report for report, _ in page.jobs if has_failed(report)), key=_name)
     unended = sorted((report for report, _ in page.jobs if _has_unknown_end(report)), key=_name)
     yield Text(_headline(page, len(failed), len(unended)))
     if doubts := list(_doubts(page.collected.skipped, unended)):
         yield Section("", doubts, "lead")
     if _has_simulated_job(page):
         yield Text("No figure of a job that is marked SIMULATED comes from a real GPU.")
-    if failed:
-        items = [Item(_link(report), [_verdict(report)]) for report in failed[:max_rows]]
-        yield Section(f"Failures{shown_of(len(items), len(failed))}", [Listing(items)])
+    yield from _failure_blocks(failed, max_rows)
     yield from _change_blocks(page.changes, max_rows)
     shown = page.jobs[:max_rows]
     title = f"Jobs, the most waste first{shown_of(len(shown), len(page.jobs))}"
@@ -87,8 +86,9 @@ def overview_json(page: Overview) -> dict[str, object]:
         "failures": [
             _job_json(report) | {"exit_status": report.exit_status, "verdict": to_json(report.verdict)}
             for report, _ in page.jobs
-            if _has_failed(report)
+            if has_failed(report)
         ],
+        "causes": [row_json(row) for row, _ in by_cause(report for report, _ in page.jobs)],
         "changes": [_job_json(report) | to_json(changes) for report, changes in page.changes],
         "jobs": [row_json(row) | _job_json(report) for report, row in page.jobs],
         "skipped": page.collected.skipped,
@@ -150,21 +150,26 @@ def _link(report: Report) -> Name:
 
 
 def _has_unknown_end(report: Report) -> bool:
-    return not _has_failed(report) and not has_passed(report)
-
-
-def _has_failed(report: Report) -> bool:
-    return bool(report.verdict or report.exit_status)
+    return not has_failed(report) and not has_passed(report)
 
 
 def _has_simulated_job(page: Overview) -> bool:
     return any(report.simulated for report, _ in page.jobs)
 
 
+def _failure_blocks(failed: Sequence[Report], max_rows: int) -> Iterator[Block]:
+    """Yields a section for each cause and kind. The sections share `max_rows` equally."""
+    groups = by_cause(failed)[:max_rows]
+    for row, reports in groups:
+        items = [Item(_link(report), [_verdict(report)]) for report in reports[: max_rows // len(groups)]]
+        jobs = f"{count(len(reports), 'job')}{shown_of(len(items), len(reports))}"
+        yield Section(f"Failures: {describe_cause(row)}, {jobs}", [Listing(items)])
+
+
 def _verdict(report: Report) -> str:
     if not report.verdict:
         return f"It failed with exit status {report.exit_status}."
-    return f"{word(report.verdict.cause)}: {shorten(report.verdict.message, _MAX_VERDICT_CHARACTERS)}"
+    return shorten(report.verdict.message, _MAX_VERDICT_CHARACTERS)
 
 
 def _doubts(skipped: Sequence[str], unended: Sequence[Report]) -> Iterator[Block]:

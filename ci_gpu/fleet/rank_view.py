@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TextIO, get_args
 
 from ci_gpu.baseline.comparing.comparison import shown_name
+from ci_gpu.fleet.causes import CauseRow, describe_cause
 from ci_gpu.fleet.collect import CollectedReports
 from ci_gpu.fleet.rank import HostRow, JobRow, WeekRow, has_costs
 from ci_gpu.report.blocks import Block, Cell, Name, Section, Table, Text
@@ -28,6 +29,7 @@ class Ranking(NamedTuple):
     weeks: Sequence[WeekRow]
     collected: CollectedReports
     outside: int = 0  # The number of runs excluded by --since: too old, or without a start time.
+    causes: Sequence[CauseRow] = ()
 
 
 def ranking_json(ranking: Ranking) -> dict[str, object]:
@@ -36,13 +38,14 @@ def ranking_json(ranking: Ranking) -> dict[str, object]:
         "by": ranking.order,
         "jobs": list(map(row_json, ranking.jobs)),
         "hosts": list(map(row_json, ranking.hosts)),
+        "causes": list(map(row_json, ranking.causes)),
         "weeks": [{"week": week, **total_json(row)} for week, row in ranking.weeks],
         "skipped": ranking.collected.skipped,
         "repeats": ranking.collected.repeats,
     }
 
 
-def row_json(row: JobRow | HostRow) -> dict[str, object]:
+def row_json(row: JobRow | HostRow | CauseRow) -> dict[str, object]:
     """Returns a row's fields as members of a JSON object."""
     return {
         name: round(value, _JSON_DIGITS) if isinstance(value, float) else value
@@ -85,6 +88,8 @@ def ranking_blocks(ranking: Ranking, max_rows: int) -> Iterator[Block]:
         yield Text("A job's cost is unknown where one of its devices has no price.")
     if len(ranking.weeks) > 1:
         yield _week_table(ranking.weeks[-max_rows:], is_priced=is_priced)
+    if ranking.causes:
+        yield _failure_table(ranking.causes, max_rows)
     yield from _host_blocks(ranking.hosts, max_rows)
     if any(job.simulated for job in ranking.jobs):
         yield Text("No figure in a row that is marked SIMULATED comes from a real GPU.")
@@ -167,6 +172,18 @@ def _main_cause(job: JobRow) -> str:
     cause = max(hours, key=hours.__getitem__)
     name = "no clear cause" if cause == "unknown" else word(cause)
     return f"{name} ({amount(hours[cause])} h)" if hours[cause] else ""
+
+
+def _failure_table(causes: Sequence[CauseRow], max_rows: int) -> Section:
+    shown = causes[:max_rows]
+    columns: dict[str, Sequence[Cell]] = {
+        "Cause": [labelled(describe_cause(row), is_simulated=row.simulated) for row in shown],
+        "Failures": [f"{row.failures:,}" for row in shown],
+        "Worth a retry": [f"{row.retries_advised:,}" for row in shown],
+        "Hosts": [f"{row.hosts:,}" if row.hosts else UNKNOWN for row in shown],
+        "GPU-hours": [amount(row.gpu_hours) for row in shown],
+    }
+    return Section(f"Failures by cause{shown_of(len(shown), len(causes))}", [Table.of_columns(columns)])
 
 
 def _host_blocks(hosts: Sequence[HostRow], max_rows: int) -> Iterator[Block]:

@@ -89,7 +89,9 @@ def _failed_download(error: BaseException) -> Fields | None:
 
 
 def _was_downloading(error: BaseException) -> bool:
-    if _DOWNLOAD_URL.match(str(getattr(error, "url", ""))):
+    request = vars(error).get("request")  # httpx's property of that name may raise
+    url = getattr(request, "url", "") if request else getattr(error, "url", "")
+    if _DOWNLOAD_URL.match(str(url)):
         return True
     traceback = error.__traceback__
     while traceback:

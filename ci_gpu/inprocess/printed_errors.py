@@ -45,7 +45,8 @@ _NATIVE_FAILURE = re.compile(
 
 # These are looked for in the part of a line before the error's words.
 _NOT_AN_ERROR = re.compile(
-    r"(?i:\bwarn|\bexpect|\bcaught\b(?! \w+Error in)|\bignor|\bskip|\bxfail)|Warning\b|AssertionError"
+    r"(?i:\bwarn|\bexpect|\bcaught\b(?! \w+Error in)|\bignor|\bskip|\bxfail)|AssertionError"
+    r"|Warning\b|\[W\d* |^W\d{4} "
     r"|^[E>]? *(?:assert|self\.assert|raise|except|#) "
     r"""|[(=\[,] ?[rfb]*(?:"[^"]*|'[^']*)$|^ *[rfb]*["']"""
 )

@@ -17,6 +17,8 @@ _PRINTED_KINDS = (
     "device_assert",
     "ecc_error",
     "gpu_hang",
+    "kernel_resources",
+    "killed",
 )
 _MAX_OUTPUT_CHARACTERS = 200_000
 

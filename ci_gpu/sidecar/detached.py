@@ -162,7 +162,10 @@ def main() -> None:
             from ci_gpu.analysis.build_report import build_report
             from ci_gpu.report.formats.terminal import print_summary
 
-            print_summary(build_report([session.recorder.segment], plan.settings), plan.environ, sys.stderr)
+            report = build_report([session.recorder.segment], plan.settings)
+            # Otherwise the summary would only repeat the warning that there is no GPU.
+            if report.devices or report.verdict or not session.recorder.warnings:
+                print_summary(report, plan.environ, sys.stderr)
             sys.stderr.flush()
     except Busy:
         send_update(_Update("busy"))

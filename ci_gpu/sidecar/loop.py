@@ -59,6 +59,8 @@ class EventLoop:
         container: ContainerWait | None,
         host: HostSampler,
         steps: StepWatcher | None,
+        *,
+        needs_devices: bool,
     ) -> None:
         self._sampler = sampler
         self._recorder = recorder
@@ -68,6 +70,7 @@ class EventLoop:
         self._container_wait = container  # None once it is found
         self._host = host
         self._steps = steps
+        self._needs_devices = needs_devices  # whether the run ends at once if there is no device
         self._tests = RunningTests()
         self._last_test_process: str | None = None
         self._is_paused = False
@@ -197,7 +200,7 @@ class EventLoop:
         self._record_steps()
         if why_empty := self._sampler.why_empty():
             self._recorder.warn(f"no GPU to sample: {why_empty}")
-            if self._end is None:
+            if self._end is None and self._needs_devices:
                 self._end = End(now_ns, "no_devices")
         if now_ns >= self._next_renewal_ns:
             self._next_renewal_ns = now_ns + _RENEW_DIRECTORY_EVERY_NS

@@ -89,6 +89,8 @@ class Session:
             container,
             host,
             steps,
+            # A missing GPU may be why the job fails, so a run that can see the job's errors goes on.
+            needs_devices=settings.pack or not (settings.python_hook or settings.logs),
         )
 
         ender = self._attach_ender(signals, container)

@@ -172,9 +172,12 @@ STORIES = {
     "no hook, and a full GPU": (Job([4] * 20 + [79] * 9 + [0]), ("other", None, "GPU 0 was full when it")),
     "no hook, and a GPU that was full long ago": (
         Job([79] * 5 + [4] * 25),
-        ("other", None, "explains it. To let ci-gpu see the error, turn on --python-hook, or name"),
+        ("other", None, "explains it. To let ci-gpu see the error, turn on --python-hook for Python, or"),
     ),
-    "a log with no known error": (Job().logged("unrecognized"), ("other", None, "turn on --python-hook.")),
+    "a log with no known error": (
+        Job().logged("unrecognized"),
+        ("other", None, "turn on --python-hook for Python."),
+    ),
 }
 
 

@@ -39,6 +39,10 @@ OUTPUTS = {
     ),
     "a warning": (f"WARNING: {OOM}", []),
     "PyTorch's warning": ("a.py:1: UserWarning: The NVIDIA driver on your system is too old", []),
+    "c10d's warning": (
+        "[W101 socket.cpp:464] failed to bind (errno: 98 - Address already in use).",
+        [],
+    ),
     "an error that says it was caught": (f"caught {OOM}", []),
     "an error with another try": (f"{OOM} Retrying with a batch of 4", []),
     "an assertion": (traceback("<module>", f"AssertionError: {OOM}"), []),

@@ -108,7 +108,8 @@ def _first_error(failed: FailedRun) -> list[str]:
     error = failed.first_cause.error
     if error.failure == "unrecognized":
         if error.seen_in == "exit":
-            return [f"{subject_of(error)} failed first, with an exception of its own: read that traceback."]
+            how = "failed first, with" if len(errors) > 1 else "ended on"
+            return [f"{subject_of(error)} {how} an exception that ci-gpu does not know: read its traceback."]
         if error.rank is not None and any(other.failure in SYMPTOMS for other in errors):
             return [f"{subject_of(error)} failed first, and other ranks followed."]
         # An earlier test's plain failure must not hide a hint.
@@ -149,7 +150,7 @@ def _what_to_turn_on(failed: FailedRun) -> list[str]:
         return []
     options = []
     if not failed.evidence.observed.python_processes and not failed.report.tests:
-        options.append("turn on --python-hook")
+        options.append("turn on --python-hook for Python")
     if not any(failure.error.seen_in == "log" for failure in failed.all_failures):
         options.append("name the job's log with --logs")
     return [f"To let ci-gpu see the error, {', or '.join(options)}."] if options else []

@@ -9,6 +9,7 @@ from ci_gpu.cli.output.pages import add_page_arguments, prepare_stdout, print_pa
 from ci_gpu.command.arguments import add_json_argument, argument_type
 from ci_gpu.command.definition import command
 from ci_gpu.command.invocation import Invocation
+from ci_gpu.fleet.causes import by_cause
 from ci_gpu.fleet.collect import collect
 from ci_gpu.fleet.rank import ORDERS, parse_time, rank_hosts, rank_jobs, start_of, trend
 from ci_gpu.fleet.rank_view import Ranking, ranking_blocks, ranking_json, write_ranking_csv
@@ -73,6 +74,7 @@ def main(call: Invocation) -> int:
         trend(runs, prices),
         collected,
         older_count,
+        [row for row, _ in by_cause(runs)],
     )
     prepare_stdout(args.format)
     if args.format == "json":
