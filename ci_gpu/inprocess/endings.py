@@ -13,22 +13,16 @@ from .imports import ImportWatcher, call_safely
 
 TYPE_CHECKING = False  # Importing `typing` would take longer than the whole start-up hook.
 if TYPE_CHECKING:
-    from typing import Any, Callable, Generator
+    from typing import Any, Callable
 
 
 class EndWatcher:
     """Watches each way in which a Python process can end by itself."""
 
-    def __init__(
-        self,
-        on_error: "Callable[[BaseException], None]",
-        on_exit: "Callable[[], None]",
-        on_child_start: "Callable[[Any], None]",
-    ) -> None:
-        """`on_exit` is called last. `on_child_start` gets the `Process` in a child of `multiprocessing`."""
+    def __init__(self, on_error: "Callable[[BaseException], None]", on_exit: "Callable[[], None]") -> None:
+        """`on_exit` is called last."""
         self._on_error = on_error
         self._on_exit = on_exit
-        self._on_child_start = on_child_start
         self._has_reported_error = False
 
     def install(self, imports: ImportWatcher) -> None:
@@ -36,7 +30,6 @@ class EndWatcher:
         atexit.register(self._before_exit)
         self._wrap_immediate_exit()
         imports.after_import("threading", self._wrap_wait_for_threads)
-        imports.after_import("multiprocessing.process", self._wrap_child_start)
 
     def _before_exit(self) -> None:
         call_safely(self._report_uncaught_error)
@@ -76,38 +69,3 @@ class EndWatcher:
             wait_for_threads()
 
         threading._shutdown = _shutdown
-
-    def _wrap_child_start(self, module: "Any") -> None:
-        """Watches `run` in each child of `multiprocessing`, which catches and prints the exception itself."""
-        bootstrap = module.BaseProcess._bootstrap
-
-        def _bootstrap(process: "Any", *args: object, **kwargs: object) -> object:
-            call_safely(self._on_child_start, process)
-            call_safely(self._watch_run, process)
-            return bootstrap(process, *args, **kwargs)
-
-        module.BaseProcess._bootstrap = _bootstrap
-
-    def _watch_run(self, process: "Any") -> None:
-        # A wrapper that raised the exception again would add itself to the traceback that the child prints.
-        # A closed generator's `throw` raises without a frame, so `run` becomes `throw(outcome(process))`.
-        closed: Generator[None, None, None] = (None for _ in ())
-        closed.close()
-        outcomes = map(self._outcome_of_run, [process], [process.run])
-        process.run = map(closed.throw, outcomes).__next__
-
-    def _outcome_of_run(self, process: "Any", run: "Callable[[], None]") -> BaseException:
-        """Runs a child's work, and returns the exception with which the child is to end."""
-        del process.run
-        try:
-            run()
-        except BaseException as error:
-            call_safely(self._report_child_error, error)
-            return error.with_traceback(error.__traceback__.tb_next)  # type: ignore[union-attr]
-        return SystemExit(0)
-
-    def _report_child_error(self, error: BaseException) -> None:
-        if not isinstance(error, SystemExit):
-            self._on_error(error)
-        elif error.code and error.__context__:  # as in `torch.multiprocessing.spawn`
-            self._on_error(error.__context__)

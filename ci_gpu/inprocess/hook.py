@@ -6,7 +6,6 @@ their annotations are quoted. The rest is imported once there is something to re
 """
 
 import os
-import sys
 
 from . import ranks, stack_dump
 from .constants import (
@@ -30,8 +29,6 @@ if TYPE_CHECKING:
 
 def start(pytest_plugin: str) -> None:
     """Starts the parts that the job's variables ask for. `pytest_plugin` is the name of that module."""
-    if any(isinstance(finder, ImportWatcher) for finder in sys.meta_path):
-        return  # A job within a job has two copies of the hook on its path.
     inbox = os.environ.get(INBOX_VARIABLE, "")
     measures_tests = bool(inbox) and not os.environ.get(NO_TESTS_VARIABLE)
     imports = ImportWatcher()
@@ -71,7 +68,8 @@ class ProcessReporter:
         imports = self._imports
         self._begin()
         os.register_at_fork(after_in_child=lambda: call_safely(self._begin))
-        EndWatcher(self._on_error, self._on_exit, self._on_child_start).install(imports)
+        EndWatcher(self._on_error, self._on_exit).install(imports)
+        imports.after_import("multiprocessing.process", self._watch_children)
         imports.after_import("torch.distributed.distributed_c10d", self._watch_process_group)
         imports.after_import("torch.cuda", self._wait_for_gpu)
         imports.after_import("torch.xpu", self._wait_for_gpu)
@@ -123,6 +121,11 @@ class ProcessReporter:
 
             self._memory = ChildMemoryReporter(self._mailbox.inbox, test_process)
             self._memory.install(self._imports)
+
+    def _watch_children(self, module: "Any") -> None:
+        from .child_endings import ChildWatcher
+
+        ChildWatcher(self._on_child_start, self._on_error).install(module.BaseProcess)
 
     def _on_child_start(self, process: "Any") -> None:
         target = getattr(process, "_target", None)

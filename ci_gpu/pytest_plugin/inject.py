@@ -18,13 +18,21 @@ from ci_gpu.inprocess.constants import (
 )
 from ci_gpu.inprocess.groups import PLAN_VARIABLE
 from ci_gpu.model.errors import UserError
+from ci_gpu.pytest_plugin.bundle import PREFIX, make_bundle
 from ci_gpu.recording.inbox import INBOX, MESSAGES, WAKE, Inbox
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.sidecar.location import control_directory, future_control_directory
 
-MODULE = "ci_gpu_pytest"  # the copy's name, which `sitecustomize.py` has too
+MODULE = "ci_gpu_pytest"  # the copy's name, which `sitecustomize.py` and `start.py` have too
 _CHECKED_BY_HASH = (0b11).to_bytes(4, "little")  # the flags of a bytecode file that ignores times (PEP 552)
 _COPIED_PACKAGES = ("inprocess", "packing", "pytest_plugin")  # without their subpackages
+# These files of this folder get another place in the copy. The one that starts the rest is written last.
+_MOVED_FILES = {
+    "copy_init.py": f"{MODULE}/__init__.py",
+    "bundle.py": f"{MODULE}/bundle.py",
+    "start.py": f"{MODULE}/start.py",
+    "sitecustomize.py": "sitecustomize.py",
+}
 _PLUGIN_IN_CONTAINER = "/.ci-gpu/plugin"
 _INBOX_IN_CONTAINER = "/.ci-gpu/inbox"
 _PLAN_IN_CONTAINER = "/.ci-gpu/plan.json"
@@ -75,11 +83,13 @@ def container_arguments(
     Any user in the container can then write marks to the inbox, but cannot read them.
     """
     control = _control_folder(directory, environ)
+    plugin = _copy_plugin(control)
     # Unlike --mount, --volume does not fail if the engine cannot see the path. z is for SELinux.
-    volumes = [f"{_copy_plugin(control)}:{_PLUGIN_IN_CONTAINER}:ro,z"]
+    volumes = [f"{plugin}:{_PLUGIN_IN_CONTAINER}:ro,z"]
     variables = {"PYTHONPATH": _with_plugin(python_path, _PLUGIN_IN_CONTAINER)}
     if not settings.disabled:
         inbox = _open_inbox(control)
+        _renew_bundle(plugin, inbox)
         os.chmod(inbox, 0o711)
         os.chmod(os.path.join(inbox, MESSAGES), 0o622)
         os.chmod(os.path.join(inbox, WAKE), 0o666)
@@ -133,21 +143,31 @@ def _copy_plugin(control: str) -> str:
     draft = os.path.join(control, f"draft-{os.getpid()}")
     for name, content in files.items():
         _write_atomically(os.path.join(plugin, name), content, draft)
+    _renew_bundle(plugin, plugin)
     return plugin
+
+
+def _renew_bundle(plugin: str, cache: str) -> None:
+    """Replaces the hook's bundles in a folder, which an earlier release of ci-gpu may have left there."""
+    for bundle in Path(cache).glob(f"{PREFIX}*"):
+        bundle.unlink(missing_ok=True)
+    make_bundle(os.path.join(plugin, MODULE), cache)
 
 
 def _plugin_files() -> dict[str, bytes]:
     """Returns the content of each file to copy, by relative path, in the order in which to write them."""
     root = Path(__file__).parents[1]
-    start = root / "pytest_plugin" / "sitecustomize.py"
-    files = {}
+    sources = {}  # by target
     for package in _COPIED_PACKAGES:
         for source in (root / package).glob("*.py"):
-            if source != start:
-                files |= _module_files(source, Path(MODULE, source.relative_to(root)))
-    files |= _module_files(root / "pytest_plugin" / "copy_init.py", Path(MODULE, "__init__.py"))
-    # This comes last, once the code that it imports is in place.
-    return files | _module_files(start, Path(start.name))
+            if source.name not in _MOVED_FILES:
+                sources[Path(MODULE, source.relative_to(root))] = source
+    for name, target in _MOVED_FILES.items():
+        sources[Path(target)] = root / "pytest_plugin" / name
+    files: dict[str, bytes] = {}
+    for path, source in sources.items():
+        files |= _module_files(source, path)
+    return files
 
 
 def _module_files(source: Path, target: Path) -> dict[str, bytes]:

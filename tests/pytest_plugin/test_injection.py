@@ -37,7 +37,12 @@ def test_the_folder_has_the_plugin_alone_and_precedes_the_jobs_own_path(program,
     folder = program.recording / "plugin"
     assert variables["PYTHONPATH"] == (f"{folder}:{own}" if own else str(folder))
     assert plugin_environment(str(program.recording), environ | variables) == variables
-    assert sorted(os.listdir(folder)) == ["__pycache__", "ci_gpu_pytest", "sitecustomize.py"]
+    assert sorted(os.listdir(folder)) == [
+        "__pycache__",
+        f"bundle.{sys.implementation.cache_tag}",
+        "ci_gpu_pytest",
+        "sitecustomize.py",
+    ]
 
 
 @pytest.mark.parametrize(
