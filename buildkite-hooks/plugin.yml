@@ -140,7 +140,7 @@ configuration:
       description: "Fail if any device's mean utilization is below this percentage."
     fail-on:
       type: [string, array]
-      description: "Fail on these findings, of hardware_fault, stall, outside_mask, gpu_tests_skipped, near_oom, host_near_oom, near_timeout, dirty_start, foreign_process, throttled, cpu_throttled, node_maintenance, memory_left_behind, low_coverage, unused_device, mostly_idle, input_bound, preallocated, fits_smaller."
+      description: "Fail on these findings, of hardware_fault, stall, outside_mask, gpu_tests_skipped, no_tests_seen, near_oom, host_near_oom, near_timeout, dirty_start, foreign_process, throttled, cpu_throttled, node_maintenance, memory_left_behind, low_coverage, unused_device, mostly_idle, input_bound, preallocated, fits_smaller."
     min-coverage:
       type: [string, number]
       description: "The share of the time for which a figure must be known (default: 0.8)."

@@ -11,6 +11,7 @@ from ci_gpu.analysis.interruptions import with_given_limit
 from ci_gpu.analysis.observations import Observations
 from ci_gpu.analysis.replay.summarizer import Summarizer
 from ci_gpu.analysis.replay.tally import Tally
+from ci_gpu.analysis.start_ups import start_ups
 from ci_gpu.analysis.verdict import explain_failure
 from ci_gpu.baseline.summary import BaselineComparison, against_file, with_changes
 from ci_gpu.model.job import Delivery
@@ -128,6 +129,7 @@ def report_of_totals(tally: Tally, live_indexes: Collection[int] = ()) -> Report
         tests=tests,
         unfinished_tests=tuple(dict.fromkeys(test.id for test in tests if not test.finished)),
         fixtures=tuple(tally.tests.fixtures.values()),
+        start_ups=start_ups(tests, tally.python_processes) if tally.tests.keeps_all else (),
         leaks=tuple(tally.tests.leaks),
         is_packed=tally.tests.is_packed,
         workers_starts_ns=tuple(tally.tests.workers_starts_ns),
@@ -172,6 +174,7 @@ def _observations(tally: Tally) -> Observations:
         devices=tally.devices.observations(),
         host=tally.host.observations(),
         failures=tuple(sorted(tally.tests.failures, key=attrgetter("error.time_ns"))),
+        lacks_wanted_tests=tally.wants_tests and not tally.has_seen_test,
         skipped_tests=tally.tests.skipped_count,
         unmeasured_tests=tally.tests.unmeasured_count,
         sessions=tuple(tally.progress.sessions.values()),

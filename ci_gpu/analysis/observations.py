@@ -97,6 +97,7 @@ class Observations(NamedTuple):
     devices: Mapping[str, DeviceObservations] = {}  # by UUID
     host: HostObservations = HostObservations()
     failures: tuple[FailureReport, ...] = ()  # in the order of their times
+    lacks_wanted_tests: bool = False  # the job has `--tests`, and no test has started
     skipped_tests: int = 0
     unmeasured_tests: int = 0  # tests that ran, but whose need is unknown
     python_processes: PythonProcesses = PythonProcesses()  # empty without the start-up hook

@@ -13,6 +13,7 @@ FINDING_LEVELS: dict[str, Level] = {
     "stall": "warning",
     "outside_mask": "warning",
     "gpu_tests_skipped": "warning",
+    "no_tests_seen": "warning",
     "near_oom": "warning",
     "host_near_oom": "warning",
     "near_timeout": "warning",

@@ -246,7 +246,7 @@ class TestReport(NamedTuple):
     worker: int | None = None  # the index of the test's process among the job's test processes, from 0
     unseen_work: UnseenWork | None = None  # work that the memory figures may miss, such as a subprocess
     # The rank of the test's process, if a launcher such as torchrun gave it one.
-    rank: Annotated[int | None, TestFigure("", "ci.gpu.test.rank", "Rank", readout="rank")] = None
+    rank: Annotated[int | None, TestFigure("", "ci.gpu.test.rank", "Rank")] = None
 
     # These fields are set only for a test that ran under `--pack`.
     # "beside": in parallel with other tests. "alone": by itself. "again": rerun by itself after an
@@ -311,6 +311,15 @@ class FixtureReport(NamedTuple):
     uuid: str | None  # the device on which the set-up used the most memory
     memory_own_bytes: int | None  # the set-up's peak allocation, above what was live before and after
     memory_kept_bytes: int  # memory that the set-up allocated and did not free
+
+
+class StartUp(NamedTuple):
+    """The time from a process's start to its first test, which goes to imports and collection."""
+
+    worker: int  # the index of the process, as in `TestReport.worker`
+    rank: int | None
+    start_ns: int
+    duration_ns: int
 
 
 class HostReport(NamedTuple):
@@ -566,6 +575,7 @@ class Report(NamedTuple):
     tests: Sequence[TestReport]  # sorted by start time
     unfinished_tests: tuple[str, ...]  # the ids of the tests that never ended
     fixtures: tuple[FixtureReport, ...] = ()
+    start_ups: tuple[StartUp, ...] = ()  # one for each process that ran pytest or unittest
     verdict: Verdict | None = None
     host: HostReport | None = None  # None if the host was not sampled
     idle_causes_ns: Mapping[str, int] | None = None  # the total idle time for each IdleCause

@@ -49,6 +49,7 @@ class Settings(NamedTuple):
     kill_leftovers: bool = False
     logs: tuple[str, ...] = ()  # absolute glob patterns
     tests: bool = False
+    expects_tests: bool = False  # set by `resolve_settings`: a job that runs no test then gets a warning
     torch_peak: bool = True
     python_hook: bool = False
     pack: bool = False
@@ -546,6 +547,9 @@ def resolve_settings(
     values = _parse_given_values(environ, flags, groups, on_bad)
     if environ.get("CI_INFRA_GPU_SAMPLING", "").strip().lower() in parsers.WORDS_FOR_OFF:
         values["disabled"] = True
+    # A job with a baseline need not have tests, and a plan's group may be empty.
+    if values.get("tests", values.get("pack")) and not values.get("plan_group"):
+        values["expects_tests"] = True
     if any(values.get(field) for field in _FIELDS_THAT_IMPLY_TESTS):
         values.setdefault("tests", True)
     if values.get("tests"):

@@ -8,7 +8,7 @@ from ci_gpu.analysis import findings
 from ci_gpu.analysis.build_report import build_report
 from ci_gpu.model.devices import Process
 from ci_gpu.model.job import TimeLimit
-from ci_gpu.model.records import Counters, OutsideMask
+from ci_gpu.model.records import Counters, Failure, OutsideMask
 from ci_gpu.model.units import GIB, MIB, NS_PER_S
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.settings.prices import Prices
@@ -426,6 +426,27 @@ def limited(used_before_s):
 FIRES["near_timeout"] = [(limited(76).end(), "took 1m26s, 86% of its time limit of 1m40s in GitLab")]
 INNOCENT["near_timeout"] = [limited(75).end(), limited(80).end(exit_status=1)]
 MISSING["near_timeout"] = [busy([8] * 99).end()]
+
+
+def with_tests():
+    return busy([8] * 3).mark(0.1, "tests_wanted")
+
+
+FIRES["no_tests_seen"] = [
+    (with_tests().end(), "pass_env"),
+    (with_tests().end(exit_status=1), "If the job got as far as its tests"),
+]
+INNOCENT["no_tests_seen"] = [
+    with_tests().test("t", 1, 2).end(),
+    with_tests().test("t", 1, 1, "skipped").end(),
+    with_tests().test("t", 1).end(exit_status=137),
+    with_tests().mark(1, "cancelled").end(exit_status=143),
+    with_tests().fault(2).end(exit_status=1),
+    # A module could not be collected.
+    with_tests().add(Failure(with_tests().ns(1), "unrecognized", "test_a.py", "100:1")).end(exit_status=2),
+    busy([8] * 3).end(),
+]
+MISSING["no_tests_seen"] = [with_tests(), Recording(0).mark(0.1, "tests_wanted").end(1)]
 
 
 def cases(table):

@@ -17,6 +17,7 @@ from ci_gpu.analysis.findings import (
     missed_work,
     sizing,
     time_limit,
+    unseen_tests,
     waste,
 )
 from ci_gpu.analysis.findings.xdist_advice import advise_xdist
@@ -50,6 +51,7 @@ RULES = {
             ("utilization", "memory", "whole_job", "test_outcomes"),
             argues_from_absence=True,
         ),
+        Rule(unseen_tests.no_tests_seen, ("test_outcomes",)),
         Rule(memory.near_oom, ("memory", "total_memory")),
         Rule(host.host_near_oom, ("host",)),
         Rule(time_limit.near_timeout, ("time_limit",)),

@@ -166,6 +166,7 @@ class RunReader:
             mark = mark._replace(time_ns=self._run.time_ns)
         if mark.kind == "test_start":
             self._tally.progress.start_test(mark)
+            self._tally.has_seen_test = True
             self._tally.tests.is_packed |= mark.packing is not None
             self._tests.start(mark, self._memory.now, self._memory.read_ns)
         elif mark.kind == "test_end":
@@ -184,6 +185,8 @@ class RunReader:
             self._tests.add_freed(mark)
         elif mark.kind == "session_end":
             self._tests.end_session(mark)
+        elif mark.kind == "tests_wanted":
+            self._tally.wants_tests = True
         elif mark.kind == "workers_start":
             self._tally.tests.workers_starts_ns.append(self._report_time_ns(mark.time_ns))
         elif mark.kind == "cancelled" and self._cancelled_ns is None:

@@ -34,6 +34,8 @@ class Tally:
         self.progress = Progress()
         self.warnings: dict[str, None] = {}  # a set that keeps its order
         self.has_failed_command = False
+        self.wants_tests = False  # whether the job has `--tests`
+        self.has_seen_test = False
 
     def add_warning(self, message: str) -> None:
         """Records a warning, ignoring duplicates."""

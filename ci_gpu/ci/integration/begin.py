@@ -1,6 +1,7 @@
 """The beginning of a job: starts its sampler, and returns the variables that its later steps need."""
 
 import argparse
+import contextlib
 from collections.abc import Mapping
 
 from ci_gpu.ci.integration.milestones import reach
@@ -49,6 +50,9 @@ def begin_job(
         variables["CI_GPU_BASELINE"] = settings.baseline
     if settings.disabled:
         variables["CI_GPU_DISABLED"] = "1"  # so that `mark` and `run` in later steps do nothing, quietly
+    if settings.expects_tests:
+        with contextlib.suppress(OSError):
+            sampling.send("tests_wanted")
     return variables | _pytest_variables(call, sampling.directory, settings, environ)
 
 

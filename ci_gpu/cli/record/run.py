@@ -127,6 +127,8 @@ class _SampledCommand:
             control = sampling.sampler.control_dir if sampling.sampler else None
             self._added_variables |= plugin_environment(sampling.directory, call.environ, control)
             self._added_variables |= option_variables(call.settings, call.environ)
+            if call.settings.expects_tests:
+                sampling.send("tests_wanted")
 
     def _inject_selection(self) -> None:
         """Makes pytest select the plan's group when tests are not measured.
