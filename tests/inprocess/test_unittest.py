@@ -243,3 +243,22 @@ def test_importing_unittest_loads_no_other_library(program):
     inject(program)
     added = set(python(program, "-c", script)[1].split()).difference(without)
     assert [name.rpartition(".")[2] for name in added] == ["unittest_adapter"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "prefix", "is_seen", "is_warned"),
+    [
+        (["--tests"], [], True, False),
+        (["--tests"], ["env", "-u", "PYTHONPATH"], False, True),
+        (["--baseline", "none.json"], ["env", "-u", "PYTHONPATH"], False, False),
+        (["--python-hook"], [], False, False),
+    ],
+)
+def test_a_job_is_warned_only_if_it_asked_for_tests_and_showed_none(
+    simulated, flags, prefix, is_seen, is_warned
+):
+    write_tests(simulated, "import unittest\nclass A(unittest.TestCase):\n    def test_it(self): ...")
+    done = simulated.run("run", *flags, "--", *prefix, sys.executable, "-m", "unittest")
+    report = simulated.report()
+    assert (len(report["tests"]), len(report["start_ups"])) == (is_seen, is_seen)
+    assert ("no_tests_seen" in done.stderr) == is_warned

@@ -185,7 +185,12 @@ class RunReader:
             self._tests.add_freed(mark)
         elif mark.kind == "session_end":
             self._tests.end_session(mark)
-        elif mark.kind == "tests_wanted":
+        else:
+            self._note_in_tally(mark)
+
+    def _note_in_tally(self, mark: Mark) -> None:
+        """Takes up a mark that no tracker needs."""
+        if mark.kind == "tests_wanted":
             self._tally.wants_tests = True
         elif mark.kind == "workers_start":
             self._tally.tests.workers_starts_ns.append(self._report_time_ns(mark.time_ns))

@@ -16,6 +16,7 @@ from ci_gpu.report.sections import (
     leftovers,
     packing,
     phases,
+    start_ups,
     tests,
     verdict,
 )
@@ -35,6 +36,7 @@ SECTIONS: dict[str, Callable[[Report, Room], Section | None]] = {
     "timelines": devices.timelines_section,
     "tests": tests.section,
     "workers": tests.workers_section,
+    "start-ups": start_ups.section,
     "idle": idle.section,
     "phases": phases.section,
     "host": host.section,

@@ -57,7 +57,7 @@ def _about_late_start(report: Report) -> Iterator[Text]:
         f"No sample came {extent} {format_duration_ns(end_ns)} ({', '.join(reasons)}): "
         "the driver hung or was slow to open, or the job's container was not there."
     )
-    ids = [test.id for test in report.tests if test.start_ns < end_ns]
+    ids = list(dict.fromkeys(test.id for test in report.tests if test.start_ns < end_ns))
     ids.reverse()
     if ids:
         sentence += f" Running meanwhile: {listing(list(map(quoted, ids)))}."
@@ -74,7 +74,8 @@ def _about_unfinished_tests(report: Report) -> Iterator[Text]:
         is_running = _is_running_now(test, report)
         state = "Running now" if is_running else "Still running when the job or its process ended"
         ids_by_state.setdefault(state, []).append(test.id)
-    for state, ids in ids_by_state.items():
+    for state, ids_with_repeats in ids_by_state.items():
+        ids = list(dict.fromkeys(ids_with_repeats))  # a test on several ranks is named once
         names = listing(list(map(quoted, ids)), _MOST_NAMED)
         yield Text(f"{state}: {names}.", Subject(tests=ids[:_MOST_NAMED]))
 

@@ -8,8 +8,10 @@ from operator import itemgetter
 from ci_gpu.model.units import GIB, format_duration_ns
 from ci_gpu.report.blocks import Block, Cell, Name, Room, Section, Subject, Table, Text
 from ci_gpu.report.names import count, quoted, word
+from ci_gpu.report.ranks import distinct_test_count, rank_ranges
 from ci_gpu.report.sections import host
 from ci_gpu.report.sections.amounts import UNKNOWN, known_columns, shown_of, size
+from ci_gpu.report.sections.rows_of_tests import TestRow, heaviest_rows, is_measured, weight
 from ci_gpu.report.types import FixtureReport, Report, TestReport
 
 _LEAST_NAMED_KEPT_BYTES = GIB
@@ -27,16 +29,20 @@ def section(report: Report, room: Room) -> Section | None:
     """A table of the tests that use the most memory, with what its columns mean."""
     if not report.tests:
         return None
-    shown = heaviest(report, room.most_rows)
+    shown = heaviest_rows(report.tests, room.most_rows)
+    test_count = distinct_test_count(report.tests)
     blocks: list[Block] = []
     if shown:
         columns = _columns(shown, room)
         blocks.append(Table.of_columns(columns))
         blocks += [Text(meaning, tone="aside") for header, meaning in _MEANINGS.items() if header in columns]
+        if any(row.is_uneven for row in shown):
+            blocks.append(Text("A row for several ranks has the figures of the heaviest.", tone="aside"))
     else:
-        blocks.append(Text(f"No reading of memory fell in any of the {count(len(report.tests), 'test')}."))
+        blocks.append(Text(f"No reading of memory fell in any of the {count(test_count, 'test')}."))
     blocks += _most_kept(report)
-    extent = shown_of(len(shown), len(report.tests), "heaviest") if shown else ""
+    shown_count = sum(not row.continues_test for row in shown)
+    extent = shown_of(shown_count, test_count, "heaviest") if shown else ""
     return Section(f"Tests{extent}", blocks, "optional")
 
 
@@ -47,7 +53,7 @@ def workers_section(report: Report, _room: Room) -> Section | None:
 
 def heaviest(report: Report, most: int) -> list[TestReport]:
     """The tests that use the most memory, ranked by own memory, or by need if own memory is unknown."""
-    return [test for _, test in nlargest(most, _with_sort_keys(report.tests), key=itemgetter(0))]
+    return nlargest(most, filter(is_measured, report.tests), key=weight)
 
 
 def outcome(test: TestReport) -> str:
@@ -62,8 +68,14 @@ def need_basis(test: TestReport) -> str:
     return word(test.memory_need_basis).replace("_", " ") if test.memory_need_basis else ""
 
 
-def _columns(tests: Sequence[TestReport], room: Room) -> dict[str, Sequence[Cell]]:
-    columns: dict[str, Sequence[Cell]] = {"Test": [Name(test.id) for test in tests]}
+def _columns(rows: Sequence[TestRow], room: Room) -> dict[str, Sequence[Cell]]:
+    tests = [row.test for row in rows]
+    names: dict[str, Sequence[Cell]] = {
+        "Test": ["" if row.continues_test else Name(row.test.id) for row in rows]
+    }
+    if any(row.ranks for row in rows):
+        names["Rank"] = [rank_ranges(row.ranks) for row in rows]
+    columns: dict[str, Sequence[Cell]] = {}
     columns["Outcome"] = list(map(outcome, tests))
     if room.is_wide:
         columns["Time"] = [format_duration_ns(test.duration_ns) for test in tests]
@@ -76,7 +88,7 @@ def _columns(tests: Sequence[TestReport], room: Room) -> dict[str, Sequence[Cell
         columns["Used at start"] = [size(test.memory_start_bytes) for test in tests]
         columns["Used at end"] = [size(test.memory_end_bytes) for test in tests]
         columns |= host.use_columns(tests)
-    return known_columns(columns)
+    return names | known_columns(columns)
 
 
 def _need(test: TestReport) -> str:
@@ -95,14 +107,3 @@ def _most_kept(report: Report) -> Iterator[Text]:
         yield Text(
             f"{quoted(name)} kept the most: {size(kept_bytes)} that it never freed.", Subject(tests=[name])
         )
-
-
-def _with_sort_keys(tests: Iterable[TestReport]) -> Iterator[tuple[tuple[int, int], TestReport]]:
-    """Yields (sort key, test) for each test whose memory was measured."""
-    for test in tests:
-        # Rank an unknown need last. The test's peak is no substitute, as it may be other tests' cache.
-        need_bytes = 0 if test.memory_need_bytes is None else test.memory_need_bytes
-        if test.memory_own_bytes is not None:
-            yield (test.memory_own_bytes, need_bytes), test
-        elif test.memory_need_bytes is not None or test.memory_peak_bytes is not None:
-            yield (need_bytes, need_bytes), test
