@@ -9,7 +9,10 @@ stored on it.
 from __future__ import annotations
 
 import atexit
+import sys
+import unittest.case
 from contextlib import suppress
+from traceback import walk_stack
 from typing import Any, Callable, NamedTuple
 
 from .counters import CounterTracker
@@ -103,7 +106,7 @@ class UnittestMarker(TestRecorder):
 
     def before_start_test(self, test: object, result: Any) -> None:
         """Starts a test that runs without a suite."""
-        if self.result is None:
+        if self.result is None and _is_inside_a_run():
             self._start(self._unittest_namer.ids(test), result, has_suite=False)
 
     def after_stop_test(self, _test: object, _result: Any) -> None:
@@ -234,6 +237,12 @@ class _ResultWatch:
             return method(*args, **keywords)
 
         return wrapper
+
+
+def _is_inside_a_run() -> bool:
+    """Whether a test is about to run here. A parallel runner replays its workers' tests to its own result."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    return any(frame.f_globals is vars(unittest.case) for frame in frames)
 
 
 def _previous_class(result: object) -> type | None:

@@ -205,6 +205,9 @@ def test_several_runs_in_one_process_with_and_without_a_suite(program):
         runner.run(unittest.TestSuite([A("test_1")]))
         runner.run(A("test_2"))
         unittest.TestSuite([A("test_1")]).debug()
+        replay = unittest.TestResult()  # of a test that a worker process has run
+        for event in (replay.startTest, replay.addSuccess, replay.stopTest):
+            event(A("test_1"))
         runner.run(unittest.TestSuite([A("test_3")]))
     """
     write_tests(program, source)

@@ -48,7 +48,10 @@ def in_gib(item, key):
 def test_unittest_gets_own_memory_fixtures_leaks_and_a_verdict(program, stand_in):
     stand_in.add_gpus(1)
     write_tests(program, UNITTEST_SUITE)
-    program.run("run", "--tests", "--", sys.executable, "test_it.py", status=1)
+    # The test's traceback goes to stdout, so that it is not taken for ci-gpu's.
+    program.run(
+        "run", "--tests", "--", "sh", "-c", f"{shlex.quote(sys.executable)} test_it.py 2>&1", status=1
+    )
     report = program.report()
     memory = {
         test["id"]: (in_gib(test, "memory_own_bytes"), in_gib(test, "memory_kept_bytes"))
