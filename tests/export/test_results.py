@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_gpu.model.records import Fault
+from ci_gpu.model.records import Failure, Fault
 from tests.export.rig import at, uuid
 
 RESULT = "cicd.pipeline.task.run.result"
@@ -61,3 +61,17 @@ def test_a_tests_span_has_its_result_and_its_name(receiver, rig_for, named_spans
         ("ci.gpu.test" + f" {name}" * named_spans, name, result, result == "failure")
         for name, result in results.items()
     ]
+
+
+def test_each_rank_has_its_own_span_with_its_own_error(receiver, rig_for):
+    rig = rig_for(receiver, test_spans=True)
+    rig.sample(2)
+    for rank in range(3):
+        rig.mark("test_start", "t", offset_s=-0.9 + rank / 100, process=f"{rank}:1", rank=rank)
+    rig.add(Failure(at(rig.now_s - 0.7), "out_of_memory", "t", "1:1", rank=1))
+    for rank, outcome in enumerate(["passed", "failed", "failed"]):
+        rig.mark("test_end", "t", process=f"{rank}:1", outcome=outcome)
+    rig.finish(exit_status=1)
+    spans = receiver.spans("ci.gpu.test")
+    errors = {span.attributes["ci.gpu.test.rank"]: span.attributes.get("error.type") for span in spans}
+    assert errors == {0: None, 1: "out_of_memory", 2: "failed"}

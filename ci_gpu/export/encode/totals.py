@@ -186,7 +186,7 @@ class TotalSpans:
         else:
             kind = "test"
             name = interval.id
-            attributes = test_attributes(interval, self._error_kind(name, *times_ns))
+            attributes = test_attributes(interval, self._error_kind(interval, *times_ns))
         # Derive the serial from the start time and the name, so that every process computes the same span id.
         serial = times_ns[0] + (crc32(name.encode(errors="replace")) << 30)
         # Datadog displays a span under `resource.name`, and Uptrace under `display.name`.
@@ -196,9 +196,11 @@ class TotalSpans:
             return span._replace(name=wire_text(f"{span.name} {name}"))
         return span
 
-    def _error_kind(self, test_id: str, start_ns: int, end_ns: int) -> str | None:
+    def _error_kind(self, test: TestReport, start_ns: int, end_ns: int) -> str | None:
         """The kind of the first error that the test had between those Unix times, if any."""
-        for error in self._errors.get(test_id, ()):
+        for error in self._errors.get(test.id, ()):
+            if test.rank is not None and error.rank != test.rank:
+                continue
             if start_ns <= error.time_ns <= end_ns and error.failure != "unrecognized":
                 return error.failure
         return None
