@@ -117,5 +117,10 @@ def hover(page, label, share):
     return page.locator("#readout")
 
 
+def current_address(page):
+    """The page's own address. Playwright's `page.url` follows it only after a while."""
+    return page.evaluate("location.href")
+
+
 def rows(page):
     return page.locator("#tests tbody td:first-child a")

@@ -68,10 +68,12 @@ def showcase():
 
 def main(output):
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:
-        page = browser.new_page(viewport={"width": 1180, "height": 1420})
+        page = browser.new_page(viewport={"width": 1280, "height": 720})
         page.goto(write_page(showcase(), Path(folder)).as_uri())
         page.wait_for_selector("#tests td a")
-        page.screenshot(path=output)
+        charts = page.locator("#timelines").bounding_box()
+        down_to_charts = {"x": 0, "y": 0, "width": 1280, "height": charts["y"] + charts["height"] + 16}
+        page.screenshot(path=output, full_page=True, clip=down_to_charts)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from ci_gpu.model.records import Gap
 from ci_gpu.model.units import GIB, MIB, NS_PER_S, format_size
 from ci_gpu.report.formats import html
 from ci_gpu.report.types import ChangeReport, ChangesReport
-from tests.report.html.browser import at, chart, expect_drawn, hover, rows
+from tests.report.html.browser import at, chart, current_address, expect_drawn, hover, rows
 from tests.report.html.showcase import VICTIM, showcase
 from tests.report.html.test_data import allocator
 from tests.support.recordings import Recording, holder, on, rendered, summarize
@@ -94,7 +94,7 @@ def test_the_address_has_the_selection_zoom_order_and_filter_and_back_undoes_the
     page.get_by_role("button", name="Zoom out").click()
     names, shown = rows(page).all_inner_texts(), page.locator("#range").inner_text()
     assert names == [f"t.py::test_on_{device}" for device in range(8)]
-    colleague = open_page(page.url)
+    colleague = open_page(current_address(page))
     expect(rows(colleague)).to_have_text(names)
     expect(colleague.locator("#range")).to_have_text(shown)
     expect(colleague.get_by_label("by name")).to_have_value("t_on")
@@ -212,7 +212,7 @@ def test_keys_keep_the_moment_from_chart_to_chart(show):
 def test_an_address_with_only_a_filter_opens_at_the_table(show, open_page):
     page = show(showcase)
     page.get_by_label("by GPU").select_option("GPU 2")
-    expect(rows(open_page(page.url)).first).to_be_in_viewport()
+    expect(rows(open_page(current_address(page))).first).to_be_in_viewport()
 
 
 def test_a_fault_and_a_failure_narrower_than_a_pixel_can_be_clicked_on_the_chart(show):

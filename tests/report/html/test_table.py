@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from ci_gpu.baseline.add import Candidate, add
 from ci_gpu.baseline.storage.file import edit_baseline
-from tests.report.html.browser import chart, rows, write_page
+from tests.report.html.browser import chart, current_address, rows, write_page
 from tests.support.recordings import JOB, Recording, holder, summarize
 
 TEST_COUNT = 140
@@ -87,9 +87,9 @@ def test_an_address_opens_where_its_sender_last_worked(open_page, address):
     page.get_by_label("by name").fill("test_1")
     rows(page).first.click()
     page.get_by_role("button", name="Reset").click()
-    from_chart = page.url
+    from_chart = current_address(page)
     page.get_by_role("button", name="Began").click()
-    from_table = page.url
+    from_table = current_address(page)
     page.goto("about:blank")
     page.goto(from_chart)
     expect(chart(page, "GPU 0")).to_be_in_viewport(ratio=1)

@@ -20,10 +20,11 @@ function showChoice(place) {
   if (place === "tests") byId("tests")?.scrollIntoView();
 }
 
+const scene = await readScene();
+// The controls appear only now, so that none is used before it listens.
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
 setTheme(systemIsDark.matches);
 
-const scene = await readScene();
 scene.view = new View(scene.duration);
 scene.palette = readPalette();
 const address = new Address(scene, showChoice);
