@@ -207,6 +207,14 @@ def test_tests_lends_the_plugin(simulated):
     assert [(test["id"], test["outcome"]) for test in report["tests"]] == [("test_a.py::test_b", "passed")]
 
 
+def test_tests_warns_if_no_step_shows_a_test(simulated):
+    runner = Runner(simulated)
+    runner.main(tests="true")
+    follow(simulated, runner.env)
+    report = json.loads(Path(runner.main(command="stop").outputs["report-path"]).read_text())
+    assert "no_tests_seen" in [finding["code"] for finding in report["findings"]]
+
+
 def test_a_packed_group_of_a_plan_is_in_the_summary(simulated):
     (simulated.cwd / "test_a.py").write_text("def test_b(): pass\ndef test_c(): assert 0")
     shards = [{"name": "1", "tests": ["test_a.py::test_c"]}, {"name": "2", "tests": ["test_a.py::test_b"]}]
