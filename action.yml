@@ -80,7 +80,7 @@ inputs:
   named-spans:
     description: "Add the name of each phase and test to the name of its span."
   stall-after:
-    description: "Report a stall when the job holds memory and nothing changes for this long (default: 5m)."
+    description: "Report a stall when the job shows no progress for this long (default: 5m)."
   time-limit:
     description: "Say how long the job may run, for findings and verdicts; this ends nothing (default: the limit that Buildkite, GitLab, Slurm or the command timeout sets)."
   price-per-hour:

@@ -123,8 +123,6 @@ def report_of_totals(tally: Tally, live_indexes: Collection[int] = ()) -> Report
         faults=tuple(tally.faults.kept),
         faults_left_out=tally.faults.count - len(tally.faults.kept),
         host=tally.host.report(),
-        stall=max(tally.stalls, key=attrgetter("duration_ns"), default=None),
-        latest_stall=max(tally.stalls, key=attrgetter("end_ns"), default=None),
         phases=tuple(tally.phases),
         tests=tests,
         unfinished_tests=tuple(dict.fromkeys(test.id for test in tests if not test.finished)),
@@ -140,7 +138,7 @@ def report_of_totals(tally: Tally, live_indexes: Collection[int] = ()) -> Report
         report = report._replace(idle_periods=longest_of_each(devices))
     elif utilization.mean is not None:
         report = tally.idle.added_to(report)
-    return without_doubtful_figures(report)
+    return without_doubtful_figures(tally.stalls.added_to(report))
 
 
 def _replay(

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ci_gpu.export.encode.device_history import DeviceHistory
 from ci_gpu.export.encode.totals import outline_budget_bytes, settled_by_ns
 from ci_gpu.export.wire_sizes import WireSizes
-from ci_gpu.model.records import Gap, Record, RunStart, Sample, is_cancel
+from ci_gpu.model.records import Gap, Record, RunStart, Sample, is_urgent
 from ci_gpu.model.units import KIB
 from ci_gpu.recording.checkpoint import END_OF_TIME_NS, NOTHING_TO_SEND, Batch
 from ci_gpu.recording.codec import Entry
@@ -64,8 +64,8 @@ class Batcher:
         return self._sizes.span_bytes + self._records_bytes + size_bytes > self._max_bytes
 
     def _is_urgent(self, record: Record) -> bool:
-        """Whether the job is being cancelled, so pending records must be sent before the sampler dies."""
-        return is_cancel(record) and self._records_bytes > 0
+        """Whether the job may soon be killed, so pending records must be sent before the sampler dies."""
+        return is_urgent(record) and self._records_bytes > 0
 
     def _ends_period(self, record: Record) -> bool:
         """Whether the record is the last tick of the batch period.

@@ -16,7 +16,7 @@ from ci_gpu.export.options import find_destinations
 from ci_gpu.export.warnings import ExportWarnings
 from ci_gpu.export.worker import join_by, start_worker
 from ci_gpu.model.errors import Warn
-from ci_gpu.model.records import Gap, Record, RunStart, Sample, is_cancel
+from ci_gpu.model.records import Gap, Record, RunStart, Sample, is_urgent
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.checkpoint import NOTHING_TO_SEND, SIGNALS, Checkpoint, reaches
 from ci_gpu.recording.reader import Segment
@@ -65,7 +65,7 @@ class Exporter:
         elif is_tick and self._closer is None:
             self._closer = start_worker(self._close_batches, self._warnings.stopped)
         self._unread_events += len(record.readings) if isinstance(record, Sample) else 1
-        is_due = record.time_ns >= self._wake_at_ns if is_tick else is_cancel(record)
+        is_due = record.time_ns >= self._wake_at_ns if is_tick else is_urgent(record)
         if is_due or self._unread_events >= _EVENTS_PER_WAKE:
             self._unread_events = 0
             self._wake_closer.set()

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from ci_gpu.export.encode.device_history import DeviceHistory
 from ci_gpu.export.encode.downsample import Downsampler
-from ci_gpu.export.encode.samples import fault_event, gap_event, split_gap
+from ci_gpu.export.encode.samples import alert_event, fault_event, gap_event, split_gap
 from ci_gpu.export.encode.spans import bare_span_bytes, event_bytes, interval_bytes
 from ci_gpu.export.encode.totals import makes_a_span
 from ci_gpu.model.metrics import HOST_METRICS, METRICS, HostSample, Metric, Reading
-from ci_gpu.model.records import Fault, Gap, Mark, Record, RunStart, Sample
+from ci_gpu.model.records import Alert, Fault, Gap, Mark, Record, RunStart, Sample
 from ci_gpu.model.units import KIB
 
 _NUMERIC_ATTRIBUTE_BYTES = 17  # without its name
@@ -72,6 +72,8 @@ class WireSizes:
             return sum(event_bytes(gap_event(gap)) for gap in split_gap(record, self._history))
         if isinstance(record, Fault):
             return event_bytes(fault_event(record))
+        if isinstance(record, Alert):
+            return event_bytes(alert_event(record))
         if isinstance(record, Mark):
             return self._mark_bytes(record)
         return 0

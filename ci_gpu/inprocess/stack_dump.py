@@ -19,6 +19,7 @@ CANARY = 54
 # High numbers, so that the job's own files get the same descriptors as without ci-gpu.
 DESCRIPTORS = range(200, 208)
 FILE_PREFIX = "/dev/shm/ci-gpu-stacks-"  # followed by the pid
+END_OF_ANSWER = b"\0"  # follows the stacks that the main thread writes between bytecodes
 
 _set_handler = _signal.signal
 
@@ -31,6 +32,7 @@ class _Dump:
         self._status: os.stat_result | None = None
         # Keep references, because a test may have mocked these functions when a signal comes.
         self._fstat = os.fstat
+        self._write = os.write
         self._dump_traceback = faulthandler.dump_traceback
 
     def open(self) -> int:
@@ -57,6 +59,7 @@ class _Dump:
         try:
             if self._is_in_place():
                 self._dump_traceback(self._descriptor, True)
+                self._write(self._descriptor, END_OF_ANSWER)
         except Exception:  # such as RecursionError, which would be raised in the job's own code
             return
 

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.job import Job, JobStatus, Leftover, TimeLimit, TraceParent, WireOptions
 from ci_gpu.model.metrics import HostSample, Reading
+from ci_gpu.model.stacks import StackGroup
 
 GapReason = Literal["timeout", "slow_driver", "crash", "driver_error", "paused", "starting", "suspended"]
 Blame = Literal["hardware", "application", "unknown"]
@@ -59,6 +60,9 @@ SeenIn = Literal["test", "exit", "log"]
 Packing = Literal["beside", "alone", "again"]
 # Why a test's figures may be incomplete: it ran a subprocess, or it skipped a subtest.
 UnseenWork = Literal["subprocess", "skipped_subtest"]
+# What several looks at the job's stacks showed. "unknown": no movement was seen, but that proves nothing,
+# because the looks were too few or some process that may be at work gave no stack.
+StacksOutcome = Literal["still", "moving", "unknown"]
 # What a host metric covers. A "shared" metric may include other jobs on the host.
 Scope = Literal["cgroup_v2", "cgroup_v1", "process_tree", "namespace", "shared"]
 
@@ -362,6 +366,25 @@ class Termination(NamedTuple):
     leftovers: tuple[Leftover, ...] = ()
 
 
+class Stacks(NamedTuple):
+    """The result of looking at the stacks of a job that was suspected to hang."""
+
+    time_ns: int  # when the last look was taken
+    since_ns: int  # since when the job had shown no progress
+    outcome: StacksOutcome
+    groups: tuple[StackGroup, ...] = ()  # where the processes were; empty if they moved
+    ended_ranks: tuple[int, ...] = ()  # the ranks that had exited
+    is_overdue: bool = False  # the job was suspected early, as its tests had taken far longer than on main
+
+
+class Alert(NamedTuple):
+    """A finding that was announced while the job ran, in case the job is killed before its summary."""
+
+    time_ns: int
+    code: str  # the finding's code
+    message: str
+
+
 class Note(NamedTuple):
     """A warning for the user, who may or may not have been shown it already."""
 
@@ -403,6 +426,8 @@ Record = (
     | Collected
     | TestTimer
     | Termination
+    | Stacks
+    | Alert
     | Note
     | End
     | Unknown
@@ -412,6 +437,11 @@ Record = (
 In a recording, a record's `type` is its class name in lower case. The exceptions are `run` for `RunStart`,
 `memory` for `MemoryReads` and `host` for `HostSample`.
 """
+
+
+def is_urgent(record: Record) -> bool:
+    """Whether the sidecar may be killed soon after this record, which must therefore be sent at once."""
+    return type(record) is Alert or is_cancel(record)
 
 
 def is_cancel(record: Record) -> bool:

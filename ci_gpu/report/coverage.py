@@ -10,6 +10,7 @@ from math import floor
 from typing import Literal, NamedTuple
 
 from ci_gpu.model.meters import known
+from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report.names import device_labels
 from ci_gpu.report.types import DeviceReport, Report, TestReport
 from ci_gpu.report.unknown_owners import may_show_a_neighbour
@@ -31,9 +32,11 @@ Basis = Literal[
     "host",
     "cpu_throttling",
     "time_limit",
+    "stacks",
 ]
 """A kind of data that a finding or a budget depends on."""
 
+_OF_JOB = ("tests", "test_outcomes", "mask", "host", "cpu_throttling", "whole_job", "time_limit", "stacks")
 _NO_TESTS = "the recording has no tests; the pytest plugin marks them"
 
 
@@ -103,7 +106,7 @@ def ran_whole(report: Report) -> bool:
 def shortfalls(report: Report, bases: Iterable[Basis], least_share: float) -> Iterator[Shortfall]:
     """Yields a Shortfall for each piece of missing data that the given bases require."""
     for basis in bases:
-        if basis in ("tests", "test_outcomes", "mask", "host", "cpu_throttling", "whole_job", "time_limit"):
+        if basis in _OF_JOB:
             problem = _problem_of_job(report, basis, least_share)
             if problem:
                 yield Shortfall(problem)
@@ -123,11 +126,22 @@ def _problem_of_job(report: Report, basis: Basis, least_share: float) -> str | N
     if basis == "mask":
         unwatched = "the processes on the devices outside the mask could not be watched"
         return unwatched if report.has_unwatched_mask else None
+    if basis == "stacks":
+        return _problem_of_stacks(report)
     if basis == "whole_job":
         if ran_whole(report) or report.has_killed_run:  # a killed sampler is reported separately
             return None
         return "the job or a test failed, so it has not shown all that it uses"
     return _problem_of_host(report, basis, least_share)
+
+
+def _problem_of_stacks(report: Report) -> str | None:
+    if report.possible_stall is None:
+        return None
+    return (
+        f"the job showed no progress for {format_duration_ns(report.possible_stall.duration_ns)}, and only "
+        "its stacks could tell a hang from steady work; --python-hook takes those of Python processes"
+    )
 
 
 def _problem_of_host(report: Report, basis: Basis, least_share: float) -> str | None:

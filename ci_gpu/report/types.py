@@ -12,7 +12,8 @@ from ci_gpu.model.devices import Inventory, Process
 from ci_gpu.model.findings import Level
 from ci_gpu.model.job import Delivery, JobStatus, Leftover, TimeLimit
 from ci_gpu.model.meters import MetricStats
-from ci_gpu.model.records import Fault, GapReason, Packing, UnseenWork
+from ci_gpu.model.records import Fault, GapReason, Packing, Stacks, UnseenWork
+from ci_gpu.model.stacks import StackGroup
 from ci_gpu.report.figures import TestFigure, declared_figures
 from ci_gpu.report.series import Series
 
@@ -68,13 +69,14 @@ class MemoryUse(NamedTuple):
 
 
 class Stall(NamedTuple):
-    """A time in which the job held memory and nothing changed."""
+    """A time in which the job showed no progress."""
 
     start_ns: int
     end_ns: int
     uuid: str  # the device on which the job held the most memory
     memory_used_bytes: int  # that device's used memory
-    utilization: float  # that device's utilization
+    utilization: float | None  # that device's utilization
+    stacks: Internal[Stacks | None] = None  # those that were taken during the stall
 
     @property
     def duration_ns(self) -> int:
@@ -597,6 +599,9 @@ class Report(NamedTuple):
     xdist_advice: str | None = None  # a sentence that explains `xdist_workers`
     stall: Stall | None = None  # the longest stall
     latest_stall: Stall | None = None
+    # The longest time without progress that may have been steady work, since no stacks show otherwise.
+    possible_stall: Stall | None = None
+    stacks: tuple[StackGroup, ...] = ()  # where the job's processes were when it last stood still
     ignored_findings: tuple[Finding, ...] = ()  # findings that apply, but that the user asked to hide
     leaks: tuple[Leak, ...] = ()  # leaks are detected only from a framework's allocator counters
     is_packed: bool = False  # tests ran under `--pack`

@@ -46,6 +46,7 @@ def without_doubtful_figures(report: Report) -> Report:
         tests=PackedList(TestReport, (strip_test(test, doubtful) for test in report.tests)),
         leaks=tuple(leak for leak in report.leaks if leak.uuid not in doubtful),
         stall=_unless_doubtful(report.stall, doubtful),
+        possible_stall=_unless_doubtful(report.possible_stall, doubtful),
         latest_stall=_unless_doubtful(report.latest_stall, doubtful),
     )
 

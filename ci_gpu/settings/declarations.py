@@ -207,7 +207,7 @@ SETTINGS = (
         metavar="COMMAND",
         parse=str,
         help="run this shell command once if the job stalls",
-        page="findings.md#stall",
+        page="hangs.md#run-a-command-of-your-own",
     ),
     Setting(
         name="kill-on-stall",
@@ -451,8 +451,9 @@ SETTINGS = (
         group="findings",
         metavar="DURATION",
         parse=_parse_up_to_a_day,
-        help="report a stall when the job holds memory and nothing changes for this long",
+        help="report a stall when the job shows no progress for this long",
         default="5m",
+        page="hangs.md#when-a-job-counts-as-hung",
     ),
     Setting(
         name="time-limit",

@@ -22,6 +22,11 @@ MIN_KNOWN_SHARE = 0.8
 START_UP_NS = NS_PER_S  # a first sample within this time of the start does not count as late
 DEFAULT_STALL_AFTER_NS = 300 * NS_PER_S
 
+# The host is nearly out of memory with this share free. That is more than for a device, since reads once per
+# tick can miss the host's peak.
+HOST_NEAR_OOM_FREE_SHARE = 0.1
+JOBS_MEMORY_SHARE = 0.5  # the job is blamed for low memory only if it holds this share of the used memory
+
 EXACT_WITHIN_BYTES = 128 * MIB  # a need counts as exact if its lower and upper bounds are this close
 # The assumed upper limit of a process's memory outside its allocator, until that memory has been measured.
 MOST_CONTEXT_BYTES = constants.CONTEXT_BYTES

@@ -12,6 +12,7 @@ import sys
 
 from ci_gpu.settings import timeouts
 
+WITNESS_FLAGS = "-ISBc"
 # The witness inherits blocked signals, so each signal stays pending until it is queried. It reads signal
 # numbers from stdin, answers "y" or "n", and exits when stdin closes.
 _PROGRAM = """
@@ -36,7 +37,7 @@ class GroupWitness:
             python = os.path.realpath(sys.executable)
             self.pid = os.posix_spawn(
                 python,
-                [python, "-ISBc", _PROGRAM],
+                [python, WITNESS_FLAGS, _PROGRAM],
                 {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"},
                 file_actions=[
                     (os.POSIX_SPAWN_DUP2, questions, 0),

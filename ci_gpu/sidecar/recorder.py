@@ -7,12 +7,13 @@ from ci_gpu.ci.identity import identify_job, trace_parent
 from ci_gpu.export.options import wire_options
 from ci_gpu.inprocess.redaction import Redactor
 from ci_gpu.model.errors import Warn
-from ci_gpu.model.records import End, Failure, Mark, Note, PythonProcess, Record, RunStart
+from ci_gpu.model.records import Alert, End, Failure, Mark, Note, PythonProcess, Record, RunStart
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.writer import LiveSegment
 from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.sidecar.time_limit import find_time_limit
 from ci_gpu.system.clock import Clock
+from ci_gpu.system.messages import say
 from ci_gpu.version import __version__
 
 _MAX_WARNINGS = 50
@@ -29,6 +30,7 @@ class Recorder:
         self.listeners: list[Callable[[Record], None]] = []
         self.warnings: set[str] = set()
         self._clock = clock
+        self._ignored_codes = plan.settings.ignore
         self._tell_user = tell_user
         self._notes: deque[str] = deque()
         self.segment = LiveSegment(plan.directory, self.warn)
@@ -56,6 +58,16 @@ class Recorder:
         self.segment.append(record, more_follow=more_follow)
         for listener in self.listeners:
             listener(record)
+
+    def alert(self, alert: Alert) -> None:
+        """Records an alert and prints it, unless the user ignores its finding."""
+        if alert.code not in self._ignored_codes:
+            self.add(alert)
+            say(f"{alert.code}: {alert.message}")
+
+    def redact_name(self, name: str) -> str:
+        """Redacts the name of a file, a function or a process. Any thread may call it."""
+        return self._redactor.redact_name(name)
 
     def record_notes(self) -> None:
         """Records the warnings that have been given since the last call."""

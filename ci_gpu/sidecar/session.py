@@ -20,9 +20,11 @@ from ci_gpu.sampler.supervisor.sampler import Sampler
 from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.container_wait import ContainerWait
 from ci_gpu.sidecar.directory import ControlDirectory
+from ci_gpu.sidecar.hangs.watcher import HangWatcher
 from ci_gpu.sidecar.location import default_root
 from ci_gpu.sidecar.loop import EventLoop
 from ci_gpu.sidecar.marks import failure_from
+from ci_gpu.sidecar.memory_alert import MemoryAlert
 from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.sidecar.prune import prune
 from ci_gpu.sidecar.recorder import Recorder, describe_run
@@ -77,6 +79,9 @@ class Session:
         variables = {**environ, "CI_GPU_DIR": self._plan.directory}
         host = HostSampler(pid, settings, variables, self.recorder.add, warn)
         self.recorder.listeners.append(host.notice)
+        # These two add records of their own, so they come after the listeners that need records in order.
+        hangs = HangWatcher(self._plan, run, self.recorder, self._clock)
+        self.recorder.listeners += [MemoryAlert(self.recorder).notice, hangs.notice]
         if container:
             host.await_container()
         steps = watch_steps(environ, pid, self._clock) if plans else None
@@ -94,6 +99,8 @@ class Session:
         )
 
         ender = self._attach_ender(signals, container)
+        if ender and settings.kill_on_stall:
+            hangs.on_hang.append(lambda _stacks: ender.end_hung_job())
 
         def on_first_answer() -> None:
             on_sampling()
@@ -126,18 +133,10 @@ class Session:
         settings = self._plan.settings
         environ = self._plan.environ
         recorder = self.recorder
-        watched = {"CI_GPU_WATCHED_PID": str(self._plan.watched.pid)} if self._plan.watched else {}
-        variables = {**environ, **watched, "CI_GPU_DIR": self._plan.directory}
         if settings.on_fault:
             from ci_gpu.sidecar.user_commands import FaultCommand
 
-            recorder.listeners.append(FaultCommand(settings.on_fault, variables, recorder.warn).notice)
-        if settings.on_stall:
-            from ci_gpu.sidecar.user_commands import StallCommand
-
-            command = StallCommand(settings.on_stall, run.stall_after_ns, variables, recorder.warn)
-            recorder.listeners.append(command.notice)
-            self._closers.append(command.close)
+            recorder.listeners.append(FaultCommand(settings.on_fault, self._plan, recorder.warn).notice)
         if settings.pack:
             self._attach_publisher(run)
         if run.wire.exporting:

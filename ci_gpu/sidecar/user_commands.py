@@ -3,38 +3,47 @@
 import contextlib
 import os
 import signal
-from collections.abc import Mapping
+import threading
+from collections.abc import Collection, Mapping
 
-from ci_gpu.analysis.devices.owners import DeviceOwners
-from ci_gpu.analysis.idle.stall import StallDetector
 from ci_gpu.ci.processes import without_cleanup_variables
 from ci_gpu.model.errors import Warn
 from ci_gpu.model.records import Fault, Record
-from ci_gpu.settings.thresholds import DEFAULT_STALL_AFTER_NS
+from ci_gpu.recording.locks import wait_until
+from ci_gpu.sidecar.plan import SessionPlan
+from ci_gpu.system import procfs
+
+_STALL_COMMAND_S = 10  # how long `--kill-on-stall` leaves the job's processes to the command
 
 
 class StallCommand:
     """Runs the `--on-stall` command when the job first stalls. Its output goes to the sidecar's stderr."""
 
-    def __init__(self, command: str, after_ns: int | None, environ: Mapping[str, str], warn: Warn) -> None:
+    def __init__(self, command: str, plan: SessionPlan, warn: Warn) -> None:
         self._command = command
-        self._environ = environ
+        self._environ = _variables(plan)
         self._warn = warn
-        self._owners = DeviceOwners()
-        self._detector: StallDetector | None = StallDetector(after_ns or DEFAULT_STALL_AFTER_NS, self._owners)
+        self._may_start = True
         self._pid: int | None = None
+        self._lock = threading.Lock()  # `run` and `close` are called on different threads
 
-    def notice(self, record: Record) -> None:
-        """Runs the command if this record completes a stall."""
-        self._owners.add(record)
-        if self._detector and self._detector.add(record):
-            self._detector = None
-            self._pid = _spawn("--on-stall", self._command, self._environ, self._warn, keeps_stderr=True)
+    def run(self, device_pids: Collection[int]) -> None:
+        """Starts the command, unless it has run before, and waits a while for it to end."""
+        environ = self._environ | {"CI_GPU_DEVICE_PIDS": " ".join(map(str, sorted(device_pids)))}
+        with self._lock:
+            if not self._may_start:
+                return
+            self._may_start = False
+            pid = _spawn("--on-stall", self._command, environ, self._warn, keeps_stderr=True)
+            self._pid = pid
+        if pid:  # The command is not reaped, so that its pid stays its own until `close`.
+            wait_until(lambda: procfs.running_stat(pid) is None, _STALL_COMMAND_S)
 
     def close(self) -> None:
         """Kills the command. It holds the job's stderr, so it must not outlive the run."""
-        if self._pid:
-            with contextlib.suppress(OSError):
+        with self._lock, contextlib.suppress(OSError):
+            self._may_start = False
+            if self._pid:
                 os.killpg(self._pid, signal.SIGKILL)
 
 
@@ -46,12 +55,12 @@ class FaultCommand:
     run.
     """
 
-    def __init__(self, command: str, environ: Mapping[str, str], warn: Warn) -> None:
+    def __init__(self, command: str, plan: SessionPlan, warn: Warn) -> None:
         self._command = command
         self._warn = warn
         self._has_run = False
         # Remove the variables by which the CI system finds processes to kill after the job.
-        self._environ = without_cleanup_variables(environ)
+        self._environ = without_cleanup_variables(_variables(plan))
 
     def notice(self, record: Record) -> None:
         """Runs the command if this record is the first hardware fault."""
@@ -65,6 +74,12 @@ class FaultCommand:
                 "CI_GPU_FAULT_MESSAGE": record.message,
             }
             _spawn("--on-fault", self._command, self._environ | details, self._warn, keeps_stderr=False)
+
+
+def _variables(plan: SessionPlan) -> dict[str, str]:
+    """The environment of a user's command."""
+    watched = {"CI_GPU_WATCHED_PID": str(plan.watched.pid)} if plan.watched else {}
+    return {**plan.environ, **watched, "CI_GPU_DIR": plan.directory}
 
 
 def _spawn(

@@ -17,7 +17,8 @@ def as_json(run, directory, **settings):
 
 
 def test_a_stall_and_the_time_of_its_finding_are_in_the_json_though_it_is_ignored(tmp_path):
-    report = as_json(Recording().samples([0] * 20, 9).end(), tmp_path, stall_after_s=10, ignore=("stall",))
+    run = Recording().samples([0] * 20, 9).end(exit_status=143)
+    report = as_json(run, tmp_path, stall_after_s=10, ignore=("stall",))
     when = {"start_s": 0, "end_s": 19}
     assert report["stall"] == {**when, "uuid": "GPU-0", "memory_used_bytes": 9 * GIB, "utilization": 0}
     assert [(finding["code"], finding["when"]) for finding in report["ignored_findings"]] == [("stall", when)]

@@ -13,7 +13,9 @@ from tests.support.recordings import Recording, gpu, holder
 @pytest.fixture
 def find(tmp_path):
     def find(code, run):
-        report = build_report(run.end().write(tmp_path), Settings(stall_after_s=10))
+        report = build_report(
+            run.end(exit_status=143 if code == "stall" else 0).write(tmp_path), Settings(stall_after_s=10)
+        )
         return next((finding for finding in report.findings if finding.code == code), None)
 
     return find

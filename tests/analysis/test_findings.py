@@ -16,6 +16,7 @@ from tests.support.program import ROOT
 from tests.support.recordings import Recording, gpu, holder, on
 
 STRANGER = holder(7, 6, owner="foreign", name="train", user="intern")
+KILLED = {"exit_status": 143}  # a stall in a job that succeeds is only a rest
 SHORT_STALL = {"stall_after_ns": 5 * NS_PER_S}
 LIMITED = [gpu(inventory={"power_limit_w": 700.0})]
 
@@ -135,8 +136,8 @@ FIRES = {
         (busy([14], total_gib=15, memory_free_bytes=400 * MIB).end(), "14.0 GiB"),  # the driver has the rest
     ],
     "stall": [
-        (still().test("t", 0).end(), 'Nothing changed for 7.0s in test "t" while GPU 0 held 8.0 GiB at 0%'),
-        (still(100, devices=LIMITED, power_w=[120, 122] * 4).end(), "at 100%"),
+        (still().test("t", 0).end(**KILLED), 'Test "t" stood still for 7.0s: nothing changed while GPU 0'),
+        (still().phase(0, "fit").end(**KILLED), 'The job stood still in phase "fit" for 7.0s'),
     ],
     "throttled": [
         (busy([1] * 4, throttle_reasons=[("thermal",), ()] * 2).end(), "by heat for 2.0s of its 4.0s")
@@ -201,16 +202,18 @@ INNOCENT = {
     ],
     "near_oom": [busy([0, 73]).end(), busy([2], total_gib=2, gtt_total_bytes=60 * GIB).end()],
     "stall": [
-        still(100, devices=LIMITED, power_w=650).end(),
-        still(100, power_w=[300, 380] * 4).end(),
-        still(100, devices=LIMITED, power_w=120, throttle_reasons=("thermal",)).end(),  # slowed, not hung
-        still(memory_gib=0).end(),
-        still(memory_gib=[8, 8, 8, 8, 9, 9, 9, 9]).end(),
-        still().reads(3.5, 9).end(),
-        still().test("t", 3, 4).end(),
-        still().began(0.1).end(),  # the memory is the previous job's
-        still().holders(0, STRANGER).end(),
-        Recording(2, **SHORT_STALL).samples([{0: 0, 1: n} for n in range(8)], 8).end(),
+        still(100, devices=LIMITED, power_w=650).end(**KILLED),
+        still(100, power_w=[300, 380] * 4).end(**KILLED),
+        still(100, devices=LIMITED, power_w=120, throttle_reasons=("thermal",)).end(
+            **KILLED
+        ),  # slowed, not hung
+        still(memory_gib=0).end(**KILLED),
+        still(memory_gib=[8, 8, 8, 8, 9, 9, 9, 9]).end(**KILLED),
+        still().reads(3.5, 9).end(**KILLED),
+        still().test("t", 3, 4).end(**KILLED),
+        still().began(0.1).end(**KILLED),  # the memory is the previous job's
+        still().holders(0, STRANGER).end(**KILLED),
+        Recording(2, **SHORT_STALL).samples([{0: 0, 1: n} for n in range(8)], 8).end(**KILLED),
     ],
     "throttled": [
         Recording().samples([0] * 4, throttle_reasons=("power",)).end(),
@@ -244,10 +247,11 @@ MISSING = {
     ],
     "near_oom": [busy([79], total_gib=None).end()],
     "stall": [
-        still(None).end(),
-        still(100).end(),
-        still(memory_gib=None).end(),
-        Recording(**SHORT_STALL).samples([0] * 4, 8).gap(1).samples([0] * 4, 8).end(),
+        still(None).end(**KILLED),
+        still(100).end(**KILLED),
+        still(100, devices=LIMITED, power_w=[120, 122] * 4).end(**KILLED),  # only stacks could tell
+        still(memory_gib=None).end(**KILLED),
+        Recording(**SHORT_STALL).samples([0] * 4, 8).gap(1).samples([0] * 4, 8).end(**KILLED),
     ],
     "throttled": [busy([1] * 4).end()],
     "node_maintenance": [Recording().samples([None] * 2).end()],
@@ -301,23 +305,25 @@ FIRES["mostly_idle"] += [
     ),
 ]
 FIRES["stall"] += [
-    (still(host={}).end(), "at 0% utilization"),
-    (still(100, power_w=70, host=on("python", 1)).end(), "at 100% utilization"),  # a collective spins its CPU
-    (still(100, host=on("python", 1), **WAITING_KERNEL).end(), "at 100% utilization"),
-    (still(100, power_w=500, devices=LIMITED, **WAITING_KERNEL).end(), "at 100% utilization"),
-    (Recording(**SHORT_STALL).samples([99.8, 100] * 4, 8, **WAITING_KERNEL).end(), "at 100% utilization"),
-    (still(host=[{}, {}, {}, on("nvidia-smi", 0.4), {}, {}, {}, {}]).end(), "Nothing changed"),
+    (still(host={}).end(**KILLED), "at 0% utilization"),
+    (still(100, host=on("python", 1), **WAITING_KERNEL).end(**KILLED), "at 100% utilization"),
+    (still(100, power_w=500, devices=LIMITED, **WAITING_KERNEL).end(**KILLED), "at 100% utilization"),
+    (
+        Recording(**SHORT_STALL).samples([99.8, 100] * 4, 8, **WAITING_KERNEL).end(**KILLED),
+        "at 100% utilization",
+    ),
+    (still(host=[{}, {}, {}, on("nvidia-smi", 0.4), {}, {}, {}, {}]).end(**KILLED), "nothing changed"),
 ]
 INNOCENT["stall"] += [
-    still(host=on("cicc", 7.9)).end(),
-    still(host=[{"memory_bytes": GIB + tick * 8 * MIB} for tick in range(8)]).end(),
-    still(host=on("python", 1)).end(),  # as a compiler in the process would look
-    still(host=on("curl", 0.02, network_received_bytes_per_s=MIB)).end(),
-    still(100, power_w=70, host=on("ptxas", 1)).end(),  # the other ranks wait for one that compiles
-    still(100, power_w=70, **WAITING_KERNEL | {"dram_activity": 12}).end(),
-    still(100, power_w=70, **WAITING_KERNEL | {"link_bytes_per_s": GIB}).end(),
-    still(100, power_w=70, **WAITING_KERNEL | {"sm_activity": [5, 9] * 4}).end(),
-    still(100, power_w=70, dram_activity=30).end(),  # all that AMD gives
+    still(host=on("cicc", 7.9)).end(**KILLED),
+    still(host=[{"memory_bytes": GIB + tick * 8 * MIB} for tick in range(8)]).end(**KILLED),
+    still(host=on("python", 1)).end(**KILLED),  # as a compiler in the process would look
+    still(host=on("curl", 0.02, network_received_bytes_per_s=MIB)).end(**KILLED),
+    still(100, power_w=70, host=on("ptxas", 1)).end(**KILLED),  # the other ranks wait for one that compiles
+    still(100, power_w=70, **WAITING_KERNEL | {"dram_activity": 12}).end(**KILLED),
+    still(100, power_w=70, **WAITING_KERNEL | {"link_bytes_per_s": GIB}).end(**KILLED),
+    still(100, power_w=70, **WAITING_KERNEL | {"sm_activity": [5, 9] * 4}).end(**KILLED),
+    still(100, power_w=70, dram_activity=30).end(**KILLED),  # all that AMD gives
 ]
 INNOCENT |= {
     "cpu_throttled": [
@@ -518,7 +524,7 @@ def test_the_cost_is_that_of_the_idle_device_time_alone(load):
 
 
 def test_the_reports_stall_setting_wins_over_the_recorded_one(load):
-    assert messages(load(still().end(), stall_after_s=20), "stall") == []
+    assert messages(load(still().end(**KILLED), stall_after_s=20), "stall") == []
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ def test_one_simulated_run_makes_the_report_simulated(load):
 
 
 def test_the_longest_stall_of_all_runs_is_reported(load):
-    runs = [Recording(start_s=100 * n).samples([0] * ticks, 9).end() for n, ticks in enumerate((12, 31, 15))]
+    runs = [Recording(start_s=100 * n).samples([0] * ticks, 9) for n, ticks in enumerate((12, 31, 15))]
+    runs = [run.end(exit_status=143) for run in runs]
     assert load(*runs, stall_after_s=10).stall[:2] == (12 * NS_PER_S, 42 * NS_PER_S)
 
 

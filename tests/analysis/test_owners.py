@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +15,7 @@ from ci_gpu.model.records import Counters, Gap, Processes
 from ci_gpu.model.units import GIB, NS_PER_S
 from ci_gpu.report.formats import html, json_report, markdown, terminal
 from ci_gpu.settings.declarations import Settings
-from ci_gpu.sidecar import user_commands
+from ci_gpu.sidecar.hangs.suspicion import Suspicions
 from tests.support.recordings import JOB, Recording, holder, rendered
 
 OWN = holder(100, 2)
@@ -197,11 +198,9 @@ def hung_beside_a_restless_neighbour():
     ],
     ids=["beside a neighbour's work", "at work", "at work on its other device", "a stranger stands still"],
 )
-def test_only_the_jobs_devices_show_a_hang_live_and_afterwards(load, monkeypatch, run, is_hung):
-    started = []
-    monkeypatch.setattr(user_commands, "_spawn", lambda flag, *_, **__: started.append(flag))
-    command = user_commands.StallCommand("true", 5 * NS_PER_S, {}, print)
-    for record in run.records:
-        command.notice(record)
-    assert bool(started) == is_hung
+def test_only_the_jobs_devices_show_a_hang_live_and_afterwards(load, run, is_hung):
+    suspicions = Suspicions(SimpleNamespace(settings=Settings(), watched=None), run.records[0])
+    for record in run.records[1:]:
+        suspicions.add(record)
+    assert bool(suspicions.detector.stalls) == is_hung
     assert load(run.end(exit_status=143)).verdict.cause == ("stall" if is_hung else "other")

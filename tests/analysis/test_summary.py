@@ -207,7 +207,7 @@ def test_settling_an_early_time_again_and_again_holds_no_record_back():
 
 
 def test_the_live_parts_import_nothing_heavy():
-    code = "import sys, ci_gpu.analysis.replay.summarizer, ci_gpu.analysis.idle.stall; print(*sys.modules)"
+    code = "import sys, ci_gpu.analysis.replay.summarizer, ci_gpu.sidecar.hangs.monitor; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"dataclasses", "logging", "subprocess", "hashlib", "rich"} & set(modules.split())
 

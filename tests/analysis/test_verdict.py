@@ -115,7 +115,7 @@ CASES = {
     "a rest": (still(then=20).end(exit_status=1), ("other", False, "")),
     "a test that timed out": (
         still(then=20).test("t", 0, 12, "failed").end(exit_status=1),
-        ("stall", False, 'in test "t"'),
+        ("stall", False, 'Test "t" hung'),
     ),
     "a rest in a test that passed": (
         still().test("t", 0, 11.5).test("u", 11.6, 11.7, "failed").end(exit_status=1),

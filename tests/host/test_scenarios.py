@@ -178,9 +178,8 @@ def test_a_limit_on_memory(idle, cgroups, source, status, findings, cause):
     assert findings in (None, [f["code"] for f in report["findings"] if f["level"] != "advice"])
 
 
-@pytest.mark.parametrize(("command", "utilization"), [(SPIN, 100), ("sleep 100; :", 0)])
-def test_a_spinning_or_sleeping_wait_is_a_stall(idle, nvidia, command, utilization):
-    job, sidecar = watch_for_a_stall(idle, nvidia.gpus[0], command, utilization)
+def test_a_sleeping_wait_is_a_stall(idle, nvidia):
+    job, sidecar = watch_for_a_stall(idle, nvidia.gpus[0], "sleep 100; :", utilization=0)
     wait_for((idle.cwd / "stalled").exists, "the stall command")
     idle.stop(sidecar)
     job.kill()

@@ -44,7 +44,7 @@ RULES = {
     rule.find.__name__: rule
     for rule in (
         Rule(health.hardware_fault, ("state",)),
-        Rule(waste.stall, ("utilization", "memory")),
+        Rule(waste.stall, ("utilization", "memory", "stacks")),
         Rule(missed_work.outside_mask, ("mask",)),
         Rule(
             missed_work.gpu_tests_skipped,

@@ -7,8 +7,8 @@ from ci_gpu.analysis.figures import exceeds, lower_bound
 from ci_gpu.analysis.observations import Bottleneck
 from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
 from ci_gpu.report.names import cores, count
+from ci_gpu.settings.thresholds import HOST_NEAR_OOM_FREE_SHARE
 
-_NEAR_OOM_FREE_SHARE = 0.1  # higher than for a device, since reads once per tick can miss the host's peak
 # A bottleneck is reported if it lasts for this share of the job, and for the minimum time of its kind.
 _BOTTLENECK_SHARE = 0.1
 _QUOTA_BOTTLENECK_NS = 5 * NS_PER_S
@@ -18,7 +18,7 @@ _LOADER_BOTTLENECK_NS = 9 * NS_PER_S
 def host_near_oom(evidence: Evidence) -> Iterator[Statement]:
     """The job left little of the host's memory free."""
     tightest = evidence.observed.host.tightest_memory
-    if tightest is None or tightest.free_share > _NEAR_OOM_FREE_SHARE:
+    if tightest is None or tightest.free_share > HOST_NEAR_OOM_FREE_SHARE:
         return
     kill_count = len(evidence.observed.host.oom_kills_ns)
     kills = f", and the kernel killed {count(kill_count, 'process', 'processes')}" if kill_count else ""

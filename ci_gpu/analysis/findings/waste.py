@@ -3,22 +3,20 @@
 from collections.abc import Iterator
 
 from ci_gpu.analysis.evidence import Evidence, Statement, shows_use, uuids_of, was_read_enough
-from ci_gpu.model.units import format_duration_ns, format_size
+from ci_gpu.analysis.hangs.wording import describe_stall
+from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report.coverage import ran_whole
 
 
 def stall(evidence: Evidence) -> Iterator[Statement]:
-    """The job held memory for a long time in which nothing changed."""
+    """The job showed no progress for a long time, and did not then succeed."""
     longest = evidence.report.stall
     if longest is None:
         return
-    during = evidence.during(longest.when.middle_ns, longest.uuid)
-    message = (
-        f"Nothing changed for {format_duration_ns(longest.duration_ns)}{during} "
-        f"while {evidence.name(longest.uuid)} held {format_size(longest.memory_used_bytes)} at "
-        f"{longest.utilization:.0f}% utilization, which looks like a hang: dump the stacks with --on-stall."
-    )
-    yield Statement(message, [longest.uuid], longest.when)
+    tests = evidence.tests_at(longest.when.middle_ns, longest.uuid)
+    in_phase = "" if tests else evidence.during(longest.when.middle_ns)
+    message = describe_stall(longest, tests, evidence.name(longest.uuid), f"stood still{in_phase}")
+    yield Statement(message, [longest.uuid], longest.when, tests)
 
 
 def unused_device(evidence: Evidence) -> Iterator[Statement]:

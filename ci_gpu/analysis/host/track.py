@@ -12,12 +12,12 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.coverage import is_enough
 from ci_gpu.report.series import Series
 from ci_gpu.report.types import HostReport
+from ci_gpu.settings.thresholds import JOBS_MEMORY_SHARE
 
 _SAMPLES_PER_CHUNK = 256  # samples are aggregated in chunks of this size, for speed
 _MOST_PROCESS_NAMES = 1000  # with more process names than this, the least busy are dropped
 _KEPT_PROCESS_NAMES = 100  # how many names remain after that
 _BUSIEST_PROCESS_LEAST_NS = NS_PER_S / 10  # a process with less CPU time is never named as the busiest
-_JOBS_MEMORY_SHARE = 0.5  # the job is blamed for low memory only if it holds this share of the used memory
 
 _SUMMED_METRICS = (
     "cpu_throttled_percent",
@@ -155,7 +155,7 @@ class HostTrack:
         if self._tightest and free_bytes / limit_bytes >= self._tightest.free_share:
             return
         held_bytes = sample.memory_bytes
-        if held_bytes is not None and held_bytes >= (limit_bytes - free_bytes) * _JOBS_MEMORY_SHARE:
+        if held_bytes is not None and held_bytes >= (limit_bytes - free_bytes) * JOBS_MEMORY_SHARE:
             self._tightest = TightestMemory(sample.time_ns, held_bytes, free_bytes, limit_bytes)
 
 

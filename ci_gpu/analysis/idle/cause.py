@@ -48,8 +48,11 @@ def idle_cause(host: HostSample) -> IdleCause:
 
 def is_working(host: HostSample) -> bool:
     """Whether the job is known to have kept its CPU, its disk or its network busy."""
-    if _is_cpu_busy(host):
-        return True
+    return _is_cpu_busy(host) or is_transferring(host)
+
+
+def is_transferring(host: HostSample) -> bool:
+    """Whether the job is known to have kept its disk or its network busy."""
     if reaches(host.disk_bytes_per_s, _DISK_BUSY_BYTES_PER_S):
         return True
     return reaches(_own_network_bytes_per_s(host), _NETWORK_BUSY_BYTES_PER_S)

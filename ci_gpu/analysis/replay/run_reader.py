@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from ci_gpu.analysis.idle.stall import StallDetector
+from ci_gpu.analysis.hangs.detector import StallDetector
 from ci_gpu.analysis.idle.tracker import IdleTime
 from ci_gpu.analysis.interruptions import acquit_interrupted_tests
 from ci_gpu.analysis.replay.memory_feed import MemoryFeed
@@ -10,7 +10,7 @@ from ci_gpu.analysis.replay.phases import Phases
 from ci_gpu.analysis.replay.run_tests import RunTests
 from ci_gpu.analysis.replay.tally import Tally
 from ci_gpu.analysis.test_memory.ended_tests import EndedTests
-from ci_gpu.model.meters import highest, known, load_of
+from ci_gpu.model.meters import highest, load_of
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.records import (
     ChildMemory,
@@ -34,7 +34,7 @@ from ci_gpu.model.records import (
     Termination,
     TestTimer,
 )
-from ci_gpu.report.types import GapReport, OutsideDevice
+from ci_gpu.report.types import GapReport, OutsideDevice, Stall
 from ci_gpu.settings.thresholds import DEFAULT_STALL_AFTER_NS
 
 _END_OF_TIME_NS = 1 << 63
@@ -63,8 +63,7 @@ class RunReader:
         self._top_utilization: float | None = None
         self._devices = tally.devices.begin_run(run, self._offset_ns)
         self._phases = Phases(tally.phases, self._offset_ns)
-        self._stalls = StallDetector(stall_after_ns, tally.devices.owners_on(run.job.host))
-        self._stalls.add(run)
+        self._stalls = StallDetector(run.interval_ns, stall_after_ns, tally.devices.owners_on(run.job.host))
         ended_tests = EndedTests(tally.tests, stall_after_ns)
         self._tests = RunTests(
             ended_tests, tally.tests.failures, self._devices.by_uuid, run.interval_ns, self._offset_ns
@@ -108,7 +107,7 @@ class RunReader:
         self._phases.close(end_ns)
         self._idle.close(end_ns + self._offset_ns)
         self._close_tests(end_ns)
-        self._keep_stalls()
+        self._tally.stalls.add_run(self._stalls, self._reported_stall)
         if self._end:
             self._memory.end_job(self._end.time_ns)
         self._tally.devices.end_run(self._devices, end_ns)
@@ -261,14 +260,12 @@ class RunReader:
                 reported_peak = peak._replace(time_ns=self._report_time_ns(peak.time_ns))
                 track.add_uncached_peak(reported_peak, has_counters=uuid in self._tests.peaks.counted)
 
-    def _keep_stalls(self) -> None:
-        for stall in known([self._stalls.longest, self._stalls.latest]):
-            reported_stall = stall._replace(
-                start_ns=stall.start_ns + self._offset_ns,
-                end_ns=stall.end_ns + self._offset_ns,
-                uuid=self._devices.reported_uuid(stall.uuid),
-            )
-            self._tally.stalls.append(reported_stall)
+    def _reported_stall(self, stall: Stall) -> Stall:
+        return stall._replace(
+            start_ns=self._report_time_ns(stall.start_ns),
+            end_ns=self._report_time_ns(stall.end_ns),
+            uuid=self._devices.reported_uuid(stall.uuid),
+        )
 
     def _report_time_ns(self, unix_time_ns: int) -> int:
         """Converts a Unix time to Report time. A time before the run is clamped to the run's start."""

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 from ci_gpu.analysis.devices.all_devices import AllDevices
 from ci_gpu.analysis.devices.incidents import FaultLog, GapLog
+from ci_gpu.analysis.hangs.rests import AllStalls
 from ci_gpu.analysis.host.track import HostTrack
 from ci_gpu.analysis.idle.periods import IdlePeriods
 from ci_gpu.analysis.replay.progress import Progress
 from ci_gpu.analysis.replay.run_log import RunLog
 from ci_gpu.analysis.test_memory.ended_tests import TalliedTests
 from ci_gpu.model.python_processes import PythonProcesses
-from ci_gpu.report.types import PhaseReport, Stall
+from ci_gpu.report.types import PhaseReport
 
 MAX_WARNINGS = 100
 
@@ -27,7 +28,7 @@ class Tally:
         self.faults = FaultLog()
         self.host = HostTrack(series=series)
         self.idle = IdlePeriods(for_charts=series)
-        self.stalls: list[Stall] = []
+        self.stalls = AllStalls()
         self.phases: list[PhaseReport] = []  # in the order in which they ended
         self.tests = TalliedTests(keeps_all=tests)
         self.python_processes = PythonProcesses()  # with Report times

@@ -1,49 +1,52 @@
 """The cause `stall`: the job hung until something ended it."""
 
-from collections.abc import Sequence
-
-from ci_gpu.analysis.evidence import in_tests
-from ci_gpu.analysis.verdict.failed_run import FailedRun
+from ci_gpu.analysis.hangs.rests import lasted_until
+from ci_gpu.analysis.hangs.wording import Diagnosis, describe_stall, diagnose_stall
+from ci_gpu.analysis.interruptions import has_timed_out, interruption_ns
+from ci_gpu.analysis.verdict.collective_timeout import timeout_verdict
+from ci_gpu.analysis.verdict.failed_run import FailedRun, distinct
+from ci_gpu.analysis.verdict.timeout_wording import ending_sentence
 from ci_gpu.model.meters import known
-from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
 from ci_gpu.report.types import Stall, TestReport, Verdict
-
-_MAX_EXIT_DELAY_NS = (
-    15 * NS_PER_S
-)  # the longest that a hung test or job may take to exit after its stall ends
 
 
 def verdict(failed: FailedRun) -> Verdict | None:
-    """Blames the latest stall, or else the longest, if it lasted until a test or the job was ended."""
-    for stall in known([failed.report.latest_stall, failed.report.stall]):
-        if not failed.covers(stall.end_ns):
-            continue
-        hung = [test for test in failed.tests if test.was_running_at(stall.when.middle_ns)]
-        if failed.failed_tests and not hung:
-            continue  # tests failed outside the stall, and none in it
-        if _lasted_until(stall, _end_of_hang_ns(failed, hung), failed.run.interval_ns):
-            return _blaming(failed, stall, hung)
-    return None
-
-
-def _end_of_hang_ns(failed: FailedRun, hung: Sequence[TestReport]) -> int:
-    if hung:
-        return min(test.end_ns for test in hung)
-    return failed.end_ns if failed.run.cancelled_ns is None else failed.run.cancelled_ns
-
-
-def _lasted_until(stall: Stall, end_ns: int, interval_ns: int) -> bool:
-    """Whether the stall lasted until `end_ns`, allowing time to exit. Later work means it was a pause."""
-    exit_delay_ns = min(_MAX_EXIT_DELAY_NS, stall.duration_ns // 2)
-    return end_ns - stall.end_ns <= exit_delay_ns + 2 * interval_ns
-
-
-def _blaming(failed: FailedRun, stall: Stall, hung: Sequence[TestReport]) -> Verdict:
-    ids = tuple(test.id for test in hung)
-    message = (
-        f"The job hung{in_tests(ids)}: nothing changed for {format_duration_ns(stall.duration_ns)} "
-        f"while {failed.evidence.name(stall.uuid)} held {format_size(stall.memory_used_bytes)} "
-        f"at {stall.utilization:.0f}% utilization. "
-        f"Dump the stacks with --on-stall.{failed.other_failures(ids)}"
+    """Blames a collective that timed out, or a stall that lasted until a test or the job was ended."""
+    stalls = known([failed.report.latest_stall, failed.report.stall])
+    stall = next((stall for stall in stalls if _was_fatal(failed, stall)), None)
+    diagnosis = diagnose_stall(stall) if stall else Diagnosis()
+    if failed.run.terminated_ns is None and (timed_out := timeout_verdict(failed, diagnosis)):
+        return timed_out
+    if stall is None:
+        return None
+    ids = distinct(test.id for test in _hung_tests(failed, stall))
+    message = describe_stall(stall, ids, failed.evidence.name(stall.uuid), "hung")
+    return Verdict(
+        "stall",
+        retry=False,
+        message=message + ending_sentence(failed.run) + failed.other_failures(ids),
+        tests=ids,
+        uuids=(stall.uuid,),
+        kind=diagnosis.kind,
+        ranks=diagnosis.ranks,
+        when=stall.when,
     )
-    return Verdict("stall", retry=False, message=message, tests=ids, uuids=(stall.uuid,))
+
+
+def _was_fatal(failed: FailedRun, stall: Stall) -> bool:
+    """Whether the stall lasted until a test or the job was ended."""
+    if not failed.covers(stall.end_ns):
+        return False
+    if failed.run.terminated_ns is not None:
+        return True
+    hung = _hung_tests(failed, stall)
+    if hung:
+        return lasted_until(stall, min(test.end_ns for test in hung), failed.run.interval_ns)
+    # Tests that failed outside the stall explain a failure better, unless the job had to be ended.
+    if failed.failed_tests and not failed.run.was_cancelled and not has_timed_out(failed.run):
+        return False
+    return lasted_until(stall, interruption_ns(failed.run), failed.run.interval_ns)
+
+
+def _hung_tests(failed: FailedRun, stall: Stall) -> list[TestReport]:
+    return [test for test in failed.tests if test.was_running_at(stall.when.middle_ns)]

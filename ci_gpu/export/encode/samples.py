@@ -18,7 +18,7 @@ from ci_gpu.export.encode.spans import (
 )
 from ci_gpu.model.meters import highest
 from ci_gpu.model.metrics import HOST_METRICS, METRICS, HostSample, Metric, Reading
-from ci_gpu.model.records import Devices, Fault, Gap, RunStart, Sample
+from ci_gpu.model.records import Alert, Devices, Fault, Gap, RunStart, Sample
 from ci_gpu.model.units import NS_PER_MS
 from ci_gpu.recording.checkpoint import Batch
 from ci_gpu.recording.codec import Entry
@@ -72,6 +72,7 @@ class BatchRecords:
         self._interval_ns = run.wire.export_interval_ns or run.interval_ns
         self._gaps: list[Gap] = []
         self._faults: list[Fault] = []
+        self._alerts: list[Alert] = []
         self._end_ns = 0
         self._record_count = 0
         downsampler = Downsampler(run)
@@ -89,6 +90,8 @@ class BatchRecords:
                 self._end_ns = max(self._end_ns, record.time_ns + record.duration_ns)
             elif isinstance(record, Fault):
                 self._faults.append(record)
+            elif isinstance(record, Alert):
+                self._alerts.append(record)
             elif isinstance(whole_record, Devices):
                 history.add(number, whole_record)
         self.points = downsampler.points
@@ -108,6 +111,7 @@ class BatchRecords:
         gaps = _merge_touching_gaps(self._gaps)
         events = [*map(sample_event, self.points), *map(gap_event, gaps), *map(fault_event, self._faults)]
         events += map(host_event, self.host_samples)
+        events += map(alert_event, self._alerts)
         if not events:
             return None
         events.sort(key=lambda event: event.time_ns)
@@ -222,6 +226,12 @@ def fault_event(fault: Fault) -> Event:
         "gpu.fault.preexisting": True if fault.preexisting else None,
     }
     return Event(fault.time_ns, "ci.gpu.fault", wire_attributes(attributes))
+
+
+def alert_event(alert: Alert) -> Event:
+    """Makes the event `ci.gpu.alert`."""
+    attributes = {"ci.gpu.alert.code": alert.code, "ci.gpu.alert.message": alert.message}
+    return Event(alert.time_ns, "ci.gpu.alert", wire_attributes(attributes))
 
 
 def _merge_touching_gaps(pieces: Iterable[Gap]) -> Iterator[Gap]:

@@ -16,6 +16,7 @@ from ci_gpu.report.sections import (
     leftovers,
     packing,
     phases,
+    stacks,
     start_ups,
     tests,
     verdict,
@@ -25,6 +26,7 @@ from ci_gpu.report.types import Report
 # By name, in the order in which they are shown. A function returns None if it has nothing to say.
 SECTIONS: dict[str, Callable[[Report, Room], Section | None]] = {
     "verdict": verdict.section,
+    "waits": stacks.short_section,
     "headline": headline.section,
     "simulated": headline.simulated_section,
     "alerts": caveats.section,
@@ -41,6 +43,7 @@ SECTIONS: dict[str, Callable[[Report, Room], Section | None]] = {
     "phases": phases.section,
     "host": host.section,
     "devices": devices.figures_section,
+    "stacks": stacks.section,
     "gaps": events.gaps_section,
     "details": events.warnings_section,
     "export": delivery.section,

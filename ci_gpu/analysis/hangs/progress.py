@@ -1,21 +1,18 @@
-"""Detects a stall: the job holds device memory, and nothing changes.
+"""Keeps the time of a job's latest sign of progress, on its devices or on its host.
 
-It is cheap enough to run live in the sidecar. An endless loop on the CPU looks like work on the host, so it
-does not count as a stall.
+Some activity proves nothing. A busy CPU may be an endless loop, and a device at a flat load may be a hung
+collective. Such activity is kept apart, as a doubt that only the job's stacks can settle.
 """
 
 import re
-from operator import attrgetter
 
 from ci_gpu.analysis.devices.owners import DeviceOwners
 from ci_gpu.analysis.figures import exceeds, reaches
-from ci_gpu.analysis.idle.cause import is_working
+from ci_gpu.analysis.idle.cause import is_transferring, is_working
 from ci_gpu.model.devices import Device, Process
-from ci_gpu.model.meters import known
 from ci_gpu.model.metrics import HostSample, Reading
-from ci_gpu.model.records import Devices, Gap, Mark, MemoryReads, Processes, Record, RunStart, Sample
+from ci_gpu.model.records import Devices, Gap, Mark, MemoryReads, Processes, Record, Sample
 from ci_gpu.model.units import MIB, NS_PER_S
-from ci_gpu.report.types import Stall
 from ci_gpu.settings.thresholds import idle_use_bytes
 
 # A hung collective shows full utilization, just as steady work does. With performance counters, a device
@@ -30,10 +27,7 @@ _WAITING_BELOW = {
 }
 _SM_DRIFT_POINTS = 1
 _FULL_PERCENT = 99  # not 100, because a slice's utilization is fractional
-# Without counters, a device counts as waiting only if its power varies by no more than the first share, and
-# stays within the second share of its power limit.
-_POWER_DRIFT_SHARE = 0.05
-_POWER_LIMIT_SHARE = 0.5
+_POWER_DRIFT_SHARE = 0.05  # without counters, a device whose power varies by more than this is at work
 
 # Host work counts as progress only after this long, so that a watchdog's brief activity does not hide a hang.
 _HOST_WORK_NS = 3 * NS_PER_S
@@ -45,25 +39,38 @@ _COMPILERS = re.compile(
 )
 
 
-class StallDetector:
-    """Finds periods of at least `after_ns` in which no device changes while the job holds device memory.
+class _Streak:
+    """Tells whether one kind of work on the host has gone on for long enough to count."""
 
-    Unsampled time never counts as a stall, and neighbours' devices are ignored. The caller must keep `owners`
-    up to date.
+    def __init__(self, least_ns: int) -> None:
+        self._least_ns = least_ns
+        self._start_ns = 0
+        self._end_ns = 0
+
+    def extend(self, host: HostSample) -> bool:
+        """Adds a sample that shows the work, and returns whether the work now counts."""
+        if host.start_ns - self._end_ns > NS_PER_S:
+            self._start_ns = host.start_ns
+        self._end_ns = host.time_ns
+        return host.time_ns - self._start_ns >= self._least_ns
+
+
+class SignsOfProgress:
+    """The signs of progress in one run.
+
+    Unsampled time counts as progress, and neighbours' devices are ignored. The caller must keep `owners` up
+    to date.
     """
 
-    def __init__(self, after_ns: int, owners: DeviceOwners) -> None:
-        self.longest: Stall | None = None
-        self.latest: Stall | None = None
-        self._after_ns = after_ns
+    def __init__(self, interval_ns: int, stall_after_ns: int, owners: DeviceOwners) -> None:
+        self.changed_ns = 0  # the time of the latest sign of progress
+        self.doubted_ns = 0  # the time of the latest activity that may or may not be progress
+        self.misses_work = False  # some of the job's work is out of sight, as under `docker run`
         self._owners = owners
-        self._begin_run(NS_PER_S)
-
-    def _begin_run(self, interval_ns: int) -> None:
         self._most_silence_ns = interval_ns * 5 // 2  # one late tick does not count as a gap
-        self._changed_ns = 0  # the time of the latest sign of progress
-        self._host_work_start_ns = 0
-        self._host_work_end_ns = 0
+        least_work_ns = min(_HOST_WORK_NS, stall_after_ns // 4)
+        self._sure_work = _Streak(least_work_ns)
+        self._any_work = _Streak(least_work_ns)
         self._host_memory_bytes: int | None = None
         # The rest are by UUID.
         self._devices: dict[str, Device] = {}
@@ -73,8 +80,13 @@ class StallDetector:
         self._before_job_bytes: dict[str, int | None] = {}  # lowered whenever less is used
         self._processes: dict[str, tuple[Process, ...] | None] = {}
 
-    def add(self, record: Record) -> bool:
-        """Processes the next record, and returns whether any stall has been detected so far."""
+    @property
+    def quiet_since_ns(self) -> int:
+        """Since when the job has certainly done nothing."""
+        return max(self.changed_ns, self.doubted_ns)
+
+    def add(self, record: Record) -> None:
+        """Processes the next record."""
         if type(record) is MemoryReads:
             self._add_reads(record)
         elif type(record) is Sample:
@@ -90,13 +102,29 @@ class StallDetector:
             self._add_gap(record)
         elif type(record) is Devices:
             self._add_devices(record)
-        elif type(record) is RunStart:
-            self._begin_run(record.interval_ns)
-        return self.longest is not None
 
-    def _note_change(self, time_ns: int) -> None:
-        if time_ns > self._changed_ns:
-            self._changed_ns = time_ns
+    def note_change(self, time_ns: int) -> None:
+        """Notes a sign of progress."""
+        if time_ns > self.changed_ns:
+            self.changed_ns = time_ns
+
+    def is_loaded(self) -> bool:
+        """Whether any of the job's devices shows load."""
+        loaded_uuids = {uuid for uuid, reading in self._still.items() if reading.utilization}
+        return bool(loaded_uuids - self._owners.neighbours)
+
+    def holder_pids(self) -> frozenset[int]:
+        """The job's processes that hold a device."""
+        processes = [process for listed in self._processes.values() if listed for process in listed]
+        return frozenset(process.pid for process in processes if process.owner == "job")
+
+    def fullest(self, time_ns: int) -> Reading | None:
+        """The reading of the device on which the job holds most. None unless all were read just now."""
+        uuids = [uuid for uuid in self._devices if uuid not in self._owners.neighbours]
+        if any(time_ns - self._read_ns.get(uuid, 0) > self._most_silence_ns for uuid in uuids):
+            return None
+        readings = [self._still[uuid] for uuid in uuids if uuid not in self._owners.unknown]
+        return max(readings, key=self.held_bytes, default=None)
 
     def _add_devices(self, record: Devices) -> None:
         others = {uuid: device for uuid, device in self._devices.items() if device.vendor != record.vendor}
@@ -105,11 +133,11 @@ class StallDetector:
     def _add_gap(self, gap: Gap) -> None:
         is_only_neighbours = bool(gap.uuids) and self._owners.neighbours.issuperset(gap.uuids)
         if not is_only_neighbours:
-            self._note_change(gap.time_ns + gap.duration_ns)
+            self.note_change(gap.time_ns + gap.duration_ns)
 
     def _add_mark(self, mark: Mark) -> None:
         if mark.kind != "cancelled":
-            self._note_change(mark.time_ns)
+            self.note_change(mark.time_ns)
         if mark.kind == "began" and not self._before_job_bytes:
             self._before_job_bytes = dict(self._used_bytes)
 
@@ -119,21 +147,22 @@ class StallDetector:
         changed_uuids = {uuid for uuid, _ in reads.used_bytes.items() - self._used_bytes.items()}
         self._used_bytes.update(reads.used_bytes)
         if changed_uuids - self._owners.neighbours:
-            self._note_change(reads.time_ns)
+            self.note_change(reads.time_ns)
 
     def _add_host(self, host: HostSample) -> None:
-        """Counts work on the host as progress, once it has lasted long enough."""
+        """Counts work on the host as progress, or as a doubt, once it has lasted long enough."""
         has_grown = self._has_host_memory_grown(host)
         self._host_memory_bytes = host.memory_bytes
+        self.misses_work = host.misses_work
         if not has_grown and not is_working(host):
             return
-        if self._may_be_waiting_for_device(host):
-            return
-        if host.start_ns - self._host_work_end_ns > NS_PER_S:
-            self._host_work_start_ns = host.start_ns
-        self._host_work_end_ns = host.time_ns
-        if host.time_ns - self._host_work_start_ns >= min(_HOST_WORK_NS, self._after_ns // 4):
-            self._note_change(host.time_ns)
+        is_compiling = bool(host.process and _COMPILERS.fullmatch(host.process))
+        is_sure = is_compiling or has_grown or is_transferring(host)
+        if is_sure and self._sure_work.extend(host):
+            self.note_change(host.time_ns)
+        # Beside a device that shows load, the CPU use may be a thread that waits for the device.
+        if self._any_work.extend(host) and not self.is_loaded():
+            self.doubted_ns = host.time_ns
 
     def _has_host_memory_grown(self, host: HostSample) -> bool:
         """Whether the job's host memory grew.
@@ -144,13 +173,6 @@ class StallDetector:
             return False
         return reaches(host.memory_bytes, self._host_memory_bytes + MIB)
 
-    def _may_be_waiting_for_device(self, host: HostSample) -> bool:
-        """Whether the CPU use may be a thread spinning on a busy device. A compiler always counts as work."""
-        if host.process and _COMPILERS.fullmatch(host.process):
-            return False
-        loaded_uuids = {uuid for uuid, reading in self._still.items() if reading.utilization}
-        return bool(loaded_uuids - self._owners.neighbours)
-
     def _add_sample(self, sample: Sample) -> None:
         time_ns = sample.time_ns
         heard_since_ns = time_ns - self._most_silence_ns
@@ -160,14 +182,14 @@ class StallDetector:
                 continue
             if self._read_ns.get(uuid, 0) < heard_since_ns or not self._stands_still(reading):
                 self._still[uuid] = reading
-                if time_ns > self._changed_ns:
-                    self._changed_ns = time_ns
+                if time_ns > self.changed_ns:
+                    self.changed_ns = time_ns
                 if self._before_job_bytes.get(uuid):
                     self._lower_use_before_job(reading)
+            elif reading.utilization and not _has_counters(self._still[uuid]):
+                self.doubted_ns = time_ns
             self._read_ns[uuid] = time_ns
             self._used_bytes[uuid] = reading.memory_used_bytes
-        if time_ns - self._changed_ns >= self._after_ns:
-            self._confirm(time_ns)
 
     def _lower_use_before_job(self, reading: Reading) -> None:
         """Caps the memory attributed to processes from before the job at the device's current usage."""
@@ -186,46 +208,39 @@ class StallDetector:
         if used_bytes is None or exceeds(reading.memory_peak_bytes, used_bytes):
             return False
         if reading.utilization is None:  # work cannot be ruled out, unless the device is empty
-            return not self._held_bytes(reading)
+            return not self.held_bytes(reading)
         if reading.utilization == 0:
             return not reading.utilization_peak
-        return self._is_spinning(reading, still)
+        return self._may_be_waiting(reading, still)
 
-    def _is_spinning(self, reading: Reading, still: Reading) -> bool:
-        """Whether a device that shows load is only waiting, as in a hung collective."""
+    def _may_be_waiting(self, reading: Reading, still: Reading) -> bool:
+        """Whether a device that shows load may be only waiting, as in a hung collective."""
         if reading.throttle_reasons:
             return False
         if any(reaches(getattr(reading, name), level) for name, level in _WAITING_BELOW.items()):
             return False
         if reading.sm_activity is not None and reading.dram_activity is not None:
-            is_flat = self._is_sm_activity_flat(reading.sm_activity, still)
+            is_flat = self._is_sm_activity_flat(reading, still)
             return is_flat and reaches(reading.utilization, _FULL_PERCENT)
         if reading.power_w is None:  # with a slow driver, power is not read at every tick
             return True
-        return self._is_power_low_and_flat(reading.power_w, still)
+        return self._is_power_flat(reading.power_w, still)
 
-    def _is_sm_activity_flat(self, sm_activity: float, still: Reading) -> bool:
-        if still.sm_activity is None:  # keep the first value as the reference for later ones
-            self._still[still.uuid] = still._replace(sm_activity=sm_activity)
+    def _is_sm_activity_flat(self, reading: Reading, still: Reading) -> bool:
+        if still.sm_activity is None or reading.sm_activity is None:
+            # Keep the first values as the reference for later ones.
+            first = still._replace(sm_activity=reading.sm_activity, dram_activity=reading.dram_activity)
+            self._still[still.uuid] = first
             return True
-        return abs(sm_activity - still.sm_activity) <= _SM_DRIFT_POINTS
+        return abs(reading.sm_activity - still.sm_activity) <= _SM_DRIFT_POINTS
 
-    def _is_power_low_and_flat(self, power_w: float, still: Reading) -> bool:
-        first_power_w = still.power_w
-        if first_power_w is None:  # keep the first value as the reference for later ones
-            first_power_w = power_w
+    def _is_power_flat(self, power_w: float, still: Reading) -> bool:
+        if still.power_w is None:  # keep the first value as the reference for later ones
             self._still[still.uuid] = still._replace(power_w=power_w)
-        if power_w == 0:
-            return False  # the card does not measure it
-        if abs(power_w - first_power_w) > first_power_w * _POWER_DRIFT_SHARE:
-            return False
-        device = self._devices.get(still.uuid)
-        limit_w = device.inventory.get("power_limit_w") if device else None
-        if not limit_w:
             return True
-        return power_w <= limit_w * _POWER_LIMIT_SHARE
+        return abs(power_w - still.power_w) <= still.power_w * _POWER_DRIFT_SHARE
 
-    def _held_bytes(self, reading: Reading) -> int:
+    def held_bytes(self, reading: Reading) -> int:
         """The memory that the job is known to hold on the device, or 0 if that is within the idle level."""
         device = self._devices.get(reading.uuid)
         if device is None or reading.memory_used_bytes is None:
@@ -239,24 +254,6 @@ class StallDetector:
             held_bytes -= before_job_bytes
         return held_bytes if held_bytes > idle_use_bytes(device) else 0
 
-    def _confirm(self, time_ns: int) -> None:
-        """Records a stall that lasts until `time_ns`, if the readings prove that the quiet period is one."""
-        uuids = [uuid for uuid in self._devices if uuid not in self._owners.neighbours]
-        if any(time_ns - self._read_ns.get(uuid, 0) > self._most_silence_ns for uuid in uuids):
-            return
-        readings = [self._still[uuid] for uuid in uuids]
-        if any(map(_may_be_steady_work, readings)):
-            return
-        jobs_readings = [reading for reading in readings if reading.uuid not in self._owners.unknown]
-        fullest = max(filter(self._held_bytes, jobs_readings), key=self._held_bytes, default=None)
-        if fullest is None:
-            return
-        if fullest.memory_used_bytes is None or fullest.utilization is None:
-            return
-        stall = Stall(self._changed_ns, time_ns, fullest.uuid, fullest.memory_used_bytes, fullest.utilization)
-        self.latest = stall
-        self.longest = max(known([self.longest, stall]), key=attrgetter("duration_ns"))
-
 
 def _are_both_full(reading: Reading, still: Reading) -> bool:
     """Whether both readings show full load, on a device whose counters can reveal real work."""
@@ -265,8 +262,6 @@ def _are_both_full(reading: Reading, still: Reading) -> bool:
     return reaches(reading.utilization, _FULL_PERCENT) and reaches(still.utilization, _FULL_PERCENT)
 
 
-def _may_be_steady_work(reading: Reading) -> bool:
-    """Whether the device shows load, with no power or counters to distinguish work from waiting."""
-    if not reading.utilization:
-        return False
-    return reading.power_w is None and reading.sm_activity is None
+def _has_counters(reading: Reading) -> bool:
+    """Whether the reading has the performance counters that tell work from waiting."""
+    return reading.sm_activity is not None and reading.dram_activity is not None

@@ -1,0 +1,266 @@
+"""Asking a real process for its stacks gives them, or else leaves the process exactly as it was."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import pytest
+
+from ci_gpu.inprocess import stack_dump
+from ci_gpu.recording.locks import wait_until
+from ci_gpu.sidecar.hangs.channel import Channel
+from ci_gpu.sidecar.hangs.stack_reader import StackReader
+from ci_gpu.sidecar.hangs.threads import Thread, may_ask_main_thread, parked_thread, read_threads
+from ci_gpu.system import procfs
+from tests.support.waiting import TIMEOUT_S, wait_for
+
+PRELUDE = f"""\
+import ctypes, os, signal, sys, threading, time
+sys.path.insert(0, {os.path.dirname(stack_dump.__file__)!r}); import stack_dump; stack_dump.arm()
+libc = ctypes.CDLL(None)
+def ready(): print("ready", flush=True)
+def wait(): ready(); sys.stdin.read()
+"""
+SIGNALS = (stack_dump.BETWEEN_BYTECODES, stack_dump.AT_ONCE)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts an armed process, and waits until it is ready and, unless it is to run, asleep."""
+    started = []
+    # Like the sidecar, this process needs a sleeping thread to learn whether the kernel names waits.
+    is_over = threading.Event()
+    sleeper = threading.Thread(target=is_over.wait)
+    sleeper.start()
+    wchan = Path(f"/proc/self/task/{sleeper.native_id}/wchan")
+    if not wait_until(lambda: wchan.exists() and "futex" in wchan.read_text(), 10):
+        is_over.set()
+        pytest.skip("this kernel does not say what a thread waits for")
+
+    def start(source, *, runs=False, wrapper=()):
+        (tmp_path / "job.py").write_text(PRELUDE + textwrap.dedent(source), encoding="utf-8")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        job = subprocess.Popen([*wrapper, sys.executable, "-S", "job.py"], cwd=tmp_path, text=True, **pipes)
+        started.append(job)
+        assert job.stdout.readline() == "ready\n"
+        if not runs:
+            wait_for(lambda: all(thread.waits_on for thread in read_threads(job.pid)))
+        return job
+
+    yield start
+    is_over.set()
+    for job in started:
+        job.kill()
+        job.communicate()
+
+
+def look(reader, *, is_active=False):
+    reader.ask(is_active=is_active, is_device_loaded=False)
+    return reader.read(follows_up=is_active)
+
+
+def functions(pid, *, is_active=False):
+    """The innermost function of each thread, the main thread's first."""
+    reader = StackReader(procfs.stat(pid))
+    threads, *_ = wait_for(lambda: look(reader, is_active=is_active))
+    return [stack[0].function for stack in threads]
+
+
+def finish(job):
+    output, _ = job.communicate("", timeout=TIMEOUT_S)
+    return job.returncode, output
+
+
+def test_every_thread_of_a_sleeping_process_answers(start):
+    job = start(
+        """
+        def größe(): time.sleep(600)
+        threading.Thread(target=größe, daemon=True).start()
+        wait()
+        """
+    )
+    assert functions(job.pid) == ["wait", "größe"]
+    assert finish(job) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("call", "runs"),
+    [
+        ("ctypes.PyDLL(None).getchar()", False),
+        ("sum(__import__('itertools').repeat(0))", True),
+        ("time.sleep(600)", False),
+    ],
+    ids=["asleep with the GIL", "spinning with the GIL", "in Python's sleep"],
+)
+def test_a_process_answers_from_inside_a_call_into_c(start, call, runs):
+    job = start(f"def stuck(): ready(); {call}\nstuck()", runs=runs)
+    wait_for(lambda: functions(job.pid, is_active=runs) == ["stuck"])
+
+
+def test_a_process_that_runs_python_gets_only_the_signal_that_cannot_crash_it(start, monkeypatch):
+    """faulthandler's own handler crashes this loop after a few hundred signals."""
+    job = start(
+        """
+        class Step:
+            def __call__(self, depth): return depth and self(depth - 1)
+        ready()
+        while True: Step()(20)
+        """,
+        runs=True,
+    )
+    sent = []
+    kill = os.kill
+    monkeypatch.setattr(os, "kill", lambda pid, number: (sent.append(number), kill(pid, number)))
+    reader = StackReader(procfs.stat(job.pid))
+    dumps = [dump for _ in range(15) for dump in look(reader, is_active=True)]
+    assert set(sent) == {stack_dump.BETWEEN_BYTECODES}
+    assert len(set(dumps)) > 1
+    assert {frame.function for (stack,) in dumps for frame in stack} <= {"<module>", "__call__", "ready"}
+
+
+def test_a_long_call_that_returns_is_progress(start):
+    job = start(
+        """
+        lock = ctypes.byref(ctypes.c_int())
+        libc.pthread_spin_init(lock, 0); libc.pthread_spin_lock(lock)
+        threading.Thread(target=lambda: (os.read(0, 1), libc.pthread_spin_unlock(lock))).start()
+        ready(); libc.pthread_spin_lock(lock); time.sleep(600)
+        """,
+        runs=True,
+    )
+    reader = StackReader(procfs.stat(job.pid))
+    wait_for(lambda: look(reader, is_active=True) and reader.is_in_one_call)
+    assert not reader.has_returned
+    print(file=job.stdin, flush=True)
+    wait_for(lambda: look(reader) and reader.has_returned)
+
+
+UNPREPARED = {
+    "after exec": "os.execvp('sh', ['sh', '-c', 'echo ready; read line; :'])",
+    "after exec, with the file left open": (
+        "os.set_inheritable(200, True); os.execvp('sh', ['sh', '-c', 'echo ready; read line; :'])"
+    ),
+    "with a handler of its own": "signal.signal(stack_dump.AT_ONCE, lambda *_: print('handled')); wait()",
+    "with handlers for all signals": (
+        "for number in range(34, 65): signal.signal(number, lambda *_: sys.exit(3))\nwait()"
+    ),
+    "with handlers from C code": "for number in range(34, 65): libc.signal(number, libc.abort)\nwait()",
+    "with handlers that C code has reset": "for number in range(34, 65): libc.signal(number, None)\nwait()",
+    "with the signals blocked": (
+        "signal.pthread_sigmask(signal.SIG_BLOCK, range(34, 65)); wait(); print(*signal.sigpending(), end='')"
+    ),
+    "with the file closed": "os.closerange(3, 1024); wait()",
+    "with the descriptor reused": "os.dup2(1, 200); wait()",
+}
+
+
+@pytest.mark.parametrize("source", UNPREPARED.values(), ids=UNPREPARED)
+def test_a_process_that_is_no_longer_prepared_gets_no_signal(start, source):
+    job = start(source)
+    channel = Channel(procfs.stat(job.pid))
+    assert not any(channel.signal(job.pid, number) for number in SIGNALS)
+    assert channel.take() == b""
+    assert finish(job) == (0, "")
+
+
+def test_a_late_answer_does_not_go_into_a_file_that_has_taken_the_descriptor(start):
+    job = start("os.dup2(1, 200); os.kill(os.getpid(), stack_dump.BETWEEN_BYTECODES); wait()")
+    assert finish(job) == (0, "")
+
+
+def test_a_process_with_a_reused_pid_gets_no_signal(start):
+    process = procfs.stat(start("wait()").pid)
+    assert not Channel(process._replace(start_ticks=process.start_ticks - 1)).signal(process.pid, SIGNALS[1])
+    assert Channel(process).signal(process.pid, SIGNALS[1])
+
+
+def test_a_stopped_process_gets_no_signal(start):
+    job = start("wait()")
+    job.send_signal(signal.SIGSTOP)
+    wait_for(lambda: procfs.stat(job.pid).state == b"T")
+    assert not Channel(procfs.stat(job.pid)).signal(job.pid, stack_dump.AT_ONCE)
+
+
+@pytest.mark.parametrize("arms_again", [True, False])
+def test_a_forked_child_answers_only_in_a_file_of_its_own(start, arms_again):
+    job = start(
+        f"""
+        def child(): {arms_again} and stack_dump.arm(); ready(); print(os.getpid(), flush=True); os.read(0, 1)
+        def parent(): os.wait()
+        parent() if os.fork() else child()
+        """
+    )
+    pid = int(job.stdout.readline())
+    wait_for(lambda: procfs.stat(pid).state == b"S")
+    if arms_again:
+        assert functions(pid) == ["child"]
+    else:
+        assert look(StackReader(procfs.stat(pid))) == []
+    assert functions(job.pid) == ["parent"]
+    assert finish(job) == (0, "")
+
+
+def test_a_process_in_another_pid_namespace_answers(start):
+    unshare = ["unshare", "--pid", "--fork", "--kill-child"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("this user may not make a PID namespace")
+    job = start("assert os.getpid() == 1; wait()", wrapper=unshare)
+    (inner,) = [pid for pid in procfs.all_pids() if (stat := procfs.stat(pid)) and stat.parent_pid == job.pid]
+    wait_for(lambda: functions(inner) == ["wait"])
+    assert finish(job) == (0, "")
+
+
+def test_a_read_in_c_code_goes_on(start):
+    job = start("ready(); print(libc.read(0, ctypes.create_string_buffer(1), 1))")
+    assert functions(job.pid, is_active=True) == ["<module>"]
+    assert finish(job) == (0, "0\n")
+
+
+@pytest.mark.parametrize("call", ["libc.sleep(600)", "libc.pause()", "libc.poll(None, 0, -1)"])
+def test_a_wait_that_a_signal_would_end_is_spared_if_another_thread_can_answer(start, call):
+    job = start(
+        f"threading.Thread(target=threading.Event().wait, daemon=True).start()\nready(); {call}; os._exit(1)"
+    )
+    assert functions(job.pid) == ["<module>", "wait"]
+    assert functions(job.pid) == ["<module>", "wait"]
+
+
+@pytest.mark.parametrize("call", ["libc.sleep(600)", "signal.pause()"])
+def test_a_lone_thread_whose_wait_a_signal_would_end_gives_no_stack(start, call):
+    job = start(f"ready(); {call}")
+    if not procfs.read(job.pid, "syscall"):
+        pytest.skip("this kernel does not say in which call a thread waits")
+    assert look(StackReader(procfs.stat(job.pid)), is_active=True) == []
+    assert job.poll() is None
+
+
+def test_arming_leaves_the_lowest_descriptors_free_and_no_file_behind(start):
+    job = start("wait(); print(os.open(os.devnull, os.O_RDONLY))")
+    assert os.readlink(f"/proc/{job.pid}/fd/200").endswith(" (deleted)")
+    assert finish(job) == (0, "3\n")
+
+
+def threads(*activities):
+    return [Thread(tid, "S", None, activity) for tid, activity in enumerate(activities)]
+
+
+@pytest.mark.parametrize(
+    ("activities", "is_active", "is_loaded", "asks_main", "parked_tid"),
+    [
+        (["interruptible"], False, True, False, 0),
+        (["interruptible", "lock"], False, False, False, 1),
+        (["interruptible", "lock"], True, False, True, 1),
+        (["lock", "interruptible"], False, True, True, 0),
+        (["lock", "running"], False, False, True, None),
+        (["restarted", "running"], True, True, False, None),
+        (["untouchable"], True, True, False, None),
+    ],
+)
+def test_the_choice_of_thread(activities, is_active, is_loaded, asks_main, parked_tid):
+    seen = threads(*activities)
+    assert may_ask_main_thread(seen, is_active=is_active, is_device_loaded=is_loaded) == asks_main
+    assert parked_thread(seen) == (None if parked_tid is None else seen[parked_tid])
