@@ -11,6 +11,7 @@ import re
 from .known_errors import Fields, fields_of, locate
 from .symptoms import SYMPTOMS
 
+_MAX_LINES = 50_000
 _MAX_LINE_CHARACTERS = 2000
 _DETAIL_LINES = 5  # an error's numbers may be on the lines that follow
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]|\x1b_[^\x07]*\x07")
@@ -59,7 +60,7 @@ def find_errors(output: str) -> list[Fields]:
     An error that the program may have caught has `may_be_caught` set. Such an error is left out if the
     program went on to another exception.
     """
-    lines = [line[:_MAX_LINE_CHARACTERS] for line in _COLOUR.sub("", output).splitlines()]
+    lines = [line[:_MAX_LINE_CHARACTERS] for line in _COLOUR.sub("", output).splitlines()[-_MAX_LINES:]]
     if locate("\n".join(lines)) is None:
         return []  # the usual case, which is quicker to rule out at once
     lines = _by_ctest_test(lines)

@@ -47,6 +47,7 @@ class Session:
         self._directory = ControlDirectory(plan)
         self.recorder = Recorder(plan, clock, tell_user)
         self._logs = _begin_log_search(plan)  # before the job can write anything
+        self._log_search_ns = 0  # how long the search took, which must not shorten the last export
         self._end_ns = 0
         self._is_ending = threading.Event()
         self._closers: list[Callable[[], None]] = []
@@ -125,8 +126,10 @@ class Session:
         has_passed = end.exit_status == 0 or end.job_status == "success"
         if self._logs is None or has_passed or end.reason not in ("stop", "process_ended"):
             return
+        start_ns = self._clock.now_ns()
         for fields in self._logs.errors(self.recorder.warn):
             self.recorder.add(failure_from(fields, end.time_ns))
+        self._log_search_ns = self._clock.now_ns() - start_ns
 
     def _attach_listeners(self, run: RunStart, signals: StopSignals) -> None:
         """Adds the listeners that the settings ask for. Each is imported only if it is needed."""
@@ -174,7 +177,7 @@ class Session:
 
     def _export_timeout_s(self, signals: StopSignals) -> float:
         """Returns how long the export may take for its last requests."""
-        since_end_s = (self._clock.now_ns() - self._end_ns) / NS_PER_S
+        since_end_s = (self._clock.now_ns() - self._end_ns - self._log_search_ns) / NS_PER_S
         left_s = min(timeouts.EXPORT_ENDS_S - since_end_s, signals.left_s(timeouts.EXPORT_ENDS_S))
         return max(0, min(timeouts.LAST_EXPORT_S, left_s))
 

@@ -81,6 +81,27 @@ def test_the_action_gives_the_verdict_as_outputs(program, nvidia, job_status, ve
     assert runner.post(main).summary.startswith("### ci-gpu: verdict: node_fault") == bool(verdict)
 
 
+LOGS_A_HANG = "echo 'HW Exception by GPU node-2 reason :GPU Hang' > rank.log; exit 1"
+
+
+def test_the_action_searches_logs(simulated):
+    runner = Runner(simulated)
+    runner.main(logs="none.txt\n*.log", github_job_status="success")
+    follow(simulated, runner.env)
+    runner.shell(shlex.join(["sh", "-c", LOGS_A_HANG]))
+    outputs = runner.main(command="stop", github_job_status="failure").outputs
+    assert (outputs["verdict"], outputs["retry"]) == ("node_fault", "true")
+
+
+def test_the_buildkite_plugin_searches_logs(simulated):
+    job = Job(simulated)
+    job.begin(logs=["none.txt", "*.log"])
+    follow(simulated, job.env)
+    job.command(shlex.join(["sh", "-c", LOGS_A_HANG]))
+    job.end(1)
+    assert "verdict: node_fault" in job.calls("annotate")[0]
+
+
 def test_actionlint_accepts_the_github_recipe(tmp_path):
     checkout = copy_checkout(tmp_path / "checkout")
     (checkout / ".git").mkdir()

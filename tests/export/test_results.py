@@ -30,6 +30,16 @@ def test_the_job_span(receiver, rig_for, exit_status, has_fault, result, cause):
     assert not any(span.is_error for span in receiver.spans("ci.gpu.samples"))
 
 
+def test_the_verdict_has_its_kind_and_ranks(receiver, rig_for):
+    rig = rig_for(receiver)
+    rig.sample(3)
+    for rank in (3, 1):
+        rig.add(Failure(at(2), "disk_full", seen_in="exit", rank=rank))
+    rig.finish(exit_status=1)
+    attributes = receiver.spans("ci.gpu.job")[0].attributes
+    assert (attributes["ci.gpu.verdict.kind"], attributes["ci.gpu.verdict.ranks"]) == ("disk_full", "1,3")
+
+
 def test_the_verdict_names_its_test_also_without_test_spans(receiver, rig_for):
     rig = rig_for(receiver)
     for name, outcome in (("flaky", "failed"), ("flaky", "passed"), ("bad", "failed")):
