@@ -12,6 +12,7 @@ from tests.support.program import ROOT
 README = ROOT / "README.md"
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 KEYED_BY_DATA = (
+    "causes_s",
     "inventory",
     "scopes",
     "idle_causes_s",
