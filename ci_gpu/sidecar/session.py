@@ -29,6 +29,7 @@ from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.sidecar.prune import prune
 from ci_gpu.sidecar.recorder import Recorder, describe_run
 from ci_gpu.sidecar.signals import StopSignals
+from ci_gpu.sidecar.time_limit import LimitAlarm
 from ci_gpu.system.clock import Clock
 from ci_gpu.system.spawn import MessageReader
 
@@ -83,6 +84,10 @@ class Session:
         # These two add records of their own, so they come after the listeners that need records in order.
         hangs = HangWatcher(self._plan, run, self.recorder, self._clock)
         self.recorder.listeners += [MemoryAlert(self.recorder).notice, hangs.notice]
+        if run.time_limit:
+            self.recorder.listeners.append(
+                LimitAlarm(run.time_ns, run.time_limit, hangs.look_if_still).notice
+            )
         if container:
             host.await_container()
         steps = watch_steps(environ, pid, self._clock) if plans else None

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 
 from ci_gpu.ci.processes import JOB_PROCESS_NAMES, is_same_job
@@ -11,13 +11,34 @@ from ci_gpu.ci.systems import running_systems
 from ci_gpu.host.callers import callers
 from ci_gpu.host.variables import as_environ
 from ci_gpu.model.job import GIVEN_BY_USER, GIVEN_BY_WRAPPER, TimeLimit
+from ci_gpu.model.records import Record
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.system import procfs
 from ci_gpu.system.clock import steady_ns
 
+_MOST_LEAD_NS = 30 * NS_PER_S
+_LATE_ENFORCEMENT_NS = 60 * NS_PER_S  # a CI system checks its limits only now and then
 _SECONDS_BY_SUFFIX = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _OPTIONS_WITH_VALUES = ("-k", "--kill-after", "-s", "--signal")
+
+
+class LimitAlarm:
+    """Calls a function now and then, from shortly before a run's time limit until the job should be gone."""
+
+    def __init__(self, start_ns: int, limit: TimeLimit, ring: Callable[[], None]) -> None:
+        self._ring = ring
+        deadline_ns = start_ns + limit.left_ns
+        lead_ns = min(_MOST_LEAD_NS, limit.duration_ns // 3)
+        self._pause_ns = lead_ns // 2
+        self._due_ns = deadline_ns - lead_ns
+        self._until_ns = deadline_ns + _LATE_ENFORCEMENT_NS
+
+    def notice(self, record: Record) -> None:
+        """Rings if it is time to."""
+        if self._due_ns <= record.time_ns <= self._until_ns:
+            self._due_ns = record.time_ns + self._pause_ns
+            self._ring()
 
 
 def find_time_limit(plan: SessionPlan, now_ns: int) -> TimeLimit | None:

@@ -100,6 +100,11 @@ def test_a_shorter_standstill_gets_no_estimate(load):
     assert "more" not in message
 
 
+def test_a_flat_load_until_the_end_may_be_a_hang(load):
+    run = Recording(stall_after_ns=20 * NS_PER_S).samples([100] * 50, 8, host=on("python", 1))
+    assert "so it may have hung. --python-hook would tell." in load(run.end(exit_status=124)).verdict.message
+
+
 def test_the_reader_of_a_recording_can_give_the_limit(load):
     report = load(working(90).end(), time_limit_s=100)
     assert "near_timeout" in [finding.code for finding in report.findings]

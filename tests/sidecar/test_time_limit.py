@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from ci_gpu.model.job import TimeLimit
+from ci_gpu.model.records import Stacks
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.sidecar.plan import plan_session
@@ -121,6 +122,15 @@ def test_unittests_tests_are_counted_too(simulated):
     (simulated.cwd / "test_it.py").write_text(UNITTEST_SUITE)
     simulated.run("run", "--tests", "--", "timeout", "1h", "python", "test_it.py", status=124)
     assert "finished 1 of 3 tests" in simulated.report()["verdict"]["message"]
+
+
+def test_the_stacks_are_taken_before_the_limit(program, nvidia):
+    nvidia.add_gpu()
+    (program.cwd / "job.py").write_text("import time\ndef load_batch(): time.sleep(600)\nload_batch()")
+    job = program.start("run", "--python-hook", "--time-limit", "3s", "--", "python", "job.py")
+    program.wait_for_record(Stacks, lambda stacks: "load_batch" in str(stacks.groups))
+    program.stop(job, status=143)
+    assert "in load_batch (job.py:2)" in program.report()["verdict"]["message"]
 
 
 def test_buildkite_tells_its_limit_and_a_timeout(simulated):

@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING
 
 from ci_gpu.analysis.evidence import in_tests
+from ci_gpu.analysis.hangs.rests import lasted_until
+from ci_gpu.analysis.hangs.wording import where_it_waits
 from ci_gpu.analysis.interruptions import has_timed_out, interruption_ns, is_at_limit
 from ci_gpu.analysis.replay.progress import SessionProgress, TimedOutTest
 from ci_gpu.analysis.verdict.failed_run import FailedRun
@@ -38,17 +40,15 @@ def _job_timeout(failed: FailedRun) -> Verdict:
     main = _against_main(failed)
     sentences = [f"The job ran out of time{in_tests(ids)}, {_after_how_long(failed)}."]
     sentences += _how_far(failed, session)
-    if wait := _last_wait(failed):
-        sentences.append(
-            f"For the last {format_duration_ns(wait.duration_ns)} neither its GPUs nor its CPU worked, "
-            "so it may have hung."
-        )
+    standstill = _standstill(failed)
+    if standstill:
+        sentences.append(standstill)
     elif more_ns := _more_time_ns(session, interrupted, main, end_ns):
         sentences.append(f"At that pace it needed about {format_duration_ns(more_ns)} more.")
     if main:
         sentences += main.where_the_time_went()
     slow_uuids = main.throttled_uuids() if main else ()
-    if not wait and not slow_uuids:
+    if not standstill and not slow_uuids:
         sentences.append("Raise the limit, or split the job.")
     return Verdict(
         "timeout",
@@ -94,6 +94,21 @@ def _how_far(failed: FailedRun, session: SessionProgress | None) -> list[str]:
     )
     subject = "Its last test session" if is_one_of_several else "It"
     return [f"{subject} had finished {session.finished_count:,} of {count(session.test_count, 'test')}."]
+
+
+def _standstill(failed: FailedRun) -> str | None:
+    """Says that the job may have hung at its end, if there is a sign of that."""
+    report = failed.report
+    places = "" if report.stall else where_it_waits(report)  # an earlier stall's stacks are outdated
+    if wait := _last_wait(failed):
+        duration = format_duration_ns(wait.duration_ns)
+        return f"For the last {duration} neither its GPUs nor its CPU worked, so it may have hung.{places}"
+    stall = report.possible_stall
+    if stall and lasted_until(stall, interruption_ns(failed.run), failed.run.interval_ns):
+        duration = format_duration_ns(stall.duration_ns)
+        cure = places if places else " --python-hook would tell."
+        return f"For the last {duration} it showed no progress, so it may have hung.{cure}"
+    return f"It stood still shortly before, so it may have hung.{places}" if places else None
 
 
 def _last_wait(failed: FailedRun) -> IdleStretch | None:
