@@ -15,7 +15,10 @@ def stall(evidence: Evidence) -> Iterator[Statement]:
         return
     tests = evidence.tests_at(longest.when.middle_ns, longest.uuid)
     in_phase = "" if tests else evidence.during(longest.when.middle_ns)
-    message = describe_stall(longest, tests, evidence.name(longest.uuid), f"stood still{in_phase}")
+    has_hook = bool(evidence.observed.python_processes)
+    message = describe_stall(
+        longest, tests, evidence.name(longest.uuid), f"stood still{in_phase}", has_hook=has_hook
+    )
     yield Statement(message, [longest.uuid], longest.when, tests)
 
 

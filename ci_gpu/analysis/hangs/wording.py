@@ -33,7 +33,7 @@ def diagnose_stall(stall: Stall) -> Diagnosis:
     return diagnose(stall.stacks.groups, stall.stacks.ended_ranks, is_loaded=bool(stall.utilization))
 
 
-def describe_stall(stall: Stall, tests: Sequence[str], device_name: str, verb: str) -> str:
+def describe_stall(stall: Stall, tests: Sequence[str], device_name: str, verb: str, *, has_hook: bool) -> str:
     """Says what hung, for how long and where. `verb` is such as "hung"."""
     subject = "The job"
     if tests:
@@ -44,9 +44,10 @@ def describe_stall(stall: Stall, tests: Sequence[str], device_name: str, verb: s
     if diagnosis.kind:
         return f"{opening}.{diagnosis.text}"
     load = "" if stall.utilization is None else f" at {stall.utilization:.0f}% utilization"
+    advice = "" if has_hook else " For the stacks of Python processes, turn on --python-hook."
     return (
         f"{opening}: nothing changed while {device_name} held {format_size(stall.memory_used_bytes)}{load}."
-        f"{diagnosis.text} For the stacks of Python processes, turn on --python-hook."
+        f"{diagnosis.text}{advice}"
     )
 
 

@@ -20,7 +20,8 @@ def verdict(failed: FailedRun) -> Verdict | None:
     if stall is None:
         return None
     ids = distinct(test.id for test in _hung_tests(failed, stall))
-    message = describe_stall(stall, ids, failed.evidence.name(stall.uuid), "hung")
+    has_hook = bool(failed.evidence.observed.python_processes)
+    message = describe_stall(stall, ids, failed.evidence.name(stall.uuid), "hung", has_hook=has_hook)
     return Verdict(
         "stall",
         retry=False,

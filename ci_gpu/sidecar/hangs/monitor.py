@@ -153,7 +153,7 @@ class Monitor:
         self._announced_ns = self._clock.now_ns()
         tests = list(dict.fromkeys(start.name for start in self._job.running_tests.values()))
         device_name = f"GPU {self._suspicions.owners.devices[stall.uuid].index}"
-        message = describe_stall(stall, tests, device_name, "stood still")
+        message = describe_stall(stall, tests, device_name, "stood still", has_hook=self._job.has_hook)
         self._exchange.results.append(Alert(self._announced_ns, "stall", message))
         if self._command and not self._exchange.is_closed:
             self._command.run(self._progress.holder_pids())

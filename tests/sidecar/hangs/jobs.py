@@ -4,10 +4,8 @@ import textwrap
 
 from ci_gpu.model.records import Sample, Stacks, Termination
 from ci_gpu.model.units import NS_PER_S
-from tests.support.waiting import wait_for
+from tests.support.waiting import TIMEOUT_S, wait_for
 
-STALL_AFTER_S = 1
-FLAGS = ("--stall-after", f"{STALL_AFTER_S}s", "--kill-on-stall")
 # The jobs import this as `rig`. It loads nothing heavy.
 RIG = """
 import os
@@ -32,25 +30,27 @@ def write_files(program, **sources):
         (program.cwd / f"{name}.py").write_text(textwrap.dedent(source).lstrip("\n"))
 
 
-def run_until_ended(program, *arguments, **options):
+def run_until_ended(program, *arguments, after_s=1, **options):
     """Runs a job that ci-gpu must end. Returns its report and its log."""
-    done = program.run("run", *FLAGS, *arguments, status=None, **options)
-    assert done.returncode != 0, done.stderr
-    assert [record.reason for record in program.records(Termination)] == ["stall"], done.stderr
-    return program.report(), done.stderr
+    job = program.start("run", "--stall-after", after_s, "--kill-on-stall", *arguments, **options)
+    _, log = job.communicate(timeout=3 * TIMEOUT_S)  # the log has the job's own KeyboardInterrupt
+    assert job.returncode != 0, log
+    assert "internal error" not in log
+    assert [record.reason for record in program.records(Termination)] == ["stall"], log
+    return program.report(), log
 
 
-def run_healthy(program, *arguments, is_looked_at=True, **options):
+def run_healthy(program, *arguments, after_s=1, is_looked_at=True, **options):
     """Lets a job go on until it has been judged, and checks that it was neither ended nor blamed.
 
     The job calls `rig.begin()`, and works until `rig.is_done()`.
     """
-    job = program.start("run", *FLAGS, *arguments, **options)
-    wait_for((program.cwd / "begun").exists, "the job's work")
+    job = program.start("run", "--stall-after", after_s, "--kill-on-stall", *arguments, **options)
+    wait_for((program.cwd / "begun").exists, "the job's work", 3 * TIMEOUT_S)
     begun_ns = program.records(Sample)[-1].time_ns
 
     def is_judged():
-        if program.records(Sample)[-1].time_ns < begun_ns + (STALL_AFTER_S + 2.5) * NS_PER_S:
+        if program.records(Sample)[-1].time_ns < begun_ns + (after_s + 2.5) * NS_PER_S:
             return False
         return not is_looked_at or any(record.time_ns > begun_ns for record in program.records(Stacks))
 

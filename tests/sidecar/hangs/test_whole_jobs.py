@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from ci_gpu.model.records import Alert, Stacks, Termination
-from tests.sidecar.hangs.jobs import FLAGS, run_healthy, run_until_ended, write_files
+from tests.sidecar.hangs.jobs import run_healthy, run_until_ended, write_files
 from tests.support.program import ROOT, need_program
 
 RANKS = "for rank in 0 1 2; do RANK=$rank WORLD_SIZE=3 python train.py & done; wait"
@@ -154,7 +154,8 @@ def test_a_download_on_one_line_is_no_hang(program):
 def test_a_lone_loop_that_spins_is_a_stall_but_is_not_ended_and_its_names_are_redacted(program):
     secret = "hf_Zk3Qw9XbT7pLm2Vn8RsY"
     write_files(program, **{f"job_{secret}": "import rig\nrig.hold()\nwhile True: pass"})
-    job = program.start("run", *FLAGS, "--python-hook", "--", "python", f"job_{secret}.py", HF_TOKEN=secret)
+    flags = ("--stall-after", "1", "--kill-on-stall", "--python-hook")
+    job = program.start("run", *flags, "--", "python", f"job_{secret}.py", HF_TOKEN=secret)
     alert = program.wait_for_record(Alert)
     program.wait_for_samples(5)
     assert alert.message.endswith(" spins in <module> (job_${HF_TOKEN}.py:3).")
