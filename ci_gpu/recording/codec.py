@@ -46,10 +46,15 @@ def _sealed(body: bytes) -> bytes:
     return body + _CHECKSUM % crc32(body) + b"\n"
 
 
+def is_intact(line: bytes) -> bool:
+    """Whether a line, without its line end, has the right checksum."""
+    return line[-_CHECKSUM_BYTES:] == _CHECKSUM % crc32(line[:-_CHECKSUM_BYTES])
+
+
 def unseal(line: bytes) -> dict[str, Any] | None:
     """Returns the fields of a line that `seal` made, or None if it is torn or damaged."""
     line = line.strip().removeprefix(BOM_UTF8)
-    if line[-_CHECKSUM_BYTES:] != _CHECKSUM % crc32(line[:-_CHECKSUM_BYTES]):
+    if not is_intact(line):
         return None
     try:
         fields: dict[str, Any] = _from_json(line.decode())[0]

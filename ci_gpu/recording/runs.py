@@ -20,8 +20,10 @@ def runs_in_order(segments: Sequence[Segment]) -> list[tuple[RunStart, Segment]]
 
 def records(run: RunStart, segment: Segment) -> Iterator[Record]:
     """Yields a run's first record, and then its segment's other records of known types."""
+    from ci_gpu.recording.bulk_decoder import decode_in_bulk  # msgspec is too heavy for the sampling path
+
     yield run
-    for _, record in segment.entries():
+    for _, record in segment.entries(decode=decode_in_bulk):
         if type(record) not in (RunStart, Unknown):
             yield record
 
