@@ -26,7 +26,7 @@ _BAD_ARCHIVE = (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile,
 
 def is_archive(path: str) -> bool:
     """Whether the path is a file with a supported archive extension."""
-    return os.path.isfile(path) and path.lower().endswith(ENDINGS)
+    return path.lower().endswith(ENDINGS) and os.path.isfile(path)
 
 
 class Unpacker:

@@ -21,7 +21,7 @@ def collect(paths: Sequence[str], warn: Warn, *, whole: bool = False) -> Collect
     """Opens all reports under these paths, and keeps one report for each run.
 
     Unusable files are skipped with a warning. Unless `whole` is set, each run of a recording becomes a
-    separate report, and every report's tests, phases and gaps are dropped.
+    separate report, and only the totals that a ranking needs are sure to be kept.
     """
     skipped: list[str] = []
 
@@ -29,7 +29,7 @@ def collect(paths: Sequence[str], warn: Warn, *, whole: bool = False) -> Collect
         skipped.append(message)
         warn(f"skipped {message}")
 
-    finder = ReportFinder(skip, splits_recordings=not whole)
+    finder = ReportFinder(skip, totals_only=not whole)
     found = [
         (label, report if whole else report._replace(tests=(), phases=(), gaps=()))
         for path in paths
@@ -51,7 +51,7 @@ def each_report(paths: Sequence[str], warn: Warn | None = None) -> Iterator[Labe
         warn(f"skipped {message}")
 
     for path in paths:
-        yield from ReportFinder(skip, splits_recordings=False).reports_at(path)
+        yield from ReportFinder(skip, totals_only=False).reports_at(path)
 
 
 def open_report(path: str) -> Report:

@@ -11,6 +11,7 @@ from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.recording.reader import WHY_UNREADABLE, open_recording, segment_paths
 from ci_gpu.report.formats import json_report
+from ci_gpu.report.formats.json_totals import read_totals
 from ci_gpu.report.types import Report
 from ci_gpu.settings.declarations import Settings
 
@@ -23,13 +24,13 @@ LabelledReport = tuple[str, Report]
 class ReportFinder:
     """Opens every report, recording and archive under a path.
 
-    `skip` is called with a message for each unusable file. With `splits_recordings`, each run of a recording
-    becomes a separate report.
+    `skip` is called with a message for each unusable file. With `totals_only`, each run of a recording
+    becomes a separate report, and reports may lack the fields in `json_totals.DETAILS`.
     """
 
-    def __init__(self, skip: Warn, *, splits_recordings: bool) -> None:
+    def __init__(self, skip: Warn, *, totals_only: bool) -> None:
         self._skip = skip
-        self._splits_recordings = splits_recordings
+        self._totals_only = totals_only
 
     def reports_at(self, path: str) -> Iterator[LabelledReport]:
         """Yields the reports at or under a path, opening each file only when it is needed."""
@@ -55,8 +56,10 @@ class ReportFinder:
     def _reports_in_file(
         self, path: str, label: str, unpacker: archives.Unpacker | None
     ) -> Iterator[LabelledReport]:
+        limit = unpacker.memory if unpacker else MemoryLimit()
         try:
-            reports = _open_reports(path, unpacker.memory if unpacker else MemoryLimit())
+            totals = read_totals(path, limit) if self._totals_only else None
+            reports = [totals] if totals else _open_reports(path, limit)
         except UserError as error:
             if unpacker and isinstance(error, TooLarge):
                 raise  # Abandon the rest of the archive too.
@@ -92,7 +95,7 @@ class ReportFinder:
         for folder, subfolders, names in os.walk(top, onerror=skip_folder):
             subfolders.sort()
             segments = list(segment_paths(folder).values())
-            if segments and not self._splits_recordings:
+            if segments and not self._totals_only:
                 subfolders.clear()  # Reports inside a recording's folder only repeat the recording.
                 yield folder
                 continue

@@ -105,7 +105,7 @@ def is_baseline(path: str) -> bool:
     """
     if not os.path.isfile(path):
         return os.path.isfile(path + FETCH_ERROR_SUFFIX)
-    with open(path, "rb") as file:
+    with open(path, "rb", buffering=0) as file:  # a buffer would read far more than the ends
         ends = file.read(_END_BYTES)
         file.seek(max(0, os.path.getsize(path) - _END_BYTES))
         ends += file.read()
