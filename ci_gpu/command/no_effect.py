@@ -9,14 +9,14 @@ from ci_gpu.system.messages import say
 _CREDENTIALS = ("headers", "token-command")
 
 
-def tell_unused_test_settings(call: Invocation, command_name: str) -> None:
-    """Reports the test-related variables that are set, for a sampling command that does not run pytest."""
+def tell_unused_test_settings(call: Invocation, why: str) -> None:
+    """Reports the test-related settings that are given, for a command that cannot pass them to the job."""
     if call.settings.disabled:
         return
-    test_settings = resolve_settings(call.environ, {}, ("tests",), lambda _: None)
-    why = f"'{command_name}' cannot reach the job's pytest; use 'run', or 'pytest --ci-gpu'"
+    test_settings = resolve_settings(call.environ, vars(call.args), ("tests",), lambda _: None)
     for setting, _ in changed_settings(test_settings):
-        if call.environ.get(setting.variable):  # skip settings that are only implied by another setting
+        is_given = _is_given_as_flag(call, setting) or call.environ.get(setting.variable)
+        if is_given:  # and not only implied by another setting
             _tell(call, setting, why)
 
 

@@ -4,12 +4,17 @@ A framework keeps what it has reserved until it empties its cache or the process
 driver shows that memory. So a short spike can hide only behind one of these, and the counters are read before
 each. A signal ends a process without warning, but a test usually waits for an answer before it sends one. So
 the counters are also read before the process answers. They are never reset.
+
+A reading waits for the allocator's lock, which a thread that hangs on the GPU may hold. So a watchdog or a
+heartbeat must never read: only the main thread and the thread that started the GPU do, or a thread that is
+about to take that lock anyway.
 """
 
 from __future__ import annotations
 
 import sys
-from _thread import allocate_lock
+import threading
+from _thread import allocate_lock, get_ident
 from functools import partial, wraps
 from typing import Any, Callable
 
@@ -27,6 +32,7 @@ from .torch_hooks import PassiveListener, TorchHooks
 _ANSWERS = (
     ("socket", "socket", ("send", "sendall", "sendmsg")),
     ("multiprocessing.connection", "Connection", ("_send_bytes",)),
+    ("multiprocessing.queues", "Queue", ("put",)),  # which leaves the sending to another thread
     ("zmq", "Socket", ("send",)),
 )
 _CACHE_RELEASES = ("_cuda_emptyCache", "_xpu_emptyCache", "_accelerator_emptyCache")  # in `torch._C`
@@ -84,6 +90,7 @@ class ChildMemoryReporter(PassiveListener):
         self._sender = Sender(inbox)
         self._test_process = test_process
         self._pid = calls.getpid()
+        self._working_threads = {get_ident(), threading.main_thread().ident}
         self._frameworks = Frameworks(TorchHooks(self))
         self._levels: list[_Level] = []
         self._lock = allocate_lock()
@@ -116,6 +123,8 @@ class ChildMemoryReporter(PassiveListener):
 
     def before_exit(self) -> None:
         """Sends the last reading."""
+        if get_ident() not in self._working_threads:
+            return
         if self._is_active() and self._lock.acquire(timeout=_EXIT_WAIT_S):
             self._has_exited = True
             self._read()
@@ -131,7 +140,8 @@ class ChildMemoryReporter(PassiveListener):
 
         @wraps(answer)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            self._update(must_read=False)
+            if get_ident() in self._working_threads:
+                self._update(must_read=False)
             return answer(*args, **kwargs)
 
         setattr(owner, name, wrapper)

@@ -6,6 +6,7 @@ their annotations are quoted. The rest is imported once there is something to re
 """
 
 import os
+import sys
 
 from . import ranks, stack_dump
 from .constants import (
@@ -33,7 +34,7 @@ def start(pytest_plugin: str) -> None:
     measures_tests = bool(inbox) and not os.environ.get(NO_TESTS_VARIABLE)
     imports = ImportWatcher()
     if measures_tests or os.environ.get(GROUP_VARIABLE):
-        imports.after_import("_pytest.config", lambda config: _add_to_pytest(config, pytest_plugin))
+        imports.after_import("_pytest.config", lambda module: _add_to_pytest(module, pytest_plugin))
     if measures_tests:
         imports.after_import("unittest", lambda _: _add_to_unittest(inbox))
     is_turned_off = os.environ.get(PYTHON_HOOK_VARIABLE, "").strip().lower() in OFF_WORDS
@@ -41,10 +42,18 @@ def start(pytest_plugin: str) -> None:
         ProcessReporter(inbox, imports).install()
 
 
-def _add_to_pytest(config: "Any", plugin: str) -> None:
-    """Makes the plugin one of pytest's own, which load whatever the job's options and variables say."""
-    __import__(plugin)  # If this fails, pytest must not try it too.
-    config.default_plugins = (*config.default_plugins, plugin)
+def _add_to_pytest(module: "Any", plugin_name: str) -> None:
+    """Registers the plugin right after pytest's own, whatever the job's options and variables say."""
+    __import__(plugin_name)
+    plugin = sys.modules[plugin_name]
+    make_config = module.get_config
+
+    def get_config(*args: object, **kwargs: object) -> "Any":
+        config = make_config(*args, **kwargs)
+        call_safely(config.pluginmanager.register, plugin, plugin_name)
+        return config
+
+    module.get_config = get_config
 
 
 def _add_to_unittest(inbox: str) -> None:

@@ -17,8 +17,9 @@ def send_last_error(inbox: str, error: BaseException) -> None:
     """Sends the kind and the numbers of the exception, but never its text."""
     fields = {"rank": current_rank(), **describe_error(error)}
     counters = None
-    with suppress(Exception):
-        counters = _row_now(fields.get("ordinal"))
+    if fields["failure"] != "unrecognized":
+        with suppress(Exception):
+            counters = _row_now(fields.get("ordinal"))
     sender = Sender(inbox)
     sender.send("failure", "", sender.identity(), seen_in="exit", counters=counters, **fields)
 

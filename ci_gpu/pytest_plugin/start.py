@@ -21,7 +21,9 @@ def _start_hook(folder, cache, modules):  # type: ignore[no-untyped-def]
         name = path.replace("/__init__", "").replace("/", ".")
         module = sys.modules.setdefault(name, type(sys)(name))
         module.__file__ = folder + "/" + path + ".py"
-        if file.endswith("__init__"):
+        is_package = file.endswith("__init__")
+        module.__spec__ = type(sys.__spec__)(name, None, is_package=is_package)
+        if is_package:
             module.__path__ = [os.path.dirname(module.__file__)]
         parent, _, own_name = name.rpartition(".")
         if parent:

@@ -16,6 +16,7 @@ RECORDING = ROOT / "tests/compatibility/samples/0.1.0/recording"
     [
         (("report", RECORDING, "--format", "csv", "--sizes", "1GiB"), {}, "--sizes"),
         (("start", "--strict"), {"CI_GPU_TESTS": "1"}, "CI_GPU_TESTS"),
+        (("start", "--strict", "--python-hook"), {}, "--python-hook"),
         (("start", "--strict"), {"CI_GPU_TORCH_PEAK": "0"}, "CI_GPU_TORCH_PEAK"),
         (("start", "--strict"), {"CI_GPU_HEADERS": "a=hunter2"}, "CI_GPU_HEADERS"),
         (
@@ -52,7 +53,7 @@ def test_torch_peak_implies_tests(simulated):
 
 
 @pytest.mark.parametrize(
-    "args", [("rank", ".", "--sizes=16GiB"), ("report", "--interval=5"), ("start", "--tests")]
+    "args", [("rank", ".", "--sizes=16GiB"), ("report", "--interval=5"), ("watch", "--tests")]
 )
 def test_a_command_refuses_a_flag_that_it_does_not_use(program, args):
     assert f"unrecognized arguments: {args[-1]}" in program.run(*args, status=2).stderr

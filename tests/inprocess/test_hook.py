@@ -1,6 +1,7 @@
 """The start-up hook in real processes: what it reports, and that the process cannot tell."""
 
 import os
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -9,7 +10,7 @@ import pytest
 
 from ci_gpu.model.records import PythonProcess
 from ci_gpu.pytest_plugin.inject import plugin_environment
-from tests.pytest_plugin.suite import LEAN, PYTEST, all_messages, write_tests
+from tests.pytest_plugin.suite import FEWER_PLUGINS, LEAN, PYTEST, all_messages, run_pytest, write_tests
 from tests.support.program import need_program
 
 OOM = "RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 8.00 GiB')"
@@ -68,8 +69,8 @@ def test_the_exception_that_ends_a_process_is_reported_once(program, source):
     assert "Tried" not in str(all_messages(program))
 
 
-def test_the_exception_of_a_module_is_reported(program):
-    run_unchanged(program, RAISE, args=("-m", "job"))
+def test_the_exception_of_a_module_is_reported_though_warnings_are_errors(program):
+    run_unchanged(program, RAISE, args=("-Werror", "-Xdev", "-m", "job"))
     assert len(sent(program, "failure")) == 1
 
 
@@ -200,3 +201,42 @@ def test_the_hook_and_the_tests_work_without_each_other(simulated, flags, proces
     write_tests(simulated, "def test_a(): pass")
     simulated.run("run", *flags, "--", *PYTEST, *LEAN)
     assert (len(simulated.records(PythonProcess)), len(simulated.report()["tests"])) == (processes, tests)
+
+
+def test_start_prints_the_variables_that_load_the_hook(simulated):
+    python = shlex.quote(sys.executable)
+    script = f"""
+        eval "$({python} -m ci_gpu start --strict --env --python-hook)"
+        RANK=1 WORLD_SIZE=2 {python} -c ''
+        CI_GPU_PYTHON_HOOK=0 RANK=0 WORLD_SIZE=2 {python} -c ''
+        {python} -m ci_gpu stop --quiet
+    """
+    done = subprocess.run(["sh", "-ec", script], env=simulated.env, cwd=simulated.cwd, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert {record.rank for record in simulated.records(PythonProcess)} - {None} == {1}
+
+
+def test_under_pytests_own_option_subprocesses_get_the_hook(simulated):
+    write_tests(simulated, "import subprocess, sys\ndef test_a(): subprocess.run([sys.executable, '-c', ''])")
+    run_pytest(simulated, *FEWER_PLUGINS, "--ci-gpu")
+    assert [record.test for record in simulated.records(PythonProcess)] == ["test_it.py::test_a"]
+
+
+def test_a_python_of_another_version_leaves_its_bytecode_and_a_new_copy_removes_it(program):
+    def bundles():
+        return sorted(path.suffix for path in (program.recording / "plugin").glob("bundle.*"))
+
+    assert run(program, "", python=python_of("3.8"), PYTHONDONTWRITEBYTECODE="1") == (0, "", "")
+    own = f".{sys.implementation.cache_tag}"
+    assert bundles() == sorted([".cpython-38", own])
+    assert (program.recording / "plugin/__pycache__/sitecustomize.cpython-38.pyc").exists()
+    plugin_environment(str(program.recording), program.env)
+    assert bundles() == [own]
+
+
+def test_a_damaged_bundle_is_made_again(program):
+    program.env |= plugin_environment(str(program.recording), program.env)
+    (bundle,) = (program.recording / "plugin").glob("bundle.*")
+    bundle.write_bytes(bundle.read_bytes()[:1000])
+    assert run(program, "", is_hooked=False) == (0, "", "")
+    assert (len(sent(program, "python_process")), bundle.stat().st_size > 1000) == (1, True)

@@ -11,6 +11,7 @@ from ci_gpu.command.definition import SAMPLER_GROUPS
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.export.transport.endpoint import tell_withheld_credentials
 from ci_gpu.settings.declarations import Settings, resolve_settings
+from ci_gpu.sidecar.client import Sampling
 from ci_gpu.system.messages import say
 
 # Options that are exported to later steps. The recording does not store them, and a later step may need them
@@ -50,16 +51,17 @@ def begin_job(
         variables["CI_GPU_BASELINE"] = settings.baseline
     if settings.disabled:
         variables["CI_GPU_DISABLED"] = "1"  # so that `mark` and `run` in later steps do nothing, quietly
+    return variables | hook_variables(call, sampling, settings, environ)
+
+
+def hook_variables(
+    call: Invocation, sampling: Sampling, settings: Settings, environ: Mapping[str, str]
+) -> dict[str, str]:
+    """Returns the variables that load the start-up hook, or failing that, only select the plan's group."""
     if settings.expects_tests:
         with contextlib.suppress(OSError):
             sampling.send("tests_wanted")
-    return variables | _pytest_variables(call, sampling.directory, settings, environ)
-
-
-def _pytest_variables(
-    call: Invocation, directory: str, settings: Settings, environ: Mapping[str, str]
-) -> dict[str, str]:
-    """Returns the variables that load the start-up hook, or failing that, only select the plan's group."""
+    directory = sampling.directory
     variables: dict[str, str] = {}
     if (settings.tests or settings.python_hook) and not settings.disabled:
         with call.warning_on_error("cannot inject the pytest plugin"):

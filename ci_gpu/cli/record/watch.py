@@ -29,7 +29,9 @@ def main(call: Invocation) -> int:
     """Runs the sidecar in this process, until the watched process exits or a signal arrives."""
     if call.settings.disabled:
         return 0
-    no_effect.tell_unused_test_settings(call, "watch")
+    no_effect.tell_unused_test_settings(
+        call, "'watch' cannot reach the job's Python; use 'run', or 'start --env'"
+    )
     no_effect.tell_unused_sampler_settings(call)
     # Install the signal handlers before the slow imports, so that an early signal causes a clean exit.
     signals = StopSignals(call.exit_status)

@@ -2,6 +2,7 @@ import json
 import os
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -213,6 +214,17 @@ def test_tests_warns_if_no_step_shows_a_test(simulated):
     follow(simulated, runner.env)
     report = json.loads(Path(runner.main(command="stop").outputs["report-path"]).read_text())
     assert "no_tests_seen" in [finding["code"] for finding in report["findings"]]
+
+
+def test_the_readmes_step_tells_why_a_script_failed(simulated):
+    (step,) = yaml.safe_load((ROOT / "README.md").read_text().partition("```yaml")[2].partition("```")[0])
+    runner = Runner(simulated)
+    inputs = {name: str(value).lower() for name, value in step["with"].items()}
+    main = runner.main(**inputs, github_job_status="failure")  # as the runner gives it to the post step
+    follow(simulated, runner.env)
+    script = "raise RuntimeError('CUDA out of memory. Tried to allocate 90.00 GiB.')"
+    assert runner.shell(shlex.join([sys.executable, "-c", script])).status == 1
+    assert "out_of_memory" in runner.post(main).summary.replace("\\", "")
 
 
 def test_a_packed_group_of_a_plan_is_in_the_summary(simulated):
