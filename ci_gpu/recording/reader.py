@@ -20,7 +20,7 @@ _SEARCH_ENDS_AT_BYTES = 8192  # The binary search stops once its range is this s
 _BUFFER_BYTES = 1 << 15
 _TYPE_WITHIN_BYTES = 40  # A record's type appears within this many bytes of the start of its line.
 _PAST_ANY_NUMBER = 1 << 62
-_Decode = Callable[[bytes], Entry | None]
+Decode = Callable[[bytes], Entry | None]
 
 
 class Segment:
@@ -90,7 +90,7 @@ class Segment:
             entries = (decode(line) for line in read_lines(stream) if kind in line[:_TYPE_WITHIN_BYTES])
             return [entry.record for entry in entries if entry]
 
-    def entries(self, first: int = 0, last: int | None = None, decode: _Decode = decode) -> Iterator[Entry]:
+    def entries(self, first: int = 0, last: int | None = None, decode: Decode = decode) -> Iterator[Entry]:
         """Yields the records numbered `first` to `last`, both included. It finds `first` by binary search."""
         try:
             with open(self.path, "rb", buffering=_BUFFER_BYTES) as stream:
@@ -100,7 +100,7 @@ class Segment:
         except OSError as error:
             raise UserError(f"cannot read {self.path}: {error.strerror}") from None
 
-    def _entries_in(self, stream: BinaryIO, first: int, last: int, decode: _Decode) -> Iterator[Entry]:
+    def _entries_in(self, stream: BinaryIO, first: int, last: int, decode: Decode) -> Iterator[Entry]:
         if first > 0:
             _seek_before(stream, first)
         previous = first - 1

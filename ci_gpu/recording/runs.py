@@ -1,11 +1,15 @@
 """Finds the runs in a recording's segments, and yields the records of each run."""
 
+import os
 from collections.abc import Iterator, Sequence
 
 from ci_gpu.model.job import Job
 from ci_gpu.model.records import Record, RunStart, Unknown
 from ci_gpu.model.units import NS_PER_S
-from ci_gpu.recording.reader import Segment
+from ci_gpu.recording.codec import decode
+from ci_gpu.recording.reader import Decode, Segment
+
+_LEAST_BYTES_FOR_BULK = 1 << 19  # Below this, importing msgspec takes longer than msgspec saves.
 
 
 def runs_in_order(segments: Sequence[Segment]) -> list[tuple[RunStart, Segment]]:
@@ -20,12 +24,22 @@ def runs_in_order(segments: Sequence[Segment]) -> list[tuple[RunStart, Segment]]
 
 def records(run: RunStart, segment: Segment) -> Iterator[Record]:
     """Yields a run's first record, and then its segment's other records of known types."""
-    from ci_gpu.recording.bulk_decoder import decode_in_bulk  # msgspec is too heavy for the sampling path
-
     yield run
-    for _, record in segment.entries(decode=decode_in_bulk):
+    for _, record in segment.entries(decode=_fastest_decoder(segment)):
         if type(record) not in (RunStart, Unknown):
             yield record
+
+
+def _fastest_decoder(segment: Segment) -> Decode:
+    try:
+        size_bytes = os.path.getsize(segment.path)
+    except OSError:  # A sampler on a full disk holds its records in memory.
+        return decode
+    if size_bytes < _LEAST_BYTES_FOR_BULK:
+        return decode
+    from ci_gpu.recording.bulk_decoder import decode_in_bulk
+
+    return decode_in_bulk
 
 
 def stand_in_run(time_ns: int) -> RunStart:

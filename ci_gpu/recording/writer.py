@@ -14,7 +14,7 @@ from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.model.records import Devices, Record, RunStart
 from ci_gpu.recording import reader
 from ci_gpu.recording.codec import MAX_LINE_BYTES, Entry, decode, encode
-from ci_gpu.recording.reader import Segment, segment_path, segment_paths
+from ci_gpu.recording.reader import Decode, Segment, segment_path, segment_paths
 
 MAX_HELD_BYTES = 8 << 20
 _WRITE_BYTES = 1 << 14
@@ -84,7 +84,7 @@ class LiveSegment(Segment):
             os.close(self._descriptor)
             self._descriptor = None
 
-    def entries(self, first: int = 0, last: int | None = None) -> Iterator[Entry]:
+    def entries(self, first: int = 0, last: int | None = None, decode: Decode = decode) -> Iterator[Entry]:
         """Yields the records numbered `first` to `last`, from the disk and then from memory."""
         # Copy the buffers first. A record that is flushed after this point can then be read from disk.
         with self._lock:
@@ -96,7 +96,7 @@ class LiveSegment(Segment):
             yield from (Entry(*entry) for entry in recent if first <= entry[0] <= last)
             return
         if self._written_bytes:
-            for entry in self._entries_on_disk(descriptor, first, last):
+            for entry in self._entries_on_disk(descriptor, first, last, decode):
                 first = entry.number + 1
                 yield entry
         for number, line in held:
@@ -105,13 +105,15 @@ class LiveSegment(Segment):
                 first = number + 1
                 yield from_memory
 
-    def _entries_on_disk(self, descriptor: int | None, first: int, last: int) -> Iterator[Entry]:
+    def _entries_on_disk(
+        self, descriptor: int | None, first: int, last: int, decode: Decode
+    ) -> Iterator[Entry]:
         try:
-            yield from super().entries(first, last)
+            yield from super().entries(first, last, decode)
         except UserError:  # The file was removed and is not restored yet, so read the open descriptor.
             if descriptor is None:
                 raise
-            yield from Segment(f"/proc/self/fd/{descriptor}").entries(first, last)
+            yield from Segment(f"/proc/self/fd/{descriptor}").entries(first, last, decode)
 
     def _write_held(self) -> None:
         if self._descriptor is None or os.fstat(self._descriptor).st_nlink == 0:
