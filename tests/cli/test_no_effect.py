@@ -53,7 +53,7 @@ def test_torch_peak_implies_tests(simulated):
 
 
 @pytest.mark.parametrize(
-    "args", [("rank", ".", "--sizes=16GiB"), ("report", "--interval=5"), ("watch", "--tests")]
+    "args", [("rank", ".", "--sizes=16GiB"), ("report", "--interval=5"), ("stop", "--tests")]
 )
 def test_a_command_refuses_a_flag_that_it_does_not_use(program, args):
     assert f"unrecognized arguments: {args[-1]}" in program.run(*args, status=2).stderr
