@@ -7,9 +7,12 @@ from ci_gpu.model.stacks import Frame, Stack, StackGroup
 from ci_gpu.report.names import listing, quoted, shorten
 
 _PACKAGE = re.compile(r"/(site|dist)-packages/")
-# The standard library, frozen modules, the scripts that pip installs, and ci-gpu's copy of itself.
+# The standard library, frozen modules, the scripts that pip installs, and ci-gpu itself.
 _RUNTIME = re.compile(r"/lib(64)?/python3[\d.t]*/(?!(site|dist)-packages/)|^<frozen |^/.*/bin/[^/.]+$")
-_OWN_COPY = re.compile(r"(^|/)ci_gpu_pytest/|(^|/)sitecustomize\.py$")
+_CI_GPU = re.compile(
+    r"(^|/)(ci_gpu_pytest/|ci_gpu/(__main__|api|cli|command|sidecar|system)\b"
+    r"|ci_gpu_command\.py|sitecustomize\.py)"
+)
 _COLLECTIVE = re.compile(
     r"_*(all_?(reduce|gather|to_all)|reduce_scatter|(monitored_)?barrier$|broadcast(_object_list|_coalesced)?$"
     r"|init_process_group$|wait_for_everyone$)",
@@ -80,7 +83,7 @@ def name_processes(group: StackGroup) -> str:
 
 
 def _is_plumbing(frame: Frame) -> bool:
-    return bool(_RUNTIME.search(frame.file) or _OWN_COPY.search(frame.file))
+    return bool(_RUNTIME.search(frame.file) or _CI_GPU.search(frame.file))
 
 
 def _unquoted(name: str) -> str:

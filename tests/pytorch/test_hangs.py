@@ -44,7 +44,7 @@ TRAIN = """
 
 @pytest.fixture
 def gpu(program, stand_in):
-    program.env |= {"CI_GPU_INTERVAL": "0.25", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    program.env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     write_files(program, train=TRAIN)
     return stand_in.add_gpu()
 

@@ -19,6 +19,8 @@ def verdict(failed: FailedRun) -> Verdict | None:
         return timed_out
     if stall is None:
         return None
+    if failed.run.terminated_ns is not None:  # the time that ending the job takes is no part of the hang
+        stall = stall._replace(end_ns=min(stall.end_ns, failed.run.terminated_ns))
     ids = distinct(test.id for test in _hung_tests(failed, stall))
     has_hook = bool(failed.evidence.observed.python_processes)
     message = describe_stall(stall, ids, failed.evidence.name(stall.uuid), "hung", has_hook=has_hook)

@@ -45,9 +45,10 @@ class Monitor:
             exchange.closers.append(self._command.close)
         self._latest: Stacks | None = None  # the result of the latest observation
         self._announced_ns = 0  # when the latest stall was announced
+        self._known_ns = 0  # when the job was last known to hang
 
-    def run(self, *, ends_job: bool) -> None:
-        """Runs until the run ends or, with `ends_job`, until the job is known to hang."""
+    def run(self) -> None:
+        """Runs until the run ends."""
         while not self._exchange.is_closed:
             self._exchange.wake.clear()
             self._catch_up()
@@ -56,9 +57,8 @@ class Monitor:
                 self._exchange.wake.wait(self._suspicions.sleep_ns(self._clock.now_ns()) / NS_PER_S)
                 continue
             hang = self._examine(suspicion)
-            if hang and ends_job:
+            if hang:
                 self._exchange.results.append(hang)
-                return
 
     def _next_suspicion(self) -> Suspicion | None:
         suspicions = self._suspicions
@@ -79,6 +79,9 @@ class Monitor:
     def _examine(self, suspicion: Suspicion) -> KnownHang | None:
         """Observes the job, and records and announces the result."""
         observation = Observation(self._job.scan(self._progress.holder_pids()), self._readers)
+        # Most jobs that are at work show it to the harmless signal alone, and their idle helpers get none.
+        if not self._look(observation, suspicion, _GLANCE_LOOKS, _GLANCE_NS, is_gentle=True):
+            return None
         if not self._look(observation, suspicion, _GLANCE_LOOKS, _GLANCE_NS):
             return None
         if not observation.has_moved():
@@ -86,7 +89,7 @@ class Monitor:
                 self._record(self._stacks_of(observation, suspicion, "unknown"))
             if not suspicion.duration_ns:
                 return None
-            if not self._look(observation, suspicion, _FURTHER_LOOKS, suspicion.duration_ns - _GLANCE_NS):
+            if not self._look(observation, suspicion, _FURTHER_LOOKS, suspicion.duration_ns - 2 * _GLANCE_NS):
                 return None
         stacks = self._conclude(observation, suspicion)
         if stacks.outcome == "moving":
@@ -100,9 +103,20 @@ class Monitor:
         if not self._is_announced():
             self._announce(stall)
             self._catch_up()
-        return KnownHang(stacks) if may_be_ended and self._detector.ongoing else None
+        if not may_be_ended or self._detector.ongoing is None or stall.start_ns < self._known_ns:
+            return None
+        self._known_ns = self._clock.now_ns()
+        return KnownHang(stacks)
 
-    def _look(self, observation: Observation, suspicion: Suspicion, count: int, duration_ns: int) -> bool:
+    def _look(
+        self,
+        observation: Observation,
+        suspicion: Suspicion,
+        count: int,
+        duration_ns: int,
+        *,
+        is_gentle: bool = False,
+    ) -> bool:
         """Takes `count` looks, or fewer if the job moves. Returns False if the suspicion ends meanwhile."""
         began_ns = self._clock.now_ns()
         # The looks come at random times, so that they cannot fall in step with a loop.
@@ -116,7 +130,7 @@ class Monitor:
             if self._exchange.is_closed or self._suspicions.is_over(suspicion):
                 return False
             members = self._job.scan(self._progress.holder_pids())
-            observation.look(members, is_device_loaded=self._progress.is_loaded())
+            observation.look(members, is_device_loaded=self._progress.is_loaded(), is_gentle=is_gentle)
         return True
 
     def _conclude(self, observation: Observation, suspicion: Suspicion) -> Stacks:

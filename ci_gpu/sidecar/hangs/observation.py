@@ -43,12 +43,13 @@ class ObservedProcess:
         self._dumps: Counter[Threads] = Counter()
         self._latest: Threads = ()
         self._looks = 0
+        self._attempts = 0  # the looks at which the process should have given its stacks
         self._running_looks = 0
 
     @property
     def threads(self) -> Threads:
         """The stacks that were seen most often. Empty if the process did not answer most looks."""
-        if self._dumps.total() * 2 <= self._looks:
+        if self._dumps.total() * 2 <= self._attempts:
             return ()
         return self._dumps.most_common(1)[0][0]
 
@@ -82,8 +83,16 @@ class ObservedProcess:
         if cpu_ns is not None and self._first_cpu_ns is not None:
             self.own_cpu_ns = cpu_ns - self._first_cpu_ns
 
-    def add_dumps(self, dumps: list[Threads]) -> None:
-        """Counts the stacks of one look."""
+    def take_stacks(self, *, is_device_loaded: bool, is_gentle: bool) -> None:
+        """Reads and counts the stacks of one look."""
+        if self.reader is None:
+            return
+        follows_up = self.cores >= _WORKING_CORES or (is_device_loaded and self.member.holds_device)
+        dumps = self.reader.read_answer(follows_up=follows_up)
+        if not dumps and not is_gentle:
+            dumps = self.reader.dump_at_once()
+        if dumps or not is_gentle:
+            self._attempts += 1
         self._dumps.update(dumps)
         if dumps:
             self._latest = dumps[-1]
@@ -129,8 +138,11 @@ class Observation:
         """The processes that were alive at the latest look, the youngest first."""
         return [self._observed[member.key] for member in self._members]
 
-    def look(self, members: list[Member], *, is_device_loaded: bool) -> None:
-        """Takes each process's state and, where that is safe, its stacks."""
+    def look(self, members: list[Member], *, is_device_loaded: bool, is_gentle: bool) -> None:
+        """Takes each process's state and, where that is safe, its stacks.
+
+        With `is_gentle`, only the main threads of busy processes are asked.
+        """
         self._members = members
         for member in members:
             if member.key not in self._observed:
@@ -144,11 +156,7 @@ class Observation:
                     is_active=process.cores >= _ACTIVE_CORES, is_device_loaded=is_device_loaded
                 )
         for process in self.processes:
-            if process.reader:
-                follows_up = process.cores >= _WORKING_CORES or (
-                    is_device_loaded and process.member.holds_device
-                )
-                process.add_dumps(process.reader.read(follows_up=follows_up))
+            process.take_stacks(is_device_loaded=is_device_loaded, is_gentle=is_gentle)
 
     def has_moved(self) -> bool:
         """Whether a Python process has started or ended, or has shown that it is at work."""

@@ -57,17 +57,14 @@ class StackReader:
         if may_ask and self._channel.signal(self._pid, BETWEEN_BYTECODES):
             self._asked_s = time.monotonic()
 
-    def read(self, *, follows_up: bool) -> list[Threads]:
-        """Returns the process's stacks at one or two moments, or at none if it cannot be asked safely.
+    def read_answer(self, *, follows_up: bool) -> list[Threads]:
+        """Returns the stacks with which the main thread answers: at one moment, at two, or at none.
 
         The main thread answers just after a call into C, so a loop that spends its time in one call always
         seems to be there. With `follows_up`, a second signal catches the code that comes after that call.
         """
-        if self._asked_s is None:
-            parked = parked_thread(read_threads(self._pid))
-            return self._dump_at_once(parked) if parked else []
-        if not self._await_answer():
-            return self._dump_during_call() if self._is_asked_in_vain else []
+        if self._asked_s is None or not self._await_answer():
+            return []
         self._note_answer()
         first = self._channel.take()
         if follows_up:
@@ -76,6 +73,13 @@ class StackReader:
             self._note_answer()
             return _parsed(first) + _parsed(self._channel.take())
         return _parsed(first)
+
+    def dump_at_once(self) -> list[Threads]:
+        """Returns the stacks of a process that has given no answer, or none if that would not be safe."""
+        if self._asked_s is None:
+            parked = parked_thread(read_threads(self._pid))
+            return self._dump_through(parked) if parked else []
+        return self._dump_during_call() if self._is_asked_in_vain else []
 
     def _note_answer(self) -> None:
         self.has_returned |= self._is_in_busy_call
@@ -112,22 +116,22 @@ class StackReader:
             return []
         if threads[0].activity != "running":
             parked = parked_thread(threads)
-            return self._dump_at_once(parked) if parked else []
+            return self._dump_through(parked) if parked else []
         if self._is_in_busy_call and self._latest:
             return [self._latest]  # nothing else runs, so another signal would show nothing new
-        return self._dump_at_once(threads[0])
+        return self._dump_through(threads[0])
 
     def _dump_beside_running(self, thread: Thread) -> list[Threads]:
         """Signals another thread that runs, such as NCCL's, but never again once it is seen to run Python."""
         if self._has_python_in_other_threads:
             return []
         earlier = self._latest
-        dumps = self._dump_at_once(thread)
+        dumps = self._dump_through(thread)
         if earlier and dumps and dumps[0] != earlier:
             self._has_python_in_other_threads = True
         return dumps
 
-    def _dump_at_once(self, thread: Thread) -> list[Threads]:
+    def _dump_through(self, thread: Thread) -> list[Threads]:
         if not self._channel.signal(thread.tid, AT_ONCE):
             return []
         give_up_s = time.monotonic() + _GIVE_UP_S

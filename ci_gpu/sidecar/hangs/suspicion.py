@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ci_gpu.analysis.devices.owners import DeviceOwners
 from ci_gpu.analysis.hangs.detector import StallDetector
-from ci_gpu.model.records import Record, RunStart, is_cancel
+from ci_gpu.model.records import Record, RunStart, Termination, is_cancel
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.settings.thresholds import DEFAULT_STALL_AFTER_NS
 from ci_gpu.sidecar.hangs.members import JobMembers
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ci_gpu.sidecar.hangs.usual_times import UsualTimes
 
 _LEAST_OBSERVATION_NS = 2 * NS_PER_S
-_MOST_OBSERVATION_NS = 8 * NS_PER_S  # for a job that has certainly done nothing for long enough
+_MOST_OBSERVATION_NS = 6 * NS_PER_S  # for a job that has certainly done nothing for long enough
 # A job must have stood still for this long before an overdue test or the time limit leads to a look.
 _LEAST_STILL_NS = 30 * NS_PER_S
 _LEAST_SLEEP_NS = NS_PER_S // 10
@@ -45,11 +45,11 @@ class Suspicions:
         self._baseline = plan.settings.baseline
         self._progress = self.detector.progress
         self._progress.note_change(run.time_ns)
-        self._cancelled_ns = 0
+        self._cancelled_ns = 0  # when the job was last told to end
 
     def add(self, record: Record) -> None:
         """Processes the next record."""
-        if is_cancel(record):
+        if is_cancel(record) or type(record) is Termination:
             self._cancelled_ns = record.time_ns
         self.owners.add(record)
         self.detector.add(record)

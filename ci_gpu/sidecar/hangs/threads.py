@@ -28,7 +28,7 @@ _ENDED_BY_A_SIGNAL = re.compile(r"pause|sigsuspend|sigtimedwait")
 _ABSOLUTE_TIME = b"0x1"  # the flag TIMER_ABSTIME, as /proc shows it
 _MAX_THREADS = 2048
 # On a busy core, the kernel names a thread's wait only some milliseconds after the thread has gone to sleep.
-_WAIT_READS = 5
+_WAIT_READS = 40
 _WAIT_READ_PAUSE_S = 0.004
 # Positions in a thread's stat file, counted from the first field after the name.
 _USER_TICKS = 11

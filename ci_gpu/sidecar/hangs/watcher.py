@@ -19,7 +19,7 @@ class HangWatcher:
     """Watches one run for a hang, on a thread of its own. Make `notice` the recorder's last listener."""
 
     def __init__(self, plan: SessionPlan, run: RunStart, recorder: Recorder, clock: Clock) -> None:
-        # Each is called once, on the sampling thread, when the job is known to hang and may be ended.
+        # Each is called on the sampling thread, once in a stall, when the job is known to hang for good.
         self.on_hang: list[Callable[[Stacks], None]] = []
         self._plan = plan
         self._run = run
@@ -64,7 +64,7 @@ class HangWatcher:
             from ci_gpu.sidecar.hangs.monitor import Monitor
 
             monitor = Monitor(self._plan, self._run, self._exchange, self._clock, self._recorder)
-            monitor.run(ends_job=bool(self.on_hang))
+            monitor.run()
         except Exception as error:  # Only the type is shown, since a message could hold a name from the job.
             self._recorder.warn(f"hangs are no longer watched for: internal error: {type(error).__name__}")
         self._exchange.records = deque(maxlen=0)

@@ -78,6 +78,7 @@ def test_a_diagnosis(diagnosis, text, blame):
         ((Frame(f"{TORCH}/distributed/distributed_c10d.py", 7, "recv"), *own("f")), "recv (job.py:1)"),
         ((*own("hook"), *ALL_REDUCE), "hook (job.py:1)"),
         ((Frame(f"{PYTHON}/queue.py", 7, "get"), Frame(f"{TORCH}/engine.py", 5, "run")), "run (engine.py:5)"),
+        ((Frame("/opt/ci_gpu/api/run.py", 7, "wait"), *own("main")), "main (job.py:1)"),
         ((Frame("/tmp/x/ci_gpu_pytest/inprocess/hook.py", 7, "run"), *own("main")), "main (job.py:1)"),
     ],
 )

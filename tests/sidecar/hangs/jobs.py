@@ -50,7 +50,7 @@ def run_healthy(program, *arguments, after_s=1, is_looked_at=True, **options):
     begun_ns = program.records(Sample)[-1].time_ns
 
     def is_judged():
-        if program.records(Sample)[-1].time_ns < begun_ns + (after_s + 2.5) * NS_PER_S:
+        if program.records(Sample)[-1].time_ns < begun_ns + (after_s + 3) * NS_PER_S:
             return False
         return not is_looked_at or any(record.time_ns > begun_ns for record in program.records(Stacks))
 

@@ -41,12 +41,12 @@ def ticks(utilizations, memory_gib=8, **figures):
 @pytest.mark.parametrize(
     ("run", "suspected_s", "observed_s"),
     [
-        (hooked(ticks([0] * 310)), 300, 8),
-        (ticks([0] * 310), 300, 8),
-        (hooked(ticks([0] * 310, 0)), 300, 8),
+        (hooked(ticks([0] * 310)), 300, 6),
+        (ticks([0] * 310), 300, 6),
+        (hooked(ticks([0] * 310, 0)), 300, 6),
         (hooked(ticks([100] * 310)), 150, 150),
         (hooked(ticks([0] * 310, host=on("python", 1))), 150, 150),
-        (hooked(ticks([0] * 410, host=[on("python", 1)] * 100 + [{}] * 310)), 400, 8),
+        (hooked(ticks([0] * 410, host=[on("python", 1)] * 100 + [{}] * 310)), 400, 6),
         (ticks([100] * 310), None, None),
         (hooked(ticks([90, 100] * 155)), None, None),
         (hooked(ticks([0] * 310, host=on("nvcc", 1))), None, None),

@@ -11,8 +11,11 @@ from pathlib import Path
 import pytest
 
 from ci_gpu.inprocess import stack_dump
+from ci_gpu.model.records import PythonProcess
 from ci_gpu.recording.locks import wait_until
 from ci_gpu.sidecar.hangs.channel import Channel
+from ci_gpu.sidecar.hangs.members import Member
+from ci_gpu.sidecar.hangs.observation import Observation
 from ci_gpu.sidecar.hangs.stack_reader import StackReader
 from ci_gpu.sidecar.hangs.threads import Thread, may_ask_main_thread, parked_thread, read_threads
 from ci_gpu.system import procfs
@@ -60,7 +63,7 @@ def start(tmp_path):
 
 def look(reader, *, is_active=False):
     reader.ask(is_active=is_active, is_device_loaded=False)
-    return reader.read(follows_up=is_active)
+    return reader.read_answer(follows_up=is_active) or reader.dump_at_once()
 
 
 def functions(pid, *, is_active=False):
@@ -120,6 +123,24 @@ def test_a_process_that_runs_python_gets_only_the_signal_that_cannot_crash_it(st
     assert set(sent) == {stack_dump.BETWEEN_BYTECODES}
     assert len(set(dumps)) > 1
     assert {frame.function for (stack,) in dumps for frame in stack} <= {"<module>", "__call__", "ready"}
+
+
+def test_a_job_at_work_shows_it_before_its_idle_helper_gets_any_signal(start, monkeypatch):
+    helper = start("wait()")
+    worker = start("def step(): len(str(0))\nready()\nwhile True: step(); len(str(1))", runs=True)
+    signalled = set()
+    kill = os.kill
+    monkeypatch.setattr(os, "kill", lambda pid, number: (signalled.add(pid), kill(pid, number)))
+
+    def members():
+        return [Member(procfs.stat(job.pid), PythonProcess(0, str(job.pid))) for job in (helper, worker)]
+
+    observation = Observation(members(), {})
+    wait_for(
+        lambda: observation.look(members(), is_device_loaded=True, is_gentle=True) or observation.has_moved()
+    )
+    assert signalled == {worker.pid}
+    assert observation.outcome(is_device_loaded=True) == "moving"
 
 
 def test_a_long_call_that_returns_is_progress(start):

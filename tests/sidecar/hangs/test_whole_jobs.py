@@ -11,6 +11,7 @@ import pytest
 from ci_gpu.model.records import Alert, Stacks, Termination
 from tests.sidecar.hangs.jobs import run_healthy, run_until_ended, write_files
 from tests.support.program import ROOT, need_program
+from tests.support.waiting import wait_for
 
 RANKS = "for rank in 0 1 2; do RANK=$rank WORLD_SIZE=3 python train.py & done; wait"
 TRAIN = """
@@ -52,7 +53,8 @@ PYTEST = ("python", "-m", "pytest", "-q", "--disable-plugin-autoload", "-p", "no
 
 
 @pytest.fixture(autouse=True)
-def _one_gpu(nvidia):
+def _one_gpu(program, nvidia):
+    program.env["CI_GPU_INTERVAL"] = "0.5"  # on a busy host, quicker ticks leave gaps, which end any stall
     nvidia.add_gpu()
 
 
@@ -61,11 +63,9 @@ def message_of(report):
     return report["verdict"]["message"].split(". ", 1)[1]
 
 
-def test_ranks_that_wait_at_high_power_for_one_that_spins(program, receiver):
+def test_ranks_that_wait_at_high_power_for_one_that_spins(program):
     write_files(program, train=TRAIN, data="def load_batch():\n    while True: pass")
-    report, log = run_until_ended(
-        program, "--python-hook", "--", "sh", "-c", RANKS, CI_GPU_ENDPOINT=receiver.url
-    )
+    report, log = run_until_ended(program, "--python-hook", "--", "sh", "-c", RANKS)
     where = (
         "Ranks 0 and 1 wait in all_reduce (train.py:3), and rank 2 never got there: "
         "it is in load_batch (data.py:2)."
@@ -79,12 +79,10 @@ def test_ranks_that_wait_at_high_power_for_one_that_spins(program, receiver):
     ]
     shell = report["stacks"][2]
     assert (shell["name"], shell["state"], shell["frames"]) == ("sh", "S", [])
-    first_line = log.splitlines()[0]
+    first_line = next(line for line in log.splitlines() if "stall" in line)
     assert first_line.startswith("ci-gpu: stall: The job stood still for ")
     assert first_line.endswith(where)
     assert "<module> (train.py:6)" in log
-    (alert,) = receiver.events("ci.gpu.alert")
-    assert f"ci-gpu: stall: {alert.attributes['ci.gpu.alert.message']}" == first_line
 
 
 def test_a_worker_of_xdist_that_waits_for_a_stale_lock_before_it_holds_memory(program):
@@ -151,13 +149,16 @@ def test_a_download_on_one_line_is_no_hang(program):
     assert "still" not in [record.outcome for record in program.records(Stacks)]
 
 
-def test_a_lone_loop_that_spins_is_a_stall_but_is_not_ended_and_its_names_are_redacted(program):
+def test_a_lone_loop_that_spins_is_announced_at_once_and_redacted_but_not_ended(program, receiver):
+    program.env |= {"CI_GPU_ENDPOINT": receiver.url, "CI_GPU_BATCH_INTERVAL": "1h"}
     secret = "hf_Zk3Qw9XbT7pLm2Vn8RsY"
     write_files(program, **{f"job_{secret}": "import rig\nrig.hold()\nwhile True: pass"})
     flags = ("--stall-after", "1", "--kill-on-stall", "--python-hook")
     job = program.start("run", *flags, "--", "python", f"job_{secret}.py", HF_TOKEN=secret)
     alert = program.wait_for_record(Alert)
-    program.wait_for_samples(5)
+    (event,) = wait_for(lambda: receiver.events("ci.gpu.alert"))
+    assert event.attributes == {"ci.gpu.alert.code": "stall", "ci.gpu.alert.message": alert.message}
+    program.wait_for_samples(3)
     assert alert.message.endswith(" spins in <module> (job_${HF_TOKEN}.py:3).")
     assert job.poll() is None
     assert not program.records(Termination)
