@@ -1,12 +1,15 @@
 """Times `wait` and `pick` on 8 simulated NVIDIA GPUs that qualify, and `rank` on 10,000 reports.
 
-    python -m benchmarks.gates
+    python -m benchmarks.gates [--against DIR]
 
-Exits 1 if one goes over its budget.
+Exits 1 if one goes over its budget. With --against, `rank` must also be no slower than that of another
+release, whose source is in DIR.
 """
 
+import argparse
 import json
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -33,6 +36,18 @@ def median_s(program: Program, rounds: int, *args: object) -> float:
     return statistics.median(times_s)
 
 
+def rank_times_s(reports: Path, sources: list[Path]) -> list[float]:
+    """Returns the median time of `rank` from each source. They take turns, so that they share any noise."""
+    times_s: list[list[float]] = [[] for _ in sources]
+    for _ in range(3):
+        for source, own_times_s in zip(sources, times_s, strict=True):
+            began_s = time.monotonic()
+            command = [sys.executable, "-m", "ci_gpu", "rank", reports]
+            subprocess.run(command, cwd=source, stdout=subprocess.DEVNULL, check=True)
+            own_times_s.append(time.monotonic() - began_s)
+    return list(map(statistics.median, times_s))
+
+
 def write_reports(program: Program, folder: Path) -> None:
     """Copies of a real report on 8 GPUs, each as another run."""
     job = Job("HOST_NAME", id="JOB_ID", name="JOB_NAME")
@@ -50,6 +65,12 @@ def write_reports(program: Program, folder: Path) -> None:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--against", type=Path, metavar="DIR", help="the source of another release")
+    against = parser.parse_args().against
+    if against and not (against / "ci_gpu").is_dir():
+        parser.error(f"{against} has no folder ci_gpu")
+    sources = [Path(__file__).parents[1], *filter(None, [against])]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         program = Program(folder)
@@ -61,10 +82,12 @@ def main() -> int:
         rows = [
             ("wait", median_s(program, 11, "wait", "--free", "1GiB"), GATE_BUDGET_S),
             ("pick", median_s(program, 11, "pick", "--count", 2), GATE_BUDGET_S),
-            ("rank", median_s(program, 3, "rank", folder / "reports"), RANK_BUDGET_S),
         ]
+        rank_s, *others_s = rank_times_s(folder / "reports", sources)
+    rows.append(("rank", rank_s, RANK_BUDGET_S))
+    rows += [("rank, against the other release", rank_s, other_s) for other_s in others_s]
     for command, seconds, budget_s in rows:
-        print(f"{command}: {seconds:.2f} s (budget {budget_s})")
+        print(f"{command}: {seconds:.2f} s (budget {budget_s:.2f} s)")
     return int(any(seconds >= budget_s for _, seconds, budget_s in rows))
 
 

@@ -4,7 +4,8 @@
 
 The recording is made up. Each test changes memory twice, which brings a new list of processes each time.
 With --peak-reads it is as dense as the sampler writes while tests run, with memory read ten times a second.
-With --many-tests it has 500,000 tests, and the JSON report and `compare` have a budget of memory alone.
+With --many-tests it has ten times the tests, ten times the budget of time, and the same budget of memory.
+`compare` is then measured too, with the budget of memory alone.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ci_gpu.model.devices import Device, Process
@@ -30,6 +31,7 @@ BUDGET_S = 15
 BUDGET_BYTES = 400 * MIB
 HTML_BUDGET_BYTES = 5 * MIB
 DURATION_S = 24 * 3600
+TESTS = 50_000
 READS_PER_S = 10
 START_NS = 1_767_225_600 * NS_PER_S
 UUIDS = [f"GPU-{index:08x}-b952-d15c-0740-12bc14859142" for index in range(8)]
@@ -38,7 +40,9 @@ RESTING_BYTES = GIB
 TOTAL_BYTES = 80 * GIB
 
 
-def records(chance: random.Random, peak_reads: bool, tests: int) -> Iterator[Record]:
+def records(peak_reads: bool, tests: int, duration_s: int = DURATION_S) -> Iterator[Record]:
+    """Yields the records of a job whose tests take turns on the GPUs."""
+    chance = random.Random(0)
     yield RunStart(START_NS, "0" * 32, NS_PER_S, Job("benchmark"), simulated=True)
     devices = tuple(Device(uuid, index, "H100", "nvidia", "nvml") for index, uuid in enumerate(UUIDS))
     yield Devices(START_NS, "nvidia", devices, "container")
@@ -46,7 +50,9 @@ def records(chance: random.Random, peak_reads: bool, tests: int) -> Iterator[Rec
     ready: list[Record] = []
     peaks = Peaks(ready.append)
     used = dict.fromkeys(UUIDS, RESTING_BYTES)
-    reads = DURATION_S * READS_PER_S
+    reads = duration_s * READS_PER_S
+    allocates_at_read = 1 if reads < 10 * tests else 2
+    frees_at_read = 12 if reads > 12 * tests else 6
     test = -1
     into_test = 0
     for read in range(reads):
@@ -56,9 +62,10 @@ def records(chance: random.Random, peak_reads: bool, tests: int) -> Iterator[Rec
             ready += _between_tests(time_ns, test)
             test = test + 1
             into_test = 0
-        if into_test in (1 if tests > 100_000 else 2, 12):
+        if into_test in (allocates_at_read, frees_at_read):
             uuid = UUIDS[test % len(UUIDS)]
-            used = {**used, uuid: chance.randrange(2 * GIB, 40 * GIB) if into_test < 12 else RESTING_BYTES}
+            size_bytes = RESTING_BYTES if into_test == frees_at_read else chance.randrange(2 * GIB, 40 * GIB)
+            used = {**used, uuid: size_bytes}
             ready.append(Processes(time_ns, uuid, (PYTEST._replace(memory_bytes=used[uuid]),)))
         if read % READS_PER_S == 0:
             readings = tuple(_reading(uuid, used[uuid], read, chance) for uuid in UUIDS)
@@ -71,7 +78,7 @@ def records(chance: random.Random, peak_reads: bool, tests: int) -> Iterator[Rec
             peaks.add(MemoryReads(time_ns, used), has_new_processes=False)
         yield from ready
         ready.clear()
-    end_ns = START_NS + DURATION_S * NS_PER_S
+    end_ns = START_NS + duration_s * NS_PER_S
     yield _between_tests(end_ns, test)[0]
     yield End(end_ns, "stop", 0)
 
@@ -103,14 +110,17 @@ def _reading(uuid: str, used_bytes: int, read: int, chance: random.Random) -> Re
     return Reading(uuid, load, used_bytes, TOTAL_BYTES, *metrics)
 
 
-def write_recording(directory: Path, peak_reads: bool, tests: int) -> None:
+def write_recording(directory: Path, job_records: Iterable[Record]) -> None:
     segment = LiveSegment(str(directory), sys.exit)
-    for record in records(random.Random(0), peak_reads, tests):
+    for record in job_records:
         segment.append(record)
     segment.close()
 
 
-def measure(format_name: str, command: list[str], output: Path, budget_s: float) -> bool:
+def measure(
+    format_name: str, command: list[str], output: Path, budget_s: float, budget_bytes: float = math.inf
+) -> bool:
+    """Runs a command, and prints what it took. `budget_bytes` is for the size of its output."""
     began_s = time.monotonic()
     with open(output, "wb") as stream:
         process = subprocess.Popen([sys.executable, "-m", "ci_gpu", *command], stdout=stream)
@@ -120,7 +130,7 @@ def measure(format_name: str, command: list[str], output: Path, budget_s: float)
     if status:
         sys.exit(f"the {format_name} report failed")
     within = wall_s < budget_s and peak_bytes < BUDGET_BYTES
-    within &= format_name != "html" or output.stat().st_size < HTML_BUDGET_BYTES
+    within &= output.stat().st_size < budget_bytes
     print(
         f"{format_name:<19}{wall_s:6.1f} s wall{usage.ru_utime + usage.ru_stime:6.1f} s CPU"
         f"{peak_bytes / MIB:5.0f} MiB peak RSS{output.stat().st_size / MIB:7.2f} MiB written"
@@ -136,23 +146,21 @@ def main() -> int:
     parser.add_argument("--formats", default="text,json,markdown,csv,html")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the recording here, and reuse it")
     args = parser.parse_args()
+    scale = 10 if args.many_tests else 1
     with tempfile.TemporaryDirectory() as scratch:
         directory = args.keep or Path(scratch, "recording")
         if not directory.exists():
-            write_recording(
-                directory, args.peak_reads or args.many_tests, 500_000 if args.many_tests else 50_000
-            )
+            write_recording(directory, records(args.peak_reads or args.many_tests, TESTS * scale))
         print(f"recording: {sum(path.stat().st_size for path in directory.iterdir()) / MIB:.0f} MiB")
-        formats = ["json"] if args.many_tests else args.formats.split(",")
-        commands = {name: ["report", str(directory), "--format", name] for name in formats}
-        for name, path in (("reports", Path(scratch, "json")), ("recordings", directory))[
-            : 2 * args.many_tests
-        ]:
-            commands[f"compare {name}"] = ["compare", str(path), str(path), "--json", "--max-time-growth=10%"]
-        budget_s = math.inf if args.many_tests else BUDGET_S
-        results = [
-            measure(name, command, Path(scratch, name), budget_s) for name, command in commands.items()
-        ]
+        results = []
+        for name in args.formats.split(","):
+            command = ["report", str(directory), "--format", name]
+            budget_bytes = HTML_BUDGET_BYTES * scale if name == "html" else math.inf
+            results.append(measure(name, command, Path(scratch, name), BUDGET_S * scale, budget_bytes))
+        if args.many_tests and Path(scratch, "json").exists():
+            for name, path in (("reports", Path(scratch, "json")), ("recordings", directory)):
+                command = ["compare", str(path), str(path), "--json", "--max-time-growth=10%"]
+                results.append(measure(f"compare {name}", command, Path(scratch, name), math.inf))
     return 0 if all(results) else 1
 
 
