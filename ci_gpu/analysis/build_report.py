@@ -25,8 +25,10 @@ from ci_gpu.report.coverage import sum_if_all_known
 from ci_gpu.report.types import DeviceReport, JobReport, Report, RunReport
 from ci_gpu.report.unknown_owners import without_doubtful_figures
 from ci_gpu.settings.declarations import Settings
+from ci_gpu.system.garbage import collector_paused
 
 
+@collector_paused()
 def build_report(
     segments: Sequence[Segment],
     settings: Settings,

@@ -111,7 +111,10 @@ def memory_field(*sides: Figures) -> str:
     This is own memory if every side has it, otherwise the need if every side has it, otherwise the peak.
     """
     for field in ("memory_own_bytes", "memory_need_bytes"):
-        if all(getattr(side, field) is not None for side in sides):
+        for side in sides:
+            if getattr(side, field) is None:
+                break
+        else:
             return field
     return "memory_peak_bytes"
 

@@ -3,7 +3,7 @@
 import marshal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar, overload
 
 _Row = TypeVar("_Row", bound=tuple[Any, ...])  # Any is safe: marshal checks the fields' types when packing
@@ -61,6 +61,20 @@ class PackedList(Sequence[_Row]):
 
     def _unpack(self, packed: bytes) -> _Row:
         return self._make(marshal.loads(packed))
+
+
+def replaced(row: _Row, **changes: object) -> _Row:
+    """A fast `row._replace`. It saves a look-up for each unchanged field, of which a test has forty."""
+    values = list(row)
+    positions = _positions(type(row))
+    for name, value in changes.items():
+        values[positions[name]] = value
+    return tuple.__new__(type(row), values)
+
+
+@cache
+def _positions(row_type: Any) -> dict[str, int]:
+    return {name: position for position, name in enumerate(row_type._fields)}
 
 
 def _pack(item: _Row) -> bytes:

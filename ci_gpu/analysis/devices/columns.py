@@ -28,17 +28,12 @@ class Columns(NamedTuple):
     status: Sequence[str | None]
     gauges: Sequence[Sequence[float | None]]  # in the order of GAUGES; empty where never read
 
-    def known_ns(self, values: Sequence[object]) -> int:
-        """The total time for which a column's values are known."""
-        if None not in values:
-            return sum(self.spans_ns)
-        return sum(span_ns for span_ns, value in zip(self.spans_ns, values, strict=True) if value is not None)
 
-    def part(self, start: int, stop: int) -> "Columns":
-        """The readings from index `start` up to, but not including, index `stop`."""
-        plain_columns = [column[start:stop] for column in self[:-1]]
-        gauges = [column[start:stop] for column in self.gauges]
-        return Columns._make([*plain_columns, gauges])
+def known_ns(spans_ns: Sequence[int], values: Sequence[object]) -> int:
+    """The total time for which a column's values are known."""
+    if None not in values:
+        return sum(spans_ns)
+    return sum(span_ns for span_ns, value in zip(spans_ns, values, strict=True) if value is not None)
 
 
 def to_columns(times_ns: list[int], readings: Sequence[Reading], until_ns: int, interval_ns: int) -> Columns:

@@ -2,7 +2,7 @@
 
 from itertools import compress
 
-from ci_gpu.analysis.devices.columns import Columns
+from ci_gpu.analysis.devices.columns import Columns, known_ns
 from ci_gpu.analysis.devices.energy import EnergyMeter
 from ci_gpu.model.meters import MetricStats, StatsMeter, highest, known
 from ci_gpu.model.metrics import GAUGES, Reading
@@ -33,7 +33,7 @@ class ActivityMeter:
         self.utilization_peak = highest(self.utilization_peak, *utilizations, *columns.utilization_peak)
         busy_ns = sum(compress(columns.spans_ns, columns.utilization))
         self.busy_ns += busy_ns
-        self.idle_ns += columns.known_ns(columns.utilization) - busy_ns
+        self.idle_ns += known_ns(columns.spans_ns, columns.utilization) - busy_ns
         self._follow_idle_stretch(columns, interval_ns)
         self._add_throttling(columns)
 
@@ -94,7 +94,7 @@ class MemoryMeter:
     def add(self, columns: Columns, interval_ns: int) -> None:
         """Adds the next readings."""
         self.used_bytes.add(known(columns.memory_used_bytes), interval_ns)
-        self.known_ns += columns.known_ns(columns.memory_used_bytes)
+        self.known_ns += known_ns(columns.spans_ns, columns.memory_used_bytes)
         totals_bytes = set(columns.memory_total_bytes) - {0}  # no device has a size of 0
         self.total_bytes = highest(self.total_bytes, *totals_bytes)
         peak_bytes = highest(*columns.memory_peak_bytes)

@@ -1,6 +1,6 @@
 """A snapshot of each device's used memory and of the processes that hold it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ci_gpu.model.devices import Device, Process
@@ -30,8 +30,10 @@ class Occupancy(NamedTuple):
 
     def without(self, uuids: tuple[str, ...]) -> "Occupancy":
         """A copy in which these devices' used memory is unknown."""
+        if not uuids:
+            return self
         used_bytes = {uuid: size_bytes for uuid, size_bytes in self.used_bytes.items() if uuid not in uuids}
-        return self._replace(used_bytes=used_bytes)
+        return Occupancy(used_bytes, self.lists)
 
     def held_by(self, process: str, uuid: str, device: Device, *, with_own: bool = True) -> int | None:
         """The bytes that a process and its descendants hold on a device, or None if that is unknown.
@@ -66,14 +68,14 @@ def _tree_bytes(root: str, processes: Sequence[Process], *, with_own: bool) -> i
     return tree_bytes
 
 
-def unexplained_bytes(listed: Processes, test_processes: Collection[str]) -> int:
+def unexplained_bytes(listed: Processes, test_processes: set[str]) -> int:
     """The used memory that cannot be attributed to a neighbour or to any test's process tree."""
     explained_bytes = 0
     others_bytes = 0
     for process in listed.processes or ():
         if process.memory_bytes is None:
             continue
-        if process.owner == "foreign" or any(ancestor in test_processes for ancestor in process.lineage):
+        if process.owner == "foreign" or not test_processes.isdisjoint(process.lineage):
             explained_bytes += process.memory_bytes
         else:
             others_bytes += process.memory_bytes

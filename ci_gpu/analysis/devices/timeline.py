@@ -4,7 +4,7 @@ from bisect import bisect_left
 from itertools import compress, count
 from operator import ne
 
-from ci_gpu.analysis.devices.columns import Columns
+from ci_gpu.analysis.devices.columns import Columns, known_ns
 from ci_gpu.analysis.figures import exceeds
 from ci_gpu.model.meters import highest, known
 from ci_gpu.report.types import Point
@@ -29,7 +29,7 @@ class Timeline:
         while start < len(times_ns):
             next_slot_ns = (times_ns[start] // self._slot_ns + 1) * self._slot_ns
             stop = bisect_left(times_ns, next_slot_ns, start)
-            self._append(_point(columns.part(start, stop)))
+            self._append(_point(columns, slice(start, stop)))
             start = stop
             if len(self._points) > MAX_POINTS:
                 self._downsample()
@@ -93,17 +93,20 @@ class Timeline:
             self._append(point)
 
 
-def _point(columns: Columns) -> Point:
-    utilizations = known(columns.utilization)
+def _point(columns: Columns, part: slice) -> Point:
+    spans_ns = columns.spans_ns[part]
+    utilizations = columns.utilization[part]
+    used_bytes = columns.memory_used_bytes[part]
+    known_utilizations = known(utilizations)
     return Point(
-        start_ns=columns.times_ns[0],
-        end_ns=columns.times_ns[-1] + columns.spans_ns[-1],
-        utilization_known_ns=columns.known_ns(columns.utilization),
-        memory_known_ns=columns.known_ns(columns.memory_used_bytes),
-        utilization_mean=sum(utilizations) / len(utilizations) if utilizations else None,
-        utilization_max=highest(*utilizations, *columns.utilization_peak),
-        memory_peak_bytes=highest(*columns.memory_used_bytes, *columns.memory_peak_bytes),
-        gauge_maxima=tuple(highest(*values) for values in columns.gauges),
+        start_ns=columns.times_ns[part.start],
+        end_ns=columns.times_ns[part.stop - 1] + spans_ns[-1],
+        utilization_known_ns=known_ns(spans_ns, utilizations),
+        memory_known_ns=known_ns(spans_ns, used_bytes),
+        utilization_mean=sum(known_utilizations) / len(known_utilizations) if known_utilizations else None,
+        utilization_max=highest(*known_utilizations, *columns.utilization_peak[part]),
+        memory_peak_bytes=highest(*used_bytes, *columns.memory_peak_bytes[part]),
+        gauge_maxima=tuple([highest(*values[part]) if values else None for values in columns.gauges]),
     )
 
 

@@ -50,8 +50,9 @@ def workers_by_device(report: Report) -> dict[str | None, list[WorkerMemory]]:
         held_by_uuid = test.memory_held_by_uuid
         shares = held_by_uuid.items() if held_by_uuid else [(test.uuid, test.memory_held_bytes)]
         for uuid, held_bytes in shares:
-            worker = workers.setdefault((uuid, test.worker), WorkerMemory(test.start_ns))
-            worker.add_test(test, held_bytes)
+            if (uuid, test.worker) not in workers:
+                workers[uuid, test.worker] = WorkerMemory(test.start_ns)
+            workers[uuid, test.worker].add_test(test, held_bytes)
     for fixture in report.fixtures:
         if (fixture.uuid, fixture.worker) in workers:
             workers[fixture.uuid, fixture.worker].add_fixture(fixture.memory_kept_bytes)
@@ -85,7 +86,7 @@ def _heaviest_tests_bytes(session: Sequence[WorkerMemory], count: int) -> list[i
     sizes_bytes = (
         held_bytes + all_lasting_bytes - worker.lasting_bytes
         for worker in session
-        for held_bytes in worker.held_bytes
+        for held_bytes in nlargest(count, worker.held_bytes)
     )
     return nlargest(count, sizes_bytes)
 

@@ -1,6 +1,5 @@
 """Adds up idle time by cause, and joins it into periods of unbroken idleness."""
 
-from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
@@ -28,26 +27,27 @@ class _OpenPeriod:
         self.first = first
         self.end_ns = first.end_ns
         self.stretches: list[IdleStretch] = []
-        self._causes_ns = Counter[str]()
+        self._causes_ns: dict[str, int] = {}
         self._has_host_sample = False
 
     def add(self, idle: IdleSlice) -> None:
         self.end_ns = idle.end_ns
-        self._causes_ns[idle.cause] += idle.idle_ns
+        self._causes_ns[idle.cause] = self._causes_ns.get(idle.cause, 0) + idle.idle_ns
         self._has_host_sample |= idle.host is not None
 
     def report(self) -> IdlePeriod:
-        period = IdlePeriod(
+        parts = self.stretches
+        if len(parts) > 1:
+            parts = sorted(_longest(parts, _MOST_PARTS_OF_A_PERIOD), key=attrgetter("start_ns"))
+        return IdlePeriod(
             start_ns=self.first.start_ns,
             duration_ns=self.end_ns - self.first.start_ns,
             uuids=self.first.devices.idle_uuids,
             others_busy_ns=0,
             unknown_uuids=self.first.devices.unknown_uuids,
+            causes_ns=self._causes_ns if self._has_host_sample else None,
+            parts=tuple(parts) if self._has_host_sample else (),
         )
-        if not self._has_host_sample:
-            return period
-        parts = sorted(_longest(self.stretches, _MOST_PARTS_OF_A_PERIOD), key=attrgetter("start_ns"))
-        return period._replace(causes_ns=dict(self._causes_ns), parts=tuple(parts))
 
 
 class IdlePeriods:

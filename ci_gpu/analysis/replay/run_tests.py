@@ -6,7 +6,7 @@ from ci_gpu.analysis.devices.framework_devices import FrameworkDevices
 from ci_gpu.analysis.devices.occupancy import Occupancy
 from ci_gpu.analysis.devices.uncached_peaks import AllocatorAtEnd, UncachedPeaks
 from ci_gpu.analysis.figures import lower_bound
-from ci_gpu.analysis.host.use import HostUse
+from ci_gpu.analysis.host.use import HostFigures, HostUse
 from ci_gpu.analysis.observations import FailureReport
 from ci_gpu.analysis.test_memory.ended_tests import EndedTests
 from ci_gpu.analysis.test_memory.process_roles import processes_on
@@ -39,7 +39,7 @@ class _RunningTest:
     def report(self, end: Mark, offset_ns: int, *, is_abandoned: bool) -> TestReport:
         """Builds the test's report, with the memory figures left empty."""
         died = end.outcome == DIED
-        report = TestReport(
+        return TestReport(
             id=self.start.name,
             outcome=None if died else end.outcome,
             start_ns=self.start.time_ns + offset_ns,
@@ -64,8 +64,8 @@ class _RunningTest:
             finished=not died and not is_abandoned,
             died=died,
             overlapped=self.readings.overlapped,
+            **(self.host.figures() if self.host else HostFigures()),
         )
-        return report._replace(**self.host.figures()) if self.host else report
 
 
 class RunTests:

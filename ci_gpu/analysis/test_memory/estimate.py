@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ci_gpu.analysis.figures import lower_bound
 from ci_gpu.model.meters import highest
 from ci_gpu.model.records import Counters
+from ci_gpu.report.compact_list import replaced
 from ci_gpu.report.types import NeedBasis, TestReport
 from ci_gpu.settings.thresholds import EXACT_WITHIN_BYTES, MOST_CONTEXT_BYTES
 
@@ -117,12 +118,28 @@ def sampled(uuid: str | None, peak_bytes: int) -> MemoryEstimate:
     return MemoryEstimate(uuid, need_bytes=peak_bytes, basis="sampled", held_bytes=peak_bytes)
 
 
+def _with_sole_estimate(report: TestReport, device: MemoryEstimate) -> TestReport:
+    """A fast path for a test on one device, which saves comparing the devices' figures."""
+    is_need_known = device.most_need_bytes is None
+    return replaced(
+        report,
+        memory_own_bytes=device.own_bytes,
+        memory_kept_bytes=device.kept_bytes,
+        memory_need_bytes=device.need_bytes if is_need_known else None,
+        memory_need_basis=device.basis if is_need_known else None,
+        most_need_bytes=None if is_need_known else highest(device.need_bytes, device.most_need_bytes),
+        memory_held_bytes=device.held_bytes,
+    )
+
+
 def with_estimates(report: TestReport, estimates: Sequence[MemoryEstimate]) -> TestReport:
     """Fills in a report's memory figures from the estimates for each device.
 
     Each figure is the largest of any device. Own memory and need are unknown if they are unknown on any
     device.
     """
+    if len(estimates) == 1 and estimates[0].uuid == report.uuid:
+        return _with_sole_estimate(report, estimates[0])
     used = [device for device in estimates if device.need_bytes != 0]
     needs_bytes: dict[str, int] = {}
     held_bytes: dict[str, int] = {}
@@ -138,7 +155,8 @@ def with_estimates(report: TestReport, estimates: Sequence[MemoryEstimate]) -> T
     fullest = max(estimates, key=lambda device: (lower_bound(device.need_bytes), device.basis != "exact"))
     most_need_bytes = highest(*(device.most_need_bytes for device in estimates))
     is_need_known = most_need_bytes is None
-    return report._replace(
+    return replaced(
+        report,
         memory_own_bytes=highest(*(device.own_bytes for device in estimates)) if is_own_known else None,
         memory_kept_bytes=highest(*(device.kept_bytes for device in estimates)),
         memory_need_bytes=fullest.need_bytes if is_need_known else None,

@@ -18,6 +18,7 @@ from ci_gpu.analysis.test_memory.readings import DriverReadings
 from ci_gpu.analysis.test_memory.with_children import ProcessAlone, with_children
 from ci_gpu.model.meters import highest
 from ci_gpu.model.records import Counters, Failure, Mark
+from ci_gpu.report.compact_list import replaced
 from ci_gpu.report.types import TestReport
 from ci_gpu.settings.thresholds import MOST_CONTEXT_BYTES
 
@@ -78,7 +79,7 @@ class FigureMaker:
         elif test.end.left_torch_idle:
             estimates = _with_idle_torch(estimates)
         if len(estimates) > 1:
-            report = report._replace(own_uuids=own_uuids(estimates, test.readings))
+            report = replaced(report, own_uuids=own_uuids(estimates, test.readings))
         return with_estimates(report, estimates) if estimates else report
 
     def _process_alone(self, test: EndedTest) -> dict[str | None, ProcessAlone]:
@@ -115,7 +116,7 @@ class FigureMaker:
             if uuid in counted_uuids or uuid == readings.uuid:
                 continue
             size_bytes = self._other_device_bytes(readings, uuid)
-            if lower_bound(size_bytes) > MOST_CONTEXT_BYTES:
+            if size_bytes is not None and size_bytes > MOST_CONTEXT_BYTES:
                 sizes_bytes[uuid] = size_bytes
         if readings.uuid is None:
             if not test.uses:  # its peak may be on an unread device, so discard the other devices' sizes
@@ -149,9 +150,9 @@ class FigureMaker:
 def _shows_subprocess(readings: DriverReadings) -> bool:
     """Whether a subprocess of the test's process was on a device at the test's peak."""
     for uuid, peaks in readings.peaks.items():
-        processes = processes_on(peaks.fullest.moment.lists, uuid)
-        if any(readings.start.process in holder.lineage[1:] for holder in processes):
-            return True
+        for holder in processes_on(peaks.fullest.moment.lists, uuid):
+            if readings.start.process in holder.lineage[1:]:
+                return True
     return False
 
 

@@ -1,21 +1,24 @@
 """Gathers the driver's readings made wholly within one test, and derives its peak, start and end memory."""
 
 from collections.abc import Collection, Mapping
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from ci_gpu.analysis.devices.occupancy import Occupancy, unexplained_bytes
 from ci_gpu.analysis.figures import lower_bound
 from ci_gpu.analysis.test_memory.process_roles import ProcessRoles, processes_on
 from ci_gpu.model.devices import Device
-from ci_gpu.model.meters import highest, known
+from ci_gpu.model.meters import highest
 from ci_gpu.model.records import Mark, Processes
 from ci_gpu.model.units import NS_PER_S
+from ci_gpu.report.compact_list import replaced
 from ci_gpu.report.types import TestReport
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, idle_use_bytes
 
 _EDGE_SHARE = 0.25  # the share of a test's duration, at each end, in which a reading may miss its memory
 # If readings are further apart than this, a change between them may be the next test's.
 _MOST_APART_NS = NS_PER_S // 2
+_unlisted_bytes = attrgetter("unlisted_bytes")
 
 
 class MemoryReading(NamedTuple):
@@ -44,7 +47,9 @@ class DevicePeaks:
 
     def add_unexplained(self, size_bytes: int) -> None:
         """Records the memory that one process list attributes to neither a neighbour nor a test."""
-        self.least_unexplained_bytes = min(known([self.least_unexplained_bytes, size_bytes]))
+        if self.least_unexplained_bytes is None or size_bytes <= self.least_unexplained_bytes:
+            self.least_unexplained_bytes = size_bytes
+            return
         growth_bytes = size_bytes - self.least_unexplained_bytes
         if growth_bytes > max(self.idle_bytes, self.unexplained_growth_bytes):
             self.unexplained_growth_bytes = growth_bytes
@@ -87,33 +92,38 @@ class DriverReadings:
         self._last_ns = time_ns
         if now is self._last and read is self._last_read:  # most readings repeat the one before
             return
+        lists = now.lists
+        last_lists = self._last.lists
         for uuid, used_bytes in read.items():
-            has_same_list = now.lists.get(uuid) is self._last.lists.get(uuid)
-            if not has_same_list or used_bytes != self._last_read.get(uuid):
-                self._add_change(uuid, MemoryReading(used_bytes, time_ns, now))
+            listed = lists.get(uuid)
+            if used_bytes != self._last_read.get(uuid) or listed is not last_lists.get(uuid):
+                self._add_change(uuid, MemoryReading(used_bytes, time_ns, now), listed)
         self._last = now
         self._last_read = read
 
-    def _add_change(self, uuid: str, reading: MemoryReading) -> None:
+    def _add_change(self, uuid: str, reading: MemoryReading, listed: Processes | None) -> None:
+        size_bytes, time_ns, moment = reading
         peaks = self.peaks.get(uuid)
         if peaks is None:
             peaks = DevicePeaks(reading, idle_use_bytes(self._devices[uuid]))
             self.peaks[uuid] = peaks
-            self._add_unexplained(peaks, self.lists_before.get(uuid))
+            listed_before = self.lists_before.get(uuid)
+            if listed_before is not listed:  # saves going through the same list twice
+                self._add_unexplained(peaks, listed_before)
         # On a tie prefer the later reading, whose process list is fresher.
-        if reading.size_bytes >= peaks.fullest.size_bytes:
+        elif size_bytes >= peaks.fullest.size_bytes:
             peaks.fullest = reading
-        listed = reading.moment.lists.get(uuid)
         self._add_unexplained(peaks, listed)
         if is_stale(listed, self._lists_from_ns):
-            peaks.unlisted_bytes = highest(peaks.unlisted_bytes, reading.size_bytes)
+            peaks.unlisted_bytes = highest(peaks.unlisted_bytes, size_bytes)
             return
-        peaks.listed_bytes = highest(peaks.listed_bytes, reading.size_bytes)
-        own_bytes = self._tree_bytes(reading.moment, uuid)
+        if peaks.listed_bytes is None or size_bytes > peaks.listed_bytes:
+            peaks.listed_bytes = size_bytes
+        own_bytes = self._tree_bytes(moment, uuid)
         if own_bytes is None:
             self._are_own_known = False
         elif peaks.own is None or own_bytes > peaks.own.size_bytes:
-            peaks.own = reading._replace(size_bytes=own_bytes)
+            peaks.own = reading if own_bytes == size_bytes else MemoryReading(own_bytes, time_ns, moment)
 
     def _add_unexplained(self, peaks: DevicePeaks, listed: Processes | None) -> None:
         if listed is None or listed.processes is None:
@@ -138,8 +148,7 @@ class DriverReadings:
         """
         if not self.peaks:
             return
-        vendors = {self._devices[uuid].vendor for uuid in self.peaks}
-        readable = [uuid for uuid in read_ns if self._devices[uuid].vendor in vendors]
+        readable = self._readable(read_ns)
         needed = _devices_to_read(readable, in_use)
         if not self.peaks.keys() >= set(needed):
             return
@@ -156,6 +165,13 @@ class DriverReadings:
             self.basis = basis
             self.uuid = uuid
 
+    def _readable(self, read_ns: Mapping[str, int]) -> list[str]:
+        """The devices of those vendors of which the test has a reading."""
+        if read_ns.keys() <= self.peaks.keys():  # the usual case, which saves looking up the vendors
+            return list(read_ns)
+        vendors = {self._devices[uuid].vendor for uuid in self.peaks}
+        return [uuid for uuid in read_ns if self._devices[uuid].vendor in vendors]
+
     def _peaks_bytes(self, basis: Literal["process", "device"]) -> dict[str, int]:
         if basis == "device":
             return {uuid: peaks.fullest.size_bytes for uuid, peaks in self.peaks.items()}
@@ -167,7 +183,7 @@ class DriverReadings:
             return "device"
         own_peaks_bytes = self._peaks_bytes("process")
         own_bytes = max(own_peaks_bytes.values(), default=None)
-        unlisted_bytes = max(lower_bound(peaks.unlisted_bytes) for peaks in self.peaks.values())
+        unlisted_bytes = max(filter(None, map(_unlisted_bytes, self.peaks.values())), default=0)
         if own_bytes is not None and unlisted_bytes <= own_bytes + MEMORY_NOISE_BYTES:
             return "process"
         if self._has_device_to_itself():
@@ -209,7 +225,8 @@ class DriverReadings:
         # memory.
         start_bytes = min(self._levels(self.before, peaks.first.moment), default=None)
         end_bytes = min(self._levels(self._last, after), default=None) if report.finished else None
-        return report._replace(
+        return replaced(
+            report,
             memory_basis=self.basis,
             uuid=self._devices[self.uuid].uuid,
             memory_peak_bytes=peak.size_bytes,
@@ -263,9 +280,17 @@ class DriverReadings:
     def _levels(self, *moments: Occupancy | None, with_own: bool = True) -> list[int]:
         """The test's memory in each snapshot, skipping the snapshots that do not show it."""
         assert self.uuid
-        if self.basis == "device":
-            return known(moment.used_bytes.get(self.uuid) for moment in known(moments))
-        return known(self._tree_bytes(moment, self.uuid, with_own=with_own) for moment in known(moments))
+        levels_bytes = []
+        for moment in moments:
+            if moment is None:
+                continue
+            if self.basis == "device":
+                size_bytes = moment.used_bytes.get(self.uuid)
+            else:
+                size_bytes = self._tree_bytes(moment, self.uuid, with_own=with_own)
+            if size_bytes is not None:
+                levels_bytes.append(size_bytes)
+        return levels_bytes
 
     def _tree_bytes(self, moment: Occupancy, uuid: str, *, with_own: bool = True) -> int | None:
         if self.start.process is None:

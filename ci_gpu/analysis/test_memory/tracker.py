@@ -15,6 +15,7 @@ from ci_gpu.analysis.test_memory.outside_allocator import AllocatorUse
 from ci_gpu.analysis.test_memory.process_roles import ProcessRoles
 from ci_gpu.analysis.test_memory.readings import DriverReadings, is_stale
 from ci_gpu.model.records import Counters, Failure, Mark
+from ci_gpu.report.compact_list import replaced
 from ci_gpu.report.types import Leak, TestReport
 
 
@@ -53,7 +54,7 @@ class TestMemoryTracker:
         # Discard old readings. Otherwise, memory that an earlier test allocated since would be charged to
         # this test.
         since_ns = max(mark.time_ns - self._wait_ns, self._latest_start_ns.get(mark.process, 0))
-        before = now.without(tuple(uuid for uuid, time_ns in read_ns.items() if time_ns < since_ns))
+        before = now.without(tuple([uuid for uuid, time_ns in read_ns.items() if time_ns < since_ns]))
         self._latest_start_ns[mark.process] = mark.time_ns
         readings = DriverReadings(mark, before, self._lists_from_ns(mark), self._devices.by_uuid, self.roles)
         if self._running:
@@ -95,7 +96,7 @@ class TestMemoryTracker:
         uses = self._allocator_uses(end, readings, now, read_ns)
         if uses:
             self.kept.add_test(report, end)
-            report = report._replace(uuid=self._devices.reported_uuid(allocated_uuid))
+            report = replaced(report, uuid=self._devices.reported_uuid(allocated_uuid))
         elif process:
             self.roles.active.discard(process)
         children = self.children.end_test(end, readings)
@@ -107,7 +108,8 @@ class TestMemoryTracker:
         """Updates `_latest_ends_ns`. Two entries are enough to find the latest end in another process."""
         self._latest_ends_ns.pop(process, None)  # so that the process moves to the end
         self._latest_ends_ns[process] = time_ns
-        self._latest_ends_ns = dict(list(self._latest_ends_ns.items())[-2:])
+        if len(self._latest_ends_ns) > 2:
+            del self._latest_ends_ns[next(iter(self._latest_ends_ns))]
 
     def _allocated_on(self, end: Mark) -> str | None:
         """The UUID of the device on which the test's counters show the largest allocation."""
@@ -171,7 +173,7 @@ class TestMemoryTracker:
             test.after = now
             test.awaited_uuid = None
             left_bytes = test.readings.left_bytes(test.end, now, start_ns, is_followed=process in busy)
-            test.report = test.report._replace(memory_left_bytes=left_bytes)
+            test.report = replaced(test.report, memory_left_bytes=left_bytes)
 
     def stop_waiting(self, time_ns: float) -> None:
         """Emits the reports of tests that are settled, or that have waited long enough by `time_ns`."""

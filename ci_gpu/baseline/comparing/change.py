@@ -1,6 +1,8 @@
 """Describes a job, phase, test or shared fixture in two runs, and decides whether it really changed."""
 
 import struct
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from ci_gpu.baseline.figures import OF_TESTS, Figures, memory_field
@@ -13,6 +15,7 @@ TIME_NOISE_S = 1
 # Fixed noise thresholds, for comparing with a single run.
 PLAIN_NOISE = {"memory_bytes": MEMORY_NOISE_BYTES, "duration_s": TIME_NOISE_S}
 _UNKNOWN_FIGURES = Figures()
+_as_figures: Callable[[tuple[Any, ...]], Figures] = partial(tuple.__new__, Figures)  # a faster `_make`
 _INVERTED_BYTES = bytes(reversed(range(256)))
 
 
@@ -57,8 +60,8 @@ class Change(NamedTuple):
 
     def sides(self) -> tuple[Figures, Figures]:
         """Returns the base and the new figures. For a missing side, every figure is None."""
-        base = Figures._make(self.base) if self.base else _UNKNOWN_FIGURES
-        new = Figures._make(self.new) if self.new else _UNKNOWN_FIGURES
+        base = _as_figures(self.base) if self.base else _UNKNOWN_FIGURES
+        new = _as_figures(self.new) if self.new else _UNKNOWN_FIGURES
         return base, new
 
     def explaining(self, metric: Metric, value: float) -> "Change":
@@ -72,7 +75,7 @@ class Change(NamedTuple):
         """The name of the `Figures` field that is used to compare memory."""
         if self.is_of_kept_memory:
             return "memory_kept_bytes"
-        return memory_field(*(Figures._make(side) for side in (self.base, self.new) if side))
+        return memory_field(*map(_as_figures, filter(None, (self.base, self.new))))
 
     @property
     def bases_differ(self) -> bool:

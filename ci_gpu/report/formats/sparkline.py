@@ -39,7 +39,8 @@ class _Column:
         """Adds a value that lasted for `known_ns`."""
         self.known_ns += known_ns
         self._weighted_sum += value * known_ns
-        self.highest = max(self.highest, value)
+        if value > self.highest:
+            self.highest = value
 
 
 class Sparklines(NamedTuple):
@@ -81,12 +82,16 @@ class Sparklines(NamedTuple):
     ) -> list[_Column]:
         """Spreads the timeline over the columns. `read_metric` gives a point's value and its known time."""
         columns = [_Column() for _ in range(self.width)]
+        column_ns = self._column_ns
         for point in device.timeline:
             value, known_ns = read_metric(point)
             if value is None:
                 continue
-            left = self._position(point.start_ns)
-            right = self._position(point.end_ns)
+            left = point.start_ns / column_ns
+            right = point.end_ns / column_ns
+            if left < right <= int(left) + 1 <= self.width:  # within one column, which saves the sharing out
+                columns[int(left)].add(value, known_ns or 1)
+                continue
             first = min(int(left), self.width - 1)
             stop = max(ceil(right - _ROUNDING_ERROR), first + 1)
             for index in range(first, min(stop, self.width)):
