@@ -20,7 +20,7 @@ from ci_gpu.settings.prices import Prices
 
 MOST_ROWS = 100  # Keeps the Markdown under the 1 MiB that CI sites accept.
 _MAX_CHANGES_PER_JOB = 5
-_MAX_VERDICT_CHARACTERS = 1500
+_MAX_VERDICT_CHARACTERS = 20_000  # Has room for several of the longest test ids.
 _MOST_DOUBTS = 10
 _MAX_SKIPPED_CHARACTERS = 500
 

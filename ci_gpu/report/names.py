@@ -8,7 +8,9 @@ from ci_gpu.model.plain_text import plain
 from ci_gpu.model.units import format_size
 from ci_gpu.report.types import Report
 
-MAX_NAME_CHARACTERS = 160
+SHORT_NAME_CHARACTERS = 160  # for a title or a label, which nobody copies
+WHOLE_NAME_CHARACTERS = 2000  # as much as a recording keeps of a test's id
+QUOTED_NAME = re.compile(r'("[^"]*"|“[^”]*”)')  # what `quoted` returns
 _ELLIPSIS = "..."
 
 
@@ -30,7 +32,7 @@ def device_labels(report: Report) -> dict[str, str]:
     return labels
 
 
-def shorten(name: str, most: int = MAX_NAME_CHARACTERS) -> str:
+def shorten(name: str, most: int = SHORT_NAME_CHARACTERS) -> str:
     """Returns the name as plain text of at most `most` characters.
 
     The middle is cut out, because test ids usually differ at the end.
@@ -43,17 +45,30 @@ def shorten(name: str, most: int = MAX_NAME_CHARACTERS) -> str:
     return plain(name)
 
 
+def whole(name: str) -> str:
+    """Returns the name as plain text, uncut if it can be a test's id, so that a reader can copy it."""
+    return shorten(name, WHOLE_NAME_CHARACTERS)
+
+
 def word(name: str, most: int = 20) -> str:
     """Sanitizes a one-word name, such as a host name, so that it can appear in a sentence without quotes."""
     return re.sub(r"[^\w.-]", "?", shorten(name, most), flags=re.ASCII)
 
 
 def quoted(name: str) -> str:
-    """Wraps a name in double quotes.
+    """Wraps a whole name in double quotes, by which a format finds the name in a sentence and styles it.
 
-    Double quotes inside the name become single quotes, so that a format can find the name and style it.
+    A name that has straight double quotes of its own gets curly ones, so that it can be copied as it is.
     """
-    return '"' + shorten(name).replace('"', "'") + '"'
+    name = whole(name)
+    if '"' not in name:
+        return f'"{name}"'
+    return "“" + name.replace("”", '"') + "”"
+
+
+def split_at_names(sentence: str) -> list[str]:
+    """Splits a sentence into words and names, by turns. The names have odd indexes, and keep their quotes."""
+    return QUOTED_NAME.split(sentence)
 
 
 def describe_process(process: Process) -> str:

@@ -1,10 +1,12 @@
 """Draws blocks as Markdown, for a CI job's page. Names are never interpreted as markup."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import TextIO
 
 from ci_gpu.model.plain_text import plain
+from ci_gpu.model.units import KIB
 from ci_gpu.report.blocks import (
     Block,
     Bullets,
@@ -24,10 +26,12 @@ from ci_gpu.report.blocks import (
 from ci_gpu.report.formats.markdown_text import code, escape, sentence, table
 from ci_gpu.report.formats.style import Style
 from ci_gpu.report.formats.text_timelines import timeline_lines
+from ci_gpu.report.names import SHORT_NAME_CHARACTERS, WHOLE_NAME_CHARACTERS
 from ci_gpu.report.sections.all_sections import summary_sections
 from ci_gpu.report.types import Report
 
-_ROOM = Room(most_rows=20, is_wide=True)  # keeps a report far below the CI sites' limit of 1 MiB
+_ROOM = Room(most_rows=20, is_wide=True)
+_MOST_BYTES_WITH_WHOLE_NAMES = 512 * KIB  # CI sites accept 1 MiB, which the result of a budget shares
 _ICONS = {"error": "❌", "warning": "⚠️", "advice": "💡"}
 _SHORTEST_FENCE = 3
 
@@ -42,41 +46,69 @@ def render(report: Report) -> str:
     return as_markdown(summary_sections(report, _ROOM)) + "\n"
 
 
-def as_markdown(blocks: Iterable[Block]) -> str:
-    """Draws the blocks, with an empty line between them."""
-    return "\n\n".join(filter(None, map(_block, blocks)))
+def as_markdown(blocks: Sequence[Block]) -> str:
+    """Draws the blocks. Long names lose their middle only if a CI site would otherwise refuse the page."""
+    text = _MarkdownDrawer(WHOLE_NAME_CHARACTERS).blocks(blocks)
+    if len(text.encode()) <= _MOST_BYTES_WITH_WHOLE_NAMES:
+        return text
+    return _MarkdownDrawer(SHORT_NAME_CHARACTERS).blocks(blocks)
 
 
-def _block(block: Block) -> str:
-    match block:
-        case Section():
-            return _section(block)
-        case Text():
-            return f"> {sentence(block.words)}" if block.tone == "warning" else sentence(block.words)
-        case Bullets():
-            return "\n".join(f"- {sentence(item.words)}" for item in block.items)
-        case Lines():
-            return _code_block(block.lines)
-        case Table():
-            return table(list(map(escape, block.headers)), [list(map(_cell, row)) for row in block.rows])
-        case Listing():
-            return "\n".join(map(_item, block.items))
-        case Notices():
-            return "\n".join(map(_notice, block.items))
-        case Timelines():
-            return _code_block(timeline_lines(block, Style()))
+class _MarkdownDrawer:
+    """Draws each type of block, with names of at most the given length."""
 
+    def __init__(self, name_characters: int) -> None:
+        self._code = partial(code, most=name_characters)
+        self._sentence = partial(sentence, most=name_characters)
 
-def _section(section: Section) -> str:
-    body = as_markdown(section.blocks)
-    if not section.title:
-        return body
-    if section.weight in ("optional", "detail"):
-        return f"<details><summary>{escape(section.title)}</summary>\n\n{body}\n\n</details>"
-    heading = f"#### {escape(section.title)}"
-    if section.weight == "lead":
-        heading = f"### ci-gpu: {sentence(section.title)}"
-    return f"{heading}\n\n{body}" if body else heading
+    def blocks(self, blocks: Sequence[Block]) -> str:
+        """The blocks, with an empty line between them."""
+        return "\n\n".join(filter(None, map(self._block, blocks)))
+
+    def _block(self, block: Block) -> str:
+        match block:
+            case Section():
+                return self._section(block)
+            case Text():
+                words = self._sentence(block.words)
+                return f"> {words}" if block.tone == "warning" else words
+            case Bullets():
+                return "\n".join(f"- {self._sentence(item.words)}" for item in block.items)
+            case Lines():
+                return _code_block(block.lines)
+            case Table():
+                rows = [list(map(self._cell, row)) for row in block.rows]
+                return table(list(map(escape, block.headers)), rows)
+            case Listing():
+                return "\n".join(map(self._item, block.items))
+            case Notices():
+                return "\n".join(map(self._notice, block.items))
+            case Timelines():
+                return _code_block(timeline_lines(block, Style()))
+
+    def _section(self, section: Section) -> str:
+        body = self.blocks(section.blocks)
+        if not section.title:
+            return body
+        if section.weight in ("optional", "detail"):
+            return f"<details><summary>{escape(section.title)}</summary>\n\n{body}\n\n</details>"
+        heading = f"#### {escape(section.title)}"
+        if section.weight == "lead":
+            heading = f"### ci-gpu: {self._sentence(section.title)}"
+        return f"{heading}\n\n{body}" if body else heading
+
+    def _cell(self, cell: Cell) -> str:
+        if not isinstance(cell, Name):
+            return escape(cell)
+        name = self._code(cell.text)
+        return f"[{name}]({cell.safe_url})" if cell.safe_url else name
+
+    def _item(self, item: Item) -> str:
+        sentences = [f"  - {self._sentence(words)}" for words in item.sentences]
+        return "\n".join([f"- {self._cell(item.name)}", *sentences])
+
+    def _notice(self, notice: Notice) -> str:
+        return f"- {_ICONS[notice.level]} **{notice.code}**: {self._sentence(notice.text.words)}"
 
 
 def _code_block(lines: Sequence[str]) -> str:
@@ -85,17 +117,3 @@ def _code_block(lines: Sequence[str]) -> str:
     longest_run = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * max(_SHORTEST_FENCE, longest_run + 1)
     return f"{fence}text\n{text}\n{fence}"
-
-
-def _cell(cell: Cell) -> str:
-    if not isinstance(cell, Name):
-        return escape(cell)
-    return f"[{code(cell.text)}]({cell.safe_url})" if cell.safe_url else code(cell.text)
-
-
-def _item(item: Item) -> str:
-    return "\n".join([f"- {_cell(item.name)}", *(f"  - {sentence(words)}" for words in item.sentences)])
-
-
-def _notice(notice: Notice) -> str:
-    return f"- {_ICONS[notice.level]} **{notice.code}**: {sentence(notice.text.words)}"

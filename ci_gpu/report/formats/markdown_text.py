@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ci_gpu.model.plain_text import plain
-from ci_gpu.report.names import shorten
+from ci_gpu.report.names import WHOLE_NAME_CHARACTERS, shorten, split_at_names
 
 _SPECIAL_CHARACTER = re.compile(
     r"""
@@ -26,18 +26,18 @@ def escape(text: str) -> str:
     return _SPECIAL_CHARACTER.sub(lambda match: _reference(match[0]), plain(text))
 
 
-def code(name: str) -> str:
+def code(name: str, most: int = WHOLE_NAME_CHARACTERS) -> str:
     """Formats a name as code. CI sites expand mentions and emoji even in escaped text, but not in code."""
-    name = shorten(name)
+    name = shorten(name, most)
     return f"<code>{escape(name)}</code>" if _UNFIT_FOR_BACKTICKS.search(name) else f"`{name}`"
 
 
-def sentence(text: str) -> str:
-    """Escapes a sentence, and formats its double-quoted names as code."""
+def sentence(text: str, most: int = WHOLE_NAME_CHARACTERS) -> str:
+    """Escapes a sentence, and formats its quoted names as code, each of at most `most` characters."""
     parts = []
-    for index, part in enumerate(text.split('"')):
+    for index, part in enumerate(split_at_names(text)):
         is_name = index % 2 == 1
-        parts.append(code(part) if is_name else escape(part))
+        parts.append(code(part[1:-1], most) if is_name else escape(part))
     return "".join(parts)
 
 

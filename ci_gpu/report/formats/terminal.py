@@ -18,6 +18,7 @@ MOST_HEALTHY_LINES = 25
 _WHOLE_ROOM = Room(most_rows=20, is_wide=False)
 _LOG_ROOM = Room(most_rows=5, is_wide=False)
 _TIGHT_ROOM = Room(most_rows=3, is_wide=False, is_tight=True)
+_TO_ASCII = str.maketrans("“”", '""', "°")
 
 
 def print_summary(
@@ -33,7 +34,7 @@ def render(report: Report, style: Style, *, is_whole: bool = False) -> str:
     blocks = summary_sections(report, _WHOLE_ROOM) if is_whole else _for_log(report)
     text = as_text(blocks, style, WIDTH)
     if not style.unicode:
-        text = text.replace("°", "").encode("ascii", "replace").decode()
+        text = text.translate(_TO_ASCII).encode("ascii", "replace").decode()
     return text + "\n"
 
 

@@ -7,7 +7,7 @@ from ci_gpu.report.blocks import Block, Bullets, Lines, Listing, Notices, Sectio
 from ci_gpu.report.formats.style import BOLD, CYAN, DIM, RED, YELLOW, Style
 from ci_gpu.report.formats.text_layout import table_lines, wrapped
 from ci_gpu.report.formats.text_timelines import timeline_lines
-from ci_gpu.report.names import shorten
+from ci_gpu.report.names import whole
 
 _INDENT = "  "
 _USUAL_WIDTH = 120  # for the tables of a page whose paragraphs are not wrapped
@@ -87,7 +87,7 @@ class _TextDrawer:
     def _listing(self, listing: Listing, margin: str) -> Iterator[str]:
         for item in listing.items:
             url = item.name.safe_url
-            yield margin + shorten(item.name.text) + (f"  {url}" if url else "")
+            yield margin + whole(item.name.text) + (f"  {url}" if url else "")
             for sentence in item.sentences:
                 yield from self._paragraph(sentence, margin + _INDENT)
 

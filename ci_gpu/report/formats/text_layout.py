@@ -6,19 +6,18 @@ from unicodedata import east_asian_width
 
 from ci_gpu.model.plain_text import plain
 from ci_gpu.report.blocks import Cell, Name, Table
-from ci_gpu.report.names import shorten
+from ci_gpu.report.names import QUOTED_NAME, whole
 
 _WORD = re.compile(
-    r"""(?:
-        "[^"]*"              # a name is one word, even if it has spaces
-        | GPU[ ]\d           # and so are a device,
-        | \d[ ][KMGT]iB      # a size,
-        | pytest[ ]-n[ ]\d   # and a command
+    rf"""(?:
+        {QUOTED_NAME.pattern}  # a name is one word, even if it has spaces
+        | GPU[ ]\d             # and so are a device,
+        | \d[ ][KMGT]iB        # a size,
+        | pytest[ ]-n[ ]\d     # and a command
         | \S
     )+""",
     re.VERBOSE,
 )
-_MOST_NAME_CHARACTERS = 1000
 _LONG_NAME_CELLS = 40
 _GAP = "  "
 
@@ -33,7 +32,8 @@ def wrapped(text: str, width: int | None) -> list[str]:
     if width is None:
         return [plain(text)]
     lines: list[str] = []
-    for word in _WORD.findall(plain(text)):
+    for match in _WORD.finditer(plain(text)):
+        word = match[0]
         if lines and cells(lines[-1]) + 1 + cells(word) <= width:
             lines[-1] += f" {word}"
         else:
@@ -62,7 +62,7 @@ def table_lines(table: Table, width: int) -> list[str]:
 
 
 def _text_of(cell: Cell) -> str:
-    return shorten(cell.text, _MOST_NAME_CHARACTERS) if isinstance(cell, Name) else cell
+    return whole(cell.text) if isinstance(cell, Name) else cell
 
 
 def _url_of(row: Sequence[Cell]) -> str | None:

@@ -6,10 +6,11 @@ import pytest
 
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.formats import html
+from ci_gpu.report.names import quoted
 from ci_gpu.report.types import Finding, Stretch, Verdict
 from tests.support.recordings import Recording, rendered, summarize
 
-LONG = "t.py::test_long[" + "a" * 100 + "{}" + "b" * 200 + "]"  # both read the same once they are shortened
+LONG = "t.py::test_long[" + "a" * 100 + "{}" + "b" * 200 + "]"  # the two differ only in the middle
 IDS = ["build", 't.py::test_quotes["x"]', LONG.format(1), LONG.format(2)]
 
 
@@ -26,7 +27,7 @@ def hrefs(section, **fields):
     ("message", "uuids", "tests", "expected"),
     [
         ('GPU 2 idled in phase "build".', ("GPU-1",), (), ["#gpu=1"]),
-        ("\"t.py::test_quotes['x']\" leaked.", ("GPU-1",), (IDS[1],), ["#gpu=1", "#gpu=1&test=1"]),
+        (f"{quoted(IDS[1])} leaked.", ("GPU-1",), (IDS[1],), ["#gpu=1", "#gpu=1&test=1"]),
         ('"build" leaked.', ("GPU-0", "GPU-1", "GPU-2"), ("build",), ["#all", "#test=0"]),
     ],
     ids=["a phase named like a test", "quotes in an id", "a test opens its own GPU"],
