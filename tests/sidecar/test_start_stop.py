@@ -80,11 +80,13 @@ def test_a_removed_recording_is_put_back_and_can_be_stopped(simulated):
     assert simulated.records(End)[0].reason == "stop"
 
 
-def test_a_name_that_is_no_text_or_too_long_is_kept_as_far_as_can_be(simulated):
+@pytest.mark.parametrize("flags", [["--quiet"], []], ids=["quiet", "with a summary"])
+def test_a_name_that_is_no_text_or_too_long_is_kept_as_far_as_can_be(simulated, flags):
     simulated.run("start")
     simulated.run("mark", os.fsdecode(b"caf\xe9") + "x" * 3000)
     assert simulated.wait_for_record(Mark, lambda mark: mark.kind == "phase").name == "caf?" + "x" * 1996
-    assert "cut at 2000 characters" in simulated.run("stop", "--quiet").stderr
+    simulated.wait_for_samples()
+    assert simulated.run("stop", *flags).stderr.count("cut at 2000 characters") == 1
 
 
 def test_pause_lets_go_of_the_driver_until_the_command_ends_or_it_is_killed(program, nvidia):

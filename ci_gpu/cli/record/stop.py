@@ -105,17 +105,21 @@ def _recorded_by(samplers: list[LiveSampler], segments: list[Segment]) -> list[S
 def _tell_warnings(call: Invocation, segment: Segment, was_running: bool) -> None:
     """Shows the sampler's warnings.
 
-    They are read from the recording, since a detached sampler has no stderr.
+    They are read from the recording, since a detached sampler has no stderr. The summary leaves them out.
     """
     if not was_running and not isinstance(segment.last_record(), End):
         call.warn("the sampler died before the job ended; what it recorded is kept")
     notes = segment.notes()
+    if notes and not call.args.quiet and not segment.uuids():
+        notes.pop()  # the summary of a job without devices gives the last warning as the reason
+        call.has_warned = True
+    for note in notes:
+        call.warn(note)
     delivery = read_delivery(segment)
-    if delivery.has_unsent:
-        cause = f" ({delivery.last_error})" if delivery.last_error else ""
-        notes.append(f"some samples are not sent{cause}; 'ci-gpu flush {segment.directory}' sends them")
+    if not delivery.has_unsent:
+        return
     if call.args.quiet:
-        for note in notes:
-            call.warn(note)
-    elif notes:
-        call.has_warned = True  # the summary prints the notes, so they are not repeated here
+        cause = f" ({delivery.last_error})" if delivery.last_error else ""
+        call.warn(f"some samples are not sent{cause}; 'ci-gpu flush {segment.directory}' sends them")
+    else:
+        call.has_warned = True  # the summary says what is unsent
