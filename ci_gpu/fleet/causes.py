@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ci_gpu.fleet.rank import total
 from ci_gpu.report.names import word
-from ci_gpu.report.types import Report
+from ci_gpu.report.types import Report, Verdict
 
 
 class CauseRow(NamedTuple):
@@ -23,7 +23,18 @@ class CauseRow(NamedTuple):
 
 def has_failed(report: Report) -> bool:
     """Whether a report is known to be of a failed job."""
-    return bool(report.verdict or report.exit_status)
+    if report.exit_status:
+        return True
+    return report.verdict is not None and not _has_only_lost_its_sampler(report, report.verdict)
+
+
+def _has_only_lost_its_sampler(report: Report, verdict: Verdict) -> bool:
+    """Whether the verdict says no more than that the sampler was killed, which a job may survive."""
+    if verdict.cause != "other" or not report.has_killed_run:
+        return False
+    if report.has_failed_command or any(run.has_failed for run in report.runs):
+        return False
+    return verdict.when is None  # an error or a failed test would have given it a time
 
 
 def by_cause(reports: Iterable[Report]) -> list[tuple[CauseRow, list[Report]]]:

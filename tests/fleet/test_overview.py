@@ -176,3 +176,15 @@ def test_the_output_never_replaces_a_report(call, save):
     path = save(job("unit"))
     assert "it holds a job's report" in call("overview", path, "-o", path, status=1)[1]
     assert "1 GPU job" in call("overview", path)[0]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "ends"),
+    [("passed", "none known to have failed, 1 with an unknown end"), ("failed", "1 failed")],
+)
+def test_a_killed_sampler_alone_is_an_unknown_end_and_no_failure(call, tmp_path, outcome, ends):
+    Recording().samples([50] * 5, 9).test("t", 1, 2, outcome).write(tmp_path / "recording")
+    path = tmp_path / "job.json"
+    call("report", tmp_path / "recording", "--output", path)
+    for source in (path, tmp_path / "recording"):
+        assert f"1 GPU job, {ends}:" in call("overview", source)[0]
