@@ -57,6 +57,8 @@ class DeviceObservations(NamedTuple):
     left_peak_ns: int | None = None  # when used memory last fell from near its peak; None if it stayed there
     reserving_frameworks: tuple[str, ...] = ()  # the job's frameworks that preallocate memory
     spills_to_host: bool = False  # the device is an APU, which uses system memory when its own is full
+    throttled_period: Stretch | None = None  # from the first throttled reading to the last
+    shared_period: Stretch | None = None  # from the first neighbour's arrival until the last had left
 
 
 class Bottleneck(NamedTuple):

@@ -5,7 +5,7 @@ import pytest
 from ci_gpu.analysis.build_report import build_report
 from ci_gpu.model.metrics import Reading
 from ci_gpu.model.records import Sample
-from ci_gpu.model.units import GIB
+from ci_gpu.model.units import GIB, NS_PER_S
 from ci_gpu.settings.declarations import Settings
 from tests.support.recordings import Recording, gpu, holder
 
@@ -74,3 +74,19 @@ def test_full_load_is_no_stall_on_a_card_that_gives_its_power_as_zero(find):
 
 def test_a_stall_is_seen_at_a_long_interval(find):
     assert find("stall", Recording(interval_s=5).samples([0] * 5, 9)).uuids == ("GPU-0",)
+
+
+def test_throttled_shows_the_time_from_the_first_slowed_reading_to_the_last(find):
+    reasons = [()] * 3 + [("power",), (), ("thermal",)] + [()] * 2
+    run = Recording(start_s=50).samples([90] * 8, 1, throttle_reasons=reasons)
+    assert find("throttled", run).when == (3 * NS_PER_S, 6 * NS_PER_S)
+
+
+@pytest.mark.parametrize(("leaves_s", "end_s"), [(6, 6), (None, 9)], ids=["leaves", "stays"])
+def test_foreign_process_shows_the_neighbours_stay(find, leaves_s, end_s):
+    own = holder(100, 4)
+    run = Recording(start_s=50).samples([90] * 9, 9).holders(0, own)
+    run.holders(2, own, holder(7, 5, owner="foreign"))
+    if leaves_s:
+        run.holders(leaves_s, own).holders(leaves_s + 1)
+    assert find("foreign_process", run).when == (2 * NS_PER_S, end_s * NS_PER_S)

@@ -24,6 +24,7 @@ class ActivityMeter:
         self.longest_idle: Stretch | None = None
         self.throttled_ns: int | None = None  # None until a reading says whether the device is throttled
         self.throttled_ns_by_reason: dict[str, int] = {}
+        self.throttled_period: Stretch | None = None  # from the first throttled reading to the last
         self._latest_idle = Stretch(0, 0)
 
     def add(self, columns: Columns, interval_ns: int) -> None:
@@ -64,11 +65,15 @@ class ActivityMeter:
             return
         if self.throttled_ns is None:
             self.throttled_ns = 0
-        rows = zip(columns.spans_ns, columns.utilization, columns.throttle_reasons, strict=True)
-        for span_ns, utilization, reasons in compress(rows, columns.throttle_reasons):
+        rows = zip(
+            columns.times_ns, columns.spans_ns, columns.utilization, columns.throttle_reasons, strict=True
+        )
+        for time_ns, span_ns, utilization, reasons in compress(rows, columns.throttle_reasons):
             # Ignore idle cards: they report a power cap too, but lose nothing.
             if reasons and utilization != 0:
                 self.throttled_ns += span_ns
+                start_ns = self.throttled_period.start_ns if self.throttled_period else time_ns
+                self.throttled_period = Stretch(start_ns, time_ns + span_ns)
                 for reason in reasons:
                     self.throttled_ns_by_reason[reason] = self.throttled_ns_by_reason.get(reason, 0) + span_ns
 

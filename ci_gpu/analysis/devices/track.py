@@ -5,6 +5,7 @@ from math import inf
 
 from ci_gpu.analysis.devices.columns import Columns, to_columns
 from ci_gpu.analysis.devices.meters import ActivityMeter, MemoryMeter, SensorMeters
+from ci_gpu.analysis.devices.neighbours import NeighbourLog
 from ci_gpu.analysis.devices.ticks import TickCounter
 from ci_gpu.analysis.devices.timeline import Timeline
 from ci_gpu.analysis.figures import none_if_empty
@@ -15,10 +16,9 @@ from ci_gpu.model.metrics import GAUGES, Reading
 from ci_gpu.report.series import Series, status_codes
 from ci_gpu.report.types import DeviceReport, MemoryUse
 from ci_gpu.report.unknown_owners import was_used
-from ci_gpu.settings.thresholds import idle_use_bytes, is_neighbour
+from ci_gpu.settings.thresholds import idle_use_bytes
 
 _READINGS_PER_CHUNK = 256  # readings are aggregated in chunks of this size, for speed
-_MAX_FOREIGN_PROCESSES = 32
 
 
 class DeviceTrack:
@@ -41,7 +41,7 @@ class DeviceTrack:
         self._statuses: set[str] = set()
         self._reports_faults: dict[str, bool] = {}  # whether each source can detect faults
         self._reserving_frameworks: set[str] = set()
-        self._foreign_processes: dict[int, Process] = {}  # by pid
+        self._neighbours = NeighbourLog()
         self._before_job: MemoryUse | None = None
         self._left_by_job: MemoryUse | None = None
         self._uncached: Uncached | None = None
@@ -61,7 +61,7 @@ class DeviceTrack:
     @property
     def has_had_neighbour(self) -> bool:
         """Whether a neighbour's process has been seen on the device."""
-        return bool(self._foreign_processes)
+        return bool(self._neighbours.processes)
 
     def open(self, interval_ns: int, offset_ns: int) -> None:
         """Starts a run. Adding `offset_ns` converts that run's Unix times to Report time."""
@@ -107,7 +107,7 @@ class DeviceTrack:
         self._interrupt(time_ns)
         self._ticks.add_tick(time_ns)
 
-    def add_processes(self, processes: tuple[Process, ...] | None) -> None:
+    def add_processes(self, time_ns: int, processes: tuple[Process, ...] | None) -> None:
         """Records the device's process list, which is None if it could not be read."""
         if processes is None:
             self._owners_known_up_to_bytes = -inf
@@ -119,8 +119,7 @@ class DeviceTrack:
             self._owners_known_up_to_bytes = -inf
         else:
             self._owners_known_up_to_bytes = inf
-        for process in filter(is_neighbour, processes):
-            self._add_foreign_process(process)
+        self._neighbours.add(time_ns + self._offset_ns, processes)
 
     def add_frameworks(self, names: Collection[str]) -> None:
         """Records only those of the named frameworks that may preallocate memory.
@@ -158,6 +157,7 @@ class DeviceTrack:
         end_ns = max(end_ns + self._offset_ns, self._counted_until_ns)
         self._interrupt(end_ns)
         self._sensors.energy.end_run()
+        self._neighbours.end_run(end_ns)
         self._ticks.end_run(expected_from_ns, self._counted_until_ns, end_ns, self._interval_ns)
         self._counted_until_ns = end_ns
 
@@ -192,7 +192,7 @@ class DeviceTrack:
             host=none_if_empty(self._host),
             owner_is_unknown=owner_is_unknown,
             owners_known_ns=self._owners_known_ns,
-            foreign_processes=tuple(self._foreign_processes.values()),
+            foreign_processes=tuple(self._neighbours.processes.values()),
             statuses=tuple(sorted(self._statuses)),
             samples=ticks.samples,
             ticks=ticks.ticks,
@@ -224,23 +224,16 @@ class DeviceTrack:
         )
 
     def observations(self) -> DeviceObservations:
-        """The evidence about the device's memory. Call it after `close`."""
+        """The evidence about the device. Call it after `close`."""
         return DeviceObservations(
             uncached=self._uncached if self._has_counters else None,
             memory_plateau_bytes=self._memory.plateau_bytes,
             left_peak_ns=self._memory.left_peak_ns,
             reserving_frameworks=tuple(sorted(self._reserving_frameworks)),
             spills_to_host=self._memory.spills_to_host,
+            throttled_period=self._activity.throttled_period,
+            shared_period=self._neighbours.period,
         )
-
-    def _add_foreign_process(self, process: Process) -> None:
-        """Records a neighbour's process with the most memory that it has held."""
-        earlier = self._foreign_processes.get(process.pid)
-        if earlier:
-            most_bytes = highest(process.memory_bytes, earlier.memory_bytes)
-            self._foreign_processes[process.pid] = process._replace(memory_bytes=most_bytes)
-        elif len(self._foreign_processes) < _MAX_FOREIGN_PROCESSES:
-            self._foreign_processes[process.pid] = process
 
     def _interrupt(self, time_ns: int) -> None:
         """Aggregates the pending readings, and tells the meters that sampling stops at `time_ns`."""

@@ -59,7 +59,7 @@ def foreign_process(evidence: Evidence) -> Iterator[Statement]:
         f"The job shared {evidence.name(*uuids)} with {evidence.describe(list(processes.values()))}, "
         "which it did not start, so its timings and figures are suspect: give it devices of its own."
     )
-    yield Statement(message, uuids)
+    yield Statement(message, uuids, evidence.observed_on(shared[0]).shared_period)
 
 
 def throttled(evidence: Evidence) -> Iterator[Statement]:
@@ -78,7 +78,7 @@ def throttled(evidence: Evidence) -> Iterator[Statement]:
         f"{evidence.name(worst.uuid)} was slowed {listing(causes)}{of_busy_time}{evidence.likewise(uuids)}: "
         "check the node's cooling and power limit before you trust these timings."
     )
-    yield Statement(message, uuids)
+    yield Statement(message, uuids, evidence.observed_on(worst).throttled_period)
 
 
 def _was_slowed(device: DeviceReport) -> bool:

@@ -62,7 +62,7 @@ class MemoryFeed:
         """Queues a device's process list, which takes effect at the device's next read."""
         self._next_lists[listed.uuid] = listed
         if not listed.outdated and listed.uuid in self._tracks:
-            self._tracks[listed.uuid].add_processes(listed.processes)
+            self._tracks[listed.uuid].add_processes(listed.time_ns, listed.processes)
 
     def advance(self, time_ns: int) -> None:
         """Forwards the reads that had finished by `time_ns`. Call this before each record."""
