@@ -6,12 +6,14 @@ the first sample came late.
 """
 
 from collections.abc import Collection, Iterable, Iterator
+from itertools import filterfalse
 from math import floor
 from typing import Literal, NamedTuple
 
 from ci_gpu.model.meters import known
 from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report.names import device_labels
+from ci_gpu.report.ranks import distinct_test_count
 from ci_gpu.report.types import DeviceReport, Report, TestReport
 from ci_gpu.report.unknown_owners import may_show_a_neighbour
 from ci_gpu.settings.thresholds import MIN_KNOWN_SHARE
@@ -170,8 +172,8 @@ def _problem_of_tests(report: Report, least_share: float) -> str | None:
     all_ns = sum(known(test.duration_ns for test in report.tests))
     if measured_ns and is_enough(sum(known(measured_ns)), all_ns, least_share):
         return None
-    total = len(report.tests)
-    return f"the memory of {total - len(measured_ns):,} of {total:,} tests is unknown"
+    unknown_count = distinct_test_count(filterfalse(_is_measured, report.tests))
+    return f"the memory of {unknown_count:,} of {distinct_test_count(report.tests):,} tests is unknown"
 
 
 def _is_measured(test: TestReport) -> bool:

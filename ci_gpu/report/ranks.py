@@ -21,6 +21,11 @@ def rank_ranges(ranks: Iterable[int]) -> str:
     return ", ".join(ranges)
 
 
+def has_ranks(tests: Iterable[TestReport]) -> bool:
+    """Whether any of the tests ran on a rank."""
+    return any(test.rank is not None for test in tests)
+
+
 def distinct_test_count(tests: Iterable[TestReport]) -> int:
     """The number of tests, where all ranks of one test count once."""
     unranked_count = 0

@@ -248,7 +248,7 @@ class TestReport(NamedTuple):
     worker: int | None = None  # the index of the test's process among the job's test processes, from 0
     unseen_work: UnseenWork | None = None  # work that the memory figures may miss, such as a subprocess
     # The rank of the test's process, if a launcher such as torchrun gave it one.
-    rank: Annotated[int | None, TestFigure("", "ci.gpu.test.rank", "Rank")] = None
+    rank: Annotated[int | None, TestFigure("", "ci.gpu.test.rank")] = None
 
     # These fields are set only for a test that ran under `--pack`.
     # "beside": in parallel with other tests. "alone": by itself. "again": rerun by itself after an

@@ -60,6 +60,16 @@ def test_tests_that_went_unread_for_most_of_their_time_cannot_pass(objections):
     ]
 
 
+def test_the_ranks_of_an_unread_test_count_as_one_test(objections):
+    run = Recording().samples([50] * 4, 1).test("read", 0.9, 1.1)
+    for rank in range(4):
+        run.mark(1.2, "test_start", "unread", process=f"{200 + rank}:1", rank=rank)
+        run.mark(1.9, "test_end", "unread", process=f"{200 + rank}:1", rank=rank, outcome="passed")
+    assert objections(run.end(), max_test_memory_bytes=10 * GIB) == [
+        unknown("the memory of 1 of 2 tests is unknown")
+    ]
+
+
 def test_a_run_without_a_device_beside_a_good_one_cannot_pass(objections):
     runs = Recording().samples([50] * 3, 1).end(), Recording(0, start_s=9).end(1)
     assert objections(*runs, max_memory_bytes=10 * GIB) == [

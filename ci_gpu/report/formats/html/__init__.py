@@ -17,7 +17,7 @@ from markupsafe import Markup
 
 from ci_gpu.model.plain_text import plain
 from ci_gpu.model.units import format_duration_ns
-from ci_gpu.report import names
+from ci_gpu.report import names, ranks
 from ci_gpu.report.blocks import Block, Room
 from ci_gpu.report.formats.html.chart_data import packed_data
 from ci_gpu.report.formats.html.links import Links
@@ -29,7 +29,9 @@ from ci_gpu.version import __version__
 
 _FOLDER = Path(__file__).parent
 _ROOM = Room(most_rows=200, is_wide=True)
-_WORDING = SimpleNamespace(amounts=amounts, devices=devices, headline=headline, host=host, tests=tests)
+_WORDING = SimpleNamespace(
+    amounts=amounts, devices=devices, headline=headline, host=host, ranks=ranks, tests=tests
+)
 # The scripts are concatenated in this order into one module, so they share their declarations.
 _SCRIPTS = (
     "common",

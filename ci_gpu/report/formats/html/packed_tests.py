@@ -34,6 +34,7 @@ def columns_of_tests(report: Report, id_length: int) -> dict[str, Sequence[objec
     columns: dict[str, Sequence[object]] = {
         "id": [shorten(test.id, id_length) for test in tests],
         "outcome": _texts(tests, outcome, key=lambda test: (test.outcome, test.finished)),
+        "rank": [test.rank for test in tests],
         "start": [test.start_ns // NS_PER_MS for test in tests],
         "duration": [(test.end_ns - test.start_ns) // NS_PER_MS for test in tests],
         "needBasis": [basis if basis else None for basis in bases],

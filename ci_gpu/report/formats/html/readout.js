@@ -68,9 +68,10 @@ function nameInReadout(id, chartWidth) {
   return name.length > MOST_NAME_CHARACTERS ? `…${name.slice(-MOST_NAME_CHARACTERS)}` : name;
 }
 
-// A test's devices, its outcome, and each figure that is declared with a readout.
+// A test's rank, its devices, its outcome, and each figure that is declared with a readout.
 function testFacts(test, scene) {
   const facts = test.devices.map((index) => scene.devices[index].label);
+  if (test.rank !== null) facts.unshift(`rank ${test.rank}`);
   facts.push(test.outcome);
   for (const { key, unit, readout, isAlwaysShown } of scene.testFigures) {
     const isShown = isAlwaysShown || test[key] !== null;

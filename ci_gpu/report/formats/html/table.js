@@ -1,9 +1,11 @@
 // The table of tests. It sorts and filters them, and puts only a page of rows into the document.
 
 const MORE_ROWS = 200;
-const ASCENDING_FIRST = ["id", "outcome", "start", "gpu", "needBasis"];
+const MOST_LISTED_OF_ALL_DEVICES = 2;
+const ASCENDING_FIRST = ["id", "rank", "outcome", "start", "gpu", "needBasis"];
 // Formatters for the columns that are not declared figures.
 const CELL_TEXTS = {
+  rank: (rank) => String(rank ?? ""),
   outcome: (outcome) => outcome,
   start: (ms) => formatTime(ms),
   duration: formatDuration,
@@ -31,6 +33,12 @@ function ranIn(test, period) {
 // A count with commas between its thousands.
 function formatCount(count) {
   return count.toLocaleString("en");
+}
+
+// The number of tests, where all ranks of one test count once.
+function countTests(tests) {
+  const ranked = tests.filter((test) => test.rank !== null);
+  return tests.length - ranked.length + new Set(ranked.map((test) => test.id)).size;
 }
 
 // Makes a link within the page.
@@ -69,7 +77,7 @@ class TestTable {
   // Fills the filter menus with the report's outcomes and devices.
   fillMenus() {
     for (const [outcome, tests] of Map.groupBy(this.scene.tests, (test) => test.outcome)) {
-      this.controls.outcome.add(new Option(`${outcome} (${formatCount(tests.length)})`, outcome));
+      this.controls.outcome.add(new Option(`${outcome} (${formatCount(countTests(tests))})`, outcome));
     }
     for (const { label, index } of this.scene.devices) {
       this.controls.on.add(new Option(label, index));
@@ -178,9 +186,11 @@ class TestTable {
     byId("more-tests").hidden = this.body.rows.length === this.matching.length;
   }
 
-  // Says how many rows are shown, as "25 of 1,200 that match in view".
+  // Says how many rows are shown, as "25 of 1,200 that match in view". Each rank of a test has a row.
   describeCount() {
     let text = `${formatCount(this.body.rows.length)} of ${formatCount(this.matching.length)}`;
+    const testCount = countTests(this.matching);
+    if (testCount < this.matching.length) text += ` rows (${formatCount(testCount)} test${testCount > 1 ? "s" : ""})`;
     const isFiltered = this.searchWords().length > 0 || this.filters.outcome || this.filters.on;
     if (isFiltered) text += " that match";
     if (!this.isLimitedInTime) return text;
@@ -230,6 +240,8 @@ class TestTable {
   cellContents(test, key) {
     if (this.units.has(key)) return [formatAmount(test[key], this.units.get(key))];
     if (key !== "gpu") return [CELL_TEXTS[key](test[key])];
+    const deviceCount = this.scene.devices.length;
+    if (test.devices.length === deviceCount && deviceCount > MOST_LISTED_OF_ALL_DEVICES) return [`all ${deviceCount}`];
     const contents = [];
     for (const index of test.devices) {
       if (contents.length > 0) contents.push(", ");

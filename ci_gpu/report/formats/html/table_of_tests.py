@@ -1,6 +1,6 @@
 """Selects the columns of the page's table of tests. Figure columns come from `TestFigure` declarations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -9,12 +9,14 @@ from ci_gpu.model.units import format_duration, format_duration_ns, format_size
 from ci_gpu.report.figures import TestFigure
 from ci_gpu.report.formats.html.packed_tests import own_uuids
 from ci_gpu.report.names import device_labels
+from ci_gpu.report.ranks import has_ranks
 from ci_gpu.report.sections.amounts import UNKNOWN, amount
 from ci_gpu.report.sections.tests import need_basis, outcome
 from ci_gpu.report.types import TEST_FIGURES, ChangesReport, Report, TestReport
 
 # The first columns after the test's name. The other figures follow, in the order of their fields.
 _FIRST_KEYS = (
+    "rank",
     "memory_own_bytes",
     "memory_need_bytes",
     "needBasis",
@@ -28,6 +30,7 @@ _FIRST_KEYS = (
     "durationChange",
     "memory_start_bytes",
 )
+_MOST_LISTED_OF_ALL_DEVICES = 2
 
 
 class TableColumn(NamedTuple):
@@ -44,16 +47,26 @@ def table_columns(report: Report) -> list[TableColumn]:
     columns = [
         TableColumn("needBasis", "Basis", need_basis),
         TableColumn("outcome", "Outcome", outcome),
-        TableColumn("gpu", "GPU", lambda test: ", ".join(known(map(labels.get, own_uuids(test))))),
+        TableColumn("gpu", "GPU", partial(_devices_text, labels)),
         TableColumn("start", "Began", lambda test: format_duration_ns(test.start_ns)),
         TableColumn("duration", "Time", lambda test: format_duration_ns(test.duration_ns)),
     ]
+    if has_ranks(report.tests):
+        columns.append(TableColumn("rank", "Rank", lambda test: "" if test.rank is None else str(test.rank)))
     for name, figure in TEST_FIGURES.items():
         if figure.column and _is_worth_a_column(report, name, figure):
             columns.append(TableColumn(name, figure.column, partial(_figure_text, name, figure.unit)))
     if report.baseline and report.baseline.tests:
         columns += _columns_on_main(report.baseline)
-    return sorted(columns, key=_rank)
+    return sorted(columns, key=_position)
+
+
+def _devices_text(labels: Mapping[str, str], test: TestReport) -> str:
+    """Names a test's devices in the same way as `cellContents` in table.js."""
+    own_labels = known(map(labels.get, own_uuids(test)))
+    if len(own_labels) == len(labels) > _MOST_LISTED_OF_ALL_DEVICES:
+        return f"all {len(labels)}"
+    return ", ".join(own_labels)
 
 
 def _columns_on_main(baseline: ChangesReport) -> list[TableColumn]:
@@ -101,5 +114,5 @@ def _figure_text(name: str, unit: str, test: TestReport) -> str:
     return amount(getattr(test, name), unit)
 
 
-def _rank(column: TableColumn) -> int:
+def _position(column: TableColumn) -> int:
     return _FIRST_KEYS.index(column.key) if column.key in _FIRST_KEYS else len(_FIRST_KEYS)
