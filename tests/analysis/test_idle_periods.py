@@ -56,7 +56,7 @@ def summaries(run):
 
 def test_the_summaries_call_the_whole_period_the_longest():
     log, page = summaries(two_pauses())
-    assert "The longest idle period was 5m00s, from 0.0s." in log
+    assert "The longest idle period of all GPUs was 5m00s, from 0.0s." in log
     assert "| 5m00s | 0.0s | all GPUs | CPU (cicc) 2m00s, network (pip) 1m40s, waiting 1m20s |" in page
 
 
@@ -70,7 +70,7 @@ def test_the_summaries_call_the_whole_period_the_longest():
             "| GPU 1 | other GPUs worked |",
         ),
         (None, {}, "(waiting 2m00s; GPU 0 could not be read).", "| waiting 2m00s; GPU 0 could not be read |"),
-        (0, None, "The longest idle period was 2m00s, from 0.0s.", "| 2m00s | 0.0s | all GPUs |"),
+        (0, None, "The longest idle period of all GPUs was 2m00s, from 0.0s.", "| 2m00s | 0.0s | all GPUs |"),
     ],
     ids=["beside work", "beside a lost GPU", "without the host"],
 )

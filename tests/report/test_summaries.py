@@ -134,3 +134,21 @@ def test_the_page_says_nothing_to_act_on_only_if_nothing_went_wrong(load):
     assert "Nothing to act on" in rendered(html, report)
     for trouble in ({"baseline": growth}, {"state": "running", "has_failed_command": True}):
         assert "Nothing to act on" not in rendered(html, report._replace(**trouble))
+
+
+def test_a_gpu_that_sat_idle_for_long_outlasts_the_table_of_tests(load):
+    run = Recording(8, interval_s=10).samples([0] * 30, 30, host=on("cicc", 15))
+    run.samples([50] * 30, 30, host={})
+    run.samples([dict.fromkeys(range(8), 50) | {3: 0}] * 72, 30, host={}).holders(0, holder(100, 30))
+    for at in range(9):
+        run.test(f"t{at}", 100 * at + 5, 100 * at + 95)
+    text = log(load(run.end()))
+    assert "GPU 3 sat idle for 12m00s" in " ".join(text.split())
+    assert "The longest idle period of all GPUs was 5m00s" in text
+    assert "also shows: tests" in text
+    assert len(text.splitlines()) <= 25
+
+
+def test_the_line_of_memory_reaches_a_peak_that_no_sample_has(load):
+    run = Recording().samples([50] * 36, 5.5).reads(10.4, 55.5).reads(10.6, 5.5)
+    assert f"memory {'▂' * 10}▆{'▂' * 25} peak 55.5 GiB" in log(load(run.end()))

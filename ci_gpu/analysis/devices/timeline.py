@@ -1,11 +1,10 @@
 """Downsamples a device's samples to a bounded number of points, keeping the peaks and the unknown time."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from itertools import compress, count
-from operator import ne
+from operator import attrgetter, ne
 
 from ci_gpu.analysis.devices.columns import Columns, known_ns
-from ci_gpu.analysis.figures import exceeds
 from ci_gpu.model.meters import highest, known
 from ci_gpu.report.types import Point
 
@@ -37,11 +36,15 @@ class Timeline:
     def points(self, peak_bytes: int | None, peak_time_ns: int | None) -> tuple[Point, ...]:
         """Returns the points.
 
-        The device's peak is added to the last point if it was read after that began.
+        The device's peak is added to the point in which it fell, since no sample may have it: it can come
+        from a framework's counters, or from a read after the last sample.
         """
         points = list(self._points)
-        if points and exceeds(peak_time_ns, points[-1].start_ns):
-            points[-1] = points[-1]._replace(memory_peak_bytes=peak_bytes)
+        if not points or peak_time_ns is None:
+            return tuple(points)
+        if all(point.memory_peak_bytes != peak_bytes for point in points):
+            index = max(bisect_right(points, peak_time_ns, key=attrgetter("start_ns")) - 1, 0)
+            points[index] = points[index]._replace(memory_peak_bytes=peak_bytes)
         return tuple(points)
 
     def _move_peaks_back(self, columns: Columns, interval_ns: int) -> Columns:

@@ -36,6 +36,7 @@ SECTIONS: dict[str, Callable[[Report, Room], Section | None]] = {
     "changes": changes.section,
     "packing": packing.section,
     "timelines": devices.timelines_section,
+    "long idle periods": idle.long_periods_section,
     "tests": tests.section,
     "workers": tests.workers_section,
     "start-ups": start_ups.section,

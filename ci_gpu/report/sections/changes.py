@@ -94,7 +94,7 @@ def _count_of_others(report: ChangesReport, most: int) -> list[Text]:
     other_count = report.change_count - len(report.changes[:most])
     if other_count <= 0:
         return []
-    where = " The table of tests has each test's change." if report.tests else ""
+    where = " The HTML report's table of tests has each test's change." if report.tests else ""
     return [Text(f"And {other_count:,} more.{where}")]
 
 

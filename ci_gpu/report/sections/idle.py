@@ -28,31 +28,34 @@ _CAUSES = {
 
 def section(report: Report, room: Room) -> Section | None:
     """The idle time by cause, and its longest periods. Causes need the host's metrics."""
-    periods = [period for period in report.idle_periods if period.duration_ns >= _LEAST_SHOWN_IDLE_NS]
-    of_all = [period for period in periods if len(period.uuids) == len(report.devices)]
-    of_some = [period for period in periods if len(period.uuids) < len(report.devices)]
-    if not room.is_wide:
-        return _for_log(report, [*of_all[:1], *of_some[:1]])
     total = _total(report)
+    if not room.is_wide:
+        is_notable = _all_idle_ns(report) >= report.duration_ns * _LEAST_LOGGED_SHARE
+        return Section("", [Text(total)], "optional" if is_notable else "detail") if total else None
     blocks: list[Block] = [Text(total)] if total else []
-    shown = [*of_all[:_MOST_PERIODS_OF_A_KIND], *of_some[:_MOST_PERIODS_OF_A_KIND]]
+    shown = _longest(report, _MOST_PERIODS_OF_A_KIND)
     if shown:
         blocks.append(_table(sorted(shown, key=attrgetter("duration_ns"), reverse=True), report))
     return Section("The longest idle periods", blocks, "optional") if blocks else None
 
 
-def _for_log(report: Report, longest: Sequence[IdlePeriod]) -> Section | None:
-    """One paragraph, with the total and those of the periods that are long."""
-    least_ns = report.duration_ns * _LEAST_LOGGED_SHARE
-    all_idle_ns = _all_idle_ns(report)
-    total = _total(report)
-    sentences = [total] if total and all_idle_ns >= least_ns else []
-    for period in longest:
-        if period.duration_ns >= max(least_ns, _LEAST_LOGGED_PERIOD_NS):
-            sentences.append(_describe(period, report))
-    if sentences:
-        return Section("", [Text(" ".join(sentences))], "optional")
-    return Section("", [Text(total)], "detail") if total else None
+def long_periods_section(report: Report, room: Room) -> Section | None:
+    """The long periods in words, for a log, which has no table of them."""
+    if room.is_wide:
+        return None
+    least_ns = max(report.duration_ns * _LEAST_LOGGED_SHARE, _LEAST_LOGGED_PERIOD_NS)
+    sentences = [
+        _describe(period, report) for period in _longest(report, 1) if period.duration_ns >= least_ns
+    ]
+    return Section("", [Text(" ".join(sentences))], "optional") if sentences else None
+
+
+def _longest(report: Report, most: int) -> list[IdlePeriod]:
+    """The `most` longest periods of all GPUs, and as many of only some GPUs."""
+    periods = [period for period in report.idle_periods if period.duration_ns >= _LEAST_SHOWN_IDLE_NS]
+    of_all = [period for period in periods if len(period.uuids) == len(report.devices)]
+    of_some = [period for period in periods if len(period.uuids) < len(report.devices)]
+    return [*of_all[:most], *of_some[:most]]
 
 
 def _all_idle_ns(report: Report) -> int:
@@ -81,7 +84,8 @@ def _describe(period: IdlePeriod, report: Report) -> str:
     """As "GPU 3 sat idle for 12m00s, from 2m00s (other GPUs worked)"."""
     when = f"{format_duration_ns(period.duration_ns)}, from {format_duration_ns(period.start_ns)}"
     if len(period.uuids) == len(report.devices):
-        return f"The longest idle period was {when}."
+        of_all = " of all GPUs" if len(report.devices) > 1 else ""
+        return f"The longest idle period{of_all} was {when}."
     labels = device_labels(report)
     who = idle_devices(period, labels)
     meanwhile = _meanwhile(period, labels)
