@@ -236,6 +236,7 @@ def test_a_test_that_was_seen_on_no_gpu_is_not_in_a_gpus_own_lane(show):
     page = show(run.test("own", 1, 8).test("elsewhere", 11, 19, pid=101).end())
     canvas = chart(page, "GPU 0")
     expect_drawn(canvas, "tests\nunplaced\n")
+    expect(page.get_by_text("unplaced: tests seen on no GPU")).to_be_visible()
     canvas.click(position=at(canvas, 0.75, y=24))
     expect(page.locator("#chosen-test")).to_contain_text("elsewhere")
 

@@ -19,6 +19,7 @@ class DeviceChart extends Painter {
     this.ownLanes = this.addBars(ownTests, 0, MOST_LANES);
     // Tests that were seen on no GPU get separate lanes, so that they are not mistaken for this device's tests.
     const unplacedTests = scene.tests.filter((test) => test.devices.length === 0);
+    byId("unplaced").hidden = unplacedTests.length === 0;
     const mostLanes = this.ownLanes > 0 ? MOST_UNPLACED_LANES : MOST_LANES;
     this.lanes = this.ownLanes + this.addBars(unplacedTests, this.ownLanes, mostLanes);
     this.utilizationTop = this.contentTop + this.lanes * LANE + SPACING;
