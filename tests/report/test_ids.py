@@ -63,6 +63,7 @@ def test_no_quote_in_a_name_ends_it():
 
 @pytest.mark.parametrize(("count", "is_whole"), [(20, True), (700, False)])
 def test_markdown_cuts_ids_only_to_stay_under_the_sites_limit(count, is_whole):
-    page = markdown.as_markdown([Bullets([Text(quoted(IDS["long"]))] * count)])
+    page = markdown.as_markdown(iter([Bullets([Text(quoted(IDS["long"]))] * count)]))
+    assert page.count("t.py::test_prompt") == count
     assert (IDS["long"] in page) == is_whole
     assert len(page.encode()) < 1 << 20

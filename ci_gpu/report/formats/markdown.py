@@ -1,7 +1,7 @@
 """Draws blocks as Markdown, for a CI job's page. Names are never interpreted as markup."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TextIO
 
@@ -46,8 +46,9 @@ def render(report: Report) -> str:
     return as_markdown(summary_sections(report, _ROOM)) + "\n"
 
 
-def as_markdown(blocks: Sequence[Block]) -> str:
+def as_markdown(blocks: Iterable[Block]) -> str:
     """Draws the blocks. Long names lose their middle only if a CI site would otherwise refuse the page."""
+    blocks = list(blocks)
     text = _MarkdownDrawer(WHOLE_NAME_CHARACTERS).blocks(blocks)
     if len(text.encode()) <= _MOST_BYTES_WITH_WHOLE_NAMES:
         return text
