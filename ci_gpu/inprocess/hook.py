@@ -25,7 +25,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .child_memory import ChildMemoryReporter
+    from .framework_events import FrameworkEvents
 
 
 def start(pytest_plugin: str) -> None:
@@ -68,28 +68,27 @@ class ProcessReporter:
     def __init__(self, inbox: str, imports: ImportWatcher) -> None:
         self._mailbox = Mailbox(inbox)
         self._imports = imports
-        self._memory: ChildMemoryReporter | None = None
+        self._frameworks: FrameworkEvents | None = None
         self._parent: str | None = None
         self._sent_place: ranks.Place | None = None
 
     def install(self) -> None:
         """Reports the process now, and arranges for the later reports."""
         imports = self._imports
-        self._begin()
+        call_safely(self._begin)
         os.register_at_fork(after_in_child=lambda: call_safely(self._begin))
         EndWatcher(self._on_error, self._on_exit).install(imports)
         imports.after_import("multiprocessing.process", self._watch_children)
-        imports.after_import("torch.distributed.distributed_c10d", self._watch_process_group)
-        imports.after_import("torch.cuda", self._wait_for_gpu)
-        imports.after_import("torch.xpu", self._wait_for_gpu)
-        imports.after_import("jax", lambda _: self._watch_memory())
+        imports.after_import("torch.cuda", self._watch_frameworks)
+        imports.after_import("jax", self._watch_frameworks)
 
     def _begin(self) -> None:
         """Reports a new process, whether it was started or forked."""
         stack_dump.arm()
         self._parent = identity_of(os.getppid())
         self._sent_place = None
-        self._memory = None
+        if self._frameworks:
+            self._frameworks.memory = None  # it was the parent's
         self._introduce()
 
     def _introduce(self) -> None:
@@ -114,22 +113,13 @@ class ProcessReporter:
         is_valid = identity.replace(":", "").isdecimal()
         return identity if is_valid and identity != self._mailbox.identity() else None
 
-    def _wait_for_gpu(self, backend: "Any") -> None:
-        """Has PyTorch call back when the job starts this back end, here or in a forked child."""
-        backend._lazy_call(lambda: call_safely(self._on_gpu_start))
+    def _watch_frameworks(self, _module: object) -> None:
+        from .framework_events import FrameworkEvents
 
-    def _on_gpu_start(self) -> None:
-        self._watch_memory()
-        if self._memory:
-            self._memory.announce()
-
-    def _watch_memory(self) -> None:
-        test_process = self._test_process()
-        if test_process and self._memory is None:
-            from .child_memory import ChildMemoryReporter
-
-            self._memory = ChildMemoryReporter(self._mailbox.inbox, test_process)
-            self._memory.install(self._imports)
+        if self._frameworks is None:
+            inbox = self._mailbox.inbox
+            self._frameworks = FrameworkEvents(inbox, self._imports, self._test_process, self._introduce)
+            self._frameworks.install()
 
     def _watch_children(self, module: "Any") -> None:
         from .child_endings import ChildWatcher
@@ -137,25 +127,8 @@ class ProcessReporter:
         ChildWatcher(self._on_child_start, self._on_error).install(module.BaseProcess)
 
     def _on_child_start(self, process: "Any") -> None:
-        target = getattr(process, "_target", None)
-        if getattr(target, "__module__", "") == "torch.multiprocessing.spawn":
-            ranks.note_spawned(int(process._args[1]))
-            self._introduce()
-
-    def _watch_process_group(self, c10d: "Any") -> None:
-        """Learns the rank that `init_process_group` is given, which need not be in any variable."""
-        set_default_group = c10d._update_default_pg
-
-        def _update_default_pg(pg: "Any") -> None:
-            set_default_group(pg)
-            if pg is not None:
-                call_safely(self._on_process_group, pg)
-
-        c10d._update_default_pg = _update_default_pg
-
-    def _on_process_group(self, group: "Any") -> None:
-        ranks.note_process_group(int(group.rank()), int(group.size()))
-        self._introduce()
+        if self._frameworks:
+            self._frameworks.on_child_start(process)
 
     def _on_error(self, error: BaseException) -> None:
         if not isinstance(error, Exception):  # such as KeyboardInterrupt
@@ -166,6 +139,6 @@ class ProcessReporter:
         send_last_error(self._mailbox.inbox, error)
 
     def _on_exit(self) -> None:
-        if self._memory:
-            self._memory.before_exit()
+        if self._frameworks and self._frameworks.memory:
+            self._frameworks.memory.before_exit()
         self._introduce()

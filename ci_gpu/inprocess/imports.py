@@ -63,7 +63,7 @@ class _ReportingLoader:
         if getattr(module, "__loader__", None) is self:
             module.__loader__ = self._loader
         self._loader.exec_module(module)
-        for callback in self._callbacks:
+        for callback in tuple(self._callbacks):  # One that is added meanwhile is called as it is added.
             call_safely(callback, module)
 
 

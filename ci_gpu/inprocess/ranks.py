@@ -22,7 +22,9 @@ _NO_PLACE = (None, None)
 
 def _place_in_variables() -> "Place | None":
     for rank_variable, size_variable in _LAUNCHER_VARIABLES:
-        rank = os.environ.get(rank_variable, "").strip()
+        if rank_variable not in os.environ:
+            continue
+        rank = os.environ[rank_variable].strip()
         size = os.environ.get(size_variable, "").strip()
         if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
             return int(rank), int(size)
