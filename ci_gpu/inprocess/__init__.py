@@ -1,5 +1,6 @@
 """What runs inside the job's own Python.
 
+`hook.py` is the start-up hook, with which each Python process of the job begins.
 `recorder.TestRecorder` measures each test through `counters.py`. pytest drives it through `marker.py`, and
 unittest through `unittest_adapter.py`.
 

@@ -9,8 +9,8 @@ from typing import Callable, Iterator
 
 from .error_evidence import evidence_for
 from .known_errors import DOWNLOAD_URL, Fields, match, precedence
+from .mailbox import read_bytes
 from .printed_errors import find_errors
-from .real import read_bytes
 from .symptoms import SYMPTOMS, from_exit_status
 
 _MAX_TEXT_CHARACTERS = 200_000  # only the end of a longer text is searched

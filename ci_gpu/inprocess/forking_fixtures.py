@@ -9,7 +9,7 @@ import os
 from contextlib import suppress
 from typing import Collection
 
-from .real import now_ns, read_bytes
+from .mailbox import now_ns, read_bytes
 
 _NS_PER_TICK = 10**9 // os.sysconf("SC_CLK_TCK")
 

@@ -7,7 +7,7 @@ import re
 from binascii import crc32
 from contextlib import suppress
 
-from .real import read_bytes
+from .mailbox import read_bytes
 from .redaction import Redactor
 
 MAX_ID_CHARACTERS = 2000

@@ -1,7 +1,8 @@
 """References to standard library functions, saved at import time before any test can mock them.
 
 A shared fixture may patch `open`, `os`, `time` or `json` across many tests. If ci-gpu called such a mock, a
-test that counts the mock's calls could fail. So code that runs between tests calls only these functions.
+test that counts the mock's calls could fail. So code that runs between tests calls only these functions,
+and those of `mailbox.py`, which the start-up hook needs without this module's imports.
 """
 
 from __future__ import annotations
@@ -16,9 +17,7 @@ import time
 from types import SimpleNamespace
 from typing import Any
 
-from .mailbox import now_ns as now_ns
-from .mailbox import read_bytes as read_bytes
-from .mailbox import read_to_end
+from .mailbox import read_bytes, read_to_end
 
 # The functions are kept in a namespace object, because pyfakefs and freezegun also patch module globals.
 calls = SimpleNamespace(

@@ -16,8 +16,9 @@ from .counters import CounterTracker
 from .failures import describe_error
 from .forking_fixtures import ForkingFixtures
 from .ids import Namer
+from .mailbox import now_ns
 from .ranks import current_rank
-from .real import calls, encode_json, now_ns
+from .real import calls, encode_json
 from .sender import Sender
 
 FAILED_OUTCOMES = ("failed", "error")

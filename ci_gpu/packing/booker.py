@@ -6,7 +6,8 @@ import os
 from contextlib import suppress
 from typing import Callable, NamedTuple, Sequence
 
-from ..inprocess.real import calls, now_ns
+from ..inprocess.mailbox import now_ns
+from ..inprocess.real import calls
 from .bookings import Bookings, LedgerMember
 from .feed import ExpectedUsage, read_readings, with_headroom
 from .ledger import Ledger

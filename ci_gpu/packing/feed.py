@@ -8,7 +8,8 @@ from typing import Mapping, NamedTuple, Sequence
 
 from ..inprocess.constants import CONTEXT_BYTES as CONTEXT_BYTES
 from ..inprocess.constants import HEADROOM_SHARE
-from ..inprocess.real import calls, now_ns, read_bytes, read_json
+from ..inprocess.mailbox import now_ns, read_bytes
+from ..inprocess.real import calls, read_json
 
 # The names of the files in packing's folder.
 READINGS = "readings"

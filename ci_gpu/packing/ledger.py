@@ -13,7 +13,8 @@ from contextlib import contextmanager, suppress
 from typing import Iterator
 
 from ..inprocess.constants import OFF_WORDS, TEST_PROCESS_VARIABLE
-from ..inprocess.real import calls, load, now_ns, read_bytes, store
+from ..inprocess.mailbox import now_ns, read_bytes
+from ..inprocess.real import calls, load, store
 from . import FOLDER
 from .bookings import Bookings, LedgerMember
 

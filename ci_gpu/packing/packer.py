@@ -10,8 +10,9 @@ from typing import Generator, Sequence
 import pytest
 
 from ..inprocess.frameworks import CACHING_MODULES, loaded_libcuda
+from ..inprocess.mailbox import now_ns
 from ..inprocess.marker import Marker
-from ..inprocess.real import calls, now_ns
+from ..inprocess.real import calls
 from .attempts import AttemptJudge, TestAttempt
 from .booker import Booker
 from .expected import expected_usage

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Iterable, Mapping, Sequence
 import pytest
 from xdist.report import report_collection_diff
 
-from ..inprocess.real import now_ns
+from ..inprocess.mailbox import now_ns
 from .feed import CONTEXT_BYTES, ExpectedUsage, PublishedDevice
 from .link import CollectedTest, SentTest
 from .timetable import Timetable
