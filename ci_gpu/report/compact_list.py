@@ -63,6 +63,28 @@ class PackedList(Sequence[_Row]):
         return self._make(marshal.loads(packed))
 
 
+class Selection(Sequence[_Row]):
+    """Some items of a list, by their indexes. It saves holding a packed list's items a second time."""
+
+    def __init__(self, items: Sequence[_Row], indexes: Sequence[int]) -> None:
+        self._items = items
+        self._indexes = indexes
+
+    def __len__(self) -> int:
+        return len(self._indexes)
+
+    @overload
+    def __getitem__(self, index: int) -> _Row: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[_Row]: ...
+
+    def __getitem__(self, index: int | slice) -> _Row | Sequence[_Row]:
+        if isinstance(index, slice):
+            return Selection(self._items, self._indexes[index])
+        return self._items[self._indexes[index]]
+
+
 def replaced(row: _Row, **changes: object) -> _Row:
     """A fast `row._replace`. It saves a look-up for each unchanged field, of which a test has forty."""
     values = list(row)

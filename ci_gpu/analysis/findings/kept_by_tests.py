@@ -1,13 +1,17 @@
 """Finds the memory that tests kept, and distinguishes a leak from a few cached models."""
 
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
-from ci_gpu.analysis.figures import lower_bound
+from ci_gpu.analysis.figures import exceeds, lower_bound
 from ci_gpu.model.meters import known
 from ci_gpu.model.units import GIB
+from ci_gpu.report.compact_list import Selection
 from ci_gpu.report.types import Report, TestReport
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
@@ -38,18 +42,29 @@ class TestProcess(NamedTuple):
 
 def processes_of(report: Report) -> list[TestProcess]:
     """Groups the tests and their kept memory by process, since each worker loads its own cached models."""
-    tests_by_worker: dict[int | None, list[TestReport]] = {}
-    for test in report.tests:
-        tests_by_worker.setdefault(test.worker, []).append(test)
+    indexes_by_worker: dict[int | None, array[int]] = defaultdict(lambda: array("l"))
+    user_indexes_by_worker: dict[int | None, array[int]] = defaultdict(lambda: array("l"))
+    for index, test in enumerate(report.tests):
+        indexes_by_worker[test.worker].append(index)
+        if test.memory_need_bytes != 0 or test.memory_left_bytes:
+            user_indexes_by_worker[test.worker].append(index)
     processes = []
-    for worker, tests in tests_by_worker.items():
+    for worker, indexes in indexes_by_worker.items():
+        tests = Selection(report.tests, indexes)
         leaked_bytes = {leak.test: leak.size_bytes for leak in report.leaks if leak.worker == worker}
         kept = [*_by_counters(tests, leaked_bytes), *_by_readings(tests)]
         kept.sort(key=attrgetter("test.start_ns"))
-        users = [test for test in tests if test.memory_need_bytes != 0 or test.memory_left_bytes]
+        users = Selection(report.tests, user_indexes_by_worker[worker])
         if users:
             processes.append(TestProcess(users, kept))
     return processes
+
+
+def may_have_kept(report: Report) -> bool:
+    """Whether any test may have kept memory. If none has, the grouping by process can be saved."""
+    if report.leaks:
+        return True
+    return any(exceeds(test.memory_left_bytes, MEMORY_NOISE_BYTES) for test in report.tests)
 
 
 def repeated_growth(process: TestProcess) -> Sequence[KeptByTest]:
@@ -92,12 +107,14 @@ def _is_most_of_the_tests(process: TestProcess, group: Sequence[KeptByTest]) -> 
     That indicates a leak, because the tests after a cached model only reuse the model, and keep nothing.
     """
     since_ns = min(kept.test.start_ns for kept in group)
-    later_count = sum(test.start_ns >= since_ns for test in process.tests)
+    later_count = len(process.tests) - bisect_left(process.tests, since_ns, key=attrgetter("start_ns"))
     return 2 * len(group) > later_count
 
 
 def _by_counters(tests: Sequence[TestReport], leaked_bytes: Mapping[str, int]) -> list[KeptByTest]:
     """The amounts that the counters show were still live after the session and a garbage collection."""
+    if not leaked_bytes:
+        return []
     return [
         KeptByTest(test, leaked_bytes[test.id])
         for test in tests

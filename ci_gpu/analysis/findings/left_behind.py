@@ -1,7 +1,7 @@
 """The finding about memory that was never freed, in the cases where that does harm."""
 
-from collections.abc import Iterator, Sequence
-from operator import attrgetter, itemgetter
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from ci_gpu.analysis.evidence import Evidence, Statement, moment, usable_bytes
@@ -9,12 +9,14 @@ from ci_gpu.analysis.findings.kept_by_tests import (
     LEFT_BEHIND_BYTES,
     KeptByTest,
     TestProcess,
+    may_have_kept,
     processes_of,
     repeated_growth,
     total_bytes,
 )
 from ci_gpu.analysis.findings.memory import fullest_first, held_by, nearly_full, nearly_full_bytes
 from ci_gpu.analysis.observations import FailureReport
+from ci_gpu.analysis.running_tests import running_by_time
 from ci_gpu.model.meters import known
 from ci_gpu.model.units import format_size
 from ci_gpu.report.names import count, quoted
@@ -32,7 +34,7 @@ class _Shortage(NamedTuple):
 
 def memory_left_behind(evidence: Evidence) -> Iterator[Statement]:
     """Memory grew test after test, or kept memory left too little for a later test or the next job."""
-    processes = processes_of(evidence.report)
+    processes = processes_of(evidence.report) if may_have_kept(evidence.report) else []
     about_tests = _leak(processes) or _shortage_by_kept_memory(evidence, processes)
     if about_tests:
         yield about_tests
@@ -102,23 +104,40 @@ def _lacking_bytes(evidence: Evidence, failure: FailureReport) -> float | None:
 
 def _tight_moments(evidence: Evidence, processes: Sequence[TestProcess]) -> Iterator[_Shortage]:
     """The tests that nearly filled a device, according to its highest reading or to their counters."""
-    tests = [test for process in processes for test in process.tests]
     full_peaks = {peak.device.uuid: peak for peak in nearly_full(evidence)}
+    running = running_by_time(_tests_of(processes), (peak.time_ns for peak in full_peaks.values()))
+    heaviest = _heaviest_by_device(evidence, _tests_of(processes))
     for device in evidence.devices:
         tight_bytes = nearly_full_bytes(device)
         if tight_bytes is None:
             continue
         harm = f"nearly filled {evidence.name(device.uuid)}"
-        on_device = [test for test in tests if test.uuid in (device.uuid, None)]
         if peak := full_peaks.get(device.uuid):
-            for test in on_device:
-                if test.was_running_at(peak.time_ns):
+            for test in running[peak.time_ns]:
+                if test.uuid in (device.uuid, None):
                     yield _Shortage(test, device.uuid, peak.size_bytes - tight_bytes, harm)
-        counted = [(test.framework_peak_bytes, test) for test in on_device if test.framework_peak_bytes]
-        if counted:
-            highest_bytes, test = max(counted, key=itemgetter(0))
+        if device.uuid in heaviest:
+            highest_bytes, test = heaviest[device.uuid]
             if highest_bytes >= tight_bytes:
                 yield _Shortage(test, device.uuid, highest_bytes - tight_bytes, harm)
+
+
+def _tests_of(processes: Sequence[TestProcess]) -> Iterator[TestReport]:
+    return (test for process in processes for test in process.tests)
+
+
+def _heaviest_by_device(evidence: Evidence, tests: Iterable[TestReport]) -> dict[str, tuple[int, TestReport]]:
+    """By UUID: the highest peak that a framework counted, and its test. A test of no device may be on any."""
+    all_uuids = [device.uuid for device in evidence.devices]
+    heaviest: dict[str, tuple[int, TestReport]] = {}
+    for test in tests:
+        peak_bytes = test.framework_peak_bytes
+        if not peak_bytes:
+            continue
+        for uuid in all_uuids if test.uuid is None else [test.uuid]:
+            if uuid not in heaviest or peak_bytes > heaviest[uuid][0]:
+                heaviest[uuid] = (peak_bytes, test)
+    return heaviest
 
 
 def _in_the_way(shortage: _Shortage, processes: Sequence[TestProcess]) -> list[KeptByTest]:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from ci_gpu.analysis.hangs.detector import StallDetector
+from ci_gpu.analysis.running_tests import running_by_time
 from ci_gpu.model.meters import known
 from ci_gpu.model.units import NS_PER_S
-from ci_gpu.report.types import Report, RunReport, Stall
+from ci_gpu.report.types import Report, RunReport, Stall, TestReport
 
 _MAX_EXIT_DELAY_NS = 15 * NS_PER_S  # the longest that a hung test or job may take to exit after its stall
 
@@ -27,8 +28,8 @@ class AllStalls:
 
     def added_to(self, report: Report) -> Report:
         """Returns the report with the stalls that were no rests, and with the stacks of the latest."""
-        hangs = [stall for stall in self._stalls if not _was_a_rest(report, stall)]
-        possible_hangs = [stall for stall in self._possible_stalls if not _was_a_rest(report, stall)]
+        hangs = _without_rests(report, self._stalls)
+        possible_hangs = _without_rests(report, self._possible_stalls)
         final = [standstill for standstill in self._standstills if _ended_in_failure(report, standstill)]
         stacks = known(stall.stacks for stall in [*final, *hangs])
         return report._replace(
@@ -45,9 +46,13 @@ def lasted_until(stall: Stall, end_ns: int, interval_ns: int) -> bool:
     return end_ns - stall.end_ns <= exit_delay_ns + 2 * interval_ns
 
 
-def _was_a_rest(report: Report, stall: Stall) -> bool:
-    """Whether the tests or the job succeeded or, if no result is known, the job went on."""
-    during = [test for test in report.tests if test.was_running_at(stall.when.middle_ns)]
+def _without_rests(report: Report, stalls: list[Stall]) -> list[Stall]:
+    running = running_by_time(report.tests, (stall.when.middle_ns for stall in stalls))
+    return [stall for stall in stalls if not _was_a_rest(report, stall, running[stall.when.middle_ns])]
+
+
+def _was_a_rest(report: Report, stall: Stall, during: list[TestReport]) -> bool:
+    """Whether the tests `during` it or the job succeeded or, if no result is known, the job went on."""
     if any(test.has_failed for test in during):
         return False
     if during and all(test.outcome == "passed" for test in during):

@@ -94,8 +94,11 @@ def _test_before(failed: FailedRun, error: Failure) -> TestReport | None:
     if error.seen_in != "test" or error.process is None:
         return None
     in_same_process = (test for test in failed.report.tests if test.process == error.process)
-    earlier = [test for test in in_same_process if test.end_ns < error.time_ns and test.outcome != "skipped"]
-    return earlier[-1] if earlier and earlier[-1].id != error.test else None
+    previous = None
+    for test in in_same_process:
+        if test.end_ns < error.time_ns and test.outcome != "skipped":
+            previous = test
+    return previous if previous and previous.id != error.test else None
 
 
 def _poisoned_ids(failed: FailedRun, error: Failure) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from ci_gpu.analysis.evidence import Evidence
 from ci_gpu.analysis.observations import FailureReport
+from ci_gpu.analysis.running_tests import running_by_time
 from ci_gpu.model.records import Failure
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.types import TestReport
@@ -81,9 +82,7 @@ def _sort_exits(
     """
     if not exits:
         return [], []
-    by_process = defaultdict(list)
-    for test in evidence.report.tests:
-        by_process[test.process].append(test)
+    by_time = running_by_time(evidence.report.tests, (failure.error.time_ns for failure in exits))
     wrong_attempts = {(test.process, test.start_ns) for test in went_wrong}
     in_tests = []
     outside_tests = []
@@ -91,7 +90,7 @@ def _sort_exits(
         error = failure.error
         process = evidence.observed.python_processes.get(error.process)
         runner = process.test_process if process and process.test_process else error.process
-        running = [test for test in by_process[runner] if test.was_running_at(error.time_ns)]
+        running = [test for test in by_time[error.time_ns] if test.process == runner]
         if not running:
             outside_tests.append(failure._replace(error=error._replace(test="")))
         elif (running[-1].process, running[-1].start_ns) in wrong_attempts:

@@ -1,6 +1,7 @@
 """The cause `node_fault`: a device's hardware failed, and the job with it."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 
 from ci_gpu.analysis.evidence import in_tests, moment, shows_use
 from ci_gpu.analysis.verdict.failed_run import FailedRun, distinct, ranks_of, time_of
@@ -20,8 +21,9 @@ def verdict(failed: FailedRun) -> Verdict | None:
     """Blames the first hardware fault that was followed by failed tests, or by the job's own failure."""
     hardware_faults = [fault for fault in failed.evidence.faults if fault.blame == "hardware"]
     faults = [fault for fault in hardware_faults if failed.covers(fault.time_ns)]
+    passed_on = cache(partial(_passed_on, failed))  # saves a pass over the tests for each fault
     for fault in faults:
-        passed = _passed_on(failed, fault.uuid)
+        passed = passed_on(fault.uuid)
         victims = _victims(failed, fault, passed)
         if failed.tests and not victims:
             continue
@@ -54,12 +56,12 @@ def hang_verdict(failed: FailedRun) -> Verdict | None:
 
 def _passed_on(failed: FailedRun, uuid: str) -> list[TestReport]:
     """The tests that passed on that device, or on any device if the job never used that one."""
-    passed = [test for test in failed.report.tests if test.outcome == "passed" and test.memory_need_bytes]
+    passed = (test for test in failed.report.tests if test.outcome == "passed" and test.memory_need_bytes)
     unused_uuids = [
         device.uuid for device in failed.report.devices if device.samples and not shows_use(device)
     ]
     if uuid in unused_uuids:
-        return passed
+        return list(passed)
     return [test for test in passed if test.fullest_uuid == uuid]
 
 

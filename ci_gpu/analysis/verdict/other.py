@@ -1,6 +1,7 @@
 """The cause `other`: no cause is certain, so the verdict says how the job ended and gives any hints."""
 
 from ci_gpu.analysis.evidence import usable_bytes
+from ci_gpu.analysis.running_tests import running_by_time
 from ci_gpu.analysis.verdict.failed_run import FailedRun, distinct, ranks_of, subject_of, time_of
 from ci_gpu.inprocess.symptoms import SYMPTOMS
 from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
@@ -121,13 +122,13 @@ def _first_error(failed: FailedRun) -> list[str]:
 
 def _survived_error(failed: FailedRun) -> list[str]:
     """Mentions a lack of memory that the job may have survived, since its link to the failure is unknown."""
-    for error in (failure.error for failure in failed.all_failures):
-        if error.failure != "out_of_memory" or error.test:
-            continue
+    all_errors = (failure.error for failure in failed.all_failures)
+    errors = [error for error in all_errors if error.failure == "out_of_memory" and not error.test]
+    running = running_by_time(failed.report.tests, (error.time_ns for error in errors))
+    for error in errors:
         if error.may_be_caught:
             return ["A log mentions a lack of GPU memory, but the program may have got over it."]
-        is_in_a_test = any(test.was_running_at(error.time_ns) for test in failed.report.tests)
-        if error.seen_in == "exit" and not is_in_a_test:
+        if error.seen_in == "exit" and not running[error.time_ns]:
             when = format_duration_ns(error.time_ns)
             return [f"{subject_of(error)} ran out of GPU memory at {when}, but the job went on."]
     return []
