@@ -24,6 +24,7 @@ from ci_gpu.model.job import Job
 from ci_gpu.model.metrics import HostSample, Reading
 from ci_gpu.model.records import Devices, End, Mark, MemoryReads, Processes, Record, RunStart, Sample
 from ci_gpu.model.units import GIB, MIB, NS_PER_S
+from ci_gpu.recording.reader import MAX_RECORDING_BYTES
 from ci_gpu.recording.writer import LiveSegment
 from ci_gpu.sampler.probe.peaks import Peaks
 
@@ -53,6 +54,8 @@ def records(peak_reads: bool, tests: int, duration_s: int = DURATION_S) -> Itera
     reads = duration_s * READS_PER_S
     allocates_at_read = 1 if reads < 10 * tests else 2
     frees_at_read = 12 if reads > 12 * tests else 6
+    # Tests that are too short to be seen freeing memory stay on one GPU, or the recording would pass 1 GiB.
+    tests_per_turn = 1 if reads > frees_at_read * tests else 1000
     test = -1
     into_test = 0
     for read in range(reads):
@@ -63,10 +66,12 @@ def records(peak_reads: bool, tests: int, duration_s: int = DURATION_S) -> Itera
             test = test + 1
             into_test = 0
         if into_test in (allocates_at_read, frees_at_read):
-            uuid = UUIDS[test % len(UUIDS)]
+            uuid = UUIDS[test // tests_per_turn % len(UUIDS)]
             size_bytes = RESTING_BYTES if into_test == frees_at_read else chance.randrange(2 * GIB, 40 * GIB)
-            used = {**used, uuid: size_bytes}
-            ready.append(Processes(time_ns, uuid, (PYTEST._replace(memory_bytes=used[uuid]),)))
+            earlier_used = used
+            used = dict.fromkeys(UUIDS, RESTING_BYTES) | {uuid: size_bytes}
+            for changed in (each for each in UUIDS if used[each] != earlier_used[each]):
+                ready.append(Processes(time_ns, changed, (PYTEST._replace(memory_bytes=used[changed]),)))
         if read % READS_PER_S == 0:
             readings = tuple(_reading(uuid, used[uuid], read, chance) for uuid in UUIDS)
             peaks.flush()
@@ -151,7 +156,10 @@ def main() -> int:
         directory = args.keep or Path(scratch, "recording")
         if not directory.exists():
             write_recording(directory, records(args.peak_reads or args.many_tests, TESTS * scale))
-        print(f"recording: {sum(path.stat().st_size for path in directory.iterdir()) / MIB:.0f} MiB")
+        recording_bytes = sum(path.stat().st_size for path in directory.iterdir())
+        print(f"recording: {recording_bytes / MIB:.0f} MiB")
+        if recording_bytes > MAX_RECORDING_BYTES:
+            sys.exit("the recording is too large for a report to read all of it")
         results = []
         for name in args.formats.split(","):
             command = ["report", str(directory), "--format", name]

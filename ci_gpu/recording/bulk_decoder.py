@@ -119,4 +119,4 @@ def _line_struct(line_type: str, fields: list[Any]) -> type:
 
 _LINES = [_host_shape(), *(_object_shape(kind, line_type) for line_type, kind in _KINDS.items())]
 _CONVERTERS: dict[type, Any] = dict(_LINES)
-_parse = msgspec.json.Decoder(reduce(or_, _CONVERTERS)).decode
+_parse: Callable[[bytes], Any] = msgspec.json.Decoder(reduce(or_, _CONVERTERS)).decode

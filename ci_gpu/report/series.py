@@ -25,14 +25,14 @@ class Series:
     ) -> None:
         """Appends samples, given their start times, their durations, and their values by metric."""
         earlier_rows = len(self.starts_ns)
-        self.starts_ns.extend(starts_ns)
-        self.ends_ns.extend(map(add, starts_ns, spans_ns))
+        self.starts_ns.fromlist(list(starts_ns))  # `extend` would grow the array an item at a time
+        self.ends_ns.fromlist(list(map(add, starts_ns, spans_ns)))
         for name, values in columns.items():
             if values.count(None) == len(values):
                 continue
             column = self.columns.setdefault(name, array("d"))
             column.extend([UNKNOWN] * (earlier_rows - len(column)))
-            column.extend([UNKNOWN if value is None or value < 0 else value for value in values])
+            column.fromlist([UNKNOWN if value is None or value < 0 else value for value in values])
 
     def column(self, name: str) -> "array[float]":
         """One metric's value in every sample, with UNKNOWN where it was not read."""

@@ -1,11 +1,12 @@
 """Writes every sample of a recording as CSV, one row per device. Unknown values are empty cells."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import isfinite
+from operator import attrgetter
 from typing import TextIO
 
-from ci_gpu.model.metrics import GAUGES, HOST_METRICS, HostSample, Reading
+from ci_gpu.model.metrics import GAUGES, HOST_METRICS, HostSample
 from ci_gpu.model.plain_text import plain
 from ci_gpu.model.records import Devices, RunStart, Sample
 from ci_gpu.model.units import NS_PER_S, iso_time
@@ -18,6 +19,9 @@ _HOST_COLUMNS = tuple(f"host_{name}" for name in (*HOST_METRICS, "process"))
 _COLUMNS = ("time", "elapsed_s", *_DEVICE_COLUMNS, *_METRICS, "throttle_reasons", "status", *_HOST_COLUMNS)
 _NO_HOST = ("",) * len(_HOST_COLUMNS)
 _UNDESCRIBED = ("",) * (len(_DEVICE_COLUMNS) - 1)  # the cells after the UUID, if a device's details are lost
+
+_metrics_of = attrgetter(*_METRICS)
+_host_metrics_of = attrgetter(*HOST_METRICS)
 
 _Cells = tuple[object, ...]
 
@@ -48,7 +52,11 @@ def _rows(run: RunStart, segment: Segment) -> Iterator[_Cells]:
         if isinstance(record, Devices):
             descriptions.update(_descriptions(record, run))
         elif isinstance(record, HostSample):
-            host_cells = (*_metric_cells(record, HOST_METRICS), spreadsheet_text(record.process))
+            # The host's cells are in every device's row, so they become text here, once.
+            figures = [
+                "" if value is None else str(value) for value in _metric_cells(_host_metrics_of(record))
+            ]
+            host_cells = (*figures, spreadsheet_text(record.process))
             yield from (row + host_cells for row in buffered)
             buffered = []
         elif isinstance(record, Sample):
@@ -86,18 +94,20 @@ def _device_rows(sample: Sample, run: RunStart, descriptions: dict[str, _Cells])
         yield (
             *when,
             *description,
-            *_metric_cells(reading, _METRICS),
+            *_metric_cells(_metrics_of(reading)),
             _throttling(reading.throttle_reasons),
             spreadsheet_text(reading.status),
         )
 
 
-def _metric_cells(reading: Reading | HostSample, names: Iterable[str]) -> list[object]:
-    values = [getattr(reading, name) for name in names]
-    return [value if value is not None and isfinite(value) else "" for value in values]
+def _metric_cells(values: Sequence[float | None]) -> Sequence[float | None]:
+    """Makes a value that is not finite unknown. The CSV writer gives None an empty cell."""
+    if isfinite(sum(filter(None, values))):  # the usual case, which saves a check of each value
+        return values
+    return [value if value is not None and isfinite(value) else None for value in values]
 
 
 def _throttling(reasons: tuple[str, ...] | None) -> str:
-    if reasons is None:
-        return ""
+    if not reasons:
+        return "" if reasons is None else "none"
     return spreadsheet_text(" ".join(reasons)) or "none"

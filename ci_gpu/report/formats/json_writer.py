@@ -3,12 +3,13 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from types import NoneType
 from typing import Annotated, Any, NamedTuple, TextIO, get_args, get_origin
 
 from ci_gpu.model.plain_text import plain_json
 from ci_gpu.model.units import NS_PER_S
 
-_encode = json.JSONEncoder(allow_nan=False).encode
+_encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
 class JsonField(NamedTuple):
@@ -38,11 +39,9 @@ def to_json(value: Any) -> Any:
     """Converts a value to JSON-compatible dicts, lists and rounded numbers."""
     if hasattr(value, "_fields"):
         members = {}
-        for position, key, convert in _field_converters(value.__class__):
+        for position, key, convert, plain_types in _field_converters(value.__class__):
             item = value[position]
-            # Most of a test's fields are strings or None, so skip the call for them.
-            is_plain = item is None or type(item) is str
-            members[key] = item if is_plain else convert(item)
+            members[key] = item if type(item) in plain_types else convert(item)
         return members
     if isinstance(value, tuple):
         return list(map(to_json, value))
@@ -85,13 +84,19 @@ def _write_list(items: Iterator[object], stream: TextIO) -> None:
 
 
 @cache
-def _field_converters(kind: type) -> list[tuple[int, str, Callable[[Any], object]]]:
-    return [(f.position, f.key, _times_to_json if f.is_time else to_json) for f in json_fields(kind)]
+def _field_converters(kind: type) -> list[tuple[int, str, Callable[[Any], object], set[type]]]:
+    """Each field's position, key and converter, and the types of value that can skip the converter's call."""
+    return [
+        (field.position, field.key, _times_to_json, {NoneType})
+        if field.is_time
+        else (field.position, field.key, to_json, {NoneType, str, int, bool})
+        for field in json_fields(kind)
+    ]
 
 
 def _times_to_json(time_ns: int | tuple[int, ...] | Mapping[str, int]) -> object:
+    if isinstance(time_ns, int | float):
+        return to_seconds(time_ns)
     if isinstance(time_ns, tuple):
         return list(map(to_seconds, time_ns))
-    if isinstance(time_ns, Mapping):
-        return {key: to_seconds(item) for key, item in time_ns.items()}
-    return to_seconds(time_ns)
+    return {key: to_seconds(item) for key, item in time_ns.items()}

@@ -10,7 +10,7 @@ import pytest
 
 from ci_gpu.model.records import Counters
 from ci_gpu.model.units import GIB, format_size
-from ci_gpu.report.formats.html import chart_data
+from ci_gpu.report.formats.html import chart_data, packed_tests
 from ci_gpu.report.formats.html.steps import size_code
 from tests.support.recordings import Recording, gib, holder, on, summarize
 
@@ -172,3 +172,13 @@ def test_the_command_writes_it_by_the_files_ending(program):
     Recording().samples([50]).end().write(program.recording)
     program.run("report", "--output", "gpu.html")
     assert (program.cwd / "gpu.html").read_text().startswith("<!doctype html>")
+
+
+def test_tests_are_packed_alike_in_any_number_of_batches(monkeypatch):
+    run = Recording().samples([50] * 6, 2)
+    for second in range(5):
+        run.test(f"t{second}", second, second + 1)
+    in_one_batch = unpacked(run.end())["tests"]
+    assert in_one_batch["id"] == ["t0", "t1", "t2", "t3", "t4"]
+    monkeypatch.setattr(packed_tests, "_TESTS_PER_BATCH", 2)
+    assert unpacked(run)["tests"] == in_one_batch

@@ -7,7 +7,7 @@ periods, and the "scene", which is everything else.
 import json
 import zlib
 from base64 import b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import ceil
 
 from ci_gpu.model.meters import highest
@@ -15,7 +15,7 @@ from ci_gpu.model.metrics import GAUGES
 from ci_gpu.model.units import KIB, NS_PER_MS
 from ci_gpu.report.formats.html.memory_line import MemoryLine, memory_lines
 from ci_gpu.report.formats.html.packed_idle import idle_periods
-from ci_gpu.report.formats.html.packed_tests import columns_of_tests, describe_figures
+from ci_gpu.report.formats.html.packed_tests import describe_figures, json_of_tests
 from ci_gpu.report.formats.html.steps import StepColumn, Steps, mean, size_code, whole
 from ci_gpu.report.names import device_labels, shorten
 from ci_gpu.report.sections import devices as device_wording
@@ -47,16 +47,24 @@ def packed_data(report: Report) -> dict[str, str]:
 
 
 def _packed(value: object) -> str:
-    text = json.dumps(value, separators=(",", ":"), allow_nan=False)
-    return b64encode(zlib.compress(text.encode())).decode()
+    return _compressed([json.dumps(value, separators=(",", ":"), allow_nan=False)])
+
+
+def _compressed(pieces: Iterable[str]) -> str:
+    compressor = zlib.compressobj()
+    data = b"".join(compressor.compress(piece.encode()) for piece in pieces)
+    return b64encode(data + compressor.flush()).decode()
 
 
 def _packed_tests(report: Report) -> str:
     """Packs the tests, shortening their ids until the result fits."""
-    for id_length in _ID_LENGTHS:
-        packed = _packed(columns_of_tests(report, id_length))
+    full_length, *shorter_lengths = _ID_LENGTHS
+    packed = _compressed(json_of_tests(report, full_length))
+    for id_length in shorter_lengths:
         if len(packed) <= ROOM_BYTES * _MOST_SHARE_FOR_TESTS:
             break
+        if any(len(test.id) > id_length for test in report.tests):
+            packed = _compressed(json_of_tests(report, id_length))
     return packed
 
 

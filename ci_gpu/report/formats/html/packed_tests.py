@@ -1,6 +1,7 @@
 """Packs every test for the page's scripts as columns, which compress better than rows. Unknown is null."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import json
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from ci_gpu.model.units import NS_PER_MS
 from ci_gpu.report.formats.html.steps import size_code
@@ -9,6 +10,7 @@ from ci_gpu.report.sections.tests import need_basis, outcome
 from ci_gpu.report.types import TEST_FIGURES, Report, TestOnMain, TestReport
 
 _SHOWN_FIGURES = {name: figure for name, figure in TEST_FIGURES.items() if figure.column or figure.readout}
+_TESTS_PER_BATCH = 5000
 _DECIMALS = 3
 _LEAST_ABOVE_ZERO = 10**-_DECIMALS
 
@@ -26,9 +28,31 @@ def describe_figures() -> list[dict[str, object]]:
     ]
 
 
-def columns_of_tests(report: Report, id_length: int) -> dict[str, Sequence[object]]:
-    """A list for each property of a test, in the order of the report's tests. Times are milliseconds."""
-    tests = list(report.tests)
+def json_of_tests(report: Report, id_length: int) -> Iterator[str]:
+    """Yields the pieces of a JSON object that has a list for each property of the report's tests.
+
+    The tests become text a batch at a time, which saves holding half a million of them unpacked.
+    """
+    on_main = {test.id: test for test in report.baseline.tests} if report.baseline else {}
+    pieces_by_name: dict[str, list[str]] = {}
+    for first in range(0, max(len(report.tests), 1), _TESTS_PER_BATCH):
+        tests = report.tests[first : first + _TESTS_PER_BATCH]
+        for name, column in _columns(report, tests, on_main, id_length).items():
+            items = json.dumps(column, separators=(",", ":"), allow_nan=False)[1:-1]
+            pieces_by_name.setdefault(name, []).append(f",{items}" if first else items)
+    separator = "{"
+    for name, pieces in pieces_by_name.items():
+        yield f'{separator}"{name}":['
+        yield from pieces
+        yield "]"
+        separator = ","
+    yield "}"
+
+
+def _columns(
+    report: Report, tests: Sequence[TestReport], on_main: Mapping[str, TestOnMain], id_length: int
+) -> dict[str, Sequence[object]]:
+    """A list for each property of these tests. Times are milliseconds."""
     device_indexes = {device.uuid: index for index, device in enumerate(report.devices)}
     bases = _texts(tests, need_basis, key=lambda test: test.memory_need_basis)
     columns: dict[str, Sequence[object]] = {
@@ -43,8 +67,8 @@ def columns_of_tests(report: Report, id_length: int) -> dict[str, Sequence[objec
         "peakAfter": [_peak_after_ms(test) for test in tests],
         "needOnGpu": [_need_on_own_device(test) for test in tests],
     }
-    if report.baseline and report.baseline.tests:
-        columns |= _columns_on_main(tests, report.baseline.tests)
+    if on_main:
+        columns |= _columns_on_main(tests, on_main)
     for name, figure in _SHOWN_FIGURES.items():
         encode = size_code if figure.unit == "B" else _rounded
         values = [getattr(test, name) for test in tests]
@@ -66,9 +90,10 @@ def own_uuids(test: TestReport) -> Sequence[str]:
     return [test.uuid] if size_bytes and test.uuid else []
 
 
-def _columns_on_main(tests: list[TestReport], on_main: Sequence[TestOnMain]) -> dict[str, Sequence[object]]:
+def _columns_on_main(
+    tests: Sequence[TestReport], by_id: Mapping[str, TestOnMain]
+) -> dict[str, Sequence[object]]:
     """The columns that compare each test with main. `readTests` in data.js decodes the sizes."""
-    by_id = {test.id: test for test in on_main}
     not_compared = TestOnMain("", None, None, None, None, False, False)
     rows = [by_id.get(test.id, not_compared) for test in tests]
     return {
@@ -100,7 +125,7 @@ def _need_on_own_device(test: TestReport) -> float | None:
 
 
 def _texts(
-    tests: list[TestReport], describe: Callable[[TestReport], str], key: Callable[[TestReport], Hashable]
+    tests: Sequence[TestReport], describe: Callable[[TestReport], str], key: Callable[[TestReport], Hashable]
 ) -> list[str]:
     """Describes each test. For speed, `describe` is called only once for each distinct key."""
     examples = {key(test): test for test in tests}
