@@ -4,6 +4,7 @@ One thread closes and spools batches, and one thread per signal sends them. A hu
 neither sampling nor the checkpoint. These threads also read the recording, and do all the slow imports.
 """
 
+import gc
 import math
 import threading
 import time
@@ -57,7 +58,7 @@ class Exporter:
 
     def notice(self, record: Record) -> None:
         """Call this with each record appended to the segment, starting with the RunStart. It never blocks."""
-        is_tick = isinstance(record, Sample | Gap)
+        is_tick = type(record) is Sample or type(record) is Gap
         if isinstance(record, RunStart):
             self._run = record
             self._checkpoint = Checkpoint(self._segment, record)
@@ -175,6 +176,7 @@ class Exporter:
     def _send_batches(self, sender: "RetrySender", wake: threading.Event) -> None:
         """A sending thread: sends batches as they become due, and retries all unsent batches at the end."""
         sender.client.warm_up()
+        gc.freeze()  # The libraries stay loaded, and a full collection would spend 35 ms on their objects.
         while not self._all_closed:
             next_attempt_ns = sender.send_due()
             wake.wait(

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.sdk.metrics import export as sdk
 from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from ci_gpu.export.encode.downsample import ExportPoint
-from ci_gpu.export.encode.spans import INT64_LIMIT, wire_attributes
-from ci_gpu.export.encode.traces import SCOPE
+from ci_gpu.export.encode.spans import INT64_LIMIT, SCOPE_NAME, wire_attributes
 from ci_gpu.model.job import Attributes
 from ci_gpu.model.metrics import HOST_METRICS, METRICS, HostSample, Instrument, Metric, Reading
 
@@ -48,7 +48,7 @@ def encode_points(points: Sequence[MetricPoint], resource: Attributes) -> bytes:
         all_attributes = {**attributes, **instrument.attributes}
         point = sdk.NumberDataPoint(all_attributes, _UNKNOWN_START_NS, time_ns, value)
         points_by_name[instrument.name].append(point)
-    scope_metrics = sdk.ScopeMetrics(SCOPE, metrics, schema_url="")
+    scope_metrics = sdk.ScopeMetrics(InstrumentationScope(SCOPE_NAME), metrics, schema_url="")
     resource_metrics = sdk.ResourceMetrics(Resource(resource), [scope_metrics], schema_url="")
     return encode_metrics(sdk.MetricsData([resource_metrics])).SerializeToString()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ci_gpu.analysis.devices.owners import without_devices
@@ -27,22 +28,17 @@ from ci_gpu.settings.thresholds import IDLE_USE_BYTES, idle_use_bytes
 _EventAttributes = dict[str, str | int | bool]
 
 
-class _SentMetric(NamedTuple):
-    """How a metric becomes an event attribute. This is precomputed, because there are many events."""
-
-    field_index: int  # the metric's index among its record's fields
-    attribute: str
-    scale: int  # the value is multiplied by this before rounding
-    keeps_above_zero: bool  # round values between 0 and 1 up to 1, so that only an exact 0 is sent as 0
+# How a metric becomes an event's attribute: its index among its record's fields, the attribute's name, what
+# to multiply the value by, and whether values between 0 and 1 are sent as 1, so that only an exact 0 is sent
+# as 0. It is a plain tuple, which unpacks three times as fast as a named one, because there are many events.
+_SentMetric = tuple[int, str, int, bool]
 
 
 def _sent_metrics(
     fields: Sequence[str], metrics: Mapping[str, Metric], *, of_host: bool
 ) -> list[_SentMetric]:
     return [
-        _SentMetric(
-            fields.index(name), metric.attribute, metric.attribute_scale, of_host or metric.unit == "%"
-        )
+        (fields.index(name), metric.attribute, metric.attribute_scale, of_host or metric.unit == "%")
         for name, metric in metrics.items()
         if metric.attribute
     ]
@@ -114,7 +110,7 @@ class BatchRecords:
         events += map(alert_event, self._alerts)
         if not events:
             return None
-        events.sort(key=lambda event: event.time_ns)
+        events.sort(key=attrgetter("time_ns"))
         times_ns = (events[0].time_ns, max(events[-1].time_ns, self._end_ns))
         attributes = {"gpu.sample.interval_ms": self._interval_ns / NS_PER_MS, **self._totals()}
         return maker.make("samples", batch.first, batch.trace, times_ns, attributes, events)
@@ -123,12 +119,12 @@ class BatchRecords:
         """The batch's mean utilization and peak memory, unless they may include a neighbour's usage."""
         if any(_is_in_use(point) for point in self.points if point.reading.uuid in self._unknown_owners):
             return {}
+        readings = [point.reading for point in self.points]
+        peaks_bytes = [reading.memory_peak_bytes for reading in readings]
+        used_bytes = [reading.memory_used_bytes for reading in readings]
         return {
             "gpu.utilization.mean": whole_percent(_mean_utilization(self.points)),
-            "gpu.memory.peak": highest(
-                *(point.reading.memory_peak_bytes for point in self.points),
-                *(point.reading.memory_used_bytes for point in self.points),
-            ),
+            "gpu.memory.peak": highest(*set(peaks_bytes), *set(used_bytes)),
         }
 
 
@@ -142,12 +138,15 @@ def _is_in_use(point: ExportPoint) -> bool:
 
 
 def _mean_utilization(points: Iterable[ExportPoint]) -> float | None:
-    known = [
-        (point.reading.utilization, point.weight) for point in points if point.reading.utilization is not None
-    ]
-    if not known:
-        return None
-    return sum(percent * weight for percent, weight in known) / sum(weight for _, weight in known)
+    weighted_sum = 0.0
+    total_weight = 0
+    for point in points:
+        percent = point.reading.utilization
+        if percent is not None:
+            weight = point.weight
+            weighted_sum += percent * weight
+            total_weight += weight
+    return weighted_sum / total_weight if total_weight else None
 
 
 def sample_event(point: ExportPoint) -> Event:
@@ -176,7 +175,9 @@ def _add_metrics(attributes: _EventAttributes, record: Sequence[Any], metrics: l
         if value is None:
             continue
         value *= scale
-        if keeps_above_zero and 0 < value < 1:
+        if type(value) is int and 0 <= value < INT64_LIMIT:  # the usual case, which saves two calls
+            attributes[attribute] = value
+        elif keeps_above_zero and 0 < value < 1:
             attributes[attribute] = 1
         elif abs(value) < INT64_LIMIT:
             attributes[attribute] = round(value)

@@ -10,6 +10,7 @@ from ci_gpu.model.job import Attributes
 from ci_gpu.model.records import RunStart
 from ci_gpu.version import __version__
 
+SCOPE_NAME = "ci-gpu"  # OpenTelemetry's instrumentation scope
 MAX_TEXT_CHARACTERS = 1024
 INT64_LIMIT = 1 << 63  # a number this large, or NaN, cannot be sent
 _KINDS = {"job": "gpu-job", "samples": "gpu-samples", "phase": "gpu-phase", "test": "gpu-test"}
