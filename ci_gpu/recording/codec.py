@@ -70,8 +70,7 @@ def encode(number: int, record: Record) -> bytes:
     if isinstance(record, HostSample):
         return _sealed(_HOST % (number, record.time_ns, _to_json(record[1:]).encode()))
     if isinstance(record, Mark):
-        counters = [device_counters._asdict() for device_counters in record.counters]
-        return seal({"n": number, "type": "mark", **record._asdict(), "counters": counters})
+        return _encode_mark(number, record)
     head: dict[str, object] = {"n": number, "type": _NAMES[type(record)]}
     if isinstance(record, RunStart):
         columns = {"reading_columns": Reading._fields, "host_columns": HostSample._fields[1:]}
@@ -86,6 +85,17 @@ def _encode_sample(number: int, sample: Sample) -> bytes:
         has_usual_end = reading[_USUAL_COLUMNS - 1 :] == _USUAL_END  # saves the loop in `_trimmed`
         rows.append(reading[:_USUAL_COLUMNS] if has_usual_end else _trimmed(reading))
     return _sealed(_SAMPLE % (number, sample.time_ns, sample.duration_ns, _to_json(rows).encode()))
+
+
+def _encode_mark(number: int, mark: Mark) -> bytes:
+    """Leaves out the fields that have their defaults, which halves the cost of a suite of quick tests."""
+    fields: dict[str, object] = {"n": number, "type": "mark"}
+    for name, value, default in zip(Mark._fields, mark, _MARK_DEFAULTS, strict=True):
+        if value is not default:
+            fields[name] = value
+    if mark.counters:
+        fields["counters"] = [device_counters._asdict() for device_counters in mark.counters]
+    return seal(fields)
 
 
 def decode(line: bytes) -> Entry | None:
@@ -165,6 +175,7 @@ def _of_earlier_release(device: Device) -> Device:
 _read_devices = object_reader(Devices)
 _read_host_row = row_reader(HostSample)
 _read_unknown = object_reader(Unknown)
+_MARK_DEFAULTS = [Mark._field_defaults.get(name) for name in Mark._fields]
 _COLUMNS = len(Reading._fields)
 _USUAL_COLUMNS = Reading._fields.index("throttle_reasons") + 1
 # How most readings end: no throttle reasons, and no value in any later column.

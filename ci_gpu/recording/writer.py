@@ -21,7 +21,7 @@ _WRITE_BYTES = 1 << 14
 _PRIVATE_APPEND = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND
 # All other records depend on these, so they are written twice to survive one damaged line.
 _WRITTEN_TWICE = (RunStart, Devices)
-_RECENT_RECORDS = 64  # Caches about two batches, so that the export need not decode them from disk.
+_RECENT_RECORDS = 96  # Caches more than a batch's ticks, so that the export need not decode them from disk.
 
 
 class LiveSegment(Segment):
@@ -85,16 +85,23 @@ class LiveSegment(Segment):
             self._descriptor = None
 
     def entries(self, first: int = 0, last: int | None = None, decode: Decode = decode) -> Iterator[Entry]:
-        """Yields the records numbered `first` to `last`, from the disk and then from memory."""
+        """Yields the records numbered `first` to `last`, and decodes only those that are not cached."""
         # Copy the buffers first. A record that is flushed after this point can then be read from disk.
         with self._lock:
             held = [*sorted(self._kept.values()), *self._held]
+            is_whole = first == 0 and last is None  # Such a read counts the file's damaged lines too.
             last = self.last_number if last is None else last
             descriptor = self._descriptor
-            recent = list(self._recent)
-        if recent and first >= max(recent[0][0], 1):
-            yield from (Entry(*entry) for entry in recent if first <= entry[0] <= last)
-            return
+            recent = [] if is_whole else list(self._recent)
+        first_recent = recent[0][0] if recent else last + 1
+        if first < first_recent:
+            yield from self._decoded_entries(held, descriptor, first, min(last, first_recent - 1), decode)
+        yield from [Entry(number, record) for number, record in recent if first <= number <= last]
+
+    def _decoded_entries(
+        self, held: list[tuple[int, bytes]], descriptor: int | None, first: int, last: int, decode: Decode
+    ) -> Iterator[Entry]:
+        """Decodes the lines numbered `first` to `last`, from the disk and then from those that are held."""
         if self._written_bytes:
             for entry in self._entries_on_disk(descriptor, first, last, decode):
                 first = entry.number + 1

@@ -20,7 +20,7 @@ from ci_gpu.model.records import (
     RunStart,
     Sample,
 )
-from ci_gpu.recording import reader, writer
+from ci_gpu.recording import codec, reader, writer
 from ci_gpu.recording.reader import open_recording
 from ci_gpu.recording.writer import LiveSegment
 
@@ -156,3 +156,10 @@ def test_without_a_disk_memory_is_bounded_and_is_written_once_the_disk_is_back(t
 def test_what_is_no_recording_is_named(tmp_path, name, cause):
     with pytest.raises(UserError, match=cause):
         open_recording(str(tmp_path / name))
+
+
+def test_a_mark_is_written_without_its_defaults_and_keeps_its_zeros():
+    mark = Mark(T, "test_start", "a", rank=0, framework_peak_bytes=0)
+    line = codec.encode(3, mark)
+    assert b"outcome" not in line
+    assert codec.decode(line) == (3, mark)
