@@ -35,6 +35,7 @@ class _NetworkNamespace:
         self._identity = identity
         # This file exists only in the host's network namespace.
         self._is_host_namespace = os.path.exists(f"/proc/{pid}/net/stat/arp_cache")
+        self._table = b""  # the text from which `_counts` were parsed
         self._counts: _InterfaceCounts | None = None
         self._outside_pids: set[int] = set()  # neighbours that are known not to be in it
         self.is_shared = self._is_host_namespace
@@ -53,8 +54,12 @@ class _NetworkNamespace:
 
     def take_growth(self, pid: int) -> tuple[int, int] | None:
         """Returns the bytes received and sent since the last call. `pid` is a process in this namespace."""
+        table = self._read_table(pid)
+        if table and table == self._table:  # no traffic, which saves the parsing
+            return 0, 0
         earlier = self._counts
-        self._counts = _parse_counts(self._read_table(pid))
+        self._table = table
+        self._counts = _parse_counts(table)
         if earlier is None or self._counts is None:
             return None
         new_received_bytes = 0

@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Collection, Iterator
+from array import array
+from collections.abc import Iterator
 from heapq import nlargest
-from itertools import compress
+from itertools import compress, count
 from operator import attrgetter, ne
 
 from ci_gpu.host.job_process import JobProcess
@@ -17,9 +18,8 @@ _URGENCY_PER_TICK_NS = 20 * NS_PER_MS  # a tick of waiting adds as much urgency 
 _PARENT_URGENCY_NS = NS_PER_S  # Parents get priority, since one that ran may have reaped a child.
 _LEAST_WORK_NS = 20 * NS_PER_MS  # A process that used this much CPU time in a tick is busy.
 _LOADER_NAME = "pt_data_worker"  # PyTorch's name for the workers of a DataLoader
+_ENDED = -1  # stands for the CPU time of a process that has ended
 _urgency = attrgetter("urgency")
-_cpu_clock = attrgetter("cpu_clock")
-_own_cpu_ns = attrgetter("own_cpu_ns")
 
 _Work = list[tuple[JobProcess, int]]  # each process that has run, with its CPU time since the last tick
 
@@ -39,6 +39,31 @@ class TreeUsage:
         self.cpu_ns_by_name[name] = self.cpu_ns_by_name.get(name, 0) + time_ns
 
 
+class _CpuClocks:
+    """The CPU clocks of a fixed list of processes.
+
+    A job can have hundreds of sleeping processes. Their clocks and times are kept in arrays, so that a tick
+    neither runs Python code for those processes nor fetches their objects from memory.
+    """
+
+    def __init__(self, processes: list[JobProcess]) -> None:
+        self._processes = processes
+        self._clocks = array("i", [process.cpu_clock for process in processes])
+        self._times_ns = array("q", [process.own_cpu_ns for process in processes])
+
+    def take_changed(self) -> Iterator[tuple[JobProcess, int | None]]:
+        """Yields each process whose CPU time has changed, with that time. It is None if it has ended."""
+        earlier_ns = self._times_ns
+        try:
+            self._times_ns = array("q", list(map(time.clock_gettime_ns, self._clocks)))
+        except OSError:
+            times_ns = [procfs.cpu_ns(process.stat.pid) for process in self._processes]
+            self._times_ns = array("q", [_ENDED if time_ns is None else time_ns for time_ns in times_ns])
+        for position in compress(count(), map(ne, self._times_ns, earlier_ns)):
+            time_ns = self._times_ns[position]
+            yield self._processes[position], None if time_ns == _ENDED else time_ns
+
+
 class ProcessTree:
     """The job's live processes, and their totals.
 
@@ -56,6 +81,7 @@ class ProcessTree:
         self.namespaces: dict[int, int] = {}  # a pid in each network namespace
         self._unread: set[JobProcess] = set()  # Processes that have run since their files were last read.
         self._are_totals_stale = False
+        self._clocks: _CpuClocks | None = None  # None once the members have changed
         self._ticks = 0
         self._files = OpenFiles()
 
@@ -65,6 +91,7 @@ class ProcessTree:
             parent.is_parent = True
         process = JobProcess(stat)
         self.members[stat.pid] = process
+        self._clocks = None
         if not is_newborn:
             if cpu_ns := procfs.cpu_ns(stat.pid):  # if it has just ended, the next tick drops it
                 process.own_cpu_ns = cpu_ns
@@ -102,7 +129,9 @@ class ProcessTree:
         """Finds the processes that have run, and drops those that have ended."""
         work = []
         ended = []
-        for process, cpu_ns in _with_changed_clocks(self.members.values()):
+        if self._clocks is None:
+            self._clocks = _CpuClocks(list(self.members.values()))
+        for process, cpu_ns in self._clocks.take_changed():
             if cpu_ns is None or cpu_ns < process.own_cpu_ns:  # less time means that its pid was reused
                 ended.append(process)
                 continue
@@ -131,6 +160,7 @@ class ProcessTree:
         ended_by_pid = {process.stat.pid: process for process in ended}
         for pid in ended_by_pid:
             del self.members[pid]
+        self._clocks = None
         self._unread.difference_update(ended)
         self._are_totals_stale = True
         for process in ended:
@@ -216,20 +246,6 @@ class ProcessTree:
         for process in processes:  # Prefer the oldest process, which is the likeliest to stay alive.
             if process.network_namespace:
                 self.namespaces.setdefault(process.network_namespace, process.stat.pid)
-
-
-def _with_changed_clocks(processes: Collection[JobProcess]) -> Iterator[tuple[JobProcess, int | None]]:
-    """Yields each process whose CPU time has changed, with that time. The time is None if it has ended.
-
-    A job can have hundreds of sleeping processes, so no Python code runs for those.
-    """
-    times_ns: list[int | None]
-    try:
-        times_ns = list(map(time.clock_gettime_ns, map(_cpu_clock, processes)))
-    except OSError:
-        times_ns = [procfs.cpu_ns(process.stat.pid) for process in processes]
-    has_changed = map(ne, times_ns, map(_own_cpu_ns, processes))
-    return compress(zip(processes, times_ns, strict=True), has_changed)
 
 
 def _surviving_ancestor_pid(process: JobProcess, ended_by_pid: dict[int, JobProcess]) -> int:
