@@ -1,5 +1,7 @@
 """Turns what the job has put in the inbox into records, and keeps track of which tests are running."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, get_args
 
 from ci_gpu.inprocess.constants import DIED
@@ -26,8 +28,6 @@ MAX_NAME_CHARACTERS = 2000
 _KINDS = get_args(MarkKind)
 _FAILURE_KINDS = get_args(FailureKind)
 _FAILURE_NUMBERS = [field for field, hint in Failure.__annotations__.items() if hint == int | None]
-_PACKINGS = get_args(Packing)
-_UNSEEN_WORK = get_args(UnseenWork)
 _MAX_RUNNING = 1024
 _MAX_ROWS = 256
 _MAX_WORD_CHARACTERS = 64
@@ -111,29 +111,12 @@ def failure_from(message: dict[str, Any], time_ns: int) -> Failure:
 
 
 def _mark(message: dict[str, Any], time_ns: int, warn: Warn) -> Mark:
-    get = message.get
-    name = _text(get("name"), MAX_NAME_CHARACTERS + 1)
+    name = _text(message.get("name"), MAX_NAME_CHARACTERS + 1)
     if len(name) > MAX_NAME_CHARACTERS:
         warn(f"the name of a phase or test was cut at {MAX_NAME_CHARACTERS} characters")
-    return Mark(
-        time_ns,
-        message["kind"],
-        name[:MAX_NAME_CHARACTERS],
-        process=_optional_text(get("process")),
-        outcome=_optional_text(get("outcome")),
-        framework_peak_bytes=_size(get("framework_peak_bytes")),
-        counters=_counters(get("counters")),
-        has_cache=get("has_cache") is True,
-        sets_up_shared=get("sets_up_shared") is True,
-        fixture_ticks=_tick_ranges(get("fixture_ticks")),
-        packing=get("packing") if get("packing") in _PACKINGS else None,
-        booked_need_bytes=_size(get("booked_need_bytes")),
-        first_uuid=_optional_text(get("first_uuid"), _MAX_UUID_CHARACTERS),
-        left_torch_idle=get("left_torch_idle") is True,
-        unseen_work=get("unseen_work") if get("unseen_work") in _UNSEEN_WORK else None,
-        rank=_size(get("rank")),
-        session=_optional_text(get("session")),
-    )
+    # Most marks have few fields, so only those that were sent are checked.
+    fields = {key: _MARK_FIELDS[key](value) for key, value in message.items() if key in _MARK_FIELDS}
+    return Mark(time_ns, message["kind"], name[:MAX_NAME_CHARACTERS], **fields)
 
 
 def _rows(value: object) -> list[list[Any]]:
@@ -176,6 +159,33 @@ def _text(value: object, max_characters: int) -> str:
 
 def _optional_text(value: object, max_characters: int = _MAX_WORD_CHARACTERS) -> str | None:
     return _text(value, max_characters) or None
+
+
+def _flag(value: object) -> bool:
+    return value is True
+
+
+def _one_of(choices: tuple[str, ...], value: object) -> object:
+    return value if value in choices else None
+
+
+# For each optional field of a mark, the function that gives its value, or its default for an invalid value.
+_MARK_FIELDS: dict[str, Callable[[object], Any]] = {
+    "process": _optional_text,
+    "outcome": _optional_text,
+    "framework_peak_bytes": _size,
+    "counters": _counters,
+    "has_cache": _flag,
+    "sets_up_shared": _flag,
+    "fixture_ticks": _tick_ranges,
+    "packing": partial(_one_of, get_args(Packing)),
+    "booked_need_bytes": _size,
+    "first_uuid": partial(_optional_text, max_characters=_MAX_UUID_CHARACTERS),
+    "left_torch_idle": _flag,
+    "unseen_work": partial(_one_of, get_args(UnseenWork)),
+    "rank": _size,
+    "session": _optional_text,
+}
 
 
 class RunningTests:
