@@ -100,7 +100,9 @@ class Suspicions:
         one_tick_later_ns = self._progress.quiet_since_ns + self.after_ns + self._run.interval_ns
         due_times_ns = (self._progress.changed_ns + self.after_ns // 2, one_tick_later_ns)
         waits_ns = [due_ns - now_ns for due_ns in due_times_ns if due_ns > now_ns]
-        return max(_LEAST_SLEEP_NS, min(_MOST_SLEEP_NS, self.after_ns // 8, *waits_ns))
+        # Just after progress, not even an overdue test is suspected. A healthy job thus has few wake-ups.
+        most_ns = max(_MOST_SLEEP_NS, self._progress.changed_ns + _LEAST_STILL_NS - now_ns)
+        return max(_LEAST_SLEEP_NS, min(most_ns, self.after_ns // 8, *waits_ns))
 
     def is_longer_than_ever(self, duration_ns: int) -> bool:
         """Whether the baseline shows that what is running never took this long."""

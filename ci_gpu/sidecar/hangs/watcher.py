@@ -12,7 +12,7 @@ from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.sidecar.recorder import Recorder
 from ci_gpu.system.clock import Clock
 
-_MOST_START_DELAY_S = 10  # a short job is spared the imports of the watcher's thread
+_MOST_START_DELAY_S = 5  # a short job is spared the imports of the watcher's thread
 
 
 class HangWatcher:
