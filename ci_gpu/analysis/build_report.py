@@ -7,7 +7,7 @@ from typing import Literal
 from ci_gpu.analysis.evidence import Evidence
 from ci_gpu.analysis.findings import advise_xdist, find_all
 from ci_gpu.analysis.idle.periods import longest_of_each
-from ci_gpu.analysis.interruptions import with_given_limit
+from ci_gpu.analysis.interruptions import with_given_limit, without_collateral
 from ci_gpu.analysis.observations import Observations
 from ci_gpu.analysis.replay.summarizer import Summarizer
 from ci_gpu.analysis.replay.tally import Tally
@@ -210,7 +210,7 @@ def _state(unended_indexes: set[int], live_indexes: Collection[int]) -> Literal[
 
 def _exit_status(runs: Sequence[RunReport]) -> int | None:
     """The status of the first run that failed, or else that of the last run."""
-    for run in runs:
+    for run in without_collateral(runs):
         if run.exit_status:
             return run.exit_status
     return runs[-1].exit_status if runs else None

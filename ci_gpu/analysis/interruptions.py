@@ -1,8 +1,10 @@
 """Decides whether a run ran out of time, and which of its tests were only interrupted."""
 
 import signal
+from collections.abc import Sequence
 
 from ci_gpu.model.job import GIVEN_BY_USER, TimeLimit
+from ci_gpu.model.records import Task
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.compact_list import PackedList
 from ci_gpu.report.types import RunReport, TestReport
@@ -57,6 +59,26 @@ def with_enforced_limit(run: RunReport) -> RunReport:
     if is_abrupt and -_LEAST_EARLY_NS <= _time_past_limit_ns(run, limit) <= _MOST_LATE_NS:
         return run._replace(job_status="timed_out")
     return run
+
+
+def with_failed_task(run: RunReport, task: Task) -> RunReport:
+    """Gives a run the status of its first task to fail. A later cancel is only the scheduler's answer."""
+    run = run._replace(exit_status=task.exit_status)
+    if run.cancelled_ns is None or run.cancelled_ns <= task.time_ns:
+        return run
+    if task.exit_status == 128 + signal.SIGTERM:  # the cancel has reached this task first
+        return run
+    return run._replace(cancelled_ns=None, job_status=None)
+
+
+def without_collateral(runs: Sequence[RunReport]) -> list[RunReport]:
+    """Leaves out each run that was cancelled because another had failed, as on a job's other node."""
+    failed = [run for run in runs if run.exit_status and not run.was_cancelled]
+
+    def is_collateral(run: RunReport) -> bool:
+        return any(run.job.id == other.job.id and other.start_ns <= interruption_ns(run) for other in failed)
+
+    return [run for run in runs if not (run.was_cancelled and is_collateral(run))]
 
 
 def with_given_limit(run: RunReport, duration_s: float) -> RunReport:

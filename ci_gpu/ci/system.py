@@ -63,8 +63,14 @@ class CiSystem(NamedTuple):
 
     # Whether it is a cluster's scheduler. Its jobs can run inside another system's jobs, and the reverse.
     is_scheduler: bool = False
+    # The variable that names this node, for a scheduler whose jobs can run on several.
+    node_variable: str | None = None
+    # Returns the pid of this task, if the scheduler has started several tasks on this node together.
+    sibling_task_pid: Callable[[Read], int | None] = lambda _read: None
     # Reads the job's time limit, if it has one.
     time_allowance: Callable[[Read], TimeAllowance | None] = lambda _read: None
+    # Asks the system's own program for a limit that the variables do not have.
+    ask_time_allowance: Callable[[Mapping[str, str]], TimeAllowance | None] = lambda _environ: None
     # Whether this is a build of the default branch that runs no pull request's code.
     is_default_branch: Callable[[Read], bool] = lambda _read: False
     # Variables that hold JSON, and so must not be truncated. Each maps to a function that redacts its secrets

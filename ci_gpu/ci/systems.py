@@ -25,6 +25,18 @@ def running_system(environ: Mapping[str, str]) -> CiSystem | None:
     return next(iter(running_systems(environ)), None)
 
 
+def scheduler_node(environ: Mapping[str, str]) -> str:
+    """The name that a scheduler has for this node. It is empty outside a scheduler's job."""
+    read = reader(environ)
+    return "".join(read(system.node_variable) for system in SYSTEMS if system.node_variable)
+
+
+def sibling_task_pid(environ: Mapping[str, str]) -> int | None:
+    """The pid of this task, if it is one of several that a scheduler has started on this node together."""
+    pids = [system.sibling_task_pid(reader(environ)) for system in running_systems(environ)]
+    return next(filter(None, pids), None)
+
+
 def job_logs(environ: Mapping[str, str]) -> list[str]:
     """The paths of the files in which a CI system keeps this job's log."""
     paths = [environ.get(system.log_variable, "") for system in SYSTEMS if system.log_variable]

@@ -12,7 +12,7 @@ from ci_gpu.host.tree import ProcessTree
 from ci_gpu.model.devices import Container
 from ci_gpu.model.errors import Warn
 from ci_gpu.model.metrics import HostSample
-from ci_gpu.model.records import Gap, HostScopes, OomKill, Record, Sample, Scope
+from ci_gpu.model.records import Gap, HostScopes, OomKill, Record, Sample, Scope, Task
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.system import procfs
@@ -69,14 +69,20 @@ class HostSampler:
         self._awaits_container = False
         self._membership.follow(container)
 
+    def await_tasks_of(self, launcher_pid: int) -> None:
+        """Measures a launcher's other tasks only once they have joined this sampler."""
+        self._membership.launcher_pid = launcher_pid
+
     def notice(self, record: Record) -> None:
-        """Learns from a record whether the devices have had a tick."""
+        """Learns from a record whether the devices have had a tick, or a task has joined."""
         if type(record) is Sample:
             self._has_ticked = True
             if self._records_metrics:
                 self._frameworks.notice(record.readings)
         elif type(record) is Gap:
             self._has_ticked = True
+        elif type(record) is Task and record.exit_status is None:
+            self._membership.add_task(record.pid)
 
     def step(self, now_ns: int) -> None:
         """Records a sample if the devices have had a tick, and now and then any new OOM kills."""

@@ -28,6 +28,7 @@ class Membership:
         self.has_new_others = False  # Set when a neighbour appears, and cleared by the meter.
         # Set while the job has its cgroup to itself, since an orphan there can only belong to the job.
         self.adopts_orphans = False
+        self.launcher_pid: int | None = None  # Its children are tasks, which may have samplers of their own.
         self._tree = tree
         self._pids = NewPids()
         ancestry = list(procfs.ancestry(watched_pid)) if watched_pid else []
@@ -56,6 +57,11 @@ class Membership:
         self._container = container
         self._root_pid = container.pid
         self._takes_every_process = False
+
+    def add_task(self, pid: int) -> None:
+        """Treats a process and its descendants as the job's, from the next `update` on."""
+        if stat := procfs.stat(pid):
+            self._finished_lookups.append((stat, "job"))
 
     def update(self, since_ticks: int) -> None:
         """Adds the job's new processes to the tree.
@@ -92,6 +98,8 @@ class Membership:
             is_kernel_thread = stat.parent_pid == _KERNEL_THREAD_PARENT_PID and procfs.in_host_pid_namespace()
             return not is_kernel_thread
         if self._watched is None or stat.start_ticks <= self._watched.start_ticks:
+            return False
+        if stat.parent_pid == self.launcher_pid:
             return False
         # A daemon's parent is init or a subreaper.
         return stat.parent_pid <= 1 or stat.parent_pid in self._ancestor_pids

@@ -385,6 +385,14 @@ class Alert(NamedTuple):
     message: str
 
 
+class Task(NamedTuple):
+    """The start or the end of one of the tasks that share a sampler, such as those of `srun` on one node."""
+
+    time_ns: int
+    pid: int
+    exit_status: int | None = None  # None at the start
+
+
 class Note(NamedTuple):
     """A warning for the user, who may or may not have been shown it already."""
 
@@ -426,6 +434,7 @@ Record = (
     | Collected
     | TestTimer
     | Termination
+    | Task
     | Stacks
     | Alert
     | Note

@@ -10,6 +10,7 @@ A sender appends one line of JSON to `inbox/messages` in one write, then writes 
 - A failure: `kind` = `failure` and the fields of a `Failure`, with its test as `name`.
 - `kind` = `collected` or `test_timer`, and the fields of a `Collected` or a `TestTimer`.
 - From the start-up hook: `kind` = `python_process` or `child_memory`, and the fields of that record.
+- `kind` = `task`, and the fields of a `Task`.
 - A stop request: `kind` = `stop`, with an optional `exit_status` and `job_status`.
 """
 

@@ -40,6 +40,10 @@ SUMMARY_S = 8  # for the summary that `run` prints...
 SUMMARY_S_PER_MIB = 2  # ...and this much more for each MiB of the recording
 GROUP_WITNESS_S = 1  # to learn whether a signal was sent to the whole process group
 NEXT_TICKS_S = 3  # with --exit-on-node-fault, for the ticks that may explain a command's failure
+TASK_TURN_S = 15  # for another task on the node to start or stop the sampler that they share
+TASK_RECORDED_S = 1  # for that sampler to record a task's failure
+CANCEL_NOTICE_S = 1  # after a signal in a scheduler's job, for `run` to say that the job was signalled too
+SCHEDULER_S = 1.5  # for a scheduler to tell the job's time limit; it must be below FIRST_SAMPLE_IN_RUN_S
 
 # Ending the job's processes, with --kill-on-stall or --kill-leftovers. Each wait is over once they are gone.
 AFTER_SIGINT_S = 6  # for pytest to write its reports

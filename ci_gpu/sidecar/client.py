@@ -41,7 +41,9 @@ class Sampling(NamedTuple):
         return self.plan.directory
 
     def run_id_variables(self) -> dict[str, str]:
-        """Returns the variable by which a sampler that this command started knows what it may end."""
+        """Returns the variable by which a sampler that this command started or shares knows its processes."""
+        if self.plan.launcher and self.sampler:
+            return {RUN_ID_VARIABLE: self.sampler.run_id}
         if self.sidecar and self.plan.settings.ends_processes:
             return {RUN_ID_VARIABLE: self.plan.sampler.run_id}
         return {}
@@ -193,7 +195,7 @@ def _choice_name(choice: str) -> str:
     return choice.partition("=")[0]
 
 
-def _device_choices(sampler: LiveSampler) -> set[str]:
+def device_choices(sampler: LiveSampler) -> set[str]:
     """Returns the `choices` that select devices: mask variables (upper case) and device settings."""
     return {
         choice
@@ -204,8 +206,8 @@ def _device_choices(sampler: LiveSampler) -> set[str]:
 
 def _was_asked_for_same_devices(sampler: LiveSampler, plan: SessionPlan) -> bool:
     """Whether the settings alone show that a sampler covers the devices that a command asks for."""
-    commands_choices = _device_choices(plan.sampler)
-    samplers_choices = _device_choices(sampler)
+    commands_choices = device_choices(plan.sampler)
+    samplers_choices = device_choices(sampler)
     if commands_choices < samplers_choices:
         # The command has fewer device options, so it inherits the devices of the sampler it runs under.
         return sampler.watched in ("", *own_lineage())

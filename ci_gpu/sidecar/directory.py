@@ -6,10 +6,9 @@ import os
 from ci_gpu import packing
 from ci_gpu.ci.identity import may_be_same_job
 from ci_gpu.recording.inbox import INBOX, MESSAGES, Inbox
-from ci_gpu.recording.live_samplers import live_samplers
 from ci_gpu.recording.locks import DRIVER_LOCK, PAUSE_LOCK, SAMPLER_LOCK, is_locked, take_lock, wait_until
 from ci_gpu.settings import timeouts
-from ci_gpu.sidecar.location import control_roots, further_control
+from ci_gpu.sidecar.location import control_folders, control_roots, samplers_on_this_node
 from ci_gpu.sidecar.plan import SessionPlan
 
 
@@ -43,7 +42,7 @@ class ControlDirectory:
         plan = self._plan
         choices = plan.sampler.choices if plan.has_own_devices else ()
         timeout_s = timeouts.GONE_AFTER_SIGNAL_S if plan.wait_for_predecessor else timeouts.BUSY_DIRECTORY_S
-        for control in (root, further_control(root, plan.sampler.job, choices)):
+        for control in control_folders(root, plan.environ, choices):
             if not wait_until(lambda: not self._has_duplicate_in(root), timeout_s):
                 break
             if self._lock_folder(control):
@@ -53,7 +52,8 @@ class ControlDirectory:
     def _has_duplicate_in(self, root: str) -> bool:
         """Whether a live sampler of the same job would make this sampler redundant."""
         own = self._plan.sampler
-        others = [sampler for sampler in live_samplers(root) if may_be_same_job(own.job, sampler.job)]
+        samplers = samplers_on_this_node(root, self._plan.environ)
+        others = [sampler for sampler in samplers if may_be_same_job(own.job, sampler.job)]
         if self._plan.has_own_devices:
             return any(other.choices == own.choices for other in others)
         return bool(others)

@@ -13,11 +13,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ci_gpu.ci.identity import job_folder, job_signature, may_be_same_job
+from ci_gpu.ci.systems import scheduler_node
 from ci_gpu.host.callers import callers, is_shell
 from ci_gpu.model.errors import UserError
 from ci_gpu.recording.live_samplers import FOLDER_PREFIX, LiveSampler, is_live, live_samplers
 from ci_gpu.recording.reader import Segment, open_recording, segment_paths
 from ci_gpu.settings.declarations import Settings
+from ci_gpu.sidecar.plan import RUN_ID_VARIABLE
 from ci_gpu.system import procfs
 
 _LOCAL = "local-"
@@ -200,22 +202,41 @@ def control_roots(directory: str, environ: Mapping[str, str]) -> tuple[str, str]
     return directory, os.path.join(default_root(environ), spare)
 
 
-def further_control(root: str, job: Sequence[str], choices: Sequence[str] = ()) -> str:
-    """Returns the control folder for a sampler that finds the root locked by another sampler."""
-    checksum = crc32(" ".join([*job, *choices]).encode())
-    return os.path.join(root, f"{FOLDER_PREFIX}{checksum:08x}")
+def control_folders(root: str, environ: Mapping[str, str], choices: Sequence[str] = ()) -> list[str]:
+    """Returns the control folders that a new sampler may use. It takes the first that is not locked.
+
+    The nodes of a cluster may share a directory, but not its locks or an inbox, so none uses the root.
+    """
+    checksum = crc32(" ".join([*job_signature(environ), *choices]).encode())
+    further = os.path.join(root, f"{_folder_prefix(environ)}{checksum:08x}")
+    return [further] if scheduler_node(environ) else [root, further]
+
+
+def samplers_on_this_node(root: str, environ: Mapping[str, str]) -> list[LiveSampler]:
+    """Returns the live samplers in a directory, without those on a cluster's other nodes."""
+    samplers = live_samplers(root)
+    if not scheduler_node(environ):
+        return samplers
+    prefix = os.path.join(root, _folder_prefix(environ))
+    return [sampler for sampler in samplers if sampler.control_dir.startswith(prefix)]
+
+
+def _folder_prefix(environ: Mapping[str, str]) -> str:
+    node = scheduler_node(environ)
+    return f"{FOLDER_PREFIX}{crc32(node.encode()):08x}-" if node else FOLDER_PREFIX
 
 
 def jobs_samplers(directory: str, environ: Mapping[str, str]) -> list[LiveSampler]:
     """Returns this job's live samplers in a directory. The sampler watching the nearest ancestor is first."""
     job = job_signature(environ)
-    found = live_samplers(directory)
+    found = samplers_on_this_node(directory, environ)
     if not found:
         _, spare = control_roots(directory, environ)
-        found = live_samplers(spare)
+        found = samplers_on_this_node(spare, environ)
     own = [sampler for sampler in found if may_be_same_job(job, sampler.job)]
     if len(own) > 1:
         distances = {identity: distance for distance, identity in enumerate(own_lineage())}
+        own.sort(key=lambda sampler: sampler.run_id != environ.get(RUN_ID_VARIABLE))  # this breaks ties
         own.sort(key=lambda sampler: (distances.get(sampler.watched, len(distances)), sampler.job != job))
     return own
 
@@ -232,7 +253,8 @@ def control_directory(directory: str, environ: Mapping[str, str]) -> str | None:
 
 def future_control_directory(directory: str, environ: Mapping[str, str]) -> str:
     """Returns the control folder that the job's sampler will use once it has started."""
-    return further_control(directory, job_signature(environ)) if is_live(directory) else directory
+    folders = control_folders(directory, environ)
+    return folders[-1] if is_live(directory) else folders[0]
 
 
 def recordings_in(root: str) -> list[str]:

@@ -7,8 +7,9 @@ from ci_gpu.ci.steps import StepWatcher
 from ci_gpu.host.host_sampler import HostSampler
 from ci_gpu.model.devices import Container
 from ci_gpu.model.job import JobStatus
-from ci_gpu.model.records import End, Mark, PythonProcess
+from ci_gpu.model.records import End, Mark, PythonProcess, is_cancel
 from ci_gpu.model.units import NS_PER_S
+from ci_gpu.recording.locks import wait_until
 from ci_gpu.sampler.protocol import Pace
 from ci_gpu.sampler.supervisor.sampler import Sampler
 from ci_gpu.settings import timeouts
@@ -74,6 +75,7 @@ class EventLoop:
         self._tests = RunningTests()
         self._last_test_process: str | None = None
         self._is_paused = False
+        self._has_seen_cancel = False
         self._end: End | None = None  # set once there is a reason to end
         self._start_ns = clock.now_ns()
         self._next_renewal_ns = 0
@@ -120,6 +122,17 @@ class EventLoop:
     def read_memory_again(self) -> None:
         """Reads each device's memory and processes once more, after `run` has returned."""
         self._read_last(self._clock.now_ns(), reads_memory=True)
+
+    def await_cancel(self, end: End) -> End:
+        """After a signal has ended the run, waits briefly to learn whether the job was cancelled too."""
+
+        def has_seen_cancel() -> bool:
+            self._read_messages()
+            return self._has_seen_cancel
+
+        if not wait_until(has_seen_cancel, self._signals.left_s(timeouts.CANCEL_NOTICE_S)):
+            return end
+        return end._replace(time_ns=self._clock.now_ns(), job_status="cancelled")
 
     def _has_started(self) -> bool:
         """Whether the caller should stop waiting for a first sample."""
@@ -260,6 +273,7 @@ class EventLoop:
             if isinstance(record, PythonProcess):
                 record = record._replace(test=self._tests.name_in(record.test_process))
             self._recorder.add(record, more_follow=True)
+            self._has_seen_cancel |= is_cancel(record)
             kind = message["kind"]
             if kind in _TEST_RUNNER_KINDS:
                 self._inbox_deferred_until_ns = time_ns + _INBOX_DEFERRAL_NS

@@ -19,6 +19,7 @@ from ci_gpu.model.records import (
     PythonProcess,
     Record,
     SeenIn,
+    Task,
     TestTimer,
     UnseenWork,
 )
@@ -51,6 +52,8 @@ def record_from(message: dict[str, Any], time_ns: int, warn: Warn) -> Record | N
         return _collected(message, time_ns)
     if kind == "test_timer":
         return _test_timer(message, time_ns)
+    if kind == "task" and (pid := _size(message.get("pid"))):
+        return Task(time_ns, pid, _size(message.get("exit_status")))
     return None
 
 

@@ -16,6 +16,7 @@ from ci_gpu.sidecar.watched import WatchedProcess
 # process of the CI system. "caller": a shell or program of the job.
 Starter = Literal["run", "ci_hook", "caller"]
 # With a setting that ends processes, the job's processes inherit their sampler's run id in this variable.
+# So do those of tasks that share a sampler.
 RUN_ID_VARIABLE = "CI_GPU_RUN_ID"
 
 
@@ -33,6 +34,8 @@ class SessionPlan(NamedTuple):
     wait_for_predecessor: bool = False  # Whether to wait for a sampler of the same job that is still exiting.
     started_by: Starter = "caller"
     command_limit_s: float | None = None  # The duration of a `timeout` that is the command of `ci-gpu run`.
+    # The parent of the tasks that share this sampler. The run then outlasts the watched process.
+    launcher: WatchedProcess | None = None
 
 
 def plan_session(

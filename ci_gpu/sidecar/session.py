@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ci_gpu.ci.containers import wanted_container
 from ci_gpu.ci.steps import watch_steps
-from ci_gpu.ci.systems import job_logs
+from ci_gpu.ci.systems import job_logs, scheduler_node
 from ci_gpu.ci.tokens import without_tokens
 from ci_gpu.host.host_sampler import HostSampler
 from ci_gpu.model.errors import Warn
@@ -81,6 +81,8 @@ class Session:
         variables = {**environ, "CI_GPU_DIR": self._plan.directory}
         host = HostSampler(pid, settings, variables, self.recorder.add, warn)
         self.recorder.listeners.append(host.notice)
+        if self._plan.launcher:
+            host.await_tasks_of(self._plan.launcher.pid)
         # These two add records of their own, so they come after the listeners that need records in order.
         hangs = HangWatcher(self._plan, run, self.recorder, self._clock)
         self.recorder.listeners += [MemoryAlert(self.recorder).notice, hangs.notice]
@@ -114,7 +116,10 @@ class Session:
             self._start_pruning()
 
         try:
-            end = loop.run(signals, self._plan.watched, orders, on_first_answer)
+            end = loop.run(signals, self._plan.launcher or self._plan.watched, orders, on_first_answer)
+            # A scheduler signals every process of a job at once, so no exit status will come.
+            if end.reason == "signal" and self._plan.started_by == "run" and scheduler_node(environ):
+                end = loop.await_cancel(end)
             if ender:
                 end = ender.finish(end, loop.read_memory_again)
         except Exception as error:  # Flush the recording and the export even after an internal error.

@@ -78,6 +78,8 @@ def _limits_of_systems(plan: SessionPlan, now_ns: int) -> Iterator[TimeLimit]:
     for system in running_systems(plan.environ):
         allowance = system.time_allowance(reader(plan.environ))
         if allowance is None:
+            allowance = system.ask_time_allowance(plan.environ)
+        if allowance is None:
             continue
         if allowance.start_s is None:
             used_ns = _age_of_ci_job_ns(plan)

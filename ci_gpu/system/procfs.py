@@ -24,6 +24,7 @@ _CHILDREN_SYSTEM_TICKS = 14
 _THREADS = 17
 _START_TICKS = 19
 _RESIDENT_PAGES = 21
+_EXIT_CODE = 49
 
 
 class Stat(NamedTuple):
@@ -125,6 +126,15 @@ def running_stat(pid: int) -> Stat | None:
     """Reads /proc/PID/stat of a process that is running. Returns None for a zombie too."""
     process = stat(pid)
     return None if process is None or process.ended else process
+
+
+def fatal_signal(pid: int) -> int | None:
+    """Returns the signal that has killed a process, from the moment it begins to exit until it is reaped."""
+    fields = read_or_empty(pid, "stat").rpartition(b") ")[2].split()
+    if len(fields) <= _EXIT_CODE:
+        return None
+    wait_status = int(fields[_EXIT_CODE])
+    return os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else None
 
 
 def cpu_ns(pid: int) -> int | None:

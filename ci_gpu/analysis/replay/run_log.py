@@ -1,8 +1,8 @@
 """Lists a recording's runs, and lays them end to end on the Report's clock."""
 
 from ci_gpu.analysis.figures import none_if_empty
-from ci_gpu.analysis.interruptions import with_enforced_limit
-from ci_gpu.model.records import End, RunStart, Termination
+from ci_gpu.analysis.interruptions import with_enforced_limit, with_failed_task
+from ci_gpu.model.records import End, RunStart, Task, Termination
 from ci_gpu.model.units import NS_PER_S, iso_time
 from ci_gpu.report.types import JobReport, RunReport
 
@@ -17,6 +17,7 @@ class RunLog:
         self._latest_end_ns = 0  # in Unix time
         self._offset_ns = 0
         self._terminations: dict[str, Termination] = {}  # of the current run, by reason
+        self._failed_task: Task | None = None  # the current run's first task to fail
 
     @property
     def duration_ns(self) -> int:
@@ -34,6 +35,11 @@ class RunLog:
     def add_termination(self, termination: Termination) -> None:
         """Notes that ci-gpu has ended processes in the current run."""
         self._terminations[termination.reason] = termination
+
+    def add_task(self, task: Task) -> None:
+        """Notes a task's failure, since the scheduler may kill the sampler before the run has a status."""
+        if task.exit_status and self._failed_task is None:
+            self._failed_task = task._replace(time_ns=task.time_ns + self._offset_ns)
 
     def end(
         self,
@@ -65,6 +71,9 @@ class RunLog:
             report = report._replace(
                 exit_status=end.exit_status, end_reason=end.reason, job_status=end.job_status
             )
+        if self._failed_task:
+            report = with_failed_task(report, self._failed_task)
+            self._failed_task = None
         if stall := self._terminations.pop("stall", None):
             report = report._replace(terminated_ns=stall.time_ns + self._offset_ns)
         if leftovers := self._terminations.pop("leftovers", None):

@@ -31,6 +31,7 @@ from ci_gpu.model.records import (
     Record,
     RunStart,
     Sample,
+    Task,
     Termination,
     TestTimer,
 )
@@ -229,6 +230,8 @@ class RunReader:
             self._tally.runs.add_termination(record)
             if record.reason == "leftovers":
                 self._clean_up_ns = record.time_ns
+        elif type(record) is Task:
+            self._tally.runs.add_task(record)
         elif type(record) is End:
             self._end = record
 

@@ -4,6 +4,7 @@ A cause is given only with evidence. If no cause has any, the cause is `other`.
 """
 
 from ci_gpu.analysis.evidence import Evidence
+from ci_gpu.analysis.interruptions import without_collateral
 from ci_gpu.analysis.verdict import (
     crash,
     environment,
@@ -46,7 +47,7 @@ def explain_failure(evidence: Evidence) -> Verdict | None:
 
 def _first_failed_run(evidence: Evidence) -> RunReport | None:
     report = evidence.report
-    runs = [run for run in report.runs if run.has_failed]
+    runs = [run for run in without_collateral(report.runs) if run.has_failed]
     if report.state == "killed":
         runs += [run for run in report.runs if run.end_reason is None]
     if not runs:

@@ -79,7 +79,7 @@ def _full_devices(failed: FailedRun) -> list[DeviceReport]:
 
 def _how_it_ended(failed: FailedRun) -> str:
     run = failed.run
-    if run.end_reason is None:
+    if run.end_reason is None and not run.exit_status:
         return "The sampler was killed, so how the job ended is unknown."
     if not run.has_failed and not run.was_cancelled:
         command = f"The command of phase {quoted(run.failed_phase)} failed. " if run.failed_phase else ""

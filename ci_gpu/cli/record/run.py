@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import os
+import sys
 from typing import TYPE_CHECKING
 
+from ci_gpu.ci.systems import scheduler_node, sibling_task_pid
 from ci_gpu.command.arguments import add_command_argument
 from ci_gpu.command.definition import SAMPLER_GROUPS, command
 from ci_gpu.command.invocation import Invocation
@@ -17,6 +19,7 @@ from ci_gpu.sidecar.client import Sampling, find_sampler, start_sampler
 from ci_gpu.sidecar.detached import Sidecar
 from ci_gpu.sidecar.job_command import program_name
 from ci_gpu.sidecar.location import directory_for
+from ci_gpu.sidecar.plan import SessionPlan, plan_session
 from ci_gpu.sidecar.relay import Relay
 from ci_gpu.sidecar.time_limit import wrapper_limit_s
 from ci_gpu.sidecar.watched import WatchedProcess
@@ -24,6 +27,7 @@ from ci_gpu.system.messages import say
 
 if TYPE_CHECKING:
     from ci_gpu.sidecar.logs import LogSearch
+    from ci_gpu.sidecar.task_group import TaskGroup
 
 _BASELINE_COMPRESSION_RATIO = 5  # about how many times larger a baseline is once decompressed
 
@@ -60,6 +64,8 @@ class _SampledCommand:
         self._first_sampling: Sampling | None = None
         self._relay: Relay | None = None  # takes over if a sampler that was joined ends before the command
         self._logs: LogSearch | None = None  # set under a joined sampler; a new sampler searches by itself
+        self._task_group: TaskGroup | None = None  # set for one of several tasks on a cluster's node
+        self._were_tasks_ended = False  # by --kill-on-stall
         self._phase = call.args.name or program_name(call.job_argv, call.environ)
 
     @property
@@ -72,7 +78,7 @@ class _SampledCommand:
         call = self._call
         if not call.settings.disabled:
             with call.warning_on_error("cannot sample"):
-                sampling = self._start_or_join()
+                sampling = self._join_other_tasks() or self._start_or_join()
                 if call.settings.tests or call.settings.python_hook:
                     self._inject_plugin(sampling)
         has_plugin = "PYTHONPATH" in self._added_variables
@@ -88,14 +94,42 @@ class _SampledCommand:
         retry_status = self._retry_status(status) if status else None
         return call.exit_status(status) if retry_status is None else retry_status
 
+    def _join_other_tasks(self) -> Sampling | None:
+        """Shares a sampler with the tasks that a scheduler has started beside this one, if there are any."""
+        call = self._call
+        task_pid = sibling_task_pid(call.environ)
+        if task_pid is None:
+            return None
+        from ci_gpu.sidecar.task_group import find_task_group
+
+        directory = directory_for(os.getpid(), call.settings, call.environ)
+        plan = plan_session(directory, call.settings, call.environ, WatchedProcess.find(os.getpid()))
+        self._task_group = find_task_group(self._for_this_command(plan), task_pid, call.warn)
+        if self._task_group is None:
+            return None
+        sampling = self._task_group.join(self._job.was_told_to_end)
+        self._use(sampling)
+        tell_unheeded_settings(call, sampling.unheeded_settings())
+        self._begin_log_search()
+        if call.args.name:
+            say("--name has no effect here: tasks that run at the same time are not phases")
+        return sampling
+
+    def _for_this_command(self, plan: SessionPlan) -> SessionPlan:
+        # The sampler recognizes daemons that the command starts by this inherited variable.
+        environ = {**plan.environ, "CI_GPU_DIR": plan.directory}
+        limit_s = wrapper_limit_s(self._call.job_argv)
+        return plan._replace(environ=environ, started_by="run", command_limit_s=limit_s)
+
+    def _use(self, sampling: Sampling) -> None:
+        self._first_sampling = sampling
+        self._added_variables["CI_GPU_DIR"] = sampling.directory
+        self._added_variables |= sampling.run_id_variables()
+
     def _start_or_join(self) -> Sampling:
         call = self._call
         sampling = find_sampler(call.settings, call.environ, WatchedProcess.find(os.getpid()), os.getpid())
-        # The sampler recognizes daemons that the command starts by this inherited variable.
-        environ = {**sampling.plan.environ, "CI_GPU_DIR": sampling.directory}
-        limit_s = wrapper_limit_s(call.job_argv)
-        plan = sampling.plan._replace(environ=environ, started_by="run", command_limit_s=limit_s)
-        sampling = sampling._replace(plan=plan)
+        sampling = sampling._replace(plan=self._for_this_command(sampling.plan))
         if not sampling.sampler:
             sampling = start_sampler(
                 sampling.plan,
@@ -104,9 +138,7 @@ class _SampledCommand:
                 attended=True,
                 is_cancelled=self._job.was_told_to_end,
             )
-        self._first_sampling = sampling
-        self._added_variables["CI_GPU_DIR"] = sampling.directory
-        self._added_variables |= sampling.run_id_variables()
+        self._use(sampling)
         has_joined = sampling.sidecar is None
         if has_joined:
             self._relay = Relay(sampling, call.warn)
@@ -158,20 +190,26 @@ class _SampledCommand:
                 sampling.send("cancelled")
 
     def _finish(self, status: int) -> None:
-        """Stops the sampler if this command started it.
+        """Stops the sampler if this command started it, or is the last of the tasks that share it.
 
-        Otherwise ends the command's phase in that sampler.
+        In any other sampler, it ends the command's phase.
         """
         if self._relay:
             self._relay.finish()
         sampling = self._sampling
         if sampling is None:
             return
+        was_cancelled = self._job.was_told_to_end()
+        if was_cancelled and scheduler_node(self._call.environ):
+            self._on_cancel()  # The command may have died of its own signal before this process saw one.
         if status and self._logs and sampling.sampler:
             from ci_gpu.sidecar.logs import send_errors
 
             send_errors(self._logs.errors(self._call.warn), sampling.sampler.control_dir)
-        if sampling.sidecar:
+        if self._task_group:
+            if self._task_group.leave(sampling, status, was_cancelled):
+                self._summarize_tasks(sampling)
+        elif sampling.sidecar:
             self._stop_sidecar(sampling, sampling.sidecar, status)
         elif sampling is self._first_sampling:
             sampling.send("phase_end", self._phase, outcome="failed" if status else "passed")
@@ -186,7 +224,21 @@ class _SampledCommand:
             remedy = f"'ci-gpu report {sampling.directory}' shows what it recorded"
             self._call.warn(f"the sampler {fate}; {remedy}")
 
+    def _summarize_tasks(self, sampling: Sampling) -> None:
+        """Prints the summary of the sampler that this node's tasks share."""
+        from ci_gpu.analysis.build_report import build_report
+        from ci_gpu.report.formats.terminal import print_summary
+
+        report = build_report(sampling.segments(), self._call.settings)
+        self._were_tasks_ended = report.was_terminated
+        if report.warnings:
+            self._call.has_warned = True
+        if report.devices or report.verdict:
+            print_summary(report, self._call.environ, sys.stderr)
+
     def _was_ended_for_hanging(self) -> bool:
+        if self._task_group:
+            return self._were_tasks_ended
         sidecar = self._sampling.sidecar if self._sampling else None
         return sidecar is not None and "ended_job" in sidecar.stages
 

@@ -35,6 +35,7 @@ class ProbeFailure(NamedTuple):
     problem: str
     source: str = ""  # The source that the probe was calling, if any.
     device_key: str = ""  # The device that it was reading, if any: a UUID, or `#<number>` during discovery.
+    was_terminated: bool = False  # by SIGTERM, which Slurm sends to every process of a job that it ends
 
 
 class Overslept(NamedTuple):
@@ -141,7 +142,9 @@ class ProbeProcess:
                 for messages in self._messages.read_some():
                     events += map(self._as_event, messages)
             except EOFError:
-                events.append(self._failure("crash", "the probe crashed"))
+                failure = self._failure("crash", "the probe crashed")
+                was_terminated = procfs.fatal_signal(self.pid) == signal.SIGTERM
+                events.append(failure._replace(was_terminated=was_terminated))
         elif now_ns >= self.deadline_ns:
             events.append(self._failure("timeout", f"the driver gave no answer in {self._timeout_s:g} s"))
         self._expected_wake_ns = self.deadline_ns

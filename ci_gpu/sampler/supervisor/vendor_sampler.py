@@ -134,6 +134,8 @@ class VendorSampler:
                 self._record_devices(
                     _with_inventories(self.devices, event.by_uuid), self._narrowed_by, now_ns
                 )
+            case ProbeFailure(was_terminated=True):  # The sidecar's own signal is about to follow.
+                self._go_down(event.reason, now_ns)
             case ProbeFailure():
                 message = f"{explain_failure(self._vendor, event)}; {explain_retry(event)}"
                 self._on_failure(event.reason, message, now_ns)
