@@ -3,8 +3,11 @@
 import os
 import shutil
 import subprocess
+import tempfile
 import time
 from pathlib import Path
+
+import pytest
 
 from tests.ci.test_options_and_docs import examples
 from tests.support.nvidia import GIB
@@ -56,8 +59,7 @@ common --override_repository=rules_java_builtin=%workspace%/empty
 common --repo_env=BAZEL_DO_NOT_DETECT_CPP_TOOLCHAIN=1
 test --spawn_strategy=linux-sandbox --local_test_jobs=1 --test_output=errors
 test --test_env=WORK="{python} {folder}/checkout/work.py" --test_env=SIMULATED_NVIDIA_STATE
-test --sandbox_writable_path={folder}/nvidia --sandbox_add_mount_pair={folder}/nvidia
-test --sandbox_add_mount_pair={folder}/checkout
+test --sandbox_writable_path={folder}/nvidia
 """
 
 
@@ -75,6 +77,15 @@ def copy_install_base(prefix, folder):
     return install_base
 
 
+@pytest.fixture
+def _recording_in_tmp(program):
+    """The sandbox hides /tmp, where recordings are by default, except for the workspace's folder."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        program.env["CI_GPU_DIR"] = folder
+        yield
+
+
+@pytest.mark.usefixtures("_recording_in_tmp")
 def test_the_manuals_recipe_records_each_test(program, nvidia, network):
     nvidia.add_gpu(utilization=60)
     bazel = Path(need_program("bazel")).resolve()
