@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from ci_gpu.analysis.evidence import Evidence
 from ci_gpu.analysis.findings import advise_xdist, find_all
@@ -13,7 +13,6 @@ from ci_gpu.analysis.replay.summarizer import Summarizer
 from ci_gpu.analysis.replay.tally import Tally
 from ci_gpu.analysis.start_ups import start_ups
 from ci_gpu.analysis.verdict import explain_failure
-from ci_gpu.baseline.summary import BaselineComparison, against_file, with_changes
 from ci_gpu.model.job import Delivery
 from ci_gpu.model.meters import highest, known
 from ci_gpu.model.records import RunStart
@@ -27,6 +26,9 @@ from ci_gpu.report.unknown_owners import without_doubtful_figures
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.system.garbage import collector_paused
 
+if TYPE_CHECKING:
+    from ci_gpu.baseline.summary import BaselineComparison
+
 
 @collector_paused()
 def build_report(
@@ -35,7 +37,7 @@ def build_report(
     *,
     timelines: bool = True,
     series: bool = False,
-    compare: Callable[[Report], BaselineComparison] | None = None,
+    compare: Callable[[Report], "BaselineComparison"] | None = None,
     exit_status: int | None = None,
 ) -> Report:
     """Builds the Report of a recording: totals, verdict, findings, and changes against the baseline.
@@ -71,6 +73,8 @@ def build_report(
 
         report = report._replace(packing=packing_report(report, settings.baseline))
     if settings.baseline and report.devices:
+        from ci_gpu.baseline.summary import against_file, with_changes
+
         against = compare(report) if compare else against_file([report], settings.baseline)
         report = with_changes(report, against, settings)
     return report

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from ci_gpu.ci.own_container import own_container
 from ci_gpu.ci.system import CiSystem, JobDescription, Read, Redact, public_url, reader
 from ci_gpu.ci.systems import SYSTEMS, running_system, running_systems
-from ci_gpu.inprocess.redaction import Redactor
 from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.model.job import Job, TraceParent
 
@@ -27,6 +26,8 @@ def identify_job(environ: Mapping[str, str], root: str = "/", *, name: str | Non
 
     `name` is the user's own name for the job. It replaces both the job's name and its key.
     """
+    from ci_gpu.inprocess.redaction import Redactor  # slow to import, and most commands describe no job
+
     redact = Redactor(environ).redact_name
     name = redact(name) if name else None
     machine = os.uname()

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
+from ci_gpu.system.garbage import collector_paused
 from ci_gpu.system.messages import say
 from ci_gpu.version import __version__
 
@@ -123,7 +124,9 @@ def command_module(name: str) -> str:
 
 
 def _execute(module: str, name: str, summary: str, argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    return int(importlib.import_module(module).main.execute(name, summary, argv, environ))
+    with collector_paused():
+        command = importlib.import_module(module).main
+    return int(command.execute(name, summary, argv, environ))
 
 
 def _execute_hook(name: str, argv: Sequence[str], environ: Mapping[str, str]) -> int:

@@ -2,6 +2,7 @@
 
 DIED = "died"  # the outcome of a test whose process exited before the test ended
 INBOX_VARIABLE = "CI_GPU_INBOX"
+PLAN_VARIABLE = "CI_GPU_PLAN"
 GROUP_VARIABLE = "CI_GPU_PLAN_GROUP"
 TORCH_PEAK_VARIABLE = "CI_GPU_TORCH_PEAK"
 PYTHON_HOOK_VARIABLE = "CI_GPU_PYTHON_HOOK"

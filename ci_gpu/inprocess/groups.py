@@ -6,9 +6,9 @@ import json
 from binascii import crc32
 from typing import Any, NamedTuple
 
+from .constants import PLAN_VARIABLE
 from .ids import stable_key
 
-PLAN_VARIABLE = "CI_GPU_PLAN"
 FORMAT = 1
 KIND = "ci-gpu plan"
 REST = "rest"  # the group of the tests that stay on the baseline's machine

@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from .constants import GROUP_VARIABLE
-from .groups import PLAN_VARIABLE, REST, PlanError, PlanGroup
+from .constants import GROUP_VARIABLE, PLAN_VARIABLE
+from .groups import REST, PlanError, PlanGroup
 from .ids import Namer, stable_key
 
 _HAS_DESELECTED = "ci_gpu_has_deselected"

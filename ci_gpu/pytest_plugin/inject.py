@@ -13,10 +13,10 @@ from ci_gpu.inprocess.constants import (
     INBOX_VARIABLE,
     NO_TESTS_VARIABLE,
     OFF_WORDS,
+    PLAN_VARIABLE,
     PYTHON_HOOK_VARIABLE,
     TORCH_PEAK_VARIABLE,
 )
-from ci_gpu.inprocess.groups import PLAN_VARIABLE
 from ci_gpu.model.errors import UserError
 from ci_gpu.pytest_plugin.bundle import PREFIX, make_bundle
 from ci_gpu.recording.inbox import INBOX, MESSAGES, WAKE, Inbox

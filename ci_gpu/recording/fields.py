@@ -31,10 +31,12 @@ def object_reader(kind: Any) -> _Read:
 
     Unknown keys are ignored, so that a later release can add a field.
     """
-    fields = [(name, *_field(annotation)) for name, annotation in kind.__annotations__.items()]
+    fields: list[tuple[str, frozenset[type], _Read]] = []
     defaults = kind._field_defaults
 
     def read(members: Any) -> Any:
+        if not fields:  # Worked out on first use, since most processes read few kinds or none.
+            fields[:] = [(name, *_field(annotation)) for name, annotation in kind.__annotations__.items()]
         _require(dict, members)
         values = []
         for name, plain_types, convert in fields:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from ci_gpu.inprocess.redaction import Redactor
 from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.recording import inbox
 from ci_gpu.recording.live_samplers import LiveSampler, is_live, live_samplers
@@ -50,9 +49,13 @@ class Sampling(NamedTuple):
 
     def send(self, kind: str, name: str = "", **fields: str) -> None:
         """Sends the sampler a mark, redacting the secrets that this command knows. Raises OSError."""
-        if self.sampler:
+        if not self.sampler:
+            return
+        if name:
+            from ci_gpu.inprocess.redaction import Redactor  # slow to import, and most marks have no name
+
             name = Redactor(self.plan.environ).redact(name)
-            inbox.send(self.sampler.control_dir, kind, name=name, **fields)
+        inbox.send(self.sampler.control_dir, kind, name=name, **fields)
 
     def segment(self) -> Segment | None:
         """Returns the sampler's segment, or None until its first record is on disk."""

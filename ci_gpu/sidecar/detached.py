@@ -1,6 +1,7 @@
 """Runs the sidecar as a separate process, for `start` and `run`. It implements both ends of the pipes."""
 
 import contextlib
+import gc
 import os
 import select
 import signal
@@ -15,6 +16,7 @@ from ci_gpu.model.records import Record, Termination
 from ci_gpu.recording.locks import wait_until
 from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.plan import SessionPlan
+from ci_gpu.system.garbage import collector_paused
 from ci_gpu.system.spawn import FIRST_PASSED_DESCRIPTOR, MessageReader, has_exited, send_message, spawn_module
 
 _CANCEL_POLL_S = 0.05
@@ -127,11 +129,12 @@ class Sidecar:
 def main() -> None:
     """Runs in the sidecar process: reads the plan, runs the session, and reports each stage to the caller."""
     # Imported here, since the commands that start a sidecar import this module too.
-    from ci_gpu.sidecar.directory import Busy
-    from ci_gpu.sidecar.session import Session
-    from ci_gpu.sidecar.signals import StopSignals
-    from ci_gpu.system.clock import Clock
-    from ci_gpu.system.messages import say
+    with collector_paused():
+        from ci_gpu.sidecar.directory import Busy
+        from ci_gpu.sidecar.session import Session
+        from ci_gpu.sidecar.signals import StopSignals
+        from ci_gpu.system.clock import Clock
+        from ci_gpu.system.messages import say
 
     def send_update(update: _Update) -> None:
         if update.warning and attended:
@@ -159,6 +162,7 @@ def main() -> None:
             signals, on_sampling=lambda: send_update(_Update("sampling")), orders=orders if attended else None
         )
         if attended and end.reason != "no_devices":
+            gc.disable()  # The process ends after the summary.
             from ci_gpu.analysis.build_report import build_report
             from ci_gpu.report.formats.terminal import print_summary
 

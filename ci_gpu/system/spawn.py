@@ -14,9 +14,11 @@ _READ_BYTES = 65536
 
 # The child gets this process's import path, so neither the job's PYTHONPATH nor its checkout can add code.
 # The child's arguments are the module, the first descriptor to close, and the import path.
+# Imports leave next to no garbage, so the collector skips what they make.
 _BOOTSTRAP = (
-    "import os,sys;os.closerange(int(sys.argv[2]),2**31-1);sys.path[:]=sys.argv[3:];"
-    "__import__(sys.argv[1],fromlist=['main']).main()"
+    "import gc,os,sys;os.closerange(int(sys.argv[2]),2**31-1);sys.path[:]=sys.argv[3:];"
+    "gc.disable();module=__import__(sys.argv[1],fromlist=['main']);gc.freeze();gc.enable();"
+    "module.main()"
 )
 
 
