@@ -89,8 +89,10 @@ class Timeline:
 
     def _downsample(self) -> None:
         narrow_points = self._points
-        while len(set(map(self._slot_of, narrow_points))) > _POINTS_AFTER_DOWNSAMPLING:
+        slots = set(map(self._slot_of, narrow_points))
+        while len(slots) > _POINTS_AFTER_DOWNSAMPLING:
             self._slot_ns *= 2
+            slots = {slot // 2 for slot in slots}
         self._points = []
         for point in narrow_points:
             self._append(point)

@@ -124,7 +124,9 @@ class MemoryFeed:
     def _change(self, used_bytes: Mapping[str, int], time_ns: int) -> list[str]:
         """Applies a read that differs from the last, and returns the UUIDs whose memory changed."""
         earlier_bytes = self.now.used_bytes
-        latest_bytes = {uuid: size_bytes for uuid, size_bytes in used_bytes.items() if uuid in self._tracks}
+        latest_bytes = used_bytes
+        if not used_bytes.keys() <= self._tracks.keys():
+            latest_bytes = {uuid: size for uuid, size in used_bytes.items() if uuid in self._tracks}
         self._latest_bytes = latest_bytes
         self._fullest_bytes = max(latest_bytes.values(), default=0)
         self.now = Occupancy({**earlier_bytes, **latest_bytes}, self.now.lists)
@@ -138,7 +140,8 @@ class MemoryFeed:
 
     def _apply_lists(self) -> None:
         """Applies the queued process lists of the devices that the latest read covered."""
-        lists = {uuid: self._next_lists.pop(uuid) for uuid in self._latest_bytes if uuid in self._next_lists}
+        covered_uuids = filter(self._next_lists.__contains__, self._latest_bytes)
+        lists = {uuid: self._next_lists.pop(uuid) for uuid in covered_uuids}
         if not lists:
             return
         self.now = Occupancy(self.now.used_bytes, {**self.now.lists, **lists})

@@ -68,7 +68,7 @@ class Summarizer:
         if self._reader is None:
             self._begin_run(stand_in_run(record.time_ns))
         self._owners.add(record)
-        kept = without_devices(record, self._left_out_uuids)
+        kept = without_devices(record, self._left_out_uuids) if self._left_out_uuids else record
         if kept is not None:
             self._unsorted.append(kept)
         if len(self._unsorted) >= self._sort_at_length:

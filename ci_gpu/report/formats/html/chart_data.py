@@ -6,8 +6,9 @@ periods, and the "scene", which is everything else.
 
 import json
 import zlib
+from array import array
 from base64 import b64encode
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import ceil
 
 from ci_gpu.model.meters import highest
@@ -29,6 +30,8 @@ _ID_LENGTHS = (2000, 400, 160, 80, 40)  # test ids are truncated to the longest 
 _USUAL_BYTES_PER_STEP = 4  # a typical packed size, used for the first guess at how far to merge
 _TIMING_KEYS = ("wait", "span", "partial")  # the properties of a step that are not metrics
 
+_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
 _JsonObject = dict[str, object]
 
 
@@ -47,7 +50,7 @@ def packed_data(report: Report) -> dict[str, str]:
 
 
 def _packed(value: object) -> str:
-    return _compressed([json.dumps(value, separators=(",", ":"), allow_nan=False)])
+    return _compressed([_to_json(value)])
 
 
 def _compressed(pieces: Iterable[str]) -> str:
@@ -83,10 +86,19 @@ def _packed_steps(all_steps: list[Steps], room_bytes: int) -> str:
     sample_counts = list(map(len, all_steps))
     samples_per_step = max(ceil(sum(sample_counts) * _USUAL_BYTES_PER_STEP / room_bytes), 1)
     while True:
-        packed = _packed([_encoded(steps, samples_per_step) for steps in all_steps])
+        packed = _compressed(_json_of_steps(all_steps, samples_per_step))
         if len(packed) <= room_bytes or samples_per_step > max(sample_counts):
             return packed
         samples_per_step = max(samples_per_step + 1, ceil(samples_per_step * len(packed) / room_bytes))
+
+
+def _json_of_steps(all_steps: list[Steps], samples_per_step: int) -> Iterator[str]:
+    """Yields the pieces of a JSON list. Encoding a chart at a time saves holding all charts' numbers."""
+    separator = "["
+    for steps in all_steps:
+        yield separator + _to_json(_encoded(steps, samples_per_step))
+        separator = ","
+    yield "]"
 
 
 def _scene(report: Report) -> _JsonObject:
@@ -157,7 +169,7 @@ def _host_steps(series: Series | None, jitter_ns: int) -> Steps:
 def _device_steps(device: DeviceReport, memory: MemoryLine, jitter_ns: int) -> Steps:
     series = Series() if device.series is None else device.series
     utilization = series.column("utilization")
-    highest_utilization = list(map(max, utilization, series.column("utilization_peak")))
+    highest_utilization = array("d", map(max, utilization, series.column("utilization_peak")))
     columns = {
         "utilization": StepColumn(utilization, mean, breaks_at="known"),
         "highest": StepColumn(highest_utilization, max),

@@ -1,5 +1,6 @@
 """Turns a series of samples into the steps that a chart draws, and packs values into short numbers."""
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress, count, pairwise, repeat
 from operator import gt, ne, sub
@@ -58,10 +59,11 @@ class Steps:
         self._columns = {name: column for name, column in columns.items() if _has_known_value(column)}
         self._starts_ns = series.starts_ns
         next_starts_ns = series.starts_ns[1:]
-        self._holes_ns = list(map(sub, next_starts_ns, series.ends_ns))  # after each sample but the last
-        self._ends_ns = list(series.ends_ns)
+        # Arrays take a fifth of the memory of lists. There is a hole after each sample but the last.
+        self._holes_ns = array("q", map(sub, next_starts_ns, series.ends_ns))
+        self._ends_ns = series.ends_ns[:]
         for index, hole_ns in enumerate(self._holes_ns):
-            if hole_ns < jitter_ns:
+            if hole_ns and hole_ns < jitter_ns:
                 self._ends_ns[index] += hole_ns
         self._edges = _indexes_after_differences(self._ends_ns, next_starts_ns)
         for column in self._columns.values():
