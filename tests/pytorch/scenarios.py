@@ -615,13 +615,9 @@ SICK = [
         """
         def test_before(): take(1)
         def test_hangs():
-            from ci_gpu.analysis.build_report import build_report
-            from ci_gpu.settings.declarations import Settings
-            def codes():
-                report = build_report(open_recording(os.environ["CI_GPU_DIR"]), Settings())
-                return [finding.code for finding in report.findings]
             x = take(2)
-            wait_for(lambda: "stall" in codes())
+            # It must wait in one call, since a job whose stacks move is at work.
+            os.system("until grep -q 'type.:.alert' $CI_GPU_DIR/*.jsonl; do sleep 1; done")
             pytest.fail("Timeout")
         """,
         findings=("stall",),
