@@ -9,6 +9,7 @@ from ci_gpu.devices.common.locate import find_library
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.nvidia.driver_versions import lists_local_pids
 from ci_gpu.devices.nvidia.identity import card_placement
+from ci_gpu.devices.nvidia.nvml.binding import import_binding
 from ci_gpu.devices.source import Absent, DevicesChanged, Sensor, Source
 from ci_gpu.model.devices import Device, Health, Inventory, Process
 from ci_gpu.model.metrics import Reading
@@ -47,6 +48,7 @@ class NvmlSource(Source):
             raise Absent(f"{_LIBRARY} was not found")
         # This variable switches NVML to a view that has hardly any figures.
         os.unsetenv("NVML_MPS_DEVICE_ENUMERATION")
+        import_binding()
         from ci_gpu.devices.nvidia.nvml.driver import Driver
 
         self._driver = Driver(library, self.host, self._now_s, self.health_interval_s / 2)
