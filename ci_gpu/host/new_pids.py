@@ -1,5 +1,7 @@
 """Finds the processes that have started since the last check."""
 
+import os
+
 from ci_gpu.host.open_files import OpenFiles
 from ci_gpu.system import procfs
 
@@ -32,7 +34,8 @@ class NewPids:
             self.seen = procfs.all_pids()
             return sorted(self.seen - earlier)
         pids = [pid for pid in candidates if procfs.cpu_ns(pid) is not None]
-        if pids:  # The latest pid has led to a real process, so this kernel reports it truly.
+        if self._checks_per_listing == _CHECKS_PER_LISTING and any(map(_exists, candidates)):
+            # The latest pid has led to a real process or thread, so this kernel reports it truly.
             self._checks_per_listing = _CHECKS_PER_LISTING_ONCE_TRUSTED
         self.seen.update(pids)
         return pids
@@ -48,3 +51,8 @@ class NewPids:
         if not 0 <= latest - earlier <= _MAX_TRIED_PIDS:  # pids also wrap around
             return None
         return range(earlier + 1, latest + 1)
+
+
+def _exists(pid: int) -> bool:
+    """Whether a process or a thread has this id."""
+    return os.path.exists(f"/proc/{pid}")
