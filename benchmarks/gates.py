@@ -54,9 +54,10 @@ def write_reports(program: Program, folder: Path) -> None:
     Recording(8, job=job).samples([90, 0] * 30, 20).fault(3).end().write(program.recording)
     report = program.report()
     folder.mkdir()
+    report["runs"][0]["run_id"] = "RUN_ID"
+    template = json.dumps(report, indent=2)
     for number in range(REPORTS):
-        report["runs"][0]["run_id"] = f"{number:032x}"
-        text = json.dumps(report, indent=2).replace("JOB_ID", str(number))
+        text = template.replace("RUN_ID", f"{number:032x}").replace("JOB_ID", str(number))
         text = text.replace("JOB_NAME", f"job {number % JOBS}").replace("HOST_NAME", f"node-{number % HOSTS}")
         (folder / f"{number}.json").write_text(text)
     ranked = json.loads(program.run("rank", folder, "--json").stdout)
