@@ -146,6 +146,7 @@ SELECT
     toInt64OrNull(span['gpu.device.count']) AS device_count,
     nullIf(span['cicd.pipeline.task.run.result'], '') AS result,
     nullIf(span['ci.gpu.verdict.cause'], '') AS verdict,
+    nullIf(span['ci.gpu.verdict.kind'], '') AS verdict_kind,
     if(verdict IS NULL, NULL, span['ci.gpu.verdict.retry'] = 'true') AS retry,
     nullIf(span['ci.gpu.verdict.test'], '') AS verdict_test,
     nullIf(span['ci.gpu.verdict.message'], '') AS verdict_message,

@@ -60,10 +60,13 @@ def total_json(row: JobRow) -> dict[str, object]:
 
 
 def write_ranking_csv(ranking: Ranking, stream: TextIO) -> None:
-    """Writes jobs and hosts as one CSV table, distinguished by the `kind` column. Unknowns are empty."""
+    """Writes jobs, hosts and causes as one CSV table, told apart by `kind`. Unknowns are empty."""
     causes = map(_column_of_cause, get_args(IdleCause))
     job_columns = [name for name in JobRow._fields if name != "idle_gpu_hours_by_cause"]
-    columns = dict.fromkeys(("kind", "name", "key", *job_columns, *causes, *HostRow._fields))
+    failure_columns = ("verdict_kind", "failures", "retries_advised", "hosts")
+    columns = dict.fromkeys(
+        ("kind", "name", "key", *job_columns, *causes, *HostRow._fields, *failure_columns)
+    )
     writer = csv.DictWriter(stream, list(columns), lineterminator="\n", extrasaction="ignore")
     writer.writeheader()
     for job in ranking.jobs:
@@ -73,6 +76,7 @@ def write_ranking_csv(ranking: Ranking, stream: TextIO) -> None:
             cells |= {_column_of_cause(cause): hours for cause, hours in job.idle_gpu_hours_by_cause.items()}
         writer.writerow(cells)
     writer.writerows(_csv_cells("host", host) for host in ranking.hosts)
+    writer.writerows(map(_csv_cells_of_cause, ranking.causes))
 
 
 def ranking_blocks(ranking: Ranking, max_rows: int) -> Iterator[Block]:
@@ -145,6 +149,15 @@ def _column_of_cause(cause: str) -> str:
 def _csv_cells(kind: str, row: JobRow | HostRow) -> dict[str, object]:
     simulated = "simulated" if row.simulated else ""
     return row_json(row) | {"kind": kind, "name": spreadsheet_text(row.name), "simulated": simulated}
+
+
+def _csv_cells_of_cause(row: CauseRow) -> dict[str, object]:
+    return row_json(row) | {
+        "kind": "cause",
+        "name": row.cause and spreadsheet_text(row.cause),
+        "verdict_kind": row.kind and spreadsheet_text(row.kind),
+        "simulated": "simulated" if row.simulated else "",
+    }
 
 
 def _cause_column(jobs: Sequence[JobRow]) -> dict[str, Sequence[Cell]]:

@@ -1,5 +1,6 @@
 """`rank` and `overview` group failed jobs by the cause and the kind of their verdicts."""
 
+import csv
 import json
 
 import pytest
@@ -28,6 +29,16 @@ def test_the_rows(call, tmp_path, command):
         ("environment", "download", 2, 1, 2, 2),
         ("environment", "disk_full", 1, 0, 1, 1),
         (None, None, 1, 0, 1, 1),
+    ]
+
+
+def test_the_rows_of_the_csv(call, tmp_path):
+    rows = csv.DictReader(call("rank", tmp_path, "--format", "csv")[0].splitlines())
+    keys = ("name", "verdict_kind", "failures", "retries_advised")
+    assert [tuple(row[key] for key in keys) for row in rows if row["kind"] == "cause"] == [
+        ("environment", "download", "2", "1"),
+        ("environment", "disk_full", "1", "0"),
+        ("", "", "1", "0"),
     ]
 
 

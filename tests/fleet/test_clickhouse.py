@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from ci_gpu.model.job import Job, WireOptions
+from ci_gpu.model.records import Failure
 from ci_gpu.model.units import GIB, NS_PER_S
 from tests.support.program import ROOT, Program
 from tests.support.receiver import Receiver
@@ -69,6 +70,7 @@ def made_up_runs():
         .samples([50] * 9, 6, host={})
         .test("fits", 37, 40)
         .test("fails", 41, 44, "failed")
+        .add(Failure(run("compiles", 14).ns(43), "disk_full", "fails"))
         .end(exit_status=1),
     ]
 
@@ -214,7 +216,8 @@ def test_the_collector_keeps_what_it_accepts_and_fills_the_table_that_the_sql_re
 
 def test_verdicts_needs_and_causes(fleet):
     [failure] = [row for row in fleet.query("failures.sql") if row["job_key"] == "compiles"]
-    assert [failure[key] for key in ("verdict", "runs", "most_named_test")] == ["other", 1, "fails"]
+    keys = ("verdict", "verdict_kind", "runs", "most_named_test")
+    assert [failure[key] for key in keys] == ["environment", "disk_full", 1, "fails"]
     [test] = fleet.query("test_needs.sql")
     assert [test[key] for key in ("test", "most_need_bytes", "basis")] == ["fits", 6 * GIB, "sampled"]
     [causes] = [row for row in fleet.query("idle_causes.sql") if not row["simulated"]]
