@@ -1,10 +1,11 @@
-"""Learns that the process is about to end, and which exception ends it, if any.
+"""Learns that the process is about to end, which exception ends it, and which of its children crash.
 
 It leaves `sys.excepthook` alone. Jobs replace that function, and some libraries warn if it is replaced.
 Python stores an uncaught exception in `sys.last_value` before it calls the function, so the exception is read
 from there at the next thing that the process does: wait for its threads, run `atexit`, or call `os._exit`.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal` would import `enum`
 import atexit
 import os
 import sys
@@ -14,6 +15,34 @@ from .imports import ImportWatcher, call_safely
 TYPE_CHECKING = False  # Importing `typing` would take longer than the whole start-up hook.
 if TYPE_CHECKING:
     from typing import Any, Callable
+
+# The signals by which a program dies of its own fault. Any other signal is sent from outside.
+CRASH_SIGNALS = (_signal.SIGSEGV, _signal.SIGABRT, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL)
+
+
+def watch_crashes_of_children(on_crash: "Callable[[int, int], None]") -> None:
+    """Calls `on_crash` with a child's pid and signal, when this process learns that the child has crashed.
+
+    A process that crashes can report nothing, and need not be Python. `subprocess`, `multiprocessing` and
+    `asyncio` all decode a child's status with one function, which Python 3.8 lacks. Unlike `os.waitpid`, that
+    function never blocks, so its wrapper shows in no traceback and no stack.
+    """
+    decode = os.waitstatus_to_exitcode
+
+    def report(number: int, caller: "Any") -> None:
+        # Each of the three modules has the pid in a variable of this name, at most one call further up.
+        pid = caller.f_locals.get("pid") or caller.f_back.f_locals["pid"]
+        on_crash(pid, number)
+
+    def waitstatus_to_exitcode(status: int) -> int:
+        exit_code = decode(status)
+        if -exit_code in CRASH_SIGNALS:
+            call_safely(report, -exit_code, sys._getframe(1))
+        return exit_code
+
+    waitstatus_to_exitcode.__module__ = "os"
+    waitstatus_to_exitcode.__qualname__ = "waitstatus_to_exitcode"
+    os.waitstatus_to_exitcode = waitstatus_to_exitcode
 
 
 class EndWatcher:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
 from contextlib import suppress
 from subprocess import CalledProcessError
 from typing import Callable, Iterator
 
+from .endings import CRASH_SIGNALS
 from .error_evidence import evidence_for
-from .known_errors import DOWNLOAD_URL, Fields, match, precedence
+from .known_errors import BROKEN_TRANSFER, DOWNLOAD_FUNCTION, DOWNLOAD_URL, Fields, match, precedence
 from .mailbox import read_bytes
 from .printed_errors import find_errors
+from .real import calls
 from .symptoms import SYMPTOMS, from_exit_status
 
 _MAX_TEXT_CHARACTERS = 200_000  # only the end of a longer text is searched
@@ -22,17 +25,27 @@ _PROGRAMMING_ERRORS = (ArithmeticError, AttributeError, ImportError, LookupError
 
 # The patterns are compiled at import time, since a test may mock `re`.
 _DOWNLOAD_URL = re.compile(DOWNLOAD_URL)
-_DOWNLOAD_FUNCTION = re.compile(r"(?:^|_)download|^urlretrieve$")
-_BROKEN_TRANSFER = re.compile(
-    "Connection reset by peer|IncompleteRead|RemoteDisconnected|ContentTooShortError"
-)
+_DOWNLOAD_FUNCTION = re.compile(DOWNLOAD_FUNCTION)
+_BROKEN_TRANSFER = re.compile(BROKEN_TRANSFER)
 # vLLM's engine and CUDA kernels print the real cause of these errors.
 _HAS_PRINTED_CAUSE = re.compile("Engine core initialization failed|CUBLAS_STATUS_ALLOC_FAILED")
 
 
 def describe_error(error: BaseException, output: Callable[[], str] = str) -> Fields:
     """The fields of the `Failure` record for any error. `output` returns what the failed test printed."""
-    return recognize(error, output) or {"failure": "unrecognized"}
+    return recognize(error, output) or _crash_of_server(error) or {"failure": "unrecognized"}
+
+
+def _crash_of_server(error: BaseException) -> Fields | None:
+    """For a lost connection, the crash of a child process that nobody has waited for yet."""
+    if not any(isinstance(chained, (ConnectionError, EOFError)) for chained in _chain(error)):
+        return None
+    with suppress(OSError):
+        # WNOWAIT leaves the child's status for the job to collect.
+        child = calls.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if child and child.si_code != os.CLD_EXITED and child.si_status in CRASH_SIGNALS:
+            return {"failure": "signal", "signal": child.si_status}
+    return None
 
 
 def recognize(error: BaseException, output: Callable[[], str] = str) -> Fields | None:
@@ -95,8 +108,7 @@ def _was_downloading(error: BaseException) -> bool:
         return True
     traceback = error.__traceback__
     while traceback:
-        function = traceback.tb_frame.f_code.co_name
-        if _DOWNLOAD_FUNCTION.search(function) and not function.startswith("test"):
+        if _DOWNLOAD_FUNCTION.fullmatch(traceback.tb_frame.f_code.co_name):
             return True
         traceback = traceback.tb_next
     return False
@@ -127,8 +139,25 @@ def _cause(error: BaseException) -> BaseException | None:
     """Returns the error that led to this error, or None if there is none."""
     if error.__cause__ is not None:
         return error.__cause__
-    is_unrelated = error.__suppress_context__ or isinstance(error, _PROGRAMMING_ERRORS)
-    return None if is_unrelated else error.__context__
+    if error.__suppress_context__ or isinstance(error, _PROGRAMMING_ERRORS):
+        return None
+    return None if _is_from_fallback(error) else error.__context__
+
+
+def _is_from_fallback(error: BaseException) -> bool:
+    """Whether a handler caught the error's context and went on to other work, which raised the error.
+
+    A handler that only wraps what it caught raises the new error itself.
+    """
+    caught_at = getattr(error.__context__, "__traceback__", None)
+    if caught_at is None:
+        return False
+    traceback = error.__traceback__
+    while traceback and traceback.tb_frame is not caught_at.tb_frame:
+        traceback = traceback.tb_next
+    if traceback is None or traceback.tb_next is None:
+        return False
+    return traceback.tb_next.tb_frame.f_code.co_name not in ("__exit__", "__aexit__")
 
 
 def _text(error: BaseException) -> str:

@@ -17,7 +17,7 @@ from .constants import (
     PYTHON_HOOK_VARIABLE,
     TEST_PROCESS_VARIABLE,
 )
-from .endings import EndWatcher
+from .endings import EndWatcher, watch_crashes_of_children
 from .imports import ImportWatcher, StandardLibraryFirst, call_safely
 from .mailbox import Mailbox, identity_of
 
@@ -78,6 +78,7 @@ class ProcessReporter:
         call_safely(self._begin)
         os.register_at_fork(after_in_child=lambda: call_safely(self._begin))
         EndWatcher(self._on_error, self._on_exit).install(imports)
+        call_safely(watch_crashes_of_children, self._on_crash_of_child)
         imports.after_import("multiprocessing.process", self._watch_children)
         imports.after_import("torch.cuda", self._watch_frameworks)
         imports.after_import("jax", self._watch_frameworks)
@@ -137,6 +138,10 @@ class ProcessReporter:
         with StandardLibraryFirst():
             from .last_error import send_last_error
         send_last_error(self._mailbox.inbox, error)
+
+    def _on_crash_of_child(self, pid: int, number: int) -> None:
+        members = f',"name":"","failure":"signal","seen_in":"exit","signal":{number:d},"child_pid":{pid:d}'
+        self._mailbox.post("failure", self._mailbox.identity(), members)
 
     def _on_exit(self) -> None:
         if self._frameworks and self._frameworks.memory:

@@ -12,9 +12,15 @@ from typing import Any, Dict, Pattern
 Fields = Dict[str, Any]
 
 # A download is from a public host, or else of a large file. Other requests go to the servers under test.
-_PUBLIC_HOST = r"(?![\w.-]*\.(?:local|localhost|internal|svc)\b)[\w.-]+\.[a-z]{2,}(?![\w.-])"
+# Mocks answer for the names that are reserved for tests and examples.
+_PRIVATE_HOST = r"[\w.-]*\.(?:local|localhost|internal|svc)\b"
+_RESERVED_HOST = r"(?:[\w.-]*\.)?(?:test|invalid|example|example\.(?:com|net|org))(?![\w.-])"
+_PUBLIC_HOST = rf"(?!{_PRIVATE_HOST}|{_RESERVED_HOST})[\w.-]+\.[a-z]{{2,}}(?![\w.-])"
 _LARGE_FILE = r"\S{1,300}\.(?:safetensors|bin|pth?|ckpt|gguf|onnx|parquet|tar|t?gz|zip|whl)\b"
 DOWNLOAD_URL = rf"https?://(?:{_PUBLIC_HOST}|{_LARGE_FILE})"
+# A request from a function with such a name is a download too, whatever its address.
+DOWNLOAD_FUNCTION = r"(?!test)(?:\w*_)?download\w*|urlretrieve"
+BROKEN_TRANSFER = "Connection reset by peer|IncompleteRead|RemoteDisconnected|ContentTooShortError"
 
 # The texts of each kind. The first matching kind wins. Faults of kernels come first, because after such a
 # fault any call may report that it is out of memory.

@@ -7,12 +7,15 @@ source code, warnings, the texts of assertions, and errors after which a program
 from __future__ import annotations
 
 import re
+from collections import deque
 
-from .known_errors import Fields, fields_of, locate
+from .known_errors import BROKEN_TRANSFER, DOWNLOAD_FUNCTION, Fields, fields_of, locate
 from .symptoms import SYMPTOMS
 
 _MAX_LINES = 50_000
 _MAX_LINE_CHARACTERS = 2000
+# A program that prints this many more lines after an error, tracebacks aside, has got over the error.
+_WENT_ON_LINES = 50
 _DETAIL_LINES = 5  # an error's numbers may be on the lines that follow
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]|\x1b_[^\x07]*\x07")
 _RANK = re.compile(r"\[[Rr]ank ?(\d{1,6})\]| Rank (\d{1,6})\]|\b[Pp]rocess (\d{1,6}) terminated with")
@@ -36,6 +39,9 @@ _TRACEBACK = "Traceback (most recent call last):"
 _OUTERMOST_FRAME = re.compile(r", in (?:<module>|_run_module_as_main|_bootstrap|_bootstrap_inner)$")
 _REPORTED_ERROR = re.compile(r"^ERROR: \w+ \(|terminated with the following error")
 _EXCEPTION = re.compile(r"(?:^|[\s:])(?:\w+\.)*\w*(?:Error|Exception)(?::|$)")
+# These errors lack an address, so only their traceback can show that they were a download's.
+_FAILED_REQUEST = re.compile(rf"HTTP Error [45]\d\d|\b[45]\d\d (?:Client|Server) Error|{BROKEN_TRANSFER}")
+_DOWNLOAD_FRAME = re.compile(rf", in (?:{DOWNLOAD_FUNCTION})$")
 _PYTEST_EXCEPTION = re.compile(r"E {2,}\S")
 _PYTEST_ASSERTION = re.compile(r"E {2,}(?:assert |AssertionError|Failed: )")
 # The words of native code that gives up.
@@ -61,7 +67,8 @@ def find_errors(output: str) -> list[Fields]:
     program went on to another exception.
     """
     lines = [line[:_MAX_LINE_CHARACTERS] for line in _COLOUR.sub("", output).splitlines()[-_MAX_LINES:]]
-    if locate("\n".join(lines)) is None:
+    text = "\n".join(lines)
+    if locate(text) is None and not _FAILED_REQUEST.search(text):
         return []  # the usual case, which is quicker to rule out at once
     lines = _by_ctest_test(lines)
     reader = _Reader()
@@ -102,6 +109,11 @@ class _Reader:
         self._follows_failed_test = False  # some runners print a test's output after its result
         self._is_uncaught = False  # whether the open traceback is of an error that nothing caught
         self._expects_first_frame = False
+        self._is_in_traceback = False
+        self._is_in_download = False  # whether the open traceback goes through a function that downloads
+        self._plain_lines = 0  # the lines so far, without those of tracebacks
+        # The errors that the running program may yet get over, each after the line by which it has.
+        self._doubts: deque[tuple[int, Fields]] = deque()
         self._is_in_assertion = False  # whether the line continues the text of one of pytest's assertions
         self._has_pytest_error = (
             False  # whether pytest has shown the error of the test that is being reported
@@ -110,7 +122,7 @@ class _Reader:
 
     def errors(self) -> list[Fields]:
         """The errors so far."""
-        return self._of_failed_tests + self._undecided
+        return [error for error in self._of_failed_tests + self._undecided if error]
 
     def read(self, line: str, details: list[str]) -> None:
         """Reads one line. `details` is that line and the next few."""
@@ -123,17 +135,40 @@ class _Reader:
         if error:
             errors = self._of_failed_tests if self._follows_failed_test else self._undecided
             errors.append(error)
+            self._doubt(error)
         elif is_exception and self._is_fatal_exception(line):
             self._forget_caught_errors()
         if is_exception:
             self._is_uncaught = False
+            self._is_in_traceback = False
+            self._is_in_download = False
         self._follow_tests(line)
+        self._follow_progress(line)
+
+    def _doubt(self, error: Fields) -> None:
+        if "may_be_caught" in error:
+            self._doubts.append((self._plain_lines + _WENT_ON_LINES, error))
+        elif error["failure"] in SYMPTOMS:
+            self._doubts.clear()  # a process has ended
+
+    def _follow_progress(self, line: str) -> None:
+        """Empties each error that the program has got over."""
+        if self._is_in_traceback or not line[:1].strip() or line.startswith(("frame #", "#")):
+            return
+        self._plain_lines += 1
+        while self._doubts and self._doubts[0][0] < self._plain_lines:
+            _, error = self._doubts.popleft()
+            if "may_be_caught" in error:
+                error.clear()
 
     def _follow_traceback(self, line: str) -> None:
+        if _DOWNLOAD_FRAME.search(line):
+            self._is_in_download = True
         if _REPORTED_ERROR.search(line):
             self._is_uncaught = True
         elif line.endswith(_TRACEBACK):
             self._expects_first_frame = True
+            self._is_in_traceback = True
         elif self._expects_first_frame:
             self._expects_first_frame = False
             self._is_uncaught |= _OUTERMOST_FRAME.search(line) is not None
@@ -161,6 +196,9 @@ class _Reader:
             self._follows_failed_test = False
         elif _STARTED.search(line):
             self._follows_failed_test = False
+        else:
+            return
+        self._doubts.clear()  # the lines to come are another program's
 
     def _is_fatal_exception(self, line: str) -> bool:
         return self._is_uncaught or _PYTEST_EXCEPTION.match(line) is not None
@@ -170,6 +208,8 @@ class _Reader:
 
     def _error_in(self, line: str, details: str, *, is_exception: bool) -> Fields | None:
         located = locate(line)
+        if located is None and self._is_in_download and (request := _FAILED_REQUEST.search(line)):
+            located = ("download", request.start())
         if located is None or self._is_in_assertion:
             return None
         kind, position = located

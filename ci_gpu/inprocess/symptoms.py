@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from signal import SIGKILL, Signals
+from signal import SIGKILL
 from typing import Any
 
-# The signals by which a program dies of its own fault. Any other signal is sent from outside.
-CRASH_SIGNALS = (Signals.SIGSEGV, Signals.SIGABRT, Signals.SIGBUS, Signals.SIGFPE, Signals.SIGILL)
+from .endings import CRASH_SIGNALS
+
 # Kinds that only say that another process went wrong, and not why.
 SYMPTOMS = ("collective_timeout", "peer_lost", "killed", "signal", "child_failed")
 

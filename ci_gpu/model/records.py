@@ -292,6 +292,8 @@ class Failure(NamedTuple):
     # CUDA versions, as CUDA numbers them: 12080 is 12.8.
     driver_cuda_version: int | None = None
     build_cuda_version: int | None = None
+    # Set if `process` did not fail itself, but collected the status of this child, which died of `signal`.
+    child_pid: int | None = None
 
 
 class PythonProcess(NamedTuple):

@@ -34,6 +34,12 @@ class Job(Recording):
         self.add(Failure(self.ns(at_s), kind, name, f"{pid}:1", rank=rank, **fields))
         return self.mark(at_s + 0.1, "test_end", name, process=f"{pid}:1", outcome="failed", rank=rank)
 
+    def crash(self, at_s, pid=300, parent=200, rank=None):
+        """A parent learns that its child has died of SIGSEGV."""
+        self.add(PythonProcess(self.ns(1), f"{pid}:1", f"{parent}:1", rank))
+        crash = Failure(self.ns(at_s), "signal", "", f"{parent}:1", seen_in="exit", signal=11, child_pid=pid)
+        return self.add(crash)
+
     def logged(self, kind, **fields):
         return self.add(Failure(self.ns(self.now_s), kind, seen_in="log", **fields))
 
@@ -116,6 +122,32 @@ STORIES = {
     "a rank's crash is reported after its peer's error": (
         Job().exit(20, "peer_lost", rank=0).exit(22, "signal", 199, rank=1, signal=11),
         ("crash", (1,), "Rank 1 crashed with SIGSEGV"),
+    ),
+    "a child's crash, and then the job's end": (Job().crash(29, rank=1), ("crash", (1,), "Rank 1 crashed")),
+    "a child's crash that the job got over": (Job().crash(5), ("other", None, "Nothing")),
+    "a child's crash, which its launcher reports too": (
+        Job().crash(28).exit(29, "signal", signal=11, rank=1),
+        ("crash", (1,), "Rank 1 crashed"),
+    ),
+    "a crash at the exit of tests that had failed": (
+        Job().raises("t", 5, "unrecognized", pid=300).crash(29),
+        ("other", None, "Nothing"),
+    ),
+    "a worker's crash in a test, which xdist collects at the end": (
+        Job(LONG).test("t", 5, 6, DIED, pid=300).test("u", 7, 190).crash(199),
+        ("crash", None, 'test "t" crashed with SIGSEGV'),
+    ),
+    "a worker's crash after its tests": (
+        Job().test("t", 5, 6, pid=300).test("u", 5, 6, pid=301).crash(29),
+        ("other", None, "Nothing"),
+    ),
+    "a crash that a test provoked": (
+        Job().test("t", 25, 29).crash(28, parent=100),
+        ("other", None, "Nothing"),
+    ),
+    "a server's crash in the teardown of a test that had failed": (
+        Job().raises("t", 5, "unrecognized").crash(5.05, parent=100),
+        ("other", None, "Nothing"),
     ),
     "the kernel kills a rank": (
         Job().add(OomKill(Job().ns(20))).exit(22, "killed", 199, rank=1),

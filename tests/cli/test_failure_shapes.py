@@ -4,6 +4,7 @@ from tests.pytest_plugin.suite import LEAN
 from tests.support.failure_table import Shape, check, rows
 
 PYTEST = f"python -m pytest {' '.join(LEAN)}"
+TEST = "from work import work as test_it"
 UNITTEST = """
     import unittest, work
     class Suite(unittest.TestCase):
@@ -30,21 +31,19 @@ CTEST = """
 """
 IN_TEST = {"flags": ("--tests",), "tests": ("test_it",)}
 SHAPES = {
-    "script": Shape("python work.py", "segfault"),
+    "script": Shape("python work.py", "disk_full"),
     "unittest": Shape("python -m unittest", "port_in_use", {"test_it.py": UNITTEST}, **IN_TEST),
-    "pytest": Shape(PYTEST, "device_assert", {"test_it.py": "from work import work as test_it"}, **IN_TEST),
-    "server": Shape(PYTEST, "out_of_memory", {"test_it.py": SERVER}, unseen=("segfault",), **IN_TEST),
-    "server without the hook": Shape(
-        PYTEST, "out_of_memory", {"test_it.py": BARE_SERVER}, unseen=("segfault", "download"), **IN_TEST
-    ),
-    "tox": Shape("tox", "disk_full", {"tox.ini": TOX}, unseen=("segfault",)),
+    "pytest": Shape(PYTEST, "device_assert", {"test_it.py": TEST}, **IN_TEST),
+    "xdist": Shape(f"{PYTEST} -pxdist -n1", "segfault", {"test_it.py": TEST}, **IN_TEST),
+    "server": Shape(PYTEST, "out_of_memory", {"test_it.py": SERVER}, **IN_TEST),
+    "server without the hook": Shape(PYTEST, "out_of_memory", {"test_it.py": BARE_SERVER}, **IN_TEST),
+    "tox": Shape("tox", "segfault", {"tox.ini": TOX}),
     "uv run": Shape("uv run --offline --no-project python work.py", "download"),
     "CTest": Shape(
         "ctest --verbose --output-log ctest.log",
         "out_of_memory",
         {"CTestTestfile.cmake": CTEST},
         flags=("--logs", "*.log"),
-        unseen=("download",),  # urllib's message lacks the address
     ),
 }
 

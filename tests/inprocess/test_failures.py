@@ -1,7 +1,9 @@
 """Each framework's errors, as their sources and public logs word them."""
 
+import contextlib
 import shutil
 import subprocess
+import sys
 from urllib.error import HTTPError
 
 import pytest
@@ -112,13 +114,15 @@ ERRORS = [
     (Exception("process 1 terminated with signal SIGBUS"), "signal", {"signal": 7}),
     (Exception("process 1 terminated with signal SIGTERM"), None, {}),
     (
-        OSError("503 Server Error: Unavailable for url: https://hub.example/m"),
+        OSError("503 Server Error: Unavailable for url: https://huggingface.co/m"),
         "download",
         {"http_status": 503},
     ),
     (OSError("500 Server Error: Oops for url: http://localhost:8000/v1/chat"), None, {}),
     (HTTPError("http://10.0.0.1/model.gguf", 429, "Slow down", {}, None), "download", {"http_status": 429}),
     (HTTPError("http://127.0.0.1:8000/health", 503, "Loading", {}, None), None, {}),
+    (HTTPError("https://api.example.com/users", 500, "Mocked", {}, None), None, {}),
+    (OSError("500 Server Error: Mocked for url: http://service.test/users"), None, {}),
     (ConnectionResetError(104, "Connection reset by peer"), None, {}),
     (
         Exception(f"Traceback (most recent call last):\n  File\nAssertionError: {TORCH.format('CUDA')}"),
@@ -175,6 +179,57 @@ def test_a_cause_counts_unless_an_assertion_was_looking_at_it(outer, kind):
     error.__context__ = RuntimeError(TORCH.format("CUDA"))
     error.__context__.__context__ = error
     assert kind_of(error) == kind
+
+
+def allocate():
+    raise RuntimeError(TORCH.format("CUDA"))
+
+
+def refuse(*_):
+    raise ValueError("bad shape")
+
+
+def wraps():
+    try:
+        allocate()
+    except RuntimeError:
+        raise ValueError("loading failed")  # noqa: B904
+
+
+def falls_back():
+    try:
+        allocate()
+    except RuntimeError:
+        refuse()
+
+
+def cleans_up():
+    with contextlib.ExitStack() as stack:
+        stack.callback(refuse)
+        allocate()
+
+
+@pytest.mark.parametrize(("work", "kind"), [(wraps, OOM), (falls_back, None), (cleans_up, OOM)])
+def test_an_error_that_was_caught_is_not_the_cause_of_its_fallbacks_error(work, kind):
+    with pytest.raises(ValueError, match=r"failed|bad") as caught:
+        work()
+    assert kind_of(caught.value) == kind
+
+
+LOST_SERVER = """
+import os, resource, subprocess
+from ci_gpu.inprocess.failures import describe_error
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+for ending in "kill -SEGV $$", "exit 11", "kill -TERM $$":
+    server = subprocess.Popen(["sh", "-c", ending])
+    os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)
+    print(*(describe_error(error).get("signal") for error in (ConnectionError(), KeyError())), server.wait())
+"""
+
+
+def test_a_lost_connection_is_put_down_to_a_server_that_has_crashed_unnoticed():
+    output = subprocess.check_output([sys.executable, "-c", LOST_SERVER], text=True)
+    assert output.splitlines() == ["11 None -11", "None None 11", "None None -15"]
 
 
 def test_pinned_memory_is_the_hosts():

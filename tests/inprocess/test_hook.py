@@ -124,6 +124,33 @@ def test_children_of_multiprocessing_report_themselves_and_their_exceptions(prog
     assert [(record["rank"], record["world_size"]) for record in records if "rank" in record] == [(3, 4)]
 
 
+CRASHES = """
+    import asyncio, multiprocessing, os, pickle, resource, subprocess
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    pickle.dumps(os.waitstatus_to_exitcode)
+    pids = []
+    for ending in "exit 11", "kill -KILL $$", "kill -TERM $$", "kill -SEGV $$":
+        shell = subprocess.Popen(["sh", "-c", ending])
+        print(shell.wait())
+    forked = multiprocessing.get_context("fork").Process(target=os.abort)
+    forked.start()
+    forked.join()
+    async def serve():
+        server = await asyncio.create_subprocess_exec("sh", "-c", "kill -BUS $$")
+        print(await server.wait())
+        return server
+    server = asyncio.run(serve())
+    open("pids", "a").write(f"{shell.pid} {forked.pid} {server.pid} ")
+"""
+
+
+def test_a_parent_reports_the_children_that_crashed(program):
+    run_unchanged(program, CRASHES)
+    pids = map(int, (program.cwd / "pids").read_text().split()[:3])
+    crashes = [(failure["child_pid"], failure["signal"]) for failure in sent(program, "failure")]
+    assert crashes == list(zip(pids, (11, 6, 7), strict=True))
+
+
 SURROUNDINGS = """
     import sys
     print(sorted(name for name in sys.modules.keys() - sys.builtin_module_names if "ci_gpu" not in name))

@@ -20,6 +20,9 @@ def traceback(first_frame, last_line, prefix=""):
 
 UNCAUGHT = traceback("<module>", f"torch.OutOfMemoryError: {OOM}")
 CAUGHT = traceback("find_batch_size", f"torch.OutOfMemoryError: {OOM}")
+STEPS = "step done\n" * 100
+DOWNLOAD_FRAME = '  File "request.py", line 241, in urlretrieve\n'
+HTTP_503 = "urllib.error.HTTPError: HTTP Error 503: Service Unavailable"
 SURE = ["out_of_memory"]
 DOUBTFUL = ["out_of_memory?"]
 OUTPUTS = {
@@ -30,6 +33,20 @@ OUTPUTS = {
     ),
     "a logged traceback": (CAUGHT, DOUBTFUL),
     "a bare line": (OOM, DOUBTFUL),
+    "a line after which the program went on": (f"{OOM}\n{STEPS}", []),
+    "the same, and the line again": (f"{OOM}\n{STEPS}{OOM}", DOUBTFUL),
+    "a failed test's last line, before others": (f"{OOM}\nTest Failed.\n{STEPS}", DOUBTFUL),
+    "a script's end, before another's output": (UNCAUGHT + STEPS, SURE),
+    "an engine's logged error, and its server's long traceback": (
+        CAUGHT + traceback("<module>", f"{STEPS}RuntimeError: Engine core initialization failed", "(API) "),
+        [*DOUBTFUL, "child_failed"],
+    ),
+    "urllib's download": (traceback("<module>", DOWNLOAD_FRAME + HTTP_503), ["download"]),
+    "urllib's other requests": (traceback("<module>", HTTP_503), []),
+    "a request after a download's error": (
+        traceback("fetch", f"{DOWNLOAD_FRAME}OSError: no file") + traceback("<module>", HTTP_503),
+        [],
+    ),
     "caught, and then another error": (CAUGHT + traceback("<module>", "ValueError: bad"), []),
     "a server's end, and then its client's": (UNCAUGHT + traceback("<module>", "ValueError: bad"), SURE),
     "the cause of another error": (

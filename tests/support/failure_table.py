@@ -32,7 +32,6 @@ class Shape(NamedTuple):
     flags: tuple = ("--python-hook",)
     tests: tuple = ()  # the ends of the ids that the verdict must name
     ranks: list | None = None
-    unseen: tuple = ()  # the failures that leave no trace that ci-gpu reads
 
 
 def rows(shapes, is_long):
@@ -57,7 +56,7 @@ def check(program, shape, failure, fate):
     if fate == "recovers":
         assert (job.returncode, verdict, program.records(Failure)) == (0, None, []), stdout + stderr
         return
-    expected = VERDICTS[failure] if fate == "fails" and failure not in shape.unseen else NO_CAUSE
+    expected = VERDICTS[failure] if fate == "fails" else NO_CAUSE
     assert (verdict["cause"], verdict["kind"], verdict["retry"]) == expected, stdout + stderr
     assert verdict["ranks"] == shape.ranks, verdict
     assert [test.replace("::", ".").rpartition(".")[2] for test in verdict["tests"]] == list(shape.tests)

@@ -4,7 +4,8 @@ import signal
 
 from ci_gpu.analysis.evidence import in_tests, moment
 from ci_gpu.analysis.verdict.failed_run import FailedRun, distinct, ranks_of, subject_of, time_of
-from ci_gpu.inprocess.symptoms import CRASH_SIGNALS, from_exit_status
+from ci_gpu.inprocess.endings import CRASH_SIGNALS
+from ci_gpu.inprocess.symptoms import from_exit_status
 from ci_gpu.model.meters import known
 from ci_gpu.model.records import Failure
 from ci_gpu.report.names import count, quoted

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ci_gpu.analysis.evidence import Evidence, moment
 from ci_gpu.analysis.observations import FailureReport
+from ci_gpu.analysis.verdict.crashed_children import place_crashes, without_harmless_crashes
 from ci_gpu.analysis.verdict.first_cause import first_cause
 from ci_gpu.analysis.verdict.lasting_errors import lasting_errors
 from ci_gpu.inprocess.symptoms import SYMPTOMS
@@ -26,8 +27,10 @@ class FailedRun:
         self.tests = lasting_failures(test for test in self.report.tests if self.covers(test.start_ns))
         self.failed_tests = [test for test in self.tests if test.has_failed]
         # Every error that was recorded, and those among them that the job did not survive.
-        self.all_failures = [each for each in evidence.observed.failures if self.covers(each.error.time_ns)]
-        self.failures = lasting_errors(evidence, self.all_failures, self.tests, self._failed_at_ns())
+        recorded = [each for each in evidence.observed.failures if self.covers(each.error.time_ns)]
+        self.all_failures = place_crashes(evidence, recorded)
+        lasting = lasting_errors(evidence, self.all_failures, self.tests, self._failed_at_ns())
+        self.failures = without_harmless_crashes(lasting, self._failed_at_ns())
         self.first_cause = first_cause(evidence, self.failures)
         self.oom_kills_ns = list(filter(self.covers, evidence.observed.host.oom_kills_ns))
 

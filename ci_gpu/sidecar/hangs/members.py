@@ -51,7 +51,7 @@ class JobMembers:
         """Processes the next record."""
         if type(record) is PythonProcess:
             self._hooked.add(record)
-        elif type(record) is Failure:
+        elif type(record) is Failure and record.child_pid is None:
             self._failed.add(record.process)
         elif type(record) is Mark and record.kind == "test_start":
             self.running_tests[record.process] = record
