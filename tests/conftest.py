@@ -46,6 +46,10 @@ def machine(program, monkeypatch, tmp_path_factory):
     machine.close()
 
 
+def pytest_configure():
+    gc.set_threshold(50_000)  # by default, the collector takes an eighth of a worker's start
+
+
 def pytest_collection_finish():
     gc.freeze()  # each later collection of garbage would go through all modules and tests again
 

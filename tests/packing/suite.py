@@ -9,6 +9,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from tests.packing import job
+from tests.pytest_plugin.suite import QUICK_EXIT
 from tests.support.nvidia import MIB, Nvidia
 from tests.support.program import ROOT, Program, need_program
 from tests.support.waiting import TIMEOUT_S
@@ -21,6 +22,7 @@ PYTEST = (
     sys.executable,
     "-m",
     "pytest",
+    QUICK_EXIT,
     "-q",
     "--strict-markers",
     "-p",

@@ -8,7 +8,8 @@ import textwrap
 from ci_gpu.pytest_plugin.inject import plugin_environment
 from ci_gpu.recording.inbox import INBOX
 
-PYTEST = (sys.executable, "-m", "pytest")
+QUICK_EXIT = "-ptests.support.quick_exit"
+PYTEST = (sys.executable, "-m", "pytest", QUICK_EXIT)
 QUIET = ("-q", "-W", "error", "-p", "no:cacheprovider", "-p", "no:hypothesispytest")
 _UNUSED_PLUGINS = "doctest junitxml pastebin pytest_cov rerunfailures timeout unraisableexception"
 FEWER_PLUGINS = tuple(f"-pno:{name}" for name in _UNUSED_PLUGINS.split())  # for a quicker start and end

@@ -25,7 +25,6 @@ import mmap
 import os
 import re
 import time
-import uuid
 from pathlib import Path
 
 from tests.support.nvidia_driver import layout
@@ -170,6 +169,8 @@ class Nvidia:
         # A free slot is used again, so that an old handle comes to mean another slice, as in the real driver.
         slot = next(slot for slot, unit in enumerate(self.state.units) if not unit.present)
         self.state.units[slot] = layout.Unit(parent=parent, index=index, cuda_visible=1)
+        import uuid  # the jobs that only attach to a driver do without
+
         name = uuid.uuid5(uuid.NAMESPACE_OID, f"{parent}/{index}/{fields['name']}")
         gpu = Gpu(self, slot)
         gpu.set(**{"uuid": f"{prefix}-{name}"} | fields, present=1)

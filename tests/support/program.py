@@ -21,6 +21,7 @@ from tests.support.waiting import TIMEOUT_S, wait_for
 ROOT = Path(__file__).resolve().parents[2]
 # `Program.run` calls these in the test's process. `Program.start` always makes a real one.
 ONLY_READ_FILES = ("report", "check", "baseline", "compare", "plan", "overview", "rank")
+ONLY_LOOK_AT_DEVICES = ("devices", "wait", "pick")  # Their probes are real processes all the same.
 
 
 def command_line(process):
@@ -94,7 +95,8 @@ class Program:
         """Runs to the end, and checks the exit status unless `status` is None."""
         only_variables = all(name.isupper() for name in options)
         has_directory = (self.env | options).get("CI_GPU_DIR")  # else a command looks at who started it
-        if args and args[0] in ONLY_READ_FILES and only_variables and has_directory:
+        runs_no_job = args and args[0] in (*ONLY_READ_FILES, *ONLY_LOOK_AT_DEVICES) and "--" not in args
+        if runs_no_job and only_variables and has_directory:
             return self.run_in_process(*args, status=status, **options)
         return self.finish(self.start(*args, **options), status)
 
