@@ -1,4 +1,5 @@
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.support.sources import (
     read_inventory,
     read_memory,
 )
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -87,6 +89,22 @@ def test_a_handle_that_now_means_another_slice_is_never_read(card, open_source):
         assert read_memory(opened.source, opened.devices) == {}
         with pytest.raises(DevicesChanged):
             opened.read(after_s=0)
+
+
+@pytest.mark.parametrize("is_tick", [True, False], ids=["a tick", "between ticks"])
+def test_a_slice_that_is_replaced_during_the_read_gives_no_figure(nvidia, card, open_source, is_tick):
+    opened = open_source(CUDA_VISIBLE_DEVICES=card.slices[0].uuid)
+    hang = nvidia.hang("nvmlDeviceGetMemoryInfo")
+    with ThreadPoolExecutor() as pool:
+        read = pool.submit(opened.read if is_tick else lambda: read_memory(opened.source, opened.devices))
+        wait_for(lambda: hang.hits)
+        card.remove_slices()
+        card.add_slice("7g.80gb", memory_used_bytes=9 * GIB)
+        hang.release()
+    if is_tick:
+        assert isinstance(read.exception(), DevicesChanged)
+    else:
+        assert read.result() == {}
 
 
 @pytest.mark.parametrize("was_on", [0, 1])

@@ -123,12 +123,12 @@ class SliceReader(DeviceReader):
         """Reads the slice's memory, and its utilization where the performance counters give that."""
         uuid = self.device.uuid
         self._layout.check()
-        memory = self.memory()
+        memory = read_memory(self._memory)
         self.needs_reset = self._handle.error == pynvml.NVML_ERROR_RESET_REQUIRED
         if self._handle.status == "lost":
             return Reading(uuid, status="lost")
         metrics = self._counters.read() if self._counters else {}
-        if memory is None:
+        if not self._is_still_ours() or memory is None:
             return Reading(uuid, status="unavailable_mig_memory", **metrics)
         total_bytes, free_bytes, used_bytes = memory
         metrics.update(
@@ -139,8 +139,9 @@ class SliceReader(DeviceReader):
         return Reading(uuid, status=status, **metrics)
 
     def memory(self) -> MemoryBytes | None:
-        """Reads the slice's memory, after checking that the handle still refers to this slice."""
-        return read_memory(self._memory) if self._is_still_ours() else None
+        """Reads the slice's memory, if the handle still refers to this slice."""
+        memory = read_memory(self._memory)
+        return memory if self._is_still_ours() else None
 
     def close(self) -> None:
         """Frees the samples of the performance counters."""
@@ -151,7 +152,7 @@ class SliceReader(DeviceReader):
         """Whether the handle is confirmed to still refer to this slice.
 
         After MIG is reconfigured, a handle is stale or refers to another slice. Both cases raise
-        DevicesChanged.
+        DevicesChanged. Ask after reading, since MIG may be reconfigured between any two calls.
         """
         uuid = self._handle.ask("nvmlDeviceGetUUID")
         if uuid is None and self._handle.error not in _STALE:
