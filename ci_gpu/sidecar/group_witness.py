@@ -14,12 +14,13 @@ from ci_gpu.settings import timeouts
 
 WITNESS_FLAGS = "-ISBc"
 # The witness inherits blocked signals, so each signal stays pending until it is queried. It reads signal
-# numbers from stdin, answers "y" or "n", and exits when stdin closes.
+# numbers from stdin, answers "y" or "n", and exits when stdin closes. It uses `_signal`, because
+# `signal` imports `enum`, which would double the cost of its start.
 _PROGRAM = """
-import os, signal
+import os, _signal
 os.closerange(3, 2**31 - 1)
 while asked := os.read(0, 1):
-    os.write(1, b"y" if signal.sigtimedwait(asked, 0.05) else b"n")
+    os.write(1, b"y" if _signal.sigtimedwait(asked, 0.05) else b"n")
 """
 
 
