@@ -1,10 +1,19 @@
 import gc
+import signal
 
 import pytest
 
 from tests.devices.stand_ins.machine import Machine
 from tests.support.nvidia import Nvidia
 from tests.support.program import Program
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _children_heed_signals():
+    """A shell's `&` and `nohup` ignore these signals. Jobs would inherit that, but not a handler."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture

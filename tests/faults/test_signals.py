@@ -77,7 +77,6 @@ def test_ctrl_c_stops_a_script_as_it_would_without_ci_gpu(simulated, wrapper, co
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     wait_for(lambda: any(procfs.read(p.pid, "comm") == b"sleep\n" for p in simulated.processes()))
     os.killpg(shell.pid, signal.SIGINT)
@@ -114,7 +113,6 @@ def test_ctrl_c_after_the_command_has_ended_still_stops_the_script(simulated, re
         receiver.url,
         "--",
         "true",
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     simulated.wait_for_record(End)
     job.send_signal(signal.SIGINT)

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -140,9 +139,7 @@ def test_ctrl_c_ends_a_run_in_which_a_worker_waits(program, gpu):
             wait_until(bool)
         """,
     )
-    # A shell's background job inherits an ignored SIGINT, and Python then leaves it ignored.
-    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    process = start(program, "-n", "2", start_new_session=True, preexec_fn=heed_ctrl_c)
+    process = start(program, "-n", "2", start_new_session=True)
     wait_for(lambda: events(program, "waits"))
     os.killpg(process.pid, signal.SIGINT)
     assert "KeyboardInterrupt" in program.finish(process, 2).stdout
