@@ -21,6 +21,7 @@ def malformed_settings(scene):
         "job-name",
         "on-stall",
         "on-fault",
+        "logs",
         "devices",
         "container",
         "sysroot",
