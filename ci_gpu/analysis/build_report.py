@@ -135,6 +135,7 @@ def report_of_totals(tally: Tally, live_indexes: Collection[int] = ()) -> Report
         fixtures=tuple(tally.tests.fixtures.values()),
         start_ups=start_ups(tests, tally.python_processes) if tally.tests.keeps_all else (),
         leaks=tuple(tally.tests.leaks),
+        kept_tensors=tuple(tally.tests.kept_tensors),
         is_packed=tally.tests.is_packed,
         workers_starts_ns=tuple(tally.tests.workers_starts_ns),
         was_refused_memory=any(failure.error.failure == "out_of_memory" for failure in tally.tests.failures),

@@ -4,8 +4,9 @@ To store another figure for tests, add a field at the end of `Figures`, with the
 That declaration is enough for the figure to be copied from reports, merged across reruns, stored and loaded.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from ci_gpu.model.meters import highest, known
@@ -22,6 +23,7 @@ HeldBasis = Literal["emptied_cache", "used_cache", "live"]
 """
 
 ColumnKind = Literal["bytes", "sizes", "count", "counts", "number", "text"]
+Tensors = tuple[int, ...]  # A size in bytes, then the number of tensors of that size, and so on.
 
 
 class Figure(NamedTuple):
@@ -37,6 +39,27 @@ def most_by_device(*sizes_bytes: tuple[int, ...] | None) -> tuple[int, ...] | No
     """Returns the largest size on each device, or None if no size is known."""
     by_device = zip_longest(*known(sizes_bytes), fillvalue=0)
     return tuple(map(max, by_device)) or None
+
+
+def counts_by_size(tensors: Tensors) -> Counter[int]:
+    """Returns the number of tensors of each size."""
+    counts = Counter[int]()
+    for size_bytes, number in zip(tensors[::2], tensors[1::2], strict=False):
+        counts[size_bytes] += number
+    return counts
+
+
+def as_tensors(sizes_and_counts: Iterable[tuple[int, int]]) -> Tensors | None:
+    """Converts pairs of a size in bytes and a count. Returns None if there are none."""
+    return tuple(chain.from_iterable(sorted(sizes_and_counts))) or None
+
+
+def most_tensors(*lists: Tensors | None) -> Tensors | None:
+    """Returns the highest count of each size, or None if no tensor is listed."""
+    counts = Counter[int]()
+    for tensors in known(lists):
+        counts |= counts_by_size(tensors)
+    return as_tensors(counts.items())
 
 
 def _total_s(*times_s: float | None) -> float | None:
@@ -77,6 +100,9 @@ class Figures(NamedTuple):
     # The ranks that ran the test, if it had any, and its own memory on each of them.
     ranks: Annotated[tuple[int, ...] | None, Figure("counts")] = None
     own_bytes_by_rank: Annotated[tuple[int, ...] | None, Figure("sizes")] = None
+    # The tensors that were left allocated, and the memory of earlier tests that was freed, as by a cache.
+    kept_tensors: Annotated[Tensors | None, Figure("counts", most_tensors)] = None
+    released_bytes: Annotated[int | None, Figure("bytes", highest)] = None
 
     @property
     def has_counters(self) -> bool:

@@ -1,7 +1,7 @@
 """Extracts the figures of the job, phases, tests and shared fixtures from a report."""
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,13 +9,17 @@ from ci_gpu.baseline.figures import (
     OF_TESTS,
     Figures,
     HeldBasis,
+    as_tensors,
+    counts_by_size,
     is_from_counters,
     joined,
+    most_tensors,
     unknown_lowest,
     weighted_mean,
 )
 from ci_gpu.baseline.identity import has_overlapping_tests, is_packed
 from ci_gpu.baseline.ranks import joined_ranks, lead_workers
+from ci_gpu.model.meters import highest
 from ci_gpu.model.units import GIB
 from ci_gpu.report.formats.json_writer import to_seconds
 from ci_gpu.report.reserved_names import OTHER_TESTS
@@ -54,6 +58,7 @@ def _attempts(report: Report, *, only_passed: bool) -> Iterator[tuple[str, int |
     left_out = _NOT_PASSED if only_passed else ("skipped",)
     uuids = [device.uuid for device in report.devices]
     lasting_bytes = _lasting_bytes_by_worker(report)
+    kept = _kept_tensors(report)
     for turn, test in _with_turns(report):
         if test.outcome in left_out:
             continue
@@ -65,6 +70,7 @@ def _attempts(report: Report, *, only_passed: bool) -> Iterator[tuple[str, int |
         values["turn"] = turn
         if test.worker in lasting_bytes:
             values["memory_lasting_bytes"] = lasting_bytes[test.worker][test.id]
+        values |= kept.get((test.id, test.worker), {})
         # Interning lets all compared runs share one copy of each id.
         yield sys.intern(test.id), test.rank, Figures(**values)
 
@@ -86,19 +92,41 @@ def of_fixtures(report: Report) -> Iterator[tuple[str, Figures]]:
 
 
 def _set_ups(report: Report) -> Iterator[tuple[str, Figures]]:
+    kept = _kept_tensors(report)
     for fixture in report.fixtures:
         figures = Figures(
             memory_own_bytes=fixture.memory_own_bytes,
             memory_kept_bytes=fixture.memory_kept_bytes,
             worker=fixture.worker,
+            **kept.get((fixture.id, fixture.worker), {}),
         )
         yield fixture.id, figures
     kept_bytes = Counter[int | None]()
+    tensors: dict[int | None, Counter[int]] = defaultdict(Counter)
     for turn, test in _with_turns(report):
-        if turn is None and test.memory_kept_bytes:
+        if turn is not None:
+            continue
+        if test.memory_kept_bytes:
             kept_bytes[test.worker] += test.memory_kept_bytes
-    for worker, size_bytes in kept_bytes.items():
-        yield OTHER_TESTS, Figures(memory_kept_bytes=size_bytes, worker=worker)
+        # A failed attempt has no kept memory, but may have loaded a model.
+        if listed := kept.pop((test.id, test.worker), {}).get("kept_tensors"):
+            tensors[test.worker] += counts_by_size(listed)
+    for worker in dict.fromkeys([*kept_bytes, *tensors]):
+        listed = as_tensors(tensors[worker].items())
+        yield OTHER_TESTS, Figures(memory_kept_bytes=kept_bytes[worker], worker=worker, kept_tensors=listed)
+
+
+def _kept_tensors(report: Report) -> dict[tuple[str, int | None], dict[str, Any]]:
+    """Returns the fields of `Figures` for what each test or fixture left and released, by id and worker."""
+    fields: dict[tuple[str, int | None], dict[str, Any]] = {}
+    for kept in report.kept_tensors:
+        earlier = fields.get((kept.id, kept.worker), {})
+        tensors = as_tensors(zip(kept.sizes_bytes, kept.counts, strict=False))
+        fields[kept.id, kept.worker] = {
+            "kept_tensors": most_tensors(earlier.get("kept_tensors"), tensors),
+            "released_bytes": highest(earlier.get("released_bytes"), kept.released_bytes),
+        }
+    return fields
 
 
 def of_phases(report: Report) -> Iterator[tuple[str, Figures]]:

@@ -126,9 +126,18 @@ def _growth_first(change: ChangeReport) -> tuple[bool, int, float]:
 def _describe_unproven_growth(comparison: Comparison) -> str | None:
     """Describes the tests whose memory seems to have grown, but was measured too poorly to be sure."""
     names = [test.name for test in comparison.tests if _may_have_grown(test)]
+    names += [change.name for change in comparison.in_both() if _may_have_moved(change)]
+    names = list(dict.fromkeys(names))
     if not names:
         return None
     return f"the memory of {first_and_others(names)} may have grown, but was not measured well enough"
+
+
+def _may_have_moved(change: Change) -> bool:
+    """Whether a rise in memory is either growth or a move with the order of tests."""
+    if not change.doubtful_bytes or change.real_growth("memory_bytes"):
+        return False
+    return change.without_doubt().real_growth("memory_bytes") > 0
 
 
 def _may_have_grown(test: Change) -> bool:

@@ -80,6 +80,8 @@ def _limit_objections(comparison: Comparison, limit: GrowthLimit) -> Iterator[Ob
     for change in changes:
         if objection := _change_objection(change, limit, comparison.baseline_runs):
             yield objection
+        elif limit.metric == "memory_bytes" and change.doubtful_bytes:
+            yield from _doubt(change, limit, comparison.baseline_runs)
     is_any_known = any(change.move(limit.metric) for change in changes)
     if not is_any_known and not comparison.omissions:
         yield unknown(f"no {_NOUNS[limit.metric]} is known for both the new run and an earlier one")
@@ -103,6 +105,17 @@ def _change_objection(change: Change, limit: GrowthLimit, baseline_runs: int | N
         return None
     assert baseline_runs is not None, "only a baseline has a noise"
     return unknown(f"{grew}, but {count(baseline_runs, 'run')} cannot show whether that is noise")
+
+
+def _doubt(change: Change, limit: GrowthLimit, baseline_runs: int | None) -> Iterator[Objection]:
+    """Yields an unknown if a change passes only by an allowance for the order of tests that is not proven."""
+    move = change.move("memory_bytes")
+    if move and _change_objection(change.without_doubt(), limit, baseline_runs):
+        yield unknown(
+            f"{_describe(change, limit.metric)} rose from {format_size(move.base)} to "
+            f"{format_size(move.new)}, which may be growth, or a cached model that moved with the order of "
+            "tests: run them in the earlier order, or load the model in a shared fixture"
+        )
 
 
 def _describe(change: Change, metric: Metric) -> str:

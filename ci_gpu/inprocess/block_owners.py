@@ -12,6 +12,7 @@ from .constants import LEAST_KEPT_BYTES
 from .meter import NOISE_BYTES
 
 Block = Tuple[int, int]  # the block's address, and its size in bytes
+_LEAST_MODEL_BYTES = 64 << 20  # above cuBLAS's workspace, which one test of most suites keeps
 
 
 class KeepingTest:
@@ -37,26 +38,41 @@ class BlockOwners:
         self._owners: dict[Block, KeepingTest | None] = {}
         self._listed_bytes = 0  # the live memory when the blocks were last listed
         self._has_failed = False
+        self._model_owners: list[KeepingTest] = []  # the tests that have kept enough to be a model
 
-    def add_span(self, test_name: str | None, kept_bytes: int, live_bytes: int) -> None:
-        """Assigns the new blocks to the test that has just ended.
+    def add_span(
+        self, test_name: str | None, kept_bytes: int, live_bytes: int, own_bytes: int = 0
+    ) -> list[int]:
+        """Assigns the new blocks to the test that has just ended, and returns their sizes.
 
-        `test_name` is None if the blocks belong to imports or to a shared fixture. `kept_bytes` is the memory
-        that the test or fixture kept, and `live_bytes` is the allocator's live memory now.
+        `test_name` is None if the blocks belong to imports or to a shared fixture. `kept_bytes` and
+        `own_bytes` are the test's or fixture's, and `live_bytes` is the allocator's live memory now.
         """
-        if max(kept_bytes, abs(live_bytes - self._listed_bytes)) < LEAST_KEPT_BYTES:
-            return
+        has_changed = max(kept_bytes, abs(live_bytes - self._listed_bytes)) >= LEAST_KEPT_BYTES
+        if not has_changed and not self._may_have_swapped_models(own_bytes):
+            return []
         blocks = self._live_blocks()
         if blocks is None:
-            return
+            return []
         self._drop_freed(blocks, collected_bytes=0)
         self._listed_bytes = live_bytes
+        new_blocks = blocks.difference(self._owners)
+        sizes_bytes = [size_bytes for _, size_bytes in new_blocks]
         owner = None if test_name is None else KeepingTest(test_name)
-        for block in blocks.difference(self._owners):
-            self._owners[block] = owner
-            if owner:
-                owner.live_bytes += block[1]
-                self.may_have_garbage.add(owner)
+        self._owners.update(dict.fromkeys(new_blocks, owner))
+        if owner and new_blocks:
+            owner.live_bytes = sum(sizes_bytes)
+            self.may_have_garbage.add(owner)
+            self._model_owners.append(owner)
+        self._model_owners = [each for each in self._model_owners if each.live_bytes >= _LEAST_MODEL_BYTES]
+        return sizes_bytes
+
+    def _may_have_swapped_models(self, own_bytes: int) -> bool:
+        """Whether a cache may have replaced a model with one of the same size.
+
+        Live memory is then unchanged. The only sign is own memory, since both models were live for a moment.
+        """
+        return any(own_bytes >= owner.live_bytes / 2 for owner in self._model_owners)
 
     def add_collection(self, freed_bytes: int) -> None:
         """Records which tests owned the blocks that a garbage collection has just freed."""

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import sys
-from typing import NamedTuple
+from collections import Counter
+from typing import NamedTuple, Sequence
 
 from .allocators import Allocator
+from .meter import NOISE_BYTES, SpanUsage
+
+_MAX_TENSOR_SIZES = 200  # A model has a few dozen.
 
 
 class CounterRow(NamedTuple):
@@ -40,6 +44,21 @@ class CounterRow(NamedTuple):
     alone_peak_bytes: int | None = None
     # The peak of reserved memory during the set-up of any shared fixture that the test requests.
     set_up_reserved_bytes: int = 0
+    # The tensors that the test left allocated, as (size in bytes, count). Empty if they were not listed.
+    kept_tensors: tuple[tuple[int, int], ...] = ()
+    released_bytes: int = 0  # memory from before the test that the test freed, as a cache does on eviction
+
+    def with_tensors(self, sizes_bytes: Sequence[int], usage: SpanUsage) -> CounterRow:
+        """Adds the tensors that a span left allocated, and the memory of others that it released."""
+        listed_bytes = sum(sizes_bytes)
+        # Kept memory is a net figure, so new tensors beyond it have replaced older ones.
+        released_bytes = max(0, listed_bytes - usage.kept_bytes) + usage.fall_bytes
+        if max(listed_bytes, released_bytes) <= NOISE_BYTES:
+            return self
+        tensors = tuple(sorted(Counter(sizes_bytes).items()))
+        if len(tensors) > _MAX_TENSOR_SIZES:
+            tensors = ()
+        return self._replace(kept_tensors=tensors, released_bytes=released_bytes)
 
 
 def device_fields(allocator: Allocator) -> tuple[str, str, str]:

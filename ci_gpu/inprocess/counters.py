@@ -45,13 +45,13 @@ class CounterTracker:
     def begin_session(self) -> list[CounterRow]:
         """Returns a row for each device on which importing the tests allocated memory, as `kept_bytes`."""
         self._gauges.read()
-        self._gauges.assign_new_blocks(None, {})
+        sizes_bytes = self._gauges.assign_new_blocks(None, {})
         rows = []
         for allocator, meter in self._gauges.meters.items():
             meter.imported_bytes = meter.latest.live_bytes
             if meter.imported_bytes > NOISE_BYTES:
                 row = CounterRow(*device_fields(allocator), own_bytes=0, kept_bytes=meter.imported_bytes)
-                rows.append(row)
+                rows.append(row.with_tensors(sizes_bytes[allocator], SpanUsage(0, meter.imported_bytes)))
         return rows
 
     def begin_test(self) -> None:
@@ -73,6 +73,8 @@ class CounterTracker:
         self._torn_down_keys.discard(key)
         rows = []
         usages = self._gauges.close_span()
+        has_allocated = any(usage.kept_bytes or usage.own_bytes for usage in usages.values())
+        sizes_bytes = self._gauges.assign_new_blocks(None, usages) if has_allocated else {}
         for allocator, usage in usages.items():
             fixtures = self._gauges.meters[allocator].fixtures
             if key in fixtures:
@@ -82,9 +84,8 @@ class CounterTracker:
             if usage.kept_bytes or usage.own_bytes:
                 fixtures[key] = SharedFixture(name, usage)
                 device = device_fields(allocator)
-                rows.append(CounterRow(*device, own_bytes=usage.own_bytes, kept_bytes=usage.kept_bytes))
-        if rows:
-            self._gauges.assign_new_blocks(None, usages)
+                row = CounterRow(*device, own_bytes=usage.own_bytes, kept_bytes=usage.kept_bytes)
+                rows.append(row.with_tensors(sizes_bytes[allocator], usage))
         return rows
 
     def begin_teardown(self, key: Hashable, value: object) -> None:
@@ -126,7 +127,9 @@ class CounterTracker:
             self._torn_down_values = []  # This frees the memory of the fixtures that were torn down.
             self._update_end_sizes()
         if self.rows:
-            self._gauges.assign_new_blocks(name, usages)
+            for allocator, sizes_bytes in self._gauges.assign_new_blocks(name, usages).items():
+                if allocator in self.rows:
+                    self.rows[allocator] = self.rows[allocator].with_tensors(sizes_bytes, usages[allocator])
             self._total_kept_bytes += sum(usage.kept_bytes for usage in usages.values())
         if self.releases_cache:
             self._release_cache()

@@ -18,6 +18,7 @@ from .real import calls
 from .torch_hooks import TorchHooks
 
 _OLDEST_GENERATION = 2  # collecting this generation is a full garbage collection
+_NO_USAGE = SpanUsage(own_bytes=0, kept_bytes=0)
 
 
 class Gauges:
@@ -69,20 +70,27 @@ class Gauges:
         self._open_span_count -= 1
         return {allocator: meter.close_span() for allocator, meter in self.meters.items() if meter.spans}
 
-    def assign_new_blocks(self, test_name: str | None, usages: Mapping[Allocator, SpanUsage]) -> None:
-        """Records the named test as the owner of all new blocks.
+    def assign_new_blocks(
+        self, test_name: str | None, usages: Mapping[Allocator, SpanUsage]
+    ) -> dict[Allocator, list[int]]:
+        """Records the named test as the owner of all new blocks, and returns their sizes.
 
         `test_name` is None if the blocks belong to imports or to a shared fixture.
         """
+        sizes_bytes: dict[Allocator, list[int]] = {allocator: [] for allocator in self.meters}
         if not self._may_read():
-            return
+            return sizes_bytes
         self._is_reading = True  # Listing blocks can trigger a garbage collection.
         try:
             for allocator, meter in self.meters.items():
-                kept_bytes = usages[allocator].kept_bytes if allocator in usages else 0
-                self.owners[allocator].add_span(test_name, kept_bytes, meter.latest.live_bytes)
+                usage = usages.get(allocator, _NO_USAGE)
+                own_bytes = 0 if usage.own_bytes is None else usage.own_bytes
+                sizes_bytes[allocator] = self.owners[allocator].add_span(
+                    test_name, usage.kept_bytes, meter.latest.live_bytes, own_bytes
+                )
         finally:
             self._is_reading = False
+        return sizes_bytes
 
     def close(self) -> None:
         """Removes the callbacks. PyTorch's counters stay wrapped, as the job may still read them."""

@@ -29,6 +29,7 @@ class SpanUsage(NamedTuple):
     graph_bytes: int = 0  # how much the private pools of the span's CUDA graphs add to its peak
     pool_bytes: int = 0  # the free part of those pools, for the graphs that outlive the span
     reserved_peak_bytes: int = 0  # the peak of live memory plus the allocator's cache
+    fall_bytes: int = 0  # how far live memory fell during the span, apart from garbage
 
 
 class MemorySpan:
@@ -88,6 +89,7 @@ class MemorySpan:
             graph_bytes,
             self.pool_bytes,
             self.reserved_peak_bytes,
+            max(0, self.start_bytes - self.collected_bytes - end_bytes),
         )
 
 

@@ -210,6 +210,9 @@ class Counters(NamedTuple):
     alone_peak_bytes: int | None = None
     # The highest reserved memory during the set-up of any shared fixture that the test requests.
     set_up_reserved_bytes: int = 0
+    # The tensors that the test left allocated, as (size in bytes, count). Empty if they were not listed.
+    kept_tensors: tuple[tuple[int, ...], ...] = ()
+    released_bytes: int = 0  # memory from before the test that the test freed, as a cache does on eviction
 
 
 class Mark(NamedTuple):

@@ -393,6 +393,16 @@ class Leak(NamedTuple):
     worker: int | None = None  # the index of the process, as in `TestReport.worker`
 
 
+class KeptTensors(NamedTuple):
+    """The tensors that a test or a shared fixture left allocated, by which a cached model is recognized."""
+
+    id: str
+    worker: int  # the index of the process, as in `TestReport.worker`
+    sizes_bytes: tuple[int, ...]  # on all devices; empty if the tensors were not listed
+    counts: tuple[int, ...]  # the number of tensors of each of those sizes
+    released_bytes: int  # memory from before the test that the test freed, as a cache does on eviction
+
+
 class Verdict(NamedTuple):
     """Why the job failed."""
 
@@ -604,6 +614,7 @@ class Report(NamedTuple):
     stacks: tuple[StackGroup, ...] = ()  # where the job's processes were when it last stood still
     ignored_findings: tuple[Finding, ...] = ()  # findings that apply, but that the user asked to hide
     leaks: tuple[Leak, ...] = ()  # leaks are detected only from a framework's allocator counters
+    kept_tensors: tuple[KeptTensors, ...] = ()
     is_packed: bool = False  # tests ran under `--pack`
     workers_starts_ns: tuple[int, ...] = ()  # the times at which xdist began launching packed workers
     was_refused_memory: bool = False  # a test had a device out-of-memory error, even if it passed later

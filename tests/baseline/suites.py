@@ -25,6 +25,7 @@ class Suite(NamedTuple):
     tests: list[Part]
     fixtures: dict[str, Part]
     models: dict[str, int]
+    lists_tensors: bool = True  # False as in an earlier release
 
 
 def random_suite(chance):
@@ -64,23 +65,31 @@ def reports_of(suite, shards, build, chance=None):
     for number, workers in enumerate(shards):
         tests = []
         fixtures = []
+        kept = []
         for worker, parts in enumerate(workers):
-            _run_process(suite, parts, worker, tests, fixtures, chance)
+            _run_process(suite, parts, worker, tests, fixtures, kept, chance)
         tests.sort(key=lambda test: test["start_s"])
         peak_gib = chance.uniform(10, 70) if chance else 20
         job = {"build_id": build, "shard": f"{number} of {len(shards)}"}
-        reports.append(run(*tests, fixtures=fixtures, job=job, devices=[device(peak_gib=peak_gib)]))
+        members = {"fixtures": fixtures, "kept_tensors": kept if suite.lists_tensors else []}
+        reports.append(run(*tests, **members, job=job, devices=[device(peak_gib=peak_gib)]))
     return reports
 
 
-def _run_process(suite, parts, worker, tests, fixtures, chance):
+def _run_process(suite, parts, worker, tests, fixtures, kept_tensors, chance):
     loaded = set()
     set_up = set()
     start_s = 0
 
-    def load(part):
+    def load(part, private=0):
         fresh = set(part.models) - loaded
         loaded.update(fresh)
+        # A model has a layer for each 100 MiB, of the same size in all models, and a tensor for the rest.
+        sizes = [suite.models[name] for name in fresh]
+        tensors = [[100 * MIB, sum(size // 100 for size in sizes)], [private * MIB, 1]]
+        tensors += [[size % 100 * MIB, 1] for size in sizes]
+        if fresh or private:
+            kept_tensors.append(listed(part.id, tensors, worker=worker))
         return sum(suite.models[name] for name in fresh)
 
     for part in parts:
@@ -88,17 +97,26 @@ def _run_process(suite, parts, worker, tests, fixtures, chance):
         for fixture in (suite.fixtures[name] for name in part.fixtures if name not in set_up):
             set_up.add(fixture.id)
             duration_s += SET_UP_S
-            if kept := fixture.private + load(fixture):
+            if kept := fixture.private + load(fixture, fixture.private):
                 fixtures.append({"id": fixture.id, "worker": worker, **_sizes(fixture.own, kept)})
         common = {"id": part.id, "worker": worker, "memory_need_bytes": MIB, "memory_need_basis": "exact"}
         if chance and chance.random() < 0.03:
             first_attempt = {"outcome": "rerun", "start_s": start_s, "duration_s": 0}
             tests.append(common | first_attempt | _sizes(part.own, load(part)))
         collected = part.private if chance and chance.random() < 0.2 else 0
-        sizes = _sizes(part.own + collected, part.private - collected + load(part))
+        loaded_size = load(part, part.private - collected)
+        if suite.lists_tensors:  # then garbage is known, and counts as own memory
+            collected = part.private
+        sizes = _sizes(part.own + collected, part.private - collected + loaded_size)
         tests.append(common | {"outcome": "passed", "start_s": start_s, "duration_s": duration_s} | sizes)
         start_s += duration_s
 
 
 def _sizes(own, kept):
     return {"memory_own_bytes": own * MIB, "memory_kept_bytes": kept * MIB}
+
+
+def listed(name, tensors, *, worker=0, released_bytes=0):
+    """An item of a report's `kept_tensors`, from pairs of a size and a count."""
+    sizes = {"sizes_bytes": [size for size, _ in tensors], "counts": [count for _, count in tensors]}
+    return {"id": name, "worker": worker, "released_bytes": released_bytes, **sizes}

@@ -73,6 +73,15 @@ def test_no_order_and_no_new_test_makes_a_change(changes):
         assert changes(history, now) == (0, set(), set()), seed
 
 
+def test_without_lists_of_tensors_no_order_is_called_growth(changes):
+    for seed in range(20):
+        chance = random.Random(seed)
+        suite = random_suite(chance)._replace(lists_tensors=False)
+        main = reports_of(suite, dealt(chance, suite.tests), "main", chance)
+        status, names, _ = changes([main], reports_of(suite, dealt(chance, suite.tests), "pull", chance))
+        assert (status, names) in ((0, set()), (3, set())), seed
+
+
 def test_a_doubled_batch_is_named_in_any_order(changes):
     for seed in range(20):
         chance = random.Random(seed)
@@ -101,10 +110,10 @@ def test_what_is_kept_is_found_to_grow(changes, layout, grown, names):
     assert found <= names | {"(kept memory)"}
 
 
-def test_growth_that_another_order_hides_in_each_test_shows_in_what_the_job_keeps(changes):
+def test_a_model_that_moves_and_grows_a_little_is_named_at_its_new_first_user(changes):
     grown = SUITE._replace(models={"llama": 2400})
     now = reports_of(grown, LAYOUTS["reversed"](grown.tests), "pull")
-    assert changes([in_a_row(SUITE)], now)[:2] == (1, {"(kept memory)"})
+    assert changes([in_a_row(SUITE)], now)[:2] == (1, {"b.py::test_2"})
 
 
 @pytest.mark.parametrize(("new_ids", "status"), [([], 1), (["new.py::test"], 0)])

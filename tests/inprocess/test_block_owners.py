@@ -42,3 +42,12 @@ CASES = {
 @pytest.mark.parametrize(("steps", "expected"), CASES.values(), ids=CASES)
 def test_whose_memory_was_freed(steps, expected):
     assert follow(steps) == expected
+
+
+@pytest.mark.parametrize(("own_gib", "sizes"), [(2, [GIB, GIB]), (0, [])])
+def test_a_model_that_replaces_one_of_its_size_is_listed_if_both_were_live(own_gib, sizes):
+    blocks = [(1, GIB), (2, GIB)]
+    owners = BlockOwners(lambda: blocks)
+    assert owners.add_span("a", 2 * GIB, 2 * GIB) == [GIB, GIB]
+    blocks[:] = [(3, GIB), (4, GIB)]
+    assert owners.add_span("b", 0, 2 * GIB, own_gib * GIB) == sizes

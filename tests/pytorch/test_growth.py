@@ -55,3 +55,46 @@ def test_harmless_changes_pass_and_growth_fails(program, stand_in):
         assert words in said
         assert f'the own memory of test "{DOUBLED}" grew' in said
         assert said.count(" grew ") == 2
+
+
+EVICTING = """
+    import functools, os, torch
+
+    def take(mib): return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+
+    @functools.lru_cache(maxsize=1)
+    def model(name, mib): return [take(mib // 4) for _ in range(4)]
+
+    def use(*key):
+        model(*key)
+        take(200)
+
+    def test_large(): use("large", 4000)
+    def test_large_again(): use("large", 4000)
+    def test_chat(): use("chat", 1200)
+    def test_chat_again(): use("chat", 1200)
+    def test_twin(): use("twin", 1200)
+    def test_twin_again(): use("twin", 1200)
+
+    leaked = []
+    def test_plain():
+        take(200)
+        if os.environ.get("LEAK"): leaked.append(take(500))
+"""
+
+
+def test_a_cache_that_evicts_passes_in_another_order_and_hides_no_leak(program, stand_in):
+    stand_in.add_gpu()
+    write_tests(program, EVICTING, "test_cache.py")
+
+    def record(name, tests):
+        ids = [f"test_cache.py::test_{test}" for test in tests.split()]
+        program.run("run", "--dir", program.folder / name, "--tests", "--", *PYTEST, "-q", *ids)
+        return program.folder / name
+
+    main = record("main", "large large_again chat chat_again twin twin_again plain")
+    order = "plain twin chat_again large_again chat twin_again large"
+    program.run("compare", main, record("reordered", order), "--max-memory-growth", "10%")
+    program.env["LEAK"] = "1"
+    said = program.run("compare", main, record("leak", order), "--max-memory-growth", "10%", status=3).stderr
+    assert 'the kept memory of test "test_cache.py::test_plain" rose' in said

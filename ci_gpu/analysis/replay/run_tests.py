@@ -131,6 +131,7 @@ class RunTests:
             return  # the mark is for a different test than the one that its process is running
         del self._running[key]
         report = test.report(mark, self._offset_ns, is_abandoned=False)
+        self._ended.add_tensors(report.id, report.worker, mark)
         self._end(test, report, mark, now, read_ns)
 
     def _abandon(self, key: str, time_ns: int, now: Occupancy, read_ns: Mapping[str, int]) -> None:
@@ -163,6 +164,7 @@ class RunTests:
         uuid = self.devices.reported_uuid(self.devices.uuid_of(counters))
         kept_bytes = lower_bound(counters.kept_bytes)
         self._ended.add_fixture(FixtureReport(mark.name, worker, uuid, counters.own_bytes, kept_bytes))
+        self._ended.add_tensors(mark.name, worker, mark)
 
     def add_freed(self, mark: Mark) -> None:
         """Applies a `kept` mark, which reports how much of an earlier test's memory is still live."""

@@ -4,14 +4,16 @@ from operator import attrgetter
 
 from ci_gpu.analysis.figures import exceeds, reaches
 from ci_gpu.analysis.observations import FailureReport
+from ci_gpu.model.records import Mark
 from ci_gpu.report.compact_list import PackedList
-from ci_gpu.report.types import FixtureReport, Leak, TestReport
+from ci_gpu.report.types import FixtureReport, KeptTensors, Leak, TestReport
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 _UNREMARKABLE_OUTCOMES = ("passed", "skipped", "xfailed", "xpassed")
 _MAX_NOTABLE_TESTS = 2000
 _MAX_TESTS_FOR_MEMORY = 5000
 _MAX_FIXTURES = 50_000
+_MAX_KEPT_TENSORS = 20_000  # tests and fixtures
 
 
 class TalliedTests:
@@ -22,6 +24,7 @@ class TalliedTests:
         self.reports = PackedList(TestReport)  # in the order in which they were added
         self.fixtures: dict[tuple[str, int], FixtureReport] = {}  # by id and worker
         self.leaks: list[Leak] = []
+        self.kept_tensors: list[KeptTensors] = []
         self.failures: list[FailureReport] = []
         self.worker_count = 0
         self.skipped_count = 0
@@ -66,6 +69,18 @@ class EndedTests:
             fixtures[key] = max(fixtures[key], fixture, key=attrgetter("memory_kept_bytes"))
         elif len(fixtures) < _MAX_FIXTURES:
             fixtures[key] = fixture
+
+    def add_tensors(self, name: str, worker: int | None, mark: Mark) -> None:
+        """Records the tensors that a test or a shared fixture left allocated, and what it released."""
+        recorded = self._tallied.kept_tensors
+        if worker is None or not self._tallied.keeps_all or len(recorded) >= _MAX_KEPT_TENSORS:
+            return
+        tensors = [pair for counters in mark.counters for pair in counters.kept_tensors if pair]
+        released_bytes = max((counters.released_bytes for counters in mark.counters), default=0)
+        if tensors or released_bytes:
+            sizes_bytes = tuple(pair[0] for pair in tensors)
+            counts = tuple(pair[-1] for pair in tensors)
+            recorded.append(KeptTensors(name, worker, sizes_bytes, counts, released_bytes))
 
     def add(self, report: TestReport, *, is_measured: bool) -> None:
         """Counts a test, and keeps its report if that is needed."""

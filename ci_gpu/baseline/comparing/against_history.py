@@ -158,7 +158,7 @@ class _NewAndEarlierRuns:
             for fixture in self._changes("fixture", self._new.run.fixtures, earlier, is_whole=False)
             if fixture.name != IMPORTS
         ]
-        changed = [fixture for fixture in set_ups if fixture.real_growth("memory_bytes")]
+        changed = [fixture for fixture in set_ups if fixture.without_doubt().real_growth("memory_bytes")]
         return kept_growth(self._processes_before, self._processes_now) + sorted(changed, key=largest_first)
 
     def uncompared_tests(self, tests: Sequence[Change], *, is_whole_build: bool) -> Iterator[str]:

@@ -52,6 +52,8 @@ class Change(NamedTuple):
     explained: dict[str, tuple[float, ...]] | None = None
     is_of_kept_memory: bool = False  # Whether kept memory is compared, instead of own memory, need or peak.
     rank: int | None = None  # Set if only the own memory on this one rank of a test is compared.
+    # The part of the memory's ceiling that may have moved with the order of tests, but is not shown to have.
+    doubtful_bytes: int = 0
 
     @property
     def is_in_both(self) -> bool:
@@ -69,6 +71,14 @@ class Change(NamedTuple):
         explained = dict(self.explained) if self.explained else {}
         explained[metric] = (value,)
         return self._replace(explained=explained)
+
+    def without_doubt(self) -> "Change":
+        """Returns a copy that allows only for the memory that is shown to have moved."""
+        if not self.doubtful_bytes:
+            return self
+        assert self.explained
+        ceiling_bytes = max(self.explained["memory_bytes"]) - self.doubtful_bytes
+        return self.explaining("memory_bytes", ceiling_bytes)._replace(doubtful_bytes=0)
 
     @property
     def memory_field(self) -> str:

@@ -4,11 +4,12 @@
 increase, with the two runs swapped.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import inf
 
 from ci_gpu.baseline.comparing.change import Change
+from ci_gpu.baseline.comparing.moves import Allowance, StepInTwoRuns
 from ci_gpu.baseline.comparing.order import ProcessOrder, processes_that_ran
 
 _Processes = Sequence[ProcessOrder]
@@ -30,11 +31,12 @@ def with_order_of_memory(change: Change, before: _Processes, now: _Processes) ->
     latest_bytes = max(process.steps[name].own_bytes for process in processes_that_ran(name, before))
     if change.rank is not None:  # The processes know only the heaviest rank's figure.
         latest_bytes = usual_bytes
-    if own_bytes > usual_bytes:
-        limit_bytes = latest_bytes + _max_movable(ProcessOrder.movable_own_bytes, name, before, now)
-    else:
-        limit_bytes = latest_bytes - _max_movable(ProcessOrder.movable_own_bytes, name, now, before)
-    return change.explaining("memory_bytes", limit_bytes)
+    if own_bytes < usual_bytes:
+        lowest_bytes = latest_bytes - _own_allowance(name, now, before).possible_bytes
+        return change.explaining("memory_bytes", lowest_bytes)
+    allowance = _own_allowance(name, before, now)
+    change = change.explaining("memory_bytes", latest_bytes + allowance.possible_bytes)
+    return change._replace(doubtful_bytes=allowance.possible_bytes - allowance.shown_bytes)
 
 
 def with_order_of_time(change: Change, before: _Processes, now: _Processes) -> Change:
@@ -69,18 +71,20 @@ def _charged_bytes(kept_bytes: int | None) -> int:
 
 def _most_movable_s(name: str, before: _Processes, now: _Processes) -> float:
     if _is_in_both(name, before, now):
-        return _max_movable(ProcessOrder.movable_s, name, before, now)
+        return max(earlier.movable_s(name, later) for earlier, later in _pairs(name, before, now))
     # The position in the order is unknown, so the test may have taken over the setup of any other test.
     longest_s = [process.steps[process.slowest[0]].duration_s for process in before if process.slowest]
     return max(longest_s, default=inf)
 
 
-def _max_movable(
-    movable: Callable[[ProcessOrder, str, ProcessOrder], float],
-    name: str,
-    before: _Processes,
-    now: _Processes,
-) -> float:
-    """Returns the most that can move to a step, over all pairs of earlier and new processes that ran it."""
-    pairs = product(processes_that_ran(name, before), processes_that_ran(name, now))
-    return max(movable(earlier, name, later) for earlier, later in pairs)
+def _own_allowance(name: str, before: _Processes, now: _Processes) -> Allowance:
+    allowances = [StepInTwoRuns(name, *pair).own_allowance() for pair in _pairs(name, before, now)]
+    return Allowance(
+        max(allowance.shown_bytes for allowance in allowances),
+        max(allowance.possible_bytes for allowance in allowances),
+    )
+
+
+def _pairs(name: str, before: _Processes, now: _Processes) -> Iterator[tuple[ProcessOrder, ProcessOrder]]:
+    """Yields all pairs of an earlier and a new process that ran a step."""
+    return product(processes_that_ran(name, before), processes_that_ran(name, now))

@@ -1,8 +1,10 @@
 """Finds growth in the kept memory of tests and shared fixtures that test order cannot explain."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ci_gpu.baseline.comparing.change import Change, Kind, largest_first
+from ci_gpu.baseline.comparing.moves import Allowance, StepInTwoRuns, uncollected_bytes
 from ci_gpu.baseline.comparing.order import ProcessOrder, processes_that_ran
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.inprocess.constants import IMPORTS
@@ -13,10 +15,19 @@ _NOISE_BYTES = 64 * MIB  # Large enough to cover cuBLAS workspaces.
 _NOISE_SHARE = 0.02  # Growth below this fraction of the ceiling is noise too.
 
 
+class _Ceiling(NamedTuple):
+    """The most that unchanged code could keep."""
+
+    possible_bytes: int
+    shown_bytes: int  # Allows only for the memory that is shown to have moved.
+    base_bytes: int  # What was kept in the earlier run.
+
+
 def kept_growth(before: Sequence[ProcessOrder], now: Sequence[ProcessOrder]) -> list[Change]:
     """Lists the steps that keep more memory in the processes `now` than `before`, largest growth first.
 
-    Memory kept by a new test or fixture does not count as growth.
+    Memory kept by a new test or fixture does not count as growth. A step whose rise may be a move, but is
+    not shown to be one, is listed too.
     """
     before = [process for process in before if process.knows_kept_memory]
     grown: dict[str, Change] = {}
@@ -36,23 +47,22 @@ def kept_growth(before: Sequence[ProcessOrder], now: Sequence[ProcessOrder]) -> 
 def _changes_in_process(before: Sequence[ProcessOrder], now: ProcessOrder) -> Iterator[Change]:
     """Yields a change for each step that keeps more than before, then a change for all steps together."""
     names = [name for name in now.keepers if _is_judged(name, now) and processes_that_ran(name, before)]
+    # The sums of what each step keeps, up to its own ceiling. They reveal many rises that are each noise.
+    possible_bytes = 0
+    shown_bytes = 0
     for name in names:
         kept_bytes = now.kept_bytes(name)
-        earlier = processes_that_ran(name, before)
-        if kept_bytes > min(process.kept_bytes(name) for process in earlier) + _NOISE_BYTES:
-            ceiling_bytes, base_bytes = min(
-                _ceiling_and_base_bytes(name, process, now) for process in earlier
-            )
+        ceiling = _ceiling(name, before, now)
+        possible_bytes += min(kept_bytes, ceiling.possible_bytes)
+        shown_bytes += min(kept_bytes, ceiling.shown_bytes)
+        if kept_bytes > ceiling.shown_bytes + _NOISE_BYTES:
             kind: Kind = "fixture" if now.steps[name].is_fixture else "test"
-            yield _change(kind, name, base_bytes, ceiling_bytes, kept_bytes)
-    total_bytes = sum(_joint_ceiling_bytes(names, process, now) for process in before)
-    now_bytes = sum(now.kept_bytes(name) for name in names if not _is_reloaded(name, before, now))
-    yield _change("job", KEPT_BY_JOB, total_bytes, total_bytes, now_bytes)
-
-
-def _is_reloaded(name: str, before: Sequence[ProcessOrder], now: ProcessOrder) -> bool:
-    """Whether a test's kept memory may just be a model that was reloaded after a cache eviction."""
-    return any(process.reloadable_bytes(name, now) for process in processes_that_ran(name, before))
+            yield _change(kind, name, ceiling, kept_bytes)
+    # Each step's ceiling allows for the same displaced memory, which only one of the steps can have taken.
+    joint_bytes = sum(_joint_ceiling_bytes(names, process, now) for process in before)
+    shown_bytes = min(shown_bytes, joint_bytes)
+    ceiling = _Ceiling(min(possible_bytes, joint_bytes), shown_bytes, base_bytes=shown_bytes)
+    yield _change("job", KEPT_BY_JOB, ceiling, sum(map(now.kept_bytes, names)))
 
 
 def _is_judged(name: str, process: ProcessOrder) -> bool:
@@ -62,9 +72,18 @@ def _is_judged(name: str, process: ProcessOrder) -> bool:
     return step.is_fixture or step.is_test_with_turn
 
 
-def _ceiling_and_base_bytes(name: str, before: ProcessOrder, now: ProcessOrder) -> tuple[int, int]:
-    base_bytes = before.kept_bytes(name)
-    return base_bytes + before.movable_kept_bytes(name, now), base_bytes
+def _ceiling(name: str, before: Sequence[ProcessOrder], now: ProcessOrder) -> _Ceiling:
+    """Returns a step's lowest ceiling over the earlier processes that ran it."""
+    ceilings = []
+    for process in processes_that_ran(name, before):
+        base_bytes = process.kept_bytes(name)
+        allowance = Allowance(0, 0)
+        if now.kept_bytes(name) > base_bytes:
+            allowance = StepInTwoRuns(name, process, now).kept_allowance()
+        ceilings.append(
+            _Ceiling(base_bytes + allowance.possible_bytes, base_bytes + allowance.shown_bytes, base_bytes)
+        )
+    return min(ceilings)
 
 
 def _joint_ceiling_bytes(names: Sequence[str], before: ProcessOrder, now: ProcessOrder) -> int:
@@ -78,7 +97,11 @@ def _joint_ceiling_bytes(names: Sequence[str], before: ProcessOrder, now: Proces
     last_turn = max(before.steps[name].last_turn for name in shared)
     keepers = [name for name in before.keepers if before.steps[name].first_turn <= last_turn]
     kept_bytes = sum(map(before.kept_bytes, keepers))
-    garbage_bytes = sum(before.garbage_bytes(name, now) for name in shared)
+    if OTHER_TESTS in before.steps:  # A failed attempt has no kept memory, but may have loaded a model.
+        kept_bytes += before.steps[OTHER_TESTS].listed_bytes
+    if not all(before.is_same_until(name, now) for name in shared):  # An evicted model may be loaded again.
+        kept_bytes += sum(step.released_bytes for step in now.releasers)
+    garbage_bytes = sum(uncollected_bytes(before.steps[name], now.steps[name]) for name in shared)
     still_imported_bytes = min(before.kept_bytes(IMPORTS), now.kept_bytes(IMPORTS))
     return kept_bytes + garbage_bytes - still_imported_bytes
 
@@ -97,26 +120,28 @@ def _change_of_imports(before: Sequence[ProcessOrder], now: Sequence[ProcessOrde
     # If the earlier shards imported different files, one process may now import all of those files.
     ceiling_bytes = base_bytes if len(set(sizes_bytes)) == 1 else sum(sizes_bytes)
     kept_bytes = max((process.kept_bytes(IMPORTS) for process in now), default=0)
-    return _change("fixture", IMPORTS, base_bytes, ceiling_bytes, kept_bytes)
+    return _change("fixture", IMPORTS, _Ceiling(ceiling_bytes, ceiling_bytes, base_bytes), kept_bytes)
 
 
 def _files(processes: Sequence[ProcessOrder]) -> set[str]:
     return {file for process in processes for file in process.files}
 
 
-def _change(kind: Kind, name: str, base_bytes: int, ceiling_bytes: int, kept_bytes: int) -> Change:
-    noise_bytes = max(_NOISE_BYTES, ceiling_bytes * _NOISE_SHARE)
+def _change(kind: Kind, name: str, ceiling: _Ceiling, kept_bytes: int) -> Change:
+    noise_bytes = max(_NOISE_BYTES, ceiling.shown_bytes * _NOISE_SHARE)
     return Change(
         kind,
         name,
-        base=tuple(Figures(memory_kept_bytes=base_bytes)),
+        base=tuple(Figures(memory_kept_bytes=ceiling.base_bytes)),
         new=tuple(Figures(memory_kept_bytes=kept_bytes)),
         noise={"memory_bytes": (noise_bytes, noise_bytes)},
         # The range starts at 0, because a decrease in kept memory is never reported.
-        explained={"memory_bytes": (0, ceiling_bytes)},
+        explained={"memory_bytes": (0, ceiling.possible_bytes)},
         is_of_kept_memory=True,
+        doubtful_bytes=ceiling.possible_bytes - ceiling.shown_bytes,
     )
 
 
 def _growth_bytes(change: Change) -> float:
-    return change.real_growth("memory_bytes")
+    """The growth, including the part that may be a move."""
+    return change.without_doubt().real_growth("memory_bytes")

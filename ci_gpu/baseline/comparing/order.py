@@ -1,17 +1,15 @@
-"""Computes how much memory and time can shift to a test when the order of tests changes.
+"""Describes the order in which each process ran its tests, and how much time can shift when it changes.
 
 A shared cost, such as the memory of a cached model or the time of a warm-up, is charged to the first test in
 each process that needs it. A *step* (a test, or the setup of a shared fixture) can therefore cost more than
-before without any code change. The increase is limited to the earlier cost of the *displaced* steps: the
-steps that preceded it in its process in the earlier run, but do not precede it in the new run.
+before without any code change. The cost comes from the *displaced* steps: the steps that preceded it in its
+process in the earlier run, but do not precede it in the new run.
 
-    ceiling = the step's earlier cost + the earlier cost of the displaced steps
-
-This bound holds for any order and any number of workers or shards. A newly added test can only take over a
-shared cost, so it never raises another step's cost. A *turn* is a position in a shard's run order.
+This holds for any order and any number of workers or shards. A newly added test can only take over a shared
+cost, so it never raises another step's cost. A *turn* is a position in a shard's run order.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from heapq import nlargest
@@ -19,18 +17,17 @@ from itertools import groupby, islice, zip_longest
 from math import inf
 from typing import Literal, NamedTuple
 
-from ci_gpu.baseline.figures import Figures
+from ci_gpu.baseline.figures import Figures, counts_by_size
 from ci_gpu.baseline.history import Shard
-from ci_gpu.inprocess.constants import IMPORTS
-from ci_gpu.report.reserved_names import OTHER_TESTS
+from ci_gpu.model.units import MIB
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
-# Only this many of a process's largest steps are tracked individually. The memory of the smaller steps counts
-# as displaced whenever the order differs.
-_MAX_TRACKED_STEPS = 200
+_MAX_TRACKED_STEPS = 200  # Only this many of a process's slowest steps are considered.
+_LEAST_LISTED_BYTES = 2 * MIB  # The tensors of a step that keeps less may not be listed, and do not matter.
 # At most this many setups are assumed to move to one test: a warm-up and two shared fixtures.
 _MAX_MOVED_SETUPS = 3
 _ANY_TURN = (-inf, inf)  # The range of turns for a step whose position is unknown.
+_NO_TENSORS = Counter[int]()
 
 
 class OrderStep(NamedTuple):
@@ -47,6 +44,8 @@ class OrderStep(NamedTuple):
     # The part of `kept_bytes` that survived garbage collection at the end. None if unknown.
     lasting_bytes: int | None
     is_fixture: bool
+    tensors: Counter[int] | None  # How many tensors of each size it left allocated. None if unknown.
+    released_bytes: int  # The memory of earlier steps that it freed, as a cache does on eviction.
 
     @property
     def is_test_with_turn(self) -> bool:
@@ -54,11 +53,9 @@ class OrderStep(NamedTuple):
         return self.first_turn == self.last_turn  # For a fixture, the two turns always differ.
 
     @property
-    def was_freed(self) -> bool:
-        """Whether some of the step's kept memory is known to have been freed later."""
-        if self.lasting_bytes is None:
-            return False
-        return self.lasting_bytes < self.kept_bytes - MEMORY_NOISE_BYTES
+    def listed_bytes(self) -> int:
+        """The size of `tensors`. Unlike kept memory, it includes garbage and replacements."""
+        return bytes_of(self.tensors) if self.tensors else 0
 
 
 class ProcessOrder:
@@ -73,6 +70,7 @@ class ProcessOrder:
         # Stays False for data from an earlier release, which did not measure kept memory.
         self.knows_kept_memory = False
         self._last_same_turns: dict[ProcessOrder, float] = {}
+        self._excesses_bytes: dict[ProcessOrder, int] = {}
 
     @cached_property
     def sequence(self) -> list[str]:
@@ -82,9 +80,14 @@ class ProcessOrder:
 
     @cached_property
     def keepers(self) -> list[str]:
-        """The names of the steps that kept memory, largest amount first."""
-        names = [name for name, step in self.steps.items() if step.kept_bytes]
-        return sorted(names, key=lambda name: -self.steps[name].kept_bytes)
+        """The names of the steps that kept or replaced memory, largest amount first."""
+        sizes_bytes = {name: max(step.kept_bytes, step.listed_bytes) for name, step in self.steps.items()}
+        return sorted(filter(sizes_bytes.get, sizes_bytes), key=lambda name: -sizes_bytes[name])
+
+    @cached_property
+    def releasers(self) -> list[OrderStep]:
+        """The steps that freed a notable amount of earlier steps' memory."""
+        return [step for step in self.steps.values() if step.released_bytes > MEMORY_NOISE_BYTES]
 
     @cached_property
     def files(self) -> set[str]:
@@ -100,67 +103,21 @@ class ProcessOrder:
         """Returns the memory that a step kept, or 0 if the step did not run in this process."""
         return self.steps[name].kept_bytes if name in self.steps else 0
 
-    def movable_kept_bytes(self, name: str, now: "ProcessOrder") -> int:
-        """Returns how much more the step `name` may keep in the process `now` than it did here."""
-        moved_bytes = self._displaced_bytes(name, now) + self.reloadable_bytes(name, now)
-        return moved_bytes + self.garbage_bytes(name, now)
+    def released_until_bytes(self, last: OrderStep) -> int:
+        """Returns how much of earlier steps' memory the process may have freed by the end of a step."""
+        return sum(step.released_bytes for step in self.releasers if step.first_turn <= last.last_turn)
 
-    def garbage_bytes(self, name: str, now: "ProcessOrder") -> int:
-        """Returns how much of a step's kept memory in `now` may be uncollected garbage.
-
-        Garbage counts as own memory if it is collected during the test, and as kept memory otherwise. A drop
-        in own memory can therefore explain an equal rise in kept memory.
-        """
-        step = self.steps[name]
-        later = now.steps[name]
-        lost_bytes = step.own_bytes - later.own_bytes
-        if step.lasting_bytes and later.lasting_bytes:
-            # Growth in lasting memory, such as a larger cached model, also lowers own memory, but is not
-            # garbage.
-            lost_bytes -= max(0, later.lasting_bytes - step.lasting_bytes)
-        return max(0, lost_bytes)
-
-    def reloadable_bytes(self, name: str, now: "ProcessOrder") -> int:
-        """Returns the most memory that a test may have to reload in `now` after a cache eviction.
-
-        An evicting cache is assumed if earlier cases of the same test function kept memory that was later
-        freed. A function whose cases all kept memory here is excluded, because those cases simply leave
-        garbage.
-        """
-        if self._is_same_until(name, now) or _function_of(name) not in self._functions_that_may_keep_nothing:
-            return 0
-        cases = now._keepers_by_function.get(_function_of(name), ())
-        earlier = [now.steps[case] for case in cases if now._surely_precedes(case, name)]
-        if not any(case.was_freed for case in earlier):
-            return 0
-        return sum(case.kept_bytes for case in earlier)
-
-    def movable_own_bytes(self, name: str, now: "ProcessOrder") -> int:
-        """Returns how much more own memory the step `name` may have in the process `now` than it had here."""
-        step = self.steps[name]
-        kept_bytes = now.steps[name].kept_bytes
-        # While a cache replaces one model with another, the smaller model counts as own memory.
-        swapped_bytes = self.reloadable_bytes(name, now) - step.own_bytes
-        # Own memory excludes kept memory, so memory that the step may no longer keep can reappear as own
-        # memory.
-        still_kept_bytes = max(0, kept_bytes - self._displaced_bytes(name, now)) if kept_bytes else 0
-        hidden_bytes = max(0, step.kept_bytes - still_kept_bytes)
-        if kept_bytes <= step.kept_bytes + MEMORY_NOISE_BYTES:
-            return max(hidden_bytes, swapped_bytes)
-        # The step keeps more than before, so it may have loaded a model in place of a displaced step. Allow
-        # for the temporary peak of that load.
-        loaders = [
-            self.steps[other] for other in self._displaced(name, now, self.keepers[:_MAX_TRACKED_STEPS])
-        ]
-        # Replacing a cached model also causes a peak: the old model, kept by an earlier test, is still live
-        # while the new model loads.
-        replaceable_bytes = now._kept_by_tests_before_bytes(name)
-        peaks_bytes = [max(loader.own_bytes, min(loader.kept_bytes, replaceable_bytes)) for loader in loaders]
-        return max(hidden_bytes, swapped_bytes, max(peaks_bytes, default=0) - step.own_bytes)
+    def excess_kept_bytes(self, now: "ProcessOrder") -> int:
+        """Returns how much more all the steps of `now` keep than those among them kept here."""
+        if now not in self._excesses_bytes:
+            now_bytes = sum(map(now.kept_bytes, now.keepers))
+            earlier_bytes = sum(self.kept_bytes(name) for name in self.keepers if name in now.steps)
+            self._excesses_bytes[now] = max(0, now_bytes - earlier_bytes)
+        return self._excesses_bytes[now]
 
     def movable_s(self, name: str, now: "ProcessOrder") -> float:
         """Returns how much longer the test `name` may take in the process `now` than it did here."""
-        displaced = islice(self._displaced(name, now, self.slowest), _MAX_MOVED_SETUPS)
+        displaced = islice(self.displaced(name, now, self.slowest), _MAX_MOVED_SETUPS)
         time_s = sum(self.steps[other].duration_s for other in displaced)
         # Class and module fixtures are set up in the first test, and torn down in the last test, of each
         # block of consecutive tests from that class or file. A test that is newly first or last pays for
@@ -170,46 +127,22 @@ class ProcessOrder:
             time_s += self._longest_block_edge_by_file_s.get(_file_of(name), 0)
         return time_s
 
-    def _kept_by_tests_before_bytes(self, name: str) -> int:
-        tests = (other for other in self.keepers[:_MAX_TRACKED_STEPS] if not self.steps[other].is_fixture)
-        return sum(self.kept_bytes(other) for other in tests if self._surely_precedes(other, name))
-
-    def _displaced(self, name: str, now: "ProcessOrder", among: Iterable[str]) -> Iterator[str]:
+    def displaced(self, name: str, now: "ProcessOrder", among: Iterable[str]) -> Iterator[str]:
         """Yields the steps in `among` that may have preceded `name` here, but may not precede it in `now`."""
-        if self._is_same_until(name, now):
+        if self.is_same_until(name, now):
             return
         for other in among:
-            may_have_preceded = other != name and self.steps[other].first_turn < self.steps[name].last_turn
-            if may_have_preceded and not now._surely_precedes(other, name):
+            if self.may_precede(other, name) and not now._surely_precedes(other, name):
                 yield other
+
+    def may_precede(self, other: str, name: str) -> bool:
+        """Whether the step `other` may have run before the step `name`."""
+        return other != name and self.steps[other].first_turn < self.steps[name].last_turn
 
     def _surely_precedes(self, other: str, name: str) -> bool:
         return other in self.steps and self.steps[other].last_turn < self.steps[name].first_turn
 
-    def _displaced_bytes(self, name: str, now: "ProcessOrder") -> int:
-        """Returns the memory kept by displaced steps, which step `name` may have to load itself in `now`."""
-        largest = self.keepers[:_MAX_TRACKED_STEPS]
-        tracked = [other for other in largest if other not in (OTHER_TESTS, IMPORTS)]
-        displaced = list(self._displaced(name, now, tracked))
-        size_bytes = sum(map(self.kept_bytes, displaced))
-        if self.steps[name].is_fixture:
-            # A fixture's turn is imprecise, so many steps count as displaced. Subtract the memory that those
-            # steps still keep, since that memory has not moved.
-            size_bytes -= sum(self._still_kept_bytes(other, now) for other in displaced)
-        if not self._is_same_until(name, now):
-            size_bytes += self._untracked_kept_bytes
-        # A shard may import fewer modules, leaving a test to load their data.
-        size_bytes += max(0, self.kept_bytes(IMPORTS) - now.kept_bytes(IMPORTS))
-        return size_bytes + self.kept_bytes(OTHER_TESTS)
-
-    def _still_kept_bytes(self, name: str, now: "ProcessOrder") -> int:
-        """Returns how much of the memory that a step kept here it also keeps in `now`."""
-        if name not in now.steps:
-            return 0
-        without_garbage_bytes = max(0, now.kept_bytes(name) - self.garbage_bytes(name, now))
-        return min(self.kept_bytes(name), without_garbage_bytes)
-
-    def _is_same_until(self, name: str, now: "ProcessOrder") -> bool:
+    def is_same_until(self, name: str, now: "ProcessOrder") -> bool:
         """Whether both processes ran the same tests in the same order, up to step `name`."""
         if now not in self._last_same_turns:
             self._last_same_turns[now] = self._last_same_turn(now)
@@ -228,22 +161,6 @@ class ProcessOrder:
                 return turn
             turn = self.steps[name].first_turn
         return inf if self.sequence else turn
-
-    @cached_property
-    def _keepers_by_function(self) -> dict[str, list[str]]:
-        keepers: dict[str, list[str]] = {}
-        for name in self.keepers[:_MAX_TRACKED_STEPS]:
-            keepers.setdefault(_function_of(name), []).append(name)
-        return keepers
-
-    @cached_property
-    def _functions_that_may_keep_nothing(self) -> set[str]:
-        names = (name for name, step in self.steps.items() if step.kept_bytes <= MEMORY_NOISE_BYTES)
-        return set(map(_function_of, names))
-
-    @cached_property
-    def _untracked_kept_bytes(self) -> int:
-        return sum(map(self.kept_bytes, self.keepers[_MAX_TRACKED_STEPS:]))
 
     @cached_property
     def _block_edges(self) -> dict[str, set[Literal["first", "last"]]]:
@@ -290,15 +207,26 @@ def processes_that_ran(name: str, processes: Sequence[ProcessOrder]) -> list[Pro
     return [process for process in processes if name in process.steps]
 
 
+def bytes_of(tensors: Counter[int]) -> int:
+    """Returns the total size of tensors that are counted by size."""
+    return sum(size_bytes * number for size_bytes, number in tensors.items())
+
+
 def _step(first_turn: float, last_turn: float, figures: Figures, *, is_fixture: bool) -> OrderStep:
+    kept_bytes = 0 if figures.memory_kept_bytes is None else figures.memory_kept_bytes
+    tensors = _NO_TENSORS if kept_bytes <= _LEAST_LISTED_BYTES else None
+    if figures.kept_tensors:
+        tensors = counts_by_size(figures.kept_tensors)
     return OrderStep(
         first_turn,
         last_turn,
         duration_s=0 if figures.duration_s is None else figures.duration_s,
         own_bytes=0 if figures.memory_own_bytes is None else figures.memory_own_bytes,
-        kept_bytes=0 if figures.memory_kept_bytes is None else figures.memory_kept_bytes,
+        kept_bytes=kept_bytes,
         lasting_bytes=figures.memory_lasting_bytes,
         is_fixture=is_fixture,
+        tensors=tensors,
+        released_bytes=0 if figures.released_bytes is None else figures.released_bytes,
     )
 
 
@@ -306,13 +234,10 @@ def _file_of(name: str) -> str:
     return name.partition("::")[0]
 
 
-def _function_of(name: str) -> str:
-    return name.partition("[")[0]
-
-
 def _scope_of(name: str) -> str:
     """Returns the class or file that contains a test or fixture. Empty for a session-scoped fixture."""
-    return _function_of(name).rpartition("::")[0]
+    function = name.partition("[")[0]
+    return function.rpartition("::")[0]
 
 
 def _turns_by_scope(process: ProcessOrder) -> dict[str, tuple[float, float]]:

@@ -48,4 +48,4 @@ def _covers(other: Change, change: Change) -> bool:
 
 
 def _growth_bytes(change: Change) -> float:
-    return change.real_growth("memory_bytes")
+    return change.without_doubt().real_growth("memory_bytes")
