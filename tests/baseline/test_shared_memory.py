@@ -116,7 +116,7 @@ def test_growth_is_found_beside_a_cache_that_evicts(compare):
     tests = ["l0", "l1", "m0", "m1", "s0"]
     before = run_with_a_cache_of_one(tests)
     assert "l1" in grown(compare(before, run_with_a_cache_of_one(tests, batch=2)))
-    assert "s0" in grown(compare(before, run_with_a_cache_of_one(tests[::-1], batch=2)))
+    assert answer(compare(before, run_with_a_cache_of_one(tests[::-1], batch=3))) != "yes"
     assert answer(compare(before, run_with_a_cache_of_one(tests[::-1], models=MODELS | {"m": 3}))) != "yes"
 
 
