@@ -76,11 +76,12 @@ def packed(*needs_gib):
 # The recording, and words that the finding must have.
 FIRES = {
     "fits_smaller": [
-        (busy([1, 8, 2]).end(), 'The peak of 8.0 GiB out of 80.0 GiB fits "H100 MIG 1g.10gb"'),
+        (busy([1, 8, 2]).end(), 'highest reading of 8.0 GiB out of 80.0 GiB fits "H100 MIG 1g.10gb"'),
+        (busy([1, 8, 2]).end(), "Memory was only sampled, so a briefer peak may be higher."),
         (busy([1, 15, 2]).end(), '"H100 MIG 1g.20gb"'),  # not 1g.18gb, which has 16 GiB
         (busy([1, 8], devices=[gpu(name="NVIDIA A100-SXM4-80GB")]).end(), '"A100 80GB MIG 1g.10gb"'),
         (busy([1, 29.4]).end(), '3g.40gb"'),  # with its headroom, just over the 32.25 GiB of a 1g.35gb
-        (busy([1, 2]).test("t", 0.1, 0.2, framework_peak_bytes=30 * GIB).end(), "The peak of 30.0 GiB"),
+        (busy([1, 2]).test("t", 0.1, 0.2, framework_peak_bytes=30 * GIB).end(), "of 30.0 GiB out of"),
         (busy([6, 8]).holders(0, STRANGER).end(), "may include memory that was not the job's"),
         (
             busy([1, 8, 2], devices=2).end(),

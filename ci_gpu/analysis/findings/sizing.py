@@ -10,6 +10,7 @@ from ci_gpu.analysis.evidence import (
     taken_before_job,
     uuids_of,
 )
+from ci_gpu.analysis.figures import exceeds
 from ci_gpu.analysis.findings.memory import live_peak, read_peak
 from ci_gpu.analysis.findings.workers import enough_for_all_bytes, workers_by_device
 from ci_gpu.model.cards import NVIDIA_SIZES, Size
@@ -108,10 +109,17 @@ def fits_smaller(evidence: Evidence) -> Iterator[Statement]:
         remark = ", which its workers could reach together,"
     target = "that" if len(used) == 1 else f"{len(used)} of those"
     unconfirmed = ", once a complete and passing run confirms the peak" if report.state == "running" else ""
+    if _is_counted(evidence, used):
+        subject = "The peak"
+        basis = "Outside tests, memory was only sampled."
+    else:
+        subject = "The highest reading"
+        basis = "Memory was only sampled, so a briefer peak may be higher."
     message = (
-        f"The peak of {format_size(held_bytes)} out of {format_size(total_bytes)}{remark} fits "
+        f"{subject} of {format_size(held_bytes)} out of {format_size(total_bytes)}{remark} fits "
         f"{quoted(size.label)} ({format_size(size.usable_bytes)} usable) with at least "
-        f"{HEADROOM_SHARE:.0%} to spare: try the job on {target}{unconfirmed}.{unmeasured_remark(evidence)}"
+        f"{HEADROOM_SHARE:.0%} to spare: try the job on {target}{unconfirmed}. "
+        f"{basis}{unmeasured_remark(evidence)}"
     )
     yield Statement(message, uuids_of(used), _moment_of_peak(evidence, used[0]))
 
@@ -126,6 +134,11 @@ def hides_its_need(evidence: Evidence, device: DeviceReport) -> bool:
 def has_unknown_share(test: TestReport) -> bool:
     """Whether memory was in use during the test, but the part held by the test's process is unknown."""
     return bool(test.memory_peak_bytes) and test.memory_held_bytes is None
+
+
+def is_sampled(test: TestReport) -> bool:
+    """Whether the test took memory that only the driver's readings show, which can miss a brief peak."""
+    return test.memory_need_basis == "sampled" and exceeds(test.memory_need_bytes, MEMORY_NOISE_BYTES)
 
 
 def others_bytes(device: DeviceReport) -> int:
@@ -152,6 +165,13 @@ def _has_shown_its_need(evidence: Evidence, used: Sequence[DeviceReport]) -> boo
         if evidence.observed_on(device).spills_to_host or hides_its_need(evidence, device):
             return False
     return not any(has_unknown_share(test) for test in report.tests if test.overlapped)
+
+
+def _is_counted(evidence: Evidence, used: Sequence[DeviceReport]) -> bool:
+    """Whether a framework's counters, which miss no peak, measured all the tests on all these devices."""
+    if not all(evidence.observed_on(device).has_counters for device in used):
+        return False
+    return not any(map(is_sampled, evidence.report.tests))
 
 
 def _peak_bytes(evidence: Evidence, device: DeviceReport) -> int:

@@ -4,7 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ci_gpu.analysis.evidence import Evidence, shows_use, usable_bytes
-from ci_gpu.analysis.findings.sizing import has_unknown_share, hides_its_need, others_bytes, unmeasured_remark
+from ci_gpu.analysis.findings.sizing import (
+    has_unknown_share,
+    hides_its_need,
+    is_sampled,
+    others_bytes,
+    unmeasured_remark,
+)
 from ci_gpu.analysis.findings.workers import enough_for_one_bytes, workers_by_device
 from ci_gpu.model.units import format_size
 from ci_gpu.report.coverage import is_known, ran_whole
@@ -72,6 +78,8 @@ def _advice_for(evidence: Evidence, device: DeviceReport, held_bytes: int) -> Xd
         f"At {format_size(held_bytes)} each, cache included, a device has room for "
         f"{count(workers, 'xdist worker')} (pytest -n {workers}){beside}.{unmeasured_remark(evidence)}"
     )
+    if any(map(is_sampled, evidence.report.tests)):
+        sentence += " Some memory was only sampled, so a briefer peak may be higher."
     return XdistAdvice(workers, sentence)
 
 
