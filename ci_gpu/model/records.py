@@ -312,6 +312,8 @@ class PythonProcess(NamedTuple):
     world_size: int | None = None  # the number of ranks
     test_process: str | None = None  # the identity of the process above it that runs tests
     test: str = ""  # the test that `test_process` was running at the time
+    # The sidecar sets this if the process ended on an exception, and its parent went on with other work.
+    has_script_gone_on: bool = False
 
 
 class ChildMemory(NamedTuple):

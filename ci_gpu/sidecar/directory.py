@@ -76,6 +76,11 @@ class ControlDirectory:
         return True
 
     @property
+    def folder(self) -> str:
+        """The folder that the sampler has claimed, which holds its inbox."""
+        return self._directory
+
+    @property
     def pack_folder(self) -> str:
         """The folder that the sidecar shares with tests that are packed."""
         return self._path(INBOX, packing.FOLDER)

@@ -78,15 +78,15 @@ class LogSearch:
 def errors_in_new_logs(patterns: Iterable[str], start_ns: int, warn: Warn) -> list[dict[str, Any]]:
     """Like `LogSearch.errors`, for logs that were named only after the job. It began at the Unix time given.
 
-    A file that is older than the job is left out, since it is unknown where the job's part of it begins.
+    A file that may be older than the job is left out, since it is unknown where the job's part begins.
     """
     logs = _matching(patterns)
     if not logs:
         _warn_of_no_match(warn)
     written = [log for log in logs if log.modified_ns >= start_ns]
-    new = [log for log in written if not _was_created_before(log.path, start_ns)]
+    new = [log for log in written if _was_created_since(log.path, start_ns)]
     if len(new) < len(written):
-        warn("a log that is older than the job was not searched; give --logs when the sampler starts")
+        warn("a log that may be older than the job was not searched; give --logs when the sampler starts")
     return _search(dict.fromkeys(new, 0), warn)
 
 
@@ -165,8 +165,8 @@ def _checksum_before(path: str, end: int) -> int | None:
     return None
 
 
-def _was_created_before(path: str, time_ns: int) -> bool:
-    """Whether a file is known to be older than a Unix time. Python's `stat` has no time of creation."""
+def _was_created_since(path: str, time_ns: int) -> bool:
+    """Whether a file is known to be no older than a Unix time. Python's `stat` has no time of creation."""
     import ctypes
 
     statx = getattr(ctypes.CDLL(None), "statx", None)
@@ -176,4 +176,4 @@ def _was_created_before(path: str, time_ns: int) -> bool:
     if not struct.unpack_from("I", result)[0] & _BIRTH_TIME_MASK:
         return False
     seconds, rest_ns = struct.unpack_from("qI", result, _BIRTH_TIME_OFFSET)
-    return bool(seconds * NS_PER_S + rest_ns < time_ns)
+    return bool(seconds * NS_PER_S + rest_ns >= time_ns)

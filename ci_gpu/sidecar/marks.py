@@ -92,6 +92,7 @@ def _python_process(message: dict[str, Any], time_ns: int) -> PythonProcess:
         rank=_size(get("rank")),
         world_size=_size(get("world_size")),
         test_process=_optional_text(get("test_process")),
+        has_script_gone_on=get("has_script_gone_on") is True,
     )
 
 
@@ -145,7 +146,19 @@ def _counter_field(value: object, default: object) -> Any:
         return _text(value, _MAX_WORD_CHARACTERS)
     if type(default) is bool:
         return value is True
+    if type(default) is tuple:
+        return _pairs(value)
     return default if _size(value) is None else value
+
+
+def _pairs(value: object) -> tuple[tuple[int, ...], ...]:
+    """Returns the valid pairs of numbers in a list."""
+    rows = value if type(value) is list else []
+    return tuple(tuple(row) for row in rows if type(row) is list and list(map(_is_size, row)) == [True, True])
+
+
+def _is_size(value: object) -> bool:
+    return _size(value) is not None
 
 
 def _size(value: object) -> int | None:

@@ -18,6 +18,7 @@ from ci_gpu.sampler.protocol import OwnershipHints
 from ci_gpu.sampler.supervisor.plans import plan_probes
 from ci_gpu.sampler.supervisor.sampler import Sampler
 from ci_gpu.settings import timeouts
+from ci_gpu.sidecar.aftermath import Aftermath
 from ci_gpu.sidecar.container_wait import ContainerWait
 from ci_gpu.sidecar.directory import ControlDirectory
 from ci_gpu.sidecar.hangs.watcher import HangWatcher
@@ -81,6 +82,7 @@ class Session:
         variables = {**environ, "CI_GPU_DIR": self._plan.directory}
         host = HostSampler(pid, settings, variables, self.recorder.add, warn)
         self.recorder.listeners.append(host.notice)
+        self.recorder.listeners.append(Aftermath(self._directory.folder, self._clock).notice)
         if self._plan.launcher:
             host.await_tasks_of(self._plan.launcher.pid)
         # These two add records of their own, so they come after the listeners that need records in order.

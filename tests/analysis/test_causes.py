@@ -100,6 +100,11 @@ def test_a_job_that_passed_has_no_cause(judge, kind):
     assert judge(Job().exit(29, kind).logged(kind), status=0) is None
 
 
+@pytest.mark.parametrize(("status", "cause"), [(1, OOM), (2, OOM), (3, "other"), (124, OOM)])
+def test_a_status_that_no_exception_gives_is_another_commands(judge, status, cause):
+    assert judge(Job().exit(29, OOM), status=status).cause == cause
+
+
 LONG = (4,) * 200
 # The job, and the cause, the ranks and some words of its verdict.
 STORIES = {
@@ -176,6 +181,10 @@ STORIES = {
     "a script before tests that passed": (
         Job().exit(5, OOM).test("t", 6, 7),
         ("other", None, "went on"),
+    ),
+    "a probe that its script went past": (
+        Job().exit(20, "no_device").add(PythonProcess(Job().ns(21), "200:1", has_script_gone_on=True)),
+        ("other", None, "ended on an exception at 20.0s, but the job went on"),
     ),
     "a server, and then its client": (
         Job().exit(20, OOM).exit(21, "unrecognized", 201, since_s=2),

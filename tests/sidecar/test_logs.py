@@ -100,3 +100,12 @@ def test_a_sampler_of_the_whole_job_gets_the_logs_from_any_command(simulated, na
     simulated.run(*flags("run"), "--", *write_log(1), status=1)
     simulated.run(*flags("stop"), "--exit-status", "1", "--quiet")
     assert_gpu_hang(simulated)
+
+
+def test_a_log_without_a_time_of_creation_is_not_searched(tmp_path, monkeypatch):
+    log = tmp_path / "job.log"
+    log.write_text(HANG)
+    monkeypatch.setattr("ctypes.CDLL", lambda _: None)  # a C library without statx
+    warnings = []
+    assert errors_in_new_logs([str(log)], 0, warnings.append) == []
+    assert "may be older than the job" in warnings[0]

@@ -6,7 +6,7 @@ from ci_gpu.analysis.evidence import Evidence, moment
 from ci_gpu.analysis.observations import FailureReport
 from ci_gpu.analysis.verdict.crashed_children import place_crashes, without_harmless_crashes
 from ci_gpu.analysis.verdict.first_cause import first_cause
-from ci_gpu.analysis.verdict.lasting_errors import lasting_errors
+from ci_gpu.analysis.verdict.lasting_errors import JobFailure, lasting_errors
 from ci_gpu.inprocess.symptoms import SYMPTOMS
 from ci_gpu.model.meters import known
 from ci_gpu.model.records import Failure
@@ -29,8 +29,9 @@ class FailedRun:
         # Every error that was recorded, and those among them that the job did not survive.
         recorded = [each for each in evidence.observed.failures if self.covers(each.error.time_ns)]
         self.all_failures = place_crashes(evidence, recorded)
-        lasting = lasting_errors(evidence, self.all_failures, self.tests, self._failed_at_ns())
-        self.failures = without_harmless_crashes(lasting, self._failed_at_ns())
+        end = JobFailure(self._failed_at_ns(), run.exit_status)
+        lasting = lasting_errors(evidence, self.all_failures, self.tests, end)
+        self.failures = without_harmless_crashes(lasting, end.time_ns)
         self.first_cause = first_cause(evidence, self.failures)
         self.oom_kills_ns = list(filter(self.covers, evidence.observed.host.oom_kills_ns))
 

@@ -5,6 +5,7 @@ A job survives many errors: a test provokes one in a subprocess, a rerun passes,
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ci_gpu.analysis.evidence import Evidence
 from ci_gpu.analysis.observations import FailureReport
@@ -18,14 +19,23 @@ from ci_gpu.report.types import TestReport
 _FAILS_WITHIN_NS = 60 * NS_PER_S
 # Ranks fail with these errors when they give up waiting for another rank, which can take any time.
 _AFTER_WAITING = ("collective_timeout", "peer_lost")
+# An exception gives the status 1, which make turns into 2. From 124, a timeout or a signal has ended the job.
+_STATUSES_OF_OTHER_COMMANDS = range(3, 124)
+
+
+class JobFailure(NamedTuple):
+    """When and how the job's work failed."""
+
+    time_ns: int
+    exit_status: int | None
 
 
 def lasting_errors(
-    evidence: Evidence, failures: Sequence[FailureReport], went_wrong: Sequence[TestReport], end_ns: int
+    evidence: Evidence, failures: Sequence[FailureReport], went_wrong: Sequence[TestReport], end: JobFailure
 ) -> list[FailureReport]:
     """The errors that the job did not survive, by time. Errors from logs have no time, and come last.
 
-    `went_wrong` has the tests that failed or never finished. `end_ns` is when the job failed.
+    `went_wrong` has the tests that failed or never finished.
     """
     by_place = defaultdict(list)
     for failure in failures:
@@ -33,7 +43,7 @@ def lasting_errors(
     lasting = _of_failed_tests(evidence, by_place["test"], went_wrong)
     in_tests, outside_tests = _sort_exits(evidence, by_place["exit"], went_wrong)
     lasting += in_tests
-    lasting += _not_survived(evidence, outside_tests, lasting, end_ns)
+    lasting += _not_survived(evidence, outside_tests, lasting, end)
     lasting.sort(key=lambda failure: failure.error.time_ns)
     seen_kinds = {failure.error.failure for failure in (*by_place["test"], *by_place["exit"])}
     has_own_error = bool(lasting) or any(test.outcome in ("failed", "error") for test in went_wrong)
@@ -99,7 +109,7 @@ def _sort_exits(
 
 
 def _not_survived(
-    evidence: Evidence, exits: Sequence[FailureReport], of_tests: Sequence[FailureReport], end_ns: int
+    evidence: Evidence, exits: Sequence[FailureReport], of_tests: Sequence[FailureReport], end: JobFailure
 ) -> list[FailureReport]:
     """The errors outside tests that the job's failure followed, directly or through other errors."""
     if not exits:
@@ -114,11 +124,24 @@ def _not_survived(
         has_gone_on = error.rank is None and last_pass_ns > error.time_ns
         if has_gone_on or any(_is_of_next_command(evidence, other, error) for other in later):
             continue
-        next_failure_ns = min((other.time_ns for other in later), default=end_ns)
+        if error.rank is None and _may_have_been_ignored(evidence, error, end, is_last=not later):
+            continue
+        next_failure_ns = min((other.time_ns for other in later), default=end.time_ns)
         was_waited_for = any(other.failure in _AFTER_WAITING for other in later)
         if was_waited_for or next_failure_ns - error.time_ns <= _FAILS_WITHIN_NS:
             lasting.append(failure)
     return lasting
+
+
+def _may_have_been_ignored(evidence: Evidence, error: Failure, end: JobFailure, *, is_last: bool) -> bool:
+    """Whether the job's script is known to have gone past a failed process, as with `|| true`."""
+    if not is_last:  # A later error, such as that of a server's client, links it to the job's failure.
+        return False
+    process = evidence.observed.python_processes.get(error.process)
+    if process and process.has_script_gone_on:
+        return True
+    is_exception = error.failure not in ("signal", "killed")
+    return is_exception and end.exit_status in _STATUSES_OF_OTHER_COMMANDS
 
 
 def _is_of_next_command(evidence: Evidence, later: Failure, earlier: Failure) -> bool:

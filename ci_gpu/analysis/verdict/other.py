@@ -131,6 +131,18 @@ def _survived_error(failed: FailedRun) -> list[str]:
         if error.seen_in == "exit" and not running[error.time_ns]:
             when = format_duration_ns(error.time_ns)
             return [f"{subject_of(error)} ran out of GPU memory at {when}, but the job went on."]
+    return _survived_exception(failed)
+
+
+def _survived_exception(failed: FailedRun) -> list[str]:
+    """Mentions the last exception that the job's script went past, if no other error was seen."""
+    if failed.failures or failed.failed_tests:
+        return []
+    for error in (failure.error for failure in reversed(failed.all_failures)):
+        is_in_a_test = any(test.was_running_at(error.time_ns) for test in failed.report.tests)
+        if error.seen_in == "exit" and not is_in_a_test:
+            when = format_duration_ns(error.time_ns)
+            return [f"{subject_of(error)} ended on an exception at {when}, but the job went on."]
     return []
 
 
