@@ -28,7 +28,7 @@ _COUNTERS_BYTES = _metrics_bytes(METRICS[name] for name in _COUNTER_NAMES if nam
 _SAMPLE_EVENT_BYTES = 100 + _metrics_bytes(METRICS.values()) - _COUNTERS_BYTES
 _HOST_EVENT_BYTES = 150 + _metrics_bytes(HOST_METRICS.values())
 _DEVICE_EVENT_BYTES = 1200  # one device's event on the job span
-_HOST_TOTALS_BYTES = 1200  # the host's attributes on the job span
+_HOST_TOTALS_BYTES = 1235  # the host's attributes on the job span
 _CONCLUSIONS_BYTES = 4 * KIB  # a verdict and a few findings
 
 

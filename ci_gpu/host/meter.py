@@ -90,6 +90,8 @@ class HostMeter:
             loaders_busy_percent,
             loaders_blocked_percent,
             self._misses_work(),
+            (),  # the frameworks, which the sampler adds
+            self.scopes["memory"] == "process_tree",
         )
 
     def _review(self, now_ns: int) -> bool:

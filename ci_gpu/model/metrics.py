@@ -146,6 +146,7 @@ class HostSample(NamedTuple):
     misses_work: bool = False  # some of the job's work may not be measured, such as under `docker run`
     # The frameworks that the job has loaded. They are looked up only after a jump in device memory.
     frameworks: tuple[str, ...] = ()
+    memory_is_lower_bound: bool = False  # `memory_bytes` is a sum over processes, which misses some pages
 
     @property
     def start_ns(self) -> int:

@@ -32,13 +32,24 @@ Basis = Literal[
     "memory_before",
     "memory_after",
     "host",
+    "host_memory",
     "cpu_throttling",
     "time_limit",
     "stacks",
 ]
 """A kind of data that a finding or a budget depends on."""
 
-_OF_JOB = ("tests", "test_outcomes", "mask", "host", "cpu_throttling", "whole_job", "time_limit", "stacks")
+_OF_JOB = (
+    "tests",
+    "test_outcomes",
+    "mask",
+    "host",
+    "host_memory",
+    "cpu_throttling",
+    "whole_job",
+    "time_limit",
+    "stacks",
+)
 _NO_TESTS = "the recording has no tests; the pytest plugin marks them"
 
 
@@ -150,6 +161,9 @@ def _problem_of_host(report: Report, basis: Basis, least_share: float) -> str | 
     host = report.host
     if host is None:
         return "the host's metrics were not sampled" if basis == "host" else None
+    if basis == "host_memory":
+        problem = "the host's memory was short, and without a cgroup of its own the job's share is unknown"
+        return problem if host.has_unexplained_shortage else None
     if basis == "cpu_throttling":
         return "the job's CPU quota and throttling are unknown" if host.cpu_throttled_ns is None else None
     expected_ns = max((device.expected_ns for device in report.devices), default=0)

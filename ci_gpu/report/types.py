@@ -181,6 +181,7 @@ class PhaseReport(NamedTuple):
     samples: int | None = None  # the number of samples taken during the phase
     utilization_max: float | None = None
     shared_by: tuple[str, ...] | None = None  # the CI steps seen to overlap, and the phases open meanwhile
+    host_memory_is_lower_bound: Internal[bool] = False
 
     @property
     def end_ns(self) -> int:
@@ -270,6 +271,7 @@ class TestReport(NamedTuple):
     # False if the test was still running when its process or the recording ended.
     finished: Internal[bool] = True
     died: Internal[bool] = False  # the test is unfinished because its process was seen to exit
+    host_memory_is_lower_bound: Internal[bool] = False
     overlapped: Internal[bool] = False  # another test ran at the same time, as under xdist
     # Growth in used memory that the test certainly caused, and that remained after the test.
     memory_left_bytes: Internal[int | None] = None
@@ -343,6 +345,10 @@ class HostReport(NamedTuple):
     scopes: Mapping[str, str]  # how each resource was measured, such as {"cpu": "cgroup_v2"}
     sampled_ns: int  # the total time covered by host samples
     misses_work: bool = False  # some of the job's work may be unmeasured, such as work behind `docker run`
+    # The job had no cgroup of its own, so each figure of its RAM is a lower bound, also in phases and tests.
+    memory_is_lower_bound: bool = False
+    # The host's memory was short, and such a lower bound does not show whether the job held it.
+    has_unexplained_shortage: bool = False
     series: Internal[Series | None] = None  # every sample, used only to draw charts
 
 

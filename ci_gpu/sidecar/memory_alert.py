@@ -27,8 +27,9 @@ class MemoryAlert:
             return
         if held_bytes >= (limit_bytes - free_bytes) * JOBS_MEMORY_SHARE:
             self._has_alerted = True
+            at_least = "at least " if record.memory_is_lower_bound else ""
             message = (
-                f"The job holds {format_size(held_bytes)} of the host's memory, which leaves "
+                f"The job holds {at_least}{format_size(held_bytes)} of the host's memory, which leaves "
                 f"{format_size(free_bytes)} of its limit of {format_size(limit_bytes)}: it may be killed."
             )
             self._recorder.alert(Alert(record.time_ns, "host_near_oom", message))

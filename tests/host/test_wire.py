@@ -9,14 +9,14 @@ from tests.export.rig import Rig, at
 from tests.support.recordings import QUIET_HOST, on
 
 
-def record(directory, receiver, **settings):
+def record(directory, receiver, is_lower_bound=False, **settings):
     rig = Rig(directory, devices=1, endpoint=receiver.url, **settings)
     rig.add(HostScopes(at(0), {"cpu": "cgroup_v2"}))
     rig.mark("phase", "build", 0)
     for second in range(4):
         rig.sample(utilization=0, sm_activity=0.2, link_bytes_per_s=GIB)
         figures = QUIET_HOST | on("cicc", 7 + second % 2) | {"disk_read_bytes_per_s": None}
-        rig.add(HostSample(at(second + 1), NS_PER_S, **figures))
+        rig.add(HostSample(at(second + 1), NS_PER_S, **figures, memory_is_lower_bound=is_lower_bound))
     rig.finish()
 
 
@@ -48,3 +48,11 @@ def test_an_export_interval_thins_them(tmp_path, receiver):
 def test_they_are_metrics_too(tmp_path, receiver):
     record(tmp_path, receiver, metrics=True)
     assert [point.value for point in receiver.points("ci.gpu.host.cpu.usage")] == pytest.approx([7, 8, 7, 8])
+
+
+@pytest.mark.parametrize("is_lower_bound", [True, False])
+def test_ram_that_is_a_lower_bound_says_so_everywhere(tmp_path, receiver, is_lower_bound):
+    record(tmp_path, receiver, is_lower_bound, metrics=True, export_interval_s=2)
+    spans = receiver.spans("ci.gpu.job") + receiver.spans("ci.gpu.phase")
+    sent = [*spans, *receiver.events("ci.gpu.host"), *receiver.points("ci.gpu.host.memory.usage")]
+    assert [each.attributes.get("host.memory.is_lower_bound", False) for each in sent] == [is_lower_bound] * 6

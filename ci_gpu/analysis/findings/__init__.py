@@ -53,7 +53,7 @@ RULES = {
         ),
         Rule(unseen_tests.no_tests_seen, ("test_outcomes",)),
         Rule(memory.near_oom, ("memory", "total_memory")),
-        Rule(host.host_near_oom, ("host",)),
+        Rule(host.host_near_oom, ("host", "host_memory")),
         Rule(time_limit.near_timeout, ("time_limit",)),
         Rule(memory.dirty_start, ("memory_before",)),
         Rule(health.foreign_process, ("state", "owners")),

@@ -22,8 +22,10 @@ def host_near_oom(evidence: Evidence) -> Iterator[Statement]:
         return
     kill_count = len(evidence.observed.host.oom_kills_ns)
     kills = f", and the kernel killed {count(kill_count, 'process', 'processes')}" if kill_count else ""
+    assert evidence.report.host  # the moment was found in its samples
+    at_least = "at least " if evidence.report.host.memory_is_lower_bound else ""
     message = (
-        f"The job held {format_size(tightest.held_bytes)} of the host's memory"
+        f"The job held {at_least}{format_size(tightest.held_bytes)} of the host's memory"
         f"{evidence.during(tightest.time_ns)}, which left {format_size(tightest.free_bytes)} "
         f"of its limit of {format_size(tightest.limit_bytes)}{kills}: give it more RAM, "
         "or run fewer processes at once."

@@ -12,7 +12,7 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.coverage import is_enough
 from ci_gpu.report.series import Series
 from ci_gpu.report.types import HostReport
-from ci_gpu.settings.thresholds import JOBS_MEMORY_SHARE
+from ci_gpu.settings.thresholds import HOST_NEAR_OOM_FREE_SHARE, JOBS_MEMORY_SHARE
 
 _SAMPLES_PER_CHUNK = 256  # samples are aggregated in chunks of this size, for speed
 _MOST_PROCESS_NAMES = 1000  # with more process names than this, the least busy are dropped
@@ -57,10 +57,13 @@ class HostTrack:
         self._oom_kills_ns: list[int] = []
         self._counts_oom_kills = False
         self._misses_work = False
+        self._memory_is_lower_bound = False
+        self._has_unexplained_shortage = False
 
     def add_scopes(self, record: HostScopes) -> None:
         """Records each metric's scope, which says whose usage the metric includes."""
         self._counts_oom_kills |= record.counts_oom_kills
+        self._memory_is_lower_bound |= record.scopes.get("memory") == "process_tree"
         for metric, scope in record.scopes.items():
             self._scopes.setdefault(metric, {})[scope] = None
 
@@ -100,6 +103,8 @@ class HostTrack:
             scopes={metric: ", ".join(scopes) for metric, scopes in self._scopes.items()},
             sampled_ns=self._sampled_ns,
             misses_work=self._misses_work,
+            memory_is_lower_bound=self._memory_is_lower_bound,
+            has_unexplained_shortage=self._has_unexplained_shortage and not self._was_near_oom(),
             series=self._series,
         )
 
@@ -139,6 +144,7 @@ class HostTrack:
         if limits_bytes := known(columns["memory_limit_bytes"]):
             self._limit_bytes = limits_bytes[-1]
         self._misses_work |= any(columns["misses_work"])
+        self._memory_is_lower_bound |= any(columns["memory_is_lower_bound"])
         for sample in samples:
             self._cpu_times.add(sample)
             self._note_if_tightest(sample)
@@ -157,6 +163,11 @@ class HostTrack:
         held_bytes = sample.memory_bytes
         if held_bytes is not None and held_bytes >= (limit_bytes - free_bytes) * JOBS_MEMORY_SHARE:
             self._tightest = TightestMemory(sample.time_ns, held_bytes, free_bytes, limit_bytes)
+        elif sample.memory_is_lower_bound and free_bytes <= limit_bytes * HOST_NEAR_OOM_FREE_SHARE:
+            self._has_unexplained_shortage = True
+
+    def _was_near_oom(self) -> bool:
+        return self._tightest is not None and self._tightest.free_share <= HOST_NEAR_OOM_FREE_SHARE
 
 
 def _extend_series(series: Series, samples: Sequence[HostSample], durations_ns: Sequence[int]) -> None:

@@ -22,6 +22,7 @@ class HostFigures(TypedDict, total=False):
 
     cpu_cores_mean: float | None
     host_memory_peak_bytes: int | None
+    host_memory_is_lower_bound: bool
     disk_bytes_per_s: int | None
     network_bytes_per_s: int | None
 
@@ -36,6 +37,7 @@ class HostUse:
     def __init__(self) -> None:
         self._sampled_ns = 0
         self._memory_peak_bytes: int | None = None
+        self._memory_is_lower_bound = False
         # For each mean: the sum of the values times their durations, and the time in which it was read.
         self._cpu_sum = 0.0
         self._cpu_known_ns = 0
@@ -55,6 +57,7 @@ class HostUse:
             self._memory_peak_bytes = sample.memory_bytes
         elif sample.memory_bytes is not None:
             self._memory_peak_bytes = max(sample.memory_bytes, self._memory_peak_bytes)
+        self._memory_is_lower_bound |= sample.memory_is_lower_bound
         disk_bytes_per_s = sample.disk_bytes_per_s
         if disk_bytes_per_s is not None:
             self._disk_sum += disk_bytes_per_s * duration_ns
@@ -71,6 +74,7 @@ class HostUse:
         return HostFigures(
             cpu_cores_mean=_mean(self._cpu_sum, self._cpu_known_ns, self._sampled_ns),
             host_memory_peak_bytes=self._memory_peak_bytes,
+            host_memory_is_lower_bound=self._memory_is_lower_bound,
             disk_bytes_per_s=None if disk_bytes_per_s is None else round(disk_bytes_per_s),
             network_bytes_per_s=None if network_bytes_per_s is None else round(network_bytes_per_s),
         )
@@ -124,6 +128,7 @@ def merged(samples: Sequence[HostSample]) -> HostSample:
     fields["process"] = process
     fields["process_cores"] = cpu_times.ns_by_name[process] / sampled_ns if process else None
     fields["misses_work"] = any(columns["misses_work"])
+    fields["memory_is_lower_bound"] = any(columns["memory_is_lower_bound"])
     return HostSample(samples[-1].time_ns, sampled_ns, **fields)  # type: ignore[arg-type]  # by their names
 
 

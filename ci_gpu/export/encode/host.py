@@ -18,6 +18,7 @@ def host_attributes(report: Report) -> RawAttributes:
         "host.cpu.throttled_ms": None if host.cpu_throttled_ns is None else host.cpu_throttled_ns / NS_PER_MS,
         "host.process.name": host.busiest_process,
         "host.memory.peak_bytes": host.memory_peak_bytes,
+        "host.memory.is_lower_bound": True if host.memory_is_lower_bound else None,
         "host.memory.limit_bytes": host.memory_limit_bytes,
         "host.oom_kill.count": host.oom_kills,
         "host.disk.read_bytes": host.disk_read_bytes,

@@ -31,7 +31,7 @@ def encode_ticks(ticks: Sequence[ExportPoint | HostSample], resource: Attributes
     points: list[MetricPoint] = []
     for tick in ticks:
         if isinstance(tick, HostSample):
-            points += _declared_points(tick, HOST_METRICS, {}, tick.time_ns)
+            points += _host_points(tick)
         else:
             points += _device_points(tick)
     return encode_points(points, resource)
@@ -61,6 +61,14 @@ def _sdk_metric(instrument: Instrument, points: list[sdk.NumberDataPoint]) -> sd
         is_monotonic = instrument.kind == "counter"
         data = sdk.Sum(points, sdk.AggregationTemporality.CUMULATIVE, is_monotonic)
     return sdk.Metric(instrument.name, description="", unit=instrument.unit, data=data)
+
+
+def _host_points(sample: HostSample) -> Iterator[MetricPoint]:
+    for point in _declared_points(sample, HOST_METRICS, {}, sample.time_ns):
+        if sample.memory_is_lower_bound and point.instrument == HOST_METRICS["memory_bytes"].instrument:
+            yield point._replace(attributes={"host.memory.is_lower_bound": True})
+        else:
+            yield point
 
 
 def _device_points(tick: ExportPoint) -> Iterator[MetricPoint]:

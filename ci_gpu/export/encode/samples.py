@@ -163,6 +163,8 @@ def host_event(sample: HostSample) -> Event:
     """Makes the event `ci.gpu.host`, timed at the sample's start because the last sample outlasts the job."""
     attributes: _EventAttributes = {"host.sample.duration_ms": sample.duration_ns // NS_PER_MS}
     _add_metrics(attributes, sample, _HOST_METRICS)
+    if sample.memory_is_lower_bound:
+        attributes["host.memory.is_lower_bound"] = True
     if sample.process:
         attributes["host.process.name"] = wire_text(sample.process)
     return Event(sample.start_ns, "ci.gpu.host", attributes)

@@ -21,7 +21,7 @@ _EVENT_BYTES = 15
 _ATTRIBUTE_BYTES = 12
 _NUMBER_BYTES = 7
 _SPAN_BYTES = 900  # a span without its events and the job's shared attributes
-_HOST_USE_BYTES = 180  # the host's attributes on a phase or test span
+_HOST_USE_BYTES = 215  # the host's attributes on a phase or test span
 _NAMES_IN_A_SPAN = 4  # how many times a phase's or a test's name appears in its span
 
 RawAttributes = Mapping[str, str | float | None]

@@ -17,7 +17,7 @@ _CONVERSIONS = {"%": whole_percent, "cores": millicores}
 
 def phase_attributes(phase: PhaseReport) -> RawAttributes:
     """A phase's name, and the job's device and host usage during the phase."""
-    return {"ci.gpu.phase.name": phase.name, **_figure_attributes(phase)}
+    return {"ci.gpu.phase.name": phase.name, **_figure_attributes(phase), **_lower_bound_attribute(phase)}
 
 
 def test_attributes(test: TestReport, error_kind: str | None) -> RawAttributes:
@@ -29,7 +29,12 @@ def test_attributes(test: TestReport, error_kind: str | None) -> RawAttributes:
         "gpu.memory.basis": test.memory_basis,
         **result_of_test(test, error_kind),
         **_figure_attributes(test),
+        **_lower_bound_attribute(test),
     }
+
+
+def _lower_bound_attribute(interval: PhaseReport | TestReport) -> RawAttributes:
+    return {"host.memory.is_lower_bound": True} if interval.host_memory_is_lower_bound else {}
 
 
 def job_attributes(report: Report) -> RawAttributes:

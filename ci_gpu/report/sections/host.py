@@ -31,11 +31,16 @@ def facts(report: Report) -> list[tuple[str, str]]:
     ]
 
 
-def use_columns(intervals: Sequence[PhaseReport | TestReport]) -> dict[str, list[str]]:
+def memory_title(report: Report) -> str:
+    """The title of a column of the job's RAM."""
+    return "Host memory, at least" if report.host and report.host.memory_is_lower_bound else "Host memory"
+
+
+def use_columns(report: Report, intervals: Sequence[PhaseReport | TestReport]) -> dict[str, list[str]]:
     """A table's columns for the job's use of its host during some phases or tests."""
     return {
         "CPU": [cores(interval.cpu_cores_mean) for interval in intervals],
-        "Host memory": [size(interval.host_memory_peak_bytes) for interval in intervals],
+        memory_title(report): [size(interval.host_memory_peak_bytes) for interval in intervals],
         "Disk": [rate(interval.disk_bytes_per_s) for interval in intervals],
         "Network": [rate(interval.network_bytes_per_s) for interval in intervals],
     }
@@ -59,7 +64,8 @@ def _cpu(host: HostReport) -> str:
 def _memory(host: HostReport) -> str:
     if host.memory_peak_bytes is None:
         return UNKNOWN
-    text = f"peak {size(host.memory_peak_bytes)}"
+    at_least = "at least " if host.memory_is_lower_bound else ""
+    text = f"peak {at_least}{size(host.memory_peak_bytes)}"
     if host.memory_limit_bytes:
         text += f" of {size(host.memory_limit_bytes)}"
     if host.oom_kills:

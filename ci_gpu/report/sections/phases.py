@@ -22,7 +22,7 @@ def section(report: Report, room: Room) -> Section | None:
         "Mean utilization": [percent(phase.utilization_mean) for phase in phases],
         "Peak memory": [size(phase.memory_peak_bytes) for phase in phases],
     }
-    host_columns = host.use_columns(phases)
+    host_columns = host.use_columns(report, phases)
     columns |= host_columns if room.is_wide else {"CPU": host_columns["CPU"]}
     subjects = [Subject(when=Stretch(phase.start_ns, phase.end_ns)) for phase in phases]
     title = "Phases" + shown_of(len(phases), len(report.phases), "longest")

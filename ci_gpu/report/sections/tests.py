@@ -87,7 +87,7 @@ def _columns(rows: Sequence[TestRow], room: Room) -> dict[str, Sequence[Cell]]:
     if room.is_wide:
         columns["Used at start"] = [size(test.memory_start_bytes) for test in tests]
         columns["Used at end"] = [size(test.memory_end_bytes) for test in tests]
-        columns |= host.use_columns(tests)
+        columns |= host.use_columns(report, tests)
     return names | known_columns(columns)
 
 

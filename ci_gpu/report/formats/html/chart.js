@@ -215,7 +215,8 @@ class HostChart extends Painter {
     for (const metric of HOST_METRICS) {
       if (!scene.host.columns[metric.key]) continue;
       const full = Math.max(scene.host.highest(metric.key), metric.leastFull);
-      this.metrics.push({ ...metric, full });
+      const label = metric.key === "memory" ? canvas.closest("#host").dataset.memoryTitle : metric.label;
+      this.metrics.push({ ...metric, label, full });
     }
     this.setBottom(this.contentTop + this.metrics.length * (HOST_PLOT + SPACING));
   }

@@ -11,6 +11,7 @@ from ci_gpu.report.formats.html.packed_tests import own_uuids
 from ci_gpu.report.names import device_labels
 from ci_gpu.report.ranks import has_ranks
 from ci_gpu.report.sections.amounts import UNKNOWN, amount
+from ci_gpu.report.sections.host import memory_title
 from ci_gpu.report.sections.tests import need_basis, outcome
 from ci_gpu.report.types import TEST_FIGURES, ChangesReport, Report, TestReport
 
@@ -55,7 +56,8 @@ def table_columns(report: Report) -> list[TableColumn]:
         columns.append(TableColumn("rank", "Rank", lambda test: "" if test.rank is None else str(test.rank)))
     for name, figure in TEST_FIGURES.items():
         if figure.column and _is_worth_a_column(report, name, figure):
-            columns.append(TableColumn(name, figure.column, partial(_figure_text, name, figure.unit)))
+            title = memory_title(report) if name == "host_memory_peak_bytes" else figure.column
+            columns.append(TableColumn(name, title, partial(_figure_text, name, figure.unit)))
     if report.baseline and report.baseline.tests:
         columns += _columns_on_main(report.baseline)
     return sorted(columns, key=_position)
