@@ -1,7 +1,7 @@
 """Tracks one of the job's processes, and what it has used since it was last read.
 
-`smaps` is never read, because reading it can hang. The memory total is therefore a lower bound: it misses pages
-that a fork has copied on write, and shared memory that only one worker maps.
+`smaps` is never read, because reading it can hang. The memory total is therefore a lower bound: it misses
+pages that a fork has copied on write, and shared memory that only one worker maps.
 """
 
 import math

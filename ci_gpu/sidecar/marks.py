@@ -106,7 +106,7 @@ def failure_from(message: dict[str, Any], time_ns: int) -> Failure:
         test=_text(get("name"), MAX_NAME_CHARACTERS),
         process=_optional_text(get("process")),
         counters=next(iter(_counters([get("counters")])), None),
-        fixture_ticks=_tick_ranges(get("fixture_ticks")),
+        fixture_ticks=_pairs(get("fixture_ticks")),
         seen_in=message["seen_in"] if get("seen_in") in get_args(SeenIn) else "test",
         may_be_caught=get("may_be_caught") is True,
         missing_ranks=tuple(known(map(_size, next(iter(_rows([get("missing_ranks")])), [])))),
@@ -130,7 +130,7 @@ def _rows(value: object) -> list[list[Any]]:
     return [row for row in value[:_MAX_ROWS] if type(row) is list]
 
 
-def _tick_ranges(value: object) -> tuple[tuple[int, ...], ...]:
+def _pairs(value: object) -> tuple[tuple[int, ...], ...]:
     pairs = [tuple(row) for row in _rows(value) if len(row) == 2]
     return tuple(pair for pair in pairs if None not in map(_size, pair))
 
@@ -149,16 +149,6 @@ def _counter_field(value: object, default: object) -> Any:
     if type(default) is tuple:
         return _pairs(value)
     return default if _size(value) is None else value
-
-
-def _pairs(value: object) -> tuple[tuple[int, ...], ...]:
-    """Returns the valid pairs of numbers in a list."""
-    rows = value if type(value) is list else []
-    return tuple(tuple(row) for row in rows if type(row) is list and list(map(_is_size, row)) == [True, True])
-
-
-def _is_size(value: object) -> bool:
-    return _size(value) is not None
 
 
 def _size(value: object) -> int | None:
@@ -193,7 +183,7 @@ _MARK_FIELDS: dict[str, Callable[[object], Any]] = {
     "counters": _counters,
     "has_cache": _flag,
     "sets_up_shared": _flag,
-    "fixture_ticks": _tick_ranges,
+    "fixture_ticks": _pairs,
     "packing": partial(_one_of, get_args(Packing)),
     "booked_need_bytes": _size,
     "first_uuid": partial(_optional_text, max_characters=_MAX_UUID_CHARACTERS),

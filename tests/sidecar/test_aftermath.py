@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-PROBE = f"{sys.executable} -c 'raise MemoryError'"
+PROBE = f"{sys.executable} -c 'raise MemoryError' 2>/dev/null"
 # The next command fails only once the sampler has seen it, however slow the machine is.
 NEXT = 'sh -c "until grep -rqs has_script_gone_on.:.true $CI_GPU_INBOX; do sleep 0.1; done; exit 1"'
 

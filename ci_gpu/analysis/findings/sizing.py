@@ -169,7 +169,7 @@ def _has_shown_its_need(evidence: Evidence, used: Sequence[DeviceReport]) -> boo
 
 def _is_counted(evidence: Evidence, used: Sequence[DeviceReport]) -> bool:
     """Whether a framework's counters, which miss no peak, measured all the tests on all these devices."""
-    if not all(evidence.observed_on(device).has_counters for device in used):
+    if not all(device.has_counters for device in used):
         return False
     return not any(map(is_sampled, evidence.report.tests))
 

@@ -33,7 +33,7 @@ def section(report: Report, room: Room) -> Section | None:
     test_count = distinct_test_count(report.tests)
     blocks: list[Block] = []
     if shown:
-        columns = _columns(shown, room)
+        columns = _columns(report, shown, room)
         blocks.append(Table.of_columns(columns))
         blocks += [Text(meaning, tone="aside") for header, meaning in _MEANINGS.items() if header in columns]
         if any(row.is_uneven for row in shown):
@@ -68,7 +68,7 @@ def need_basis(test: TestReport) -> str:
     return word(test.memory_need_basis).replace("_", " ") if test.memory_need_basis else ""
 
 
-def _columns(rows: Sequence[TestRow], room: Room) -> dict[str, Sequence[Cell]]:
+def _columns(report: Report, rows: Sequence[TestRow], room: Room) -> dict[str, Sequence[Cell]]:
     tests = [row.test for row in rows]
     names: dict[str, Sequence[Cell]] = {
         "Test": ["" if row.continues_test else Name(row.test.id) for row in rows]
