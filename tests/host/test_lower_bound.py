@@ -8,7 +8,8 @@ from tests.analysis.test_findings import FULL_HOST, hosted
 
 
 def record(tmp_path, host, *, is_lower_bound):
-    return str(hosted([50] * 5, host | {"memory_is_lower_bound": is_lower_bound}).write(tmp_path / "job"))
+    hosted([50] * 5, host | {"memory_is_lower_bound": is_lower_bound}).write(tmp_path / "job")
+    return str(tmp_path / "job")
 
 
 @pytest.mark.parametrize("is_lower_bound", [True, False])
