@@ -10,6 +10,10 @@ import _signal  # type: ignore[import-not-found]  # `signal` would import `enum`
 import faulthandler
 import os
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 # The main thread answers this signal between two bytecodes. That is always safe, but C code never answers.
 BETWEEN_BYTECODES = 53
 # Any thread answers this signal at once, even if a call into C holds the GIL.
@@ -22,6 +26,7 @@ FILE_PREFIX = "/dev/shm/ci-gpu-stacks-"  # followed by the pid
 END_OF_ANSWER = b"\0"  # follows the stacks that the main thread writes between bytecodes
 
 _set_handler = _signal.signal
+_register = faulthandler.register
 
 
 class _Dump:
@@ -100,15 +105,24 @@ class _Handlers:
                 return
             _set_handler(BETWEEN_BYTECODES, self._dump.write_stacks)
             _signal.signal = self._set_handler_for_job
+            faulthandler.register = self._register_for_job
             self._is_installed = True
-        faulthandler.register(AT_ONCE, self._dump.open(), all_threads=True)
+        _register(AT_ONCE, self._dump.open(), all_threads=True)
 
     def _set_handler_for_job(self, signalnum: int, handler: object, /) -> object:
         """Stands in for the function behind `signal.signal`, since /proc cannot show whose a handler is."""
-        if signalnum in (BETWEEN_BYTECODES, AT_ONCE):
+        self._give_way(signalnum)
+        return _set_handler(signalnum, handler)
+
+    def _register_for_job(self, signum: int, *args: "Any", **kwargs: "Any") -> None:
+        """Stands in for `faulthandler.register`, which would send the stacks to a file of the job's."""
+        self._give_way(signum)
+        _register(signum, *args, **kwargs)
+
+    def _give_way(self, number: int) -> None:
+        if number in (BETWEEN_BYTECODES, AT_ONCE):
             self._is_given_up = True
             self._dump.close()
-        return _set_handler(signalnum, handler)
 
 
 _handlers = _Handlers()

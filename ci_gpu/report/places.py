@@ -20,10 +20,10 @@ _COLLECTIVE = re.compile(
 )
 # These names are too common to mean a collective anywhere but in torch.distributed.
 _TORCH_COLLECTIVE = re.compile(r"(i?send|i?recv|gather|scatter|reduce|new_group|destroy_process_group)(_|$)")
-# A main thread that is in one of these only waits for other threads.
+# A main thread that is in one of these only waits for other threads: for certain ones, or for any.
+_JOINING = re.compile(r"threading\.py:join|futures/_base\.py:(result|wait|as_completed)")
 _DISPATCHING = re.compile(
-    r"threading\.py:(join|_shutdown)|socketserver\.py:serve_forever|base_events\.py:run_forever"
-    r"|futures/_base\.py:(result|wait|as_completed)"
+    r"threading\.py:_shutdown|socketserver\.py:serve_forever|base_events\.py:run_forever"
 )
 _MAX_NAME_CHARACTERS = 60
 
@@ -53,11 +53,16 @@ def collective_in(stack: Stack) -> str | None:
 def working_thread(threads: tuple[Stack, ...]) -> Stack:
     """The thread that does the job's work: the main one, which is the first, unless that only dispatches."""
     main, *others = threads
-    called = main[: own_depth(main)]
-    dispatches = any(_DISPATCHING.search(f"{frame.file}:{frame.function}") for frame in called)
-    if any(map(is_own, main)) and not dispatches:
+    candidates = [stack for stack in others if any(map(is_own, stack))]
+    if not candidates:
         return main
-    return next((stack for stack in reversed(others) if any(map(is_own, stack))), main)
+    called = "\n".join(f"{frame.file}:{frame.function}" for frame in main[: own_depth(main)])
+    if _DISPATCHING.search(called) or not any(map(is_own, main)):
+        return candidates[-1]  # a server's newest thread has the latest request
+    # A stack does not show which thread is joined, so of several places none can be chosen.
+    if _JOINING.search(called) and len(set(map(place_of, candidates))) == 1:
+        return candidates[-1]
+    return main
 
 
 def place_of(stack: Stack) -> str:

@@ -27,7 +27,16 @@ def _parse_stack(text: str) -> Stack:
             frames.append(
                 Frame(_unescaped(file), int(line) if line.isdecimal() else None, _unescaped(function))
             )
-    return _without_bootstrap(tuple(frames))
+    return _without_bootstrap(_without_parent(tuple(frames)))
+
+
+def _without_parent(stack: Stack) -> Stack:
+    """Drops the frames that a forked worker has inherited, since its parent's line is not where it waits."""
+    for depth, frame in enumerate(stack):
+        if frame.function == "_launch" and frame.file.endswith("/multiprocessing/popen_fork.py"):
+            is_child = depth > 0 and stack[depth - 1].function == "_bootstrap"
+            return stack[:depth] if is_child else stack
+    return stack
 
 
 def _without_bootstrap(stack: Stack) -> Stack:

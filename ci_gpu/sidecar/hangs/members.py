@@ -21,6 +21,7 @@ class Member(NamedTuple):
     hooked: PythonProcess | None = None  # None if the process has not loaded the start-up hook
     holds_device: bool = False
     has_failed: bool = False
+    is_below_python: bool = False  # an ancestor has the hook
 
     @property
     def key(self) -> tuple[int, int]:
@@ -75,7 +76,9 @@ class JobMembers:
             elif is_root or stat.parent_pid in members:
                 record = hooked.get(stat.pid)
                 has_failed = record is not None and record.process in self._failed
-                members[stat.pid] = Member(stat, record, stat.pid in holder_pids, has_failed)
+                parent = members.get(stat.parent_pid)
+                is_below_python = parent is not None and bool(parent.hooked or parent.is_below_python)
+                members[stat.pid] = Member(stat, record, stat.pid in holder_pids, has_failed, is_below_python)
         if os.getppid() not in hooked:
             members.pop(os.getppid(), None)  # `ci-gpu run`, or the shell that called `ci-gpu watch`
         return list(reversed(members.values()))

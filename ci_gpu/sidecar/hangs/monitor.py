@@ -9,7 +9,9 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.types import Stall
 from ci_gpu.sidecar.hangs.exchange import Exchange, KnownHang
 from ci_gpu.sidecar.hangs.grouping import group_processes, only_waits
+from ci_gpu.sidecar.hangs.members import Member
 from ci_gpu.sidecar.hangs.observation import Observation
+from ci_gpu.sidecar.hangs.output import OutputWatch
 from ci_gpu.sidecar.hangs.stack_reader import StackReader
 from ci_gpu.sidecar.hangs.suspicion import Suspicion, Suspicions
 from ci_gpu.sidecar.plan import SessionPlan
@@ -22,6 +24,7 @@ _GLANCE_LOOKS = 4
 _GLANCE_NS = NS_PER_S // 2
 _FURTHER_LOOKS = 16  # With 20 in all, a loop that is elsewhere half the time is missed once in 25,000 times.
 _LEAST_PAUSE_NS = NS_PER_S // 50
+_MOST_SILENCE_NS = 20 * NS_PER_S  # rarer output is taken for a watchdog's, which often warns once a minute
 
 
 class Monitor:
@@ -39,6 +42,7 @@ class Monitor:
         self._progress = self._detector.progress
         self._job = self._suspicions.job
         self._readers: dict[tuple[int, int], StackReader] = {}
+        self._output = OutputWatch(self._readers, min(self._suspicions.half_ns, _MOST_SILENCE_NS))
         self._command: StallCommand | None = None
         if plan.settings.on_stall:
             self._command = StallCommand(plan.settings.on_stall, plan, recorder.warn)
@@ -54,6 +58,8 @@ class Monitor:
             self._catch_up()
             suspicion = self._next_suspicion()
             if suspicion is None:
+                if self._clock.now_ns() - self._progress.changed_ns >= self._suspicions.half_ns:
+                    self._scan()  # An observation alone may be too short to see the job's output.
                 self._exchange.wake.wait(self._suspicions.sleep_ns(self._clock.now_ns()) / NS_PER_S)
                 continue
             hang = self._examine(suspicion)
@@ -76,9 +82,15 @@ class Monitor:
             return None  # The latest observation could not tell, and nothing has changed.
         return suspicion
 
+    def _scan(self) -> list[Member]:
+        """Lists the job's processes, and notes whether they have written anything."""
+        members = self._job.scan(self._progress.holder_pids())
+        self._output.read(members, self._clock.now_ns(), self._progress.changed_ns)
+        return members
+
     def _examine(self, suspicion: Suspicion) -> KnownHang | None:
         """Observes the job, and records and announces the result."""
-        observation = Observation(self._job.scan(self._progress.holder_pids()), self._readers)
+        observation = Observation(self._scan(), self._readers)
         # Most jobs that are at work show it to the harmless signal alone, and their idle helpers get none.
         if not self._look(observation, suspicion, _GLANCE_LOOKS, _GLANCE_NS, is_gentle=True):
             return None
@@ -129,14 +141,13 @@ class Monitor:
             self._pause(max(due_ns - self._clock.now_ns(), _LEAST_PAUSE_NS))
             if self._exchange.is_closed or self._suspicions.is_over(suspicion):
                 return False
-            members = self._job.scan(self._progress.holder_pids())
-            observation.look(members, is_device_loaded=self._progress.is_loaded(), is_gentle=is_gentle)
+            observation.look(self._scan(), is_device_loaded=self._progress.is_loaded(), is_gentle=is_gentle)
         return True
 
     def _conclude(self, observation: Observation, suspicion: Suspicion) -> Stacks:
         """Records what an observation has shown, unless that is known already."""
         outcome = observation.outcome(is_device_loaded=self._progress.is_loaded())
-        if outcome == "still" and self._progress.misses_work:
+        if outcome == "still" and self._may_work_unseen():
             outcome = "unknown"
         stacks = self._stacks_of(observation, suspicion, outcome)
         earlier = self._latest_of_this_period()
@@ -157,11 +168,15 @@ class Monitor:
 
     def _may_be_ended(self, observation: Observation, stall: Stall) -> bool:
         """Whether all of the job's work was in sight, and none of it may yet finish."""
-        if not observation.processes or observation.has_unseen_work() or self._progress.misses_work:
+        if not observation.processes or observation.has_unseen_work() or self._may_work_unseen():
             return False
         if only_waits(observation.processes, is_device_loaded=self._progress.is_loaded()):
             return True
         return self._suspicions.is_longer_than_ever(stall.duration_ns)
+
+    def _may_work_unseen(self) -> bool:
+        """Whether the job may be at work in a way that its stacks cannot show."""
+        return self._progress.misses_work or self._output.has_written_lately()
 
     def _announce(self, stall: Stall) -> None:
         self._announced_ns = self._clock.now_ns()

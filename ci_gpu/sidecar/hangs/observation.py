@@ -5,6 +5,7 @@ from collections import Counter
 
 from ci_gpu.model.records import StacksOutcome
 from ci_gpu.model.units import KIB, NS_PER_S
+from ci_gpu.report.places import working_thread
 from ci_gpu.sidecar.hangs.members import Member
 from ci_gpu.sidecar.hangs.stack_reader import StackReader, Threads
 from ci_gpu.sidecar.hangs.threads import read_thread
@@ -20,10 +21,13 @@ _LEAST_TRANSFER_S = 1
 _STRAY_LOOKS = 1  # a process that polls may be caught between two waits this often
 
 
-def _transferred_bytes(pid: int) -> int | None:
-    text = procfs.read_page(f"/proc/{pid}/io")
-    read_bytes = procfs.number(text, b"rchar:")
+def _transferred_bytes(member: Member) -> int | None:
+    """What a process has read and written, with the children that it has waited for."""
+    text = procfs.read_page(f"/proc/{member.stat.pid}/io")
     written_bytes = procfs.number(text, b"wchar:")
+    if not member.hooked and not member.is_below_python:
+        return written_bytes  # a monitor such as `top`, or a shell that polls, reads much even in a hang
+    read_bytes = procfs.number(text, b"rchar:")
     return None if read_bytes is None or written_bytes is None else read_bytes + written_bytes
 
 
@@ -69,6 +73,21 @@ class ObservedProcess:
         """Whether the latest look found the process away from its usual place."""
         return bool(self.threads) and self._latest != self.threads
 
+    @property
+    def is_restless(self) -> bool:
+        """Whether any thread has been away from its usual place more often than one that polls."""
+        return self._dumps.total() - max(self._dumps.values(), default=0) > _STRAY_LOOKS
+
+    @property
+    def has_only_background_activity(self) -> bool:
+        """Whether the main thread waits at one place of the job, while other threads do little or nothing.
+
+        Such threads may send heartbeats beside a hang, or slowly make what the main thread waits for.
+        """
+        if self.cores >= _WORKING_CORES or len({threads[0] for threads in self._dumps}) != 1:
+            return False
+        return all(working_thread(threads) == threads[0] for threads in self._dumps)
+
     def update(self, member: Member) -> None:
         """Reads the process's state, before any signal disturbs it."""
         pid = member.stat.pid
@@ -99,12 +118,13 @@ class ObservedProcess:
 
     def has_moved(self) -> bool:
         """Whether the process has shown that it is at work."""
+        if self._is_transferring():
+            return True
         if self.reader is None or not self._dumps:
             return False
         if self.reader.has_returned:
             return True
-        stray_looks = self._dumps.total() - max(self._dumps.values())
-        return stray_looks > _STRAY_LOOKS or self._is_transferring()
+        return self.is_restless and not self.has_only_background_activity
 
     def _is_transferring(self) -> bool:
         now_bytes = self._own_transfer_bytes()
@@ -115,9 +135,9 @@ class ObservedProcess:
 
     def _own_transfer_bytes(self) -> int | None:
         """All that the process has read and written, apart from its stacks."""
-        total_bytes = _transferred_bytes(self.member.stat.pid)
+        total_bytes = _transferred_bytes(self.member)
         if total_bytes is None or self.reader is None:
-            return None
+            return total_bytes
         return total_bytes - self.reader.answered_bytes
 
 
@@ -169,7 +189,9 @@ class Observation:
         return any(process.is_astray for process in self.processes)
 
     def has_unseen_work(self) -> bool:
-        """Whether processes that gave no stacks have used the CPU."""
+        """Whether background threads have moved, or processes that gave no stacks have used the CPU."""
+        if any(process.is_restless or process.is_astray for process in self.processes):
+            return True
         silent = [process for process in self._observed.values() if not process.threads]
         if any(process.is_spinning for process in silent):
             return True
@@ -179,7 +201,8 @@ class Observation:
 
     def outcome(self, *, is_device_loaded: bool) -> StacksOutcome:
         """What the looks prove."""
-        if self.has_moved() or self.has_stray_process():
+        strays = [process for process in self.processes if process.is_astray]
+        if self.has_moved() or not all(process.has_only_background_activity for process in strays):
             return "moving"
         if self.has_unseen_work() or not any(process.threads for process in self.processes):
             return "unknown"

@@ -31,6 +31,7 @@ class StackReader:
         self._is_in_busy_call = False
         self._latest: Threads = ()
         self._has_python_in_other_threads = False
+        self._other_threads_bytes = 0
 
     @property
     def is_in_one_call(self) -> bool:
@@ -41,6 +42,11 @@ class StackReader:
     def answered_bytes(self) -> int:
         """How much the process has written in answer to signals."""
         return self._channel.taken_bytes + len(self._channel.peek())
+
+    @property
+    def main_thread_bytes(self) -> int:
+        """The part of `answered_bytes` that the main thread has written."""
+        return self.answered_bytes - self._other_threads_bytes
 
     def ask(self, *, is_active: bool, is_device_loaded: bool) -> None:
         """Sends the main thread its signal, if the process may be running Python code.
@@ -132,6 +138,13 @@ class StackReader:
         return dumps
 
     def _dump_through(self, thread: Thread) -> list[Threads]:
+        earlier_bytes = self.answered_bytes
+        dumps = self._signal_and_read(thread)
+        if thread.tid != self._pid:
+            self._other_threads_bytes += self.answered_bytes - earlier_bytes
+        return dumps
+
+    def _signal_and_read(self, thread: Thread) -> list[Threads]:
         if not self._channel.signal(thread.tid, AT_ONCE):
             return []
         give_up_s = time.monotonic() + _GIVE_UP_S

@@ -90,3 +90,11 @@ def test_a_main_thread_that_only_joins_gives_way_to_the_thread_that_works():
     joining = (Frame(f"{PYTHON}/threading.py", 1, "join"), *own("main"))
     assert working_thread((joining, own("work"), LAUNCHER.frames)) == own("work")
     assert working_thread((LOAD_BATCH, own("heartbeat"))) == LOAD_BATCH
+
+
+def test_of_several_threads_none_is_taken_for_the_one_that_is_joined():
+    joining = (Frame(f"{PYTHON}/threading.py", 1, "join"), *own("main"))
+    serving = (Frame(f"{PYTHON}/socketserver.py", 1, "serve_forever"), *own("main"))
+    assert working_thread((joining, own("work"), own("heartbeat"))) == joining
+    assert working_thread((joining, own("work"), own("work"))) == own("work")
+    assert working_thread((serving, own("heartbeat"), own("do_GET"))) == own("do_GET")

@@ -1,5 +1,6 @@
 """When a job is suspected, when it may be ended, and what is announced at once."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ from ci_gpu.recording.codec import MAX_LINE_BYTES, encode
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.sidecar.hangs.grouping import group_processes, only_waits
 from ci_gpu.sidecar.hangs.members import JobMembers, Member
+from ci_gpu.sidecar.hangs.observation import Observation
 from ci_gpu.sidecar.hangs.suspicion import Suspicions
 from ci_gpu.sidecar.memory_alert import MemoryAlert
 from ci_gpu.system import procfs
@@ -146,6 +148,29 @@ IN_C = {"spins": True, "in_one_call": True}
 )
 def test_whether_a_job_that_stands_still_may_be_ended(processes, is_loaded, may_be_ended):
     assert only_waits(processes, is_device_loaded=is_loaded) == may_be_ended
+
+
+JOINING = (Frame("/usr/lib/python3.11/threading.py", 1, "join"), *WORK)
+
+
+@pytest.mark.parametrize(
+    ("main_stacks", "other_stacks", "outcome"),
+    [
+        ([WORK, WORK], [own("beat"), own("beat")], "still"),
+        ([WORK, WORK], [own("beat", 1), own("beat", 2)], "unknown"),
+        ([JOINING, JOINING], [own("step", 1), own("step", 2)], "moving"),
+        ([own("step", 1), own("step", 2)], [own("beat"), own("beat")], "moving"),
+    ],
+    ids=["all threads wait", "a heartbeat moves", "a joined thread moves", "the main thread moves"],
+)
+def test_which_threads_show_that_a_process_is_at_work(main_stacks, other_stacks, outcome):
+    dumps = itertools.cycle(zip(main_stacks, other_stacks, strict=True))
+    reader = SimpleNamespace(ask=lambda **_: None, read_answer=lambda **_: [next(dumps)], answered_bytes=0)
+    asleep = member(None)._replace(stat=member(None).stat._replace(state=b"S"))
+    observation = Observation([asleep], {asleep.key: reader})
+    for _ in range(6):
+        observation.look([asleep], is_device_loaded=False, is_gentle=False)
+    assert observation.outcome(is_device_loaded=False) == outcome
 
 
 def test_a_ranks_data_loader_is_not_taken_for_the_rank():

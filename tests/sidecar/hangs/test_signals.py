@@ -16,6 +16,7 @@ from ci_gpu.recording.locks import wait_until
 from ci_gpu.sidecar.hangs.channel import Channel
 from ci_gpu.sidecar.hangs.members import Member
 from ci_gpu.sidecar.hangs.observation import Observation
+from ci_gpu.sidecar.hangs.output import OutputWatch
 from ci_gpu.sidecar.hangs.stack_reader import StackReader
 from ci_gpu.sidecar.hangs.threads import Thread, may_ask_main_thread, parked_thread, read_threads
 from ci_gpu.system import procfs
@@ -166,6 +167,7 @@ UNPREPARED = {
         "os.set_inheritable(200, True); os.execvp('sh', ['sh', '-c', 'echo ready; read line; :'])"
     ),
     "with a handler of its own": "signal.signal(stack_dump.AT_ONCE, lambda *_: print('handled')); wait()",
+    "with its own use of faulthandler": "__import__('faulthandler').register(stack_dump.AT_ONCE); wait()",
     "with handlers for all signals": (
         "for number in range(34, 65): signal.signal(number, lambda *_: sys.exit(3))\nwait()"
     ),
@@ -223,6 +225,85 @@ def test_a_forked_child_answers_only_in_a_file_of_its_own(start, arms_again):
         assert look(StackReader(procfs.stat(pid))) == []
     assert functions(job.pid) == ["parent"]
     assert finish(job) == (0, "")
+
+
+def test_a_forked_worker_is_not_at_the_line_that_started_it(start):
+    job = start(
+        """
+        import multiprocessing
+        def work(): ready(); print(os.getpid(), flush=True); os.read(0, 1)
+        worker = multiprocessing.get_context("fork").Process(target=lambda: (stack_dump.arm(), work()))
+        worker.start()
+        """
+    )
+    reader = StackReader(procfs.stat(int(job.stdout.readline())))
+    ((stack,), *_) = wait_for(lambda: look(reader))
+    assert [frame.function for frame in stack] == ["work", "<lambda>", "run", "_bootstrap"]
+    assert finish(job) == (0, "")
+
+
+WRITER = """
+    def write_each_line():
+        for line in sys.stdin: print(line, end="", flush=True)
+"""
+IN_A_THREAD = "threading.Thread(target=write_each_line, daemon=True).start(); ready(); time.sleep(600)"
+IN_THE_MAIN_THREAD = "ready(); write_each_line()"
+HOOKED = {"hooked": PythonProcess(0, "1:1")}
+
+
+def echo(job, text):
+    """Has the job write a line, and waits until the kernel has counted it."""
+
+    def written_bytes():
+        return procfs.number(procfs.read_page(f"/proc/{job.pid}/io"), b"wchar:")
+
+    if written_bytes() is None:
+        pytest.skip("this kernel does not count what a process writes")
+    wanted_bytes = written_bytes() + len(text) + 1
+    print(text, file=job.stdin, flush=True)
+    job.stdout.readline()
+    wait_for(lambda: written_bytes() >= wanted_bytes)
+
+
+@pytest.mark.parametrize(
+    ("source", "fields", "counts"),
+    [
+        (IN_THE_MAIN_THREAD, HOOKED, True),
+        (IN_A_THREAD, HOOKED, False),
+        (IN_A_THREAD, {"is_below_python": True}, True),
+        (IN_THE_MAIN_THREAD, {"holds_device": True}, True),
+        (IN_THE_MAIN_THREAD, {}, False),
+    ],
+    ids=["steps", "a heartbeat", "a command's log", "steps without the hook", "a shell's monitor"],
+)
+def test_which_output_may_be_progress(start, source, fields, counts):
+    job = start(f"{WRITER}    {source}")
+    member = Member(procfs.stat(job.pid), **fields)
+    readers = {member.key: StackReader(member.stat)} if member.hooked else {}
+    output = OutputWatch(readers, memory_ns=20)
+    echo(job, "an old line")
+    output.read([member], now_ns=1, still_since_ns=0)
+    if member.hooked:
+        wait_for(lambda: look(readers[member.key]))
+    output.read([member], now_ns=2, still_since_ns=0)
+    assert not output.has_written_lately()  # its stacks are no output
+    echo(job, "step 1")
+    output.read([member], now_ns=3, still_since_ns=0)
+    assert output.has_written_lately() == counts
+    output.read([member], now_ns=24, still_since_ns=0)
+    assert not output.has_written_lately()
+    echo(job, "step 2")
+    output.read([member], now_ns=26, still_since_ns=25)
+    assert not output.has_written_lately()
+
+
+def test_a_download_by_a_program_without_the_hook_is_work(start):
+    job = start(f"{WRITER}    {IN_THE_MAIN_THREAD}")
+    observation = Observation([Member(procfs.stat(job.pid))], {})
+    echo(job, "a line of a log")
+    assert not observation.has_moved()
+    echo(job, "x" * (4 << 20))
+    assert observation.has_moved()
 
 
 def test_a_process_in_another_pid_namespace_answers(start):

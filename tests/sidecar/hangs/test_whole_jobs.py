@@ -149,6 +149,17 @@ def test_a_download_on_one_line_is_no_hang(program):
     assert "still" not in [record.outcome for record in program.records(Stacks)]
 
 
+def test_steps_that_are_nearly_all_one_wait_are_no_hang(program):
+    source = """
+        import time, rig
+        rig.hold(utilization=100, power_w=300); rig.begin()
+        while not rig.is_done(): print("step", flush=True); time.sleep(0.3)
+    """
+    write_files(program, steps=source)
+    run_healthy(program, "--python-hook", "--", "python", "steps.py")
+    assert "still" not in [record.outcome for record in program.records(Stacks)]
+
+
 def test_a_lone_loop_that_spins_is_announced_at_once_and_redacted_but_not_ended(program, receiver):
     program.env |= {"CI_GPU_ENDPOINT": receiver.url, "CI_GPU_BATCH_INTERVAL": "1h"}
     secret = "hf_Zk3Qw9XbT7pLm2Vn8RsY"
