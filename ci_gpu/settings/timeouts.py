@@ -46,7 +46,7 @@ CANCEL_NOTICE_S = 1  # after a signal in a scheduler's job, for `run` to say tha
 SCHEDULER_S = 1.5  # for a scheduler to tell the job's time limit; it must be below FIRST_SAMPLE_IN_RUN_S
 
 # Ending the job's processes, with --kill-on-stall or --kill-leftovers. Each wait is over once they are gone.
-AFTER_SIGINT_S = 6  # for pytest to write its reports
+AFTER_SIGINT_S = 9  # for pytest to write its reports; xdist first waits 5 s for an interrupted worker
 AFTER_SIGTERM_S = 2
 AFTER_SIGKILL_S = 8  # a process that has a large context takes seconds to die
 AFTER_SIGNAL_IF_HURRIED_S = 0.25  # replaces each of those once the job is cancelled
