@@ -1,9 +1,9 @@
 """A job of any shape is told why it failed. The shapes that need PyTorch are in tests/pytorch."""
 
-from tests.pytest_plugin.suite import LEAN
+from tests.pytest_plugin.suite import LEAN, QUICK_EXIT
 from tests.support.failure_table import Shape, check, rows
 
-PYTEST = f"python -m pytest {' '.join(LEAN)}"
+PYTEST = f"python -m pytest {QUICK_EXIT} {' '.join(LEAN)}"
 TEST = "from work import work as test_it"
 UNITTEST = """
     import unittest, work

@@ -9,7 +9,7 @@ import pytest
 from ci_gpu.model.records import Fault, Gap, Sample
 from tests.faults.deadlines import watch_with_deadlines
 from tests.support.nvidia import BLOCKED, GIB, RESET_REQUIRED, UNKNOWN
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_for, wait_until_asleep
 
 pytestmark = pytest.mark.usefixtures("lean")
 
@@ -58,6 +58,7 @@ def test_health_is_read_at_every_end_and_before_a_pause(program, nvidia, receive
     sidecar = program.watch(CI_GPU_INTERVAL="1m", CI_GPU_ENDPOINT=receiver.url)
     program.wait_for_record(Sample)
     wait_for(lambda: nvidia.calls("nvmlDeviceRegisterEvents") >= 8)
+    wait_until_asleep(sidecar.pid)  # A slow driver leaves the export no time to load its libraries.
     nvidia.delay("nvml*", call_s)
     gpu.raise_xid(48)
     if end == "pause":

@@ -1,12 +1,13 @@
 """What real receivers refuse."""
 
 import json
+from itertools import dropwhile
 
 import pytest
 
 from tests.ci.jobs import BUILDKITE
 from tests.support.receiver import Receiver
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_for, wait_until_asleep
 
 pytestmark = pytest.mark.usefixtures("lean")
 
@@ -25,16 +26,23 @@ def test_doctor_sends_one_span_and_one_point_that_are_marked_as_tests(simulated,
     assert span.attributes["buildkite.job.id"] == span.resource["buildkite.job.id"] == "job-1"
 
 
+def has_one_batch(request):
+    return sum(span.name == "ci.gpu.samples" for span in request.spans) == 1
+
+
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
 def test_a_batch_that_got_a_400_waits_for_a_flush(simulated, protocol):
     with Receiver(protocol) as receiver:
         simulated.env |= {"CI_GPU_ENDPOINT": receiver.url, "CI_GPU_PROTOCOL": protocol}
-        receiver.play(400)
+        # A sidecar that starts slowly sends several batches at once. They are refused until one comes alone.
+        receiver.always = lambda _: None if any(map(has_one_batch, receiver.requests)) else 400
         sidecar = simulated.watch(CI_GPU_BATCH_INTERVAL=1)
-        wait_for(lambda: len(receiver.requests) >= 4)  # long after a retry would be due
+        wait_for(lambda: len(receiver.requests) >= 4 and receiver.spans())  # long after a retry would be due
+        wait_until_asleep(sidecar.pid)
         simulated.stop(sidecar)
-        refused = receiver.requests[0].spans[0].span_id
-        assert refused not in {span.span_id for request in receiver.requests[1:] for span in request.spans}
+        first, *later = dropwhile(lambda request: not has_one_batch(request), receiver.requests)
+        refused = first.spans[0].span_id
+        assert refused not in {span.span_id for request in later for span in request.spans}
         assert simulated.report()["delivery"]["unsent"] == 1
         simulated.run("flush")
         assert refused in {span.span_id for span in receiver.spans()}

@@ -74,8 +74,12 @@ def need_namespaces(*flags):
 
 
 def favoured(command):
-    """Ahead of the other tests' processes, where this user may ask for that."""
-    return ["nice", "-n", "-15", "sh", "-c", command]
+    """Ahead of the other tests' processes, where this user may ask for that.
+
+    With autogroups, `nice` counts only within a session, and each sidecar and probe has one of its own.
+    """
+    favour_session = "{ echo -15 >/proc/self/autogroup; } 2>/dev/null"
+    return ["setsid", "nice", "-n", "-15", "sh", "-c", f"{favour_session}; {command}"]
 
 
 def watch_for_a_stall(program, gpu, command, utilization):
