@@ -104,16 +104,25 @@ def test_plain_processes_have_an_exclusive_device_one_after_the_other(program, g
     assert not events(program, "refused")
 
 
-@pytest.mark.parametrize(("mode", "is_named"), [(EXCLUSIVE_PROCESS, True), (0, False)])
-def test_without_packing_the_verdict_names_the_compute_mode(program, gpu, mode, is_named):
+@pytest.mark.parametrize(
+    ("mode", "hides_refusal", "words"),
+    [
+        (EXCLUSIVE_PROCESS, False, 'refused by GPU 0, whose compute mode "Exclusive_Process"'),
+        (EXCLUSIVE_PROCESS, True, "is in the compute mode Exclusive_Process"),
+        (0, True, None),
+    ],
+    ids=["refused", "refusal hidden", "shared"],
+)
+def test_without_packing_the_verdict_names_the_compute_mode(program, gpu, mode, hides_refusal, words):
     gpu.set(compute_mode=mode)
-    source = """
+    source = f"""
         @pytest.mark.parametrize("n", range(2))
         def test_it(n):
             meet("both", 2)
-            use(1)
-            assert n
+            with contextlib.suppress(RuntimeError if {hides_refusal} else ()):
+                use(1)
+            assert n or not {hides_refusal}
         """
     write(program, source)
-    done = pack(program, "-n2", flags=["--tests"], status=1)
-    assert ("is in the compute mode Exclusive_Process" in summary(done)) == is_named
+    told = summary(pack(program, "-n2", flags=["--tests"], status=1))
+    assert words in told if words else "compute mode" not in told

@@ -68,7 +68,8 @@ def test_workers_of_dist_each_run_a_test_again_and_wait_for_none_that_has_finish
     write(program, "@needs(31)\ndef test_it(worker_id): crowd() if worker_id == 'gw0' else outgrow()")
     assert "2 passed" in pack(program, "--dist", "each", "--tx", "2*popen").stdout
     assert len(starts(program)) == 3
-    assert program.report()["packing"]["duration_s"] < 10
+    tests = program.report()["tests"]  # Their times leave out the workers' start, which load can stretch.
+    assert tests[-1]["start_s"] + tests[-1]["duration_s"] - tests[0]["start_s"] < 10
 
 
 def test_a_pytest_within_a_test_and_the_ranks_of_one_run_never_wait_for_each_other(program, gpu):
