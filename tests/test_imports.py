@@ -1,9 +1,13 @@
 """import-linter holds the packages to their layers. This holds the modules inside them."""
 
+import re
+from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 
 import grimp
 import pytest
+
+from tests.support.program import ROOT
 
 
 def test_no_modules_import_each_other_in_a_cycle():
@@ -15,3 +19,13 @@ def test_no_modules_import_each_other_in_a_cycle():
         TopologicalSorter(imports).prepare()
     except CycleError as error:
         pytest.fail("each is imported by the next: " + ", ".join(error.args[1]))
+
+
+def test_no_two_classes_have_the_same_name():
+    """The public API is apart: its `Device` is what users call one, and hides the model's."""
+    package = ROOT / "ci_gpu"
+    files = [file for file in package.rglob("*.py") if file.parent != package / "api"]
+    pattern = re.compile(r"^ *class _?(\w+)[(:]", re.MULTILINE)
+    uses = Counter(name for file in files for name in pattern.findall(file.read_text()))
+    assert uses["Report"] == 1
+    assert [name for name, count in uses.items() if count > 1] == []

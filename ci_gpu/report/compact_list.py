@@ -63,7 +63,7 @@ class PackedList(Sequence[_Row]):
         return self._make(marshal.loads(packed))
 
 
-class Selection(Sequence[_Row]):
+class Sublist(Sequence[_Row]):
     """Some items of a list, by their indexes. It saves holding a packed list's items a second time."""
 
     def __init__(self, items: Sequence[_Row], indexes: Sequence[int]) -> None:
@@ -81,7 +81,7 @@ class Selection(Sequence[_Row]):
 
     def __getitem__(self, index: int | slice) -> _Row | Sequence[_Row]:
         if isinstance(index, slice):
-            return Selection(self._items, self._indexes[index])
+            return Sublist(self._items, self._indexes[index])
         return self._items[self._indexes[index]]
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from ci_gpu.report.compact_list import PackedList, Selection, replaced
+from ci_gpu.report.compact_list import PackedList, Sublist, replaced
 
 
 class Row(NamedTuple):
@@ -13,7 +13,7 @@ class Row(NamedTuple):
 
 
 def test_a_selection_reads_like_a_list():
-    selection = Selection(PackedList(Row, [Row("a", 1), Row("b", 2), Row("c", 3)]), [0, 2])
+    selection = Sublist(PackedList(Row, [Row("a", 1), Row("b", 2), Row("c", 3)]), [0, 2])
     assert list(selection) == [Row("a", 1), Row("c", 3)]
     assert [row.name for row in reversed(selection)] == ["c", "a"]
     assert list(selection[1:]) == [selection[-1]]

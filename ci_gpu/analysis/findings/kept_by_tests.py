@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ci_gpu.analysis.figures import exceeds, lower_bound
 from ci_gpu.model.meters import known
 from ci_gpu.model.units import GIB
-from ci_gpu.report.compact_list import Selection
+from ci_gpu.report.compact_list import Sublist
 from ci_gpu.report.types import Report, TestReport
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
@@ -50,11 +50,11 @@ def processes_of(report: Report) -> list[TestProcess]:
             user_indexes_by_worker[test.worker].append(index)
     processes = []
     for worker, indexes in indexes_by_worker.items():
-        tests = Selection(report.tests, indexes)
+        tests = Sublist(report.tests, indexes)
         leaked_bytes = {leak.test: leak.size_bytes for leak in report.leaks if leak.worker == worker}
         kept = [*_by_counters(tests, leaked_bytes), *_by_readings(tests)]
         kept.sort(key=attrgetter("test.start_ns"))
-        users = Selection(report.tests, user_indexes_by_worker[worker])
+        users = Sublist(report.tests, user_indexes_by_worker[worker])
         if users:
             processes.append(TestProcess(users, kept))
     return processes

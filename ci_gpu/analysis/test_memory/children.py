@@ -72,7 +72,7 @@ class _Child:
         return self.devices.setdefault(uuid, _OnDevice())
 
 
-class _Stretch(NamedTuple):
+class _ReservedStretch(NamedTuple):
     """The most that a subprocess had reserved on a device between two moments."""
 
     uuid: str | None
@@ -83,7 +83,7 @@ class _Stretch(NamedTuple):
 
 class _TestSoFar(NamedTuple):
     start_ns: int
-    stretches: dict[_Child, list[_Stretch]]
+    stretches: dict[_Child, list[_ReservedStretch]]
 
 
 class Children:
@@ -124,7 +124,7 @@ class Children:
             self._note_peak(uuid, most_bytes, record.time_ns)
             # If the previous report is older than the test, the peak since then may be an earlier test's.
             size_bytes = most_bytes if previous_ns == start_ns else device.reserved_bytes
-            stretches.append(_Stretch(uuid, start_ns, record.time_ns, size_bytes))
+            stretches.append(_ReservedStretch(uuid, start_ns, record.time_ns, size_bytes))
 
     def add_list(self, listed: Processes) -> None:
         """Notes what the driver says that the subprocesses hold."""
@@ -160,7 +160,7 @@ class Children:
         )
         return ChildrenOfTest(tuple(holdings), has_silent_child)
 
-    def _rests(self, child: _Child, test_end_ns: int) -> list[_Stretch]:
+    def _rests(self, child: _Child, test_end_ns: int) -> list[_ReservedStretch]:
         """What a subprocess went on holding after its latest report, for as long as the driver showed it."""
         if child.latest.has_exited:
             return []
@@ -169,11 +169,11 @@ class Children:
             is_still_listed = device.listed_ns == self._listed_ns.get(uuid)
             end_ns = test_end_ns if is_still_listed else device.listed_ns
             if end_ns > child.latest.time_ns and device.most_reserved_bytes:
-                rests.append(_Stretch(uuid, child.latest.time_ns, end_ns, device.reserved_bytes))
+                rests.append(_ReservedStretch(uuid, child.latest.time_ns, end_ns, device.reserved_bytes))
         return rests
 
     def _holdings(
-        self, child: _Child, stretches: list[_Stretch], test_start_ns: int, end: Mark
+        self, child: _Child, stretches: list[_ReservedStretch], test_start_ns: int, end: Mark
     ) -> list[ChildHolding]:
         is_shared = is_of_fixture(child.holder, child.first.test_process, end.fixture_ticks)
         is_new = child.first.time_ns >= test_start_ns

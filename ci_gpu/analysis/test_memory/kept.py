@@ -13,8 +13,8 @@ _AllocatorKey = tuple[str | None, str]  # (process, the framework's UUID for the
 _TestKey = tuple[int | None, int]  # (worker, start_ns) of a TestReport
 
 
-class _KeepingTest(NamedTuple):
-    """A test that ended with more of an allocator's memory than it began with."""
+class _TestWithKeptMemory(NamedTuple):
+    """The memory of one allocator that a test had at its end, and not at its start."""
 
     key: _TestKey
     end: Mark
@@ -29,7 +29,7 @@ class KeptMemory:
     """
 
     def __init__(self) -> None:
-        self._tests: dict[_AllocatorKey, dict[str, _KeepingTest]] = {}  # by allocator, then by test id
+        self._tests: dict[_AllocatorKey, dict[str, _TestWithKeptMemory]] = {}  # by allocator, then by test id
         self._imported_bytes: dict[_AllocatorKey, int] = {}  # the memory that was live before the first test
         # Counters corrected for garbage, by test and then by the framework's UUID.
         self._with_garbage: dict[_TestKey, dict[str, Counters]] = {}
@@ -46,7 +46,7 @@ class KeptMemory:
                 continue
             tests = self._tests.setdefault(allocator, {})
             if len(tests) < _MAX_TESTS:
-                tests[report.id] = _KeepingTest((report.worker, report.start_ns), end, live_bytes)
+                tests[report.id] = _TestWithKeptMemory((report.worker, report.start_ns), end, live_bytes)
 
     def add_freed(self, mark: Mark) -> None:
         """Applies a `kept` mark, which reports how much of an earlier test's memory is still live."""
@@ -59,7 +59,7 @@ class KeptMemory:
             if freed.own_bytes:
                 self._add_garbage(test, freed.uuid, freed.own_bytes)
 
-    def _add_garbage(self, test: _KeepingTest, device: str, garbage_bytes: int) -> None:
+    def _add_garbage(self, test: _TestWithKeptMemory, device: str, garbage_bytes: int) -> None:
         """Moves garbage from a test's kept memory to its own, as if it had been collected in the test."""
         at_end = {counters.uuid: counters for counters in test.end.counters}
         counters = at_end[device]

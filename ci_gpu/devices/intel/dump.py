@@ -72,7 +72,7 @@ def _reading(record: dict[str, str]) -> Reading:
     return Reading(uuid="", **metrics)
 
 
-class Dump:
+class RunningDump:
     """A running `xpu-smi dump`. Each line is used at most once."""
 
     def __init__(self, stream: LineStream, clock: Clock, of_tiles: bool, period_s: int) -> None:

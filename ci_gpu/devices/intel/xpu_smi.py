@@ -13,7 +13,7 @@ from ci_gpu.devices.common.sysfs import numbered, pci_folder, read_int, render_n
 from ci_gpu.devices.common.tool_source import ToolForm, ToolSource
 from ci_gpu.devices.common.tools import LineStream, ToolCall, short_waits_s, tick_wait_s
 from ci_gpu.devices.host import Host
-from ci_gpu.devices.intel.dump import METRICS, CardAndTile, Dump
+from ci_gpu.devices.intel.dump import METRICS, CardAndTile, RunningDump
 from ci_gpu.devices.intel.tiles import MASK, with_tiles
 from ci_gpu.devices.source import Absent, SourceError
 from ci_gpu.model.devices import Device, Inventory
@@ -97,7 +97,7 @@ class XpuSmi(ToolSource):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._dumps: dict[_DumpKind, Dump] = {}
+        self._dumps: dict[_DumpKind, RunningDump] = {}
         self._has_read = False
 
     def discover(self) -> list[Device]:
@@ -177,7 +177,7 @@ class XpuSmi(ToolSource):
 
     def _start_dump(self, kind: _DumpKind, period_s: int, *arguments: str) -> None:
         stream = LineStream(self.command(("dump", *arguments)), self.environ)
-        self._dumps[kind] = Dump(stream, self.host.clock, of_tiles=kind == "tiles", period_s=period_s)
+        self._dumps[kind] = RunningDump(stream, self.host.clock, of_tiles=kind == "tiles", period_s=period_s)
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
         """Yields the usual facts with a card's power limits, and warns of a tile that has no figures."""

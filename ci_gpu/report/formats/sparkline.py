@@ -22,7 +22,7 @@ UNICODE = Glyphs("▁▂▃▄▅▆▇█", "·")
 ASCII = Glyphs("_.-=+*#@", "?")
 
 
-class _Column:
+class _ChartColumn:
     """Accumulates the values under one character. An empty column reports 0, and is drawn as a gap."""
 
     def __init__(self) -> None:
@@ -79,9 +79,9 @@ class Sparklines(NamedTuple):
 
     def _columns(
         self, device: DeviceReport, read_metric: Callable[[Point], tuple[float | None, int]]
-    ) -> list[_Column]:
+    ) -> list[_ChartColumn]:
         """Spreads the timeline over the columns. `read_metric` gives a point's value and its known time."""
-        columns = [_Column() for _ in range(self.width)]
+        columns = [_ChartColumn() for _ in range(self.width)]
         column_ns = self._column_ns
         for point in device.timeline:
             value, known_ns = read_metric(point)
@@ -100,7 +100,7 @@ class Sparklines(NamedTuple):
                 columns[index].add(value, max(known_ns * share, 1))
         return columns
 
-    def _unknown_indexes(self, device: DeviceReport, columns: list[_Column]) -> set[int]:
+    def _unknown_indexes(self, device: DeviceReport, columns: list[_ChartColumn]) -> set[int]:
         """The indexes of the columns that are mostly unknown, or in the middle of one of the longest gaps."""
         indexes = {index for index, column in enumerate(columns) if column.known_ns < self._column_ns / 2}
         # Every run has a "starting" gap before its first sample, so do not force that gap to be drawn.
