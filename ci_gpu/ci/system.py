@@ -61,6 +61,8 @@ class CiSystem(NamedTuple):
     # Reads the job's description from its variables.
     describe: Callable[[Read], JobDescription]
 
+    # The name in a sentence, if that is not just `name` with a capital.
+    title: str = ""
     # Whether it is a cluster's scheduler. Its jobs can run inside another system's jobs, and the reverse.
     is_scheduler: bool = False
     # The variable that names this node, for a scheduler whose jobs can run on several.

@@ -25,6 +25,12 @@ def running_system(environ: Mapping[str, str]) -> CiSystem | None:
     return next(iter(running_systems(environ)), None)
 
 
+def system_title(name: str) -> str:
+    """A system's name as a sentence shows it. A later release's recording may name one that is not listed."""
+    titles = {system.name: system.title for system in SYSTEMS if system.title}
+    return titles.get(name, name.capitalize())
+
+
 def scheduler_node(environ: Mapping[str, str]) -> str:
     """The name that a scheduler has for this node. It is empty outside a scheduler's job."""
     read = reader(environ)

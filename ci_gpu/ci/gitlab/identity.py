@@ -57,6 +57,7 @@ GITLAB = CiSystem(
     signs=("GITLAB_CI", "CI_JOB_ID"),
     key_variables=("CI_JOB_ID", "CI_SERVER_HOST"),
     describe=_describe,
+    title="GitLab",
     time_allowance=_time_allowance,
     token_variables=(r"CI_(\w*_(TOKEN|PASSWORD)|JOB_JWT\w*|REPOSITORY_URL)",),
     parent_variables=("CI_TRACEPARENT", "CI_TRACESTATE"),
