@@ -18,7 +18,7 @@ PCI_FUNCTIONS = 500
 # A new process each time, so that the import counts and nothing is cached. Settings are loaded by then.
 ONE_START = """
 import os, sys, time
-import ci_gpu.settings.declarations
+import ci_gpu.settings.given
 began = time.perf_counter()
 from ci_gpu.devices.vendors import VENDORS
 present = [v for v in VENDORS if v.sources_on(sys.argv[1]) and v.is_present(os.environ, sys.argv[1])]

@@ -8,7 +8,7 @@ from ci_gpu.api.warnings import refuse, warn
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.metrics import Reading
 from ci_gpu.sampler.supervisor.snapshot import DeviceState, SnapshotReader
-from ci_gpu.settings.declarations import resolve_settings
+from ci_gpu.settings.given import resolve_settings
 
 
 def snapshot() -> list[Device]:

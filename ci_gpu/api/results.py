@@ -16,7 +16,7 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.reader import WHY_UNREADABLE, Segment, open_recording
 from ci_gpu.report.formats import json_report
 from ci_gpu.report.types import DeviceReport, PhaseReport, Report
-from ci_gpu.settings.declarations import resolve_settings
+from ci_gpu.settings.given import resolve_settings
 
 
 class Recording:

@@ -12,7 +12,8 @@ from ci_gpu.export.transport.endpoint import tell_withheld_credentials
 from ci_gpu.model.errors import UserError
 from ci_gpu.report.types import Report
 from ci_gpu.settings import timeouts
-from ci_gpu.settings.declarations import SETTINGS, Settings, resolve_settings
+from ci_gpu.settings.declarations import SETTINGS, Settings
+from ci_gpu.settings.given import resolve_settings
 from ci_gpu.sidecar.client import Sampling, start_sampler
 from ci_gpu.sidecar.location import control_directory, default_root, enclosing_directory, named_directory
 from ci_gpu.sidecar.plan import plan_session

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.command.parser import add_settings, new_parser
 from ci_gpu.model.errors import UserError
-from ci_gpu.settings.declarations import resolve_settings
+from ci_gpu.settings.given import resolve_settings
 
 BAD_USAGE = 2
 

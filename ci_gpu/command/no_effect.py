@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable
 
 from ci_gpu.command.invocation import Invocation
-from ci_gpu.settings.declarations import SETTINGS, Setting, changed_settings, resolve_settings
+from ci_gpu.settings.declarations import SETTINGS, Setting
+from ci_gpu.settings.given import changed_settings, resolve_settings
 from ci_gpu.system.messages import say
 
 _CREDENTIALS = ("headers", "token-command")

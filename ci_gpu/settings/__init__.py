@@ -1,5 +1,5 @@
 """Declares every setting, deadline and threshold.
 
-The entry point is `declarations.resolve_settings`. `timeouts` and `thresholds` hold the values that users
-cannot configure.
+`declarations` lists the settings, and `given.resolve_settings` reads them. `timeouts` and `thresholds` hold
+the values that users cannot configure.
 """

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 from ci_gpu.ci.identity import job_signature
 from ci_gpu.model.devices import MASK_VARIABLES
 from ci_gpu.recording.live_samplers import LiveSampler
-from ci_gpu.settings.declarations import Settings, changed_settings
+from ci_gpu.settings.declarations import Settings
+from ci_gpu.settings.given import changed_settings
 from ci_gpu.sidecar.watched import WatchedProcess
 
 # What started a sampler, which says what its watched process is. "run": `ci-gpu run` itself. "ci_hook": a

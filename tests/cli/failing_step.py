@@ -59,7 +59,7 @@ def step_breaker(number):
 def read_devices_only_once():
     """Saves each run of `pick` the start of a probe, and leaves the reader's own functions unbroken."""
     from ci_gpu.cli.gate import live_devices
-    from ci_gpu.settings.declarations import resolve_settings
+    from ci_gpu.settings.given import resolve_settings
 
     with live_devices.SnapshotReader(
         resolve_settings(os.environ, {}, ("devices",), print), os.environ

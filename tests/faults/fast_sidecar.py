@@ -17,7 +17,7 @@ import psutil
 
 from ci_gpu.command.definition import SAMPLER_GROUPS
 from ci_gpu.model.records import Sample
-from ci_gpu.settings.declarations import resolve_settings
+from ci_gpu.settings.given import resolve_settings
 from ci_gpu.sidecar.plan import plan_session
 from ci_gpu.sidecar.session import Session
 from ci_gpu.sidecar.signals import StopSignals

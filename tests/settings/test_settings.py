@@ -6,7 +6,8 @@ from ci_gpu.gates.budget import BUDGET_OPTIONS
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.plain_text import plain
 from ci_gpu.model.units import parse_duration_s, parse_size_bytes
-from ci_gpu.settings.declarations import SETTINGS, Settings, resolve_settings
+from ci_gpu.settings.declarations import SETTINGS, Settings
+from ci_gpu.settings.given import resolve_settings
 
 
 def resolve(environ, **flags):

@@ -10,7 +10,8 @@ from ci_gpu.command.background import start_in_background
 from ci_gpu.command.definition import SAMPLER_GROUPS
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.export.transport.endpoint import tell_withheld_credentials
-from ci_gpu.settings.declarations import Settings, resolve_settings
+from ci_gpu.settings.declarations import Settings
+from ci_gpu.settings.given import resolve_settings
 from ci_gpu.sidecar.client import Sampling
 from ci_gpu.system.messages import say
 

@@ -17,7 +17,7 @@ from ci_gpu.recording.reader import Segment, segment_paths
 from ci_gpu.report.formats import json_report, markdown, terminal
 from ci_gpu.report.sections.headline import has_problem, nothing_sampled
 from ci_gpu.report.types import Report
-from ci_gpu.settings.declarations import resolve_settings
+from ci_gpu.settings.given import resolve_settings
 from ci_gpu.sidecar.client import stop_sampler
 from ci_gpu.sidecar.location import jobs_samplers, jobs_segments, named_directory
 from ci_gpu.system.clock import Clock

@@ -12,7 +12,8 @@ from ci_gpu.model.errors import Warn
 from ci_gpu.model.job import Job, TraceParent
 from ci_gpu.sampler.supervisor.faults import REMAP_FAILED
 from ci_gpu.sampler.supervisor.snapshot import DeviceState, Snapshot, SnapshotReader
-from ci_gpu.settings.declarations import Settings, changed_settings
+from ci_gpu.settings.declarations import Settings
+from ci_gpu.settings.given import changed_settings
 
 _COMPLAINTS_BY_STATUS = {
     "lost": "the driver has lost it",

@@ -8,7 +8,7 @@ from ci_gpu.command.definition import JOB_GROUPS, command
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.model.errors import UserError
 from ci_gpu.pytest_plugin.inject import container_arguments
-from ci_gpu.settings.declarations import resolve_settings
+from ci_gpu.settings.given import resolve_settings
 from ci_gpu.sidecar.location import directory_for, directory_to_control
 from ci_gpu.system.messages import say
 

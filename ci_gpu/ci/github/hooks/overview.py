@@ -14,7 +14,7 @@ from ci_gpu.fleet.overview import MOST_ROWS, overview, overview_blocks
 from ci_gpu.model.errors import UserError
 from ci_gpu.report.formats.markdown import as_markdown
 from ci_gpu.report.formats.text_blocks import as_text
-from ci_gpu.settings.declarations import resolve_settings
+from ci_gpu.settings.given import resolve_settings
 
 
 @command("ci-gpu github-overview")
