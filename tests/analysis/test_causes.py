@@ -146,6 +146,10 @@ STORIES = {
         Job().test("t", 5, 6, pid=300).test("u", 5, 6, pid=301).crash(29),
         ("other", None, "Nothing"),
     ),
+    "a shared server's crash, which fails the later tests too": (
+        Job().raises("t", 5, "signal", signal=11).raises("u", 6, "signal", signal=11),
+        ("crash", None, "1 more test failed in the same way."),
+    ),
     "a crash that a test provoked": (
         Job().test("t", 25, 29).crash(28, parent=100),
         ("other", None, "Nothing"),

@@ -63,8 +63,13 @@ def signal_verdict(failed: FailedRun) -> Verdict | None:
         # A test that reports a signal has outlived it, so the signal was its subprocess's.
         subject = subject_of(error._replace(seen_in="exit") if error.seen_in == "test" else error)
         verdict = _blaming_signal(subject, error.signal, "")
-        other_failures = failed.other_failures([*tests, *failed.victims_of(error)])
-        message = verdict.message + other_failures
+        victims = failed.victims_of(error)
+        alike = distinct(each.error.test for each in failures if each.error.signal == error.signal)
+        later = [test for test in alike if test and test not in (*tests, *victims)]
+        message = verdict.message
+        if later:
+            message += f" {count(len(later), 'more test')} failed in the same way."
+        message += failed.other_failures([*tests, *victims, *later])
         return verdict._replace(message=message, tests=tests, ranks=ranks_of([error]), when=time_of(error))
     return _crash_of_command(failed)
 
