@@ -30,6 +30,7 @@ _PASSED = re.compile(
 _FAILED = re.compile(
     r"^Test Failed\.|\*\*\*(?:Failed|Exception|Timeout)|(?:^| )FAILED\b|^=+ FAILURES|^=+ ERRORS"
 )
+_END_OF_TESTS = re.compile(r"^\d+% tests passed|^End testing: |^\[=+\] \d+ tests? from .* ran\.")
 # `ctest --verbose` starts each line of a test with the test's number.
 _CTEST_NUMBER = re.compile(r"(\d+): ")
 _CTEST_RESULT = re.compile(r"Test +#(\d+): ")
@@ -76,7 +77,8 @@ def find_errors(output: str) -> list[Fields]:
         reader.read(line, lines[index : index + _DETAIL_LINES])
     distinct: dict[object, Fields] = {}
     for error in reader.errors():
-        distinct.setdefault((error["failure"], error.get("rank"), error.get("may_be_caught")), error)
+        key = tuple(map(error.get, ("failure", "rank", "may_be_caught", "is_in_failed_test")))
+        distinct.setdefault(key, error)
     return list(distinct.values())
 
 
@@ -107,6 +109,7 @@ class _Reader:
         self._of_failed_tests: list[Fields] = []
         self._undecided: list[Fields] = []  # errors since the last test's result
         self._follows_failed_test = False  # some runners print a test's output after its result
+        self._is_among_native_tests = False  # whether CTest or GoogleTest is running its tests
         self._is_uncaught = False  # whether the open traceback is of an error that nothing caught
         self._expects_first_frame = False
         self._is_in_traceback = False
@@ -133,6 +136,8 @@ class _Reader:
         is_exception = _EXCEPTION.search(line) is not None and not line.startswith("  ")
         error = self._error_in(line, "\n".join(details), is_exception=is_exception)
         if error:
+            if self._is_among_native_tests:
+                error["is_in_failed_test"] = True  # the errors of a test that passes are dropped
             errors = self._of_failed_tests if self._follows_failed_test else self._undecided
             errors.append(error)
             self._doubt(error)
@@ -187,6 +192,8 @@ class _Reader:
             self._has_pytest_error = False
 
     def _follow_tests(self, line: str) -> None:
+        if _END_OF_TESTS.match(line):
+            self._is_among_native_tests = False
         if _FAILED.search(line):
             self._of_failed_tests += self._undecided
             self._undecided = []
@@ -195,6 +202,7 @@ class _Reader:
             self._undecided = []
             self._follows_failed_test = False
         elif _STARTED.search(line):
+            self._is_among_native_tests = True
             self._follows_failed_test = False
         else:
             return

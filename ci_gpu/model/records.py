@@ -297,6 +297,7 @@ class Failure(NamedTuple):
     build_cuda_version: int | None = None
     # Set if `process` did not fail itself, but collected the status of this child, which died of `signal`.
     child_pid: int | None = None
+    is_in_failed_test: bool = False  # a log shows the error in a test that CTest or GoogleTest did not pass
 
 
 class PythonProcess(NamedTuple):

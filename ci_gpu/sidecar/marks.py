@@ -109,6 +109,7 @@ def failure_from(message: dict[str, Any], time_ns: int) -> Failure:
         fixture_ticks=_pairs(get("fixture_ticks")),
         seen_in=message["seen_in"] if get("seen_in") in get_args(SeenIn) else "test",
         may_be_caught=get("may_be_caught") is True,
+        is_in_failed_test=get("is_in_failed_test") is True,
         missing_ranks=tuple(known(map(_size, next(iter(_rows([get("missing_ranks")])), [])))),
         **numbers,
     )

@@ -129,7 +129,7 @@ STORIES = {
         ("crash", (1,), "Rank 1 crashed with SIGSEGV"),
     ),
     "a child's crash, and then the job's end": (Job().crash(29, rank=1), ("crash", (1,), "Rank 1 crashed")),
-    "a child's crash that the job got over": (Job().crash(5), ("other", None, "Nothing")),
+    "a child's crash that the job got over": (Job().crash(5), ("other", None, "crashed at 5.0s")),
     "a child's crash, which its launcher reports too": (
         Job().crash(28).exit(29, "signal", signal=11, rank=1),
         ("crash", (1,), "Rank 1 crashed"),
@@ -201,6 +201,14 @@ STORIES = {
     "a log's mention, beside a test's own error": (
         Job().raises("t", 5, "unrecognized").logged(OOM, may_be_caught=True),
         ("other", None, "may have got over it"),
+    ),
+    "a log's copy of an error that a script went past": (
+        Job(LONG).exit(20, OOM).logged(OOM),
+        ("other", None, "went on"),
+    ),
+    "a log's copy of an error that failed a test of CTest": (
+        Job(LONG).exit(20, OOM).logged(OOM, is_in_failed_test=True),
+        (OOM, None, "A log shows"),
     ),
     "a log's copy of an error that a test provoked": (
         Job().test("t", 5, 10).exit(9, OOM, since_s=6, runner=100).logged(OOM),

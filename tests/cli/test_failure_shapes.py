@@ -45,6 +45,12 @@ SHAPES = {
         {"CTestTestfile.cmake": CTEST},
         flags=("--logs", "*.log"),
     ),
+    "CTest with the hook": Shape(
+        "ctest --verbose --output-log ctest.log",
+        "port_in_use",
+        {"CTestTestfile.cmake": CTEST},
+        flags=("--python-hook", "--logs", "*.log"),
+    ),
 }
 
 

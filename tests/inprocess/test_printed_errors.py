@@ -105,6 +105,14 @@ def test_which_errors_count(output, expected):
     assert [error["failure"] + "?" * ("may_be_caught" in error) for error in find_errors(output)] == expected
 
 
+def test_an_error_says_whether_it_is_in_a_failed_test_of_ctest():
+    test = (
+        f"    Start 1: a\n1/1 Test #1: a ....***Failed    0.01 sec\n{LLAMA}\n0% tests passed, 1 tests failed"
+    )
+    errors = find_errors(f"{WATCHDOG}\n{test}\n{UNCAUGHT}")
+    assert [error.get("is_in_failed_test") for error in errors] == [None, True, None]
+
+
 def test_an_error_has_its_numbers_and_its_rank():
     summary = (
         "Root Cause (first observed failure):\n[0]:\n  rank      : 5 (local_rank: 1)\n"

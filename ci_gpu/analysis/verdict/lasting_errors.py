@@ -46,12 +46,15 @@ def lasting_errors(
     lasting += _not_survived(evidence, outside_tests, lasting, end)
     lasting.sort(key=lambda failure: failure.error.time_ns)
     seen_kinds = {failure.error.failure for failure in (*by_place["test"], *by_place["exit"])}
+    lasting_kinds = {failure.error.failure for failure in lasting}
     has_own_error = bool(lasting) or any(test.outcome in ("failed", "error") for test in went_wrong)
     for failure in by_place["log"]:
         if failure.error.failure == "unrecognized":
             continue
         # An error that was seen in its process has been judged there, with more evidence than a log has.
-        is_judged = failure.error.failure in seen_kinds
+        # But only a log knows that the process was one of CTest's tests, which CTest always goes past.
+        judged_kinds = lasting_kinds if failure.error.is_in_failed_test else seen_kinds
+        is_judged = failure.error.failure in judged_kinds
         is_doubtful = failure.error.may_be_caught and has_own_error
         if not is_judged and not is_doubtful:
             lasting.append(failure)

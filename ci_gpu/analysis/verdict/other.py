@@ -142,7 +142,8 @@ def _survived_exception(failed: FailedRun) -> list[str]:
         is_in_a_test = any(test.was_running_at(error.time_ns) for test in failed.report.tests)
         if error.seen_in == "exit" and not is_in_a_test:
             when = format_duration_ns(error.time_ns)
-            return [f"{subject_of(error)} ended on an exception at {when}, but the job went on."]
+            what = "crashed" if error.child_pid else "ended on an exception"
+            return [f"{subject_of(error)} {what} at {when}, but the job went on."]
     return []
 
 
