@@ -95,7 +95,7 @@ def test_the_text_summary(load):
         "  Need is the least GPU memory in which the test can run by itself.",
         "",
         "At 70.0 GiB each, cache included, a device has room for 1 xdist worker",
-        "(pytest -n 1).",
+        "(pytest -n 1). Some memory was only sampled, so a briefer peak may be higher.",
         "",
         "Phases",
         "  Phase   Time  Mean utilization  Peak memory",

@@ -31,7 +31,7 @@ class Allowance(NamedTuple):
     possible_bytes: int  # No more than this can have moved. It includes `shown_bytes`.
 
 
-class _Source(NamedTuple):
+class _MemorySource(NamedTuple):
     """An earlier step from which memory may have moved."""
 
     step: OrderStep
@@ -154,7 +154,7 @@ class StepInTwoRuns:
         return self._now.released_until_bytes(self._later)
 
     @cached_property
-    def _sources(self) -> list[_Source]:
+    def _sources(self) -> list[_MemorySource]:
         before = self._before
         # A shard may import fewer modules, leaving a test to load their data.
         always = [name for name in (IMPORTS, OTHER_TESTS) if name in before.steps]
@@ -165,18 +165,18 @@ class StepInTwoRuns:
             names = list(before.displaced(self._name, self._now, keepers))
         return list(map(self._source, always + names))
 
-    def _source(self, name: str) -> _Source:
+    def _source(self, name: str) -> _MemorySource:
         step = self._before.steps[name]
         later = self._now.steps.get(name)
         if name == OTHER_TESTS:  # The name stands for other tests in each run.
-            return _Source(step, max(step.kept_bytes, step.listed_bytes), step.tensors)
+            return _MemorySource(step, max(step.kept_bytes, step.listed_bytes), step.tensors)
         loaded_bytes = step.kept_bytes + _replaced_bytes(step)
         # After an eviction, the step may have its model only because it has loaded it again.
         if later is None or self._evicted_bytes or self._now.released_until_bytes(later):
-            return _Source(step, loaded_bytes, step.tensors)
+            return _MemorySource(step, loaded_bytes, step.tensors)
         still_kept_bytes = max(0, later.kept_bytes - uncollected_bytes(step, later))
         tensors = step.tensors - later.tensors if step.tensors and later.tensors else step.tensors
-        return _Source(step, max(0, loaded_bytes - still_kept_bytes), tensors)
+        return _MemorySource(step, max(0, loaded_bytes - still_kept_bytes), tensors)
 
 
 def uncollected_bytes(earlier: OrderStep, later: OrderStep) -> int:
