@@ -36,11 +36,11 @@ inputs:
   logs:
     description: "Search these files for known errors if the job fails, as in 'logs/**/*.log'."
   tests:
-    description: "Measure each pytest test; baseline, pack, plan-group and torch-peak also turn this on."
+    description: "Measure each test of pytest or unittest; baseline, pack, plan-group and torch-peak imply this."
   torch-peak:
     description: "Reset PyTorch's peak counters for each measured test, in a way that the tests cannot see (default: on)."
   python-hook:
-    description: "Load a small hook into each Python process, which reports its rank, last exception and peaks (default: on where tests are measured)."
+    description: "Load a small hook into each Python process, to learn why it failed or where it hangs (default: on where tests are measured)."
   pack:
     description: "Run tests side by side, as far as the baseline says that their memory fits."
   plan:

@@ -13,8 +13,10 @@ ROOT = Path(__file__).parent.parent
 # Only a budget may fail a job, and neither the Action nor the plugin runs `pick`.
 NOT_OFFERED = ("strict", "lock-dir")
 OPTIONS = [option for option in (*SETTINGS, *BUDGET_OPTIONS) if option.name not in NOT_OFFERED]
-GROUPS_BY_HEADING = {
-    "Sampling": ("general", "job", "tick", "sampling", "tests", "logs"),
+TOPICS_BY_HEADING = {
+    "Sampling": ("general", "job", "tick", "sampling"),
+    "Failures, hangs and timeouts": ("failures",),
+    "Tests": ("tests",),
     "Devices": ("devices", "locks"),
     "Export": ("endpoint", "spans"),
     "Findings": ("findings", "ending"),
@@ -65,12 +67,12 @@ def schema_types(option: Setting) -> str:
 
 def settings_tables() -> Iterator[str]:
     """Yields the lines of the tables in docs/settings.md."""
-    for heading, groups in GROUPS_BY_HEADING.items():
+    for heading, topics in TOPICS_BY_HEADING.items():
         yield f"\n## {heading}\n"
         yield "| Variable | What it does | Default |"
         yield "|---|---|---|"
         for setting in SETTINGS:
-            if setting.group in groups:
+            if setting.topic in topics:
                 yield table_row(setting)
     yield ""
 

@@ -35,7 +35,7 @@ _GROUPS = (
             "mark": "begin a named phase",
             "test": "record a command as one test, for any runner",
             "pause": "let go of the driver while a command runs",
-            "docker-args": "print the flags that carry the pytest plugin into a container",
+            "docker-args": "print the flags that carry the start-up hook into a container",
         },
     ),
     _CommandGroup(
@@ -148,7 +148,8 @@ def _execute_hook(name: str, argv: Sequence[str], environ: Mapping[str, str]) ->
 
 
 def _overview() -> str:
-    paragraphs = ["usage: ci-gpu [--version] COMMAND [options]", "Tells a CI job's owner what its GPUs did."]
+    purpose = "Tells why a GPU job failed, hung or sat idle, and how much memory it took."
+    paragraphs = ["usage: ci-gpu [--version] COMMAND [options]", purpose]
     for group in _GROUPS:
         rows = [f"  {name:<13}{summary}" for name, summary in group.summaries.items()]
         paragraphs.append("\n".join([f"{group.heading}:", *rows]))

@@ -12,10 +12,11 @@ _MAX_SETTINGS_IN_ONE_SECTION = 10
 # The section headings that are used when a command has more settings than that.
 _COMMON = f"common settings ({_AS_VARIABLES})"
 _COMMON_SETTINGS = ("dir", "interval", "job-name", "tests", "baseline", "endpoint")
-_TOPICS = {  # by group of settings
+_TOPICS = {  # the heading for each `Setting.topic`
+    "failures": "failures, hangs and timeouts",
+    "tests": "tests",
     "sampling": "sampling",
     "devices": "which devices",
-    "tests": "tests",
     "findings": "findings",
     "endpoint": "OpenTelemetry",
     "spans": "OpenTelemetry",
@@ -51,7 +52,7 @@ def _divide(settings: list[Setting]) -> dict[str, list[Setting]]:
     headings = (_COMMON, *_TOPICS.values(), _OTHER)
     sections: dict[str, list[Setting]] = {heading: [] for heading in headings}
     for setting in settings:
-        heading = _COMMON if setting.name in _COMMON_SETTINGS else _TOPICS.get(setting.group, _OTHER)
+        heading = _COMMON if setting.name in _COMMON_SETTINGS else _TOPICS.get(setting.topic, _OTHER)
         sections[heading].append(setting)
     return sections
 

@@ -94,6 +94,12 @@ class Setting(NamedTuple):
     help: str  # one sentence, without the initial capital and the full stop
     default: str = ""  # the default, in words for the user
     page: str = ""  # the page in docs/ that explains the setting
+    listed_with: str = ""  # the topic under which a user looks for the setting, if that is not its group
+
+    @property
+    def topic(self) -> str:
+        """Decides the setting's heading in `--help` and in the docs."""
+        return self.listed_with if self.listed_with else self.group
 
     @property
     def description(self) -> str:
@@ -204,6 +210,7 @@ SETTINGS = (
         parse=str,
         help="run this shell command once if the job stalls",
         page="hangs.md#run-a-command-of-your-own",
+        listed_with="failures",
     ),
     Setting(
         name="kill-on-stall",
@@ -213,6 +220,7 @@ SETTINGS = (
         parse=parse_switch,
         help="end and fail a job that is known to hang, once its stacks are taken",
         page="timeouts.md#end-a-job-that-hangs",
+        listed_with="failures",
     ),
     Setting(
         name="kill-leftovers",
@@ -222,6 +230,7 @@ SETTINGS = (
         parse=parse_switch,
         help="after the job, end its own processes that still hold a device, and wait for their memory",
         page="timeouts.md#end-what-a-job-leaves-running",
+        listed_with="failures",
     ),
     Setting(
         name="on-fault",
@@ -231,6 +240,7 @@ SETTINGS = (
         parse=str,
         help="run this shell command once if a device has a hardware fault",
         page="failures.md#drain-the-node",
+        listed_with="failures",
     ),
     Setting(
         name="logs",
@@ -240,6 +250,7 @@ SETTINGS = (
         parse=parsers.parse_patterns,
         help="search these files for known errors if the job fails, as in 'logs/**/*.log'",
         page="failures.md#search-logs",
+        listed_with="failures",
     ),
     Setting(
         name="tests",
@@ -247,7 +258,7 @@ SETTINGS = (
         group="tests",
         metavar=None,
         parse=parse_switch,
-        help="measure each pytest test; baseline, pack, plan-group and torch-peak also turn this on",
+        help="measure each test of pytest or unittest; baseline, pack, plan-group and torch-peak imply this",
         page="test-memory.md",
     ),
     Setting(
@@ -266,7 +277,7 @@ SETTINGS = (
         group="tests",
         metavar=None,
         parse=parse_switch,
-        help="load a small hook into each Python process, which reports its rank, last exception and peaks",
+        help="load a small hook into each Python process, to learn why it failed or where it hangs",
         default="on where tests are measured",
         page="python-hook.md",
     ),
@@ -278,6 +289,7 @@ SETTINGS = (
         parse=parse_switch,
         help="run tests side by side, as far as the baseline says that their memory fits",
         page="pack.md",
+        listed_with="tests",
     ),
     Setting(
         name="plan",
@@ -450,6 +462,7 @@ SETTINGS = (
         help="report a stall when the job shows no progress for this long",
         default="5m",
         page="hangs.md#when-a-job-counts-as-hung",
+        listed_with="failures",
     ),
     Setting(
         name="time-limit",
@@ -460,6 +473,7 @@ SETTINGS = (
         help="say how long the job may run, for findings and verdicts; this ends nothing",
         default="the limit that Buildkite, GitLab, Slurm or the command timeout sets",
         page="timeouts.md#the-time-limit",
+        listed_with="failures",
     ),
     Setting(
         name="price-per-hour",
@@ -519,6 +533,7 @@ SETTINGS = (
         parse=parsers.allowing_off(parsers.parse_failure_status),
         help="exit with this status if the command failed and would likely pass on another node",
         page="failures.md#retry-on-another-node",
+        listed_with="failures",
     ),
     Setting(
         name="lock-dir",

@@ -20,6 +20,14 @@ def test_a_long_help_begins_with_the_common_flags(capsys):
     assert flags == ["dir", "interval", "job-name", "tests", "endpoint", "baseline"]
 
 
+def test_the_flags_for_a_failed_job_stand_together(capsys):
+    with pytest.raises(SystemExit):
+        main(["run", "--help"], {})
+    section = capsys.readouterr().out.partition("failures, hangs and timeouts:")[2].partition("\n\n")[0]
+    flags = set(re.findall(r"(?m)^  --(\S+)", section))
+    assert {"logs", "stall-after", "kill-on-stall", "time-limit", "exit-on-node-fault"} <= flags
+
+
 @pytest.mark.parametrize(("name", "words"), [("github-later", "in this version"), ("reprot", "--help")])
 def test_an_unknown_command_is_bad_usage(program, name, words):
     assert words in program.run(name, status=2).stderr
