@@ -10,19 +10,18 @@ from ci_gpu.model.job import JobStatus
 from ci_gpu.model.records import End, Mark, PythonProcess, is_cancel
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.locks import wait_until
-from ci_gpu.sampler.protocol import Pace
 from ci_gpu.sampler.supervisor.sampler import Sampler
 from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.container_wait import ContainerWait
 from ci_gpu.sidecar.directory import ControlDirectory
 from ci_gpu.sidecar.marks import RunningTests, record_from
+from ci_gpu.sidecar.memory_pace import MemoryPace
 from ci_gpu.sidecar.recorder import Recorder
 from ci_gpu.sidecar.signals import StopSignals
 from ci_gpu.sidecar.watched import WatchedProcess
 from ci_gpu.system.clock import Clock
 from ci_gpu.system.spawn import MessageReader
 
-_PEAK_INTERVAL_IN_TESTS_S = 0.1
 _LONGEST_SLEEP_NS = 2 * NS_PER_S
 # How often to poll for events that no descriptor signals: a killed `pause`, or an exit without a pidfd.
 _POLL_NS = NS_PER_S // 4
@@ -30,8 +29,6 @@ _RENEW_DIRECTORY_EVERY_NS = NS_PER_S // 2
 _CHECK_TESTS_EVERY_NS = NS_PER_S // 12
 # After a test's mark, inbox reads are deferred this long, so that a fast suite's marks are batched.
 _INBOX_DEFERRAL_NS = NS_PER_S // 10
-# Frequent memory reads continue this long after a mark with counters, to measure a short suite's context.
-_AFTER_COUNTERS_NS = NS_PER_S
 # A mark may predate the run by this much, as with `ci-gpu watch $$ & ci-gpu mark build`.
 _EARLY_MARK_NS = 2 * NS_PER_S
 _TEST_RUNNER_KINDS = (
@@ -67,22 +64,19 @@ class EventLoop:
         self._recorder = recorder
         self._directory = directory
         self._clock = clock
-        self._peak_interval_s = peak_interval_s  # None: memory is read between ticks only while tests run
         self._container_wait = container  # None once it is found
         self._host = host
         self._steps = steps
         self._needs_devices = needs_devices  # whether the run ends at once if there is no device
         self._tests = RunningTests()
-        self._last_test_process: str | None = None
+        self._pace = MemoryPace(sampler, self._tests, peak_interval_s)
         self._is_paused = False
         self._has_seen_cancel = False
         self._end: End | None = None  # set once there is a reason to end
         self._start_ns = clock.now_ns()
         self._next_renewal_ns = 0
         self._next_test_check_ns = 0
-        # These two are 0 while they do not apply.
-        self._inbox_deferred_until_ns = 0
-        self._quick_reads_until_ns = 0
+        self._inbox_deferred_until_ns = 0  # 0 while it does not apply
 
     def run(
         self,
@@ -185,7 +179,7 @@ class EventLoop:
         """Sleeps until there is something to do, and returns the readable descriptors."""
         now_ns = self._clock.now_ns()
         descriptors = end_descriptors + self._sampler.descriptors()
-        is_polling = must_poll_process or self._is_paused or self._is_testing()
+        is_polling = must_poll_process or self._is_paused or self._pace.is_testing()
         latest_ns = now_ns + (_POLL_NS if is_polling else _LONGEST_SLEEP_NS)
         if self._container_wait:
             descriptors.append(self._container_wait.descriptor)
@@ -218,9 +212,7 @@ class EventLoop:
         if now_ns >= self._next_renewal_ns:
             self._next_renewal_ns = now_ns + _RENEW_DIRECTORY_EVERY_NS
             self._directory.renew()
-        if 0 < self._quick_reads_until_ns < now_ns:
-            self._quick_reads_until_ns = 0
-            self._set_pace()
+        self._pace.step(now_ns)
         if self._tests and now_ns >= self._next_test_check_ns:
             self._next_test_check_ns = now_ns + _CHECK_TESTS_EVERY_NS
             self._end_dead_tests()
@@ -245,7 +237,7 @@ class EventLoop:
             for mark in self._tests.ends_for(dead, self._clock.now_ns()):
                 self._recorder.add(mark)
                 self._tests.note(mark)
-            self._set_pace()
+            self._pace.apply()
 
     def _read_inbox(self) -> None:
         """Acts on the new messages, and on any request to stop or to pause."""
@@ -254,7 +246,7 @@ class EventLoop:
         self._read_messages()
         if is_stop_asked and self._end is None:
             self._end = End(self._clock.now_ns(), "stop")
-        self._set_pace()
+        self._pace.apply()
         self._follow_pause()
 
     def _read_messages(self) -> None:
@@ -278,31 +270,7 @@ class EventLoop:
             if kind in _TEST_RUNNER_KINDS:
                 self._inbox_deferred_until_ns = time_ns + _INBOX_DEFERRAL_NS
             if isinstance(record, Mark) and kind in ("test_start", "test_end"):
-                self._follow_test(record)
-
-    def _follow_test(self, mark: Mark) -> None:
-        """Tracks a test's start or end, and notifies the probes if tests run in parallel."""
-        was_running_tests = bool(self._tests)
-        self._tests.note(mark)
-        if mark.counters:
-            self._quick_reads_until_ns = mark.time_ns + _AFTER_COUNTERS_NS
-        # Under --pack, one process may take over the memory that another has just freed.
-        takes_over = mark.packing is not None and mark.process != self._last_test_process
-        self._last_test_process = mark.process
-        if self._tests and (was_running_tests or takes_over):
-            self._sampler.note_overlapping_test()
-
-    def _is_testing(self) -> bool:
-        return bool(self._tests or self._quick_reads_until_ns)
-
-    def _set_pace(self) -> None:
-        """Tells the probes how often to read memory between ticks."""
-        is_testing = self._is_testing()
-        interval_s = self._peak_interval_s
-        if interval_s is None and is_testing:
-            interval_s = _PEAK_INTERVAL_IN_TESTS_S
-        interval_ns = round(interval_s * NS_PER_S) if interval_s else None
-        self._sampler.set_pace(Pace(interval_ns, is_testing))
+                self._pace.follow_test(record)
 
     def _follow_pause(self) -> None:
         """Releases the driver while a `ci-gpu pause` runs, and otherwise starts or resumes sampling."""
