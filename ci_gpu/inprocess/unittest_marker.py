@@ -47,7 +47,7 @@ class UnittestMarker(TestRecorder):
 
     def __init__(self, inbox: str, root: str) -> None:
         super().__init__(Sender(inbox), Namer(), CounterTracker(resets_peaks=may_reset_peaks()))
-        self.result: Any = None  # the result of the running test; None between runs
+        self.result: object = None  # the result of the running test; None between runs
         self._unittest_namer = UnittestNamer(root)
         self._ids = UnittestIds("", "", "")  # of the running test
         self._next_ids: UnittestIds | None = None  # of the test that starts after the module's teardown
@@ -59,39 +59,39 @@ class UnittestMarker(TestRecorder):
         self._watch: _ResultWatch | None = None
         atexit.register(self._at_exit)
 
-    def before_class_teardown(self, test: object, result: Any) -> None:
+    def before_class_teardown(self, test: object, result: object) -> None:
         """Starts to measure `tearDownClass`, if the next test has another class."""
         if self.result is not None and test.__class__ is not _previous_class(result):
             self._begin_teardown(self._ids.class_fixture)
 
-    def before_module_set_up(self, test: object, result: Any) -> None:
+    def before_module_set_up(self, test: object, result: object) -> None:
         """Moves on to the next test, unless the last test's module must be torn down first."""
         self._next_ids = self._unittest_namer.ids(test)
         previous_class = _previous_class(result)
         if previous_class is not None and previous_class.__module__ == test.__class__.__module__:
             self._move_on(result)
 
-    def before_module_teardown(self, _result: Any) -> None:
+    def before_module_teardown(self, _result: object) -> None:
         """Starts to measure `tearDownModule`."""
         if self.result is not None:
             self._begin_teardown(self._ids.module_fixture)
 
-    def after_module_teardown(self, result: Any) -> None:
+    def after_module_teardown(self, result: object) -> None:
         """Ends the module's last test. If a test follows, starts it and measures its `setUpModule`."""
         self._move_on(result)
         if self.result is not None:
             self._begin_fixture()
 
-    def after_module_set_up(self, _test: object, _result: Any) -> None:
+    def after_module_set_up(self, _test: object, _result: object) -> None:
         """Sends the memory of `setUpModule`."""
         self._end_fixture(self._ids.module_fixture)
 
-    def before_class_set_up(self, test: object, result: Any) -> None:
+    def before_class_set_up(self, test: object, result: object) -> None:
         """Starts to measure `setUpClass`, if the test is the first of its class."""
         if self.result is not None and test.__class__ is not _previous_class(result):
             self._begin_fixture()
 
-    def after_class_set_up(self, test: object, result: Any) -> None:
+    def after_class_set_up(self, test: object, result: object) -> None:
         """Sends the memory of `setUpClass`. If a set-up has failed or skipped, the test shares that fate."""
         self._end_fixture(self._ids.class_fixture)
         has_class_failed = getattr(test.__class__, "_classSetupFailed", False)
@@ -104,17 +104,17 @@ class UnittestMarker(TestRecorder):
         if self._failed_set_up.failure:
             self.send_failure(self._test_name, self._failed_set_up.failure)
 
-    def before_start_test(self, test: object, result: Any) -> None:
+    def before_start_test(self, test: object, result: object) -> None:
         """Starts a test that runs without a suite."""
         if self.result is None and _is_inside_a_run():
             self._start(self._unittest_namer.ids(test), result, has_suite=False)
 
-    def after_stop_test(self, _test: object, _result: Any) -> None:
+    def after_stop_test(self, _test: object, _result: object) -> None:
         """Ends a test that runs without a suite."""
         if not self._has_suite:
             self._end()
 
-    def _move_on(self, result: Any) -> None:
+    def _move_on(self, result: object) -> None:
         """Ends the running test, if any, and starts the next, if any."""
         next_ids = self._next_ids
         self._next_ids = None
@@ -123,7 +123,7 @@ class UnittestMarker(TestRecorder):
         else:
             self._end()
 
-    def _start(self, ids: UnittestIds, result: Any, *, has_suite: bool) -> None:
+    def _start(self, ids: UnittestIds, result: object, *, has_suite: bool) -> None:
         if self.result is not None:
             self.end_test()
         else:
@@ -135,7 +135,7 @@ class UnittestMarker(TestRecorder):
         self.start_test(ids.test)
         self.counters.fixture_names = (ids.module_fixture, ids.class_fixture)
 
-    def _begin_run(self, result: Any) -> None:
+    def _begin_run(self, result: object) -> None:
         self._watch = _ResultWatch(result, self._note_outcome)
         self.result = result
         send_test_count(self._sender)
