@@ -1,4 +1,5 @@
-"""A copy of the parts of ci-gpu that run in the job's Python. This file becomes the copy's `__init__.py`.
+"""The `__init__.py` of the package that `inject.py` copies into the job's Python.
 
+The hook imports the package before pytest can rewrite its assertions. This word keeps pytest from warning:
 PYTEST_DONT_REWRITE
 """

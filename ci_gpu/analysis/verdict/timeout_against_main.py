@@ -21,8 +21,8 @@ from ci_gpu.report.names import count, listing, quoted
 
 _RECENT_BUILDS = 3
 _LEAST_TIMED_S = 0.05  # the ratio of shorter times is noise
-# Everything is alike if there are this many times to compare, and three in four are this much slower.
-_LEAST_ALIKE_COUNT = 4
+# A job is evenly slower if it has this many times to compare, and three in four are this much longer.
+_LEAST_RATIO_COUNT = 4
 _SLOWER_RATIO = 1.15
 # A part is named if it took this share of the job's time more than on main.
 _NOTABLE_SHARE = 0.05
@@ -40,6 +40,7 @@ class _Part(NamedTuple):
 
     @property
     def extra_s(self) -> float:
+        """How much longer it took than on main. It is negative for a part that took less."""
         return self.now_s - self.main_s
 
 
@@ -89,9 +90,10 @@ class AgainstMain:
 
     def where_the_time_went(self) -> list[str]:
         """Sentences that say what took longer than on main."""
-        ratio = self._ratio_if_alike()
+        ratio = self._even_slowdown()
         if ratio:
-            return [f"Everything alike took about {ratio:.1f} times as long as on main{self._slow_node()}."]
+            throttling = self._throttling_clause()
+            return [f"Everything alike took about {ratio:.1f} times as long as on main{throttling}."]
         losses = self._losses()
         if losses:
             return [f"Against main, the time went to {listing(losses, _MOST_NAMED)}."]
@@ -101,8 +103,8 @@ class AgainstMain:
         return [f"No test or phase stands out against main, where the job takes {usual}."]
 
     def throttled_uuids(self) -> tuple[str, ...]:
-        """The throttled devices, if they explain the timeout because everything was slower alike."""
-        if not self._ratio_if_alike():
+        """The throttled devices, if they explain the timeout because the job was evenly slower."""
+        if not self._even_slowdown():
             return ()
         return tuple(uuid for statement in throttled(self._failed.evidence) for uuid in statement.uuids)
 
@@ -138,23 +140,25 @@ class AgainstMain:
         return of_tests if of_tests else _ratios_of(self._phases.values())
 
     def _pace(self) -> float:
+        """The seconds that this run takes for each second on main. It is 1 if there is little to go by."""
         ratios = self._ratios()
-        return median(ratios) if len(ratios) >= _LEAST_ALIKE_COUNT else 1
+        return median(ratios) if len(ratios) >= _LEAST_RATIO_COUNT else 1
 
-    def _ratio_if_alike(self) -> float | None:
+    def _even_slowdown(self) -> float | None:
+        """How many times as long as on main the job's parts took, if they were all slower by about that."""
         ratios = self._ratios()
-        if len(ratios) < _LEAST_ALIKE_COUNT:
+        if len(ratios) < _LEAST_RATIO_COUNT:
             return None
-        lower_quartile, middle, _ = quantiles(ratios, method="inclusive")
+        lower_quartile, slowdown, _ = quantiles(ratios, method="inclusive")
         if lower_quartile < _SLOWER_RATIO:
             return None
         # If one part lost much more than the common slowdown explains, that part is the news.
         parts = [*self._tests.values(), *self._phases.values()]
-        common_loss_s = self._spent_s * (1 - 1 / middle)
-        has_outlier = any(part.now_s - part.main_s * middle > common_loss_s / 2 for part in parts)
-        return None if has_outlier else middle
+        common_loss_s = self._spent_s * (1 - 1 / slowdown)
+        most_unexplained_s = max(part.now_s - part.main_s * slowdown for part in parts)
+        return None if most_unexplained_s > common_loss_s / 2 else slowdown
 
-    def _slow_node(self) -> str:
+    def _throttling_clause(self) -> str:
         uuids = self.throttled_uuids()
         if not uuids:
             return ""
@@ -187,22 +191,24 @@ class AgainstMain:
         }
 
     def _time_of_tests_left_s(self, session: SessionProgress) -> float | None:
+        """Main's time for the tests that had not finished. None if main's suite is too unlike this one."""
         left_s = [main_s for key, main_s in self._main_tests_s.items() if key not in self._tests]
         running = [part for part in self._tests.values() if not part.is_finished]
-        left_s += [max(0, -part.extra_s) for part in running]
+        left_s += [max(0, part.main_s - part.now_s) for part in running]
         left_count = session.test_count - session.finished_count
         if abs(len(left_s) - left_count) > _SAME_SUITE_SHARE * session.test_count:
             return None
         return sum(left_s) / max(1, len(running))  # as many tests run side by side as were interrupted
 
     def _time_of_phases_left_s(self) -> float | None:
+        """Main's time for the phases that had not finished or, if main has none, for the rest of the job."""
         if not self._main_phases_s:
             return None if self._main_job_s is None else max(0, self._main_job_s - self._spent_s)
         left_s = [main_s for key, main_s in self._main_phases_s.items() if key not in self._phases]
         running = [part for part in self._phases.values() if not part.is_finished]
         if any(part.extra_s > 0 for part in running):
             return None  # the phase has outlasted main's, so its length is unknown
-        return sum(left_s) - sum(part.extra_s for part in running)
+        return sum(left_s) + sum(part.main_s - part.now_s for part in running)
 
 
 def _median_times_s(all_figures: Sequence[Mapping[str, Figures]]) -> dict[str, float]:

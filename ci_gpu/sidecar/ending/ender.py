@@ -107,7 +107,7 @@ class JobEnder:
             Leftover(process.pid, process.name, self._holdings.bytes_held_by(identity))
             for identity, process in holders.items()
         ]
-        most_bytes = self._holdings.most_bytes_without(holders)
+        most_bytes = self._holdings.expected_bytes_without(holders)
         start_ns = self._clock.now_ns()
         # A holder's children go too, because a forked child keeps its parent's memory in use.
         escalation = Escalation(with_descendants(holders.values()), self._is_hurried)
