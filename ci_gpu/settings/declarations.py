@@ -219,7 +219,7 @@ SETTINGS = (
         metavar=None,
         parse=parse_switch,
         help="end and fail a job that is known to hang, once its stacks are taken",
-        page="timeouts.md#end-a-job-that-hangs",
+        page="ending.md#end-a-job-that-hangs",
         listed_with="failures",
     ),
     Setting(
@@ -229,7 +229,7 @@ SETTINGS = (
         metavar=None,
         parse=parse_switch,
         help="after the job, end its own processes that still hold a device, and wait for their memory",
-        page="timeouts.md#end-what-a-job-leaves-running",
+        page="ending.md#end-what-a-job-leaves-running",
         listed_with="failures",
     ),
     Setting(
