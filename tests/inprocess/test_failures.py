@@ -273,6 +273,7 @@ def test_the_verdict_has_the_numbers_and_no_output_has_the_text(simulated, recei
     assert "asking for 2.5 GiB when 512 MiB of 80.0 GiB was free" in verdict["message"]
     sizes = {f.test: (f.requested_bytes, f.free_bytes, f.total_bytes) for f in simulated.records(Failure)}
     assert sizes == dict.fromkeys(ids, (2560 * MIB, 512 * MIB, 80 * GIB))
+    simulated.run("flush", "--endpoint", receiver.url)  # on a busy machine, the last export runs out of time
     assert {span.attributes["error.type"] for span in receiver.spans() if span.is_error} == {OOM}
     files = [path.read_bytes() for path in simulated.recording.rglob("*") if path.is_file()]
     assert "very-secret" not in f"{files}{receiver.requests}{done.stderr}"

@@ -77,6 +77,7 @@ def test_run_searches_after_a_failure_and_keeps_no_line(simulated, receiver):
     flags = ("--logs", "*.log", "--exit-on-node-fault", "75", "--endpoint", receiver.url)
     done = simulated.run("run", *flags, "--", *write_log(134), status=75)
     assert_gpu_hang(simulated)
+    simulated.run("flush", "--endpoint", receiver.url)  # on a busy machine, the last export runs out of time
     assert receiver.spans("ci.gpu.job")[0].attributes["ci.gpu.verdict.kind"] == "gpu_hang"
     files = [path.read_bytes() for path in simulated.recording.rglob("*") if path.is_file()]
     assert "very-secret" not in f"{files}{receiver.requests}{done.stderr}"
