@@ -40,6 +40,11 @@ class NewPids:
         self.seen.update(pids)
         return pids
 
+    def forget(self) -> None:
+        """Makes the next `take` give every process again."""
+        self.seen = set()
+        self._latest_pid = _UNKNOWN_PID
+
     def _take_candidates(self) -> range | None:
         """Returns the pids handed out since the last call. None if they are unknown, or too many to try."""
         earlier = self._latest_pid

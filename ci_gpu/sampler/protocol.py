@@ -60,6 +60,12 @@ class SkipDevices(NamedTuple):
     uuids: frozenset[str]
 
 
+class FollowTasks(NamedTuple):
+    """Command: the job's processes are now those below these tasks, which share the sampler."""
+
+    pids: frozenset[int] = frozenset()
+
+
 class LookOnce(NamedTuple):
     """Command: take one whole sample now, and then send `CommandDone`."""
 
@@ -72,7 +78,7 @@ class FinishTicks(NamedTuple):
     reads_memory: bool  # whether to read memory once more too
 
 
-Command = StartTicks | Pace | SkipDevices | LookOnce | FinishTicks
+Command = StartTicks | Pace | SkipDevices | FollowTasks | LookOnce | FinishTicks
 
 
 class Attempt(NamedTuple):

@@ -85,6 +85,7 @@ class Session:
         self.recorder.listeners.append(Aftermath(self._directory.folder, self._clock).notice)
         if self._plan.launcher:
             host.await_tasks_of(self._plan.launcher.pid)
+            self.recorder.listeners.append(sampler.notice_task)
         # These two add records of their own, so they come after the listeners that need records in order.
         hangs = HangWatcher(self._plan, run, self.recorder, self._clock)
         self.recorder.listeners += [MemoryAlert(self.recorder).notice, hangs.notice]

@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 
-from ci_gpu.model.records import End, RunStart, Task
+from ci_gpu.model.records import End, OutsideMask, RunStart, Task
+from tests.support.nvidia import GIB
 from tests.support.waiting import wait_for
 
 # As Slurm does, it tells the task its own pid. The task's command ends with the status that it reads.
@@ -63,3 +64,23 @@ def test_a_task_on_another_node_or_confined_to_other_gpus_has_its_own_sampler(si
     for ended_count, task in enumerate(tasks, start=1):
         end(task, 0)
         assert len(simulated.records(End)) == ended_count
+
+
+def test_each_task_of_a_sampler_is_watched_outside_the_mask_and_no_other(simulated, nvidia, start_task):
+    _, given_to_other, strayed_to = nvidia.add_gpus(3)
+    del simulated.env["CI_GPU_SOURCE"]
+
+    def start_holding(gpu, mask):
+        pid_file = simulated.folder / gpu.uuid
+        task = start_task(command=f"echo $$ >{pid_file}; {_COMMAND}", CUDA_VISIBLE_DEVICES=mask)
+        pid = wait_for(lambda: pid_file.exists() and pid_file.read_text(), "the task's command")
+        gpu.hold(2 * GIB, int(pid))
+        return task
+
+    tasks = [start_task(CUDA_VISIBLE_DEVICES="0"), start_holding(given_to_other, "1")]
+    tasks.append(start_holding(strayed_to, "0"))
+    simulated.wait_for_record(OutsideMask)
+    for task in tasks:
+        end(task, 0)
+    assert [found.uuid for found in simulated.records(OutsideMask)] == [strayed_to.uuid]
+    simulated.run("check", "--fail-on", "outside_mask", status=1)

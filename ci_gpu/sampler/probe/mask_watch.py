@@ -21,23 +21,28 @@ _LONGEST_PAUSE_S = 2.0
 
 
 class Descendants:
-    """Tracks the live descendants of one process.
+    """Tracks the live descendants of some processes, the roots.
 
     Matching on the job's id would not work, because a job's shards share that id.
     """
 
     def __init__(self, root_pid: int) -> None:
-        self._root_pid = root_pid
+        self.root_pids = frozenset([root_pid])
         self._new_pids = NewPids()
         self._start_ticks: dict[int, int] = {}  # by pid
 
+    def set_roots(self, pids: frozenset[int]) -> None:
+        """Replaces the roots. The descendants that are already known stay."""
+        self.root_pids = pids
+        self._new_pids.forget()  # a new root may already have children
+
     def current(self) -> list[procfs.Stat]:
-        """Returns the live processes that have been seen below the root, even if they are orphans by now."""
+        """Returns the live processes that have been seen below a root, even if they are orphans by now."""
         new = filter(None, map(procfs.stat, self._new_pids.take()))
         for process in sorted(new, key=lambda process: (process.start_ticks, process.pid)):
             if process.pid == os.getppid():
                 continue  # Skip the sidecar, which also excludes its descendants.
-            if process.parent_pid == self._root_pid or process.parent_pid in self._start_ticks:
+            if process.parent_pid in self.root_pids or process.parent_pid in self._start_ticks:
                 self._start_ticks[process.pid] = process.start_ticks
         found = filter(None, map(procfs.stat, self._start_ticks))
         alive = [process for process in found if process.start_ticks == self._start_ticks[process.pid]]
@@ -62,9 +67,14 @@ class MaskWatch:
         self._outside = deque(outside)  # in turn order
         self._listed_at_bytes: dict[str, int | None] = {}  # by UUID: its used memory at the last check
         self._descendants = Descendants(root_pid)
+        self._wanted_root_pids = self._descendants.root_pids
         self._found: deque[OutsideMask] = deque()
         self._is_closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
+
+    def follow(self, root_pids: frozenset[int]) -> None:
+        """Takes the descendants of these processes for the job's, from the next check on."""
+        self._wanted_root_pids = root_pids
 
     def take_found(self) -> Iterator[OutsideMask]:
         """Yields what has been found since the last call. It never waits."""
@@ -88,6 +98,9 @@ class MaskWatch:
 
     def _check_devices(self) -> None:
         """Checks each device once. A device that the job uses is reported, and not checked again."""
+        if self._wanted_root_pids != self._descendants.root_pids:
+            self._descendants.set_roots(self._wanted_root_pids)
+            self._listed_at_bytes.clear()  # a listed process may have been a new root's
         names_by_pid = {process.pid: process.name for process in self._descendants.current()}
         if not names_by_pid:
             return

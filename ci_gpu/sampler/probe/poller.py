@@ -22,6 +22,7 @@ from ci_gpu.sampler.protocol import (
     Command,
     CommandDone,
     FinishTicks,
+    FollowTasks,
     LookOnce,
     Pace,
     SkipDevices,
@@ -115,6 +116,8 @@ class Poller:
                 self._set_pace(command)
             case SkipDevices():
                 self._skip(command.uuids)
+            case FollowTasks() if self._mask_watch:
+                self._mask_watch.follow(command.pids)
             case LookOnce():
                 self._look(command)
                 self._send_done()

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ci_gpu.model.devices import Container
 from ci_gpu.model.errors import Warn
-from ci_gpu.model.records import Gap, GapReason, Record
-from ci_gpu.sampler.protocol import Pace, ProbePlan
+from ci_gpu.model.records import Gap, GapReason, Record, Task
+from ci_gpu.sampler.protocol import FollowTasks, Pace, ProbePlan
 from ci_gpu.sampler.supervisor.explanations import NO_DRIVER
 from ci_gpu.sampler.supervisor.probe_supervisor import ProbeSupervisor
 from ci_gpu.sampler.supervisor.vendor_sampler import VendorSampler
@@ -31,6 +31,7 @@ class Sampler:
         warn: Warn,
     ) -> None:
         self._emit = emit
+        self._task_pids: frozenset[int] = frozenset()
         supervisors = [ProbeSupervisor(plan, environ) for plan in plans]
         self._vendors = [
             VendorSampler(supervisor, start_ns, emit, self._emit_gap, warn) for supervisor in supervisors
@@ -58,6 +59,17 @@ class Sampler:
         """Sets how often memory is read between ticks."""
         for vendor in self._vendors:
             vendor.set_pace(pace)
+
+    def notice_task(self, record: Record) -> None:
+        """Tells the probes if a task that shares this sampler has started or ended."""
+        if type(record) is not Task:
+            return
+        if record.exit_status is None:
+            self._task_pids |= {record.pid}
+        else:
+            self._task_pids -= {record.pid}
+        for vendor in self._vendors:
+            vendor.follow_tasks(FollowTasks(self._task_pids))
 
     def note_overlapping_test(self) -> None:
         """Tells the probes that a test started or ended while another ran, so they list processes again."""

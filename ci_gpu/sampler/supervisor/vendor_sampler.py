@@ -9,6 +9,7 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.sampler.protocol import (
     CommandDone,
     FinishTicks,
+    FollowTasks,
     Inventories,
     Opened,
     Pace,
@@ -51,6 +52,7 @@ class VendorSampler:
         self._gaps = GapTracker(start_ns, interval_ns, lambda gap: emit_gap(self, gap))
         self._faults = FaultDetector()
         self._pace = Pace()
+        self._tasks = FollowTasks()
         self._why_down: GapReason | None = "starting"  # Why no ticks arrive, or None while they do.
         self._has_overslept = False
         self._last_read_ns: int | None = None  # When the last read was requested, while it is pending.
@@ -67,6 +69,11 @@ class VendorSampler:
         if pace != self._pace:
             self._pace = pace
             self.supervisor.send(pace)
+
+    def follow_tasks(self, tasks: FollowTasks) -> None:
+        """Names the running tasks, to this probe and to later ones."""
+        self._tasks = tasks
+        self.supervisor.send(tasks)
 
     def ask_last_read(self, now_ns: int, *, reads_memory: bool) -> None:
         """Stops the ticks, and asks the probe to read health once more."""
@@ -193,6 +200,8 @@ class VendorSampler:
             self._watches_mask = opened.watches_mask
             self._record_devices(_devices_after_opening(self.devices, opened), opened.narrowed_by, now_ns)
             self.supervisor.send(self._pace)
+            if self._tasks.pids:
+                self.supervisor.send(self._tasks)
             self.supervisor.send(StartTicks(self._gaps.next_tick_ns))
             return
         explanation = explain_no_devices(self._vendor, opened)
