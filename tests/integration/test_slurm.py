@@ -175,6 +175,7 @@ def test_all_tasks_of_a_job_that_hangs_are_ended(cluster, program):
     assert program.report()["verdict"]["cause"] == "stall"
 
 
+@pytest.mark.timeout(5 * TIMEOUT_S)
 def test_a_job_that_slurm_ends_at_its_limit_gets_the_verdict_timeout(job_at_its_limit):
     program, srun = job_at_its_limit
     output = srun.communicate(timeout=3 * TIMEOUT_S)[0]
