@@ -13,6 +13,7 @@ from ci_gpu.analysis.replay.summarizer import Summarizer
 from ci_gpu.analysis.replay.tally import Tally
 from ci_gpu.analysis.start_ups import start_ups
 from ci_gpu.analysis.verdict import explain_failure
+from ci_gpu.model.devices import is_mask
 from ci_gpu.model.job import Delivery
 from ci_gpu.model.meters import highest, known
 from ci_gpu.model.records import RunStart
@@ -118,7 +119,7 @@ def report_of_totals(tally: Tally, live_indexes: Collection[int] = ()) -> Report
         narrowed_by=tally.devices.narrowed_by,
         left_out_devices=tally.devices.left_out_devices(),
         devices_outside_mask=tally.devices.devices_outside_mask(),
-        has_unwatched_mask=tally.devices.has_unwatched_mask,
+        has_unwatched_mask=_has_unwatched_mask(tally),
         samples=utilization.samples,
         utilization_mean=utilization.mean,
         utilization_max=utilization.max,
@@ -205,6 +206,13 @@ def _ignored_codes(report: Report, settings: Settings) -> Collection[str]:
     if settings.ignore:
         return settings.ignore
     return {code for run in report.runs for code in run.ignored_findings}
+
+
+def _has_unwatched_mask(tally: Tally) -> bool:
+    """Only the job's descendants are watched outside its mask, and Bazel's server starts its tests."""
+    if tally.devices.has_unwatched_mask:
+        return True
+    return is_mask(tally.devices.narrowed_by) and any(test.runner == "bazel" for test in tally.tests.reports)
 
 
 def _state(unended_indexes: set[int], live_indexes: Collection[int]) -> Literal["ended", "running", "killed"]:

@@ -38,12 +38,14 @@ class TestRecorder:
     `_has_raised` and `_has_skipped_subtest` while the test runs.
     """
 
+    RUNNER = "pytest"  # the `Mark.runner` of its tests
+
     def __init__(self, sender: Sender, namer: Namer, counters: CounterTracker) -> None:
         self._sender = sender
         self.namer = namer
         self.counters = counters
         self.forking = ForkingFixtures()
-        self._origin_json = ""  # JSON members with the rank and the session, which every test's start repeats
+        self._origin_json = ""  # JSON members that every test's start repeats, such as the rank
         self._booking_json = ""  # JSON members that describe how the running test is packed
         self._test_name = ""
         self._process: str | None = None  # the identity of the process that started the running test
@@ -64,6 +66,7 @@ class TestRecorder:
     def set_session(self, session: str) -> None:
         """Sets the `Mark.session` of the tests to come. By default, each recorder has its own."""
         self._origin_json = f',"session":"{RERUNS if self._is_restarted else session}"'
+        self._origin_json += f',"runner":"{self.RUNNER}"'
         if self._rank is not None:
             self._origin_json += f',"rank":{self._rank}'
 

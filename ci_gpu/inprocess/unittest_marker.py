@@ -45,6 +45,8 @@ class _FailedSetUp(NamedTuple):
 class UnittestMarker(TestRecorder):
     """Records the tests of one process. Each step gets the next `test`, if any, and the run's `result`."""
 
+    RUNNER = "unittest"
+
     def __init__(self, inbox: str, root: str) -> None:
         super().__init__(Sender(inbox), Namer(), CounterTracker(resets_peaks=may_reset_peaks()))
         self.result: object = None  # the result of the running test; None between runs

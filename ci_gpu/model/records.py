@@ -58,6 +58,8 @@ SeenIn = Literal["test", "exit", "log"]
 # How a test ran under `--pack`. "beside": in parallel with other tests. "alone": with no other test running.
 # "again": rerun alone, after running out of memory in parallel with other tests.
 Packing = Literal["beside", "alone", "again"]
+# What recorded a test. "command" is `ci-gpu test` under any other runner than Bazel.
+Runner = Literal["pytest", "unittest", "bazel", "command"]
 # Why a test's figures may be incomplete: it ran a subprocess, or it skipped a subtest.
 UnseenWork = Literal["subprocess", "skipped_subtest"]
 # What several looks at the job's stacks showed. "unknown": no movement was seen, but that proves nothing,
@@ -260,11 +262,12 @@ class Mark(NamedTuple):
     left_torch_idle: bool = False  # whether PyTorch is loaded but has never allocated device memory
     unseen_work: UnseenWork | None = None  # why the test's figures may be incomplete
 
-    # The next two fields are set only on `test_start`.
+    # The next three fields are set only on `test_start`.
     rank: int | None = None  # the rank of the test's process, if a launcher such as torchrun gave it one
     # Identifies the runner's command, which xdist's workers share. It is "reruns" for a command that repeats
     # earlier tests, such as `pytest --last-failed`. None if the runner is unknown, as under `ci-gpu test`.
     session: str | None = None
+    runner: Runner = "pytest"
 
 
 class Failure(NamedTuple):

@@ -41,7 +41,8 @@ class Ledger:
         self.slot = ""
         self._path = f"{folder}/{LEDGER}"
         self._locks = os.open(f"{folder}/{LOCKS}", os.O_RDWR | os.O_NOFOLLOW)
-        _try_lock(self._locks, _identity_byte(identity), fcntl.LOCK_EX)
+        start_ticks = identity.partition(":")[2]  # in Bazel's sandbox, the identity's pid is made up
+        _try_lock(self._locks, _identity_byte(f"{os.getpid()}:{start_ticks}"), fcntl.LOCK_EX)
 
     @contextmanager
     def changing(self) -> Iterator[Bookings]:

@@ -12,7 +12,7 @@ from ci_gpu.model.devices import Inventory, Process
 from ci_gpu.model.findings import Level
 from ci_gpu.model.job import Delivery, JobStatus, Leftover, TimeLimit
 from ci_gpu.model.meters import MetricStats
-from ci_gpu.model.records import Fault, GapReason, Packing, Stacks, UnseenWork
+from ci_gpu.model.records import Fault, GapReason, Packing, Runner, Stacks, UnseenWork
 from ci_gpu.model.stacks import StackGroup
 from ci_gpu.report.figures import TestFigure, declared_figures
 from ci_gpu.report.series import Series
@@ -279,6 +279,7 @@ class TestReport(NamedTuple):
     own_uuids: Internal[tuple[str, ...]] = ()
     process: Internal[str | None] = None  # the `procfs.identity` of the test's process
     session: Internal[str | None] = None  # the runner's command, as in `Mark.session`
+    runner: Internal[Runner] = "pytest"
 
     @property
     def end_ns(self) -> int:

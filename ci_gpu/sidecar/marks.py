@@ -18,6 +18,7 @@ from ci_gpu.model.records import (
     Packing,
     PythonProcess,
     Record,
+    Runner,
     SeenIn,
     Task,
     TestTimer,
@@ -192,6 +193,7 @@ _MARK_FIELDS: dict[str, Callable[[object], Any]] = {
     "unseen_work": partial(_one_of, get_args(UnseenWork)),
     "rank": _size,
     "session": _optional_text,
+    "runner": lambda value: value if value in get_args(Runner) else "pytest",
 }
 
 

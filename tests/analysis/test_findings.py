@@ -8,7 +8,7 @@ from ci_gpu.analysis import findings
 from ci_gpu.analysis.build_report import build_report
 from ci_gpu.model.devices import Process
 from ci_gpu.model.job import TimeLimit
-from ci_gpu.model.records import Counters, Failure, OutsideMask
+from ci_gpu.model.records import Counters, Devices, Failure, Mark, OutsideMask
 from ci_gpu.model.units import GIB, MIB, NS_PER_S
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.settings.prices import Prices
@@ -556,6 +556,33 @@ def test_xdist_workers(load, run, workers):
 @pytest.mark.parametrize(("needs_gib", "codes"), [((40, 37), set()), ((76, 1), {"near_oom", "preallocated"})])
 def test_a_card_that_packed_tests_fill_only_together_calls_for_no_advice(load, needs_gib, codes):
     assert {finding.code for finding in load(packed(*needs_gib)).findings} == codes
+
+
+def run_by(runner, run):
+    run._records = [each._replace(runner=runner) if type(each) is Mark else each for each in run.records]
+    return run.end()
+
+
+@pytest.mark.parametrize(
+    ("runner", "workers"), [("pytest", 4), ("unittest", None), ("bazel", None), ("command", None)]
+)
+def test_only_pytest_gets_a_count_of_workers(load, runner, workers):
+    assert load(run_by(runner, busy([0, 16]).test("a", 0.5, 1.5))).xdist_workers == workers
+
+
+@pytest.mark.parametrize(("runner", "is_unwatched"), [("bazel", True), ("command", False)])
+def test_bazels_tests_are_not_watched_outside_the_mask(load, runner, is_unwatched):
+    run = busy([0, 16]).test("a", 0.5, 1.5)
+    run._records = [
+        each._replace(watches_mask=True) if type(each) is Devices else each for each in run.records
+    ]
+    assert load(run_by(runner, run)).has_unwatched_mask == is_unwatched
+
+
+@pytest.mark.parametrize(("runner", "advice"), [("pytest", "'pytest -rs'"), ("unittest", "unittest's -v")])
+def test_the_advice_on_skipped_tests_is_for_their_runner(load, runner, advice):
+    [message] = messages(load(run_by(runner, skipping(untouched()))), "gpu_tests_skipped")
+    assert advice in message
 
 
 def test_a_packed_job_gets_no_count_of_workers(load):

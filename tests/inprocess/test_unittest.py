@@ -142,6 +142,7 @@ def test_ids_and_outcomes_are_the_same_and_the_run_is_unchanged(program, suite, 
     inject(program)
     assert python(program, *command) == without
     assert outcomes(program) == suite
+    assert {start["runner"] for start in of_kind(program, "test_start")} == {"unittest"}
     kinds = {
         failure["name"].partition("::")[2]: failure["failure"] for failure in of_kind(program, "failure")
     }

@@ -11,7 +11,7 @@ import pytest
 
 from tests.ci.test_options_and_docs import examples
 from tests.support.nvidia import GIB
-from tests.support.program import need_program
+from tests.support.program import ROOT, need_program
 from tests.support.waiting import TIMEOUT_S
 
 # `sh_test` and the Java toolchains need rules that Bazel would download. So the workspace has its own rule
@@ -27,7 +27,7 @@ script_test = rule(_write_script, test = True, attrs = {"script": attr.string()}
     "BUILD": """
 load(":script_test.bzl", "script_test")
 
-script_test(name = "matmul", script = "$WORK 2")
+script_test(name = "matmul", script = "[ $CUDA_VISIBLE_DEVICES = 0 ] && $WORK 2")
 script_test(name = "broken", script = "exit 3")
 script_test(name = "sharded", script = "touch $TEST_SHARD_STATUS_FILE", shard_count = 2)
 """,
@@ -50,7 +50,7 @@ reads = nvidia.calls("nvmlDeviceGetMemoryInfo")
 wait_for(lambda: nvidia.calls("nvmlDeviceGetMemoryInfo") > reads + 4)
 """,
 }
-# With --batch, Bazel leaves no server running.
+# With --batch, Bazel leaves no server running. The sandbox would hide a checkout of ci-gpu that is in /tmp.
 CONFIGURATION = """
 startup --batch --install_base={install_base} --output_user_root={folder}/bazel
 startup --server_javabase={prefix}/lib/jvm --host_jvm_args=-XX:TieredStopAtLevel=1
@@ -60,6 +60,7 @@ common --repo_env=BAZEL_DO_NOT_DETECT_CPP_TOOLCHAIN=1
 test --spawn_strategy=linux-sandbox --local_test_jobs=1 --test_output=errors
 test --test_env=WORK="{python} {folder}/checkout/work.py" --test_env=SIMULATED_NVIDIA_STATE
 test --sandbox_writable_path={folder}/nvidia
+test --sandbox_add_mount_pair={root}
 """
 
 
@@ -85,6 +86,7 @@ def _recording_in_tmp(program):
         yield
 
 
+@pytest.mark.timeout(6 * TIMEOUT_S)
 @pytest.mark.usefixtures("_recording_in_tmp")
 def test_the_manuals_recipe_records_each_test(program, nvidia, network):
     nvidia.add_gpu(utilization=60)
@@ -93,12 +95,17 @@ def test_the_manuals_recipe_records_each_test(program, nvidia, network):
     prefix = bazel.parents[1]
     install_base = copy_install_base(prefix, program.folder / "conda")
     configuration = CONFIGURATION.format(
-        folder=program.folder, prefix=prefix, install_base=install_base, python=need_program("python")
+        folder=program.folder,
+        prefix=prefix,
+        install_base=install_base,
+        python=need_program("python"),
+        root=ROOT,
     )
     for name, text in (FILES | {".bazelrc": configuration}).items():
         (program.cwd / name).parent.mkdir(parents=True, exist_ok=True)
         (program.cwd / name).write_text(text)
     [recipe] = [text for text in examples("tests.md", "sh") if "bazel test" in text]
+    program.env["CUDA_VISIBLE_DEVICES"] = "0"
 
     command = [*network.prefix, "sh", "-c", recipe]
     done = subprocess.run(

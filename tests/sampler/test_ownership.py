@@ -62,3 +62,11 @@ def test_a_hosts_pid_is_not_looked_up_inside_a_namespace(sleeper, monkeypatch):
 @pytest.mark.parametrize(("value", "is_kept"), [("12:3456", True), ("a secret", False)])
 def test_a_process_names_the_test_process_that_started_it(sleeper, value, is_kept):
     assert (describe(sleeper(CI_GPU_TEST_PROCESS=value), OwnershipHints()).lineage[-1] == value) == is_kept
+
+
+def test_a_process_without_variables_has_the_test_process_of_its_parent():
+    script = "env -i sh -c 'echo $$; read _'; true"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    variables = {"PATH": os.defpath, "CI_GPU_TEST_PROCESS": "12:3456"}
+    with subprocess.Popen(["sh", "-c", script], env=variables, **pipes) as parent:
+        assert describe(int(parent.stdout.readline()), OwnershipHints()).lineage[-1] == "12:3456"

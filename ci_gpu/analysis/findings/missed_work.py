@@ -31,13 +31,14 @@ def gpu_tests_skipped(evidence: Evidence) -> Iterator[Statement]:
         return
     uuids = uuids_of(evidence.report.devices)
     use = "only opened" if _touched_devices(evidence) else "never touched"
+    skipped = [test for test in evidence.report.tests if test.outcome == "skipped"]
+    flag = "unittest's -v" if any(test.runner == "unittest" for test in skipped) else "'pytest -rs'"
     message = (
         f"The job skipped {count(evidence.observed.skipped_tests, 'test')} and {use} "
-        f"{evidence.name(*uuids)}, so its GPU code may not have been tested: see why with 'pytest -rs', "
+        f"{evidence.name(*uuids)}, so its GPU code may not have been tested: see why with {flag}, "
         "and check that the framework finds the device."
     )
-    skipped_ids = [test.id for test in evidence.report.tests if test.outcome == "skipped"]
-    yield Statement(message, uuids, tests=skipped_ids)
+    yield Statement(message, uuids, tests=[test.id for test in skipped])
 
 
 def has_missed_work(evidence: Evidence) -> bool:

@@ -37,6 +37,8 @@ def advise_xdist(evidence: Evidence) -> XdistAdvice | None:
     if report.devices_outside_mask or not ran_whole(report):
         return None
     for test in report.tests:
+        if test.runner != "pytest":
+            return None  # only pytest has xdist
         if has_unknown_share(test):
             return None  # such a test may be the heaviest
         if test.rank is not None:

@@ -56,6 +56,7 @@ class _RunningTest:
             rank=self.start.rank,
             process=self.start.process,
             session=self.start.session,
+            runner=self.start.runner,
             packing=self.start.packing,
             booked_need_bytes=self.start.booked_need_bytes,
             first_uuid=self.start.first_uuid,

@@ -19,6 +19,9 @@ from ci_gpu.sidecar.job_command import program_name
 from ci_gpu.sidecar.location import control_directory, enclosing_directory
 from ci_gpu.system import procfs
 
+_BAZEL_SANDBOX_INIT = "linux-sandbox"
+_PID_LIMIT = 1 << 22  # Linux gives out only smaller pids
+
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -37,7 +40,7 @@ def main(call: Invocation) -> int:
     own_process = procfs.stat(os.getpid())
     if not inbox_folder or not own_process:
         call.job.become(call.job_argv, call.environ)
-    test = _MarkedCommand(call, inbox_folder, procfs.identity(own_process))
+    test = _MarkedCommand(call, inbox_folder, _unique_identity(own_process))
     is_packing = os.path.exists(os.path.join(inbox_folder, packing.FOLDER))
     if is_packing:
         from ci_gpu.packing.outside.command import run_packed
@@ -64,7 +67,8 @@ class _MarkedCommand:
         """Marks the test's start, and runs the command with `variables` added to its environment."""
         job = self._call.job
         job.follow_ending()
-        self._send("test_start", rank=current_rank(), **booking)
+        runner = "bazel" if self._call.environ.get("TEST_TARGET") else "command"
+        self._send("test_start", rank=current_rank(), runner=runner, **booking)
         environ = {**self._call.environ, **variables, TEST_PROCESS_VARIABLE: self.process}
         self._status = job.run(self._call.job_argv, environ)
         return self._status
@@ -85,6 +89,19 @@ class _MarkedCommand:
     def _send(self, kind: str, **fields: str | int | None) -> None:
         with contextlib.suppress(OSError):  # stay silent, because the test runner may check the test's output
             inbox.send_to(self._inbox_folder, kind, name=self.name, process=self.process, **fields)
+
+
+def _unique_identity(process: procfs.Stat) -> str:
+    """Returns the identity by which the test's marks and processes are known.
+
+    All of Bazel's sandboxes give out the same pids, so two tests that start within one clock tick would have
+    one identity. There the pid is made up, and the test's processes are known by their variable alone.
+    """
+    init = procfs.stat(1)
+    if init and init.name == _BAZEL_SANDBOX_INIT:
+        made_up_pid = _PID_LIMIT + int.from_bytes(os.urandom(4), "big")
+        return f"{made_up_pid}:{process.start_ticks}"
+    return procfs.identity(process)
 
 
 def _find_inbox(call: Invocation) -> str | None:

@@ -62,7 +62,7 @@ class Ownership:
         lineage = tuple(map(procfs.identity, ancestry[:_MAX_ANCESTORS]))
         environ = procfs.environ(stat.pid)
         # A detached server still has the variable that identifies the test process that started it.
-        test_process = environ.get(TEST_PROCESS_VARIABLE.encode(), b"").decode(errors="replace")
+        test_process = _test_process_variable(ancestry)
         if re.fullmatch(_IDENTITY, test_process) and test_process not in lineage:
             lineage += (test_process,)
         return Process(stat.pid, user=_user(stat.pid), owner=self._owner(ancestry, environ), lineage=lineage)
@@ -93,6 +93,14 @@ class Ownership:
         if self._container:
             return self._container.id.encode() in cgroup
         return self._hints.in_jobs_container and cgroup == procfs.read("self", "cgroup")
+
+
+def _test_process_variable(ancestry: list[procfs.Stat]) -> str:
+    """Returns the nearest value among a process and its ancestors, since a new title erases variables."""
+    for process in ancestry[:_MAX_ANCESTORS]:
+        if value := procfs.environ(process.pid).get(TEST_PROCESS_VARIABLE.encode()):
+            return value.decode(errors="replace")
+    return ""
 
 
 def _user(pid: int) -> str | None:

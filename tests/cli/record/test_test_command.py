@@ -7,8 +7,10 @@ import sys
 
 import pytest
 
+from ci_gpu.model.records import Mark
 from ci_gpu.model.units import GIB
 from tests.ci.test_options_and_docs import examples
+from tests.host.test_scenarios import need_namespaces
 from tests.support.program import need_program
 
 # Each waits for the others, so that they all have their memory at once.
@@ -53,6 +55,31 @@ def test_a_name_is_given_or_is_the_runners_and_never_an_argument(simulated):
     simulated.run("stop")
     names = [test["id"] for test in simulated.report()["tests"]]
     assert names == ["given", "//a:b (shard 0)", "crate::it adds", "true"]
+    runners = [mark.runner for mark in simulated.records(Mark) if mark.kind == "test_start"]
+    assert runners == ["bazel", "bazel", "command", "command"]
+
+
+def test_tests_in_bazels_sandboxes_are_told_apart_although_their_pids_are_the_same(simulated):
+    unshare = need_namespaces("--pid", "--fork", "--mount-proc")
+    (simulated.bin / "linux-sandbox").symlink_to("/bin/sh")
+    script = "ci-gpu test -- sh -c 'echo $PPID $CI_GPU_TEST_PROCESS'; true"
+    twice = ("sh", "-c", '"$@" && "$@"', "sh", *unshare, "linux-sandbox", "-c", script)
+    first, second = map(str.split, simulated.run("run", "--tests", "--", *twice).stdout.splitlines())
+    assert first[0] == second[0]
+    identities = [mark.process for mark in simulated.records(Mark) if mark.kind == "test_start"]
+    assert identities == [first[1], second[1]]
+    assert len({identity.partition(":")[0] for identity in identities}) == 2
+    assert [test["outcome"] for test in simulated.report()["tests"]] == ["passed", "passed"]
+
+
+def test_the_bazel_recipe_gives_no_empty_path_when_ci_gpu_is_off(program):
+    [recipe] = [text for text in examples("tests.md", "sh") if "bazel test" in text]
+    (program.bin / "bazel").write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+    (program.bin / "bazel").chmod(0o755)
+    env = program.env | {"CI_GPU_DISABLED": "1"}
+    arguments = subprocess.check_output(recipe, shell=True, env=env, text=True).splitlines()
+    assert arguments[0] == "test"
+    assert [argument for argument in arguments if argument.endswith("=")] == []
 
 
 def test_the_ctest_recipe_gives_each_of_several_tests_at_once_its_own_memory(program, nvidia):
@@ -75,3 +102,4 @@ def test_the_ctest_recipe_gives_each_of_several_tests_at_once_its_own_memory(pro
     }
     assert (report["verdict"]["cause"], report["verdict"]["tests"]) == ("other", ["holds_3"])
     assert report["findings"] == []
+    assert (report["xdist_workers"], report["xdist_advice"]) == (None, None)
