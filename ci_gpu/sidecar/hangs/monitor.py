@@ -11,7 +11,7 @@ from ci_gpu.sidecar.hangs.exchange import Exchange, KnownHang
 from ci_gpu.sidecar.hangs.grouping import group_processes, only_waits
 from ci_gpu.sidecar.hangs.members import Member
 from ci_gpu.sidecar.hangs.observation import Observation
-from ci_gpu.sidecar.hangs.output import OutputWatch
+from ci_gpu.sidecar.hangs.output import WriteWatch
 from ci_gpu.sidecar.hangs.stack_reader import StackReader
 from ci_gpu.sidecar.hangs.suspicion import Suspicion, Suspicions
 from ci_gpu.sidecar.plan import SessionPlan
@@ -42,7 +42,7 @@ class Monitor:
         self._progress = self._detector.progress
         self._job = self._suspicions.job
         self._readers: dict[tuple[int, int], StackReader] = {}
-        self._output = OutputWatch(self._readers, min(self._suspicions.half_ns, _MOST_SILENCE_NS))
+        self._output = WriteWatch(self._readers, min(self._suspicions.half_ns, _MOST_SILENCE_NS))
         self._command: StallCommand | None = None
         if plan.settings.on_stall:
             self._command = StallCommand(plan.settings.on_stall, plan, recorder.warn)

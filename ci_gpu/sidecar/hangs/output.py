@@ -13,7 +13,7 @@ from ci_gpu.system import procfs
 _WAKE_UP_BYTES = 2  # a look sends up to two signals, and each writes a byte to an event loop's socket
 
 
-class OutputWatch:
+class WriteWatch:
     """Follows what the job's processes write, to the log or to any file. It sends no signal."""
 
     def __init__(self, readers: Mapping[tuple[int, int], StackReader], memory_ns: int) -> None:

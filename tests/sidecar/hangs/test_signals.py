@@ -16,7 +16,7 @@ from ci_gpu.recording.locks import wait_until
 from ci_gpu.sidecar.hangs.channel import Channel
 from ci_gpu.sidecar.hangs.members import Member
 from ci_gpu.sidecar.hangs.observation import Observation
-from ci_gpu.sidecar.hangs.output import OutputWatch
+from ci_gpu.sidecar.hangs.output import WriteWatch
 from ci_gpu.sidecar.hangs.stack_reader import StackReader
 from ci_gpu.sidecar.hangs.threads import Thread, may_ask_main_thread, parked_thread, read_threads
 from ci_gpu.system import procfs
@@ -280,7 +280,7 @@ def test_which_output_may_be_progress(start, source, fields, counts):
     job = start(f"{WRITER}    {source}")
     member = Member(procfs.stat(job.pid), **fields)
     readers = {member.key: StackReader(member.stat)} if member.hooked else {}
-    output = OutputWatch(readers, memory_ns=20)
+    output = WriteWatch(readers, memory_ns=20)
     echo(job, "an old line")
     output.read([member], now_ns=1, still_since_ns=0)
     if member.hooked:
