@@ -1,4 +1,4 @@
 """The Report and its output formats.
 
-`types.py` declares the Report's fields, `sections/` turns them into text, and `formats/` renders that text.
+`types/` declares the Report's fields, `sections/` turns them into text, and `formats/` renders that text.
 """

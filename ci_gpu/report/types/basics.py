@@ -1,0 +1,24 @@
+"""What the other types of the Report are built from."""
+
+from typing import Annotated, NamedTuple, TypeVar
+
+_T = TypeVar("_T")
+Internal = Annotated[_T, "internal"]
+"""Marks a field that is omitted from the JSON. In a report read from JSON, the field has its default."""
+
+
+class Stretch(NamedTuple):
+    """A span of time. A single moment starts and ends at the same time."""
+
+    start_ns: int
+    end_ns: int
+
+    @property
+    def duration_ns(self) -> int:
+        """How long it lasted."""
+        return self.end_ns - self.start_ns
+
+    @property
+    def middle_ns(self) -> int:
+        """The time halfway through it."""
+        return (self.start_ns + self.end_ns) // 2
