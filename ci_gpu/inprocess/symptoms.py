@@ -7,13 +7,14 @@ from typing import Any
 
 from .endings import CRASH_SIGNALS
 
-# Kinds that only say that another process went wrong, and not why.
+# The kinds of `Failure` that are often only the effect of an earlier error.
 SYMPTOMS = ("collective_timeout", "peer_lost", "killed", "signal", "child_failed")
 
 
 def from_exit_status(status: int) -> dict[str, Any] | None:
-    """The fields for a process that crashed or was killed, by Python's status or a shell's. Else None."""
-    number = -status if status < 0 else status - 128
-    if number in CRASH_SIGNALS:
-        return {"failure": "signal", "signal": number}
-    return {"failure": "killed"} if number == SIGKILL else None
+    """The fields of a `Failure` record, if the status says that the process crashed or was killed."""
+    # For a process that died of signal N, Python gives the status -N, and a shell gives 128 + N.
+    signal_number = -status if status < 0 else status - 128
+    if signal_number in CRASH_SIGNALS:
+        return {"failure": "signal", "signal": signal_number}
+    return {"failure": "killed"} if signal_number == SIGKILL else None
