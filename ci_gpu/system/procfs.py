@@ -44,6 +44,11 @@ class Stat(NamedTuple):
     reaped_ns: int  # the CPU time of the children that it has waited for
     resident_pages: int
 
+    @property
+    def key(self) -> tuple[int, int]:
+        """Tells the process from a later one with the same pid."""
+        return self.pid, self.start_ticks
+
 
 def read_file(path: str) -> bytes | None:
     """Returns a whole file, or None if it cannot be read."""
@@ -200,6 +205,20 @@ def ancestry(pid: int) -> Iterator[Stat]:
 def all_pids() -> set[int]:
     """Lists the processes that can be seen. Raises OSError without /proc."""
     return set(map(int, filter(str.isdecimal, os.listdir("/proc"))))
+
+
+def running_processes() -> list[Stat]:
+    """Lists the running processes that can be seen, the oldest first. Without /proc there are none."""
+    try:
+        pids = all_pids()
+    except OSError:
+        return []
+    return sorted(filter(None, map(running_stat, pids)), key=age_order)
+
+
+def age_order(process: Stat) -> tuple[int, int]:
+    """The sort key that puts older processes first, and so parents before their children."""
+    return process.start_ticks, process.pid
 
 
 def group_is_alive(group_id: int) -> bool:

@@ -40,7 +40,7 @@ class JobProcesses:
         sidecar = procfs.stat(os.getpid())
         self._since_ticks = sidecar.start_ticks if sidecar else None
         above = procfs.ancestry(plan.watched.pid) if plan.watched else ()
-        self._spared = {(process.pid, process.start_ticks) for process in above}
+        self._spared = {process.key for process in above}
         self._seen_below_watched: set[str] = set()  # identities
         self._unreadable: set[tuple[int, int]] = set()
 
@@ -56,10 +56,10 @@ class JobProcesses:
         """Returns all of the job's processes. The identities are of the processes that hold its devices."""
         if self._since_ticks is None:
             return []
-        candidates = _without_sidecar(_running_processes())
+        candidates = _without_sidecar(procfs.running_processes())
         roots = []
         for process in candidates:
-            if (process.pid, process.start_ticks) in self._spared:
+            if process.key in self._spared:
                 continue
             is_young = process.start_ticks >= self._since_ticks
             if self._is_known(process, is_young, procfs.identity(process) in holder_identities):
@@ -104,32 +104,23 @@ class JobProcesses:
 
     def _environ_of(self, process: procfs.Stat) -> Environ:
         """Reads a process's variables on a thread, because the read can hang on a process that is stuck."""
-        key = (process.pid, process.start_ticks)
-        if key in self._unreadable:
+        if process.key in self._unreadable:
             return {}
         results: list[Environ] = []
         reader = threading.Thread(target=lambda: results.append(procfs.environ(process.pid)), daemon=True)
         reader.start()
         reader.join(timeouts.READ_VARIABLES_S)
         if not results:
-            self._unreadable.add(key)
+            self._unreadable.add(process.key)
             return {}
         return results[0]
 
 
 def with_descendants(processes: Iterable[procfs.Stat]) -> list[procfs.Stat]:
     """Returns those of the processes that are still running, and all that run below them now."""
-    keys = {(process.pid, process.start_ticks) for process in processes}
-    running = _without_sidecar(_running_processes())
-    return _families([process for process in running if (process.pid, process.start_ticks) in keys], running)
-
-
-def _running_processes() -> list[procfs.Stat]:
-    try:
-        pids = procfs.all_pids()
-    except OSError:
-        return []
-    return list(filter(None, map(procfs.running_stat, pids)))
+    keys = {process.key for process in processes}
+    running = _without_sidecar(procfs.running_processes())
+    return _families([process for process in running if process.key in keys], running)
 
 
 def _without_sidecar(processes: list[procfs.Stat]) -> list[procfs.Stat]:
@@ -151,4 +142,4 @@ def _families(roots: list[procfs.Stat], processes: list[procfs.Stat]) -> list[pr
             members[process.pid] = process
             # An older "child" belonged to an earlier user of the pid.
             queue += [child for child in children[process.pid] if child.start_ticks >= process.start_ticks]
-    return sorted(members.values(), key=lambda process: (process.start_ticks, process.pid))
+    return sorted(members.values(), key=procfs.age_order)

@@ -26,7 +26,7 @@ class Member(NamedTuple):
     @property
     def key(self) -> tuple[int, int]:
         """Tells the process from a later one with the same pid."""
-        return self.stat.pid, self.stat.start_ticks
+        return self.stat.key
 
     @property
     def rank(self) -> int | None:
@@ -65,7 +65,7 @@ class JobMembers:
         """Lists the live processes, the youngest first, without ci-gpu's own."""
         if not procfs.shows_own_pid_namespace():
             return []
-        stats = sorted(filter(None, map(procfs.running_stat, procfs.all_pids())), key=_age_order)
+        stats = procfs.running_processes()
         hooked = self._match_hooked(stats)
         sidecar_pids = {os.getpid()}
         members: dict[int, Member] = {}
@@ -93,7 +93,7 @@ class JobMembers:
         return tuple(sorted(rank for rank in known(ended) if rank < world_size))
 
     def _is_watched(self, stat: procfs.Stat) -> bool:
-        return self._watched is not None and tuple(self._watched) == (stat.pid, stat.start_ticks)
+        return self._watched is not None and tuple(self._watched) == stat.key
 
     def _match_hooked(self, stats: list[procfs.Stat]) -> dict[int, PythonProcess]:
         """Maps pids to the hook's records, which have the pids of a container's own namespace."""
@@ -113,10 +113,6 @@ def _is_witness(stat: procfs.Stat) -> bool:
     if stat.parent_pid != os.getppid() or stat.state == b"D":  # the next read can hang on a stuck process
         return False
     return procfs.read_or_empty(stat.pid, "cmdline").split(b"\0")[1:2] == [WITNESS_FLAGS.encode()]
-
-
-def _age_order(stat: procfs.Stat) -> tuple[int, int]:
-    return stat.start_ticks, stat.pid
 
 
 def _launch(record: PythonProcess) -> tuple[object, ...]:
