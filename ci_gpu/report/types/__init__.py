@@ -10,14 +10,9 @@ The Report's parts are declared in this folder's modules, and are imported from 
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from ci_gpu.model.devices import Inventory, Process
-from ci_gpu.model.findings import Level
-from ci_gpu.model.job import Delivery, JobStatus, Leftover, TimeLimit
-from ci_gpu.model.meters import MetricStats
-from ci_gpu.model.records import Fault, GapReason, Packing, Stacks, UnseenWork
+from ci_gpu.model.job import Delivery
+from ci_gpu.model.records import Fault
 from ci_gpu.model.stacks import StackGroup
-from ci_gpu.report.figures import TestFigure, declared_figures
-from ci_gpu.report.series import Series
 from ci_gpu.report.types.basics import Internal, Stretch
 from ci_gpu.report.types.conclusions import Cause, ChangeReport, ChangesReport, Finding, TestOnMain, Verdict
 from ci_gpu.report.types.devices import (
