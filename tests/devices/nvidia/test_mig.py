@@ -107,6 +107,13 @@ def test_a_slice_that_is_replaced_during_the_read_gives_no_figure(nvidia, card, 
         assert read.result() == {}
 
 
+def test_a_slice_that_was_replaced_does_not_list_its_successors_processes(card, open_source):
+    opened = open_source(CUDA_VISIBLE_DEVICES=card.slices[0].uuid)
+    card.remove_slices()
+    card.add_slice("7g.80gb").hold(9 * GIB, mortal=False)
+    assert opened.source.read_processes(opened.devices[0], 9 * GIB) is None
+
+
 @pytest.mark.parametrize("was_on", [0, 1])
 def test_turning_mig_on_or_off_is_noticed(nvidia, open_either, was_on):
     gpu = nvidia.add_gpu(mig=was_on)

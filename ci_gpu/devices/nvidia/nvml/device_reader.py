@@ -9,7 +9,7 @@ from ci_gpu.devices.nvidia.nvml.pacer import Pacer
 from ci_gpu.devices.nvidia.nvml.processes import NvmlProcessLists
 from ci_gpu.devices.nvidia.nvml.queries import MEMORY, UTILIZATION, FastQuery
 from ci_gpu.devices.source import DevicesChanged
-from ci_gpu.model.devices import Device
+from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.metrics import Reading, Status
 
 # The total, free and used bytes. A plain tuple, since one is made at each tick and often between ticks.
@@ -23,7 +23,7 @@ class DeviceReader(ABC):
         self.device = device
         self.card = card  # the whole GPU, also for a slice
         self.gpu_instance: int | None = None
-        self.process_lists: NvmlProcessLists | None = None
+        self._process_lists: NvmlProcessLists | None = None
         self.needs_reset = False  # True if the latest read failed because the GPU needs a reset
 
     @abstractmethod
@@ -33,6 +33,10 @@ class DeviceReader(ABC):
     def memory(self) -> MemoryBytes | None:
         """Reads only the device's memory. Returns None if that is unknown."""
         return None
+
+    def processes(self, used_bytes: int | None) -> list[Process] | None:
+        """Lists the processes on the device. Returns None if they are unknown."""
+        return self._process_lists.read(used_bytes) if self._process_lists else None
 
     def close(self) -> None:  # noqa: B027 - most hold nothing
         """Frees whatever the reader has allocated in the library."""
@@ -45,7 +49,7 @@ class GpuReader(DeviceReader):
 
     def __init__(self, device: Device, card: Handle, driver_version: str | None) -> None:
         super().__init__(device, card)
-        self.process_lists = NvmlProcessLists(card, driver_version)
+        self._process_lists = NvmlProcessLists(card, driver_version)
         self._utilization = FastQuery(card, UTILIZATION)
         self._memory = FastQuery(card, MEMORY)
 

@@ -14,7 +14,7 @@ from ci_gpu.devices.nvidia.nvml.pacer import Pacer
 from ci_gpu.devices.nvidia.nvml.processes import NvmlProcessLists
 from ci_gpu.devices.nvidia.nvml.queries import MEMORY, FastQuery
 from ci_gpu.devices.source import DevicesChanged
-from ci_gpu.model.devices import Device
+from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.metrics import Reading, Status
 
 _STALE = (pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NOT_FOUND)
@@ -112,7 +112,7 @@ class SliceReader(DeviceReader):
         self.gpu_instance = part.gpu_instance
         self._handle = part.handle
         self._layout = layout
-        self.process_lists = NvmlProcessLists(part.handle, driver_version)
+        self._process_lists = NvmlProcessLists(part.handle, driver_version)
         self._memory = FastQuery(part.handle, MEMORY)
         self._counters: Gpm | None = None
         # The counters cover the whole GPU instance, so skip them if another slice shares the instance.
@@ -142,6 +142,11 @@ class SliceReader(DeviceReader):
         """Reads the slice's memory, if the handle still refers to this slice."""
         memory = read_memory(self._memory)
         return memory if self._is_still_ours() else None
+
+    def processes(self, used_bytes: int | None) -> list[Process] | None:
+        """Lists the slice's processes, if the handle still refers to this slice."""
+        processes = super().processes(used_bytes)
+        return processes if self._is_still_ours() else None
 
     def close(self) -> None:
         """Frees the samples of the performance counters."""

@@ -80,8 +80,10 @@ class NvmlSource(Source):
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
         """Lists the processes on a whole GPU or a slice."""
-        lists = self._driver.readers[device.uuid].process_lists
-        return lists.read(used_bytes) if lists else None
+        try:
+            return self._driver.readers[device.uuid].processes(used_bytes)
+        except DevicesChanged:
+            return None  # the next tick handles the change
 
     def pids_are_local(self) -> bool:
         """Whether the driver is new enough to support PID namespaces."""
