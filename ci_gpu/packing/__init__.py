@@ -1,4 +1,4 @@
-"""Starts a test only when its memory fits on the devices. docs/pack.md has the rules.
+"""Starts a test only when its memory fits on the devices. docs/pack.md has the rules that users see.
 
 The way in is `plugin`, which adds packing to a pytest session. The modules here are copied into the job's
 Python, so they follow the rules of `inprocess`. The modules in `outside/` and `plan/` run only in ci-gpu's

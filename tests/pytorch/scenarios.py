@@ -616,13 +616,14 @@ SICK = [
         def test_before(): take(1)
         def test_hangs():
             x = take(2)
-            # It must wait in one call, since a job whose stacks move is at work.
-            os.system("until grep -q 'type.:.alert' $CI_GPU_DIR/*.jsonl; do sleep 1; done")
+            # It must wait in one call, since a job whose stacks move or that starts programs is at work.
+            os.mkfifo(os.environ["TEST_FOLDER"] + "/stalled")
+            open(os.environ["TEST_FOLDER"] + "/stalled").close()
             pytest.fail("Timeout")
         """,
         findings=("stall",),
         verdict=Verdict("stall", tests=("test_hangs",), says=("hung",)),
-        flags=("--stall-after", "3s"),
+        flags=("--stall-after", "3s", "--on-stall", ': >"$TEST_FOLDER/stalled"'),
     ),
     Scenario(
         "an assertion fails after a caught out-of-memory error",

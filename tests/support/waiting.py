@@ -3,7 +3,8 @@
 import os
 import time
 
-TIMEOUT_S = 60
+# Only a failing test waits this long. A slow machine takes over a minute to start PyTorch eight times.
+TIMEOUT_S = 180
 
 
 def wait_for(condition, what="a condition", timeout_s=TIMEOUT_S):
