@@ -48,12 +48,15 @@ def _crash_of_server(error: BaseException) -> Fields | None:
     return None
 
 
-def recognize(error: BaseException, output: Callable[[], str] = str) -> Fields | None:
+def recognize(
+    error: BaseException, output: Callable[[], str] = str, *, sees_past_fallbacks: bool = False
+) -> Fields | None:
     """The fields of the `Failure` record for a known error, or None for any other error.
 
-    The result has `rank` only if the error is that of another rank, such as a child of `mp.spawn`.
+    The result has `rank` only if the error is that of another rank, such as a child of `mp.spawn`. With
+    `sees_past_fallbacks`, an error that was caught counts too if the work done in its place has failed.
     """
-    errors = list(_chain(error))
+    errors = list(_chain(error, sees_past_fallbacks=sees_past_fallbacks))
     candidates = [fields for chained in errors for fields in _recognize_one(chained)]
     has_printed_cause = any(_HAS_PRINTED_CAUSE.search(_text(chained)) for chained in errors)
     if has_printed_cause or all(fields["failure"] in SYMPTOMS for fields in candidates):
@@ -114,7 +117,7 @@ def _was_downloading(error: BaseException) -> bool:
     return False
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
+def _chain(error: BaseException, *, sees_past_fallbacks: bool = False) -> Iterator[BaseException]:
     """Yields the error, its causes, and the members of any exception group among them.
 
     A failed assertion is skipped, and so are its causes, because the test may have provoked such an error on
@@ -131,24 +134,28 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
         members = getattr(current, "exceptions", ())
         if isinstance(members, tuple):
             queue += members[:_MAX_GROUP_MEMBERS]
-        if (cause := _cause(current)) is not None:
+        if (cause := _cause(current, sees_past_fallbacks)) is not None:
             queue.append(cause)
 
 
-def _cause(error: BaseException) -> BaseException | None:
+def _cause(error: BaseException, sees_past_fallbacks: bool) -> BaseException | None:
     """Returns the error that led to this error, or None if there is none."""
     if error.__cause__ is not None:
         return error.__cause__
     if error.__suppress_context__ or isinstance(error, _PROGRAMMING_ERRORS):
         return None
-    return None if _is_from_fallback(error) else error.__context__
+    if _is_from_fallback(error) and not sees_past_fallbacks:
+        return None
+    return error.__context__
 
 
 def _is_from_fallback(error: BaseException) -> bool:
     """Whether a handler caught the error's context and went on to other work, which raised the error.
 
-    A handler that only wraps what it caught raises the new error itself.
+    A handler that only wraps what it caught raises the new error itself, or calls `pytest.fail`.
     """
+    if not isinstance(error, Exception):
+        return False
     caught_at = getattr(error.__context__, "__traceback__", None)
     if caught_at is None:
         return False

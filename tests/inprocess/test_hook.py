@@ -112,6 +112,7 @@ CHILDREN = f"""
 
 @pytest.mark.parametrize("version", ["this", "3.8"])
 def test_children_of_multiprocessing_report_themselves_and_their_exceptions(program, version):
+    del program.env["TMPDIR"]  # the test's own is too long for the address of a fork server's socket
     _, stdout, _ = run_unchanged(program, CHILDREN, python=python_of(version))
     assert stdout.split() == ["1", "5", "1", "0", "1", "1"]
     failures = sent(program, "failure")
@@ -198,6 +199,7 @@ def test_a_lost_inbox_harms_nothing(program):
 
 
 def test_a_process_is_recorded_with_the_test_that_started_it(simulated):
+    del simulated.env["TMPDIR"]  # the test's own is too long for the address of a fork server's socket
     source = """
         import multiprocessing, os, subprocess, sys
         def serve():

@@ -46,8 +46,11 @@ def test_a_healthy_job_on_8_gpus_takes_at_most_25_lines(load, memory_gib, extra)
     assert len(text.splitlines()) <= 25
     assert all(f"GPU {device} " in text for device in range(8))
     assert ("advice: fits_smaller" in text) == (memory_gib == 30)
-    assert "Tests (the 3 heaviest of 8)" in text or extra in ("with a baseline", "packed")
-    assert "phases" in text.splitlines()[-1].partition("'ci-gpu report' also shows: ")[2]
+    left_out = text.splitlines()[-1].partition("'ci-gpu report' also shows: ")[2]
+    assert ("Tests (the 3 heaviest of 8)" in text) != ("tests" in left_out)
+    has_more_to_act_on = memory_gib == 30 or extra in ("with a baseline", "packed")
+    assert has_more_to_act_on or "tests" not in left_out
+    assert "phases" in left_out
     assert "Phases" in terminal.render(report, terminal.Style(), is_whole=True)
 
 
