@@ -2,7 +2,7 @@
 
     python -m benchmarks.python_hook [--rounds N] [--writable] [PYTHON ...]
 
-Starts with and without the hook take turns, and the lowest quartile of each kind's CPU time counts. The
+Starts with and without the hook take turns, and the median difference in CPU time counts. The
 hook's folder is mounted read-only, as in a container, which needs `unshare`. Any version of Python but
 ci-gpu's own must then compile `sitecustomize.py` at every start; `--writable` shows it outside a container.
 """
@@ -38,8 +38,8 @@ def measure(python: str, rounds: int, folder: str) -> int:
     reported = Path(hooked["CI_GPU_INBOX"], "messages").read_text().count('"python_process"')
     if reported != rounds + 1:
         sys.exit(f"{reported} of {rounds + 1} processes reported themselves")
-    without_ms, with_ms = (statistics.quantiles(times_ms)[0] for times_ms in zip(*pairs_ms, strict=True))
-    each_ms = with_ms - without_ms
+    without_ms = statistics.median(plain_ms for plain_ms, _ in pairs_ms)
+    each_ms = statistics.median(hooked_ms - plain_ms for plain_ms, hooked_ms in pairs_ms)
     print(f"{python}: {each_ms:.2f} ms a start (budget {BUDGET_MS}), on top of Python's {without_ms:.0f}")
     print(f"  the first start, which may write the hook's bytecode, took {first_ms:.0f} ms in all")
     return int(each_ms >= BUDGET_MS)
