@@ -2,10 +2,8 @@
 
 import pytest
 
-from ci_gpu.baseline.add import Candidate, add
-from ci_gpu.baseline.comparing.compare import compare_with_baseline, compare_with_run
+from ci_gpu.baseline.comparing.compare import compare_with_run
 from ci_gpu.baseline.history import shard_of
-from ci_gpu.baseline.storage.file import Baseline
 from ci_gpu.baseline.storage.tables import pack_tests, unpack_tests
 from ci_gpu.baseline.summary import BaselineComparison, changes_report
 from ci_gpu.gates.budget import Budget
@@ -39,18 +37,6 @@ def report_of(own_by_test, *, model=(), devices=(0, 1, 2), workers=(0, 1, 2)):
     ]
     cards = [device(uuid=f"GPU-{index}", index=index) for index in range(3)]
     return from_json(Report, run(*tests, fixtures=fixtures, devices=cards), "the report")
-
-
-@pytest.fixture(params=["baseline", "plain"])
-def compare(request):
-    def compare(before, now):
-        if request.param == "plain":
-            return compare_with_run([now], [before])
-        baseline = Baseline("main")
-        assert add(baseline, [Candidate.of("main", before)], pytest.fail) == 1
-        return compare_with_baseline([now], baseline)
-
-    return compare
 
 
 def changes(comparison):

@@ -4,9 +4,6 @@ from itertools import permutations
 
 import pytest
 
-from ci_gpu.baseline.add import Candidate, add
-from ci_gpu.baseline.comparing.compare import compare_with_baseline, compare_with_run
-from ci_gpu.baseline.storage.file import Baseline
 from ci_gpu.gates.growth import growth_objections, parse_memory_limit
 from ci_gpu.model.units import GIB, MIB
 from ci_gpu.report.formats.json_values import from_json
@@ -26,18 +23,6 @@ def report_of(*tests, fixtures=(), lasting=(), tensors=()):
     kept = [{"id": name, "memory_own_bytes": 0, "memory_kept_bytes": size * GIB} for name, size in fixtures]
     report = from_json(Report, run(*in_turn, fixtures=kept, kept_tensors=list(tensors)), "the report")
     return report._replace(leaks=tuple(Leak(name, None, size * GIB) for name, size in lasting))
-
-
-@pytest.fixture(params=["baseline", "plain"])
-def compare(request):
-    def compare(before, now):
-        if request.param == "plain":
-            return compare_with_run([now], [before])
-        baseline = Baseline("main")
-        assert add(baseline, [Candidate.of("main", before)], pytest.fail) == 1
-        return compare_with_baseline([now], baseline)
-
-    return compare
 
 
 def grown(comparison):
