@@ -1,8 +1,9 @@
 """Manages one run of the sidecar, from its first record to its last flush."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from ci_gpu.ci.containers import wanted_container
@@ -49,7 +50,7 @@ class Session:
         self._directory = ControlDirectory(plan)
         self.recorder = Recorder(plan, clock, tell_user)
         self._logs = _begin_log_search(plan)  # before the job can write anything
-        self._log_search_ns = 0  # how long the search took, which must not shorten the last export
+        self._requested_work_ns = 0  # the total of `_outside_exports_time`
         self._end_ns = 0
         self._is_ending = threading.Event()
         self._closers: list[Callable[[], None]] = []
@@ -124,7 +125,8 @@ class Session:
             if end.reason == "signal" and self._plan.started_by == "run" and scheduler_node(environ):
                 end = loop.await_cancel(end)
             if ender:
-                end = ender.finish(end, loop.read_memory_again)
+                with self._outside_exports_time():
+                    end = ender.finish(end, loop.read_memory_again)
         except Exception as error:  # Flush the recording and the export even after an internal error.
             warn(f"sampling ended on an internal error: {type(error).__name__}: {error}")
             end = End(self._clock.now_ns(), "error")
@@ -139,10 +141,9 @@ class Session:
         has_passed = end.exit_status == 0 or end.job_status == "success"
         if self._logs is None or has_passed or end.reason not in ("stop", "process_ended"):
             return
-        start_ns = self._clock.now_ns()
-        for fields in self._logs.errors(self.recorder.warn):
-            self.recorder.add(failure_from(fields, end.time_ns))
-        self._log_search_ns = self._clock.now_ns() - start_ns
+        with self._outside_exports_time():
+            for fields in self._logs.errors(self.recorder.warn):
+                self.recorder.add(failure_from(fields, end.time_ns))
 
     def _attach_listeners(self, run: RunStart, signals: StopSignals) -> None:
         """Adds the listeners that the settings ask for. Each is imported only if it is needed."""
@@ -188,9 +189,16 @@ class Session:
             self.recorder.listeners.append(publisher.notice)
             self._closers.append(publisher.close)
 
+    @contextlib.contextmanager
+    def _outside_exports_time(self) -> Iterator[None]:
+        """Marks work that the user has asked for after the job's end. The last export loses no time to it."""
+        start_ns = self._clock.now_ns()
+        yield
+        self._requested_work_ns += self._clock.now_ns() - start_ns
+
     def _export_timeout_s(self, signals: StopSignals) -> float:
         """Returns how long the export may take for its last requests."""
-        since_end_s = (self._clock.now_ns() - self._end_ns - self._log_search_ns) / NS_PER_S
+        since_end_s = (self._clock.now_ns() - self._end_ns - self._requested_work_ns) / NS_PER_S
         left_s = min(timeouts.EXPORT_ENDS_S - since_end_s, signals.left_s(timeouts.EXPORT_ENDS_S))
         return max(0, min(timeouts.LAST_EXPORT_S, left_s))
 
@@ -202,8 +210,7 @@ class Session:
     def _finish(self, sampler: Sampler, end: End) -> None:
         """Records the end, closes the listeners, and waits briefly for the probes to release the driver."""
         probe_deadline_s = time.monotonic() + timeouts.PROBE_EXIT_S
-        # Ending the job's processes must not use up the export's time.
-        self._end_ns = self._clock.now_ns() if self._plan.settings.ends_processes else end.time_ns
+        self._end_ns = end.time_ns
         self._is_ending.set()
         sampler.finish(end.time_ns)
         self.recorder.add(end)
