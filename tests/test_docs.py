@@ -6,6 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from ci_gpu.cli.main import COMMANDS
+from ci_gpu.model.findings import FINDING_LEVELS
 from ci_gpu.settings.declarations import SETTINGS
 from tests.support.program import ROOT
 
@@ -69,6 +70,14 @@ def test_the_docs_name_every_setting_and_command():
     commands_page = (ROOT / "docs/commands.md").read_text()
     assert [s.variable for s in SETTINGS if f"`{s.variable}`" not in settings_page] == []
     assert [name for name in COMMANDS if f"`ci-gpu {name}" not in commands_page] == []
+
+
+def test_the_docs_list_every_finding_under_its_level():
+    listed = {}
+    for table in (ROOT / "docs/findings.md").read_text().split("\n\n| ")[1:]:
+        level = table.split()[0].lower()
+        listed |= dict.fromkeys(re.findall(r"(?m)^\| `(\w+)`", table), level)
+    assert listed == FINDING_LEVELS
 
 
 def keys_of(value):

@@ -180,7 +180,7 @@ SETTINGS = (
         parse=parsers.allowing_off(parsers.duration_between(0.01, 3600, "0.01 s to 1 h")),
         help="read memory this often between samples to catch short peaks, or never if it is 'off'",
         default="0.1s during tests, and all through a job with a baseline or a memory budget",
-        page="gates.md#short-peaks",
+        page="gates.md#check",
     ),
     Setting(
         name="host-metrics",
@@ -219,7 +219,7 @@ SETTINGS = (
         metavar=None,
         parse=parse_switch,
         help="end and fail a job that is known to hang, once its stacks are taken",
-        page="ending.md#end-a-job-that-hangs",
+        page="hangs.md#end-a-job-that-hangs",
         listed_with="failures",
     ),
     Setting(
@@ -229,7 +229,7 @@ SETTINGS = (
         metavar=None,
         parse=parse_switch,
         help="after the job, end its own processes that still hold a device, and wait for their memory",
-        page="ending.md#end-what-a-job-leaves-running",
+        page="hangs.md#end-what-a-job-leaves-running",
         listed_with="failures",
     ),
     Setting(
@@ -259,7 +259,7 @@ SETTINGS = (
         metavar=None,
         parse=parse_switch,
         help="measure each test of pytest or unittest; baseline, pack, plan-group and torch-peak imply this",
-        page="test-memory.md",
+        page="tests.md",
     ),
     Setting(
         name="torch-peak",
@@ -269,7 +269,7 @@ SETTINGS = (
         parse=parse_switch,
         help="reset PyTorch's peak counters for each measured test, in a way that the tests cannot see",
         default="on",
-        page="test-memory.md#how-it-is-measured",
+        page="tests.md#how-it-is-measured",
     ),
     Setting(
         name="python-hook",
@@ -451,7 +451,7 @@ SETTINGS = (
         metavar=None,
         parse=parse_switch,
         help="add the name of each phase and test to the name of its span",
-        page="export.md#in-a-trace-viewer",
+        page="export.md#back-ends-limits",
     ),
     Setting(
         name="stall-after",
@@ -472,7 +472,7 @@ SETTINGS = (
         parse=parsers.duration_between(1, 365 * 86400, "1 s to a year"),
         help="say how long the job may run, for findings and verdicts; this ends nothing",
         default="the limit that Buildkite, GitLab, Slurm or the command timeout sets",
-        page="timeouts.md#the-time-limit",
+        page="hangs.md#timeouts",
         listed_with="failures",
     ),
     Setting(
@@ -482,7 +482,7 @@ SETTINGS = (
         metavar="[MODEL=]PRICE,...",
         parse=parse_prices,
         help="work out costs from this price for an hour of one device, such as 2.50 or H100=4.10,L4=0.70",
-        page="fleet.md#prices",
+        page="fleet.md#find-the-most-wasteful-jobs",
     ),
     Setting(
         name="baseline",
@@ -502,7 +502,7 @@ SETTINGS = (
         parse=parsers.parse_device_sizes,
         help="suggest these smaller devices, each given by its usable memory, as in L4=22GiB,A100=39GiB",
         default="common NVIDIA cards and slices",
-        page="findings.md#fits_smaller",
+        page="findings.md",
     ),
     Setting(
         name="ignore",

@@ -1,7 +1,5 @@
 """Each finding fires, lets the nearest innocent case pass, and is silent when its data is missing."""
 
-from pathlib import Path
-
 import pytest
 
 from ci_gpu.analysis import findings
@@ -12,7 +10,6 @@ from ci_gpu.model.records import Counters, Devices, Failure, Mark, OutsideMask
 from ci_gpu.model.units import GIB, MIB, NS_PER_S
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.settings.prices import Prices
-from tests.support.program import ROOT
 from tests.support.recordings import Recording, gpu, holder, on
 
 STRANGER = holder(7, 6, owner="foreign", name="train", user="intern")
@@ -588,10 +585,3 @@ def test_the_advice_on_skipped_tests_is_for_their_runner(load, runner, advice):
 def test_a_packed_job_gets_no_count_of_workers(load):
     report = load(packed(40, 5))
     assert (report.xdist_workers, report.xdist_advice) == (None, None)
-
-
-def test_the_docs_say_what_to_do_about_every_finding():
-    sections = Path(ROOT, "docs", "findings.md").read_text().split("\n## ")
-    assert [section.partition("\n")[0] for section in sections if "**Do:**" in section] == list(
-        findings.RULES
-    )
