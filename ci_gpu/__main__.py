@@ -1,5 +1,6 @@
 """The entry point of `ci-gpu` and of `python -m ci_gpu`."""
 
+import gc
 import os
 import sys
 
@@ -14,6 +15,7 @@ def main() -> None:
         sys.path.sort(key=lambda folder: folder in job_folders)
     except OSError:  # the working directory is gone
         pass
+    gc.disable()  # until `collect_after_imports`
     from ci_gpu.cli.main import console
 
     console()

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from ci_gpu.system.garbage import collector_paused
+from ci_gpu.system.garbage import collect_after_imports
 from ci_gpu.system.messages import say
 from ci_gpu.version import __version__
 
@@ -124,8 +124,8 @@ def command_module(name: str) -> str:
 
 
 def _execute(module: str, name: str, summary: str, argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    with collector_paused():
-        command = importlib.import_module(module).main
+    command = importlib.import_module(module).main
+    collect_after_imports()
     return int(command.execute(name, summary, argv, environ))
 
 

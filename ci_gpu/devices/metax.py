@@ -6,10 +6,10 @@ from functools import partial
 
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.masks import select_by
+from ci_gpu.devices.common.pci_device import render_nodes
 from ci_gpu.devices.common.polled_source import PolledSource
 from ci_gpu.devices.common.rows import DeviceRow, UnknownLayout, device_number, generated_id
 from ci_gpu.devices.common.smi_table import read_smi_table
-from ci_gpu.devices.common.sysfs import render_nodes
 from ci_gpu.devices.common.tables import PAIR, Column, Record, TableReader, used_and_total_bytes
 from ci_gpu.devices.common.tool_source import ToolForm
 from ci_gpu.devices.host import Host

@@ -20,7 +20,6 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ci_gpu.recording.codec import MAX_LINE_BYTES
 from ci_gpu.system.clock import steady_ns
 
 INBOX = "private/inbox"
@@ -29,6 +28,7 @@ WAKE = "wake"
 VARIABLE = "CI_GPU_INBOX"  # `inprocess/constants.py` has this name too.
 STOP_BYTE = b"s"  # stops the sampler even when the disk is too full for a message
 _READ_BYTES = 65536
+_MAX_MESSAGE_BYTES = 1 << 20
 _decode = json.JSONDecoder().raw_decode
 _MAX_TEXT_CHARACTERS = 10_000  # The sampler truncates long names further, with a warning.
 
@@ -111,7 +111,7 @@ class Inbox:
         """Yields the new messages. Anyone in the job can write them, so their fields cannot be trusted."""
         while chunk := os.read(self._messages, _READ_BYTES):
             *lines, partial = (self._partial + chunk).split(b"\n")
-            self._partial = partial if len(partial) <= MAX_LINE_BYTES else b""
+            self._partial = partial if len(partial) <= _MAX_MESSAGE_BYTES else b""
             for line in filter(None, lines):
                 try:
                     message = _decode(line.decode())[0]

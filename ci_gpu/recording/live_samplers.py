@@ -13,6 +13,9 @@ from typing import NamedTuple
 from ci_gpu.recording.locks import SAMPLER_LOCK, is_locked
 
 FOLDER_PREFIX = "sampler-"
+# With a setting that ends processes, the job's processes inherit their sampler's run id in this variable.
+# So do those of tasks that share a sampler.
+RUN_ID_VARIABLE = "CI_GPU_RUN_ID"
 
 
 class LiveSampler(NamedTuple):

@@ -7,20 +7,15 @@ from typing import NamedTuple
 
 from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.recording import inbox
-from ci_gpu.recording.live_samplers import LiveSampler, is_live, live_samplers
+from ci_gpu.recording.live_samplers import RUN_ID_VARIABLE, LiveSampler, is_live, live_samplers
 from ci_gpu.recording.locks import DRIVER_LOCK, PAUSE_LOCK, is_locked, take_lock, wait_until
 from ci_gpu.recording.reader import Segment, segment_of
 from ci_gpu.settings import timeouts
 from ci_gpu.settings.declarations import SETTINGS, Setting, Settings
 from ci_gpu.sidecar.detached import Sidecar
-from ci_gpu.sidecar.location import (
-    directory_for,
-    enclosing_directory,
-    jobs_samplers,
-    note_caller,
-    own_lineage,
-)
-from ci_gpu.sidecar.plan import RUN_ID_VARIABLE, SessionPlan, plan_session
+from ci_gpu.sidecar.location import directory_for, enclosing_directory, jobs_samplers, own_lineage
+from ci_gpu.sidecar.own_recordings import note_caller
+from ci_gpu.sidecar.plan import SessionPlan, plan_session
 from ci_gpu.sidecar.watched import WatchedProcess
 
 _DEVICE_SETTINGS = {setting.name for setting in SETTINGS if setting.group == "devices"}

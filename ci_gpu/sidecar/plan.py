@@ -16,9 +16,6 @@ from ci_gpu.sidecar.watched import WatchedProcess
 # What started a sampler, which says what its watched process is. "run": `ci-gpu run` itself. "ci_hook": a
 # process of the CI system. "caller": a shell or program of the job.
 Starter = Literal["run", "ci_hook", "caller"]
-# With a setting that ends processes, the job's processes inherit their sampler's run id in this variable.
-# So do those of tasks that share a sampler.
-RUN_ID_VARIABLE = "CI_GPU_RUN_ID"
 
 
 class SessionPlan(NamedTuple):

@@ -16,12 +16,12 @@ from ci_gpu.ci.systems import scheduler_node
 from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.model.records import Task
 from ci_gpu.recording import inbox
-from ci_gpu.recording.live_samplers import LiveSampler
+from ci_gpu.recording.live_samplers import RUN_ID_VARIABLE, LiveSampler
 from ci_gpu.recording.locks import take_lock, wait_until
 from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.client import Sampling, device_choices, has_setting, start_sampler, stop_sampler
 from ci_gpu.sidecar.location import jobs_samplers
-from ci_gpu.sidecar.plan import RUN_ID_VARIABLE, SessionPlan
+from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.sidecar.watched import WatchedProcess
 from ci_gpu.system import procfs
 

@@ -15,3 +15,13 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def collect_after_imports() -> None:
+    """Turns the collector on again, if it was turned off for imports, and has it skip all that they made.
+
+    Imports leave next to no garbage, and the passes over their objects would be a tenth of a command's start.
+    """
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()

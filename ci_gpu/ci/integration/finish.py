@@ -19,7 +19,8 @@ from ci_gpu.report.sections.headline import has_problem, nothing_sampled
 from ci_gpu.report.types import Report
 from ci_gpu.settings.given import resolve_settings
 from ci_gpu.sidecar.client import stop_sampler
-from ci_gpu.sidecar.location import jobs_samplers, jobs_segments, named_directory
+from ci_gpu.sidecar.location import jobs_samplers, named_directory
+from ci_gpu.sidecar.own_recordings import jobs_segments
 from ci_gpu.system.clock import Clock
 
 

@@ -13,7 +13,7 @@ from ci_gpu.gates.budget import BUDGET_OPTIONS, Budget
 from ci_gpu.gates.check import NEEDS_A_BASELINE, WITHIN_BUDGET, check
 from ci_gpu.model.errors import UserError
 from ci_gpu.report.types import Report
-from ci_gpu.sidecar.location import OwnRecordings, jobs_segments, own_recordings
+from ci_gpu.sidecar.own_recordings import OwnRecordings, jobs_segments, own_recordings
 
 _REMEDY = "name the recording, or set CI_GPU_DIR for the run and the check"
 

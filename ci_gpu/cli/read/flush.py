@@ -13,7 +13,7 @@ from ci_gpu.model.job import Delivery
 from ci_gpu.model.plain_text import plain
 from ci_gpu.recording.checkpoint import count_batches
 from ci_gpu.recording.reader import open_recording
-from ci_gpu.sidecar.location import recording_to_read
+from ci_gpu.sidecar.own_recordings import recording_to_read
 from ci_gpu.system.clock import Clock
 
 

@@ -19,7 +19,7 @@ from ci_gpu.recording.reader import WHY_UNREADABLE, Segment
 from ci_gpu.recording.runs import runs_in_order
 from ci_gpu.report.formats import terminal
 from ci_gpu.report.formats.csv_report import write_csv
-from ci_gpu.sidecar.location import jobs_segments, recording_to_read
+from ci_gpu.sidecar.own_recordings import jobs_segments, recording_to_read
 
 # The module in `report.formats` for each format. Each has `write(report, stream)`, and is imported on demand.
 _RENDERERS = {"json": "json_report", "markdown": "markdown", "html": "html"}

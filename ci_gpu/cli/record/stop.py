@@ -13,7 +13,8 @@ from ci_gpu.recording.checkpoint import read_delivery
 from ci_gpu.recording.live_samplers import LiveSampler
 from ci_gpu.recording.reader import Segment
 from ci_gpu.sidecar.client import has_setting, stop_sampler
-from ci_gpu.sidecar.location import directory_to_control, jobs_samplers, jobs_segments, own_lineage
+from ci_gpu.sidecar.location import directory_to_control, jobs_samplers, own_lineage
+from ci_gpu.sidecar.own_recordings import jobs_segments
 from ci_gpu.sidecar.plan import searches_logs
 
 

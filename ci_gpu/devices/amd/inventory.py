@@ -4,7 +4,7 @@ import os
 import re
 
 from ci_gpu.devices.amd.topology import Gpu
-from ci_gpu.devices.common import quantities, sysfs
+from ci_gpu.devices.common import pci_device, quantities, sysfs
 from ci_gpu.devices.host import Host
 from ci_gpu.model.devices import Inventory
 
@@ -60,7 +60,7 @@ def read_inventory(gpu: Gpu, host: Host) -> Inventory:
     """Reads a GPU's fixed facts. For a partition, facts about the whole card are left out."""
     simds = gpu.properties.get("simd_per_cu")
     versions = (sysfs.read_text(host.path(f"sys/module/{driver}/version")) for driver in _DRIVERS)
-    inventory = sysfs.pci_inventory(gpu.folder) | quantities.inventory_of(
+    inventory = pci_device.pci_inventory(gpu.folder) | quantities.inventory_of(
         driver_version=next(filter(None, versions), None),
         runtime_version=sysfs.read_text(f"{rocm_folder(host)}/.info/version"),
         gfx_target=gfx_target(gpu),

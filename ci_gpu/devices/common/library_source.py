@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import ClassVar, Generic, TypeVar
 
+from ci_gpu.devices.common.pci_device import pci_folder, pci_inventory
 from ci_gpu.devices.common.quantities import held_bytes, plausible, plausible_sensors
 from ci_gpu.devices.common.rows import DeviceRow, as_devices
-from ci_gpu.devices.common.sysfs import pci_folder, pci_inventory
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Deferred, MetricValues, Sensor, Source, SourceError
 from ci_gpu.model.devices import Device, Health, Inventory, Process

@@ -9,7 +9,8 @@ _LOADER_DEFAULTS = ("/lib", "/usr/lib", "/lib64", "/usr/lib64", f"/usr/lib/{os.u
 
 def find_tool(name: str, environ: Mapping[str, str]) -> str | None:
     """Returns the path of an executable, given either a name to find on PATH or an absolute path."""
-    for folder in environ.get("PATH", os.defpath).split(":"):
+    folders = ["/"] if os.path.isabs(name) else environ.get("PATH", os.defpath).split(":")
+    for folder in folders:
         path = os.path.join(folder, name)
         if os.access(path, os.X_OK) and os.path.isfile(path):
             return os.path.abspath(path)

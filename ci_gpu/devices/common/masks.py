@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from ci_gpu.devices.common.pci_device import host_has_others
 from ci_gpu.devices.common.quantities import whole
-from ci_gpu.devices.common.sysfs import host_has_others
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Selection
 from ci_gpu.model.devices import Device

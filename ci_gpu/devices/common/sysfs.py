@@ -1,11 +1,10 @@
-"""Reads sysfs files, including the attributes that every PCI device has."""
+"""Reads sysfs files, and lists the PCI bus.
+
+Vendors are detected with this module before anything else is loaded, so it imports nothing of ci-gpu.
+"""
 
 import os
-from collections.abc import Collection, Sequence
-
-from ci_gpu.devices.common import quantities
-from ci_gpu.devices.host import Host
-from ci_gpu.model.devices import Device, Inventory
+from collections.abc import Collection
 
 _PAGE_BYTES = 4096  # no sysfs attribute is longer than a page
 
@@ -61,7 +60,7 @@ def names_in(folder: str) -> list[str]:
 def numbered(folder: str, prefix: str = "") -> list[int]:
     """Returns the N of each `<prefix>N` in the folder, in rising order."""
     endings = [name.removeprefix(prefix) for name in names_in(folder) if name.startswith(prefix)]
-    return sorted(number for number in map(quantities.whole, endings) if number is not None)
+    return sorted(int(ending) for ending in endings if ending.isdecimal())
 
 
 def pci_vendors(sysroot: str) -> dict[str, str | None]:
@@ -80,49 +79,6 @@ def pci_functions(sysroot: str, vendor_id: str, device_ids: Collection[str]) -> 
         if device_id in device_ids:
             functions.append((folder, device_id))
     return functions
-
-
-def pci_folder(host: Host, device: Device) -> str | None:
-    """Returns the device's folder in sysfs, or None if its PCI address is unknown."""
-    address = device.inventory.get("pci_address")
-    return host.path(f"sys/bus/pci/devices/{address}") if address else None
-
-
-def pci_inventory(folder: str | None) -> Inventory:
-    """Reads a PCI device's NUMA node, its nearest CPUs, and whether it is an SR-IOV virtual function."""
-    if folder is None:
-        return {}
-    physical = f"{folder}/physfn"
-    parent = os.path.basename(os.readlink(physical)) if os.path.islink(physical) else None
-    return quantities.inventory_of(
-        numa_node=quantities.whole(read_text(f"{folder}/numa_node")),  # -1 where there is none
-        cpu_affinity=read_text(f"{folder}/local_cpulist") or None,
-        sriov_function=True if parent else None,
-        parent=parent,
-    )
-
-
-def host_has_others(devices: Sequence[Device], host: Host) -> bool:
-    """Whether the driver also runs cards of the same model that are not among these devices.
-
-    If so, the job is probably in a container, where /sys still shows all of the host's cards.
-    """
-    if host.set_aside:
-        return False  # a card that was set aside would be mistaken for a hidden card
-    folders = [pci_folder(host, device) for device in devices]
-    if not folders or None in folders:
-        return False
-    bound_addresses = [name for name in names_in(f"{folders[0]}/driver") if quantities.pci_address(name)]
-    others = {host.path(f"sys/bus/pci/devices/{address}") for address in bound_addresses}.difference(folders)
-    model = read_text(f"{folders[0]}/device")
-    return any(read_text(f"{folder}/device") == model for folder in others)
-
-
-def render_nodes(host: Host, device: Device) -> tuple[str, ...]:
-    """Returns the paths that can grant a container this device: its render nodes, and /dev/dri."""
-    folder = pci_folder(host, device)
-    minors = numbered(f"{folder}/drm", "renderD") if folder else []
-    return (*(f"/dev/dri/renderD{minor}" for minor in minors), "/dev/dri")
 
 
 def can_open(path: str) -> bool:

@@ -8,8 +8,8 @@ from typing import ClassVar, NamedTuple
 from ci_gpu.devices.common.complaints import failure_in, is_refused_flag
 from ci_gpu.devices.common.documents import read_query
 from ci_gpu.devices.common.locate import find_first_tool
+from ci_gpu.devices.common.pci_device import pci_folder, pci_inventory
 from ci_gpu.devices.common.rows import CAPTURE_ADVICE, DeviceRow, UnknownLayout, device_number
-from ci_gpu.devices.common.sysfs import pci_folder, pci_inventory
 from ci_gpu.devices.common.tools import ToolOutput, run_tool
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Absent, Source, SourceError

@@ -8,8 +8,9 @@ from typing import Literal
 from ci_gpu.devices.common import quantities
 from ci_gpu.devices.common.complaints import is_refused_flag
 from ci_gpu.devices.common.documents import JsonObject, dig, objects, read_json
+from ci_gpu.devices.common.pci_device import pci_folder, render_nodes
 from ci_gpu.devices.common.rows import DeviceRow, UnknownLayout, as_devices, device_number
-from ci_gpu.devices.common.sysfs import numbered, pci_folder, read_int, render_nodes
+from ci_gpu.devices.common.sysfs import numbered, read_int
 from ci_gpu.devices.common.tool_source import ToolForm, ToolSource
 from ci_gpu.devices.common.tools import LineStream, ToolCall, short_waits_s, tick_wait_s
 from ci_gpu.devices.host import Host

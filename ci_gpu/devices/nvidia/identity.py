@@ -1,6 +1,6 @@
 """Creates and classifies the four kinds of NVIDIA device: whole, split by MIG, slice and unidentified."""
 
-from ci_gpu.devices.common import quantities, sysfs
+from ci_gpu.devices.common import pci_device, quantities
 from ci_gpu.devices.host import Host
 from ci_gpu.model.devices import Device, Inventory
 
@@ -85,4 +85,4 @@ def is_whole(device: Device) -> bool:
 
 def card_placement(device: Device, host: Host) -> Inventory:
     """Returns the device's inventory, plus its card's NUMA node, CPU affinity and SR-IOV state."""
-    return sysfs.pci_inventory(sysfs.pci_folder(host, device)) | device.inventory
+    return pci_device.pci_inventory(pci_device.pci_folder(host, device)) | device.inventory

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
-from ci_gpu.devices.common.sysfs import host_has_others
+from ci_gpu.devices.common.pci_device import host_has_others
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.nvidia import masks
 from ci_gpu.devices.nvidia.identity import MASK, is_split, is_unidentified, is_whole

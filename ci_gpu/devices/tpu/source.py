@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ci_gpu.devices.common import quantities, sysfs
+from ci_gpu.devices.common import pci_device, quantities
 from ci_gpu.devices.host import Host
 from ci_gpu.devices.source import Absent, Deferred, Source
 from ci_gpu.devices.tpu.chips import TpuChip, find_chips
@@ -87,7 +87,7 @@ class TpuRuntime(Source):
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
         """Yields the chip's NUMA node, CPU affinity and SR-IOV state from sysfs."""
-        yield sysfs.pci_inventory(sysfs.pci_folder(self.host, device))
+        yield pci_device.pci_inventory(pci_device.pci_folder(self.host, device))
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
         """Queries the runtimes. A chip that no runtime reports on gets a reading without figures."""

@@ -19,9 +19,10 @@ from collections.abc import Iterable
 from ci_gpu.ci.processes import Environ, is_same_job
 from ci_gpu.host.variables import as_environ
 from ci_gpu.model.devices import Process
+from ci_gpu.recording.live_samplers import RUN_ID_VARIABLE
 from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.container_wait import ContainerWait
-from ci_gpu.sidecar.plan import RUN_ID_VARIABLE, SessionPlan
+from ci_gpu.sidecar.plan import SessionPlan
 from ci_gpu.system import procfs
 
 _MAX_REMEMBERED = 100_000
