@@ -1,6 +1,8 @@
 """import-linter holds the packages to their layers. This holds the modules inside them."""
 
 import re
+import subprocess
+import sys
 from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 
@@ -29,3 +31,12 @@ def test_no_two_classes_have_the_same_name():
     uses = Counter(name for file in files for name in pattern.findall(file.read_text()))
     assert uses["Report"] == 1
     assert [name for name, count in uses.items() if count > 1] == []
+
+
+@pytest.mark.parametrize("module", ["cli.record.mark", "cli.record.test", "sampler.supervisor.launch"])
+def test_what_must_start_quickly_loads_no_records(module):
+    """Making the records' classes would add a fifth to its start."""
+    program = f"import sys, ci_gpu.{module}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
+    assert f"ci_gpu.{module}" in loaded
+    assert "ci_gpu.model.records" not in loaded

@@ -179,3 +179,14 @@ def known_sources(names: Sequence[str], warn: Warn) -> list[str]:
     if len(named) < len(names):
         warn(f"CI_GPU_SOURCE (--source) names an unknown source; the sources are {', '.join(known)}")
     return named
+
+
+def find_sources(
+    names: Sequence[str], environ: Mapping[str, str], sysroot: str
+) -> dict[str, tuple[str, ...]]:
+    """Returns the sources to try, by vendor: the named ones, or else those of each vendor present."""
+    named = {vendor.name: tuple(source for source in vendor.sources if source in names) for vendor in VENDORS}
+    if any(named.values()):
+        return {vendor: sources for vendor, sources in named.items() if sources}
+    present = [vendor for vendor in VENDORS if vendor.is_present(environ, sysroot)]
+    return {vendor.name: vendor.sources_on(sysroot) for vendor in present}

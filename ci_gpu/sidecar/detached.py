@@ -16,7 +16,7 @@ from ci_gpu.model.records import Record, Termination
 from ci_gpu.recording.locks import wait_until
 from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.plan import SessionPlan
-from ci_gpu.system.garbage import collector_paused
+from ci_gpu.system.garbage import lasting_imports
 from ci_gpu.system.spawn import FIRST_PASSED_DESCRIPTOR, MessageReader, has_exited, send_message, spawn_module
 
 _CANCEL_POLL_S = 0.05
@@ -128,8 +128,17 @@ class Sidecar:
 
 def main() -> None:
     """Runs in the sidecar process: reads the plan, runs the session, and reports each stage to the caller."""
+    os.set_inheritable(_ORDERS, False)
+    os.set_inheritable(_UPDATES, False)
+    os.set_blocking(_UPDATES, False)
+    orders = MessageReader(_ORDERS)
+    plan, attended = orders.read_one()
     # Imported here, since the commands that start a sidecar import this module too.
-    with collector_paused():
+    with lasting_imports():
+        from ci_gpu.sampler.supervisor.launch import HeadStart
+
+        head_start = HeadStart(plan.settings, plan.environ)
+
         from ci_gpu.sidecar.directory import Busy
         from ci_gpu.sidecar.session import Session
         from ci_gpu.sidecar.signals import StopSignals
@@ -143,11 +152,6 @@ def main() -> None:
             send_message(_UPDATES, update)
 
     signals = StopSignals()
-    os.set_inheritable(_ORDERS, False)
-    os.set_inheritable(_UPDATES, False)
-    os.set_blocking(_UPDATES, False)
-    orders = MessageReader(_ORDERS)
-    plan, attended = orders.read_one()
     try:
         session = Session(plan, Clock(), lambda message: send_update(_Update(warning=message)))
         send_update(_Update("locked"))
@@ -159,7 +163,10 @@ def main() -> None:
         if plan.settings.kill_on_stall:
             session.recorder.listeners.append(tell_of_ending)
         end = session.run(
-            signals, on_sampling=lambda: send_update(_Update("sampling")), orders=orders if attended else None
+            signals,
+            head_start,
+            on_sampling=lambda: send_update(_Update("sampling")),
+            orders=orders if attended else None,
         )
         if attended and end.reason != "no_devices":
             gc.disable()  # The process ends after the summary.

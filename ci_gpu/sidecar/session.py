@@ -16,6 +16,7 @@ from ci_gpu.model.records import End, RunStart
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.locks import wait_until
 from ci_gpu.sampler.protocol import OwnershipHints
+from ci_gpu.sampler.supervisor.launch import HeadStart
 from ci_gpu.sampler.supervisor.plans import plan_probes
 from ci_gpu.sampler.supervisor.sampler import Sampler
 from ci_gpu.settings import timeouts
@@ -58,6 +59,7 @@ class Session:
     def run(
         self,
         signals: StopSignals,
+        head_start: HeadStart,
         on_sampling: Callable[[], None] = lambda: None,
         orders: MessageReader | None = None,
     ) -> End:
@@ -72,12 +74,14 @@ class Session:
         run = describe_run(self._plan, self._clock.now_ns(), warn)
         pid, start_ticks = self._plan.watched if self._plan.watched else (None, None)
         hints = OwnershipHints(pid, start_ticks, in_jobs_container="container.id" in run.job.resource)
-        plans = plan_probes(settings, environ, hints, self._clock, warn)
+        plans = plan_probes(settings, head_start.sources_by_vendor, hints, self._clock, warn)
         if not plans:
             run = run._replace(wire=run.wire._replace(exporting=False))
         self._attach_listeners(run, signals)
         self.recorder.add(run)
-        sampler = Sampler(plans, without_tokens(environ), run.time_ns, self.recorder.add, warn)
+        sampler = Sampler(
+            plans, without_tokens(environ), run.time_ns, self.recorder.add, warn, head_start.probes
+        )
         wanted = wanted_container(settings, environ) if plans else None
         container = ContainerWait(wanted, environ, settings.sysroot, warn) if wanted else None
         variables = {**environ, "CI_GPU_DIR": self._plan.directory}

@@ -25,3 +25,13 @@ def collect_after_imports() -> None:
     if not gc.isenabled():
         gc.freeze()
         gc.enable()
+
+
+@contextlib.contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Saves the collector's passes over the block's imports, then and for the rest of the process."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        collect_after_imports()

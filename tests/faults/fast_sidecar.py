@@ -17,6 +17,7 @@ import psutil
 
 from ci_gpu.command.definition import SAMPLER_GROUPS
 from ci_gpu.model.records import Sample
+from ci_gpu.sampler.supervisor.launch import HeadStart
 from ci_gpu.settings.given import resolve_settings
 from ci_gpu.sidecar.plan import plan_session
 from ci_gpu.sidecar.session import Session
@@ -82,7 +83,7 @@ def main(ticks):
         own.send_signal(signal.SIGTERM) if samples == ticks else clock.allow_jump()
 
     session.recorder.listeners.append(count)
-    session.run(StopSignals())
+    session.run(StopSignals(), HeadStart(settings, os.environ))
     os._exit(0)
 
 

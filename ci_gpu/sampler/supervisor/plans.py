@@ -1,9 +1,9 @@
-"""Decides from the settings and the machine which vendors get a probe, and with which sources."""
+"""Makes the plan of each vendor's probe from the settings and the machine."""
 
 from collections.abc import Mapping
 
 from ci_gpu.devices.common.pci_bus import vendors_without_cards
-from ci_gpu.devices.vendors import VENDORS, known_sources
+from ci_gpu.devices.vendors import known_sources
 from ci_gpu.model.errors import Warn
 from ci_gpu.sampler.protocol import OwnershipHints, ProbePlan
 from ci_gpu.settings.declarations import Settings
@@ -11,10 +11,14 @@ from ci_gpu.system.clock import Clock
 
 
 def plan_probes(
-    settings: Settings, environ: Mapping[str, str], hints: OwnershipHints, clock: Clock, warn: Warn
+    settings: Settings,
+    sources_by_vendor: Mapping[str, tuple[str, ...]],
+    hints: OwnershipHints,
+    clock: Clock,
+    warn: Warn,
 ) -> list[ProbePlan]:
-    """Returns a plan for each vendor that the settings name, or else for each that seems to be present."""
-    sources_by_vendor = _sources_by_vendor(settings, environ, warn)
+    """Returns a plan for each vendor that `find_sources` has given, and warns of an unknown source's name."""
+    known_sources(settings.sources, warn)
     without_cards = _vendors_without_cards(set(sources_by_vendor), settings.sysroot)
     return [
         ProbePlan(
@@ -31,23 +35,6 @@ def plan_probes(
         )
         for vendor, sources in sources_by_vendor.items()
     ]
-
-
-def _sources_by_vendor(
-    settings: Settings, environ: Mapping[str, str], warn: Warn
-) -> dict[str, tuple[str, ...]]:
-    named_sources = known_sources(settings.sources, warn)
-    sources_by_vendor = {}
-    for vendor in VENDORS:
-        if named_sources:
-            sources = tuple(source for source in vendor.sources if source in named_sources)
-        elif vendor.is_present(environ, settings.sysroot):
-            sources = vendor.sources_on(settings.sysroot)
-        else:
-            continue
-        if sources:
-            sources_by_vendor[vendor.name] = sources
-    return sources_by_vendor
 
 
 def _vendors_without_cards(vendors: set[str], sysroot: str) -> set[str]:

@@ -1,14 +1,13 @@
-"""Starts, watches and ends one probe process. Nothing here waits for the probe."""
+"""Watches and ends one probe process. Nothing here waits for the probe."""
 
 import contextlib
 import os
 import signal
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ci_gpu.model.records import GapReason
 from ci_gpu.model.units import NS_PER_S
-from ci_gpu.sampler.heartbeat import Heartbeat
 from ci_gpu.sampler.protocol import (
     Command,
     FinishTicks,
@@ -19,9 +18,10 @@ from ci_gpu.sampler.protocol import (
     SourceFailed,
     TickResult,
 )
+from ci_gpu.sampler.supervisor.launch import LaunchedProbe, close_all
 from ci_gpu.settings import timeouts
 from ci_gpu.system import procfs
-from ci_gpu.system.spawn import MessageReader, has_exited, send_message, spawn_module
+from ci_gpu.system.spawn import MessageReader, has_exited, send_message
 
 _CALL_NS = round(timeouts.CALL_S * NS_PER_S)
 _OVERSLEPT_NS = NS_PER_S // 2  # A sidecar that wakes this much later than planned was frozen.
@@ -51,17 +51,19 @@ class ProbeProcess:
     The probe's deadline applies to a single driver call, and is extended by each heartbeat.
     """
 
-    def __init__(
-        self, plan: ProbePlan, environ: Mapping[str, str], hung_before: Collection[str] = ()
-    ) -> None:
-        """Starts the probe, or raises OSError.
+    def __init__(self, plan: ProbePlan, launched: LaunchedProbe, hung_before: Collection[str] = ()) -> None:
+        """Sends the probe its plan.
 
         Devices in `hung_before` get the short timeout of a read even while the source is being opened.
         """
         self.is_open = False  # whether it has sent `Opened`
         self._hung_before = hung_before
         self._clock = plan.clock
-        self._spawn(environ)
+        self.pid = launched.pid
+        self.descriptor = launched.messages
+        self.heartbeat = launched.heartbeat
+        self._commands = launched.commands
+        self._held_descriptors = [launched.messages, launched.lifeline]
         self._messages = MessageReader(self.descriptor)
         self._due_signals: list[tuple[int, int]] = []  # (time, signal) pairs to send after dismissal
         self._is_reaped = False
@@ -69,30 +71,6 @@ class ProbeProcess:
         self._grace_until_ns = 0
         self.heartbeat.beat()
         self.send(plan)
-
-    def _spawn(self, environ: Mapping[str, str]) -> None:
-        descriptors: list[int] = []  # Every descriptor opened so far, to close if a later step fails.
-
-        def pipe() -> tuple[int, int]:
-            ends = os.pipe()
-            descriptors.extend(ends)
-            return ends
-
-        try:
-            probes_commands, self._commands = pipe()
-            self.descriptor, probes_messages = pipe()
-            probes_lifeline, lifeline = pipe()
-            page = Heartbeat.create()
-            descriptors.append(page)
-            self.heartbeat = Heartbeat(page)
-            os.set_blocking(self._commands, False)
-            passed = [probes_commands, probes_messages, page, probes_lifeline]
-            self.pid = spawn_module("ci_gpu.sampler.probe.main", environ, passed)
-        except OSError:
-            _close(descriptors)
-            raise
-        _close(passed)
-        self._held_descriptors = [self.descriptor, lifeline]
 
     @property
     def last_beat_ns(self) -> int:
@@ -175,7 +153,7 @@ class ProbeProcess:
             self._is_reaped = has_exited(self.pid)
         if not self._is_reaped or procfs.group_is_alive(self.pid):
             return False
-        _close(self._held_descriptors)
+        close_all(self._held_descriptors)
         self._held_descriptors = []
         self.heartbeat.close()
         return True
@@ -202,8 +180,3 @@ class ProbeProcess:
     def _failure(self, reason: GapReason, problem: str) -> ProbeFailure:
         source, device_key = self.working_on
         return ProbeFailure(reason, problem, source, device_key)
-
-
-def _close(descriptors: list[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)

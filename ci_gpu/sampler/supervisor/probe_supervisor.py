@@ -15,6 +15,7 @@ from ci_gpu.sampler.protocol import (
     SkipDevices,
     TickResult,
 )
+from ci_gpu.sampler.supervisor.launch import LaunchedProbe
 from ci_gpu.sampler.supervisor.probe_process import ProbeEvent, ProbeFailure, ProbeProcess
 from ci_gpu.sampler.supervisor.quarantine import Backoff, DueTrial, Quarantine, QuarantineEntry
 from ci_gpu.settings import timeouts
@@ -41,11 +42,14 @@ class ProbeSupervisor:
     probe counts as abandoned until its process has exited.
     """
 
-    def __init__(self, plan: ProbePlan, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, plan: ProbePlan, environ: Mapping[str, str], launched: LaunchedProbe | None = None
+    ) -> None:
         self.plan = plan
         self.quarantine = Quarantine()
         self.wanted = False  # whether a probe should be running
         self._environ = environ
+        self._launched = launched  # a process that is ready to be the first probe
         self._probe: ProbeProcess | None = None
         self._opened = Opened(())  # The latest `Opened` message that listed devices.
         self._ticks = 0  # The number of ticks that the current main probe has sent.
@@ -182,13 +186,15 @@ class ProbeSupervisor:
         # During discovery, a whole device is identified by its index rather than its UUID.
         whole_devices = [device for device in self._opened.devices if not device.parent_uuid]
         hung_before = {f"#{device.index}" for device in whole_devices if device.uuid in self._skipped}
-        self._probe = ProbeProcess(plan, self._environ, hung_before)
+        launched = self._launched if self._launched else LaunchedProbe(self._environ)
+        self._launched = None
+        self._probe = ProbeProcess(plan, launched, hung_before)
         self._ticks = 0
 
     def _start_trial(self, entry: QuarantineEntry, now_ns: int) -> None:
         plan = self.plan._replace(sources=(entry.source,), set_aside=self._skipped - {entry.device_key})
         try:
-            self._trial = _Trial(entry, ProbeProcess(plan, self._environ))
+            self._trial = _Trial(entry, ProbeProcess(plan, LaunchedProbe(self._environ)))
         except OSError:  # This is not a failure of the main probe, so just retry later.
             self.quarantine.postpone_trial(entry, now_ns)
 

@@ -11,6 +11,7 @@ from ci_gpu.model.errors import Warn
 from ci_gpu.model.records import Gap, GapReason, Record, Task
 from ci_gpu.sampler.protocol import FollowTasks, Pace, ProbePlan
 from ci_gpu.sampler.supervisor.explanations import NO_DRIVER
+from ci_gpu.sampler.supervisor.launch import LaunchedProbe
 from ci_gpu.sampler.supervisor.probe_supervisor import ProbeSupervisor
 from ci_gpu.sampler.supervisor.vendor_sampler import VendorSampler
 
@@ -18,7 +19,7 @@ from ci_gpu.sampler.supervisor.vendor_sampler import VendorSampler
 class Sampler:
     """Has a `VendorSampler` for each plan, and drives them together.
 
-    It starts no probe until `resume`. The event loop then waits on `descriptors` until `next_wake_ns`, and
+    No driver is opened until `resume`. The event loop then waits on `descriptors` until `next_wake_ns`, and
     calls `receive`.
     """
 
@@ -29,10 +30,11 @@ class Sampler:
         start_ns: int,
         emit: Callable[[Record], None],
         warn: Warn,
+        launched: Mapping[str, LaunchedProbe],
     ) -> None:
         self._emit = emit
         self._task_pids: frozenset[int] = frozenset()
-        supervisors = [ProbeSupervisor(plan, environ) for plan in plans]
+        supervisors = [ProbeSupervisor(plan, environ, launched.get(plan.vendor)) for plan in plans]
         self._vendors = [
             VendorSampler(supervisor, start_ns, emit, self._emit_gap, warn) for supervisor in supervisors
         ]

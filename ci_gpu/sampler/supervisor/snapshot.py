@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ci_gpu.ci.containers import inspect_container, wanted_container
 from ci_gpu.ci.tokens import without_tokens
+from ci_gpu.devices.vendors import find_sources
 from ci_gpu.model.devices import Container, Device, Process
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.metrics import Reading
@@ -64,7 +65,8 @@ class SnapshotReader:
         `optional_s` limits the time that a snapshot spends on sensors and inventory.
         """
         self._clock = Clock()
-        plans = plan_probes(settings, environ, OwnershipHints(), self._clock, _raise_user_error)
+        sources_by_vendor = find_sources(settings.sources, environ, settings.sysroot)
+        plans = plan_probes(settings, sources_by_vendor, OwnershipHints(), self._clock, _raise_user_error)
         container = _find_container(settings, environ) if plans else None
         self._vendors = []
         for plan in plans:
