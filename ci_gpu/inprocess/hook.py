@@ -27,6 +27,25 @@ if TYPE_CHECKING:
 
     from .framework_events import FrameworkEvents
 
+# A process that has imported one of these may hang inside C code, and gets unknown descriptors from its GPU.
+_GPU_FRAMEWORKS = (
+    "torch.cuda",
+    "jax",
+    "tensorflow",
+    "paddle",
+    "mxnet",
+    "cupy",
+    "rmm",
+    "numba.cuda",
+    "pycuda.driver",
+    "cuda.bindings",
+    "warp",
+    "triton",
+    "tensorrt",
+    "onnxruntime",
+    "llama_cpp",
+)
+
 
 def start(pytest_plugin: str) -> None:
     """Starts the parts that the job's variables ask for. `pytest_plugin` is the name of that module."""
@@ -62,6 +81,12 @@ def _add_to_unittest(inbox: str) -> None:
     install(inbox)
 
 
+def _hold_stack_file(_framework: object) -> None:
+    from .stack_file import hold_for_framework
+
+    hold_for_framework()
+
+
 class ProcessReporter:
     """Reports one process: what it is, its memory in a test, and the exception that ends it."""
 
@@ -75,6 +100,7 @@ class ProcessReporter:
     def install(self) -> None:
         """Reports the process now, and arranges for the later reports."""
         imports = self._imports
+        call_safely(stack_dump.install, self._mailbox)
         call_safely(self._begin)
         os.register_at_fork(after_in_child=lambda: call_safely(self._begin))
         EndWatcher(self._on_error, self._on_exit).install(imports)
@@ -82,10 +108,11 @@ class ProcessReporter:
         imports.after_import("multiprocessing.process", self._watch_children)
         imports.after_import("torch.cuda", self._watch_frameworks)
         imports.after_import("jax", self._watch_frameworks)
+        for name in _GPU_FRAMEWORKS:
+            imports.after_import(name, _hold_stack_file)
 
     def _begin(self) -> None:
         """Reports a new process, whether it was started or forked."""
-        stack_dump.arm()
         self._parent = identity_of(os.getppid())
         self._sent_place = None
         if self._frameworks:

@@ -13,11 +13,11 @@ _CHUNK_BYTES = 1 << 16
 _WAKE_INTERVAL_NS = 50_000_000
 _SAFE_FLAGS = os.O_NONBLOCK | os.O_NOFOLLOW
 _READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK
-_MESSAGES_FLAGS = os.O_WRONLY | os.O_APPEND | _SAFE_FLAGS
+APPEND_FLAGS = os.O_WRONLY | os.O_APPEND | _SAFE_FLAGS
 _WAKE_FLAGS = os.O_RDWR | _SAFE_FLAGS  # Opening the FIFO for reading too prevents SIGPIPE.
 
 
-class _System:
+class System:
     """The system's functions, saved before any test can mock them. `real.py` explains why."""
 
     open = os.open
@@ -43,7 +43,7 @@ class Mailbox:
 
         The result is None if /proc cannot be read.
         """
-        pid = _System.getpid()
+        pid = System.getpid()
         if pid not in self._identities:
             self._identities[pid] = _identity(pid, "/proc/self/stat")
         return self._identities[pid]
@@ -52,7 +52,7 @@ class Mailbox:
         """Sends one message, whose other fields are JSON members, each after a comma. Raises OSError."""
         time_ns = now_ns()
         line = f'\n{{"steady_ns":{time_ns},"kind":"{kind}","process":"{process or ""}"{members}}}\n'
-        _append(self._messages_path, _MESSAGES_FLAGS, line.encode())
+        _append(self._messages_path, APPEND_FLAGS, line.encode())
         if time_ns >= self._next_wake_ns:
             _append(self._wake_path, _WAKE_FLAGS, b".")
             self._next_wake_ns = time_ns + _WAKE_INTERVAL_NS
@@ -65,22 +65,22 @@ def identity_of(pid: int) -> "str | None":
 
 def now_ns() -> int:
     """The time since boot, which is the same for all processes and containers of a host."""
-    return _System.clock_gettime_ns(_CLOCK)
+    return System.clock_gettime_ns(_CLOCK)
 
 
 def read_bytes(path: str) -> bytes:
     """Reads a whole file. Raises OSError if the file cannot be read."""
-    descriptor = _System.open(path, _READ_FLAGS)
+    descriptor = System.open(path, _READ_FLAGS)
     try:
         return read_to_end(descriptor)
     finally:
-        _System.close(descriptor)
+        System.close(descriptor)
 
 
 def read_to_end(descriptor: int) -> bytes:
     """Reads the rest of an open file."""
     chunks = []
-    while chunk := _System.read(descriptor, _CHUNK_BYTES):
+    while chunk := System.read(descriptor, _CHUNK_BYTES):
         chunks.append(chunk)
     return b"".join(chunks)
 
@@ -95,8 +95,8 @@ def _identity(pid: int, stat_path: str) -> "str | None":
 
 
 def _append(path: str, flags: int, data: bytes) -> None:
-    descriptor = _System.open(path, flags)
+    descriptor = System.open(path, flags)
     try:
-        _System.write(descriptor, data)
+        System.write(descriptor, data)
     finally:
-        _System.close(descriptor)
+        System.close(descriptor)

@@ -1,139 +1,92 @@
 """Lets the sidecar ask this process for its Python stacks, by a real-time signal.
 
-The stacks go to a file that has no name, and the sidecar reads that file through /proc. There are two
-signals, because `faulthandler` can crash a process by reading the frames of a thread that runs Python code.
+The sidecar makes a file in the inbox and sends the signal. The handler opens that file, writes the stacks and
+closes it, so the process holds no descriptor that a test could find. A process that is stuck in C code runs
+no such handler. `stack_file.py` prepares the processes in which that is likely.
 
 The start-up hook imports this module in every process, so it imports only modules that are built in.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` would import `enum`
 import faulthandler
-import os
+
+from .mailbox import APPEND_FLAGS, Mailbox, System
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Callable
 
 # The main thread answers this signal between two bytecodes. That is always safe, but C code never answers.
 BETWEEN_BYTECODES = 53
-# Any thread answers this signal at once, even if a call into C holds the GIL.
+# With `stack_file.py`, any thread answers this signal at once, even if a call into C holds the GIL.
 AT_ONCE = 55
-# Nobody uses the signal in between. If it has a handler, then native code has replaced all handlers.
+# Nobody uses the signal in between. If it has a handler, then the other two are no longer ci-gpu's: native
+# code has replaced all handlers, or the job has taken the first.
 CANARY = 54
-# High numbers, so that the job's own files get the same descriptors as without ci-gpu.
-DESCRIPTORS = range(200, 208)
-FILE_PREFIX = "/dev/shm/ci-gpu-stacks-"  # followed by the pid
-END_OF_ANSWER = b"\0"  # follows the stacks that the main thread writes between bytecodes
-
-_set_handler = _signal.signal
-_register = faulthandler.register
+ANSWER_PREFIX = "stacks-"
+END_OF_ANSWER = b"\0"
 
 
-class _Dump:
-    """The file that takes this process's stacks."""
+class Signals:
+    """The state of the signals' handlers, and the functions for them, saved before a test can mock them."""
 
-    def __init__(self) -> None:
-        self._descriptor = -1
-        self._status: os.stat_result | None = None
-        # Keep references, because a test may have mocked these functions when a signal comes.
-        self._fstat = os.fstat
-        self._write = os.write
-        self._dump_traceback = faulthandler.dump_traceback
+    is_installed = False
+    is_at_once_taken = False  # by the job
+    on_at_once_taken: "Callable[[], None] | None" = None
+    set_handler = _signal.signal
+    register = faulthandler.register
+    dump_traceback = faulthandler.dump_traceback
 
-    def open(self) -> int:
-        """Opens a new file in place of any inherited one, and returns its descriptor. Raises OSError."""
-        self.close()
-        path = f"{FILE_PREFIX}{os.getpid()}-{os.urandom(4).hex()}"  # containers may share /dev/shm
-        lowest = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o600)
+
+def answer_path(inbox: str, identity: "str | None") -> str:
+    """The file in which the process with this `procfs.identity` answers BETWEEN_BYTECODES."""
+    return f"{inbox}/{ANSWER_PREFIX}{str(identity).replace(':', '-')}"
+
+
+def install(mailbox: Mailbox) -> None:
+    """Makes this process, and each child that it forks, answer BETWEEN_BYTECODES. Only a main thread can."""
+
+    def write_stacks(_number: int, _frame: object) -> None:
         try:
-            os.unlink(path)
-            self._status = self._fstat(lowest)
-            self._descriptor = os.dup2(lowest, self._free_descriptor(), inheritable=False)
-        finally:
-            os.close(lowest)
-        return self._descriptor
-
-    def close(self) -> None:
-        """Closes the file. Without the file, the sidecar sends no signal."""
-        if self._is_in_place():
-            os.close(self._descriptor)
-        self._status = None
-
-    def write_stacks(self, _number: int, _frame: object) -> None:
-        """Handles BETWEEN_BYTECODES. The signal may be old, if a long call into C has only just returned."""
-        try:
-            if self._is_in_place():
-                self._dump_traceback(self._descriptor, True)
-                self._write(self._descriptor, END_OF_ANSWER)
+            descriptor = System.open(answer_path(mailbox.inbox, mailbox.identity()), APPEND_FLAGS)
+            try:
+                Signals.dump_traceback(descriptor, True)
+                System.write(descriptor, END_OF_ANSWER)
+            finally:
+                System.close(descriptor)
         except Exception:  # such as RecursionError, which would be raised in the job's own code
             return
 
-    def _is_in_place(self) -> bool:
-        """Whether the descriptor is still this file's. The job may have closed it, and reused its number."""
-        status = self._status_of(self._descriptor)
-        if status is None or self._status is None:
-            return False
-        return (status.st_dev, status.st_ino) == (self._status.st_dev, self._status.st_ino)
-
-    def _free_descriptor(self) -> int:
-        for descriptor in DESCRIPTORS:
-            if self._status_of(descriptor) is None:
-                return descriptor
-        raise OSError("no descriptor is free")
-
-    def _status_of(self, descriptor: int) -> "os.stat_result | None":
-        try:
-            return self._fstat(descriptor)
-        except OSError:
-            return None
-
-
-class _Handlers:
-    """Installs the two handlers, and gives them up for good if the job wants one of their signals."""
-
-    def __init__(self) -> None:
-        self._dump = _Dump()
-        self._is_installed = False
-        self._is_given_up = False
-
-    def arm(self) -> None:
-        """Raises OSError if there can be no file, and ValueError outside the main thread."""
-        if self._is_given_up:
+    for number in (BETWEEN_BYTECODES, AT_ONCE):
+        if _signal.getsignal(number) != _signal.SIG_DFL:
+            _give_way(BETWEEN_BYTECODES)
             return
-        if not self._is_installed:
-            if any(_signal.getsignal(number) != _signal.SIG_DFL for number in (BETWEEN_BYTECODES, AT_ONCE)):
-                return
-            _set_handler(BETWEEN_BYTECODES, self._dump.write_stacks)
-            _signal.signal = self._set_handler_for_job
-            faulthandler.register = self._register_for_job
-            self._is_installed = True
-        _register(AT_ONCE, self._dump.open(), all_threads=True)
-
-    def _set_handler_for_job(self, signalnum: int, handler: object, /) -> object:
-        """Stands in for the function behind `signal.signal`, since /proc cannot show whose a handler is."""
-        self._give_way(signalnum)
-        return _set_handler(signalnum, handler)
-
-    def _register_for_job(self, signum: int, *args: "Any", **kwargs: "Any") -> None:
-        """Stands in for `faulthandler.register`, which would send the stacks to a file of the job's."""
-        self._give_way(signum)
-        _register(signum, *args, **kwargs)
-
-    def _give_way(self, number: int) -> None:
-        if number in (BETWEEN_BYTECODES, AT_ONCE):
-            self._is_given_up = True
-            self._dump.close()
+    Signals.set_handler(BETWEEN_BYTECODES, write_stacks)
+    _signal.signal = _set_handler_for_job
+    faulthandler.register = _register_for_job
+    Signals.is_installed = True
 
 
-_handlers = _Handlers()
+def _set_handler_for_job(signalnum: int, handler: object, /) -> object:
+    """Stands in for the function behind `signal.signal`, since /proc cannot show whose a handler is."""
+    _give_way(signalnum)
+    return Signals.set_handler(signalnum, handler)
 
 
-def arm() -> None:
-    """Makes this process answer the sidecar's signals. Call it at start-up, and again after a fork.
+def _register_for_job(signum: int, *args: object, **kwargs: object) -> None:
+    """Stands in for `faulthandler.register`, which would send the stacks to a file of the job's."""
+    _give_way(signum)
+    Signals.register(signum, *args, **kwargs)  # type: ignore[arg-type]
 
-    It never raises. If it fails, the process has no file in place, and so gets no signal.
-    """
-    try:
-        _handlers.arm()
-    except (OSError, ValueError, RuntimeError):
-        return
+
+def _give_way(number: int) -> None:
+    """Shows the sidecar that it must not send a signal that the job is about to take."""
+    if number == AT_ONCE:
+        Signals.is_at_once_taken = True
+        if Signals.on_at_once_taken:
+            Signals.on_at_once_taken()
+    elif number == BETWEEN_BYTECODES and _signal.getsignal(CANARY) == _signal.SIG_DFL:
+        try:
+            Signals.set_handler(CANARY, lambda *_: None)
+        except ValueError:  # outside the main thread
+            return

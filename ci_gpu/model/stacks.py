@@ -1,7 +1,7 @@
 """Where a job's processes are in their code. A stack is file names, line numbers and function names."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Frame(NamedTuple):
@@ -14,6 +14,13 @@ class Frame(NamedTuple):
 
 Stack = tuple[Frame, ...]
 """One thread's frames, the innermost first."""
+
+WhyNoStack = Literal["wait_not_interrupted", "in_native_code"]
+"""Why a process with the start-up hook gave no stack.
+
+- `wait_not_interrupted`: it got no signal, since that could have cut a wait of native code short.
+- `in_native_code`: it stayed in one call into C, from which only pytest and users of a GPU framework answer.
+"""
 
 
 class OtherThread(NamedTuple):
@@ -36,6 +43,7 @@ class StackGroup(NamedTuple):
     is_spinning: bool = False  # the processes keep using the CPU
     holds_device: bool = False
     has_failed: bool = False  # their test, or the processes themselves, had already failed
+    why_no_stack: WhyNoStack | None = None
 
     def redacted(self, redact: Callable[[str], str]) -> "StackGroup":
         """Returns a copy in which every name has gone through `redact`."""

@@ -32,9 +32,19 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     if not inbox or os.environ.get(NO_TESTS_VARIABLE):
         return
     with suppress(Exception):  # a fault in measuring must not fail the job
+        _hold_stack_file(config)
         if config.pluginmanager.has_plugin(_MARKER_NAME) or _is_inside_a_test():
             return
         _register_marks_and_packing(config, inbox)
+
+
+def _hold_stack_file(config: pytest.Config) -> None:
+    """Lets pytest give its stacks from inside C code, if it holds a descriptor for that purpose itself."""
+    from ..inprocess import stack_file
+
+    if config.pluginmanager.has_plugin("faulthandler"):
+        stack_file.hold_for_session()
+        config.add_cleanup(stack_file.release_for_session)
 
 
 def _register_selector(config: pytest.Config) -> None:

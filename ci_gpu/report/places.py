@@ -26,6 +26,11 @@ _DISPATCHING = re.compile(
     r"threading\.py:_shutdown|socketserver\.py:serve_forever|base_events\.py:run_forever"
 )
 _MAX_NAME_CHARACTERS = 60
+# What follows "no stack", for each `WhyNoStack`.
+WHY_NO_STACK = {
+    "wait_not_interrupted": "because a signal could have cut a wait short",
+    "in_native_code": "from inside a call into native code",
+}
 
 
 def is_own(frame: Frame) -> bool:

@@ -92,7 +92,7 @@ class Session:
             host.await_tasks_of(self._plan.launcher.pid)
             self.recorder.listeners.append(sampler.notice_task)
         # These two add records of their own, so they come after the listeners that need records in order.
-        hangs = HangWatcher(self._plan, run, self.recorder, self._clock)
+        hangs = HangWatcher(self._plan, run, self.recorder, self._clock, self._directory.folder)
         self.recorder.listeners += [MemoryAlert(self.recorder).notice, hangs.notice]
         if run.time_limit:
             self.recorder.listeners.append(

@@ -157,6 +157,7 @@ SURROUNDINGS = """
     print(sorted(name for name in sys.modules.keys() - sys.builtin_module_names if "ci_gpu" not in name))
     import os
     print(len(os.listdir("/proc/self/task")), sys.excepthook is sys.__excepthook__, sys.dont_write_bytecode)
+    print(sorted(os.listdir("/proc/self/fd")))
     print(os.open(os.devnull, os.O_RDONLY), sys.gettrace(), sys.getprofile())
     import threading
     print(type(threading.__loader__), type(threading.__spec__.loader))
@@ -164,9 +165,37 @@ SURROUNDINGS = """
 
 
 @pytest.mark.parametrize("version", ["this", "3.8", "3.6"])
-def test_it_adds_no_module_thread_or_output(program, version):
+def test_it_adds_no_module_thread_descriptor_or_output(program, version):
     run_unchanged(program, SURROUNDINGS, python=python_of(version), PYTHONDONTWRITEBYTECODE="1")
     assert len(sent(program, "python_process")) == (0 if version == "3.6" else 1)
+
+
+HOLDS_FILE = """
+    import os, sys
+    def show(): print(os.path.exists("/proc/self/fd/200"), end=" ", flush=True)
+    def show_here_and_in_child():
+        show()
+        os.wait() if os.fork() else (show(), os._exit(0))
+    class Plugin:
+        def pytest_runtestloop(self): show_here_and_in_child()
+    def session(*flags):
+        flags = ("-p", "no:terminal", "-p", "no:cacheprovider", "-s", "--disable-plugin-autoload", *flags)
+        __import__("pytest").main(list(flags), [Plugin()])
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "holds"),
+    [
+        ("show(); import cupy; show_here_and_in_child()", "False True True"),
+        ("import pytest; show(); session(); show()", "False True False False"),
+        ("session('-p', 'no:faulthandler')", "False False"),
+    ],
+    ids=["a GPU framework", "pytest", "pytest without a descriptor of its own"],
+)
+def test_which_processes_hold_a_file_for_their_stacks(program, source, holds):
+    (program.cwd / "cupy.py").touch()
+    assert run(program, f"{HOLDS_FILE}    {source}") == (0, f"{holds} ", "")
 
 
 def test_it_looks_like_no_installed_package(program):

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from ci_gpu.model.stacks import StackGroup
 from ci_gpu.model.units import format_duration_ns, format_size
 from ci_gpu.report.names import listing, quoted, word
-from ci_gpu.report.places import collective_in, is_own, name_processes, name_ranks, place_of
+from ci_gpu.report.places import WHY_NO_STACK, collective_in, is_own, name_processes, name_ranks, place_of
 from ci_gpu.report.types import Report, Stall
 
 _MAX_PLACES = 3  # named in a sentence; the report has all stacks
@@ -57,9 +57,10 @@ def diagnose(
     """Names the odd ranks, or else the processes that tell most. `is_loaded`: a device showed load."""
     places = _by_place([group for group in groups if group.ranks])
     if places:
-        return _diagnose_ranks(places, ended_ranks, is_loaded=is_loaded)
+        diagnosis = _diagnose_ranks(places, ended_ranks, is_loaded=is_loaded)
+        return diagnosis._replace(text=diagnosis.text + _missing_stacks(groups))
     telling = _by_place(_most_telling(groups))[:_MAX_PLACES]
-    text = _sentence(list(map(_doing, telling))) + _failures(telling)
+    text = _sentence(list(map(_doing, telling))) + _failures(telling) + _missing_stacks(groups)
     if not any(group.frames for group in groups):
         return Diagnosis(text)
     is_collective = any(collective_in(group.frames) for group in telling)
@@ -93,8 +94,11 @@ def _diagnose_ranks(places: list[StackGroup], ended_ranks: tuple[int, ...], *, i
 
 def _odd_ones(places: list[StackGroup], in_collective: list[StackGroup]) -> list[StackGroup]:
     """The ranks that are not in a collective while others are, or else those apart from the majority."""
+    # A rank that gave no stack may be in the collective too.
     if 0 < len(in_collective) < len(places):
-        return [group for group in places if group not in in_collective]
+        return [group for group in places if group not in in_collective and not group.why_no_stack]
+    if any(group.why_no_stack for group in places):
+        return []
     first, *others = places
     if len(first.ranks) > sum(len(group.ranks) for group in others):
         return others
@@ -155,6 +159,13 @@ def _failures(groups: Sequence[StackGroup]) -> str:
     ranks = tuple(rank for group in failed for rank in group.ranks)
     who = name_ranks(ranks) if ranks else name_processes(failed[0])
     return _sentence([f"{who} had already failed before the hang"])
+
+
+def _missing_stacks(groups: Sequence[StackGroup]) -> str:
+    """Says which Python processes gave no stack and why, since the hang may be in one of them."""
+    missing = [(group, group.why_no_stack) for group in groups if group.why_no_stack][:_MAX_PLACES]
+    clauses = [f"{name_processes(group)} gave no stack {WHY_NO_STACK[why]}" for group, why in missing]
+    return _sentence(clauses)
 
 
 def _sentence(clauses: list[str]) -> str:

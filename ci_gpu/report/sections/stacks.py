@@ -3,7 +3,7 @@
 from ci_gpu.model.stacks import Frame, Stack, StackGroup
 from ci_gpu.report.blocks import Block, Lines, Room, Section, Text
 from ci_gpu.report.names import count, listing, shorten, word
-from ci_gpu.report.places import is_own, name_processes, own_depth
+from ci_gpu.report.places import WHY_NO_STACK, is_own, name_processes, own_depth
 from ci_gpu.report.types import Report
 
 _MOST_SHORT_STACKS = 4
@@ -47,6 +47,8 @@ def _describe(group: StackGroup) -> str:
     pids = f" (pid {listing(list(map(str, group.pids)), _MOST_PIDS)})" if group.ranks else ""
     wait = f" in the kernel's {word(group.waits_on, 40)}" if group.waits_on else ""
     ending = ":" if group.frames else ", with no stack."
+    if group.why_no_stack:
+        ending = f", with no stack {WHY_NO_STACK[group.why_no_stack]}."
     return f"{_heading(group)}{pids}, in state {word(group.state)}{wait}{ending}"
 
 

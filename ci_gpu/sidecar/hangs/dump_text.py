@@ -21,7 +21,7 @@ def parse_threads(text: str) -> tuple[Stack, ...]:
 def _parse_stack(text: str) -> Stack:
     frames: list[Frame] = []
     for file, line, function in _FRAME.findall(text):
-        if function in ("write_stacks", "_is_in_place", "_status_of") and file.endswith("/stack_dump.py"):
+        if function == "write_stacks" and file.endswith("/stack_dump.py"):
             frames = []  # the handler is no part of the job's stack
         else:
             frames.append(

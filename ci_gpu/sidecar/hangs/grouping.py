@@ -20,7 +20,7 @@ def group_processes(processes: list[ObservedProcess]) -> tuple[StackGroup, ...]:
     groups: dict[tuple[object, ...], StackGroup] = {}
     for process in processes:
         group = _group_of_one(process, is_rank=process in rank_holders)
-        place = group.frames or (group.name, group.state, group.waits_on)
+        place = group.frames or (group.name, group.state, group.waits_on, group.why_no_stack)
         key = (place, group.has_failed, bool(group.ranks))
         groups[key] = _merged(groups[key], group) if key in groups else group
     ordered = sorted(groups.values(), key=lambda group: (not group.ranks, group.ranks, not group.frames))
@@ -80,6 +80,7 @@ def _group_of_one(process: ObservedProcess, *, is_rank: bool) -> StackGroup:
         is_spinning=process.is_spinning,
         holds_device=member.holds_device,
         has_failed=member.has_failed,
+        why_no_stack=process.why_no_stack,
     )
 
 

@@ -2,11 +2,13 @@
 
 import random
 import time
+from functools import partial
 
 from ci_gpu.analysis.hangs.wording import describe_stall
 from ci_gpu.model.records import Alert, RunStart, Stacks, StacksOutcome
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.types import Stall
+from ci_gpu.sidecar.hangs.channel import remove_answer_files
 from ci_gpu.sidecar.hangs.exchange import Exchange, KnownHang
 from ci_gpu.sidecar.hangs.grouping import group_processes, only_waits
 from ci_gpu.sidecar.hangs.members import Member
@@ -24,6 +26,7 @@ _GLANCE_LOOKS = 4
 _GLANCE_NS = NS_PER_S // 2
 _FURTHER_LOOKS = 16  # With 20 in all, a loop that is elsewhere half the time is missed once in 25,000 times.
 _LEAST_PAUSE_NS = NS_PER_S // 50
+_LIMIT_NEAR_NS = 60 * NS_PER_S  # longer than the pause between two warnings of the time limit
 _MOST_SILENCE_NS = 20 * NS_PER_S  # rarer output is taken for a watchdog's, which often warns once a minute
 
 
@@ -31,9 +34,17 @@ class Monitor:
     """Observes the job whenever it is suspected to hang."""
 
     def __init__(
-        self, plan: SessionPlan, run: RunStart, exchange: Exchange, clock: Clock, recorder: Recorder
+        self,
+        plan: SessionPlan,
+        run: RunStart,
+        exchange: Exchange,
+        clock: Clock,
+        recorder: Recorder,
+        inbox: str,
     ) -> None:
         self._interval_ns = run.interval_ns
+        self._kills_on_stall = plan.settings.kill_on_stall
+        self._inbox = inbox
         self._exchange = exchange
         self._clock = clock
         self._redact = recorder.redact_name
@@ -43,11 +54,13 @@ class Monitor:
         self._job = self._suspicions.job
         self._readers: dict[tuple[int, int], StackReader] = {}
         self._output = WriteWatch(self._readers, min(self._suspicions.half_ns, _MOST_SILENCE_NS))
+        exchange.closers.append(partial(remove_answer_files, inbox))
         self._command: StallCommand | None = None
         if plan.settings.on_stall:
             self._command = StallCommand(plan.settings.on_stall, plan, recorder.warn)
             exchange.closers.append(self._command.close)
         self._latest: Stacks | None = None  # the result of the latest observation
+        self._limit_near_until_ns = 0  # until then, the job is about to reach its time limit
         self._announced_ns = 0  # when the latest stall was announced
         self._known_ns = 0  # when the job was last known to hang
 
@@ -71,15 +84,19 @@ class Monitor:
         now_ns = self._clock.now_ns()
         is_glance_wanted = self._exchange.is_glance_wanted
         self._exchange.is_glance_wanted = False
+        if is_glance_wanted:
+            self._limit_near_until_ns = now_ns + _LIMIT_NEAR_NS
         suspicion = suspicions.at(now_ns)
         latest = self._latest_of_this_period()
         if suspicion is None:
             return suspicions.glance_at(now_ns) if is_glance_wanted else None
         if latest and self._is_announced():  # What is left to notice is that the job moves again.
-            return Suspicion(latest.since_ns, suspicions.half_ns, latest.is_overdue)
+            duration_ns = 4 * _GLANCE_NS if is_glance_wanted else suspicions.half_ns
+            return Suspicion(latest.since_ns, duration_ns, latest.is_overdue)
         is_new_stall = self._detector.ongoing is not None
         if latest and not is_new_stall and now_ns - latest.time_ns < suspicions.half_ns:
-            return None  # The latest observation could not tell, and nothing has changed.
+            # The latest observation could not tell, and nothing has changed.
+            return suspicions.glance_at(now_ns) if is_glance_wanted else None
         return suspicion
 
     def _scan(self) -> list[Member]:
@@ -90,7 +107,7 @@ class Monitor:
 
     def _examine(self, suspicion: Suspicion) -> KnownHang | None:
         """Observes the job, and records and announces the result."""
-        observation = Observation(self._scan(), self._readers)
+        observation = Observation(self._scan(), self._readers, self._inbox)
         # Most jobs that are at work show it to the harmless signal alone, and their idle helpers get none.
         if not self._look(observation, suspicion, _GLANCE_LOOKS, _GLANCE_NS, is_gentle=True):
             return None
@@ -141,8 +158,22 @@ class Monitor:
             self._pause(max(due_ns - self._clock.now_ns(), _LEAST_PAUSE_NS))
             if self._exchange.is_closed or self._suspicions.is_over(suspicion):
                 return False
-            observation.look(self._scan(), is_device_loaded=self._progress.is_loaded(), is_gentle=is_gentle)
+            if self._exchange.is_glance_wanted and observation.has_spared_process():
+                return False  # The time limit is near, so begin again and take that stack too.
+            members = self._scan()
+            is_ending = not is_gentle and self._is_ending(observation, suspicion)
+            is_loaded = self._progress.is_loaded()
+            observation.look(members, is_device_loaded=is_loaded, is_gentle=is_gentle, is_ending=is_ending)
         return True
+
+    def _is_ending(self, observation: Observation, suspicion: Suspicion) -> bool:
+        """Whether the job's time limit is near, or `--kill-on-stall` ends the job unless its stacks move."""
+        now_ns = self._clock.now_ns()
+        if now_ns < self._limit_near_until_ns:
+            return True
+        if not self._kills_on_stall or observation.has_unseen_work() or self._may_work_unseen():
+            return False
+        return suspicion.is_overdue or now_ns - self._progress.changed_ns >= self._suspicions.after_ns
 
     def _conclude(self, observation: Observation, suspicion: Suspicion) -> Stacks:
         """Records what an observation has shown, unless that is known already."""
@@ -155,7 +186,7 @@ class Monitor:
             # Whatever ends a hung job moves its stacks too. Wait, so that such an end is recorded first.
             self._pause(2 * min(self._interval_ns, NS_PER_S))
             stacks = Stacks(self._clock.now_ns(), suspicion.since_ns, "moving")
-        if not (earlier and self._is_announced() and earlier.outcome == stacks.outcome):
+        if not (earlier and self._is_announced() and _adds_nothing(earlier, stacks)):
             self._record(stacks)
         self._latest = stacks
         return stacks
@@ -212,6 +243,15 @@ class Monitor:
             record = records.popleft()
             if type(record) is not Stacks:  # `_record` has added those already
                 self._suspicions.add(record)
+
+
+def _adds_nothing(earlier: Stacks, later: Stacks) -> bool:
+    """Whether two observations have one outcome, and the second has no stack of a further process."""
+    return earlier.outcome == later.outcome and _pids_with_stacks(later) <= _pids_with_stacks(earlier)
+
+
+def _pids_with_stacks(stacks: Stacks) -> set[int]:
+    return {pid for group in stacks.groups if group.frames for pid in group.pids}
 
 
 def _has_moved(earlier: Stacks, later: Stacks) -> bool:

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 
 from ci_gpu.model.records import StacksOutcome
+from ci_gpu.model.stacks import WhyNoStack
 from ci_gpu.model.units import KIB, NS_PER_S
 from ci_gpu.report.places import working_thread
 from ci_gpu.sidecar.hangs.members import Member
@@ -58,6 +59,11 @@ class ObservedProcess:
         return self._dumps.most_common(1)[0][0]
 
     @property
+    def why_no_stack(self) -> WhyNoStack | None:
+        """Why a process with the hook has given no stacks, if that is known."""
+        return self.reader.why_no_stack if self.reader and not self.threads else None
+
+    @property
     def cores(self) -> float:
         """The process's own use of the CPU."""
         return self.own_cpu_ns / NS_PER_S / (time.monotonic() - self._began_s)
@@ -102,15 +108,15 @@ class ObservedProcess:
         if cpu_ns is not None and self._first_cpu_ns is not None:
             self.own_cpu_ns = cpu_ns - self._first_cpu_ns
 
-    def take_stacks(self, *, is_device_loaded: bool, is_gentle: bool) -> None:
+    def take_stacks(self, *, is_device_loaded: bool, is_gentle: bool, is_ending: bool) -> None:
         """Reads and counts the stacks of one look."""
         if self.reader is None:
             return
         follows_up = self.cores >= _WORKING_CORES or (is_device_loaded and self.member.holds_device)
         dumps = self.reader.read_answer(follows_up=follows_up)
         if not dumps and not is_gentle:
-            dumps = self.reader.dump_at_once()
-        if dumps or not is_gentle:
+            dumps = self.reader.dump_at_once(is_ending=is_ending)
+        if dumps or not (is_gentle or self.reader.is_spared):
             self._attempts += 1
         self._dumps.update(dumps)
         if dumps:
@@ -144,8 +150,11 @@ class ObservedProcess:
 class Observation:
     """A series of looks at the job. `readers` is kept from one observation to the next."""
 
-    def __init__(self, members: list[Member], readers: dict[tuple[int, int], StackReader]) -> None:
+    def __init__(
+        self, members: list[Member], readers: dict[tuple[int, int], StackReader], inbox: str
+    ) -> None:
         self._began_s = time.monotonic()
+        self._inbox = inbox
         self._readers = readers
         self._hooked_keys = _hooked_keys(members)
         for key in readers.keys() - self._hooked_keys:
@@ -158,10 +167,13 @@ class Observation:
         """The processes that were alive at the latest look, the youngest first."""
         return [self._observed[member.key] for member in self._members]
 
-    def look(self, members: list[Member], *, is_device_loaded: bool, is_gentle: bool) -> None:
+    def look(
+        self, members: list[Member], *, is_device_loaded: bool, is_gentle: bool, is_ending: bool = False
+    ) -> None:
         """Takes each process's state and, where that is safe, its stacks.
 
-        With `is_gentle`, only the main threads of busy processes are asked.
+        With `is_gentle`, only the main threads of busy processes are asked. With `is_ending`, the job is
+        about to be ended, so a wait may be cut short for its stack.
         """
         self._members = members
         for member in members:
@@ -173,10 +185,13 @@ class Observation:
         for process in self.processes:
             if process.reader:
                 process.reader.ask(
-                    is_active=process.cores >= _ACTIVE_CORES, is_device_loaded=is_device_loaded
+                    is_active=process.cores >= _ACTIVE_CORES,
+                    is_device_loaded=is_device_loaded,
+                    is_gentle=is_gentle,
+                    is_ending=is_ending,
                 )
         for process in self.processes:
-            process.take_stacks(is_device_loaded=is_device_loaded, is_gentle=is_gentle)
+            process.take_stacks(is_device_loaded=is_device_loaded, is_gentle=is_gentle, is_ending=is_ending)
 
     def has_moved(self) -> bool:
         """Whether a Python process has started or ended, or has shown that it is at work."""
@@ -187,6 +202,10 @@ class Observation:
     def has_stray_process(self) -> bool:
         """Whether the latest look found a process away from its usual place."""
         return any(process.is_astray for process in self.processes)
+
+    def has_spared_process(self) -> bool:
+        """Whether a process has given no stack only because its wait was not to be cut short."""
+        return any(process.why_no_stack == "wait_not_interrupted" for process in self.processes)
 
     def has_unseen_work(self) -> bool:
         """Whether background threads have moved, or processes that gave no stacks have used the CPU."""
@@ -212,7 +231,7 @@ class Observation:
 
     def _observe(self, member: Member, *, is_new: bool) -> ObservedProcess:
         if member.hooked and member.key not in self._readers:
-            self._readers[member.key] = StackReader(member.stat)
+            self._readers[member.key] = StackReader(member.stat, self._inbox)
         reader = self._readers.get(member.key)
         if reader:
             reader.has_returned = False

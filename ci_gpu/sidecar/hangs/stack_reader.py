@@ -3,10 +3,17 @@
 import time
 
 from ci_gpu.inprocess.stack_dump import AT_ONCE, BETWEEN_BYTECODES, END_OF_ANSWER
-from ci_gpu.model.stacks import Stack
-from ci_gpu.sidecar.hangs.channel import Channel
+from ci_gpu.model.stacks import Stack, WhyNoStack
+from ci_gpu.sidecar.hangs.channel import AnswerFile, Channel, HeldFile
 from ci_gpu.sidecar.hangs.dump_text import parse_threads
-from ci_gpu.sidecar.hangs.threads import Thread, may_ask_main_thread, parked_thread, read_thread, read_threads
+from ci_gpu.sidecar.hangs.threads import (
+    Thread,
+    may_run_python,
+    parked_thread,
+    read_thread,
+    read_threads,
+    thread_to_ask,
+)
 from ci_gpu.system import procfs
 
 Threads = tuple[Stack, ...]
@@ -15,6 +22,7 @@ Threads = tuple[Stack, ...]
 _POLL_S = 0.001
 _ANSWER_S = 0.5  # a main thread that has run for this long without answering is in a call into C
 _GIVE_UP_S = 3
+_ASK_ATTEMPTS = 3  # a thread may begin or end a wait just after it has been chosen
 # A thread that has run for this many clock ticks without writing has returned from its handler.
 _FINISHED_TICKS = 2
 
@@ -22,11 +30,13 @@ _FINISHED_TICKS = 2
 class StackReader:
     """Asks one process for its stacks. It may wait for seconds, so it never runs on the sampling thread."""
 
-    def __init__(self, process: procfs.Stat) -> None:
+    def __init__(self, process: procfs.Stat, inbox: str) -> None:
         self.has_returned = False  # a long call into C has come back, which is progress
-        self._channel = Channel(process)
+        self.is_spared = False  # at the latest look, the main thread's wait was not to be cut short
+        self._channel = Channel(process, inbox)
         self._pid = process.pid
-        self._asked_s: float | None = None  # when the main thread got the signal that it has not answered yet
+        self._asked_s: float | None = None  # when the main thread was asked, until it answers
+        self._is_asked_directly = False  # and not through another thread
         self._is_asked_in_vain = False
         self._is_in_busy_call = False
         self._latest: Threads = ()
@@ -39,29 +49,49 @@ class StackReader:
         return self._is_asked_in_vain
 
     @property
+    def why_no_stack(self) -> WhyNoStack | None:
+        """Why the process has given no stack, if it has given none and the reason is known."""
+        if self.is_spared:
+            return "wait_not_interrupted"
+        return "in_native_code" if self._is_asked_in_vain and not self._channel.held.exists() else None
+
+    @property
     def answered_bytes(self) -> int:
         """How much the process has written in answer to signals."""
-        return self._channel.taken_bytes + len(self._channel.peek())
+        return _written_bytes(self._channel.answer) + _written_bytes(self._channel.held)
 
     @property
     def main_thread_bytes(self) -> int:
         """The part of `answered_bytes` that the main thread has written."""
         return self.answered_bytes - self._other_threads_bytes
 
-    def ask(self, *, is_active: bool, is_device_loaded: bool) -> None:
-        """Sends the main thread its signal, if the process may be running Python code.
+    def ask(
+        self, *, is_active: bool, is_device_loaded: bool, is_gentle: bool = False, is_ending: bool = False
+    ) -> None:
+        """Asks the main thread, if the process may be running Python code or has no other way to answer.
 
-        Ask all processes before reading any, so that they all use the same time to answer.
+        Ask all processes before reading any, so that they all use the same time to answer. With `is_gentle`,
+        an idle process is left alone. `is_ending`: the job is about to be ended.
         """
-        if self._asked_s is not None:
+        if self._asked_s is not None and (self._is_asked_directly or self._channel.answer.peek()):
             return
-        self._channel.take()  # drops an answer that came too late
-        threads = read_threads(self._pid)
-        if not threads:
-            return
-        may_ask = may_ask_main_thread(threads, is_active=is_active, is_device_loaded=is_device_loaded)
-        if may_ask and self._channel.signal(self._pid, BETWEEN_BYTECODES):
-            self._asked_s = time.monotonic()
+        for _ in range(_ASK_ATTEMPTS):
+            threads = read_threads(self._pid, is_ending=is_ending)
+            if not threads:
+                return
+            thread = thread_to_ask(threads)
+            is_direct = thread == threads[0]
+            self.is_spared = not is_direct and threads[0].state == "S"
+            if thread is None or (self._asked_s is not None and not is_direct):
+                return
+            is_busy = may_run_python(threads, is_active=is_active, is_device_loaded=is_device_loaded)
+            if not is_busy and (is_gentle or self._channel.held.exists()):
+                return
+            if self._channel.signal(thread, BETWEEN_BYTECODES):
+                self._asked_s = time.monotonic()
+                self._is_asked_directly = is_direct
+                self._is_asked_in_vain = False
+                return
 
     def read_answer(self, *, follows_up: bool) -> list[Threads]:
         """Returns the stacks with which the main thread answers: at one moment, at two, or at none.
@@ -71,50 +101,53 @@ class StackReader:
         """
         if self._asked_s is None or not self._await_answer():
             return []
-        self._note_answer()
-        first = self._channel.take()
+        first = self._take_answer()
         if follows_up:
             self.ask(is_active=True, is_device_loaded=False)
-        if self._asked_s is not None and self._await_answer():
-            self._note_answer()
-            return _parsed(first) + _parsed(self._channel.take())
-        return _parsed(first)
+        if self._asked_s is not None and self._is_asked_directly and self._await_answer():
+            return first + self._take_answer()
+        return first
 
-    def dump_at_once(self) -> list[Threads]:
+    def dump_at_once(self, *, is_ending: bool = False) -> list[Threads]:
         """Returns the stacks of a process that has given no answer, or none if that would not be safe."""
+        if not self._channel.held.exists():
+            return []
+        threads = read_threads(self._pid, is_ending=is_ending)
         if self._asked_s is None:
-            parked = parked_thread(read_threads(self._pid))
+            parked = parked_thread(threads)
             return self._dump_through(parked) if parked else []
-        return self._dump_during_call() if self._is_asked_in_vain else []
+        if self._is_asked_in_vain and not self._channel.answer.peek():
+            return self._dump_during_call(threads)
+        return []
 
-    def _note_answer(self) -> None:
+    def _take_answer(self) -> list[Threads]:
         self.has_returned |= self._is_in_busy_call
         self._asked_s = None
         self._is_asked_in_vain = False
         self._is_in_busy_call = False
         self._latest = ()
+        return _parsed(self._channel.answer.take().partition(END_OF_ANSWER)[0])
 
     def _await_answer(self) -> bool:
         """Waits for the main thread's answer, and notes whether the thread has proved to be in C code."""
         assert self._asked_s is not None
         first = read_thread(self._pid, self._pid)
         give_up_s = time.monotonic() + _GIVE_UP_S
-        while END_OF_ANSWER not in self._channel.peek():
+        while END_OF_ANSWER not in self._channel.answer.peek():
             if self._is_asked_in_vain:
                 return False
             main = read_thread(self._pid, self._pid)
             if first is None or main is None or time.monotonic() > give_up_s:
                 return False
             if time.monotonic() > self._asked_s + _ANSWER_S and _has_had_its_turn(first, main):
-                self._is_asked_in_vain = not self._channel.peek()
+                self._is_asked_in_vain = not self._channel.answer.peek()
                 self._latest = ()
                 self._is_in_busy_call = self._is_asked_in_vain and main.state == "R"
             time.sleep(_POLL_S)
         return True
 
-    def _dump_during_call(self) -> list[Threads]:
+    def _dump_during_call(self, threads: list[Thread]) -> list[Threads]:
         """Takes the stacks while the main thread is known to be in C code, where its frames cannot change."""
-        threads = read_threads(self._pid)
         running = [thread for thread in threads[1:] if thread.activity == "running"]
         if running:
             return self._dump_beside_running(running[0])
@@ -138,14 +171,15 @@ class StackReader:
         return dumps
 
     def _dump_through(self, thread: Thread) -> list[Threads]:
-        earlier_bytes = self.answered_bytes
+        earlier_bytes = _written_bytes(self._channel.held)
         dumps = self._signal_and_read(thread)
         if thread.tid != self._pid:
-            self._other_threads_bytes += self.answered_bytes - earlier_bytes
+            self._other_threads_bytes += _written_bytes(self._channel.held) - earlier_bytes
         return dumps
 
     def _signal_and_read(self, thread: Thread) -> list[Threads]:
-        if not self._channel.signal(thread.tid, AT_ONCE):
+        self._channel.held.take()  # drops an answer that came too late
+        if not self._channel.signal(thread, AT_ONCE):
             return []
         give_up_s = time.monotonic() + _GIVE_UP_S
         text = b""
@@ -156,14 +190,11 @@ class StackReader:
             if now is None:
                 break
             earlier_text = text
-            text = self._channel.peek()
+            text = self._channel.held.peek()
             if text != earlier_text:
                 at_last_write = now
             elif text and _has_had_its_turn(at_last_write, now):
-                if END_OF_ANSWER in text:  # the main thread has answered meanwhile, and the dumps are mixed
-                    self._note_answer()
-                    break
-                dumps = _parsed(self._channel.take())
+                dumps = _parsed(self._channel.held.take())
                 self._latest = dumps[0] if dumps else ()
                 return dumps
         return []
@@ -172,6 +203,10 @@ class StackReader:
 def _has_had_its_turn(earlier: Thread, now: Thread) -> bool:
     """Whether a thread has gone to sleep or has run for a while, and is not just waiting for a core."""
     return now.state != "R" or now.cpu_ticks - earlier.cpu_ticks >= _FINISHED_TICKS
+
+
+def _written_bytes(file: AnswerFile | HeldFile) -> int:
+    return file.taken_bytes + len(file.peek())
 
 
 def _parsed(text: bytes) -> list[Threads]:

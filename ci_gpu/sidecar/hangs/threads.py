@@ -10,6 +10,7 @@ import time
 from functools import cache
 from typing import Literal, NamedTuple
 
+from ci_gpu.sidecar.hangs.callers import is_called_by_python
 from ci_gpu.system import procfs
 
 Activity = Literal["running", "lock", "restarted", "interruptible", "untouchable"]
@@ -17,11 +18,12 @@ Activity = Literal["running", "lock", "restarted", "interruptible", "untouchable
 
 - `running`: the thread is in no system call that waits.
 - `lock`: the thread waits on a futex, whose callers must expect to be woken for nothing.
-- `restarted`: the kernel restarts the call, provided that the handler has asked for that.
+- `restarted`: the kernel restarts the call after AT_ONCE. Python's own handlers forbid that, and cause EINTR.
 - `interruptible`: the call, such as `poll`, fails with EINTR.
 - `untouchable`: the call would end early, or the signal would stay pending, perhaps until after an exec.
 """
 
+_CUT_SHORT = ("restarted", "interruptible")  # by BETWEEN_BYTECODES
 # These patterns match the kernel function in which a thread sleeps.
 _RESTARTED = re.compile(r"pipe_(read|wait)|do_wait|lock_inode_wait|fcntl_setlk")
 _ENDED_BY_A_SIGNAL = re.compile(r"pause|sigsuspend|sigtimedwait")
@@ -43,6 +45,8 @@ class Thread(NamedTuple):
     waits_on: str | None  # the kernel function in which the thread sleeps
     activity: Activity
     cpu_ticks: int = 0
+    # Whether EINTR does no harm, as the call is Python's own or the job is about to be ended.
+    may_interrupt: bool = False
 
 
 def read_thread(pid: int, tid: int) -> Thread | None:
@@ -57,8 +61,11 @@ def read_thread(pid: int, tid: int) -> Thread | None:
     return Thread(tid, state, waits_on, _activity(pid, tid, state, waits_on or ""), cpu_ticks)
 
 
-def read_threads(pid: int) -> list[Thread]:
-    """Returns a process's threads, the main one first. The list is empty if the main thread is gone."""
+def read_threads(pid: int, *, is_ending: bool = False) -> list[Thread]:
+    """Returns a process's threads, the main one first. The list is empty if the main thread is gone.
+
+    `is_ending`: the job is about to be ended, so that its result no longer depends on any wait.
+    """
     try:
         tids = sorted(map(int, os.listdir(f"/proc/{pid}/task")), key=lambda tid: (tid != pid, tid))
     except OSError:
@@ -69,27 +76,52 @@ def read_threads(pid: int) -> list[Thread]:
             break
         time.sleep(_WAIT_READ_PAUSE_S)
     threads = [thread for tid in tids[:_MAX_THREADS] if (thread := read_thread(pid, tid))]
-    return threads if threads and threads[0].tid == pid else []
+    if not threads or threads[0].tid != pid:
+        return []
+    if is_ending:
+        return [thread._replace(may_interrupt=True) for thread in threads]
+    is_stuck = any(thread.state == "D" for thread in threads)  # Reading its memory map could hang too.
+    if threads[0].activity in _CUT_SHORT and not is_stuck:
+        threads[0] = threads[0]._replace(may_interrupt=is_called_by_python(pid, pid))
+    return threads
 
 
-def may_ask_main_thread(threads: list[Thread], *, is_active: bool, is_device_loaded: bool) -> bool:
-    """Whether to begin with the signal that the main thread answers between bytecodes.
-
-    That signal is for a process that may be running Python code. `is_active`: the process has used the CPU.
-    """
-    main = threads[0]
-    if main.activity in ("restarted", "untouchable"):
+def is_unchanged(pid: int, thread: Thread) -> bool:
+    """Whether a signal is still as harmless to a thread as when the thread was read."""
+    now = read_thread(pid, thread.tid)
+    if now is None or now.activity == "untouchable":
         return False
+    return now.activity == "lock" or (now.state, now.waits_on) == (thread.state, thread.waits_on)
+
+
+def may_run_python(threads: list[Thread], *, is_active: bool, is_device_loaded: bool) -> bool:
+    """Whether Python code may run at any moment, so that AT_ONCE is unsafe. `is_active`: it used the CPU."""
     if is_active or any(thread.activity == "running" for thread in threads):
         return True
-    return is_device_loaded and main.activity == "lock"
+    return is_device_loaded and threads[0].activity == "lock"
+
+
+def thread_to_ask(threads: list[Thread]) -> Thread | None:
+    """The thread that can take BETWEEN_BYTECODES without harm, if there is one.
+
+    If that is not the main thread, the main thread answers once its wait has ended by itself.
+    """
+    main, *others = threads
+    if main.activity in ("running", "lock") or (main.activity in _CUT_SHORT and main.may_interrupt):
+        return main
+    return _first_by_activity(others, ("lock", "running"))
 
 
 def parked_thread(threads: list[Thread]) -> Thread | None:
-    """The thread whose wait a signal disturbs least. None if any thread runs, or none may be disturbed."""
+    """The thread whose wait AT_ONCE disturbs least. None if any thread runs, or none may be disturbed."""
     if any(thread.activity == "running" for thread in threads):
         return None
-    for activity in ("restarted", "lock", "interruptible"):
+    unharmed = [thread for thread in threads if thread.activity != "interruptible" or thread.may_interrupt]
+    return _first_by_activity(unharmed, ("restarted", "lock", "interruptible"))
+
+
+def _first_by_activity(threads: list[Thread], activities: tuple[Activity, ...]) -> Thread | None:
+    for activity in activities:
         for thread in reversed(threads):  # a library's helper threads are newer than the job's own
             if thread.activity == activity:
                 return thread

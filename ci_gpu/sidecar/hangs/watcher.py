@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ci_gpu.model.records import Alert, End, Record, RunStart, Sample, Stacks
 from ci_gpu.model.units import NS_PER_S
+from ci_gpu.recording.inbox import INBOX
 from ci_gpu.settings.thresholds import DEFAULT_STALL_AFTER_NS
 from ci_gpu.sidecar.hangs.exchange import Exchange, KnownHang
 from ci_gpu.sidecar.plan import SessionPlan
@@ -18,10 +19,14 @@ _MOST_START_DELAY_S = 5  # a short job is spared the imports of the watcher's th
 class HangWatcher:
     """Watches one run for a hang, on a thread of its own. Make `notice` the recorder's last listener."""
 
-    def __init__(self, plan: SessionPlan, run: RunStart, recorder: Recorder, clock: Clock) -> None:
+    def __init__(
+        self, plan: SessionPlan, run: RunStart, recorder: Recorder, clock: Clock, control: str
+    ) -> None:
+        """`control` is the sampler's control folder, which holds its inbox."""
         # Each is called on the sampling thread, once in a stall, when the job is known to hang for good.
         self.on_hang: list[Callable[[Stacks], None]] = []
         self._plan = plan
+        self._inbox = f"{control}/{INBOX}"
         self._run = run
         self._recorder = recorder
         self._clock = clock
@@ -63,7 +68,7 @@ class HangWatcher:
         try:
             from ci_gpu.sidecar.hangs.monitor import Monitor
 
-            monitor = Monitor(self._plan, self._run, self._exchange, self._clock, self._recorder)
+            monitor = Monitor(self._plan, self._run, self._exchange, self._clock, self._recorder, self._inbox)
             monitor.run()
         except Exception as error:  # Only the type is shown, since a message could hold a name from the job.
             self._recorder.warn(f"hangs are no longer watched for: internal error: {type(error).__name__}")

@@ -56,6 +56,20 @@ CASES = {
         "wait (os_acquire_mutex).",
         ("collective", (1,)),
     ),
+    "a rank without a stack may be in the collective too": (
+        diagnose(
+            [ranks(ALL_REDUCE, 0), ranks((), 1, waits_on="do_poll", why_no_stack="wait_not_interrupted")]
+        ),
+        "Rank 0 waits in all_reduce (train.py:41), and rank 1 waits in the kernel's do_poll. "
+        "Rank 1 gave no stack because a signal could have cut a wait short.",
+        ("collective", None),
+    ),
+    "a child in native code is named beside its parent": (
+        diagnose([process(7, (), why_no_stack="in_native_code"), process(2, own("main"))]),
+        'Process 2 ("python") waits in main (job.py:1). '
+        'Process 7 ("python") gave no stack from inside a call into native code.',
+        ("deadlock", None),
+    ),
     "a program that is not Python": (
         diagnose([process(7, (), name="llama", waits_on="futex_wait", holds_device=True), process(2, ())]),
         'Process 7 ("llama") waits in the kernel\'s futex_wait.',

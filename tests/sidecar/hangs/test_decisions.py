@@ -115,7 +115,12 @@ def member(rank, pid=1, parent="9:1", world_size=3):
 def observed(rank, *threads, spins=False, in_one_call=False, pid=1):
     reader = SimpleNamespace(is_in_one_call=in_one_call)
     return SimpleNamespace(
-        member=member(rank, pid), threads=threads, is_spinning=spins, reader=reader, waits_on=None
+        member=member(rank, pid),
+        threads=threads,
+        is_spinning=spins,
+        reader=reader,
+        waits_on=None,
+        why_no_stack=None,
     )
 
 
@@ -167,7 +172,7 @@ def test_which_threads_show_that_a_process_is_at_work(main_stacks, other_stacks,
     dumps = itertools.cycle(zip(main_stacks, other_stacks, strict=True))
     reader = SimpleNamespace(ask=lambda **_: None, read_answer=lambda **_: [next(dumps)], answered_bytes=0)
     asleep = member(None)._replace(stat=member(None).stat._replace(state=b"S"))
-    observation = Observation([asleep], {asleep.key: reader})
+    observation = Observation([asleep], {asleep.key: reader}, "inbox")
     for _ in range(6):
         observation.look([asleep], is_device_loaded=False, is_gentle=False)
     assert observation.outcome(is_device_loaded=False) == outcome

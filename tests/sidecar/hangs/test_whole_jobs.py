@@ -160,6 +160,22 @@ def test_steps_that_are_nearly_all_one_wait_are_no_hang(program):
     assert "still" not in [record.outcome for record in program.records(Stacks)]
 
 
+def test_a_poll_in_c_code_is_not_cut_short_for_its_stack(program):
+    source = """
+        import ctypes, os, rig
+        rig.hold()
+        os.mkfifo("go")
+        wanted = ctypes.c_int64(1 << 32 | os.open("go", os.O_RDWR))  # a `pollfd` for POLLIN
+        print("poll gave", ctypes.CDLL(None).poll(ctypes.byref(wanted), 1, -1))
+    """
+    write_files(program, job=source)
+    job = program.start("run", "--stall-after", "1", "--python-hook", "--", "python", "job.py")
+    alert = program.wait_for_record(Alert)
+    assert alert.message.endswith("gave no stack because a signal could have cut a wait short.")
+    (program.cwd / "go").write_text("go")
+    assert "poll gave 1" in program.finish(job).stdout
+
+
 def test_a_lone_loop_that_spins_is_announced_at_once_and_redacted_but_not_ended(program, receiver):
     program.env |= {"CI_GPU_ENDPOINT": receiver.url, "CI_GPU_BATCH_INTERVAL": "1h"}
     secret = "hf_Zk3Qw9XbT7pLm2Vn8RsY"
