@@ -36,11 +36,11 @@ class IdleStrips {
     const { painter } = this;
     if (this.periods.length > 0) painter.sideLabel("idle", this.top + STRIP / 2);
     if (this.parts.length > 0) painter.sideLabel("cause", this.partsTop + STRIP / 2);
-    for (const period of this.periods) {
-      this.drawBar(period, this.top, period.isJobWide ? 0.32 : 0.15, () => this.textsOf(period));
+    for (const bar of painter.barsOf(this.periods)) {
+      this.drawBar(bar, this.top, bar.span.isJobWide ? 0.32 : 0.15, (period) => this.textsOf(period));
     }
-    for (const part of this.parts) {
-      this.drawBar(part, this.partsTop, 0.15, () => [describePart(part), withProcess(part), part.cause]);
+    for (const bar of painter.barsOf(this.parts)) {
+      this.drawBar(bar, this.partsTop, 0.15, (part) => [describePart(part), withProcess(part), part.cause]);
     }
   }
 
@@ -51,16 +51,14 @@ class IdleStrips {
     return [describePeriod(period) + rank, length + rank, length];
   }
 
-  // Draws a bar, with the first of its `texts()` that fits.
-  drawBar(span, top, alpha, texts) {
+  // Draws a bar, with the first of its `texts(span)` that fits.
+  drawBar({ span, left, width }, top, alpha, texts) {
     const { painter } = this;
-    if (!painter.view.shows(span)) return;
-    const [left, width] = painter.extent(span);
     const drawnWidth = Math.max(width - 1, 1);
     painter.box(left, top, drawnWidth, STRIP, "card");
     painter.box(left, top, drawnWidth, STRIP, "warning", alpha);
     if (width < LEAST_NAMED_WIDTH) return;
-    const text = texts().find((candidate) => painter.fits(candidate, width));
+    const text = texts(span).find((candidate) => painter.fits(candidate, width));
     if (text) painter.drawName(text, left, width, top);
   }
 

@@ -51,9 +51,8 @@ class Overview extends Painter {
     this.links[device.index].ariaCurrent = isOpen ? "true" : null;
     if (isOpen) this.box(LEFT, top, this.width, height, "accent", 0.14);
     else this.box(LEFT, top, this.width, height, "line", 0.25);
-    for (const period of device.idle) {
-      if (period.isJobWide || !this.view.shows(period)) continue;
-      const [left, width] = this.extent(period);
+    const besideOthers = device.idle.filter((period) => !period.isJobWide);
+    for (const { left, width } of this.barsOf(besideOthers)) {
       this.box(left, top, width, height, "card");
       this.box(left, top, width, height, "warning", 0.2);
     }

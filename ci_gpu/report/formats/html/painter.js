@@ -128,6 +128,25 @@ class Painter {
     return [left, Math.max(right - left, leastWidth)];
   }
 
+  // Returns a bar for each span in view. Spans under a pixel wide share one bar in each pixel, which saves painting
+  // tens of thousands of bars over one another when a long job is in view.
+  barsOf(spans) {
+    const bars = [];
+    const isTaken = new Uint8Array(this.width + 1);
+    for (const span of spans) {
+      if (!this.view.shows(span)) continue;
+      const [left, width] = this.extent(span);
+      const pixel = Math.round(left);
+      if (width > 1) {
+        bars.push({ span, left, width });
+      } else if (!isTaken[pixel]) {
+        isTaken[pixel] = 1;
+        bars.push({ span, left: pixel, width });
+      }
+    }
+    return bars;
+  }
+
   // The spans that are near enough to a time to be pointed at, the nearest first.
   within(spans, time) {
     const reachMs = (REACH_PX * this.view.span) / (this.width - LEFT);
