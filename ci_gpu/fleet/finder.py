@@ -1,5 +1,6 @@
 """Finds and opens the reports and recordings at a path, searching folders and archives recursively."""
 
+import gc
 import os
 import tempfile
 from collections.abc import Iterator
@@ -125,6 +126,7 @@ def _open_reports(path: str, limit: MemoryLimit) -> list[Report]:
     may_be_segment = path.endswith(".jsonl") and os.path.isfile(path)
     if is_folder or may_be_segment:
         report = build_report(open_recording(path, limit), Settings(), timelines=False)
+        gc.collect(generation=0)  # A replay leaves cycles, and the caller may have paused the collector.
         if report.runs:
             return [report]
         if is_folder:

@@ -17,6 +17,7 @@ from ci_gpu.model.errors import UserError
 from ci_gpu.model.plain_text import json_text
 from ci_gpu.model.units import parse_duration_s
 from ci_gpu.report.types import Report
+from ci_gpu.system.garbage import collector_paused
 from ci_gpu.system.messages import say
 
 
@@ -56,6 +57,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @command("ci-gpu rank reports/ --by cost --price-per-hour 2.50", ("price-per-hour",), _add_arguments)
+@collector_paused()
 def main(call: Invocation) -> int:
     """Prints the ranking of all the reports that it finds."""
     args = call.args

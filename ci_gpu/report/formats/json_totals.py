@@ -21,7 +21,7 @@ DETAILS = frozenset(
     {"tests", "unfinished_tests", "fixtures", "start_ups", "leaks", "phases", "gaps", "baseline", "packing"}
     | {"idle_stretches", "idle_periods", "findings", "ignored_findings", "delivery", "stacks"}
     | {"utilization", "memory_used_bytes", "memory_used_percent", "longest_idle", "throttled_ns_by_reason"}
-    | {"gauges", "statuses", "kept_tensors"}
+    | {"gauges", "statuses", "kept_tensors", "inventory"}
 )
 _MAX_FILE_BYTES = 64 * MIB
 _MAX_TOTALS_BYTES = MIB // 4  # bounds the memory that parsing can take
