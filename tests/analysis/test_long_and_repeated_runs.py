@@ -105,14 +105,13 @@ def test_a_device_that_is_listed_again_gains_its_late_inventory(load):
     assert (device.inventory, device.busy_ns) == ({"driver_version": "580", "cores": 8}, 4 * NS_PER_S)
 
 
-def test_a_downsampled_timeline_keeps_the_mean_and_the_highest_utilization():
+def test_a_downsampled_timeline_keeps_the_mean_utilization():
     utilizations = [tick * 37 % 90 for tick in range(3000)]
     points = summarize(Recording().samples(utilizations).end().records).devices[0].timeline
     assert len(points) < 1500
     for point in points:
         inside = utilizations[point.start_ns // NS_PER_S : point.end_ns // NS_PER_S]
         assert point.utilization_mean == pytest.approx(sum(inside) / len(inside))
-        assert point.utilization_max == max(inside)
 
 
 @pytest.mark.parametrize("tick", [100, 256])  # readings are added up 256 at a time
@@ -129,11 +128,6 @@ def test_a_peak_between_ticks_is_drawn_at_the_tick_before_it_and_nowhere_else(ti
 def test_a_downsampled_timeline_keeps_a_reading_beside_an_unknown_one(pair):
     points = summarize(Recording().samples(pair * 1500).end().records).devices[0].timeline
     assert {point.utilization_mean for point in points if point.utilization_known_ns} == {40}
-
-
-def test_a_timeline_shows_a_burst_between_ticks():
-    run = Recording().samples([0, 0], utilization_peak=[None, 70]).end()
-    assert [point.utilization_max for point in summarize(run.records).devices[0].timeline] == [0, 70]
 
 
 def test_the_peaks_time_is_when_it_was_first_reached(load):

@@ -170,16 +170,6 @@ def test_a_downsampled_timeline_keeps_the_peak_and_the_unknown_time():
     assert sum(point.utilization_known_ns for point in device.timeline) == 5000 * NS_PER_S
 
 
-@pytest.mark.parametrize("at", [7, 1234, 2997])
-def test_a_downsampled_timeline_keeps_the_highest_of_each_gauge(at):
-    peaks = {gauge: 99 - place for place, gauge in enumerate(GAUGES)}
-    values = {gauge: [peak if tick == at else 40 for tick in range(3000)] for gauge, peak in peaks.items()}
-    (device,) = total(Recording().samples([50] * 3000, **values).end()).devices
-    for place, gauge in enumerate(GAUGES):
-        (point,) = [point for point in device.timeline if point.gauge_maxima[place] == peaks[gauge]]
-        assert point.start_ns <= at * NS_PER_S < point.end_ns, gauge
-
-
 def test_memory_does_not_grow_with_samples():
     run, summarizer, held_bytes = Recording(), Summarizer(timelines=False, tests=False), []
     for record in run.records:

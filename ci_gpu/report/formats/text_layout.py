@@ -24,6 +24,8 @@ _GAP = "  "
 
 def cells(text: str) -> int:
     """The width of the text on a terminal, where an East Asian character takes two cells."""
+    if text.isascii():  # saves looking up each character
+        return len(text)
     return sum(2 if east_asian_width(character) in ("W", "F") else 1 for character in text)
 
 

@@ -18,9 +18,7 @@ class Point(NamedTuple):
     utilization_known_ns: int  # how much of the point's time has a utilization reading
     memory_known_ns: int  # how much of the point's time has a memory reading
     utilization_mean: float | None
-    utilization_max: float | None
     memory_peak_bytes: int | None
-    gauge_maxima: tuple[float | None, ...]  # each gauge's maximum, in the order of `metrics.GAUGES`
 
 
 class MemoryUse(NamedTuple):
