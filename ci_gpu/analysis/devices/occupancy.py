@@ -68,11 +68,16 @@ def _tree_bytes(root: str, processes: Sequence[Process], *, with_own: bool) -> i
     return tree_bytes
 
 
-def unexplained_bytes(listed: Processes, test_processes: set[str]) -> int:
-    """The used memory that cannot be attributed to a neighbour or to any test's process tree."""
+def unexplained_bytes(listed: Processes | None, test_processes: set[str]) -> int | None:
+    """The used memory that cannot be attributed to a neighbour or to any test's process tree.
+
+    It is None without a list.
+    """
+    if listed is None or listed.processes is None:
+        return None
     explained_bytes = 0
     others_bytes = 0
-    for process in listed.processes or ():
+    for process in listed.processes:
         if process.memory_bytes is None:
             continue
         if process.owner == "foreign" or not test_processes.isdisjoint(process.lineage):

@@ -1,6 +1,6 @@
 """Works out how full each device would have been without the memory that frameworks had freed and cached."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ci_gpu.analysis.devices.occupancy import Occupancy
@@ -72,12 +72,11 @@ class UncachedPeaks:
         process: str | None,
         start_ns: int,
         allocators: Sequence[AllocatorAtEnd],
-        fullest: Mapping[str, tuple[int, int]],
+        fullest_on: Callable[[str], tuple[int, int]],
     ) -> None:
         """Updates the peaks for a test that has ended.
 
-        `fullest` maps each device's UUID to its highest reading during the test, and the time of that
-        reading.
+        `fullest_on` gives a device's highest reading during the test, and the time of that reading.
         """
         self._running.discard(process)
         for allocator in allocators:
@@ -91,7 +90,7 @@ class UncachedPeaks:
             if by_process:
                 own = [allocator.counters for allocator in allocators if allocator.uuid == uuid]
                 others = [allocator for other, allocator in by_process.items() if other != process]
-                self._add_reading_less_caches(uuid, own, others, *fullest.get(uuid, (0, 0)))
+                self._add_reading_less_caches(uuid, own, others, *fullest_on(uuid))
 
     def _add_reading_less_caches(
         self, uuid: str, own: list[Counters], others: list[AllocatorAtEnd], used_bytes: int, time_ns: int
@@ -118,7 +117,9 @@ class UncachedPeaks:
 
     def allocators_on(self, uuid: str, now: Occupancy, time_ns: int) -> list[AllocatorAtEnd]:
         """The allocators on a device whose processes have not released their memory."""
-        by_process = self._allocators.get(uuid, {})
+        by_process = self._allocators.get(uuid)
+        if not by_process:
+            return []
         for process in by_process.keys() - self._running:
             if self._is_gone(process, by_process[process], now, time_ns):
                 del by_process[process]
@@ -134,4 +135,6 @@ class UncachedPeaks:
         return listed_bytes == 0 or used_bytes < allocator.reserved_bytes
 
     def _update_peak(self, uuid: str, live_bytes: int, time_ns: int, torch_bytes: int = 0) -> None:
-        self.by_uuid[uuid] = Uncached(live_bytes, time_ns, torch_bytes).higher(self.by_uuid.get(uuid))
+        peak = self.by_uuid.get(uuid)
+        if peak is None or live_bytes > peak.least_bytes or torch_bytes > peak.torch_reserved_bytes:
+            self.by_uuid[uuid] = Uncached(live_bytes, time_ns, torch_bytes).higher(peak)

@@ -148,13 +148,9 @@ class RunTests:
             context = use.context
             if context.uuid is not None:
                 allocators.append(AllocatorAtEnd(context.uuid, use.counters, lower_bound(context.size_bytes)))
-        fullest = {
-            uuid: (peaks.fullest.size_bytes, peaks.fullest.time_ns)
-            for uuid, peaks in test.readings.peaks.items()
-        }
         # An abandoned test has no counters, so the size of its process's cache is unknown.
         if report.finished or report.died:
-            self.peaks.end_test(test.start.process, test.start.time_ns, allocators, fullest)
+            self.peaks.end_test(test.start.process, test.start.time_ns, allocators, test.readings.fullest_on)
 
     def add_fixture(self, mark: Mark) -> None:
         """Records the memory that a shared fixture's set-up used on the device where it kept the most."""

@@ -36,6 +36,9 @@ class ChildrenOfTest(NamedTuple):
     has_silent_child: bool = False  # one of them started a GPU, and may have taken more than it reported
 
 
+NO_CHILDREN = ChildrenOfTest()
+
+
 class _OnDevice:
     """What is known of one subprocess on one device."""
 
@@ -147,7 +150,7 @@ class Children:
         """Returns what the subprocesses held during a test that has ended."""
         test = self._tests.pop(readings.start.process, None)
         if test is None or not test.stretches:
-            return ChildrenOfTest()
+            return NO_CHILDREN
         holdings = []
         for child, stretches in test.stretches.items():
             holdings += self._holdings(child, stretches + self._rests(child, end.time_ns), test.start_ns, end)

@@ -1,9 +1,11 @@
 """Works out the memory figures of a test that has ended, from all that was gathered about it."""
 
+from operator import attrgetter
+
 from ci_gpu.analysis.devices.framework_devices import FrameworkDevices
 from ci_gpu.analysis.devices.occupancy import Occupancy
 from ci_gpu.analysis.figures import lower_bound
-from ci_gpu.analysis.test_memory.children import ChildrenOfTest
+from ci_gpu.analysis.test_memory.children import NO_CHILDREN, ChildrenOfTest
 from ci_gpu.analysis.test_memory.estimate import (
     MemoryEstimate,
     OutsideAllocator,
@@ -13,7 +15,7 @@ from ci_gpu.analysis.test_memory.estimate import (
 )
 from ci_gpu.analysis.test_memory.outside_allocator import AllocatorUse
 from ci_gpu.analysis.test_memory.own_devices import own_uuids
-from ci_gpu.analysis.test_memory.process_roles import ProcessRoles, processes_on
+from ci_gpu.analysis.test_memory.process_roles import ProcessRoles
 from ci_gpu.analysis.test_memory.readings import DriverReadings
 from ci_gpu.analysis.test_memory.with_children import ProcessAlone, with_children
 from ci_gpu.model.meters import highest
@@ -21,6 +23,9 @@ from ci_gpu.model.records import Counters, Failure, Mark
 from ci_gpu.report.compact_list import replaced
 from ci_gpu.report.types import TestReport
 from ci_gpu.settings.thresholds import MOST_CONTEXT_BYTES
+
+_is_context_settled = attrgetter("context.is_settled")
+_shows_subprocess = attrgetter("shows_subprocess")
 
 
 class EndedTest:
@@ -42,6 +47,7 @@ class EndedTest:
         self.children = children
         self.oom_error = oom_error  # the test's out-of-memory error, if any
         self.after: Occupancy | None = None  # the first reading after its end
+        self.left_bytes: int | None = None
         # That reading shows what the test left behind, and which of its process's servers are still running.
         server_uuids = [use.context.uuid for use in uses if use.has_servers]
         self.needs_list = bool(server_uuids)  # that reading must have a current process list
@@ -50,7 +56,7 @@ class EndedTest:
 
     def is_settled(self) -> bool:
         """Whether the test's figures are final, so that later readings cannot change them."""
-        return self.awaited_uuid is None and all(use.context.is_settled for use in self.uses)
+        return self.awaited_uuid is None and all(map(_is_context_settled, self.uses))
 
 
 class FigureMaker:
@@ -62,9 +68,9 @@ class FigureMaker:
 
     def with_memory(self, test: EndedTest) -> TestReport:
         """Returns the test's report with its memory figures."""
-        report = test.readings.with_levels(test.report, test.after)
-        has_children = test.children != ChildrenOfTest()
-        if has_children or _shows_subprocess(test.readings):
+        report = test.readings.with_levels(test.report, test.after, test.left_bytes)
+        has_children = test.children != NO_CHILDREN
+        if has_children or any(map(_shows_subprocess, test.readings.peaks.values())):
             report = report._replace(unseen_work="subprocess")
         estimates = [self._by_counters(test, use) for use in test.uses]
         counted_uuids = {use.context.uuid for use in test.uses}
@@ -112,7 +118,9 @@ class FigureMaker:
         """Estimates the test's memory on the devices for which its process has no counters."""
         readings = test.readings
         sizes_bytes: dict[str | None, int | None] = {}
-        for uuid in readings.peaks:
+        for uuid, peaks in readings.peaks.items():
+            if peaks.fullest_bytes <= MOST_CONTEXT_BYTES and peaks.own_bytes <= MOST_CONTEXT_BYTES:
+                continue  # saves a closer look at each device that the test did not use
             if uuid in counted_uuids or uuid == readings.uuid:
                 continue
             size_bytes = self._other_device_bytes(readings, uuid)
@@ -134,26 +142,17 @@ class FigureMaker:
     def _other_device_bytes(self, readings: DriverReadings, uuid: str) -> int | None:
         """The test's memory on a secondary device, from the process lists or else the device's growth."""
         peaks = readings.peaks[uuid]
-        if peaks.own is not None and peaks.own.size_bytes > MOST_CONTEXT_BYTES:
-            return peaks.own.size_bytes
+        if peaks.own_bytes > MOST_CONTEXT_BYTES:
+            return peaks.own_bytes
         if readings.basis == "process" or uuid not in readings.before.used_bytes:
             return None
-        growth_bytes = peaks.fullest.size_bytes - readings.before.used_bytes[uuid]
+        growth_bytes = peaks.fullest_bytes - readings.before.used_bytes[uuid]
         return min(growth_bytes, lower_bound(self._chargeable_bytes(readings, uuid)))
 
     def _chargeable_bytes(self, readings: DriverReadings, uuid: str) -> int | None:
-        moment = readings.peaks[uuid].fullest.moment
+        fullest = readings.peaks[uuid].fullest.occupancy
         process = readings.start.process
-        return self._roles.chargeable_bytes(moment, uuid, process, overlapped=readings.overlapped)
-
-
-def _shows_subprocess(readings: DriverReadings) -> bool:
-    """Whether a subprocess of the test's process was on a device at the test's peak."""
-    for uuid, peaks in readings.peaks.items():
-        for holder in processes_on(peaks.fullest.moment.lists, uuid):
-            if readings.start.process in holder.lineage[1:]:
-                return True
-    return False
+        return self._roles.chargeable_bytes(fullest, uuid, process, overlapped=readings.overlapped)
 
 
 def _peak_without_counters_bytes(test: EndedTest) -> int | None:

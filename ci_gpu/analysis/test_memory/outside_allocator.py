@@ -61,14 +61,14 @@ class AllocatorUse:
     def _take_peaks(self, uuid: str, readings: DriverReadings, roles: ProcessRoles) -> None:
         process = self.context.process
         peaks = readings.peaks[uuid]
-        shares = [self._share(peak.moment, uuid, roles) for peak in known([peaks.fullest, peaks.own])]
+        shares = [self._share(peak.occupancy, uuid, roles) for peak in known([peaks.fullest, peaks.own])]
         self._shares = [share for share in shares if share != ProcessShare()]
         processes = processes_on(roles.latest_lists, uuid)
         # If the test's process is not in the list, its own memory looks unexplained too.
         if held_bytes(holder for holder in processes if process in holder.lineage):
             self._detached_bytes = peaks.unexplained_growth_bytes
         if not self._overlapped:
-            self._unlisted_bytes = roles.unlisted_bytes(peaks.fullest.moment, uuid, process)
+            self._unlisted_bytes = roles.unlisted_bytes(peaks.fullest.occupancy, uuid, process)
             self._has_neighbour = any(holder.owner == "foreign" for holder in processes)
 
     def _share(self, moment: Occupancy, uuid: str, roles: ProcessRoles) -> ProcessShare:

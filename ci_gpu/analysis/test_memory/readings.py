@@ -2,57 +2,25 @@
 
 from collections.abc import Collection, Mapping
 from operator import attrgetter
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from ci_gpu.analysis.devices.occupancy import Occupancy, unexplained_bytes
-from ci_gpu.analysis.figures import lower_bound
+from ci_gpu.analysis.test_memory.device_peaks import DevicePeaks, Moment
+from ci_gpu.analysis.test_memory.list_views import ListView, ListViews
 from ci_gpu.analysis.test_memory.process_roles import ProcessRoles, processes_on
 from ci_gpu.model.devices import Device
-from ci_gpu.model.meters import highest
-from ci_gpu.model.records import Mark, Processes
+from ci_gpu.model.records import Mark
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.compact_list import replaced
 from ci_gpu.report.types import TestReport
-from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, idle_use_bytes
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 _EDGE_SHARE = 0.25  # the share of a test's duration, at each end, in which a reading may miss its memory
 # If readings are further apart than this, a change between them may be the next test's.
 _MOST_APART_NS = NS_PER_S // 2
+_NOTHING_READ = Occupancy()
+_is_own_known = attrgetter("is_own_known")
 _unlisted_bytes = attrgetter("unlisted_bytes")
-
-
-class MemoryReading(NamedTuple):
-    """One memory size read from a device, with a snapshot of all devices at that moment."""
-
-    size_bytes: int
-    time_ns: int
-    moment: Occupancy
-
-
-class DevicePeaks:
-    """The highest readings of one device during one test."""
-
-    def __init__(self, first: MemoryReading, idle_bytes: int) -> None:
-        self.first = first
-        self.idle_bytes = idle_bytes  # the device's usage with no process on it
-        self.fullest = first  # the highest reading of the whole device
-        # The highest reading of the test's process plus its subprocesses.
-        self.own: MemoryReading | None = None
-        self.listed_bytes: int | None = None  # the device's highest usage while its process list was current
-        self.unlisted_bytes: int | None = None  # the device's highest usage while its process list was stale
-        # "Unexplained" memory is in no test's process tree. It grows during a test that starts a detached
-        # server.
-        self.least_unexplained_bytes: int | None = None
-        self.unexplained_growth_bytes = 0
-
-    def add_unexplained(self, size_bytes: int) -> None:
-        """Records the memory that one process list attributes to neither a neighbour nor a test."""
-        if self.least_unexplained_bytes is None or size_bytes <= self.least_unexplained_bytes:
-            self.least_unexplained_bytes = size_bytes
-            return
-        growth_bytes = size_bytes - self.least_unexplained_bytes
-        if growth_bytes > max(self.idle_bytes, self.unexplained_growth_bytes):
-            self.unexplained_growth_bytes = growth_bytes
 
 
 class DriverReadings:
@@ -69,6 +37,7 @@ class DriverReadings:
         lists_from_ns: int,
         devices: Mapping[str, Device],
         roles: ProcessRoles,
+        views: ListViews,
     ) -> None:
         """`before` is the snapshot just before the test. Lists older than `lists_from_ns` are stale."""
         self.start = start
@@ -80,58 +49,48 @@ class DriverReadings:
         self.uuid: str | None = None  # the device that the test's figures describe
         self._devices = devices
         self._roles = roles
+        self._views = views
         self._lists_from_ns = lists_from_ns
-        # Every list so far has shown what the test's processes hold.
-        self._are_own_known = start.process is not None
-        self._last = Occupancy()
+        self._last = _NOTHING_READ
         self._last_read: Mapping[str, int] = {}
         self._last_ns = 0
+        # The test's memory around its start, and at its last reading, as far as the readings show it.
+        self._starts_bytes: list[int] = []
+        self._last_bytes: list[int] = []
 
     def add(self, now: Occupancy, read: Mapping[str, int], time_ns: int) -> None:
         """Adds a reading that began at `time_ns`. `read` maps the UUIDs that it covers to used bytes."""
         self._last_ns = time_ns
         if now is self._last and read is self._last_read:  # most readings repeat the one before
             return
+        moment = Moment(time_ns, now)
+        process = self.start.process
         lists = now.lists
         last_lists = self._last.lists
+        last_read = self._last_read
         for uuid, used_bytes in read.items():
             listed = lists.get(uuid)
-            if used_bytes != self._last_read.get(uuid) or listed is not last_lists.get(uuid):
-                self._add_change(uuid, MemoryReading(used_bytes, time_ns, now), listed)
+            if used_bytes == last_read.get(uuid) and listed is last_lists.get(uuid):
+                continue
+            view = self._views.of(process, now, uuid, used_bytes, listed)
+            peaks = self.peaks.get(uuid)
+            if peaks is None:
+                peaks = DevicePeaks(view, moment, self._unexplained_before_bytes(uuid, view))
+                self.peaks[uuid] = peaks
+            peaks.add(view, moment, self._lists_from_ns)
         self._last = now
         self._last_read = read
 
-    def _add_change(self, uuid: str, reading: MemoryReading, listed: Processes | None) -> None:
-        size_bytes, time_ns, moment = reading
-        peaks = self.peaks.get(uuid)
-        if peaks is None:
-            peaks = DevicePeaks(reading, idle_use_bytes(self._devices[uuid]))
-            self.peaks[uuid] = peaks
-            listed_before = self.lists_before.get(uuid)
-            if listed_before is not listed:  # saves going through the same list twice
-                self._add_unexplained(peaks, listed_before)
-        # On a tie prefer the later reading, whose process list is fresher.
-        elif size_bytes >= peaks.fullest.size_bytes:
-            peaks.fullest = reading
-        self._add_unexplained(peaks, listed)
-        if is_stale(listed, self._lists_from_ns):
-            peaks.unlisted_bytes = highest(peaks.unlisted_bytes, size_bytes)
-            return
-        if peaks.listed_bytes is None or size_bytes > peaks.listed_bytes:
-            peaks.listed_bytes = size_bytes
-        own_bytes = self._tree_bytes(moment, uuid)
-        if own_bytes is None:
-            self._are_own_known = False
-        elif peaks.own is None or own_bytes > peaks.own.size_bytes:
-            peaks.own = reading if own_bytes == size_bytes else MemoryReading(own_bytes, time_ns, moment)
+    def _unexplained_before_bytes(self, uuid: str, first: ListView) -> int | None:
+        listed = self.lists_before.get(uuid)
+        if listed is first.listed:  # saves going through the same list twice
+            return first.unexplained_bytes
+        return unexplained_bytes(listed, self._roles.test_processes)
 
-    def _add_unexplained(self, peaks: DevicePeaks, listed: Processes | None) -> None:
-        if listed is None or listed.processes is None:
-            return
-        peaks.add_unexplained(unexplained_bytes(listed, self._roles.test_processes))
-        # This memory may be the test's, and only the device's total includes it.
-        if peaks.unexplained_growth_bytes:
-            self._are_own_known = False
+    def fullest_on(self, uuid: str) -> tuple[int, int]:
+        """A device's highest reading and its time, or zeros if it was not read."""
+        peaks = self.peaks.get(uuid)
+        return (peaks.fullest_bytes, peaks.fullest.time_ns) if peaks else (0, 0)
 
     def choose_basis(
         self,
@@ -150,12 +109,14 @@ class DriverReadings:
             return
         readable = self._readable(read_ns)
         needed = _devices_to_read(readable, in_use)
-        if not self.peaks.keys() >= set(needed):
+        if not self.peaks.keys() >= needed:
             return
-        basis = self._possible_basis(needed)
+        peaks_bytes = {uuid: peaks.own_bytes for uuid, peaks in self.peaks.items() if peaks.own}
+        basis = self._possible_basis(needed, peaks_bytes)
         if basis is None:
             return
-        peaks_bytes = self._peaks_bytes(basis)
+        if basis == "device":
+            peaks_bytes = {uuid: peaks.fullest_bytes for uuid, peaks in self.peaks.items()}
         uuid = max(peaks_bytes, key=peaks_bytes.__getitem__)
         seems_unused = peaks_bytes[uuid] <= self.peaks[uuid].idle_bytes
         if seems_unused and not all(self._was_read_midway(other, end_ns, read_ns) for other in readable):
@@ -164,39 +125,37 @@ class DriverReadings:
         if uuid in peaks_bytes:
             self.basis = basis
             self.uuid = uuid
+            self._starts_bytes = self._levels(self.before, self.peaks[uuid].first.occupancy)
+            self._last_bytes = self._levels(self._last)
 
-    def _readable(self, read_ns: Mapping[str, int]) -> list[str]:
+    def _readable(self, read_ns: Mapping[str, int]) -> set[str]:
         """The devices of those vendors of which the test has a reading."""
         if read_ns.keys() <= self.peaks.keys():  # the usual case, which saves looking up the vendors
-            return list(read_ns)
+            return set(read_ns)
         vendors = {self._devices[uuid].vendor for uuid in self.peaks}
-        return [uuid for uuid in read_ns if self._devices[uuid].vendor in vendors]
+        return {uuid for uuid in read_ns if self._devices[uuid].vendor in vendors}
 
-    def _peaks_bytes(self, basis: Literal["process", "device"]) -> dict[str, int]:
-        if basis == "device":
-            return {uuid: peaks.fullest.size_bytes for uuid, peaks in self.peaks.items()}
-        return {uuid: peaks.own.size_bytes for uuid, peaks in self.peaks.items() if peaks.own}
-
-    def _possible_basis(self, needed: Collection[str]) -> Literal["process", "device"] | None:
+    def _possible_basis(
+        self, needed: set[str], own_peaks_bytes: Mapping[str, int]
+    ) -> Literal["process", "device"] | None:
         """Chooses "process" unless the test may have peaked while the process list was stale."""
-        if not self._are_own_known:
+        if self.start.process is None or not all(map(_is_own_known, self.peaks.values())):
             return "device"
-        own_peaks_bytes = self._peaks_bytes("process")
-        own_bytes = max(own_peaks_bytes.values(), default=None)
-        unlisted_bytes = max(filter(None, map(_unlisted_bytes, self.peaks.values())), default=0)
+        own_bytes = max(own_peaks_bytes.values()) if own_peaks_bytes else None
+        unlisted_bytes = max(map(_unlisted_bytes, self.peaks.values()))
         if own_bytes is not None and unlisted_bytes <= own_bytes + MEMORY_NOISE_BYTES:
             return "process"
         if self._has_device_to_itself():
             return "device"
-        if own_bytes is None or not own_peaks_bytes.keys() >= set(needed):
+        if own_bytes is None or not own_peaks_bytes.keys() >= needed:
             return None
-        may_be_higher = any(_may_have_peaked_unlisted(peaks, own_bytes) for peaks in self.peaks.values())
+        may_be_higher = any(peaks.may_have_peaked_unlisted(own_bytes) for peaks in self.peaks.values())
         return None if may_be_higher else "process"
 
     def _has_device_to_itself(self) -> bool:
         if self.overlapped:
             return False
-        uuid = max(self.peaks, key=lambda uuid: self.peaks[uuid].fullest.size_bytes)
+        uuid = max(self.peaks, key=lambda uuid: self.peaks[uuid].fullest_bytes)
         processes = processes_on(self._roles.latest_lists, uuid)
         others_bytes = [other.memory_bytes for other in processes if self.start.process not in other.lineage]
         return all(size is not None and size <= MEMORY_NOISE_BYTES for size in others_bytes)
@@ -214,25 +173,25 @@ class DriverReadings:
         is_early_enough = self.peaks[uuid].first.time_ns <= end_ns - edge_ns
         return is_early_enough and read_ns[uuid] >= self.start.time_ns + edge_ns
 
-    def with_levels(self, report: TestReport, after: Occupancy | None) -> TestReport:
-        """Fills in the test's peak, start and end memory. `after` is the first reading after its end."""
+    def with_levels(self, report: TestReport, after: Occupancy | None, left_bytes: int | None) -> TestReport:
+        """Fills in the test's peak, start, end and left memory. `after` is the first reading after it."""
         if self.uuid is None:
             return report
         peaks = self.peaks[self.uuid]
         peak = peaks.own if self.basis == "process" else peaks.fullest
         assert peak
+        ends_bytes = self._last_bytes + self._levels(after) if report.finished else []
         # Use the lower of the two readings around each boundary: the higher may include an adjacent test's
         # memory.
-        start_bytes = min(self._levels(self.before, peaks.first.moment), default=None)
-        end_bytes = min(self._levels(self._last, after), default=None) if report.finished else None
         return replaced(
             report,
             memory_basis=self.basis,
             uuid=self._devices[self.uuid].uuid,
-            memory_peak_bytes=peak.size_bytes,
+            memory_peak_bytes=peaks.own_bytes if self.basis == "process" else peaks.fullest_bytes,
             memory_peak_time_ns=report.start_ns + peak.time_ns - self.start.time_ns,
-            memory_start_bytes=start_bytes,
-            memory_end_bytes=end_bytes,
+            memory_start_bytes=min(self._starts_bytes) if self._starts_bytes else None,
+            memory_end_bytes=min(ends_bytes) if ends_bytes else None,
+            memory_left_bytes=left_bytes,
         )
 
     def left_bytes(self, end: Mark, after: Occupancy, after_ns: int, *, is_followed: bool) -> int | None:
@@ -245,15 +204,19 @@ class DriverReadings:
             return None
         if not self._is_growth_attributable(self.uuid, end):
             return None
-        with_own = not end.has_cache  # with a cache, only the subprocesses' growth is meaningful
-        starts = self._levels(self.before, self.peaks[self.uuid].first.moment, with_own=with_own)
-        ends = self._levels(self._last, after, with_own=with_own)
-        if not starts or not self._levels(after, with_own=with_own):
+        starts_bytes = self._starts_bytes
+        last_bytes = self._last_bytes
+        if end.has_cache:  # then only the subprocesses' growth is meaningful
+            starts_bytes = self._levels(self.before, self.peaks[self.uuid].first.occupancy, with_own=False)
+            last_bytes = self._levels(self._last, with_own=False)
+        after_bytes = self._levels(after, with_own=not end.has_cache)
+        if not starts_bytes or not after_bytes:
             return None
-        left_bytes = max(0, min(ends) - starts[0])
+        ends_bytes = last_bytes + after_bytes
+        left_bytes = max(0, min(ends_bytes) - starts_bytes[0])
         if left_bytes <= MEMORY_NOISE_BYTES:
             return left_bytes
-        if is_followed and self._may_have_changed_hands(ends, after_ns):
+        if is_followed and self._may_have_changed_hands(ends_bytes, after_ns):
             return None
         return left_bytes
 
@@ -277,57 +240,27 @@ class DriverReadings:
             return False
         return len(ends_bytes) < 2 or max(ends_bytes) - min(ends_bytes) > MEMORY_NOISE_BYTES
 
-    def _levels(self, *moments: Occupancy | None, with_own: bool = True) -> list[int]:
+    def _levels(self, *snapshots: Occupancy | None, with_own: bool = True) -> list[int]:
         """The test's memory in each snapshot, skipping the snapshots that do not show it."""
-        assert self.uuid
+        uuid = self.uuid
+        process = self.start.process
+        assert uuid
         levels_bytes = []
-        for moment in moments:
-            if moment is None:
+        for snapshot in snapshots:
+            if snapshot is None:
                 continue
-            if self.basis == "device":
-                size_bytes = moment.used_bytes.get(self.uuid)
+            if self.basis == "process" and process is not None:
+                size_bytes = snapshot.held_by(process, uuid, self._devices[uuid], with_own=with_own)
             else:
-                size_bytes = self._tree_bytes(moment, self.uuid, with_own=with_own)
+                size_bytes = snapshot.used_bytes.get(uuid)
             if size_bytes is not None:
                 levels_bytes.append(size_bytes)
         return levels_bytes
 
-    def _tree_bytes(self, moment: Occupancy, uuid: str, *, with_own: bool = True) -> int | None:
-        if self.start.process is None:
-            return None
-        return moment.held_by(self.start.process, uuid, self._devices[uuid], with_own=with_own)
 
-
-def _devices_to_read(readable: list[str], in_use: Collection[str]) -> list[str]:
+def _devices_to_read(readable: set[str], in_use: Collection[str]) -> set[str]:
     """The devices that must have been read during a test: those in use, or all if none is in use.
 
     A reading of an idle device says nothing about a test that ran on a different device.
     """
-    used = [uuid for uuid in readable if uuid in in_use]
-    return used or readable
-
-
-def is_stale(listed: Processes | None, since_ns: int) -> bool:
-    """Whether a process list is marked outdated, or was read before `since_ns`.
-
-    `since_ns` is the latest time at which workers may have exchanged memory without changing the device's
-    total.
-    """
-    if listed is None:
-        return False
-    if listed.outdated:
-        return True
-    # A list without `used_bytes` comes from a sampler or a tool that does not refresh lists after such an
-    # exchange, so its age is not held against it.
-    if not listed.processes or listed.used_bytes is None:
-        return False
-    return listed.time_ns < since_ns
-
-
-def _may_have_peaked_unlisted(peaks: DevicePeaks, own_bytes: int) -> bool:
-    """Whether a reading with a stale process list shows extra memory that may belong to the test."""
-    # One worker can allocate exactly what another frees, so lists explain nothing until they show the test
-    # holding memory.
-    explained_bytes = lower_bound(peaks.listed_bytes) if own_bytes > peaks.idle_bytes else 0
-    most_bytes = max(explained_bytes, own_bytes, peaks.idle_bytes) + MEMORY_NOISE_BYTES
-    return lower_bound(peaks.unlisted_bytes) > most_bytes
+    return readable.intersection(in_use) or readable

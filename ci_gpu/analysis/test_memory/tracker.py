@@ -11,9 +11,10 @@ from ci_gpu.analysis.test_memory.context import ContextEstimator
 from ci_gpu.analysis.test_memory.ended_tests import EndedTests
 from ci_gpu.analysis.test_memory.figures import EndedTest, FigureMaker
 from ci_gpu.analysis.test_memory.kept import KeptMemory
+from ci_gpu.analysis.test_memory.list_views import ListViews, fresh_until_ns
 from ci_gpu.analysis.test_memory.outside_allocator import AllocatorUse
 from ci_gpu.analysis.test_memory.process_roles import ProcessRoles
-from ci_gpu.analysis.test_memory.readings import DriverReadings, is_stale
+from ci_gpu.analysis.test_memory.readings import DriverReadings
 from ci_gpu.model.records import Counters, Failure, Mark
 from ci_gpu.report.compact_list import replaced
 from ci_gpu.report.types import Leak, TestReport
@@ -41,6 +42,7 @@ class TestMemoryTracker:
         self._running: set[DriverReadings] = set()
         self._waiting: deque[EndedTest] = deque()  # in the order of their ends
         self._contexts: dict[tuple[str, str], ContextEstimator] = {}  # by process and the framework's UUID
+        self._views = ListViews(devices.by_uuid, self.roles.test_processes)
         self._latest_start_ns: dict[str | None, int] = {}  # by process
         # The end times of the last two processes to end a test.
         self._latest_ends_ns: dict[str | None, int] = {}
@@ -54,9 +56,13 @@ class TestMemoryTracker:
         # Discard old readings. Otherwise, memory that an earlier test allocated since would be charged to
         # this test.
         since_ns = max(mark.time_ns - self._wait_ns, self._latest_start_ns.get(mark.process, 0))
-        before = now.without(tuple([uuid for uuid, time_ns in read_ns.items() if time_ns < since_ns]))
+        before = now
+        if read_ns and min(read_ns.values()) < since_ns:
+            before = now.without(tuple(uuid for uuid, time_ns in read_ns.items() if time_ns < since_ns))
         self._latest_start_ns[mark.process] = mark.time_ns
-        readings = DriverReadings(mark, before, self._lists_from_ns(mark), self._devices.by_uuid, self.roles)
+        readings = DriverReadings(
+            mark, before, self._lists_from_ns(mark), self._devices.by_uuid, self.roles, self._views
+        )
         if self._running:
             readings.overlapped = True
             # If several tests are running, all are already marked.
@@ -64,17 +70,18 @@ class TestMemoryTracker:
         self._running.add(readings)
         self.children.start_test(mark)
         if mark.process:
-            self.roles.test_processes.add(mark.process)
             self.roles.active.add(mark.process)
+        if mark.process and mark.process not in self.roles.test_processes:
+            self.roles.test_processes.add(mark.process)
+            self._views.forget()
         return readings
 
     def _lists_from_ns(self, start: Mark) -> int:
         """The latest time at which another process may have freed memory that this process then took."""
         if self._running:
             return start.time_ns
-        return max(
-            (ns for process, ns in self._latest_ends_ns.items() if process != start.process), default=0
-        )
+        others_ns = [end_ns for process, end_ns in self._latest_ends_ns.items() if process != start.process]
+        return max(others_ns) if others_ns else 0
 
     def end(
         self,
@@ -89,8 +96,10 @@ class TestMemoryTracker:
         process = readings.start.process
         self._running.remove(readings)
         self._note_end_time(process, end.time_ns)
-        allocated_uuid = self._allocated_on(end)
-        known_read_ns = {uuid: read_ns[uuid] for uuid in now.used_bytes}
+        allocated_uuid = self._allocated_on(end) if end.counters else None
+        known_read_ns = read_ns
+        if len(now.used_bytes) < len(read_ns):  # some device's memory has become unknown
+            known_read_ns = {uuid: read_ns[uuid] for uuid in now.used_bytes}
         end_ns = end.time_ns if report.finished or report.died else None
         readings.choose_basis(end_ns, self._in_use, known_read_ns, allocated_uuid)
         uses = self._allocator_uses(end, readings, now, read_ns)
@@ -172,8 +181,7 @@ class TestMemoryTracker:
                 continue
             test.after = now
             test.awaited_uuid = None
-            left_bytes = test.readings.left_bytes(test.end, now, start_ns, is_followed=process in busy)
-            test.report = replaced(test.report, memory_left_bytes=left_bytes)
+            test.left_bytes = test.readings.left_bytes(test.end, now, start_ns, is_followed=process in busy)
 
     def stop_waiting(self, time_ns: float) -> None:
         """Emits the reports of tests that are settled, or that have waited long enough by `time_ns`."""
@@ -182,7 +190,8 @@ class TestMemoryTracker:
             if not test.is_settled() and time_ns <= test.end.time_ns + self._wait_ns:
                 return
             self._waiting.popleft()
-            self._note_proven_peaks(test)
+            if test.uses:
+                self._note_proven_peaks(test)
             report = self._figures.with_memory(test)
             self._ended.add(report, is_measured=report.memory_held_bytes is not None)
 
@@ -211,5 +220,5 @@ def _lacks_list(test: EndedTest, now: Occupancy, uuid: str, *, has_other_workers
     """Whether a reading's process list is too old to show what a test left behind."""
     listed = now.lists.get(uuid)
     if has_other_workers and test.readings.basis == "process":
-        return is_stale(listed, test.end.time_ns)
-    return test.needs_list and is_stale(listed, 0)
+        return fresh_until_ns(listed) < test.end.time_ns
+    return test.needs_list and fresh_until_ns(listed) < 0

@@ -1,0 +1,77 @@
+"""Keeps the highest readings of one device during one test."""
+
+from typing import NamedTuple
+
+from ci_gpu.analysis.devices.occupancy import Occupancy
+from ci_gpu.analysis.test_memory.list_views import ListView
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
+
+
+class Moment(NamedTuple):
+    """When a reading began, and a snapshot of all devices after it."""
+
+    time_ns: int
+    occupancy: Occupancy
+
+
+class DevicePeaks:
+    """The highest readings of one device during one test."""
+
+    def __init__(self, view: ListView, moment: Moment, unexplained_before_bytes: int | None) -> None:
+        """Takes the test's first reading of the device, which must be passed to `add` too."""
+        self.first = moment
+        self.first_bytes = view.used_bytes
+        self.idle_bytes = view.idle_bytes
+        # The highest reading of the whole device.
+        self.fullest = moment
+        self.fullest_bytes = 0
+        self.shows_subprocess = False  # a subprocess of the test's process was on the device at that reading
+        # The highest reading of the test's process plus its subprocesses.
+        self.own: Moment | None = None
+        self.own_bytes = 0
+        self.is_own_known = True  # every list so far has shown what the test's processes hold
+        self.listed_bytes = 0  # the device's highest usage while its process list was fresh
+        self.unlisted_bytes = 0  # the device's highest usage while its process list was stale
+        # "Unexplained" memory is in no test's process tree. It grows during a test that starts a detached
+        # server.
+        self._least_unexplained_bytes = unexplained_before_bytes
+        self.unexplained_growth_bytes = 0
+
+    def add(self, view: ListView, moment: Moment, lists_from_ns: int) -> None:
+        """Adds a reading. A list that was fresh only before `lists_from_ns` is stale."""
+        used_bytes = view.used_bytes
+        if used_bytes >= self.fullest_bytes:  # on a tie, the later reading has the fresher process list
+            self.fullest = moment
+            self.fullest_bytes = used_bytes
+            self.shows_subprocess = view.shows_subprocess
+        if view.unexplained_bytes != self._least_unexplained_bytes:
+            self._add_unexplained(view.unexplained_bytes)
+        if view.fresh_until_ns < lists_from_ns:
+            self.unlisted_bytes = max(self.unlisted_bytes, used_bytes)
+            return
+        if used_bytes > self.listed_bytes:
+            self.listed_bytes = used_bytes
+        if view.own_bytes is None:
+            self.is_own_known = False
+        elif self.own is None or view.own_bytes > self.own_bytes:
+            self.own = moment
+            self.own_bytes = view.own_bytes
+
+    def may_have_peaked_unlisted(self, own_bytes: int) -> bool:
+        """Whether a reading with a stale process list shows extra memory that may belong to the test."""
+        # One worker can allocate exactly what another frees, so lists explain nothing until they show the
+        # test holding memory.
+        explained_bytes = self.listed_bytes if own_bytes > self.idle_bytes else 0
+        return self.unlisted_bytes > max(explained_bytes, own_bytes, self.idle_bytes) + MEMORY_NOISE_BYTES
+
+    def _add_unexplained(self, size_bytes: int | None) -> None:
+        """Records the memory that one process list attributes to neither a neighbour nor a test."""
+        if size_bytes is None:
+            return
+        if self._least_unexplained_bytes is None or size_bytes < self._least_unexplained_bytes:
+            self._least_unexplained_bytes = size_bytes
+            return
+        growth_bytes = size_bytes - self._least_unexplained_bytes
+        if growth_bytes > max(self.idle_bytes, self.unexplained_growth_bytes):
+            self.unexplained_growth_bytes = growth_bytes
+            self.is_own_known = False  # this memory may be the test's, and only the device's total has it
