@@ -3,8 +3,9 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
-from types import NoneType
-from typing import Annotated, Any, NamedTuple, TextIO, get_args, get_origin
+from itertools import compress
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, TextIO, Union, get_args, get_origin
 
 from ci_gpu.model.plain_text import plain_json
 from ci_gpu.model.units import NS_PER_S
@@ -37,17 +38,15 @@ def json_fields(kind: type) -> list[JsonField]:
 
 def to_json(value: Any) -> Any:
     """Converts a value to JSON-compatible dicts, lists and rounded numbers."""
+    if isinstance(value, float):
+        return round(value, 3)
     if hasattr(value, "_fields"):
-        members = {}
-        for position, key, convert, plain_types in _field_converters(value.__class__):
-            item = value[position]
-            members[key] = item if type(item) in plain_types else convert(item)
-        return members
+        return _object_writer(value.__class__)(value)
     if isinstance(value, tuple):
         return list(map(to_json, value))
     if isinstance(value, Mapping):
         return {key: to_json(item) for key, item in value.items()}
-    return round(value, 3) if isinstance(value, float) else value
+    return value
 
 
 def to_seconds(time_ns: int) -> float:
@@ -84,14 +83,35 @@ def _write_list(items: Iterator[object], stream: TextIO) -> None:
 
 
 @cache
-def _field_converters(kind: type) -> list[tuple[int, str, Callable[[Any], object], set[type]]]:
-    """Each field's position, key and converter, and the types of value that can skip the converter's call."""
-    return [
-        (field.position, field.key, _times_to_json, {NoneType})
-        if field.is_time
-        else (field.position, field.key, to_json, {NoneType, str, int, bool})
-        for field in json_fields(kind)
+def _object_writer(kind: type) -> Callable[[Any], dict[str, object]]:
+    """Makes the converter of one kind of named tuple. It saves a look at the fields that are plain."""
+    fields = {field.position: field for field in json_fields(kind)}
+    keys = [field.key for field in fields.values()]
+    is_written = [position in fields for position in range(len(kind.__annotations__))]
+    converters = [
+        (field.key, _times_to_json if field.is_time else to_json)
+        for field in fields.values()
+        if field.is_time or not _is_plain(field.annotation)
     ]
+
+    def convert(value: tuple[object, ...]) -> dict[str, object]:
+        members: dict[str, Any] = dict(zip(keys, compress(value, is_written), strict=True))
+        for key, convert_field in converters:
+            if members[key] is not None:
+                members[key] = convert_field(members[key])
+        return members
+
+    return convert
+
+
+def _is_plain(annotation: object) -> bool:
+    """Whether every value of this type is written as it is."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return _is_plain(get_args(annotation)[0])
+    if origin in (Union, UnionType):
+        return all(map(_is_plain, get_args(annotation)))
+    return origin is Literal or annotation in (NoneType, str, int, bool)
 
 
 def _times_to_json(time_ns: int | tuple[int, ...] | Mapping[str, int]) -> object:
