@@ -160,8 +160,7 @@ def _replay(
             timelines=timelines, series=series, stall_after_ns=stall_after_ns, left_out=left_out
         )
         for run, segment in runs:
-            for record in records(run, segment):
-                summarizer.add(record)
+            summarizer.add_run(run, records(segment))
         return summarizer.finish()
 
     tally = sum_up(left_out={})

@@ -55,8 +55,14 @@ class StatsMeter:
     def add_weighted(self, values: Sequence[float | None], weights: Sequence[int]) -> None:
         """Adds values that each have their own weight. None values are skipped."""
         for value, weight in zip(values, weights, strict=True):
-            if value is not None:
-                self.add((value,), weight)
+            if value is None or not weight:
+                continue
+            if value < self._min:
+                self._min = value
+            if value > self._max:
+                self._max = value
+            self._sum += value * weight
+            self._weight += weight
 
     def stats(self) -> MetricStats | None:
         """Returns the statistics so far, or None if no value with a weight has been added."""

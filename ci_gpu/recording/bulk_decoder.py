@@ -5,7 +5,7 @@ results are the same.
 """
 
 from collections.abc import Callable, Mapping
-from functools import partial, reduce
+from functools import reduce
 from operator import or_
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
@@ -61,7 +61,7 @@ def _shape(annotation: Any) -> _Shape:
     if annotation is float:
         return _Shape(int | float)  # so that a whole number stays an int
     if annotation is Reading:
-        return _Shape(_row_type(Reading, Reading._fields), partial(_new_tuple, Reading))
+        return _Shape(_reading_type())
     if hasattr(annotation, "_fields"):
         return _object_shape(annotation)
     assert annotation in (int, str, bool, Mapping[str, int]), annotation
@@ -74,6 +74,12 @@ def _tuple_shape(item: _Shape) -> _Shape:
     if convert_item is None:
         return _Shape(json_type)
     return _Shape(json_type, lambda items: tuple(map(convert_item, items)))
+
+
+def _reading_type() -> type:
+    """Makes a subclass of Reading that has msgspec's types as its annotations. It saves copying each one."""
+    json_types = {name: _shape(annotation).json_type for name, annotation in Reading.__annotations__.items()}
+    return type("Reading", (Reading,), {"__slots__": (), "__annotations__": json_types})
 
 
 def _row_type(kind: Any, names: tuple[str, ...]) -> Any:
@@ -94,13 +100,17 @@ def _object_shape(kind: Any, line_type: str | None = None) -> _Shape:
     nested = [(position, shape.convert) for position, shape in enumerate(shapes) if shape.convert]
     field_count = len(fields)
 
-    def convert(parsed: msgspec.Struct) -> Any:
+    def convert_flat(parsed: msgspec.Struct) -> Any:
+        return _new_tuple(kind, astuple(parsed)[:field_count])
+
+    def convert_nested(parsed: msgspec.Struct) -> Any:
         values = list(astuple(parsed)[:field_count])
         for position, convert_field in nested:
             if values[position]:
                 values[position] = convert_field(values[position])
         return _new_tuple(kind, values)
 
+    convert = convert_nested if nested else convert_flat
     if line_type is None:
         return _Shape(msgspec.defstruct(kind.__name__, fields, kw_only=True), convert)
     return _Shape(_line_struct(line_type, fields), convert)

@@ -106,21 +106,27 @@ class Segment:
         previous = first - 1
         damaged = 0
         offset = stream.tell()
+        counted_offset = offset
         for line in read_lines(stream):
             offset = offset + len(line) if line else stream.tell()  # `tell` is too slow for every line
             if offset > MAX_RECORDING_BYTES:
                 self.cut_at_limit = True
                 break
-            if self._limit:
-                self._limit.count(len(line))
+            if offset - counted_offset >= _BUFFER_BYTES and self._limit:  # saves a call for each line
+                self._limit.count(offset - counted_offset)
+                counted_offset = offset
             entry = decode(line)
             if entry is None:
                 damaged += _counts_as_damage(line)
-            elif entry.number > last:
+                continue
+            number = entry.number
+            if number > last:
                 return
-            elif entry.number >= first and entry.number != previous:  # some records are written twice
-                previous = entry.number
+            if number >= first and number != previous:  # some records are written twice
+                previous = number
                 yield entry
+        if self._limit:
+            self._limit.count(stream.tell() - counted_offset)
         if first == 0:
             self.damaged_lines = damaged
 

@@ -22,9 +22,8 @@ def runs_in_order(segments: Sequence[Segment]) -> list[tuple[RunStart, Segment]]
     return sorted(runs.values(), key=lambda pair: pair[0].time_ns)
 
 
-def records(run: RunStart, segment: Segment) -> Iterator[Record]:
-    """Yields a run's first record, and then its segment's other records of known types."""
-    yield run
+def records(segment: Segment) -> Iterator[Record]:
+    """Yields a segment's records of known types, after the first, which `runs_in_order` returns."""
     for _, record in segment.entries(decode=_fastest_decoder(segment)):
         if type(record) not in (RunStart, Unknown):
             yield record

@@ -13,7 +13,7 @@ from ci_gpu.analysis.devices.incidents import MAX_FAULTS_PER_KIND
 from ci_gpu.analysis.devices.timeline import MAX_POINTS
 from ci_gpu.analysis.replay.summarizer import Summarizer, settling_ns
 from ci_gpu.model.job import Job
-from ci_gpu.model.metrics import GAUGES, Reading
+from ci_gpu.model.metrics import Reading
 from ci_gpu.model.records import Devices, Gap, Mark, RunStart, Sample
 from ci_gpu.model.units import GIB, NS_PER_S
 from tests.support.recordings import Recording, gpu, summarize

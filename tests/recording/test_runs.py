@@ -20,6 +20,6 @@ def test_only_a_long_recording_is_read_in_bulk(tmp_path, monkeypatch, count, is_
     lines = []
     parse = bulk_decoder._parse
     monkeypatch.setattr(bulk_decoder, "_parse", lambda line: lines.append(line) or parse(line))
-    assert list(records(run, segment)) == [run, *samples]
+    assert list(records(segment)) == samples
     assert bool(lines) == is_read_in_bulk
     segment.close()

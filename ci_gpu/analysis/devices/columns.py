@@ -4,8 +4,8 @@ Built-ins then do the arithmetic, several times faster than a loop over the read
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
 from math import isfinite
+from operator import sub
 from typing import NamedTuple
 
 from ci_gpu.model.metrics import GAUGES, Reading
@@ -43,7 +43,7 @@ def to_columns(times_ns: list[int], readings: Sequence[Reading], until_ns: int, 
     than one interval.
     """
     end_ns = max(until_ns, times_ns[-1])
-    distances_ns = [later_ns - time_ns for time_ns, later_ns in pairwise([*times_ns, end_ns])]
+    distances_ns = map(sub, [*times_ns[1:], end_ns], times_ns)
     spans_ns = [distance_ns if distance_ns < interval_ns else interval_ns for distance_ns in distances_ns]
     metrics = dict(zip(Reading._fields, zip(*readings, strict=True), strict=True))
     for name in GAUGES:

@@ -61,7 +61,7 @@ class ActivityMeter:
         self._latest_idle = Stretch(start_ns, end_ns)
 
     def _add_throttling(self, columns: Columns) -> None:
-        if not known(columns.throttle_reasons):
+        if all(reasons is None for reasons in columns.throttle_reasons):
             return
         if self.throttled_ns is None:
             self.throttled_ns = 0

@@ -1,10 +1,11 @@
 """Tracks which devices one run has, as devices appear and disappear."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from ci_gpu.analysis.devices.track import DeviceTrack
 from ci_gpu.model.devices import Device, is_mask
-from ci_gpu.model.records import Counters, Devices, RunStart, Sample
+from ci_gpu.model.metrics import Reading
+from ci_gpu.model.records import Counters, Devices, RunStart
 from ci_gpu.report.types import OutsideDevice
 from ci_gpu.settings.thresholds import START_UP_NS
 
@@ -68,13 +69,12 @@ class RunDevices:
             self.has_unwatched_mask |= is_mask(listing.narrowed_by) and not listing.watches_mask
         return dropped_uuids
 
-    def add_sample(self, sample: Sample) -> None:
-        """Adds one tick's readings."""
-        time_ns = sample.time_ns
-        for reading in sample.readings:
-            track = self.tracks.get(reading.uuid)
+    def add_readings(self, time_ns: int, uuids: Sequence[str], readings: Sequence[Reading]) -> None:
+        """Adds one tick's readings, which are of the devices with these UUIDs."""
+        for uuid, reading in zip(uuids, readings, strict=True):
+            track = self.tracks.get(uuid)
             if track is None:  # the record that lists it was lost, so only its UUID is known
-                track = self._open_track(Device(reading.uuid, len(self.by_uuid), "unknown", "", ""))
+                track = self._open_track(Device(uuid, len(self.by_uuid), "unknown", "", ""))
             track.add(time_ns, reading)
 
     def add_gap(self, time_ns: int, uuids: Collection[str]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from math import inf
+from operator import attrgetter
 
 from ci_gpu.analysis.devices.columns import Columns, to_columns
 from ci_gpu.analysis.devices.meters import ActivityMeter, MemoryMeter, SensorMeters
@@ -19,6 +20,8 @@ from ci_gpu.report.unknown_owners import was_used
 from ci_gpu.settings.thresholds import idle_use_bytes
 
 _READINGS_PER_CHUNK = 256  # readings are aggregated in chunks of this size, for speed
+_owner = attrgetter("owner")
+_used_bytes = attrgetter("memory_used_bytes")
 
 
 class DeviceTrack:
@@ -57,6 +60,7 @@ class DeviceTrack:
         # never, and inf means always.
         self._owners_known_up_to_bytes: float = -inf
         self._owners_known_ns = 0
+        self._owners_counted = 0  # how many of `_readings` have been counted for `_owners_known_ns`
 
     @property
     def has_had_neighbour(self) -> bool:
@@ -80,9 +84,6 @@ class DeviceTrack:
         self._counted_until_ns = time_ns
         self._times_ns.append(time_ns)
         self._readings.append(reading)
-        most_used_bytes = inf if reading.memory_used_bytes is None else reading.memory_used_bytes
-        if most_used_bytes <= self._owners_known_up_to_bytes:
-            self._owners_known_ns += self._interval_ns
 
     def add_inventory(self, device: Device) -> None:
         """Merges in a later description of the device.
@@ -109,17 +110,12 @@ class DeviceTrack:
 
     def add_processes(self, time_ns: int, processes: tuple[Process, ...] | None) -> None:
         """Records the device's process list, which is None if it could not be read."""
-        if processes is None:
-            self._owners_known_up_to_bytes = -inf
-            return
-        # A PID namespace may hide processes, so trust an empty list only if the device is idle.
-        if not processes:
-            self._owners_known_up_to_bytes = idle_use_bytes(self.device)
-        elif any(process.owner == "unknown" for process in processes):
-            self._owners_known_up_to_bytes = -inf
-        else:
-            self._owners_known_up_to_bytes = inf
-        self._neighbours.add(time_ns + self._offset_ns, processes)
+        known_up_to_bytes = self._known_up_to_bytes(processes)
+        if known_up_to_bytes != self._owners_known_up_to_bytes:
+            self._count_known_owners()
+            self._owners_known_up_to_bytes = known_up_to_bytes
+        if processes is not None:
+            self._neighbours.add(time_ns + self._offset_ns, processes)
 
     def add_frameworks(self, names: Collection[str]) -> None:
         """Records only those of the named frameworks that may preallocate memory.
@@ -235,6 +231,26 @@ class DeviceTrack:
             shared_period=self._neighbours.period,
         )
 
+    def _known_up_to_bytes(self, processes: tuple[Process, ...] | None) -> float:
+        """The most used memory at which this process list shows who owns the device's memory."""
+        if processes is None:
+            return -inf
+        # A PID namespace may hide processes, so trust an empty list only if the device is idle.
+        if not processes:
+            return idle_use_bytes(self.device)
+        return -inf if "unknown" in map(_owner, processes) else inf
+
+    def _count_known_owners(self) -> None:
+        """Counts the time of the latest readings for which the process list showed the owners."""
+        readings = self._readings[self._owners_counted :]
+        self._owners_counted = len(self._readings)
+        most_bytes = self._owners_known_up_to_bytes
+        if most_bytes == inf:
+            known_count = len(readings)
+        else:
+            known_count = sum(size <= most_bytes for size in known(map(_used_bytes, readings)))
+        self._owners_known_ns += known_count * self._interval_ns
+
     def _interrupt(self, time_ns: int) -> None:
         """Aggregates the pending readings, and tells the meters that sampling stops at `time_ns`."""
         self._aggregate_pending(time_ns)
@@ -247,6 +263,8 @@ class DeviceTrack:
         readings = self._readings
         if not readings:
             return
+        self._count_known_owners()
+        self._owners_counted = 0
         self._times_ns = []
         self._readings = []
         self._ticks.add_readings(times_ns, readings)

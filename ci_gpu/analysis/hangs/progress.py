@@ -5,10 +5,12 @@ collective. Such activity is kept apart, as a doubt that only the job's stacks c
 """
 
 import re
+from itertools import compress
+from operator import attrgetter
 
 from ci_gpu.analysis.devices.owners import DeviceOwners
 from ci_gpu.analysis.figures import exceeds, reaches
-from ci_gpu.analysis.idle.cause import is_transferring, is_working
+from ci_gpu.analysis.idle.cause import is_cpu_busy, is_transferring
 from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.metrics import HostSample, Reading
 from ci_gpu.model.records import Devices, Gap, Mark, MemoryReads, Processes, Record, Sample
@@ -37,6 +39,7 @@ _COMPILERS = re.compile(
     r"cc1\w*|lto1.*|(.*-)?(gcc|g\+\+|cc|c\+\+|as|ld)(-\d+|\..*)?|clang.*|nvcc|cicc|ptxas|cudafe\+\+|nvlink|fatbinary"
     r"|hipcc|lld|llc|mold|rustc|icpx|ninja|make"
 )
+_utilization = attrgetter("utilization")
 
 
 class _Streak:
@@ -49,8 +52,9 @@ class _Streak:
 
     def extend(self, host: HostSample) -> bool:
         """Adds a sample that shows the work, and returns whether the work now counts."""
-        if host.start_ns - self._end_ns > NS_PER_S:
-            self._start_ns = host.start_ns
+        start_ns = host.start_ns
+        if start_ns - self._end_ns > NS_PER_S:
+            self._start_ns = start_ns
         self._end_ns = host.time_ns
         return host.time_ns - self._start_ns >= self._least_ns
 
@@ -110,8 +114,8 @@ class SignsOfProgress:
 
     def is_loaded(self) -> bool:
         """Whether any of the job's devices shows load."""
-        loaded_uuids = {uuid for uuid, reading in self._still.items() if reading.utilization}
-        return bool(loaded_uuids - self._owners.neighbours)
+        loaded_uuids = compress(self._still, map(_utilization, self._still.values()))
+        return not self._owners.neighbours.issuperset(loaded_uuids)
 
     def holder_pids(self) -> frozenset[int]:
         """The job's processes that hold a device."""
@@ -142,22 +146,25 @@ class SignsOfProgress:
             self._before_job_bytes = dict(self._used_bytes)
 
     def _add_reads(self, reads: MemoryReads) -> None:
-        if reads.used_bytes.items() <= self._used_bytes.items():
+        if reads.used_bytes == self._used_bytes:
             return  # the usual case: nothing changed
-        changed_uuids = {uuid for uuid, _ in reads.used_bytes.items() - self._used_bytes.items()}
-        self._used_bytes.update(reads.used_bytes)
-        if changed_uuids - self._owners.neighbours:
-            self.note_change(reads.time_ns)
+        for uuid, size_bytes in reads.used_bytes.items():
+            if size_bytes == self._used_bytes.get(uuid):
+                continue
+            self._used_bytes[uuid] = size_bytes
+            if uuid not in self._owners.neighbours:
+                self.note_change(reads.time_ns)
 
     def _add_host(self, host: HostSample) -> None:
         """Counts work on the host as progress, or as a doubt, once it has lasted long enough."""
         has_grown = self._has_host_memory_grown(host)
         self._host_memory_bytes = host.memory_bytes
         self.misses_work = host.misses_work
-        if not has_grown and not is_working(host):
-            return
-        is_compiling = bool(host.process and _COMPILERS.fullmatch(host.process))
-        is_sure = is_compiling or has_grown or is_transferring(host)
+        is_sure = has_grown or is_transferring(host)
+        if not is_sure:
+            if not is_cpu_busy(host):
+                return
+            is_sure = bool(host.process and _COMPILERS.fullmatch(host.process))
         if is_sure and self._sure_work.extend(host):
             self.note_change(host.time_ns)
         # Beside a device that shows load, the CPU use may be a thread that waits for the device.
@@ -203,14 +210,16 @@ class SignsOfProgress:
         used_bytes = reading.memory_used_bytes
         if still is None or used_bytes != still.memory_used_bytes:
             return False
-        if reading.utilization != still.utilization and not _are_both_full(reading, still):
+        utilization = reading.utilization
+        if utilization != still.utilization and not _are_both_full(reading, still):
             return False
-        if used_bytes is None or exceeds(reading.memory_peak_bytes, used_bytes):
+        peak_bytes = reading.memory_peak_bytes
+        if used_bytes is None or (peak_bytes and peak_bytes > used_bytes):
             return False
-        if reading.utilization is None:  # work cannot be ruled out, unless the device is empty
-            return not self.held_bytes(reading)
-        if reading.utilization == 0:
+        if utilization == 0:
             return not reading.utilization_peak
+        if utilization is None:  # work cannot be ruled out, unless the device is empty
+            return not self.held_bytes(reading)
         return self._may_be_waiting(reading, still)
 
     def _may_be_waiting(self, reading: Reading, still: Reading) -> bool:

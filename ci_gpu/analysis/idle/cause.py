@@ -46,9 +46,9 @@ def idle_cause(host: HostSample) -> IdleCause:
     return "waiting" if load.is_quiet() else "unknown"
 
 
-def is_working(host: HostSample) -> bool:
-    """Whether the job is known to have kept its CPU, its disk or its network busy."""
-    return _is_cpu_busy(host) or is_transferring(host)
+def is_cpu_busy(host: HostSample) -> bool:
+    """Whether the job is known to have kept its CPU busy."""
+    return reaches(host.cpu_cores, _CPU_BUSY_CORES) or is_at_quota(host)
 
 
 def is_transferring(host: HostSample) -> bool:
@@ -71,7 +71,7 @@ class _HostLoad:
     """The checks that distinguish the idle causes, for a sample whose CPU use is known."""
 
     def __init__(self, host: HostSample, cores: float) -> None:
-        self.is_cpu_busy = _is_cpu_busy(host)
+        self.is_cpu_busy = is_cpu_busy(host)
         self.network_bytes_per_s = _own_network_bytes_per_s(host)
         self._host = host
         self._cores = cores
@@ -138,10 +138,6 @@ class _HostLoad:
             return False
         most_written_bytes_per_s = network_bytes_per_s * _MOST_UNPACKED_PER_RECEIVED
         return not exceeds(self._host.disk_written_bytes_per_s, most_written_bytes_per_s)
-
-
-def _is_cpu_busy(host: HostSample) -> bool:
-    return reaches(host.cpu_cores, _CPU_BUSY_CORES) or is_at_quota(host)
 
 
 def _own_network_bytes_per_s(host: HostSample) -> float | None:

@@ -59,6 +59,7 @@ class IdlePeriods:
     def __init__(self, *, for_charts: bool) -> None:
         self._most_periods = _MOST_DRAWN_PERIODS if for_charts else _MOST_LISTED_PERIODS
         self._periods: list[IdlePeriod] = []
+        self._least_kept_ns = 0  # enough periods are this long, which saves making and sorting shorter ones
         # These two cover only the time in which every device is known to be idle.
         self._causes_ns: dict[str, int] = dict.fromkeys(get_args(IdleCause), 0)
         self._stretches: dict[str, list[IdleStretch]] = {cause: [] for cause in self._causes_ns}
@@ -83,16 +84,23 @@ class IdlePeriods:
         if self._open is None:
             return
         self._joiner.end_stretch()
-        period = self._open.report()
+        period = self._open
         self._open = None
-        if not period.unknown_uuids or period.duration_ns >= _LEAST_PARTLY_KNOWN_NS:
-            self.keep(period)
+        duration_ns = period.end_ns - period.first.start_ns
+        if period.first.devices.unknown_uuids and duration_ns < _LEAST_PARTLY_KNOWN_NS:
+            return
+        if duration_ns >= self._least_kept_ns:
+            self.keep(period.report())
 
     def keep(self, period: IdlePeriod) -> None:
         """Adds a finished period."""
+        if period.duration_ns < self._least_kept_ns:
+            return
         self._periods.append(period)
         if len(self._periods) > 2 * self._most_periods:
             self._periods = _longest(_merged(self._periods), self._most_periods)
+            if len(self._periods) == self._most_periods:
+                self._least_kept_ns = self._periods[-1].duration_ns
 
     def added_to(self, report: Report) -> Report:
         """Returns the report with the idle periods, the stretches and the totals by cause."""

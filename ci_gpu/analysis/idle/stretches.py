@@ -23,16 +23,17 @@ class DeviceStates(NamedTuple):
     is_any_busy: bool = False
 
 
-class IdleSlice(NamedTuple):
-    """A short piece of idle time: about a second, or one tick."""
+class IdleSlice:
+    """A short piece of idle time: about a second, or one tick. Its host sample and cause are set later."""
 
-    start_ns: int
-    end_ns: int
-    idle_ns: int  # less than its length if a tick was late
-    phase: str | None
-    devices: DeviceStates
-    host: HostSample | None = None
-    cause: IdleCause = "unknown"
+    def __init__(self, start_ns: int, end_ns: int, phase: str | None, devices: DeviceStates) -> None:
+        self.start_ns = start_ns
+        self.end_ns = end_ns
+        self.idle_ns = end_ns - start_ns  # less than its length if it spans a late tick
+        self.phase = phase
+        self.devices = devices
+        self.host: HostSample | None = None
+        self.cause: IdleCause = "unknown"
 
 
 class _OpenStretch:

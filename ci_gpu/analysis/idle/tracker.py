@@ -1,7 +1,8 @@
 """Finds the time in which a run's devices are idle, and matches it with the host's samples."""
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import repeat
+from itertools import compress, repeat
+from operator import attrgetter, not_
 
 from ci_gpu.analysis.devices.track import DeviceTrack
 from ci_gpu.analysis.host.use import merged
@@ -16,6 +17,7 @@ from ci_gpu.model.units import NS_PER_S
 _LEAST_JUDGED_NS = NS_PER_S * 9 // 10
 _MOST_WAITING_SLICES = 32
 _NOT_READ = (None, 0)
+_reported_uuid = attrgetter("device.uuid")
 
 
 class IdleTime:
@@ -45,7 +47,13 @@ class IdleTime:
         self._advance(time_ns)
         next_tick_ns = time_ns + self._interval_ns
         self._latest.update(zip(uuids, zip(utilizations, repeat(next_tick_ns)), strict=True))
-        self._update_states(time_ns)
+        if uuids != tuple(self._tracks) or None in utilizations:
+            self._update_states(time_ns)
+            return
+        # The usual tick has every device's utilization, which saves looking at earlier ticks.
+        idle_tracks = compress(self._tracks.values(), map(not_, utilizations))
+        self._states = DeviceStates(tuple(map(_reported_uuid, idle_tracks)), (), any(utilizations))
+        self._states_until_ns = next_tick_ns
 
     def add_gap(self, time_ns: int, uuids: Collection[str]) -> None:
         """Notes that these devices' utilization is unknown from that time on."""
@@ -62,11 +70,11 @@ class IdleTime:
         """Attaches a host sample to the idle time that it covers."""
         if not self._waiting:  # no tick precedes the run's last host sample, so collect the idle time here
             self._advance(host.time_ns)
-        waiting = self._waiting
-        self._waiting = []
-        for piece in waiting:
-            is_covered = piece.end_ns > host.start_ns
-            self._gather(piece._replace(host=host) if is_covered else piece)
+        for piece in self._waiting:
+            if piece.end_ns > host.start_ns:
+                piece.host = host
+            self._gather(piece)
+        self._waiting.clear()
 
     def close(self, end_ns: int) -> None:
         """Ends the run."""
@@ -98,15 +106,17 @@ class IdleTime:
     def _advance(self, time_ns: int) -> None:
         """Counts the time up to `time_ns`. If no device worked in it, it becomes a slice."""
         start_ns = self._counted_until_ns
+        if time_ns <= start_ns:
+            return
+        self._counted_until_ns = time_ns
         end_ns = min(time_ns, self._states_until_ns)
-        self._counted_until_ns = max(time_ns, start_ns)
         if end_ns <= start_ns:
             return
         states = self._states
         self._beside_work.add(start_ns, end_ns, states.idle_uuids, is_any_busy=states.is_any_busy)
         if states.is_any_busy or not states.idle_uuids:
             return
-        self._waiting.append(IdleSlice(start_ns, end_ns, end_ns - start_ns, self._phase, states))
+        self._waiting.append(IdleSlice(start_ns, end_ns, self._phase, states))
         if len(self._waiting) > _MOST_WAITING_SLICES:  # the host is not being sampled
             self._gather(self._waiting.pop(0))
 
@@ -131,15 +141,12 @@ class IdleTime:
         if not pieces:
             return
         self._gathered = []
-        host_samples = [piece.host for piece in pieces if piece.host]
-        host = merged(host_samples) if host_samples else None
-        whole = IdleSlice(
-            start_ns=pieces[0].start_ns,
-            end_ns=pieces[-1].end_ns,
-            idle_ns=sum([piece.idle_ns for piece in pieces]),
-            phase=pieces[0].phase,
-            devices=pieces[0].devices,
-            host=host,
-            cause=idle_cause(host) if host else "unknown",
-        )
+        whole = pieces[0]
+        if len(pieces) > 1:
+            whole.end_ns = pieces[-1].end_ns
+            whole.idle_ns = sum(piece.idle_ns for piece in pieces)
+            host_samples = [piece.host for piece in pieces if piece.host]
+            whole.host = merged(host_samples) if host_samples else None
+        if whole.host:
+            whole.cause = idle_cause(whole.host)
         self._periods.add(whole, self._tolerance_ns)

@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from typing import NamedTuple
 
 from ci_gpu.analysis.devices.occupancy import Occupancy
 from ci_gpu.analysis.devices.track import DeviceTrack
@@ -16,13 +15,20 @@ from ci_gpu.report.types import MemoryUse
 _read_end_ns = attrgetter("read_end_ns")
 
 
-class _Reads(NamedTuple):
+class _Reads:
     """One memory read, or several consecutive reads with the same result."""
 
-    starts_ns: Sequence[int]  # when each read began
-    duration_ns: int  # how long each read took
-    used_bytes: Mapping[str, int]  # by UUID
-    loads: tuple[Load | None, ...] = ()  # one load for a tick, and none for a read between ticks
+    def __init__(
+        self,
+        starts_ns: Sequence[int],
+        duration_ns: int,
+        used_bytes: Mapping[str, int],
+        loads: tuple[Load | None, ...] = (),
+    ) -> None:
+        self.starts_ns = starts_ns  # when each read began
+        self.duration_ns = duration_ns  # how long each read took
+        self.used_bytes = used_bytes  # by UUID
+        self.loads = loads  # one load for a tick, and none for a read between ticks
 
 
 class MemoryFeed:
@@ -34,12 +40,12 @@ class MemoryFeed:
     """
 
     def __init__(self, tracks: Mapping[str, DeviceTrack], phases: Phases, tests: RunTests) -> None:
+        self.pending: list[_Reads] = []  # reads that have not been forwarded yet
         self.now = Occupancy()
         self.read_ns: dict[str, int] = {}  # by UUID: when the device's latest read began
         self._tracks = tracks
         self._phases = phases
         self._tests = tests
-        self._pending: list[_Reads] = []  # reads that have not been forwarded yet
         self._latest_bytes: Mapping[str, int] = {}  # the result of the latest read, by UUID
         self._fullest_bytes = 0  # the largest value in `_latest_bytes`
         # By UUID: process lists that take effect at the device's next read.
@@ -49,14 +55,14 @@ class MemoryFeed:
     def add_sample(self, sample: Sample, used_bytes: Mapping[str, int], load: Load | None) -> None:
         """Queues a tick. `used_bytes` has the used memory of each device that reported it."""
         if any(map(_read_end_ns, sample.readings)):
-            self._pending += _reads_by_device(sample, load)
+            self.pending += _reads_by_device(sample, load)
         else:
-            self._pending.append(_Reads((sample.time_ns,), sample.duration_ns, used_bytes, (load,)))
+            self.pending.append(_Reads((sample.time_ns,), sample.duration_ns, used_bytes, (load,)))
 
     def add_reads(self, reads: MemoryReads) -> None:
         """Queues reads that were made between ticks."""
         starts_ns = (reads.time_ns, *reads.repeats_ns)
-        self._pending.append(_Reads(starts_ns, reads.duration_ns, reads.used_bytes))
+        self.pending.append(_Reads(starts_ns, reads.duration_ns, reads.used_bytes))
 
     def add_list(self, listed: Processes) -> None:
         """Queues a device's process list, which takes effect at the device's next read."""
@@ -66,24 +72,16 @@ class MemoryFeed:
 
     def advance(self, time_ns: int) -> None:
         """Forwards the reads that had finished by `time_ns`. Call this before each record."""
-        pending = self._pending
-        if not pending:
-            return
-        self._pending = []
+        pending = self.pending
+        self.pending = []
         for reads in pending:
-            starts_ns, duration_ns, used_bytes, loads = reads
-            finished_count = bisect_right(starts_ns, time_ns - duration_ns)
-            if finished_count == 0:
-                self._pending.append(reads)
-                continue
-            # Between two records, only the first and the last of the repeats matter.
-            self._forward(used_bytes, starts_ns[0], duration_ns)
-            if finished_count > 1:
-                self._forward(used_bytes, starts_ns[finished_count - 1], duration_ns)
-            for load in loads:
-                self._tests.add_load(load, starts_ns[0])
+            starts_ns = reads.starts_ns
+            finished_count = bisect_right(starts_ns, time_ns - reads.duration_ns)
+            if finished_count:
+                self._forward(reads, finished_count)
             if finished_count < len(starts_ns):
-                self._pending.append(_Reads(starts_ns[finished_count:], duration_ns, used_bytes, loads))
+                reads.starts_ns = starts_ns[finished_count:]
+                self.pending.append(reads)
 
     def forget(self, uuids: tuple[str, ...]) -> None:
         """Makes these devices' memory unknown until they are read again."""
@@ -108,18 +106,29 @@ class MemoryFeed:
             if growth:
                 track.add_left_by_job(growth)
 
-    def _forward(self, used_bytes: Mapping[str, int], start_ns: int, duration_ns: int) -> None:
+    def _forward(self, reads: _Reads, finished_count: int) -> None:
+        """Forwards the first few of some equal reads."""
+        start_ns = reads.starts_ns[0]
         changed_uuids: Sequence[str] = ()
-        if used_bytes != self._latest_bytes:
-            changed_uuids = self._change(used_bytes, start_ns + duration_ns)
+        # Reads that a record has split are the same object, which saves comparing them.
+        if reads.used_bytes is not self._latest_bytes and reads.used_bytes != self._latest_bytes:
+            changed_uuids = self._change(reads.used_bytes, start_ns + reads.duration_ns)
         if self._next_lists:
             self._apply_lists()
         for uuid in changed_uuids:
             self._tests.add_change(self.now, uuid, start_ns)
         if self._latest_bytes:
-            self.read_ns.update(dict.fromkeys(self._latest_bytes, start_ns))
-            self._tests.add_memory(self.now, self._latest_bytes, start_ns)
-            self._phases.add_memory(self._fullest_bytes, start_ns)
+            self._add_latest(start_ns)
+            last_start_ns = reads.starts_ns[finished_count - 1]
+            if finished_count > 1:  # between two records, only the first and the last of the repeats matter
+                self._add_latest(last_start_ns)
+            self.read_ns.update(dict.fromkeys(self._latest_bytes, last_start_ns))
+        for load in reads.loads:
+            self._tests.add_load(load, start_ns)
+
+    def _add_latest(self, start_ns: int) -> None:
+        self._tests.add_memory(self.now, self._latest_bytes, start_ns)
+        self._phases.add_memory(self._fullest_bytes, start_ns)
 
     def _change(self, used_bytes: Mapping[str, int], time_ns: int) -> list[str]:
         """Applies a read that differs from the last, and returns the UUIDs whose memory changed."""
@@ -128,7 +137,7 @@ class MemoryFeed:
         if not used_bytes.keys() <= self._tracks.keys():
             latest_bytes = {uuid: size for uuid, size in used_bytes.items() if uuid in self._tracks}
         self._latest_bytes = latest_bytes
-        self._fullest_bytes = max(latest_bytes.values(), default=0)
+        self._fullest_bytes = max(latest_bytes.values()) if latest_bytes else 0
         self.now = Occupancy({**earlier_bytes, **latest_bytes}, self.now.lists)
         changed_uuids = []
         for uuid, size_bytes in latest_bytes.items():
@@ -140,8 +149,7 @@ class MemoryFeed:
 
     def _apply_lists(self) -> None:
         """Applies the queued process lists of the devices that the latest read covered."""
-        covered_uuids = filter(self._next_lists.__contains__, self._latest_bytes)
-        lists = {uuid: self._next_lists.pop(uuid) for uuid in covered_uuids}
+        lists = {uuid: self._next_lists.pop(uuid) for uuid in self._latest_bytes if uuid in self._next_lists}
         if not lists:
             return
         self.now = Occupancy(self.now.used_bytes, {**self.now.lists, **lists})

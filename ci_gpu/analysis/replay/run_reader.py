@@ -1,5 +1,6 @@
 """Dispatches each of one run's records to the trackers that need it."""
 
+from collections.abc import Iterable
 from itertools import islice
 
 from ci_gpu.analysis.hangs.detector import StallDetector
@@ -62,6 +63,7 @@ class RunReader:
         self._failed_phase: str | None = None
         # The highest device utilization since the last host sample.
         self._top_utilization: float | None = None
+        self._sampled_uuids: tuple[str, ...] = ()  # those of the latest sample
         self._devices = tally.devices.begin_run(run, self._offset_ns)
         self._phases = Phases(tally.phases, self._offset_ns)
         self._stalls = StallDetector(run.interval_ns, stall_after_ns, tally.devices.owners_on(run.job.host))
@@ -72,29 +74,28 @@ class RunReader:
         self._memory = MemoryFeed(self._devices.tracks, self._phases, self._tests)
         self._idle = IdleTime(tally.idle, self._devices.tracks, run.interval_ns)
 
-    def add(self, record: Record) -> None:
-        """Dispatches the next record. The most common types are checked first, for speed."""
-        time_ns = record.time_ns
-        if time_ns > self._latest_ns:
-            self._latest_ns = time_ns
-        self._stalls.add(record)
-        self._memory.advance(time_ns)
-        if type(record) is Mark:
-            self._add_mark(record)
-        elif type(record) is MemoryReads:
-            self._memory.add_reads(record)
-            if record.repeats_ns:
-                self._latest_ns = max(self._latest_ns, record.repeats_ns[-1])
-        elif type(record) is Sample:
-            self._add_sample(record)
-        elif type(record) is HostSample:
-            self._add_host(record)
-        elif type(record) is Processes:
-            self._memory.add_list(record)
-        elif type(record) is ChildMemory:
-            self._tests.add_child_memory(record)
-        else:
-            self._add_rare(record)
+    def add_all(self, records: Iterable[Record]) -> None:
+        """Dispatches the next records. The most common types are checked first, for speed."""
+        memory = self._memory
+        for record in records:
+            time_ns = record.time_ns
+            if time_ns > self._latest_ns:
+                self._latest_ns = time_ns
+            self._stalls.add(record)
+            if memory.pending:
+                memory.advance(time_ns)
+            if type(record) is Mark:
+                self._add_mark(record)
+            elif type(record) is MemoryReads:
+                self._add_reads(record)
+            elif type(record) is Sample:
+                self._add_sample(record)
+            elif type(record) is HostSample:
+                self._add_host(record)
+            elif type(record) is Processes:
+                memory.add_list(record)
+            else:
+                self._add_rare(record)
 
     def stop_waiting(self, time_ns: int) -> None:
         """Emits the tests whose wait for a reading after their end has timed out by `time_ns`."""
@@ -123,12 +124,20 @@ class RunReader:
         self._tally.progress.end_run(end_ns)
         acquit_interrupted_tests(self._tally.runs.reports[-1], self._tally.tests.reports)
 
+    def _add_reads(self, reads: MemoryReads) -> None:
+        self._memory.add_reads(reads)
+        if reads.repeats_ns and reads.repeats_ns[-1] > self._latest_ns:
+            self._latest_ns = reads.repeats_ns[-1]
+
     def _add_sample(self, sample: Sample) -> None:
         if not sample.readings:
             return
         # The first three fields of a Reading, as columns.
         uuids, utilizations, sizes_bytes = islice(zip(*sample.readings, strict=True), 3)
-        self._devices.add_sample(sample)
+        if uuids == self._sampled_uuids:
+            uuids = self._sampled_uuids  # saves hashing and comparing new copies of the same strings
+        self._sampled_uuids = uuids
+        self._devices.add_readings(sample.time_ns, uuids, sample.readings)
         self._idle.add_readings(sample.time_ns + self._offset_ns, uuids, utilizations)
         load = load_of(utilizations, self._run.interval_ns)
         self._tally.devices.utilization.add_sample(load)
@@ -198,7 +207,9 @@ class RunReader:
             self._cancelled_ns = self._report_time_ns(mark.time_ns)
 
     def _add_rare(self, record: Record) -> None:
-        if type(record) is Devices:
+        if type(record) is ChildMemory:
+            self._tests.add_child_memory(record)
+        elif type(record) is Devices:
             for dropped_uuid in self._devices.add_listing(record):
                 self._memory.forget((dropped_uuid,))
         elif type(record) is Gap:

@@ -1,7 +1,8 @@
 """Aggregates records as they arrive. Memory use grows with phases and tests, but not with samples."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from math import inf
 from operator import attrgetter
 
@@ -72,8 +73,21 @@ class Summarizer:
         if kept is not None:
             self._unsorted.append(kept)
         if len(self._unsorted) >= self._sort_at_length:
-            self._pass_on(before_ns=record.time_ns - _lateness_ns(self._interval_ns))
-            self._sort_at_length = 2 * len(self._unsorted) + _RECORDS_PER_SORT
+            self._pass_on_batch(record.time_ns)
+
+    def add_run(self, run: RunStart, records: Iterator[Record]) -> None:
+        """Adds a run and all its other records, as `add` would. It saves a call and its checks for each."""
+        self._begin_run(run)
+        if self._left_out_uuids:
+            for record in records:
+                self.add(record)
+            return
+        while batch := list(islice(records, self._sort_at_length - len(self._unsorted))):
+            for record in batch:
+                self._owners.add(record)
+            self._unsorted += batch
+            if len(self._unsorted) >= self._sort_at_length:
+                self._pass_on_batch(batch[-1].time_ns)
 
     def settle(self, ended_by_ns: int) -> None:
         """Ensures that the tally includes the phases and tests that ended by this Unix time.
@@ -104,6 +118,11 @@ class Summarizer:
             self._reader.close()
         self._reader = None
 
+    def _pass_on_batch(self, latest_ns: int) -> None:
+        """Passes on the records that no later record can precede any more."""
+        self._pass_on(before_ns=latest_ns - _lateness_ns(self._interval_ns))
+        self._sort_at_length = 2 * len(self._unsorted) + _RECORDS_PER_SORT
+
     def _pass_on(self, before_ns: float) -> None:
         """Passes the records older than `before_ns` to the reader, in time order."""
         if self._reader is None:
@@ -111,6 +130,5 @@ class Summarizer:
         records = self._unsorted
         records.sort(key=_time_ns)  # stable, so a process list stays before the sample of the same time
         count = bisect_left(records, before_ns, key=_time_ns)
-        for record in records[:count]:
-            self._reader.add(record)
+        self._reader.add_all(records[:count])
         del records[:count]
