@@ -5,14 +5,25 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
+from opcode import opmap
 from subprocess import CalledProcessError
 from typing import Callable, Iterator
 
 from .endings import CRASH_SIGNALS
 from .error_evidence import evidence_for
-from .known_errors import BROKEN_TRANSFER, DOWNLOAD_FUNCTION, DOWNLOAD_URL, Fields, match, precedence
+from .known_errors import (
+    BROKEN_TRANSFER,
+    DOWNLOAD_FUNCTION,
+    DOWNLOAD_URL,
+    Fields,
+    fields_of,
+    locate,
+    precedence,
+)
 from .mailbox import read_bytes
+from .other_processes import is_about_other_process
 from .printed_errors import find_errors
+from .quotations import is_quotation, is_worded_like_framework, speaks_of_expectation
 from .real import calls
 from .symptoms import SYMPTOMS, from_exit_status
 
@@ -29,11 +40,22 @@ _DOWNLOAD_FUNCTION = re.compile(DOWNLOAD_FUNCTION)
 _BROKEN_TRANSFER = re.compile(BROKEN_TRANSFER)
 # vLLM's engine and CUDA kernels print the real cause of these errors.
 _HAS_PRINTED_CAUSE = re.compile("Engine core initialization failed|CUBLAS_STATUS_ALLOC_FAILED")
+_FAILED_GPU_CALL = re.compile("(?:CUDA|HIP|cuDNN) error: ")  # A faulty kernel may have printed why.
+_NCCL_ERROR = re.compile("NCCL error|unhandled cuda error")  # Its cause is on a later line.
+_LIBRARY_FILE = re.compile(r"/(?:site|dist)-packages/|/lib/python3[\d.]*/")
+_RAISE_OPCODE = opmap["RAISE_VARARGS"]
 
 
 def describe_error(error: BaseException, output: Callable[[], str] = str) -> Fields:
     """The fields of the `Failure` record for any error. `output` returns what the failed test printed."""
-    return recognize(error, output) or _crash_of_server(error) or {"failure": "unrecognized"}
+    fields = recognize(error, output) or _crash_of_server(error) or {"failure": "unrecognized"}
+    if _blames_other_process(error):
+        fields["is_about_other_process"] = True
+    return fields
+
+
+def _blames_other_process(error: BaseException) -> bool:
+    return any(map(is_about_other_process, [error, *_chain(error)]))
 
 
 def _crash_of_server(error: BaseException) -> Fields | None:
@@ -49,19 +71,22 @@ def _crash_of_server(error: BaseException) -> Fields | None:
 
 
 def recognize(
-    error: BaseException, output: Callable[[], str] = str, *, sees_past_fallbacks: bool = False
+    error: BaseException, output: Callable[[], str] = str, *, includes_doubtful: bool = False
 ) -> Fields | None:
     """The fields of the `Failure` record for a known error, or None for any other error.
 
     The result has `rank` only if the error is that of another rank, such as a child of `mp.spawn`. With
-    `sees_past_fallbacks`, an error that was caught counts too if the work done in its place has failed.
+    `includes_doubtful`, an error counts too if it was caught and the work done in its place has failed, or if
+    the exception only quotes it.
     """
-    errors = list(_chain(error, sees_past_fallbacks=sees_past_fallbacks))
+    errors = list(_chain(error, sees_past_fallbacks=includes_doubtful))
     candidates = [fields for chained in errors for fields in _recognize_one(chained)]
+    if includes_doubtful:
+        candidates += [fields for chained in errors for fields in _mentioned(chained)]
     has_printed_cause = any(_HAS_PRINTED_CAUSE.search(_text(chained)) for chained in errors)
-    if has_printed_cause or all(fields["failure"] in SYMPTOMS for fields in candidates):
+    if has_printed_cause or _may_follow_printed_error(error, candidates):
         printed = find_errors(output()[-_MAX_TEXT_CHARACTERS:])
-        candidates += [fields for fields in printed if has_printed_cause or "may_be_caught" not in fields]
+        candidates += printed if has_printed_cause else _certain(printed)
     if not candidates:
         return None
     fields = min(candidates, key=precedence)
@@ -69,20 +94,82 @@ def recognize(
     return {**fields, **evidence_for(fields["failure"], getattr(error, "filename", None))}
 
 
+def _may_follow_printed_error(error: BaseException, candidates: list[Fields]) -> bool:
+    """Whether the exception is the effect of an error elsewhere, which the test's output may show."""
+    if candidates:
+        return all(fields["failure"] in SYMPTOMS for fields in candidates)
+    is_of_gpu = any(_FAILED_GPU_CALL.match(str(chained)) for chained in _chain(error))
+    return is_of_gpu or _blames_other_process(error)
+
+
+def _certain(printed: list[Fields]) -> list[Fields]:
+    return [fields for fields in printed if "may_be_caught" not in fields]
+
+
+def _mentioned(error: BaseException) -> list[Fields]:
+    """The known error whose words an exception has, whether or not it stands for that error."""
+    text = _output_of(error) if isinstance(error, CalledProcessError) else _text(error)
+    located = locate(text)
+    return [fields_of(located[0], text)] if located and not _was_pinning(error) else []
+
+
 def _recognize_one(error: BaseException) -> list[Fields]:
     """The known errors that one exception stands for, leaving aside its causes."""
     if isinstance(error, CalledProcessError):
         status = from_exit_status(error.returncode) or {"failure": "child_failed"}
-        return [*find_errors(_output_of(error)), status]
+        return [*_certain(find_errors(_output_of(error), has_failed=True)), status]
+    if fields := _failed_download(error):
+        return _with_rank_of_child([fields], error)
+    if errors := _in_message(error):
+        return _with_rank_of_child(errors, error)
+    return [{"failure": "host_out_of_memory"}] if isinstance(error, MemoryError) else []
+
+
+def _in_message(error: BaseException) -> list[Fields]:
+    """The known errors that an exception's message reports, and does not merely speak of."""
     text = _text(error)
+    first_line, _, later_lines = text.partition("\n")
+    if later_lines and speaks_of_expectation(first_line) and not locate(first_line):
+        return []
+    is_jobs_own = _is_raised_by_job(error)
     # Such a text quotes another process's traceback or summary, with its source code and assertions.
     if "Traceback (most recent call last)" in text or "Root Cause (first observed" in text:
-        return _with_rank_of_child(find_errors(text), error)
-    if fields := _failed_download(error) or match(text):
-        if "error: out of memory" in text and _was_pinning(error):
-            fields["failure"] = "host_out_of_memory"
-        return _with_rank_of_child([fields], error)
-    return [{"failure": "host_out_of_memory"}] if isinstance(error, MemoryError) else []
+        is_report = not is_jobs_own or is_about_other_process(error)
+        message = text.partition(": ")[2] if not locate(first_line) else text
+        return _certain(find_errors(message, is_report=is_report)) if is_report else []
+    located = locate(text)
+    if located is None:
+        return []
+    kind, position = located
+    line_start = text.rfind("\n", 0, position) + 1
+    line = text[line_start:].partition("\n")[0]
+    if is_quotation(line, position - line_start):
+        return []
+    if is_jobs_own and not is_worded_like_framework(line, position - line_start):
+        return []
+    if is_jobs_own and line_start and not _passes_on_output(error, first_line, later_lines):
+        return []
+    if "error: out of memory" in text and _was_pinning(error):
+        kind = "host_out_of_memory"
+    return [fields_of(kind, text)]
+
+
+def _passes_on_output(error: BaseException, first_line: str, later_lines: str) -> bool:
+    """Whether a message reports a failure, and goes on with output that ends on a known error."""
+    if locate(first_line) or _NCCL_ERROR.search(first_line):
+        return True
+    return is_about_other_process(error) and bool(_certain(find_errors(later_lines, has_failed=True)))
+
+
+def _is_raised_by_job(error: BaseException) -> bool:
+    """Whether a `raise` outside any installed library made the error, so that its words are the job's own."""
+    traceback = error.__traceback__
+    if traceback is None:
+        return False
+    while traceback.tb_next:
+        traceback = traceback.tb_next
+    code = traceback.tb_frame.f_code
+    return code.co_code[traceback.tb_lasti] == _RAISE_OPCODE and not _LIBRARY_FILE.search(code.co_filename)
 
 
 def _with_rank_of_child(errors: list[Fields], error: BaseException) -> list[Fields]:
@@ -97,7 +184,8 @@ def _failed_download(error: BaseException) -> Fields | None:
     if isinstance(error, OSError):
         status = getattr(error, "code", status)
     is_refused = isinstance(status, int) and status >= 400
-    if not is_refused and not _BROKEN_TRANSFER.search(_text(error)):
+    is_broken = _BROKEN_TRANSFER.search(_text(error)) is not None
+    if not is_refused and (not is_broken or isinstance(error, (LookupError, ValueError))):
         return None
     if not _was_downloading(error):
         return None

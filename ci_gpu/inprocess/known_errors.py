@@ -1,6 +1,6 @@
 """The table of known errors, which serves both exceptions and logs.
 
-`match` turns an error's text into the fields of a `Failure` record: a kind and numbers, but never the text.
+`locate` finds an error in a text. `fields_of` gives its kind and numbers for a `Failure`, but never the text.
 """
 
 from __future__ import annotations
@@ -155,12 +155,6 @@ def locate(text: str) -> tuple[str, int] | None:
         if found := pattern.search(text):
             return kind, found.start()
     return None
-
-
-def match(text: str) -> Fields | None:
-    """The kind and the numbers of the known error in a text. None if there is none."""
-    located = locate(text)
-    return fields_of(located[0], text) if located else None
 
 
 def fields_of(kind: str, text: str) -> Fields:

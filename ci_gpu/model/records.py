@@ -301,6 +301,9 @@ class Failure(NamedTuple):
     # Set if `process` did not fail itself, but collected the status of this child, which died of `signal`.
     child_pid: int | None = None
     is_in_failed_test: bool = False  # a log shows the error in a test that CTest or GoogleTest did not pass
+    # The exception is a lost connection, or a check of another process, whose error may explain it.
+    is_about_other_process: bool = False
+    may_be_ignored: bool = False  # a shell script above the process is not known to fail with it
 
 
 class PythonProcess(NamedTuple):

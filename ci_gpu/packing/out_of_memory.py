@@ -26,7 +26,7 @@ _MAX_OUTPUT_CHARACTERS = 200_000
 def kind_of_error(error: BaseException, output: str) -> str | None:
     """Returns the `FailureKind` of an error, or else of an error in the test's output. None if unknown."""
     # Whatever a test does after it has caught a refusal, it would not have done with the device to itself.
-    failure = recognize(error, lambda: output, sees_past_fallbacks=True)
+    failure = recognize(error, lambda: output, includes_doubtful=True)
     if failure and failure["failure"] not in _VAGUE_KINDS:
         return str(failure["failure"])
     return kind_in_output(output)

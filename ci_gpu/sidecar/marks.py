@@ -111,6 +111,8 @@ def failure_from(message: dict[str, Any], time_ns: int) -> Failure:
         seen_in=message["seen_in"] if get("seen_in") in get_args(SeenIn) else "test",
         may_be_caught=get("may_be_caught") is True,
         is_in_failed_test=get("is_in_failed_test") is True,
+        is_about_other_process=get("is_about_other_process") is True,
+        may_be_ignored=get("may_be_ignored") is True,
         missing_ranks=tuple(known(map(_size, next(iter(_rows([get("missing_ranks")])), [])))),
         **numbers,
     )

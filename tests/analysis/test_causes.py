@@ -34,6 +34,13 @@ class Job(Recording):
         self.add(Failure(self.ns(at_s), kind, name, f"{pid}:1", rank=rank, **fields))
         return self.mark(at_s + 0.1, "test_end", name, process=f"{pid}:1", outcome="failed", rank=rank)
 
+    def serves(self, name, start_s, at_s, **fields):
+        """A test that fails just after this time. `fields` are those of its own error."""
+        self.test(name, start_s, at_s + 1, "failed")
+        return self.add(
+            Failure(self.ns(at_s + 0.5), fields.pop("kind", "unrecognized"), name, "100:1", **fields)
+        )
+
     def crash(self, at_s, pid=300, parent=200, rank=None):
         """A parent learns that its child has died of SIGSEGV."""
         self.add(PythonProcess(self.ns(1), f"{pid}:1", f"{parent}:1", rank))
@@ -106,6 +113,7 @@ def test_a_status_that_no_exception_gives_is_another_commands(judge, status, cau
 
 
 LONG = (4,) * 200
+LOST = {"is_about_other_process": True}
 # The job, and the cause, the ranks and some words of its verdict.
 STORIES = {
     "a rank runs out of memory, and its peer and the launcher follow": (
@@ -162,9 +170,71 @@ STORIES = {
         Job().add(OomKill(Job().ns(20))).exit(22, "killed", 199, rank=1),
         ("host_out_of_memory", (1,), "the kernel killed"),
     ),
-    "a subprocess of a failed test": (
-        Job().test("t", 5, 10, "failed").exit(9, OOM, since_s=6, runner=100),
+    "a subprocess, and then its test's lost connection": (
+        Job().serves("t", 5, 9, **LOST).exit(9, OOM, since_s=6, runner=100),
         (OOM, None, 'A process of test "t"'),
+    ),
+    "a server that reports just after its test has": (
+        Job().serves("t", 5, 9, **LOST).exit(9.7, OOM, since_s=6, runner=100),
+        (OOM, None, 'A process of test "t"'),
+    ),
+    "a subprocess, and then its test's CalledProcessError": (
+        Job().serves("t", 5, 9, kind="child_failed").exit(9, OOM, since_s=6, runner=100),
+        (OOM, None, 'A process of test "t"'),
+    ),
+    "a subprocess that a test provoked, before an assertion": (
+        Job().serves("t", 5, 9).exit(9, "download", since_s=6, runner=100),
+        ("other", None, "a failed download at 9.0s, but nothing shows that this failed the test."),
+    ),
+    "a rank that a test provoked, before an assertion": (
+        Job().serves("t", 5, 9).exit(9, OOM, since_s=6, runner=100, rank=1),
+        ("other", None, "nothing shows"),
+    ),
+    "a crash that a test provoked, before an assertion": (
+        Job().serves("t", 5, 9).crash(9, parent=100),
+        ("other", None, "crashed at 9.0s, but nothing shows"),
+    ),
+    "a crash, and then its test's check of the status": (
+        Job().serves("t", 5, 9, **LOST).crash(9, parent=100),
+        ("crash", None, "SIGSEGV"),
+    ),
+    "a provoked error, and then another subprocess's own": (
+        Job()
+        .serves("t", 5, 9, kind="child_failed")
+        .exit(7, OOM, since_s=6, runner=100)
+        .exit(9, "unrecognized", 201, since_s=8, runner=100),
+        ("other", None, "nothing shows"),
+    ),
+    "a provoked error, and then the test's own": (
+        Job().serves("t", 5, 9, kind="disk_full").exit(9, OOM, since_s=6, runner=100),
+        ("environment", None, "a disk full"),
+    ),
+    "a rank of a test that never ended": (
+        Job().test("t", 5).exit(9, OOM, since_s=6, runner=100, rank=1),
+        (OOM, (1,), "Rank 1"),
+    ),
+    "a subprocess of a test that never ended": (
+        Job().test("t", 5).exit(9, OOM, since_s=6, runner=100),
+        ("other", None, "nothing shows"),
+    ),
+    "the command of `ci-gpu test`": (
+        Job()
+        .mark(5, "test_start", "t", process="100:1", runner="command")
+        .mark(10, "test_end", "t", process="100:1", outcome="failed")
+        .exit(9, OOM, since_s=6, runner=100),
+        (OOM, None, 'A process of test "t"'),
+    ),
+    "a probe that its script may ignore": (
+        Job().exit(29, "download", may_be_ignored=True),
+        ("other", None, "a failed download at 29.0s, but the job may have gone past it."),
+    ),
+    "ranks that their script may ignore": (
+        Job().exit(28, OOM, rank=1, may_be_ignored=True).exit(29, "child_failed", 199, may_be_ignored=True),
+        ("other", None, "gone past"),
+    ),
+    "a subprocess that a script provoked, before its own exception": (
+        Job().exit(20, OOM, since_s=3).exit(21, "unrecognized", 201, since_s=2),
+        ("other", None, "gone past"),
     ),
     "a subprocess of a test that passed": (
         Job().test("t", 5, 10).exit(9, OOM, since_s=6, runner=100).raises("u", 12, "unrecognized"),
@@ -177,26 +247,34 @@ STORIES = {
         .test("u", 5, 10, "failed", pid=101),
         ("other", None, "Nothing"),
     ),
-    "a script that the job outlived by minutes": (Job(LONG).exit(20, OOM), ("other", None, "went on")),
+    "a script that the job outlived by minutes": (Job(LONG).exit(20, OOM), ("other", None, "gone past")),
     "a script before the one that failed": (
         Job().exit(5, OOM).exit(20, "unrecognized", 201, since_s=6),
-        ("other", None, "went on"),
+        ("other", None, "gone past"),
     ),
     "a script before tests that passed": (
         Job().exit(5, OOM).test("t", 6, 7),
-        ("other", None, "went on"),
+        ("other", None, "gone past"),
     ),
     "a probe that its script went past": (
         Job().exit(20, "no_device").add(PythonProcess(Job().ns(21), "200:1", has_script_gone_on=True)),
-        ("other", None, "ended on an exception at 20.0s, but the job went on"),
+        ("other", None, "ended on a missing GPU at 20.0s, but the job may have gone past"),
     ),
     "a server, and then its client": (
-        Job().exit(20, OOM).exit(21, "unrecognized", 201, since_s=2),
+        Job().exit(20, OOM, may_be_ignored=True).exit(21, "unrecognized", 201, since_s=2, **LOST),
         (OOM, None, "A process ran out"),
     ),
-    "a log, for a test that does not say why": (
-        Job().raises("t", 5, "unrecognized").logged(OOM),
+    "a server's log, for a test that lost its connection": (
+        Job().raises("t", 5, "unrecognized", **LOST).logged(OOM),
         (OOM, None, '1 test failed: "t"'),
+    ),
+    "a server's log, beside a test's assertion": (
+        Job().raises("t", 5, "unrecognized").logged(OOM),
+        ("other", None, "A log mentions a lack of GPU memory"),
+    ),
+    "a log's mention, and nothing else": (
+        Job().logged("gpu_hang", may_be_caught=True),
+        ("other", None, "may have got over it"),
     ),
     "a log's mention, beside a test's own error": (
         Job().raises("t", 5, "unrecognized").logged(OOM, may_be_caught=True),
@@ -204,7 +282,7 @@ STORIES = {
     ),
     "a log's copy of an error that a script went past": (
         Job(LONG).exit(20, OOM).logged(OOM),
-        ("other", None, "went on"),
+        ("other", None, "gone past"),
     ),
     "a log's copy of an error that failed a test of CTest": (
         Job(LONG).exit(20, OOM).logged(OOM, is_in_failed_test=True),
@@ -239,6 +317,14 @@ def test_the_first_cause(judge, job, expected):
     verdict = judge(job)
     assert (verdict.cause, verdict.ranks) == expected[:2], verdict
     assert expected[2] in verdict.message
+    assert not (verdict.cause == "other" and verdict.retry)
+
+
+@pytest.mark.parametrize("kind", sorted({OOM, *(row[0] for row in KINDS)}))
+def test_an_error_that_is_only_mentioned_is_named_in_other_words(judge, kind):
+    message = judge(Job().logged(kind, may_be_caught=True)).message
+    assert "A log mentions" in message
+    assert find_errors(message) == [], "a job's log may hold an earlier verdict"
 
 
 def test_a_poisoned_context_blames_its_first_test_and_the_one_before(judge):
@@ -282,13 +368,13 @@ HOLDERS = {
         Job([60] * 30)
         .test("first", 1, 5)
         .holders(2, holder(150, 60, 100))
-        .test("second", 10, 21, "error")
+        .serves("second", 10, 20, **LOST)
         .exit(20, OOM, since_s=11, runner=100, **REQUEST),
         ('60.0 GiB by an earlier test or a shared fixture: "python" (pid 150', False),
     ),
     "the test's own first server": (
         Job([0] * 12 + [60] * 18)
-        .test("t", 10, 21, "failed")
+        .serves("t", 10, 20, **LOST)
         .holders(12, holder(150, 60, 100))
         .exit(20, OOM, since_s=13, runner=100, **REQUEST),
         ("60.0 GiB by other processes of that test", False),

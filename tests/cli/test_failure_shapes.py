@@ -1,6 +1,8 @@
 """A job of any shape is told why it failed. The shapes that need PyTorch are in tests/pytorch."""
 
-from tests.pytest_plugin.suite import LEAN, QUICK_EXIT
+import sys
+
+from tests.pytest_plugin.suite import LEAN, QUICK_EXIT, write_tests
 from tests.support.failure_table import Shape, check, rows
 
 PYTEST = f"python -m pytest {QUICK_EXIT} {' '.join(LEAN)}"
@@ -55,9 +57,27 @@ SHAPES = {
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize(("shape", "failure", "fate"), rows(SHAPES, metafunc.config.getoption("long")))
+    if "shape" in metafunc.fixturenames:
+        metafunc.parametrize(("shape", "failure", "fate"), rows(SHAPES, metafunc.config.getoption("long")))
 
 
 def test_the_verdict(simulated, shape, failure, fate):
     simulated.env |= {"VIRTUALENV_NO_SEED": "1", "VIRTUALENV_NO_PERIODIC_UPDATE": "1"}  # no package index
     check(simulated, shape, failure, fate)
+
+
+PROVOKES = """
+    import subprocess, sys
+    def test_it():
+        done = subprocess.run([sys.executable, "-c", "raise RuntimeError('CUDA out of memory.')"])
+        assert done.returncode == 1
+        assert 1 + 1 == 3
+"""
+
+
+def test_an_error_that_a_test_provoked_is_mentioned_and_not_blamed(simulated):
+    write_tests(simulated, PROVOKES)
+    simulated.run("run", "--tests", "--", sys.executable, *PYTEST.split()[1:], status=1)
+    verdict = simulated.report()["verdict"]
+    assert (verdict["cause"], verdict["retry"]) == ("other", False)
+    assert "ended on a lack of GPU memory" in verdict["message"]

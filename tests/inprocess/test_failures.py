@@ -141,6 +141,64 @@ def test_an_error_gives_its_kind_and_numbers_and_nothing_else(error, kind, numbe
     assert recognize(error, str) == (kind and {"failure": kind, **numbers})
 
 
+def raised(error):
+    """The error as a `raise` in the job's own code makes it."""
+    try:
+        raise error
+    except BaseException as caught:
+        return caught
+
+
+@pytest.mark.parametrize(("error", "kind", "_"), ERRORS, ids=[str(row[0])[:40] for row in ERRORS])
+def test_the_job_may_raise_a_frameworks_words_itself(error, kind, _):
+    assert kind_of(raised(error)) == kind
+    error.__traceback__ = None
+
+
+WORDS = "CUDA out of memory"
+LOGGED = f'Traceback (most recent call last):\n  File "a.py", line 1, in step\nRuntimeError: {WORDS}\n'
+MESSAGES = [
+    (ValueError(f"expected '{WORDS}' in the log"), None),
+    (ValueError(WORDS), None),
+    (KeyError(WORDS), None),
+    (TypeError(f"bad label: {WORDS}"), None),
+    (FileNotFoundError(2, "No such file or directory", f"logs/{WORDS}.txt"), None),
+    (RuntimeError(f'the log has no line "{WORDS}"'), None),
+    (RuntimeError(f"the log never mentions {WORDS}"), None),
+    (RuntimeError(f"missing from the log: {WORDS}"), None),
+    (RuntimeError(f"{WORDS} was not raised"), None),
+    (RuntimeError("the docs explain Address already in use badly"), None),
+    (RuntimeError(f"the loss is too high:\n{WORDS}\nstep done"), None),
+    (RuntimeError(f"the loss is too high:\n{LOGGED}"), None),
+    (RuntimeError(f"expected a clean log:\n{LOGGED}"), None),
+    (subprocess.CalledProcessError(1, "train", stderr=f"{LOGGED}step done\nbad loss"), "child_failed"),
+    (RuntimeError(f"cannot load the model: {WORDS}"), OOM),
+    (RuntimeError(f"cannot load the model: RuntimeError('{WORDS}')"), OOM),
+    (RuntimeError(f"Worker failed with error '{WORDS}', please check the stack trace"), OOM),
+    (RuntimeError(f"the server exited:\nloading\n{WORDS}"), OOM),
+    (RuntimeError(f"Process 0 exited with error code 10 and exception:\n{LOGGED}\nTo run this test"), OOM),
+    (
+        OSError(98, "error while attempting to bind on address ('', 80): address already in use"),
+        "port_in_use",
+    ),
+]
+
+
+@pytest.mark.parametrize(("error", "kind"), MESSAGES, ids=[str(row[0])[:50] for row in MESSAGES])
+def test_an_exception_that_only_speaks_of_an_error_is_not_that_error(error, kind):
+    assert kind_of(raised(error)) == kind
+
+
+def test_a_check_that_wanted_other_words_is_no_cause():
+    with pytest.raises(BaseException, match="did not match") as caught:  # noqa: SIM117
+        with pytest.raises(RuntimeError, match="bad shape"):
+            allocate()
+    assert kind_of(caught.value) is None
+    with pytest.raises(ValueError, match="invalid literal") as caught:
+        int(WORDS)
+    assert kind_of(caught.value) is None
+
+
 def test_what_a_test_printed_counts_only_for_errors_that_leave_their_cause_there():
     printed = TORCH.format("CUDA")
     assert kind_of(RuntimeError("Engine core initialization failed"), printed) == OOM
@@ -154,6 +212,7 @@ def test_what_a_test_printed_counts_if_a_process_ended_on_it():
     for first_frame, kind in [("<module>", OOM), ("test_recovers", None)]:
         printed = f'Traceback (most recent call last):\n  File "a.py", line 1, in {first_frame}\n{last_lines}'
         assert kind_of(AssertionError("the server is gone"), printed) == kind
+        assert kind_of(AssertionError("the loss is too high"), printed) is None
 
 
 def test_a_reset_counts_during_a_download():

@@ -7,6 +7,17 @@ from ci_gpu.model.units import MIB
 
 OOM = "CUDA out of memory. Tried to allocate 20.00 MiB."
 LLAMA = "ggml_backend_cuda_buffer_type_alloc_buffer: allocating 96.00 MiB on device 1: cudaMalloc failed: out of memory"  # noqa: E501
+LLAMA_GIVES_UP = (
+    "alloc_tensor_range: failed to allocate CUDA0 buffer of size 100663296\n"
+    "llama_model_load: error loading model: unable to allocate CUDA0 buffer\n"
+    "main: exiting due to model loading error"
+)
+ADVICE = (
+    "CUDA kernel errors might be asynchronously reported at some other API call.\n"
+    "For debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
+    "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.\n"
+)
+HANG = "HW Exception by GPU node-2 (Agent handle: 0x55) reason :GPU Hang"
 WATCHDOG = (
     "[rank2]:[E101 ProcessGroupNCCL.cpp:629] [Rank 2] Watchdog caught collective operation timeout: "
     "WorkNCCL(SeqNum=7, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=600000) ran for 600011 ms"
@@ -33,13 +44,86 @@ OUTPUTS = {
     ),
     "a logged traceback": (CAUGHT, DOUBTFUL),
     "a bare line": (OOM, DOUBTFUL),
-    "a line after which the program went on": (f"{OOM}\n{STEPS}", []),
+    "a line after which the program went on": (f"{OOM}\n{STEPS}", DOUBTFUL),
     "the same, and the line again": (f"{OOM}\n{STEPS}{OOM}", DOUBTFUL),
-    "a failed test's last line, before others": (f"{OOM}\nTest Failed.\n{STEPS}", DOUBTFUL),
-    "a script's end, before another's output": (UNCAUGHT + STEPS, SURE),
+    "a failed test's last line, before others": (f"{OOM}\nTest Failed.\n{STEPS}", SURE),
+    "the same in CTest's own log": (
+        f"1/1 Testing: a\n{OOM}\n<end of output>\nTest time =   0.01 sec\n-----\nTest Failed.",
+        SURE,
+    ),
+    "one line before a failed test's end": (f"{OOM}\nerror: the loss is too high\nTest Failed.", DOUBTFUL),
+    "before GoogleTest's assertion": (
+        f"[ RUN      ] A.b\n{LLAMA}\na.cc:5: Failure\nExpected equality\n[  FAILED  ] A.b",
+        DOUBTFUL,
+    ),
+    "GoogleTest's exception": (
+        f'C++ exception with description "{OOM}" thrown in the test body.\nfreeing\n[  FAILED  ] A.b',
+        SURE,
+    ),
+    "llama.cpp gives up": (f"{LLAMA}\n{LLAMA_GIVES_UP}", SURE),
+    "llama.cpp tries again": (f"{LLAMA}\nW retrying without pipeline parallelism", DOUBTFUL),
+    "llama.cpp goes on": (f"{LLAMA}\nmain: server is listening", DOUBTFUL),
+    "a traceback that a script's top level printed, and one more line": (UNCAUGHT + "step done", DOUBTFUL),
+    "a script's end, with PyTorch's advice and make's": (
+        traceback("<module>", f"RuntimeError: CUDA error: out of memory\n{ADVICE}\nmake: *** [a] Error 1"),
+        SURE,
+    ),
+    "a script's end, before Buildkite's hooks": (
+        f"{UNCAUGHT}^^^ +++\n🚨 Error: The command exited with status 1\n{STEPS}",
+        SURE,
+    ),
+    "a script's end, and the launcher's after its peers' output": (
+        UNCAUGHT + "step done\n" * 20 + traceback("<module>", "api.ChildFailedError: "),
+        [*SURE, "child_failed"],
+    ),
+    "a rank's end, before its peers' output": (
+        traceback("<module>", f"RuntimeError: {OOM}", "[rank1]: ") + STEPS,
+        SURE,
+    ),
+    "a probe's end, and then another known error": (
+        traceback("<module>", "RuntimeError: No CUDA GPUs are available") + UNCAUGHT,
+        ["no_device?", *SURE],
+    ),
+    "a loader's worker": (
+        traceback(
+            "<module>", f"torch.OutOfMemoryError: Caught OutOfMemoryError in a worker\nOriginal {CAUGHT}"
+        ),
+        SURE,
+    ),
+    "NCCL's last error": (
+        traceback("<module>", "DistBackendError: NCCL error\nLast error:\nCuda failure 2 'out of memory'"),
+        SURE,
+    ),
+    "NCCL's watchdog, before the other ranks' output": (f"{WATCHDOG}\n{STEPS}", ["collective_timeout"]),
+    "a timeout that was caught": (
+        "Timed out waiting 100ms for recv operation\nok so far",
+        ["collective_timeout?"],
+    ),
+    "an abort, and then a run that went well": (f"{HANG}\n{STEPS}", ["gpu_hang?"]),
+    "an abort, and then another exception": (
+        f"{HANG}\n" + traceback("<module>", "ValueError: bad"),
+        ["gpu_hang?"],
+    ),
+    "a KeyError": (traceback("<module>", f"KeyError: '{OOM}'"), []),
+    "an exception that looked for it": (traceback("<module>", f"RuntimeError: no '{OOM}' in the log"), []),
+    "pytest.raises with another pattern": (
+        f"=== FAILURES ===\nE   RuntimeError: {OOM}\n\nDuring handling of the above exception, another "
+        "exception occurred:\n\nE   AssertionError: Regex pattern did not match.",
+        DOUBTFUL,
+    ),
+    "a subprocess of a test that failed otherwise": (
+        f"=== FAILURES ===\nE   assert 1 == 2\n--- Captured stderr call ---\n{UNCAUGHT}",
+        DOUBTFUL,
+    ),
+    "the same without capture": (f"a.py::t {UNCAUGHT}FAILED\n=== FAILURES ===\nE   assert 1 == 2", DOUBTFUL),
+    "a server of a test that lost it": (
+        f"=== FAILURES ===\nE   ConnectionRefusedError: no\n--- Captured stderr call ---\n{UNCAUGHT}1 failed",
+        SURE,
+    ),
+    "a script's end, before another's output": (UNCAUGHT + STEPS, DOUBTFUL),
     "an engine's logged error, and its server's long traceback": (
         CAUGHT + traceback("<module>", f"{STEPS}RuntimeError: Engine core initialization failed", "(API) "),
-        [*DOUBTFUL, "child_failed"],
+        [*SURE, "child_failed"],
     ),
     "urllib's download": (traceback("<module>", DOWNLOAD_FRAME + HTTP_503), ["download"]),
     "urllib's other requests": (traceback("<module>", HTTP_503), []),
@@ -47,8 +131,9 @@ OUTPUTS = {
         traceback("fetch", f"{DOWNLOAD_FRAME}OSError: no file") + traceback("<module>", HTTP_503),
         [],
     ),
-    "caught, and then another error": (CAUGHT + traceback("<module>", "ValueError: bad"), []),
-    "a server's end, and then its client's": (UNCAUGHT + traceback("<module>", "ValueError: bad"), SURE),
+    "caught, and then another error": (CAUGHT + traceback("<module>", "ValueError: bad"), DOUBTFUL),
+    "a probe's end, and then another error": (UNCAUGHT + traceback("<module>", "ValueError: bad"), DOUBTFUL),
+    "a server's end, and then its client's": (UNCAUGHT + traceback("<module>", "EOFError"), SURE),
     "the cause of another error": (
         f"{CAUGHT}\nThe above exception was the direct cause of the following exception:\n\n"
         + traceback("<module>", "RuntimeError: cannot load"),
@@ -69,7 +154,7 @@ OUTPUTS = {
     "pytest's report": (f"=== FAILURES ===\nE       torch.OutOfMemoryError: {OOM}", SURE),
     "printed by a test that failed otherwise": (
         f"=== FAILURES ===\nE       assert 1 == 2\n--- Captured stdout call ---\n{OOM}",
-        [],
+        DOUBTFUL,
     ),
     "unittest's report": (f"ERROR: test_a (a.A.test_a)\n{CAUGHT}FAILED (errors=1)", SURE),
     "a test of pytest that passed": (f"a.py::t {UNCAUGHT}PASSED\n", []),
@@ -90,7 +175,7 @@ OUTPUTS = {
         SURE,
     ),
     "a test that aborts after a failure and a pass": (f"[  FAILED  ] A.a\n[       OK ] A.b\n{LLAMA}", SURE),
-    "ROCm": ("HW Exception by GPU node-2 (Agent handle: 0x55) reason :GPU Hang", ["gpu_hang"]),
+    "ROCm": (HANG, ["gpu_hang"]),
     "a C++ exception": (
         "  what():  CUDA error: an illegal memory access was encountered",
         ["illegal_access"],

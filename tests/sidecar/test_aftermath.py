@@ -14,9 +14,10 @@ NEXT = 'sh -c "until grep -rqs has_script_gone_on.:.true $CI_GPU_INBOX; do sleep
     [
         (f"{PROBE} || true; {NEXT}; exit $?", "other"),
         (f"{PROBE} || true; exec {NEXT}", "other"),
+        (f"{PROBE} || true; false", "other"),
         (f"set -e; {PROBE}; echo never", "host_out_of_memory"),
     ],
-    ids=["another command", "exec", "it fails with the command"],
+    ids=["another command", "exec", "only built-in commands", "it fails with the command"],
 )
 def test_whether_the_script_went_on(simulated, script, cause):
     simulated.run("run", "--python-hook", "--", "sh", "-c", script, status=1)

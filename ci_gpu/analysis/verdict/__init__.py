@@ -16,6 +16,7 @@ from ci_gpu.analysis.verdict import (
     timeout,
 )
 from ci_gpu.analysis.verdict.failed_run import FailedRun, distinct
+from ci_gpu.analysis.verdict.unlinked_errors import unlinked_errors
 from ci_gpu.report.types import RunReport, Verdict
 
 # In order of precedence: the first cause with evidence becomes the verdict.
@@ -65,6 +66,8 @@ def _has_failed_without_status(evidence: Evidence, run: RunReport) -> bool:
 def _first_with_evidence(failed: FailedRun) -> Verdict:
     for cause in _CAUSES:
         verdict = cause(failed)
+        if verdict and verdict.cause in ("stall", "timeout"):  # the job may have waited for a dead server
+            return verdict._replace(message=" ".join([verdict.message, *unlinked_errors(failed)]))
         if verdict:
             return verdict
     return other.verdict(failed)

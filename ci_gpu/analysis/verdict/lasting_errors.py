@@ -1,6 +1,7 @@
 """Chooses the recorded errors that can have failed the job.
 
-A job survives many errors: a test provokes one in a subprocess, a rerun passes, or a script goes on.
+A job survives many errors: a test provokes one in a subprocess, a rerun passes, or a script goes on. So an
+error in one process explains a failure in another only if something links the two.
 """
 
 from collections import defaultdict
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from ci_gpu.analysis.evidence import Evidence
 from ci_gpu.analysis.observations import FailureReport
 from ci_gpu.analysis.running_tests import running_by_time
+from ci_gpu.inprocess.symptoms import SYMPTOMS
 from ci_gpu.model.records import Failure
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.types import TestReport
@@ -41,24 +43,77 @@ def lasting_errors(
     for failure in failures:
         by_place[failure.error.seen_in].append(failure)
     lasting = _of_failed_tests(evidence, by_place["test"], went_wrong)
-    in_tests, outside_tests = _sort_exits(evidence, by_place["exit"], went_wrong)
-    lasting += in_tests
+    in_tests, outside_tests = sort_exits(evidence, by_place["exit"], went_wrong)
+    lasting += _not_survived_by_tests(evidence, in_tests, lasting, went_wrong)
     lasting += _not_survived(evidence, outside_tests, lasting, end)
     lasting.sort(key=lambda failure: failure.error.time_ns)
     seen_kinds = {failure.error.failure for failure in (*by_place["test"], *by_place["exit"])}
     lasting_kinds = {failure.error.failure for failure in lasting}
-    has_own_error = bool(lasting) or any(test.outcome in ("failed", "error") for test in went_wrong)
+    own_errors = [failure.error for failure in lasting]
     for failure in by_place["log"]:
-        if failure.error.failure == "unrecognized":
+        error = failure.error
+        if error.failure == "unrecognized" or error.may_be_caught:
             continue
         # An error that was seen in its process has been judged there, with more evidence than a log has.
         # But only a log knows that the process was one of CTest's tests, which CTest always goes past.
-        judged_kinds = lasting_kinds if failure.error.is_in_failed_test else seen_kinds
-        is_judged = failure.error.failure in judged_kinds
-        is_doubtful = failure.error.may_be_caught and has_own_error
-        if not is_judged and not is_doubtful:
+        judged_kinds = lasting_kinds if error.is_in_failed_test else seen_kinds
+        is_linked = error.is_in_failed_test or not own_errors or _is_followed_by_any(error, own_errors)
+        if is_linked and error.failure not in judged_kinds:
             lasting.append(failure)
     return lasting
+
+
+def _is_followed_by_any(error: Failure, others: Sequence[Failure]) -> bool:
+    """Whether any of the other errors can be the effect of this error, which was in another process."""
+    for other in others:
+        if other.is_about_other_process or other.failure in SYMPTOMS or _are_peers(error, other):
+            return True
+        if other.failure == error.failure and other.failure != "unrecognized":  # passed on, as by `mp.spawn`
+            return True
+    return False
+
+
+def _are_peers(one: Failure, other: Failure) -> bool:
+    return None not in (one.rank, other.rank) and one.rank != other.rank
+
+
+def _not_survived_by_tests(
+    evidence: Evidence,
+    exits: Sequence[FailureReport],
+    of_tests: Sequence[FailureReport],
+    went_wrong: Sequence[TestReport],
+) -> list[FailureReport]:
+    """The errors that ended a process of a failed test, and that the test's own failure points to."""
+    by_test = defaultdict(list)
+    for failure in (*of_tests, *exits):
+        by_test[failure.error.test].append(failure.error)
+    runners = {test.process for test in went_wrong}
+    commands = {test.id for test in went_wrong if test.runner in ("command", "bazel")}
+    lasting = []
+    for failure in exits:
+        error = failure.error
+        # A client can notice that its server is gone before the server has reported why.
+        others = [other for other in by_test[error.test] if other is not error]
+        own_errors = [other for other in others if _is_of_runner(other, runners)]
+        if _is_of_runner(error, runners):
+            is_linked = True
+        elif any(_is_of_next_command(evidence, other, error) for other in others):
+            is_linked = False
+        elif own_errors:
+            is_linked = _is_followed_by_any(error, own_errors)
+        elif error.test in commands:
+            is_linked = not error.may_be_ignored
+        else:
+            # The test hung or died. It is sure to have waited only for a rank, since the other ranks do.
+            is_linked = error.rank is not None
+        if is_linked:
+            lasting.append(failure)
+    return lasting
+
+
+def _is_of_runner(error: Failure, runners: set[str | None]) -> bool:
+    """Whether an error is a test's own, or has ended the process that runs the test."""
+    return error.seen_in == "test" or (error.process in runners and error.child_pid is None)
 
 
 def _of_failed_tests(
@@ -86,7 +141,7 @@ def _key(error: Failure) -> object:
     return error.test, error.failure, error.rank
 
 
-def _sort_exits(
+def sort_exits(
     evidence: Evidence, exits: Sequence[FailureReport], went_wrong: Sequence[TestReport]
 ) -> tuple[list[FailureReport], list[FailureReport]]:
     """Returns the errors that ended a process of a failed test, and those that belong to no test.
@@ -127,7 +182,9 @@ def _not_survived(
         has_gone_on = error.rank is None and last_pass_ns > error.time_ns
         if has_gone_on or any(_is_of_next_command(evidence, other, error) for other in later):
             continue
-        if error.rank is None and _may_have_been_ignored(evidence, error, end, is_last=not later):
+        if later and not _is_followed_by_any(error, later):
+            continue
+        if not later and _may_have_been_ignored(evidence, error, end):
             continue
         next_failure_ns = min((other.time_ns for other in later), default=end.time_ns)
         was_waited_for = any(other.failure in _AFTER_WAITING for other in later)
@@ -136,9 +193,11 @@ def _not_survived(
     return lasting
 
 
-def _may_have_been_ignored(evidence: Evidence, error: Failure, end: JobFailure, *, is_last: bool) -> bool:
-    """Whether the job's script is known to have gone past a failed process, as with `|| true`."""
-    if not is_last:  # A later error, such as that of a server's client, links it to the job's failure.
+def _may_have_been_ignored(evidence: Evidence, error: Failure, end: JobFailure) -> bool:
+    """Whether the job's script may have gone past a failed process, as with `|| true`."""
+    if error.may_be_ignored:
+        return True
+    if error.rank is not None:
         return False
     process = evidence.observed.python_processes.get(error.process)
     if process and process.has_script_gone_on:
@@ -149,6 +208,5 @@ def _may_have_been_ignored(evidence: Evidence, error: Failure, end: JobFailure, 
 
 def _is_of_next_command(evidence: Evidence, later: Failure, earlier: Failure) -> bool:
     """Whether the later error is in a process that the job started after the earlier error."""
-    are_peers = None not in (later.rank, earlier.rank) and later.rank != earlier.rank
     process = evidence.observed.python_processes.get(later.process)
-    return not are_peers and process is not None and process.time_ns > earlier.time_ns
+    return not _are_peers(later, earlier) and process is not None and process.time_ns > earlier.time_ns

@@ -1,8 +1,8 @@
 """The cause `other`: no cause is certain, so the verdict says how the job ended and gives any hints."""
 
 from ci_gpu.analysis.evidence import usable_bytes
-from ci_gpu.analysis.running_tests import running_by_time
 from ci_gpu.analysis.verdict.failed_run import FailedRun, distinct, ranks_of, subject_of, time_of
+from ci_gpu.analysis.verdict.unlinked_errors import unlinked_errors
 from ci_gpu.inprocess.symptoms import SYMPTOMS
 from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
 from ci_gpu.report.names import count, listing, quoted
@@ -24,7 +24,7 @@ _FULL_WITHIN_NS = 10 * NS_PER_S  # how long a program may take to end after it h
 def verdict(failed: FailedRun) -> Verdict:
     """Describes a failure that no other cause explains."""
     full_devices = _full_devices(failed)
-    hints_from_errors = [*_first_error(failed), *_survived_error(failed), *_contested_device(failed)]
+    hints_from_errors = [*_first_error(failed), *unlinked_errors(failed), *_contested_device(failed)]
     hints_from_node = [*_fullness(failed, full_devices), *_fault_of_unknown_owner(failed), *_oom_kill(failed)]
     sentences = [
         _how_it_ended(failed),
@@ -118,33 +118,6 @@ def _first_error(failed: FailedRun) -> list[str]:
     if error.failure == "killed" and error.rank is not None and error.seen_in != "test":
         return [f"{subject_of(error)} was killed."]
     return [f"{subject_of(error)} ended on {_ERRORS[error.failure]}."] if error.failure in _ERRORS else []
-
-
-def _survived_error(failed: FailedRun) -> list[str]:
-    """Mentions a lack of memory that the job may have survived, since its link to the failure is unknown."""
-    all_errors = (failure.error for failure in failed.all_failures)
-    errors = [error for error in all_errors if error.failure == "out_of_memory" and not error.test]
-    running = running_by_time(failed.report.tests, (error.time_ns for error in errors))
-    for error in errors:
-        if error.may_be_caught:
-            return ["A log mentions a lack of GPU memory, but the program may have got over it."]
-        if error.seen_in == "exit" and not running[error.time_ns]:
-            when = format_duration_ns(error.time_ns)
-            return [f"{subject_of(error)} ran out of GPU memory at {when}, but the job went on."]
-    return _survived_exception(failed)
-
-
-def _survived_exception(failed: FailedRun) -> list[str]:
-    """Mentions the last exception that the job's script went past, if no other error was seen."""
-    if failed.failures or failed.failed_tests:
-        return []
-    for error in (failure.error for failure in reversed(failed.all_failures)):
-        is_in_a_test = any(test.was_running_at(error.time_ns) for test in failed.report.tests)
-        if error.seen_in == "exit" and not is_in_a_test:
-            when = format_duration_ns(error.time_ns)
-            what = "crashed" if error.child_pid else "ended on an exception"
-            return [f"{subject_of(error)} {what} at {when}, but the job went on."]
-    return []
 
 
 def _fullness(failed: FailedRun, devices: list[DeviceReport]) -> list[str]:
