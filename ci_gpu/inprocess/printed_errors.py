@@ -64,7 +64,7 @@ _NATIVE_FORMS = {
 _AFTERMATH = re.compile(
     r"^(?:\s|#|[^A-Za-z]*$)|frame #|most recent call|Extension modules:|above exception|Exception raised from"
     r"|(?i:\bwarn|\bexit|\babort|\bterminat|\bkill|\bshut(?:ting )?down|\bcleaning up)|Warning\b"
-    r"|\b[WE]\d{3,4} |\*\*\*|^Failures:|Root Cause"
+    r"|\b[WE]\d{3,4} |\*\*\*|^Failures:|Root Cause|^\[[A-Z_]+\] $|Test +#\d+: "
     r"|^<end of output>|^Test time =|^CMake Error|ninja: build stopped"
     # The later lines of PyTorch's and llama.cpp's errors.
     r"|asynchronously reported|CUDA_LAUNCH_BLOCKING|AMD_SERIALIZE_KERNEL|_DSA`|Search for `|^[\w ()]+ : +\d"

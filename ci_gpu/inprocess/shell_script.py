@@ -30,7 +30,7 @@ _EXITS_WITH_VARIABLE = re.compile(r"""(?:\bexit|--exit-status)[ =]"?\$""")
 _PROGRAM_WORDS = 3  # An interpreter and an option may come before the word that the script has.
 
 
-class _Command(NamedTuple):
+class _ShellCommand(NamedTuple):
     """A simple command or a keyword, and the operator after it."""
 
     words: list[str]
@@ -42,14 +42,14 @@ def fails_with(script: str, options: Sequence[str], argv: Sequence[str]) -> bool
     script = _HERE_DOCUMENT.sub(r"\2", script)
     commands = _commands(_FUNCTION_KEYWORD.sub(r"\1() ", script))
     reader = _Script(
-        [_Command(["set", *options]), *commands], _EXITS_WITH_VARIABLE.search(script) is not None
+        [_ShellCommand(["set", *options]), *commands], _EXITS_WITH_VARIABLE.search(script) is not None
     )
     places = [index + 1 for index, command in enumerate(commands) if _may_have_started(command.words, argv)]
     return bool(places) and all(map(reader.fails_with, places))
 
 
-def _commands(script: str) -> list[_Command]:
-    commands: list[_Command] = []
+def _commands(script: str) -> list[_ShellCommand]:
+    commands: list[_ShellCommand] = []
     words: list[str] = []
     is_after_closer = False
     for token in _TOKEN.finditer(script):
@@ -59,18 +59,18 @@ def _commands(script: str) -> list[_Command]:
             words += shlex.split(word)
         elif word or operator in "()":
             if words:
-                commands.append(_Command(words, "(" if operator == "(" else ";"))
-            commands.append(_Command([word or operator]))
+                commands.append(_ShellCommand(words, "(" if operator == "(" else ";"))
+            commands.append(_ShellCommand([word or operator]))
             words = []
             is_after_closer = (word or operator) in _CLOSERS.values()
         elif token["operator"]:
             if words:
-                commands.append(_Command(words, operator))
+                commands.append(_ShellCommand(words, operator))
             elif is_after_closer:
                 commands[-1] = commands[-1]._replace(operator=operator)
             words = []
             is_after_closer = False
-    return [*commands, _Command(words)] if words else commands
+    return [*commands, _ShellCommand(words)] if words else commands
 
 
 def _may_have_started(words: list[str], argv: Sequence[str]) -> bool:
@@ -85,8 +85,8 @@ def _may_have_started(words: list[str], argv: Sequence[str]) -> bool:
 class _Script:
     """Follows a failure through a script's commands. An index is a command's place among them."""
 
-    def __init__(self, commands: list[_Command], exits_with_variable: bool) -> None:
-        self._commands = [*commands, _Command([""])]  # The last stands for the script's end.
+    def __init__(self, commands: list[_ShellCommand], exits_with_variable: bool) -> None:
+        self._commands = [*commands, _ShellCommand([""])]  # The last stands for the script's end.
         self._exits_with_variable = exits_with_variable
         self._closers: dict[int, int] = {}  # the end of each compound command, by its start
         self._enclosing: list[int | None] = []  # the start of the compound command around each command
@@ -169,5 +169,5 @@ class _Script:
         return self._commands[index].words[0]
 
 
-def _calls(command: _Command, function: str) -> bool:
+def _calls(command: _ShellCommand, function: str) -> bool:
     return command.words[0] == function and command.operator != "("

@@ -51,6 +51,10 @@ OUTPUTS = {
         f"1/1 Testing: a\n{OOM}\n<end of output>\nTest time =   0.01 sec\n-----\nTest Failed.",
         SURE,
     ),
+    "the same with --output-log": (
+        f"1: {OOM}\n[HANDLER_OUTPUT] \n1/1 Test #1: a ....\n***Failed    0.01 sec",
+        SURE,
+    ),
     "one line before a failed test's end": (f"{OOM}\nerror: the loss is too high\nTest Failed.", DOUBTFUL),
     "before GoogleTest's assertion": (
         f"[ RUN      ] A.b\n{LLAMA}\na.cc:5: Failure\nExpected equality\n[  FAILED  ] A.b",
