@@ -1,21 +1,18 @@
 """The sidecar's event loop, which waits for ticks, probe results, inbox messages and stop conditions."""
 
 from collections.abc import Callable
-from typing import Any, get_args
 
 from ci_gpu.ci.steps import StepWatcher
 from ci_gpu.host.host_sampler import HostSampler
 from ci_gpu.model.devices import Container
-from ci_gpu.model.job import JobStatus
-from ci_gpu.model.records import End, Mark, PythonProcess, is_cancel
+from ci_gpu.model.records import End
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.locks import wait_until
 from ci_gpu.sampler.supervisor.sampler import Sampler
 from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.container_wait import ContainerWait
 from ci_gpu.sidecar.directory import ControlDirectory
-from ci_gpu.sidecar.marks import RunningTests, record_from
-from ci_gpu.sidecar.memory_pace import MemoryPace
+from ci_gpu.sidecar.job_messages import JobMessages
 from ci_gpu.sidecar.recorder import Recorder
 from ci_gpu.sidecar.signals import StopSignals
 from ci_gpu.sidecar.watched import WatchedProcess
@@ -26,22 +23,6 @@ _LONGEST_SLEEP_NS = 2 * NS_PER_S
 # How often to poll for events that no descriptor signals: a killed `pause`, or an exit without a pidfd.
 _POLL_NS = NS_PER_S // 4
 _RENEW_DIRECTORY_EVERY_NS = NS_PER_S // 2
-_CHECK_TESTS_EVERY_NS = NS_PER_S // 12
-# After a test's mark, inbox reads are deferred this long, so that a fast suite's marks are batched.
-_INBOX_DEFERRAL_NS = NS_PER_S // 10
-# A mark may predate the run by this much, as with `ci-gpu watch $$ & ci-gpu mark build`.
-_EARLY_MARK_NS = 2 * NS_PER_S
-_TEST_RUNNER_KINDS = (
-    "python_process",
-    "child_memory",
-    "collected",
-    "test_timer",
-    "failure",
-    "test_start",
-    "test_end",
-    "fixture",
-    "session_end",
-)
 
 
 class EventLoop:
@@ -68,15 +49,10 @@ class EventLoop:
         self._host = host
         self._steps = steps
         self._needs_devices = needs_devices  # whether the run ends at once if there is no device
-        self._tests = RunningTests()
-        self._pace = MemoryPace(sampler, self._tests, peak_interval_s)
+        self._messages = JobMessages(sampler, recorder, directory, clock, peak_interval_s)
         self._is_paused = False
-        self._has_seen_cancel = False
         self._end: End | None = None  # set once there is a reason to end
-        self._start_ns = clock.now_ns()
         self._next_renewal_ns = 0
-        self._next_test_check_ns = 0
-        self._inbox_deferred_until_ns = 0  # 0 while it does not apply
 
     def run(
         self,
@@ -105,7 +81,7 @@ class EventLoop:
             may_have_ended = must_poll_process or is_starting or pidfd in readable
             self._check_for_end(orders, watched if may_have_ended else None, readable)
             self._step(readable)
-            if self._end:
+            if self._end or self._messages.stop:
                 break
             if is_starting and self._has_started():
                 is_starting = False
@@ -121,8 +97,8 @@ class EventLoop:
         """After a signal has ended the run, waits briefly to learn whether the job was cancelled too."""
 
         def has_seen_cancel() -> bool:
-            self._read_messages()
-            return self._has_seen_cancel
+            self._messages.read()
+            return self._messages.has_seen_cancel
 
         if not wait_until(has_seen_cancel, self._signals.left_s(timeouts.CANCEL_NOTICE_S)):
             return end
@@ -148,10 +124,12 @@ class EventLoop:
 
     def _finish(self, *, is_attended: bool) -> End:
         """Collects the last messages and readings, and returns the run's last record."""
-        self._read_messages()
+        self._messages.read()
+        if self._messages.stop:
+            self._end = self._messages.stop
         end = self._end if self._end else End(0, "signal")
         if end.exit_status is not None:
-            self._end_dead_tests()
+            self._messages.end_dead_tests()
         self._host.finish(self._clock.now_ns())
         self._record_steps()
         end = end._replace(time_ns=self._clock.now_ns())
@@ -179,12 +157,12 @@ class EventLoop:
         """Sleeps until there is something to do, and returns the readable descriptors."""
         now_ns = self._clock.now_ns()
         descriptors = end_descriptors + self._sampler.descriptors()
-        is_polling = must_poll_process or self._is_paused or self._pace.is_testing()
+        is_polling = must_poll_process or self._is_paused or self._messages.is_testing
         latest_ns = now_ns + (_POLL_NS if is_polling else _LONGEST_SLEEP_NS)
         if self._container_wait:
             descriptors.append(self._container_wait.descriptor)
-        if self._inbox_deferred_until_ns:
-            latest_ns = self._inbox_deferred_until_ns
+        if self._messages.next_read_ns is not None:
+            latest_ns = self._messages.next_read_ns
         elif self._directory.inbox:
             descriptors.append(self._directory.inbox.descriptor)
         return self._clock.wait(descriptors, self._sampler.next_wake_ns(now_ns, latest_ns))
@@ -194,11 +172,9 @@ class EventLoop:
         now_ns = self._clock.now_ns()
         inbox = self._directory.inbox
         was_woken = inbox is not None and inbox.descriptor in readable
-        # Read when the deferral ends, because the plugin does not send a wake-up for every message.
-        if 0 < self._inbox_deferred_until_ns <= now_ns:
-            self._inbox_deferred_until_ns = 0
-            self._read_inbox()
-        elif was_woken or self._is_paused:
+        next_read_ns = self._messages.next_read_ns
+        is_read_due = next_read_ns is not None and next_read_ns <= now_ns
+        if was_woken or is_read_due or self._is_paused:
             self._read_inbox()
         if self._container_wait and self._container_wait.found:
             self._follow_container(self._container_wait.found)
@@ -212,10 +188,8 @@ class EventLoop:
         if now_ns >= self._next_renewal_ns:
             self._next_renewal_ns = now_ns + _RENEW_DIRECTORY_EVERY_NS
             self._directory.renew()
-        self._pace.step(now_ns)
-        if self._tests and now_ns >= self._next_test_check_ns:
-            self._next_test_check_ns = now_ns + _CHECK_TESTS_EVERY_NS
-            self._end_dead_tests()
+        if self._messages.is_testing:
+            self._messages.step(now_ns)
         self._recorder.record_notes()
 
     def _follow_container(self, container: Container) -> None:
@@ -230,47 +204,14 @@ class EventLoop:
             for mark in self._steps.take_marks():
                 self._recorder.add(mark)
 
-    def _end_dead_tests(self) -> None:
-        """Records an end for each test whose process has died."""
-        if dead := self._tests.dead_processes():
-            self._read_messages()  # A process may have sent its test_end just before it exited.
-            for mark in self._tests.ends_for(dead, self._clock.now_ns()):
-                self._recorder.add(mark)
-                self._tests.note(mark)
-            self._pace.apply()
-
     def _read_inbox(self) -> None:
         """Acts on the new messages, and on any request to stop or to pause."""
         inbox = self._directory.inbox
         is_stop_asked = inbox.clear_wake() if inbox else False
-        self._read_messages()
+        self._messages.read()
         if is_stop_asked and self._end is None:
             self._end = End(self._clock.now_ns(), "stop")
-        self._pace.apply()
         self._follow_pause()
-
-    def _read_messages(self) -> None:
-        if self._directory.inbox:
-            for message in self._directory.inbox.messages():
-                self._on_message(message)
-        self._recorder.segment.flush()
-
-    def _on_message(self, message: dict[str, Any]) -> None:
-        time_ns = self._clock.from_steady_ns(message["steady_ns"])
-        if not self._start_ns - _EARLY_MARK_NS <= time_ns <= self._clock.now_ns():
-            return  # left over from an earlier run
-        if message.get("kind") == "stop" and time_ns >= self._start_ns:
-            self._end = _end_from(message, time_ns)
-        elif record := record_from(message, max(time_ns, self._start_ns), self._recorder.warn):
-            if isinstance(record, PythonProcess):
-                record = record._replace(test=self._tests.name_in(record.test_process))
-            self._recorder.add(record, more_follow=True)
-            self._has_seen_cancel |= is_cancel(record)
-            kind = message["kind"]
-            if kind in _TEST_RUNNER_KINDS:
-                self._inbox_deferred_until_ns = time_ns + _INBOX_DEFERRAL_NS
-            if isinstance(record, Mark) and kind in ("test_start", "test_end"):
-                self._pace.follow_test(record)
 
     def _follow_pause(self) -> None:
         """Releases the driver while a `ci-gpu pause` runs, and otherwise starts or resumes sampling."""
@@ -289,15 +230,3 @@ class EventLoop:
             self._follow_pause()  # Run again, to take the driver lock before sampling resumes.
         elif not self._container_wait:
             self._sampler.resume()
-
-
-def _end_from(message: dict[str, Any], time_ns: int) -> End:
-    """Builds the End record from a `stop` message, dropping invalid fields."""
-    exit_status = message.get("exit_status")
-    job_status = message.get("job_status")
-    return End(
-        time_ns,
-        "stop",
-        exit_status=exit_status if type(exit_status) is int else None,
-        job_status=job_status if job_status in get_args(JobStatus) else None,
-    )
