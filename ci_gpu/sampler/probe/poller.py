@@ -1,23 +1,18 @@
 """The probe's main loop, which runs the tick schedule and divides time among the kinds of read."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from ci_gpu.devices.common.stand_by import StandBy
-from ci_gpu.devices.source import MetricValues, Source
-from ci_gpu.model.devices import Device, Health
-from ci_gpu.model.metrics import Reading
-from ci_gpu.model.records import GapReason, Sample
+from ci_gpu.devices.source import Source
+from ci_gpu.model.devices import Device
+from ci_gpu.model.records import GapReason
 from ci_gpu.model.units import NS_PER_MS, NS_PER_S
 from ci_gpu.sampler.probe.channel import ProbeChannel
-from ci_gpu.sampler.probe.fill_in import FillIn
-from ci_gpu.sampler.probe.main_reads import MainReads
 from ci_gpu.sampler.probe.mask_watch import MaskWatch
-from ci_gpu.sampler.probe.optional_reads import OptionalReads
 from ci_gpu.sampler.probe.ownership import Ownership
-from ci_gpu.sampler.probe.peaks import Peaks
-from ci_gpu.sampler.probe.processes import ProcessTracker
+from ci_gpu.sampler.probe.sample_builder import SampleMetrics
 from ci_gpu.sampler.probe.schedule import TickSchedule
+from ci_gpu.sampler.probe.source_reads import SourceReads
 from ci_gpu.sampler.protocol import (
     Command,
     CommandDone,
@@ -29,7 +24,6 @@ from ci_gpu.sampler.protocol import (
     StartTicks,
     TickResult,
 )
-from ci_gpu.settings import timeouts
 
 _MAIN_READS_SHARE = 0.85  # The share of a tick for utilization and memory. The rest is for other reads.
 _PREPARE_NS = NS_PER_S // 10
@@ -37,11 +31,8 @@ _BUSY_HOST_NS = NS_PER_S // 4  # On a quick driver, a shorter overrun is attribu
 _QUICK_SENSORS_NS = 20 * NS_PER_MS  # Sensors count as quick if reading all of them takes less than this.
 _STEPS_AT_ONCE_NS = 2 * NS_PER_MS  # How long optional steps may run between two checks for a command.
 _MAX_RECORDING_POLL_NS = 10 * NS_PER_MS
-_LAST_MEMORY_INTERVAL_NS = NS_PER_S * 3 // 2  # Passed to `worth_reading`, which budgets a third of it.
 _IDLE_NS = 3600 * NS_PER_S
 _AT_ONCE_NS = 0  # A wake-up time in the past, meaning "do not sleep".
-
-_Metrics = dict[str, MetricValues]  # by UUID
 
 
 class Poller:
@@ -66,29 +57,18 @@ class Poller:
         self._channel = channel
         self._mask_watch = mask_watch
         self._now_ns = source.host.clock.now_ns
-        self._peaks = Peaks(channel.send)
-        self._processes = ProcessTracker(source, ownership, channel.send)
-        self._main = MainReads(source, self._processes, self._peaks)
-        self._optional = OptionalReads(source, devices, channel.send)
+        self._reads = SourceReads(source, devices, ownership, channel, stand_bys, mask_watch)
+        self._processes = self._reads.processes
+        self._main = self._reads.main
+        self._optional = self._reads.optional
         self._sensors = self._optional.sensors
-        self._health = self._optional.health
         self._inventory = self._optional.inventory
-        self._fill_in = FillIn(
-            source,
-            devices,
-            stand_bys,
-            self._inventory.note_metric_source,
-            self._inventory.is_believable_power,
-        )
-        self._energy_j: dict[str, float] = {}  # by UUID: its counter's latest value
-        self._reused_metrics: _Metrics = {device.uuid: {} for device in devices}  # reused at each tick
         self._schedule: TickSchedule | None = None
         self._why_late: GapReason = "suspended"  # The gap reason to report if the next tick is late.
         self._peak_interval_ns = 0  # 0: memory is read only at ticks
         self._next_memory_ns = 0
         self._is_sensors_turn = False
         self._are_sensors_quick = False
-        self._has_looked = False
         self._skip(source.host.set_aside)
 
     def prepare(self) -> tuple[Device, ...]:
@@ -119,10 +99,11 @@ class Poller:
             case FollowTasks() if self._mask_watch:
                 self._mask_watch.follow(command.pids)
             case LookOnce():
-                self._look(command)
+                self._reads.look(self._devices, command.optional_s)
                 self._send_done()
             case FinishTicks():
-                self._finish(command)
+                self._schedule = None
+                self._reads.read_last(self._devices, reads_memory=command.reads_memory)
                 self._send_done()
 
     def _start(self, command: StartTicks) -> None:
@@ -189,11 +170,11 @@ class Poller:
         tick_ns = schedule.take_tick()
         sample = self._main.read_sample(self._devices, tick_ns + schedule.interval_ns * _MAIN_READS_SHARE)
         self._next_memory_ns = self._now_ns() - sample.duration_ns + self._peak_interval_ns
-        metrics = self._metrics_of(sample)
-        self._read_events()
+        metrics = self._reads.builder.metrics_of(sample)
+        self._reads.read_events()
         self._read_sensors(metrics, schedule.next_tick_ns)
-        sample = self._completed(sample, metrics)
-        self._peaks.flush()
+        sample = self._reads.builder.completed(sample, metrics)
+        self._reads.peaks.flush()
         self._inventory.send_if_complete()
         # Devices read one by one are omitted only for lack of time, whereas a tool may have failed to answer.
         lacks_time = self._source.is_slow or not self._source.reads_all_at_once
@@ -201,7 +182,7 @@ class Poller:
         self._channel.send(TickResult(tick_ns, self._why_late, why_missing, sample))
         self._why_late = "suspended"
 
-    def _read_sensors(self, metrics: _Metrics, next_tick_ns: int) -> None:
+    def _read_sensors(self, metrics: SampleMetrics, next_tick_ns: int) -> None:
         """Adds as many sensor values to `metrics` as this tick has time for."""
         start_ns = self._now_ns()
         if not self._main.is_quick:
@@ -224,7 +205,7 @@ class Poller:
         It always takes at least one step, so that no kind of read is starved.
         """
         while True:
-            self._is_sensors_turn = not self._is_sensors_turn and not self._health.unsubscribed
+            self._is_sensors_turn = not self._is_sensors_turn and not self._optional.health.unsubscribed
             if not self._is_sensors_turn and self._optional.has_steps:
                 self._optional.step()
             elif not next(sensors, False):
@@ -234,41 +215,6 @@ class Poller:
                 return
             if self._is_memory_due(now_ns, until_ns):
                 self._read_memory(until_ns)
-
-    def _metrics_of(self, sample: Sample) -> _Metrics:
-        """Copies a sample's readings into dictionaries, to which sensors and other sources can add."""
-        metrics = {}
-        for reading in sample.readings:
-            values = self._reused_metrics[reading.uuid]
-            values.update(zip(Reading._fields, reading))  # noqa: B905 - `strict` makes it slower
-            values["memory_peak_bytes"] = self._peaks.take_peak(reading)
-            metrics[reading.uuid] = values
-        return metrics
-
-    def _completed(self, sample: Sample, metrics: _Metrics, wait_s: float | None = None) -> Sample:
-        """Builds the final sample from `metrics`, dropping implausible values and filling in missing ones."""
-        for uuid, values in metrics.items():
-            power_w = values["power_w"]
-            if power_w is not None and not self._inventory.is_believable_power(uuid, power_w):
-                values["power_w"] = None
-        self._fill_in.complete(metrics, self._sensors.sensed, wait_s)
-        self._sensors.sensed.clear()
-        readings = []
-        for uuid, values in metrics.items():
-            energy_j = values["energy_j"]
-            if energy_j is not None:
-                if energy_j == self._energy_j.get(uuid) and _is_under_load(values):
-                    values["energy_j"] = None  # A counter that does not advance under load is invalid.
-                self._energy_j[uuid] = energy_j
-            readings.append(tuple.__new__(Reading, values.values()))  # far faster than Reading(**values)
-        return Sample(sample.time_ns, tuple(readings), sample.duration_ns)
-
-    def _read_events(self) -> None:
-        if self._mask_watch:
-            for found in self._mask_watch.take_found():
-                self._channel.send(found)
-        for _ in self._health.read_events():
-            self._channel.flush()
 
     def _is_memory_due(self, now_ns: int, next_tick_ns: int) -> bool:
         """Whether to read memory between ticks now. It is skipped shortly before a tick, which reads it."""
@@ -286,60 +232,3 @@ class Poller:
         # Spend at most half of the time on these reads, because the workload needs the driver too.
         duration_ns = self._now_ns() - start_ns
         self._next_memory_ns = start_ns + max(self._peak_interval_ns, 2 * duration_ns)
-
-    def _look(self, command: LookOnce) -> None:
-        """Takes one whole sample, however long that takes."""
-        budget = self._source.host.lock_budget
-        budget.is_lifted = not self._has_looked  # the first look lists every device's processes
-        self._has_looked = True
-        sample = self._main.read_sample(self._devices, math.inf)
-        budget.is_lifted = False
-        self._read_events()
-        # Reread health, because the driver may report that a lost device needs a reset.
-        if any(reading.status == "lost" for reading in sample.readings):
-            self._health.begin_round(not_before_ns=0)
-        self._step_health(math.inf)
-        metrics = self._metrics_of(sample)
-        sensors = self._sensors.read_in_turn(metrics)
-        until_ns = self._now_ns() + command.optional_s * NS_PER_S
-        while self._now_ns() < until_ns:
-            has_read_sensor = next(sensors, False)
-            if not has_read_sensor and not self._optional.has_steps:
-                break
-            self._optional.step()
-        sample = self._completed(sample, metrics, min(command.optional_s, timeouts.FILL_IN_S))
-        self._channel.send(TickResult(sample.time_ns, "suspended", "timeout", sample))
-
-    def _finish(self, command: FinishTicks) -> None:
-        """Stops the ticks, and does the last read.
-
-        The sidecar may not wait for all of it, so the most important data is read first and sent immediately.
-        """
-        self._schedule = None
-        start_ns = self._now_ns()
-        self._inventory.send_if_changed()
-        self._peaks.flush()
-        self._read_events()
-        self._channel.flush()
-        self._health.begin_round(start_ns)
-        self._step_health(len(self._devices))  # each device's most serious indicator
-        if command.reads_memory and self._source.reads_memory_alone:
-            self._main.read_memory(self._main.worth_reading(self._devices, _LAST_MEMORY_INTERVAL_NS))
-        self._peaks.flush()
-        self._channel.flush()
-        if self._main.is_quick and not self._source.reads_all_at_once:
-            for uuid in self._main.find_lost(self._devices):
-                self._channel.send(Health(uuid, is_lost=True))
-        self._step_health(math.inf)
-
-    def _step_health(self, max_steps: float) -> None:
-        """Continues the current health round, and sends each step's result immediately."""
-        steps = 0
-        while self._health.steps and steps < max_steps:
-            self._health.step()
-            self._channel.flush()
-            steps += 1
-
-
-def _is_under_load(values: MetricValues) -> bool:
-    return bool(values["power_w"] or values["utilization"])

@@ -1,10 +1,10 @@
 """Turns one vendor's probe messages, and its failures to answer, into records."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
-from ci_gpu.model.devices import Device, Health, Inventory
+from ci_gpu.model.devices import Device, Health
 from ci_gpu.model.errors import Warn
-from ci_gpu.model.records import Devices, Fault, Gap, GapReason, Record
+from ci_gpu.model.records import Fault, Gap, GapReason, Record
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.sampler.protocol import (
     CommandDone,
@@ -17,6 +17,7 @@ from ci_gpu.sampler.protocol import (
     StartTicks,
     TickResult,
 )
+from ci_gpu.sampler.supervisor.device_list import DeviceList
 from ci_gpu.sampler.supervisor.explanations import explain_failure, explain_no_devices, explain_retry
 from ci_gpu.sampler.supervisor.faults import FaultDetector
 from ci_gpu.sampler.supervisor.gaps import GapTracker
@@ -42,7 +43,6 @@ class VendorSampler:
         warn: Warn,
     ) -> None:
         self.supervisor = supervisor
-        self.devices: tuple[Device, ...] = ()
         self.why_empty: str | None = None  # Set once it is certain that the job has no device of this vendor.
         self.has_answered = False  # Whether the probe has sent a sample or has failed.
         self._vendor = supervisor.plan.vendor
@@ -50,14 +50,18 @@ class VendorSampler:
         self._warn = warn
         interval_ns = round(supervisor.plan.interval_s * NS_PER_S)
         self._gaps = GapTracker(start_ns, interval_ns, lambda gap: emit_gap(self, gap))
+        self._list = DeviceList(self._vendor, emit)
         self._faults = FaultDetector()
         self._pace = Pace()
         self._tasks = FollowTasks()
         self._why_down: GapReason | None = "starting"  # Why no ticks arrive, or None while they do.
         self._has_overslept = False
         self._last_read_ns: int | None = None  # When the last read was requested, while it is pending.
-        self._narrowed_by: str | None = None
-        self._watches_mask = False
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """The job's devices of this vendor, as last recorded."""
+        return self._list.devices
 
     @property
     def is_on_last_read(self) -> bool:
@@ -138,9 +142,7 @@ class VendorSampler:
             case Opened():
                 self._on_opened(event, now_ns)
             case Inventories():
-                self._record_devices(
-                    _with_inventories(self.devices, event.by_uuid), self._narrowed_by, now_ns
-                )
+                self._list.add_inventories(event.by_uuid, self._record_time_ns(now_ns))
             case ProbeFailure(was_terminated=True):  # The sidecar's own signal is about to follow.
                 self._go_down(event.reason, now_ns)
             case ProbeFailure():
@@ -158,7 +160,7 @@ class VendorSampler:
 
     def _on_tick(self, tick: TickResult, now_ns: int) -> None:
         readings = tick.sample.readings
-        missing = self._missing_by_reason(tick) if len(readings) < len(self.devices) else {}
+        missing = self._missing_by_reason(tick) if len(readings) < len(self._list.devices) else {}
         why_late = tick.why_late if self._why_down is None else self._why_down
         if self._has_overslept and self._is_late(tick):
             why_late = "suspended"
@@ -197,8 +199,7 @@ class VendorSampler:
 
     def _on_opened(self, opened: Opened, now_ns: int) -> None:
         if opened.devices:
-            self._watches_mask = opened.watches_mask
-            self._record_devices(_devices_after_opening(self.devices, opened), opened.narrowed_by, now_ns)
+            self._list.add_opened(opened, self._record_time_ns(now_ns))
             self.supervisor.send(self._pace)
             if self._tasks.pids:
                 self.supervisor.send(self._tasks)
@@ -210,15 +211,6 @@ class VendorSampler:
             self.supervisor.release(now_ns)
         else:
             self._on_failure("driver_error", f"{explanation}; trying again", now_ns)
-
-    def _record_devices(self, devices: tuple[Device, ...], narrowed_by: str | None, now_ns: int) -> None:
-        """Records the list of devices, if it has changed."""
-        if (devices, narrowed_by) != (self.devices, self._narrowed_by):
-            self.devices = devices
-            self._narrowed_by = narrowed_by
-            self._emit(
-                Devices(self._record_time_ns(now_ns), self._vendor, devices, narrowed_by, self._watches_mask)
-            )
 
     def _on_failure(self, reason: GapReason, message: str, now_ns: int) -> None:
         self._go_down(reason, now_ns)
@@ -279,25 +271,3 @@ class VendorSampler:
         Results of the last read use the time of the request, so that they fall within the run.
         """
         return now_ns if self._last_read_ns is None else self._last_read_ns
-
-
-def _with_inventories(devices: Iterable[Device], added: Mapping[str, Inventory]) -> tuple[Device, ...]:
-    return tuple(
-        device._replace(inventory=device.inventory | added.get(device.uuid, {})) for device in devices
-    )
-
-
-def _devices_after_opening(earlier: tuple[Device, ...], opened: Opened) -> tuple[Device, ...]:
-    """Merges the devices that a new probe found with what was known about them before.
-
-    A whole device that the same source no longer finds stays in the list, and has a gap from now on.
-    """
-    known = {device.uuid: device for device in earlier if device.source == opened.source}
-    devices = []
-    for device in opened.devices:
-        if device.uuid in known:
-            device = device._replace(inventory=known[device.uuid].inventory | device.inventory)
-        devices.append(device)
-    found_uuids = {device.uuid for device in devices} | {device.parent_uuid for device in devices}
-    vanished = [device for device in known.values() if device.uuid not in found_uuids]
-    return (*devices, *(device for device in vanished if not device.parent_uuid))
