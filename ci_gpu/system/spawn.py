@@ -1,6 +1,7 @@
 """Starts ci-gpu's own child processes, and carries messages to and from them."""
 
 import fcntl
+import marshal
 import os
 import pickle
 import signal
@@ -9,7 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 FIRST_PASSED_DESCRIPTOR = 3
-_LENGTH_BYTES = 4  # a message is its length, and then a pickle
+_LENGTH_BYTES = 4  # a message is its length, and then its payload
+_PICKLE_START = pickle.PROTO[0]  # No payload of `marshal` starts with this byte.
 _READ_BYTES = 65536
 
 # The child gets this process's import path, so neither the job's PYTHONPATH nor its checkout can add code.
@@ -86,7 +88,10 @@ def has_exited(child_pid: int) -> bool:
 
 def send_message(descriptor: int, message: object) -> None:
     """Writes one object to a pipe whose other end has a `MessageReader`."""
-    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    try:  # A tick's message has only built-in types, for which `marshal` saves each end a third.
+        payload = marshal.dumps(message)  # type: ignore[arg-type]
+    except ValueError:
+        payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     unsent = len(payload).to_bytes(_LENGTH_BYTES, "big") + payload
     while unsent:
         unsent = unsent[os.write(descriptor, unsent) :]
@@ -111,7 +116,8 @@ class MessageReader:
             end = _LENGTH_BYTES + int.from_bytes(self._buffer[:_LENGTH_BYTES], "big")
             if len(self._buffer) < end:
                 break
-            messages.append(pickle.loads(self._buffer[_LENGTH_BYTES:end]))
+            payload = self._buffer[_LENGTH_BYTES:end]
+            messages.append(pickle.loads(payload) if payload[0] == _PICKLE_START else marshal.loads(payload))
             self._buffer = self._buffer[end:]
         return messages
 
