@@ -16,7 +16,6 @@ from ci_gpu.inprocess.redaction import Redactor
 from ci_gpu.model.errors import UserError
 from ci_gpu.recording import inbox
 from ci_gpu.sidecar.job_command import program_name
-from ci_gpu.sidecar.location import control_directory, enclosing_directory
 from ci_gpu.system import procfs
 
 _BAZEL_SANDBOX_INIT = "linux-sandbox"
@@ -108,6 +107,9 @@ def _find_inbox(call: Invocation) -> str | None:
     """Returns the inbox folder in which the job's sampler receives marks, or None if there is no sampler."""
     if folder := call.environ.get(inbox.VARIABLE):  # a container or sandbox may get only this variable
         return folder if os.path.isdir(folder) else None
+    # Imported here, since the CI systems that it loads would add an eighth to each test's start.
+    from ci_gpu.sidecar.location import control_directory, enclosing_directory
+
     try:
         directory = enclosing_directory(call.settings, call.environ)
         control = control_directory(directory, call.environ) if directory else None
