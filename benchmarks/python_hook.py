@@ -3,8 +3,8 @@
     python -m benchmarks.python_hook [--rounds N] [--writable] [PYTHON ...]
 
 Starts with and without the hook take turns, and the median difference in CPU time counts. The
-hook's folder is mounted read-only, as in a container, which needs `unshare`. Any version of Python but
-ci-gpu's own must then compile `sitecustomize.py` at every start; `--writable` shows it outside a container.
+hook's folders are mounted as `docker-args` does, which needs `unshare`: the code is read-only, and the first
+start of any version of Python but ci-gpu's own writes its bytecode. `--writable` needs no mounts.
 """
 
 import argparse
@@ -15,10 +15,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ci_gpu.pytest_plugin.inject import plugin_environment
+from ci_gpu.pytest_plugin.inject import container_arguments
+from ci_gpu.settings.declarations import Settings
 
 BUDGET_MS = 2
-READ_ONLY = 'mount --bind -o ro "$0" "$0" && exec "$@"'
+AS_IN_CONTAINER = """
+mount --bind -o ro "$0/plugin" "$0/plugin" &&
+mount --bind "$0/private/bytecode" "$0/plugin/__pycache__" &&
+exec "$@"
+"""
 
 
 def start_ms(python: str, environ: dict[str, str]) -> float:
@@ -47,7 +52,7 @@ def measure(python: str, rounds: int, folder: str) -> int:
 
 def measure_in_new_copy(python: str, rounds: int, *, is_writable: bool) -> int:
     with tempfile.TemporaryDirectory() as folder:
-        plugin = plugin_environment(folder, {}, control=folder)["PYTHONPATH"]
+        container_arguments(folder, {}, "", Settings())
         if is_writable:
             return measure(python, rounds, folder)
         user = [] if os.geteuid() == 0 else ["--map-root-user"]
@@ -59,7 +64,7 @@ def measure_in_new_copy(python: str, rounds: int, *, is_writable: bool) -> int:
             f"--in={folder}",
             python,
         ]
-        return subprocess.call(["unshare", "--mount", *user, "sh", "-c", READ_ONLY, plugin, *inner])
+        return subprocess.call(["unshare", "--mount", *user, "sh", "-c", AS_IN_CONTAINER, folder, *inner])
 
 
 def main() -> int:

@@ -1,15 +1,14 @@
 """Calls a function once the job has imported a module, so that ci-gpu never has to import it."""
 
-import os
 import sys
 
 TYPE_CHECKING = False  # Importing `typing` would take longer than the whole start-up hook.
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any, Callable
+    from typing import Any, Callable, Sequence
 
-    _Callback = Callable[[Any], None]
+    _Callback = Callable[[ModuleType], None]
 
 
 class ImportWatcher:
@@ -29,7 +28,9 @@ class ImportWatcher:
         if name in sys.modules:
             call_safely(callback, sys.modules[name])
 
-    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
         """For a watched module, returns what the other finders find, with a loader that reports back."""
         if name not in self._callbacks or name in self._being_found:
             return None
@@ -54,7 +55,7 @@ class _ReportingLoader:
         self._loader: Any = spec.loader
         self._callbacks = callbacks
 
-    def __getattr__(self, name: str) -> "Any":
+    def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def exec_module(self, module: "ModuleType") -> None:
@@ -67,19 +68,6 @@ class _ReportingLoader:
             call_safely(callback, module)
 
 
-class StandardLibraryFirst:
-    """Within this context, a file of the job such as `signal.py` cannot be imported in a library's place."""
-
-    _FOLDER = os.path.dirname(os.__file__)
-
-    def __enter__(self) -> None:
-        self._path = sys.path
-        sys.path = [self._FOLDER, f"{self._FOLDER}/lib-dynload", *self._path]
-
-    def __exit__(self, *_: object) -> None:
-        sys.path = self._path
-
-
 def call_safely(function: "Callable[..., object]", *args: object) -> None:
     """Calls a function of ci-gpu from inside the job, which must never see its exception."""
     try:
@@ -88,7 +76,7 @@ def call_safely(function: "Callable[..., object]", *args: object) -> None:
         return
 
 
-def _first_spec(name: str, path: "Any", target: "Any") -> "ModuleSpec | None":
+def _first_spec(name: str, path: "Sequence[str] | None", target: "ModuleType | None") -> "ModuleSpec | None":
     for finder in list(sys.meta_path):
         spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
         if spec is not None:

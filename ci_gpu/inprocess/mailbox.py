@@ -4,10 +4,18 @@ The start-up hook loads this module into every process, so it imports only what 
 """
 
 import os
+import posix
+import sys
 import time
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import SimpleNamespace as Namespace
+else:
+    Namespace = type(sys.implementation)  # the same class, without importing `types`
+
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
-_CHUNK_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 12  # A larger buffer would make the heap grow and shrink again, at each start of Python.
 # Wake the sampler at most this often. No message is missed, because the sampler checks again by itself twice
 # this long after a message.
 _WAKE_INTERVAL_NS = 50_000_000
@@ -17,15 +25,15 @@ APPEND_FLAGS = os.O_WRONLY | os.O_APPEND | _SAFE_FLAGS
 _WAKE_FLAGS = os.O_RDWR | _SAFE_FLAGS  # Opening the FIFO for reading too prevents SIGPIPE.
 
 
-class System:
-    """The system's functions, saved before any test can mock them. `real.py` explains why."""
-
-    open = os.open
-    read = os.read
-    write = os.write
-    close = os.close
-    getpid = os.getpid
-    clock_gettime_ns = time.clock_gettime_ns
+# The system's functions, saved before any test can mock them. `real.py` explains why.
+system = Namespace(
+    open=os.open,
+    read=os.read,
+    write=os.write,
+    close=os.close,
+    getpid=os.getpid,
+    clock_gettime_ns=time.clock_gettime_ns,
+)
 
 
 class Mailbox:
@@ -43,7 +51,7 @@ class Mailbox:
 
         The result is None if /proc cannot be read.
         """
-        pid = System.getpid()
+        pid = system.getpid()
         if pid not in self._identities:
             self._identities[pid] = _identity(pid, "/proc/self/stat")
         return self._identities[pid]
@@ -65,22 +73,32 @@ def identity_of(pid: int) -> "str | None":
 
 def now_ns() -> int:
     """The time since boot, which is the same for all processes and containers of a host."""
-    return System.clock_gettime_ns(_CLOCK)
+    time_ns: int = system.clock_gettime_ns(_CLOCK)
+    return time_ns
+
+
+def read_variable(name: str) -> str:
+    """Returns an environment variable, or "" if it is not set.
+
+    This is the fast path to the data of `os.environ`, which raises two exceptions for each missing variable.
+    """
+    value = posix.environ.get(name.encode())
+    return os.fsdecode(value) if value else ""
 
 
 def read_bytes(path: str) -> bytes:
     """Reads a whole file. Raises OSError if the file cannot be read."""
-    descriptor = System.open(path, _READ_FLAGS)
+    descriptor = system.open(path, _READ_FLAGS)
     try:
         return read_to_end(descriptor)
     finally:
-        System.close(descriptor)
+        system.close(descriptor)
 
 
 def read_to_end(descriptor: int) -> bytes:
     """Reads the rest of an open file."""
-    chunks = []
-    while chunk := System.read(descriptor, _CHUNK_BYTES):
+    chunks: list[bytes] = []
+    while chunk := system.read(descriptor, _CHUNK_BYTES):
         chunks.append(chunk)
     return b"".join(chunks)
 
@@ -95,8 +113,8 @@ def _identity(pid: int, stat_path: str) -> "str | None":
 
 
 def _append(path: str, flags: int, data: bytes) -> None:
-    descriptor = System.open(path, flags)
+    descriptor = system.open(path, flags)
     try:
-        System.write(descriptor, data)
+        system.write(descriptor, data)
     finally:
-        System.close(descriptor)
+        system.close(descriptor)

@@ -3,6 +3,7 @@
 import os
 
 from .constants import TEST_PROCESS_VARIABLE
+from .mailbox import Namespace, read_variable
 
 TYPE_CHECKING = False  # Importing `typing` would take longer than the whole start-up hook.
 if TYPE_CHECKING:
@@ -22,21 +23,17 @@ _NO_PLACE = (None, None)
 
 def _place_in_variables() -> "Place | None":
     for rank_variable, size_variable in _LAUNCHER_VARIABLES:
-        if rank_variable not in os.environ:
+        rank = read_variable(rank_variable).strip()
+        if not rank.isdecimal():
             continue
-        rank = os.environ[rank_variable].strip()
-        size = os.environ.get(size_variable, "").strip()
-        if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
+        size = read_variable(size_variable).strip()
+        if size.isdecimal() and int(rank) < int(size):
             return int(rank), int(size)
     return None
 
 
-class _Known:
-    """What is known of this process's place. A forked child inherits it."""
-
-    at_start = _place_in_variables()
-    in_process_group: "Place | None" = None
-    among_spawned: "Place | None" = None
+# What is known of this process's place, each a `Place` or None. A forked child inherits it.
+_known = Namespace(at_start=_place_in_variables(), in_process_group=None, among_spawned=None)
 
 
 def current_rank() -> "int | None":
@@ -50,11 +47,11 @@ def current_place() -> "Place":
     A process that runs tests keeps the place with which it was started, since a test may pretend to be a
     rank. For any other process, its process group says most, and its number under `mp.spawn` least.
     """
-    runs_tests = os.environ.get(TEST_PROCESS_VARIABLE, "").startswith(f"{os.getpid()}:")
+    runs_tests = read_variable(TEST_PROCESS_VARIABLE).startswith(f"{os.getpid()}:")
     if runs_tests:
-        place = _Known.at_start
+        place: Place | None = _known.at_start
     else:
-        place = _Known.in_process_group or _place_in_variables() or _Known.among_spawned
+        place = _known.in_process_group or _place_in_variables() or _known.among_spawned
     if place is None or place[1] == 1:
         return _NO_PLACE
     return place
@@ -62,9 +59,9 @@ def current_place() -> "Place":
 
 def note_process_group(rank: int, world_size: int) -> None:
     """Records that this process has joined `torch.distributed`'s default group."""
-    _Known.in_process_group = (rank, world_size)
+    _known.in_process_group = (rank, world_size)
 
 
 def note_spawned(index: int) -> None:
     """Records this process's number among those that `torch.multiprocessing.spawn` has started."""
-    _Known.among_spawned = (index, None)
+    _known.among_spawned = (index, None)

@@ -10,11 +10,7 @@ The start-up hook imports this module in every process, so it imports only modul
 import _signal  # type: ignore[import-not-found]  # `signal` would import `enum`
 import faulthandler
 
-from .mailbox import APPEND_FLAGS, Mailbox, System
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Callable
+from .mailbox import APPEND_FLAGS, Mailbox, Namespace, system
 
 # The main thread answers this signal between two bytecodes. That is always safe, but C code never answers.
 BETWEEN_BYTECODES = 53
@@ -27,15 +23,15 @@ ANSWER_PREFIX = "stacks-"
 END_OF_ANSWER = b"\0"
 
 
-class Signals:
-    """The state of the signals' handlers, and the functions for them, saved before a test can mock them."""
-
-    is_installed = False
-    is_at_once_taken = False  # by the job
-    on_at_once_taken: "Callable[[], None] | None" = None
-    set_handler = _signal.signal
-    register = faulthandler.register
-    dump_traceback = faulthandler.dump_traceback
+# The state of the handlers, and the functions for them, saved before any test can mock them.
+signals = Namespace(
+    is_installed=False,
+    is_at_once_taken=False,  # by the job
+    on_at_once_taken=None,  # a function to call then
+    set_handler=_signal.signal,
+    register=faulthandler.register,
+    dump_traceback=faulthandler.dump_traceback,
+)
 
 
 def answer_path(inbox: str, identity: "str | None") -> str:
@@ -48,12 +44,12 @@ def install(mailbox: Mailbox) -> None:
 
     def write_stacks(_number: int, _frame: object) -> None:
         try:
-            descriptor = System.open(answer_path(mailbox.inbox, mailbox.identity()), APPEND_FLAGS)
+            descriptor = system.open(answer_path(mailbox.inbox, mailbox.identity()), APPEND_FLAGS)
             try:
-                Signals.dump_traceback(descriptor, True)
-                System.write(descriptor, END_OF_ANSWER)
+                signals.dump_traceback(descriptor, True)
+                system.write(descriptor, END_OF_ANSWER)
             finally:
-                System.close(descriptor)
+                system.close(descriptor)
         except Exception:  # such as RecursionError, which would be raised in the job's own code
             return
 
@@ -61,32 +57,32 @@ def install(mailbox: Mailbox) -> None:
         if _signal.getsignal(number) != _signal.SIG_DFL:
             _give_way(BETWEEN_BYTECODES)
             return
-    Signals.set_handler(BETWEEN_BYTECODES, write_stacks)
+    signals.set_handler(BETWEEN_BYTECODES, write_stacks)
     _signal.signal = _set_handler_for_job
     faulthandler.register = _register_for_job
-    Signals.is_installed = True
+    signals.is_installed = True
 
 
 def _set_handler_for_job(signalnum: int, handler: object, /) -> object:
     """Stands in for the function behind `signal.signal`, since /proc cannot show whose a handler is."""
     _give_way(signalnum)
-    return Signals.set_handler(signalnum, handler)
+    return signals.set_handler(signalnum, handler)
 
 
 def _register_for_job(signum: int, *args: object, **kwargs: object) -> None:
     """Stands in for `faulthandler.register`, which would send the stacks to a file of the job's."""
     _give_way(signum)
-    Signals.register(signum, *args, **kwargs)  # type: ignore[arg-type]
+    signals.register(signum, *args, **kwargs)
 
 
 def _give_way(number: int) -> None:
     """Shows the sidecar that it must not send a signal that the job is about to take."""
     if number == AT_ONCE:
-        Signals.is_at_once_taken = True
-        if Signals.on_at_once_taken:
-            Signals.on_at_once_taken()
+        signals.is_at_once_taken = True
+        if signals.on_at_once_taken:
+            signals.on_at_once_taken()
     elif number == BETWEEN_BYTECODES and _signal.getsignal(CANARY) == _signal.SIG_DFL:
         try:
-            Signals.set_handler(CANARY, lambda *_: None)
+            signals.set_handler(CANARY, lambda *_: None)
         except ValueError:  # outside the main thread
             return

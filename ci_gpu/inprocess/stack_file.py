@@ -8,13 +8,15 @@ imported a GPU framework, and pytest while it keeps a copy of stderr for its own
 import os
 
 from .imports import call_safely
-from .mailbox import System
-from .stack_dump import AT_ONCE, Signals
+from .mailbox import Namespace, system
+from .stack_dump import AT_ONCE, signals
 
 # High numbers, so that the job's own files get the same descriptors as without ci-gpu.
 DESCRIPTORS = range(200, 208)
 FILE_PREFIX = "/dev/shm/ci-gpu-stacks-"  # followed by the pid
 _CREATE_FLAGS = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL
+# More of the system's functions, saved because a test may have mocked them when it forks.
+_files = Namespace(dup2=os.dup2, fstat=os.fstat, unlink=os.unlink, urandom=os.urandom)
 
 
 class _StackFile:
@@ -30,7 +32,7 @@ class _StackFile:
     def update(self) -> None:
         """Opens or closes the file, as the reasons require. Without it, the sidecar sends no AT_ONCE."""
         is_wanted = self.has_framework or self.session_count > 0
-        if not is_wanted or not Signals.is_installed or Signals.is_at_once_taken:
+        if not is_wanted or not signals.is_installed or signals.is_at_once_taken:
             self._close()
         elif not self._is_in_place():
             self._follow_process()
@@ -39,7 +41,7 @@ class _StackFile:
     def _follow_process(self) -> None:
         if not self._is_followed:
             self._is_followed = True
-            Signals.on_at_once_taken = self._close
+            signals.on_at_once_taken = self._close
             os.register_at_fork(after_in_child=lambda: call_safely(self._after_fork))
 
     def _after_fork(self) -> None:
@@ -48,21 +50,21 @@ class _StackFile:
         self.update()
 
     def _open(self) -> None:
-        path = f"{FILE_PREFIX}{System.getpid()}-{_Files.urandom(4).hex()}"  # containers may share /dev/shm
-        lowest = System.open(path, _CREATE_FLAGS, 0o600)
+        path = f"{FILE_PREFIX}{system.getpid()}-{_files.urandom(4).hex()}"  # containers may share /dev/shm
+        lowest = system.open(path, _CREATE_FLAGS, 0o600)
         try:
-            _Files.unlink(path)
+            _files.unlink(path)
             descriptor = _free_descriptor()
-            Signals.register(AT_ONCE, descriptor, all_threads=True)
-            self._status = _Files.fstat(lowest)
-            self._descriptor = _Files.dup2(lowest, descriptor, inheritable=False)
+            signals.register(AT_ONCE, descriptor, all_threads=True)
+            self._status = _files.fstat(lowest)
+            self._descriptor = _files.dup2(lowest, descriptor, inheritable=False)
         finally:
-            System.close(lowest)
+            system.close(lowest)
 
     def _close(self) -> None:
         """The handler stays, since a signal that is already on its way would otherwise kill the process."""
         if self._is_in_place():
-            System.close(self._descriptor)
+            system.close(self._descriptor)
         self._status = None
 
     def _is_in_place(self) -> bool:
@@ -71,15 +73,6 @@ class _StackFile:
         if status is None or self._status is None:
             return False
         return (status.st_dev, status.st_ino) == (self._status.st_dev, self._status.st_ino)
-
-
-class _Files:
-    """More of the system's functions, saved because a test may have mocked them when it forks."""
-
-    dup2 = os.dup2
-    fstat = os.fstat
-    unlink = os.unlink
-    urandom = os.urandom
 
 
 _file = _StackFile()
@@ -112,6 +105,7 @@ def _free_descriptor() -> int:
 
 def _status_of(descriptor: int) -> "os.stat_result | None":
     try:
-        return _Files.fstat(descriptor)
+        status: os.stat_result = _files.fstat(descriptor)
     except OSError:
         return None
+    return status

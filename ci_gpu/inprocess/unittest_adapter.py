@@ -14,7 +14,7 @@ from functools import wraps
 from os import getpid
 from traceback import walk_stack
 
-from .imports import StandardLibraryFirst
+from .library_first import StandardLibraryFirst
 
 TYPE_CHECKING = False  # Importing `typing` would take longer than all the rest.
 if TYPE_CHECKING:

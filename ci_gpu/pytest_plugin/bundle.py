@@ -1,8 +1,8 @@
 """Puts the bytecode of the start-up hook into one file, the bundle, which `sitecustomize.py` loads.
 
 Importing the modules one by one would take twice as long, and compiling them five times as long. ci-gpu
-writes the bundle for its own version of Python. In any other version, the job's first process writes one:
-beside the hook, or in the inbox if that folder is read-only. In a container, only root can do the latter.
+writes the bundle for its own version of Python. In any other version, the job's first process writes one.
+A container gets a writable folder for that, in which only its root and the job's own user can write.
 """
 
 import marshal
@@ -13,7 +13,10 @@ TYPE_CHECKING = False  # A job's process imports this module at its start, so `t
 if TYPE_CHECKING:
     from types import CodeType
 
-PREFIX = "bundle."  # followed by the version of Python
+MODULE = "ci_gpu_pytest"  # the copy's name, which `sitecustomize.py` and `start.py` have too
+_IMPORTLIB = sys.modules["_frozen_importlib_external"]  # `importlib` itself is not loaded yet
+# The header of a bytecode file that Python takes without reading the source (PEP 552).
+_NEVER_CHECKED = (0b01).to_bytes(4, "little") + bytes(8)
 # In an order in which each needs only those before it.
 _FILES = (
     "__init__",
@@ -28,32 +31,37 @@ _FILES = (
 )
 
 
-def make_bundle(package: str, cache: str) -> "list[tuple[str, CodeType]]":
-    """Returns each module's file and code from the copy at `package`, and tries to save them in `cache`."""
-    modules = [(file, _code_of(f"{package}/{file}.py")) for file in _FILES]
-    content = marshal.dumps((_code_of(f"{package}/start.py"), modules))
-    draft = f"{cache}/draft-{os.urandom(8).hex()}"
+def make_bundle(folder: str, cache: str) -> "list[tuple[str, str, CodeType]]":
+    """Returns each module's name, file and code from the copy in `folder`, and tries to save them.
+
+    `cache` is the folder that the job sees as `__pycache__`. It also gets the bytecode of `sitecustomize.py`,
+    whatever the job says of bytecode for its own files.
+    """
+    modules = []
+    for path in _FILES:
+        name = f"{MODULE}/{path}".replace("/__init__", "").replace("/", ".")
+        file = f"/{MODULE}/{path}.py"
+        modules.append((name, file, _code_of(folder + file)))
+    bundle = marshal.dumps((_code_of(f"{folder}/{MODULE}/start.py"), modules))
+    starter = _IMPORTLIB.MAGIC_NUMBER + _NEVER_CHECKED + marshal.dumps(_code_of(f"{folder}/sitecustomize.py"))
+    version = sys.implementation.cache_tag
     try:
-        with open(draft, "xb") as stream:
-            stream.write(content)
-        os.chmod(draft, 0o644)
-        os.replace(draft, f"{cache}/{PREFIX}{sys.implementation.cache_tag}")
+        os.makedirs(cache, exist_ok=True)
+        _save(cache, f"sitecustomize.{version}.pyc", starter)
+        _save(cache, f"bundle.{version}", bundle)
     except OSError:
         pass  # The next process tries again.
     return modules
 
 
-def compile_start(folder: str) -> None:
-    """Saves the bytecode of `sitecustomize.py`, whatever the job says of bytecode for its own files."""
-    was_not_writing = sys.dont_write_bytecode
-    sys.dont_write_bytecode = False
-    try:
-        _code_of(f"{folder}/sitecustomize.py")
-    finally:
-        sys.dont_write_bytecode = was_not_writing
+def _save(cache: str, name: str, content: bytes) -> None:
+    draft = f"{cache}/draft-{os.urandom(8).hex()}"
+    with open(draft, "xb") as stream:
+        os.fchmod(stream.fileno(), 0o644)
+        stream.write(content)
+    os.replace(draft, f"{cache}/{name}")
 
 
 def _code_of(path: str) -> "CodeType":
-    loader_class = sys.modules["_frozen_importlib_external"].SourceFileLoader  # `importlib` is not loaded yet
-    code: CodeType = loader_class("module", path).get_code("module")
+    code: CodeType = _IMPORTLIB.SourceFileLoader("module", path).get_code("module")
     return code

@@ -18,12 +18,11 @@ from ci_gpu.inprocess.constants import (
     TORCH_PEAK_VARIABLE,
 )
 from ci_gpu.model.errors import UserError
-from ci_gpu.pytest_plugin.bundle import PREFIX, make_bundle
+from ci_gpu.pytest_plugin.bundle import MODULE, make_bundle
 from ci_gpu.recording.inbox import INBOX, MESSAGES, WAKE, Inbox
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.sidecar.location import control_directory, future_control_directory
 
-MODULE = "ci_gpu_pytest"  # the copy's name, which `sitecustomize.py` and `start.py` have too
 _CHECKED_BY_HASH = (0b11).to_bytes(4, "little")  # the flags of a bytecode file that ignores times (PEP 552)
 _COPIED_PACKAGES = ("inprocess", "packing", "pytest_plugin")  # without their subpackages
 # These files of this folder get another place in the copy. The one that starts the rest is written last.
@@ -33,6 +32,7 @@ _MOVED_FILES = {
     "start.py": f"{MODULE}/start.py",
     "sitecustomize.py": "sitecustomize.py",
 }
+_CACHE = "__pycache__"
 _PLUGIN_IN_CONTAINER = "/.ci-gpu/plugin"
 _INBOX_IN_CONTAINER = "/.ci-gpu/inbox"
 _PLAN_IN_CONTAINER = "/.ci-gpu/plan.json"
@@ -89,12 +89,12 @@ def container_arguments(
     variables = {"PYTHONPATH": _with_plugin(python_path, _PLUGIN_IN_CONTAINER)}
     if not settings.disabled:
         inbox = _open_inbox(control)
-        _renew_bundle(plugin, inbox)
         os.chmod(inbox, 0o711)
         os.chmod(os.path.join(inbox, MESSAGES), 0o622)
         os.chmod(os.path.join(inbox, WAKE), 0o666)
         volumes.append(f"{inbox}:{_INBOX_IN_CONTAINER}:z")
         variables[INBOX_VARIABLE] = _INBOX_IN_CONTAINER
+    volumes.append(f"{_container_cache(control, plugin)}:{_PLUGIN_IN_CONTAINER}/{_CACHE}:z")
     if settings.plan:
         volumes.append(f"{settings.plan}:{_PLAN_IN_CONTAINER}:ro,z")
         settings = settings._replace(plan=_PLAN_IN_CONTAINER)
@@ -143,15 +143,31 @@ def _copy_plugin(control: str) -> str:
     draft = os.path.join(control, f"draft-{os.getpid()}")
     for name, content in files.items():
         _write_atomically(os.path.join(plugin, name), content, draft)
-    _renew_bundle(plugin, plugin)
+    _renew_bundle(plugin, os.path.join(plugin, _CACHE))
     return plugin
 
 
+def _container_cache(control: str, plugin: str) -> str:
+    """Makes the folder in which a container's Python keeps the hook's bytecode, and returns its path.
+
+    Without it, any other version of Python would compile `sitecustomize.py` at each start, which doubles the
+    hook's cost. The host never runs what is in this folder, since a container can write there.
+    """
+    private = os.path.dirname(os.path.join(control, INBOX))
+    os.makedirs(private, mode=0o700, exist_ok=True)
+    cache = os.path.join(private, "bytecode")
+    os.makedirs(cache, exist_ok=True)
+    os.chmod(cache, 0o755)
+    _renew_bundle(plugin, cache)
+    return cache
+
+
 def _renew_bundle(plugin: str, cache: str) -> None:
-    """Replaces the hook's bundles in a folder, which an earlier release of ci-gpu may have left there."""
-    for bundle in Path(cache).glob(f"{PREFIX}*"):
-        bundle.unlink(missing_ok=True)
-    make_bundle(os.path.join(plugin, MODULE), cache)
+    """Replaces the hook's bytecode in a folder, which an earlier release of ci-gpu may have left there."""
+    for pattern in ("bundle.*", "sitecustomize.*"):
+        for path in Path(cache).glob(pattern):
+            path.unlink(missing_ok=True)
+    make_bundle(plugin, cache)
 
 
 def _plugin_files() -> dict[str, bytes]:
@@ -175,7 +191,7 @@ def _module_files(source: Path, target: Path) -> dict[str, bytes]:
     text = source.read_bytes()
     code = SourceFileLoader(source.stem, str(source)).get_code(source.stem)  # from ci-gpu's own cache
     bytecode = MAGIC_NUMBER + _CHECKED_BY_HASH + source_hash(text) + marshal.dumps(code)
-    cached = target.parent / "__pycache__" / f"{target.stem}.{sys.implementation.cache_tag}.pyc"
+    cached = target.parent / _CACHE / f"{target.stem}.{sys.implementation.cache_tag}.pyc"
     return {str(cached): bytecode, str(target): text}
 
 

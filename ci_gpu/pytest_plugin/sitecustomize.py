@@ -2,13 +2,11 @@
 # in every version of Python, and as short as can be, since a read-only copy may be compiled at every start.
 # ruff: noqa: D100
 import marshal
-import os
 import sys
 
-folder = os.path.dirname(__file__)
-cache = folder if os.access(folder, os.W_OK) else os.environ.get("CI_GPU_INBOX", folder)
+folder = __file__.rpartition("/")[0]
 try:
-    with open(cache + "/bundle." + sys.implementation.cache_tag, "rb") as stream:
+    with open(folder + "/__pycache__/bundle." + sys.implementation.cache_tag, "rb", 0) as stream:
         start, modules = marshal.loads(stream.read())
 except Exception:
     with open(folder + "/ci_gpu_pytest/start.py", "rb") as stream:

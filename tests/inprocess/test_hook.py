@@ -282,7 +282,7 @@ def test_under_pytests_own_option_subprocesses_get_the_hook(simulated):
 
 def test_a_python_of_another_version_leaves_its_bytecode_and_a_new_copy_removes_it(program):
     def bundles():
-        return sorted(path.suffix for path in (program.recording / "plugin").glob("bundle.*"))
+        return sorted(path.suffix for path in (program.recording / "plugin/__pycache__").glob("bundle.*"))
 
     assert run(program, "", python=python_of("3.8"), PYTHONDONTWRITEBYTECODE="1") == (0, "", "")
     own = f".{sys.implementation.cache_tag}"
@@ -294,7 +294,7 @@ def test_a_python_of_another_version_leaves_its_bytecode_and_a_new_copy_removes_
 
 def test_a_damaged_bundle_is_made_again(program):
     program.env |= plugin_environment(str(program.recording), program.env)
-    (bundle,) = (program.recording / "plugin").glob("bundle.*")
+    (bundle,) = (program.recording / "plugin/__pycache__").glob("bundle.*")
     bundle.write_bytes(bundle.read_bytes()[:1000])
     assert run(program, "", is_hooked=False) == (0, "", "")
     assert (len(sent(program, "python_process")), bundle.stat().st_size > 1000) == (1, True)

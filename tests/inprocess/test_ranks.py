@@ -1,6 +1,7 @@
 """Which rank a process takes itself for."""
 
 import os
+from unittest import mock
 
 import pytest
 
@@ -11,9 +12,10 @@ from ci_gpu.model.records import PythonProcess
 
 @pytest.fixture(autouse=True)
 def _new_process(monkeypatch):
-    monkeypatch.setattr(os, "environ", {})
     for name in ("at_start", "in_process_group", "among_spawned"):
-        monkeypatch.setattr(ranks._Known, name, None)
+        monkeypatch.setattr(ranks._known, name, None)
+    with mock.patch.dict(os.environ, clear=True):
+        yield
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,6 @@ def test_the_folder_has_the_plugin_alone_and_precedes_the_jobs_own_path(program,
     assert plugin_environment(str(program.recording), environ | variables) == variables
     assert sorted(os.listdir(folder)) == [
         "__pycache__",
-        f"bundle.{sys.implementation.cache_tag}",
         "ci_gpu_pytest",
         "sitecustomize.py",
     ]
@@ -113,6 +112,7 @@ def test_docker_args_open_up_the_inbox_and_nothing_else(job):
         [
             f"--volume={job.recording}/plugin:/.ci-gpu/plugin:ro,z",
             f"--volume={job.recording}/private/inbox:/.ci-gpu/inbox:z",
+            f"--volume={job.recording}/private/bytecode:/.ci-gpu/plugin/__pycache__:z",
             "--env=PYTHONPATH=/.ci-gpu/plugin:/src",
             "--env=CI_GPU_INBOX=/.ci-gpu/inbox",
             "--env=CI_GPU_TORCH_PEAK=0",
@@ -158,10 +158,11 @@ mount -t tmpfs none /mnt
 mkdir /mnt/plugin /mnt/inbox /mnt/python /mnt/tests
 mount --bind -o ro "$1" /mnt/plugin
 mount --bind "$2" /mnt/inbox
-mount --bind "$3" /mnt/python
+mount --bind "$3" /mnt/plugin/__pycache__
+mount --bind "$4" /mnt/python
 cp test_it.py /mnt/tests
 cd /mnt/tests
-shift 3
+shift 4
 exec setpriv --reuid 65534 --regid 65534 --clear-groups env -i "$@" /mnt/python/bin/python -m pytest
 """
 
