@@ -2,16 +2,18 @@
 
 It must cost next to nothing. So this module, and each module that it imports at its top, imports only what
 Python has loaded before `sitecustomize` or has built in. That rules out `typing` and `__future__`, and is why
-their annotations are quoted. Each of their functions costs every process about 5 microseconds, and each class
-ten times that. So whatever can wait is in `libraries.py` and `mishaps.py`, which are imported on demand.
+their annotations are quoted. Every process pays for each of their functions, and far more for each class. So
+whatever can wait is imported on demand: `libraries.py`, `mishaps.py` and `ranks.py`.
 """
 
 import os
+import posix
 
-from . import ranks, stack_dump
+from . import stack_dump
 from .constants import (
     GROUP_VARIABLE,
     INBOX_VARIABLE,
+    LAUNCHER_VARIABLES,
     NO_TESTS_VARIABLE,
     OFF_WORDS,
     PYTHON_HOOK_VARIABLE,
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from types import FrameType, ModuleType
 
     from .framework_events import FrameworkEvents
+    from .ranks import Place
 
 # A process that has imported one of these may hang inside C code, and gets unknown descriptors from its GPU.
 _GPU_FRAMEWORKS = (
@@ -74,8 +77,9 @@ class ProcessReporter:
         self.mailbox = Mailbox(inbox)
         self.imports = imports
         self.frameworks: FrameworkEvents | None = None
+        self._may_be_rank = False  # a launcher's variable has been seen
         self._parent: str | None = None
-        self._sent_place: ranks.Place | None = None
+        self._sent_place: Place | None = None
 
     def install(self) -> None:
         """Reports the process now, and arranges for the later reports."""
@@ -90,7 +94,7 @@ class ProcessReporter:
 
     def introduce(self) -> None:
         """Sends a `PythonProcess` record, unless the last one still holds."""
-        place = ranks.current_place()
+        place = self._place()
         if place == self._sent_place:
             return
         self._sent_place = place
@@ -125,6 +129,15 @@ class ProcessReporter:
         if self.frameworks:
             self.frameworks.memory = None  # it was the parent's
         self.introduce()
+
+    def _place(self) -> "Place":
+        """The process's rank and the number of ranks. Most processes are spared the import of `ranks.py`."""
+        self._may_be_rank |= not posix.environ.keys().isdisjoint(LAUNCHER_VARIABLES)
+        if not self._may_be_rank and self.frameworks is None:
+            return None, None
+        from .ranks import current_place
+
+        return current_place()
 
     def _on_library(self, module: "ModuleType") -> None:
         from .libraries import attach_reporter

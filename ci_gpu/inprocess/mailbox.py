@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 else:
     Namespace = type(sys.implementation)  # the same class, without importing `types`
 
+VARIABLES_AT_START = posix.environ.copy()
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 _CHUNK_BYTES = 1 << 12  # A larger buffer would make the heap grow and shrink again, at each start of Python.
 # Wake the sampler at most this often. No message is missed, because the sampler checks again by itself twice

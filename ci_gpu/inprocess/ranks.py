@@ -1,39 +1,35 @@
 """Tells which rank of a distributed job this process is. A job of one process has no ranks."""
 
 import os
+import posix
 
-from .constants import TEST_PROCESS_VARIABLE
-from .mailbox import Namespace, read_variable
+from .constants import LAUNCHER_VARIABLES, TEST_PROCESS_VARIABLE
+from .mailbox import VARIABLES_AT_START, read_variable
 
-TYPE_CHECKING = False  # Importing `typing` would take longer than the whole start-up hook.
+TYPE_CHECKING = False  # A rank imports this module at its start, so `typing` must stay out.
 if TYPE_CHECKING:
     from typing import Optional, Tuple
 
     Place = Tuple[Optional[int], Optional[int]]  # a rank and the number of ranks; None where unknown
 
-# The variables for the rank and for the number of ranks. An inner launcher comes before an outer one.
-_LAUNCHER_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),  # torchrun, DeepSpeed and Accelerate
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),  # Open MPI
-    ("PMI_RANK", "PMI_SIZE"),  # MPICH and Intel MPI
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # srun
-)
 _NO_PLACE = (None, None)
 
 
-def _place_in_variables() -> "Place | None":
-    for rank_variable, size_variable in _LAUNCHER_VARIABLES:
-        rank = read_variable(rank_variable).strip()
-        if not rank.isdecimal():
-            continue
-        size = read_variable(size_variable).strip()
-        if size.isdecimal() and int(rank) < int(size):
+def _place_in(variables: "dict[bytes, bytes]") -> "Place | None":
+    for rank_variable, size_variable in LAUNCHER_VARIABLES.items():
+        rank = variables.get(rank_variable, b"").strip()
+        size = variables.get(size_variable, b"").strip()
+        if rank.isdigit() and size.isdigit() and int(rank) < int(size):
             return int(rank), int(size)
     return None
 
 
-# What is known of this process's place, each a `Place` or None. A forked child inherits it.
-_known = Namespace(at_start=_place_in_variables(), in_process_group=None, among_spawned=None)
+class _Known:
+    """What is known of this process's place. A forked child inherits it."""
+
+    at_start = _place_in(VARIABLES_AT_START)
+    in_process_group: "Place | None" = None
+    among_spawned: "Place | None" = None
 
 
 def current_rank() -> "int | None":
@@ -49,9 +45,9 @@ def current_place() -> "Place":
     """
     runs_tests = read_variable(TEST_PROCESS_VARIABLE).startswith(f"{os.getpid()}:")
     if runs_tests:
-        place: Place | None = _known.at_start
+        place = _Known.at_start
     else:
-        place = _known.in_process_group or _place_in_variables() or _known.among_spawned
+        place = _Known.in_process_group or _place_in(posix.environ) or _Known.among_spawned
     if place is None or place[1] == 1:
         return _NO_PLACE
     return place
@@ -59,9 +55,9 @@ def current_place() -> "Place":
 
 def note_process_group(rank: int, world_size: int) -> None:
     """Records that this process has joined `torch.distributed`'s default group."""
-    _known.in_process_group = (rank, world_size)
+    _Known.in_process_group = (rank, world_size)
 
 
 def note_spawned(index: int) -> None:
     """Records this process's number among those that `torch.multiprocessing.spawn` has started."""
-    _known.among_spawned = (index, None)
+    _Known.among_spawned = (index, None)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from types import CodeType
 
 MODULE = "ci_gpu_pytest"  # the copy's name, which `sitecustomize.py` and `start.py` have too
-_IMPORTLIB = sys.modules["_frozen_importlib_external"]  # `importlib` itself is not loaded yet
+_MAGIC_NUMBER = sys.modules["_frozen_importlib_external"].MAGIC_NUMBER  # `importlib` is not loaded yet
 # The header of a bytecode file that Python takes without reading the source (PEP 552).
 _NEVER_CHECKED = (0b01).to_bytes(4, "little") + bytes(8)
 # In an order in which each needs only those before it.
@@ -24,7 +24,6 @@ _FILES = (
     "inprocess/constants",
     "inprocess/imports",
     "inprocess/mailbox",
-    "inprocess/ranks",
     "inprocess/stack_dump",
     "inprocess/endings",
     "inprocess/hook",
@@ -43,7 +42,7 @@ def make_bundle(folder: str, cache: str) -> "list[tuple[str, str, CodeType]]":
         file = f"/{MODULE}/{path}.py"
         modules.append((name, file, _code_of(folder + file)))
     bundle = marshal.dumps((_code_of(f"{folder}/{MODULE}/start.py"), modules))
-    starter = _IMPORTLIB.MAGIC_NUMBER + _NEVER_CHECKED + marshal.dumps(_code_of(f"{folder}/sitecustomize.py"))
+    starter = _MAGIC_NUMBER + _NEVER_CHECKED + marshal.dumps(_code_of(f"{folder}/sitecustomize.py"))
     version = sys.implementation.cache_tag
     try:
         os.makedirs(cache, exist_ok=True)
@@ -63,5 +62,6 @@ def _save(cache: str, name: str, content: bytes) -> None:
 
 
 def _code_of(path: str) -> "CodeType":
-    code: CodeType = _IMPORTLIB.SourceFileLoader("module", path).get_code("module")
-    return code
+    """Compiles a file without its docstrings, which are a fifth of the bundle."""
+    with open(path, "rb") as stream:
+        return compile(stream.read(), path, "exec", dont_inherit=True, optimize=2)

@@ -13,7 +13,7 @@ from ci_gpu.model.records import PythonProcess
 @pytest.fixture(autouse=True)
 def _new_process(monkeypatch):
     for name in ("at_start", "in_process_group", "among_spawned"):
-        monkeypatch.setattr(ranks._known, name, None)
+        monkeypatch.setattr(ranks._Known, name, None)
     with mock.patch.dict(os.environ, clear=True):
         yield
 
