@@ -113,8 +113,8 @@ def _skipped_finding(names: Sequence[str], report: Report) -> Finding:
 def _real_changes(comparison: Comparison) -> Iterator[ChangeReport]:
     for change in comparison.in_both():
         for metric in METRICS:
-            move = change.move(metric) if change.real_growth(metric) else None
-            if move:
+            move = change.move(metric)
+            if move and change.real_growth_of(move, metric):
                 yield ChangeReport(change.kind, change.name, metric, move.base, move.new, change.rank)
 
 

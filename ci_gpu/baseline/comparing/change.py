@@ -30,9 +30,9 @@ class Move(NamedTuple):
     @property
     def sure_growth(self) -> float:
         """How far the new figure is above the ceiling or, as a negative number, below the floor."""
-        above = max(0, self.new - self.ceiling)
-        below = min(0, self.new - self.floor)
-        return round(above + below, 3)
+        if self.new > self.ceiling:
+            return round(self.new - self.ceiling, 3)
+        return round(self.new - self.floor, 3) if self.new < self.floor else 0
 
 
 class Change(NamedTuple):
@@ -58,7 +58,7 @@ class Change(NamedTuple):
     @property
     def is_in_both(self) -> bool:
         """Whether the item is present in both the base and the new run."""
-        return None not in (self.base, self.new)
+        return self.base is not None and self.new is not None
 
     def sides(self) -> tuple[Figures, Figures]:
         """Returns the base and the new figures. For a missing side, every figure is None."""
@@ -83,9 +83,10 @@ class Change(NamedTuple):
     @property
     def memory_field(self) -> str:
         """The name of the `Figures` field that is used to compare memory."""
-        if self.is_of_kept_memory:
-            return "memory_kept_bytes"
-        return memory_field(*map(_as_figures, filter(None, (self.base, self.new))))
+        return self._memory_field_of(*map(_as_figures, filter(None, (self.base, self.new))))
+
+    def _memory_field_of(self, *sides: Figures) -> str:
+        return "memory_kept_bytes" if self.is_of_kept_memory else memory_field(*sides)
 
     @property
     def bases_differ(self) -> bool:
@@ -102,8 +103,11 @@ class Change(NamedTuple):
 
     def move(self, metric: Metric) -> Move | None:
         """Returns how a metric changed. None if either run lacks it, or the runs measured it differently."""
-        base, new = self.sides()
-        field = "duration_s" if metric == "duration_s" else self.memory_field
+        if self.base is None or self.new is None:
+            return None
+        base = _as_figures(self.base)
+        new = _as_figures(self.new)
+        field = "duration_s" if metric == "duration_s" else self._memory_field_of(base, new)
         before = getattr(base, field)
         now = getattr(new, field)
         if before is None or now is None:
@@ -133,7 +137,10 @@ class Change(NamedTuple):
 
     def real_growth(self, metric: Metric) -> float:
         """Returns the growth if it is certain and exceeds the noise, otherwise 0. A decrease is negative."""
-        move = self.move(metric)
+        return self.real_growth_of(self.move(metric), metric)
+
+    def real_growth_of(self, move: Move | None, metric: Metric) -> float:
+        """`real_growth`, for a caller that already has the metric's move."""
         noise = self._noise_above_and_below(metric)
         if move is None or noise is None:
             return 0
@@ -169,7 +176,7 @@ def largest_first(change: Change) -> bytes:
         move = change.move(metric)
         size = abs(move.new - move.base) if move else 0
         sizes.append(size)
-        real_sizes.append(abs(change.real_growth(metric)) if size else 0)
+        real_sizes.append(abs(change.real_growth_of(move, metric)) if size else 0)
     # Bytes take less memory than a tuple. Non-negative big-endian floats sort bytewise in numeric order, and
     # inverting the bytes reverses that order.
     return struct.pack(">4f", *real_sizes, *sizes).translate(_INVERTED_BYTES)

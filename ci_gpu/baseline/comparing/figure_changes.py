@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import inf, log
+from operator import attrgetter
 from statistics import median
 from typing import Any
 
@@ -10,6 +11,7 @@ from ci_gpu.baseline.comparing.comparison import shown_name
 from ci_gpu.baseline.comparing.noise import FigureHistory, NoiseBand, NoiseModel, noise_bands
 from ci_gpu.baseline.figures import Figures, memory_field
 from ci_gpu.model.meters import known
+from ci_gpu.report.compact_list import replaced
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 LEAST_RUNS_FOR_TIME = 3
@@ -32,6 +34,7 @@ _SHORTEST_POOL_S = 0.01  # All shorter durations share one noise pool.
 _POOL_TIME_FACTOR = 4  # Each noise pool covers durations this many times longer than the previous pool.
 
 _ByName = Mapping[str, Figures]
+_duration_s = attrgetter("duration_s")
 
 
 def changes_of(
@@ -65,7 +68,7 @@ def _against_usual_figures(kind: Kind, new: _ByName, runs: Sequence[_ByName]) ->
             continue
         base = _usual_figures(histories[name], new[name], memory_band, time_band)
         noise = {"memory_bytes": _above_and_below(memory_band), "duration_s": _above_and_below(time_band)}
-        yield _change(kind, name, base, new[name])._replace(noise=noise)
+        yield Change(kind, shown_name(name), tuple(base), tuple(new[name]), noise)
 
 
 def _change(kind: Kind, name: str, base: Figures | None, new: Figures | None) -> Change:
@@ -74,7 +77,7 @@ def _change(kind: Kind, name: str, base: Figures | None, new: Figures | None) ->
 
 def _memory_history(history: Sequence[Figures], new: Figures) -> FigureHistory:
     field = memory_field(*history[-1:], new)
-    sizes_bytes = known(getattr(figures, field) for figures in history)
+    sizes_bytes = known(map(attrgetter(field), history))
     if len(history) < _MIN_RUNS_FOR_SHORT_TEST and _may_have_missed_peak(new):
         sizes_bytes = []
     return FigureHistory(sizes_bytes, getattr(new, field), pool=new.need_basis)
@@ -91,7 +94,7 @@ def _time_history(history: Sequence[Figures], new: Figures) -> FigureHistory:
 
     Pools are by duration because short tests vary by a larger fraction of their time than long tests do.
     """
-    times_s = known(figures.duration_s for figures in history)
+    times_s = known(map(_duration_s, history))
     typical_s = max(median(times_s), _SHORTEST_POOL_S) if times_s else _SHORTEST_POOL_S
     return FigureHistory(times_s, new.duration_s, pool=round(log(typical_s, _POOL_TIME_FACTOR)))
 
@@ -103,11 +106,11 @@ def _usual_figures(
     usual: dict[str, Any] = {}
     if time_band:
         usual["duration_s"] = round(time_band.usual, 3)
-    elif times_s := known(figures.duration_s for figures in history):
+    elif times_s := known(map(_duration_s, history)):
         usual["duration_s"] = round(median(times_s), 3)
     if memory_band:
         usual[memory_field(history[-1], new)] = round(memory_band.usual)
-    return history[-1]._replace(**usual)
+    return replaced(history[-1], **usual)
 
 
 def _above_and_below(band: NoiseBand | None) -> tuple[float, float] | None:

@@ -9,7 +9,8 @@ deviation of a figure's logarithm, and "freedom" is the degrees of freedom of th
 """
 
 from collections.abc import Hashable, Sequence
-from itertools import pairwise
+from functools import cache, lru_cache
+from itertools import pairwise, repeat
 from math import exp, log, sqrt
 from statistics import NormalDist, median
 from typing import NamedTuple
@@ -46,6 +47,10 @@ class NoiseModel(NamedTuple):
         """Returns the logarithm of a value, after raising the value to at least `least_change`."""
         return log(max(value, self.least_change))
 
+    def logs_of(self, values: Sequence[float]) -> list[float]:
+        """`log_of` each value, which saves a call for each."""
+        return list(map(log, map(max, values, repeat(self.least_change))))
+
 
 class FigureHistory(NamedTuple):
     """One figure of one test, in the earlier runs and in the new one."""
@@ -70,13 +75,8 @@ class _Spread(NamedTuple):
     freedom: float
 
     def margin(self, z_score: float) -> float:
-        """Returns the deviation that has the same tail probability as a normal z-score.
-
-        It uses Fisher's expansion to approximate the quantile of Student's t distribution.
-        """
-        first_term = (z_score**3 + z_score) / (4 * self.freedom)
-        second_term = (5 * z_score**5 + 16 * z_score**3 + 3 * z_score) / (96 * self.freedom**2)
-        return (z_score + first_term + second_term) * self.deviation
+        """Returns the deviation that has the same tail probability as a normal z-score."""
+        return _t_quantile(z_score, self.freedom) * self.deviation
 
 
 class _ZScores(NamedTuple):
@@ -91,26 +91,34 @@ def noise_bands(figures: Sequence[FigureHistory], model: NoiseModel) -> list[Noi
     """Returns each figure's noise band, or None for a figure with too few earlier runs."""
     if not figures:
         return []
-    all_logs = [list(map(model.log_of, figure.earlier)) for figure in figures]
+    all_logs = [model.logs_of(figure.earlier) for figure in figures]
     spreads = _spreads_by_pool(figures, all_logs, model)
     chances = (_FALSE_ALARMS, _FALSE_ALARMS_OF_ONE_RUN, _FALSE_FALLS)
     z_scores = _ZScores(*(-NormalDist().inv_cdf(chance / len(figures)) for chance in chances))
-    return [
-        _band(figure, logs, spreads[figure.pool], z_scores, model) if len(logs) >= model.least_runs else None
-        for figure, logs in zip(figures, all_logs, strict=True)
-    ]
+
+    @cache  # Many tests have the same history, such as no memory or a millisecond in every run.
+    def band_of(earlier: tuple[float, ...], pool: Hashable) -> NoiseBand | None:
+        return _band(earlier, spreads[pool], z_scores, model) if len(earlier) >= model.least_runs else None
+
+    return [band_of(tuple(figure.earlier), figure.pool) for figure in figures]
 
 
-def _band(
-    figure: FigureHistory, logs: list[float], pooled: _Spread, z_scores: _ZScores, model: NoiseModel
-) -> NoiseBand:
+@lru_cache  # Thousands of figures share a few degrees of freedom.
+def _t_quantile(z_score: float, freedom: float) -> float:
+    """Approximates the quantile of Student's t distribution by Fisher's expansion."""
+    first_term = (z_score**3 + z_score) / (4 * freedom)
+    second_term = (5 * z_score**5 + 16 * z_score**3 + 3 * z_score) / (96 * freedom**2)
+    return z_score + first_term + second_term
+
+
+def _band(earlier: Sequence[float], pooled: _Spread, z_scores: _ZScores, model: NoiseModel) -> NoiseBand:
     # A larger difference between two runs cannot be explained by the pool's noise.
     min_jump = z_scores.rise * pooled.deviation * sqrt(2)
-    logs = _since_last_step(logs, min_jump)
-    usual = median(figure.earlier[-len(logs) :])
+    logs = _since_last_step(model.logs_of(earlier), min_jump)
+    usual = median(earlier[-len(logs) :])
     # Widen the margins, because the median is itself an estimate.
     widening = sqrt(1 + min(1, _MEDIAN_VARIANCE_FACTOR / len(logs)))
-    rise_z_score = z_scores.rise_after_one_run if len(figure.earlier) == 1 else z_scores.rise
+    rise_z_score = z_scores.rise_after_one_run if len(earlier) == 1 else z_scores.rise
     spread = _own_or_pooled_spread(logs, pooled)
 
     # A short history can produce a huge margin, so also limit the rise by the observed values.
@@ -130,7 +138,8 @@ def _spreads_by_pool(
     figures: Sequence[FigureHistory], all_logs: list[list[float]], model: NoiseModel
 ) -> dict[Hashable, _Spread]:
     """Estimates the spread of a typical figure in each pool. A small pool uses the overall spread."""
-    overall = _pooled_spread(all_logs)
+    of_all = _pooled_spread(all_logs)
+    overall = of_all
     if overall.freedom < _MIN_POOL_FREEDOM:
         overall = _spread_across_tests(figures, all_logs, model) or _blended_with_usual(overall, model)
     logs_by_pool: dict[Hashable, list[list[float]]] = {}
@@ -138,7 +147,7 @@ def _spreads_by_pool(
         logs_by_pool.setdefault(figure.pool, []).append(logs)
     spreads = {}
     for pool, pool_logs in logs_by_pool.items():
-        spread = _pooled_spread(pool_logs)
+        spread = of_all if len(logs_by_pool) == 1 else _pooled_spread(pool_logs)
         if spread.freedom < _MIN_POOL_FREEDOM:
             spread = overall
         spreads[pool] = spread._replace(deviation=max(spread.deviation, model.least_spread))

@@ -20,6 +20,6 @@ def _on_main(test: Change) -> TestOnMain:
         memory_growth_bytes=round(memory.new - memory.base) if memory else None,
         duration_s=duration.base if duration else None,
         duration_growth_s=duration.new - duration.base if duration else None,
-        has_memory_changed=test.real_growth("memory_bytes") != 0,
-        has_duration_changed=test.real_growth("duration_s") != 0,
+        has_memory_changed=test.real_growth_of(memory, "memory_bytes") != 0,
+        has_duration_changed=test.real_growth_of(duration, "duration_s") != 0,
     )

@@ -30,7 +30,9 @@ class _ColumnFormat(NamedTuple):
     def write(self, values: Sequence[object]) -> list[object]:
         return [None if value is None else self.to_stored(value) for value in values]
 
-    def read(self, column: object) -> list[Any]:
+    def read(self, column: Sequence[object]) -> list[Any]:
+        if column.count(None) == len(column):  # saves the loop for a figure that no test has
+            return list(column)
         values = msgspec.convert(column, self.stored_type)
         return [None if value is None else self.from_stored(value) for value in values]
 

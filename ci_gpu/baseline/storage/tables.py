@@ -11,7 +11,9 @@ import io
 import json
 import zlib
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, islice, pairwise
+from contextlib import suppress
+from itertools import accumulate, chain, islice, pairwise
+from typing import Any
 
 import msgspec
 
@@ -25,6 +27,7 @@ from ci_gpu.report.formats.json_stream import JsonFile
 MAX_RESULTS = 1_500_000  # The limit per job. A test counts once for each run that includes it.
 _MAX_SHARDS = 20_000
 _MAX_UNPACKED_BYTES = 128 * MIB
+_MOST_BYTES_AT_ONCE = 4 * MIB  # Parsed JSON can take 30 times the size of its text.
 _TOO_MANY_RESULTS = f"a job has over {MAX_RESULTS:,} results of tests"
 
 
@@ -44,20 +47,13 @@ def unpack_tests(text: str) -> list[dict[str, Figures]]:
 
     Raises TooLarge if a limit is exceeded, and ValueError or a similar error if the data is damaged.
     """
-    file = JsonFile(
-        io.BytesIO(_decompressed(text)),
-        MemoryLimit(),
-        long_lists=("ids", "tables"),
-        max_value_items=MAX_RESULTS * len(FIGURES),
-    )
     ids: list[str] = []
     shards: list[dict[str, Figures]] = []
-    for members in file.objects():
-        for key, value in members:
-            if key == "ids":
-                ids = _read_ids(value)
-            elif key == "tables":
-                shards = _read_tables(value, ids)
+    for key, value in _members(_decompressed(text)):
+        if key == "ids":
+            ids = _read_ids(value)
+        elif key == "tables":
+            shards = _read_tables(value, ids)
     return shards
 
 
@@ -80,6 +76,16 @@ def _decompressed(text: str) -> bytes:
     if not unpacker.eof:
         raise ValueError("its tests are cut short")
     return data
+
+
+def _members(data: bytes) -> Iterable[tuple[str, Any]]:
+    """The keys and values of the JSON. Small JSON is parsed at once, in a tenth of the time of streaming."""
+    if len(data) <= _MOST_BYTES_AT_ONCE:
+        with suppress(ValueError, RecursionError):  # The stream reads what is odd, or says what is wrong.
+            return msgspec.json.decode(data, type=dict[str, list[Any]]).items()
+    most_items = MAX_RESULTS * len(FIGURES)
+    file = JsonFile(io.BytesIO(data), MemoryLimit(), long_lists=("ids", "tables"), max_value_items=most_items)
+    return chain.from_iterable(file.objects())
 
 
 def _read_ids(items: Iterable[object]) -> list[str]:
