@@ -1,14 +1,20 @@
 """Draws a device's timeline as a line of characters. Unknown time has its own glyph, distinct from 0."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from heapq import nlargest
 from math import ceil
+from operator import attrgetter
 from typing import NamedTuple
 
 from ci_gpu.report.types import DeviceReport, Point, Report
 
 _GAPS_ALWAYS_DRAWN = 3  # this many of the longest gaps are drawn even if they are shorter than a column
 _ROUNDING_ERROR = 1e-9  # in columns; a point that ends on a column's edge must not reach into the next
+
+_ReadMetric = Callable[[Point], tuple[float | None, int]]  # gives a point's value, and its known time
+_utilization_of = attrgetter("utilization_mean", "utilization_known_ns")
+_memory_of = attrgetter("memory_peak_bytes", "memory_known_ns")
 
 
 class Glyphs(NamedTuple):
@@ -52,7 +58,7 @@ class Sparklines(NamedTuple):
 
     def utilization(self, device: DeviceReport) -> str:
         """Draws each column's mean utilization, out of 100%."""
-        columns = self._columns(device, lambda point: (point.utilization_mean, point.utilization_known_ns))
+        columns = _columns(device.timeline, _utilization_of, self.width, self._column_ns)
         shares = [column.mean / 100 for column in columns]
         return self._draw(shares, self._unknown_indexes(device, columns))
 
@@ -61,7 +67,7 @@ class Sparklines(NamedTuple):
 
         A gap never hides the highest column.
         """
-        columns = self._columns(device, lambda point: (point.memory_peak_bytes, point.memory_known_ns))
+        columns = _columns(device.timeline, _memory_of, self.width, self._column_ns)
         full_bytes = _full_scale_bytes(device)
         shares = [column.highest / full_bytes for column in columns]
         unknown_indexes = self._unknown_indexes(device, columns)
@@ -76,29 +82,6 @@ class Sparklines(NamedTuple):
     def _position(self, time_ns: int) -> float:
         """Converts a time to a position on the line, in columns."""
         return time_ns / self._column_ns
-
-    def _columns(
-        self, device: DeviceReport, read_metric: Callable[[Point], tuple[float | None, int]]
-    ) -> list[_ChartColumn]:
-        """Spreads the timeline over the columns. `read_metric` gives a point's value and its known time."""
-        columns = [_ChartColumn() for _ in range(self.width)]
-        column_ns = self._column_ns
-        for point in device.timeline:
-            value, known_ns = read_metric(point)
-            if value is None:
-                continue
-            left = point.start_ns / column_ns
-            right = point.end_ns / column_ns
-            if left < right <= int(left) + 1 <= self.width:  # within one column, which saves the sharing out
-                columns[int(left)].add(value, known_ns or 1)
-                continue
-            first = min(int(left), self.width - 1)
-            stop = max(ceil(right - _ROUNDING_ERROR), first + 1)
-            for index in range(first, min(stop, self.width)):
-                overlap = min(right, index + 1) - max(left, index)
-                share = overlap / (right - left) if right > left else 1
-                columns[index].add(value, max(known_ns * share, 1))
-        return columns
 
     def _unknown_indexes(self, device: DeviceReport, columns: list[_ChartColumn]) -> set[int]:
         """The indexes of the columns that are mostly unknown, or in the middle of one of the longest gaps."""
@@ -117,6 +100,30 @@ class Sparklines(NamedTuple):
             level = min(max(ceil(share * top_level), 0), top_level)
             characters.append(self.glyphs.gap if index in unknown_indexes else self.glyphs.levels[level])
         return "".join(characters)
+
+
+@lru_cache  # A log's summary is drawn several times, until it fits.
+def _columns(
+    points: tuple[Point, ...], read_metric: _ReadMetric, width: int, column_ns: float
+) -> list[_ChartColumn]:
+    """Spreads a timeline over the columns."""
+    columns = [_ChartColumn() for _ in range(width)]
+    for point in points:
+        value, known_ns = read_metric(point)
+        if value is None:
+            continue
+        left = point.start_ns / column_ns
+        right = point.end_ns / column_ns
+        if left < right <= int(left) + 1 <= width:  # within one column, which saves the sharing out
+            columns[int(left)].add(value, known_ns or 1)
+            continue
+        first = min(int(left), width - 1)
+        stop = max(ceil(right - _ROUNDING_ERROR), first + 1)
+        for index in range(first, min(stop, width)):
+            overlap = min(right, index + 1) - max(left, index)
+            share = overlap / (right - left) if right > left else 1
+            columns[index].add(value, max(known_ns * share, 1))
+    return columns
 
 
 def _full_scale_bytes(device: DeviceReport) -> int:
