@@ -21,6 +21,7 @@ from ci_gpu.model.units import NS_PER_S
 from ci_gpu.recording.checkpoint import read_delivery
 from ci_gpu.recording.reader import Segment
 from ci_gpu.recording.runs import records, runs_in_order
+from ci_gpu.report.compact_list import MOST_PLAIN_TESTS
 from ci_gpu.report.coverage import sum_if_all_known
 from ci_gpu.report.types import DeviceReport, JobReport, Report, RunReport
 from ci_gpu.report.unknown_owners import without_doubtful_figures
@@ -157,7 +158,11 @@ def _replay(
 
     def sum_up(left_out: Mapping[str, frozenset[str]]) -> Tally:
         summarizer = Summarizer(
-            timelines=timelines, series=series, stall_after_ns=stall_after_ns, left_out=left_out
+            timelines=timelines,
+            series=series,
+            plain_tests=MOST_PLAIN_TESTS,
+            stall_after_ns=stall_after_ns,
+            left_out=left_out,
         )
         for run, segment in runs:
             summarizer.add_run(run, records(segment))

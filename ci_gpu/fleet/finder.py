@@ -11,9 +11,10 @@ from ci_gpu.fleet import archives
 from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.recording.reader import WHY_UNREADABLE, open_recording, segment_paths
+from ci_gpu.report.compact_list import PackedList
 from ci_gpu.report.formats import json_report
 from ci_gpu.report.formats.json_totals import read_totals
-from ci_gpu.report.types import Report
+from ci_gpu.report.types import Report, TestReport
 from ci_gpu.settings.declarations import Settings
 
 _MAX_ARCHIVE_DEPTH = 3
@@ -128,7 +129,7 @@ def _open_reports(path: str, limit: MemoryLimit) -> list[Report]:
         report = build_report(open_recording(path, limit), Settings(), timelines=False)
         gc.collect(generation=0)  # A replay leaves cycles, and the caller may have paused the collector.
         if report.runs:
-            return [report]
+            return [report._replace(tests=PackedList(TestReport, report.tests))]  # many reports may be kept
         if is_folder:
             raise UserError(f"no record in it can be read: {WHY_UNREADABLE}")
     try:

@@ -6,25 +6,32 @@ from copy import copy
 from functools import cache, partial
 from typing import Any, TypeVar, overload
 
+MOST_PLAIN_TESTS = 60_000  # a `plain_up_to` that takes about 50 MiB
+
 _Row = TypeVar("_Row", bound=tuple[Any, ...])  # Any is safe: marshal checks the fields' types when packing
 
 
 class PackedList(Sequence[_Row]):
     """A list of named tuples of plain values, kept as bytes in a third of the memory.
 
-    Each item is unpacked afresh whenever it is read.
+    Each item is unpacked afresh whenever it is read. A list of at most `plain_up_to` items stays unpacked,
+    which saves that in each of a report's many passes over its tests.
     """
 
-    def __init__(self, row_type: type[_Row], items: Iterable[_Row] = ()) -> None:
+    def __init__(self, row_type: type[_Row], items: Iterable[_Row] = (), *, plain_up_to: int = 0) -> None:
         # Faster than `kind._make`, which also checks the length.
         self._make: Callable[[Iterable[object]], _Row] = partial(tuple.__new__, row_type)
-        self._packed = list(map(_pack, items))
+        self._plain_up_to = plain_up_to
+        self._is_packed = False
+        self._items: list[Any] = []  # all rows, or all bytes
+        for item in items:
+            self.append(item)
 
     def __len__(self) -> int:
-        return len(self._packed)
+        return len(self._items)
 
     def __iter__(self) -> Iterator[_Row]:
-        return map(self._make, map(marshal.loads, self._packed))
+        return self._rows(self._items)
 
     @overload
     def __getitem__(self, index: int) -> _Row: ...
@@ -34,11 +41,11 @@ class PackedList(Sequence[_Row]):
 
     def __getitem__(self, index: int | slice) -> _Row | list[_Row]:
         if isinstance(index, slice):
-            return list(map(self._unpack, self._packed[index]))
-        return self._unpack(self._packed[index])
+            return list(self._rows(self._items[index]))
+        return next(self._rows([self._items[index]]))
 
     def __setitem__(self, index: int, item: _Row) -> None:
-        self._packed[index] = _pack(item)
+        self._items[index] = _pack(item) if self._is_packed else item
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Sequence):
@@ -47,20 +54,26 @@ class PackedList(Sequence[_Row]):
 
     def append(self, item: _Row) -> None:
         """Adds an item at the end."""
-        self._packed.append(_pack(item))
+        if not self._is_packed and len(self._items) >= self._plain_up_to:
+            self._items = list(map(_pack, self._items))
+            self._is_packed = True
+        self._items.append(_pack(item) if self._is_packed else item)
 
     def copy(self) -> "PackedList[_Row]":
-        """Returns a shallow copy, which shares the packed items with this list."""
+        """Returns a shallow copy, which shares the items with this list."""
         other = copy(self)
-        other._packed = self._packed.copy()
+        other._items = self._items.copy()
         return other
 
     def sort(self, key: Callable[[_Row], Any]) -> None:
         """Sorts the list in place."""
-        self._packed.sort(key=lambda packed: key(self._unpack(packed)))
+        if self._is_packed:
+            self._items.sort(key=lambda packed: key(self._make(marshal.loads(packed))))
+        else:
+            self._items.sort(key=key)
 
-    def _unpack(self, packed: bytes) -> _Row:
-        return self._make(marshal.loads(packed))
+    def _rows(self, items: list[Any]) -> Iterator[_Row]:
+        return map(self._make, map(marshal.loads, items)) if self._is_packed else iter(items)
 
 
 class Sublist(Sequence[_Row]):

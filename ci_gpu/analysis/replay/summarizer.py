@@ -37,8 +37,9 @@ class Summarizer:
     """Sorts the records of one or more runs by time, and aggregates them in `tally`.
 
     Runs must be added in order of their start times. If `tests` is false, only the tests that a verdict or a
-    finding may name are kept. If `series` is true, every sample is kept. `stall_after_ns` overrides each
-    run's own setting. `left_out` maps each host to the UUIDs of devices to skip.
+    finding may name are kept. If `series` is true, every sample is kept. Up to `plain_tests` tests are kept
+    unpacked, which is faster and takes more memory. `stall_after_ns` overrides each run's own setting.
+    `left_out` maps each host to the UUIDs of devices to skip.
     """
 
     def __init__(
@@ -47,10 +48,13 @@ class Summarizer:
         timelines: bool = True,
         tests: bool = True,
         series: bool = False,
+        plain_tests: int = 0,
         stall_after_ns: int | None = None,
         left_out: Mapping[str, frozenset[str]] = {},
     ) -> None:
-        self.tally = Tally(timelines=timelines, tests=tests, series=series, left_out=left_out)
+        self.tally = Tally(
+            timelines=timelines, tests=tests, series=series, plain_tests=plain_tests, left_out=left_out
+        )
         self._left_out = left_out
         self._stall_after_ns = stall_after_ns
         self._unsorted: list[Record] = []

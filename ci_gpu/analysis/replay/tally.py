@@ -20,7 +20,13 @@ class Tally:
     """All totals so far, grouped by topic. `build_report.py` turns them into the Report."""
 
     def __init__(
-        self, *, timelines: bool, tests: bool, series: bool, left_out: Mapping[str, frozenset[str]]
+        self,
+        *,
+        timelines: bool,
+        tests: bool,
+        series: bool,
+        plain_tests: int,
+        left_out: Mapping[str, frozenset[str]],
     ) -> None:
         self.runs = RunLog()
         self.devices = AllDevices(left_out, timelines=timelines, series=series)
@@ -30,7 +36,7 @@ class Tally:
         self.idle = IdlePeriods(for_charts=series)
         self.stalls = AllStalls()
         self.phases: list[PhaseReport] = []  # in the order in which they ended
-        self.tests = TalliedTests(keeps_all=tests)
+        self.tests = TalliedTests(keeps_all=tests, plain_up_to=plain_tests)
         self.python_processes = PythonProcesses()  # with Report times
         self.progress = Progress()
         self.warnings: dict[str, None] = {}  # a set that keeps its order

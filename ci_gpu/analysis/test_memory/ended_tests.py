@@ -19,9 +19,9 @@ _MAX_KEPT_TENSORS = 20_000  # tests and fixtures
 class TalliedTests:
     """The test results of all runs. If `keeps_all` is false, only selected tests' reports are kept."""
 
-    def __init__(self, *, keeps_all: bool) -> None:
+    def __init__(self, *, keeps_all: bool, plain_up_to: int) -> None:
         self.keeps_all = keeps_all
-        self.reports = PackedList(TestReport)  # in the order in which they were added
+        self.reports = PackedList(TestReport, plain_up_to=plain_up_to)  # in the order of their adding
         self.fixtures: dict[tuple[str, int], FixtureReport] = {}  # by id and worker
         self.leaks: list[Leak] = []
         self.kept_tensors: list[KeptTensors] = []

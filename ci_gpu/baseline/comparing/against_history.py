@@ -21,7 +21,7 @@ from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.history import Shard, WholeRun, added_up, builds, recent_gpu_tests
 from ci_gpu.baseline.skipped import SkippedTests, skipped_gpu_tests
 from ci_gpu.inprocess.constants import IMPORTS
-from ci_gpu.report.compact_list import PackedList
+from ci_gpu.report.compact_list import MOST_PLAIN_TESTS, PackedList
 from ci_gpu.report.names import count
 
 _RECENT_RUNS = 3  # At least one of this many latest runs is assumed to have all its shards.
@@ -118,7 +118,7 @@ class _NewAndEarlierRuns:
         timed_before = before if len(timed) == len(self._history) else self._latest_processes(timed)
         is_whole = not (self.lacks_shards or self._is_incomplete)
         earlier = [run.tests for run in self.earlier_runs]
-        tests = PackedList(Change)
+        tests = PackedList(Change, plain_up_to=MOST_PLAIN_TESTS)
         for test in self._changes("test", self._new.run.tests, earlier, is_whole=is_whole):
             test = with_order_of_memory(test, before, self._processes_now)
             tests.append(with_order_of_time(test, timed_before, self._processes_now))
