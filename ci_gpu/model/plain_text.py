@@ -13,6 +13,8 @@ def plain(text: str) -> str:
     """Returns the text as one printable line, with escape sequences and CI log commands neutralized."""
     if not text.isprintable():
         text = "".join(map(_printable, text))
+    if "##" not in text and text[:1].isalnum():  # the usual case, which saves both searches
+        return text
     return _LEADING_COMMAND.sub(r"\1 ", _COMMAND.sub(r"\1 [", text))
 
 
@@ -24,6 +26,8 @@ def _printable(character: str) -> str:
 
 def plain_json(text: str) -> str:
     """Returns equivalent JSON, escaped so that a CI system finds no log command in its strings."""
+    if "##" not in text:  # the usual case, which saves the slower search
+        return text
     return _COMMAND.sub(r"\1\\u005b", text)
 
 

@@ -1,7 +1,7 @@
 """A snapshot of each device's used memory and of the processes that hold it."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Final
 
 from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.records import Processes
@@ -9,14 +9,16 @@ from ci_gpu.report.types import MemoryUse
 from ci_gpu.settings.thresholds import idle_use_bytes
 
 
-class Occupancy(NamedTuple):
+class Occupancy:
     """The latest used memory and process list of each device, by UUID.
 
-    It is immutable, so it can be kept as a snapshot.
+    It never changes, so it can be kept as a snapshot. A plain class is faster to make and to read than a
+    named tuple.
     """
 
-    used_bytes: Mapping[str, int] = {}
-    lists: Mapping[str, Processes] = {}
+    def __init__(self, used_bytes: Mapping[str, int] = {}, lists: Mapping[str, Processes] = {}) -> None:
+        self.used_bytes: Final = used_bytes
+        self.lists: Final = lists
 
     def memory_use(self, uuid: str) -> MemoryUse | None:
         """One device's used memory with its known processes, or None if the memory is unknown."""

@@ -1,17 +1,16 @@
 """Keeps the highest readings of one device during one test."""
 
-from typing import NamedTuple
-
 from ci_gpu.analysis.devices.occupancy import Occupancy
 from ci_gpu.analysis.test_memory.list_views import ListView
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 
-class Moment(NamedTuple):
+class Moment:
     """When a reading began, and a snapshot of all devices after it."""
 
-    time_ns: int
-    occupancy: Occupancy
+    def __init__(self, time_ns: int, occupancy: Occupancy) -> None:
+        self.time_ns = time_ns
+        self.occupancy = occupancy
 
 
 class DevicePeaks:

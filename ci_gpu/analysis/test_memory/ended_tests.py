@@ -72,6 +72,8 @@ class EndedTests:
 
     def add_tensors(self, name: str, worker: int | None, mark: Mark) -> None:
         """Records the tensors that a test or a shared fixture left allocated, and what it released."""
+        if not mark.counters:
+            return
         recorded = self._tallied.kept_tensors
         if worker is None or not self._tallied.keeps_all or len(recorded) >= _MAX_KEPT_TENSORS:
             return

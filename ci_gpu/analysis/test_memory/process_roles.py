@@ -141,7 +141,7 @@ class ProcessRoles:
         """
         if self.by_role(now, uuid, process) is not None or self._has_other_workers(process):
             return 0
-        roles = self.by_role(now._replace(lists=self.latest_lists), uuid, process) or {}
+        roles = self.by_role(Occupancy(now.used_bytes, self.latest_lists), uuid, process) or {}
         others = [*roles.get("worker", ()), *roles.get("neighbour", ()), *roles.get("job", ())]
         return now.used_bytes[uuid] - max(held_bytes(others), self.before_job.used_bytes.get(uuid, 0))
 
