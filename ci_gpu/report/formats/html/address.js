@@ -174,6 +174,8 @@ function placeOf(fields) {
 function clickedLink(target) {
   const link = target.closest("a");
   if (link) return link;
+  const row = target.closest(".leads");
+  if (!row) return null; // saves asking for the selection, which lays out the page
   const isSelectingText = !getSelection().isCollapsed;
-  return isSelectingText ? null : target.closest(".leads")?.querySelector("a");
+  return isSelectingText ? null : row.querySelector("a");
 }

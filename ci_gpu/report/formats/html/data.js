@@ -30,6 +30,7 @@ async function unpack(name) {
 class Steps {
   constructor({ wait, span, partial, ...columns }) {
     this.length = span.length;
+    this.wholePlots = new Map(); // the latest plot of the whole job, for each mean and peak
     this.partial = partial; // 1 for each step that is partly unknown
     this.starts = new Float64Array(this.length);
     this.ends = new Float64Array(this.length);

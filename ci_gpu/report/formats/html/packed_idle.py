@@ -12,13 +12,20 @@ def idle_periods(report: Report) -> Iterator[dict[str, object]]:
     """Yields every idle period, the longest first. `readIdlePeriod` in data.js completes each."""
     labels = device_labels(report)
     indexes = {device.uuid: index for index, device in enumerate(report.devices)}
+    described: dict[tuple[str, ...], tuple[list[int], str]] = {}  # saves naming the same devices again
     for period in (*report.idle_periods, *report.shorter_idle_periods):
+        if period.uuids not in described:
+            described[period.uuids] = (
+                sorted(indexes[uuid] for uuid in period.uuids),
+                idle_devices(period, labels),
+            )
+        devices, who = described[period.uuids]
         yield {
             "start": period.start_ns // NS_PER_MS,
             "duration": _duration_ms(period),
-            "devices": sorted(indexes[uuid] for uuid in period.uuids),
+            "devices": devices,
             "isJobWide": period.others_busy_ns == 0,
-            "who": idle_devices(period, labels),
+            "who": who,
             "others": other_devices(period, labels),
             "parts": [_part(part, period) for part in period.parts],
         }

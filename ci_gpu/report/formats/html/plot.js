@@ -11,12 +11,21 @@ class Plot {
     this.colour = colour;
     this.full = full || 1; // avoid dividing by 0 or null, which occur only if there is nothing above 0 to draw
     this.isPeak = isPeak;
-    // For each column of pixels:
     const count = Math.max(Math.ceil(painter.width - LEFT), 1);
+    // Reusing the columns of the whole job saves going through all of its steps again after each zoom.
+    const name = isPeak ? `peak ${key}` : `mean ${key}`;
+    const whole = painter.view.isZoomed ? null : steps.wholePlots.get(name);
+    if (whole?.values.length === count) {
+      this.values = whole.values;
+      this.isPartial = whole.isPartial;
+      return;
+    }
+    // For each column of pixels:
     this.values = new Float64Array(count).fill(-1); // below 0 is unknown
     this.weights = new Float64Array(count); // how much of the column's width has a value
     this.isPartial = new Uint8Array(count); // 1 if part of the column's time is unknown
     this.fillColumns(steps, steps.columns[key] ?? []);
+    if (!painter.view.isZoomed) steps.wholePlots.set(name, this);
   }
 
   // Spreads the steps that are in view over the columns.
@@ -73,22 +82,37 @@ class Plot {
   // Draws the known values as an area with this opacity, and as a line along its top.
   draw({ fill = 0.2, hasLine = true } = {}) {
     const { pen, scene } = this.painter;
-    const area = new Path2D();
-    const line = new Path2D();
-    const base = this.top + this.height;
-    for (const [first, end] of this.runs((x) => this.values[x] >= 0)) {
-      area.moveTo(LEFT + first, base);
-      line.moveTo(LEFT + first, this.y(this.values[first]));
-      this.trace(area, first, end);
-      this.trace(line, first, end);
-      area.lineTo(LEFT + end, base);
-    }
+    const runs = [...this.runs((x) => this.values[x] >= 0)];
     pen.fillStyle = scene.palette[this.colour];
     pen.strokeStyle = scene.palette[this.colour];
-    pen.globalAlpha = fill;
-    pen.fill(area);
-    pen.globalAlpha = 1;
-    if (hasLine) pen.stroke(line);
+    if (fill > 0) {
+      pen.globalAlpha = fill;
+      pen.fill(this.area(runs));
+      pen.globalAlpha = 1;
+    }
+    if (hasLine) pen.stroke(this.line(runs));
+  }
+
+  // The path around the area below these runs of columns.
+  area(runs) {
+    const path = new Path2D();
+    const base = this.top + this.height;
+    for (const [first, end] of runs) {
+      path.moveTo(LEFT + first, base);
+      this.trace(path, first, end);
+      path.lineTo(LEFT + end, base);
+    }
+    return path;
+  }
+
+  // The path along the top of these runs of columns.
+  line(runs) {
+    const path = new Path2D();
+    for (const [first, end] of runs) {
+      path.moveTo(LEFT + first, this.y(this.values[first]));
+      this.trace(path, first, end);
+    }
+    return path;
   }
 
   // Extends a path along the columns from `first` to `end`, with one horizontal segment per run of equal values.

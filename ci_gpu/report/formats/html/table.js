@@ -138,6 +138,11 @@ class TestTable {
     return this.filters.name.toLowerCase().split(/\s+/).filter(Boolean);
   }
 
+  // Whether a name, an outcome or a device has been chosen.
+  get isFiltered() {
+    return this.searchWords().length > 0 || Boolean(this.filters.outcome || this.filters.on);
+  }
+
   // Whether the table is limited to a part of the job. A search by name covers the whole job.
   get isLimitedInTime() {
     const { view } = this.scene;
@@ -171,7 +176,8 @@ class TestTable {
       heading.ariaSort = heading.dataset.key === order.key ? direction : null;
     }
     const words = this.searchWords();
-    this.matching = this.sortedTests(order).filter((test) => this.matches(test, words));
+    this.matching = this.sortedTests(order);
+    if (this.isFiltered) this.matching = this.matching.filter((test) => this.matches(test, words));
     if (this.isLimitedInTime) this.matching = this.matching.filter((test) => this.isInTime(test));
     byId("all-tests").hidden = !this.isLimitedInTime;
     this.body.replaceChildren();
@@ -189,10 +195,9 @@ class TestTable {
   // Says how many rows are shown, as "25 of 1,200 that match in view". Each rank of a test has a row.
   describeCount() {
     let text = `${formatCount(this.body.rows.length)} of ${formatCount(this.matching.length)}`;
-    const testCount = countTests(this.matching);
+    const testCount = this.keys.includes("rank") ? countTests(this.matching) : this.matching.length;
     if (testCount < this.matching.length) text += ` rows (${formatCount(testCount)} test${testCount > 1 ? "s" : ""})`;
-    const isFiltered = this.searchWords().length > 0 || this.filters.outcome || this.filters.on;
-    if (isFiltered) text += " that match";
+    if (this.isFiltered) text += " that match";
     if (!this.isLimitedInTime) return text;
     const { period } = this.scene.view;
     return period ? `${text} between ${formatTime(period.start)} and ${formatTime(period.end)}` : `${text} in view`;
