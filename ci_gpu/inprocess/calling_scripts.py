@@ -1,4 +1,4 @@
-"""Finds the shell scripts above a process that is failing, and asks whether each fails with it.
+"""Finds the scripts above a process that is failing, and asks whether each fails with it.
 
 The process itself must ask, since a script that fails with it is gone a moment later. Only the answer is
 recorded, and never a script or a command line.
@@ -18,7 +18,7 @@ _MAX_SCRIPT_BYTES = 256 << 10
 
 
 def may_be_ignored_by_script() -> bool:
-    """Whether a shell of the job is above this process, and is not known to fail with it."""
+    """Whether a script of the job is above this process, and is not known to fail with it."""
     try:
         return not _fails_every_script()
     except Exception:
@@ -39,6 +39,8 @@ def _fails_every_script() -> bool:
         # The first process without the hook's variables has turned the hook on, so the job begins there.
         if not _has_hook(pid):
             break
+        if _is_own_python_script(pid, argv):  # If it does fail with its child, it may report that itself.
+            return False
         child_argv = argv
         pid = int(read_bytes(f"/proc/{pid}/stat").rpartition(b") ")[2].split()[1])
     return True
@@ -50,6 +52,19 @@ def _argv(pid: int) -> list[str]:
 
 def _is_shell(argv: list[str]) -> bool:
     return bool(argv) and os.path.basename(argv[0]).lstrip("-") in _SHELLS
+
+
+def _is_own_python_script(pid: int, argv: list[str]) -> bool:
+    """Whether a process runs the job's own Python, and not an installed launcher such as tox or torchrun."""
+    if not argv or not os.path.basename(argv[0]).startswith("python"):
+        return False
+    for index, word in enumerate(argv[1:], 1):
+        if word == "-m":
+            package = f"/proc/{pid}/cwd/{argv[index + 1].partition('.')[0]}"
+            return os.path.exists(package) or os.path.exists(f"{package}.py")
+        if not word.startswith("-"):
+            return word.endswith(".py") or os.path.basename(os.path.dirname(word)) != "bin"
+    return True
 
 
 def _has_hook(pid: int) -> bool:

@@ -97,9 +97,7 @@ def _conditions_at(module: ast.Module, line_number: int) -> tuple[ast.AST, list[
     scope: ast.AST = module
     guard: list[ast.expr] = []
     statement = None
-    for node in ast.walk(module):  # Outer statements come first.
-        if not isinstance(node, ast.stmt) or not node.lineno <= line_number <= (node.end_lineno or 0):
-            continue
+    for node in _statements_at(module, line_number):
         statement = node
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
             scope = node
@@ -117,6 +115,16 @@ def _conditions_at(module: ast.Module, line_number: int) -> tuple[ast.AST, list[
     if name == "fail":
         return scope, [*guard, *call.args]
     return scope, call.args[:2] if name.startswith("assert") else []
+
+
+def _statements_at(parent: ast.AST, line_number: int) -> Iterator[ast.AST]:
+    """Yields the statements and handlers that have a line, the outermost first."""
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, (ast.stmt, ast.excepthandler)):
+            last_line_number = node.end_lineno or node.lineno
+            if node.lineno <= line_number <= last_line_number:
+                yield node
+                yield from _statements_at(node, line_number)
 
 
 def _sources_of(condition: ast.expr, scope: ast.AST, line_number: int) -> Iterator[ast.expr]:

@@ -9,6 +9,7 @@ No wrapper is on the stack while a test's own code runs, so tracebacks and warni
 import os
 import sys
 import unittest
+from _thread import RLock, get_ident
 from contextlib import suppress
 from functools import wraps
 from os import getpid
@@ -19,12 +20,13 @@ from .library_first import StandardLibraryFirst
 TYPE_CHECKING = False  # Importing `typing` would take longer than all the rest.
 if TYPE_CHECKING:
     from .unittest_marker import UnittestMarker
+    from .unittest_threads import ThreadedRun
 
 # The methods to follow, each with the marker's methods to call before and after it. A `TestSuite` takes the
 # first four steps between any two tests, and has done so since Python 2.7. The last two steps show a test
 # that runs without a suite.
 _STEPS = (
-    (unittest.TestSuite, "_tearDownPreviousClass", "before_class_teardown", None),
+    (unittest.TestSuite, "_tearDownPreviousClass", "before_class_teardown", "after_class_teardown"),
     (unittest.TestSuite, "_handleModuleTearDown", "before_module_teardown", "after_module_teardown"),
     (unittest.TestSuite, "_handleModuleFixture", "before_module_set_up", "after_module_set_up"),
     (unittest.TestSuite, "_handleClassSetUp", "before_class_set_up", "after_class_set_up"),
@@ -50,6 +52,15 @@ class _Adapter:
         self._root = root
         self._marker: UnittestMarker | None = None
         self._marker_pid = 0
+        self._last_thread = 0  # the thread that has begun the marker's run
+        self._last_result_id = 0  # the `id` of that run's result
+        self._threaded_run: ThreadedRun | None = None
+        self._lock = RLock()
+        os.register_at_fork(after_in_child=self._forget_threads)
+
+    def _forget_threads(self) -> None:
+        self._lock = RLock()  # A thread that the child lacks may hold the parent's.
+        self._threaded_run = None
 
     def follow(self, owner: type, method_name: str, before: "str | None", after: "str | None") -> None:
         """Wraps one method of a suite or a result."""
@@ -70,9 +81,27 @@ class _Adapter:
     def _tell(self, marker_method: "str | None", args: "tuple[object, ...]") -> None:
         if marker_method is None:
             return
-        with suppress(Exception):
-            if marker := self._marker_for(args[-1]):
+        result = args[-1]
+        with suppress(Exception), self._lock:
+            self._notice_second_thread(marker_method, args)
+            run = self._threaded_run
+            if run and run.result is result:
+                run.take_step(marker_method, args)
+            elif run and run.tests:
+                return  # a run inside one of those tests
+            elif marker := self._marker_for(result):
+                if marker.result is None:
+                    self._last_thread = get_ident()
+                self._last_result_id = id(result)
                 getattr(marker, marker_method)(*args)
+
+    def _notice_second_thread(self, marker_method: str, args: "tuple[object, ...]") -> None:
+        """Takes the run from the marker if a second thread runs another test on the same result."""
+        result = args[-1]
+        is_other_thread = id(result) == self._last_result_id and get_ident() != self._last_thread
+        if is_other_thread and self._marker and self._marker.is_joined_by(marker_method, args):
+            self._threaded_run = self._marker.hand_over(result)
+            self._last_result_id = 0
 
     def _marker_for(self, result: object) -> "UnittestMarker | None":
         """The marker, or None if this result belongs to a run inside a test, which is part of that test."""
@@ -87,7 +116,7 @@ class _Adapter:
             self._marker = None
             with StandardLibraryFirst():
                 from .unittest_marker import UnittestMarker
-            self._marker = UnittestMarker(self._inbox, self._root)
+            self._marker = UnittestMarker(self._inbox, self._root, self._lock)
         return self._marker
 
 

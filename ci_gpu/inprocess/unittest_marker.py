@@ -13,7 +13,7 @@ import sys
 import unittest.case
 from contextlib import suppress
 from traceback import walk_stack
-from typing import Any, Callable, NamedTuple
+from typing import Any, ContextManager, NamedTuple
 
 from .counters import CounterTracker
 from .ids import Namer
@@ -21,18 +21,8 @@ from .recorder import FAILED_OUTCOMES, SetUpStart, TestRecorder, may_reset_peaks
 from .sender import Sender
 from .unittest_count import send_test_count
 from .unittest_ids import UnittestIds, UnittestNamer
-
-# The methods of a result, and the word that pytest has for each outcome.
-_OUTCOMES = {
-    "addSuccess": "passed",
-    "addFailure": "failed",
-    "addError": "failed",
-    "addSubTest": "failed",  # if it comes with an error
-    "addSkip": "skipped",
-    "addExpectedFailure": "xfailed",
-    "addUnexpectedSuccess": "failed",  # since it fails the run
-}
-_METHODS_WITH_ERRORS = ("addFailure", "addError", "addSubTest")  # their last argument is an `exc_info`
+from .unittest_results import ResultCall, ResultWatch
+from .unittest_threads import ThreadedRun, ThreadedTest
 
 
 class _FailedSetUp(NamedTuple):
@@ -47,7 +37,7 @@ class UnittestMarker(TestRecorder):
 
     RUNNER = "unittest"
 
-    def __init__(self, inbox: str, root: str) -> None:
+    def __init__(self, inbox: str, root: str, lock: ContextManager[Any]) -> None:
         super().__init__(Sender(inbox), Namer(), CounterTracker(resets_peaks=may_reset_peaks()))
         self.result: object = None  # the result of the running test; None between runs
         self._unittest_namer = UnittestNamer(root)
@@ -58,13 +48,18 @@ class UnittestMarker(TestRecorder):
         self._set_up: SetUpStart | None = None  # the set-up that is being measured
         self._failure: dict[str, Any] | None = None  # the running test's latest failure
         self._failed_set_up = _FailedSetUp(None, None)
-        self._watch: _ResultWatch | None = None
+        self._is_in_test = False  # between the result's `startTest` and `stopTest`
+        self._lock = lock  # held during each step
+        self._watch: ResultWatch | None = None
         atexit.register(self._at_exit)
 
     def before_class_teardown(self, test: object, result: object) -> None:
         """Starts to measure `tearDownClass`, if the next test has another class."""
         if self.result is not None and test.__class__ is not _previous_class(result):
             self._begin_teardown(self._ids.class_fixture)
+
+    def after_class_teardown(self, _test: object, _result: object) -> None:
+        """Does nothing, since the teardown is measured until the next step."""
 
     def before_module_set_up(self, test: object, result: object) -> None:
         """Moves on to the next test, unless the last test's module must be torn down first."""
@@ -110,11 +105,41 @@ class UnittestMarker(TestRecorder):
         """Starts a test that runs without a suite."""
         if self.result is None and _is_inside_a_run():
             self._start(self._unittest_namer.ids(test), result, has_suite=False)
+        self._is_in_test = True
 
     def after_stop_test(self, _test: object, _result: object) -> None:
         """Ends a test that runs without a suite."""
+        self._is_in_test = False
         if not self._has_suite:
             self._end()
+
+    def is_joined_by(self, step: str, args: tuple[object, ...]) -> bool:
+        """Whether another thread's step belongs to another test than the one that is being recorded."""
+        if self.result is None:
+            return self._next_ids is not None
+        # A suite may hand its test to a thread and wait for it, as for a timeout.
+        if not self._has_suite or (self._is_in_test and step == "before_start_test"):
+            return True
+        is_of_test = step in ("before_start_test", "after_stop_test")
+        return not is_of_test or self._unittest_namer.ids(args[0]).test != self._ids.test
+
+    def hand_over(self, result: object) -> ThreadedRun:
+        """Leaves the rest of a run, with any test that has yet to finish, to a recorder for threads."""
+        run = ThreadedRun(result, self._sender, self._name_of, self._origin_json, self._lock)
+        self._next_ids = None
+        if self._watch is None:
+            return run
+        run.take_over(self._watch)
+        self._watch = None
+        self.result = None
+        if self._is_in_test or self._outcome is None:
+            run.tests[self._test_name] = ThreadedTest(self._process, self._outcome, int(self._is_in_test))
+        else:
+            self.end_test()
+        return run
+
+    def _name_of(self, test: object) -> str:
+        return self.namer.name(self._unittest_namer.ids(test).test)
 
     def _move_on(self, result: object) -> None:
         """Ends the running test, if any, and starts the next, if any."""
@@ -138,7 +163,7 @@ class UnittestMarker(TestRecorder):
         self.counters.fixture_names = (ids.module_fixture, ids.class_fixture)
 
     def _begin_run(self, result: object) -> None:
-        self._watch = _ResultWatch(result, self._note_outcome)
+        self._watch = ResultWatch(result, self._note_outcome, self._lock)
         self.result = result
         send_test_count(self._sender)
         if self._process is not None:
@@ -178,26 +203,21 @@ class UnittestMarker(TestRecorder):
         self._is_in_fixture = True
         self.counters.begin_teardown(fixture_id, None)
 
-    def _note_outcome(self, method_name: str, args: tuple[Any, ...]) -> None:
-        """Takes note of one call to the result, such as `addFailure(test, exc_info)`."""
-        outcome = _OUTCOMES[method_name]
-        if method_name == "addSubTest" and args[-1] is None:
-            return
-        if outcome == "skipped" and hasattr(args[0], "test_case"):  # only a subtest is skipped
-            self._has_skipped_subtest = True
-            outcome = "passed"  # unittest reports no success for the whole test after this
+    def _note_outcome(self, call: ResultCall) -> None:
+        outcome = call.outcome
+        self._has_skipped_subtest |= call.is_skipped_subtest
         if outcome == "failed" and self._is_in_fixture:
             outcome = "error"
         is_teardown = self._is_in_fixture and self._set_up is None
         if is_teardown and outcome == "skipped":
             return
-        if method_name != "addSuccess" and not is_teardown:
+        has_raised = outcome != "passed" or call.is_skipped_subtest
+        if has_raised and not is_teardown:
             self._has_raised = True
         if self._outcome not in FAILED_OUTCOMES:
             self._outcome = outcome
-        if method_name in _METHODS_WITH_ERRORS:
-            _, error, _ = args[-1]
-            self._note_error(error)
+        if call.error is not None:
+            self._note_error(call.error)
 
     def _note_error(self, error: BaseException) -> None:
         """Sends an error, unless it is of the same kind as the last, as those of many subtests are."""
@@ -210,35 +230,6 @@ class UnittestMarker(TestRecorder):
         """What the test has printed, if the runner captures that, as with `--buffer`."""
         buffers = (getattr(self.result, name, None) for name in ("_stdout_buffer", "_stderr_buffer"))
         return "".join(buffer.getvalue() for buffer in buffers if hasattr(buffer, "getvalue"))  # type: ignore[union-attr]
-
-
-class _ResultWatch:
-    """Passes on the outcomes that a result object is told.
-
-    It wraps the object's own methods, because many result classes never call those of `TestResult`.
-    """
-
-    def __init__(self, result: object, note: Callable[[str, tuple[Any, ...]], None]) -> None:
-        self._attributes = vars(result)
-        self._note = note
-        names = [name for name in _OUTCOMES if hasattr(result, name)]
-        self._own_methods = {name: self._attributes[name] for name in names if name in self._attributes}
-        self._wrappers = {name: self._wrap(name, getattr(result, name)) for name in names}
-        self._attributes.update(self._wrappers)
-
-    def stop(self) -> None:
-        """Leaves the result as it was, so that its runner can pickle it or use it again."""
-        for name in self._wrappers:
-            self._attributes.pop(name, None)
-        self._attributes.update(self._own_methods)
-
-    def _wrap(self, name: str, method: Callable[..., object]) -> Callable[..., object]:
-        def wrapper(*args: object, **keywords: object) -> object:
-            with suppress(Exception):
-                self._note(name, (*args, *keywords.values()))
-            return method(*args, **keywords)
-
-        return wrapper
 
 
 def _is_inside_a_run() -> bool:

@@ -95,6 +95,8 @@ class Process(NamedTuple):
     # The `procfs.identity` of this process, of each of its ancestors, and of the test process that it belongs
     # to.
     lineage: tuple[str, ...] = ()
+    # It is in a container of unknown owner, and another job was on the host that may have started that.
+    is_contested: bool = False
 
 
 class Container(NamedTuple):

@@ -261,6 +261,7 @@ class Mark(NamedTuple):
 
     left_torch_idle: bool = False  # whether PyTorch is loaded but has never allocated device memory
     unseen_work: UnseenWork | None = None  # why the test's figures may be incomplete
+    shares_process: bool = False  # other threads ran tests beside it, so its memory is unknown
 
     # The next three fields are set only on `test_start`.
     rank: int | None = None  # the rank of the test's process, if a launcher such as torchrun gave it one
@@ -303,7 +304,7 @@ class Failure(NamedTuple):
     is_in_failed_test: bool = False  # a log shows the error in a test that CTest or GoogleTest did not pass
     # The exception is a lost connection, or a check of another process, whose error may explain it.
     is_about_other_process: bool = False
-    may_be_ignored: bool = False  # a shell script above the process is not known to fail with it
+    may_be_ignored: bool = False  # a script above the process is not known to fail with it
 
 
 class PythonProcess(NamedTuple):

@@ -192,6 +192,7 @@ _MARK_FIELDS: dict[str, Callable[[object], Any]] = {
     "booked_need_bytes": _size,
     "first_uuid": partial(_optional_text, max_characters=_MAX_UUID_CHARACTERS),
     "left_torch_idle": _flag,
+    "shares_process": _flag,
     "unseen_work": partial(_one_of, get_args(UnseenWork)),
     "rank": _size,
     "session": _optional_text,

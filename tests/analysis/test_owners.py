@@ -73,6 +73,7 @@ OWNERS = {
     "while the job uses none": (host([], [STRANGER]), "??"),
     "to the job's own device": (host([OWN, STRANGER], []), "jj"),
     "a container is no sign of a neighbour": (host([OWN], [CONTAINED], []), "jjj"),
+    "unless another job may have started it": (host([OWN], [CONTAINED._replace(is_contested=True)]), "j?"),
     "unless it was there before": (host([OWN], [CONTAINED]).began(0.1), "j?"),
     "nor is a pid that cannot be looked up": (host([OWN], [HIDDEN]), "jj"),
     "a display server is none": (host([OWN], [DISPLAY]), "jj"),

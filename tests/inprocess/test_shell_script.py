@@ -81,6 +81,9 @@ CALLS = {
     "a script that another fails with": ("sh -ec 'sh -e step.sh; false'", False),
     "through a wrapper": ("sh -c 'timeout 60 {ask} || true; false'", True),
     "a subshell": ("sh -ec '({ask}; false); false'", False),
+    "the job's own Python script": (f"{sys.executable} launch.py {{ask}}", True),
+    "the same as a module": (f"{sys.executable} -m launch {{ask}}", True),
+    "an installed launcher": (f"{sys.executable} bin/launch {{ask}}", False),
     "commands from a pipe": ("sh -e < step.sh", True),
 }
 
@@ -90,6 +93,9 @@ def test_a_process_finds_the_scripts_above_it(tmp_path, call, is_ignored):
     ask = f"{sys.executable} {tmp_path}/ask.py"
     (tmp_path / "ask.py").write_text(ASK)
     (tmp_path / "step.sh").write_text(f"cd /\n{ask}\nfalse\n")
+    (tmp_path / "bin").mkdir()
+    for launcher in ("launch.py", "bin/launch"):
+        (tmp_path / launcher).write_text("import subprocess, sys; subprocess.call(sys.argv[1:])")
     # The first `timeout` stands for `ci-gpu run`: it lacks the hook's variable, so the job begins below it.
     command = f"exec timeout 60 env CI_GPU_INBOX=/nowhere {call.format(ask=ask)}"
     variables = {"PATH": os.defpath, "PYTHONPATH": os.getcwd()}

@@ -218,6 +218,70 @@ def test_several_runs_in_one_process_with_and_without_a_suite(program):
     assert outcomes(program)[2][0] == "test_it.py::A::test_3"
 
 
+THREADS = """
+    import pickle, threading, unittest
+    together = threading.Barrier(4)
+    class A(unittest.TestCase):
+        def setUp(self): together.wait()
+        def test_passes(self): ...
+        def test_asserts(self): self.fail()
+        def test_raises(self): raise RuntimeError("CUDA out of memory.")
+        def test_skips(self): self.skipTest("no")
+    class B(unittest.TestCase):
+        def test_later(self): ...
+    class C(unittest.TestCase):
+        @classmethod
+        def setUpClass(cls): raise ValueError
+        def test_never(self): ...
+    result = unittest.TestResult()
+    tests = [WRAP(A(name)) for name in unittest.defaultTestLoader.getTestCaseNames(A)]
+    threads = [threading.Thread(target=test, args=(result,)) for test in tests]
+    for thread in threads: thread.start()
+    for thread in threads: thread.join()
+    unittest.TestSuite([B("test_later"), C("test_never")]).run(result)
+    print(len(result.failures), len(result.errors), [name for name in vars(result) if name.startswith("add")])
+    raise SystemExit(1)
+"""
+
+
+@pytest.mark.parametrize("wrap", ["", "(lambda test: unittest.TestSuite([test]))"], ids=["cases", "suites"])
+def test_threads_on_one_result_get_their_own_outcomes(simulated, wrap):
+    write_tests(simulated, THREADS.replace("WRAP", wrap))
+    done = simulated.run("run", "--tests", "--", sys.executable, "test_it.py", status=1)
+    assert done.stdout == "1 2 []\n"
+    report = simulated.report()
+    assert sorted(
+        (test["id"].partition("::")[2] or test["id"], test["outcome"]) for test in report["tests"]
+    ) == [
+        ("A::test_asserts", "failed"),
+        ("A::test_passes", "passed"),
+        ("A::test_raises", "failed"),
+        ("A::test_skips", "skipped"),
+        ("B::test_later", "passed"),
+        ("setUpClass (__main__.C)", "error"),
+    ]
+    assert report["verdict"]["tests"] == ["test_it.py::A::test_raises"]
+    assert report["verdict"]["cause"] == "out_of_memory"
+
+
+def test_a_test_that_its_suite_hands_to_a_thread_is_measured_as_usual(program):
+    source = """
+        import threading, unittest
+        class A(unittest.TestCase):
+            def run(self, result):
+                thread = threading.Thread(target=super().run, args=(result,))
+                thread.start()
+                thread.join()
+            def test_1(self): ...
+            def test_2(self): self.fail()
+    """
+    write_tests(program, source)
+    inject(program)
+    python(program, "-m", "unittest")
+    assert [outcome for _, outcome in outcomes(program)] == ["passed", "failed"]
+    assert not any("shares_process" in message for message in messages(program))
+
+
 def test_an_interrupted_test_gets_no_end(program):
     source = """
         import unittest

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -70,3 +71,35 @@ def test_a_process_without_variables_has_the_test_process_of_its_parent():
     variables = {"PATH": os.defpath, "CI_GPU_TEST_PROCESS": "12:3456"}
     with subprocess.Popen(["sh", "-c", script], env=variables, **pipes) as parent:
         assert describe(int(parent.stdout.readline()), OwnershipHints()).lineage[-1] == "12:3456"
+
+
+# The other process's program, first argument and job id, whether it is older than the job, and the answer.
+OTHERS = {
+    "another job's shell": ("bash", "x", "theirs", True, True),
+    "the job's own shell": ("bash", "x", "ours", False, False),
+    "a user's shell": ("bash", "x", "", False, False),
+    "another runner's job": ("Runner.Worker", "x", "", True, True),
+    "another job's client": ("docker", "run", "theirs", True, True),
+    "the job's own client": ("docker", "run", "ours", False, False),
+    "a stranger's client": ("podman", "run", "", False, True),
+    "a service's client": ("docker", "run", "", True, False),
+    "a client that starts nothing": ("docker", "ps", "", False, False),
+}
+
+
+@pytest.mark.parametrize(("name", "word", "job_id", "is_older", "is_contested"), OTHERS.values(), ids=OTHERS)
+def test_a_container_is_contested_only_beside_another_job(
+    tmp_path, sleeper, monkeypatch, name, word, job_id, is_older, is_contested
+):
+    program = shutil.copy(shutil.which("bash"), tmp_path / name)
+    contained_pid = sleeper()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([program, "-c", "echo; read", word], env={"CI_JOB_ID": job_id}, **pipes) as other:
+        other.stdout.readline()
+        stat = procfs.stat(other.pid)
+        monkeypatch.setattr(procfs, "running_processes", lambda: [stat])  # and not this machine's others
+        monkeypatch.setattr(procfs, "identity", lambda process: f"1:{process.start_ticks}")
+        hints = OwnershipHints(2**22 + 1, stat.start_ticks + is_older)
+        owner = Ownership(hints, None, {"CI_JOB_ID": "ours"}, True)
+        monkeypatch.setattr(owner._family, "owner", lambda _: "unknown")
+        assert owner.describe(Process(contained_pid, 5)).is_contested == is_contested

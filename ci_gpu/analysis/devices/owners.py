@@ -158,10 +158,10 @@ class DeviceOwners:
         """
         if self._is_in_container or not process.lineage:
             return False
-        # A container that the job starts inherits no sign of the job, so its processes prove nothing. They
-        # are recognized by having a different pid inside the container.
+        # A container that the job starts inherits no sign of the job, so its processes prove nothing
+        # unless another job is there. They are recognized by having a different pid inside the container.
         own_pid, _, _ = process.lineage[0].partition(":")
-        if own_pid != str(process.pid):
+        if own_pid != str(process.pid) and not process.is_contested:
             return False
         return is_neighbour(process._replace(owner="foreign"))
 

@@ -34,6 +34,8 @@ class ChildrenOfTest(NamedTuple):
 
     holdings: tuple[ChildHolding, ...] = ()
     has_silent_child: bool = False  # one of them started a GPU, and may have taken more than it reported
+    # One that the test itself started never reported its end, as after a signal, so its peak is unknown.
+    lacks_last_report: bool = False
 
 
 NO_CHILDREN = ChildrenOfTest()
@@ -70,6 +72,11 @@ class _Child:
         self.latest = first
         self.holder = Process(0, lineage=(first.process, first.test_process))  # until a list has it
         self.devices: dict[str | None, _OnDevice] = {}
+
+    def is_started_by(self, test_start_ns: int, end: Mark) -> bool:
+        """Whether a test has started the subprocess itself, and not through a shared fixture."""
+        is_shared = is_of_fixture(self.holder, self.first.test_process, end.fixture_ticks)
+        return self.first.time_ns >= test_start_ns and not is_shared
 
     def on(self, uuid: str | None) -> _OnDevice:
         return self.devices.setdefault(uuid, _OnDevice())
@@ -161,7 +168,9 @@ class Children:
         has_silent_child = not all(
             child.latest.has_exited and child.latest.counters for child in test.stretches
         )
-        return ChildrenOfTest(tuple(holdings), has_silent_child)
+        unended = [child for child in test.stretches if not child.latest.has_exited]
+        lacks_last_report = any(child.is_started_by(test.start_ns, end) for child in unended)
+        return ChildrenOfTest(tuple(holdings), has_silent_child, lacks_last_report)
 
     def _rests(self, child: _Child, test_end_ns: int) -> list[_ReservedStretch]:
         """What a subprocess went on holding after its latest report, for as long as the driver showed it."""

@@ -68,6 +68,8 @@ class FigureMaker:
 
     def with_memory(self, test: EndedTest) -> TestReport:
         """Returns the test's report with its memory figures."""
+        if test.end.shares_process or test.readings.start.shares_process:
+            return test.report
         report = test.readings.with_levels(test.report, test.after, test.left_bytes)
         has_children = test.children != NO_CHILDREN
         if has_children or any(map(_shows_subprocess, test.readings.peaks.values())):

@@ -3,12 +3,14 @@
 It runs in the probe, because a read of /proc can hang.
 """
 
+import os
 import pwd
 import re
 from collections.abc import Mapping
 from functools import cached_property
 
-from ci_gpu.ci.processes import Environ, is_same_job
+from ci_gpu.ci.processes import JOB_PROCESS_NAMES, Environ, is_same_job
+from ci_gpu.host.callers import is_shell
 from ci_gpu.host.variables import as_environ
 from ci_gpu.inprocess.constants import TEST_PROCESS_VARIABLE
 from ci_gpu.model.devices import Container, Owner, Process
@@ -20,6 +22,8 @@ _MAX_ANCESTORS = 16
 _MAX_REMEMBERED = 1024
 # The format of `procfs.identity`. Any other value could be a secret, and is not recorded.
 _IDENTITY = "[0-9]{1,10}:[0-9]{1,20}"
+_CONTAINER_CLIENTS = ("docker", "docker-compose", "podman", "nerdctl")
+_STARTING_WORDS = {b"run", b"exec", b"start", b"up"}
 
 
 class Ownership:
@@ -65,7 +69,37 @@ class Ownership:
         test_process = _test_process_variable(ancestry)
         if re.fullmatch(_IDENTITY, test_process) and test_process not in lineage:
             lineage += (test_process,)
-        return Process(stat.pid, user=_user(stat.pid), owner=self._owner(ancestry, environ), lineage=lineage)
+        owner = self._owner(ancestry, environ)
+        is_in_container = not lineage[0].startswith(f"{stat.pid}:")
+        is_contested = owner == "unknown" and is_in_container and self._sees_other_job()
+        return Process(
+            stat.pid, user=_user(stat.pid), owner=owner, lineage=lineage, is_contested=is_contested
+        )
+
+    def _sees_other_job(self) -> bool:
+        """Whether the host has another job that can have started a container.
+
+        The engine's daemon starts a container's processes, so nothing in them says who asked for it.
+        """
+        own_pids = {process.pid for process in procfs.ancestry(self._hints.watched_pid or os.getpid())}
+        others = (process for process in procfs.running_processes() if process.pid not in own_pids)
+        return any(map(self._is_of_other_job, others))
+
+    def _is_of_other_job(self, process: procfs.Stat) -> bool:
+        if process.name in JOB_PROCESS_NAMES:
+            return True
+        is_client = process.name in _CONTAINER_CLIENTS
+        if not is_client and not is_shell(process.pid):  # Reading a GPU process's variables can hang.
+            return False
+        environ = procfs.environ(process.pid)
+        if not is_client:
+            return is_same_job(self._environ, environ) is False
+        if _STARTING_WORDS.isdisjoint(procfs.read_or_empty(process.pid, "cmdline").split(b"\0")):
+            return False
+        # An older client without a job's id is a service of the host, such as an exporter of metrics.
+        is_new = process.start_ticks >= (self._hints.watched_start_ticks or 0)
+        may_be_job = is_new or is_same_job(self._environ, environ) is False
+        return may_be_job and self._owner(list(procfs.ancestry(process.pid)) or [process], environ) != "job"
 
     def _owner(self, ancestry: list[procfs.Stat], environ: Environ) -> Owner:
         """Returns the owner of the first process in `ancestry`, using the strongest evidence available."""

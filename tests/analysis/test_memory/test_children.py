@@ -109,10 +109,24 @@ def test_a_server_that_is_killed_counts_with_what_it_had_reported():
     assert figures(run) == [(4, "sampled", None, 5), (0, "exact", 0, 0)]
 
 
+def test_own_memory_is_unknown_if_a_subprocess_never_reported_its_end():
+    run = busy(2).test("a", 1, 5, **own(2)).test("b", 5.5, 8, **own(2))
+    child(run, 200, 2.1)
+    child(run, 200, 2.2, 4)
+    assert figures(run) == [(7, "sampled", None, 7), (2.5, "exact", 2, 2.5)]
+
+
+def test_a_shared_server_that_runs_on_leaves_own_memory_known():
+    run = busy(2).test("a", 1, 5, **own(2), **IN_FIXTURE)
+    child(run, 200, 2.1)
+    child(run, 200, 2.2, 4)
+    assert figures(run)[0][2] == 2
+
+
 def test_no_need_is_exact_beside_a_subprocess_that_was_killed_before_it_could_report():
     run = busy(2).test("a", 1, 5, **own(2))
     child(run, 200, 2.1)
-    assert figures(run) == [(2.5, "lower_bound", 2, 2.5)]
+    assert figures(run) == [(2.5, "lower_bound", None, 2.5)]
     run = idle().test("a", 2.05, 2.9, left_torch_idle=True)
     child(run, 200, 2.1)
     assert figures(run) == [(None, None, None, None)]
@@ -151,3 +165,10 @@ def test_a_spike_comes_on_top_of_a_quiet_shared_server():
     run = Recording().samples([0] * 10, 12).holders(0, holder(300, 12, 100)).test("a", 1, 5, **IN_FIXTURE)
     short_child(run, 200, 2.1, 2.8, 4)
     assert figures(run)[0][:2] == (16, "sampled")
+
+
+def test_tests_in_threads_of_one_process_have_no_memory():
+    run = busy(2).test("first", 1, 5, shares_process=True)
+    run.mark(2, "test_start", "second", shares_process=True)
+    run.mark(6, "test_end", "second", outcome="passed", shares_process=True)
+    assert figures(run) == [(None, None, None, None)] * 2
