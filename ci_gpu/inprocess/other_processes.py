@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import ast
 import re
-import warnings
 from contextlib import suppress
 from functools import lru_cache
 from traceback import walk_tb
 from types import FrameType
 from typing import Iterator
+from warnings import catch_warnings, simplefilter  # bound now, since a test may mock `warnings`
 
 from .mailbox import read_bytes
 
@@ -87,8 +87,8 @@ def _parsed(path: str) -> ast.Module | None:
     source = read_bytes(path)
     if not _PROCESS_NAMES.search(source):
         return None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Python has already warned of the file's faults
+    with catch_warnings():
+        simplefilter("ignore")  # Python has already warned of the file's faults
         return ast.parse(source)
 
 

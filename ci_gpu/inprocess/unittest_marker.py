@@ -157,6 +157,7 @@ class UnittestMarker(TestRecorder):
             self._begin_run(result)
         self._ids = ids
         self._has_suite = has_suite
+        self._is_in_test = False
         self._is_in_fixture = False
         self._failure = None
         self.start_test(ids.test)

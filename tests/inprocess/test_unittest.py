@@ -264,6 +264,30 @@ def test_threads_on_one_result_get_their_own_outcomes(simulated, wrap):
     assert report["verdict"]["cause"] == "out_of_memory"
 
 
+def test_a_second_thread_may_join_during_a_test_or_during_its_class_set_up(program):
+    source = """
+        import threading, unittest
+        def join():
+            thread = threading.Thread(target=Other("test_it"), args=(result,))
+            thread.start()
+            thread.join()
+        class Other(unittest.TestCase):
+            def test_it(self): ...
+        class InTest(unittest.TestCase):
+            def test_it(self): join()
+        class InSetUp(Other):
+            setUpClass = staticmethod(join)
+        for case in (InTest, InSetUp):
+            result = unittest.TestResult()
+            unittest.TestSuite([case("test_it")]).run(result)
+    """
+    write_tests(program, source)
+    inject(program)
+    python(program, "test_it.py")
+    ends = [(end["name"].split("::")[1], end["outcome"]) for end in of_kind(program, "test_end")]
+    assert ends == [(name, "passed") for name in ("Other", "InTest", "Other", "InSetUp")]
+
+
 def test_a_test_that_its_suite_hands_to_a_thread_is_measured_as_usual(program):
     source = """
         import threading, unittest
