@@ -1,4 +1,4 @@
-"""Finds the scripts above a process that is failing, and asks whether each fails with it.
+"""Finds the shell scripts above a process that is failing, and asks whether any goes past it.
 
 The process itself must ask, since a script that fails with it is gone a moment later. Only the answer is
 recorded, and never a script or a command line.
@@ -7,25 +7,25 @@ recorded, and never a script or a command line.
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
 from .constants import INBOX_VARIABLE, TEST_PROCESS_VARIABLE
 from .mailbox import read_bytes
-from .shell_script import fails_with
+from .shell_script import goes_past
 
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 _MAX_ANCESTORS = 32
 _MAX_SCRIPT_BYTES = 256 << 10
 
 
-def may_be_ignored_by_script() -> bool:
-    """Whether a script of the job is above this process, and is not known to fail with it."""
-    try:
-        return not _fails_every_script()
-    except Exception:
-        return True
+def is_ignored_by_script() -> bool:
+    """Whether a shell script of the job is seen to discard this process's failure."""
+    with suppress(Exception):
+        return _any_script_goes_past()
+    return False
 
 
-def _fails_every_script() -> bool:
+def _any_script_goes_past() -> bool:
     test_pid = os.environ.get(TEST_PROCESS_VARIABLE, "").partition(":")[0]
     child_argv = _argv(os.getpid())
     pid = os.getppid()
@@ -34,16 +34,14 @@ def _fails_every_script() -> bool:
             break
         argv = _argv(pid)
         is_same_shell = argv == child_argv  # a subshell
-        if _is_shell(argv) and not is_same_shell and not _fails_with_child(pid, argv, child_argv):
-            return False
+        if _is_shell(argv) and not is_same_shell and _goes_past_child(pid, argv, child_argv):
+            return True
         # The first process without the hook's variables has turned the hook on, so the job begins there.
         if not _has_hook(pid):
             break
-        if _is_own_python_script(pid, argv):  # If it does fail with its child, it may report that itself.
-            return False
         child_argv = argv
         pid = int(read_bytes(f"/proc/{pid}/stat").rpartition(b") ")[2].split()[1])
-    return True
+    return False
 
 
 def _argv(pid: int) -> list[str]:
@@ -54,19 +52,6 @@ def _is_shell(argv: list[str]) -> bool:
     return bool(argv) and os.path.basename(argv[0]).lstrip("-") in _SHELLS
 
 
-def _is_own_python_script(pid: int, argv: list[str]) -> bool:
-    """Whether a process runs the job's own Python, and not an installed launcher such as tox or torchrun."""
-    if not argv or not os.path.basename(argv[0]).startswith("python"):
-        return False
-    for index, word in enumerate(argv[1:], 1):
-        if word == "-m":
-            package = f"/proc/{pid}/cwd/{argv[index + 1].partition('.')[0]}"
-            return os.path.exists(package) or os.path.exists(f"{package}.py")
-        if not word.startswith("-"):
-            return word.endswith(".py") or os.path.basename(os.path.dirname(word)) != "bin"
-    return True
-
-
 def _has_hook(pid: int) -> bool:
     try:
         return f"\0{INBOX_VARIABLE}=".encode() in b"\0" + read_bytes(f"/proc/{pid}/environ")
@@ -74,13 +59,13 @@ def _has_hook(pid: int) -> bool:
         return False
 
 
-def _fails_with_child(pid: int, argv: list[str], child_argv: list[str]) -> bool:
+def _goes_past_child(pid: int, argv: list[str], child_argv: list[str]) -> bool:
     options: list[str] = []
     for word in argv[1:]:
         is_value_of_option = bool(options) and options[-1][0] in "-+" and options[-1][-1] in "oO"
         if not word.startswith(("-", "+")) and not is_value_of_option:
             is_inline = any("c" in option for option in options if option[0] == "-" and option[:2] != "--")
-            return fails_with(word if is_inline else _open_script(pid, word), options, child_argv)
+            return goes_past(word if is_inline else _open_script(pid, word), options, child_argv)
         options.append(word)
     return False  # The shell reads its commands from a pipe or a terminal.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import suppress
 
-from .calling_scripts import may_be_ignored_by_script
+from .calling_scripts import is_ignored_by_script
 from .counter_row import CounterRow, device_fields
 from .failures import describe_error
 from .frameworks import Frameworks
@@ -17,8 +17,8 @@ from .torch_hooks import PassiveListener, TorchHooks
 def send_last_error(inbox: str, error: BaseException) -> None:
     """Sends the kind and the numbers of the exception, but never its text."""
     fields = {"rank": current_rank(), **describe_error(error)}
-    if may_be_ignored_by_script():
-        fields["may_be_ignored"] = True
+    if is_ignored_by_script():
+        fields["is_ignored"] = True
     counters = None
     if fields["failure"] != "unrecognized":
         with suppress(Exception):

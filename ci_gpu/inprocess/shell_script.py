@@ -1,8 +1,8 @@
-"""Reads a shell script to learn whether it fails when one of its commands does.
+"""Reads a shell script to learn whether it discards the failure of one of its commands.
 
 A shell leaves no trace of going past a command: in `python probe.py || true; false`, all that follows the
-probe is built in, and takes microseconds. So only the script's text can tell. Whatever this module does not
-understand counts as going past.
+probe is built in, and takes microseconds. So only the script's text can tell. A script that may keep the
+status, or that this module does not understand, is left to the sidecar's `aftermath.py`.
 """
 
 from __future__ import annotations
@@ -26,7 +26,9 @@ _CLOSERS = {"{": "}", "(": ")", "if": "fi", "case": "esac", "for": "done", "whil
 _AFTER_CONDITION = ("then", "do")
 _KEYWORDS = (*_CLOSERS, *_CLOSERS.values(), *_AFTER_CONDITION, "else", "elif", "!")
 _EXPANDED = re.compile(r"[$*?~`{]")
-_EXITS_WITH_VARIABLE = re.compile(r"""(?:\bexit|--exit-status)[ =]"?\$""")
+_STATUS = re.compile(r"\$\{?(?:\?|PIPESTATUS|pipestatus)")
+_HARMLESS = ("true", ":", "echo", "printf")  # commands that neither keep a failure nor end the script
+_LAST_IN_BLOCK = ("", "}", ")", "fi", "else", "elif", "esac", "done")
 _PROGRAM_WORDS = 3  # An interpreter and an option may come before the word that the script has.
 
 
@@ -37,15 +39,14 @@ class _ShellCommand(NamedTuple):
     operator: str = ";"
 
 
-def fails_with(script: str, options: Sequence[str], argv: Sequence[str]) -> bool:
-    """Whether the script is known to fail if the command `argv` does. `options` are the shell's own."""
+def goes_past(script: str, options: Sequence[str], argv: Sequence[str]) -> bool:
+    """Whether the script is seen to discard a failure of the command `argv`. `options` are the shell's."""
     script = _HERE_DOCUMENT.sub(r"\2", script)
-    commands = _commands(_FUNCTION_KEYWORD.sub(r"\1() ", script))
-    reader = _Script(
-        [_ShellCommand(["set", *options]), *commands], _EXITS_WITH_VARIABLE.search(script) is not None
-    )
-    places = [index + 1 for index, command in enumerate(commands) if _may_have_started(command.words, argv)]
-    return bool(places) and all(map(reader.fails_with, places))
+    commands = [_ShellCommand(["set", *options]), *_commands(_FUNCTION_KEYWORD.sub(r"\1() ", script))]
+    likenesses = [_likeness(command.words, argv) for command in commands]
+    best = max(filter(None, likenesses), default=None)
+    places = [index for index, likeness in enumerate(likenesses) if likeness and likeness == best]
+    return bool(places) and all(map(_Script(commands).goes_past, places))
 
 
 def _commands(script: str) -> list[_ShellCommand]:
@@ -73,21 +74,25 @@ def _commands(script: str) -> list[_ShellCommand]:
     return [*commands, _ShellCommand(words)] if words else commands
 
 
-def _may_have_started(words: list[str], argv: Sequence[str]) -> bool:
-    """Whether a command names the process's program, and gives it no argument that the process lacks."""
+def _likeness(words: list[str], argv: Sequence[str]) -> tuple[int, int] | None:
+    """Orders the commands that can have started a process. None for any other command."""
+    if words[0] in (*_HARMLESS, "set"):
+        return None
     programs = set(map(os.path.basename, argv[:_PROGRAM_WORDS]))
     for index, word in enumerate(words):
         if os.path.basename(word) in programs:
-            return all(each in argv or _EXPANDED.search(each) for each in words[index + 1 :])
-    return False
+            arguments = words[index + 1 :]
+            if not all(each in argv or _EXPANDED.search(each) for each in arguments):
+                return None
+            return len(arguments), -index
+    return None
 
 
 class _Script:
     """Follows a failure through a script's commands. An index is a command's place among them."""
 
-    def __init__(self, commands: list[_ShellCommand], exits_with_variable: bool) -> None:
+    def __init__(self, commands: list[_ShellCommand]) -> None:
         self._commands = [*commands, _ShellCommand([""])]  # The last stands for the script's end.
-        self._exits_with_variable = exits_with_variable
         self._closers: dict[int, int] = {}  # the end of each compound command, by its start
         self._enclosing: list[int | None] = []  # the start of the compound command around each command
         starts: list[int] = []
@@ -98,56 +103,74 @@ class _Script:
             if self._name(index) in _CLOSERS:
                 starts.append(index)
 
-    def fails_with(self, index: int) -> bool:
-        """Whether the failure of a command, or of the compound command that ends there, fails the script."""
-        if not self._ends_its_block(index):
+    def goes_past(self, index: int) -> bool:
+        """Whether the failure of a command, or of the compound command that ends there, is discarded."""
+        while self._commands[index].operator in ("|", "|&", "&&") and not self._is_lost_in_pipe(index):
+            is_before_and = self._commands[index].operator == "&&"
+            index = self._end_of(index + 1)
+            if is_before_and:  # `set -e` does not apply to a command before `&&`.
+                return self._goes_past_list(self._end_of_list(index), exits_on_error=False)
+        if self._commands[index].operator in ("|", "|&"):
+            return not self._reads_status(self._end_of_list(index) + 1)
+        return self._goes_past_list(index, exits_on_error=self._may_have_option(index, "errexit"))
+
+    def _is_lost_in_pipe(self, index: int) -> bool:
+        return self._commands[index].operator != "&&" and not self._may_have_option(index, "pipefail")
+
+    def _goes_past_list(self, index: int, *, exits_on_error: bool) -> bool:
+        """Like `goes_past`, for the last command of a pipeline or of a list with `&&`."""
+        operator = self._commands[index].operator
+        following = index + 1
+        if operator == "||":
+            return self._are_harmless(following, self._end_of_list(self._end_of(following)))
+        if self._name(following) in _AFTER_CONDITION:
+            return self._is_mere_condition(index)
+        if operator == "&" or self._reads_status(following):
             return False
+        is_last = operator == ";;" or self._name(following) in _LAST_IN_BLOCK
+        is_last |= self._commands[following].words in (["exit"], ["return"])
+        if exits_on_error or is_last:
+            return self._goes_past_block(index)
+        return not any(each.words[0] == "trap" and "ERR" in each.words for each in self._commands)
+
+    def _goes_past_block(self, index: int) -> bool:
+        """Whether the failure is discarded by whatever runs the block or function around a command."""
         start = self._enclosing[index]
-        if start is None:
-            return True
-        if start not in self._closers:
+        if start is None or start not in self._closers:
             return False
         if function := self._function_at(start):
             calls = [place for place, command in enumerate(self._commands) if _calls(command, function)]
-            return bool(calls) and all(map(self.fails_with, calls))
+            return bool(calls) and all(map(self.goes_past, calls))
         is_substitution = self._commands[start - 1].operator == "("
-        return not is_substitution and self.fails_with(self._closers[start])
+        return not is_substitution and self.goes_past(self._closers[start])
 
-    def _ends_its_block(self, index: int) -> bool:
-        """Whether the block around a command ends with a failure if the command fails."""
-        if self._name(index - 1) == "!":
+    def _is_mere_condition(self, index: int) -> bool:
+        """Whether the `if` or `while` that tests a command does nothing, or only prints, when that fails."""
+        start = self._enclosing[index]
+        if start is None or start not in self._closers:
             return False
-        while self._commands[index].operator in ("|", "|&"):
-            if not self._has_option(index, "pipefail"):
-                return False
-            index = self._end_of(index + 1)
-        exits_on_error = self._has_option(index, "errexit")
-        while self._commands[index].operator in ("&&", "|"):
-            exits_on_error = False  # The option does not apply to a command before `&&`.
-            index = self._end_of(index + 1)
-        operator = self._commands[index].operator
-        if operator == "||":
-            return self._passes_status_on(index + 1)
-        if operator == "&" or self._name(index + 1) in _AFTER_CONDITION:
-            return False
-        is_last = operator == ";;" or self._name(index + 1) in ("", "}", ")", "fi", "else", "elif", "esac")
-        return exits_on_error or is_last or self._passes_status_on(index + 1)
+        end = self._closers[start]
+        names = {self._name(place) for place in range(start, end)}
+        return names.isdisjoint(("!", "else", "elif", "until")) or self._are_harmless(index + 1, end)
 
-    def _passes_status_on(self, index: int) -> bool:
-        """Whether the command after a failure ends the script with it, or saves the status for that."""
-        words = self._commands[index].words
-        if words == ["{"]:
-            words = self._commands[self._end_of(index) - 1].words
-        is_handler = self._commands[index - 1].operator == "||"
-        if words[0] == "exit":
-            return words[1:] in ([], ["$?"]) or (is_handler and words[1] != "0")
-        is_saved = words[0].endswith("=$?") or ("--exit-status" in words and "$?" in words)
-        return is_saved and self._exits_with_variable
+    def _are_harmless(self, first: int, last: int) -> bool:
+        return all(self._name(place) in (*_HARMLESS, *_KEYWORDS) for place in range(first, last + 1))
 
-    def _has_option(self, index: int, option: str) -> bool:
-        """Whether the last `set` before a command has left "errexit" or "pipefail" on."""
+    def _reads_status(self, index: int) -> bool:
+        while self._name(index) in ("if", "!", "case", "{", "("):
+            index += 1
+        return any(map(_STATUS.search, self._commands[index].words))
+
+    def _end_of_list(self, index: int) -> int:
+        while self._commands[index].operator in ("|", "|&", "&&"):
+            index = self._end_of(index + 1)
+        return index
+
+    def _may_have_option(self, index: int, option: str) -> bool:
+        """Whether "errexit" or "pipefail" is on at a command, or a file that was sourced may have set it."""
         is_on = False
         for words, _ in self._commands[:index]:
+            is_on |= words[0] in ("source", ".")
             sign = ""
             for word in words[1:] if words[0] == "set" else ():
                 is_flags = re.fullmatch("[-+][a-zA-Z]+", word) is not None

@@ -304,7 +304,7 @@ class Failure(NamedTuple):
     is_in_failed_test: bool = False  # a log shows the error in a test that CTest or GoogleTest did not pass
     # The exception is a lost connection, or a check of another process, whose error may explain it.
     is_about_other_process: bool = False
-    may_be_ignored: bool = False  # a script above the process is not known to fail with it
+    is_ignored: bool = False  # a shell script above the process is seen to discard its failure
 
 
 class PythonProcess(NamedTuple):

@@ -112,7 +112,7 @@ def failure_from(message: dict[str, Any], time_ns: int) -> Failure:
         may_be_caught=get("may_be_caught") is True,
         is_in_failed_test=get("is_in_failed_test") is True,
         is_about_other_process=get("is_about_other_process") is True,
-        may_be_ignored=get("may_be_ignored") is True,
+        is_ignored=get("is_ignored") is True,
         missing_ranks=tuple(known(map(_size, next(iter(_rows([get("missing_ranks")])), [])))),
         **numbers,
     )

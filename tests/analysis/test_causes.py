@@ -224,12 +224,12 @@ STORIES = {
         .exit(9, OOM, since_s=6, runner=100),
         (OOM, None, 'A process of test "t"'),
     ),
-    "a probe that its script may ignore": (
-        Job().exit(29, "download", may_be_ignored=True),
+    "a probe that its script ignores": (
+        Job().exit(29, "download", is_ignored=True),
         ("other", None, "a failed download at 29.0s, but the job may have gone past it."),
     ),
-    "ranks that their script may ignore": (
-        Job().exit(28, OOM, rank=1, may_be_ignored=True).exit(29, "child_failed", 199, may_be_ignored=True),
+    "ranks that their script ignores": (
+        Job().exit(28, OOM, rank=1, is_ignored=True).exit(29, "child_failed", 199, is_ignored=True),
         ("other", None, "gone past"),
     ),
     "a subprocess that a script provoked, before its own exception": (
@@ -261,7 +261,7 @@ STORIES = {
         ("other", None, "ended on a missing GPU at 20.0s, but the job may have gone past"),
     ),
     "a server, and then its client": (
-        Job().exit(20, OOM, may_be_ignored=True).exit(21, "unrecognized", 201, since_s=2, **LOST),
+        Job().exit(20, OOM, is_ignored=True).exit(21, "unrecognized", 201, since_s=2, **LOST),
         (OOM, None, "A process ran out"),
     ),
     "a server's log, for a test that lost its connection": (

@@ -20,6 +20,7 @@ SERVER = """
 """
 # The server's variables are dropped, so it has no hook, and its error shows only in the captured output.
 BARE_SERVER = SERVER.replace('"work.py"', '"-I", "work.py"')
+DRIVER = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, 'work.py']))"
 TOX = """
     [testenv]
     skip_install = true
@@ -34,6 +35,7 @@ CTEST = """
 IN_TEST = {"flags": ("--tests",), "tests": ("test_it",)}
 SHAPES = {
     "script": Shape("python work.py", "disk_full"),
+    "a Python driver": Shape("python driver.py", "disk_full", {"driver.py": DRIVER}),
     "unittest": Shape("python -m unittest", "port_in_use", {"test_it.py": UNITTEST}, **IN_TEST),
     "pytest": Shape(PYTEST, "device_assert", {"test_it.py": TEST}, **IN_TEST),
     "xdist": Shape(f"{PYTEST} -pxdist -n1", "segfault", {"test_it.py": TEST}, **IN_TEST),

@@ -1,4 +1,4 @@
-"""A script is said to fail with a command only if the real shell does."""
+"""A script is said to go past a command only if the real shell does."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ci_gpu.inprocess.shell_script import fails_with
+from ci_gpu.inprocess.shell_script import goes_past
 
 # `probe a` exits with 7. Whatever goes past it ends with another status.
 FAILS_WITH_IT = [
@@ -29,49 +29,59 @@ FAILS_WITH_IT = [
     "set -e; (cd /; probe a); false",
     "set -e; cat <<EOF\nit's (\nEOF\nprobe a; false",
     "trap 'true; true' INT; probe a",
+    "trap 'exit 7' ERR; probe a; false",
+    "probe a || FAILED=7; echo; exit $FAILED",
+    "if ! probe a; then exit 7; fi",
+    "if probe a; then echo; else FAILED=7; fi; exit $FAILED",
+    "probe a; if [ $? -ne 0 ]; then exit 7; fi",
+    "probe a 2>&1 | tee /dev/null; exit ${PIPESTATUS[0]}",
+    "P=probe; set -e; $P a; false",
+    "die() { exit 7; }; probe a || die",
+    "check() { probe a; return; }; check",
+    "probe a & wait $!",
+    "source <(echo set -e); probe a; false",
+    "set -e; source <(echo probe a); false",
+    "set -e; x=$(probe a); false",
+    "probe a || probe a",
+    "echo probe a; probe a",
 ]
 GOES_PAST = [
     "probe a || true; false",
+    "probe a || :; exit 1",
+    "probe a || { echo none; true; }; false",
     "probe a; false",
     "probe a; exit 1",
-    "probe a || false",
-    "probe a || exit 0",
-    "probe a; echo $?; false",
-    "probe a || status=$?; false",
-    "set -e; probe a ||\n true; false",
+    "set -e; probe a ||\n echo no; false",
+    "set -e; true install probe; probe a || true; false",
     "set -e; probe a && true; false",
     "set -e; probe a && true || true; false",
     "set -e; set +e; probe a; false",
     "set -e; probe a | cat; false",
-    "set -e; probe a & wait; false",
-    "set -e; ! probe a; false",
-    "set -e; if probe a; then true; fi; false",
+    "set -eo pipefail; probe a | cat || true; false",
+    "set -e; if probe a; then FOUND=1; fi; false",
+    "set -e; if ! probe a; then echo none; fi; false",
     "set -e; if true && probe a\nthen true; fi; false",
     "set -e; while probe a; do true; done; false",
     "set -e; { probe a; } || true; false",
     "set -e; (probe a) || true; false",
-    "set -e; echo $(probe a); false",
-    'set -e; echo "$(probe a)"; false',
     "set -e; check() { probe a; }; check || true; false",
     "set -e; function check { probe a; }; check || true; false",
     "set -e; check() { probe a; }; if check; then true; fi; false",
-    "set -e; eval 'probe a || true'; false",
-    "set -e; probe a || true; false; probe a",
     "for i in 1; do probe a; done; false",
     "echo set -e; probe a; false",
 ]
 
 
 @pytest.mark.parametrize("script", FAILS_WITH_IT + GOES_PAST)
-def test_whether_a_script_fails_with_a_command(script):
+def test_whether_a_script_goes_past_a_command(script):
     status = subprocess.run(
         ["bash", "-c", f"probe() {{ return 7; }}\n{script}"], capture_output=True
     ).returncode
     assert (status == 7) == (script in FAILS_WITH_IT)
-    assert fails_with(script, [], ["/usr/bin/python3", "/venv/bin/probe", "a"]) == (script in FAILS_WITH_IT)
+    assert goes_past(script, [], ["/usr/bin/python3", "/venv/bin/probe", "a"]) == (script in GOES_PAST)
 
 
-ASK = "from ci_gpu.inprocess.calling_scripts import may_be_ignored_by_script as ask; print(ask())"
+ASK = "from ci_gpu.inprocess.calling_scripts import is_ignored_by_script as ask; print(ask())"
 CALLS = {
     "no shell": ("timeout 60 {ask}", False),
     "GitHub's step": ("bash --noprofile -eo pipefail step.sh", False),
@@ -81,10 +91,9 @@ CALLS = {
     "a script that another fails with": ("sh -ec 'sh -e step.sh; false'", False),
     "through a wrapper": ("sh -c 'timeout 60 {ask} || true; false'", True),
     "a subshell": ("sh -ec '({ask}; false); false'", False),
-    "the job's own Python script": (f"{sys.executable} launch.py {{ask}}", True),
-    "the same as a module": (f"{sys.executable} -m launch {{ask}}", True),
-    "an installed launcher": (f"{sys.executable} bin/launch {{ask}}", False),
-    "commands from a pipe": ("sh -e < step.sh", True),
+    "a wrapper under -e": ("bash -ec 'timeout 10m {ask}; false'", False),
+    "a sourced script, as Buildkite's hooks are": ("bash -ec '. ./step.sh; false'", False),
+    "commands from a pipe": ("sh -e < step.sh", False),
 }
 
 
@@ -93,9 +102,6 @@ def test_a_process_finds_the_scripts_above_it(tmp_path, call, is_ignored):
     ask = f"{sys.executable} {tmp_path}/ask.py"
     (tmp_path / "ask.py").write_text(ASK)
     (tmp_path / "step.sh").write_text(f"cd /\n{ask}\nfalse\n")
-    (tmp_path / "bin").mkdir()
-    for launcher in ("launch.py", "bin/launch"):
-        (tmp_path / launcher).write_text("import subprocess, sys; subprocess.call(sys.argv[1:])")
     # The first `timeout` stands for `ci-gpu run`: it lacks the hook's variable, so the job begins below it.
     command = f"exec timeout 60 env CI_GPU_INBOX=/nowhere {call.format(ask=ask)}"
     variables = {"PATH": os.defpath, "PYTHONPATH": os.getcwd()}

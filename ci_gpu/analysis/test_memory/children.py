@@ -10,7 +10,7 @@ from ci_gpu.analysis.test_memory.readings import DriverReadings
 from ci_gpu.model.devices import Process
 from ci_gpu.model.meters import highest, known
 from ci_gpu.model.records import ChildMemory, Mark, Processes
-from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, MOST_CONTEXT_BYTES
+from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, MOST_CONTEXT_BYTES, MOST_USUAL_OUTSIDE_BYTES
 
 _MAX_CHILDREN = 4096  # Beyond this, the oldest are forgotten.
 
@@ -34,8 +34,8 @@ class ChildrenOfTest(NamedTuple):
 
     holdings: tuple[ChildHolding, ...] = ()
     has_silent_child: bool = False  # one of them started a GPU, and may have taken more than it reported
-    # One that the test itself started never reported its end, as after a signal, so its peak is unknown.
-    lacks_last_report: bool = False
+    # One that the test itself started is known to have worked after its last report, so its peak is unknown.
+    has_unreported_work: bool = False
 
 
 NO_CHILDREN = ChildrenOfTest()
@@ -53,6 +53,15 @@ class _OnDevice:
         self.most_listed_bytes = 0
         self.beside_bytes: int | None = None
         self.listed_ns = 0  # the time of the latest list that had the subprocess
+        self.first_listed_bytes: int | None = None  # in the first list after its latest report
+        self.has_outgrown_report = False
+
+    def compare_with_report(self, listed_bytes: int) -> None:
+        """Notes whether a list shows more than the latest report, with a context and libraries, explains."""
+        if self.first_listed_bytes is None:
+            self.first_listed_bytes = listed_bytes
+        most_bytes = min(self.first_listed_bytes, self.most_reserved_bytes + MOST_USUAL_OUTSIDE_BYTES)
+        self.has_outgrown_report |= listed_bytes > most_bytes + MEMORY_NOISE_BYTES
 
     def context_bytes(self) -> int | None:
         """The memory outside the allocator, from a list made at the peak or before any large allocation."""
@@ -72,6 +81,12 @@ class _Child:
         self.latest = first
         self.holder = Process(0, lineage=(first.process, first.test_process))  # until a list has it
         self.devices: dict[str | None, _OnDevice] = {}
+
+    def has_unreported_work(self) -> bool:
+        """Whether the subprocess never reported its memory, or was seen to grow after its last report."""
+        if self.latest.has_exited:
+            return False
+        return not self.latest.counters or any(device.has_outgrown_report for device in self.devices.values())
 
     def is_started_by(self, test_start_ns: int, end: Mark) -> bool:
         """Whether a test has started the subprocess itself, and not through a shared fixture."""
@@ -131,6 +146,8 @@ class Children:
             most_bytes = max(device.reserved_bytes, lower_bound(counters.most_reserved_bytes))
             device.most_reserved_bytes = max(device.most_reserved_bytes, most_bytes)
             device.live_peak_bytes = counters.least_peak_bytes
+            device.first_listed_bytes = None
+            device.has_outgrown_report = False
             self._note_peak(uuid, most_bytes, record.time_ns)
             # If the previous report is older than the test, the peak since then may be an earlier test's.
             size_bytes = most_bytes if previous_ns == start_ns else device.reserved_bytes
@@ -150,6 +167,7 @@ class Children:
             if size_bytes := child.holder.memory_bytes:
                 device.least_listed_bytes = min(known([device.least_listed_bytes, size_bytes]))
                 device.most_listed_bytes = max(device.most_listed_bytes, size_bytes)
+                device.compare_with_report(size_bytes)
             if parent := holders.get(child.first.test_process):
                 device.beside_bytes = highest(device.beside_bytes, parent.memory_bytes)
 
@@ -168,9 +186,9 @@ class Children:
         has_silent_child = not all(
             child.latest.has_exited and child.latest.counters for child in test.stretches
         )
-        unended = [child for child in test.stretches if not child.latest.has_exited]
-        lacks_last_report = any(child.is_started_by(test.start_ns, end) for child in unended)
-        return ChildrenOfTest(tuple(holdings), has_silent_child, lacks_last_report)
+        started = [child for child in test.stretches if child.is_started_by(test.start_ns, end)]
+        has_unreported_work = any(child.has_unreported_work() for child in started)
+        return ChildrenOfTest(tuple(holdings), has_silent_child, has_unreported_work)
 
     def _rests(self, child: _Child, test_end_ns: int) -> list[_ReservedStretch]:
         """What a subprocess went on holding after its latest report, for as long as the driver showed it."""

@@ -34,7 +34,7 @@ def with_children(
         holdings = [holding for holding in children.holdings if holding.uuid == uuid]
         seen = by_uuid.get(uuid, MemoryEstimate(uuid))
         results.append(_on_device(seen, alone.get(uuid, ProcessAlone()), holdings))
-    if children.lacks_last_report:
+    if children.has_unreported_work:
         results = [estimate._replace(own_bytes=None) for estimate in results]
     return list(map(_without_certainty, results)) if children.has_silent_child else results
 

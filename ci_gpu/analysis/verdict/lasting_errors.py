@@ -102,7 +102,7 @@ def _not_survived_by_tests(
         elif own_errors:
             is_linked = _is_followed_by_any(error, own_errors)
         elif error.test in commands:
-            is_linked = not error.may_be_ignored
+            is_linked = not error.is_ignored
         else:
             # The test hung or died. It is sure to have waited only for a rank, since the other ranks do.
             is_linked = error.rank is not None
@@ -195,7 +195,7 @@ def _not_survived(
 
 def _may_have_been_ignored(evidence: Evidence, error: Failure, end: JobFailure) -> bool:
     """Whether the job's script may have gone past a failed process, as with `|| true`."""
-    if error.may_be_ignored:
+    if error.is_ignored:
         return True
     if error.rank is not None:
         return False

@@ -109,11 +109,19 @@ def test_a_server_that_is_killed_counts_with_what_it_had_reported():
     assert figures(run) == [(4, "sampled", None, 5), (0, "exact", 0, 0)]
 
 
-def test_own_memory_is_unknown_if_a_subprocess_never_reported_its_end():
-    run = busy(2).test("a", 1, 5, **own(2)).test("b", 5.5, 8, **own(2))
+@pytest.mark.parametrize(
+    ("listed", "is_known"),
+    [((), True), ((4.5, 4.5), True), ((4.5, 5), False), ((9,), False)],
+    ids=["never listed", "as reported", "it grew", "far above its report"],
+)
+def test_a_terminated_server_leaves_own_memory_known_unless_it_outgrew_its_report(listed, is_known):
+    run = busy(2).test("a", 1, 7, **own(2))
     child(run, 200, 2.1)
     child(run, 200, 2.2, 4)
-    assert figures(run) == [(7, "sampled", None, 7), (2.5, "exact", 2, 2.5)]
+    for turn, size in enumerate(listed):
+        run.holders(3 + turn, holder(100, 2 + CONTEXT), holder(200, size, 100))
+    run.holders(5, holder(100, 2 + CONTEXT))
+    assert (figures(run)[0][2] is not None) == is_known
 
 
 def test_a_shared_server_that_runs_on_leaves_own_memory_known():
