@@ -227,7 +227,8 @@ def _cores(time_ns: int, duration_ns: int) -> float:
     """Converts CPU time to cores, with three decimals. A nonzero time never rounds to 0."""
     if time_ns == 0:
         return 0
-    return max(0.001, round(time_ns / max(1, duration_ns), 3))
+    millicores = round(1000 * time_ns / max(1, duration_ns))  # `round(cores, 3)` would go through text
+    return max(1, millicores) / 1000
 
 
 def _per_s(sizes_bytes: tuple[int | None, ...], duration_ns: int) -> list[int | None]:

@@ -4,7 +4,7 @@ import mmap
 import os
 from time import clock_gettime_ns
 
-from ci_gpu.system.clock import STEADY, steady_ns
+from ci_gpu.system.clock import STEADY
 
 # The page starts with four 64-bit integers, at these indexes. The key follows them, at _KEY_OFFSET bytes.
 _BEAT_NS = 0
@@ -13,7 +13,7 @@ _OVERLAPPING_TESTS = 2
 _IS_ENDING = 3
 _KEY_OFFSET = 32
 _PAGE_BYTES = 1024
-MAX_KEY_BYTES = _PAGE_BYTES - _KEY_OFFSET - 1
+_MAX_KEY_BYTES = _PAGE_BYTES - _KEY_OFFSET - 1
 
 
 class Heartbeat:
@@ -24,6 +24,8 @@ class Heartbeat:
     """
 
     def __init__(self, descriptor: int) -> None:
+        self.source = ""  # At the probe's end, the name of the source in use.
+        self._keys: dict[str, tuple[slice, bytes]] = {}  # by device: its place in the page, and its encoding
         self._page = mmap.mmap(descriptor, _PAGE_BYTES)
         self._numbers = memoryview(self._page).cast("q")
 
@@ -46,16 +48,26 @@ class Heartbeat:
     def expect_beat_in(self, duration_ns: int) -> None:
         """Notes that the probe is going to sleep for this long, working on nothing."""
         self._page[_KEY_OFFSET] = 0
-        self._numbers[_BEAT_NS] = steady_ns() + duration_ns
+        self._numbers[_BEAT_NS] = clock_gettime_ns(STEADY) + duration_ns
 
     @property
     def beat_steady_ns(self) -> int:
         """When the probe's latest call began, or when its sleep ends. Its deadline is measured from this."""
         return self._numbers[_BEAT_NS]
 
-    def begin(self, key: bytes) -> None:
-        """Notes what the probe works on from now, and beats. The key must end with a NUL."""
-        self._page[_KEY_OFFSET : _KEY_OFFSET + len(key)] = key
+    def use_source(self, name: str) -> None:
+        """Notes which source the probe calls from now on."""
+        self.source = name
+        self._keys = {}
+        self.working_on("")
+
+    def working_on(self, device_key: str) -> None:
+        """Names the device to blame if the probe hangs or dies now, and beats. "" blames the whole source."""
+        if device_key not in self._keys:
+            key = f"{self.source}\t{device_key}".encode()[:_MAX_KEY_BYTES] + b"\0"
+            self._keys[device_key] = (slice(_KEY_OFFSET, _KEY_OFFSET + len(key)), key)
+        place, key = self._keys[device_key]
+        self._page[place] = key
         self._numbers[_BEAT_NS] = clock_gettime_ns(STEADY)
 
     @property

@@ -101,3 +101,14 @@ def test_at_120_ms_the_gpus_take_even_turns(poll):
     assert 10 <= min(turns.values()) >= max(turns.values()) - 1
     assert {tick.why_missing for tick in ticks_in(messages)} == {"slow_driver"}
     assert max(len(tick.sample.readings) for tick in ticks_in(messages)) < 8
+
+
+def test_gpus_that_take_turns_keep_their_order_and_each_has_the_time_of_its_own_read(poll):
+    messages = poll(call_ms=120, seconds=20)
+    uuids = list(dict.fromkeys(reading.uuid for reading in readings_in(messages)))
+    for tick in ticks_in(messages):
+        places = [uuids.index(reading.uuid) for reading in tick.sample.readings]
+        assert places == sorted(places)
+    by_time = sorted(readings_in(messages), key=lambda reading: reading.read_start_ns)
+    assert [reading.uuid for reading in by_time[:24]] == uuids * 3
+    assert min(reading.read_end_ns - reading.read_start_ns for reading in by_time) >= 240 * NS_PER_MS

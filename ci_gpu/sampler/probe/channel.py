@@ -1,6 +1,6 @@
 """The probe's end of its connection to the sidecar."""
 
-from ci_gpu.sampler.heartbeat import MAX_KEY_BYTES, Heartbeat
+from ci_gpu.sampler.heartbeat import Heartbeat
 from ci_gpu.sampler.protocol import Command, Message, TickResult
 from ci_gpu.system.clock import Clock
 from ci_gpu.system.spawn import MessageReader, send_message
@@ -14,14 +14,12 @@ class ProbeChannel:
 
     def __init__(self, commands: MessageReader, descriptor: int, heartbeat: Heartbeat, clock: Clock) -> None:
         self.heartbeat = heartbeat
-        self.source = ""  # The name of the source in use.
         self._commands = commands
         self._descriptor = descriptor
         self._clock = clock
         self._polled = [commands.descriptor]
         self._unsent: list[object] = []
         self._sent_ticks = 0
-        self._heartbeat_keys: dict[str, bytes] = {}  # Caches the encoded heartbeat key of each device.
 
     def send(self, message: Message) -> None:
         """Queues a message."""
@@ -57,16 +55,3 @@ class ProbeChannel:
         has_command = self._commands.has_waiting() or self._clock.wait(self._polled, until_ns)
         self.heartbeat.beat()
         return self._commands.read_one() if has_command else None
-
-    def use_source(self, name: str) -> None:
-        """Notes which source the probe calls from now on."""
-        self.source = name
-        self._heartbeat_keys = {}
-        self.working_on("")
-
-    def working_on(self, device_key: str) -> None:
-        """Names the device to blame if the probe hangs or dies now. "" blames the source as a whole."""
-        if device_key not in self._heartbeat_keys:
-            key = f"{self.source}\t{device_key}".encode()
-            self._heartbeat_keys[device_key] = key[:MAX_KEY_BYTES] + b"\0"
-        self.heartbeat.begin(self._heartbeat_keys[device_key])

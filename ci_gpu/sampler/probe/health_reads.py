@@ -30,6 +30,7 @@ class HealthReads:
         self._devices: Sequence[Device] = ()
         self._next_round_ns = 0
         self._sent: dict[str, dict[str, object]] = {}  # by UUID: the latest value of each field of Health
+        self._current: set[Health] = set()  # the reports that are known to agree with `_sent`
 
     def use(self, devices: Sequence[Device], new_devices: Sequence[Device]) -> None:
         """Switches to reading `devices`. `new_devices` are those that have not been read before."""
@@ -94,9 +95,13 @@ class HealthReads:
         return bool(self._sent.get(device.uuid))
 
     def _send_if_changed(self, health: Health) -> None:
+        if health in self._current:  # the usual case, which saves comparing each field
+            return
         sent = self._sent.setdefault(health.uuid, {})
         stated = {field: value for field, value in health._asdict().items() if value is not None}
         del stated["uuid"]
         if not stated.items() <= sent.items():
             sent.update(stated)
             self._send(health)
+            self._current.clear()
+        self._current.add(health)

@@ -52,7 +52,7 @@ class Probe:
             container=plan.container,
             set_aside=plan.set_aside,
             on_call=channel.heartbeat.beat,
-            working_on=channel.working_on,
+            working_on=channel.heartbeat.working_on,
             is_ending=channel.heartbeat.is_ending,
             warn=lambda message: channel.send(ProbeWarning(message)),
         )
@@ -72,7 +72,7 @@ class Probe:
             except (EOFError, BrokenPipeError):
                 raise
             except Exception as error:  # whatever a vendor's code raises
-                self._channel.send(SourceFailed(self._channel.source, _describe(error)))
+                self._channel.send(SourceFailed(self._channel.heartbeat.source, _describe(error)))
                 break
         self._wait_for_dismissal()
 
@@ -97,7 +97,7 @@ class Probe:
         """Tries each source in turn, and sends `Opened`. Returns None if none works."""
         attempts = []
         for name in self._plan.sources:
-            self._channel.use_source(name)
+            self._channel.heartbeat.use_source(name)
             try:
                 poller, opened = self._open_source(name)
             except Exception as error:  # whatever a vendor's code raises

@@ -3,10 +3,11 @@
 import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from ci_gpu.devices.source import DevicesChanged, Source
 from ci_gpu.model.devices import Device
-from ci_gpu.model.metrics import Reading
+from ci_gpu.model.metrics import Reading, Status
 from ci_gpu.model.records import MemoryReads, Sample
 from ci_gpu.model.units import MIB, NS_PER_MS, NS_PER_S
 from ci_gpu.sampler.probe.peaks import Peaks
@@ -65,7 +66,7 @@ class MainReads:
             self._working_on(device.uuid)
             used_bytes = self._source.read_memory(device)
             if used_bytes is not None:
-                has_new_processes |= self._follow_memory(device, used_bytes, start_ns)
+                has_new_processes |= self._follow_memory(device, used_bytes, None, start_ns)
                 after_ns = self._now_ns()
                 reads.append((device.uuid, used_bytes, before_ns, after_ns - before_ns))
                 before_ns = after_ns
@@ -107,43 +108,42 @@ class MainReads:
 
     def _read_in_turn(self, devices: Sequence[Device], until_ns: float) -> Sample:
         """Reads one device after another, starting with the one that the last tick had no time for."""
-        readings: dict[int, Reading] = {}  # by the device's position
-        times_ns = {}  # by the device's position: when its read began and ended
+        readings: list[Reading] = []
         first = self._turn % len(devices)
         is_slow = False
         self.has_listed = False
         start_ns = self._now_ns()
         before_ns = start_ns
-        for position in (*range(first, len(devices)), *range(first)):
+        times_ns = [start_ns]  # Each reading was taken between two neighbours in this list.
+        for device in (*devices[first:], *devices[:first]):
             may_be_late = is_slow or before_ns > until_ns  # On a quick driver, this skips a call per device.
             if may_be_late and self._must_stop(len(readings), before_ns, until_ns):
                 break
-            device = devices[position]
             self._working_on(device.uuid)
             [reading] = self._source.read((device,))
             after_ns = self._now_ns()
             self._durations_ns.append(after_ns - before_ns)
-            if position == first or after_ns - before_ns > _QUICK_CALL_NS:
+            if not readings or after_ns - before_ns > _QUICK_CALL_NS:
                 median_ns = sorted(self._durations_ns)[(len(self._durations_ns) - 1) // 2]
                 self.call_ns = median_ns // _CALLS_PER_READING
                 is_slow = not self.is_quick
-            if self._follow_processes(device, reading, start_ns):
+            if self._follow_memory(device, reading.memory_used_bytes, reading.status, start_ns):
                 listed_ns = self._now_ns()
                 until_ns += self._extra_time_for_listing_ns(listed_ns - after_ns)
                 after_ns = listed_ns
-            readings[position] = reading
-            times_ns[position] = (before_ns, after_ns)
+            readings.append(reading)
+            times_ns.append(after_ns)
             before_ns = after_ns
         has_read_all = len(readings) == len(devices)
         self._turn = 0 if has_read_all else (first + len(readings)) % len(devices)
         duration_ns = before_ns - start_ns
         if duration_ns > _ONE_MOMENT_NS:
-            for position, (read_start_ns, read_end_ns) in times_ns.items():
-                reading = readings[position]
-                readings[position] = reading._replace(read_start_ns=read_start_ns, read_end_ns=read_end_ns)
-        if first > 0:
-            readings = dict(sorted(readings.items()))
-        return Sample(start_ns, tuple(readings.values()), duration_ns)
+            for turn, (read_start_ns, read_end_ns) in enumerate(pairwise(times_ns)):
+                readings[turn] = readings[turn]._replace(read_start_ns=read_start_ns, read_end_ns=read_end_ns)
+        if first > 0:  # Restore the devices' order.
+            wrapped_at = len(devices) - first
+            readings = readings[wrapped_at:] + readings[:wrapped_at]
+        return Sample(start_ns, tuple(readings), duration_ns)
 
     def _must_stop(self, read_count: int, now_ns: int, until_ns: float) -> bool:
         """Whether the tick has no time for another device."""
@@ -168,22 +168,21 @@ class MainReads:
         readings = []
         for reading in self._source.read(devices):
             before_ns = self._now_ns()
-            self._follow_processes(by_uuid[reading.uuid], reading, start_ns)
+            self._follow_memory(by_uuid[reading.uuid], reading.memory_used_bytes, reading.status, start_ns)
             listed_ns = self._now_ns()
             if listed_ns - before_ns > _ONE_MOMENT_NS:  # The listing needed another run of the tool.
                 reading = reading._replace(read_end_ns=listed_ns)
             readings.append(reading)
         return Sample(start_ns, tuple(readings), self._now_ns() - start_ns)
 
-    def _follow_processes(self, device: Device, reading: Reading, time_ns: int) -> bool:
-        """Updates a device's processes after a reading. Returns whether a new list was sent."""
-        if reading.memory_used_bytes is None and reading.status in ("lost", "error"):
-            self._processes.forget(device.uuid, time_ns)
-            return False
-        return self._follow_memory(device, reading.memory_used_bytes, time_ns)
-
-    def _follow_memory(self, device: Device, used_bytes: int | None, time_ns: int) -> bool:
+    def _follow_memory(
+        self, device: Device, used_bytes: int | None, status: Status | None, time_ns: int
+    ) -> bool:
         """Updates a device's processes after a read of its memory. Returns whether a new list was sent."""
-        if used_bytes is not None and used_bytes > _IN_USE_BYTES:
+        if used_bytes is None:
+            if status in ("lost", "error"):
+                self._processes.forget(device.uuid, time_ns)
+                return False
+        elif used_bytes > _IN_USE_BYTES:
             self._last_in_use_ns[device.uuid] = time_ns
         return self._processes.update(device, used_bytes, time_ns)

@@ -1,8 +1,8 @@
 """Records the memory reads between ticks, and tracks the peak that each sample reports."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from ci_gpu.model.metrics import Reading
+from ci_gpu.devices.source import MetricValues
 from ci_gpu.model.records import MemoryReads
 from ci_gpu.model.units import NS_PER_S
 
@@ -40,15 +40,15 @@ class Peaks:
             _, repeats = self._held_repeats.popitem()
             self._emit(repeats)
 
-    def take_peak(self, reading: Reading) -> int | None:
-        """Returns and resets a device's peak since the last tick, including this tick's reading.
-
-        Returns None if memory was not read between the two ticks.
-        """
-        peak_bytes = self._highest_bytes.pop(reading.uuid, None)
-        if peak_bytes is None or reading.memory_used_bytes is None:
-            return peak_bytes
-        return max(peak_bytes, reading.memory_used_bytes)
+    def add_to(self, metrics: Mapping[str, MetricValues]) -> None:
+        """Gives each device of a tick its peak since its last tick, if its memory was read in between."""
+        if not self._highest_bytes:
+            return
+        for uuid in self._highest_bytes.keys() & metrics.keys():
+            values = metrics[uuid]
+            peak_bytes = self._highest_bytes.pop(uuid)
+            used_bytes = values["memory_used_bytes"]
+            values["memory_peak_bytes"] = peak_bytes if used_bytes is None else max(peak_bytes, used_bytes)
 
     def _hold_repeat(self, reads: MemoryReads) -> None:
         uuids = tuple(reads.used_bytes)

@@ -44,8 +44,8 @@ class SampleBuilder:
         for reading in sample.readings:
             values = self._reused_metrics[reading.uuid]
             values.update(zip(Reading._fields, reading))  # noqa: B905 - `strict` makes it slower
-            values["memory_peak_bytes"] = self._peaks.take_peak(reading)
             metrics[reading.uuid] = values
+        self._peaks.add_to(metrics)
         return metrics
 
     def completed(self, sample: Sample, metrics: SampleMetrics, wait_s: float | None = None) -> Sample:
