@@ -11,6 +11,8 @@ from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import ceil
 
+import msgspec
+
 from ci_gpu.model.meters import highest
 from ci_gpu.model.metrics import GAUGES
 from ci_gpu.model.units import KIB, NS_PER_MS
@@ -31,6 +33,7 @@ _USUAL_BYTES_PER_STEP = 4  # a typical packed size, used for the first guess at 
 _TIMING_KEYS = ("wait", "span", "partial")  # the properties of a step that are not metrics
 
 _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_numbers_to_json = msgspec.json.encode  # several times faster on a day's millions of numbers
 
 _JsonObject = dict[str, object]
 
@@ -96,7 +99,7 @@ def _json_of_steps(all_steps: list[Steps], samples_per_step: int) -> Iterator[st
     """Yields the pieces of a JSON list. Encoding a chart at a time saves holding all charts' numbers."""
     separator = "["
     for steps in all_steps:
-        yield separator + _to_json(_encoded(steps, samples_per_step))
+        yield separator + _numbers_to_json(_encoded(steps, samples_per_step)).decode()
         separator = ","
     yield "]"
 
@@ -189,7 +192,7 @@ def _encoded(steps: Steps, samples_per_step: int) -> dict[str, Sequence[float]]:
     for name in columns.keys() - _TIMING_KEYS:
         encode = _encoder(name)
         codes = {value: encode(value) for value in set(columns[name])}  # most values repeat
-        columns[name] = [codes[value] for value in columns[name]]
+        columns[name] = list(map(codes.__getitem__, columns[name]))
     if columns.get("highest") == columns.get("utilization"):
         columns.pop("highest", None)
     return columns
