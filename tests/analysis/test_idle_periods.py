@@ -151,6 +151,12 @@ def test_the_longest_periods_are_listed_and_the_charts_get_all():
     assert (len(plain.shorter_idle_periods), len(for_charts.shorter_idle_periods)) == (0, 201)
 
 
+def test_a_late_period_is_listed_if_it_is_longer_than_the_shortest_listed():
+    early = ([0] * 5 + [50]) * 99 + [0, 0, 50] * 150
+    report = summarize(Recording().samples([*early, 0, 0, 0, 50]).end().records)
+    assert [period.duration_ns // NS_PER_S for period in report.idle_periods] == [5] * 99 + [3]
+
+
 def test_runs_side_by_side_give_each_devices_longest_and_nothing_about_the_others():
     runs = [Recording([gpu(n)], start_s=n).samples([0] * (9 + n) + [50], host={}).end() for n in (0, 1)]
     assert picked(periods(*runs), "duration_s", "uuids", "others_busy_s") == [

@@ -23,6 +23,13 @@ def test_totals_keep_what_came_before_a_gap(load):
     assert (device.utilization_peak, device.memory_known_ns, device.ticks) == (90, 5 * NS_PER_S, 6)
 
 
+def test_owners_are_known_only_while_a_list_shows_them(load):
+    run = Recording().samples([50] * 600, [4] * 500 + [0] * 100)
+    run.holders(10, holder(100, 4)).holders(300, holder(100, 4, owner="unknown")).holders(400)
+    (device,) = load(run.end()).devices
+    assert device.owners_known_ns == (290 + 100) * NS_PER_S
+
+
 def test_times_add_up_over_runs_also_those_without_a_sample(load):
     sampled = [Recording(start_s=start_s).samples([50] * 10).end() for start_s in (0, 100)]
     (device,) = load(*sampled, Recording(start_s=200).gap(11).end()).devices

@@ -200,6 +200,14 @@ def test_every_figure_with_a_column_comes_back():
     assert unpack_tests(pack_tests([{"a": test}, {}])) == [{"a": test}, {}]
 
 
+def test_large_tables_are_streamed_with_the_same_result(monkeypatch):
+    shards = [{"a": Figures(duration_s=1.5), "b": Figures(MIB, memory_basis="device")}, {"b": Figures()}]
+    assert unpack_tests(pack_tests(shards)) == shards
+    monkeypatch.setattr("ci_gpu.baseline.storage.tables._MOST_BYTES_AT_ONCE", 0)
+    monkeypatch.delattr("msgspec.json.decode")
+    assert unpack_tests(pack_tests(shards)) == shards
+
+
 def test_a_figure_that_is_younger_than_a_table_is_unknown_in_it():
     test = Figures(duration_s=1.5, memory_own_bytes=MIB, outcome="passed", memory_lasting_bytes=MIB)
     older_columns = to_columns([test])[:10]

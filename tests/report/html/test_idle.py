@@ -13,6 +13,7 @@ DOWNLOADING = on("pip", 0.2, network_received_bytes_per_s=20 * MIB)
 BUSY = dict.fromkeys(range(4), 80)
 PERIODS_Y, PARTS_Y = 9, 28  # the heights of the strips, on a page without phases
 IS_PAINTED = "(canvas, {x, y}) => canvas.getContext('2d').getImageData(x, y, 1, 1).data[3] > 0"
+PICTURE = "(canvas) => canvas.toDataURL()"
 
 
 def idle_in_every_way():
@@ -41,6 +42,26 @@ def test_a_period_is_drawn_whole_with_its_parts_and_every_pause_is_drawn(show):
     pauses = [at(canvas, (402 + 6 * number) / 1000, PERIODS_Y) for number in range(40)]
     are_painted = f"(canvas, places) => places.map((place) => ({IS_PAINTED})(canvas, place))"
     assert canvas.evaluate(are_painted, [*pauses, at(canvas, 0.37, PERIODS_Y)]) == [True] * 40 + [False]
+
+
+def many_short_pauses():
+    """6,000 s, with a pause of a second in every other second of the first half."""
+    return Recording().samples([0, 80] * 1500 + [80] * 3000, 9).end()
+
+
+def test_pauses_that_share_a_pixel_leave_no_hole_and_reset_draws_them_as_before(show):
+    page = show(many_short_pauses)
+    canvas = chart(page, "GPU 0")
+    places = [at(canvas, number / 100, PERIODS_Y) for number in (*range(1, 50), 51, 75)]
+    are_painted = f"(canvas, places) => places.map((place) => ({IS_PAINTED})(canvas, place))"
+    assert canvas.evaluate(are_painted, places) == [True] * 49 + [False] * 2
+    whole = canvas.evaluate(PICTURE)
+    page.locator("[data-move=in]").click()
+    expect(page.locator("#range")).to_have_text("25m00s to 1h15m00s")
+    assert canvas.evaluate(PICTURE) != whole
+    page.get_by_role("button", name="Reset").click()
+    expect(page.locator("#range")).to_have_text("0.0s to 1h40m00s")
+    assert canvas.evaluate(PICTURE) == whole
 
 
 def test_one_idle_gpu_and_those_beside_a_lost_one_are_listed_and_lead_to_their_chart(show):
