@@ -267,6 +267,13 @@ def test_csv_has_a_row_per_device_and_sample_and_leaves_unknown_empty(tmp_path):
     ]
 
 
+def test_csv_keeps_commas_and_quotes_inside_their_cells(tmp_path):
+    name = 'a, "b"'
+    run = Recording([gpu(name=name)]).samples([7], throttle_reasons=(name,), host={"process": name})
+    (row,) = rows(run.end().write(tmp_path))
+    assert (row["name"], row["throttle_reasons"], row["host_process"]) == (name, name, name)
+
+
 @pytest.fixture(scope="module")
 def tame_tags(tmp_path_factory):
     """The HTML tags of the Markdown for a job whose names are harmless."""
