@@ -173,10 +173,11 @@ def _never_used_bytes(runs: Sequence[Report]) -> int | None:
 
     A run with long gaps can prove that memory was used, but not that memory was unused.
     """
-    measured = [run for run in runs if _spare_bytes(run) is not None]
+    spares_bytes = list(map(_spare_bytes, runs))
+    measured = [run for run, size_bytes in zip(runs, spares_bytes, strict=True) if size_bytes is not None]
     if not any(map(is_memory_known, measured)):
         return None
-    return min(known(map(_spare_bytes, measured)))
+    return min(known(spares_bytes))
 
 
 def _spare_bytes(run: Report) -> int | None:
