@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
+
+from .saved_peaks import SavedPeaks, Stats
 
 
 class AllocatorReading(NamedTuple):
@@ -23,11 +25,11 @@ class Allocator:
 
     framework = ""
 
-    def __init__(self, ordinal: int, read_stats: Callable[[], Any]) -> None:
+    def __init__(self, ordinal: int, read_stats: Callable[[], Stats]) -> None:
         self.ordinal = ordinal  # the device's index within this process, as in `cuda:0`
         self.uuid = ""
         self.pci_address = ""
-        self.read_segments: Callable[[], Any] | None = None  # PyTorch's `memory_snapshot`
+        self.read_segments: Callable[[], list[Stats]] | None = None  # PyTorch's `memory_snapshot`
         self._read_stats = read_stats
 
     def read(self) -> AllocatorReading:
@@ -79,14 +81,14 @@ class TorchAllocator(Allocator):
     def __init__(
         self,
         ordinal: int,
-        read_stats: Callable[[], Any],
+        read_stats: Callable[[], Stats],
         reset_peaks: Callable[[], None],
         empty_cache: Callable[[], None],
     ) -> None:
         super().__init__(ordinal, read_stats)
         self.empty_cache = empty_cache
         self._reset_peaks = reset_peaks
-        self._saved_peaks: dict[Any, Any] = {}  # nested like PyTorch's statistics, with each statistic's peak
+        self._saved_peaks = SavedPeaks()
 
     def read(self) -> AllocatorReading:
         """Reads PyTorch's nested statistics of the device."""
@@ -98,25 +100,31 @@ class TorchAllocator(Allocator):
         reading = _torch_reading(stats)
         if reading.peak_bytes == reading.live_bytes and reading.reserved_peak_bytes == reading.reserved_bytes:
             return reading, reading  # A reset would change nothing.
-        _save_peaks(stats, self._saved_peaks)
+        self._saved_peaks.save(stats)
         self._reset_peaks()
-        after_reset = reading._replace(
-            peak_bytes=reading.live_bytes,
-            reserved_peak_bytes=reading.reserved_bytes,
-            framework_peak_bytes=stats["allocated_bytes"]["all"]["current"],
+        live_bytes, _, reserved_bytes, _, allocations_bytes, released_bytes, oom_count, _ = reading
+        block_bytes = stats["allocated_bytes"]["all"]["current"]
+        return reading, AllocatorReading(
+            live_bytes,
+            live_bytes,
+            reserved_bytes,
+            reserved_bytes,
+            allocations_bytes,
+            released_bytes,
+            oom_count,
+            block_bytes,
         )
-        return reading, after_reset
 
-    def restore_peaks(self, stats: dict[Any, Any]) -> None:
+    def restore_peaks(self, stats: Stats) -> None:
         """Changes PyTorch's stats into what they would be if ci-gpu had never reset them."""
-        _restore_peaks(stats, self._saved_peaks)
+        self._saved_peaks.restore(stats)
 
     def forget_peaks(self) -> None:
         """Discards the saved peaks. Call it when the job has reset the peaks itself."""
-        self._saved_peaks = {}
+        self._saved_peaks = SavedPeaks()
 
 
-def _torch_reading(stats: dict[str, Any]) -> AllocatorReading:
+def _torch_reading(stats: Stats) -> AllocatorReading:
     blocks = stats["allocated_bytes"]["all"]
     reserved = stats["reserved_bytes"]["all"]
     requested = stats.get("requested_bytes", {}).get("all", {})
@@ -134,23 +142,3 @@ def _torch_reading(stats: dict[str, Any]) -> AllocatorReading:
         oom_count=stats.get("num_ooms", 0),
         framework_peak_bytes=blocks["peak"],
     )
-
-
-def _save_peaks(stats: dict[Any, Any], peaks: dict[Any, Any]) -> None:
-    """Copies each statistic's peak from `stats` into `peaks`, unless `peaks` has a higher value."""
-    for key, value in stats.items():
-        if type(value) is not dict:
-            continue
-        if "peak" not in value:
-            _save_peaks(value, peaks.setdefault(key, {}))
-        elif value["peak"] > peaks.get(key, 0):
-            peaks[key] = value["peak"]
-
-
-def _restore_peaks(stats: dict[Any, Any], peaks: dict[Any, Any]) -> None:
-    """Copies each saved peak from `peaks` back into `stats`, unless `stats` has a higher value."""
-    for key in stats.keys() & peaks.keys():
-        if "peak" in stats[key]:
-            stats[key]["peak"] = max(stats[key]["peak"], peaks[key])
-        else:
-            _restore_peaks(stats[key], peaks[key])

@@ -41,15 +41,14 @@ class BlockOwners:
         self._model_owners: list[KeepingTest] = []  # the tests that have kept enough to be a model
 
     def add_span(
-        self, test_name: str | None, kept_bytes: int, live_bytes: int, own_bytes: int = 0
+        self, test_name: str | None, kept_bytes: int, live_bytes: int, own_bytes: int | None = 0
     ) -> list[int]:
         """Assigns the new blocks to the test that has just ended, and returns their sizes.
 
         `test_name` is None if the blocks belong to imports or to a shared fixture. `kept_bytes` and
         `own_bytes` are the test's or fixture's, and `live_bytes` is the allocator's live memory now.
         """
-        has_changed = max(kept_bytes, abs(live_bytes - self._listed_bytes)) >= LEAST_KEPT_BYTES
-        if not has_changed and not self._may_have_swapped_models(own_bytes):
+        if not self.may_have_new_blocks(kept_bytes, live_bytes, own_bytes):
             return []
         blocks = self._live_blocks()
         if blocks is None:
@@ -66,6 +65,14 @@ class BlockOwners:
             self._model_owners.append(owner)
         self._model_owners = [each for each in self._model_owners if each.live_bytes >= _LEAST_MODEL_BYTES]
         return sizes_bytes
+
+    def may_have_new_blocks(self, kept_bytes: int, live_bytes: int, own_bytes: int | None) -> bool:
+        """Whether a span's figures are a reason to list the blocks."""
+        if kept_bytes >= LEAST_KEPT_BYTES or abs(live_bytes - self._listed_bytes) >= LEAST_KEPT_BYTES:
+            return True
+        if not self._model_owners or own_bytes is None:
+            return False
+        return self._may_have_swapped_models(own_bytes)
 
     def _may_have_swapped_models(self, own_bytes: int) -> bool:
         """Whether a cache may have replaced a model with one of the same size.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Collection, Hashable
+from typing import Collection, Hashable, NamedTuple, Sequence
 
 from . import cache_release
 from .allocators import Allocator
@@ -15,6 +15,19 @@ from .real import calls, encode_json
 
 # The sizes in an error message are rounded, so they can exceed the counters by up to 1% for no other reason.
 _ROUNDING_FACTOR = 1.01
+
+
+class _FixtureShare(NamedTuple):
+    """What the shared fixtures of the running test have on one device."""
+
+    usages: Sequence[SpanUsage] = ()
+    # Live at the test's start: the requested fixtures that were set up, and instances about to be replaced.
+    start_bytes: int = 0
+    set_up_bytes: int = 0  # kept by the fixtures that were set up during the test
+    reserved_peak_bytes: int = 0  # during the set-up of any
+
+
+_NO_FIXTURES = _FixtureShare()  # the fast path, which saves most tests a dozen calls
 
 
 class CounterTracker:
@@ -110,27 +123,33 @@ class CounterTracker:
     def end_test(self, name: str, *, has_raised: bool, has_run_subprocess: bool) -> str:
         """Stops measuring a test. Returns JSON members for its `test_end` message, each after a comma."""
         self.end_teardown()
-        meters = self._gauges.meters
-        usages = self._gauges.close_span()
-        self.oom_count = sum(meter.oom_count for meter in meters.values())
+        gauges = self._gauges
+        usages = gauges.close_span()
+        self.oom_count = 0
         self.rows = {}
+        may_have_new_blocks = bool(self._torn_down_values)
         for allocator, usage in usages.items():
+            meter = gauges.meters[allocator]
+            self.oom_count += meter.oom_count
+            may_have_new_blocks |= gauges.owners[allocator].may_have_new_blocks(
+                usage.kept_bytes, meter.latest.live_bytes, usage.own_bytes
+            )
+            self._total_kept_bytes += usage.kept_bytes
             if has_raised and usage.own_bytes is not None:
                 # The traceback keeps the test's locals alive, so count them as own memory and not as leaked.
                 usage = usage._replace(own_bytes=usage.own_bytes + usage.kept_bytes, kept_bytes=0)
-            meter = meters[allocator]
-            if meter.highest.reserved_peak_bytes or meter.oom_count:
+            if meter.reserved_peak_bytes or meter.oom_count:
                 self.rows[allocator] = self._test_row(allocator, meter, usage)
+            may_have_new_blocks |= usage.fall_bytes > 0
             for key in self._torn_down_keys:
                 meter.fixtures.pop(key, None)
         if self._torn_down_values:
             self._torn_down_values = []  # This frees the memory of the fixtures that were torn down.
             self._update_end_sizes()
-        if self.rows:
-            for allocator, sizes_bytes in self._gauges.assign_new_blocks(name, usages).items():
+        if self.rows and may_have_new_blocks:
+            for allocator, sizes_bytes in gauges.assign_new_blocks(name, usages).items():
                 if allocator in self.rows:
                     self.rows[allocator] = self.rows[allocator].with_tensors(sizes_bytes, usages[allocator])
-            self._total_kept_bytes += sum(usage.kept_bytes for usage in usages.values())
         if self.releases_cache:
             self._release_cache()
         return self._json_members(has_run_subprocess=has_run_subprocess)
@@ -183,7 +202,7 @@ class CounterTracker:
         self._gauges.read()
         rows = []
         for allocator, meter in self._gauges.meters.items():
-            is_in_use = meter.highest.reserved_peak_bytes > 0
+            is_in_use = meter.reserved_peak_bytes > 0
             is_candidate = is_in_use if ordinal is None else ordinal == allocator.ordinal
             if is_candidate:
                 rows.append(self._test_row(allocator, meter, SpanUsage(own_bytes=None, kept_bytes=0)))
@@ -214,33 +233,39 @@ class CounterTracker:
 
     def _test_row(self, allocator: Allocator, meter: Meter, usage: SpanUsage) -> CounterRow:
         """Builds the running test's row for one allocator."""
-        fixture_names = {*self.fixture_names, *self._set_up_names_by_key.values()}
-        fixtures = meter.fixture_usages(fixture_names)
-        set_up_bytes = _kept_by_fixtures_bytes(meter, self._set_up_names_by_key)
-        # At the test's start, live memory had three parts: the imports and the requested fixtures that were
-        # already set up; the fixture instances that were about to be replaced; and what the test inherited.
-        already_set_up_bytes = meter.isolated_baseline_bytes(fixture_names) - set_up_bytes
-        replaced_bytes = self._replaced_fixture_bytes.get(allocator, 0)
-        inherited_bytes = meter.start.live_bytes - already_set_up_bytes - replaced_bytes
+        share = (
+            self._fixture_share(allocator, meter)
+            if meter.fixtures or self._replaced_fixture_bytes
+            else _NO_FIXTURES
+        )
+        inherited_bytes = meter.start.live_bytes - meter.imported_bytes - share.start_bytes
         # If an earlier peak may hide the test's peak, the allocator's own peak is the upper bound.
         is_peak_known = usage.own_bytes is not None
         return CounterRow(
             *device_fields(allocator),
             start_bytes=meter.start.live_bytes,
             end_bytes=meter.latest.live_bytes,
-            least_peak_bytes=meter.highest.peak_bytes,
-            most_peak_bytes=meter.highest.peak_bytes if is_peak_known else meter.latest.peak_bytes,
+            least_peak_bytes=meter.peak_bytes,
+            most_peak_bytes=meter.peak_bytes if is_peak_known else meter.latest.peak_bytes,
             least_reserved_bytes=meter.least_reserved_bytes,
-            most_reserved_bytes=meter.highest.reserved_peak_bytes,
+            most_reserved_bytes=meter.reserved_peak_bytes,
             end_reserved_bytes=meter.latest.reserved_bytes,
-            is_used=usage.has_allocated or bool(fixtures),
+            is_used=usage.has_allocated or bool(share.usages),
             inherited_bytes=max(0, inherited_bytes),
-            set_up_bytes=set_up_bytes,
+            set_up_bytes=share.set_up_bytes,
             own_bytes=usage.own_bytes,
             kept_bytes=usage.kept_bytes,
-            alone_peak_bytes=meter.alone_peak_bytes(usage, fixture_names),
-            set_up_reserved_bytes=max((fixture.reserved_peak_bytes for fixture in fixtures), default=0),
+            alone_peak_bytes=meter.alone_peak_bytes(usage, share.usages),
+            set_up_reserved_bytes=share.reserved_peak_bytes,
         )
+
+    def _fixture_share(self, allocator: Allocator, meter: Meter) -> _FixtureShare:
+        usages = meter.fixture_usages({*self.fixture_names, *self._set_up_names_by_key.values()})
+        set_up_bytes = _kept_by_fixtures_bytes(meter, self._set_up_names_by_key)
+        already_set_up_bytes = sum(usage.kept_bytes for usage in usages) - set_up_bytes
+        start_bytes = already_set_up_bytes + self._replaced_fixture_bytes.get(allocator, 0)
+        reserved_peak_bytes = max((usage.reserved_peak_bytes for usage in usages), default=0)
+        return _FixtureShare(usages, start_bytes, set_up_bytes, reserved_peak_bytes)
 
     def _update_end_sizes(self) -> None:
         """Reads the counters again, and stores the reading as the end sizes of the last test's rows."""
@@ -262,19 +287,23 @@ class CounterTracker:
 
     def _json_members(self, *, has_run_subprocess: bool) -> str:
         """Encodes the last test's memory as fields of `ci_gpu.model.records.Mark`, each after a comma."""
+        if not self.rows:
+            return self._members_without_rows(has_run_subprocess=has_run_subprocess)
+        members = ',"counters":' + encode_json(list(self.rows.values()))
+        peak_bytes = 0
+        for allocator, meter in self._gauges.meters.items():
+            if allocator in self.rows:
+                peak_bytes = max(peak_bytes, meter.framework_peak_bytes)
+        if self._resets_peaks and peak_bytes:
+            members += f',"framework_peak_bytes":{peak_bytes}'
+        return members + ',"has_cache":true'
+
+    def _members_without_rows(self, *, has_run_subprocess: bool) -> str:
         members = ""
-        if self.rows:
-            members += ',"counters":' + encode_json(list(self.rows.values()))
-        meters = self._gauges.meters
-        peaks_bytes = [
-            meters[allocator].highest.framework_peak_bytes for allocator in self.rows if allocator in meters
-        ]
-        if self._resets_peaks and any(peaks_bytes):
-            members += f',"framework_peak_bytes":{max(peaks_bytes):d}'
-        if self.rows or not sys.modules.keys().isdisjoint(CACHING_MODULES):
+        if not sys.modules.keys().isdisjoint(CACHING_MODULES):
             members += ',"has_cache":true'
         # A subprocess may have used PyTorch unseen. Under pytest-forked, the test itself runs in one.
-        if not self.rows and not has_run_subprocess and self._sees_all_torch_allocations():
+        if not has_run_subprocess and self._sees_all_torch_allocations():
             members += ',"left_torch_idle":true'
         return members
 

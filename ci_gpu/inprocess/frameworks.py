@@ -7,7 +7,6 @@ import os
 import sys
 from contextlib import suppress
 from functools import partial
-from itertools import repeat
 from types import ModuleType
 from typing import Any, Callable, Iterator
 
@@ -25,18 +24,15 @@ _Uuid = ctypes.c_char * 16
 class TorchBackend:
     """Finds the devices that the job uses through one of PyTorch's back ends, `torch.cuda` or `torch.xpu`."""
 
-    def __init__(self, name: str, module: Any, hooks: TorchHooks) -> None:
+    def __init__(self, name: str, module: ModuleType, hooks: TorchHooks) -> None:
         self._name = name
         self._module = module
         self._hooks = hooks
         self._is_initialized: Callable[[], bool] | None = None
         # The devices that the job has not used yet. None until the back end has started.
         self._unused_ordinals: list[int] | None = None
-        # The driver's `cuDevicePrimaryCtxGetState`, and its output arguments, which are allocated only once.
-        self._get_context_state: Any = None
-        self._flags_pointer = ctypes.byref(ctypes.c_uint())
-        self._are_active = (ctypes.c_int * _MAX_DEVICES)()
-        self._active_pointers = [ctypes.byref(self._are_active, 4 * index) for index in range(_MAX_DEVICES)]
+        # Asks NVIDIA's driver about a device, a hundred times as fast as reading an unused device's counters.
+        self._has_context: Callable[[int], bool] | None = None
         self.is_counting = True  # False if the back end has started with an allocator that keeps no counters
 
     def new_allocators(self) -> list[TorchAllocator]:
@@ -45,7 +41,14 @@ class TorchBackend:
             self._list_devices_if_started()
         if not self._unused_ordinals:
             return []
-        ordinals = self._ordinals_with_context(self._unused_ordinals)
+        ordinals = self._unused_ordinals
+        if self._has_context:
+            try:  # noqa: SIM105, as `suppress` would slow each test
+                ordinals = list(filter(self._has_context, ordinals))
+            except RuntimeError:  # The driver cannot answer, so read all devices.
+                pass
+        if not ordinals:
+            return []
         self._unused_ordinals = [ordinal for ordinal in self._unused_ordinals if ordinal not in ordinals]
         return [self._allocator(ordinal) for ordinal in ordinals]
 
@@ -62,7 +65,7 @@ class TorchBackend:
         self.is_counting = self._has_caching_allocator()
         is_nvidia = self._name == "cuda" and getattr(sys.modules.get("torch.version"), "cuda", None)
         if is_nvidia:
-            self._get_context_state = getattr(loaded_libcuda(), "cuDevicePrimaryCtxGetState", None)
+            self._has_context = self._function("_cuda_hasPrimaryContext")
 
     def _has_started(self) -> bool:
         if self._is_initialized is None:
@@ -74,19 +77,6 @@ class TorchBackend:
             return False
         allocator_name = self._function(f"_{self._name}_getAllocatorBackend")
         return allocator_name is None or allocator_name() != "pluggable"
-
-    def _ordinals_with_context(self, ordinals: list[int]) -> list[int]:
-        """Returns the given devices on which the process may have a CUDA context.
-
-        Asking the driver is ten times as fast as reading an unused device's counters. A device is included if
-        the driver cannot answer for it.
-        """
-        if self._get_context_state is None:
-            return ordinals
-        errors = list(
-            map(self._get_context_state, ordinals, repeat(self._flags_pointer), self._active_pointers)
-        )
-        return [ordinal for index, ordinal in enumerate(ordinals) if errors[index] or self._are_active[index]]
 
     def _allocator(self, ordinal: int) -> TorchAllocator:
         functions = self._hooks.originals[self._name]
@@ -174,6 +164,8 @@ class Frameworks:
         self._wrap_torch()
         self._is_gpu_build = bool(self._hooks.originals.keys() & {"cuda", "xpu"})
         names = [name for name in ("cuda", "xpu") if name in vars(torch)]
+        if "cuda" in self._hooks.originals:
+            names = ["cuda"]  # A build has one back end, and asking the other would slow each test.
         self._backends = [TorchBackend(name, vars(torch)[name], self._hooks) for name in names]
         self.stop_watching_imports()
 

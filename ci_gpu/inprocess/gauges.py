@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import gc
 from contextlib import suppress
-from typing import Any, Callable, Mapping
+from typing import Callable, Mapping
 
 from .allocators import Allocator, AllocatorReading, TorchAllocator
 from .block_owners import BlockOwners
 from .frameworks import Frameworks
 from .meter import NOISE_BYTES, MemorySpan, Meter, SpanUsage
 from .real import calls
+from .saved_peaks import Stats
 from .torch_hooks import TorchHooks
 
 _OLDEST_GENERATION = 2  # collecting this generation is a full garbage collection
@@ -84,9 +85,8 @@ class Gauges:
         try:
             for allocator, meter in self.meters.items():
                 usage = usages.get(allocator, _NO_USAGE)
-                own_bytes = 0 if usage.own_bytes is None else usage.own_bytes
                 sizes_bytes[allocator] = self.owners[allocator].add_span(
-                    test_name, usage.kept_bytes, meter.latest.live_bytes, own_bytes
+                    test_name, usage.kept_bytes, meter.latest.live_bytes, usage.own_bytes
                 )
         finally:
             self._is_reading = False
@@ -131,7 +131,7 @@ class Gauges:
 
     # The methods below are called by `TorchHooks` and by the garbage collector.
 
-    def restore_peaks(self, ordinal: int, stats: Any) -> None:
+    def restore_peaks(self, ordinal: int, stats: Stats) -> None:
         """Puts the peaks that ci-gpu has reset back into the statistics that the job is about to receive."""
         if ordinal in self._torch_allocators:
             self._torch_allocators[ordinal].restore_peaks(stats)

@@ -12,7 +12,7 @@ where all three figures exclude what shared fixtures allocated or freed during t
 
 from __future__ import annotations
 
-from typing import Collection, Hashable, NamedTuple
+from typing import Collection, Hashable, NamedTuple, Sequence
 
 from .allocators import AllocatorReading
 
@@ -113,7 +113,9 @@ class Meter:
         self.fixtures: dict[Hashable, SharedFixture] = {}  # in the order in which they were set up
         # The remaining fields describe the running test.
         self.start = reading  # the reading at the test's start
-        self.highest = reading  # the highest peaks during the test; only the peak fields are meaningful
+        self.peak_bytes = reading.peak_bytes  # the highest that live memory is known to have been
+        self.reserved_peak_bytes = reading.reserved_peak_bytes
+        self.framework_peak_bytes = reading.framework_peak_bytes
         self.least_reserved_bytes = reading.reserved_bytes
         self.oom_count = 0
 
@@ -122,9 +124,9 @@ class Meter:
         reading = self.latest
         self.imported_bytes = min(self.imported_bytes, reading.live_bytes)
         self.start = reading
-        self.highest = AllocatorReading(
-            peak_bytes=reading.live_bytes, reserved_peak_bytes=reading.reserved_bytes
-        )
+        self.peak_bytes = reading.live_bytes
+        self.reserved_peak_bytes = reading.reserved_bytes
+        self.framework_peak_bytes = 0
         self.least_reserved_bytes = reading.reserved_bytes
         self.oom_count = 0
         self.spans = [MemorySpan(reading.live_bytes)]
@@ -161,11 +163,9 @@ class Meter:
         span = self.spans[-1]
         span.reserved_peak_bytes = max(span.reserved_peak_bytes, most_bytes)
         self.oom_count += max(0, reading.oom_count - previous.oom_count)
-        self.highest = AllocatorReading(
-            peak_bytes=max(self.highest.peak_bytes, peak_bytes),
-            reserved_peak_bytes=max(self.highest.reserved_peak_bytes, most_bytes),
-            framework_peak_bytes=max(self.highest.framework_peak_bytes, reading.framework_peak_bytes),
-        )
+        self.peak_bytes = max(self.peak_bytes, peak_bytes)
+        self.reserved_peak_bytes = max(self.reserved_peak_bytes, most_bytes)
+        self.framework_peak_bytes = max(self.framework_peak_bytes, reading.framework_peak_bytes)
 
     def add_collection(self, freed_bytes: int) -> None:
         """Records that a garbage collection freed `freed_bytes` just before the latest reading."""
@@ -195,11 +195,11 @@ class Meter:
         """Returns the usage of each named shared fixture whose set-up allocated memory."""
         return [fixture.usage for fixture in self.fixtures.values() if fixture.name in fixture_names]
 
-    def alone_peak_bytes(self, test: SpanUsage, fixture_names: Collection[str]) -> int:
+    def alone_peak_bytes(self, test: SpanUsage, fixtures: Sequence[SpanUsage]) -> int:
         """The peak that a test would reach in a fresh process, including the set-up of its fixtures."""
         live_bytes = self.imported_bytes
         peak_bytes = live_bytes
-        for usage in (*self.fixture_usages(fixture_names), test):
+        for usage in (*fixtures, test):
             live_bytes += usage.kept_bytes
             # If the peak is unknown, leave it out. The result is then a lower bound.
             own_bytes = 0 if usage.own_bytes is None else usage.own_bytes

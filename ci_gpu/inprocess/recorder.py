@@ -18,7 +18,7 @@ from .forking_fixtures import ForkingFixtures
 from .ids import Namer
 from .mailbox import now_ns
 from .ranks import current_rank
-from .real import calls, encode_json
+from .real import calls, encode_text
 from .sender import Sender
 
 FAILED_OUTCOMES = ("failed", "error")
@@ -48,6 +48,7 @@ class TestRecorder:
         self._origin_json = ""  # JSON members that every test's start repeats, such as the rank
         self._booking_json = ""  # JSON members that describe how the running test is packed
         self._test_name = ""
+        self._name_json = ""  # the same as a JSON member
         self._process: str | None = None  # the identity of the process that started the running test
         self._outcome: str | None = None
         self._has_raised = False
@@ -84,8 +85,11 @@ class TestRecorder:
         if is_first:
             self._send_fixture(IMPORTS, self.counters.begin_session())
         self.counters.begin_test()
-        members = self._origin_json + self._booking_json
-        self._sender.send_encoded("test_start", self._test_name, self._process, members)
+        # Each test's two messages are written by hand, in a fifth of the time that `send` would take.
+        self._name_json = f',"name":{encode_text(self._test_name)}'
+        self._sender.post(
+            "test_start", self._process, self._name_json + self._origin_json + self._booking_json
+        )
 
     def begin_set_up(self) -> SetUpStart:
         """Starts to measure a shared fixture's set-up, apart from the test that happens to trigger it."""
@@ -132,14 +136,14 @@ class TestRecorder:
         """Sends the end of the running test, with its outcome and its memory."""
         if self._is_forked_child():
             return
-        members = f',"outcome":{encode_json(self._outcome or "")}'
+        members = f'{self._name_json},"outcome":{encode_text(self._outcome or "")}'
         self.measure_test()
         members += self._memory_json or ""
         if self._sets_up_shared:
             members += ',"sets_up_shared":true'
         if self.forking.ticks:
             members += f',"fixture_ticks":{self.forking.ticks_of(self.counters.fixture_names)}'
-        self._sender.send_encoded("test_end", self._test_name, self._process, members)
+        self._sender.post("test_end", self._process, members)
         self._send_freed()
 
     def end_session(self) -> None:

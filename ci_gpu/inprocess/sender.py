@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .mailbox import Mailbox
-from .real import encode_json
+from .real import encode_json, encode_text
 
 
 class Sender(Mailbox):
@@ -15,8 +15,5 @@ class Sender(Mailbox):
         self.send_encoded(kind, name, process, members)
 
     def send_encoded(self, kind: str, name: str, process: str | None, members: str = "") -> None:
-        """Sends one message whose extra fields are already encoded as JSON members, each after a comma.
-
-        This is the fast path for each test: an encoder would take five times as long.
-        """
-        self.post(kind, process, f',"name":{encode_json(name)}{members}')
+        """Sends one message whose extra fields are already encoded as JSON members, each after a comma."""
+        self.post(kind, process, f',"name":{encode_text(name)}{members}')
