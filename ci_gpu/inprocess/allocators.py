@@ -83,7 +83,7 @@ class TorchAllocator(Allocator):
         ordinal: int,
         read_stats: Callable[[], Stats],
         reset_peaks: Callable[[], None],
-        empty_cache: Callable[[], None],
+        empty_cache: Callable[[], None] | None,
     ) -> None:
         super().__init__(ordinal, read_stats)
         self.empty_cache = empty_cache

@@ -28,7 +28,7 @@ def release_unused_memory(rows: Mapping[Allocator, CounterRow]) -> None:
             vars(sys).pop(name, None)
         calls.collect_garbage()
     for allocator, row in rows.items():
-        if isinstance(allocator, TorchAllocator) and _is_worth_emptying(row):
+        if isinstance(allocator, TorchAllocator) and allocator.empty_cache and _is_worth_emptying(row):
             with suppress(Exception):
                 allocator.empty_cache()
 

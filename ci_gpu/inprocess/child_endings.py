@@ -4,31 +4,38 @@ from .imports import call_safely
 
 TYPE_CHECKING = False  # Importing `typing` would take longer than `multiprocessing` itself.
 if TYPE_CHECKING:
-    from typing import Any, Callable, Generator
+    from typing import Callable, Generator, Protocol
+
+    class Child(Protocol):
+        """The parts of `multiprocessing.Process` that the hook uses."""
+
+        run: Callable[[], object]
+        _bootstrap: Callable[..., object]
+        _args: tuple[int, ...]
 
 
 class ChildWatcher:
     """Watches `Process.run` in each child, whether it was forked, spawned or made by a fork server."""
 
     def __init__(
-        self, on_start: "Callable[[Any], None]", on_error: "Callable[[BaseException], None]"
+        self, on_start: "Callable[[Child], None]", on_error: "Callable[[BaseException], None]"
     ) -> None:
         """`on_start` gets the `Process`. Both functions are called in the child."""
         self._on_start = on_start
         self._on_error = on_error
 
-    def install(self, process_class: "Any") -> None:
+    def install(self, process_class: "type[Child]") -> None:
         """Wraps the method of `BaseProcess` with which every child begins."""
         bootstrap = process_class._bootstrap
 
-        def _bootstrap(process: "Any", *args: object, **kwargs: object) -> object:
+        def _bootstrap(process: "Child", *args: object, **kwargs: object) -> object:
             call_safely(self._on_start, process)
             call_safely(self._watch_run, process)
             return bootstrap(process, *args, **kwargs)
 
         process_class._bootstrap = _bootstrap
 
-    def _watch_run(self, process: "Any") -> None:
+    def _watch_run(self, process: "Child") -> None:
         # A wrapper that raised the exception again would add itself to the traceback that the child prints.
         # A closed generator's `throw` raises without a frame, so `run` becomes `throw(outcome(process))`.
         closed: Generator[None, None, None] = (None for _ in ())
@@ -36,7 +43,7 @@ class ChildWatcher:
         outcomes = map(self._outcome_of_run, [process], [process.run])
         process.run = map(closed.throw, outcomes).__next__
 
-    def _outcome_of_run(self, process: "Any", run: "Callable[[], None]") -> BaseException:
+    def _outcome_of_run(self, process: "Child", run: "Callable[[], object]") -> BaseException:
         """Runs a child's work, and returns the exception with which the child is to end."""
         del process.run
         try:

@@ -16,7 +16,8 @@ import sys
 import threading
 from _thread import allocate_lock, get_ident
 from functools import partial, wraps
-from typing import Any, Callable
+from types import ModuleType
+from typing import Callable
 
 from .allocators import Allocator, AllocatorReading
 from .counter_row import CounterRow, device_fields
@@ -131,26 +132,26 @@ class ChildMemoryReporter(PassiveListener):
             if self._levels or self._has_announced:
                 self._send()
 
-    def _wrap_class(self, class_name: str, names: tuple[str, ...], module: Any) -> None:
+    def _wrap_class(self, class_name: str, names: tuple[str, ...], module: ModuleType) -> None:
         for name in names:
             self._wrap_answer(getattr(module, class_name), name)
 
-    def _wrap_answer(self, owner: Any, name: str) -> None:
+    def _wrap_answer(self, owner: object, name: str) -> None:
         answer = getattr(owner, name)
 
         @wraps(answer)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: object, **kwargs: object) -> object:
             if get_ident() in self._working_threads:
                 self._update(must_read=False)
             return answer(*args, **kwargs)
 
         setattr(owner, name, wrapper)
 
-    def _wrap_release(self, native: Any, name: str) -> None:
+    def _wrap_release(self, native: object, name: str) -> None:
         release: Callable[..., None] = getattr(native, name)
 
         @wraps(release)
-        def wrapper(*args: Any, **kwargs: Any) -> None:
+        def wrapper(*args: object, **kwargs: object) -> None:
             self._update(must_read=True)
             release(*args, **kwargs)
             self._update(must_read=True)

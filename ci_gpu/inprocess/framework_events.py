@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Callable, Protocol
 
 from . import ranks
 from .imports import ImportWatcher, call_safely
 
 if TYPE_CHECKING:
+    from .child_endings import Child
     from .child_memory import ChildMemoryReporter
+
+
+class _ProcessGroup(Protocol):
+    """The part of `torch.distributed.ProcessGroup` that is read here."""
+
+    def rank(self) -> int: ...
+
+    def size(self) -> int: ...
 
 
 class FrameworkEvents:
@@ -34,14 +44,14 @@ class FrameworkEvents:
         self._imports.after_import("torch.xpu", self._wait_for_gpu)
         self._imports.after_import("jax", lambda _: self._watch_memory())
 
-    def on_child_start(self, process: Any) -> None:
+    def on_child_start(self, process: Child) -> None:
         """Takes the number of a child of `torch.multiprocessing.spawn` from its `Process`."""
         target = getattr(process, "_target", None)
         if getattr(target, "__module__", "") == "torch.multiprocessing.spawn":
             ranks.note_spawned(int(process._args[1]))
             self._on_new_rank()
 
-    def _wait_for_gpu(self, backend: Any) -> None:
+    def _wait_for_gpu(self, backend: ModuleType) -> None:
         """Has PyTorch call back when the job starts this back end, here or in a forked child."""
         backend._lazy_call(lambda: call_safely(self._on_gpu_start))
 
@@ -58,17 +68,17 @@ class FrameworkEvents:
             self.memory = ChildMemoryReporter(self._inbox, test_process)
             self.memory.install(self._imports)
 
-    def _watch_process_group(self, c10d: Any) -> None:
+    def _watch_process_group(self, c10d: ModuleType) -> None:
         """Learns the rank that `init_process_group` is given, which need not be in any variable."""
         set_default_group = c10d._update_default_pg
 
-        def _update_default_pg(pg: Any) -> None:
+        def _update_default_pg(pg: _ProcessGroup | None) -> None:
             set_default_group(pg)
             if pg is not None:
                 call_safely(self._on_process_group, pg)
 
-        c10d._update_default_pg = _update_default_pg
+        vars(c10d)["_update_default_pg"] = _update_default_pg
 
-    def _on_process_group(self, group: Any) -> None:
+    def _on_process_group(self, group: _ProcessGroup) -> None:
         ranks.note_process_group(int(group.rank()), int(group.size()))
         self._on_new_rank()

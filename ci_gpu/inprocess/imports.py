@@ -4,9 +4,10 @@ import sys
 
 TYPE_CHECKING = False  # Importing `typing` would take longer than the whole start-up hook.
 if TYPE_CHECKING:
+    from importlib.abc import Loader
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any, Callable, Sequence
+    from typing import Callable, Sequence
 
     _Callback = Callable[[ModuleType], None]
 
@@ -52,7 +53,7 @@ class _ReportingLoader:
 
     def __init__(self, spec: "ModuleSpec", callbacks: "list[_Callback]") -> None:
         self._spec = spec
-        self._loader: Any = spec.loader
+        self._loader: Loader = spec.loader  # type: ignore[assignment]
         self._callbacks = callbacks
 
     def __getattr__(self, name: str) -> object:

@@ -9,12 +9,12 @@ from .imports import ImportWatcher, call_safely
 
 TYPE_CHECKING = False  # Importing `typing` would take longer than `multiprocessing` itself.
 if TYPE_CHECKING:
-    from multiprocessing.process import BaseProcess
     from types import ModuleType
     from typing import Protocol
 
     import pytest
 
+    from .child_endings import Child
     from .framework_events import FrameworkEvents
     from .mailbox import Mailbox
 
@@ -71,10 +71,10 @@ def _add_to_pytest(module: "ModuleType", plugin_name: str) -> None:
     vars(module)["get_config"] = get_config
 
 
-def _watch_children(process_class: "type[BaseProcess]", reporter: "Reporter") -> None:
+def _watch_children(process_class: "type[Child]", reporter: "Reporter") -> None:
     from .child_endings import ChildWatcher
 
-    def on_start(process: "BaseProcess") -> None:
+    def on_start(process: "Child") -> None:
         if reporter.frameworks:
             reporter.frameworks.on_child_start(process)
 

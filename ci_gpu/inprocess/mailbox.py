@@ -10,7 +10,9 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import SimpleNamespace as Namespace
+    from types import SimpleNamespace
+
+    Namespace = SimpleNamespace
 else:
     Namespace = type(sys.implementation)  # the same class, without importing `types`
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from resource import RUSAGE_CHILDREN
-from typing import Any, Callable, Hashable, NamedTuple
+from typing import Callable, Hashable, NamedTuple
 
 from .constants import IMPORTS, OFF_WORDS, RERUNS, TEST_PROCESS_VARIABLE, TORCH_PEAK_VARIABLE
 from .counter_row import CounterRow
@@ -16,6 +16,7 @@ from .counters import CounterTracker
 from .failures import describe_error
 from .forking_fixtures import ForkingFixtures
 from .ids import Namer
+from .known_errors import Fields
 from .mailbox import now_ns
 from .ranks import current_rank
 from .real import calls, encode_text
@@ -105,14 +106,14 @@ class TestRecorder:
         self.forking.add(name, start.moment)
         self._send_fixture(fixture_id, rows)
 
-    def describe_failure(self, error: BaseException, output: Callable[[], str]) -> dict[str, Any]:
+    def describe_failure(self, error: BaseException, output: Callable[[], str]) -> Fields:
         """Returns the fields of a `Failure` for an error. `output` returns what the test printed."""
-        fields: dict[str, Any] = {"rank": self._rank, **describe_error(error, output)}
+        fields: Fields = {"rank": self._rank, **describe_error(error, output)}
         fields["counters"] = self.counters.row_at_failure(fields.get("ordinal"), fields.get("live_bytes", 0))
         fields["fixture_ticks"] = self.forking.ticks_of(self.counters.fixture_names)
         return fields
 
-    def send_failure(self, name: str, fields: dict[str, Any]) -> None:
+    def send_failure(self, name: str, fields: Fields) -> None:
         """Sends an error that a test, a fixture or a module's import did not catch."""
         self._sender.send("failure", name, self._sender.identity(), **fields)
 

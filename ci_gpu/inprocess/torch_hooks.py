@@ -11,36 +11,47 @@ import weakref
 from contextlib import suppress
 from functools import wraps
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any, Callable, NamedTuple, Protocol
+from typing import Any, Callable, NamedTuple, Protocol, TypeVar
 
+from .saved_peaks import Stats
+
+_Result = TypeVar("_Result")
 _finalize = weakref.finalize
 
 
-class CounterFunctions(NamedTuple):
-    """The names of one back end's functions, or the functions themselves."""
+class _CounterNames(NamedTuple):
+    """The names of one back end's functions."""
 
-    read: Any
-    reset_peaks: Any
-    reset_sums: Any
-    empty_cache: Any
+    read: str
+    reset_peaks: str
+    reset_sums: str
+    empty_cache: str
+
+
+class CounterFunctions(NamedTuple):
+    """The functions of one back end that ci-gpu calls itself. The first two take a device's ordinal."""
+
+    read: Callable[[int], Stats]
+    reset_peaks: Callable[[int], None]
+    empty_cache: Callable[[], None] | None
 
 
 _NATIVE_NAMES = {
-    "cuda": CounterFunctions(  # ROCm also uses these names
+    "cuda": _CounterNames(  # ROCm also uses these names
         "_cuda_memoryStats",
         "_cuda_resetPeakMemoryStats",
         "_cuda_resetAccumulatedMemoryStats",
         "_cuda_emptyCache",
     ),
-    "xpu": CounterFunctions(
+    "xpu": _CounterNames(
         "_xpu_memoryStats", "_xpu_resetPeakMemoryStats", "_xpu_resetAccumulatedMemoryStats", "_xpu_emptyCache"
     ),
-    "accelerator": CounterFunctions(
+    "accelerator": _CounterNames(
         "_accelerator_getDeviceStats", "_accelerator_resetPeakStats", "_accelerator_resetAccumulatedStats", ""
     ),
 }
 # A back end that is added by an extension, as Intel's was for XPU, has only these public functions.
-_PUBLIC_NAMES = CounterFunctions(
+_PUBLIC_NAMES = _CounterNames(
     "memory_stats_as_nested_dict", "reset_peak_memory_stats", "reset_accumulated_memory_stats", "empty_cache"
 )
 
@@ -48,7 +59,7 @@ _PUBLIC_NAMES = CounterFunctions(
 class Listener(Protocol):
     """Receives notice from `TorchHooks` of the job's own calls to PyTorch. None of its methods raises."""
 
-    def restore_peaks(self, ordinal: int, stats: Any) -> None:
+    def restore_peaks(self, ordinal: int, stats: Stats) -> None:
         """Called before the job receives a device's statistics, which this method may modify."""
 
     def before_reset(self) -> None:
@@ -67,7 +78,7 @@ class Listener(Protocol):
 class PassiveListener:
     """A listener for code that never resets a counter, and so has nothing to hide from the job."""
 
-    def restore_peaks(self, ordinal: int, stats: Any) -> None:
+    def restore_peaks(self, ordinal: int, stats: Stats) -> None:
         """Does nothing."""
 
     def before_reset(self) -> None:
@@ -97,7 +108,7 @@ class TorchHooks:
         for backend, names in _NATIVE_NAMES.items():
             self._wrap(backend, native, names, ordinal_of=int)
 
-    def wrap_public(self, backend: str, module: Any) -> None:
+    def wrap_public(self, backend: str, module: ModuleType) -> None:
         """Wraps the public functions of a back end that has none in `torch._C`."""
 
         def ordinal_of(device: object) -> int:
@@ -106,7 +117,7 @@ class TorchHooks:
 
         self._wrap(backend, module, _PUBLIC_NAMES, ordinal_of)
 
-    def wrap_graphs(self, graph_class: Any) -> None:
+    def wrap_graphs(self, graph_class: object) -> None:
         """Wraps the start and the end of a capture by `torch.cuda.CUDAGraph`."""
         begin = real_function(graph_class, "capture_begin")
         end = real_function(graph_class, "capture_end")
@@ -116,12 +127,12 @@ class TorchHooks:
         listener = self._listener
 
         @wraps(begin)
-        def capture_begin(*args: Any, **kwargs: Any) -> Any:
+        def capture_begin(*args: object, **kwargs: object) -> object:
             listener.before_capture()
             return begin(*args, **kwargs)
 
         @wraps(end)
-        def capture_end(graph: object, *args: Any, **kwargs: Any) -> Any:
+        def capture_end(graph: object, *args: object, **kwargs: object) -> object:
             try:
                 return end(graph, *args, **kwargs)
             finally:
@@ -129,26 +140,26 @@ class TorchHooks:
                 with suppress(TypeError):
                     _finalize(graph, on_free).atexit = False
 
-        graph_class.capture_begin = capture_begin
-        graph_class.capture_end = capture_end
+        for name, wrapper in ("capture_begin", capture_begin), ("capture_end", capture_end):
+            setattr(graph_class, name, wrapper)
 
     def _wrap(
-        self, backend: str, namespace: Any, names: CounterFunctions, ordinal_of: Callable[[Any], int]
+        self, backend: str, namespace: ModuleType, names: _CounterNames, ordinal_of: Callable[[Any], int]
     ) -> None:
         """Replaces one back end's counter functions with wrappers that notify the listener."""
         if backend in self.originals:
             return
-        originals = CounterFunctions(*(real_function(namespace, name) for name in names))
-        if not originals.read or not originals.reset_peaks:
+        read, reset_peaks, reset_sums, empty_cache = (real_function(namespace, name) for name in names)
+        if not read or not reset_peaks:
             return
-        self.originals[backend] = originals
+        self.originals[backend] = CounterFunctions(read, reset_peaks, empty_cache)
         listener = self._listener
 
         def notifying(
-            original: Callable[..., Any], notify: Callable[[int, Any], None], *, is_reset: bool
-        ) -> Any:
+            original: Callable[..., _Result], notify: Callable[[int, _Result], None], *, is_reset: bool
+        ) -> Callable[..., object]:
             @wraps(original)
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
+            def wrapper(*args: object, **kwargs: object) -> object:
                 if is_reset:
                     listener.before_reset()
                 result = original(*args, **kwargs)
@@ -165,14 +176,10 @@ class TorchHooks:
         def sums_were_reset(ordinal: int, _: None) -> None:
             listener.after_reset(ordinal, of_peaks=False)
 
-        setattr(namespace, names.read, notifying(originals.read, listener.restore_peaks, is_reset=False))
-        setattr(
-            namespace, names.reset_peaks, notifying(originals.reset_peaks, peaks_were_reset, is_reset=True)
-        )
-        if originals.reset_sums:
-            setattr(
-                namespace, names.reset_sums, notifying(originals.reset_sums, sums_were_reset, is_reset=True)
-            )
+        setattr(namespace, names.read, notifying(read, listener.restore_peaks, is_reset=False))
+        setattr(namespace, names.reset_peaks, notifying(reset_peaks, peaks_were_reset, is_reset=True))
+        if reset_sums:
+            setattr(namespace, names.reset_sums, notifying(reset_sums, sums_were_reset, is_reset=True))
 
 
 def real_function(namespace: object, name: str) -> Callable[..., Any] | None:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from ci_gpu.model.errors import UserError, Warn
-from ci_gpu.model.records import Devices, Record, RunStart
+from ci_gpu.model.records import Devices, Record, RunStart, Sample
 from ci_gpu.recording import reader
 from ci_gpu.recording.codec import MAX_LINE_BYTES, Entry, decode, encode
 from ci_gpu.recording.reader import Decode, Segment, segment_path, segment_paths
@@ -21,7 +21,10 @@ _WRITE_BYTES = 1 << 14
 _PRIVATE_APPEND = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND
 # All other records depend on these, so they are written twice to survive one damaged line.
 _WRITTEN_TWICE = (RunStart, Devices)
-_RECENT_RECORDS = 96  # Caches more than a batch's ticks, so that the export need not decode them from disk.
+# The export need not decode cached records from disk. The cache has more than a batch's ticks, and more than
+# the marks with which a suite of quick tests wakes the export.
+_RECENT_TICKS = 48
+_RECENT_RECORDS = 1024
 
 
 class LiveSegment(Segment):
@@ -46,6 +49,7 @@ class LiveSegment(Segment):
         self._held: deque[tuple[int, bytes]] = deque()  # lines that are not on disk yet, with their numbers
         self._held_bytes = 0
         self._recent: deque[tuple[int, Record]] = deque(maxlen=_RECENT_RECORDS)
+        self._tick_numbers: deque[int] = deque(maxlen=_RECENT_TICKS)  # of the latest samples
         # The RunStart (key "") and each vendor's latest Devices, once they have been evicted from `_held`.
         self._kept: dict[str, tuple[int, bytes]] = {}
         self._lock = threading.Lock()
@@ -61,6 +65,10 @@ class LiveSegment(Segment):
             self.last_number += 1
             number = self.last_number
             self._recent.append((number, record))
+            if type(record) is Sample:
+                self._tick_numbers.append(number)
+                while self._recent[0][0] < self._tick_numbers[0] and len(self._tick_numbers) == _RECENT_TICKS:
+                    self._recent.popleft()
             copies = 2 if type(record) in _WRITTEN_TWICE else 1
             for _ in range(copies):
                 self._held.append((number, line))

@@ -163,6 +163,8 @@ def _text(value: object, max_characters: int) -> str:
     """Returns a text cut to length, or "" for any other value."""
     if not isinstance(value, str):
         return ""
+    if value.isascii():  # the fast path, which saves two copies
+        return value[:max_characters]
     # Replace lone surrogates, which represent undecodable bytes and which encoders reject.
     return value[:max_characters].encode(errors="replace").decode()
 

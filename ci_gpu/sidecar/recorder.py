@@ -52,7 +52,9 @@ class Recorder:
             self.record_notes()
         elif type(record) is Mark:
             redact = self._redactor.redact if record.kind == "phase" else self._redactor.redact_test_id
-            record = record._replace(name=redact(record.name))
+            name = redact(record.name)
+            if name != record.name:  # A copy of each mark would be a tenth of its cost.
+                record = record._replace(name=name)
         elif type(record) is Failure or type(record) is PythonProcess:
             record = record._replace(test=self._redactor.redact_test_id(record.test))
         self.segment.append(record, more_follow=more_follow)

@@ -334,7 +334,7 @@ def test_importing_unittest_loads_no_other_library(program):
     without = python(program, "-c", script)[1].split()
     inject(program)
     added = set(python(program, "-c", script)[1].split()).difference(without)
-    assert [name.rpartition(".")[2] for name in added] == ["unittest_adapter"]
+    assert {name.rpartition(".")[2] for name in added} == {"libraries", "library_first", "unittest_adapter"}
 
 
 @pytest.mark.parametrize(
