@@ -9,7 +9,6 @@ whatever can wait is imported on demand: `libraries.py`, `mishaps.py` and `ranks
 import os
 import posix
 
-from . import stack_dump
 from .constants import (
     GROUP_VARIABLE,
     INBOX_VARIABLE,
@@ -22,6 +21,7 @@ from .constants import (
 from .endings import watch_crashes_of_children, watch_end
 from .imports import ImportWatcher, call_safely
 from .mailbox import Mailbox, identity_of, read_variable
+from .stack_dump import answer_requests_for_stacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class ProcessReporter:
 
     def install(self) -> None:
         """Reports the process now, and arranges for the later reports."""
-        call_safely(stack_dump.install, self.mailbox)
+        call_safely(answer_requests_for_stacks, self.mailbox)
         call_safely(self._begin)
         os.register_at_fork(after_in_child=lambda: call_safely(self._begin))
         watch_end(self.imports, self._on_traceback, self._on_exit)

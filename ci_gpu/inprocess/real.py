@@ -33,16 +33,8 @@ calls = SimpleNamespace(
     load_library=ctypes.CDLL,
 )
 encode_text = json.encoder.encode_basestring_ascii
-# The encoder that `json.dumps` would make anew at each call, which takes longer than encoding a test's row.
-_encode_chunks = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
-    None, vars, encode_text, None, ":", ",", False, False, True
-)
+encode_json = json.JSONEncoder(default=vars, check_circular=False).encode
 _decode_json = json.JSONDecoder().raw_decode
-
-
-def encode_json(value: object) -> str:
-    """Encodes a value as JSON, and an object of another class as its attributes."""
-    return "".join(_encode_chunks(value, 0))
 
 
 def load(descriptor: int) -> Any:

@@ -39,7 +39,7 @@ def answer_path(inbox: str, identity: "str | None") -> str:
     return f"{inbox}/{ANSWER_PREFIX}{str(identity).replace(':', '-')}"
 
 
-def install(mailbox: Mailbox) -> None:
+def answer_requests_for_stacks(mailbox: Mailbox) -> None:
     """Makes this process, and each child that it forks, answer BETWEEN_BYTECODES. Only a main thread can."""
 
     def write_stacks(_number: int, _frame: object) -> None:

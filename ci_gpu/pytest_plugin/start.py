@@ -10,24 +10,27 @@ _PACKAGE = "ci_gpu_pytest"
 
 
 def _start_hook(folder, modules):  # type: ignore[no-untyped-def]
-    """Loads the hook's modules from their bundle, as `import` would from their files, and starts the hook."""
+    """Runs the modules of the bundle as one module, which has all their names, and starts the hook."""
     if modules is None:
         modules = __import__(_PACKAGE + ".bundle").bundle.make_bundle(folder, folder + "/__pycache__")
-    for name, file, code in modules:
-        parent, _, own_name = name.rpartition(".")
-        module = sys.modules.setdefault(name, type(sys)(name))
-        module.__file__ = folder + file
-        is_package = file.endswith("/__init__.py")
-        module.__spec__ = type(sys.__spec__)(name, None, is_package=is_package)
-        # As `import` sets these two, they spare each import of the module an exception and a call.
-        vars(module.__spec__)["_initializing"] = False
-        module.__package__ = name if is_package else parent
-        if is_package:
-            module.__path__ = [module.__file__.rpartition("/")[0]]
-        if parent:
-            setattr(sys.modules[parent], own_name, module)
-        exec(code, vars(module))
-    module.start(_PACKAGE + ".pytest_plugin")
+    package = _add_package(_PACKAGE, folder)  # type: ignore[no-untyped-call]
+    package.inprocess = _add_package(_PACKAGE + ".inprocess", folder)  # type: ignore[no-untyped-call]
+    hook = type(sys)(_PACKAGE + ".inprocess.hook")
+    hook.__spec__ = type(sys.__spec__)(hook.__name__, None)
+    for name, code in modules.items():
+        exec(code, vars(hook))
+        sys.modules[_PACKAGE + ".inprocess." + name] = hook
+        setattr(package.inprocess, name, hook)
+    hook.start(_PACKAGE + ".pytest_plugin")
+
+
+def _add_package(name, folder):  # type: ignore[no-untyped-def]
+    """Does what `import` would do for a package of the copy, whose `__init__.py` is only a docstring."""
+    package = sys.modules.setdefault(name, type(sys)(name, "PYTEST_DONT_REWRITE"))
+    package.__spec__ = type(sys.__spec__)(name, None, is_package=True)
+    package.__path__ = [folder + "/" + name.replace(".", "/")]
+    package.__file__ = package.__path__[0] + "/__init__.py"
+    return package
 
 
 def _run_own_sitecustomize(folder):  # type: ignore[no-untyped-def]

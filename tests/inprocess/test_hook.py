@@ -1,5 +1,8 @@
 """The start-up hook in real processes: what it reports, and that the process cannot tell."""
 
+import ast
+import importlib
+import inspect
 import os
 import shlex
 import subprocess
@@ -9,6 +12,7 @@ import textwrap
 import pytest
 
 from ci_gpu.model.records import PythonProcess
+from ci_gpu.pytest_plugin.bundle import BUNDLED
 from ci_gpu.pytest_plugin.inject import plugin_environment
 from tests.pytest_plugin.suite import FEWER_PLUGINS, LEAN, PYTEST, all_messages, run_pytest, write_tests
 from tests.support.program import need_program
@@ -290,6 +294,19 @@ def test_a_python_of_another_version_leaves_its_bytecode_and_a_new_copy_removes_
     assert (program.recording / "plugin/__pycache__/sitecustomize.cpython-38.pyc").exists()
     plugin_environment(str(program.recording), program.env)
     assert bundles() == [own]
+
+
+def test_the_bundled_modules_can_share_one_namespace():
+    meanings = {}
+    for name in BUNDLED:
+        module = importlib.import_module(f"ci_gpu.inprocess.{name}")
+        for key, value in vars(module).items():
+            if not key.startswith("__"):
+                assert meanings.setdefault(key, value) is value, f"{name}.py gives {key} another meaning"
+        for statement in ast.parse(inspect.getsource(module)).body:
+            if isinstance(statement, ast.ImportFrom) and statement.level:
+                assert statement.module in BUNDLED[: BUNDLED.index(name)]
+                assert not any(alias.asname for alias in statement.names)
 
 
 def test_a_damaged_bundle_is_made_again(program):

@@ -33,7 +33,7 @@ PRELUDE = f"""\
 import os, signal, sys, threading, time
 sys.path.append({str(Path(stack_dump.__file__).parents[1])!r})
 from inprocess import mailbox, stack_dump, stack_file
-stack_dump.install(mailbox.Mailbox(os.getcwd()))
+stack_dump.answer_requests_for_stacks(mailbox.Mailbox(os.getcwd()))
 if "holds" in sys.argv: stack_file.hold_for_framework()
 if "native" in sys.argv: import ctypes; libc = ctypes.CDLL(None)
 def ready(): print("ready", flush=True)
