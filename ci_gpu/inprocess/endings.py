@@ -44,16 +44,18 @@ def watch_end(
 ) -> None:
     """Watches each way in which a Python process can end by itself. `on_exit` is called last.
 
-    `on_traceback` is called if Python has stored an exception, and possibly twice.
+    `on_traceback` is called if an exception has reached the outermost frame, and possibly twice.
     """
     exit_now = os._exit
 
     def check_for_error() -> None:
-        if "last_traceback" in sys.__dict__:
-            call_safely(on_traceback)
+        traceback = vars(sys).get("last_traceback")
+        # pytest and consoles store errors there too, but theirs have not reached the outermost frame.
+        if traceback is not None and traceback.tb_frame.f_back is None:
+            on_traceback()
 
     def before_exit() -> None:
-        check_for_error()
+        call_safely(check_for_error)
         call_safely(on_exit)
 
     def _exit(status: int) -> None:
@@ -66,7 +68,7 @@ def watch_end(
         wait_for_threads = threading._shutdown
 
         def _shutdown() -> None:
-            check_for_error()  # before the wait, since a thread may never end
+            call_safely(check_for_error)  # before the wait, since a thread may never end
             wait_for_threads()
 
         vars(threading)["_shutdown"] = _shutdown

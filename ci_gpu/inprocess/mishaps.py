@@ -17,14 +17,12 @@ _taken_ids: "set[int]" = set()  # of the tracebacks that have been reported
 
 
 def take_uncaught_error() -> "BaseException | None":
-    """Returns the exception that has reached the outermost frame, unless it has been taken already."""
+    """Returns the exception that Python has stored, if it ends the program and has not been taken already."""
     traceback = sys.last_traceback
     is_interactive = hasattr(sys, "ps1")
     if traceback is None or is_interactive or id(traceback) in _taken_ids:
         return None
-    # pytest and consoles store errors there too, but theirs have not reached the outermost frame.
-    frame = traceback.tb_frame
-    if frame.f_back is not None or frame.f_globals.get("__name__") not in ("__main__", "runpy"):
+    if traceback.tb_frame.f_globals.get("__name__") not in ("__main__", "runpy"):
         return None
     _taken_ids.add(id(traceback))
     return sys.last_value
