@@ -58,6 +58,8 @@ def test_a_run_without_history_is_one_at_a_time_and_teaches_the_next(program, gp
                 be_seen()
                 if "MEETS" in os.environ:
                     meet("two", 2)
+                else:  # The timetable would let a worker wait for a test that is known to be quicker.
+                    time.sleep(0.3)
         """,
     )
     flags = ("--pack", "--baseline", "baseline.json")

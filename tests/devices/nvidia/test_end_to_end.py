@@ -1,5 +1,6 @@
 """The real program on the simulated driver."""
 
+import subprocess
 import time
 
 import pytest
@@ -23,7 +24,12 @@ def wait_for_reading(program, condition):
 
 def test_a_neighbours_gpu_is_neither_reported_nor_read(program, nvidia):
     neighbour, ours = nvidia.add_gpu(utilization=100), nvidia.add_gpu(utilization=40, memory_used_bytes=GIB)
-    report = watch_briefly(program, CUDA_VISIBLE_DEVICES="1")
+    # The job has no child process, for which the neighbour's GPU would be searched.
+    job = subprocess.Popen(["sleep", "600"], env=program.env)
+    sidecar = program.start(job.pid, CUDA_VISIBLE_DEVICES="1")
+    program.wait_for_samples(3)
+    program.stop(sidecar)
+    report = program.report()
     (device,) = report["devices"]
     assert (device["uuid"], device["index"], report["narrowed_by"]) == (ours.uuid, 1, "CUDA_VISIBLE_DEVICES")
     assert (device["utilization"]["max"], device["memory_peak_bytes"]) == (40, GIB)
