@@ -7,6 +7,8 @@ from tests.devices.stand_ins.machine import Machine
 from tests.support.nvidia import Nvidia
 from tests.support.program import Program
 
+COLD_OPTIONS = ("--cold-starts", "--long", "--torch", "--integration")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _children_heed_signals():
@@ -21,6 +23,12 @@ def program(tmp_path):
     program = Program(tmp_path)
     yield program
     program.close()
+
+
+@pytest.fixture
+def cold(program):
+    """Makes each of the program's processes a new Python, for a test of starts, imports or memory."""
+    program.starts_warm = False
 
 
 @pytest.fixture
@@ -55,7 +63,8 @@ def machine(program, monkeypatch, tmp_path_factory):
     machine.close()
 
 
-def pytest_configure():
+def pytest_configure(config):
+    Program.starts_warm = not any(map(config.getoption, COLD_OPTIONS))
     gc.set_threshold(50_000)  # by default, the collector takes an eighth of a worker's start
 
 
@@ -68,4 +77,5 @@ def pytest_addoption(parser):
     parser.addoption("--torch", action="store_true", help="run tests/pytorch, which need PyTorch")
     parser.addoption("--real-gpu", action="store_true", help="run those on this host's first GPU")
     parser.addoption("--integration", action="store_true", help="run tests/integration, on real programs")
+    parser.addoption("--cold-starts", action="store_true", help="start a new Python for every command")
     parser.addoption("--seed", type=int, default=1, help="chooses the faults, and the packed suites")

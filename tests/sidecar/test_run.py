@@ -36,6 +36,7 @@ def test_the_command_inherits_what_it_would_without_ci_gpu(simulated):
     assert (simulated.processes(), list(simulated.cwd.iterdir())) == ([], [])
 
 
+@pytest.mark.usefixtures("cold")
 def test_a_sample_precedes_the_command(simulated):
     simulated.run("run", "true")
     [began] = simulated.records(Mark)

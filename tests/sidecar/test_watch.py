@@ -24,6 +24,7 @@ def test_a_signal_ends_it_cleanly_and_silently(simulated, number):
     assert simulated.processes() == []
 
 
+@pytest.mark.usefixtures("cold")
 def test_the_first_sample_does_not_wait_for_the_interval(simulated):
     sidecar = simulated.watch(CI_GPU_INTERVAL="1h")
     simulated.wait_for_record(Sample)
@@ -74,6 +75,7 @@ def test_disabled_it_does_nothing(simulated):
     assert not simulated.recording.exists()
 
 
+@pytest.mark.usefixtures("cold")
 def test_with_no_endpoint_it_loads_nothing_heavy_and_opens_no_socket(program, nvidia):
     nvidia.add_gpu()
     sidecar = program.watch()

@@ -17,11 +17,11 @@ from ci_gpu.model.errors import UserError
 from ci_gpu.model.records import Sample
 from ci_gpu.recording.reader import open_recording
 from tests.support.waiting import TIMEOUT_S, wait_for
+from tests.support.warm_start.client import WarmProcess, can_start_warm, command_server
 
 ROOT = Path(__file__).resolve().parents[2]
 # `Program.run` calls these in the test's process. `Program.start` always makes a real one.
 ONLY_READ_FILES = ("report", "check", "baseline", "compare", "plan", "overview", "rank")
-ONLY_LOOK_AT_DEVICES = ("devices", "wait", "pick")  # Their probes are real processes all the same.
 
 
 def command_line(process):
@@ -64,6 +64,8 @@ def _checked(done, status):
 class Program:
     """`env` has nothing of the CI system that runs the tests. A keyword in capitals is a variable."""
 
+    starts_warm = False  # whether a command may be a copy; see `tests.support.warm_start`
+
     def __init__(self, folder):
         self.folder = Path(folder)
         self._earlier_pids = set(psutil.pids())  # looking at each one's variables would be slow
@@ -89,13 +91,16 @@ class Program:
         env = self._take_environment(options)
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         command = [sys.executable, "-m", "ci_gpu", *map(str, args)]
-        return subprocess.Popen(command, env=env, **({"cwd": self.cwd, "text": True} | pipes | options))
+        options = {"cwd": self.cwd, "text": True} | pipes | options
+        if self.starts_warm and can_start_warm(env, options):
+            return WarmProcess(command_server(), command, env=env, **options)
+        return subprocess.Popen(command, env=env, **options)
 
     def run(self, *args, status=0, **options):
         """Runs to the end, and checks the exit status unless `status` is None."""
         only_variables = all(name.isupper() for name in options)
         has_directory = (self.env | options).get("CI_GPU_DIR")  # else a command looks at who started it
-        runs_no_job = args and args[0] in (*ONLY_READ_FILES, *ONLY_LOOK_AT_DEVICES) and "--" not in args
+        runs_no_job = args and args[0] in ONLY_READ_FILES and "--" not in args
         if runs_no_job and only_variables and has_directory:
             return self.run_in_process(*args, status=status, **options)
         return self.finish(self.start(*args, **options), status)
