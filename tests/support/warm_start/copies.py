@@ -97,7 +97,8 @@ def _start_as_python_does(is_isolated):
     sys.stderr = sys.__stderr__ = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
     if is_isolated:
         return
-    sys.path[:] = [*filter(None, os.environ.get("PYTHONPATH", "").split(":")), *_INSTALLED_PATH]
+    jobs_folders = filter(None, os.environ.get("PYTHONPATH", "").split(":"))
+    sys.path[:] = dict.fromkeys([*jobs_folders, *_INSTALLED_PATH])
     sys.modules.pop("sitecustomize", None)
     with contextlib.suppress(ImportError):
         import sitecustomize  # noqa: F401
