@@ -73,11 +73,10 @@ def records(peak_reads: bool, tests: int, duration_s: int = DURATION_S) -> Itera
             for changed in (each for each in UUIDS if used[each] != earlier_used[each]):
                 ready.append(Processes(time_ns, changed, (PYTEST._replace(memory_bytes=used[changed]),)))
         if read % READS_PER_S == 0:
-            readings = tuple(_reading(uuid, used[uuid], read, chance) for uuid in UUIDS)
+            metrics = {uuid: _reading(uuid, used[uuid], read, chance)._asdict() for uuid in UUIDS}
             peaks.flush()
-            ready.append(
-                Sample(time_ns, tuple(r._replace(memory_peak_bytes=peaks.take_peak(r)) for r in readings))
-            )
+            peaks.add_to(metrics)
+            ready.append(Sample(time_ns, tuple(Reading(**values) for values in metrics.values())))
             ready += [_host_sample(time_ns, chance)] if read else []
         elif peak_reads:
             peaks.add(MemoryReads(time_ns, used), has_new_processes=False)
