@@ -9,7 +9,7 @@ from . import ranks
 from .imports import ImportWatcher, call_safely
 
 if TYPE_CHECKING:
-    from .child_endings import Child
+    from .child_endings import ChildProcess
     from .child_memory import ChildMemoryReporter
 
 
@@ -44,7 +44,7 @@ class FrameworkEvents:
         self._imports.after_import("torch.xpu", self._wait_for_gpu)
         self._imports.after_import("jax", lambda _: self._watch_memory())
 
-    def on_child_start(self, process: Child) -> None:
+    def on_child_start(self, process: ChildProcess) -> None:
         """Takes the number of a child of `torch.multiprocessing.spawn` from its `Process`."""
         target = getattr(process, "_target", None)
         if getattr(target, "__module__", "") == "torch.multiprocessing.spawn":

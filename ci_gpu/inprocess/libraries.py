@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     import pytest
 
-    from .child_endings import Child
+    from .child_endings import ChildProcess
     from .framework_events import FrameworkEvents
     from .mailbox import Mailbox
 
@@ -71,10 +71,10 @@ def _add_to_pytest(module: "ModuleType", plugin_name: str) -> None:
     vars(module)["get_config"] = get_config
 
 
-def _watch_children(process_class: "type[Child]", reporter: "Reporter") -> None:
+def _watch_children(process_class: "type[ChildProcess]", reporter: "Reporter") -> None:
     from .child_endings import ChildWatcher
 
-    def on_start(process: "Child") -> None:
+    def on_start(process: "ChildProcess") -> None:
         if reporter.frameworks:
             reporter.frameworks.on_child_start(process)
 
