@@ -113,4 +113,6 @@ def _positions(row_type: Any) -> dict[str, int]:
 
 
 def _pack(item: _Row) -> bytes:
-    return marshal.dumps(item[:])  # marshal rejects named tuples, and slicing gives a plain tuple
+    packed = marshal.dumps(item[:])  # marshal rejects named tuples, and slicing gives a plain tuple
+    # marshal's result lives on the C heap. A copy can reuse the memory that unpacked rows have given back.
+    return bytes(memoryview(packed))
