@@ -67,14 +67,20 @@ class LiveSegment(Segment):
             self._recent.append((number, record))
             if type(record) is Sample:
                 self._tick_numbers.append(number)
-                while self._recent[0][0] < self._tick_numbers[0] and len(self._tick_numbers) == _RECENT_TICKS:
-                    self._recent.popleft()
+                self._drop_records_before_recent_ticks()
             copies = 2 if type(record) in _WRITTEN_TWICE else 1
             for _ in range(copies):
                 self._held.append((number, line))
                 self._held_bytes += len(line)
         if not more_follow or self._held_bytes > _WRITE_BYTES:
             self.flush()
+
+    def _drop_records_before_recent_ticks(self) -> None:
+        if len(self._tick_numbers) < _RECENT_TICKS:
+            return
+        oldest_tick_number = self._tick_numbers[0]
+        while self._recent[0][0] < oldest_tick_number:
+            self._recent.popleft()
 
     def flush(self) -> None:
         """Writes the buffered records. If the write fails, it warns and keeps them in memory."""

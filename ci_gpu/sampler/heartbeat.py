@@ -25,7 +25,8 @@ class Heartbeat:
 
     def __init__(self, descriptor: int) -> None:
         self.source = ""  # At the probe's end, the name of the source in use.
-        self._keys: dict[str, tuple[slice, bytes]] = {}  # by device: its place in the page, and its encoding
+        # By device: its key's place in the page, and the key's bytes. That saves encoding it at each call.
+        self._keys: dict[str, tuple[slice, bytes]] = {}
         self._page = mmap.mmap(descriptor, _PAGE_BYTES)
         self._numbers = memoryview(self._page).cast("q")
 

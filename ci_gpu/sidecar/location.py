@@ -3,6 +3,9 @@
 In CI a recording is named after the job. Elsewhere it is named after the watched process, so that any command
 run by that process can find the recording by searching its own ancestors.
 
+Several samplers may record into one directory. Each has a *control folder* with its locks and its inbox,
+through which other commands reach it. `recording/live_samplers.py` shows the layout.
+
 `mark` and `test` may run thousands of times in a job, so this module imports nothing that reads a recording.
 """
 
@@ -101,11 +104,13 @@ def control_roots(directory: str, environ: Mapping[str, str]) -> tuple[str, str]
 def control_folders(root: str, environ: Mapping[str, str], choices: Sequence[str] = ()) -> list[str]:
     """Returns the control folders that a new sampler may use. It takes the first that is not locked.
 
-    The nodes of a cluster may share a directory, but not its locks or an inbox, so none uses the root.
+    `root` is one of `control_roots`. `choices` tells apart samplers of one job that chose different devices.
     """
     checksum = crc32(" ".join([*job_signature(environ), *choices]).encode())
-    further = os.path.join(root, f"{_folder_prefix(environ)}{checksum:08x}")
-    return [further] if scheduler_node(environ) else [root, further]
+    subfolder = os.path.join(root, f"{_folder_prefix(environ)}{checksum:08x}")
+    if scheduler_node(environ):
+        return [subfolder]  # A cluster's nodes may share a directory, but not its locks or an inbox.
+    return [root, subfolder]
 
 
 def samplers_on_this_node(root: str, environ: Mapping[str, str]) -> list[LiveSampler]:
@@ -130,11 +135,17 @@ def jobs_samplers(directory: str, environ: Mapping[str, str]) -> list[LiveSample
         _, spare = control_roots(directory, environ)
         found = samplers_on_this_node(spare, environ)
     own = [sampler for sampler in found if may_be_same_job(job, sampler.job)]
-    if len(own) > 1:
-        distances = {identity: distance for distance, identity in enumerate(own_lineage())}
-        own.sort(key=lambda sampler: sampler.run_id != environ.get(RUN_ID_VARIABLE))  # this breaks ties
-        own.sort(key=lambda sampler: (distances.get(sampler.watched, len(distances)), sampler.job != job))
-    return own
+    if len(own) < 2:
+        return own  # the usual case, which saves reading the ancestors from /proc
+    distances = {identity: distance for distance, identity in enumerate(own_lineage())}
+
+    def remoteness(sampler: LiveSampler) -> tuple[int, bool, bool]:
+        distance = distances.get(sampler.watched, len(distances))
+        may_be_of_other_job = sampler.job != job
+        is_of_other_run = sampler.run_id != environ.get(RUN_ID_VARIABLE)
+        return distance, may_be_of_other_job, is_of_other_run
+
+    return sorted(own, key=remoteness)
 
 
 def own_lineage() -> list[str]:
@@ -150,7 +161,8 @@ def control_directory(directory: str, environ: Mapping[str, str]) -> str | None:
 def future_control_directory(directory: str, environ: Mapping[str, str]) -> str:
     """Returns the control folder that the job's sampler will use once it has started."""
     folders = control_folders(directory, environ)
-    return folders[-1] if is_live(directory) else folders[0]
+    is_root_taken = is_live(directory)
+    return folders[-1] if is_root_taken else folders[0]
 
 
 def recordings_in(root: str) -> list[str]:

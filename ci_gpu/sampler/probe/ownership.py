@@ -97,8 +97,9 @@ class Ownership:
         if _STARTING_WORDS.isdisjoint(procfs.read_or_empty(process.pid, "cmdline").split(b"\0")):
             return False
         # An older client without a job's id is a service of the host, such as an exporter of metrics.
-        is_new = process.start_ticks >= (self._hints.watched_start_ticks or 0)
-        may_be_job = is_new or is_same_job(self._environ, environ) is False
+        watched_start_ticks = self._hints.watched_start_ticks
+        may_be_new = watched_start_ticks is None or process.start_ticks >= watched_start_ticks
+        may_be_job = may_be_new or is_same_job(self._environ, environ) is False
         return may_be_job and self._owner(list(procfs.ancestry(process.pid)) or [process], environ) != "job"
 
     def _owner(self, ancestry: list[procfs.Stat], environ: Environ) -> Owner:
