@@ -6,7 +6,7 @@ from copy import copy
 from functools import cache, partial
 from typing import Any, TypeVar, overload
 
-MOST_PLAIN_TESTS = 60_000  # a `plain_up_to` that takes about 50 MiB
+MOST_PLAIN_TESTS = 60_000  # This many tests take about 50 MiB unpacked. It is for `plain_up_to`.
 
 _Row = TypeVar("_Row", bound=tuple[Any, ...])  # Any is safe: marshal checks the fields' types when packing
 
@@ -14,16 +14,16 @@ _Row = TypeVar("_Row", bound=tuple[Any, ...])  # Any is safe: marshal checks the
 class PackedList(Sequence[_Row]):
     """A list of named tuples of plain values, kept as bytes in a third of the memory.
 
-    Each item is unpacked afresh whenever it is read. A list of at most `plain_up_to` items stays unpacked,
-    which saves that in each of a report's many passes over its tests.
+    Each item is unpacked afresh whenever it is read. So a list of at most `plain_up_to` items is not packed,
+    which saves the unpacking in each of a report's many passes over its tests.
     """
 
     def __init__(self, row_type: type[_Row], items: Iterable[_Row] = (), *, plain_up_to: int = 0) -> None:
-        # Faster than `kind._make`, which also checks the length.
+        # Faster than `row_type._make`, which also checks the length.
         self._make: Callable[[Iterable[object]], _Row] = partial(tuple.__new__, row_type)
         self._plain_up_to = plain_up_to
         self._is_packed = False
-        self._items: list[Any] = []  # all rows, or all bytes
+        self._items: list[Any] = []  # bytes if `_is_packed`, and rows otherwise
         for item in items:
             self.append(item)
 
@@ -114,5 +114,6 @@ def _positions(row_type: Any) -> dict[str, int]:
 
 def _pack(item: _Row) -> bytes:
     packed = marshal.dumps(item[:])  # marshal rejects named tuples, and slicing gives a plain tuple
-    # marshal's result lives on the C heap. A copy can reuse the memory that unpacked rows have given back.
+    # marshal's result lives on the C heap. A copy comes from Python's allocator, and so can reuse the memory
+    # that the unpacked rows have given back.
     return bytes(memoryview(packed))

@@ -114,7 +114,9 @@ class SignsOfProgress:
 
     def is_loaded(self) -> bool:
         """Whether any of the job's devices shows load."""
-        loaded_uuids = compress(self._still, map(_utilization, self._still.values()))
+        # Built-ins save a loop in Python at each sample of the host.
+        utilizations = map(_utilization, self._still.values())
+        loaded_uuids = compress(self._still.keys(), utilizations)
         return not self._owners.neighbours.issuperset(loaded_uuids)
 
     def holder_pids(self) -> frozenset[int]:
@@ -187,9 +189,10 @@ class SignsOfProgress:
             uuid = reading.uuid
             if uuid in self._owners.neighbours:
                 continue
-            if self._read_ns.get(uuid, 0) < heard_since_ns or not self._stands_still(reading):
+            follows_gap = self._read_ns.get(uuid, 0) < heard_since_ns
+            if follows_gap or not self._stands_still(reading):
                 self._still[uuid] = reading
-                if time_ns > self.changed_ns:
+                if time_ns > self.changed_ns:  # `note_change` in place, which saves a call for each reading
                     self.changed_ns = time_ns
                 if self._before_job_bytes.get(uuid):
                     self._lower_use_before_job(reading)
@@ -228,7 +231,7 @@ class SignsOfProgress:
             return False
         if any(reaches(getattr(reading, name), level) for name, level in _WAITING_BELOW.items()):
             return False
-        if reading.sm_activity is not None and reading.dram_activity is not None:
+        if _has_counters(reading):
             is_flat = self._is_sm_activity_flat(reading, still)
             return is_flat and reaches(reading.utilization, _FULL_PERCENT)
         if reading.power_w is None:  # with a slow driver, power is not read at every tick

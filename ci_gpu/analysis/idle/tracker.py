@@ -51,8 +51,10 @@ class IdleTime:
             self._update_states(time_ns)
             return
         # The usual tick has every device's utilization, which saves looking at earlier ticks.
-        idle_tracks = compress(self._tracks.values(), map(not_, utilizations))
-        self._states = DeviceStates(tuple(map(_reported_uuid, idle_tracks)), (), any(utilizations))
+        are_idle = map(not_, utilizations)
+        idle_tracks = compress(self._tracks.values(), are_idle)
+        idle_uuids = tuple(map(_reported_uuid, idle_tracks))
+        self._states = DeviceStates(idle_uuids, (), any(utilizations))
         self._states_until_ns = next_tick_ns
 
     def add_gap(self, time_ns: int, uuids: Collection[str]) -> None:

@@ -14,7 +14,11 @@ class Moment:
 
 
 class DevicePeaks:
-    """The highest readings of one device during one test."""
+    """The highest readings of one device during one test.
+
+    The device's used memory is known at every reading. Whose memory it is, only the driver's list of
+    processes says, and that list can be stale. So the peaks with a fresh and a stale list are kept apart.
+    """
 
     def __init__(self, view: ListView, moment: Moment, unexplained_before_bytes: int | None) -> None:
         """Takes the test's first reading of the device, which must be passed to `add` too."""
@@ -43,9 +47,10 @@ class DevicePeaks:
             self.fullest = moment
             self.fullest_bytes = used_bytes
             self.shows_subprocess = view.shows_subprocess
-        if view.unexplained_bytes != self._least_unexplained_bytes:
+        if view.unexplained_bytes != self._least_unexplained_bytes:  # usually equal, which saves the call
             self._add_unexplained(view.unexplained_bytes)
-        if view.fresh_until_ns < lists_from_ns:
+        is_list_stale = view.fresh_until_ns < lists_from_ns
+        if is_list_stale:
             self.unlisted_bytes = max(self.unlisted_bytes, used_bytes)
             return
         if used_bytes > self.listed_bytes:

@@ -4,7 +4,11 @@ from typing import Annotated, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
 Internal = Annotated[_T, "internal"]
-"""Marks a field that is omitted from the JSON. In a report read from JSON, the field has its default."""
+"""Marks a result that is omitted from the JSON. In a report read from JSON, the field has its default.
+
+What only the findings and the verdict need belongs in `analysis/observations.py`, unless it is a fact about
+one test, run or device.
+"""
 
 
 class Stretch(NamedTuple):

@@ -80,28 +80,34 @@ class TestReport(NamedTuple):
     booked_need_bytes: int | None = None  # the need booked from history or a marker, without headroom
     first_uuid: str | None = None  # the test's `cuda:0`, if that differs from the job's first device
 
-    # The remaining fields are omitted from the JSON, which repeats each key for up to a million tests.
-    # The number of samples taken during the test.
-    samples: Annotated[Internal[int], TestFigure("samples", "gpu.sample.count")] = 0
-    # An upper bound on the need. It is set when the need is unknown because an earlier peak in the same
-    # process hides the test's peak.
-    most_need_bytes: Internal[int | None] = None
-    utilization_max: Annotated[
-        Internal[float | None], TestFigure("%", "gpu.utilization.max", scope="devices")
-    ] = None
-    memory_peak_time_ns: Internal[int | None] = None
+    # The remaining fields are results too, but the JSON omits them, since it repeats each key for up to a
+    # million tests. First, how and where the test ran.
+    runner: Internal[Runner] = "pytest"
+    session: Internal[str | None] = None  # the runner's command, as in `Mark.session`
+    process: Internal[str | None] = None  # the `procfs.identity` of the test's process
+    overlapped: Internal[bool] = False  # another test ran at the same time, as under xdist
     # False if the test was still running when its process or the recording ended.
     finished: Internal[bool] = True
     died: Internal[bool] = False  # the test is unfinished because its process was seen to exit
+
+    # For the test's span.
+    samples: Annotated[Internal[int], TestFigure("samples", "gpu.sample.count")] = 0  # taken during the test
+    utilization_max: Annotated[
+        Internal[float | None], TestFigure("%", "gpu.utilization.max", scope="devices")
+    ] = None
     host_memory_is_lower_bound: Internal[bool] = False
-    overlapped: Internal[bool] = False  # another test ran at the same time, as under xdist
-    # Growth in used memory that the test certainly caused, and that remained after the test.
-    memory_left_bytes: Internal[int | None] = None
+
+    # For the HTML page.
+    memory_peak_time_ns: Internal[int | None] = None
     # Of several devices that hold the test's memory, those on which the test itself allocated, most first.
     own_uuids: Internal[tuple[str, ...]] = ()
-    process: Internal[str | None] = None  # the `procfs.identity` of the test's process
-    session: Internal[str | None] = None  # the runner's command, as in `Mark.session`
-    runner: Internal[Runner] = "pytest"
+
+    # For the gates and the findings.
+    # An upper bound on the need. It is set when the need is unknown because an earlier peak in the same
+    # process hides the test's peak.
+    most_need_bytes: Internal[int | None] = None
+    # Growth in used memory that the test certainly caused, and that remained after the test.
+    memory_left_bytes: Internal[int | None] = None
 
     @property
     def end_ns(self) -> int:
