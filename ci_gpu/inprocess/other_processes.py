@@ -104,17 +104,25 @@ def _conditions_at(module: ast.Module, line_number: int) -> tuple[ast.AST, list[
             guard = []
         elif isinstance(node, (ast.If, ast.While)):
             guard = [node.test]
+    return scope, _conditions_of(statement, guard)
+
+
+def _conditions_of(statement: ast.AST | None, guard: list[ast.expr]) -> list[ast.expr]:
+    """What made a statement fail. `guard` has the condition of the nearest `if` or `while` around it."""
     if isinstance(statement, ast.Assert):
-        return scope, guard if isinstance(statement.test, ast.Constant) else [statement.test]
+        always_fails = isinstance(statement.test, ast.Constant)  # `assert False`
+        return guard if always_fails else [statement.test]
     if isinstance(statement, ast.Raise):
-        return scope, [*guard, statement.exc] if statement.exc else guard
+        return [*guard, statement.exc] if statement.exc else guard
     call = getattr(statement, "value", None)
     if not isinstance(call, ast.Call):
-        return scope, []
+        return []
     name = getattr(call.func, "attr", getattr(call.func, "id", ""))
     if name == "fail":
-        return scope, [*guard, *call.args]
-    return scope, call.args[:2] if name.startswith("assert") else []
+        return [*guard, *call.args]
+    if name.startswith("assert"):
+        return call.args[:2]  # the operands of `assertEqual` and the like, without the message
+    return []
 
 
 def _statements_at(parent: ast.AST, line_number: int) -> Iterator[ast.AST]:

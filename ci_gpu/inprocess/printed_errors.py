@@ -125,18 +125,31 @@ def _by_ctest_test(lines: list[str]) -> list[str]:
     return ordered
 
 
+def _is_ordinary_output(line: str) -> bool:
+    """Whether a line shows that the program has gone on after any error before it."""
+    if _WENT_ON.search(line):
+        return True
+    return not _AFTERMATH.search(line) and not _FAILED.search(line)
+
+
 class _Reader:
-    """Reads output a line at a time, following the tests and tracebacks in it."""
+    """Reads output a line at a time, following the tests and tracebacks in it.
+
+    Each error gets a `Form`, which says how much its printing proves. Three `_follow_*` methods keep track of
+    what surrounds a line: a test's output, a traceback, and pytest's report of a failure.
+    """
 
     def __init__(self, least_form: Form) -> None:
         """`least_form` is the form of an exception of which the output proves no more."""
         self._least_form = least_form
         self._sightings = Sightings()
+        # For `_follow_tests`.
         self._of_failed_tests: list[Fields] = []
         self._undecided: list[Fields] = []  # errors since the last test's result
         self._follows_failed_test = False  # some runners print a test's output after its result
         self._follows_failed_program = False  # whether that test is a program, as each of CTest's is
         self._is_among_native_tests = False  # whether CTest or GoogleTest is running its tests
+        # For `_follow_traceback`.
         self._form = least_form  # of the exception whose traceback is open
         self._last_form = least_form  # of the last exception
         self._last_chain: list[Sighting] = []  # the known errors among the last exception and its causes
@@ -144,6 +157,7 @@ class _Reader:
         self._expects_first_frame = False
         self._is_in_traceback = False
         self._is_in_download = False  # whether the open traceback goes through a function that downloads
+        # For `_follow_pytest`.
         self._is_in_assertion = False  # whether the line continues the text of one of pytest's assertions
         # Whether pytest has shown the reported test's error, and whether that is about another process.
         self._has_pytest_error = False
@@ -168,9 +182,10 @@ class _Reader:
             self._end_exception(line, error, text)
         elif error:
             self._add(error, self._form_of(error, line, text), line)
-        if self._follow_tests(line) or error or self._is_in_traceback:
+        ends_test = self._follow_tests(line)
+        if ends_test or error or self._is_in_traceback:
             return
-        if _WENT_ON.search(line) or not (_AFTERMATH.search(line) or _FAILED.search(line)):
+        if _is_ordinary_output(line):
             self._sightings.line_count += 1
 
     def _end_exception(self, line: str, error: Fields | None, details: str) -> None:
@@ -184,9 +199,10 @@ class _Reader:
         elif form > Form.MENTION and not error:
             self._sightings.note_victim(logs_its_cause=False)
         self._last_chain = list(causes)
+        own_line_count = 1 if error is None else 0  # `read` counts this line as ordinary unless it is known
         for cause in causes:
             cause.form = form
-            cause.line_count = self._sightings.line_count + (error is None)
+            cause.line_count = self._sightings.line_count + own_line_count
         if error:
             self._last_chain.append(self._add(error, self._form_of(error, line, details, form), line))
         self._causes = []
@@ -204,9 +220,12 @@ class _Reader:
                 form = max(form, native_form)
         if error["failure"] in ("signal", "killed"):
             form = max(form, Form.DEATH)
-        if self._has_pytest_error and not line.startswith("E "):  # in the test's captured output
-            return Form.REPORT if form and self._has_pytest_lost_peer else Form.MENTION
-        return Form.REPORT if form and "rank" in error else form
+        if form == Form.MENTION:
+            return form
+        is_captured_output = self._has_pytest_error and not line.startswith("E ")
+        if is_captured_output:
+            return Form.REPORT if self._has_pytest_lost_peer else Form.MENTION
+        return Form.REPORT if "rank" in error else form
 
     def _add(self, error: Fields, form: Form, line: str) -> Sighting:
         if error["failure"] in SYMPTOMS and form > Form.MENTION:

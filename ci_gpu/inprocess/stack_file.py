@@ -1,8 +1,11 @@
 """Lets a process give its stacks from inside C code, through `faulthandler` and a file that stays open.
 
-The file has no name, and the sidecar reads it through /proc. A test may forbid descriptors that it does not
-know, so only two kinds of process hold the file. Both have unknown descriptors anyway: a process that has
-imported a GPU framework, and pytest while it keeps a copy of stderr for its own use of `faulthandler`.
+At the signal AT_ONCE, `faulthandler` writes the stacks to the file. It cannot open a file then, so the file
+must be open already. The file has no name, and the sidecar reads it through /proc.
+
+A test may forbid descriptors that it does not know, so only two kinds of process hold the file. Both have
+unknown descriptors anyway: a process that has imported a GPU framework, and pytest while it keeps a copy of
+stderr for its own use of `faulthandler`.
 """
 
 import os
@@ -27,7 +30,7 @@ class _StackFile:
         self.session_count = 0  # of pytest, whose sessions can be nested
         self._descriptor = -1
         self._status: os.stat_result | None = None
-        self._is_followed = False
+        self._has_callbacks = False
 
     def update(self) -> None:
         """Opens or closes the file, as the reasons require. Without it, the sidecar sends no AT_ONCE."""
@@ -35,12 +38,13 @@ class _StackFile:
         if not is_wanted or not signals.is_installed or signals.is_at_once_taken:
             self._close()
         elif not self._is_in_place():
-            self._follow_process()
+            self._add_callbacks()
             self._open()
 
-    def _follow_process(self) -> None:
-        if not self._is_followed:
-            self._is_followed = True
+    def _add_callbacks(self) -> None:
+        """Arranges, once, to be told when the job forks or takes the signal for itself."""
+        if not self._has_callbacks:
+            self._has_callbacks = True
             signals.on_at_once_taken = self._close
             os.register_at_fork(after_in_child=lambda: call_safely(self._after_fork))
 
@@ -51,18 +55,18 @@ class _StackFile:
 
     def _open(self) -> None:
         path = f"{FILE_PREFIX}{system.getpid()}-{_files.urandom(4).hex()}"  # containers may share /dev/shm
-        lowest = system.open(path, _CREATE_FLAGS, 0o600)
+        temporary = system.open(path, _CREATE_FLAGS, 0o600)
         try:
             _files.unlink(path)
             descriptor = _free_descriptor()
             signals.register(AT_ONCE, descriptor, all_threads=True)
-            self._status = _files.fstat(lowest)
-            self._descriptor = _files.dup2(lowest, descriptor, inheritable=False)
+            self._status = _files.fstat(temporary)
+            self._descriptor = _files.dup2(temporary, descriptor, inheritable=False)
         finally:
-            system.close(lowest)
+            system.close(temporary)
 
     def _close(self) -> None:
-        """The handler stays, since a signal that is already on its way would otherwise kill the process."""
+        """Closes the file. The handler stays, or a signal that is on its way would kill the process."""
         if self._is_in_place():
             system.close(self._descriptor)
         self._status = None

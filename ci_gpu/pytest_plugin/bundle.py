@@ -33,11 +33,11 @@ def make_bundle(folder: str, cache: str) -> "dict[str, CodeType]":
     """
     modules = {name: _code_of(f"{folder}/{MODULE}/inprocess/{name}.py") for name in BUNDLED}
     bundle = marshal.dumps((_code_of(f"{folder}/{MODULE}/start.py"), modules))
-    starter = _MAGIC_NUMBER + _NEVER_CHECKED + marshal.dumps(_code_of(f"{folder}/sitecustomize.py"))
+    sitecustomize = _MAGIC_NUMBER + _NEVER_CHECKED + marshal.dumps(_code_of(f"{folder}/sitecustomize.py"))
     version = sys.implementation.cache_tag
     try:
         os.makedirs(cache, exist_ok=True)
-        _save(cache, f"sitecustomize.{version}.pyc", starter)
+        _save(cache, f"sitecustomize.{version}.pyc", sitecustomize)
         _save(cache, f"bundle.{version}", bundle)
     except OSError:
         pass  # The next process tries again.

@@ -10,11 +10,15 @@ _PACKAGE = "ci_gpu_pytest"
 
 
 def _start_hook(folder, modules):  # type: ignore[no-untyped-def]
-    """Runs the modules of the bundle as one module, which has all their names, and starts the hook."""
-    if modules is None:
+    """Runs the modules of the bundle as one module, which has all their names, and starts the hook.
+
+    That saves the search and the import of each. `bundle.py` explains the bundle.
+    """
+    if modules is None:  # This version of Python has no bundle yet.
         modules = __import__(_PACKAGE + ".bundle").bundle.make_bundle(folder, folder + "/__pycache__")
     package = _add_package(_PACKAGE, folder)  # type: ignore[no-untyped-call]
     package.inprocess = _add_package(_PACKAGE + ".inprocess", folder)  # type: ignore[no-untyped-call]
+    # `type(sys)` is ModuleType and `type(sys.__spec__)` is ModuleSpec, which saves importing them.
     hook = type(sys)(_PACKAGE + ".inprocess.hook")
     hook.__spec__ = type(sys.__spec__)(hook.__name__, None)
     for name, code in modules.items():
@@ -34,7 +38,10 @@ def _add_package(name, folder):  # type: ignore[no-untyped-def]
 
 
 def _run_own_sitecustomize(folder):  # type: ignore[no-untyped-def]
-    """If the job has none, `site` gets the ImportError that it would get without ci-gpu, and ignores it."""
+    """Imports the `sitecustomize` that Python would have found without ci-gpu's folder on its path.
+
+    If the job has none, `site` gets the ImportError that it would get without ci-gpu, and ignores it.
+    """
     if folder not in sys.path:
         return
     place = sys.path.index(folder)
