@@ -20,7 +20,7 @@ from .constants import (
 )
 from .endings import watch_crashes_of_children, watch_end
 from .imports import ImportWatcher, call_safely
-from .mailbox import Mailbox, identity_of, read_variable
+from .mailbox import Mailbox, identity_of, read_variable, system
 from .stack_dump import answer_requests_for_stacks
 
 TYPE_CHECKING = False
@@ -124,7 +124,7 @@ class ProcessReporter:
 
     def _begin(self) -> None:
         """Reports a new process, whether it was started or forked."""
-        self._parent = identity_of(os.getppid())
+        self._parent = identity_of(system.getppid())
         self._sent_place = None
         if self.frameworks:
             self.frameworks.memory = None  # it was the parent's

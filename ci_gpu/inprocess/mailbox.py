@@ -35,6 +35,7 @@ system = Namespace(
     write=os.write,
     close=os.close,
     getpid=os.getpid,
+    getppid=os.getppid,
     clock_gettime_ns=time.clock_gettime_ns,
 )
 

@@ -1,10 +1,9 @@
 """Tells which rank of a distributed job this process is. A job of one process has no ranks."""
 
-import os
 import posix
 
 from .constants import LAUNCHER_VARIABLES, TEST_PROCESS_VARIABLE
-from .mailbox import VARIABLES_AT_START, read_variable
+from .mailbox import VARIABLES_AT_START, read_variable, system
 
 TYPE_CHECKING = False  # A rank imports this module at its start, so `typing` must stay out.
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ def current_place() -> "Place":
     A process that runs tests keeps the place with which it was started, since a test may pretend to be a
     rank. For any other process, its process group says most, and its number under `mp.spawn` least.
     """
-    runs_tests = read_variable(TEST_PROCESS_VARIABLE).startswith(f"{os.getpid()}:")
+    runs_tests = read_variable(TEST_PROCESS_VARIABLE).startswith(f"{system.getpid()}:")
     if runs_tests:
         place = _Known.at_start
     else:

@@ -224,6 +224,21 @@ def test_a_job_within_a_job_reports_once(program):
     assert [message["kind"] for message in all_messages(program)] == ["python_process", "failure"]
 
 
+FORKS_AMONG_MOCKS = """
+    import os
+    from unittest import mock
+    with mock.patch("os.getpid") as getpid, mock.patch("os.getppid") as getppid:
+        if not os.fork():
+            print(getpid.call_count, getppid.call_count, flush=True)
+            os._exit(0)
+    os.wait()
+"""
+
+
+def test_a_forked_child_calls_none_of_the_jobs_mocks(program):
+    run_unchanged(program, FORKS_AMONG_MOCKS, RANK="1", WORLD_SIZE="2")
+
+
 def test_a_lost_inbox_harms_nothing(program):
     source = (
         f"import os, shutil, subprocess, sys\nshutil.rmtree({str(program.recording)!r} + '/private', True)\n"
