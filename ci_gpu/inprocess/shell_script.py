@@ -28,6 +28,7 @@ _KEYWORDS = (*_CLOSERS, *_CLOSERS.values(), *_AFTER_CONDITION, "else", "elif", "
 _EXPANDED = re.compile(r"[$*?~`{]")
 _STATUS = re.compile(r"\$\{?(?:\?|PIPESTATUS|pipestatus)")
 _HARMLESS = ("true", ":", "echo", "printf")  # commands that neither keep a failure nor end the script
+_JUMPS = ("exit", "return", "break")
 _LAST_IN_BLOCK = ("", "}", ")", "fi", "else", "elif", "esac", "done")
 _PROGRAM_WORDS = 3  # An interpreter and an option may come before the word that the script has.
 
@@ -107,9 +108,11 @@ class _Script:
         """Whether the failure of a command, or of the compound command that ends there, is discarded."""
         while self._commands[index].operator in ("|", "|&", "&&") and not self._is_lost_in_pipe(index):
             is_before_and = self._commands[index].operator == "&&"
-            index = self._end_of(index + 1)
+            following = index + 1
+            index = self._end_of(following)
             if is_before_and:  # `set -e` does not apply to a command before `&&`.
-                return self._goes_past_list(self._end_of_list(index), exits_on_error=False)
+                end = self._end_of_list(index)
+                return not self._jumps(following, end) and self._goes_past_list(end, exits_on_error=False)
         if self._commands[index].operator in ("|", "|&"):
             return not self._reads_status(self._end_of_list(index) + 1)
         return self._goes_past_list(index, exits_on_error=self._may_have_option(index, "errexit"))
@@ -150,16 +153,25 @@ class _Script:
         if start is None or start not in self._closers:
             return False
         end = self._closers[start]
+        if self._jumps(index + 1, end):
+            return False
         names = {self._name(place) for place in range(start, end)}
         return names.isdisjoint(("!", "else", "elif", "until")) or self._are_harmless(index + 1, end)
 
     def _are_harmless(self, first: int, last: int) -> bool:
         return all(self._name(place) in (*_HARMLESS, *_KEYWORDS) for place in range(first, last + 1))
 
+    def _jumps(self, first: int, last: int) -> bool:
+        """Whether commands may leave a script or a loop, so that what follows is the way of a failure."""
+        return any(self._name(place) in _JUMPS for place in range(first, last + 1))
+
     def _reads_status(self, index: int) -> bool:
-        while self._name(index) in ("if", "!", "case", "{", "("):
-            index += 1
-        return any(map(_STATUS.search, self._commands[index].words))
+        """Whether the statement that starts here has `$?`, perhaps in arithmetic such as `((all |= $?))`."""
+        words, operator = self._commands[index]
+        if any(map(_STATUS.search, words)):
+            return True
+        goes_on = words[0] in ("if", "!", "case", "{", "(") or operator in ("(", "|")
+        return goes_on and self._reads_status(index + 1)
 
     def _end_of_list(self, index: int) -> int:
         while self._commands[index].operator in ("|", "|&", "&&"):
@@ -167,9 +179,14 @@ class _Script:
         return index
 
     def _may_have_option(self, index: int, option: str) -> bool:
-        """Whether "errexit" or "pipefail" is on at a command, or a file that was sourced may have set it."""
+        """Whether "errexit" or "pipefail" may be on at a command, also because of a file that was sourced."""
+        blocks = self._blocks_around(index)
+        # A function runs later than it is written.
+        end = len(self._commands) if any(map(self._function_at, blocks)) else index
         is_on = False
-        for words, _ in self._commands[:index]:
+        for place, (words, _) in enumerate(self._commands[:end]):
+            # Any other `set` may be in a subshell, or in a function or a branch that has not run.
+            is_sure_to_run = place < index and self._enclosing[place] in (None, *blocks)
             is_on |= words[0] in ("source", ".")
             sign = ""
             for word in words[1:] if words[0] == "set" else ():
@@ -177,8 +194,13 @@ class _Script:
                 if is_flags:
                     sign = word[0]
                 if word == option or (is_flags and option == "errexit" and "e" in word):
-                    is_on = sign == "-"
+                    is_on = sign == "-" or (is_on and not is_sure_to_run)
         return is_on
+
+    def _blocks_around(self, index: int) -> list[int]:
+        """The starts of the compound commands around a command."""
+        start = self._enclosing[index]
+        return [] if start is None else [start, *self._blocks_around(start)]
 
     def _function_at(self, start: int) -> str | None:
         """The name of the function whose body starts here, as in `name() {`."""

@@ -44,6 +44,14 @@ FAILS_WITH_IT = [
     "set -e; x=$(probe a); false",
     "probe a || probe a",
     "echo probe a; probe a",
+    "set -e; cleanup() { set +e; true; }; trap cleanup EXIT; probe a; false",
+    "set -e; (set +e; true); probe a; false",
+    "main() { probe a; false; }; set -e; main",
+    "main() { probe a | cat; false; }; set -eo pipefail; main",
+    "probe a; ((all |= $?)); exit $all",
+    "probe a; all=$((all + $?)); exit $all",
+    "if probe a; then exit 0; fi; exit 7",
+    "for i in 1 2; do probe a && exit 0; done; exit 7",
 ]
 GOES_PAST = [
     "probe a || true; false",
@@ -69,6 +77,8 @@ GOES_PAST = [
     "set -e; check() { probe a; }; if check; then true; fi; false",
     "for i in 1; do probe a; done; false",
     "echo set -e; probe a; false",
+    "set -e; main() { set +e; probe a; false; }; main",
+    "probe a; set -e; false",
 ]
 
 
