@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 from contextlib import suppress
 from opcode import opmap
 from subprocess import CalledProcessError
 from typing import Callable, Iterator
 
-from .endings import CRASH_SIGNALS
 from .error_evidence import evidence_for
 from .known_errors import (
     BROKEN_TRANSFER,
@@ -21,10 +19,9 @@ from .known_errors import (
     precedence,
 )
 from .mailbox import read_bytes
-from .other_processes import is_about_other_process
+from .other_processes import is_about_other_process, unnoticed_failure
 from .printed_errors import find_errors
 from .quotations import is_quotation, is_worded_like_framework, speaks_of_expectation
-from .real import calls
 from .symptoms import SYMPTOMS, from_exit_status
 
 _MAX_TEXT_CHARACTERS = 200_000  # only the end of a longer text is searched
@@ -55,19 +52,15 @@ def describe_error(error: BaseException, output: Callable[[], str] = str) -> Fie
 
 
 def _blames_other_process(error: BaseException) -> bool:
-    return any(map(is_about_other_process, [error, *_chain(error)]))
+    return unnoticed_failure() is not None or any(map(is_about_other_process, [error, *_chain(error)]))
 
 
 def _crash_of_server(error: BaseException) -> Fields | None:
     """For a lost connection, the crash of a child process that nobody has waited for yet."""
     if not any(isinstance(chained, (ConnectionError, EOFError)) for chained in _chain(error)):
         return None
-    with suppress(OSError):
-        # WNOWAIT leaves the child's status for the job to collect.
-        child = calls.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        if child and child.si_code != os.CLD_EXITED and child.si_status in CRASH_SIGNALS:
-            return {"failure": "signal", "signal": child.si_status}
-    return None
+    exit_code = unnoticed_failure()
+    return {"failure": "signal", "signal": -exit_code} if exit_code and exit_code < 0 else None
 
 
 def recognize(
@@ -85,7 +78,7 @@ def recognize(
         candidates += [fields for chained in errors for fields in _mentioned(chained)]
     has_printed_cause = any(_HAS_PRINTED_CAUSE.search(_text(chained)) for chained in errors)
     if has_printed_cause or _may_follow_printed_error(error, candidates):
-        printed = find_errors(output()[-_MAX_TEXT_CHARACTERS:])
+        printed = find_errors(output()[-_MAX_TEXT_CHARACTERS:], has_victim=_blames_other_process(error))
         candidates += printed if has_printed_cause else _certain(printed)
     if not candidates:
         return None
@@ -134,7 +127,8 @@ def _in_message(error: BaseException) -> list[Fields]:
     is_jobs_own = _is_raised_by_job(error)
     # Such a text quotes another process's traceback or summary, with its source code and assertions.
     if "Traceback (most recent call last)" in text or "Root Cause (first observed" in text:
-        is_report = not is_jobs_own or is_about_other_process(error)
+        is_passed_on_whole = str(error).lstrip().startswith("Traceback")
+        is_report = not is_jobs_own or is_passed_on_whole or is_about_other_process(error)
         message = text.partition(": ")[2] if not locate(first_line) else text
         return _certain(find_errors(message, is_report=is_report)) if is_report else []
     located = locate(text)

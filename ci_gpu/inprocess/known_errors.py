@@ -21,6 +21,8 @@ DOWNLOAD_URL = rf"https?://(?:{_PUBLIC_HOST}|{_LARGE_FILE})"
 # A request from a function with such a name is a download too, whatever its address.
 DOWNLOAD_FUNCTION = r"(?!test)(?:\w*_)?download\w*|urlretrieve"
 BROKEN_TRANSFER = "Connection reset by peer|IncompleteRead|RemoteDisconnected|ContentTooShortError"
+# vLLM and SGLang say this once a child has caught and logged the error on which it ends.
+LOGGED_BY_CHILD = "Engine core initialization failed|Received sigquit from a child process"
 
 # The texts of each kind. The first matching kind wins. Faults of kernels come first, because after such a
 # fault any call may report that it is out of memory.
@@ -103,10 +105,11 @@ _TEXTS = {
         "(?:is killed by signal|Fatal Python error): (?:Segmentation|Aborted|Bus error|Floating|Illegal)",
         r"\*\*\*Exception: (?:SegFault|Illegal|Numerical)|Subprocess aborted\*\*\*",
         r"(?:Segmentation fault|Aborted|Bus error|Illegal instruction) +\(core dumped\)",
+        r"line \d+: +\d+ (?:Segmentation fault|Aborted|Bus error|Illegal instruction)",  # from bash
     ),
     "child_failed": (
         "ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError|BrokenProcessPool",
-        "Engine core initialization failed",
+        LOGGED_BY_CHILD,
     ),
 }
 _SIGNAL_TEXTS = {

@@ -1,12 +1,14 @@
 """Tells whether an exception is about another process, so that an error in that process can be its cause.
 
 A test or a script survives many errors of its subprocesses, and provokes some on purpose. Such an error
-explains a failure only if the failure is a lost connection, or comes from a check of the process itself.
+explains a failure only if the failure is a lost connection, a wait in vain or a check of the process itself,
+or if the process has failed unnoticed.
 """
 
 from __future__ import annotations
 
 import ast
+import os
 import re
 from contextlib import suppress
 from functools import lru_cache
@@ -15,7 +17,9 @@ from types import FrameType
 from typing import Iterator
 from warnings import catch_warnings, simplefilter  # bound now, since a test may mock `warnings`
 
+from .endings import CRASH_SIGNALS
 from .mailbox import read_bytes
+from .real import calls
 
 # The classes, by name, with which libraries report a peer that is gone, silent or broken.
 _LOST_PEER_CLASS = (
@@ -23,10 +27,14 @@ _LOST_PEER_CLASS = (
     r"|Empty|URLError|ChunkedEncodingError|RemoteProtocolError|ReadError|IncompleteRead|InternalServerError"
     r"|\w*(?:Dead|Died)Error|\w*RpcError|Dist(?:Network|Store)Error"
 )
+_PEER = r"(?:server|worker|(?:sub)?proc(?:ess)?|child|engine|rank|command)(?:es|s|proc)?\b"
 _LOST_PEER_WORDS = (
-    r"(?i:\b(?:server|worker|(?:sub)?proc(?:ess)?|child|engine|rank)(?:es|s|proc)?\b[^.\n]{0,40}?"
-    r"\b(?:died|dead|crashed|exited|ended|terminated|failed|gone|not (?:start|come|become|ready|running))"
+    rf"(?i:\b(?:error|exception)(?: raised)? (?:in|on|from) {_PEER}|\b{_PEER}[^.\n]{{0,40}}?"
+    r"\b(?:died|dead|crashed|exited|ended|terminated|failed|raised|gone"
+    r"|not (?:start|come|become|ready|running))"
     r"|\b(?:waiting for|start|launch)(?: the)? (?:server|worker|engine)"
+    r"|(?:\b(?:not|never|failed to)|n't) (?:be |bec[ao]me )?(?:ready|healthy|reachable|respond|c[ao]me up)"
+    r"|\bhealth[ _]?check|\bunhealthy|\bunreachable|\bconnection refused|\btimed out\b"
     r"|\b5\d\d Server Error|Error:? '?5\d\d\b)"
 )
 # For an exception's line in a traceback.
@@ -37,7 +45,14 @@ _WORDS = re.compile(_LOST_PEER_WORDS)
 # What a process object tells of its fate, and the functions that run a command and return its status.
 _STATUS_ATTRIBUTES = ("returncode", "exitcode", "poll", "wait", "is_alive")
 _RUNNING_FUNCTIONS = ("call", "system", "waitpid", "getstatusoutput")
-_PROCESS_NAMES = re.compile(rb"returncode|exitcode|\.(?:poll|wait|is_alive|system)\b|subprocess|waitpid")
+# Functions and variables with such names tell whether a server answers, as in `assert wait_for_health(url)`.
+_HEALTH_NAME = re.compile(
+    r"(?i)(?:^|_)(?:health[yz]?|ready|alive|is_up|server_up|for_(?:server|port))(?:_|$)"
+)
+_PROCESS_NAMES = re.compile(
+    rb"returncode|exitcode|\.(?:poll|wait|is_alive|system)\b|subprocess|waitpid"
+    rb"|status_code|health|ready|alive|_up\b|for_(?:server|port)"
+)
 _MAX_CACHED_FILES = 4
 _UNKNOWN = object()
 
@@ -53,6 +68,21 @@ def is_about_other_process(error: BaseException) -> bool:
     with suppress(Exception):
         return _comes_from_check_of_process(error)
     return False
+
+
+def unnoticed_failure() -> int | None:
+    """The exit code of a child that has failed or crashed, if nobody has collected its status yet.
+
+    A test that provokes an error waits for the process. A crash gives the negative number of its signal.
+    """
+    with suppress(OSError):
+        # WNOWAIT leaves the child's status for the job to collect.
+        child = calls.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if child and child.si_code == os.CLD_EXITED:
+            return child.si_status or None
+        if child and child.si_status in CRASH_SIGNALS:
+            return -int(child.si_status)
+    return None
 
 
 def _is_refusal(error: BaseException) -> bool:
@@ -71,8 +101,9 @@ def _comes_from_check_of_process(error: BaseException) -> bool:
     variables = {**frame.f_globals, **frame.f_locals}
     for condition in conditions:
         for expression in (condition, *_sources_of(condition, scope, line_number)):
-            if any(_looks_at_process(node, variables) for node in ast.walk(expression)):
-                return True
+            for node in ast.walk(expression):
+                if _looks_at_process(node, variables) or _looks_at_server(node, variables):
+                    return True
     return False
 
 
@@ -163,6 +194,19 @@ def _looks_at_process(node: ast.AST, variables: dict[str, object]) -> bool:
     status = getattr(attributes.get("_popen", owner), "returncode", 0)
     is_pipe = "pid" in attributes  # The output of a finished command may be checked whatever its status.
     return status != 0 and (is_pipe or node.attr != "stdout")
+
+
+def _looks_at_server(node: ast.AST, variables: dict[str, object]) -> bool:
+    """Whether an expression asks if a server is well, or for an HTTP status that says that it is not."""
+    if not isinstance(node, (ast.Name, ast.Attribute)):
+        return False
+    name = node.id if isinstance(node, ast.Name) else node.attr
+    value = _value_of(node, variables)
+    if name == "status_code":
+        return isinstance(value, int) and value >= 500
+    if name in _STATUS_ATTRIBUTES or value is True:
+        return False
+    return _HEALTH_NAME.search(name) is not None
 
 
 def _value_of(node: ast.expr, variables: dict[str, object]) -> object:

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import re
 
-from .known_errors import BROKEN_TRANSFER, DOWNLOAD_FUNCTION, Fields, fields_of, locate
+from .ctest_order import by_ctest_test
+from .known_errors import BROKEN_TRANSFER, DOWNLOAD_FUNCTION, LOGGED_BY_CHILD, Fields, fields_of, locate
+from .last_lines import is_aftermath
 from .other_processes import LOST_PEER
 from .quotations import is_quotation
 from .sightings import Form, Sighting, Sightings
@@ -32,15 +34,20 @@ _FAILED = re.compile(r"(?:^| )FAILED\b|^=+ FAILURES|^=+ ERRORS")
 _PROGRAM_FAILED = re.compile(
     r"^Test Failed\.|^\[ +FAILED +\]|(?P<output_follows>\*\*\*(?:Failed|Exception|Timeout))"
 )
-_COMMAND_ENDED = re.compile(r"Error: The command exited with status")  # Buildkite's hooks print after this
+# Buildkite's hooks and GitHub's later steps print after this.
+_COMMAND_ENDED = re.compile(
+    r"(?P<failed>Error: The command exited with status|##\[error\]Process completed with exit code)"
+    "|Error: The command was interrupted by a signal"
+)
 _END_OF_TESTS = re.compile(r"^\d+% tests passed|^End testing: |^\[=+\] \d+ tests? from .* ran\.")
-# `ctest --verbose` starts each line of a test with the test's number.
-_CTEST_NUMBER = re.compile(r"(\d+): ")
-_CTEST_RESULT = re.compile(r"Test +#(\d+): ")
 
 # The traceback of an error that nothing caught starts at the outermost frame of a process or a thread.
 _TRACEBACK = "Traceback (most recent call last):"
-_OUTERMOST_FRAME = re.compile(r", in (?:<module>|_run_module_as_main|_bootstrap|_bootstrap_inner)$")
+_OUTERMOST_FRAMES = {
+    Form.LAST_WORDS: re.compile(r", in (?:<module>|_bootstrap_inner)$"),
+    Form.DEATH: re.compile(r", in (?:_run_module_as_main|_bootstrap)$"),  # no job's handler is this far out
+}
+_LOGGED_BY_CHILD = re.compile(LOGGED_BY_CHILD)
 _REPORTED_ERROR = re.compile(r"^ERROR: \w+ \(|terminated with the following error")
 # After these, an exception's message goes on with the error behind it: NCCL's, or that of a loader's worker.
 _INNER_ERROR = re.compile(r"Last error:$|Original Traceback \(")
@@ -60,16 +67,6 @@ _NATIVE_FORMS = {
     ),
     Form.LAST_WORDS: re.compile("Malloc failed"),
 }
-# What is printed while a program fails, and so is no sign that it went on.
-_AFTERMATH = re.compile(
-    r"^(?:\s|#|[^A-Za-z]*$)|frame #|most recent call|Extension modules:|above exception|Exception raised from"
-    r"|(?i:\bwarn|\bexit|\babort|\bterminat|\bkill|\bshut(?:ting )?down|\bcleaning up)|Warning\b"
-    r"|\b[WE]\d{3,4} |\*\*\*|^Failures:|Root Cause|^\[[A-Z_]+\] $|Test +#\d+: "
-    r"|^<end of output>|^Test time =|^CMake Error|ninja: build stopped"
-    # The later lines of PyTorch's and llama.cpp's errors.
-    r"|asynchronously reported|CUDA_LAUNCH_BLOCKING|AMD_SERIALIZE_KERNEL|_DSA`|Search for `|^[\w ()]+ : +\d"
-    r"|(?:failed|unable) to (?:allocate|load|create|init)|error loading model"
-)
 
 # These are looked for in the part of a line before the error's words.
 _NOT_AN_ERROR = re.compile(
@@ -81,23 +78,26 @@ _NOT_AN_ERROR = re.compile(
 _WENT_ON = re.compile(r"(?i)\bretrying\b|\bwill retry|\btrying (?:again|port|another)|\bfall(?:ing|s)? ?back")
 
 
-def find_errors(output: str, *, has_failed: bool = False, is_report: bool = False) -> list[Fields]:
+def find_errors(
+    output: str, *, has_failed: bool = False, is_report: bool = False, has_victim: bool = False
+) -> list[Fields]:
     """The known errors in the output, in order, without repeats.
 
     An error has `may_be_caught` set unless the output shows that a program ended on it. `has_failed` says
     that the output is all of one program, which failed. `is_report` says that it is a library's report of
-    another process's failure, so that its tracebacks are of errors that nothing caught.
+    another process's failure, so that its tracebacks are of errors that nothing caught. `has_victim` says
+    that a client has failed at the output's end, because a process was gone.
     """
     lines = [line[:_MAX_LINE_CHARACTERS] for line in _COLOUR.sub("", output).splitlines()[-_MAX_LINES:]]
     text = "\n".join(lines)
     if locate(text) is None and not _FAILED_REQUEST.search(text):
         return []  # the usual case, which is quicker to rule out at once
-    lines = _by_ctest_test(lines)
+    lines = by_ctest_test(lines)
     reader = _Reader(Form.DEATH if is_report else Form.MENTION)
     for index, line in enumerate(lines):
         reader.read(line, lines[index : index + _DETAIL_LINES])
     distinct: dict[object, Fields] = {}
-    for error in reader.finish(has_failed=has_failed):
+    for error in reader.finish(has_failed=has_failed, has_victim=has_victim):
         key = tuple(map(error.get, ("failure", "rank", "is_in_failed_test")))
         if key in distinct and "may_be_caught" in distinct[key]:
             del distinct[key]  # The later error may be the one that the program ended on.
@@ -105,31 +105,11 @@ def find_errors(output: str, *, has_failed: bool = False, is_report: bool = Fals
     return list(distinct.values())
 
 
-def _by_ctest_test(lines: list[str]) -> list[str]:
-    """Moves each line that `ctest --verbose` has numbered to just before its test's result.
-
-    The lines of tests that ran side by side are mixed.
-    """
-    numbers = {found[1] for found in map(_CTEST_RESULT.search, lines) if found}
-    waiting: dict[str, list[str]] = {}
-    ordered = []
-    for line in lines:
-        numbered = _CTEST_NUMBER.match(line)
-        if numbered and numbered[1] in numbers:
-            waiting.setdefault(numbered[1], []).append(line[numbered.end() :])
-            continue
-        result = _CTEST_RESULT.search(line)
-        if result and result[1] in waiting:
-            ordered += [f"Start {result[1]}: ", *waiting.pop(result[1])]
-        ordered.append(line)
-    return ordered
-
-
 def _is_ordinary_output(line: str) -> bool:
     """Whether a line shows that the program has gone on after any error before it."""
     if _WENT_ON.search(line):
         return True
-    return not _AFTERMATH.search(line) and not _FAILED.search(line)
+    return not is_aftermath(line) and not _FAILED.search(line)
 
 
 class _Reader:
@@ -156,6 +136,7 @@ class _Reader:
         self._causes: list[Sighting] = []  # those of the exception whose traceback is open
         self._expects_first_frame = False
         self._is_in_traceback = False
+        self._is_in_finalizer = False  # whether the open traceback is of `__del__` or `atexit`
         self._is_in_download = False  # whether the open traceback goes through a function that downloads
         # For `_follow_pytest`.
         self._is_in_assertion = False  # whether the line continues the text of one of pytest's assertions
@@ -164,13 +145,18 @@ class _Reader:
         self._has_pytest_lost_peer = False
         self._torchrun_rank: int | None = None  # the rank of the open entry in torchrun's summary
 
-    def finish(self, *, has_failed: bool) -> list[Fields]:
+    def finish(self, *, has_failed: bool, has_victim: bool) -> list[Fields]:
         """Ends the output, and returns its errors."""
+        if has_victim:
+            self._sightings.note_failed_client()
         self._sightings.settle(has_failed=has_failed or self._follows_failed_program)
         return self._of_failed_tests + self._undecided
 
     def read(self, line: str, details: list[str]) -> None:
         """Reads one line. `details` is that line and the next few."""
+        if line.startswith("Exception ignored ") or self._is_in_finalizer:
+            self._is_in_finalizer = line.startswith(("Exception ignored ", _TRACEBACK, " "))
+            return
         self._follow_traceback(line)
         self._follow_pytest(line)
         if entry := _TORCHRUN_RANK.match(line):
@@ -228,8 +214,9 @@ class _Reader:
         return Form.REPORT if "rank" in error else form
 
     def _add(self, error: Fields, form: Form, line: str) -> Sighting:
-        if error["failure"] in SYMPTOMS and form > Form.MENTION:
-            self._sightings.note_victim(logs_its_cause="Engine core initialization failed" in line)
+        logs_its_cause = _LOGGED_BY_CHILD.search(line) is not None
+        if error["failure"] in SYMPTOMS and (form > Form.MENTION or logs_its_cause):
+            self._sightings.note_victim(logs_its_cause=logs_its_cause)
             form = max(form, Form.DEATH)
         if self._is_among_native_tests:
             error["is_in_failed_test"] = True  # the errors of a test that passes are dropped
@@ -249,8 +236,9 @@ class _Reader:
             self._is_in_traceback = True
         elif self._expects_first_frame:
             self._expects_first_frame = False
-            if _OUTERMOST_FRAME.search(line):
-                self._form = max(self._form, Form.LAST_WORDS)
+            for form, frame in _OUTERMOST_FRAMES.items():
+                if frame.search(line):
+                    self._form = max(self._form, form)
         elif "the above exception" in line.lower():
             self._follow_chain(is_cause="direct cause" in line)
 
@@ -278,6 +266,7 @@ class _Reader:
     def _follow_tests(self, line: str) -> bool:
         """Returns whether the line ends the output of a test or a command."""
         failed = _PROGRAM_FAILED.search(line)
+        ended = _COMMAND_ENDED.search(line)
         if failed or _FAILED.search(line):
             self._of_failed_tests += self._undecided
             self._undecided = []
@@ -292,9 +281,10 @@ class _Reader:
             self._follows_failed_test = False
         elif _END_OF_TESTS.match(line):
             self._is_among_native_tests = False
-        elif not _COMMAND_ENDED.search(line):
+        elif not ended:
             return False
-        self._sightings.settle(has_failed=failed is not None or self._follows_failed_program)
+        has_failed = bool(failed or (ended and ended["failed"]))
+        self._sightings.settle(has_failed=has_failed or self._follows_failed_program)
         self._follows_failed_program = bool(failed and failed["output_follows"])
         return True
 

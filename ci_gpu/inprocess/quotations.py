@@ -11,8 +11,10 @@ import re
 _QUOTING_CLASS = re.compile(
     r"\b(?:Assertion|Attribute|Index|Key|Lookup|Name|NotImplemented|Syntax|Type|Value)Error:"
 )
-# vLLM alone reports a lack of memory with ValueError.
-_AS_VALUE_ERROR = re.compile("less than desired GPU memory utilization|No available memory for the cache")
+# Only vLLM and JAX report a lack of memory with ValueError.
+_AS_VALUE_ERROR = re.compile(
+    "less than desired GPU memory utilization|No available memory for the cache|RESOURCE_EXHAUSTED: "
+)
 _EXPECTATION = re.compile(
     r"(?i)\b(?:expect|should|missing|pattern|regex|(?:not|n't) (?:raise|match|contain))"
 )
@@ -21,12 +23,14 @@ _CLOSED_QUOTATION = re.compile(r"""(?<!\w)[rfb]?(?:'[^']*'|"[^"]*"|`[^`']*[`'])"
 _OPENING_QUOTE = re.compile(r"""(?<!\w)[rfb]?['"`]""")
 # vLLM, GoogleTest and `repr` pass on a whole error in quotes.
 _PASSED_ON = re.compile(r"""(?:with error |with description |Error\()['"]""")
-_CLAUSE_START = re.compile(r"""^|[:.,;!)\]] +|[('"]""")
+# So do h5py, libraries in Rust and servers that answer in JSON, in a field.
+_MESSAGE_FIELD = re.compile(r"""\bmessage['"]? ?[:=] ?['"]$""")
+_CLAUSE_START = re.compile(r"""^|[:.,;!)\]] +| - |[('"]|<\w+\.""")
 # What a framework puts before the known words, within their clause.
 _LEAD_IN = re.compile(
     r"(?i)(?:an|the|the provided|(?:all )?CUDA-capable|Allocation on device \d+|process \d+|Ranks? \d+|\d+"
     r"|(?:Free memory on device |on startup )?is|unable to \w+ (?:to )?file|.* dataloader's"
-    r"|This might be caused by)? *$"
+    r"|This might be caused by|.*\bfailed with(?: error)?)? *$"
 )
 
 
@@ -38,6 +42,8 @@ def is_quotation(line: str, position: int) -> bool:
         return True
     if speaks_of_expectation(before) or _DENIAL.match(words):
         return True
+    if _MESSAGE_FIELD.search(before):
+        return False
     unclosed = _CLOSED_QUOTATION.sub("", before)
     return _OPENING_QUOTE.search(_PASSED_ON.sub("", unclosed)) is not None
 

@@ -62,6 +62,13 @@ class Sightings:
                 sighting.form = max(sighting.form, Form.DEATH)
                 sighting.line_count = self.line_count
 
+    def note_failed_client(self) -> None:
+        """Notes that a client has given up, so that the lines since a server's end were the client's."""
+        for sighting in self._open:
+            later_lines = self.line_count - sighting.line_count
+            if sighting.form > Form.MENTION and later_lines <= _MOST_LINES_UNTIL_VICTIM:
+                sighting.line_count = self.line_count
+
     def note_other_failure(self, causes: list[Sighting], least_kept: Form) -> None:
         """Notes a failure that follows from none of the errors before it, except from `causes`."""
         self._open = [each for each in self._open if each.form >= least_kept or each in causes]

@@ -8,6 +8,7 @@ import glob
 import os
 import stat
 import struct
+import time
 from binascii import crc32
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -22,6 +23,9 @@ _MAX_LOGS = 64  # the logs that were written last
 # The search takes about half a second for each MiB, and the job waits for it.
 _MAX_TOTAL_BYTES = MIB
 _MAX_ERRORS = 200
+# A log that ended this shortly before the job did is taken for the output of the program that failed.
+_ENDS_WITH_JOB_NS = 10 * NS_PER_S
+_OWN_STATUSES = range(1, 124)  # From 124, a timeout or a signal has ended the job.
 _CHECKED_BYTES = 4 * KIB
 # For statx(2).
 _CURRENT_DIRECTORY = -100
@@ -56,12 +60,12 @@ class LogSearch:
             for log in _matching(self._patterns)
         }
 
-    def errors(self, warn: Warn) -> list[dict[str, Any]]:
-        """The fields of a `Failure` for each known error that was logged since the start."""
+    def errors(self, warn: Warn, exit_status: int | None = None) -> list[dict[str, Any]]:
+        """The fields of a `Failure` for each known error that was logged until the job ended, just now."""
         logs = _matching(self._patterns)
         if not logs:
             _warn_of_no_match(warn)
-        return _search({log: self._first_new_byte(log) for log in logs}, warn)
+        return _search({log: self._first_new_byte(log) for log in logs}, warn, exit_status)
 
     def _first_new_byte(self, log: _Log) -> int:
         earlier = self._earlier.get(log.inode)
@@ -87,7 +91,7 @@ def errors_in_new_logs(patterns: Iterable[str], start_ns: int, warn: Warn) -> li
     new = [log for log in written if _was_created_since(log.path, start_ns)]
     if len(new) < len(written):
         warn("a log that may be older than the job was not searched; give --logs when the sampler starts")
-    return _search(dict.fromkeys(new, 0), warn)
+    return _search(dict.fromkeys(new, 0), warn, None)
 
 
 def send_errors(errors: Iterable[dict[str, Any]], control_dir: str) -> None:
@@ -115,7 +119,7 @@ def _matching(patterns: Iterable[str]) -> list[_Log]:
     return list(logs.values())
 
 
-def _search(first_new_bytes: dict[_Log, int], warn: Warn) -> list[dict[str, Any]]:
+def _search(first_new_bytes: dict[_Log, int], warn: Warn, exit_status: int | None) -> list[dict[str, Any]]:
     """Searches each log from the given offset. The log that ended first comes first."""
     from ci_gpu.inprocess.error_evidence import evidence_for
     from ci_gpu.inprocess.printed_errors import find_errors
@@ -125,6 +129,8 @@ def _search(first_new_bytes: dict[_Log, int], warn: Warn) -> list[dict[str, Any]
     }
     logs = sorted(new_bytes, key=lambda log: log.modified_ns)[-_MAX_LOGS:]
     lengths_bytes = dict(_share_budget({log: new_bytes[log] for log in logs}))
+    recent = [log for log in logs if time.time_ns() - log.modified_ns <= _ENDS_WITH_JOB_NS]
+    of_failed_program = recent[-1] if recent and exit_status in _OWN_STATUSES else None
     errors = []
     for log in logs:
         try:
@@ -134,7 +140,7 @@ def _search(first_new_bytes: dict[_Log, int], warn: Warn) -> list[dict[str, Any]
             continue
         if lengths_bytes[log] < new_bytes[log]:
             tail = tail.partition(b"\n")[2]  # The first line is cut, and may have lost a word like "assert".
-        errors += find_errors(tail.decode(errors="replace"))
+        errors += find_errors(tail.decode(errors="replace"), has_failed=log is of_failed_program)
     if logs and not errors:
         errors = [{"failure": "unrecognized"}]  # so that the verdict does not advise searching the logs
     return [{**error, **evidence_for(error["failure"]), "seen_in": "log"} for error in errors[:_MAX_ERRORS]]

@@ -146,7 +146,7 @@ class Session:
         if self._logs is None or has_passed or end.reason not in ("stop", "process_ended"):
             return
         with self._outside_exports_time():
-            for fields in self._logs.errors(self.recorder.warn):
+            for fields in self._logs.errors(self.recorder.warn, end.exit_status):
                 self.recorder.add(failure_from(fields, end.time_ns))
 
     def _attach_listeners(self, run: RunStart, signals: StopSignals) -> None:

@@ -9,9 +9,17 @@ from urllib.error import HTTPError
 import pytest
 
 from ci_gpu.inprocess.failures import recognize
+from ci_gpu.inprocess.real import calls
 from ci_gpu.model.records import Failure
 from ci_gpu.model.units import GIB, MIB
 from tests.pytest_plugin.suite import LEAN, PYTEST, write_tests
+
+
+@pytest.fixture(autouse=True)
+def _no_failed_child(monkeypatch):
+    """Another test may have left one, which would link an error to what its test has printed."""
+    monkeypatch.setattr(calls, "waitid", lambda *_: None)
+
 
 OOM, HOST = "out_of_memory", "host_out_of_memory"
 TORCH = (
@@ -54,6 +62,11 @@ ERRORS = [
         RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1.5GiB."),
         OOM,
         {"requested_bytes": 1536 * MIB},
+    ),
+    (
+        ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes."),
+        OOM,
+        {"requested_bytes": 8},
     ),
     (Exception("OOM when allocating tensor with shape[8,8] and type float"), OOM, {}),
     (
@@ -175,6 +188,16 @@ MESSAGES = [
     (RuntimeError(f"cannot load the model: {WORDS}"), OOM),
     (RuntimeError(f"cannot load the model: RuntimeError('{WORDS}')"), OOM),
     (RuntimeError(f"Worker failed with error '{WORDS}', please check the stack trace"), OOM),
+    (RuntimeError("cuMemAlloc failed with CUDA_ERROR_OUT_OF_MEMORY"), OOM),
+    (RuntimeError("CUDA error: <CUresult.CUDA_ERROR_OUT_OF_MEMORY: 2>"), OOM),
+    (RuntimeError(f"step 3 - {WORDS}"), OOM),
+    (RuntimeError(f"Error code: 500 - {{'error': {{'message': '{WORDS}'}}}}"), OOM),
+    (OSError("Can't write data (errno = 28, error message = 'No space left on device')"), "disk_full"),
+    (Exception('IoError(Os { code: 28, message: "No space left on device" })'), "disk_full"),
+    (RuntimeError(LOGGED), OOM),
+    (RuntimeError(f"Error in rank 1:\n{LOGGED}"), OOM),
+    (RuntimeError(f"Worker raised:\n{LOGGED}"), OOM),
+    (RuntimeError(f"Command failed with code 1\nstderr:\n{LOGGED}"), OOM),
     (RuntimeError(f"the server exited:\nloading\n{WORDS}"), OOM),
     (RuntimeError(f"Process 0 exited with error code 10 and exception:\n{LOGGED}\nTo run this test"), OOM),
     (
@@ -279,16 +302,18 @@ LOST_SERVER = """
 import os, resource, subprocess
 from ci_gpu.inprocess.failures import describe_error
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-for ending in "kill -SEGV $$", "exit 11", "kill -TERM $$":
+for ending in "kill -SEGV $$", "exit 11", "kill -TERM $$", "exit 0":
     server = subprocess.Popen(["sh", "-c", ending])
     os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)
-    print(*(describe_error(error).get("signal") for error in (ConnectionError(), KeyError())), server.wait())
+    lost, other = describe_error(ConnectionError()), describe_error(AssertionError())
+    print(lost.get("signal"), other.get("signal"), "is_about_other_process" in other, server.wait())
 """
 
 
-def test_a_lost_connection_is_put_down_to_a_server_that_has_crashed_unnoticed():
+def test_a_failure_is_linked_to_a_server_that_has_failed_unnoticed():
     output = subprocess.check_output([sys.executable, "-c", LOST_SERVER], text=True)
-    assert output.splitlines() == ["11 None -11", "None None 11", "None None -15"]
+    expected = ["11 None True -11", "None None True 11", "None None False -15", "None None False 0"]
+    assert output.splitlines() == expected
 
 
 def test_pinned_memory_is_the_hosts():

@@ -6,12 +6,17 @@ import textwrap
 import pytest
 
 from ci_gpu.inprocess.failures import describe_error
+from ci_gpu.inprocess.real import calls
 
 START = """
 import multiprocessing, os, queue, subprocess, threading, unittest, urllib.error
 import pytest
 case = unittest.TestCase()
 def run(status): return subprocess.run(["sh", "-c", f"exit {status}"], capture_output=True)
+def answers(): return False
+wait_for_health = answers
+class Reply:
+    def __init__(self, status_code): self.status_code, self.ready = status_code, True
 def start(): return subprocess.Popen(["false"], stdout=subprocess.PIPE)
 """
 ABOUT_A_PROCESS = [
@@ -35,10 +40,20 @@ ABOUT_A_PROCESS = [
     "raise RuntimeError('Server exited unexpectedly.')",
     "assert False, 'the worker did not start'",
     "raise RuntimeError('no answer') from EOFError()",
+    "assert wait_for_health()",
+    "is_ready = answers()\ncase.assertTrue(is_ready)",
+    "if not wait_for_health():\n    raise RuntimeError('gave up')",
+    "raise RuntimeError('Timed out after 60 s')",
+    "pytest.fail('http://localhost:8000 never became healthy')",
+    "reply = Reply(503)\nassert reply.status_code == 200",
 ]
 ABOUT_SOMETHING_ELSE = [
     "done = run(1)\nassert done.returncode == 1\nassert 1 == 2",
     "run(1)\nassert 1 == 2",
+    "reply = Reply(404)\nassert reply.status_code == 200",
+    "reply = Reply(200)\nassert reply.ready and 1 == 2",
+    "already = False\nassert already",
+    "pytest.fail('Timeout (>6.0s) from pytest-timeout.')",
     "done = run(1)\nassert 1 == 2, done.returncode",
     "done = run(1)\ncase.assertEqual(1, 2, done.returncode)",
     "done = run(1)\nassert b'hint' in done.stdout",
@@ -55,7 +70,8 @@ ABOUT_SOMETHING_ELSE = [
 
 
 @pytest.mark.parametrize("code", ABOUT_A_PROCESS + ABOUT_SOMETHING_ELSE)
-def test_what_a_failure_is_about(tmp_path, code):
+def test_what_a_failure_is_about(tmp_path, monkeypatch, code):
+    monkeypatch.setattr(calls, "waitid", lambda *_: None)  # another test may have left a child
     path = tmp_path / "job.py"
     path.write_text(f"{START}def work():\n{textwrap.indent(code, '    ')}\n")
     with pytest.raises((Exception, pytest.fail.Exception)) as caught:

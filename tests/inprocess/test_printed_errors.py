@@ -65,6 +65,56 @@ OUTPUTS = {
         SURE,
     ),
     "llama.cpp gives up": (f"{LLAMA}\n{LLAMA_GIVES_UP}", SURE),
+    "llama.cpp has no room for its cache": (
+        f"{LLAMA}\nllama_new_context_with_model: llama_kv_cache_init() failed\n\nreal\t0m3.1s\nuser\t0m1.0s",
+        SURE,
+    ),
+    "llama.cpp asserts": (f"{LLAMA}\nggml.c:120: GGML_ASSERT(buffer != NULL) failed", SURE),
+    "llama.cpp crashes, without a core": (
+        f"{LLAMA}\nrun.sh: line 3:  4711 Segmentation fault      ./llama-cli",
+        [*SURE, "signal"],
+    ),
+    "an abort, and a debugger's threads": (HANG + "\n[New LWP 12]" * 20, ["gpu_hang"]),
+    "an abort, and MPI's stack": (HANG + "\n[node:12] [ 0] libc.so.6(+0x425)[0x7f1a]" * 20, ["gpu_hang"]),
+    "a script's end, and its libraries'": (f"{UNCAUGHT}wandb: Find logs\nn:1:1 [0] NCCL INFO Destroy", SURE),
+    "a script's end, and its finalizers'": (
+        f"{UNCAUGHT}Exception ignored in: <function A.__del__>\n" + traceback("__del__", "KeyError: 1"),
+        SURE,
+    ),
+    "a finalizer's error, and then a script's end": (
+        "Exception ignored in: <function A.__del__>\n" + traceback("__del__", "KeyError: 1") + UNCAUGHT,
+        SURE,
+    ),
+    "a script's end, and a trace of its shell's": (f"{UNCAUGHT}+ status=1\n+ exit 1", SURE),
+    "a script's end, and a trace of the next command": (f"{UNCAUGHT}+ true\n+ test -f model", DOUBTFUL),
+    "a script's end, before GitHub's later steps": (
+        f"{UNCAUGHT}##[error]Process completed with exit code 1.\n{STEPS}",
+        SURE,
+    ),
+    "a command's last line, before Buildkite's hooks": (
+        f"{OOM}\n🚨 Error: The command exited with status 1\n{STEPS}",
+        SURE,
+    ),
+    "an abort, before Buildkite's hooks": (
+        f"{HANG}\n🚨 Error: The command was interrupted by a signal\n{STEPS}",
+        ["gpu_hang"],
+    ),
+    "a line before Buildkite ends the command": (
+        f"{OOM}\n🚨 Error: The command was interrupted by a signal",
+        DOUBTFUL,
+    ),
+    "a module's end, and its buffered output": (
+        traceback("_run_module_as_main", f"RuntimeError: {OOM}") + "step done\n" * 3,
+        SURE,
+    ),
+    "an engine's end, and its server's": (
+        traceback("_bootstrap", f"RuntimeError: {OOM}") + 'INFO: "POST /v1" 500\nINFO: Shutting down',
+        SURE,
+    ),
+    "SGLang's scheduler": (
+        f"{CAUGHT}\n[12:00] Received sigquit from a child process.",
+        [*SURE, "child_failed"],
+    ),
     "llama.cpp tries again": (f"{LLAMA}\nW retrying without pipeline parallelism", DOUBTFUL),
     "llama.cpp goes on": (f"{LLAMA}\nmain: server is listening", DOUBTFUL),
     "a traceback that a script's top level printed, and one more line": (UNCAUGHT + "step done", DOUBTFUL),
@@ -192,6 +242,13 @@ OUTPUTS = {
 @pytest.mark.parametrize(("output", "expected"), OUTPUTS.values(), ids=OUTPUTS)
 def test_which_errors_count(output, expected):
     assert [error["failure"] + "?" * ("may_be_caught" in error) for error in find_errors(output)] == expected
+
+
+def test_a_client_that_waited_in_vain_confirms_its_servers_end():
+    (error,) = find_errors(UNCAUGHT + "no answer yet\n" * 20, has_victim=True)
+    assert "may_be_caught" not in error
+    (error,) = find_errors(CAUGHT + "no answer yet\n", has_victim=True)
+    assert "may_be_caught" in error
 
 
 def test_an_error_says_whether_it_is_in_a_failed_test_of_ctest():

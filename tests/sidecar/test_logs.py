@@ -44,6 +44,28 @@ def test_only_what_the_job_wrote_counts(tmp_path, before, mode, during, expected
     assert kinds(search.errors(pytest.fail)) == expected
 
 
+@pytest.mark.parametrize(
+    ("status", "age_s", "is_followed", "is_cause"),
+    [
+        (1, 0, False, True),
+        (124, 0, False, False),
+        (None, 0, False, False),
+        (1, 60, False, False),
+        (1, 0, True, False),
+    ],
+    ids=["its last words", "a timeout", "no status", "long before the end", "another log went on"],
+)
+def test_a_bare_last_line_is_a_cause_if_the_job_failed_on_it(tmp_path, status, age_s, is_followed, is_cause):
+    search = LogSearch([f"{tmp_path}/*.log"])
+    log = tmp_path / "job.log"
+    log.write_text(f"{QUIET}error at a.cu:12 code=2(cudaErrorMemoryAllocation)\n")
+    os.utime(log, (0, time.time() - age_s - 0.1))
+    if is_followed:
+        (tmp_path / "next.log").write_text(QUIET)
+    (error,) = search.errors(pytest.fail, status)
+    assert ("may_be_caught" not in error) == is_cause
+
+
 def test_patterns_take_lists_and_folders_with_brackets_and_never_a_pipe(tmp_path, monkeypatch):
     folder = tmp_path / "job[1]"
     (folder / "a" / "b").mkdir(parents=True)

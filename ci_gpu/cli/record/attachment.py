@@ -206,7 +206,7 @@ class _CommandLogs:
         if status and self._search and sampling.sampler:
             from ci_gpu.sidecar.logs import send_errors
 
-            send_errors(self._search.errors(self._call.warn), sampling.sampler.control_dir)
+            send_errors(self._search.errors(self._call.warn, status), sampling.sampler.control_dir)
 
 
 def _find_task_group(call: Invocation) -> "TaskGroup | None":
