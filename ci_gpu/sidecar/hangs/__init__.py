@@ -6,7 +6,8 @@ The way in is `watcher.HangWatcher`. All other modules run on its thread, and ar
 every process. `inprocess/stack_file.py` answers a second from inside C code, where a descriptor may be held.
 
 `threads.py` chooses a thread that the signal does not disturb. A wait that the signal would cut short is left
-alone, unless `callers.py` knows it to be Python's own, or the job is about to be ended. These risks remain:
+alone, unless `callers.py` knows it to be Python's own. That holds even when the job is about to be ended,
+since a hung job could otherwise go on and pass. These risks remain:
 
 - A thread may enter a wait in the microseconds between ci-gpu's check and the signal, or its process may call
   `exec`, and then dies.

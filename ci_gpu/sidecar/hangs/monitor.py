@@ -26,7 +26,6 @@ _GLANCE_LOOKS = 4
 _GLANCE_NS = NS_PER_S // 2
 _FURTHER_LOOKS = 16  # With 20 in all, a loop that is elsewhere half the time is missed once in 25,000 times.
 _LEAST_PAUSE_NS = NS_PER_S // 50
-_LIMIT_NEAR_NS = 60 * NS_PER_S  # longer than the pause between two warnings of the time limit
 _MOST_SILENCE_NS = 20 * NS_PER_S  # rarer output is taken for a watchdog's, which often warns once a minute
 
 
@@ -43,7 +42,6 @@ class Monitor:
         inbox: str,
     ) -> None:
         self._interval_ns = run.interval_ns
-        self._kills_on_stall = plan.settings.kill_on_stall
         self._inbox = inbox
         self._exchange = exchange
         self._clock = clock
@@ -60,7 +58,6 @@ class Monitor:
             self._command = StallCommand(plan.settings.on_stall, plan, recorder.warn)
             exchange.closers.append(self._command.close)
         self._latest: Stacks | None = None  # the result of the latest observation
-        self._limit_near_until_ns = 0  # until then, the job is about to reach its time limit
         self._announced_ns = 0  # when the latest stall was announced
         self._known_ns = 0  # when the job was last known to hang
 
@@ -84,8 +81,6 @@ class Monitor:
         now_ns = self._clock.now_ns()
         is_glance_wanted = self._exchange.is_glance_wanted
         self._exchange.is_glance_wanted = False
-        if is_glance_wanted:
-            self._limit_near_until_ns = now_ns + _LIMIT_NEAR_NS
         suspicion = suspicions.at(now_ns)
         latest = self._latest_of_this_period()
         if suspicion is None:
@@ -158,22 +153,10 @@ class Monitor:
             self._pause(max(due_ns - self._clock.now_ns(), _LEAST_PAUSE_NS))
             if self._exchange.is_closed or self._suspicions.is_over(suspicion):
                 return False
-            if self._exchange.is_glance_wanted and observation.has_spared_process():
-                return False  # The time limit is near, so begin again and take that stack too.
             members = self._scan()
-            is_ending = not is_gentle and self._is_ending(observation, suspicion)
             is_loaded = self._progress.is_loaded()
-            observation.look(members, is_device_loaded=is_loaded, is_gentle=is_gentle, is_ending=is_ending)
+            observation.look(members, is_device_loaded=is_loaded, is_gentle=is_gentle)
         return True
-
-    def _is_ending(self, observation: Observation, suspicion: Suspicion) -> bool:
-        """Whether the job's time limit is near, or `--kill-on-stall` ends the job unless its stacks move."""
-        now_ns = self._clock.now_ns()
-        if now_ns < self._limit_near_until_ns:
-            return True
-        if not self._kills_on_stall or observation.has_unseen_work() or self._may_work_unseen():
-            return False
-        return suspicion.is_overdue or now_ns - self._progress.changed_ns >= self._suspicions.after_ns
 
     def _conclude(self, observation: Observation, suspicion: Suspicion) -> Stacks:
         """Records what an observation has shown, unless that is known already."""

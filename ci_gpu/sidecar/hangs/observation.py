@@ -108,14 +108,14 @@ class ObservedProcess:
         if cpu_ns is not None and self._first_cpu_ns is not None:
             self.own_cpu_ns = cpu_ns - self._first_cpu_ns
 
-    def take_stacks(self, *, is_device_loaded: bool, is_gentle: bool, is_ending: bool) -> None:
+    def take_stacks(self, *, is_device_loaded: bool, is_gentle: bool) -> None:
         """Reads and counts the stacks of one look."""
         if self.reader is None:
             return
         follows_up = self.cores >= _WORKING_CORES or (is_device_loaded and self.member.holds_device)
         dumps = self.reader.read_answer(follows_up=follows_up)
         if not dumps and not is_gentle:
-            dumps = self.reader.dump_at_once(is_ending=is_ending)
+            dumps = self.reader.dump_at_once()
         if dumps or not (is_gentle or self.reader.is_spared):
             self._attempts += 1
         self._dumps.update(dumps)
@@ -167,13 +167,10 @@ class Observation:
         """The processes that were alive at the latest look, the youngest first."""
         return [self._observed[member.key] for member in self._members]
 
-    def look(
-        self, members: list[Member], *, is_device_loaded: bool, is_gentle: bool, is_ending: bool = False
-    ) -> None:
+    def look(self, members: list[Member], *, is_device_loaded: bool, is_gentle: bool) -> None:
         """Takes each process's state and, where that is safe, its stacks.
 
-        With `is_gentle`, only the main threads of busy processes are asked. With `is_ending`, the job is
-        about to be ended, so a wait may be cut short for its stack.
+        With `is_gentle`, only the main threads of busy processes are asked.
         """
         self._members = members
         for member in members:
@@ -188,10 +185,9 @@ class Observation:
                     is_active=process.cores >= _ACTIVE_CORES,
                     is_device_loaded=is_device_loaded,
                     is_gentle=is_gentle,
-                    is_ending=is_ending,
                 )
         for process in self.processes:
-            process.take_stacks(is_device_loaded=is_device_loaded, is_gentle=is_gentle, is_ending=is_ending)
+            process.take_stacks(is_device_loaded=is_device_loaded, is_gentle=is_gentle)
 
     def has_moved(self) -> bool:
         """Whether a Python process has started or ended, or has shown that it is at work."""
@@ -202,10 +198,6 @@ class Observation:
     def has_stray_process(self) -> bool:
         """Whether the latest look found a process away from its usual place."""
         return any(process.is_astray for process in self.processes)
-
-    def has_spared_process(self) -> bool:
-        """Whether a process has given no stack only because its wait was not to be cut short."""
-        return any(process.why_no_stack == "wait_not_interrupted" for process in self.processes)
 
     def has_unseen_work(self) -> bool:
         """Whether background threads have moved, or processes that gave no stacks have used the CPU."""

@@ -65,18 +65,16 @@ class StackReader:
         """The part of `answered_bytes` that the main thread has written."""
         return self.answered_bytes - self._other_threads_bytes
 
-    def ask(
-        self, *, is_active: bool, is_device_loaded: bool, is_gentle: bool = False, is_ending: bool = False
-    ) -> None:
+    def ask(self, *, is_active: bool, is_device_loaded: bool, is_gentle: bool = False) -> None:
         """Asks the main thread, if the process may be running Python code or has no other way to answer.
 
         Ask all processes before reading any, so that they all use the same time to answer. With `is_gentle`,
-        an idle process is left alone. `is_ending`: the job is about to be ended.
+        an idle process is left alone.
         """
         if self._asked_s is not None and (self._is_asked_directly or self._channel.answer.peek()):
             return
         for _ in range(_ASK_ATTEMPTS):
-            threads = read_threads(self._pid, is_ending=is_ending)
+            threads = read_threads(self._pid)
             if not threads:
                 return
             thread = thread_to_ask(threads)
@@ -108,11 +106,11 @@ class StackReader:
             return first + self._take_answer()
         return first
 
-    def dump_at_once(self, *, is_ending: bool = False) -> list[Threads]:
+    def dump_at_once(self) -> list[Threads]:
         """Returns the stacks of a process that has given no answer, or none if that would not be safe."""
         if not self._channel.held.exists():
             return []
-        threads = read_threads(self._pid, is_ending=is_ending)
+        threads = read_threads(self._pid)
         if self._asked_s is None:
             parked = parked_thread(threads)
             return self._dump_through(parked) if parked else []

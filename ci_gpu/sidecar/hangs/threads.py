@@ -45,8 +45,7 @@ class Thread(NamedTuple):
     waits_on: str | None  # the kernel function in which the thread sleeps
     activity: Activity
     cpu_ticks: int = 0
-    # Whether EINTR does no harm, as the call is Python's own or the job is about to be ended.
-    may_interrupt: bool = False
+    may_interrupt: bool = False  # EINTR does no harm, as the call is Python's own
 
 
 def read_thread(pid: int, tid: int) -> Thread | None:
@@ -61,11 +60,8 @@ def read_thread(pid: int, tid: int) -> Thread | None:
     return Thread(tid, state, waits_on, _activity(pid, tid, state, waits_on or ""), cpu_ticks)
 
 
-def read_threads(pid: int, *, is_ending: bool = False) -> list[Thread]:
-    """Returns a process's threads, the main one first. The list is empty if the main thread is gone.
-
-    `is_ending`: the job is about to be ended, so that its result no longer depends on any wait.
-    """
+def read_threads(pid: int) -> list[Thread]:
+    """Returns a process's threads, the main one first. The list is empty if the main thread is gone."""
     try:
         tids = sorted(map(int, os.listdir(f"/proc/{pid}/task")), key=lambda tid: (tid != pid, tid))
     except OSError:
@@ -78,8 +74,6 @@ def read_threads(pid: int, *, is_ending: bool = False) -> list[Thread]:
     threads = [thread for tid in tids[:_MAX_THREADS] if (thread := read_thread(pid, tid))]
     if not threads or threads[0].tid != pid:
         return []
-    if is_ending:
-        return [thread._replace(may_interrupt=True) for thread in threads]
     is_stuck = any(thread.state == "D" for thread in threads)  # Reading its memory map could hang too.
     if threads[0].activity in _CUT_SHORT and not is_stuck:
         threads[0] = threads[0]._replace(may_interrupt=is_called_by_python(pid, pid))

@@ -100,9 +100,9 @@ def send(process, number):
     return Channel(process, INBOX).signal(read_thread(process.pid, process.pid), number)
 
 
-def look(reader, *, is_active=False, is_ending=False):
-    reader.ask(is_active=is_active, is_device_loaded=False, is_ending=is_ending)
-    return reader.read_answer(follows_up=is_active) or reader.dump_at_once(is_ending=is_ending)
+def look(reader, *, is_active=False):
+    reader.ask(is_active=is_active, is_device_loaded=False)
+    return reader.read_answer(follows_up=is_active) or reader.dump_at_once()
 
 
 def functions(pid, *, is_active=False):
@@ -423,10 +423,10 @@ def test_a_wait_of_pythons_own_is_interrupted_beside_native_code(start, call):
 
 @pytest.mark.usefixtures("_no_ptrace")
 @pytest.mark.parametrize("holds", [True, False])
-def test_a_wait_whose_caller_is_unknown_is_interrupted_only_at_the_jobs_end(start, holds):
+def test_a_wait_whose_caller_is_unknown_is_not_interrupted(start, holds):
     reader = reader_of(start("ready(); time.sleep(600)", holds=holds).pid)
     assert look(reader) == []
-    assert wait_for(lambda: look(reader, is_ending=True))
+    assert reader.why_no_stack == "wait_not_interrupted"
 
 
 @pytest.mark.parametrize("holds", [True, False])

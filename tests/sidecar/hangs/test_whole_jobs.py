@@ -9,7 +9,6 @@ import subprocess
 import pytest
 
 from ci_gpu.model.records import Alert, Stacks, Termination
-from ci_gpu.model.stacks import Frame
 from tests.sidecar.hangs.jobs import run_healthy, run_until_ended, write_files
 from tests.support.program import ROOT, need_program
 from tests.support.waiting import wait_for
@@ -170,25 +169,12 @@ def test_a_poll_in_c_code_is_not_cut_short_for_its_stack(program):
         print("poll gave", ctypes.CDLL(None).poll(ctypes.byref(wanted), 1, -1))
     """
     write_files(program, job=source)
-    job = program.start("run", "--stall-after", "1", "--python-hook", "--", "python", "job.py")
+    flags = ("--stall-after", "1", "--time-limit", "1s", "--python-hook")  # not even at the time limit
+    job = program.start("run", *flags, "--", "python", "job.py")
     alert = program.wait_for_record(Alert)
     assert alert.message.endswith("gave no stack because a signal could have cut a wait short.")
     (program.cwd / "go").write_text("go")
     assert "poll gave 1" in program.finish(job).stdout
-
-
-def test_a_poll_in_c_code_gives_its_stack_when_the_time_limit_is_near(program):
-    source = "import ctypes, cupy, rig\nrig.hold()\nwhile True: ctypes.CDLL(None).poll(None, 0, -1)"
-    write_files(program, job=source, cupy="")
-    flags = ("--stall-after", "1", "--time-limit", "9s", "--python-hook")
-    job = program.start("run", *flags, "--", "python", "job.py")
-
-    def places():
-        return [group.frames[:1] for stacks in program.records(Stacks) for group in stacks.groups]
-
-    wait_for(lambda: (Frame("job.py", 3, "<module>"),) in places())
-    program.stop(job, 128 + signal.SIGTERM)
-    assert not list(program.recording.glob("**/stacks-*"))
 
 
 def test_a_lone_loop_that_spins_is_announced_at_once_and_redacted_but_not_ended(program, receiver):
