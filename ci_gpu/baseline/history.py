@@ -2,7 +2,9 @@
 
 import hashlib
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import combinations
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from ci_gpu.baseline import from_report
 from ci_gpu.baseline.addresses import shared_id, with_stable_names
 from ci_gpu.baseline.figures import Figures, by_name, joined, unknown_lowest
 from ci_gpu.baseline.identity import build_id, has_overlapping_tests, is_packed
+from ci_gpu.baseline.many_tests import tests_by_name
 from ci_gpu.model.devices import cuda_version_of
 from ci_gpu.model.meters import highest
 from ci_gpu.model.units import NS_PER_S, iso_time
@@ -38,7 +41,7 @@ class Shard(NamedTuple):
     driver_cuda_version: int | None  # The newest CUDA that the node's driver supports. 12080 is 12.8.
     job: Figures
     phases: dict[str, Figures]
-    tests: dict[str, Figures]
+    tests: Mapping[str, Figures]
     # One entry per shared fixture and per process that set the fixture up.
     fixtures: Sequence[tuple[str, Figures]] = ()
 
@@ -63,10 +66,11 @@ class Shard(NamedTuple):
 
     def without_times(self) -> "Shard":
         """Returns a copy without durations, for comparing a packed run with an unpacked run."""
+        tests = ((name, test._replace(duration_s=None)) for name, test in self.tests.items())
         return self._replace(
             job=self.job._replace(duration_s=None),
             phases={name: phase._replace(duration_s=None) for name, phase in self.phases.items()},
-            tests={name: test._replace(duration_s=None) for name, test in self.tests.items()},
+            tests=tests_by_name(tests, len(self.tests)),
         )
 
     def shares_a_run_with(self, other: "Shard") -> bool:
@@ -95,7 +99,7 @@ class WholeRun(NamedTuple):
     job_count: int
     job: Figures
     phases: dict[str, Figures]
-    tests: dict[str, Figures]  # Keyed by test id, with object addresses removed.
+    tests: Mapping[str, Figures]  # Keyed by test id, with object addresses removed.
     fixtures: dict[str, Figures]
     has_totals: bool  # Whether every shard has figures for its job and phases.
 
@@ -125,7 +129,7 @@ def shard_of(report: Report, *, only_passed: bool = True) -> Shard:
         driver_cuda_version=highest(*(cuda_version_of(device.inventory) for device in report.devices)),
         job=from_report.of_job(report),
         phases=by_name(from_report.of_phases(report)),
-        tests=by_name(from_report.of_tests(report, only_passed=only_passed)),
+        tests=tests_by_name(from_report.of_tests(report, only_passed=only_passed), len(report.tests)),
         fixtures=list(from_report.of_fixtures(report)),
     )
 
@@ -158,7 +162,7 @@ def builds(shards: Sequence[Shard]) -> list[list[Shard]]:
     return sorted(by_build.values(), key=age_order)
 
 
-def recent_gpu_tests(shards: Sequence[Shard]) -> list[dict[str, Figures]]:
+def recent_gpu_tests(shards: Sequence[Shard]) -> list[Mapping[str, Figures]]:
     """Returns the tests of each of the latest builds that used the GPU.
 
     A new run is expected not to skip the GPU tests among them.
@@ -191,17 +195,27 @@ def added_up(shards: Sequence[Shard]) -> WholeRun:
     )
 
 
-def _all_tests(shards: Sequence[Shard]) -> dict[str, Figures]:
+def _all_tests(shards: Sequence[Shard]) -> Mapping[str, Figures]:
     if len(shards) == 1:
         return shards[0].tests
-    tests: dict[str, Figures] = {}
+    return tests_by_name(_each_test_once(shards), sum(len(shard.tests) for shard in shards))
+
+
+def _each_test_once(shards: Sequence[Shard]) -> Iterator[tuple[str, Figures]]:
+    shard_counts = Counter(name for shard in shards for name in shard.tests)
     for shard in shards:
         for name, test in shard.tests.items():
-            if name in tests:
-                # Several shards may run the same test, such as a setup check. Do not sum its durations.
-                test = joined([tests[name], test])._replace(duration_s=test.duration_s)
-            tests[name] = test
-    return tests
+            shard_count = shard_counts.pop(name, 0)
+            if shard_count == 1:
+                yield name, test
+            elif shard_count:
+                parts = [each.tests[name] for each in shards if name in each.tests]
+                yield name, reduce(_joined_across_shards, parts)
+
+
+def _joined_across_shards(earlier: Figures, later: Figures) -> Figures:
+    """Several shards may run the same test, such as a setup check. Its durations are not summed."""
+    return joined([earlier, later])._replace(duration_s=later.duration_s)
 
 
 def _run_ids(report: Report) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from ci_gpu.fleet import archives
 from ci_gpu.model.errors import UserError, Warn
 from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.recording.reader import WHY_UNREADABLE, open_recording, segment_paths
-from ci_gpu.report.compact_list import PackedList
+from ci_gpu.report.compact_list import MOST_PLAIN_TESTS, PackedList
 from ci_gpu.report.formats import json_report
 from ci_gpu.report.formats.json_totals import read_totals
 from ci_gpu.report.types import Report, TestReport
@@ -128,6 +128,8 @@ def _open_reports(path: str, limit: MemoryLimit) -> list[Report]:
     if is_folder or may_be_segment:
         report = build_report(open_recording(path, limit), Settings(), timelines=False)
         gc.collect(generation=0)  # A replay leaves cycles, and the caller may have paused the collector.
+        if len(report.tests) > MOST_PLAIN_TESTS:  # These are packed already.
+            return [report]
         if report.runs:
             return [report._replace(tests=PackedList(TestReport, report.tests))]  # many reports may be kept
         if is_folder:

@@ -76,13 +76,16 @@ def _is_comparable(comparison: Comparison, metric: Metric) -> bool:
 
 
 def _limit_objections(comparison: Comparison, limit: GrowthLimit) -> Iterator[Objection]:
-    changes = [change for change in comparison.in_both() if change.is_judged(limit.metric)]
-    for change in changes:
+    is_any_known = False
+    for change in comparison.in_both():
+        if not change.is_judged(limit.metric):
+            continue
+        if not is_any_known:
+            is_any_known = change.move(limit.metric) is not None
         if objection := _change_objection(change, limit, comparison.baseline_runs):
             yield objection
         elif limit.metric == "memory_bytes" and change.doubtful_bytes:
             yield from _doubt(change, limit, comparison.baseline_runs)
-    is_any_known = any(change.move(limit.metric) for change in changes)
     if not is_any_known and not comparison.omissions:
         yield unknown(f"no {_NOUNS[limit.metric]} is known for both the new run and an earlier one")
 

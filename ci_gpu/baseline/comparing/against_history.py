@@ -1,6 +1,6 @@
 """Compares a new run's job, phases, tests and shared fixtures with the job's earlier runs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from ci_gpu.baseline.comparing.change import Change, Kind, largest_first
@@ -14,14 +14,16 @@ from ci_gpu.baseline.comparing.omissions import (
     hidden_own_memory,
     too_few_compared,
 )
-from ci_gpu.baseline.comparing.order import ProcessOrder, processes_of
+from ci_gpu.baseline.comparing.order import ProcessOrder
+from ci_gpu.baseline.comparing.processes import processes_of
 from ci_gpu.baseline.comparing.ranks import hidden_growth, on_rank, ranks_in
 from ci_gpu.baseline.comparing.side import Side
 from ci_gpu.baseline.figures import Figures
 from ci_gpu.baseline.history import Shard, WholeRun, added_up, builds, recent_gpu_tests
+from ci_gpu.baseline.many_tests import are_many
 from ci_gpu.baseline.skipped import SkippedTests, skipped_gpu_tests
 from ci_gpu.inprocess.constants import IMPORTS
-from ci_gpu.report.compact_list import MOST_PLAIN_TESTS, PackedList
+from ci_gpu.report.compression import CompressedList, sorted_and_compressed
 from ci_gpu.report.names import count
 
 _RECENT_RUNS = 3  # At least one of this many latest runs is assumed to have all its shards.
@@ -111,19 +113,22 @@ class _NewAndEarlierRuns:
         # resort.
         return [run for run in runs if not run.ran_only_cpu_tests] or runs
 
-    def test_changes(self) -> PackedList[Change]:
+    def test_changes(self) -> Sequence[Change]:
         """Compares each test, allowing for changes in test order. The largest change comes first."""
+        changes = self._unsorted_test_changes()
+        if are_many(max(len(self._new.run.tests), len(self.earlier_runs[-1].tests))):
+            return sorted_and_compressed(Change._make, changes, largest_first)
+        return sorted(changes, key=largest_first)
+
+    def _unsorted_test_changes(self) -> Iterator[Change]:
         before = self._processes_before
         timed = list(filter(self._is_timed_alike, self._history))
         timed_before = before if len(timed) == len(self._history) else self._latest_processes(timed)
         is_whole = not (self.lacks_shards or self._is_incomplete)
         earlier = [run.tests for run in self.earlier_runs]
-        tests = PackedList(Change, plain_up_to=MOST_PLAIN_TESTS)
         for test in self._changes("test", self._new.run.tests, earlier, is_whole=is_whole):
             test = with_order_of_memory(test, before, self._processes_now)
-            tests.append(with_order_of_time(test, timed_before, self._processes_now))
-        tests.sort(largest_first)
-        return tests
+            yield with_order_of_time(test, timed_before, self._processes_now)
 
     def growth_on_ranks(self, tests: Sequence[Change]) -> Iterator[Change]:
         """Compares own memory on each rank, and yields the growth that the changes in `tests` do not show."""
@@ -179,7 +184,12 @@ class _NewAndEarlierRuns:
         return None not in self._own_names and not self._same_shards
 
     def _changes(
-        self, kind: Kind, new: dict[str, Figures], earlier: Sequence[dict[str, Figures]], *, is_whole: bool
+        self,
+        kind: Kind,
+        new: Mapping[str, Figures],
+        earlier: Sequence[Mapping[str, Figures]],
+        *,
+        is_whole: bool,
     ) -> Iterator[Change]:
         return changes_of(kind, new, earlier, is_whole=is_whole, learns_noise=not self.is_single_run)
 
@@ -218,4 +228,5 @@ def _without_skipped(tests: Sequence[Change], skipped_ids: Sequence[str]) -> Seq
     if not skipped_ids:
         return tests
     skipped = SkippedTests(skipped_ids)
-    return PackedList(Change, (test for test in tests if test.new or test.name not in skipped))
+    kept = (test for test in tests if test.new or test.name not in skipped)
+    return CompressedList(Change._make, kept) if are_many(len(tests)) else list(kept)

@@ -38,7 +38,7 @@ class Move(NamedTuple):
 class Change(NamedTuple):
     """The figures of one job, phase, test or shared fixture, before and now.
 
-    The fields are plain values, so that a `PackedList` can store a `Change`.
+    The fields are plain values, so that a `CompressedList` can store a `Change`.
     """
 
     kind: Kind

@@ -9,25 +9,19 @@ This holds for any order and any number of workers or shards. A newly added test
 cost, so it never raises another step's cost. A *turn* is a position in a shard's run order.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from heapq import nlargest
 from itertools import groupby, islice, zip_longest
 from math import inf
 from typing import Literal, NamedTuple
 
-from ci_gpu.baseline.figures import Figures, counts_by_size
-from ci_gpu.baseline.history import Shard
-from ci_gpu.model.units import MIB
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES
 
 _MAX_TRACKED_STEPS = 200  # Only this many of a process's slowest steps are considered.
-_LEAST_LISTED_BYTES = 2 * MIB  # The tensors of a step that keeps less may not be listed, and do not matter.
 # At most this many setups are assumed to move to one test: a warm-up and two shared fixtures.
 _MAX_MOVED_SETUPS = 3
-_ANY_TURN = (-inf, inf)  # The range of turns for a step whose position is unknown.
-_NO_TENSORS = Counter[int]()
 
 
 class OrderStep(NamedTuple):
@@ -65,10 +59,10 @@ class ProcessOrder:
     In their docstrings and comments, "here" means in `self`.
     """
 
-    def __init__(self) -> None:
-        self.steps: dict[str, OrderStep] = {}
-        # Stays False for data from an earlier release, which did not measure kept memory.
-        self.knows_kept_memory = False
+    def __init__(self, steps: Mapping[str, OrderStep], *, knows_kept_memory: bool) -> None:
+        self.steps = steps
+        # False for data from an earlier release, which did not measure kept memory.
+        self.knows_kept_memory = knows_kept_memory
         self._last_same_turns: dict[ProcessOrder, float] = {}
         self._excesses_bytes: dict[ProcessOrder, int] = {}
 
@@ -81,7 +75,11 @@ class ProcessOrder:
     @cached_property
     def keepers(self) -> list[str]:
         """The names of the steps that kept or replaced memory, largest amount first."""
-        sizes_bytes = {name: max(step.kept_bytes, step.listed_bytes) for name, step in self.steps.items()}
+        sizes_bytes = {
+            name: max(step.kept_bytes, step.listed_bytes)
+            for name, step in self.steps.items()
+            if step.kept_bytes or step.tensors
+        }
         return sorted(filter(sizes_bytes.get, sizes_bytes), key=lambda name: -sizes_bytes[name])
 
     @cached_property
@@ -153,8 +151,8 @@ class ProcessOrder:
         turn = -inf
         # If a test with an unknown turn is missing from `now`, no turn is known to match. That test may have
         # run first, with fixtures that loaded a model.
-        tests = {name for name, step in self.steps.items() if not step.is_fixture}
-        if tests.difference(self.sequence, now.steps):
+        missing = (self.steps[name] for name in self.steps if name not in now.steps)
+        if not all(step.is_fixture or step.is_test_with_turn for step in missing):
             return turn
         for name, other in zip_longest(self.sequence, now.sequence):
             if name != other:
@@ -166,7 +164,7 @@ class ProcessOrder:
     def _block_edges(self) -> dict[str, set[Literal["first", "last"]]]:
         """The tests that are "first" or "last" in a block of consecutive tests from one class or file."""
         edges: dict[str, set[Literal["first", "last"]]] = {}
-        for _, names in groupby(self.sequence, key=_scope_of):
+        for _, names in groupby(self.sequence, key=scope_of):
             block = list(names)
             edges.setdefault(block[0], set()).add("first")
             edges.setdefault(block[-1], set()).add("last")
@@ -182,26 +180,6 @@ class ProcessOrder:
         return longest_s
 
 
-def processes_of(shard: Shard) -> list[ProcessOrder]:
-    """Groups a shard's tests and fixtures by the process that ran them."""
-    by_worker: dict[int | None, ProcessOrder] = defaultdict(ProcessOrder)
-    for name, test in shard.tests.items():
-        process = by_worker[test.worker]
-        first_turn, last_turn = _ANY_TURN if test.turn is None else (test.turn, test.turn)
-        process.steps[name] = _step(first_turn, last_turn, test, is_fixture=False)
-        process.knows_kept_memory |= test.memory_kept_bytes is not None
-    workers_with_fixtures = dict.fromkeys(fixture.worker for _, fixture in shard.fixtures)
-    turns = {worker: _turns_by_scope(by_worker[worker]) for worker in workers_with_fixtures}
-    for name, fixture in shard.fixtures:
-        process = by_worker[fixture.worker]
-        first_turn, last_turn = turns[fixture.worker].get(_scope_of(name), _ANY_TURN)
-        # The setup ran at some point between just before the first test in the fixture's scope and just after
-        # the last test.
-        process.steps[name] = _step(first_turn - 0.5, last_turn + 0.5, fixture, is_fixture=True)
-        process.knows_kept_memory = True
-    return list(by_worker.values())
-
-
 def processes_that_ran(name: str, processes: Sequence[ProcessOrder]) -> list[ProcessOrder]:
     """Returns the processes that ran the named test, or set up the named fixture."""
     return [process for process in processes if name in process.steps]
@@ -212,41 +190,11 @@ def bytes_of(tensors: Counter[int]) -> int:
     return sum(size_bytes * number for size_bytes, number in tensors.items())
 
 
-def _step(first_turn: float, last_turn: float, figures: Figures, *, is_fixture: bool) -> OrderStep:
-    kept_bytes = 0 if figures.memory_kept_bytes is None else figures.memory_kept_bytes
-    tensors = _NO_TENSORS if kept_bytes <= _LEAST_LISTED_BYTES else None
-    if figures.kept_tensors:
-        tensors = counts_by_size(figures.kept_tensors)
-    return OrderStep(
-        first_turn,
-        last_turn,
-        duration_s=0 if figures.duration_s is None else figures.duration_s,
-        own_bytes=0 if figures.memory_own_bytes is None else figures.memory_own_bytes,
-        kept_bytes=kept_bytes,
-        lasting_bytes=figures.memory_lasting_bytes,
-        is_fixture=is_fixture,
-        tensors=tensors,
-        released_bytes=0 if figures.released_bytes is None else figures.released_bytes,
-    )
-
-
 def _file_of(name: str) -> str:
     return name.partition("::")[0]
 
 
-def _scope_of(name: str) -> str:
+def scope_of(name: str) -> str:
     """Returns the class or file that contains a test or fixture. Empty for a session-scoped fixture."""
     function = name.partition("[")[0]
     return function.rpartition("::")[0]
-
-
-def _turns_by_scope(process: ProcessOrder) -> dict[str, tuple[float, float]]:
-    """Returns the turns of the first and the last test in each class and file."""
-    turns: dict[str, tuple[float, float]] = {}
-    for name, step in process.steps.items():
-        scope = _scope_of(name)
-        while scope:
-            first_turn, last_turn = turns.get(scope, (inf, -inf))
-            turns[scope] = (min(first_turn, step.first_turn), max(last_turn, step.last_turn))
-            scope = _scope_of(scope)
-    return turns

@@ -1,9 +1,10 @@
 """One side of a comparison: the reports of one run, reduced to the data that is compared."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
-from ci_gpu.baseline.history import Shard, added_up, shard_of
+from ci_gpu.baseline.history import Shard, WholeRun, added_up, shard_of
 from ci_gpu.baseline.identity import why_incomplete
 from ci_gpu.baseline.skipped import skipped_ids
 from ci_gpu.report.coverage import is_memory_known
@@ -33,13 +34,17 @@ class Side:
         self.name = name
         self.reports = [part.report for part in parts]
         self.shards = [part.shard for part in parts]
-        self.run = added_up(self.shards)
         self.skipped_ids = [test_id for part in parts for test_id in part.skipped_ids]
         self.cuts = list(
             dict.fromkeys(f"the {name} run {part.why_incomplete}" for part in parts if part.why_incomplete)
         )
         self.is_packed = any(shard.is_packed for shard in self.shards)
         self.is_simulated = any(report.simulated for report in self.reports)
+
+    @cached_property
+    def run(self) -> WholeRun:
+        """All the shards together. It reads their tests, so it waits until no whole report is held."""
+        return added_up(self.shards)
 
     def blind_spots(self) -> list[str]:
         """Returns a message if neither counters nor enough samples measured the run's memory."""

@@ -10,7 +10,7 @@ import base64
 import io
 import json
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, chain, islice, pairwise
 from typing import Any
@@ -31,7 +31,7 @@ _MOST_BYTES_AT_ONCE = 4 * MIB  # Parsed JSON can take 30 times the size of its t
 _TOO_MANY_RESULTS = f"a job has over {MAX_RESULTS:,} results of tests"
 
 
-def pack_tests(shards: Sequence[dict[str, Figures]]) -> str:
+def pack_tests(shards: Sequence[Mapping[str, Figures]]) -> str:
     """Returns the compressed string for these shards' tests. Raises TooLarge if it is too big to load."""
     ids = sorted({name for tests in shards for name in tests})
     # Serializing each table as soon as it is built takes a fifth of the memory.
@@ -62,7 +62,7 @@ def compact_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def _to_table(tests: dict[str, Figures], ids: Sequence[str]) -> list[object]:
+def _to_table(tests: Mapping[str, Figures], ids: Sequence[str]) -> list[object]:
     indexes = [index for index, name in enumerate(ids) if name in tests]
     deltas = [later - index for index, later in pairwise([0, *indexes])]
     return [deltas, *to_columns([tests[ids[index]] for index in indexes])]
