@@ -58,7 +58,9 @@ def diagnose(
     places = _by_place([group for group in groups if group.ranks])
     if places:
         diagnosis = _diagnose_ranks(places, ended_ranks, is_loaded=is_loaded)
-        return diagnosis._replace(text=diagnosis.text + _missing_stacks(groups))
+        # Once ranks are blamed, their launcher's stack no longer matters.
+        suspects = [group for group in groups if group.ranks or not diagnosis.ranks]
+        return diagnosis._replace(text=diagnosis.text + _missing_stacks(suspects))
     telling = _by_place(_most_telling(groups))[:_MAX_PLACES]
     text = _sentence(list(map(_doing, telling))) + _failures(telling) + _missing_stacks(groups)
     if not any(group.frames for group in groups):

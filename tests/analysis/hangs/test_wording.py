@@ -56,6 +56,13 @@ CASES = {
         "wait (os_acquire_mutex).",
         ("collective", (1,)),
     ),
+    "a launcher without a stack is left out once a rank is blamed": (
+        diagnose(
+            [ranks(ALL_REDUCE, 0), ranks(own("b"), 1), process(2, (), why_no_stack="wait_not_interrupted")]
+        ),
+        "Rank 0 waits in all_reduce (train.py:41), and rank 1 never got there: it is in b (job.py:1).",
+        ("collective", (1,)),
+    ),
     "a rank without a stack may be in the collective too": (
         diagnose(
             [ranks(ALL_REDUCE, 0), ranks((), 1, waits_on="do_poll", why_no_stack="wait_not_interrupted")]
