@@ -32,6 +32,9 @@ DISABLED_FEATURES = (
     "WebUIOmniboxAimPopup",
     "WebUIOmniboxPopup",
     "WebUIReloadButton",
+    # Each page that a window opens would get a new frame, or have a new process wait for it.
+    "RenderDocument",
+    "SpareRendererForSitePerProcess",
 )
 # Notes each text that a chart draws, in its canvas's `data-texts`.
 NOTE_TEXTS = """(() => {
