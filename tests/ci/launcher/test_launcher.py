@@ -4,16 +4,18 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from ci_gpu.devices.vendors import TPU_PCI_IDS
 from ci_gpu.settings.declarations import SETTINGS
+from tests.ci.launcher.checkout import Index
 from tests.ci.podman import write_tool
 from tests.devices.stand_ins.layouts import CARDS
 from tests.devices.tpu.tpu_host import add_chips, add_function
-from tests.support.program import ROOT, need_program
+from tests.support.program import ROOT, Program, need_program
 from tests.support.waiting import wait_for
 
 NO_PYTHON = {"CI_GPU_PYTHON": "false"}
@@ -250,6 +252,15 @@ def test_without_ci_gpu_a_command_that_cannot_run_shows_no_argument(launcher):
     assert ("./deploy" in done.stderr, "hunter2" in done.stderr) == (True, False)
 
 
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """A launcher whose cache is filled. A test that damages the cache has it built again."""
+    with closing(Program(tmp_path_factory.mktemp("launcher"))) as program, closing(Index()) as index:
+        launcher = Launcher(program, index)
+        launcher.run("--version")
+        yield launcher
+
+
 @pytest.mark.parametrize(
     "victim",
     [
@@ -260,11 +271,10 @@ def test_without_ci_gpu_a_command_that_cannot_run_shows_no_argument(launcher):
         "base-*/*/METADATA",
     ],
 )
-def test_a_half_deleted_cache_is_built_again(launcher, victim):
-    launcher.run("--version")
-    before = set(launcher.cache.rglob("*"))
-    next(launcher.cache.glob(victim)).unlink()
-    done = launcher.run("run", "--", "echo", "ran", **NO_PYTHON)
+def test_a_half_deleted_cache_is_built_again(installed, victim):
+    before = set(installed.cache.rglob("*"))
+    next(installed.cache.glob(victim)).unlink()
+    done = installed.run("run", "--", "echo", "ran", **NO_PYTHON)
     assert (done.stdout, "cannot install" in done.stderr) == ("ran\n", True)
-    assert launcher.run("--version").stderr == ""
-    assert set(launcher.cache.rglob("*")) >= before
+    assert installed.run("--version").stderr == ""
+    assert set(installed.cache.rglob("*")) >= before
