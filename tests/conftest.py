@@ -5,6 +5,7 @@ import pytest
 
 from tests.devices.stand_ins.machine import Machine
 from tests.support.nvidia import Nvidia
+from tests.support.order import waiting_tests_first
 from tests.support.program import Program
 
 COLD_OPTIONS = ("--cold-starts", "--long", "--torch", "--integration")
@@ -29,6 +30,12 @@ def program(tmp_path):
 def cold(program):
     """Makes each of the program's processes a new Python, for a test of starts, imports or memory."""
     program.starts_warm = False
+
+
+@pytest.fixture
+def warm_pytest(program):
+    """Lets the job's pytest be a copy too, for a test that is not about how the plugin gets into it."""
+    program.env["WARM_PYTEST"] = "1"
 
 
 @pytest.fixture
@@ -66,6 +73,12 @@ def machine(program, monkeypatch, tmp_path_factory):
 def pytest_configure(config):
     Program.starts_warm = not any(map(config.getoption, COLD_OPTIONS))
     gc.set_threshold(50_000)  # by default, the collector takes an eighth of a worker's start
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if worker := getattr(config, "workerinput", None):
+        items[:] = waiting_tests_first(items, worker["workercount"])
 
 
 def pytest_collection_finish():

@@ -39,7 +39,7 @@ def test_killed():
 """
 
 
-def test_the_report_tells_what_each_test_did(program, nvidia):
+def test_the_report_tells_what_each_test_did(program, nvidia, warm_pytest):
     nvidia.add_gpu(utilization=30)
     (program.cwd / "test_job.py").write_text(JOB)
     pytest = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "test_job.py")

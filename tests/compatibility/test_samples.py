@@ -96,6 +96,7 @@ def test_a_baseline_gives_the_same_shards_and_no_size_by_live_memory(call, sampl
 
 @each_sample("plan.json")
 @pytest.mark.parametrize(("group", "tests"), [("L4", ["test_small"]), ("2", ["test_large", "test_cpu"])])
+@pytest.mark.usefixtures("warm_pytest")
 def test_a_plan_selects_its_tests(simulated, sample, group, tests):
     write_tests(simulated, "def test_small(): pass\ndef test_large(): pass\ndef test_cpu(): pass")
     flags = ("--plan", sample / "plan.json", "--plan-group", group)

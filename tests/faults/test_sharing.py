@@ -124,7 +124,7 @@ def test_a_retry_is_not_judged_by_the_earlier_job(program, nvidia, first, second
 
 
 @pytest.mark.parametrize(("keeps_environment", "basis"), [(True, "process"), (False, "device")])
-@pytest.mark.usefixtures("lean")
+@pytest.mark.usefixtures("lean", "warm_pytest")
 def test_a_detached_servers_memory_breaches_the_tests_budget(program, nvidia, keeps_environment, basis):
     nvidia.add_gpu()
     write_tests(program, SERVER.format(keeps_environment=keeps_environment))

@@ -17,7 +17,7 @@ from tests.pytest_plugin.suite import PYTEST, QUIET, write_tests
 from tests.support.nvidia import GIB, LOCKING_CALLS
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.usefixtures("lean")
+pytestmark = pytest.mark.usefixtures("lean", "warm_pytest")
 
 BY_TURNS = """
     import time

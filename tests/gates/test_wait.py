@@ -4,7 +4,6 @@ import os
 import pytest
 
 from ci_gpu.model.units import GIB, MIB
-from tests.ci.in_process import ci_gpu
 
 
 @pytest.mark.parametrize(
@@ -22,9 +21,9 @@ from tests.ci.in_process import ci_gpu
 def test_one_look(program, nvidia, flags, status, words):
     nvidia.add_gpu(memory_used_bytes=4 * MIB)
     nvidia.add_gpu(utilization=30).hold(10 * GIB)
-    exit_status, stdout, stderr = ci_gpu(f"wait --timeout 0 {flags}", program.env)
-    assert words in stderr
-    assert (exit_status, stdout, stderr.count("\n")) == (status, "", 1)
+    done = program.run("wait", "--timeout", 0, *flags.split(), status=status)
+    assert words in done.stderr
+    assert (done.stdout, done.stderr.count("\n")) == ("", 1)
 
 
 def test_it_shows_progress_until_the_memory_is_freed(program, nvidia):
@@ -54,7 +53,7 @@ def test_a_neighbours_device_is_not_waited_for(program, nvidia):
 @pytest.mark.parametrize(("percent", "status"), [(0, 0), (90, 1)])
 def test_one_look_is_enough_for_a_slices_utilization(program, nvidia, percent, status):
     nvidia.add_gpu().add_slice(utilization=percent)
-    assert ci_gpu("wait --max-utilization 5 --timeout 0", program.env)[0] == status
+    program.run("wait", "--max-utilization", 5, "--timeout", 0, status=status)
 
 
 def test_it_does_not_wait_for_more_than_a_device_has(program, nvidia):
@@ -75,8 +74,8 @@ def test_it_does_not_wait_for_more_than_a_device_has(program, nvidia):
 )
 def test_unknown_never_passes(program, nvidia, failure):
     failure(nvidia, nvidia.add_gpus(2)[1])
-    status, _, stderr = ci_gpu("wait --max-utilization 100 --timeout 0 --source nvml", program.env)
-    assert (status, "cannot tell" in stderr) == (3, True)
+    done = program.run("wait", "--max-utilization", 100, "--timeout", 0, "--source", "nvml", status=3)
+    assert "cannot tell" in done.stderr
 
 
 def test_with_no_device_it_cannot_tell_at_once(program, nvidia):

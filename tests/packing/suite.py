@@ -73,7 +73,7 @@ def write(program, source, name="test_it.py"):
     # Loading every plugin that is installed would double each worker's time.
     program.env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": f"{ROOT}"}
     program.env["CI_GPU_HOST_METRICS"] = "0"  # packing reads none of them
-    program.env["WARM_PYTEST"] = "1"  # see tests.support.warm_start
+    program.env["WARM_PYTEST"] = "1"  # as the fixture `warm_pytest` does
     (program.cwd / name).write_text(HEAD + textwrap.dedent(source))
 
 

@@ -28,7 +28,7 @@ PRELUDE = """
 
 
 @pytest.fixture
-def job(program, nvidia):
+def job(program, nvidia, warm_pytest):
     """Ticks are so far apart that only the reads between them can see anything."""
     nvidia.add_gpu().hold(30 * GIB, os.getpid())  # a neighbour
     program.env["CI_GPU_INTERVAL"] = "1h"

@@ -11,6 +11,7 @@ from ci_gpu.settings.declarations import Settings
 from ci_gpu.sidecar.plan import plan_session
 from ci_gpu.sidecar.time_limit import find_time_limit, wrapper_limit_s
 from tests.ci.buildkite.agent import Job
+from tests.pytest_plugin.suite import PYTEST
 from tests.support.recordings import START_NS
 
 START_S = START_NS // NS_PER_S
@@ -82,10 +83,11 @@ def test_last(): pass
 
 
 @pytest.mark.parametrize("method", ["signal", "thread"])
+@pytest.mark.usefixtures("warm_pytest")
 def test_pytest_timeout_is_known_by_both_methods(simulated, method):
     mark = f"@pytest.mark.timeout(0.3, method={method!r}, func_only=True)"
     (simulated.cwd / "test_it.py").write_text(SUITE.format(mark=mark, action=""))
-    simulated.run("run", "--tests", "--", "pytest", status=1)
+    simulated.run("run", "--tests", "--", *PYTEST, status=1)
     verdict = simulated.report()["verdict"]
     assert (verdict["kind"], verdict["tests"]) == ("test_timeout", ["test_it.py::test_slow"])
     assert "timeout of 0.3s" in verdict["message"]

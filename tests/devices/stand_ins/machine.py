@@ -59,8 +59,8 @@ class Machine:
         CASES[case].install(self, cards)
 
     def look(self, *args, status=0, **variables):
-        """Runs `devices` or `wait` in this process, which saves a start of Python. Its probes are real."""
-        return self.program.run_in_process(*args, status=status, **variables)
+        """Runs `devices` or `wait` as a warm copy. From this process, each probe would be a new Python."""
+        return self.program.run(*args, status=status, **variables)
 
     def host(self, **options):
         variables = {name: options.pop(name) for name in list(options) if name.isupper()}
