@@ -5,6 +5,7 @@ Reaching some limits takes seconds. Without --long, the tests of those divide th
 
 import base64
 import gzip
+import io
 import json
 import random
 import resource
@@ -23,7 +24,9 @@ from ci_gpu.model.errors import UserError
 from ci_gpu.model.records import Note
 from ci_gpu.model.units import GIB, MIB
 from ci_gpu.recording.codec import encode
+from ci_gpu.recording.limits import MemoryLimit, TooLarge
 from ci_gpu.report.formats import json_reader, json_report
+from ci_gpu.report.formats.json_stream import JsonFile
 from tests.recording.damage import SAMPLE
 
 RUN = SAMPLE / "recording" / "run-0001.jsonl"
@@ -88,7 +91,6 @@ ARCHIVES = {
         lambda: gzipped(b'{"duration_s":1,"devices":[', b"{}," * 900_000, b"{}]}"),
         "length <= 100000",
     ),
-    "keys.json.gz": (lambda: gzipped(b"{", (b'"a":0,' * 200_000, 20)), "2,000,000 items"),
     "header.tgz": (lambda: gzipped(tar_header(2 * GIB, tarfile.XHDTYPE), (bytes(MIB), 2048)), "header in it"),
     "other.tgz": (lambda: gzipped(tar_header(9 * GIB), (bytes(MIB), 9)), "8.0 GiB of other files"),
 }
@@ -120,6 +122,16 @@ def test_rank_skips_what_takes_too_much_memory_and_reads_the_rest(program, name,
     start, make_piece, count, words, limit_mib = SLOW_ARCHIVES[name]
     data = gzipped(start, (make_piece(), count // divisor))
     assert words.format(limit_mib // divisor) in why_rank_skips(program, name, data, divisor)
+
+
+@pytest.mark.parametrize(
+    ("start", "item"), [(b'{"devices":[', b"{},"), (b"{", b'"a":0,')], ids=["items", "keys"]
+)
+def test_a_lists_items_and_an_objects_keys_are_both_counted(start, item):
+    """The count goes on from one read to the next. `items.json.gz` reaches the true limit."""
+    file = JsonFile(io.BytesIO(start + item * 200_000), MemoryLimit(), long_lists=(), max_value_items=100_000)
+    with pytest.raises(TooLarge, match="100,000 items"):
+        dict(next(file.objects()))
 
 
 def test_a_zip_that_cannot_be_unpacked_piece_by_piece_is_refused(program):
