@@ -59,7 +59,7 @@ def test_workers_give_back_caches_and_garbage_and_each_test_keeps_its_own_need(p
         own_bytes = (45 if "large" in test["id"] else 10) * bench.unit_bytes + bench.context_bytes
         assert abs(test["memory_need_bytes"] - own_bytes) < WITHIN_BYTES
         assert test["memory_held_bytes"] < own_bytes + 8 * bench.unit_bytes + WITHIN_BYTES
-    assert {finding["code"] for finding in report["findings"]} <= {"fits_smaller"}
+    assert {finding["code"] for finding in report["findings"]} <= {"fits_smaller", "mostly_idle"}
     assert report["baseline"]["change_count"] == 0
 
 

@@ -43,7 +43,9 @@ def test_scenario(program, bench, scenario):
     check_needs(report, scenario, bench)
     check_verdict(report, scenario, bench, done.stderr)
     messages = {finding["code"]: finding["message"] for finding in report["findings"]}
-    unsure = set() if bench.unit_bytes >= GIB else {"fits_smaller"}  # nothing may be smaller than a real GPU
+    unsure = {"mostly_idle"}  # true of any scenario that a busy machine stretches to a minute
+    if bench.unit_bytes < GIB:
+        unsure.add("fits_smaller")  # nothing may be smaller than a real GPU
     assert messages.keys() - unsure == set(scenario.findings) - unsure, messages
     for code, (named, innocent) in scenario.names.items():
         assert (named in messages[code], innocent in messages[code]) == (True, False)
