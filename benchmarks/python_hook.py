@@ -69,7 +69,7 @@ def measure_in_new_copy(python: str, rounds: int, *, is_writable: bool) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=1000)  # on a shared machine, 200 vary by 1 ms
     parser.add_argument("--writable", action="store_true")
     parser.add_argument("--in", dest="folder", help=argparse.SUPPRESS)
     parser.add_argument("pythons", nargs="*", default=[sys.executable])
