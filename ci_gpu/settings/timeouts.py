@@ -47,13 +47,14 @@ SCHEDULER_S = 1.5  # for a scheduler to tell the job's time limit; it must be be
 
 # Ending the job's processes, with --kill-on-stall or --kill-leftovers. Each wait is over once they are gone.
 AFTER_SIGINT_S = 9  # for pytest to write its reports; xdist first waits 5 s for an interrupted worker
+AFTER_SIGINT_AT_MOST_S = 60  # with the time that a crowded host keeps the processes waiting
 AFTER_SIGTERM_S = 2
 AFTER_SIGKILL_S = 8  # a process that has a large context takes seconds to die
 AFTER_SIGNAL_IF_HURRIED_S = 0.25  # replaces each of those once the job is cancelled
 MEMORY_FREED_S = 30  # for the driver to free the memory of ended processes
 READ_VARIABLES_S = 0.5  # to read a process's variables from /proc
 # With those settings, a command waits this much longer for the sidecar.
-ENDING_S = AFTER_SIGINT_S + 2 * (AFTER_SIGTERM_S + AFTER_SIGKILL_S) + MEMORY_FREED_S
+ENDING_S = AFTER_SIGINT_AT_MOST_S + 2 * (AFTER_SIGTERM_S + AFTER_SIGKILL_S) + MEMORY_FREED_S
 
 # Drivers and vendors' tools.
 CALL_S = 2.0  # one call into a driver

@@ -2,10 +2,11 @@
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ci_gpu.host.callers import is_shell
 from ci_gpu.settings import timeouts
+from ci_gpu.sidecar.ending.grace import GraceClock
 from ci_gpu.sidecar.ending.job_processes import with_descendants
 from ci_gpu.system import procfs
 from ci_gpu.system.signalling import is_running, send_signal
@@ -35,7 +36,10 @@ class Escalation:
         # Children first, so that a wrapper such as `ci-gpu run` can see that it need not pass the signal on.
         for process in reversed(listeners):
             send_signal(process, signal.SIGINT)
-        self._wait_for(awaited, timeouts.AFTER_SIGINT_S)
+        grace = GraceClock(awaited)
+        for _ in self._polls(awaited, timeouts.AFTER_SIGINT_AT_MOST_S):
+            if grace.used_s() >= timeouts.AFTER_SIGINT_S:
+                break
 
     def terminate(self) -> None:
         """Sends SIGTERM to all, and waits briefly."""
@@ -62,12 +66,18 @@ class Escalation:
         return list({process.pid: process for process in survivors}.values())
 
     def _wait_for(self, processes: list[procfs.Stat], timeout_s: float) -> None:
+        for _ in self._polls(processes, timeout_s):
+            pass
+
+    def _polls(self, processes: list[procfs.Stat], timeout_s: float) -> Iterator[None]:
+        """Yields after each short sleep, until the processes are gone or their time is up."""
         start_s = time.monotonic()
         while any(map(is_running, processes)):
             allowed_s = timeouts.AFTER_SIGNAL_IF_HURRIED_S if self._is_hurried() else timeout_s
             if time.monotonic() - start_s >= allowed_s:
                 return
             time.sleep(_POLL_S)
+            yield
 
 
 def _outer_shells(processes: list[procfs.Stat]) -> list[procfs.Stat]:
