@@ -47,6 +47,7 @@ _TEXTS = {
         "NVML_SUCCESS == r INTERNAL ASSERT FAILED",
         r"CUDNN_STATUS_(?:ALLOC_FAILED|\w*DEVICE_ALLOCATION_FAILED)",
         "Cuda failure (?:2 )?'out of memory'|Failed to CUDA calloc",
+        r"Test CUDA failure \S+ 'out of memory'",  # from nccl-tests
         "RESOURCE_EXHAUSTED: (?:Out of memory|Failed to allocate request for)",
         "Ran out of memory in memory space hbm",
         "OOM when allocating tensor",

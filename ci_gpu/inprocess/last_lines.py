@@ -13,7 +13,7 @@ _TEXTS = (
     # What shells, launchers and build tools say of a command that has failed.
     r"^(?:real|user|sys)\s+\d|^\++ (?:local )?\w+=\d+$|`conda run ",
     r"\*\*\*|^Failures:|Root Cause|^\[[A-Z_]+\] $|Test +#\d+: ",
-    r"^<end of output>|^Test time =|^CMake Error|ninja: build stopped",
+    r"^<end of output>|^Test time =|^CMake Error|ninja: build stopped|Test (?:CUDA |NCCL )?failure ",
     # The later lines of PyTorch's, JAX's and llama.cpp's errors.
     r"asynchronously reported|CUDA_LAUNCH_BLOCKING|AMD_SERIALIZE_KERNEL|_DSA`|Search for `|^[\w ()]+ : +\d",
     r"^BufferAssignment |^Peak buffers:|JAX_TRACEBACK_FILTERING",

@@ -30,12 +30,16 @@ _LOGGED_BY_CHILD = re.compile(LOGGED_BY_CHILD)
 _EXCEPTION = re.compile(r"(?:^|[\s:])(?:\w+\.)*\w*(?:Error|Exception)(?::|$)")
 # These errors lack an address, so only their traceback can show that they were a download's.
 _FAILED_REQUEST = re.compile(rf"HTTP Error [45]\d\d|\b[45]\d\d (?:Client|Server) Error|{BROKEN_TRANSFER}")
+# NCCL only warns of an error, also of one that nccl-tests then ends on without naming it.
+_FATAL_WARNING = r"(?:.*NCCL (?:WARN|INFO) .*\n+)+.*Test NCCL failure "
+_IS_FATAL_WARNING = re.compile(_FATAL_WARNING)
 # The words with which native code reports an error, by what they prove. llama.cpp can get over its own.
 _NATIVE_FORMS = {
     Form.REPORT: re.compile(r"C\+\+ exception with description"),
     Form.DEATH: re.compile(
         r"what\(\):|GPU Hang|Memory access fault|\] Assertion|Watchdog caught|Received a dump signal"
         r"|^CUDA error: .*\n.*current device: "
+        rf"|Test (?:CUDA|NCCL) failure |^{_FATAL_WARNING}"
     ),
     Form.LAST_WORDS: re.compile("Malloc failed"),
 }
@@ -172,7 +176,8 @@ class _Reader:
         if located is None or self._pytest.is_in_assertion:
             return None
         kind, position = located
-        if _NOT_AN_ERROR.search(line[:position]) or _WENT_ON.search(line):
+        is_harmless = _NOT_AN_ERROR.search(line[:position]) or _WENT_ON.search(line)
+        if is_harmless and not _IS_FATAL_WARNING.match(details):
             return None
         error = fields_of(kind, details if kind == "out_of_memory" else line)
         if rank := _RANK.search(line):

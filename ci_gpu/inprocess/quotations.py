@@ -21,8 +21,8 @@ _EXPECTATION = re.compile(
 _DENIAL = re.compile(r"(?i)[^.:;,]*\b(?:(?:not|never) (?:raised|seen|found|logged|in)\b|expected|missing)")
 _CLOSED_QUOTATION = re.compile(r"""(?<!\w)[rfb]?(?:'[^']*'|"[^"]*"|`[^`']*[`'])""")
 _OPENING_QUOTE = re.compile(r"""(?<!\w)[rfb]?['"`]""")
-# vLLM, GoogleTest and `repr` pass on a whole error in quotes.
-_PASSED_ON = re.compile(r"""(?:with error |with description |Error\()['"]""")
+# vLLM, GoogleTest, nccl-tests and `repr` pass on a whole error in quotes.
+_PASSED_ON = re.compile(r"""(?:with error |with description |Test (?:CUDA|NCCL) failure \S+ |Error\()['"]""")
 # So do h5py, libraries in Rust and servers that answer in JSON, in a field.
 _MESSAGE_FIELD = re.compile(r"""\bmessage['"]? ?[:=] ?['"]$""")
 _CLAUSE_START = re.compile(r"""^|[:.,;!)\]] +| - |[('"]|<\w+\.""")

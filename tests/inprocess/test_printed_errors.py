@@ -23,6 +23,15 @@ WATCHDOG = (
     "WorkNCCL(SeqNum=7, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=600000) ran for 600011 ms"
 )
 
+NCCL_TESTS = (
+    "node7: Test {} failure common.cu:1111 '{}'\n .. node7 pid 51: Test failure common.cu:915\n"
+    "mpirun detected that one or more processes exited with non-zero status, thus causing\n"
+    "the job to be terminated. The first process to do so was:\n\n  Exit code:    2\n"
+)
+UNHANDLED = "unhandled cuda error (run with NCCL_DEBUG=INFO for details) / "
+NCCL_WARNING = "node7:51:51 [0] allocator.cc:90 NCCL WARN Cuda failure 2 'out of memory'\n"
+NCCL_RESULTS = "  8  2  float  sum  -1  9.1  0.00\n# Out of bounds values : 0 OK\n"
+
 
 def traceback(first_frame, last_line, prefix=""):
     lines = ["Traceback (most recent call last):", f'  File "a.py", line 1, in {first_frame}', "    go()"]
@@ -229,6 +238,30 @@ OUTPUTS = {
         SURE,
     ),
     "a test that aborts after a failure and a pass": (f"[  FAILED  ] A.a\n[       OK ] A.b\n{LLAMA}", SURE),
+    "nccl-tests": (NCCL_TESTS.format("CUDA", "out of memory"), SURE),
+    "nccl-tests, and the failures of its other ranks": (
+        NCCL_TESTS.format("CUDA", "out of memory") + NCCL_TESTS.format("NCCL", UNHANDLED) * 20,
+        SURE,
+    ),
+    "nccl-tests with NCCL's last error": (
+        NCCL_TESTS.format("NCCL", f"{UNHANDLED}Cuda failure 2 'out of memory'"),
+        SURE,
+    ),
+    "nccl-tests after NCCL's warning": (NCCL_WARNING + NCCL_TESTS.format("NCCL", UNHANDLED), SURE),
+    "nccl-tests with a kernel's fault": (
+        NCCL_TESTS.format("CUDA", "an illegal memory access was encountered"),
+        ["illegal_access"],
+    ),
+    "nccl-tests without a reason": (NCCL_TESTS.format("NCCL", UNHANDLED), []),
+    "nccl-tests gets over NCCL's warning": (NCCL_WARNING + NCCL_RESULTS, []),
+    "nccl-tests makes do with less": (
+        f"# Reducing maxBytes to 9 due to memory limitation\n{NCCL_RESULTS}",
+        [],
+    ),
+    "a script that looks for nccl-tests' error": (
+        "+ grep \"Test CUDA failure common.cu:1111 'out of memory'\" nccl.log",
+        [],
+    ),
     "ROCm": (HANG, ["gpu_hang"]),
     "a C++ exception": (
         "  what():  CUDA error: an illegal memory access was encountered",
