@@ -128,7 +128,7 @@ outputs:
   mean-utilization:
     description: After stop, the mean over the devices, from 0 to 100. Empty if unknown.
   verdict:
-    description: After stop in a failed job, its cause. One of out_of_memory, host_out_of_memory, node_fault, stall and other.
+    description: After stop in a failed job, its cause. One of out_of_memory, host_out_of_memory, node_fault, stall, timeout, crash, environment and other.
   verdict-message:
     description: After stop in a failed job, the verdict in words.
   retry:

@@ -1,5 +1,9 @@
 """Checks ci-gpu on this host's first NVIDIA GPU, which should be idle, and prints Markdown tables.
 
+It needs no CUDA toolkit. It also measures what packing can gain for busy tests. If a result is `unclear`,
+raise --pairs. To include the PyTorch scenarios, run `scripts/test --torch` once and set
+CI_GPU_PYTHON=.venv-torch/bin/python.
+
 Exits 0 if nothing failed, 1 if something did, and 3 if there is no GPU.
 """
 
@@ -66,7 +70,7 @@ def main() -> int:
 def _run_scenarios(rig: Rig) -> Row:
     name = "PyTorch scenarios"
     if not all(map(importlib.util.find_spec, ("torch", "xdist", "pytest_rerunfailures"))):
-        return Row(name, "n/a", "this Python lacks PyTorch or the test tools; see docs/nvidia.md")
+        return Row(name, "n/a", "this Python lacks PyTorch or the test tools; see --help")
     options = ["-q", "--tb=no", "-rf", "-p", "no:cacheprovider", "--torch", "--real-gpu", "tests/pytorch"]
     environ = {**os.environ, "CUDA_VISIBLE_DEVICES": rig.device.uuid}
     command = [sys.executable, "-m", "pytest", *options]

@@ -1,4 +1,21 @@
-"""The readers against output from real hardware. That is kept outside the project, and may be absent."""
+"""The readers against output from real hardware. That is kept outside the project, and may be absent.
+
+Besides the output of `nvidia-smi`, it comes from these cards:
+
+    amd-sysfs, amd-smi, rocm-smi   RX 580, RX 6600, RX 7800 XT, RX 9070, Strix Point, MI100, MI210, and the
+                                   topology of MI300X
+    npu-smi                        310P, 910A, 910B, 910C, 950
+    hy-smi                         Hygon, as JSON and as tables
+    hl-smi                         Gaudi, with the tool's versions 1.4 and 1.15
+    ixsmi                          BI-V150S, MR-V100
+    mthreads-gmi                   S80, S4000, S5000
+    xpu-smi                        A770, Max 1550
+    cnmon                          MLU370
+    mx-smi                         C500, C550
+    tpu-runtime                    v4, v5p, v6e
+    neuron-monitor                 Trn1
+    jetson-sysfs                   Nano, AGX Xavier, Orin and Thor, through `tegrastats`
+"""
 
 import csv
 import json
