@@ -1,4 +1,4 @@
-"""The docs' recipes for Buildkite, GitLab and Jenkins work, and leave the job's checkout alone."""
+"""The docs' recipes for CI systems work, and leave the job's checkout alone."""
 
 import re
 import subprocess
@@ -10,20 +10,21 @@ import yaml
 from ci_gpu.baseline.storage.file import read_baseline
 from tests.ci.buildkite.agent import Job
 from tests.ci.jobs import GITLAB, JENKINS
+from tests.ci.launcher.checkout import copy_checkout
 from tests.ci.podman import write_tool
 from tests.ci.test_options_and_docs import examples
-from tests.support.program import ROOT
+from tests.support.program import ROOT, need_program
 
 _builds = count(1)
 
 
-def recipe(heading):
-    text = (ROOT / "docs/baseline.md").read_text().partition(f"# {heading}\n")[2]
-    return yaml.safe_load(re.search(r"(?s)```yaml\n(.*?)```", text)[1])
+def example_file(name):
+    return yaml.safe_load((ROOT / "integrations" / name).read_text())
 
 
 def test_the_buildkite_recipe_with_a_shared_path(program, job):
-    [options] = recipe("Buildkite")["steps"][0]["plugins"][0].values()
+    [recipe] = [text for text in examples("baseline.md", "yaml") if "plugins:" in text]
+    [options] = yaml.safe_load(recipe)["steps"][0]["plugins"][0].values()
     options["baseline"] = str(path := program.folder / "shared" / "gpu.json")
 
     def run(branch, size_gib):
@@ -48,7 +49,7 @@ def test_the_buildkite_recipe_with_a_shared_path(program, job):
 
 
 def test_the_gitlab_recipe(program, job):
-    described = recipe("GitLab")["tests"]
+    described = example_file("gitlab/baseline.yml")["tests"]
     program.env |= GITLAB | {"CI_PROJECT_DIR": str(program.cwd), "CI_DEFAULT_BRANCH": "main"}
 
     def run(branch, size_gib):
@@ -73,9 +74,21 @@ def test_the_recipe_for_a_buildkite_builds_last_job(program, job):
     tool = 'case $1 in artifact) cp uploaded.json "$4" ;; annotate) cat >annotation ;; esac'
     (program.bin / "buildkite-agent").write_text(f"#!/bin/sh\n{tool}\n")
     (program.bin / "buildkite-agent").chmod(0o755)
-    script = "\n".join(recipe("The last job in Buildkite")["steps"][-1]["commands"])
+    script = "\n".join(example_file("buildkite/shards.yml")["steps"][-1]["commands"])
     subprocess.run(["sh", "-ec", script], env=program.env, cwd=program.cwd, check=True)
     assert (program.cwd / "annotation").read_text().startswith("1 GPU job, 1 failed")
+
+
+def test_actionlint_accepts_the_example_workflows(tmp_path):
+    checkout = copy_checkout(tmp_path / "checkout")
+    (checkout / ".git").mkdir()
+    folder = checkout / ".github" / "workflows"
+    folder.mkdir(parents=True)
+    for workflow in (ROOT / "integrations/github").glob("*.yml"):
+        (folder / workflow.name).write_text(workflow.read_text().replace("OWNER/ci-gpu@main", "./"))
+    command = [need_program("actionlint"), "-ignore", "node24"]
+    done = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "")
 
 
 @pytest.mark.parametrize("system", ["gitlab", "jenkins"])

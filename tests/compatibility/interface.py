@@ -11,9 +11,14 @@ _FOR_DEVELOPERS = ("architecture.md", "evidence.md")
 
 
 def user_docs():
-    """The text of the README and of every page for users."""
+    """The text of the README, of every page for users, and of the example files, each as a block of code."""
     pages = [page for page in (ROOT / "docs").glob("*.md") if page.name not in _FOR_DEVELOPERS]
-    return "\n".join(page.read_text() for page in [ROOT / "README.md", *pages])
+    texts = [page.read_text() for page in [ROOT / "README.md", *pages]]
+    for pattern in ("integrations/*/*.yml", "integrations/*/*.sh"):
+        for example in ROOT.glob(pattern):
+            code = re.sub(r"(?m)^ *#.*\n", "", example.read_text())
+            texts.append(f"```sh\n{code}```")
+    return "\n".join(texts)
 
 
 def command_lines(text):

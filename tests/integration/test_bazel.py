@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.ci.test_options_and_docs import examples
 from tests.support.nvidia import GIB
 from tests.support.program import ROOT, need_program
 from tests.support.waiting import TIMEOUT_S
@@ -104,10 +103,9 @@ def test_the_manuals_recipe_records_each_test(program, nvidia, network):
     for name, text in (FILES | {".bazelrc": configuration}).items():
         (program.cwd / name).parent.mkdir(parents=True, exist_ok=True)
         (program.cwd / name).write_text(text)
-    [recipe] = [text for text in examples("tests.md", "sh") if "bazel test" in text]
     program.env["CUDA_VISIBLE_DEVICES"] = "0"
 
-    command = [*network.prefix, "sh", "-c", recipe]
+    command = [*network.prefix, ROOT / "integrations/bazel/test.sh"]
     done = subprocess.run(
         command, env=program.env, cwd=program.cwd, capture_output=True, text=True, timeout=5 * TIMEOUT_S
     )

@@ -7,6 +7,7 @@ import subprocess
 from itertools import count
 
 import pytest
+import yaml
 
 from ci_gpu.baseline.storage.file import Baseline
 from ci_gpu.settings import timeouts
@@ -212,14 +213,21 @@ def test_each_leg_of_a_matrix_has_its_own_baseline(workflow, cache):
     assert workflow(PULL, 20, github_matrix='{"cuda": 12}').status == 1
 
 
+def inputs_of(step):
+    return {name.replace("-", "_"): str(value).lower() for name, value in step["with"].items()}
+
+
 def test_shards_upload_their_reports_and_the_last_job_saves_them(program, build, cache):
+    example = yaml.safe_load((ROOT / "integrations/github/shards.yml").read_text())
+    shards_inputs = inputs_of(example["jobs"]["unit"]["steps"][0])
+
     def run(ref, sizes_gib):
         variables, folder = build(ref), program.cwd / "reports"
         shutil.rmtree(folder, ignore_errors=True)
         for shard, size_gib in enumerate(sizes_gib):
             job = InProcessJob(program, **variables)
             inputs = {"github_matrix": json.dumps({"shard": shard}), "github_job_status": "success"}
-            first_inputs = inputs | {"baseline": "true", "job_name": "unit", "save_baseline": "false"}
+            first_inputs = inputs | shards_inputs
             job.start(**first_inputs)
             job.record(size_gib, f"test_{shard}")
             (folder / str(shard)).mkdir(parents=True)

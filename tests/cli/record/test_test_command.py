@@ -11,7 +11,7 @@ from ci_gpu.model.records import Mark
 from ci_gpu.model.units import GIB
 from tests.ci.test_options_and_docs import examples
 from tests.host.test_scenarios import need_namespaces
-from tests.support.program import need_program
+from tests.support.program import ROOT, need_program
 
 # Each waits for the others, so that they all have their memory at once.
 HOLDER = """
@@ -73,11 +73,12 @@ def test_tests_in_bazels_sandboxes_are_told_apart_although_their_pids_are_the_sa
 
 
 def test_the_bazel_recipe_gives_no_empty_path_when_ci_gpu_is_off(program):
-    [recipe] = [text for text in examples("tests.md", "sh") if "bazel test" in text]
     (program.bin / "bazel").write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
     (program.bin / "bazel").chmod(0o755)
     env = program.env | {"CI_GPU_DISABLED": "1"}
-    arguments = subprocess.check_output(recipe, shell=True, env=env, text=True).splitlines()
+    arguments = subprocess.check_output(
+        [ROOT / "integrations/bazel/test.sh"], env=env, text=True
+    ).splitlines()
     assert arguments[0] == "test"
     assert [argument for argument in arguments if argument.endswith("=")] == []
 
