@@ -17,7 +17,7 @@ class CounterRow(NamedTuple):
 
     A row is sent as a JSON list, so the order of the fields matters. Sizes count live tensors, except the
     "reserved" sizes, which include the allocator's cache. Messages that are not about a whole test fill in
-    only a few fields: see the methods of `CounterTracker` that build them.
+    only a few fields: see `row_building.py` and `CounterTracker`.
     """
 
     framework: str  # "torch", "jax" or "vllm"

@@ -2,32 +2,19 @@
 
 from __future__ import annotations
 
-import sys
-from typing import Collection, Hashable, NamedTuple, Sequence
+from typing import Collection, Hashable
 
 from . import cache_release
 from .allocators import Allocator
 from .counter_row import CounterRow, device_fields
-from .frameworks import CACHING_MODULES
+from .fixture_changes import FixtureChanges
 from .gauges import Gauges
-from .meter import NOISE_BYTES, Meter, SharedFixture, SpanUsage
-from .real import calls, encode_json
+from .meter import NOISE_BYTES, SpanUsage
+from .real import calls
+from .row_building import after_error, row_of_fixture, row_of_test, with_end_sizes
 
 # The sizes in an error message are rounded, so they can exceed the counters by up to 1% for no other reason.
 _ROUNDING_FACTOR = 1.01
-
-
-class _FixtureShare(NamedTuple):
-    """What the shared fixtures of the running test have on one device."""
-
-    usages: Sequence[SpanUsage] = ()
-    # Live at the test's start: the requested fixtures that were set up, and instances about to be replaced.
-    start_bytes: int = 0
-    set_up_bytes: int = 0  # kept by the fixtures that were set up during the test
-    reserved_peak_bytes: int = 0  # during the set-up of any
-
-
-_NO_FIXTURES = _FixtureShare()  # the fast path, which saves most tests a dozen calls
 
 
 class CounterTracker:
@@ -42,16 +29,13 @@ class CounterTracker:
         self.fixture_names: Collection[str] = ()  # the fixtures that the running test requests
         self.rows: dict[Allocator, CounterRow] = {}  # the rows of the last test that ended
         self.oom_count = 0  # out-of-memory errors in the last test, including errors that the test caught
+        # The last test's peak as PyTorch reports it, on its fullest device. It is 0 unless peaks are reset.
+        self.framework_peak_bytes = 0
         self.releases_cache = False  # whether to release unused memory after each test; packing sets it
         self._resets_peaks = resets_peaks
         self._gauges = Gauges(resets_peaks=resets_peaks)
         self._total_kept_bytes = 0  # the sum of the memory that each test so far has kept
-        # The shared fixtures that were set up, and those that were torn down, during the running test.
-        self._set_up_names_by_key: dict[Hashable, str] = {}
-        self._torn_down_keys: set[Hashable] = set()
-        # A parametrized fixture is torn down and set up again when its parameter changes. This is the memory
-        # of the old instances that were replaced in this way during the running test.
-        self._replaced_fixture_bytes: dict[Allocator, int] = {}
+        self._fixture_changes = FixtureChanges()  # during the running test
         self._is_tearing_down = False
         self._torn_down_values: list[object] = []  # references that `begin_teardown` holds on to
 
@@ -63,16 +47,14 @@ class CounterTracker:
         for allocator, meter in self._gauges.meters.items():
             meter.imported_bytes = meter.latest.live_bytes
             if meter.imported_bytes > NOISE_BYTES:
-                row = CounterRow(*device_fields(allocator), own_bytes=0, kept_bytes=meter.imported_bytes)
-                rows.append(row.with_tensors(sizes_bytes[allocator], SpanUsage(0, meter.imported_bytes)))
+                usage = SpanUsage(own_bytes=0, kept_bytes=meter.imported_bytes)
+                rows.append(row_of_fixture(allocator, usage, sizes_bytes[allocator]))
         return rows
 
     def begin_test(self) -> None:
         """Starts to measure a test. To save time, it reuses the reading that ended the previous test."""
         self.fixture_names = ()
-        self._set_up_names_by_key = {}
-        self._torn_down_keys = set()
-        self._replaced_fixture_bytes = {}
+        self._fixture_changes = FixtureChanges()
         self._gauges.begin_test()
 
     def begin_set_up(self) -> None:
@@ -82,24 +64,14 @@ class CounterTracker:
 
     def end_set_up(self, key: Hashable, name: str) -> list[CounterRow]:
         """Stops measuring a shared fixture's set-up. Returns a row for each device on which it allocated."""
-        self._set_up_names_by_key[key] = name
-        self._torn_down_keys.discard(key)
-        rows = []
         usages = self._gauges.close_span()
-        has_allocated = any(usage.kept_bytes or usage.own_bytes for usage in usages.values())
-        sizes_bytes = self._gauges.assign_new_blocks(None, usages) if has_allocated else {}
-        for allocator, usage in usages.items():
-            fixtures = self._gauges.meters[allocator].fixtures
-            if key in fixtures:
-                old_instance = fixtures.pop(key)
-                earlier_bytes = self._replaced_fixture_bytes.get(allocator, 0)
-                self._replaced_fixture_bytes[allocator] = earlier_bytes + old_instance.usage.kept_bytes
-            if usage.kept_bytes or usage.own_bytes:
-                fixtures[key] = SharedFixture(name, usage)
-                device = device_fields(allocator)
-                row = CounterRow(*device, own_bytes=usage.own_bytes, kept_bytes=usage.kept_bytes)
-                rows.append(row.with_tensors(sizes_bytes[allocator], usage))
-        return rows
+        meters = self._gauges.meters
+        self._fixture_changes.add_set_up(key, name, {meters[each]: usages[each] for each in usages})
+        allocators = [allocator for allocator, usage in usages.items() if usage.has_memory]
+        if not allocators:
+            return []
+        sizes_bytes = self._gauges.assign_new_blocks(None, usages)
+        return [row_of_fixture(each, usages[each], sizes_bytes[each]) for each in allocators]
 
     def begin_teardown(self, key: Hashable, value: object) -> None:
         """Starts to measure the teardown of a shared fixture.
@@ -108,7 +80,7 @@ class CounterTracker:
         drops all of a test's arguments at once, so the fixture's memory and the test's memory would be freed
         together. Holding a reference to the value until the test has been measured keeps the two apart.
         """
-        self._torn_down_keys.add(key)
+        self._fixture_changes.add_teardown(key)
         self._torn_down_values.append(value)
         if not self._is_tearing_down:
             self._is_tearing_down = True
@@ -120,39 +92,19 @@ class CounterTracker:
             self._is_tearing_down = False
             self._gauges.close_span()
 
-    def end_test(self, name: str, *, has_raised: bool, has_run_subprocess: bool) -> str:
-        """Stops measuring a test. Returns JSON members for its `test_end` message, each after a comma."""
+    def end_test(self, name: str, *, has_raised: bool) -> None:
+        """Stops measuring a test, and sets `rows`, `oom_count` and `framework_peak_bytes`."""
         self.end_teardown()
-        gauges = self._gauges
-        usages = gauges.close_span()
-        self.oom_count = 0
-        self.rows = {}
-        may_have_new_blocks = bool(self._torn_down_values)
-        for allocator, usage in usages.items():
-            meter = gauges.meters[allocator]
-            self.oom_count += meter.oom_count
-            may_have_new_blocks |= gauges.owners[allocator].may_have_new_blocks(
-                usage.kept_bytes, meter.latest.live_bytes, usage.own_bytes
-            )
-            self._total_kept_bytes += usage.kept_bytes
-            if has_raised and usage.own_bytes is not None:
-                # The traceback keeps the test's locals alive, so count them as own memory and not as leaked.
-                usage = usage._replace(own_bytes=usage.own_bytes + usage.kept_bytes, kept_bytes=0)
-            if meter.reserved_peak_bytes or meter.oom_count:
-                self.rows[allocator] = self._test_row(allocator, meter, usage)
-            may_have_new_blocks |= usage.fall_bytes > 0
-            for key in self._torn_down_keys:
-                meter.fixtures.pop(key, None)
+        usages = self._gauges.close_span()
+        self._store_figures(usages, has_raised=has_raised)
+        may_have_new_blocks = self._gauges.may_have_new_blocks(usages)
         if self._torn_down_values:
-            self._torn_down_values = []  # This frees the memory of the fixtures that were torn down.
-            self._update_end_sizes()
+            self._drop_torn_down_fixtures()
+            may_have_new_blocks = True
         if self.rows and may_have_new_blocks:
-            for allocator, sizes_bytes in gauges.assign_new_blocks(name, usages).items():
-                if allocator in self.rows:
-                    self.rows[allocator] = self.rows[allocator].with_tensors(sizes_bytes, usages[allocator])
+            self._add_kept_tensors(name, usages)
         if self.releases_cache:
             self._release_cache()
-        return self._json_members(has_run_subprocess=has_run_subprocess)
 
     def take_freed(self) -> list[tuple[str, CounterRow]]:
         """Returns the earlier tests whose kept memory was freed, wholly or partly, since the last call.
@@ -188,6 +140,11 @@ class CounterTracker:
         """Whether the last test ended with more reserved memory than a booking's headroom covers."""
         return cache_release.exceeds_headroom(self.rows)
 
+    @property
+    def sees_all_torch_allocations(self) -> bool:
+        """Whether PyTorch is loaded, and any GPU allocation by it would have produced a row."""
+        return self._gauges.frameworks.counts_torch and not self._gauges.has_unreadable_allocator
+
     def isolated_baseline_bytes(self, allocator: Allocator, fixture_names: Collection[str]) -> int:
         """The live memory with which a test that requests these fixtures would start in a fresh process."""
         return self._gauges.meters[allocator].isolated_baseline_bytes(fixture_names)
@@ -205,7 +162,8 @@ class CounterTracker:
             is_in_use = meter.reserved_peak_bytes > 0
             is_candidate = is_in_use if ordinal is None else ordinal == allocator.ordinal
             if is_candidate:
-                rows.append(self._test_row(allocator, meter, SpanUsage(own_bytes=None, kept_bytes=0)))
+                fixtures = self._fixture_changes.share(meter, self.fixture_names)
+                rows.append(row_of_test(allocator, meter, SpanUsage(own_bytes=None, kept_bytes=0), fixtures))
         row = max(rows, key=lambda row: row.end_bytes, default=None)
         # The garbage collector may have freed memory since the allocation failed. The message says what was
         # live at that moment, so prefer its figure if that is clearly higher.
@@ -231,87 +189,44 @@ class CounterTracker:
         """Removes the import hook and the garbage collector's callback."""
         self._gauges.close()
 
-    def _test_row(self, allocator: Allocator, meter: Meter, usage: SpanUsage) -> CounterRow:
-        """Builds the running test's row for one allocator."""
-        share = (
-            self._fixture_share(allocator, meter)
-            if meter.fixtures or self._replaced_fixture_bytes
-            else _NO_FIXTURES
-        )
-        inherited_bytes = meter.start.live_bytes - meter.imported_bytes - share.start_bytes
-        # If an earlier peak may hide the test's peak, the allocator's own peak is the upper bound.
-        is_peak_known = usage.own_bytes is not None
-        return CounterRow(
-            *device_fields(allocator),
-            start_bytes=meter.start.live_bytes,
-            end_bytes=meter.latest.live_bytes,
-            least_peak_bytes=meter.peak_bytes,
-            most_peak_bytes=meter.peak_bytes if is_peak_known else meter.latest.peak_bytes,
-            least_reserved_bytes=meter.least_reserved_bytes,
-            most_reserved_bytes=meter.reserved_peak_bytes,
-            end_reserved_bytes=meter.latest.reserved_bytes,
-            is_used=usage.has_allocated or bool(share.usages),
-            inherited_bytes=max(0, inherited_bytes),
-            set_up_bytes=share.set_up_bytes,
-            own_bytes=usage.own_bytes,
-            kept_bytes=usage.kept_bytes,
-            alone_peak_bytes=meter.alone_peak_bytes(usage, share.usages),
-            set_up_reserved_bytes=share.reserved_peak_bytes,
-        )
+    def _store_figures(self, usages: dict[Allocator, SpanUsage], *, has_raised: bool) -> None:
+        """Builds a row for each device that had memory or an error during the test, and the test's totals."""
+        self.rows = {}
+        self.oom_count = 0
+        self.framework_peak_bytes = 0
+        for allocator, usage in usages.items():
+            meter = self._gauges.meters[allocator]
+            self.oom_count += meter.oom_count
+            self._total_kept_bytes += usage.kept_bytes
+            if meter.reserved_peak_bytes or meter.oom_count:
+                counted_usage = after_error(usage) if has_raised else usage
+                fixtures = self._fixture_changes.share(meter, self.fixture_names)
+                self.rows[allocator] = row_of_test(allocator, meter, counted_usage, fixtures)
+                if self._resets_peaks:
+                    self.framework_peak_bytes = max(self.framework_peak_bytes, meter.framework_peak_bytes)
 
-    def _fixture_share(self, allocator: Allocator, meter: Meter) -> _FixtureShare:
-        usages = meter.fixture_usages({*self.fixture_names, *self._set_up_names_by_key.values()})
-        set_up_bytes = _kept_by_fixtures_bytes(meter, self._set_up_names_by_key)
-        already_set_up_bytes = sum(usage.kept_bytes for usage in usages) - set_up_bytes
-        start_bytes = already_set_up_bytes + self._replaced_fixture_bytes.get(allocator, 0)
-        reserved_peak_bytes = max((usage.reserved_peak_bytes for usage in usages), default=0)
-        return _FixtureShare(usages, start_bytes, set_up_bytes, reserved_peak_bytes)
+    def _drop_torn_down_fixtures(self) -> None:
+        """Frees the memory of the fixtures that were torn down during the test, and forgets them."""
+        for meter in self._gauges.meters.values():
+            self._fixture_changes.remove_torn_down(meter)
+        self._torn_down_values = []
+        self._update_end_sizes()
+
+    def _add_kept_tensors(self, name: str, usages: dict[Allocator, SpanUsage]) -> None:
+        """Makes the test the owner of the blocks that it left allocated, and lists them in its rows."""
+        for allocator, sizes_bytes in self._gauges.assign_new_blocks(name, usages).items():
+            if allocator in self.rows:
+                self.rows[allocator] = self.rows[allocator].with_tensors(sizes_bytes, usages[allocator])
 
     def _update_end_sizes(self) -> None:
         """Reads the counters again, and stores the reading as the end sizes of the last test's rows."""
         self._gauges.read()
         for allocator, meter in self._gauges.meters.items():
             if allocator in self.rows:
-                row = self.rows[allocator]
-                self.rows[allocator] = row._replace(
-                    end_bytes=meter.latest.live_bytes,
-                    end_reserved_bytes=meter.latest.reserved_bytes,
-                    least_reserved_bytes=min(row.least_reserved_bytes, meter.latest.reserved_bytes),
-                )
+                self.rows[allocator] = with_end_sizes(self.rows[allocator], meter.latest)
 
     def _release_cache(self) -> None:
         """Returns unused memory to the driver if the last test left enough to matter."""
         if self.exceeds_headroom:
             cache_release.release_unused_memory(self.rows)
             self._update_end_sizes()
-
-    def _json_members(self, *, has_run_subprocess: bool) -> str:
-        """Encodes the last test's memory as fields of `ci_gpu.model.records.Mark`, each after a comma."""
-        if not self.rows:
-            return self._members_without_rows(has_run_subprocess=has_run_subprocess)
-        members = ',"counters":' + encode_json(list(self.rows.values()))
-        peak_bytes = 0
-        for allocator, meter in self._gauges.meters.items():
-            if allocator in self.rows:
-                peak_bytes = max(peak_bytes, meter.framework_peak_bytes)
-        if self._resets_peaks and peak_bytes:
-            members += f',"framework_peak_bytes":{peak_bytes}'
-        return members + ',"has_cache":true'
-
-    def _members_without_rows(self, *, has_run_subprocess: bool) -> str:
-        members = ""
-        if not sys.modules.keys().isdisjoint(CACHING_MODULES):
-            members += ',"has_cache":true'
-        # A subprocess may have used PyTorch unseen. Under pytest-forked, the test itself runs in one.
-        if not has_run_subprocess and self._sees_all_torch_allocations():
-            members += ',"left_torch_idle":true'
-        return members
-
-    def _sees_all_torch_allocations(self) -> bool:
-        """Whether PyTorch is loaded, and any GPU allocation by it would have produced a row."""
-        return self._gauges.frameworks.counts_torch and not self._gauges.has_unreadable_allocator
-
-
-def _kept_by_fixtures_bytes(meter: Meter, keys: Collection[Hashable]) -> int:
-    """The total memory kept by the shared fixtures with these keys."""
-    return sum(meter.fixtures[key].usage.kept_bytes for key in keys if key in meter.fixtures)

@@ -71,6 +71,16 @@ class Gauges:
         self._open_span_count -= 1
         return {allocator: meter.close_span() for allocator, meter in self.meters.items() if meter.spans}
 
+    def may_have_new_blocks(self, usages: Mapping[Allocator, SpanUsage]) -> bool:
+        """Whether the span that has just ended is a reason to call `assign_new_blocks`."""
+        for allocator, usage in usages.items():
+            live_bytes = self.meters[allocator].latest.live_bytes
+            if self.owners[allocator].may_have_new_blocks(usage.kept_bytes, live_bytes, usage.own_bytes):
+                return True
+            if usage.fall_bytes:
+                return True
+        return False
+
     def assign_new_blocks(
         self, test_name: str | None, usages: Mapping[Allocator, SpanUsage]
     ) -> dict[Allocator, list[int]]:

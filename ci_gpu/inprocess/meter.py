@@ -31,6 +31,11 @@ class SpanUsage(NamedTuple):
     reserved_peak_bytes: int = 0  # the peak of live memory plus the allocator's cache
     fall_bytes: int = 0  # how far live memory fell during the span, apart from garbage
 
+    @property
+    def has_memory(self) -> bool:
+        """Whether the span is known to have had any memory of its own, kept or freed again."""
+        return bool(self.kept_bytes or self.own_bytes)
+
 
 class MemorySpan:
     """Tracks live memory during one test or shared fixture, excluding the spans nested in it."""

@@ -18,6 +18,7 @@ from .forking_fixtures import ForkingFixtures
 from .ids import Namer
 from .known_errors import Fields
 from .mailbox import now_ns
+from .memory_json import memory_members
 from .ranks import current_rank
 from .real import calls, encode_text
 from .sender import Sender
@@ -123,9 +124,8 @@ class TestRecorder:
             if self._memory_json is not None:
                 return
             has_run_subprocess = self._has_run_subprocess()
-            self._memory_json = self.counters.end_test(
-                self._test_name, has_raised=self._has_raised, has_run_subprocess=has_run_subprocess
-            )
+            self.counters.end_test(self._test_name, has_raised=self._has_raised)
+            self._memory_json = memory_members(self.counters, has_run_subprocess=has_run_subprocess)
             if has_run_subprocess:
                 self._memory_json += ',"unseen_work":"subprocess"'
             elif self._has_skipped_subtest:
