@@ -3,7 +3,8 @@
 A framework keeps what it has reserved until it empties its cache or the process ends, and until then the
 driver shows that memory. So a short spike can hide only behind one of these, and the counters are read before
 each. A signal ends a process without warning, but a test usually waits for an answer before it sends one. So
-the counters are also read before the process answers. They are never reset.
+the counters are also read before the process answers. They are never reset. A process that answers too often
+for that says so before it skips a reading, so that its figures are not taken for complete.
 
 A reading waits for the allocator's lock, which a thread that hangs on the GPU may hold. So a watchdog or a
 heartbeat must never read: only the main thread and the thread that started the GPU do, or a thread that is
@@ -98,6 +99,7 @@ class ChildMemoryReporter(PassiveListener):
         self._has_announced = False
         self._has_exited = False
         self._free_from_ns = 0  # the time by which the process will have earned what the readings have taken
+        self._may_skip = False  # what the last message said
 
     def install(self, imports: ImportWatcher) -> None:
         """Arranges for the readings."""
@@ -128,6 +130,7 @@ class ChildMemoryReporter(PassiveListener):
             return
         if self._is_active() and self._lock.acquire(timeout=_EXIT_WAIT_S):
             self._has_exited = True
+            self._may_skip = False
             self._read()
             if self._levels or self._has_announced:
                 self._send()
@@ -168,7 +171,7 @@ class ChildMemoryReporter(PassiveListener):
             return
         try:
             start_ns = now_ns()
-            has_time = self._free_from_ns - start_ns < _MOST_SAVED_NS / _TIME_SHARE
+            has_time = self._saved_ns(start_ns) > 0
             if has_time or must_read:
                 self._read()
             if has_time:
@@ -179,12 +182,20 @@ class ChildMemoryReporter(PassiveListener):
             self._lock.release()
 
     def _send_changes(self, start_ns: int) -> None:
-        """Sends the levels if any has changed, and charges the time since `start_ns`."""
-        cost_ns = now_ns() - start_ns
-        if any(level.has_changed for level in self._levels):
-            cost_ns += _MESSAGE_COST_NS
+        """Charges the time since `start_ns`, and sends the levels if any has changed, or `_may_skip` has."""
+        self._charge(start_ns, now_ns() - start_ns)
+        may_skip = self._saved_ns(start_ns) <= _MESSAGE_COST_NS
+        if may_skip != self._may_skip or any(level.has_changed for level in self._levels):
+            self._may_skip = may_skip
+            self._charge(start_ns, _MESSAGE_COST_NS)
             self._send()
-        self._free_from_ns = max(self._free_from_ns, start_ns) + round(cost_ns / _TIME_SHARE)
+
+    def _saved_ns(self, time_ns: int) -> float:
+        """How much time readings and messages may still take at this moment."""
+        return _MOST_SAVED_NS - max(0, self._free_from_ns - time_ns) * _TIME_SHARE
+
+    def _charge(self, time_ns: int, cost_ns: int) -> None:
+        self._free_from_ns = max(self._free_from_ns, time_ns) + round(cost_ns / _TIME_SHARE)
 
     def _read(self) -> None:
         self._levels += map(_Level, self._frameworks.new_allocators())
@@ -200,4 +211,5 @@ class ChildMemoryReporter(PassiveListener):
             test_process=self._test_process,
             counters=[row for row in rows if row.least_peak_bytes or row.most_reserved_bytes],
             has_exited=self._has_exited,
+            may_skip=self._may_skip,
         )

@@ -337,6 +337,8 @@ class ChildMemory(NamedTuple):
     test_process: str  # the identity of the process that runs the test
     counters: tuple[Counters, ...] = ()  # one for each device on which it has allocated
     has_exited: bool = False  # whether this is its last record
+    # It is too busy to read its counters before every answer, so it may take more than it has reported.
+    may_skip: bool = False
 
 
 class HostScopes(NamedTuple):

@@ -81,7 +81,14 @@ def _child_memory(message: dict[str, Any], time_ns: int) -> ChildMemory | None:
     test_process = _optional_text(get("test_process"))
     if process is None or test_process is None:
         return None
-    return ChildMemory(time_ns, process, test_process, _counters(get("counters")), get("has_exited") is True)
+    return ChildMemory(
+        time_ns,
+        process,
+        test_process,
+        _counters(get("counters")),
+        has_exited=get("has_exited") is True,
+        may_skip=get("may_skip") is True,
+    )
 
 
 def _python_process(message: dict[str, Any], time_ns: int) -> PythonProcess:

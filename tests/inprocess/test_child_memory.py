@@ -30,7 +30,8 @@ def child(monkeypatch):
     child = SimpleNamespace(allocator=FakeAllocator(), sent=[], now_ns=10**12, answer=lambda: "answer")
     new = [child.allocator]
 
-    def send(*_, counters, has_exited, **__):
+    def send(*_, counters, has_exited, may_skip, **__):
+        child.may_skip = may_skip
         child.sent.append((counters[0].most_reserved_bytes // GIB, has_exited))
 
     frameworks = SimpleNamespace(new_allocators=lambda: [new.pop()] if new else [])
@@ -60,6 +61,29 @@ def test_a_busy_server_sends_ten_messages_a_second_and_loses_no_new_peak(child):
         child.answer()
     assert len(child.sent) == pytest.approx(100 + 10 * 10, abs=2)  # a burst, and then the steady rate
     assert (40, False) in child.sent
+
+
+@pytest.mark.parametrize("sizes", [7, 1], ids=["changing", "unchanged"])
+def test_no_reading_is_skipped_unannounced_and_a_rest_ends_the_skipping(child, sizes):
+    readings = []
+
+    def slow_read():
+        child.now_ns += 100_000
+        readings.append(child.allocator.reading)
+        return readings[-1]
+
+    child.allocator.read = slow_read
+    for step in range(10_000):
+        child.now_ns += 1_000_000
+        child.allocator.hold(1 + step % sizes)
+        count_before = len(readings)
+        child.answer()
+        assert len(readings) > count_before or child.may_skip
+    assert len(readings) < 5_000
+    assert len(child.sent) < 220
+    child.now_ns += 10**9
+    child.answer()
+    assert not child.may_skip
 
 
 def test_a_watchdogs_thread_never_waits_for_the_allocator(child):

@@ -27,6 +27,7 @@ class ChildHolding(NamedTuple):
     live_peak_bytes: int | None = None  # the peak of its live memory; None unless the test itself started it
     has_exited: bool = False  # It has reported until its end.
     beside_bytes: int | None = None  # the most that the test's own process was seen to hold beside it
+    may_skip: bool = False  # It may have skipped readings since its latest report.
 
 
 class ChildrenOfTest(NamedTuple):
@@ -34,7 +35,7 @@ class ChildrenOfTest(NamedTuple):
 
     holdings: tuple[ChildHolding, ...] = ()
     has_silent_child: bool = False  # one of them started a GPU, and may have taken more than it reported
-    # One that the test itself started is known to have worked after its last report, so its peak is unknown.
+    # One that the test itself started may have worked after its last report, so its peak is unknown.
     has_unreported_work: bool = False
 
 
@@ -83,9 +84,11 @@ class _Child:
         self.devices: dict[str | None, _OnDevice] = {}
 
     def has_unreported_work(self) -> bool:
-        """Whether the subprocess never reported its memory, or was seen to grow after its last report."""
+        """Whether the subprocess never reported its memory, skips readings, or grew after its last report."""
         if self.latest.has_exited:
             return False
+        if self.latest.may_skip:
+            return True
         return not self.latest.counters or any(device.has_outgrown_report for device in self.devices.values())
 
     def is_started_by(self, test_start_ns: int, end: Mark) -> bool:
@@ -217,6 +220,7 @@ class Children:
                 live_peak_bytes=device.live_peak_bytes if is_new and not is_shared else None,
                 has_exited=child.latest.has_exited,
                 beside_bytes=device.beside_bytes if is_new else None,
+                may_skip=child.latest.may_skip,
             )
             holdings.append(holding)
         return holdings

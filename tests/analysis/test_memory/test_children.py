@@ -10,13 +10,13 @@ CONTEXT = 0.5
 IN_FIXTURE = {"fixture_ticks": ((1, 1),)}  # every identity here has the start time 1
 
 
-def child(run, pid, at_s, most=None, now=None, *, exits=False, device=0, parent=100):
+def child(run, pid, at_s, most=None, now=None, *, exits=False, device=0, parent=100, may_skip=False):
     """One report, without counters unless `most` is given. A tenth of a GiB of the peak is cache."""
     counters = ()
     if most is not None:
         sizes = {"most_reserved_bytes": gib(most), "end_reserved_bytes": gib(most if now is None else now)}
         counters = (Counters("torch", f"GPU-{device}", least_peak_bytes=gib(most - 0.1), **sizes),)
-    run.add(ChildMemory(run.ns(at_s), f"{pid}:1", f"{parent}:1", counters, exits))
+    run.add(ChildMemory(run.ns(at_s), f"{pid}:1", f"{parent}:1", counters, exits, may_skip))
 
 
 def short_child(run, pid, start_s, end_s, most, **options):
@@ -122,6 +122,20 @@ def test_a_terminated_server_leaves_own_memory_known_unless_it_outgrew_its_repor
         run.holders(3 + turn, holder(100, 2 + CONTEXT), holder(200, size, 100))
     run.holders(5, holder(100, 2 + CONTEXT))
     assert (figures(run)[0][2] is not None) == is_known
+
+
+@pytest.mark.parametrize(
+    ("later", "basis", "own_gib"),
+    [(None, "lower_bound", None), ({}, "sampled", 5.9), ({"exits": True}, "sampled", 5.9)],
+    ids=["it is killed", "it catches up first", "it exits by itself"],
+)
+def test_a_server_that_skips_readings_may_have_taken_more_than_it_reported(later, basis, own_gib):
+    run = busy(2).test("a", 1, 7, **own(2))
+    child(run, 200, 2.1)
+    child(run, 200, 2.2, 4, may_skip=True)
+    if later is not None:
+        child(run, 200, 2.5, 4, **later)
+    assert figures(run)[0][:3] == (7, basis, own_gib)
 
 
 def test_a_shared_server_that_runs_on_leaves_own_memory_known():
