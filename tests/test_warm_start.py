@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 from tests.packing.suite import pack, write
-from tests.support.waiting import wait_for
 from tests.support.warm_start.client import WarmProcess, can_start_warm, command_server
 
 SIGNAL_SETS = re.compile(r"^Sig(?:Ign|Cgt):\s*(\w+)", re.MULTILINE)
@@ -66,7 +65,7 @@ def test_a_command_its_sidecar_and_its_probe_look_the_same(program, nvidia):
         assert is_copy == starts_warm
         assert any("libnvidia-ml" in region.path for region in probe.memory_maps())
         program.finish(run, 7)
-        wait_for(lambda: not program.processes())
+        program.wait_for_no_process()
     assert seen[True] == seen[False]
 
 

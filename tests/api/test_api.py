@@ -12,7 +12,6 @@ from ci_gpu.model.records import End, RunStart
 from ci_gpu.model.units import GIB
 from tests.support.program import ROOT
 from tests.support.recordings import Recording
-from tests.support.waiting import wait_for
 
 PRELUDE = """
 import os, signal, sys, threading, time
@@ -149,7 +148,7 @@ def test_beside_a_jobs_sampler_it_neither_stops_it_nor_sends_twice(simulated, re
 def test_the_sampler_ends_when_the_program_is_killed(simulated):
     python(simulated, "with ci_gpu.record(): os.kill(os.getpid(), signal.SIGKILL)", status=-9)
     assert simulated.wait_for_record(End).reason == "process_ended"
-    wait_for(lambda: not simulated.processes())
+    simulated.wait_for_no_process()
 
 
 @pytest.mark.parametrize(

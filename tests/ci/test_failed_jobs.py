@@ -16,7 +16,6 @@ from tests.ci.launcher.checkout import copy_checkout
 from tests.ci.sidecars import follow
 from tests.ci.test_options_and_docs import examples
 from tests.support.program import need_program
-from tests.support.waiting import wait_for
 
 BUILDKITE, GITLAB, *WORKFLOWS = examples("failures.md", "yaml")
 
@@ -125,7 +124,7 @@ def test_on_fault_runs_once_and_outlives_the_job(program, nvidia):
     program.wait_for_record(Fault, lambda fault: fault.code == 79)
     assert program.stop(sidecar).stderr == ""
     gate.touch()
-    wait_for(lambda: not program.processes(), "the command's end")
+    program.wait_for_no_process()
     [line] = log.read_text().splitlines()
     assert line.startswith(f"{gpu.uuid} XID 48")
 

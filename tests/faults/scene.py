@@ -157,7 +157,7 @@ class Scene:
         assert "internal error" not in self.stderr
         assert list(self.program.cwd.iterdir()) == []
         assert self.nvidia.calls("cu*Ctx*") == 0
-        wait_for(lambda: not self.program.processes(), "every process to end")
+        self.program.wait_for_no_process()
 
     def check_unknown_is_not_zero(self, report):
         samples, interval_ns = self.program.records(Sample), self.program.records(RunStart)[0].interval_ns

@@ -88,7 +88,7 @@ def test_the_manuals_first_recipe_annotates_a_job_that_passes(job, program):
     limit = program.records(RunStart)[0].time_limit
     assert (limit.duration_ns, limit.origin) == (1800 * NS_PER_S, "buildkite")
     assert limit.used_before_ns > 0  # the checkout
-    wait_for(lambda: not program.processes(), "the end of all the job's processes")
+    program.wait_for_no_process()
 
 
 def test_a_job_that_passes_uploads_its_reports_and_no_token(job, program, step_with):

@@ -98,7 +98,7 @@ def test_two_tasks_share_a_sampler_that_outlasts_the_first(cluster, program):
     assert uuids(report) == [cluster.drivers["node1"].gpus[0].uuid]
     assert report["memory_peak_bytes"] == 2 * GIB
     assert report["host"]["memory_peak_bytes"] > 200 << 20  # the ballast of both tasks
-    wait_for(lambda: not program.processes(), "the end of all the job's processes")
+    program.wait_for_no_process()
 
 
 def test_tasks_with_a_gpu_each_are_each_sampled_once(cluster, program):

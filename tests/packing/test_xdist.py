@@ -145,7 +145,7 @@ def test_ctrl_c_ends_a_run_in_which_a_worker_waits(program, gpu):
     wait_for(lambda: events(program, "waits"))
     os.killpg(process.pid, signal.SIGINT)
     assert "KeyboardInterrupt" in program.finish(process, 2).stdout
-    wait_for(lambda: not program.processes())
+    program.wait_for_no_process()
 
 
 @pytest.mark.parametrize("dist", ["loadgroup", "loadscope"])

@@ -120,7 +120,7 @@ def test_commands_that_outlive_the_one_they_joined_are_still_sampled(simulated):
     for job in others:
         simulated.finish(job)
     assert [end.exit_status for end in simulated.records(End)] == [0] * len(simulated.records(RunStart))
-    wait_for(lambda: not simulated.processes())
+    simulated.wait_for_no_process()
 
 
 def test_a_sampler_that_was_stopped_is_not_started_again(simulated):

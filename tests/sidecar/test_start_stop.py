@@ -18,7 +18,7 @@ def test_both_can_be_repeated(simulated):
         done = simulated.run("stop", "--exit-status", "3")
         assert (done.stdout, "Simulated GPU" in done.stderr) == ("", True)
     assert [(end.reason, end.exit_status) for end in simulated.records(End)] == [("stop", 3)]
-    wait_for(lambda: not simulated.processes())
+    simulated.wait_for_no_process()
     assert {path.stat().st_mode & 0o077 for path in simulated.recording.rglob("*")} == {0}
 
 
@@ -28,7 +28,7 @@ def test_a_shell_finds_its_own_sampler_which_ends_with_it(simulated, shell):
     script = 'd=$(ci-gpu start 2>/dev/null; :); ci-gpu mark --strict "unit tests" && echo "$d"'
     jobs = [subprocess.Popen([shell, "-c", script], env=simulated.env, stdout=subprocess.PIPE) for _ in "ab"]
     directories = {job.communicate()[0].decode().strip() for job in jobs}
-    wait_for(lambda: not simulated.processes(), "the samplers to end")
+    simulated.wait_for_no_process()
     assert [[phase["name"] for phase in simulated.report(d)["phases"]] for d in directories] == [
         ["unit tests"]
     ] * 2
@@ -46,7 +46,7 @@ def test_stop_says_that_the_sampler_died_and_shows_what_it_recorded(simulated):
     simulated.run("start")
     simulated.wait_for_samples()
     simulated.close()
-    wait_for(lambda: not simulated.processes())
+    simulated.wait_for_no_process()
     stderr = simulated.run("stop").stderr
     assert "the sampler died" in stderr
     assert "Simulated GPU" in stderr

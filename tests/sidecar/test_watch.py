@@ -149,7 +149,7 @@ def test_a_hung_probe_dies_with_its_sidecar(program, nvidia):
     sidecar = program.watch()
     wait_for(lambda: hang.hits)
     sidecar.kill()
-    wait_for(lambda: not program.processes(), "the probe to end")
+    program.wait_for_no_process()
     assert program.report()["state"] == "killed"
 
 

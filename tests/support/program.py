@@ -16,12 +16,14 @@ from ci_gpu.cli.main import main
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.records import Sample
 from ci_gpu.recording.reader import open_recording
+from ci_gpu.system import procfs
 from tests.support.waiting import TIMEOUT_S, wait_for
 from tests.support.warm_start.client import WarmProcess, can_start_warm, command_server
 
 ROOT = Path(__file__).resolve().parents[2]
 # `Program.run` calls these in the test's process. `Program.start` always makes a real one.
 ONLY_READ_FILES = ("report", "check", "baseline", "compare", "plan", "overview", "rank")
+_KERNEL_THREADS_PARENT = 2
 
 
 def command_line(process):
@@ -30,6 +32,14 @@ def command_line(process):
         return process.cmdline()
     except psutil.Error:
         return []
+
+
+def _is_exiting(pid):
+    """Whether a process has lost its variables, which name its test, but may still have its files."""
+    process = procfs.running_stat(pid)
+    if process is None or process.parent_pid == _KERNEL_THREADS_PARENT:
+        return False
+    return not procfs.read_or_empty(pid, "cmdline")
 
 
 def need_program(name):
@@ -175,7 +185,19 @@ class Program:
             process for process in self.processes() if "ci_gpu.sampler.probe.main" in command_line(process)
         ]
 
+    def wait_for_no_process(self):
+        """Waits until all of this test's processes have ended, and have let go of their files and locks."""
+        wait_for(lambda: not self.processes(), "the end of all the test's processes")
+        for pid in set(psutil.pids()) - self._earlier_pids:
+            wait_for(lambda pid=pid: not _is_exiting(pid), f"the exit of process {pid}")
+
     def close(self):
-        for process in self.processes():
+        wait_for(lambda: not self._kill_all(), "the end of all the test's processes")
+
+    def _kill_all(self):
+        """Returns the processes that it found. One may have forked since."""
+        processes = self.processes()
+        for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.kill()
+        return processes

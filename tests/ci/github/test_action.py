@@ -11,6 +11,7 @@ import yaml
 
 from ci_gpu.model.records import End
 from ci_gpu.model.units import GIB
+from ci_gpu.system import procfs
 from tests.ci.github.runner import Runner
 from tests.ci.launcher.checkout import copy_checkout
 from tests.ci.podman import write_tool
@@ -40,7 +41,7 @@ def test_a_job_through_the_launcher_with_an_endpoint(simulated, launched, receiv
     assert (post.status, {name for name, _ in post.commands}) == (0, {"add-mask"})
     assert "Peak memory" in post.summary
     assert "error::a" in post.log
-    wait_for(lambda: not simulated.processes(), "the sidecar's end")
+    simulated.wait_for_no_process()
     spans = receiver.spans("ci.gpu.samples")
     assert {(s.trace_id, s.parent_span_id) for s in spans} == {
         ("5c89a9ce56397ace4b0fd1e7c1e458a5", "9065691a4a717534")
@@ -72,8 +73,9 @@ def test_a_sidecar_that_died_is_told_of_and_its_samples_are_sent(simulated, rece
     runner = Runner(simulated)
     main = runner.main(endpoint=receiver.url)
     follow(simulated, runner.env)
-    sidecars(simulated)[0].kill()
-    wait_for(lambda: not sidecars(simulated), "its death")
+    sidecar = sidecars(simulated)[0]
+    sidecar.kill()
+    wait_for(lambda: procfs.running_stat(sidecar.pid) is None, "its death")
     post = runner.post(main)
     assert (post.status, len(post.told("warning"))) == (0, 1)
     assert "died" in post.told("warning")[0]

@@ -146,7 +146,7 @@ def test_a_hung_install_is_given_up_and_leaves_nothing_running(launcher, index):
         "ran\n",
         "ci-gpu: cannot install: not done after 2 s (CI_GPU_INSTALL_TIMEOUT)\n",
     )
-    wait_for(lambda: not launcher.program.processes(), "the installer's end")
+    launcher.program.wait_for_no_process()
     assert not list(launcher.cache.glob("*building*"))
     launcher.run("mark", "a phase")  # these need no package, so they do not wait for one
     assert launcher.run("run", "--", "true", CI_GPU_DISABLED="1").stderr == ""

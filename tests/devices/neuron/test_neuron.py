@@ -226,7 +226,7 @@ def test_a_whole_job(machine):
     assert "reached 3.0 GiB" in refusal
     assert "1 new uncorrected ECC error" in refusal
     assert not [path for path in program.recording.rglob("*.jsonl") if INSTANCE_ID in path.read_text()]
-    wait_for(lambda: not program.processes(), "the tool's end")
+    program.wait_for_no_process()
 
 
 def test_doctor_names_the_missing_tool_and_pick_takes_free_neighbours(machine):

@@ -133,7 +133,7 @@ def test_without_the_library_nvidia_smi_takes_over_and_dies_with_the_sidecar(pro
     assert not [gap for gap in program.records(Gap) if gap.uuids]
     sidecar.kill()
     sidecar.communicate()
-    wait_for(lambda: not program.processes(), "the tool to end")
+    program.wait_for_no_process()
 
 
 def test_a_drivers_error_is_named_and_outlived(program, nvidia):
