@@ -15,15 +15,41 @@ from ci_gpu.export.exporter import Exporter
 
 timeouts.EXPORT_ENDS_S = timeouts.WATCHDOG_S = 1000
 Exporter.finish = lambda _, timeout_s: print(timeout_s, flush=True)
-main(["watch", "0"], os.environ)
+{}
+main(["watch", "{}"], os.environ)
+"""
+SLOW_LOG_SEARCH = """
+from ci_gpu.sidecar.logs import LogSearch
+from ci_gpu.system.clock import Clock
+
+def search(*_):
+    later_ns = Clock().now_ns() + 2000 * 10**9
+    Clock.now_ns = lambda _: later_ns
+    print("searched")
+    return []
+
+LogSearch.errors = search
 """
 
 
 def test_it_gets_its_own_limit_however_much_time_is_left(simulated, receiver):
     env = simulated.env | {"CI_GPU_ENDPOINT": receiver.url}
-    with subprocess.Popen([sys.executable, "-c", WATCHED], env=env, stdout=subprocess.PIPE) as sidecar:
+    command = [sys.executable, "-c", WATCHED.format("", 0)]
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as sidecar:
         simulated.wait_for_samples()
         sidecar.terminate()
+        assert float(sidecar.stdout.readline()) == timeouts.LAST_EXPORT_S
+
+
+def test_it_loses_no_time_to_a_search_of_the_logs(simulated, receiver):
+    env = simulated.env | {"CI_GPU_ENDPOINT": receiver.url, "CI_GPU_LOGS": "job.log"}
+    job = subprocess.Popen(["sleep", "600"], env=env)
+    command = [sys.executable, "-c", WATCHED.format(SLOW_LOG_SEARCH, job.pid)]
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as sidecar:
+        simulated.wait_for_samples()
+        job.kill()
+        job.wait()
+        assert sidecar.stdout.readline() == "searched\n"
         assert float(sidecar.stdout.readline()) == timeouts.LAST_EXPORT_S
 
 
