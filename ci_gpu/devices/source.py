@@ -15,6 +15,7 @@ from ci_gpu.model.metrics import Reading
 from ci_gpu.model.records import Fault
 
 MetricValues = dict[str, Any]  # keyed by `Reading` field name
+NO_VALUES: MetricValues = dict.fromkeys(Reading._fields)  # to be copied, which keeps the fields' order
 Sensor = Callable[[MetricValues], None]
 """A function that reads extra metrics, in about one driver call, into a device's values for this tick."""
 
@@ -90,9 +91,20 @@ class Source(ABC):
         reading may be older than this call, its `read_start_ns` and `read_end_ns` say when it was taken.
         """
 
+    def value_reader(self, device: Device) -> Callable[[], MetricValues]:
+        """Returns a function that does `read` for one device, and gives all of the reading's fields by name.
+
+        It is called once for each device. A source may override it, to save making a `Reading` at each tick.
+        """
+        return lambda: self.read((device,))[0]._asdict()
+
     def sensors(self, device: Device) -> Sequence[Sensor]:
         """Returns the functions that read the device's other metrics. It is called once for each device."""
         return ()
+
+    def all_sensors(self, device: Device) -> Sensor | None:
+        """Returns one function that does the work of the device's `sensors` faster, if there is one."""
+        return None
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
         """Yields the fixed facts about a device that `discover` left out, about one driver call at a time.

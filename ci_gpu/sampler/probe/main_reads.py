@@ -2,13 +2,13 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
-from ci_gpu.devices.source import DevicesChanged, Source
+from ci_gpu.devices.source import DevicesChanged, MetricValues, Source
 from ci_gpu.model.devices import Device
-from ci_gpu.model.metrics import Reading, Status
-from ci_gpu.model.records import MemoryReads, Sample
+from ci_gpu.model.metrics import Status
+from ci_gpu.model.records import MemoryReads
 from ci_gpu.model.units import MIB, NS_PER_MS, NS_PER_S
 from ci_gpu.sampler.probe.peaks import Peaks
 from ci_gpu.sampler.probe.processes import ProcessTracker
@@ -24,6 +24,12 @@ _IN_USE_BYTES = 32 * MIB
 _IN_USE_FOR_NS = 30 * NS_PER_S
 
 
+SampleMetrics = dict[str, MetricValues]  # by UUID
+# A sample in the making: its time, its values, and how long they took to read. It is made at each tick, and a
+# plain tuple saves a call.
+Draft = tuple[int, SampleMetrics, int]
+
+
 class MainReads:
     """Reads each device's utilization and memory, and keeps its process list up to date.
 
@@ -32,26 +38,23 @@ class MainReads:
 
     def __init__(self, source: Source, processes: ProcessTracker, peaks: Peaks) -> None:
         self.call_ns = 0  # how long a call into this driver usually takes
+        self.is_quick = True  # Whether the driver is so fast that only a busy host can delay a tick.
         self.has_listed = False  # Whether the latest sample spent time listing processes.
         self._source = source
         self._processes = processes
         self._peaks = peaks
         self._now_ns = source.host.clock.now_ns
         self._working_on = source.host.working_on
+        self._readers: dict[str, Callable[[], MetricValues]] = {}  # by UUID
         self._durations_ns: deque[int] = deque(maxlen=_REMEMBERED_DURATIONS)  # of the latest readings
         self._turn = 0  # the position of the device that is read first in the next tick
         self._idle_turn = 0  # The same for the idle devices, in reads between ticks.
         self._last_in_use_ns: dict[str, int] = {}  # by UUID
 
-    @property
-    def is_quick(self) -> bool:
-        """Whether the driver is so fast that only a busy host can delay a tick."""
-        return self.call_ns < _QUICK_CALL_NS
-
-    def read_sample(self, devices: Sequence[Device], until_ns: float) -> Sample:
+    def read_sample(self, devices: Sequence[Device], until_ns: float) -> Draft:
         """Reads as many of the devices as there is time for, and at least one."""
         if not devices:
-            return Sample(self._now_ns(), ())
+            return self._now_ns(), {}, 0
         if self._source.reads_all_at_once:
             return self._read_all_at_once(devices)
         return self._read_in_turn(devices, until_ns)
@@ -106,44 +109,49 @@ class MainReads:
         chosen_idle = [idle[(self._idle_turn + step) % len(idle)] for step in range(idle_count)]
         return [*in_use, *chosen_idle]
 
-    def _read_in_turn(self, devices: Sequence[Device], until_ns: float) -> Sample:
+    def _read_in_turn(self, devices: Sequence[Device], until_ns: float) -> Draft:
         """Reads one device after another, starting with the one that the last tick had no time for."""
-        readings: list[Reading] = []
+        metrics: SampleMetrics = {}
         first = self._turn % len(devices)
         is_slow = False
         self.has_listed = False
         start_ns = self._now_ns()
         before_ns = start_ns
         times_ns = [start_ns]  # Each reading was taken between two neighbours in this list.
-        for device in (*devices[first:], *devices[:first]):
+        for device in (*devices[first:], *devices[:first]) if first else devices:
             may_be_late = is_slow or before_ns > until_ns  # On a quick driver, this skips a call per device.
-            if may_be_late and self._must_stop(len(readings), before_ns, until_ns):
+            if may_be_late and self._must_stop(len(metrics), before_ns, until_ns):
                 break
-            self._working_on(device.uuid)
-            [reading] = self._source.read((device,))
+            uuid = device.uuid
+            if uuid not in self._readers:
+                self._readers[uuid] = self._source.value_reader(device)
+            self._working_on(uuid)
+            values = self._readers[uuid]()
             after_ns = self._now_ns()
             self._durations_ns.append(after_ns - before_ns)
-            if not readings or after_ns - before_ns > _QUICK_CALL_NS:
+            if not metrics or after_ns - before_ns > _QUICK_CALL_NS:
                 median_ns = sorted(self._durations_ns)[(len(self._durations_ns) - 1) // 2]
                 self.call_ns = median_ns // _CALLS_PER_READING
+                self.is_quick = self.call_ns < _QUICK_CALL_NS
                 is_slow = not self.is_quick
-            if self._follow_memory(device, reading.memory_used_bytes, reading.status, start_ns):
+            if self._follow_memory(device, values["memory_used_bytes"], values["status"], start_ns):
                 listed_ns = self._now_ns()
                 until_ns += self._extra_time_for_listing_ns(listed_ns - after_ns)
                 after_ns = listed_ns
-            readings.append(reading)
+            metrics[uuid] = values
             times_ns.append(after_ns)
             before_ns = after_ns
-        has_read_all = len(readings) == len(devices)
-        self._turn = 0 if has_read_all else (first + len(readings)) % len(devices)
+        has_read_all = len(metrics) == len(devices)
+        self._turn = 0 if has_read_all else (first + len(metrics)) % len(devices)
         duration_ns = before_ns - start_ns
         if duration_ns > _ONE_MOMENT_NS:
-            for turn, (read_start_ns, read_end_ns) in enumerate(pairwise(times_ns)):
-                readings[turn] = readings[turn]._replace(read_start_ns=read_start_ns, read_end_ns=read_end_ns)
+            for values, (read_start_ns, read_end_ns) in zip(
+                metrics.values(), pairwise(times_ns), strict=True
+            ):
+                values.update(read_start_ns=read_start_ns, read_end_ns=read_end_ns)
         if first > 0:  # Restore the devices' order.
-            wrapped_at = len(devices) - first
-            readings = readings[wrapped_at:] + readings[:wrapped_at]
-        return Sample(start_ns, tuple(readings), duration_ns)
+            metrics = {device.uuid: metrics[device.uuid] for device in devices if device.uuid in metrics}
+        return start_ns, metrics, duration_ns
 
     def _must_stop(self, read_count: int, now_ns: int, until_ns: float) -> bool:
         """Whether the tick has no time for another device."""
@@ -160,20 +168,20 @@ class MainReads:
         self.has_listed = True
         return min(listing_ns, _MAX_CALLS_PER_LISTING * self.call_ns)
 
-    def _read_all_at_once(self, devices: Sequence[Device]) -> Sample:
+    def _read_all_at_once(self, devices: Sequence[Device]) -> Draft:
         """Reads a source, such as a tool, that answers for all devices together."""
         start_ns = self._now_ns()
         self._working_on("")
         by_uuid = {device.uuid: device for device in devices}
-        readings = []
+        metrics = {}
         for reading in self._source.read(devices):
             before_ns = self._now_ns()
             self._follow_memory(by_uuid[reading.uuid], reading.memory_used_bytes, reading.status, start_ns)
             listed_ns = self._now_ns()
             if listed_ns - before_ns > _ONE_MOMENT_NS:  # The listing needed another run of the tool.
                 reading = reading._replace(read_end_ns=listed_ns)
-            readings.append(reading)
-        return Sample(start_ns, tuple(readings), self._now_ns() - start_ns)
+            metrics[reading.uuid] = reading._asdict()
+        return start_ns, metrics, self._now_ns() - start_ns
 
     def _follow_memory(
         self, device: Device, used_bytes: int | None, status: Status | None, time_ns: int

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from ci_gpu.devices.common.stand_by import StandBy
 from ci_gpu.devices.source import Source
 from ci_gpu.model.devices import Device
-from ci_gpu.model.records import GapReason
+from ci_gpu.model.records import GapReason, Sample
 from ci_gpu.model.units import NS_PER_MS, NS_PER_S
 from ci_gpu.sampler.probe.channel import ProbeChannel
+from ci_gpu.sampler.probe.main_reads import SampleMetrics
 from ci_gpu.sampler.probe.mask_watch import MaskWatch
 from ci_gpu.sampler.probe.ownership import Ownership
-from ci_gpu.sampler.probe.sample_builder import SampleMetrics
 from ci_gpu.sampler.probe.schedule import TickSchedule
 from ci_gpu.sampler.probe.source_reads import SourceReads
 from ci_gpu.sampler.protocol import (
@@ -168,12 +168,13 @@ class Poller:
 
     def _tick(self, schedule: TickSchedule) -> None:
         tick_ns = schedule.take_tick()
-        sample = self._main.read_sample(self._devices, tick_ns + schedule.interval_ns * _MAIN_READS_SHARE)
-        self._next_memory_ns = self._now_ns() - sample.duration_ns + self._peak_interval_ns
-        metrics = self._reads.builder.metrics_of(sample)
+        until_ns = tick_ns + schedule.interval_ns * _MAIN_READS_SHARE
+        time_ns, metrics, duration_ns = self._main.read_sample(self._devices, until_ns)
+        self._next_memory_ns = self._now_ns() - duration_ns + self._peak_interval_ns
+        self._reads.peaks.add_to(metrics)
         self._reads.read_events()
         self._read_sensors(metrics, schedule.next_tick_ns)
-        sample = self._reads.builder.completed(sample, metrics)
+        sample = Sample(time_ns, self._reads.builder.readings(metrics), duration_ns)
         self._reads.peaks.flush()
         self._inventory.send_if_complete()
         # Devices read one by one are omitted only for lack of time, whereas a tool may have failed to answer.

@@ -1,4 +1,4 @@
-"""Puts a sample together from the main reads, the sensors, the peaks and the stand-by sources."""
+"""Makes a sample's readings from the values that were read, and from the stand-by sources."""
 
 from collections.abc import Sequence
 
@@ -6,16 +6,13 @@ from ci_gpu.devices.common.stand_by import StandBy
 from ci_gpu.devices.source import MetricValues, Source
 from ci_gpu.model.devices import Device
 from ci_gpu.model.metrics import Reading
-from ci_gpu.model.records import Sample
 from ci_gpu.sampler.probe.fill_in import FillIn
+from ci_gpu.sampler.probe.main_reads import SampleMetrics
 from ci_gpu.sampler.probe.optional_reads import OptionalReads
-from ci_gpu.sampler.probe.peaks import Peaks
-
-SampleMetrics = dict[str, MetricValues]  # by UUID
 
 
 class SampleBuilder:
-    """Opens a sample's readings for the sensors to add to, and then checks and completes them."""
+    """Checks and completes a tick's values, and turns them into readings."""
 
     def __init__(
         self,
@@ -23,11 +20,10 @@ class SampleBuilder:
         devices: Sequence[Device],
         stand_bys: Sequence[StandBy],
         optional: OptionalReads,
-        peaks: Peaks,
     ) -> None:
         self._sensors = optional.sensors
         self._inventory = optional.inventory
-        self._peaks = peaks
+        self._has_stand_bys = bool(stand_bys)
         self._fill_in = FillIn(
             source,
             devices,
@@ -36,25 +32,15 @@ class SampleBuilder:
             self._inventory.is_believable_power,
         )
         self._energy_j: dict[str, float] = {}  # by UUID: its counter's latest value
-        self._reused_metrics: SampleMetrics = {device.uuid: {} for device in devices}  # reused at each tick
 
-    def metrics_of(self, sample: Sample) -> SampleMetrics:
-        """Copies a sample's readings into dictionaries, to which sensors and other sources can add."""
-        metrics = {}
-        for reading in sample.readings:
-            values = self._reused_metrics[reading.uuid]
-            values.update(zip(Reading._fields, reading))  # noqa: B905 - `strict` makes it slower
-            metrics[reading.uuid] = values
-        self._peaks.add_to(metrics)
-        return metrics
-
-    def completed(self, sample: Sample, metrics: SampleMetrics, wait_s: float | None = None) -> Sample:
-        """Builds the final sample from `metrics`, dropping implausible values and filling in missing ones."""
+    def readings(self, metrics: SampleMetrics, wait_s: float | None = None) -> tuple[Reading, ...]:
+        """Builds the readings from `metrics`, dropping implausible values and filling in missing ones."""
         for uuid, values in metrics.items():
             power_w = values["power_w"]
             if power_w is not None and not self._inventory.is_believable_power(uuid, power_w):
                 values["power_w"] = None
-        self._fill_in.complete(metrics, self._sensors.sensed, wait_s)
+        if self._has_stand_bys:
+            self._fill_in.complete(metrics, self._sensors.sensed, wait_s)
         self._sensors.sensed.clear()
         readings = []
         for uuid, values in metrics.items():
@@ -64,7 +50,7 @@ class SampleBuilder:
                     values["energy_j"] = None  # A counter that does not advance under load is invalid.
                 self._energy_j[uuid] = energy_j
             readings.append(tuple.__new__(Reading, values.values()))  # far faster than Reading(**values)
-        return Sample(sample.time_ns, tuple(readings), sample.duration_ns)
+        return tuple(readings)
 
 
 def _is_under_load(values: MetricValues) -> bool:

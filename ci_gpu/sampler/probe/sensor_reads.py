@@ -16,12 +16,16 @@ class SensorReads:
         self._now_ns = source.host.clock.now_ns
         self._working_on = source.host.working_on
         self._sensors_by_uuid: dict[str, Sequence[Sensor]] = {}
+        self._quickest_by_uuid: dict[str, Sequence[Sensor]] = {}  # the fewest functions that read them all
         self._turns: deque[tuple[str, Sensor]] = deque()  # in turn order
 
     def use(self, devices: Sequence[Device], new_devices: Sequence[Device]) -> None:
         """Switches to reading `devices`. `new_devices` are those that have not been read before."""
         for device in new_devices:
-            self._sensors_by_uuid[device.uuid] = self._source.sensors(device)
+            sensors = self._source.sensors(device)
+            all_sensors = self._source.all_sensors(device)
+            self._sensors_by_uuid[device.uuid] = sensors
+            self._quickest_by_uuid[device.uuid] = (all_sensors,) if all_sensors else sensors
         self._turns = deque()
         for device in devices:
             self._turns.extend((device.uuid, sensor) for sensor in self._sensors_by_uuid[device.uuid])
@@ -48,6 +52,6 @@ class SensorReads:
         for uuid, values in metrics.items():
             if values["status"] != "lost" and self._now_ns() < until_ns:
                 self._working_on(uuid)
-                for sensor in self._sensors_by_uuid[uuid]:
+                for sensor in self._quickest_by_uuid[uuid]:
                     sensor(values)
                 self.sensed.add(uuid)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ci_gpu.devices.common.stand_by import StandBy
 from ci_gpu.devices.source import Source
 from ci_gpu.model.devices import Device, Health
+from ci_gpu.model.records import Sample
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.sampler.probe.channel import ProbeChannel
 from ci_gpu.sampler.probe.main_reads import MainReads
@@ -37,7 +38,7 @@ class SourceReads:
         self.processes = ProcessTracker(source, ownership, channel.send)
         self.main = MainReads(source, self.processes, self.peaks)
         self.optional = OptionalReads(source, devices, channel.send)
-        self.builder = SampleBuilder(source, devices, stand_bys, self.optional, self.peaks)
+        self.builder = SampleBuilder(source, devices, stand_bys, self.optional)
         self._health = self.optional.health
         self._source = source
         self._channel = channel
@@ -58,14 +59,13 @@ class SourceReads:
         budget = self._source.host.lock_budget
         budget.is_lifted = not self._has_looked  # the first look lists every device's processes
         self._has_looked = True
-        sample = self.main.read_sample(devices, math.inf)
+        time_ns, metrics, duration_ns = self.main.read_sample(devices, math.inf)
         budget.is_lifted = False
         self.read_events()
         # Reread health, because the driver may report that a lost device needs a reset.
-        if any(reading.status == "lost" for reading in sample.readings):
+        if any(values["status"] == "lost" for values in metrics.values()):
             self._health.begin_round(not_before_ns=0)
         self._step_health(math.inf)
-        metrics = self.builder.metrics_of(sample)
         sensors = self.optional.sensors.read_in_turn(metrics)
         until_ns = self._now_ns() + optional_s * NS_PER_S
         while self._now_ns() < until_ns:
@@ -73,8 +73,10 @@ class SourceReads:
             if not has_read_sensor and not self.optional.has_steps:
                 break
             self.optional.step()
-        sample = self.builder.completed(sample, metrics, min(optional_s, timeouts.FILL_IN_S))
-        self._channel.send(TickResult(sample.time_ns, "suspended", "timeout", sample))
+        readings = self.builder.readings(metrics, min(optional_s, timeouts.FILL_IN_S))
+        self._channel.send(
+            TickResult(time_ns, "suspended", "timeout", Sample(time_ns, readings, duration_ns))
+        )
 
     def read_last(self, devices: Sequence[Device], *, reads_memory: bool) -> None:
         """Reads events and health once more, before the driver is released.

@@ -70,6 +70,10 @@ class JetsonNvml(NvmlSource):
             for reading in super().read(devices)
         ]
 
+    # NVML's fast paths would bypass this class's `read` and `sensors`.
+    value_reader = Source.value_reader
+    all_sensors = Source.all_sensors
+
     def read_memory(self, device: Device) -> int | None:
         """Reads the used bytes from /proc/meminfo."""
         return self._board.used_bytes()

@@ -8,12 +8,9 @@ from ci_gpu.devices.nvidia.nvml.handle import Handle
 from ci_gpu.devices.nvidia.nvml.pacer import Pacer
 from ci_gpu.devices.nvidia.nvml.processes import NvmlProcessLists
 from ci_gpu.devices.nvidia.nvml.queries import MEMORY, UTILIZATION, FastQuery
-from ci_gpu.devices.source import DevicesChanged
+from ci_gpu.devices.source import NO_VALUES, DevicesChanged, MetricValues
 from ci_gpu.model.devices import Device, Process
-from ci_gpu.model.metrics import Reading, Status
-
-# The total, free and used bytes. A plain tuple, since one is made at each tick and often between ticks.
-MemoryBytes = tuple[int, ...]
+from ci_gpu.model.metrics import Status
 
 
 class DeviceReader(ABC):
@@ -25,13 +22,14 @@ class DeviceReader(ABC):
         self.gpu_instance: int | None = None
         self._process_lists: NvmlProcessLists | None = None
         self.needs_reset = False  # True if the latest read failed because the GPU needs a reset
+        self._no_values = NO_VALUES | {"uuid": device.uuid}
 
     @abstractmethod
-    def read(self) -> Reading:
+    def read(self) -> MetricValues:
         """Reads the device for a tick. Raises DevicesChanged if it has become another kind of device."""
 
-    def memory(self) -> MemoryBytes | None:
-        """Reads only the device's memory. Returns None if that is unknown."""
+    def used_bytes(self) -> int | None:
+        """Reads only the device's used memory. Returns None if that is unknown."""
         return None
 
     def processes(self, used_bytes: int | None) -> list[Process] | None:
@@ -53,33 +51,27 @@ class GpuReader(DeviceReader):
         self._utilization = FastQuery(card, UTILIZATION)
         self._memory = FastQuery(card, MEMORY)
 
-    def read(self) -> Reading:
+    def read(self) -> MetricValues:
         """Reads utilization and memory, in two calls."""
         card = self.card
-        uuid = self.device.uuid
+        values = self._no_values.copy()
         rates = self._utilization.ask()
         self.needs_reset = card.error == pynvml.NVML_ERROR_RESET_REQUIRED
-        utilization = None
-        status = None
         if not rates:
-            status = card.status
-            if status == "lost":  # stop here, as each further call could take seconds
-                return Reading(uuid, status="lost")
+            values["status"] = card.status
+            if card.status == "lost":  # stop here, as each further call could take seconds
+                return values
             if is_mig_on(card):
                 raise DevicesChanged
         elif rates[0] <= 100:
-            utilization = rates[0]
-        memory = read_memory(self._memory)
-        if memory is None:
-            return Reading(uuid, utilization, status=card.status or status)
-        total_bytes, free_bytes, used_bytes = memory
-        return Reading(
-            uuid, utilization, used_bytes, total_bytes, memory_free_bytes=free_bytes, status=status
-        )
+            values["utilization"] = rates[0]
+        if not add_memory(self._memory, values):
+            values["status"] = card.status or values["status"]
+        return values
 
-    def memory(self) -> MemoryBytes | None:
-        """Reads the GPU's memory, in one call."""
-        return read_memory(self._memory)
+    def used_bytes(self) -> int | None:
+        """Reads the GPU's used memory, in one call."""
+        return read_used_bytes(self._memory)
 
 
 class UnidentifiedReader(DeviceReader):
@@ -95,7 +87,7 @@ class UnidentifiedReader(DeviceReader):
         self.needs_reset = opener is not None and opener.error == pynvml.NVML_ERROR_RESET_REQUIRED
         self._status: Status = "error"
 
-    def read(self) -> Reading:
+    def read(self) -> MetricValues:
         """Returns only a status, and periodically retries opening the GPU."""
         if self._opener and self._retry.take_turn():
             handle = self._opener
@@ -105,7 +97,7 @@ class UnidentifiedReader(DeviceReader):
                     raise DevicesChanged
             self._status = handle.status or "error"
             self.needs_reset = handle.error == pynvml.NVML_ERROR_RESET_REQUIRED
-        return Reading(self.device.uuid, status=self._status)
+        return self._no_values | {"status": self._status}
 
 
 def is_mig_on(card: Handle) -> bool:
@@ -117,12 +109,22 @@ def is_mig_on(card: Handle) -> bool:
     return bool(current_mode == pynvml.NVML_DEVICE_MIG_ENABLE)
 
 
-def read_memory(query: FastQuery) -> MemoryBytes | None:
-    """Runs a memory query. Returns None if it fails or its result is implausible."""
+def add_memory(query: FastQuery, values: MetricValues) -> bool:
+    """Adds the answer of a memory query to `values`. Returns False if it fails or is implausible."""
     memory = query.ask()
     if not memory:
-        return None
-    total_bytes, _, used_bytes = memory
+        return False
+    total_bytes, free_bytes, used_bytes = memory
     if total_bytes == 0 or used_bytes > total_bytes:
-        return None
-    return memory
+        return False
+    values["memory_total_bytes"] = total_bytes
+    values["memory_free_bytes"] = free_bytes
+    values["memory_used_bytes"] = used_bytes
+    return True
+
+
+def read_used_bytes(query: FastQuery) -> int | None:
+    """Runs a memory query, and returns the used memory if that is known."""
+    values: MetricValues = {}
+    add_memory(query, values)
+    return values.get("memory_used_bytes")

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import pynvml
 
@@ -17,8 +17,8 @@ from ci_gpu.devices.nvidia.nvml.inventory import read_inventory, read_library_in
 from ci_gpu.devices.nvidia.nvml.mig import MigLayout, SliceReader, SplitGpuReader
 from ci_gpu.devices.nvidia.nvml.pacer import Pacer
 from ci_gpu.devices.nvidia.nvml.sample_ring import SampleRing
-from ci_gpu.devices.nvidia.nvml.sensors import sensors
-from ci_gpu.devices.source import Absent, Sensor, SourceError
+from ci_gpu.devices.nvidia.nvml.sensors import CardSensors
+from ci_gpu.devices.source import Absent, SourceError
 from ci_gpu.model.devices import Device, Health, Inventory
 
 _SOURCE = "nvml"
@@ -40,13 +40,14 @@ class Driver:
             if error.value in _NO_GPU:
                 raise Absent(f"NVML: {error}") from None
             raise SourceError(f"NVML: {error}") from None
-        self._session = NvmlSession(library, host, now_s)
+        self._session = NvmlSession(library, host, now_s, outputs={})
         self._slow_period_s = slow_period_s
         # A mean over a longer window would include time from a gap.
         self._longest_window_s = 2 * host.interval_s + 1
         self._library = Handle(self._session)
         self._rings: list[SampleRing] = []
         self._gpms: list[Gpm] = []
+        self._sensors: dict[str, CardSensors] = {}  # by UUID
         self._recovery_read_ns: dict[str, int] = {}  # when the recovery action was last read, by UUID
         self.readers: dict[str, DeviceReader] = {}
         self.events = NvmlEvents(self._library)
@@ -68,17 +69,19 @@ class Driver:
             raise Absent("NVML shows no GPU that this process may open")
         return [reader.device for reader in self.readers.values()]
 
-    def sensors(self, device: Device) -> Sequence[Sensor]:
+    def sensors(self, device: Device) -> CardSensors | None:
         """Returns the sensors of a whole GPU.
 
         Other devices get no sensors, because a split GPU's sensors would include other jobs' slices.
         """
         reader = self.readers[device.uuid]
         if not isinstance(reader, GpuReader):
-            return ()
-        gpm = Gpm(reader.card, None, self._longest_window_s)
-        self._gpms.append(gpm)
-        return *sensors(reader.card, SampleRing(reader.card, self._rings)), gpm.read_sensor
+            return None
+        if device.uuid not in self._sensors:
+            gpm = Gpm(reader.card, None, self._longest_window_s)
+            self._gpms.append(gpm)
+            self._sensors[device.uuid] = CardSensors(reader.card, SampleRing(reader.card, self._rings), gpm)
+        return self._sensors[device.uuid]
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
         """Yields the parts of a device's inventory, each with the versions of the driver and of CUDA."""

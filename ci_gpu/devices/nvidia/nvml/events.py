@@ -58,12 +58,13 @@ class NvmlEvents:
         return card in self._registered and bool(self._registered[card] & _XID)
 
     def read(self, readers: Sequence[DeviceReader]) -> Iterator[Fault | Health]:
-        """Yields the faults and health changes from pending events for these devices, without duplicates."""
-        if not self._registered:
-            return
+        """Yields the faults and health changes of these devices, without duplicates.
+
+        It starts with the event that `take_event` has just read, and goes on with the pending ones.
+        """
         reported: list[Fault | Health] = []  # some XIDs repeat for each open channel
-        for _ in range(_MAX_EVENTS_PER_TICK):
-            if not self._take_event():
+        for count in range(_MAX_EVENTS_PER_TICK):
+            if count > 0 and not self.take_event():
                 return
             for reader in readers:
                 meaning = _meaning_for(reader, self._event)
@@ -71,9 +72,10 @@ class NvmlEvents:
                     reported.append(meaning)
                     yield meaning
 
-    def _take_event(self) -> bool:
-        """Reads the next event into `_event` without waiting, and returns whether there was one."""
-        assert self._set is not None
+    def take_event(self) -> bool:
+        """Reads the next event without waiting, and returns whether there was one."""
+        if self._set is None or not self._registered:
+            return False
         if self._set.call("nvmlEventSetWait_v2", self._event_pointer, 0):
             return True
         if self._set.error == pynvml.NVML_ERROR_UNKNOWN:

@@ -49,11 +49,13 @@ class Gpm:
         self._taken: list[tuple[float, object]] = []
         self._spare: list[object] = []  # allocated sample buffers that can be reused
         self._request: Any = None  # reused, as it takes many kilobytes
-        self._is_unsupported = False
+        self.is_unsupported = False
         self.is_warming_up = False  # True if counters work, but there is no pair of samples to compare
 
     def read(self) -> MetricValues:
         """Takes a sample, and returns each metric's mean since the newest sample that is old enough."""
+        if self.is_unsupported:  # saves six calls a tick on each card before Hopper
+            return {}
         self.is_warming_up = False
         sample = self._spare.pop() if self._spare else self._library.ask("nvmlGpmSampleAlloc")
         if sample is None:
@@ -61,7 +63,7 @@ class Gpm:
         now_s = self._card.now_s()
         if not self._card.call(*self._sample_call, sample):
             self._spare.append(sample)
-            self._is_unsupported = self._card.is_unsupported
+            self.is_unsupported = self._card.is_unsupported
             return {}
         self._taken.append((self._card.now_s(), sample))
         while len(self._taken) > 1 and now_s - self._taken[1][0] > _MIN_WINDOW_S:
@@ -72,8 +74,6 @@ class Gpm:
 
     def read_sensor(self, metrics: MetricValues) -> None:
         """Adds a whole GPU's counters to `metrics`, except utilization, which must match nvidia-smi's."""
-        if self._is_unsupported:  # saves six calls a tick on each card before Hopper
-            return
         if counted := self.read():
             counted.pop("utilization", None)
             metrics.update(counted)

@@ -49,6 +49,7 @@ class NvmlSession(NamedTuple):
     library: ctypes.CDLL
     host: Host
     now_s: Callable[[], float]
+    outputs: dict[object, Any]  # the buffers that `FastQuery` shares between devices, by C function
 
 
 class Handle:
@@ -104,13 +105,16 @@ class Handle:
             return False
         self.error = pynvml.NVML_SUCCESS
         self._on_call()
-        if error := self.symbol(function)(*self.pointer, *arguments):
+        error = getattr(self.session.library, function, _missing_symbol)(*self.pointer, *arguments)
+        if error in _TRANSIENT:  # Each tick gets TIMEOUT for "no event", so this saves a call.
+            self.error = error
+        elif error:
             self.fail(error, function, arguments)
         return not error
 
     def symbol(self, function: str) -> Callable[..., int]:
         """Returns the library's C function, or a stand-in that fails if this driver lacks it."""
-        return getattr(self.session.library, function, lambda *_: pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+        return getattr(self.session.library, function, _missing_symbol)
 
     def is_refused(self, function: str, *arguments: object) -> bool:
         """Whether this call was refused earlier and is not yet due for a retry. If so, sets `error`."""
@@ -142,6 +146,12 @@ def _call_key(function: str, arguments: tuple[object, ...]) -> _CallKey:
     """
     first = arguments[0] if arguments else None
     return function, first if isinstance(first, int) else None
+
+
+def _missing_symbol(*_: object) -> int:
+    """Stands in for a C function that this driver lacks."""
+    error: int = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
+    return error
 
 
 def _missing(*_: object) -> None:

@@ -7,15 +7,14 @@ from typing import NamedTuple
 import pynvml
 
 from ci_gpu.devices.nvidia import identity
-from ci_gpu.devices.nvidia.nvml.device_reader import DeviceReader, MemoryBytes, is_mig_on, read_memory
+from ci_gpu.devices.nvidia.nvml.device_reader import DeviceReader, add_memory, is_mig_on, read_used_bytes
 from ci_gpu.devices.nvidia.nvml.gpm import Gpm
 from ci_gpu.devices.nvidia.nvml.handle import Handle
 from ci_gpu.devices.nvidia.nvml.pacer import Pacer
 from ci_gpu.devices.nvidia.nvml.processes import NvmlProcessLists
-from ci_gpu.devices.nvidia.nvml.queries import MEMORY, FastQuery
-from ci_gpu.devices.source import DevicesChanged
+from ci_gpu.devices.nvidia.nvml.queries import GPU_INSTANCE, MEMORY, UUID, FastQuery
+from ci_gpu.devices.source import DevicesChanged, MetricValues
 from ci_gpu.model.devices import Device, Process
-from ci_gpu.model.metrics import Reading, Status
 
 _STALE = (pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NOT_FOUND)
 
@@ -90,11 +89,11 @@ class SplitGpuReader(DeviceReader):
         super().__init__(device, card)
         self._layout = layout
 
-    def read(self) -> Reading:
+    def read(self) -> MetricValues:
         """Returns only a status, as the GPU's figures would include other jobs' slices."""
         self._layout.check()
         self.card.ask("nvmlDeviceGetMigMode")  # any call reveals whether the GPU is lost
-        return Reading(self.device.uuid, status="lost" if self.card.status == "lost" else "unsupported_mig")
+        return self._no_values | {"status": "lost" if self.card.status == "lost" else "unsupported_mig"}
 
 
 class SliceReader(DeviceReader):
@@ -114,34 +113,35 @@ class SliceReader(DeviceReader):
         self._layout = layout
         self._process_lists = NvmlProcessLists(part.handle, driver_version)
         self._memory = FastQuery(part.handle, MEMORY)
+        self._uuid = FastQuery(part.handle, UUID)
+        self._uuid_bytes = part.device.uuid.encode() + b"\0"
+        self._instance = FastQuery(part.handle, GPU_INSTANCE)
         self._counters: Gpm | None = None
         # The counters cover the whole GPU instance, so skip them if another slice shares the instance.
         if part.gpu_instance is not None and layout.is_whole_instance(part):
             self._counters = Gpm(card, part.gpu_instance, longest_window_s)
 
-    def read(self) -> Reading:
+    def read(self) -> MetricValues:
         """Reads the slice's memory, and its utilization where the performance counters give that."""
-        uuid = self.device.uuid
         self._layout.check()
-        memory = read_memory(self._memory)
+        values = self._no_values.copy()
+        has_memory = add_memory(self._memory, values)
         self.needs_reset = self._handle.error == pynvml.NVML_ERROR_RESET_REQUIRED
-        if self._handle.status == "lost":
-            return Reading(uuid, status="lost")
-        metrics = self._counters.read() if self._counters else {}
-        if not self._is_still_ours() or memory is None:
-            return Reading(uuid, status="unavailable_mig_memory", **metrics)
-        total_bytes, free_bytes, used_bytes = memory
-        metrics.update(
-            memory_total_bytes=total_bytes, memory_free_bytes=free_bytes, memory_used_bytes=used_bytes
-        )
+        if not has_memory and self._handle.status == "lost":
+            return self._no_values | {"status": "lost"}
+        counted = self._counters.read() if self._counters else {}
+        if not self._is_still_ours() or not has_memory:
+            return self._no_values | counted | {"status": "unavailable_mig_memory"}
+        values |= counted
         is_warming_up = self._counters is not None and self._counters.is_warming_up
-        status: Status | None = None if "utilization" in metrics or is_warming_up else "mig_memory_only"
-        return Reading(uuid, status=status, **metrics)
+        if "utilization" not in counted and not is_warming_up:
+            values["status"] = "mig_memory_only"
+        return values
 
-    def memory(self) -> MemoryBytes | None:
-        """Reads the slice's memory, if the handle still refers to this slice."""
-        memory = read_memory(self._memory)
-        return memory if self._is_still_ours() else None
+    def used_bytes(self) -> int | None:
+        """Reads the slice's used memory, if the handle still refers to this slice."""
+        used_bytes = read_used_bytes(self._memory)
+        return used_bytes if self._is_still_ours() else None
 
     def processes(self, used_bytes: int | None) -> list[Process] | None:
         """Lists the slice's processes, if the handle still refers to this slice."""
@@ -159,11 +159,13 @@ class SliceReader(DeviceReader):
         After MIG is reconfigured, a handle is stale or refers to another slice. Both cases raise
         DevicesChanged. Ask after reading, since MIG may be reconfigured between any two calls.
         """
-        uuid = self._handle.ask("nvmlDeviceGetUUID")
-        if uuid is None and self._handle.error not in _STALE:
+        if not self._uuid.ask():
+            if self._handle.error in _STALE:
+                raise DevicesChanged
             return False
-        if uuid != self.device.uuid:
+        if not self._uuid.answer.startswith(self._uuid_bytes):
             raise DevicesChanged
-        if self._handle.ask("nvmlDeviceGetGpuInstanceId") not in (self.gpu_instance, None):
+        instance = self._instance.ask()
+        if instance and instance[0] != self.gpu_instance:
             raise DevicesChanged
         return True

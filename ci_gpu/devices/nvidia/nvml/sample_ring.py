@@ -74,10 +74,15 @@ class SampleRing:
             self._read_s = card.now_s()
         if card.error:
             return []
+        samples = memoryview(self._samples)[: self._count[0] * _SAMPLE.size].cast("B")
+        stamps = samples.cast("Q")[::2].tolist()
+        percents = samples.cast("I")[2::4].tolist()
+        if stamps and min(stamps) > since and max(percents) <= 100:  # the usual case, which saves the loop
+            self._cursor = max(stamps)
+            return percents
         percents = []
-        for stamp, percent in _SAMPLE.iter_unpack(self._samples.raw[: self._count[0] * _SAMPLE.size]):
+        for stamp, percent in _SAMPLE.iter_unpack(samples):
             if stamp > since and percent <= 100:
                 percents.append(percent)
-                if stamp > self._cursor:
-                    self._cursor = stamp
+                self._cursor = max(self._cursor, stamp)
         return percents

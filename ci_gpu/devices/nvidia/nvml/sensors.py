@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ci_gpu.devices.nvidia.nvml import queries
+from ci_gpu.devices.nvidia.nvml.gpm import Gpm
 from ci_gpu.devices.nvidia.nvml.handle import Handle
 from ci_gpu.devices.nvidia.nvml.inventory import read_power_limits
 from ci_gpu.devices.nvidia.nvml.pacer import Pacer
@@ -22,37 +23,50 @@ _SIMPLE = (  # the query, the metric that it gives, and what to divide its answe
 )
 
 
-def sensors(card: Handle, ring: SampleRing) -> Sequence[Sensor]:
-    """Returns the sensors of a whole GPU, in the order in which they are to be read."""
-    simple = [partial(_read, FastQuery(card, forms), name, divisor) for forms, name, divisor in _SIMPLE]
-    return *simple, _ThrottleSensor(card).read, ring.read
+class CardSensors:
+    """The sensors of a whole GPU. `steps` has one function for each, in the order in which they are read."""
 
-
-def _read(query: FastQuery, name: str, divisor: int | None, metrics: MetricValues) -> None:
-    answer = query.ask()
-    if not answer:
-        return
-    value = answer[0]
-    if value == 0 and name == "power_w":
-        return  # a card that answers never draws 0 W
-    metrics[name] = value / divisor if divisor else value
-
-
-class _ThrottleSensor:
-    """Reads why a GPU is throttled. It caches the clock and power limits, which are needed to decide that."""
-
-    def __init__(self, card: Handle) -> None:
+    def __init__(self, card: Handle, ring: SampleRing, gpm: Gpm) -> None:
         self._card = card
-        self._query = FastQuery(card, queries.THROTTLING)
+        self._on_call = card.session.host.on_call
+        self._ring = ring
+        self._gpm = gpm
+        self._simple = [(FastQuery(card, forms), name, divisor) for forms, name, divisor in _SIMPLE]
+        self._throttling = FastQuery(card, queries.THROTTLING)
+        # The clock and the power limits are kept, since they decide whether a cap slows the GPU down.
         self._clock_mhz: int | None = None
         self._limits: Inventory = {}
         self._limits_pacer = Pacer(_LIMITS_EVERY_S, card.now_s)
+        simple_steps = [partial(self._read_simple, [sensor]) for sensor in self._simple]
+        self.steps: Sequence[Sensor] = (*simple_steps, self._read_throttling, ring.read, gpm.read_sensor)
 
-    def read(self, metrics: MetricValues) -> None:
-        """Adds the throttle reasons to `metrics`."""
+    def read_all(self, metrics: MetricValues) -> None:
+        """Takes all the steps, in half of the Python calls."""
+        self._read_simple(self._simple, metrics)
+        self._read_throttling(metrics)
+        self._ring.read(metrics)
+        if not self._gpm.is_unsupported:
+            self._gpm.read_sensor(metrics)
+
+    def _read_simple(self, sensors: list[tuple[FastQuery, str, int | None]], metrics: MetricValues) -> None:
+        for query, name, divisor in sensors:
+            if query.has_failed:
+                answer = query.ask()
+            else:  # `ask` in place, which saves a call for each sensor
+                self._on_call()
+                error = query.symbol(*query.arguments)
+                answer = query.recover(error) if error else query.unpack(query.answer)
+            if not answer:
+                continue
+            value = answer[0]
+            if value == 0 and name == "power_w":
+                continue  # a card that answers never draws 0 W
+            metrics[name] = value / divisor if divisor else value
+
+    def _read_throttling(self, metrics: MetricValues) -> None:
         if metrics["clock_mhz"]:
             self._clock_mhz = metrics["clock_mhz"]
-        answer = self._query.ask()
+        answer = self._throttling.ask()
         if not answer:
             return
         bits = answer[0]

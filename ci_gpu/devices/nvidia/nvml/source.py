@@ -10,7 +10,7 @@ from ci_gpu.devices.host import Host
 from ci_gpu.devices.nvidia.driver_versions import lists_local_pids
 from ci_gpu.devices.nvidia.identity import card_placement
 from ci_gpu.devices.nvidia.nvml.binding import import_binding
-from ci_gpu.devices.source import Absent, DevicesChanged, Sensor, Source
+from ci_gpu.devices.source import Absent, DevicesChanged, MetricValues, Sensor, Source
 from ci_gpu.model.devices import Device, Health, Inventory, Process
 from ci_gpu.model.metrics import Reading
 from ci_gpu.model.records import Fault
@@ -56,11 +56,21 @@ class NvmlSource(Source):
 
     def read(self, devices: Sequence[Device]) -> list[Reading]:
         """Reads each device through the reader for its kind."""
-        return [self._driver.readers[device.uuid].read() for device in devices]
+        return [Reading(**self._driver.readers[device.uuid].read()) for device in devices]
+
+    def value_reader(self, device: Device) -> Callable[[], MetricValues]:
+        """Returns the reader's own function."""
+        return self._driver.readers[device.uuid].read
 
     def sensors(self, device: Device) -> Sequence[Sensor]:
         """Returns a whole GPU's sensors."""
-        return self._driver.sensors(device)
+        sensors = self._driver.sensors(device)
+        return sensors.steps if sensors else ()
+
+    def all_sensors(self, device: Device) -> Sensor | None:
+        """Returns the function that reads all of a whole GPU's sensors."""
+        sensors = self._driver.sensors(device)
+        return sensors.read_all if sensors else None
 
     def inventory(self, device: Device) -> Iterator[Inventory]:
         """Yields NVML's inventory of the device, merged with its card's inventory from sysfs."""
@@ -70,13 +80,9 @@ class NvmlSource(Source):
     def read_memory(self, device: Device) -> int | None:
         """Reads the used bytes of a GPU or a slice."""
         try:
-            memory = self._driver.readers[device.uuid].memory()
+            return self._driver.readers[device.uuid].used_bytes()
         except DevicesChanged:
             return None  # the next tick handles the change
-        if memory is None:
-            return None
-        _total_bytes, _free_bytes, used_bytes = memory
-        return used_bytes
 
     def read_processes(self, device: Device, used_bytes: int | None) -> list[Process] | None:
         """Lists the processes on a whole GPU or a slice."""
@@ -100,7 +106,10 @@ class NvmlSource(Source):
 
     def read_events(self, devices: Sequence[Device]) -> Iterator[Fault | Health]:
         """Yields the waiting events that concern these devices."""
-        return self._driver.events.read([self._driver.readers[device.uuid] for device in devices])
+        events = self._driver.events
+        if not events.take_event():  # the usual case, which saves a list and a generator
+            return iter(())
+        return events.read([self._driver.readers[device.uuid] for device in devices])
 
     def read_health(self, device: Device, not_before_ns: int) -> Iterator[Health]:
         """Yields ECC counts, row remaps and the recovery action."""
