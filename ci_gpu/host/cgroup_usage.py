@@ -14,6 +14,7 @@ from ci_gpu.system import procfs
 _NS_PER_US = 1000
 _LEAST_UNSEEN_NS = 20 * NS_PER_MS  # A smaller excess of cgroup CPU time over the tree's is ignored.
 _HIDDEN_PID = 0  # how a cgroup lists a process of another PID namespace
+_MAX_SKIPPED_REVIEWS = 5  # in a row, since a neighbour can also move to another cgroup
 _CONTROLLERS = {"cpu": "cpuacct", "memory": "memory", "disk": "blkio", "disk_wait": ""}  # by metric
 
 # By the cgroup's version.
@@ -84,10 +85,12 @@ class CgroupUsage:
         self._least_shared_bytes: int | None = None
         self._counts: dict[tuple[str, str], int] = {}  # by metric and counter: the latest value
         self._is_stacked: dict[bytes, bool] = {}  # by disk
+        self._sharer_pids: set[int] = set()  # a neighbour in each cgroup, if all of them are shared
+        self._skipped_reviews = 0
 
     def review(self, others: Callable[[], set[int]], bystanders: set[int]) -> None:
         """Rechecks which cgroups the job has to itself. `others` returns the pids of the job's neighbours."""
-        if not self._candidates:
+        if not self._candidates or self._is_still_shared():
             return
         foreign_pids = others() | {_HIDDEN_PID}
         by_folder = {cgroup.folder: cgroup for cgroup in self._candidates.values()}
@@ -95,11 +98,16 @@ class CgroupUsage:
         pids_by_folder = {folder: cgroup.pids() or {_HIDDEN_PID} for folder, cgroup in by_folder.items()}
         self.own = {}
         bystanders_inside = {}
+        sharer_pids = set()
         for metric, cgroup in self._candidates.items():
             pids = pids_by_folder[cgroup.folder]
             if foreign_pids.isdisjoint(pids):
                 self.own[metric] = cgroup
                 bystanders_inside[metric] = bystanders & pids
+            else:
+                sharer_pids.add(min(foreign_pids & pids))  # the oldest is the likeliest to stay
+        self._sharer_pids = set() if self.own or _HIDDEN_PID in sharer_pids else sharer_pids
+        self._skipped_reviews = 0
         self._counts = {key: count for key, count in self._counts.items() if key[0] in self.own}
         self._track_bystander_cpu(bystanders_inside.get("cpu", ()))
         self._bystander_memory_bytes = _anonymous_memory_bytes(bystanders_inside.get("memory", ()))
@@ -160,6 +168,13 @@ class CgroupUsage:
         if not total_us:
             return None
         return self._take_growth(("disk_wait", "time"), int(total_us) * _NS_PER_US)
+
+    def _is_still_shared(self) -> bool:
+        """Whether the neighbours that were in the cgroups live on. That saves listing every process."""
+        if not self._sharer_pids or self._skipped_reviews >= _MAX_SKIPPED_REVIEWS:
+            return False
+        self._skipped_reviews += 1
+        return all(map(procfs.running_stat, self._sharer_pids))
 
     def _take_growth(self, key: tuple[str, str], count: int | None) -> int | None:
         """Returns how much a counter has grown. None unless it was read both times, and was not reset."""

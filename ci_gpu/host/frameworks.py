@@ -31,7 +31,7 @@ class LoadedFrameworks:
     """
 
     def __init__(self) -> None:
-        self._used_shares: dict[str, float] = {}  # by UUID, at the latest tick
+        self._used_bytes: dict[str, int] = {}  # by UUID, at the latest tick
         self._has_jumped = False
         self._reader: threading.Thread | None = None
         self._results: deque[tuple[str, ...]] = deque()
@@ -39,13 +39,17 @@ class LoadedFrameworks:
     def notice(self, readings: Iterable[Reading]) -> None:
         """Checks one tick's readings for a jump of memory."""
         for reading in readings:
-            if reading.memory_used_bytes is None or not reading.memory_total_bytes:
+            used_bytes = reading.memory_used_bytes
+            earlier_bytes = self._used_bytes.get(reading.uuid)
+            if used_bytes is None or used_bytes == earlier_bytes:
                 continue
-            share = reading.memory_used_bytes / reading.memory_total_bytes
-            rise = share - self._used_shares.get(reading.uuid, share)
-            if share >= _FULL_SHARE and rise >= _JUMP_SHARE:
+            self._used_bytes[reading.uuid] = used_bytes
+            total_bytes = reading.memory_total_bytes
+            if earlier_bytes is None or not total_bytes:
+                continue
+            is_full = used_bytes >= _FULL_SHARE * total_bytes
+            if is_full and used_bytes - earlier_bytes >= _JUMP_SHARE * total_bytes:
                 self._has_jumped = True
-            self._used_shares[reading.uuid] = share
 
     def scan(self, processes: Iterable[JobProcess]) -> None:
         """Starts a scan, if memory has jumped and no earlier scan is still running."""

@@ -14,6 +14,7 @@ _LEAST_CHANGE_PAGES = 256  # Memory is reread only after the resident size chang
 # Positions among the words of /proc/PID/io.
 _READ_BYTES_WORD = 9
 _WRITE_BYTES_WORD = 11
+_USED_STAT_FIELDS = 22  # those after the name, up to the resident size
 
 
 class InheritingCounter:
@@ -29,6 +30,11 @@ class InheritingCounter:
         # Usage of exited children that is counted already, but has not reached this counter.
         self._expected = 0
         self._is_overdue = False  # Whether some of `_expected` was still missing at the last read.
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether no exited child's usage is still to arrive."""
+        return not self._expected
 
     def take_new(self, value: int) -> int:
         """Given the counter's current value, returns the part of its growth that is not yet counted."""
@@ -61,6 +67,7 @@ class JobProcess:
         self.own_cpu_ns = 0
         self.urgency = math.inf  # The priority of reading its /proc files. Infinity means at the next tick.
         self.is_parent = False
+        self.only_polls = False  # whether it used next to no CPU time when it last ran
         # The name of the descendant that was last seen busy, and the tick at which it was seen.
         self.working_descendant: str | None = None
         self.working_descendant_tick = 0
@@ -73,6 +80,40 @@ class JobProcess:
         # The memory that it has shared with its parent since the fork.
         self._inherited_bytes: int | None = None
         self._pages_at_last_read = -_LEAST_CHANGE_PAGES
+        self._stat_path = f"/proc/{stat.pid}/stat"
+        self._io_path = f"/proc/{stat.pid}/io"
+        self._stat_text = b""
+        self._io_text = b""
+        # The start of `stat` and the end of `io`, which hold all that is used. None if they must be parsed.
+        self.known_texts: tuple[bytes, bytes] | None = None
+
+    def is_unchanged(self, files: OpenFiles) -> bool:
+        """Whether its files still have the `known_texts`, as is usual for a process that only polls.
+
+        That saves parsing them, and everything that follows from a change.
+        """
+        if self.known_texts is None or not self.only_polls:
+            return False
+        stat_start, io_end = self.known_texts
+        if not files.read_page(self._stat_path).startswith(stat_start):
+            return False
+        return files.read_page(self._io_path).endswith(io_end)
+
+    def remember_texts(self) -> None:
+        """Sets `known_texts` from the latest reads, unless one failed or a counter needs another."""
+        counters = (self.reaped_ns, self.read_bytes, self.written_bytes)
+        if not all(counter.is_settled for counter in counters):
+            return
+        _, _, after_name = self._stat_text.rpartition(b") ")
+        unused_fields = after_name.split(None, _USED_STAT_FIELDS)[_USED_STAT_FIELDS:]
+        _, key, counts = self._io_text.partition(b"read_bytes:")
+        if unused_fields and key:
+            self.known_texts = (self._stat_text.removesuffix(unused_fields[0]), key + counts)
+
+    def read_stat(self, files: OpenFiles) -> None:
+        """Updates `stat`, unless the process has gone."""
+        self._stat_text = files.read_page(self._stat_path)
+        self.stat = procfs.parse_stat(self.stat.pid, self._stat_text) or self.stat
 
     def read_memory(self) -> None:
         """Updates `private_bytes` and `shared_bytes`. Mapped files are page cache, and are left out."""
@@ -93,7 +134,8 @@ class JobProcess:
 
     def take_disk_bytes(self, files: OpenFiles) -> tuple[int, int] | None:
         """Returns the bytes read and written since the last call, or None for another user's process."""
-        words = files.read_page(f"/proc/{self.stat.pid}/io").split()
+        self._io_text = files.read_page(self._io_path)
+        words = self._io_text.split()
         if len(words) <= _WRITE_BYTES_WORD:
             return None
         read_bytes = self.read_bytes.take_new(int(words[_READ_BYTES_WORD]))
@@ -106,6 +148,7 @@ class JobProcess:
         self.read_bytes.expect(child.read_bytes)
         self.written_bytes.expect(child.written_bytes)
         self.urgency = math.inf
+        self.known_texts = None
 
 
 def _private_bytes(status: bytes) -> int:

@@ -43,6 +43,7 @@ class HostMeter:
         self._next_review_ns = 0
         self._free_bytes: int | None = None
         self._used_bytes_when_free_was_read = 0
+        self._plain_sample: HostSample | None = None  # the latest sample, if its tick was `_is_plain`
 
     def read(self, now_ns: int) -> HostSample | None:
         """Returns the job's use since the last call.
@@ -52,11 +53,54 @@ class HostMeter:
         duration_ns = now_ns - self._last_read_ns
         is_first = self._last_read_ns == 0
         self._last_read_ns = now_ns
-        has_reviewed = self._review(now_ns)
+        has_reviewed = now_ns >= self._next_review_ns or self._membership.has_new_others
+        if has_reviewed:
+            self._review(now_ns)
         usage = self._tree.take_usage()
+        traffic = self._network.take_traffic(self._tree.namespaces, reviews=has_reviewed)
+        is_plain = self._is_plain(usage)
+        if is_plain and self._plain_sample and not (has_reviewed or usage.has_new_totals):
+            return self._like(self._plain_sample, now_ns, duration_ns, usage, traffic)
+        sample = self._read_whole(now_ns, duration_ns, usage, traffic, has_reviewed, is_first)
+        self._plain_sample = sample if is_plain else None
+        return sample
+
+    def _is_plain(self, usage: TreeUsage) -> bool:
+        """Whether no cgroup has to be read, and the job has neither used the disk nor run a data loader."""
+        if self._cgroups.own or self._limits.quota_cores or self._tree.blocked or usage.loader_states:
+            return False
+        return usage.is_disk_known and usage.read_bytes + usage.written_bytes == 0
+
+    def _like(
+        self, earlier: HostSample, now_ns: int, duration_ns: int, usage: TreeUsage, traffic: Traffic
+    ) -> HostSample:
+        """Makes a plain tick's sample from an earlier one, which saves working out all that cannot differ."""
+        cores = self._believable_cores(sum(usage.cpu_ns_by_name.values()), duration_ns)
+        process, process_cores = busiest_process(usage, cores, duration_ns)
+        self._note_network_scope(traffic)
+        received_rate, sent_rate, shared_rate = _per_s(traffic, duration_ns)
+        return earlier._replace(
+            time_ns=now_ns,
+            duration_ns=duration_ns,
+            cpu_cores=cores,
+            network_received_bytes_per_s=received_rate,
+            network_sent_bytes_per_s=sent_rate,
+            shared_network_bytes_per_s=shared_rate,
+            process=process,
+            process_cores=process_cores,
+        )
+
+    def _read_whole(
+        self,
+        now_ns: int,
+        duration_ns: int,
+        usage: TreeUsage,
+        traffic: Traffic,
+        has_reviewed: bool,
+        is_first: bool,
+    ) -> HostSample | None:
         cores = self._cpu_cores(usage, duration_ns)
         disk_bytes = self._disk_bytes(usage)
-        traffic = self._network.take_traffic(self._tree.namespaces, reviews=has_reviewed)
         throttled_percent = self._throttled_percent()
         disk_wait_percent = self._disk_wait_percent(duration_ns, cores)
         if is_first or not self._tree.members:
@@ -94,23 +138,17 @@ class HostMeter:
             self.scopes["memory"] == "process_tree",
         )
 
-    def _review(self, now_ns: int) -> bool:
-        """Rechecks which cgroups the job has to itself, periodically and whenever a neighbour appears.
-
-        Returns whether it ran the check.
-        """
+    def _review(self, now_ns: int) -> None:
+        """Rechecks which cgroups the job has to itself, periodically and whenever a neighbour appears."""
         membership = self._membership
         is_due = now_ns >= self._next_review_ns
         if is_due:
             self._next_review_ns = now_ns + _REVIEW_EVERY_NS
             self._limits.review()
-        elif not membership.has_new_others:
-            return False
         if is_due or self._cgroups.own:  # A new neighbour matters only if the job has a cgroup to itself.
             self._cgroups.review(membership.others, membership.bystanders)
         membership.has_new_others = False
         membership.adopts_orphans = "cpu" in self._cgroups.own
-        return True
 
     def _note_scope(self, metric: str, *, is_from_cgroup: bool) -> None:
         if is_from_cgroup:
@@ -128,7 +166,10 @@ class HostMeter:
         tree_ns = sum(usage.cpu_ns_by_name.values())
         cgroup_ns = self._cgroups.take_cpu_ns(tree_ns)
         self._note_scope("cpu", is_from_cgroup=cgroup_ns is not None)
-        cores = _cores(tree_ns if cgroup_ns is None else cgroup_ns, duration_ns)
+        return self._believable_cores(tree_ns if cgroup_ns is None else cgroup_ns, duration_ns)
+
+    def _believable_cores(self, cpu_ns: int, duration_ns: int) -> float | None:
+        cores = _cores(cpu_ns, duration_ns)
         # An unseen child's lifetime CPU time was added all at once, so the value is meaningless.
         if cores > self._max_believable_cores:
             return None

@@ -96,33 +96,37 @@ class Network:
         `pids` maps each namespace's id to a process in it. With `reviews`, it rechecks which namespaces are
         shared.
         """
+        if reviews or pids.keys() != self._namespaces.keys():
+            self._follow(pids, reviews=reviews)
+        received_bytes = None
+        sent_bytes = None
+        shared_bytes = None
+        is_complete = True
+        for identity, namespace in self._namespaces.items():
+            growth = namespace.take_growth(pids[identity])
+            if growth is None:
+                is_complete = False
+            elif namespace.is_shared:
+                shared_bytes = _plus(shared_bytes, growth[0] + growth[1])
+            else:
+                received_bytes = _plus(received_bytes, growth[0])
+                sent_bytes = _plus(sent_bytes, growth[1])
+        return Traffic(received_bytes, sent_bytes, shared_bytes) if is_complete else Traffic()
+
+    def _follow(self, pids: Mapping[int, int], *, reviews: bool) -> None:
+        """Takes up the new namespaces, and forgets those that the job has left."""
         earlier = self._namespaces
         self._namespaces = {}
-        received_bytes = []
-        sent_bytes = []
-        shared_bytes = []
-        is_complete = True
         for identity, pid in pids.items():
             is_new = identity not in earlier
             namespace = _NetworkNamespace(identity, pid) if is_new else earlier[identity]
             self._namespaces[identity] = namespace
             if reviews or is_new:
                 namespace.review(self._others)
-            growth = namespace.take_growth(pid)
-            if growth is None:
-                is_complete = False
-            elif namespace.is_shared:
-                shared_bytes.append(sum(growth))
-            else:
-                received_bytes.append(growth[0])
-                sent_bytes.append(growth[1])
-        if not is_complete:
-            return Traffic()
-        return Traffic(
-            sum(received_bytes) if received_bytes else None,
-            sum(sent_bytes) if sent_bytes else None,
-            sum(shared_bytes) if shared_bytes else None,
-        )
+
+
+def _plus(total_bytes: int | None, more_bytes: int) -> int:
+    return more_bytes if total_bytes is None else total_bytes + more_bytes
 
 
 def _parse_counts(text: bytes) -> _InterfaceCounts | None:

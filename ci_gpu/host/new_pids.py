@@ -27,12 +27,19 @@ class NewPids:
 
     def take(self) -> list[int]:
         """Returns the pids that are new since the last call. The first call gives every process."""
-        candidates = self._take_candidates()
+        earlier_pid = self._latest_pid
+        last_word = self._files.read_page("/proc/loadavg").rpartition(b" ")[2]
+        self._latest_pid = int(last_word) if last_word else _UNKNOWN_PID
         self._checks += 1
-        if candidates is None or self._checks % self._checks_per_listing == 0:
+        new_count = self._latest_pid - earlier_pid  # below 0 if the pids have wrapped around
+        can_try_each = earlier_pid != _UNKNOWN_PID and 0 <= new_count <= _MAX_TRIED_PIDS
+        if not can_try_each or self._checks % self._checks_per_listing == 0:
             earlier = self.seen
             self.seen = procfs.all_pids()
             return sorted(self.seen - earlier)
+        if new_count == 0:
+            return []
+        candidates = range(earlier_pid + 1, self._latest_pid + 1)
         pids = [pid for pid in candidates if procfs.cpu_ns(pid) is not None]
         if self._checks_per_listing == _CHECKS_PER_LISTING and any(map(_exists, candidates)):
             # The latest pid has led to a real process or thread, so this kernel reports it truly.
@@ -44,18 +51,6 @@ class NewPids:
         """Makes the next `take` give every process again."""
         self.seen = set()
         self._latest_pid = _UNKNOWN_PID
-
-    def _take_candidates(self) -> range | None:
-        """Returns the pids handed out since the last call. None if they are unknown, or too many to try."""
-        earlier = self._latest_pid
-        last_word = self._files.read_page("/proc/loadavg").rpartition(b" ")[2]
-        latest = int(last_word) if last_word else _UNKNOWN_PID
-        self._latest_pid = latest
-        if earlier == _UNKNOWN_PID:
-            return None
-        if not 0 <= latest - earlier <= _MAX_TRIED_PIDS:  # pids also wrap around
-            return None
-        return range(earlier + 1, latest + 1)
 
 
 def _exists(pid: int) -> bool:

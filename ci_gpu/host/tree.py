@@ -17,6 +17,7 @@ _MAX_READS = 10  # Processes whose files are read per tick, unless more have inf
 _URGENCY_PER_TICK_NS = 20 * NS_PER_MS  # a tick of waiting adds as much urgency as this much CPU time
 _PARENT_URGENCY_NS = NS_PER_S  # Parents get priority, since one that ran may have reaped a child.
 _LEAST_WORK_NS = 20 * NS_PER_MS  # A process that used this much CPU time in a tick is busy.
+_MOST_POLLING_NS = 2 * NS_PER_MS  # With less CPU time in a tick, a process's files seldom change.
 _LOADER_NAME = "pt_data_worker"  # PyTorch's name for the workers of a DataLoader
 _ENDED = -1  # stands for the CPU time of a process that has ended
 _urgency = attrgetter("urgency")
@@ -33,6 +34,7 @@ class TreeUsage:
         self.written_bytes = 0
         self.is_disk_known = True
         self.loader_states: list[bytes] = []  # The process state of each DataLoader worker that was read.
+        self.has_new_totals = False  # whether the tree's memory, names or namespaces may have changed
 
     def add_cpu(self, name: str, time_ns: int) -> None:
         """Counts CPU time under a process's name."""
@@ -105,23 +107,35 @@ class ProcessTree:
         usage = TreeUsage()
         self._ticks += 1
         work = self._read_clocks()
-        chosen = self._choose_for_reading()
+        chosen = list(self._unread) if len(self._unread) <= _MAX_READS else self._most_urgent()
+        changed = []
         has_reaped = False
         for process in chosen:
-            has_reaped |= self._read_stat(process)
+            process.urgency = 0
+            if process.is_unchanged(self._files):
+                self._unread.remove(process)
+            else:
+                changed.append(process)
+                has_reaped |= self._read_stat(process)
         # Drop children that were reaped just now, or their time would count again in their parent.
         if has_reaped:
             self._drop([process for pid, process in self.members.items() if procfs.cpu_ns(pid) is None])
-        self._unread.difference_update(chosen)
+        self._unread.difference_update(changed)
         for process in self._unread:
             process.urgency += _URGENCY_PER_TICK_NS
+        young = []
         for process, time_ns in work:
             usage.add_cpu(process.stat.name, time_ns)
-        self._note_working_descendants(work)
-        for process in chosen:
+            is_busy = time_ns >= _LEAST_WORK_NS or process.stat.state == b"R"
+            if is_busy and process.own_cpu_ns < NS_PER_S:
+                young.append((time_ns, process.stat))
+        if young:
+            self._note_working_descendants(young)
+        for process in changed:
             if process.stat.pid in self.members:
                 self._read_files(process, usage)
         if self._are_totals_stale:
+            usage.has_new_totals = True
             self._update_totals()
         return usage
 
@@ -138,16 +152,16 @@ class ProcessTree:
             new_ns = cpu_ns - process.own_cpu_ns
             process.own_cpu_ns = cpu_ns
             process.urgency += _PARENT_URGENCY_NS if process.is_parent else new_ns
+            process.only_polls = new_ns < _MOST_POLLING_NS
             self._unread.add(process)
             work.append((process, new_ns))
-        self._drop(ended)
+        if ended:
+            self._drop(ended)
         return work
 
-    def _choose_for_reading(self) -> list[JobProcess]:
-        """Returns the processes whose files are read in this tick."""
-        unread = list(self._unread)
-        if len(unread) <= _MAX_READS:
-            return unread
+    def _most_urgent(self) -> list[JobProcess]:
+        """Returns the processes whose files are read in this tick, when too many have run for all."""
+        unread = self._unread
         cannot_wait = [process for process in unread if process.urgency == math.inf]
         if len(cannot_wait) >= _MAX_READS:
             return cannot_wait
@@ -174,9 +188,8 @@ class ProcessTree:
     def _read_stat(self, process: JobProcess) -> bool:
         """Reads a process's state again. Returns whether it has reaped a child since the last time."""
         earlier = process.stat
-        stat = procfs.parse_stat(earlier.pid, self._files.read_page(f"/proc/{earlier.pid}/stat")) or earlier
-        process.stat = stat
-        process.urgency = 0
+        process.read_stat(self._files)
+        stat = process.stat
         # Tools such as `unshare` switch namespace and then exec, so recheck when the name changes.
         if stat.name != earlier.name or process.network_namespace is None:
             process.network_namespace = procfs.network_namespace(stat.pid)
@@ -189,17 +202,12 @@ class ProcessTree:
             process.is_parent = True
         return stat.reaped_ns > earlier.reaped_ns
 
-    def _note_working_descendants(self, work: _Work) -> None:
-        """Stores the name of each young, busy process in all of its ancestors.
+    def _note_working_descendants(self, young: list[tuple[int, procfs.Stat]]) -> None:
+        """Stores the name of each young, busy process in all of its ancestors. Each comes with its CPU time.
 
         The CPU time of children that exit too soon to be seen, such as a build's compilers, is attributed to
         that name.
         """
-        young = []
-        for process, time_ns in work:
-            is_busy = time_ns >= _LEAST_WORK_NS or process.stat.state == b"R"
-            if is_busy and process.own_cpu_ns < NS_PER_S:
-                young.append((time_ns, process.stat))
         for _, stat in sorted(young)[-_MAX_READS:]:  # The busiest is last, so its name is kept.
             pid = stat.parent_pid
             visited = set()
@@ -223,6 +231,9 @@ class ProcessTree:
             usage.is_disk_known = False
         if stat.name == _LOADER_NAME:
             usage.loader_states.append(stat.state)
+        process.known_texts = None
+        if process.only_polls and stat.name != _LOADER_NAME and process.network_namespace is not None:
+            process.remember_texts()
         earlier_memory = (process.private_bytes, process.shared_bytes)
         process.read_memory()
         if (process.private_bytes, process.shared_bytes) != earlier_memory:

@@ -205,6 +205,23 @@ def test_version_2_gives_the_jobs_use(version_2, tmp_path):
     assert (usage.take_cpu_ns(), usage.memory_bytes(), usage.take_disk_bytes()) == (None, None, None)
 
 
+@pytest.mark.parametrize(("has_ended", "reviews"), [(True, 1), (False, 6)])
+def test_a_cgroup_is_the_jobs_again_once_its_neighbour_has_left(version_2, tmp_path, has_ended, reviews):
+    cgroups, _ = version_2
+    processes = Path(cgroups.find("").folder, "cgroup.procs")
+    usage = CgroupUsage(cgroups, str(tmp_path))
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
+        processes.write_text(f"7\n{other.pid}\n")
+        usage.review(lambda: {other.pid}, set())
+        processes.write_text("7\n")
+        if has_ended:
+            other.communicate()
+        for _ in range(reviews):
+            assert usage.memory_bytes() is None
+            usage.review(lambda: {other.pid}, set())
+    assert usage.memory_bytes() == GIB
+
+
 @pytest.mark.parametrize(
     "layout",
     [
