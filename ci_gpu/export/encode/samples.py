@@ -105,7 +105,7 @@ class BatchRecords:
     def span(self, maker: SpanMaker, batch: Batch) -> Span | None:
         """Makes the batch's span of samples, or None if it would have no event."""
         gaps = _merge_touching_gaps(self._gaps)
-        events = [*map(sample_event, self.points), *map(gap_event, gaps), *map(fault_event, self._faults)]
+        events = [*sample_events(self.points), *map(gap_event, gaps), *map(fault_event, self._faults)]
         events += map(host_event, self.host_samples)
         events += map(alert_event, self._alerts)
         if not events:
@@ -149,14 +149,21 @@ def _mean_utilization(points: Iterable[ExportPoint]) -> float | None:
     return weighted_sum / total_weight if total_weight else None
 
 
-def sample_event(point: ExportPoint) -> Event:
-    """Makes the event `ci.gpu.sample` for one device's reading."""
-    time_ns, reading, device, readings = point
-    index = device.index if device else None
-    name = device.name if device else None
-    attributes = _identity(reading.uuid, index, name, reading.status, readings).copy()
-    _add_metrics(attributes, reading, _DEVICE_METRICS)
-    return Event(time_ns, "ci.gpu.sample", attributes)
+def sample_events(points: Sequence[ExportPoint]) -> list[Event]:
+    """Makes the event `ci.gpu.sample` for each device's reading."""
+    if not points:
+        return []
+    # Most devices lack half of the metrics. Finding those by column saves trying them for each reading.
+    columns = list(zip(*map(attrgetter("reading"), points), strict=True))
+    metrics = [metric for metric in _DEVICE_METRICS if columns[metric[0]].count(None) < len(points)]
+    events = []
+    for time_ns, reading, device, readings in points:
+        index = device.index if device else None
+        name = device.name if device else None
+        attributes = _identity(reading.uuid, index, name, reading.status, readings).copy()
+        _add_metrics(attributes, reading, metrics)
+        events.append(tuple.__new__(Event, (time_ns, "ci.gpu.sample", attributes)))  # faster than Event()
+    return events
 
 
 def host_event(sample: HostSample) -> Event:
