@@ -61,6 +61,9 @@ class LiveSegment(Segment):
         if len(line) > MAX_LINE_BYTES:
             self._warn_once(f"a {type(record).__name__} record was over the limit of 1 MiB and is left out")
             return
+        copies = 2 if type(record) in _WRITTEN_TWICE else 1
+        if not more_follow and copies == 1 and self._write_at_once(line):
+            copies = 0
         with self._lock:
             self.last_number += 1
             number = self.last_number
@@ -68,12 +71,23 @@ class LiveSegment(Segment):
             if type(record) is Sample:
                 self._tick_numbers.append(number)
                 self._drop_records_before_recent_ticks()
-            copies = 2 if type(record) in _WRITTEN_TWICE else 1
             for _ in range(copies):
                 self._held.append((number, line))
                 self._held_bytes += len(line)
-        if not more_follow or self._held_bytes > _WRITE_BYTES:
+        if self._held_bytes > (_WRITE_BYTES if more_follow else 0):
             self.flush()
+
+    def _write_at_once(self, line: bytes) -> bool:
+        """Writes a line if all is well with the file, which saves buffering it. Returns whether it did."""
+        if self._held or self._kept or self._descriptor is None:
+            return False
+        try:
+            if os.fstat(self._descriptor).st_nlink == 0:
+                return False
+            self._write(line)
+        except OSError:
+            return False
+        return True
 
     def _drop_records_before_recent_ticks(self) -> None:
         if len(self._tick_numbers) < _RECENT_TICKS:

@@ -123,8 +123,10 @@ class TickResult(NamedTuple):
     def unpack(cls, packed: tuple[Any, ...]) -> "TickResult":
         """Rebuilds it from what `pack` returned."""
         tick_ns, why_late, why_missing, time_ns, rows, duration_ns = packed
-        readings = tuple(map(tuple.__new__, repeat(Reading), rows))  # three times as fast as Reading(*row)
-        return cls(tick_ns, why_late, why_missing, Sample(time_ns, readings, duration_ns))
+        # `tuple.__new__` is three times as fast as the classes' own constructors.
+        readings = tuple(map(tuple.__new__, repeat(Reading), rows))
+        sample = tuple.__new__(Sample, (time_ns, readings, duration_ns))
+        return tuple.__new__(cls, (tick_ns, why_late, why_missing, sample))
 
 
 class Inventories(NamedTuple):

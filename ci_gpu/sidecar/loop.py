@@ -79,7 +79,8 @@ class EventLoop:
         is_starting = True
         while not signals.received:
             may_have_ended = must_poll_process or is_starting or pidfd in readable
-            self._check_for_end(orders, watched if may_have_ended else None, readable)
+            if orders or may_have_ended:
+                self._check_for_end(orders, watched if may_have_ended else None, readable)
             self._step(readable)
             if self._end or self._messages.stop:
                 break
@@ -131,7 +132,8 @@ class EventLoop:
         if end.exit_status is not None:
             self._messages.end_dead_tests()
         self._host.finish(self._clock.now_ns())
-        self._record_steps()
+        if self._steps:
+            self._record_steps(self._steps)
         end = end._replace(time_ns=self._clock.now_ns())
         reads_memory = end.reason in ("process_ended", "stop")  # This shows memory that the job left behind.
         lacks_status = end.reason == "process_ended" and end.exit_status is None
@@ -156,7 +158,7 @@ class EventLoop:
     def _wait(self, end_descriptors: list[int], must_poll_process: bool) -> list[int]:
         """Sleeps until there is something to do, and returns the readable descriptors."""
         now_ns = self._clock.now_ns()
-        descriptors = end_descriptors + self._sampler.descriptors()
+        descriptors = end_descriptors.copy()
         is_polling = must_poll_process or self._is_paused or self._messages.is_testing
         latest_ns = now_ns + (_POLL_NS if is_polling else _LONGEST_SLEEP_NS)
         if self._container_wait:
@@ -165,7 +167,8 @@ class EventLoop:
             latest_ns = self._messages.next_read_ns
         elif self._directory.inbox:
             descriptors.append(self._directory.inbox.descriptor)
-        return self._clock.wait(descriptors, self._sampler.next_wake_ns(now_ns, latest_ns))
+        wake_ns = self._sampler.prepare_wait(descriptors, now_ns, latest_ns)
+        return self._clock.wait(descriptors, wake_ns)
 
     def _step(self, readable: list[int]) -> None:
         """Does all that is due after one wake-up."""
@@ -180,7 +183,8 @@ class EventLoop:
             self._follow_container(self._container_wait.found)
         self._sampler.receive(readable, now_ns)
         self._host.step(self._clock.now_ns())
-        self._record_steps()
+        if self._steps:
+            self._record_steps(self._steps)
         if why_empty := self._sampler.why_empty():
             self._recorder.warn(f"no GPU to sample: {why_empty}")
             if self._end is None and self._needs_devices:
@@ -198,11 +202,10 @@ class EventLoop:
         self._container_wait = None
         self._follow_pause()  # This starts the sampling, unless it is paused.
 
-    def _record_steps(self) -> None:
+    def _record_steps(self, steps: StepWatcher) -> None:
         """Records any change of the CI system's step."""
-        if self._steps:
-            for mark in self._steps.take_marks():
-                self._recorder.add(mark)
+        for mark in steps.take_marks():
+            self._recorder.add(mark)
 
     def _read_inbox(self) -> None:
         """Acts on the new messages, and on any request to stop or to pause."""

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ci_gpu.model.records import GapReason
 from ci_gpu.model.units import NS_PER_S
@@ -118,7 +118,9 @@ class ProbeProcess:
         if self.descriptor in readable:
             try:
                 for messages in self._messages.read_some():
-                    events += map(self._as_event, messages)
+                    for message in messages:
+                        is_tick = type(message) is tuple
+                        events.append(TickResult.unpack(message) if is_tick else self._as_event(message))
             except EOFError:
                 failure = self._failure("crash", "the probe crashed")
                 was_terminated = procfs.fatal_signal(self.pid) == signal.SIGTERM
@@ -165,10 +167,7 @@ class ProbeProcess:
                 with contextlib.suppress(OSError):
                     os.killpg(self.pid, number)
 
-    def _as_event(self, received: Any) -> ProbeEvent:
-        if type(received) is tuple:
-            return TickResult.unpack(received)
-        message: Message = received
+    def _as_event(self, message: Message) -> ProbeEvent:
         if isinstance(message, SourceFailed):
             return ProbeFailure("driver_error", message.problem, message.source)
         if isinstance(message, Opened):

@@ -48,6 +48,9 @@ class ProbeSupervisor:
         self.plan = plan
         self.quarantine = Quarantine()
         self.wanted = False  # whether a probe should be running
+        # The main probe, while it ticks and nothing else needs service. Until that probe has more to report
+        # than ticks, a caller may ask it for its events directly, which saves ten calls at each tick.
+        self.healthy_probe: ProbeProcess | None = None
         self._environ = environ
         self._launched = launched  # a process that is ready to be the first probe
         self._probe: ProbeProcess | None = None
@@ -106,14 +109,10 @@ class ProbeSupervisor:
 
     def descriptors(self) -> list[int]:
         """Returns the descriptors on which the probes' messages arrive."""
-        if self._probe and not self._trial:  # the usual case, which saves a call
-            return [self._probe.descriptor]
         return [probe.descriptor for probe in self._running_probes()]
 
     def wake_times_ns(self, now_ns: int) -> list[int]:
         """Returns the times at which `step` has something to do, even if no message comes."""
-        if self._probe and not self._has_failures():
-            return [self._probe.deadline_ns]
         times_ns = [probe.deadline_ns for probe in self._running_probes()]
         if self._abandoned:
             is_dying = any(probe.has_signals_due() for probe in self._abandoned)
@@ -126,14 +125,8 @@ class ProbeSupervisor:
 
     def step(self, readable: list[int], now_ns: int) -> list[ProbeEvent]:
         """Services all probes, starts any probe that is due, and returns the main probe's events."""
-        if self._abandoned:
-            self._reap_abandoned(now_ns)
-        events = []
-        if self._probe:
-            for event in self._probe.events(readable, now_ns):
-                events.append(self._on_event(event, now_ns))
-        if self._probe and not self._has_failures():
-            return events
+        self._reap_abandoned(now_ns)
+        events = self.act_on(self._probe.events(readable, now_ns), now_ns) if self._probe else []
         if self._trial:
             self._step_trial(self._trial, readable, now_ns)
         try:
@@ -141,7 +134,14 @@ class ProbeSupervisor:
         except OSError as error:
             failure = ProbeFailure("crash", f"cannot start a probe: {error.strerror}")
             events.append(self._on_failure(failure, now_ns))
+        if self.is_open and self._ticks >= _TICKS_TO_BE_HEALTHY and not self._has_failures():
+            self.healthy_probe = self._probe
         return events
+
+    def act_on(self, events: list[ProbeEvent], now_ns: int) -> list[ProbeEvent]:
+        """Acts on events of the main probe, and returns them as the caller should see them."""
+        self.healthy_probe = None
+        return [self._on_event(event, now_ns) for event in events]
 
     def _has_failures(self) -> bool:
         """Whether there are abandoned probes, a trial or quarantine entries to service."""
@@ -199,7 +199,6 @@ class ProbeSupervisor:
             self.quarantine.postpone_trial(entry, now_ns)
 
     def _on_event(self, event: ProbeEvent, now_ns: int) -> ProbeEvent:
-        """Acts on an event of the main probe, and returns it as the caller should see it."""
         if isinstance(event, TickResult):
             self._ticks += 1
             if self._ticks == _TICKS_TO_BE_HEALTHY:
@@ -268,6 +267,7 @@ class ProbeSupervisor:
         if self._probe:
             self._abandon(self._probe, now_ns)
             self._probe = None
+            self.healthy_probe = None
 
     def _dismiss_trial(self, now_ns: int) -> None:
         if self._trial:

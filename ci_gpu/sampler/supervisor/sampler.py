@@ -19,8 +19,8 @@ from ci_gpu.sampler.supervisor.vendor_sampler import VendorSampler
 class Sampler:
     """Has a `VendorSampler` for each plan, and drives them together.
 
-    No driver is opened until `resume`. The event loop then waits on `descriptors` until `next_wake_ns`, and
-    calls `receive`.
+    No driver is opened until `resume`. The event loop then waits as `prepare_wait` says, and calls
+    `receive`.
     """
 
     def __init__(
@@ -102,10 +102,19 @@ class Sampler:
             descriptors += vendor.supervisor.descriptors()
         return descriptors
 
-    def next_wake_ns(self, now_ns: int, latest_ns: int) -> int:
-        """Returns when `receive` must be called even if no message comes, and `latest_ns` at the latest."""
+    def prepare_wait(self, descriptors: list[int], now_ns: int, latest_ns: int) -> int:
+        """Adds the probes' descriptors to a list, and returns when to call `receive` at the latest.
+
+        That time is never after `latest_ns`.
+        """
         for vendor in self._vendors:
-            for time_ns in vendor.wake_times_ns(now_ns):
+            if probe := vendor.supervisor.healthy_probe:
+                descriptors.append(probe.descriptor)
+                times_ns = [probe.deadline_ns]
+            else:
+                descriptors += vendor.supervisor.descriptors()
+                times_ns = vendor.wake_times_ns(now_ns)
+            for time_ns in times_ns:
                 if time_ns < latest_ns:
                     latest_ns = time_ns
         return latest_ns

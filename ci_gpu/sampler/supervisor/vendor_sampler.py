@@ -6,6 +6,7 @@ from ci_gpu.model.devices import Device, Health
 from ci_gpu.model.errors import Warn
 from ci_gpu.model.records import Fault, Gap, GapReason, Record
 from ci_gpu.model.units import NS_PER_S
+from ci_gpu.sampler.heartbeat import Heartbeat
 from ci_gpu.sampler.protocol import (
     CommandDone,
     FinishTicks,
@@ -117,11 +118,16 @@ class VendorSampler:
 
     def receive(self, readable: list[int], now_ns: int) -> None:
         """Records what the probe has sent, or the next piece of a gap if there is no open probe."""
-        for event in self.supervisor.step(readable, now_ns):
-            if type(event) is TickResult:  # the usual case, which saves a call
-                self._on_tick(event, now_ns)
-            else:
-                self._on_event(event, now_ns)
+        if probe := self.supervisor.healthy_probe:
+            events = probe.events(readable, now_ns)
+            if len(events) == 1 and type(events[0]) is TickResult:
+                self._on_tick(events[0], probe.heartbeat, now_ns)
+                return
+            events = self.supervisor.act_on(events, now_ns)
+        else:
+            events = self.supervisor.step(readable, now_ns)
+        for event in events:
+            self._on_event(event, now_ns)
         if not self.supervisor.is_open and self.why_empty is None:
             self._record_outage(now_ns)
 
@@ -135,6 +141,8 @@ class VendorSampler:
 
     def _on_event(self, event: ProbeEvent, now_ns: int) -> None:
         match event:
+            case TickResult():
+                self._on_tick(event, self.supervisor.heartbeat, now_ns)
             case Fault():
                 self._record_faults([event], now_ns)
             case Health():
@@ -158,7 +166,7 @@ class VendorSampler:
             case _ if isinstance(event, Record):
                 self._emit(event)
 
-    def _on_tick(self, tick: TickResult, now_ns: int) -> None:
+    def _on_tick(self, tick: TickResult, heartbeat: Heartbeat | None, now_ns: int) -> None:
         readings = tick.sample.readings
         missing = self._missing_by_reason(tick) if len(readings) < len(self._list.devices) else {}
         why_late = tick.why_late if self._why_down is None else self._why_down
@@ -170,7 +178,7 @@ class VendorSampler:
         self._gaps.add_tick(tick.tick_ns, why_late, missing)
         if readings:
             self._emit(tick.sample)
-        if heartbeat := self.supervisor.heartbeat:
+        if heartbeat:
             heartbeat.count_recorded_tick()
         if faults := self._faults.in_readings(readings, now_ns):
             self._record_faults(faults, now_ns)
