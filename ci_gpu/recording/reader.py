@@ -86,9 +86,12 @@ class Segment:
 
     def _records_of(self, kind: bytes) -> list[Record]:
         """Returns the records on disk whose lines name this type, without decoding the others."""
+        lines = []
         with open(self.path, "rb") as stream:
-            entries = (decode(line) for line in read_lines(stream) if kind in line[:_TYPE_WITHIN_BYTES])
-            return [entry.record for entry in entries if entry]
+            while block := stream.read(_BUFFER_BYTES) + stream.readline(MAX_LINE_BYTES):
+                if kind in block:  # saves a look at each line of nearly every block
+                    lines += [line for line in block.split(b"\n") if kind in line[:_TYPE_WITHIN_BYTES]]
+        return [entry.record for entry in map(decode, lines) if entry]
 
     def entries(self, first: int = 0, last: int | None = None, decode: Decode = decode) -> Iterator[Entry]:
         """Yields the records numbered `first` to `last`, both included. It finds `first` by binary search."""
