@@ -1,9 +1,10 @@
 """Stores every sample of a device or of the host in arrays, for the HTML page's zoomable charts."""
 
+import struct
 from array import array
 from collections.abc import Mapping, Sequence
 from operator import add
-from typing import get_args
+from typing import Any, get_args
 
 from ci_gpu.model.metrics import Status
 
@@ -28,17 +29,24 @@ class Series:
         self.starts_ns.fromlist(list(starts_ns))  # `extend` would grow the array an item at a time
         self.ends_ns.fromlist(list(map(add, starts_ns, spans_ns)))
         for name, values in columns.items():
-            if values.count(None) == len(values):
+            if not values or (values[0] is None and values.count(None) == len(values)):
                 continue
             column = self.columns.setdefault(name, array("d"))
             column.extend([UNKNOWN] * (earlier_rows - len(column)))
-            column.fromlist([UNKNOWN if value is None or value < 0 else value for value in values])
+            column.frombytes(struct.pack(f"{len(values)}d", *_with_unknown(values)))  # faster than `fromlist`
 
     def column(self, name: str) -> "array[float]":
         """One metric's value in every sample, with UNKNOWN where it was not read."""
         column = self.columns.get(name, array("d"))
         missing_rows = len(self.starts_ns) - len(column)
         return column + array("d", [UNKNOWN]) * missing_rows
+
+
+def _with_unknown(values: Sequence[Any]) -> Sequence[float]:
+    """The values, with UNKNOWN for each that is None or negative."""
+    if None not in values and min(values) >= 0:  # the usual case, which saves the loop
+        return values
+    return [UNKNOWN if value is None or value < 0 else value for value in values]
 
 
 def status_codes(statuses: Sequence[str | None]) -> list[float | None]:

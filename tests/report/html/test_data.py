@@ -182,3 +182,14 @@ def test_tests_are_packed_alike_in_any_number_of_batches(monkeypatch):
     assert in_one_batch["id"] == ["t0", "t1", "t2", "t3", "t4"]
     monkeypatch.setattr(packed_tests, "_TESTS_PER_BATCH", 2)
     assert unpacked(run)["tests"] == in_one_batch
+
+
+def test_a_device_with_a_gap_of_its_own_does_not_share_the_others_times():
+    run = Recording(devices=3).samples([50] * 2)
+    all_devices = run.devices
+    run.devices = [all_devices[0], all_devices[2]]
+    run.samples([50] * 2)
+    run.devices = all_devices
+    run.samples([50] * 2).end()
+    steps = unpacked(run)["steps"]
+    assert [device["wait"] for device in steps[:3]] == [[0] * 6, [0, 0, 2000, 0], [0] * 6]

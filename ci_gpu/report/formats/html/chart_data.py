@@ -10,6 +10,7 @@ from array import array
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import ceil
+from operator import gt
 
 import msgspec
 
@@ -19,7 +20,7 @@ from ci_gpu.model.units import KIB, NS_PER_MS
 from ci_gpu.report.formats.html.memory_line import MemoryLine, memory_lines
 from ci_gpu.report.formats.html.packed_idle import idle_periods
 from ci_gpu.report.formats.html.packed_tests import describe_figures, json_of_tests
-from ci_gpu.report.formats.html.steps import StepColumn, Steps, mean, size_code, whole
+from ci_gpu.report.formats.html.steps import StepColumn, Steps, Timing, mean, size_code, whole
 from ci_gpu.report.names import device_labels, shorten
 from ci_gpu.report.sections import devices as device_wording
 from ci_gpu.report.series import STATUSES, Series
@@ -154,7 +155,13 @@ def _all_steps(report: Report) -> list[Steps]:
     """The steps of each device, and then those of the host."""
     jitter_ns = min((run.interval_ns for run in report.runs), default=0) // 2
     memory = memory_lines(report.devices, report.tests, jitter_ns)
-    all_steps = [_device_steps(device, memory[device.uuid], jitter_ns) for device in report.devices]
+    all_steps = []
+    timing = Timing(Series(), jitter_ns)
+    for device in report.devices:
+        series = Series() if device.series is None else device.series
+        if not timing.fits(series):
+            timing = Timing(series, jitter_ns)
+        all_steps.append(Steps(timing, _device_columns(series, memory[device.uuid])))
     all_steps.append(_host_steps(report.host.series if report.host else None, jitter_ns))
     return all_steps
 
@@ -166,13 +173,15 @@ def _host_steps(series: Series | None, jitter_ns: int) -> Steps:
         name.removesuffix("_bytes"): StepColumn(series.column(name), max if "memory" in name else mean)
         for name in series.columns
     }
-    return Steps(series, columns, jitter_ns)
+    return Steps(Timing(series, jitter_ns), columns)
 
 
-def _device_steps(device: DeviceReport, memory: MemoryLine, jitter_ns: int) -> Steps:
-    series = Series() if device.series is None else device.series
+def _device_columns(series: Series, memory: MemoryLine) -> dict[str, StepColumn]:
     utilization = series.column("utilization")
-    highest_utilization = array("d", map(max, utilization, series.column("utilization_peak")))
+    peaks = series.column("utilization_peak")
+    highest_utilization = utilization
+    if any(map(gt, peaks, utilization)):
+        highest_utilization = array("d", map(max, utilization, peaks))
     columns = {
         "utilization": StepColumn(utilization, mean, breaks_at="known"),
         "highest": StepColumn(highest_utilization, max),
@@ -183,16 +192,28 @@ def _device_steps(device: DeviceReport, memory: MemoryLine, jitter_ns: int) -> S
             columns[name] = StepColumn(series.column(name), max)
     if "status" in series.columns:
         columns["status"] = StepColumn(series.column("status"), max, breaks_at="value")
-    return Steps(series, columns, jitter_ns)
+    return columns
+
+
+class _Codes(dict[float, float]):
+    """A metric's packed values. Most values repeat, so this saves packing them again."""
+
+    def __init__(self, encode: Callable[[float], float]) -> None:
+        self._encode = encode
+
+    def __missing__(self, value: float) -> float:
+        code = self._encode(value)
+        self[value] = code
+        return code
 
 
 def _encoded(steps: Steps, samples_per_step: int) -> dict[str, Sequence[float]]:
     """Merges the steps, and rounds each metric to the precision that the page shows."""
     columns = steps.merged(samples_per_step)
+    if columns.get("highest") is columns.get("utilization"):  # saves packing it only to drop it below
+        columns.pop("highest", None)
     for name in columns.keys() - _TIMING_KEYS:
-        encode = _encoder(name)
-        codes = {value: encode(value) for value in set(columns[name])}  # most values repeat
-        columns[name] = list(map(codes.__getitem__, columns[name]))
+        columns[name] = list(map(_Codes(_encoder(name)).__getitem__, columns[name]))
     if columns.get("highest") == columns.get("utilization"):
         columns.pop("highest", None)
     return columns

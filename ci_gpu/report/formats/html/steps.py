@@ -48,29 +48,59 @@ def whole(value: float) -> float:
     return 0.1 if 0 < value <= 0.5 else round(value)
 
 
+class Timing:
+    """When a series' samples start and end. A hole shorter than `jitter_ns` is a late tick, and not a gap.
+
+    Devices that were sampled together share one Timing, which saves working it out for each.
+    """
+
+    def __init__(self, series: Series, jitter_ns: int) -> None:
+        self._series = series
+        self.starts_ns = series.starts_ns
+        next_starts_ns = series.starts_ns[1:]
+        # Arrays take a fifth of the memory of lists. There is a hole after each sample but the last.
+        self.holes_ns = array("q", map(sub, next_starts_ns, series.ends_ns))
+        self.ends_ns = series.ends_ns[:]
+        for index, hole_ns in enumerate(self.holes_ns):
+            if hole_ns and hole_ns < jitter_ns:
+                self.ends_ns[index] += hole_ns
+        self.after_gaps = _indexes_after_differences(self.ends_ns, next_starts_ns)
+        self._bounds: list[int] = []
+        self._steps: dict[str, Sequence[float]] = {}  # for `_bounds`
+
+    def fits(self, series: Series) -> bool:
+        """Whether another series has the same times."""
+        return series.starts_ns == self._series.starts_ns and series.ends_ns == self._series.ends_ns
+
+    def of_steps(self, bounds: list[int]) -> dict[str, Sequence[float]]:
+        """Each step's `wait` and `span`. `bounds` has the steps' first indexes, and then the sample count."""
+        if bounds != self._bounds:
+            starts_ms = [self.starts_ns[first] // NS_PER_MS for first in bounds[:-1]]
+            ends_ms = [self.ends_ns[stop - 1] // NS_PER_MS for stop in bounds[1:]]
+            self._bounds = bounds
+            self._steps = {
+                "wait": list(map(sub, starts_ms, [0, *ends_ms])),
+                "span": list(map(sub, ends_ms, starts_ms)),
+            }
+        return self._steps
+
+
 class Steps:
     """A series that can be merged into steps of several samples each.
 
     An "edge" is a sample that should start a new step, because it follows a gap or meets a column's
-    `breaks_at`. A hole shorter than `jitter_ns` is treated as a slightly late tick, not as a gap.
+    `breaks_at`.
     """
 
-    def __init__(self, series: Series, columns: Mapping[str, StepColumn], jitter_ns: int) -> None:
+    def __init__(self, timing: Timing, columns: Mapping[str, StepColumn]) -> None:
+        self._timing = timing
         self._columns = {name: column for name, column in columns.items() if _has_known_value(column)}
-        self._starts_ns = series.starts_ns
-        next_starts_ns = series.starts_ns[1:]
-        # Arrays take a fifth of the memory of lists. There is a hole after each sample but the last.
-        self._holes_ns = array("q", map(sub, next_starts_ns, series.ends_ns))
-        self._ends_ns = series.ends_ns[:]
-        for index, hole_ns in enumerate(self._holes_ns):
-            if hole_ns and hole_ns < jitter_ns:
-                self._ends_ns[index] += hole_ns
-        self._edges = _indexes_after_differences(self._ends_ns, next_starts_ns)
+        self._edges = set(timing.after_gaps)
         for column in self._columns.values():
             self._edges |= _breaks(column)
 
     def __len__(self) -> int:
-        return len(self._starts_ns)
+        return len(self._timing.starts_ns)
 
     def merged(self, samples_per_step: int) -> dict[str, Sequence[float]]:
         """Merges up to `samples_per_step` samples into each step, and returns one list per step property.
@@ -84,13 +114,8 @@ class Steps:
         for first, stop in pairwise([0, *edges, len(self)]):
             bounds += range(first, stop, samples_per_step)
         bounds.append(len(self))
-        starts_ms = [self._starts_ns[first] // NS_PER_MS for first in bounds[:-1]]
-        ends_ms = [self._ends_ns[stop - 1] // NS_PER_MS for stop in bounds[1:]]
-        steps: dict[str, Sequence[float]] = {
-            "wait": list(map(sub, starts_ms, [0, *ends_ms])),
-            "span": list(map(sub, ends_ms, starts_ms)),
-            "partial": [],
-        }
+        steps = self._timing.of_steps(bounds).copy()
+        steps["partial"] = []
         if len(edges) < len(self._edges):
             steps["partial"] = [int(self._has_edge_inside(first, stop)) for first, stop in pairwise(bounds)]
         for name, (values, merge, _) in self._columns.items():
@@ -109,15 +134,16 @@ class Steps:
         most_edges = _SPARE_EDGES // samples_per_step + len(self) // samples_per_step
         if samples_per_step == 1 or len(edges) <= most_edges:
             return edges
-        usual_sample_ns = (self._ends_ns[-1] - self._starts_ns[0]) // len(self)
-        return [edge for edge in edges if self._holes_ns[edge - 1] > samples_per_step * usual_sample_ns]
+        timing = self._timing
+        usual_sample_ns = (timing.ends_ns[-1] - timing.starts_ns[0]) // len(self)
+        return [edge for edge in edges if timing.holes_ns[edge - 1] > samples_per_step * usual_sample_ns]
 
     def _has_edge_inside(self, first: int, stop: int) -> bool:
         return not self._edges.isdisjoint(range(first + 1, stop))
 
 
 def _has_known_value(column: StepColumn) -> bool:
-    return max(column.values, default=UNKNOWN) >= 0
+    return any(value >= 0 for value in column.values)
 
 
 def _breaks(column: StepColumn) -> set[int]:
@@ -126,6 +152,8 @@ def _breaks(column: StepColumn) -> set[int]:
         return set()
     states = column.values
     if column.breaks_at == "known":
+        if min(states) > UNKNOWN:  # saves two passes over a column that is whole
+            return set()
         states = list(map(gt, column.values, repeat(UNKNOWN)))
     return _indexes_after_differences(states, states[1:])
 
