@@ -20,28 +20,43 @@ class DevicePeaks:
     processes says, and that list can be stale. So the peaks with a fresh and a stale list are kept apart.
     """
 
-    def __init__(self, view: ListView, moment: Moment, unexplained_before_bytes: int | None) -> None:
-        """Takes the test's first reading of the device, which must be passed to `add` too."""
+    def __init__(
+        self, view: ListView, moment: Moment, lists_from_ns: int, unexplained_before_bytes: int | None
+    ) -> None:
+        """Takes the test's first reading of the device. Most devices have no other, so it is not `add`ed."""
+        is_list_fresh = view.fresh_until_ns >= lists_from_ns
+        own_bytes = view.own_bytes if is_list_fresh else None
         self.first = moment
-        self.first_bytes = view.used_bytes
-        self.idle_bytes = view.idle_bytes
+        self.first_view = view
+        self.last_view = view
         # The highest reading of the whole device.
         self.fullest = moment
-        self.fullest_bytes = 0
-        self.shows_subprocess = False  # a subprocess of the test's process was on the device at that reading
+        self.fullest_bytes = view.used_bytes
+        # Whether a subprocess of the test's process was on the device at that reading.
+        self.shows_subprocess = view.shows_subprocess
         # The highest reading of the test's process plus its subprocesses.
-        self.own: Moment | None = None
-        self.own_bytes = 0
-        self.is_own_known = True  # every list so far has shown what the test's processes hold
-        self.listed_bytes = 0  # the device's highest usage while its process list was fresh
-        self.unlisted_bytes = 0  # the device's highest usage while its process list was stale
+        self.own = None if own_bytes is None else moment
+        self.own_bytes = 0 if own_bytes is None else own_bytes
+        # Whether every fresh list so far has shown what the test's processes hold.
+        self.is_own_known = own_bytes is not None or not is_list_fresh
+        # The device's highest usage while its process list was fresh, and while it was stale.
+        self.listed_bytes = view.used_bytes if is_list_fresh else 0
+        self.unlisted_bytes = 0 if is_list_fresh else view.used_bytes
         # "Unexplained" memory is in no test's process tree. It grows during a test that starts a detached
         # server.
         self._least_unexplained_bytes = unexplained_before_bytes
         self.unexplained_growth_bytes = 0
+        if view.unexplained_bytes != unexplained_before_bytes:
+            self._add_unexplained(view.unexplained_bytes)
+
+    @property
+    def idle_bytes(self) -> int:
+        """The device's usage with no process on it."""
+        return self.first_view.idle_bytes
 
     def add(self, view: ListView, moment: Moment, lists_from_ns: int) -> None:
         """Adds a reading. A list that was fresh only before `lists_from_ns` is stale."""
+        self.last_view = view
         used_bytes = view.used_bytes
         if used_bytes >= self.fullest_bytes:  # on a tie, the later reading has the fresher process list
             self.fullest = moment

@@ -17,6 +17,7 @@ class ListView:
         self, now: Occupancy, uuid: str, device: Device, process: str | None, test_processes: set[str]
     ) -> None:
         listed = now.lists.get(uuid)
+        self.uuid = uuid
         self.listed = listed
         self.device = device
         self.used_bytes = now.used_bytes[uuid]
@@ -40,19 +41,35 @@ class ListViews:
         """Both arguments are live. Call `forget` whenever `test_processes` has grown."""
         self._devices = devices
         self._test_processes = test_processes
-        self._latest: dict[tuple[str | None, str], ListView] = {}  # by process and UUID
+        self._latest: dict[str | None, dict[str, ListView]] = {}  # by process and UUID
 
-    def of(
-        self, process: str | None, now: Occupancy, uuid: str, used_bytes: int, listed: Processes | None
-    ) -> ListView:
-        """A process's view of a device, which has this used memory and this list in the snapshot `now`."""
-        device = self._devices[uuid]
-        view = self._latest.get((process, uuid))
-        if view and view.listed is listed and view.used_bytes == used_bytes and view.device is device:
-            return view
-        view = ListView(now, uuid, device, process, self._test_processes)
-        self._latest[process, uuid] = view
-        return view
+    def changed(
+        self,
+        process: str | None,
+        now: Occupancy,
+        read: Mapping[str, int],
+        earlier: Occupancy,
+        earlier_read: Mapping[str, int],
+    ) -> list[ListView]:
+        """A process's views of those devices of a reading that differ from an earlier reading.
+
+        A reading is a snapshot, and the used bytes of the devices that it covers.
+        """
+        latest = self._latest.setdefault(process, {})
+        views = []
+        for uuid, used_bytes in read.items():
+            listed = now.lists.get(uuid)
+            if used_bytes == earlier_read.get(uuid) and listed is earlier.lists.get(uuid):
+                continue
+            device = self._devices[uuid]
+            view = latest.get(uuid)
+            if not (
+                view and view.listed is listed and view.used_bytes == used_bytes and view.device is device
+            ):
+                view = ListView(now, uuid, device, process, self._test_processes)
+                latest[uuid] = view
+            views.append(view)
+        return views
 
     def forget(self) -> None:
         """Drops the views that were kept."""

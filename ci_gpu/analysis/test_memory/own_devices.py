@@ -26,6 +26,7 @@ def _allocated_bytes(device: MemoryEstimate, readings: DriverReadings) -> int:
     if device.uuid not in readings.peaks:
         return counted_bytes
     peaks = readings.peaks[device.uuid]
-    before_bytes = readings.before.used_bytes.get(device.uuid, peaks.first_bytes)
-    growth_bytes = peaks.fullest_bytes - min(before_bytes, peaks.first_bytes)
+    first_bytes = peaks.first_view.used_bytes
+    before_bytes = readings.before.used_bytes.get(device.uuid, first_bytes)
+    growth_bytes = peaks.fullest_bytes - min(before_bytes, first_bytes)
     return max(counted_bytes, growth_bytes) if growth_bytes > MEMORY_NOISE_BYTES else counted_bytes

@@ -64,28 +64,18 @@ class DriverReadings:
         if now is self._last and read is self._last_read:  # most readings repeat the one before
             return
         moment = Moment(time_ns, now)
-        process = self.start.process
-        lists = now.lists
-        last_lists = self._last.lists
-        last_read = self._last_read
-        for uuid, used_bytes in read.items():
-            listed = lists.get(uuid)
-            if used_bytes == last_read.get(uuid) and listed is last_lists.get(uuid):
+        for view in self._views.changed(self.start.process, now, read, self._last, self._last_read):
+            uuid = view.uuid
+            if uuid in self.peaks:
+                self.peaks[uuid].add(view, moment, self._lists_from_ns)
                 continue
-            view = self._views.of(process, now, uuid, used_bytes, listed)
-            peaks = self.peaks.get(uuid)
-            if peaks is None:
-                peaks = DevicePeaks(view, moment, self._unexplained_before_bytes(uuid, view))
-                self.peaks[uuid] = peaks
-            peaks.add(view, moment, self._lists_from_ns)
+            before_bytes = view.unexplained_bytes
+            listed_before = self.lists_before.get(uuid)
+            if listed_before is not view.listed:  # saves going through the same list twice
+                before_bytes = unexplained_bytes(listed_before, self._roles.test_processes)
+            self.peaks[uuid] = DevicePeaks(view, moment, self._lists_from_ns, before_bytes)
         self._last = now
         self._last_read = read
-
-    def _unexplained_before_bytes(self, uuid: str, first: ListView) -> int | None:
-        listed = self.lists_before.get(uuid)
-        if listed is first.listed:  # saves going through the same list twice
-            return first.unexplained_bytes
-        return unexplained_bytes(listed, self._roles.test_processes)
 
     def fullest_on(self, uuid: str) -> tuple[int, int]:
         """A device's highest reading and its time, or zeros if it was not read."""
@@ -125,8 +115,9 @@ class DriverReadings:
         if uuid in peaks_bytes:
             self.basis = basis
             self.uuid = uuid
-            self._starts_bytes = self._levels(self.before, self.peaks[uuid].first.occupancy)
-            self._last_bytes = self._levels(self._last)
+            self._starts_bytes = self._levels(self.before) + self._level_in(self.peaks[uuid].first_view)
+            if uuid in self._last.used_bytes:
+                self._last_bytes = self._level_in(self.peaks[uuid].last_view)
 
     def _readable(self, read_ns: Mapping[str, int]) -> set[str]:
         """The devices of those vendors of which the test has a reading."""
@@ -239,6 +230,11 @@ class DriverReadings:
         if after_ns - self._last_ns <= _MOST_APART_NS:
             return False
         return len(ends_bytes) < 2 or max(ends_bytes) - min(ends_bytes) > MEMORY_NOISE_BYTES
+
+    def _level_in(self, view: ListView) -> list[int]:
+        """Like `_levels`, for a reading that has a view. It saves going through the process list again."""
+        size_bytes = view.own_bytes if self.basis == "process" else view.used_bytes
+        return [] if size_bytes is None else [size_bytes]
 
     def _levels(self, *snapshots: Occupancy | None, with_own: bool = True) -> list[int]:
         """The test's memory in each snapshot, skipping the snapshots that do not show it."""

@@ -14,7 +14,8 @@ EMPTY = Processes(0, "GPU-0", ())
 
 def view_of(views, listed, used_bytes=3 * GIB, process="100:1"):
     now = Occupancy({"GPU-0": used_bytes}, {"GPU-0": listed})
-    return views.of(process, now, "GPU-0", used_bytes, listed)
+    [view] = views.changed(process, now, now.used_bytes, Occupancy(), {})
+    return view
 
 
 @pytest.fixture
