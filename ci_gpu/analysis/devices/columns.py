@@ -6,11 +6,13 @@ Built-ins then do the arithmetic, several times faster than a loop over the read
 from collections.abc import Sequence
 from math import isfinite
 from operator import sub
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
+from ci_gpu.model.meters import known
 from ci_gpu.model.metrics import GAUGES, Reading
 
 _REAL_NUMBERS = ("utilization", "utilization_peak", "energy_j", *GAUGES)
+_Number = TypeVar("_Number", int, float)
 
 
 class Columns(NamedTuple):
@@ -27,6 +29,16 @@ class Columns(NamedTuple):
     throttle_reasons: Sequence[tuple[str, ...] | None]
     status: Sequence[str | None]
     gauges: Sequence[Sequence[float | None]]  # in the order of GAUGES; empty where never read
+
+
+def known_in(values: Sequence[_Number | None]) -> Sequence[_Number]:
+    """A column's known values. Most columns are whole, which saves the loop."""
+    return known(values) if None in values else cast("Sequence[_Number]", values)
+
+
+def highest_in(values: Sequence[_Number | None]) -> _Number | None:
+    """A column's highest value, or None if none is known."""
+    return max(known_in(values), default=None)
 
 
 def known_ns(spans_ns: Sequence[int], values: Sequence[object]) -> int:
@@ -51,7 +63,7 @@ def to_columns(times_ns: list[int], readings: Sequence[Reading], until_ns: int, 
         if metrics[name][0] is None and metrics[name].count(None) == len(readings):
             metrics[name] = ()
     for name in _REAL_NUMBERS:
-        if not isfinite(sum(filter(None, metrics[name]))):
+        if not isfinite(sum(known_in(metrics[name]))):
             metrics[name] = tuple(map(_finite_or_none, metrics[name]))
     return Columns(
         times_ns=times_ns,

@@ -1,10 +1,10 @@
 """Measures a device's energy use from its energy counter, as long as the counter is reliable."""
 
-from collections.abc import Sequence
-from operator import lt
+from collections.abc import Iterable, Sequence
+from operator import itemgetter, lt
+from typing import Any
 
-from ci_gpu.analysis.devices.columns import Columns
-from ci_gpu.model.meters import known
+from ci_gpu.analysis.devices.columns import Columns, known_in
 from ci_gpu.model.metrics import GAUGES
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.coverage import is_enough
@@ -43,11 +43,11 @@ class EnergyMeter:
         if self._count_j is None and counts_j.count(None) == len(counts_j):
             return  # as on a device without a counter
         powers_w = columns.gauges[_POWER_COLUMN] or [None] * len(counts_j)
-        rows = list(
-            zip(columns.times_ns, columns.spans_ns, counts_j, powers_w, columns.utilization, strict=True)
-        )
-        if _rises_at_each_reading(counts_j):
-            del rows[2:-1]  # the usual case: the increase over these rows can be added in one step
+        figures = (columns.times_ns, columns.spans_ns, counts_j, powers_w, columns.utilization)
+        rows: Iterable[tuple[Any, ...]] = zip(*figures, strict=True)
+        if len(counts_j) > 3 and _rises_at_each_reading(counts_j):
+            # The usual case: the increase from the second reading to the last can be added in one step.
+            rows = zip(*map(itemgetter(0, 1, -1), figures), strict=True)
         for time_ns, span_ns, count_j, power_w, utilization in rows:
             is_at_work = bool(power_w or utilization)
             if is_at_work and count_j in (None, self._count_j):
@@ -79,7 +79,7 @@ class EnergyMeter:
 
 
 def _rises_at_each_reading(counts_j: Sequence[float | None]) -> bool:
-    known_j = known(counts_j)
+    known_j = known_in(counts_j)
     if len(known_j) < len(counts_j):
         return False
     return all(map(lt, known_j, known_j[1:]))

@@ -2,7 +2,7 @@
 
 from itertools import compress
 
-from ci_gpu.analysis.devices.columns import Columns, known_ns
+from ci_gpu.analysis.devices.columns import Columns, highest_in, known_in, known_ns
 from ci_gpu.analysis.devices.energy import EnergyMeter
 from ci_gpu.model.meters import MetricStats, StatsMeter, highest, known
 from ci_gpu.model.metrics import GAUGES, Reading
@@ -29,9 +29,11 @@ class ActivityMeter:
 
     def add(self, columns: Columns, interval_ns: int) -> None:
         """Adds the next readings."""
-        utilizations = known(columns.utilization)
+        utilizations = known_in(columns.utilization)
         self.utilization.add(utilizations, interval_ns)
-        self.utilization_peak = highest(self.utilization_peak, *utilizations, *columns.utilization_peak)
+        self.utilization_peak = highest(
+            self.utilization_peak, highest_in(utilizations), highest_in(columns.utilization_peak)
+        )
         busy_ns = sum(compress(columns.spans_ns, columns.utilization))
         self.busy_ns += busy_ns
         self.idle_ns += known_ns(columns.spans_ns, columns.utilization) - busy_ns
@@ -98,11 +100,11 @@ class MemoryMeter:
 
     def add(self, columns: Columns, interval_ns: int) -> None:
         """Adds the next readings."""
-        self.used_bytes.add(known(columns.memory_used_bytes), interval_ns)
+        self.used_bytes.add(known_in(columns.memory_used_bytes), interval_ns)
         self.known_ns += known_ns(columns.spans_ns, columns.memory_used_bytes)
         totals_bytes = set(columns.memory_total_bytes) - {0}  # no device has a size of 0
         self.total_bytes = highest(self.total_bytes, *totals_bytes)
-        peak_bytes = highest(*columns.memory_peak_bytes)
+        peak_bytes = highest_in(columns.memory_peak_bytes)
         if peak_bytes is not None:
             index = columns.memory_peak_bytes.index(peak_bytes)
             self.update_peak(columns.times_ns[index], peak_bytes)
@@ -171,5 +173,5 @@ class SensorMeters:
     def add(self, columns: Columns, interval_ns: int) -> None:
         """Adds the next readings."""
         for meter, values in zip(self.gauges.values(), columns.gauges, strict=True):
-            meter.add(known(values), interval_ns)
+            meter.add(known_in(values), interval_ns)
         self.energy.add(columns)

@@ -4,8 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from ci_gpu.analysis.devices.track import DeviceTrack
 from ci_gpu.model.devices import Device, is_mask
-from ci_gpu.model.metrics import Reading
-from ci_gpu.model.records import Counters, Devices, RunStart
+from ci_gpu.model.records import Counters, Devices, Processes, RunStart, Sample
 from ci_gpu.report.types import OutsideDevice
 from ci_gpu.settings.thresholds import START_UP_NS
 
@@ -28,6 +27,7 @@ class RunDevices:
         self.tracks: dict[str, DeviceTrack] = {}  # the tracks of the run's current devices
         self.narrowed_by: dict[str, str | None] = {}  # what selected the devices, by vendor
         self.has_unwatched_mask = False
+        self._tracked_uuids: tuple[str, ...] = ()  # known to have tracks, which saves a look at each tick
         self._interval_ns = run.interval_ns
         self._offset_ns = offset_ns
         self._track_of = track_of
@@ -69,13 +69,30 @@ class RunDevices:
             self.has_unwatched_mask |= is_mask(listing.narrowed_by) and not listing.watches_mask
         return dropped_uuids
 
-    def add_readings(self, time_ns: int, uuids: Sequence[str], readings: Sequence[Reading]) -> None:
-        """Adds one tick's readings, which are of the devices with these UUIDs."""
-        for uuid, reading in zip(uuids, readings, strict=True):
-            track = self.tracks.get(uuid)
-            if track is None:  # the record that lists it was lost, so only its UUID is known
-                track = self._open_track(Device(uuid, len(self.by_uuid), "unknown", "", ""))
-            track.add(time_ns, reading)
+    def tracks_all(self, uuids: tuple[str, ...]) -> bool:
+        """Whether each of these devices has a track."""
+        if uuids is not self._tracked_uuids and not self.tracks.keys() >= set(uuids):
+            return False
+        self._tracked_uuids = uuids
+        return True
+
+    def add_unlisted(self, uuids: Sequence[str]) -> None:
+        """Opens a track for each of these sampled devices that has none, since its listing was lost."""
+        for uuid in uuids:
+            if uuid not in self.tracks:
+                self._open_track(Device(uuid, len(self.by_uuid), "unknown", "", ""))
+
+    def add_samples(self, uuids: Sequence[str], samples: Sequence[Sample]) -> None:
+        """Adds some ticks in time order, each of which has the readings of the devices with these UUIDs."""
+        times_ns = [sample.time_ns + self._offset_ns for sample in samples]
+        by_device = zip(*[sample.readings for sample in samples], strict=True)
+        for uuid, readings in zip(uuids, by_device, strict=True):
+            self.tracks[uuid].add(times_ns, readings)
+
+    def add_list(self, listed: Processes) -> None:
+        """Adds a device's process list."""
+        if not listed.outdated and listed.uuid in self.tracks:
+            self.tracks[listed.uuid].add_processes(listed.time_ns, listed.processes)
 
     def add_gap(self, time_ns: int, uuids: Collection[str]) -> None:
         """Notes that these devices gave no sample from that time on."""
@@ -123,6 +140,7 @@ class RunDevices:
         return track
 
     def _close_track(self, uuid: str, time_ns: int) -> None:
+        self._tracked_uuids = ()
         expected_from_ns = self._joined_ns.pop(uuid, self._expected_from_ns)
         self.tracks.pop(uuid).close(expected_from_ns, time_ns)
 

@@ -1,10 +1,10 @@
 """Accumulates one device's figures over one or more runs."""
 
-from collections.abc import Collection
-from math import inf
-from operator import attrgetter
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
 
 from ci_gpu.analysis.devices.columns import Columns, to_columns
+from ci_gpu.analysis.devices.known_owners import KnownOwnersMeter
 from ci_gpu.analysis.devices.meters import ActivityMeter, MemoryMeter, SensorMeters
 from ci_gpu.analysis.devices.neighbours import NeighbourLog
 from ci_gpu.analysis.devices.ticks import TickCounter
@@ -17,19 +17,16 @@ from ci_gpu.model.metrics import GAUGES, Reading
 from ci_gpu.report.series import Series, status_codes
 from ci_gpu.report.types import DeviceReport, MemoryUse
 from ci_gpu.report.unknown_owners import was_used
-from ci_gpu.settings.thresholds import idle_use_bytes
 
 _READINGS_PER_CHUNK = 256  # readings are aggregated in chunks of this size, for speed
-_owner = attrgetter("owner")
-_used_bytes = attrgetter("memory_used_bytes")
 
 
 class DeviceTrack:
     """Accumulates everything that is recorded about one device.
 
-    Methods are given Unix times, and convert them to Report time, which starts at 0 with the first run. A
-    "reading" is the full set of metrics from one tick. A "memory read" gives used memory alone, and can also
-    be made between ticks.
+    Methods are given Unix times unless they say otherwise, and convert them to Report time, which starts at 0
+    with the first run. A "reading" is the full set of metrics from one tick. A "memory read" gives used
+    memory alone, and can also be made between ticks.
     """
 
     def __init__(self, device: Device, host: str, *, timeline: bool, series: bool) -> None:
@@ -39,6 +36,7 @@ class DeviceTrack:
         self._activity = ActivityMeter()
         self._memory = MemoryMeter()
         self._sensors = SensorMeters()
+        self._known_owners = KnownOwnersMeter()
         self._timeline = Timeline() if timeline else None
         self._series = Series() if series else None
         self._statuses: set[str] = set()
@@ -56,11 +54,6 @@ class DeviceTrack:
         self._counted_until_ns = 0
         self._interval_ns = 1
         self._offset_ns = 0
-        # The latest process list shows who owns the device's memory while usage is at most this. -inf means
-        # never, and inf means always.
-        self._owners_known_up_to_bytes: float = -inf
-        self._owners_known_ns = 0
-        self._owners_counted = 0  # how many of `_readings` have been counted for `_owners_known_ns`
 
     @property
     def has_had_neighbour(self) -> bool:
@@ -71,19 +64,19 @@ class DeviceTrack:
         """Starts a run. Adding `offset_ns` converts that run's Unix times to Report time."""
         self._interval_ns = interval_ns
         self._offset_ns = offset_ns
-        self._owners_known_up_to_bytes = -inf
+        self._known_owners.begin_run()
         self._ticks.begin_run()
 
-    def add(self, time_ns: int, reading: Reading) -> None:
-        """Adds the reading of one tick."""
-        time_ns += self._offset_ns
-        if time_ns < self._counted_until_ns:
+    def add(self, times_ns: Sequence[int], readings: Sequence[Reading]) -> None:
+        """Adds the readings of some ticks, whose times are in order and already in Report time."""
+        if times_ns[-1] < self._counted_until_ns:
             return
-        if len(self._readings) >= _READINGS_PER_CHUNK:
-            self._aggregate_pending(time_ns)
-        self._counted_until_ns = time_ns
-        self._times_ns.append(time_ns)
-        self._readings.append(reading)
+        first = bisect_left(times_ns, self._counted_until_ns)
+        self._counted_until_ns = times_ns[-1]
+        self._times_ns += times_ns[first:]
+        self._readings += readings[first:]
+        while len(self._readings) > _READINGS_PER_CHUNK:
+            self._aggregate(_READINGS_PER_CHUNK, until_ns=self._times_ns[_READINGS_PER_CHUNK])
 
     def add_inventory(self, device: Device) -> None:
         """Merges in a later description of the device.
@@ -110,12 +103,10 @@ class DeviceTrack:
 
     def add_processes(self, time_ns: int, processes: tuple[Process, ...] | None) -> None:
         """Records the device's process list, which is None if it could not be read."""
-        known_up_to_bytes = self._known_up_to_bytes(processes)
-        if known_up_to_bytes != self._owners_known_up_to_bytes:
-            self._count_known_owners()
-            self._owners_known_up_to_bytes = known_up_to_bytes
+        time_ns += self._offset_ns
+        self._known_owners.add_list(time_ns, processes, self.device)
         if processes is not None:
-            self._neighbours.add(time_ns + self._offset_ns, processes)
+            self._neighbours.add(time_ns, processes)
 
     def add_frameworks(self, names: Collection[str]) -> None:
         """Records only those of the named frameworks that may preallocate memory.
@@ -187,7 +178,7 @@ class DeviceTrack:
             inventory=device.inventory,
             host=none_if_empty(self._host),
             owner_is_unknown=owner_is_unknown,
-            owners_known_ns=self._owners_known_ns,
+            owners_known_ns=self._known_owners.known_ns,
             foreign_processes=tuple(self._neighbours.processes.values()),
             statuses=tuple(sorted(self._statuses)),
             samples=ticks.samples,
@@ -231,42 +222,19 @@ class DeviceTrack:
             shared_period=self._neighbours.period,
         )
 
-    def _known_up_to_bytes(self, processes: tuple[Process, ...] | None) -> float:
-        """The most used memory at which this process list shows who owns the device's memory."""
-        if processes is None:
-            return -inf
-        # A PID namespace may hide processes, so trust an empty list only if the device is idle.
-        if not processes:
-            return idle_use_bytes(self.device)
-        return -inf if "unknown" in map(_owner, processes) else inf
-
-    def _count_known_owners(self) -> None:
-        """Counts the time of the latest readings for which the process list showed the owners."""
-        readings = self._readings[self._owners_counted :]
-        self._owners_counted = len(self._readings)
-        most_bytes = self._owners_known_up_to_bytes
-        if most_bytes == inf:
-            known_count = len(readings)
-        else:
-            known_count = sum(size <= most_bytes for size in known(map(_used_bytes, readings)))
-        self._owners_known_ns += known_count * self._interval_ns
-
     def _interrupt(self, time_ns: int) -> None:
         """Aggregates the pending readings, and tells the meters that sampling stops at `time_ns`."""
-        self._aggregate_pending(time_ns)
+        if self._readings:
+            self._aggregate(len(self._readings), until_ns=time_ns)
         self._activity.interrupt()
         self._memory.interrupt()
 
-    def _aggregate_pending(self, until_ns: int) -> None:
-        """Passes the pending readings to the meters. The last reading counts until `until_ns`."""
-        times_ns = self._times_ns
-        readings = self._readings
-        if not readings:
-            return
-        self._count_known_owners()
-        self._owners_counted = 0
-        self._times_ns = []
-        self._readings = []
+    def _aggregate(self, count: int, until_ns: int) -> None:
+        """Passes the first pending readings to the meters. The last of them counts until `until_ns`."""
+        times_ns = self._times_ns[:count]
+        readings = self._readings[:count]
+        del self._times_ns[:count]
+        del self._readings[:count]
         self._ticks.add_readings(times_ns, readings)
         self._memory.add_layout(readings[-1])
         columns = to_columns(times_ns, readings, until_ns, self._interval_ns)
@@ -274,6 +242,7 @@ class DeviceTrack:
         self._activity.add(columns, self._interval_ns)
         self._memory.add(columns, self._interval_ns)
         self._sensors.add(columns, self._interval_ns)
+        self._known_owners.add(columns, self._interval_ns)
         if self._timeline:
             self._timeline.add(columns, self._interval_ns)
         if self._series:

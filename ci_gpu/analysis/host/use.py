@@ -1,8 +1,8 @@
 """Adds up samples of the host."""
 
 from collections.abc import Callable, Sequence
-from operator import itemgetter
-from typing import TypedDict
+from operator import itemgetter, mul
+from typing import Any, TypedDict
 
 from ci_gpu.analysis.figures import reaches
 from ci_gpu.model.meters import known
@@ -132,8 +132,10 @@ def merged(samples: Sequence[HostSample]) -> HostSample:
     return HostSample(samples[-1].time_ns, sampled_ns, **fields)  # type: ignore[arg-type]  # by their names
 
 
-def sum_over_time(values: Sequence[float | None], durations_ns: Sequence[int]) -> tuple[float, int]:
+def sum_over_time(values: Sequence[Any], durations_ns: Sequence[int]) -> tuple[float, int]:
     """The sum of the known values times their durations, and the sum of those durations."""
+    if None not in values:  # saves the loop
+        return sum(map(mul, values, durations_ns), 0.0), sum(durations_ns)
     weighted_sum = 0.0
     known_ns = 0
     for value, duration_ns in zip(values, durations_ns, strict=True):

@@ -139,7 +139,8 @@ def longest_of_each(devices: Iterable[DeviceReport]) -> tuple[IdlePeriod, ...]:
 
 def _longest(idle_times: Iterable[_Idle], most: int | None = None) -> list[_Idle]:
     """The `most` longest, with the longest first. Of two that are as long, the earlier comes first."""
-    return sorted(idle_times, key=lambda idle: (-idle.duration_ns, idle.start_ns))[:most]
+    in_order = sorted(idle_times, key=attrgetter("start_ns"))  # two sorts save making a key for each
+    return sorted(in_order, key=attrgetter("duration_ns"), reverse=True)[:most]
 
 
 def _add_bounded(stretches: list[IdleStretch], stretch: IdleStretch, most: int) -> None:

@@ -1,6 +1,6 @@
 """Finds the time in which a run's devices are idle, and matches it with the host's samples."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import compress, repeat
 from operator import attrgetter, not_
 
@@ -16,7 +16,8 @@ from ci_gpu.model.units import NS_PER_S
 # The shortest window for finding a cause; in less time, a download or a compiler shows only as bursts.
 _LEAST_JUDGED_NS = NS_PER_S * 9 // 10
 _MOST_WAITING_SLICES = 32
-_NOT_READ = (None, 0)
+_Latest = tuple[float | None, int]  # a utilization, and the time until which it counts
+_NOT_READ: _Latest = (None, 0)
 _reported_uuid = attrgetter("device.uuid")
 
 
@@ -33,8 +34,9 @@ class IdleTime:
         self._interval_ns = interval_ns
         self._tolerance_ns = interval_ns // 2  # a shorter hole is a late tick
         self._beside_work = IdleBesideWork(periods.keep, self._tolerance_ns)
-        # By UUID: the latest utilization, and the time until which it counts.
-        self._latest: dict[str, tuple[float | None, int]] = {}
+        self._latest: dict[str, _Latest] = {}  # by UUID
+        # The latest tick, if it had every device's utilization. Most ticks never have to enter `_latest`.
+        self._whole_tick: tuple[Sequence[str], Sequence[float | None], int] | None = None
         self._states = DeviceStates()
         self._states_until_ns = 0
         self._counted_until_ns = 0
@@ -46,11 +48,10 @@ class IdleTime:
         """Adds the utilizations of one tick."""
         self._advance(time_ns)
         next_tick_ns = time_ns + self._interval_ns
-        self._latest.update(zip(uuids, zip(utilizations, repeat(next_tick_ns)), strict=True))
         if uuids != tuple(self._tracks) or None in utilizations:
-            self._update_states(time_ns)
+            self._update_states(time_ns, zip(uuids, zip(utilizations, repeat(next_tick_ns)), strict=True))
             return
-        # The usual tick has every device's utilization, which saves looking at earlier ticks.
+        self._whole_tick = (uuids, utilizations, next_tick_ns)
         are_idle = map(not_, utilizations)
         idle_tracks = compress(self._tracks.values(), are_idle)
         idle_uuids = tuple(map(_reported_uuid, idle_tracks))
@@ -60,8 +61,7 @@ class IdleTime:
     def add_gap(self, time_ns: int, uuids: Collection[str]) -> None:
         """Notes that these devices' utilization is unknown from that time on."""
         self._advance(time_ns)
-        self._latest.update(dict.fromkeys(uuids, _NOT_READ))
-        self._update_states(time_ns)
+        self._update_states(time_ns, dict.fromkeys(uuids, _NOT_READ).items())
 
     def enter_phase(self, time_ns: int, phase: str | None) -> None:
         """Records the phase that is active from `time_ns`, if any."""
@@ -87,8 +87,13 @@ class IdleTime:
         self._periods.end_period()
         self._beside_work.end_all_but(())
 
-    def _update_states(self, time_ns: int) -> None:
-        """Sorts the devices into idle, busy and unknown, by their latest readings."""
+    def _update_states(self, time_ns: int, readings: Iterable[tuple[str, _Latest]]) -> None:
+        """Sorts the devices into idle, busy and unknown, by these readings or else their earlier ones."""
+        if self._whole_tick:
+            uuids, utilizations, until_ns = self._whole_tick
+            self._latest.update(zip(uuids, zip(utilizations, repeat(until_ns)), strict=True))
+            self._whole_tick = None
+        self._latest.update(readings)
         idle_uuids = []
         unknown_uuids = []
         untils_ns = []

@@ -2,17 +2,15 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 
 from ci_gpu.analysis.devices.occupancy import Occupancy
 from ci_gpu.analysis.devices.track import DeviceTrack
 from ci_gpu.analysis.replay.phases import Phases
 from ci_gpu.analysis.replay.run_tests import RunTests
+from ci_gpu.analysis.replay.ticks import Tick
 from ci_gpu.model.meters import Load
 from ci_gpu.model.records import MemoryReads, Processes, Sample
 from ci_gpu.report.types import MemoryUse
-
-_read_end_ns = attrgetter("read_end_ns")
 
 
 class _Reads:
@@ -52,12 +50,16 @@ class MemoryFeed:
         self._next_lists: dict[str, Processes] = {}
         self._before_job: Occupancy | None = None
 
-    def add_sample(self, sample: Sample, used_bytes: Mapping[str, int], load: Load | None) -> None:
-        """Queues a tick. `used_bytes` has the used memory of each device that reported it."""
-        if any(map(_read_end_ns, sample.readings)):
-            self.pending += _reads_by_device(sample, load)
+    def add_tick(self, tick: Tick) -> None:
+        """Queues a tick."""
+        if tick.lacks_memory:
+            self.forget(tick.uuids)
+        if tick.is_spread_out:
+            self.pending += _reads_by_device(tick.sample, tick.load)
         else:
-            self.pending.append(_Reads((sample.time_ns,), sample.duration_ns, used_bytes, (load,)))
+            self.pending.append(
+                _Reads((tick.time_ns,), tick.sample.duration_ns, tick.used_bytes, (tick.load,))
+            )
 
     def add_reads(self, reads: MemoryReads) -> None:
         """Queues reads that were made between ticks."""
@@ -67,8 +69,6 @@ class MemoryFeed:
     def add_list(self, listed: Processes) -> None:
         """Queues a device's process list, which takes effect at the device's next read."""
         self._next_lists[listed.uuid] = listed
-        if not listed.outdated and listed.uuid in self._tracks:
-            self._tracks[listed.uuid].add_processes(listed.time_ns, listed.processes)
 
     def advance(self, time_ns: int) -> None:
         """Forwards the reads that had finished by `time_ns`. Call this before each record."""
@@ -149,7 +149,11 @@ class MemoryFeed:
 
     def _apply_lists(self) -> None:
         """Applies the queued process lists of the devices that the latest read covered."""
-        lists = {uuid: self._next_lists.pop(uuid) for uuid in self._latest_bytes if uuid in self._next_lists}
+        lists = self._next_lists
+        if lists.keys() <= self._latest_bytes.keys():  # the usual case, which saves looking at each device
+            self._next_lists = {}
+        else:
+            lists = {uuid: lists.pop(uuid) for uuid in self._latest_bytes if uuid in lists}
         if not lists:
             return
         self.now = Occupancy(self.now.used_bytes, {**self.now.lists, **lists})

@@ -1,7 +1,7 @@
 """Dispatches each of one run's records to the trackers that need it."""
 
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Sequence
+from operator import attrgetter
 
 from ci_gpu.analysis.hangs.detector import StallDetector
 from ci_gpu.analysis.idle.tracker import IdleTime
@@ -9,9 +9,10 @@ from ci_gpu.analysis.interruptions import acquit_interrupted_tests
 from ci_gpu.analysis.replay.memory_feed import MemoryFeed
 from ci_gpu.analysis.replay.phases import Phases
 from ci_gpu.analysis.replay.run_tests import RunTests
+from ci_gpu.analysis.replay.sample_feed import SampleFeed
 from ci_gpu.analysis.replay.tally import Tally
+from ci_gpu.analysis.replay.ticks import Tick, TickMaker
 from ci_gpu.analysis.test_memory.ended_tests import EndedTests
-from ci_gpu.model.meters import highest, load_of
 from ci_gpu.model.metrics import HostSample
 from ci_gpu.model.records import (
     ChildMemory,
@@ -31,7 +32,6 @@ from ci_gpu.model.records import (
     PythonProcess,
     Record,
     RunStart,
-    Sample,
     Task,
     Termination,
     TestTimer,
@@ -46,10 +46,11 @@ _PHASE_CHANGES = {"phase": Phases.begin, "phase_end": Phases.end, "step": Phases
 class RunReader:
     """Adds one run's records, which must arrive in time order, to the tally.
 
-    Records carry Unix times. Adding `_offset_ns` converts a Unix time to Report time.
+    It waits until it has `batch_size` records, since its trackers are faster on many at once. Records carry
+    Unix times. Adding `_offset_ns` converts a Unix time to Report time.
     """
 
-    def __init__(self, run: RunStart, tally: Tally, stall_after_ns: int | None) -> None:
+    def __init__(self, run: RunStart, tally: Tally, stall_after_ns: int | None, batch_size: int) -> None:
         if stall_after_ns is None:
             stall_after_ns = run.stall_after_ns or DEFAULT_STALL_AFTER_NS
         self._run = run
@@ -61,10 +62,10 @@ class RunReader:
         self._clean_up_ns: int | None = None  # when ci-gpu began to end leftovers, which is after the job
         self._cancelled_ns: int | None = None
         self._failed_phase: str | None = None
-        # The highest device utilization since the last host sample.
-        self._top_utilization: float | None = None
-        self._sampled_uuids: tuple[str, ...] = ()  # those of the latest sample
         self._devices = tally.devices.begin_run(run, self._offset_ns)
+        self._batch: list[Record] = []
+        self._batch_size = batch_size
+        self._ticks = TickMaker(run.interval_ns)
         self._phases = Phases(tally.phases, self._offset_ns)
         self._stalls = StallDetector(run.interval_ns, stall_after_ns, tally.devices.owners_on(run.job.host))
         ended_tests = EndedTests(tally.tests, stall_after_ns)
@@ -73,37 +74,26 @@ class RunReader:
         )
         self._memory = MemoryFeed(self._devices.tracks, self._phases, self._tests)
         self._idle = IdleTime(tally.idle, self._devices.tracks, run.interval_ns)
+        self._feed = SampleFeed(tally, self._devices, self._idle, self._offset_ns)
 
-    def add_all(self, records: Iterable[Record]) -> None:
-        """Dispatches the next records. The most common types are checked first, for speed."""
-        memory = self._memory
+    def add_all(self, records: Sequence[Record]) -> None:
+        """Adds the next records."""
+        # The detector does not wait for a batch, since it asks who owns each device at about this time.
         for record in records:
-            time_ns = record.time_ns
-            if time_ns > self._latest_ns:
-                self._latest_ns = time_ns
             self._stalls.add(record)
-            if memory.pending:
-                memory.advance(time_ns)
-            if type(record) is Mark:
-                self._add_mark(record)
-            elif type(record) is MemoryReads:
-                self._add_reads(record)
-            elif type(record) is Sample:
-                self._add_sample(record)
-            elif type(record) is HostSample:
-                self._add_host(record)
-            elif type(record) is Processes:
-                memory.add_list(record)
-            else:
-                self._add_rare(record)
+        self._batch += records
+        if len(self._batch) >= self._batch_size:
+            self._dispatch_batch()
 
     def stop_waiting(self, time_ns: int) -> None:
         """Emits the tests whose wait for a reading after their end has timed out by `time_ns`."""
+        self._dispatch_batch()
         self._memory.advance(time_ns)
         self._tests.stop_waiting(time_ns)
 
     def close(self) -> None:
         """Ends the run at its latest record, and closes any open phase, test or idle stretch."""
+        self._dispatch_batch()
         end_ns = self._latest_ns if self._clean_up_ns is None else self._clean_up_ns
         self._memory.advance(_END_OF_TIME_NS)
         self._phases.close(end_ns)
@@ -124,45 +114,55 @@ class RunReader:
         self._tally.progress.end_run(end_ns)
         acquit_interrupted_tests(self._tally.runs.reports[-1], self._tally.tests.reports)
 
+    def _dispatch_batch(self) -> None:
+        """Dispatches the records that have been added. The most common types are checked first, for speed."""
+        if not self._batch:
+            return
+        self._batch.sort(key=attrgetter("time_ns"))  # a very late record is out of order
+        self._latest_ns = max(self._latest_ns, self._batch[-1].time_ns)
+        records = self._ticks.with_ticks(self._batch)
+        self._batch = []
+        memory = self._memory
+        for record in records:
+            if memory.pending:
+                memory.advance(record.time_ns)
+            if type(record) is Mark:
+                self._add_mark(record)
+            elif type(record) is MemoryReads:
+                self._add_reads(record)
+            elif type(record) is Tick:
+                self._add_tick(record)
+            elif type(record) is HostSample:
+                self._add_host(record)
+            elif type(record) is Processes:
+                memory.add_list(record)
+                self._feed.lists.append(record)
+            else:
+                self._add_rare(record)
+        self._feed.flush()
+
     def _add_reads(self, reads: MemoryReads) -> None:
         self._memory.add_reads(reads)
         if reads.repeats_ns and reads.repeats_ns[-1] > self._latest_ns:
             self._latest_ns = reads.repeats_ns[-1]
 
-    def _add_sample(self, sample: Sample) -> None:
-        if not sample.readings:
-            return
-        # The first three fields of a Reading, as columns.
-        uuids, utilizations, sizes_bytes = islice(zip(*sample.readings, strict=True), 3)
-        if uuids == self._sampled_uuids:
-            uuids = self._sampled_uuids  # saves hashing and comparing new copies of the same strings
-        self._sampled_uuids = uuids
-        self._devices.add_readings(sample.time_ns, uuids, sample.readings)
-        self._idle.add_readings(sample.time_ns + self._offset_ns, uuids, utilizations)
-        load = load_of(utilizations, self._run.interval_ns)
-        self._tally.devices.utilization.add_sample(load)
-        self._phases.add_load(load)
-        if load:
-            _, _, top = load
-            self._top_utilization = highest(self._top_utilization, top)
-        used_bytes = dict(zip(uuids, sizes_bytes, strict=True))
-        if None in sizes_bytes:
-            self._memory.forget(uuids)
-            used_bytes = {uuid: size for uuid, size in used_bytes.items() if size is not None}
-        self._memory.add_sample(sample, used_bytes, load)
+    def _add_tick(self, tick: Tick) -> None:
+        if not self._devices.tracks_all(tick.uuids):
+            self._feed.flush()
+            self._devices.add_unlisted(tick.uuids)
+        self._feed.samples.append(tick)
+        self._phases.add_load(tick.load)
+        self._memory.add_tick(tick)
 
     def _add_host(self, sample: HostSample) -> None:
         if sample.frameworks:
             self._devices.add_frameworks(sample.frameworks)
         self._phases.add_host(sample)
         self._tests.add_host(sample)
-        # Convert the sample to Report time. `_make` is twice as fast as `_replace`.
-        sample = HostSample._make((sample.time_ns + self._offset_ns, *sample[1:]))
-        self._idle.add_host(sample)
-        self._tally.host.add(sample, self._top_utilization)
-        self._top_utilization = None
+        self._feed.samples.append(sample)
 
     def _change_phase(self, mark: Mark) -> None:
+        self._feed.flush()
         _PHASE_CHANGES[mark.kind](self._phases, mark.time_ns, mark.name)
         self._idle.enter_phase(self._report_time_ns(mark.time_ns), self._phases.name)
         if mark.outcome == "failed":
@@ -206,10 +206,11 @@ class RunReader:
         elif mark.kind == "cancelled" and self._cancelled_ns is None:
             self._cancelled_ns = self._report_time_ns(mark.time_ns)
 
-    def _add_rare(self, record: Record) -> None:
+    def _add_rare(self, record: Record | Tick) -> None:
         if type(record) is ChildMemory:
             self._tests.add_child_memory(record)
         elif type(record) is Devices:
+            self._feed.flush()
             for dropped_uuid in self._devices.add_listing(record):
                 self._memory.forget((dropped_uuid,))
         elif type(record) is Gap:
@@ -231,7 +232,7 @@ class RunReader:
         else:
             self._add_about_ending(record)
 
-    def _add_about_ending(self, record: Record) -> None:
+    def _add_about_ending(self, record: Record | Tick) -> None:
         """Adds a record that tells how far the job got, or how it ended."""
         if type(record) is Collected:
             self._tally.progress.add_collected(record)
@@ -247,6 +248,7 @@ class RunReader:
             self._end = record
 
     def _add_gap(self, gap: Gap) -> None:
+        self._feed.flush()
         uuids = gap.uuids or tuple(self._devices.tracks)
         self._devices.add_gap(gap.time_ns, uuids)
         self._memory.forget(uuids)

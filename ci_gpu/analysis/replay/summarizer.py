@@ -15,6 +15,8 @@ from ci_gpu.recording.runs import stand_in_run
 
 _LATENESS_NS = 6 * NS_PER_S  # A record may arrive this late, and a `Gap` one sampling interval later.
 _RECORDS_PER_SORT = 64  # records are buffered and sorted in batches of at least this many
+# A whole run is dispatched in larger batches, for speed. A sidecar has no memory to spare for them.
+_RECORDS_PER_DISPATCH = 256
 _time_ns = attrgetter("time_ns")
 
 
@@ -81,7 +83,7 @@ class Summarizer:
 
     def add_run(self, run: RunStart, records: Iterator[Record]) -> None:
         """Adds a run and all its other records, as `add` would. It saves a call and its checks for each."""
-        self._begin_run(run)
+        self._begin_run(run, _RECORDS_PER_DISPATCH)
         if self._left_out_uuids:
             for record in records:
                 self.add(record)
@@ -108,13 +110,13 @@ class Summarizer:
         self._end_run()
         return self.tally
 
-    def _begin_run(self, run: RunStart) -> None:
+    def _begin_run(self, run: RunStart, batch_size: int = 1) -> None:
         self._end_run()
         self._left_out_uuids = self._left_out.get(run.job.host, frozenset())
         self._owners = self.tally.devices.owners_on(run.job.host)
         self._owners.add(run)
         self._interval_ns = run.interval_ns
-        self._reader = RunReader(run, self.tally, self._stall_after_ns)
+        self._reader = RunReader(run, self.tally, self._stall_after_ns, batch_size)
 
     def _end_run(self) -> None:
         self._pass_on(before_ns=inf)
