@@ -39,7 +39,7 @@ class Gauges:
         self.frameworks = Frameworks(TorchHooks(self))
         gc.callbacks.append(self._on_collection)
 
-    def read(self) -> None:
+    def read(self, *, ends_span: bool = False) -> None:
         """Reads each allocator, including any that has just come into use, and updates its meter."""
         if not self._may_read():
             return
@@ -48,7 +48,7 @@ class Gauges:
             for allocator in self.frameworks.new_allocators():
                 self._add_meter(allocator)
             for allocator, meter in list(self.meters.items()):
-                self._read_one(allocator, meter)
+                self._read_one(allocator, meter.add_last if ends_span else meter.add)
         finally:
             self._is_reading = False
 
@@ -67,7 +67,7 @@ class Gauges:
 
     def close_span(self) -> dict[Allocator, SpanUsage]:
         """Ends the innermost span, and returns the span's memory usage for each allocator."""
-        self.read()
+        self.read(ends_span=True)
         self._open_span_count -= 1
         return {allocator: meter.close_span() for allocator, meter in self.meters.items() if meter.spans}
 
@@ -128,13 +128,15 @@ class Gauges:
             for _ in range(self._open_span_count - 1):
                 meter.open_span()
 
-    def _read_one(self, allocator: Allocator, meter: Meter) -> None:
+    def _read_one(
+        self, allocator: Allocator, add: Callable[[AllocatorReading, AllocatorReading], None]
+    ) -> None:
         try:
             if self._resets_peaks:
-                meter.add(*allocator.read_and_reset())
+                add(*allocator.read_and_reset())
             else:
                 reading = allocator.read()
-                meter.add(reading, reading)
+                add(reading, reading)
         except Exception:
             del self.meters[allocator]
             self.has_unreadable_allocator = True

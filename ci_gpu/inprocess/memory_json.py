@@ -24,7 +24,7 @@ def memory_members(counters: CounterTracker, *, has_run_subprocess: bool) -> str
 def encode_row(row: CounterRow) -> str:
     """Returns a row as a JSON list.
 
-    This is a fast path, for each test. Setting up `json`'s encoder for one row would take twice as long.
+    This is a fast path, for each test. It saves setting up `json`'s encoder anew for one row.
     """
     tensors = encode_json(row.kept_tensors) if row.kept_tensors else "[]"
     is_used = "true" if row.is_used else "false"

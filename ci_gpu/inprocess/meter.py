@@ -123,6 +123,7 @@ class Meter:
         self.framework_peak_bytes = reading.framework_peak_bytes
         self.least_reserved_bytes = reading.reserved_bytes
         self.oom_count = 0
+        self._steady_usage: SpanUsage | None = None  # from the fast path of `add_last`
 
     def begin_test(self) -> None:
         """Starts a test's span at the latest reading."""
@@ -134,6 +135,7 @@ class Meter:
         self.framework_peak_bytes = 0
         self.least_reserved_bytes = reading.reserved_bytes
         self.oom_count = 0
+        self._steady_usage = None
         self.spans = [MemorySpan(reading.live_bytes)]
 
     def add(self, reading: AllocatorReading, after_reset: AllocatorReading) -> None:
@@ -153,6 +155,40 @@ class Meter:
         if not allocated_nothing:
             span.add_peak(reading.peak_bytes, is_exact=False)
         self._add_extremes(previous, reading, known_peak_bytes)
+
+    def add_last(self, reading: AllocatorReading, after_reset: AllocatorReading) -> None:
+        """Records the reading that ends the innermost span. `close_span` must follow.
+
+        The fast path is for a steady test, which frees all that it allocates, or allocates nothing. It saves
+        the bookkeeping of reserved memory, nested spans and garbage, none of which has changed.
+        """
+        if not self._is_steady(reading):
+            self.add(reading, after_reset)
+            return
+        self.latest = after_reset
+        self.framework_peak_bytes = reading.framework_peak_bytes
+        has_allocated = reading.allocations_bytes != self.start.allocations_bytes
+        own_bytes: int | None = 0
+        if reading.peak_bytes > self.start.peak_bytes:
+            has_allocated = True
+            self.peak_bytes = reading.peak_bytes
+            own_bytes = reading.peak_bytes - reading.live_bytes
+        elif has_allocated and reading.peak_bytes > reading.live_bytes:
+            own_bytes = None  # An earlier peak hides the test's.
+        self._steady_usage = SpanUsage(
+            own_bytes, 0, has_allocated, reserved_peak_bytes=reading.reserved_bytes
+        )
+
+    def _is_steady(self, reading: AllocatorReading) -> bool:
+        """Whether this is the running test's first reading, and the test has changed only the peak."""
+        start = self.start
+        if self.latest is not start or len(self.spans) != 1:
+            return False
+        if reading.released_bytes is None or reading.allocations_bytes is None:
+            return False
+        if reading.released_bytes != start.released_bytes or reading.oom_count != start.oom_count:
+            return False
+        return reading.live_bytes == start.live_bytes and reading.reserved_bytes == start.reserved_bytes
 
     def _add_extremes(self, previous: AllocatorReading, reading: AllocatorReading, peak_bytes: int) -> None:
         """Updates the running test's lowest and highest reserved memory, and its highest peak."""
@@ -186,6 +222,8 @@ class Meter:
     def close_span(self) -> SpanUsage:
         """Ends the innermost span at the latest reading."""
         span = self.spans.pop()
+        if self._steady_usage is not None:
+            return self._steady_usage
         usage = span.usage(self.latest.live_bytes)
         if self.spans:
             self.spans[-1].nested_bytes += self.latest.live_bytes - span.start_bytes

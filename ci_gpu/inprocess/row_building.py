@@ -13,8 +13,11 @@ def row_of_test(allocator: Allocator, meter: Meter, usage: SpanUsage, fixtures: 
     inherited_bytes = meter.start.live_bytes - meter.imported_bytes - fixtures.start_bytes
     # If an earlier peak may hide the test's peak, the allocator's own peak is the upper bound.
     is_peak_known = usage.own_bytes is not None
+    framework, uuid, pci_address = device_fields(allocator)
     return CounterRow(
-        *device_fields(allocator),
+        framework,
+        uuid,
+        pci_address,
         start_bytes=meter.start.live_bytes,
         end_bytes=meter.latest.live_bytes,
         least_peak_bytes=meter.peak_bytes,

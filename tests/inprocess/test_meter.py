@@ -1,5 +1,7 @@
 """A test's own memory, from made-up sequences of what an allocator goes through."""
 
+import itertools
+
 import pytest
 
 from ci_gpu.inprocess.allocators import AllocatorReading
@@ -66,3 +68,39 @@ CASES = {
 @pytest.mark.parametrize(("steps", "before", "expected"), CASES.values(), ids=CASES)
 def test_own_and_kept_memory(steps, before, expected):
     assert measure(steps, **before) == expected
+
+
+@pytest.mark.parametrize("resets", [True, False])
+def test_the_fast_path_for_steady_tests_changes_no_figure(resets):
+    choices = {
+        "live_bytes": (1, 2, 3),
+        "peak_bytes": (0, 5, 9),
+        "reserved_bytes": (10, 12),
+        "allocations_bytes": (20, 30, None),
+        "released_bytes": (0, 4, None),
+        "oom_count": (0, 1),
+    }
+    start = AllocatorReading(2, 2 if resets else 5, 10, 10 if resets else 14, 20, 0, 0, 3)
+
+    def figures(add, reading, earlier_reading):
+        meter = Meter(start)
+        meter.begin_test()
+        if earlier_reading:
+            meter.add(earlier_reading, start._replace())
+        add(meter, reading, reading._replace(peak_bytes=reading.live_bytes) if resets else reading)
+        usage = meter.close_span()
+        public = {name: value for name, value in vars(meter).items() if name != "_steady_usage"}
+        return (usage, public), meter._steady_usage is not None
+
+    fast_count = 0
+    for values in itertools.product(*choices.values()):
+        reading = start._replace(**dict(zip(choices, values, strict=True)), framework_peak_bytes=11)
+        reading = reading._replace(
+            peak_bytes=max(reading.peak_bytes, reading.live_bytes, start.peak_bytes),
+            reserved_peak_bytes=max(reading.reserved_bytes, start.reserved_peak_bytes),
+        )
+        for earlier_reading in (None, start._replace(peak_bytes=10)):
+            found, is_fast = figures(Meter.add_last, reading, earlier_reading)
+            assert found == figures(Meter.add, reading, earlier_reading)[0]
+            fast_count += is_fast
+    assert fast_count == 6
