@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from .mailbox import read_bytes
 from .redaction import Redactor
+from .url_escapes import url_functions
 
 MAX_ID_CHARACTERS = 2000
 NO_ADDRESS = "0x..."
@@ -24,6 +25,7 @@ class Namer:
     """Turns the ids that a runner gives its tests into the names that ci-gpu records."""
 
     def __init__(self) -> None:
+        url_functions()  # Loads `urllib` now, since a test may later mock an import.
         self._redactor = Redactor(_initial_environment())
         self.learn_secrets()
 

@@ -12,9 +12,9 @@ from __future__ import annotations
 import json
 import re
 from typing import Iterator, Mapping
-from urllib.parse import quote, quote_plus, unquote
 
 from .secret_values import LEAST_CHARACTERS, SecretFinder
+from .url_escapes import quoted_forms, unquoted
 
 # pytest puts parameters in brackets. `parameterized` and `ddt` put them in the name, after a number.
 _START_OF_PARAMETERS = re.compile(r"\[|_\d+_(?=[^:/.\[]*(?:::|\[|$))")
@@ -83,12 +83,18 @@ def placeholder(name: str) -> str:
 
 def _encodings(secret: str) -> Iterator[str]:
     """Yields the secret as it is, and as it would be escaped in a test id, a repr, JSON or a URL."""
-    decoded = unquote(secret)
+    if _needs_no_escape(secret):  # the fast path for most tokens, which saves a command importing `urllib`
+        yield secret
+        return
+    decoded = unquoted(secret)
     for value in (secret, decoded) if len(decoded) >= LEAST_CHARACTERS else (secret,):
         raw = value.encode(errors="replace")
         for text in (value, repr(value)[1:-1], repr(raw)[2:-1], json.dumps(value)[1:-1]):
             yield text
             yield text.encode("unicode_escape").decode()  # pytest escapes an id like this
-        yield quote(raw, safe="")
-        yield quote(raw)
-        yield quote_plus(raw)
+        yield from quoted_forms(raw)
+
+
+def _needs_no_escape(secret: str) -> bool:
+    """Whether a secret has only ASCII letters, digits, `_` and `-`, which no encoding changes."""
+    return secret.isascii() and secret.replace("_", "").replace("-", "").isalnum()

@@ -1,12 +1,12 @@
 """Decides which values of a job's variables, and which parts of them, are secret."""
 
-from __future__ import annotations
-
+# Annotations are not postponed here: `NamedTuple` would compile them, which slows each command's start.
 import json
 import re
 from fnmatch import fnmatchcase
 from typing import Iterator, Mapping, NamedTuple
-from urllib.parse import unquote
+
+from .url_escapes import unquoted
 
 SECRET_LIST_VARIABLE = "BUILDKITE_REDACTED_VARS"
 PUBLIC_LIST_VARIABLE = "CI_GPU_PUBLIC_VARS"
@@ -38,13 +38,14 @@ _TOKEN = re.compile(
     r"\b(?:gh[oprsu]_|github_pat_|glpat-|hf_(?=[A-Za-z]{30})|xox[abps]-"
     r"|sk-(?:proj-|svcacct-|admin-|ant-|(?=[A-Za-z0-9]{32}))|nvapi-)[\w-]{20,}"
 )
-_URL_LOGIN = re.compile(r"(?i)(https?)?://([^/:@\s]*)(?::([^@\s]*))?@")
-_URL_PARAMETER = re.compile(r"[?&#;]([\w.-]+)=([^\s&#;\"']+)")
-_HEADER_VALUE = re.compile(r"=\s*(?:(?:Bearer|Basic)\s+)?([^,]+)", re.IGNORECASE)
 _WORD_BREAK = re.compile(r"\W|(?<=[a-z])(?=[A-Z])")
-_PLAIN_WORDS = re.compile(r"[A-Z]?[a-z_-]+")
-_VARIABLE_NAME = re.compile(r"[A-Z]+(_[A-Z0-9]+)+")
-_RUN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+# Few variables need the remaining patterns, so each is compiled only on its first use.
+_URL_LOGIN = r"(?i)(https?)?://([^/:@\s]*)(?::([^@\s]*))?@"
+_URL_PARAMETER = r"[?&#;]([\w.-]+)=([^\s&#;\"']+)"
+_HEADER_VALUE = r"(?i)=\s*(?:(?:Bearer|Basic)\s+)?([^,]+)"
+_PLAIN_WORDS = r"[A-Z]?[a-z_-]+"
+_VARIABLE_NAME = r"[A-Z]+(_[A-Z0-9]+)+"
+_RUN = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+"
 
 
 class Secret(NamedTuple):
@@ -94,7 +95,7 @@ class SecretFinder:
         """
         if len(value) < LEAST_CHARACTERS or not self.is_secret(name, value):
             return False
-        if _VARIABLE_NAME.fullmatch(value) and self.is_secret(value, ""):
+        if re.fullmatch(_VARIABLE_NAME, value) and self.is_secret(value, ""):
             return False  # The value is only the name of a secret, as used in `secrets[matrix.token]`.
         if name.lower() in _OPTION_FIELDS:
             return not _password(value, name).may_be_a_name
@@ -118,7 +119,7 @@ class SecretFinder:
         if is_secret:
             yield from _pieces(value, name)
         if name.endswith("_HEADERS"):
-            for text in _HEADER_VALUE.findall(unquote(value)):
+            for text in re.findall(_HEADER_VALUE, unquoted(value)):
                 yield _password(text.strip(), name)
         yield from self._embedded(value, name)
 
@@ -136,21 +137,21 @@ class SecretFinder:
             yield Secret(token, origin, may_be_a_name=False)
         if "://" not in text:
             return
-        for web_scheme, user, password in _URL_LOGIN.findall(text):
+        for web_scheme, user, password in re.findall(_URL_LOGIN, text):
             yield _password(password, origin)
-            is_name = _looks_like_a_name(unquote(user))
+            is_name = _looks_like_a_name(unquoted(user))
             if not is_name or (web_scheme and password in ("", "x-oauth-basic")):
                 yield Secret(user, origin, is_name)
-        for name, value in _URL_PARAMETER.findall(text):
+        for name, value in re.findall(_URL_PARAMETER, text):
             if self.is_secret(name, value):
                 yield self._whole_value(name, value, origin=origin)
 
 
-def _patterns(text: str) -> list[str]:
+def _patterns(text: str) -> "list[str]":
     return text.upper().replace(",", " ").split()
 
 
-def _is_listed(name: str, patterns: list[str]) -> bool:
+def _is_listed(name: str, patterns: "list[str]") -> bool:
     return any(fnmatchcase(name.upper(), pattern) for pattern in patterns)
 
 
@@ -161,7 +162,7 @@ def _normalized_name(name: str) -> str:
 
 def _password(value: str, origin: str) -> Secret:
     """Wraps a value that is definitely secret. It may occur in a name only if it is a plain word."""
-    is_word = len(value) <= _MAX_WORD_CHARACTERS and _PLAIN_WORDS.fullmatch(value)
+    is_word = len(value) <= _MAX_WORD_CHARACTERS and re.fullmatch(_PLAIN_WORDS, value)
     return Secret(value, origin, bool(is_word))
 
 
@@ -179,14 +180,14 @@ def _looks_like_a_name(value: str) -> bool:
     """
     words = re.split(r"[-_./:@ ]", value)
     for word in words:
-        runs = _RUN.findall(word)
+        runs = re.findall(_RUN, word)
         if "".join(runs) != word or len(runs) > _MAX_RUNS_IN_A_WORD or len(word) >= _MIN_PIECE_CHARACTERS:
             return False
     is_long_hex = len(value) >= _MIN_PIECE_CHARACTERS and not re.search("[g-zG-Z]", value)
     return not is_long_hex
 
 
-def _json_fields(value: str) -> list[tuple[str, str, str]]:
+def _json_fields(value: str) -> "list[tuple[str, str, str]]":
     """Lists each string in a JSON object or array as (path, field name, string).
 
     A path looks like `.auths.0`. The list is empty if the value is not a JSON object or array.
@@ -199,7 +200,7 @@ def _json_fields(value: str) -> list[tuple[str, str, str]]:
         return []
 
 
-def _texts(value: object, path: str, field: str) -> Iterator[tuple[str, str, str]]:
+def _texts(value: object, path: str, field: str) -> "Iterator[tuple[str, str, str]]":
     if isinstance(value, str):
         yield path, field, value.strip()
     elif isinstance(value, list):

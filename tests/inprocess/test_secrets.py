@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -9,6 +11,7 @@ from ci_gpu.ci.identity import identify_job
 from ci_gpu.inprocess.redaction import Redactor
 from tests.ci.jobs import BUILDKITE, GITHUB, GITLAB
 from tests.pytest_plugin.suite import LEAN, PYTEST, write_tests
+from tests.support.program import ROOT
 
 SECRET = "s3cr3t-value"
 RANDOM = "Zq7xK2mV9pLw4RtY8uNc3BhD"
@@ -226,3 +229,18 @@ def test_a_matrix_value_a_name_and_resource_attributes_lose_their_secrets(simula
     assert RANDOM not in written
     assert simulated.report(simulated.recording)["job"]["key"].endswith("(h100, ${HF_TOKEN}, ${api_key})")
     assert {span.resource["team"] for span in receiver.spans()} == {"ml"}
+
+
+@pytest.mark.parametrize(
+    ("code", "is_loaded"),
+    [
+        ("Redactor({'HF_TOKEN': 'hf_aB3-aB3aB3'})", False),
+        ("Redactor({'HF_TOKEN': 'aB3/aB3+aB3'})", True),
+        ("from ci_gpu.inprocess.ids import Namer; Namer()", True),
+    ],
+    ids=["a command", "a secret that a URL escapes", "inside a job, before a test can mock it"],
+)
+def test_urllib_is_loaded_only_if_it_may_be_needed(code, is_loaded):
+    program = f"from ci_gpu.inprocess.redaction import Redactor; {code}; import sys; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-Sc", program], cwd=ROOT, env={}, text=True).split()
+    assert ("urllib.parse" in loaded) == is_loaded
