@@ -8,6 +8,10 @@ own memory is then
     its highest peak - max(live memory before the test, live memory after the test)
 
 where all three figures exclude what shared fixtures allocated or freed during the test.
+
+Own memory does not depend on the order of tests, with two known exceptions. The first test that uses a cached
+model gets the peak of loading it. And the first test that multiplies matrices keeps cuBLAS's workspace, so
+its own memory can be about 32 MiB lower.
 """
 
 from __future__ import annotations

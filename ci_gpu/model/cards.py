@@ -1,4 +1,7 @@
-"""Common NVIDIA cards and MIG slices with their usable memory, which is less than the nominal size."""
+"""Common NVIDIA cards and MIG slices with their usable memory, which is less than the nominal size.
+
+The sizes come from output that owners of the cards have published.
+"""
 
 import re
 from typing import NamedTuple

@@ -2,6 +2,9 @@
 
 An order lists the position among the job's devices of the process's first device, its second, and so on. A
 rotated mask lists all the job's devices but starts at a different device, as in `2,3,0,1`.
+
+A process keeps the job's order if the devices differ, are partitions, or were chosen by `--devices` or a
+container.
 """
 
 from __future__ import annotations

@@ -2,6 +2,16 @@
 
 Some activity proves nothing. A busy CPU may be an endless loop, and a device at a flat load may be a hung
 collective. Such activity is kept apart, as a doubt that only the job's stacks can settle.
+
+These count as progress:
+
+- A device's memory, utilization or power changes.
+- A test, a phase or a Python process starts or ends.
+- A compiler runs, the disk or the network is busy, or the job's memory grows.
+- The job's stacks move.
+
+Without stacks, a hang is therefore found only if the job holds device memory and does no work. Work that is
+out of sight, as behind a `docker run` that `--container` does not name, is a doubt too.
 """
 
 import re

@@ -5,6 +5,8 @@ child process that has the step's id in its environment. GitHub guarantees neith
 
 `background:` and `parallel:` steps run at the same time. Only their processes show that, because a file says
 nothing about a step's end.
+
+An overlap that is shorter than the time between two scans can be missed.
 """
 
 import contextlib

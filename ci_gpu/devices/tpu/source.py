@@ -1,4 +1,7 @@
-"""The `tpu-runtime` source."""
+"""The `tpu-runtime` source.
+
+Utilization is the runtime's duty cycle: the share of the last 5 s in which a program ran.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,8 @@
-"""Assigns each test to the smallest GPU size known to fit it, or gives the reason why it cannot move."""
+"""Assigns each test to the smallest GPU size known to fit it, or gives the reason why it cannot move.
+
+A test fits by what its process held. It goes to `no-gpu` only if its process had no GPU memory allocated, so
+even cuBLAS's workspace from an earlier test keeps it out of that group.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

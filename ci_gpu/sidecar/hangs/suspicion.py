@@ -1,4 +1,8 @@
-"""Decides when a job is suspected to hang. A job that is not suspected never gets a signal."""
+"""Decides when a job is suspected to hang. A job that is not suspected never gets a signal.
+
+A job is suspected once it has shown no progress for half of `--stall-after`. It is suspected sooner if its
+tests are overdue, as `usual_times.py` defines that, or if its time limit is near.
+"""
 
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
