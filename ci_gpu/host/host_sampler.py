@@ -52,7 +52,8 @@ class HostSampler:
         self._meter: HostMeter | None = None
         self._recorded_scopes: dict[str, Scope] = {}
         self._has_ticked = False
-        self._awaits_container = False
+        # With metrics off, samples are needed only until the job's cgroup is found, to count OOM kills.
+        self._needs_samples = self._records_metrics
         self._last_sample_ns = 0
         self._next_oom_check_ns = 0
         # Processes started since this time are new, so all their usage counts. None is new at first.
@@ -60,13 +61,13 @@ class HostSampler:
 
     def await_container(self) -> None:
         """Suspends sampling until `follow` is called with the job's container."""
-        self._awaits_container = True
+        self._needs_samples = False
         self._cgroups = None
         self._oom_kills = None
 
     def follow(self, container: Container) -> None:
         """Measures this container's processes from now on."""
-        self._awaits_container = False
+        self._needs_samples = True
         self._membership.follow(container)
 
     def await_tasks_of(self, launcher_pid: int) -> None:
@@ -89,40 +90,30 @@ class HostSampler:
         if self._has_ticked:
             self._has_ticked = False
             # Several vendors may tick in one interval, so wait most of an interval between samples.
-            if self._is_sample_due(now_ns, least_wait_ns=self._interval_ns * 3 // 4):
+            if self._needs_samples and now_ns - self._last_sample_ns >= self._interval_ns * 3 // 4:
                 self._try_to_sample(now_ns)
         if now_ns >= self._next_oom_check_ns:
             self._record_oom_kills(now_ns)
 
     def finish(self, now_ns: int) -> None:
         """Records a final sample, unless the previous one is very recent, and any remaining OOM kills."""
-        if self._is_sample_due(now_ns, least_wait_ns=self._interval_ns // 4):
+        if self._needs_samples and now_ns - self._last_sample_ns >= self._interval_ns // 4:
             self._try_to_sample(now_ns)
         self._record_oom_kills(now_ns)
 
-    def _is_sample_due(self, now_ns: int, least_wait_ns: int) -> bool:
-        if self._awaits_container:
-            return False
-        # With metrics off, scan only until the job's cgroup is found. It is needed to count OOM kills.
-        if self._cgroups and not self._records_metrics:
-            return False
-        return now_ns - self._last_sample_ns >= least_wait_ns
-
     def _try_to_sample(self, now_ns: int) -> None:
         self._last_sample_ns = now_ns
+        since_ticks = self._newborn_since_ticks
+        self._newborn_since_ticks = (steady_ns() - self._interval_ns) // procfs.NS_PER_TICK
         try:
-            self._find_new_processes()
+            self._membership.update(since_ticks)
+            if self._cgroups is None and self._tree.members:  # the container has started
+                self._use_cgroups_of(next(iter(self._tree.members)))
             self._sample(now_ns)
         except (OSError, ValueError, IndexError) as error:  # a kernel whose files are unlike Linux's
             self._records_metrics = False
             self._warn(f"the host's metrics cannot be read: {type(error).__name__}: {error}")
-
-    def _find_new_processes(self) -> None:
-        since_ticks = self._newborn_since_ticks
-        self._newborn_since_ticks = (steady_ns() - self._interval_ns) // procfs.NS_PER_TICK
-        self._membership.update(since_ticks)
-        if self._cgroups is None and self._tree.members:  # the container has started
-            self._use_cgroups_of(next(iter(self._tree.members)))
+        self._needs_samples = self._records_metrics or self._cgroups is None
 
     def _use_cgroups_of(self, pid: int) -> None:
         self._cgroups = Cgroups(pid, self._sysroot)

@@ -78,7 +78,7 @@ class HostMeter:
         cores = self._believable_cores(sum(usage.cpu_ns_by_name.values()), duration_ns)
         process, process_cores = busiest_process(usage, cores, duration_ns)
         self._note_network_scope(traffic)
-        received_rate, sent_rate, shared_rate = _per_s(traffic, duration_ns)
+        received_rate, sent_rate, shared_rate = _per_s(traffic, duration_ns) if any(traffic) else traffic
         return earlier._replace(
             time_ns=now_ns,
             duration_ns=duration_ns,
