@@ -105,6 +105,12 @@ class Opened(NamedTuple):
         return self.source is not None or all(attempt.absent for attempt in self.attempts)
 
 
+ReadingRow = tuple[Any, ...]  # the fields of a `Reading`
+# How a probe sends a `TickResult`, since making and pickling the classes would add much to a tick's cost: the
+# first three fields, and then the sample's time, readings and duration.
+PackedTick = tuple[int, GapReason, GapReason, int, list[ReadingRow], int]
+
+
 class TickResult(NamedTuple):
     """One tick's sample. It omits devices that did not answer, or that there was no time to read."""
 
@@ -113,15 +119,9 @@ class TickResult(NamedTuple):
     why_missing: GapReason  # The gap reason for any devices that the sample omits.
     sample: Sample
 
-    def pack(self) -> tuple[object, ...]:
-        """Converts it to plain tuples, because pickling the classes would add much to a tick's cost."""
-        time_ns, readings, duration_ns = self.sample
-        rows = tuple(map(tuple, readings))
-        return self.tick_ns, self.why_late, self.why_missing, time_ns, rows, duration_ns
-
     @classmethod
-    def unpack(cls, packed: tuple[Any, ...]) -> "TickResult":
-        """Rebuilds it from what `pack` returned."""
+    def unpack(cls, packed: PackedTick) -> "TickResult":
+        """Builds it from what the probe has sent."""
         tick_ns, why_late, why_missing, time_ns, rows, duration_ns = packed
         # `tuple.__new__` is three times as fast as the classes' own constructors.
         readings = tuple(map(tuple.__new__, repeat(Reading), rows))

@@ -38,6 +38,9 @@ class VirtualProbe:
     def send(self, message):
         self.messages.append(message)
 
+    def send_tick(self, tick):
+        self.messages.append(TickResult.unpack(tick))
+
     def flush(self):
         pass
 

@@ -1,7 +1,7 @@
 """The probe's end of its connection to the sidecar."""
 
 from ci_gpu.sampler.heartbeat import Heartbeat
-from ci_gpu.sampler.protocol import Command, Message, TickResult
+from ci_gpu.sampler.protocol import Command, Message, PackedTick
 from ci_gpu.system.clock import Clock
 from ci_gpu.system.spawn import MessageReader, send_message
 
@@ -23,11 +23,12 @@ class ProbeChannel:
 
     def send(self, message: Message) -> None:
         """Queues a message."""
-        if type(message) is TickResult:
-            self._sent_ticks += 1
-            self._unsent.append(message.pack())
-        else:
-            self._unsent.append(message)
+        self._unsent.append(message)
+
+    def send_tick(self, tick: PackedTick) -> None:
+        """Queues a tick's result."""
+        self._sent_ticks += 1
+        self._unsent.append(tick)
 
     def send_first(self, message: Message) -> None:
         """Queues a message ahead of those that are waiting."""

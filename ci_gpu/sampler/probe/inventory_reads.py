@@ -18,7 +18,7 @@ class InventoryReads:
         self._send = send
         self._uuids_in_use: set[str] = set()
         self._begun_uuids: set[str] = set()
-        self._has_unsent = False
+        self.has_unsent = False
 
     def use(self, devices: Sequence[Device], new_devices: Sequence[Device]) -> None:
         """Switches to reading `devices`. `new_devices` are those that have not been read before."""
@@ -33,7 +33,7 @@ class InventoryReads:
     def add(self, uuid: str, part: Inventory) -> None:
         """Adds to a device's inventory."""
         self.by_uuid[uuid] |= part
-        self._has_unsent = True
+        self.has_unsent = True
 
     def note_metric_source(self, uuid: str, metric: str, source: str) -> None:
         """Notes that one of a device's metrics comes from a stand-by source."""
@@ -45,19 +45,16 @@ class InventoryReads:
         """Whether a power reading is plausible, given the device's power limit."""
         if uuid not in self._begun_uuids:  # Read the first piece now, since it contains the limit.
             self._step_device(uuid)
-        inventory = self.by_uuid[uuid]
-        if power_w <= inventory.get("power_limit_w", 0):  # the usual case, which saves a call
-            return True
-        return not is_past_limit(power_w, inventory)
+        return not is_past_limit(power_w, self.by_uuid[uuid])
 
     def take(self) -> Mapping[str, Inventory]:
         """Returns the inventories by UUID, for the caller to send."""
-        self._has_unsent = False
+        self.has_unsent = False
         return self.by_uuid
 
     def send_if_changed(self) -> None:
         """Sends the inventories if they have changed since they were last sent."""
-        if self._has_unsent:
+        if self.has_unsent:
             self._send(Inventories(self.take()))
 
     def send_if_complete(self) -> None:

@@ -37,7 +37,6 @@ class MainReads:
     """
 
     def __init__(self, source: Source, processes: ProcessTracker, peaks: Peaks) -> None:
-        self.call_ns = 0  # how long a call into this driver usually takes
         self.is_quick = True  # Whether the driver is so fast that only a busy host can delay a tick.
         self.has_listed = False  # Whether the latest sample spent time listing processes.
         self._source = source
@@ -50,6 +49,14 @@ class MainReads:
         self._turn = 0  # the position of the device that is read first in the next tick
         self._idle_turn = 0  # The same for the idle devices, in reads between ticks.
         self._last_in_use_ns: dict[str, int] = {}  # by UUID
+
+    @property
+    def call_ns(self) -> int:
+        """How long a call into this driver usually takes. It is 0 until a device has been read."""
+        if not self._durations_ns:
+            return 0
+        median_ns = sorted(self._durations_ns)[(len(self._durations_ns) - 1) // 2]
+        return median_ns // _CALLS_PER_READING
 
     def read_sample(self, devices: Sequence[Device], until_ns: float) -> Draft:
         """Reads as many of the devices as there is time for, and at least one."""
@@ -113,6 +120,7 @@ class MainReads:
         """Reads one device after another, starting with the one that the last tick had no time for."""
         metrics: SampleMetrics = {}
         first = self._turn % len(devices)
+        listed_at_bytes = self._processes.listed_at_bytes
         is_slow = False
         self.has_listed = False
         start_ns = self._now_ns()
@@ -129,12 +137,15 @@ class MainReads:
             values = self._readers[uuid]()
             after_ns = self._now_ns()
             self._durations_ns.append(after_ns - before_ns)
-            if not metrics or after_ns - before_ns > _QUICK_CALL_NS:
-                median_ns = sorted(self._durations_ns)[(len(self._durations_ns) - 1) // 2]
-                self.call_ns = median_ns // _CALLS_PER_READING
+            if not self.is_quick or after_ns - before_ns > _QUICK_CALL_NS:  # A quick tick saves the median.
                 self.is_quick = self.call_ns < _QUICK_CALL_NS
                 is_slow = not self.is_quick
-            if self._follow_memory(device, values["memory_used_bytes"], values["status"], start_ns):
+            used_bytes = values["memory_used_bytes"]
+            is_unchanged = used_bytes is not None and used_bytes == listed_at_bytes.get(uuid)
+            if is_unchanged:  # the usual case, which saves two calls
+                if used_bytes > _IN_USE_BYTES:
+                    self._last_in_use_ns[uuid] = start_ns
+            elif self._follow_memory(device, used_bytes, values["status"], start_ns):
                 listed_ns = self._now_ns()
                 until_ns += self._extra_time_for_listing_ns(listed_ns - after_ns)
                 after_ns = listed_ns

@@ -16,6 +16,7 @@ class Peaks:
     """
 
     def __init__(self, emit: Callable[[MemoryReads], None]) -> None:
+        self.has_reads = False  # Until it has, a tick can save the calls to `add_to` and `flush`.
         self._emit = emit
         self._recorded_bytes: dict[str, int] = {}  # by UUID
         self._held_repeats: dict[tuple[str, ...], MemoryReads] = {}  # by the UUIDs that were read together
@@ -23,6 +24,7 @@ class Peaks:
 
     def add(self, reads: MemoryReads, *, has_new_processes: bool) -> None:
         """Adds one read of some devices. With `has_new_processes`, even a repeat is recorded at once."""
+        self.has_reads = True
         for uuid, used_bytes in reads.used_bytes.items():
             if used_bytes >= self._highest_bytes.get(uuid, 0):
                 self._highest_bytes[uuid] = used_bytes
@@ -42,8 +44,6 @@ class Peaks:
 
     def add_to(self, metrics: Mapping[str, MetricValues]) -> None:
         """Gives each device of a tick its peak since its last tick, if its memory was read in between."""
-        if not self._highest_bytes:
-            return
         for uuid in self._highest_bytes.keys() & metrics.keys():
             values = metrics[uuid]
             peak_bytes = self._highest_bytes.pop(uuid)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ci_gpu.devices.common.stand_by import StandBy
 from ci_gpu.devices.source import Source
 from ci_gpu.model.devices import Device
-from ci_gpu.model.records import GapReason, Sample
+from ci_gpu.model.records import GapReason
 from ci_gpu.model.units import NS_PER_MS, NS_PER_S
 from ci_gpu.sampler.probe.channel import ProbeChannel
 from ci_gpu.sampler.probe.main_reads import SampleMetrics
@@ -22,7 +22,6 @@ from ci_gpu.sampler.protocol import (
     Pace,
     SkipDevices,
     StartTicks,
-    TickResult,
 )
 
 _MAIN_READS_SHARE = 0.85  # The share of a tick for utilization and memory. The rest is for other reads.
@@ -163,6 +162,8 @@ class Poller:
 
     def _next_due_ns(self, now_ns: int, next_tick_ns: int) -> int:
         """Returns the time of the next read of memory, or of the next tick if that comes first."""
+        if self._peak_interval_ns == 0:
+            return next_tick_ns
         memory_ns = max(now_ns, self._next_memory_ns)
         return memory_ns if self._is_memory_due(memory_ns, next_tick_ns) else next_tick_ns
 
@@ -171,16 +172,19 @@ class Poller:
         until_ns = tick_ns + schedule.interval_ns * _MAIN_READS_SHARE
         time_ns, metrics, duration_ns = self._main.read_sample(self._devices, until_ns)
         self._next_memory_ns = self._now_ns() - duration_ns + self._peak_interval_ns
-        self._reads.peaks.add_to(metrics)
+        if self._reads.peaks.has_reads:
+            self._reads.peaks.add_to(metrics)
         self._reads.read_events()
         self._read_sensors(metrics, schedule.next_tick_ns)
-        sample = Sample(time_ns, self._reads.builder.readings(metrics), duration_ns)
-        self._reads.peaks.flush()
-        self._inventory.send_if_complete()
+        rows = self._reads.builder.rows(metrics)
+        if self._reads.peaks.has_reads:
+            self._reads.peaks.flush()
+        if self._inventory.has_unsent:
+            self._inventory.send_if_complete()
         # Devices read one by one are omitted only for lack of time, whereas a tool may have failed to answer.
         lacks_time = self._source.is_slow or not self._source.reads_all_at_once
         why_missing: GapReason = "slow_driver" if lacks_time else "timeout"
-        self._channel.send(TickResult(tick_ns, self._why_late, why_missing, sample))
+        self._channel.send_tick((tick_ns, self._why_late, why_missing, time_ns, rows, duration_ns))
         self._why_late = "suspended"
 
     def _read_sensors(self, metrics: SampleMetrics, next_tick_ns: int) -> None:

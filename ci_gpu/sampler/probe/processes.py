@@ -28,7 +28,7 @@ class ProcessTracker:
         self._send = send
         self._overlapping_tests = 0
         # All of these are by UUID.
-        self._listed_at_bytes: dict[str, int] = {}  # The used memory at which the latest list is valid.
+        self.listed_at_bytes: dict[str, int] = {}  # The used memory at which the latest list is valid.
         # The devices waiting to be listed, oldest first. The value says whether the device may be in use.
         self._queue: dict[str, bool] = {}
         self._latest: dict[str, Processes] = {}
@@ -41,9 +41,9 @@ class ProcessTracker:
         Call it right after a read of memory, with the time of that read's record.
         """
         uuid = device.uuid
-        if used_bytes == self._listed_at_bytes.get(uuid, _NO_SIZE):
+        if used_bytes == self.listed_at_bytes.get(uuid, _NO_SIZE):
             return False
-        self._listed_at_bytes.pop(uuid, None)
+        self.listed_at_bytes.pop(uuid, None)
         try:
             processes, after_bytes = self._read(device, used_bytes)
         except Deferred:
@@ -60,7 +60,7 @@ class ProcessTracker:
             is_list_current = after_bytes == used_bytes
             least_bytes = min(used_bytes, after_bytes)
         if is_list_current:
-            self._listed_at_bytes[uuid] = used_bytes
+            self.listed_at_bytes[uuid] = used_bytes
         return self._send_if_changed(Processes(time_ns, uuid, processes, used_bytes=least_bytes))
 
     def follow_tests(self, overlapping_tests: int) -> None:
@@ -73,14 +73,14 @@ class ProcessTracker:
         self._overlapping_tests = overlapping_tests
         for uuid, latest in self._latest.items():
             if latest.processes:
-                self._listed_at_bytes.pop(uuid, None)
+                self.listed_at_bytes.pop(uuid, None)
                 # Store an impossible size, so that the next list is sent even if it is unchanged.
                 self._latest[uuid] = latest._replace(used_bytes=_NO_SIZE)
 
     def forget(self, uuid: str, time_ns: int) -> None:
         """Records that a device's processes are unknown, because it does not answer."""
         self._queue.pop(uuid, None)
-        self._listed_at_bytes.pop(uuid, None)
+        self.listed_at_bytes.pop(uuid, None)
         self._send_if_changed(Processes(time_ns, uuid, None))
 
     def clear_queue(self) -> None:

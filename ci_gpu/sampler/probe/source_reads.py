@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from ci_gpu.devices.common.stand_by import StandBy
 from ci_gpu.devices.source import Source
 from ci_gpu.model.devices import Device, Health
-from ci_gpu.model.records import Sample
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.sampler.probe.channel import ProbeChannel
 from ci_gpu.sampler.probe.main_reads import MainReads
@@ -16,7 +15,6 @@ from ci_gpu.sampler.probe.ownership import Ownership
 from ci_gpu.sampler.probe.peaks import Peaks
 from ci_gpu.sampler.probe.processes import ProcessTracker
 from ci_gpu.sampler.probe.sample_builder import SampleBuilder
-from ci_gpu.sampler.protocol import TickResult
 from ci_gpu.settings import timeouts
 
 _LAST_MEMORY_INTERVAL_NS = NS_PER_S * 3 // 2  # Passed to `worth_reading`, which budgets a third of it.
@@ -73,10 +71,8 @@ class SourceReads:
             if not has_read_sensor and not self.optional.has_steps:
                 break
             self.optional.step()
-        readings = self.builder.readings(metrics, min(optional_s, timeouts.FILL_IN_S))
-        self._channel.send(
-            TickResult(time_ns, "suspended", "timeout", Sample(time_ns, readings, duration_ns))
-        )
+        rows = self.builder.rows(metrics, min(optional_s, timeouts.FILL_IN_S))
+        self._channel.send_tick((time_ns, "suspended", "timeout", time_ns, rows, duration_ns))
 
     def read_last(self, devices: Sequence[Device], *, reads_memory: bool) -> None:
         """Reads events and health once more, before the driver is released.

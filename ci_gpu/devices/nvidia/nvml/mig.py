@@ -1,5 +1,6 @@
 """MIG: a GPU's slices, and the readers for them and for their parent."""
 
+import ctypes
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -63,8 +64,9 @@ class MigLayout:
         if slot_count is None:
             return
         for number in range(slot_count):
-            pointer = self._card.ask("nvmlDeviceGetMigDeviceHandleByIndex", number)
-            if pointer is None:
+            pointer = pynvml.c_nvmlDevice_t()
+            # The binding would raise an exception for each empty slot.
+            if not self._card.call("nvmlDeviceGetMigDeviceHandleByIndex", number, ctypes.byref(pointer)):
                 continue  # the numbers can have gaps
             handle = Handle(self._card.session, pointer)
             if uuid := handle.ask("nvmlDeviceGetUUID"):
