@@ -162,6 +162,7 @@ HOT = {"throttle_reasons": ("hw_thermal_slowdown",)}
         ),
         (after_build(15, [12] * 10), "34.5s", "alike took about 1.5 times as long as on main. Raise", False),
         (after_build(15, [12] * 10, **HOT), "34.5s", "while GPU 0 was throttled", True),
+        (after_build(15, [12] * 10, **HOT).test("bad", 14, 14.1, "failed"), "34.5s", "was throttled", False),
         (after_build(10, [8] * 10, 70), "20.0s", "where the job takes 1m30s", False),
         (after_build(10, [8] * 15, 110), "25.0s", "went to 3 new tests (20.0s).", False),
     ],

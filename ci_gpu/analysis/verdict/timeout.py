@@ -50,10 +50,11 @@ def _job_timeout(failed: FailedRun) -> Verdict:
     slow_uuids = main.throttled_uuids() if main else ()
     if not standstill and not slow_uuids:
         sentences.append("Raise the limit, or split the job.")
+    other_failures = failed.other_failures(ids)
     return Verdict(
         "timeout",
-        retry=bool(slow_uuids),
-        message=" ".join(sentences) + failed.other_failures(ids),
+        retry=bool(slow_uuids) and not other_failures,
+        message=" ".join(sentences) + other_failures,
         tests=ids,
         uuids=slow_uuids,
         kind="job_timeout",
