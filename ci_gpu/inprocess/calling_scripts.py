@@ -1,4 +1,4 @@
-"""Finds the shell scripts above a process that is failing, and asks whether any goes past it.
+"""Finds the scripts above a process that is failing, and asks whether a shell or make goes past it.
 
 The process itself must ask, since a script that fails with it is gone a moment later. Only the answer is
 recorded, and never a script or a command line.
@@ -8,66 +8,96 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from typing import Iterator, NamedTuple
 
+from . import makefile, shell_script
 from .constants import INBOX_VARIABLE, TEST_PROCESS_VARIABLE
 from .mailbox import read_bytes
-from .shell_script import goes_past
 
-_SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 _MAX_ANCESTORS = 32
 _MAX_SCRIPT_BYTES = 256 << 10
 
 
+class _Call(NamedTuple):
+    """A process of the job, and its child that is this process or an ancestor of it."""
+
+    pid: int
+    child_pid: int
+
+
 def is_ignored_by_script() -> bool:
-    """Whether a shell script of the job is seen to discard this process's failure."""
+    """Whether a shell script or a makefile of the job is seen to discard this process's failure."""
     with suppress(Exception):
-        return _any_script_goes_past()
+        return any(map(_goes_past_child, _calls()))
     return False
 
 
-def _any_script_goes_past() -> bool:
-    test_pid = os.environ.get(TEST_PROCESS_VARIABLE, "").partition(":")[0]
-    child_argv = _argv(os.getpid())
-    pid = os.getppid()
+def pids_under_python() -> list[int]:
+    """Those among this process and its ancestors whose parent is a Python program of the job."""
+    pids = []
+    with suppress(Exception):
+        for call in _calls():
+            is_python = os.path.basename(os.readlink(f"/proc/{call.pid}/exe")).startswith(("python", "pypy"))
+            is_of_job = _is_test_process(call.pid) or _has_hook(call.pid)
+            if is_python and is_of_job and not _is_ci_gpu(_argv(call.pid)):
+                pids.append(call.child_pid)
+    return pids
+
+
+def _is_ci_gpu(argv: list[str]) -> bool:
+    """Whether a command line is one of ci-gpu's, perhaps after an interpreter and its options."""
+    return any(os.path.basename(word) in ("ci-gpu", "ci_gpu") for word in argv[:4])
+
+
+def _calls() -> Iterator[_Call]:
+    """Yields the calls that have led to this process, up to its test or to the start of the job."""
+    call = _Call(os.getppid(), os.getpid())
     for _ in range(_MAX_ANCESTORS):
-        if pid == 0 or str(pid) == test_pid:
-            break
-        argv = _argv(pid)
-        is_same_shell = argv == child_argv  # a subshell
-        if _is_shell(argv) and not is_same_shell and _goes_past_child(pid, argv, child_argv):
-            return True
+        if call.pid == 0:
+            return
+        yield call
         # The first process without the hook's variables has turned the hook on, so the job begins there.
-        if not _has_hook(pid):
-            break
-        child_argv = argv
-        pid = int(read_bytes(f"/proc/{pid}/stat").rpartition(b") ")[2].split()[1])
-    return False
+        if _is_test_process(call.pid) or not _has_hook(call.pid):
+            return
+        parent_pid = int(read_bytes(f"/proc/{call.pid}/stat").rpartition(b") ")[2].split()[1])
+        call = _Call(parent_pid, call.pid)
+
+
+def _is_test_process(pid: int) -> bool:
+    return str(pid) == os.environ.get(TEST_PROCESS_VARIABLE, "").partition(":")[0]
 
 
 def _argv(pid: int) -> list[str]:
     return os.fsdecode(read_bytes(f"/proc/{pid}/cmdline")).split("\0")[:-1]
 
 
-def _is_shell(argv: list[str]) -> bool:
-    return bool(argv) and os.path.basename(argv[0]).lstrip("-") in _SHELLS
-
-
 def _has_hook(pid: int) -> bool:
+    return _variable(pid, INBOX_VARIABLE) is not None
+
+
+def _variable(pid: int, name: str) -> str | None:
+    """A variable that a process was started with."""
     try:
-        return f"\0{INBOX_VARIABLE}=".encode() in b"\0" + read_bytes(f"/proc/{pid}/environ")
+        variables = os.fsdecode(b"\0" + read_bytes(f"/proc/{pid}/environ"))
     except OSError:  # another user's process, such as `sudo`
+        return None
+    _, found, rest = variables.partition(f"\0{name}=")
+    return rest.partition("\0")[0] if found else None
+
+
+def _goes_past_child(call: _Call) -> bool:
+    argv = _argv(call.pid)
+    child_argv = _argv(call.child_pid)
+    if not argv or argv == child_argv:  # a subshell
         return False
-
-
-def _goes_past_child(pid: int, argv: list[str], child_argv: list[str]) -> bool:
-    options: list[str] = []
-    for word in argv[1:]:
-        is_value_of_option = bool(options) and options[-1][0] in "-+" and options[-1][-1] in "oO"
-        if not word.startswith(("-", "+")) and not is_value_of_option:
-            is_inline = any("c" in option for option in options if option[0] == "-" and option[:2] != "--")
-            return goes_past(word if is_inline else _open_script(pid, word), options, child_argv)
-        options.append(word)
-    return False  # The shell reads its commands from a pipe or a terminal.
+    if os.path.basename(argv[0]) in ("make", "gmake"):
+        text = makefile.read_makefiles(f"/proc/{call.pid}/cwd", argv)
+        return makefile.goes_past(text, _variable(call.child_pid, "MAKEFLAGS") or "", child_argv)
+    shell = shell_script.shell_call(argv)
+    if shell is None:
+        return False
+    script = shell.operand if shell.is_inline else _open_script(call.pid, shell.operand)
+    return shell_script.goes_past(script, shell.options, child_argv)
 
 
 def _open_script(pid: int, path: str) -> str:

@@ -1,4 +1,4 @@
-"""Learns that the process is about to end, which exception ends it, and which of its children crash.
+"""Learns that the process is about to end, which exception ends it, and which of its children fail.
 
 It leaves `sys.excepthook` alone. Jobs replace that function, and some libraries warn if it is replaced.
 Python stores an uncaught exception in `sys.last_value` before it calls the function, so the exception is read
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 CRASH_SIGNALS = (_signal.SIGSEGV, _signal.SIGABRT, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL)
 
 
-def watch_crashes_of_children(on_crash: "Callable[[int, FrameType], None]") -> None:
-    """Calls `on_crash` with a child's signal and the frame that learns of it, when the child has crashed.
+def watch_children(on_end: "Callable[[int, FrameType], None]") -> None:
+    """Calls `on_end` with each child's exit code, and the frame that learns of it.
 
     A process that crashes can report nothing, and need not be Python. `subprocess`, `multiprocessing` and
     `asyncio` all decode a child's status with one function, which Python 3.8 lacks. Unlike `os.waitpid`, that
@@ -32,8 +32,7 @@ def watch_crashes_of_children(on_crash: "Callable[[int, FrameType], None]") -> N
 
     def waitstatus_to_exitcode(status: int) -> int:
         exit_code = decode(status)
-        if -exit_code in CRASH_SIGNALS:
-            call_safely(on_crash, -exit_code, sys._getframe(1))
+        call_safely(on_end, exit_code, sys._getframe(1))
         return exit_code
 
     _replace_in_os(waitstatus_to_exitcode)

@@ -6,9 +6,11 @@ import re
 from contextlib import suppress
 from opcode import opmap
 from subprocess import CalledProcessError
-from typing import Callable, Iterator
+from typing import Callable
 
+from .error_chain import chain_of
 from .error_evidence import evidence_for
+from .failed_children import failed_children, survived_pids
 from .known_errors import (
     BROKEN_TRANSFER,
     DOWNLOAD_FUNCTION,
@@ -19,17 +21,12 @@ from .known_errors import (
     precedence,
 )
 from .mailbox import read_bytes
-from .other_processes import is_about_other_process, unnoticed_failure
+from .other_processes import has_child, is_about_other_process, is_check_of_process, unnoticed_failure
 from .printed_errors import find_errors
 from .quotations import is_quotation, is_worded_like_framework, speaks_of_expectation
 from .symptoms import SYMPTOMS, from_exit_status
 
 _MAX_TEXT_CHARACTERS = 200_000  # only the end of a longer text is searched
-_MAX_GROUP_MEMBERS = 20  # the most errors that are taken from one exception group
-_MAX_CHAINED_ERRORS = 40  # the search stops once it has queued this many errors
-# When an `except` block raises one of these, that is a bug in the handler. The new error does not wrap the
-# error that was caught, so its context is ignored.
-_PROGRAMMING_ERRORS = (ArithmeticError, AttributeError, ImportError, LookupError, TypeError)
 
 # The patterns are compiled at import time, since a test may mock `re`.
 _DOWNLOAD_URL = re.compile(DOWNLOAD_URL)
@@ -48,19 +45,29 @@ def describe_error(error: BaseException, output: Callable[[], str] = str) -> Fie
     fields = recognize(error, output) or _crash_of_server(error) or {"failure": "unrecognized"}
     if _blames_other_process(error):
         fields["is_about_other_process"] = True
+    is_check = _is_check(error)
+    if is_check and unnoticed_failure() is None:
+        fields["is_check_of_process"] = True
+    fields["survived_pids"] = survived_pids(is_check=is_check)
     return fields
 
 
+def _is_check(error: BaseException) -> bool:
+    return any(map(is_check_of_process, [error, *chain_of(error)]))
+
+
 def _blames_other_process(error: BaseException) -> bool:
-    return unnoticed_failure() is not None or any(map(is_about_other_process, [error, *_chain(error)]))
+    return unnoticed_failure() is not None or any(map(is_about_other_process, [error, *chain_of(error)]))
 
 
 def _crash_of_server(error: BaseException) -> Fields | None:
     """For a lost connection, the crash of a child process that nobody has waited for yet."""
-    if not any(isinstance(chained, (ConnectionError, EOFError)) for chained in _chain(error)):
+    if not any(isinstance(chained, (ConnectionError, EOFError)) for chained in chain_of(error)):
         return None
     exit_code = unnoticed_failure()
-    return {"failure": "signal", "signal": -exit_code} if exit_code and exit_code < 0 else None
+    if exit_code is None or exit_code > 0:
+        return None
+    return {"failure": "signal", "signal": -exit_code, "is_guess": True}
 
 
 def recognize(
@@ -72,14 +79,14 @@ def recognize(
     `includes_doubtful`, an error counts too if it was caught and the work done in its place has failed, or if
     the exception only quotes it.
     """
-    errors = list(_chain(error, sees_past_fallbacks=includes_doubtful))
+    errors = list(chain_of(error, sees_past_fallbacks=includes_doubtful))
     candidates = [fields for chained in errors for fields in _recognize_one(chained)]
     if includes_doubtful:
         candidates += [fields for chained in errors for fields in _mentioned(chained)]
-    has_printed_cause = any(_HAS_PRINTED_CAUSE.search(_text(chained)) for chained in errors)
-    if has_printed_cause or _may_follow_printed_error(error, candidates):
-        printed = find_errors(output()[-_MAX_TEXT_CHARACTERS:], has_victim=_blames_other_process(error))
-        candidates += printed if has_printed_cause else _certain(printed)
+    if any(_HAS_PRINTED_CAUSE.search(_text(chained)) for chained in errors):
+        candidates += _printed(error, output)
+    elif all(fields["failure"] in SYMPTOMS for fields in candidates):
+        candidates += _printed_causes(error, output, is_symptom=bool(candidates))
     if not candidates:
         return None
     fields = min(candidates, key=precedence)
@@ -87,12 +94,28 @@ def recognize(
     return {**fields, **evidence_for(fields["failure"], getattr(error, "filename", None))}
 
 
-def _may_follow_printed_error(error: BaseException, candidates: list[Fields]) -> bool:
-    """Whether the exception is the effect of an error elsewhere, which the test's output may show."""
-    if candidates:
-        return all(fields["failure"] in SYMPTOMS for fields in candidates)
-    is_of_gpu = any(_FAILED_GPU_CALL.match(str(chained)) for chained in _chain(error))
-    return is_of_gpu or _blames_other_process(error)
+def _printed(error: BaseException, output: Callable[[], str]) -> list[Fields]:
+    return find_errors(output()[-_MAX_TEXT_CHARACTERS:], has_victim=_blames_other_process(error))
+
+
+def _printed_causes(error: BaseException, output: Callable[[], str], *, is_symptom: bool) -> list[Fields]:
+    """The errors in a test's output that its exception can be the effect of.
+
+    The output does not say which process has printed an error. So it counts only if that can have been a
+    process which the test has not gone past.
+    """
+    if not is_symptom and any(_FAILED_GPU_CALL.match(str(chained)) for chained in chain_of(error)):
+        return _certain(_printed(error, output))
+    if not is_symptom and not _blames_other_process(error):
+        return []
+    is_check = _is_check(error)
+    has_survived = bool(survived_pids(is_check=is_check))
+    if (is_check or is_symptom) and not has_survived:
+        return _certain(_printed(error, output))
+    may_have_server = has_child() or bool(failed_children)
+    if unnoticed_failure() or (may_have_server and not has_survived):
+        return [{**fields, "is_guess": True} for fields in _certain(_printed(error, output))]
+    return []
 
 
 def _certain(printed: list[Fields]) -> list[Fields]:
@@ -197,56 +220,6 @@ def _was_downloading(error: BaseException) -> bool:
             return True
         traceback = traceback.tb_next
     return False
-
-
-def _chain(error: BaseException, *, sees_past_fallbacks: bool = False) -> Iterator[BaseException]:
-    """Yields the error, its causes, and the members of any exception group among them.
-
-    A failed assertion is skipped, and so are its causes, because the test may have provoked such an error on
-    purpose in order to check it.
-    """
-    queue = [error]
-    for current in queue:
-        if len(queue) >= _MAX_CHAINED_ERRORS:
-            return
-        if isinstance(current, AssertionError):
-            continue
-        if isinstance(current, Exception):  # This skips `pytest.fail`, whose text the test wrote.
-            yield current
-        members = getattr(current, "exceptions", ())
-        if isinstance(members, tuple):
-            queue += members[:_MAX_GROUP_MEMBERS]
-        if (cause := _cause(current, sees_past_fallbacks)) is not None:
-            queue.append(cause)
-
-
-def _cause(error: BaseException, sees_past_fallbacks: bool) -> BaseException | None:
-    """Returns the error that led to this error, or None if there is none."""
-    if error.__cause__ is not None:
-        return error.__cause__
-    if error.__suppress_context__ or isinstance(error, _PROGRAMMING_ERRORS):
-        return None
-    if _is_from_fallback(error) and not sees_past_fallbacks:
-        return None
-    return error.__context__
-
-
-def _is_from_fallback(error: BaseException) -> bool:
-    """Whether a handler caught the error's context and went on to other work, which raised the error.
-
-    A handler that only wraps what it caught raises the new error itself, or calls `pytest.fail`.
-    """
-    if not isinstance(error, Exception):
-        return False
-    caught_at = getattr(error.__context__, "__traceback__", None)
-    if caught_at is None:
-        return False
-    traceback = error.__traceback__
-    while traceback and traceback.tb_frame is not caught_at.tb_frame:
-        traceback = traceback.tb_next
-    if traceback is None or traceback.tb_next is None:
-        return False
-    return traceback.tb_next.tb_frame.f_code.co_name not in ("__exit__", "__aexit__")
 
 
 def _text(error: BaseException) -> str:

@@ -18,7 +18,7 @@ from .constants import (
     PYTHON_HOOK_VARIABLE,
     TEST_PROCESS_VARIABLE,
 )
-from .endings import watch_crashes_of_children, watch_end
+from .endings import watch_children, watch_end
 from .imports import ImportWatcher, call_safely
 from .mailbox import Mailbox, identity_of, read_variable, system
 from .stack_dump import answer_requests_for_stacks
@@ -78,6 +78,7 @@ class ProcessReporter:
         self.imports = imports
         self.frameworks: FrameworkEvents | None = None
         self._may_be_rank = False  # a launcher's variable has been seen
+        self._last_failed_pid: int | None = None  # the child that was collected last, if it failed
         self._parent: str | None = None
         self._sent_place: Place | None = None
 
@@ -87,19 +88,19 @@ class ProcessReporter:
         call_safely(self._begin)
         os.register_at_fork(after_in_child=lambda: call_safely(self._begin))
         watch_end(self.imports, self._on_traceback, self._on_exit)
-        call_safely(watch_crashes_of_children, self._on_crash_of_child)
+        call_safely(watch_children, self._on_end_of_child)
         on_library = self._on_library
         for name in ("multiprocessing.process", *_GPU_FRAMEWORKS):
             self.imports.after_import(name, on_library)
 
-    def introduce(self) -> None:
-        """Sends a `PythonProcess` record, unless the last one still holds."""
+    def introduce(self, members: str = "") -> None:
+        """Sends a `PythonProcess` record with any more JSON members, unless the last record still holds."""
         place = self._place()
-        if place == self._sent_place:
+        if place == self._sent_place and not members:
             return
         self._sent_place = place
         rank, world_size = place
-        members = f',"parent":"{self._parent or ""}"'
+        members += f',"parent":"{self._parent or ""}"'
         if test_process := self.test_process():
             members += f',"test_process":"{test_process}"'
         if rank is not None:
@@ -126,6 +127,7 @@ class ProcessReporter:
         """Reports a new process, whether it was started or forked."""
         self._parent = identity_of(system.getppid())
         self._sent_place = None
+        self._last_failed_pid = None
         if self.frameworks:
             self.frameworks.memory = None  # it was the parent's
         self.introduce()
@@ -149,12 +151,14 @@ class ProcessReporter:
 
         self.on_error(take_uncaught_error())
 
-    def _on_crash_of_child(self, number: int, caller: "FrameType") -> None:
-        from .mishaps import report_crash_of_child
+    def _on_end_of_child(self, exit_code: int, caller: "FrameType") -> None:
+        self._last_failed_pid = None
+        if exit_code:
+            from .mishaps import note_failed_child
 
-        report_crash_of_child(self.mailbox, number, caller)
+            self._last_failed_pid = note_failed_child(self.mailbox, exit_code, caller)
 
     def _on_exit(self) -> None:
         if self.frameworks and self.frameworks.memory:
             self.frameworks.memory.before_exit()
-        self.introduce()
+        self.introduce(f',"last_failed_pid":{self._last_failed_pid}' if self._last_failed_pid else "")

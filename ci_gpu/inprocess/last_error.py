@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import suppress
 
-from .calling_scripts import is_ignored_by_script
+from .calling_scripts import is_ignored_by_script, pids_under_python
 from .counter_row import CounterRow, device_fields
 from .failures import describe_error
 from .frameworks import Frameworks
@@ -16,7 +16,7 @@ from .torch_hooks import PassiveListener, TorchHooks
 
 def send_last_error(inbox: str, error: BaseException) -> None:
     """Sends the kind and the numbers of the exception, but never its text."""
-    fields = {"rank": current_rank(), **describe_error(error)}
+    fields = {"rank": current_rank(), "pids_under_python": pids_under_python(), **describe_error(error)}
     if is_ignored_by_script():
         fields["is_ignored"] = True
     counters = None

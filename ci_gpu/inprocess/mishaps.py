@@ -1,10 +1,12 @@
-"""Reports an exception that ends the process, or a child that has crashed.
+"""Reports an exception that ends the process, and the children that have failed.
 
 Most processes have neither, so the start-up hook imports this module only once there may be one.
 """
 
 import sys
 
+from .endings import CRASH_SIGNALS
+from .failed_children import remember_child
 from .library_first import StandardLibraryFirst
 
 TYPE_CHECKING = False  # The job's own `typing.py` might be found first.
@@ -35,11 +37,13 @@ def report_error(mailbox: "Mailbox", error: BaseException) -> None:
     send_last_error(mailbox.inbox, error)
 
 
-def report_crash_of_child(mailbox: "Mailbox", number: int, caller: "FrameType") -> None:
-    """Sends the signal that has killed a child. `caller` is the frame that decodes the child's status."""
+def note_failed_child(mailbox: "Mailbox", exit_code: int, caller: "FrameType") -> int:
+    """Remembers a child, reports any crash, and returns the child's pid. `caller` decodes the status."""
     # `subprocess`, `multiprocessing` and `asyncio` have the pid in this variable, at most one call up.
-    pid = caller.f_locals.get("pid")
-    if pid is None and caller.f_back:
-        pid = caller.f_back.f_locals["pid"]
-    members = f',"name":"","failure":"signal","seen_in":"exit","signal":{number:d},"child_pid":{pid:d}'
-    mailbox.post("failure", mailbox.identity(), members)
+    frame = caller.f_back if caller.f_back and "pid" not in caller.f_locals else caller
+    pid = int(frame.f_locals["pid"])
+    remember_child(pid, caller)
+    if -exit_code in CRASH_SIGNALS:
+        members = f',"name":"","failure":"signal","seen_in":"exit","signal":{-exit_code:d}'
+        mailbox.post("failure", mailbox.identity(), f'{members},"child_pid":{pid:d}')
+    return pid

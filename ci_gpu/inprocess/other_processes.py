@@ -12,9 +12,10 @@ import os
 import re
 from contextlib import suppress
 from functools import lru_cache
+from subprocess import SubprocessError
 from traceback import walk_tb
 from types import FrameType
-from typing import Iterator
+from typing import Callable, Iterator
 from warnings import catch_warnings, simplefilter  # bound now, since a test may mock `warnings`
 
 from .endings import CRASH_SIGNALS
@@ -66,7 +67,22 @@ def is_about_other_process(error: BaseException) -> bool:
     if not first_line.startswith("assert ") and _WORDS.search(first_line):
         return True
     with suppress(Exception):
-        return _comes_from_check_of_process(error)
+        return _comes_from_check(error, _looks_at_server) or _comes_from_check(error, _looks_at_process)
+    return False
+
+
+def is_check_of_process(error: BaseException) -> bool:
+    """Whether the exception comes from the status of a process, and not only from a process's silence."""
+    with suppress(Exception):
+        return isinstance(error, SubprocessError) or _comes_from_check(error, _looks_at_process)
+    return False
+
+
+def has_child() -> bool:
+    """Whether this process has a child that runs, or whose status nobody has collected."""
+    with suppress(OSError):
+        calls.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
     return False
 
 
@@ -90,8 +106,8 @@ def _is_refusal(error: BaseException) -> bool:
     return isinstance(error, OSError) and getattr(error, "code", None) in range(400, 500)
 
 
-def _comes_from_check_of_process(error: BaseException) -> bool:
-    """Whether the statement that failed, or a condition around it, looks at a process that is not well."""
+def _comes_from_check(error: BaseException, looks_at: Callable[[ast.AST, dict[str, object]], bool]) -> bool:
+    """Whether `looks_at` holds for any part of the statement that failed, or of a condition around it."""
     places = [place for place in walk_tb(error.__traceback__) if not _is_of_runner(place[0])]
     frame, line_number = places[-1]
     module = _parsed(frame.f_code.co_filename)
@@ -102,7 +118,7 @@ def _comes_from_check_of_process(error: BaseException) -> bool:
     for condition in conditions:
         for expression in (condition, *_sources_of(condition, scope, line_number)):
             for node in ast.walk(expression):
-                if _looks_at_process(node, variables) or _looks_at_server(node, variables):
+                if looks_at(node, variables):
                     return True
     return False
 

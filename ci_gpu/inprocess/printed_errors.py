@@ -16,7 +16,7 @@ from .other_processes import LOST_PEER
 from .printed_results import FAILED, PrintedResults
 from .printed_tracebacks import PYTEST_ASSERTION, PYTEST_EXCEPTION, PrintedTraceback, PytestSection
 from .quotations import is_quotation
-from .sightings import Form, Sighting, Sightings
+from .sightings import Form, Judge, Sighting, Sightings
 from .symptoms import SYMPTOMS
 
 _MAX_LINES = 50_000
@@ -55,27 +55,33 @@ _WENT_ON = re.compile(r"(?i)\bretrying\b|\bwill retry|\btrying (?:again|port|ano
 
 
 def find_errors(
-    output: str, *, has_failed: bool = False, is_report: bool = False, has_victim: bool = False
+    output: str,
+    *,
+    has_failed: bool = False,
+    is_report: bool = False,
+    has_victim: bool = False,
+    judge: Judge | None = None,
 ) -> list[Fields]:
     """The known errors in the output, in order, without repeats.
 
     An error has `may_be_caught` set unless the output shows that a program ended on it. `has_failed` says
     that the output is all of one program, which failed. `is_report` says that it is a library's report of
     another process's failure, so that its tracebacks are of errors that nothing caught. `has_victim` says
-    that a client has failed at the output's end, because a process was gone.
+    that a client has failed at the output's end, because a process was gone. `judge` is asked about each
+    error that a program has ended on.
     """
     lines = [line[:_MAX_LINE_CHARACTERS] for line in _COLOUR.sub("", output).splitlines()[-_MAX_LINES:]]
     text = "\n".join(lines)
     if locate(text) is None and not _FAILED_REQUEST.search(text):
         return []  # the usual case, which is quicker to rule out at once
     lines = by_ctest_test(lines)
-    reader = _Reader(Form.DEATH if is_report else Form.MENTION)
+    reader = _Reader(Form.DEATH if is_report else Form.MENTION, judge)
     for index, line in enumerate(lines):
         reader.read(line, lines[index : index + _DETAIL_LINES])
     distinct: dict[object, Fields] = {}
     for error in reader.finish(has_failed=has_failed, has_victim=has_victim):
         key = tuple(map(error.get, ("failure", "rank", "is_in_failed_test")))
-        if key in distinct and "may_be_caught" in distinct[key]:
+        if key in distinct and not distinct[key].keys().isdisjoint(("may_be_caught", "is_ignored")):
             del distinct[key]  # The later error may be the one that the program ended on.
         distinct.setdefault(key, error)
     return list(distinct.values())
@@ -91,9 +97,9 @@ def _is_ordinary_output(line: str) -> bool:
 class _Reader:
     """Reads output a line at a time, and gives each error a `Form`: how much its printing proves."""
 
-    def __init__(self, least_form: Form) -> None:
+    def __init__(self, least_form: Form, judge: Judge | None) -> None:
         """`least_form` is the form of an exception of which the output proves no more."""
-        self._sightings = Sightings()
+        self._sightings = Sightings(judge)
         self._results = PrintedResults(self._sightings)
         self._traceback = PrintedTraceback(least_form)
         self._pytest = PytestSection()
@@ -154,8 +160,7 @@ class _Reader:
             form = max(form, Form.DEATH)
         if form == Form.MENTION:
             return form
-        is_captured_output = self._pytest.has_error and not line.startswith("E ")
-        if is_captured_output:
+        if self._pytest.is_captured_output(line):
             return Form.REPORT if self._pytest.has_lost_peer else Form.MENTION
         return Form.REPORT if "rank" in error else form
 
@@ -165,7 +170,11 @@ class _Reader:
             self._sightings.note_victim(logs_its_cause=logs_its_cause)
             form = max(form, Form.DEATH)
         self._results.add(error)
-        return self._sightings.add(error, form)
+        sighting = self._sightings.add(error, form)
+        sighting.program = self._traceback.program
+        if form == Form.REPORT and self._pytest.is_captured_output(line):
+            error["is_guess"] = True  # The test may have provoked the error, and lost another process.
+        return sighting
 
     def _error_in(self, line: str, details: str) -> Fields | None:
         located = locate(line)

@@ -15,6 +15,7 @@ _OUTERMOST_FRAMES = {
     Form.LAST_WORDS: re.compile(r", in (?:<module>|_bootstrap_inner)$"),
     Form.DEATH: re.compile(r", in (?:_run_module_as_main|_bootstrap)$"),  # no job's handler is this far out
 }
+_TOP_LEVEL = re.compile(r'File "([^"]+)", line \d+, in <module>$')
 _REPORTED_ERROR = re.compile(r"^ERROR: \w+ \(|terminated with the following error")
 # After these, an exception's message goes on with the error behind it: NCCL's, or that of a loader's worker.
 _INNER_ERROR = re.compile(r"Last error:$|Original Traceback \(")
@@ -33,9 +34,12 @@ class PrintedTraceback:
         self.form = least_form
         self.causes: list[Sighting] = []  # the known errors that led to this exception
         self.is_open = False
+        # The file of its top level. It is empty if that is not shown, and None outside a traceback.
+        self.program: str | None = None
         self.is_of_download = False  # whether it goes through a function that downloads
         self._least_form = least_form
         self._last_form = least_form
+        self._last_program: str | None = None
         self._last_chain: list[Sighting] = []  # the known errors among the last exception and its causes
         self._expects_first_frame = False
         self._is_of_finalizer = False
@@ -56,13 +60,17 @@ class PrintedTraceback:
         """Takes in the next line."""
         if _DOWNLOAD_FRAME.search(line):
             self.is_of_download = True
+        if self.program == "" and (top_level := _TOP_LEVEL.search(line)):
+            self.program = top_level[1]
         if _INNER_ERROR.search(line):
             self.form = self._last_form
+            self.program = self._last_program
         if _REPORTED_ERROR.search(line):
             self.form = Form.REPORT
         elif line.endswith(_HEADING):
             self._expects_first_frame = True
             self.is_open = True
+            self.program = self.program or ""
         elif self._expects_first_frame:
             self._expects_first_frame = False
             for form, frame in _OUTERMOST_FRAMES.items():
@@ -73,7 +81,11 @@ class PrintedTraceback:
 
     def close(self, form: Form, chain: list[Sighting]) -> None:
         """Ends the traceback. `chain` has the known errors among its exception and the causes."""
+        for sighting in chain:
+            sighting.program = self.program
         self._last_form = form
+        self._last_program = self.program
+        self.program = None
         self._last_chain = chain
         self.form = self._least_form
         self.causes = []
@@ -97,6 +109,10 @@ class PytestSection:
         self.is_in_assertion = False  # whether the line continues the text of an assertion
         self.has_error = False  # whether the test's own error has been shown
         self.has_lost_peer = False  # whether that error is about another process
+
+    def is_captured_output(self, line: str) -> bool:
+        """Whether the line is of what the test has printed, and not of the test's own error."""
+        return self.has_error and not line.startswith("E ")
 
     def follow(self, line: str) -> None:
         """Takes in the next line."""

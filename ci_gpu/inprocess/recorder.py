@@ -13,6 +13,7 @@ from typing import Callable, Hashable, NamedTuple
 from .constants import IMPORTS, OFF_WORDS, RERUNS, TEST_PROCESS_VARIABLE, TORCH_PEAK_VARIABLE
 from .counter_row import CounterRow
 from .counters import CounterTracker
+from .failed_children import failed_children, watch_without_hook
 from .failures import describe_error
 from .forking_fixtures import ForkingFixtures
 from .ids import Namer
@@ -64,6 +65,7 @@ class TestRecorder:
         self._rank = current_rank()  # which depends on that variable
         # After a failure, torchrun may start all ranks again. That is a rerun of their tests.
         self._is_restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        watch_without_hook()
         self.set_session(f"{now_ns():x}")
 
     def set_session(self, session: str) -> None:
@@ -84,6 +86,7 @@ class TestRecorder:
         self._memory_json = None
         self._sets_up_shared = False
         self._children_usage = _children_usage()
+        failed_children.clear()
         if is_first:
             self._send_fixture(IMPORTS, self.counters.begin_session())
         self.counters.begin_test()

@@ -12,6 +12,7 @@ import re
 import shlex
 from typing import NamedTuple, Sequence
 
+_SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 _HERE_DOCUMENT = re.compile(
     r"""(?<!<)<<-?\s*['"\\]?(\w+)['"]?([^\n]*\n).*?^\t*\1$""", re.DOTALL | re.MULTILINE
 )
@@ -40,14 +41,55 @@ class _ShellCommand(NamedTuple):
     operator: str = ";"
 
 
+class ShellCall(NamedTuple):
+    """The command line of a shell that runs a script."""
+
+    options: list[str]
+    operand: str  # the script itself if `is_inline`, and else its path
+    is_inline: bool
+
+
+def shell_call(argv: Sequence[str]) -> ShellCall | None:
+    """Splits a shell's command line. None for another program, or a shell that reads from a pipe."""
+    if os.path.basename(argv[0]).lstrip("-") not in _SHELLS:
+        return None
+    options: list[str] = []
+    for word in argv[1:]:
+        is_value_of_option = bool(options) and options[-1][0] in "-+" and options[-1][-1] in "oO"
+        if not word.startswith(("-", "+")) and not is_value_of_option:
+            is_inline = any("c" in option for option in options if option[0] == "-" and option[:2] != "--")
+            return ShellCall(options, word, is_inline)
+        options.append(word)
+    return None
+
+
+def fates(script: str, options: Sequence[str]) -> list[tuple[list[str], bool]]:
+    """The words of each command that can fail, and whether the script is seen to discard that failure.
+
+    Commands in the background are left out, since the script does not say what becomes of their failure.
+    """
+    commands = _commands_after(options, script)
+    follower = _Script(commands)
+    return [
+        (command.words, follower.goes_past(index))
+        for index, command in enumerate(commands)
+        if command.words[0] not in (*_HARMLESS, *_KEYWORDS, "set") and command.operator != "&"
+    ]
+
+
 def goes_past(script: str, options: Sequence[str], argv: Sequence[str]) -> bool:
     """Whether the script is seen to discard a failure of the command `argv`. `options` are the shell's."""
-    script = _HERE_DOCUMENT.sub(r"\2", script)
-    commands = [_ShellCommand(["set", *options]), *_commands(_FUNCTION_KEYWORD.sub(r"\1() ", script))]
+    commands = _commands_after(options, script)
     likenesses = [_likeness(command.words, argv) for command in commands]
     best = max(filter(None, likenesses), default=None)
     places = [index for index, likeness in enumerate(likenesses) if likeness and likeness == best]
     return bool(places) and all(map(_Script(commands).goes_past, places))
+
+
+def _commands_after(options: Sequence[str], script: str) -> list[_ShellCommand]:
+    """The script's commands, after one that sets the shell's options."""
+    script = _HERE_DOCUMENT.sub(r"\2", script)
+    return [_ShellCommand(["set", *options]), *_commands(_FUNCTION_KEYWORD.sub(r"\1() ", script))]
 
 
 def _commands(script: str) -> list[_ShellCommand]:

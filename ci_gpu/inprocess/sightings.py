@@ -6,6 +6,7 @@ An error is a cause only if the program ended on it. Any other error gets `may_b
 from __future__ import annotations
 
 from enum import IntEnum
+from typing import Callable, Optional
 
 from .known_errors import Fields
 
@@ -25,6 +26,11 @@ _MOST_LINES_UNTIL_VICTIM = 50  # other processes go on printing until they notic
 _MAX_OPEN = 200
 
 
+# Returns more fields for an error that a program has ended on, from what is known outside the output. It gets
+# `Sighting.program`, and whether the form is a report.
+Judge = Callable[[Optional[str], bool], Fields]
+
+
 class Sighting:
     """One known error in the output."""
 
@@ -32,12 +38,14 @@ class Sighting:
         self.error = error
         self.form = form
         self.line_count = line_count  # the lines of ordinary output before it
+        self.program: str | None = None  # see `PrintedTraceback.program`
 
 
 class Sightings:
     """The errors of the running program that later output may yet excuse."""
 
-    def __init__(self) -> None:
+    def __init__(self, judge: Judge | None) -> None:
+        self._judge = judge
         self.line_count = 0  # the lines of ordinary output so far
         self._open: list[Sighting] = []
 
@@ -79,6 +87,8 @@ class Sightings:
             has_gone_on = self.line_count - sighting.line_count > _MOST_LATER_LINES[sighting.form]
             if not has_gone_on and (has_failed or sighting.form > Form.MENTION):
                 del sighting.error["may_be_caught"]
+                if self._judge and "is_in_failed_test" not in sighting.error:
+                    sighting.error.update(self._judge(sighting.program, sighting.form == Form.REPORT))
         self._open = []
 
     def _drop_repeats(self) -> None:

@@ -9,6 +9,8 @@ from .endings import CRASH_SIGNALS
 
 # The kinds of `Failure` that are often only the effect of an earlier error.
 SYMPTOMS = ("collective_timeout", "peer_lost", "killed", "signal", "child_failed")
+# An exception gives the status 1, which make turns into 2. From 124, a timeout or a signal has ended the job.
+STATUSES_OF_OTHER_COMMANDS = range(3, 124)
 
 
 def from_exit_status(status: int) -> dict[str, Any] | None:

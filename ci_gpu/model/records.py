@@ -304,7 +304,12 @@ class Failure(NamedTuple):
     is_in_failed_test: bool = False  # a log shows the error in a test that CTest or GoogleTest did not pass
     # The exception is a lost connection, or a check of another process, whose error may explain it.
     is_about_other_process: bool = False
-    is_ignored: bool = False  # a shell script above the process is seen to discard its failure
+    is_check_of_process: bool = False  # it even comes from that process's status
+    is_ignored: bool = False  # a shell script or a makefile is seen to discard the failure
+    is_guess: bool = False  # only circumstances link the error to the failure of its test or job
+    # Those among the process and its ancestors whose parent is a Python program of the job.
+    pids_under_python: tuple[int, ...] = ()
+    survived_pids: tuple[int, ...] = ()  # the failed commands that the process had gone past
 
 
 class PythonProcess(NamedTuple):
@@ -322,6 +327,7 @@ class PythonProcess(NamedTuple):
     test: str = ""  # the test that `test_process` was running at the time
     # The sidecar sets this if the process ended on an exception, and its parent went on with other work.
     has_script_gone_on: bool = False
+    last_failed_pid: int | None = None  # at its exit: the child that it collected last, if that one failed
 
 
 class ChildMemory(NamedTuple):

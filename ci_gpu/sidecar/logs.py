@@ -10,7 +10,8 @@ import stat
 import struct
 import time
 from binascii import crc32
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -53,7 +54,9 @@ class _Earlier(NamedTuple):
 class LogSearch:
     """Notes how long the logs are when the job starts, and later searches what has been added."""
 
-    def __init__(self, patterns: Iterable[str]) -> None:
+    def __init__(self, patterns: Iterable[str], command: Sequence[str] = ()) -> None:
+        """`command` is the job's command, if it is known."""
+        self._command = command
         self._patterns = tuple(patterns)
         self._earlier = {
             log.inode: _Earlier(log, _checksum_before(log.path, log.size_bytes))
@@ -65,7 +68,7 @@ class LogSearch:
         logs = _matching(self._patterns)
         if not logs:
             _warn_of_no_match(warn)
-        return _search({log: self._first_new_byte(log) for log in logs}, warn, exit_status)
+        return _search({log: self._first_new_byte(log) for log in logs}, warn, exit_status, self._command)
 
     def _first_new_byte(self, log: _Log) -> int:
         earlier = self._earlier.get(log.inode)
@@ -91,7 +94,7 @@ def errors_in_new_logs(patterns: Iterable[str], start_ns: int, warn: Warn) -> li
     new = [log for log in written if _was_created_since(log.path, start_ns)]
     if len(new) < len(written):
         warn("a log that may be older than the job was not searched; give --logs when the sampler starts")
-    return _search(dict.fromkeys(new, 0), warn, None)
+    return _search(dict.fromkeys(new, 0), warn, None, ())
 
 
 def send_errors(errors: Iterable[dict[str, Any]], control_dir: str) -> None:
@@ -119,10 +122,13 @@ def _matching(patterns: Iterable[str]) -> list[_Log]:
     return list(logs.values())
 
 
-def _search(first_new_bytes: dict[_Log, int], warn: Warn, exit_status: int | None) -> list[dict[str, Any]]:
+def _search(
+    first_new_bytes: dict[_Log, int], warn: Warn, exit_status: int | None, command: Sequence[str]
+) -> list[dict[str, Any]]:
     """Searches each log from the given offset. The log that ended first comes first."""
     from ci_gpu.inprocess.error_evidence import evidence_for
     from ci_gpu.inprocess.printed_errors import find_errors
+    from ci_gpu.sidecar.last_words import LastWords
 
     new_bytes = {
         log: log.size_bytes - start for log, start in first_new_bytes.items() if start < log.size_bytes
@@ -131,6 +137,7 @@ def _search(first_new_bytes: dict[_Log, int], warn: Warn, exit_status: int | Non
     lengths_bytes = dict(_share_budget({log: new_bytes[log] for log in logs}))
     recent = [log for log in logs if time.time_ns() - log.modified_ns <= _ENDS_WITH_JOB_NS]
     of_failed_program = recent[-1] if recent and exit_status in _OWN_STATUSES else None
+    last_words = LastWords(command, exit_status)
     errors = []
     for log in logs:
         try:
@@ -140,7 +147,9 @@ def _search(first_new_bytes: dict[_Log, int], warn: Warn, exit_status: int | Non
             continue
         if lengths_bytes[log] < new_bytes[log]:
             tail = tail.partition(b"\n")[2]  # The first line is cut, and may have lost a word like "assert".
-        errors += find_errors(tail.decode(errors="replace"), has_failed=log is of_failed_program)
+        has_outlived_log = log not in recent and exit_status in _OWN_STATUSES
+        judge = partial(last_words.judge, has_outlived_log=has_outlived_log)
+        errors += find_errors(tail.decode(errors="replace"), has_failed=log is of_failed_program, judge=judge)
     if logs and not errors:
         errors = [{"failure": "unrecognized"}]  # so that the verdict does not advise searching the logs
     return [{**error, **evidence_for(error["failure"]), "seen_in": "log"} for error in errors[:_MAX_ERRORS]]

@@ -101,6 +101,7 @@ def _python_process(message: dict[str, Any], time_ns: int) -> PythonProcess:
         world_size=_size(get("world_size")),
         test_process=_optional_text(get("test_process")),
         has_script_gone_on=get("has_script_gone_on") is True,
+        last_failed_pid=_size(get("last_failed_pid")),
     )
 
 
@@ -120,7 +121,11 @@ def failure_from(message: dict[str, Any], time_ns: int) -> Failure:
         is_in_failed_test=get("is_in_failed_test") is True,
         is_about_other_process=get("is_about_other_process") is True,
         is_ignored=get("is_ignored") is True,
-        missing_ranks=tuple(known(map(_size, next(iter(_rows([get("missing_ranks")])), [])))),
+        is_check_of_process=get("is_check_of_process") is True,
+        is_guess=get("is_guess") is True,
+        missing_ranks=_numbers(get("missing_ranks")),
+        pids_under_python=_numbers(get("pids_under_python")),
+        survived_pids=_numbers(get("survived_pids")),
         **numbers,
     )
 
@@ -139,6 +144,10 @@ def _rows(value: object) -> list[list[Any]]:
     if type(value) is not list:
         return []
     return [row for row in value[:_MAX_ROWS] if type(row) is list]
+
+
+def _numbers(value: object) -> tuple[int, ...]:
+    return tuple(known(map(_size, value))) if type(value) is list else ()
 
 
 def _pairs(value: object) -> tuple[tuple[int, ...], ...]:

@@ -31,6 +31,7 @@ class SessionPlan(NamedTuple):
     has_own_devices: bool = False
     wait_for_predecessor: bool = False  # Whether to wait for a sampler of the same job that is still exiting.
     started_by: Starter = "caller"
+    command: tuple[str, ...] = ()  # That of `ci-gpu run`. It is never recorded.
     command_limit_s: float | None = None  # The duration of a `timeout` that is the command of `ci-gpu run`.
     # The parent of the tasks that share this sampler. The run then outlasts the watched process.
     launcher: WatchedProcess | None = None

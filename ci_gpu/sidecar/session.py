@@ -232,4 +232,4 @@ def _begin_log_search(plan: SessionPlan) -> "LogSearch | None":
         return None
     from ci_gpu.sidecar.logs import LogSearch
 
-    return LogSearch(patterns)
+    return LogSearch(patterns, plan.command)

@@ -41,6 +41,10 @@ class Job(Recording):
             Failure(self.ns(at_s + 0.5), fields.pop("kind", "unrecognized"), name, "100:1", **fields)
         )
 
+    def drives(self, last_failed_pid=None, pid=150):
+        """A Python program exits, and says which child it collected last, if that one failed."""
+        return self.add(PythonProcess(self.ns(0.5), f"{pid}:1", last_failed_pid=last_failed_pid))
+
     def crash(self, at_s, pid=300, parent=200, rank=None):
         """A parent learns that its child has died of SIGSEGV."""
         self.add(PythonProcess(self.ns(1), f"{pid}:1", f"{parent}:1", rank))
@@ -114,6 +118,7 @@ def test_a_status_that_no_exception_gives_is_another_commands(judge, status, cau
 
 LONG = (4,) * 200
 LOST = {"is_about_other_process": True}
+CHILD = {"pids_under_python": (200,)}
 # The job, and the cause, the ranks and some words of its verdict.
 STORIES = {
     "a rank runs out of memory, and its peer and the launcher follow": (
@@ -136,7 +141,11 @@ STORIES = {
         Job().exit(20, "peer_lost", rank=0).exit(22, "signal", 199, rank=1, signal=11),
         ("crash", (1,), "Rank 1 crashed with SIGSEGV"),
     ),
-    "a child's crash, and then the job's end": (Job().crash(29, rank=1), ("crash", (1,), "Rank 1 crashed")),
+    "a child's crash, and then the job's end": (
+        Job().crash(29, rank=1).drives(300, pid=200),
+        ("crash", (1,), "Rank 1 crashed"),
+    ),
+    "a child's crash that its parent ignores": (Job().crash(29), ("other", None, "gone past")),
     "a child's crash that the job got over": (Job().crash(5), ("other", None, "crashed at 5.0s")),
     "a child's crash, which its launcher reports too": (
         Job().crash(28).exit(29, "signal", signal=11, rank=1),
@@ -232,6 +241,26 @@ STORIES = {
         Job().exit(28, OOM, rank=1, is_ignored=True).exit(29, "child_failed", 199, is_ignored=True),
         ("other", None, "gone past"),
     ),
+    "a probe that its Python driver ignores": (
+        Job().exit(29, "download", **CHILD).drives(201),
+        ("other", None, "gone past"),
+    ),
+    "ranks whose launcher a Python driver ignores": (
+        Job().exit(29, OOM, rank=1, pids_under_python=(200, 199)).drives(200, pid=199).drives(),
+        ("other", None, "gone past"),
+    ),
+    "a subprocess that a test went past, before it lost another": (
+        Job().serves("t", 5, 9, survived_pids=(200,), **LOST).exit(9, OOM, since_s=6, runner=100, **CHILD),
+        ("other", None, "nothing shows"),
+    ),
+    "a probe that a script went past, before it lost a connection": (
+        Job().exit(20, OOM, since_s=3, **CHILD).exit(21, "unrecognized", 150, survived_pids=(200,), **LOST),
+        ("other", None, "gone past"),
+    ),
+    "a log's traceback that the script went past": (
+        Job().logged(OOM, is_ignored=True),
+        ("other", None, "A log mentions"),
+    ),
     "a subprocess that a script provoked, before its own exception": (
         Job().exit(20, OOM, since_s=3).exit(21, "unrecognized", 201, since_s=2),
         ("other", None, "gone past"),
@@ -325,6 +354,30 @@ def test_an_error_that_is_only_mentioned_is_named_in_other_words(judge, kind):
     message = judge(Job().logged(kind, may_be_caught=True)).message
     assert "A log mentions" in message
     assert find_errors(message) == [], "a job's log may hold an earlier verdict"
+
+
+CHECK = {**LOST, "is_check_of_process": True}
+IN_TEST = {"since_s": 6, "runner": 100, **CHILD}
+PROVEN = {
+    "a driver checks the status": Job().exit(28, "download", **CHILD).exit(29, "child_failed", 150, **CHECK),
+    "a test checks the status": Job().serves("t", 5, 9, **CHECK).exit(9, "download", **IN_TEST),
+}
+GUESSED = {
+    "a driver exits after its child": Job().exit(29, "download", **CHILD).drives(200),
+    "a test waits in vain": Job().serves("t", 5, 9, **LOST).exit(9, "download", **IN_TEST),
+    "it has printed the error too": Job()
+    .serves("t", 5, 9, kind="download", is_guess=True, **LOST)
+    .exit(9, "download", **IN_TEST),
+    "a client loses its connection": Job().exit(20, "download").exit(21, "unrecognized", 201, **LOST),
+    "a log ends on it": Job().logged("download", is_guess=True),
+}
+
+
+@pytest.mark.parametrize("name", [*PROVEN, *GUESSED])
+def test_a_guess_says_so_and_is_never_retried(judge, name):
+    verdict = judge({**PROVEN, **GUESSED}[name])
+    assert (verdict.kind, verdict.retry) == ("download", name in PROVEN)
+    assert ("Nothing proves" in verdict.message) == (name in GUESSED)
 
 
 def test_a_poisoned_context_blames_its_first_test_and_the_one_before(judge):

@@ -2,8 +2,10 @@
 
 import sys
 
+from ci_gpu.model.records import Failure
 from tests.pytest_plugin.suite import LEAN, QUICK_EXIT, write_tests
 from tests.support.failure_table import Shape, check, rows
+from tests.support.program import need_program
 
 PYTEST = f"python -m pytest {QUICK_EXIT} {' '.join(LEAN)}"
 TEST = "from work import work as test_it"
@@ -35,13 +37,13 @@ CTEST = """
 IN_TEST = {"flags": ("--tests",), "tests": ("test_it",)}
 SHAPES = {
     "script": Shape("python work.py", "disk_full"),
-    "a Python driver": Shape("python driver.py", "disk_full", {"driver.py": DRIVER}),
+    "a Python driver": Shape("python driver.py", "disk_full", {"driver.py": DRIVER}, is_guess=True),
     "unittest": Shape("python -m unittest", "port_in_use", {"test_it.py": UNITTEST}, **IN_TEST),
     "pytest": Shape(PYTEST, "device_assert", {"test_it.py": TEST}, **IN_TEST),
     "xdist": Shape(f"{PYTEST} -pxdist -n1", "segfault", {"test_it.py": TEST}, **IN_TEST),
     "server": Shape(PYTEST, "out_of_memory", {"test_it.py": SERVER}, **IN_TEST),
     "server without the hook": Shape(PYTEST, "out_of_memory", {"test_it.py": BARE_SERVER}, **IN_TEST),
-    "tox": Shape("tox", "segfault", {"tox.ini": TOX}),
+    "tox": Shape("tox", "segfault", {"tox.ini": TOX}, is_guess=True),
     "uv run": Shape("uv run --offline --no-project python work.py", "download"),
     "CTest": Shape(
         "ctest --verbose --output-log ctest.log",
@@ -73,7 +75,7 @@ PROVOKES = """
     def test_it():
         done = subprocess.run([sys.executable, "-c", "raise RuntimeError('CUDA out of memory.')"])
         assert done.returncode == 1
-        assert 1 + 1 == 3
+        raise ConnectionRefusedError
 """
 
 
@@ -83,3 +85,21 @@ def test_an_error_that_a_test_provoked_is_mentioned_and_not_blamed(simulated):
     verdict = simulated.report()["verdict"]
     assert (verdict["cause"], verdict["retry"]) == ("other", False)
     assert "ended on a lack of GPU memory" in verdict["message"]
+
+
+# make runs a driver, and each of the two goes past a probe of its own.
+PROBES = {
+    "Makefile": "all:\n\t-$(PYTHON) probe.py first\n\t$(PYTHON) driver.py\n",
+    "driver.py": "import subprocess, sys\nsubprocess.run([sys.executable, 'probe.py'])\n"
+    "sys.exit(subprocess.call(['false']))",
+    "probe.py": "import sys\nsys.stderr = None\nraise MemoryError",
+}
+
+
+def test_probes_that_make_and_a_driver_ignore_are_not_blamed(simulated):
+    for name, text in PROBES.items():
+        (simulated.cwd / name).write_text(text)
+    simulated.run("run", "--python-hook", "--", need_program("make"), f"PYTHON={sys.executable}", status=2)
+    # make fails with the driver, so the second probe is excused by the driver alone.
+    assert [failure.is_ignored for failure in simulated.records(Failure)] == [True, False]
+    assert simulated.report()["verdict"]["cause"] == "other"

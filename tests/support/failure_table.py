@@ -32,6 +32,7 @@ class Shape(NamedTuple):
     flags: tuple = ("--python-hook",)
     tests: tuple = ()  # the ends of the ids that the verdict must name
     ranks: list | None = None
+    is_guess: bool = False  # nothing proves that the job fails with the process, so no retry is advised
 
 
 def rows(shapes, is_long):
@@ -56,7 +57,8 @@ def check(program, shape, failure, fate):
     if fate == "recovers":
         assert (job.returncode, verdict, program.records(Failure)) == (0, None, []), stdout + stderr
         return
-    expected = VERDICTS[failure] if fate == "fails" else NO_CAUSE
+    cause, kind, retry = VERDICTS[failure] if fate == "fails" else NO_CAUSE
+    expected = (cause, kind, retry and not shape.is_guess)
     assert (verdict["cause"], verdict["kind"], verdict["retry"]) == expected, stdout + stderr
     assert verdict["ranks"] == shape.ranks, verdict
     assert [test.replace("::", ".").rpartition(".")[2] for test in verdict["tests"]] == list(shape.tests)

@@ -34,6 +34,8 @@ _CAUSES = (
     # A signal comes last, because watchdogs end a job that hangs with SIGABRT.
     crash.signal_verdict,
 )
+_MEASURED_BY_SAMPLER = (node_fault.verdict, host_memory.kill_verdict)
+_UNPROVEN = "Nothing proves that this error is what made the job fail."
 MAX_TESTS = 100
 
 
@@ -68,6 +70,15 @@ def _first_with_evidence(failed: FailedRun) -> Verdict:
         verdict = cause(failed)
         if verdict and verdict.cause in ("stall", "timeout"):  # the job may have waited for a dead server
             return verdict._replace(message=" ".join([verdict.message, *unlinked_errors(failed)]))
+        if verdict and _rests_on_guess(failed, cause):
+            return verdict._replace(retry=False, message=f"{verdict.message} {_UNPROVEN}")
         if verdict:
             return verdict
     return other.verdict(failed)
+
+
+def _rests_on_guess(failed: FailedRun, cause: object) -> bool:
+    """Whether a cause blames an error that only circumstances link to the failure."""
+    if cause in _MEASURED_BY_SAMPLER or failed.first_cause is None:
+        return False
+    return failed.first_cause.error.is_guess

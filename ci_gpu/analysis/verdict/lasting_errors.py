@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ci_gpu.analysis.evidence import Evidence
 from ci_gpu.analysis.observations import FailureReport
 from ci_gpu.analysis.running_tests import running_by_time
-from ci_gpu.inprocess.symptoms import SYMPTOMS
+from ci_gpu.inprocess.symptoms import STATUSES_OF_OTHER_COMMANDS, SYMPTOMS
 from ci_gpu.model.records import Failure
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.types import TestReport
@@ -21,8 +21,6 @@ from ci_gpu.report.types import TestReport
 _FAILS_WITHIN_NS = 60 * NS_PER_S
 # Ranks fail with these errors when they give up waiting for another rank, which can take any time.
 _AFTER_WAITING = ("collective_timeout", "peer_lost")
-# An exception gives the status 1, which make turns into 2. From 124, a timeout or a signal has ended the job.
-_STATUSES_OF_OTHER_COMMANDS = range(3, 124)
 
 
 class JobFailure(NamedTuple):
@@ -57,20 +55,36 @@ def lasting_errors(
         # An error that was seen in its process has been judged there, with more evidence than a log has.
         # But only a log knows that the process was one of CTest's tests, which CTest always goes past.
         judged_kinds = lasting_kinds if error.is_in_failed_test else seen_kinds
-        is_linked = error.is_in_failed_test or not own_errors or _is_followed_by_any(error, own_errors)
-        if is_linked and error.failure not in judged_kinds:
+        if error.failure in judged_kinds:
+            continue
+        if error.is_in_failed_test or not (own_errors or error.is_ignored):
             lasting.append(failure)
+        else:
+            lasting += _linked_to(failure, own_errors)
     return lasting
 
 
-def _is_followed_by_any(error: Failure, others: Sequence[Failure]) -> bool:
-    """Whether any of the other errors can be the effect of this error, which was in another process."""
-    for other in others:
-        if other.is_about_other_process or other.failure in SYMPTOMS or _are_peers(error, other):
-            return True
-        if other.failure == error.failure and other.failure != "unrecognized":  # passed on, as by `mp.spawn`
-            return True
-    return False
+def _linked_to(failure: FailureReport, others: Sequence[Failure]) -> list[FailureReport]:
+    """A list with the failure, if any error of another process can be its effect, and else an empty list.
+
+    The failure becomes a guess if those errors only tell of some process's silence, as a timeout does.
+    """
+    error = failure.error
+    pids = _pids_of(error)
+    if any(pids.intersection(other.survived_pids) for other in others):
+        return []
+    effects = [other for other in others if other.is_about_other_process or _reports(other, error)]
+    if not effects:
+        return []
+    is_guess = not any(_reports(other, error) and not other.is_guess for other in effects)
+    return [failure._replace(error=error._replace(is_guess=is_guess))]
+
+
+def _reports(later: Failure, earlier: Failure) -> bool:
+    """Whether the later error shows that a process which it depended on has failed."""
+    if later.is_check_of_process or later.failure in SYMPTOMS or _are_peers(earlier, later):
+        return True
+    return later.failure == earlier.failure != "unrecognized"  # passed on, as by `mp.spawn`
 
 
 def _are_peers(one: Failure, other: Failure) -> bool:
@@ -96,18 +110,18 @@ def _not_survived_by_tests(
         others = [other for other in by_test[error.test] if other is not error]
         own_errors = [other for other in others if _is_of_runner(other, runners)]
         if _is_of_runner(error, runners):
-            is_linked = True
-        elif any(_is_of_next_command(evidence, other, error) for other in others):
-            is_linked = False
-        elif own_errors:
-            is_linked = _is_followed_by_any(error, own_errors)
-        elif error.test in commands:
-            is_linked = not error.is_ignored
-        else:
-            # The test hung or died. It is sure to have waited only for a rank, since the other ranks do.
-            is_linked = error.rank is not None
-        if is_linked:
             lasting.append(failure)
+        elif any(_is_of_next_command(evidence, other, error) for other in others):
+            continue
+        elif own_errors:
+            lasting += _linked_to(failure, own_errors)
+        elif error.test not in commands:
+            # The test hung or died. It is sure to have waited only for a rank, since the other ranks do.
+            if error.rank is not None:
+                lasting.append(failure)
+        else:
+            later = [other for other in others if other.time_ns >= error.time_ns]
+            lasting += _linked_to(failure, later) if later else _passed_on(evidence, failure)
     return lasting
 
 
@@ -182,28 +196,44 @@ def _not_survived(
         has_gone_on = error.rank is None and last_pass_ns > error.time_ns
         if has_gone_on or any(_is_of_next_command(evidence, other, error) for other in later):
             continue
-        if later and not _is_followed_by_any(error, later):
-            continue
-        if not later and _may_have_been_ignored(evidence, error, end):
-            continue
         next_failure_ns = min((other.time_ns for other in later), default=end.time_ns)
         was_waited_for = any(other.failure in _AFTER_WAITING for other in later)
-        if was_waited_for or next_failure_ns - error.time_ns <= _FAILS_WITHIN_NS:
-            lasting.append(failure)
+        if not was_waited_for and next_failure_ns - error.time_ns > _FAILS_WITHIN_NS:
+            continue
+        if later:
+            lasting += _linked_to(failure, later)
+        elif not _may_have_been_ignored(evidence, error, end):
+            lasting += _passed_on(evidence, failure)
     return lasting
+
+
+def _passed_on(evidence: Evidence, failure: FailureReport) -> list[FailureReport]:
+    """A list with the failure, if the scripts above its process may have failed with it. Else an empty list.
+
+    A Python program may have, if it has exited without collecting another child. That is only a guess, since
+    `sys.exit(1)` looks like `sys.exit(child.returncode)`.
+    """
+    pids = _pids_of(failure.error)
+    last_failed_pids = (process.last_failed_pid for process in evidence.observed.python_processes)
+    if failure.error.is_ignored or (pids and not pids.issubset(last_failed_pids)):
+        return []
+    return [failure._replace(error=failure.error._replace(is_guess=bool(pids)))]
+
+
+def _pids_of(error: Failure) -> set[int]:
+    """The pids by which the Python programs above a failed process know of its failure."""
+    return set(error.pids_under_python) if error.child_pid is None else {error.child_pid}
 
 
 def _may_have_been_ignored(evidence: Evidence, error: Failure, end: JobFailure) -> bool:
     """Whether the job's script may have gone past a failed process, as with `|| true`."""
-    if error.is_ignored:
-        return True
     if error.rank is not None:
         return False
     process = evidence.observed.python_processes.get(error.process)
     if process and process.has_script_gone_on:
         return True
     is_exception = error.failure not in ("signal", "killed")
-    return is_exception and end.exit_status in _STATUSES_OF_OTHER_COMMANDS
+    return is_exception and end.exit_status in STATUSES_OF_OTHER_COMMANDS
 
 
 def _is_of_next_command(evidence: Evidence, later: Failure, earlier: Failure) -> bool:

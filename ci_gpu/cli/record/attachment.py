@@ -199,7 +199,7 @@ class _CommandLogs:
         if self._call.settings.logs:
             from ci_gpu.sidecar.logs import LogSearch
 
-            self._search = LogSearch(self._call.settings.logs)
+            self._search = LogSearch(self._call.settings.logs, self._call.job_argv)
 
     def send_errors(self, sampling: Sampling, status: int) -> None:
         """Gives the sampler the known errors in the logs, if the command has failed."""
@@ -224,7 +224,12 @@ def _find_task_group(call: Invocation) -> "TaskGroup | None":
 def _for_this_command(call: Invocation, plan: SessionPlan) -> SessionPlan:
     # The sampler recognizes daemons that the command starts by this inherited variable.
     environ = {**plan.environ, "CI_GPU_DIR": plan.directory}
-    return plan._replace(environ=environ, started_by="run", command_limit_s=wrapper_limit_s(call.job_argv))
+    return plan._replace(
+        environ=environ,
+        started_by="run",
+        command=tuple(call.job_argv),
+        command_limit_s=wrapper_limit_s(call.job_argv),
+    )
 
 
 def _phase_name(call: Invocation) -> str:
