@@ -3,8 +3,6 @@
 import os
 import sys
 
-from .imports import call_safely
-
 TYPE_CHECKING = False  # The job's own `typing.py` might be found first.
 if TYPE_CHECKING:
     from types import FrameType
@@ -43,19 +41,3 @@ def survived_pids(*, is_check: bool) -> "list[int]":
     """The failed commands that this process has gone past. A check of a status is about the last child."""
     children = [child for child in failed_children if not child.is_cleaned_up]
     return [child.pid for child in (children[:-1] if is_check else children) if child.is_command]
-
-
-def watch_without_hook() -> None:
-    """Remembers the failed children of `subprocess`, unless the start-up hook does."""
-    from subprocess import Popen
-
-    decode = getattr(Popen, "_handle_exitstatus", None)
-    if _HOOKS_ATTRIBUTES is not None or decode is None or decode.__module__ != "subprocess":
-        return
-
-    def _handle_exitstatus(child: "Popen[bytes]", *args: object, **kwargs: object) -> None:
-        decode(child, *args, **kwargs)
-        if child.returncode:
-            call_safely(remember_child, child.pid, sys._getframe(1))
-
-    Popen._handle_exitstatus = _handle_exitstatus  # type: ignore[attr-defined]

@@ -13,7 +13,7 @@ from typing import Callable, Hashable, NamedTuple
 from .constants import IMPORTS, OFF_WORDS, RERUNS, TEST_PROCESS_VARIABLE, TORCH_PEAK_VARIABLE
 from .counter_row import CounterRow
 from .counters import CounterTracker
-from .failed_children import failed_children, watch_without_hook
+from .failed_children import failed_children
 from .failures import describe_error
 from .forking_fixtures import ForkingFixtures
 from .ids import Namer
@@ -65,7 +65,6 @@ class TestRecorder:
         self._rank = current_rank()  # which depends on that variable
         # After a failure, torchrun may start all ranks again. That is a rerun of their tests.
         self._is_restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        watch_without_hook()
         self.set_session(f"{now_ns():x}")
 
     def set_session(self, session: str) -> None:

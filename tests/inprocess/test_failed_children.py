@@ -2,11 +2,12 @@
 
 import runpy
 import subprocess
+import sys
 import textwrap
 
 import pytest
 
-from ci_gpu.inprocess.failed_children import failed_children, watch_without_hook
+from ci_gpu.inprocess.failed_children import failed_children, remember_child
 from ci_gpu.inprocess.failures import describe_error
 from ci_gpu.inprocess.real import calls
 
@@ -28,12 +29,18 @@ def check(): run(BAD, check=True)
 def job(tmp_path, monkeypatch):
     """Runs code as the body of a function."""
 
+    decode = subprocess.Popen._handle_exitstatus
+
+    def decode_and_remember(child, status):  # The hook's own way must come before the import of `subprocess`.
+        decode(child, status)
+        if child.returncode:
+            remember_child(child.pid, sys._getframe(1))
+
     def no_child(*_):
         raise ChildProcessError
 
     monkeypatch.setattr(calls, "waitid", no_child)  # another test may have left one
-    monkeypatch.setattr(subprocess.Popen, "_handle_exitstatus", subprocess.Popen._handle_exitstatus)
-    watch_without_hook()
+    monkeypatch.setattr(subprocess.Popen, "_handle_exitstatus", decode_and_remember)
 
     def job(code):
         path = tmp_path / "job.py"
