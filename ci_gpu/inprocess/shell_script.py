@@ -31,6 +31,7 @@ _STATUS = re.compile(r"\$\{?(?:\?|PIPESTATUS|pipestatus)")
 _HARMLESS = ("true", ":", "echo", "printf")  # commands that neither keep a failure nor end the script
 _JUMPS = ("exit", "return", "break")
 _LAST_IN_BLOCK = ("", "}", ")", "fi", "else", "elif", "esac", "done")
+_MAX_FOLLOWED_COMMANDS = 1000  # Following them all takes a time that grows with the square of their number.
 _PROGRAM_WORDS = 3  # An interpreter and an option may come before the word that the script has.
 
 
@@ -69,6 +70,8 @@ def fates(script: str, options: Sequence[str]) -> list[tuple[list[str], bool]]:
     Commands in the background are left out, since the script does not say what becomes of their failure.
     """
     commands = _commands_after(options, script)
+    if len(commands) > _MAX_FOLLOWED_COMMANDS:
+        return []
     follower = _Script(commands)
     return [
         (command.words, follower.goes_past(index))
