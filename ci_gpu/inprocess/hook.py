@@ -8,6 +8,7 @@ whatever can wait is imported on demand: `libraries.py`, `mishaps.py` and `ranks
 
 import os
 import posix
+import sys
 
 from .constants import (
     GROUP_VARIABLE,
@@ -161,4 +162,9 @@ class ProcessReporter:
     def _on_exit(self) -> None:
         if self.frameworks and self.frameworks.memory:
             self.frameworks.memory.before_exit()
-        self.introduce(f',"last_failed_pid":{self._last_failed_pid}' if self._last_failed_pid else "")
+        members = ""
+        if self._last_failed_pid:
+            members = f',"last_failed_pid":{self._last_failed_pid}'
+            if "tox.run" in sys.modules:  # the module of its command
+                members += ',"is_tox":true'
+        self.introduce(members)

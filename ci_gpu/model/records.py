@@ -328,6 +328,7 @@ class PythonProcess(NamedTuple):
     # The sidecar sets this if the process ended on an exception, and its parent went on with other work.
     has_script_gone_on: bool = False
     last_failed_pid: int | None = None  # at its exit: the child that it collected last, if that one failed
+    is_tox: bool = False  # set only with `last_failed_pid`
 
 
 class ChildMemory(NamedTuple):

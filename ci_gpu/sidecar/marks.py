@@ -102,6 +102,7 @@ def _python_process(message: dict[str, Any], time_ns: int) -> PythonProcess:
         test_process=_optional_text(get("test_process")),
         has_script_gone_on=get("has_script_gone_on") is True,
         last_failed_pid=_size(get("last_failed_pid")),
+        is_tox=get("is_tox") is True,
     )
 
 

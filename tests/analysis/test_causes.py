@@ -41,9 +41,9 @@ class Job(Recording):
             Failure(self.ns(at_s + 0.5), fields.pop("kind", "unrecognized"), name, "100:1", **fields)
         )
 
-    def drives(self, last_failed_pid=None, pid=150):
+    def drives(self, last_failed_pid=None, pid=150, **fields):
         """A Python program exits, and says which child it collected last, if that one failed."""
-        return self.add(PythonProcess(self.ns(0.5), f"{pid}:1", last_failed_pid=last_failed_pid))
+        return self.add(PythonProcess(self.ns(0.5), f"{pid}:1", last_failed_pid=last_failed_pid, **fields))
 
     def crash(self, at_s, pid=300, parent=200, rank=None):
         """A parent learns that its child has died of SIGSEGV."""
@@ -361,6 +361,7 @@ IN_TEST = {"since_s": 6, "runner": 100, **CHILD}
 PROVEN = {
     "a driver checks the status": Job().exit(28, "download", **CHILD).exit(29, "child_failed", 150, **CHECK),
     "a test checks the status": Job().serves("t", 5, 9, **CHECK).exit(9, "download", **IN_TEST),
+    "tox exits after its command": Job().exit(29, "download", **CHILD).drives(200, is_tox=True),
 }
 GUESSED = {
     "a driver exits after its child": Job().exit(29, "download", **CHILD).drives(200),

@@ -43,7 +43,7 @@ SHAPES = {
     "xdist": Shape(f"{PYTEST} -pxdist -n1", "segfault", {"test_it.py": TEST}, **IN_TEST),
     "server": Shape(PYTEST, "out_of_memory", {"test_it.py": SERVER}, **IN_TEST),
     "server without the hook": Shape(PYTEST, "out_of_memory", {"test_it.py": BARE_SERVER}, **IN_TEST),
-    "tox": Shape("tox", "segfault", {"tox.ini": TOX}, is_guess=True),
+    "tox": Shape("tox", "download", {"tox.ini": TOX}),
     "uv run": Shape("uv run --offline --no-project python work.py", "download"),
     "CTest": Shape(
         "ctest --verbose --output-log ctest.log",

@@ -211,13 +211,18 @@ def _passed_on(evidence: Evidence, failure: FailureReport) -> list[FailureReport
     """A list with the failure, if the scripts above its process may have failed with it. Else an empty list.
 
     A Python program may have, if it has exited without collecting another child. That is only a guess, since
-    `sys.exit(1)` looks like `sys.exit(child.returncode)`.
+    `sys.exit(1)` looks like `sys.exit(child.returncode)`, unless the program is tox.
     """
-    pids = _pids_of(failure.error)
-    last_failed_pids = (process.last_failed_pid for process in evidence.observed.python_processes)
-    if failure.error.is_ignored or (pids and not pids.issubset(last_failed_pids)):
+    if failure.error.is_ignored:
         return []
-    return [failure._replace(error=failure.error._replace(is_guess=bool(pids)))]
+    pids = _pids_of(failure.error)
+    if not pids:  # This saves a pass over the processes.
+        return [failure]
+    drivers = [process for process in evidence.observed.python_processes if process.last_failed_pid in pids]
+    if pids != {driver.last_failed_pid for driver in drivers}:
+        return []
+    is_guess = not all(driver.is_tox for driver in drivers)
+    return [failure._replace(error=failure.error._replace(is_guess=is_guess))]
 
 
 def _pids_of(error: Failure) -> set[int]:
