@@ -53,13 +53,14 @@ class HostMeter:
         duration_ns = now_ns - self._last_read_ns
         is_first = self._last_read_ns == 0
         self._last_read_ns = now_ns
-        has_reviewed = now_ns >= self._next_review_ns or self._membership.has_new_others
+        is_review_due = now_ns >= self._next_review_ns
+        has_reviewed = is_review_due or self._membership.has_new_others
         if has_reviewed:
             self._review(now_ns)
         usage = self._tree.take_usage()
         traffic = self._network.take_traffic(self._tree.namespaces, reviews=has_reviewed)
         is_plain = self._is_plain(usage)
-        if is_plain and self._plain_sample and not (has_reviewed or usage.has_new_totals):
+        if is_plain and self._plain_sample and not (is_review_due or usage.has_new_totals):
             return self._like(self._plain_sample, now_ns, duration_ns, usage, traffic)
         sample = self._read_whole(now_ns, duration_ns, usage, traffic, has_reviewed, is_first)
         self._plain_sample = sample if is_plain else None

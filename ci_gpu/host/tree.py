@@ -2,10 +2,9 @@
 
 import math
 import time
-from array import array
 from collections.abc import Iterator
 from heapq import nlargest
-from itertools import compress, count
+from itertools import compress
 from operator import attrgetter, ne
 
 from ci_gpu.host.job_process import JobProcess
@@ -19,7 +18,6 @@ _PARENT_URGENCY_NS = NS_PER_S  # Parents get priority, since one that ran may ha
 _LEAST_WORK_NS = 20 * NS_PER_MS  # A process that used this much CPU time in a tick is busy.
 _MOST_POLLING_NS = 2 * NS_PER_MS  # With less CPU time in a tick, a process's files seldom change.
 _LOADER_NAME = "pt_data_worker"  # PyTorch's name for the workers of a DataLoader
-_ENDED = -1  # stands for the CPU time of a process that has ended
 _urgency = attrgetter("urgency")
 
 _Work = list[tuple[JobProcess, int]]  # each process that has run, with its CPU time since the last tick
@@ -44,26 +42,26 @@ class TreeUsage:
 class _CpuClocks:
     """The CPU clocks of a fixed list of processes.
 
-    A job can have hundreds of sleeping processes. Their clocks and times are kept in arrays, so that a tick
+    A job can have hundreds of sleeping processes. Their clocks and times are kept in lists, so that a tick
     neither runs Python code for those processes nor fetches their objects from memory.
     """
 
     def __init__(self, processes: list[JobProcess]) -> None:
         self._processes = processes
-        self._clocks = array("i", [process.cpu_clock for process in processes])
-        self._times_ns = array("q", [process.own_cpu_ns for process in processes])
+        self._clocks = [process.cpu_clock for process in processes]
+        self._times_ns: list[int | None] = [process.own_cpu_ns for process in processes]
 
     def take_changed(self) -> Iterator[tuple[JobProcess, int | None]]:
-        """Yields each process whose CPU time has changed, with that time. It is None if it has ended."""
+        """Returns each process whose CPU time has changed, with that time. It is None if it has ended."""
         earlier_ns = self._times_ns
         try:
-            self._times_ns = array("q", list(map(time.clock_gettime_ns, self._clocks)))
+            self._times_ns = list(map(time.clock_gettime_ns, self._clocks))
         except OSError:
-            times_ns = [procfs.cpu_ns(process.stat.pid) for process in self._processes]
-            self._times_ns = array("q", [_ENDED if time_ns is None else time_ns for time_ns in times_ns])
-        for position in compress(count(), map(ne, self._times_ns, earlier_ns)):
-            time_ns = self._times_ns[position]
-            yield self._processes[position], None if time_ns == _ENDED else time_ns
+            self._times_ns = [procfs.cpu_ns(process.stat.pid) for process in self._processes]
+        have_changed = list(map(ne, self._times_ns, earlier_ns))
+        return zip(
+            compress(self._processes, have_changed), compress(self._times_ns, have_changed), strict=True
+        )
 
 
 class ProcessTree:
