@@ -3,6 +3,9 @@
 It leaves `sys.excepthook` alone. Jobs replace that function, and some libraries warn if it is replaced.
 Python stores an uncaught exception in `sys.last_value` before it calls the function, so the exception is read
 from there at the next thing that the process does: wait for its threads, run `atexit`, or call `os._exit`.
+
+An abort in C++ goes unseen in its own process, and so does an excepthook that ends the process from C, as
+`MPI_Abort` does.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` would import `enum`

@@ -4,6 +4,10 @@ It must cost next to nothing. So this module, and each module that it imports at
 Python has loaded before `sitecustomize` or has built in. That rules out `typing` and `__future__`, and is why
 their annotations are quoted. Every process pays for each of their functions, and far more for each class. So
 whatever can wait is imported on demand: `libraries.py`, `mishaps.py` and `ranks.py`.
+
+A job can notice an entry in `sys.path` and in `sys.meta_path`, and wrappers around a few functions, such as
+`os._exit` and `signal.signal`. In a test's subprocess, the functions that send to a socket or a queue are
+wrapped too.
 """
 
 import os

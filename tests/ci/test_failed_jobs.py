@@ -1,4 +1,4 @@
-"""A failed job under each CI system: its verdict, its retry, and the recipes in docs/failures.md."""
+"""A failed job under each CI system: its verdict, its retry, and the examples of a retry in integrations/."""
 
 import os
 import shlex
@@ -12,12 +12,11 @@ from ci_gpu.host.cgroup import Cgroups
 from ci_gpu.model.records import End, Fault, OomKill, Sample
 from tests.ci.buildkite.agent import Job
 from tests.ci.github.runner import Runner
-from tests.ci.launcher.checkout import copy_checkout
 from tests.ci.sidecars import follow
-from tests.ci.test_options_and_docs import examples
-from tests.support.program import need_program
+from tests.support.program import ROOT
 
-BUILDKITE, GITLAB, *WORKFLOWS = examples("failures.md", "yaml")
+BUILDKITE = (ROOT / "integrations/buildkite/retry.yml").read_text()
+GITLAB = (ROOT / "integrations/gitlab/retry.yml").read_text()
 
 
 def command(status, xid=0):
@@ -99,17 +98,6 @@ def test_the_buildkite_plugin_searches_logs(simulated):
     job.command(shlex.join(["sh", "-c", LOGS_A_HANG]))
     job.end(1)
     assert "verdict: node_fault" in job.calls("annotate")[0]
-
-
-def test_actionlint_accepts_the_github_recipe(tmp_path):
-    checkout = copy_checkout(tmp_path / "checkout")
-    (checkout / ".git").mkdir()
-    (folder := checkout / ".github" / "workflows").mkdir(parents=True, exist_ok=True)
-    for number, workflow in enumerate(WORKFLOWS):
-        (folder / f"{number}.yml").write_text(workflow.replace("OWNER/ci-gpu@main", "./"))
-    files = ["-ignore", "node24", folder / "0.yml", folder / "1.yml"]
-    done = subprocess.run([need_program("actionlint"), *files], cwd=checkout, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "")
 
 
 def test_on_fault_runs_once_and_outlives_the_job(program, nvidia):

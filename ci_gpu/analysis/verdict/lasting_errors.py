@@ -2,6 +2,13 @@
 
 A job survives many errors: a test provokes one in a subprocess, a rerun passes, or a script goes on. So an
 error in one process explains a failure in another only if something links the two.
+
+- A test's error counts if the test failed, and did not pass in a rerun.
+- An error in a test's subprocess or log counts if the test failed on that process's status, or lost a process
+  whose failure it had not already gone past.
+- A command's error counts unless its script ignored the failure, as `|| true`, a recipe's `-` or a Python
+  driver's next command shows.
+- An error in a log counts if a program ended on it, and nothing shows that the job went on.
 """
 
 from collections import defaultdict
