@@ -1,10 +1,8 @@
 """GPU performance monitoring (GPM): the counters of Hopper and later cards, for a whole GPU or a slice."""
 
 import ctypes
-import math
 from itertools import chain
 from struct import Struct
-from typing import Any
 
 import pynvml
 
@@ -30,6 +28,26 @@ _TRAFFIC = {  # the sent and received metrics, in MiB/s
 _IDS = [*_PERCENTS.values(), *chain.from_iterable(_TRAFFIC.values())]  # in the order of the request
 _MAX_MIB_PER_S = 1 << 24  # larger values are treated as bad readings
 
+# The request is written and read with `struct`, which is ten times faster than the binding's fields.
+_SAMPLES = Struct("PP")  # the earlier and the later one
+_SAMPLES_OFFSET = pynvml.c_nvmlGpmMetricsGet_t.sample1.offset
+_METRICS_OFFSET = pynvml.c_nvmlGpmMetricsGet_t.metrics.offset
+# Each metric starts with 16 bytes: its id, return code and value.
+_REST_BYTES = ctypes.sizeof(pynvml.c_nvmlGpmMetric_t) - 16
+_ERRORS = Struct(f"4xI8x{_REST_BYTES}x" * len(_IDS))
+_VALUES = Struct(f"8xd{_REST_BYTES}x" * len(_IDS))
+
+
+class _Request:
+    """A request for all of the metrics, into which the driver writes its answers."""
+
+    def __init__(self) -> None:
+        request = pynvml.c_nvmlGpmMetricsGet_t(pynvml.NVML_GPM_METRICS_GET_VERSION, len(_IDS))
+        for index, metric_id in enumerate(_IDS):
+            request.metrics[index].metricId = metric_id
+        self.pointer = ctypes.byref(request)
+        self.memory = memoryview(request).cast("B")
+
 
 class Gpm:
     """Reads the performance counters, by having the driver compare two samples of them.
@@ -46,9 +64,9 @@ class Gpm:
             self._sample_call = ("nvmlGpmMigSampleGet", gpu_instance)
         # (time, sample) pairs, oldest first. Several are kept when ticks are closer together than
         # _MIN_WINDOW_S.
-        self._taken: list[tuple[float, object]] = []
-        self._spare: list[object] = []  # allocated sample buffers that can be reused
-        self._request: Any = None  # reused, as it takes many kilobytes
+        self._taken: list[tuple[float, ctypes.c_void_p]] = []
+        self._spare: list[ctypes.c_void_p] = []  # allocated sample buffers that can be reused
+        self._request: _Request | None = None  # reused, as it takes many kilobytes
         self.is_unsupported = False
         self.is_warming_up = False  # True if counters work, but there is no pair of samples to compare
 
@@ -57,7 +75,7 @@ class Gpm:
         if self.is_unsupported:  # saves six calls a tick on each card before Hopper
             return {}
         self.is_warming_up = False
-        sample = self._spare.pop() if self._spare else self._library.ask("nvmlGpmSampleAlloc")
+        sample = self._spare.pop() if self._spare else self._new_sample()
         if sample is None:
             return {}
         now_s = self._card.now_s()
@@ -83,39 +101,32 @@ class Gpm:
         for sample in (*self._spare, *(sample for _, sample in self._taken)):
             self._library.ask("nvmlGpmSampleFree", sample)
 
-    def _compare(self, earlier: object, later: object) -> MetricValues:
+    def _new_sample(self) -> ctypes.c_void_p | None:
+        sample = self._library.ask("nvmlGpmSampleAlloc")
+        return None if sample is None else ctypes.cast(sample, ctypes.c_void_p)
+
+    def _compare(self, earlier: ctypes.c_void_p, later: ctypes.c_void_p) -> MetricValues:
         """Returns the plausible metrics between two samples."""
         if self._request is None:
-            self._prepare()
-        self._request.sample1 = earlier
-        self._request.sample2 = later
-        if not self._library.call("nvmlGpmMetricsGet", self._pointer):
+            self._request = _Request()
+        request = self._request
+        _SAMPLES.pack_into(request.memory, _SAMPLES_OFFSET, earlier.value, later.value)
+        if not self._library.call("nvmlGpmMetricsGet", request.pointer):
             return {}
-        answers = self._unpack(self._request.metrics)
-        outcomes = zip(answers[::2], answers[1::2], strict=True)
-        values = [math.nan if error else value for error, value in outcomes]
-        # Allow up to 101%, as counters can overshoot a little. Failed metrics are NaN, so the range checks
-        # skip them.
+        errors = _ERRORS.unpack_from(request.memory, _METRICS_OFFSET)
+        values = _VALUES.unpack_from(request.memory, _METRICS_OFFSET)
         metrics: MetricValues = {}
-        remaining = iter(values)
+        place = 0
         for name in _PERCENTS:
-            percent = next(remaining)
-            if 0 <= percent <= 101:
+            percent = values[place]
+            if not errors[place] and 0 <= percent <= 101:  # Counters can overshoot a little.
                 metrics[name] = round(percent * 100) / 100 if percent < 100 else 100
+            place += 1
         for name in _TRAFFIC:
-            sent = next(remaining)
-            received = next(remaining)
-            if 0 <= sent < _MAX_MIB_PER_S and 0 <= received < _MAX_MIB_PER_S:
+            sent = values[place]
+            received = values[place + 1]
+            has_failed = errors[place] or errors[place + 1]
+            if not has_failed and 0 <= sent < _MAX_MIB_PER_S and 0 <= received < _MAX_MIB_PER_S:
                 metrics[name] = round((sent + received) * MIB)
+            place += 2
         return metrics
-
-    def _prepare(self) -> None:
-        """Builds the request for all of the metrics, and the unpacker of its answers."""
-        self._request = pynvml.c_nvmlGpmMetricsGet_t(pynvml.NVML_GPM_METRICS_GET_VERSION, len(_IDS))
-        self._pointer = ctypes.byref(self._request)
-        for index, metric_id in enumerate(_IDS):
-            self._request.metrics[index].metricId = metric_id
-        # Unpack each metric's return code and value with `struct`, which is ten times faster than the
-        # binding's fields. Each metric starts with 16 bytes: its id, return code and value.
-        rest = ctypes.sizeof(pynvml.c_nvmlGpmMetric_t) - 16
-        self._unpack = Struct(f"4xId{rest}x" * len(_IDS)).unpack_from
