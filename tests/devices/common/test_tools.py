@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 
 import psutil
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from ci_gpu.devices.common import polled_source
 from ci_gpu.devices.common.tools import LineStream, ToolCall, ToolTimeout, run_tool
 from ci_gpu.devices.source import Absent, DevicesChanged, SourceError
+from ci_gpu.system import procfs
 from tests.devices.stand_ins import layouts
 from tests.devices.stand_ins.layouts import CARDS
 from tests.devices.stand_ins.machine import read_all
@@ -47,11 +49,10 @@ def test_a_hung_tool_is_killed_with_its_children():
         run_tool(["sleep", "600"], os.environ, 0.01)
 
 
-def test_a_daemon_that_keeps_the_pipe_is_not_waited_for(tmp_path):
-    assert (
-        run_tool(shell(f"({until(tmp_path / 'end')}) & echo done"), os.environ, TIMEOUT_S).stdout == "done\n"
-    )
-    (tmp_path / "end").touch()
+def test_a_daemon_that_keeps_the_pipe_is_not_waited_for():
+    daemon_pid = int(run_tool(shell("sleep 600 & echo $!"), os.environ, TIMEOUT_S).stdout)
+    assert procfs.running_stat(daemon_pid)
+    os.kill(daemon_pid, signal.SIGKILL)
 
 
 def test_endless_output_is_refused():
