@@ -2,10 +2,13 @@
 
 import gc
 import importlib
+import inspect
 import os
 import pkgutil
 import socket
 import sys
+
+from _pytest.config import default_plugins
 
 import ci_gpu
 from tests.support.warm_start import children, copies, kernel
@@ -22,7 +25,17 @@ _NOT_IMPORTED = (
     # `python -m` runs it.
     "ci_gpu.__main__",
 )
-_ALSO_IMPORTED = ("ci_gpu.pytest_plugin.inject", "ci_gpu.packing.outside.publisher", "pytest", "execnet")
+_ALSO_IMPORTED = (
+    "ci_gpu.pytest_plugin.inject",
+    "ci_gpu.packing.outside.publisher",
+    "pytest",
+    "execnet",
+    # pytest imports these only once it runs.
+    "pdb",
+    *(f"_pytest.{name}" for name in default_plugins),
+    # A job's pytest imports its own copy of the plugin, and finds the compiled patterns in the cache of `re`.
+    "ci_gpu.inprocess.recorder",
+)
 
 
 def _import_with_submodules(name):
@@ -42,6 +55,7 @@ def main():
     _import_with_submodules(ci_gpu.__name__)
     for name in _ALSO_IMPORTED:
         importlib.import_module(name)
+    inspect.getsource(main)  # as xdist does, which compiles the patterns of `tokenize`
     assert "grpc" not in sys.modules
     gc.freeze()
     children.install()
