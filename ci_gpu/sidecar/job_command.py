@@ -72,7 +72,8 @@ class JobCommand:
 
     def _wait(self, pid: int, witness: GroupWitness | None, on_cancel: Callable[[], None] | None) -> int:
         """Passes signals on to the command until it ends, and returns its status."""
-        while (code := _reap(pid, witness)) is None:
+        # Signals come first. On a crowded host, the command can answer one and exit before this process runs.
+        while signal.sigpending() & _FORWARDED_SIGNALS or (code := _reap(pid, witness)) is None:
             number = signal.sigwaitinfo({*_FORWARDED_SIGNALS, signal.SIGCHLD}).si_signo
             if number != signal.SIGCHLD:
                 self._caught.add(number)

@@ -118,3 +118,22 @@ def test_ctrl_c_after_the_command_has_ended_still_stops_the_script(simulated, re
     simulated.wait_for_record(End)
     job.send_signal(signal.SIGINT)
     simulated.finish(job, -signal.SIGINT)
+
+
+LATE_WRAPPER = """
+import os, signal, sys
+from ci_gpu.sidecar.job_command import JobCommand
+
+def be_late(pid):
+    os.kill(os.getpid(), signal.SIGINT)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+
+job = JobCommand()
+status = job.run(["sh", "-c", "exit 2"], os.environ, on_start=be_late)
+job.follow_interrupt()
+sys.exit(status)
+"""
+
+
+def test_an_interrupt_that_the_command_has_answered_before_ci_gpu_looks_is_not_passed_on():
+    assert subprocess.run([sys.executable, "-c", LATE_WRAPPER]).returncode == 2
