@@ -39,7 +39,20 @@ class LastWords:
         has_gone_on = has_outlived_log or self._exit_status in STATUSES_OF_OTHER_COMMANDS
         if has_gone_on and not discarded:
             return {"is_ignored": True}
+        if not has_gone_on and self._ends_with(program):
+            return {}
         return {"is_guess": True}  # The program may have caught the error, and only printed its traceback.
+
+    def _ends_with(self, program: str) -> bool:
+        """Whether the job's last command, apart from `tee`, is Python with this program."""
+        commands = [words for words, _ in self._fates if words[0] != "tee"]
+        if not commands:
+            return False
+        operands = [word for word in commands[-1] if not word.startswith("-")]
+        for interpreter, operand in pairwise(operands):
+            if os.path.basename(interpreter).startswith("python"):
+                return _runs(["-m", operand], program)  # as a file or as a module
+        return False
 
     def _judge_native(self) -> Fields:
         """Judges an error without a traceback, which does not say which command has printed it."""

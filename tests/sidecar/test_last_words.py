@@ -31,8 +31,12 @@ CAUSE, IGNORED, GUESS = [], ["is_ignored"], ["is_guess"]
 CAPTURED = "=== FAILURES ===\nE   ConnectionRefusedError: no\n--- Captured stderr call ---\n"
 # The log, the job's command, its status, the log's age, and what is known of the error.
 JOBS = [
-    (traceback(), "python work.py", 1, 0, GUESS),
-    (traceback(), "sh -c 'cd src; python work.py > job.log 2>&1'", 1, 0, GUESS),
+    (traceback(), "python work.py", 1, 0, CAUSE),
+    (traceback(), "bash -o pipefail -c 'python3 -u work.py 2>&1 | tee job.log'", 1, 0, CAUSE),
+    (traceback(), "python -m work", 1, 0, CAUSE),
+    (traceback(), "python driver.py work.py", 1, 0, GUESS),
+    (traceback(), "sh -ec 'python work.py > job.log; grep -q passed job.log'", 1, 0, GUESS),
+    (traceback(), "sh -c 'cd src; python work.py > job.log 2>&1'", 1, 0, CAUSE),
     (traceback(), "bash -eo pipefail -c 'python -m work | tee job.log; echo done'", 1, 60, GUESS),
     (traceback(), "sh -c 'python probe.py || true; python work.py || exit 7'", 7, 0, GUESS),
     (traceback(), "sh -c 'python work.py || true; false'", 1, 0, IGNORED),
