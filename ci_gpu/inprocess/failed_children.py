@@ -23,12 +23,15 @@ class FailedChild:
     def __init__(self, pid: int, frame: "FrameType | None") -> None:
         self.pid = pid
         self.is_command = False  # it ran from start to end in one call, so that it cannot have been a server
+        is_forgotten = False
         while frame and frame.f_globals.get("__name__") == "subprocess":
             if frame.f_code.co_name == "__init__":  # A new `Popen` collects any children that were forgotten.
+                is_forgotten = True
                 break
             self.is_command |= frame.f_code.co_name in ("run", "call")
             frame = frame.f_back
-        self.is_cleaned_up = not self.is_command and sys.exc_info()[0] is not None  # as by `finally`
+        is_after_error = not self.is_command and sys.exc_info()[0] is not None  # as by `finally`
+        self.is_cleaned_up = is_forgotten or is_after_error
 
 
 def remember_child(pid: int, frame: "FrameType") -> None:
@@ -38,6 +41,8 @@ def remember_child(pid: int, frame: "FrameType") -> None:
 
 
 def survived_pids(*, is_check: bool) -> "list[int]":
-    """The failed commands that this process has gone past. A check of a status is about the last child."""
+    """The failed children that this process has gone past. A check of a status is about the last child."""
     children = [child for child in failed_children if not child.is_cleaned_up]
+    if is_check and children and children[-1].is_command:  # It was run although the others had failed.
+        return [child.pid for child in children[:-1]]
     return [child.pid for child in (children[:-1] if is_check else children) if child.is_command]

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
     from .mailbox import Mailbox
 
+# These have the child's pid in the variable `pid`, at most one call above the one that decodes its status.
+_COLLECTING_PACKAGES = ("subprocess", "multiprocessing", "asyncio")
 _taken_ids: "set[int]" = set()  # of the tracebacks that have been reported
 
 
@@ -37,9 +39,11 @@ def report_error(mailbox: "Mailbox", error: BaseException) -> None:
     send_last_error(mailbox.inbox, error)
 
 
-def note_failed_child(mailbox: "Mailbox", exit_code: int, caller: "FrameType") -> int:
+def note_failed_child(mailbox: "Mailbox", exit_code: int, caller: "FrameType") -> "int | None":
     """Remembers a child, reports any crash, and returns the child's pid. `caller` decodes the status."""
-    # `subprocess`, `multiprocessing` and `asyncio` have the pid in this variable, at most one call up.
+    # Reading a frame's variables keeps their values alive until it ends, so the job's own are left alone.
+    if caller.f_globals["__name__"].partition(".")[0] not in _COLLECTING_PACKAGES:
+        return None
     frame = caller.f_back if caller.f_back and "pid" not in caller.f_locals else caller
     pid = int(frame.f_locals["pid"])
     remember_child(pid, caller)

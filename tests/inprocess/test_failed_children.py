@@ -4,15 +4,17 @@ import runpy
 import subprocess
 import sys
 import textwrap
+import weakref
 
 import pytest
 
 from ci_gpu.inprocess.failed_children import failed_children, remember_child
 from ci_gpu.inprocess.failures import describe_error
+from ci_gpu.inprocess.mishaps import note_failed_child
 from ci_gpu.inprocess.real import calls
 
 START = """
-import socket, subprocess, pytest
+import os, socket, subprocess, pytest
 from subprocess import Popen, run
 BAD = ["false"]
 def connect():
@@ -64,6 +66,9 @@ TESTS = {
     "with pytest.raises(subprocess.CalledProcessError):\n    check()\ncheck()": "survived",
     "assert status() == 1\nserver = Popen(BAD)\nassert server.wait() == 0": "survived",
     "assert Popen(BAD).wait() == 1\nconnect()": "guess",
+    "assert Popen(BAD).wait() == 1\ncheck()": "survived",
+    "server = Popen(BAD)\nos.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)\n"
+    "subprocess._active.append(server)\ncheck()": "cause",  # as if the server had been forgotten
     "check()": "cause",
     "done = run(BAD)\nassert done.returncode == 0": "cause",
     "with Popen(BAD):\n    check()": "cause",
@@ -83,6 +88,14 @@ def test_whether_a_tests_failure_points_to_its_child(job, code, role):
     assert (failed_children[0].pid in fields["survived_pids"]) == (role == "survived")
     assert (fields["failure"] == "out_of_memory") == (role != "survived")
     assert ("is_guess" in fields) == (role == "guess")
+
+
+def test_the_jobs_own_decoding_of_a_status_keeps_none_of_its_variables_alive():
+    model = {"weights"}
+    reference = weakref.ref(model)
+    note_failed_child(None, 1, sys._getframe())
+    del model
+    assert reference() is None
 
 
 def test_a_printed_error_is_no_cause_if_no_process_can_have_ended_on_it(job):
