@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from queue import SimpleQueue
 
 from ci_gpu.ci.processes import is_same_job
+from ci_gpu.host.cgroup import Cgroup
 from ci_gpu.host.new_pids import NewPids
 from ci_gpu.host.tree import ProcessTree
 from ci_gpu.host.variables import DIRECTORY_VARIABLE, as_environ
@@ -26,8 +27,8 @@ class Membership:
 
     def __init__(self, tree: ProcessTree, watched_pid: int | None, variables: Mapping[str, str]) -> None:
         self.has_new_others = False  # Set when a neighbour appears, and cleared by the meter.
-        # Set while the job has its cgroup to itself, since an orphan there can only belong to the job.
-        self.adopts_orphans = False
+        # Set while the job has a cgroup to itself. An orphan in that cgroup can only belong to the job.
+        self.own_cgroup: Cgroup | None = None
         self.launcher_pid: int | None = None  # Its children are tasks, which may have samplers of their own.
         self._tree = tree
         self._pids = NewPids()
@@ -108,10 +109,13 @@ class Membership:
         """Adds a process to the tree or marks it as a neighbour, once its owner has been looked up."""
         self._undecided_pids.discard(stat.pid)
         is_unclaimed_orphan = owner == "unknown" and stat.parent_pid <= 1
-        if owner == "job" or (is_unclaimed_orphan and self.adopts_orphans):
+        if owner == "job" or (is_unclaimed_orphan and self._is_in_own_cgroup(stat)):
             self._adopt(stat, since_ticks)
         else:
             self.has_new_others = True
+
+    def _is_in_own_cgroup(self, stat: procfs.Stat) -> bool:
+        return self.own_cgroup is not None and stat.pid in self.own_cgroup.pids()
 
     def _adopt(self, root: procfs.Stat, since_ticks: int) -> None:
         """Adds a process to the tree, with any descendants that were classified as neighbours meanwhile."""

@@ -149,7 +149,7 @@ class HostMeter:
         if is_due or self._cgroups.own:  # A new neighbour matters only if the job has a cgroup to itself.
             self._cgroups.review(membership.others, membership.bystanders)
         membership.has_new_others = False
-        membership.adopts_orphans = "cpu" in self._cgroups.own
+        membership.own_cgroup = self._cgroups.own.get("cpu")
 
     def _note_scope(self, metric: str, *, is_from_cgroup: bool) -> None:
         if is_from_cgroup:

@@ -100,6 +100,24 @@ def test_a_daemon_is_the_jobs_if_it_has_the_jobs_id(idle, neighbour):
     idle.wait_for_record(HostSample, lambda each: each.process == "ours")
 
 
+def test_a_daemon_with_no_id_is_the_jobs_only_if_it_is_in_the_jobs_own_cgroup(idle, cgroups, neighbour):
+    orphan_pid = subprocess.check_output("sleep 100 >/dev/null & echo $!", shell=True, env=idle.env)
+    if procfs.stat(int(orphan_pid)).parent_pid != 1:
+        pytest.skip("a subreaper takes this host's orphans")
+    cgroups.make("cpuacct")
+    ours = f"(setsid env -u CI_GPU_DIR {work(idle, 'ours')} &)"
+    script = cgroups.enter(f"echo; read _; {ours}; sleep 100; :")
+    job = subprocess.Popen(["sh", "-c", script], env=idle.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    job.stdout.readline()
+    idle.start("watch", job.pid)
+    idle.wait_for_record(HostScopes, lambda record: "cgroup" in record.scopes["cpu"])
+    neighbour(f"(setsid {work(idle, 'theirs')} &)").wait()
+    assert max(each.cpu_cores for each in samples_for(idle, 1)) < 0.05
+    job.stdin.close()
+    idle.wait_for_record(HostSample, lambda each: each.process == "ours")
+    assert "theirs" not in {each.process for each in idle.records(HostSample)}
+
+
 def test_a_cgroup_is_the_jobs_only_while_no_neighbour_is_in_it(idle, cgroups, neighbour):
     cgroups.make("cpuacct")
     job = subprocess.Popen(
