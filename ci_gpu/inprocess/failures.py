@@ -48,6 +48,8 @@ def describe_error(error: BaseException, output: Callable[[], str] = str) -> Fie
     is_check = _is_check(error)
     if is_check and unnoticed_failure() is None:
         fields["is_check_of_process"] = True
+        if failed_children and failed_children[-1].is_command:
+            fields["checked_pid"] = failed_children[-1].pid
     fields["survived_pids"] = survived_pids(is_check=is_check)
     return fields
 

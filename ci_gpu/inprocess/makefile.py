@@ -16,11 +16,14 @@ from .mailbox import read_bytes
 
 _DEFAULT_NAMES = ("GNUmakefile", "makefile", "Makefile")
 _MAX_FILES = 32
+# `-f FILE`, `-sfFILE` or `--file=FILE`, in arguments that are joined by NUL.
 _FILE_OPTION = re.compile(r"\0(?:-[a-zA-Z]*?f\0?|--(?:make)?file[=\0])([^\0]+)")
 _INCLUDE = re.compile(r"^[-s]?include +(.*)", re.MULTILINE)
 # A line of a recipe begins with a tab, or follows its target after a semicolon.
 _RECIPE = re.compile(r"^(?:\t|[^\t#=\n]+:[^=;\n]*;)(?P<signs>[-@+ \t]*)(?P<command>.+)", re.MULTILINE)
+# The command in `$(shell COMMAND)` or in `NAME != COMMAND`.
 _SHELL_FUNCTION = re.compile(r"(?:\$[({]shell|^\w+ *!=) +((?:[^()\n]|\([^()\n]*\))+)", re.MULTILINE)
+# `$(NAME)`, which may have another inside, `${NAME}`, or a variable of one character such as `$@`.
 _VARIABLE = re.compile(r"\$(?:\((?:[^()]|\([^()]*\))*\)|\{[^}]*\}|[^$])")
 _NOT_COMPARED = re.compile(r"""[\s'"\\$]""")  # make and the shell remove or change these
 # make passes its options of one letter on as the first word of MAKEFLAGS.
@@ -36,8 +39,11 @@ def goes_past(makefile: str, flags: str, argv: Sequence[str]) -> bool:
     lines += [(command, True) for command in _SHELL_FUNCTION.findall(makefile)]
     command = argv[-1] if argv[-2:-1] in (["-c"], ["-ec"]) else " ".join(argv)
     # The line with most text in common has started the command. Of equal lines, any may have.
-    matches = [(likeness, is_ignored) for line, is_ignored in lines if (likeness := _likeness(line, command))]
-    return bool(matches) and max(matches)[1]
+    likenesses = [_likeness(line, command) for line, _ in lines]
+    best = max(likenesses, default=0)
+    if best == 0:
+        return False
+    return any(is_ignored for (_, is_ignored), likeness in zip(lines, likenesses) if likeness == best)
 
 
 def read_makefiles(folder: str, make_argv: Sequence[str]) -> str:

@@ -50,6 +50,13 @@ class ShellCall(NamedTuple):
     is_inline: bool
 
 
+class CommandFate(NamedTuple):
+    """A command of a script, and whether the script is seen to discard its failure."""
+
+    words: list[str]
+    is_discarded: bool
+
+
 def shell_call(argv: Sequence[str]) -> ShellCall | None:
     """Splits a shell's command line. None for another program, or a shell that reads from a pipe."""
     if os.path.basename(argv[0]).lstrip("-") not in _SHELLS:
@@ -64,8 +71,8 @@ def shell_call(argv: Sequence[str]) -> ShellCall | None:
     return None
 
 
-def fates(script: str, options: Sequence[str]) -> list[tuple[list[str], bool]]:
-    """The words of each command that can fail, and whether the script is seen to discard that failure.
+def fates(script: str, options: Sequence[str]) -> list[CommandFate]:
+    """What becomes of the failure of each command that can fail.
 
     Commands in the background are left out, since the script does not say what becomes of their failure.
     """
@@ -74,7 +81,7 @@ def fates(script: str, options: Sequence[str]) -> list[tuple[list[str], bool]]:
         return []
     follower = _Script(commands)
     return [
-        (command.words, follower.goes_past(index))
+        CommandFate(command.words, follower.goes_past(index))
         for index, command in enumerate(commands)
         if command.words[0] not in (*_HARMLESS, *_KEYWORDS, "set") and command.operator != "&"
     ]

@@ -305,6 +305,7 @@ class Failure(NamedTuple):
     # The exception is a lost connection, or a check of another process, whose error may explain it.
     is_about_other_process: bool = False
     is_check_of_process: bool = False  # it even comes from that process's status
+    checked_pid: int | None = None  # that process, if it is known to be a command that has just run
     is_ignored: bool = False  # a shell script or a makefile is seen to discard the failure
     is_guess: bool = False  # only circumstances link the error to the failure of its test or job
     # Those among the process and its ancestors whose parent is a Python program of the job.

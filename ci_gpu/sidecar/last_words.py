@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ci_gpu.inprocess.known_errors import Fields
-from ci_gpu.inprocess.shell_script import fates, shell_call
+from ci_gpu.inprocess.shell_script import CommandFate, fates, shell_call
 from ci_gpu.inprocess.symptoms import STATUSES_OF_OTHER_COMMANDS, from_exit_status
 from ci_gpu.model.units import KIB
 
@@ -23,7 +23,7 @@ class LastWords:
 
     def __init__(self, command: Sequence[str], exit_status: int | None) -> None:
         self._exit_status = exit_status
-        self._fates: list[tuple[list[str], bool]] = []
+        self._fates: list[CommandFate] = []
         with contextlib.suppress(ValueError, IndexError, RecursionError):  # not a script that can be followed
             self._fates = _fates_of(command) if command else []
 
@@ -61,11 +61,11 @@ class LastWords:
         return {"is_guess": True} if discards_any and not has_crashed else {}
 
 
-def _fates_of(command: Sequence[str]) -> list[tuple[list[str], bool]]:
+def _fates_of(command: Sequence[str]) -> list[CommandFate]:
     """The commands of the job's script, or else its one command, and whether each failure is discarded."""
     shell = shell_call(command)
     if shell is None:
-        return [(list(command), False)]
+        return [CommandFate(list(command), is_discarded=False)]
     return fates(shell.operand if shell.is_inline else _text_of(shell.operand), shell.options)
 
 

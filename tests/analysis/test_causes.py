@@ -361,10 +361,16 @@ IN_TEST = {"since_s": 6, "runner": 100, **CHILD}
 PROVEN = {
     "a driver checks the status": Job().exit(28, "download", **CHILD).exit(29, "child_failed", 150, **CHECK),
     "a test checks the status": Job().serves("t", 5, 9, **CHECK).exit(9, "download", **IN_TEST),
+    "it checks this command": Job()
+    .serves("t", 5, 9, checked_pid=200, **CHECK)
+    .exit(9, "download", **IN_TEST),
     "tox exits after its command": Job().exit(29, "download", **CHILD).drives(200, is_tox=True),
 }
 GUESSED = {
     "a driver exits after its child": Job().exit(29, "download", **CHILD).drives(200),
+    "it checks another command": Job()
+    .serves("t", 5, 9, checked_pid=7, **CHECK)
+    .exit(9, "download", **IN_TEST),
     "a test waits in vain": Job().serves("t", 5, 9, **LOST).exit(9, "download", **IN_TEST),
     "it has printed the error too": Job()
     .serves("t", 5, 9, kind="download", is_guess=True, **LOST)

@@ -89,6 +89,9 @@ def _linked_to(failure: FailureReport, others: Sequence[Failure]) -> list[Failur
 
 def _reports(later: Failure, earlier: Failure) -> bool:
     """Whether the later error shows that a process which it depended on has failed."""
+    pids = _pids_of(earlier)
+    if later.checked_pid and pids and later.checked_pid not in pids:  # It has checked another process.
+        return False
     if later.is_check_of_process or later.failure in SYMPTOMS or _are_peers(earlier, later):
         return True
     return later.failure == earlier.failure != "unrecognized"  # passed on, as by `mp.spawn`
