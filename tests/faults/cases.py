@@ -86,7 +86,6 @@ CASES = [
     case("malformed token command", inputs.malformed_destination, "CI_GPU_TOKEN_COMMAND", f"{SECRET} '"),
     case("malformed container", inputs.malformed_container),
     case("malformed sysroot", inputs.malformed_sysroot),
-    case("malformed stall command", inputs.malformed_stall_command, modes=["watch"]),
     case("malformed devices", inputs.malformed_scope, "CI_GPU_DEVICES", f"-1;{SECRET}", "CI_GPU_DEVICES"),
     case("limit of 256 devices", inputs.too_many_devices),
     case("limit of 4 MiB from a tool", inputs.tool_floods),

@@ -4,6 +4,8 @@ import os
 import re
 from html.parser import HTMLParser
 
+from markdown_it import MarkdownIt
+
 from ci_gpu.command.definition import SAMPLER_GROUPS
 from ci_gpu.model.records import Devices, Gap, Mark, Note, Sample
 from ci_gpu.recording import inbox
@@ -76,14 +78,6 @@ def malformed_container(scene):
 def malformed_sysroot(scene):
     scene.program.env["CI_GPU_SYSROOT"] = "/dev/null"
     scene.begin_sampling()
-
-
-def malformed_stall_command(scene):
-    flag = scene.program.folder / "stalled"
-    scene.program.env |= {"CI_GPU_ON_STALL": f"touch {flag}\n'", "CI_GPU_STALL_AFTER": "0.3"}
-    scene.begin_sampling()
-    wait_for(flag.exists, "the stall")
-    scene.program.wait_for_samples(3)
 
 
 def wait_for_note(scene, text):
@@ -259,6 +253,7 @@ def hostile_names(scene):
     assert not html.names & {"evil", "onload"}
     assert [owner for owner in owners if f"(//b){owner}" not in html.text] == []
     assert "javascript:" not in pages["html"] + pages["markdown"]
-    prose = re.sub(r"`[^`\n]*`|\\.", "", pages["markdown"])  # less code spans and escaped characters
-    assert not re.search(r"<evil|\[a\]\(", prose)
+    rendered = MarkdownIt("commonmark").enable("table").render(pages["markdown"])
+    assert not _Tags(rendered).names & {"evil", "onload"}
+    assert 'href="//b"' not in rendered
     assert not any(cell.startswith("=") for row in csv.reader(io.StringIO(pages["csv"])) for cell in row)

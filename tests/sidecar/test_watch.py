@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ci_gpu.model.records import Devices, End, Gap, Mark, MemoryReads, Sample
-from ci_gpu.model.units import NS_PER_S
+from ci_gpu.model.units import GIB, NS_PER_S
 from ci_gpu.recording import inbox
 from ci_gpu.sidecar.watched import WatchedProcess
 from ci_gpu.system.clock import steady_ns
@@ -163,3 +163,14 @@ def test_what_an_earlier_run_left_in_the_inbox_is_not_obeyed(simulated):
     simulated.wait_for_samples(3)
     simulated.stop(sidecar)
     assert (simulated.records(Mark), simulated.records()[-1].reason) == ([], "signal")
+
+
+def test_sampling_goes_on_after_a_malformed_stall_command(program, nvidia):
+    flag = program.folder / "stalled"
+    job = subprocess.Popen(["sleep", "600"], env=program.env)
+    nvidia.add_gpu().hold(4 * GIB, job.pid)
+    sidecar = program.start(job.pid, CI_GPU_ON_STALL=f"touch {flag}\n'", CI_GPU_STALL_AFTER="0.3")
+    wait_for(flag.exists, "the stall")
+    program.wait_for_samples(3)
+    program.stop(sidecar)
+    assert program.report()["state"] == "ended"
