@@ -31,6 +31,7 @@ _MOST_SHARE_FOR_TESTS = 0.7  # the maximum share of that budget that the tests m
 _MOST_SHARE_FOR_IDLE = 0.15
 _ID_LENGTHS = (2000, 400, 160, 80, 40)  # test ids are truncated to the longest of these that fits
 _USUAL_BYTES_PER_STEP = 4  # a typical packed size, used for the first guess at how far to merge
+_ZLIB_LEVEL = 4  # twice as fast as the default, for 8% more bytes
 _TIMING_KEYS = ("wait", "span", "partial")  # the properties of a step that are not metrics
 
 _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -58,7 +59,7 @@ def _packed(value: object) -> str:
 
 
 def _compressed(pieces: Iterable[str]) -> str:
-    compressor = zlib.compressobj()
+    compressor = zlib.compressobj(_ZLIB_LEVEL)
     data = b"".join(compressor.compress(piece.encode()) for piece in pieces)
     return b64encode(data + compressor.flush()).decode()
 
