@@ -56,12 +56,12 @@ class HostMeter:
         is_review_due = now_ns >= self._next_review_ns
         has_reviewed = is_review_due or self._membership.has_new_others
         if has_reviewed:
-            self._review(now_ns)
+            self._review(now_ns, is_due=is_review_due)
         usage = self._tree.take_usage()
         traffic = self._network.take_traffic(self._tree.namespaces, reviews=has_reviewed)
         is_plain = self._is_plain(usage)
         if is_plain and self._plain_sample and not (is_review_due or usage.has_new_totals):
-            return self._like(self._plain_sample, now_ns, duration_ns, usage, traffic)
+            return self._update_plain(self._plain_sample, now_ns, duration_ns, usage, traffic)
         sample = self._read_whole(now_ns, duration_ns, usage, traffic, has_reviewed, is_first)
         self._plain_sample = sample if is_plain else None
         return sample
@@ -72,7 +72,7 @@ class HostMeter:
             return False
         return usage.is_disk_known and usage.read_bytes + usage.written_bytes == 0
 
-    def _like(
+    def _update_plain(
         self, earlier: HostSample, now_ns: int, duration_ns: int, usage: TreeUsage, traffic: Traffic
     ) -> HostSample:
         """Makes a plain tick's sample from an earlier one, which saves working out all that cannot differ."""
@@ -139,10 +139,9 @@ class HostMeter:
             self.scopes["memory"] == "process_tree",
         )
 
-    def _review(self, now_ns: int) -> None:
+    def _review(self, now_ns: int, *, is_due: bool) -> None:
         """Rechecks which cgroups the job has to itself, periodically and whenever a neighbour appears."""
         membership = self._membership
-        is_due = now_ns >= self._next_review_ns
         if is_due:
             self._next_review_ns = now_ns + _REVIEW_EVERY_NS
             self._limits.review()

@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ci_gpu.host.callers import is_shell
 from ci_gpu.settings import timeouts
@@ -36,10 +36,7 @@ class Escalation:
         # Children first, so that a wrapper such as `ci-gpu run` can see that it need not pass the signal on.
         for process in reversed(listeners):
             send_signal(process, signal.SIGINT)
-        grace = GraceClock(awaited)
-        for _ in self._polls(awaited, timeouts.AFTER_SIGINT_AT_MOST_S):
-            if grace.used_s() >= timeouts.AFTER_SIGINT_S:
-                break
+        self._wait_for(awaited, timeouts.AFTER_SIGINT_AT_MOST_S, GraceClock(awaited))
 
     def terminate(self) -> None:
         """Sends SIGTERM to all, and waits briefly."""
@@ -65,19 +62,18 @@ class Escalation:
         ]
         return list({process.pid: process for process in survivors}.values())
 
-    def _wait_for(self, processes: list[procfs.Stat], timeout_s: float) -> None:
-        for _ in self._polls(processes, timeout_s):
-            pass
-
-    def _polls(self, processes: list[procfs.Stat], timeout_s: float) -> Iterator[None]:
-        """Yields after each short sleep, until the processes are gone or their time is up."""
+    def _wait_for(
+        self, processes: list[procfs.Stat], timeout_s: float, grace: GraceClock | None = None
+    ) -> None:
+        """Waits until the processes are gone, the timeout has passed, or they have used up their grace."""
         start_s = time.monotonic()
         while any(map(is_running, processes)):
             allowed_s = timeouts.AFTER_SIGNAL_IF_HURRIED_S if self._is_hurried() else timeout_s
             if time.monotonic() - start_s >= allowed_s:
                 return
             time.sleep(_POLL_S)
-            yield
+            if grace and grace.used_s() >= timeouts.AFTER_SIGINT_S:
+                return
 
 
 def _outer_shells(processes: list[procfs.Stat]) -> list[procfs.Stat]:
