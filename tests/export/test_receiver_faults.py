@@ -18,6 +18,8 @@ FAULTS = [
     (HTTP, "down", "connection refused"),
     (HTTP, "reset", "reset"),
     (HTTP, "endless", "HTTP 500"),
+    (HTTP, b"HTTP/1.0 400 Bad Request\r\n\r\nClient sent an HTTP request to an HTTPS server.\n", "https://"),
+    (HTTP, b"HTTP/1.0 413 Content Too Large\r\n\r\nToo large", "HTTP 413"),
     *[(HTTP, fault, "no answer within 0.5 s") for fault in SLOW],
     *[(HTTP, status, f"HTTP {status}") for status in (307, 401, 404, 413, 429, 500, 503)],
     ("grpc", "down", "connection refused"),

@@ -6,9 +6,9 @@
         ...                               # send to receiver.url
         receiver.spans("ci.gpu.samples"), receiver.events("ci.gpu.sample"), receiver.requests
 
-A fault is an HTTP status, a `Reply`, or "silent", "trickle", "trickle_body", "endless" or "reset" (the
-last four over HTTP only). `always` may also be a function from a `Request` to a fault. `go_down()` refuses
-connections until `come_up()`.
+A fault is an HTTP status, a `Reply` or "silent". Over HTTP it may also be "trickle", "trickle_body",
+"endless", "reset", or bytes to send before a reset. `always` may also be a function from a `Request` to a
+fault. `go_down()` refuses connections until `come_up()`.
 """
 
 import contextlib
@@ -312,8 +312,12 @@ class _Handler(BaseHTTPRequestHandler):
         fault = self.server.receiver.receive(self.path, headers, decompress(body), len(body))
         if isinstance(fault, Reply):
             self._reply(fault, f"{self.path} {headers}")
+            return
+        self.close_connection = True
+        if isinstance(fault, bytes):
+            self.wfile.write(fault)
+            self._reset()
         else:
-            self.close_connection = True
             getattr(self, f"_{fault}")()
 
     def _reply(self, reply, echo):

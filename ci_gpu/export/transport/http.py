@@ -24,7 +24,8 @@ from ci_gpu.version import __version__
 
 _MAX_RESPONSE_BYTES = 1 << 16
 _COMPRESSION_LEVEL = 3  # higher levels take twice the time to save a few percent
-_GO_NEEDS_TLS = b"HTTP request to an HTTPS server"  # in the 400 of the Collector, Jaeger or any Go server
+# How the 400 of the Collector, Jaeger or any Go server starts, if the port has TLS.
+_GO_NEEDS_TLS = b"Client sent an HTTP request to an HTTPS server"
 _KINDS_BY_STATUS: dict[int, OutcomeKind] = {
     400: "invalid",
     401: "unauthorized",
@@ -71,7 +72,7 @@ class HttpTransport:
         self._request.prepare_body(body, files=None)
         # Unlike a session, an adapter follows no redirect, which would take the headers to another host.
         with self._adapter.send(self._request, timeout=self._endpoint.timeout_s, **self._options) as response:
-            return _outcome_of(response, response.raw.read(_MAX_RESPONSE_BYTES, decode_content=True))
+            return _outcome_of(response)
 
     def _prepare(self, headers: Mapping[str, str]) -> None:
         """Works out all of a request but its body. Doing so only once saves two fifths of a request's CPU."""
@@ -150,16 +151,21 @@ class _DeadlineAdapter(HTTPAdapter):
                 socket.socket.shutdown(open_socket, socket.SHUT_RDWR)
 
 
-def _outcome_of(response: requests.Response, body: bytes) -> Outcome:
-    """Turns an HTTP response into an outcome."""
+def _outcome_of(response: requests.Response) -> Outcome:
+    """Turns an HTTP response into an outcome.
+
+    A refusal is not read to its end. A server that refuses before it has read the request resets the
+    connection there, and that error would hide the refusal.
+    """
     status = response.status_code
     detail = f"HTTP {status} {phrases.get(status, '')}".strip()
-    if status == 400 and _GO_NEEDS_TLS in body:
+    if status == 400 and response.raw.read(len(_GO_NEEDS_TLS)) == _GO_NEEDS_TLS:
         return Outcome("down", "this port has TLS, so the URL needs https://")
     if status >= 400:
         return Outcome(_KINDS_BY_STATUS.get(status, "refused"), detail, _retry_after_s(response))
     if not 200 <= status < 300:
         return Outcome("down", f"{detail}; redirects are not followed")
+    body = response.raw.read(_MAX_RESPONSE_BYTES, decode_content=True)
     if response.headers.get("Content-Type", "").startswith("text/html") and b"<html" in body.lower():
         return Outcome("down", "it answered with a web page, so it is no OTLP receiver")
     return outcome.accepted(body)
