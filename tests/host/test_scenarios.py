@@ -95,9 +95,11 @@ def watch_for_a_stall(program, gpu, command, utilization):
 def test_short_lived_compilers_are_work_on_the_cpu_and_no_stall(idle, nvidia):
     need_program("gcc")
     _, sidecar = watch_for_a_stall(idle, nvidia.gpus[0], COMPILE, utilization=0)
+    compilers = ("cc1", "gcc", "as", "ld", "collect2")
+    idle.wait_for_record(HostSample, lambda sample: sample.process in compilers)
     report, longest = report_after(idle, sidecar)
     assert longest["cause"] == "cpu"
-    assert longest["process"] in ("cc1", "gcc", "as", "ld", "collect2")
+    assert longest["process"] in (*compilers, "sh")  # a tick that catches no compiler names their parent
     assert 0.25 < report["phases"][0]["cpu_cores_mean"] < 1.2
     assert report["host"]["scopes"]["cpu"] == "process_tree"
     assert "stall" not in [finding["code"] for finding in report["findings"]]
