@@ -5,7 +5,7 @@ from ci_gpu.settings import timeouts
 from ci_gpu.sidecar.client import Sampling, find_sampler, start_sampler
 from ci_gpu.sidecar.detached import Sidecar
 from ci_gpu.sidecar.location import directory_for, named_directory
-from ci_gpu.sidecar.plan import Starter
+from ci_gpu.sidecar.plan import SessionPlan, Starter
 from ci_gpu.sidecar.watched import calling_shell_pid, find_running
 
 
@@ -25,6 +25,7 @@ def start_in_background(
     sampling = find_sampler(settings, call.environ, watched, owner_pid)
     if settings.disabled or sampling.sampler:
         return sampling
+    prepare_files(sampling.plan)
     timeout_s = timeouts.FIRST_SAMPLE_IF_STRICT_S if settings.strict else timeouts.FIRST_SAMPLE_IN_START_S
     sampling = start_sampler(
         sampling.plan._replace(started_by=started_by), call.warn, first_sample_s=timeout_s
@@ -32,6 +33,17 @@ def start_in_background(
     if _has_failed_silently(sampling.sidecar):
         call.warn("the sampler did not start")
     return sampling
+
+
+def prepare_files(plan: SessionPlan) -> None:
+    """Writes ci-gpu's own files before the sampler starts, which would count them as the job's disk use."""
+    if plan.has_own_devices:  # Its folder is not known yet, and the job's other sampler is counting.
+        return
+    settings = plan.settings
+    if settings.tests or settings.python_hook or settings.plan_group:
+        from ci_gpu.pytest_plugin.inject import copy_plugin_in_advance
+
+        copy_plugin_in_advance(plan.directory, plan.environ)
 
 
 def _has_failed_silently(sidecar: Sidecar | None) -> bool:

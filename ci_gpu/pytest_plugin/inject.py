@@ -1,5 +1,6 @@
 """Injects the start-up hook and the pytest plugin into a Python that has nothing of ci-gpu installed."""
 
+import contextlib
 import marshal
 import os
 import sys
@@ -45,6 +46,12 @@ def plugin_environment(
     control = _control_folder(directory, environ, control)
     inbox = _open_inbox(control)
     return _loading_variables(_copy_plugin(control), environ) | {INBOX_VARIABLE: inbox}
+
+
+def copy_plugin_in_advance(directory: str, environ: Mapping[str, str]) -> None:
+    """Copies the plugin to where the job's sampler in `directory` will have it, if that is possible."""
+    with contextlib.suppress(OSError, UserError):  # `plugin_environment` tries again, and says what is wrong
+        _copy_modules(_control_folder(directory, environ))
 
 
 def selection_environment(directory: str, environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
@@ -135,15 +142,24 @@ def _open_inbox(control: str) -> str:
 
 def _copy_plugin(control: str) -> str:
     """Copies the plugin into the control folder. Returns the path for PYTHONPATH."""
+    plugin = _copy_modules(control)
+    _renew_bundle(plugin, os.path.join(plugin, _CACHE))
+    return plugin
+
+
+def _copy_modules(control: str) -> str:
+    """Copies the modules that are missing from the control folder or differ, and returns their folder."""
     plugin = os.path.join(control, "plugin")
-    files = _plugin_files()
+    files: dict[str, bytes] = {}
+    for target, source in _sources_by_target().items():
+        if not _is_copy(Path(plugin, target), source):
+            files |= _module_files(source, target)
     for folder in sorted({"", *map(os.path.dirname, files)}):
         os.makedirs(os.path.join(plugin, folder), exist_ok=True)
         os.chmod(os.path.join(plugin, folder), 0o755)
     draft = os.path.join(control, f"draft-{os.getpid()}")
     for name, content in files.items():
         _write_atomically(os.path.join(plugin, name), content, draft)
-    _renew_bundle(plugin, os.path.join(plugin, _CACHE))
     return plugin
 
 
@@ -170,20 +186,21 @@ def _renew_bundle(plugin: str, cache: str) -> None:
     make_bundle(plugin, cache)
 
 
-def _plugin_files() -> dict[str, bytes]:
-    """Returns the content of each file to copy, by relative path, in the order in which to write them."""
+def _sources_by_target() -> dict[Path, Path]:
+    """Returns each file to copy, by its relative path in the copy, in the order in which to write them."""
     root = Path(__file__).parents[1]
-    sources = {}  # by target
+    sources = {}
     for package in _COPIED_PACKAGES:
         for source in (root / package).glob("*.py"):
             if source.name not in _MOVED_FILES:
                 sources[Path(MODULE, source.relative_to(root))] = source
     for name, target in _MOVED_FILES.items():
         sources[Path(target)] = root / "pytest_plugin" / name
-    files: dict[str, bytes] = {}
-    for path, source in sources.items():
-        files |= _module_files(source, path)
-    return files
+    return sources
+
+
+def _is_copy(path: Path, source: Path) -> bool:
+    return path.is_file() and path.read_bytes() == source.read_bytes()
 
 
 def _module_files(source: Path, target: Path) -> dict[str, bytes]:

@@ -133,6 +133,17 @@ def test_cold_reads_are_the_disk_and_warm_ones_are_not(idle):
     assert {each.disk_read_bytes_per_s for each in samples_for(idle, 1)} == {0}
 
 
+@pytest.mark.parametrize(
+    "start_job", ["ci-gpu run --tests -- cat", 'eval "$(ci-gpu start --env --tests)"; cat; ci-gpu stop']
+)
+def test_the_copy_of_the_plugin_is_not_the_jobs_use_of_the_disk(idle, start_job):
+    job = subprocess.Popen(["sh", "-c", start_job], env=idle.env, cwd=idle.cwd, stdin=subprocess.PIPE)
+    wait_for((idle.recording / "plugin/__pycache__").exists)
+    samples_for(idle, 0.5)
+    job.communicate()
+    assert idle.report()["host"]["disk_written_bytes"] < MIB / 2
+
+
 def test_a_sleep_beside_neighbours_that_work_is_waiting(idle, neighbour):
     neighbour(work(idle, "older"))
     _, sidecar = start(idle, "sleep 100; :")

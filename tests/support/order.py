@@ -4,11 +4,16 @@ xdist gives each worker an equal run of the list. A worker that has finished tak
 run. In the order of their files, the tests that mostly wait would be left for last, with the cores idle.
 """
 
-MOSTLY_WAITING_FOLDERS = ("tests/faults/", "tests/host/", "tests/sidecar/")
+MOSTLY_WAITING_PATHS = (
+    "tests/faults/",
+    "tests/host/",
+    "tests/sidecar/",
+    "tests/ci/launcher/test_whole_job.py",
+)
 
 
 def mostly_waits(item):
-    return item.nodeid.startswith(MOSTLY_WAITING_FOLDERS) and "program" in item.fixturenames
+    return item.nodeid.startswith(MOSTLY_WAITING_PATHS) and "program" in item.fixturenames
 
 
 def waiting_tests_first(items, worker_count):

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from ci_gpu.ci.systems import sibling_task_pid
+from ci_gpu.command.background import prepare_files
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.command.no_effect import tell_unheeded_settings
 from ci_gpu.model.units import MIB
@@ -39,6 +40,7 @@ def attach(call: Invocation) -> "Attachment":
     sampling = find_sampler(call.settings, call.environ, WatchedProcess.find(os.getpid()), os.getpid())
     sampling = sampling._replace(plan=_for_this_command(call, sampling.plan))
     if not sampling.sampler:
+        prepare_files(sampling.plan)
         sampling = start_sampler(
             sampling.plan,
             call.warn,
@@ -218,6 +220,7 @@ def _find_task_group(call: Invocation) -> "TaskGroup | None":
 
     directory = directory_for(os.getpid(), call.settings, call.environ)
     plan = plan_session(directory, call.settings, call.environ, WatchedProcess.find(os.getpid()))
+    prepare_files(plan)
     return find_task_group(_for_this_command(call, plan), task_pid, call.warn)
 
 
