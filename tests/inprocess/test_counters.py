@@ -79,7 +79,7 @@ SUITE = """
 def figures(program, module="torch", highest_gib=8, **variables):
     """Of the first two tests: own memory and need in GiB, without the context, and the need's basis."""
     write_tests(program, SUITE.format(module=module, highest_gib=highest_gib))
-    program.run("run", "--tests", "--", *PYTEST, *LEAN, CI_GPU_INTERVAL=1, **variables)
+    program.run("run", "--tests", "--", *PYTEST, *LEAN, CI_GPU_INTERVAL=1, WARM_PYTEST=1, **variables)
     return [
         (
             test["memory_own_bytes"] and test["memory_own_bytes"] / GIB,

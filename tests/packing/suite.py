@@ -1,7 +1,6 @@
 """Runs a suite under `--pack`, and says what its tests did."""
 
 import json
-import subprocess
 import sys
 import textwrap
 from contextlib import closing, contextmanager
@@ -12,7 +11,6 @@ from tests.packing import job
 from tests.pytest_plugin.suite import QUICK_EXIT
 from tests.support.nvidia import MIB, Nvidia
 from tests.support.program import ROOT, Program, need_program
-from tests.support.waiting import TIMEOUT_S
 
 HEAD = """import os, pytest, signal, subprocess, sys, time
 from tests.packing.job import *
@@ -91,14 +89,8 @@ def pack(program, *args, status=0, **options):
 
 def plain_results(program, *args, command=PYTEST):
     """Runs the suite without ci-gpu, and then forgets its events."""
-    done = subprocess.run(
-        [*command, "-o", "markers=ci_gpu", "--junitxml=junit.xml", *args],
-        cwd=program.cwd,
-        env=program.env,
-        capture_output=True,
-        text=True,
-        timeout=TIMEOUT_S,
-    )
+    pytest = program.start_alone(*command, "-o", "markers=ci_gpu", "--junitxml=junit.xml", *args)
+    done = program.finish(pytest, status=None)
     (program.folder / "events").unlink(missing_ok=True)
     return _results(program, done)
 

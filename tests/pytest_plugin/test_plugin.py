@@ -211,7 +211,7 @@ def test_xdists_controller_ends_the_test_of_a_crashed_worker(injected):
 def test_each_command_has_its_own_session_unless_it_is_for_reruns(program):
     inject(program)
     write_tests(program, "def test_it(): pass")
-    with_cache = [sys.executable, "-m", "pytest", *FEWER_PLUGINS]
+    with_cache = [*PYTEST, *FEWER_PLUGINS, "-pno:hypothesispytest", "-pno:xdist"]
     for flags, variables in [
         ([], {}),
         ([], {"RANK": "1", "WORLD_SIZE": "2"}),

@@ -43,6 +43,7 @@ tables.MAX_RESULTS //= {divisor}
 tables._MAX_UNPACKED_BYTES //= {divisor}
 limits.MAX_GROWTH_BYTES //= {divisor}
 json_stream._MAX_STRING_BYTES //= {divisor}
+json_stream.JsonFile.__init__.__defaults__ = (json_stream._MAX_VALUE_ITEMS // {divisor},)
 console()
 """
 
@@ -86,7 +87,6 @@ def tar_header(size_bytes, kind=tarfile.REGTYPE):
 
 
 ARCHIVES = {
-    "items.json.gz": (lambda: gzipped(b'{"devices":[', (b"{}," * 350_000, 300)), "2,000,000 items"),
     "devices.json.gz": (
         lambda: gzipped(b'{"duration_s":1,"devices":[', b"{}," * 900_000, b"{}]}"),
         "length <= 100000",
@@ -117,6 +117,11 @@ def test_rank_skips_what_is_too_large_and_reads_the_rest(program, name):
     assert words in why_rank_skips(program, name, make())
 
 
+def test_rank_skips_a_list_of_too_many_items(program, divisor):
+    data = gzipped(b'{"devices":[', (b"{}," * 350_000, 300))
+    assert f"{2_000_000 // divisor:,} items" in why_rank_skips(program, "items.json.gz", data, divisor)
+
+
 @pytest.mark.parametrize("name", SLOW_ARCHIVES)
 def test_rank_skips_what_takes_too_much_memory_and_reads_the_rest(program, name, divisor):
     start, make_piece, count, words, limit_mib = SLOW_ARCHIVES[name]
@@ -128,7 +133,7 @@ def test_rank_skips_what_takes_too_much_memory_and_reads_the_rest(program, name,
     ("start", "item"), [(b'{"devices":[', b"{},"), (b"{", b'"a":0,')], ids=["items", "keys"]
 )
 def test_a_lists_items_and_an_objects_keys_are_both_counted(start, item):
-    """The count goes on from one read to the next. `items.json.gz` reaches the true limit."""
+    """The count goes on from one read to the next."""
     file = JsonFile(io.BytesIO(start + item * 200_000), MemoryLimit(), long_lists=(), max_value_items=100_000)
     with pytest.raises(TooLarge, match="100,000 items"):
         dict(next(file.objects()))
@@ -166,7 +171,6 @@ def baseline_with(tests_text):
 
 
 BASELINES = {
-    "unpacked": (lambda: baseline_with(b'{"ids":[' + b"[]," * (45 * MIB)), "unpack to over 128 MiB"),
     "results": (
         lambda: baseline_with(b'{"ids":["a"],"tables":[[[' + b"0," * 1_600_000 + b"0]]]}"),
         "over 1,500,000 results",
@@ -188,6 +192,11 @@ def why_compare_cannot_tell(program, data, divisor=1):
 def test_compare_cannot_tell_by_a_baseline_that_is_too_large(program, name):
     make, words = BASELINES[name]
     assert words in why_compare_cannot_tell(program, make())
+
+
+def test_compare_cannot_tell_by_a_baseline_that_unpacks_to_too_much(program, divisor):
+    data = baseline_with(b'{"ids":[' + b"[]," * (45 * MIB // divisor))
+    assert f"unpack to over {128 // divisor} MiB" in why_compare_cannot_tell(program, data, divisor)
 
 
 def test_compare_cannot_tell_by_a_baseline_whose_items_take_too_much_memory(program, divisor):

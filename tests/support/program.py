@@ -18,12 +18,13 @@ from ci_gpu.model.records import Sample
 from ci_gpu.recording.reader import open_recording
 from ci_gpu.system import procfs
 from tests.support.waiting import TIMEOUT_S, wait_for
-from tests.support.warm_start.client import WarmProcess, can_start_warm, command_server
+from tests.support.warm_start.client import WarmProcess, can_start_warm, command_server, is_warm_pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 # `Program.run` calls these in the test's process. `Program.start` always makes a real one.
 ONLY_READ_FILES = ("report", "check", "baseline", "compare", "plan", "overview", "rank")
 _KERNEL_THREADS_PARENT = 2
+_PIPES = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 
 def command_line(process):
@@ -99,12 +100,18 @@ class Program:
     def start(self, *args, **options):
         """A variable that is None is unset."""
         env = self._take_environment(options)
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         command = [sys.executable, "-m", "ci_gpu", *map(str, args)]
-        options = {"cwd": self.cwd, "text": True} | pipes | options
+        options = {"cwd": self.cwd, "text": True} | _PIPES | options
         if self.starts_warm and can_start_warm(env, options):
             return WarmProcess(command_server(), command, env=env, **options)
         return subprocess.Popen(command, env=env, **options)
+
+    def start_alone(self, *command):
+        """Starts a job's command without ci-gpu."""
+        options = {"cwd": self.cwd, "text": True} | _PIPES
+        if self.starts_warm and is_warm_pytest(command, self.env) and can_start_warm(self.env, options):
+            return WarmProcess(command_server(), list(command), env=self.env, **options)
+        return subprocess.Popen(command, env=self.env, **options)
 
     def run(self, *args, status=0, **options):
         """Runs to the end, and checks the exit status unless `status` is None."""

@@ -5,7 +5,8 @@ exit status, and /proc shows its own command line and variables. These are copie
 
 - A command of `Program.start`, where `can_start_warm` allows it.
 - That command's sidecar and probes.
-- With the fixture `warm_pytest`, the `python -m pytest` that it runs, and that pytest's workers.
+- With the fixture `warm_pytest`, the `python -m pytest` that it or `Program.start_alone` runs, and that
+  pytest's workers.
 
 Whatever a shell, a CI system's hook or a job starts is a new Python, as are its own children.
 

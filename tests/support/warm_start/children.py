@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 
-from tests.support.warm_start.client import WarmProcess
+from tests.support.warm_start.client import WarmProcess, is_warm_pytest
 from tests.support.warm_start.copies import drop_what_exec_drops, run_python, serve, take_identity
 
 _ABOVE_ALL_DESCRIPTORS = 200
@@ -67,8 +67,13 @@ def _take_spawn_options(file_actions, setsid, setsigmask, setsigdef):
 
 def _execvpe(path, argv, env):
     """Turns this process into the job's pytest, if the test allows that."""
-    if "WARM_PYTEST" not in env or argv[:3] != [sys.executable, "-m", "pytest"]:
-        _real_execvpe(path, argv, env)
+    if is_warm_pytest(argv, env):
+        become_pytest(argv, env)
+    _real_execvpe(path, argv, env)
+
+
+def become_pytest(argv, env):
+    """Runs pytest in this process, as if ci-gpu had never been imported, and exits."""
     os.posix_spawn = _real_posix_spawn
     os.execvpe = _real_execvpe
     take_identity(argv, env)

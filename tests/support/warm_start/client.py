@@ -30,6 +30,11 @@ def can_start_warm(env, options):
     )
 
 
+def is_warm_pytest(argv, env):
+    """Whether a command is this Python's pytest, in a test that lets that be a copy."""
+    return "WARM_PYTEST" in env and list(argv[:3]) == [sys.executable, "-m", "pytest"]
+
+
 @cache
 def command_server():
     """The connection to this process's server, which ends with it. None if the kernel cannot make copies."""

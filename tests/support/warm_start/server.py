@@ -60,7 +60,10 @@ def main():
     gc.freeze()
     children.install()
     connection.send(b"ready")
-    copies.run_python(copies.serve(connection))
+    argv = copies.serve(connection)
+    if argv[1:3] == ["-m", "pytest"]:
+        children.become_pytest(argv, os.environ)
+    copies.run_python(argv)
 
 
 if __name__ == "__main__":
