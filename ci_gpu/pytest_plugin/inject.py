@@ -18,6 +18,7 @@ from ci_gpu.inprocess.constants import (
     PYTHON_HOOK_VARIABLE,
     TORCH_PEAK_VARIABLE,
 )
+from ci_gpu.inprocess.mailbox import read_bytes
 from ci_gpu.model.errors import UserError
 from ci_gpu.pytest_plugin.bundle import MODULE, make_bundle
 from ci_gpu.recording.inbox import INBOX, MESSAGES, WAKE, Inbox
@@ -152,7 +153,7 @@ def _copy_modules(control: str) -> str:
     plugin = os.path.join(control, "plugin")
     files: dict[str, bytes] = {}
     for target, source in _sources_by_target().items():
-        if not _is_copy(Path(plugin, target), source):
+        if not _is_copy(os.path.join(plugin, target), source):
             files |= _module_files(source, target)
     for folder in sorted({"", *map(os.path.dirname, files)}):
         os.makedirs(os.path.join(plugin, folder), exist_ok=True)
@@ -186,30 +187,31 @@ def _renew_bundle(plugin: str, cache: str) -> None:
     make_bundle(plugin, cache)
 
 
-def _sources_by_target() -> dict[Path, Path]:
+def _sources_by_target() -> dict[str, str]:
     """Returns each file to copy, by its relative path in the copy, in the order in which to write them."""
     root = Path(__file__).parents[1]
     sources = {}
     for package in _COPIED_PACKAGES:
-        for source in (root / package).glob("*.py"):
-            if source.name not in _MOVED_FILES:
-                sources[Path(MODULE, source.relative_to(root))] = source
+        for name in os.listdir(root / package):
+            if name.endswith(".py") and name not in _MOVED_FILES:
+                sources[f"{MODULE}/{package}/{name}"] = f"{root}/{package}/{name}"
     for name, target in _MOVED_FILES.items():
-        sources[Path(target)] = root / "pytest_plugin" / name
+        sources[target] = f"{root}/pytest_plugin/{name}"
     return sources
 
 
-def _is_copy(path: Path, source: Path) -> bool:
-    return path.is_file() and path.read_bytes() == source.read_bytes()
+def _is_copy(path: str, source: str) -> bool:
+    return os.path.isfile(path) and read_bytes(path) == read_bytes(source)
 
 
-def _module_files(source: Path, target: Path) -> dict[str, bytes]:
+def _module_files(source: str, target: str) -> dict[str, bytes]:
     """Returns a module's copy and its bytecode, which a job cannot write if the folder is read-only."""
-    text = source.read_bytes()
-    code = SourceFileLoader(source.stem, str(source)).get_code(source.stem)  # from ci-gpu's own cache
+    text = read_bytes(source)
+    folder, name = os.path.split(target.removesuffix(".py"))
+    code = SourceFileLoader(name, source).get_code(name)  # from ci-gpu's own cache
     bytecode = MAGIC_NUMBER + _CHECKED_BY_HASH + source_hash(text) + marshal.dumps(code)
-    cached = target.parent / _CACHE / f"{target.stem}.{sys.implementation.cache_tag}.pyc"
-    return {str(cached): bytecode, str(target): text}
+    cached = os.path.join(folder, _CACHE, f"{name}.{sys.implementation.cache_tag}.pyc")
+    return {cached: bytecode, target: text}
 
 
 def _write_atomically(path: str, content: bytes, draft: str) -> None:
