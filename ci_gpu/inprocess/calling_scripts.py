@@ -15,7 +15,6 @@ from .constants import INBOX_VARIABLE, TEST_PROCESS_VARIABLE
 from .mailbox import read_bytes
 
 _MAX_ANCESTORS = 32
-_MAX_SCRIPT_BYTES = 256 << 10
 
 
 class _Call(NamedTuple):
@@ -105,7 +104,7 @@ def _open_script(pid: int, path: str) -> str:
     folder = f"/proc/{pid}/fd"
     for descriptor in os.listdir(folder):
         link = f"{folder}/{descriptor}"
-        if not os.path.isfile(link) or os.path.getsize(link) > _MAX_SCRIPT_BYTES:
+        if not os.path.isfile(link) or os.path.getsize(link) > shell_script.MAX_SCRIPT_BYTES:
             continue
         real_path = os.path.realpath(os.path.join(f"/proc/{pid}/cwd", path))
         if os.path.basename(os.readlink(link)) in map(os.path.basename, (path, real_path)):

@@ -25,6 +25,8 @@ _RECIPE = re.compile(r"^(?:\t|[^\t#=\n]+:[^=;\n]*;)(?P<signs>[-@+ \t]*)(?P<comma
 _SHELL_FUNCTION = re.compile(r"(?:\$[({]shell|^\w+ *!=) +((?:[^()\n]|\([^()\n]*\))+)", re.MULTILINE)
 # `$(NAME)`, which may have another inside, `${NAME}`, or a variable of one character such as `$@`.
 _VARIABLE = re.compile(r"\$(?:\((?:[^()]|\([^()]*\))*\)|\{[^}]*\}|[^$])")
+# A variable whose value begins with a recipe's `-`, in the makefile or on make's command line.
+_IGNORING_VARIABLE = re.compile(r"(\w+) *[:?]*= *[@+]*-")
 _NOT_COMPARED = re.compile(r"""[\s'"\\$]""")  # make and the shell remove or change these
 # make passes its options of one letter on as the first word of MAKEFLAGS.
 _IGNORES_ALL = re.compile("[a-zA-Z]*i")
@@ -35,7 +37,8 @@ def goes_past(makefile: str, flags: str, argv: Sequence[str]) -> bool:
     makefile = makefile.replace("\\\n", " ")
     if _IGNORES_ALL.match(flags) or re.search(r"^\.IGNORE *:", makefile, re.MULTILINE):
         return True
-    lines = [(recipe["command"], "-" in recipe["signs"]) for recipe in _RECIPE.finditer(makefile)]
+    ignoring_variables = set(_IGNORING_VARIABLE.findall(f"{makefile}\n{flags}"))
+    lines = [(line["command"], _is_ignored(line, ignoring_variables)) for line in _RECIPE.finditer(makefile)]
     lines += [(command, True) for command in _SHELL_FUNCTION.findall(makefile)]
     command = argv[-1] if argv[-2:-1] in (["-c"], ["-ec"]) else " ".join(argv)
     # The line with most text in common has started the command. Of equal lines, any may have.
@@ -57,6 +60,13 @@ def read_makefiles(folder: str, make_argv: Sequence[str]) -> str:
                 texts.append(os.fsdecode(read_bytes(path)))
                 names += " ".join(_INCLUDE.findall(texts[-1])).split()
     return "\n".join(texts)
+
+
+def _is_ignored(line: re.Match[str], ignoring_variables: set[str]) -> bool:
+    """Whether a recipe's line begins with `-`, perhaps from a variable."""
+    first_word = line["command"].partition(" ")[0]
+    variables = {reference.strip("$(){}") for reference in _VARIABLE.findall(first_word)}
+    return "-" in line["signs"] or not variables.isdisjoint(ignoring_variables)
 
 
 def _files(folder: str, pattern: str) -> Iterator[str]:

@@ -12,6 +12,7 @@ import re
 import shlex
 from typing import NamedTuple, Sequence
 
+MAX_SCRIPT_BYTES = 256 << 10  # A longer script is not read.
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 _HERE_DOCUMENT = re.compile(
     r"""(?<!<)<<-?\s*['"\\]?(\w+)['"]?([^\n]*\n).*?^\t*\1$""", re.DOTALL | re.MULTILINE

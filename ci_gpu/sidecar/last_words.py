@@ -10,11 +10,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ci_gpu.inprocess.known_errors import Fields
-from ci_gpu.inprocess.shell_script import CommandFate, fates, shell_call
+from ci_gpu.inprocess.shell_script import MAX_SCRIPT_BYTES, CommandFate, fates, shell_call
 from ci_gpu.inprocess.symptoms import STATUSES_OF_OTHER_COMMANDS, from_exit_status
-from ci_gpu.model.units import KIB
 
-_MAX_SCRIPT_BYTES = 256 * KIB
 _OPTIONS_FOR_CODE = {"<string>": "-c", "<stdin>": "-"}  # by the file name that Python gives such code
 
 
@@ -51,7 +49,7 @@ class LastWords:
         operands = [word for word in commands[-1] if not word.startswith("-")]
         for interpreter, operand in pairwise(operands):
             if os.path.basename(interpreter).startswith("python"):
-                return _runs(["-m", operand], program)  # as a file or as a module
+                return _names_file(operand, program) or _names_module(operand, program)
         return False
 
     def _judge_native(self) -> Fields:
@@ -73,16 +71,24 @@ def _runs(words: list[str], path: str) -> bool:
     """Whether a command runs the Python file, by its name or as a module."""
     if path in _OPTIONS_FOR_CODE:
         return _OPTIONS_FOR_CODE[path] in words and any("python" in word for word in words)
+    if any(_names_file(word, path) for word in words):
+        return True
+    return any(_names_module(word, path) for option, word in pairwise(words) if option == "-m")
+
+
+def _names_file(word: str, path: str) -> bool:
+    return bool(path) and os.path.basename(word) == os.path.basename(path)
+
+
+def _names_module(word: str, path: str) -> bool:
     module = path.removesuffix(".py").removesuffix("/__main__").replace("/", ".")
-    modules = [word for option, word in pairwise(words) if option == "-m"]
-    is_named = bool(path) and os.path.basename(path) in map(os.path.basename, words)
-    return is_named or any(module.endswith(f".{name}") for name in modules)
+    return module.endswith(f".{word}")
 
 
 def _text_of(path: str) -> str:
     """The text of a small regular file. Empty for anything else."""
     with contextlib.suppress(OSError, ValueError):
-        if os.path.isfile(path) and os.path.getsize(path) <= _MAX_SCRIPT_BYTES:
+        if os.path.isfile(path) and os.path.getsize(path) <= MAX_SCRIPT_BYTES:
             with open(path, encoding="utf-8") as file:
                 return file.read()
     return ""

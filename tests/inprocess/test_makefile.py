@@ -26,6 +26,9 @@ GOES_PAST = [
     ("SHELL = bash\nall:\n\t-cd . && X=1 ./probe a", ""),
     ("HAS_GPU := $(shell ./probe a)\nall:\n\t./probe b", ""),
     ("HAS_GPU != ./probe a\nall:\n\t./probe b", ""),
+    ("MAYBE := -\nall:\n\t$(Q)${MAYBE}./probe a", ""),
+    ("P = @-./probe\nall:\n\t$(P) a", ""),
+    ("all:\n\t$(MAYBE) ./probe a", "MAYBE=-"),
     ("include *.mk", ""),
     ("all:\n\t./probe a", "-f ignores.mk"),
     (".IGNORE:\nall:\n\t./probe a", ""),
@@ -37,6 +40,7 @@ FAILS_WITH_IT = [
     ("all:\n\t-./probe b\n\t./probe a", ""),
     ("P = ./probe\nall:\n\t-$(RM) $(OLD)\n\t$(P) a", ""),
     ("P = ./probe a\nall:\n\t-rm nothing\n\t$(P)", ""),
+    ("Q = @\nFLAGS = -v\nall:\n\t$(Q)./probe a $(FLAGS)", ""),
     ("NOW := $(shell date)\nall:\n\t./probe a > out; exit $$?", ""),
 ]
 
