@@ -71,6 +71,7 @@ def _breaches(report: Report, budget: Budget) -> Iterator[Objection]:
     if budget.max_test_memory_bytes is not None:
         yield from _tests_over_memory_limit(evidence, budget.max_test_memory_bytes)
         yield from _tests_possibly_over_memory_limit(report, budget.max_test_memory_bytes)
+        yield from _tests_whose_context_decides(report, budget.max_test_memory_bytes)
     if budget.min_utilization is not None:
         yield from _underutilized_devices(evidence, budget.min_utilization)
     for finding in (*report.findings, *report.ignored_findings):
@@ -113,6 +114,19 @@ def _tests_possibly_over_memory_limit(report: Report, limit_bytes: int) -> Itera
                 f"{_test_name(test)} may need up to {most}, and the limit is {limit}: an earlier peak "
                 "hides its own, since peaks are not reset under --no-torch-peak or for JAX",
                 test.uuid,
+            )
+
+
+def _tests_whose_context_decides(report: Report, limit_bytes: int) -> Iterator[Objection]:
+    """Yields an unknown for each test that is within the limit only without a context that was never read."""
+    for test in report.tests:
+        need_bytes = test.memory_need_bytes
+        if need_bytes is not None and need_bytes <= limit_bytes < need_bytes + test.unread_context_bytes:
+            most, limit = sizes_apart(need_bytes + test.unread_context_bytes, limit_bytes)
+            yield unknown(
+                f"{_test_name(test)} may need up to {most}, and the limit is {limit}: no reading of the "
+                "driver showed the size of its CUDA context",
+                test.fullest_uuid,
             )
 
 

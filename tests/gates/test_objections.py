@@ -13,6 +13,7 @@ from ci_gpu.model.units import GIB
 from ci_gpu.recording import reader
 from ci_gpu.sampler.supervisor.snapshot import DeviceState, Snapshot
 from ci_gpu.settings.declarations import Settings
+from tests.analysis.test_memory.test_children import CONTEXT, busy, idle, own, short_child
 from tests.support.recordings import Recording, gib, gpu, holder
 
 
@@ -68,6 +69,32 @@ def test_the_ranks_of_an_unread_test_count_as_one_test(objections):
     assert objections(run.end(), max_test_memory_bytes=10 * GIB) == [
         unknown("the memory of 1 of 2 tests is unknown")
     ]
+
+
+@pytest.mark.parametrize("in_subprocess", [False, True])
+@pytest.mark.parametrize(
+    ("is_context_read", "limit_gib", "results"),
+    [
+        (False, 2.9, [Result.NO]),
+        (False, 3.2, [Result.UNKNOWN]),
+        (False, 4, []),
+        (True, 3.2, [Result.NO]),
+        (True, 3.6, []),
+    ],
+)
+def test_a_need_without_its_context_passes_only_with_room_for_one(
+    objections, in_subprocess, is_context_read, limit_gib, results
+):
+    run = busy(3) if is_context_read and not in_subprocess else idle()
+    if in_subprocess:
+        run.test("a", 1, 5, left_torch_idle=True)
+        short_child(run, 200, 1.9, 2.8, 3)
+        if is_context_read:
+            run.holders(2, holder(200, CONTEXT, 100)).holders(3)
+    else:
+        run.test("a", 1, 5, **own(3))
+    found = objections(run.end(), max_test_memory_bytes=gib(limit_gib))
+    assert [each.result for each in found] == results
 
 
 def test_a_run_without_a_device_beside_a_good_one_cannot_pass(objections):

@@ -57,6 +57,7 @@ class MemoryEstimate(NamedTuple):
     held_bytes: int | None = None
     # An upper bound on the need, set only if an earlier peak hides the need.
     most_need_bytes: int | None = None
+    unread_context_bytes: int = 0  # the most that the need may lack, for contexts that no reading has sized
 
 
 def estimate(
@@ -82,6 +83,8 @@ def estimate(
         most_bytes = lower_bound(counters.most_peak_bytes) + outside.process_bytes + outside.sampled_bytes
         return figures._replace(most_need_bytes=most_bytes)
 
+    if counters.is_used and not outside.context_bytes:
+        figures = figures._replace(unread_context_bytes=MOST_CONTEXT_BYTES)
     need_bytes = live_bytes + outside.context_bytes if counters.is_used else 0
     if not outside.sampled_bytes:
         return figures._replace(need_bytes=need_bytes, basis=_basis(counters, outside))
@@ -128,6 +131,7 @@ def _with_sole_estimate(report: TestReport, device: MemoryEstimate) -> TestRepor
         memory_need_bytes=device.need_bytes if is_need_known else None,
         memory_need_basis=device.basis if is_need_known else None,
         most_need_bytes=None if is_need_known else highest(device.need_bytes, device.most_need_bytes),
+        unread_context_bytes=device.unread_context_bytes,
         memory_held_bytes=device.held_bytes,
     )
 
@@ -162,6 +166,7 @@ def with_estimates(report: TestReport, estimates: Sequence[MemoryEstimate]) -> T
         memory_need_bytes=fullest.need_bytes if is_need_known else None,
         memory_need_basis=fullest.basis if is_need_known else None,
         most_need_bytes=None if is_need_known else highest(fullest.need_bytes, most_need_bytes),
+        unread_context_bytes=max(device.unread_context_bytes for device in estimates),
         memory_held_bytes=highest(*(device.held_bytes for device in used or estimates)),
         memory_needs_bytes=needs_bytes if needs_bytes.keys() - {report.uuid} else None,
         memory_held_by_uuid=held_bytes if held_bytes.keys() - {report.uuid} else None,

@@ -53,6 +53,9 @@ def _on_device(seen: MemoryEstimate, alone: ProcessAlone, holdings: Sequence[Chi
     if seen.most_need_bytes is not None:
         return estimate._replace(most_need_bytes=max(seen.most_need_bytes, held_bytes))
     need_bytes = max(lower_bound(seen.need_bytes), _beside_bytes(alone.estimate, own) + children_bytes)
+    most_children_bytes = _most_at_once(own, lambda holding: _size(holding, most_context_bytes))
+    unread_context_bytes = seen.unread_context_bytes + most_children_bytes - children_bytes
+    estimate = estimate._replace(unread_context_bytes=unread_context_bytes)
     may_need_more = alone.has_run_out or any(holding.may_skip for holding in own)
     return estimate._replace(need_bytes=need_bytes, basis="lower_bound" if may_need_more else "sampled")
 

@@ -106,6 +106,7 @@ class TestReport(NamedTuple):
     # An upper bound on the need. It is set when the need is unknown because an earlier peak in the same
     # process hides the test's peak.
     most_need_bytes: Internal[int | None] = None
+    unread_context_bytes: Internal[int] = 0  # the most that the need may lack, if a context was never read
     # Growth in used memory that the test certainly caused, and that remained after the test.
     memory_left_bytes: Internal[int | None] = None
 
