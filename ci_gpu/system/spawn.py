@@ -15,10 +15,12 @@ _PICKLE_START = pickle.PROTO[0]  # No payload of `marshal` starts with this byte
 _READ_BYTES = 65536
 
 # The child gets this process's import path, so neither the job's PYTHONPATH nor its checkout can add code.
-# The child's arguments are the module, the first descriptor to close, and the import path.
+# It takes ci-gpu itself from where this process has it, even if that path has another release first.
+# The child's arguments are the module, the first descriptor to close, ci-gpu's place, and the import path.
 # Imports leave next to no garbage, so the collector skips what they make.
 _BOOTSTRAP = (
-    "import gc,os,sys;os.closerange(int(sys.argv[2]),2**31-1);sys.path[:]=sys.argv[3:];"
+    "import gc,os,sys;os.closerange(int(sys.argv[2]),2**31-1);"
+    "sys.path[:]=sys.argv[3:4];import ci_gpu;sys.path[:]=sys.argv[4:];"
     "gc.disable();module=__import__(sys.argv[1],fromlist=['main']);gc.freeze();gc.enable();"
     "module.main()"
 )
@@ -40,7 +42,8 @@ def spawn_module(
     shares_stderr = keep_stderr and os.get_inheritable(2)
     silenced_streams = (0, 1) if shares_stderr else (0, 1, 2)
     silencing = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in silenced_streams]
-    arguments = [module, str(first_unused), *_import_path(environ)]
+    package_root = os.path.abspath(os.path.join(__file__, "../../.."))
+    arguments = [module, str(first_unused), package_root, *_import_path(environ)]
     try:
         return os.posix_spawn(
             sys.executable,
@@ -71,10 +74,8 @@ def _import_path(environ: Mapping[str, str]) -> list[str]:
 
     They are not dropped, since ci-gpu's dependencies may be in one of them.
     """
-    package_root = os.path.abspath(os.path.join(__file__, "../../.."))
     job_folders = {"", ".", environ.get("PWD", ""), *environ.get("PYTHONPATH", "").split(":")}
-    folders = sorted(sys.path, key=lambda folder: folder in job_folders)
-    return list(dict.fromkeys([*folders, package_root]))
+    return sorted(dict.fromkeys(sys.path), key=lambda folder: folder in job_folders)
 
 
 def has_exited(child_pid: int) -> bool:
