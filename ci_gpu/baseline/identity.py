@@ -39,7 +39,10 @@ def is_packed(report: Report) -> bool:
 
 
 def has_overlapping_tests(report: Report) -> bool:
-    """Whether any tests ran in parallel, as they do under xdist. One test's ranks do not count."""
+    """Whether any tests ran in parallel, as they do under xdist.
+
+    Ranks that run the same test do not count as overlapping.
+    """
     latest_ends_ns: dict[int | None, int] = {}  # by rank
     for test in report.tests:
         if test.start_ns < latest_ends_ns.get(test.rank, 0) - _ROUNDING_NS:

@@ -26,7 +26,7 @@ def parse_table(text: str) -> list[DeviceRow]:
         words = line.split()
         if not words:
             continue
-        if not rows:
+        if not rows:  # Until the first device, look for the header.
             if words[0] in ("DCU", "HCU"):
                 header = words
         elif _is_heading(words) and words != header:

@@ -11,7 +11,7 @@ from ci_gpu.gates.answer import Objection, no, sizes_apart, unknown
 from ci_gpu.gates.budget import Budget
 from ci_gpu.gates.growth import growth_objections
 from ci_gpu.model.units import format_duration_ns
-from ci_gpu.report.coverage import Basis, shortfalls
+from ci_gpu.report.coverage import DataKind, shortfalls
 from ci_gpu.report.names import device_labels, quoted, word
 from ci_gpu.report.ranks import on_rank
 from ci_gpu.report.types import Report, TestReport
@@ -182,8 +182,8 @@ def _gaps_of_unknown_length(report: Report) -> Iterator[Objection]:
         yield unknown("one of the recording's runs sampled no GPU")
 
 
-def _figures_for_limits(budget: Budget) -> list[Basis]:
-    figures: list[Basis] = []
+def _figures_for_limits(budget: Budget) -> list[DataKind]:
+    figures: list[DataKind] = []
     if budget.max_memory_bytes is not None:
         figures.append("memory")
     if budget.max_test_memory_bytes is not None:

@@ -21,7 +21,7 @@ class ForkingFixtures:
     """
 
     def __init__(self) -> None:
-        self.ticks: dict[str, tuple[int, int]] = {}  # each fixture's latest set-up, as its start and end
+        self.set_ups: dict[str, tuple[int, int]] = {}  # by fixture: the start and end of its latest set-up
 
     def moment(self) -> tuple[int, bytes]:
         """Returns the current time, and the most recent pid that the kernel has assigned."""
@@ -38,8 +38,8 @@ class ForkingFixtures:
         end_ticks, pid_after = self.moment()
         # gVisor always reports pid 0, so assume there that a process was started.
         if pid_after != pid_before or pid_after == b"0":
-            self.ticks[name] = (start_ticks, end_ticks)
+            self.set_ups[name] = (start_ticks, end_ticks)
 
     def ticks_of(self, names: Collection[str]) -> list[list[int]]:
         """Returns the start and end of the set-up of each named fixture that started a process."""
-        return [list(self.ticks[name]) for name in names if name in self.ticks]
+        return [list(self.set_ups[name]) for name in names if name in self.set_ups]

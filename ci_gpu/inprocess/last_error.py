@@ -1,4 +1,7 @@
-"""Reports the exception that ends a process. The start-up hook imports this module only if there is one."""
+"""Reports the exception that ends a process.
+
+The start-up hook imports this module only when a process dies of an exception.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ def send_last_error(inbox: str, error: BaseException) -> None:
         with suppress(Exception):
             counters = _row_now(fields.get("ordinal"))
     sender = Sender(inbox)
-    sender.send("failure", "", sender.identity(), seen_in="exit", counters=counters, **fields)
+    sender.send("failure", name="", process=sender.identity(), seen_in="exit", counters=counters, **fields)
 
 
 def _row_now(ordinal: object) -> CounterRow | None:

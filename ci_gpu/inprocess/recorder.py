@@ -144,7 +144,7 @@ class TestRecorder:
         members += self._memory_json or ""
         if self._sets_up_shared:
             members += ',"sets_up_shared":true'
-        if self.forking.ticks:
+        if self.forking.set_ups:
             members += f',"fixture_ticks":{self.forking.ticks_of(self.counters.fixture_names)}'
         self._sender.post("test_end", self._process, members)
         self._send_freed()

@@ -33,12 +33,15 @@ class ResultWatch:
     It wraps the object's own methods, because many result classes never call those of `TestResult`.
     """
 
-    def __init__(self, result: object, note: Callable[[ResultCall], None], lock: ContextManager[Any]) -> None:
-        self.note = note  # whoever holds the lock may replace it
+    def __init__(
+        self, result: object, on_call: Callable[[ResultCall], None], lock: ContextManager[Any]
+    ) -> None:
+        self.on_call = on_call  # whoever holds the lock may replace it
         self._lock = lock
         self._attributes = vars(result)
         names = [name for name in _OUTCOMES if hasattr(result, name)]
-        self._own_methods = {name: self._attributes[name] for name in names if name in self._attributes}
+        # Methods that were set on the object itself, which the wrappers replace.
+        self._overrides = {name: self._attributes[name] for name in names if name in self._attributes}
         self._wrappers = {name: self._wrap(name, getattr(result, name)) for name in names}
         self._attributes.update(self._wrappers)
 
@@ -46,23 +49,23 @@ class ResultWatch:
         """Leaves the result as it was, so that its runner can pickle it or use it again."""
         for name in self._wrappers:
             self._attributes.pop(name, None)
-        self._attributes.update(self._own_methods)
+        self._attributes.update(self._overrides)
 
     def _wrap(self, name: str, method: Callable[..., object]) -> Callable[..., object]:
         def wrapper(*args: object, **keywords: object) -> object:
             with suppress(Exception), self._lock:
                 if call := _call_of(name, (*args, *keywords.values())):
-                    self.note(call)
+                    self.on_call(call)
             return method(*args, **keywords)
 
         return wrapper
 
 
 def _call_of(method_name: str, args: tuple[Any, ...]) -> ResultCall | None:
-    """None for a subtest that has passed."""
+    """Describes a call to one of a result's methods. Returns None for a subtest that has passed."""
     test = args[0]
     if method_name == "addSkip" and hasattr(test, "test_case"):
-        # unittest reports no success for the whole test after this.
+        # A subtest was skipped. unittest then never calls addSuccess, so count its test as passed.
         return ResultCall(test.test_case, "passed", is_skipped_subtest=True)
     if method_name not in _METHODS_WITH_ERRORS:
         return ResultCall(test, _OUTCOMES[method_name])

@@ -50,7 +50,7 @@ class ThreadedRun:
     def take_over(self, watch: ResultWatch) -> None:
         """Goes on with the first thread's watch, so that no outcome is missed."""
         self._watch = watch
-        watch.note = self._note
+        watch.on_call = self._note
 
     def take_step(self, step: str, args: tuple[object, ...]) -> None:
         """Takes in a step, which is named as a method of `UnittestMarker` is."""

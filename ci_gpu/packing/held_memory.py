@@ -40,13 +40,17 @@ class HeldMemoryTracker:
         known_bytes = () if needs_bytes is None else needs_bytes
         for ordinal, need_bytes in enumerate(known_bytes):
             self._context_bytes[ordinal] = max(self._context_bytes[ordinal], min(need_bytes, CONTEXT_BYTES))
-        if self._forking.ticks and isinstance(item, pytest.Function):
+        if self._forking.set_ups and isinstance(item, pytest.Function):
             self._add_servers(item, known_bytes)
 
     def held_memory(self, next_item: pytest.Item | None) -> HeldMemory:
-        """Returns what the process holds now, and how much of that is unrelated to the next test."""
+        """Returns what the process holds now, and how much of that is unrelated to the next test.
+
+        Unrelated memory is the servers and live tensors that the next test does not use.
+        """
         for allocator in self._counters.rows:
             self._context_bytes[allocator.ordinal] = CONTEXT_BYTES
+        # The last test's peak includes the servers that have ended since.
         last_peak_bytes = self._last_peak_bytes(sum(self._servers.values(), Counter()))
         self._forget_ended_servers()
         servers_bytes: Counter[int] = sum(self._servers.values(), Counter())
@@ -68,10 +72,10 @@ class HeldMemoryTracker:
 
         A server is assumed to hold whatever part of the test's need is not otherwise accounted for.
         """
-        for name in self._forking.ticks.keys() & item.fixturenames:
+        for name in self._forking.set_ups.keys() & item.fixturenames:
             for fixture in item._fixtureinfo.name2fixturedefs.get(name, ()):
                 is_new = fixture.cached_result is not None and fixture not in self._servers
-                # `ticks` lists a fixture if any process on the host forked during its set-up, so also check
+                # `set_ups` lists a fixture if any process on the host forked during its set-up, so also check
                 # that this process has a child.
                 if is_new and _has_children():
                     known_bytes = self._last_peak_bytes(self._requested_servers_bytes(item))
@@ -96,7 +100,7 @@ class HeldMemoryTracker:
 
 def _reserved_or_live(reserved_bytes: int | None, live_bytes: int) -> int:
     """An allocator's reserved memory, or its live memory if it reports none reserved."""
-    return reserved_bytes or live_bytes
+    return reserved_bytes if reserved_bytes else live_bytes
 
 
 def _fixture_names(item: pytest.Item | None) -> Sequence[str]:

@@ -21,7 +21,7 @@ from ci_gpu.settings.thresholds import MIN_KNOWN_SHARE
 Timed = Literal["memory", "utilization", "state", "owners"]
 """A device metric whose coverage is measured in time. "state" means either memory or utilization."""
 
-Basis = Literal[
+DataKind = Literal[
     Timed,
     "tests",
     "test_outcomes",
@@ -116,36 +116,36 @@ def ran_whole(report: Report) -> bool:
     return not any(test.has_failed for test in report.tests)
 
 
-def shortfalls(report: Report, bases: Iterable[Basis], least_share: float) -> Iterator[Shortfall]:
-    """Yields a Shortfall for each piece of missing data that the given bases require."""
-    for basis in bases:
-        if basis in _OF_JOB:
-            problem = _problem_of_job(report, basis, least_share)
+def shortfalls(report: Report, kinds: Iterable[DataKind], least_share: float) -> Iterator[Shortfall]:
+    """Yields a Shortfall for each piece of missing data that the given kinds require."""
+    for kind in kinds:
+        if kind in _OF_JOB:
+            problem = _problem_of_job(report, kind, least_share)
             if problem:
                 yield Shortfall(problem)
-        elif basis != "memory_after" or not _is_memory_left_by_tests_known(report):
-            yield from _shortfalls_of_devices(report, basis, least_share)
+        elif kind != "memory_after" or not _is_memory_left_by_tests_known(report):
+            yield from _shortfalls_of_devices(report, kind, least_share)
 
 
-def _problem_of_job(report: Report, basis: Basis, least_share: float) -> str | None:
-    """Describes what is missing from a job-level basis, or returns None if nothing is."""
-    if basis == "tests":
+def _problem_of_job(report: Report, kind: DataKind, least_share: float) -> str | None:
+    """Describes what is missing from a kind of data about the whole job, or returns None if nothing is."""
+    if kind == "tests":
         return _problem_of_tests(report, least_share)
-    if basis == "test_outcomes":
+    if kind == "test_outcomes":
         return None if report.tests else _NO_TESTS
-    if basis == "time_limit":
+    if kind == "time_limit":
         has_limit = any(run.time_limit for run in report.runs)
         return None if has_limit else "the job's time limit is unknown; give it with --time-limit"
-    if basis == "mask":
+    if kind == "mask":
         unwatched = "the processes on the devices outside the mask could not be watched"
         return unwatched if report.has_unwatched_mask else None
-    if basis == "stacks":
+    if kind == "stacks":
         return _problem_of_stacks(report)
-    if basis == "whole_job":
+    if kind == "whole_job":
         if ran_whole(report) or report.has_killed_run:  # a killed sampler is reported separately
             return None
         return "the job or a test failed, so it has not shown all that it uses"
-    return _problem_of_host(report, basis, least_share)
+    return _problem_of_host(report, kind, least_share)
 
 
 def _problem_of_stacks(report: Report) -> str | None:
@@ -157,14 +157,14 @@ def _problem_of_stacks(report: Report) -> str | None:
     )
 
 
-def _problem_of_host(report: Report, basis: Basis, least_share: float) -> str | None:
+def _problem_of_host(report: Report, kind: DataKind, least_share: float) -> str | None:
     host = report.host
     if host is None:
-        return "the host's metrics were not sampled" if basis == "host" else None
-    if basis == "host_memory":
+        return "the host's metrics were not sampled" if kind == "host" else None
+    if kind == "host_memory":
         problem = "the host's memory was short, and without a cgroup of its own the job's share is unknown"
         return problem if host.has_unexplained_shortage else None
-    if basis == "cpu_throttling":
+    if kind == "cpu_throttling":
         return "the job's CPU quota and throttling are unknown" if host.cpu_throttled_ns is None else None
     expected_ns = max((device.expected_ns for device in report.devices), default=0)
     # Each run's first host sample arrives with its second tick, so expect one interval less per run.
@@ -200,44 +200,44 @@ def _is_memory_left_by_tests_known(report: Report) -> bool:
     return any(test.memory_left_bytes is not None for test in report.tests)
 
 
-def _shortfalls_of_devices(report: Report, basis: Basis, least_share: float) -> Iterator[Shortfall]:
-    if report.devices_outside_mask and basis in ("memory", "utilization", "state"):
+def _shortfalls_of_devices(report: Report, kind: DataKind, least_share: float) -> Iterator[Shortfall]:
+    if report.devices_outside_mask and kind in ("memory", "utilization", "state"):
         yield Shortfall("the job used a GPU outside its mask, which was not sampled")
     labels = device_labels(report)
     for device in report.devices:
         label = labels[device.uuid]
-        if _depends_on_unknown_owner(report, device, basis):
+        if _depends_on_unknown_owner(report, device, kind):
             remedy = "name the job's devices with a mask or --devices"
             yield Shortfall(f"{label}'s owner is unknown, and may be a neighbour; {remedy}", device.uuid)
-        elif problem := _problem_of_device(device, basis, least_share):
+        elif problem := _problem_of_device(device, kind, least_share):
             statuses = f" ({', '.join(device.statuses)})" if device.statuses else ""
             yield Shortfall(f"{label}'s {problem}{statuses}", device.uuid)
 
 
-def _depends_on_unknown_owner(report: Report, device: DeviceReport, basis: Basis) -> bool:
-    """Whether this basis depends on a device whose owner is unknown.
+def _depends_on_unknown_owner(report: Report, device: DeviceReport, kind: DataKind) -> bool:
+    """Whether this kind of data depends on a device whose owner is unknown.
 
     An unused device without faults affects only the utilization, by adding idle time.
     """
     if not device.owner_is_unknown:
         return False
-    if basis == "utilization":
+    if kind == "utilization":
         return True
-    if basis == "state" and any(fault.uuid == device.uuid for fault in report.faults):
+    if kind == "state" and any(fault.uuid == device.uuid for fault in report.faults):
         return True
     return may_show_a_neighbour(device)
 
 
-def _problem_of_device(device: DeviceReport, basis: Basis, least_share: float) -> str | None:
-    """Describes what is missing from a basis on one device, as text that follows "GPU 0's"."""
-    if basis in ("memory", "utilization", "state", "owners"):
-        return _problem_of_metric(device, basis, least_share)
+def _problem_of_device(device: DeviceReport, kind: DataKind, least_share: float) -> str | None:
+    """Describes what is missing from a kind of data on one device, as text after "GPU 0's"."""
+    if kind in ("memory", "utilization", "state", "owners"):
+        return _problem_of_metric(device, kind, least_share)
     value, problem = {
         "total_memory": (device.memory_total_bytes, "total memory is unknown"),
         "throttling": (device.throttled_ns, "throttling is unknown"),
         "memory_before": (device.before_job, "memory was not read before the job began"),
         "memory_after": (device.left_by_job, "memory was not read both before and after the job"),
-    }[basis]
+    }[kind]
     return problem if value is None else None
 
 

@@ -22,7 +22,7 @@ from ci_gpu.analysis.findings import (
 )
 from ci_gpu.analysis.findings.xdist_advice import advise_xdist
 from ci_gpu.model.findings import FINDING_LEVELS
-from ci_gpu.report.coverage import Basis
+from ci_gpu.report.coverage import DataKind
 from ci_gpu.report.types import Finding
 
 __all__ = ["RULES", "advise_xdist", "find_all"]
@@ -35,7 +35,7 @@ class Rule(NamedTuple):
 
     find: Callable[[Evidence], Iterable[Statement]]  # yields nothing unless the finding applies
     # The data that the rule needs; with too little of it, `check --fail-on` answers "cannot tell".
-    rests_on: tuple[Basis, ...] = ()
+    rests_on: tuple[DataKind, ...] = ()
     # The rule infers from a lack of activity, so it always requires the usual coverage.
     argues_from_absence: bool = False
 

@@ -43,25 +43,26 @@ class TestProcess(NamedTuple):
 def processes_of(report: Report) -> list[TestProcess]:
     """Groups the tests and their kept memory by process, since each worker loads its own cached models."""
     indexes_by_worker: dict[int | None, array[int]] = defaultdict(lambda: array("l"))
-    user_indexes_by_worker: dict[int | None, array[int]] = defaultdict(lambda: array("l"))
+    gpu_indexes_by_worker: dict[int | None, array[int]] = defaultdict(lambda: array("l"))
     for index, test in enumerate(report.tests):
         indexes_by_worker[test.worker].append(index)
+        # A test whose need is unknown may have used a device too.
         if test.memory_need_bytes != 0 or test.memory_left_bytes:
-            user_indexes_by_worker[test.worker].append(index)
+            gpu_indexes_by_worker[test.worker].append(index)
     processes = []
     for worker, indexes in indexes_by_worker.items():
         tests = Sublist(report.tests, indexes)
         leaked_bytes = {leak.test: leak.size_bytes for leak in report.leaks if leak.worker == worker}
         kept = [*_by_counters(tests, leaked_bytes), *_by_readings(tests)]
         kept.sort(key=attrgetter("test.start_ns"))
-        users = Sublist(report.tests, user_indexes_by_worker[worker])
-        if users:
-            processes.append(TestProcess(users, kept))
+        gpu_tests = Sublist(report.tests, gpu_indexes_by_worker[worker])
+        if gpu_tests:
+            processes.append(TestProcess(gpu_tests, kept))
     return processes
 
 
 def may_have_kept(report: Report) -> bool:
-    """Whether any test may have kept memory. If none has, the grouping by process can be saved."""
+    """Whether any test may have kept memory. This quick check lets callers skip `processes_of`."""
     if report.leaks:
         return True
     return any(exceeds(test.memory_left_bytes, MEMORY_NOISE_BYTES) for test in report.tests)
@@ -123,13 +124,16 @@ def _by_counters(tests: Sequence[TestReport], leaked_bytes: Mapping[str, int]) -
 
 
 def _by_readings(tests: Sequence[TestReport]) -> Iterator[KeptByTest]:
-    """The amounts that only the driver shows, such as a server's, capped at what outlasted later tests."""
-    later_levels_bytes: list[int] = []  # the lowest level in any later test, as a list of at most one item
+    """Yields the memory that only the driver saw each test leave behind, such as a server's.
+
+    What was freed during a later test does not count.
+    """
+    lowest_later_bytes: int | None = None
     for test in reversed(tests):
-        if test.memory_left_bytes is not None:
-            start_bytes = lower_bound(test.memory_start_bytes)
-            left_bytes = min([test.memory_left_bytes, *(level - start_bytes for level in later_levels_bytes)])
-            if left_bytes > MEMORY_NOISE_BYTES:
-                yield KeptByTest(test, left_bytes)
-        levels_bytes = known([*later_levels_bytes, test.memory_start_bytes, test.memory_end_bytes])
-        later_levels_bytes = sorted(levels_bytes)[:1]
+        left_bytes = test.memory_left_bytes
+        if left_bytes is not None and lowest_later_bytes is not None:
+            left_bytes = min(left_bytes, lowest_later_bytes - lower_bound(test.memory_start_bytes))
+        if left_bytes is not None and left_bytes > MEMORY_NOISE_BYTES:
+            yield KeptByTest(test, left_bytes)
+        levels_bytes = known([lowest_later_bytes, test.memory_start_bytes, test.memory_end_bytes])
+        lowest_later_bytes = min(levels_bytes, default=None)

@@ -14,6 +14,7 @@ from ci_gpu.export.encode.spans import SCOPE_NAME, Span
 from ci_gpu.model.job import Attributes
 
 _VALUE_FIELDS = {str: "string_value", int: "int_value", bool: "bool_value"}
+# It sets the flag "whether the parent is remote is known", and leaves "the parent is remote" clear.
 _NOT_REMOTE = trace_pb2.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK
 
 
