@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from tests.report.html.browser import chromium
+from tests.report.formats.html.browser import chromium
 
 BUDGET_MS = 200
 CLICKS = {

@@ -38,7 +38,7 @@ from ci_gpu.devices.nvidia.smi import formats
 from ci_gpu.devices.tpu import chips as tpu_chips
 from ci_gpu.model.devices import Process
 from tests.devices.neuron import neuron_host
-from tests.devices.nvidia import jetson_host
+from tests.devices.nvidia.jetson import jetson_host
 from tests.devices.tpu.tpu_host import add_chips
 from tests.support.program import ROOT
 from tests.support.replay import write_tree

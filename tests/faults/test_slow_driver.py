@@ -1,6 +1,6 @@
 """Eight GPUs on a driver whose calls are slow, and some of which lock every GPU of the host.
 
-tests/sampler/test_poller.py has how the time is shared over a longer run.
+tests/sampler/probe/test_poller.py has how the time is shared over a longer run.
 """
 
 import subprocess

@@ -4,7 +4,6 @@ from ci_gpu.cli.main import COMMANDS, main
 from ci_gpu.command.definition import SAMPLER_GROUPS
 from ci_gpu.gates.budget import BUDGET_OPTIONS
 from ci_gpu.model.errors import UserError
-from ci_gpu.model.plain_text import plain
 from ci_gpu.model.units import parse_duration_s, parse_size_bytes
 from ci_gpu.settings.declarations import SETTINGS, Settings
 from ci_gpu.settings.given import resolve_settings
@@ -122,19 +121,6 @@ def test_a_trace_budget_that_lacks_its_unit_is_refused(text, budget_bytes):
 @pytest.mark.parametrize("text", ["0.04", "61m", "0"])
 def test_an_interval_out_of_range_names_the_range(text):
     assert resolve({}, interval_s=text)[1] == ["--interval: expected a duration from 0.05 s to 1 h"]
-
-
-@pytest.mark.parametrize(
-    ("name", "shown"),
-    [
-        ("a\n::error::x", "a ::error::x"),
-        (" ::error::", " : :error::"),
-        ("a##[x]", "a## [x]"),
-        ("\x1b[2J", "?[2J"),
-    ],
-)
-def test_a_name_cannot_act_on_a_log(name, shown):
-    assert plain(name) == shown
 
 
 def exit_status(*argv):

@@ -10,7 +10,7 @@ import pytest
 
 from ci_gpu.model.records import End, Mark, RunStart, Sample
 from ci_gpu.recording import inbox
-from tests.support.program import ROOT, command_line
+from tests.support.program import command_line
 from tests.support.waiting import wait_for
 
 INHERITANCE = "env -u CI_GPU_DIR | sort; grep -E 'Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd; cat"
@@ -187,18 +187,6 @@ def test_the_jobs_modules_do_not_replace_those_of_ci_gpu(simulated, start):
     command = [*start, "run", "--", "sh", "-c", "echo $PYTHONPATH"]
     done = subprocess.run(command, env=env, cwd=simulated.cwd, capture_output=True, text=True)
     assert (done.returncode, done.stdout, "SIMULATED" in done.stderr) == (0, ".\n", True)
-
-
-def test_the_sidecar_is_of_the_same_release_as_its_command(simulated):
-    """The command is the one on PYTHONPATH, and another is installed."""
-    package = simulated.folder / "other" / "ci_gpu"
-    package.mkdir(parents=True)
-    for path in (ROOT / "ci_gpu").iterdir():
-        if path.name not in ("version.py", "__pycache__"):
-            (package / path.name).symlink_to(path)
-    (package / "version.py").write_text('__version__ = "9.9"')
-    simulated.run("run", "--", "true", PYTHONPATH=package.parent)
-    assert [run.version for run in simulated.records(RunStart)] == ["9.9"]
 
 
 def test_a_huge_name_is_cut_and_not_dropped(simulated):

@@ -7,7 +7,7 @@ from ci_gpu.devices.capture import write_capture
 from ci_gpu.devices.capture.scrub import Scrubber
 from ci_gpu.model.errors import UserError
 from tests.devices.neuron.neuron_host import INSTANCE_ID
-from tests.devices.nvidia.jetson_host import SERIAL
+from tests.devices.nvidia.jetson.jetson_host import SERIAL
 from tests.devices.stand_ins import layouts
 from tests.devices.stand_ins.layouts import CARDS
 from tests.devices.test_end_to_end import expected, listed

@@ -10,7 +10,7 @@ from ci_gpu.devices.amd.rocm_tool import SHOW_METRICS
 from ci_gpu.devices.common.scope import narrow
 from ci_gpu.model.devices import Process
 from tests.devices.neuron import neuron_host
-from tests.devices.nvidia import jetson_host
+from tests.devices.nvidia.jetson import jetson_host
 from tests.devices.stand_ins import layouts, libraries, trees
 from tests.devices.stand_ins.layouts import CARDS, HELD_MIB, MIB
 from tests.devices.tpu import tpu_host

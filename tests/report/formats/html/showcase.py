@@ -1,4 +1,7 @@
-"""Takes the docs' screenshot, of a made-up job: python -m tests.report.html.showcase docs/report.png"""
+"""Takes the docs' screenshot, of a made-up job.
+
+python -m tests.report.formats.html.showcase docs/report.png
+"""
 
 import random
 import sys
@@ -8,7 +11,7 @@ from pathlib import Path
 from ci_gpu.model.job import Job
 from ci_gpu.model.records import Counters, Failure
 from ci_gpu.model.units import GIB, MIB
-from tests.report.html.browser import chromium, write_page
+from tests.report.formats.html.browser import chromium, write_page
 from tests.support.recordings import Recording, holder, on
 
 DEVICES, SECONDS, BUILD_S = 8, 300, 100

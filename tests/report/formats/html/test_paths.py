@@ -9,9 +9,9 @@ from ci_gpu.model.records import Gap
 from ci_gpu.model.units import GIB, MIB, NS_PER_S, format_size
 from ci_gpu.report.formats import html
 from ci_gpu.report.types import ChangeReport, ChangesReport
-from tests.report.html.browser import at, chart, current_address, expect_drawn, hover, rows
-from tests.report.html.showcase import VICTIM, showcase
-from tests.report.html.test_data import allocator
+from tests.report.formats.html.browser import at, chart, current_address, expect_drawn, hover, rows
+from tests.report.formats.html.showcase import VICTIM, showcase
+from tests.report.formats.html.test_data import allocator
 from tests.support.recordings import Recording, holder, on, rendered, summarize
 
 

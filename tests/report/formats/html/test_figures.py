@@ -12,7 +12,7 @@ from ci_gpu.report.formats import html, json_report
 from ci_gpu.report.formats.json_writer import json_fields
 from ci_gpu.report.types import TEST_FIGURES
 from ci_gpu.report.unknown_owners import strip_test
-from tests.report.html.browser import rows
+from tests.report.formats.html.browser import rows
 from tests.support.recordings import Recording, on, rendered, summarize
 
 # Each figure gets a number of its own, so that one cannot pass for another.

@@ -49,7 +49,7 @@ def test_without_its_own_endpoint_no_credential_is_sent(job, receiver, command):
     assert {request.headers.get("x-agent") for request in receiver.requests} == {"theirs"}
     assert SECRET not in str([request.headers for request in receiver.requests])
     assert not (job.folder / "asked").exists()
-    if command != "run":  # tests/cli/test_no_effect.py has what the samplers say
+    if command != "run":  # tests/command/test_no_effect.py has what the samplers say
         said = " ".join((done.stdout + done.stderr).split())
         assert "CI_GPU_HEADERS is not used" in said
         assert "CI_GPU_TOKEN_COMMAND is not used" in said

@@ -11,7 +11,7 @@ from ci_gpu.model.records import Counters, Sample
 from ci_gpu.sampler.supervisor.quarantine import Backoff
 from ci_gpu.sampler.supervisor.snapshot import SnapshotReader
 from ci_gpu.settings.declarations import Settings
-from tests.devices.nvidia.jetson_host import (
+from tests.devices.nvidia.jetson.jetson_host import (
     AGX_ORIN,
     AGX_XAVIER,
     HWMON,

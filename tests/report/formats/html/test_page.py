@@ -5,9 +5,9 @@ from playwright.sync_api import expect
 
 from ci_gpu.model.job import Job
 from ci_gpu.model.records import Note
-from tests.report.html import browser as helpers
-from tests.report.html.browser import AXIS_PX, rows
-from tests.report.html.showcase import VICTIM, showcase
+from tests.report.formats.html import browser as helpers
+from tests.report.formats.html.browser import AXIS_PX, rows
+from tests.report.formats.html.showcase import VICTIM, showcase
 from tests.support.recordings import Recording, gpu
 from tests.support.waiting import wait_for
 

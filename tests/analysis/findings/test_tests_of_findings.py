@@ -4,7 +4,7 @@ import pytest
 
 from ci_gpu.analysis.build_report import build_report
 from ci_gpu.settings.declarations import Settings
-from tests.analysis.test_findings import AT_QUOTA, FULL_HOST, LOADING, in_turn
+from tests.analysis.findings.test_findings import AT_QUOTA, FULL_HOST, LOADING, in_turn
 from tests.support.recordings import Recording, on
 
 ODD_ID = 'test_say["a b"]'  # no sentence has this id as it is

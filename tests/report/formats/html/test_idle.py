@@ -5,7 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from ci_gpu.model.units import MIB
-from tests.report.html.browser import at, chart, expect_drawn, hover, rows
+from tests.report.formats.html.browser import at, chart, expect_drawn, hover, rows
 from tests.support.recordings import Recording, on
 
 COMPILING = on("cicc", 15)

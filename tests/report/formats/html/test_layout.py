@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.report.html.browser import at, rows, write_page
+from tests.report.formats.html.browser import at, rows, write_page
 from tests.support.recordings import Recording, holder, on
 
 PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}

@@ -4,7 +4,7 @@ import pytest
 
 from ci_gpu.cli.main import main
 from ci_gpu.model.units import GIB
-from tests.analysis.test_findings import FULL_HOST, hosted
+from tests.analysis.findings.test_findings import FULL_HOST, hosted
 
 
 def record(tmp_path, host, *, is_lower_bound):

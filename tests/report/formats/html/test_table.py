@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from ci_gpu.baseline.add import Candidate, add
 from ci_gpu.baseline.storage.file import edit_baseline
-from tests.report.html.browser import chart, current_address, rows, write_page
+from tests.report.formats.html.browser import chart, current_address, rows, write_page
 from tests.support.recordings import JOB, Recording, holder, summarize
 
 TEST_COUNT = 140

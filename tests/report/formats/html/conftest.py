@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 from playwright.sync_api import expect
 
-from tests.report.html.browser import Windows, chromium, write_page
+from tests.report.formats.html.browser import Windows, chromium, write_page
 from tests.support.waiting import TIMEOUT_S
 
 expect.set_options(timeout=TIMEOUT_S * 500)
