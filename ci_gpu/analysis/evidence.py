@@ -7,10 +7,11 @@ from ci_gpu.analysis.figures import lower_bound
 from ci_gpu.analysis.observations import DeviceObservations, Observations
 from ci_gpu.model.devices import Process
 from ci_gpu.model.meters import known
+from ci_gpu.model.phrasing import count, listing, quoted
 from ci_gpu.model.records import Fault
 from ci_gpu.model.units import format_size
 from ci_gpu.report.coverage import is_known
-from ci_gpu.report.names import count, describe_process, device_labels, listing, quoted
+from ci_gpu.report.names import describe_process, device_labels
 from ci_gpu.report.types import DeviceReport, MemoryUse, Report, Stretch, TestReport
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.settings.thresholds import HEADROOM_SHARE, MEMORY_NOISE_BYTES, idle_use_bytes

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Hashable, Iterable
 
+from ci_gpu.model.phrasing import count
 from ci_gpu.report.coverage import is_memory_known
-from ci_gpu.report.names import count
 from ci_gpu.report.types import JobReport, Report
 from ci_gpu.report.unknown_owners import may_show_a_neighbour
 

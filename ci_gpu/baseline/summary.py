@@ -9,7 +9,7 @@ from ci_gpu.baseline.comparing.omissions import describe_skipped, first_and_othe
 from ci_gpu.baseline.comparing.on_main import tests_on_main
 from ci_gpu.baseline.skipped import SIZING_ADVICE, SKIPPED
 from ci_gpu.model.errors import UserError
-from ci_gpu.report.names import listing, quoted
+from ci_gpu.model.phrasing import listing, quoted
 from ci_gpu.report.types import ChangeReport, ChangesReport, Finding, Report
 from ci_gpu.settings.declarations import Settings
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ci_gpu.fleet.rank import total
-from ci_gpu.report.names import word
+from ci_gpu.model.phrasing import word
 from ci_gpu.report.types import Report, Verdict
 
 

@@ -10,9 +10,9 @@ from ci_gpu.fleet.causes import by_cause, describe_cause, has_failed
 from ci_gpu.fleet.collect import CollectedReports
 from ci_gpu.fleet.rank import JobRow, total, worst_first
 from ci_gpu.fleet.rank_view import amount, job_table, labelled, repeats_left_out, row_json, total_json
+from ci_gpu.model.phrasing import count, listing, quoted, shorten
 from ci_gpu.report.blocks import Block, Item, Lines, Listing, Name, Section, Text
 from ci_gpu.report.formats.json_writer import to_json
-from ci_gpu.report.names import count, listing, quoted, shorten
 from ci_gpu.report.sections import changes as changes_wording
 from ci_gpu.report.sections.amounts import shown_of
 from ci_gpu.report.types import ChangesReport, Report

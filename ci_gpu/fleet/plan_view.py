@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from ci_gpu.baseline.comparing.comparison import shown_name
 from ci_gpu.inprocess.groups import FORMAT, KIND, REST
+from ci_gpu.model.phrasing import count, quoted
 from ci_gpu.model.units import format_duration, format_size
 from ci_gpu.packing.plan.groups import Group, Plan
 from ci_gpu.packing.plan.sizes import NO_GPU, Reason
 from ci_gpu.report.blocks import Block, Cell, Name, Section, Table, Text
-from ci_gpu.report.names import count, quoted
 
 _REASONS: dict[Reason, str] = {
     "too_large": "held more memory than any of the GPU sizes has",

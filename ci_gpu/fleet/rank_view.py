@@ -8,9 +8,9 @@ from ci_gpu.baseline.comparing.comparison import shown_name
 from ci_gpu.fleet.causes import CauseRow, describe_cause
 from ci_gpu.fleet.collect import CollectedReports
 from ci_gpu.fleet.rank import HostRow, JobRow, WeekRow, has_costs
+from ci_gpu.model.phrasing import count, word
 from ci_gpu.report.blocks import Block, Cell, Name, Section, Table, Text
 from ci_gpu.report.formats.csv_report import spreadsheet_text
-from ci_gpu.report.names import count, word
 from ci_gpu.report.sections.amounts import UNKNOWN, known_columns, shown_of, size
 from ci_gpu.report.types import IdleCause
 

@@ -10,9 +10,10 @@ from ci_gpu.baseline.summary import BaselineComparison, with_skipped_tests
 from ci_gpu.gates.answer import Objection, no, sizes_apart, unknown
 from ci_gpu.gates.budget import Budget
 from ci_gpu.gates.growth import growth_objections
+from ci_gpu.model.phrasing import quoted, word
 from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report.coverage import DataKind, shortfalls
-from ci_gpu.report.names import device_labels, quoted, word
+from ci_gpu.report.names import device_labels
 from ci_gpu.report.ranks import on_rank
 from ci_gpu.report.types import Report, TestReport
 from ci_gpu.settings.declarations import Settings

@@ -8,7 +8,8 @@ from ci_gpu.devices.vendors import VENDORS_BY_NAME
 from ci_gpu.gates.answer import Objection, Result, no, sizes_apart, unknown
 from ci_gpu.model.devices import Device, Process
 from ci_gpu.model.metrics import Reading
-from ci_gpu.report.names import describe_process, listing
+from ci_gpu.model.phrasing import listing
+from ci_gpu.report.names import describe_process
 from ci_gpu.sampler.supervisor.snapshot import DeviceState, Snapshot
 from ci_gpu.settings.thresholds import idle_use_bytes
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ci_gpu.baseline.comparing.change import PLAIN_NOISE, Change, Metric
 from ci_gpu.baseline.comparing.comparison import Comparison
 from ci_gpu.gates.answer import Objection, no, unknown
+from ci_gpu.model.phrasing import count, quoted
 from ci_gpu.model.units import format_duration, format_size, parse_duration_s, parse_number, parse_size_bytes
-from ci_gpu.report.names import count, quoted
 from ci_gpu.report.ranks import on_rank
 
 _BRIEF_S = 1  # a phase or test that is shorter may fall between two samples

@@ -17,8 +17,8 @@ from ci_gpu.gates.conditions import (
     with_caveats,
 )
 from ci_gpu.model.devices import Device
+from ci_gpu.model.phrasing import count, listing
 from ci_gpu.model.units import format_size
-from ci_gpu.report.names import count, listing
 from ci_gpu.sampler.supervisor.snapshot import DeviceState, Snapshot
 
 DEFAULT_BALANCE = 0.8

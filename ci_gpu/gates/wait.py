@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from ci_gpu.gates.answer import GateAnswer, Result, decide
 from ci_gpu.gates.conditions import Conditions, objections_by_uuid, unlisted_objections, with_caveats
+from ci_gpu.model.phrasing import count
 from ci_gpu.model.units import format_duration, format_size
-from ci_gpu.report.names import count
 from ci_gpu.sampler.supervisor.snapshot import Snapshot, SnapshotReader
 from ci_gpu.settings import timeouts
 

@@ -1,7 +1,7 @@
 """Blocks: what a page says, apart from how it looks. The terminal, Markdown and HTML each draw all of them.
 
 A job's report and the views across jobs are both made of blocks. All text is plain. In a sentence, names from
-a job or a driver are in quotes (`names.quoted`), so that a format can style them and keep them whole.
+a job or a driver are in quotes (`phrasing.quoted`), so that a format can style them and keep them whole.
 """
 
 from collections.abc import Mapping, Sequence

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from ci_gpu.model.phrasing import listing
 from ci_gpu.model.units import format_duration_ns
-from ci_gpu.report.names import listing
 from ci_gpu.report.types import IdlePeriod
 
 # The word "unknown" is kept for what was not measured. Idle time without a clear cause was measured.

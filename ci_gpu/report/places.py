@@ -3,8 +3,8 @@
 import os
 import re
 
+from ci_gpu.model.phrasing import listing, quoted, shorten
 from ci_gpu.model.stacks import Frame, Stack, StackGroup
-from ci_gpu.report.names import listing, quoted, shorten
 
 _PACKAGE = re.compile(r"/(site|dist)-packages/")
 # The standard library, frozen modules, the scripts that pip installs, and ci-gpu itself.

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from ci_gpu.analysis.evidence import Evidence, Statement, moment, uuids_of
+from ci_gpu.model.phrasing import count, listing, quoted, word
 from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report.coverage import is_known, known_share
-from ci_gpu.report.names import count, listing, quoted, word
 from ci_gpu.report.types import DeviceReport, Stretch
 
 _THROTTLED_SHARE = 0.1  # the least share of busy time to report; less is lost in the noise of timings

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from ci_gpu.analysis.evidence import Evidence, Statement, moment, shows_use, uuids_of
 from ci_gpu.analysis.figures import exceeds, lower_bound
 from ci_gpu.analysis.observations import Bottleneck
+from ci_gpu.model.phrasing import cores, count
 from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
-from ci_gpu.report.names import cores, count
 from ci_gpu.settings.thresholds import HOST_NEAR_OOM_FREE_SHARE
 
 # A bottleneck is reported if it lasts for this share of the job, and for the minimum time of its kind.

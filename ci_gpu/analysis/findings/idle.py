@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from ci_gpu.analysis.evidence import Evidence, Statement, shows_use, uuids_of
 from ci_gpu.model.meters import known
+from ci_gpu.model.phrasing import cores, quoted
 from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
 from ci_gpu.report.costs import cost_of
 from ci_gpu.report.coverage import is_known
-from ci_gpu.report.names import cores, quoted
 from ci_gpu.report.types import DeviceReport, IdleStretch, PhaseReport, Report, Stretch
 from ci_gpu.settings.prices import Prices
 

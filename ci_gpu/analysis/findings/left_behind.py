@@ -18,8 +18,8 @@ from ci_gpu.analysis.findings.memory import fullest_first, held_by, nearly_full,
 from ci_gpu.analysis.observations import FailureReport
 from ci_gpu.analysis.running_tests import running_by_time
 from ci_gpu.model.meters import known
+from ci_gpu.model.phrasing import count, quoted
 from ci_gpu.model.units import format_size
-from ci_gpu.report.names import count, quoted
 from ci_gpu.report.types import Stretch, TestReport
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from ci_gpu.analysis.evidence import Evidence, Statement, shows_use, uuids_of, was_read_enough
 from ci_gpu.analysis.figures import exceeds
 from ci_gpu.model.meters import known
+from ci_gpu.model.phrasing import count, listing, quoted, word
 from ci_gpu.report.coverage import is_known, ran_whole
-from ci_gpu.report.names import count, listing, quoted, word
 from ci_gpu.report.types import DeviceReport, OutsideDevice, TestReport
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, MOST_CONTEXT_BYTES, idle_use_bytes
 

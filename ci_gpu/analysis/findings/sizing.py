@@ -15,9 +15,9 @@ from ci_gpu.analysis.findings.memory import live_peak, read_peak
 from ci_gpu.analysis.findings.workers import enough_for_all_bytes, workers_by_device
 from ci_gpu.model.cards import NVIDIA_SIZES, Size
 from ci_gpu.model.meters import known
+from ci_gpu.model.phrasing import count, quoted
 from ci_gpu.model.units import format_size
 from ci_gpu.report.coverage import is_memory_known, ran_whole
-from ci_gpu.report.names import count, quoted
 from ci_gpu.report.types import DeviceReport, Stretch, TestReport
 from ci_gpu.settings.thresholds import (
     HEADROOM_SHARE,

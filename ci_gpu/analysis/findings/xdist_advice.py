@@ -12,9 +12,9 @@ from ci_gpu.analysis.findings.sizing import (
     unmeasured_remark,
 )
 from ci_gpu.analysis.findings.workers import enough_for_one_bytes, workers_by_device
+from ci_gpu.model.phrasing import count
 from ci_gpu.model.units import format_size
 from ci_gpu.report.coverage import is_known, ran_whole
-from ci_gpu.report.names import count
 from ci_gpu.report.types import DeviceReport, TestReport
 from ci_gpu.settings.thresholds import HEADROOM_SHARE, MAX_XDIST_WORKERS, is_exclusive
 

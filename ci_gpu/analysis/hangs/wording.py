@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from ci_gpu.model.phrasing import listing, quoted, word
 from ci_gpu.model.stacks import StackGroup
 from ci_gpu.model.units import format_duration_ns, format_size
-from ci_gpu.report.names import listing, quoted, word
 from ci_gpu.report.places import WHY_NO_STACK, collective_in, is_own, name_processes, name_ranks, place_of
 from ci_gpu.report.types import Report, Stall
 

@@ -7,8 +7,8 @@ from ci_gpu.analysis.verdict.failed_run import FailedRun, distinct, ranks_of, su
 from ci_gpu.inprocess.endings import CRASH_SIGNALS
 from ci_gpu.inprocess.symptoms import from_exit_status
 from ci_gpu.model.meters import known
+from ci_gpu.model.phrasing import count, quoted
 from ci_gpu.model.records import Failure
-from ci_gpu.report.names import count, quoted
 from ci_gpu.report.types import TestReport, Verdict
 
 _KERNEL_FAULTS = {"device_assert": "a device-side assertion", "illegal_access": "an illegal access to memory"}

@@ -8,8 +8,8 @@ from ci_gpu.analysis.observations import FailureReport
 from ci_gpu.analysis.verdict.failed_run import FailedRun, ranks_of, subject_of, time_of
 from ci_gpu.model.devices import cuda_version_of, format_cuda_version
 from ci_gpu.model.meters import known
+from ci_gpu.model.phrasing import count, listing, quoted
 from ci_gpu.model.units import format_size
-from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.types import DeviceReport, Verdict
 from ci_gpu.settings.thresholds import is_exclusive
 

@@ -9,8 +9,8 @@ from ci_gpu.analysis.verdict.first_cause import first_cause
 from ci_gpu.analysis.verdict.lasting_errors import JobFailure, lasting_errors
 from ci_gpu.inprocess.symptoms import SYMPTOMS
 from ci_gpu.model.meters import known
+from ci_gpu.model.phrasing import count, listing, quoted
 from ci_gpu.model.records import Failure
-from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.outcomes import lasting_failures
 from ci_gpu.report.types import RunReport, Stretch, TestReport
 

@@ -7,9 +7,9 @@ from ci_gpu.analysis.evidence import in_tests, moment, shows_use
 from ci_gpu.analysis.verdict.failed_run import FailedRun, distinct, ranks_of, time_of
 from ci_gpu.analysis.verdict.first_cause import lacks_memory
 from ci_gpu.model.meters import known
+from ci_gpu.model.phrasing import quoted
 from ci_gpu.model.records import Fault
 from ci_gpu.model.units import NS_PER_S, format_duration_ns
-from ci_gpu.report.names import quoted
 from ci_gpu.report.types import TestReport, Verdict
 
 # How late a fault may be noticed. The driver's events arrive at once, but health is only polled.

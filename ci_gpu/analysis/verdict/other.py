@@ -4,8 +4,8 @@ from ci_gpu.analysis.evidence import usable_bytes
 from ci_gpu.analysis.verdict.failed_run import FailedRun, distinct, ranks_of, subject_of, time_of
 from ci_gpu.analysis.verdict.unlinked_errors import unlinked_errors
 from ci_gpu.inprocess.symptoms import SYMPTOMS
+from ci_gpu.model.phrasing import count, listing, quoted
 from ci_gpu.model.units import NS_PER_S, format_duration_ns, format_size
-from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.types import DeviceReport, Stretch, Verdict
 
 # What a test or process ended on, for the first causes that have no verdict of their own.

@@ -9,9 +9,9 @@ from ci_gpu.analysis.verdict.failed_run import FailedRun, distinct, ranks_of, su
 from ci_gpu.analysis.verdict.first_cause import device_bytes, lacks_memory
 from ci_gpu.model.devices import Process
 from ci_gpu.model.meters import known
+from ci_gpu.model.phrasing import count, listing, quoted
 from ci_gpu.model.records import Counters, Failure
 from ci_gpu.model.units import format_size
-from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.types import Verdict
 from ci_gpu.settings.thresholds import MEMORY_NOISE_BYTES, MOST_CONTEXT_BYTES, MOST_USUAL_OUTSIDE_BYTES
 

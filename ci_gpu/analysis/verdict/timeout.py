@@ -9,8 +9,8 @@ from ci_gpu.analysis.interruptions import has_timed_out, interruption_ns, is_at_
 from ci_gpu.analysis.replay.progress import SessionProgress, TimedOutTest
 from ci_gpu.analysis.verdict.failed_run import FailedRun
 from ci_gpu.analysis.verdict.timeout_wording import describe_limit
+from ci_gpu.model.phrasing import count, listing, quoted
 from ci_gpu.model.units import NS_PER_S, format_duration_ns
-from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.types import IdleStretch, Stretch, TestReport, Verdict
 
 if TYPE_CHECKING:

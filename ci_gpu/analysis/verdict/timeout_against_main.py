@@ -16,8 +16,8 @@ from ci_gpu.baseline.storage.file import read_baseline
 from ci_gpu.inprocess.ids import stable_key
 from ci_gpu.model.errors import UserError
 from ci_gpu.model.meters import known
+from ci_gpu.model.phrasing import count, listing, quoted
 from ci_gpu.model.units import NS_PER_S, format_duration
-from ci_gpu.report.names import count, listing, quoted
 
 _RECENT_BUILDS = 3
 _LEAST_TIMED_S = 0.05  # the ratio of shorter times is noise

@@ -23,8 +23,8 @@ from ci_gpu.baseline.history import Shard, WholeRun, added_up, builds, recent_gp
 from ci_gpu.baseline.many_tests import are_many
 from ci_gpu.baseline.skipped import SkippedTests, skipped_gpu_tests
 from ci_gpu.inprocess.constants import IMPORTS
+from ci_gpu.model.phrasing import count
 from ci_gpu.report.compression import CompressedList, sorted_and_compressed
-from ci_gpu.report.names import count
 
 _RECENT_RUNS = 3  # At least one of this many latest runs is assumed to have all its shards.
 

@@ -9,9 +9,9 @@ from ci_gpu.baseline.comparing.side import Side
 from ci_gpu.baseline.history import Shard, builds, has_indistinguishable_jobs
 from ci_gpu.baseline.identity import device_kind, device_names, job_key, run_ids
 from ci_gpu.baseline.storage.file import Baseline
+from ci_gpu.model.phrasing import count, listing, quoted
 from ci_gpu.model.units import format_size
 from ci_gpu.report.coverage import is_memory_known, known_share
-from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.types import DeviceReport, Report
 
 _BUILDS_CHECKED_FOR_AMBIGUITY = 3

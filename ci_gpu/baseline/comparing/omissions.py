@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ci_gpu.baseline.comparing.change import Change
 from ci_gpu.baseline.figures import Figures
-from ci_gpu.report.names import count, quoted
+from ci_gpu.model.phrasing import count, quoted
 
 
 class TestCount(NamedTuple):

@@ -10,7 +10,7 @@ from ci_gpu.baseline.summary import BaselineComparison, against_file
 from ci_gpu.ci.identity import is_default_branch
 from ci_gpu.ci.integration.options import is_on
 from ci_gpu.command.invocation import Invocation
-from ci_gpu.report.names import count
+from ci_gpu.model.phrasing import count
 from ci_gpu.report.types import Report
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from ci_gpu.gates.answer import Objection, Result, decide, in_one_line, unknown
 from ci_gpu.gates.budget import BUDGET_OPTIONS, Budget
 from ci_gpu.gates.check import NEEDS_A_BASELINE, WITHIN_BUDGET, check
 from ci_gpu.model.errors import UserError
+from ci_gpu.model.phrasing import quoted
 from ci_gpu.report.formats.markdown_text import sentence
-from ci_gpu.report.names import quoted
 from ci_gpu.report.types import Report
 
 if TYPE_CHECKING:

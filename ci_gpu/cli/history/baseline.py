@@ -7,7 +7,7 @@ from ci_gpu.baseline.storage.file import edit_baseline
 from ci_gpu.command.definition import command
 from ci_gpu.command.invocation import Invocation
 from ci_gpu.fleet.collect import each_report
-from ci_gpu.report.names import count
+from ci_gpu.model.phrasing import count
 from ci_gpu.system.messages import say
 
 

@@ -12,10 +12,10 @@ from ci_gpu.fleet.plan_view import plan_blocks, plan_json
 from ci_gpu.inprocess.groups import REST
 from ci_gpu.model.cards import NVIDIA_SIZES, Size
 from ci_gpu.model.errors import UserError
+from ci_gpu.model.phrasing import listing, quoted
 from ci_gpu.model.plain_text import json_text
 from ci_gpu.packing.plan.groups import make_plan
 from ci_gpu.packing.plan.sizes import NO_GPU
-from ci_gpu.report.names import listing, quoted
 from ci_gpu.system.messages import say
 
 _MAX_SHARDS = 1000

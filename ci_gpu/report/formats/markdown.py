@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TextIO
 
+from ci_gpu.model.phrasing import SHORT_NAME_CHARACTERS, WHOLE_NAME_CHARACTERS
 from ci_gpu.model.plain_text import plain
 from ci_gpu.model.units import KIB
 from ci_gpu.report.blocks import (
@@ -26,7 +27,6 @@ from ci_gpu.report.blocks import (
 from ci_gpu.report.formats.markdown_text import code, escape, sentence, table
 from ci_gpu.report.formats.style import Style
 from ci_gpu.report.formats.text_timelines import timeline_lines
-from ci_gpu.report.names import SHORT_NAME_CHARACTERS, WHOLE_NAME_CHARACTERS
 from ci_gpu.report.sections.all_sections import summary_sections
 from ci_gpu.report.types import Report
 

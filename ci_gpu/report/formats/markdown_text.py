@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from ci_gpu.model.phrasing import WHOLE_NAME_CHARACTERS, shorten, split_at_names
 from ci_gpu.model.plain_text import plain
-from ci_gpu.report.names import WHOLE_NAME_CHARACTERS, shorten, split_at_names
 
 _SPECIAL_CHARACTER = re.compile(
     r"""

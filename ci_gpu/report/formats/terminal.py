@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import TextIO
 
+from ci_gpu.model.phrasing import listing
 from ci_gpu.report.blocks import Block, Room, Section, Text
 from ci_gpu.report.formats.style import Style, style_for
 from ci_gpu.report.formats.text_blocks import as_text
-from ci_gpu.report.names import listing
 from ci_gpu.report.sections.all_sections import summary_sections
 from ci_gpu.report.sections.headline import has_problem
 from ci_gpu.report.types import Report

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
+from ci_gpu.model.phrasing import whole
 from ci_gpu.model.plain_text import plain
 from ci_gpu.report.blocks import Block, Bullets, Lines, Listing, Notices, Section, Table, Text, Timelines
 from ci_gpu.report.formats.style import BOLD, CYAN, DIM, RED, YELLOW, Style
 from ci_gpu.report.formats.text_layout import table_lines, wrapped
 from ci_gpu.report.formats.text_timelines import timeline_lines
-from ci_gpu.report.names import whole
 
 _INDENT = "  "
 _USUAL_WIDTH = 120  # for the tables of a page whose paragraphs are not wrapped

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from unicodedata import east_asian_width
 
+from ci_gpu.model.phrasing import QUOTED_NAME, whole
 from ci_gpu.model.plain_text import plain
 from ci_gpu.report.blocks import Cell, Name, Table
-from ci_gpu.report.names import QUOTED_NAME, whole
 
 _WORD = re.compile(
     rf"""(?:

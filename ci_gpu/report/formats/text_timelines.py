@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from ci_gpu.model.phrasing import shorten
 from ci_gpu.report.blocks import Timelines
 from ci_gpu.report.formats.sparkline import ASCII, UNICODE, Sparklines
 from ci_gpu.report.formats.style import BOLD, CYAN, DIM, GREEN, Style
-from ci_gpu.report.names import device_labels, shorten
+from ci_gpu.report.names import device_labels
 from ci_gpu.report.sections import devices
 from ci_gpu.report.sections.amounts import UNKNOWN, percent
 from ci_gpu.report.types import DeviceReport, Report

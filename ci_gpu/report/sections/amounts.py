@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from ci_gpu.model.phrasing import cores
 from ci_gpu.model.units import format_size
 from ci_gpu.report.blocks import Cell
-from ci_gpu.report.names import cores
 
 UNKNOWN = "unknown"
 _LEAST_KNOWN_SHARE = 0.2  # a column with a smaller share of known figures is not worth its width

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from ci_gpu.model.phrasing import count, listing, quoted
 from ci_gpu.model.units import NS_PER_S, format_duration_ns
 from ci_gpu.report.blocks import Room, Section, Subject, Text
-from ci_gpu.report.names import count, device_labels, listing, quoted
+from ci_gpu.report.names import device_labels
 from ci_gpu.report.types import Report, Stretch, TestReport
 from ci_gpu.settings.thresholds import idle_use_bytes
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from ci_gpu.model.phrasing import count, listing, quoted
 from ci_gpu.model.units import format_duration, format_size
 from ci_gpu.report.blocks import Block, Bullets, Room, Section, Subject, Text
-from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.ranks import on_rank
 from ci_gpu.report.reserved_names import KEPT_BY_JOB
 from ci_gpu.report.types import ChangeReport, ChangesReport, Report

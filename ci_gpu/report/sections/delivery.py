@@ -1,7 +1,7 @@
 """The section on the export."""
 
+from ci_gpu.model.phrasing import count, quoted
 from ci_gpu.report.blocks import Room, Section, Text
-from ci_gpu.report.names import count, quoted
 from ci_gpu.report.types import Report
 
 

@@ -2,9 +2,10 @@
 
 from ci_gpu.model.meters import MetricStats
 from ci_gpu.model.metrics import GAUGES, Metric
+from ci_gpu.model.phrasing import quoted, shorten, word
 from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report.blocks import Block, Bullets, Cell, Room, Section, Subject, Table, Text, Timelines
-from ci_gpu.report.names import device_labels, quoted, shorten, word
+from ci_gpu.report.names import device_labels
 from ci_gpu.report.sections.amounts import amount, percent, shown_of, size
 from ci_gpu.report.types import DeviceReport, Report
 

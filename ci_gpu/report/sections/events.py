@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from heapq import nlargest
 
+from ci_gpu.model.phrasing import listing, quoted, shorten, word
 from ci_gpu.model.records import Fault, GapReason
 from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report.blocks import Bullets, Lines, Room, Section, Subject, Text, Weight
-from ci_gpu.report.names import device_labels, listing, quoted, shorten, word
+from ci_gpu.report.names import device_labels
 from ci_gpu.report.sections.amounts import shown_of
 from ci_gpu.report.types import GapReport, Report, Stretch
 

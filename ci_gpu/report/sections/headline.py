@@ -1,8 +1,8 @@
 """Summarizes the whole job: its headline, and whether anything is wrong."""
 
+from ci_gpu.model.phrasing import count, listing, quoted
 from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report.blocks import Room, Section, Text
-from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.sections.amounts import percent, size
 from ci_gpu.report.sections.changes import has_growth
 from ci_gpu.report.types import Report

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from ci_gpu.model.phrasing import cores, count, quoted
 from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report.blocks import Bullets, Room, Section, Text
-from ci_gpu.report.names import cores, count, quoted
 from ci_gpu.report.sections.amounts import UNKNOWN, rate, size
 from ci_gpu.report.types import HostReport, PhaseReport, Report, TestReport
 

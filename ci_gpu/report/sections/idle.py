@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
+from ci_gpu.model.phrasing import word
 from ci_gpu.model.units import NS_PER_S, format_duration_ns
 from ci_gpu.report.blocks import Block, Cell, Name, Room, Section, Subject, Table, Text
 from ci_gpu.report.idle_names import CAUSE_NAMES, idle_devices, other_devices
-from ci_gpu.report.names import device_labels, word
+from ci_gpu.report.names import device_labels
 from ci_gpu.report.types import IdlePeriod, Report, Stretch
 
 # Periods of all GPUs and periods of some each have rows of their own, so that neither hides the other.

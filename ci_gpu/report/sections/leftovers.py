@@ -1,8 +1,9 @@
 """The section on the processes that --kill-leftovers ended."""
 
 from ci_gpu.model.devices import Process
+from ci_gpu.model.phrasing import listing
 from ci_gpu.report.blocks import Room, Section, Text
-from ci_gpu.report.names import describe_process, listing
+from ci_gpu.report.names import describe_process
 from ci_gpu.report.types import Report
 
 _MOST_NAMED = 8

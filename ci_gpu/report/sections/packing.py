@@ -1,8 +1,8 @@
 """The summary's section on packing: the time that it saved, and the tests that did not fit."""
 
+from ci_gpu.model.phrasing import count, listing, quoted
 from ci_gpu.model.units import format_duration_ns, format_size
 from ci_gpu.report.blocks import Room, Section, Subject, Text
-from ci_gpu.report.names import count, listing, quoted
 from ci_gpu.report.types import PackingReport, Report
 
 _MAX_NAMED_TESTS = 8

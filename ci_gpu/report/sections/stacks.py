@@ -1,8 +1,8 @@
 """The section on where the job's processes were when it stood still."""
 
+from ci_gpu.model.phrasing import count, listing, shorten, word
 from ci_gpu.model.stacks import Frame, Stack, StackGroup
 from ci_gpu.report.blocks import Block, Lines, Room, Section, Text
-from ci_gpu.report.names import count, listing, shorten, word
 from ci_gpu.report.places import WHY_NO_STACK, is_own, name_processes, own_depth
 from ci_gpu.report.types import Report
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from operator import attrgetter
 
+from ci_gpu.model.phrasing import count
 from ci_gpu.model.units import NS_PER_S, format_duration_ns
 from ci_gpu.report.blocks import Room, Section, Subject, Text
-from ci_gpu.report.names import count
 from ci_gpu.report.types import Report, StartUp, Stretch
 
 _LEAST_SHOWN_NS = NS_PER_S

@@ -5,9 +5,9 @@ from heapq import nlargest
 from itertools import chain
 from operator import itemgetter
 
+from ci_gpu.model.phrasing import count, quoted, word
 from ci_gpu.model.units import GIB, format_duration_ns
 from ci_gpu.report.blocks import Block, Cell, Name, Room, Section, Subject, Table, Text
-from ci_gpu.report.names import count, quoted, word
 from ci_gpu.report.ranks import distinct_test_count, rank_ranges
 from ci_gpu.report.sections import host
 from ci_gpu.report.sections.amounts import UNKNOWN, known_columns, shown_of, size

@@ -7,9 +7,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from ci_gpu.analysis.build_report import build_report
+from ci_gpu.model.phrasing import quoted, split_at_names
 from ci_gpu.report.blocks import Bullets, Text
 from ci_gpu.report.formats import html, json_report, markdown, terminal
-from ci_gpu.report.names import quoted, split_at_names
 from ci_gpu.settings.declarations import Settings
 from tests.support.recordings import Recording, holder, rendered
 

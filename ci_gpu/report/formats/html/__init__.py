@@ -15,6 +15,7 @@ from typing import TextIO
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from ci_gpu.model import phrasing
 from ci_gpu.model.plain_text import plain
 from ci_gpu.model.units import format_duration_ns
 from ci_gpu.report import names, ranks
@@ -56,7 +57,7 @@ def write(report: Report, stream: TextIO) -> None:
     page = _render_page(
         "page.html",
         _SCRIPTS,
-        title=names.shorten(report.job.name or "GPU report"),
+        title=phrasing.shorten(report.job.name or "GPU report"),
         report=report,
         sections=sections_of(report, _ROOM),
         labels=names.device_labels(report),
@@ -100,9 +101,9 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(duration=format_duration_ns, shorten=names.shorten, plain=plain, kind=_kind)
+    environment.filters.update(duration=format_duration_ns, shorten=phrasing.shorten, plain=plain, kind=_kind)
     # In a template, `say.tests.heaviest` is `ci_gpu.report.sections.tests.heaviest`.
-    environment.globals.update(names=names, say=_WORDING, version=__version__)
+    environment.globals.update(phrasing=phrasing, say=_WORDING, version=__version__)
     return environment
 
 

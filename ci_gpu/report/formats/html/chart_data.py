@@ -16,12 +16,13 @@ import msgspec
 
 from ci_gpu.model.meters import highest
 from ci_gpu.model.metrics import GAUGES
+from ci_gpu.model.phrasing import shorten
 from ci_gpu.model.units import KIB, NS_PER_MS
 from ci_gpu.report.formats.html.memory_line import MemoryLine, memory_lines
 from ci_gpu.report.formats.html.packed_idle import idle_periods
 from ci_gpu.report.formats.html.packed_tests import describe_figures, json_of_tests
 from ci_gpu.report.formats.html.steps import StepColumn, Steps, Timing, mean, size_code, whole
-from ci_gpu.report.names import device_labels, shorten
+from ci_gpu.report.names import device_labels
 from ci_gpu.report.sections import devices as device_wording
 from ci_gpu.report.series import STATUSES, Series
 from ci_gpu.report.types import DeviceReport, GapReport, Report

@@ -3,9 +3,9 @@
 from functools import cached_property
 from urllib.parse import urlencode
 
+from ci_gpu.model.phrasing import quoted
 from ci_gpu.model.units import NS_PER_MS
 from ci_gpu.report.blocks import Subject
-from ci_gpu.report.names import quoted
 from ci_gpu.report.types import Report, Stretch
 
 _HOST = "host"  # used in place of a UUID to link to the host's chart

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from ci_gpu.model.phrasing import shorten
 from ci_gpu.model.units import NS_PER_MS
 from ci_gpu.report.idle_names import CAUSE_NAMES, idle_devices, other_devices
-from ci_gpu.report.names import device_labels, shorten
+from ci_gpu.report.names import device_labels
 from ci_gpu.report.types import IdlePeriod, IdleStretch, Report
 
 

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
+from ci_gpu.model.phrasing import shorten
 from ci_gpu.model.units import NS_PER_MS
 from ci_gpu.report.formats.html.steps import size_code
-from ci_gpu.report.names import shorten
 from ci_gpu.report.sections.tests import need_basis, outcome
 from ci_gpu.report.types import TEST_FIGURES, Report, TestOnMain, TestReport
 

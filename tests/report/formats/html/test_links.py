@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from ci_gpu.model.phrasing import quoted
 from ci_gpu.model.units import NS_PER_S
 from ci_gpu.report.formats import html
-from ci_gpu.report.names import quoted
 from ci_gpu.report.types import Finding, Stretch, Verdict
 from tests.support.recordings import Recording, rendered, summarize
 
