@@ -5,13 +5,19 @@ import subprocess
 import pytest
 
 from tests.ci.hold import hold
+from tests.support.recordings import Recording
 from tests.support.waiting import TIMEOUT_S
 
 CHECK = "ci-gpu check --max-memory 10GiB --min-coverage 0"
 
 
-def run(size_gib):
+def real_run(size_gib):
     return f"ci-gpu run -- {hold(size_gib, 2)}"
+
+
+def run(size_gib):
+    """A run that is only made up, for a test of which runs are the caller's."""
+    return f"python -m tests.gates.made_up_run used-{size_gib}"
 
 
 def other_job(size_gib):
@@ -23,6 +29,8 @@ def shell(program, nvidia):
     nvidia.add_gpu()
     del program.env["CI_GPU_DIR"]
     program.env["CI_GPU_HOST_METRICS"] = "0"
+    for size_gib in (1, 20):
+        Recording().samples([50] * 3, size_gib).end().write(program.cwd / f"used-{size_gib}")
 
     def shell(script):
         options = {"env": program.env, "cwd": program.cwd, "timeout": TIMEOUT_S}
@@ -33,7 +41,7 @@ def shell(program, nvidia):
 
 @pytest.mark.parametrize("ending", ["", "; exit $?"], ids=["the shell becomes check", "the shell waits"])
 def test_a_later_run_of_another_job_is_not_checked(shell, ending):
-    done = shell(f"{run(1)}; {run(20)}; {other_job(1)}; {CHECK}{ending}")
+    done = shell(f"{run(1)}; {real_run(20)}; {other_job(1)}; {CHECK}{ending}")
     assert (done.returncode, "over the limit of 10.0 GiB" in done.stderr) == (1, True)
 
 
@@ -44,21 +52,21 @@ def test_a_job_that_has_no_run_cannot_tell_but_report_shows_the_latest(shell):
 
 
 def test_after_start_and_stop(shell):
-    script = f"ci-gpu start; {run(20)}; ci-gpu stop; {other_job(1)}; answer=$({CHECK} 2>&1); exit $?"
+    script = f"ci-gpu start; {real_run(20)}; ci-gpu stop; {other_job(1)}; answer=$({CHECK} 2>&1); exit $?"
     assert shell(script).returncode == 1
 
 
 def test_a_runner_that_starts_the_steps_of_several_jobs_is_no_job(shell, program):
-    program.run(*run(1).split()[1:])
+    program.run(*real_run(1).split()[1:])
     program.run(*CHECK.split()[1:])
-    program.run(*run(1).split()[1:])
+    program.run(*real_run(1).split()[1:])
     program.run(*CHECK.split()[1:], status=3)
 
 
 @pytest.mark.parametrize(
     "script",
     [
-        f"{run(1)}; timeout 100 {run(20)}; {CHECK}",
+        f"{run(1)}; timeout 100 {real_run(20)}; {CHECK}",
         f"{run(1)}; ({run(20)}; true); {CHECK}; exit $?",
         f"{run(20)}; {run(1)}; timeout 100 {CHECK}; exit $?",
         f"{run(20)}; ci-gpu start; {CHECK}; exit $?",

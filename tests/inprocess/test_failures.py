@@ -351,7 +351,7 @@ IN_TEST_AND_FIXTURE = f"""
 def test_the_verdict_has_the_numbers_and_no_output_has_the_text(simulated, receiver, source, status, ids):
     write_tests(simulated, source)
     flags = ("--tests", "--test-spans", "--endpoint", receiver.url)
-    done = simulated.run("run", *flags, "--", *PYTEST, *LEAN, status=status)
+    done = simulated.run("run", *flags, "--", *PYTEST, *LEAN, status=status, WARM_PYTEST=1)
     verdict = simulated.report()["verdict"]
     assert (verdict["cause"], verdict["tests"]) == (OOM, ids)
     assert "asking for 2.5 GiB when 512 MiB of 80.0 GiB was free" in verdict["message"]

@@ -198,8 +198,8 @@ def test_options_become_variables():
 
 
 @pytest.mark.parametrize("company", ["plugin", "plugin by name", "additional hooks", "repository hook", None])
-def test_a_breach_fails_the_job_and_keeps_no_other_hook_from_running(program, nvidia, company):
-    nvidia.add_gpu(memory_used_bytes=2 * GIB)
+def test_a_breach_fails_the_job_and_keeps_no_other_hook_from_running(program, company):
+    write_tool(program, "ci-gpu", 'test "$1 $2" != "buildkite-stop --check"')  # as it answers a breach
     plugins = [{"github.com/OWNER/ci-gpu#main": {"max-memory": "1GiB", "interval": 1}}]
     plugins += [{"github.com/buildkite-plugins/cache#v1": None}] if company == "plugin" else []
     plugins += ["github.com/buildkite-plugins/cache"] if company == "plugin by name" else []
@@ -209,8 +209,6 @@ def test_a_breach_fails_the_job_and_keeps_no_other_hook_from_running(program, nv
         (program.cwd / ".buildkite/hooks/pre-exit").touch()
     job = Job(program, BUILDKITE_PLUGINS=json.dumps(plugins))
     job.begin(max_memory="1GiB")
-    follow(program, job.env)
-    program.wait_for_samples()
     job.env["BUILDKITE_COMMAND_EXIT_STATUS"] = "0"
     assert [job.hook("post-command").status, job.hook("pre-exit").status] == [0, 0 if company else 1]
     assert job.env["BUILDKITE_COMMAND_EXIT_STATUS"] == "1"
