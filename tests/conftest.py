@@ -8,6 +8,8 @@ from tests.support.nvidia import Nvidia
 from tests.support.order import waiting_tests_first
 from tests.support.program import Program
 
+# They have commands of their own: `scripts/test --torch` and `scripts/test --integration`.
+collect_ignore = ["pytorch", "integration"]
 COLD_OPTIONS = ("--cold-starts", "--long", "--torch", "--integration")
 
 

@@ -68,7 +68,7 @@ def every_outcome(request, tmp_path_factory):
         inject(program)
         write_tests(program, OUTCOMES)
         write_tests(program, "import pytest\npytest.importorskip('no_such_framework')", "test_gpu.py")
-        run_pytest(program, f"-n{workers}", command=command, status=1)
+        run_pytest(program, *FEWER_PLUGINS, f"-n{workers}", command=command, status=1)
     return program, max(workers, 1)
 
 
