@@ -24,6 +24,8 @@ FIGURES = {"utilization": 63, "memory_used_bytes": 3 * GIB, "temperature_c": 55,
 SLICE_BYTES = 2 * GIB
 # On each of ci-gpu's processes, in every case.
 CAPS = {resource.RLIMIT_DATA: 300 * MIB, resource.RLIMIT_CPU: 30}
+STREAMS = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+STREAMS["errors"] = "replace"  # SIGTERM can cut a summary that has filled its pipe, in mid-character
 
 
 class Scene:
@@ -55,18 +57,22 @@ class Scene:
 
     def launch(self):
         """Returns as soon as the sidecar's process is there."""
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        options = {"env": self.program.env, "cwd": self.program.cwd, "text": True, **pipes}
-        options["errors"] = "replace"  # SIGTERM can cut a summary that has filled its pipe, in mid-character
-        ci_gpu = [*self.prefix, sys.executable, "-m", "ci_gpu"]
         if self.mode == "watch":
-            self.job = subprocess.Popen(JOB, **options)
-            self.watch = capped(subprocess.Popen([*ci_gpu, str(self.job.pid)], **options))
+            self.job = self._start(JOB)
+            self.watch = self._start_ci_gpu(str(self.job.pid))
             self.sidecar = psutil.Process(self.watch.pid)
         else:
-            self.job = capped(subprocess.Popen([*ci_gpu, "run", "--", *JOB], **options))
+            self.job = self._start_ci_gpu("run", "--", *JOB)
             children = wait_for(psutil.Process(self.job.pid).children, "the sidecar")
             self.sidecar = min(children, key=lambda child: (child.create_time(), child.pid))
+
+    def _start_ci_gpu(self, *args):
+        if self.prefix:
+            return capped(self._start([*self.prefix, sys.executable, "-m", "ci_gpu", *args]))
+        return capped(self.program.start(*args, **STREAMS))
+
+    def _start(self, command):
+        return subprocess.Popen(command, env=self.program.env, cwd=self.program.cwd, text=True, **STREAMS)
 
     def wait_for_the_job(self):
         assert self.job.stdout.readline() == "started\n"

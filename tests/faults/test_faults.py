@@ -28,7 +28,6 @@ def timeout_s(request):
     return 2.5 if request.config.option.long else 6
 
 
-@pytest.mark.usefixtures("cold")
 def test_all_five_promises_hold(program, nvidia, receiver, play, mode, timeout_s, request):
     scene = Scene(
         program, nvidia, receiver, mode, random.Random(f"{request.config.option.seed}{request.node.name}")

@@ -31,7 +31,7 @@ def wait_until(condition):
         if time.monotonic() > deadline_s:
             note("timeout")
             raise TimeoutError
-        time.sleep(0.01)
+        time.sleep(0.03)
 
 
 def meet(name, count):

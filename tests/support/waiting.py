@@ -17,7 +17,7 @@ def wait_for(condition, what="a condition", timeout_s=TIMEOUT_S):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         # A costly condition is asked less often, so that waiting leaves the CPU to other tests.
         cost_s = time.thread_time() - cpu_before_s
-        time.sleep(min(0.02 + 20 * cost_s, 0.2))
+        time.sleep(min(0.04 + 20 * cost_s, 0.2))
 
 
 def wait_until_asleep(pid):

@@ -24,7 +24,7 @@ def can_start_warm(env, options):
         del read_at_start["PYTHONPATH"]
     return (
         read_at_start == _SERVER_VARIABLES
-        and options.keys() <= {*_STREAMS, "cwd", "text"}
+        and options.keys() <= {*_STREAMS, "cwd", "text", "errors"}
         and all(options[stream] in (subprocess.PIPE, subprocess.DEVNULL) for stream in _STREAMS)
         and command_server() is not None
     )
