@@ -54,7 +54,9 @@ def test_a_command_its_sidecar_and_its_probe_look_the_same(program, nvidia):
     seen = {}
     for starts_warm in (True, False):
         program.starts_warm = starts_warm
-        run = program.start("run", "--", "sh", "-c", "echo; cat; exit 7", stdin=subprocess.PIPE)
+        run = program.start(
+            "run", "--", "sh", "-c", "echo; cat; exit 7", stdin=subprocess.PIPE, start_new_session=True
+        )
         assert isinstance(run, WarmProcess) == starts_warm
         run.stdout.readline()
         program.wait_for_samples(2)
@@ -89,7 +91,7 @@ def test_a_worker_of_pytest_sees_the_same(program, nvidia):
         ({"PYTHONPROFILEIMPORTTIME": "1"}, {}, False),
         ({"LD_PRELOAD": "clock.so"}, {}, False),
         ({"LANG": "C"}, {}, False),
-        ({}, {"start_new_session": True}, False),
+        ({}, {"pass_fds": [5]}, False),
         ({}, {"stdout": 5}, False),
     ],
 )

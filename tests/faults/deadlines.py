@@ -1,8 +1,6 @@
 """Starts a real sidecar with shorter deadlines, so that a test need not wait for the true ones."""
 
 import os
-import subprocess
-import sys
 
 
 def watch_with_deadlines(program, deadlines_s, **variables):
@@ -14,7 +12,4 @@ assert {set(deadlines_s)!r} <= vars(timeouts).keys()
 vars(timeouts).update({deadlines_s!r})
 runpy.run_module("ci_gpu", run_name="__main__")
 """
-    env = {name: str(value) for name, value in (program.env | variables).items() if value is not None}
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    command = [sys.executable, "-c", source, str(os.getpid())]
-    return subprocess.Popen(command, env=env, cwd=program.cwd, text=True, **pipes)
+    return program.start_python("-c", source, os.getpid(), **variables)

@@ -24,7 +24,6 @@ while signal.sigwaitinfo({number, signal.SIGUSR2}).si_signo == number:
     print("got", flush=True)
 """
 WRAPPERS = {"run": ("run",), "pause": ("pause",), "pick": ("pick", "--count", "1")}
-pytestmark = pytest.mark.usefixtures("cold")
 each_wrapper = pytest.mark.parametrize("wrapper", WRAPPERS.values(), ids=WRAPPERS)
 
 

@@ -99,8 +99,12 @@ class Program:
 
     def start(self, *args, **options):
         """A variable that is None is unset."""
+        return self.start_python("-m", "ci_gpu", *args, **options)
+
+    def start_python(self, *args, **options):
+        """As `start`, for a Python that runs ci-gpu in a way of its own."""
         env = self._take_environment(options)
-        command = [sys.executable, "-m", "ci_gpu", *map(str, args)]
+        command = [sys.executable, *map(str, args)]
         options = {"cwd": self.cwd, "text": True} | _PIPES | options
         if self.starts_warm and can_start_warm(env, options):
             return WarmProcess(command_server(), command, env=env, **options)

@@ -24,7 +24,7 @@ def can_start_warm(env, options):
         del read_at_start["PYTHONPATH"]
     return (
         read_at_start == _SERVER_VARIABLES
-        and options.keys() <= {*_STREAMS, "cwd", "text", "errors"}
+        and options.keys() <= {*_STREAMS, "cwd", "text", "errors", "start_new_session"}
         and all(options[stream] in (subprocess.PIPE, subprocess.DEVNULL) for stream in _STREAMS)
         and command_server() is not None
     )
@@ -53,6 +53,7 @@ class WarmProcess(subprocess.Popen):
 
     def __init__(self, server, command, **options):
         self._server = server
+        self._leads_session = options.get("start_new_session", False)
         super().__init__(command, **options)
 
     def _execute_child(self, args, _path, _preexec, _close, _passed, cwd, env, _info, _flags, _shell, *rest):
@@ -61,6 +62,7 @@ class WarmProcess(subprocess.Popen):
         stdin, _, _, stdout, _, stderr = pipe_ends
         streams = [own if end == -1 else end for own, end in enumerate((stdin, stdout, stderr))]
         request = {"argv": args, "env": env or dict(os.environ), "cwd": os.path.abspath(cwd or ".")}
+        request["leads_session"] = self._leads_session
         socket.send_fds(self._server, [json.dumps(request).encode()], streams)
         self.pid = int(self._server.recv(MAX_MESSAGE_BYTES))
         self._child_created = True

@@ -30,13 +30,15 @@ def serve(connection):
             os.close(descriptor)
 
 
-def _answer(connection, streams, argv, env, cwd):
+def _answer(connection, streams, argv, env, cwd, leads_session):
     """Does what Popen does in a new process. Like Popen, the client waits until that is done."""
     with connection:
         for target, descriptor in enumerate(streams):
             os.dup2(descriptor, target)
             os.close(descriptor)
         os.chdir(cwd)
+        if leads_session:
+            os.setsid()
         take_identity(argv, env)
         connection.send(b"%d" % os.getpid())
     return argv
