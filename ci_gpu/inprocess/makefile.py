@@ -26,7 +26,7 @@ _SHELL_FUNCTION = re.compile(r"(?:\$[({]shell|^\w+ *!=) +((?:[^()\n]|\([^()\n]*\
 # `$(NAME)`, which may have another inside, `${NAME}`, or a variable of one character such as `$@`.
 _VARIABLE = re.compile(r"\$(?:\((?:[^()]|\([^()]*\))*\)|\{[^}]*\}|[^$])")
 # A variable whose value begins with a recipe's `-`, in the makefile or on make's command line.
-_IGNORING_VARIABLE = re.compile(r"(\w+) *[:?]*= *[@+]*-")
+_IGNORING_VARIABLE = re.compile(r"\b(\w+) *[:?]*= *[@+]*-")
 _NOT_COMPARED = re.compile(r"""[\s'"\\$]""")  # make and the shell remove or change these
 # make passes its options of one letter on as the first word of MAKEFLAGS.
 _IGNORES_ALL = re.compile("[a-zA-Z]*i")
