@@ -22,6 +22,8 @@ from ci_gpu.settings.thresholds import MIN_KNOWN_SHARE
 WITHIN_BUDGET = "within budget"
 NEEDS_A_BASELINE = "a limit on growth needs a baseline"
 _FINDINGS_OF_FAULTS = ("hardware_fault", "node_maintenance")
+_PEAK_IS_HIDDEN = "an earlier peak hides its own, since peaks are not reset under --no-torch-peak or for JAX"
+_CONTEXT_IS_UNREAD = "no reading of the driver showed the size of its CUDA context"
 _Item = TypeVar("_Item")
 
 
@@ -72,7 +74,6 @@ def _breaches(report: Report, budget: Budget) -> Iterator[Objection]:
     if budget.max_test_memory_bytes is not None:
         yield from _tests_over_memory_limit(evidence, budget.max_test_memory_bytes)
         yield from _tests_possibly_over_memory_limit(report, budget.max_test_memory_bytes)
-        yield from _tests_whose_context_decides(report, budget.max_test_memory_bytes)
     if budget.min_utilization is not None:
         yield from _underutilized_devices(evidence, budget.min_utilization)
     for finding in (*report.findings, *report.ignored_findings):
@@ -108,27 +109,18 @@ def _tests_over_memory_limit(evidence: Evidence, limit_bytes: int) -> Iterator[O
 
 def _tests_possibly_over_memory_limit(report: Report, limit_bytes: int) -> Iterator[Objection]:
     """Yields an unknown for each test whose need has an upper bound above the limit."""
+
+    def may_need(test: TestReport, most_bytes: int, why: str, uuid: str | None) -> Objection:
+        most, limit = sizes_apart(most_bytes, limit_bytes)
+        return unknown(f"{_test_name(test)} may need up to {most}, and the limit is {limit}: {why}", uuid)
+
     for test in report.tests:
         if test.most_need_bytes and test.most_need_bytes > limit_bytes:
-            most, limit = sizes_apart(test.most_need_bytes, limit_bytes)
-            yield unknown(
-                f"{_test_name(test)} may need up to {most}, and the limit is {limit}: an earlier peak "
-                "hides its own, since peaks are not reset under --no-torch-peak or for JAX",
-                test.uuid,
-            )
-
-
-def _tests_whose_context_decides(report: Report, limit_bytes: int) -> Iterator[Objection]:
-    """Yields an unknown for each test that is within the limit only without a context that was never read."""
-    for test in report.tests:
-        need_bytes = test.memory_need_bytes
-        if need_bytes is not None and need_bytes <= limit_bytes < need_bytes + test.unread_context_bytes:
-            most, limit = sizes_apart(need_bytes + test.unread_context_bytes, limit_bytes)
-            yield unknown(
-                f"{_test_name(test)} may need up to {most}, and the limit is {limit}: no reading of the "
-                "driver showed the size of its CUDA context",
-                test.fullest_uuid,
-            )
+            yield may_need(test, test.most_need_bytes, _PEAK_IS_HIDDEN, test.uuid)
+        if test.memory_need_bytes is not None:
+            with_context_bytes = test.memory_need_bytes + test.unread_context_bytes
+            if test.memory_need_bytes <= limit_bytes < with_context_bytes:
+                yield may_need(test, with_context_bytes, _CONTEXT_IS_UNREAD, test.fullest_uuid)
 
 
 def _test_name(test: TestReport) -> str:
