@@ -15,13 +15,13 @@ def real_run(size_gib):
     return f"ci-gpu run -- {hold(size_gib, 2)}"
 
 
-def run(size_gib):
+def fake_run(size_gib):
     """A run that is only made up, for a test of which runs are the caller's."""
     return f"python -m tests.gates.made_up_run used-{size_gib}"
 
 
 def other_job(size_gib):
-    return f"sh -c '{run(size_gib)}; true'"
+    return f"sh -c '{fake_run(size_gib)}; true'"
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def shell(program, nvidia):
 
 @pytest.mark.parametrize("ending", ["", "; exit $?"], ids=["the shell becomes check", "the shell waits"])
 def test_a_later_run_of_another_job_is_not_checked(shell, ending):
-    done = shell(f"{run(1)}; {real_run(20)}; {other_job(1)}; {CHECK}{ending}")
+    done = shell(f"{fake_run(1)}; {real_run(20)}; {other_job(1)}; {CHECK}{ending}")
     assert (done.returncode, "over the limit of 10.0 GiB" in done.stderr) == (1, True)
 
 
@@ -66,10 +66,10 @@ def test_a_runner_that_starts_the_steps_of_several_jobs_is_no_job(shell, program
 @pytest.mark.parametrize(
     "script",
     [
-        f"{run(1)}; timeout 100 {real_run(20)}; {CHECK}",
-        f"{run(1)}; ({run(20)}; true); {CHECK}; exit $?",
-        f"{run(20)}; {run(1)}; timeout 100 {CHECK}; exit $?",
-        f"{run(20)}; ci-gpu start; {CHECK}; exit $?",
+        f"{fake_run(1)}; timeout 100 {real_run(20)}; {CHECK}",
+        f"{fake_run(1)}; ({fake_run(20)}; true); {CHECK}; exit $?",
+        f"{fake_run(20)}; {fake_run(1)}; timeout 100 {CHECK}; exit $?",
+        f"{fake_run(20)}; ci-gpu start; {CHECK}; exit $?",
     ],
     ids=["behind timeout", "in a subshell", "not the last", "before a live sampler"],
 )
@@ -79,13 +79,13 @@ def test_every_run_of_the_shell_is_checked(shell, script):
 
 
 def test_runs_within_budget_pass_wherever_the_shell_started_them(shell):
-    assert shell(f"timeout 100 {run(1)}; ({run(1)}; true); {CHECK}").returncode == 0
+    assert shell(f"timeout 100 {fake_run(1)}; ({fake_run(1)}; true); {CHECK}").returncode == 0
 
 
 def test_a_run_that_a_script_of_the_shell_started_may_be_its_own(shell):
-    done = shell(f"{run(1)}; {other_job(20)}; {CHECK}")
+    done = shell(f"{fake_run(1)}; {other_job(20)}; {CHECK}")
     assert (done.returncode, "may be this job's" in done.stderr) == (3, True)
 
 
 def test_a_subshell_with_a_run_of_its_own_is_a_job(shell):
-    assert shell(f"({run(20)}; true); ({run(1)}; {CHECK}; exit $?)").returncode == 0
+    assert shell(f"({fake_run(20)}; true); ({fake_run(1)}; {CHECK}; exit $?)").returncode == 0
